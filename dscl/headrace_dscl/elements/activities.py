@@ -1,0 +1,244 @@
+"""The activities of control flow."""
+
+from collections.abc import Iterator
+from typing import Annotated, ClassVar
+
+from headrace_dscl.declare import (
+    CONTROL,
+    DURATION,
+    NAME,
+    READS,
+    STRING,
+    WORKFLOW,
+    WRITES,
+    Attribute,
+    Children,
+    Element,
+    Form,
+    Text,
+    choice,
+    count,
+)
+from headrace_dscl.durations import format_duration
+from headrace_dscl.elements.common import Operation, Parameters, PortType, Results, Step
+from headrace_dscl.elements.stages import Stages
+from headrace_dscl.errors import InvalidError
+from headrace_dscl.expressions import Expression
+
+
+def _url(text: str) -> str:
+    if not text.strip().startswith(("http://", "https://")):
+        raise InvalidError(f"{text!r} is not a URL", "start it with http:// or https://")
+    return text.strip()
+
+
+URL = Form("URL", _url, "http://")
+
+
+class Activity(Step, kw_only=True):
+    """An activity is a step of a run."""
+
+
+Activities = Annotated[tuple[Activity, ...], Children(Activity)]
+
+
+class Sequence(Activity, kw_only=True, tag="sequence"):
+    """Runs its children in order."""
+
+    body: Activities = ()
+
+
+class Parallel(Activity, kw_only=True, tag="parallel"):
+    """Runs its children at once. When one fails, calls under way finish and nothing new starts."""
+
+    until: Annotated[
+        str,
+        Attribute(
+            choice("all", "first"), "With first, the first child to finish cancels the rest."
+        ),
+    ] = "all"
+    body: Activities = ()
+
+
+class When(Element, kw_only=True, tag="when"):
+    """Runs if this is the first true test."""
+
+    test: Annotated[Expression, Attribute(CONTROL, "The condition.")]
+    body: Activities = ()
+
+
+class Otherwise(Element, kw_only=True, tag="otherwise"):
+    """Runs if no test is true."""
+
+    body: Activities = ()
+
+
+class Condition(Activity, kw_only=True, tag="condition"):
+    """Runs its first true branch, or none."""
+
+    branches: Annotated[tuple[When, ...], Children(When)]
+    otherwise: Annotated[Otherwise | None, Children(Otherwise, one=True)] = None
+
+    def label(self) -> str:
+        return "-".join(
+            [
+                "condition",
+                *(name for when in self.branches[:1] for name in when.test.named("name")[:1]),
+            ]
+        )
+
+    def body(self, branch: int) -> tuple[Activity, ...]:
+        """The activities of a branch, where the one after the last `when` is `otherwise`."""
+        if branch < len(self.branches):
+            return self.branches[branch].body
+        return self.otherwise.body if self.otherwise else ()
+
+
+class Loop(Activity, kw_only=True, tag="loop"):
+    """Runs its children while a test is true, or once for each item of a list."""
+
+    one_of = ("test", "over")
+    test: Annotated[Expression | None, Attribute(CONTROL, "Tested before each turn.", "while")] = (
+        None
+    )
+    over: Annotated[Expression | None, Attribute(CONTROL, "The list.")] = None
+    item: Annotated[str, Attribute(NAME, "The turn's own variable that holds the item.", "as")] = ""
+    collect: Annotated[str, Attribute(NAME, "The turn's own variable to gather.")] = ""
+    into: Annotated[str, Attribute(WRITES, "Gets the gathered values, in the list's order.")] = ""
+    concurrency: Annotated[int, Attribute(count(1, 100_000), "Turns at a time.")] = 1
+    body: Activities = ()
+
+    @property
+    def own_variables(self) -> set[str]:
+        return {self.item, self.collect} - {""}
+
+    def label(self) -> str:
+        return "-".join(["loop", *(self.test.named("name")[:1] if self.test else [self.item])])
+
+    def problems(self) -> Iterator[InvalidError]:
+        if self.over and not self.item:
+            yield InvalidError("<loop over> needs a name for the item", 'add as="item"')
+        if not self.over and (self.item or self.collect or self.concurrency > 1):
+            yield InvalidError("as, collect and concurrency need a list", 'use over="…"')
+        if bool(self.collect) != bool(self.into):
+            yield InvalidError("collect and into go together", 'write collect="y" into="ys"')
+
+
+class CreateService(Activity, kw_only=True, tag="createService"):
+    """Makes an instance. One still alive when the run finishes is destroyed."""
+
+    one_of = ("service", "factory_gsh", "factory_ref")
+    instance_name: Annotated[str, Attribute(NAME, "What later activities call it.")] = ""
+    service: Annotated[str, Attribute(NAME, "The logical service.")] = ""
+    factory_gsh: Annotated[str, Attribute(URL, "The factory's URL.")] = ""
+    factory_ref: Annotated[str, Attribute(READS, "A variable that holds the factory's URL.")] = ""
+    parameters: Parameters = ()
+    results: Results = ()
+
+    def label(self) -> str:
+        return f"create-{self.instance_name or self.service}".rstrip("-")
+
+
+class OnInstance(Activity, kw_only=True):
+    one_of: ClassVar[tuple[str, ...]] = ("instance_name", "instance_gsh", "instance_ref")
+    instance_name: Annotated[str, Attribute(NAME, "An instance made by createService.")] = ""
+    instance_gsh: Annotated[str, Attribute(URL, "An instance's URL.")] = ""
+    instance_ref: Annotated[
+        str, Attribute(READS, "A variable that holds an instance's handle.")
+    ] = ""
+
+    @property
+    def instance(self) -> str:
+        return self.instance_name or self.instance_ref or "instance"
+
+
+class Invoke(OnInstance, kw_only=True, tag="invoke"):
+    """Calls an operation. The timeout is 30 s, if left out."""
+
+    one_of = ("service", *OnInstance.one_of)
+    service: Annotated[str, Attribute(NAME, "The logical service.")] = ""
+    operation: Operation
+    port_type: PortType = ""
+    parameters: Parameters = ()
+    results: Results = ()
+
+    def label(self) -> str:
+        return f"{self.service or self.instance}.{self.operation}"
+
+
+class QuerySde(OnInstance, kw_only=True, tag="querySDE"):
+    """Reads a data element of an instance."""
+
+    name: Annotated[str, Attribute(NAME, "The data element.", "sdName")]
+    results: Results = ()
+
+    def label(self) -> str:
+        return f"{self.instance}.{self.name}"
+
+
+class DestroyService(OnInstance, kw_only=True, tag="destroyService"):
+    """Destroys an instance."""
+
+    def label(self) -> str:
+        return f"destroy-{self.instance}"
+
+
+class Assign(Activity, kw_only=True, tag="assign"):
+    """Sets a variable."""
+
+    variable: Annotated[str, Attribute(WRITES, "The variable.")]
+    value: Annotated[Expression, Text(CONTROL, "Its new value.")]
+
+    def label(self) -> str:
+        return f"assign-{self.variable}"
+
+
+class Wait(Activity, kw_only=True, tag="wait"):
+    """Waits for a time or a signal. A restart keeps the deadline, and an early signal is kept."""
+
+    one_of = ("seconds", "signal")
+    seconds: Annotated[float | None, Attribute(DURATION, "How long.", "for")] = None
+    signal: Annotated[str, Attribute(NAME, "The signal. Its value is the result.")] = ""
+    results: Results = ()
+
+    def label(self) -> str:
+        return f"wait-{self.signal or format_duration(self.seconds or 0)}"
+
+    def problems(self) -> Iterator[InvalidError]:
+        if self.results and not self.signal:
+            yield InvalidError("only a signal has a result", "remove the <result>")
+
+
+class Call(Activity, kw_only=True, tag="call"):
+    """Runs a workflow. Parameters set its variables, and results copy them back."""
+
+    workflow: Annotated[str, Attribute(WORKFLOW, "A workflow of this document.")]
+    parameters: Parameters = ()
+    results: Results = ()
+
+    def label(self) -> str:
+        return f"call-{self.workflow}"
+
+
+class Fail(Activity, kw_only=True, tag="fail"):
+    """Raises an exception of the kind `error`."""
+
+    message: Annotated[str, Attribute(STRING, "Its message.")] = "the document gave up"
+
+
+class Pipeline(Activity, kw_only=True, tag="pipeline"):
+    """Runs its stages over every event of a stream, until the stream ends."""
+
+    keeps_state = True
+    source: Annotated[str, Attribute(NAME, "The stream to read.", "from")]
+    to: Annotated[str, Attribute(NAME, "The stream that gets what the last stage passes on.")] = ""
+    stages: Stages = ()
+
+    def label(self) -> str:
+        return f"{self.source}-to-{self.to}" if self.to else f"from-{self.source}"
+
+    def state_layout(self) -> object:
+        return self.source
+
+    def streams_written(self) -> tuple[str, ...]:
+        return (self.to,) if self.to else ()

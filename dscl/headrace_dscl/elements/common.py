@@ -1,0 +1,96 @@
+"""What activities and stages share."""
+
+from collections.abc import Iterator
+from typing import Annotated, ClassVar
+
+from headrace_dscl.declare import (
+    CONTROL,
+    NAME,
+    NAMES,
+    READS,
+    SPAN,
+    STRING,
+    WRITES,
+    Attribute,
+    Children,
+    Element,
+)
+from headrace_dscl.elements.handlers import Handler
+from headrace_dscl.errors import InvalidError
+from headrace_dscl.expressions import Expression
+
+
+class Step(Element, kw_only=True):
+    """A node of the activity network."""
+
+    keeps_state: ClassVar[bool] = False
+    """Whether it has state beyond a run's position, which two of one id would mix up."""
+
+    id: Annotated[
+        str,
+        Attribute(
+            NAME,
+            "Its state is kept under this. Derived from what the element says, if left out.",
+            "activityID",
+        ),
+    ] = ""
+    timeout: Annotated[float | None, Attribute(SPAN, "The limit for each attempt.")] = None
+    after: Annotated[
+        tuple[str, ...], Attribute(NAMES, "In a parallel activity: the siblings to wait for.")
+    ] = ()
+    handlers: Annotated[tuple[Handler, ...], Children(Handler)] = ()
+
+    def label(self) -> str:
+        """The id to use where none is given. It must not depend on the element's neighbours."""
+        return self.xml_name()
+
+    def steps(self) -> "Iterator[Step]":
+        """The steps directly inside this one."""
+        for part in self.parts():
+            if isinstance(part, Step):
+                yield part
+            else:
+                yield from (inner for inner in part.parts() if isinstance(inner, Step))
+
+    def state_layout(self) -> object:
+        """What its state depends on. A change to this would discard that state."""
+        return None
+
+    def streams_written(self) -> tuple[str, ...]:
+        return ()
+
+
+class Parameter(Element, kw_only=True, tag="parameter"):
+    """One input, evaluated for each attempt."""
+
+    one_of = ("variable", "value", "expr")
+    name: Annotated[str, Attribute(NAME, "The variable's, if left out.")] = ""
+    variable: Annotated[str, Attribute(READS, "Pass this variable.")] = ""
+    value: Annotated[str | None, Attribute(STRING, "Pass this text.")] = None
+    expr: Annotated[Expression | None, Attribute(CONTROL, "Pass this expression's value.")] = None
+
+    @property
+    def key(self) -> str:
+        return self.name or self.variable
+
+    def problems(self) -> Iterator[InvalidError]:
+        if not self.key and (self.expr or self.value is not None):
+            yield InvalidError("<parameter> needs a name", 'add name="…"')
+
+
+class Result(Element, kw_only=True, tag="result"):
+    """Where the answer goes."""
+
+    variable: Annotated[str, Attribute(WRITES, "The variable that gets it.")]
+    source: Annotated[
+        str,
+        Attribute(NAME, "The variable of a workflow to copy. The same name, if left out.", "from"),
+    ] = ""
+
+
+Parameters = Annotated[tuple[Parameter, ...], Children(Parameter)]
+Results = Annotated[tuple[Result, ...], Children(Result)]
+Operation = Annotated[str, Attribute(NAME, "The operation to call.")]
+PortType = Annotated[
+    str, Attribute(NAME, "Accepted; plain HTTP and Python services have none.", "portType")
+]

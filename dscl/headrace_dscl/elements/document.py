@@ -1,0 +1,73 @@
+"""A document's outline: variables, streams and workflows."""
+
+from typing import Annotated
+
+from headrace_dscl.declare import NAME, NAMES, TYPE, Attribute, Children, Element
+from headrace_dscl.elements.activities import Sequence
+from headrace_dscl.elements.handlers import Handler
+from headrace_dscl.values import Value
+
+
+class Variable(Element, kw_only=True, tag="variable"):
+    """A variable. Without a `<value>` it holds any JSON value, and starts as null."""
+
+    name: Annotated[str, Attribute(NAME, "Its name.")]
+    initial: Annotated[Value, Children(Value, one=True)] = Value("json", None)
+
+
+class Variables(Element, kw_only=True, tag="variables"):
+    """The variables of a document or a workflow."""
+
+    declared: Annotated[tuple[Variable, ...], Children(Variable)] = ()
+
+
+class Field(Element, kw_only=True, tag="field"):
+    """Fixes the type of a field. Text is read as that type; a record that does not fit is a dead letter."""
+
+    name: Annotated[str, Attribute(NAME, "The field.")]
+    type: Annotated[str, Attribute(TYPE, "Its type.")]
+
+
+class Stream(Element, kw_only=True, tag="stream"):
+    """Says how to read a stream's records. A stream needs no declaration."""
+
+    name: Annotated[str, Attribute(NAME, "The stream.")]
+    missing: Annotated[
+        tuple[str, ...],
+        Attribute(NAMES, "More marks that mean NULL in a CSV column of numbers or times."),
+    ] = ()
+    fields: Annotated[tuple[Field, ...], Children(Field)] = ()
+
+
+class Streams(Element, kw_only=True, tag="streams"):
+    """The declared streams."""
+
+    declared: Annotated[tuple[Stream, ...], Children(Stream)] = ()
+
+
+class Composition(Sequence, kw_only=True, tag="composition"):
+    """The activities, which run in order."""
+
+
+class Flow(Element, kw_only=True):
+    variables: Annotated[Variables | None, Children(Variables, one=True)] = None
+    composition: Annotated[Composition, Children(Composition, one=True)]
+    handlers: Annotated[tuple[Handler, ...], Children(Handler)] = ()
+
+    @property
+    def declared(self) -> dict[str, Value]:
+        return {v.name: v.initial for v in (self.variables.declared if self.variables else ())}
+
+
+class Workflow(Flow, kw_only=True, tag="workflow"):
+    """A named part with variables and handlers of its own, for `<call>` and `<alternative>`."""
+
+    name: Annotated[str, Attribute(NAME, "Its name.")]
+
+
+class Document(Flow, kw_only=True, tag="dscl"):
+    """The whole document."""
+
+    name: Annotated[str, Attribute(NAME, "The file's name, if left out.")] = ""
+    streams: Annotated[Streams | None, Children(Streams, one=True)] = None
+    workflows: Annotated[tuple[Workflow, ...], Children(Workflow)] = ()

@@ -1,0 +1,108 @@
+"""Exception handlers and their terms."""
+
+from typing import Annotated
+
+from headrace_dscl.declare import (
+    DURATION,
+    NAME,
+    NAMES,
+    Attribute,
+    Children,
+    Element,
+    Form,
+    Text,
+    choice,
+    count,
+)
+from headrace_dscl.durations import parse_duration
+from headrace_dscl.errors import InvalidError, suggest
+
+KINDS = ("unavailable", "timeout", "denied", "rejected", "error", "constraint", "external")
+
+
+def _exceptions(text: str) -> tuple[str, ...]:
+    names: tuple[str, ...] = NAMES.parse(text.lower())
+    for name in names:
+        if name not in KINDS and not (len(name) == 3 and name.isdigit() and "300" <= name < "600"):
+            hint = suggest(name, KINDS, f"use a status code or one of {', '.join(KINDS)}")
+            raise InvalidError(f"no exception is named {name!r}", hint)
+    return names
+
+
+def _delay(text: str) -> float:
+    return parse_duration(text.strip() + "ms" if text.strip()[-1:].isdigit() else text)
+
+
+def _times(text: str) -> int | None:
+    return None if text.strip().lower() == "forever" else count(0).parse(text)
+
+
+class Term(Element, kw_only=True):
+    """A term ends handled or not. Several in a row stop at the first that handles."""
+
+
+class Retry(Term, kw_only=True, tag="retry"):
+    """Tries the activity again, with its own handlers off. Handled if an attempt succeeds."""
+
+    times: Annotated[int, Text(count(0), "How many more attempts.")]
+    backoff: Annotated[
+        float,
+        Attribute(DURATION, "The wait before the first. It doubles, with jitter, up to a minute."),
+    ] = 0.0
+    endpoint: Annotated[
+        str,
+        Attribute(
+            choice("other", "same"),
+            "Prefer one that has not failed this call, or the one that has.",
+        ),
+    ] = "other"
+
+
+class Alternative(Term, kw_only=True, tag="alternative"):
+    """Gives the same inputs to something else. Handled if that succeeds."""
+
+    target: Annotated[str, Text(NAME, "A workflow of this document, or else a logical service.")]
+
+
+class Delay(Term, kw_only=True, tag="delay"):
+    """Waits. Never handles."""
+
+    seconds: Annotated[float, Text(Form("duration", _delay, 0.0), "A bare number is milliseconds.")]
+
+
+class Terms(Term, kw_only=True, tag="sequence"):
+    """Terms in order, until one handles."""
+
+    terms: Annotated["tuple[AnyTerm, ...]", Children(Term)] = ()
+
+
+class Repeat(Term, kw_only=True, tag="repeat"):
+    """Its terms, over again, until one handles."""
+
+    n: Annotated[
+        int | None, Attribute(Form("number or forever", _times, 0), "How many times at most.")
+    ]
+    terms: Annotated["tuple[AnyTerm, ...]", Children(Term)] = ()
+
+
+class Skip(Term, kw_only=True, tag="skip"):
+    """Goes on without the activity. In a stage, passes the rows that fail on unchanged."""
+
+
+class DeadLetter(Term, kw_only=True, tag="deadLetter"):
+    """In a stage: sets the rows that fail aside, and the rest go on."""
+
+
+AnyTerm = Retry | Alternative | Delay | Terms | Repeat | Skip | DeadLetter
+
+
+class Handler(Element, kw_only=True, tag="exceptionHandler"):
+    """What to do when the enclosing activity fails. The first handler that matches is used."""
+
+    on: Annotated[
+        tuple[str, ...],
+        Attribute(
+            Form("kinds", _exceptions, ()), "Kinds of exception and status codes. All, if left out."
+        ),
+    ] = ()
+    terms: Annotated[tuple[AnyTerm, ...], Children(Term)] = ()

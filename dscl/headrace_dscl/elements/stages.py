@@ -1,0 +1,92 @@
+"""The stages that route rows or call services. Those that compute come from plug-ins."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from headrace_dscl.declare import NAME, ROW, Attribute, Children, Element, choice, count
+from headrace_dscl.elements.common import Operation, Parameters, PortType, Step
+from headrace_dscl.errors import InvalidError
+from headrace_dscl.expressions import Expression
+
+
+class Stage(Step, kw_only=True):
+    """A stage takes rows and passes rows on."""
+
+
+Stages = Annotated[tuple[Stage, ...], Children(Stage)]
+
+
+class InvokeStage(Stage, kw_only=True, tag="invoke"):
+    """Sends rows to a service. A batch goes as the parameter `rows`, and the reply replaces it."""
+
+    service: Annotated[str, Attribute(NAME, "The logical service.")]
+    operation: Operation
+    port_type: PortType = ""
+    each: Annotated[
+        str,
+        Attribute(
+            choice("batch", "row"),
+            "With row, columns are the parameters, and the reply's fields are merged in.",
+        ),
+    ] = "batch"
+    max_rows: Annotated[
+        int | None,
+        Attribute(count(1), "The most rows in one call. 1,000 over HTTP, if left out.", "maxRows"),
+    ] = None
+    concurrency: Annotated[
+        int, Attribute(count(1, 10_000), "Calls at a time. Rows keep their order.")
+    ] = 1
+    parameters: Parameters = ()
+
+    def label(self) -> str:
+        return f"{self.service}.{self.operation}"
+
+    def problems(self) -> Iterator[InvalidError]:
+        if self.each == "row" and self.max_rows:
+            yield InvalidError('maxRows has no meaning with each="row"', "remove one of them")
+        if self.each == "batch" and any(parameter.key == "rows" for parameter in self.parameters):
+            yield InvalidError("the parameter 'rows' is the batch", "use another name")
+
+
+class Emit(Stage, kw_only=True, tag="emit"):
+    """Appends the rows to another stream, and passes them on."""
+
+    to: Annotated[str, Attribute(NAME, "The stream.")]
+
+    def label(self) -> str:
+        return f"emit-{self.to}"
+
+    def streams_written(self) -> tuple[str, ...]:
+        return (self.to,)
+
+
+class StageSequence(Stage, kw_only=True, tag="sequence"):
+    """Groups stages under one handler."""
+
+    stages: Stages = ()
+
+
+class StageParallel(Stage, kw_only=True, tag="parallel"):
+    """Gives each child all rows, and passes its own input on."""
+
+    stages: Stages = ()
+
+
+class RowsWhen(Element, kw_only=True, tag="when"):
+    """The stages for the rows where this is the first true test."""
+
+    test: Annotated[Expression, Attribute(ROW, "The condition.")]
+    stages: Stages = ()
+
+
+class RowsOtherwise(Element, kw_only=True, tag="otherwise"):
+    """The stages for the rows where no test is true."""
+
+    stages: Stages = ()
+
+
+class StageCondition(Stage, kw_only=True, tag="condition"):
+    """Each row takes its first true branch, or none. Rows rejoin in order."""
+
+    branches: Annotated[tuple[RowsWhen, ...], Children(RowsWhen)]
+    otherwise: Annotated[RowsOtherwise | None, Children(RowsOtherwise, one=True)] = None

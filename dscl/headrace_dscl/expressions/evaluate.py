@@ -1,0 +1,206 @@
+"""The small evaluator: the everyday expressions of control flow, without starting DuckDB.
+
+It answers only where it is sure to agree with DuckDB. For everything else, errors included, it
+raises `BeyondError`, and the caller asks DuckDB.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from headrace_dscl.expressions.tree import Node
+from headrace_dscl.shapes import INTEGER_MAX, INTEGER_MIN
+
+Lookup = Callable[[str], Any]
+Evaluator = Callable[[Lookup], Any]
+_NUMBERS = (int, float)
+_RANGE_MAX = 1_000_000
+
+
+class BeyondError(Exception):
+    """Only DuckDB can tell."""
+
+
+def evaluator(node: Node) -> Evaluator:
+    """`lookup` is asked for `$name` and `name` alike, as they are written."""
+    args, value = [evaluator(arg) for arg in node.args], node.value
+    match node.op:
+        case "literal":
+            return lambda _: value
+        case "name":
+            return lambda lookup: lookup(value)
+        case "variable":
+            return lambda lookup: lookup("$" + value)
+        case "field":
+            return lambda lookup: field_of(args[0](lookup), value)
+        case "list":
+            return lambda lookup: [arg(lookup) for arg in args]
+        case "struct":
+            return lambda lookup: {key: arg(lookup) for key, arg in zip(value, args, strict=True)}
+        case "and" | "or":
+            return lambda lookup: _connect(node.op == "or", args, lookup)
+        case "case":
+            return lambda lookup: _choose(args, lookup)
+    name = value if node.op == "call" else node.op
+    if name in _TAKING_NULL:
+        return lambda lookup: _TAKING_NULL[name](*[arg(lookup) for arg in args])
+    apply = _STRICT.get((name, len(args)))
+
+    def strict(lookup: Lookup) -> Any:
+        if apply is None:
+            raise BeyondError
+        values = [arg(lookup) for arg in args]
+        return None if None in values else apply(*values)
+
+    return strict
+
+
+def field_of(value: Any, name: str) -> Any:
+    """A field by its exact name, else by any letter case; NULL if there is none."""
+    if type(value) is not dict:
+        return None
+    if name in value:
+        return value[name]
+    return next((inner for key, inner in value.items() if key.lower() == name.lower()), None)
+
+
+def _need(sure: bool) -> None:
+    if not sure:
+        raise BeyondError
+
+
+def _truth(value: Any) -> bool | None:
+    if value is None or type(value) is bool:
+        return value
+    raise BeyondError
+
+
+def _connect(decisive: bool, args: list[Evaluator], lookup: Lookup) -> bool | None:
+    result: bool | None = not decisive
+    for arg in args:
+        truth = _truth(arg(lookup))
+        if truth is decisive:
+            return decisive
+        if truth is None:
+            result = None
+    return result
+
+
+def _choose(args: list[Evaluator], lookup: Lookup) -> Any:
+    for index in range(0, len(args) - 1, 2):
+        if _truth(args[index](lookup)):
+            return args[index + 1](lookup)
+    return args[-1](lookup)
+
+
+def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
+    def compared(a: Any, b: Any) -> bool:
+        if type(a) is type(b) and type(a) in (int, float, str, bool):
+            return compare(a, b)
+        _need(type(a) in _NUMBERS and type(b) in _NUMBERS)
+        return compare(float(a), float(b))
+
+    return compared
+
+
+def _arithmetic(
+    whole: Callable[[int, int], float], real: Callable[[float, float], float]
+) -> Callable[[Any, Any], float | None]:
+    def computed(a: Any, b: Any) -> float | None:
+        try:
+            if type(a) is int and type(b) is int:
+                result = whole(a, b)
+                _need(INTEGER_MIN < result <= INTEGER_MAX and INTEGER_MIN < a <= INTEGER_MAX)
+                return result
+            _need(type(a) in _NUMBERS and type(b) in _NUMBERS)
+            result = real(float(a), float(b))
+        except ZeroDivisionError:
+            return None
+        _need(math.isfinite(result))
+        return result
+
+    return computed
+
+
+def _quotient(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def _remainder(a: float, b: float) -> float:
+    return math.copysign(abs(a) % abs(b), a)
+
+
+def _index(items: Any, place: Any) -> Any:
+    if type(items) is dict and type(place) is str:
+        return field_of(items, place)
+    _need(type(items) is list and type(place) is int)
+    return items[place - (place > 0)] if 0 < abs(place) <= len(items) else None
+
+
+def _range(*bounds: Any) -> list[int]:
+    _need(all(type(bound) is int and abs(bound) <= _RANGE_MAX for bound in bounds))
+    return list(range(*bounds))
+
+
+def _among(value: Any, *options: Any) -> bool | None:
+    if value is None:
+        return None
+    if any(_equal(value, option) for option in options if option is not None):
+        return True
+    return None if None in options else False
+
+
+def _only(types: tuple[type, ...], apply: Callable[..., Any]) -> Callable[..., Any]:
+    def applied(*values: Any) -> Any:
+        _need(all(type(value) in types and value != INTEGER_MIN for value in values))
+        return apply(*values)
+
+    return applied
+
+
+def _ascii(apply: Callable[[str], str]) -> Callable[[Any], str]:
+    def applied(text: Any) -> str:
+        _need(type(text) is str and text.isascii())
+        return apply(text)
+
+    return applied
+
+
+def _append(items: Any, item: Any) -> list[Any]:
+    _need(items is None or type(items) is list)
+    return [*(items or ()), item]
+
+
+_equal = _comparison(operator.eq)
+_TAKING_NULL: dict[str, Callable[..., Any]] = {
+    "is": lambda a, b: a is b if a is None or b is None else _equal(a, b),
+    "in": _among,
+    "coalesce": lambda *values: next((value for value in values if value is not None), None),
+    "list_append": _append,
+}
+_STRICT: dict[tuple[str, int], Callable[..., Any]] = {
+    ("=", 2): _equal,
+    ("<>", 2): _comparison(operator.ne),
+    ("<", 2): _comparison(operator.lt),
+    ("<=", 2): _comparison(operator.le),
+    (">", 2): _comparison(operator.gt),
+    (">=", 2): _comparison(operator.ge),
+    ("+", 2): _arithmetic(operator.add, operator.add),
+    ("-", 2): _arithmetic(operator.sub, operator.sub),
+    ("*", 2): _arithmetic(operator.mul, operator.mul),
+    ("/", 2): _arithmetic(lambda a, b: float(a) / float(b), operator.truediv),
+    ("//", 2): _arithmetic(_quotient, operator.truediv),
+    ("%", 2): _arithmetic(lambda a, b: a - b * _quotient(a, b), _remainder),
+    ("||", 2): _only((str, int), lambda a, b: f"{a}{b}"),
+    ("index", 2): _index,
+    ("not", 1): _only((bool,), operator.not_),
+    ("negate", 1): _only(_NUMBERS, operator.neg),
+    ("abs", 1): _only(_NUMBERS, abs),
+    ("len", 1): _only((str, list), len),
+    ("length", 1): _only((str, list), len),
+    ("lower", 1): _ascii(str.lower),
+    ("upper", 1): _ascii(str.upper),
+    ("range", 1): _range,
+    ("range", 2): _range,
+}

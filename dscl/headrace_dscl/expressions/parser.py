@@ -1,0 +1,353 @@
+"""Text to tree, by precedence climbing. A word is a keyword only where a name would make no sense."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from headrace_dscl.errors import InvalidError, suggest
+from headrace_dscl.expressions import functions
+from headrace_dscl.expressions.tree import Aggregation, Node, literal
+from headrace_dscl.shapes import INTEGER_MAX
+
+DEPTH_MAX = 100
+NODES_MAX = 20_000
+_TOKEN = re.compile(
+    r"""(?P<space>\s+|--[^\n]*)
+    |(?P<number>(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)
+    |(?P<word>[^\W\d]\w*)
+    |\$(?P<variable>[^\W\d]\w*|`[^`]+`)
+    |'(?P<text>(?:[^']|'')*+)'
+    |`(?P<quoted>(?:[^`]|``)++)`
+    |(?P<sign><>|!=|<=|>=|==|\|\||//|\*\*|::|[-+*/%^<>=()\[\]{},.:])
+    |(?P<stray>.)""",
+    re.VERBOSE | re.DOTALL,
+)
+_NOT, _IS, _COMPARE, _MATCH, _NEGATE = 3, 4, 5, 6, 12
+_BINDING = {
+    "or": 1, "and": 2, "is": _IS,
+    **dict.fromkeys(["=", "==", "<>", "!=", "<", "<=", ">", ">="], _COMPARE),
+    **dict.fromkeys(["not", "between", "in", "like", "ilike"], _MATCH),
+    "||": 7, "+": 8, "-": 8, "*": 9, "/": 9, "//": 9, "%": 9, "**": 10, "^": 10, "at": 11,
+    "::": 13, ".": 13, "[": 13,
+}  # fmt: skip
+_SPELLINGS = {"==": "=", "!=": "<>", "^": "**"}
+_CONSTANTS = {"null": None, "true": True, "false": False}
+_CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
+_UNITS = ["year", "quarter", "month", "week", "day", "hour", "minute", "second", "millisecond", "microsecond"]  # fmt: skip
+_TYPES = {
+    **dict.fromkeys(["int", "integer", "bigint", "long", "smallint"], "BIGINT"),
+    **dict.fromkeys(["double", "float", "real"], "DOUBLE"),
+    **dict.fromkeys(["decimal", "numeric"], "DECIMAL"),
+    **dict.fromkeys(["text", "varchar", "string"], "VARCHAR"),
+    **dict.fromkeys(["boolean", "bool"], "BOOLEAN"),
+    **dict.fromkeys(["timestamp", "timestamptz", "datetime"], "TIMESTAMPTZ"),
+    **{name: name.upper() for name in ["date", "time", "interval", "json"]},
+}
+_STRAY_HINTS = {
+    '"': "text goes in single quotes, and odd names in backticks",
+    "'": "close the quote; a quote inside text is written twice",
+    "&": "write 'and'",
+    "|": "write 'or'",
+    "!": "write 'not'",
+}
+
+
+class _Token(NamedTuple):
+    kind: str
+    text: str
+
+    @property
+    def key(self) -> str:
+        """What the grammar matches on: a sign or a folded word, never quoted text."""
+        return self.text.lower() if self.kind in ("word", "sign") else ""
+
+
+_END = _Token("end", "")
+
+
+def parse(text: str) -> Node:
+    parser = _Parser(text)
+    tree = parser.expression()
+    if parser.next is not _END:
+        raise parser.unexpected("an operator")
+    pending, seen = [(tree, 1)], 0
+    while pending:
+        node, depth = pending.pop()
+        seen += 1
+        if depth > DEPTH_MAX or seen > NODES_MAX:
+            raise _too_large()
+        pending += [(arg, depth + 1) for arg in node.args]
+    return tree
+
+
+def _too_large() -> InvalidError:
+    message = f"the expression is over {DEPTH_MAX} deep or has over {NODES_MAX:,} parts"
+    return InvalidError(message, "compute it in steps")
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self.tokens: list[_Token] = []
+        for match in _TOKEN.finditer(text):
+            kind = match.lastgroup or "stray"
+            if kind == "stray":
+                hint = _STRAY_HINTS.get(match[0], "odd names go in backticks")
+                raise InvalidError(f"unexpected {match[0]!r}", hint)
+            if kind != "space":
+                self.tokens.append(_Token(kind, match[kind]))
+        self.tokens.reverse()
+        self.depth = 0
+
+    @property
+    def next(self) -> _Token:
+        return self.tokens[-1] if self.tokens else _END
+
+    def take(self) -> _Token:
+        return self.tokens.pop() if self.tokens else _END
+
+    def accept(self, *keys: str) -> bool:
+        if [token.key for token in self.tokens[: -len(keys) - 1 : -1]] != list(keys):
+            return False
+        del self.tokens[-len(keys) :]
+        return True
+
+    def expect(self, *keys: str) -> None:
+        if not self.accept(*keys):
+            raise self.unexpected(repr(" ".join(keys)))
+
+    def unexpected(self, wanted: str) -> InvalidError:
+        found = "the end" if self.next is _END else repr(self.next.text)
+        hint = "expressions are SQL: text in single quotes, odd names in backticks"
+        return InvalidError(f"expected {wanted}, found {found}", hint)
+
+    def expression(self, floor: int = 0) -> Node:
+        self.depth += 1
+        if self.depth > DEPTH_MAX:
+            raise _too_large()
+        left = self.operand()
+        while _BINDING.get(self.next.key, 0) > floor:
+            left = self.operator(self.take().key, left)
+        self.depth -= 1
+        return left
+
+    def several(self, close: str, one: Callable[[], Any] | None = None) -> tuple[Any, ...]:
+        items: list[Any] = []
+        while not self.accept(close):
+            if items and not self.accept(","):
+                raise self.unexpected(f"',' or {close!r}")
+            items.append((one or self.expression)())
+        return tuple(items)
+
+    def operator(self, key: str, left: Node) -> Node:
+        match key:
+            case "and" | "or":
+                operands = [left, self.expression(_BINDING[key])]
+                while self.accept(key):
+                    operands.append(self.expression(_BINDING[key]))
+                return Node(key, tuple(operands))
+            case "not":
+                if self.next.key not in ("between", "in", "like", "ilike"):
+                    raise self.unexpected("'in', 'between' or 'like'")
+                return Node("not", (self.operator(self.take().key, left),))
+            case "is":
+                negated = self.accept("not")
+                if self.accept("distinct", "from"):
+                    negated, right = not negated, self.expression(_IS)
+                elif self.next.key in _CONSTANTS:
+                    right = literal(_CONSTANTS[self.take().key])
+                else:
+                    raise self.unexpected("null, true, false or 'distinct from'")
+                return (
+                    Node("not", (Node("is", (left, right)),))
+                    if negated
+                    else Node("is", (left, right))
+                )
+            case "between":
+                low = self.expression(_MATCH)
+                self.expect("and")
+                return Node(
+                    "and", (Node(">=", (left, low)), Node("<=", (left, self.expression(_MATCH))))
+                )
+            case "in" if self.accept("("):
+                return Node("in", (left, *(self.several(")") or [literal(None)])))
+            case "in":
+                return Node("call", (self.expression(_MATCH), left), "list_contains")
+            case "at":
+                self.expect("time", "zone")
+                return Node("call", (self.expression(_BINDING[key]), left), "timezone")
+            case "::":
+                return Node("cast", (left,), self.type())
+            case ".":
+                return Node("field", (left,), self.name())
+            case "[":
+                return self.subscript(left)
+        return Node(_SPELLINGS.get(key, key), (left, self.expression(_BINDING[key])))
+
+    def subscript(self, base: Node) -> Node:
+        first = literal(1) if self.next.key == ":" else self.expression()
+        if self.accept(":"):
+            last = literal(-1) if self.next.key == "]" else self.expression()
+            node = Node("call", (base, first, last), "array_slice")
+        elif first.op == "literal" and isinstance(first.value, str):
+            node = Node("field", (base,), first.value)
+        else:
+            node = Node("index", (base, first))
+        self.expect("]")
+        return node
+
+    def operand(self) -> Node:
+        if self.next is _END or (self.next.kind == "sign" and self.next.key not in "([{-+"):
+            raise self.unexpected("a value")
+        token = self.take()
+        match token.kind, token.key:
+            case "number", _:
+                return literal(_number(token.text))
+            case "text", _:
+                return literal(token.text.replace("''", "'"))
+            case "quoted", _:
+                return Node("name", (), token.text.replace("``", "`"))
+            case "variable", _:
+                return Node("variable", (), token.text.strip("`"))
+            case "word", _:
+                return self.word(token)
+            case _, "(":
+                inner = self.expression()
+                self.expect(")")
+                return inner
+            case _, "[":
+                return Node("list", self.several("]"))
+            case _, "{":
+                entries = dict(self.several("}", self.entry))
+                return Node("struct", tuple(entries.values()), tuple(entries))
+            case _, "-":
+                return Node("negate", (self.expression(_NEGATE),))
+        return self.expression(_NEGATE)
+
+    def word(self, token: _Token) -> Node:
+        key, after = token.key, self.next
+        value_follows = after is not _END and after.kind != "sign" and after.key not in _BINDING
+        if key in _CONSTANTS:
+            return literal(_CONSTANTS[key])
+        if key == "not":
+            return Node("not", (self.expression(_NOT),))
+        if key in _CLOCKS:
+            raise functions.not_repeatable(key)
+        if (
+            key == "select"
+            and (value_follows or after.key == "*")
+            and after.key not in ("then", "else", "end", "when", "as")
+        ):
+            raise InvalidError("a subquery is not allowed", "an expression sees one row")
+        if (
+            key == "case"
+            and (value_follows or after.key == "(")
+            and after.key not in ("then", "else", "end", "as")
+        ):
+            return self.case()
+        if key in _TYPES and after.kind == "text" and not (key == "interval" and self.unit_at(-2)):
+            return Node("cast", (self.operand(),), _TYPES[key])
+        if key == "interval" and (
+            after.kind in ("number", "text", "variable") or after.key in ("(", "-")
+        ):
+            amount, unit = self.operand(), self.unit_at(-1)
+            if not unit:
+                raise self.unexpected("a unit such as day, hour or second")
+            self.take()
+            return Node("interval", (amount,), unit)
+        if self.accept("("):
+            return self.call(key)
+        return Node("name", (), token.text)
+
+    def unit_at(self, index: int) -> str | None:
+        unit = self.tokens[index].key.removesuffix("s") if len(self.tokens) >= -index else ""
+        return unit if unit in _UNITS else None
+
+    def case(self) -> Node:
+        subject = None if self.next.key == "when" else self.expression()
+        args: list[Node] = []
+        while not args or self.next.key == "when":
+            self.expect("when")
+            test = self.expression()
+            self.expect("then")
+            args += [Node("=", (subject, test)) if subject else test, self.expression()]
+        args.append(self.expression() if self.accept("else") else literal(None))
+        self.expect("end")
+        return Node("case", tuple(args))
+
+    def call(self, name: str) -> Node:
+        if name in ("cast", "try_cast"):
+            operand = self.expression()
+            self.expect("as")
+            node = Node(name, (operand,), self.type())
+            self.expect(")")
+            return node
+        if name == "extract":
+            part = literal(self.name())
+            self.expect("from")
+            return Node("call", (part, *self.several(")")), "date_part")
+        node = self.aggregate(name) if functions.is_aggregate(name) else self.scalar(name)
+        if self.next.key == "over":
+            raise InvalidError("OVER is not allowed", "aggregate with a <window> stage")
+        return node
+
+    def scalar(self, name: str) -> Node:
+        args = self.several(")")
+        functions.check_call(name, len(args))
+        if name == "if":
+            return Node("case", args)
+        return Node("call", args, "coalesce" if name == "ifnull" else name)
+
+    def aggregate(self, name: str) -> Node:
+        distinct = self.accept("distinct")
+        args = [] if self.accept("*") or self.next.key == ")" else [self.expression()]
+        while self.accept(","):
+            args.append(self.expression())
+        functions.check_call(name, arity := len(args))
+        order: list[str] = []
+        while self.accept(",") if order else self.accept("order", "by"):
+            args.append(self.expression())
+            order.append(self.take().key.upper() if self.next.key in ("asc", "desc") else "ASC")
+        self.expect(")")
+        if filtered := self.accept("filter", "(", "where"):
+            args.append(self.expression())
+            self.expect(")")
+        return Node(
+            "aggregate", tuple(args), Aggregation(name, arity, distinct, tuple(order), filtered)
+        )
+
+    def entry(self) -> tuple[str, Node]:
+        name = self.name()
+        self.expect(":")
+        return name, self.expression()
+
+    def name(self) -> str:
+        if self.next.kind not in ("word", "quoted", "text"):
+            raise self.unexpected("a name")
+        kind, text = self.take()
+        return text.replace("''", "'") if kind == "text" else text.replace("``", "`")
+
+    def type(self) -> str:
+        written = self.name().lower()
+        if written not in _TYPES:
+            hint = suggest(written, _TYPES, "use int, double, text, boolean, timestamp or date")
+            raise InvalidError(f"no type is named {written!r}", hint)
+        sql = _TYPES[written]
+        if sql == "DECIMAL" and self.accept("("):
+            sizes = self.several(")")
+            if not 0 < len(sizes) <= 2 or any(type(size.value) is not int for size in sizes):
+                raise InvalidError("a decimal's size is wrong", "write it like decimal(18, 2)")
+            sql += f"({', '.join(str(size.value) for size in sizes)})"
+        while self.accept("[", "]"):
+            sql += "[]"
+        return sql
+
+
+def _number(text: str) -> int | float:
+    if text.isdigit():
+        if len(text) > 30 or int(text) > INTEGER_MAX:
+            raise InvalidError(f"{text[:30]} does not fit 64 bits", "write it as text, or add .0")
+        return int(text)
+    if not math.isfinite(float(text)):
+        raise InvalidError(f"{text[:30]} is too large for a double", "use a smaller number")
+    return float(text)

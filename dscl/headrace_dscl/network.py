@@ -1,0 +1,129 @@
+"""A checked document as a network of named steps."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+
+from headrace_dscl import markup
+from headrace_dscl.checks import check
+from headrace_dscl.declare import Children, Element, Vocabulary, slots, within
+from headrace_dscl.elements.activities import Call, Pipeline
+from headrace_dscl.elements.common import Step
+from headrace_dscl.elements.document import Document, Flow, Stream
+from headrace_dscl.elements.handlers import Alternative
+from headrace_dscl.errors import DocumentError, Problem
+from headrace_dscl.reader import Reader
+
+
+class Network:
+    def __init__(self, source: bytes, file: str, members: Vocabulary) -> None:
+        """Compile a document, or raise `DocumentError` with all its problems."""
+        root = markup.parse(source, file)
+        if root.name.lower() != "dscl":
+            problem = Problem(root.line, f"the outermost element is <{root.name}>", "use <dscl>")
+            raise DocumentError(file, [problem])
+        reader = Reader(members)
+        self.source = source
+        self.document = document = reader.read(root, Document)
+        self.name = document.name or file.rpartition("/")[2].removesuffix(".xml")
+        self.workflows = {workflow.name: workflow for workflow in document.workflows}
+        self.streams = {stream.name: stream for stream in within(document, Stream)}
+        self.steps: dict[str, Step] = {}
+        self.problems = reader.problems
+        self._name_steps()
+        if problems := [*self.problems, *check(document)]:
+            raise DocumentError(file, problems)
+
+    def _name_steps(self) -> None:
+        taken: dict[str, Step] = {}
+        for step in within(self.document, Step):
+            if step.id and (first := taken.setdefault(step.id, step)) is not step:
+                message = f"the activityID {step.id!r} is also on line {first.line}"
+                self.problems.append(Problem(step.line, message, "give each its own"))
+        repeats: Counter[str] = Counter()
+
+        def name(step: Step, prefix: str) -> None:
+            label = prefix + step.label()
+            if not step.id and step.keeps_state and label in taken:
+                message = f"this <{step.xml_name()}> and the one on line {taken[label].line} would share their state"
+                self.problems.append(Problem(step.line, message, "give one an activityID"))
+            while not step.id:
+                repeats[label] += 1
+                candidate = label if repeats[label] == 1 else f"{label}#{repeats[label]}"
+                if taken.setdefault(candidate, step) is step:
+                    step.id = candidate
+            self.steps[step.id] = step
+            for inner in step.steps():
+                name(inner, f"{step.id}/" if isinstance(step, Pipeline) else prefix)
+
+        flows: list[tuple[str, Flow]] = [("", self.document)]
+        flows += [(f"{workflow.name}/", workflow) for workflow in self.document.workflows]
+        for prefix, flow in flows:
+            flow.composition.handlers += flow.handlers
+            flow.handlers = ()
+            name(flow.composition, prefix)
+
+    def reach(self, element: Element) -> Iterator[Element]:
+        """An element, what it holds, and the same for each workflow that it can run."""
+        roots = [element]
+        for root in roots:
+            for part in root.walk():
+                yield part
+                name = (
+                    part.workflow
+                    if isinstance(part, Call)
+                    else part.target
+                    if isinstance(part, Alternative)
+                    else ""
+                )
+                if name in self.workflows and self.workflows[name].composition not in roots:
+                    roots.append(self.workflows[name].composition)
+
+    @cached_property
+    def feeds(self) -> dict[str, set[str]]:
+        """The streams that a step can write to, by id; steps that write none are left out."""
+        if not any(step.streams_written() for step in self.steps.values()):
+            return {}
+        found = {
+            step.id: {
+                name
+                for part in self.reach(step)
+                if isinstance(part, Step)
+                for name in part.streams_written()
+            }
+            for step in self.steps.values()
+        }
+        return {key: streams for key, streams in found.items() if streams}
+
+    @property
+    def pipelines(self) -> list[Pipeline]:
+        """Those that a run can reach."""
+        return [
+            part for part in self.reach(self.document.composition) if isinstance(part, Pipeline)
+        ]
+
+    @property
+    def services(self) -> set[str]:
+        """The logical services that a run can call, apart from those that only alternatives name."""
+        return {getattr(part, "service", "") for part in self.reach(self.document.composition)} - {
+            ""
+        }
+
+
+def fingerprint(element: Element, leaving_out: tuple[str, ...] = ()) -> str:
+    """The same for elements that say the same, whatever their layout, apart from those fields."""
+
+    def said(part: object) -> object:
+        if isinstance(part, tuple):
+            return [said(item) for item in part]
+        if not isinstance(part, Element):
+            return part
+        return part.xml_name(), [
+            (slot.field, said(value) if isinstance(slot.source, Children) else value)
+            for slot in slots(type(part))
+            if slot.field not in leaving_out
+            and (value := getattr(part, slot.field)) != slot.default
+        ]
+
+    return hashlib.sha256(repr(said(element)).encode()).hexdigest()[:16]

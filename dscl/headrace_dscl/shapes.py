@@ -1,0 +1,87 @@
+"""The types of values as expressions see them, and the type that holds two others."""
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Kind = Literal[
+    "null", "boolean", "integer", "double", "text", "time", "date", "interval",
+    "list", "struct", "json", "other",
+]  # fmt: skip
+
+STRUCT_FIELDS_MAX = 256
+"""An object with more keys than this is a map, not a record: it is held as JSON."""
+NESTING_MAX = 16
+EXACT_IN_DOUBLE = 2**53
+INTEGER_MIN, INTEGER_MAX = -(2**63), 2**63 - 1
+
+
+class Shape(Struct, frozen=True, omit_defaults=True):
+    kind: Kind
+    item: "Shape | None" = None
+    fields: "tuple[tuple[str, Shape], ...]" = ()
+    wide: bool = False
+    """An integer that a double would round."""
+
+    @property
+    def holds_json(self) -> bool:
+        inner = [self.item] if self.item else [shape for _, shape in self.fields]
+        return self.kind == "json" or any(shape.holds_json for shape in inner)
+
+
+NULL, BOOLEAN, INTEGER, DOUBLE = Shape("null"), Shape("boolean"), Shape("integer"), Shape("double")
+TEXT, TIME, DATE, INTERVAL = Shape("text"), Shape("time"), Shape("date"), Shape("interval")
+JSON, OTHER = Shape("json"), Shape("other")
+WIDE_INTEGER = Shape("integer", wide=True)
+_SCALARS: dict[type, Shape] = {type(None): NULL, bool: BOOLEAN, float: DOUBLE, str: TEXT}
+
+
+def shape_of(value: Any, depth: int = 0) -> Shape:
+    """The narrowest shape that holds a JSON value without changing it."""
+    if shape := _SCALARS.get(type(value)):
+        return shape
+    if type(value) is int:
+        if abs(value) <= EXACT_IN_DOUBLE:
+            return INTEGER
+        return WIDE_INTEGER if INTEGER_MIN <= value <= INTEGER_MAX else JSON
+    if depth >= NESTING_MAX:
+        return JSON
+    if type(value) is list:
+        return Shape("list", shape_of_all(value, depth + 1))
+    return _struct({name: shape_of(inner, depth + 1) for name, inner in value.items()})
+
+
+def shape_of_all(values: Iterable[Any], depth: int = 0) -> Shape:
+    # A dict, not a set: the order of a struct's fields follows the order of the values.
+    return reduce(widen, dict.fromkeys(shape_of(value, depth) for value in values), NULL)
+
+
+def widen(a: Shape, b: Shape) -> Shape:
+    """The narrowest shape that holds the values of both. JSON holds anything."""
+    if a == b or b.kind == "null":
+        return a
+    match a.kind, b.kind:
+        case "null", _:
+            return b
+        case "integer", "integer":
+            return WIDE_INTEGER
+        case ("integer", "double") | ("double", "integer") if not (a.wide or b.wide):
+            return DOUBLE
+        case "list", "list":
+            return Shape("list", widen(a.item or NULL, b.item or NULL))
+        case "struct", "struct":
+            fields = dict(a.fields)
+            for name, shape in b.fields:
+                fields[name] = widen(fields.get(name, NULL), shape)
+            return _struct(fields)
+    return JSON
+
+
+def _struct(fields: dict[str, Shape]) -> Shape:
+    # DuckDB tells a struct's fields apart by their names alone, ignoring letter case.
+    distinct = {name.lower() for name in fields if name.isprintable() and name}
+    if not 0 < len(fields) == len(distinct) <= STRUCT_FIELDS_MAX:
+        return JSON
+    return Shape("struct", fields=tuple(fields.items()))

@@ -1,0 +1,147 @@
+"""The types that a document can name, and the values of variables."""
+
+import math
+import re
+from datetime import UTC, date, datetime
+from typing import Any
+
+import msgspec
+
+from headrace_dscl import shapes
+from headrace_dscl.errors import InvalidError, suggest
+from headrace_dscl.markup import Tag
+from headrace_dscl.shapes import Shape
+
+_TOP = shapes.INTEGER_MAX
+_RANGES = {
+    # Integers have 64 bits here, whatever XML Schema gives `int`, `short` and `byte`.
+    **dict.fromkeys(["int", "integer", "long", "short", "byte"], (shapes.INTEGER_MIN, _TOP)),
+    **dict.fromkeys(["unsignedLong", "unsignedInt", "unsignedShort", "unsignedByte"], (0, _TOP)),
+    "nonNegativeInteger": (0, _TOP),
+    "positiveInteger": (1, _TOP),
+    "nonPositiveInteger": (shapes.INTEGER_MIN, 0),
+    "negativeInteger": (shapes.INTEGER_MIN, -1),
+}
+_TEXTS = (
+    "string normalizedString token language Name NCName NMTOKEN ID IDREF QName anyURI duration "
+    "time gYear gYearMonth gMonth gMonthDay gDay hexBinary base64Binary"
+)
+TYPES: dict[str, Shape] = {
+    **dict.fromkeys(_RANGES, shapes.INTEGER),
+    **dict.fromkeys(["double", "float", "decimal"], shapes.DOUBLE),
+    **dict.fromkeys(_TEXTS.split(), shapes.TEXT),
+    "boolean": shapes.BOOLEAN,
+    "dateTime": shapes.TIME,
+    "date": shapes.DATE,
+    "json": shapes.JSON,
+}
+_BY_FOLDED = {name.lower(): name for name in TYPES}
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+_INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
+
+
+class Value(msgspec.Struct, frozen=True):
+    type: str
+    value: Any
+
+
+def type_named(text: str) -> str:
+    """The proper name of a type, from any letter case and with any prefix (`xsd:int`)."""
+    if name := _BY_FOLDED.get(text.strip().rpartition(":")[2].lower()):
+        return name
+    usual = "use int, double, string, boolean, dateTime, date or json"
+    raise InvalidError(f"no type is named {text!r}", suggest(text, TYPES, usual))
+
+
+def conform(value: Any, type_name: str) -> Any:
+    """A JSON value as a value of that type, read from text where needed and never rounded."""
+    kind = TYPES[type_name].kind
+    if value is None or kind == "json":
+        return value
+    try:
+        match kind, value:
+            case "integer", int() | float() | str() if type(value) is not bool:
+                whole = value if type(value) is int else _number(value)
+                low, high = _RANGES[type_name]
+                if whole == int(whole) and low <= whole <= high:
+                    return int(whole)
+            case "double", int() | float() | str() if type(value) is not bool:
+                number = _number(value)
+                if float(number) == number:
+                    return float(number)
+            case "boolean", bool() | int() | str():
+                return _TRUTHS[str(value).strip().lower()]
+            case "text", str():
+                return value
+            case "text", bool() | int() | float():
+                return msgspec.json.encode(value).decode()
+            case "time", str():
+                return format_time(datetime.fromisoformat(value.strip()))
+            case "date", str():
+                return date.fromisoformat(value.strip()).isoformat()
+    except (ValueError, KeyError, OverflowError):
+        pass
+    raise InvalidError(f"{show(value)} is not of type {type_name}", "change the value or the type")
+
+
+def from_text(text: str, type_name: str) -> Any:
+    if type_name != "json":
+        return conform(text, type_name)
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidError(
+            f"{show(text)} is not JSON: {error}", "put text in double quotes"
+        ) from None
+
+
+def read_value(tag: Tag, inherited: str | None = None) -> Value:
+    """A `<value>`: text of a type, or nested elements that spell an array or an object."""
+    attributes = {name.lower(): text for name, text in tag.attributes}
+    for name in attributes.keys() - {"type", "name", "arraytype"}:
+        raise InvalidError(f"<{tag.name}> has no attribute {name!r}", "did you mean 'type'?")
+    written = attributes.get("arraytype") or attributes.get("type") or inherited
+    item_type, bracket, _ = (written or "").partition("[")
+    container = item_type.rpartition(":")[2].lower()
+    array = bool(bracket) or container == "array"
+    if not tag.children and not array:
+        if written is None:
+            return Value("json", tag.text.strip() or None)
+        name = type_named(written)
+        blank = not tag.text.strip() and TYPES[name] != shapes.TEXT
+        return Value(name, None if blank else from_text(tag.text, name))
+    if tag.text.strip():
+        raise InvalidError(f"<{tag.name}> has text among its items", "put each in an <item>")
+    inner = [read_value(child, item_type if bracket else None).value for child in tag.children]
+    names = [dict(child.attributes).get("name", child.name) for child in tag.children]
+    alike = len(set(names)) == 1 and (len(names) > 1 or names[0].lower() in ("item", "value"))
+    if array or alike:
+        return Value("json", inner)
+    if len(set(names)) < len(names):
+        raise InvalidError(f"<{tag.name}> repeats a field", "wrap the repeats in one element")
+    return Value("json", dict(zip(names, inner, strict=True)))
+
+
+def format_time(moment: datetime | float) -> str:
+    """RFC 3339 in UTC. A time without a zone is UTC; a number is seconds since 1970."""
+    if not isinstance(moment, datetime):
+        moment = datetime.fromtimestamp(moment, UTC)
+    elif moment.tzinfo:
+        moment = moment.astimezone(UTC)
+    text = moment.replace(tzinfo=None).isoformat(timespec="microseconds")
+    return text.rstrip("0").rstrip(".") + "Z"
+
+
+def show(value: Any, width: int = 80) -> str:
+    """A value as it goes into a message."""
+    text = msgspec.json.encode(value).decode()
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def _number(value: float | str) -> float:
+    if not isinstance(value, str):
+        return value
+    number = int(value) if _INTEGER.fullmatch(value.strip()) else float(value)
+    if "_" in value or not math.isfinite(number):
+        raise ValueError(value)
+    return number

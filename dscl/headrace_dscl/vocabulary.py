@@ -1,0 +1,46 @@
+"""Which elements may stand where."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from typing import get_args
+
+from headrace_dscl.declare import Children, Element, Vocabulary, slots
+from headrace_dscl.elements import activities as a
+from headrace_dscl.elements import stages as s
+from headrace_dscl.elements.document import Document
+from headrace_dscl.elements.handlers import AnyTerm, Term
+from headrace_dscl.values import Value
+
+_FAMILIES: dict[type, tuple[type[Element], ...]] = {
+    a.Activity: (
+        a.Sequence, a.Parallel, a.Condition, a.Loop, a.Invoke, a.CreateService, a.QuerySde,
+        a.DestroyService, a.Assign, a.Wait, a.Call, a.Fail, a.Pipeline,
+    ),
+    s.Stage: (s.InvokeStage, s.StageSequence, s.StageParallel, s.StageCondition, s.Emit),
+    Term: get_args(AnyTerm),
+}  # fmt: skip
+FAMILY_NAMES: dict[type, str] = {a.Activity: "activities", s.Stage: "stages", Term: "terms"}
+
+
+def vocabulary(more_stages: Callable[[], Iterable[type[s.Stage]]]) -> Vocabulary:
+    """`more_stages` is called only once a pipeline has to be read."""
+
+    @cache
+    def members(family: type) -> Mapping[str, type]:
+        if not issubclass(family, Element):
+            return {"value": Value}
+        found = [*(more_stages() if family is s.Stage else ()), *_FAMILIES.get(family, [family])]
+        return {element.xml_name().lower(): element for element in found}
+
+    return members
+
+
+def every_element(members: Vocabulary) -> Iterator[type[Element]]:
+    """Each element that a document can hold, outermost first."""
+    found: list[type[Element]] = [Document]
+    for element in found:
+        yield element
+        for slot in slots(element):
+            if isinstance(slot.source, Children):
+                inner = members(slot.source.family).values()
+                found += [e for e in inner if issubclass(e, Element) and e not in found]
