@@ -1,0 +1,61 @@
+"""Arrow, pandas and Polars frames for the functions that ask for them. Each is imported only then."""
+
+import sys
+from typing import Any
+
+_CLASSES = {"pyarrow": "Table", "pandas": "DataFrame", "polars": "DataFrame"}
+_USUAL_NAMES = {"pa": "pyarrow", "pd": "pandas", "pl": "polars"}
+
+
+def wanted(annotation: Any, scope: dict[str, Any]) -> str | None:
+    """The library whose frame an annotation names, if any."""
+    if isinstance(annotation, str):
+        prefix, _, name = annotation.rpartition(".")
+        module = getattr(scope.get(prefix), "__name__", _USUAL_NAMES.get(prefix, prefix))
+        module = module or getattr(scope.get(name), "__module__", "")
+    else:
+        module, name = getattr(annotation, "__module__", ""), getattr(annotation, "__name__", "")
+    library = module.partition(".")[0]
+    return library if _CLASSES.get(library) == name else None
+
+
+def convert(rows: Any, library: str) -> Any:
+    """An Arrow table, or a list of objects, as that library's frame."""
+    import pyarrow as pa
+
+    table = (
+        rows
+        if isinstance(rows, pa.Table)
+        else pa.Table.from_struct_array(pa.array(rows))
+        if rows
+        else pa.table({})
+    )
+    if library == "polars":
+        import polars as pl
+
+        return pl.from_arrow(table)
+    if library == "pandas":
+        import pandas as pd
+
+        frame = table.to_pandas()
+        for name, values in zip(table.column_names, table.columns, strict=True):
+            # NumPy has no NULL for integers: pandas would make them doubles, and round 64-bit ids.
+            if values.type == pa.int64() and values.null_count:
+                frame[name] = pd.Int64Dtype().__from_arrow__(values)
+        return frame
+    return table
+
+
+def as_table(result: Any) -> Any:
+    """A frame as an Arrow table, and None for anything else."""
+    for library, name in _CLASSES.items():
+        if getattr(sys.modules.get(library), name, None) in type(result).__mro__:
+            import pyarrow as pa
+
+            if library == "pandas":
+                named = any(level is not None for level in result.index.names)
+                return pa.Table.from_pandas(
+                    result.reset_index(drop=not named), preserve_index=False
+                )
+            return result.to_arrow() if library == "polars" else result
+    return None

@@ -1,0 +1,35 @@
+"""Services written in Python."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Rejected(Exception):
+    """Raise this when the input is at fault, so that trying again is of no use."""
+
+
+class Unavailable(Exception):
+    """Raise this when the service cannot work just now, and the input is not at fault."""
+
+
+class Service:
+    """A set of operations, and at most one kind of instance."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.operations: dict[str, Callable[..., Any]] = {}
+        self.make_instance: Callable[..., Any] | None = None
+
+    def operation(self, function: F) -> F:
+        """Offer a function under its own name. A plain `def` runs off the event loop."""
+        self.operations[function.__name__] = function
+        return function
+
+    def factory(self, cls: F) -> F:
+        """Offer instances of a class: public methods are operations, attributes are data elements."""
+        if self.make_instance:
+            raise ValueError(f"the service {self.name!r} has a factory already")
+        self.make_instance = cls
+        return cls

@@ -1,0 +1,171 @@
+"""Services in this process. They see and give the same JSON values as they would over HTTP."""
+
+import asyncio
+import inspect
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from headrace_broker import frames
+from headrace_broker.calls import Request
+from headrace_broker.faults import FailedError, NeverSentError, failed
+from headrace_broker.kit import Rejected, Service, Unavailable
+from headrace_dscl.errors import suggest
+
+LOCAL = "local://"
+THREADS_MAX = 256
+_PLAIN = (int, bool, type(None))
+
+
+class _Function:
+    """A callable, and what its signature says."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.is_async = inspect.iscoroutinefunction(function)
+        self.signature = inspect.signature(function)
+        declared = self.signature.parameters.values()
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in declared)
+        self.names = {p.name for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self.required = {p.name for p in declared if p.name in self.names and p.default is p.empty}
+        scope = getattr(function, "__globals__", {})
+        self.frames = {
+            p.name: kind for p in declared if (kind := frames.wanted(p.annotation, scope))
+        }
+
+    async def arguments(self, request: Request) -> dict[str, Any]:
+        """The parameters, as copies that the function is free to change."""
+        given = {
+            name: _copy(value) if type(value) in (list, dict) else value
+            for name, value in request.parameters.items()
+            if self.takes_any or name in self.names or not request.from_row
+        }
+        if request.rows:
+            given["rows"] = (
+                request.rows.table
+                if "rows" in self.frames
+                else msgspec.json.decode(await request.rows.json())
+            )
+        if not (self.required <= given.keys() and (self.takes_any or given.keys() <= self.names)):
+            message = f"{self.function.__name__}() takes ({', '.join(self.signature.parameters)}) but was given ({', '.join(given)})"
+            raise failed("rejected", message, "make the names agree")
+        return given
+
+    def run(self, arguments: dict[str, Any]) -> Any:
+        for name, library in self.frames.items():
+            if name in arguments:
+                arguments[name] = frames.convert(arguments[name], library)
+        return self.function(**arguments)
+
+
+class _Instance:
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        self.turn = asyncio.Lock()
+
+
+class LocalEndpoint:
+    def __init__(self, address: str, service: Service) -> None:
+        self.address, self._service = address, service
+        self._operations = {
+            name: _Function(function) for name, function in service.operations.items()
+        }
+        self._instances: dict[str, _Instance] = {}
+        self._threads: Any = None
+
+    async def send(self, request: Request, instance: str | None) -> Any:
+        try:
+            if instance:
+                return await self._on_instance(request, instance)
+            if request.verb == "create":
+                return await self._create(request)
+            if request.operation not in self._operations:
+                raise _no_such("operation", request.operation, list(self._operations))
+            return await self._call(self._operations[request.operation], request)
+        except (FailedError, NeverSentError):
+            raise
+        except Rejected as error:
+            raise failed("rejected", str(error) or "the service refused the input") from None
+        except Unavailable as error:
+            raise failed("unavailable", str(error) or "the service is not available") from None
+        except (Exception, SystemExit) as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            hint = f"raised at {place.filename}:{place.lineno}"
+            raise failed("error", f"{type(error).__name__}: {error}", hint) from None
+
+    async def _call(self, function: _Function, request: Request) -> Any:
+        result = await self._run(function, request)
+        if type(result) in _PLAIN:
+            return result
+        if (table := frames.as_table(result)) is not None:
+            return table if request.rows else _copy(table.to_pylist())
+        return _copy(result)
+
+    async def _run(self, function: _Function, request: Request) -> Any:
+        arguments = await function.arguments(request)
+        if function.is_async:
+            return await function.run(arguments)
+        # anyio's threads are daemons: a function that never returns cannot hold up the exit.
+        from anyio import CapacityLimiter, to_thread
+
+        self._threads = self._threads or CapacityLimiter(THREADS_MAX)
+        result = await to_thread.run_sync(
+            partial(function.run, arguments), abandon_on_cancel=True, limiter=self._threads
+        )
+        return await result if inspect.isawaitable(result) else result
+
+    async def _create(self, request: Request) -> str:
+        if self._service.make_instance is None:
+            raise failed(
+                "rejected",
+                f"{self._service.name!r} makes no instances",
+                "mark a class with @service.factory",
+            )
+        handle = f"{self.address}/{request.key}"
+        if handle not in self._instances:
+            self._instances[handle] = _Instance(
+                await self._run(_Function(self._service.make_instance), request)
+            )
+        return handle
+
+    async def _on_instance(self, request: Request, handle: str) -> Any:
+        if request.verb == "destroy":
+            self._instances.pop(handle, None)
+            return None
+        if handle not in self._instances:
+            raise NeverSentError("the instance is gone")
+        instance, name = self._instances[handle], request.operation
+        public = [known for known in dir(instance.target) if not known.startswith("_")]
+        async with instance.turn:
+            member = getattr(instance.target, name) if name in public else None
+            if request.verb == "invoke" and callable(member):
+                return await self._call(_Function(member), request)
+            if request.verb == "query" and name in public and not callable(member):
+                return _copy(member)
+        raise _no_such("operation" if request.verb == "invoke" else "data element", name, public)
+
+
+def _no_such(what: str, name: str, known: list[str]) -> FailedError:
+    return failed(
+        "rejected",
+        f"no {what} is named {name!r}",
+        suggest(name, known, f"there are: {', '.join(known)}"),
+    )
+
+
+def _numpy_to_python(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    raise TypeError(f"the result holds a {type(value).__name__}, which is not JSON")
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_numpy_to_python, decimal_format="number")
+
+
+def _copy(value: Any) -> Any:
+    return msgspec.json.decode(_encoder.encode(value))
