@@ -1,0 +1,1 @@
+"""Runs activity networks durably: control flow, pipelines, handlers, streams and the store."""

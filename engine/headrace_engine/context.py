@@ -1,0 +1,112 @@
+"""Where in a run some work is, and the one way from there to a service."""
+
+import hashlib
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace_broker.broker import Route
+from headrace_broker.calls import Request
+from headrace_broker.faults import FailedError, Fault
+from headrace_dscl.elements.common import Parameter
+from headrace_dscl.expressions.evaluate import Lookup
+from headrace_engine.place import Place
+from headrace_engine.tasks import Scope
+from headrace_engine.variables import Variables
+
+if TYPE_CHECKING:
+    from headrace_engine.run import Run
+
+CALL_TIMEOUT_S = 30.0
+_NAP_MAX_S = 3600.0
+"""Timers stand still while a machine sleeps, so a long wait looks at the wall clock this often."""
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+class Attempt(Struct, frozen=True):
+    number: int = 1
+    avoid: tuple[str, ...] = ()
+    prefer: str | None = None
+    patient: bool = True
+    """Whether to wait for an endpoint where none is live."""
+
+
+FIRST = Attempt()
+
+
+class Context(Struct):
+    run: "Run"
+    scope: Scope
+    place: Place
+    variables: Variables
+    instances: tuple[Place, ...]
+    """Where instances are looked up by name, innermost last."""
+    turn: tuple[int, ...] = ()
+
+    def key(self, *what: object) -> str:
+        """A name for something here that is the same after a retry or a crash."""
+        return hashlib.sha256(_canonical((self.run.id, self.place.path, what))).hexdigest()[:32]
+
+    def locate(self, fault: Fault, activity: str, attempt: Attempt) -> Fault:
+        """Say where a fault arose, unless it arose further in."""
+        return (
+            fault
+            if fault.activity
+            else replace(fault, activity=activity, turn=self.turn, attempt=attempt.number)
+        )
+
+    async def sleep_until(self, moment: float, activity: str) -> None:
+        while (left_s := moment - self.run.engine.now()) > 0:
+            with self.run.waiting("timer", activity):
+                await self.scope.sleep(min(max(left_s, 0.001), _NAP_MAX_S))
+
+    async def parameters(
+        self, declared: tuple[Parameter, ...], lookup: Lookup | None = None
+    ) -> dict[str, Any]:
+        values = {}
+        for parameter in declared:
+            if parameter.expr:
+                values[parameter.key] = await self.variables.evaluate(parameter.expr, lookup)
+            else:
+                values[parameter.key] = (
+                    self.variables.get(parameter.variable)
+                    if parameter.variable
+                    else parameter.value
+                )
+        return values
+
+    async def call(
+        self,
+        activity: str,
+        route: Route,
+        request: Request,
+        timeout_s: float | None,
+        attempt: Attempt,
+    ) -> Any:
+        """Call a service, once all that has led to this call is durable."""
+        run, engine = self.run, self.run.engine
+
+        async def pause(seconds: float) -> None:
+            with run.waiting("service", route.service, "it has no live endpoint"):
+                await self.scope.sleep(seconds)
+
+        route.avoid, route.prefer = attempt.avoid, attempt.prefer
+        run.busy += 1
+        try:
+            await engine.journal.durable()
+            self.scope.check()
+            started = engine.now()
+            try:
+                result = await engine.broker.call(
+                    route, request, timeout_s or CALL_TIMEOUT_S, pause if attempt.patient else None
+                )
+            except FailedError as error:
+                fault = self.locate(error.fault, activity, attempt)
+                run.record(activity, self.turn, attempt, route, started, fault)
+                raise FailedError(fault) from None
+        finally:
+            run.busy -= 1
+        run.record(activity, self.turn, attempt, route, started, None)
+        return result

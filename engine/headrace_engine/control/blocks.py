@@ -1,0 +1,170 @@
+"""The activities that hold others."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import chain
+from typing import Any
+
+from msgspec.structs import replace
+
+from headrace_broker.faults import FailedError, Fault, failed
+from headrace_dscl.elements.activities import Activity, Condition, Loop, Parallel
+from headrace_dscl.values import Value, show
+from headrace_engine.context import Context
+from headrace_engine.control.position import AT, DONE, FAILING, INSIDE, chosen_branch
+from headrace_engine.control.workflows import Execute
+from headrace_engine.tasks import Crew
+from headrace_engine.variables import Variables
+
+_TURNS_PER_BREATH = 32
+"""A loop that never waits lets others run this often."""
+
+
+async def sequence(body: Sequence[Activity], context: Context, execute: Execute) -> None:
+    marks, start = context.place.values, len(body)
+    while start and DONE + body[start - 1].id not in marks:
+        start -= 1
+    for activity in body[start:]:
+        await execute(activity, context)
+
+
+async def condition(block: Condition, context: Context, execute: Execute) -> None:
+    body = chosen_branch(block, context.place)
+    if body is None:
+        branch = 0
+        while branch < len(block.branches) and not await context.variables.holds(
+            block.branches[branch].test
+        ):
+            branch += 1
+        body = block.body(branch)
+        context.place.set(AT + block.id, [activity.id for activity in body])
+        if block.id in context.run.network.feeds:
+            context.run.progressed.ring()
+    await sequence(body, context, execute)
+
+
+async def parallel(block: Parallel, context: Context, execute: Execute) -> None:
+    done = {child.id for child in block.body if DONE + child.id in context.place.values}
+    todo = [child for child in block.body if child.id not in done]
+    blockers = {child.id: set(child.after) - done for child in todo}
+    followers = defaultdict(list)
+    for child in todo:
+        for name in child.after:
+            followers[name].append(child)
+
+    async def branch(child: Activity, crew: Crew, inner: Context) -> None:
+        await execute(child, inner)
+        if block.until == "first":
+            crew.cancel_others()
+            return
+        for follower in followers[child.id]:
+            blockers[follower.id].discard(child.id)
+            if not blockers[follower.id]:
+                crew.spawn(branch, follower, crew, inner)
+
+    async def start(crew: Crew, inner: Context) -> None:
+        for child in [] if block.until == "first" and done else todo:
+            if not blockers[child.id]:
+                crew.spawn(branch, child, crew, inner)
+
+    await _together(block, context, start)
+
+
+async def _together(
+    block: Activity, context: Context, start: Callable[[Crew, Context], Awaitable[None]]
+) -> None:
+    """Run a crew. Its failure is stored at once, lest a crash give the failed branch a second life."""
+    key = FAILING + block.id
+    crew = Crew(context.scope, lambda fault: context.place.set(key, fault))
+    try:
+        if fault := context.place.get(key, Fault):
+            raise FailedError(fault)
+        await crew.run(lambda: start(crew, replace(context, scope=crew.scope)))
+    except FailedError:
+        context.place.drop(key)
+        raise
+
+
+async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
+    assert loop.test
+    place, at = context.place, AT + loop.id
+    turns, number = place.child(INSIDE + loop.id), place.get(at, int) or 0
+    # A turn under way is past its test, which may no longer be true.
+    while (name := str(number)) in turns.values or await context.variables.holds(loop.test):
+        context.scope.check()
+        turns.set(name, True)
+        turn = turns.child(name)
+        await sequence(
+            loop.body,
+            Context(
+                context.run,
+                context.scope,
+                turn,
+                context.variables,
+                context.instances,
+                (*context.turn, number + 1),
+            ),
+            execute,
+        )
+        turns.drop(name)
+        number += 1
+        place.set(at, number)
+        if number % _TURNS_PER_BREATH == 0:
+            await asyncio.sleep(0)
+    place.drop(INSIDE + loop.id)
+
+
+async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
+    assert loop.over
+    place, at = context.place, AT + loop.id
+    if at not in place.values:
+        found = await context.variables.evaluate(loop.over)
+        if not isinstance(found, list | None):
+            raise failed(
+                "rejected",
+                f"{loop.over.text} is {show(found)}, not a list",
+                "loop over a list, or use while",
+            )
+        place.child(INSIDE + loop.id).set("items", found or [])
+        place.set(at, 0)
+    inside = place.child(INSIDE + loop.id)
+    items: list[Any] = inside.get("items", list) or []
+    under_way, gathered = inside.child("under way"), inside.child("gathered")
+    numbers = chain(sorted(map(int, under_way.values)), range(place.get(at, int) or 0, len(items)))
+
+    async def lane(outer: Context) -> None:
+        for count, number in enumerate(numbers, 1):
+            outer.scope.check()
+            name = str(number)
+            if name not in under_way.values:
+                under_way.set(name, True)
+                place.set(at, number + 1)
+            turn = under_way.child(name)
+            own = {loop.collect: Value("json", None), loop.item: Value("json", items[number])}
+            variables = Variables(outer.run, turn, own, outer.variables)
+            instances = (*outer.instances, turn) if loop.concurrency > 1 else outer.instances
+            await sequence(
+                loop.body,
+                Context(
+                    outer.run, outer.scope, turn, variables, instances, (*outer.turn, number + 1)
+                ),
+                execute,
+            )
+            if loop.collect:
+                gathered.set(name, variables.get(loop.collect))
+            under_way.drop(name)
+            if count % _TURNS_PER_BREATH == 0:
+                await asyncio.sleep(0)
+
+    async def start(crew: Crew, inner: Context) -> None:
+        for _ in range(min(loop.concurrency, len(items))):
+            crew.spawn(lane, inner)
+
+    await _together(loop, context, start)
+    if loop.into:
+        context.variables.set(
+            loop.into, [gathered.get(str(number), object) for number in range(len(items))]
+        )
+    place.drop(INSIDE + loop.id)
+    place.drop(at)

@@ -1,0 +1,98 @@
+"""The activities that call a service, and the instances that they make."""
+
+from contextlib import suppress
+
+from headrace_broker.broker import Route
+from headrace_broker.calls import Request
+from headrace_broker.faults import FailedError, failed
+from headrace_dscl.elements.activities import (
+    CreateService,
+    DestroyService,
+    Invoke,
+    OnInstance,
+    QuerySde,
+)
+from headrace_dscl.values import show
+from headrace_engine.context import FIRST, Attempt, Context
+
+Calling = CreateService | OnInstance
+INSTANCE = "instance:"
+_ALIVE = "alive"
+_CLEAN_UP_TIMEOUT_S = 5.0
+
+
+async def perform(activity: Calling, context: Context, attempt: Attempt, instead: str = "") -> None:
+    """Make one attempt. `instead` is a logical service to call in place of the activity's own."""
+    route = Route(instead) if instead else _route(activity, context)
+    parameters = await context.parameters(getattr(activity, "parameters", ()))
+    request = Request("invoke", "", parameters, "", context.run.trace)
+    match activity:
+        case Invoke():
+            request.operation = activity.operation
+        case CreateService():
+            request.verb = "create"
+        case QuerySde():
+            request.verb, request.operation = "query", activity.name
+        case DestroyService():
+            request.verb = "destroy"
+    request.key = context.key(
+        activity.id, route.service, route.handle, request.operation, parameters
+    )
+    try:
+        result = await context.call(activity.id, route, request, activity.timeout, attempt)
+    except FailedError as error:
+        # After a crash, the instance may be gone because this very call has destroyed it.
+        if request.verb != "destroy" or error.fault.status not in (404, 410):
+            raise
+        result = None
+    if isinstance(activity, CreateService):
+        context.run.place.child(_ALIVE).set(result.encode().hex(), activity.id)
+        if activity.instance_name:
+            context.instances[-1].set(INSTANCE + activity.instance_name, result)
+    elif request.verb == "destroy":
+        context.run.place.child(_ALIVE).drop(route.handle.encode().hex())
+    for target in getattr(activity, "results", ()):
+        context.variables.set(target.variable, result)
+
+
+def _route(activity: Calling, context: Context) -> Route:
+    if isinstance(activity, CreateService | Invoke) and activity.service:
+        return Route(activity.service)
+    if isinstance(activity, CreateService):
+        address, variable = activity.factory_gsh, activity.factory_ref
+    elif activity.instance_name:
+        found = (
+            place.get(INSTANCE + activity.instance_name, str)
+            for place in reversed(context.instances)
+        )
+        if handle := next(filter(None, found), None):
+            return Route(handle=handle)
+        raise failed(
+            "error",
+            f"the instance {activity.instance_name!r} has not been made",
+            "run its <createService> first",
+        )
+    else:
+        address, variable = activity.instance_gsh, activity.instance_ref
+    value = address or context.variables.get(variable)
+    if not (isinstance(value, str) and value):
+        raise failed(
+            "rejected",
+            f"{variable!r} is {show(value)}, not a handle",
+            "set it to a URL, or to the result of a <createService>",
+        )
+    return Route(handle=value)
+
+
+async def destroy_leftovers(context: Context) -> None:
+    """Destroy the instances that are still alive. One that cannot be reached has died already."""
+    alive = context.run.place.children.get(_ALIVE)
+    for name in list(alive.values) if alive else ():
+        assert alive
+        request = Request("destroy", "", {}, context.key(name), context.run.trace)
+        route = Route(handle=bytes.fromhex(name).decode())
+        with suppress(FailedError):
+            await context.call(
+                alive.get(name, str) or "", route, request, _CLEAN_UP_TIMEOUT_S, FIRST
+            )
+        alive.drop(name)

@@ -1,0 +1,140 @@
+"""What a handler means: one pure function from the terms that remain to the next action.
+
+An action that succeeds ends the handler as handled, so the function is asked again only after a
+failure or a delay. The remainder is plain data: it is stored with the run's position.
+"""
+
+from collections.abc import Iterable
+from typing import Literal, assert_never
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace_broker.faults import Fault
+from headrace_dscl.declare import within
+from headrace_dscl.elements.handlers import (
+    Alternative,
+    AnyTerm,
+    DeadLetter,
+    Delay,
+    Handler,
+    Repeat,
+    Retry,
+    Skip,
+    Term,
+    Terms,
+)
+
+BACKOFF_MAX_S = 60.0
+HOLD_FIRST_S, HOLD_MAX_S = 0.1, 5.0
+ERROR_RETRIES, ERROR_BACKOFF_S = 3, 0.025
+STRIKES = 3
+
+
+class StageDefault(Term, kw_only=True, tag="default"):
+    """The handler that every stage has, outside those written. It counts what has happened."""
+
+    holds: int = 0
+    strikes: int = 0
+    errors: int = 0
+
+
+Remainder = tuple[AnyTerm | StageDefault, ...]
+
+
+class Circumstances(Struct, frozen=True):
+    """What the stage default needs to know of the rows in hand."""
+
+    lone: bool = False
+    isolating: bool = False
+    """They are part of a batch that has had its retries."""
+    others_succeed: bool = False
+
+
+class Again(Struct, frozen=True, tag=True):
+    backoff_s: float = 0.0
+    same_endpoint: bool = False
+    holding: bool = False
+    """The stage is waiting for its service, for as long as that takes."""
+
+
+class Divert(Struct, frozen=True, tag=True):
+    target: str
+
+
+class Pause(Struct, frozen=True, tag=True):
+    seconds: float
+
+
+class Settle(Struct, frozen=True, tag=True):
+    """End as handled, with no result."""
+
+    how: Literal["skip", "dead-letter", "dead-letter-or-break", "split"]
+
+
+Action = Again | Divert | Pause | Settle
+
+
+def select(handlers: Iterable[Handler], kind: str, status: int | None = None) -> Remainder:
+    """The terms of the first handler that takes that exception."""
+    return next((h.terms for h in handlers if not h.on or kind in h.on or str(status) in h.on), ())
+
+
+def advance(terms: Remainder, latest: Fault, now: Circumstances) -> tuple[Action | None, Remainder]:
+    """The next action and what remains after it. No action: the handler has ended unhandled."""
+    while terms:
+        term, terms = terms[0], terms[1:]
+        match term:
+            case Retry(times=times, backoff=backoff):
+                if times:
+                    rest = replace(
+                        term, times=times - 1, backoff=min(backoff * 2, max(backoff, BACKOFF_MAX_S))
+                    )
+                    return Again(backoff, term.endpoint == "same"), (rest, *terms)
+            case Alternative(target=target):
+                return Divert(target), terms
+            case Delay(seconds=seconds):
+                return Pause(seconds), terms
+            case Terms(terms=inner):
+                terms = (*inner, *terms)
+            case Repeat(n=n, terms=inner):
+                # Turns that do nothing are left out: there might be no end of them.
+                if n != 0 and advance(inner, latest, now)[0]:
+                    terms = (*inner, replace(term, n=n and n - 1), *terms)
+            case Skip():
+                return Settle("skip"), ()
+            case DeadLetter():
+                return Settle("dead-letter"), ()
+            case StageDefault():
+                return _stage_default(term, latest, now)
+            case _:
+                assert_never(term)
+    return None, ()
+
+
+def _stage_default(
+    term: StageDefault, latest: Fault, now: Circumstances
+) -> tuple[Action | None, Remainder]:
+    match latest.kind:
+        case "unavailable" | "timeout":
+            strikes = term.strikes + (latest.unanswered and (now.others_succeed or not now.lone))
+            if strikes >= STRIKES:
+                return Settle("dead-letter-or-break" if now.lone else "split"), ()
+            backoff_s = min(HOLD_FIRST_S * 2 ** min(term.holds, 20), HOLD_MAX_S)
+            return Again(backoff_s, holding=True), (
+                replace(term, holds=term.holds + 1, strikes=strikes),
+            )
+        case "error" if term.errors < ERROR_RETRIES:
+            backoff_s = 0.0 if now.isolating else ERROR_BACKOFF_S * 2**term.errors
+            return Again(backoff_s), (replace(term, errors=term.errors + 1),)
+        case "denied":
+            return None, ()
+    return Settle("dead-letter-or-break"), ()
+
+
+def has_alternative(terms: Remainder) -> bool:
+    return any(
+        any(within(term, Alternative))
+        for term in terms
+        if not (isinstance(term, Repeat) and term.n == 0)
+    )

@@ -1,0 +1,151 @@
+"""Streams: append-only sequences of events, stored as Arrow batches."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+from msgspec import Struct
+
+from headrace_dscl.shapes import JSON, TEXT
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import Table
+from headrace_engine.store import BatchRecord
+from headrace_engine.tasks import Bell, Scope
+
+if TYPE_CHECKING:
+    from headrace_engine.engine import Engine
+
+BATCH_ROWS_MAX = 2**17
+BATCH_BYTES_MAX = 8 * 2**20
+_CACHE_BYTES, _CACHE_BATCHES = 40 * 2**20, 4096
+
+
+class Head(Struct):
+    size: int = 0
+    ended: bool = False
+
+
+class Sealed(Struct, frozen=True):
+    """Events that are ready to append. Sealing is work for a worker thread."""
+
+    table: Table
+    data: bytes
+
+    @classmethod
+    def of(cls, table: Table) -> "Sealed":
+        return cls(table, tables.pack(table))
+
+
+class Log:
+    """The streams, and a cache of their newest batches, which is where most readers are."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self.engine = engine
+        self._streams: dict[str, Stream] = {}
+        self._cached: deque[tuple[Stream, int]] = deque()
+        self._cached_bytes = 0
+
+    def __getitem__(self, name: str) -> "Stream":
+        if name not in self._streams:
+            self._streams[name] = Stream(name, self)
+        return self._streams[name]
+
+    def cache(self, stream: "Stream", start: int, table: Table) -> None:
+        stream.recent.append((start, table))
+        self._cached.append((stream, size := table.get_total_buffer_size()))
+        self._cached_bytes += size
+        while self._cached_bytes > _CACHE_BYTES or len(self._cached) > _CACHE_BATCHES:
+            oldest, size = self._cached.popleft()
+            del oldest.recent[0]
+            self._cached_bytes -= size
+
+
+class Stream:
+    def __init__(self, name: str, log: Log) -> None:
+        self.name, self._log, self._engine = name, log, log.engine
+        self.head = self._engine.heads.get(name, Head) or Head()
+        self.recent: list[tuple[int, Table]] = []
+        self._changed = Bell()
+
+    def append(self, events: Sealed) -> None:
+        assert not self.head.ended, f"the stream {self.name} has ended"
+        if count := events.table.num_rows:
+            start = self.head.size
+            self._engine.journal.changes.batches.append(
+                BatchRecord(self.name, 0, start, start + count, events.data)
+            )
+            self._log.cache(self, start, events.table)
+            self.head.size += count
+            self._announce()
+
+    def end(self) -> None:
+        self.head.ended = True
+        self._announce()
+
+    def _announce(self) -> None:
+        self._engine.heads.set(self.name, self.head)
+        self._changed.ring()
+
+    async def has(self, offset: int, scope: Scope) -> bool:
+        """Wait until the event at `offset` exists, or never will."""
+        await self._changed.until(lambda: offset < self.head.size or self.head.ended, scope)
+        return offset < self.head.size
+
+    async def read(self, start: int, rows_max: int = BATCH_ROWS_MAX) -> Table:
+        """Events from `start`: at least one, and as many as make one batch.
+
+        They may not be durable yet, but they are before anything that follows from them is.
+        """
+        stop = min(start + rows_max, self.head.size)
+        if self.recent and start >= self.recent[0][0]:
+            return _gather(
+                self.recent[bisect_right(self.recent, start, key=lambda part: part[0]) - 1 :],
+                start,
+                stop,
+            )
+        await self._engine.journal.durable()
+        stored = await self._engine.store.batches(self.name, start, stop, BATCH_BYTES_MAX // 4)
+        return await self._engine.work(
+            lambda: _gather([(b.start, tables.unpack(b.data)) for b in stored], start, stop)
+        )
+
+
+def _gather(parts: Sequence[tuple[int, Table]], start: int, stop: int) -> Table:
+    found: list[Table] = []
+    size = 0
+    for first, table in parts:
+        # Revisions start a batch of their own, so that no batch has one identity twice.
+        if found and (
+            first >= stop
+            or size >= BATCH_BYTES_MAX // 2
+            or table.schema != found[0].schema
+            or tables.flag(table, tables.REVISED) is not None
+        ):
+            break
+        found.append(table.slice(max(start - first, 0), stop - max(start, first)))
+        size += found[-1].nbytes
+    return pa.concat_tables(found)
+
+
+def dead_letters(letters: Sequence[Mapping[str, Any]], arrived: int) -> Table:
+    """Events for the stream of dead letters. `record` is a row, or the text that could not be read."""
+    names = dict.fromkeys(
+        [
+            "id",
+            "stream",
+            "run",
+            "activity",
+            "reason",
+            "record",
+            *(n for letter in letters for n in letter),
+        ]
+    )
+    columns = {
+        name: tables.column_of(
+            [letter.get(name) for letter in letters], JSON if name == "record" else TEXT
+        )
+        for name in names
+    }
+    return pa.table(columns | {tables.ARRIVED: tables.repeat(arrived, len(letters))})

@@ -1,0 +1,1 @@
+"""The driver for pipelines. Importing it imports Arrow and DuckDB."""

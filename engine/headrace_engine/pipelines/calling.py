@@ -1,0 +1,268 @@
+"""The stage that calls a service.
+
+A batch goes out in pieces, each a range of its rows. A piece that fails is halved until the rows
+at fault stand alone. Every reply and verdict is recorded under the batch, so after a crash the same
+pieces have the same bodies and keys, and those that were answered are not sent again.
+"""
+
+import asyncio
+from collections import deque
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace_broker.broker import Route
+from headrace_broker.calls import Request
+from headrace_broker.faults import FailedError
+from headrace_dscl.elements.stages import InvokeStage
+from headrace_dscl.expressions.evaluate import field_of
+from headrace_engine.context import Attempt, Context
+from headrace_engine.control import workflows
+from headrace_engine.handlers import STRIKES, Circumstances
+from headrace_engine.pipelines import replies
+from headrace_engine.pipelines.guards import Guards, Task, Verdict
+from headrace_engine.pipelines.work import Flow, Turnstile, Work
+from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows.tables import Table
+from headrace_engine.tasks import Crew
+
+HTTP_ROWS = 1000
+
+
+class Calling:
+    def __init__(
+        self, stage: InvokeStage, guards: Guards, lineage: str, execute: workflows.Execute
+    ) -> None:
+        """`lineage` changes with anything in the document that shapes what this stage sends."""
+        self.stage, self.guards, self.execute = stage, guards, execute
+        self._place = f"{stage.id}@{lineage}"
+        self.turnstile = Turnstile()
+        self.calls = asyncio.Semaphore(stage.concurrency)
+        self.successes = 0
+
+    async def process(self, flow: Flow, work: Work) -> Flow:
+        await self.turnstile.enter(work.number, work.context.scope)
+        counts, rows = work.enter(self.stage.id, flow.rows.num_rows), flow.rows
+        if rows.num_rows:
+            context = replace(work.context, place=work.context.place.child(self._place))
+            rows = await _Batch(self, rows, work, context).run()
+            counts.streak = self.guards.streak
+        self.turnstile.leave(work.number)
+        return flow.then(rows)
+
+
+class _Rows:
+    """A piece as the broker takes it."""
+
+    def __init__(self, rows: Table, context: Context) -> None:
+        self.whole, self._context, self._json = rows, context, b""
+        self.table = rows.select(tables.visible(rows))
+
+    async def json(self) -> bytes:
+        self._json = self._json or await self._context.run.engine.work(
+            jsonrows.json_array, self.whole
+        )
+        return self._json
+
+
+class _Piece(Struct):
+    start: int
+    stop: int
+    successes: int | None = None
+    """How many calls of the stage had succeeded when these rows were first sent."""
+    parent: Verdict | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.start}-{self.stop}"
+
+
+class _Batch:
+    def __init__(self, owner: Calling, rows: Table, work: Work, context: Context) -> None:
+        self._owner, self._stage, self._guards = owner, owner.stage, owner.guards
+        self._rows, self._work, self._place = rows, work, context.place
+        self._crew = Crew(context.scope)
+        self._context = replace(context, scope=self._crew.scope)
+        self._engine = context.run.engine
+        self._records: list[dict[str, Any]] = []
+        self._todo: deque[_Piece] = deque()
+        self._ends: dict[int, tuple[_Piece, Any]] = {}
+        """By its start: each piece that is whole at the end, and its reply or verdict."""
+        self._lanes = 0
+        self._suspects = 0
+
+    async def run(self) -> Table:
+        count = self._rows.num_rows
+        if self._stage.each == "row":
+            size, self._records = 1, await self._engine.work(jsonrows.records, self._rows)
+        elif (size := self._place.get("size", int) or 0) == 0:
+            in_process = self._engine.broker.in_process(self._stage.service)
+            self._place.set(
+                "size", size := self._stage.max_rows or (count if in_process else HTTP_ROWS)
+            )
+        self._todo.extend(
+            _Piece(start, min(start + size, count)) for start in range(0, count, size)
+        )
+
+        async def start() -> None:
+            self._staff()
+
+        try:
+            await self._crew.run(start)
+        except FailedError:
+            # The stage is at fault and not these rows, so they get another chance on resuming.
+            for piece, end in self._ends.values():
+                if isinstance(end, Verdict) and end.how == "dead-letter-or-break":
+                    self._place.drop(f"verdict {piece.name}")
+            raise
+        return await self._assemble()
+
+    def _staff(self) -> None:
+        """Keep a lane for each call that may be under way. One held by a suspect does not count:
+        only other rows can show whether it is those rows or the service that is at fault."""
+        for _ in range(
+            min(self._stage.concurrency + self._suspects - self._lanes, len(self._todo))
+        ):
+            self._lanes += 1
+            self._crew.spawn(self._lane)
+        if self._suspects and not self._todo:
+            self._owner.turnstile.leave(self._work.number)
+
+    async def _lane(self) -> None:
+        while self._todo and self._lanes <= self._stage.concurrency + self._suspects:
+            piece = self._todo.popleft()
+            end = await self._settle(piece)
+            if isinstance(end, Verdict) and piece.stop - piece.start > 1:
+                middle = (piece.start + piece.stop) // 2
+                self._todo.appendleft(_Piece(middle, piece.stop, piece.successes, end))
+                self._todo.appendleft(_Piece(piece.start, middle, piece.successes, end))
+                self._staff()
+                continue
+            self._ends[piece.start] = piece, end
+            if isinstance(end, Verdict):
+                self._guards.failed(end)
+            else:
+                self._owner.successes += 1
+                self._guards.succeeded()
+        self._lanes -= 1
+        self._staff()
+
+    async def _settle(self, piece: _Piece) -> Any:
+        """A piece's reply or verdict, from the record if it is there."""
+        place = self._place
+        if piece.successes is None:
+            piece.successes = self._owner.successes
+        end: Any = place.get(f"reply {piece.name}", dict if self._records else bytes)
+        if end is None and (end := place.get(f"verdict {piece.name}", Verdict)) is None:
+            end = await self._try(piece)
+            place.set(f"{'verdict' if isinstance(end, Verdict) else 'reply'} {piece.name}", end)
+        return end
+
+    async def _try(self, piece: _Piece) -> Any:
+        lone, parent = piece.stop - piece.start == 1, piece.parent
+        rows = (
+            None
+            if self._records
+            else _Rows(self._rows.slice(piece.start, piece.stop - piece.start), self._context)
+        )
+        unanswered, others_succeed, suspect = 0, False, False
+
+        async def send(target: str, attempt: Attempt) -> Any:
+            nonlocal unanswered, others_succeed, suspect
+            try:
+                async with self._owner.calls:
+                    others_succeed = self._owner.successes != piece.successes
+                    return await self._send(piece, rows, target, attempt)
+            except FailedError as error:
+                unanswered += error.fault.unanswered
+                if lone and unanswered >= (1 if parent else STRIKES) and not suspect:
+                    suspect = True
+                    self._suspects += 1
+                    self._staff()
+                raise FailedError(
+                    self._context.locate(error.fault, self._stage.id, attempt)
+                ) from None
+
+        try:
+            if (
+                parent
+                and not lone
+                and not self._place.values.keys() & self._guards.keys(piece.name)
+            ):
+                # On the way down to the rows at fault, the same failure needs no second opinion.
+                try:
+                    return await send("", Attempt(patient=False))
+                except FailedError as error:
+                    cause = parent.fault.later or parent.fault
+                    if (error.fault.kind, error.fault.unanswered) == (cause.kind, cause.unanswered):
+                        return parent
+            task = Task(
+                piece.name,
+                partial(send, ""),
+                send,
+                lambda: Circumstances(lone, parent is not None, others_succeed),
+            )
+            return await self._guards.run(task, self._context)
+        finally:
+            self._suspects -= suspect
+
+    async def _send(
+        self, piece: _Piece, rows: _Rows | None, alternative: str, attempt: Attempt
+    ) -> Any:
+        """One attempt. Gives the reply as it is recorded."""
+        stage, context = self._stage, self._context
+        row = self._records[piece.start] if self._records else {}
+
+        def lookup(name: str) -> Any:
+            return (
+                field_of(row, name)
+                if row and not name.startswith("$")
+                else context.variables.get(name)
+            )
+
+        parameters = row | await context.parameters(stage.parameters, lookup)
+        if alternative in context.run.network.workflows:
+            inputs = parameters | ({"rows": msgspec.json.decode(await rows.json())} if rows else {})
+            outputs = await workflows.instead(
+                alternative, piece.name, inputs, context, self._owner.execute
+            )
+            reply = outputs.get("rows") if rows else outputs
+        else:
+            service = alternative or stage.service
+            request = Request(
+                "invoke",
+                stage.operation,
+                parameters,
+                context.key(piece.name, service),
+                context.run.trace,
+                rows,
+                not rows,
+            )
+            reply = await context.call(
+                stage.id, Route(service), request, self._guards.timeout, attempt
+            )
+        if rows:
+            return await self._engine.work(replies.pack_batch, reply, rows.whole)
+        return replies.fields(reply)
+
+    async def _assemble(self) -> Table:
+        work, counts = self._work, self._work.counts[self._stage.id]
+        parts: list[tuple[int, int, Any]] = []
+        dead: dict[int, str] = {}
+        for start in sorted(self._ends):
+            piece, end = self._ends[start]
+            if not isinstance(end, Verdict):
+                parts.append((start, piece.stop, end))
+            elif end.how != "skip":
+                dead[start] = str(end.fault.later or end.fault)
+            elif self._guards.skip(self._rows.slice(start, 1), end, work).num_rows:
+                parts.append((start, piece.stop, None))
+        if dead:
+            work.dead_letter(self._stage.id, self._rows.take(list(dead)), list(dead.values()))
+        if self._records:
+            counts.passed += sum(reply is not None for _, _, reply in parts)
+            return await self._engine.work(replies.merge_rows, self._rows, self._records, parts)
+        return await self._engine.work(replies.join_batches, self._rows, parts, counts)

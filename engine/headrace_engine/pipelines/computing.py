@@ -1,0 +1,200 @@
+"""The stages that compute: fused SQL, and stateful machines."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+from headrace_broker.faults import FailedError, Fault
+from headrace_engine.context import FIRST, Attempt
+from headrace_engine.pipelines.guards import Guards, Task, Verdict
+from headrace_engine.pipelines.state import StageState
+from headrace_engine.pipelines.work import Flow, Turnstile, Work
+from headrace_engine.rows import projection, tables
+from headrace_engine.rows.duck import SqlError
+from headrace_engine.rows.tables import Table
+from headrace_engine.stages import Fragment, Moment, StatefulStage
+
+_HINT = "mend the data, or guard the expression with try_cast or case"
+
+
+async def compute(
+    fragment: Fragment, rows: Table, guards: Guards, work: Work
+) -> tuple[Table, Table, Table]:
+    """Apply one fragment under a stage's handlers.
+
+    Gives the rows that it could be computed on, the result for those, and the rows that a handler
+    passes on unchanged.
+    """
+    engine, none = work.context.run.engine, rows.slice(0, 0)
+    try:
+        result = (await engine.work(projection.apply, [fragment], rows, work.variables)).rows
+    except SqlError as error:
+        reasons = await engine.work(projection.faults, fragment, rows, work.variables)
+        if not reasons:
+            raise FailedError(Fault("error", str(error), activity=guards.stage.id)) from None
+    else:
+        if rows.num_rows:
+            guards.succeeded()
+        return rows, result, none
+
+    verdict = await _judge(next(iter(reasons.values())), guards, work)
+    last = -1
+    for place in reasons:
+        if place != last + 1:
+            guards.succeeded()
+        guards.failed(verdict)
+        last = place
+    if last + 1 < rows.num_rows:
+        guards.succeeded()
+    failing = pc.is_in(tables.places(rows.num_rows), pa.array(list(reasons)))
+    good, bad = rows.filter(pc.invert(failing)), rows.filter(failing)
+    result = (
+        (await engine.work(projection.apply, [fragment], good, work.variables)).rows
+        if good.num_rows
+        else none
+    )
+    if verdict.how == "skip":
+        return good, result, guards.skip(bad, verdict, work)
+    work.dead_letter(guards.stage.id, bad, [f"rejected: {reason}" for reason in reasons.values()])
+    return good, result, none
+
+
+async def _judge(reason: str, guards: Guards, work: Work) -> Verdict:
+    """What the handlers make of it. SQL fails the same every time, so it is not run again."""
+    fault = work.context.locate(Fault("rejected", reason, _HINT), guards.stage.id, FIRST)
+
+    async def fail(attempt: Attempt) -> NoReturn:
+        raise FailedError(replace(fault, attempt=attempt.number))
+
+    verdict: Verdict = await guards.run(
+        Task(guards.stage.id, fail, lambda _, attempt: fail(attempt)), work.context
+    )
+    return verdict
+
+
+def note_absent(stage: str, fragment: Fragment, names: Sequence[str], work: Work) -> list[str]:
+    """Note the columns that a stage misses among `names`, and give those that come out of it."""
+    work.counts[stage].absent, after = projection.absent(fragment, names)
+    return after
+
+
+class Fused:
+    """Neighbouring SQL stages. They run as one query, and apart only to find which one failed."""
+
+    _PLACE = tables.HIDDEN + "place"
+
+    def __init__(self) -> None:
+        self.stages: list[tuple[Fragment, Guards]] = []
+        self._turnstile = Turnstile()
+
+    async def process(self, flow: Flow, work: Work) -> Flow:
+        await self._turnstile.enter(work.number, work.context.scope)
+        rows = flow.rows
+        if rows.num_rows:
+            names = tables.visible(rows)
+            for fragment, guards in self.stages:
+                names = note_absent(guards.stage.id, fragment, names, work)
+            try:
+                rows = await self._together(rows, work)
+            except SqlError:
+                for fragment, guards in self.stages:
+                    rows = await self._apart(fragment, guards, rows, work)
+        self._turnstile.leave(work.number)
+        return flow.then(rows)
+
+    async def _together(self, rows: Table, work: Work) -> Table:
+        fragments = [fragment for fragment, _ in self.stages]
+        result = await work.context.run.engine.work(
+            projection.apply, fragments, rows, work.variables
+        )
+        left = rows.num_rows
+        for (_, guards), removed in zip(self.stages, result.removed, strict=True):
+            counts = work.enter(guards.stage.id, left)
+            if left:
+                guards.succeeded()
+            left -= removed
+            counts.removed += removed
+            counts.passed += left
+        return result.rows
+
+    async def _apart(self, fragment: Fragment, guards: Guards, rows: Table, work: Work) -> Table:
+        counts = work.enter(guards.stage.id, rows.num_rows)
+        if not rows.num_rows:
+            return rows
+        good, result, skipped = await compute(
+            fragment, rows.append_column(self._PLACE, tables.places(rows.num_rows)), guards, work
+        )
+        counts.removed += good.num_rows - result.num_rows
+        counts.passed += result.num_rows
+        counts.streak = guards.streak
+        if skipped.num_rows:
+            result = tables.concat([result, skipped]).sort_by(self._PLACE)
+        return result.drop_columns(self._PLACE)
+
+
+class Stateful:
+    def __init__(self, stage: StatefulStage, guards: Guards, state: StageState) -> None:
+        self._id, self._guards, self._state = stage.id, guards, state
+        self._machine = stage.machine()
+        self._turnstile = Turnstile()
+
+    async def process(self, flow: Flow, work: Work) -> Flow:
+        await self._turnstile.enter(work.number, work.context.scope)
+        counts, machine = work.enter(self._id, flow.rows.num_rows), self._machine
+        rows = inputs = skipped = flow.rows
+        if rows.num_rows:
+            note_absent(self._id, machine.inputs, tables.visible(rows), work)
+            rows, inputs, skipped = await compute(machine.inputs, rows, self._guards, work)
+            counts.streak = self._guards.streak
+        moment = Moment(
+            work.context.run.id,
+            self._state.owner,
+            work.offset,
+            work.now_us,
+            work.final,
+            work.variables,
+        )
+        self._state.begin()
+        try:
+            outcome = await work.context.run.engine.work(
+                machine.step, self._state, rows, inputs, flow.then(rows).gone, moment
+            )
+        except SqlError as error:
+            raise FailedError(
+                Fault(
+                    "error",
+                    str(error),
+                    "cast the column in a <derive> before it",
+                    activity=self._id,
+                )
+            ) from None
+        self._state.end(work)
+        self._turnstile.leave(work.number)
+
+        if outcome.refused:
+            refused = pc.is_in(tables.places(rows.num_rows), pa.array(list(outcome.refused)))
+            work.dead_letter(
+                self._id,
+                rows.filter(refused),
+                [outcome.refused[p] for p in sorted(outcome.refused)],
+            )
+            rows = rows.filter(pc.invert(refused))
+        for stream, events in outcome.emitted.items():
+            work.events.append((stream, events))
+            counts.emitted += events.num_rows
+        if outcome.rows is None:
+            counts.passed += rows.num_rows
+            # With nothing lost, the rows given are the same ones in their own order.
+            whole = rows.num_rows + skipped.num_rows == flow.rows.num_rows
+            return flow if whole else flow.then(tables.concat([rows, skipped]))
+        counts.removed += rows.num_rows
+        counts.added += outcome.rows.num_rows
+        made, result = Flow(outcome.rows, outcome.gone), outcome.rows
+        if machine.outputs and result.num_rows:
+            _, result, unfinished = await compute(machine.outputs, result, self._guards, work)
+            skipped = tables.concat([skipped, unfinished])
+        counts.passed += result.num_rows
+        return made.then(tables.concat([result, skipped]))

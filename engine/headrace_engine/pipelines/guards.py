@@ -1,0 +1,130 @@
+"""The handlers around one stage: its own, those of its groups, and outermost the stage default.
+
+A group's handler acts on the stage that failed. The results of the stages before that one are
+recorded, so running them again could change nothing.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace_broker.faults import FailedError, Fault
+from headrace_dscl.declare import within
+from headrace_dscl.elements.handlers import Skip
+from headrace_dscl.elements.stages import Stage
+from headrace_engine.attempts import Settled, guard
+from headrace_engine.context import FIRST, Attempt, Context
+from headrace_engine.handlers import Again, Circumstances, StageDefault
+from headrace_engine.pipelines.work import Work
+from headrace_engine.rows.tables import Table
+
+BROKEN_AFTER = 100
+_DEFAULT = (StageDefault(),)
+
+
+class Verdict(Struct, frozen=True):
+    """What is to become of rows that fail, and whose handler says so."""
+
+    how: str
+    fault: Fault
+    by: str
+
+
+class Task(Struct):
+    """Some rows, as the handlers see them."""
+
+    key: str
+    attempt: Callable[[Attempt], Awaitable[Any]]
+    alternative: Callable[[str, Attempt], Awaitable[Any]]
+    circumstances: Callable[[], Circumstances] = Circumstances
+
+
+class Guards:
+    def __init__(
+        self, stage: Stage, groups: Sequence[Stage], reshaped: frozenset[str], streak: int
+    ) -> None:
+        """`groups` are outermost first. In those of `reshaped`, an earlier stage has made new rows."""
+        self.stage, self._reshaped, self.streak = stage, reshaped, streak
+        self.levels = [level for level in (*groups, stage) if level.handlers]
+        self.timeout = next(
+            (level.timeout for level in reversed((*groups, stage)) if level.timeout), None
+        )
+
+    @property
+    def can_skip(self) -> bool:
+        return any(
+            any(within(handler, Skip)) for level in self.levels for handler in level.handlers
+        )
+
+    async def run(self, task: Task, context: Context) -> Any:
+        """The task's result, or a `Verdict`."""
+        return await _Level(self, task, context, -1).guarded(FIRST)
+
+    def keys(self, task: str) -> list[str]:
+        """Where each level keeps its progress with a task: the default's, then those of `levels`."""
+        return [task, *(f"{task} {level.id}" for level in self.levels)]
+
+    def succeeded(self) -> None:
+        self.streak = 0
+
+    def failed(self, verdict: Verdict) -> None:
+        """Count a row that has failed, and raise if it is the stage that is broken."""
+        self.streak = self.streak + 1 if verdict.how == "dead-letter-or-break" else 0
+        if self.streak >= BROKEN_AFTER:
+            fault = verdict.fault.later or verdict.fault
+            message = f"{BROKEN_AFTER} rows in a row failed, the last with: {fault.message}"
+            hint = "mend the stage or its service and resume, or give the stage a <deadLetter/> handler"
+            raise FailedError(
+                replace(
+                    fault, message=message, hint=f"{fault.hint}; {hint}" if fault.hint else hint
+                )
+            )
+
+    def skip(self, rows: Table, verdict: Verdict, work: Work) -> Table:
+        """Rows to pass on unchanged: those given, or none where they leave a whole group."""
+        work.counts[self.stage.id].passed += rows.num_rows
+        if verdict.by == self.stage.id:
+            return rows
+        work.skipped[verdict.by].append((rows, verdict.by not in self._reshaped))
+        return rows.slice(0, 0)
+
+
+class _Level:
+    """One level of handlers. Its attempts run with the levels inside it on."""
+
+    def __init__(self, guards: Guards, task: Task, context: Context, depth: int) -> None:
+        self.id, self._guards, self._task, self._context, self._depth = (
+            guards.stage.id,
+            guards,
+            task,
+            context,
+            depth,
+        )
+
+    async def guarded(self, outer: Attempt) -> Any:
+        owner = self._guards.levels[self._depth] if self._depth >= 0 else None
+        key = self._guards.keys(self._task.key)[self._depth + 1]
+        result = await guard(self, owner.handlers if owner else _DEFAULT, self._context, key, outer)
+        return (
+            Verdict(result.how, result.fault, owner.id if owner else self.id)
+            if isinstance(result, Settled)
+            else result
+        )
+
+    async def attempt(self, attempt: Attempt) -> Any:
+        if self._depth + 1 < len(self._guards.levels):
+            return await _Level(self._guards, self._task, self._context, self._depth + 1).guarded(
+                attempt
+            )
+        return await self._task.attempt(attempt)
+
+    async def alternative(self, target: str, attempt: Attempt) -> Any:
+        return await self._task.alternative(target, attempt)
+
+    def prepare_retry(self, action: Again) -> None:
+        """An attempt on rows leaves nothing behind."""
+
+    def circumstances(self) -> Circumstances:
+        return self._task.circumstances()

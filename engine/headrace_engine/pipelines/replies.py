@@ -1,0 +1,88 @@
+"""From a service's replies back to rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from headrace_broker.faults import failed
+from headrace_dscl.values import show
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import Table
+from headrace_engine.tally import RowCounts
+
+Parts = Sequence[tuple[int, int, Any]]
+"""Ranges of a batch, in order, each with its reply: None for rows that pass on unchanged."""
+
+
+def pack_batch(reply: Any, sent: Table) -> bytes:
+    """The reply to a batch as it is recorded, with the hidden columns of the rows sent."""
+    if isinstance(reply, pa.Table):
+        try:
+            table, count = tables.normalise(reply), reply.num_rows
+        except (ValueError, pa.ArrowException) as error:
+            raise failed("error", f"the reply cannot be used: {error}") from None
+    elif isinstance(reply, list) and all(isinstance(row, dict) for row in reply):
+        table, count = tables.table_of(reply, 0), len(reply)
+    else:
+        raise failed(
+            "error",
+            f"the reply is {show(reply)}, not an array of rows",
+            'answer with an array of objects, or use each="row"',
+        )
+    if count != sent.num_rows and tables.IDENTITY in sent.column_names:
+        message = f"the reply has {count} rows for {sent.num_rows} that can be revised"
+        raise failed("error", message, "after a window, answer one row for each, in order")
+    columns = {name: table[name] for name in tables.visible(table)}
+    for name, values in columns.items():
+        # A frame library hands a JSON column back as plain text.
+        if (
+            isinstance(reply, pa.Table)
+            and name in sent.column_names
+            and sent[name].type == tables.JSON
+            and values.type == pa.string()
+            and values.equals(sent[name].cast(pa.string()))
+        ):
+            columns[name] = sent[name]
+    hidden = sent.drop_columns(tables.visible(sent))
+    if count != sent.num_rows:
+        hidden = hidden.take(tables.repeat(0, count))
+    return tables.pack(
+        pa.table(columns | dict(zip(hidden.column_names, hidden.columns, strict=True)))
+    )
+
+
+def join_batches(rows: Table, parts: Parts, counts: RowCounts) -> Table:
+    pieces = []
+    for start, stop, reply in parts:
+        pieces.append(
+            piece := rows.slice(start, stop - start) if reply is None else tables.unpack(reply)
+        )
+        if reply is not None:
+            counts.passed += piece.num_rows
+            counts.added += max(piece.num_rows - (stop - start), 0)
+            counts.removed += max(stop - start - piece.num_rows, 0)
+    return tables.concat(pieces or [rows.slice(0, 0)])
+
+
+def fields(reply: Any) -> dict[str, Any]:
+    """The reply to one row."""
+    if reply is not None and not isinstance(reply, dict):
+        raise failed(
+            "error",
+            f"the reply is {show(reply)}, not an object",
+            "answer with the fields to add to the row",
+        )
+    return reply or {}
+
+
+def merge_rows(rows: Table, records: Sequence[dict[str, Any]], parts: Parts) -> Table:
+    table = rows.take(pa.array([start for start, _, _ in parts], pa.int64()))
+    for name in dict.fromkeys(name for _, _, reply in parts for name in reply or ()):
+        if not name.startswith(tables.HIDDEN):
+            values = [
+                (reply if reply and name in reply else records[start]).get(name)
+                for start, _, reply in parts
+            ]
+            table = tables.with_column(table, name, tables.column_of(values))
+    return table

@@ -1,0 +1,168 @@
+"""The stages that route rows: groups, branches and the way into a stream."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Protocol
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+from headrace_dscl.elements.stages import StageCondition
+from headrace_dscl.expressions import Expression
+from headrace_dscl.expressions.tree import Node, literal
+from headrace_engine.pipelines.computing import compute, note_absent
+from headrace_engine.pipelines.guards import Guards
+from headrace_engine.pipelines.work import Flow, Turnstile, Work
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import IDENTITY, Table
+from headrace_engine.stages import Fragment
+from headrace_engine.tasks import Crew
+
+
+class Operator(Protocol):
+    async def process(self, flow: Flow, work: Work) -> Flow:
+        """Take one batch. Every batch comes to every operator, even with no rows left."""
+
+
+async def through(operators: Sequence[Operator], flow: Flow, work: Work) -> Flow:
+    for operator in operators:
+        flow = await operator.process(flow, work)
+    return flow
+
+
+def emit(stream: str, writer: str, flow: Flow, work: Work) -> None:
+    rows = flow.rows
+    if flow.gone is not None:
+        rows = tables.concat(
+            [
+                rows,
+                flow.gone.append_column(tables.RETRACTED, tables.repeat(True, flow.gone.num_rows)),
+            ]
+        )
+    if not rows.num_rows:
+        return
+    kept = (tables.ARRIVED, IDENTITY, tables.AS_OF, tables.REVISED, tables.RETRACTED)
+    rows = rows.select(
+        [*tables.visible(rows), *(name for name in kept if name in rows.column_names)]
+    )
+    if IDENTITY in rows.column_names:
+        # Two stages may send the same row to one stream, and neither's replaces the other's.
+        rows = tables.with_column(
+            rows, IDENTITY, pc.binary_join_element_wise(rows[IDENTITY], writer, "")
+        )
+    work.events.append((stream, rows))
+
+
+class Emitting:
+    def __init__(self, stage: str, stream: str, writer: str) -> None:
+        self._id, self._stream, self._writer = stage, stream, writer
+
+    async def process(self, flow: Flow, work: Work) -> Flow:
+        work.enter(self._id, flow.rows.num_rows).passed += flow.rows.num_rows
+        emit(self._stream, self._writer, flow, work)
+        return flow
+
+
+class Copying:
+    """A parallel stage."""
+
+    def __init__(self, stage: str, branches: Sequence[Sequence[Operator]]) -> None:
+        self._id, self._branches = stage, branches
+
+    async def process(self, flow: Flow, work: Work) -> Flow:
+        work.enter(self._id, flow.rows.num_rows).passed += flow.rows.num_rows
+        await _at_once(
+            [(branch, flow) for branch in self._branches], replace(work, skipped=defaultdict(list))
+        )
+        return flow
+
+
+async def _at_once(branches: Sequence[tuple[Sequence[Operator], Flow]], work: Work) -> list[Flow]:
+    """Run branches side by side. What they add to the work is in the order of the branches."""
+    crew = Crew(work.context.scope)
+    context = replace(work.context, scope=crew.scope)
+    shares = [replace(work, context=context, events=[], dead=[]) for _ in branches]
+    results = [flow for _, flow in branches]
+
+    async def run(place: int) -> None:
+        results[place] = await through(*branches[place], shares[place])
+
+    async def start() -> None:
+        for place in range(len(branches)):
+            crew.spawn(run, place)
+
+    await crew.run(start)
+    for share in shares:
+        work.events += share.events
+        work.dead += share.dead
+    return results
+
+
+class Grouping:
+    """A sequence or a condition: rows part ways inside it, and rejoin in their order."""
+
+    def __init__(self, guards: Guards, branches: Sequence[Sequence[Operator]]) -> None:
+        stage = guards.stage
+        self._id, self._guards, self._branches = stage.id, guards, branches
+        self._order = f"{tables.HIDDEN}order in {stage.id}"
+        self._turnstile = Turnstile()
+        self._choice = None
+        if isinstance(stage, StageCondition):
+            arms = [
+                part
+                for place, when in enumerate(stage.branches)
+                for part in (when.test.tree, literal(place))
+            ]
+            choice = Expression(
+                ", ".join(when.test.text for when in stage.branches),
+                Node("case", (*arms, literal(len(stage.branches)))),
+            )
+            self._choice = Fragment(columns={"branch": choice}, keep=("branch",))
+
+    async def process(self, flow: Flow, work: Work) -> Flow:
+        await self._turnstile.enter(work.number, work.context.scope)
+        counts = work.enter(self._id, flow.rows.num_rows)
+        given = Flow(
+            flow.rows.append_column(self._order, tables.places(flow.rows.num_rows)), flow.gone
+        )
+        shares, skipped = [given.rows] * len(self._branches), given.rows.slice(0, 0)
+        if self._choice and given.rows.num_rows:
+            note_absent(self._id, self._choice, tables.visible(given.rows), work)
+            rows, chosen, skipped = await compute(self._choice, given.rows, self._guards, work)
+            shares = [
+                rows.filter(pc.equal(chosen["branch"], place)) if rows.num_rows else rows
+                for place in range(len(self._branches))
+            ]
+            counts.streak = self._guards.streak
+        counts.passed += sum(share.num_rows for share in shares)
+        self._turnstile.leave(work.number)
+
+        ends = await _at_once(
+            [
+                (branch, given.then(share))
+                for branch, share in zip(self._branches, shares, strict=True)
+            ],
+            work,
+        )
+        returned = [
+            given.rows.take(rows[self._order]) if intact else rows
+            for rows, intact in work.skipped.pop(self._id, [])
+        ]
+        rows = self._in_order(tables.concat([*(end.rows for end in ends), skipped, *returned]))
+        gone = [end.gone for end in ends if end.gone is not None]
+        return Flow(rows, _still_gone(tables.concat(gone), rows) if gone else None)
+
+    def _in_order(self, rows: Table) -> Table:
+        if self._order not in rows.column_names:
+            return rows
+        return rows.sort_by(self._order).drop_columns(self._order)
+
+
+def _still_gone(gone: Table, rows: Table) -> Table | None:
+    """Each branch retracts the revisions that took another. After rejoining, those are back."""
+    present = set(rows[IDENTITY].to_pylist()) if IDENTITY in rows.column_names else set()
+    places = {
+        name: place for place, name in enumerate(gone[IDENTITY].to_pylist()) if name not in present
+    }
+    return gone.take(pa.array(list(places.values()))) if places else None

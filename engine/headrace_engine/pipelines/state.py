@@ -1,0 +1,63 @@
+"""The state of a stateful stage: cells on disk, under the changes of the batches in flight."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from headrace_engine.pipelines.work import Work
+
+if TYPE_CHECKING:
+    from headrace_engine.engine import Engine
+
+T = TypeVar("T")
+_Layer = dict[str, bytes | None]
+
+
+class StageState:
+    """`begin` and `end` run on the event loop. Between them, a worker thread has the rest."""
+
+    def __init__(self, engine: "Engine", owner: str) -> None:
+        self.owner, self._engine = owner, engine
+        self._loop = asyncio.get_running_loop()
+        self._in_flight: list[_Layer] = []
+        self._seen: _Layer = {}
+        self._changes: _Layer = {}
+
+    def begin(self) -> None:
+        self._seen = {key: value for layer in self._in_flight for key, value in layer.items()}
+        self._changes = {}
+
+    def end(self, work: Work) -> None:
+        changes, self._seen = self._changes, {}
+
+        def commit() -> None:
+            self._engine.journal.changes.cells.update(
+                ((self.owner, key), value) for key, value in changes.items()
+            )
+
+        if changes:
+            self._in_flight.append(changes)
+            work.on_commit.append(commit)
+            work.on_durable.append(lambda: self._in_flight.remove(changes))
+
+    def put(self, key: str, value: bytes) -> None:
+        self._changes[key] = self._seen[key] = value
+
+    def delete(self, key: str) -> None:
+        self._changes[key] = self._seen[key] = None
+
+    def get(self, keys: Iterable[str]) -> dict[str, bytes]:
+        wanted = list(keys)
+        unseen = [key for key in wanted if key not in self._seen]
+        stored = self._wait(self._engine.store.cells(self.owner, unseen)) if unseen else {}
+        return stored | {key: value for key in wanted if (value := self._seen.get(key)) is not None}
+
+    def scan(self, start: str, stop: str, limit: int = 2**31) -> list[tuple[str, bytes]]:
+        newer = {key: value for key, value in self._seen.items() if start <= key < stop}
+        deleted = sum(value is None for value in newer.values())
+        stored = self._wait(self._engine.store.scan(self.owner, start, stop, limit + deleted))
+        cells = dict(stored) | newer
+        return [(key, value) for key in sorted(cells) if (value := cells[key]) is not None][:limit]
+
+    def _wait(self, reading: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(reading, self._loop).result()

@@ -1,0 +1,76 @@
+"""One batch on its way through a pipeline, and all that will commit with it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pyarrow.compute as pc
+from msgspec import Struct, field
+
+from headrace_engine.context import Context
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import IDENTITY, REVISED, Table
+from headrace_engine.tally import RowCounts
+from headrace_engine.tasks import Bell, Scope
+
+
+class Flow(Struct, frozen=True):
+    """What passes from stage to stage. Retracted rows travel beside the others, unseen by SQL
+    and services, to wherever the rows that they retract have gone."""
+
+    rows: Table
+    gone: Table | None = None
+
+    def then(self, rows: Table) -> "Flow":
+        """These rows in place of the present ones. A revision that is not among them retracts."""
+        if (revised := tables.flag(self.rows, REVISED)) is None:
+            return Flow(rows, self.gone)
+        lost = self.rows.filter(revised)
+        if IDENTITY in rows.column_names:
+            lost = lost.filter(pc.invert(pc.is_in(lost[IDENTITY], rows[IDENTITY].combine_chunks())))
+        if not lost.num_rows:
+            return Flow(rows, self.gone)
+        return Flow(rows, lost if self.gone is None else tables.concat([self.gone, lost]))
+
+
+class Work(Struct):
+    number: int
+    offset: int
+    now_us: int
+    final: bool
+    context: Context
+    variables: Mapping[str, Any]
+    counts: dict[str, RowCounts] = field(default_factory=lambda: defaultdict(RowCounts))
+    events: list[tuple[str, Table]] = field(default_factory=list)
+    """What to append, by stream."""
+    dead: list[tuple[str, Table, list[str]]] = field(default_factory=list)
+    """By stage: rows, and a reason for each."""
+    on_commit: list[Callable[[], None]] = field(default_factory=list)
+    on_durable: list[Callable[[], None]] = field(default_factory=list)
+    skipped: dict[str, list[tuple[Table, bool]]] = field(default_factory=lambda: defaultdict(list))
+    """By group: rows that its handler has skipped, and whether they still match rows of its input."""
+
+    def enter(self, stage: str, count: int) -> RowCounts:
+        self.context.run.in_flight[stage] += count
+        self.counts[stage].entered += count
+        return self.counts[stage]
+
+    def dead_letter(self, stage: str, rows: Table, reasons: list[str]) -> None:
+        if reasons:
+            self.dead.append((stage, rows, reasons))
+            self.counts[stage].dead += len(reasons)
+
+
+class Turnstile:
+    """Lets batches through one at a time, in order."""
+
+    def __init__(self) -> None:
+        self._next = 0
+        self._moved = Bell()
+
+    async def enter(self, number: int, scope: Scope) -> None:
+        await self._moved.until(lambda: self._next >= number, scope)
+
+    def leave(self, number: int) -> None:
+        self._next = max(self._next, number + 1)
+        self._moved.ring()

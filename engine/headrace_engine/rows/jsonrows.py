@@ -1,0 +1,71 @@
+"""Rows as JSON. Files, request bodies and Python services all get theirs from here."""
+
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace_dscl.expressions.sql import quote
+from headrace_engine.rows import duck, tables
+from headrace_engine.rows.tables import Column, Table
+
+
+def _value(sql: str, arrow: Any, depth: int = 0) -> str:
+    """SQL for a value that DuckDB writes as valid and exact JSON."""
+    if pa.types.is_floating(arrow):
+        return f"CASE WHEN isfinite({sql}) THEN {sql} END"
+    if pa.types.is_timestamp(arrow):
+        return f"replace(CAST(make_timestamp(epoch_us({sql})) AS VARCHAR), ' ', 'T') || 'Z'"
+    if pa.types.is_decimal(arrow):
+        return f"CAST(regexp_replace(CAST({sql} AS VARCHAR), '^(-?)[.]', '\\10.') AS JSON)"
+    if pa.types.is_binary(arrow) or pa.types.is_large_binary(arrow):
+        return f"base64({sql})"
+    if (
+        pa.types.is_list(arrow)
+        and (item := _value(f"x{depth}", arrow.value_type, depth + 1)) != f"x{depth}"
+    ):
+        return f"list_transform({sql}, lambda x{depth}: {item})"
+    if pa.types.is_struct(arrow):
+        fields = (
+            f"{quote(field.name)}, {_value(f'struct_extract_at({sql}, {place})', field.type, depth)}"
+            for place, field in enumerate(arrow, 1)
+        )
+        return f"CASE WHEN {sql} IS NOT NULL THEN json_object({', '.join(fields)}) END"
+    return sql
+
+
+def json_column(values: Column) -> Column:
+    if values.type == tables.JSON:
+        return values
+    return duck.query(f"SELECT to_json({_value('c', values.type)}) AS j FROM t", {"c": values})["j"]
+
+
+def _objects(table: Table, ending: str) -> bytes:
+    if not table.num_rows:
+        return b""
+    names = tables.visible(table)
+    columns = {f"c{place}": table[name] for place, name in enumerate(names)}
+    pairs = (
+        f"{quote(name)}, {_value(duck.reference(key, values.type).text, values.type)}"
+        for name, (key, values) in zip(names, columns.items(), strict=True)
+    )
+    sql = f"SELECT CAST(json_object({', '.join(pairs)}) AS VARCHAR) || {quote(ending)} AS j FROM t"
+    texts = duck.query(sql, columns or {"c": table[0]})["j"]
+    # DuckDB's chunks are fresh, so the text of each starts its buffer.
+    return b"".join(
+        memoryview(chunk.buffers()[2])[: pc.sum(pc.binary_length(chunk)).as_py()]
+        for chunk in texts.chunks
+    )
+
+
+def json_lines(table: Table) -> bytes:
+    return _objects(table, "\n")
+
+
+def json_array(table: Table) -> bytes:
+    return b"[" + _objects(table, ",")[:-1] + b"]"
+
+
+def records(table: Table) -> list[dict[str, Any]]:
+    return msgspec.json.decode(json_array(table), type=list[dict[str, Any]])

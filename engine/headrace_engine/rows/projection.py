@@ -1,0 +1,219 @@
+"""Expressions over rows.
+
+DuckDB gets only the columns that the expressions name, and gives back only what they compute.
+The other columns stay in Arrow, untouched, so a wide row costs little and keeps its types.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+
+from headrace_broker.faults import failed
+from headrace_dscl.expressions import Expression
+from headrace_dscl.expressions.evaluate import field_of
+from headrace_dscl.expressions.sql import NOTHING, SQL_TYPES, Sql, Translator
+from headrace_dscl.values import show
+from headrace_engine.rows import duck, jsonrows, tables
+from headrace_engine.rows.duck import SqlError
+from headrace_engine.rows.tables import Table
+from headrace_engine.stages import Fragment
+
+_EXPLAINED_MAX = 20
+"""DuckDB names the cause for one row a query, so only this many of a batch get its words."""
+
+
+class Projected(Struct):
+    rows: Table
+    removed: list[int]
+    """How many rows each fragment has filtered out."""
+
+
+def apply(fragments: Sequence[Fragment], rows: Table, variables: Mapping[str, Any]) -> Projected:
+    """Apply fragments in order, in as few queries as can be. Raises `SqlError` if any row fails."""
+    removed: list[int] = []
+    while len(removed) < len(fragments):
+        query = _Query(rows, variables)
+        for fragment in fragments[len(removed) :]:
+            if not query.add(fragment):
+                break
+        rows, counts = query.run()
+        removed += counts
+    return Projected(rows, removed)
+
+
+def absent(fragment: Fragment, names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Given the names of the columns that go in: those that it misses, and those that come out."""
+    known = dict.fromkeys(names, True)
+    used = [name for expression in fragment.expressions for name in expression.named("name")]
+    missed = [name for name in used if not field_of(known, name)]
+    known |= dict.fromkeys(fragment.columns, True)
+    missed += [name for name in fragment.keep or () if not field_of(known, name)]
+    return list(dict.fromkeys(missed)), list(known if fragment.keep is None else fragment.keep)
+
+
+def faults(fragment: Fragment, rows: Table, variables: Mapping[str, Any]) -> dict[int, str]:
+    """The rows that a fragment fails on, by place, each with the reason."""
+    found: dict[int, str] = {}
+    for name, expression in [
+        *([("", fragment.where)] if fragment.where else []),
+        *fragment.columns.items(),
+    ]:
+        query = _Query(rows, variables)
+        sql = (
+            query.translator.translate(expression.tree).text
+            if name
+            else query.translator.condition(expression.tree)
+        )
+        tried = f"TRY({sql})" if name in fragment.required else f"TRY({{'v': {sql}}})"
+        try:
+            mask = duck.query(
+                f"SELECT {tried} IS NULL AS bad FROM t", query.inputs, query.translator.parameters
+            )["bad"]
+            places, whole = pc.indices_nonzero(mask).to_pylist(), ""
+        except SqlError as error:
+            places, whole = list(range(rows.num_rows)), str(error)
+        used = [known for column in expression.named("name") if (known := query.resolve(column))]
+        samples = jsonrows.records(
+            rows.take(pa.array(places, pa.int64())).select([*used, tables.ARRIVED])
+        )
+        alone = (
+            Fragment(columns={name: expression}, required=fragment.required)
+            if name
+            else Fragment(expression)
+        )
+        for count, (place, sample) in enumerate(zip(places, samples, strict=True)):
+            cause = whole or (
+                _cause(alone, rows.slice(place, 1), variables) if count < _EXPLAINED_MAX else ""
+            )
+            values = ", ".join(
+                f"{column} is {show(field_of(sample, column))}"
+                for column in expression.named("name")
+            )
+            found.setdefault(
+                place,
+                f"cannot compute {expression.text}"
+                + (f" where {values}" if values else "")
+                + (f": {cause}" if cause else ""),
+            )
+    return dict(sorted(found.items()))
+
+
+def _cause(fragment: Fragment, row: Table, variables: Mapping[str, Any]) -> str:
+    try:
+        apply([fragment], row, variables)
+    except SqlError as error:
+        return str(error)
+    return ""
+
+
+def evaluate(expression: Expression, values: Mapping[str, Any]) -> Any:
+    """An expression of control flow, as a JSON value. `values` has each name as it is written."""
+    translator = Translator(values.get)
+    sql = translator.translate(expression.tree).text
+    try:
+        result = duck.query(f"SELECT {sql} AS v", {"c": pa.nulls(1)}, translator.parameters)
+    except SqlError as error:
+        given = ", ".join(f"{name} is {show(value)}" for name, value in values.items())
+        raise failed("rejected", f"cannot compute {expression.text}: {error}", given) from None
+    return jsonrows.records(result)[0]["v"]
+
+
+class _Query:
+    """Fragments as layers of one SELECT. A filter becomes a mask that guards the layers above it,
+    so that no expression sees a row that was filtered out, and each filter's count is known."""
+
+    def __init__(self, rows: Table, variables: Mapping[str, Any]) -> None:
+        self._rows = rows
+        self.inputs = {"arrived": rows[tables.ARRIVED]}
+        self.translator = Translator(lambda name: variables.get(name[1:]), self._column)
+        self._columns: dict[str, Sql | int | None] = {
+            name: place
+            for place, name in enumerate(rows.column_names)
+            if not name.startswith(tables.HIDDEN)
+        }
+        """Each column's source: a layer, a place in the input, or nothing."""
+        self._from = "t"
+        self._masks: list[str | None] = []
+        self._mask: str | None = None
+        self._layers = 0
+        self._required: list[str] = []
+
+    def resolve(self, name: str) -> str | None:
+        found: str | None = field_of({known: known for known in self._columns}, name)
+        return found
+
+    def _column(self, name: str) -> Sql:
+        source = field_of(self._columns, name)
+        if not isinstance(source, int):
+            return source or NOTHING
+        values = self._rows[source]
+        if pa.types.is_null(values.type):
+            return NOTHING
+        self.inputs[f"c{source}"] = values
+        return duck.reference(f"c{source}", values.type)
+
+    def _layer(self, sql: str) -> str:
+        self._layers += 1
+        guarded = f"CASE WHEN {self._mask} THEN {sql} END" if self._mask else sql
+        self._from = f"(SELECT *, {guarded} AS v{self._layers} FROM {self._from})"
+        return f"v{self._layers}"
+
+    def add(self, fragment: Fragment) -> bool:
+        """Add a fragment, and say whether another can follow it in this query."""
+        if fragment.where:
+            self._mask = self._layer(f"{self.translator.condition(fragment.where.tree)} IS TRUE")
+        self._masks.append(self._mask if fragment.where else None)
+        trees = {name: expression.tree for name, expression in fragment.columns.items()}
+        computed = {
+            name: self.translator.translate(tree)
+            for name, tree in trees.items()
+            if tree.op != "name"
+        }
+        sources = {
+            name: None if sql == NOTHING else Sql(self._layer(sql.text), sql.shape)
+            for name, sql in computed.items()
+        }
+        self._columns |= {
+            name: sources[name] if name in sources else field_of(self._columns, tree.value)
+            for name, tree in trees.items()
+        }
+        self._required += fragment.required
+        if fragment.keep is not None:
+            self._columns = {name: field_of(self._columns, name) for name in fragment.keep}
+        # Only DuckDB knows the exact shape of anything but a plain value.
+        return all(sql.shape.kind in SQL_TYPES for sql in computed.values())
+
+    def run(self) -> tuple[Table, list[int]]:
+        rows = self._rows
+        result: Table = None
+        if self._layers:
+            # Every layer is asked for, so that one fails the same whether or not it is used later.
+            wanted = ", ".join(f"v{layer + 1}" for layer in range(self._layers))
+            result = duck.query(
+                f"SELECT {wanted} FROM {self._from}", self.inputs, self.translator.parameters
+            )
+        columns = {
+            name: pa.nulls(rows.num_rows)
+            if source is None
+            else rows[source]
+            if isinstance(source, int)
+            else result[source.text]
+            for name, source in self._columns.items()
+        }
+        table = pa.table(
+            columns
+            | {name: rows[name] for name in rows.column_names if name.startswith(tables.HIDDEN)}
+        )
+        removed, left = [], rows.num_rows
+        for mask in self._masks:
+            kept = (pc.sum(result[mask]).as_py() or 0) if mask else left
+            removed.append(left - kept)
+            left = kept
+        if left < rows.num_rows:
+            table = table.filter(result[self._mask])
+        if any(table[name].null_count for name in self._required):
+            raise SqlError("it is missing or NULL")
+        return table, removed

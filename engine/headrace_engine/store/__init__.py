@@ -1,0 +1,86 @@
+"""All durable state, behind one narrow interface."""
+
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct, field
+
+
+class StoreError(Exception):
+    """The store cannot be opened, read or written. What it had committed is intact."""
+
+
+class RunRecord(NamedTuple):
+    id: str
+    name: str
+    document: str
+    """The digest of its document."""
+    state: str
+    started: float
+    ended: float | None
+    fault: bytes | None
+
+
+class AttemptRecord(NamedTuple):
+    run: str
+    slot: int
+    """A run's history is a ring: a record replaces the one in its slot."""
+    activity: str
+    turn: str
+    attempt: int
+    endpoint: str | None
+    started: float
+    duration_s: float
+    fault: bytes | None
+
+
+class BatchRecord(NamedTuple):
+    stream: str
+    partition: int
+    start: int
+    stop: int
+    data: bytes
+
+
+class Changes(Struct):
+    """One transaction. Entries and cells go by (owner, key), and None deletes one."""
+
+    documents: dict[str, bytes] = field(default_factory=dict)
+    runs: dict[str, RunRecord] = field(default_factory=dict)
+    attempts: list[AttemptRecord] = field(default_factory=list)
+    entries: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
+    cleared: list[str] = field(default_factory=list)
+    """Owners whose cells all go, before `cells` is applied."""
+    cells: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
+    batches: list[BatchRecord] = field(default_factory=list)
+
+
+class RunStore(Protocol):
+    """Runs. An owner's entries are few, and are loaded together."""
+
+    async def runs(self) -> list[RunRecord]: ...
+    async def document(self, digest: str) -> bytes: ...
+    async def entries(self, owner: str) -> list[tuple[str, bytes]]: ...
+    async def attempts(self, run: str) -> list[AttemptRecord]: ...
+
+
+class CellStore(Protocol):
+    """The state of stages. An owner's cells may be more than memory holds."""
+
+    async def cells(self, owner: str, keys: list[str]) -> dict[str, bytes]: ...
+
+    async def scan(self, owner: str, start: str, stop: str, limit: int) -> list[tuple[str, bytes]]:
+        """The first cells with `start <= key < stop`, in order of code points."""
+
+
+class LogStore(Protocol):
+    async def batches(
+        self, stream: str, start: int, stop: int, bytes_max: int
+    ) -> list[BatchRecord]:
+        """The batches that hold those offsets, in order, ending early once past `bytes_max`."""
+
+
+class Store(RunStore, CellStore, LogStore, Protocol):
+    async def commit(self, changes: Changes) -> None:
+        """Apply all of it or none, and return once it would survive a power cut."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,65 @@
+-- Each table says what ends the life of its rows.
+
+-- One row. Opening the store raises the epoch, and a commit under an older one is refused.
+-- Retention: it does not grow.
+CREATE TABLE owner (epoch INTEGER NOT NULL);
+INSERT INTO owner VALUES (0);
+
+-- Retention: until no run refers to it; pruned when the store opens.
+CREATE TABLE documents (digest TEXT PRIMARY KEY, source BLOB NOT NULL);
+
+-- Retention: a data directory holds one run, and goes as a whole.
+CREATE TABLE runs (
+    id TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    document TEXT NOT NULL,
+    state TEXT NOT NULL,
+    started REAL NOT NULL,
+    ended REAL,
+    fault BLOB
+) WITHOUT ROWID;
+
+-- Retention: a ring of the last attempts of each run.
+CREATE TABLE attempts (
+    run TEXT NOT NULL,
+    slot INTEGER NOT NULL,
+    activity TEXT NOT NULL,
+    turn TEXT NOT NULL,
+    attempt INTEGER NOT NULL,
+    endpoint TEXT,
+    started REAL NOT NULL,
+    duration_s REAL NOT NULL,
+    fault BLOB,
+    PRIMARY KEY (run, slot)
+) WITHOUT ROWID;
+
+-- The tables below keep a rowid because their values can be large: without one, SQLite reads a
+-- whole value to compare its key.
+
+-- Positions, variables, counts and the heads of streams.
+-- Retention: the entries of a turn, a call or a batch go when it ends; the rest go with the run.
+CREATE TABLE entries (
+    owner TEXT NOT NULL,
+    key TEXT NOT NULL,
+    value BLOB NOT NULL,
+    PRIMARY KEY (owner, key)
+);
+
+-- Retention: the stage deletes what it no longer needs, and the rest goes when its pipeline ends.
+CREATE TABLE cells (
+    owner TEXT NOT NULL,
+    key TEXT NOT NULL,
+    value BLOB NOT NULL,
+    PRIMARY KEY (owner, key)
+);
+
+-- The log. `data` is an Arrow IPC stream of the events from `start` up to `stop`.
+-- Retention: a stream keeps everything.
+CREATE TABLE batches (
+    stream TEXT NOT NULL,
+    part INTEGER NOT NULL,
+    start INTEGER NOT NULL,
+    stop INTEGER NOT NULL,
+    data BLOB NOT NULL,
+    PRIMARY KEY (stream, part, stop)
+);

@@ -1,0 +1,212 @@
+"""The embedded store: one SQLite file, one thread that writes and one that reads."""
+
+import asyncio
+import fcntl
+import os
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from headrace_engine.store import AttemptRecord, BatchRecord, Changes, RunRecord, StoreError
+
+FORMAT_VERSION = 1
+FILE_NAME = "headrace.db"
+_ROWS_PER_STATEMENT = 512
+_UPSERT = "INSERT INTO {table} VALUES {{}} ON CONFLICT DO UPDATE SET value = excluded.value"
+_DELETE = "DELETE FROM {table} WHERE (owner, key) IN (SELECT column1, column2 FROM (VALUES {{}}))"
+T = TypeVar("T")
+
+
+class SqliteStore:
+    def __init__(self, directory: Path) -> None:
+        """Open or make a data directory, and own it until `close`."""
+        self._directory = directory
+        with ExitStack() as stack, self._explained():
+            fresh = [folder for folder in (directory, *directory.parents) if not folder.exists()]
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock(stack)
+            os.close(os.open(directory / FILE_NAME, os.O_CREAT | os.O_RDWR, 0o600))
+            self._writer = stack.enter_context(closing(self._connect()))
+            self._epoch = self._take_over()
+            for folder in fresh:
+                sync_directory(folder.parent)
+            self._reader = stack.enter_context(closing(self._connect()))
+            self._writing = stack.enter_context(ThreadPoolExecutor(1, "store-writer"))
+            self._reading = stack.enter_context(ThreadPoolExecutor(1, "store-reader"))
+            self._open = stack.pop_all()
+
+    def _lock(self, stack: ExitStack) -> None:
+        handle = os.open(self._directory, os.O_RDONLY)
+        stack.callback(os.close, handle)
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StoreError(
+                f"the data directory {self._directory} is in use by another Headrace process; "
+                "wait for that to end, or use another directory"
+            ) from None
+
+    def _connect(self) -> sqlite3.Connection:
+        db = sqlite3.connect(
+            self._directory / FILE_NAME,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=256,
+        )
+        # Only with `fullfsync` does a sync reach the platter on macOS.
+        db.executescript(
+            "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY"
+        )
+        return db
+
+    def _take_over(self) -> int:
+        db = self._writer
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version == 0:
+            db.executescript(f"""
+                PRAGMA page_size = 8192;
+                PRAGMA journal_mode = WAL;
+                BEGIN;
+                {Path(__file__).with_name("schema.sql").read_text()}
+                PRAGMA user_version = {FORMAT_VERSION};
+                COMMIT;
+            """)
+        elif version != FORMAT_VERSION:
+            raise StoreError(
+                f"{self._directory} has format {version}, and this Headrace reads format "
+                f"{FORMAT_VERSION}; use a newer Headrace"
+            )
+        db.execute("DELETE FROM documents WHERE digest NOT IN (SELECT document FROM runs)")
+        return int(
+            db.execute("UPDATE owner SET epoch = epoch + 1 RETURNING epoch").fetchall()[0][0]
+        )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(
+                f"cannot use the data directory {self._directory}: {error.strerror}"
+            ) from error
+        except sqlite3.Error as error:
+            name = getattr(error, "sqlite_errorname", "")
+            hint = (
+                "; free some space (or lift the file size limit), and nothing is lost"
+                if name.startswith(("SQLITE_FULL", "SQLITE_IOERR"))
+                else ""
+            )
+            what = (
+                "the disk is full"
+                if name == "SQLITE_FULL"
+                else f"{error}, so the disk may be full"
+                if hint
+                else error
+            )
+            raise StoreError(f"cannot use the store in {self._directory}: {what}{hint}") from error
+
+    async def commit(self, changes: Changes) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._writing, self._commit, changes)
+
+    def _commit(self, changes: Changes) -> None:
+        db = self._writer
+        with self._explained(), db:
+            db.execute("BEGIN IMMEDIATE")
+            if db.execute("SELECT epoch FROM owner").fetchall() != [(self._epoch,)]:
+                raise StoreError(f"another process has taken over the store in {self._directory}")
+            self._each("INSERT OR IGNORE INTO documents VALUES {}", list(changes.documents.items()))
+            self._each("REPLACE INTO runs VALUES {}", list(changes.runs.values()))
+            self._each("REPLACE INTO attempts VALUES {}", changes.attempts)
+            self._each(
+                "DELETE FROM cells WHERE owner IN (VALUES {})", [(o,) for o in changes.cleared]
+            )
+            for table, values in ("entries", changes.entries), ("cells", changes.cells):
+                if values:
+                    self._each(
+                        _DELETE.format(table=table),
+                        [key for key, value in values.items() if value is None],
+                    )
+                    self._each(
+                        _UPSERT.format(table=table),
+                        [(*key, value) for key, value in values.items() if value is not None],
+                    )
+            self._each("INSERT INTO batches VALUES {}", changes.batches)
+
+    def _each(self, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        # `executemany` lets go of the GIL for each row, and beside a busy event loop it takes up to
+        # 5 ms to get it back. Powers of two keep the prepared statements few.
+        done = 0
+        while done < len(rows):
+            count = min(_ROWS_PER_STATEMENT, 1 << (len(rows) - done).bit_length() - 1)
+            sql = _with_rows(statement, len(rows[0]), count)
+            self._writer.execute(sql, tuple(chain.from_iterable(rows[done : done + count])))
+            done += count
+
+    async def _read(self, take: Callable[[sqlite3.Cursor], T], sql: str, *values: object) -> T:
+        def read() -> T:
+            with self._explained(), closing(self._reader.execute(sql, values)) as cursor:
+                return take(cursor)
+
+        return await asyncio.get_running_loop().run_in_executor(self._reading, read)
+
+    async def runs(self) -> list[RunRecord]:
+        return [RunRecord(*row) for row in await self._read(list, "SELECT * FROM runs ORDER BY id")]
+
+    async def document(self, digest: str) -> bytes:
+        return bytes(
+            (await self._read(list, "SELECT source FROM documents WHERE digest = ?", digest))[0][0]
+        )
+
+    async def entries(self, owner: str) -> list[tuple[str, bytes]]:
+        return await self._read(list, "SELECT key, value FROM entries WHERE owner = ?", owner)
+
+    async def attempts(self, run: str) -> list[AttemptRecord]:
+        rows = await self._read(list, "SELECT * FROM attempts WHERE run = ? ORDER BY started", run)
+        return [AttemptRecord(*row) for row in rows]
+
+    async def cells(self, owner: str, keys: list[str]) -> dict[str, bytes]:
+        sql = "SELECT key, value FROM cells WHERE owner = ? AND key IN (SELECT value FROM json_each(?))"
+        return dict(await self._read(list, sql, owner, msgspec.json.encode(keys).decode()))
+
+    async def scan(self, owner: str, start: str, stop: str, limit: int) -> list[tuple[str, bytes]]:
+        sql = "SELECT key, value FROM cells WHERE owner = ? AND key >= ? AND key < ? ORDER BY key LIMIT ?"
+        return await self._read(list, sql, owner, start, stop, limit)
+
+    async def batches(
+        self, stream: str, start: int, stop: int, bytes_max: int
+    ) -> list[BatchRecord]:
+        def take(cursor: sqlite3.Cursor) -> list[BatchRecord]:
+            found, size = [], 0
+            for row in cursor:
+                found.append(record := BatchRecord(*row))
+                size += len(record.data)
+                if record.stop >= stop or size >= bytes_max:
+                    break
+            return found
+
+        sql = "SELECT * FROM batches WHERE stream = ? AND part = 0 AND stop > ? ORDER BY stop"
+        return await self._read(take, sql, stream, start)
+
+    async def close(self) -> None:
+        self._open.close()
+
+
+@cache
+def _with_rows(statement: str, width: int, count: int) -> str:
+    return statement.format(",".join([f"({','.join('?' * width)})"] * count))
+
+
+def sync_directory(directory: Path) -> None:
+    """A new name survives a power cut only once its directory is synced."""
+    handle = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)

@@ -1,0 +1,83 @@
+"""The run object that users see."""
+
+from typing import Any
+
+from headrace_broker.faults import Fault
+from headrace_dscl.elements.activities import Pipeline
+from headrace_dscl.elements.common import Step
+from headrace_dscl.elements.document import Composition
+from headrace_dscl.elements.stages import Stage
+from headrace_engine.control.position import DONE
+from headrace_engine.run import Run
+from headrace_engine.tally import RowCounts
+
+
+def view(run: Run) -> dict[str, Any]:
+    wait = run.waiting_for
+    pipelines = {
+        stage.id: step
+        for step in run.network.steps.values()
+        if isinstance(step, Pipeline)
+        for stage in step.walk()
+        if isinstance(stage, Stage)
+    }
+    return {
+        "id": run.id,
+        "name": run.network.name,
+        "state": "waiting" if wait else run.state.value,
+        "waiting_for": {"kind": wait.kind, "name": wait.name} if wait else None,
+        "variables": run.variables.all(),
+        "activities": [
+            _activity(run, step, pipelines.get(step.id, step))
+            for step in run.network.steps.values()
+            if not isinstance(step, Composition)
+        ],
+        "error": _error(run.fault) if run.fault else None,
+    }
+
+
+def _activity(run: Run, step: Step, driver: Step) -> dict[str, Any]:
+    """`driver` is a stage's pipeline, and an activity itself."""
+    tally = run.tally(step.id)
+    if run.fault and run.fault.activity == step.id:
+        state = "failed"
+    elif run.active[driver.id]:
+        state = "running"
+    elif DONE + driver.id in run.place.values or run.tally(driver.id).finished:
+        state = "finished"
+    else:
+        state = "pending"
+    found: dict[str, Any] = {"id": step.id, "kind": step.xml_name(), "state": state}
+    for name in "calls", "failures", "retries", "failovers", "alternatives", "skips":
+        found[name] = getattr(tally, name)
+    rows, in_flight = tally.rows or RowCounts(), run.in_flight[step.id]
+    if isinstance(step, Pipeline):
+        found["read"] = rows.entered
+    elif isinstance(step, Stage):
+        found["rows"] = {
+            "in": rows.entered + in_flight,
+            "added": rows.added,
+            "out": rows.passed,
+            "removed": rows.removed,
+            "dead_lettered": rows.dead,
+            "in_flight": in_flight,
+        }
+        found |= {"emitted": rows.emitted, "absent_columns": rows.absent or []}
+    return found
+
+
+def _error(fault: Fault) -> dict[str, Any]:
+    names = (
+        "kind",
+        "activity",
+        "message",
+        "hint",
+        "turn",
+        "attempt",
+        "service",
+        "endpoint",
+        "status",
+    )
+    return {name: getattr(fault, name) for name in names} | {
+        "later": _error(fault.later) if fault.later else None
+    }
