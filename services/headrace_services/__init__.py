@@ -1,0 +1,1 @@
+"""What ships with Headrace: capture, the stages that compute, and output files."""

@@ -1,0 +1,153 @@
+"""CSV. Arrow splits a chunk into cells where all its records are regular; else the standard library does."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from headrace_dscl import shapes
+from headrace_dscl.values import show
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import Column, Table
+from headrace_services.capture.cells import Cells
+from headrace_services.capture.feed import Feed
+from headrace_services.capture.jsonlines import BOM
+from headrace_services.capture.layout import Layout
+from headrace_services.capture.records import Chunk, Decoded, Fields, InputError, Reject, stamped
+
+_HOLDS = {
+    "integer": "whole numbers",
+    "double": "numbers",
+    "time": "times",
+    "date": "dates",
+    "boolean": "booleans",
+    "json": "JSON",
+}
+
+
+class Csv:
+    unit = "line"
+
+    def __init__(self, feed: Feed, declared: Mapping[str, str], missing: Collection[str]) -> None:
+        self._feed, self._declared, self._missing = feed, declared, missing
+        while feed.head.count(b"\n") < 2 and feed.head.count(b"\r") < 3 and feed.extend_head():
+            pass
+        if b"\r" in feed.head.rstrip() and b"\n" not in feed.head:
+            raise InputError(
+                "its lines end in a carriage return alone; save it with Unix or Windows line endings"
+            )
+        self._layout = Layout(feed.head, len(BOM) * feed.head.startswith(BOM))
+        self.lines_before = self._layout.lines
+
+    def chunks(self, offset: int) -> Iterator[Chunk]:
+        return self._feed.chunks(offset or self._layout.start, self._layout.grammar.cut)
+
+    def decode(self, content: bytes, fields: Fields, arrived: int) -> Decoded:
+        decoded = Decoded(fields, content.count(b"\n"))
+        if (texts := self._split_quickly(content)) is not None:
+            table, misfits = self._typed(texts, decoded, arrived)
+            if not misfits:
+                decoded.tables.append(table)
+                return decoded
+        texts, origins = self._split(content, decoded)
+        table, misfits = self._typed(texts, decoded, arrived)
+        decoded.rejects += [Reject(*origins[place], reason) for place, reason in misfits.items()]
+        decoded.rejects.sort()
+        decoded.tables.append(table)
+        return decoded
+
+    def _split_quickly(self, content: bytes) -> Table | None:
+        names, grammar = self._layout.names, self._layout.grammar
+        if not grammar.is_sound(content) or content.count(b"\r") != content.count(b"\r\n"):
+            return None
+        try:
+            texts = pa.csv.read_csv(
+                pa.BufferReader(content),
+                pa.csv.ReadOptions(
+                    use_threads=False, block_size=len(content) + 1, column_names=names
+                ),
+                pa.csv.ParseOptions(delimiter=grammar.separator, newlines_in_values=True),
+                pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+        except pa.ArrowInvalid:
+            return None
+        empty = tables.repeat(True, texts.num_rows)
+        for values in texts.columns:
+            if not pc.any(
+                empty := pc.and_(empty, pc.equal(pc.utf8_trim_whitespace(values), ""))
+            ).as_py():
+                return texts
+        return texts.filter(pc.invert(empty))
+
+    def _split(self, content: bytes, decoded: Decoded) -> tuple[Table, list[tuple[int, bytes]]]:
+        """The cells, and the line and the bytes of each row."""
+        names, rows, origins, line = self._layout.names, [], [], 0
+        width = len(names)
+        least = width - next(
+            place
+            for place, name in enumerate([*reversed(names), ""])
+            if name not in self._layout.unnamed
+        )
+        for original, cells in self._layout.grammar.records(content):
+            origin = line, original.rstrip(b"\r\n")
+            line += original.count(b"\n")
+            if isinstance(cells, str):
+                decoded.rejects.append(Reject(*origin, cells))
+            elif not any(map(str.strip, cells)):
+                continue
+            elif len(cells) < least or any(map(str.strip, cells[width:])):
+                decoded.rejects.append(
+                    Reject(*origin, f"it has {len(cells)} cells, and the header has {least} names")
+                )
+            else:
+                rows.append(cells if len(cells) == width else (cells + [""] * width)[:width])
+                origins.append(origin)
+        columns = zip(*rows, strict=True) if rows else [()] * width
+        return pa.table([pa.array(values, pa.string()) for values in columns], names), origins
+
+    def _typed(self, texts: Table, decoded: Decoded, arrived: int) -> tuple[Table, dict[int, str]]:
+        """The rows that fit, and by their places the reasons why the others do not."""
+        columns, misfits, fields = {}, dict[int, str](), dict(decoded.fields)
+        for name in texts.column_names:
+            cells = Cells(texts[name], self._missing, self._layout.grammar.separator != ",")
+            shape = fields.get(name, shapes.NULL)
+            shape = cells.sniff() if shape == shapes.NULL else shape
+            if shape == shapes.NULL and name in self._layout.unnamed:
+                continue
+            values, bad = (
+                _json(texts[name])
+                if shape == shapes.JSON
+                else cells.read(shape, name in self._declared)
+            )
+            columns[name], fields[name] = values, tables.shape_of(values.type)
+            for place in [] if bad is None else pc.indices_nonzero(bad).to_pylist():
+                hint = (
+                    ""
+                    if name in self._declared
+                    else f'; to keep it, declare <field name="{name}" type="string"/>'
+                )
+                misfits.setdefault(
+                    place,
+                    f"the field {name!r} holds {_HOLDS[fields[name].kind]}, and {show(texts[name][place].as_py())} does not fit{hint}",
+                )
+        decoded.fields = fields
+        table = stamped(columns, texts.num_rows, arrived)
+        if misfits:
+            table = table.filter(
+                pc.invert(pc.is_in(tables.places(table.num_rows), pa.array(list(misfits))))
+            )
+        return table, misfits
+
+
+def _json(texts: Column) -> tuple[Column, Column]:
+    values, bad = [], []
+    for text in texts.to_pylist():
+        try:
+            values.append(msgspec.json.decode(text.strip() or "null"))
+            bad.append(False)
+        except (ValueError, RecursionError):
+            values.append(None)
+            bad.append(True)
+    return tables.column_of(values, shapes.JSON), pa.array(bad, pa.bool_())

@@ -1,0 +1,166 @@
+"""The bytes of an input: a file or a pipe, plain or gzipped."""
+
+import gzip
+import io
+import os
+import select
+import stat
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from headrace_services.capture.records import Chunk, InputError
+
+FIRST_CHUNK_BYTES = 2**20
+CHUNK_BYTES = 8 * 2**20
+RECORD_BYTES_MAX = 64 * 2**20
+WHOLE_BYTES_MAX = 2**30
+_SETTLE_S = 0.2
+
+
+class _Pipe(io.RawIOBase):
+    """A pipe whose reader can be told to give up, and that must begin as it did the last time."""
+
+    def __init__(self, handle: int, earlier: tuple[int, int]) -> None:
+        self.handle, self.abandoned, self._earlier = handle, False, earlier
+        self.digest = (0, 0)
+
+    def readable(self) -> bool:
+        return True
+
+    def ready(self, within_s: float) -> bool:
+        return bool(select.select([self.handle], [], [], within_s)[0])
+
+    def readinto(self, buffer: Any) -> int:
+        while not self.ready(0.05):
+            if self.abandoned:
+                raise InputError("it was not read to its end")
+        size, crc = self.digest
+        view = (
+            memoryview(buffer)[: self._earlier[0] - size]
+            if size < self._earlier[0]
+            else memoryview(buffer)
+        )
+        count = os.readv(self.handle, [view])
+        self.digest = size + count, zlib.crc32(view[:count], crc)
+        if (
+            size < self._earlier[0]
+            and self.digest != self._earlier
+            and (not count or size + count == self._earlier[0])
+        ):
+            raise InputError(
+                "it does not begin as it did before; give the same input, or use a new --data"
+            )
+        return count
+
+    @property
+    def is_repeating(self) -> bool:
+        return self.digest[0] < self._earlier[0]
+
+
+class Feed:
+    def __init__(self, path: str, earlier: tuple[int, int]) -> None:
+        """`earlier` is the `digest` that a pipe had when it was last read."""
+        self.path = path
+        self.suffix = Path(path.lower().removesuffix(".gz")).suffix
+        with explained():
+            # Not blocking, as opening a named pipe would wait for its writer.
+            self._handle = (
+                os.dup(sys.stdin.fileno())
+                if path == "-"
+                else os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            )
+            about = os.fstat(self._handle)
+        self.size = about.st_size if stat.S_ISREG(about.st_mode) else None
+        self._pipe = None if self.size is not None else _Pipe(self._handle, earlier)
+        self._bytes: io.BufferedIOBase = io.BufferedReader(
+            self._pipe or io.FileIO(self._handle, closefd=False)
+        )
+        self.gzipped = False
+        self.head = b""
+        """The start of the content, enough to tell its format."""
+
+    def open(self) -> None:
+        """Read the head. On a pipe, this blocks."""
+        assert isinstance(self._bytes, io.BufferedReader)
+        with explained():
+            self.gzipped = self._bytes.peek(2).startswith(b"\x1f\x8b")
+        if self.gzipped:
+            self._bytes = gzip.GzipFile(fileobj=self._bytes)
+        self.head = self._read(FIRST_CHUNK_BYTES, _SETTLE_S)
+
+    def extend_head(self) -> bool:
+        more = self._read(FIRST_CHUNK_BYTES, _SETTLE_S)
+        self.head += more
+        return bool(more)
+
+    @property
+    def share_read(self) -> float | None:
+        return os.lseek(self._handle, 0, os.SEEK_CUR) / self.size if self.size else None
+
+    @property
+    def digest(self) -> tuple[int, int]:
+        return self._pipe.digest if self._pipe else (0, 0)
+
+    def abandon(self) -> None:
+        if self._pipe:
+            self._pipe.abandoned = True
+
+    def close(self) -> None:
+        os.close(self._handle)
+
+    def _read(self, size: int, patience_s: float = 0.0) -> bytes:
+        """Up to `size` bytes. From a pipe, only what has come, so that a quiet one holds nothing up."""
+        with explained():
+            if not self._pipe or self.gzipped:
+                return self._bytes.read(size)
+            parts = [self._bytes.read1(size)]
+            while (
+                parts[-1] and (size := size - len(parts[-1])) > 0 and self._pipe.ready(patience_s)
+            ):
+                parts.append(self._bytes.read1(size))
+                patience_s *= 0.8
+            return b"".join(parts)
+
+    def whole(self) -> bytes:
+        parts, size = [self.head], 0
+        while parts[-1]:
+            if (size := size + len(parts[-1])) > WHOLE_BYTES_MAX:
+                raise InputError(
+                    f"it must be read whole, and is over {WHOLE_BYTES_MAX >> 30} GiB; use JSON Lines or a plain Parquet file"
+                )
+            parts.append(self._read(CHUNK_BYTES))
+        return b"".join(parts)
+
+    def chunks(self, offset: int, cut: Callable[[bytes], int]) -> Iterator[Chunk]:
+        """The content from `offset`. `cut` says how much of some bytes is whole records."""
+        pending, reached = self.head[offset:], len(self.head)
+        while reached < offset and (skipped := self._read(min(offset - reached, CHUNK_BYTES))):
+            reached += len(skipped)
+        while True:
+            if not (self._pipe and self._pipe.is_repeating) and (size := cut(pending)):
+                offset += size
+                yield Chunk(pending[:size], offset)
+                pending = pending[size:]
+            if len(pending) > RECORD_BYTES_MAX:
+                raise InputError(
+                    f"the record at byte {offset:,} is over {RECORD_BYTES_MAX >> 20} MiB"
+                )
+            if not (more := self._read(CHUNK_BYTES)):
+                break
+            pending += more
+        if pending:
+            yield Chunk(pending, offset + len(pending))
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"its gzip data is cut short or damaged ({error})") from None
+    except OSError as error:
+        raise InputError(error.strerror or str(error)) from None

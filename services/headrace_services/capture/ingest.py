@@ -1,0 +1,187 @@
+"""Moves an input into its stream. A chunk's events, dead letters and bookmark commit together."""
+
+import asyncio
+import base64
+import hashlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from headrace_dscl.elements.document import Stream
+from headrace_dscl.shapes import Shape
+from headrace_dscl.values import TYPES
+from headrace_engine.engine import WORKERS, Engine
+from headrace_engine.log import Sealed, dead_letters
+from headrace_engine.place import Place
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import Table
+from headrace_engine.stages import DEAD_LETTERS
+from headrace_engine.tasks import task_group
+from headrace_services.capture.feed import Feed
+from headrace_services.capture.jsonlines import BOM, Json, JsonLines
+from headrace_services.capture.records import Chunk, Decoded, Fields, InputError, Reader, Reject
+
+
+class Bookmark(Struct):
+    offset: int = 0
+    line: int = 0
+    fields: dict[str, Shape] = {}  # msgspec copies it.
+    accepted: int = 0
+    rejected: int = 0
+    done: bool = False
+    digest: tuple[int, int] = (0, 0)
+    """For a pipe, which cannot be looked at beforehand: how many bytes it gave, and their CRC."""
+
+
+class Capture:
+    def __init__(
+        self,
+        engine: Engine,
+        run: str,
+        stream: str,
+        declaration: Stream | None,
+        path: str,
+        place: Place,
+    ) -> None:
+        self._engine, self._run, self.stream, self._place = engine, run, stream, place
+        self._declared = (
+            {field.name: field.type for field in declaration.fields} if declaration else {}
+        )
+        self._missing = declaration.missing if declaration else ()
+        self.path = path
+        self.bookmark = place.get(stream, Bookmark) or Bookmark()
+        self.bookmark.fields |= {name: TYPES[kind] for name, kind in self._declared.items()}
+        self.share_read: float | None = None
+
+    async def run(self) -> None:
+        """Raises `InputError`. What was read before that stays in the stream."""
+        if self.bookmark.done:
+            return
+        try:
+            feed = Feed(self.path, self.bookmark.digest)
+            with ThreadPoolExecutor(1, "capture") as thread:
+                try:
+                    await self._pump(feed, thread)
+                finally:
+                    feed.abandon()
+                    thread.submit(feed.close)
+        except InputError as error:
+            raise InputError(
+                f"cannot read {'standard input' if self.path == '-' else self.path}: {error}"
+            ) from None
+        self.bookmark.done = True
+        self._place.set(self.stream, self.bookmark)
+
+    async def _pump(self, feed: Feed, thread: ThreadPoolExecutor) -> None:
+        loop, engine = asyncio.get_running_loop(), self._engine
+        reader = await loop.run_in_executor(thread, self._open, feed)
+        chunks: Iterator[Chunk] = reader.chunks(self.bookmark.offset)
+        # The first chunk goes alone: the others need the fields that it finds.
+        room, ahead = asyncio.Semaphore(1), WORKERS
+        previous: asyncio.Task[None] | None = None
+
+        async def take(
+            chunk: Chunk,
+            digest: tuple[int, int],
+            share: float | None,
+            before: asyncio.Task[None] | None,
+        ) -> None:
+            nonlocal ahead
+            fields, arrived = self.bookmark.fields, round(engine.now() * 1e6)
+            decoded, sealed = await engine.work(_decode, reader, chunk.content, fields, arrived)
+            if before:
+                await before
+            if fields != self.bookmark.fields:
+                decoded, sealed = await engine.work(
+                    _decode, reader, chunk.content, self.bookmark.fields, arrived
+                )
+            self.bookmark.digest, self.share_read = digest, share
+            self._commit(chunk.offset, decoded, sealed, reader.unit, arrived)
+            del chunk, decoded, sealed
+            await engine.journal.durable()
+            for _ in range(1 + ahead):
+                room.release()
+            ahead = 0
+
+        async with task_group() as tasks:
+            while await room.acquire() and (
+                chunk := await loop.run_in_executor(thread, next, chunks, None)
+            ):
+                previous = tasks.create_task(take(chunk, feed.digest, feed.share_read, previous))
+
+    def _open(self, feed: Feed) -> Reader:
+        feed.open()
+        start = feed.head.removeprefix(BOM).lstrip()
+        first_line = start.partition(b"\n")[0].rstrip()
+        if feed.head.startswith(b"PAR1") or feed.suffix == ".parquet":
+            from headrace_services.capture.parquet import Parquet
+
+            return Parquet(feed, self._declared)
+        if b"\0" in start[:64] or start.startswith(b"PK\x03\x04"):
+            raise InputError(
+                "it is not UTF-8 text; save it as JSON Lines, JSON or CSV in UTF-8, or as Parquet"
+            )
+        if feed.suffix in (".csv", ".tsv") or not (
+            feed.suffix in (".jsonl", ".ndjson", ".json") or start[:1] in b"[{"
+        ):
+            from headrace_services.capture.delimited import Csv
+
+            reader = Csv(feed, self._declared, self._missing)
+            self.bookmark.line = self.bookmark.line or reader.lines_before
+            return reader
+        whole = first_line.startswith(b"[") or first_line.endswith((b"{", b"[", b","))
+        return (Json if whole and feed.suffix not in (".jsonl", ".ndjson") else JsonLines)(
+            feed, self._declared
+        )
+
+    def _commit(
+        self, offset: int, decoded: Decoded, sealed: list[Sealed], unit: str, arrived: int
+    ) -> None:
+        log, bookmark = self._engine.log, self.bookmark
+        for events in sealed:
+            log[self.stream].append(events)
+            bookmark.accepted += events.table.num_rows
+        if decoded.rejects:
+            letters = [self._letter(reject, unit) for reject in decoded.rejects]
+            log[DEAD_LETTERS].append(Sealed.of(dead_letters(letters, arrived)))
+            bookmark.rejected += len(letters)
+        bookmark.offset, bookmark.fields = offset, dict(decoded.fields)
+        bookmark.line += decoded.lines
+        self._place.set(self.stream, bookmark)
+
+    def _letter(self, reject: Reject, unit: str) -> dict[str, Any]:
+        number = self.bookmark.line + reject.line + 1
+        text = reject.original.decode(errors="replace")
+        letter = {
+            "id": hashlib.sha256(msgspec.json.encode((self._run, self.stream, number))).hexdigest()[
+                :32
+            ],
+            "stream": self.stream,
+            "run": self._run,
+            "reason": f"{unit} {number}: {reject.reason}",
+            "record": text,
+        }
+        return (
+            letter
+            if text.encode() == reject.original
+            else letter | {"record_base64": base64.b64encode(reject.original).decode()}
+        )
+
+
+def _decode(
+    reader: Reader, content: Any, fields: Fields, arrived: int
+) -> tuple[Decoded, list[Sealed]]:
+    decoded = reader.decode(content, fields, arrived)
+    return decoded, [Sealed.of(table) for table in _joined(decoded.tables)]
+
+
+def _joined(parts: list[Table]) -> list[Table]:
+    """As few tables as hold every value exactly."""
+    if len(parts) < 2:
+        return parts
+    if (whole := tables.widened(parts)) is not None:
+        return [whole.combine_chunks()]
+    return _joined(parts[: len(parts) // 2]) + _joined(parts[len(parts) // 2 :])

@@ -1,0 +1,229 @@
+"""JSON Lines, and JSON.
+
+Arrow parses a block when told the fields, and refuses one that holds anything else. Such a block is
+halved until the rest can be read record by record, which is where the rules for fields are.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from headrace_dscl import shapes
+from headrace_dscl.errors import InvalidError
+from headrace_dscl.shapes import BOOLEAN, DOUBLE, INTEGER, NULL, TEXT, Shape
+from headrace_dscl.values import TYPES, conform, show
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import Column, Table
+from headrace_services.capture.feed import CHUNK_BYTES, Feed
+from headrace_services.capture.records import (
+    FIELDS_MAX,
+    Chunk,
+    Decoded,
+    Fields,
+    InputError,
+    Reject,
+    stamped,
+)
+from headrace_services.capture.times import read_times
+
+BOM = b"\xef\xbb\xbf"
+_BY_RECORD_BYTES = 2**14
+_BLOCK_BYTES = 2**19
+"""Arrow parses fastest in blocks that fit the processor's cache."""
+_NESTED, _TIMES = ("list", "struct", "json"), ("time", "date")
+_decode = msgspec.json.Decoder().decode
+_decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class JsonLines:
+    unit = "line"
+
+    def __init__(self, feed: Feed, declared: Mapping[str, str]) -> None:
+        self._feed, self._declared = feed, declared
+
+    def chunks(self, offset: int) -> Iterator[Chunk]:
+        start = offset or len(BOM) * self._feed.head.startswith(BOM)
+        return self._feed.chunks(start, lambda data: data.rfind(b"\n") + 1)
+
+    def decode(self, content: bytes, fields: Fields, arrived: int) -> Decoded:
+        decoded = Decoded(fields)
+        pending = [(0, len(content))]
+        while pending:
+            start, stop = pending.pop()
+            lines = content.count(b"\n", start, stop) + (content[stop - 1] != ord("\n"))
+            middle = content.find(b"\n", (start + stop) // 2, stop - 1) + 1
+            hopeless = any(shape.holds_json for shape in decoded.fields.values())
+            if not hopeless and (
+                table := _quickly(memoryview(content)[start:stop], lines, decoded.fields, arrived)
+            ):
+                decoded.tables.append(table)
+            elif middle and stop - start > (_BLOCK_BYTES if hopeless else _BY_RECORD_BYTES):
+                pending += [(middle, stop), (start, middle)]
+                continue
+            else:
+                _Records(decoded, self._declared, arrived).read(content[start:stop])
+            decoded.lines += lines
+        return decoded
+
+
+class Json(JsonLines):
+    """One array of objects, or one object."""
+
+    unit = "record"
+
+    def chunks(self, offset: int) -> Iterator[Chunk]:
+        try:
+            records = msgspec.json.decode(self._feed.whole().removeprefix(BOM), type=msgspec.Raw)
+            items = (
+                msgspec.json.decode(records, type=list[msgspec.Raw])
+                if memoryview(records)[0] == ord("[")
+                else [records]
+            )
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"it is not one JSON value: {error}; if it has a record on each line, name it .jsonl"
+            ) from None
+        lines, size = [], 0
+        for number in range(offset, len(items)):
+            # In valid JSON a line break is only ever white space.
+            lines.append(bytes(items[number]).replace(b"\n", b" "))
+            size += len(lines[-1])
+            if size >= CHUNK_BYTES or number + 1 == len(items):
+                yield Chunk(b"\n".join(lines), number + 1)
+                lines, size = [], 0
+
+
+def _quickly(block: memoryview, lines: int, fields: Fields, arrived: int) -> Table | None:
+    """The block as a table, if that is sure to be what reading it by record would give."""
+    schema = pa.schema(
+        [(name, tables.arrow_type(TEXT if s.kind in _TIMES else s)) for name, s in fields.items()]
+    )
+    try:
+        table = pa.json.read_json(
+            pa.BufferReader(block),
+            pa.json.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES),
+            pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        )
+    except pa.ArrowException:
+        return None
+    if table.num_rows != lines or any(map(_may_be_rounded, table.columns)):
+        return None
+    columns = {
+        name: read_times(table[name], s.kind) if s.kind in _TIMES else table[name]
+        for name, s in fields.items()
+    }
+    if any(values.null_count != table[name].null_count for name, values in columns.items()):
+        return None
+    return stamped(columns, lines, arrived)
+
+
+def _may_be_rounded(values: Column) -> bool:
+    if pa.types.is_list(values.type):
+        return _may_be_rounded(pc.list_flatten(values))
+    if pa.types.is_struct(values.type):
+        return any(map(_may_be_rounded, values.flatten()))
+    return (
+        pa.types.is_floating(values.type)
+        and (pc.max(pc.abs(values)).as_py() or 0) >= shapes.EXACT_IN_DOUBLE
+    )
+
+
+class _Records:
+    """Reads a block record by record, into a `Decoded`."""
+
+    def __init__(self, decoded: Decoded, declared: Mapping[str, str], arrived: int) -> None:
+        self._decoded, self._declared, self._arrived = decoded, declared, arrived
+        self._records: list[dict[str, Any]] = []
+
+    def read(self, block: bytes) -> None:
+        for number, line in enumerate(block.split(b"\n"), self._decoded.lines):
+            if line.strip():
+                try:
+                    self._take(line)
+                except InvalidError as error:
+                    reason = f"{error.message}; {error.hint}" if error.hint else error.message
+                    self._decoded.rejects.append(Reject(number, line.removesuffix(b"\r"), reason))
+        self._flush()
+
+    def _take(self, line: bytes) -> None:
+        try:
+            record = _decode(line)
+        except (ValueError, RecursionError) as error:
+            raise InvalidError(
+                "not UTF-8 text" if isinstance(error, UnicodeError) else str(error)
+            ) from None
+        if type(record) is not dict:
+            raise InvalidError(f"{show(record)} is not a JSON object")
+        fields, changes = self._decoded.fields, {}
+        for name, value in record.items():
+            shape, known = shapes.shape_of(value), fields.get(name)
+            if shape != known and not (value is None and known):
+                record[name], shape = self._fit(name, value, shape, known or NULL, line)
+                if shape != known:
+                    changes[name] = shape
+        if changes:
+            if len(fields.keys() | changes.keys()) > FIELDS_MAX:
+                raise InvalidError(
+                    f"the stream would have over {FIELDS_MAX} fields",
+                    "nest fields whose names are data",
+                )
+            # The integers so far may be ones that a double would round.
+            if any(fields.get(name) == INTEGER for name in changes):
+                self._flush()
+            self._decoded.fields = {**fields, **changes}
+        self._records.append(record)
+
+    def _fit(
+        self, name: str, value: Any, shape: Shape, known: Shape, line: bytes
+    ) -> tuple[Any, Shape]:
+        """A value as its field holds it, and the field's shape from now on."""
+        if name.startswith(tables.HIDDEN):
+            raise InvalidError("a field's name starts with a NUL character")
+        if known == TEXT and type(value) in (int, float, bool):
+            return bytes(_decode_raw(line)[name]).decode(), TEXT
+        if name in self._declared:
+            try:
+                return conform(value, self._declared[name]), TYPES[self._declared[name]]
+            except InvalidError as error:
+                raise InvalidError(f"the field {name!r}: {error.message}") from None
+        declare = f'to keep it, declare <field name="{name}" type="json"/>'
+        if type(value) in (int, float) and known in (NULL, INTEGER, DOUBLE):
+            if shape.kind == "integer" and known != DOUBLE:
+                return value, INTEGER
+            if abs(value) < 1e308 and float(value) == value:
+                return float(value), DOUBLE
+            if type(value) is int:
+                raise InvalidError(f"the field {name!r} would round {show(value)}", declare)
+            return value, DOUBLE
+        if known == NULL or (known.kind in _NESTED and type(value) in (list, dict)):
+            return value, shapes.widen(known, shape)
+        holds = (
+            "text"
+            if known == TEXT
+            else "booleans"
+            if known == BOOLEAN
+            else "nested values"
+            if known.kind in _NESTED
+            else "numbers"
+        )
+        raise InvalidError(
+            f"the field {name!r} holds {holds}, and {show(value)} does not fit", declare
+        )
+
+    def _flush(self) -> None:
+        if records := self._records:
+            columns = {}
+            for name, shape in self._decoded.fields.items():
+                values = [record.get(name) for record in records]
+                timely = shape.kind in _TIMES
+                columns[name] = (
+                    read_times(pa.array(values, pa.string()), shape.kind)
+                    if timely
+                    else tables.column_of(values, shape)
+                )
+            self._decoded.tables.append(stamped(columns, len(records), self._arrived))
+            self._records = []

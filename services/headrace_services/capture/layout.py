@@ -1,0 +1,153 @@
+"""The layout of a CSV file: its separator, its header, and where its records end."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from headrace_services.capture.cells import looks_like_data
+from headrace_services.capture.feed import RECORD_BYTES_MAX
+from headrace_services.capture.records import FIELDS_MAX, InputError
+
+_SEPARATORS = "\t;|,"
+_SAMPLE_RECORDS = 200
+csv.field_size_limit(max(csv.field_size_limit(), RECORD_BYTES_MAX))
+
+
+class Grammar:
+    """Records under one separator. A quote opens a cell only at its start, as in RFC 4180."""
+
+    def __init__(self, separator: str) -> None:
+        self.separator = separator
+        sep = re.escape(separator).encode()
+        quoted = rb'(?<![^%b\n])"(?:[^"]++|"")*+"' % sep
+        record = rb'(?:[^"\n]++|%b(?=[%b\r\n]|\Z)|(?<=[^%b\n])")*+(?:\n|\Z)' % (quoted, sep, sep)
+        self._sound = re.compile(rb"(?:%b)*+" % record)
+        # A quote that nothing closes properly spoils its own line, and no other.
+        self._any = re.compile(rb"(%b)|[^\n]*+\n?" % record)
+        self._open = re.compile(
+            rb'(?:[^"\n]++|%b|(?<=[^%b\n])")*+"(?:[^"]++|"")*+\Z' % (quoted, sep)
+        )
+
+    def is_sound(self, data: bytes) -> bool:
+        return b'"' not in data or bool(self._sound.fullmatch(data))
+
+    def cut(self, data: bytes) -> int:
+        """How much of the data is whole records."""
+        stop, start = data.rfind(b"\n") + 1, 0
+        while (
+            b'"' in data and (sound := self._sound.match(data, start, stop)) and sound.end() < stop
+        ):
+            if (
+                self._open.match(data, sound.end(), stop)
+                and stop - sound.end() < RECORD_BYTES_MAX // 4
+            ):
+                return sound.end()
+            start = data.index(b"\n", sound.end()) + 1
+        return stop
+
+    def records(self, data: bytes) -> Iterator[tuple[bytes, list[str] | str]]:
+        """Each record's bytes, and its cells or else why it has none."""
+        for match in self._any.finditer(data):
+            if not match[0]:
+                continue
+            try:
+                text = match[0].decode()
+                yield (
+                    match[0],
+                    next(csv.reader([text], delimiter=self.separator))
+                    if match[1]
+                    else "a quote is not closed",
+                )
+            except UnicodeDecodeError:
+                yield match[0], "not UTF-8 text"
+            except csv.Error:
+                yield match[0], "a carriage return stands outside quotes"
+
+
+class Layout:
+    def __init__(self, head: bytes, start: int) -> None:
+        """Work out the layout from the first records, which begin at `start`."""
+        samples = {
+            separator: _sample(head[start:], Grammar(separator)) for separator in _SEPARATORS
+        }
+        separator = max(_SEPARATORS, key=lambda candidate: _regularity(samples[candidate]))
+        if not _regularity(samples[separator]):
+            separator = ","
+        self.grammar, rows = Grammar(separator), samples[separator]
+        self.names: list[str] = []
+        self.unnamed: set[str] = set()
+        self.start, self.lines = len(head), 0
+        """Where the records begin, and how many lines are before that."""
+        if rows:
+            stop, header = _header(rows, separator)
+            self.start, self.lines = start + stop, head.count(b"\n", 0, start + stop)
+            self._name(header)
+
+    def _name(self, header: list[str]) -> None:
+        if len(header) > FIELDS_MAX:
+            raise InputError(f"it has over {FIELDS_MAX} columns")
+        taken = {cell.strip() for cell in header}
+        for place, cell in enumerate(header, 1):
+            name = cell.strip()
+            if not name or name in self.names:
+                name = f"{name or 'column'}_{place}"
+                while name in taken:
+                    name += "_"
+            if not cell.strip():
+                self.unnamed.add(name)
+            self.names.append(name)
+
+
+_Rows = list[tuple[int, list[str]]]
+"""Records that are not empty, each with the offset of its end."""
+
+
+def _sample(head: bytes, grammar: Grammar) -> _Rows:
+    rows: _Rows = []
+    stop = 0
+    for original, cells in grammar.records(head):
+        stop += len(original)
+        if isinstance(cells, str):
+            if not rows and "UTF" in cells:
+                raise InputError("its first line is not UTF-8 text; save it as UTF-8")
+        elif any(map(str.strip, cells)):
+            rows.append((stop, cells))
+        if len(rows) == _SAMPLE_RECORDS:
+            break
+    return rows
+
+
+def _usual_width(rows: _Rows) -> tuple[int, int]:
+    """The most common number of cells, and how many rows have it. A tie goes to the later rows."""
+    return Counter(len(cells) for _, cells in reversed(rows)).most_common(1)[0] if rows else (0, 0)
+
+
+def _regularity(rows: _Rows) -> float:
+    width, count = _usual_width(rows)
+    return count / len(rows) if width > 1 else 0.0
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _header(rows: _Rows, separator: str) -> tuple[int, list[str]]:
+    """The first row that is wide enough to name the columns. What stands above it is a title."""
+    usual, _ = _usual_width(rows)
+    used = max(_used(cells) for _, cells in rows if len(cells) == usual)
+    for place, (stop, cells) in enumerate(rows):
+        # A title fills few cells, from the left. A header may leave the first, an index, unnamed.
+        if len(cells) >= used and (_filled(cells) * 2 > used or _used(cells) == used):
+            data = sum(map(looks_like_data, cells))
+            if data == _filled(cells) or (data and place):
+                break
+            return stop, cells
+    raise InputError(
+        f"it has no header that names all {used} columns (with {separator!r} as the separator); "
+        "add a line of names above the records"
+    )
+
+
+def _used(cells: list[str]) -> int:
+    return max(place for place, cell in enumerate(cells, 1) if cell.strip())

@@ -1,0 +1,54 @@
+"""What every format's reader gives, and keeps between chunks."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import pyarrow as pa
+from msgspec import Struct, field
+
+from headrace_dscl.shapes import Shape
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import Column, Table
+
+FIELDS_MAX = 4096
+Fields = Mapping[str, Shape]
+
+
+class InputError(Exception):
+    """A file cannot be read at all, or no further."""
+
+
+class Reject(NamedTuple):
+    line: int
+    """Counted from 0 within its chunk."""
+    original: bytes
+    reason: str
+
+
+class Decoded(Struct):
+    fields: Fields
+    """What is known of the stream's fields after this chunk."""
+    lines: int = 0
+    tables: list[Table] = field(default_factory=list)
+    rejects: list[Reject] = field(default_factory=list)
+
+
+class Chunk(NamedTuple):
+    content: Any
+    offset: int
+    """Where the next one starts, in the reader's own unit."""
+
+
+class Reader(Protocol):
+    unit: str
+    """What a dead letter's number counts: lines, or records."""
+
+    def chunks(self, offset: int) -> Iterator[Chunk]:
+        """Blocks on the input. Each chunk holds whole records."""
+
+    def decode(self, content: Any, fields: Fields, arrived: int) -> Decoded:
+        """Pure, so that chunks can be decoded side by side, and again if the fields have changed."""
+
+
+def stamped(columns: Mapping[str, Column], count: int, arrived: int) -> Table:
+    return pa.table({**columns, tables.ARRIVED: tables.repeat(arrived, count)})
