@@ -1,0 +1,1 @@
+"""`headrace run`: the whole system in one process, for one document."""

@@ -1,0 +1,215 @@
+"""One run, with the files that feed it and the files that it fills."""
+
+import asyncio
+import hashlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import xxhash
+
+from headrace.job.options import Plan
+from headrace.language import VOCABULARY, UsageError
+from headrace_dscl.network import fingerprint
+from headrace_engine.change import ChangeError, change
+from headrace_engine.control.position import may_write
+from headrace_engine.engine import Engine
+from headrace_engine.lifecycle import State
+from headrace_engine.place import Place
+from headrace_engine.run import Run
+from headrace_engine.stages import DEAD_LETTERS
+from headrace_engine.tasks import Scope, task_group
+
+if TYPE_CHECKING:
+    from headrace_services.capture.ingest import Capture
+    from headrace_services.outputs.output import Output
+
+_ANEW = "to start afresh, use a new --data"
+
+
+class Given(msgspec.Struct):
+    """What the command has given this data directory so far."""
+
+    inputs: dict[str, str]
+    """By stream: the digest of its file."""
+    values: dict[str, Any]
+    signals: list[tuple[str, Any]]
+    written: list[tuple[str, str]]
+    """The outputs that are complete."""
+
+
+class Job:
+    def __init__(
+        self, engine: Engine, plan: Plan, run: Run, place: Place, given: Given, stdout: int
+    ) -> None:
+        self.engine, self.plan, self.run, self._place, self._given = engine, plan, run, place, given
+        self.was_finished = run.state is State.FINISHED
+        self.first_dead_letter = ""
+        self.trouble: Exception | None = None
+        """The `InputError` or `OutputError` that has stopped it."""
+        self.captures = [self._capture(name, path) for name, path in plan.inputs.items()]
+        self.outputs = [
+            self._output(name, path, stdout)
+            for name, path in plan.outputs
+            if not self._is_written(name, path)
+        ]
+
+    # These two import Arrow, which a document of control flow alone does without.
+
+    def _capture(self, stream: str, path: str) -> "Capture":
+        from headrace_services.capture.ingest import Capture
+
+        declaration = self.run.network.streams.get(stream)
+        return Capture(
+            self.engine, self.run.id, stream, declaration, path, self._place.child("inputs")
+        )
+
+    def _output(self, stream: str, path: str, stdout: int) -> "Output":
+        from headrace_services.outputs.output import Output
+
+        return Output(self.engine, stream, path, stdout)
+
+    @classmethod
+    async def open(cls, engine: Engine, plan: Plan, stdout: int = 1) -> "Job":
+        """Make the run, or take up the one in the store. Raises `UsageError` if the plan is not its."""
+        digests = asyncio.gather(*(engine.work(_digest, path) for path in plan.inputs.values()))
+        if plan.inputs:
+            _ = engine.log  # Arrow is imported while the files are read.
+        inputs = dict(zip(plan.inputs, await digests, strict=True))
+        place, records = await engine.place("job"), await engine.store.runs()
+        if records:
+            run, given = await engine.load(records[0], VOCABULARY), place.get("given", Given)
+            assert given
+            _take_up(run, given, plan, inputs)
+        else:
+            run, given = engine.create(plan.network, plan.values), Given({}, {}, [], [])
+        given.inputs |= inputs
+        given.values = plan.values
+        # The same command again sends no signal twice.
+        sent = list(given.signals)
+        for signal in plan.signals:
+            if signal in sent:
+                sent.remove(signal)
+            elif run.state is not State.FINISHED:
+                run.signal(*signal)
+                given.signals.append(signal)
+        place.set("given", given)
+        return cls(engine, plan, run, place, given, stdout)
+
+    def _is_written(self, stream: str, path: str) -> bool:
+        return (stream, _absolute(path)) in self._given.written and (
+            path == "-" or Path(path).exists()
+        )
+
+    @property
+    def dead_letters(self) -> int:
+        return (
+            self.engine.log[DEAD_LETTERS].head.size
+            if DEAD_LETTERS in self.engine.heads.values
+            else 0
+        )
+
+    async def go(self) -> None:
+        """Return when the run has ended or stopped, and the outputs hold all that it has committed."""
+        over = Scope()
+        async with task_group() as tasks:
+            for output in self.outputs:
+                tasks.create_task(self._tend(output.write(over)))
+            readers = [tasks.create_task(self._tend(capture.run())) for capture in self.captures]
+            if not self.was_finished:
+                closer = tasks.create_task(self._end_streams())
+                await self.run.go()
+                closer.cancel()
+            # An input that is also an output is copied whole, whether or not the run has read it.
+            copied = dict(self.plan.outputs) if self.run.state is State.FINISHED else {}
+            for capture, reader in zip(self.captures, readers, strict=True):
+                if capture.stream not in copied:
+                    reader.cancel()
+            if readers:
+                await asyncio.wait(readers)
+            over.halt()
+        if self.dead_letters:
+            self.first_dead_letter = (await self.engine.log[DEAD_LETTERS].read(0, 1))["reason"][
+                0
+            ].as_py()
+        if self.run.state is State.FINISHED and not self.trouble and self.outputs:
+            self._given.written += [
+                (output.stream.name, _absolute(output.path)) for output in self.outputs
+            ]
+            self._place.set("given", self._given)
+
+    async def _tend(self, work: Any) -> None:
+        from headrace_services.capture.records import InputError
+        from headrace_services.outputs.output import OutputError
+
+        try:
+            await work
+        except (InputError, OutputError) as error:
+            self.trouble = self.trouble or error
+            self.run.stop()
+        self.run.progressed.ring()
+
+    async def _end_streams(self) -> None:
+        """End each stream that is read, once its file and the pipelines that write to it have ended."""
+        run, network = self.run, self.run.network
+
+        def ending() -> list[str]:
+            reading = {capture.stream for capture in self.captures if not capture.bookmark.done}
+            return [
+                name
+                for name in {pipeline.source for pipeline in pipelines} - reading
+                if not self.engine.log[name].head.ended
+                and not may_write(network.document.composition, name, run.place, network)
+            ]
+
+        while pipelines := network.pipelines:
+            await run.progressed.until(ending, Scope())
+            for name in ending():
+                self.engine.log[name].end()
+
+
+def _take_up(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) -> None:
+    if run.network.name != plan.network.name and plan.network.document.name:
+        raise UsageError(
+            f"the data directory holds a run of {run.network.name!r}, not of {plan.network.name!r}; {_ANEW}"
+        )
+    for name, digest in inputs.items():
+        if given.inputs.get(name, digest) != digest:
+            raise UsageError(
+                f"the input {plan.inputs[name]} has changed since this run started; {_ANEW}"
+            )
+    values = {
+        name: value
+        for name, value in plan.values.items()
+        if name not in given.values or given.values[name] != value
+    }
+    same = fingerprint(run.network.document) == fingerprint(plan.network.document)
+    if run.state is State.FINISHED and not (same and plan.values == given.values):
+        raise UsageError(
+            f"this run has finished, and {'--set' if same else 'the document'} has changed since; {_ANEW}"
+        )
+    if same and not values:
+        return
+    for name in {*inputs, *plan.network.feeds.get(plan.network.document.composition.id, ())}:
+        fed = may_write(plan.network.document.composition, name, run.place, plan.network) or (
+            name not in given.inputs and name in inputs
+        )
+        if fed and name in run.engine.heads.values and run.engine.log[name].head.ended:
+            raise UsageError(
+                f"the stream {name!r} has ended, and the changed document would add to it; {_ANEW}"
+            )
+    try:
+        change(run, plan.network, values)
+    except ChangeError as error:
+        raise UsageError(f"the document has changed, and {error}; undo that, or {_ANEW}") from None
+
+
+def _digest(path: str) -> str:
+    if path == "-" or not Path(path).is_file():
+        return "a pipe"
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def _absolute(path: str) -> str:
+    return path if path == "-" else str(Path(path).resolve())

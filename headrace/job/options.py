@@ -1,0 +1,228 @@
+"""From the options of `headrace run` to a plan, with all that can be wrong found before it starts."""
+
+import graphlib
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from headrace.language import UsageError
+from headrace_broker.kit import Service
+from headrace_dscl.elements.activities import Activity, Condition, Parallel, Pipeline, Wait
+from headrace_dscl.errors import InvalidError, suggest
+from headrace_dscl.network import Network
+from headrace_dscl.values import from_text
+from headrace_engine.stages import DEAD_LETTERS
+from headrace_services.alerts.element import ALERTS
+
+
+class Plan(Struct):
+    network: Network
+    inputs: dict[str, str]
+    outputs: list[tuple[str, str]]
+    services: list[tuple[str, str | Service]]
+    values: dict[str, Any]
+    signals: list[tuple[str, Any]]
+
+
+def plan(
+    network: Network,
+    inputs: list[str],
+    outputs: list[str],
+    services: list[str],
+    values: list[str],
+    signals: list[str],
+    dead_letters: str | None,
+) -> Plan:
+    files = _pairs("--input", "STREAM=FILE", inputs)
+    targets = _pairs("--output", "STREAM=FILE", outputs) + (
+        [(DEAD_LETTERS, dead_letters)] if dead_letters else []
+    )
+    providers = _pairs("--service", "NAME=URL or NAME=module:attr", services)
+    problems = [
+        *_stream_problems(network, files, targets),
+        *_file_problems(files, targets),
+        *_service_problems(network, [name for name, _ in providers]),
+    ]
+    if problems:
+        raise UsageError("\n  and ".join(problems))
+    return Plan(
+        network,
+        dict(files),
+        targets,
+        [(name, _provider(name, where)) for name, where in providers],
+        {
+            name: _value(network, name, text)
+            for name, text in _pairs("--set", "NAME=VALUE", values, blank=True)
+        },
+        [
+            (name, _signal(network, name, text))
+            for name, text in _pairs("--signal", "NAME=JSON", signals)
+        ],
+    )
+
+
+def _pairs(option: str, form: str, given: list[str], blank: bool = False) -> list[tuple[str, str]]:
+    parts = [text.partition("=") for text in given]
+    for name, equals, value in parts:
+        if not (name and equals and (value or blank)):
+            raise UsageError(f"{option} takes {form}, not {name + equals + value!r}")
+    return [(name, value) for name, _, value in parts]
+
+
+def _unknown(what: str, name: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    return f"{what} {name!r}; {suggest(name, names, 'it has ' + (', '.join(names) or 'none'))}"
+
+
+def _stream_problems(
+    network: Network, inputs: list[tuple[str, str]], outputs: list[tuple[str, str]]
+) -> Iterator[str]:
+    given = [name for name, _ in inputs]
+    read = {pipeline.source for pipeline in network.pipelines}
+    written = network.feeds.get(network.document.composition.id, set())
+    if DEAD_LETTERS in {*given, *read, *written}:
+        yield f"the stream {DEAD_LETTERS!r} is Headrace's own; get it with --dead-letters FILE"
+    for name in dict.fromkeys(given):
+        if given.count(name) > 1:
+            yield f"--input names {name!r} twice; join the files, or pipe them to {name}=-"
+        if name not in read and name not in dict(outputs):
+            yield _unknown("--input: the document reads no stream", name, read)
+    for name in sorted(read - written - {*given, ALERTS, DEAD_LETTERS}):
+        yield f"nothing provides the stream {name!r}; add --input {name}=FILE"
+    for name, _ in outputs:
+        if name not in {*written, *given, ALERTS, DEAD_LETTERS}:
+            yield _unknown("--output: the document writes no stream", name, written)
+    if read & written:
+        yield from _deadlocks(network)
+
+
+def _deadlocks(network: Network) -> Iterator[str]:
+    """A pipeline ends only after all that write to its stream, so none of those may wait for it."""
+    waits: dict[tuple[str, str], set[tuple[str, str]]] = {}
+
+    def visit(step: Activity) -> None:
+        inner = [part for part in step.steps() if isinstance(part, Activity)]
+        waits["end", step.id] = {("start", step.id), *(("end", part.id) for part in inner)}
+        for place, part in enumerate(inner):
+            ordered = not isinstance(step, Parallel | Condition)
+            before = [inner[place - 1].id] if place and ordered else part.after
+            waits["start", part.id] = {("start", step.id), *(("end", name) for name in before)}
+            visit(part)
+        if isinstance(step, Pipeline):
+            writers = (p for p in network.pipelines if step.source in network.feeds.get(p.id, ()))
+            waits["end", step.id] |= {("end", writer.id) for writer in writers}
+
+    visit(network.document.composition)
+    try:
+        graphlib.TopologicalSorter(waits).prepare()
+    except graphlib.CycleError as error:
+        names = dict.fromkeys(
+            name for _, name in error.args[1] if isinstance(network.steps[name], Pipeline)
+        )
+        yield (
+            f"the pipeline {' and '.join(map(repr, names))} would never end, as a stream ends only "
+            "after all its writers have; put the writer first, or beside the reader in a <parallel>"
+        )
+
+
+def _file_problems(inputs: list[tuple[str, str]], outputs: list[tuple[str, str]]) -> Iterator[str]:
+    for option, files in ("--input", inputs), ("--output", outputs):
+        if [path for _, path in files].count("-") > 1:
+            yield f"{option} names - twice, and there is one standard stream"
+    taken = {_identity(Path(path)) for _, path in inputs if path != "-"}
+    for path in (Path(path) for _, path in inputs if path != "-"):
+        if path.is_dir() or not os.access(path, os.R_OK):
+            why = (
+                "it is a directory"
+                if path.is_dir()
+                else "permission denied"
+                if path.exists()
+                else "no such file"
+            )
+            yield f"cannot read {path}: {why}"
+    for path in (Path(path) for _, path in outputs if path != "-"):
+        if path.is_dir() or not path.parent.is_dir():
+            yield f"cannot write {path}: {'it is a directory' if path.is_dir() else 'no such directory'}"
+        elif not os.access(path if path.exists() else path.parent, os.W_OK):
+            yield f"cannot write {path}: permission denied"
+        elif _identity(path) in taken and not path.is_char_device():
+            yield f"cannot write {path}: it is an input, or another output"
+        taken.add(_identity(path))
+
+
+def _identity(path: Path) -> object:
+    return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path.resolve()
+
+
+def _service_problems(network: Network, given: list[str]) -> Iterator[str]:
+    for name in sorted(network.services - set(given)):
+        yield f"nothing provides the service {name!r}; add --service {name}=URL or --service {name}=module:attr"
+
+
+def _provider(name: str, where: str) -> str | Service:
+    if where.startswith(("http://", "https://")):
+        return where
+    module, _, attribute = where.rpartition(":")
+    if not (module and attribute.isidentifier()):
+        raise UsageError(
+            f"--service {name} needs a URL that starts with http:// or https://, or module:attr"
+        )
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, here)
+    module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
+    try:
+        loaded = importlib.import_module(module)
+    except Exception as error:
+        raise UsageError(
+            f"--service {name}: importing {module} raised {type(error).__name__}: {error}"
+        ) from None
+    found = getattr(loaded, attribute, None)
+    if isinstance(found, Service):
+        return found
+    if not callable(found):
+        public = (
+            known
+            for known, value in vars(loaded).items()
+            if isinstance(value, Service) or callable(value)
+        )
+        raise UsageError(
+            _unknown(f"--service {name}: {module} has no service or function", attribute, public)
+        )
+    service = Service(name)
+    if isinstance(found, type):
+        service.factory(found)
+    else:
+        service.operations[attribute] = found
+    return service
+
+
+def _value(network: Network, name: str, text: str) -> Any:
+    declared = network.document.declared
+    if name not in declared:
+        raise UsageError(_unknown("--set: the document has no variable", name, declared))
+    try:
+        return from_text(text, declared[name].type)
+    except InvalidError as error:
+        if declared[name].type == "json" and not text.lstrip().startswith(("[", "{")):
+            return text
+        raise UsageError(f"--set {name}: {error.message}") from None
+
+
+def _signal(network: Network, name: str, text: str) -> Any:
+    awaited = {
+        step.signal for step in network.steps.values() if isinstance(step, Wait) and step.signal
+    }
+    if name not in awaited:
+        raise UsageError(_unknown("--signal: the document waits for no signal", name, awaited))
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        raise UsageError(
+            f"--signal {name}: {text!r} is not JSON; text goes in double quotes, as in '{name}=\"yes\"'"
+        ) from None

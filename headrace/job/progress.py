@@ -1,0 +1,81 @@
+"""What a job shows while it runs: a bar on a terminal, and anywhere what it is waiting for."""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from headrace.job.job import Job
+from headrace.job.summary import printable
+from headrace_engine.run import Waiting
+
+_TICK_S = 0.2
+_TICKS_BEFORE_NOTICE = 5
+
+
+async def watch(job: Job) -> None:
+    await asyncio.sleep(_TICK_S)  # A quick job shows nothing, and imports nothing for it.
+    if not sys.stderr.isatty():
+        await _tick(job, lambda: None)
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[note]}"),
+        TimeElapsedColumn(),
+    )
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, auto_refresh=False
+    ) as bars:
+        run, pipelines = job.run, job.run.network.pipelines
+        tasks = [
+            bars.add_task(name, total=None, note="")
+            for name in [p.id for p in pipelines] or [run.network.name]
+        ]
+
+        def draw() -> None:
+            if not pipelines:
+                bars.update(
+                    tasks[0],
+                    note=f"{sum(run.tally(step).calls for step in run.tallies.values):,} calls",
+                )
+            for pipeline, task in zip(pipelines, tasks, strict=False):
+                done = rows.entered if (rows := run.tally(pipeline.id).rows) else 0
+                bars.update(
+                    task,
+                    completed=done,
+                    total=_expected(job, pipeline.source),
+                    note=f"{done:,} rows",
+                )
+            bars.refresh()
+
+        await _tick(job, draw)
+
+
+def _expected(job: Job, stream: str) -> float | None:
+    """How many events a stream will have, going by how much of its file has been read."""
+    head = job.engine.log[stream].head
+    share = next((capture.share_read for capture in job.captures if capture.stream == stream), None)
+    return head.size if head.ended else head.size / share if share else None
+
+
+async def _tick(job: Job, draw: Callable[[], None]) -> NoReturn:
+    told, ticks = None, 0
+    while True:
+        draw()
+        wait = job.run.waiting_for
+        ticks = ticks + 1 if wait else 0
+        if wait and ticks >= _TICKS_BEFORE_NOTICE and wait[:2] != told:
+            print(_notice(wait), file=sys.stderr)
+            told = wait[:2]
+        await asyncio.sleep(_TICK_S)
+
+
+def _notice(wait: Waiting) -> str:
+    if wait.kind == "signal":
+        return f"Waiting for the signal {wait.name!r}. To send it, press Ctrl-C and resume with --signal {wait.name}=JSON."
+    return f"Waiting for the {wait.kind} {wait.name!r}" + (
+        f": {printable(wait.reason)}" if wait.reason else "."
+    )

@@ -1,0 +1,134 @@
+"""What a person reads when a job has ended."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from headrace.job.job import Job
+from headrace_broker.faults import Fault
+from headrace_dscl.values import show
+from headrace_engine.lifecycle import State
+from headrace_engine.stages import DEAD_LETTERS
+from headrace_engine.view import view
+
+_LINES_MAX = 20
+_ROW_COUNTS = {
+    "in": "in",
+    "added": "added",
+    "out": "out",
+    "removed": "removed",
+    "dead_lettered": "dead",
+}
+_CALL_COUNTS = ("calls", "failures", "retries", "failovers", "alternatives", "skips")
+
+
+def summary(job: Job, seconds: float, again: str) -> str:
+    run, about = job.run, view(job.run)
+    activities = about["activities"]
+    stages = [
+        [a["id"], *(a["rows"][count] for count in _ROW_COUNTS)] for a in activities if "rows" in a
+    ]
+    calls = [
+        [a["id"], *(a[count] for count in _CALL_COUNTS)]
+        for a in activities
+        if any(a[count] for count in _CALL_COUNTS)
+    ]
+    if len(calls) > _LINES_MAX:
+        troubled = [line for line in calls if any(line[2:])][:_LINES_MAX]
+        calls = [*troubled, [f"all {len(calls):,}", *map(sum, list(zip(*calls, strict=True))[1:])]]
+    variables = [f"{name} = {show(value)}" for name, value in about["variables"].items()]
+    blocks = [
+        [
+            f"{run.network.name}: {'had finished already' if job.was_finished else f'{run.state} after {seconds:.1f} s'}"
+        ],
+        _table(["stage", *_ROW_COUNTS.values()], stages),
+        _table(["activity", *_CALL_COUNTS], calls),
+        variables[:_LINES_MAX]
+        + [f"and {len(variables) - _LINES_MAX} more variables, which --json shows"]
+        * (len(variables) > _LINES_MAX),
+        list(_streams(job, activities)),
+        list(_next_steps(job, again)),
+    ]
+    return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
+
+
+def printable(text: str) -> str:
+    """Text from services and rows cannot move the cursor or colour the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def dead_letter_file(job: Job) -> str | None:
+    return dict(job.plan.outputs).get(DEAD_LETTERS)
+
+
+def input_is_at_fault(job: Job) -> bool:
+    if job.trouble is None:
+        return False
+    from headrace_services.capture.records import InputError
+
+    return isinstance(job.trouble, InputError)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
+    cells = [header, *([name, *(f"{number:,}" for number in numbers)] for name, *numbers in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+        for name, *rest in cells
+    ]
+    return lines if rows else []
+
+
+def _streams(job: Job, activities: list[dict[str, Any]]) -> Iterator[str]:
+    for capture in job.captures:
+        unreadable = (
+            f", and {capture.bookmark.rejected:,} set aside" if capture.bookmark.rejected else ""
+        )
+        yield f"{capture.stream}: {_count(capture.bookmark.accepted, 'event')} from {capture.path}{unreadable}"
+    written = dict(job.plan.outputs)
+    for output in job.outputs:
+        if output.stream.name != DEAD_LETTERS:
+            yield f"{output.stream.name}: {_count(output.rows, 'row')} to {output.path}"
+    network = job.run.network
+    unread = network.feeds.get(network.document.composition.id, set()) - {
+        p.source for p in network.pipelines
+    }
+    for name in sorted(unread - written.keys()):
+        yield f"{name}: {_count(job.engine.log[name].head.size, 'event')}, which --output {name}=FILE would write"
+    for activity in activities:
+        for name in activity.get("absent_columns", ()):
+            yield f"{activity['id']}: no row had a column {name!r}, so it was NULL throughout"
+
+
+def _next_steps(job: Job, again: str) -> Iterator[str]:
+    if count := job.dead_letters:
+        where = dead_letter_file(job)
+        yield f"{_count(count, 'dead letter')} " + (
+            f"in {where}" if where else "in the data directory"
+        )
+        yield f"  the first: {job.first_dead_letter}"
+        if not where:
+            yield f"  to see them: {again} --dead-letters dead.jsonl"
+    if job.run.fault:
+        yield from _fault(job.run.fault)
+    if job.trouble:
+        yield str(job.trouble)
+    if (job.run.state is not State.FINISHED or job.trouble) and not input_is_at_fault(job):
+        yield f"To resume: {again}"
+
+
+def _fault(fault: Fault) -> Iterator[str]:
+    def said(fault: Fault) -> str:
+        turn = f", turn {'.'.join(map(str, fault.turn))}" if fault.turn else ""
+        endpoint = f", at {fault.endpoint}" if fault.endpoint else ""
+        kind = f"{fault.kind} {fault.status}" if fault.status else fault.kind
+        return f"{fault.activity}{turn}, attempt {fault.attempt}{endpoint}: {kind}: {fault.message}"
+
+    yield said(fault)
+    if fault.later:
+        yield f"  and in the end {said(fault.later)}"
+    if fault.hint:
+        yield f"  hint: {fault.hint}"
