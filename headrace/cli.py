@@ -1,68 +1,62 @@
 """The command line. Each command imports what it needs, so that a quick one starts quickly."""
 
+import gc
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from headrace.language import VOCABULARY, UsageError, load
 from headrace_dscl.errors import DocumentError
 
-app = typer.Typer(
-    help="Durable workflows over event streams and over services that come and go.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+_PATH = click.Path(path_type=Path)
+_document = click.argument("document", metavar="DOC", type=_PATH)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="headrace")
+def commands() -> None:
+    """Durable workflows over event streams and over services that come and go."""
+
+
+@commands.command()
+@_document
+@click.option(
+    "--input",
+    "inputs",
+    multiple=True,
+    metavar="STREAM=FILE",
+    help="JSON Lines, JSON, CSV or Parquet, plain or gzipped; - is standard input.",
 )
-Document = Annotated[Path, typer.Argument(metavar="DOC", help="A DSCL document.")]
-Pairs = list[str] | None
-
-
-@app.command()
+@click.option(
+    "--output",
+    "outputs",
+    multiple=True,
+    metavar="STREAM=FILE",
+    help="The same formats, by the file's ending; - is standard output.",
+)
+@click.option(
+    "--service",
+    "services",
+    multiple=True,
+    metavar="NAME=URL|MODULE:ATTR",
+    help="An endpoint of a service. Repeat the name for several.",
+)
+@click.option("--set", "values", multiple=True, metavar="NAME=VALUE", help="A variable's value.")
+@click.option(
+    "--signal", "signals", multiple=True, metavar="NAME=JSON", help="A signal for a <wait>."
+)
+@click.option("--dead-letters", metavar="FILE", help="Write the dead letters here.")
+@click.option(
+    "--data", metavar="DIR", type=_PATH, help="Keep the state here. Run again with it to resume."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the run object on standard output.")
 def run(
-    document: Document,
-    inputs: Annotated[
-        Pairs,
-        typer.Option(
-            "--input",
-            metavar="STREAM=FILE",
-            help="JSON Lines, JSON, CSV or Parquet, plain or gzipped; - is standard input.",
-        ),
-    ] = None,
-    outputs: Annotated[
-        Pairs,
-        typer.Option(
-            "--output",
-            metavar="STREAM=FILE",
-            help="The same formats, by the file's ending; - is standard output.",
-        ),
-    ] = None,
-    services: Annotated[
-        Pairs,
-        typer.Option(
-            "--service",
-            metavar="NAME=URL|MODULE:ATTR",
-            help="An endpoint of a service. Repeat the name for several.",
-        ),
-    ] = None,
-    values: Annotated[
-        Pairs, typer.Option("--set", metavar="NAME=VALUE", help="A variable's value.")
-    ] = None,
-    signals: Annotated[
-        Pairs, typer.Option("--signal", metavar="NAME=JSON", help="A signal for a <wait>.")
-    ] = None,
-    dead_letters: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write the dead letters here.")
-    ] = None,
-    data: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Keep the state here. Run again with it to resume."),
-    ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print the run object on standard output.")
-    ] = False,
+    document: Path,
+    dead_letters: str | None,
+    data: Path | None,
+    as_json: bool,
+    **pairs: tuple[str, ...],
 ) -> None:
     """Run a document to its end.
 
@@ -71,22 +65,13 @@ def run(
     from headrace.job import command, options
 
     stdout = command.claim_stdout()
-    plan = options.plan(
-        load(document),
-        inputs or [],
-        outputs or [],
-        services or [],
-        values or [],
-        signals or [],
-        dead_letters,
-    )
-    raise typer.Exit(command.run(plan, data, as_json, stdout))
+    plan = options.plan(load(document), dead_letters, **pairs)
+    sys.exit(command.run(plan, data, as_json, stdout))
 
 
-@app.command()
-def check(
-    documents: Annotated[list[Path], typer.Argument(metavar="DOC...", help="DSCL documents.")],
-) -> None:
+@commands.command()
+@click.argument("documents", metavar="DOC...", type=_PATH, nargs=-1, required=True)
+def check(documents: tuple[Path, ...]) -> None:
     """Report everything that is wrong with documents."""
     sound = True
     for path in documents:
@@ -96,18 +81,19 @@ def check(
         except (DocumentError, UsageError) as error:
             print(error, file=sys.stderr)
             sound = False
-    raise typer.Exit(0 if sound else 2)
+    sys.exit(0 if sound else 2)
 
 
-@app.command()
-def graph(document: Document) -> None:
-    """Print a document's activity network as a Mermaid flowchart."""
+@commands.command()
+@_document
+def graph(document: Path) -> None:
+    """Print a document's activity network, for Mermaid."""
     from headrace_dscl.graph import mermaid
 
     print(mermaid(load(document)), end="")
 
 
-@app.command()
+@commands.command()
 def schema() -> None:
     """Print an XML Schema of the language, for editors."""
     from headrace_dscl.xsd import xsd
@@ -115,17 +101,19 @@ def schema() -> None:
     print(xsd(VOCABULARY), end="")
 
 
-@app.command()
+@commands.command()
 def demo() -> None:
-    """Run a pipeline over two endpoints, and kill one. Needs no file and no network."""
+    """Run a pipeline over two endpoints, and kill one. It needs no file and no network."""
     from headrace.demo.show import show
 
-    raise typer.Exit(show())
+    sys.exit(show())
 
 
 def main() -> None:
+    # Start-up makes many objects and no garbage, and a busy run makes few cycles.
+    gc.set_threshold(20_000, 10, 10)
     try:
-        app(prog_name="headrace")
+        commands(prog_name="headrace")
     except (DocumentError, UsageError) as error:
         print(error if isinstance(error, DocumentError) else f"headrace: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,8 +1,10 @@
 """Streams: append-only sequences of events, stored as Arrow batches."""
 
+import asyncio
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
 
 BATCH_ROWS_MAX = 2**17
 BATCH_BYTES_MAX = 8 * 2**20
-_CACHE_BYTES, _CACHE_BATCHES = 40 * 2**20, 4096
+_CACHE_BYTES, _CACHE_BATCHES = 24 * 2**20, 4096
+_READERS_GRACE_S = 0.1
 
 
 class Head(Struct):
@@ -68,6 +71,8 @@ class Stream:
         self.head = self._engine.heads.get(name, Head) or Head()
         self.recent: list[tuple[int, Table]] = []
         self._changed = Bell()
+        self._read_to: int | None = None
+        self._was_read = Bell()
 
     def append(self, events: Sealed) -> None:
         assert not self.head.ended, f"the stream {self.name} has ended"
@@ -88,8 +93,23 @@ class Stream:
         self._engine.heads.set(self.name, self.head)
         self._changed.ring()
 
+    async def pace(self) -> None:
+        """Give the foremost reader a moment to take the batches before the newest.
+
+        A writer that runs ahead only pushes them out of the cache, to be read back from disk.
+        """
+
+        def near() -> bool:
+            return self._read_to is None or not self.recent or self._read_to >= self.recent[-1][0]
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_READERS_GRACE_S):
+                await self._was_read.until(near, Scope())
+
     async def has(self, offset: int, scope: Scope) -> bool:
         """Wait until the event at `offset` exists, or never will."""
+        self._read_to = max(offset, self._read_to or 0)
+        self._was_read.ring()
         await self._changed.until(lambda: offset < self.head.size or self.head.ended, scope)
         return offset < self.head.size
 

@@ -74,12 +74,10 @@ def show() -> int:
         outputs = ["minutes=minutes.jsonl", "alerts=alerts.jsonl"]
         plan = options.plan(
             load(_HERE / "plant.xml"),
-            ["readings=readings.jsonl"],
-            outputs,
-            [f"units={url}" for url in urls],
-            [],
-            [],
             "dead.jsonl",
+            inputs=["readings=readings.jsonl"],
+            outputs=outputs,
+            services=[f"units={url}" for url in urls],
         )
         if command.run(plan, Path("data"), False, 1, sabotage) not in (0, 3):
             return 1

@@ -4,7 +4,7 @@ import graphlib
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +32,13 @@ class Plan(Struct):
 
 def plan(
     network: Network,
-    inputs: list[str],
-    outputs: list[str],
-    services: list[str],
-    values: list[str],
-    signals: list[str],
-    dead_letters: str | None,
+    dead_letters: str | None = None,
+    *,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+    services: Sequence[str] = (),
+    values: Sequence[str] = (),
+    signals: Sequence[str] = (),
 ) -> Plan:
     files = _pairs("--input", "STREAM=FILE", inputs)
     targets = _pairs("--output", "STREAM=FILE", outputs) + (
@@ -67,7 +68,9 @@ def plan(
     )
 
 
-def _pairs(option: str, form: str, given: list[str], blank: bool = False) -> list[tuple[str, str]]:
+def _pairs(
+    option: str, form: str, given: Sequence[str], blank: bool = False
+) -> list[tuple[str, str]]:
     parts = [text.partition("=") for text in given]
     for name, equals, value in parts:
         if not (name and equals and (value or blank)):

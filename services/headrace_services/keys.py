@@ -1,11 +1,11 @@
-"""The keys of stateful stages."""
+"""The keys and times of stateful stages."""
 
 from collections.abc import Sequence
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
 from headrace_engine.rows import duck
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.tables import ARRIVED, TIME, Column, Table
 
 
 def key_inputs(by: Sequence[str]) -> dict[str, Expression]:
@@ -13,11 +13,12 @@ def key_inputs(by: Sequence[str]) -> dict[str, Expression]:
 
 
 def time_input(name: str) -> Expression:
-    """A column read as a time, in microseconds."""
-    return Expression(
-        f"a time from {name}",
-        Node("call", (Node("cast", (column(name),), "TIMESTAMPTZ"),), "epoch_us"),
-    )
+    return Expression(f"a time from {name}", Node("cast", (column(name),), "TIMESTAMPTZ"))
+
+
+def times_us(inputs: Table) -> Column:
+    """Each row's time, from the input `t` or else its arrival."""
+    return inputs["t"].cast(TIME).cast("int64") if "t" in inputs.column_names else inputs[ARRIVED]
 
 
 def key_text(table: Table, names: Sequence[str]) -> str:

@@ -25,7 +25,7 @@ from headrace_engine.tally import RowCounts
 from headrace_engine.tasks import Bell, Crew
 from headrace_engine.variables import Variables
 
-BATCHES_IN_FLIGHT = 4
+BATCHES_IN_FLIGHT = 3
 _QUICK_S, _SLOW_S = 0.5, 4.0
 _ROWS_PER_LANE = 32
 
@@ -82,8 +82,8 @@ class Driver:
     async def _feed(self, position: Position) -> None:
         offset, now_us, scope = position.offset, position.now_us, self._crew.scope
         for number in range(2**63):
-            await self._landed.until(lambda: self._in_flight < BATCHES_IN_FLIGHT, scope)
             more = await self._stream.has(offset, scope)
+            await self._landed.until(lambda: self._in_flight < BATCHES_IN_FLIGHT, scope)
             scope.check()
             place = self._place.child(f"batch {offset}")
             rows = (

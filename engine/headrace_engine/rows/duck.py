@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import duckdb
@@ -22,19 +23,50 @@ _SETTINGS: dict[str, Any] = {
     "error_on_division_by_zero": False,
     "ieee_floating_point_ops": False,
 }
-_local = threading.local()
+_PREPARED_MAX = 128
 
 
 class SqlError(Exception):
     """DuckDB could not compute something from its input."""
 
 
-def _connection() -> duckdb.DuckDBPyConnection:
-    if not hasattr(_local, "connection"):
-        _local.connection = duckdb.connect(config=_SETTINGS)
-        _local.connection.execute("SET TimeZone = 'UTC'; SET lock_configuration = true")
-    connection: duckdb.DuckDBPyConnection = _local.connection
-    return connection
+class _Input:
+    """The table `t`. It is registered once, and each query finds its own rows in it."""
+
+    table: Table = pa.table({"c": pa.nulls(0)})
+
+    def __arrow_c_schema__(self) -> object:
+        return self.table.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.table.__arrow_c_stream__()
+
+
+class _Session:
+    """A thread's own database. Reusing a bound query halves the fixed cost of a batch."""
+
+    def __init__(self) -> None:
+        self.connection = duckdb.connect(config=_SETTINGS)
+        self.connection.execute("SET TimeZone = 'UTC'; SET lock_configuration = true")
+        self.input = _Input()
+        self.connection.register("t", self.input)
+        self.prepare = lru_cache(_PREPARED_MAX, typed=True)(self._prepare)
+
+    def _prepare(
+        self, sql: str, schema: object, *parameters: Any
+    ) -> tuple[duckdb.DuckDBPyRelation, list[str]]:
+        """A query, and which of its columns are JSON. `schema` only tells queries apart."""
+        relation = self.connection.sql(sql, params=list(parameters) or None)
+        types = zip(relation.columns, map(str, relation.types), strict=True)
+        json = [name for name, kind in types if re.search(r"JSON\b|^MAP", kind)]
+        if json:
+            relation = relation.project(
+                f"* REPLACE ({', '.join(f'to_json({n}) AS {n}' for n in json)})"
+            )
+        return relation, json
+
+
+_local = threading.local()
 
 
 def reference(name: str, arrow: Any) -> Sql:
@@ -44,23 +76,14 @@ def reference(name: str, arrow: Any) -> Sql:
 
 def query(sql: str, columns: Mapping[str, Column], parameters: Sequence[Any] = ()) -> Table:
     """Run a SELECT over a table `t` of those columns. Their names are ours, never a user's."""
-    connection = _connection()
-    table = pa.table(
+    if not hasattr(_local, "session"):
+        _local.session = _Session()
+    session: _Session = _local.session
+    table = session.input.table = pa.table(
         {name: c.cast(pa.string()) if c.type == tables.JSON else c for name, c in columns.items()}
     )
     try:
-        connection.register("t", table)
-        relation = connection.sql(sql, params=list(parameters) or None)
-        types = dict(zip(relation.columns, map(str, relation.types), strict=True))
-        nested = [
-            name
-            for name, kind in types.items()
-            if kind != "JSON" and re.search(r"JSON\b|^MAP", kind)
-        ]
-        if nested:
-            relation = relation.project(
-                f"* REPLACE ({', '.join(f'to_json({n}) AS {n}' for n in nested)})"
-            )
+        relation, json = session.prepare(sql, table.schema, *parameters)
         result = tables.normalise(relation.to_arrow_table())
     except (
         duckdb.DataError,
@@ -70,10 +93,9 @@ def query(sql: str, columns: Mapping[str, Column], parameters: Sequence[Any] = (
     ) as error:
         raise SqlError(_first_line(str(error))) from None
     finally:
-        connection.unregister("t")
-    for name, kind in types.items():
-        if kind == "JSON" or name in nested:
-            result = tables.with_column(result, name, tables.as_json(result[name]))
+        del session.input.table
+    for name in json:
+        result = tables.with_column(result, name, tables.as_json(result[name]))
     return result
 
 

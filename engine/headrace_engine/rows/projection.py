@@ -5,6 +5,7 @@ The other columns stay in Arrow, untouched, so a wide row costs little and keeps
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -15,10 +16,11 @@ from headrace_broker.faults import failed
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.sql import NOTHING, SQL_TYPES, Sql, Translator
+from headrace_dscl.expressions.tree import Node
 from headrace_dscl.values import show
 from headrace_engine.rows import duck, jsonrows, tables
 from headrace_engine.rows.duck import SqlError
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import Fragment
 
 _EXPLAINED_MAX = 20
@@ -69,13 +71,12 @@ def faults(fragment: Fragment, rows: Table, variables: Mapping[str, Any]) -> dic
         )
         tried = f"TRY({sql})" if name in fragment.required else f"TRY({{'v': {sql}}})"
         try:
-            mask = duck.query(
-                f"SELECT {tried} IS NULL AS bad FROM t", query.inputs, query.translator.parameters
-            )["bad"]
+            mask = query.select(f"{tried} IS NULL AS bad")["bad"]
             places, whole = pc.indices_nonzero(mask).to_pylist(), ""
         except SqlError as error:
             places, whole = list(range(rows.num_rows)), str(error)
-        used = [known for column in expression.named("name") if (known := query.resolve(column))]
+        named = {column.lower() for column in expression.named("name")}
+        used = [column for column in rows.column_names if column.lower() in named]
         samples = jsonrows.records(
             rows.take(pa.array(places, pa.int64())).select([*used, tables.ARRIVED])
         )
@@ -121,39 +122,63 @@ def evaluate(expression: Expression, values: Mapping[str, Any]) -> Any:
     return jsonrows.records(result)[0]["v"]
 
 
+class _Columns:
+    """Where each column comes from: a layer of the query, an array, or nowhere."""
+
+    def __init__(self, rows: Table) -> None:
+        self.sources: dict[str, Sql | Column | None] = {
+            name: rows[name] for name in tables.visible(rows)
+        }
+        self.inputs = {"n": pa.nulls(rows.num_rows)}
+
+    def sql(self, name: str) -> Sql:
+        source = field_of(self.sources, name)
+        if isinstance(source, Sql):
+            return source
+        if source is None or pa.types.is_null(source.type):
+            return NOTHING
+        key = next(
+            (key for key, values in self.inputs.items() if values is source), f"c{len(self.inputs)}"
+        )
+        self.inputs[key] = source
+        return duck.reference(key, source.type)
+
+    def without_sql(self, tree: Node) -> Sql | Column | None:
+        """A bare column; or text read as times, which Arrow does in a third of DuckDB's time.
+
+        Raises `LookupError` for all else.
+        """
+        if tree.op == "name":
+            return field_of(self.sources, tree.value)
+        if tree.op == "number":
+            source = self.without_sql(tree.args[0])
+            if isinstance(source, pa.ChunkedArray) and source.type in (pa.int64(), pa.float64()):
+                return source
+        if (tree.op, tree.value) == ("cast", "TIMESTAMPTZ"):
+            source = self.without_sql(tree.args[0])
+            if isinstance(source, pa.ChunkedArray) and source.type in (pa.string(), tables.TIME):
+                with suppress(pa.ArrowInvalid):
+                    return source.cast(tables.TIME)
+        raise LookupError
+
+
 class _Query:
     """Fragments as layers of one SELECT. A filter becomes a mask that guards the layers above it,
     so that no expression sees a row that was filtered out, and each filter's count is known."""
 
     def __init__(self, rows: Table, variables: Mapping[str, Any]) -> None:
-        self._rows = rows
-        self.inputs = {"arrived": rows[tables.ARRIVED]}
-        self.translator = Translator(lambda name: variables.get(name[1:]), self._column)
-        self._columns: dict[str, Sql | int | None] = {
-            name: place
-            for place, name in enumerate(rows.column_names)
-            if not name.startswith(tables.HIDDEN)
-        }
-        """Each column's source: a layer, a place in the input, or nothing."""
+        self._rows, self.columns = rows, _Columns(rows)
+        self.translator = Translator(lambda name: variables.get(name[1:]), self.columns.sql)
         self._from = "t"
+        self._layers = 0
         self._masks: list[str | None] = []
         self._mask: str | None = None
-        self._layers = 0
         self._required: list[str] = []
 
-    def resolve(self, name: str) -> str | None:
-        found: str | None = field_of({known: known for known in self._columns}, name)
-        return found
-
-    def _column(self, name: str) -> Sql:
-        source = field_of(self._columns, name)
-        if not isinstance(source, int):
-            return source or NOTHING
-        values = self._rows[source]
-        if pa.types.is_null(values.type):
-            return NOTHING
-        self.inputs[f"c{source}"] = values
-        return duck.reference(f"c{source}", values.type)
+    def select(self, selected: str) -> Table:
+        return duck.query(
+            f"SELECT {selected} FROM {self._from}", self.columns.inputs, self.translator.parameters
+        )
 
     def _layer(self, sql: str) -> str:
         self._layers += 1
@@ -161,47 +186,41 @@ class _Query:
         self._from = f"(SELECT *, {guarded} AS v{self._layers} FROM {self._from})"
         return f"v{self._layers}"
 
+    def _source(self, tree: Node) -> Sql | Column | None:
+        try:
+            return self.columns.without_sql(tree)
+        except LookupError:
+            sql = self.translator.translate(tree)
+            return None if sql == NOTHING else Sql(self._layer(sql.text), sql.shape)
+
     def add(self, fragment: Fragment) -> bool:
         """Add a fragment, and say whether another can follow it in this query."""
         if fragment.where:
             self._mask = self._layer(f"{self.translator.condition(fragment.where.tree)} IS TRUE")
         self._masks.append(self._mask if fragment.where else None)
-        trees = {name: expression.tree for name, expression in fragment.columns.items()}
-        computed = {
-            name: self.translator.translate(tree)
-            for name, tree in trees.items()
-            if tree.op != "name"
-        }
-        sources = {
-            name: None if sql == NOTHING else Sql(self._layer(sql.text), sql.shape)
-            for name, sql in computed.items()
-        }
-        self._columns |= {
-            name: sources[name] if name in sources else field_of(self._columns, tree.value)
-            for name, tree in trees.items()
-        }
+        computed = {name: self._source(e.tree) for name, e in fragment.columns.items()}
+        sources = self.columns.sources | computed
+        self.columns.sources = (
+            sources
+            if fragment.keep is None
+            else {name: field_of(sources, name) for name in fragment.keep}
+        )
         self._required += fragment.required
-        if fragment.keep is not None:
-            self._columns = {name: field_of(self._columns, name) for name in fragment.keep}
         # Only DuckDB knows the exact shape of anything but a plain value.
-        return all(sql.shape.kind in SQL_TYPES for sql in computed.values())
+        return all(sql.shape.kind in SQL_TYPES for sql in computed.values() if isinstance(sql, Sql))
 
     def run(self) -> tuple[Table, list[int]]:
         rows = self._rows
-        result: Table = None
-        if self._layers:
-            # Every layer is asked for, so that one fails the same whether or not it is used later.
-            wanted = ", ".join(f"v{layer + 1}" for layer in range(self._layers))
-            result = duck.query(
-                f"SELECT {wanted} FROM {self._from}", self.inputs, self.translator.parameters
-            )
+        # Every layer is asked for, so that one fails the same whether or not it is used later.
+        layers = ", ".join(f"v{layer + 1}" for layer in range(self._layers))
+        result: Table = self.select(layers) if layers else None
         columns = {
             name: pa.nulls(rows.num_rows)
             if source is None
-            else rows[source]
-            if isinstance(source, int)
             else result[source.text]
-            for name, source in self._columns.items()
+            if isinstance(source, Sql)
+            else source
+            for name, source in self.columns.sources.items()
         }
         table = pa.table(
             columns

@@ -1,5 +1,6 @@
 """Arrow tables: their types, how they are made, joined and stored, and their hidden columns."""
 
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -191,10 +192,10 @@ def pack(table: Table) -> bytes:
     """A table as it is stored: an Arrow IPC stream."""
     compression = "lz4" if table.nbytes >= _COMPRESS_FROM_BYTES else None
     options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
-    sink = pa.BufferOutputStream()
+    sink = io.BytesIO()
     with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
         writer.write_table(table)
-    return bytes(sink.getvalue().to_pybytes())
+    return sink.getvalue()
 
 
 def unpack(data: bytes) -> Table:

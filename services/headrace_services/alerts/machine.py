@@ -12,10 +12,10 @@ from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.tree import Node
 from headrace_dscl.values import format_time, show
 from headrace_engine.rows import duck, jsonrows, tables
-from headrace_engine.rows.tables import ARRIVED, AS_OF, REVISED, Column, Table
+from headrace_engine.rows.tables import AS_OF, REVISED, Column, Table
 from headrace_engine.stages import Fragment, Moment, Outcome, State
 from headrace_services.alerts.element import ALERTS, Alert
-from headrace_services.keys import key_inputs, key_text, time_input
+from headrace_services.keys import key_inputs, key_text, time_input, times_us
 
 _CHANGES = """
     SELECT place, key, hot FROM t
@@ -82,7 +82,7 @@ class Alerts:
         self, changes: list[tuple[int, str, str]], rows: Table, inputs: Table, moment: Moment
     ) -> Table:
         alert, places = self._alert, [place for place, _, _ in changes]
-        times = inputs["t" if alert.time else ARRIVED].take(places).to_pylist()
+        times = times_us(inputs).take(places).to_pylist()
         events = [
             {
                 "id": alert_id,

@@ -51,7 +51,7 @@ class Csv:
             if not misfits:
                 decoded.tables.append(table)
                 return decoded
-        texts, origins = self._split(content, decoded)
+        texts, origins = self._split(bytes(content), decoded)
         table, misfits = self._typed(texts, decoded, arrived)
         decoded.rejects += [Reject(*origins[place], reason) for place, reason in misfits.items()]
         decoded.rejects.sort()

@@ -90,10 +90,10 @@ class Feed:
             self.gzipped = self._bytes.peek(2).startswith(b"\x1f\x8b")
         if self.gzipped:
             self._bytes = gzip.GzipFile(fileobj=self._bytes)
-        self.head = self._read(FIRST_CHUNK_BYTES, _SETTLE_S)
+        self.extend_head()
 
     def extend_head(self) -> bool:
-        more = self._read(FIRST_CHUNK_BYTES, _SETTLE_S)
+        self._fill(more := bytearray(), FIRST_CHUNK_BYTES, _SETTLE_S)
         self.head += more
         return bool(more)
 
@@ -112,46 +112,48 @@ class Feed:
     def close(self) -> None:
         os.close(self._handle)
 
-    def _read(self, size: int, patience_s: float = 0.0) -> bytes:
-        """Up to `size` bytes. From a pipe, only what has come, so that a quiet one holds nothing up."""
+    def _fill(self, data: bytearray, size: int, patience_s: float = 0.0) -> int:
+        """Add up to `size` bytes. From a pipe, only what has come: a quiet one holds nothing up."""
+        before = len(data)
         with explained():
-            if not self._pipe or self.gzipped:
-                return self._bytes.read(size)
-            parts = [self._bytes.read1(size)]
-            while (
-                parts[-1] and (size := size - len(parts[-1])) > 0 and self._pipe.ready(patience_s)
-            ):
-                parts.append(self._bytes.read1(size))
-                patience_s *= 0.8
-            return b"".join(parts)
+            if self._pipe and not self.gzipped:
+                while part := self._bytes.read1(min(before + size - len(data), 2**20)):
+                    data += part
+                    if not self._pipe.ready(patience_s := patience_s * 0.8):
+                        break
+            else:
+                data += self._bytes.read(size)
+        return len(data) - before
 
-    def whole(self) -> bytes:
-        parts, size = [self.head], 0
-        while parts[-1]:
-            if (size := size + len(parts[-1])) > WHOLE_BYTES_MAX:
+    def whole(self) -> bytearray:
+        data = bytearray(self.head)
+        while self._fill(data, CHUNK_BYTES):
+            if len(data) > WHOLE_BYTES_MAX:
                 raise InputError(
-                    f"it must be read whole, and is over {WHOLE_BYTES_MAX >> 30} GiB; use JSON Lines or a plain Parquet file"
+                    f"it must be read whole, and is over {WHOLE_BYTES_MAX >> 30} GiB; use JSON Lines or plain Parquet"
                 )
-            parts.append(self._read(CHUNK_BYTES))
-        return b"".join(parts)
+        return data
 
-    def chunks(self, offset: int, cut: Callable[[bytes], int]) -> Iterator[Chunk]:
+    def chunks(self, offset: int, cut: Callable[[bytearray], int]) -> Iterator[Chunk]:
         """The content from `offset`. `cut` says how much of some bytes is whole records."""
-        pending, reached = self.head[offset:], len(self.head)
-        while reached < offset and (skipped := self._read(min(offset - reached, CHUNK_BYTES))):
-            reached += len(skipped)
+        pending, reached = bytearray(self.head[offset:]), len(self.head)
+        while reached < offset and (
+            skipped := self._fill(bytearray(), min(offset - reached, CHUNK_BYTES))
+        ):
+            reached += skipped
         while True:
             if not (self._pipe and self._pipe.is_repeating) and (size := cut(pending)):
                 offset += size
-                yield Chunk(pending[:size], offset)
-                pending = pending[size:]
-            if len(pending) > RECORD_BYTES_MAX:
+                whole, pending = pending, pending[size:]
+                del whole[size:]
+                yield Chunk(whole, offset)
+                del whole
+            if len(pending) > RECORD_BYTES_MAX and not (self._pipe and self._pipe.is_repeating):
                 raise InputError(
                     f"the record at byte {offset:,} is over {RECORD_BYTES_MAX >> 20} MiB"
                 )
-            if not (more := self._read(CHUNK_BYTES)):
+            if not self._fill(pending, CHUNK_BYTES):
                 break
-            pending += more
         if pending:
             yield Chunk(pending, offset + len(pending))
 

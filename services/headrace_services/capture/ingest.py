@@ -102,6 +102,7 @@ class Capture:
             self._commit(chunk.offset, decoded, sealed, reader.unit, arrived)
             del chunk, decoded, sealed
             await engine.journal.durable()
+            await engine.log[self.stream].pace()
             for _ in range(1 + ahead):
                 room.release()
             ahead = 0
@@ -111,6 +112,7 @@ class Capture:
                 chunk := await loop.run_in_executor(thread, next, chunks, None)
             ):
                 previous = tasks.create_task(take(chunk, feed.digest, feed.share_read, previous))
+                del chunk
 
     def _open(self, feed: Feed) -> Reader:
         feed.open()

@@ -65,7 +65,7 @@ class JsonLines:
                 pending += [(middle, stop), (start, middle)]
                 continue
             else:
-                _Records(decoded, self._declared, arrived).read(content[start:stop])
+                _Records(decoded, self._declared, arrived).read(bytes(content[start:stop]))
             decoded.lines += lines
         return decoded
 

@@ -32,7 +32,7 @@ class Grammar:
     def is_sound(self, data: bytes) -> bool:
         return b'"' not in data or bool(self._sound.fullmatch(data))
 
-    def cut(self, data: bytes) -> int:
+    def cut(self, data: bytearray) -> int:
         """How much of the data is whole records."""
         stop, start = data.rfind(b"\n") + 1, 0
         while (

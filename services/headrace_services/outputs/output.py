@@ -6,7 +6,7 @@ import gzip
 import os
 import stat
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -19,6 +19,9 @@ from headrace_engine.rows.tables import AS_OF, IDENTITY, RETRACTED, REVISED, Col
 from headrace_engine.store.sqlite import sync_directory
 from headrace_engine.tasks import HaltedError, Scope
 from headrace_services.outputs.formats import Writer
+
+_GATHER_S = 0.1
+"""A file is written at most this often, as each write has a fixed cost."""
 
 
 class OutputError(Exception):
@@ -59,6 +62,9 @@ class Output:
                     await asyncio.to_thread(_put, file, text)
                     self.rows += table.num_rows
                 offset += table.num_rows
+                if offset == self.stream.head.size:
+                    with suppress(HaltedError):
+                        await until.sleep(_GATHER_S)
             if not lines or self.rows < offset:
                 await self._engine.journal.durable()
                 if rewindable:

@@ -13,6 +13,7 @@ from headrace_dscl.values import format_time
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Fragment, Moment, Outcome, State
+from headrace_services.keys import times_us
 from headrace_services.windows.element import BOUNDS, Window
 from headrace_services.windows.folding import Folding
 from headrace_services.windows.shelves import ClosedWindows, OpenWindows
@@ -104,7 +105,7 @@ class Windows:
 
     def _admit(self, inputs: Table, outcome: Outcome) -> Table | None:
         """Move the clock, and give the state of the rows that have a window to go to."""
-        times: Column = inputs["t" if self._window.time else ARRIVED]
+        times = times_us(inputs)
         span = pc.min_max(times).as_py()
         first = max(_YEAR_1000_US, self._marks.horizon + self._size_us)
         if span["min"] < first or span["max"] > _YEAR_9900_US:
