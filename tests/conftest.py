@@ -1,0 +1,40 @@
+import hypothesis
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support.shell import Shell  # noqa: E402
+from support.world import World  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def world(tmp_path):
+    return World(tmp_path)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    shell = Shell(tmp_path)
+    yield shell
+    shell.close()
+
+
+@pytest.fixture
+def cut(monkeypatch):
+    """Sets how many bytes of a file make a batch."""
+
+    def set_size(size):
+        monkeypatch.setattr("headrace_services.capture.feed.FIRST_CHUNK_BYTES", size)
+        monkeypatch.setattr("headrace_services.capture.feed.CHUNK_BYTES", size)
+        monkeypatch.setattr("headrace_engine.log.BATCH_BYTES_MAX", size)
+
+    return set_size

@@ -1,0 +1,169 @@
+"""`headrace run` in this process: real files and a real store, scripted services, leaping time."""
+
+import asyncio
+import inspect
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from headrace.job import options
+from headrace.job.job import Job
+from headrace.language import VOCABULARY
+from headrace_broker.broker import Broker
+from headrace_dscl.network import Network
+from headrace_engine.engine import Engine
+from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.view import view
+from support.leaping import LeapingLoop
+
+EPOCH = 1_800_000_000.0
+
+
+def document(composition, variables="", more=""):
+    """`variables` is like "i:int=0 answer"."""
+    declared = ""
+    for word in variables.split():
+        name, _, typed = word.partition(":")
+        kind, _, value = typed.partition("=")
+        declared += (
+            f'<variable name="{name}">'
+            + f'<value type="{kind}">{value}</value>' * bool(kind)
+            + "</variable>"
+        )
+    return f"<dscl><variables>{declared}</variables>{more}<composition>{composition}</composition></dscl>"
+
+
+def compiled(text):
+    return Network(text.encode(), "test.xml", VOCABULARY)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+class CrashError(Exception):
+    pass
+
+
+class _MortalStore(SqliteStore):
+    """Dies in place of a commit. All that is only in memory goes with it."""
+
+    commits_left = None
+
+    async def commit(self, changes):
+        if self.commits_left == 0:
+            raise CrashError
+        if self.commits_left:
+            self.commits_left -= 1
+        await super().commit(changes)
+
+
+@dataclass
+class Call:
+    service: str
+    endpoint: str
+    operation: str
+    key: str
+    body: dict
+    at: float
+
+
+class _Scripted:
+    def __init__(self, world, service, address, answer):
+        self.world, self.service, self.address, self.answer = world, service, address, answer
+
+    async def send(self, request, instance):
+        body = dict(request.parameters)
+        if request.rows:
+            body["rows"] = json.loads(await request.rows.json())
+        now = asyncio.get_running_loop().time()
+        call = Call(self.service, self.address, request.operation, request.key, body, now)
+        self.world.calls.append(call)
+        result = self.answer(call)
+        return await result if inspect.isawaitable(result) else result
+
+
+class World:
+    def __init__(self, parent):
+        self.folder = Path(tempfile.mkdtemp(dir=parent))
+        self.calls, self.elapsed = [], 0.0
+        self._scripts, self.inputs = [], {}
+
+    def serve(self, service, answer):
+        """Add an endpoint. `answer` gets a `Call`, and gives the result or raises."""
+        self._scripts.append((service, answer))
+
+    def feed(self, stream, content, name="in.jsonl"):
+        if isinstance(content, list):
+            content = "".join((r if isinstance(r, str) else json.dumps(r)) + "\n" for r in content)
+        path = self.folder / f"{stream}-{name}"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        self.inputs[stream] = path
+
+    def now(self):
+        return EPOCH + asyncio.get_running_loop().time()
+
+    def rows(self, stream):
+        return read_lines(self.folder / f"{stream}.jsonl")
+
+    @property
+    def operations(self):
+        return [call.operation for call in self.calls]
+
+    def run(self, text, *, crash_after=None, beside=None, outputs=(), **given):
+        """Run or resume, and give the run object. `beside` is a coroutine function of the job."""
+        network = compiled(text)
+        written = network.feeds.get(network.document.composition.id, set()) | {"dead_letters"}
+        outputs = [
+            *outputs,
+            *(f"{name}={self.folder}/{name}.jsonl" for name in written if self.inputs),
+        ]
+        inputs = [f"{stream}={path}" for stream, path in self.inputs.items()]
+        # The plan only needs to see that each service is there.
+        services = [f"{name}=http://127.0.0.1" for name, _ in self._scripts]
+        plan = options.plan(network, inputs=inputs, outputs=outputs, services=services, **given)
+        with asyncio.Runner(loop_factory=lambda: LeapingLoop(self.elapsed)) as runner:
+            try:
+                return runner.run(self._go(plan, crash_after, beside))
+            finally:
+                self.elapsed = runner.get_loop().time()
+
+    async def _go(self, plan, crash_after, beside):
+        store, broker = _MortalStore(self.folder / "data"), Broker()
+        store.commits_left = crash_after
+        for number, (service, answer) in enumerate(self._scripts):
+            broker.registry.add(service, _Scripted(self, service, f"{service}-{number}", answer))
+        async with Engine.open(store, broker, self.now) as engine:
+            self.job = job = await Job.open(engine, plan)
+            await asyncio.gather(job.go(), *([beside(job)] if beside else []))
+        return view(job.run)
+
+    def run_crashing(self, text, crashes, **given):
+        """Crash after each of those numbers of commits in turn, then run to the end."""
+        for commits in crashes:
+            try:
+                return self.run(text, crash_after=commits, **given)
+            except CrashError:
+                pass
+        return self.run(text, **given)
+
+
+def activity(run, name):
+    return next(found for found in run["activities"] if found["id"] == name)
+
+
+def assert_accounted_for(run):
+    stages = [found["rows"] for found in run["activities"] if "rows" in found]
+    assert stages
+    for rows in stages:
+        assert (
+            rows["in"] + rows["added"]
+            == rows["out"] + rows["removed"] + rows["dead_lettered"] + rows["in_flight"]
+        )
+
+
+def assert_keys_name_bodies(calls):
+    bodies = {}
+    for call in calls:
+        assert bodies.setdefault(call.key, (call.service, call.body)) == (call.service, call.body)

@@ -1,0 +1,258 @@
+"""From files to events, and back."""
+
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.world import World, document
+
+COPY = '<pipeline from="in" to="out"/>'
+
+
+def captured(world, content, name="in.jsonl", fields="", attributes=""):
+    world.feed("in", content, name)
+    run = world.run(
+        document(COPY, more=f'<streams><stream name="in" {attributes}>{fields}</stream></streams>')
+    )
+    assert run["state"] == "finished", world.job.trouble
+    return [present(row) for row in world.rows("out")], world.rows("dead_letters")
+
+
+def present(value):
+    """A field that is NULL is the same as one that is absent."""
+    if isinstance(value, dict):
+        return {name: present(inner) for name, inner in value.items() if inner is not None}
+    return [present(inner) for inner in value] if isinstance(value, list) else value
+
+
+def test_text_stays_text_and_numbers_stay_exact(world):
+    rows = [
+        {"id": 2**53 + 1, "v": 0, "day": "2026-03-01", "at": "2026-03-01T12:00:00+02:00"},
+        {"id": 1.5, "v": 0.5, "day": "soon", "late": True},
+    ]
+    assert captured(world, rows) == (rows, [])
+
+
+def test_what_cannot_be_read_or_does_not_fit_is_a_dead_letter_with_its_bytes(world):
+    bad = [
+        b'{"n": ',
+        b"[1]",
+        b'{"n": "x"}',
+        b'{"n": 9007199254740993}',
+        b'{"n": NaN}',
+        b'{"s": {}}',
+        b'{"s": "\xff"}',
+        b"[" * 10**5,
+    ]
+    rows, dead = captured(
+        world,
+        b"\n".join([b'{"n": 0.5, "s": "a"}', *bad, b"", b'{"n": 2, "s": 1.50}\r', b'{"s": true}']),
+    )
+    assert rows == [{"n": 0.5, "s": "a"}, {"n": 2, "s": "1.50"}, {"s": "true"}]
+    assert [letter["record"] for letter in dead] == [line.decode(errors="replace") for line in bad]
+    assert [letter["reason"].split(":")[0] for letter in dead] == [
+        f"line {n}" for n in range(2, 10)
+    ]
+    assert dead[6]["record_base64"] == "eyJzIjogIv8ifQ=="
+
+
+def test_a_field_first_seen_late_is_kept(world):
+    rows, _ = captured(world, [{"i": i} for i in range(150_000)] + [{"i": 0.5, "new": {"a": [1]}}])
+    assert (len(rows), rows[0], rows[-1]) == (150_001, {"i": 0}, {"i": 0.5, "new": {"a": [1]}})
+
+
+scalars = (
+    st.none()
+    | st.booleans()
+    | st.integers(-5, 5)
+    | st.sampled_from([0.5, 2**53 + 1, 2**70, "x", "", "7", "é\n\"'"])
+)
+nested = st.recursive(
+    scalars,
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(["a", "A", "b'", ""]), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=80)
+@given(
+    st.lists(
+        st.dictionaries(st.sampled_from(["x", "X", 'y "z']), nested, max_size=3),
+        min_size=1,
+        max_size=12,
+    ),
+    st.integers(1, 120),
+)
+def test_any_records_are_kept_unchanged_or_set_aside_however_the_file_is_cut(
+    tmp_path, cut, records, size
+):
+    cut(2**20)
+    rows, dead = captured(World(tmp_path), records)
+    cut(size)
+    cut_rows, cut_dead = captured(World(tmp_path), records)
+    assert (cut_rows, [letter["reason"] for letter in cut_dead]) == (
+        rows,
+        [letter["reason"] for letter in dead],
+    )
+    refused = {int(letter["reason"].split(":")[0].split()[1]) for letter in dead}
+    kept = [present(record) for number, record in enumerate(records, 1) if number not in refused]
+    for row, record in zip(rows, kept, strict=True):
+        assert row.keys() == record.keys()
+        assert all(row[name] in (value, json.dumps(value)) for name, value in record.items())
+
+
+CLEAN = [
+    {
+        "at": "2026-03-01T12:00:00Z",
+        "code": "007",
+        "n": 1,
+        "v": 2.5,
+        "ok": True,
+        "note": 'a, "b"\nc',
+    },
+    {"at": "2026-03-01T13:00:00Z", "code": "12", "v": -1, "ok": False, "note": "NA"},
+]
+CSV = 'at,code,n,v,ok,note\n2026-03-01 12:00:00,007,1,2.5,true,"a, ""b""\nc"\n2026-03-01T14:00:00+01:00,12,NA,-1,FALSE,NA\n'
+EUROPEAN = (
+    "Report;;;;;;\r\n;;;;;;\r\nat;code;n;v;ok;note;\r\n"
+    '2026-03-01 12:00;007;1;2,5;true;"a, ""b""\nc";\r\n;;;;;;\r\n2026-03-01 13:00;12;;-1;false;NA;\r\n'
+)
+
+
+def parquet(table):
+    pq.write_table(table, sink := io.BytesIO())
+    return sink.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.jsonl", CLEAN),
+        ("in.json", CLEAN),
+        ("in.json", json.dumps(CLEAN, indent=2)),
+        ("in", "\ufeff" + json.dumps(CLEAN)),
+        ("in.csv", CSV),
+        ("in.txt", "\ufeffA title\n\n" + CSV + "\n\n"),
+        ("in.csv", EUROPEAN),
+        ("in.csv.gz", gzip.compress(CSV.encode(), mtime=0)),
+        ("in.parquet", parquet(pa.Table.from_pylist(CLEAN))),
+    ],
+    ids=range(9),
+)
+def test_every_format_gives_the_same_events(world, name, content):
+    assert captured(world, content, name) == (CLEAN, [])
+
+
+def test_bad_csv_records_spoil_no_others(world):
+    good = "".join(f"{i},x\n" for i in range(40))
+    rows, dead = captured(
+        world, f'n,s\n1,"open\n{good}oops,x\n1,2,3\n5,5" disk\n'.encode() + b"6,\xff\n", "in.csv"
+    )
+    assert (len(rows), rows[-1]) == (41, {"n": 5, "s": '5" disk'})
+    assert [letter["reason"][:19] for letter in dead] == [
+        "line 2: a quote is ",
+        "line 43: the field ",
+        "line 44: it has 3 c",
+        "line 46: not UTF-8 ",
+    ]
+
+
+@pytest.mark.parametrize("size", [30, 45, 64])
+def test_a_quoted_line_break_survives_any_cut(world, cut, size):
+    cut(size)
+    rows, dead = captured(world, "n,s\n0,z\n" + '1,"a\n,""b\n"\n' * 20, "in.csv")
+    assert (rows[1:], dead) == ([{"n": 1, "s": 'a\n,"b\n'}] * 20, [])
+
+
+FIELDS = '<field name="v" type="double"/><field name="id" type="string"/><field name="at" type="dateTime"/><field name="n" type="int"/>'
+LOOSE = [
+    {"v": "21.5", "id": 12, "at": "2026-03-01T12:00:00+02:00", "n": "007"},
+    {"v": "warm", "id": 1, "at": "2026-03-01", "n": "1"},
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.jsonl", LOOSE),
+        ("in.parquet", parquet(pa.Table.from_pylist(LOOSE))),
+        ("in.csv", "v,id,at,n\n21.5,12,2026-03-01T12:00:00+02:00,007\nwarm,1,2026-03-01,1\n"),
+    ],
+    ids=range(3),
+)
+def test_declared_fields_fix_types(world, name, content):
+    rows, (letter,) = captured(world, content, name, FIELDS)
+    assert rows == [{"v": 21.5, "id": "12", "at": "2026-03-01T10:00:00Z", "n": 7}]
+    assert "warm" in letter["record"]
+    assert "'v'" in letter["reason"]
+
+
+def test_declared_marks_for_missing(world):
+    assert captured(world, "a;b\n-200;1\n1,5;-200,0\n", "in.csv", attributes='missing="-200"')[
+        0
+    ] == [{"b": 1}, {"a": 1.5}]
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.json", "in.csv"])
+def test_an_empty_file_is_an_empty_stream(world, name):
+    assert captured(world, "", name) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("in.csv", "1,2\n3,4\n", "no header"),
+        ("in.csv", "a,b\n1,2,3\n2,3,4\n3,4,5\n", "names all 3 columns"),
+        ("in.csv", "a,b\n1,2\n".encode("utf-16"), "UTF-8"),
+        ("in.json", '[{"a": 1},\n', "not one JSON value"),
+        ("in.parquet", "PAR1 and no more", "Parquet"),
+        ("in.gz", gzip.compress(b'{"a": 1}\n' * 9, mtime=0)[:-9], "cut short"),
+    ],
+    ids=range(6),
+)
+def test_a_file_that_cannot_be_read_stops_the_run_and_names_the_cause(world, name, content, said):
+    world.feed("in", content, name)
+    assert world.run(document(COPY))["state"] == "stopped"
+    assert said in str(world.job.trouble)
+
+
+def test_output_formats_hold_every_column_and_keep_text_as_text(world, cut):
+    cut(20)
+    world.feed("in", [{"n": 1}, {"n": 2.5, "s": "=1+1", "o": {"a": [1]}}, {"s": "-5"}])
+    names = ["o.csv", "o.json", "o.parquet", "o.jsonl.gz"]
+    stages = "<derive name=\"inf\">cast('inf' as double)</derive>"
+    world.run(
+        document(f'<pipeline from="in" to="out">{stages}</pipeline>'),
+        outputs=[f"out={world.folder / name}" for name in names],
+    )
+    expected = [{"n": 1}, {"n": 2.5, "s": "=1+1", "o": {"a": [1]}}, {"s": "-5"}]
+    assert present(json.loads((world.folder / "o.json").read_text())) == expected
+    assert (
+        present(
+            [
+                json.loads(line)
+                for line in gzip.decompress((world.folder / "o.jsonl.gz").read_bytes()).splitlines()
+            ]
+        )
+        == expected
+    )
+    assert (
+        present(pq.read_table(world.folder / "o.parquet").drop_columns("inf").to_pylist())
+        == expected
+    )
+    cells = list(csv.DictReader((world.folder / "o.csv").read_text().splitlines()))
+    assert [(row["n"], row["s"], row["o"]) for row in cells] == [
+        ("1", "", ""),
+        ("2.5", "'=1+1", '{"a":[1]}'),
+        ("", "-5", ""),
+    ]

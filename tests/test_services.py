@@ -1,0 +1,181 @@
+"""Services over plain HTTP and in process, through the real command."""
+
+import re
+
+import pytest
+
+from support.shell import EXAMPLES
+from support.world import document, read_lines
+
+COUNT, INSTANCE = EXAMPLES / "count.xml", EXAMPLES / "instance.xml"
+
+
+def test_count_gives_45_over_http_with_a_key_for_each_turn_and_one_trace(shell):
+    endpoint = shell.endpoint()
+    assert shell.run(COUNT, "--service", f"math={endpoint.url}")["variables"]["total"] == 45
+    assert len({call["key"] for call in endpoint.calls}) == 10
+    assert (
+        len(
+            {
+                re.fullmatch("00-([0-9a-f]{32})-[0-9a-f]{16}-01", call["trace"])[1]
+                for call in endpoint.calls
+            }
+        )
+        == 1
+    )
+
+
+def test_count_imports_neither_arrow_nor_duckdb(shell):
+    shell.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    result = shell("run", COUNT, "--service", "math=examples.services:add")
+    assert "total = 45" in result.stderr
+    assert "msgspec" in result.stderr
+    assert not re.search("pyarrow|duckdb|aiohttp", result.stderr)
+
+
+def test_a_call_that_breaks_is_repeated_elsewhere_with_its_key(shell):
+    dying, steady = shell.endpoint(dies_at=2), shell.endpoint()
+    run = shell.run(COUNT, "--service", f"math={dying.url}", "--service", f"math={steady.url}")
+    assert run["variables"]["total"] == 45
+    assert dying.calls[-1]["key"] in [call["key"] for call in steady.calls]
+
+
+def test_an_instance_gives_111_both_ways(shell):
+    endpoint = shell.endpoint()
+    for provider in (endpoint.url, "examples.services:counter"):
+        assert shell.run(INSTANCE, "--service", f"counter={provider}")["variables"]["seen"] == 111
+    assert [call["method"] for call in endpoint.calls] == ["POST", "POST", "POST", "GET", "DELETE"]
+
+
+def test_instances_by_url_and_variable_are_destroyed_when_the_run_finishes(shell):
+    endpoint = shell.endpoint()
+    text = document(
+        """<createService factory-ref="factory"><parameter name="start" expr="5"/><result variable="c"/></createService>
+        <querySDE instance-ref="c" sdName="value"><result variable="seen"/></querySDE>""",
+        "factory c seen",
+    )
+    assert (
+        shell.run(shell.write("d.xml", text), "--set", f"factory={endpoint.url}")["variables"][
+            "seen"
+        ]
+        == 5
+    )
+    assert endpoint.calls[-1]["method"] == "DELETE"
+
+
+def test_a_handler_makes_a_new_instance_when_one_dies_with_its_endpoint(shell):
+    endpoints = [shell.endpoint(dies_at=2), shell.endpoint()]
+    text = INSTANCE.read_text().replace(
+        "</Sequence>", "<exceptionHandler><retry>1</retry></exceptionHandler></Sequence>"
+    )
+    run = shell.run(
+        shell.write("d.xml", text), *(f"--service=counter={endpoint.url}" for endpoint in endpoints)
+    )
+    assert run["variables"]["seen"] == 111
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [
+        (200, "error"),
+        (307, "error"),
+        (401, "denied"),
+        (404, "rejected"),
+        (429, "unavailable"),
+        (500, "error"),
+        (503, "unavailable"),
+    ],
+)
+def test_a_failing_reply_has_its_kind_and_keeps_its_body(shell, code, kind):
+    endpoint = shell.endpoint()
+    text = document(
+        f'<invoke service="s" operation="status"><parameter name="code" expr="{code}"/></invoke>'
+    )
+    result = shell.run(
+        shell.write("d.xml", text),
+        "--service",
+        f"s={endpoint.url.replace('//', '//me:secret@')}",
+        status=1,
+    )
+    assert (result["error"]["kind"], result["error"]["endpoint"], endpoint.count) == (
+        kind,
+        endpoint.url,
+        1,
+    )
+    assert "as you wished" in result["error"]["message"]
+
+
+def test_a_202_is_polled_for_its_result(shell):
+    text = document('<invoke service="s" operation="slowly"><result variable="x"/></invoke>', "x")
+    assert shell.run(shell.write("d.xml", text), "--service", f"s={shell.endpoint().url}")[
+        "variables"
+    ] == {"x": "at last"}
+
+
+FUNCTIONS = """
+from __future__ import annotations
+import time
+import headrace, pandas as pd, polars as pl, pyarrow as pa, pyarrow.compute as pc
+
+def arrow(rows: pa.Table):
+    print("noise")
+    return rows.append_column("twice", pc.multiply(rows["v"], 2))
+def pandas(rows: pd.DataFrame):
+    return rows.assign(twice=rows.v * 2)
+def polars(rows: pl.DataFrame):
+    return rows.with_columns(twice=pl.col("v") * 2)
+async def plain(rows):
+    return [row | {"twice": row["v"] * 2} for row in rows]
+def row(v):
+    return {"twice": v * 2}
+def rejects():
+    raise headrace.Rejected("never")
+def tires():
+    raise headrace.Unavailable("later")
+def breaks():
+    raise TimeoutError("my own")
+def hangs():
+    time.sleep(1000)
+"""
+
+
+@pytest.mark.parametrize("name", ["arrow", "pandas", "polars", "plain", "row"])
+def test_a_function_gets_rows_as_its_annotation_asks(shell, name):
+    shell.write("mine.py", FUNCTIONS)
+    shell.write(
+        "in.jsonl",
+        '{"id": 9007199254740993, "v": 1.5, "s": "a", "o": {"x": [1]}}\n{"id": null, "v": 2}\n',
+    )
+    stage = f'<invoke service="s" operation="{name}" each="{"row" if name == "row" else "batch"}"/>'
+    shell.write("d.xml", document(f'<pipeline from="in" to="out">{stage}</pipeline>'))
+    shell.run(
+        "d.xml",
+        "--service",
+        f"s=mine:{name}",
+        "--input",
+        "in=in.jsonl",
+        "--output",
+        "out=out.jsonl",
+    )
+    assert read_lines(shell.folder / "out.jsonl") == [
+        {"id": 2**53 + 1, "v": 1.5, "s": "a", "o": {"x": [1]}, "twice": 3},
+        {"id": None, "v": 2, "s": None, "o": None, "twice": 4},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "said"),
+    [
+        ("rejects", "rejected", "never"),
+        ("tires", "unavailable", "later"),
+        ("breaks", "error", "my own"),
+        ("hangs", "timeout", "1s"),
+        ("row", "rejected", "takes (v)"),
+    ],
+)
+def test_a_function_fails_with_a_kind(shell, name, kind, said):
+    shell.write("mine.py", FUNCTIONS)
+    shell.write("d.xml", document(f'<invoke service="s" operation="{name}" timeout="1s"/>'))
+    error = shell.run("d.xml", "--service", f"s=mine:{name}", status=1)["error"]
+    assert error["kind"] == kind
+    assert said in error["message"]
