@@ -1,0 +1,147 @@
+"""Measure Headrace beside its peers, and print Markdown tables.
+
+    PEERS=some/dir python benchmarks/compare.py [window] [scale] [steps] [start]
+
+Run install.sh first. $TMPDIR must be on a real disk. Linux only.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+PEERS = Path(os.environ["PEERS"])
+ROUNDS = 3
+
+
+def python(environment):
+    return PEERS / environment / "bin/python"
+
+
+def result_of(*command):
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return json.loads(printed.splitlines()[-1])
+
+
+def row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def header(*titles):
+    print()
+    row(*titles)
+    row(*["---"] * len(titles))
+
+
+def readings(events):
+    path = PEERS / f"readings-{events}.jsonl"
+    if not path.exists():
+        make = [sys.executable, HERE / "stream/make_readings.py", path.with_suffix(".part")]
+        subprocess.run([*make, f"--events={events}"], check=True)
+        path.with_suffix(".part").rename(path)
+    return path
+
+
+def compare_streams(engines, events):
+    """Engines take turns, so that a slow minute of the machine falls on all of them."""
+    measure = [python("batch"), HERE / "stream/measure.py", readings(events), "--"]
+    rounds = [
+        {name: result_of(*measure, *command) for name, command in engines.items()}
+        for _ in range(ROUNDS)
+    ]
+    header(
+        f"{events:,} events", "Whole process, s", "Steady events/s", "Peak MiB", "Rows", "Sum of n"
+    )
+    for name in engines:
+        results = [each[name] for each in rounds]
+        if not all(result["correct"] for result in results):
+            sys.exit(f"{name} gave wrong rows: {results}")
+        wall, steady = (
+            statistics.median(r[key] for r in results) for key in ("wall_s", "steady_per_s")
+        )
+        peak = max(result["peak_mib"] for result in results)
+        row(
+            name,
+            f"{wall:.2f}",
+            f"{round(steady, -3):,}",
+            f"{peak}",
+            f"{results[0]['rows']:,}",
+            f"{results[0]['sum_n']:,}",
+        )
+
+
+HEADRACE = {"Headrace": [HERE / "stream/run_headrace.sh"]}
+
+
+def window():
+    peers = {
+        name.title(): [python(name), HERE / f"stream/run_{name}.py"]
+        for name in ("bytewax", "flink", "spark")
+    }
+    floor = {"One DuckDB query, no recovery": [python("batch"), HERE / "stream/run_duckdb.py"]}
+    compare_streams(HEADRACE | peers | floor, 2_000_000)
+
+
+def scale():
+    compare_streams(HEADRACE, 20_000_000)
+
+
+def steps():
+    header("", "chain, steps/s", "latency, ms a step", "fanout, s", "Memory after chain, MiB")
+    for name, mode, runs in [
+        ("headrace", "sqlite", 1000),
+        ("restate", "uvicorn", 1000),
+        ("restate", "granian", 1000),
+        ("temporal", "local", 300),
+        ("dbos", "sqlite-wal", 200),
+    ]:
+        command = [
+            python(name),
+            HERE / f"workflow/bench_{name}.py",
+            f"--mode={mode}",
+            f"--runs={runs}",
+        ]
+        chain, latency, fanout = (
+            result_of(*command, job) for job in ("chain", "latency", "fanout")
+        )
+        title = f"{name.title()} {chain['version']}, {mode}"
+        row(
+            title,
+            f"{chain['median']:,.0f}",
+            f"{latency['median']:.2f}",
+            f"{fanout['median']:.3f}",
+            f"{chain['rss_mb_after']}",
+        )
+
+
+def start():
+    header("Whole process", "Median of 11, s")
+    for arguments in [
+        "run examples/count.xml --service math=examples.services:math",
+        "check examples/machine.xml",
+    ]:
+        times = []
+        for _ in range(11):
+            with tempfile.TemporaryDirectory() as state:
+                began = time.perf_counter()
+                command = [PEERS / "headrace/bin/headrace", *arguments.split()]
+                subprocess.run(
+                    command,
+                    cwd=HERE.parent,
+                    env=os.environ | {"XDG_STATE_HOME": state},
+                    check=True,
+                    capture_output=True,
+                )
+                times.append(time.perf_counter() - began)
+        row(f"`headrace {arguments}`", f"{statistics.median(times):.3f}")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (window, scale, steps, start)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

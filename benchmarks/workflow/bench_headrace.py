@@ -1,0 +1,70 @@
+"""Headrace on its embedded store, with its defaults. The step is a function in the same process."""
+
+import contextlib
+import functools
+from importlib.metadata import version
+
+import harness
+
+import headrace
+from headrace.language import VOCABULARY
+from headrace_broker.broker import Broker
+from headrace_dscl.network import Network
+from headrace_engine.engine import Engine
+from headrace_engine.store.sqlite import SqliteStore
+
+service = headrace.Service("steps")
+CHAIN = """<dscl>
+  <variables><variable name="n"/><variable name="last"/><variable name="url"/></variables>
+  <composition>
+    <loop while="n &lt; last">
+      <invoke service="steps" operation="step">
+        <parameter variable="n"/><parameter variable="url"/><result variable="n"/>
+      </invoke>
+    </loop>
+  </composition>
+</dscl>"""
+FANOUT = """<dscl>
+  <variables><variable name="width"/><variable name="results"/></variables>
+  <composition>
+    <loop over="range(width)" as="n" collect="result" into="results" concurrency="100000">
+      <invoke service="steps" operation="step">
+        <parameter variable="n"/><parameter name="url" value=""/><result variable="result"/>
+      </invoke>
+    </loop>
+  </composition>
+</dscl>"""
+
+
+@service.operation
+async def step(n: int, url: str) -> int:
+    return await harness.post(url, n) if url else n + 1
+
+
+@functools.cache
+def compiled(text):
+    return Network(text.encode(), "bench.xml", VOCABULARY)
+
+
+@contextlib.asynccontextmanager
+async def engine(args, state):
+    broker = Broker()
+    broker.provide("steps", service)
+    async with Engine.open(SqliteStore(state), broker) as running:
+
+        async def carry_out(text, **values):
+            run = running.create(compiled(text), values)
+            await run.go()
+            return run.variables
+
+        async def chain(n, steps, url):
+            return (await carry_out(CHAIN, n=n, last=n + steps, url=url)).get("n")
+
+        async def fanout(width):
+            return sum((await carry_out(FANOUT, width=width)).get("results"))
+
+        yield chain, fanout
+
+
+if __name__ == "__main__":
+    harness.main("headrace", version("headrace"), ["sqlite"], engine)
