@@ -1,8 +1,9 @@
-"""The reference page of the manual, made from the declarations."""
+"""Print docs/reference.md from the declarations. `make generated` runs it."""
 
 import inspect
 from collections.abc import Iterator, Sequence
 
+from headrace.language import VOCABULARY
 from headrace_dscl.declare import Children, Element, Slot, Text, Vocabulary, slots
 from headrace_dscl.elements.common import Step
 from headrace_dscl.vocabulary import FAMILY_NAMES, every_element
@@ -60,3 +61,7 @@ def _describe(element: type[Element], declared: Sequence[Slot]) -> Iterator[str]
         )
     if held:
         yield f"Holds {', '.join(held)}."
+
+
+if __name__ == "__main__":
+    print(reference(VOCABULARY), end="")

@@ -19,8 +19,8 @@ class Scope:
 
     __slots__ = ("_inner", "_waits", "halted")
 
-    def __init__(self, halted: bool = False) -> None:
-        self.halted = halted
+    def __init__(self) -> None:
+        self.halted = False
         self._waits: set[asyncio.Future[Any]] = set()
         self._inner: set[Scope] = set()
 
@@ -94,13 +94,14 @@ class Crew:
     """Jobs that run at once. The first failure halts the others, and is raised once all have ended."""
 
     def __init__(self, outer: Scope, on_failure: Callable[[Fault], None] | None = None) -> None:
-        self.scope = Scope(outer.halted)
+        self.scope = Scope()
         self._outer, self._on_failure = outer, on_failure
         self._tasks: set[asyncio.Task[None]] = set()
         self._ended: FailedError | HaltedError | None = None
 
     async def run(self, first: Callable[[], Awaitable[object]]) -> None:
         """Run a job, and all that it and they spawn."""
+        self._outer.check()
         self._outer._inner.add(self.scope)
         try:
             async with task_group() as self._group:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -114,8 +115,8 @@ class Job:
         over = Scope()
         async with task_group() as tasks:
             for output in self.outputs:
-                tasks.create_task(self._tend(output.write(over)))
-            readers = [tasks.create_task(self._tend(capture.run())) for capture in self.captures]
+                tasks.create_task(self._tend(output.write, over))
+            readers = [tasks.create_task(self._tend(capture.run)) for capture in self.captures]
             if not self.was_finished:
                 closer = tasks.create_task(self._end_streams())
                 await self.run.go()
@@ -138,12 +139,12 @@ class Job:
             ]
             self._place.set("given", self._given)
 
-    async def _tend(self, work: Any) -> None:
+    async def _tend(self, work: Callable[..., Awaitable[None]], *args: object) -> None:
         from headrace_services.capture.records import InputError
         from headrace_services.outputs.output import OutputError
 
         try:
-            await work
+            await work(*args)
         except (InputError, OutputError) as error:
             self.trouble = self.trouble or error
             self.run.stop()

@@ -226,24 +226,21 @@ class _Parser:
 
     def word(self, token: _Token) -> Node:
         key, after = token.key, self.next
-        value_follows = after is not _END and after.kind != "sign" and after.key not in _BINDING
+        ends_clause = (
+            after.key in ("then", "else", "end", "as", "from") and self.key_at(-2) != "when"
+        )
+        value_follows = after.key == "(" or not (
+            after is _END or after.kind == "sign" or after.key in _BINDING or ends_clause
+        )
         if key in _CONSTANTS:
             return literal(_CONSTANTS[key])
         if key == "not":
             return Node("not", (self.expression(_NOT),))
         if key in _CLOCKS:
             raise functions.not_repeatable(key)
-        if (
-            key == "select"
-            and (value_follows or after.key == "*")
-            and after.key not in ("then", "else", "end", "when", "as")
-        ):
+        if key == "select" and (value_follows or after.key == "*") and after.key != "when":
             raise InvalidError("a subquery is not allowed", "an expression sees one row")
-        if (
-            key == "case"
-            and (value_follows or after.key == "(")
-            and after.key not in ("then", "else", "end", "as")
-        ):
+        if key == "case" and value_follows:
             return self.case()
         if key in _TYPES and after.kind == "text" and not (key == "interval" and self.unit_at(-2)):
             return Node("cast", (self.operand(),), _TYPES[key])
@@ -259,8 +256,11 @@ class _Parser:
             return self.call(key)
         return Node("name", (), token.text)
 
+    def key_at(self, index: int) -> str:
+        return self.tokens[index].key if len(self.tokens) >= -index else ""
+
     def unit_at(self, index: int) -> str | None:
-        unit = self.tokens[index].key.removesuffix("s") if len(self.tokens) >= -index else ""
+        unit = self.key_at(index).removesuffix("s")
         return unit if unit in _UNITS else None
 
     def case(self) -> Node:

@@ -307,7 +307,7 @@ def _json_part(base: Sql, pointer: str) -> Sql:
 def _resolve(name: str, args: list[Sql]) -> tuple[list[str], Shape]:
     """The arguments as the overload that needs the least reading from text takes them."""
 
-    def cost(arg: Sql, wanted: str) -> float:
+    def cost(place: int, arg: Sql, wanted: str) -> float:
         kind = arg.shape.kind
         if kind == wanted:
             return 0
@@ -322,10 +322,15 @@ def _resolve(name: str, args: list[Sql]) -> tuple[list[str], Shape]:
         preference = ["text", "time", "double"]
         if functions.is_aggregate(name):
             preference = ["text", "double", "time"]
-        return 1 + arg.constant * 4 + (preference.index(wanted) if wanted in preference else 3)
+        return (
+            1
+            + place / 100
+            + arg.constant * 4
+            + (preference.index(wanted) if wanted in preference else 3)
+        )
 
     options = [
-        (sum(map(cost, args, takes)), takes, signature.gives)
+        (sum(map(cost, range(len(args)), args, takes)), takes, signature.gives)
         for signature in functions.signatures(name)
         if (takes := signature.taking(len(args))) is not None
     ]

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from headrace_broker.broker import Route
 from headrace_broker.calls import Request
-from headrace_broker.faults import FailedError
+from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_engine.context import Attempt, Context
@@ -27,7 +27,7 @@ from headrace_engine.pipelines.guards import Guards, Task, Verdict
 from headrace_engine.pipelines.work import Flow, Turnstile, Work
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
-from headrace_engine.tasks import Crew
+from headrace_engine.tasks import Bell, Crew
 
 HTTP_ROWS = 1000
 
@@ -42,16 +42,39 @@ class Calling:
         self.turnstile = Turnstile()
         self.calls = asyncio.Semaphore(stage.concurrency)
         self.successes = 0
+        self._called, self._news = -1, Bell()
+        self._fault: Fault | None = None
 
     async def process(self, flow: Flow, work: Work) -> Flow:
         await self.turnstile.enter(work.number, work.context.scope)
-        counts, rows = work.enter(self.stage.id, flow.rows.num_rows), flow.rows
-        if rows.num_rows:
-            context = replace(work.context, place=work.context.place.child(self._place))
-            rows = await _Batch(self, rows, work, context).run()
-            counts.streak = self.guards.streak
-        self.turnstile.leave(work.number)
-        return flow.then(rows)
+        counts = work.enter(self.stage.id, flow.rows.num_rows)
+        place = work.context.place.child(self._place)
+        batch = _Batch(self, flow.rows, work, replace(work.context, place=place))
+        try:
+            await batch.call()
+            counts.streak, self._called = self.guards.streak, max(self._called, work.number)
+            self.turnstile.leave(work.number)
+            self._news.ring()
+            if (
+                counts.streak
+                and flow.rows.num_rows
+                and work.is_followed()
+                and "passed" not in place.values
+            ):
+                # Its last rows have failed. The next batch will tell whose fault that is.
+                await self._news.until(
+                    lambda: self._called > work.number or self._fault, work.context.scope
+                )
+                if self._fault and self._called == work.number:
+                    raise FailedError(self._fault)
+        except FailedError as error:
+            batch.pardon()
+            self._fault = error.fault
+            self._news.ring()
+            raise
+        if counts.streak:
+            place.set("passed", True)
+        return flow.then(await batch.assemble()) if flow.rows.num_rows else flow
 
 
 class _Rows:
@@ -94,8 +117,9 @@ class _Batch:
         self._lanes = 0
         self._suspects = 0
 
-    async def run(self) -> Table:
-        count = self._rows.num_rows
+    async def call(self) -> None:
+        if not (count := self._rows.num_rows):
+            return
         if self._stage.each == "row":
             size, self._records = 1, await self._engine.work(jsonrows.records, self._rows)
         elif (size := self._place.get("size", int) or 0) == 0:
@@ -110,15 +134,13 @@ class _Batch:
         async def start() -> None:
             self._staff()
 
-        try:
-            await self._crew.run(start)
-        except FailedError:
-            # The stage is at fault and not these rows, so they get another chance on resuming.
-            for piece, end in self._ends.values():
-                if isinstance(end, Verdict) and end.how == "dead-letter-or-break":
-                    self._place.drop(f"verdict {piece.name}")
-            raise
-        return await self._assemble()
+        await self._crew.run(start)
+
+    def pardon(self) -> None:
+        """The stage is at fault and not these rows, so they get another chance on resuming."""
+        for piece, end in self._ends.values():
+            if isinstance(end, Verdict) and end.how == "dead-letter-or-break":
+                self._place.drop(f"verdict {piece.name}")
 
     def _staff(self) -> None:
         """Keep a lane for each call that may be under way. One held by a suspect does not count:
@@ -248,7 +270,7 @@ class _Batch:
             return await self._engine.work(replies.pack_batch, reply, rows.whole)
         return replies.fields(reply)
 
-    async def _assemble(self) -> Table:
+    async def assemble(self) -> Table:
         work, counts = self._work, self._work.counts[self._stage.id]
         parts: list[tuple[int, int, Any]] = []
         dead: dict[int, str] = {}

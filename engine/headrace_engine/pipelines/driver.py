@@ -1,5 +1,7 @@
 """Runs a pipeline: cuts its stream into batches, keeps several in flight, and commits them in order."""
 
+from functools import partial
+
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
@@ -27,7 +29,7 @@ from headrace_engine.variables import Variables
 
 BATCHES_IN_FLIGHT = 3
 _QUICK_S, _SLOW_S = 0.5, 4.0
-_ROWS_PER_LANE = 32
+_ROWS_PER_LANE = 128
 
 
 class Position(Struct):
@@ -93,18 +95,22 @@ class Driver:
             place.set("rows", rows.num_rows)
             now_us = max(now_us, pc.max(rows[ARRIVED]).as_py() or 0)
             self._in_flight += 1
-            work = Work(
-                number,
-                offset,
-                now_us,
-                not more,
+            stop = offset + rows.num_rows
+            context, is_followed = (
                 replace(self._context, place=place),
-                self._variables,
+                partial(self._has_more, stop),
             )
-            self._crew.spawn(self._process, rows, work)
+            self._crew.spawn(
+                self._process,
+                rows,
+                Work(number, offset, now_us, not more, context, self._variables, is_followed),
+            )
             if not more:
                 return
-            offset += rows.num_rows
+            offset = stop
+
+    def _has_more(self, offset: int) -> bool:
+        return offset < self._stream.head.size
 
     async def _read(self, offset: int, fixed: int | None) -> Table:
         parts = [await self._stream.read(offset, fixed or self._rows_max)]

@@ -40,6 +40,8 @@ class Work(Struct):
     final: bool
     context: Context
     variables: Mapping[str, Any]
+    is_followed: Callable[[], bool]
+    """Whether the stream has more events already."""
     counts: dict[str, RowCounts] = field(default_factory=lambda: defaultdict(RowCounts))
     events: list[tuple[str, Table]] = field(default_factory=list)
     """What to append, by stream."""

@@ -56,6 +56,10 @@ class _Session:
         self, sql: str, schema: object, *parameters: Any
     ) -> tuple[duckdb.DuckDBPyRelation, list[str]]:
         """A query, and which of its columns are JSON. `schema` only tells queries apart."""
+        if parameters:
+            # DuckDB refuses a parameter that is not used, as when it was added to a NULL.
+            slots = ", ".join(f"${place + 1}" for place in range(len(parameters)))
+            sql = f"WITH given AS (SELECT {slots}) {sql}"
         relation = self.connection.sql(sql, params=list(parameters) or None)
         types = zip(relation.columns, map(str, relation.types), strict=True)
         json = [name for name, kind in types if re.search(r"JSON\b|^MAP", kind)]
