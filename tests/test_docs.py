@@ -1,0 +1,44 @@
+"""The manual's examples work as they are written."""
+
+import re
+import shlex
+
+import pytest
+
+from support.shell import ROOT
+from support.world import compiled, read_lines
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "text", [text for page in PAGES for text in blocks(page, "xml")], ids=lambda text: text[:20]
+)
+def test_each_document_is_sound(text):
+    assert len(compiled(text).steps) > 1
+
+
+@pytest.mark.parametrize("service", ["README.md", "docs/services.md"])
+def test_the_first_document_runs(shell, service):
+    readme = ROOT / "README.md"
+    shell.write("hourly.xml", blocks(readme, "xml")[0])
+    shell.write("units.py", blocks(ROOT / service, "python")[0])
+    shell.write("readings.csv", blocks(readme, "csv")[0])
+    for line in blocks(readme, "sh")[1].replace("\\\n", "").splitlines():
+        assert shell(*shlex.split(line)[1:]).returncode == 0
+    assert [row["mean"] for row in read_lines(shell.folder / "hours.jsonl")] == pytest.approx(
+        [17.5, 5]
+    )
+    assert [alert["state"] for alert in read_lines(shell.folder / "alerts.jsonl")] == ["firing"]
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\(([^)#]+)", page.read_text())
+    ]
+    assert links
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
