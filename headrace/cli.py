@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that a quick one starts quickly."""
 
 import gc
+import os
 import sys
 from pathlib import Path
 
@@ -112,8 +113,12 @@ def demo() -> None:
 def main() -> None:
     # Start-up makes many objects and no garbage, and a busy run makes few cycles.
     gc.set_threshold(20_000, 10, 10)
+    # Arrow's own allocator holds on to about 70 MiB more in a busy pipeline, and is no faster.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
         commands(prog_name="headrace")
     except (DocumentError, UsageError) as error:
         print(error if isinstance(error, DocumentError) else f"headrace: {error}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # The process is about to end, so a last search for cycles is wasted.

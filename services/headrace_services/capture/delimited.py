@@ -15,7 +15,15 @@ from headrace_services.capture.cells import Cells
 from headrace_services.capture.feed import Feed
 from headrace_services.capture.jsonlines import BOM
 from headrace_services.capture.layout import Layout
-from headrace_services.capture.records import Chunk, Decoded, Fields, InputError, Reject, stamped
+from headrace_services.capture.records import (
+    Chunk,
+    Decoded,
+    Fields,
+    InputError,
+    Reject,
+    line_breaks,
+    stamped,
+)
 
 _HOLDS = {
     "integer": "whole numbers",
@@ -45,7 +53,7 @@ class Csv:
         return self._feed.chunks(offset or self._layout.start, self._layout.grammar.cut)
 
     def decode(self, content: bytes, fields: Fields, arrived: int) -> Decoded:
-        decoded = Decoded(fields, content.count(b"\n"))
+        decoded = Decoded(fields, line_breaks(content))
         if (texts := self._split_quickly(content)) is not None:
             table, misfits = self._typed(texts, decoded, arrived)
             if not misfits:

@@ -122,7 +122,9 @@ class Feed:
                     if not self._pipe.ready(patience_s := patience_s * 0.8):
                         break
             else:
-                data += self._bytes.read(size)
+                # In small parts, which stay in the processor's cache on their way.
+                while part := self._bytes.read(min(before + size - len(data), 2**18)):
+                    data += part
         return len(data) - before
 
     def whole(self) -> bytearray:

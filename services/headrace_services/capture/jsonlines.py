@@ -26,6 +26,7 @@ from headrace_services.capture.records import (
     Fields,
     InputError,
     Reject,
+    line_breaks,
     stamped,
 )
 from headrace_services.capture.times import read_times
@@ -54,18 +55,17 @@ class JsonLines:
         pending = [(0, len(content))]
         while pending:
             start, stop = pending.pop()
-            lines = content.count(b"\n", start, stop) + (content[stop - 1] != ord("\n"))
+            block = memoryview(content)[start:stop]
+            lines = line_breaks(block) + (block[-1] != ord("\n"))
             middle = content.find(b"\n", (start + stop) // 2, stop - 1) + 1
             hopeless = any(shape.holds_json for shape in decoded.fields.values())
-            if not hopeless and (
-                table := _quickly(memoryview(content)[start:stop], lines, decoded.fields, arrived)
-            ):
+            if not hopeless and (table := _quickly(block, lines, decoded.fields, arrived)):
                 decoded.tables.append(table)
             elif middle and stop - start > (_BLOCK_BYTES if hopeless else _BY_RECORD_BYTES):
                 pending += [(middle, stop), (start, middle)]
                 continue
             else:
-                _Records(decoded, self._declared, arrived).read(bytes(content[start:stop]))
+                _Records(decoded, self._declared, arrived).read(bytes(block))
             decoded.lines += lines
         return decoded
 
@@ -110,6 +110,7 @@ def _quickly(block: memoryview, lines: int, fields: Fields, arrived: int) -> Tab
         )
     except pa.ArrowException:
         return None
+    table = table.combine_chunks()
     if table.num_rows != lines or any(map(_may_be_rounded, table.columns)):
         return None
     columns = {

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec import Struct, field
 
 from headrace_dscl.shapes import Shape
@@ -52,3 +53,9 @@ class Reader(Protocol):
 
 def stamped(columns: Mapping[str, Column], count: int, arrived: int) -> Table:
     return pa.table({**columns, tables.ARRIVED: tables.repeat(arrived, count)})
+
+
+def line_breaks(data: bytes | memoryview) -> int:
+    """`bytes.count` is slower, and holds the GIL."""
+    octets = pa.Array.from_buffers(pa.uint8(), len(data), [None, pa.py_buffer(data)])
+    return int(pc.equal(octets, pa.scalar(10, pa.uint8())).true_count)
