@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -144,10 +145,12 @@ def parquet(table):
         ("in.csv", CSV),
         ("in.txt", "\ufeffA title\n\n" + CSV + "\n\n"),
         ("in.csv", EUROPEAN),
+        ("in.csv", re.sub(",(?! )", ", ", CSV)),
+        ("in.csv", CSV.replace("\n", "\r")),
         ("in.csv.gz", gzip.compress(CSV.encode(), mtime=0)),
         ("in.parquet", parquet(pa.Table.from_pylist(CLEAN))),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_every_format_gives_the_same_events(world, name, content):
     assert captured(world, content, name) == (CLEAN, [])

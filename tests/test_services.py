@@ -179,3 +179,19 @@ def test_a_function_fails_with_a_kind(shell, name, kind, said):
     error = shell.run("d.xml", "--service", f"s=mine:{name}", status=1)["error"]
     assert error["kind"] == kind
     assert said in error["message"]
+
+
+def test_a_stage_can_call_an_instance(shell):
+    shell.write("in.jsonl", '{"by": 1}\n{"by": 2}\n')
+    endpoints = [shell.endpoint(dies_at=2), shell.endpoint()]
+    text = document(
+        """<createService service="s" instance-name="c"><parameter name="start" expr="0"/></createService>
+        <pipeline from="in"><invoke instance-name="c" operation="bump" each="row"/></pipeline>
+        <querySDE instance-name="c" sdName="value"><result variable="seen"/></querySDE>
+        <exceptionHandler><retry>1</retry></exceptionHandler>""",
+        "seen",
+    )
+    services = [f"--service=s={endpoint.url}" for endpoint in endpoints]
+    assert shell.run(shell.write("d.xml", text), "--input=in=in.jsonl", *services)["variables"] == {
+        "seen": 3
+    }

@@ -143,7 +143,9 @@ class _Checker:
                         yield Problem(
                             writer.line, message, f'gather it with collect="{name}" into="…"'
                         )
-            case OnInstance(instance_name=name) if name and name not in self.instances:
+            case OnInstance(instance_name=name) | InvokeStage(instance_name=name) if (
+                name and name not in self.instances
+            ):
                 yield _unknown(
                     element, "instance", name, self.instances, "make it with <createService>"
                 )

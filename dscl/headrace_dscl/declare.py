@@ -152,6 +152,12 @@ def _span(text: str) -> float:
     return seconds
 
 
+def _url(text: str) -> str:
+    if not text.strip().startswith(("http://", "https://")):
+        raise InvalidError(f"{text!r} is not a URL", "start it with http:// or https://")
+    return text.strip()
+
+
 def count(least: int, most: int = 10**9) -> Form:
     def parse(text: str) -> int:
         digits = text.strip()
@@ -181,6 +187,7 @@ _NULL = Expression("null")
 STRING = Form("text", str, "")
 NAME = Form("name", _name, "")
 NAMES = Form("names", _names, ())
+URL = Form("URL", _url, "http://")
 TYPE = Form("type", type_named, "json")
 DURATION = Form("duration", parse_duration, 0.0)
 SPAN = Form("duration", _span, 1.0)

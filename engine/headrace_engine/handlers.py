@@ -116,6 +116,8 @@ def _stage_default(
     term: StageDefault, latest: Fault, now: Circumstances
 ) -> tuple[Action | None, Remainder]:
     match latest.kind:
+        case "unavailable" if not latest.service and not latest.endpoint:
+            return None, ()  # An instance has died with its endpoint, and will not be back.
         case "unavailable" | "timeout":
             strikes = term.strikes + (latest.unanswered and (now.others_succeed or not now.lone))
             if strikes >= STRIKES:

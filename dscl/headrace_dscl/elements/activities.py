@@ -9,30 +9,31 @@ from headrace_dscl.declare import (
     NAME,
     READS,
     STRING,
+    URL,
     WORKFLOW,
     WRITES,
     Attribute,
     Children,
     Element,
-    Form,
     Text,
     choice,
     count,
 )
 from headrace_dscl.durations import format_duration
-from headrace_dscl.elements.common import Operation, Parameters, PortType, Results, Step
+from headrace_dscl.elements.common import (
+    INSTANCE_FIELDS,
+    InstanceName,
+    InstanceUrl,
+    InstanceVariable,
+    Operation,
+    Parameters,
+    PortType,
+    Results,
+    Step,
+)
 from headrace_dscl.elements.stages import Stages
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
-
-
-def _url(text: str) -> str:
-    if not text.strip().startswith(("http://", "https://")):
-        raise InvalidError(f"{text!r} is not a URL", "start it with http:// or https://")
-    return text.strip()
-
-
-URL = Form("URL", _url, "http://")
 
 
 class Activity(Step, kw_only=True):
@@ -140,12 +141,10 @@ class CreateService(Activity, kw_only=True, tag="createService"):
 
 
 class OnInstance(Activity, kw_only=True):
-    one_of: ClassVar[tuple[str, ...]] = ("instance_name", "instance_gsh", "instance_ref")
-    instance_name: Annotated[str, Attribute(NAME, "An instance made by createService.")] = ""
-    instance_gsh: Annotated[str, Attribute(URL, "An instance's URL.")] = ""
-    instance_ref: Annotated[
-        str, Attribute(READS, "A variable that holds an instance's handle.")
-    ] = ""
+    one_of: ClassVar[tuple[str, ...]] = INSTANCE_FIELDS
+    instance_name: InstanceName = ""
+    instance_gsh: InstanceUrl = ""
+    instance_ref: InstanceVariable = ""
 
     @property
     def instance(self) -> str:

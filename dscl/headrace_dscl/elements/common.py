@@ -10,6 +10,7 @@ from headrace_dscl.declare import (
     READS,
     SPAN,
     STRING,
+    URL,
     WRITES,
     Attribute,
     Children,
@@ -94,3 +95,7 @@ Operation = Annotated[str, Attribute(NAME, "The operation to call.")]
 PortType = Annotated[
     str, Attribute(NAME, "Accepted; plain HTTP and Python services have none.", "portType")
 ]
+INSTANCE_FIELDS = ("instance_name", "instance_gsh", "instance_ref")
+InstanceName = Annotated[str, Attribute(NAME, "An instance made by createService.")]
+InstanceUrl = Annotated[str, Attribute(URL, "An instance's URL.")]
+InstanceVariable = Annotated[str, Attribute(READS, "A variable that holds an instance's handle.")]

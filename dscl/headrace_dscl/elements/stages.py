@@ -4,7 +4,16 @@ from collections.abc import Iterator
 from typing import Annotated
 
 from headrace_dscl.declare import NAME, ROW, Attribute, Children, Element, choice, count
-from headrace_dscl.elements.common import Operation, Parameters, PortType, Step
+from headrace_dscl.elements.common import (
+    INSTANCE_FIELDS,
+    InstanceName,
+    InstanceUrl,
+    InstanceVariable,
+    Operation,
+    Parameters,
+    PortType,
+    Step,
+)
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
 
@@ -19,7 +28,11 @@ Stages = Annotated[tuple[Stage, ...], Children(Stage)]
 class InvokeStage(Stage, kw_only=True, tag="invoke"):
     """Sends rows to a service. A batch goes as the parameter `rows`, and the reply replaces it."""
 
-    service: Annotated[str, Attribute(NAME, "The logical service.")]
+    one_of = ("service", *INSTANCE_FIELDS)
+    service: Annotated[str, Attribute(NAME, "The logical service.")] = ""
+    instance_name: InstanceName = ""
+    instance_gsh: InstanceUrl = ""
+    instance_ref: InstanceVariable = ""
     operation: Operation
     port_type: PortType = ""
     each: Annotated[
@@ -39,7 +52,7 @@ class InvokeStage(Stage, kw_only=True, tag="invoke"):
     parameters: Parameters = ()
 
     def label(self) -> str:
-        return f"{self.service}.{self.operation}"
+        return f"{self.service or self.instance_name or 'instance'}.{self.operation}"
 
     def problems(self) -> Iterator[InvalidError]:
         if self.each == "row" and self.max_rows:

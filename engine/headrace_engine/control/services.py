@@ -12,6 +12,7 @@ from headrace_dscl.elements.activities import (
     OnInstance,
     QuerySde,
 )
+from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.values import show
 from headrace_engine.context import FIRST, Attempt, Context
 
@@ -23,7 +24,7 @@ _CLEAN_UP_TIMEOUT_S = 5.0
 
 async def perform(activity: Calling, context: Context, attempt: Attempt, instead: str = "") -> None:
     """Make one attempt. `instead` is a logical service to call in place of the activity's own."""
-    route = Route(instead) if instead else _route(activity, context)
+    route = Route(instead) if instead else route_of(activity, context)
     parameters = await context.parameters(getattr(activity, "parameters", ()))
     request = Request("invoke", "", parameters, "", context.run.trace)
     match activity:
@@ -55,8 +56,8 @@ async def perform(activity: Calling, context: Context, attempt: Attempt, instead
         context.variables.set(target.variable, result)
 
 
-def _route(activity: Calling, context: Context) -> Route:
-    if isinstance(activity, CreateService | Invoke) and activity.service:
+def route_of(activity: Calling | InvokeStage, context: Context) -> Route:
+    if isinstance(activity, CreateService | Invoke | InvokeStage) and activity.service:
         return Route(activity.service)
     if isinstance(activity, CreateService):
         address, variable = activity.factory_gsh, activity.factory_ref

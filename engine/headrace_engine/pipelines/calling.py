@@ -20,7 +20,7 @@ from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_engine.context import Attempt, Context
-from headrace_engine.control import workflows
+from headrace_engine.control import services, workflows
 from headrace_engine.handlers import STRIKES, Circumstances
 from headrace_engine.pipelines import replies
 from headrace_engine.pipelines.guards import Guards, Task, Verdict
@@ -253,19 +253,17 @@ class _Batch:
             )
             reply = outputs.get("rows") if rows else outputs
         else:
-            service = alternative or stage.service
+            route = Route(alternative) if alternative else services.route_of(stage, context)
             request = Request(
                 "invoke",
                 stage.operation,
                 parameters,
-                context.key(piece.name, service),
+                context.key(piece.name, route.service, route.handle),
                 context.run.trace,
                 rows,
                 not rows,
             )
-            reply = await context.call(
-                stage.id, Route(service), request, self._guards.timeout, attempt
-            )
+            reply = await context.call(stage.id, route, request, self._guards.timeout, attempt)
         if rows:
             return await self._engine.work(replies.pack_batch, reply, rows.whole)
         return replies.fields(reply)

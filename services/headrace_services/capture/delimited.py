@@ -19,7 +19,6 @@ from headrace_services.capture.records import (
     Chunk,
     Decoded,
     Fields,
-    InputError,
     Reject,
     line_breaks,
     stamped,
@@ -40,12 +39,8 @@ class Csv:
 
     def __init__(self, feed: Feed, declared: Mapping[str, str], missing: Collection[str]) -> None:
         self._feed, self._declared, self._missing = feed, declared, missing
-        while feed.head.count(b"\n") < 2 and feed.head.count(b"\r") < 3 and feed.extend_head():
+        while feed.head.count(b"\n") < 2 and feed.extend_head():
             pass
-        if b"\r" in feed.head.rstrip() and b"\n" not in feed.head:
-            raise InputError(
-                "its lines end in a carriage return alone; save it with Unix or Windows line endings"
-            )
         self._layout = Layout(feed.head, len(BOM) * feed.head.startswith(BOM))
         self.lines_before = self._layout.lines
 
@@ -68,7 +63,7 @@ class Csv:
 
     def _split_quickly(self, content: bytes) -> Table | None:
         names, grammar = self._layout.names, self._layout.grammar
-        if not grammar.is_sound(content) or content.count(b"\r") != content.count(b"\r\n"):
+        if not grammar.suits_arrow(content):
             return None
         try:
             texts = pa.csv.read_csv(
@@ -81,6 +76,8 @@ class Csv:
             )
         except pa.ArrowInvalid:
             return None
+        if grammar.spaced:
+            texts = pa.table([pc.utf8_ltrim(values, " ") for values in texts.columns], names)
         empty = tables.repeat(True, texts.num_rows)
         for values in texts.columns:
             if not pc.any(

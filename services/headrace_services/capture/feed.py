@@ -79,7 +79,7 @@ class Feed:
         self._bytes: io.BufferedIOBase = io.BufferedReader(
             self._pipe or io.FileIO(self._handle, closefd=False)
         )
-        self.gzipped = False
+        self.gzipped = self._ends_in_cr = False
         self.head = b""
         """The start of the content, enough to tell its format."""
 
@@ -95,6 +95,8 @@ class Feed:
     def extend_head(self) -> bool:
         self._fill(more := bytearray(), FIRST_CHUNK_BYTES, _SETTLE_S)
         self.head += more
+        if b"\n" not in self.head and b"\r" in self.head.rstrip() and b"\0" not in self.head:
+            self._ends_in_cr, self.head = True, self.head.replace(b"\r", b"\n")
         return bool(more)
 
     @property
@@ -125,6 +127,8 @@ class Feed:
                 # In small parts, which stay in the processor's cache on their way.
                 while part := self._bytes.read(min(before + size - len(data), 2**18)):
                     data += part
+        if self._ends_in_cr:
+            data[before:] = data[before:].replace(b"\r", b"\n")
         return len(data) - before
 
     def whole(self) -> bytearray:

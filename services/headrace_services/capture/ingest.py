@@ -135,9 +135,9 @@ class Capture:
             self.bookmark.line = self.bookmark.line or reader.lines_before
             return reader
         whole = first_line.startswith(b"[") or first_line.endswith((b"{", b"[", b","))
-        return (Json if whole and feed.suffix not in (".jsonl", ".ndjson") else JsonLines)(
-            feed, self._declared
-        )
+        if feed.suffix in (".jsonl", ".ndjson"):
+            whole = first_line == b"["
+        return (Json if whole else JsonLines)(feed, self._declared)
 
     def _commit(
         self, offset: int, decoded: Decoded, sealed: list[Sealed], unit: str, arrived: int

@@ -17,20 +17,23 @@ csv.field_size_limit(max(csv.field_size_limit(), RECORD_BYTES_MAX))
 class Grammar:
     """Records under one separator. A quote opens a cell only at its start, as in RFC 4180."""
 
-    def __init__(self, separator: str) -> None:
-        self.separator = separator
+    def __init__(self, separator: str, spaced: bool = False) -> None:
+        """`spaced`: a space follows each separator, and is no part of the cell."""
+        self.separator, self.spaced = separator, spaced
         sep = re.escape(separator).encode()
-        quoted = rb'(?<![^%b\n])"(?:[^"]++|"")*+"' % sep
-        record = rb'(?:[^"\n]++|%b(?=[%b\r\n]|\Z)|(?<=[^%b\n])")*+(?:\n|\Z)' % (quoted, sep, sep)
+        opens = rb"(?:(?<![^%b\n])%b)" % (sep, rb"|(?<=%b )" % sep * spaced)
+        quoted, stray = rb'%b"(?:[^"]++|"")*+"' % opens, rb'(?!%b)"' % opens
+        record = rb'(?:[^"\n]++|%b(?=[%b\r\n]|\Z)|%b)*+(?:\n|\Z)' % (quoted, sep, stray)
         self._sound = re.compile(rb"(?:%b)*+" % record)
         # A quote that nothing closes properly spoils its own line, and no other.
         self._any = re.compile(rb"(%b)|[^\n]*+\n?" % record)
-        self._open = re.compile(
-            rb'(?:[^"\n]++|%b|(?<=[^%b\n])")*+"(?:[^"]++|"")*+\Z' % (quoted, sep)
-        )
+        self._open = re.compile(rb'(?:[^"\n]++|%b|%b)*+"(?:[^"]++|"")*+\Z' % (quoted, stray))
 
-    def is_sound(self, data: bytes) -> bool:
-        return b'"' not in data or bool(self._sound.fullmatch(data))
+    def suits_arrow(self, data: bytes) -> bool:
+        """Whether Arrow, which forgives more and knows of no spaces, would find the same cells."""
+        if data.count(b"\r") != data.count(b"\r\n"):
+            return False
+        return b'"' not in data or (not self.spaced and bool(self._sound.fullmatch(data)))
 
     def cut(self, data: bytearray) -> int:
         """How much of the data is whole records."""
@@ -55,7 +58,7 @@ class Grammar:
                 text = match[0].decode()
                 yield (
                     match[0],
-                    next(csv.reader([text], delimiter=self.separator))
+                    next(csv.reader([text], delimiter=self.separator, skipinitialspace=self.spaced))
                     if match[1]
                     else "a quote is not closed",
                 )
@@ -74,7 +77,9 @@ class Layout:
         separator = max(_SEPARATORS, key=lambda candidate: _regularity(samples[candidate]))
         if not _regularity(samples[separator]):
             separator = ","
-        self.grammar, rows = Grammar(separator), samples[separator]
+        cells = [cell for _, row in samples[separator] for cell in row[1:] if cell]
+        self.grammar = Grammar(separator, bool(cells) and all(cell[0] == " " for cell in cells))
+        rows = _sample(head[start:], self.grammar)
         self.names: list[str] = []
         self.unnamed: set[str] = set()
         self.start, self.lines = len(head), 0
