@@ -64,6 +64,14 @@ def test_what_cannot_be_read_or_does_not_fit_is_a_dead_letter_with_its_bytes(wor
     assert dead[6]["record_base64"] == "eyJzIjogIv8ifQ=="
 
 
+def test_torn_lines_among_many_keep_their_numbers(world):
+    rows, dead = captured(world, [{"i": i} if i % 97 else "{" * (i % 2) for i in range(100_000)])
+    assert [row["i"] for row in rows] == [i for i in range(100_000) if i % 97]
+    assert [letter["reason"].split(":")[0] for letter in dead] == [
+        f"line {i + 1}" for i in range(97, 100_000, 194)
+    ]
+
+
 def test_a_field_first_seen_late_is_kept(world):
     rows, _ = captured(world, [{"i": i} for i in range(150_000)] + [{"i": 0.5, "new": {"a": [1]}}])
     assert (len(rows), rows[0], rows[-1]) == (150_001, {"i": 0}, {"i": 0.5, "new": {"a": [1]}})

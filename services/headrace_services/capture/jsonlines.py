@@ -4,7 +4,7 @@ Arrow parses a block when told the fields, and refuses one that holds anything e
 halved until the rest can be read record by record, which is where the rules for fields are.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -37,6 +37,7 @@ _BLOCK_BYTES = 2**19
 """Arrow parses fastest in blocks that fit the processor's cache."""
 _NESTED, _TIMES = ("list", "struct", "json"), ("time", "date")
 _decode = msgspec.json.Decoder().decode
+_skim = msgspec.json.Decoder(msgspec.Raw).decode
 _decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -52,22 +53,43 @@ class JsonLines:
 
     def decode(self, content: bytes, fields: Fields, arrived: int) -> Decoded:
         decoded = Decoded(fields)
-        pending = [(0, len(content))]
+        pending = [(0, len(content), False)]
         while pending:
-            start, stop = pending.pop()
+            start, stop, sifted = pending.pop()
             block = memoryview(content)[start:stop]
             lines = line_breaks(block) + (block[-1] != ord("\n"))
+            table = _quickly(block, lines, decoded.fields, arrived)
+            if not (table or sifted) and len(block) <= _BLOCK_BYTES:
+                table, sifted = self._sifted(bytes(block), decoded, arrived), True
             middle = content.find(b"\n", (start + stop) // 2, stop - 1) + 1
-            hopeless = any(shape.holds_json for shape in decoded.fields.values())
-            if not hopeless and (table := _quickly(block, lines, decoded.fields, arrived)):
+            if table:
                 decoded.tables.append(table)
-            elif middle and stop - start > (_BLOCK_BYTES if hopeless else _BY_RECORD_BYTES):
-                pending += [(middle, stop), (start, middle)]
+            elif middle and len(block) > (
+                _BY_RECORD_BYTES if _suits_arrow(decoded.fields) else _BLOCK_BYTES
+            ):
+                pending += [(middle, stop, sifted), (start, middle, sifted)]
                 continue
             else:
-                _Records(decoded, self._declared, arrived).read(bytes(block))
+                _Records(decoded, self._declared, arrived).read(
+                    enumerate(bytes(block).split(b"\n"))
+                )
             decoded.lines += lines
         return decoded
+
+    def _sifted(self, block: bytes, decoded: Decoded, arrived: int) -> Table | None:
+        """The block as a table, if all that is wrong with it is lines that are blank or not JSON."""
+        sound, unsound = [], []
+        for number, line in enumerate(block.removesuffix(b"\n").split(b"\n")):
+            try:
+                _skim(line)
+                sound.append(line)
+            except (ValueError, RecursionError):
+                unsound.append((number, line))
+        if table := unsound and _quickly(
+            memoryview(b"\n".join(sound)), len(sound), decoded.fields, arrived
+        ):
+            _Records(decoded, self._declared, arrived).read(unsound)
+        return table
 
 
 class Json(JsonLines):
@@ -97,8 +119,14 @@ class Json(JsonLines):
                 lines, size = [], 0
 
 
+def _suits_arrow(fields: Fields) -> bool:
+    return not any(shape.holds_json for shape in fields.values())
+
+
 def _quickly(block: memoryview, lines: int, fields: Fields, arrived: int) -> Table | None:
     """The block as a table, if that is sure to be what reading it by record would give."""
+    if not _suits_arrow(fields):
+        return None
     schema = pa.schema(
         [(name, tables.arrow_type(TEXT if s.kind in _TIMES else s)) for name, s in fields.items()]
     )
@@ -140,14 +168,17 @@ class _Records:
         self._decoded, self._declared, self._arrived = decoded, declared, arrived
         self._records: list[dict[str, Any]] = []
 
-    def read(self, block: bytes) -> None:
-        for number, line in enumerate(block.split(b"\n"), self._decoded.lines):
+    def read(self, lines: Iterable[tuple[int, bytes]]) -> None:
+        """Lines of the block, each with its place in it."""
+        for place, line in lines:
             if line.strip():
                 try:
                     self._take(line)
                 except InvalidError as error:
                     reason = f"{error.message}; {error.hint}" if error.hint else error.message
-                    self._decoded.rejects.append(Reject(number, line.removesuffix(b"\r"), reason))
+                    self._decoded.rejects.append(
+                        Reject(self._decoded.lines + place, line.removesuffix(b"\r"), reason)
+                    )
         self._flush()
 
     def _take(self, line: bytes) -> None:
@@ -155,7 +186,9 @@ class _Records:
             record = _decode(line)
         except (ValueError, RecursionError) as error:
             raise InvalidError(
-                "not UTF-8 text" if isinstance(error, UnicodeError) else str(error)
+                "not UTF-8 text"
+                if isinstance(error, UnicodeError)
+                else f"not JSON ({str(error).removeprefix('JSON is malformed: ')})"
             ) from None
         if type(record) is not dict:
             raise InvalidError(f"{show(record)} is not a JSON object")
