@@ -1,5 +1,6 @@
 """The one attempt loop, for activities and stages alike."""
 
+import asyncio
 import random
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -94,7 +95,12 @@ async def guard(
                     and latest.kind == "unavailable"
                     and not latest.endpoint
                 )
-                cause = handling.cause if silent else replace(handling.cause, later=latest)
+                cause = replace(
+                    handling.cause,
+                    **{"hint": f"as for the alternative, {latest.message}"}
+                    if silent
+                    else {"later": latest},
+                )
         action, remainder = handlers.advance(terms, cause.later or cause, subject.circumstances())
         if action is None or isinstance(action, Settle):
             place.drop(key)
@@ -129,6 +135,7 @@ async def _act(subject: Subject, handling: Handling, context: Context, outer: At
         else nullcontext()
     ):
         await context.sleep_until(handling.not_before, subject.id)
+        await asyncio.sleep(0)  # Attempts that fail without waiting must not starve all else.
         context.scope.check()
         same = isinstance(action, Again) and action.same_endpoint
         attempt = Attempt(

@@ -1,14 +1,27 @@
 """A new document, or new values, under a run that is not running. State carries over by id."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from headrace_dscl.declare import within
-from headrace_dscl.elements.activities import Loop, Pipeline
+from headrace_dscl.elements.activities import Loop, Parallel, Pipeline, Sequence
 from headrace_dscl.elements.common import Step
 from headrace_dscl.network import Network, fingerprint
-from headrace_engine.control.position import AT, DONE, INSIDE, SNAPSHOT
+from headrace_engine.control.position import (
+    AT,
+    DEADLINE,
+    DONE,
+    FAILING,
+    HANDLING,
+    INSIDE,
+    SNAPSHOT,
+    STALE,
+)
+from headrace_engine.place import Place
 from headrace_engine.run import Run
+
+_PREFIXES = DONE, AT, INSIDE, DEADLINE, HANDLING, FAILING
 
 
 class ChangeError(Exception):
@@ -16,56 +29,91 @@ class ChangeError(Exception):
 
 
 def change(run: Run, network: Network, values: Mapping[str, Any]) -> None:
-    if conflicts := list(dict.fromkeys(_conflicts(run, network))):
+    marks = list(_marks(run))
+    if conflicts := list(dict.fromkeys(_conflicts(run, network, marks))):
         raise ChangeError("; ".join(conflicts))
+    before, after = run.network.document.declared, network.document.declared
+    changed = {*values, *(name for name in after if after[name] != before.get(name))}
     run.network = network
     run.assign(values)
-    for place in run.place.walk():
-        place.drop(SNAPSHOT)
+    own = {pipeline.id for pipeline in within(network.document.composition, Pipeline)}
+    for place, step in marks:
+        # A plain block is as far as its children are, so one that holds others starts from theirs.
+        if isinstance(step, Sequence | Parallel) and _contents(step) != _contents(
+            network.steps.get(step.id)
+        ):
+            for prefix in DONE, DEADLINE, HANDLING, FAILING:
+                place.drop(prefix + step.id)
+        now = network.steps.get(step.id)
+        if (
+            isinstance(step, Loop)
+            and isinstance(now, Loop)
+            and now.over
+            and AT + step.id in place.values
+        ):
+            used = {*now.over.named("name"), *now.over.named("variable")}
+            if repr(now.over) != repr(step.over) or used & changed:
+                place.child(INSIDE + step.id).set(STALE, True)
+        if step.id in own and (inside := place.children.get(INSIDE + step.id)):
+            inside.set(SNAPSHOT, {**(inside.get(SNAPSHOT, dict) or {}), **values})
     run.save()
 
 
-def _conflicts(run: Run, new: Network) -> Iterator[str]:
+def _marks(run: Run) -> Iterator[tuple[Place, Step]]:
+    """Each step that has state, and where."""
     for place in run.place.walk():
-        for key in [*place.values, *place.children]:
-            mark, colon, name = key.partition(":")
-            if (old := run.network.steps.get(name)) is None or mark + colon not in (
-                DONE,
-                AT,
-                INSIDE,
-            ):
-                continue
-            if _has_moved(old, run.network, new):
-                yield f'{name!r} would take the state of a neighbour that says much the same (give it activityID="{name}")'
-            if mark + colon == DONE or DONE + name in place.values:
-                continue
-            if isinstance(old, Loop) and not isinstance(new.steps.get(name), Loop):
-                yield f"the loop {name!r} is under way, and would start again (keep its activityID)"
-            for step in within(old, Step) if isinstance(old, Pipeline) else ():
-                now = new.steps.get(step.id)
-                kept = now and type(now) is type(step) and now.state_layout() == step.state_layout()
-                if (
-                    step.keeps_state
-                    and not kept
-                    and (rows := run.tally(step.id).rows)
-                    and rows.entered
-                ):
-                    yield f"the <{step.xml_name()}> {step.id!r} would lose its state"
+        keys = [*place.values, *place.children]
+        names = {key.partition(":")[2] for key in keys if key.startswith(_PREFIXES)}
+        yield from (
+            (place, run.network.steps[name]) for name in sorted(names & run.network.steps.keys())
+        )
 
 
-def _has_moved(step: Step, old: Network, new: Network) -> bool:
+def _contents(step: Step | None) -> set[str]:
+    return (
+        {inner.id for inner in within(step, Step) if not isinstance(inner, Sequence | Parallel)}
+        if step
+        else set()
+    )
+
+
+def _conflicts(run: Run, new: Network, marks: list[tuple[Place, Step]]) -> Iterator[str]:
+    moved = set(_moved(run.network, new))
+    for place, old in marks:
+        name = old.id
+        if name in moved:
+            yield f'{name!r} would take the state of a neighbour that says much the same (give it activityID="{name}")'
+        if DONE + name in place.values:
+            continue
+        if isinstance(old, Loop) and not isinstance(new.steps.get(name), Loop):
+            yield f"the loop {name!r} is under way, and would start again (keep its activityID)"
+        for step in within(old, Step) if isinstance(old, Pipeline) else ():
+            now = new.steps.get(step.id)
+            kept = now and type(now) is type(step) and now.state_layout() == step.state_layout()
+            if step.keeps_state and not kept and (rows := run.tally(step.id).rows) and rows.entered:
+                yield f"the <{step.xml_name()}> {step.id!r} would lose its state"
+
+
+def _moved(old: Network, new: Network) -> Iterator[str]:
     """Steps with the same label are told apart by their order, which a change can upset."""
-    label = step.id.partition("#")[0]
 
-    def peers(network: Network) -> list[Step]:
-        return [peer for name, peer in network.steps.items() if name.partition("#")[0] == label]
+    def lookalikes(network: Network) -> dict[str, dict[str, str]]:
+        found: dict[str, dict[str, str]] = defaultdict(dict)
+        for name, step in network.steps.items():
+            if not isinstance(step, Sequence | Parallel):
+                found[name.partition("#")[0]][name] = fingerprint(
+                    step, ("id", "handlers", "timeout")
+                )
+        return found
 
-    if any(step.steps()) or not (f"{label}#2" in old.steps or f"{label}#2" in new.steps):
-        return False
-    before, after = (
-        [fingerprint(peer, ("id", "handlers", "timeout")) for peer in peers(n)] for n in (old, new)
-    )
-    place = peers(old).index(step)
-    return after[place : place + 1] != [before[place]] and (
-        len(after) != len(before) or before[place] in after
-    )
+    afterwards = lookalikes(new)
+    for label, before in lookalikes(old).items():
+        after = afterwards[label]
+        said = set(after.values())
+        for name, was in before.items():
+            if (
+                max(len(before), len(after)) > 1
+                and after.get(name) != was
+                and (len(after) != len(before) or was in said)
+            ):
+                yield name

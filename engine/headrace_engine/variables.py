@@ -62,10 +62,17 @@ class Variables:
         for name in self.declared:
             self._place.drop("$" + name)
 
+    def initial(self) -> dict[str, Any]:
+        outer = self._outer.initial() if self._outer else {}
+        return outer | {name: declared.value for name, declared in self.declared.items()}
+
+    def written(self) -> dict[str, Any]:
+        outer = self._outer.written() if self._outer else {}
+        own = {name: self.get(name) for name in self.declared if "$" + name in self._place.values}
+        return {name: value for name, value in outer.items() if name not in self.declared} | own
+
     def all(self) -> dict[str, Any]:
-        return (self._outer.all() if self._outer else {}) | {
-            name: self.get(name) for name in self.declared
-        }
+        return self.initial() | self.written()
 
     async def evaluate(self, expression: Expression, lookup: Lookup | None = None) -> Any:
         lookup = lookup or self.get

@@ -12,7 +12,7 @@ from headrace_broker.faults import FailedError, Fault, failed
 from headrace_dscl.elements.activities import Activity, Condition, Loop, Parallel
 from headrace_dscl.values import Value, show
 from headrace_engine.context import Context
-from headrace_engine.control.position import AT, DONE, FAILING, INSIDE, chosen_branch
+from headrace_engine.control.position import AT, DONE, FAILING, INSIDE, STALE, chosen_branch
 from headrace_engine.control.workflows import Execute
 from headrace_engine.tasks import Crew
 from headrace_engine.variables import Variables
@@ -116,19 +116,10 @@ async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
 
 
 async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
-    assert loop.over
     place, at = context.place, AT + loop.id
-    if at not in place.values:
-        found = await context.variables.evaluate(loop.over)
-        if not isinstance(found, list | None):
-            raise failed(
-                "rejected",
-                f"{loop.over.text} is {show(found)}, not a list",
-                "loop over a list, or use while",
-            )
-        place.child(INSIDE + loop.id).set("items", found or [])
-        place.set(at, 0)
     inside = place.child(INSIDE + loop.id)
+    if at not in place.values or STALE in inside.values:
+        await _take_list(loop, context)
     items: list[Any] = inside.get("items", list) or []
     under_way, gathered = inside.child("under way"), inside.child("gathered")
     numbers = chain(sorted(map(int, under_way.values)), range(place.get(at, int) or 0, len(items)))
@@ -168,3 +159,33 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
         )
     place.drop(INSIDE + loop.id)
     place.drop(at)
+
+
+async def _take_list(loop: Loop, context: Context) -> None:
+    """Fix the list for the rest of the loop. A new one must agree with the turns that are done."""
+    assert loop.over
+    found = await context.variables.evaluate(loop.over)
+    if not isinstance(found, list | None):
+        raise failed(
+            "rejected",
+            f"{loop.over.text} is {show(found)}, not a list",
+            "loop over a list, or use while",
+        )
+    inside, items = context.place.child(INSIDE + loop.id), found or []
+    under_way, started = (
+        inside.child("under way"),
+        (inside.get("items", list) or [])[: context.place.get(AT + loop.id, int) or 0],
+    )
+    differing = [
+        number for number, item in enumerate(started) if items[number : number + 1] != [item]
+    ]
+    if done := [number for number in differing if str(number) not in under_way.values]:
+        message = f"the list has changed at item {done[0] + 1}, whose turn is done"
+        raise failed("error", message, "keep the items that are done in their places")
+    for number in differing:
+        under_way.drop(str(number))
+        if number < len(items):
+            under_way.set(str(number), True)
+    inside.set("items", items)
+    inside.drop(STALE)
+    context.place.set(AT + loop.id, min(len(started), len(items)))

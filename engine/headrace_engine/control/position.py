@@ -5,8 +5,11 @@ workflow around it. A sequence needs none: it goes on after its last child that 
 position is as large as the document, however long the run, and survives a change of the document.
 """
 
+from headrace_dscl.checks import written
+from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Activity, Call, Condition, Loop, Pipeline
 from headrace_dscl.elements.common import Step
+from headrace_dscl.elements.handlers import Alternative
 from headrace_dscl.network import Network
 from headrace_engine.place import Place
 
@@ -21,26 +24,58 @@ FAILING = "failing:"
 """The fault of a block whose other branches are still finishing their calls."""
 INSTEAD = "instead:"
 """The place of a workflow that runs as its alternative."""
+ENTERED = "entered"
+"""In a workflow's place: its variables have been given their inputs."""
+STALE = "stale"
+"""In a loop's place: its list has to be evaluated again, as the document or a value has changed."""
 SNAPSHOT = "variables"
-"""In a pipeline's place: the variables as they were when it started."""
+"""In a pipeline's place: the variables that had been written when it started."""
 
 
-def forget(step: Step, place: Place, network: Network, outermost: bool = True) -> None:
-    """Make an activity start afresh. What a pipeline has committed happens once, so it stays."""
-    if isinstance(step, Pipeline):
-        return
-    for prefix in DONE, DEADLINE, HANDLING, FAILING, INSTEAD:
+def forget(
+    step: Step, place: Place, network: Network, renewed: frozenset[str] = frozenset()
+) -> None:
+    """Make an activity start afresh. What a pipeline has committed happens once, so that stays.
+
+    `renewed` are the variables that will have been set again by the time that it starts.
+    """
+    for prefix in DONE, DEADLINE, HANDLING, FAILING:
         place.drop(prefix + step.id)
-    # The variables keep what earlier turns did, so the turns that follow need numbers of their own.
-    if not (outermost and isinstance(step, Loop) and step.test):
-        place.drop(AT + step.id)
+    for target in {
+        term.target for handler in step.handlers for term in within(handler, Alternative)
+    }:
+        forget_workflow(target, f"{INSTEAD}{target} {step.id}", place, network)
     if isinstance(step, Call):
-        if inside := place.children.get(INSIDE + step.id):
-            forget(network.workflows[step.workflow].composition, inside, network, False)
-    else:
+        forget_workflow(step.workflow, INSIDE + step.id, place, network)
+    elif isinstance(step, Loop) and _holds_pipeline(step, network):
+        for turn in list(place.child(INSIDE + step.id).walk()):
+            for inner in step.body:
+                forget(inner, turn, network)
+    elif isinstance(step, Loop):
         place.drop(INSIDE + step.id)
-    for inner in step.steps():
-        forget(inner, place, network, False)
+        # Unless its test starts over, the turns that follow are new ones, and need new numbers.
+        if not step.test or renewed & {*step.test.named("name"), *step.test.named("variable")}:
+            place.drop(AT + step.id)
+    elif not isinstance(step, Pipeline):
+        place.drop(AT + step.id)
+        for part in step.steps():
+            forget(part, place, network, renewed)
+            renewed = renewed.union(written(part))
+
+
+def forget_workflow(name: str, key: str, place: Place, network: Network) -> None:
+    """The same for the workflow, if any, whose place is `key`."""
+    if key in place.children and _holds_pipeline(
+        composition := network.workflows[name].composition, network
+    ):
+        place.children[key].drop(ENTERED)
+        forget(composition, place.children[key], network)
+    else:
+        place.drop(key)
+
+
+def _holds_pipeline(step: Step, network: Network) -> bool:
+    return any(isinstance(part, Pipeline) for part in network.reach(step))
 
 
 def chosen_branch(condition: Condition, place: Place) -> tuple[Activity, ...] | None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from headrace_broker.faults import FailedError, failed
 from headrace_dscl.elements.activities import Activity, Call
 from headrace_engine.context import Context
-from headrace_engine.control.position import AT, INSIDE, INSTEAD
+from headrace_engine.control.position import ENTERED, INSIDE, INSTEAD, forget_workflow
 from headrace_engine.control.services import INSTANCE
 from headrace_engine.variables import Variables
 
@@ -24,14 +24,10 @@ class Execute(Protocol):
 
 
 async def call(activity: Call, context: Context, execute: Execute) -> None:
-    place, key = context.place, INSIDE + activity.id
+    key = INSIDE + activity.id
     inner = _enter(activity.workflow, key, context)
-    if AT + activity.id not in place.values:
-        inputs = await context.parameters(activity.parameters)
-        inner.variables.reset()
-        for name, value in inputs.items():
-            inner.variables.set(name, value)
-        place.set(AT + activity.id, True)
+    if ENTERED not in inner.place.values:
+        _give(await context.parameters(activity.parameters), inner)
     await execute(context.run.network.workflows[activity.workflow].composition, inner)
     for result in activity.results:
         context.variables.set(
@@ -46,17 +42,18 @@ async def instead(
     """Run a workflow with its own handlers off (rule 6.1), and give its variables."""
     if workflow not in context.run.network.workflows:
         raise failed("unavailable", f"the document has no workflow {workflow!r}")
-    key = f"{INSTEAD}{of}"
+    key = f"{INSTEAD}{workflow} {of}"
     inner = _enter(workflow, key, context)
     try:
-        if not inner.place.values:
-            for name in inner.variables.declared.keys() & inputs.keys():
-                inner.variables.set(name, inputs[name])
+        if ENTERED not in inner.place.values:
+            _give(
+                {name: inputs[name] for name in inner.variables.declared if name in inputs}, inner
+            )
         await execute(
             context.run.network.workflows[workflow].composition, inner, with_handlers=False
         )
     except FailedError:
-        context.place.drop(key)
+        forget_workflow(workflow, key, context.place, context.run.network)
         raise
     outputs = inner.variables.all()
     _leave(key, context)
@@ -71,6 +68,13 @@ def _enter(workflow: str, key: str, context: Context) -> Context:
     place = context.place.child(key)
     variables = Variables(context.run, place, context.run.network.workflows[workflow].declared)
     return replace(context, place=place, variables=variables, instances=(*context.instances, place))
+
+
+def _give(inputs: Mapping[str, Any], inner: Context) -> None:
+    inner.variables.reset()
+    for name, value in inputs.items():
+        inner.variables.set(name, value)
+    inner.place.set(ENTERED, True)
 
 
 def _leave(key: str, context: Context) -> None:

@@ -1,12 +1,9 @@
 """From a pipeline's stages to the operators that run them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.stages import Emit, InvokeStage, Stage, StageCondition, StageParallel
-from headrace_dscl.expressions import Expression
-from headrace_dscl.network import fingerprint
 from headrace_engine.context import Context
 from headrace_engine.control.workflows import Execute
 from headrace_engine.pipelines.calling import Calling
@@ -16,14 +13,10 @@ from headrace_engine.pipelines.routing import Copying, Emitting, Grouping, Opera
 from headrace_engine.pipelines.state import StageState
 from headrace_engine.stages import SqlStage, StatefulStage
 
-_NOT_THE_ROWS = ("id", "timeout", "handlers", "concurrency", "max_rows", "stages")
-"""The fields of a stage that have no bearing on the rows that it passes on."""
-
 
 class Assembly:
-    def __init__(self, context: Context, variables: Mapping[str, Any], execute: Execute) -> None:
-        self._context, self._variables, self._execute = context, variables, execute
-        self._lineage = ""
+    def __init__(self, context: Context, execute: Execute) -> None:
+        self._context, self._execute = context, execute
         self._reshaped: frozenset[str] = frozenset()
         self.states: list[StageState] = []
 
@@ -32,7 +25,6 @@ class Assembly:
         for stage in stages:
             counts = self._context.run.tally(stage.id).rows
             guards = Guards(stage, groups, self._reshaped, counts.streak if counts else 0)
-            self._trace(stage, guards)
             if isinstance(stage, SqlStage):
                 if not (operators and isinstance(fused := operators[-1], Fused)):
                     operators.append(fused := Fused())
@@ -58,7 +50,7 @@ class Assembly:
                 )
                 return Stateful(stage, guards, self.states[-1])
             case InvokeStage():
-                return Calling(stage, guards, self._lineage, self._execute)
+                return Calling(stage, guards, self._execute)
             case Emit():
                 return Emitting(stage.id, stage.to, self.writer(stage))
             case StageParallel():
@@ -70,28 +62,3 @@ class Assembly:
                 ]
                 return Grouping(guards, [self.chain(arm, inner) for arm in arms])
         return Grouping(guards, [self.chain(children, inner)])
-
-    def _trace(self, stage: Stage, guards: Guards) -> None:
-        """Fold into the lineage all that decides which rows get past this stage.
-
-        Where a changed document changes that, recorded replies no longer fit the rows, and keys no
-        longer name the same bodies. Where it does not, both still hold.
-        """
-        if isinstance(stage, Emit):
-            return
-        parts = [stage, *(part for part in stage.parts() if not isinstance(part, Step))]
-        names = [
-            name
-            for part in parts
-            for _, value in part.references()
-            for name in (
-                [*value.named("variable"), *value.named("name")]
-                if isinstance(value, Expression)
-                else [value]
-            )
-        ]
-        skips = guards.can_skip and not isinstance(stage, InvokeStage)
-        values = [self._variables.get(name) for name in names]
-        self._lineage = self._context.key(
-            self._lineage, fingerprint(stage, _NOT_THE_ROWS), values, skips
-        )[:12]

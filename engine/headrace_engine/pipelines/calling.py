@@ -1,8 +1,9 @@
 """The stage that calls a service.
 
 A batch goes out in pieces, each a range of its rows. A piece that fails is halved until the rows
-at fault stand alone. Every reply and verdict is recorded under the batch, so after a crash the same
-pieces have the same bodies and keys, and those that were answered are not sent again.
+at fault stand alone. A piece is named by its range and its content, and its reply or verdict is
+recorded under that name. So after a crash, or a change to the document, a piece that is the same
+has the same key, and is not sent again if it was answered.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
+import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -19,62 +21,57 @@ from headrace_broker.calls import Request
 from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.expressions.evaluate import field_of
+from headrace_dscl.network import fingerprint
 from headrace_engine.context import Attempt, Context
 from headrace_engine.control import services, workflows
 from headrace_engine.handlers import STRIKES, Circumstances
 from headrace_engine.pipelines import replies
 from headrace_engine.pipelines.guards import Guards, Task, Verdict
+from headrace_engine.pipelines.witnesses import Trial, Witnesses
 from headrace_engine.pipelines.work import Flow, Turnstile, Work
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
-from headrace_engine.tasks import Bell, Crew
+from headrace_engine.tasks import Crew
 
 HTTP_ROWS = 1000
 
 
 class Calling:
-    def __init__(
-        self, stage: InvokeStage, guards: Guards, lineage: str, execute: workflows.Execute
-    ) -> None:
-        """`lineage` changes with anything in the document that shapes what this stage sends."""
+    def __init__(self, stage: InvokeStage, guards: Guards, execute: workflows.Execute) -> None:
         self.stage, self.guards, self.execute = stage, guards, execute
-        self._place = f"{stage.id}@{lineage}"
-        self.turnstile = Turnstile()
+        self.turnstile, self.witnesses = Turnstile(), Witnesses()
         self.calls = asyncio.Semaphore(stage.concurrency)
-        self.successes = 0
-        self._called, self._news = -1, Bell()
+        self._called = -1
         self._fault: Fault | None = None
 
     async def process(self, flow: Flow, work: Work) -> Flow:
         await self.turnstile.enter(work.number, work.context.scope)
         counts = work.enter(self.stage.id, flow.rows.num_rows)
-        place = work.context.place.child(self._place)
+        place = work.context.place.child(self.stage.id)
         batch = _Batch(self, flow.rows, work, replace(work.context, place=place))
         try:
             await batch.call()
             counts.streak, self._called = self.guards.streak, max(self._called, work.number)
             self.turnstile.leave(work.number)
-            self._news.ring()
-            if (
-                counts.streak
-                and flow.rows.num_rows
-                and work.is_followed()
-                and "passed" not in place.values
-            ):
-                # Its last rows have failed. The next batch will tell whose fault that is.
-                await self._news.until(
-                    lambda: self._called > work.number or self._fault, work.context.scope
-                )
-                if self._fault and self._called == work.number:
-                    raise FailedError(self._fault)
+            work.line.news.ring()
+            if counts.streak and flow.rows.num_rows and "passed" not in place.values:
+                await self._hear_next_batch(work)
+                place.set("passed", True)
         except FailedError as error:
             batch.pardon()
             self._fault = error.fault
-            self._news.ring()
             raise
-        if counts.streak:
-            place.set("passed", True)
         return flow.then(await batch.assemble()) if flow.rows.num_rows else flow
+
+    async def _hear_next_batch(self, work: Work) -> None:
+        """A batch's last rows have failed. If the next batch breaks the stage, they were not at fault."""
+        line = work.line
+        if work.stop < line.head.size:
+            await line.news.until(
+                lambda: self._called > work.number or line.failing, work.context.scope
+            )
+        if self._fault and self._called == work.number:
+            raise FailedError(self._fault)
 
 
 class _Rows:
@@ -94,13 +91,10 @@ class _Rows:
 class _Piece(Struct):
     start: int
     stop: int
-    successes: int | None = None
-    """How many calls of the stage had succeeded when these rows were first sent."""
+    name: str = ""
     parent: Verdict | None = None
-
-    @property
-    def name(self) -> str:
-        return f"{self.start}-{self.stop}"
+    since: int | None = None
+    """For a half: how many trials there had been when it was made."""
 
 
 class _Batch:
@@ -111,6 +105,7 @@ class _Batch:
         self._context = replace(context, scope=self._crew.scope)
         self._engine = context.run.engine
         self._records: list[dict[str, Any]] = []
+        self._contents = self._salt = b""
         self._todo: deque[_Piece] = deque()
         self._ends: dict[int, tuple[_Piece, Any]] = {}
         """By its start: each piece that is whole at the end, and its reply or verdict."""
@@ -120,6 +115,8 @@ class _Batch:
     async def call(self) -> None:
         if not (count := self._rows.num_rows):
             return
+        self._contents = await self._engine.work(replies.row_hashes, self._rows)
+        self._salt = self._sent_besides().encode()
         if self._stage.each == "row":
             size, self._records = 1, await self._engine.work(jsonrows.records, self._rows)
         elif (size := self._place.get("size", int) or 0) == 0:
@@ -135,6 +132,17 @@ class _Batch:
             self._staff()
 
         await self._crew.run(start)
+
+    def _sent_besides(self) -> str:
+        """A digest of all that goes into a request, apart from the rows."""
+        stage, values = self._stage, self._work.variables
+        expressions = [parameter.expr for parameter in stage.parameters if parameter.expr]
+        names = [name for e in expressions for name in (*e.named("name"), *e.named("variable"))]
+        names += [parameter.variable for parameter in stage.parameters]
+        said = fingerprint(stage, ("id", "timeout", "handlers", "concurrency", "max_rows"))
+        return self._context.key(
+            said, [values.get(name) for name in names], tables.visible(self._rows)
+        )
 
     def pardon(self) -> None:
         """The stage is at fault and not these rows, so they get another chance on resuming."""
@@ -154,36 +162,43 @@ class _Batch:
             self._owner.turnstile.leave(self._work.number)
 
     async def _lane(self) -> None:
+        witnesses = self._owner.witnesses
         while self._todo and self._lanes <= self._stage.concurrency + self._suspects:
             piece = self._todo.popleft()
-            end = await self._settle(piece)
-            if isinstance(end, Verdict) and piece.stop - piece.start > 1:
-                middle = (piece.start + piece.stop) // 2
-                self._todo.appendleft(_Piece(middle, piece.stop, piece.successes, end))
-                self._todo.appendleft(_Piece(piece.start, middle, piece.successes, end))
-                self._staff()
+            content = self._contents[
+                piece.start * replies.HASH_BYTES : piece.stop * replies.HASH_BYTES
+            ]
+            piece.name = (
+                f"{piece.start}-{piece.stop} {xxhash.xxh3_128_hexdigest(self._salt + content)}"
+            )
+            trial = witnesses.begin(piece.since)
+            end = await self._settle(piece, trial)
+            if not isinstance(end, Verdict):
+                trial.succeeded, self._ends[piece.start] = True, (piece, end)
+                self._guards.succeeded()
                 continue
-            self._ends[piece.start] = piece, end
-            if isinstance(end, Verdict):
+            witnesses.dismiss(trial)
+            if piece.stop - piece.start == 1:
+                self._ends[piece.start] = piece, end
                 self._guards.failed(end)
             else:
-                self._owner.successes += 1
-                self._guards.succeeded()
+                middle = (piece.start + piece.stop) // 2
+                for start, stop in (middle, piece.stop), (piece.start, middle):
+                    self._todo.appendleft(_Piece(start, stop, parent=end, since=witnesses.count))
+                self._staff()
         self._lanes -= 1
         self._staff()
 
-    async def _settle(self, piece: _Piece) -> Any:
+    async def _settle(self, piece: _Piece, trial: Trial) -> Any:
         """A piece's reply or verdict, from the record if it is there."""
         place = self._place
-        if piece.successes is None:
-            piece.successes = self._owner.successes
         end: Any = place.get(f"reply {piece.name}", dict if self._records else bytes)
         if end is None and (end := place.get(f"verdict {piece.name}", Verdict)) is None:
-            end = await self._try(piece)
+            end = await self._try(piece, trial)
             place.set(f"{'verdict' if isinstance(end, Verdict) else 'reply'} {piece.name}", end)
         return end
 
-    async def _try(self, piece: _Piece) -> Any:
+    async def _try(self, piece: _Piece, trial: Trial) -> Any:
         lone, parent = piece.stop - piece.start == 1, piece.parent
         rows = (
             None
@@ -196,7 +211,7 @@ class _Batch:
             nonlocal unanswered, others_succeed, suspect
             try:
                 async with self._owner.calls:
-                    others_succeed = self._owner.successes != piece.successes
+                    others_succeed = self._owner.witnesses.others_succeed(trial)
                     return await self._send(piece, rows, target, attempt)
             except FailedError as error:
                 unanswered += error.fault.unanswered
@@ -277,7 +292,10 @@ class _Batch:
             if not isinstance(end, Verdict):
                 parts.append((start, piece.stop, end))
             elif end.how != "skip":
-                dead[start] = str(end.fault.later or end.fault)
+                fault = end.fault.later or end.fault
+                dead[start] = (
+                    f"{fault} ({fault.hint})" if fault.hint and not fault.status else str(fault)
+                )
             elif self._guards.skip(self._rows.slice(start, 1), end, work).num_rows:
                 parts.append((start, piece.stop, None))
         if dead:

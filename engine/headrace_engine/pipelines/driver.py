@@ -1,13 +1,11 @@
 """Runs a pipeline: cuts its stream into batches, keeps several in flight, and commits them in order."""
 
-from functools import partial
-
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace_broker.faults import FailedError
+from headrace_broker.faults import FailedError, failed
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
@@ -19,7 +17,7 @@ from headrace_engine.log import BATCH_ROWS_MAX, Sealed, dead_letters
 from headrace_engine.pipelines.assembly import Assembly
 from headrace_engine.pipelines.calling import HTTP_ROWS
 from headrace_engine.pipelines.routing import emit, through
-from headrace_engine.pipelines.work import Flow, Turnstile, Work
+from headrace_engine.pipelines.work import Flow, Line, Turnstile, Work
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import ARRIVED, RETRACTED, Table
 from headrace_engine.stages import DEAD_LETTERS
@@ -43,16 +41,18 @@ class Driver:
         self._pipeline, self._run, self._engine = pipeline, context.run, context.run.engine
         self._place = place = context.place.child(INSIDE + pipeline.id)
         if (seen := place.get(SNAPSHOT, dict)) is None:
-            place.set(SNAPSHOT, seen := context.variables.all())
+            place.set(SNAPSHOT, seen := context.variables.written())
+        seen = context.variables.initial() | seen
         self._variables = {"run": context.variables.get("run")} | seen
         self._crew = Crew(context.scope)
         variables = Variables(
             self._run, place, {name: Value("json", value) for name, value in seen.items()}
         )
         self._context = replace(context, scope=self._crew.scope, place=place, variables=variables)
-        self._assembly = Assembly(self._context, self._variables, execute)
+        self._assembly = Assembly(self._context, execute)
         self._operators = self._assembly.chain(pipeline.stages)
         self._stream = self._engine.log[pipeline.source]
+        self._line = Line(self._stream.head)
         self._commits, self._landed, self._in_flight = Turnstile(), Bell(), 0
         # Nothing of a batch shows until all its calls are answered, so with calls it starts small.
         self._rows_min = self._rows_max = max(
@@ -70,6 +70,10 @@ class Driver:
             self._clear_state()
         if position.finished:
             return
+        for name in self._run.network.feeds.get(self._pipeline.id, ()):
+            if self._engine.log[name].head.ended:
+                hint = "it ended when nothing was left that could write to it; write to another"
+                raise failed("error", f"the stream {name!r} has ended", hint)
         self._run.busy += 1
         try:
             await self._engine.journal.durable()
@@ -96,21 +100,20 @@ class Driver:
             now_us = max(now_us, pc.max(rows[ARRIVED]).as_py() or 0)
             self._in_flight += 1
             stop = offset + rows.num_rows
-            context, is_followed = (
+            work = Work(
+                number,
+                offset,
+                stop,
+                now_us,
+                not more,
                 replace(self._context, place=place),
-                partial(self._has_more, stop),
+                self._variables,
+                self._line,
             )
-            self._crew.spawn(
-                self._process,
-                rows,
-                Work(number, offset, now_us, not more, context, self._variables, is_followed),
-            )
+            self._crew.spawn(self._process, rows, work)
             if not more:
                 return
             offset = stop
-
-    def _has_more(self, offset: int) -> bool:
-        return offset < self._stream.head.size
 
     async def _read(self, offset: int, fixed: int | None) -> Table:
         parts = [await self._stream.read(offset, fixed or self._rows_max)]
@@ -124,13 +127,15 @@ class Driver:
             try:
                 flow = await through(self._operators, _split_retractions(rows), work)
             except FailedError:
+                self._line.failing = True
+                self._line.news.ring()
                 await self._commits.enter(work.number, scope)  # What came before it still commits.
                 raise
             if self._pipeline.to:
                 emit(self._pipeline.to, self._assembly.writer(self._pipeline), flow, work)
             sealed = await self._engine.work(self._seal, work) if work.events or work.dead else []
             await self._commits.enter(work.number, scope)
-            self._commit(rows.num_rows, sealed, work)
+            self._commit(sealed, work)
         finally:
             for stage, counts in work.counts.items():
                 self._run.in_flight[stage] -= counts.entered
@@ -168,17 +173,20 @@ class Driver:
         ]
         return [(stream, Sealed.of(table)) for stream, table in events]
 
-    def _commit(self, count: int, sealed: list[tuple[str, Sealed]], work: Work) -> None:
+    def _commit(self, sealed: list[tuple[str, Sealed]], work: Work) -> None:
         """With no `await` in here, all of it goes into one transaction."""
         for stream, events in sealed:
             self._engine.log[stream].append(events)
         for action in work.on_commit:
             action()
-        for step, counts in [*work.counts.items(), (self._pipeline.id, RowCounts(count))]:
+        for step, counts in [
+            *work.counts.items(),
+            (self._pipeline.id, RowCounts(work.stop - work.offset)),
+        ]:
             tally = self._run.count(step)
             tally.rows = tally.rows or RowCounts()
             tally.rows.add(counts)
-        self._place.set("position", Position(work.offset + count, work.now_us, work.final))
+        self._place.set("position", Position(work.stop, work.now_us, work.final))
         self._place.drop(f"batch {work.offset}")
         if work.final:
             self._clear_state()

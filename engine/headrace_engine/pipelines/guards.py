@@ -11,8 +11,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
-from headrace_dscl.declare import within
-from headrace_dscl.elements.handlers import Skip
 from headrace_dscl.elements.stages import Stage
 from headrace_engine.attempts import Settled, guard
 from headrace_engine.context import FIRST, Attempt, Context
@@ -50,12 +48,6 @@ class Guards:
         self.levels = [level for level in (*groups, stage) if level.handlers]
         self.timeout = next(
             (level.timeout for level in reversed((*groups, stage)) if level.timeout), None
-        )
-
-    @property
-    def can_skip(self) -> bool:
-        return any(
-            any(within(handler, Skip)) for level in self.levels for handler in level.handlers
         )
 
     async def run(self, task: Task, context: Context) -> Any:

@@ -1,4 +1,4 @@
-"""From a service's replies back to rows."""
+"""What is recorded of a stage's calls, and the way from their replies back to rows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from headrace_broker.faults import failed
 from headrace_dscl.values import show
-from headrace_engine.rows import tables
+from headrace_engine.rows import duck, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.tally import RowCounts
 
@@ -15,8 +15,19 @@ Parts = Sequence[tuple[int, int, Any]]
 """Ranges of a batch, in order, each with its reply: None for rows that pass on unchanged."""
 
 
+HASH_BYTES = 8
+
+
+def row_hashes(rows: Table) -> bytes:
+    """A hash of each row's values, end to end. Writing rows as JSON to name them would cost far more."""
+    columns = {f"c{place}": rows[name] for place, name in enumerate(tables.visible(rows))}
+    sql = f"SELECT CAST(hash({', '.join(columns or ['0'])}) >> 1 AS BIGINT) AS h FROM t"
+    hashes = duck.query(sql, columns or {"c": rows[0]})["h"].combine_chunks()
+    return bytes(hashes.buffers()[1][: rows.num_rows * HASH_BYTES].to_pybytes())
+
+
 def pack_batch(reply: Any, sent: Table) -> bytes:
-    """The reply to a batch as it is recorded, with the hidden columns of the rows sent."""
+    """The reply to a batch as it is recorded."""
     if isinstance(reply, pa.Table):
         try:
             table, count = tables.normalise(reply), reply.num_rows
@@ -44,24 +55,24 @@ def pack_batch(reply: Any, sent: Table) -> bytes:
             and values.equals(sent[name].cast(pa.string()))
         ):
             columns[name] = sent[name]
-    hidden = sent.drop_columns(tables.visible(sent))
-    if count != sent.num_rows:
-        hidden = hidden.take(tables.repeat(0, count))
-    return tables.pack(
-        pa.table(columns | dict(zip(hidden.column_names, hidden.columns, strict=True)))
-    )
+    return tables.pack(pa.table(columns | {tables.ARRIVED: pa.nulls(count)}))
 
 
 def join_batches(rows: Table, parts: Parts, counts: RowCounts) -> Table:
     pieces = []
     for start, stop, reply in parts:
-        pieces.append(
-            piece := rows.slice(start, stop - start) if reply is None else tables.unpack(reply)
-        )
+        piece = sent = rows.slice(start, stop - start)
         if reply is not None:
+            piece = tables.unpack(reply)
+            hidden = sent.drop_columns(tables.visible(sent))
+            if piece.num_rows != sent.num_rows:
+                hidden = hidden.take(tables.repeat(0, piece.num_rows))
+            for name in hidden.column_names:
+                piece = tables.with_column(piece, name, hidden[name])
             counts.passed += piece.num_rows
-            counts.added += max(piece.num_rows - (stop - start), 0)
-            counts.removed += max(stop - start - piece.num_rows, 0)
+            counts.added += max(piece.num_rows - sent.num_rows, 0)
+            counts.removed += max(sent.num_rows - piece.num_rows, 0)
+        pieces.append(piece)
     return tables.concat(pieces or [rows.slice(0, 0)])
 
 

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from msgspec import Struct, field
 
 from headrace_engine.context import Context
+from headrace_engine.log import Head
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import IDENTITY, REVISED, Table
 from headrace_engine.tally import RowCounts
@@ -33,15 +34,24 @@ class Flow(Struct, frozen=True):
         return Flow(rows, lost if self.gone is None else tables.concat([self.gone, lost]))
 
 
+class Line(Struct):
+    """What the batches in flight know of each other."""
+
+    head: Head
+    failing: bool = False
+    news: Bell = field(default_factory=Bell)
+    """Rings when a batch has made its calls at some stage, or has failed."""
+
+
 class Work(Struct):
     number: int
     offset: int
+    stop: int
     now_us: int
     final: bool
     context: Context
     variables: Mapping[str, Any]
-    is_followed: Callable[[], bool]
-    """Whether the stream has more events already."""
+    line: Line
     counts: dict[str, RowCounts] = field(default_factory=lambda: defaultdict(RowCounts))
     events: list[tuple[str, Table]] = field(default_factory=list)
     """What to append, by stream."""

@@ -9,7 +9,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from headrace_dscl.expressions.sql import Sql
+from headrace_dscl.expressions.sql import SQL_TYPES, Sql
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
 
@@ -75,7 +75,10 @@ _local = threading.local()
 
 def reference(name: str, arrow: Any) -> Sql:
     """The SQL for a column that goes to `query` under that name."""
-    return Sql(f"CAST({name} AS JSON)" if arrow == tables.JSON else name, tables.shape_of(arrow))
+    shape = tables.shape_of(arrow)
+    if arrow == tables.JSON or (shape.kind == "time" and arrow != tables.TIME):
+        return Sql(f"CAST({name} AS {SQL_TYPES[shape.kind]})", shape)
+    return Sql(name, shape)
 
 
 def query(sql: str, columns: Mapping[str, Column], parameters: Sequence[Any] = ()) -> Table:
@@ -104,6 +107,10 @@ def query(sql: str, columns: Mapping[str, Column], parameters: Sequence[Any] = (
 
 
 def _first_line(message: str) -> str:
+    if re.search(r"cast \((BIGINT|DOUBLE) -> TIMESTAMP", message):
+        return (
+            "a number is no time; derive one with to_timestamp(seconds) or epoch_ms(milliseconds)"
+        )
     line = message.splitlines()[0].partition(" Error: ")[2] or message
     return re.sub(
         r" when casting from source column \w+| You might need to add explicit type casts.",

@@ -16,9 +16,14 @@ def _value(sql: str, arrow: Any, depth: int = 0) -> str:
     if pa.types.is_floating(arrow):
         return f"CASE WHEN isfinite({sql}) THEN {sql} END"
     if pa.types.is_timestamp(arrow):
-        return f"replace(CAST(make_timestamp(epoch_us({sql})) AS VARCHAR), ' ', 'T') || 'Z'"
+        plain = (
+            f"CAST({sql} AS TIMESTAMP_NS)"
+            if arrow.unit == "ns"
+            else f"make_timestamp(epoch_us({sql}))"
+        )
+        return f"replace(CAST({plain} AS VARCHAR), ' ', 'T') || 'Z'"
     if pa.types.is_decimal(arrow):
-        return f"CAST(regexp_replace(CAST({sql} AS VARCHAR), '^(-?)[.]', '\\10.') AS JSON)"
+        return f"CAST({_decimal(sql)} AS JSON)"
     if pa.types.is_binary(arrow) or pa.types.is_large_binary(arrow):
         return f"base64({sql})"
     if (
@@ -35,6 +40,10 @@ def _value(sql: str, arrow: Any, depth: int = 0) -> str:
     return sql
 
 
+def _decimal(sql: str) -> str:
+    return f"regexp_replace(CAST({sql} AS VARCHAR), '^(-?)[.]', '\\10.')"
+
+
 def json_column(values: Column) -> Column:
     if values.type == tables.JSON:
         return values
@@ -46,11 +55,21 @@ def _objects(table: Table, ending: str) -> bytes:
         return b""
     names = tables.visible(table)
     columns = {f"c{place}": table[name] for place, name in enumerate(names)}
-    pairs = (
-        f"{quote(name)}, {_value(duck.reference(key, values.type).text, values.type)}"
-        for name, (key, values) in zip(names, columns.items(), strict=True)
-    )
-    sql = f"SELECT CAST(json_object({', '.join(pairs)}) AS VARCHAR) || {quote(ending)} AS j FROM t"
+    parts = [quote("{")]
+    for place, (name, (key, values)) in enumerate(zip(names, columns.items(), strict=True)):
+        # Joined as text, as `json_object` would make a double of a decimal.
+        value = (
+            key
+            if values.type == tables.JSON
+            else f"CAST(to_json({_value(key, values.type)}) AS VARCHAR)"
+        )
+        if pa.types.is_decimal(values.type):
+            value = _decimal(key)
+        parts += [
+            quote("," * bool(place) + msgspec.json.encode(name).decode() + ":"),
+            f"coalesce({value}, 'null')",
+        ]
+    sql = f"SELECT concat({', '.join(parts)}, {quote('}' + ending)}) AS j FROM t"
     texts = duck.query(sql, columns or {"c": table[0]})["j"]
     # DuckDB's chunks are fresh, so the text of each starts its buffer.
     return b"".join(

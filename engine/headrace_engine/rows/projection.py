@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from headrace_broker.faults import failed
+from headrace_dscl.errors import suggest
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.sql import NOTHING, SQL_TYPES, Sql, Translator
@@ -90,8 +91,7 @@ def faults(fragment: Fragment, rows: Table, variables: Mapping[str, Any]) -> dic
                 _cause(alone, rows.slice(place, 1), variables) if count < _EXPLAINED_MAX else ""
             )
             values = ", ".join(
-                f"{column} is {show(field_of(sample, column))}"
-                for column in expression.named("name")
+                _describe(column, sample, rows) for column in expression.named("name")
             )
             found.setdefault(
                 place,
@@ -100,6 +100,14 @@ def faults(fragment: Fragment, rows: Table, variables: Mapping[str, Any]) -> dic
                 + (f": {cause}" if cause else ""),
             )
     return dict(sorted(found.items()))
+
+
+def _describe(column: str, sample: dict[str, Any], rows: Table) -> str:
+    if column.lower() in map(str.lower, sample):
+        return f"{column} is {show(field_of(sample, column))}"
+    return (
+        f"there is no column {column!r} ({suggest(column, tables.visible(rows), 'so it is NULL')})"
+    )
 
 
 def _cause(fragment: Fragment, row: Table, variables: Mapping[str, Any]) -> str:

@@ -122,7 +122,15 @@ def normalise(table: Table) -> Table:
     """A table from elsewhere, in the few types that streams have."""
     if len(set(table.column_names)) < table.num_columns:
         raise ValueError("two columns have the same name")
-    return pa.table({name: _plain(table[name]) for name in table.column_names})
+    columns = {}
+    for name in table.column_names:
+        try:
+            columns[name] = _plain(table[name])
+        except pa.ArrowException:
+            raise ValueError(
+                f"the column {name!r} has the type {table[name].type}; make it text or numbers"
+            ) from None
+    return pa.table(columns)
 
 
 def _plain(values: Column) -> Column:
