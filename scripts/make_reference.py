@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from headrace.language import VOCABULARY
 from headrace_dscl.declare import Children, Element, Slot, Text, Vocabulary, slots
+from headrace_dscl.durations import format_duration
 from headrace_dscl.elements.common import Step
 from headrace_dscl.vocabulary import FAMILY_NAMES, every_element
 
@@ -54,6 +55,7 @@ def _describe(element: type[Element], declared: Sequence[Slot]) -> Iterator[str]
                 if slot.field in element.one_of
                 else slot.default or ""
             )
+            need = format_duration(need) if isinstance(need, float) else need
             rows.append(f"| {name} | {slot.source.form.name} | {need} | {slot.source.doc} |")
     if rows:
         yield "\n".join(

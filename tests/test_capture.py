@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -208,6 +209,28 @@ def test_declared_fields_fix_types(world, name, content):
     assert "'v'" in letter["reason"]
 
 
+@pytest.mark.parametrize(
+    "content", ["n;v\n1.000;1.041,75\n750;2\n", 'n,v\n"1,000","1,041.75"\n750,2\n']
+)
+def test_marks_between_thousands(world, content):
+    assert captured(world, content, "in.csv")[0] == [{"n": 1000, "v": 1041.75}, {"n": 750, "v": 2}]
+
+
+def test_decimals_and_nanoseconds_stay_exact(world):
+    times = pa.array([1_767_225_600_123_456_789], pa.timestamp("ns", "Europe/Oslo"))
+    world.feed(
+        "in",
+        parquet(
+            pa.table({"t": times, "d": [Decimal("12345678901234567.89")], "e": [Decimal("-0.5")]})
+        ),
+        "in.parquet",
+    )
+    world.run(document('<pipeline from="in" to="out"><filter where="hour(t) = 0"/></pipeline>'))
+    assert (
+        world.folder / "out.jsonl"
+    ).read_text() == '{"t":"2026-01-01T00:00:00.123456789Z","d":12345678901234567.89,"e":-0.5}\n'
+
+
 def test_declared_marks_for_missing(world):
     assert captured(world, "a;b\n-200;1\n1,5;-200,0\n", "in.csv", attributes='missing="-200"')[
         0
@@ -223,13 +246,14 @@ def test_an_empty_file_is_an_empty_stream(world, name):
     ("name", "content", "said"),
     [
         ("in.csv", "1,2\n3,4\n", "no header"),
+        ("in.csv", "name,note\nann,hi, there\nbob,yes, no\n", "quote cells"),
         ("in.csv", "a,b\n1,2,3\n2,3,4\n3,4,5\n", "names all 3 columns"),
         ("in.csv", "a,b\n1,2\n".encode("utf-16"), "UTF-8"),
         ("in.json", '[{"a": 1},\n', "not one JSON value"),
         ("in.parquet", "PAR1 and no more", "Parquet"),
         ("in.gz", gzip.compress(b'{"a": 1}\n' * 9, mtime=0)[:-9], "cut short"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_that_cannot_be_read_stops_the_run_and_names_the_cause(world, name, content, said):
     world.feed("in", content, name)

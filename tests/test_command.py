@@ -45,6 +45,7 @@ def follow_advice(shell, text, after):
         (["copy.xml", "--input", "in"], "STREAM=FILE"),
         (["copy.xml", *FILES, "--output", "outt=o"], "did you mean 'out'"),
         (["copy.xml", *FILES, "--output", "out=./in.jsonl"], "it is an input"),
+        (["copy.xml", *FILES, "--output", "out=copy.xml"], "the document"),
         (["copy.xml", *FILES, "--output", "out=no/o"], "no such directory"),
         (["copy.xml", *FILES, "--set", "x=many"], "not of type int"),
         (["copy.xml", *FILES, "--data", "copy.xml"], "cannot use the data directory"),

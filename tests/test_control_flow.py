@@ -6,7 +6,6 @@ import json
 
 import pytest
 
-from headrace.language import UsageError
 from headrace_broker.faults import failed
 from support.shell import outside_data
 from support.world import CrashError, World, assert_keys_name_bodies, document
@@ -286,16 +285,25 @@ def test_a_crash_at_any_commit_changes_no_outcome_and_no_key(tmp_path):
     assert commits > 10
 
 
-def test_a_failed_run_goes_on_under_a_mended_document(world):
-    world.serve("s", napper(failing=["x"]))
-    assert world.run(document(do("a") + do("x") + do("c")))["state"] == "failed"
-    assert world.run(document(do("z") + do("a") + do("b") + do("c")))["state"] == "finished"
-    assert world.operations == ["a", "x", "b", "c"]
+def test_a_handler_that_never_waits_can_be_stopped(world):
+    async def stop_soon(job):
+        while job.run.tally("fail").retries < 50:
+            await asyncio.sleep(0)
+        job.run.stop()
+
+    forever = '<exceptionHandler><repeat n="forever"><retry>1</retry></repeat></exceptionHandler>'
+    assert world.run(document(f"<fail>{forever}</fail>"), beside=stop_soon)["state"] == "stopped"
 
 
-def test_a_change_that_would_mix_up_lookalikes_is_refused(world):
-    world.serve("s", napper(failing=["x"]))
-    pay = [do("p", f'<parameter name="n" expr="{n}"/>') for n in range(3)]
-    world.run(document(pay[1] + do("x") + pay[2]))
-    with pytest.raises(UsageError, match="activityID"):
-        world.run(document(pay[0] + pay[1] + do("x") + pay[2]))
+@pytest.mark.parametrize("first", ["", '<assign variable="i">0</assign>'])
+def test_a_retried_loop_repeats_keys_only_for_the_turns_that_it_repeats(world, first):
+    def third_fails(_):
+        if len(world.calls) == 3:
+            raise failed("error", "once")
+
+    world.serve("s", third_fails)
+    loop = f'<loop while="i &lt; 4">{do("next")}<assign variable="i">i + 1</assign></loop>'
+    world.run(
+        document(f"{first}{loop}<exceptionHandler><retry>1</retry></exceptionHandler>", "i:int=0")
+    )
+    assert (len(world.calls), len({call.key for call in world.calls})) == (7 if first else 5, 4)

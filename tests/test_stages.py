@@ -184,12 +184,13 @@ def test_an_outage_holds_the_batch_for_as_long_as_it_takes(world):
 
 
 @pytest.mark.parametrize("each", ["batch", "row"])
-@pytest.mark.parametrize("poison", [0, 11])
-def test_a_row_that_hangs_its_service_is_a_dead_letter(world, each, poison):
-    world.serve("s", echo(lambda numbers, _: poison in numbers and asyncio.sleep(1000)))
-    piped(world, NUMBERS, call(f'each="{each}" timeout="1s"'))
-    assert [letter["record"] for letter in world.rows("dead_letters")] == [{"i": poison}]
-    assert column(world, "i") == [i for i in range(20) if i != poison]
+@pytest.mark.parametrize("concurrency", [1, 4])
+@pytest.mark.parametrize("poison", [[0], [11], [3, 4, 18]])
+def test_a_row_that_hangs_its_service_is_a_dead_letter(world, each, concurrency, poison):
+    world.serve("s", echo(lambda numbers, _: {*poison} & {*numbers} and asyncio.sleep(1000)))
+    piped(world, NUMBERS, call(f'each="{each}" concurrency="{concurrency}" timeout="1s"'))
+    assert [letter["record"]["i"] for letter in world.rows("dead_letters")] == poison
+    assert column(world, "i") == [i for i in range(20) if i not in poison]
 
 
 @pytest.mark.parametrize("each", ["batch", "row"])
@@ -260,14 +261,35 @@ def test_pipelines_that_would_wait_for_each_other_are_refused(world):
         world.run(document('<pipeline from="mid" to="out"/><pipeline from="in" to="mid"/>'))
 
 
-def test_retrying_a_block_does_not_repeat_what_its_pipeline_committed(world):
+@pytest.mark.parametrize("block", ["sequence", 'loop over="[1]" as="x"'])
+def test_retrying_a_block_does_not_repeat_what_its_pipeline_committed(world, block):
     world.feed("in", NUMBERS)
-    world.run(
-        document(
-            f'<sequence><pipeline from="in" to="out"/><fail/>{handler("<retry>2</retry>")}</sequence>'
-        )
+    world.serve("s", lambda _: None)
+    inside = f'{call()}<pipeline from="in" to="out"/><fail/>{handler("<retry>2</retry>")}'
+    world.run(document(f"<{block}>{inside}</{block.split()[0]}>"))
+    assert (world.rows("out"), len(world.calls)) == (NUMBERS, 3)
+
+
+def test_a_failure_in_one_batch_releases_the_batch_that_waits_to_hear_of_it(world):
+    world.serve("s", refusing("denied", [130]))
+    world.serve("t", refusing("rejected", [127]))
+    run = piped(
+        world,
+        [{"i": i} for i in range(300)],
+        call('each="row"') + '<invoke service="t" operation="o" each="row"/>',
     )
-    assert world.rows("out") == NUMBERS
+    assert (run["error"]["kind"], len(world.rows("out"))) == ("denied", 127)
+
+
+def test_an_outage_that_begins_among_concurrent_calls_costs_no_row(world):
+    def trouble(numbers, call):
+        return asyncio.sleep(
+            1000 if numbers[0] >= 10 and call.at < 600 else 0.01 * (1 + numbers[0] % 4)
+        )
+
+    world.serve("s", echo(trouble))
+    piped(world, NUMBERS, call('each="row" concurrency="4" timeout="1s"'))
+    assert column(world, "i") == list(range(20))
 
 
 def test_a_crash_at_any_commit_repeats_calls_with_the_same_key_and_body(tmp_path, cut):

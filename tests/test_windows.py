@@ -281,3 +281,17 @@ def test_a_revision_of_an_older_window_changes_no_alert(world, cut):
         )
     )
     assert ([row["top"] for row in world.rows("out")], world.rows("alerts")) == ([50, 1, 1], [])
+
+
+@pytest.mark.parametrize("aggregate", ["sum(n)", "list_sum(list(n))"])
+def test_a_stream_may_mix_rows_that_can_be_revised_with_others(world, cut, aggregate):
+    cut(60)
+    world.feed("in", rows_of([(0, "a", 1), (70, "a", 1), (71, "a", 1), (2, "a", 1)]))
+    world.feed("more", [{"window_start": at(5), "n": 10}])
+    first = window('time="t" size="1m" lateness="0s"', n="count(*)")
+    second = window('time="window_start" size="1h"', n=aggregate)
+    world.run(
+        document(f"""<pipeline from="more" to="mid"/><pipeline from="in" to="mid">{first}</pipeline>
+        <pipeline from="mid" to="out">{second}</pipeline>""")
+    )
+    assert [row["n"] for row in world.rows("out")] == [14]

@@ -24,7 +24,7 @@ class Network:
             problem = Problem(root.line, f"the outermost element is <{root.name}>", "use <dscl>")
             raise DocumentError(file, [problem])
         reader = Reader(members)
-        self.source = source
+        self.source, self.file = source, file
         self.document = document = reader.read(root, Document)
         self.name = document.name or file.rpartition("/")[2].removesuffix(".xml")
         self.workflows = {workflow.name: workflow for workflow in document.workflows}

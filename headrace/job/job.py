@@ -179,6 +179,9 @@ def _take_up(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) -> None
             raise UsageError(
                 f"the input {plan.inputs[name]} has changed since this run started; {_ANEW}"
             )
+    for name in inputs.keys() - given.inputs.keys():
+        if name in run.engine.heads.values:
+            raise UsageError(f"the stream {name!r} has begun without an --input; {_ANEW}")
     values = {
         name: value
         for name, value in plan.values.items()
@@ -191,14 +194,6 @@ def _take_up(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) -> None
         )
     if same and not values:
         return
-    for name in {*inputs, *plan.network.feeds.get(plan.network.document.composition.id, ())}:
-        fed = may_write(plan.network.document.composition, name, run.place, plan.network) or (
-            name not in given.inputs and name in inputs
-        )
-        if fed and name in run.engine.heads.values and run.engine.log[name].head.ended:
-            raise UsageError(
-                f"the stream {name!r} has ended, and the changed document would add to it; {_ANEW}"
-            )
     try:
         change(run, plan.network, values)
     except ChangeError as error:

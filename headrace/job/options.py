@@ -13,7 +13,9 @@ from msgspec import Struct
 
 from headrace.language import UsageError
 from headrace_broker.kit import Service
+from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Activity, Condition, Parallel, Pipeline, Wait
+from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.network import Network
 from headrace_dscl.values import from_text
@@ -47,16 +49,18 @@ def plan(
     providers = _pairs("--service", "NAME=URL or NAME=module:attr", services)
     problems = [
         *_stream_problems(network, files, targets),
-        *_file_problems(files, targets),
+        *_file_problems([*files, ("", network.file)], targets),
         *_service_problems(network, [name for name, _ in providers]),
     ]
     if problems:
         raise UsageError("\n  and ".join(problems))
+    provided = [(name, _provider(name, where)) for name, where in providers]
+    _check_operations(network, provided)
     return Plan(
         network,
         dict(files),
         targets,
-        [(name, _provider(name, where)) for name, where in providers],
+        provided,
         {
             name: _value(network, name, text)
             for name, text in _pairs("--set", "NAME=VALUE", values, blank=True)
@@ -130,7 +134,7 @@ def _deadlocks(network: Network) -> Iterator[str]:
         )
         yield (
             f"the pipeline {' and '.join(map(repr, names))} would never end, as a stream ends only "
-            "after all its writers have; put the writer first, or beside the reader in a <parallel>"
+            "after all its writers have; write to another stream, put the writer first, or put both in a <parallel>"
         )
 
 
@@ -139,7 +143,7 @@ def _file_problems(inputs: list[tuple[str, str]], outputs: list[tuple[str, str]]
         if [path for _, path in files].count("-") > 1:
             yield f"{option} names - twice, and there is one standard stream"
     taken = {_identity(Path(path)) for _, path in inputs if path != "-"}
-    for path in (Path(path) for _, path in inputs if path != "-"):
+    for path in (Path(path) for name, path in inputs if name and path != "-"):
         if path.is_dir() or not os.access(path, os.R_OK):
             why = (
                 "it is a directory"
@@ -155,7 +159,7 @@ def _file_problems(inputs: list[tuple[str, str]], outputs: list[tuple[str, str]]
         elif not os.access(path if path.exists() else path.parent, os.W_OK):
             yield f"cannot write {path}: permission denied"
         elif _identity(path) in taken and not path.is_char_device():
-            yield f"cannot write {path}: it is an input, or another output"
+            yield f"cannot write {path}: it is an input, the document, or another output"
         taken.add(_identity(path))
 
 
@@ -166,6 +170,23 @@ def _identity(path: Path) -> object:
 def _service_problems(network: Network, given: list[str]) -> Iterator[str]:
     for name in sorted(network.services - set(given)):
         yield f"nothing provides the service {name!r}; add --service {name}=URL or --service {name}=module:attr"
+
+
+def _check_operations(network: Network, provided: list[tuple[str, str | Service]]) -> None:
+    """A stage with a misspelt operation would make a dead letter of every row."""
+    for stage in (
+        stage for pipeline in network.pipelines for stage in within(pipeline, InvokeStage)
+    ):
+        endpoints = [provider for name, provider in provided if name == stage.service]
+        known = {
+            name
+            for e in endpoints
+            for name in ([stage.operation] if isinstance(e, str) else e.operations)
+        }
+        if endpoints and stage.operation not in known and not stage.handlers:
+            raise UsageError(
+                _unknown(f"the service {stage.service!r} has no operation", stage.operation, known)
+            )
 
 
 def _provider(name: str, where: str) -> str | Service:

@@ -88,6 +88,8 @@ def _streams(job: Job, activities: list[dict[str, Any]]) -> Iterator[str]:
             f", and {capture.bookmark.rejected:,} set aside" if capture.bookmark.rejected else ""
         )
         yield f"{capture.stream}: {_count(capture.bookmark.accepted, 'event')} from {capture.path}{unreadable}"
+        if capture.bookmark.title:
+            yield f"  above its header, and left out: {show(capture.bookmark.title)}"
     written = dict(job.plan.outputs)
     for output in job.outputs:
         if output.stream.name != DEAD_LETTERS:
@@ -100,7 +102,9 @@ def _streams(job: Job, activities: list[dict[str, Any]]) -> Iterator[str]:
         yield f"{name}: {_count(job.engine.log[name].head.size, 'event')}, which --output {name}=FILE would write"
     for activity in activities:
         for name in activity.get("absent_columns", ()):
-            yield f"{activity['id']}: no row had a column {name!r}, so it was NULL throughout"
+            yield f"{activity['id']}: no row had a column {name!r}, so it was NULL throughout" + (
+                "; <derive> a column from a nested field first" if "." in name else ""
+            )
 
 
 def _next_steps(job: Job, again: str) -> Iterator[str]:

@@ -27,7 +27,7 @@ class Alert(StatefulStage, kw_only=True, tag="alert"):
         str,
         Attribute(
             STRING,
-            "`{column}` stands for the row's value. The name and the condition, if left out.",
+            "`{column}` and `{column.field}` stand for the row's values. The name and the condition, if left out.",
         ),
     ] = ""
 

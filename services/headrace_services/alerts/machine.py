@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
@@ -122,7 +123,10 @@ def _current(state: State, keys: Column, inputs: Table) -> Column:
 
 def _fill(template: str, row: dict[str, Any]) -> str:
     def value(match: re.Match[str]) -> str:
-        found = field_of(row, match[1])
+        path = [match[1]] if match[1] in row else match[1].split(".")
+        if path[0].lower() not in map(str.lower, row):
+            return match[0]
+        found = reduce(field_of, path, row)
         return found if isinstance(found, str) else show(found, 1000)
 
     return re.sub(r"\{([^{}]+)\}", value, template)

@@ -14,6 +14,7 @@ from headrace_services.capture.times import read_times
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nil", "-", "--", "?", "\\n")
 _NUMBER = r"[+-]?((0|[1-9][0-9]*)([.][0-9]*)?|[.][0-9]+)([eE][+-]?[0-9]+)?"
 _ANY_NUMBER = r"[+-]?([0-9]+([.][0-9]*)?|[.][0-9]+)([eE][+-]?[0-9]+)?"
+_GROUPED = r"[+-]?[1-9][0-9]{0,2}(%s[0-9]{3})+(%s[0-9]+)?"
 _DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _TIME = _DATE + r"([T ][0-9]{2}:[0-9]{2}.*)?"
 _MISFITS_SHARE = 0.05
@@ -22,6 +23,21 @@ _MISFITS_SHARE = 0.05
 
 def looks_like_data(cell: str) -> bool:
     return bool(re.fullmatch(f"{_ANY_NUMBER}|{_TIME}", cell.strip().replace(",", ".")))
+
+
+def decimal_point(cells: Collection[str]) -> str:
+    """The mark that a file's numbers use, or nothing if they do not show it. 1,234 shows nothing."""
+    marks = {
+        match[1]
+        for cell in cells
+        if (
+            match := re.fullmatch(
+                r"[+-]?[0-9]+(?:[.,][0-9]{3})*([.,])(?:[0-9]{1,2}|[0-9]{4,})", cell.strip()
+            )
+        )
+        and cell.count(match[1]) == 1
+    }
+    return marks.pop() if len(marks) == 1 else ""
 
 
 def _matches(texts: Column, pattern: str) -> Column:
@@ -33,9 +49,8 @@ def _count(mask: Column) -> int:
 
 
 class Cells:
-    def __init__(self, texts: Column, missing: Collection[str], decimal_comma: bool) -> None:
-        """`decimal_comma`: the separator is not a comma, so one in a number may be its point."""
-        self._texts, self._marks, self._decimal_comma = texts, missing, decimal_comma
+    def __init__(self, texts: Column, missing: Collection[str], point: str) -> None:
+        self._texts, self._marks, self._point = texts, missing, point
 
     def _values(self) -> Column:
         """The cells, trimmed, with the marks for "missing" as NULL."""
@@ -44,7 +59,12 @@ class Cells:
         return pc.if_else(pc.is_in(pc.utf8_lower(trimmed), marks), None, trimmed)
 
     def _pointed(self, values: Column) -> Column:
-        return pc.replace_substring(values, ",", ".") if self._decimal_comma else values
+        """Numbers with a full stop for a point, and nothing between the thousands."""
+        between = {",": ".", ".": ","}.get(self._point)
+        if between and _count(pc.match_substring(values, between)):
+            grouped = _matches(values, _GROUPED % (re.escape(between), re.escape(self._point)))
+            values = pc.if_else(grouped, pc.replace_substring(values, between, ""), values)
+        return values if self._point == "." else pc.replace_substring(values, ",", ".")
 
     def sniff(self) -> Shape:
         values = self._values().drop_null()
@@ -61,9 +81,9 @@ class Cells:
         commas = values.filter(pc.match_substring(values, ","))
         # Ids and codes: leading zeros, or too many digits. And 1,234, which may be a thousand.
         codes = _count(_matches(values, "0[0-9]+|[0-9]{20,}|9[3-9][0-9]{17}|92[3-9][0-9]{16}"))
-        unclear = len(commas) and _count(
-            _matches(commas, "[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+(\\.[0-9]+)?")
-        ) == len(commas)
+        unclear = not self._point and 0 < len(commas) == _count(
+            _matches(commas, _GROUPED % (",", "[.]"))
+        )
         numbers = _count(_matches(self._pointed(values), _NUMBER))
         return shapes.INTEGER if mostly(numbers) and not (codes or unclear) else shapes.TEXT
 

@@ -41,11 +41,10 @@ class Csv:
         self._feed, self._declared, self._missing = feed, declared, missing
         while feed.head.count(b"\n") < 2 and feed.extend_head():
             pass
-        self._layout = Layout(feed.head, len(BOM) * feed.head.startswith(BOM))
-        self.lines_before = self._layout.lines
+        self.layout = Layout(feed.head, len(BOM) * feed.head.startswith(BOM))
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
-        return self._feed.chunks(offset or self._layout.start, self._layout.grammar.cut)
+        return self._feed.chunks(offset or self.layout.start, self.layout.grammar.cut)
 
     def decode(self, content: bytes, fields: Fields, arrived: int) -> Decoded:
         decoded = Decoded(fields, line_breaks(content))
@@ -62,7 +61,7 @@ class Csv:
         return decoded
 
     def _split_quickly(self, content: bytes) -> Table | None:
-        names, grammar = self._layout.names, self._layout.grammar
+        names, grammar = self.layout.names, self.layout.grammar
         if not grammar.suits_arrow(content):
             return None
         try:
@@ -88,14 +87,14 @@ class Csv:
 
     def _split(self, content: bytes, decoded: Decoded) -> tuple[Table, list[tuple[int, bytes]]]:
         """The cells, and the line and the bytes of each row."""
-        names, rows, origins, line = self._layout.names, [], [], 0
+        names, rows, origins, line = self.layout.names, [], [], 0
         width = len(names)
         least = width - next(
             place
             for place, name in enumerate([*reversed(names), ""])
-            if name not in self._layout.unnamed
+            if name not in self.layout.unnamed
         )
-        for original, cells in self._layout.grammar.records(content):
+        for original, cells in self.layout.grammar.records(content):
             origin = line, original.rstrip(b"\r\n")
             line += original.count(b"\n")
             if isinstance(cells, str):
@@ -116,10 +115,10 @@ class Csv:
         """The rows that fit, and by their places the reasons why the others do not."""
         columns, misfits, fields = {}, dict[int, str](), dict(decoded.fields)
         for name in texts.column_names:
-            cells = Cells(texts[name], self._missing, self._layout.grammar.separator != ",")
+            cells = Cells(texts[name], self._missing, self.layout.point)
             shape = fields.get(name, shapes.NULL)
             shape = cells.sniff() if shape == shapes.NULL else shape
-            if shape == shapes.NULL and name in self._layout.unnamed:
+            if shape == shapes.NULL and name in self.layout.unnamed:
                 continue
             values, bad = (
                 _json(texts[name])

@@ -32,6 +32,7 @@ class Bookmark(Struct):
     accepted: int = 0
     rejected: int = 0
     done: bool = False
+    title: str = ""
     digest: tuple[int, int] = (0, 0)
     """For a pipe, which cannot be looked at beforehand: how many bytes it gave, and their CRC."""
 
@@ -132,7 +133,8 @@ class Capture:
             from headrace_services.capture.delimited import Csv
 
             reader = Csv(feed, self._declared, self._missing)
-            self.bookmark.line = self.bookmark.line or reader.lines_before
+            self.bookmark.line = self.bookmark.line or reader.layout.lines
+            self.bookmark.title = reader.layout.title
             return reader
         whole = first_line.startswith(b"[") or first_line.endswith((b"{", b"[", b","))
         if feed.suffix in (".jsonl", ".ndjson"):

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from headrace_services.capture.cells import looks_like_data
+from headrace_services.capture.cells import decimal_point, looks_like_data
 from headrace_services.capture.feed import RECORD_BYTES_MAX
 from headrace_services.capture.records import FIELDS_MAX, InputError
 
@@ -81,6 +81,13 @@ class Layout:
         self.grammar = Grammar(separator, bool(cells) and all(cell[0] == " " for cell in cells))
         rows = _sample(head[start:], self.grammar)
         self.names: list[str] = []
+        self.title = ""
+        # Where commas part cells, one inside a cell more likely parts a list than decimals.
+        self.point = (
+            "."
+            if separator == ","
+            else decimal_point([cell for _, cells in rows for cell in cells])
+        )
         self.unnamed: set[str] = set()
         self.start, self.lines = len(head), 0
         """Where the records begin, and how many lines are before that."""
@@ -88,6 +95,9 @@ class Layout:
             stop, header = _header(rows, separator)
             self.start, self.lines = start + stop, head.count(b"\n", 0, start + stop)
             self._name(header)
+            self.title = " ".join(
+                cell for end, cells in rows if end < stop for cell in cells if cell
+            )[:200]
 
     def _name(self, header: list[str]) -> None:
         if len(header) > FIELDS_MAX:
@@ -145,12 +155,18 @@ def _header(rows: _Rows, separator: str) -> tuple[int, list[str]]:
         # A title fills few cells, from the left. A header may leave the first, an index, unnamed.
         if len(cells) >= used and (_filled(cells) * 2 > used or _used(cells) == used):
             data = sum(map(looks_like_data, cells))
-            if data == _filled(cells) or (data and place):
+            # Over nothing but text, a short line may as well be the header of ragged records.
+            above = rows[place - 1][1] if place else []
+            typed = any(looks_like_data(cell) for _, later in rows[place + 1 :] for cell in later)
+            unsure = (
+                above and not typed and _filled(above) == len(above) and " " not in above[0].strip()
+            )
+            if data == _filled(cells) or (data and place) or unsure:
                 break
             return stop, cells
     raise InputError(
         f"it has no header that names all {used} columns (with {separator!r} as the separator); "
-        "add a line of names above the records"
+        "put a line of names first, and quote cells that hold the separator"
     )
 
 

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from headrace_engine.engine import Engine
 from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import AS_OF, IDENTITY, RETRACTED, REVISED, Column, Table
 from headrace_engine.store.sqlite import sync_directory
 from headrace_engine.tasks import HaltedError, Scope
@@ -96,7 +97,7 @@ class Output:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, pa.ArrowException) as error:
+        except (OSError, pa.ArrowException, SqlError) as error:
             where = "standard output" if self.path == "-" else self.path
             raise OutputError(
                 f"cannot write {where}: {getattr(error, 'strerror', None) or error}"

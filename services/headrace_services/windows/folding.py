@@ -2,6 +2,7 @@
 
 State is a table with the window's start `w`, the keys `k…`, how many rows came `early` and `late`,
 and what the aggregates need: mergeable partials where all have them, and otherwise their inputs.
+A row that may itself be revised keeps its `identity`, and stays `alive` until it is.
 """
 
 from collections.abc import Mapping
@@ -45,17 +46,13 @@ class Folding:
         self._inputs: dict[Node, str] = {}
         self.calls: dict[Node, str] = {}
         """Each aggregate call over the inputs, and the column of its value."""
-        finished = {
-            a.name: Expression(a.value.text, a.value.tree.rewrite(self._lift))
-            for a in window.aggregates
-        }
-        sources = {node: a.value.text for a in window.aggregates for node in a.value.tree.walk()}
+        finished = {}
         columns = key_inputs(window.by) | ({"t": time_input(window.time)} if window.time else {})
-        for tree, name in self._inputs.items():
-            text = next(
-                sources[node] for node in tree.walk() if node in sources and node.op != "literal"
-            )
-            columns[name] = Expression(text, tree)
+        for aggregate in window.aggregates:
+            text = aggregate.value.text
+            finished[aggregate.name] = Expression(text, aggregate.value.tree.rewrite(self._lift))
+            for tree, name in self._inputs.items():
+                columns.setdefault(name, Expression(text, tree))
         self.inputs = Fragment(
             columns=columns, keep=tuple(columns), required=("t",) if window.time else ()
         )
@@ -99,66 +96,77 @@ class Folding:
 
     def start(self, rows: Table) -> Table:
         """State from rows, each with its inputs."""
-        if not self.mergeable or "identity" in rows.column_names:
+        if not self.mergeable:
             return rows
         partials = [
             f"{sql.format(x=_sql(rows, call.args[0].value).text if call.args else '*')} AS {part}{place}"
             for place, call in enumerate(self.calls)
             for part, sql in _MERGEABLE[call.value.name][0].items()
         ]
-        return self._grouped(rows, partials, "t")
+        return self._grouped(rows, self._group(rows), partials, "t")
 
     def merge(self, state: Table) -> Table:
         """The same state, with one row for each group where that can be, in order of windows."""
-        if not self._is_partial(state):
-            return state.sort_by("w")
-        group, merges, means = ", ".join(["w", *self.keys]), [], [""]
-        for place, call in enumerate(self.calls):
-            parts = self._parts(state, place, call)
-            merges += [
-                f"{_MERGES[part].format(**parts, mean=f'mean{place}')} AS {part}{place}"
-                for part in parts
-            ]
-            if "m" in parts:
-                over = f"OVER (PARTITION BY {group})"
-                means.append(f"sum({parts['s']}) {over} / sum({parts['n']}) {over} AS mean{place}")
-        return self._grouped(state, merges, f"(SELECT *{', '.join(means)} FROM t)", "ORDER BY w")
+        return self._merged(state, self._group(state)) if self.mergeable else state.sort_by("w")
 
     def finish(self, state: Table, salt: str, variables: Mapping[str, Any]) -> Table:
         """A row for each group that is `touched`, from merged state: `v…` are its aggregates."""
-        group = ["w", *self.keys]
-        identity = f"md5('{salt}' || {key_text(state, group)}) AS identity"
+        group, revisable = ["w", *self.keys], "alive" in state.column_names
+        if revisable:
+            state = tables.with_column(
+                state, "alive", state["alive"].cast(pa.bool_()).fill_null(True)
+            )
+        if revisable and self.mergeable:
+            state = self._merged(state, group, " FILTER (WHERE alive)")
         translator = Translator(
             lambda name: variables.get(name[1:]), lambda name: _sql(state, name)
         )
-        if self._is_partial(state):
+        if self.mergeable:
             values = [
                 _MERGEABLE[c.value.name][1].format(**self._parts(state, place, c))
                 for place, c in enumerate(self.calls)
             ]
-            rest, clauses = (
-                "late - CAST(early = 0 AS INTEGER) AS revision, true AS alive",
-                "WHERE touched",
-            )
+            revision, alive, clauses = "late - CAST(early = 0 AS INTEGER)", "alive", "WHERE touched"
         else:
-            alive = column("alive") if "alive" in state.column_names else None
-            values = [translator.translate(_only(call, alive)).text for call in self.calls]
-            rest = f"sum(late) - CAST(sum(early) = 0 AS INTEGER) AS revision, {'bool_or(alive)' if alive else 'true'} AS alive"
+            values = [
+                translator.translate(_only(call, column("alive") if revisable else None)).text
+                for call in self.calls
+            ]
+            revision, alive = "sum(late) - CAST(sum(early) = 0 AS INTEGER)", "bool_or(alive)"
             clauses = f"GROUP BY {', '.join(group)} HAVING bool_or(touched)"
         selected = [
             *(f"{duck.reference(name, state[name].type).text} AS {name}" for name in group),
-            identity,
-            rest,
+            f"md5('{salt}' || {key_text(state, group)}) AS identity",
+            f"{revision} AS revision, {alive if revisable else 'true'} AS alive",
+            *(f"{value} AS v{place}" for place, value in enumerate(values)),
         ]
-        selected += [f"{value} AS v{place}" for place, value in enumerate(values)]
         return _query(
             f"SELECT {', '.join(selected)} FROM t {clauses} ORDER BY {', '.join(group)}",
             state,
             translator.parameters,
         )
 
-    def _is_partial(self, state: Table) -> bool:
-        return self.mergeable and "identity" not in state.column_names
+    def _group(self, state: Table) -> list[str]:
+        return [
+            "w",
+            *self.keys,
+            *(name for name in ("identity", "alive") if name in state.column_names),
+        ]
+
+    def _merged(self, state: Table, group: list[str], only: str = "") -> Table:
+        merges, means = ["bool_or(alive) AS alive"] if only else [], [""]
+        for place, call in enumerate(self.calls):
+            parts = self._parts(state, place, call)
+            merges += [
+                f"{_MERGES[part].format(**parts, mean=f'mean{place}')}{only} AS {part}{place}"
+                for part in parts
+            ]
+            if "m" in parts:
+                over = f"{only} OVER (PARTITION BY {', '.join(group)})"
+                means.append(f"sum({parts['s']}){over} / sum({parts['n']}){over} AS mean{place}")
+        return self._grouped(
+            state, group, merges, f"(SELECT *{', '.join(means)} FROM t)", "ORDER BY w"
+        )
 
     def _parts(self, state: Table, place: int, call: Node) -> dict[str, str]:
         found = {part: _sql(state, f"{part}{place}") for part in _MERGEABLE[call.value.name][0]}
@@ -167,8 +175,9 @@ class Folding:
             for part, sql in found.items()
         }
 
-    def _grouped(self, table: Table, selected: list[str], source: str, order: str = "") -> Table:
-        group = ["w", *self.keys]
+    def _grouped(
+        self, table: Table, group: list[str], selected: list[str], source: str, order: str = ""
+    ) -> Table:
         keys = [f"{duck.reference(name, table[name].type).text} AS {name}" for name in group]
         counts = ["sum(early) AS early", "sum(late) AS late", "bool_or(touched) AS touched"]
         return _query(

@@ -138,7 +138,6 @@ class Windows:
         }
         columns["touched"] = tables.repeat(True, inputs.num_rows)
         if IDENTITY in inputs.column_names:
-            # These rows may be revised, and only inputs that are kept can be taken back.
             columns |= {"identity": inputs[IDENTITY], "alive": columns["touched"]}
         return self._folding.start(pa.table(columns))
 
@@ -155,9 +154,9 @@ class Windows:
             return {}
 
         def change(table: Table, is_closed: bool = False) -> Table | None:
-            if "identity" not in table.column_names:
+            if "identity" not in table.column_names or table["identity"].type == pa.null():
                 return None
-            hit = pc.and_(table["alive"], pc.is_in(table["identity"], identities))
+            hit = pc.and_kleene(table["alive"], pc.is_in(table["identity"], identities))
             if not pc.any(hit).as_py():
                 return None
             table = tables.with_column(table, "alive", pc.and_not(table["alive"], hit))
