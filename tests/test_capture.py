@@ -216,6 +216,24 @@ def test_marks_between_thousands(world, content):
     assert captured(world, content, "in.csv")[0] == [{"n": 1000, "v": 1041.75}, {"n": 750, "v": 2}]
 
 
+@pytest.mark.parametrize(
+    "days",
+    [
+        ["1/3/2026", "14/3/2026"],
+        ["3/1/2026", "03/14/2026"],
+        ["01.03.2026", "14.03.2026"],
+        ["2026/3/1", "2026/03/14"],
+    ],
+)
+def test_dates_in_any_order_that_the_file_makes_plain(world, days):
+    rows, _ = captured(world, "day,at\n" + "".join(f"{day},{day} 8:10\n" for day in days), "in.csv")
+    assert rows == [{"day": day, "at": f"{day}T08:10:00Z"} for day in ("2026-03-01", "2026-03-14")]
+
+
+def test_a_date_that_could_be_either_stays_text(world):
+    assert captured(world, "day\n01/02/2026\n", "in.csv")[0] == [{"day": "01/02/2026"}]
+
+
 def test_decimals_and_nanoseconds_stay_exact(world):
     times = pa.array([1_767_225_600_123_456_789], pa.timestamp("ns", "Europe/Oslo"))
     world.feed(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,6 +16,7 @@ _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nil", "-", "--", "?
 _NUMBER = r"[+-]?((0|[1-9][0-9]*)([.][0-9]*)?|[.][0-9]+)([eE][+-]?[0-9]+)?"
 _ANY_NUMBER = r"[+-]?([0-9]+([.][0-9]*)?|[.][0-9]+)([eE][+-]?[0-9]+)?"
 _GROUPED = r"[+-]?[1-9][0-9]{0,2}(%s[0-9]{3})+(%s[0-9]+)?"
+_YEAR_LAST = r"([0-9]{1,2})[./-]([0-9]{1,2})[./-]([0-9]{4})\b"
 _DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _TIME = _DATE + r"([T ][0-9]{2}:[0-9]{2}.*)?"
 _MISFITS_SHARE = 0.05
@@ -22,22 +24,39 @@ _MISFITS_SHARE = 0.05
 
 
 def looks_like_data(cell: str) -> bool:
-    return bool(re.fullmatch(f"{_ANY_NUMBER}|{_TIME}", cell.strip().replace(",", ".")))
+    return bool(
+        re.fullmatch(f"{_ANY_NUMBER}|{_TIME}|{_YEAR_LAST}.*", cell.strip().replace(",", "."))
+    )
 
 
-def decimal_point(cells: Collection[str]) -> str:
-    """The mark that a file's numbers use, or nothing if they do not show it. 1,234 shows nothing."""
-    marks = {
-        match[1]
-        for cell in cells
-        if (
-            match := re.fullmatch(
-                r"[+-]?[0-9]+(?:[.,][0-9]{3})*([.,])(?:[0-9]{1,2}|[0-9]{4,})", cell.strip()
+class Habits(NamedTuple):
+    """How a file spells numbers and dates, as far as its start shows it."""
+
+    point: str
+    """The decimal mark, or nothing. 1,234 shows nothing."""
+    day_first: bool | None
+
+    @classmethod
+    def of(cls, cells: Collection[str], head: bytes, separator: str) -> "Habits":
+        marks = {
+            match[1]
+            for cell in cells
+            if (
+                match := re.fullmatch(
+                    r"[+-]?[0-9]+(?:[.,][0-9]{3})*([.,])(?:[0-9]{1,2}|[0-9]{4,})", cell.strip()
+                )
             )
+            and cell.count(match[1]) == 1
+        }
+        # Where commas part cells, one inside a cell more likely parts a list than decimals.
+        point = "." if separator == "," else marks.pop() if len(marks) == 1 else ""
+        dates = (
+            set(re.findall(rb"(?<![0-9./-])" + _YEAR_LAST.encode(), head))
+            if any(re.match(_YEAR_LAST, cell.strip()) for cell in cells)
+            else set()
         )
-        and cell.count(match[1]) == 1
-    }
-    return marks.pop() if len(marks) == 1 else ""
+        orders = {int(a) > 12 for a, b, _ in dates if max(int(a), int(b)) > 12}
+        return cls(point, orders.pop() if len(orders) == 1 else None)
 
 
 def _matches(texts: Column, pattern: str) -> Column:
@@ -49,8 +68,9 @@ def _count(mask: Column) -> int:
 
 
 class Cells:
-    def __init__(self, texts: Column, missing: Collection[str], point: str) -> None:
-        self._texts, self._marks, self._point = texts, missing, point
+    def __init__(self, texts: Column, missing: Collection[str], habits: Habits) -> None:
+        self._texts, self._marks = texts, missing
+        self._point, self._day_first = habits
 
     def _values(self) -> Column:
         """The cells, trimmed, with the marks for "missing" as NULL."""
@@ -66,6 +86,22 @@ class Cells:
             values = pc.if_else(grouped, pc.replace_substring(values, between, ""), values)
         return values if self._point == "." else pc.replace_substring(values, ",", ".")
 
+    def _year_first(self, values: Column) -> Column:
+        """Dates in digits, as ISO 8601 has them. 01/02/2026 stays as it is unless the file shows which it is."""
+        if pc.all(_matches(values, _TIME)).as_py():
+            return values
+        rules = [(r"^([0-9]{4})[./]([0-9]{1,2})[./]([0-9]{1,2})\b", r"\1-\2-\3")]
+        if self._day_first is not None:
+            rules.append(("^" + _YEAR_LAST, r"\3-\2-\1" if self._day_first else r"\3-\1-\2"))
+        padding = [
+            r"^([0-9]{4}-)([0-9]-)",
+            r"^([0-9]{4}-[0-9]{2}-)([0-9]\b)",
+            f"^({_DATE} )([0-9]:)",
+        ]
+        for pattern, replacement in [*rules, *((short, r"\10\2") for short in padding)]:
+            values = pc.replace_substring_regex(values, pattern, replacement, max_replacements=1)
+        return values
+
     def sniff(self) -> Shape:
         values = self._values().drop_null()
         if not (count := len(values)):
@@ -76,8 +112,9 @@ class Cells:
 
         if mostly(_count(_matches(pc.utf8_lower(values), "true|false"))):
             return shapes.BOOLEAN
-        if mostly(times := _count(_matches(values, _TIME))):
-            return shapes.DATE if _count(_matches(values, _DATE)) == times else shapes.TIME
+        dated = self._year_first(values.filter(_matches(values, "[0-9]+[./-][0-9]+[./-][0-9].*")))
+        if mostly(times := _count(_matches(dated, _TIME))):
+            return shapes.DATE if _count(_matches(dated, _DATE)) == times else shapes.TIME
         commas = values.filter(pc.match_substring(values, ","))
         # Ids and codes: leading zeros, or too many digits. And 1,234, which may be a thousand.
         codes = _count(_matches(values, "0[0-9]+|[0-9]{20,}|9[3-9][0-9]{17}|92[3-9][0-9]{16}"))
@@ -100,7 +137,11 @@ class Cells:
                 result = pc.equal(pc.bit_wise_and(pc.index_in(pc.utf8_lower(values), truths), 1), 1)
             case "time" | "date":
                 result = read_times(
-                    _only(values, _TIME if shape.kind == "time" or declared else _DATE), shape.kind
+                    _only(
+                        self._year_first(values),
+                        _TIME if shape.kind == "time" or declared else _DATE,
+                    ),
+                    shape.kind,
                 )
             case _:
                 result = _numbers(

@@ -115,7 +115,7 @@ class Csv:
         """The rows that fit, and by their places the reasons why the others do not."""
         columns, misfits, fields = {}, dict[int, str](), dict(decoded.fields)
         for name in texts.column_names:
-            cells = Cells(texts[name], self._missing, self.layout.point)
+            cells = Cells(texts[name], self._missing, self.layout.habits)
             shape = fields.get(name, shapes.NULL)
             shape = cells.sniff() if shape == shapes.NULL else shape
             if shape == shapes.NULL and name in self.layout.unnamed:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from headrace_services.capture.cells import decimal_point, looks_like_data
+from headrace_services.capture.cells import Habits, looks_like_data
 from headrace_services.capture.feed import RECORD_BYTES_MAX
 from headrace_services.capture.records import FIELDS_MAX, InputError
 
@@ -77,17 +77,14 @@ class Layout:
         separator = max(_SEPARATORS, key=lambda candidate: _regularity(samples[candidate]))
         if not _regularity(samples[separator]):
             separator = ","
-        cells = [cell for _, row in samples[separator] for cell in row[1:] if cell]
-        self.grammar = Grammar(separator, bool(cells) and all(cell[0] == " " for cell in cells))
+        spaces = [cell[0] == " " for _, row in samples[separator] for cell in row[1:] if cell]
+        self.grammar = Grammar(
+            separator, bool(spaces) and spaces[0] and sum(spaces) * 2 > len(spaces)
+        )
         rows = _sample(head[start:], self.grammar)
         self.names: list[str] = []
         self.title = ""
-        # Where commas part cells, one inside a cell more likely parts a list than decimals.
-        self.point = (
-            "."
-            if separator == ","
-            else decimal_point([cell for _, cells in rows for cell in cells])
-        )
+        self.habits = Habits.of([cell for _, cells in rows for cell in cells], head, separator)
         self.unnamed: set[str] = set()
         self.start, self.lines = len(head), 0
         """Where the records begin, and how many lines are before that."""
