@@ -1,6 +1,6 @@
 """Measure Headrace beside its peers, and print Markdown tables.
 
-    PEERS=some/dir python benchmarks/compare.py [window] [scale] [steps] [start]
+    PEERS=some/dir python benchmarks/compare.py [window] [scale] [steps] [start] [server]
 
 Run install.sh first. $TMPDIR must be on a real disk. Linux only.
 """
@@ -141,7 +141,11 @@ def start():
         row(f"`headrace {arguments}`", f"{statistics.median(times):.3f}")
 
 
+def server():
+    subprocess.run([python("headrace"), HERE / "server.py", readings(2_000_000)], check=True)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (window, scale, steps, start)}
+    parts = {part.__name__: part for part in (window, scale, steps, start, server)}
     for name in sys.argv[1:] or parts:
         parts[name]()

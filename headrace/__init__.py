@@ -1,5 +1,23 @@
 """Durable workflows over event streams and over services that come and go."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from headrace_broker.kit import Rejected, Service, Unavailable
 
-__all__ = ["Rejected", "Service", "Unavailable"]
+if TYPE_CHECKING:
+    from headrace.client import ApiError, Client
+    from headrace.node.node import embed
+
+__all__ = ["ApiError", "Client", "Rejected", "Service", "Unavailable", "embed"]
+_SLOW_TO_IMPORT = {
+    "ApiError": "headrace.client",
+    "Client": "headrace.client",
+    "embed": "headrace.node.node",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SLOW_TO_IMPORT:
+        raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+    return getattr(importlib.import_module(_SLOW_TO_IMPORT[name]), name)

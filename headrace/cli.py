@@ -8,6 +8,8 @@ from pathlib import Path
 import click
 
 from headrace.language import VOCABULARY, UsageError, load
+from headrace.remote import admin, runs, streams
+from headrace_dscl.declare import SPAN
 from headrace_dscl.errors import DocumentError
 
 _PATH = click.Path(path_type=Path)
@@ -47,6 +49,14 @@ def commands() -> None:
 @click.option(
     "--signal", "signals", multiple=True, metavar="NAME=JSON", help="A signal for a <wait>."
 )
+@click.option(
+    "--mock",
+    "mocks",
+    multiple=True,
+    metavar="SERVICE.OPERATION=JSON",
+    help="An operation that always gives that answer.",
+)
+@click.option("--virtual-time", is_flag=True, help="Skip over waits and delays.")
 @click.option("--dead-letters", metavar="FILE", help="Write the dead letters here.")
 @click.option(
     "--data", metavar="DIR", type=_PATH, help="Keep the state here. Run again with it to resume."
@@ -57,6 +67,7 @@ def run(
     dead_letters: str | None,
     data: Path | None,
     as_json: bool,
+    virtual_time: bool,
     **pairs: tuple[str, ...],
 ) -> None:
     """Run a document to its end.
@@ -67,7 +78,7 @@ def run(
 
     stdout = command.claim_stdout()
     plan = options.plan(load(document), dead_letters, **pairs)
-    sys.exit(command.run(plan, data, as_json, stdout))
+    sys.exit(command.run(plan, data, as_json, stdout, virtual_time=virtual_time))
 
 
 @commands.command()
@@ -108,6 +119,93 @@ def demo() -> None:
     from headrace.demo.show import show
 
     sys.exit(show())
+
+
+@commands.command()
+@click.argument("file", type=_PATH)
+@click.option(
+    "--output",
+    "target",
+    metavar="DOC",
+    type=_PATH,
+    help="Where to write it. It is named after the file, if left out.",
+)
+def init(file: Path, target: Path | None) -> None:
+    """Write a first document for a file of events."""
+    from headrace import starter
+
+    print(starter.init(file, target))
+
+
+_data = click.option(
+    "--data",
+    metavar="DIR",
+    type=_PATH,
+    default="headrace-data",
+    show_default=True,
+    help="The data directory.",
+)
+
+
+@commands.command()
+@_data
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=7411, show_default=True)
+@click.option(
+    "--config", metavar="FILE", type=_PATH, help="headrace.toml, if left out and there is one."
+)
+@click.option("--tls-cert", metavar="FILE", type=_PATH, help="A certificate chain, in PEM.")
+@click.option("--tls-key", metavar="FILE", type=_PATH, help="Its key.")
+@click.option(
+    "--retain-runs",
+    metavar="DURATION",
+    type=SPAN.parse,
+    default="30d",
+    show_default=True,
+    help="How long a run is kept after it has ended.",
+)
+@click.option(
+    "--reserve",
+    metavar="MIB",
+    type=click.IntRange(0),
+    default=256,
+    show_default=True,
+    help="Disk space that publishing leaves free.",
+)
+def serve(
+    data: Path,
+    host: str,
+    port: int,
+    config: Path | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    retain_runs: float,
+    reserve: int,
+) -> None:
+    """Serve the HTTP API, and keep runs going."""
+    from headrace.node.node import Settings
+    from headrace.web import serve as server
+
+    settings = Settings(server.allowed_urls(config), retain_runs, reserve * 2**20)
+    sys.exit(server.serve(data, host, port, tls_cert, tls_key, settings))
+
+
+@commands.command()
+@click.argument("file", type=_PATH)
+@_data
+def restore(file: Path, data: Path) -> None:
+    """Make a new data directory from a backup."""
+    from headrace_engine.store import StoreError, sqlite
+
+    try:
+        sqlite.restore(file, data)
+    except StoreError as error:
+        raise UsageError(str(error)) from None
+    print(f"Restored. Start it with: headrace serve --data {data}")
+
+
+for _group in (runs.commands, streams.commands, admin.commands):
+    commands.commands.update(_group.commands)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support.server import Server  # noqa: E402
 from support.shell import Shell  # noqa: E402
 from support.world import World  # noqa: E402
 
@@ -38,3 +39,8 @@ def cut(monkeypatch):
         monkeypatch.setattr("headrace_engine.log.BATCH_BYTES_MAX", size)
 
     return set_size
+
+
+@pytest.fixture
+def server(shell):
+    return Server(shell).start()

@@ -194,3 +194,38 @@ def test_each_step_is_synced_before_the_next_call_goes_out(shell):
     before_calls = (shell.folder / "trace").read_text().split("POST /add")[:-1]
     assert len(before_calls) == 10
     assert all("sync" in between for between in before_calls)
+
+
+def test_a_three_day_wait_is_tested_with_mocks_in_virtual_time(shell):
+    call = '<invoke service="{0}" operation="sleep"><parameter name="seconds" expr="0.2"/><result variable="{0}"/></invoke>'
+    shell.write(
+        "d.xml",
+        document(f'{call.format("m")}<wait for="3d"/>{call.format("s")}<wait signal="go"/>', "m s"),
+    )
+    arguments = [
+        "d.xml",
+        "--virtual-time",
+        "--mock",
+        'm.sleep={"a": 1}',
+        "--service",
+        f"s={shell.endpoint().url}",
+    ]
+    assert shell.run(*arguments, "--signal", "go=1")["variables"] == {"m": {"a": 1}, "s": "rested"}
+    assert shell.run(*arguments, status=1)["state"] == "stopped"
+
+
+@pytest.mark.parametrize(
+    ("content", "first"),
+    [
+        (
+            "when;site;CO(GT)\n" + "2026-03-01 08:10;a;1,5\n" * 4,
+            {"site": "a", "n": 4, "mean_CO(GT)": 1.5},
+        ),
+        ("a <b>,c\n1,x\n", {"a <b>": 1, "c": "x"}),
+    ],
+)
+def test_init_writes_a_document_that_runs(shell, content, first):
+    advice = shell("init", shell.write("my data.csv", content)).stdout
+    assert follow_advice(shell, advice.replace("\n ", ""), "with: ").returncode == 0
+    assert first.items() <= read_lines(shell.folder / "results.jsonl")[0].items()
+    assert shell("init", "my data.csv").returncode == 2

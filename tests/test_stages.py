@@ -332,3 +332,17 @@ def test_mending_a_later_stage_repeats_no_call_of_an_earlier_one(world):
     )
     assert piped(world, rows, call() + '<derive name="n">i</derive>')["state"] == "finished"
     assert (len(world.calls), column(world, "n")) == (1, list(range(200)))
+
+
+def test_the_built_in_streams_can_be_read_and_end_with_the_other_pipelines(world):
+    world.serve("s", refusing("rejected", [1]))
+    world.feed("in", [*NUMBERS[:2], "torn"])
+    main = f"""<pipeline from="in">{call('each="row"')}<alert name="a" when="true"/></pipeline>"""
+    readers = "".join(
+        f'<pipeline from="{name}" to="seen-{name}"/>'
+        for name in ("alerts", "attempts", "dead_letters")
+    )
+    assert world.run(document(f"<parallel>{main}{readers}</parallel>"))["state"] == "finished"
+    assert column(world, "state", "seen-alerts") == ["firing"]
+    assert column(world, "outcome", "seen-attempts") == ["ok", "rejected"]
+    assert column(world, "activity", "seen-dead_letters") == [None, "call"]

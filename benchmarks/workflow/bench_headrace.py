@@ -50,7 +50,7 @@ def compiled(text):
 async def engine(args, state):
     broker = Broker()
     broker.provide("steps", service)
-    async with Engine.open(SqliteStore(state), broker) as running:
+    async with Engine.open(SqliteStore(state), broker, VOCABULARY) as running:
 
         async def carry_out(text, **values):
             run = running.create(compiled(text), values)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_broker.calls import Endpoint, Request
-from headrace_broker.faults import FailedError, Fault, NeverSentError
+from headrace_broker.faults import FailedError, Fault, NeverSentError, failed
 from headrace_broker.kit import Service
 from headrace_broker.local import LOCAL, LocalEndpoint
 from headrace_broker.registry import Member, Registry
@@ -17,7 +17,7 @@ from headrace_dscl.durations import format_duration
 if TYPE_CHECKING:
     from headrace_broker.http import HttpClient
 
-LOOK_AGAIN_FIRST_S, LOOK_AGAIN_MAX_S = 0.05, 1.0
+LOOK_AGAIN_FIRST_S, LOOK_AGAIN_MAX_S = 0.05, 0.5
 
 
 class Route(Struct, gc=False):
@@ -35,17 +35,24 @@ class Route(Struct, gc=False):
 class Broker:
     def __init__(self) -> None:
         self.registry = Registry()
+        self.open = False
+        """Whether endpoints may yet be registered, so that a service with none is worth waiting for."""
+        self.allows: Callable[[str], bool] = bool
+        """Whether a document may call a URL."""
+        self.calls_under_way = 0
         self._local: dict[str, LocalEndpoint] = {}
         self._http: HttpClient | None = None
 
-    def provide(self, name: str, provider: str | Service) -> None:
+    def provide(self, name: str, provider: str | Service) -> Endpoint:
         """Add an endpoint to a service: a URL, or a service in this process."""
+        endpoint: Endpoint
         if isinstance(provider, str):
-            self.registry.add(name, self._over_http(provider))
+            endpoint = self._over_http(provider)
         else:
-            endpoint = LocalEndpoint(f"{LOCAL}{name}-{len(self._local) + 1}", provider)
-            self._local[endpoint.address] = endpoint
-            self.registry.add(name, endpoint)
+            address = f"{LOCAL}{name}-{len(self._local) + 1}"
+            endpoint = self._local[address] = LocalEndpoint(address, provider)
+        self.registry.add(name, endpoint)
+        return endpoint
 
     def in_process(self, service: str) -> bool:
         return {type(endpoint) for endpoint in self.registry.endpoints(service)} == {LocalEndpoint}
@@ -77,7 +84,7 @@ class Broker:
                     reasons.append(f"{route.endpoint}: {error}")
             route.endpoint, route.failovers = None, 0
             # An instance dies with its endpoint, so only a service is worth waiting for.
-            if not (pause and members and route.service and now() < deadline):
+            if not (pause and (members or self.open) and route.service and now() < deadline):
                 raise FailedError(_no_endpoint(route, reasons))
             await pause(min(wait_s, deadline - now()))
             if now() + LOOK_AGAIN_FIRST_S > deadline:
@@ -88,6 +95,7 @@ class Broker:
         self, member: Member, route: Route, request: Request, deadline: float, timeout_s: float
     ) -> Any:
         instance = route.handle if route.handle and request.verb != "create" else None
+        self.calls_under_way += 1
         try:
             async with asyncio.timeout_at(deadline):
                 result = await member.endpoint.send(request, instance)
@@ -101,6 +109,8 @@ class Broker:
         else:
             member.answered()
             return result
+        finally:
+            self.calls_under_way -= 1
         if fault.kind in ("unavailable", "timeout"):
             member.demote(
                 asyncio.get_running_loop().time(), timeout_s * 4 if fault.kind == "timeout" else 0
@@ -113,6 +123,12 @@ class Broker:
         if route.handle.startswith(LOCAL):
             endpoint = self._local.get(route.handle.rpartition("/")[0])
             return [Member(endpoint)] if endpoint else []
+        if not self.allows(route.handle):
+            raise failed(
+                "denied",
+                "the operator has not allowed that URL",
+                "register it as an endpoint, or add it to allow in headrace.toml",
+            )
         return [Member(self._over_http(route.handle))]
 
     def _over_http(self, url: str) -> Endpoint:

@@ -35,6 +35,14 @@ class Registry:
     def add(self, service: str, endpoint: Endpoint) -> None:
         self._members.setdefault(service, []).append(Member(endpoint))
 
+    def remove(self, service: str, endpoint: Endpoint) -> None:
+        self._members[service] = [
+            m for m in self._members.get(service, ()) if m.endpoint is not endpoint
+        ]
+        if not self._members[service]:
+            del self._members[service]
+            self._turns.pop(service, None)
+
     def endpoints(self, service: str) -> list[Endpoint]:
         return [member.endpoint for member in self._members.get(service, ())]
 

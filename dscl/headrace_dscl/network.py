@@ -24,7 +24,7 @@ class Network:
             problem = Problem(root.line, f"the outermost element is <{root.name}>", "use <dscl>")
             raise DocumentError(file, [problem])
         reader = Reader(members)
-        self.source, self.file = source, file
+        self.source, self.file, self.digest = source, file, digest(source)
         self.document = document = reader.read(root, Document)
         self.name = document.name or file.rpartition("/")[2].removesuffix(".xml")
         self.workflows = {workflow.name: workflow for workflow in document.workflows}
@@ -96,12 +96,20 @@ class Network:
         }
         return {key: streams for key, streams in found.items() if streams}
 
-    @property
+    @cached_property
     def pipelines(self) -> list[Pipeline]:
         """Those that a run can reach."""
         return [
             part for part in self.reach(self.document.composition) if isinstance(part, Pipeline)
         ]
+
+    def leading_to(self, pipelines: list[Pipeline]) -> set[str]:
+        """The ids of the steps that can run one of those."""
+        return {
+            name
+            for name, step in self.steps.items()
+            if any(part in pipelines for part in self.reach(step))
+        }
 
     @property
     def services(self) -> set[str]:
@@ -109,6 +117,10 @@ class Network:
         return {getattr(part, "service", "") for part in self.reach(self.document.composition)} - {
             ""
         }
+
+
+def digest(source: bytes) -> str:
+    return hashlib.sha256(source).hexdigest()[:32]
 
 
 def fingerprint(element: Element, leaving_out: tuple[str, ...] = ()) -> str:

@@ -95,6 +95,16 @@ def from_text(text: str, type_name: str) -> Any:
         ) from None
 
 
+def from_setting(text: str, type_name: str) -> Any:
+    """A value as people set one: with no type, what is not JSON and does not look like it is text."""
+    try:
+        return from_text(text, type_name)
+    except InvalidError:
+        if type_name != "json" or text.lstrip().startswith(("[", "{")):
+            raise
+        return text
+
+
 def read_value(tag: Tag, inherited: str | None = None) -> Value:
     """A `<value>`: text of a type, or nested elements that spell an array or an object."""
     attributes = {name.lower(): text for name, text in tag.attributes}

@@ -1,12 +1,13 @@
 """A new document, or new values, under a run that is not running. State carries over by id."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Loop, Parallel, Pipeline, Sequence
 from headrace_dscl.elements.common import Step
+from headrace_dscl.elements.document import Composition
 from headrace_dscl.network import Network, fingerprint
 from headrace_engine.control.position import (
     AT,
@@ -17,25 +18,50 @@ from headrace_engine.control.position import (
     INSIDE,
     SNAPSHOT,
     STALE,
+    state_owner,
 )
+from headrace_engine.lifecycle import ConflictError
 from headrace_engine.place import Place
 from headrace_engine.run import Run
 
 _PREFIXES = DONE, AT, INSIDE, DEADLINE, HANDLING, FAILING
 
 
-class ChangeError(Exception):
-    """The change would lose state, or take one step's state for another's."""
+def compare(run: Run, network: Network) -> dict[str, list[str]]:
+    """By id: what a change would keep, add and remove; and whose state it would lose."""
+    old, new = (
+        {name for name, step in n.steps.items() if not isinstance(step, Composition)}
+        for n in (run.network, network)
+    )
+    lost = dict(_conflicts(run, network, list(_marks(run))))
+    return {
+        "kept": sorted(old & new - lost.keys()),
+        "added": sorted(new - old),
+        "removed": sorted(old - new),
+        "lost": sorted(lost),
+    }
 
 
-def change(run: Run, network: Network, values: Mapping[str, Any]) -> None:
+def vet(run: Run, network: Network, reset: Collection[str]) -> None:
+    """Raise `ConflictError` if a change would lose or mix up state that is not to be reset."""
+    if conflicts := [
+        why
+        for name, why in dict(_conflicts(run, network, list(_marks(run)))).items()
+        if name not in reset
+    ]:
+        raise ConflictError("; ".join(conflicts))
+
+
+def change(
+    run: Run, network: Network, values: Mapping[str, Any], reset: Collection[str] = ()
+) -> None:
+    vet(run, network, reset)
+    for place, step in list(_marks(run)):
+        _reset(run, place, step, reset)
     marks = list(_marks(run))
-    if conflicts := list(dict.fromkeys(_conflicts(run, network, marks))):
-        raise ChangeError("; ".join(conflicts))
     before, after = run.network.document.declared, network.document.declared
     changed = {*values, *(name for name in after if after[name] != before.get(name))}
-    run.network = network
-    run.assign(values)
+    run.adopt(network, values)
     own = {pipeline.id for pipeline in within(network.document.composition, Pipeline)}
     for place, step in marks:
         # A plain block is as far as its children are, so one that holds others starts from theirs.
@@ -56,7 +82,20 @@ def change(run: Run, network: Network, values: Mapping[str, Any]) -> None:
                 place.child(INSIDE + step.id).set(STALE, True)
         if step.id in own and (inside := place.children.get(INSIDE + step.id)):
             inside.set(SNAPSHOT, {**(inside.get(SNAPSHOT, dict) or {}), **values})
-    run.save()
+
+
+def _reset(run: Run, place: Place, step: Step, reset: Collection[str]) -> None:
+    if isinstance(step, Pipeline):
+        owner = state_owner(run.id, step, place.child(INSIDE + step.id), run.network.name)
+        for stage in within(step, Step):
+            if stage.id in reset or step.id in reset:
+                run.engine.journal.clear_cells(f"{owner}{stage.id}\n")
+                run.tallies.drop(stage.id)
+        if step.id in reset:
+            run.engine.inheritance.drop(owner)
+    if step.id in reset:
+        for prefix in _PREFIXES:
+            place.drop(prefix + step.id)
 
 
 def _marks(run: Run) -> Iterator[tuple[Place, Step]]:
@@ -77,21 +116,29 @@ def _contents(step: Step | None) -> set[str]:
     )
 
 
-def _conflicts(run: Run, new: Network, marks: list[tuple[Place, Step]]) -> Iterator[str]:
+def _conflicts(
+    run: Run, new: Network, marks: list[tuple[Place, Step]]
+) -> Iterator[tuple[str, str]]:
     moved = set(_moved(run.network, new))
     for place, old in marks:
         name = old.id
         if name in moved:
-            yield f'{name!r} would take the state of a neighbour that says much the same (give it activityID="{name}")'
+            yield (
+                name,
+                f'{name!r} would take the state of a neighbour that says much the same (give it activityID="{name}")',
+            )
         if DONE + name in place.values:
             continue
         if isinstance(old, Loop) and not isinstance(new.steps.get(name), Loop):
-            yield f"the loop {name!r} is under way, and would start again (keep its activityID)"
+            yield (
+                name,
+                f"the loop {name!r} is under way, and would start again (keep its activityID)",
+            )
         for step in within(old, Step) if isinstance(old, Pipeline) else ():
             now = new.steps.get(step.id)
             kept = now and type(now) is type(step) and now.state_layout() == step.state_layout()
             if step.keeps_state and not kept and (rows := run.tally(step.id).rows) and rows.entered:
-                yield f"the <{step.xml_name()}> {step.id!r} would lose its state"
+                yield step.id, f"the <{step.xml_name()}> {step.id!r} would lose its state"
 
 
 def _moved(old: Network, new: Network) -> Iterator[str]:

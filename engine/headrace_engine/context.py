@@ -59,7 +59,7 @@ class Context(Struct):
 
     async def sleep_until(self, moment: float, activity: str) -> None:
         while (left_s := moment - self.run.engine.now()) > 0:
-            with self.run.waiting("timer", activity):
+            with self.run.waiting("timer", activity), self.run.alarm(moment):
                 await self.scope.sleep(min(max(left_s, 0.001), _NAP_MAX_S))
 
     async def parameters(

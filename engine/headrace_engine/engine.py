@@ -1,23 +1,23 @@
 """What runs share: the store, the broker, the streams, a clock and worker threads."""
 
 import asyncio
-import hashlib
 import os
 import time
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from headrace_broker.broker import Broker
 from headrace_dscl.declare import Vocabulary
-from headrace_dscl.network import Network
+from headrace_dscl.network import Network, digest
 from headrace_engine.journal import Journal
 from headrace_engine.lifecycle import State
 from headrace_engine.place import Place
 from headrace_engine.run import Run
+from headrace_engine.stages import ATTEMPTS
 from headrace_engine.store import RunRecord, Store
 from headrace_engine.tasks import task_group
 
@@ -25,30 +25,46 @@ if TYPE_CHECKING:
     from headrace_engine.log import Log
 
 T = TypeVar("T")
+_NETWORKS_KEPT = 256
 WORKERS = max(2, min(os.cpu_count() or 1, 8))
 
 
 class Engine:
-    def __init__(self, store: Store, broker: Broker, now: Callable[[], float]) -> None:
+    def __init__(
+        self, store: Store, broker: Broker, members: Vocabulary, now: Callable[[], float]
+    ) -> None:
         self.store, self.broker, self.now = store, broker, now
         self.journal = Journal(store)
         self.heads = Place(self.journal, "streams")
         self._workers = ThreadPoolExecutor(WORKERS, "worker")
-        self._digests: WeakKeyDictionary[Network, str] = WeakKeyDictionary()
+        self.inheritance = Place(self.journal, "inheritance")
+        """Where the pipelines that start from the last run have come to."""
+        self.heirs: set[str] = set()
+        self.live = False
+        """Whether streams are fed as things happen, and not from files."""
+        self.disk_is_low: Callable[[], bool] = bool
+        self.on_state: Callable[[Run], object] = bool
+        self.attempts: list[dict[str, Any]] | None = None
+        """Events for the stream `attempts`, which is kept only once a run has asked for it."""
+        self._members = members
+        self._networks: OrderedDict[str, Network] = OrderedDict()
+        self.journal.before_commit = self._log_attempts
 
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, store: Store, broker: Broker, now: Callable[[], float] = time.time
+        cls, store: Store, broker: Broker, members: Vocabulary, now: Callable[[], float] = time.time
     ) -> AsyncIterator["Engine"]:
         """Takes over the store and the broker. A failed commit ends the block with `StoreError`.
 
         `now` gives seconds since 1970, and waiting is left to the event loop: replace both to
         control time.
         """
-        async with aclosing(cls(store, broker, now)) as engine, task_group() as tasks:
+        async with aclosing(cls(store, broker, members, now)) as engine, task_group() as tasks:
             writer = tasks.create_task(engine.journal.write())
             engine.heads = await engine.place("streams")
+            engine.inheritance = await engine.place("inheritance")
+            engine.attempts = [] if ATTEMPTS in engine.heads.values else None
             yield engine
             await engine.journal.durable()
             writer.cancel()
@@ -73,23 +89,31 @@ class Engine:
     async def place(self, owner: str) -> Place:
         return Place.load(self.journal, owner, await self.store.entries(owner))
 
-    def keep(self, network: Network) -> str:
-        """Store a document, and give its digest."""
-        if network not in self._digests:
-            digest = self._digests[network] = hashlib.sha256(network.source).hexdigest()[:32]
-            self.journal.changes.documents[digest] = network.source
-        return self._digests[network]
+    def _log_attempts(self) -> None:
+        if self.attempts:
+            self.log.append_records(ATTEMPTS, self.attempts)
+            self.attempts.clear()
+
+    def compile(self, source: bytes, file: str) -> Network:
+        """A document's network. Many runs of one document share it."""
+        key = f"{file} {digest(source)}"
+        if key not in self._networks:
+            self._networks[key] = Network(source, file, self._members)
+        self._networks.move_to_end(key)
+        network = self._networks[key]
+        if len(self._networks) > _NETWORKS_KEPT:
+            self._networks.popitem(last=False)
+        return network
 
     def create(self, network: Network, values: Mapping[str, Any]) -> Run:
         now = self.now()
-        # Ids in order of time keep the store's writes close together.
-        run_id = f"{int(now * 1000):011x}{os.urandom(6).hex()}"
+        # Ids in order of time list runs in order, and keep the store's writes close together.
+        run_id = f"{int(now * 1e6):013x}{os.urandom(5).hex()}"
         record = RunRecord(run_id, network.name, "", State.INITIALISED, now, None, None)
         run = Run(self, record, network, Place(self.journal, run_id))
-        run.assign(values)
-        run.save()
+        run.adopt(network, values)
         return run
 
-    async def load(self, record: RunRecord, members: Vocabulary) -> Run:
-        network = Network(await self.store.document(record.document), record.name, members)
+    async def load(self, record: RunRecord) -> Run:
+        network = self.compile(await self.store.document(record.document), record.name)
         return Run(self, record, network, await self.place(record.id))

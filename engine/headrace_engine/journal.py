@@ -5,6 +5,7 @@ them commit together, and commits keep the order of changes. All atomicity rests
 """
 
 import asyncio
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import msgspec
@@ -18,6 +19,8 @@ _DELETED = object()
 class Journal:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.before_commit: Callable[[], object] = bool
+        """The last chance to add to a transaction."""
         self._changes = Changes()
         self._entries: dict[tuple[str, str], Any] = {}
         self._unstored: set[tuple[str, str]] = set()
@@ -47,9 +50,12 @@ class Journal:
             self._dirty.set()
 
     def clear_cells(self, owner: str) -> None:
+        """Delete the cells of every owner that begins so."""
         changes = self.changes
         changes.cleared.append(owner)
-        changes.cells = {key: value for key, value in changes.cells.items() if key[0] != owner}
+        changes.cells = {
+            key: value for key, value in changes.cells.items() if not key[0].startswith(owner)
+        }
 
     async def durable(self) -> None:
         """Return once every change made so far is on disk."""
@@ -62,6 +68,7 @@ class Journal:
         """Commit for ever. If a commit fails, memory is ahead of the disk, and all work must end."""
         while True:
             await self._dirty.wait()
+            self.before_commit()
             self._dirty.clear()
             changes, self._changes = self._changes, Changes()
             changes.entries = {

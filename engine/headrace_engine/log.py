@@ -3,7 +3,7 @@
 import asyncio
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +55,9 @@ class Log:
             self._streams[name] = Stream(name, self)
         return self._streams[name]
 
+    def append_records(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
+        self[name].append(Sealed.of(tables.table_of(records, round(self.engine.now() * 1e6))))
+
     def cache(self, stream: "Stream", start: int, table: Table) -> None:
         stream.recent.append((start, table))
         self._cached.append((stream, size := table.get_total_buffer_size()))
@@ -75,7 +78,6 @@ class Stream:
         self._was_read = Bell()
 
     def append(self, events: Sealed) -> None:
-        assert not self.head.ended, f"the stream {self.name} has ended"
         if count := events.table.num_rows:
             start = self.head.size
             self._engine.journal.changes.batches.append(
@@ -106,11 +108,17 @@ class Stream:
             async with asyncio.timeout(_READERS_GRACE_S):
                 await self._was_read.until(near, Scope())
 
-    async def has(self, offset: int, scope: Scope) -> bool:
+    def nudge(self) -> None:
+        """Make readers look at their `otherwise` again."""
+        self._changed.ring()
+
+    async def has(self, offset: int, scope: Scope, otherwise: Callable[[], object] = bool) -> bool:
         """Wait until the event at `offset` exists, or never will."""
         self._read_to = max(offset, self._read_to or 0)
         self._was_read.ring()
-        await self._changed.until(lambda: offset < self.head.size or self.head.ended, scope)
+        await self._changed.until(
+            lambda: offset < self.head.size or self.head.ended or otherwise(), scope
+        )
         return offset < self.head.size
 
     async def read(self, start: int, rows_max: int = BATCH_ROWS_MAX) -> Table:

@@ -1,5 +1,7 @@
 """One run of a document: its state, its position and what it has counted."""
 
+import math
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,12 +12,15 @@ import msgspec
 from headrace_broker.broker import Route
 from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.network import Network
+from headrace_dscl.values import format_time
 from headrace_engine.context import Attempt, Context
 from headrace_engine.control.activities import execute
+from headrace_engine.control.position import STARTS
 from headrace_engine.control.services import destroy_leftovers
-from headrace_engine.lifecycle import TRANSITIONS, Event, State
+from headrace_engine.lifecycle import ENDED, TRANSITIONS, ConflictError, Event, State, advance
 from headrace_engine.place import Place
-from headrace_engine.store import AttemptRecord, RunRecord
+from headrace_engine.stages import ATTEMPTS, BUILT_IN
+from headrace_engine.store import AttemptRecord, RunRecord, StoreError
 from headrace_engine.tally import Tally
 from headrace_engine.tasks import Bell, HaltedError, Scope
 from headrace_engine.variables import Variables
@@ -24,12 +29,19 @@ if TYPE_CHECKING:
     from headrace_engine.engine import Engine
 
 HISTORY_ATTEMPTS = 1000
+_PARKED = "parked"
+_WAYS_IN: tuple[Event, ...] = ("start", "resume", "wake")
 
 
 class Waiting(NamedTuple):
     kind: str
     name: str
     reason: str
+
+
+class Parked(NamedTuple):
+    waiting_for: Waiting | None
+    active: list[str]
 
 
 class Run:
@@ -45,6 +57,9 @@ class Run:
         self.in_flight: Counter[str] = Counter()
         self.busy = 0
         self.waits: list[Waiting] = []
+        self.alarms: list[float] = []
+        """When each of its timers and deadlines is due."""
+        self.wake, self.is_parking, self.has_moved = record.wake, False, True
         self._scope = Scope()
         self._calls = sum(self.tally(step).calls for step in self.tallies.values)
 
@@ -53,50 +68,116 @@ class Run:
         return Variables(self, self.place, self.network.document.declared)
 
     async def go(self) -> None:
-        """Start or resume, and return once the run has durably finished, failed or stopped."""
-        self._scope, self.fault = Scope(), None
-        self._advance("go")
-        context = Context(self, self._scope, self.place, self.variables, (self.place,))
+        """Start, resume or take up the run, and return once it has durably come to rest."""
+        if self.state is State.STOPPING:
+            self.advance("halt")
+        self.advance(next(event for event in _WAYS_IN if event in TRANSITIONS[self.state]))
+        await self.proceed()
+
+    async def proceed(self) -> None:
         try:
-            await execute(self.network.document.composition, context)
-            await destroy_leftovers(context)
-            self._advance("finish")
+            await execute(self.network.document.composition, self._context())
+            await destroy_leftovers(self._context())
+            self.advance("finish")
         except HaltedError:
-            self._advance("halt")
+            self.advance("halt" if self.state is State.STOPPING else "park")
         except FailedError as error:
             self.fault = error.fault
-            self._advance("fail")
+            self.advance("fail")
+        except StoreError:
+            raise
+        except Exception as error:  # One run's fault must not end the others.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            self.fault = Fault(
+                "error",
+                f"{type(error).__name__}: {error}",
+                f"a fault in Headrace or a stage, at {place.filename}:{place.lineno}",
+                activity="composition",
+            )
+            self.advance("fail")
         await self.engine.journal.durable()
+
+    async def clean_up(self) -> None:
+        """Free what a cancelled run holds."""
+        self.engine.journal.clear_cells(self.id)
+        self._scope = Scope()
+        await destroy_leftovers(self._context())
+
+    def _context(self) -> Context:
+        return Context(self, self._scope, self.place, self.variables, (self.place,))
 
     def stop(self) -> None:
         """Let calls under way finish, and start nothing new."""
-        if "stop" in TRANSITIONS[self.state]:
-            self._advance("stop")
+        self.advance("stop")
+        self._scope.halt()
+
+    def park(self, wake: float) -> None:
+        """Halt likewise, but to go on by itself at that time, or with a signal."""
+        if self.state is State.RUNNING and not self.is_parking:
+            self.is_parking, self.wake = True, wake if wake < math.inf else None
+            self.place.set(
+                _PARKED,
+                Parked(self.waiting_for, [step for step, count in self.active.items() if count]),
+            )
             self._scope.halt()
 
+    def idle_until(self) -> float | None:
+        """If it has only waited since this was last asked: when the first of its waits ends."""
+        idle, self.has_moved = self.waits and not (self.busy or self.has_moved), False
+        return (
+            min([*self.alarms, math.inf])
+            if idle and all(wait.kind in ("timer", "signal") for wait in self.waits)
+            else None
+        )
+
+    @property
+    def parked(self) -> Parked | None:
+        return self.place.get(_PARKED, Parked) if self.state is State.WAITING else None
+
     def signal(self, name: str, value: Any) -> None:
+        if self.state in ENDED:
+            raise ConflictError(f"cannot signal a run that is {self.state}")
         self.signals.set(name, [*(self.signals.get(name, list) or ()), value])
+        self.has_moved = True
         self.signalled.ring()
 
-    def assign(self, values: Mapping[str, Any]) -> None:
+    def adopt(self, network: Network, values: Mapping[str, Any]) -> None:
+        """Take a document and values of variables."""
+        self.network, engine = network, self.engine
+        engine.journal.changes.documents[network.digest] = network.source
         for name, value in values.items():
             self.variables.set(name, value)
+        for name in {pipeline.source for pipeline in network.pipelines} & {*BUILT_IN}:
+            if name not in self.place.child(STARTS).values:
+                self.place.child(STARTS).set(name, engine.log[name].head.size)
+            if name == ATTEMPTS and engine.attempts is None:
+                engine.attempts = []
+                engine.heads.set(name, engine.log[name].head)
+        self._save()
 
-    def _advance(self, event: Event) -> None:
-        self.state = TRANSITIONS[self.state][event]
-        self.save()
+    def advance(self, event: Event) -> None:
+        """Raises `ConflictError` if the state forbids it."""
+        self.state = advance(self.state, event)
+        if event in _WAYS_IN:
+            self._scope, self.fault, self.has_moved = Scope(), None, True
+        if event != "park":
+            self.wake = None
+        self.is_parking = False
+        self._save()
+        self.engine.on_state(self)
 
-    def save(self) -> None:
-        ended = self.engine.now() if self.state in (State.FINISHED, State.FAILED) else None
+    def _save(self) -> None:
+        ended = self.engine.now() if self.state in ENDED else None
         fault = msgspec.json.encode(self.fault) if self.fault else None
         self.engine.journal.changes.runs[self.id] = RunRecord(
             self.id,
             self.network.name,
-            self.engine.keep(self.network),
+            self.network.digest,
             self.state.value,
             self.started,
             ended,
             fault,
+            self.wake,
         )
 
     def tally(self, step: str) -> Tally:
@@ -123,13 +204,14 @@ class Run:
             route.failovers
             or (attempt.avoid and route.endpoint and route.endpoint not in attempt.avoid)
         )
-        self.engine.journal.changes.attempts.append(
-            AttemptRecord(
-                self.id, self._calls % HISTORY_ATTEMPTS, step, ".".join(map(str, turn)), attempt.number,
-                route.endpoint, started, self.engine.now() - started,
-                msgspec.json.encode(fault) if fault else None,
-            )
+        record = AttemptRecord(
+            self.id, self._calls % HISTORY_ATTEMPTS, step, ".".join(map(str, turn)), attempt.number,
+            route.endpoint, started, self.engine.now() - started,
+            msgspec.json.encode(fault) if fault else None,
         )  # fmt: skip
+        self.engine.journal.changes.attempts.append(record)
+        if self.engine.attempts is not None:
+            self.engine.attempts.append(attempt_event(record) | {"service": route.service or None})
         self._calls += 1
 
     @contextmanager
@@ -140,10 +222,33 @@ class Run:
         finally:
             self.waits.remove(wait)
 
+    @contextmanager
+    def alarm(self, moment: float) -> Iterator[None]:
+        self.alarms.append(moment)
+        try:
+            yield
+        finally:
+            self.alarms.remove(moment)
+
     @property
     def waiting_for(self) -> Waiting | None:
         """A missing service always shows; a timer or a signal only while nothing else goes on."""
         if self.state is not State.RUNNING:
-            return None
-        urgent = next((wait for wait in self.waits if wait.kind == "service"), None)
+            return self.parked.waiting_for if self.parked else None
+        urgent = next((wait for wait in self.waits if wait.kind in ("service", "disk")), None)
         return urgent or (self.waits[0] if self.waits and not self.busy else None)
+
+
+def attempt_event(record: AttemptRecord) -> dict[str, Any]:
+    fault = msgspec.json.decode(record.fault, type=Fault) if record.fault else None
+    return {
+        "time": format_time(record.started),
+        "run": record.run,
+        "activity": record.activity,
+        "turn": record.turn,
+        "attempt": record.attempt,
+        "endpoint": record.endpoint,
+        "duration_s": float(record.duration_s),
+        "outcome": fault.kind if fault else "ok",
+        "message": fault.message if fault else None,
+    }

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from headrace_dscl.elements.stages import Stage
 from headrace_dscl.expressions import Expression
 
-DEAD_LETTERS = "dead_letters"
+ALERTS, ATTEMPTS, DEAD_LETTERS = BUILT_IN = "alerts", "attempts", "dead_letters"
 
 
 class Fragment(Struct, frozen=True):
@@ -54,12 +54,16 @@ class Moment(Struct, frozen=True):
     run: str
     name: str
     """Names this stage in this run."""
-    offset: int
-    """Where the batch starts in its stream."""
+    number: int
+    """Of the batch."""
     now_us: int
     """When its last event arrived."""
     final: bool
-    """The stream has ended."""
+    """The pipeline ends with it."""
+    inherited: bool
+    """A later run goes on from the state that the final batch leaves."""
+    quiet_us: int | None
+    """How long the pipeline had waited for it. None if the input is finite, where that means nothing."""
     variables: Mapping[str, Any]
 
 
@@ -74,6 +78,8 @@ class Outcome(Struct):
     """Dead letters: the places of rows given, each with its reason."""
     emitted: dict[str, Any] = field(default_factory=dict)
     """Events for other streams, which the declaration's `streams_written` names."""
+    wake_us: int | None = None
+    """Step again, with no rows, once the stream has been quiet for this much longer."""
 
 
 class Machine(Protocol):

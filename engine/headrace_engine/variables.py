@@ -85,9 +85,13 @@ class Variables:
                 *expression.named("name"),
                 *("$" + name for name in expression.named("variable")),
             ]
-            return await self._run.engine.work(
-                evaluate, expression, {name: lookup(name) for name in names}
-            )
+            self._run.busy += 1
+            try:
+                return await self._run.engine.work(
+                    evaluate, expression, {name: lookup(name) for name in names}
+                )
+            finally:
+                self._run.busy -= 1
 
     async def holds(self, test: Expression) -> bool:
         value = await self.evaluate(test)

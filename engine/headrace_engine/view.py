@@ -7,6 +7,7 @@ from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.document import Composition
 from headrace_dscl.elements.stages import Stage
+from headrace_dscl.values import format_time
 from headrace_engine.control.position import DONE
 from headrace_engine.run import Run
 from headrace_engine.tally import RowCounts
@@ -24,7 +25,8 @@ def view(run: Run) -> dict[str, Any]:
     return {
         "id": run.id,
         "name": run.network.name,
-        "state": "waiting" if wait else run.state.value,
+        "state": shown_state(run),
+        "started": format_time(run.started),
         "waiting_for": {"kind": wait.kind, "name": wait.name} if wait else None,
         "variables": run.variables.all(),
         "activities": [
@@ -36,12 +38,16 @@ def view(run: Run) -> dict[str, Any]:
     }
 
 
+def shown_state(run: Run) -> str:
+    return "waiting" if run.waiting_for else run.state.value
+
+
 def _activity(run: Run, step: Step, driver: Step) -> dict[str, Any]:
     """`driver` is a stage's pipeline, and an activity itself."""
     tally = run.tally(step.id)
     if run.fault and run.fault.activity == step.id:
         state = "failed"
-    elif run.active[driver.id]:
+    elif run.active[driver.id] or (run.parked and driver.id in run.parked.active):
         state = "running"
     elif DONE + driver.id in run.place.values or run.tally(driver.id).finished:
         state = "finished"

@@ -9,6 +9,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -17,10 +19,11 @@ import uvloop
 from headrace.job import progress, summary
 from headrace.job.job import Job
 from headrace.job.options import Plan
-from headrace.language import UsageError
+from headrace.language import VOCABULARY, UsageError
 from headrace_broker.broker import Broker
 from headrace_broker.faults import FailedError
 from headrace_engine.engine import Engine
+from headrace_engine.leaping import LeapingLoop
 from headrace_engine.lifecycle import State
 from headrace_engine.store import StoreError
 from headrace_engine.store.sqlite import SqliteStore
@@ -31,7 +34,12 @@ Watcher = Callable[[Job], Coroutine[None, None, None]]
 
 
 def run(
-    plan: Plan, data: Path | None, as_json: bool, stdout: int, watcher: Watcher = progress.watch
+    plan: Plan,
+    data: Path | None,
+    as_json: bool,
+    stdout: int,
+    watcher: Watcher = progress.watch,
+    virtual_time: bool = False,
 ) -> int:
     """Carry out a plan, and give the exit status. `watcher` runs beside it until it ends."""
     if as_json and any(path == "-" for _, path in plan.outputs):
@@ -46,7 +54,23 @@ def run(
     except StoreError as error:
         raise UsageError(str(error)) from None
     try:
-        job = uvloop.run(_carry_out(store, broker, plan, stdout, again, watcher))
+        loop = (
+            partial(LeapingLoop, 0.0, lambda: broker.calls_under_way)
+            if virtual_time
+            else uvloop.new_event_loop
+        )
+        with asyncio.Runner(loop_factory=loop) as runner:
+            origin, clock = time.time(), runner.get_loop().time
+            now = (lambda: origin + clock()) if virtual_time else time.time
+            job = runner.run(
+                _carry_out(
+                    Engine.open(store, broker, VOCABULARY, now),
+                    plan,
+                    stdout,
+                    again,
+                    progress.in_virtual_time if virtual_time else watcher,
+                )
+            )
     except StoreError as error:
         print(f"headrace: {error}\nTo go on from the last commit: {again}", file=sys.stderr)
         return 1
@@ -99,7 +123,11 @@ def _scratch_directory() -> Path:
 
 
 async def _carry_out(
-    store: SqliteStore, broker: Broker, plan: Plan, stdout: int, again: str, watcher: Watcher
+    opening: AbstractAsyncContextManager[Engine],
+    plan: Plan,
+    stdout: int,
+    again: str,
+    watcher: Watcher,
 ) -> Job:
     job: Job | None = None
 
@@ -121,7 +149,7 @@ async def _carry_out(
 
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, interrupt)
-    async with Engine.open(store, broker) as engine, task_group() as tasks:
+    async with opening as engine, task_group() as tasks:
         job = await Job.open(engine, plan, stdout)
         watching = tasks.create_task(watcher(job))
         await job.go()

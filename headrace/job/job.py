@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import xxhash
 
-from headrace.job.options import Plan
-from headrace.language import VOCABULARY, UsageError
+from headrace.job.options import Plan, writers
+from headrace.language import UsageError
 from headrace_dscl.network import fingerprint
-from headrace_engine.change import ChangeError, change
-from headrace_engine.control.position import may_write
+from headrace_engine.change import change
+from headrace_engine.control.position import may_run
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import State
+from headrace_engine.lifecycle import ConflictError, State
 from headrace_engine.place import Place
 from headrace_engine.run import Run
-from headrace_engine.stages import DEAD_LETTERS
+from headrace_engine.stages import BUILT_IN, DEAD_LETTERS
+from headrace_engine.store import RunFilter
 from headrace_engine.tasks import Scope, task_group
 
 if TYPE_CHECKING:
@@ -77,9 +78,9 @@ class Job:
         if plan.inputs:
             _ = engine.log  # Arrow is imported while the files are read.
         inputs = dict(zip(plan.inputs, await digests, strict=True))
-        place, records = await engine.place("job"), await engine.store.runs()
+        place, records = await engine.place("job"), await engine.store.runs(RunFilter(), 1)
         if records:
-            run, given = await engine.load(records[0], VOCABULARY), place.get("given", Given)
+            run, given = await engine.load(records[0]), place.get("given", Given)
             assert given
             _take_up(run, given, plan, inputs)
         else:
@@ -147,24 +148,34 @@ class Job:
             await work(*args)
         except (InputError, OutputError) as error:
             self.trouble = self.trouble or error
-            self.run.stop()
+            if self.run.state is State.RUNNING:
+                self.run.stop()
         self.run.progressed.ring()
 
     async def _end_streams(self) -> None:
         """End each stream that is read, once its file and the pipelines that write to it have ended."""
         run, network = self.run, self.run.network
+        leading = {
+            p.source: network.leading_to(writers(network, p.source)) for p in network.pipelines
+        }
 
         def ending() -> list[str]:
             reading = {capture.stream for capture in self.captures if not capture.bookmark.done}
             return [
                 name
-                for name in {pipeline.source for pipeline in pipelines} - reading
-                if not self.engine.log[name].head.ended
-                and not may_write(network.document.composition, name, run.place, network)
+                for name, steps in leading.items()
+                if not (
+                    self.engine.log[name].head.ended
+                    or (reading if name in BUILT_IN else name in reading)
+                )
+                and not may_run(network.document.composition, steps, run.place, network)
             ]
 
-        while pipelines := network.pipelines:
+        while leading:
             await run.progressed.until(ending, Scope())
+            await (
+                self.engine.journal.durable()
+            )  # The last attempts join their stream as they commit.
             for name in ending():
                 self.engine.log[name].end()
 
@@ -196,7 +207,7 @@ def _take_up(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) -> None
         return
     try:
         change(run, plan.network, values)
-    except ChangeError as error:
+    except ConflictError as error:
         raise UsageError(f"the document has changed, and {error}; undo that, or {_ANEW}") from None
 
 

@@ -4,7 +4,7 @@ import graphlib
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,8 @@ from headrace_dscl.elements.activities import Activity, Condition, Parallel, Pip
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.network import Network
-from headrace_dscl.values import from_text
-from headrace_engine.stages import DEAD_LETTERS
-from headrace_services.alerts.element import ALERTS
+from headrace_dscl.values import from_setting
+from headrace_engine.stages import ALERTS, ATTEMPTS, BUILT_IN, DEAD_LETTERS
 
 
 class Plan(Struct):
@@ -41,20 +40,27 @@ def plan(
     services: Sequence[str] = (),
     values: Sequence[str] = (),
     signals: Sequence[str] = (),
+    mocks: Sequence[str] = (),
 ) -> Plan:
     files = _pairs("--input", "STREAM=FILE", inputs)
     targets = _pairs("--output", "STREAM=FILE", outputs) + (
         [(DEAD_LETTERS, dead_letters)] if dead_letters else []
     )
     providers = _pairs("--service", "NAME=URL or NAME=module:attr", services)
+    mocked = _mocked(mocks)
     problems = [
         *_stream_problems(network, files, targets),
         *_file_problems([*files, ("", network.file)], targets),
-        *_service_problems(network, [name for name, _ in providers]),
+        *_service_problems(network, [*mocked, *dict(providers)]),
     ]
     if problems:
         raise UsageError("\n  and ".join(problems))
     provided = [(name, _provider(name, where)) for name, where in providers]
+    for name in mocked.keys() & dict(providers).keys():
+        raise UsageError(
+            f"the service {name!r} has both --mock and --service; mock all its operations, or none"
+        )
+    provided += mocked.items()
     _check_operations(network, provided)
     return Plan(
         network,
@@ -93,20 +99,27 @@ def _stream_problems(
     given = [name for name, _ in inputs]
     read = {pipeline.source for pipeline in network.pipelines}
     written = network.feeds.get(network.document.composition.id, set())
-    if DEAD_LETTERS in {*given, *read, *written}:
-        yield f"the stream {DEAD_LETTERS!r} is Headrace's own; get it with --dead-letters FILE"
+    for name in {*given, *written} & {ATTEMPTS, DEAD_LETTERS}:
+        yield f"the stream {name!r} is Headrace's own, and nothing else may write to it"
     for name in dict.fromkeys(given):
         if given.count(name) > 1:
             yield f"--input names {name!r} twice; join the files, or pipe them to {name}=-"
         if name not in read and name not in dict(outputs):
             yield _unknown("--input: the document reads no stream", name, read)
-    for name in sorted(read - written - {*given, ALERTS, DEAD_LETTERS}):
+    for name in sorted(read - written - {*given, *BUILT_IN}):
         yield f"nothing provides the stream {name!r}; add --input {name}=FILE"
     for name, _ in outputs:
         if name not in {*written, *given, ALERTS, DEAD_LETTERS}:
             yield _unknown("--output: the document writes no stream", name, written)
-    if read & written:
+    if read & {*written, *BUILT_IN}:
         yield from _deadlocks(network)
+
+
+def writers(network: Network, stream: str) -> list[Pipeline]:
+    """The pipelines that must end before a stream does."""
+    if stream in BUILT_IN:
+        return [pipeline for pipeline in network.pipelines if pipeline.source not in BUILT_IN]
+    return [p for p in network.pipelines if stream in network.feeds.get(p.id, ())]
 
 
 def _deadlocks(network: Network) -> Iterator[str]:
@@ -122,8 +135,9 @@ def _deadlocks(network: Network) -> Iterator[str]:
             waits["start", part.id] = {("start", step.id), *(("end", name) for name in before)}
             visit(part)
         if isinstance(step, Pipeline):
-            writers = (p for p in network.pipelines if step.source in network.feeds.get(p.id, ()))
-            waits["end", step.id] |= {("end", writer.id) for writer in writers}
+            waits["end", step.id] |= {
+                ("end", writer.id) for writer in writers(network, step.source)
+            }
 
     visit(network.document.composition)
     try:
@@ -189,6 +203,25 @@ def _check_operations(network: Network, provided: list[tuple[str, str | Service]
             )
 
 
+def _mocked(mocks: Sequence[str]) -> dict[str, Service]:
+    services: dict[str, Service] = {}
+    for target, text in _pairs("--mock", "SERVICE.OPERATION=JSON", mocks):
+        name, _, operation = target.rpartition(".")
+        if not name:
+            raise UsageError(f"--mock takes SERVICE.OPERATION=JSON, not {target!r}")
+        services.setdefault(name, Service(name)).operations[operation] = _answering(
+            _json(f"--mock {target}", text)
+        )
+    return services
+
+
+def _answering(answer: Any) -> Callable[..., Any]:
+    async def mock(**_: Any) -> Any:
+        return answer
+
+    return mock
+
+
 def _provider(name: str, where: str) -> str | Service:
     if where.startswith(("http://", "https://")):
         return where
@@ -231,10 +264,8 @@ def _value(network: Network, name: str, text: str) -> Any:
     if name not in declared:
         raise UsageError(_unknown("--set: the document has no variable", name, declared))
     try:
-        return from_text(text, declared[name].type)
+        return from_setting(text, declared[name].type)
     except InvalidError as error:
-        if declared[name].type == "json" and not text.lstrip().startswith(("[", "{")):
-            return text
         raise UsageError(f"--set {name}: {error.message}") from None
 
 
@@ -244,9 +275,11 @@ def _signal(network: Network, name: str, text: str) -> Any:
     }
     if name not in awaited:
         raise UsageError(_unknown("--signal: the document waits for no signal", name, awaited))
+    return _json(f"--signal {name}", text)
+
+
+def _json(option: str, text: str) -> Any:
     try:
         return msgspec.json.decode(text)
     except (ValueError, RecursionError):
-        raise UsageError(
-            f"--signal {name}: {text!r} is not JSON; text goes in double quotes, as in '{name}=\"yes\"'"
-        ) from None
+        raise UsageError(f"{option}: {text!r} is not JSON; text goes in double quotes") from None

@@ -1,16 +1,18 @@
 """What a job shows while it runs: a bar on a terminal, and anywhere what it is waiting for."""
 
 import asyncio
+import math
 import sys
 from collections.abc import Callable
 from typing import NoReturn
 
 from headrace.job.job import Job
-from headrace.job.summary import printable
+from headrace.text import printable
 from headrace_engine.run import Waiting
 
 _TICK_S = 0.2
 _TICKS_BEFORE_NOTICE = 5
+_VIRTUAL_TICK_S = 3600.0
 
 
 async def watch(job: Job) -> None:
@@ -54,6 +56,14 @@ async def watch(job: Job) -> None:
         await _tick(job, draw)
 
 
+async def in_virtual_time(job: Job) -> None:
+    """Ticking would hold the clock back. Only stop a run whose waits nothing can end any more."""
+    while job.run.idle_until() != math.inf:
+        await asyncio.sleep(_VIRTUAL_TICK_S)
+    print(_notice(job.run.waits[0]), file=sys.stderr)
+    job.run.stop()
+
+
 def _expected(job: Job, stream: str) -> float | None:
     """How many events a stream will have, going by how much of its file has been read."""
     head = job.engine.log[stream].head
@@ -75,7 +85,7 @@ async def _tick(job: Job, draw: Callable[[], None]) -> NoReturn:
 
 def _notice(wait: Waiting) -> str:
     if wait.kind == "signal":
-        return f"Waiting for the signal {wait.name!r}. To send it, press Ctrl-C and resume with --signal {wait.name}=JSON."
+        return f"Waiting for the signal {wait.name!r}. To send it, stop the run and resume with --signal {wait.name}=JSON."
     return f"Waiting for the {wait.kind} {wait.name!r}" + (
         f": {printable(wait.reason)}" if wait.reason else "."
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from headrace.job.job import Job
+from headrace.text import aligned, printable
 from headrace_broker.faults import Fault
 from headrace_dscl.values import show
 from headrace_engine.lifecycle import State
@@ -51,11 +52,6 @@ def summary(job: Job, seconds: float, again: str) -> str:
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
 
 
-def printable(text: str) -> str:
-    """Text from services and rows cannot move the cursor or colour the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def dead_letter_file(job: Job) -> str | None:
     return dict(job.plan.outputs).get(DEAD_LETTERS)
 
@@ -74,12 +70,7 @@ def _count(number: int, noun: str) -> str:
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
     cells = [header, *([name, *(f"{number:,}" for number in numbers)] for name, *numbers in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
-        for name, *rest in cells
-    ]
-    return lines if rows else []
+    return ["  ".join(line) for line in aligned(cells, str.rjust)] if rows else []
 
 
 def _streams(job: Job, activities: list[dict[str, Any]]) -> Iterator[str]:

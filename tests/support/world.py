@@ -13,9 +13,9 @@ from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_dscl.network import Network
 from headrace_engine.engine import Engine
+from headrace_engine.leaping import LeapingLoop
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.view import view
-from support.leaping import LeapingLoop
 
 EPOCH = 1_800_000_000.0
 
@@ -134,7 +134,7 @@ class World:
         store.commits_left = crash_after
         for number, (service, answer) in enumerate(self._scripts):
             broker.registry.add(service, _Scripted(self, service, f"{service}-{number}", answer))
-        async with Engine.open(store, broker, self.now) as engine:
+        async with Engine.open(store, broker, VOCABULARY, self.now) as engine:
             self.job = job = await Job.open(engine, plan)
             await asyncio.gather(job.go(), *([beside(job)] if beside else []))
         return view(job.run)

@@ -231,13 +231,27 @@ class Pipeline(Activity, kw_only=True, tag="pipeline"):
     keeps_state = True
     source: Annotated[str, Attribute(NAME, "The stream to read.", "from")]
     to: Annotated[str, Attribute(NAME, "The stream that gets what the last stage passes on.")] = ""
+    start: Annotated[
+        str,
+        Attribute(
+            choice("oldest", "latest", "last-run"),
+            "Where to begin. With last-run it inherits the position and the state of the document's last run.",
+        ),
+    ] = "oldest"
+    until: Annotated[
+        str,
+        Attribute(
+            choice("end", "caught-up"),
+            "With caught-up it ends at the events that were there when it began, and emits open windows.",
+        ),
+    ] = "end"
     stages: Stages = ()
 
     def label(self) -> str:
         return f"{self.source}-to-{self.to}" if self.to else f"from-{self.source}"
 
     def state_layout(self) -> object:
-        return self.source
+        return self.source, self.start == "last-run"
 
     def streams_written(self) -> tuple[str, ...]:
         return (self.to,) if self.to else ()

@@ -1,11 +1,36 @@
 """A document's outline: variables, streams and workflows."""
 
+from datetime import UTC, datetime
 from typing import Annotated
 
-from headrace_dscl.declare import NAME, NAMES, TYPE, Attribute, Children, Element
+from headrace_dscl.declare import NAME, NAMES, TYPE, Attribute, Children, Element, Form, choice
 from headrace_dscl.elements.activities import Sequence
 from headrace_dscl.elements.handlers import Handler
+from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.values import Value
+
+
+def _cron(text: str) -> str:
+    from cronsim import CronSim, CronSimError
+
+    try:
+        next(CronSim(text, datetime(2000, 1, 1, tzinfo=UTC)))
+    except (CronSimError, StopIteration) as error:
+        hint = "write minute, hour, day, month and weekday, as in '30 6 * * mon-fri'"
+        raise InvalidError(
+            f"{text!r} is no schedule ({str(error) or 'it never comes'})", hint
+        ) from None
+    return text
+
+
+def _zone(text: str) -> str:
+    import zoneinfo
+
+    try:
+        return zoneinfo.ZoneInfo(text).key
+    except (KeyError, ValueError, OSError):
+        hint = suggest(text, zoneinfo.available_timezones(), "write it like Europe/Oslo")
+        raise InvalidError(f"no time zone is named {text!r}", hint) from None
 
 
 class Variable(Element, kw_only=True, tag="variable"):
@@ -69,5 +94,24 @@ class Document(Flow, kw_only=True, tag="dscl"):
     """The whole document."""
 
     name: Annotated[str, Attribute(NAME, "The file's name, if left out.")] = ""
+    schedule: Annotated[
+        str, Attribute(Form("cron", _cron, ""), "When an applied document runs.")
+    ] = ""
+    timezone: Annotated[str, Attribute(Form("zone", _zone, "UTC"), "The schedule's time zone.")] = (
+        "UTC"
+    )
+    overlap: Annotated[
+        str,
+        Attribute(
+            choice("skip", "queue", "allow"),
+            "What becomes of a turn while the last run is still going.",
+        ),
+    ] = "skip"
+    missed: Annotated[
+        str,
+        Attribute(
+            choice("once", "skip", "all"), "How many of the turns that were missed are made up for."
+        ),
+    ] = "once"
     streams: Annotated[Streams | None, Children(Streams, one=True)] = None
     workflows: Annotated[tuple[Workflow, ...], Children(Workflow)] = ()

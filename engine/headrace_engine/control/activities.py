@@ -23,6 +23,7 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
         return
     context.scope.check()
     run.active[name] += 1
+    run.has_moved = True
     try:
         if activity.handlers and with_handlers:
             subject = _Guarded(activity, context)
@@ -37,7 +38,7 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
     place.set(DONE + name, True)
     if place is not run.place and not run.tally(name).finished:
         run.count(name).finished = True
-    if name in run.network.feeds:
+    if run.network.pipelines:
         run.progressed.ring()
 
 
@@ -59,7 +60,8 @@ async def _within(timeout_s: float, activity: a.Activity, context: Context) -> N
         context.place.set(key, deadline := now + timeout_s)
     try:
         async with asyncio.timeout(deadline - now):
-            await _PERFORMERS[type(activity)](activity, context)
+            with context.run.alarm(deadline):
+                await _PERFORMERS[type(activity)](activity, context)
     except TimeoutError:
         context.place.drop(key)
         raise failed(

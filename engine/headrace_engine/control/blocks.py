@@ -39,7 +39,7 @@ async def condition(block: Condition, context: Context, execute: Execute) -> Non
             branch += 1
         body = block.body(branch)
         context.place.set(AT + block.id, [activity.id for activity in body])
-        if block.id in context.run.network.feeds:
+        if context.run.network.pipelines:
             context.run.progressed.ring()
     await sequence(body, context, execute)
 

@@ -10,7 +10,7 @@ from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Activity, Call, Condition, Loop, Pipeline
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.handlers import Alternative
-from headrace_dscl.network import Network
+from headrace_dscl.network import Network, digest
 from headrace_engine.place import Place
 
 DONE = "done:"
@@ -28,6 +28,10 @@ ENTERED = "entered"
 """In a workflow's place: its variables have been given their inputs."""
 STALE = "stale"
 """In a loop's place: its list has to be evaluated again, as the document or a value has changed."""
+STARTS = "starts"
+"""A run's place for where the built-in streams stood when it began."""
+REPLAYS = "replays"
+"""A run's place for the dead letters that each pipeline has yet to take again."""
 SNAPSHOT = "variables"
 """In a pipeline's place: the variables that had been written when it started."""
 
@@ -89,9 +93,19 @@ def chosen_branch(condition: Condition, place: Place) -> tuple[Activity, ...] | 
     )
 
 
-def may_write(step: Step, stream: str, place: Place, network: Network) -> bool:
-    """Whether a step of the run's own composition could still add to a stream."""
-    if stream not in network.feeds.get(step.id, ()) or DONE + step.id in place.values:
+def state_owner(run_id: str, pipeline: Pipeline, place: Place, document: str) -> str:
+    """What the owners of a pipeline's cells begin with. `place` is the pipeline's own."""
+    heritable = pipeline.start == "last-run"
+    name = f"{document}\n{pipeline.id}" if heritable else place.path
+    return f"{'heir' if heritable else run_id}/{digest(name.encode())[:16]}/"
+
+
+def may_run(step: Step, leading: set[str], place: Place, network: Network) -> bool:
+    """Whether a step of the run's own composition could still run one of some pipelines.
+
+    `leading` is what `Network.leading_to` gives for those.
+    """
+    if step.id not in leading or DONE + step.id in place.values:
         return False
     alternatives = (part for handler in step.handlers for part in network.reach(handler))
     if isinstance(step, Pipeline | Loop | Call) or any(
@@ -100,6 +114,6 @@ def may_write(step: Step, stream: str, place: Place, network: Network) -> bool:
         return True
     branch = chosen_branch(step, place) if isinstance(step, Condition) else None
     return any(
-        may_write(inner, stream, place, network)
+        may_run(inner, leading, place, network)
         for inner in (step.steps() if branch is None else branch)
     )

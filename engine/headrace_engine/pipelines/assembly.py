@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.stages import Emit, InvokeStage, Stage, StageCondition, StageParallel
+from headrace_dscl.network import digest
 from headrace_engine.context import Context
 from headrace_engine.control.workflows import Execute
 from headrace_engine.pipelines.calling import Calling
@@ -15,10 +16,9 @@ from headrace_engine.stages import SqlStage, StatefulStage
 
 
 class Assembly:
-    def __init__(self, context: Context, execute: Execute) -> None:
-        self._context, self._execute = context, execute
+    def __init__(self, context: Context, owner: str, execute: Execute) -> None:
+        self._context, self._owner, self._execute = context, owner, execute
         self._reshaped: frozenset[str] = frozenset()
-        self.states: list[StageState] = []
 
     def chain(self, stages: Sequence[Stage], groups: tuple[Stage, ...] = ()) -> list[Operator]:
         operators: list[Operator] = []
@@ -38,17 +38,18 @@ class Assembly:
         return operators
 
     def writer(self, step: Step) -> str:
-        return self._context.key(step.id)[:8]
+        return digest(f"{self._owner}{step.id}".encode())[:8]
 
     def _operator(self, stage: Stage, guards: Guards, groups: tuple[Stage, ...]) -> Operator:
         inner = (*groups, stage)
         children = [child for child in stage.steps() if isinstance(child, Stage)]
         match stage:
             case StatefulStage():
-                self.states.append(
-                    StageState(self._context.run.engine, self._context.key(stage.id))
+                return Stateful(
+                    stage,
+                    guards,
+                    StageState(self._context.run.engine, f"{self._owner}{stage.id}\n"),
                 )
-                return Stateful(stage, guards, self.states[-1])
             case InvokeStage():
                 return Calling(stage, guards, self._execute)
             case Emit():

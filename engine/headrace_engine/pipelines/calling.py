@@ -46,6 +46,7 @@ class Calling:
 
     async def process(self, flow: Flow, work: Work) -> Flow:
         await self.turnstile.enter(work.number, work.context.scope)
+        flow = work.with_replays(self.stage.id, flow)
         counts = work.enter(self.stage.id, flow.rows.num_rows)
         place = work.context.place.child(self.stage.id)
         batch = _Batch(self, flow.rows, work, replace(work.context, place=place))
@@ -66,7 +67,7 @@ class Calling:
     async def _hear_next_batch(self, work: Work) -> None:
         """A batch's last rows have failed. If the next batch breaks the stage, they were not at fault."""
         line = work.line
-        if work.stop < line.head.size:
+        if work.cut.stop < line.end:
             await line.news.until(
                 lambda: self._called > work.number or line.failing, work.context.scope
             )

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
+from headrace_dscl.network import digest
 from headrace_engine.context import FIRST, Attempt
 from headrace_engine.pipelines.guards import Guards, Task, Verdict
 from headrace_engine.pipelines.state import StageState
@@ -93,7 +94,12 @@ class Fused:
     async def process(self, flow: Flow, work: Work) -> Flow:
         await self._turnstile.enter(work.number, work.context.scope)
         rows = flow.rows
-        if rows.num_rows:
+        if work.cut.replays:
+            for fragment, guards in self.stages:
+                rows = await self._apart(
+                    fragment, guards, work.with_replays(guards.stage.id, Flow(rows)).rows, work
+                )
+        elif rows.num_rows:
             names = tables.visible(rows)
             for fragment, guards in self.stages:
                 names = note_absent(guards.stage.id, fragment, names, work)
@@ -143,18 +149,23 @@ class Stateful:
 
     async def process(self, flow: Flow, work: Work) -> Flow:
         await self._turnstile.enter(work.number, work.context.scope)
+        flow, cut = work.with_replays(self._id, flow), work.cut
         counts, machine = work.enter(self._id, flow.rows.num_rows), self._machine
         rows = inputs = skipped = flow.rows
         if rows.num_rows:
             note_absent(self._id, machine.inputs, tables.visible(rows), work)
             rows, inputs, skipped = await compute(machine.inputs, rows, self._guards, work)
             counts.streak = self._guards.streak
+        quiet_us = cut.quiet_us if work.context.run.engine.live else None
+        name = digest(self._state.owner.encode())
         moment = Moment(
             work.context.run.id,
-            self._state.owner,
-            work.offset,
-            work.now_us,
-            work.final,
+            name,
+            cut.number,
+            cut.now_us,
+            cut.final,
+            work.line.heritable,
+            quiet_us,
             work.variables,
         )
         self._state.begin()
@@ -174,6 +185,7 @@ class Stateful:
         self._state.end(work)
         self._turnstile.leave(work.number)
 
+        work.wakes_us += [] if outcome.wake_us is None else [outcome.wake_us]
         if outcome.refused:
             refused = pc.is_in(tables.places(rows.num_rows), pa.array(list(outcome.refused)))
             work.dead_letter(

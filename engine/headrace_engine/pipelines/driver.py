@@ -1,8 +1,6 @@
 """Runs a pipeline: cuts its stream into batches, keeps several in flight, and commits them in order."""
 
-import pyarrow as pa
 import pyarrow.compute as pc
-from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, failed
@@ -11,16 +9,17 @@ from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.values import Value
 from headrace_engine.context import Context
-from headrace_engine.control.position import INSIDE, SNAPSHOT
+from headrace_engine.control.position import INSIDE, SNAPSHOT, state_owner
 from headrace_engine.control.workflows import Execute
 from headrace_engine.log import BATCH_ROWS_MAX, Sealed, dead_letters
 from headrace_engine.pipelines.assembly import Assembly
 from headrace_engine.pipelines.calling import HTTP_ROWS
+from headrace_engine.pipelines.cutting import Cutter, Position, first_position
 from headrace_engine.pipelines.routing import emit, through
 from headrace_engine.pipelines.work import Flow, Line, Turnstile, Work
 from headrace_engine.rows import jsonrows, tables
-from headrace_engine.rows.tables import ARRIVED, RETRACTED, Table
-from headrace_engine.stages import DEAD_LETTERS
+from headrace_engine.rows.tables import RETRACTED, Table
+from headrace_engine.stages import BUILT_IN, DEAD_LETTERS
 from headrace_engine.tally import RowCounts
 from headrace_engine.tasks import Bell, Crew
 from headrace_engine.variables import Variables
@@ -28,12 +27,6 @@ from headrace_engine.variables import Variables
 BATCHES_IN_FLIGHT = 3
 _QUICK_S, _SLOW_S = 0.5, 4.0
 _ROWS_PER_LANE = 128
-
-
-class Position(Struct):
-    offset: int = 0
-    now_us: int = 0
-    finished: bool = False
 
 
 class Driver:
@@ -49,10 +42,20 @@ class Driver:
             self._run, place, {name: Value("json", value) for name, value in seen.items()}
         )
         self._context = replace(context, scope=self._crew.scope, place=place, variables=variables)
-        self._assembly = Assembly(self._context, execute)
+        self._owner = state_owner(self._run.id, pipeline, place, self._run.network.name)
+        self._assembly = Assembly(self._context, self._owner, execute)
         self._operators = self._assembly.chain(pipeline.stages)
-        self._stream = self._engine.log[pipeline.source]
-        self._line = Line(self._stream.head)
+        self._heritable = pipeline.start == "last-run"
+        if (position := place.get("position", Position)) is None:
+            position = first_position(
+                pipeline, context, self._engine.inheritance.get(self._owner, Position)
+            )
+            place.set("position", position)
+            self._clear_state()
+        self._position, self._cutter = position, Cutter(pipeline, self._context, position)
+        self._line = Line(
+            self._engine.log[pipeline.source].head, position.number, position.until, self._heritable
+        )
         self._commits, self._landed, self._in_flight = Turnstile(), Bell(), 0
         # Nothing of a batch shows until all its calls are answered, so with calls it starts small.
         self._rows_min = self._rows_max = max(
@@ -65,61 +68,42 @@ class Driver:
         )
 
     async def run(self) -> None:
-        if (position := self._place.get("position", Position)) is None:
-            self._place.set("position", position := Position())
-            self._clear_state()
+        engine, position = self._engine, self._position
         if position.finished:
             return
-        for name in self._run.network.feeds.get(self._pipeline.id, ()):
-            if self._engine.log[name].head.ended:
-                hint = "it ended when nothing was left that could write to it; write to another"
-                raise failed("error", f"the stream {name!r} has ended", hint)
+        latest = engine.inheritance.get(self._owner, Position)
+        if self._owner in engine.heirs or (latest and latest.offset != position.offset):
+            self._context.place.drop("position")
+            raise failed(
+                "error",
+                "another run has this pipeline's state",
+                'with start="last-run", runs take turns; resume this one once that has ended',
+            )
+        engine.heirs.add(self._owner)
         self._run.busy += 1
         try:
-            await self._engine.journal.durable()
-            await self._crew.run(lambda: self._feed(position))
+            await engine.journal.durable()
+            await self._crew.run(self._feed)
         finally:
             self._run.busy -= 1
+            self._cutter.tick_after(None)
+            engine.heirs.remove(self._owner)
 
     def _clear_state(self) -> None:
-        for state in self._assembly.states:
-            self._engine.journal.clear_cells(state.owner)
+        if not self._heritable:
+            self._engine.journal.clear_cells(self._owner)
 
-    async def _feed(self, position: Position) -> None:
-        offset, now_us, scope = position.offset, position.now_us, self._crew.scope
-        for number in range(2**63):
-            more = await self._stream.has(offset, scope)
+    async def _feed(self) -> None:
+        scope, final = self._crew.scope, False
+        while not final:
+            quiet_s = await self._cutter.wait()
             await self._landed.until(lambda: self._in_flight < BATCHES_IN_FLIGHT, scope)
             scope.check()
-            place = self._place.child(f"batch {offset}")
-            rows = (
-                await self._read(offset, place.get("rows", int)) if more else tables.table_of([], 0)
-            )
-            # The bounds are durable before any call goes out, and with them what it sends.
-            place.set("rows", rows.num_rows)
-            now_us = max(now_us, pc.max(rows[ARRIVED]).as_py() or 0)
+            cut, rows = await self._cutter.cut(self._rows_max, quiet_s)
+            context = replace(self._context, place=self._place.child(f"batch {cut.number}"))
             self._in_flight += 1
-            stop = offset + rows.num_rows
-            work = Work(
-                number,
-                offset,
-                stop,
-                now_us,
-                not more,
-                replace(self._context, place=place),
-                self._variables,
-                self._line,
-            )
-            self._crew.spawn(self._process, rows, work)
-            if not more:
-                return
-            offset = stop
-
-    async def _read(self, offset: int, fixed: int | None) -> Table:
-        parts = [await self._stream.read(offset, fixed or self._rows_max)]
-        while fixed and (count := sum(part.num_rows for part in parts)) < fixed:
-            parts.append(await self._stream.read(offset + count, fixed - count))
-        return pa.concat_tables(parts)
+            self._crew.spawn(self._process, rows, Work(cut, context, self._variables, self._line))
+            final = cut.final
 
     async def _process(self, rows: Table, work: Work) -> None:
         started, scope = self._engine.now(), self._crew.scope
@@ -143,6 +127,8 @@ class Driver:
         await self._engine.journal.durable()
         for action in work.on_durable:
             action()
+        if work.cut.number + 1 == self._cutter.number and work.wakes_us:
+            self._cutter.tick_after(min(work.wakes_us) / 1e6)
         self._resize(self._engine.now() - started)
         self._in_flight -= 1
         self._landed.ring()
@@ -169,26 +155,33 @@ class Driver:
             letter["id"] = work.context.key("dead letter", place)
         events = [
             *work.events,
-            *([(DEAD_LETTERS, dead_letters(letters, work.now_us))] if letters else []),
+            *([(DEAD_LETTERS, dead_letters(letters, work.cut.now_us))] if letters else []),
         ]
         return [(stream, Sealed.of(table)) for stream, table in events]
 
     def _commit(self, sealed: list[tuple[str, Sealed]], work: Work) -> None:
         """With no `await` in here, all of it goes into one transaction."""
+        cut = work.cut
+        for stream in {stream for stream, _ in sealed} - {*BUILT_IN}:
+            if self._engine.log[stream].head.ended:
+                raise failed("error", f"the stream {stream!r} has ended", "write to another")
         for stream, events in sealed:
             self._engine.log[stream].append(events)
         for action in work.on_commit:
             action()
         for step, counts in [
             *work.counts.items(),
-            (self._pipeline.id, RowCounts(work.stop - work.offset)),
+            (self._pipeline.id, RowCounts(cut.stop - cut.offset)),
         ]:
             tally = self._run.count(step)
             tally.rows = tally.rows or RowCounts()
             tally.rows.add(counts)
-        self._place.set("position", Position(work.stop, work.now_us, work.final))
-        self._place.drop(f"batch {work.offset}")
-        if work.final:
+        position = Position(cut.stop, cut.number + 1, cut.now_us, self._line.until, cut.final)
+        self._place.set("position", position)
+        self._place.drop(f"batch {cut.number}")
+        if self._heritable:
+            self._engine.inheritance.set(self._owner, position)
+        if cut.final:
             self._clear_state()
 
 

@@ -122,6 +122,7 @@ class Grouping:
 
     async def process(self, flow: Flow, work: Work) -> Flow:
         await self._turnstile.enter(work.number, work.context.scope)
+        flow = work.with_replays(self._id, flow)
         counts = work.enter(self._id, flow.rows.num_rows)
         given = Flow(
             flow.rows.append_column(self._order, tables.places(flow.rows.num_rows)), flow.gone

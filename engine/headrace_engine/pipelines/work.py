@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from headrace_engine.context import Context
 from headrace_engine.log import Head
+from headrace_engine.pipelines.cutting import Cut
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import IDENTITY, REVISED, Table
 from headrace_engine.tally import RowCounts
@@ -38,17 +39,22 @@ class Line(Struct):
     """What the batches in flight know of each other."""
 
     head: Head
+    first: int
+    """The number of the first since the pipeline was taken up."""
+    until: int | None
+    heritable: bool
     failing: bool = False
     news: Bell = field(default_factory=Bell)
     """Rings when a batch has made its calls at some stage, or has failed."""
 
+    @property
+    def end(self) -> int:
+        """How far batches are sure to come."""
+        return self.head.size if self.until is None else self.until
+
 
 class Work(Struct):
-    number: int
-    offset: int
-    stop: int
-    now_us: int
-    final: bool
+    cut: Cut
     context: Context
     variables: Mapping[str, Any]
     line: Line
@@ -61,6 +67,21 @@ class Work(Struct):
     on_durable: list[Callable[[], None]] = field(default_factory=list)
     skipped: dict[str, list[tuple[Table, bool]]] = field(default_factory=lambda: defaultdict(list))
     """By group: rows that its handler has skipped, and whether they still match rows of its input."""
+
+    wakes_us: list[int] = field(default_factory=list)
+
+    @property
+    def number(self) -> int:
+        """Its turn at each turnstile."""
+        return self.cut.number - self.line.first
+
+    def with_replays(self, stage: str, flow: Flow) -> Flow:
+        """Add the dead letters that go in again at a stage."""
+        if records := [record for name, record in self.cut.replays if name == stage]:
+            return Flow(
+                tables.concat([flow.rows, tables.table_of(records, self.cut.now_us)]), flow.gone
+            )
+        return flow
 
     def enter(self, stage: str, count: int) -> RowCounts:
         self.context.run.in_flight[stage] += count

@@ -1,5 +1,6 @@
 """All durable state, behind one narrow interface."""
 
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct, field
@@ -18,6 +19,17 @@ class RunRecord(NamedTuple):
     started: float
     ended: float | None
     fault: bytes | None
+    wake: float | None = None
+    """When a parked run is due."""
+
+
+class RunFilter(NamedTuple):
+    id: str | None = None
+    name: str | None = None
+    states: tuple[str, ...] = ()
+    before: str | None = None
+    """An id: only older runs."""
+    ended_before: float | None = None
 
 
 class AttemptRecord(NamedTuple):
@@ -49,7 +61,9 @@ class Changes(Struct):
     attempts: list[AttemptRecord] = field(default_factory=list)
     entries: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
     cleared: list[str] = field(default_factory=list)
-    """Owners whose cells all go, before `cells` is applied."""
+    """Cells go if their owner begins with one of these, before `cells` is applied."""
+    dropped: list[str] = field(default_factory=list)
+    """Runs that go, with their entries and attempts."""
     cells: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
     batches: list[BatchRecord] = field(default_factory=list)
 
@@ -57,7 +71,15 @@ class Changes(Struct):
 class RunStore(Protocol):
     """Runs. An owner's entries are few, and are loaded together."""
 
-    async def runs(self) -> list[RunRecord]: ...
+    async def runs(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
+        """Newest first. A negative limit is none."""
+
+    async def sleepers(self, limit: int) -> list[tuple[str, float]]:
+        """The parked runs that are due first, and when."""
+
+    async def census(self) -> dict[str, int]:
+        """How many runs are in each state."""
+
     async def document(self, digest: str) -> bytes: ...
     async def entries(self, owner: str) -> list[tuple[str, bytes]]: ...
     async def attempts(self, run: str) -> list[AttemptRecord]: ...
@@ -82,5 +104,8 @@ class LogStore(Protocol):
 class Store(RunStore, CellStore, LogStore, Protocol):
     async def commit(self, changes: Changes) -> None:
         """Apply all of it or none, and return once it would survive a power cut."""
+
+    async def copy_to(self, file: Path) -> None:
+        """Write a consistent copy, while commits go on."""
 
     async def close(self) -> None: ...

@@ -8,7 +8,7 @@ INSERT INTO owner VALUES (0);
 -- Retention: until no run refers to it; pruned when the store opens.
 CREATE TABLE documents (digest TEXT PRIMARY KEY, source BLOB NOT NULL);
 
--- Retention: a data directory holds one run, and goes as a whole.
+-- Retention: a server deletes a run some time after it has finished or was cancelled.
 CREATE TABLE runs (
     id TEXT PRIMARY KEY,
     name TEXT NOT NULL,
@@ -16,10 +16,13 @@ CREATE TABLE runs (
     state TEXT NOT NULL,
     started REAL NOT NULL,
     ended REAL,
-    fault BLOB
+    fault BLOB,
+    wake REAL
 ) WITHOUT ROWID;
+CREATE INDEX runs_by_name ON runs (name);
+CREATE INDEX runs_by_state ON runs (state, wake);
 
--- Retention: a ring of the last attempts of each run.
+-- Retention: a ring of the last attempts of each run, which goes with it.
 CREATE TABLE attempts (
     run TEXT NOT NULL,
     slot INTEGER NOT NULL,
@@ -46,6 +49,7 @@ CREATE TABLE entries (
 );
 
 -- Retention: the stage deletes what it no longer needs, and the rest goes when its pipeline ends.
+-- Receipts for idempotency keys go after a day; marks on dead letters stay, as their stream does.
 CREATE TABLE cells (
     owner TEXT NOT NULL,
     key TEXT NOT NULL,

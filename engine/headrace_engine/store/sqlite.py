@@ -14,7 +14,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from headrace_engine.store import AttemptRecord, BatchRecord, Changes, RunRecord, StoreError
+from headrace_engine.store import (
+    AttemptRecord,
+    BatchRecord,
+    Changes,
+    RunFilter,
+    RunRecord,
+    StoreError,
+)
 
 FORMAT_VERSION = 1
 FILE_NAME = "headrace.db"
@@ -124,9 +131,20 @@ class SqliteStore:
             self._each("INSERT OR IGNORE INTO documents VALUES {}", list(changes.documents.items()))
             self._each("REPLACE INTO runs VALUES {}", list(changes.runs.values()))
             self._each("REPLACE INTO attempts VALUES {}", changes.attempts)
-            self._each(
-                "DELETE FROM cells WHERE owner IN (VALUES {})", [(o,) for o in changes.cleared]
-            )
+            for prefix in changes.cleared:
+                db.execute(
+                    "DELETE FROM cells WHERE owner >= ? AND owner < ?",
+                    (prefix, prefix + "\U0010ffff"),
+                )
+            for table, column in (
+                (("runs", "id"), ("entries", "owner"), ("attempts", "run"))
+                if changes.dropped
+                else ()
+            ):
+                self._each(
+                    f"DELETE FROM {table} WHERE {column} IN (VALUES {{}})",
+                    [(run,) for run in changes.dropped],
+                )
             for table, values in ("entries", changes.entries), ("cells", changes.cells):
                 if values:
                     self._each(
@@ -156,8 +174,34 @@ class SqliteStore:
 
         return await asyncio.get_running_loop().run_in_executor(self._reading, read)
 
-    async def runs(self) -> list[RunRecord]:
-        return [RunRecord(*row) for row in await self._read(list, "SELECT * FROM runs ORDER BY id")]
+    async def runs(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
+        tests = {
+            "id = ?": wanted.id,
+            "name = ?": wanted.name,
+            "id < ?": wanted.before,
+            "ended < ?": wanted.ended_before,
+        }
+        given = {test: value for test, value in tests.items() if value is not None}
+        states = [f"state IN ({','.join('?' * len(wanted.states))})"] if wanted.states else []
+        sql = f"SELECT * FROM runs WHERE {' AND '.join([*given, *states, 'true'])} ORDER BY id DESC LIMIT ?"
+        return [
+            RunRecord(*row)
+            for row in await self._read(list, sql, *given.values(), *map(str, wanted.states), limit)
+        ]
+
+    async def sleepers(self, limit: int) -> list[tuple[str, float]]:
+        sql = "SELECT id, wake FROM runs WHERE state = 'waiting' AND wake IS NOT NULL ORDER BY wake LIMIT ?"
+        return await self._read(list, sql, limit)
+
+    async def census(self) -> dict[str, int]:
+        return dict(await self._read(list, "SELECT state, count(*) FROM runs GROUP BY state"))
+
+    async def copy_to(self, file: Path) -> None:
+        def copy() -> None:
+            with self._explained(), closing(self._connect()) as db:
+                db.execute("VACUUM INTO ?", (str(file),))
+
+        await asyncio.to_thread(copy)
 
     async def document(self, digest: str) -> bytes:
         return bytes(
@@ -201,6 +245,31 @@ class SqliteStore:
 @cache
 def _with_rows(statement: str, width: int, count: int) -> str:
     return statement.format(",".join([f"({','.join('?' * width)})"] * count))
+
+
+def restore(backup: Path, directory: Path) -> None:
+    """Make a new data directory from a copy that `copy_to` wrote."""
+    target = directory / FILE_NAME
+    if target.exists():
+        raise StoreError(f"{directory} holds a store already; restore into a new directory")
+    try:
+        with closing(sqlite3.connect(f"{backup.resolve().as_uri()}?mode=ro", uri=True)) as source:
+            (version,), (verdict,) = (
+                source.execute(f"PRAGMA {name}").fetchone()
+                for name in ("user_version", "quick_check")
+            )
+            if verdict != "ok" or version != FORMAT_VERSION:
+                raise StoreError(f"{backup} is damaged, or no backup of format {FORMAT_VERSION}")
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (partial := target.with_suffix(".partial")).unlink(missing_ok=True)
+            partial.touch(0o600)
+            with closing(sqlite3.connect(partial)) as db:
+                source.backup(db)
+                db.execute("PRAGMA journal_mode = WAL")
+        partial.rename(target)
+        sync_directory(directory)
+    except (sqlite3.Error, OSError) as error:
+        raise StoreError(f"cannot restore {backup}: {error}") from None
 
 
 def sync_directory(directory: Path) -> None:

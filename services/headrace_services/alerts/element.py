@@ -4,9 +4,7 @@ from typing import Annotated
 
 from headrace_dscl.declare import NAME, NAMES, ROW, STRING, Attribute
 from headrace_dscl.expressions import Expression
-from headrace_engine.stages import Machine, StatefulStage
-
-ALERTS = "alerts"
+from headrace_engine.stages import ALERTS, Machine, StatefulStage
 
 
 class Alert(StatefulStage, kw_only=True, tag="alert"):

@@ -14,8 +14,8 @@ from headrace_dscl.expressions.tree import Node
 from headrace_dscl.values import format_time, show
 from headrace_engine.rows import duck, jsonrows, tables
 from headrace_engine.rows.tables import AS_OF, REVISED, Column, Table
-from headrace_engine.stages import Fragment, Moment, Outcome, State
-from headrace_services.alerts.element import ALERTS, Alert
+from headrace_engine.stages import ALERTS, Fragment, Moment, Outcome, State
+from headrace_services.alerts.element import Alert
 from headrace_services.keys import key_inputs, key_text, time_input, times_us
 
 _CHANGES = """
@@ -68,7 +68,7 @@ class Alerts:
             place, key, hot = change.values()
             if hot and key not in firing:
                 firing[key] = hashlib.sha256(
-                    f"{moment.name} {moment.offset} {place}".encode()
+                    f"{moment.run} {moment.name} {moment.number} {place}".encode()
                 ).hexdigest()[:32]
                 state.put(f"firing/{key}", firing[key].encode())
                 changes.append((place, firing[key], "firing"))

@@ -42,6 +42,7 @@ class Csv:
         while feed.head.count(b"\n") < 2 and feed.extend_head():
             pass
         self.layout = Layout(feed.head, len(BOM) * feed.head.startswith(BOM))
+        self.lines_before, self.title = self.layout.lines, self.layout.title
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
         return self._feed.chunks(offset or self.layout.start, self.layout.grammar.cut)
@@ -122,7 +123,7 @@ class Csv:
                 continue
             values, bad = (
                 _json(texts[name])
-                if shape == shapes.JSON
+                if shape.kind in ("json", "list", "struct")
                 else cells.read(shape, name in self._declared)
             )
             columns[name], fields[name] = values, tables.shape_of(values.type)

@@ -164,6 +164,18 @@ class Feed:
             yield Chunk(pending, offset + len(pending))
 
 
+class Body(Feed):
+    """An input that is all there, as the body of a request is."""
+
+    def __init__(self, data: bytes, suffix: str) -> None:
+        self.path, self.suffix, self.size, self._pipe = "-", suffix, None, None
+        self._bytes, self.head = io.BufferedReader(io.BytesIO(data)), b""
+        self.gzipped = self._ends_in_cr = False
+
+    def open(self) -> None:
+        self.extend_head()
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     try:

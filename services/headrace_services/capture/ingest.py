@@ -1,28 +1,24 @@
 """Moves an input into its stream. A chunk's events, dead letters and bookmark commit together."""
 
 import asyncio
-import base64
-import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from headrace_dscl.elements.document import Stream
+from headrace_dscl.network import digest
 from headrace_dscl.shapes import Shape
 from headrace_dscl.values import TYPES
 from headrace_engine.engine import WORKERS, Engine
 from headrace_engine.log import Sealed, dead_letters
 from headrace_engine.place import Place
-from headrace_engine.rows import tables
-from headrace_engine.rows.tables import Table
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.tasks import task_group
 from headrace_services.capture.feed import Feed
-from headrace_services.capture.jsonlines import BOM, Json, JsonLines
-from headrace_services.capture.records import Chunk, Decoded, Fields, InputError, Reader, Reject
+from headrace_services.capture.reading import decode, letter, reader_for
+from headrace_services.capture.records import Chunk, Decoded, InputError, Reader, Reject
 
 
 class Bookmark(Struct):
@@ -86,20 +82,20 @@ class Capture:
 
         async def take(
             chunk: Chunk,
-            digest: tuple[int, int],
+            seen: tuple[int, int],
             share: float | None,
             before: asyncio.Task[None] | None,
         ) -> None:
             nonlocal ahead
             fields, arrived = self.bookmark.fields, round(engine.now() * 1e6)
-            decoded, sealed = await engine.work(_decode, reader, chunk.content, fields, arrived)
+            decoded, sealed = await engine.work(decode, reader, chunk.content, fields, arrived)
             if before:
                 await before
             if fields != self.bookmark.fields:
                 decoded, sealed = await engine.work(
-                    _decode, reader, chunk.content, self.bookmark.fields, arrived
+                    decode, reader, chunk.content, self.bookmark.fields, arrived
                 )
-            self.bookmark.digest, self.share_read = digest, share
+            self.bookmark.digest, self.share_read = seen, share
             self._commit(chunk.offset, decoded, sealed, reader.unit, arrived)
             del chunk, decoded, sealed
             await engine.journal.durable()
@@ -116,30 +112,12 @@ class Capture:
                 del chunk
 
     def _open(self, feed: Feed) -> Reader:
-        feed.open()
-        start = feed.head.removeprefix(BOM).lstrip()
-        first_line = start.partition(b"\n")[0].rstrip()
-        if feed.head.startswith(b"PAR1") or feed.suffix == ".parquet":
-            from headrace_services.capture.parquet import Parquet
-
-            return Parquet(feed, self._declared)
-        if b"\0" in start[:64] or start.startswith(b"PK\x03\x04"):
-            raise InputError(
-                "it is not UTF-8 text; save it as JSON Lines, JSON or CSV in UTF-8, or as Parquet"
-            )
-        if feed.suffix in (".csv", ".tsv") or not (
-            feed.suffix in (".jsonl", ".ndjson", ".json") or start[:1] in b"[{"
-        ):
-            from headrace_services.capture.delimited import Csv
-
-            reader = Csv(feed, self._declared, self._missing)
-            self.bookmark.line = self.bookmark.line or reader.layout.lines
-            self.bookmark.title = reader.layout.title
-            return reader
-        whole = first_line.startswith(b"[") or first_line.endswith((b"{", b"[", b","))
-        if feed.suffix in (".jsonl", ".ndjson"):
-            whole = first_line == b"["
-        return (Json if whole else JsonLines)(feed, self._declared)
+        reader = reader_for(feed, self._declared, self._missing)
+        self.bookmark.line, self.bookmark.title = (
+            self.bookmark.line or reader.lines_before,
+            reader.title,
+        )
+        return reader
 
     def _commit(
         self, offset: int, decoded: Decoded, sealed: list[Sealed], unit: str, arrived: int
@@ -158,34 +136,9 @@ class Capture:
 
     def _letter(self, reject: Reject, unit: str) -> dict[str, Any]:
         number = self.bookmark.line + reject.line + 1
-        text = reject.original.decode(errors="replace")
-        letter = {
-            "id": hashlib.sha256(msgspec.json.encode((self._run, self.stream, number))).hexdigest()[
-                :32
-            ],
-            "stream": self.stream,
-            "run": self._run,
-            "reason": f"{unit} {number}: {reject.reason}",
-            "record": text,
-        }
-        return (
-            letter
-            if text.encode() == reject.original
-            else letter | {"record_base64": base64.b64encode(reject.original).decode()}
-        )
-
-
-def _decode(
-    reader: Reader, content: Any, fields: Fields, arrived: int
-) -> tuple[Decoded, list[Sealed]]:
-    decoded = reader.decode(content, fields, arrived)
-    return decoded, [Sealed.of(table) for table in _joined(decoded.tables)]
-
-
-def _joined(parts: list[Table]) -> list[Table]:
-    """As few tables as hold every value exactly."""
-    if len(parts) < 2:
-        return parts
-    if (whole := tables.widened(parts)) is not None:
-        return [whole.combine_chunks()]
-    return _joined(parts[: len(parts) // 2]) + _joined(parts[len(parts) // 2 :])
+        return letter(
+            digest(f"{self._run} {self.stream} {number}".encode()),
+            self.stream,
+            reject,
+            f"{unit} {number}",
+        ) | {"run": self._run}

@@ -42,7 +42,7 @@ _decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class JsonLines:
-    unit = "line"
+    unit, lines_before, title = "line", 0, ""
 
     def __init__(self, feed: Feed, declared: Mapping[str, str]) -> None:
         self._feed, self._declared = feed, declared
@@ -219,9 +219,12 @@ class _Records:
             raise InvalidError("a field's name starts with a NUL character")
         if known == TEXT and type(value) in (int, float, bool):
             return bytes(_decode_raw(line)[name]).decode(), TEXT
-        if name in self._declared:
+        # Only a declaration or a CSV file makes a field a time.
+        if declared := self._declared.get(name) or {"time": "dateTime", "date": "date"}.get(
+            known.kind
+        ):
             try:
-                return conform(value, self._declared[name]), TYPES[self._declared[name]]
+                return conform(value, declared), TYPES[declared]
             except InvalidError as error:
                 raise InvalidError(f"the field {name!r}: {error.message}") from None
         declare = f'to keep it, declare <field name="{name}" type="json"/>'

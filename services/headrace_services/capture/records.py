@@ -43,6 +43,9 @@ class Chunk(NamedTuple):
 class Reader(Protocol):
     unit: str
     """What a dead letter's number counts: lines, or records."""
+    lines_before: int
+    title: str
+    """What stands above a header."""
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
         """Blocks on the input. Each chunk holds whole records."""

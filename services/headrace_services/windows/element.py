@@ -44,9 +44,15 @@ class Window(StatefulStage, kw_only=True, tag="window"):
         float | None,
         Attribute(
             DURATION,
-            "How far the clock must pass a window's end to close it. If left out, nothing closes before the input ends.",
+            "How far the clock must pass a window's end to close it. If left out: 5 s on a live stream, and the end of a file.",
         ),
     ] = None
+    idle: Annotated[
+        float,
+        Attribute(
+            DURATION, "On a live stream: after this long with no row, the clock runs on by itself."
+        ),
+    ] = 10.0
     retain: Annotated[
         float, Attribute(DURATION, "How long a closed window can be revised, in wall time.")
     ] = 7 * 86_400.0

@@ -19,6 +19,7 @@ from headrace_services.windows.folding import Folding
 from headrace_services.windows.shelves import ClosedWindows, OpenWindows
 
 _NEVER, _FOREVER = -(2**62), 2**62
+_LIVE_LATENESS_S = 5.0
 _AHEAD_MAX_US = 60_000_000
 _YEAR_1000_US, _YEAR_9900_US = -30_610_224_000_000_000, 250_246_627_200_000_000
 
@@ -30,15 +31,18 @@ class _Marks(msgspec.Struct):
     horizon: int = _NEVER
     """Those at or before this can no longer be revised."""
     next_expiry_us: int = _FOREVER
+    quiet_us: int = 0
+    """How long the pipeline has waited since the last row."""
+    newest: int = _NEVER
+    """The start of the last window that has had a row."""
 
 
 class Windows:
     def __init__(self, window: Window) -> None:
         self._window, self._folding = window, Folding(window)
         self._size_us = round(window.size * 1e6)
-        self._wait_us = (
-            None if window.lateness is None else self._size_us + round(window.lateness * 1e6)
-        )
+        self._wait_us: int | None = None
+        """From a window's start to its closing."""
         self.inputs = self._folding.inputs
         self.outputs: Fragment | None = self._folding.outputs
         self._open: OpenWindows | None = None
@@ -50,15 +54,20 @@ class Windows:
         if self._open is None:
             self._open = OpenWindows(state, self._folding.merge)
             self._marks = msgspec.json.decode(state.get(["marks"]).get("marks", b"{}"), type=_Marks)
+            lateness = (
+                _LIVE_LATENESS_S
+                if self._window.lateness is None and moment.quiet_us is not None
+                else self._window.lateness
+            )
+            self._wait_us = None if lateness is None else self._size_us + round(lateness * 1e6)
         marks, closed, outcome = self._marks, ClosedWindows(state), Outcome()
         self._expire(closed, moment.now_us)
+        self._idle(moment.quiet_us or 0, bool(inputs.num_rows))
         new = self._admit(inputs, outcome) if inputs.num_rows else None
-        edge = (
-            _FOREVER
-            if moment.final
-            else marks.edge
-            if self._wait_us is None
-            else max(marks.edge, marks.clock - self._wait_us)
+        edge = max(
+            marks.edge,
+            marks.newest if moment.final else _NEVER,
+            _NEVER if self._wait_us is None else marks.clock - self._wait_us,
         )
         expires_us = moment.now_us + round(self._window.retain * 1e6)
 
@@ -79,18 +88,35 @@ class Windows:
         if ending:
             table = self._folding.merge(tables.concat(ending))
             parts.append(self._rows(table, False, moment))
-            if not moment.final:
+            if moment.inherited or not moment.final:
                 closed.put(_untouched(table), expires_us)
                 marks.next_expiry_us = min(marks.next_expiry_us, expires_us)
         if still_open is not None:
             self._open.add(still_open, edge)
         marks.edge = edge
+        if (
+            moment.quiet_us is not None
+            and self._wait_us
+            and marks.clock > _NEVER
+            and (first := self._open.first_after(edge)) is not None
+        ):
+            resting_us = max(round(self._window.idle * 1e6) - marks.quiet_us, 0)
+            outcome.wake_us = resting_us + first + self._wait_us - marks.clock
         state.put("marks", msgspec.json.encode(marks))
 
         outcome.rows = tables.concat([made for made, _ in parts] or [tables.table_of([], 0)])
         if ended := [lost for _, lost in parts if lost.num_rows]:
             outcome.gone = tables.concat(ended)
         return outcome
+
+    def _idle(self, waited_us: int, has_rows: bool) -> None:
+        """Once no row has come for `idle`, the clock runs on at the pace of the wall clock."""
+        marks, idle_us = self._marks, round(self._window.idle * 1e6)
+        if marks.clock > _NEVER:
+            marks.clock += max(marks.quiet_us + waited_us - idle_us, 0) - max(
+                marks.quiet_us - idle_us, 0
+            )
+        marks.quiet_us = 0 if has_rows else marks.quiet_us + waited_us
 
     def _expire(self, closed: ClosedWindows, now_us: int) -> None:
         if self._marks.next_expiry_us >= now_us:
@@ -122,6 +148,7 @@ class Windows:
         starts = pc.add(
             pc.multiply(pc.divide(pc.subtract(times, origin), self._size_us), self._size_us), origin
         )
+        self._marks.newest = max(self._marks.newest, pc.max(starts).as_py())
         credible = pc.if_else(
             pc.less_equal(times, pc.add(inputs[ARRIVED], _AHEAD_MAX_US)), times, _NEVER
         )

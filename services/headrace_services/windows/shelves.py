@@ -56,6 +56,15 @@ class OpenWindows:
         self._chunks = [chunk for chunk in self._chunks if chunk.last > new_edge]
         return closing
 
+    def first_after(self, edge: int) -> int | None:
+        starts = (
+            c.first
+            if c.first > edge
+            else pc.min(_between(c.table.select(["w"]), edge, c.last)["w"]).as_py()
+            for c in self._chunks
+        )
+        return min(starts, default=None)
+
     def rewrite(self, change: Callable[[Table], Table | None]) -> None:
         for place, chunk in enumerate(self._chunks):
             if (table := change(chunk.table)) is not None:

@@ -1,0 +1,220 @@
+"""Measure `headrace serve`, and print a Markdown table. compare.py runs it: `server.py READINGS`.
+
+The load comes from this process, so it shares the machine's cores with the server.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import aiohttp
+import psutil
+import uvloop
+
+import headrace
+
+HERE = Path(__file__).resolve().parent
+COMMAND = str(Path(sys.executable).with_name("headrace"))
+WINDOW = (HERE.parent / "examples/window.xml").read_text()
+ALERT = '<dscl><composition><pipeline from="in"><alert name="a" when="hot" by="k"/></pipeline></composition></dscl>'
+WAIT = '<dscl name="w"><composition><wait signal="go" timeout="30d"/></composition></dscl>'
+LINES = "application/x-ndjson"
+TOKEN = "benchmark"
+
+
+def row(name, value):
+    print(f"| {name} | {value} |", flush=True)
+
+
+@contextlib.asynccontextmanager
+async def started(*command):
+    """A server that takes its port as the last argument, once it answers."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    env = os.environ | {"HEADRACE_TOKEN": TOKEN}
+    with psutil.Popen(
+        [*map(str, command), str(port)], env=env, stderr=subprocess.DEVNULL
+    ) as process:
+        try:
+            async with headrace.Client(f"http://127.0.0.1:{port}", TOKEN) as client:
+                while True:
+                    try:
+                        await client.request("GET", "streams")
+                    except aiohttp.ClientConnectorError:
+                        await asyncio.sleep(0.01)
+                        continue
+                    except headrace.ApiError:
+                        pass  # The bare server has no such route.
+                    break
+                client.process, client.port = process, port
+                yield client
+        finally:
+            process.kill()
+
+
+def serving(data):
+    return started(COMMAND, "serve", "--data", data, "--port")
+
+
+async def timed(awaitable):
+    began = time.perf_counter()
+    await awaitable
+    return time.perf_counter() - began
+
+
+async def in_lanes(count, items, act):
+    async def lane():
+        for item in items:
+            await act(item)
+
+    await asyncio.gather(*(lane() for _ in range(count)))
+
+
+async def hammer(port, path, body, seconds=4):
+    """Requests a second from 100 connections, by a client that costs next to nothing."""
+    head = f"POST {path} HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer {TOKEN}\r\nContent-Type: {LINES}\r\n"
+    request, end = (
+        f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body,
+        time.perf_counter() + seconds,
+    )
+
+    async def connection():
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        count = 0
+        while time.perf_counter() < end:
+            writer.write(request)
+            assert (await reader.readuntil(b"}")).startswith(b"HTTP/1.1 200")
+            count += 1
+        writer.close()
+        return count
+
+    return sum(await asyncio.gather(*(connection() for _ in range(100)))) / seconds
+
+
+async def batches(data, readings):
+    with readings.open("rb") as file:
+        bodies = [b"".join(lines) for lines in iter(lambda: file.readlines(4 * 2**20), [])]
+    async with serving(data) as client:
+        run = (await client.submit(WINDOW))["id"]
+
+        async def load():
+            await in_lanes(
+                2,
+                iter(bodies),
+                lambda body: client.request(
+                    "POST", "streams", "readings", "events", body=body, media_type=LINES
+                ),
+            )
+
+        began = time.perf_counter()
+        await load()
+        await client.end("readings")
+        read = (await client.run(run, "60s"))["activities"][0]["read"]
+        row(
+            "The window job, in bodies of 4 MiB",
+            f"{round(read / (time.perf_counter() - began), -3):,.0f} events/s",
+        )
+        assert sum([window["n"] async for window in client.tail("minutes")]) == 1_960_090
+    async with serving(data / "loaded") as client:
+        run, loading = (await client.submit(WINDOW))["id"], asyncio.create_task(load())
+        answers, stops = [], []
+        while not loading.done():
+            await asyncio.sleep(0.1)
+            answers.append(await timed(client.run(run)))
+            stops.append(await timed(client.command(run, "stop")))
+            await client.run(run, "10s")
+            await client.command(run, "resume")
+        row(
+            "`status` and `stop` under that load, slowest",
+            f"{max(answers) * 1000:.0f} ms and {max(stops) * 1000:.0f} ms",
+        )
+
+
+async def singles(data, readings):
+    with readings.open("rb") as file:
+        event = file.readline()
+    async with serving(data) as client:
+        await client.submit(WINDOW)
+        ours = await hammer(client.port, "/v1/streams/readings/events", event)
+    async with started(sys.executable, HERE / "workflow/step_server.py") as bare:
+        theirs = await hammer(bare.port, "/", event.replace(b'"id"', b'"n"'))
+    row(
+        "Single events from 100 clients, into the window job",
+        f"{ours:,.0f} a second; a bare aiohttp handler takes {theirs:,.0f}",
+    )
+
+
+async def latency(data, _):
+    """One event in ten changes its key's alert. Each is timed from when it was due to be sent."""
+    async with serving(data) as client:
+        await client.submit(ALERT)
+        delays, count = [], 5000
+
+        async def listen():
+            async for alert in client.tail("alerts", follow=True):
+                delays.append(time.perf_counter() - alert["row"]["sent"])
+
+        listener, sends, began = asyncio.create_task(listen()), [], time.perf_counter()
+        for number in range(count):
+            await asyncio.sleep(max(0, (due := began + number / 1000) - time.perf_counter()))
+            event = {
+                "k": number % 10,
+                "hot": number % 20 == 0,
+                "sent": min(due, time.perf_counter()),
+            }
+            sends.append(asyncio.create_task(client.publish("in", [event])))
+        await asyncio.gather(*sends, asyncio.sleep(0.5))
+        listener.cancel()
+        assert len(delays) >= count // 11
+        cuts = statistics.quantiles(delays[50:], n=100)
+        row(
+            "Publish to alert, at 1,000 events a second",
+            f"median {cuts[49] * 1000:.1f} ms, 99th percentile {cuts[98] * 1000:.1f} ms",
+        )
+
+
+async def waiting(data, _):
+    async with serving(data) as client:
+        took = await timed(in_lanes(100, iter(range(100_000)), lambda _: client.submit(WAIT)))
+        await asyncio.sleep(3)
+        client.process.cpu_percent()
+        await asyncio.sleep(3)
+        memory = client.process.memory_info().rss >> 20
+        row(
+            "100,000 waiting runs",
+            f"submitted in {took:.0f} s; {memory} MiB, {client.process.cpu_percent():.1f}% of a core",
+        )
+    began = time.perf_counter()
+    async with serving(data) as client:
+        await client.signal("w", "go")
+        assert (await client.run("w", "5s"))["state"] == "finished"
+        row(
+            "From a restart with those, until one is signalled and has finished",
+            f"{time.perf_counter() - began:.2f} s",
+        )
+        env, times = os.environ | {"HEADRACE_TOKEN": TOKEN, "HEADRACE_URL": client.url}, []
+        for _ in range(11):
+            began = time.perf_counter()
+            subprocess.run([COMMAND, "status", "w"], env=env, check=True, capture_output=True)
+            times.append(time.perf_counter() - began)
+        row("`headrace status`, whole process", f"{statistics.median(times):.3f} s")
+
+
+async def main():
+    print("\n| Server | |\n| --- | --- |")
+    for part in batches, singles, latency, waiting:
+        if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
+            with tempfile.TemporaryDirectory() as folder:
+                await part(Path(folder), Path(sys.argv[1]))
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

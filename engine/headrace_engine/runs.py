@@ -1,0 +1,163 @@
+"""All the runs of a store. Only those with something to do are in memory."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
+
+from headrace_dscl.network import Network
+from headrace_engine.engine import Engine
+from headrace_engine.lifecycle import AT_REST, Event, State
+from headrace_engine.run import Run
+from headrace_engine.store import RunFilter
+
+SWEEP_S = 0.5
+_PARK_FROM_S = 5.0
+"""A shorter wait is spent in memory."""
+_WAKE_AT_ONCE = 200
+
+
+class UnknownError(Exception):
+    """Nothing has that name."""
+
+
+class Runs:
+    def __init__(self, engine: Engine, tasks: asyncio.TaskGroup) -> None:
+        self._engine, self._group = engine, tasks
+        self.live: dict[str, Run] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._rested: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+        self._next_wake = 0.0
+        self._draining = False
+
+    def create(self, network: Network, values: dict[str, Any], start: bool) -> Run:
+        run = self._engine.create(network, values)
+        if start:
+            self.launch(run, "start")
+        return run
+
+    async def find(self, name: str) -> str:
+        """A run's id, from that or from the name of its document, which stands for its newest run."""
+        if name in self.live:
+            return name
+        store = self._engine.store
+        for record in await store.runs(RunFilter(id=name), 1) or await store.runs(
+            RunFilter(name=name), 1
+        ):
+            return record.id
+        raise UnknownError(f"no run has the id or name {name!r}")
+
+    @asynccontextmanager
+    async def hold(self, name: str) -> AsyncIterator[Run]:
+        """A run that nobody else commands meanwhile. What is done to it is durable on leaving."""
+        run_id = await self.find(name)
+        async with self._locks.setdefault(run_id, asyncio.Lock()):
+            if (run := self.live.get(run_id)) and (
+                run.is_parking or run.state not in (State.RUNNING, State.STOPPING)
+            ):
+                await self.settled(run)
+            if not (run := self.live.get(run_id)):
+                records = await self._engine.store.runs(RunFilter(id=run_id), 1)
+                if not records:
+                    raise UnknownError(f"the run {run_id} has been deleted")
+                run = await self._engine.load(records[0])
+            try:
+                yield run
+            finally:
+                await asyncio.shield(self._engine.journal.durable())
+        if run.state in AT_REST:
+            self._announce_rest(run)
+
+    def launch(self, run: Run, event: Event) -> None:
+        run.advance(event)
+        self.live[run.id] = run
+        self._tasks[run.id] = self._group.create_task(self._carry(run))
+        if self._draining:
+            run.park(0.0)
+
+    async def _carry(self, run: Run) -> None:
+        try:
+            await run.proceed()
+        finally:
+            if self._tasks.get(run.id) is asyncio.current_task():
+                del self.live[run.id], self._tasks[run.id]
+        if run.state in AT_REST:
+            self._announce_rest(run)
+        elif run.wake is not None:
+            self._next_wake = min(self._next_wake, run.wake)
+
+    def _announce_rest(self, run: Run) -> None:
+        if rested := self._rested.pop(run.id, None):
+            rested.set()
+
+    async def settled(self, run: Run) -> None:
+        if task := self._tasks.get(run.id):
+            await asyncio.wait([task])
+
+    async def until_at_rest(self, name: str, limit_s: float) -> None:
+        async with self.hold(name) as run:
+            if run.state in AT_REST:
+                return
+            rested = self._rested.setdefault(run.id, asyncio.Event())
+        try:
+            await asyncio.wait_for(rested.wait(), limit_s)
+        except TimeoutError:
+            return
+
+    def signal(self, run: Run, name: str, value: Any) -> None:
+        run.signal(name, value)
+        if run.state is State.WAITING:
+            self.launch(run, "wake")
+
+    async def cancel(self, run: Run) -> None:
+        """Calls under way are abandoned. It is one small write, however much is going on."""
+        run.advance("cancel")
+        if task := self._tasks.get(run.id):
+            task.cancel()
+            await asyncio.wait([task])
+            self.live.pop(run.id, None)
+            self._tasks.pop(run.id, None)
+        self._group.create_task(run.clean_up())
+
+    async def drain(self) -> None:
+        """Let calls under way finish. Each run goes on when the store is next opened."""
+        self._draining = True
+        for run in self.live.values():
+            run.park(0.0)
+        for rested in list(self._rested.values()):
+            rested.set()
+        while self._tasks:
+            await asyncio.wait(list(self._tasks.values()))
+
+    async def tend(self) -> NoReturn:
+        """Take up the runs that had a process, then park those that idle and wake those that are due."""
+        engine = self._engine
+        for record in await engine.store.runs(
+            RunFilter(states=(State.RUNNING, State.STOPPING)), -1
+        ):
+            async with self.hold(record.id) as run:
+                if run.id not in self.live and run.state is State.STOPPING:
+                    run.advance("halt")
+                elif run.id not in self.live and run.state is State.RUNNING:
+                    self.launch(run, "wake")
+        while True:
+            for run in self.live.values():
+                if (wake := run.idle_until()) and wake > engine.now() + _PARK_FROM_S:
+                    run.park(wake)
+            while self._next_wake <= (soon := engine.now() + 2 * SWEEP_S) and not self._draining:
+                self._next_wake = math.inf
+                due = await engine.store.sleepers(_WAKE_AT_ONCE)
+                await asyncio.gather(*(self._wake(run_id) for run_id, wake in due if wake <= soon))
+                later = [wake for _, wake in due if wake > soon]
+                self._next_wake = min(
+                    self._next_wake, later[0] if later else 0.0 if due else math.inf
+                )
+            await asyncio.sleep(SWEEP_S)
+
+    async def _wake(self, run_id: str) -> None:
+        async with self.hold(run_id) as run:
+            if run.state is State.WAITING:
+                self.launch(run, "wake")

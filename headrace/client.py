@@ -1,0 +1,238 @@
+"""The HTTP API, from Python."""
+
+import io
+import ipaddress
+import os
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote, urlsplit
+
+import aiohttp
+import msgspec
+import platformdirs
+from yarl import URL
+
+DEFAULT_URL = "http://127.0.0.1:7411"
+Json = dict[str, Any]
+
+
+class ApiError(Exception):
+    """The server has refused a request. `problem` is its RFC 9457 object."""
+
+    def __init__(self, status: int, problem: Json) -> None:
+        super().__init__(problem["detail"])
+        self.status, self.problem = status, problem
+
+
+def token_file(port: int) -> Path:
+    return platformdirs.user_state_path("headrace") / f"token-{port}"
+
+
+def _own_token(url: str) -> str:
+    """The one that a server on this machine has left. It goes to no other."""
+    try:
+        parts = urlsplit(url)
+        local = (
+            parts.hostname == "localhost" or ipaddress.ip_address(parts.hostname or "").is_loopback
+        )
+        return token_file(parts.port or 0).read_text() if local else ""
+    except (ValueError, OSError):
+        return ""
+
+
+def _settings(values: Mapping[str, Any] | None) -> list[str]:
+    return [
+        f"{name}={value if isinstance(value, str) else msgspec.json.encode(value).decode()}"
+        for name, value in (values or {}).items()
+    ]
+
+
+class Client:
+    """Use it in `async with`. A run goes by its id, or by its document's name."""
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self.url = (url or os.environ.get("HEADRACE_URL") or DEFAULT_URL).rstrip("/")
+        self._token = token or os.environ.get("HEADRACE_TOKEN") or _own_token(self.url)
+
+    async def __aenter__(self) -> Self:
+        headers = {"Authorization": f"Bearer {self._token}"}
+        self._session = aiohttp.ClientSession(
+            headers=headers, timeout=aiohttp.ClientTimeout(sock_connect=10)
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    @asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        *path: str,
+        body: bytes | str | None = None,
+        media_type: str = "application/json",
+        key: str | None = None,
+        **query: Any,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Any route, by the parts of its path after `/v1`."""
+        pairs = [
+            (name, str(value).lower() if isinstance(value, bool) else str(value))
+            for name, given in query.items()
+            for value in (given if isinstance(given, list | tuple) else [given])
+            if value is not None
+        ]
+        url = URL(
+            "/".join([self.url, "v1", *(quote(part, safe="") for part in path)]), encoded=True
+        ).with_query(pairs)
+        headers = {"Content-Type": media_type} | ({"Idempotency-Key": key} if key else {})
+        data = (
+            aiohttp.BytesIOPayload(io.BytesIO(body.encode() if isinstance(body, str) else body))
+            if body
+            else None
+        )
+        async with self._session.request(
+            method, url, data=data, headers=headers, allow_redirects=False
+        ) as response:
+            if response.status >= 300:
+                is_ours = response.content_type == "application/problem+json"
+                raise ApiError(
+                    response.status,
+                    msgspec.json.decode(await response.read())
+                    if is_ours
+                    else {"detail": f"{self.url} answered {response.status}"},
+                )
+            yield response
+
+    async def request(self, method: str, *path: str, **options: Any) -> Any:
+        async with self.open(method, *path, **options) as response:
+            return msgspec.json.decode(await response.read() or b"null")
+
+    async def _lines(self, *path: str, **query: Any) -> AsyncIterator[Json]:
+        async with self.open("GET", *path, **query) as response:
+            rest = b""
+            async for part in response.content.iter_any():
+                whole, _, rest = (rest + part).rpartition(b"\n")
+                for record in msgspec.json.Decoder().decode_lines(whole):
+                    yield record
+
+    async def submit(
+        self,
+        document: str | bytes,
+        values: Mapping[str, Any] | None = None,
+        *,
+        start: bool = True,
+        wait: str | None = None,
+        key: str | None = None,
+        name: str | None = None,
+    ) -> Any:
+        return await self.request(
+            "POST",
+            "runs",
+            body=document,
+            media_type="application/xml",
+            key=key,
+            set=_settings(values),
+            start=start,
+            wait=wait,
+            name=name,
+        )
+
+    async def apply(
+        self,
+        name: str,
+        document: str | bytes,
+        values: Mapping[str, Any] | None = None,
+        *,
+        reset: Collection[str] = (),
+        dry_run: bool = False,
+    ) -> Any:
+        return await self.request(
+            "PUT",
+            "documents",
+            name,
+            body=document,
+            media_type="application/xml",
+            set=_settings(values),
+            reset=[*reset],
+            dry_run=dry_run,
+        )
+
+    async def change(
+        self,
+        run: str,
+        document: str | bytes | None = None,
+        values: Mapping[str, Any] | None = None,
+        *,
+        reset: Collection[str] = (),
+    ) -> Any:
+        return await self.request(
+            "PUT",
+            "runs",
+            run,
+            "document",
+            body=document,
+            media_type="application/xml",
+            set=_settings(values),
+            reset=[*reset],
+        )
+
+    async def run(self, run: str, wait: str | None = None) -> Any:
+        return await self.request("GET", "runs", run, wait=wait)
+
+    async def runs(self, name: str | None = None, state: str | None = None) -> AsyncIterator[Json]:
+        """Newest first."""
+        before = None
+        while True:
+            page = await self.request("GET", "runs", name=name, state=state, before=before)
+            for run in page["runs"]:
+                yield run
+            if not (before := page["next"]):
+                return
+
+    async def command(self, run: str, command: str, wait: str | None = None) -> Any:
+        """`start`, `stop`, `resume` or `cancel`."""
+        return await self.request("POST", "runs", run, command, wait=wait)
+
+    async def signal(
+        self, run: str, name: str, value: Any = None, *, key: str | None = None
+    ) -> Any:
+        return await self.request(
+            "POST", "runs", run, "signals", name, body=msgspec.json.encode(value), key=key
+        )
+
+    async def register(self, service: str, endpoint: str, url: str, ttl: str | None = None) -> Any:
+        return await self.request(
+            "PUT",
+            "services",
+            service,
+            "endpoints",
+            endpoint,
+            body=msgspec.json.encode({"url": url, "ttl": ttl}),
+        )
+
+    async def publish(
+        self, stream: str, events: Iterable[Mapping[str, Any]], *, key: str | None = None
+    ) -> Any:
+        body = msgspec.json.Encoder().encode_lines(events)
+        return await self.request(
+            "POST",
+            "streams",
+            stream,
+            "events",
+            body=body,
+            media_type="application/x-ndjson",
+            key=key,
+        )
+
+    async def end(self, stream: str) -> Any:
+        return await self.request("POST", "streams", stream, "end")
+
+    def tail(self, stream: str, start: int = 0, follow: bool = False) -> AsyncIterator[Json]:
+        return self._lines("streams", stream, "events", follow=follow or None, **{"from": start})
+
+    def dead_letters(
+        self, run: str | None = None, stream: str | None = None
+    ) -> AsyncIterator[Json]:
+        return self._lines("dead-letters", run=run, stream=stream)

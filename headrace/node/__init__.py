@@ -1,0 +1,1 @@
+"""All that a server does, apart from speaking HTTP."""

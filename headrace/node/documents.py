@@ -1,0 +1,188 @@
+"""Documents that have been applied: each has one run at a time, or a schedule."""
+
+import asyncio
+from collections.abc import Collection
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim
+from msgspec import Struct
+
+from headrace_dscl.elements.document import Composition, Document
+from headrace_dscl.network import Network, fingerprint
+from headrace_dscl.values import format_time
+from headrace_engine.change import change, compare, vet
+from headrace_engine.engine import Engine
+from headrace_engine.lifecycle import ENDED, State
+from headrace_engine.place import Place
+from headrace_engine.runs import Runs, UnknownError
+from headrace_engine.store import RunFilter
+
+_ON_TIME_S = 60.0
+"""A turn that is noticed later than this was missed."""
+_OWED_MAX = 1000
+_GOING = (State.RUNNING, State.WAITING, State.STOPPING)
+
+
+class Applied(Struct):
+    source: bytes
+    values: dict[str, Any]
+    run: str | None = None
+    due: float | None = None
+    owed: int = 0
+    """Turns that wait for the last run to end."""
+
+
+class Documents:
+    def __init__(self, engine: Engine, runs: Runs, place: Place) -> None:
+        self._engine, self._runs, self._place = engine, runs, place
+        self._locks: dict[str, asyncio.Lock] = {}
+
+    async def apply(
+        self, network: Network, values: dict[str, Any], reset: Collection[str], dry_run: bool
+    ) -> dict[str, Any]:
+        name = network.name
+        async with self._locks.setdefault(name, asyncio.Lock()):
+            before, applied = self._place.get(name, Applied), Applied(network.source, values)
+            old = self._engine.compile(before.source, name).document if before else None
+            same = bool(
+                before
+                and old
+                and before.values == values
+                and fingerprint(old) == fingerprint(network.document)
+                and not reset
+            )
+            # A run of this name that was submitted is taken over, so that there are never two.
+            unfinished = RunFilter(
+                name=name, states=tuple(state for state in State if state not in ENDED)
+            )
+            latest = [record.id for record in await self._engine.store.runs(unfinished, 1)]
+            applied.run = latest[0] if latest else before.run if before else None
+            added = [
+                key for key, step in network.steps.items() if not isinstance(step, Composition)
+            ]
+            answer: dict[str, Any] = {
+                "kept": [],
+                "added": [] if same else added,
+                "removed": [],
+                "lost": [],
+            }
+            if same:
+                answer["action"] = "unchanged"
+            elif network.document.schedule:
+                answer["action"], applied.due = (
+                    "scheduled",
+                    _turn_after(network.document, self._engine.now()),
+                )
+                if (
+                    before
+                    and old
+                    and (old.schedule, old.timezone)
+                    == (network.document.schedule, network.document.timezone)
+                ):
+                    applied.due, applied.owed = before.due, before.owed
+            elif latest and (
+                changes := await self._change(applied, network, before, reset, dry_run)
+            ):
+                answer |= changes | {"action": "changed"}
+            else:
+                answer["action"] = "started"
+                applied.run = None if dry_run else self._runs.create(network, values, start=True).id
+            if not (same or dry_run):
+                self._place.set(name, applied)
+            await self._engine.journal.durable()
+            return answer | {"run": None if network.document.schedule else applied.run}
+
+    async def _change(
+        self,
+        applied: Applied,
+        network: Network,
+        before: Applied | None,
+        reset: Collection[str],
+        dry_run: bool,
+    ) -> dict[str, list[str]] | None:
+        """Change the run that is there, unless it ends first. Parking, not stopping, survives a crash."""
+        assert applied.run
+        values = {
+            key: value
+            for key, value in applied.values.items()
+            if not before or before.values.get(key, ...) != value
+        }
+        async with self._runs.hold(applied.run) as run:
+            if dry_run:
+                return compare(run, network)
+            vet(run, network, reset)
+            run.park(0.0)
+            await self._runs.settled(run)
+            if run.state in ENDED:
+                return None
+            changes = compare(run, network)
+            try:
+                change(run, network, values, reset)
+                self._place.set(network.name, applied)
+            finally:
+                if run.state is State.WAITING:
+                    self._runs.launch(run, "wake")
+            if run.state in (State.FAILED, State.INITIALISED):
+                self._runs.launch(run, "resume" if run.state is State.FAILED else "start")
+            return changes
+
+    def remove(self, name: str) -> None:
+        """Forget a document and its schedule. Its runs go on."""
+        if name not in self._place.values:
+            raise UnknownError(f"no document named {name!r} has been applied")
+        self._place.drop(name)
+
+    def listing(self) -> list[dict[str, Any]]:
+        found = {
+            name: applied
+            for name in sorted(self._place.values)
+            if (applied := self._place.get(name, Applied))
+        }
+        return [
+            {"name": name, "run": a.run, "next_turn": a.due and format_time(a.due)}
+            for name, a in found.items()
+        ]
+
+    async def take_turns(self) -> None:
+        for name in list(self._place.values):
+            applied = self._place.get(name, Applied)
+            if applied and applied.due and (applied.owed or applied.due <= self._engine.now()):
+                async with self._locks.setdefault(name, asyncio.Lock()):
+                    busy = await self._engine.store.runs(RunFilter(name=name, states=_GOING), 1)
+                    if self._place.get(name, Applied) is applied:
+                        self._take_turn(
+                            self._engine.compile(applied.source, name), applied, bool(busy)
+                        )
+                        await self._engine.journal.durable()
+
+    def _take_turn(self, network: Network, applied: Applied, busy: bool) -> None:
+        """The new run and the schedule's next turn commit together, so a turn is taken once."""
+        document, now, turns = network.document, self._engine.now(), []
+        while applied.due and applied.due <= now:
+            turns.append(applied.due)
+            applied.due = _turn_after(document, applied.due if len(turns) < _OWED_MAX else now)
+        on_time = bool(turns) and now - turns[-1] <= _ON_TIME_S
+        count = {"all": len(turns), "once": min(len(turns), 1), "skip": int(on_time)}[
+            document.missed
+        ]
+        owed = (
+            applied.owed
+            if busy and document.overlap == "skip"
+            else min(applied.owed + count, _OWED_MAX)
+        )
+        starting = owed if document.overlap == "allow" else 0 if busy else min(owed, 1)
+        for _ in range(starting):
+            applied.run = self._runs.create(network, applied.values, start=True).id
+        applied.owed = owed - starting
+        if turns or starting:
+            self._place.set(network.name, applied)
+
+
+def _turn_after(document: Document, moment: float) -> float | None:
+    turn = next(
+        CronSim(document.schedule, datetime.fromtimestamp(moment, ZoneInfo(document.timezone))),
+        None,
+    )
+    return turn.timestamp() if turn else None

@@ -1,0 +1,326 @@
+"""One Headrace with its data directory: what a server serves, and what a program embeds."""
+
+import asyncio
+import shutil
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from msgspec import Struct
+
+from headrace.language import VOCABULARY
+from headrace.node.documents import Documents
+from headrace.node.endpoints import Endpoints
+from headrace.node.errors import RequestError, vet_name
+from headrace.node.news import News
+from headrace.node.receipts import Keep, Receipts
+from headrace.node.streams import Streams
+from headrace_broker.broker import Broker
+from headrace_broker.kit import Service
+from headrace_dscl.errors import DocumentError, InvalidError, Problem, suggest
+from headrace_dscl.network import Network
+from headrace_dscl.values import conform, format_time, from_setting
+from headrace_engine.change import change
+from headrace_engine.engine import Engine
+from headrace_engine.lifecycle import ENDED, ConflictError, Event, State
+from headrace_engine.run import Run, attempt_event
+from headrace_engine.runs import Runs, UnknownError
+from headrace_engine.stages import ATTEMPTS, DEAD_LETTERS
+from headrace_engine.store import RunFilter
+from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.tasks import Scope, task_group
+from headrace_engine.view import shown_state, view
+
+_TICK_S, _SWEEP_S, _DISK_LOOK_S = 0.5, 60.0, 0.2
+_CHANGEABLE = (State.INITIALISED, State.STOPPED, State.FAILED)
+RunObject = dict[str, Any]
+
+
+class Settings(Struct, frozen=True):
+    allow: Sequence[str] = ()
+    retain_runs_s: float = 30 * 86_400
+    reserve_bytes: int = 256 * 2**20
+
+
+class Typed(str):
+    """A variable's value as it was typed, to be read by the variable's type."""
+
+
+class Node:
+    endpoints: Endpoints
+    streams: Streams
+    documents: Documents
+
+    def __init__(
+        self, engine: Engine, directory: Path, settings: Settings, tasks: asyncio.TaskGroup
+    ) -> None:
+        self.engine, self.directory, self._settings = engine, directory, settings
+        self.runs, self.news, self.receipts = Runs(engine, tasks), News(engine), Receipts(engine)
+        self.closing = Scope()
+        """Halts when the node begins to drain, which ends whatever follows a stream."""
+        self._disk = (-1.0, False)
+        engine.live, engine.disk_is_low, engine.on_state = True, self._disk_is_low, self._tell_state
+
+    def _disk_is_low(self) -> bool:
+        if (now := time.monotonic()) > self._disk[0]:
+            self._disk = (
+                now + _DISK_LOOK_S,
+                shutil.disk_usage(self.directory).free < self._settings.reserve_bytes,
+            )
+        return self._disk[1]
+
+    def _tell_state(self, run: Run) -> None:
+        self.news.tell("run", {"id": run.id, "name": run.network.name, "state": run.state.value})
+
+    def _compile(self, document: str | bytes, name: str) -> Network:
+        network = self.engine.compile(
+            document.encode() if isinstance(document, str) else document, name
+        )
+        vet_name("document", network.name)
+        problems = []
+        for step in network.steps.values():
+            url = getattr(step, "factory_gsh", "") or getattr(step, "instance_gsh", "")
+            if url and not self.endpoints.allows(url):
+                problems.append(
+                    Problem(
+                        step.line,
+                        "the operator has not allowed this URL",
+                        "register it as an endpoint, or add it to allow in headrace.toml",
+                    )
+                )
+            for stream in {*step.streams_written()} & {ATTEMPTS, DEAD_LETTERS}:
+                problems.append(
+                    Problem(
+                        step.line, f"the stream {stream!r} is Headrace's own", "write to another"
+                    )
+                )
+        if problems:
+            raise DocumentError(name, problems)
+        return network
+
+    async def submit(
+        self,
+        document: str | bytes,
+        values: Mapping[str, Any] | None = None,
+        *,
+        start: bool = True,
+        key: str | None = None,
+        name: str = "document",
+    ) -> RunObject:
+        """Make a run. `name` serves if the document has none."""
+        network = self._compile(document, name)
+        given, made = _conformed(network, values or {}), []
+
+        async def create(keep: Keep) -> str:
+            self.streams.declare(network)
+            made.append(run := self.runs.create(network, given, start))
+            keep(run.id)
+            return run.id
+
+        run_id = await self.receipts.once("run", key, create)
+        seen = view(made[0]) if made else await self.run(run_id)
+        await self.engine.journal.durable()
+        return seen
+
+    async def apply(
+        self,
+        name: str,
+        document: str | bytes,
+        values: Mapping[str, Any] | None = None,
+        *,
+        reset: Collection[str] = (),
+        dry_run: bool = False,
+    ) -> dict[str, Any]:
+        network = self._compile(document, name)
+        if network.name != name:
+            raise RequestError(f"the document is named {network.name!r}, not {name!r}")
+        answer = await self.documents.apply(
+            network, _conformed(network, values or {}), reset, dry_run
+        )
+        if not dry_run:
+            self.streams.declare(network)
+            await self.engine.journal.durable()
+        return answer
+
+    async def run(self, name: str, wait_s: float = 0) -> RunObject:
+        """A run by its id or its document's name, once it is at rest or `wait_s` has passed."""
+        run_id = await self.runs.find(name)
+        if wait_s and not self.closing.halted:
+            await self.runs.until_at_rest(run_id, wait_s)
+        async with self.runs.hold(run_id) as run:
+            return view(run)
+
+    async def command(self, name: str, event: Event) -> RunObject:
+        """Start, stop, resume or cancel a run."""
+        async with self.runs.hold(name) as run:
+            if event == "cancel":
+                await self.runs.cancel(run)
+            elif event == "stop":
+                run.stop()
+            else:
+                self.runs.launch(run, event)
+            return view(run)
+
+    async def signal(
+        self, name: str, signal: str, value: Any = None, *, key: str | None = None
+    ) -> str:
+        """Send a signal, and give the run's id."""
+
+        async def send(keep: Keep) -> str:
+            async with self.runs.hold(name) as run:
+                self.runs.signal(run, vet_name("signal", signal), value)
+                keep(run.id)
+                return run.id
+
+        return str(await self.receipts.once(f"signal {name} {signal}", key, send))
+
+    async def change(
+        self,
+        name: str,
+        document: str | bytes | None,
+        values: Mapping[str, Any],
+        reset: Collection[str] = (),
+    ) -> RunObject:
+        async with self.runs.hold(name) as run:
+            network = self._compile(document, run.network.name) if document else run.network
+            if run.state not in _CHANGEABLE:
+                raise ConflictError(
+                    f"cannot change a run that is {shown_state(run)}"
+                    + "; stop it first" * (run.state not in ENDED)
+                )
+            change(run, network, _conformed(network, values), reset)
+            self.streams.declare(network)
+            return view(run)
+
+    async def source(self, name: str) -> bytes:
+        async with self.runs.hold(name) as run:
+            return run.network.source
+
+    async def history(self, name: str) -> list[dict[str, Any]]:
+        run_id = await self.runs.find(name)
+        await self.engine.journal.durable()
+        return [attempt_event(record) for record in await self.engine.store.attempts(run_id)]
+
+    async def listing(
+        self, name: str | None, state: str | None, before: str | None, limit: int
+    ) -> dict[str, Any]:
+        """A page of runs, newest first. `next` is the `before` of the following page."""
+        # A run that waits in memory is stored as running.
+        states = (
+            ()
+            if state is None
+            else (State.RUNNING, State.WAITING)
+            if state == State.WAITING
+            else (state,)
+        )
+        records = await self.engine.store.runs(
+            RunFilter(name=name, states=states, before=before), limit
+        )
+        runs = [
+            {
+                "id": r.id,
+                "name": r.name,
+                "state": shown,
+                "started": format_time(r.started),
+                "ended": r.ended and format_time(r.ended),
+            }
+            for r in records
+            if state
+            in (
+                None,
+                shown := shown_state(self.runs.live[r.id]) if r.id in self.runs.live else r.state,
+            )
+        ]
+        return {"runs": runs, "next": records[-1].id if len(records) == limit else None}
+
+    async def resume_all(self, name: str | None, state: str) -> list[str]:
+        async def resume(run_id: str) -> None:
+            with suppress(ConflictError, UnknownError):
+                resumed.append((await self.command(run_id, "resume"))["id"])
+
+        resumed: list[str] = []
+        before = None
+        while records := await self.engine.store.runs(
+            RunFilter(name=name, states=(state,), before=before), 200
+        ):
+            await asyncio.gather(*(resume(record.id) for record in records))
+            before = records[-1].id
+        return resumed
+
+    async def drain(self) -> None:
+        self.closing.halt()
+        await self.runs.drain()
+
+    async def keep_house(self) -> NoReturn:
+        swept = -_SWEEP_S
+        while True:
+            if not self.closing.halted:
+                await self.documents.take_turns()
+            if (now := self.engine.now()) - swept >= min(_SWEEP_S, self._settings.retain_runs_s):
+                swept = now
+                await self.receipts.expire()
+                old = RunFilter(states=ENDED, ended_before=now - self._settings.retain_runs_s)
+                while records := await self.engine.store.runs(old, 500):
+                    self.engine.journal.changes.dropped += [record.id for record in records]
+                    for record in records:
+                        self.engine.journal.changes.cleared.append(record.id)
+                    await self.engine.journal.durable()
+            await asyncio.sleep(_TICK_S)
+
+
+def _conformed(network: Network, values: Mapping[str, Any]) -> dict[str, Any]:
+    declared, found = network.document.declared, {}
+    for name, value in values.items():
+        if name not in declared:
+            raise RequestError(
+                f"the document has no variable {name!r}; {suggest(name, declared, 'declare it first')}"
+            )
+        try:
+            found[name] = (
+                from_setting(str(value), declared[name].type)
+                if isinstance(value, Typed)
+                else conform(value, declared[name].type)
+            )
+        except InvalidError as error:
+            raise RequestError(f"cannot set {name!r}: {error.message}") from None
+    return found
+
+
+@asynccontextmanager
+async def embed(
+    data: str | Path,
+    services: Mapping[str, Service | str] | None = None,
+    settings: Settings = Settings(),  # noqa: B008  # It is frozen.
+    now: Callable[[], float] = time.time,
+) -> AsyncIterator[Node]:
+    """Run Headrace inside this program. Leaving the block lets calls under way finish."""
+    broker = Broker()
+    for name, provider in (services or {}).items():
+        broker.provide(name, provider)
+    async with (
+        Engine.open(SqliteStore(Path(data)), broker, VOCABULARY, now) as engine,
+        task_group() as tasks,
+    ):
+        node = Node(engine, Path(data), settings, tasks)
+        allowed = [
+            *settings.allow,
+            *(url for url in (services or {}).values() if isinstance(url, str)),
+        ]
+        node.endpoints = Endpoints(broker, await engine.place("endpoints"), node.news, allowed)
+        node.streams = Streams(
+            engine, node.runs, node.receipts, await engine.place("fields"), tasks
+        )
+        node.documents = Documents(engine, node.runs, await engine.place("applied"))
+        chores = [
+            tasks.create_task(chore())
+            for chore in (node.runs.tend, node.keep_house, node.news.relay_alerts)
+        ]
+        try:
+            yield node
+            await node.drain()
+        finally:
+            node.endpoints.close()
+        for chore in chores:
+            chore.cancel()

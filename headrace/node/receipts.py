@@ -1,0 +1,54 @@
+"""Answers that are kept for a day, so that a request with the same idempotency key has no effect twice."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from headrace_dscl.network import digest
+from headrace_engine.engine import Engine
+
+KEPT_S = 86_400
+_OWNER = "receipts"
+Keep = Callable[[Any], None]
+
+
+class Receipts:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def once(self, scope: str, key: str | None, act: Callable[[Keep], Awaitable[Any]]) -> Any:
+        """What `act` keeps, which it does in the transaction of its effect; or what it kept before."""
+        if key is None:
+            return await act(lambda _: None)
+        name, engine = digest(f"{scope}\n{key}".encode(errors="replace")), self._engine
+
+        def keep(answer: Any) -> None:
+            cells = engine.journal.changes.cells
+            cells[_OWNER, f"key/{name}"] = msgspec.json.encode(answer)
+            cells[_OWNER, f"time/{engine.now():015.3f}/{name}"] = b""
+
+        async def locked() -> Any:
+            async with self._locks.setdefault(name, asyncio.Lock()):
+                for answer in (await engine.store.cells(_OWNER, [f"key/{name}"])).values():
+                    return msgspec.json.decode(answer)
+                answer = await act(keep)
+                await engine.journal.durable()
+                return answer
+
+        # A caller who gives up must not let go of the key before its effect is known.
+        return await asyncio.shield(locked())
+
+    async def expire(self) -> None:
+        engine = self._engine
+        while old := await engine.store.scan(
+            _OWNER, "time/", f"time/{engine.now() - KEPT_S:015.3f}", 1000
+        ):
+            for key, _ in old:
+                engine.journal.changes.cells.update(
+                    {(_OWNER, key): None, (_OWNER, f"key/{key.rpartition('/')[2]}"): None}
+                )
+            await engine.journal.durable()

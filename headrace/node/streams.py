@@ -1,0 +1,187 @@
+"""Publishing to streams, reading them, and the dead letters among them."""
+
+import asyncio
+import base64
+from collections import defaultdict
+from collections.abc import AsyncIterator, Collection, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.node.errors import NoRoomError, RequestError, vet_name
+from headrace.node.receipts import Receipts
+from headrace_dscl.declare import within
+from headrace_dscl.elements.common import Step
+from headrace_dscl.network import Network
+from headrace_engine.control.position import DONE, REPLAYS
+from headrace_engine.engine import Engine
+from headrace_engine.lifecycle import ENDED, ConflictError
+from headrace_engine.place import Place
+from headrace_engine.rows import jsonrows, tables
+from headrace_engine.runs import Runs
+from headrace_engine.stages import BUILT_IN, DEAD_LETTERS
+from headrace_engine.tasks import Scope
+from headrace_services.capture.inlet import LINES, Inlet, Receipt
+from headrace_services.capture.records import InputError
+
+_SETTLED = "settled letters"
+
+
+class Streams:
+    def __init__(
+        self, engine: Engine, runs: Runs, receipts: Receipts, place: Place, tasks: asyncio.TaskGroup
+    ) -> None:
+        self._engine, self._runs, self._receipts, self._place, self._tasks = (
+            engine,
+            runs,
+            receipts,
+            place,
+            tasks,
+        )
+        self._inlets: dict[str, Inlet] = {}
+        self._settling = asyncio.Lock()
+
+    def _inlet(self, name: str) -> Inlet:
+        if name not in self._inlets:
+            self._inlets[name] = Inlet(self._engine, _writable(name), self._place, self._tasks)
+        return self._inlets[name]
+
+    def declare(self, network: Network) -> None:
+        for name in network.streams.keys() - {*BUILT_IN}:
+            self._inlet(name).declare(network.streams[name])
+
+    async def publish(
+        self,
+        name: str,
+        body: bytes,
+        media_type: str = LINES,
+        key: str | None = None,
+        context: Mapping[str, str] | None = None,
+    ) -> Receipt:
+        inlet = self._inlet(name)
+        if self._engine.disk_is_low():
+            raise NoRoomError("the disk is down to its reserve; free some space, and publish again")
+        try:
+            receipt: Receipt = await self._receipts.once(
+                f"stream {name}",
+                key,
+                lambda keep: inlet.publish(body, media_type, context or {}, keep),
+            )
+        except InputError as error:
+            raise RequestError(f"cannot read the body: {error}") from None
+        return receipt
+
+    async def end(self, name: str) -> None:
+        self._engine.log[_writable(name)].end()
+        await self._engine.journal.durable()
+
+    def listing(self) -> list[dict[str, Any]]:
+        heads = {name: self._engine.log[name].head for name in sorted(self._engine.heads.values)}
+        return [
+            {"name": name, "events": head.size, "ended": head.ended} for name, head in heads.items()
+        ]
+
+    async def read(
+        self, name: str, offset: int = 0, follow: Scope | None = None
+    ) -> AsyncIterator[bytes]:
+        """JSON Lines up to the present end, or with `follow` until that halts or the stream ends."""
+        engine, stream = self._engine, self._engine.log[vet_name("stream", name)]
+        stop = stream.head.size
+        yield b""  # A follower learns at once that it is following.
+        while await stream.has(offset, follow) if follow else offset < stop:
+            table = await stream.read(offset, 2**14 if follow else min(stop - offset, 2**14))
+            offset += table.num_rows
+            if (retracted := tables.flag(table, tables.RETRACTED)) is not None:
+                table = tables.with_column(table, "retracted", retracted)
+            lines = await engine.work(jsonrows.json_lines, table)
+            await engine.journal.durable()
+            yield lines
+
+    async def letters(
+        self, run: str | None, stream: str | None, ids: Collection[str]
+    ) -> AsyncIterator[list[dict[str, Any]]]:
+        """The dead letters that have been neither replayed nor discarded."""
+        engine, log, offset = self._engine, self._engine.log[DEAD_LETTERS], 0
+        stop = log.head.size
+        wanted = {
+            "run": [await self._runs.find(run)] if run else [],
+            "stream": [stream] if stream else [],
+            "id": list(ids),
+        }
+        await engine.journal.durable()
+        while offset < stop:
+            table = await log.read(offset, min(stop - offset, 5000))
+            offset += table.num_rows
+            for column, values in wanted.items():
+                table = table.filter(pc.is_in(table[column], pa.array(values))) if values else table
+            letters = await engine.work(jsonrows.records, table)
+            settled = await engine.store.cells(_SETTLED, [letter["id"] for letter in letters])
+            yield [letter for letter in letters if letter["id"] not in settled]
+
+    async def settle(
+        self, replay: bool, run: str | None, stream: str | None, ids: Collection[str]
+    ) -> int:
+        """Replay or discard dead letters, and say how many."""
+        count = 0
+        async with self._settling:
+            async for letters in self.letters(run, stream, ids):
+                groups = defaultdict(list)
+                for letter in letters:
+                    groups[letter["activity"] and letter["run"], letter["stream"]].append(letter)
+                for (run_id, source), group in groups.items():
+                    if not replay:
+                        self._mark(group)
+                    elif run_id:
+                        await self._back_to_stage(run_id, group)
+                    else:
+                        await self._back_to_stream(source, group)
+                    count += len(group)
+            await self._engine.journal.durable()
+        return count
+
+    def _mark(self, letters: list[dict[str, Any]]) -> None:
+        self._engine.journal.changes.cells.update(
+            ((_SETTLED, letter["id"]), b"") for letter in letters
+        )
+
+    async def _back_to_stream(self, name: str, letters: list[dict[str, Any]]) -> None:
+        originals = (
+            base64.b64decode(x["record_base64"]) if x.get("record_base64") else x["record"].encode()
+            for x in letters
+        )
+        await self._inlet(name).publish(
+            b"\n".join(originals), LINES, {}, lambda _: self._mark(letters)
+        )
+
+    async def _back_to_stage(self, run_id: str, letters: list[dict[str, Any]]) -> None:
+        async with self._runs.hold(run_id) as run:
+            homes = {
+                step.id: p
+                for p in run.network.pipelines
+                for step in within(p, Step)
+                if DONE + p.id not in run.place.values
+            }
+            for stage in {letter["activity"] for letter in letters}:
+                if run.state in ENDED or stage not in homes:
+                    raise ConflictError(
+                        f"the stage {stage!r} of run {run_id} has ended; publish the records instead"
+                    )
+            inbox = run.place.child(REPLAYS)
+            waiting = {
+                pipeline.id: inbox.get(pipeline.id, list) or [] for pipeline in homes.values()
+            }
+            for letter in letters:
+                pipeline = homes[letter["activity"]]
+                waiting[pipeline.id].append((letter["activity"], letter["record"]))
+                inbox.set(pipeline.id, waiting[pipeline.id])
+                self._engine.log[pipeline.source].nudge()
+            self._mark(letters)
+
+
+def _writable(name: str) -> str:
+    if name in BUILT_IN:
+        raise RequestError(
+            f"the stream {name!r} is Headrace's own, and nothing else may write to it"
+        )
+    return vet_name("stream", name)

@@ -1,0 +1,102 @@
+"""The commands for endpoints, tokens and backups."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from headrace.language import UsageError
+from headrace.remote.talk import fields, remote, table
+
+if TYPE_CHECKING:
+    from headrace.client import Client
+
+commands = click.Group()
+
+
+@commands.command()
+@click.argument("service")
+@click.argument("url")
+@click.option("--id", "name", help="The endpoint's id. It follows from the URL, if left out.")
+@click.option(
+    "--ttl", metavar="DURATION", help="It lives this long, unless it is registered again."
+)
+@click.option("--remove", is_flag=True, help="Remove it.")
+@remote(fields)
+async def register(
+    client: "Client", service: str, url: str, name: str | None, ttl: str | None, remove: bool
+) -> Any:
+    """Register an endpoint of a service."""
+    name = name or url.partition("://")[2].strip("/").replace("/", "-")
+    if remove:
+        return await client.request("DELETE", "services", service, "endpoints", name)
+    return await client.register(service, name, url, ttl)
+
+
+@commands.command()
+@remote(lambda answer: table(answer["endpoints"], "service", "id", "url"))
+async def services(client: "Client") -> Any:
+    """List the endpoints that are registered."""
+    return await client.request("GET", "services")
+
+
+@commands.group()
+def token() -> None:
+    """Make, list and revoke tokens."""
+
+
+@token.command()
+@click.argument("name", default="")
+@click.option(
+    "--scope",
+    "scopes",
+    multiple=True,
+    required=True,
+    help="read, publish, register, signal, operate or admin.",
+)
+@remote(fields)
+async def create(client: "Client", name: str, scopes: tuple[str, ...]) -> Any:
+    """Make a token. It is shown this once."""
+    return await client.request(
+        "POST", "tokens", body=msgspec.json.encode({"name": name, "scopes": scopes})
+    )
+
+
+@token.command("list")
+@remote(lambda answer: table(answer["tokens"], "id", "name", "scopes"))
+async def list_tokens(client: "Client") -> Any:
+    """List the tokens."""
+    return await client.request("GET", "tokens")
+
+
+@token.command()
+@click.argument("name", metavar="ID")
+@remote(fields)
+async def revoke(client: "Client", name: str) -> Any:
+    """Revoke a token."""
+    return await client.request("DELETE", "tokens", name)
+
+
+@commands.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@remote(fields)
+async def backup(client: "Client", file: Path) -> Any:
+    """Copy the whole store to a file, while the server runs."""
+    from headrace_engine.store.sqlite import sync_directory
+
+    partial = file.with_name(file.name + ".partial")
+    async with client.open("GET", "backup") as response:
+        try:
+            partial.touch(0o600)
+            with partial.open("wb") as out:
+                async for part in response.content.iter_any():
+                    out.write(part)
+                out.flush()
+                os.fsync(out.fileno())
+            partial.replace(file)
+            sync_directory(file.resolve().parent)
+        except OSError as error:
+            raise UsageError(f"cannot write {file}: {error.strerror or error}") from None
+    return {"file": str(file), "bytes": file.stat().st_size}

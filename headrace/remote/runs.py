@@ -1,0 +1,210 @@
+"""The commands for documents and runs."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from headrace.language import UsageError, load
+from headrace.remote.talk import fields, remote, table
+
+if TYPE_CHECKING:
+    from headrace.client import Client
+
+commands = click.Group()
+_document = click.argument("document", metavar="DOC", type=click.Path(path_type=Path))
+_run = click.argument("run")
+_wait = click.option(
+    "--wait", metavar="DURATION", help="Wait until the run is at rest, at most this long."
+)
+_values = click.option(
+    "--set", "values", multiple=True, metavar="NAME=VALUE", help="A variable's value."
+)
+_reset = click.option(
+    "--reset", multiple=True, metavar="ID", help="Let the change discard this activity's state."
+)
+
+
+def _settings(values: tuple[str, ...]) -> dict[str, str]:
+    for text in values:
+        if "=" not in text:
+            raise UsageError(f"--set takes NAME=VALUE, not {text!r}")
+    return {name: value for name, _, value in (text.partition("=") for text in values)}
+
+
+def _brief(run: dict[str, Any]) -> None:
+    wait = run["waiting_for"]
+    table(
+        [run | {"for": wait and f"{wait['kind']} {wait['name']}"}],
+        "id",
+        "name",
+        "state",
+        *(["for"] if wait else []),
+    )
+    if error := run["error"]:
+        click.echo()
+        table([error], "activity", "attempt", "endpoint", "kind", "message", "hint")
+
+
+def _whole(run: dict[str, Any]) -> None:
+    _brief(run)
+    activities = [activity | activity.get("rows", {}) for activity in run["activities"]]
+    counts = [
+        "calls",
+        "failures",
+        "retries",
+        "in",
+        "added",
+        "out",
+        "removed",
+        "dead_lettered",
+        "in_flight",
+    ]
+    click.echo()
+    table(
+        activities,
+        "id",
+        "state",
+        *(name for name in counts if any(a.get(name) for a in activities)),
+    )
+    if run["variables"]:
+        click.echo()
+        table(
+            [{"variable": name, "value": value} for name, value in run["variables"].items()],
+            "variable",
+            "value",
+        )
+
+
+@commands.command()
+@_document
+@_values
+@_wait
+@click.option("--no-start", is_flag=True, help="Leave it initialised.")
+@remote(_brief)
+async def submit(
+    client: "Client", document: Path, values: tuple[str, ...], wait: str | None, no_start: bool
+) -> Any:
+    """Make a new run of a document."""
+    network = load(document)
+    return await client.submit(
+        network.source, _settings(values), start=not no_start, wait=wait, name=network.name
+    )
+
+
+@commands.command()
+@_document
+@_values
+@_reset
+@click.option("--dry-run", is_flag=True, help="Only say what would be kept, added and lost.")
+@remote(fields)
+async def apply(
+    client: "Client", document: Path, values: tuple[str, ...], reset: tuple[str, ...], dry_run: bool
+) -> Any:
+    """Start or schedule a document, or change its run."""
+    network = load(document)
+    return await client.apply(
+        network.name, network.source, _settings(values), reset=reset, dry_run=dry_run
+    )
+
+
+@commands.command()
+@_run
+@click.argument("document", metavar="[DOC]", type=click.Path(path_type=Path), required=False)
+@_values
+@_reset
+@remote(_brief)
+async def change(
+    client: "Client",
+    run: str,
+    document: Path | None,
+    values: tuple[str, ...],
+    reset: tuple[str, ...],
+) -> Any:
+    """Give a stopped or failed run a new document or new values."""
+    return await client.change(
+        run, load(document).source if document else None, _settings(values), reset=reset
+    )
+
+
+def _simple(name: str, purpose: str) -> None:
+    @commands.command(name, help=purpose)
+    @_run
+    @remote(_brief)
+    async def command(client: "Client", run: str) -> Any:
+        return await client.command(run, name, "30s" if name == "stop" else None)
+
+
+_simple("start", "Start a run that is initialised.")
+_simple("stop", "Stop a run, once its calls under way have finished.")
+_simple("cancel", "End a run for good.")
+
+
+@commands.command()
+@click.argument("run", required=False)
+@click.option(
+    "--all",
+    "state",
+    type=click.Choice(["failed", "stopped"]),
+    help="Every run in this state; RUN then names their document.",
+)
+@remote(lambda answer: fields(answer) if "resumed" in answer else _brief(answer))
+async def resume(client: "Client", run: str | None, state: str | None) -> Any:
+    """Resume a stopped or failed run, or many."""
+    if state:
+        return await client.request("POST", "resume", name=run, state=state)
+    if not run:
+        raise UsageError("name a run, or give --all failed")
+    return await client.command(run, "resume")
+
+
+@commands.command()
+@_run
+@click.argument("name")
+@click.argument("value", metavar="[JSON]", default="null")
+@remote(fields)
+async def signal(client: "Client", run: str, name: str, value: str) -> Any:
+    """Send a signal to a run."""
+    try:
+        return await client.signal(run, name, msgspec.json.decode(value))
+    except msgspec.DecodeError:
+        raise UsageError(f"{value!r} is not JSON; text goes in double quotes") from None
+
+
+@commands.command()
+@click.option("--name", help="Only runs of this document.")
+@click.option("--state", help="Only runs in this state.")
+@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
+@remote(lambda found: table(found, "id", "name", "state", "started", "ended"))
+async def runs(client: "Client", name: str | None, state: str | None, limit: int) -> Any:
+    """List runs, newest first."""
+    found = []
+    async for run in client.runs(name, state):
+        found.append(run)
+        if len(found) == limit:
+            break
+    return found
+
+
+@commands.command()
+@_run
+@_wait
+@remote(_whole)
+async def status(client: "Client", run: str, wait: str | None) -> Any:
+    """Show a run, its activities and its variables."""
+    return await client.run(run, wait)
+
+
+@commands.command()
+@_run
+@click.option("--activity", metavar="ID", help="Only this activity's.")
+@remote(
+    lambda found: table(
+        found, "time", "activity", "turn", "attempt", "endpoint", "outcome", "message"
+    )
+)
+async def logs(client: "Client", run: str, activity: str | None) -> Any:
+    """Show a run's calls, by activity and attempt."""
+    attempts = (await client.request("GET", "runs", run, "attempts"))["attempts"]
+    return [attempt for attempt in attempts if activity in (None, attempt["activity"])]

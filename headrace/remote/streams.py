@@ -1,0 +1,100 @@
+"""The commands for streams and dead letters."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from headrace.language import UsageError
+from headrace.remote.talk import fields, remote, table
+
+if TYPE_CHECKING:
+    from headrace.client import Client
+
+commands = click.Group()
+
+
+def _bodies(path: str) -> Iterator[tuple[bytes, str]]:
+    """A file as requests. The server reads the records, by what it knows of the stream."""
+    from headrace_engine.rows import jsonrows
+    from headrace_services.capture import inlet
+    from headrace_services.capture.delimited import Csv
+    from headrace_services.capture.feed import Feed
+    from headrace_services.capture.reading import reader_for
+    from headrace_services.capture.records import InputError
+
+    try:
+        reader = reader_for(feed := Feed(path, (0, 0)), {}, ())
+        for content, _ in reader.chunks(0):
+            if isinstance(reader, Csv):
+                yield feed.head[: reader.layout.start] + content, inlet.CSV
+            else:
+                yield (
+                    bytes(content)
+                    if isinstance(content, bytes | bytearray)
+                    else jsonrows.json_lines(content),
+                    inlet.LINES,
+                )
+    except InputError as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
+
+
+@commands.command()
+@click.argument("stream")
+@click.argument("file", default="-")
+@click.option("--end", is_flag=True, help="End the stream afterwards.")
+@remote(fields)
+async def publish(client: "Client", stream: str, file: str, end: bool) -> Any:
+    """Publish a file's events, or those on standard input."""
+    total = Counter({"accepted": 0, "rejected": 0})
+    for body, media_type in _bodies(file):
+        total.update(
+            await client.request(
+                "POST", "streams", stream, "events", body=body, media_type=media_type
+            )
+        )
+    if end:
+        await client.end(stream)
+    return dict(total)
+
+
+@commands.command()
+@click.argument("stream")
+@click.option("--from", "start", type=click.IntRange(0), default=0, help="The offset to begin at.")
+@click.option("--follow", "-f", is_flag=True, help="Go on until the stream ends.")
+@remote(print)
+async def tail(client: "Client", stream: str, start: int, follow: bool) -> None:
+    """Print a stream's events as JSON Lines."""
+    query: dict[str, Any] = {"from": start, "follow": follow or None}
+    async with client.open("GET", "streams", stream, "events", **query) as response:
+        async for part in response.content.iter_any():
+            sys.stdout.buffer.write(part)
+            sys.stdout.buffer.flush()
+
+
+@commands.command("dead-letters")
+@click.argument("action", type=click.Choice(["list", "replay", "discard"]), default="list")
+@click.option("--run", help="Only this run's.")
+@click.option("--stream", help="Only this stream's.")
+@click.option("--id", "ids", multiple=True, help="Only this one.")
+@remote(
+    lambda answer: (
+        table(answer, "id", "stream", "activity", "reason", "record")
+        if isinstance(answer, list)
+        else fields(answer)
+    )
+)
+async def dead_letters(
+    client: "Client", action: str, run: str | None, stream: str | None, ids: tuple[str, ...]
+) -> Any:
+    """List, replay or discard dead letters."""
+    if action == "list":
+        return [
+            letter
+            async for letter in client.dead_letters(run, stream)
+            if not ids or letter["id"] in ids
+        ]
+    where = ("POST", "dead-letters", "replay") if action == "replay" else ("DELETE", "dead-letters")
+    return await client.request(*where, run=run, stream=stream, id=ids)

@@ -1,0 +1,202 @@
+"""From a request to its route and back: tokens, limits, validation and problem objects."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, nullcontext
+from http import HTTPStatus
+from typing import Any, cast
+
+import msgspec
+import structlog
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from headrace.node.errors import NoRoomError, RequestError
+from headrace.node.node import Node
+from headrace.web.declare import XML, Call, Route
+from headrace.web.routes import ROUTES
+from headrace.web.tokens import Tokens
+from headrace_dscl.errors import DocumentError, InvalidError
+from headrace_engine.lifecycle import ConflictError
+from headrace_engine.runs import UnknownError
+from headrace_engine.store import StoreError
+from headrace_engine.tasks import HaltedError
+
+BODY_BYTES_MAX = 64 * 2**20
+_LARGE_BYTES, _LARGE_AT_ONCE = 2**16, 4
+_STATUSES: dict[type[Exception], int] = {
+    RequestError: 400, InvalidError: 400, DocumentError: 400, UnknownError: 404, ConflictError: 409,
+    StoreError: 503, NoRoomError: 507,
+}  # fmt: skip
+_EXPLAINED: tuple[type[Exception], ...] = (*_STATUSES, ConnectionError)
+_log = structlog.get_logger()
+_encode = msgspec.json.Encoder().encode
+
+
+def application(node: Node, tokens: Tokens) -> web.Application:
+    # Large bodies wait their turn unread, so a fast publisher is held back and memory is not spent.
+    turns = asyncio.Semaphore(_LARGE_AT_ONCE)
+
+    def served(route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+        lists = {
+            field.encode_name
+            for field in msgspec.structs.fields(route.query)
+            if field.default_factory is list
+        }
+
+        async def serve(request: web.Request) -> web.StreamResponse:
+            if (refusal := _refusal(request, route, tokens)) is not None:
+                return refusal
+            large = (
+                request.can_read_body and (request.content_length or _LARGE_BYTES) >= _LARGE_BYTES
+            )
+            try:
+                async with turns if large else nullcontext():
+                    call = Call(
+                        node,
+                        tokens,
+                        request.match_info,
+                        _query(request, route, lists),
+                        await _body(request, route),
+                        request.headers,
+                        request.content_type,
+                    )
+                    outcome = route.handler(call)
+                    if isinstance(outcome, AsyncIterator):
+                        return await _streamed(
+                            request, route, outcome, lambda: _refusal(request, route, tokens)
+                        )
+                    # A command that has begun is carried out, whether or not its caller stays.
+                    answer = await (
+                        asyncio.shield(outcome) if route.scope == "operate" else outcome
+                    )
+                if route.method != "GET" and route.scope != "publish":
+                    await node.engine.journal.durable()
+            except web.HTTPRequestEntityTooLarge:
+                return _too_large()
+            except _EXPLAINED as error:
+                return _explain(error)
+            except Exception:
+                _log.exception("request failed", method=route.method, route=route.path)
+                return problem(500, "a fault in Headrace; its log has the details")
+            body = (
+                None if answer is None else answer if isinstance(answer, bytes) else _encode(answer)
+            )
+            return web.Response(
+                status=route.status, body=body, headers={"Content-Type": route.answers}
+            )
+
+        return serve
+
+    async def otherwise(request: web.Request) -> web.Response:
+        if tokens.scopes(_token(request)) is None:
+            return _unauthorised()
+        return problem(
+            404, f"there is no {request.method} at this path; GET /v1/openapi.json lists the routes"
+        )
+
+    app = web.Application(client_max_size=BODY_BYTES_MAX)
+    for route in ROUTES:
+        app.router.add_route(route.method, route.path, served(route))
+    app.router.add_route("*", "/{path:.*}", otherwise)
+    return app
+
+
+def problem(status: int, detail: str, **more: Any) -> web.Response:
+    detail = detail.encode(errors="replace").decode()
+    body = {
+        "type": "about:blank",
+        "title": HTTPStatus(status).phrase,
+        "status": status,
+        "detail": detail,
+        **more,
+    }
+    return web.Response(status=status, body=_encode(body), content_type="application/problem+json")
+
+
+def _explain(error: Exception) -> web.Response:
+    if isinstance(error, DocumentError):
+        return problem(400, str(error), problems=error.problems)
+    detail = f"{error}; {error.hint}" if isinstance(error, InvalidError) else str(error)
+    return problem(_STATUSES.get(type(error), 400), detail)
+
+
+def _token(request: web.Request) -> str:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def _unauthorised() -> web.Response:
+    response = problem(401, "this needs a valid token, as in Authorization: Bearer …")
+    response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+def _too_large() -> web.Response:
+    return problem(413, f"the body is over {BODY_BYTES_MAX >> 20} MiB; send it in parts")
+
+
+def _refusal(request: web.Request, route: Route, tokens: Tokens) -> web.Response | None:
+    if route.scope:
+        if (scopes := tokens.scopes(_token(request))) is None:
+            return _unauthorised()
+        if route.scope not in scopes:
+            return problem(403, f"this needs a token with the scope {route.scope!r}")
+    if (request.content_length or 0) > BODY_BYTES_MAX:
+        return _too_large()
+    if (
+        isinstance(route.body, tuple)
+        and XML not in route.body
+        and request.content_type not in route.body
+    ):
+        return problem(415, f"Content-Type must be one of {', '.join(route.body)}")
+    return None
+
+
+def _query(request: web.Request, route: Route, lists: set[str]) -> Any:
+    given = request.query
+    try:
+        return msgspec.convert(
+            {name: given.getall(name) if name in lists else given[name] for name in given},
+            route.query,
+            strict=False,
+        )
+    except ValueError as error:
+        raise RequestError(f"the query is wrong: {error}") from None
+
+
+async def _body(request: web.Request, route: Route) -> Any:
+    if route.body is None:
+        return None
+    try:
+        data = await request.read()
+        return (
+            data
+            if isinstance(route.body, tuple)
+            else msgspec.json.decode(data or b"null", type=route.body)
+        )
+    except (ValueError, RecursionError, HttpProcessingError, web.RequestPayloadError) as error:
+        raise RequestError(f"the body is wrong: {error}") from None
+
+
+async def _streamed(
+    request: web.Request, route: Route, parts: AsyncIterator[bytes], revoked: Callable[[], object]
+) -> web.StreamResponse:
+    response = web.StreamResponse(
+        headers={"Content-Type": route.answers, "Cache-Control": "no-store"}
+    )
+    try:
+        async with aclosing(cast(Any, parts)):
+            async for part in parts:
+                if revoked() is not None:
+                    break
+                await response.prepare(request)
+                await response.write(part)
+    except HaltedError:
+        pass  # The server is draining.
+    except Exception:
+        # Once the status has gone out, only a broken connection says that the rest is missing.
+        if response.prepared and request.transport:
+            request.transport.close()
+        raise
+    return response

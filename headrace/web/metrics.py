@@ -1,0 +1,71 @@
+"""Metrics, read from the node's own counts when Prometheus asks."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from headrace.node.node import Node
+from headrace_engine.lifecycle import State
+from headrace_engine.view import view
+
+MEDIA_TYPE = CONTENT_TYPE_LATEST
+
+
+class _Snapshot(Collector):
+    def __init__(self, node: Node, census: dict[str, int]) -> None:
+        self._node, self._census = node, census
+
+    def collect(self) -> Iterator[Metric]:
+        node = self._node
+        runs = GaugeMetricFamily("headrace_runs", "Runs by stored state.", labels=["state"])
+        for state in State:
+            runs.add_metric([state], self._census.get(state, 0))
+        events = CounterMetricFamily("headrace_stream_events", "Events stored.", labels=["stream"])
+        for stream in node.streams.listing():
+            events.add_metric([stream["name"]], stream["events"])
+        endpoints = GaugeMetricFamily(
+            "headrace_endpoints", "Endpoints registered.", labels=["service"]
+        )
+        for service, count in Counter(
+            endpoint["service"] for endpoint in node.endpoints.listing()
+        ).items():
+            endpoints.add_metric([service], count)
+        rows = CounterMetricFamily(
+            "headrace_stage_rows",
+            "Rows at the stages of live runs.",
+            labels=["document", "stage", "count"],
+        )
+        totals: Counter[tuple[str, str, str]] = Counter()
+        for run in node.runs.live.values():
+            for activity in view(run)["activities"] if run.network.pipelines else ():
+                totals.update(
+                    {
+                        (run.network.name, activity["id"], name): n
+                        for name, n in activity.get("rows", {}).items()
+                        if name != "in_flight"
+                    }
+                )
+        for labels, count in totals.items():
+            rows.add_metric(labels, count)
+        disk = GaugeMetricFamily(
+            "headrace_disk_low",
+            "1 while the disk is down to its reserve.",
+            value=node.engine.disk_is_low(),
+        )
+        yield from (runs, events, endpoints, rows, disk)
+
+
+async def exposition(node: Node) -> bytes:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_Snapshot(node, await node.engine.store.census()))
+    return generate_latest(registry)

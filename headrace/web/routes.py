@@ -1,0 +1,339 @@
+"""The routes."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from headrace.node.endpoints import Registration
+from headrace.node.errors import RequestError
+from headrace.node.node import Typed
+from headrace.web import metrics
+from headrace.web.declare import LINES, XML, Call, Handler, NoQuery, Route, openapi
+from headrace.web.tokens import Grant, Scope
+from headrace_dscl.durations import parse_duration
+from headrace_engine.lifecycle import Event, State
+from headrace_services.capture.inlet import MEDIA_TYPES
+
+ROUTES: list[Route] = []
+_WAIT_MAX_S = 3600.0
+_encoder = msgspec.json.Encoder()
+
+
+def route(method: str, path: str, scope: Scope | None, **more: Any) -> Callable[[Handler], Handler]:
+    def declare(handler: Handler) -> Handler:
+        ROUTES.append(Route(method, path, scope, handler, **more))
+        return handler
+
+    return declare
+
+
+class Waited(NoQuery):
+    wait: Annotated[
+        str, Meta(description="Answer once the run is at rest, or after this long.")
+    ] = "0s"
+
+    @property
+    def wait_s(self) -> float:
+        return min(parse_duration(self.wait), _WAIT_MAX_S)
+
+
+Settings = Annotated[list[str], Meta(description="Values of variables, each as name=value.")]
+Resets = Annotated[
+    list[str], Meta(description="The ids of activities whose state may be discarded.")
+]
+
+
+class Submitted(Waited):
+    start: bool = True
+    set: Settings = []
+    name: Annotated[str, Meta(description="For a document that has none.")] = "document"
+
+
+class Changed(NoQuery):
+    set: Settings = []
+    reset: Resets = []
+
+
+class Applying(Changed):
+    dry_run: bool = False
+
+
+class Listed(NoQuery):
+    name: str | None = None
+    state: State | None = None
+    before: Annotated[str | None, Meta(description="The `next` of the page before.")] = None
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+
+
+class Resumed(NoQuery):
+    name: str | None = None
+    state: Literal["failed", "stopped"] = "failed"
+
+
+class Tailed(NoQuery):
+    offset: Annotated[int, Meta(ge=0, le=2**62)] = msgspec.field(default=0, name="from")
+    follow: bool = False
+
+
+class Lettered(NoQuery):
+    run: str | None = None
+    stream: str | None = None
+    id: list[str] = []
+
+
+def _values(settings: list[str]) -> dict[str, Typed]:
+    for text in settings:
+        if "=" not in text:
+            raise RequestError(f"set takes name=value, not {text!r}")
+    return {name: Typed(value) for name, _, value in (text.partition("=") for text in settings)}
+
+
+@route("GET", "/healthz", None)
+async def health(call: Call) -> Any:
+    """Whether the server is up."""
+    return {"status": "ok"}
+
+
+@route("GET", "/metrics", "read", answers=metrics.MEDIA_TYPE)
+async def exposition(call: Call) -> Any:
+    """Metrics, for Prometheus."""
+    return await metrics.exposition(call.node)
+
+
+@route("GET", "/v1/openapi.json", "read")
+async def description(call: Call) -> Any:
+    """This description."""
+    return openapi(ROUTES, version("headrace"))
+
+
+@route("POST", "/v1/runs", "operate", query=Submitted, body=(XML,), status=201)
+async def submit(call: Call) -> Any:
+    """Make a run of the document in the body. Honours Idempotency-Key."""
+    query: Submitted = call.query
+    wait_s = query.wait_s
+    run = await call.node.submit(
+        call.body,
+        _values(query.set),
+        start=query.start,
+        key=call.headers.get("Idempotency-Key"),
+        name=query.name,
+    )
+    return await call.node.run(run["id"], wait_s) if wait_s else run
+
+
+@route("GET", "/v1/runs", "read", query=Listed)
+async def runs(call: Call) -> Any:
+    """A page of runs, newest first."""
+    return await call.node.listing(
+        call.query.name, call.query.state, call.query.before, call.query.limit
+    )
+
+
+@route("POST", "/v1/resume", "operate", query=Resumed)
+async def resume_all(call: Call) -> Any:
+    """Resume every run in a state."""
+    return {"resumed": await call.node.resume_all(call.query.name, call.query.state)}
+
+
+@route("GET", "/v1/runs/{id}", "read", query=Waited)
+async def run(call: Call) -> Any:
+    """A run, with its variables as they are now."""
+    return await call.node.run(call.path["id"], call.query.wait_s)
+
+
+def _command(event: Event) -> None:
+    async def command(call: Call) -> Any:
+        wait_s = call.query.wait_s
+        run = await call.node.command(call.path["id"], event)
+        return await call.node.run(run["id"], wait_s) if wait_s else run
+
+    command.__doc__ = f"{event.title()} a run."
+    route("POST", f"/v1/runs/{{id}}/{event}", "operate", query=Waited)(command)
+
+
+for _event in ("start", "stop", "resume", "cancel"):
+    _command(_event)
+
+
+@route("POST", "/v1/runs/{id}/signals/{name}", "signal", body=Any)
+async def signal(call: Call) -> Any:
+    """Send a signal, whose value is the body. Honours Idempotency-Key."""
+    run_id = await call.node.signal(
+        call.path["id"], call.path["name"], call.body, key=call.headers.get("Idempotency-Key")
+    )
+    return {"run": run_id}
+
+
+@route("GET", "/v1/runs/{id}/attempts", "read")
+async def attempts(call: Call) -> Any:
+    """A run's latest calls, oldest first."""
+    return {"attempts": await call.node.history(call.path["id"])}
+
+
+@route("GET", "/v1/runs/{id}/document", "read", answers=XML)
+async def document(call: Call) -> Any:
+    """A run's document."""
+    return await call.node.source(call.path["id"])
+
+
+@route("PUT", "/v1/runs/{id}/document", "operate", query=Changed, body=(XML,))
+async def change(call: Call) -> Any:
+    """Change the document, or with no body only the values, of a run that is not running."""
+    return await call.node.change(
+        call.path["id"], call.body, _values(call.query.set), call.query.reset
+    )
+
+
+@route("PUT", "/v1/documents/{name}", "operate", query=Applying, body=(XML,))
+async def apply(call: Call) -> Any:
+    """Make this the document of that name: start it, schedule it, or change its run."""
+    query: Applying = call.query
+    return await call.node.apply(
+        call.path["name"], call.body, _values(query.set), reset=query.reset, dry_run=query.dry_run
+    )
+
+
+@route("GET", "/v1/documents", "read")
+async def documents(call: Call) -> Any:
+    """The documents that have been applied."""
+    return {"documents": call.node.documents.listing()}
+
+
+@route("DELETE", "/v1/documents/{name}", "operate", status=204)
+async def forget(call: Call) -> Any:
+    """Forget a document and its schedule. Its runs go on."""
+    call.node.documents.remove(call.path["name"])
+
+
+@route("GET", "/v1/services", "read")
+async def services(call: Call) -> Any:
+    """The endpoints that are registered."""
+    return {"endpoints": call.node.endpoints.listing()}
+
+
+@route("PUT", "/v1/services/{name}/endpoints/{id}", "register", body=Registration)
+async def register(call: Call) -> Any:
+    """Register an endpoint, or renew its lease."""
+    call.node.endpoints.register(call.path["name"], call.path["id"], call.body)
+    return {"service": call.path["name"], "id": call.path["id"]}
+
+
+@route("DELETE", "/v1/services/{name}/endpoints/{id}", "register", status=204)
+async def deregister(call: Call) -> Any:
+    """Remove an endpoint."""
+    call.node.endpoints.remove(call.path["name"], call.path["id"])
+
+
+@route("GET", "/v1/streams", "read")
+async def streams(call: Call) -> Any:
+    """The streams."""
+    return {"streams": call.node.streams.listing()}
+
+
+@route("POST", "/v1/streams/{name}/events", "publish", body=MEDIA_TYPES)
+async def publish(call: Call) -> Any:
+    """Store events. Honours Idempotency-Key."""
+    headers = call.headers
+    context = (
+        {name[3:].lower(): text for name, text in headers.items() if name[:3].lower() == "ce-"}
+        if "ce-specversion" in headers
+        else None
+    )
+    return await call.node.streams.publish(
+        call.path["name"], call.body, call.media_type, headers.get("Idempotency-Key"), context
+    )
+
+
+@route("POST", "/v1/streams/{name}/end", "publish")
+async def end(call: Call) -> Any:
+    """Say that no more events will come."""
+    await call.node.streams.end(call.path["name"])
+    return {"name": call.path["name"], "ended": True}
+
+
+@route("GET", "/v1/streams/{name}/events", "read", query=Tailed, answers=LINES)
+def tail(call: Call) -> AsyncIterator[bytes]:
+    """A stream's events."""
+    return call.node.streams.read(
+        call.path["name"], call.query.offset, call.node.closing if call.query.follow else None
+    )
+
+
+@route("GET", "/v1/dead-letters", "read", query=Lettered, answers=LINES)
+async def dead_letters(call: Call) -> AsyncIterator[bytes]:
+    """The dead letters that have been neither replayed nor discarded."""
+    async for letters in call.node.streams.letters(
+        call.query.run, call.query.stream, call.query.id
+    ):
+        yield _encoder.encode_lines(letters)
+
+
+@route("POST", "/v1/dead-letters/replay", "operate", query=Lettered)
+async def replay(call: Call) -> Any:
+    """Send dead letters through again, from where they failed."""
+    return {
+        "replayed": await call.node.streams.settle(
+            True, call.query.run, call.query.stream, call.query.id
+        )
+    }
+
+
+@route("DELETE", "/v1/dead-letters", "operate", query=Lettered)
+async def discard(call: Call) -> Any:
+    """Discard dead letters."""
+    return {
+        "discarded": await call.node.streams.settle(
+            False, call.query.run, call.query.stream, call.query.id
+        )
+    }
+
+
+@route("GET", "/v1/events", "read", answers="text/event-stream")
+async def events(call: Call) -> AsyncIterator[bytes]:
+    """Server-sent events on runs, endpoints and alerts. Honours Last-Event-ID."""
+    last = call.headers.get("Last-Event-ID", "")
+    since = (
+        int(last) if last.isascii() and last.isdigit() and len(last) < 20 else call.node.news.last
+    )
+    yield b": connected\n\n"
+    async for items in call.node.news.after(since, call.node.closing):
+        yield b"".join(
+            b"id: %d\nevent: %b\ndata: %b\n\n"
+            % (item.id, item.kind.encode(), _encoder.encode(item.data))
+            for item in items
+        )
+
+
+@route("POST", "/v1/tokens", "admin", body=Grant, status=201)
+async def create_token(call: Call) -> Any:
+    """Make a token. It is shown this once."""
+    return call.tokens.create(call.body)
+
+
+@route("GET", "/v1/tokens", "admin")
+async def tokens(call: Call) -> Any:
+    """The tokens that have been made."""
+    return {"tokens": call.tokens.listing()}
+
+
+@route("DELETE", "/v1/tokens/{id}", "admin", status=204)
+async def revoke(call: Call) -> Any:
+    """Revoke a token."""
+    call.tokens.revoke(call.path["id"])
+
+
+@route("GET", "/v1/backup", "admin", answers="application/vnd.sqlite3")
+async def backup(call: Call) -> AsyncIterator[bytes]:
+    """A consistent copy of the whole store."""
+    await call.node.engine.journal.durable()
+    with tempfile.TemporaryDirectory(prefix="backup-", dir=call.node.directory) as folder:
+        await call.node.engine.store.copy_to(copy := Path(folder, "copy"))
+        with copy.open("rb") as file:
+            while part := await asyncio.to_thread(file.read, 2**20):
+                yield part

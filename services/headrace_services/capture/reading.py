@@ -1,0 +1,59 @@
+"""What files and published bodies share: choosing a reader, and what becomes of its output."""
+
+import base64
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from headrace_engine.log import Sealed
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import Table
+from headrace_services.capture.feed import Feed
+from headrace_services.capture.jsonlines import BOM, Json, JsonLines
+from headrace_services.capture.records import Decoded, Fields, InputError, Reader, Reject
+
+
+def reader_for(feed: Feed, declared: Mapping[str, str], missing: Collection[str]) -> Reader:
+    feed.open()
+    start = feed.head.removeprefix(BOM).lstrip()
+    first_line = start.partition(b"\n")[0].rstrip()
+    if feed.head.startswith(b"PAR1") or feed.suffix == ".parquet":
+        from headrace_services.capture.parquet import Parquet
+
+        return Parquet(feed, declared)
+    if b"\0" in start[:64] or start.startswith(b"PK\x03\x04"):
+        raise InputError(
+            "it is not UTF-8 text; save it as JSON Lines, JSON or CSV in UTF-8, or as Parquet"
+        )
+    if feed.suffix in (".csv", ".tsv") or not (
+        feed.suffix in (".jsonl", ".ndjson", ".json") or start[:1] in b"[{"
+    ):
+        from headrace_services.capture.delimited import Csv
+
+        return Csv(feed, declared, missing)
+    whole = first_line.startswith(b"[") or first_line.endswith((b"{", b"[", b","))
+    if feed.suffix in (".jsonl", ".ndjson"):
+        whole = first_line == b"["
+    return (Json if whole else JsonLines)(feed, declared)
+
+
+def letter(name: str, stream: str, reject: Reject, where: str) -> dict[str, Any]:
+    text = reject.original.decode(errors="replace")
+    found = {"id": name, "stream": stream, "reason": f"{where}: {reject.reason}", "record": text}
+    exact = text.encode() == reject.original
+    return found if exact else found | {"record_base64": base64.b64encode(reject.original).decode()}
+
+
+def decode(
+    reader: Reader, content: Any, fields: Fields, arrived: int
+) -> tuple[Decoded, list[Sealed]]:
+    decoded = reader.decode(content, fields, arrived)
+    return decoded, [Sealed.of(table) for table in _joined(decoded.tables)]
+
+
+def _joined(parts: list[Table]) -> list[Table]:
+    """As few tables as hold every value exactly."""
+    if len(parts) < 2:
+        return parts
+    if (whole := tables.widened(parts)) is not None:
+        return [whole.combine_chunks()]
+    return _joined(parts[: len(parts) // 2]) + _joined(parts[len(parts) // 2 :])
