@@ -142,13 +142,14 @@ async def singles(data, readings):
     with readings.open("rb") as file:
         event = file.readline()
     async with serving(data) as client:
+        alone = await hammer(client.port, "/v1/streams/unread/events", event)
         await client.submit(WINDOW)
         ours = await hammer(client.port, "/v1/streams/readings/events", event)
     async with started(sys.executable, HERE / "workflow/step_server.py") as bare:
         theirs = await hammer(bare.port, "/", event.replace(b'"id"', b'"n"'))
     row(
-        "Single events from 100 clients, into the window job",
-        f"{ours:,.0f} a second; a bare aiohttp handler takes {theirs:,.0f}",
+        "Single events from 100 clients",
+        f"{alone:,.0f} a second, or {ours:,.0f} into the window job; a bare aiohttp handler takes {theirs:,.0f}",
     )
 
 

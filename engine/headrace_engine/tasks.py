@@ -44,6 +44,7 @@ class Scope:
             return await future
         finally:
             self._waits.discard(future)
+            del future  # Its exception holds this frame, and the cycle would hold a whole run.
 
     async def sleep(self, seconds: float) -> None:
         loop = asyncio.get_running_loop()

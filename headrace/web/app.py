@@ -154,6 +154,8 @@ def _refusal(request: web.Request, route: Route, tokens: Tokens) -> web.Response
 
 
 def _query(request: web.Request, route: Route, lists: set[str]) -> Any:
+    if not request.query_string:
+        return route.query()
     given = request.query
     try:
         return msgspec.convert(

@@ -1,6 +1,7 @@
 """`headrace serve`: the process around a node."""
 
 import asyncio
+import gc
 import os
 import secrets
 import shutil
@@ -59,6 +60,10 @@ def serve(
             tls.load_cert_chain(certificate or "", key)
         except OSError as error:
             raise UsageError(f"cannot use --tls-cert and --tls-key: {error}") from None
+    # A worker takes the GIL back after each call into Arrow, and would wait 5 ms for a busy loop.
+    sys.setswitchinterval(0.0002)
+    gc.freeze()
+    gc.set_threshold(10_000, 3, 3)
     try:
         uvloop.run(_serve(data, host, port, tls, settings))
     except StoreError as error:

@@ -70,6 +70,10 @@ class Cutter:
         self._tick_due = self._engine.live and position.number > 0
         self._timer: asyncio.TimerHandle | None = None
 
+    @property
+    def backlog(self) -> int:
+        return self._stream.head.size - self._offset
+
     def tick_after(self, quiet_s: float | None) -> None:
         """Cut an empty batch if that long passes with no other."""
 

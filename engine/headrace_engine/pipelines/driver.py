@@ -27,6 +27,7 @@ from headrace_engine.variables import Variables
 BATCHES_IN_FLIGHT = 3
 _QUICK_S, _SLOW_S = 0.5, 4.0
 _ROWS_PER_LANE = 128
+_TRICKLE_ROWS = 4096
 
 
 class Driver:
@@ -56,7 +57,9 @@ class Driver:
         self._line = Line(
             self._engine.log[pipeline.source].head, position.number, position.until, self._heritable
         )
-        self._commits, self._landed, self._in_flight = Turnstile(), Bell(), 0
+        self._commits, self._landed = Turnstile(), Bell()
+        self._in_flight = self._computing = 0
+        self._makes_calls = any(within(pipeline, InvokeStage))
         # Nothing of a batch shows until all its calls are answered, so with calls it starts small.
         self._rows_min = self._rows_max = max(
             (
@@ -93,15 +96,21 @@ class Driver:
         if not self._heritable:
             self._engine.journal.clear_cells(self._owner)
 
+    def _has_room(self) -> bool:
+        """Batches of a trickle would only queue behind each other, unless they wait for services."""
+        trickle = self._cutter.backlog < _TRICKLE_ROWS and not self._makes_calls
+        return self._in_flight < BATCHES_IN_FLIGHT and not (trickle and self._computing)
+
     async def _feed(self) -> None:
         scope, final = self._crew.scope, False
         while not final:
             quiet_s = await self._cutter.wait()
-            await self._landed.until(lambda: self._in_flight < BATCHES_IN_FLIGHT, scope)
+            await self._landed.until(self._has_room, scope)
             scope.check()
             cut, rows = await self._cutter.cut(self._rows_max, quiet_s)
             context = replace(self._context, place=self._place.child(f"batch {cut.number}"))
             self._in_flight += 1
+            self._computing += 1
             self._crew.spawn(self._process, rows, Work(cut, context, self._variables, self._line))
             final = cut.final
 
@@ -124,6 +133,8 @@ class Driver:
             for stage, counts in work.counts.items():
                 self._run.in_flight[stage] -= counts.entered
         self._commits.leave(work.number)
+        self._computing -= 1
+        self._landed.ring()
         await self._engine.journal.durable()
         for action in work.on_durable:
             action()

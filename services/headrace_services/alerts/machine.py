@@ -3,9 +3,10 @@
 import hashlib
 import re
 from functools import reduce
+from itertools import compress
 from typing import Any
 
-import pyarrow as pa
+import msgspec
 import pyarrow.compute as pc
 
 from headrace_dscl.expressions import Expression
@@ -16,12 +17,10 @@ from headrace_engine.rows import duck, jsonrows, tables
 from headrace_engine.rows.tables import AS_OF, REVISED, Column, Table
 from headrace_engine.stages import ALERTS, Fragment, Moment, Outcome, State
 from headrace_services.alerts.element import Alert
-from headrace_services.keys import key_inputs, key_text, time_input, times_us
+from headrace_services.keys import key_inputs, time_input, times_us
 
-_CHANGES = """
-    SELECT place, key, hot FROM t
-    QUALIFY hot IS DISTINCT FROM lag(hot) OVER (PARTITION BY key ORDER BY place) ORDER BY place
-"""
+_SIFT_FROM_ROWS = 2000
+"""Fewer rows take less time in Python than a query takes to start."""
 
 
 class Alerts:
@@ -48,36 +47,39 @@ class Alerts:
         firing, revisable = self._firing, AS_OF in inputs.column_names
         if not (inputs.num_rows and (revisable or firing or pc.any(inputs["hot"]).as_py())):
             return Outcome()
-        keys = duck.query(
-            f"SELECT {key_text(inputs, self._keys)} AS key FROM t",
-            {name: inputs[name] for name in ["hot", *self._keys]},
-        )["key"]
-        table = pa.table(
-            {"place": tables.places(inputs.num_rows), "key": keys, "hot": inputs["hot"]}
-        )
-        if revisable:
-            table = table.filter(_current(state, keys, inputs))
-        suspects = pa.concat_arrays(
-            [pa.array(list(firing), pa.string()), *table["key"].filter(table["hot"]).chunks]
-        )
-        table = table.filter(pc.and_(pc.is_valid(table["hot"]), pc.is_in(table["key"], suspects)))
+        table = inputs.append_column("place", tables.places(inputs.num_rows))
+        if not revisable and table.num_rows >= _SIFT_FROM_ROWS:
+            table = table.take(self._turning_points(table))
+        columns = [table[name].to_pylist() for name in self._keys]
+        keys = [_key_text(values) for values in zip(*columns, strict=True)] or [
+            "[]"
+        ] * table.num_rows
+        current = _current(state, keys, table) if revisable else [True] * table.num_rows
         changes = []
-        for change in duck.query(
-            _CHANGES, dict(zip(table.column_names, table.columns, strict=True))
-        ).to_pylist():
-            place, key, hot = change.values()
+        for place, key, hot in compress(
+            zip(table["place"].to_pylist(), keys, table["hot"].to_pylist(), strict=True), current
+        ):
             if hot and key not in firing:
                 firing[key] = hashlib.sha256(
                     f"{moment.run} {moment.name} {moment.number} {place}".encode()
                 ).hexdigest()[:32]
                 state.put(f"firing/{key}", firing[key].encode())
                 changes.append((place, firing[key], "firing"))
-            elif not hot and key in firing:
+            elif hot is False and key in firing:
                 state.delete(f"firing/{key}")
                 changes.append((place, firing.pop(key), "resolved"))
         return Outcome(
             emitted={ALERTS: self._events(changes, rows, inputs, moment)} if changes else {}
         )
+
+    def _turning_points(self, table: Table) -> Column:
+        """The places where a key's condition is first known, or differs from the time before."""
+        by = f"PARTITION BY {', '.join(self._keys)}" if self._keys else ""
+        sql = f"""SELECT place FROM t WHERE hot IS NOT NULL
+            QUALIFY hot IS DISTINCT FROM lag(hot) OVER ({by} ORDER BY place) ORDER BY place"""
+        return duck.query(sql, {name: table[name] for name in ("place", "hot", *self._keys)})[
+            "place"
+        ]
 
     def _events(
         self, changes: list[tuple[int, str, str]], rows: Table, inputs: Table, moment: Moment
@@ -105,9 +107,17 @@ class Alerts:
         return tables.table_of(events, moment.now_us)
 
 
-def _current(state: State, keys: Column, inputs: Table) -> Column:
+def _key_text(values: tuple[Any, ...]) -> str:
+    """It stays the same when a field widens from integers to doubles."""
+    whole = [
+        int(value) if isinstance(value, float) and value.is_integer() else value for value in values
+    ]
+    return msgspec.json.encode(whole).decode()
+
+
+def _current(state: State, keys: list[str], inputs: Table) -> list[bool]:
     """Which rows count: all but the revisions of a window older than their key's newest."""
-    cells = [f"newest/{key}" for key in keys.to_pylist()]
+    cells = [f"newest/{key}" for key in keys]
     stored = {cell: int(value) for cell, value in state.get(set(cells)).items()}
     newest, current = dict(stored), []
     for cell, as_of, revised in zip(
@@ -118,7 +128,7 @@ def _current(state: State, keys: Column, inputs: Table) -> Column:
         current.append(not revised or as_of == newest[cell])
     for cell, as_of in newest.items() - stored.items():
         state.put(cell, str(as_of).encode())
-    return pa.array(current)
+    return current
 
 
 def _fill(template: str, row: dict[str, Any]) -> str:

@@ -42,7 +42,8 @@ MEDIA_TYPES = (
     "application/vnd.apache.arrow.file",
     *CLOUD_EVENTS,
 )
-_ON_THE_LOOP_BYTES = 4096
+_ON_THE_LOOP_BYTES = 2**15
+"""Handing less than this to a thread costs more than reading it."""
 _ARROW_ROWS_MAX = 10_000_000
 _BLANK = re.compile(rb"\n\s")
 _CONTEXT = ("id", "source", "type", "subject", "time")
@@ -108,9 +109,7 @@ class Inlet:
         if not self._pumping:
             self._pumping = True
             self._tasks.create_task(self._pump())
-        receipt = await waiting.done
-        await self._engine.journal.durable()
-        return receipt
+        return await waiting.done
 
     async def _pump(self) -> None:
         while self._queue:
@@ -130,18 +129,34 @@ class Inlet:
                 Exception
             ) as error:  # It is the publishers' to hear of, and must not end the server.
                 outcomes = [error] * len(group)
-            for waiting, outcome in zip(group, outcomes, strict=True):
-                if not waiting.done.done():
-                    waiting.done.set_exception(outcome) if isinstance(
-                        outcome, Exception
-                    ) else waiting.done.set_result(outcome)
+            answering = self._tasks.create_task(self._answer(group, outcomes))
+            if size <= _ON_THE_LOOP_BYTES:
+                await answering  # Small bodies gather while the last ones sync.
         self._pumping = False
+
+    async def _answer(self, group: list[_Waiting], outcomes: list[Receipt | Exception]) -> None:
+        await self._engine.journal.durable()
+        for waiting, outcome in zip(group, outcomes, strict=True):
+            if waiting.done.done():
+                continue
+            if isinstance(outcome, Exception):
+                waiting.done.set_exception(outcome)
+            else:
+                waiting.done.set_result(outcome)
 
     async def _store(self, group: list[_Waiting]) -> list[Receipt]:
         engine, known, arrived = self._engine, None, round(self._engine.now() * 1e6)
+        small = (
+            not group[0].is_csv
+            and sum(len(waiting.content) for waiting in group) <= _ON_THE_LOOP_BYTES
+        )
         while known is not self._known:  # A document may declare fields meanwhile.
             known = self._known
-            decoded, sealed, sizes = await engine.work(_read, group, known, arrived)
+            decoded, sealed, sizes = (
+                _read(group, known, arrived)
+                if small
+                else await engine.work(_read, group, known, arrived)
+            )
         if engine.log[self._name].head.ended:
             raise ConflictError(f"the stream {self._name!r} has ended")
         for events in sealed:
