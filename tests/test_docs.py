@@ -42,3 +42,11 @@ def test_links_lead_somewhere():
     ]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_table_has_a_retention_rule():
+    *before_each, _ = (
+        (ROOT / "engine/headrace_engine/store/schema.sql").read_text().split("CREATE TABLE")
+    )
+    assert len(before_each) > 5
+    assert all("-- Retention: " in text for text in before_each)

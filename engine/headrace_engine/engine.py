@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from headrace_engine.log import Log
 
 T = TypeVar("T")
+SMALL_BYTES = 2**15
 _NETWORKS_KEPT = 256
 WORKERS = max(2, min(os.cpu_count() or 1, 8))
 
@@ -85,6 +86,10 @@ class Engine:
     def work(self, job: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Run something that computes, off the event loop."""
         return asyncio.get_running_loop().run_in_executor(self._workers, job, *args)
+
+    async def work_on(self, size_bytes: int, job: Callable[..., T], *args: Any) -> T:
+        """The same for a job whose cost follows its size. A small one costs less than the handover."""
+        return job(*args) if size_bytes <= SMALL_BYTES else await self.work(job, *args)
 
     async def place(self, owner: str) -> Place:
         return Place.load(self.journal, owner, await self.store.entries(owner))

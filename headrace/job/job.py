@@ -81,7 +81,8 @@ class Job:
         place, records = await engine.place("job"), await engine.store.runs(RunFilter(), 1)
         if records:
             run, given = await engine.load(records[0]), place.get("given", Given)
-            assert given
+            if given is None:
+                raise UsageError(f"the data directory is a server's; {_ANEW}")
             _take_up(run, given, plan, inputs)
         else:
             run, given = engine.create(plan.network, plan.values), Given({}, {}, [], [])

@@ -46,6 +46,9 @@ class News:
         while True:
             await stream.has(offset, Scope())
             offset = max(offset, stream.head.size - KEPT)
-            for alert in await self._engine.work(jsonrows.records, await stream.read(offset)):
+            table = await stream.read(offset)
+            for alert in await self._engine.work_on(
+                table.get_total_buffer_size(), jsonrows.records, table
+            ):
                 self.tell("alert", alert)
                 offset += 1

@@ -94,7 +94,7 @@ class Streams:
             offset += table.num_rows
             if (retracted := tables.flag(table, tables.RETRACTED)) is not None:
                 table = tables.with_column(table, "retracted", retracted)
-            lines = await engine.work(jsonrows.json_lines, table)
+            lines = await engine.work_on(table.get_total_buffer_size(), jsonrows.json_lines, table)
             await engine.journal.durable()
             yield lines
 

@@ -126,7 +126,8 @@ class Driver:
                 raise
             if self._pipeline.to:
                 emit(self._pipeline.to, self._assembly.writer(self._pipeline), flow, work)
-            sealed = await self._engine.work(self._seal, work) if work.events or work.dead else []
+            size = sum(part[1].get_total_buffer_size() for part in (*work.events, *work.dead))
+            sealed = await self._engine.work_on(size, self._seal, work)
             await self._commits.enter(work.number, scope)
             self._commit(sealed, work)
         finally:

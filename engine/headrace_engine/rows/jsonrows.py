@@ -10,6 +10,10 @@ from headrace_dscl.expressions.sql import quote
 from headrace_engine.rows import duck, tables
 from headrace_engine.rows.tables import Column, Table
 
+_FEW_VALUES = 500
+"""Up to here, starting a query takes longer than going through Python."""
+_PLAIN = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.null())
+
 
 def _value(sql: str, arrow: Any, depth: int = 0) -> str:
     """SQL for a value that DuckDB writes as valid and exact JSON."""
@@ -50,10 +54,31 @@ def json_column(values: Column) -> Column:
     return duck.query(f"SELECT to_json({_value('c', values.type)}) AS j FROM t", {"c": values})["j"]
 
 
+def _is_plain(arrow: Any, outermost: bool = True) -> bool:
+    """Whether its Python values are its JSON values."""
+    if pa.types.is_list(arrow) or pa.types.is_struct(arrow):
+        return all(_is_plain(arrow.field(place).type, False) for place in range(arrow.num_fields))
+    return arrow in _PLAIN or (outermost and arrow == tables.JSON)
+
+
 def _objects(table: Table, ending: str) -> bytes:
     if not table.num_rows:
         return b""
     names = tables.visible(table)
+    if table.num_rows * len(names) <= _FEW_VALUES and all(map(_is_plain, table.schema.types)):
+        lists = [table[name].to_pylist() for name in names]
+        for values, name in zip(lists, names, strict=True):
+            values[:] = (
+                [value and msgspec.Raw(value) for value in values]
+                if table[name].type == tables.JSON
+                else values
+            )
+        rows = (
+            (dict(zip(names, row, strict=True)) for row in zip(*lists, strict=True))
+            if names
+            else [{}] * table.num_rows
+        )
+        return b"".join(msgspec.json.encode(row) + ending.encode() for row in rows)
     columns = {f"c{place}": table[name] for place, name in enumerate(names)}
     parts = [quote("{")]
     for place, (name, (key, values)) in enumerate(zip(names, columns.items(), strict=True)):

@@ -5,7 +5,7 @@
 CREATE TABLE owner (epoch INTEGER NOT NULL);
 INSERT INTO owner VALUES (0);
 
--- Retention: until no run refers to it; pruned when the store opens.
+-- Retention: until no run refers to it; pruned whenever runs are deleted.
 CREATE TABLE documents (digest TEXT PRIMARY KEY, source BLOB NOT NULL);
 
 -- Retention: a server deletes a run some time after it has finished or was cancelled.

@@ -26,6 +26,7 @@ from headrace_engine.store import (
 FORMAT_VERSION = 1
 FILE_NAME = "headrace.db"
 _ROWS_PER_STATEMENT = 512
+_SMALL_ROWS, _SMALL_BYTES = 64, 2**15
 _UPSERT = "INSERT INTO {table} VALUES {{}} ON CONFLICT DO UPDATE SET value = excluded.value"
 _DELETE = "DELETE FROM {table} WHERE (owner, key) IN (SELECT column1, column2 FROM (VALUES {{}}))"
 T = TypeVar("T")
@@ -90,7 +91,6 @@ class SqliteStore:
                 f"{self._directory} has format {version}, and this Headrace reads format "
                 f"{FORMAT_VERSION}; use a newer Headrace"
             )
-        db.execute("DELETE FROM documents WHERE digest NOT IN (SELECT document FROM runs)")
         return int(
             db.execute("UPDATE owner SET epoch = epoch + 1 RETURNING epoch").fetchall()[0][0]
         )
@@ -120,11 +120,22 @@ class SqliteStore:
             raise StoreError(f"cannot use the store in {self._directory}: {what}{hint}") from error
 
     async def commit(self, changes: Changes) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._writing, self._commit, changes)
+        loop = asyncio.get_running_loop()
+        # A thread must win the GIL back after each statement, so a small write is quicker made here.
+        if _is_small(changes):
+            self._write(changes)
+        else:
+            await loop.run_in_executor(self._writing, self._write, changes)
+        await loop.run_in_executor(self._writing, self._sync)
 
-    def _commit(self, changes: Changes) -> None:
+    def _sync(self) -> None:
+        with self._explained():
+            self._writer.commit()
+
+    def _write(self, changes: Changes) -> None:
+        """All but the commit. After a failure the store is only closed, which rolls back."""
         db = self._writer
-        with self._explained(), db:
+        with self._explained():
             db.execute("BEGIN IMMEDIATE")
             if db.execute("SELECT epoch FROM owner").fetchall() != [(self._epoch,)]:
                 raise StoreError(f"another process has taken over the store in {self._directory}")
@@ -145,6 +156,8 @@ class SqliteStore:
                     f"DELETE FROM {table} WHERE {column} IN (VALUES {{}})",
                     [(run,) for run in changes.dropped],
                 )
+            if changes.dropped:
+                db.execute("DELETE FROM documents WHERE digest NOT IN (SELECT document FROM runs)")
             for table, values in ("entries", changes.entries), ("cells", changes.cells):
                 if values:
                     self._each(
@@ -240,6 +253,22 @@ class SqliteStore:
 
     async def close(self) -> None:
         self._open.close()
+
+
+def _is_small(changes: Changes) -> bool:
+    if (
+        changes.cleared
+        or changes.dropped
+        or len(changes.entries) + len(changes.cells) + len(changes.attempts) > _SMALL_ROWS
+    ):
+        return False
+    values = chain(
+        changes.entries.values(),
+        changes.cells.values(),
+        changes.documents.values(),
+        (b.data for b in changes.batches),
+    )
+    return sum(len(value or b"") for value in values) <= _SMALL_BYTES
 
 
 @cache

@@ -15,7 +15,7 @@ import pyarrow as pa
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.shapes import Shape
 from headrace_dscl.values import TYPES
-from headrace_engine.engine import Engine
+from headrace_engine.engine import SMALL_BYTES, Engine
 from headrace_engine.lifecycle import ConflictError
 from headrace_engine.log import Sealed, dead_letters
 from headrace_engine.place import Place
@@ -42,8 +42,6 @@ MEDIA_TYPES = (
     "application/vnd.apache.arrow.file",
     *CLOUD_EVENTS,
 )
-_ON_THE_LOOP_BYTES = 2**15
-"""Handing less than this to a thread costs more than reading it."""
 _ARROW_ROWS_MAX = 10_000_000
 _BLANK = re.compile(rb"\n\s")
 _CONTEXT = ("id", "source", "type", "subject", "time")
@@ -97,7 +95,7 @@ class Inlet:
         """
         if media_type == CSV:
             content = body
-        elif len(body) <= _ON_THE_LOOP_BYTES and "arrow" not in media_type:
+        elif len(body) <= SMALL_BYTES and "arrow" not in media_type:
             content = _as_lines(body, media_type, context)
         else:
             content = await self._engine.work(_as_lines, body, media_type, context)
@@ -130,7 +128,7 @@ class Inlet:
             ) as error:  # It is the publishers' to hear of, and must not end the server.
                 outcomes = [error] * len(group)
             answering = self._tasks.create_task(self._answer(group, outcomes))
-            if size <= _ON_THE_LOOP_BYTES:
+            if size <= SMALL_BYTES:
                 await answering  # Small bodies gather while the last ones sync.
         self._pumping = False
 
@@ -146,17 +144,10 @@ class Inlet:
 
     async def _store(self, group: list[_Waiting]) -> list[Receipt]:
         engine, known, arrived = self._engine, None, round(self._engine.now() * 1e6)
-        small = (
-            not group[0].is_csv
-            and sum(len(waiting.content) for waiting in group) <= _ON_THE_LOOP_BYTES
-        )
+        size = sum(len(waiting.content) for waiting in group)
         while known is not self._known:  # A document may declare fields meanwhile.
             known = self._known
-            decoded, sealed, sizes = (
-                _read(group, known, arrived)
-                if small
-                else await engine.work(_read, group, known, arrived)
-            )
+            decoded, sealed, sizes = await engine.work_on(size, _read, group, known, arrived)
         if engine.log[self._name].head.ended:
             raise ConflictError(f"the stream {self._name!r} has ended")
         for events in sealed:

@@ -59,6 +59,8 @@ def stamped(columns: Mapping[str, Column], count: int, arrived: int) -> Table:
 
 
 def line_breaks(data: bytes | memoryview) -> int:
-    """`bytes.count` is slower, and holds the GIL."""
+    """On much data, `bytes.count` is slower than Arrow, and holds the GIL."""
+    if len(data) < 2**16:
+        return bytes(data).count(b"\n")
     octets = pa.Array.from_buffers(pa.uint8(), len(data), [None, pa.py_buffer(data)])
     return int(pc.equal(octets, pa.scalar(10, pa.uint8())).true_count)
