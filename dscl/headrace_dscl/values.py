@@ -12,6 +12,7 @@ from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.markup import Tag
 from headrace_dscl.shapes import Shape
 
+NESTING_MAX = 100
 _TOP = shapes.INTEGER_MAX
 _RANGES = {
     # Integers have 64 bits here, whatever XML Schema gives `int`, `short` and `byte`.
@@ -57,7 +58,7 @@ def conform(value: Any, type_name: str) -> Any:
     """A JSON value as a value of that type, read from text where needed and never rounded."""
     kind = TYPES[type_name].kind
     if value is None or kind == "json":
-        return value
+        return storable(value)
     try:
         match kind, value:
             case "integer", int() | float() | str() if type(value) is not bool:
@@ -72,7 +73,7 @@ def conform(value: Any, type_name: str) -> Any:
             case "boolean", bool() | int() | str():
                 return _TRUTHS[str(value).strip().lower()]
             case "text", str():
-                return value
+                return storable(value)
             case "text", bool() | int() | float():
                 return msgspec.json.encode(value).decode()
             case "time", str():
@@ -84,11 +85,38 @@ def conform(value: Any, type_name: str) -> Any:
     raise InvalidError(f"{show(value)} is not of type {type_name}", "change the value or the type")
 
 
+def storable(value: Any) -> Any:
+    """The value, if it is JSON that is not nested too deeply."""
+    if type(value) in (int, float, bool, type(None)):
+        return value
+    try:
+        text = msgspec.json.encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidError(
+            f"it is not a JSON value ({error})", "pass numbers, text, lists and objects"
+        ) from None
+    level = (
+        [value]
+        if type(value) is not str and text.count(b"[") + text.count(b"{") > NESTING_MAX
+        else []
+    )
+    for _ in range(NESTING_MAX):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if type(outer) is dict else outer)
+            if type(inner) in (list, dict)
+        ]
+        if not level:
+            return value
+    raise InvalidError(f"it is nested more than {NESTING_MAX} deep", "flatten it")
+
+
 def from_text(text: str, type_name: str) -> Any:
     if type_name != "json":
         return conform(text, type_name)
     try:
-        return msgspec.json.decode(text)
+        return storable(msgspec.json.decode(text))
     except (msgspec.DecodeError, RecursionError) as error:
         raise InvalidError(
             f"{show(text)} is not JSON: {error}", "put text in double quotes"

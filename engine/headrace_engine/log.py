@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import pyarrow as pa
 from msgspec import Struct
@@ -46,14 +47,14 @@ class Log:
 
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
-        self._streams: dict[str, Stream] = {}
+        self._streams: WeakValueDictionary[str, Stream] = WeakValueDictionary()
         self._cached: deque[tuple[Stream, int]] = deque()
         self._cached_bytes = 0
 
     def __getitem__(self, name: str) -> "Stream":
-        if name not in self._streams:
-            self._streams[name] = Stream(name, self)
-        return self._streams[name]
+        if (stream := self._streams.get(name)) is None:
+            stream = self._streams[name] = Stream(name, self)
+        return stream
 
     def append_records(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
         self[name].append(Sealed.of(tables.table_of(records, round(self.engine.now() * 1e6))))

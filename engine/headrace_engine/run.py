@@ -12,7 +12,7 @@ import msgspec
 from headrace_broker.broker import Route
 from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.network import Network
-from headrace_dscl.values import format_time
+from headrace_dscl.values import format_time, storable
 from headrace_engine.context import Attempt, Context
 from headrace_engine.control.activities import execute
 from headrace_engine.control.position import STARTS
@@ -28,7 +28,7 @@ from headrace_engine.variables import Variables
 if TYPE_CHECKING:
     from headrace_engine.engine import Engine
 
-HISTORY_ATTEMPTS = 1000
+HISTORY_ATTEMPTS = SIGNALS_MAX = 1000
 _PARKED = "parked"
 _WAYS_IN: tuple[Event, ...] = ("start", "resume", "wake")
 
@@ -137,7 +137,9 @@ class Run:
     def signal(self, name: str, value: Any) -> None:
         if self.state in ENDED:
             raise ConflictError(f"cannot signal a run that is {self.state}")
-        self.signals.set(name, [*(self.signals.get(name, list) or ()), value])
+        if len(waiting := self.signals.get(name, list) or []) >= SIGNALS_MAX:
+            raise ConflictError(f"{SIGNALS_MAX:,} signals named {name!r} are waiting already")
+        self.signals.set(name, [*waiting, storable(value)])
         self.has_moved = True
         self.signalled.ring()
 

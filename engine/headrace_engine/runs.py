@@ -3,13 +3,17 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
+import msgspec
+
+from headrace_broker.faults import Fault
+from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import AT_REST, Event, State
+from headrace_engine.lifecycle import AT_REST, ConflictError, Event, State
 from headrace_engine.run import Run
 from headrace_engine.store import RunFilter
 
@@ -17,6 +21,7 @@ SWEEP_S = 0.5
 _PARK_FROM_S = 5.0
 """A shorter wait is spent in memory."""
 _WAKE_AT_ONCE = 200
+_MOVING = State.RUNNING, State.STOPPING
 
 
 class UnknownError(Exception):
@@ -55,21 +60,34 @@ class Runs:
         """A run that nobody else commands meanwhile. What is done to it is durable on leaving."""
         run_id = await self.find(name)
         async with self._locks.setdefault(run_id, asyncio.Lock()):
-            if (run := self.live.get(run_id)) and (
-                run.is_parking or run.state not in (State.RUNNING, State.STOPPING)
-            ):
+            # One that is about to leave memory is taken from the store, once it has.
+            run = self.live.get(run_id)
+            if run and not run.busy and (run.is_parking or run.state not in _MOVING):
                 await self.settled(run)
-            if not (run := self.live.get(run_id)):
-                records = await self._engine.store.runs(RunFilter(id=run_id), 1)
-                if not records:
-                    raise UnknownError(f"the run {run_id} has been deleted")
-                run = await self._engine.load(records[0])
+            run = self.live.get(run_id) or await self._load(run_id)
             try:
                 yield run
             finally:
                 await asyncio.shield(self._engine.journal.durable())
         if run.state in AT_REST:
             self._announce_rest(run)
+
+    async def _load(self, run_id: str) -> Run:
+        if not (records := await self._engine.store.runs(RunFilter(id=run_id), 1)):
+            raise UnknownError(f"the run {run_id} has been deleted")
+        try:
+            return await self._engine.load(records[0])
+        except DocumentError as error:
+            # As when a stage's package has been removed. It can be resumed once that is back.
+            if records[0].state in (*_MOVING, State.WAITING):
+                fault = msgspec.json.encode(Fault("error", str(error), activity="composition"))
+                self._engine.journal.changes.runs[run_id] = records[0]._replace(
+                    state=State.FAILED.value, fault=fault, wake=None
+                )
+                await self._engine.journal.durable()
+            raise ConflictError(
+                f"the document of run {run_id} no longer compiles: {error}"
+            ) from None
 
     def launch(self, run: Run, event: Event) -> None:
         run.advance(event)
@@ -135,14 +153,11 @@ class Runs:
     async def tend(self) -> NoReturn:
         """Take up the runs that had a process, then park those that idle and wake those that are due."""
         engine = self._engine
-        for record in await engine.store.runs(
-            RunFilter(states=(State.RUNNING, State.STOPPING)), -1
-        ):
-            async with self.hold(record.id) as run:
-                if run.id not in self.live and run.state is State.STOPPING:
-                    run.advance("halt")
-                elif run.id not in self.live and run.state is State.RUNNING:
-                    self.launch(run, "wake")
+        orphans = await engine.store.runs(RunFilter(states=_MOVING), -1)
+        for first in range(0, len(orphans), _WAKE_AT_ONCE):
+            await asyncio.gather(
+                *(self._wake(record.id) for record in orphans[first : first + _WAKE_AT_ONCE])
+            )
         while True:
             for run in self.live.values():
                 if (wake := run.idle_until()) and wake > engine.now() + _PARK_FROM_S:
@@ -158,6 +173,9 @@ class Runs:
             await asyncio.sleep(SWEEP_S)
 
     async def _wake(self, run_id: str) -> None:
-        async with self.hold(run_id) as run:
-            if run.state is State.WAITING:
-                self.launch(run, "wake")
+        with suppress(ConflictError, UnknownError):
+            async with self.hold(run_id) as run:
+                if run.id not in self.live and run.state is State.STOPPING:
+                    run.advance("halt")
+                elif run.id not in self.live and run.state in (State.RUNNING, State.WAITING):
+                    self.launch(run, "wake")

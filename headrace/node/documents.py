@@ -1,20 +1,23 @@
 """Documents that have been applied: each has one run at a time, or a schedule."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
+from weakref import WeakValueDictionary
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim
 from msgspec import Struct
 
 from headrace_dscl.elements.document import Composition, Document
-from headrace_dscl.network import Network, fingerprint
+from headrace_dscl.errors import DocumentError
+from headrace_dscl.network import Network, digest, fingerprint
 from headrace_dscl.values import format_time
 from headrace_engine.change import change, compare, vet
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import ENDED, State
+from headrace_engine.lifecycle import ENDED, Event, State
 from headrace_engine.place import Place
 from headrace_engine.runs import Runs, UnknownError
 from headrace_engine.store import RunFilter
@@ -22,7 +25,15 @@ from headrace_engine.store import RunFilter
 _ON_TIME_S = 60.0
 """A turn that is noticed later than this was missed."""
 _OWED_MAX = 1000
-_GOING = (State.RUNNING, State.WAITING, State.STOPPING)
+_CHANGE_S = 2.0
+"""A run that is parked for a change goes on by itself after this, should the change not come."""
+_WAY_ON: dict[State, Event] = {
+    State.WAITING: "wake",
+    State.RUNNING: "wake",
+    State.FAILED: "resume",
+    State.INITIALISED: "start",
+}
+_GOING = (State.RUNNING, State.WAITING, State.STOPPING, State.STOPPED)
 
 
 class Applied(Struct):
@@ -35,9 +46,12 @@ class Applied(Struct):
 
 
 class Documents:
-    def __init__(self, engine: Engine, runs: Runs, place: Place) -> None:
+    def __init__(
+        self, engine: Engine, runs: Runs, place: Place, declare: Callable[[Network], None]
+    ) -> None:
         self._engine, self._runs, self._place = engine, runs, place
-        self._locks: dict[str, asyncio.Lock] = {}
+        self._declare = declare
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def apply(
         self, network: Network, values: dict[str, Any], reset: Collection[str], dry_run: bool
@@ -57,8 +71,11 @@ class Documents:
             unfinished = RunFilter(
                 name=name, states=tuple(state for state in State if state not in ENDED)
             )
-            latest = [record.id for record in await self._engine.store.runs(unfinished, 1)]
-            applied.run = latest[0] if latest else before.run if before else None
+            latest = await self._engine.store.runs(unfinished, 1)
+            applied.run = latest[0].id if latest else before.run if before else None
+            if same and before and latest and not network.document.schedule:
+                # The run may have been changed by hand since.
+                same = latest[0].document == digest(before.source)
             added = [
                 key for key, step in network.steps.items() if not isinstance(step, Composition)
             ]
@@ -90,7 +107,7 @@ class Documents:
                 answer["action"] = "started"
                 applied.run = None if dry_run else self._runs.create(network, values, start=True).id
             if not (same or dry_run):
-                self._place.set(name, applied)
+                self._keep(network, applied)
             await self._engine.journal.durable()
             return answer | {"run": None if network.document.schedule else applied.run}
 
@@ -104,29 +121,32 @@ class Documents:
     ) -> dict[str, list[str]] | None:
         """Change the run that is there, unless it ends first. Parking, not stopping, survives a crash."""
         assert applied.run
+        earlier, declared = before.values if before else {}, network.document.declared
         values = {
-            key: value
-            for key, value in applied.values.items()
-            if not before or before.values.get(key, ...) != value
-        }
-        async with self._runs.hold(applied.run) as run:
-            if dry_run:
-                return compare(run, network)
-            vet(run, network, reset)
-            run.park(0.0)
+            key: declared[key].value for key in earlier.keys() & declared.keys()
+        } | applied.values
+        values = {key: value for key, value in values.items() if earlier.get(key, ...) != value}
+        while True:
+            async with self._runs.hold(applied.run) as run:
+                if run.state in ENDED:
+                    return None
+                changes = compare(run, network)
+                if dry_run:
+                    return changes
+                if run.id not in self._runs.live:
+                    change(run, network, values, reset)
+                    self._keep(network, applied)
+                    if event := _WAY_ON.get(run.state):
+                        self._runs.launch(run, event)
+                    return changes
+                vet(run, network, reset)
+                run.park(self._engine.now() + _CHANGE_S)
+            # Not while holding it: it can be looked at and cancelled while its calls finish.
             await self._runs.settled(run)
-            if run.state in ENDED:
-                return None
-            changes = compare(run, network)
-            try:
-                change(run, network, values, reset)
-                self._place.set(network.name, applied)
-            finally:
-                if run.state is State.WAITING:
-                    self._runs.launch(run, "wake")
-            if run.state in (State.FAILED, State.INITIALISED):
-                self._runs.launch(run, "resume" if run.state is State.FAILED else "start")
-            return changes
+
+    def _keep(self, network: Network, applied: Applied) -> None:
+        self._place.set(network.name, applied)
+        self._declare(network)
 
     def remove(self, name: str) -> None:
         """Forget a document and its schedule. Its runs go on."""
@@ -152,9 +172,10 @@ class Documents:
                 async with self._locks.setdefault(name, asyncio.Lock()):
                     busy = await self._engine.store.runs(RunFilter(name=name, states=_GOING), 1)
                     if self._place.get(name, Applied) is applied:
-                        self._take_turn(
-                            self._engine.compile(applied.source, name), applied, bool(busy)
-                        )
+                        with suppress(DocumentError):  # Its turns wait until it compiles again.
+                            self._take_turn(
+                                self._engine.compile(applied.source, name), applied, bool(busy)
+                            )
                         await self._engine.journal.durable()
 
     def _take_turn(self, network: Network, applied: Applied, busy: bool) -> None:

@@ -136,13 +136,9 @@ class Node:
         network = self._compile(document, name)
         if network.name != name:
             raise RequestError(f"the document is named {network.name!r}, not {name!r}")
-        answer = await self.documents.apply(
+        return await self.documents.apply(
             network, _conformed(network, values or {}), reset, dry_run
         )
-        if not dry_run:
-            self.streams.declare(network)
-            await self.engine.journal.durable()
-        return answer
 
     async def run(self, name: str, wait_s: float = 0) -> RunObject:
         """A run by its id or its document's name, once it is at rest or `wait_s` has passed."""
@@ -185,6 +181,10 @@ class Node:
     ) -> RunObject:
         async with self.runs.hold(name) as run:
             network = self._compile(document, run.network.name) if document else run.network
+            if network.name != run.network.name:
+                raise RequestError(
+                    f"the document is named {network.name!r}, and the run {run.network.name!r}"
+                )
             if run.state not in _CHANGEABLE:
                 raise ConflictError(
                     f"cannot change a run that is {shown_state(run)}"
@@ -312,7 +312,9 @@ async def embed(
         node.streams = Streams(
             engine, node.runs, node.receipts, await engine.place("fields"), tasks
         )
-        node.documents = Documents(engine, node.runs, await engine.place("applied"))
+        node.documents = Documents(
+            engine, node.runs, await engine.place("applied"), node.streams.declare
+        )
         chores = [
             tasks.create_task(chore())
             for chore in (node.runs.tend, node.keep_house, node.news.relay_alerts)

@@ -14,12 +14,12 @@ from headrace.node.receipts import Receipts
 from headrace_dscl.declare import within
 from headrace_dscl.elements.common import Step
 from headrace_dscl.network import Network
-from headrace_engine.control.position import DONE, REPLAYS
+from headrace_engine.control.position import CLOSED, DONE, REPLAYS
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ENDED, ConflictError
 from headrace_engine.place import Place
 from headrace_engine.rows import jsonrows, tables
-from headrace_engine.runs import Runs
+from headrace_engine.runs import Runs, UnknownError
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS
 from headrace_engine.tasks import Scope
 from headrace_services.capture.inlet import LINES, Inlet, Receipt
@@ -121,24 +121,29 @@ class Streams:
 
     async def settle(
         self, replay: bool, run: str | None, stream: str | None, ids: Collection[str]
-    ) -> int:
-        """Replay or discard dead letters, and say how many."""
-        count = 0
+    ) -> tuple[int, int]:
+        """Replay or discard dead letters, and say how many, and how many have nowhere to go."""
+        count, refusals = 0, list[Exception]()
         async with self._settling:
             async for letters in self.letters(run, stream, ids):
                 groups = defaultdict(list)
                 for letter in letters:
                     groups[letter["activity"] and letter["run"], letter["stream"]].append(letter)
                 for (run_id, source), group in groups.items():
-                    if not replay:
-                        self._mark(group)
-                    elif run_id:
-                        await self._back_to_stage(run_id, group)
-                    else:
-                        await self._back_to_stream(source, group)
-                    count += len(group)
+                    try:
+                        if not replay:
+                            self._mark(group)
+                        elif run_id:
+                            await self._back_to_stage(run_id, group)
+                        else:
+                            await self._back_to_stream(source, group)
+                        count += len(group)
+                    except (ConflictError, UnknownError) as error:
+                        refusals += [error] * len(group)
             await self._engine.journal.durable()
-        return count
+        if refusals and not count:
+            raise ConflictError(str(refusals[0]))
+        return count, len(refusals)
 
     def _mark(self, letters: list[dict[str, Any]]) -> None:
         self._engine.journal.changes.cells.update(
@@ -161,6 +166,7 @@ class Streams:
                 for p in run.network.pipelines
                 for step in within(p, Step)
                 if DONE + p.id not in run.place.values
+                and p.id not in run.place.child(REPLAYS).child(CLOSED).values
             }
             for stage in {letter["activity"] for letter in letters}:
                 if run.state in ENDED or stage not in homes:

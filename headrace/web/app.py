@@ -24,6 +24,7 @@ from headrace_engine.tasks import HaltedError
 
 BODY_BYTES_MAX = 64 * 2**20
 _LARGE_BYTES, _LARGE_AT_ONCE = 2**16, 4
+_UPLOAD_S = 30
 _STATUSES: dict[type[Exception], int] = {
     RequestError: 400, InvalidError: 400, DocumentError: 400, UnknownError: 404, ConflictError: 409,
     StoreError: 503, NoRoomError: 507,
@@ -51,7 +52,7 @@ def application(node: Node, tokens: Tokens) -> web.Application:
                 request.can_read_body and (request.content_length or _LARGE_BYTES) >= _LARGE_BYTES
             )
             try:
-                async with turns if large else nullcontext():
+                async with turns if large and route.scope == "publish" else nullcontext():
                     call = Call(
                         node,
                         tokens,
@@ -171,12 +172,17 @@ async def _body(request: web.Request, route: Route) -> Any:
     if route.body is None:
         return None
     try:
-        data = await request.read()
+        async with nullcontext() if request.content.is_eof() else asyncio.timeout(_UPLOAD_S):
+            data = await request.read()
         return (
             data
             if isinstance(route.body, tuple)
             else msgspec.json.decode(data or b"null", type=route.body)
         )
+    except TimeoutError:
+        raise RequestError(
+            f"the body took over {_UPLOAD_S} s to arrive; send it in parts"
+        ) from None
     except (ValueError, RecursionError, HttpProcessingError, web.RequestPayloadError) as error:
         raise RequestError(f"the body is wrong: {error}") from None
 

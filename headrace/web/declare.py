@@ -8,8 +8,9 @@ import msgspec
 
 from headrace.node.node import Node
 from headrace.web.tokens import Scope, Tokens
+from headrace_services.capture.inlet import JSON
 
-JSON, LINES, XML = "application/json", "application/x-ndjson", "application/xml"
+XML = "application/xml"
 
 
 class NoQuery(msgspec.Struct, forbid_unknown_fields=True):

@@ -14,11 +14,11 @@ from headrace.node.endpoints import Registration
 from headrace.node.errors import RequestError
 from headrace.node.node import Typed
 from headrace.web import metrics
-from headrace.web.declare import LINES, XML, Call, Handler, NoQuery, Route, openapi
+from headrace.web.declare import XML, Call, Handler, NoQuery, Route, openapi
 from headrace.web.tokens import Grant, Scope
 from headrace_dscl.durations import parse_duration
 from headrace_engine.lifecycle import Event, State
-from headrace_services.capture.inlet import MEDIA_TYPES
+from headrace_services.capture.inlet import LINES, MEDIA_TYPES
 
 ROUTES: list[Route] = []
 _WAIT_MAX_S = 3600.0
@@ -277,21 +277,19 @@ async def dead_letters(call: Call) -> AsyncIterator[bytes]:
 @route("POST", "/v1/dead-letters/replay", "operate", query=Lettered)
 async def replay(call: Call) -> Any:
     """Send dead letters through again, from where they failed."""
-    return {
-        "replayed": await call.node.streams.settle(
-            True, call.query.run, call.query.stream, call.query.id
-        )
-    }
+    count, skipped = await call.node.streams.settle(
+        True, call.query.run, call.query.stream, call.query.id
+    )
+    return {"replayed": count} | ({"skipped": skipped} if skipped else {})
 
 
 @route("DELETE", "/v1/dead-letters", "operate", query=Lettered)
 async def discard(call: Call) -> Any:
     """Discard dead letters."""
-    return {
-        "discarded": await call.node.streams.settle(
-            False, call.query.run, call.query.stream, call.query.id
-        )
-    }
+    count, _ = await call.node.streams.settle(
+        False, call.query.run, call.query.stream, call.query.id
+    )
+    return {"discarded": count}
 
 
 @route("GET", "/v1/events", "read", answers="text/event-stream")

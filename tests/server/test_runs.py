@@ -2,6 +2,7 @@
 
 import json
 import signal
+from contextlib import closing
 
 import pytest
 
@@ -240,3 +241,35 @@ def test_the_commands(server, shell):
         1,
         True,
     )
+
+
+def test_a_run_that_waits_to_be_changed_can_be_seen_and_cancelled(server, shell):
+    server.register("s", endpoint := shell.endpoint())
+    first = server.ok("PUT", "/v1/documents/d", document(NAP.format(1000), "x"))["run"]
+    wait_until(lambda: endpoint.count)
+    with closing(server.connect("PUT", "/v1/documents/d", document(""))) as applying:
+        assert server.run(first, "300ms")["state"] == "running"
+        assert server.ok("POST", f"/v1/runs/{first}/cancel")["state"] == "cancelled"
+        assert json.load(applying.getresponse())["action"] == "started"
+
+
+def test_apply_undoes_a_change_by_hand_and_a_value_that_it_no_longer_sets(server):
+    text = document('<wait signal="go"/>', "n:int=1")
+    server.ok("PUT", "/v1/documents/d?set=n=5", text)
+    server.ok("POST", "/v1/runs/d/stop?wait=5s")
+    server.ok("PUT", "/v1/runs/d/document", text.replace("go", "other"))
+    assert (
+        server("PUT", "/v1/runs/d/document", text.replace("<dscl>", '<dscl name="e">')).status
+        == 400
+    )
+    assert server.ok("PUT", "/v1/documents/d?set=n=5", text)["action"] == "changed"
+    server.ok("PUT", "/v1/documents/d", text)
+    assert server.run("d")["variables"] == {"n": 1}
+
+
+def test_a_value_that_cannot_be_stored_fails_only_its_own_run(server):
+    run = server.submit(
+        document('<loop while="true"><assign variable="b">[b]</assign></loop>', "b")
+    )
+    assert "nested more than 100" in server.run(run, "20s")["error"]["message"]
+    assert server("POST", f"/v1/runs/{run}/signals/go", "[" * 500 + "]" * 500).status == 400

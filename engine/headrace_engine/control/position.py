@@ -32,6 +32,8 @@ STARTS = "starts"
 """A run's place for where the built-in streams stood when it began."""
 REPLAYS = "replays"
 """A run's place for the dead letters that each pipeline has yet to take again."""
+CLOSED = "\nclosed"
+"""In that place: the pipelines that have cut their last batch."""
 SNAPSHOT = "variables"
 """In a pipeline's place: the variables that had been written when it started."""
 

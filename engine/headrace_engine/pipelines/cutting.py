@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from headrace_dscl.elements.activities import Pipeline
 from headrace_engine.context import Context
-from headrace_engine.control.position import REPLAYS, STARTS
+from headrace_engine.control.position import CLOSED, REPLAYS, STARTS
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
 
@@ -42,6 +42,7 @@ class Cut(Struct):
 
 
 def first_position(pipeline: Pipeline, context: Context, inherited: Position | None) -> Position:
+    context.run.place.child(REPLAYS).child(CLOSED).drop(pipeline.id)
     size = context.run.engine.log[pipeline.source].head.size
     offset = (
         size
@@ -73,6 +74,17 @@ class Cutter:
     @property
     def backlog(self) -> int:
         return self._stream.head.size - self._offset
+
+    def abandon(self) -> None:
+        """Forget the position and the batches in flight, whose replays wait for the next try."""
+        place = self._context.place
+        for key, batch in list(place.children.items()):
+            if (cut := batch.get("cut", Cut)) and cut.replays:
+                self._replays.set(
+                    self._id, [*(self._replays.get(self._id, list) or ()), *cut.replays]
+                )
+            place.drop(key)
+        place.drop("position")
 
     def tick_after(self, quiet_s: float | None) -> None:
         """Cut an empty batch if that long passes with no other."""
@@ -131,6 +143,8 @@ class Cutter:
             )
             replays = self._replays.get(self._id, list) or []
             self._replays.drop(self._id)
+            if final:
+                self._replays.child(CLOSED).set(self._id, True)
             cut = Cut(
                 self.number,
                 self._offset,

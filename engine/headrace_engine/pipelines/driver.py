@@ -76,7 +76,7 @@ class Driver:
             return
         latest = engine.inheritance.get(self._owner, Position)
         if self._owner in engine.heirs or (latest and latest.offset != position.offset):
-            self._context.place.drop("position")
+            self._cutter.abandon()
             raise failed(
                 "error",
                 "another run has this pipeline's state",
@@ -126,7 +126,8 @@ class Driver:
                 raise
             if self._pipeline.to:
                 emit(self._pipeline.to, self._assembly.writer(self._pipeline), flow, work)
-            size = sum(part[1].get_total_buffer_size() for part in (*work.events, *work.dead))
+            made = [*(events for _, events in work.events), *(dead for _, dead, _ in work.dead)]
+            size = sum(table.get_total_buffer_size() for table in made)
             sealed = await self._engine.work_on(size, self._seal, work)
             await self._commits.enter(work.number, scope)
             self._commit(sealed, work)
