@@ -49,6 +49,7 @@ async def started(*command):
                     try:
                         await client.request("GET", "streams")
                     except aiohttp.ClientConnectorError:
+                        assert process.poll() is None, "the server did not start"
                         await asyncio.sleep(0.01)
                         continue
                     except headrace.ApiError:

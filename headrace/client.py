@@ -14,6 +14,8 @@ import msgspec
 import platformdirs
 from yarl import URL
 
+from headrace.text import Typed
+
 DEFAULT_URL = "http://127.0.0.1:7411"
 Json = dict[str, Any]
 
@@ -42,11 +44,16 @@ def _own_token(url: str) -> str:
         return ""
 
 
-def _settings(values: Mapping[str, Any] | None) -> list[str]:
-    return [
-        f"{name}={value if isinstance(value, str) else msgspec.json.encode(value).decode()}"
-        for name, value in (values or {}).items()
-    ]
+def _settings(values: Mapping[str, Any] | None) -> dict[str, Any]:
+    given = (values or {}).items()
+    return {
+        "set": [f"{name}={value}" for name, value in given if isinstance(value, Typed)],
+        "set_json": [
+            f"{name}={msgspec.json.encode(value).decode()}"
+            for name, value in given
+            if not isinstance(value, Typed)
+        ],
+    }
 
 
 class Client:
@@ -133,7 +140,7 @@ class Client:
             body=document,
             media_type="application/xml",
             key=key,
-            set=_settings(values),
+            **_settings(values),
             start=start,
             wait=wait,
             name=name,
@@ -154,7 +161,7 @@ class Client:
             name,
             body=document,
             media_type="application/xml",
-            set=_settings(values),
+            **_settings(values),
             reset=[*reset],
             dry_run=dry_run,
         )
@@ -174,7 +181,7 @@ class Client:
             "document",
             body=document,
             media_type="application/xml",
-            set=_settings(values),
+            **_settings(values),
             reset=[*reset],
         )
 
@@ -213,9 +220,15 @@ class Client:
         )
 
     async def publish(
-        self, stream: str, events: Iterable[Mapping[str, Any]], *, key: str | None = None
+        self,
+        stream: str,
+        events: Iterable[Mapping[str, Any]] | Mapping[str, Any],
+        *,
+        key: str | None = None,
     ) -> Any:
-        body = msgspec.json.Encoder().encode_lines(events)
+        body = msgspec.json.Encoder().encode_lines(
+            [events] if isinstance(events, Mapping) else events
+        )
         return await self.request(
             "POST",
             "streams",

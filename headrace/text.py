@@ -1,6 +1,10 @@
-"""Text for a terminal."""
+"""Text to and from a terminal."""
 
 from collections.abc import Callable, Sequence
+
+
+class Typed(str):
+    """A variable's value as it was typed, to be read by the variable's type."""
 
 
 def printable(text: str) -> str:

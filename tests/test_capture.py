@@ -73,6 +73,11 @@ def test_torn_lines_among_many_keep_their_numbers(world):
     ]
 
 
+def test_a_torn_first_line_does_not_make_csv_of_json_lines(world):
+    rows, dead = captured(world, ["torn", {"a": 1}], "in")
+    assert (rows, len(dead)) == ([{"a": 1}], 1)
+
+
 def test_a_field_first_seen_late_is_kept(world):
     rows, _ = captured(world, [{"i": i} for i in range(150_000)] + [{"i": 0.5, "new": {"a": [1]}}])
     assert (len(rows), rows[0], rows[-1]) == (150_001, {"i": 0}, {"i": 0.5, "new": {"a": [1]}})

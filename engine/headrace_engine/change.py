@@ -27,6 +27,10 @@ from headrace_engine.run import Run
 _PREFIXES = DONE, AT, INSIDE, DEADLINE, HANDLING, FAILING
 
 
+class LossError(ConflictError):
+    """A change would lose state, or take one step's state for another's."""
+
+
 def compare(run: Run, network: Network) -> dict[str, list[str]]:
     """By id: what a change would keep, add and remove; and whose state it would lose."""
     old, new = (
@@ -43,13 +47,13 @@ def compare(run: Run, network: Network) -> dict[str, list[str]]:
 
 
 def vet(run: Run, network: Network, reset: Collection[str]) -> None:
-    """Raise `ConflictError` if a change would lose or mix up state that is not to be reset."""
+    """Raise `LossError` if a change would lose or mix up state that is not to be reset."""
     if conflicts := [
         why
         for name, why in dict(_conflicts(run, network, list(_marks(run)))).items()
         if name not in reset
     ]:
-        raise ConflictError("; ".join(conflicts))
+        raise LossError("; ".join(conflicts))
 
 
 def change(

@@ -102,7 +102,9 @@ class Documents:
             elif latest and (
                 changes := await self._change(applied, network, before, reset, dry_run)
             ):
-                answer |= changes | {"action": "changed"}
+                answer |= changes | {
+                    "action": "refused" if {*changes["lost"]} - {*reset} else "changed"
+                }
             else:
                 answer["action"] = "started"
                 applied.run = None if dry_run else self._runs.create(network, values, start=True).id

@@ -17,6 +17,7 @@ from headrace.node.errors import RequestError, vet_name
 from headrace.node.news import News
 from headrace.node.receipts import Keep, Receipts
 from headrace.node.streams import Streams
+from headrace.text import Typed
 from headrace_broker.broker import Broker
 from headrace_broker.kit import Service
 from headrace_dscl.errors import DocumentError, InvalidError, Problem, suggest
@@ -42,10 +43,6 @@ class Settings(Struct, frozen=True):
     allow: Sequence[str] = ()
     retain_runs_s: float = 30 * 86_400
     reserve_bytes: int = 256 * 2**20
-
-
-class Typed(str):
-    """A variable's value as it was typed, to be read by the variable's type."""
 
 
 class Node:
@@ -119,7 +116,7 @@ class Node:
             keep(run.id)
             return run.id
 
-        run_id = await self.receipts.once("run", key, create)
+        run_id = await self.receipts.once("run", key, network.source + repr(given).encode(), create)
         seen = view(made[0]) if made else await self.run(run_id)
         await self.engine.journal.durable()
         return seen
@@ -170,7 +167,9 @@ class Node:
                 keep(run.id)
                 return run.id
 
-        return str(await self.receipts.once(f"signal {name} {signal}", key, send))
+        return str(
+            await self.receipts.once(f"signal {name} {signal}", key, repr(value).encode(), send)
+        )
 
     async def change(
         self,

@@ -6,9 +6,11 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
+import xxhash
 
 from headrace_dscl.network import digest
 from headrace_engine.engine import Engine
+from headrace_engine.lifecycle import ConflictError
 
 KEPT_S = 86_400
 _OWNER = "receipts"
@@ -20,21 +22,30 @@ class Receipts:
         self._engine = engine
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def once(self, scope: str, key: str | None, act: Callable[[Keep], Awaitable[Any]]) -> Any:
+    async def once(
+        self, scope: str, key: str | None, body: bytes, act: Callable[[Keep], Awaitable[Any]]
+    ) -> Any:
         """What `act` keeps, which it does in the transaction of its effect; or what it kept before."""
         if key is None:
             return await act(lambda _: None)
         name, engine = digest(f"{scope}\n{key}".encode(errors="replace")), self._engine
 
+        content = xxhash.xxh3_128_hexdigest(body)
+
         def keep(answer: Any) -> None:
             cells = engine.journal.changes.cells
-            cells[_OWNER, f"key/{name}"] = msgspec.json.encode(answer)
+            cells[_OWNER, f"key/{name}"] = msgspec.json.encode((content, answer))
             cells[_OWNER, f"time/{engine.now():015.3f}/{name}"] = b""
 
         async def locked() -> Any:
             async with self._locks.setdefault(name, asyncio.Lock()):
-                for answer in (await engine.store.cells(_OWNER, [f"key/{name}"])).values():
-                    return msgspec.json.decode(answer)
+                for kept in (await engine.store.cells(_OWNER, [f"key/{name}"])).values():
+                    earlier, answer = msgspec.json.decode(kept)
+                    if earlier != content:
+                        raise ConflictError(
+                            "this Idempotency-Key came with another body before; use a new key"
+                        )
+                    return answer
                 answer = await act(keep)
                 await engine.journal.durable()
                 return answer

@@ -22,7 +22,7 @@ from headrace_engine.rows import jsonrows, tables
 from headrace_engine.runs import Runs, UnknownError
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS
 from headrace_engine.tasks import Scope
-from headrace_services.capture.inlet import LINES, Inlet, Receipt
+from headrace_services.capture.inlet import CSV, LINES, Inlet, Receipt
 from headrace_services.capture.records import InputError
 
 _SETTLED = "settled letters"
@@ -66,6 +66,7 @@ class Streams:
             receipt: Receipt = await self._receipts.once(
                 f"stream {name}",
                 key,
+                body,
                 lambda keep: inlet.publish(body, media_type, context or {}, keep),
             )
         except InputError as error:
@@ -128,17 +129,19 @@ class Streams:
             async for letters in self.letters(run, stream, ids):
                 groups = defaultdict(list)
                 for letter in letters:
-                    groups[letter["activity"] and letter["run"], letter["stream"]].append(letter)
-                for (run_id, source), group in groups.items():
+                    groups[
+                        letter["activity"] and letter["run"], letter["stream"], letter.get("header")
+                    ].append(letter)
+                for (run_id, source, header), group in groups.items():
                     try:
                         if not replay:
                             self._mark(group)
                         elif run_id:
                             await self._back_to_stage(run_id, group)
                         else:
-                            await self._back_to_stream(source, group)
+                            await self._back_to_stream(source, header or "", group)
                         count += len(group)
-                    except (ConflictError, UnknownError) as error:
+                    except (ConflictError, UnknownError, InputError) as error:
                         refusals += [error] * len(group)
             await self._engine.journal.durable()
         if refusals and not count:
@@ -150,13 +153,16 @@ class Streams:
             ((_SETTLED, letter["id"]), b"") for letter in letters
         )
 
-    async def _back_to_stream(self, name: str, letters: list[dict[str, Any]]) -> None:
+    async def _back_to_stream(self, name: str, header: str, letters: list[dict[str, Any]]) -> None:
         originals = (
             base64.b64decode(x["record_base64"]) if x.get("record_base64") else x["record"].encode()
             for x in letters
         )
         await self._inlet(name).publish(
-            b"\n".join(originals), LINES, {}, lambda _: self._mark(letters)
+            header.encode() + b"\n".join(originals),
+            CSV if header else LINES,
+            {},
+            lambda _: self._mark(letters),
         )
 
     async def _back_to_stage(self, run_id: str, letters: list[dict[str, Any]]) -> None:

@@ -8,6 +8,7 @@ import msgspec
 
 from headrace.language import UsageError, load
 from headrace.remote.talk import fields, remote, table
+from headrace.text import Typed
 
 if TYPE_CHECKING:
     from headrace.client import Client
@@ -30,7 +31,7 @@ def _settings(values: tuple[str, ...]) -> dict[str, str]:
     for text in values:
         if "=" not in text:
             raise UsageError(f"--set takes NAME=VALUE, not {text!r}")
-    return {name: value for name, _, value in (text.partition("=") for text in values)}
+    return {name: Typed(value) for name, _, value in (text.partition("=") for text in values)}
 
 
 def _brief(run: dict[str, Any]) -> None:

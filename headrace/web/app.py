@@ -17,6 +17,7 @@ from headrace.web.declare import XML, Call, Route
 from headrace.web.routes import ROUTES
 from headrace.web.tokens import Tokens
 from headrace_dscl.errors import DocumentError, InvalidError
+from headrace_engine.change import LossError
 from headrace_engine.lifecycle import ConflictError
 from headrace_engine.runs import UnknownError
 from headrace_engine.store import StoreError
@@ -27,7 +28,7 @@ _LARGE_BYTES, _LARGE_AT_ONCE = 2**16, 4
 _UPLOAD_S = 30
 _STATUSES: dict[type[Exception], int] = {
     RequestError: 400, InvalidError: 400, DocumentError: 400, UnknownError: 404, ConflictError: 409,
-    StoreError: 503, NoRoomError: 507,
+    LossError: 409,    StoreError: 503, NoRoomError: 507,
 }  # fmt: skip
 _EXPLAINED: tuple[type[Exception], ...] = (*_STATUSES, ConnectionError)
 _log = structlog.get_logger()
@@ -119,6 +120,7 @@ def _explain(error: Exception) -> web.Response:
     if isinstance(error, DocumentError):
         return problem(400, str(error), problems=error.problems)
     detail = f"{error}; {error.hint}" if isinstance(error, InvalidError) else str(error)
+    detail += "; to let it, reset that id" * isinstance(error, LossError)
     return problem(_STATUSES.get(type(error), 400), detail)
 
 

@@ -12,11 +12,12 @@ from msgspec import Meta
 
 from headrace.node.endpoints import Registration
 from headrace.node.errors import RequestError
-from headrace.node.node import Typed
+from headrace.text import Typed
 from headrace.web import metrics
 from headrace.web.declare import XML, Call, Handler, NoQuery, Route, openapi
 from headrace.web.tokens import Grant, Scope
 from headrace_dscl.durations import parse_duration
+from headrace_dscl.values import from_text
 from headrace_engine.lifecycle import Event, State
 from headrace_services.capture.inlet import LINES, MEDIA_TYPES
 
@@ -44,6 +45,7 @@ class Waited(NoQuery):
 
 
 Settings = Annotated[list[str], Meta(description="Values of variables, each as name=value.")]
+JsonSettings = Annotated[list[str], Meta(description="The same, as name=JSON.")]
 Resets = Annotated[
     list[str], Meta(description="The ids of activities whose state may be discarded.")
 ]
@@ -52,11 +54,13 @@ Resets = Annotated[
 class Submitted(Waited):
     start: bool = True
     set: Settings = []
+    set_json: JsonSettings = []
     name: Annotated[str, Meta(description="For a document that has none.")] = "document"
 
 
 class Changed(NoQuery):
     set: Settings = []
+    set_json: JsonSettings = []
     reset: Resets = []
 
 
@@ -87,11 +91,15 @@ class Lettered(NoQuery):
     id: list[str] = []
 
 
-def _values(settings: list[str]) -> dict[str, Typed]:
-    for text in settings:
+def _values(query: Submitted | Changed) -> dict[str, Any]:
+    for text in *query.set, *query.set_json:
         if "=" not in text:
             raise RequestError(f"set takes name=value, not {text!r}")
-    return {name: Typed(value) for name, _, value in (text.partition("=") for text in settings)}
+    typed = {name: Typed(value) for name, _, value in (text.partition("=") for text in query.set)}
+    return typed | {
+        name: from_text(value, "json")
+        for name, _, value in (text.partition("=") for text in query.set_json)
+    }
 
 
 @route("GET", "/healthz", None)
@@ -119,7 +127,7 @@ async def submit(call: Call) -> Any:
     wait_s = query.wait_s
     run = await call.node.submit(
         call.body,
-        _values(query.set),
+        _values(query),
         start=query.start,
         key=call.headers.get("Idempotency-Key"),
         name=query.name,
@@ -185,9 +193,7 @@ async def document(call: Call) -> Any:
 @route("PUT", "/v1/runs/{id}/document", "operate", query=Changed, body=(XML,))
 async def change(call: Call) -> Any:
     """Change the document, or with no body only the values, of a run that is not running."""
-    return await call.node.change(
-        call.path["id"], call.body, _values(call.query.set), call.query.reset
-    )
+    return await call.node.change(call.path["id"], call.body, _values(call.query), call.query.reset)
 
 
 @route("PUT", "/v1/documents/{name}", "operate", query=Applying, body=(XML,))
@@ -195,7 +201,7 @@ async def apply(call: Call) -> Any:
     """Make this the document of that name: start it, schedule it, or change its run."""
     query: Applying = call.query
     return await call.node.apply(
-        call.path["name"], call.body, _values(query.set), reset=query.reset, dry_run=query.dry_run
+        call.path["name"], call.body, _values(query), reset=query.reset, dry_run=query.dry_run
     )
 
 

@@ -116,9 +116,12 @@ def test_the_client(server):
     async def main():
         async with headrace.Client(server.url, "the-admin-token") as client:
             run = await client.submit(
-                document('<pipeline from="a/b" to="out"><filter where="n > $n"/></pipeline>', "n"),
-                {"n": 1},
+                document(
+                    '<pipeline from="a/b" to="out"><filter where="n > $n"/></pipeline>', "n id"
+                ),
+                {"n": 1, "id": "123"},
             )
+            assert run["variables"] == {"n": 1, "id": "123"}
             await client.publish("a/b", [{"n": 1}, {"n": 2}])
             await client.end("a/b")
             assert (await client.run(run["id"], wait="10s"))["state"] == "finished"

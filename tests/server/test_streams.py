@@ -169,3 +169,23 @@ def test_nobody_publishes_to_a_built_in_stream(server, name):
         server("POST", f"/v1/streams/{name}/events", "{}", Content_Type="application/json").status
         == 400
     )
+
+
+def test_a_csv_record_is_replayed_under_its_header(server):
+    for body in ("id;v\n1;1\n", "id;v\n2;oops\n"):
+        server.ok("POST", "/v1/streams/in/events", body, Content_Type="text/csv")
+    server.submit(
+        document(
+            "", more='<streams><stream name="in"><field name="v" type="string"/></stream></streams>'
+        )
+    )
+    server.ok("POST", "/v1/dead-letters/replay")
+    assert server.events("in") == [{"id": 1, "v": 1}, {"id": 2, "v": "oops"}]
+
+
+def test_a_key_with_another_body_is_refused(server):
+    options = {"Content_Type": "application/json", "Idempotency_Key": "k"}
+    assert [
+        server("POST", "/v1/streams/s/events", {"a": a}, **options).status for a in (1, 1, 2)
+    ] == [200, 200, 409]
+    assert server.events("s") == [{"a": 1}]

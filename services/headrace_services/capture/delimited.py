@@ -43,6 +43,7 @@ class Csv:
             pass
         self.layout = Layout(feed.head, len(BOM) * feed.head.startswith(BOM))
         self.lines_before, self.title = self.layout.lines, self.layout.title
+        self.header = feed.head[: self.layout.start].decode(errors="replace")
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
         return self._feed.chunks(offset or self.layout.start, self.layout.grammar.cut)

@@ -96,7 +96,7 @@ class Capture:
                     decode, reader, chunk.content, self.bookmark.fields, arrived
                 )
             self.bookmark.digest, self.share_read = seen, share
-            self._commit(chunk.offset, decoded, sealed, reader.unit, arrived)
+            self._commit(chunk.offset, decoded, sealed, reader, arrived)
             del chunk, decoded, sealed
             await engine.journal.durable()
             await engine.log[self.stream].pace()
@@ -120,25 +120,26 @@ class Capture:
         return reader
 
     def _commit(
-        self, offset: int, decoded: Decoded, sealed: list[Sealed], unit: str, arrived: int
+        self, offset: int, decoded: Decoded, sealed: list[Sealed], reader: Reader, arrived: int
     ) -> None:
         log, bookmark = self._engine.log, self.bookmark
         for events in sealed:
             log[self.stream].append(events)
             bookmark.accepted += events.table.num_rows
         if decoded.rejects:
-            letters = [self._letter(reject, unit) for reject in decoded.rejects]
+            letters = [self._letter(reject, reader) for reject in decoded.rejects]
             log[DEAD_LETTERS].append(Sealed.of(dead_letters(letters, arrived)))
             bookmark.rejected += len(letters)
         bookmark.offset, bookmark.fields = offset, dict(decoded.fields)
         bookmark.line += decoded.lines
         self._place.set(self.stream, bookmark)
 
-    def _letter(self, reject: Reject, unit: str) -> dict[str, Any]:
+    def _letter(self, reject: Reject, reader: Reader) -> dict[str, Any]:
         number = self.bookmark.line + reject.line + 1
         return letter(
             digest(f"{self._run} {self.stream} {number}".encode()),
             self.stream,
             reject,
-            f"{unit} {number}",
+            f"{reader.unit} {number}",
+            reader.header,
         ) | {"run": self._run}

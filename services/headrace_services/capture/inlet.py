@@ -147,7 +147,9 @@ class Inlet:
         size = sum(len(waiting.content) for waiting in group)
         while known is not self._known:  # A document may declare fields meanwhile.
             known = self._known
-            decoded, sealed, sizes = await engine.work_on(size, _read, group, known, arrived)
+            decoded, sealed, sizes, header = await engine.work_on(
+                size, _read, group, known, arrived
+            )
         if engine.log[self._name].head.ended:
             raise ConflictError(f"the stream {self._name!r} has ended")
         for events in sealed:
@@ -163,6 +165,7 @@ class Inlet:
                     self._name,
                     reject,
                     f"record {reject.line - starts[place] + 1}",
+                    header,
                 )
             )
         if letters:
@@ -180,19 +183,18 @@ class Inlet:
 
 def _read(
     group: list[_Waiting], known: Known, arrived: int
-) -> tuple[Decoded, list[Sealed], list[int]]:
-    """The bodies as one, and how many lines each has."""
+) -> tuple[Decoded, list[Sealed], list[int], str]:
+    """The bodies as one, how many lines each has, and their header if any."""
     content = b"".join(waiting.content for waiting in group)
     reader: Reader = JsonLines(Body(b"", ""), known.declared)
     if group[0].is_csv:
         reader = reader_for(Body(content, ".csv"), known.declared, known.missing)
         content = b"".join(chunk.content for chunk in reader.chunks(0))
     sizes = [waiting.content.count(b"\n") for waiting in group] if len(group) > 1 else [0]
-    return (
-        (*decode(reader, content, known.fields, arrived), sizes)
-        if content
-        else (Decoded(known.fields), [], sizes)
+    decoded, sealed = (
+        decode(reader, content, known.fields, arrived) if content else (Decoded(known.fields), [])
     )
+    return decoded, sealed, sizes, reader.header
 
 
 def _as_lines(body: bytes, media_type: str, context: Mapping[str, str]) -> bytes:

@@ -42,7 +42,7 @@ _decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class JsonLines:
-    unit, lines_before, title = "line", 0, ""
+    unit, lines_before, title, header = "line", 0, "", ""
 
     def __init__(self, feed: Feed, declared: Mapping[str, str]) -> None:
         self._feed, self._declared = feed, declared
@@ -107,7 +107,7 @@ class Json(JsonLines):
             )
         except (ValueError, RecursionError) as error:
             raise InputError(
-                f"it is not one JSON value: {error}; if it has a record on each line, name it .jsonl"
+                f"it is not one JSON value: {error}; with a record on each line, it is JSON Lines (.jsonl, application/x-ndjson)"
             ) from None
         lines, size = [], 0
         for number in range(offset, len(items)):

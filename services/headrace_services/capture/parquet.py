@@ -16,7 +16,7 @@ from headrace_services.capture.records import Chunk, Decoded, Fields, InputError
 
 
 class Parquet:
-    unit, lines_before, title = "record", 0, ""
+    unit, lines_before, title, header = "record", 0, "", ""
 
     def __init__(self, feed: Feed, declared: Mapping[str, str]) -> None:
         self._feed, self._declared = feed, declared

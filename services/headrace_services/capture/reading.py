@@ -16,6 +16,8 @@ def reader_for(feed: Feed, declared: Mapping[str, str], missing: Collection[str]
     feed.open()
     start = feed.head.removeprefix(BOM).lstrip()
     first_line = start.partition(b"\n")[0].rstrip()
+    # One torn line at the top must not make CSV of JSON Lines.
+    looks_like_json = start[:1] in b"[{" or start.partition(b"\n")[2].startswith(b'{"')
     if feed.head.startswith(b"PAR1") or feed.suffix == ".parquet":
         from headrace_services.capture.parquet import Parquet
 
@@ -25,7 +27,7 @@ def reader_for(feed: Feed, declared: Mapping[str, str], missing: Collection[str]
             "it is not UTF-8 text; save it as JSON Lines, JSON or CSV in UTF-8, or as Parquet"
         )
     if feed.suffix in (".csv", ".tsv") or not (
-        feed.suffix in (".jsonl", ".ndjson", ".json") or start[:1] in b"[{"
+        feed.suffix in (".jsonl", ".ndjson", ".json") or looks_like_json
     ):
         from headrace_services.capture.delimited import Csv
 
@@ -36,9 +38,10 @@ def reader_for(feed: Feed, declared: Mapping[str, str], missing: Collection[str]
     return (Json if whole else JsonLines)(feed, declared)
 
 
-def letter(name: str, stream: str, reject: Reject, where: str) -> dict[str, Any]:
+def letter(name: str, stream: str, reject: Reject, where: str, header: str) -> dict[str, Any]:
     text = reject.original.decode(errors="replace")
     found = {"id": name, "stream": stream, "reason": f"{where}: {reject.reason}", "record": text}
+    found |= {"header": header} if header else {}
     exact = text.encode() == reject.original
     return found if exact else found | {"record_base64": base64.b64encode(reject.original).decode()}
 

@@ -46,6 +46,8 @@ class Reader(Protocol):
     lines_before: int
     title: str
     """What stands above a header."""
+    header: str
+    """The lines that a record needs above it to be read again."""
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
         """Blocks on the input. Each chunk holds whole records."""
