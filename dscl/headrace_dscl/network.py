@@ -10,7 +10,7 @@ from headrace_dscl.checks import check
 from headrace_dscl.declare import Children, Element, Vocabulary, slots, within
 from headrace_dscl.elements.activities import Call, Pipeline
 from headrace_dscl.elements.common import Step
-from headrace_dscl.elements.document import Document, Flow, Stream
+from headrace_dscl.elements.document import Composition, Document, Flow, Stream
 from headrace_dscl.elements.handlers import Alternative
 from headrace_dscl.errors import DocumentError, Problem
 from headrace_dscl.reader import Reader
@@ -63,6 +63,11 @@ class Network:
             flow.composition.handlers += flow.handlers
             flow.handlers = ()
             name(flow.composition, prefix)
+
+    @property
+    def activities(self) -> list[Step]:
+        """The steps that users are shown: a composition stands for its document or workflow."""
+        return [step for step in self.steps.values() if not isinstance(step, Composition)]
 
     def reach(self, element: Element) -> Iterator[Element]:
         """An element, what it holds, and the same for each workflow that it can run."""

@@ -7,7 +7,6 @@ from typing import Any
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Loop, Parallel, Pipeline, Sequence
 from headrace_dscl.elements.common import Step
-from headrace_dscl.elements.document import Composition
 from headrace_dscl.network import Network, fingerprint
 from headrace_engine.control.position import (
     AT,
@@ -33,11 +32,8 @@ class LossError(ConflictError):
 
 def compare(run: Run, network: Network) -> dict[str, list[str]]:
     """By id: what a change would keep, add and remove; and whose state it would lose."""
-    old, new = (
-        {name for name, step in n.steps.items() if not isinstance(step, Composition)}
-        for n in (run.network, network)
-    )
-    lost = dict(_conflicts(run, network, list(_marks(run))))
+    old, new = ({step.id for step in n.activities} for n in (run.network, network))
+    lost = dict(_conflicts(run, network))
     return {
         "kept": sorted(old & new - lost.keys()),
         "added": sorted(new - old),
@@ -49,9 +45,7 @@ def compare(run: Run, network: Network) -> dict[str, list[str]]:
 def vet(run: Run, network: Network, reset: Collection[str]) -> None:
     """Raise `LossError` if a change would lose or mix up state that is not to be reset."""
     if conflicts := [
-        why
-        for name, why in dict(_conflicts(run, network, list(_marks(run)))).items()
-        if name not in reset
+        why for name, why in dict(_conflicts(run, network)).items() if name not in reset
     ]:
         raise LossError("; ".join(conflicts))
 
@@ -74,18 +68,18 @@ def change(
         ):
             for prefix in DONE, DEADLINE, HANDLING, FAILING:
                 place.drop(prefix + step.id)
-        now = network.steps.get(step.id)
-        if (
-            isinstance(step, Loop)
-            and isinstance(now, Loop)
-            and now.over
-            and AT + step.id in place.values
+        if AT + step.id in place.values and _has_new_list(
+            step, network.steps.get(step.id), changed
         ):
-            used = {*now.over.named("name"), *now.over.named("variable")}
-            if repr(now.over) != repr(step.over) or used & changed:
-                place.child(INSIDE + step.id).set(STALE, True)
+            place.child(INSIDE + step.id).set(STALE, True)
         if step.id in own and (inside := place.children.get(INSIDE + step.id)):
             inside.set(SNAPSHOT, {**(inside.get(SNAPSHOT, dict) or {}), **values})
+
+
+def _has_new_list(old: Step, new: Step | None, changed: set[str]) -> bool:
+    if not (isinstance(old, Loop) and isinstance(new, Loop) and new.over):
+        return False
+    return repr(new.over) != repr(old.over) or not changed.isdisjoint(new.over.names)
 
 
 def _reset(run: Run, place: Place, step: Step, reset: Collection[str]) -> None:
@@ -120,11 +114,9 @@ def _contents(step: Step | None) -> set[str]:
     )
 
 
-def _conflicts(
-    run: Run, new: Network, marks: list[tuple[Place, Step]]
-) -> Iterator[tuple[str, str]]:
+def _conflicts(run: Run, new: Network) -> Iterator[tuple[str, str]]:
     moved = set(_moved(run.network, new))
-    for place, old in marks:
+    for place, old in _marks(run):
         name = old.id
         if name in moved:
             yield (

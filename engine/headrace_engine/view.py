@@ -5,7 +5,6 @@ from typing import Any
 from headrace_broker.faults import Fault
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.common import Step
-from headrace_dscl.elements.document import Composition
 from headrace_dscl.elements.stages import Stage
 from headrace_dscl.values import format_time
 from headrace_engine.control.position import DONE
@@ -30,9 +29,7 @@ def view(run: Run) -> dict[str, Any]:
         "waiting_for": {"kind": wait.kind, "name": wait.name} if wait else None,
         "variables": run.variables.all(),
         "activities": [
-            _activity(run, step, pipelines.get(step.id, step))
-            for step in run.network.steps.values()
-            if not isinstance(step, Composition)
+            _activity(run, step, pipelines.get(step.id, step)) for step in run.network.activities
         ],
         "error": _error(run.fault) if run.fault else None,
     }

@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim
 from msgspec import Struct
 
-from headrace_dscl.elements.document import Composition, Document
+from headrace_dscl.elements.document import Document
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network, digest, fingerprint
 from headrace_dscl.values import format_time
@@ -76,9 +76,7 @@ class Documents:
             if same and before and latest and not network.document.schedule:
                 # The run may have been changed by hand since.
                 same = latest[0].document == digest(before.source)
-            added = [
-                key for key, step in network.steps.items() if not isinstance(step, Composition)
-            ]
+            added = [step.id for step in network.activities]
             answer: dict[str, Any] = {
                 "kept": [],
                 "added": [] if same else added,

@@ -24,3 +24,8 @@ class Expression:
     def named(self, op: str) -> list[str]:
         """The bare names (`name`) or the `$` names (`variable`) that it uses."""
         return list(dict.fromkeys(node.value for node in self.tree.walk() if node.op == op))
+
+    @property
+    def names(self) -> list[str]:
+        """Both kinds, without the `$`."""
+        return [*self.named("name"), *self.named("variable")]

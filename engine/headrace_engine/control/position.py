@@ -60,7 +60,7 @@ def forget(
     elif isinstance(step, Loop):
         place.drop(INSIDE + step.id)
         # Unless its test starts over, the turns that follow are new ones, and need new numbers.
-        if not step.test or renewed & {*step.test.named("name"), *step.test.named("variable")}:
+        if not step.test or renewed.intersection(step.test.names):
             place.drop(AT + step.id)
     elif not isinstance(step, Pipeline):
         place.drop(AT + step.id)

@@ -138,7 +138,7 @@ class _Batch:
         """A digest of all that goes into a request, apart from the rows."""
         stage, values = self._stage, self._work.variables
         expressions = [parameter.expr for parameter in stage.parameters if parameter.expr]
-        names = [name for e in expressions for name in (*e.named("name"), *e.named("variable"))]
+        names = [name for e in expressions for name in e.names]
         names += [parameter.variable for parameter in stage.parameters]
         said = fingerprint(stage, ("id", "timeout", "handlers", "concurrency", "max_rows"))
         return self._context.key(
