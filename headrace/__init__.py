@@ -3,16 +3,26 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from headrace_broker.kit import Rejected, Service, Unavailable
+from headrace_broker.kit.service import Rejected, Service, Unavailable, current_call
 
 if TYPE_CHECKING:
     from headrace.client import ApiError, Client
-    from headrace.node.node import embed
+    from headrace.node.node import Settings, embed
 
-__all__ = ["ApiError", "Client", "Rejected", "Service", "Unavailable", "embed"]
+__all__ = [
+    "ApiError",
+    "Client",
+    "Rejected",
+    "Service",
+    "Settings",
+    "Unavailable",
+    "current_call",
+    "embed",
+]
 _SLOW_TO_IMPORT = {
     "ApiError": "headrace.client",
     "Client": "headrace.client",
+    "Settings": "headrace.node.node",
     "embed": "headrace.node.node",
 }
 

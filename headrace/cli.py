@@ -4,16 +4,24 @@ import gc
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from headrace.language import VOCABULARY, UsageError, load
-from headrace.remote import admin, runs, streams
+from headrace.remote import admin, runs, services, streams
 from headrace_dscl.declare import SPAN
 from headrace_dscl.errors import DocumentError
 
 _PATH = click.Path(path_type=Path)
 _document = click.argument("document", metavar="DOC", type=_PATH)
+_config = click.option(
+    "--config", metavar="FILE", type=_PATH, help="headrace.toml, if left out and there is one."
+)
+_tls_cert = click.option(
+    "--tls-cert", metavar="FILE", type=_PATH, help="A certificate chain, in PEM."
+)
+_tls_key = click.option("--tls-key", metavar="FILE", type=_PATH, help="Its key.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -62,8 +70,10 @@ def commands() -> None:
     "--data", metavar="DIR", type=_PATH, help="Keep the state here. Run again with it to resume."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the run object on standard output.")
+@_config
 def run(
     document: Path,
+    config: Path | None,
     dead_letters: str | None,
     data: Path | None,
     as_json: bool,
@@ -74,10 +84,11 @@ def run(
 
     Exit status: 0 finished, 1 failed or stopped, 2 bad document or usage, 3 finished with dead letters.
     """
+    from headrace.config import chosen, read
     from headrace.job import command, options
 
     stdout = command.claim_stdout()
-    plan = options.plan(load(document), dead_letters, **pairs)
+    plan = options.plan(load(document), dead_letters, read(chosen(config)), **pairs)
     sys.exit(command.run(plan, data, as_json, stdout, virtual_time=virtual_time))
 
 
@@ -151,11 +162,9 @@ _data = click.option(
 @_data
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=7411, show_default=True)
-@click.option(
-    "--config", metavar="FILE", type=_PATH, help="headrace.toml, if left out and there is one."
-)
-@click.option("--tls-cert", metavar="FILE", type=_PATH, help="A certificate chain, in PEM.")
-@click.option("--tls-key", metavar="FILE", type=_PATH, help="Its key.")
+@_config
+@_tls_cert
+@_tls_key
 @click.option(
     "--retain-runs",
     metavar="DURATION",
@@ -183,11 +192,44 @@ def serve(
     reserve: int,
 ) -> None:
     """Serve the HTTP API, and keep runs going."""
+    from headrace import daemon
+    from headrace.config import chosen
     from headrace.node.node import Settings
     from headrace.web import serve as server
 
-    settings = Settings(server.allowed_urls(config), retain_runs, reserve * 2**20)
-    sys.exit(server.serve(data, host, port, tls_cert, tls_key, settings))
+    settings = Settings(chosen(config), retain_runs, reserve * 2**20)
+    sys.exit(server.serve(data, host, port, daemon.tls_context(tls_cert, tls_key), settings))
+
+
+@commands.command()
+@click.argument("target", metavar="MODULE:ATTR")
+@click.option("--name", help="The logical service. The one in the code, if left out.")
+@click.option("--id", help="The endpoint's id. It follows from the URL, if left out.")
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="Any free one, if left out.")
+@click.option("--url", help="Where Headrace reaches it, if that is not where it listens.")
+@services.label_option
+@services.capacity_option
+@click.option(
+    "--ttl",
+    "ttl_s",
+    metavar="DURATION",
+    type=SPAN.parse,
+    default="10s",
+    show_default=True,
+    help="Its lease.",
+)
+@click.option("--plain", is_flag=True, help="Have Headrace use plain HTTP, and no WebSocket.")
+@_tls_cert
+@_tls_key
+def host(target: str, tls_cert: Path | None, tls_key: Path | None, **options: Any) -> None:
+    """Serve a Python service, and keep it registered with HEADRACE_URL."""
+    from headrace import daemon
+    from headrace import host as hosting
+    from headrace.modules import load_service
+
+    tls = daemon.tls_context(tls_cert, tls_key)
+    hosting.host(load_service(target), hosting.Options(**options), tls)
 
 
 @commands.command()
@@ -204,7 +246,7 @@ def restore(file: Path, data: Path) -> None:
     print(f"Restored. Start it with: headrace serve --data {data}")
 
 
-for _group in (runs.commands, streams.commands, admin.commands):
+for _group in (runs.commands, streams.commands, services.commands, admin.commands):
     commands.commands.update(_group.commands)
 
 

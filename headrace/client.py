@@ -32,16 +32,24 @@ def token_file(port: int) -> Path:
     return platformdirs.user_state_path("headrace") / f"token-{port}"
 
 
+def is_loopback(url: str) -> bool:
+    try:
+        name = urlsplit(url).hostname or ""
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
+
+
 def _own_token(url: str) -> str:
     """The one that a server on this machine has left. It goes to no other."""
     try:
-        parts = urlsplit(url)
-        local = (
-            parts.hostname == "localhost" or ipaddress.ip_address(parts.hostname or "").is_loopback
-        )
-        return token_file(parts.port or 0).read_text() if local else ""
+        return token_file(urlsplit(url).port or 0).read_text() if is_loopback(url) else ""
     except (ValueError, OSError):
         return ""
+
+
+def endpoint_id(url: str) -> str:
+    return url.partition("://")[2].strip("/").replace("/", "-") or url
 
 
 def _settings(values: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -209,14 +217,17 @@ class Client:
             "POST", "runs", run, "signals", name, body=msgspec.json.encode(value), key=key
         )
 
-    async def register(self, service: str, endpoint: str, url: str, ttl: str | None = None) -> Any:
+    async def register(
+        self, service: str, endpoint: str, url: str, ttl: str | None = None, **more: Any
+    ) -> Any:
+        """`more` is `health`, `labels`, `capacity` and `load`."""
         return await self.request(
             "PUT",
             "services",
             service,
             "endpoints",
             endpoint,
-            body=msgspec.json.encode({"url": url, "ttl": ttl}),
+            body=msgspec.json.encode({"url": url, "ttl": ttl, **more}),
         )
 
     async def publish(

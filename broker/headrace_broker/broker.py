@@ -1,35 +1,55 @@
 """One attempt at a call: choose an endpoint, fail over while that is safe, keep to the timeout."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace_broker.calls import Endpoint, Request
-from headrace_broker.faults import FailedError, Fault, NeverSentError, failed
-from headrace_broker.kit import Service
-from headrace_broker.local import LOCAL, LocalEndpoint
-from headrace_broker.registry import Member, Registry
+from headrace_broker.calls import Request
+from headrace_broker.faults import FailedError, Fault, NeverSentError, failed, rejected
+from headrace_broker.kit.service import Service
+from headrace_broker.member import Member
+from headrace_broker.registry import Registry
+from headrace_broker.roster import Roster, Wish
+from headrace_broker.survey import absence
+from headrace_broker.transports.local import LOCAL, LocalEndpoint
 from headrace_dscl.durations import format_duration
-
-if TYPE_CHECKING:
-    from headrace_broker.http import HttpClient
+from headrace_dscl.elements.common import Labels
+from headrace_dscl.errors import InvalidError
 
 LOOK_AGAIN_FIRST_S, LOOK_AGAIN_MAX_S = 0.05, 0.5
+QUEUED = "its calls wait for their turn"
 
 
 class Route(Struct, gc=False):
-    """Where a call goes. The broker fills in where it went."""
+    """Where a call goes. The broker fills in where it has succeeded."""
 
     service: str = ""
+    labels: Labels = ()
+    replicas: int = 1
     handle: str = ""
-    """In place of a service: a factory's URL, or an instance's handle."""
-    avoid: Collection[str] = ()
+    """In place of a service: a URL, or an instance's handle."""
+    is_instance: bool = False
+    """A factory has given this run the handle."""
+    avoid: tuple[str, ...] = ()
     prefer: str | None = None
+    is_retry: bool = False
+    patient: bool = True
+    """Whether to wait for an endpoint where none is live."""
     endpoint: str | None = None
     failovers: int = 0
+
+
+class Caller(Protocol):
+    @property
+    def standing(self) -> tuple[int, str]:
+        """The priority of its run, and the run's id."""
+
+    async def wait(self, service: str, reason: str, future: asyncio.Future[Any]) -> None:
+        """Wait for a future, or raise if the call is no longer wanted."""
 
 
 class Broker:
@@ -38,113 +58,194 @@ class Broker:
         self.open = False
         """Whether endpoints may yet be registered, so that a service with none is worth waiting for."""
         self.allows: Callable[[str], bool] = bool
-        """Whether a document may call a URL."""
+        """Whether a document may call a URL that is not at a known endpoint."""
         self.calls_under_way = 0
-        self._local: dict[str, LocalEndpoint] = {}
-        self._http: HttpClient | None = None
 
-    def provide(self, name: str, provider: str | Service) -> Endpoint:
+    def provide(self, name: str, provider: str | Service) -> None:
         """Add an endpoint to a service: a URL, or a service in this process."""
-        endpoint: Endpoint
-        if isinstance(provider, str):
-            endpoint = self._over_http(provider)
-        else:
-            address = f"{LOCAL}{name}-{len(self._local) + 1}"
-            endpoint = self._local[address] = LocalEndpoint(address, provider)
-        self.registry.add(name, endpoint)
-        return endpoint
-
-    def in_process(self, service: str) -> bool:
-        return {type(endpoint) for endpoint in self.registry.endpoints(service)} == {LocalEndpoint}
-
-    async def close(self) -> None:
-        if self._http:
-            await self._http.close()
-
-    async def call(
-        self,
-        route: Route,
-        request: Request,
-        timeout_s: float,
-        pause: Callable[[float], Awaitable[None]] | None,
-    ) -> Any:
-        """With no live endpoint, wait for one by `pause` until the timeout; or not, without it."""
-        now = asyncio.get_running_loop().time
-        deadline, wait_s = now() + timeout_s, LOOK_AGAIN_FIRST_S
-        while True:
-            members = self._candidates(route, now())
-            reasons: list[str] = []
-            for member in members:
-                route.endpoint = member.endpoint.address
-                route.failovers = len(reasons)
-                try:
-                    return await self._send(member, route, request, deadline, timeout_s)
-                except NeverSentError as error:
-                    member.demote(now())
-                    reasons.append(f"{route.endpoint}: {error}")
-            route.endpoint, route.failovers = None, 0
-            # An instance dies with its endpoint, so only a service is worth waiting for.
-            if not (pause and (members or self.open) and route.service and now() < deadline):
-                raise FailedError(_no_endpoint(route, reasons))
-            await pause(min(wait_s, deadline - now()))
-            if now() + LOOK_AGAIN_FIRST_S > deadline:
-                raise FailedError(_no_endpoint(route, reasons))
-            wait_s = min(wait_s * 2, LOOK_AGAIN_MAX_S)
-
-    async def _send(
-        self, member: Member, route: Route, request: Request, deadline: float, timeout_s: float
-    ) -> Any:
-        instance = route.handle if route.handle and request.verb != "create" else None
-        self.calls_under_way += 1
-        try:
-            async with asyncio.timeout_at(deadline):
-                result = await member.endpoint.send(request, instance)
-        except TimeoutError:
-            message = f"no answer within {format_duration(timeout_s)}"
-            fault = Fault(
-                "timeout", message, "look at the service, or raise the timeout", unanswered=True
-            )
-        except FailedError as error:
-            fault = error.fault
-        else:
-            member.answered()
-            return result
-        finally:
-            self.calls_under_way -= 1
-        if fault.kind in ("unavailable", "timeout"):
-            member.demote(
-                asyncio.get_running_loop().time(), timeout_s * 4 if fault.kind == "timeout" else 0
-            )
-        raise FailedError(replace(fault, service=route.service or None, endpoint=route.endpoint))
-
-    def _candidates(self, route: Route, now: float) -> list[Member]:
-        if route.service:
-            return self.registry.ranked(route.service, now, route.avoid, route.prefer)
-        if route.handle.startswith(LOCAL):
-            endpoint = self._local.get(route.handle.rpartition("/")[0])
-            return [Member(endpoint)] if endpoint else []
-        if not self.allows(route.handle):
-            raise failed(
-                "denied",
-                "the operator has not allowed that URL",
-                "register it as an endpoint, or add it to allow in headrace.toml",
-            )
-        return [Member(self._over_http(route.handle))]
-
-    def _over_http(self, url: str) -> Endpoint:
-        # Importing aiohttp takes longer than all the rest of a short run.
-        from headrace_broker.http import HttpClient, HttpEndpoint
-
-        self._http = self._http or HttpClient()
-        return HttpEndpoint(url, self._http)
-
-
-def _no_endpoint(route: Route, reasons: list[str]) -> Fault:
-    why = "; ".join(reasons[:3]) or "nothing provides it"
-    if route.service:
-        message = f"{route.service!r} has no live endpoint ({why})"
-        return Fault(
-            "unavailable", message, "start one, or give the service another", service=route.service
+        number = len(self.registry.rosters[name].members) + 1
+        endpoint = (
+            self.registry.plain(provider)
+            if isinstance(provider, str)
+            else LocalEndpoint(f"{LOCAL}{name}-{number}", provider)
         )
-    hint = "an instance dies with its endpoint: let a handler make a new one"
-    return Fault("unavailable", f"cannot reach {why if reasons else route.handle}", hint)
+        self.registry.add(name, Member(f"given-{number}", endpoint))
+
+    def takes_whole_batches(self, service: str, labels: Labels) -> bool:
+        members = self.registry.rosters[service].matching(labels)
+        return bool(members) and all(member.endpoint.takes_whole_batches for member in members)
+
+    async def call(self, route: Route, request: Request, timeout_s: float, caller: Caller) -> Any:
+        clock = asyncio.get_running_loop().time
+        roster, only = self._find(route, request)
+        wish = Wish(route.labels, route.avoid, (), only, route.is_retry)
+        call = _Call(self, roster, wish, route, request, timeout_s, clock, clock() + timeout_s, {})
+        pause_s = LOOK_AGAIN_FIRST_S
+        while True:
+            if member := roster.take(call.wish, clock()) or await call.queue_up(caller):
+                try:
+                    if route.replicas > 1:
+                        return await call.race(member)
+                    try:
+                        return await call.send(member)
+                    finally:
+                        roster.release(member)
+                except NeverSentError:
+                    continue
+            if call.wish.only and route.service:
+                call.wish = replace(call.wish, only=None)
+                continue
+            # An instance dies with its endpoint, so only a service is worth waiting for.
+            hopeful = route.service and (roster.members or roster.absence or self.open)
+            if route.patient and hopeful and (left_s := call.deadline - clock()) > 0:
+                # Nothing announces that a port has begun to take connections.
+                limit_s = min(pause_s, left_s) if call.unreached else left_s
+                wait = partial(caller.wait, route.service, "it has no live endpoint")
+                await roster.keep_vigil(limit_s, caller.standing[0], wait)
+                if clock() + LOOK_AGAIN_FIRST_S <= call.deadline:
+                    pause_s = min(pause_s * 2, LOOK_AGAIN_MAX_S)
+                    call.wish, call.unreached = replace(call.wish, never=(), is_retry=False), {}
+                    continue
+            raise FailedError(call.no_endpoint())
+
+    def _find(self, route: Route, request: Request) -> tuple[Roster, Member | None]:
+        """The endpoints to choose from, and the one that it has to be, if any."""
+        if route.service:
+            roster = self.registry.rosters[route.service]
+            same = roster.matching(route.labels) if route.prefer else ()
+            return roster, next(
+                (m for m in same if m.is_live and m.endpoint.address == route.prefer), None
+            )
+        if found := self.registry.locate(route.handle, request.operation):
+            return found
+        if not route.handle.startswith(LOCAL) and self.allows(route.handle):
+            try:
+                return self.registry.stranger(route.handle)
+            except InvalidError as error:
+                raise rejected(error) from None
+        if route.is_instance or route.handle.startswith(LOCAL):
+            message = f"the instance {_shown(route.handle)} is at no endpoint that is known now"
+            raise failed("unavailable", message, _MAKE_ANOTHER)
+        hint = "register it as an endpoint, or add it to allow in headrace.toml"
+        raise failed("denied", "the operator has not allowed that URL", hint)
+
+
+_MAKE_ANOTHER = "an instance dies with its endpoint: let a handler make a new one"
+
+
+class _Call(Struct, gc=False):
+    broker: Broker
+    roster: Roster
+    wish: Wish
+    route: Route
+    request: Request
+    timeout_s: float
+    clock: Callable[[], float]
+    deadline: float
+    unreached: dict[Member, str]
+
+    async def queue_up(self, caller: Caller) -> Member | None:
+        roster, route, began = self.roster, self.route, self.clock()
+        if not roster.is_worth_queueing(self.wish, began):
+            return None
+        # A long Retry-After must not keep a handler from its alternative.
+        front = () if route.patient else roster.front(self.wish, began)
+        if front and all(member.resting_until > self.deadline for member in front):
+            return None
+        wait = partial(caller.wait, route.service or _shown(route.handle), QUEUED)
+        member = await roster.queue_up(self.wish, *caller.standing, wait)
+        self.deadline += self.clock() - began
+        return member
+
+    async def send(self, member: Member) -> Any:
+        route, request, endpoint = self.route, self.request, member.endpoint
+        handle = route.handle and (
+            "" if route.handle.rstrip("/") == endpoint.address else route.handle
+        )
+        address, began = _shown(handle) if handle else endpoint.address, self.clock()
+        self.broker.calls_under_way += 1
+        try:
+            try:
+                async with asyncio.timeout_at(self.deadline):
+                    result = await endpoint.send(request, handle)
+            except TimeoutError:
+                message = f"no answer within {format_duration(self.timeout_s)}"
+                hint = "look at the service, or raise the timeout"
+                raise FailedError(Fault("timeout", message, hint, unanswered=True)) from None
+        except FailedError as error:
+            member.failed(error, began, self.clock())
+            fault = replace(error.fault, service=route.service or None, endpoint=address)
+            raise FailedError(fault) from None
+        except NeverSentError as error:
+            if not handle:
+                member.last_failure = str(error)
+                member.eject(self.clock())
+            self.unreached[member] = f"{address}: {error}"
+            self.wish = replace(self.wish, never=tuple(self.unreached), is_retry=False)
+            route.failovers = len(self.unreached)
+            raise
+        except asyncio.CancelledError:
+            member.abandoned(began, self.clock())
+            raise
+        finally:
+            self.broker.calls_under_way -= 1
+            if request.verb == "destroy":
+                member.instances.discard(handle)
+        self.roster.succeeded(member, route.is_retry, began, self.clock())
+        if request.verb == "create" and member.source == "pool":
+            member.instances.add(result)
+        route.endpoint = address
+        return result
+
+    async def race(self, first: Member) -> Any:
+        """Call others too, of those that have room now. The first success ends them all."""
+        entered: dict[asyncio.Task[Any], Member] = {}
+        faults: list[BaseException] = []
+
+        def enter(member: Member) -> None:
+            entered[task := asyncio.create_task(self.send(member))] = member
+            task.add_done_callback(lambda _: self.roster.release(member))
+            running.add(task)
+
+        running: set[asyncio.Task[Any]] = set()
+        enter(first)
+        try:
+            while True:
+                while len(running) + len(faults) < self.route.replicas:
+                    never = (*self.unreached, *entered.values())
+                    wish = replace(self.wish, never=never, only=None, is_retry=False)
+                    if not (member := self.roster.take(wish, self.clock())):
+                        break
+                    enter(member)
+                if not running:
+                    raise faults[0] if faults else NeverSentError
+                ended, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                for task, error in [(task, task.exception()) for task in ended]:
+                    if error is None:
+                        self.route.endpoint = entered[task].endpoint.address
+                        return task.result()
+                    if not isinstance(error, NeverSentError):
+                        faults.append(error)
+        finally:
+            for task in running:
+                task.cancel()
+
+    def no_endpoint(self) -> Fault:
+        route = self.route
+        route.failovers = 0
+        why = "; ".join(list(self.unreached.values())[:3])
+        if not route.service:
+            return Fault(
+                "unavailable", f"cannot reach {why or _shown(route.handle)}", _MAKE_ANOTHER
+            )
+        why = why or absence(self.roster, route.labels, self.clock())
+        message = f"{route.service!r} has no live endpoint ({why})"
+        hint = "start one, or give the service another"
+        return Fault("unavailable", message, hint, service=route.service)
+
+
+def _shown(handle: str) -> str:
+    """Without a password or a query."""
+    scheme, _, rest = handle.partition("?")[0].partition("://")
+    host, slash, path = rest.partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}".rstrip("/")

@@ -1,8 +1,15 @@
 """A call, and what it takes to be an endpoint."""
 
+from collections.abc import Collection
 from typing import Any, Literal, Protocol
 
+import msgspec
 from msgspec import Struct
+
+from headrace_broker.signatures import Offer
+
+Verb = Literal["invoke", "create", "query", "destroy"]
+REPLY_BYTES_MAX = 64 * 2**20
 
 
 class Rows(Protocol):
@@ -17,7 +24,7 @@ class Rows(Protocol):
 
 
 class Request(Struct, gc=False):
-    verb: Literal["invoke", "create", "query", "destroy"]
+    verb: Verb
     operation: str
     """The operation to invoke, or the data element to query."""
     parameters: dict[str, Any]
@@ -27,15 +34,40 @@ class Request(Struct, gc=False):
     """32 hex digits that all calls of a run share."""
     rows: Rows | None = None
     """Goes as the parameter `rows`."""
-    from_row: bool = False
-    """The parameters are a row's columns, of which a function may take only some."""
+    columns: Collection[str] = ()
+    """The parameters that are only a row's columns, which an operation is free to leave."""
+    port_type: str = ""
+    attempt: int = 1
+
+    async def json(self, leaving_out: Collection[str] = ()) -> bytes:
+        """The parameters and the rows, as one object."""
+        if not (self.rows or leaving_out):
+            return msgspec.json.encode(self.parameters)
+        rows = {"rows": msgspec.Raw(await self.rows.json())} if self.rows else {}
+        return msgspec.json.encode(
+            rows | {k: v for k, v in self.parameters.items() if k not in leaving_out}
+        )
 
 
-class Endpoint(Protocol):
+class Endpoint:
     address: str
+    """It goes into messages and the store, so it holds no secret."""
+    capacity: int | None = None
+    """How many calls it takes at once, unless the operator says otherwise."""
+    offer: Offer | None = None
+    """What it can do, if that is known."""
+    takes_whole_batches = False
 
-    async def send(self, request: Request, instance: str | None) -> Any:
+    async def send(self, request: Request, handle: str) -> Any:
         """The result: a JSON value, or a `pyarrow.Table` for a request with rows.
 
-        `instance` is a handle that `create` gave. Raises `FailedError` or `NeverSentError`.
+        `handle` is empty, or names something under the address, such as an instance.
+        Raises `FailedError` or `NeverSentError`.
         """
+        raise NotImplementedError
+
+    async def prepare(self) -> None:
+        """Do ahead of time what the first call would have to."""
+
+    async def close(self) -> None:
+        """Let go of what it holds. No call is under way."""

@@ -1,64 +1,132 @@
-"""Which endpoints stand behind each logical name, and which to prefer."""
+"""Which endpoints stand behind each logical name and each address, and the tasks that tend them."""
 
-from collections.abc import Collection
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from headrace_broker.calls import Endpoint
+from headrace_broker.member import Member
+from headrace_broker.roster import Roster
+from headrace_broker.signatures import Offer
+from headrace_dscl.elements.common import Labels
 
-DEMOTION_FIRST_S, DEMOTION_MAX_S = 0.5, 30.0
-
-
-class Member:
-    """An endpoint of a service, and how it has been doing."""
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
-        self.demotion_s = 0.0
-        self.demoted_until = 0.0
-
-    def answered(self) -> None:
-        self.demotion_s = self.demoted_until = 0.0
-
-    def demote(self, now: float, at_least_s: float = 0.0) -> None:
-        """Put it behind the others for a while. The first call after that is its trial."""
-        if now >= self.demoted_until:
-            self.demotion_s = min(
-                max(self.demotion_s * 2, DEMOTION_FIRST_S, at_least_s), DEMOTION_MAX_S
-            )
-            self.demoted_until = now + self.demotion_s
+if TYPE_CHECKING:
+    from headrace_broker.processes import Processes
+    from headrace_broker.transports.http import HttpClient
 
 
 class Registry:
     def __init__(self) -> None:
-        self._members: dict[str, list[Member]] = {}
-        self._turns: dict[str, int] = {}
+        self.rosters: defaultdict[str, Roster] = defaultdict(Roster)
+        self.drained: Callable[[str, str], bool] = lambda service, name: False
+        self.tell: Callable[[str, Member, str], object] = lambda service, member, what: None
+        """Hears of each endpoint that comes, goes, or fails or passes its probes."""
+        self._at: dict[str, list[tuple[Roster, Member]]] = {}
+        self._strangers: dict[str, tuple[Roster, Member]] = {}
+        self._probes: dict[Member, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
 
-    def add(self, service: str, endpoint: Endpoint) -> None:
-        self._members.setdefault(service, []).append(Member(endpoint))
+    # These two are slow to import, and many a short run needs neither.
 
-    def remove(self, service: str, endpoint: Endpoint) -> None:
-        self._members[service] = [
-            m for m in self._members.get(service, ()) if m.endpoint is not endpoint
-        ]
-        if not self._members[service]:
-            del self._members[service]
-            self._turns.pop(service, None)
+    @cached_property
+    def http(self) -> "HttpClient":
+        from headrace_broker.transports.http import HttpClient
 
-    def endpoints(self, service: str) -> list[Endpoint]:
-        return [member.endpoint for member in self._members.get(service, ())]
+        return HttpClient()
 
-    def ranked(
-        self, service: str, now: float, avoid: Collection[str], prefer: str | None
-    ) -> list[Member]:
-        """Every endpoint, best first. Equals take turns."""
-        members = self._members.get(service, [])
-        if len(members) < 2:
-            return members
-        turn = self._turns[service] = (self._turns.get(service, -1) + 1) % len(members)
-        return sorted(
-            members[turn:] + members[:turn],
-            key=lambda member: (
-                member.endpoint.address != prefer,
-                member.endpoint.address in avoid,
-                member.demoted_until > now,
-            ),
-        )
+    @cached_property
+    def processes(self) -> "Processes":
+        from headrace_broker.processes import Processes
+
+        return Processes()
+
+    def plain(self, url: str) -> Endpoint:
+        """Raises `InvalidError` if that is no URL."""
+        from headrace_broker.transports.http import Site
+        from headrace_broker.transports.plain import PlainEndpoint
+
+        return PlainEndpoint(Site(self.http, url))
+
+    def add(self, service: str, member: Member) -> None:
+        member.drained = self.drained(service, member.name)
+        self._at.setdefault(member.endpoint.address, []).append((self.rosters[service], member))
+        self.rosters[service].add(member)
+        self.tell(service, member, "registered")
+
+    def probe(self, service: str, member: Member, health: str | None) -> None:
+        """Keep probing an HTTP endpoint: at that URL, or else by connecting."""
+        from headrace_broker.probes import watch
+
+        def changed(is_up: bool) -> None:
+            self.rosters[service].changed()
+            self.tell(service, member, "up" if is_up else "down")
+
+        self._probes[member] = self.spawn(watch(member, health, changed))
+
+    def remove(self, service: str, member: Member, why: str) -> None:
+        """It gets no more calls, and those under way may finish. No reason: it has been replaced."""
+
+        async def close() -> None:
+            try:
+                await member.idle()
+            finally:
+                await member.endpoint.close()
+
+        roster, address = self.rosters[service], member.endpoint.address
+        self._at[address].remove((roster, member))
+        if not self._at[address]:
+            del self._at[address]
+        if probe := self._probes.pop(member, None):
+            probe.cancel()
+        roster.remove(member)
+        self.spawn(close())
+        if why:
+            self.tell(service, member, why)
+
+    def offers(self, service: str, labels: Labels) -> list[Offer | None]:
+        roster = self.rosters.get(service)
+        return [member.endpoint.offer for member in roster.matching(labels)] if roster else []
+
+    def locate(self, handle: str, operation: str = "") -> tuple[Roster, Member] | None:
+        """The endpoint that a handle is at or under."""
+        path = handle.partition("?")[0].partition("#")[0]
+        if ".." in path.replace("%2e", ".").replace("%2E", ".").replace("\\", "/").split("/"):
+            return None
+        while "://" in path:
+            if found := self._at.get(path):
+                return max(found, key=lambda pair: _offers(pair[1].endpoint.offer, operation))
+            path = path.rpartition("/")[0]
+        return None
+
+    def stranger(self, url: str) -> tuple[Roster, Member]:
+        """Stands for a server that only documents name, so that it too has a queue and a budget."""
+        from headrace_broker.transports.http import parse
+
+        if (origin := str(parse(url).origin())) not in self._strangers:
+            self._strangers[origin] = roster, member = Roster(), Member("", self.plain(origin))
+            roster.add(member)
+        return self._strangers[origin]
+
+    def spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run something until it ends or the registry is closed."""
+        self._tasks.add(task := asyncio.create_task(job))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def close(self) -> None:
+        while self._tasks:
+            await asyncio.sleep(0)  # A task must have begun in order to clean up.
+            for task in (tasks := list(self._tasks)):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(m.endpoint.close() for at in self._at.values() for _, m in at))
+        if "http" in vars(self):
+            await self.http.close()
+        if "processes" in vars(self):
+            self.processes.close()
+
+
+def _offers(offer: Offer | None, operation: str) -> bool:
+    return offer is not None and operation in offer.operations

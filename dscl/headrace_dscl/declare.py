@@ -60,6 +60,8 @@ class Element(msgspec.Struct, kw_only=True, eq=False, omit_defaults=True, tag_fi
     one_of: ClassVar[tuple[str, ...]] = ()
     """Fields of which exactly one must be given."""
     line: int = 0
+    order: int = 0
+    """Its number among the elements of its document, as they are written."""
 
     @classmethod
     def xml_name(cls) -> str:
@@ -160,15 +162,15 @@ def _url(text: str) -> str:
 
 def count(least: int, most: int = 10**9) -> Form:
     def parse(text: str) -> int:
-        digits = text.strip()
+        digits = text.strip().removeprefix("-")
         if (
             not (digits.isascii() and digits.isdigit() and len(digits) < 20)
-            or not least <= int(digits) <= most
+            or not least <= int(text) <= most
         ):
             raise InvalidError(
                 f"{text!r} is not a fitting number", f"use a whole number from {least} to {most:,}"
             )
-        return int(digits)
+        return int(text)
 
     return Form("number", parse, least)
 

@@ -1,4 +1,7 @@
-"""The one XML parser: bytes to a tree of plain tags."""
+"""The one XML parser: bytes to a tree of plain tags, and edits to those bytes."""
+
+import itertools
+from collections.abc import Mapping
 
 from lxml import etree
 from msgspec import Struct
@@ -28,6 +31,34 @@ class Tag(Struct):
     text: str
     children: list["Tag"]
     line: int
+    order: int
+
+
+class Edit(Struct):
+    drop: tuple[str, ...] = ()
+    """Attributes, by their names in lower case."""
+    put: dict[str, str] = {}
+    text: str = ""
+
+
+def _parser(keep_comments: bool = False) -> etree.XMLParser:
+    return etree.XMLParser(
+        resolve_entities=False, no_network=True, remove_comments=not keep_comments, remove_pis=True
+    )
+
+
+def edited(source: bytes, edits: Mapping[int, Edit]) -> bytes:
+    """A document that has been parsed before, with changes to the elements of those numbers."""
+    root = etree.fromstring(source, _parser(keep_comments=True))
+    for order, element in enumerate(list(root.iter(etree.Element))):
+        if edit := edits.get(order):
+            gone = {*edit.drop, *map(str.lower, edit.put)}
+            kept = {k: v for k, v in element.items() if k.rpartition("}")[2].lower() not in gone}
+            element.attrib.clear()
+            element.attrib.update(edit.put | kept)
+            if edit.text:
+                element.text, element[:] = edit.text, []
+    return etree.tostring(root.getroottree(), encoding="utf-8") + b"\n"
 
 
 def parse(source: bytes, file: str) -> Tag:
@@ -35,7 +66,7 @@ def parse(source: bytes, file: str) -> Tag:
         return DocumentError(file, [Problem(line, message, hint)])
 
     def plain(element: etree._Element, depth: int) -> Tag:
-        line = element.sourceline or 1
+        line, order = element.sourceline or 1, next(numbers)
         if depth > DEPTH_MAX:
             message = f"elements are nested more than {DEPTH_MAX} deep"
             raise refuse(line, message, "move the inner part to a <workflow>")
@@ -46,14 +77,12 @@ def parse(source: bytes, file: str) -> Tag:
         ]
         text = (element.text or "") + "".join(child.tail or "" for child in element)
         children = [plain(child, depth + 1) for child in element]
-        return Tag(str(element.tag).rpartition("}")[2], attributes, text, children, line)
+        return Tag(str(element.tag).rpartition("}")[2], attributes, text, children, line, order)
 
     if len(source) > DOCUMENT_BYTES_MAX:
         message = f"the document is larger than {DOCUMENT_BYTES_MAX >> 20} MiB"
         raise refuse(1, message, "pass large data as a stream")
-    parser = etree.XMLParser(
-        resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True
-    )
+    parser, numbers = _parser(), itertools.count()
     try:
         root = etree.fromstring(source, parser)
     except etree.XMLSyntaxError as error:

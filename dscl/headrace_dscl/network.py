@@ -116,6 +116,13 @@ class Network:
             if any(part in pipelines for part in self.reach(step))
         }
 
+    @cached_property
+    def urls(self) -> list[tuple[int, str]]:
+        """The URLs that it names outright, each with its line."""
+        names = "factory_gsh", "instance_gsh", "target"
+        found = ((p.line, getattr(p, name, "")) for p in self.document.walk() for name in names)
+        return [(line, text) for line, text in found if isinstance(text, str) and "://" in text]
+
     @property
     def services(self) -> set[str]:
         """The logical services that a run can call, apart from those that only alternatives name."""

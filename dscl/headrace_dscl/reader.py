@@ -20,7 +20,7 @@ class Reader:
         before = len(self.problems)
         values = self._attributes(tag, element) | self._text(tag, element)
         readable = len(self.problems) == before
-        result = element(line=tag.line, **values, **self._children(tag, element))
+        result = element(line=tag.line, order=tag.order, **values, **self._children(tag, element))
         if readable:
             self.problems += [Problem(tag.line, p.message, p.hint) for p in result.problems()]
         return result

@@ -143,6 +143,7 @@ async def _act(subject: Subject, handling: Handling, context: Context, outer: At
             handling.failed_at,
             handling.failed_at[-1] if same and handling.failed_at else None,
             outer.patient and not handlers.has_alternative(handling.remainder),
+            isinstance(action, Again),
         )
         if isinstance(action, Divert):
             return await subject.alternative(action.target, attempt)

@@ -1,5 +1,6 @@
 """Where in a run some work is, and the one way from there to a service."""
 
+import asyncio
 import hashlib
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,7 @@ class Attempt(Struct, frozen=True):
     prefer: str | None = None
     patient: bool = True
     """Whether to wait for an endpoint where none is live."""
+    is_retry: bool = False
 
 
 FIRST = Attempt()
@@ -77,6 +79,20 @@ class Context(Struct):
                 )
         return values
 
+    @property
+    def standing(self) -> tuple[int, str]:
+        return self.run.network.document.priority, self.run.id
+
+    async def wait(self, service: str, reason: str, future: asyncio.Future[Any]) -> None:
+        """The broker keeps a call waiting by this."""
+        self.run.busy -= 1
+        try:
+            with self.run.waiting("service", service, reason):
+                await self.scope.wait(future)
+            self.scope.check()
+        finally:
+            self.run.busy += 1
+
     async def call(
         self,
         activity: str,
@@ -88,22 +104,18 @@ class Context(Struct):
         """Call a service, once all that has led to this call is durable."""
         run, engine = self.run, self.run.engine
 
-        async def pause(seconds: float) -> None:
-            with run.waiting("service", route.service, "it has no live endpoint"):
-                await self.scope.sleep(seconds)
-
-        route.avoid, route.prefer = attempt.avoid, attempt.prefer
+        route.avoid, route.prefer, route.patient = attempt.avoid, attempt.prefer, attempt.patient
+        route.is_retry, request.attempt = attempt.is_retry, attempt.number
         run.busy += 1
         try:
             await engine.journal.durable()
             self.scope.check()
             started = engine.now()
             try:
-                result = await engine.broker.call(
-                    route, request, timeout_s or CALL_TIMEOUT_S, pause if attempt.patient else None
-                )
+                result = await engine.broker.call(route, request, timeout_s or CALL_TIMEOUT_S, self)
             except FailedError as error:
                 fault = self.locate(error.fault, activity, attempt)
+                route.endpoint = fault.endpoint
                 run.record(activity, self.turn, attempt, route, started, fault)
                 raise FailedError(fault) from None
         finally:

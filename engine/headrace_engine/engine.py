@@ -73,7 +73,7 @@ class Engine:
     async def aclose(self) -> None:
         # A worker may be reading the store through the event loop, so the loop must not block.
         await asyncio.to_thread(self._workers.shutdown, cancel_futures=True)
-        await self.broker.close()
+        await self.broker.registry.close()
         await self.store.close()
 
     @cached_property

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from headrace_broker.broker import Route
+from headrace_broker.broker import QUEUED, Route
 from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.network import Network
 from headrace_dscl.values import format_time, storable
@@ -234,10 +234,12 @@ class Run:
 
     @property
     def waiting_for(self) -> Waiting | None:
-        """A missing service always shows; a timer or a signal only while nothing else goes on."""
+        """A missing service always shows; any other wait only while nothing else goes on."""
         if self.state is not State.RUNNING:
             return self.parked.waiting_for if self.parked else None
-        urgent = next((wait for wait in self.waits if wait.kind in ("service", "disk")), None)
+        urgent = next(
+            (w for w in self.waits if w.kind in ("service", "disk") and w.reason != QUEUED), None
+        )
         return urgent or (self.waits[0] if self.waits and not self.busy else None)
 
 

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from headrace_broker.faults import FailedError, Fault
+from headrace_broker.queueing import resolve
 
 T = TypeVar("T")
 
@@ -53,11 +54,6 @@ class Scope:
             await self.wait(alarm)
         finally:
             timer.cancel()
-
-
-def resolve(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
 
 
 class Bell:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import uvloop
@@ -21,7 +22,11 @@ from headrace.job.job import Job
 from headrace.job.options import Plan
 from headrace.language import VOCABULARY, UsageError
 from headrace_broker.broker import Broker
-from headrace_broker.faults import FailedError
+from headrace_broker.signatures import mismatches
+from headrace_dscl.declare import within
+from headrace_dscl.elements.handlers import Alternative
+from headrace_dscl.elements.stages import InvokeStage
+from headrace_dscl.errors import InvalidError
 from headrace_engine.engine import Engine
 from headrace_engine.leaping import LeapingLoop
 from headrace_engine.lifecycle import State
@@ -29,6 +34,9 @@ from headrace_engine.store import StoreError
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
 from headrace_engine.view import view
+
+if TYPE_CHECKING:
+    from headrace_broker.provision import Provision
 
 Watcher = Callable[[Job], Coroutine[None, None, None]]
 
@@ -46,7 +54,8 @@ def run(
         raise UsageError(
             "--json and an output named - would share standard output; write the stream to a file"
         )
-    broker, started = _broker(plan), time.monotonic()
+    broker, started = Broker(), time.monotonic()
+    provisions = _provide(broker, plan, virtual_time)
     directory = data or _scratch_directory()
     again = shlex.join(["headrace", *sys.argv[1:], *([] if data else ["--data", str(directory)])])
     try:
@@ -69,6 +78,7 @@ def run(
                     stdout,
                     again,
                     progress.in_virtual_time if virtual_time else watcher,
+                    [partial(each.start, now, not virtual_time) for each in provisions],
                 )
             )
     except StoreError as error:
@@ -96,16 +106,28 @@ def claim_stdout() -> int:
     return stdout
 
 
-def _broker(plan: Plan) -> Broker:
-    broker = Broker()
+def _provide(broker: Broker, plan: Plan, virtual_time: bool) -> "list[Provision]":
+    """Give the broker what the command line names. The rest comes from headrace.toml."""
+    network, given = plan.network, dict(plan.services)
     for name, provider in plan.services:
         try:
             broker.provide(name, provider)
-        except FailedError as error:
+        except InvalidError as error:
+            raise UsageError(f"--service {name}: {error.message}; {error.hint}") from None
+    # A stage with a misspelt operation would make a dead letter of every row.
+    for step, problem in mismatches(network, broker.registry.offers):
+        if isinstance(step, InvokeStage) and not step.handlers:
+            raise UsageError(f"{network.file}:{step.line}: {problem.message}; {problem.hint}")
+    named = {*network.services, *(term.target for term in within(network.document, Alternative))}
+    # A physical document names a declared service by its URL.
+    if network.urls:
+        named |= {name for name, known in plan.config.services.items() if known.url or known.wsdl}
+    for name in named.intersection(plan.config.services) - {*given} if virtual_time else ():
+        if plan.config.services[name].pool:
             raise UsageError(
-                f"--service {name}: {error.fault.message}; {error.fault.hint}"
-            ) from None
-    return broker
+                f"--virtual-time starts no pool; give {name!r} a --mock or a --service"
+            )
+    return plan.config.provisions(broker.registry, named - {*given})
 
 
 def _scratch_directory() -> Path:
@@ -128,6 +150,7 @@ async def _carry_out(
     stdout: int,
     again: str,
     watcher: Watcher,
+    starts: list[Callable[[], None]],
 ) -> Job:
     job: Job | None = None
 
@@ -151,6 +174,8 @@ async def _carry_out(
         asyncio.get_running_loop().add_signal_handler(number, interrupt)
     async with opening as engine, task_group() as tasks:
         job = await Job.open(engine, plan, stdout)
+        for start in starts:
+            start()
         watching = tasks.create_task(watcher(job))
         await job.go()
         watching.cancel()

@@ -1,9 +1,7 @@
 """From the options of `headrace run` to a plan, with all that can be wrong found before it starts."""
 
 import graphlib
-import importlib
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +9,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from headrace.config import Config
 from headrace.language import UsageError
-from headrace_broker.kit import Service
-from headrace_dscl.declare import within
+from headrace.modules import load_service
+from headrace_broker.kit.service import Service
 from headrace_dscl.elements.activities import Activity, Condition, Parallel, Pipeline, Wait
-from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.network import Network
 from headrace_dscl.values import from_setting
@@ -29,11 +27,13 @@ class Plan(Struct):
     services: list[tuple[str, str | Service]]
     values: dict[str, Any]
     signals: list[tuple[str, Any]]
+    config: Config
 
 
 def plan(
     network: Network,
     dead_letters: str | None = None,
+    config: Config = Config(),  # noqa: B008  # It is frozen.
     *,
     inputs: Sequence[str] = (),
     outputs: Sequence[str] = (),
@@ -51,7 +51,7 @@ def plan(
     problems = [
         *_stream_problems(network, files, targets),
         *_file_problems([*files, ("", network.file)], targets),
-        *_service_problems(network, [*mocked, *dict(providers)]),
+        *_service_problems(network, [*mocked, *dict(providers), *config.services]),
     ]
     if problems:
         raise UsageError("\n  and ".join(problems))
@@ -61,7 +61,6 @@ def plan(
             f"the service {name!r} has both --mock and --service; mock all its operations, or none"
         )
     provided += mocked.items()
-    _check_operations(network, provided)
     return Plan(
         network,
         dict(files),
@@ -75,6 +74,7 @@ def plan(
             (name, _signal(network, name, text))
             for name, text in _pairs("--signal", "NAME=JSON", signals)
         ],
+        config,
     )
 
 
@@ -183,24 +183,7 @@ def _identity(path: Path) -> object:
 
 def _service_problems(network: Network, given: list[str]) -> Iterator[str]:
     for name in sorted(network.services - set(given)):
-        yield f"nothing provides the service {name!r}; add --service {name}=URL or --service {name}=module:attr"
-
-
-def _check_operations(network: Network, provided: list[tuple[str, str | Service]]) -> None:
-    """A stage with a misspelt operation would make a dead letter of every row."""
-    for stage in (
-        stage for pipeline in network.pipelines for stage in within(pipeline, InvokeStage)
-    ):
-        endpoints = [provider for name, provider in provided if name == stage.service]
-        known = {
-            name
-            for e in endpoints
-            for name in ([stage.operation] if isinstance(e, str) else e.operations)
-        }
-        if endpoints and stage.operation not in known and not stage.handlers:
-            raise UsageError(
-                _unknown(f"the service {stage.service!r} has no operation", stage.operation, known)
-            )
+        yield f"nothing provides the service {name!r}; add --service {name}=URL or =module:attr, or declare it in headrace.toml"
 
 
 def _mocked(mocks: Sequence[str]) -> dict[str, Service]:
@@ -225,38 +208,14 @@ def _answering(answer: Any) -> Callable[..., Any]:
 def _provider(name: str, where: str) -> str | Service:
     if where.startswith(("http://", "https://")):
         return where
-    module, _, attribute = where.rpartition(":")
-    if not (module and attribute.isidentifier()):
+    if not where.rpartition(":")[2].isidentifier() or ":" not in where:
         raise UsageError(
             f"--service {name} needs a URL that starts with http:// or https://, or module:attr"
         )
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.insert(0, here)
-    module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
     try:
-        loaded = importlib.import_module(module)
-    except Exception as error:
-        raise UsageError(
-            f"--service {name}: importing {module} raised {type(error).__name__}: {error}"
-        ) from None
-    found = getattr(loaded, attribute, None)
-    if isinstance(found, Service):
-        return found
-    if not callable(found):
-        public = (
-            known
-            for known, value in vars(loaded).items()
-            if isinstance(value, Service) or callable(value)
-        )
-        raise UsageError(
-            _unknown(f"--service {name}: {module} has no service or function", attribute, public)
-        )
-    service = Service(name)
-    if isinstance(found, type):
-        service.factory(found)
-    else:
-        service.operations[attribute] = found
-    return service
+        return load_service(where)
+    except UsageError as error:
+        raise UsageError(f"--service {name}: {error}") from None
 
 
 def _value(network: Network, name: str, text: str) -> Any:

@@ -1,93 +1,170 @@
-"""The endpoints that have been registered, their leases, and the URLs that a document may call."""
+"""Registrations and their leases, what the operator has drained, and the URLs that a document may call."""
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 from yarl import URL
 
 from headrace.node.errors import RequestError, vet_name
 from headrace.node.news import News
+from headrace_broker import survey
 from headrace_broker.broker import Broker
-from headrace_broker.calls import Endpoint
-from headrace_broker.faults import FailedError
+from headrace_broker.kit.wire import Kit
+from headrace_broker.member import Member
+from headrace_broker.secrets import SECRET_NAME
+from headrace_broker.transports.http import Site, parse
+from headrace_broker.transports.link import hosted
+from headrace_broker.transports.plain import PlainEndpoint
 from headrace_dscl.declare import SPAN
+from headrace_dscl.errors import InvalidError, suggest
 from headrace_engine.place import Place
 from headrace_engine.runs import UnknownError
 
+_Url = Annotated[str, Meta(max_length=2000)]
+
 
 class Registration(Struct, forbid_unknown_fields=True):
-    url: Annotated[str, Meta(max_length=2000)]
+    url: _Url
     ttl: Annotated[
         str | None, Meta(description="It lives this long after each registration, as in 10s.")
     ] = None
-    health: str | None = None
-    labels: dict[str, str | int | float | bool] = {}
-    capacity: Annotated[int, Meta(ge=1)] | None = None
+    health: Annotated[_Url | None, Meta(description="A URL or a path to probe.")] = None
+    labels: Annotated[dict[str, str | int | float | bool], Meta(max_length=100)] = {}
+    capacity: Annotated[int, Meta(ge=1, le=10**6)] | None = None
+    load: (
+        Annotated[float, Meta(ge=0, le=1e6, description="0 is idle, and 1 fully busy.")] | None
+    ) = None
+    kit: Annotated[Kit | None, Meta(description="What `headrace host` says of itself.")] = None
 
 
 class Endpoints:
     def __init__(self, broker: Broker, place: Place, news: News, allowed: Sequence[str]) -> None:
         """Each registration in the store gets one more lease."""
-        self._broker, self._place, self._news, self._allowed = broker, place, news, allowed
-        self._live: dict[tuple[str, str], Endpoint] = {}
+        self._registry, self._news = broker.registry, news
+        self._stored, self._drained = place.child("registered"), place.child("drained")
+        self._allowed = [_parsed(url) for url in allowed]
+        self._registered: dict[tuple[str, str], Member] = {}
         self._leases: dict[tuple[str, str], asyncio.TimerHandle] = {}
-        broker.open, broker.allows = True, self.allows
-        for service, members in list(place.children.items()):
+        broker.open, broker.allows = True, self._is_allowed
+        self._registry.drained = lambda service, name: name in self._drained.child(service).values
+        self._registry.tell = self._tell
+        for service, members in list(self._stored.children.items()):
             for name in list(members.values):
                 if registration := members.get(name, Registration):
                     self.register(service, name, registration)
 
+    def _tell(self, service: str, member: Member, state: str) -> None:
+        url = member.endpoint.address
+        self._news.tell(
+            "endpoint", {"service": service, "id": member.name, "url": url, "state": state}
+        )
+
     def register(self, service: str, name: str, registration: Registration) -> None:
+        """A renewal changes the load and the lease, and nothing of what calls have shown."""
         key = vet_name("service", service), vet_name("endpoint", name)
         ttl_s = None if registration.ttl is None else SPAN.parse(registration.ttl)
-        if (
-            key not in self._live
-            or self._place.child(service).get(name, Registration) != registration
-        ):
-            if _parsed(registration.url).password:
+        lasting, stored = replace(registration, load=None), self._stored.child(service)
+        if key not in self._registered or stored.get(name, Registration) != lasting:
+            if key not in self._registered and name.startswith(("config-", "pool-", "given-")):
                 raise RequestError(
-                    "the URL has a password, and registrations are stored; leave it out"
+                    "ids that begin with config-, pool- or given- are Headrace's own"
                 )
-            try:
-                endpoint = self._broker.provide(service, registration.url)
-            except FailedError as error:
-                raise RequestError(f"url: {error.fault.message}; {error.fault.hint}") from None
-            if key in self._live:
-                self._broker.registry.remove(service, self._live[key])
-            self._live[key] = endpoint
-            self._place.child(service).set(name, registration)
-            self._news.tell(
-                "endpoint",
-                {"service": service, "id": name, "url": endpoint.address, "state": "registered"},
-            )
+            member, old = self._member(name, registration), self._registered.get(key)
+            self._registry.add(service, member)
+            if old:
+                self._registry.remove(service, old, "")
+            if registration.health or not ttl_s:
+                self._registry.probe(service, member, registration.health)
+            self._registered[key] = member
+            stored.set(name, lasting)
+        self._registered[key].load = registration.load
         if lease := self._leases.pop(key, None):
             lease.cancel()
         if ttl_s:
             self._leases[key] = asyncio.get_running_loop().call_later(
-                ttl_s, self.remove, *key, "expired"
+                ttl_s, self._remove, *key, "expired"
             )
 
-    def remove(self, service: str, name: str, why: str = "removed") -> None:
-        if (endpoint := self._live.pop((service, name), None)) is None:
-            raise UnknownError(f"the service {service!r} has no endpoint {name!r}")
+    def _member(self, name: str, registration: Registration) -> Member:
+        http, kit, health = self._registry.http, registration.kit, registration.health
+        try:
+            site = Site(http, registration.url)
+            for url in parse(registration.url), site.health_url(health or "/"):
+                if url.user is not None or any(map(SECRET_NAME.search, url.query)):
+                    message = "the URL has a password or a key, and registrations are stored"
+                    raise InvalidError(message, "declare the service in headrace.toml")
+            if kit and not (kit.token.isascii() and kit.token.isprintable()):
+                raise InvalidError("the token cannot go in a header", "keep it to plain letters")
+        except InvalidError as error:
+            raise RequestError(f"url or health: {error.message}; {error.hint}") from None
+        endpoint = hosted(http, registration.url, kit) if kit else PlainEndpoint(site)
+        return Member(name, endpoint, "registered", registration.labels, registration.capacity)
+
+    def _find(self, service: str, name: str) -> Member:
+        members = {m.name: m for m in getattr(self._registry.rosters.get(service), "members", ())}
+        if name not in members:
+            hint = suggest(name, members, "`headrace services` lists them")
+            raise UnknownError(f"the service {service!r} has no endpoint {name!r}; {hint}")
+        member: Member = members[name]
+        return member
+
+    async def remove(self, service: str, name: str, wait_s: float = 0) -> None:
+        """It gets no new calls. Waits that long for those under way."""
+        member = self._registered.get((service, name)) or self._find(service, name)
+        if member.source != "registered":
+            raise RequestError(
+                f"{name!r} was not registered but declared; drain it, or edit headrace.toml"
+            )
+        self._remove(service, name, "removed")
+        await _idle(member, wait_s)
+
+    def _remove(self, service: str, name: str, why: str) -> None:
         if lease := self._leases.pop((service, name), None):
             lease.cancel()
-        self._broker.registry.remove(service, endpoint)
-        self._place.child(service).drop(name)
-        self._news.tell(
-            "endpoint", {"service": service, "id": name, "url": endpoint.address, "state": why}
-        )
+        self._registry.remove(service, self._registered.pop((service, name)), why)
+        self._stored.child(service).drop(name)
 
-    def listing(self) -> list[dict[str, Any]]:
-        return [
-            {"service": service, "id": name, "url": endpoint.address}
-            for (service, name), endpoint in sorted(self._live.items())
+    async def drain(self, service: str, name: str, wait_s: float = 0) -> dict[str, Any]:
+        """No new calls go to an endpoint of that id, even if it registers anew, until `undrain`."""
+        member = self._find(service, name)
+        self._drained.child(service).set(name, True)
+        self._mark(service, member, True)
+        await _idle(member, wait_s)
+        return {"service": service, "id": name, "in_flight": member.in_flight}
+
+    def undrain(self, service: str, name: str) -> None:
+        was_drained = name in self._drained.child(service).values
+        self._drained.child(service).drop(name)
+        with suppress(*[UnknownError] * was_drained):
+            self._mark(service, self._find(service, name), False)
+
+    def _mark(self, service: str, member: Member, drained: bool) -> None:
+        member.drained = drained
+        self._registry.rosters[service].changed()
+        self._tell(service, member, "drained" if drained else "undrained")
+
+    def listing(self, only: str | None = None) -> dict[str, list[dict[str, Any]]]:
+        """The services that have an endpoint, a pool or a call that waits."""
+        now = asyncio.get_running_loop().time()
+        rosters = [
+            (name, roster)
+            for name, roster in sorted(self._registry.rosters.items())
+            if only in (None, name)
+            and (roster.members or roster.demand or roster.is_growing or roster.absence)
         ]
+        return {
+            "services": [survey.service_report(*pair) for pair in rosters],
+            "endpoints": [one for pair in rosters for one in survey.endpoint_reports(*pair, now)],
+        }
 
     def allows(self, url: str) -> bool:
-        """Whether a URL is at or under an allowed one, or at a registered endpoint."""
+        return bool(self._registry.locate(url)) or self._is_allowed(url)
+
+    def _is_allowed(self, url: str) -> bool:
         target = _parsed(url)
         return (
             target.is_absolute()
@@ -95,16 +172,19 @@ class Endpoints:
             and any(
                 (base.scheme, base.host, base.port) == (target.scheme, target.host, target.port)
                 and (target.path + "/").startswith(base.path.rstrip("/") + "/")
-                for base in map(
-                    _parsed,
-                    [*self._allowed, *(endpoint.address for endpoint in self._live.values())],
-                )
+                for base in self._allowed
             )
         )
 
     def close(self) -> None:
         for lease in self._leases.values():
             lease.cancel()
+
+
+async def _idle(member: Member, limit_s: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(limit_s):
+            await member.idle()
 
 
 def _parsed(url: str) -> URL:

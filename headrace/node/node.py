@@ -3,13 +3,14 @@
 import asyncio
 import shutil
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from msgspec import Struct
 
+from headrace import config
 from headrace.language import VOCABULARY
 from headrace.node.documents import Documents
 from headrace.node.endpoints import Endpoints
@@ -19,7 +20,9 @@ from headrace.node.receipts import Keep, Receipts
 from headrace.node.streams import Streams
 from headrace.text import Typed
 from headrace_broker.broker import Broker
-from headrace_broker.kit import Service
+from headrace_broker.kit.service import Service
+from headrace_broker.rewriting import physical
+from headrace_broker.signatures import mismatches
 from headrace_dscl.errors import DocumentError, InvalidError, Problem, suggest
 from headrace_dscl.network import Network
 from headrace_dscl.values import conform, format_time, from_setting
@@ -40,7 +43,7 @@ RunObject = dict[str, Any]
 
 
 class Settings(Struct, frozen=True):
-    allow: Sequence[str] = ()
+    config: Path | None = None
     retain_runs_s: float = 30 * 86_400
     reserve_bytes: int = 256 * 2**20
 
@@ -76,17 +79,17 @@ class Node:
             document.encode() if isinstance(document, str) else document, name
         )
         vet_name("document", network.name)
-        problems = []
+        problems = [
+            Problem(step.line, error.message, error.hint)
+            for step, error in mismatches(network, self.engine.broker.registry.offers)
+        ]
+        hint = "register it as an endpoint, or add it to allow in headrace.toml"
+        problems += [
+            Problem(line, "the operator has not allowed this URL", hint)
+            for line, url in network.urls
+            if not self.endpoints.allows(url)
+        ]
         for step in network.steps.values():
-            url = getattr(step, "factory_gsh", "") or getattr(step, "instance_gsh", "")
-            if url and not self.endpoints.allows(url):
-                problems.append(
-                    Problem(
-                        step.line,
-                        "the operator has not allowed this URL",
-                        "register it as an endpoint, or add it to allow in headrace.toml",
-                    )
-                )
             for stream in {*step.streams_written()} & {ATTEMPTS, DEAD_LETTERS}:
                 problems.append(
                     Problem(
@@ -193,9 +196,12 @@ class Node:
             self.streams.declare(network)
             return view(run)
 
-    async def source(self, name: str) -> bytes:
+    async def source(self, name: str, is_physical: bool = False) -> bytes:
         async with self.runs.hold(name) as run:
-            return run.network.source
+            network, now = run.network, asyncio.get_running_loop().time()
+        return (
+            physical(network, self.engine.broker.registry, now) if is_physical else network.source
+        )
 
     async def history(self, name: str) -> list[dict[str, Any]]:
         run_id = await self.runs.find(name)
@@ -295,19 +301,18 @@ async def embed(
     now: Callable[[], float] = time.time,
 ) -> AsyncIterator[Node]:
     """Run Headrace inside this program. Leaving the block lets calls under way finish."""
-    broker = Broker()
-    for name, provider in (services or {}).items():
-        broker.provide(name, provider)
+    broker, named = Broker(), config.read(settings.config)
+    provisions = named.provisions(broker.registry, named.services)
     async with (
         Engine.open(SqliteStore(Path(data)), broker, VOCABULARY, now) as engine,
         task_group() as tasks,
     ):
         node = Node(engine, Path(data), settings, tasks)
-        allowed = [
-            *settings.allow,
-            *(url for url in (services or {}).values() if isinstance(url, str)),
-        ]
-        node.endpoints = Endpoints(broker, await engine.place("endpoints"), node.news, allowed)
+        node.endpoints = Endpoints(broker, await engine.place("endpoints"), node.news, named.allow)
+        for name, provider in (services or {}).items():
+            broker.provide(name, provider)
+        for provision in provisions:
+            provision.start(now)
         node.streams = Streams(
             engine, node.runs, node.receipts, await engine.place("fields"), tasks
         )

@@ -1,4 +1,4 @@
-"""The commands for endpoints, tokens and backups."""
+"""The commands for tokens and backups."""
 
 import os
 from pathlib import Path
@@ -14,32 +14,6 @@ if TYPE_CHECKING:
     from headrace.client import Client
 
 commands = click.Group()
-
-
-@commands.command()
-@click.argument("service")
-@click.argument("url")
-@click.option("--id", "name", help="The endpoint's id. It follows from the URL, if left out.")
-@click.option(
-    "--ttl", metavar="DURATION", help="It lives this long, unless it is registered again."
-)
-@click.option("--remove", is_flag=True, help="Remove it.")
-@remote(fields)
-async def register(
-    client: "Client", service: str, url: str, name: str | None, ttl: str | None, remove: bool
-) -> Any:
-    """Register an endpoint of a service."""
-    name = name or url.partition("://")[2].strip("/").replace("/", "-")
-    if remove:
-        return await client.request("DELETE", "services", service, "endpoints", name)
-    return await client.register(service, name, url, ttl)
-
-
-@commands.command()
-@remote(lambda answer: table(answer["endpoints"], "service", "id", "url"))
-async def services(client: "Client") -> Any:
-    """List the endpoints that are registered."""
-    return await client.request("GET", "services")
 
 
 @commands.group()

@@ -199,6 +199,16 @@ async def status(client: "Client", run: str, wait: str | None) -> Any:
 
 @commands.command()
 @_run
+@click.option("--physical", is_flag=True, help="With the endpoints that would be chosen now.")
+@remote(print)
+async def document(client: "Client", run: str, physical: bool) -> Any:
+    """Print a run's document."""
+    async with client.open("GET", "runs", run, "document", physical=physical) as response:
+        click.echo(await response.read(), nl=False)
+
+
+@commands.command()
+@_run
 @click.option("--activity", metavar="ID", help="Only this activity's.")
 @remote(
     lambda found: table(

@@ -32,13 +32,17 @@ class _Snapshot(Collector):
         events = CounterMetricFamily("headrace_stream_events", "Events stored.", labels=["stream"])
         for stream in node.streams.listing():
             events.add_metric([stream["name"]], stream["events"])
+        known = node.endpoints.listing()
         endpoints = GaugeMetricFamily(
-            "headrace_endpoints", "Endpoints registered.", labels=["service"]
+            "headrace_endpoints", "Endpoints.", labels=["service", "state"]
         )
-        for service, count in Counter(
-            endpoint["service"] for endpoint in node.endpoints.listing()
-        ).items():
-            endpoints.add_metric([service], count)
+        for pair, count in Counter((e["service"], e["state"]) for e in known["endpoints"]).items():
+            endpoints.add_metric(pair, count)
+        queued = GaugeMetricFamily(
+            "headrace_calls_queued", "Calls that wait for an endpoint.", labels=["service"]
+        )
+        for service in known["services"]:
+            queued.add_metric([service["name"]], service["queued"])
         rows = CounterMetricFamily(
             "headrace_stage_rows",
             "Rows at the stages of live runs.",
@@ -61,7 +65,7 @@ class _Snapshot(Collector):
             "1 while the disk is down to its reserve.",
             value=node.engine.disk_is_low(),
         )
-        yield from (runs, events, endpoints, rows, disk)
+        yield from (runs, events, endpoints, queued, rows, disk)
 
 
 async def exposition(node: Node) -> bytes:

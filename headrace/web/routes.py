@@ -35,9 +35,7 @@ def route(method: str, path: str, scope: Scope | None, **more: Any) -> Callable[
 
 
 class Waited(NoQuery):
-    wait: Annotated[
-        str, Meta(description="Answer once the run is at rest, or after this long.")
-    ] = "0s"
+    wait: Annotated[str, Meta(description="Answer once it is at rest, or after this long.")] = "0s"
 
     @property
     def wait_s(self) -> float:
@@ -78,6 +76,16 @@ class Listed(NoQuery):
 class Resumed(NoQuery):
     name: str | None = None
     state: Literal["failed", "stopped"] = "failed"
+
+
+class Shown(NoQuery):
+    physical: Annotated[bool, Meta(description="With the endpoints that would be chosen now.")] = (
+        False
+    )
+
+
+class Named(NoQuery):
+    name: str | None = None
 
 
 class Tailed(NoQuery):
@@ -184,10 +192,10 @@ async def attempts(call: Call) -> Any:
     return {"attempts": await call.node.history(call.path["id"])}
 
 
-@route("GET", "/v1/runs/{id}/document", "read", answers=XML)
+@route("GET", "/v1/runs/{id}/document", "read", query=Shown, answers=XML)
 async def document(call: Call) -> Any:
     """A run's document."""
-    return await call.node.source(call.path["id"])
+    return await call.node.source(call.path["id"], call.query.physical)
 
 
 @route("PUT", "/v1/runs/{id}/document", "operate", query=Changed, body=(XML,))
@@ -217,10 +225,10 @@ async def forget(call: Call) -> Any:
     call.node.documents.remove(call.path["name"])
 
 
-@route("GET", "/v1/services", "read")
+@route("GET", "/v1/services", "read", query=Named)
 async def services(call: Call) -> Any:
-    """The endpoints that are registered."""
-    return {"endpoints": call.node.endpoints.listing()}
+    """Services and their endpoints, with why each is or is not being chosen."""
+    return call.node.endpoints.listing(call.query.name)
 
 
 @route("PUT", "/v1/services/{name}/endpoints/{id}", "register", body=Registration)
@@ -230,10 +238,22 @@ async def register(call: Call) -> Any:
     return {"service": call.path["name"], "id": call.path["id"]}
 
 
-@route("DELETE", "/v1/services/{name}/endpoints/{id}", "register", status=204)
+@route("DELETE", "/v1/services/{name}/endpoints/{id}", "register", query=Waited, status=204)
 async def deregister(call: Call) -> Any:
-    """Remove an endpoint."""
-    call.node.endpoints.remove(call.path["name"], call.path["id"])
+    """Remove an endpoint. Its calls under way may finish."""
+    await call.node.endpoints.remove(call.path["name"], call.path["id"], call.query.wait_s)
+
+
+@route("PUT", "/v1/services/{name}/endpoints/{id}/drain", "operate", query=Waited)
+async def drain(call: Call) -> Any:
+    """Give an endpoint no new calls, whatever it registers."""
+    return await call.node.endpoints.drain(call.path["name"], call.path["id"], call.query.wait_s)
+
+
+@route("DELETE", "/v1/services/{name}/endpoints/{id}/drain", "operate", status=204)
+async def undrain(call: Call) -> Any:
+    """Let an endpoint have calls again."""
+    call.node.endpoints.undrain(call.path["name"], call.path["id"])
 
 
 @route("GET", "/v1/streams", "read")

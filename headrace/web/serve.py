@@ -1,20 +1,16 @@
 """`headrace serve`: the process around a node."""
 
-import asyncio
-import gc
 import os
 import secrets
 import shutil
-import signal
 import ssl
-import sys
 from pathlib import Path
 
-import msgspec
 import structlog
 import uvloop
 from aiohttp import web
 
+from headrace import daemon
 from headrace.client import token_file
 from headrace.language import UsageError
 from headrace.node.node import Node, Settings, embed
@@ -27,43 +23,8 @@ _CLOSE_S = 5.0
 _log = structlog.get_logger()
 
 
-class _Config(msgspec.Struct, forbid_unknown_fields=True):
-    allow: list[str] = []
-
-
-def allowed_urls(path: Path | None) -> list[str]:
-    if path is None:
-        return allowed_urls(usual) if (usual := Path("headrace.toml")).exists() else []
-    try:
-        return msgspec.toml.decode(path.read_bytes(), type=_Config).allow
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
-
-
-def serve(
-    data: Path, host: str, port: int, certificate: Path | None, key: Path | None, settings: Settings
-) -> int:
-    rendering = (
-        structlog.dev.ConsoleRenderer()
-        if sys.stderr.isatty()
-        else structlog.processors.JSONRenderer()
-    )
-    stamps = structlog.processors.add_log_level, structlog.processors.TimeStamper("iso")
-    structlog.configure(
-        [*stamps, structlog.processors.format_exc_info, rendering],
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
-    )
-    tls = None
-    if certificate or key:
-        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        try:
-            tls.load_cert_chain(certificate or "", key)
-        except OSError as error:
-            raise UsageError(f"cannot use --tls-cert and --tls-key: {error}") from None
-    # A worker takes the GIL back after each call into Arrow, and would wait 5 ms for a busy loop.
-    sys.setswitchinterval(0.0002)
-    gc.freeze()
-    gc.set_threshold(10_000, 3, 3)
+def serve(data: Path, host: str, port: int, tls: ssl.SSLContext | None, settings: Settings) -> int:
+    daemon.set_up()
     try:
         uvloop.run(_serve(data, host, port, tls, settings))
     except StoreError as error:
@@ -75,15 +36,7 @@ def serve(
 async def _serve(
     data: Path, host: str, port: int, tls: ssl.SSLContext | None, settings: Settings
 ) -> None:
-    ending = asyncio.Event()
-
-    def interrupt() -> None:
-        if ending.is_set():
-            os._exit(1)  # No worse than a crash.
-        ending.set()
-
-    for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, interrupt)
+    ending = daemon.ending()
     async with embed(data, settings=settings) as node, task_group() as tasks:
         for leftover in data.glob("backup-*"):
             shutil.rmtree(leftover)
@@ -97,18 +50,14 @@ async def _serve(
         )
         await runner.setup()
         try:
-            try:
-                await (
-                    site := web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024)
-                ).start()
-            except OSError as error:
-                raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+            site = web.SockSite(runner, daemon.listen(host, port), ssl_context=tls, backlog=1024)
+            await site.start()
             port = runner.addresses[0][1]
             if not given:
                 _leave_token(admin, port)
             _log.info(
                 "serving",
-                url=f"http{'s' * bool(tls)}://{host}:{port}",
+                url=daemon.url_of(host, port, tls),
                 data=str(data),
                 token="HEADRACE_TOKEN" if given else str(token_file(port)),
             )

@@ -11,6 +11,8 @@ from headrace.job import options
 from headrace.job.job import Job
 from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
+from headrace_broker.calls import Endpoint
+from headrace_broker.member import Member
 from headrace_dscl.network import Network
 from headrace_engine.engine import Engine
 from headrace_engine.leaping import LeapingLoop
@@ -69,7 +71,7 @@ class Call:
     at: float
 
 
-class _Scripted:
+class _Scripted(Endpoint):
     def __init__(self, world, service, address, answer):
         self.world, self.service, self.address, self.answer = world, service, address, answer
 
@@ -90,9 +92,9 @@ class World:
         self.calls, self.elapsed = [], 0.0
         self._scripts, self.inputs = [], {}
 
-    def serve(self, service, answer):
+    def serve(self, service, answer, **more):
         """Add an endpoint. `answer` gets a `Call`, and gives the result or raises."""
-        self._scripts.append((service, answer))
+        self._scripts.append((service, answer, more))
 
     def feed(self, stream, content, name="in.jsonl"):
         if isinstance(content, list):
@@ -121,7 +123,7 @@ class World:
         ]
         inputs = [f"{stream}={path}" for stream, path in self.inputs.items()]
         # The plan only needs to see that each service is there.
-        services = [f"{name}=http://127.0.0.1" for name, _ in self._scripts]
+        services = [f"{name}=http://127.0.0.1" for name, *_ in self._scripts]
         plan = options.plan(network, inputs=inputs, outputs=outputs, services=services, **given)
         with asyncio.Runner(loop_factory=lambda: LeapingLoop(self.elapsed)) as runner:
             try:
@@ -132,8 +134,9 @@ class World:
     async def _go(self, plan, crash_after, beside):
         store, broker = _MortalStore(self.folder / "data"), Broker()
         store.commits_left = crash_after
-        for number, (service, answer) in enumerate(self._scripts):
-            broker.registry.add(service, _Scripted(self, service, f"{service}-{number}", answer))
+        for number, (service, answer, more) in enumerate(self._scripts):
+            endpoint = _Scripted(self, service, f"{service}-{number}", answer)
+            broker.registry.add(service, Member(endpoint.address, endpoint, **more))
         async with Engine.open(store, broker, VOCABULARY, self.now) as engine:
             self.job = job = await Job.open(engine, plan)
             await asyncio.gather(job.go(), *([beside(job)] if beside else []))

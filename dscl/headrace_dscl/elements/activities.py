@@ -28,8 +28,11 @@ from headrace_dscl.elements.common import (
     Operation,
     Parameters,
     PortType,
+    Replicas,
     Results,
     Step,
+    WantedLabels,
+    choosing_problems,
 )
 from headrace_dscl.elements.stages import Stages
 from headrace_dscl.errors import InvalidError
@@ -133,11 +136,15 @@ class CreateService(Activity, kw_only=True, tag="createService"):
     service: Annotated[str, Attribute(NAME, "The logical service.")] = ""
     factory_gsh: Annotated[str, Attribute(URL, "The factory's URL.")] = ""
     factory_ref: Annotated[str, Attribute(READS, "A variable that holds the factory's URL.")] = ""
+    labels: WantedLabels = ()
     parameters: Parameters = ()
     results: Results = ()
 
     def label(self) -> str:
         return f"create-{self.instance_name or self.service}".rstrip("-")
+
+    def problems(self) -> Iterator[InvalidError]:
+        return choosing_problems(self.service, self.labels)
 
 
 class OnInstance(Activity, kw_only=True):
@@ -158,11 +165,16 @@ class Invoke(OnInstance, kw_only=True, tag="invoke"):
     service: Annotated[str, Attribute(NAME, "The logical service.")] = ""
     operation: Operation
     port_type: PortType = ""
+    labels: WantedLabels = ()
+    replicas: Replicas = 1
     parameters: Parameters = ()
     results: Results = ()
 
     def label(self) -> str:
         return f"{self.service or self.instance}.{self.operation}"
+
+    def problems(self) -> Iterator[InvalidError]:
+        return choosing_problems(self.service, self.labels, self.replicas)
 
 
 class QuerySde(OnInstance, kw_only=True, tag="querySDE"):

@@ -15,6 +15,8 @@ from headrace_dscl.declare import (
     Attribute,
     Children,
     Element,
+    Form,
+    count,
 )
 from headrace_dscl.elements.handlers import Handler
 from headrace_dscl.errors import InvalidError
@@ -92,9 +94,33 @@ class Result(Element, kw_only=True, tag="result"):
 Parameters = Annotated[tuple[Parameter, ...], Children(Parameter)]
 Results = Annotated[tuple[Result, ...], Children(Result)]
 Operation = Annotated[str, Attribute(NAME, "The operation to call.")]
-PortType = Annotated[
-    str, Attribute(NAME, "Accepted; plain HTTP and Python services have none.", "portType")
+PortType = Annotated[str, Attribute(NAME, "For a SOAP service: the port type to use.", "portType")]
+Labels = tuple[tuple[str, str], ...]
+
+
+def _labels(text: str) -> Labels:
+    pairs = [word.partition("=") for word in NAMES.parse(text)]
+    if not all(name and value for name, _, value in pairs):
+        raise InvalidError(f"{text!r} is not a list of labels", 'write it like "version=7 zone=a"')
+    return tuple(sorted((name, value) for name, _, value in pairs))
+
+
+WantedLabels = Annotated[
+    Labels,
+    Attribute(Form("labels", _labels, ()), "Only endpoints with all these, as in version=7."),
 ]
+Replicas = Annotated[
+    int, Attribute(count(1, 100), "Call this many endpoints at once, and take the first success.")
+]
+
+
+def choosing_problems(service: str, labels: Labels, replicas: int = 1) -> Iterator[InvalidError]:
+    if not service and (labels or replicas > 1):
+        yield InvalidError(
+            "labels and replicas choose among a service's endpoints", 'use service="…"'
+        )
+
+
 INSTANCE_FIELDS = ("instance_name", "instance_gsh", "instance_ref")
 InstanceName = Annotated[str, Attribute(NAME, "An instance made by createService.")]
 InstanceUrl = Annotated[str, Attribute(URL, "An instance's URL.")]

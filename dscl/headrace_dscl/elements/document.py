@@ -3,7 +3,17 @@
 from datetime import UTC, datetime
 from typing import Annotated
 
-from headrace_dscl.declare import NAME, NAMES, TYPE, Attribute, Children, Element, Form, choice
+from headrace_dscl.declare import (
+    NAME,
+    NAMES,
+    TYPE,
+    Attribute,
+    Children,
+    Element,
+    Form,
+    choice,
+    count,
+)
 from headrace_dscl.elements.activities import Sequence
 from headrace_dscl.elements.handlers import Handler
 from headrace_dscl.errors import InvalidError, suggest
@@ -31,6 +41,9 @@ def _zone(text: str) -> str:
     except (KeyError, ValueError, OSError):
         hint = suggest(text, zoneinfo.available_timezones(), "write it like Europe/Oslo")
         raise InvalidError(f"no time zone is named {text!r}", hint) from None
+
+
+CRON, ZONE = Form("cron", _cron, ""), Form("zone", _zone, "UTC")
 
 
 class Variable(Element, kw_only=True, tag="variable"):
@@ -94,12 +107,11 @@ class Document(Flow, kw_only=True, tag="dscl"):
     """The whole document."""
 
     name: Annotated[str, Attribute(NAME, "The file's name, if left out.")] = ""
-    schedule: Annotated[
-        str, Attribute(Form("cron", _cron, ""), "When an applied document runs.")
-    ] = ""
-    timezone: Annotated[str, Attribute(Form("zone", _zone, "UTC"), "The schedule's time zone.")] = (
-        "UTC"
-    )
+    priority: Annotated[
+        int, Attribute(count(-1000, 1000), "When endpoints are full, the higher goes first.")
+    ] = 0
+    schedule: Annotated[str, Attribute(CRON, "When an applied document runs.")] = ""
+    timezone: Annotated[str, Attribute(ZONE, "The schedule's time zone.")] = "UTC"
     overlap: Annotated[
         str,
         Attribute(

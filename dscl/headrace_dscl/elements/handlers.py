@@ -61,7 +61,9 @@ class Retry(Term, kw_only=True, tag="retry"):
 class Alternative(Term, kw_only=True, tag="alternative"):
     """Gives the same inputs to something else. Handled if that succeeds."""
 
-    target: Annotated[str, Text(NAME, "A workflow of this document, or else a logical service.")]
+    target: Annotated[
+        str, Text(NAME, "A workflow of this document, or else a logical service or the URL of one.")
+    ]
 
 
 class Delay(Term, kw_only=True, tag="delay"):

@@ -12,7 +12,10 @@ from headrace_dscl.elements.common import (
     Operation,
     Parameters,
     PortType,
+    Replicas,
     Step,
+    WantedLabels,
+    choosing_problems,
 )
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
@@ -35,6 +38,8 @@ class InvokeStage(Stage, kw_only=True, tag="invoke"):
     instance_ref: InstanceVariable = ""
     operation: Operation
     port_type: PortType = ""
+    labels: WantedLabels = ()
+    replicas: Replicas = 1
     each: Annotated[
         str,
         Attribute(
@@ -44,7 +49,9 @@ class InvokeStage(Stage, kw_only=True, tag="invoke"):
     ] = "batch"
     max_rows: Annotated[
         int | None,
-        Attribute(count(1), "The most rows in one call. 1,000 over HTTP, if left out.", "maxRows"),
+        Attribute(
+            count(1), "The most rows in one call. 1,000 over plain HTTP, if left out.", "maxRows"
+        ),
     ] = None
     concurrency: Annotated[
         int, Attribute(count(1, 10_000), "Calls at a time. Rows keep their order.")
@@ -55,6 +62,7 @@ class InvokeStage(Stage, kw_only=True, tag="invoke"):
         return f"{self.service or self.instance_name or 'instance'}.{self.operation}"
 
     def problems(self) -> Iterator[InvalidError]:
+        yield from choosing_problems(self.service, self.labels, self.replicas)
         if self.each == "row" and self.max_rows:
             yield InvalidError('maxRows has no meaning with each="row"', "remove one of them")
         if self.each == "batch" and any(parameter.key == "rows" for parameter in self.parameters):

@@ -23,13 +23,13 @@ _CLEAN_UP_TIMEOUT_S = 5.0
 
 
 async def perform(activity: Calling, context: Context, attempt: Attempt, instead: str = "") -> None:
-    """Make one attempt. `instead` is a logical service to call in place of the activity's own."""
-    route = Route(instead) if instead else route_of(activity, context)
+    """Make one attempt. `instead` is a logical service or a URL to call in place of the activity's own."""
+    route = route_of(activity, context, instead)
     parameters = await context.parameters(getattr(activity, "parameters", ()))
     request = Request("invoke", "", parameters, "", context.run.trace)
     match activity:
         case Invoke():
-            request.operation = activity.operation
+            request.operation, request.port_type = activity.operation, activity.port_type
         case CreateService():
             request.verb = "create"
         case QuerySde():
@@ -56,9 +56,11 @@ async def perform(activity: Calling, context: Context, attempt: Attempt, instead
         context.variables.set(target.variable, result)
 
 
-def route_of(activity: Calling | InvokeStage, context: Context) -> Route:
+def route_of(activity: Calling | InvokeStage, context: Context, instead: str = "") -> Route:
+    if instead:
+        return Route(handle=instead) if "://" in instead else Route(instead)
     if isinstance(activity, CreateService | Invoke | InvokeStage) and activity.service:
-        return Route(activity.service)
+        return Route(activity.service, activity.labels, getattr(activity, "replicas", 1))
     if isinstance(activity, CreateService):
         address, variable = activity.factory_gsh, activity.factory_ref
     elif activity.instance_name:
@@ -67,7 +69,7 @@ def route_of(activity: Calling | InvokeStage, context: Context) -> Route:
             for place in reversed(context.instances)
         )
         if handle := next(filter(None, found), None):
-            return Route(handle=handle)
+            return Route(handle=handle, is_instance=True)
         raise failed(
             "error",
             f"the instance {activity.instance_name!r} has not been made",
@@ -82,7 +84,8 @@ def route_of(activity: Calling | InvokeStage, context: Context) -> Route:
             f"{variable!r} is {show(value)}, not a handle",
             "set it to a URL, or to the result of a <createService>",
         )
-    return Route(handle=value)
+    alive = context.run.place.child(_ALIVE).values
+    return Route(handle=value, is_instance=value.encode().hex() in alive)
 
 
 async def destroy_leftovers(context: Context) -> None:

@@ -16,7 +16,6 @@ import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace_broker.broker import Route
 from headrace_broker.calls import Request
 from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.elements.stages import InvokeStage
@@ -121,10 +120,8 @@ class _Batch:
         if self._stage.each == "row":
             size, self._records = 1, await self._engine.work(jsonrows.records, self._rows)
         elif (size := self._place.get("size", int) or 0) == 0:
-            in_process = self._engine.broker.in_process(self._stage.service)
-            self._place.set(
-                "size", size := self._stage.max_rows or (count if in_process else HTTP_ROWS)
-            )
+            whole = self._engine.broker.takes_whole_batches(self._stage.service, self._stage.labels)
+            self._place.set("size", size := self._stage.max_rows or (count if whole else HTTP_ROWS))
         self._todo.extend(
             _Piece(start, min(start + size, count)) for start in range(0, count, size)
         )
@@ -140,7 +137,9 @@ class _Batch:
         expressions = [parameter.expr for parameter in stage.parameters if parameter.expr]
         names = [name for e in expressions for name in e.names]
         names += [parameter.variable for parameter in stage.parameters]
-        said = fingerprint(stage, ("id", "timeout", "handlers", "concurrency", "max_rows"))
+        said = fingerprint(
+            stage, ("id", "timeout", "handlers", "concurrency", "max_rows", "labels", "replicas")
+        )
         return self._context.key(
             said, [values.get(name) for name in names], tables.visible(self._rows)
         )
@@ -261,7 +260,7 @@ class _Batch:
                 else context.variables.get(name)
             )
 
-        parameters = row | await context.parameters(stage.parameters, lookup)
+        parameters = row | (given := await context.parameters(stage.parameters, lookup))
         if alternative in context.run.network.workflows:
             inputs = parameters | ({"rows": msgspec.json.decode(await rows.json())} if rows else {})
             outputs = await workflows.instead(
@@ -269,7 +268,7 @@ class _Batch:
             )
             reply = outputs.get("rows") if rows else outputs
         else:
-            route = Route(alternative) if alternative else services.route_of(stage, context)
+            route = services.route_of(stage, context, alternative)
             request = Request(
                 "invoke",
                 stage.operation,
@@ -277,7 +276,8 @@ class _Batch:
                 context.key(piece.name, route.service, route.handle),
                 context.run.trace,
                 rows,
-                not rows,
+                row.keys() - given.keys(),
+                stage.port_type,
             )
             reply = await context.call(stage.id, route, request, self._guards.timeout, attempt)
         if rows:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -9,11 +10,11 @@ from typing import Any
 
 import msgspec
 
-from headrace_broker import frames
-from headrace_broker.calls import Request
-from headrace_broker.faults import FailedError, NeverSentError, failed
-from headrace_broker.kit import Rejected, Service, Unavailable
-from headrace_dscl.errors import suggest
+from headrace_broker.calls import Endpoint, Request
+from headrace_broker.faults import FailedError, NeverSentError, failed, rejected
+from headrace_broker.kit import frames
+from headrace_broker.kit.service import CURRENT, Rejected, Service, Unavailable
+from headrace_broker.signatures import Offer, Signature, no_such
 
 LOCAL = "local://"
 THREADS_MAX = 256
@@ -23,35 +24,37 @@ _PLAIN = (int, bool, type(None))
 class _Function:
     """A callable, and what its signature says."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], is_unbound: bool = False) -> None:
         self.function = function
         self.is_async = inspect.iscoroutinefunction(function)
-        self.signature = inspect.signature(function)
-        declared = self.signature.parameters.values()
-        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in declared)
-        self.names = {p.name for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        self.required = {p.name for p in declared if p.name in self.names and p.default is p.empty}
+        declared = list(inspect.signature(function).parameters.values())[is_unbound:]
+        named = [p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         scope = getattr(function, "__globals__", {})
-        self.frames = {
-            p.name: kind for p in declared if (kind := frames.wanted(p.annotation, scope))
-        }
+        self.frames = {p.name: kind for p in named if (kind := frames.wanted(p.annotation, scope))}
+        self.signature = Signature(
+            tuple(p.name for p in named if p.default is p.empty),
+            tuple(p.name for p in named if p.default is not p.empty),
+            any(p.kind is p.VAR_KEYWORD for p in declared),
+            "rows" in self.frames,
+        )
+        self._all = {p.name for p in named}
 
     async def arguments(self, request: Request) -> dict[str, Any]:
         """The parameters, as copies that the function is free to change."""
         given = {
             name: _copy(value) if type(value) in (list, dict) else value
             for name, value in request.parameters.items()
-            if self.takes_any or name in self.names or not request.from_row
+            if name in self._all or self.signature.takes_any or name not in request.columns
         }
         if request.rows:
             given["rows"] = (
                 request.rows.table
-                if "rows" in self.frames
+                if self.signature.arrow
                 else msgspec.json.decode(await request.rows.json())
             )
-        if not (self.required <= given.keys() and (self.takes_any or given.keys() <= self.names)):
-            message = f"{self.function.__name__}() takes ({', '.join(self.signature.parameters)}) but was given ({', '.join(given)})"
-            raise failed("rejected", message, "make the names agree")
+        name = request.operation or "the factory"
+        if given.keys() != self._all and (error := self.signature.mismatch(name, given)):
+            raise rejected(error)
         return given
 
     def run(self, arguments: dict[str, Any]) -> Any:
@@ -67,23 +70,35 @@ class _Instance:
         self.turn = asyncio.Lock()
 
 
-class LocalEndpoint:
+class LocalEndpoint(Endpoint):
+    takes_whole_batches = True
+    offer: Offer
+
     def __init__(self, address: str, service: Service) -> None:
         self.address, self._service = address, service
         self._operations = {
             name: _Function(function) for name, function in service.operations.items()
         }
+        maker = service.make_instance
+        self.offer = Offer(
+            {name: function.signature for name, function in self._operations.items()},
+            _Function(maker).signature if maker else None,
+            _methods(maker) if isinstance(maker, type) else None,
+        )
+        if maker or not all(function.is_async for function in self._operations.values()):
+            self.capacity = THREADS_MAX
         self._instances: dict[str, _Instance] = {}
         self._threads: Any = None
 
-    async def send(self, request: Request, instance: str | None) -> Any:
+    async def send(self, request: Request, handle: str) -> Any:
+        CURRENT.set((request.key, request.attempt, request.trace))
         try:
-            if instance:
-                return await self._on_instance(request, instance)
+            if handle:
+                return await self._on_instance(request, handle)
             if request.verb == "create":
                 return await self._create(request)
-            if request.operation not in self._operations:
-                raise _no_such("operation", request.operation, list(self._operations))
+            if request.verb != "invoke" or request.operation not in self._operations:
+                raise rejected(no_such("operation", request.operation, self._operations))
             return await self._call(self._operations[request.operation], request)
         except (FailedError, NeverSentError):
             raise
@@ -94,7 +109,7 @@ class LocalEndpoint:
         except (Exception, SystemExit) as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             hint = f"raised at {place.filename}:{place.lineno}"
-            raise failed("error", f"{type(error).__name__}: {error}", hint) from None
+            raise failed("error", f"{type(error).__name__}: {error}", hint) from error
 
     async def _call(self, function: _Function, request: Request) -> Any:
         result = await self._run(function, request)
@@ -111,7 +126,9 @@ class LocalEndpoint:
         # anyio's threads are daemons: a function that never returns cannot hold up the exit.
         from anyio import CapacityLimiter, to_thread
 
-        self._threads = self._threads or CapacityLimiter(THREADS_MAX)
+        self._threads = self._threads or CapacityLimiter(
+            math.inf
+        )  # The broker keeps to the capacity.
         result = await to_thread.run_sync(
             partial(function.run, arguments), abandon_on_cancel=True, limiter=self._threads
         )
@@ -145,15 +162,18 @@ class LocalEndpoint:
                 return await self._call(_Function(member), request)
             if request.verb == "query" and name in public and not callable(member):
                 return _copy(member)
-        raise _no_such("operation" if request.verb == "invoke" else "data element", name, public)
+        what = "operation" if request.verb == "invoke" else "data element"
+        raise rejected(no_such(what, name, public))
 
 
-def _no_such(what: str, name: str, known: list[str]) -> FailedError:
-    return failed(
-        "rejected",
-        f"no {what} is named {name!r}",
-        suggest(name, known, f"there are: {', '.join(known)}"),
-    )
+def _methods(cls: type) -> dict[str, Signature]:
+    return {
+        name: _Function(method, inspect.isfunction(inspect.getattr_static(cls, name))).signature
+        if inspect.isfunction(method) or inspect.ismethod(method)
+        else Signature(takes_any=True)
+        for name, method in inspect.getmembers(cls, callable)
+        if not name.startswith("_")
+    }
 
 
 def _numpy_to_python(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """Services written in Python."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -12,6 +13,25 @@ class Rejected(Exception):
 
 class Unavailable(Exception):
     """Raise this when the service cannot work just now, and the input is not at fault."""
+
+
+class Call(NamedTuple):
+    idempotency_key: str
+    """Every repeat of this request has the same."""
+    attempt: int
+    """1, and higher for each attempt that the activity's own handler makes."""
+    trace: str
+
+
+CURRENT: ContextVar[tuple[str, int, str]] = ContextVar("call")
+
+
+def current_call() -> Call:
+    """The call that this function is answering."""
+    try:
+        return Call(*CURRENT.get())
+    except LookupError:
+        raise LookupError("current_call() works only inside a call from Headrace") from None
 
 
 class Service:

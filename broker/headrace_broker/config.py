@@ -1,0 +1,97 @@
+"""How the operator declares a service in `headrace.toml`."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from headrace_dscl.declare import SPAN
+from headrace_dscl.elements.document import CRON, ZONE
+from headrace_dscl.errors import InvalidError
+
+Words = Annotated[list[str], Meta(min_length=1)]
+
+
+class Secret(Struct, forbid_unknown_fields=True):
+    """A value that comes from the environment or from a file."""
+
+    env: str = ""
+    file: str = ""
+    prefix: str = ""
+
+    def __post_init__(self) -> None:
+        if bool(self.env) == bool(self.file):
+            raise ValueError("a secret needs either env or file")
+
+
+class Command(Struct, forbid_unknown_fields=True):
+    command: Words
+    output: Literal["text", "json"] = "text"
+
+
+class PoolConfig(Struct, forbid_unknown_fields=True):
+    command: Words
+    policy: Literal["fixed", "slot", "load", "idle"] = "fixed"
+    size: Annotated[int, Meta(ge=1, le=1000)] = 1
+    min: Annotated[int, Meta(ge=0)] = 0
+    idle: str = "1m"
+    during: str = ""
+    timezone: str = "UTC"
+    start_within: str = "2m"
+
+    def __post_init__(self) -> None:
+        if bool(self.during) != (self.policy == "slot"):
+            raise ValueError('during and policy = "slot" go together')
+        if self.min > self.size:
+            raise ValueError("min is above size")
+        given = (SPAN, self.idle), (SPAN, self.start_within), (ZONE, self.timezone)
+        try:
+            for form, text in (*given, (CRON, self.during or "* * * * *")):
+                form.parse(text)
+        except InvalidError as error:
+            raise ValueError(f"{error.message}; {error.hint}") from None
+
+
+class ServiceConfig(Struct, forbid_unknown_fields=True):
+    url: str | Secret | Words | None = None
+    wsdl: str = ""
+    headers: dict[str, str | Secret] = {}
+    operations: dict[str, str | Words | Command] = {}
+    env: dict[str, str | Secret] = {}
+    health: str | None = None
+    labels: dict[str, str | int | float | bool] = {}
+    capacity: Annotated[int, Meta(ge=1)] | None = None
+    pool: PoolConfig | None = None
+
+    def __post_init__(self) -> None:
+        if self.commands:
+            kind, allowed = "commands", {"operations", "env"}
+        elif self.wsdl:
+            kind, allowed = "a wsdl", {"wsdl", "url", "headers"}
+        elif self.pool:
+            kind, allowed = "a pool", {"pool", "headers", "operations", "env", "health"}
+        elif self.url:
+            kind, allowed = "a url", {"url", "headers", "operations", "health"}
+        else:
+            raise ValueError("a service needs a url, a wsdl, a pool or commands")
+        for name in self.__struct_fields__:
+            if getattr(self, name) and name not in {*allowed, "labels", "capacity"}:
+                raise ValueError(f"a service with {kind} takes no {name}")
+        if self.commands and self.routes:
+            raise ValueError("a service has either commands or REST operations")
+
+    @property
+    def routes(self) -> dict[str, str]:
+        return {name: text for name, text in self.operations.items() if isinstance(text, str)}
+
+    @property
+    def commands(self) -> dict[str, Command]:
+        return {
+            name: Command(known) if isinstance(known, list) else known
+            for name, known in self.operations.items()
+            if not isinstance(known, str)
+        }
+
+    @property
+    def secret_variables(self) -> set[str]:
+        values = self.url, *self.headers.values(), *self.env.values()
+        return {value.env for value in values if isinstance(value, Secret)}

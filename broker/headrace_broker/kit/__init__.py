@@ -1,0 +1,1 @@
+"""Services written in Python, and the server that hosts one."""

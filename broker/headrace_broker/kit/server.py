@@ -1,0 +1,165 @@
+"""The server in a host: one service, over plain HTTP and the WebSocket, for one Headrace."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from aiohttp import WSMsgType, web
+
+from headrace_broker.calls import Request, Verb
+from headrace_broker.faults import FailedError, NeverSentError, failed, too_long
+from headrace_broker.kit import wire
+from headrace_broker.kit.service import Service
+from headrace_broker.kit.wire import Call, Outbox, Reply
+from headrace_broker.transports.local import LocalEndpoint
+
+_STATUSES = {"rejected": 422, "denied": 403, "unavailable": 503, "timeout": 504, "error": 500}
+_QUIET_S = 5.0
+"""How long a draining host with nothing to do waits for Headrace to hang up."""
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+class _Batch:
+    def __init__(self, table: Any) -> None:
+        self.table = table
+
+    async def json(self) -> bytes:
+        return msgspec.json.encode(self.table.to_pylist())
+
+
+class Server:
+    def __init__(self, service: Service, url: str, token: str) -> None:
+        self.endpoint = LocalEndpoint(f"{url}/instances", service)
+        self.on_error: Callable[[str, FailedError], object] = lambda operation, error: None
+        self.hung_up = asyncio.Event()
+        """Set when a WebSocket closes, as it does when Headrace goes down."""
+        self._bearer = f"Bearer {token}".encode()
+        self._outboxes: set[Outbox[Reply]] = set()
+        self._running = 0
+        self._is_draining = False
+
+    def application(self) -> web.Application:
+        @web.middleware
+        async def guard(request: web.Request, handler: _Handler) -> web.StreamResponse:
+            given = request.headers.get("Authorization", "").encode(errors="replace")
+            if not secrets.compare_digest(given, self._bearer):
+                text = "this host takes calls only from the Headrace that it has registered with"
+                return web.Response(status=401, text=text, headers={"WWW-Authenticate": "Bearer"})
+            return await handler(request)
+
+        app = web.Application(middlewares=[guard], client_max_size=wire.BODY_BYTES_MAX)
+        app.router.add_get(wire.PATH, self._converse)
+        app.router.add_post("/instances", self._plain("create"))
+        app.router.add_post("/instances/{instance}/{name}", self._plain("invoke"))
+        app.router.add_get("/instances/{instance}/sde/{name}", self._plain("query"))
+        app.router.add_delete("/instances/{instance}", self._plain("destroy"))
+        app.router.add_post("/{name}", self._plain("invoke"))
+        return app
+
+    async def drain(self) -> None:
+        """Say goodbye, and return once Headrace has its answers and has hung up."""
+        self._is_draining = True
+        for outbox in self._outboxes:
+            outbox.put(Reply(wire.GOODBYE))
+        quiet_s = 0.0
+        while self._running or (self._outboxes and quiet_s < _QUIET_S):
+            await asyncio.sleep(0.01)
+            quiet_s = 0.0 if self._running else quiet_s + 0.01
+
+    async def _perform(self, request: Request, handle: str) -> Any:
+        self._running += 1
+        try:
+            return await self.endpoint.send(request, handle)
+        except FailedError as error:
+            if error.fault.kind == "error":
+                self.on_error(request.operation, error)
+            raise
+        finally:
+            self._running -= 1
+
+    def _plain(self, verb: Verb) -> _Handler:
+        async def answer(http: web.Request) -> web.Response:
+            headers, instance = http.headers, http.match_info.get("instance")
+            try:
+                request = Request(
+                    verb,
+                    http.match_info.get("name", ""),
+                    parameters := _decode_object(await http.read() or b"{}"),
+                    headers.get("Idempotency-Key") or secrets.token_hex(16),
+                    headers.get("traceparent", "")[3:35],
+                    # Plain HTTP does not say which parameters are only a row's columns.
+                    columns=list(parameters),
+                    attempt=int(headers.get("Headrace-Attempt", 1)),
+                )
+            except (ValueError, RecursionError) as error:
+                return web.Response(status=400, text=f"send a JSON object of parameters: {error}")
+            try:
+                result = await self._perform(
+                    request, f"{self.endpoint.address}/{instance}" if instance else ""
+                )
+            except FailedError as error:
+                return web.Response(status=_STATUSES[error.fault.kind], text=error.fault.message)
+            except NeverSentError as error:
+                return web.Response(status=503, text=str(error))
+            body = msgspec.json.encode({"handle": result} if verb == "create" else result)
+            return web.Response(body=body, content_type="application/json")
+
+        return answer
+
+    async def _converse(self, http: web.Request) -> web.WebSocketResponse:
+        socket = web.WebSocketResponse(
+            protocols=[wire.PROTOCOL], max_msg_size=wire.FRAME_BYTES_MAX, compress=False
+        )
+        await socket.prepare(http)
+        outbox: Outbox[Reply] = Outbox()
+        tasks: dict[int, asyncio.Task[None]] = {}
+
+        async def answer(call: Call) -> None:
+            outbox.put(await self._reply(call))
+            tasks.pop(call.id, None)
+
+        self._outboxes.add(outbox)
+        if self._is_draining:
+            outbox.put(Reply(wire.GOODBYE))
+        writer = asyncio.create_task(outbox.flow(socket))
+        try:
+            async for frame in socket:
+                for call in wire.decode_calls(frame.data) if frame.type is WSMsgType.BINARY else ():
+                    if call.verb != "cancel":
+                        tasks[call.id] = asyncio.create_task(answer(call))
+                    elif task := tasks.pop(call.id, None):
+                        task.cancel()
+        finally:
+            for task in writer, *tasks.values():
+                task.cancel()
+            self._outboxes.remove(outbox)
+            self.hung_up.set()
+        return socket
+
+    async def _reply(self, call: Call) -> Reply:
+        assert call.verb != "cancel"
+        try:
+            rows = _Batch(wire.unpack(call.arrow)) if call.arrow else None
+            request = Request(
+                call.verb, call.operation, _decode_object(call.json), call.key, call.trace,
+                rows, call.columns, attempt=call.attempt,
+            )  # fmt: skip
+            result = await self._perform(request, call.handle)
+            is_table = rows and hasattr(result, "schema")
+            reply = (
+                Reply(call.id, arrow=wire.pack(result))
+                if is_table
+                else Reply(call.id, msgspec.json.encode(result))
+            )
+            if wire.size_of(reply) > wire.BODY_BYTES_MAX:
+                raise too_long(wire.BODY_BYTES_MAX)
+        except FailedError as error:
+            return Reply(call.id, fault=error.fault)
+        except NeverSentError as error:
+            return Reply(call.id, never_sent=str(error))
+        except Exception as error:  # Such as Arrow missing here. The caller must hear of it.
+            return Reply(call.id, fault=failed("error", f"{type(error).__name__}: {error}").fault)
+        return reply

@@ -1,0 +1,196 @@
+"""Pools: endpoints that the broker itself starts and retires, as a policy says."""
+
+import asyncio
+import math
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime, timedelta
+from pathlib import Path
+from subprocess import DEVNULL
+from zoneinfo import ZoneInfo
+
+import msgspec
+from cronsim import CronSim
+
+from headrace_broker.calls import Endpoint
+from headrace_broker.config import PoolConfig, ServiceConfig
+from headrace_broker.kit.wire import POOL_FILE, Kit
+from headrace_broker.member import Member
+from headrace_broker.processes import signal_group
+from headrace_broker.registry import Registry
+from headrace_broker.transports import templates
+from headrace_broker.transports.http import HttpEndpoint
+from headrace_broker.transports.link import hosted
+from headrace_dscl.durations import parse_duration
+
+_TICK_S, _LOOK_S = 0.1, 0.02
+_RESTART_FIRST_S, _RESTART_MAX_S = 0.25, 30.0
+_STEADY_S = 10.0
+"""A process that ends sooner than this after its start puts off the next start."""
+_STOP_S = 10.0
+LOAD_CAPACITY = 4
+
+
+class _Worker:
+    def __init__(self, name: str) -> None:
+        self.name, self.retire = name, asyncio.Event()
+        self.member: Member | None = None
+
+
+class Pool:
+    def __init__(
+        self,
+        registry: Registry,
+        service: str,
+        config: ServiceConfig,
+        endpoint_at: Callable[[str], HttpEndpoint],
+        folder: Path,
+        env: Mapping[str, str],
+        now: Callable[[], float] = time.time,
+    ) -> None:
+        assert config.pool
+        self._registry, self._service, self._config = registry, service, config
+        self._policy: PoolConfig = config.pool
+        self._endpoint_at, self._folder, self._env, self._now = endpoint_at, folder, env, now
+        self._roster = registry.rosters[service]
+        self._capacity = config.capacity or (
+            LOAD_CAPACITY if self._policy.policy == "load" else None
+        )
+        self._workers: list[_Worker] = []
+        self._needs: deque[tuple[float, int]] = deque()
+        """The sizes that were needed in the last `idle`, each larger than all after it."""
+        self._trouble, self._restart_s, self._not_before = "", 0.0, 0.0
+        self._announce()
+
+    def _is_in_slot(self) -> bool:
+        if self._policy.policy != "slot":
+            return True
+        zone = ZoneInfo(self._policy.timezone)
+        minute = datetime.fromtimestamp(self._now() // 60 * 60, zone)
+        return next(CronSim(self._policy.during, minute - timedelta(seconds=1))) == minute
+
+    def _wanted(self, now: float) -> int:
+        policy, roster = self._policy, self._roster
+        demand, roster.peak = max(roster.peak, roster.demand), 0
+        if policy.policy in ("fixed", "slot"):
+            return policy.size if self._is_in_slot() else policy.min
+        by_load = math.ceil(demand / (self._capacity or 1))
+        need = min(by_load if policy.policy == "load" else policy.size * bool(demand), policy.size)
+        while self._needs and self._needs[-1][1] <= need:
+            self._needs.pop()
+        self._needs.append((now, need))
+        while self._needs[0][0] < now - parse_duration(policy.idle):
+            self._needs.popleft()
+        return max(self._needs[0][1], policy.min)
+
+    def _announce(self) -> None:
+        """Tell the calls that find no endpoint whether one is coming."""
+        is_closed = not (self._policy.min or self._is_in_slot())
+        absence = "it is outside its pool's time slot" if is_closed else self._trouble
+        if (absence, not absence) != (self._roster.absence, self._roster.is_growing):
+            self._roster.absence, self._roster.is_growing = absence, not absence
+            self._roster.changed()
+
+    async def run(self) -> None:
+        clock = asyncio.get_running_loop().time
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                wanted = self._wanted(clock())
+                staying = [worker for worker in self._workers if not worker.retire.is_set()]
+                # One that is retiring counts until it has gone, so `size` is never exceeded.
+                for _ in range(min(wanted - len(staying), self._policy.size - len(self._workers))):
+                    if clock() >= self._not_before:
+                        names = (f"pool-{number + 1}" for number in range(self._policy.size))
+                        taken = {worker.name for worker in self._workers}
+                        self._workers.append(
+                            worker := _Worker(next(n for n in names if n not in taken))
+                        )
+                        tasks.create_task(self._keep(worker))
+                spare = [w for w in staying if not (w.member and w.member.instances)]
+                for worker in spare[::-1][: max(len(staying) - wanted, 0)]:
+                    worker.retire.set()
+                self._announce()
+                await asyncio.sleep(_TICK_S)
+
+    async def _keep(self, worker: _Worker) -> None:
+        clock = asyncio.get_running_loop().time
+        began = clock()
+        try:
+            with tempfile.TemporaryDirectory(prefix="headrace-pool-") as private:
+                trouble = await self._live(worker, Path(private, "kit"))
+        except OSError as error:
+            trouble = f"cannot be run: {error.strerror}"
+        finally:
+            self._workers.remove(worker)
+        if not trouble or (worker.member and clock() - began >= _STEADY_S):
+            self._restart_s = 0.0
+        elif clock() >= self._not_before:
+            self._restart_s = min(max(self._restart_s * 2, _RESTART_FIRST_S), _RESTART_MAX_S)
+            self._not_before = clock() + self._restart_s
+        if trouble and not worker.member:
+            self._trouble = f"its pool's command {self._policy.command[0]} {trouble}"
+
+    async def _live(self, worker: _Worker, kit_file: Path) -> str:
+        """One process from its start to its end. Gives what went wrong, if anything."""
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        command = [templates.fill(word, {"port": port}) for word in self._policy.command]
+        env = {**self._env, "PORT": str(port), POOL_FILE: str(kit_file)}
+        async with self._registry.processes.run(
+            command, self._folder, env, stdin=DEVNULL, stdout=sys.stderr.fileno()
+        ) as process:
+            ended = asyncio.create_task(process.wait())
+            retired = asyncio.create_task(worker.retire.wait())
+            try:
+                endpoint = await self._ready(f"http://127.0.0.1:{port}", kit_file, ended, retired)
+                if endpoint:
+                    await self._serve(worker, endpoint, ended, retired)
+                if ended.done():
+                    return f"ended with exit status {ended.result()}"
+                return "" if retired.done() else f"was not ready within {self._policy.start_within}"
+            finally:
+                retired.cancel()
+                signal_group(process.pid, signal.SIGTERM)
+                await asyncio.wait([ended], timeout=_STOP_S)
+
+    async def _ready(
+        self, url: str, kit_file: Path, *ends: asyncio.Task[object]
+    ) -> Endpoint | None:
+        endpoint = self._endpoint_at(url)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(parse_duration(self._policy.start_within)):
+                while not any(end.done() for end in ends):
+                    if not await endpoint.site.probe(self._config.health):
+                        if kit_file.exists():
+                            kit = msgspec.json.decode(kit_file.read_bytes(), type=Kit)
+                            return hosted(self._registry.http, url, kit)
+                        return endpoint
+                    await asyncio.sleep(_LOOK_S)
+        return None
+
+    async def _serve(
+        self,
+        worker: _Worker,
+        endpoint: Endpoint,
+        ended: asyncio.Task[int],
+        retired: asyncio.Task[object],
+    ) -> None:
+        worker.member = member = Member(
+            worker.name, endpoint, "pool", self._config.labels, self._capacity
+        )
+        self._trouble = ""
+        self._registry.add(self._service, member)
+        if self._config.health:
+            self._registry.probe(self._service, member, self._config.health)
+        try:
+            await asyncio.wait([ended, retired], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._registry.remove(self._service, member, "exited" if ended.done() else "retired")
+        await member.idle()

@@ -1,0 +1,142 @@
+"""From a service that the operator has declared to its endpoints."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from headrace_broker.calls import Endpoint
+from headrace_broker.config import Secret, ServiceConfig
+from headrace_broker.faults import FailedError, NeverSentError
+from headrace_broker.member import Member
+from headrace_broker.pools import Pool
+from headrace_broker.registry import Registry
+from headrace_broker.secrets import CHARS_MIN, SECRET_NAME, Secrets
+from headrace_broker.transports import templates
+from headrace_broker.transports.command import CommandEndpoint
+from headrace_broker.transports.http import HttpEndpoint, Site, parse
+from headrace_broker.transports.plain import PlainEndpoint
+from headrace_broker.transports.rest import RestEndpoint
+from headrace_dscl.errors import InvalidError
+
+_SECRET_SEGMENT_CHARS = 16
+"""In a URL that is a secret, a part of the path this long is taken for the key."""
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+class Provision:
+    def __init__(
+        self,
+        registry: Registry,
+        name: str,
+        config: ServiceConfig,
+        folder: Path,
+        withheld: Collection[str],
+    ) -> None:
+        """Raises `InvalidError`. Paths start from `folder`, and no child sees the variables `withheld`."""
+        self._registry, self._name, self._config, self._folder = registry, name, config, folder
+        self._secrets: list[str] = []
+        self._headers = self._resolved(config.headers)
+        for header, value in self._headers.items():
+            if not (_HEADER_NAME.fullmatch(header) and value.isprintable()):
+                raise InvalidError(f"the header {header!r} cannot be sent", "keep it to one line")
+        inherited = {key: value for key, value in os.environ.items() if key not in withheld}
+        self._env = inherited | self._resolved(config.env)
+        self._endpoints = list(self._make_endpoints())
+        if config.pool:
+            self._http_endpoint("http://127.0.0.1")
+            if {slot for word in config.pool.command for slot in templates.names(word)} - {"port"}:
+                raise InvalidError("a pool's command has only {port}", "write other braces twice")
+
+    def start(self, now: Callable[[], float], probing: bool = True) -> None:
+        registry, name, config = self._registry, self._name, self._config
+        for number, endpoint in enumerate(self._endpoints, 1):
+            member = Member(
+                f"config-{number}", endpoint, "configured", config.labels, config.capacity
+            )
+            registry.add(name, member)
+            if config.health and probing:
+                registry.probe(name, member, config.health)
+            if probing:
+                registry.spawn(_prepare(endpoint))
+        if config.pool:
+            pool = Pool(registry, name, config, self._http_endpoint, self._folder, self._env, now)
+            registry.spawn(pool.run())
+
+    def _reveal(self, secret: Secret) -> str:
+        if secret.env and not os.environ.get(secret.env):
+            raise InvalidError(f"the variable {secret.env} is not set", "export it")
+        try:
+            value = (
+                os.environ[secret.env] if secret.env else (self._folder / secret.file).read_text()
+            )
+        except (OSError, ValueError) as error:
+            why = getattr(error, "strerror", "it is not text")
+            raise InvalidError(f"cannot read {secret.file}: {why}", "look at its path") from None
+        if len(value := value.strip()) < CHARS_MIN:
+            message = f"{secret.env or secret.file} is too short to be hidden in replies"
+            raise InvalidError(message, "if it is no secret, write it out")
+        return value
+
+    def _resolved(self, given: Mapping[str, str | Secret]) -> dict[str, str]:
+        found = {}
+        for name, value in given.items():
+            text = self._reveal(value) if isinstance(value, Secret) else value
+            found[name] = value.prefix + text if isinstance(value, Secret) else text
+            if isinstance(value, Secret) or SECRET_NAME.search(name):
+                # A service may echo a token without its scheme.
+                self._secrets += [text, re.sub(r"^[A-Za-z]+ ", "", text)]
+        return found
+
+    def _urls(self) -> list[str]:
+        url = self._config.url
+        if not isinstance(url, Secret):
+            return [url] if isinstance(url, str) else url or []
+        parsed = parse(text := url.prefix + self._reveal(url))
+        parts = *parsed.parts, *parsed.query.values()
+        self._secrets += [part for part in parts if len(part) >= _SECRET_SEGMENT_CHARS]
+        return [text]
+
+    def _site(self, url: str) -> Site:
+        site = Site(self._registry.http, url, self._headers, self._secrets)
+        if self._config.health:
+            site.health_url(self._config.health)
+        return site
+
+    def _http_endpoint(self, url: str) -> HttpEndpoint:
+        routes = self._config.routes
+        return RestEndpoint(self._site(url), routes) if routes else PlainEndpoint(self._site(url))
+
+    def _make_endpoints(self) -> Iterator[Endpoint]:
+        config, registry = self._config, self._registry
+        if config.commands:
+            yield CommandEndpoint(
+                self._name, config.commands, lambda: registry.processes,
+                self._folder, self._env, Secrets(self._secrets),
+            )  # fmt: skip
+        elif config.wsdl:
+            yield from self._soap_endpoints()
+        else:
+            yield from map(self._http_endpoint, self._urls())
+
+    def _soap_endpoints(self) -> Iterator[Endpoint]:
+        try:
+            from headrace_broker.transports.soap import SoapEndpoint
+        except ModuleNotFoundError:
+            raise InvalidError("SOAP needs zeep", "pip install 'headrace[soap]'") from None
+        wsdl, urls = self._config.wsdl, self._urls()
+        source: Site | Path = self._site(wsdl) if "://" in wsdl else self._folder / wsdl
+        if isinstance(source, Path) and not source.is_file():
+            raise InvalidError(f"there is no file {wsdl}", "give the path or the URL of a WSDL")
+        if isinstance(source, Path) and self._headers and not urls:
+            raise InvalidError("its headers have no URL to go to", "give the service a url")
+        for url in urls or [""]:
+            yield SoapEndpoint(
+                self._name, source, self._site(url) if url else None, self._registry.http
+            )
+
+
+async def _prepare(endpoint: Endpoint) -> None:
+    with suppress(FailedError, NeverSentError):  # The first call will try again, and say why.
+        await endpoint.prepare()

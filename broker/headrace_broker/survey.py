@@ -1,0 +1,108 @@
+"""The information service: how each endpoint is doing, and why it is or is not being chosen."""
+
+import math
+from typing import Any
+
+from headrace_broker.member import Member
+from headrace_broker.roster import MARGIN, Roster, Wish
+from headrace_dscl.durations import format_duration
+from headrace_dscl.elements.common import Labels
+
+
+def _span(seconds: float) -> str:
+    return format_duration(max(round(seconds, 3 if seconds < 1 else 0), 0.001))
+
+
+def _hindrance(member: Member, now: float) -> tuple[str, str] | None:
+    """A state other than `ready`, and its reason."""
+    if member.drained:
+        state = "draining" if member.in_flight else "drained"
+        return state, "an operator has drained it"
+    if member.sick:
+        return "down", f"its health check fails: {member.sick}"
+    if member.unreachable:
+        return "down", f"its probe fails: {member.unreachable}"
+    if now < member.resting_until:
+        return "resting", f"it asked for no calls for another {_span(member.resting_until - now)}"
+    if member.ejection_s:
+        left_s = member.ejected_until - now
+        trial = (
+            f"a trial call comes in {_span(left_s)}" if left_s > 0 else "its next call is a trial"
+        )
+        return "ejected", f"{member.last_failure}; {trial}"
+    if member.in_flight >= member.capacity:
+        return "full", f"it takes {member.capacity} at a time"
+    return None
+
+
+def _handicap(member: Member, best: Member, usual_s: float) -> str:
+    """What most makes it cost more than the best."""
+    if member.cost(usual_s) <= MARGIN * best.cost(usual_s):
+        return "it takes its turn"
+    own, least = member.factors(usual_s), best.factors(usual_s)
+    reasons = (
+        "it is slower",
+        "it has more calls under way",
+        "it reports more load",
+        f"it fails more ({member.last_failure})",
+    )
+    worst = max(range(len(reasons)), key=lambda place: own[place] / least[place])
+    return f"{best.name} is preferred: {reasons[worst]}"
+
+
+def favourite(roster: Roster, labels: Labels, now: float) -> Member | None:
+    """The endpoint that is the best choice just now."""
+    front = roster.front(Wish(labels), now)
+    return min(
+        front, key=lambda m: (not m.has_room(now), m.cost(roster.usual_s or 0)), default=None
+    )
+
+
+def absence(roster: Roster, labels: Labels, now: float) -> str:
+    """Why no endpoint can be called."""
+    if not roster.members:
+        return roster.absence or "nothing provides it"
+    if not (members := roster.matching(labels)):
+        return f"none has the labels {' '.join(map('='.join, labels))}"
+    hindrances = ((member, _hindrance(member, now)) for member in members[:3])
+    return "; ".join(f"{m.endpoint.address}: {why[1]}" for m, why in hindrances if why)
+
+
+def service_report(name: str, roster: Roster) -> dict[str, Any]:
+    return {
+        "name": name,
+        "endpoints": len(roster.members),
+        "in_flight": roster.in_flight,
+        "queued": roster.queue.size + len(roster.vigil),
+        "note": roster.absence or None,
+    }
+
+
+def endpoint_reports(name: str, roster: Roster, now: float) -> list[dict[str, Any]]:
+    best = favourite(roster, (), now)
+
+    def report(member: Member) -> dict[str, Any]:
+        state, reason = _hindrance(member, now) or (
+            "ready",
+            _handicap(member, best or member, roster.usual_s or 0),
+        )
+        offer = member.endpoint.offer
+        return {
+            "service": name,
+            "id": member.name,
+            "url": member.endpoint.address,
+            "source": member.source,
+            "state": state,
+            "reason": reason,
+            "operations": offer and [f"{op}{takes}" for op, takes in offer.operations.items()],
+            "factory": offer and offer.factory and str(offer.factory),
+            "labels": member.labels,
+            "capacity": member.capacity if member.capacity < math.inf else None,
+            "in_flight": member.in_flight,
+            "load": member.load,
+            "latency_s": member.latency_s and round(member.latency_s, 4),
+            "calls": member.calls,
+            "failures": member.failures,
+        }
+
+    return [report(member) for member in sorted(roster.members, key=lambda member: member.name)]

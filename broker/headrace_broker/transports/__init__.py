@@ -1,0 +1,1 @@
+"""The ways to reach a service. Each is an `Endpoint`."""

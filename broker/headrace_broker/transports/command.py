@@ -1,0 +1,123 @@
+"""Commands that the operator has named. There is no shell, so a parameter is only ever an argument."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from subprocess import PIPE
+from typing import Any
+
+import msgspec
+
+from headrace_broker.calls import REPLY_BYTES_MAX, Endpoint, Request
+from headrace_broker.config import Command
+from headrace_broker.faults import MESSAGE_CHARS_MAX, failed, too_long
+from headrace_broker.processes import Processes
+from headrace_broker.secrets import Secrets
+from headrace_broker.signatures import Offer, Signature
+from headrace_broker.transports import templates
+from headrace_dscl.errors import InvalidError
+
+_ERRORS_KEPT_BYTES = 2**16
+
+
+class CommandEndpoint(Endpoint):
+    capacity: int | None = 16
+    offer: Offer
+
+    def __init__(
+        self,
+        service: str,
+        commands: Mapping[str, Command],
+        processes: Callable[[], Processes],
+        folder: Path,
+        env: Mapping[str, str],
+        secrets: Secrets,
+    ) -> None:
+        for name, known in commands.items():
+            if templates.names(known.command[0]):
+                raise InvalidError(
+                    f"the operation {name!r} must start with a program",
+                    "name it outright, and keep parameters to its arguments",
+                )
+        self.address, self._commands = f"command://{service}", commands
+        self._processes, self._folder, self._env, self._secrets = processes, folder, env, secrets
+        slots = {
+            name: dict.fromkeys(slot for word in known.command for slot in templates.names(word))
+            for name, known in commands.items()
+        }
+        self.offer = Offer({name: Signature((*slots[name],), (), True) for name in commands})
+
+    async def send(self, request: Request, handle: str) -> Any:
+        templates.vet(request, handle, self.offer)
+        known, given = self._commands[request.operation], await request.json()
+        words = _arguments(known.command, request.parameters)
+        env = {
+            **self._env,
+            "HEADRACE_IDEMPOTENCY_KEY": request.key,
+            "HEADRACE_ATTEMPT": str(request.attempt),
+        }
+        try:
+            async with self._processes().run(
+                words, self._folder, env, stdin=PIPE, stdout=PIPE, stderr=PIPE
+            ) as process:
+                output, errors = await _communicate(process, given)
+                status = await process.wait()
+        except OSError as error:
+            hint = "look at its path and permissions, and at the size of its arguments"
+            raise failed("error", f"cannot run {words[0]}: {error.strerror}", hint) from None
+        output = await asyncio.to_thread(self._secrets.hide, output)
+        if status:
+            said = (self._secrets.hide(errors) or output).decode(errors="replace").strip()
+            how = f"exit status {status}" if status > 0 else f"{signal.strsignal(-status)}"
+            message = f"{words[0]} ended with {how}: {said[100 - MESSAGE_CHARS_MAX :]}"
+            raise failed("error", message.removesuffix(": "), status=status)
+        wants_json = known.output == "json" or request.rows or request.columns
+        try:
+            if wants_json:
+                return msgspec.json.decode(output) if output.strip() else None
+            return output.decode().removesuffix("\n")
+        except (ValueError, RecursionError) as error:
+            message = f"the output is not {'JSON' if wants_json else 'UTF-8'} ({error})"
+            raise failed("error", f"{message}: {output[:200].decode(errors='replace')}") from None
+
+
+def _arguments(command: list[str], values: Mapping[str, Any]) -> list[str]:
+    words = [templates.fill(template, values) for template in command]
+    for place, (word, template) in enumerate(zip(words, command, strict=True)):
+        if "\0" in word:
+            raise failed("rejected", f"{template} holds a NUL, which no argument can")
+        is_text = any(isinstance(values[name], str) for name in templates.names(template))
+        if is_text and word[:1] == "-" != template[0] and "--" not in command[:place]:
+            raise failed(
+                "rejected",
+                f"{template} is {word[:50]!r}, which {words[0]} would take for an option",
+                'put "--" before it in the command, or write it like "--name={name}"',
+            )
+    return words
+
+
+async def _communicate(process: asyncio.subprocess.Process, given: bytes) -> tuple[bytes, bytes]:
+    """All its output, and the end of its errors."""
+    assert process.stdin and process.stdout
+
+    async def last_errors() -> bytes:
+        assert process.stderr
+        kept = b""
+        while part := await process.stderr.read(_ERRORS_KEPT_BYTES):
+            kept = kept[-_ERRORS_KEPT_BYTES:] + part
+        return kept
+
+    # A command need not read its input, and uvloop refuses a write once the pipe has closed.
+    with suppress(RuntimeError, ConnectionError):
+        process.stdin.write(given)
+        process.stdin.close()
+    errors = asyncio.create_task(last_errors())
+    try:
+        await process.stdout.readexactly(REPLY_BYTES_MAX + 1)
+    except asyncio.IncompleteReadError as ended:
+        return ended.partial, await errors
+    finally:
+        errors.cancel()
+    raise too_long(REPLY_BYTES_MAX)

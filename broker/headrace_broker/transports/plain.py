@@ -1,0 +1,37 @@
+"""Services that follow Headrace's own conventions for HTTP and JSON."""
+
+from typing import Any
+from urllib.parse import quote
+
+from headrace_broker.calls import Request
+from headrace_broker.faults import failed
+from headrace_broker.transports.http import HttpEndpoint, call_headers, parse
+
+_ROUTES = {
+    "invoke": ("POST", "/{}"),
+    "create": ("POST", "/instances"),
+    "query": ("GET", "/sde/{}"),
+    "destroy": ("DELETE", ""),
+}
+
+
+class PlainEndpoint(HttpEndpoint):
+    async def send(self, request: Request, handle: str) -> Any:
+        method, path = _ROUTES[request.verb]
+        if request.operation in (".", ".."):
+            raise failed("rejected", f"{request.operation!r} is no name of an operation")
+        base = parse(handle) if handle else None
+        if base and "Authorization" in self.site.headers:
+            base = base.with_user(None)
+        url = self.site.under(path.format(quote(request.operation, safe="")), base)
+        body = await request.json() if method == "POST" else None
+        answer = await self.site.exchange(method, url, call_headers(request), body)
+        if request.verb == "destroy" and 200 <= answer.status < 300:
+            return None
+        result = answer.json()
+        if request.verb != "create":
+            return result
+        made = result.get("handle") if isinstance(result, dict) else None
+        if not (isinstance(made, str) and made.startswith(("/", "http://", "https://"))):
+            raise failed("error", "the factory's reply has no handle", 'answer {"handle": "<URL>"}')
+        return (handle.rstrip("/") or self.address) + made if made.startswith("/") else made

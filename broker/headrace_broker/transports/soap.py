@@ -1,0 +1,214 @@
+"""SOAP from a WSDL, with no stubs. zeep writes and reads the messages, and `Site` carries them."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import requests
+import zeep
+from anyio import to_thread
+from lxml import etree
+from yarl import URL
+from zeep.helpers import serialize_object
+from zeep.wsdl.attachments import MessagePack
+from zeep.wsdl.bindings.soap import SoapBinding
+
+from headrace_broker.calls import Endpoint, Request
+from headrace_broker.faults import FailedError, NeverSentError, failed, rejected
+from headrace_broker.signatures import Offer, Signature, no_such
+from headrace_broker.transports import templates
+from headrace_broker.transports.http import KINDS, Answer, HttpClient, Site, call_headers, parse
+from headrace_dscl.errors import InvalidError
+
+_LOAD_TIMEOUT_S = 20.0
+_REDIRECTS_MAX = 5
+_GIVE_URL = "give the service a url in headrace.toml"
+
+
+class _Transport(zeep.Transport):  # type: ignore[misc]
+    """Loads by a function of ours, and hands a message back in place of sending it."""
+
+    def __init__(self, load: Callable[[str], bytes]) -> None:
+        super().__init__()
+        self.load = load
+
+    def post(self, address: str, message: bytes, headers: dict[str, str]) -> Any:
+        return message, headers
+
+
+class _Port(NamedTuple):
+    port_type: str
+    binding: Any
+    url: str
+
+
+class SoapEndpoint(Endpoint):
+    capacity: int | None = 64
+
+    def __init__(
+        self, service: str, wsdl: Site | Path, site: Site | None, http: HttpClient
+    ) -> None:
+        """Calls go to `site`, or without one to where the WSDL says."""
+        self._wsdl, self._site, self._http = wsdl, site, http
+        self._home = wsdl if isinstance(wsdl, Site) else None
+        named = site or self._home
+        self.address = named.address if named else f"soap://{service}"
+        self._loading = asyncio.Lock()
+        self._client: Any = None
+        self._ports: list[_Port] = []
+
+    async def prepare(self) -> None:
+        async with self._loading:
+            if self.offer is None:
+                await self._load()
+
+    async def _load(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def load(location: str) -> bytes:
+            if location.startswith(("http://", "https://")):
+                job = self._download(location)
+                return asyncio.run_coroutine_threadsafe(job, loop).result(_LOAD_TIMEOUT_S)
+            if self._home:
+                raise ValueError("a WSDL from a URL may not import a file")
+            return Path(location).read_bytes()
+
+        def read() -> Any:
+            location = self._home.url if self._home else self._wsdl
+            return zeep.Client(str(location), transport=_Transport(load))
+
+        try:
+            # anyio's threads are daemons, so a server that hangs does not hold up the exit.
+            self._client = await to_thread.run_sync(read, abandon_on_cancel=True)
+        except FailedError as error:
+            if error.fault.kind == "denied":
+                raise
+            raise NeverSentError(f"cannot get the WSDL: {error.fault.message[:200]}") from None
+        except (NeverSentError, TimeoutError) as error:
+            raise NeverSentError(f"cannot get the WSDL: {str(error) or 'no answer'}") from None
+        except Exception as error:
+            message = f"cannot use the WSDL: {error}"
+            hidden = self._home.secrets.hide_text(message) if self._home else message
+            raise failed("error", hidden, "look at wsdl in headrace.toml") from None
+        self._ports = [
+            _Port(port.binding.port_name.localname, port.binding, port.binding_options["address"])
+            for service in self._client.wsdl.services.values()
+            for port in service.ports.values()
+            if isinstance(port.binding, SoapBinding) and port.binding_options
+        ]
+        operations: dict[str, Signature] = {}
+        for port in self._ports:
+            for name, operation in port.binding.all().items():
+                signature = _signature(operation)
+                agreed = operations.get(name, signature) == signature
+                operations[name] = signature if agreed else Signature(takes_any=True)
+        self.offer = Offer(operations)
+
+    async def _download(self, location: str) -> bytes:
+        site, url = self._home or Site(self._http, location), parse(location)
+        for _ in range(_REDIRECTS_MAX):
+            answer = await site.fetch("GET", url.with_user(None), {})
+            if not (300 <= answer.status < 400 and "Location" in answer.headers):
+                break
+            url = url.join(URL(answer.headers["Location"]))
+        if answer.status != 200:
+            raise answer.failure()
+        return answer.body
+
+    def _port(self, request: Request) -> _Port:
+        ports, wanted = self._ports, request.port_type.rpartition("}")[2].rpartition(":")[2]
+        if wanted and not (ports := [port for port in ports if port.port_type == wanted]):
+            raise rejected(no_such("portType", wanted, {port.port_type for port in self._ports}))
+        able = [port for port in ports if request.operation in port.binding.all()]
+        if not able:
+            known = {name for port in ports for name in port.binding.all()}
+            raise rejected(no_such(f"operation of {wanted}", request.operation, known))
+        if len(types := sorted({port.port_type for port in able})) > 1:
+            message = f"{request.operation!r} is in {' and '.join(types)}"
+            raise failed("rejected", message, "choose one with portType")
+        return able[0]
+
+    def _destination(self, port: _Port) -> tuple[Site, URL]:
+        if self._site:
+            return self._site, self._site.url
+        try:
+            site = Site(self._http, port.url)
+        except InvalidError:
+            raise failed("error", "the WSDL has no address to call", _GIVE_URL) from None
+        if self._home and self._home.holds(site.url):
+            return self._home, site.url
+        if self._home and self._home.headers:
+            message = f"the WSDL sends calls to {site.address}, and the headers are not for there"
+            raise failed("denied", message, _GIVE_URL)
+        return site, site.url
+
+    async def send(self, request: Request, handle: str) -> Any:
+        await self.prepare()
+        assert self.offer
+        templates.vet(request, handle, self.offer)
+        port = self._port(request)
+        signature = _signature(port.binding.get(request.operation))
+        spare = [name for name in request.columns if not signature.takes(name)]
+        values = msgspec.json.decode(await request.json(spare))
+        message, headers = await asyncio.to_thread(self._write, port, request.operation, values)
+        site, url = self._destination(port)
+        answer = await site.fetch("POST", url, call_headers(request) | headers, message)
+        if KINDS.get(answer.status) in ("denied", "unavailable"):
+            raise answer.failure()
+        return await asyncio.to_thread(self._read, port, request.operation, answer)
+
+    def _write(self, port: _Port, operation: str, values: dict[str, Any]) -> Any:
+        try:
+            with self._client.settings(raw_response=True):
+                return port.binding.send(self._client, {"address": port.url}, operation, (), values)
+        except Exception as error:
+            hint = "compare the parameters with the WSDL"
+            raise failed("rejected", f"{operation} cannot take that: {error}", hint) from None
+
+    def _read(self, port: _Port, operation: str, answer: Answer) -> Any:
+        response = requests.Response()
+        response.status_code, response._content = answer.status, answer.body
+        response.headers.update(answer.headers)
+        try:
+            result = port.binding.process_reply(self._client, port.binding.get(operation), response)
+            plain = serialize_object(
+                result.root if isinstance(result, MessagePack) else result, dict
+            )
+            return msgspec.json.decode(_encoder.encode(plain))
+        except zeep.exceptions.Fault as fault:
+            if not fault.code:
+                raise _not_soap(answer, "it has no fault") from None
+            code = str(fault.code).rpartition(":")[2]
+            is_ours = code.partition(".")[0] in ("Client", "Sender")
+            message = f"{code}: {fault.message}"
+            raise failed("rejected" if is_ours else "error", message, "", answer.status) from None
+        except Exception as error:
+            raise _not_soap(answer, str(error).partition("\n")[0][:200]) from None
+
+
+def _not_soap(answer: Answer, why: str) -> FailedError:
+    if answer.status != 200:
+        return answer.failure()
+    start = answer.body[:200].decode(errors="replace")
+    return failed("error", f"the reply is not what the WSDL says ({why}): {start}")
+
+
+def _signature(operation: Any) -> Signature:
+    """zeep itself says which are missing: the rules for choices and nillables are its own."""
+    kind = getattr(operation.input.body, "type", None)
+    names = [name for part in ("elements", "attributes") for name, _ in getattr(kind, part, ())]
+    headers = ["_soapheaders"] * bool(operation.input.header.type.elements)
+    return Signature(
+        optional=(*names, *headers), takes_any=bool(kind) and not hasattr(kind, "elements")
+    )
+
+
+def _as_json(value: Any) -> Any:
+    if etree.iselement(value):
+        return etree.tostring(value, encoding="unicode")
+    return list(value) if hasattr(value, "__iter__") else str(value)
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_as_json, decimal_format="number")

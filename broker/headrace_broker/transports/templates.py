@@ -1,0 +1,42 @@
+"""Text of the operator's with `{name}` for a parameter, as in REST paths and commands."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from headrace_broker.calls import Request
+from headrace_broker.faults import failed, rejected
+from headrace_broker.signatures import Offer, no_such
+
+_SLOT = re.compile(r"\{(\{[\w-]+\})\}|\{([\w-]+)\}")
+"""`{{name}}` is the text `{name}`."""
+
+
+def names(template: str) -> list[str]:
+    return [name for _, name in _SLOT.findall(template) if name]
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def fill(template: str, values: Mapping[str, Any], escape: Callable[[str], str] = str) -> str:
+    def value(slot: re.Match[str]) -> str:
+        if slot[2] and values.get(slot[2]) is None:
+            raise failed("rejected", f"the parameter {slot[2]!r} is null", "give it a value")
+        return slot[1] or escape(as_text(values[slot[2]]))
+
+    return _SLOT.sub(value, template)
+
+
+def vet(request: Request, handle: str, offer: Offer) -> None:
+    """Refuse all but a fitting call of a named operation."""
+    if handle or request.verb != "invoke":
+        raise failed("rejected", "this service has no instances", "use <invoke service=…>")
+    if (signature := offer.operations.get(request.operation)) is None:
+        raise rejected(no_such("operation", request.operation, offer.operations))
+    given = [n for n in request.parameters if signature.takes(n) or n not in request.columns]
+    if error := signature.mismatch(request.operation, given + ["rows"] * bool(request.rows)):
+        raise rejected(error)

@@ -1,0 +1,77 @@
+"""What `serve` and `host` share: logs, TLS, signals and a port."""
+
+import asyncio
+import gc
+import os
+import resource
+import signal
+import socket
+import ssl
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+from headrace.language import UsageError
+
+_FILES_WANTED = 65_536
+
+
+def set_up() -> None:
+    rendering = (
+        structlog.dev.ConsoleRenderer()
+        if sys.stderr.isatty()
+        else structlog.processors.JSONRenderer()
+    )
+    stamps = structlog.processors.add_log_level, structlog.processors.TimeStamper("iso")
+    structlog.configure(
+        [*stamps, structlog.processors.format_exc_info, rendering],
+        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+    )
+    # Each call over plain HTTP holds a socket, and the usual limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _FILES_WANTED)), hard))
+    # A worker takes the GIL back after each call into Arrow, and would wait 5 ms for a busy loop.
+    sys.setswitchinterval(0.0002)
+    gc.freeze()
+    gc.set_threshold(10_000, 3, 3)
+
+
+def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if not (certificate or key):
+        return None
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        tls.load_cert_chain(certificate or "", key)
+    except OSError as error:
+        raise UsageError(f"cannot use --tls-cert and --tls-key: {error}") from None
+    return tls
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise UsageError(f"cannot listen on {host}:{port}: {why}") from None
+
+
+def url_of(host: str, port: int, tls: object) -> str:
+    return f"http{'s' * bool(tls)}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def ending() -> asyncio.Event:
+    """Set by the first SIGINT or SIGTERM. A second ends the process at once."""
+    event = asyncio.Event()
+
+    def interrupt() -> None:
+        if event.is_set():
+            os._exit(1)  # No worse than a crash.
+        event.set()
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, interrupt)
+    return event
