@@ -1,6 +1,6 @@
 """Measure Headrace beside its peers, and print Markdown tables.
 
-    PEERS=some/dir python benchmarks/compare.py [window] [scale] [steps] [start] [server]
+    PEERS=some/dir python benchmarks/compare.py [window] [scale] [steps] [start] [server] [broker]
 
 Run install.sh first. $TMPDIR must be on a real disk. Linux only.
 """
@@ -92,30 +92,34 @@ def scale():
 
 
 def steps():
-    header("", "chain, steps/s", "latency, ms a step", "fanout, s", "Memory after chain, MiB")
-    for name, mode, runs in [
-        ("headrace", "sqlite", 1000),
-        ("restate", "uvicorn", 1000),
-        ("restate", "granian", 1000),
-        ("temporal", "local", 300),
-        ("dbos", "sqlite-wal", 200),
+    jobs = {"chain": ",.0f", "http": ",.0f", "latency": ".2f", "fanout": ".3f"}
+    header(
+        "",
+        "chain, steps/s",
+        "http, steps/s",
+        "latency, ms a step",
+        "fanout, s",
+        "Memory after chain, MiB",
+    )
+    for name, script, mode, runs in [
+        ("headrace", "headrace", "embedded", 1000),
+        ("headrace", "served", "served", 1000),
+        ("restate", "restate", "uvicorn", 1000),
+        ("restate", "restate", "granian", 1000),
+        ("temporal", "temporal", "local", 300),
+        ("dbos", "dbos", "sqlite-wal", 200),
     ]:
         command = [
             python(name),
-            HERE / f"workflow/bench_{name}.py",
+            HERE / f"workflow/bench_{script}.py",
             f"--mode={mode}",
             f"--runs={runs}",
         ]
-        chain, latency, fanout = (
-            result_of(*command, job) for job in ("chain", "latency", "fanout")
-        )
-        title = f"{name.title()} {chain['version']}, {mode}"
+        results = {job: result_of(*command, job) for job in jobs}
         row(
-            title,
-            f"{chain['median']:,.0f}",
-            f"{latency['median']:.2f}",
-            f"{fanout['median']:.3f}",
-            f"{chain['rss_mb_after']}",
+            f"{name.title()} {results['chain']['version']}, {mode}",
+            *(format(results[job]["median"], form) for job, form in jobs.items()),
+            f"{results['chain']['rss_mb_after']}",
         )
 
 
@@ -145,7 +149,11 @@ def server():
     subprocess.run([python("headrace"), HERE / "server.py", readings(2_000_000)], check=True)
 
 
+def broker():
+    subprocess.run([python("headrace"), HERE / "broker.py", readings(2_000_000)], check=True)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (window, scale, steps, start, server)}
+    parts = {part.__name__: part for part in (window, scale, steps, start, server, broker)}
     for name in sys.argv[1:] or parts:
         parts[name]()

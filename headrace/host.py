@@ -16,6 +16,7 @@ import structlog
 import uvloop
 from aiohttp import web
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace import daemon
 from headrace.client import ApiError, Client, endpoint_id, is_loopback
@@ -24,6 +25,7 @@ from headrace_broker.faults import FailedError
 from headrace_broker.kit.server import Server
 from headrace_broker.kit.service import Service
 from headrace_broker.kit.wire import POOL_FILE, Kit
+from headrace_broker.transports.local import LocalEndpoint
 from headrace_dscl.durations import format_duration
 
 _AGAIN_S, _ASK_S = 0.25, 3.0
@@ -44,24 +46,22 @@ class Options(Struct, frozen=True):
 
 
 def host(service: Service, options: Options, tls: ssl.SSLContext | None) -> None:
-    pool_file = os.environ.pop(POOL_FILE, None)
-    port = int(os.environ["PORT"]) if pool_file else options.port
-    reaches = options.url or not is_loopback(daemon.url_of(options.host, port, tls))
-    if not (pool_file or reaches or is_loopback(Client().url)):
+    if pool_file := os.environ.pop(POOL_FILE, None):
+        options = replace(options, host="127.0.0.1", port=int(os.environ["PORT"]), url=None)
+    elif not options.url and is_loopback(f"//{options.host}") and not is_loopback(Client().url):
         raise UsageError(
             f"{Client().url} cannot call a host that listens on loopback; give --host, or --url"
         )
+    token = os.environ.get("HEADRACE_HOST_TOKEN") or secrets.token_urlsafe(32)
+    kit = Kit(token, LocalEndpoint("", service).offer, not options.plain)
+    if pool_file:  # The pool looks for it as soon as the port is open.
+        Path(pool_file).write_bytes(msgspec.json.encode(kit))
     daemon.set_up()
-    with daemon.listen(options.host, port) as listener:
+    with daemon.listen(options.host, options.port) as listener:
         name = socket.gethostname() if options.host in ("0.0.0.0", "::") else options.host
         url = (options.url or daemon.url_of(name, listener.getsockname()[1], tls)).rstrip("/")
-        token = os.environ.get("HEADRACE_HOST_TOKEN") or secrets.token_urlsafe(32)
-        server = Server(service, url, token)
-        kit = Kit(token, server.endpoint.offer, not options.plain)
-        if pool_file:
-            Path(pool_file).write_bytes(msgspec.json.encode(kit))
         lease = None if pool_file else _Lease(options.name or service.name, url, kit, options)
-        uvloop.run(_serve(server, listener, tls, lease))
+        uvloop.run(_serve(Server(service, url, token), listener, tls, lease))
 
 
 async def _serve(

@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from support.shell import EXAMPLES, wait_until
+from support.shell import EXAMPLES, needs, wait_until
 from support.world import document, read_lines
 
 COPY = document('<pipeline from="in" to="out"/>', "x:int=1")
@@ -171,8 +171,7 @@ def test_a_store_of_another_format_is_refused(shell):
 
 
 def test_each_step_is_synced_before_the_next_call_goes_out(shell):
-    if not (shutil.which("strace") or os.environ.get("CI")):
-        pytest.skip("needs strace")
+    needs(shutil.which("strace"), "strace")
     tracing = [
         "strace",
         "-f",

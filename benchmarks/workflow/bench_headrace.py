@@ -67,4 +67,4 @@ async def engine(args, state):
 
 
 if __name__ == "__main__":
-    harness.main("headrace", version("headrace"), ["sqlite"], engine)
+    harness.main("headrace", version("headrace"), ["embedded"], engine)

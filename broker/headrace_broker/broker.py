@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_broker.calls import Request
+from headrace_broker.deadlines import Deadlines
 from headrace_broker.faults import FailedError, Fault, NeverSentError, failed, rejected
 from headrace_broker.kit.service import Service
 from headrace_broker.member import Member
@@ -59,7 +60,13 @@ class Broker:
         """Whether endpoints may yet be registered, so that a service with none is worth waiting for."""
         self.allows: Callable[[str], bool] = bool
         """Whether a document may call a URL that is not at a known endpoint."""
-        self.calls_under_way = 0
+
+    @cached_property
+    def deadlines(self) -> Deadlines:
+        return Deadlines()
+
+    def calls_under_way(self) -> int:
+        return len(self.deadlines.due) if "deadlines" in vars(self) else 0
 
     def provide(self, name: str, provider: str | Service) -> None:
         """Add an endpoint to a service: a URL, or a service in this process."""
@@ -76,10 +83,12 @@ class Broker:
         return bool(members) and all(member.endpoint.takes_whole_batches for member in members)
 
     async def call(self, route: Route, request: Request, timeout_s: float, caller: Caller) -> Any:
-        clock = asyncio.get_running_loop().time
+        clock = self.deadlines.loop.time
         roster, only = self._find(route, request)
         wish = Wish(route.labels, route.avoid, (), only, route.is_retry)
-        call = _Call(self, roster, wish, route, request, timeout_s, clock, clock() + timeout_s, {})
+        call = _Call(
+            self.deadlines, roster, wish, route, request, timeout_s, clock, clock() + timeout_s, {}
+        )
         pause_s = LOOK_AGAIN_FIRST_S
         while True:
             if member := roster.take(call.wish, clock()) or await call.queue_up(caller):
@@ -112,10 +121,10 @@ class Broker:
         """The endpoints to choose from, and the one that it has to be, if any."""
         if route.service:
             roster = self.registry.rosters[route.service]
-            same = roster.matching(route.labels) if route.prefer else ()
-            return roster, next(
-                (m for m in same if m.is_live and m.endpoint.address == route.prefer), None
-            )
+            for member in roster.matching(route.labels) if route.prefer else ():
+                if member.is_live and member.endpoint.address == route.prefer:
+                    return roster, member
+            return roster, None
         if found := self.registry.locate(route.handle, request.operation):
             return found
         if not route.handle.startswith(LOCAL) and self.allows(route.handle):
@@ -134,7 +143,7 @@ _MAKE_ANOTHER = "an instance dies with its endpoint: let a handler make a new on
 
 
 class _Call(Struct, gc=False):
-    broker: Broker
+    deadlines: Deadlines
     roster: Roster
     wish: Wish
     route: Route
@@ -163,15 +172,15 @@ class _Call(Struct, gc=False):
             "" if route.handle.rstrip("/") == endpoint.address else route.handle
         )
         address, began = _shown(handle) if handle else endpoint.address, self.clock()
-        self.broker.calls_under_way += 1
+        task = self.deadlines.start(self.deadline)
         try:
             try:
-                async with asyncio.timeout_at(self.deadline):
-                    result = await endpoint.send(request, handle)
-            except TimeoutError:
-                message = f"no answer within {format_duration(self.timeout_s)}"
-                hint = "look at the service, or raise the timeout"
-                raise FailedError(Fault("timeout", message, hint, unanswered=True)) from None
+                result = await endpoint.send(request, handle)
+            finally:
+                if self.deadlines.stop(task):
+                    message = f"no answer within {format_duration(self.timeout_s)}"
+                    hint = "look at the service, or raise the timeout"
+                    raise FailedError(Fault("timeout", message, hint, unanswered=True))
         except FailedError as error:
             member.failed(error, began, self.clock())
             fault = replace(error.fault, service=route.service or None, endpoint=address)
@@ -188,7 +197,6 @@ class _Call(Struct, gc=False):
             member.abandoned(began, self.clock())
             raise
         finally:
-            self.broker.calls_under_way -= 1
             if request.verb == "destroy":
                 member.instances.discard(handle)
         self.roster.succeeded(member, route.is_retry, began, self.clock())

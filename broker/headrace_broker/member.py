@@ -114,7 +114,9 @@ class Member:
 
     def _answered(self, began: float, now: float, error: float) -> None:
         self.errors, self.unreachable = blend(self.errors, error), ""
-        if now >= self.ejected_until or began >= self.ejected_until - self.ejection_s:
+        # A call that began before the ejection shows nothing of how it is doing since.
+        since = self.ejected_until - self.ejection_s
+        if self.ejection_s and (now >= self.ejected_until or began >= since):
             self.readmit()
 
     def eject(self, now: float, at_least_s: float = 0.0) -> None:

@@ -23,6 +23,8 @@ class Registry:
         self.drained: Callable[[str, str], bool] = lambda service, name: False
         self.tell: Callable[[str, Member, str], object] = lambda service, member, what: None
         """Hears of each endpoint that comes, goes, or fails or passes its probes."""
+        self.version = 0
+        """Rises whenever an endpoint comes or goes."""
         self._at: dict[str, list[tuple[Roster, Member]]] = {}
         self._strangers: dict[str, tuple[Roster, Member]] = {}
         self._probes: dict[Member, asyncio.Task[None]] = {}
@@ -50,6 +52,7 @@ class Registry:
         return PlainEndpoint(Site(self.http, url))
 
     def add(self, service: str, member: Member) -> None:
+        self.version += 1
         member.drained = self.drained(service, member.name)
         self._at.setdefault(member.endpoint.address, []).append((self.rosters[service], member))
         self.rosters[service].add(member)
@@ -80,6 +83,7 @@ class Registry:
             del self._at[address]
         if probe := self._probes.pop(member, None):
             probe.cancel()
+        self.version += 1
         roster.remove(member)
         self.spawn(close())
         if why:

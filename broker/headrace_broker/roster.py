@@ -101,10 +101,12 @@ class Roster:
     def _take(self, wish: Wish, now: float) -> Member | None:
         if wish.is_retry and self._retries_left(now) < 1:
             return None
-        usable = [] if wish.only else self._sample(wish, now)
-        if not usable:
-            usable = [member for member in self.front(wish, now) if member.has_room(now)]
-            if not usable:
+        members = self.matching(wish.labels)
+        self._turn += 1
+        if len(members) == 1 and not (wish.only or wish.never) and members[0].is_open(now):
+            usable = members
+        elif wish.only or not (usable := self._sample(members, wish, now)):
+            if not (usable := [m for m in self.front(wish, now) if m.has_room(now)]):
                 return None
             usable.insert(0, usable.pop(self._turn % len(usable)))
         member = usable[0] if len(usable) == 1 else self._choose(usable)
@@ -115,10 +117,8 @@ class Roster:
         self._budget -= wish.is_retry
         return member
 
-    def _sample(self, wish: Wish, now: float) -> list[Member]:
+    def _sample(self, members: list[Member], wish: Wish, now: float) -> list[Member]:
         """A few that nothing speaks against, the one whose turn it is first."""
-        members = self.matching(wish.labels)
-        self._turn += 1
         if (count := len(members)) > SAMPLE:
             others = (members[int(random.random() * count)] for _ in range(SAMPLE - 1))
             members = [members[self._turn % count], *others]

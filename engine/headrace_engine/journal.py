@@ -18,7 +18,7 @@ _DELETED = object()
 
 class Journal:
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._store, self._create_future = store, asyncio.get_running_loop().create_future
         self.before_commit: Callable[[], object] = bool
         """The last chance to add to a transaction."""
         self._changes = Changes()
@@ -36,10 +36,11 @@ class Journal:
 
     def put(self, key: tuple[str, str], value: Any, new: bool) -> None:
         """Set an entry to bytes, or to anything else as JSON: as it is when the transaction is cut."""
+        if not self._entries:
+            self._dirty.set()
         if new and key not in self._entries:
             self._unstored.add(key)
         self._entries[key] = value
-        self._dirty.set()
 
     def delete(self, key: tuple[str, str]) -> None:
         if key in self._unstored:
@@ -61,7 +62,7 @@ class Journal:
         """Return once every change made so far is on disk."""
         waiters = self._next if self._dirty.is_set() else self._syncing
         if waiters is not None:
-            waiters.append(done := asyncio.get_running_loop().create_future())
+            waiters.append(done := self._create_future())
             await done
 
     async def write(self) -> NoReturn:

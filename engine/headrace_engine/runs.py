@@ -34,7 +34,7 @@ class Runs:
         self.live: dict[str, Run] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._rested: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+        self._watchers: dict[str, list[asyncio.Future[Run | None]]] = {}
         self._next_wake = 0.0
         self._draining = False
 
@@ -108,22 +108,29 @@ class Runs:
             self._next_wake = min(self._next_wake, run.wake)
 
     def _announce_rest(self, run: Run) -> None:
-        if rested := self._rested.pop(run.id, None):
-            rested.set()
+        for watcher in self._watchers.get(run.id, ()):
+            _answer(watcher, run)
 
     async def settled(self, run: Run) -> None:
         if task := self._tasks.get(run.id):
             await asyncio.wait([task])
 
-    async def until_at_rest(self, name: str, limit_s: float) -> None:
-        async with self.hold(name) as run:
-            if run.state in AT_REST:
-                return
-            rested = self._rested.setdefault(run.id, asyncio.Event())
+    async def until_at_rest(self, run_id: str, limit_s: float) -> Run | None:
+        """The run once it is durably at rest, or None if the time is up or the engine drains first."""
+        loop = asyncio.get_running_loop()
+        watcher: asyncio.Future[Run | None] = loop.create_future()
+        self._watchers.setdefault(run_id, []).append(watcher)
+        timer = loop.call_later(0 if self._draining else limit_s, _answer, watcher, None)
         try:
-            await asyncio.wait_for(rested.wait(), limit_s)
-        except TimeoutError:
-            return
+            if run_id not in self.live:
+                async with self.hold(run_id):
+                    pass  # Letting go of one that is at rest announces it.
+            return await watcher
+        finally:
+            timer.cancel()
+            self._watchers[run_id].remove(watcher)
+            if not self._watchers[run_id]:
+                del self._watchers[run_id]
 
     def signal(self, run: Run, name: str, value: Any) -> None:
         run.signal(name, value)
@@ -145,8 +152,9 @@ class Runs:
         self._draining = True
         for run in self.live.values():
             run.park(0.0)
-        for rested in list(self._rested.values()):
-            rested.set()
+        for watchers in self._watchers.values():
+            for watcher in watchers:
+                _answer(watcher, None)
         while self._tasks:
             await asyncio.wait(list(self._tasks.values()))
 
@@ -179,3 +187,8 @@ class Runs:
                     run.advance("halt")
                 elif run.id not in self.live and run.state in (State.RUNNING, State.WAITING):
                     self.launch(run, "wake")
+
+
+def _answer(watcher: asyncio.Future[Run | None], run: Run | None) -> None:
+    if not watcher.done():
+        watcher.set_result(run)

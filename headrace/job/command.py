@@ -64,7 +64,7 @@ def run(
         raise UsageError(str(error)) from None
     try:
         loop = (
-            partial(LeapingLoop, 0.0, lambda: broker.calls_under_way)
+            partial(LeapingLoop, 0.0, broker.calls_under_way)
             if virtual_time
             else uvloop.new_event_loop
         )

@@ -61,6 +61,7 @@ class Node:
         self.closing = Scope()
         """Halts when the node begins to drain, which ends whatever follows a stream."""
         self._disk = (-1.0, False)
+        self._vetted: object = None
         engine.live, engine.disk_is_low, engine.on_state = True, self._disk_is_low, self._tell_state
 
     def _disk_is_low(self) -> bool:
@@ -78,6 +79,8 @@ class Node:
         network = self.engine.compile(
             document.encode() if isinstance(document, str) else document, name
         )
+        if self._vetted == (version := (network, self.engine.broker.registry.version)):
+            return network
         vet_name("document", network.name)
         problems = [
             Problem(step.line, error.message, error.hint)
@@ -98,6 +101,7 @@ class Node:
                 )
         if problems:
             raise DocumentError(name, problems)
+        self._vetted = version
         return network
 
     async def submit(
@@ -108,8 +112,9 @@ class Node:
         start: bool = True,
         key: str | None = None,
         name: str = "document",
+        wait_s: float = 0,
     ) -> RunObject:
-        """Make a run. `name` serves if the document has none."""
+        """Make a run, and answer as `run` does. `name` serves if the document has none."""
         network = self._compile(document, name)
         given, made = _conformed(network, values or {}), []
 
@@ -120,7 +125,9 @@ class Node:
             return run.id
 
         run_id = await self.receipts.once("run", key, network.source + repr(given).encode(), create)
-        seen = view(made[0]) if made else await self.run(run_id)
+        if wait_s or not made:
+            return await self.run(run_id, wait_s)
+        seen = view(made[0])
         await self.engine.journal.durable()
         return seen
 
@@ -143,8 +150,11 @@ class Node:
     async def run(self, name: str, wait_s: float = 0) -> RunObject:
         """A run by its id or its document's name, once it is at rest or `wait_s` has passed."""
         run_id = await self.runs.find(name)
-        if wait_s and not self.closing.halted:
-            await self.runs.until_at_rest(run_id, wait_s)
+        if wait_s and (rested := await self.runs.until_at_rest(run_id, wait_s)):
+            seen = view(rested)
+            if rested.state is not State.FINISHED:  # It may have moved again since.
+                await self.engine.journal.durable()
+            return seen
         async with self.runs.hold(run_id) as run:
             return view(run)
 

@@ -132,15 +132,14 @@ async def description(call: Call) -> Any:
 async def submit(call: Call) -> Any:
     """Make a run of the document in the body. Honours Idempotency-Key."""
     query: Submitted = call.query
-    wait_s = query.wait_s
-    run = await call.node.submit(
+    return await call.node.submit(
         call.body,
         _values(query),
         start=query.start,
         key=call.headers.get("Idempotency-Key"),
         name=query.name,
+        wait_s=query.wait_s,
     )
-    return await call.node.run(run["id"], wait_s) if wait_s else run
 
 
 @route("GET", "/v1/runs", "read", query=Listed)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 numbers, counters, polls = itertools.count(1), {}, itertools.count(1)
 
@@ -39,6 +40,8 @@ class Handler(BaseHTTPRequestHandler):
             case "POST", ["sleep"]:
                 time.sleep(body["seconds"])
                 self.reply("rested")
+            case "GET", ["health"]:
+                self.reply(b"", 503 if Path("sick").exists() else 200)
             case "POST", ["slowly"]:
                 self.reply(b"", 202, Location="/result")
             case "GET", ["result"]:

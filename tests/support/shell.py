@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from support.world import read_lines
@@ -20,6 +21,18 @@ def outside_data(name):
     if not path.exists():
         pytest.skip(f"needs {name}, which is not ours to ship")
     return path
+
+
+def needs(found, what):
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def wait_until(ready, limit_s=30):
@@ -85,6 +98,10 @@ class Shell:
         return Endpoint(
             self.spawn(sys.executable, "-P", script, log, *([dies_at] if dies_at else [])), log
         )
+
+    def foreign(self, kind):
+        log, script = self.folder / f"{kind}.log", Path(__file__).with_name("foreign.py")
+        return Endpoint(self.spawn(sys.executable, "-P", script, kind, log), log)
 
     def close(self):
         for process in self._processes:

@@ -92,9 +92,9 @@ class World:
         self.calls, self.elapsed = [], 0.0
         self._scripts, self.inputs = [], {}
 
-    def serve(self, service, answer, **more):
+    def serve(self, service, answer):
         """Add an endpoint. `answer` gets a `Call`, and gives the result or raises."""
-        self._scripts.append((service, answer, more))
+        self._scripts.append((service, answer))
 
     def feed(self, stream, content, name="in.jsonl"):
         if isinstance(content, list):
@@ -123,7 +123,7 @@ class World:
         ]
         inputs = [f"{stream}={path}" for stream, path in self.inputs.items()]
         # The plan only needs to see that each service is there.
-        services = [f"{name}=http://127.0.0.1" for name, *_ in self._scripts]
+        services = [f"{name}=http://127.0.0.1" for name, _ in self._scripts]
         plan = options.plan(network, inputs=inputs, outputs=outputs, services=services, **given)
         with asyncio.Runner(loop_factory=lambda: LeapingLoop(self.elapsed)) as runner:
             try:
@@ -134,9 +134,9 @@ class World:
     async def _go(self, plan, crash_after, beside):
         store, broker = _MortalStore(self.folder / "data"), Broker()
         store.commits_left = crash_after
-        for number, (service, answer, more) in enumerate(self._scripts):
+        for number, (service, answer) in enumerate(self._scripts):
             endpoint = _Scripted(self, service, f"{service}-{number}", answer)
-            broker.registry.add(service, Member(endpoint.address, endpoint, **more))
+            broker.registry.add(service, Member(endpoint.address, endpoint))
         async with Engine.open(store, broker, VOCABULARY, self.now) as engine:
             self.job = job = await Job.open(engine, plan)
             await asyncio.gather(job.go(), *([beside(job)] if beside else []))

@@ -67,16 +67,14 @@ class _Connection:
                 async with asyncio.timeout(_CLOSE_S):
                     await self.socket.close()
 
-    async def ask(self, call: Call) -> Reply:
-        future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self.pending[call.id] = future
+    def ask(self, call: Call) -> asyncio.Future[Reply]:
         self.outbox.put(call)
-        try:
-            return await future
-        except asyncio.CancelledError:
-            if self.pending.pop(call.id, None) and not self.outbox.unsent.pop(call.id, None):
-                self.outbox.put(Call(call.id, "cancel"))
-            raise
+        self.pending[call.id] = future = self.task.get_loop().create_future()
+        return future
+
+    def withdraw(self, call: Call) -> None:
+        if self.pending.pop(call.id, None) and not self.outbox.unsent.pop(call.id, None):
+            self.outbox.put(Call(call.id, "cancel"))
 
 
 class Link(HttpEndpoint):
@@ -100,14 +98,19 @@ class Link(HttpEndpoint):
         call = Call(
             next(self._numbers), request.verb, request.operation, handle, request.key,
             request.trace, request.attempt, tuple(request.columns),
-            msgspec.json.encode(request.parameters) if arrow else await request.json(), arrow,
+            await request.json() if request.rows and not arrow else msgspec.json.encode(request.parameters),
+            arrow,
         )  # fmt: skip
         if wire.size_of(call) > wire.BODY_BYTES_MAX:
             message = f"the call is over {wire.BODY_BYTES_MAX >> 20} MiB"
             raise failed("rejected", message, "lower maxRows")
         while not (self._connection and self._connection.is_open):
             await self._connect()
-        reply = await self._connection.ask(call)
+        try:
+            reply = await (connection := self._connection).ask(call)
+        except asyncio.CancelledError:
+            connection.withdraw(call)
+            raise
         if reply.fault:
             raise FailedError(reply.fault)
         if reply.never_sent:

@@ -17,6 +17,7 @@ from headrace_engine.control.workflows import Execute
 from headrace_engine.tasks import Crew
 from headrace_engine.variables import Variables
 
+_BEGUN = "begun"
 _TURNS_PER_BREATH = 32
 """A loop that never waits lets others run this often."""
 
@@ -91,10 +92,10 @@ async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
     place, at = context.place, AT + loop.id
     turns, number = place.child(INSIDE + loop.id), place.get(at, int) or 0
     # A turn under way is past its test, which may no longer be true.
-    while (name := str(number)) in turns.values or await context.variables.holds(loop.test):
+    while turns.get(_BEGUN, int) == number or await context.variables.holds(loop.test):
         context.scope.check()
-        turns.set(name, True)
-        turn = turns.child(name)
+        turns.set(_BEGUN, number)
+        turn = turns.child(name := str(number))
         await sequence(
             loop.body,
             Context(

@@ -26,7 +26,7 @@ from headrace_engine.store import (
 FORMAT_VERSION = 1
 FILE_NAME = "headrace.db"
 _ROWS_PER_STATEMENT = 512
-_SMALL_ROWS, _SMALL_BYTES = 64, 2**15
+_SMALL_ROWS, _SMALL_BYTES = 1024, 2**16
 _UPSERT = "INSERT INTO {table} VALUES {{}} ON CONFLICT DO UPDATE SET value = excluded.value"
 _DELETE = "DELETE FROM {table} WHERE (owner, key) IN (SELECT column1, column2 FROM (VALUES {{}}))"
 T = TypeVar("T")
@@ -120,17 +120,17 @@ class SqliteStore:
             raise StoreError(f"cannot use the store in {self._directory}: {what}{hint}") from error
 
     async def commit(self, changes: Changes) -> None:
-        loop = asyncio.get_running_loop()
         # A thread must win the GIL back after each statement, so a small write is quicker made here.
-        if _is_small(changes):
+        if is_small := _is_small(changes):
             self._write(changes)
-        else:
-            await loop.run_in_executor(self._writing, self._write, changes)
-        await loop.run_in_executor(self._writing, self._sync)
 
-    def _sync(self) -> None:
-        with self._explained():
-            self._writer.commit()
+        def finish() -> None:
+            if not is_small:
+                self._write(changes)
+            with self._explained():
+                self._writer.commit()
+
+        await asyncio.get_running_loop().run_in_executor(self._writing, finish)
 
     def _write(self, changes: Changes) -> None:
         """All but the commit. After a failure the store is only closed, which rolls back."""
