@@ -1,5 +1,6 @@
 """`headrace.toml`: what the operator has named."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,9 +9,9 @@ import msgspec
 from msgspec import Struct
 
 from headrace.language import UsageError
-from headrace_broker.config import ServiceConfig
+from headrace_broker.config import PoolConfig, Secret, ServiceConfig
 from headrace_broker.registry import Registry
-from headrace_dscl.errors import InvalidError
+from headrace_dscl.errors import InvalidError, suggest
 
 if TYPE_CHECKING:
     from headrace_broker.provision import Provision
@@ -62,5 +63,17 @@ def read(path: Path | None) -> Config:
         try:
             services[name] = msgspec.convert(section, ServiceConfig)
         except ValueError as error:
-            raise UsageError(f"{path}: services.{name}: {error}") from None
+            raise UsageError(f"{path}: services.{name}: {_explained(error)}") from None
     return Config(path, sections.allow, services)
+
+
+def _explained(error: ValueError) -> str:
+    """msgspec's message, with what to write instead."""
+    message = str(error).replace("`$.", "`")
+    if unknown := re.search(r"unknown field `(.*?)`(?: - at `(.*)`)?", message):
+        inner = {None: ServiceConfig, "pool": PoolConfig}.get(unknown[2], Secret)
+        known = inner.__struct_fields__
+        return f"{message}; {suggest(unknown[1], known, 'it takes ' + ', '.join(known))}"
+    if message.endswith(("idle`", "start_within`")):
+        return f'{message}; write it like "60s"'
+    return message + "; use fixed, slot, load or idle" * message.endswith("policy`")

@@ -134,6 +134,8 @@ def tires():
     raise headrace.Unavailable("later")
 def breaks():
     raise TimeoutError("my own")
+def gives_up():
+    raise __import__("asyncio").CancelledError("by itself")
 def hangs():
     time.sleep(1000)
 """
@@ -169,6 +171,7 @@ def test_a_function_gets_rows_as_its_annotation_asks(shell, name):
         ("rejects", "rejected", "never"),
         ("tires", "unavailable", "later"),
         ("breaks", "error", "my own"),
+        ("gives_up", "error", "by itself"),
         ("hangs", "timeout", "1s"),
         ("row", "rejected", "takes (v)"),
     ],

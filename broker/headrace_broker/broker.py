@@ -33,8 +33,8 @@ class Route(Struct, gc=False):
     replicas: int = 1
     handle: str = ""
     """In place of a service: a URL, or an instance's handle."""
-    is_instance: bool = False
-    """A factory has given this run the handle."""
+    made_by: str | None = None
+    """If a factory has given this run the handle: its service, or nothing for one named by URL."""
     avoid: tuple[str, ...] = ()
     prefer: str | None = None
     is_retry: bool = False
@@ -115,6 +115,7 @@ class Broker:
                     pause_s = min(pause_s * 2, LOOK_AGAIN_MAX_S)
                     call.wish, call.unreached = replace(call.wish, never=(), is_retry=False), {}
                     continue
+            roster.peak = max(roster.peak, 1)
             raise FailedError(call.no_endpoint())
 
     def _find(self, route: Route, request: Request) -> tuple[Roster, Member | None]:
@@ -125,14 +126,14 @@ class Broker:
                 if member.is_live and member.endpoint.address == route.prefer:
                     return roster, member
             return roster, None
-        if found := self.registry.locate(route.handle, request.operation):
+        if found := self.registry.locate(route.handle, request.operation, route.made_by):
             return found
         if not route.handle.startswith(LOCAL) and self.allows(route.handle):
             try:
                 return self.registry.stranger(route.handle)
             except InvalidError as error:
                 raise rejected(error) from None
-        if route.is_instance or route.handle.startswith(LOCAL):
+        if route.made_by is not None or route.handle.startswith(LOCAL):
             message = f"the instance {_shown(route.handle)} is at no endpoint that is known now"
             raise failed("unavailable", message, _MAKE_ANOTHER)
         hint = "register it as an endpoint, or add it to allow in headrace.toml"
@@ -172,6 +173,7 @@ class _Call(Struct, gc=False):
             "" if route.handle.rstrip("/") == endpoint.address else route.handle
         )
         address, began = _shown(handle) if handle else endpoint.address, self.clock()
+        member.making += (makes := request.verb == "create")
         task = self.deadlines.start(self.deadline)
         try:
             try:
@@ -197,10 +199,11 @@ class _Call(Struct, gc=False):
             member.abandoned(began, self.clock())
             raise
         finally:
+            member.making -= makes
             if request.verb == "destroy":
                 member.instances.discard(handle)
         self.roster.succeeded(member, route.is_retry, began, self.clock())
-        if request.verb == "create" and member.source == "pool":
+        if makes and member.source == "pool":
             member.instances.add(result)
         route.endpoint = address
         return result

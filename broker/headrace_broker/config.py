@@ -12,15 +12,17 @@ Words = Annotated[list[str], Meta(min_length=1)]
 
 
 class Secret(Struct, forbid_unknown_fields=True):
-    """A value that comes from the environment or from a file."""
+    """A value from the environment, from a file or written out, which is a secret unless it says not."""
 
-    env: str = ""
+    env: Annotated[str, Meta(pattern=r"^\w*$")] = ""
     file: str = ""
+    text: str = ""
     prefix: str = ""
+    secret: bool = True
 
     def __post_init__(self) -> None:
-        if bool(self.env) == bool(self.file):
-            raise ValueError("a secret needs either env or file")
+        if sum(map(bool, (self.env, self.file, self.text))) != 1:
+            raise ValueError("it needs one of env, file and text")
 
 
 class Command(Struct, forbid_unknown_fields=True):
@@ -72,7 +74,9 @@ class ServiceConfig(Struct, forbid_unknown_fields=True):
         elif self.url:
             kind, allowed = "a url", {"url", "headers", "operations", "health"}
         else:
-            raise ValueError("a service needs a url, a wsdl, a pool or commands")
+            raise ValueError(
+                "a service needs a url, a wsdl, a pool, or commands, which are lists of words"
+            )
         for name in self.__struct_fields__:
             if getattr(self, name) and name not in {*allowed, "labels", "capacity"}:
                 raise ValueError(f"a service with {kind} takes no {name}")
@@ -94,4 +98,4 @@ class ServiceConfig(Struct, forbid_unknown_fields=True):
     @property
     def secret_variables(self) -> set[str]:
         values = self.url, *self.headers.values(), *self.env.values()
-        return {value.env for value in values if isinstance(value, Secret)}
+        return {value.env for value in values if isinstance(value, Secret) and value.secret}

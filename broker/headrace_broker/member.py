@@ -41,6 +41,8 @@ class Member:
         self.capacity = capacity or endpoint.capacity or math.inf
         self.in_flight = self.calls = self.failures = 0
         self.instances: set[str] = set()
+        self.making = 0
+        """A pool keeps it while it has instances, or is making one."""
         self.load: float | None = None
         """As it has reported: 0 is idle, and 1 fully busy."""
         self.latency_s: float | None = None

@@ -33,7 +33,7 @@ _TICK_S, _LOOK_S = 0.1, 0.02
 _RESTART_FIRST_S, _RESTART_MAX_S = 0.25, 30.0
 _STEADY_S = 10.0
 """A process that ends sooner than this after its start puts off the next start."""
-_STOP_S = 10.0
+_STOP_S, _SICK_S = 10.0, 30.0
 LOAD_CAPACITY = 4
 
 
@@ -41,6 +41,7 @@ class _Worker:
     def __init__(self, name: str) -> None:
         self.name, self.retire = name, asyncio.Event()
         self.member: Member | None = None
+        self.well_at = 0.0
 
 
 class Pool:
@@ -112,7 +113,14 @@ class Pool:
                             worker := _Worker(next(n for n in names if n not in taken))
                         )
                         tasks.create_task(self._keep(worker))
-                spare = [w for w in staying if not (w.member and w.member.instances)]
+                for worker in staying:
+                    if not (worker.member and worker.member.sick):
+                        worker.well_at = clock()
+                    elif clock() - worker.well_at > _SICK_S:
+                        worker.retire.set()
+                spare = [
+                    w for w in staying if not (w.member and (w.member.instances or w.member.making))
+                ]
                 for worker in spare[::-1][: max(len(staying) - wanted, 0)]:
                     worker.retire.set()
                 self._announce()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 from headrace_broker.calls import Endpoint
 from headrace_broker.config import Secret, ServiceConfig
@@ -12,7 +13,7 @@ from headrace_broker.faults import FailedError, NeverSentError
 from headrace_broker.member import Member
 from headrace_broker.pools import Pool
 from headrace_broker.registry import Registry
-from headrace_broker.secrets import CHARS_MIN, SECRET_NAME, Secrets
+from headrace_broker.secrets import CHARS_MIN, Secrets, names_a_secret
 from headrace_broker.transports import templates
 from headrace_broker.transports.command import CommandEndpoint
 from headrace_broker.transports.http import HttpEndpoint, Site, parse
@@ -39,8 +40,14 @@ class Provision:
         self._secrets: list[str] = []
         self._headers = self._resolved(config.headers)
         for header, value in self._headers.items():
-            if not (_HEADER_NAME.fullmatch(header) and value.isprintable()):
-                raise InvalidError(f"the header {header!r} cannot be sent", "keep it to one line")
+            if not (_HEADER_NAME.fullmatch(header) and value.isprintable() and value.isascii()):
+                hint = "its name must be one word, and its value one line of ASCII"
+                raise InvalidError(f"the header {header!r} cannot be sent", hint)
+        for route in config.routes.values():
+            pairs = parse_qsl(route.partition("?")[2])
+            self._secrets += [
+                v for key, v in pairs if names_a_secret(key) and not templates.names(v)
+            ]
         inherited = {key: value for key, value in os.environ.items() if key not in withheld}
         self._env = inherited | self._resolved(config.env)
         self._endpoints = list(self._make_endpoints())
@@ -69,14 +76,18 @@ class Provision:
             raise InvalidError(f"the variable {secret.env} is not set", "export it")
         try:
             value = (
-                os.environ[secret.env] if secret.env else (self._folder / secret.file).read_text()
+                os.environ[secret.env]
+                if secret.env
+                else secret.text or (self._folder / secret.file).read_text()
             )
         except (OSError, ValueError) as error:
             why = getattr(error, "strerror", "it is not text")
             raise InvalidError(f"cannot read {secret.file}: {why}", "look at its path") from None
-        if len(value := value.strip()) < CHARS_MIN:
-            message = f"{secret.env or secret.file} is too short to be hidden in replies"
-            raise InvalidError(message, "if it is no secret, write it out")
+        if len(value := value.strip()) < CHARS_MIN and secret.secret:
+            message = (
+                f"{secret.env or secret.file or 'a secret'} is too short to be hidden in replies"
+            )
+            raise InvalidError(message, "if it is no secret, add secret = false")
         return value
 
     def _resolved(self, given: Mapping[str, str | Secret]) -> dict[str, str]:
@@ -84,7 +95,7 @@ class Provision:
         for name, value in given.items():
             text = self._reveal(value) if isinstance(value, Secret) else value
             found[name] = value.prefix + text if isinstance(value, Secret) else text
-            if isinstance(value, Secret) or SECRET_NAME.search(name):
+            if value.secret if isinstance(value, Secret) else names_a_secret(name):
                 # A service may echo a token without its scheme.
                 self._secrets += [text, re.sub(r"^[A-Za-z]+ ", "", text)]
         return found
@@ -95,7 +106,9 @@ class Provision:
             return [url] if isinstance(url, str) else url or []
         parsed = parse(text := url.prefix + self._reveal(url))
         parts = *parsed.parts, *parsed.query.values()
-        self._secrets += [part for part in parts if len(part) >= _SECRET_SEGMENT_CHARS]
+        self._secrets += [
+            part for part in parts if url.secret and len(part) >= _SECRET_SEGMENT_CHARS
+        ]
         return [text]
 
     def _site(self, url: str) -> Site:

@@ -5,9 +5,8 @@ import heapq
 import itertools
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 
@@ -16,19 +15,20 @@ def resolve(future: asyncio.Future[None]) -> None:
         future.set_result(None)
 
 
-class _Ticket(NamedTuple, Generic[T]):
+class Ticket(NamedTuple, Generic[T]):
     rank: int
     round: int
     number: int
-    grant: asyncio.Future[T]
+    wish: T
+    grant: asyncio.Future[Any]
 
 
-class Queue(Generic[K, T]):
-    """Calls that want the same share a line, so one that cannot be served holds up no other kind."""
+class Queue(Generic[T]):
+    """Calls that want much the same share a line, so one that cannot be served holds up no other kind."""
 
     def __init__(self) -> None:
         self.size = 0
-        self.lines: dict[K, list[_Ticket[T]]] = {}
+        self.lines: dict[Hashable, list[Ticket[T]]] = {}
         self._numbers = itertools.count()
         self._rounds: dict[int, int] = {}
         """By rank: the round being served. A run has one call in each round."""
@@ -36,13 +36,15 @@ class Queue(Generic[K, T]):
         """By run: its last round, and how many of its calls wait."""
 
     @contextmanager
-    def ticket(self, wish: K, priority: int, run: str) -> Iterator[asyncio.Future[T]]:
+    def ticket(
+        self, line: Hashable, wish: T, priority: int, run: str
+    ) -> Iterator[asyncio.Future[Any]]:
         last, waiting = self._runs.get(run, (0, 0))
         turn = max(last, self._rounds.get(-priority, 0)) + 1
         self._runs[run] = turn, waiting + 1
-        grant: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        ticket = _Ticket(-priority, turn, next(self._numbers), grant)
-        heapq.heappush(self.lines.setdefault(wish, []), ticket)
+        grant = asyncio.get_running_loop().create_future()
+        ticket = Ticket(-priority, turn, next(self._numbers), wish, grant)
+        heapq.heappush(self.lines.setdefault(line, []), ticket)
         self.size += 1
         try:
             yield grant
@@ -56,20 +58,20 @@ class Queue(Generic[K, T]):
                 self.lines.clear()
                 self._rounds.clear()
 
-    def first(self, leaving_out: set[K]) -> K | None:
-        """What the foremost call wants."""
-        for wish, line in list(self.lines.items()):
+    def first(self, leaving_out: set[Hashable]) -> T | None:
+        """What the foremost call of the other lines wants."""
+        for name, line in list(self.lines.items()):
             while line and line[0].grant.done():
                 heapq.heappop(line)
             if not line:
-                del self.lines[wish]
-        wishes = (wish for wish in self.lines if wish not in leaving_out)
-        return min(wishes, key=lambda wish: self.lines[wish][0], default=None)
+                del self.lines[name]
+        heads = [line[0] for name, line in self.lines.items() if name not in leaving_out]
+        return min(heads).wish if heads else None
 
-    def serve(self, wish: K, answer: T) -> None:
+    def serve(self, name: Hashable, answer: object) -> None:
         """Answer the call that `first` has just found."""
-        ticket = heapq.heappop(line := self.lines[wish])
+        ticket = heapq.heappop(line := self.lines[name])
         if not line:
-            del self.lines[wish]
+            del self.lines[name]
         self._rounds[ticket.rank] = max(ticket.round, self._rounds.get(ticket.rank, 0))
         ticket.grant.set_result(answer)

@@ -93,14 +93,20 @@ class Registry:
         roster = self.rosters.get(service)
         return [member.endpoint.offer for member in roster.matching(labels)] if roster else []
 
-    def locate(self, handle: str, operation: str = "") -> tuple[Roster, Member] | None:
-        """The endpoint that a handle is at or under."""
+    def locate(
+        self, handle: str, operation: str = "", service: str | None = None
+    ) -> tuple[Roster, Member] | None:
+        """The endpoint that a handle is at or under. Where services share a URL, it is that service's,
+        or else that of one with the operation."""
+        own = self.rosters.get(service or "")
         path = handle.partition("?")[0].partition("#")[0]
         if ".." in path.replace("%2e", ".").replace("%2E", ".").replace("\\", "/").split("/"):
             return None
         while "://" in path:
             if found := self._at.get(path):
-                return max(found, key=lambda pair: _offers(pair[1].endpoint.offer, operation))
+                return max(
+                    found, key=lambda at: (at[0] is own, _offers(at[1].endpoint.offer, operation))
+                )
             path = path.rpartition("/")[0]
         return None
 
@@ -115,8 +121,14 @@ class Registry:
 
     def spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run something until it ends or the registry is closed."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled():
+                task.result()  # The event loop logs what this raises.
+
         self._tasks.add(task := asyncio.create_task(job))
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(ended)
         return task
 
     async def close(self) -> None:

@@ -2,8 +2,8 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any, cast
 
 from msgspec import Struct
 
@@ -30,11 +30,15 @@ class Wish(Struct, frozen=True):
     only: Member | None = None
     is_retry: bool = False
 
+    @property
+    def line(self) -> Hashable:
+        return self.labels, self.only, self.is_retry
+
 
 class Roster:
     def __init__(self) -> None:
         self.members: dict[Member, None] = {}
-        self.queue: Queue[Wish, Member | None] = Queue()
+        self.queue: Queue[Wish] = Queue()
         self.vigil: dict[asyncio.Future[None], int] = {}
         """The calls that wait for any endpoint to be live, with their priorities."""
         self.in_flight = self.peak = 0
@@ -96,7 +100,7 @@ class Roster:
 
     def take(self, wish: Wish, now: float) -> Member | None:
         """An endpoint with room, if there is one and no earlier call wants it. `release` it after."""
-        return None if self.queue.lines and wish in self.queue.lines else self._take(wish, now)
+        return None if self.queue.lines and wish.line in self.queue.lines else self._take(wish, now)
 
     def _take(self, wish: Wish, now: float) -> Member | None:
         if wish.is_retry and self._retries_left(now) < 1:
@@ -164,14 +168,19 @@ class Roster:
             self._dispatch(just_one=True)
 
     def is_worth_queueing(self, wish: Wish, now: float) -> bool:
-        return wish in self.queue.lines or self._has_prospect(wish, now)
+        return wish.line in self.queue.lines or self._has_prospect(wish, now)
 
     def _has_prospect(self, wish: Wish, now: float) -> bool:
-        return bool(self.front(wish, now)) or (self.is_growing and not (wish.only or self.members))
+        if wish.only:
+            return bool(self.front(wish, now))
+        is_coming = self.is_growing and not self.members
+        return is_coming or any(
+            m.is_live and m not in wish.never for m in self.matching(wish.labels)
+        )
 
     async def queue_up(self, wish: Wish, priority: int, run: str, wait: Wait) -> Member | None:
         """Wait for room. Gives None if no live endpoint is left to wait for."""
-        with self.queue.ticket(wish, priority, run) as grant:
+        with self.queue.ticket(wish.line, wish, priority, run) as grant:
             self.peak = max(self.peak, self.demand)
             self._look_again_soon()
             try:
@@ -181,7 +190,7 @@ class Roster:
                 if granted and (member := grant.result()):
                     self.release(member)
                 raise
-            return grant.result()
+            return cast(Member | None, grant.result())
 
     async def keep_vigil(self, limit_s: float, priority: int, wait: Wait) -> None:
         """Wait until the endpoints change, but no longer than that."""
@@ -196,17 +205,17 @@ class Roster:
 
     def _dispatch(self, just_one: bool = False) -> None:
         """Serve the queue. With `just_one`, only one place has come free since it was last served."""
-        stuck: set[Wish] = set()
+        stuck: set[Hashable] = set()
         while self.queue.lines and (wish := self.queue.first(stuck)):
             now = asyncio.get_running_loop().time()
             if member := self._take(wish, now):
-                self.queue.serve(wish, member)
+                self.queue.serve(wish.line, member)
                 if just_one and member.in_flight >= member.capacity:
                     return
             elif self._has_prospect(wish, now):
-                stuck.add(wish)
+                stuck.add(wish.line)
             else:
-                self.queue.serve(wish, None)
+                self.queue.serve(wish.line, None)
 
     def _look_again_soon(self) -> None:
         """Time alone ends an ejection or a rest, and refills the budget."""

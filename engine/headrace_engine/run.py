@@ -56,7 +56,7 @@ class Run:
         self.active: Counter[str] = Counter()
         self.in_flight: Counter[str] = Counter()
         self.busy = 0
-        self.waits: list[Waiting] = []
+        self.waits: Counter[Waiting] = Counter()
         self.alarms: list[float] = []
         """When each of its timers and deadlines is due."""
         self.wake, self.is_parking, self.has_moved = record.wake, False, True
@@ -218,11 +218,13 @@ class Run:
 
     @contextmanager
     def waiting(self, kind: str, name: str, reason: str = "") -> Iterator[None]:
-        self.waits.append(wait := Waiting(kind, name, reason))
+        self.waits[wait := Waiting(kind, name, reason)] += 1
         try:
             yield
         finally:
-            self.waits.remove(wait)
+            self.waits[wait] -= 1
+            if not self.waits[wait]:
+                del self.waits[wait]
 
     @contextmanager
     def alarm(self, moment: float) -> Iterator[None]:
@@ -240,7 +242,7 @@ class Run:
         urgent = next(
             (w for w in self.waits if w.kind in ("service", "disk") and w.reason != QUEUED), None
         )
-        return urgent or (self.waits[0] if self.waits and not self.busy else None)
+        return urgent or (next(iter(self.waits)) if self.waits and not self.busy else None)
 
 
 def attempt_event(record: AttemptRecord) -> dict[str, Any]:

@@ -68,8 +68,9 @@ class Runs:
             try:
                 yield run
             finally:
+                stored = run.state  # It may move on while this commits.
                 await asyncio.shield(self._engine.journal.durable())
-        if run.state in AT_REST:
+        if stored in AT_REST and run.state is stored:
             self._announce_rest(run)
 
     async def _load(self, run_id: str) -> Run:

@@ -60,7 +60,7 @@ async def in_virtual_time(job: Job) -> None:
     """Ticking would hold the clock back. Only stop a run whose waits nothing can end any more."""
     while job.run.idle_until() != math.inf:
         await asyncio.sleep(_VIRTUAL_TICK_S)
-    print(_notice(job.run.waits[0]), file=sys.stderr)
+    print(_notice(next(iter(job.run.waits))), file=sys.stderr)
     job.run.stop()
 
 

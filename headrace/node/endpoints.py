@@ -15,7 +15,7 @@ from headrace_broker import survey
 from headrace_broker.broker import Broker
 from headrace_broker.kit.wire import Kit
 from headrace_broker.member import Member
-from headrace_broker.secrets import SECRET_NAME
+from headrace_broker.secrets import names_a_secret
 from headrace_broker.transports.http import Site, parse
 from headrace_broker.transports.link import hosted
 from headrace_broker.transports.plain import PlainEndpoint
@@ -94,7 +94,7 @@ class Endpoints:
         try:
             site = Site(http, registration.url)
             for url in parse(registration.url), site.health_url(health or "/"):
-                if url.user is not None or any(map(SECRET_NAME.search, url.query)):
+                if url.user is not None or any(map(names_a_secret, url.query)):
                     message = "the URL has a password or a key, and registrations are stored"
                     raise InvalidError(message, "declare the service in headrace.toml")
             if kit and not (kit.token.isascii() and kit.token.isprintable()):
@@ -143,7 +143,8 @@ class Endpoints:
             self._mark(service, self._find(service, name), False)
 
     def _mark(self, service: str, member: Member, drained: bool) -> None:
-        member.drained = drained
+        member.drained, member.resting_until = drained, 0.0
+        member.readmit()
         self._registry.rosters[service].changed()
         self._tell(service, member, "drained" if drained else "undrained")
 

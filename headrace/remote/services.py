@@ -117,4 +117,7 @@ def _survey(answer: dict[str, Any]) -> None:
 @remote(_survey)
 async def services(client: "Client", service: str | None) -> Any:
     """Show each endpoint, and why it is or is not being chosen."""
-    return await client.request("GET", "services", name=service)
+    answer = await client.request("GET", "services", name=service)
+    if service and not answer["services"]:
+        raise UsageError(f"the service {service!r} has no endpoint, and no call waits for it")
+    return answer

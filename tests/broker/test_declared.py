@@ -126,6 +126,30 @@ def test_a_key_that_is_echoed_is_in_no_log_store_or_reply(shell, rest):
         assert trace.encode() not in said
 
 
+def test_only_secrets_are_hidden_wherever_they_are_declared(shell, rest):
+    more = """headers.X-Author = "alice-smith"
+        headers.X-Partition-Key = "tenant-42"
+        headers.X-Token = { text = "public-42", secret = false }
+        operations.find = "GET /find?api_key=hunter2-hunter2"
+    """
+    shell.write("headrace.toml", REST.format(url=rest.url) + more)
+    seen = result(shell, invoke("crm", "find", q="'alice-smith.tenant-42.public-42'"))
+    assert seen["path"] == "/v2/find?api_key=[secret]&q=alice-smith.tenant-42.public-42"
+
+
+def test_an_instance_is_called_with_the_credentials_of_the_service_that_made_it(shell):
+    url = (endpoint := shell.endpoint()).url
+    shell.write(
+        "headrace.toml",
+        "".join(f'[services.{n}]\nurl = "{url}"\nheaders.X-Who = "{n}"\n' for n in "ab"),
+    )
+    make = '<createService service="b" instance-name="c"><parameter name="start" expr="1"/></createService>'
+    result(
+        shell, invoke("a", "add", a=1, b=1) + make + '<querySDE instance-name="c" sdName="value"/>'
+    )
+    assert [call["who"] for call in endpoint.calls] == ["a", "b", "b", "b"]
+
+
 def test_a_document_cannot_send_the_key_anywhere_but_to_the_named_operations(shell, rest):
     server = Server(shell).start()
     for url in f"{rest.url}/v2/admin", f"{rest.url}/v2/%2e%2e/admin":
@@ -158,10 +182,14 @@ def test_a_soap_service_is_called_from_its_wsdl(shell):
         "items": {"string": ["a <b>", "c"]},
     }
     assert soap.calls[-1]["key"]
+    exact = invoke("billing", "bill", lines="[{price: '12345678901234567.89'}, {price: 1e-7}]")
+    assert result(shell, exact)["total"] == "12345678901234567.8900001"
+    assert result(shell, invoke("billing", "negate", flag="'False'")) is True
     for call, kind, said in [
         (invoke("billing", "bill"), "rejected", "nothing to bill"),
         (invoke("billing", "bill", custom=1), "rejected", "customer?"),
         (invoke("billing", "bill", lines="[{cost: 1}]"), "rejected", "cost"),
+        (invoke("billing", "bill", lines="[{price: 'much'}]"), "rejected", "not a number"),
         (invoke("billing", "crash"), "error", "down for [secret]"),
         (invoke("billing", "crash", 'portType="Nope"'), "rejected", "no portType 'Nope'"),
         (invoke("billing", "crash", 'portType="Invoices"'), "rejected", "no operation of Invoices"),
@@ -183,6 +211,7 @@ operations.say = ["printf", "%s|%s\\\\n", "{{text}}", "--n={{n}}"]
 operations.env = ["env"]
 operations.fail = ["sh", "-c", "echo out; echo bad $MINE >&2; exit 3"]
 operations.hang = ["sh", "-c", "sleep 600 & echo $! > child; wait"]
+operations.leave = ["sh", "-c", "sleep 600 & echo ${{HEADRACE_ATTEMPT}}"]
 operations.flood = ["yes"]
 operations.missing = ["./nowhere"]
 operations.given = {{ command = ["cat"], output = "json" }}
@@ -203,6 +232,7 @@ def test_a_command_gets_its_parameters_as_arguments_and_as_input(tool):
         == "$(touch x); `y` *|--n=-1"
     )
     assert "for an option" in error(tool, invoke("tool", "say", text="'--help'", n=1))["message"]
+    assert result(tool, invoke("tool", "leave")) == "1"
     assert result(tool, invoke("tool", "given", a="[1]")) == {"a": [1]}
     seen = dict(
         line.partition("=")[::2] for line in result(tool, invoke("tool", "env")).splitlines()

@@ -114,3 +114,15 @@ def test_a_pool_that_cannot_start_says_why(shell):
     server = serving(shell, ["sh", "-c", "exit 7"])
     assert "ended with exit status 7" in call(server, 'timeout="500ms"')["error"]["message"]
     assert "exit status 7" in shell("services").stdout
+
+
+def test_calls_that_do_not_wait_still_wake_a_pool_whose_start_has_failed(shell):
+    second_try = f"[ -e tried ] && exec {sys.executable} plain.py $PORT; touch tried"
+    server = serving(shell, ["sh", "-c", second_try], 'policy = "idle"\nidle = "1ms"')
+    handler = "<exceptionHandler><alternative>nothing</alternative></exceptionHandler>"
+    text = document(
+        CALL.format("").replace("</", f"{handler}</"),
+        "x",
+        '<workflow name="nothing"><composition/></workflow>',
+    )
+    wait_until(lambda: server.ok("POST", "/v1/runs?wait=30s", text)["variables"]["x"])

@@ -25,6 +25,7 @@ class Handler(BaseHTTPRequestHandler):
         text = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         entry = {"method": self.command, "path": self.path, "body": text}
         entry |= {"key": self.headers["Idempotency-Key"], "trace": self.headers["traceparent"]}
+        entry["who"] = self.headers["X-Who"]
         os.write(log, json.dumps(entry).encode() + b"\n")
         if [str(next(numbers))] == sys.argv[2:]:
             os.kill(os.getpid(), signal.SIGKILL)

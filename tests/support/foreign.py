@@ -87,6 +87,10 @@ def soap_server():
             total = sum(line.price for line in lines)
             return Invoice(customer=customer, total=total, due=due, items=[x.item for x in lines])
 
+        @s.rpc(s.Boolean, _returns=s.Boolean, _port_type="Invoices")
+        def negate(ctx, flag):
+            return not flag
+
     class Admin(s.ServiceBase):
         __port_types__ = ["Admin"]
 

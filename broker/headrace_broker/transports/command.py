@@ -13,13 +13,14 @@ import msgspec
 from headrace_broker.calls import REPLY_BYTES_MAX, Endpoint, Request
 from headrace_broker.config import Command
 from headrace_broker.faults import MESSAGE_CHARS_MAX, failed, too_long
-from headrace_broker.processes import Processes
+from headrace_broker.processes import Processes, signal_group
 from headrace_broker.secrets import Secrets
 from headrace_broker.signatures import Offer, Signature
 from headrace_broker.transports import templates
 from headrace_dscl.errors import InvalidError
 
 _ERRORS_KEPT_BYTES = 2**16
+_STRAGGLERS_S = 0.5
 
 
 class CommandEndpoint(Endpoint):
@@ -67,7 +68,7 @@ class CommandEndpoint(Endpoint):
         except OSError as error:
             hint = "look at its path and permissions, and at the size of its arguments"
             raise failed("error", f"cannot run {words[0]}: {error.strerror}", hint) from None
-        output = await asyncio.to_thread(self._secrets.hide, output)
+        output = self._secrets.hide(output)
         if status:
             said = (self._secrets.hide(errors) or output).decode(errors="replace").strip()
             how = f"exit status {status}" if status > 0 else f"{signal.strsignal(-status)}"
@@ -113,11 +114,19 @@ async def _communicate(process: asyncio.subprocess.Process, given: bytes) -> tup
     with suppress(RuntimeError, ConnectionError):
         process.stdin.write(given)
         process.stdin.close()
-    errors = asyncio.create_task(last_errors())
+
+    async def end_stragglers() -> None:
+        """What it has left in the background would keep its output open."""
+        await process.wait()
+        await asyncio.sleep(_STRAGGLERS_S)
+        signal_group(process.pid, signal.SIGKILL)
+
+    errors, ending = asyncio.create_task(last_errors()), asyncio.create_task(end_stragglers())
     try:
         await process.stdout.readexactly(REPLY_BYTES_MAX + 1)
     except asyncio.IncompleteReadError as ended:
         return ended.partial, await errors
     finally:
         errors.cancel()
+        ending.cancel()
     raise too_long(REPLY_BYTES_MAX)

@@ -15,7 +15,7 @@ from yarl import URL
 
 from headrace_broker.calls import REPLY_BYTES_MAX, Endpoint, Request
 from headrace_broker.faults import FailedError, Kind, NeverSentError, broken, failed, too_long
-from headrace_broker.secrets import SECRET_NAME, Secrets
+from headrace_broker.secrets import Secrets, names_a_secret
 from headrace_dscl.errors import InvalidError
 
 CONNECT_TIMEOUT_S = PROBE_TIMEOUT_S = 3.0
@@ -32,7 +32,6 @@ _HINTS = {
     "unavailable": "add a <retry> with a backoff, or another endpoint",
     "error": "look in the service's own log",
 }
-_HIDE_ON_THREAD_BYTES = 2**16
 
 
 class HttpClient:
@@ -71,16 +70,17 @@ class Answer(NamedTuple):
     def retry_after_s(self) -> float:
         """RFC 9110 allows seconds or a date."""
         text = self.headers.get("Retry-After", "").strip()
-        with suppress(ValueError):
-            return max(0.0, float(text))
-        date = email.utils.parsedate_tz(text)
-        return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else 0.0
+        with suppress(ValueError, OverflowError):
+            date = email.utils.parsedate_tz(text)
+            return max(0.0, email.utils.mktime_tz(date) - time.time() if date else float(text))
+        return 0.0
 
     def failure(self) -> FailedError:
         kind = KINDS.get(self.status, "error")
         text = self.body.decode(errors="replace").strip() or f"{self.status} {self.reason}"
         rest_s = self.retry_after_s if kind == "unavailable" else 0.0
-        return failed(kind, text, _HINTS[kind], self.status, rest_s)
+        hint = "give the URL that it redirects to" if 300 <= self.status < 400 else _HINTS[kind]
+        return failed(kind, text, hint, self.status, rest_s)
 
     def json(self) -> Any:
         if not 200 <= self.status < 300:
@@ -122,8 +122,12 @@ class Site:
         secrets: Iterable[str] = (),
     ) -> None:
         given, self.client, self.headers = parse(url), client, dict(headers or {})
-        hidden = [*secrets, *(v for name, v in given.query.items() if SECRET_NAME.search(name))]
+        hidden = [*secrets, *(v for name, v in given.query.items() if names_a_secret(name))]
         if given.user is not None:
+            if "authorization" in map(str.lower, self.headers):
+                raise InvalidError(
+                    "the URL has a user, and there is an Authorization header", "keep one"
+                )
             pair = base64.b64encode(f"{given.user}:{given.password or ''}".encode()).decode()
             self.headers["Authorization"] = f"Basic {pair}"
             hidden += [pair, given.password or given.user]
@@ -136,6 +140,12 @@ class Site:
         base = base or self.url
         url = base.with_path(base.raw_path.rstrip("/") + path, encoded=True, keep_query=True)
         return url if base is self.url else url.update_query(self.url.query)
+
+    def reveal(self, handle: str) -> URL:
+        """A handle under the address, in which a secret part of the path is hidden."""
+        real = str(self.url.with_query(None)).rstrip("/")
+        is_under = handle.startswith(f"{self.address}/")
+        return parse(real + handle.removeprefix(self.address) if is_under else handle)
 
     def holds(self, url: URL) -> bool:
         return (url.scheme, url.host, url.port) == (self.url.scheme, self.url.host, self.url.port)
@@ -155,11 +165,13 @@ class Site:
             raise NeverSentError(why_not_connected(error)) from None
         except aiohttp.ClientError as error:
             raise broken(type(error).__name__) from None
+        except ValueError as error:
+            raise failed(
+                "rejected", f"the request cannot be made ({type(error).__name__})"
+            ) from None
         reason = response.reason or ""
         if self.secrets.values:
-            hide, reason = self.secrets.hide, self.secrets.hide_text(reason)
-            small = len(data) < _HIDE_ON_THREAD_BYTES
-            data = hide(data) if small else await asyncio.to_thread(hide, data)
+            reason, data = self.secrets.hide_text(reason), self.secrets.hide(data)
         return Answer(response.status, reason, response.headers, data)
 
     async def exchange(
@@ -189,6 +201,8 @@ class Site:
 
     def health_url(self, health: str) -> URL:
         """From a URL, or from a path on this site."""
+        if not health.startswith(("/", "http://", "https://")):
+            raise InvalidError("health is neither a path nor a URL", "write it like /healthz")
         return parse(f"{self.url.origin()}{health}" if health.startswith("/") else health)
 
     async def probe(self, health: str | None) -> str:

@@ -3,9 +3,9 @@
 import asyncio
 import inspect
 import math
+import threading
 import traceback
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -18,6 +18,8 @@ from headrace_broker.signatures import Offer, Signature, no_such
 
 LOCAL = "local://"
 THREADS_MAX = 256
+_THREADS_EVER_MAX = 2048
+"""With those that were abandoned at their timeouts."""
 _PLAIN = (int, bool, type(None))
 
 
@@ -89,6 +91,7 @@ class LocalEndpoint(Endpoint):
             self.capacity = THREADS_MAX
         self._instances: dict[str, _Instance] = {}
         self._threads: Any = None
+        self._running: set[int] = set()
 
     async def send(self, request: Request, handle: str) -> Any:
         CURRENT.set((request.key, request.attempt, request.trace))
@@ -106,7 +109,10 @@ class LocalEndpoint(Endpoint):
             raise failed("rejected", str(error) or "the service refused the input") from None
         except Unavailable as error:
             raise failed("unavailable", str(error) or "the service is not available") from None
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            # A function raises CancelledError of its own when it awaits a task that was cancelled.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
             place = traceback.extract_tb(error.__traceback__)[-1]
             hint = f"raised at {place.filename}:{place.lineno}"
             raise failed("error", f"{type(error).__name__}: {error}", hint) from error
@@ -126,12 +132,21 @@ class LocalEndpoint(Endpoint):
         # anyio's threads are daemons: a function that never returns cannot hold up the exit.
         from anyio import CapacityLimiter, to_thread
 
+        def run() -> Any:
+            self._running.add(thread := threading.get_ident())
+            try:
+                return function.run(arguments)
+            finally:
+                self._running.remove(thread)
+
+        if len(self._running) >= _THREADS_EVER_MAX:
+            raise Unavailable(
+                f"{_THREADS_EVER_MAX:,} of its calls are still running, long timed out"
+            )
         self._threads = self._threads or CapacityLimiter(
             math.inf
         )  # The broker keeps to the capacity.
-        result = await to_thread.run_sync(
-            partial(function.run, arguments), abandon_on_cancel=True, limiter=self._threads
-        )
+        result = await to_thread.run_sync(run, abandon_on_cancel=True, limiter=self._threads)
         return await result if inspect.isawaitable(result) else result
 
     async def _create(self, request: Request) -> str:

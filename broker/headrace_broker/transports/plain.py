@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from headrace_broker.calls import Request
 from headrace_broker.faults import failed
-from headrace_broker.transports.http import HttpEndpoint, call_headers, parse
+from headrace_broker.transports.http import HttpEndpoint, call_headers
 
 _ROUTES = {
     "invoke": ("POST", "/{}"),
@@ -20,7 +20,7 @@ class PlainEndpoint(HttpEndpoint):
         method, path = _ROUTES[request.verb]
         if request.operation in (".", ".."):
             raise failed("rejected", f"{request.operation!r} is no name of an operation")
-        base = parse(handle) if handle else None
+        base = self.site.reveal(handle) if handle else None
         if base and "Authorization" in self.site.headers:
             base = base.with_user(None)
         url = self.site.under(path.format(quote(request.operation, safe="")), base)

@@ -27,6 +27,10 @@ class _Operation:
                 f"the operation {name!r} is not a method and a path",
                 'write it like "GET /customers/{id}", or as a list for a command',
             )
+        if "{" in templates.fill(path, dict.fromkeys(templates.names(path), "")):
+            raise InvalidError(
+                f"the path of {name!r} has a stray brace", "write a parameter like {id}"
+            )
         self.path = quote(path, safe="/%:@!$&'()*+,;={}")
         required = tuple(dict.fromkeys(templates.names(self.path)))
         optional = {name: None for _, value in self.query for name in templates.names(value)}

@@ -9,10 +9,8 @@ import msgspec
 import requests
 import zeep
 from anyio import to_thread
-from lxml import etree
 from yarl import URL
-from zeep.helpers import serialize_object
-from zeep.wsdl.attachments import MessagePack
+from zeep import xsd
 from zeep.wsdl.bindings.soap import SoapBinding
 
 from headrace_broker.calls import Endpoint, Request
@@ -20,6 +18,7 @@ from headrace_broker.faults import FailedError, NeverSentError, failed, rejected
 from headrace_broker.signatures import Offer, Signature, no_such
 from headrace_broker.transports import templates
 from headrace_broker.transports.http import KINDS, Answer, HttpClient, Site, call_headers, parse
+from headrace_broker.transports.soap_values import for_zeep, from_zeep, strictly
 from headrace_dscl.errors import InvalidError
 
 _LOAD_TIMEOUT_S = 20.0
@@ -77,7 +76,9 @@ class SoapEndpoint(Endpoint):
 
         def read() -> Any:
             location = self._home.url if self._home else self._wsdl
-            return zeep.Client(str(location), transport=_Transport(load))
+            return zeep.Client(
+                str(location), transport=_Transport(load), settings=zeep.Settings(forbid_dtd=True)
+            )
 
         try:
             # anyio's threads are daemons, so a server that hangs does not hold up the exit.
@@ -98,9 +99,14 @@ class SoapEndpoint(Endpoint):
             for port in service.ports.values()
             if isinstance(port.binding, SoapBinding) and port.binding_options
         ]
+        if not self._ports:
+            message = "what wsdl names is no WSDL with a SOAP port"
+            raise failed("error", message, "its URL usually ends in ?wsdl")
         operations: dict[str, Signature] = {}
         for port in self._ports:
             for name, operation in port.binding.all().items():
+                if operation.input is None:
+                    continue  # A notification, which only the server starts.
                 signature = _signature(operation)
                 agreed = operations.get(name, signature) == signature
                 operations[name] = signature if agreed else Signature(takes_any=True)
@@ -110,9 +116,9 @@ class SoapEndpoint(Endpoint):
         site, url = self._home or Site(self._http, location), parse(location)
         for _ in range(_REDIRECTS_MAX):
             answer = await site.fetch("GET", url.with_user(None), {})
-            if not (300 <= answer.status < 400 and "Location" in answer.headers):
+            url = url.join(URL(answer.headers.get("Location", "")))
+            if not (300 <= answer.status < 400 and site.holds(url)):
                 break
-            url = url.join(URL(answer.headers["Location"]))
         if answer.status != 200:
             raise answer.failure()
         return answer.body
@@ -161,6 +167,7 @@ class SoapEndpoint(Endpoint):
 
     def _write(self, port: _Port, operation: str, values: dict[str, Any]) -> Any:
         try:
+            values = for_zeep(values, getattr(port.binding.get(operation).input.body, "type", None))
             with self._client.settings(raw_response=True):
                 return port.binding.send(self._client, {"address": port.url}, operation, (), values)
         except Exception as error:
@@ -172,11 +179,10 @@ class SoapEndpoint(Endpoint):
         response.status_code, response._content = answer.status, answer.body
         response.headers.update(answer.headers)
         try:
-            result = port.binding.process_reply(self._client, port.binding.get(operation), response)
-            plain = serialize_object(
-                result.root if isinstance(result, MessagePack) else result, dict
-            )
-            return msgspec.json.decode(_encoder.encode(plain))
+            with strictly():
+                return from_zeep(
+                    port.binding.process_reply(self._client, port.binding.get(operation), response)
+                )
         except zeep.exceptions.Fault as fault:
             if not fault.code:
                 raise _not_soap(answer, "it has no fault") from None
@@ -196,19 +202,19 @@ def _not_soap(answer: Answer, why: str) -> FailedError:
 
 
 def _signature(operation: Any) -> Signature:
-    """zeep itself says which are missing: the rules for choices and nillables are its own."""
     kind = getattr(operation.input.body, "type", None)
-    names = [name for part in ("elements", "attributes") for name, _ in getattr(kind, part, ())]
-    headers = ["_soapheaders"] * bool(operation.input.header.type.elements)
-    return Signature(
-        optional=(*names, *headers), takes_any=bool(kind) and not hasattr(kind, "elements")
-    )
-
-
-def _as_json(value: Any) -> Any:
-    if etree.iselement(value):
-        return etree.tostring(value, encoding="unicode")
-    return list(value) if hasattr(value, "__iter__") else str(value)
-
-
-_encoder = msgspec.json.Encoder(enc_hook=_as_json, decimal_format="number")
+    parts = dict([*getattr(kind, "elements", ()), *getattr(kind, "attributes", ())])
+    # Those in a choice or in a group of their own are left for zeep to judge.
+    sequences = [
+        group for _, group in getattr(kind, "elements_nested", ()) if type(group) is xsd.Sequence
+    ]
+    required = [
+        part.attr_name
+        for group in sequences
+        for part in group
+        if isinstance(part, xsd.Element)
+        and not (group.is_optional or part.is_optional or part.nillable)
+    ]
+    optional = [name for name in parts if name not in required]
+    optional += ["_soapheaders"] * bool(operation.input.header.type.elements)
+    return Signature((*required,), (*optional,), bool(kind) and not hasattr(kind, "elements"))

@@ -10,8 +10,8 @@ from headrace_broker.calls import Request
 from headrace_broker.faults import failed, rejected
 from headrace_broker.signatures import Offer, no_such
 
-_SLOT = re.compile(r"\{(\{[\w-]+\})\}|\{([\w-]+)\}")
-"""`{{name}}` is the text `{name}`."""
+_SLOT = re.compile(r"\{(\{[\w-]+\})\}|(?<!\$)\{([\w-]+)\}")
+"""`{{name}}` is the text `{name}`, and `${name}` is left for a shell."""
 
 
 def names(template: str) -> list[str]:

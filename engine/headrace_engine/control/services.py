@@ -47,7 +47,7 @@ async def perform(activity: Calling, context: Context, attempt: Attempt, instead
             raise
         result = None
     if isinstance(activity, CreateService):
-        context.run.place.child(_ALIVE).set(result.encode().hex(), activity.id)
+        context.run.place.child(_ALIVE).set(result.encode().hex(), [activity.id, route.service])
         if activity.instance_name:
             context.instances[-1].set(INSTANCE + activity.instance_name, result)
     elif request.verb == "destroy":
@@ -69,7 +69,7 @@ def route_of(activity: Calling | InvokeStage, context: Context, instead: str = "
             for place in reversed(context.instances)
         )
         if handle := next(filter(None, found), None):
-            return Route(handle=handle, is_instance=True)
+            return _route_to(handle, context)
         raise failed(
             "error",
             f"the instance {activity.instance_name!r} has not been made",
@@ -84,8 +84,12 @@ def route_of(activity: Calling | InvokeStage, context: Context, instead: str = "
             f"{variable!r} is {show(value)}, not a handle",
             "set it to a URL, or to the result of a <createService>",
         )
-    alive = context.run.place.child(_ALIVE).values
-    return Route(handle=value, is_instance=value.encode().hex() in alive)
+    return _route_to(value, context)
+
+
+def _route_to(handle: str, context: Context) -> Route:
+    made = context.run.place.child(_ALIVE).get(handle.encode().hex(), list)
+    return Route(handle=handle, made_by=made[1] if made else None)
 
 
 async def destroy_leftovers(context: Context) -> None:
@@ -94,9 +98,10 @@ async def destroy_leftovers(context: Context) -> None:
     for name in list(alive.values) if alive else ():
         assert alive
         request = Request("destroy", "", {}, context.key(name), context.run.trace)
-        route = Route(handle=bytes.fromhex(name).decode())
+        route, (maker, _) = (
+            _route_to(bytes.fromhex(name).decode(), context),
+            alive.get(name, list) or ("", ""),
+        )
         with suppress(FailedError):
-            await context.call(
-                alive.get(name, str) or "", route, request, _CLEAN_UP_TIMEOUT_S, FIRST
-            )
+            await context.call(maker, route, request, _CLEAN_UP_TIMEOUT_S, FIRST)
         alive.drop(name)
