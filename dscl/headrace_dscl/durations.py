@@ -8,6 +8,9 @@ _SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _AMOUNT = r"\d+(?:\.\d+)?"
 _PART = re.compile(rf"({_AMOUNT})\s*(ms|[wdhms])\s*")
 _ISO = re.compile(rf"p(?=.)((?:{_AMOUNT}[wd])*)(?:t((?:{_AMOUNT}[hms])+))?")
+EPOCH_UNITS = {"epoch-s": 1, "epoch-ms": 10**3, "epoch-us": 10**6, "epoch-ns": 10**9}
+EPOCH_S = 10**8, 7_300_000_000
+"""From 1973 to 2201. A number is taken for a time in the one unit, if any, that puts it there."""
 _LONGEST_S = 100 * 366 * 86_400
 
 

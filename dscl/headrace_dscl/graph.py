@@ -102,4 +102,7 @@ class _Chart:
                 return [(box, "")]
             case Pipeline():
                 self.dotted(self.stream(step.source), box, "reads")
+            case _:
+                for name in step.streams_read():
+                    self.dotted(self.stream(name), box, "reads")
         return self.chain(step.steps(), [(box, "")])

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
 from functools import cached_property
@@ -43,6 +43,10 @@ class Engine:
         self.heirs: set[str] = set()
         self.live = False
         """Whether streams are fed as things happen, and not from files."""
+        self.finite: Collection[str] = ()
+        """The streams that come from files all the same."""
+        self.tables: Mapping[str, Callable[[], Any]] = {}
+        """The operator's tables. Each call may block, and gives the same rows until they change."""
         self.disk_is_low: Callable[[], bool] = bool
         self.on_state: Callable[[Run], object] = bool
         self.attempts: list[dict[str, Any]] | None = None

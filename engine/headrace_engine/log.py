@@ -3,7 +3,7 @@
 import asyncio
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -75,6 +75,8 @@ class Stream:
         self.head = self._engine.heads.get(name, Head) or Head()
         self.recent: list[tuple[int, Table]] = []
         self._changed = Bell()
+        self.bells = {self._changed}
+        """All these ring when it changes. One who waits for several streams adds a bell to each."""
         self._read_to: int | None = None
         self._was_read = Bell()
 
@@ -94,7 +96,7 @@ class Stream:
 
     def _announce(self) -> None:
         self._engine.heads.set(self.name, self.head)
-        self._changed.ring()
+        self.nudge()
 
     async def pace(self) -> None:
         """Give the foremost reader a moment to take the batches before the newest.
@@ -110,16 +112,17 @@ class Stream:
                 await self._was_read.until(near, Scope())
 
     def nudge(self) -> None:
-        """Make readers look at their `otherwise` again."""
-        self._changed.ring()
+        for bell in self.bells:
+            bell.ring()
 
-    async def has(self, offset: int, scope: Scope, otherwise: Callable[[], object] = bool) -> bool:
-        """Wait until the event at `offset` exists, or never will."""
+    def note_reader(self, offset: int) -> None:
         self._read_to = max(offset, self._read_to or 0)
         self._was_read.ring()
-        await self._changed.until(
-            lambda: offset < self.head.size or self.head.ended or otherwise(), scope
-        )
+
+    async def has(self, offset: int, scope: Scope) -> bool:
+        """Wait until the event at `offset` exists, or never will."""
+        self.note_reader(offset)
+        await self._changed.until(lambda: offset < self.head.size or self.head.ended, scope)
         return offset < self.head.size
 
     async def read(self, start: int, rows_max: int = BATCH_ROWS_MAX) -> Table:

@@ -149,7 +149,9 @@ class Run:
         engine.journal.changes.documents[network.digest] = network.source
         for name, value in values.items():
             self.variables.set(name, value)
-        for name in {pipeline.source for pipeline in network.pipelines} & {*BUILT_IN}:
+        for name in {name for pipeline in network.pipelines for name in pipeline.streams_read()} & {
+            *BUILT_IN
+        }:
             if name not in self.place.child(STARTS).values:
                 self.place.child(STARTS).set(name, engine.log[name].head.size)
             if name == ATTEMPTS and engine.attempts is None:

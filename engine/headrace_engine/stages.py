@@ -5,7 +5,7 @@ declaration derives from `SqlStage` or `StatefulStage`. Only the engine commits.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct, field
 
@@ -59,12 +59,34 @@ class Moment(Struct, frozen=True):
     now_us: int
     """When its last event arrived."""
     final: bool
-    """The pipeline ends with it."""
+    """No more rows will come."""
     inherited: bool
     """A later run goes on from the state that the final batch leaves."""
     quiet_us: int | None
     """How long the pipeline had waited for it. None if the input is finite, where that means nothing."""
     variables: Mapping[str, Any]
+    behind: tuple[bool, bool]
+    """Whether more rows were waiting: in the pipeline's stream, and in the stage's other one."""
+    revisable_us: int
+    """For how long after it has come a row may be revised."""
+
+    @property
+    def is_last(self) -> bool:
+        """Nothing that this step stores will be read, unless it asks for `more`."""
+        return self.final and not self.inherited
+
+
+class Batch(Struct):
+    """What a step takes. Each table is a `pyarrow.Table`."""
+
+    rows: Any
+    inputs: Any
+    """What the machine's `inputs` makes of those."""
+    gone: Any = None
+    """Rows given earlier that have ceased to exist, if any."""
+    other: "Batch | None" = None
+    """New rows of the stage's other stream, if any; or all of its table, if that is new."""
+    is_table: bool = False
 
 
 class Outcome(Struct):
@@ -72,32 +94,43 @@ class Outcome(Struct):
 
     rows: Any = None
     """New rows, in place of those given, which then count as folded. None passes those on."""
+    are_same: bool = False
+    """`rows` are those given, with their hidden columns: perhaps fewer, or with other columns."""
     gone: Any = None
     """Rows given earlier that have ceased to exist."""
     refused: dict[int, str] = field(default_factory=dict)
     """Dead letters: the places of rows given, each with its reason."""
+    refused_other: dict[int, str] = field(default_factory=dict)
     emitted: dict[str, Any] = field(default_factory=dict)
     """Events for other streams, which the declaration's `streams_written` names."""
     wake_us: int | None = None
     """Step again, with no rows, once the stream has been quiet for this much longer."""
+    more: bool = False
+    """On a final step: it has more rows to give than fit a batch, so step again."""
 
 
-class Machine(Protocol):
+class Machine:
     """The working part of a stateful stage. It may cache its state, and nothing else."""
 
-    inputs: Fragment
+    inputs = Fragment(keep=())
     """What the engine computes from each row first, under the stage's handlers."""
-    outputs: Fragment | None
+    other_inputs = Fragment(keep=())
+    """The same for the rows of its other stream."""
+    outputs: Fragment | None = None
     """What the engine applies to the step's rows afterwards, likewise."""
 
-    def step(self, state: State, rows: Any, inputs: Any, gone: Any, moment: Moment) -> Outcome:
-        """Take one batch, on a worker thread. `gone` holds retracted rows, or is None."""
+    def step(self, batch: Batch, moment: Moment) -> Outcome:
+        """Take one batch, on a worker thread."""
+        raise NotImplementedError
 
 
 class StatefulStage(Stage, kw_only=True):
     """A stage that takes batches in order, and whose state commits with each."""
 
     keeps_state = True
+    looks_up: ClassVar[bool] = False
+    """What it names in `streams_read` may be a table, and is read before the pipeline's own stream."""
 
-    def machine(self) -> Machine:
+    def machine(self, state: State) -> Machine:
+        """It is made on a worker thread, each time that the pipeline is taken up."""
         raise TypeError(f"{type(self).__name__} must define machine()")

@@ -157,7 +157,9 @@ class Job:
         """End each stream that is read, once its file and the pipelines that write to it have ended."""
         run, network = self.run, self.run.network
         leading = {
-            p.source: network.leading_to(writers(network, p.source)) for p in network.pipelines
+            name: network.leading_to(writers(network, name))
+            for p in network.pipelines
+            for name in p.streams_read()
         }
 
         def ending() -> list[str]:

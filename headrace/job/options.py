@@ -97,7 +97,7 @@ def _stream_problems(
     network: Network, inputs: list[tuple[str, str]], outputs: list[tuple[str, str]]
 ) -> Iterator[str]:
     given = [name for name, _ in inputs]
-    read = {pipeline.source for pipeline in network.pipelines}
+    read = {name for pipeline in network.pipelines for name in pipeline.streams_read()}
     written = network.feeds.get(network.document.composition.id, set())
     for name in {*given, *written} & {ATTEMPTS, DEAD_LETTERS}:
         yield f"the stream {name!r} is Headrace's own, and nothing else may write to it"
@@ -118,7 +118,11 @@ def _stream_problems(
 def writers(network: Network, stream: str) -> list[Pipeline]:
     """The pipelines that must end before a stream does."""
     if stream in BUILT_IN:
-        return [pipeline for pipeline in network.pipelines if pipeline.source not in BUILT_IN]
+        return [
+            pipeline
+            for pipeline in network.pipelines
+            if not {*pipeline.streams_read()} & {*BUILT_IN}
+        ]
     return [p for p in network.pipelines if stream in network.feeds.get(p.id, ())]
 
 
@@ -136,7 +140,9 @@ def _deadlocks(network: Network) -> Iterator[str]:
             visit(part)
         if isinstance(step, Pipeline):
             waits["end", step.id] |= {
-                ("end", writer.id) for writer in writers(network, step.source)
+                ("end", writer.id)
+                for name in step.streams_read()
+                for writer in writers(network, name)
             }
 
     visit(network.document.composition)

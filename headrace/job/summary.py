@@ -87,7 +87,7 @@ def _streams(job: Job, activities: list[dict[str, Any]]) -> Iterator[str]:
             yield f"{output.stream.name}: {_count(output.rows, 'row')} to {output.path}"
     network = job.run.network
     unread = network.feeds.get(network.document.composition.id, set()) - {
-        p.source for p in network.pipelines
+        name for p in network.pipelines for name in p.streams_read()
     }
     for name in sorted(unread - written.keys()):
         yield f"{name}: {_count(job.engine.log[name].head.size, 'event')}, which --output {name}=FILE would write"

@@ -18,6 +18,7 @@ from headrace_dscl.declare import (
     Text,
     choice,
     count,
+    within,
 )
 from headrace_dscl.durations import format_duration
 from headrace_dscl.elements.common import (
@@ -264,6 +265,15 @@ class Pipeline(Activity, kw_only=True, tag="pipeline"):
 
     def state_layout(self) -> object:
         return self.source, self.start == "last-run"
+
+    def streams_read(self) -> tuple[str, ...]:
+        inner = (
+            name
+            for stage in self.stages
+            for part in within(stage, Step)
+            for name in part.streams_read()
+        )
+        return tuple(dict.fromkeys([self.source, *inner]))
 
     def streams_written(self) -> tuple[str, ...]:
         return (self.to,) if self.to else ()

@@ -59,6 +59,9 @@ class Step(Element, kw_only=True):
         """What its state depends on. A change to this would discard that state."""
         return None
 
+    def streams_read(self) -> tuple[str, ...]:
+        return ()
+
     def streams_written(self) -> tuple[str, ...]:
         return ()
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 import msgspec
 
 from headrace_dscl import shapes
+from headrace_dscl.durations import EPOCH_S, EPOCH_UNITS
 from headrace_dscl.expressions import functions
 from headrace_dscl.expressions.evaluate import BeyondError, evaluator, field_of
 from headrace_dscl.expressions.tree import Aggregation, Node
@@ -251,10 +252,27 @@ def _operate(node: Node, args: list[Sql], timely: bool) -> Sql:
             return Sql(f"({left} || {right})", args[0].shape if args[0].shape.item else TEXT)
         case "number":
             return read_as(args[0], "double") if args[0] != NOTHING else NOTHING
+        case "time":
+            return _time(args[0])
         case "negate":
             operand = read_as(args[0], "double")
             return Sql(f"(-{_wide(operand)})", operand.shape)
     return _arithmetic(node.op, args[0], args[1], timely)
+
+
+def _time(sql: Sql) -> Sql:
+    """Text as a time, or a number whose size shows its unit."""
+    text = _scalar(sql).text
+    if sql.shape.kind not in (*_NUMBERS, *_TEXTS):
+        return Sql(f"CAST({text} AS TIMESTAMPTZ)", shapes.TIME)
+    number = f"TRY_CAST({text} AS {'BIGINT' if sql.shape.kind == 'integer' else 'DOUBLE'})"
+    arms = " ".join(
+        f"WHEN {number} BETWEEN {EPOCH_S[0] * unit} AND {EPOCH_S[1] * unit} "
+        f"THEN make_timestamptz(CAST({number} * (1e6 / {unit}) AS BIGINT))"
+        for unit in EPOCH_UNITS.values()
+    )
+    otherwise = f"CAST({text} AS TIMESTAMPTZ)"
+    return Sql(f"CASE {arms} ELSE {otherwise} END", shapes.TIME)
 
 
 def _arithmetic(op: str, a: Sql, b: Sql, timely: bool) -> Sql:

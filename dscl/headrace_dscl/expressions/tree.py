@@ -18,8 +18,8 @@ class Node(Struct, frozen=True):
     | interval | the unit |
     | aggregate | an `Aggregation` |
 
-    A `case` has the operands test, result, test, result, …, otherwise. `number` has no spelling: it
-    reads text as a number, and leaves all else as it is.
+    A `case` has the operands test, result, test, result, …, otherwise. Two have no spelling: `number`
+    reads text as a number and leaves all else as it is, and `time` reads text or a number as a time.
     """
 
     op: str

@@ -8,10 +8,11 @@ from headrace_dscl.network import digest
 from headrace_engine.context import Context
 from headrace_engine.control.workflows import Execute
 from headrace_engine.pipelines.calling import Calling
-from headrace_engine.pipelines.computing import Fused, Stateful
+from headrace_engine.pipelines.computing import Fused
 from headrace_engine.pipelines.guards import Guards
 from headrace_engine.pipelines.routing import Copying, Emitting, Grouping, Operator
 from headrace_engine.pipelines.state import StageState
+from headrace_engine.pipelines.stateful import Stateful
 from headrace_engine.stages import SqlStage, StatefulStage
 
 
@@ -19,6 +20,7 @@ class Assembly:
     def __init__(self, context: Context, owner: str, execute: Execute) -> None:
         self._context, self._owner, self._execute = context, owner, execute
         self._reshaped: frozenset[str] = frozenset()
+        self.stateful: list[Stateful] = []
 
     def chain(self, stages: Sequence[Stage], groups: tuple[Stage, ...] = ()) -> list[Operator]:
         operators: list[Operator] = []
@@ -37,23 +39,27 @@ class Assembly:
                 self._reshaped |= {group.id for group in groups}
         return operators
 
-    def writer(self, step: Step) -> str:
-        return digest(f"{self._owner}{step.id}".encode())[:8]
+    def state(self, step: Step) -> StageState:
+        # A stage may have stored rows of its other stream before it has taken any of its own, and
+        # a change to it is then no conflict.
+        layout = (
+            digest(repr(step.state_layout()).encode())
+            if isinstance(step, Stage) and step.streams_read()
+            else ""
+        )
+        return StageState(self._context.run.engine, f"{self._owner}{step.id}\n{layout}")
 
     def _operator(self, stage: Stage, guards: Guards, groups: tuple[Stage, ...]) -> Operator:
         inner = (*groups, stage)
         children = [child for child in stage.steps() if isinstance(child, Stage)]
         match stage:
             case StatefulStage():
-                return Stateful(
-                    stage,
-                    guards,
-                    StageState(self._context.run.engine, f"{self._owner}{stage.id}\n"),
-                )
+                self.stateful.append(Stateful(stage, guards, self.state(stage)))
+                return self.stateful[-1]
             case InvokeStage():
                 return Calling(stage, guards, self._execute)
             case Emit():
-                return Emitting(stage.id, stage.to, self.writer(stage))
+                return Emitting(stage.id, stage.to, self.state(stage))
             case StageParallel():
                 return Copying(stage.id, [self.chain([child], inner) for child in children])
             case StageCondition():

@@ -1,4 +1,4 @@
-"""The stages that compute: fused SQL, and stateful machines."""
+"""Row-wise SQL under a stage's handlers, and the stages that are nothing more."""
 
 from collections.abc import Sequence
 from typing import NoReturn
@@ -8,15 +8,13 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
-from headrace_dscl.network import digest
 from headrace_engine.context import FIRST, Attempt
 from headrace_engine.pipelines.guards import Guards, Task, Verdict
-from headrace_engine.pipelines.state import StageState
 from headrace_engine.pipelines.work import Flow, Turnstile, Work
 from headrace_engine.rows import projection, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Table
-from headrace_engine.stages import Fragment, Moment, StatefulStage
+from headrace_engine.stages import Fragment
 
 _HINT = "mend the data, or guard the expression with try_cast or case"
 
@@ -139,74 +137,3 @@ class Fused:
         if skipped.num_rows:
             result = tables.concat([result, skipped]).sort_by(self._PLACE)
         return result.drop_columns(self._PLACE)
-
-
-class Stateful:
-    def __init__(self, stage: StatefulStage, guards: Guards, state: StageState) -> None:
-        self._id, self._guards, self._state = stage.id, guards, state
-        self._machine = stage.machine()
-        self._turnstile = Turnstile()
-
-    async def process(self, flow: Flow, work: Work) -> Flow:
-        await self._turnstile.enter(work.number, work.context.scope)
-        flow, cut = work.with_replays(self._id, flow), work.cut
-        counts, machine = work.enter(self._id, flow.rows.num_rows), self._machine
-        rows = inputs = skipped = flow.rows
-        if rows.num_rows:
-            note_absent(self._id, machine.inputs, tables.visible(rows), work)
-            rows, inputs, skipped = await compute(machine.inputs, rows, self._guards, work)
-            counts.streak = self._guards.streak
-        quiet_us = cut.quiet_us if work.context.run.engine.live else None
-        name = digest(self._state.owner.encode())
-        moment = Moment(
-            work.context.run.id,
-            name,
-            cut.number,
-            cut.now_us,
-            cut.final,
-            work.line.heritable,
-            quiet_us,
-            work.variables,
-        )
-        self._state.begin()
-        try:
-            outcome = await work.context.run.engine.work(
-                machine.step, self._state, rows, inputs, flow.then(rows).gone, moment
-            )
-        except SqlError as error:
-            raise FailedError(
-                Fault(
-                    "error",
-                    str(error),
-                    "cast the column in a <derive> before it",
-                    activity=self._id,
-                )
-            ) from None
-        self._state.end(work)
-        self._turnstile.leave(work.number)
-
-        work.wakes_us += [] if outcome.wake_us is None else [outcome.wake_us]
-        if outcome.refused:
-            refused = pc.is_in(tables.places(rows.num_rows), pa.array(list(outcome.refused)))
-            work.dead_letter(
-                self._id,
-                rows.filter(refused),
-                [outcome.refused[p] for p in sorted(outcome.refused)],
-            )
-            rows = rows.filter(pc.invert(refused))
-        for stream, events in outcome.emitted.items():
-            work.events.append((stream, events))
-            counts.emitted += events.num_rows
-        if outcome.rows is None:
-            counts.passed += rows.num_rows
-            # With nothing lost, the rows given are the same ones in their own order.
-            whole = rows.num_rows + skipped.num_rows == flow.rows.num_rows
-            return flow if whole else flow.then(tables.concat([rows, skipped]))
-        counts.removed += rows.num_rows
-        counts.added += outcome.rows.num_rows
-        made, result = Flow(outcome.rows, outcome.gone), outcome.rows
-        if machine.outputs and result.num_rows:
-            _, result, unfinished = await compute(machine.outputs, result, self._guards, work)
-            skipped = tables.concat([skipped, unfinished])
-        counts.passed += result.num_rows
-        return made.then(tables.concat([result, skipped]))

@@ -10,8 +10,10 @@ from msgspec import Struct
 from headrace_dscl.elements.activities import Pipeline
 from headrace_engine.context import Context
 from headrace_engine.control.position import CLOSED, REPLAYS, STARTS
+from headrace_engine.log import BATCH_ROWS_MAX, Stream
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
+from headrace_engine.tasks import Bell
 
 _TICK_MIN_S = 0.05
 _DISK_POLL_S = 1.0
@@ -39,6 +41,22 @@ class Cut(Struct):
     """How long the pipeline had been waiting for it."""
     replays: list[tuple[str, dict[str, Any]]]
     """Dead letters, each with the stage where it goes in again."""
+    behind: bool = False
+    others: dict[str, tuple[int, int, bool]] = {}
+    """By stage: the range of its other stream, and whether more was waiting."""
+
+
+class Other(Struct):
+    """A stream that one stage reads beside the pipeline's own."""
+
+    stream: Stream
+    offset: int
+    goes_first: bool
+    until: int | None = None
+
+    @property
+    def backlog(self) -> int:
+        return (self.stream.head.size if self.until is None else self.until) - self.offset
 
 
 def first_position(pipeline: Pipeline, context: Context, inherited: Position | None) -> Position:
@@ -70,10 +88,36 @@ class Cutter:
         # After a restart only the stages know whether they are waiting for time to pass.
         self._tick_due = self._engine.live and position.number > 0
         self._timer: asyncio.TimerHandle | None = None
+        self._bell = Bell()
+        self.others: dict[str, Other] = {}
 
     @property
     def backlog(self) -> int:
         return self._stream.head.size - self._offset
+
+    def read_also(self, stage: str, name: str, offset: int | None, goes_first: bool) -> None:
+        stream = self._engine.log[name]
+        if offset is None:
+            offset = self._context.run.place.child(STARTS).get(name, int) or 0
+        until = None if self._until is None else stream.head.size
+        self.others[stage] = Other(stream, offset, goes_first, until)
+
+    def _is_being_read(self, stream: Stream) -> bool:
+        """Whether it is finite, and has yet to end."""
+        return not stream.head.ended and (
+            not self._engine.live or stream.name in self._engine.finite
+        )
+
+    def _is_held(self) -> bool:
+        return any(o.goes_first and self._is_being_read(o.stream) for o in self.others.values())
+
+    def _is_over(self) -> bool:
+        head = self._stream.head
+        return (self._offset == self._until or (head.ended and self._offset == head.size)) and all(
+            other.goes_first
+            or (not other.backlog and (other.stream.head.ended or other.until is not None))
+            for other in self.others.values()
+        )
 
     def abandon(self) -> None:
         """Forget the position and the batches in flight, whose replays wait for the next try."""
@@ -91,7 +135,7 @@ class Cutter:
 
         def tick() -> None:
             self._tick_due = True
-            self._stream.nudge()
+            self._bell.ring()
 
         if self._timer:
             self._timer.cancel()
@@ -103,16 +147,26 @@ class Cutter:
         context, began = self._context, self._loop.time()
         self._quiet_since = began
 
-        def otherwise() -> object:
-            recorded = f"batch {self.number}" in context.place.children
+        def ready() -> object:
             return (
-                recorded
+                (self.backlog and not self._is_held())
+                or f"batch {self.number}" in context.place.children
                 or self._tick_due
-                or self._offset == self._until
+                or self._is_over()
                 or self._replays.get(self._id, list)
+                or any(other.backlog for other in self.others.values())
             )
 
-        await self._stream.has(self._offset, context.scope, otherwise)
+        streams = [self._stream, *(other.stream for other in self.others.values())]
+        if not self._is_held():
+            self._stream.note_reader(self._offset)
+        for stream in streams:
+            stream.bells.add(self._bell)
+        try:
+            await self._bell.until(ready, context.scope)
+        finally:
+            for stream in streams:
+                stream.bells.discard(self._bell)
         quiet_s = self._loop.time() - began
         self.tick_after(None)
         self._tick_due = False
@@ -121,39 +175,51 @@ class Cutter:
                 await context.scope.sleep(_DISK_POLL_S)
         return quiet_s
 
-    async def cut(self, rows_max: int, quiet_s: float) -> tuple[Cut, Table]:
+    async def cut(self, rows_max: int, quiet_s: float) -> tuple[Cut, Table, dict[str, Table]]:
+        """The next batch: its bounds, its rows, and by stage the rows of other streams."""
         key, head = f"batch {self.number}", self._stream.head
         recorded = self._context.place.children.get(key)
         cut = recorded.get("cut", Cut) if recorded else None
-        stop = (
-            cut.stop
-            if cut
-            else min(self._offset + rows_max, head.size if self._until is None else self._until)
-        )
-        final = self._offset == self._until or (head.ended and self._offset == head.size)
-        parts: list[Table] = []
-        while (reached := self._offset + sum(part.num_rows for part in parts)) < stop and (
-            cut or not parts
-        ):
-            parts.append(await self._stream.read(reached, stop - reached))
-        rows = pa.concat_tables(parts) if parts else tables.table_of([], 0)
+        final, is_held = self._is_over(), self._is_held()
+        end = head.size if self._until is None else self._until
+        spans, others = {}, {}
+        for stage, other in self.others.items():
+            start, stop = other.offset, other.offset + min(other.backlog, BATCH_ROWS_MAX)
+            was = cut.others.get(stage) if cut else None
+            # The record is of no use if the stage has been added or reset since.
+            fixed = was if was and was[0] == start else None
+            is_all = stop - start == other.backlog and not self._is_being_read(other.stream)
+            others[stage] = await _read(
+                other.stream, start, fixed[1] if fixed else stop, bool(fixed)
+            )
+            other.offset += others[stage].num_rows
+            spans[stage] = fixed or (start, other.offset, not is_all or other.offset < stop)
+            is_held = is_held or (other.goes_first and spans[stage][2])
+        stop = cut.stop if cut else self._offset if is_held else min(self._offset + rows_max, end)
+        rows = await _read(self._stream, self._offset, stop, bool(cut))
         if cut is None:
             now_us = pc.max(rows[ARRIVED]).as_py() or (
-                round(self._engine.now() * 1e6) if self._engine.live else 0
+                round(self._engine.now() * 1e6) if self._engine.live and not self.backlog else 0
             )
             replays = self._replays.get(self._id, list) or []
             self._replays.drop(self._id)
             if final:
                 self._replays.child(CLOSED).set(self._id, True)
+            stop = self._offset + rows.num_rows
             cut = Cut(
-                self.number,
-                self._offset,
-                reached,
-                max(self._now_us, now_us),
-                final,
-                round(quiet_s * 1e6),
-                replays,
-            )
+                self.number, self._offset, stop, max(self._now_us, now_us), final,
+                round(quiet_s * 1e6), replays, stop < end or self._is_being_read(self._stream),
+            )  # fmt: skip
             self._context.place.child(key).set("cut", cut)
+        cut.others = spans
         self._offset, self.number, self._now_us = cut.stop, cut.number + 1, cut.now_us
-        return cut, rows
+        return cut, rows, others
+
+
+async def _read(stream: Stream, start: int, stop: int, exactly: bool) -> Table:
+    """Those events; or if not `exactly`, as many of them as make one batch."""
+    parts: list[Table] = []
+    while start < stop and (exactly or not parts):
+        parts.append(await stream.read(start, stop - start))
+        start += parts[-1].num_rows
+    return pa.concat_tables(parts) if parts else tables.table_of([], 0)

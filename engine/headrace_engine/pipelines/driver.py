@@ -1,6 +1,5 @@
 """Runs a pipeline: cuts its stream into batches, keeps several in flight, and commits them in order."""
 
-import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, failed
@@ -15,10 +14,11 @@ from headrace_engine.log import BATCH_ROWS_MAX, Sealed, dead_letters
 from headrace_engine.pipelines.assembly import Assembly
 from headrace_engine.pipelines.calling import HTTP_ROWS
 from headrace_engine.pipelines.cutting import Cutter, Position, first_position
-from headrace_engine.pipelines.routing import emit, through
+from headrace_engine.pipelines.routing import Emitting, through
+from headrace_engine.pipelines.stateful import OF_OTHER, OTHER
 from headrace_engine.pipelines.work import Flow, Line, Turnstile, Work
-from headrace_engine.rows import jsonrows, tables
-from headrace_engine.rows.tables import RETRACTED, Table
+from headrace_engine.rows import jsonrows
+from headrace_engine.rows.tables import Table
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS
 from headrace_engine.tally import RowCounts
 from headrace_engine.tasks import Bell, Crew
@@ -28,6 +28,7 @@ BATCHES_IN_FLIGHT = 3
 _QUICK_S, _SLOW_S = 0.5, 4.0
 _ROWS_PER_LANE = 128
 _TRICKLE_ROWS = 4096
+_REVISABLE_S = 7 * 86_400
 
 
 class Driver:
@@ -46,6 +47,8 @@ class Driver:
         self._owner = state_owner(self._run.id, pipeline, place, self._run.network.name)
         self._assembly = Assembly(self._context, self._owner, execute)
         self._operators = self._assembly.chain(pipeline.stages)
+        if pipeline.to:
+            self._operators.append(Emitting(None, pipeline.to, self._assembly.state(pipeline)))
         self._heritable = pipeline.start == "last-run"
         if (position := place.get("position", Position)) is None:
             position = first_position(
@@ -55,7 +58,18 @@ class Driver:
             self._clear_state()
         self._position, self._cutter = position, Cutter(pipeline, self._context, position)
         self._line = Line(
-            self._engine.log[pipeline.source].head, position.number, position.until, self._heritable
+            self._engine.log[pipeline.source].head,
+            position.number,
+            position.until,
+            self._heritable,
+            # A second window revises its rows for as long again as the first does.
+            round(
+                2e6
+                * max(
+                    _REVISABLE_S,
+                    *(getattr(s, "retain", 0) for s in self._run.network.steps.values()),
+                )
+            ),
         )
         self._commits, self._landed = Turnstile(), Bell()
         self._in_flight = self._computing = 0
@@ -86,11 +100,21 @@ class Driver:
         self._run.busy += 1
         try:
             await engine.journal.durable()
+            await self._find_others()
             await self._crew.run(self._feed)
         finally:
             self._run.busy -= 1
             self._cutter.tick_after(None)
             engine.heirs.remove(self._owner)
+
+    async def _find_others(self) -> None:
+        for operator in self._assembly.stateful:
+            stage = operator.stage
+            for name in stage.streams_read():
+                if not (stage.looks_up and name in self._engine.tables):
+                    stored = await self._engine.store.cells(operator.state.owner, [OTHER])
+                    offset = int(stored[OTHER]) if stored else None
+                    self._cutter.read_also(stage.id, name, offset, stage.looks_up)
 
     def _clear_state(self) -> None:
         if not self._heritable:
@@ -102,30 +126,32 @@ class Driver:
         return self._in_flight < BATCHES_IN_FLIGHT and not (trickle and self._computing)
 
     async def _feed(self) -> None:
-        scope, final = self._crew.scope, False
-        while not final:
+        scope = self._crew.scope
+        while not self._position.finished:
             quiet_s = await self._cutter.wait()
             await self._landed.until(self._has_room, scope)
             scope.check()
-            cut, rows = await self._cutter.cut(self._rows_max, quiet_s)
+            cut, rows, others = await self._cutter.cut(self._rows_max, quiet_s)
             context = replace(self._context, place=self._place.child(f"batch {cut.number}"))
             self._in_flight += 1
             self._computing += 1
-            self._crew.spawn(self._process, rows, Work(cut, context, self._variables, self._line))
-            final = cut.final
+            flows = {stage: Flow.of(events) for stage, events in others.items()}
+            self._crew.spawn(
+                self._process, rows, Work(cut, context, self._variables, self._line, flows)
+            )
+            if cut.final:
+                await self._landed.until(lambda: not self._computing, scope)
 
     async def _process(self, rows: Table, work: Work) -> None:
         started, scope = self._engine.now(), self._crew.scope
         try:
             try:
-                flow = await through(self._operators, _split_retractions(rows), work)
+                await through(self._operators, Flow.of(rows), work)
             except FailedError:
                 self._line.failing = True
                 self._line.news.ring()
                 await self._commits.enter(work.number, scope)  # What came before it still commits.
                 raise
-            if self._pipeline.to:
-                emit(self._pipeline.to, self._assembly.writer(self._pipeline), flow, work)
             made = [*(events for _, events in work.events), *(dead for _, dead, _ in work.dead)]
             size = sum(table.get_total_buffer_size() for table in made)
             sealed = await self._engine.work_on(size, self._seal, work)
@@ -155,7 +181,7 @@ class Driver:
     def _seal(self, work: Work) -> list[tuple[str, Sealed]]:
         letters = [
             {
-                "stream": self._pipeline.source,
+                "stream": self._stream_at(stage),
                 "run": self._run.id,
                 "activity": stage,
                 "reason": reason,
@@ -171,6 +197,11 @@ class Driver:
             *([(DEAD_LETTERS, dead_letters(letters, work.cut.now_us))] if letters else []),
         ]
         return [(stream, Sealed.of(table)) for stream, table in events]
+
+    def _stream_at(self, stage: str) -> str:
+        if stage.endswith(OF_OTHER):
+            return self._run.network.steps[stage.removesuffix(OF_OTHER)].streams_read()[0]
+        return self._pipeline.source
 
     def _commit(self, sealed: list[tuple[str, Sealed]], work: Work) -> None:
         """With no `await` in here, all of it goes into one transaction."""
@@ -189,17 +220,13 @@ class Driver:
             tally = self._run.count(step)
             tally.rows = tally.rows or RowCounts()
             tally.rows.add(counts)
-        position = Position(cut.stop, cut.number + 1, cut.now_us, self._line.until, cut.final)
+        finished = cut.final and not work.unfinished
+        self._position = position = Position(
+            cut.stop, cut.number + 1, cut.now_us, self._line.until, finished
+        )
         self._place.set("position", position)
         self._place.drop(f"batch {cut.number}")
         if self._heritable:
             self._engine.inheritance.set(self._owner, position)
-        if cut.final:
+        if finished:
             self._clear_state()
-
-
-def _split_retractions(rows: Table) -> Flow:
-    if (retracted := tables.flag(rows, RETRACTED)) is None:
-        return Flow(rows)
-    rows = rows.drop_columns(RETRACTED)
-    return Flow(rows.filter(pc.invert(retracted)), rows.filter(retracted))

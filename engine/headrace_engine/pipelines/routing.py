@@ -11,12 +11,23 @@ from msgspec.structs import replace
 from headrace_dscl.elements.stages import StageCondition
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, literal
+from headrace_engine.keyed import columns
+from headrace_engine.keyed.revisions import Revisions, revisable
 from headrace_engine.pipelines.computing import compute, note_absent
 from headrace_engine.pipelines.guards import Guards
+from headrace_engine.pipelines.state import StageState
 from headrace_engine.pipelines.work import Flow, Turnstile, Work
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import IDENTITY, Table
-from headrace_engine.stages import Fragment
+from headrace_engine.rows.tables import (
+    ARRIVED,
+    AS_OF,
+    IDENTITY,
+    RETRACTED,
+    REVISED,
+    TRAVELLING,
+    Table,
+)
+from headrace_engine.stages import Fragment, Moment
 from headrace_engine.tasks import Crew
 
 
@@ -31,37 +42,47 @@ async def through(operators: Sequence[Operator], flow: Flow, work: Work) -> Flow
     return flow
 
 
-def emit(stream: str, writer: str, flow: Flow, work: Work) -> None:
-    rows = flow.rows
-    if flow.gone is not None:
-        rows = tables.concat(
-            [
-                rows,
-                flow.gone.append_column(tables.RETRACTED, tables.repeat(True, flow.gone.num_rows)),
-            ]
-        )
-    if not rows.num_rows:
-        return
-    kept = (tables.ARRIVED, IDENTITY, tables.AS_OF, tables.REVISED, tables.RETRACTED)
-    rows = rows.select(
-        [*tables.visible(rows), *(name for name in kept if name in rows.column_names)]
-    )
-    if IDENTITY in rows.column_names:
-        # Two stages may send the same row to one stream, and neither's replaces the other's.
-        rows = tables.with_column(
-            rows, IDENTITY, pc.binary_join_element_wise(rows[IDENTITY], writer, "")
-        )
-    work.events.append((stream, rows))
-
-
 class Emitting:
-    def __init__(self, stage: str, stream: str, writer: str) -> None:
-        self._id, self._stream, self._writer = stage, stream, writer
+    """The way into a stream. It knows what it has written, so that a retraction is the row that it
+    retracts, and none goes out for a row that never did."""
+
+    def __init__(self, stage: str | None, stream: str, state: StageState) -> None:
+        """A pipeline's own `to` is no stage."""
+        self._id, self._stream, self._state = stage, stream, state
+        self._revisions, self._turnstile = Revisions(state), Turnstile()
 
     async def process(self, flow: Flow, work: Work) -> Flow:
-        work.enter(self._id, flow.rows.num_rows).passed += flow.rows.num_rows
-        emit(self._stream, self._writer, flow, work)
+        if self._id:
+            work.enter(self._id, flow.rows.num_rows).passed += flow.rows.num_rows
+        await self._turnstile.enter(work.number, work.context.scope)
+        rows = flow.rows
+        rows = rows.select(
+            [*tables.visible(rows), *(n for n in TRAVELLING if n in rows.column_names)]
+        )
+        moment = work.moment("", self._state.owner)
+        if flow.gone is not None or revisable(rows) is not None:
+            rows = await self._state.work(work, self._with_retractions, rows, flow.gone, moment)
+        self._turnstile.leave(work.number)
+        if IDENTITY in rows.column_names:
+            # Two stages may send the same row to one stream, and neither's replaces the other's.
+            names = pc.binary_join_element_wise(rows[IDENTITY], moment.name[:8], "")
+            rows = tables.with_column(rows, IDENTITY, names)
+        if rows.num_rows:
+            work.events.append((self._stream, rows))
         return flow
+
+    def _with_retractions(self, rows: Table, gone: Table | None, moment: Moment) -> Table:
+        old = self._revisions.swap(rows, columns.wrap(rows), gone, moment)
+        if old is None or gone is None:
+            return rows
+        old = old.filter(columns.among(old[IDENTITY], gone[IDENTITY]))
+        flags = {ARRIVED: moment.now_us, REVISED: True, RETRACTED: True}
+        retractions = (
+            tables.columns_of(columns.unwrap(old))
+            | {name: old[name] for name in (IDENTITY, AS_OF)}
+            | {name: tables.repeat(value, old.num_rows) for name, value in flags.items()}
+        )
+        return tables.concat([rows, pa.table(retractions)])
 
 
 class Copying:
@@ -82,7 +103,10 @@ async def _at_once(branches: Sequence[tuple[Sequence[Operator], Flow]], work: Wo
     """Run branches side by side. What they add to the work is in the order of the branches."""
     crew = Crew(work.context.scope)
     context = replace(work.context, scope=crew.scope)
-    shares = [replace(work, context=context, events=[], dead=[]) for _ in branches]
+    shares = [
+        replace(work, context=context, events=[], dead=[], unfinished=[*work.unfinished])
+        for _ in branches
+    ]
     results = [flow for _, flow in branches]
 
     async def run(place: int) -> None:
@@ -96,6 +120,7 @@ async def _at_once(branches: Sequence[tuple[Sequence[Operator], Flow]], work: Wo
     for share in shares:
         work.events += share.events
         work.dead += share.dead
+        work.unfinished += share.unfinished
     return results
 
 

@@ -1,7 +1,8 @@
 """The state of a stateful stage: cells on disk, under the changes of the batches in flight."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace_engine.pipelines.work import Work
@@ -14,21 +15,24 @@ _Layer = dict[str, bytes | None]
 
 
 class StageState:
-    """`begin` and `end` run on the event loop. Between them, a worker thread has the rest."""
+    """`work` runs on the event loop, and its job has the rest on a worker thread."""
 
     def __init__(self, engine: "Engine", owner: str) -> None:
         self.owner, self._engine = owner, engine
         self._loop = asyncio.get_running_loop()
-        self._in_flight: list[_Layer] = []
+        self._in_flight: deque[_Layer] = deque()
         self._seen: _Layer = {}
         self._changes: _Layer = {}
 
-    def begin(self) -> None:
+    async def work(self, work: Work, job: Callable[..., T], *args: Any) -> T:
+        """Run a job that uses the state. What it changes commits with the batch."""
         self._seen = {key: value for layer in self._in_flight for key, value in layer.items()}
-        self._changes = {}
+        result = await self._engine.work(job, *args)
+        self._end(work)
+        return result
 
-    def end(self, work: Work) -> None:
-        changes, self._seen = self._changes, {}
+    def _end(self, work: Work) -> None:
+        changes, self._changes, self._seen = self._changes, {}, {}
 
         def commit() -> None:
             self._engine.journal.changes.cells.update(
@@ -38,7 +42,7 @@ class StageState:
         if changes:
             self._in_flight.append(changes)
             work.on_commit.append(commit)
-            work.on_durable.append(lambda: self._in_flight.remove(changes))
+            work.on_durable.append(self._in_flight.popleft)
 
     def put(self, key: str, value: bytes) -> None:
         self._changes[key] = self._seen[key] = value

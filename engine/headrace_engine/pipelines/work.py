@@ -7,11 +7,13 @@ from typing import Any
 import pyarrow.compute as pc
 from msgspec import Struct, field
 
+from headrace_dscl.network import digest
 from headrace_engine.context import Context
 from headrace_engine.log import Head
 from headrace_engine.pipelines.cutting import Cut
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import IDENTITY, REVISED, Table
+from headrace_engine.rows.tables import IDENTITY, RETRACTED, REVISED, Table
+from headrace_engine.stages import Moment
 from headrace_engine.tally import RowCounts
 from headrace_engine.tasks import Bell, Scope
 
@@ -22,6 +24,13 @@ class Flow(Struct, frozen=True):
 
     rows: Table
     gone: Table | None = None
+
+    @classmethod
+    def of(cls, events: Table) -> "Flow":
+        if (retracted := tables.flag(events, RETRACTED)) is None:
+            return cls(events)
+        events = events.drop_columns(RETRACTED)
+        return cls(events.filter(pc.invert(retracted)), events.filter(retracted))
 
     def then(self, rows: Table) -> "Flow":
         """These rows in place of the present ones. A revision that is not among them retracts."""
@@ -43,6 +52,7 @@ class Line(Struct):
     """The number of the first since the pipeline was taken up."""
     until: int | None
     heritable: bool
+    revisable_us: int
     failing: bool = False
     news: Bell = field(default_factory=Bell)
     """Rings when a batch has made its calls at some stage, or has failed."""
@@ -58,13 +68,17 @@ class Work(Struct):
     context: Context
     variables: Mapping[str, Any]
     line: Line
+    others: Mapping[str, Flow]
+    """By stage: the rows of its other stream."""
+    unfinished: list[str] = field(default_factory=list)
+    """The stages so far that have more to give, so that this batch is not the last after all."""
     counts: dict[str, RowCounts] = field(default_factory=lambda: defaultdict(RowCounts))
     events: list[tuple[str, Table]] = field(default_factory=list)
     """What to append, by stream."""
     dead: list[tuple[str, Table, list[str]]] = field(default_factory=list)
     """By stage: rows, and a reason for each."""
     on_commit: list[Callable[[], None]] = field(default_factory=list)
-    on_durable: list[Callable[[], None]] = field(default_factory=list)
+    on_durable: list[Callable[[], object]] = field(default_factory=list)
     skipped: dict[str, list[tuple[Table, bool]]] = field(default_factory=lambda: defaultdict(list))
     """By group: rows that its handler has skipped, and whether they still match rows of its input."""
 
@@ -74,6 +88,21 @@ class Work(Struct):
     def number(self) -> int:
         """Its turn at each turnstile."""
         return self.cut.number - self.line.first
+
+    def moment(self, stage: str, owner: str) -> Moment:
+        cut, run = self.cut, self.context.run
+        return Moment(
+            run.id,
+            digest(owner.encode()),
+            cut.number,
+            cut.now_us,
+            cut.final and not self.unfinished,
+            self.line.heritable,
+            cut.quiet_us if run.engine.live else None,
+            self.variables,
+            (cut.behind, stage in cut.others and cut.others[stage][2]),
+            self.line.revisable_us,
+        )
 
     def with_replays(self, stage: str, flow: Flow) -> Flow:
         """Add the dead letters that go in again at a stage."""

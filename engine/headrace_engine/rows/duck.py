@@ -108,9 +108,7 @@ def query(sql: str, columns: Mapping[str, Column], parameters: Sequence[Any] = (
 
 def _first_line(message: str) -> str:
     if re.search(r"cast \((BIGINT|DOUBLE) -> TIMESTAMP", message):
-        return (
-            "a number is no time; derive one with to_timestamp(seconds) or epoch_ms(milliseconds)"
-        )
+        return 'this number does not show its unit; declare <field … type="dateTime" format="epoch-s"/>, or epoch-ms'
     line = message.splitlines()[0].partition(" Error: ")[2] or message
     return re.sub(
         r" when casting from source column \w+| You might need to add explicit type casts.",

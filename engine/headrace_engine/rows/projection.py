@@ -162,11 +162,12 @@ class _Columns:
             source = self.without_sql(tree.args[0])
             if isinstance(source, pa.ChunkedArray) and source.type in (pa.int64(), pa.float64()):
                 return source
-        if (tree.op, tree.value) == ("cast", "TIMESTAMPTZ"):
+        if tree.op == "time" or (tree.op, tree.value) == ("cast", "TIMESTAMPTZ"):
             source = self.without_sql(tree.args[0])
             if isinstance(source, pa.ChunkedArray) and source.type in (pa.string(), tables.TIME):
-                with suppress(pa.ArrowInvalid):
-                    return source.cast(tables.TIME)
+                for step in tables.TIME, pa.timestamp("us"):  # All have a zone, or none has.
+                    with suppress(pa.ArrowInvalid):
+                        return source.cast(step).cast(tables.TIME)
         raise LookupError
 
 

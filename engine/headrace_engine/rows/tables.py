@@ -22,11 +22,14 @@ ARRIVED = HIDDEN + "arrived"
 IDENTITY = HIDDEN + "identity"
 """A row that has one can be revised: a later row with the same replaces it."""
 AS_OF = HIDDEN + "as of"
-"""With an identity: the time that the row is about, in microseconds."""
+"""With an identity: the time that the row is about, in microseconds. A revision keeps it."""
 REVISED = HIDDEN + "revised"
-"""With an identity: an earlier row may have had the same."""
+"""With an identity: an earlier row may have had the same. NULL: neither has one, nor will a later one."""
 RETRACTED = HIDDEN + "retracted"
 """In a stream: the row with this identity has ceased to exist."""
+
+TRAVELLING = (ARRIVED, IDENTITY, AS_OF, REVISED)
+"""The hidden columns that go with a row into a stream."""
 
 JSON = pa.json_()
 TIME = pa.timestamp("us", "UTC")
@@ -100,6 +103,10 @@ def repeat(value: Any, count: int) -> Column:
 
 def visible(table: Table) -> list[str]:
     return [name for name in table.column_names if not name.startswith(HIDDEN)]
+
+
+def columns_of(table: Table) -> dict[str, Column]:
+    return dict(zip(table.column_names, table.columns, strict=True))
 
 
 def with_column(table: Table, name: str, values: Column) -> Table:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from headrace_dscl.declare import NAME, NAMES, ROW, STRING, Attribute
 from headrace_dscl.expressions import Expression
-from headrace_engine.stages import ALERTS, Machine, StatefulStage
+from headrace_engine.stages import ALERTS, Machine, State, StatefulStage
 
 
 class Alert(StatefulStage, kw_only=True, tag="alert"):
@@ -38,7 +38,7 @@ class Alert(StatefulStage, kw_only=True, tag="alert"):
     def streams_written(self) -> tuple[str, ...]:
         return (ALERTS,)
 
-    def machine(self) -> Machine:
+    def machine(self, state: State) -> Machine:
         from headrace_services.alerts.machine import Alerts
 
-        return Alerts(self)
+        return Alerts(self, state)

@@ -3,83 +3,88 @@
 import hashlib
 import re
 from functools import reduce
-from itertools import compress
 from typing import Any
 
-import msgspec
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.tree import Node
 from headrace_dscl.values import format_time, show
-from headrace_engine.rows import duck, jsonrows, tables
-from headrace_engine.rows.tables import AS_OF, REVISED, Column, Table
-from headrace_engine.stages import ALERTS, Fragment, Moment, Outcome, State
+from headrace_engine.keyed import columns
+from headrace_engine.keyed.ledger import AT, NAME, UNTIL, Ledger
+from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows.tables import AS_OF, REVISED, Table
+from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
 from headrace_services.alerts.element import Alert
-from headrace_services.keys import key_inputs, time_input, times_us
-
-_SIFT_FROM_ROWS = 2000
-"""Fewer rows take less time in Python than a query takes to start."""
+from headrace_services.keys import inputs_of, keys_of, times_us
 
 
-class Alerts:
-    outputs: Fragment | None = None
+class Alerts(Machine):
+    def __init__(self, alert: Alert, state: State) -> None:
+        hot = Expression(alert.when.text, Node("and", (alert.when.tree,)))
+        self._alert, self.inputs = alert, inputs_of(alert.by, alert.time, hot=hot)
+        self._firing, self._newest = Ledger(state, "firing"), Ledger(state, "newest")
 
-    def __init__(self, alert: Alert) -> None:
-        self._alert = alert
-        self._keys = list(key_inputs(alert.by))
-        columns = key_inputs(alert.by) | ({"t": time_input(alert.time)} if alert.time else {})
-        columns["hot"] = Expression(alert.when.text, Node("and", (alert.when.tree,)))
-        self.inputs = Fragment(
-            columns=columns, keep=tuple(columns), required=("t",) if alert.time else ()
-        )
-        self._firing: dict[str, str] | None = None
-
-    def step(
-        self, state: State, rows: Table, inputs: Table, gone: Table | None, moment: Moment
-    ) -> Outcome:
-        if self._firing is None:
-            self._firing = {
-                key.removeprefix("firing/"): value.decode()
-                for key, value in state.scan("firing/", "firing0")
-            }
-        firing, revisable = self._firing, AS_OF in inputs.column_names
-        if not (inputs.num_rows and (revisable or firing or pc.any(inputs["hot"]).as_py())):
+    def step(self, batch: Batch, moment: Moment) -> Outcome:
+        inputs = batch.inputs
+        if not inputs.num_rows:
             return Outcome()
-        table = inputs.append_column("place", tables.places(inputs.num_rows))
-        if not revisable and table.num_rows >= _SIFT_FROM_ROWS:
-            table = table.take(self._turning_points(table))
-        columns = [table[name].to_pylist() for name in self._keys]
-        keys = [_key_text(values) for values in zip(*columns, strict=True)] or [
-            "[]"
-        ] * table.num_rows
-        current = _current(state, keys, table) if revisable else [True] * table.num_rows
+        hot = inputs["hot"].cast(pa.bool_())
+        if self._firing.is_empty and not (pc.any(hot).as_py() or REVISED in inputs.column_names):
+            return Outcome()
+        keys = keys_of(inputs)
+        rows = pa.table(
+            {NAME: keys, AT: columns.hashes(keys), "hot": hot, "place": tables.places(len(keys))}
+        )
+        if REVISED in inputs.column_names:
+            rows = self._current(rows, inputs, moment)
+        rows = rows.filter(pc.is_valid(rows["hot"]))
+        found = self._firing.find(rows[AT])
+        firing: dict[str, str] = {}
+        if found:
+            rows = tables.concat(
+                [found.append_column("hot", tables.repeat(True, found.num_rows)), rows]
+            )
+        before = pc.fill_null(rows["hot"].take(columns.earlier(rows[NAME], rows["hot"])), False)
+        turns = rows.filter(pc.and_(pc.not_equal(rows["hot"], before), pc.is_valid(rows["place"])))
+        if not turns:
+            return Outcome()
+        if found:
+            found = found.filter(columns.among(found[NAME], turns[NAME]))
+            firing = dict(zip(found[NAME].to_pylist(), found["id"].to_pylist(), strict=True))
         changes = []
-        for place, key, hot in compress(
-            zip(table["place"].to_pylist(), keys, table["hot"].to_pylist(), strict=True), current
+        for place, key, is_hot in zip(
+            *(turns[n].to_pylist() for n in ("place", NAME, "hot")), strict=True
         ):
-            if hot and key not in firing:
+            if is_hot:
                 firing[key] = hashlib.sha256(
                     f"{moment.run} {moment.name} {moment.number} {place}".encode()
                 ).hexdigest()[:32]
-                state.put(f"firing/{key}", firing[key].encode())
-                changes.append((place, firing[key], "firing"))
-            elif hot is False and key in firing:
-                state.delete(f"firing/{key}")
-                changes.append((place, firing.pop(key), "resolved"))
-        return Outcome(
-            emitted={ALERTS: self._events(changes, rows, inputs, moment)} if changes else {}
+            changes.append((place, firing[key], "firing" if is_hot else "resolved"))
+        ends = tables.with_column(turns, "id", pa.array([name for _, name, _ in changes])).filter(
+            columns.is_last(turns[NAME])
         )
+        self._firing.put(ends.filter(ends["hot"]).select([AT, NAME, "id"]))
+        self._firing.delete(ends.filter(pc.invert(ends["hot"])))
+        return Outcome(emitted={ALERTS: self._events(changes, batch.rows, inputs, moment)})
 
-    def _turning_points(self, table: Table) -> Column:
-        """The places where a key's condition is first known, or differs from the time before."""
-        by = f"PARTITION BY {', '.join(self._keys)}" if self._keys else ""
-        sql = f"""SELECT place FROM t WHERE hot IS NOT NULL
-            QUALIFY hot IS DISTINCT FROM lag(hot) OVER ({by} ORDER BY place) ORDER BY place"""
-        return duck.query(sql, {name: table[name] for name in ("place", "hot", *self._keys)})[
-            "place"
+    def _current(self, rows: Table, inputs: Table, moment: Moment) -> Table:
+        """The rows that count: all but the revisions of a window older than their key's newest."""
+        until = tables.repeat(moment.now_us + moment.revisable_us, rows.num_rows)
+        seen = pa.table({NAME: rows[NAME], AT: rows[AT], AS_OF: inputs[AS_OF], UNTIL: until})
+        self._newest.expire(moment.now_us)
+        known = self._newest.find(rows[AT])
+        both = tables.concat([known, seen]) if known else seen
+        newest = columns.greatest_by(both[AS_OF], columns.codes(both[NAME]))[
+            both.num_rows - rows.num_rows :
         ]
+        self._newest.put(
+            tables.with_column(seen, AS_OF, newest).filter(columns.is_last(rows[NAME]))
+        )
+        is_old = pc.and_kleene(inputs[REVISED], pc.less(inputs[AS_OF], newest))
+        return rows.filter(pc.invert(pc.fill_null(is_old, False)))
 
     def _events(
         self, changes: list[tuple[int, str, str]], rows: Table, inputs: Table, moment: Moment
@@ -105,30 +110,6 @@ class Alerts:
             )
         ]
         return tables.table_of(events, moment.now_us)
-
-
-def _key_text(values: tuple[Any, ...]) -> str:
-    """It stays the same when a field widens from integers to doubles."""
-    whole = [
-        int(value) if isinstance(value, float) and value.is_integer() else value for value in values
-    ]
-    return msgspec.json.encode(whole).decode()
-
-
-def _current(state: State, keys: list[str], inputs: Table) -> list[bool]:
-    """Which rows count: all but the revisions of a window older than their key's newest."""
-    cells = [f"newest/{key}" for key in keys]
-    stored = {cell: int(value) for cell, value in state.get(set(cells)).items()}
-    newest, current = dict(stored), []
-    for cell, as_of, revised in zip(
-        cells, inputs[AS_OF].to_pylist(), inputs[REVISED].to_pylist(), strict=True
-    ):
-        if as_of is not None:
-            newest[cell] = max(as_of, newest.get(cell, as_of))
-        current.append(not revised or as_of == newest[cell])
-    for cell, as_of in newest.items() - stored.items():
-        state.put(cell, str(as_of).encode())
-    return current
 
 
 def _fill(template: str, row: dict[str, Any]) -> str:

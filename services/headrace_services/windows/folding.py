@@ -1,26 +1,28 @@
 """How a window's rows become its aggregates.
 
-State is a table with the window's start `w`, the keys `k…`, how many rows came `early` and `late`,
-and what the aggregates need: mergeable partials where all have them, and otherwise their inputs.
-A row that may itself be revised keeps its `identity`, and stays `alive` until it is.
+State is a table with the key's parts `k…`, how many rows `n`, and what the aggregates need: mergeable
+partials where all have them, and otherwise their inputs, in the order `seq`. A row that may itself
+be revised keeps its `identity`, and stays `alive` until it is.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace_dscl.expressions import Expression, functions
 from headrace_dscl.expressions.sql import NOTHING, Sql, Translator, read_as
 from headrace_dscl.expressions.tree import Aggregation, Node, column, literal
 from headrace_engine.rows import duck, tables
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.stages import Fragment
-from headrace_services.keys import key_inputs, key_text, time_input
+from headrace_services.keys import inputs_of
 from headrace_services.windows.element import BOUNDS, Window
 
 _SPREAD = {"n": "count({x})", "s": "sum(CAST({x} AS DOUBLE))", "m": "var_pop({x}) * count({x})"}
 _SAMPLE, _POPULATION = "if({n} > 1, {m} / ({n} - 1), NULL)", "{m} / {n}"
+_KNOWN = "if({x} IS NULL, NULL, {y})"
 _MERGEABLE: dict[str, tuple[dict[str, str], str]] = {
     # By function: its partials from the rows, and its value from the partials.
     "count": ({"n": "count({x})"}, "{n}"),
@@ -32,9 +34,20 @@ _MERGEABLE: dict[str, tuple[dict[str, str], str]] = {
     **dict.fromkeys(["stddev_samp", "stddev"], (_SPREAD, f"sqrt({_SAMPLE})")),
     "var_pop": (_SPREAD, _POPULATION),
     "stddev_pop": (_SPREAD, f"sqrt({_POPULATION})"),
+    **dict.fromkeys(
+        ["arg_min", "argmin", "min_by"],
+        ({"vlo": "arg_min({x}, {y})", "lo": f"min({_KNOWN})"}, "{vlo}"),
+    ),
+    **dict.fromkeys(
+        ["arg_max", "argmax", "max_by"],
+        ({"vhi": "arg_max({x}, {y})", "hi": f"max({_KNOWN})"}, "{vhi}"),
+    ),
+    "arg_min_null": ({"vlo": "arg_min_null({x}, {y})", "lo": "min({y})"}, "{vlo}"),
+    "arg_max_null": ({"vhi": "arg_max_null({x}, {y})", "hi": "max({y})"}, "{vhi}"),
 }
 _MERGES = {
     "n": "sum({n})", "s": "sum({s})", "lo": "min({lo})", "hi": "max({hi})",
+    "vlo": "arg_min_null({vlo}, {lo})", "vhi": "arg_max_null({vhi}, {hi})",
     # The squared distances within each part, and of the parts' means from the mean of all.
     "m": "sum({m} + {n} * ({s} / {n} - {mean}) ** 2)",
 }  # fmt: skip
@@ -42,22 +55,62 @@ _MERGES = {
 
 class Folding:
     def __init__(self, window: Window) -> None:
-        self.keys = list(key_inputs(window.by))
+        self._keys = [f"k{place}" for place in range(len(window.by))]
+        self._time = window.time.lower()
         self._inputs: dict[Node, str] = {}
         self.calls: dict[Node, str] = {}
         """Each aggregate call over the inputs, and the column of its value."""
-        finished = {}
-        columns = key_inputs(window.by) | ({"t": time_input(window.time)} if window.time else {})
+        finished: dict[str, Expression] = {}
+        columns: dict[str, Expression] = {}
         for aggregate in window.aggregates:
             text = aggregate.value.text
             finished[aggregate.name] = Expression(text, aggregate.value.tree.rewrite(self._lift))
             for tree, name in self._inputs.items():
                 columns.setdefault(name, Expression(text, tree))
-        self.inputs = Fragment(
-            columns=columns, keep=tuple(columns), required=("t",) if window.time else ()
-        )
+        self.inputs = inputs_of(window.by, window.time, **columns)
         self.outputs = Fragment(columns=finished, keep=(*window.by, *BOUNDS, *finished, "revision"))
-        self.mergeable = all(_is_mergeable(call) for call in self.calls)
+        self._in_order = not (window.slide or window.gap)
+        """Whether partials are merged in the order that their rows came, which settles ties."""
+        self.mergeable = all(map(self._is_mergeable, self.calls))
+
+    def _is_mergeable(self, call: Node) -> bool:
+        about: Aggregation = call.value
+        if about.name not in _MERGEABLE or about.distinct or about.order:
+            return False
+        if "vlo" not in (parts := _MERGEABLE[about.name][0]) and "vhi" not in parts:
+            return about.arity <= 1
+        # Rows of the same time are in one partial, however windows overlap.
+        times = [column(name) for tree, name in self._inputs.items() if tree.op == "time"]
+        return (
+            about.arity == 2
+            and call.args[1].op == "name"
+            and (self._in_order or call.args[1] in times)
+        )
+
+    def _by_time(self, call: Aggregation, args: list[Node]) -> tuple[Aggregation, list[Node]]:
+        """What orders by the window's time does so by the time, however its text is spelt."""
+        first = (
+            call.arity
+            if call.order
+            else 1
+            if call.name.startswith(("arg", "min_by", "max_by"))
+            else len(args)
+        )
+        args = args[:first] + [
+            Node("time", (arg,)) if arg.op == "name" and arg.value.lower() == self._time else arg
+            for arg in args[first:]
+        ]
+        if (
+            call.name in ("first", "last")
+            and len(call.order) == 1
+            and args[1].op == "time"
+            and not call.distinct
+        ):
+            is_least = (call.name == "first") != call.order[0].upper().startswith("DESC")
+            return call._replace(
+                name="arg_min_null" if is_least else "arg_max_null", arity=2, order=()
+            ), args
+        return call, args
 
     def _lift(self, node: Node) -> Node | None:
         """Move an aggregate's arguments into the inputs, where a row that fails has handlers."""
@@ -68,6 +121,7 @@ class Folding:
         test = args.pop() if call.filtered else None
         if not call.arity and test:
             args, call = [literal(1)], call._replace(arity=1)
+        call, args = self._by_time(call, args)
         lifted = []
         for place, arg in enumerate(args):
             if place and not any(part.op == "name" for part in arg.walk()):
@@ -78,7 +132,7 @@ class Folding:
                 for s in functions.signatures(call.name)
                 if place < min(call.arity, len(s.takes))
             }
-            if "double" in takes and not takes & {"text", "any"}:
+            if "double" in takes and not takes & {"text", "any"} and arg.op != "time":
                 arg = Node("number", (arg,))
             lifted.append(self._input(Node("case", (test, arg, literal(None))) if test else arg))
         # These ignore NULL, which the rows that the filter leaves out have become.
@@ -94,67 +148,61 @@ class Folding:
     def _input(self, tree: Node) -> Node:
         return column(self._inputs.setdefault(tree, f"a{len(self._inputs)}"))
 
-    def start(self, rows: Table) -> Table:
-        """State from rows, each with its inputs."""
-        if not self.mergeable:
-            return rows
+    def start(self, rows: Table, group: Sequence[str], order: str = "") -> Table:
+        """State from rows. Partials are kept apart by the columns `group`, and sorted by `order`."""
+        rows = rows.drop_columns([name for name in ("t_us", ARRIVED) if name in rows.column_names])
+        if not self.mergeable or (
+            "identity" in rows.column_names and not pc.any(rows["alive"]).as_py()
+        ):
+            return rows.append_column("n", tables.repeat(1, rows.num_rows))
         partials = [
-            f"{sql.format(x=_sql(rows, call.args[0].value).text if call.args else '*')} AS {part}{place}"
+            f"{sql.format(**dict(zip('xy', [_sql(rows, arg.value).text for arg in call.args] or ['*'], strict=False)))} AS {part}{place}"
             for place, call in enumerate(self.calls)
             for part, sql in _MERGEABLE[call.value.name][0].items()
         ]
-        return self._grouped(rows, self._group(rows), partials, "t")
+        group = [*group, *self._keys, *(n for n in ("identity", "alive") if n in rows.column_names)]
+        return _grouped(rows, group, ["count(*) AS n", *partials], "t", order)
 
-    def merge(self, state: Table) -> Table:
-        """The same state, with one row for each group where that can be, in order of windows."""
-        return self._merged(state, self._group(state)) if self.mergeable else state.sort_by("w")
+    def merge(self, state: Table, group: Sequence[str], order: str = "") -> Table:
+        """The same state in fewer rows, where that can be."""
+        if not self.mergeable or "identity" in state.column_names:
+            return state
+        return self._merged(state, group, ["sum(n) AS n"], order)
 
-    def finish(self, state: Table, salt: str, variables: Mapping[str, Any]) -> Table:
-        """A row for each group that is `touched`, from merged state: `v…` are its aggregates."""
-        group, revisable = ["w", *self.keys], "alive" in state.column_names
-        if revisable:
-            state = tables.with_column(
-                state, "alive", state["alive"].cast(pa.bool_()).fill_null(True)
-            )
-        if revisable and self.mergeable:
-            state = self._merged(state, group, " FILTER (WHERE alive)")
+    def finish(self, state: Table, more: Mapping[str, str], variables: Mapping[str, Any]) -> Table:
+        """A row for each `w` and `key`, in order: `v…` are its aggregates, and `more` are ours."""
+        revisable = "alive" in state.column_names and not pc.all(state["alive"]).as_py()
+        own = [f"{sql} AS {name}" for name, sql in more.items()]
+        own.append(f"{'bool_or(alive)' if revisable else 'true'} AS alive")
         translator = Translator(
             lambda name: variables.get(name[1:]), lambda name: _sql(state, name)
         )
-        if self.mergeable:
+        order = ", ".join(["w", *self._keys])
+        if not self.mergeable:
+            state = (
+                state if self._in_order or "seq" not in state.column_names else state.sort_by("seq")
+            )
             values = [
-                _MERGEABLE[c.value.name][1].format(**self._parts(state, place, c))
-                for place, c in enumerate(self.calls)
+                f"{translator.translate(_only(call, column('alive') if revisable else None)).text} AS v{place}"
+                for place, call in enumerate(self.calls)
             ]
-            revision, alive, clauses = "late - CAST(early = 0 AS INTEGER)", "alive", "WHERE touched"
-        else:
-            values = [
-                translator.translate(_only(call, column("alive") if revisable else None)).text
-                for call in self.calls
-            ]
-            revision, alive = "sum(late) - CAST(sum(early) = 0 AS INTEGER)", "bool_or(alive)"
-            clauses = f"GROUP BY {', '.join(group)} HAVING bool_or(touched)"
-        selected = [
-            *(f"{duck.reference(name, state[name].type).text} AS {name}" for name in group),
-            f"md5('{salt}' || {key_text(state, group)}) AS identity",
-            f"{revision} AS revision, {alive if revisable else 'true'} AS alive",
-            *(f"{value} AS v{place}" for place, value in enumerate(values)),
+            selected = [*self._any_keys(state), *own, *values]
+            return _grouped(state, ["w", "key"], selected, "t", order, translator.parameters)
+        state = self._merged(state, ["w", "key"], own, order, " FILTER (WHERE t.alive)" * revisable)
+        values = [
+            f"{_MERGEABLE[call.value.name][1].format(**self._parts(state, place, call))} AS v{place}"
+            for place, call in enumerate(self.calls)
         ]
-        return _query(
-            f"SELECT {', '.join(selected)} FROM t {clauses} ORDER BY {', '.join(group)}",
-            state,
-            translator.parameters,
-        )
+        found = _query(f"SELECT {', '.join(values)} FROM t", state) if values else pa.table({})
+        return pa.table(tables.columns_of(state) | tables.columns_of(found))
 
-    def _group(self, state: Table) -> list[str]:
-        return [
-            "w",
-            *self.keys,
-            *(name for name in ("identity", "alive") if name in state.column_names),
-        ]
+    def _any_keys(self, state: Table) -> list[str]:
+        return [f"first({_sql(state, name).text}) AS {name}" for name in self._keys]
 
-    def _merged(self, state: Table, group: list[str], only: str = "") -> Table:
-        merges, means = ["bool_or(alive) AS alive"] if only else [], [""]
+    def _merged(
+        self, state: Table, group: Sequence[str], own: list[str], order: str, only: str = ""
+    ) -> Table:
+        merges, means = [*self._any_keys(state), *own], [""]
         for place, call in enumerate(self.calls):
             parts = self._parts(state, place, call)
             merges += [
@@ -162,33 +210,43 @@ class Folding:
                 for part in parts
             ]
             if "m" in parts:
-                over = f"{only} OVER (PARTITION BY {', '.join(group)})"
+                over = f"{only} OVER (PARTITION BY {', '.join(map(_name, group))})"
                 means.append(f"sum({parts['s']}){over} / sum({parts['n']}){over} AS mean{place}")
-        return self._grouped(
-            state, group, merges, f"(SELECT *{', '.join(means)} FROM t)", "ORDER BY w"
+        if len(means) == 1:
+            return _grouped(state, group, merges, "t", order)
+        state = state.append_column("place", tables.places(state.num_rows))
+        return _grouped(
+            state, group, merges, f"(SELECT *{', '.join(means)} FROM t ORDER BY place) AS t", order
         )
 
     def _parts(self, state: Table, place: int, call: Node) -> dict[str, str]:
         found = {part: _sql(state, f"{part}{place}") for part in _MERGEABLE[call.value.name][0]}
         return {
-            part: (read_as(sql, "double") if part in "nsm" and sql != NOTHING else sql).text
+            part: (
+                read_as(sql, "double") if part in ("n", "s", "m") and sql != NOTHING else sql
+            ).text
             for part, sql in found.items()
         }
 
-    def _grouped(
-        self, table: Table, group: list[str], selected: list[str], source: str, order: str = ""
-    ) -> Table:
-        keys = [f"{duck.reference(name, table[name].type).text} AS {name}" for name in group]
-        counts = ["sum(early) AS early", "sum(late) AS late", "bool_or(touched) AS touched"]
-        return _query(
-            f"SELECT {', '.join([*keys, *counts, *selected])} FROM {source} GROUP BY {', '.join(group)} {order}",
-            table,
-        )
+
+def _name(name: str) -> str:
+    return f'"{name}"'
 
 
-def _is_mergeable(call: Node) -> bool:
-    about: Aggregation = call.value
-    return about.name in _MERGEABLE and about.arity <= 1 and not (about.distinct or about.order)
+def _grouped(
+    table: Table,
+    group: Sequence[str],
+    selected: list[str],
+    source: str,
+    order: str,
+    parameters: Sequence[Any] = (),
+) -> Table:
+    keys = [
+        f"{duck.reference(_name(name), table[name].type).text} AS {_name(name)}" for name in group
+    ]
+    places = ", ".join(str(place + 1) for place in range(len(group)))
+    sql = f"SELECT {', '.join([*keys, *selected])} FROM {source} GROUP BY {places}"
+    return _query(sql + f" ORDER BY {order}" * bool(order), table, parameters)
 
 
 def _only(call: Node, test: Node | None) -> Node:
@@ -203,13 +261,13 @@ def _only(call: Node, test: Node | None) -> Node:
 
 
 def _sql(table: Table, name: str) -> Sql:
-    return NOTHING if pa.types.is_null(table[name].type) else duck.reference(name, table[name].type)
+    if name not in table.column_names or pa.types.is_null(table[name].type):
+        return NOTHING
+    return duck.reference(name, table[name].type)
 
 
-def _query(sql: str, table: Table, parameters: list[Any] | None = None) -> Table:
-    result = duck.query(
-        sql, dict(zip(table.column_names, table.columns, strict=True)), parameters or ()
-    )
+def _query(sql: str, table: Table, parameters: Sequence[Any] = ()) -> Table:
+    result = duck.query(sql, tables.columns_of(table), parameters)
     # A column with no value yet has no type yet, whatever DuckDB has made of it.
     for name in result.column_names:
         if 0 < result[name].null_count == result.num_rows:

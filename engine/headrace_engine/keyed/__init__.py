@@ -1,0 +1,1 @@
+"""State by key, as Arrow tables, that may be larger than memory."""

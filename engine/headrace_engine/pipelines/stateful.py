@@ -1,0 +1,116 @@
+"""The stages that keep state: from a batch to a machine's step, and back."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+from headrace_broker.faults import FailedError, Fault
+from headrace_engine.pipelines.computing import compute, note_absent
+from headrace_engine.pipelines.guards import Guards
+from headrace_engine.pipelines.state import StageState
+from headrace_engine.pipelines.work import Flow, Turnstile, Work
+from headrace_engine.rows import tables
+from headrace_engine.rows.duck import SqlError
+from headrace_engine.rows.tables import Table
+from headrace_engine.stages import Batch, Fragment, Machine, Outcome, StatefulStage
+
+OTHER = "other"
+"""The cell that says how far a stage has read its other stream."""
+OF_OTHER = " (its other input)"
+"""Added to a stage's id in the dead letters of those rows."""
+
+
+class Stateful:
+    def __init__(self, stage: StatefulStage, guards: Guards, state: StageState) -> None:
+        self.stage, self._guards, self.state = stage, guards, state
+        self._other_guards = Guards(replace(stage, id=stage.id + OF_OTHER), (), frozenset(), 0)
+        self._machine: Machine | None = None
+        self._table: Table | None = None
+        self._turnstile = Turnstile()
+
+    async def process(self, flow: Flow, work: Work) -> Flow:
+        stage = self.stage
+        await self._turnstile.enter(work.number, work.context.scope)
+        machine = self._machine = self._machine or await self.state.work(
+            work, stage.machine, self.state
+        )
+        flow = work.with_replays(stage.id, flow)
+        counts = work.enter(stage.id, flow.rows.num_rows)
+        batch, skipped = await _prepared(machine.inputs, flow, self._guards, work)
+        counts.streak = self._guards.streak
+        batch.other = await self._other(machine, work, bool(batch.rows.num_rows))
+        try:
+            outcome = await self.state.work(
+                work, machine.step, batch, work.moment(stage.id, self.state.owner)
+            )
+        except SqlError as error:
+            hint = "cast the column in a <derive> before it"
+            raise FailedError(Fault("error", str(error), hint, activity=stage.id)) from None
+        self._turnstile.leave(work.number)
+
+        work.wakes_us += [] if outcome.wake_us is None else [outcome.wake_us]
+        work.unfinished += [stage.id] * outcome.more
+        rows = _without(outcome.refused, batch.rows, stage.id, work)
+        if batch.other:
+            _without(outcome.refused_other, batch.other.rows, stage.id + OF_OTHER, work)
+        for stream, events in outcome.emitted.items():
+            work.events.append((stream, events))
+            counts.emitted += events.num_rows
+        if outcome.rows is None:
+            counts.passed += rows.num_rows
+            # With nothing lost, the rows given are the same ones in their own order.
+            whole = rows.num_rows + skipped.num_rows == flow.rows.num_rows
+            return flow if whole else flow.then(tables.concat([rows, skipped]))
+        same = min(rows.num_rows, outcome.rows.num_rows) * outcome.are_same
+        counts.removed += rows.num_rows - same
+        counts.added += outcome.rows.num_rows - same
+        return await self._finished(flow, outcome, skipped, work)
+
+    async def _finished(self, given: Flow, outcome: Outcome, skipped: Table, work: Work) -> Flow:
+        assert self._machine
+        made, result = given if outcome.are_same else Flow(outcome.rows, outcome.gone), outcome.rows
+        if self._machine.outputs and result.num_rows:
+            _, result, unfinished = await compute(self._machine.outputs, result, self._guards, work)
+            skipped = tables.concat([skipped, unfinished])
+        work.counts[self.stage.id].passed += result.num_rows
+        return made.then(tables.concat([result, skipped]))
+
+    async def _other(self, machine: Machine, work: Work, is_needed: bool) -> Batch | None:
+        stage, engine = self.stage, work.context.run.engine
+        if stage.id in work.others:
+            flow, (start, stop, _) = work.others[stage.id], work.cut.others[stage.id]
+            if start == stop:
+                return None
+            self.state.put(OTHER, b"%d" % stop)
+        elif stage.streams_read() and is_needed:
+            try:
+                table = await engine.work(engine.tables[stage.streams_read()[0]])
+            except FailedError as error:
+                raise FailedError(replace(error.fault, activity=stage.id)) from None
+            if table is self._table:
+                return None
+            self._table, flow = table, Flow(table)
+        else:
+            return None
+        batch, _ = await _prepared(machine.other_inputs, flow, self._other_guards, work)
+        batch.is_table = stage.id not in work.others
+        return batch
+
+
+async def _prepared(
+    inputs: Fragment, flow: Flow, guards: Guards, work: Work
+) -> tuple[Batch, Table]:
+    """The batch of the rows whose inputs can be computed, and the rows that a handler passes on."""
+    rows = computed = skipped = flow.rows
+    if rows.num_rows:
+        note_absent(guards.stage.id, inputs, tables.visible(rows), work)
+        rows, computed, skipped = await compute(inputs, rows, guards, work)
+    return Batch(rows, computed, flow.then(rows).gone), skipped
+
+
+def _without(refused: dict[int, str], rows: Table, stage: str, work: Work) -> Table:
+    if not refused:
+        return rows
+    mask = pc.is_in(tables.places(rows.num_rows), pa.array(list(refused)))
+    work.dead_letter(stage, rows.filter(mask), [refused[place] for place in sorted(refused)])
+    return rows.filter(pc.invert(mask))

@@ -1,0 +1,123 @@
+"""Event time for the stages that wait for it: how far it has come, what has closed, what has expired."""
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace_dscl.durations import format_duration
+from headrace_dscl.values import format_time
+from headrace_engine.keyed.columns import EARLIEST_US, LATEST_US
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import ARRIVED, Column, Table
+from headrace_engine.stages import Moment, State
+from headrace_services.timing import Timed
+
+NEVER = -(2**62)
+_LIVE_LATENESS_S = 5.0
+_AHEAD_MAX_US = 60_000_000
+_GRAINS = 16
+"""What closes within this share of `retain` expires together, at the later time."""
+
+
+class Marks(msgspec.Struct):
+    clock: int = NEVER
+    quiet_us: int = 0
+    """How long the pipeline has waited since the last row."""
+    edge: int = NEVER
+    """All up to this has closed. It is in the stage's own measure, as are the next three."""
+    horizon: int = NEVER
+    """All up to this can no longer be revised."""
+    newest: int = NEVER
+    expiries: list[tuple[int, int]] = []
+    """When, by the wall clock, the horizon moves to where."""
+    rows: int = 0
+    """How many have come."""
+    clocks: list[int] = msgspec.field(default_factory=lambda: [NEVER, NEVER])
+    """Of each stream, where there are two."""
+
+
+def unusable(times: Column, what: str) -> dict[int, str]:
+    """The places of the times that are none, each with the reason."""
+    odd = pc.or_(pc.less(times, EARLIEST_US), pc.greater(times, LATEST_US))
+    reason = (
+        f"rejected: {what} is not between the years 1000 and 9900; write it year first, "
+        'or declare <field … type="dateTime" format="%d/%m/%y"/>'
+    )
+    return dict.fromkeys(pc.indices_nonzero(odd).to_pylist(), reason)
+
+
+def without(rows: Table, refused: dict[int, str]) -> Table:
+    if not refused:
+        return rows
+    return rows.filter(pc.invert(pc.is_in(tables.places(rows.num_rows), pa.array(list(refused)))))
+
+
+class Clock:
+    def __init__(self, state: State, stage: Timed) -> None:
+        self._state, self._stage = state, stage
+        self.marks = msgspec.json.decode(state.get(["marks"]).get("marks", b"{}"), type=Marks)
+        self._idle_us = round(stage.idle * 1e6)
+        self.lateness_us: int | None = None
+        """None: nothing closes before the end."""
+
+    def begin(self, moment: Moment, has_rows: bool) -> None:
+        marks, lateness = self.marks, self._stage.lateness
+        if lateness is None and moment.quiet_us is not None:
+            lateness = _LIVE_LATENESS_S
+        self.lateness_us = None if lateness is None else round(lateness * 1e6)
+        while marks.expiries and marks.expiries[0][0] < moment.now_us:
+            marks.horizon = marks.expiries.pop(0)[1]
+        # Once no row has come for `idle`, the clock runs on at the pace of the wall clock.
+        quiet_us = marks.quiet_us + (moment.quiet_us or 0)
+        if marks.clock > NEVER:
+            marks.clock += max(quiet_us - self._idle_us, 0) - max(marks.quiet_us - self._idle_us, 0)
+        marks.quiet_us = 0 if has_rows else quiet_us
+
+    def refusals(self, times: Column, first_us: int) -> dict[int, str]:
+        """The rows that have no place. Those before `first_us` are too late."""
+        refused = unusable(times, "its time")
+        if first_us > EARLIEST_US:
+            ago = format_duration(self._stage.retain)
+            for place in pc.indices_nonzero(pc.less(times, first_us)).to_pylist():
+                if place not in refused:
+                    when = format_time(times[place].as_py() / 1e6)
+                    refused[place] = f"rejected: the window of {when} closed more than {ago} ago"
+        return refused
+
+    @staticmethod
+    def credible(inputs: Table, times: Column) -> Column:
+        """The times that may move a clock."""
+        return pc.if_else(
+            pc.less_equal(times, pc.add(inputs[ARRIVED], _AHEAD_MAX_US)), times, NEVER
+        )
+
+    def advance(self, inputs: Table, times: Column) -> Column:
+        """Gives the clock as each row has left it."""
+        clocks = pc.cumulative_max(self.credible(inputs, times), start=self.marks.clock)
+        self.marks.clock = clocks[-1].as_py()
+        return clocks
+
+    @property
+    def watermark_us(self) -> int | None:
+        """What ends at or before this is to close."""
+        if self.lateness_us is None or self.marks.clock == NEVER:
+            return None
+        return min(max(self.marks.clock - self.lateness_us, EARLIEST_US), LATEST_US)
+
+    def end(self, edge: int, moment: Moment) -> None:
+        marks, retain_us = self.marks, round(self._stage.retain * 1e6)
+        if edge > marks.edge:
+            grain_us = retain_us // _GRAINS + 1
+            expires_us = -(-(moment.now_us + retain_us) // grain_us) * grain_us
+            if marks.expiries and marks.expiries[-1][0] == expires_us:
+                marks.expiries.pop()
+            marks.expiries.append((expires_us, edge))
+            marks.edge = edge
+        self._state.put("marks", msgspec.json.encode(marks))
+
+    def wake_us(self, end_us: int | None) -> int | None:
+        """How much more quiet it takes to close what ends then."""
+        marks = self.marks
+        if end_us is None or self.lateness_us is None or marks.clock == NEVER:
+            return None
+        return max(self._idle_us - marks.quiet_us, 0) + end_us + self.lateness_us - marks.clock

@@ -1,0 +1,137 @@
+"""Tumbling and sliding windows, which are numbered along a grid.
+
+State is kept by pane: the rows of one key that belong to the same windows, `first` to `last`. Open
+and closed windows are the same state, so closing one writes nothing, and a late row only adds to it.
+
+Whether a row is late depends only on the rows before it, and a window's revision is the number of
+its late rows. So a window's last row, revision and all, is the same however batches were cut.
+"""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace_engine.keyed import columns
+from headrace_engine.keyed.ledger import AT, UNTIL, Ledger
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import Column, Table
+from headrace_engine.stages import Batch, Moment, Outcome, State
+from headrace_services.clock import NEVER
+from headrace_services.keys import keys_of
+from headrace_services.windows.base import FLUSH_BYTES, Windows, living
+from headrace_services.windows.element import Window
+from headrace_services.windows.grid import Grid
+
+_FOLD_ROWS = 2**19
+_PANE = ("first", "last", "shut")
+"""A pane's rows came late for its windows up to `shut`."""
+_REVISION = {"revision": "sum(if(w <= shut, n, 0)) - CAST(bool_and(w <= shut) AS INTEGER)"}
+
+
+class FixedWindows(Windows):
+    def __init__(self, window: Window, state: State) -> None:
+        super().__init__(window, state)
+        self._grid = Grid(window)
+        self._bits = self._grid.slots.bits
+        self._panes = Ledger(state, "panes", self._merge)
+
+    def _merge(self, panes: Table) -> Table:
+        return self.folding.merge(panes, (AT, UNTIL, "key", *_PANE), order="shut")
+
+    def step(self, batch: Batch, moment: Moment) -> Outcome:
+        clock, grid, marks, outcome = self.clock, self._grid, self.clock.marks, Outcome()
+        clock.begin(moment, bool(batch.rows.num_rows))
+        self._panes.expire(marks.horizon)
+        first_us = grid.end_us(marks.horizon) if marks.horizon >= 0 else NEVER
+        withdrawn, rows = self.admit(batch, first_us, outcome, moment)
+        parts = [self._as_panes(withdrawn, None)] if withdrawn else []
+        parts += [self._as_panes(rows, clock.advance(rows, rows["t_us"]))] if rows else []
+        before, made = marks.edge, list[tuple[Table, Table]]()
+        if parts:
+            self._panes.add(new := tables.concat(parts))
+            marks.newest = max(marks.newest, pc.max(new["last"]).as_py())
+            if late := new.filter(pc.less_equal(new["first"], before)):
+                made += self._revised(late, moment)
+        edge = before if clock.watermark_us is None else max(before, grid.ended(clock.watermark_us))
+        if moment.final:
+            edge = max(edge, self._flush_to(before))
+            outcome.more = edge < marks.newest
+        if edge > before and (closing := self._panes.between(
+            max(before + 1, 0) << self._bits, (edge + grid.depth << self._bits) - 1
+        )):  # fmt: skip
+            revised = None if moment.is_last else False
+            made += [
+                self._rows(w, revised, moment)
+                for w in _by_window(living(closing), before + 1, edge)
+            ]
+        clock.end(edge, moment)
+        if moment.quiet_us is not None and (upcoming := self._next_after(edge)) is not None:
+            outcome.wake_us = clock.wake_us(grid.end_us(upcoming))
+        return self.gather(made, outcome)
+
+    def _as_panes(self, rows: Table, clocks: Column | None) -> Table:
+        grid, marks, lateness_us = self._grid, self.clock.marks, self.clock.lateness_us
+        first, last = grid.numbers(rows["t_us"])
+        shut = pc.max_element_wise(pc.subtract(first, 1), marks.edge)
+        if clocks is not None and lateness_us is not None:
+            shut = pc.max_element_wise(shut, grid.each_ended(pc.subtract(clocks, lateness_us)))
+        for name, values in zip(_PANE, (first, last, pc.min_element_wise(shut, last)), strict=True):
+            rows = rows.append_column(name, values)
+        panes = self.folding.start(rows, _PANE, order="shut")
+        keys = keys_of(panes)
+        at = grid.slots.address(panes["last"], columns.hashes(keys))
+        return pa.table(tables.columns_of(panes) | {"key": keys, AT: at, UNTIL: panes["last"]})
+
+    def _next_after(self, edge: int) -> int | None:
+        """The first window after that one which may have a row."""
+        at = self._panes.first_from(max(edge + 1, 0) << self._bits)
+        return None if at is None else max((at >> self._bits) - self._grid.depth + 1, edge + 1)
+
+    def _flush_to(self, edge: int) -> int:
+        """At the end: how far to close in one step, so that it fits in memory."""
+        if (upcoming := self._next_after(edge)) is None:
+            return self.clock.marks.newest
+        reach = self._panes.reach(upcoming << self._bits, FLUSH_BYTES // self._grid.depth)
+        return (
+            self.clock.marks.newest if reach is None else max((reach >> self._bits) - 1, upcoming)
+        )
+
+    def _revised(self, late: Table, moment: Moment) -> Iterator[tuple[Table, Table]]:
+        """The closed windows that those panes belong to."""
+        edge = self.clock.marks.edge
+        stops = pc.add(pc.min_element_wise(late["last"], edge), 1)
+        panes, numbers = columns.spread(late["first"], stops)
+        touched = pc.unique(columns.joined(numbers, late["key"].take(panes)))
+        panes, numbers = columns.spread(late["first"], pc.add(stops, self._grid.depth - 1))
+        found = self._panes.find(
+            self._grid.slots.address(numbers, columns.hashes(late["key"]).take(panes))
+        )
+        for part in _by_window(living(found), pc.min(late["first"]).as_py(), edge):
+            if part := part.filter(columns.among(columns.joined(part["w"], part["key"]), touched)):
+                yield self._rows(part, True, moment)
+
+    def _rows(self, state: Table, revised: bool | None, moment: Moment) -> tuple[Table, Table]:
+        found = self.folding.finish(state, _REVISION, moment.variables)
+        flags = pa.repeat(pa.scalar(revised, pa.bool_()), found.num_rows)
+        return self.rows(found, *self._grid.bounds_us(found["w"]), flags, moment)
+
+
+def _by_window(panes: Table, low: int, high: int) -> Iterator[Table]:
+    """Each pane once for each of its windows `w` from `low` to `high`: in order, and in parts of bounded size."""
+    starts = pc.max_element_wise(panes["first"], low)
+    stops = pc.add(pc.min_element_wise(panes["last"], high), 1)
+    sizes = pc.max_element_wise(pc.subtract(stops, starts), 0)
+    if not (total := pc.sum(sizes).as_py()):
+        return
+    if pc.min(sizes).as_py() == 0:
+        yield from _by_window(panes.filter(pc.greater(sizes, 0)), low, high)
+    elif total == panes.num_rows:
+        yield panes.append_column("w", starts)
+    elif total <= _FOLD_ROWS:
+        places, numbers = columns.spread(starts, stops)
+        yield panes.take(places).append_column("w", numbers)
+    else:
+        low, high = pc.min(starts).as_py(), pc.max(stops).as_py() - 1
+        yield from _by_window(panes, low, (low + high) // 2)
+        yield from _by_window(panes, (low + high) // 2 + 1, high)
