@@ -27,3 +27,15 @@ class Counter:
     def bump(self, by: int) -> int:
         self.value += by
         return self.value
+
+
+risk = headrace.Service("risk")
+
+
+@risk.operation
+def score(rows: list[dict]) -> list[dict]:
+    """Stands in for a model: a refund and an unknown customer each raise the risk."""
+    return [
+        row | {"risk": round(0.1 + 0.5 * bool(row["refunded"]) + 0.3 * (not row["country"]), 1)}
+        for row in rows
+    ]

@@ -1,9 +1,10 @@
 """`headrace.toml`: what the operator has named."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -12,37 +13,82 @@ from headrace.language import UsageError
 from headrace_broker.config import PoolConfig, Secret, ServiceConfig
 from headrace_broker.registry import Registry
 from headrace_dscl.errors import InvalidError, suggest
+from headrace_services.connectors.kinds import Connector, ConnectorConfig
 
 if TYPE_CHECKING:
     from headrace_broker.provision import Provision
+    from headrace_services.capture.table import FileTable
 
+T = TypeVar("T", bound=Struct)
 USUAL = Path("headrace.toml")
 
 
 class _Sections(Struct, forbid_unknown_fields=True):
     allow: list[str] = []
     services: dict[str, Any] = {}
+    connectors: dict[str, Any] = {}
+    tables: dict[str, Any] = {}
+
+
+class TableConfig(Struct, forbid_unknown_fields=True):
+    url: str
 
 
 class Config(Struct, frozen=True):
     path: Path = USUAL
     allow: list[str] = []
     services: dict[str, ServiceConfig] = {}
+    connectors: dict[str, ConnectorConfig] = {}
+    tables: dict[str, TableConfig] = {}
+
+    @property
+    def folder(self) -> Path:
+        return self.path.resolve().parent
+
+    @contextmanager
+    def _blaming(self, section: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except InvalidError as error:
+            raise UsageError(f"{self.path}: {section}.{name}: {error}; {error.hint}") from None
 
     def provisions(self, registry: Registry, names: Collection[str]) -> "list[Provision]":
         """Those of these services that it declares, with their secrets read."""
-        withheld = {
-            "HEADRACE_TOKEN",
-            *(v for s in self.services.values() for v in s.secret_variables),
-        }
-        folder, found = self.path.resolve().parent, []
+        given = [
+            v for s in self.services.values() for v in (s.url, *s.headers.values(), *s.env.values())
+        ]
+        given += [
+            v
+            for c in self.connectors.values()
+            for v in (c.url, *c.options.values())
+            if isinstance(v, Secret)
+        ]
+        withheld = {"HEADRACE_TOKEN", *(v.env for v in given if isinstance(v, Secret) and v.secret)}
+        found = []
         for name in (name for name in self.services if name in names):
             from headrace_broker.provision import Provision  # It imports aiohttp.
 
-            try:
-                found.append(Provision(registry, name, self.services[name], folder, withheld))
-            except InvalidError as error:
-                raise UsageError(f"{self.path}: services.{name}: {error}; {error.hint}") from None
+            with self._blaming("services", name):
+                found.append(Provision(registry, name, self.services[name], self.folder, withheld))
+        return found
+
+    def opened_connectors(self, names: Collection[str]) -> dict[str, Connector]:
+        """Likewise."""
+        found = {}
+        for name in (name for name in self.connectors if name in names):
+            with self._blaming("connectors", name):
+                found[name] = Connector(self.connectors[name], self.folder)
+        return found
+
+    def opened_tables(self, names: Collection[str]) -> "dict[str, FileTable]":
+        found = {}
+        for name in (name for name in self.tables if name in names):
+            from headrace_services.capture.table import FileTable  # It imports Arrow.
+
+            with self._blaming("tables", name):
+                if not (path := self.folder / self.tables[name].url).is_file():
+                    raise InvalidError("its url names no file", "give a CSV, JSON or Parquet file")
+            found[name] = FileTable(name, path)
         return found
 
 
@@ -58,20 +104,30 @@ def read(path: Path | None) -> Config:
         sections = msgspec.toml.decode(path.read_text("utf-8-sig"), type=_Sections)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    services = {}
-    for name, section in sections.services.items():
-        try:
-            services[name] = msgspec.convert(section, ServiceConfig)
-        except ValueError as error:
-            raise UsageError(f"{path}: services.{name}: {_explained(error)}") from None
-    return Config(path, sections.allow, services)
+
+    def section(title: str, kind: type[T]) -> dict[str, T]:
+        found = {}
+        for name, given in getattr(sections, title).items():
+            try:
+                found[name] = msgspec.convert(given, kind)
+            except ValueError as error:
+                raise UsageError(f"{path}: {title}.{name}: {_explained(error, kind)}") from None
+        return found
+
+    return Config(
+        path,
+        sections.allow,
+        section("services", ServiceConfig),
+        section("connectors", ConnectorConfig),
+        section("tables", TableConfig),
+    )
 
 
-def _explained(error: ValueError) -> str:
+def _explained(error: ValueError, kind: type[Struct]) -> str:
     """msgspec's message, with what to write instead."""
     message = str(error).replace("`$.", "`")
     if unknown := re.search(r"unknown field `(.*?)`(?: - at `(.*)`)?", message):
-        inner = {None: ServiceConfig, "pool": PoolConfig}.get(unknown[2], Secret)
+        inner = PoolConfig if unknown[2] == "pool" else Secret if unknown[2] else kind
         known = inner.__struct_fields__
         return f"{message}; {suggest(unknown[1], known, 'it takes ' + ', '.join(known))}"
     if message.endswith(("idle`", "start_within`")):

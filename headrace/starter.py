@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from headrace.language import UsageError
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
+from headrace_services.capture.declared import Declared
 from headrace_services.capture.feed import Feed
 from headrace_services.capture.reading import reader_for
 from headrace_services.capture.records import InputError
@@ -30,11 +31,12 @@ def init(file: Path, target: Path | None) -> str:
     name = re.sub(r"\W+", "-", file.name.partition(".")[0]).strip("-") or "events"
     target = target or Path(f"{name}.xml")
     try:
-        reader = reader_for(Feed(str(file), (0, 0)), {}, ())
+        reader = reader_for(Feed(str(file)), Declared())
         chunk = next(reader.chunks(0), None)
+        parts = reader.decode(chunk.content, {}, 0).tables if chunk else []
     except InputError as error:
         raise UsageError(f"cannot read {file}: {error}") from None
-    if not (parts := reader.decode(chunk.content, {}, 0).tables if chunk else []):
+    if not parts:
         raise UsageError(f"{file} has no record to learn from")
     stages = "".join(f"\n      {line}" for line in _stages(tables.concat(parts)))
     try:

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+from collections import defaultdict
 from decimal import Decimal
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support.shell import outside_data
 from support.world import World, document
 
 COPY = '<pipeline from="in" to="out"/>'
@@ -235,8 +237,123 @@ def test_dates_in_any_order_that_the_file_makes_plain(world, days):
     assert rows == [{"day": day, "at": f"{day}T08:10:00Z"} for day in ("2026-03-01", "2026-03-14")]
 
 
-def test_a_date_that_could_be_either_stays_text(world):
-    assert captured(world, "day\n01/02/2026\n", "in.csv")[0] == [{"day": "01/02/2026"}]
+def refusal(world, content, name="in.csv"):
+    world.feed("in", content, name)
+    assert world.run(document(COPY))["state"] == "stopped"
+    return str(world.job.trouble)
+
+
+@pytest.mark.parametrize(
+    ("content", "attribute", "row"),
+    [
+        ("day\n01/02/2026\n", 'dates="day-first"', {"day": "2026-02-01"}),
+        ("day\n01/02/2026\n", 'dates="month-first"', {"day": "2026-01-02"}),
+        ("a;b\n1,234;x\n", 'decimal=","', {"a": 1.234, "b": "x"}),
+        ("a;b\n1.234;x\n", 'decimal=","', {"a": 1234, "b": "x"}),
+        ("a;b\n1,234;x\n", 'decimal="."', {"a": 1234, "b": "x"}),
+        ("id,v\n1,20,5\n2,21,5\n", 'unnamed="last"', {"id": 1, "v": 20, "column_3": 5}),
+        ("a,b\nx,1,2\ny,3,4\n", 'unnamed="first"', {"column_1": "x", "a": 1, "b": 2}),
+    ],
+)
+def test_what_is_ambiguous_gets_a_message_with_the_attribute_that_settles_it(
+    tmp_path, content, attribute, row
+):
+    assert attribute in refusal(World(tmp_path), content)
+    assert captured(World(tmp_path), content, "in.csv", attributes=attribute)[0][0] == row
+
+
+def test_the_order_of_dates_may_show_only_far_into_a_file(world):
+    rows, _ = captured(world, "day\n" + "01/02/2026\n" * 300_000 + "13/02/2026\n", "in.csv")
+    assert (rows[0], rows[-1]) == ({"day": "2026-02-01"}, {"day": "2026-02-13"})
+
+
+@pytest.mark.parametrize(
+    ("content", "attributes"),
+    [
+        ('"a b","c.d"\n"1",7,8\n"2",7,8\n', ""),
+        ("sep=;\na b;c.d\n7;8\n", ""),
+        ("made,by,us\na b:c.d\n7:8\n", 'skip="1" separator=":"'),
+    ],
+)
+def test_headers_as_r_excel_and_people_write_them(world, content, attributes):
+    assert captured(world, content, "in.csv", attributes=attributes)[0][0].items() >= {
+        ("a b", 7),
+        ("c.d", 8),
+    }
+
+
+SPELLINGS = [
+    "1 Mar 2026 13:05",
+    "March 1, 2026 1:05 PM",
+    "2026-03-01 01:05:00 PM",
+    "2026-03-01 14:05:00 +0100",
+]
+
+
+@pytest.mark.parametrize("text", SPELLINGS)
+def test_times_in_words_and_with_offsets(world, text):
+    assert captured(world, f'at\n"{text}"\n', "in.csv")[0] == [{"at": "2026-03-01T13:05:00Z"}]
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.jsonl"])
+@pytest.mark.parametrize(
+    ("value", "form"),
+    [
+        (1772370300, ""),
+        (1772370300000, ""),
+        ("1772370300.0", ""),
+        (1772370300000, "epoch-ms"),
+        ("1.3.26 13h05", "%d.%m.%y %Hh%M"),
+    ],
+)
+def test_a_declared_time_is_read_by_its_format_or_its_size(world, name, value, form):
+    values = [value] * 3000 + ["never"]
+    content = (
+        "at\n" + "".join(f"{v}\n" for v in values)
+        if name == "in.csv"
+        else [{"at": v} for v in values]
+    )
+    field = '<field name="at" type="dateTime"' + f' format="{form}"' * bool(form) + "/>"
+    rows, (letter,) = captured(world, content, name, field)
+    assert rows == [{"at": "2026-03-01T13:05:00Z"}] * 3000
+    assert "format=" in letter["reason"]
+
+
+def test_a_number_is_a_time_where_its_size_shows_its_unit(world):
+    world.feed("in", [{"t": t} for t in (1772370300, 1772370300000, 1772370300000000, 20260301)])
+    window = '<window time="t" size="1m"><aggregate name="n">count(*)</aggregate></window>'
+    world.run(document(f'<pipeline from="in" to="out">{window}</pipeline>'))
+    assert [(row["window_start"], row["n"]) for row in world.rows("out")] == [
+        ("2026-03-01T13:05:00Z", 3)
+    ]
+    assert 'format="epoch-s"' in world.rows("dead_letters")[0]["reason"]
+
+
+def test_a_year_of_air_quality_as_a_european_spreadsheet_saved_it(world):
+    content = outside_data("airquality/AirQualityUCI.csv").read_bytes()
+    header, *records = csv.reader(content.decode().splitlines(), delimiter=";")
+    days = defaultdict(list)
+    for record in filter(any, records):
+        numbers = [float(cell.replace(",", ".")) for cell in record[2:15]]
+        days["-".join(reversed(record[0].split("/")))].append(numbers)
+    names = header[2:15]
+    world.feed("in", content, "air.csv")
+    means = "".join(f'<aggregate name="{name}">avg(`{name}`)</aggregate>' for name in names)
+    world.run(
+        document(
+            f'<pipeline from="in" to="out"><emit to="all"/><window time="Date" size="1d">{means}</window></pipeline>',
+            more='<streams><stream name="in" missing="-200"/></streams>',
+        )
+    )
+    events = world.rows("all")
+    assert (len(events), world.rows("dead_letters")) == (9357, [])
+    assert {type(event[name]) for event in events for name in names} == {int, float, type(None)}
+    assert [row["window_start"][:10] for row in world.rows("out")] == list(days)
+    for row, numbers in zip(world.rows("out"), days.values(), strict=True):
+        known = ([n for n in column if n != -200] for column in zip(*numbers, strict=True))
+        assert [row[name] for name in names] == pytest.approx(
+            [sum(ns) / len(ns) if ns else None for ns in known]
+        )
 
 
 def test_decimals_and_nanoseconds_stay_exact(world):
@@ -270,7 +387,7 @@ def test_an_empty_file_is_an_empty_stream(world, name):
     [
         ("in.csv", "1,2\n3,4\n", "no header"),
         ("in.csv", "name,note\nann,hi, there\nbob,yes, no\n", "quote cells"),
-        ("in.csv", "a,b\n1,2,3\n2,3,4\n3,4,5\n", "names all 3 columns"),
+        ("in.csv", "a,b\n1,2,3,4\n2,3,4,5\n3,4,5,6\n", "names all 4 columns"),
         ("in.csv", "a,b\n1,2\n".encode("utf-16"), "UTF-8"),
         ("in.json", '[{"a": 1},\n', "not one JSON value"),
         ("in.parquet", "PAR1 and no more", "Parquet"),
@@ -279,9 +396,7 @@ def test_an_empty_file_is_an_empty_stream(world, name):
     ids=range(7),
 )
 def test_a_file_that_cannot_be_read_stops_the_run_and_names_the_cause(world, name, content, said):
-    world.feed("in", content, name)
-    assert world.run(document(COPY))["state"] == "stopped"
-    assert said in str(world.job.trouble)
+    assert said in refusal(world, content, name)
 
 
 def test_output_formats_hold_every_column_and_keep_text_as_text(world, cut):

@@ -1,9 +1,12 @@
 """How the operator declares a service in `headrace.toml`."""
 
+import os
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from headrace_broker.secrets import CHARS_MIN
 from headrace_dscl.declare import SPAN
 from headrace_dscl.elements.document import CRON, ZONE
 from headrace_dscl.errors import InvalidError
@@ -23,6 +26,22 @@ class Secret(Struct, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if sum(map(bool, (self.env, self.file, self.text))) != 1:
             raise ValueError("it needs one of env, file and text")
+
+    def reveal(self, folder: Path) -> str:
+        """Its value, without the prefix. Raises `InvalidError`."""
+        if self.env and not os.environ.get(self.env):
+            raise InvalidError(f"the variable {self.env} is not set", "export it")
+        try:
+            value = (
+                os.environ[self.env] if self.env else self.text or (folder / self.file).read_text()
+            )
+        except (OSError, ValueError) as error:
+            why = getattr(error, "strerror", "it is not text")
+            raise InvalidError(f"cannot read {self.file}: {why}", "look at its path") from None
+        if len(value := value.strip()) < CHARS_MIN and self.secret:
+            message = f"{self.env or self.file or 'a secret'} is too short to be hidden in replies"
+            raise InvalidError(message, "if it is no secret, add secret = false")
+        return value
 
 
 class Command(Struct, forbid_unknown_fields=True):
@@ -94,8 +113,3 @@ class ServiceConfig(Struct, forbid_unknown_fields=True):
             for name, known in self.operations.items()
             if not isinstance(known, str)
         }
-
-    @property
-    def secret_variables(self) -> set[str]:
-        values = self.url, *self.headers.values(), *self.env.values()
-        return {value.env for value in values if isinstance(value, Secret) and value.secret}

@@ -13,7 +13,7 @@ from headrace_broker.faults import FailedError, NeverSentError
 from headrace_broker.member import Member
 from headrace_broker.pools import Pool
 from headrace_broker.registry import Registry
-from headrace_broker.secrets import CHARS_MIN, Secrets, names_a_secret
+from headrace_broker.secrets import Secrets, names_a_secret
 from headrace_broker.transports import templates
 from headrace_broker.transports.command import CommandEndpoint
 from headrace_broker.transports.http import HttpEndpoint, Site, parse
@@ -71,29 +71,10 @@ class Provision:
             pool = Pool(registry, name, config, self._http_endpoint, self._folder, self._env, now)
             registry.spawn(pool.run())
 
-    def _reveal(self, secret: Secret) -> str:
-        if secret.env and not os.environ.get(secret.env):
-            raise InvalidError(f"the variable {secret.env} is not set", "export it")
-        try:
-            value = (
-                os.environ[secret.env]
-                if secret.env
-                else secret.text or (self._folder / secret.file).read_text()
-            )
-        except (OSError, ValueError) as error:
-            why = getattr(error, "strerror", "it is not text")
-            raise InvalidError(f"cannot read {secret.file}: {why}", "look at its path") from None
-        if len(value := value.strip()) < CHARS_MIN and secret.secret:
-            message = (
-                f"{secret.env or secret.file or 'a secret'} is too short to be hidden in replies"
-            )
-            raise InvalidError(message, "if it is no secret, add secret = false")
-        return value
-
     def _resolved(self, given: Mapping[str, str | Secret]) -> dict[str, str]:
         found = {}
         for name, value in given.items():
-            text = self._reveal(value) if isinstance(value, Secret) else value
+            text = value.reveal(self._folder) if isinstance(value, Secret) else value
             found[name] = value.prefix + text if isinstance(value, Secret) else text
             if value.secret if isinstance(value, Secret) else names_a_secret(name):
                 # A service may echo a token without its scheme.
@@ -104,7 +85,7 @@ class Provision:
         url = self._config.url
         if not isinstance(url, Secret):
             return [url] if isinstance(url, str) else url or []
-        parsed = parse(text := url.prefix + self._reveal(url))
+        parsed = parse(text := url.prefix + url.reveal(self._folder))
         parts = *parsed.parts, *parsed.query.values()
         self._secrets += [
             part for part in parts if url.secret and len(part) >= _SECRET_SEGMENT_CHARS

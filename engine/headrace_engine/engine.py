@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace_broker.broker import Broker
 from headrace_dscl.declare import Vocabulary
+from headrace_dscl.elements.document import Stream
 from headrace_dscl.network import Network, digest
 from headrace_engine.journal import Journal
 from headrace_engine.lifecycle import State
@@ -45,7 +46,7 @@ class Engine:
         """Whether streams are fed as things happen, and not from files."""
         self.finite: Collection[str] = ()
         """The streams that come from files all the same."""
-        self.tables: Mapping[str, Callable[[], Any]] = {}
+        self.tables: Mapping[str, Callable[[Stream | None], Any]] = {}
         """The operator's tables. Each call may block, and gives the same rows until they change."""
         self.disk_is_low: Callable[[], bool] = bool
         self.on_state: Callable[[Run], object] = bool

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,8 @@ import xxhash
 
 from headrace.job.options import Plan, writers
 from headrace.language import UsageError
+from headrace.text import printable
+from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import fingerprint
 from headrace_engine.change import change
 from headrace_engine.control.position import may_run
@@ -24,6 +27,7 @@ from headrace_engine.tasks import Scope, task_group
 
 if TYPE_CHECKING:
     from headrace_services.capture.ingest import Capture
+    from headrace_services.connectors.ties import Ties
     from headrace_services.outputs.output import Output
 
 _ANEW = "to start afresh, use a new --data"
@@ -49,6 +53,7 @@ class Job:
         self.first_dead_letter = ""
         self.trouble: Exception | None = None
         """The `InputError` or `OutputError` that has stopped it."""
+        self.ties: Ties | None = None
         self.captures = [self._capture(name, path) for name, path in plan.inputs.items()]
         self.outputs = [
             self._output(name, path, stdout)
@@ -118,9 +123,10 @@ class Job:
         async with task_group() as tasks:
             for output in self.outputs:
                 tasks.create_task(self._tend(output.write, over))
+            sources = await self._tie(tasks)
             readers = [tasks.create_task(self._tend(capture.run)) for capture in self.captures]
             if not self.was_finished:
-                closer = tasks.create_task(self._end_streams())
+                closer = tasks.create_task(self._end_streams(sources))
                 await self.run.go()
                 closer.cancel()
             # An input that is also an output is copied whole, whether or not the run has read it.
@@ -130,6 +136,8 @@ class Job:
                     reader.cancel()
             if readers:
                 await asyncio.wait(readers)
+            if self.ties:
+                await self._untie(self.ties, sources)
             over.halt()
         if self.dead_letters:
             self.first_dead_letter = (await self.engine.log[DEAD_LETTERS].read(0, 1))["reason"][
@@ -140,6 +148,67 @@ class Job:
                 (output.stream.name, _absolute(output.path)) for output in self.outputs
             ]
             self._place.set("given", self._given)
+
+    async def _tie(self, tasks: asyncio.TaskGroup) -> dict[str, asyncio.Task[None]]:
+        """Start the sources and sinks that --input and --output do not stand in for. Gives the sources."""
+        engine, plan, network = self.engine, self.plan, self.run.network
+        read = {name for pipeline in network.pipelines for name in pipeline.streams_read()}
+        engine.tables = plan.config.opened_tables(read - plan.inputs.keys())
+        if not any(stream.source or stream.sink for stream in network.streams.values()):
+            return {}
+        from headrace_services.capture.inlet import Inlet
+        from headrace_services.connectors import kinds, ties
+
+        replaced = {"source": plan.inputs, "sink": dict(plan.outputs)}
+        wanted = [tie for tie in ties.ties_of(network) if tie.stream not in replaced[tie.way]]
+        connectors = plan.config.opened_connectors([tie.connector for tie in wanted])
+        if problems := list(ties.problems(network, wanted, connectors)):
+            raise DocumentError(network.file, problems)
+        endless = {
+            t.stream
+            for t in wanted
+            if t.way == "source" and connectors[t.connector].kind is not kinds.FILES
+        }
+        engine.live = bool(endless)
+        engine.finite = {
+            *plan.inputs,
+            *(tie.stream for tie in wanted if tie.way == "source"),
+        } - endless
+
+        def inlet(name: str) -> Inlet:
+            (made := Inlet(engine, name, self._place.child("fields"), tasks)).declare(
+                network.streams[name]
+            )
+            return made
+
+        def tell(about: dict[str, Any]) -> None:
+            if about["reason"]:
+                print(
+                    printable(
+                        f"The {about['way']} of {about['stream']!r} is failing: {about['reason']}"
+                    ),
+                    file=sys.stderr,
+                )
+
+        self.ties = ties.Ties(
+            engine, self._place.child("ties"), connectors, inlet, tell, is_once=True
+        )
+        self.ties.declare("", [tie for tie in wanted if tie.way == "sink" or not self.was_finished])
+        self.ties.resume()
+        return {
+            name: tasks.create_task(self._tend(lambda task: task, source))
+            for name, source in self.ties.sources().items()
+        }
+
+    async def _untie(self, ties: "Ties", sources: dict[str, asyncio.Task[None]]) -> None:
+        if self.run.state is State.FINISHED:
+            # With no pipeline to wait for them, sources go on for their sinks and outputs.
+            read = {
+                name for pipeline in self.run.network.pipelines for name in pipeline.streams_read()
+            }
+            await asyncio.gather(*(task for name, task in sources.items() if name not in read))
+            await ties.flush()
+        await ties.close()
 
     async def _tend(self, work: Callable[..., Awaitable[None]], *args: object) -> None:
         from headrace_services.capture.records import InputError
@@ -153,17 +222,19 @@ class Job:
                 self.run.stop()
         self.run.progressed.ring()
 
-    async def _end_streams(self) -> None:
+    async def _end_streams(self, sources: dict[str, asyncio.Task[None]]) -> None:
         """End each stream that is read, once its file and the pipelines that write to it have ended."""
         run, network = self.run, self.run.network
         leading = {
             name: network.leading_to(writers(network, name))
             for p in network.pipelines
             for name in p.streams_read()
+            if name not in self.engine.tables or name == p.source
         }
 
         def ending() -> list[str]:
             reading = {capture.stream for capture in self.captures if not capture.bookmark.done}
+            reading |= {name for name, task in sources.items() if self.trouble or not task.done()}
             return [
                 name
                 for name, steps in leading.items()

@@ -13,7 +13,9 @@ from headrace.config import Config
 from headrace.language import UsageError
 from headrace.modules import load_service
 from headrace_broker.kit.service import Service
+from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Activity, Condition, Parallel, Pipeline, Wait
+from headrace_dscl.elements.common import Step
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.network import Network
 from headrace_dscl.values import from_setting
@@ -49,7 +51,7 @@ def plan(
     providers = _pairs("--service", "NAME=URL or NAME=module:attr", services)
     mocked = _mocked(mocks)
     problems = [
-        *_stream_problems(network, files, targets),
+        *_stream_problems(network, files, targets, config),
         *_file_problems([*files, ("", network.file)], targets),
         *_service_problems(network, [*mocked, *dict(providers), *config.services]),
     ]
@@ -94,9 +96,11 @@ def _unknown(what: str, name: str, known: Iterable[str]) -> str:
 
 
 def _stream_problems(
-    network: Network, inputs: list[tuple[str, str]], outputs: list[tuple[str, str]]
+    network: Network, inputs: list[tuple[str, str]], outputs: list[tuple[str, str]], config: Config
 ) -> Iterator[str]:
     given = [name for name, _ in inputs]
+    sourced = {name for name, stream in network.streams.items() if stream.source}
+    sunk = {name for name, stream in network.streams.items() if stream.sink}
     read = {name for pipeline in network.pipelines for name in pipeline.streams_read()}
     written = network.feeds.get(network.document.composition.id, set())
     for name in {*given, *written} & {ATTEMPTS, DEAD_LETTERS}:
@@ -104,12 +108,25 @@ def _stream_problems(
     for name in dict.fromkeys(given):
         if given.count(name) > 1:
             yield f"--input names {name!r} twice; join the files, or pipe them to {name}=-"
-        if name not in read and name not in dict(outputs):
+        if name not in {*read, *sunk, *dict(outputs)}:
             yield _unknown("--input: the document reads no stream", name, read)
-    for name in sorted(read - written - {*given, *BUILT_IN}):
+    steps = (
+        step
+        for p in network.pipelines
+        for step in within(p, Step)
+        if not getattr(step, "looks_up", False)
+    )
+    only_streams = {
+        name
+        for step in steps
+        for name in ([step.source] if isinstance(step, Pipeline) else step.streams_read())
+    }
+    for name in sorted(
+        read - written - {*given, *sourced, *BUILT_IN, *(config.tables.keys() - only_streams)}
+    ):
         yield f"nothing provides the stream {name!r}; add --input {name}=FILE"
     for name, _ in outputs:
-        if name not in {*written, *given, ALERTS, DEAD_LETTERS}:
+        if name not in {*written, *given, *sourced, ALERTS, DEAD_LETTERS}:
             yield _unknown("--output: the document writes no stream", name, written)
     if read & {*written, *BUILT_IN}:
         yield from _deadlocks(network)

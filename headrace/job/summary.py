@@ -82,6 +82,10 @@ def _streams(job: Job, activities: list[dict[str, Any]]) -> Iterator[str]:
         if capture.bookmark.title:
             yield f"  above its header, and left out: {show(capture.bookmark.title)}"
     written = dict(job.plan.outputs)
+    for tie in job.ties.listing() if job.ties else ():
+        count = job.engine.log[tie["stream"]].head.size - (tie["behind"] or 0)
+        yield f"{tie['stream']}: {_count(count, 'event')} {'from' if tie['way'] == 'source' else 'to'} {tie['connector']}"
+        written[tie["stream"]] = ""
     for output in job.outputs:
         if output.stream.name != DEAD_LETTERS:
             yield f"{output.stream.name}: {_count(output.rows, 'row')} to {output.path}"

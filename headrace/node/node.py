@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -36,6 +37,7 @@ from headrace_engine.store import RunFilter
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import Scope, task_group
 from headrace_engine.view import shown_state, view
+from headrace_services.connectors import ties
 
 _TICK_S, _SWEEP_S, _DISK_LOOK_S = 0.5, 60.0, 0.2
 _CHANGEABLE = (State.INITIALISED, State.STOPPED, State.FAILED)
@@ -86,6 +88,9 @@ class Node:
             Problem(step.line, error.message, error.hint)
             for step, error in mismatches(network, self.engine.broker.registry.offers)
         ]
+        problems += ties.problems(
+            network, list(ties.ties_of(network)), self.streams.ties.connectors
+        )
         hint = "register it as an endpoint, or add it to allow in headrace.toml"
         problems += [
             Problem(line, "the operator has not allowed this URL", hint)
@@ -313,6 +318,10 @@ async def embed(
     """Run Headrace inside this program. Leaving the block lets calls under way finish."""
     broker, named = Broker(), config.read(settings.config)
     provisions = named.provisions(broker.registry, named.services)
+    connectors, tables = (
+        named.opened_connectors(named.connectors),
+        named.opened_tables(named.tables),
+    )
     async with (
         Engine.open(SqliteStore(Path(data)), broker, VOCABULARY, now) as engine,
         task_group() as tasks,
@@ -326,6 +335,15 @@ async def embed(
         node.streams = Streams(
             engine, node.runs, node.receipts, await engine.place("fields"), tasks
         )
+        engine.tables = tables
+        node.streams.ties = ties.Ties(
+            engine,
+            await engine.place("ties"),
+            connectors,
+            node.streams.inlet,
+            partial(node.news.tell, "connector"),
+        )
+        node.streams.ties.resume()
         node.documents = Documents(
             engine, node.runs, await engine.place("applied"), node.streams.declare
         )
@@ -338,5 +356,6 @@ async def embed(
             await node.drain()
         finally:
             node.endpoints.close()
+            await node.streams.ties.close()
         for chore in chores:
             chore.cancel()

@@ -24,11 +24,14 @@ from headrace_engine.stages import BUILT_IN, DEAD_LETTERS
 from headrace_engine.tasks import Scope
 from headrace_services.capture.inlet import CSV, LINES, Inlet, Receipt
 from headrace_services.capture.records import InputError
+from headrace_services.connectors.ties import Ties, ties_of
 
-_SETTLED = "settled letters"
+_SETTLED, _SINK = "settled letters", "sink"
 
 
 class Streams:
+    ties: Ties
+
     def __init__(
         self, engine: Engine, runs: Runs, receipts: Receipts, place: Place, tasks: asyncio.TaskGroup
     ) -> None:
@@ -42,14 +45,18 @@ class Streams:
         self._inlets: dict[str, Inlet] = {}
         self._settling = asyncio.Lock()
 
-    def _inlet(self, name: str) -> Inlet:
+    def inlet(self, name: str) -> Inlet:
         if name not in self._inlets:
-            self._inlets[name] = Inlet(self._engine, _writable(name), self._place, self._tasks)
+            self._inlets[name] = Inlet(self._engine, name, self._place, self._tasks)
         return self._inlets[name]
+
+    def _inlet(self, name: str) -> Inlet:
+        return self.inlet(_writable(name))
 
     def declare(self, network: Network) -> None:
         for name in network.streams.keys() - {*BUILT_IN}:
             self._inlet(name).declare(network.streams[name])
+        self.ties.declare(network.name, list(ties_of(network)))
 
     async def publish(
         self,
@@ -93,8 +100,7 @@ class Streams:
         while await stream.has(offset, follow) if follow else offset < stop:
             table = await stream.read(offset, 2**14 if follow else min(stop - offset, 2**14))
             offset += table.num_rows
-            if (retracted := tables.flag(table, tables.RETRACTED)) is not None:
-                table = tables.with_column(table, "retracted", retracted)
+            table = tables.with_retracted(table)
             lines = await engine.work_on(table.get_total_buffer_size(), jsonrows.json_lines, table)
             await engine.journal.durable()
             yield lines
@@ -130,12 +136,18 @@ class Streams:
                 groups = defaultdict(list)
                 for letter in letters:
                     groups[
-                        letter["activity"] and letter["run"], letter["stream"], letter.get("header")
+                        letter["activity"] and (letter["run"] or _SINK),
+                        letter["stream"],
+                        letter.get("header"),
                     ].append(letter)
                 for (run_id, source, header), group in groups.items():
                     try:
                         if not replay:
                             self._mark(group)
+                        elif run_id == _SINK:
+                            raise ConflictError(
+                                "a sink has refused these, and would again; publish them mended"
+                            )
                         elif run_id:
                             await self._back_to_stage(run_id, group)
                         else:

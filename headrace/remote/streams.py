@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
+import msgspec
 
 from headrace.language import UsageError
 from headrace.remote.talk import fields, remote, table
@@ -16,17 +17,18 @@ if TYPE_CHECKING:
 commands = click.Group()
 
 
-def _bodies(path: str) -> Iterator[tuple[bytes, str]]:
+def _bodies(path: str, declaration: object) -> Iterator[tuple[bytes, str]]:
     """A file as requests. The server reads the records, by what it knows of the stream."""
     from headrace_engine.rows import jsonrows
     from headrace_services.capture import inlet
+    from headrace_services.capture.declared import Declared
     from headrace_services.capture.delimited import Csv
     from headrace_services.capture.feed import Feed
     from headrace_services.capture.reading import reader_for
     from headrace_services.capture.records import InputError
 
     try:
-        reader = reader_for(feed := Feed(path, (0, 0)), {}, ())
+        reader = reader_for(feed := Feed(path), msgspec.convert(declaration, Declared))
         for content, _ in reader.chunks(0):
             if isinstance(reader, Csv):
                 yield feed.head[: reader.layout.start] + content, inlet.CSV
@@ -49,7 +51,8 @@ def _bodies(path: str) -> Iterator[tuple[bytes, str]]:
 async def publish(client: "Client", stream: str, file: str, end: bool) -> Any:
     """Publish a file's events, or those on standard input."""
     total = Counter({"accepted": 0, "rejected": 0})
-    for body, media_type in _bodies(file):
+    declaration = await client.request("GET", "streams", stream, "declaration")
+    for body, media_type in _bodies(file, declaration):
         total.update(
             await client.request(
                 "POST", "streams", stream, "events", body=body, media_type=media_type
@@ -98,3 +101,25 @@ async def dead_letters(
         ]
     where = ("POST", "dead-letters", "replay") if action == "replay" else ("DELETE", "dead-letters")
     return await client.request(*where, run=run, stream=stream, id=ids)
+
+
+def _streams(answer: dict[str, Any]) -> None:
+    table(answer["streams"], "name", "events", "ended")
+    if answer["ties"]:
+        click.echo()
+        table(answer["ties"], "stream", "way", "connector", "target", "state", "behind", "reason")
+
+
+@commands.command()
+@remote(_streams)
+async def streams(client: "Client") -> Any:
+    """List the streams, and how their sources and sinks are doing."""
+    return await client.request("GET", "streams")
+
+
+@commands.command()
+@click.argument("stream")
+@remote(fields)
+async def untie(client: "Client", stream: str) -> Any:
+    """Stop a stream's source and sink, until a document declares them again."""
+    return await client.request("DELETE", "streams", stream, "ties")

@@ -257,8 +257,14 @@ async def undrain(call: Call) -> Any:
 
 @route("GET", "/v1/streams", "read")
 async def streams(call: Call) -> Any:
-    """The streams."""
-    return {"streams": call.node.streams.listing()}
+    """The streams, and their ties to connectors."""
+    return {"streams": call.node.streams.listing(), "ties": call.node.streams.ties.listing()}
+
+
+@route("DELETE", "/v1/streams/{name}/ties", "operate", status=204)
+async def untie(call: Call) -> Any:
+    """Stop a stream's source and sink, until a document declares them again."""
+    call.node.streams.ties.untie(call.path["name"])
 
 
 @route("POST", "/v1/streams/{name}/events", "publish", body=MEDIA_TYPES)
@@ -273,6 +279,12 @@ async def publish(call: Call) -> Any:
     return await call.node.streams.publish(
         call.path["name"], call.body, call.media_type, headers.get("Idempotency-Key"), context
     )
+
+
+@route("GET", "/v1/streams/{name}/declaration", "publish")
+async def declaration(call: Call) -> Any:
+    """What documents have said of how the stream's records are read."""
+    return call.node.streams.inlet(call.path["name"]).known.declared
 
 
 @route("POST", "/v1/streams/{name}/end", "publish")

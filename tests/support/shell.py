@@ -38,7 +38,8 @@ def is_gone(pid):
 def wait_until(ready, limit_s=30):
     deadline = time.monotonic() + limit_s
     while not ready():
-        assert time.monotonic() < deadline, "waited in vain"
+        if time.monotonic() > deadline:
+            pytest.fail("waited in vain")
         time.sleep(0.005)
 
 

@@ -1,5 +1,7 @@
 """A document's outline: variables, streams and workflows."""
 
+import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -14,6 +16,7 @@ from headrace_dscl.declare import (
     choice,
     count,
 )
+from headrace_dscl.durations import EPOCH_UNITS
 from headrace_dscl.elements.activities import Sequence
 from headrace_dscl.elements.handlers import Handler
 from headrace_dscl.errors import InvalidError, suggest
@@ -43,6 +46,13 @@ def _zone(text: str) -> str:
         raise InvalidError(f"no time zone is named {text!r}", hint) from None
 
 
+def _separator(text: str) -> str:
+    if (found := "\t" if text.lower() in ("tab", "\\t") else text) not in {*"\t ,;|:^~#!"}:
+        raise InvalidError(f"{text!r} is no separator", 'give one sign, such as ";", or tab')
+    return found
+
+
+_STRPTIME = re.compile(r"[^%]*(%-?[aAbBcdfgGhHIjmMnpSTuUVwWxXyYzZ%][^%]*)+")
 CRON, ZONE = Form("cron", _cron, ""), Form("zone", _zone, "UTC")
 
 
@@ -64,17 +74,60 @@ class Field(Element, kw_only=True, tag="field"):
 
     name: Annotated[str, Attribute(NAME, "The field.")]
     type: Annotated[str, Attribute(TYPE, "Its type.")]
+    format: Annotated[
+        str,
+        Attribute(
+            NAME,
+            "For a dateTime or a date: a `strptime` format, or `epoch-s`, `-ms`, `-us` or `-ns`.",
+        ),
+    ] = ""
+
+    def problems(self) -> Iterator[InvalidError]:
+        if self.format and self.type not in ("dateTime", "date"):
+            yield InvalidError("only a time has a format", 'use type="dateTime" or type="date"')
+        elif (
+            self.format and self.format not in EPOCH_UNITS and not _STRPTIME.fullmatch(self.format)
+        ):
+            hint = suggest(self.format, EPOCH_UNITS, 'write it like "%d/%m/%Y %H:%M", or epoch-ms')
+            yield InvalidError(f"{self.format!r} is no format of a time", hint)
 
 
 class Stream(Element, kw_only=True, tag="stream"):
-    """Says how to read a stream's records. A stream needs no declaration."""
+    """Says how to read a stream's records, and where they come from and go. A stream needs no declaration."""
 
     name: Annotated[str, Attribute(NAME, "The stream.")]
     missing: Annotated[
         tuple[str, ...],
         Attribute(NAMES, "More marks that mean NULL in a CSV column of numbers or times."),
     ] = ()
+    separator: Annotated[
+        str, Attribute(Form("character", _separator, ""), "Of CSV cells, or `tab`.")
+    ] = ""
+    decimal: Annotated[str, Attribute(choice(".", ","), "The decimal mark in CSV.")] = ""
+    dates: Annotated[
+        str, Attribute(choice("day-first", "month-first"), "What 01/02/2026 is in CSV.")
+    ] = ""
+    unnamed: Annotated[
+        str,
+        Attribute(
+            choice("first", "last"),
+            "The column that a CSV header leaves out, if it is one name short.",
+        ),
+    ] = ""
+    skip: Annotated[
+        int | None, Attribute(count(0, 10_000), "How many lines stand above the CSV header.")
+    ] = None
+    source: Annotated[str, Attribute(NAME, "The operator's connector that feeds it.")] = ""
+    sink: Annotated[str, Attribute(NAME, "The operator's connector that gets its events.")] = ""
+    topic: Annotated[
+        str, Attribute(NAME, "For MQTT, NATS and Kafka. The stream's name, if left out.")
+    ] = ""
+    table: Annotated[str, Attribute(NAME, "For PostgreSQL. The stream's name, if left out.")] = ""
     fields: Annotated[tuple[Field, ...], Children(Field)] = ()
+
+    def problems(self) -> Iterator[InvalidError]:
+        if (self.topic and not (self.source or self.sink)) or (self.table and not self.sink):
+            yield InvalidError("a topic or a table needs a connector", 'add source="…" or sink="…"')
 
 
 class Streams(Element, kw_only=True, tag="streams"):

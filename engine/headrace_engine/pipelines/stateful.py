@@ -84,7 +84,8 @@ class Stateful:
             self.state.put(OTHER, b"%d" % stop)
         elif stage.streams_read() and is_needed:
             try:
-                table = await engine.work(engine.tables[stage.streams_read()[0]])
+                name, streams = stage.streams_read()[0], work.context.run.network.streams
+                table = await engine.work(engine.tables[name], streams.get(name))
             except FailedError as error:
                 raise FailedError(replace(error.fault, activity=stage.id)) from None
             if table is self._table:

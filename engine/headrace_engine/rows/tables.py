@@ -121,6 +121,13 @@ def flag(table: Table, name: str) -> Column | None:
     return None
 
 
+def with_retracted(table: Table) -> Table:
+    """Events as those outside see them, with `retracted` where any is."""
+    return (
+        table if (gone := flag(table, RETRACTED)) is None else with_column(table, "retracted", gone)
+    )
+
+
 def places(count: int) -> Column:
     return pa.arange(0, count)
 

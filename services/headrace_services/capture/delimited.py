@@ -1,6 +1,6 @@
 """CSV. Arrow splits a chunk into cells where all its records are regular; else the standard library does."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 
 import msgspec
 import pyarrow as pa
@@ -12,7 +12,9 @@ from headrace_dscl.values import show
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.capture.cells import Cells
+from headrace_services.capture.declared import Declared
 from headrace_services.capture.feed import Feed
+from headrace_services.capture.habits import Habits
 from headrace_services.capture.jsonlines import BOM
 from headrace_services.capture.layout import Layout
 from headrace_services.capture.records import (
@@ -23,7 +25,9 @@ from headrace_services.capture.records import (
     line_breaks,
     stamped,
 )
+from headrace_services.capture.times import time_hint
 
+_EVIDENCE_BYTES = 32 * 2**20
 _HOLDS = {
     "integer": "whole numbers",
     "double": "numbers",
@@ -37,11 +41,23 @@ _HOLDS = {
 class Csv:
     unit = "line"
 
-    def __init__(self, feed: Feed, declared: Mapping[str, str], missing: Collection[str]) -> None:
-        self._feed, self._declared, self._missing = feed, declared, missing
-        while feed.head.count(b"\n") < 2 and feed.extend_head():
+    def __init__(self, feed: Feed, declared: Declared, earlier: Habits) -> None:
+        self._feed, self._declared = feed, declared
+        while feed.head.count(b"\n") < 2 + (declared.skip or 0) and feed.extend_head():
             pass
-        self.layout = Layout(feed.head, len(BOM) * feed.head.startswith(BOM))
+        self.layout = layout = Layout(feed.head, len(BOM) * feed.head.startswith(BOM), declared)
+        habits, seen = layout.habits, 0
+        # A file of readings may take long to come to a day above 12.
+        while layout.has_dates and not declared.dates and habits.day_first is None:
+            habits, seen = (
+                habits.with_dates(feed.head[max(feed.head.rfind(b"\n", 0, seen), 0) :]),
+                len(feed.head),
+            )
+            if habits.day_first is None and not (
+                feed.size and seen < _EVIDENCE_BYTES and feed.extend_head(seen)
+            ):
+                break
+        self.habits = habits.settled(declared, earlier)
         self.lines_before, self.title = self.layout.lines, self.layout.title
         self.header = feed.head[: self.layout.start].decode(errors="replace")
 
@@ -52,11 +68,13 @@ class Csv:
         decoded = Decoded(fields, line_breaks(content))
         if (texts := self._split_quickly(content)) is not None:
             table, misfits = self._typed(texts, decoded, arrived)
-            if not misfits:
-                decoded.tables.append(table)
-                return decoded
-        texts, origins = self._split(bytes(content), decoded)
-        table, misfits = self._typed(texts, decoded, arrived)
+            # With a record on each line, the lines of those that do not fit are plain to see.
+            lines = bytes(content).split(b"\n") if misfits else []
+            origins = list(enumerate(line.rstrip(b"\r") for line in lines))
+        if texts is None or (misfits and texts.num_rows != decoded.lines + (content[-1:] != b"\n")):
+            decoded.fields = fields
+            texts, origins = self._split(bytes(content), decoded)
+            table, misfits = self._typed(texts, decoded, arrived)
         decoded.rejects += [Reject(*origins[place], reason) for place, reason in misfits.items()]
         decoded.rejects.sort()
         decoded.tables.append(table)
@@ -72,17 +90,25 @@ class Csv:
                 pa.csv.ReadOptions(
                     use_threads=False, block_size=len(content) + 1, column_names=names
                 ),
-                pa.csv.ParseOptions(delimiter=grammar.separator, newlines_in_values=True),
-                pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+                pa.csv.ParseOptions(
+                    delimiter=grammar.separator, newlines_in_values=b'"' in content
+                ),
+                pa.csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.string()),
+                    null_values=[""],
+                    strings_can_be_null=True,
+                ),
             )
         except pa.ArrowInvalid:
             return None
         if grammar.spaced:
-            texts = pa.table([pc.utf8_ltrim(values, " ") for values in texts.columns], names)
+            texts = pa.table(
+                [_or_null(pc.utf8_ltrim(values, " ")) for values in texts.columns], names
+            )
         empty = tables.repeat(True, texts.num_rows)
         for values in texts.columns:
             if not pc.any(
-                empty := pc.and_(empty, pc.equal(pc.utf8_trim_whitespace(values), ""))
+                empty := pc.and_(empty, pc.fill_null(pc.utf8_is_space(values), True))
             ).as_py():
                 return texts
         return texts.filter(pc.invert(empty))
@@ -111,13 +137,15 @@ class Csv:
                 rows.append(cells if len(cells) == width else (cells + [""] * width)[:width])
                 origins.append(origin)
         columns = zip(*rows, strict=True) if rows else [()] * width
-        return pa.table([pa.array(values, pa.string()) for values in columns], names), origins
+        return pa.table(
+            [_or_null(pa.array(values, pa.string())) for values in columns], names
+        ), origins
 
     def _typed(self, texts: Table, decoded: Decoded, arrived: int) -> tuple[Table, dict[int, str]]:
         """The rows that fit, and by their places the reasons why the others do not."""
         columns, misfits, fields = {}, dict[int, str](), dict(decoded.fields)
         for name in texts.column_names:
-            cells = Cells(texts[name], self._missing, self.layout.habits)
+            cells = Cells(name, texts[name], self._declared.missing, self.habits)
             shape = fields.get(name, shapes.NULL)
             shape = cells.sniff() if shape == shapes.NULL else shape
             if shape == shapes.NULL and name in self.layout.unnamed:
@@ -125,13 +153,15 @@ class Csv:
             values, bad = (
                 _json(texts[name])
                 if shape.kind in ("json", "list", "struct")
-                else cells.read(shape, name in self._declared)
+                else cells.read(
+                    shape, name in self._declared.types, self._declared.formats.get(name, "")
+                )
             )
             columns[name], fields[name] = values, tables.shape_of(values.type)
             for place in [] if bad is None else pc.indices_nonzero(bad).to_pylist():
                 hint = (
-                    ""
-                    if name in self._declared
+                    f"; {time_hint(name)}" * (shape.kind in ("time", "date"))
+                    if name in self._declared.types
                     else f'; to keep it, declare <field name="{name}" type="string"/>'
                 )
                 misfits.setdefault(
@@ -147,11 +177,15 @@ class Csv:
         return table, misfits
 
 
+def _or_null(texts: Column) -> Column:
+    return pc.if_else(pc.equal(texts, ""), None, texts)
+
+
 def _json(texts: Column) -> tuple[Column, Column]:
     values, bad = [], []
     for text in texts.to_pylist():
         try:
-            values.append(msgspec.json.decode(text.strip() or "null"))
+            values.append(msgspec.json.decode((text or "").strip() or "null"))
             bad.append(False)
         except (ValueError, RecursionError):
             values.append(None)

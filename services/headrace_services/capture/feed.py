@@ -62,18 +62,24 @@ class _Pipe(io.RawIOBase):
 
 
 class Feed:
-    def __init__(self, path: str, earlier: tuple[int, int]) -> None:
-        """`earlier` is the `digest` that a pipe had when it was last read."""
+    _limit: int | None = None
+
+    def __init__(
+        self, path: str, earlier: tuple[int, int] = (0, 0), handle: int | None = None
+    ) -> None:
+        """`earlier` is the `digest` that a pipe had when it was last read. `handle` has the file open."""
         self.path = path
         self.suffix = Path(path.lower().removesuffix(".gz")).suffix
         with explained():
             # Not blocking, as opening a named pipe would wait for its writer.
             self._handle = (
-                os.dup(sys.stdin.fileno())
-                if path == "-"
+                os.dup(sys.stdin.fileno() if handle is None else handle)
+                if path == "-" or handle is not None
                 else os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             )
             about = os.fstat(self._handle)
+            if handle is not None:
+                os.lseek(handle, 0, os.SEEK_SET)
         self.size = about.st_size if stat.S_ISREG(about.st_mode) else None
         self._pipe = None if self.size is not None else _Pipe(self._handle, earlier)
         self._bytes: io.BufferedIOBase = io.BufferedReader(
@@ -82,6 +88,20 @@ class Feed:
         self.gzipped = self._ends_in_cr = False
         self.head = b""
         """The start of the content, enough to tell its format."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether a file is in a format that cannot be appended to."""
+        start = os.pread(self._handle, 4096, 0)
+        first_line = start.removeprefix(b"\xef\xbb\xbf").lstrip().partition(b"\n")[0].rstrip()
+        is_json = self.suffix == ".json" and (
+            first_line.startswith(b"[") or first_line.endswith((b"{", b"[", b","))
+        )
+        return is_json or start.startswith((b"\x1f\x8b", b"PAR1"))
+
+    def grow_to(self, limit: int) -> None:
+        """The file is still being written: read only this far, and only whole records."""
+        self._limit = limit
 
     def open(self) -> None:
         """Read the head. On a pipe, this blocks."""
@@ -92,8 +112,8 @@ class Feed:
             self._bytes = gzip.GzipFile(fileobj=self._bytes)
         self.extend_head()
 
-    def extend_head(self) -> bool:
-        self._fill(more := bytearray(), FIRST_CHUNK_BYTES, _SETTLE_S)
+    def extend_head(self, size: int = 0) -> bool:
+        self._fill(more := bytearray(), size or FIRST_CHUNK_BYTES, _SETTLE_S)
         self.head += more
         if b"\n" not in self.head and b"\r" in self.head.rstrip() and b"\0" not in self.head:
             self._ends_in_cr, self.head = True, self.head.replace(b"\r", b"\n")
@@ -117,6 +137,7 @@ class Feed:
     def _fill(self, data: bytearray, size: int, patience_s: float = 0.0) -> int:
         """Add up to `size` bytes. From a pipe, only what has come: a quiet one holds nothing up."""
         before = len(data)
+        size = size if self._limit is None else max(min(size, self._limit - self._bytes.tell()), 0)
         with explained():
             if self._pipe and not self.gzipped:
                 while part := self._bytes.read1(min(before + size - len(data), 2**20)):
@@ -143,6 +164,8 @@ class Feed:
     def chunks(self, offset: int, cut: Callable[[bytearray], int]) -> Iterator[Chunk]:
         """The content from `offset`. `cut` says how much of some bytes is whole records."""
         pending, reached = bytearray(self.head[offset:]), len(self.head)
+        if reached < offset and self.size and not self.gzipped:
+            reached = self._bytes.seek(offset)
         while reached < offset and (
             skipped := self._fill(bytearray(), min(offset - reached, CHUNK_BYTES))
         ):
@@ -160,7 +183,8 @@ class Feed:
                 )
             if not self._fill(pending, CHUNK_BYTES):
                 break
-        if pending:
+        # In a growing file, whole lines that are left over are a record with its quote still open.
+        if pending and not (self._limit is not None and pending.endswith(b"\n")):
             yield Chunk(pending, offset + len(pending))
 
 
@@ -168,7 +192,7 @@ class Body(Feed):
     """An input that is all there, as the body of a request is."""
 
     def __init__(self, data: bytes, suffix: str) -> None:
-        self.path, self.suffix, self.size, self._pipe = "-", suffix, None, None
+        self.path, self.suffix, self.size, self._pipe = "-", suffix, len(data), None
         self._bytes, self.head = io.BufferedReader(io.BytesIO(data)), b""
         self.gzipped = self._ends_in_cr = False
 

@@ -10,12 +10,12 @@ from msgspec import Struct
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.network import digest
 from headrace_dscl.shapes import Shape
-from headrace_dscl.values import TYPES
 from headrace_engine.engine import WORKERS, Engine
 from headrace_engine.log import Sealed, dead_letters
 from headrace_engine.place import Place
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.tasks import task_group
+from headrace_services.capture.declared import Declared
 from headrace_services.capture.feed import Feed
 from headrace_services.capture.reading import decode, letter, reader_for
 from headrace_services.capture.records import Chunk, Decoded, InputError, Reader, Reject
@@ -44,13 +44,10 @@ class Capture:
         place: Place,
     ) -> None:
         self._engine, self._run, self.stream, self._place = engine, run, stream, place
-        self._declared = (
-            {field.name: field.type for field in declaration.fields} if declaration else {}
-        )
-        self._missing = declaration.missing if declaration else ()
+        self._declared = Declared().updated(declaration)
         self.path = path
         self.bookmark = place.get(stream, Bookmark) or Bookmark()
-        self.bookmark.fields |= {name: TYPES[kind] for name, kind in self._declared.items()}
+        self.bookmark.fields |= self._declared.shapes
         self.share_read: float | None = None
 
     async def run(self) -> None:
@@ -112,7 +109,7 @@ class Capture:
                 del chunk
 
     def _open(self, feed: Feed) -> Reader:
-        reader = reader_for(feed, self._declared, self._missing)
+        reader = reader_for(feed, self._declared)
         self.bookmark.line, self.bookmark.title = (
             self.bookmark.line or reader.lines_before,
             reader.title,

@@ -5,23 +5,24 @@ import os
 import re
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import pyarrow as pa
 
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.shapes import Shape
-from headrace_dscl.values import TYPES
 from headrace_engine.engine import SMALL_BYTES, Engine
 from headrace_engine.lifecycle import ConflictError
 from headrace_engine.log import Sealed, dead_letters
 from headrace_engine.place import Place
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.stages import DEAD_LETTERS
+from headrace_services.capture.declared import Declared
 from headrace_services.capture.feed import CHUNK_BYTES, Body
+from headrace_services.capture.habits import Habits
 from headrace_services.capture.jsonlines import BOM, Json, JsonLines
 from headrace_services.capture.reading import decode, letter, reader_for
 from headrace_services.capture.records import Decoded, InputError, Reader
@@ -53,13 +54,16 @@ class Known(msgspec.Struct):
     """What is known of a stream's records."""
 
     fields: dict[str, Shape] = {}
-    declared: dict[str, str] = {}
-    missing: tuple[str, ...] = ()
+    declared: Declared = Declared()
+    habits: Habits = Habits()
+    """What its CSV bodies have shown, for those too small to show it."""
 
 
 class _Waiting(NamedTuple):
-    content: bytes
-    is_csv: bool
+    content: Any
+    reader: Reader | Literal["csv"] | None
+    """None for JSON Lines, of which several bodies are read as one."""
+    where: str
     on_commit: Callable[[Receipt], None]
     done: asyncio.Future[Receipt]
 
@@ -67,19 +71,17 @@ class _Waiting(NamedTuple):
 class Inlet:
     def __init__(self, engine: Engine, name: str, place: Place, tasks: asyncio.TaskGroup) -> None:
         self._engine, self._name, self._place, self._tasks = engine, name, place, tasks
-        self._known = place.get(name, Known) or Known()
+        self.known = place.get(name, Known) or Known()
         self._queue: deque[_Waiting] = deque()
         self._pumping = False
 
     def declare(self, stream: Stream) -> None:
-        known = self._known
-        declared = {field.name: field.type for field in stream.fields}
-        fields = known.fields | {name: TYPES[kind] for name, kind in declared.items()}
-        self._know(Known(fields, known.declared | declared, stream.missing or known.missing))
+        declared = self.known.declared.updated(stream)
+        self._know(Known(self.known.fields | declared.shapes, declared, self.known.habits))
 
     def _know(self, known: Known) -> None:
-        if known != self._known:
-            self._known = known
+        if known != self.known:
+            self.known = known
             self._place.set(self._name, known)
 
     async def publish(
@@ -94,16 +96,25 @@ class Inlet:
         `context` holds the attributes of a CloudEvent that came as headers.
         """
         if media_type == CSV:
-            content = body
-        elif len(body) <= SMALL_BYTES and "arrow" not in media_type:
+            return await self.publish_read("csv", body, "", on_commit)
+        if len(body) <= SMALL_BYTES and "arrow" not in media_type:
             content = _as_lines(body, media_type, context)
         else:
             content = await self._engine.work(_as_lines, body, media_type, context)
-        self._queue.append(
-            waiting := _Waiting(
-                content, media_type == CSV, on_commit, asyncio.get_running_loop().create_future()
-            )
+        return await self.publish_read(None, content, "", on_commit)
+
+    async def publish_read(
+        self,
+        reader: Reader | Literal["csv"] | None,
+        content: Any,
+        where: str,
+        on_commit: Callable[[Receipt], None],
+    ) -> Receipt:
+        """The same for a chunk of a reader's. `where` begins the reasons of its dead letters."""
+        waiting = _Waiting(
+            content, reader, where, on_commit, asyncio.get_running_loop().create_future()
         )
+        self._queue.append(waiting)
         if not self._pumping:
             self._pumping = True
             self._tasks.create_task(self._pump())
@@ -116,7 +127,7 @@ class Inlet:
             while (
                 self._queue
                 and size < CHUNK_BYTES // 2
-                and not (group[0].is_csv or self._queue[0].is_csv)
+                and not (group[0].reader or self._queue[0].reader)
             ):
                 group.append(self._queue.popleft())
                 size += len(group[-1].content)
@@ -144,17 +155,21 @@ class Inlet:
 
     async def _store(self, group: list[_Waiting]) -> list[Receipt]:
         engine, known, arrived = self._engine, None, round(self._engine.now() * 1e6)
-        size = sum(len(waiting.content) for waiting in group)
-        while known is not self._known:  # A document may declare fields meanwhile.
-            known = self._known
-            decoded, sealed, sizes, header = await engine.work_on(
+        size = sum(getattr(waiting.content, "nbytes", len(waiting.content)) for waiting in group)
+        while known is not self.known:  # A document may declare fields meanwhile.
+            known = self.known
+            decoded, sealed, sizes, reader = await engine.work_on(
                 size, _read, group, known, arrived
             )
         if engine.log[self._name].head.ended:
             raise ConflictError(f"the stream {self._name!r} has ended")
         for events in sealed:
             engine.log[self._name].append(events)
-        self._know(msgspec.structs.replace(known, fields=dict(decoded.fields)))
+        self._know(
+            msgspec.structs.replace(
+                known, fields=dict(decoded.fields), habits=getattr(reader, "habits", known.habits)
+            )
+        )
 
         starts, rejected, letters = [0, *accumulate(sizes[:-1])], [0] * len(group), []
         for reject in decoded.rejects:
@@ -164,8 +179,8 @@ class Inlet:
                     os.urandom(16).hex(),
                     self._name,
                     reject,
-                    f"record {reject.line - starts[place] + 1}",
-                    header,
+                    f"{group[0].where}record {reject.line - starts[place] + 1}",
+                    reader.header,
                 )
             )
         if letters:
@@ -183,18 +198,20 @@ class Inlet:
 
 def _read(
     group: list[_Waiting], known: Known, arrived: int
-) -> tuple[Decoded, list[Sealed], list[int], str]:
-    """The bodies as one, how many lines each has, and their header if any."""
-    content = b"".join(waiting.content for waiting in group)
-    reader: Reader = JsonLines(Body(b"", ""), known.declared)
-    if group[0].is_csv:
-        reader = reader_for(Body(content, ".csv"), known.declared, known.missing)
+) -> tuple[Decoded, list[Sealed], list[int], Reader]:
+    """The bodies as one, how many lines each has, and what has read them."""
+    content = (
+        group[0].content if group[0].reader else b"".join(waiting.content for waiting in group)
+    )
+    reader = group[0].reader or JsonLines(Body(b"", ""), known.declared)
+    if isinstance(reader, str):
+        reader = reader_for(Body(content, ".csv"), known.declared, known.habits)
         content = b"".join(chunk.content for chunk in reader.chunks(0))
     sizes = [waiting.content.count(b"\n") for waiting in group] if len(group) > 1 else [0]
     decoded, sealed = (
         decode(reader, content, known.fields, arrived) if content else (Decoded(known.fields), [])
     )
-    return decoded, sealed, sizes, reader.header
+    return decoded, sealed, sizes, reader
 
 
 def _as_lines(body: bytes, media_type: str, context: Mapping[str, str]) -> bytes:
@@ -207,10 +224,48 @@ def _as_lines(body: bytes, media_type: str, context: Mapping[str, str]) -> bytes
     if media_type == JSON:
         feed = Body(body, ".json")
         feed.open()
-        return b"".join(chunk.content + b"\n" for chunk in Json(feed, {}).chunks(0))
+        return b"".join(chunk.content + b"\n" for chunk in Json(feed, Declared()).chunks(0))
     if _BLANK.search(b"\n" + body[:1]) or _BLANK.search(body):
         body = b"\n".join(line for line in body.split(b"\n") if line.strip())
     return body if body.endswith(b"\n") or not body else body + b"\n"
+
+
+def messages_as_lines(payloads: Sequence[bytes], topics: Sequence[str] = ()) -> bytes:
+    """A message is an object, an array of them, or a bare value. `topics` are added as `_topic`."""
+    lines = b"\n".join(payloads)
+    count = len(payloads)
+    if (
+        not topics
+        and lines.count(b"\n") == lines.count(b"\n{") == count - 1
+        and lines.startswith(b"{")
+    ):
+        return lines + b"\n"
+    found = []
+    for payload, topic in zip(payloads, topics or [""] * count, strict=True):
+        label = b'{"_topic":%b' % msgspec.json.encode(topic) if topic else b""
+        for line in _records(payload):
+            is_labelled = label and line.startswith(b"{") and line.endswith(b"}")
+            found.append(
+                label + b"," * bool(line[1:-1].strip()) + line[1:] if is_labelled else line
+            )
+    return b"".join(line + b"\n" for line in found)
+
+
+def _records(payload: bytes) -> list[bytes]:
+    payload = payload.strip()
+    if payload.startswith(b"{") and b"\n" not in payload:
+        return [payload]
+    try:
+        whole = msgspec.json.decode(
+            payload, type=list[msgspec.Raw] if payload.startswith(b"[") else msgspec.Raw
+        )
+    except (ValueError, RecursionError):
+        # JSON Lines; or else text, which becomes a dead letter.
+        return [line.strip() for line in payload.split(b"\n") if line.strip()]
+    items = (
+        bytes(item).replace(b"\n", b" ") for item in (whole if isinstance(whole, list) else [whole])
+    )
+    return [item if item.startswith(b"{") else b'{"value":%b}' % item for item in items]
 
 
 def _arrow(body: bytes) -> Any:

@@ -4,7 +4,8 @@ Arrow parses a block when told the fields, and refuses one that holds anything e
 halved until the rest can be read record by record, which is where the rules for fields are.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -13,11 +14,13 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from headrace_dscl import shapes
+from headrace_dscl.durations import EPOCH_UNITS
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.shapes import BOOLEAN, DOUBLE, INTEGER, NULL, TEXT, Shape
 from headrace_dscl.values import TYPES, conform, show
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
+from headrace_services.capture.declared import Declared
 from headrace_services.capture.feed import CHUNK_BYTES, Feed
 from headrace_services.capture.records import (
     FIELDS_MAX,
@@ -29,7 +32,7 @@ from headrace_services.capture.records import (
     line_breaks,
     stamped,
 )
-from headrace_services.capture.times import read_times
+from headrace_services.capture.times import read_times, time_hint
 
 BOM = b"\xef\xbb\xbf"
 _BY_RECORD_BYTES = 2**14
@@ -44,8 +47,10 @@ _decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 class JsonLines:
     unit, lines_before, title, header = "line", 0, "", ""
 
-    def __init__(self, feed: Feed, declared: Mapping[str, str]) -> None:
+    def __init__(self, feed: Feed, declared: Declared) -> None:
         self._feed, self._declared = feed, declared
+        self._counted: set[str] = set()
+        """The times that were last seen written as numbers. It is a guess, which changes no result."""
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
         start = offset or len(BOM) * self._feed.head.startswith(BOM)
@@ -58,7 +63,7 @@ class JsonLines:
             start, stop, sifted = pending.pop()
             block = memoryview(content)[start:stop]
             lines = line_breaks(block) + (block[-1] != ord("\n"))
-            table = _quickly(block, lines, decoded.fields, arrived)
+            table = self._quickly(block, lines, decoded.fields, arrived)
             if not (table or sifted) and len(block) <= _BLOCK_BYTES:
                 table, sifted = self._sifted(bytes(block), decoded, arrived), True
             middle = content.find(b"\n", (start + stop) // 2, stop - 1) + 1
@@ -70,7 +75,7 @@ class JsonLines:
                 pending += [(middle, stop, sifted), (start, middle, sifted)]
                 continue
             else:
-                _Records(decoded, self._declared, arrived).read(
+                _Records(decoded, self._declared, arrived, self._counted).read(
                     enumerate(bytes(block).split(b"\n"))
                 )
             decoded.lines += lines
@@ -85,11 +90,50 @@ class JsonLines:
                 sound.append(line)
             except (ValueError, RecursionError):
                 unsound.append((number, line))
-        if table := unsound and _quickly(
+        if table := unsound and self._quickly(
             memoryview(b"\n".join(sound)), len(sound), decoded.fields, arrived
         ):
-            _Records(decoded, self._declared, arrived).read(unsound)
+            _Records(decoded, self._declared, arrived, self._counted).read(unsound)
         return table
+
+    def _quickly(self, block: memoryview, lines: int, fields: Fields, arrived: int) -> Table | None:
+        """The block as a table, if that is sure to be what reading it by record would give."""
+        if not _suits_arrow(fields):
+            return None
+        counted = frozenset(self._counted)
+        schema = pa.schema(
+            [
+                (
+                    name,
+                    tables.arrow_type(
+                        (DOUBLE if name in counted else TEXT) if s.kind in _TIMES else s
+                    ),
+                )
+                for name, s in fields.items()
+            ]
+        )
+        try:
+            table = pa.json.read_json(
+                pa.BufferReader(block),
+                pa.json.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES),
+                pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+            )
+        except pa.ArrowException:
+            return None
+        table = table.combine_chunks()
+        if table.num_rows != lines or any(
+            _may_be_rounded(table[name]) for name in fields if name not in counted
+        ):
+            return None
+        columns = {
+            name: read_times(table[name], s.kind, self._declared.formats.get(name, ""))
+            if s.kind in _TIMES
+            else table[name]
+            for name, s in fields.items()
+        }
+        if any(values.null_count != table[name].null_count for name, values in columns.items()):
+            return None
+        return stamped(columns, lines, arrived)
 
 
 class Json(JsonLines):
@@ -123,33 +167,6 @@ def _suits_arrow(fields: Fields) -> bool:
     return not any(shape.holds_json for shape in fields.values())
 
 
-def _quickly(block: memoryview, lines: int, fields: Fields, arrived: int) -> Table | None:
-    """The block as a table, if that is sure to be what reading it by record would give."""
-    if not _suits_arrow(fields):
-        return None
-    schema = pa.schema(
-        [(name, tables.arrow_type(TEXT if s.kind in _TIMES else s)) for name, s in fields.items()]
-    )
-    try:
-        table = pa.json.read_json(
-            pa.BufferReader(block),
-            pa.json.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES),
-            pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
-        )
-    except pa.ArrowException:
-        return None
-    table = table.combine_chunks()
-    if table.num_rows != lines or any(map(_may_be_rounded, table.columns)):
-        return None
-    columns = {
-        name: read_times(table[name], s.kind) if s.kind in _TIMES else table[name]
-        for name, s in fields.items()
-    }
-    if any(values.null_count != table[name].null_count for name, values in columns.items()):
-        return None
-    return stamped(columns, lines, arrived)
-
-
 def _may_be_rounded(values: Column) -> bool:
     if pa.types.is_list(values.type):
         return _may_be_rounded(pc.list_flatten(values))
@@ -164,8 +181,15 @@ def _may_be_rounded(values: Column) -> bool:
 class _Records:
     """Reads a block record by record, into a `Decoded`."""
 
-    def __init__(self, decoded: Decoded, declared: Mapping[str, str], arrived: int) -> None:
-        self._decoded, self._declared, self._arrived = decoded, declared, arrived
+    def __init__(
+        self, decoded: Decoded, declared: Declared, arrived: int, counted: set[str]
+    ) -> None:
+        self._decoded, self._declared, self._arrived, self._counted = (
+            decoded,
+            declared,
+            arrived,
+            counted,
+        )
         self._records: list[dict[str, Any]] = []
 
     def read(self, lines: Iterable[tuple[int, bytes]]) -> None:
@@ -220,9 +244,9 @@ class _Records:
         if known == TEXT and type(value) in (int, float, bool):
             return bytes(_decode_raw(line)[name]).decode(), TEXT
         # Only a declaration or a CSV file makes a field a time.
-        if declared := self._declared.get(name) or {"time": "dateTime", "date": "date"}.get(
-            known.kind
-        ):
+        if known.kind in _TIMES:
+            return self._time(name, value, known.kind), known
+        if declared := self._declared.types.get(name):
             try:
                 return conform(value, declared), TYPES[declared]
             except InvalidError as error:
@@ -250,6 +274,23 @@ class _Records:
         raise InvalidError(
             f"the field {name!r} holds {holds}, and {show(value)} does not fit", declare
         )
+
+    def _time(self, name: str, value: Any, kind: str) -> str:
+        form, is_number = self._declared.formats.get(name, ""), type(value) in (int, float)
+        (
+            self._counted.add
+            if is_number and (not form or form in EPOCH_UNITS)
+            else self._counted.discard
+        )(name)
+        if type(value) is str and not form:
+            with suppress(InvalidError):
+                return str(conform(value, "dateTime" if kind == "time" else "date"))
+        text = pa.array([str(value) if is_number or type(value) is str else None], pa.string())
+        if (found := read_times(text, kind, form)).null_count:
+            raise InvalidError(
+                f"the field {name!r} holds {kind}s, and {show(value)} does not fit", time_hint(name)
+            )
+        return str(found.cast(pa.string())[0].as_py())
 
     def _flush(self) -> None:
         if records := self._records:

@@ -5,12 +5,18 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from headrace_services.capture.cells import Habits, looks_like_data
+from headrace_services.capture.cells import looks_like_data
+from headrace_services.capture.declared import Declared
 from headrace_services.capture.feed import RECORD_BYTES_MAX
+from headrace_services.capture.habits import YEAR_LAST, Habits
 from headrace_services.capture.records import FIELDS_MAX, InputError
 
 _SEPARATORS = "\t;|,"
 _SAMPLE_RECORDS = 200
+_COUNTER = re.compile(
+    r"(.*[ _.-])?(id|i|n|no|nr|num|number|index|idx|row|seq|step|t|#)\.?|.*[a-z]I[dD]",
+    re.IGNORECASE,
+)
 csv.field_size_limit(max(csv.field_size_limit(), RECORD_BYTES_MAX))
 
 
@@ -31,7 +37,7 @@ class Grammar:
 
     def suits_arrow(self, data: bytes) -> bool:
         """Whether Arrow, which forgives more and knows of no spaces, would find the same cells."""
-        if data.count(b"\r") != data.count(b"\r\n"):
+        if b"\r" in data and data.count(b"\r") != data.count(b"\r\n"):
             return False
         return b'"' not in data or (not self.spaced and bool(self._sound.fullmatch(data)))
 
@@ -69,14 +75,19 @@ class Grammar:
 
 
 class Layout:
-    def __init__(self, head: bytes, start: int) -> None:
+    def __init__(self, head: bytes, start: int, declared: Declared) -> None:
         """Work out the layout from the first records, which begin at `start`."""
-        samples = {
-            separator: _sample(head[start:], Grammar(separator)) for separator in _SEPARATORS
-        }
-        separator = max(_SEPARATORS, key=lambda candidate: _regularity(samples[candidate]))
+        if told := re.match(
+            rb'"?sep=(.)"?\r?\n', head[start : start + 10], re.IGNORECASE
+        ):  # For Excel.
+            start += told.end() * (declared.skip is None)
+        for _ in range(declared.skip or 0):
+            start = head.find(b"\n", start) + 1 or len(head)
+        separators = declared.separator or (told[1].decode("latin-1") if told else _SEPARATORS)
+        samples = {separator: _sample(head[start:], Grammar(separator)) for separator in separators}
+        separator = max(separators, key=lambda candidate: _regularity(samples[candidate]))
         if not _regularity(samples[separator]):
-            separator = ","
+            separator = separators[-1]
         spaces = [cell[0] == " " for _, row in samples[separator] for cell in row[1:] if cell]
         self.grammar = Grammar(
             separator, bool(spaces) and spaces[0] and sum(spaces) * 2 > len(spaces)
@@ -84,12 +95,17 @@ class Layout:
         rows = _sample(head[start:], self.grammar)
         self.names: list[str] = []
         self.title = ""
-        self.habits = Habits.of([cell for _, cells in rows for cell in cells], head, separator)
+        sampled = [cell for _, cells in rows for cell in cells]
+        self.habits = Habits.of(sampled, separator)
+        self.has_dates = any(re.match(YEAR_LAST, cell.strip()) for cell in sampled)
         self.unnamed: set[str] = set()
         self.start, self.lines = len(head), 0
         """Where the records begin, and how many lines are before that."""
         if rows:
-            stop, header = _header(rows, separator)
+            stop, header = rows[0] if declared.skip is not None else _header(rows, separator)
+            header = _completed(
+                header, [cells for end, cells in rows if end > stop], declared.unnamed
+            )
             self.start, self.lines = start + stop, head.count(b"\n", 0, start + stop)
             self._name(header)
             self.title = " ".join(
@@ -150,7 +166,8 @@ def _header(rows: _Rows, separator: str) -> tuple[int, list[str]]:
     used = max(_used(cells) for _, cells in rows if len(cells) == usual)
     for place, (stop, cells) in enumerate(rows):
         # A title fills few cells, from the left. A header may leave the first, an index, unnamed.
-        if len(cells) >= used and (_filled(cells) * 2 > used or _used(cells) == used):
+        is_short = len(cells) == _filled(cells) == used - 1 > 1 and _is_above_data(rows, place)
+        if is_short or (len(cells) >= used and (_filled(cells) * 2 > used or _used(cells) == used)):
             data = sum(map(looks_like_data, cells))
             # Over nothing but text, a short line may as well be the header of ragged records.
             above = rows[place - 1][1] if place else []
@@ -163,8 +180,31 @@ def _header(rows: _Rows, separator: str) -> tuple[int, list[str]]:
             return stop, cells
     raise InputError(
         f"it has no header that names all {used} columns (with {separator!r} as the separator); "
-        "put a line of names first, and quote cells that hold the separator"
+        'put a line of names first, and quote cells that hold the separator; or give its <stream> separator="…" or skip="…"'
     )
+
+
+def _is_above_data(rows: _Rows, place: int) -> bool:
+    return place + 1 < len(rows) and any(map(looks_like_data, rows[place + 1][1]))
+
+
+def _completed(header: list[str], records: list[list[str]], unnamed: str) -> list[str]:
+    """A header that is one name short, with a blank for the column that it leaves out."""
+    longer = [cells for cells in records if len(cells) == len(header) + 1]
+    if len(longer) * 2 <= len(records) or not (
+        unnamed or any(cells[-1].strip() for cells in longer)
+    ):
+        return header
+    # R and pandas write the rows' numbers under no name.
+    firsts = [cells[0].strip() for cells in longer]
+    base = int(firsts[0]) if re.fullmatch("[0-9]{1,9}", firsts[0]) else 0
+    is_counted = len(firsts) > 1 and firsts == [str(base + n) for n in range(len(firsts))]
+    if not unnamed and not (is_counted and not _COUNTER.fullmatch(header[0].strip())):
+        raise InputError(
+            f"its header has {len(header)} names, and its records {len(header) + 1} cells; quote cells that hold "
+            'the separator, or give its <stream> unnamed="first" or unnamed="last" for the column without a name'
+        )
+    return [*header, ""] if unnamed == "last" else ["", *header]
 
 
 def _used(cells: list[str]) -> int:

@@ -1,6 +1,6 @@
 """Parquet, which brings its own types."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import msgspec
 import pyarrow as pa
@@ -10,6 +10,7 @@ from headrace_dscl.values import TYPES
 from headrace_engine.log import BATCH_BYTES_MAX, BATCH_ROWS_MAX
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
+from headrace_services.capture.declared import Declared
 from headrace_services.capture.feed import Feed
 from headrace_services.capture.jsonlines import JsonLines
 from headrace_services.capture.records import Chunk, Decoded, Fields, InputError, stamped
@@ -18,7 +19,7 @@ from headrace_services.capture.records import Chunk, Decoded, Fields, InputError
 class Parquet:
     unit, lines_before, title, header = "record", 0, "", ""
 
-    def __init__(self, feed: Feed, declared: Mapping[str, str]) -> None:
+    def __init__(self, feed: Feed, declared: Declared) -> None:
         self._feed, self._declared = feed, declared
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
@@ -54,7 +55,7 @@ class Parquet:
         table = stamped(columns, content.num_rows, arrived)
         others = [
             name
-            for name, kind in self._declared.items()
+            for name, kind in self._declared.types.items()
             if name in columns and columns[name].type != tables.arrow_type(TYPES[kind])
         ]
         if not others:

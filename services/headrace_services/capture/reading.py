@@ -1,18 +1,19 @@
 """What files and published bodies share: choosing a reader, and what becomes of its output."""
 
 import base64
-from collections.abc import Collection, Mapping
 from typing import Any
 
 from headrace_engine.log import Sealed
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
+from headrace_services.capture.declared import Declared
 from headrace_services.capture.feed import Feed
+from headrace_services.capture.habits import Habits
 from headrace_services.capture.jsonlines import BOM, Json, JsonLines
 from headrace_services.capture.records import Decoded, Fields, InputError, Reader, Reject
 
 
-def reader_for(feed: Feed, declared: Mapping[str, str], missing: Collection[str]) -> Reader:
+def reader_for(feed: Feed, declared: Declared, earlier: Habits = Habits()) -> Reader:  # noqa: B008  # It is a tuple.
     feed.open()
     start = feed.head.removeprefix(BOM).lstrip()
     first_line = start.partition(b"\n")[0].rstrip()
@@ -31,7 +32,7 @@ def reader_for(feed: Feed, declared: Mapping[str, str], missing: Collection[str]
     ):
         from headrace_services.capture.delimited import Csv
 
-        return Csv(feed, declared, missing)
+        return Csv(feed, declared, earlier)
     whole = first_line.startswith(b"[") or first_line.endswith((b"{", b"[", b","))
     if feed.suffix in (".jsonl", ".ndjson"):
         whole = first_line == b"["

@@ -8,14 +8,15 @@ import pyarrow.compute as pc
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Column, Table
 
+CELLS, WHOLE = (".csv", ".tsv"), (".parquet", ".json")
+"""The formats that need all columns first, and those that cannot be added to either."""
 _FORMULA = r"^[=+\-@\t\r]"
 _NUMBER = r"^[+-]?[0-9.,]*([eE][+-]?[0-9]+)?$"
 
 
 class Writer:
-    def __init__(self, file: BinaryIO, suffix: str, schema: Any) -> None:
-        self._file, self._suffix, self._schema = file, suffix, schema
-        self._started = False
+    def __init__(self, file: BinaryIO, suffix: str, schema: Any, is_started: bool = False) -> None:
+        self._file, self._suffix, self._schema, self._started = file, suffix, schema, is_started
         if suffix == ".parquet":
             import pyarrow.parquet
 

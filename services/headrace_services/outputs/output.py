@@ -19,7 +19,7 @@ from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import AS_OF, IDENTITY, RETRACTED, REVISED, Column, Table
 from headrace_engine.store.sqlite import sync_directory
 from headrace_engine.tasks import HaltedError, Scope
-from headrace_services.outputs.formats import Writer
+from headrace_services.outputs.formats import CELLS, WHOLE, Writer
 
 _GATHER_S = 0.1
 """A file is written at most this often, as each write has a fixed cost."""
@@ -40,13 +40,25 @@ class Output:
         )
         self._suffix = Path(path.lower().removesuffix(".gz")).suffix
         self.rows = 0
+        self.columns: list[str] = []
+
+    async def write_up_to(self, stop: int) -> None:
+        """Write the stream as it stood at that offset."""
+        with self._explained(), ExitStack() as stack:
+            file, _ = await asyncio.to_thread(self._open, stack)
+            survey, offset = _Survey(), 0
+            while offset < stop:
+                survey.note(table := await self.stream.read(offset, stop - offset), True)
+                offset += table.num_rows
+            await self._engine.journal.durable()
+            await self._write_rest(file, survey, stop)
 
     async def write(self, until: Scope) -> None:
         """Write JSON Lines as events commit. All else waits until `until` halts: it needs every
         column, or every revision, before its first row."""
         with self._explained(), ExitStack() as stack:
             file, rewindable = await asyncio.to_thread(self._open, stack)
-            lines = self._suffix not in (".csv", ".tsv", ".parquet", ".json")
+            lines = self._suffix not in (*CELLS, *WHOLE)
             survey, offset = _Survey(), 0
             while await self._has(offset, until):
                 table = await self.stream.read(offset)
@@ -104,7 +116,8 @@ class Output:
             ) from None
 
     async def _write_rest(self, file: BinaryIO, survey: "_Survey", stop: int) -> None:
-        writer = Writer(file, self._suffix, await self._engine.work(survey.schema))
+        schema = await self._engine.work(survey.schema)
+        writer, self.columns = Writer(file, self._suffix, schema), schema.names
         async for table in self._last_revisions(survey, self.rows, stop):
             if table.num_rows:
                 await asyncio.to_thread(writer.add, table)

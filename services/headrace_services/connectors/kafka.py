@@ -1,0 +1,136 @@
+"""Kafka. A source stores each partition's offset with its events, and so takes each message once."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
+
+from headrace_engine.rows.tables import IDENTITY
+from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError, Link
+
+_WAIT_S, _POLL_S, _LOOK_S = 5.0, 0.25, 10.0
+_NEVER_TAKEN = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.INVALID_RECORD)
+
+
+def _settings(link: Link, own: dict[str, Any]) -> dict[str, Any]:
+    servers = link.url.partition("://")[2].strip("/")
+    return {
+        "bootstrap.servers": servers,
+        "client.id": link.name,
+        "log_level": 0,
+        **own,
+        **link.options,
+    }
+
+
+@asynccontextmanager
+async def _thread(close: Callable[[], object]) -> AsyncIterator[Callable[..., Awaitable[Any]]]:
+    """Makes calls on a thread of its own, so that a client is closed only after its last."""
+    thread = ThreadPoolExecutor(1, "kafka")
+    try:
+        yield partial(asyncio.get_running_loop().run_in_executor, thread)
+    except KafkaException as error:
+        raise ConnectorError(error.args[0].str()) from None
+    finally:
+        thread.submit(close)
+        thread.shutdown(wait=False)
+
+
+async def source(link: Link) -> None:
+    own = {
+        "group.id": link.name,
+        "enable.auto.commit": False,
+        "auto.offset.reset": "earliest",
+        # The default of a second would leave it idle whenever its queue has once been full.
+        "fetch.queue.backoff.ms": 10,
+    }
+    consumer, topic = Consumer(_settings(link, own)), link.target
+    offsets: dict[int, int] = dict(link.place.get("position", list) or ())
+    assigned: set[int] = set()
+
+    def assign() -> None:
+        """Every partition is ours: the group serves only to show others how far we are."""
+        about = consumer.list_topics(topic, _WAIT_S).topics[topic]
+        if about.error:
+            raise KafkaException(about.error)
+        if new := about.partitions.keys() - assigned:
+            consumer.incremental_assign(
+                [TopicPartition(topic, n, offsets.get(n, OFFSET_BEGINNING)) for n in new]
+            )
+            assigned.update(new)
+
+    def fetch() -> list[bytes]:
+        # `consume` waits for a full batch, so it is asked only for what has come.
+        first = consumer.poll(_POLL_S)
+        payloads = []
+        for message in [first, *consumer.consume(BATCH_MESSAGES, 0)] if first is not None else ():
+            if error := message.error():
+                raise KafkaException(error)
+            offsets[message.partition() or 0] = (message.offset() or 0) + 1
+            payloads.append(message.value() or b"")
+        return payloads
+
+    async with _thread(consumer.close) as call:
+        looked = -_LOOK_S
+        while True:
+            if time.monotonic() - looked >= _LOOK_S:
+                await call(assign)
+                looked = time.monotonic()
+                link.report("")
+            if payloads := await call(fetch):
+                await link.store(payloads, list(offsets.items()))
+                consumer.commit(
+                    offsets=[TopicPartition(topic, *at) for at in offsets.items()],
+                    asynchronous=True,
+                )
+
+
+async def sink(link: Link) -> None:
+    own = {"enable.idempotence": True, "message.timeout.ms": 20_000}
+    producer = Producer(_settings(link, own))
+
+    def send(offset: int, payloads: list[bytes], keys: list[str | None]) -> dict[int, KafkaError]:
+        errors: dict[int, KafkaError] = {}
+
+        def note(place: int, error: KafkaError | None, message: object = None) -> None:
+            if error:
+                errors[place] = error
+
+        for place, (payload, key) in enumerate(zip(payloads, keys, strict=True)):
+            headers = {"headrace-id": f"{link.name}-{offset + place}"}
+            try:
+                producer.produce(
+                    link.target, payload, key, headers={**headers}, on_delivery=partial(note, place)
+                )
+            except KafkaException as error:
+                note(place, error.args[0])
+        producer.flush()
+        for passing in (found for found in errors.values() if found.code() not in _NEVER_TAKEN):
+            raise KafkaException(passing)
+        return errors
+
+    async with _thread(producer.purge) as call:
+        await call(producer.list_topics, link.target, _WAIT_S)
+        link.report("")
+        async for offset, table in link.batches(BATCH_MESSAGES):
+            # A row's revisions share a key, and so a partition, where they stay in order.
+            keys = (
+                table[IDENTITY].to_pylist()
+                if IDENTITY in table.column_names
+                else [None] * table.num_rows
+            )
+            payloads = await link.messages(table)
+            for place, error in (await call(send, offset, payloads, keys)).items():
+                link.refuse(offset + place, payloads[place], error.str())

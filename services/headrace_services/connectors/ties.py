@@ -1,0 +1,197 @@
+"""Which streams are tied to which connectors, and the tasks that keep each tie working."""
+
+import asyncio
+import importlib
+import os
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from headrace_dscl.errors import Problem, suggest
+from headrace_dscl.network import Network, digest
+from headrace_engine.engine import Engine
+from headrace_engine.lifecycle import ConflictError
+from headrace_engine.place import Place
+from headrace_engine.stages import BUILT_IN
+from headrace_engine.tasks import Scope
+from headrace_services.capture.inlet import Inlet
+from headrace_services.capture.records import InputError
+from headrace_services.connectors.kinds import FILES, Connector
+from headrace_services.connectors.link import ConnectorError, Link
+
+_AGAIN_FIRST_S, _AGAIN_MAX_S = 0.1, 5.0
+
+
+class Tie(Struct, frozen=True):
+    stream: str
+    way: Literal["source", "sink"]
+    connector: str
+    target: str
+
+    @property
+    def key(self) -> str:
+        return digest(repr(self).encode())[:16]
+
+
+def ties_of(network: Network) -> Iterator[Tie]:
+    for stream in network.streams.values():
+        if stream.source:
+            yield Tie(stream.name, "source", stream.source, stream.topic or stream.name)
+        if stream.sink:
+            yield Tie(stream.name, "sink", stream.sink, stream.table or stream.topic or stream.name)
+
+
+def problems(
+    network: Network, ties: list[Tie], connectors: Mapping[str, Connector]
+) -> Iterator[Problem]:
+    for tie in ties:
+        stream = network.streams[tie.stream]
+        if (connector := connectors.get(tie.connector)) is None:
+            hint = suggest(
+                tie.connector, connectors, f"declare [connectors.{tie.connector}] in headrace.toml"
+            )
+            yield Problem(
+                stream.line, f"the operator has named no connector {tie.connector!r}", hint
+            )
+        elif tie.way == "source" and (tie.stream in BUILT_IN or not connector.kind.source):
+            yield Problem(
+                stream.line, f"{tie.connector!r} cannot be this stream's source", "make it a sink"
+            )
+        elif tie.way == "sink" and stream.source == stream.sink and not stream.table:
+            yield Problem(
+                stream.line,
+                "this stream would read what it writes",
+                "give the sink a stream of its own",
+            )
+
+
+class _Worker:
+    task: asyncio.Task[None]
+
+    def __init__(self, link: Link | None) -> None:
+        self.link = link
+        self.trouble: str | None = None
+        """None until it has tried."""
+
+
+class Ties:
+    def __init__(
+        self,
+        engine: Engine,
+        place: Place,
+        connectors: Mapping[str, Connector],
+        inlet: Callable[[str], Inlet],
+        tell: Callable[[dict[str, Any]], object],
+        is_once: bool = False,
+    ) -> None:
+        """`is_once`: followed files are read as far as they go, and no further."""
+        self._engine, self._place, self.connectors = engine, place, connectors
+        self._inlet, self._tell, self._is_once = inlet, tell, is_once
+        self._by_document, self._workers = place.child("documents"), dict[Tie, _Worker]()
+
+    def declare(self, document: str, ties: list[Tie]) -> None:
+        """These take the place of those that the document has had."""
+        if ties != self._of(document):
+            self._by_document.set(document, ties) if ties else self._by_document.drop(document)
+            self.resume()
+
+    def untie(self, stream: str) -> None:
+        for document in list(self._by_document.values):
+            self.declare(document, [tie for tie in self._of(document) if tie.stream != stream])
+
+    def _of(self, document: str) -> list[Tie]:
+        return self._by_document.get(document, list[Tie]) or []
+
+    def resume(self) -> None:
+        """A tie that ends keeps its position, and goes on from there if it is declared again."""
+        wanted = dict.fromkeys(
+            tie for document in self._by_document.values for tie in self._of(document)
+        )
+        for tie in self._workers.keys() - wanted.keys():
+            self._workers.pop(tie).task.cancel()
+        for tie in (tie for tie in wanted if tie not in self._workers):
+            self._workers[tie] = worker = _Worker(self._link(tie))
+            worker.task = asyncio.create_task(self._keep(tie, worker))
+
+    def _link(self, tie: Tie) -> Link | None:
+        if (connector := self.connectors.get(tie.connector)) is None:
+            return None
+        place = self._place.child(tie.key)
+        if (name := place.get("name", str)) is None:
+            place.set("name", name := f"headrace-{os.urandom(7).hex()}")
+        link = Link(
+            self._engine, tie.stream, connector, tie.target, place, name, self._inlet(tie.stream)
+        )
+        link.is_once = self._is_once
+        return link
+
+    async def _keep(self, tie: Tie, worker: _Worker) -> None:
+        pause_s = _AGAIN_FIRST_S
+
+        def report(trouble: str) -> None:
+            nonlocal pause_s
+            pause_s = pause_s if trouble else _AGAIN_FIRST_S
+            trouble = trouble and connector.secrets.hide_text(trouble)[:500]
+            if trouble != worker.trouble:
+                worker.trouble = trouble
+                self._tell(self._about(tie, worker))
+
+        if (link := worker.link) is None:
+            worker.trouble = "headrace.toml no longer names it"
+            return
+        connector, link.report = self.connectors[tie.connector], report
+        await self._engine.journal.durable()
+        module = importlib.import_module(f"{__package__}.{getattr(connector.kind, tie.way)}")
+        while not (tie.way == "source" and link.stream.head.ended):
+            try:
+                await getattr(module, tie.way)(link)
+                return
+            except InputError:
+                raise  # Only of files that are read once, where waiting would mend nothing.
+            except (ConnectorError, ConflictError) as error:
+                report(str(error))
+            except Exception as error:  # Each client library has many of its own.
+                report(f"{type(error).__name__}: {error}".removesuffix(": "))
+            await asyncio.sleep(pause_s * random.uniform(0.75, 1.25))
+            pause_s = min(pause_s * 2, _AGAIN_MAX_S)
+
+    def _about(self, tie: Tie, worker: _Worker) -> dict[str, Any]:
+        link, trouble = worker.link, worker.trouble
+        state = (
+            "failing"
+            if trouble
+            else "ended"
+            if worker.task.done()
+            else "connecting"
+            if trouble is None
+            else "ok"
+        )
+        behind = link.stream.head.size - link.delivered if link and tie.way == "sink" else None
+        target = None if link and self.connectors[tie.connector].kind is FILES else tie.target
+        names = {"stream": tie.stream, "way": tie.way, "connector": tie.connector, "target": target}
+        return names | {"state": state, "behind": behind, "reason": trouble or None}
+
+    def listing(self) -> list[dict[str, Any]]:
+        return [self._about(tie, worker) for tie, worker in self._workers.items()]
+
+    def sources(self) -> dict[str, asyncio.Task[None]]:
+        return {
+            tie.stream: worker.task for tie, worker in self._workers.items() if tie.way == "source"
+        }
+
+    async def flush(self) -> None:
+        """End the sources, and return once the sinks have delivered all that there is."""
+        for task in self.sources().values():
+            task.cancel()
+        for tie, worker in self._workers.items():
+            if tie.way == "sink" and (link := worker.link):
+                link.is_hurried = True
+                link.moved.ring()
+                await link.moved.until(lambda: link.delivered >= link.stream.head.size, Scope())
+
+    async def close(self) -> None:
+        for task in (tasks := [worker.task for worker in self._workers.values()]):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
