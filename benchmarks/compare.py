@@ -1,6 +1,6 @@
 """Measure Headrace beside its peers, and print Markdown tables.
 
-    PEERS=some/dir python benchmarks/compare.py [window] [scale] [steps] [start] [server] [broker]
+    PEERS=some/dir python benchmarks/compare.py [window] [scale] [steps] [start] [server] [broker] [nexmark] [stages] [sources]
 
 Run install.sh first. $TMPDIR must be on a real disk. Linux only.
 """
@@ -145,15 +145,22 @@ def start():
         row(f"`headrace {arguments}`", f"{statistics.median(times):.3f}")
 
 
-def server():
-    subprocess.run([python("headrace"), HERE / "server.py", readings(2_000_000)], check=True)
+def _on_readings(name):
+    def part():
+        subprocess.run([python("headrace"), HERE / f"{name}.py", readings(2_000_000)], check=True)
+
+    part.__name__ = name
+    return part
 
 
-def broker():
-    subprocess.run([python("headrace"), HERE / "broker.py", readings(2_000_000)], check=True)
+def nexmark():
+    if not (path := PEERS / "nexmark-2000000.jsonl").exists():
+        subprocess.run([sys.executable, HERE / "nexmark/generate.py", path, "2000000"], check=True)
+    subprocess.run([python("batch"), HERE / "nexmark/measure.py", path], check=True)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (window, scale, steps, start, server, broker)}
+    others = map(_on_readings, ("server", "broker", "stages", "sources"))
+    parts = {part.__name__: part for part in (window, scale, nexmark, steps, start, *others)}
     for name in sys.argv[1:] or parts:
         parts[name]()

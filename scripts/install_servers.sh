@@ -1,12 +1,18 @@
 #!/usr/bin/env bash
 # Unpack the servers that the connectors are tested on, without starting any system service.
-#   scripts/install_servers.sh DIR && PATH=DIR/bin:DIR/sbin:$PATH make test
-# Needs micromamba, and Debian's apt for NATS.
+#   scripts/install_servers.sh DIR && PATH=$PATH:DIR/bin:DIR/sbin make test
+# It is for Debian. Without micromamba, it has apt install Mosquitto and PostgreSQL on the system.
 set -euo pipefail
 root=${1:?give a folder}
-micromamba create --quiet --yes --prefix "$root" --override-channels -c conda-forge mosquitto postgresql
-cd "$root"
 apt-get update -qq
+if command -v micromamba >/dev/null; then
+  micromamba create --quiet --yes --prefix "$root" -c conda-forge mosquitto postgresql
+else
+  apt-get install -y -qq mosquitto postgresql
+  mkdir -p "$root/bin"
+  ln -sf /usr/sbin/mosquitto /usr/lib/postgresql/*/bin/{postgres,initdb} "$root/bin/"
+fi
+cd "$root"
 apt-get download -qq nats-server 2>/dev/null
 dpkg -x nats-server_*.deb nats
 ln -sf "$PWD/nats/usr/sbin/nats-server" bin/

@@ -15,7 +15,7 @@ from headrace_engine.keyed import ledger
 from support.world import World, assert_accounted_for, document
 
 START = datetime(2026, 3, 1, tzinfo=UTC)
-EXAMPLES = settings(max_examples=25, phases=["generate"], report_multiple_bugs=False)
+EXAMPLES = settings(max_examples=25)
 events = st.lists(
     st.tuples(
         st.integers(-15, 75), st.sampled_from(["a", "a", "b", None]), st.none() | st.integers(0, 5)

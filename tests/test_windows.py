@@ -295,3 +295,35 @@ def test_a_stream_may_mix_rows_that_can_be_revised_with_others(world, cut, aggre
         <pipeline from="mid" to="out">{second}</pipeline>""")
     )
     assert [row["n"] for row in world.rows("out")] == [14]
+
+
+@pytest.mark.parametrize(
+    ("size", "zone", "day", "lengths"),
+    [
+        ("1d", "Europe/Oslo", "2026-03-28T23:00Z", [23, 24, 1]),
+        ("1d", "Europe/Oslo", "2026-10-24T22:00Z", [25, 23]),
+        ("12h", "America/New_York", "2026-11-01T04:00Z", [13, 12, 12, 11]),
+        ("1h", "Europe/Oslo", "2026-10-24T22:00Z", [1] * 48),
+        ("1h", "Asia/Kolkata", "2026-10-24T18:30Z", [1] * 48),
+    ],
+)
+def test_windows_follow_the_clocks_of_their_zone(world, cut, size, zone, day, lengths):
+    cut(200)
+    hours = [datetime.fromisoformat(day) + timedelta(hours=n) for n in range(48)]
+    world.feed("in", [{"t": hour.isoformat()} for hour in hours])
+    world.run(
+        pipeline(window(f'time="t" size="{size}" timezone="{zone}" lateness="0s"', n="count(*)"))
+    )
+    rows = world.rows("out")
+    assert [(row["n"], row["revision"]) for row in rows] == [(length, 0) for length in lengths]
+    assert [datetime.fromisoformat(row["window_start"]) for row in rows] == [
+        hours[sum(lengths[:n])] for n in range(len(rows))
+    ]
+    assert [row["window_end"] for row in rows[:-1]] == [row["window_start"] for row in rows[1:]]
+
+
+def test_first_and_last_go_by_time_however_it_is_spelt(world):
+    times = ["2026-03-01T00:00:01.5Z", "2026-03-01T01:00:00+01:00", "2026-03-01T00:00:01Z"]
+    world.feed("in", [{"t": time, "v": place} for place, time in enumerate(times)])
+    world.run(pipeline(window('time="t" size="1m"', a="first(v order by t)", z="arg_max(v, t)")))
+    assert [(row["a"], row["z"]) for row in world.rows("out")] == [(1, 0)]

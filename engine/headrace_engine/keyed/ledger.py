@@ -72,6 +72,9 @@ class _Run(msgspec.Struct, array_like=True):
     high: int
     size: int
     until: int
+    rows: int
+    kills: int
+    """How many of its rows take the place of others."""
 
 
 def _forget(ledger: int, shards: dict[int, list[_Run]]) -> None:
@@ -121,12 +124,15 @@ class Ledger:
         for start, first, stop in self._spans(columns.whole(rows[AT]).take(order)):
             runs, parts = self._shards[start], [rows.take(order[first:stop])]
             size = parts[0].nbytes
-            is_large = size + sum(r.size for r in runs) > 2 * max(
-                SHARD_BYTES, runs[0].size if runs else 0
+            # A shard is merged whole once it has doubled, or half its rows may have been replaced.
+            is_due = bool(runs) and (
+                size + sum(run.size for run in runs) > 2 * max(SHARD_BYTES, runs[0].size)
+                or 2 * (_kills(parts[0]) + sum(run.kills for run in runs[1:])) > runs[0].rows
             )
-            if budget > 0 and (is_large or len(runs) >= RUNS_MAX):
+            is_whole = is_due or (not runs and size > 2 * SHARD_BYTES)
+            if budget > 0 and (is_whole or len(runs) >= RUNS_MAX):
                 # Merging only runs of like size rewrites each row a logarithmic number of times.
-                while runs and (is_large or len(runs) > RUNS_MAX - 3 or runs[-1].size <= 2 * size):
+                while runs and (is_whole or len(runs) > RUNS_MAX - 3 or runs[-1].size <= 2 * size):
                     parts.insert(0, self._rows(run := runs.pop()))
                     self._erase(run)
                     size += run.size
@@ -167,7 +173,15 @@ class Ledger:
         addresses = columns.whole(rows[AT])
         is_lasting = UNTIL not in rows.column_names or rows[UNTIL].null_count
         until = _FOREVER if is_lasting else pc.max(rows[UNTIL]).as_py()
-        run = _Run(next(self._ids), addresses[0].as_py(), addresses[-1].as_py(), rows.nbytes, until)
+        run = _Run(
+            next(self._ids),
+            addresses[0].as_py(),
+            addresses[-1].as_py(),
+            rows.nbytes,
+            until,
+            rows.num_rows,
+            _kills(rows),
+        )
         self._state.put(f"{self._prefix}r{run.id}", tables.pack(rows))
         _written.put((self._number, f"r{run.id}"), rows)
         _written.put((self._number, f"a{run.id}"), addresses)
@@ -277,6 +291,10 @@ class Ledger:
         self._soonest = min(
             (runs[0].until for runs in self._shards.values() if runs), default=_FOREVER
         )
+
+
+def _kills(rows: Table) -> int:
+    return (pc.sum(rows[_KILLS]).as_py() or 0) if _KILLS in rows.column_names else 0
 
 
 def _current(rows: Table, keep_marks: bool) -> Table:

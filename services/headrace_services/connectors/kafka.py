@@ -17,8 +17,7 @@ from confluent_kafka import (
     TopicPartition,
 )
 
-from headrace_engine.rows.tables import IDENTITY
-from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError, Link
+from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError, Link, row_ids
 
 _WAIT_S, _POLL_S, _LOOK_S = 5.0, 0.25, 10.0
 _NEVER_TAKEN = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.INVALID_RECORD)
@@ -126,11 +125,7 @@ async def sink(link: Link) -> None:
         link.report("")
         async for offset, table in link.batches(BATCH_MESSAGES):
             # A row's revisions share a key, and so a partition, where they stay in order.
-            keys = (
-                table[IDENTITY].to_pylist()
-                if IDENTITY in table.column_names
-                else [None] * table.num_rows
-            )
+            keys = row_ids(table)
             payloads = await link.messages(table)
             for place, error in (await call(send, offset, payloads, keys)).items():
                 link.refuse(offset + place, payloads[place], error.str())

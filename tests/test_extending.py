@@ -1,0 +1,31 @@
+"""A third party's stage: the one in the docs, in a package of its own."""
+
+import re
+
+from support.shell import ROOT
+from support.world import document, read_lines
+
+
+def test_a_stage_in_a_package_of_its_own_is_checked_and_run(shell):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/stages.md").read_text(), re.DOTALL)
+    (shell.folder / "numbering-1.dist-info").mkdir()
+    shell.write("numbering-1.dist-info/METADATA", "Name: numbering\nVersion: 1\n")
+    shell.write(
+        "numbering-1.dist-info/entry_points.txt", "[headrace.stages]\nnumber = numbering:Number\n"
+    )
+    shell.write("numbering.py", code)
+    shell.env["PYTHONPATH"] = str(shell.folder)
+
+    wrong = shell(
+        "check",
+        shell.write("d.xml", document('<pipeline from="in"><numbr/><number ass="n"/></pipeline>')),
+    )
+    assert re.findall("hint: (.*)", wrong.stderr) == [
+        "did you mean 'as'?",
+        "did you mean 'number'?",
+    ]
+    assert 'name="number"' in shell("schema").stdout
+    shell.write("in.jsonl", '{"a": 1}\n' * 300_000)
+    shell.write("d.xml", document('<pipeline from="in" to="out"><number as="n"/></pipeline>'))
+    shell.run("d.xml", "--input=in=in.jsonl", "--output=out=out.jsonl")
+    assert [row["n"] for row in read_lines(shell.folder / "out.jsonl")] == list(range(300_000))
