@@ -93,7 +93,12 @@ def bare_nats(far, tally):
 
 def bare_kafka(far, tally):
     reader = confluent_kafka.Consumer(
-        {"bootstrap.servers": far.servers, "group.id": "bare", "fetch.queue.backoff.ms": 10}
+        {
+            "bootstrap.servers": far.servers,
+            "group.id": "bare",
+            "fetch.queue.backoff.ms": 10,
+            "log_level": 0,
+        }
     )
     reader.assign([confluent_kafka.TopicPartition("in", number, 0) for number in range(4)])
     while tally.add(len([message.value() for message in reader.consume(20_000, 0.01)])):

@@ -1,6 +1,5 @@
 """The window job on other inputs, and stages with many keys. compare.py runs it: `stages.py READINGS`."""
 
-import json
 import statistics
 import sys
 import tempfile
@@ -78,10 +77,11 @@ def keys(readings, folder):
     )
     for count in 10**6, 10**7:
         with (folder / f"{count}.jsonl").open("w") as out:
-            event = json.dumps({"id": 0, "ts": "2026-03-01T00:00:00Z", "temp": 20.5}).replace(
-                ": 0,", ": %d,"
+            stamp = "2026-03-01T{:02}:{:02}:{:02}Z".format
+            out.writelines(
+                f'{{"id":{n},"ts":"{stamp(n // 3_600_000, n // 60_000 % 60, n // 1000 % 60)}","temp":20.5}}\n'
+                for n in range(count)
             )
-            out.writelines(event % n + "\n" for n in range(count))
     for title, stages in KEYED.items():
         text = f'<dscl><composition><pipeline from="readings" to="minutes">{stages}</pipeline></composition></dscl>'
         found = (measure(text, folder / f"{count}.jsonl", 1) for count in (10**6, 10**7))

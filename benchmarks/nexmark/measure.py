@@ -34,10 +34,10 @@ def check(db, query, rows):
     want = query.batch or query.flink
     (wrong,) = db.sql(
         f"SELECT count(*) FROM (({got} EXCEPT ALL {want}) UNION ALL ({want} EXCEPT ALL {got}))"
-    ).fetchone()
+    ).fetchall()[0]
     if wrong:
         sys.exit(f"{wrong} rows are wrong in {rows}")
-    return db.sql(f"SELECT count(*) {got}").fetchone()[0]
+    return db.sql(f"SELECT count(*) {got}").fetchall()[0][0]
 
 
 def main(source, names):
@@ -45,7 +45,7 @@ def main(source, names):
     db.execute(f"CREATE TABLE events AS FROM {read([str(source)], FIELDS + ', ts TIMESTAMP')}")
     for kind in KINDS:
         db.execute(f"CREATE VIEW {kind} AS FROM events WHERE kind = '{kind}'")
-    (events,) = db.sql("SELECT count(*) FROM events").fetchone()
+    (events,) = db.sql("SELECT count(*) FROM events").fetchall()[0]
     print(
         f"\n| NEXMark, {events:,} events | Rows | Headrace, events/s | Flink SQL | Ratio | Whole process, s |"
     )

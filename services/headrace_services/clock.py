@@ -30,6 +30,8 @@ class Marks(msgspec.Struct):
     newest: int = NEVER
     expiries: list[tuple[int, int]] = []
     """When, by the wall clock, the horizon moves to where."""
+    part: int = 0
+    """At the end: how far, by the hashes of its keys, the window after the edge has been emitted."""
     rows: int = 0
     """How many have come."""
     clocks: list[int] = msgspec.field(default_factory=lambda: [NEVER, NEVER])

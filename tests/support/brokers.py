@@ -184,7 +184,7 @@ sys.stdin.read()"""
         import confluent_kafka
 
         self._producer = confluent_kafka.Producer(
-            {"bootstrap.servers": self.servers, "compression.type": "zstd"}
+            {"bootstrap.servers": self.servers, "compression.type": "zstd", "log_level": 0}
         )
         self._producer.list_topics(topic, 10)
 

@@ -271,7 +271,7 @@ class Ledger:
     def reach(self, low: int, size_bytes: int) -> int | None:
         """How far from `low` about that many bytes go. None if that takes in all the rest."""
         for start in self._starts[max(bisect_right(self._starts, low) - 1, 0) :]:
-            if size_bytes <= 0:
+            if size_bytes <= 0 and start > low:
                 return start
             size_bytes -= sum(run.size for run in self._shards[start])
         return None

@@ -1,7 +1,7 @@
 """Row-wise SQL under a stage's handlers, and the stages that are nothing more."""
 
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -29,12 +29,10 @@ async def compute(
     """
     engine, none = work.context.run.engine, rows.slice(0, 0)
     try:
-        result = (await engine.work(projection.apply, [fragment], rows, work.variables)).rows
+        good, result, bad, reasons = await engine.work(_sift, fragment, rows, work.variables)
     except SqlError as error:
-        reasons = await engine.work(projection.faults, fragment, rows, work.variables)
-        if not reasons:
-            raise FailedError(Fault("error", str(error), activity=guards.stage.id)) from None
-    else:
+        raise FailedError(Fault("error", str(error), activity=guards.stage.id)) from None
+    if not reasons:
         if rows.num_rows:
             guards.succeeded()
         return rows, result, none
@@ -48,17 +46,33 @@ async def compute(
         last = place
     if last + 1 < rows.num_rows:
         guards.succeeded()
-    failing = pc.is_in(tables.places(rows.num_rows), pa.array(list(reasons)))
-    good, bad = rows.filter(pc.invert(failing)), rows.filter(failing)
-    result = (
-        (await engine.work(projection.apply, [fragment], good, work.variables)).rows
-        if good.num_rows
-        else none
-    )
     if verdict.how == "skip":
         return good, result, guards.skip(bad, verdict, work)
     work.dead_letter(guards.stage.id, bad, [f"rejected: {reason}" for reason in reasons.values()])
     return good, result, none
+
+
+def _sift(
+    fragment: Fragment, rows: Table, variables: Mapping[str, Any]
+) -> tuple[Table, Table, Table, dict[int, str]]:
+    """The rows that it can be computed on, their result, the others, and by place why not."""
+    reasons: dict[int, str] = {}
+    good, bad = rows, rows.slice(0, 0)
+    for quickly in True, False, None:
+        try:
+            return (
+                good,
+                projection.apply([fragment], good, variables).rows if good.num_rows else good,
+                bad,
+                reasons,
+            )
+        except SqlError:
+            if quickly is None:
+                raise
+        reasons = projection.faults(fragment, rows, variables, quickly)
+        failing = pc.is_in(tables.places(rows.num_rows), pa.array(list(reasons), pa.int64()))
+        good, bad = rows.filter(pc.invert(failing)), rows.filter(failing)
+    raise AssertionError
 
 
 async def _judge(reason: str, guards: Guards, work: Work) -> Verdict:

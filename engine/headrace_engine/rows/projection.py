@@ -4,6 +4,7 @@ DuckDB gets only the columns that the expressions name, and gives back only what
 The other columns stay in Arrow, untouched, so a wide row costs little and keeps its types.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -24,7 +25,7 @@ from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import Fragment
 
-_EXPLAINED_MAX = 20
+_EXPLAINED_MAX = 5
 """DuckDB names the cause for one row a query, so only this many of a batch get its words."""
 
 
@@ -57,8 +58,10 @@ def absent(fragment: Fragment, names: Sequence[str]) -> tuple[list[str], list[st
     return list(dict.fromkeys(missed)), list(known if fragment.keep is None else fragment.keep)
 
 
-def faults(fragment: Fragment, rows: Table, variables: Mapping[str, Any]) -> dict[int, str]:
-    """The rows that a fragment fails on, by place, each with the reason."""
+def faults(
+    fragment: Fragment, rows: Table, variables: Mapping[str, Any], quickly: bool
+) -> dict[int, str]:
+    """The rows that a fragment fails on, by place, each with the reason. `quickly` may miss some."""
     found: dict[int, str] = {}
     for name, expression in [
         *([("", fragment.where)] if fragment.where else []),
@@ -72,8 +75,16 @@ def faults(fragment: Fragment, rows: Table, variables: Mapping[str, Any]) -> dic
         )
         tried = f"TRY({sql})" if name in fragment.required else f"TRY({{'v': {sql}}})"
         try:
+            suspects = tables.places(rows.num_rows)
+            if quickly:
+                # TRY goes row by row wherever one fails, and nearly all that fail do so in a cast.
+                lenient = re.sub(r"('[^']*')|\bCAST\(", lambda found: found[1] or "TRY_CAST(", sql)
+                suspects = pc.indices_nonzero(query.select(f"TRY({lenient}) IS NULL AS bad")["bad"])
+                query.columns.inputs = {
+                    key: values.take(suspects) for key, values in query.columns.inputs.items()
+                }
             mask = query.select(f"{tried} IS NULL AS bad")["bad"]
-            places, whole = pc.indices_nonzero(mask).to_pylist(), ""
+            places, whole = suspects.filter(mask.combine_chunks()).to_pylist(), ""
         except SqlError as error:
             places, whole = list(range(rows.num_rows)), str(error)
         named = {column.lower() for column in expression.named("name")}

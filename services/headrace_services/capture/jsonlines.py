@@ -30,6 +30,7 @@ from headrace_services.capture.records import (
     InputError,
     Reject,
     line_breaks,
+    split_lines,
     stamped,
 )
 from headrace_services.capture.times import read_times, time_hint
@@ -64,6 +65,8 @@ class JsonLines:
             block = memoryview(content)[start:stop]
             lines = line_breaks(block) + (block[-1] != ord("\n"))
             table = self._quickly(block, lines, decoded.fields, arrived)
+            if not table and len(block) == len(content) > _BY_RECORD_BYTES:
+                table = self._without_torn(block, decoded, arrived)
             if not (table or sifted) and len(block) <= _BLOCK_BYTES:
                 table, sifted = self._sifted(bytes(block), decoded, arrived), True
             middle = content.find(b"\n", (start + stop) // 2, stop - 1) + 1
@@ -80,6 +83,22 @@ class JsonLines:
                 )
             decoded.lines += lines
         return decoded
+
+    def _without_torn(self, block: memoryview, decoded: Decoded, arrived: int) -> Table | None:
+        """The block as a table, if all that is wrong with it is lines that do not end as an object does."""
+        lines = split_lines(block)
+        is_whole = pc.or_(pc.ends_with(lines, "}\n"), pc.ends_with(lines, "}\r\n"))
+        if not 0 < len(sound := lines.filter(is_whole)) < len(lines):
+            return None
+        torn = pc.indices_nonzero(pc.invert(is_whole))
+        others = [line.removesuffix(b"\n") for line in lines.take(torn).to_pylist()]
+        if any(line.rstrip().endswith(b"}") for line in others):
+            return None  # It may be a record, whose place is among the rest.
+        data = memoryview(sound.buffers()[2])[: pc.sum(pc.binary_length(sound)).as_py()]
+        if table := self._quickly(data, len(sound), decoded.fields, arrived):
+            records = _Records(decoded, self._declared, arrived, self._counted)
+            records.read(zip(torn.to_pylist(), others, strict=True))
+        return table
 
     def _sifted(self, block: bytes, decoded: Decoded, arrived: int) -> Table | None:
         """The block as a table, if all that is wrong with it is lines that are blank or not JSON."""

@@ -64,5 +64,20 @@ def line_breaks(data: bytes | memoryview) -> int:
     """On much data, `bytes.count` is slower than Arrow, and holds the GIL."""
     if len(data) < 2**16:
         return bytes(data).count(b"\n")
+    return int(_is_line_break(data).true_count)
+
+
+def _is_line_break(data: bytes | memoryview) -> Column:
     octets = pa.Array.from_buffers(pa.uint8(), len(data), [None, pa.py_buffer(data)])
-    return int(pc.equal(octets, pa.scalar(10, pa.uint8())).true_count)
+    return pc.equal(octets, pa.scalar(10, pa.uint8()))
+
+
+def split_lines(data: memoryview) -> Column:
+    """Each line with its line break."""
+    ends = pc.add(pc.indices_nonzero(_is_line_break(data)).cast(pa.int64()), 1)
+    offsets = pa.concat_arrays(
+        [pa.array([0]), ends, pa.array([len(data)] * (data[-1] != 10), pa.int64())]
+    )
+    return pa.Array.from_buffers(
+        pa.large_binary(), len(offsets) - 1, [None, offsets.buffers()[1], pa.py_buffer(data)]
+    )

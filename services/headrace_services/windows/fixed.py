@@ -37,7 +37,8 @@ class FixedWindows(Windows):
         self._panes = Ledger(state, "panes", self._merge)
 
     def _merge(self, panes: Table) -> Table:
-        return self.folding.merge(panes, (AT, UNTIL, "key", *_PANE), order="shut")
+        # Rows that are later for a pane have come later, and their order settles ties.
+        return self.folding.merge(panes, (AT, UNTIL, "key", *_PANE)).sort_by("shut")
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         clock, grid, marks, outcome = self.clock, self._grid, self.clock.marks, Outcome()
@@ -55,16 +56,13 @@ class FixedWindows(Windows):
                 made += self._revised(late, moment)
         edge = before if clock.watermark_us is None else max(before, grid.ended(clock.watermark_us))
         if moment.final:
-            edge = max(edge, self._flush_to(before))
+            closing, edge, low = self._flush(before)
             outcome.more = edge < marks.newest
-        if edge > before and (closing := self._panes.between(
-            max(before + 1, 0) << self._bits, (edge + grid.depth << self._bits) - 1
-        )):  # fmt: skip
-            revised = None if moment.is_last else False
-            made += [
-                self._rows(w, revised, moment)
-                for w in _by_window(living(closing), before + 1, edge)
-            ]
+        else:
+            closing, low = self._panes_of(before + 1, edge), before + 1
+        revised = None if moment.is_last else False
+        for part in _by_window(living(closing), low, max(edge, low)) if closing else ():
+            made.append(self._rows(part, revised, moment))
         clock.end(edge, moment)
         if moment.quiet_us is not None and (upcoming := self._next_after(edge)) is not None:
             outcome.wake_us = clock.wake_us(grid.end_us(upcoming))
@@ -76,9 +74,23 @@ class FixedWindows(Windows):
         shut = pc.max_element_wise(pc.subtract(first, 1), marks.edge)
         if clocks is not None and lateness_us is not None:
             shut = pc.max_element_wise(shut, grid.each_ended(pc.subtract(clocks, lateness_us)))
-        for name, values in zip(_PANE, (first, last, pc.min_element_wise(shut, last)), strict=True):
-            rows = rows.append_column(name, values)
-        panes = self.folding.start(rows, _PANE, order="shut")
+        # Grouping costs by its columns, and each of these is nearly always the same for all rows.
+        offsets = {
+            "first": pc.subtract(last, first),
+            "shut": pc.max_element_wise(pc.subtract(last, shut), 0),
+        }
+        spans = {name: pc.min_max(values).as_py() for name, values in offsets.items()}
+        varying = {name: offsets[name] for name, span in spans.items() if span["min"] < span["max"]}
+        panes = self.folding.start(
+            pa.table(tables.columns_of(rows) | varying | {"last": last}), ("last", *varying)
+        )
+        for name, span in spans.items():
+            panes = tables.with_column(
+                panes,
+                name,
+                pc.subtract(panes["last"], panes[name] if name in varying else span["min"]),
+            )
+        panes = panes.sort_by("shut") if "shut" in varying and self.folding.mergeable else panes
         keys = keys_of(panes)
         at = grid.slots.address(panes["last"], columns.hashes(keys))
         return pa.table(tables.columns_of(panes) | {"key": keys, AT: at, UNTIL: panes["last"]})
@@ -88,14 +100,36 @@ class FixedWindows(Windows):
         at = self._panes.first_from(max(edge + 1, 0) << self._bits)
         return None if at is None else max((at >> self._bits) - self._grid.depth + 1, edge + 1)
 
-    def _flush_to(self, edge: int) -> int:
-        """At the end: how far to close in one step, so that it fits in memory."""
-        if (upcoming := self._next_after(edge)) is None:
-            return self.clock.marks.newest
-        reach = self._panes.reach(upcoming << self._bits, FLUSH_BYTES // self._grid.depth)
-        return (
-            self.clock.marks.newest if reach is None else max((reach >> self._bits) - 1, upcoming)
+    def _panes_of(self, low: int, high: int) -> Table | None:
+        if low > high:
+            return None
+        return self._panes.between(
+            max(low, 0) << self._bits, (high + self._grid.depth << self._bits) - 1
         )
+
+    def _flush(self, edge: int) -> tuple[Table | None, int, int]:
+        """At the end: the panes for one step, how far that closes windows, and its first window.
+
+        A step takes what fits in memory: some windows, or some of the keys of one.
+        """
+        marks, bits, depth = self.clock.marks, self._bits, self._grid.depth
+        if (first := self._next_after(edge)) is None:
+            return None, max(edge, marks.newest), edge
+        reach = self._panes.reach((first << bits) + marks.part, FLUSH_BYTES // depth)
+        last = marks.newest if reach is None else (reach >> bits) - 1
+        if last >= first and not marks.part:
+            return self._panes_of(first, last), last, first
+        start, stop = (
+            marks.part,
+            1 << bits if reach is None or last >= first else reach - (first << bits),
+        )
+        found = [
+            self._panes.between((n << bits) + start, (n << bits) + stop - 1)
+            for n in range(first, first + depth)
+        ]
+        marks.part = stop % (1 << bits)
+        parts = [part for part in found if part]
+        return tables.concat(parts) if parts else None, first - bool(marks.part), first
 
     def _revised(self, late: Table, moment: Moment) -> Iterator[tuple[Table, Table]]:
         """The closed windows that those panes belong to."""

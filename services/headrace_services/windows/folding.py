@@ -22,6 +22,7 @@ from headrace_services.windows.element import BOUNDS, Window
 
 _SPREAD = {"n": "count({x})", "s": "sum(CAST({x} AS DOUBLE))", "m": "var_pop({x}) * count({x})"}
 _SAMPLE, _POPULATION = "if({n} > 1, {m} / ({n} - 1), NULL)", "{m} / {n}"
+_SORTABLE = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.date32(), tables.TIME)
 _KNOWN = "if({x} IS NULL, NULL, {y})"
 _MERGEABLE: dict[str, tuple[dict[str, str], str]] = {
     # By function: its partials from the rows, and its value from the partials.
@@ -148,8 +149,8 @@ class Folding:
     def _input(self, tree: Node) -> Node:
         return column(self._inputs.setdefault(tree, f"a{len(self._inputs)}"))
 
-    def start(self, rows: Table, group: Sequence[str], order: str = "") -> Table:
-        """State from rows. Partials are kept apart by the columns `group`, and sorted by `order`."""
+    def start(self, rows: Table, group: Sequence[str]) -> Table:
+        """State from rows. Partials are kept apart by the columns `group`."""
         rows = rows.drop_columns([name for name in ("t_us", ARRIVED) if name in rows.column_names])
         if not self.mergeable or (
             "identity" in rows.column_names and not pc.any(rows["alive"]).as_py()
@@ -161,13 +162,19 @@ class Folding:
             for part, sql in _MERGEABLE[call.value.name][0].items()
         ]
         group = [*group, *self._keys, *(n for n in ("identity", "alive") if n in rows.column_names)]
-        return _grouped(rows, group, ["count(*) AS n", *partials], "t", order)
+        return _grouped(rows, group, ["count(*) AS n", *partials], "t")
 
-    def merge(self, state: Table, group: Sequence[str], order: str = "") -> Table:
+    def merge(self, state: Table, group: Sequence[str]) -> Table:
         """The same state in fewer rows, where that can be."""
         if not self.mergeable or "identity" in state.column_names:
             return state
-        return self._merged(state, group, ["sum(n) AS n"], order)
+        merges, source = self._merges(state, group)
+        partials = [
+            f"{sql} AS {part}{place}"
+            for place, parts in enumerate(merges)
+            for part, sql in parts.items()
+        ]
+        return _grouped(state, group, [*self._any_keys(state), "sum(n) AS n", *partials], source)
 
     def finish(self, state: Table, more: Mapping[str, str], variables: Mapping[str, Any]) -> Table:
         """A row for each `w` and `key`, in order: `v…` are its aggregates, and `more` are ours."""
@@ -177,47 +184,50 @@ class Folding:
         translator = Translator(
             lambda name: variables.get(name[1:]), lambda name: _sql(state, name)
         )
-        order = ", ".join(["w", *self._keys])
-        if not self.mergeable:
+        group = "w", "key"
+        if self.mergeable:
+            merged, source = self._merges(state, group, " FILTER (WHERE t.alive)" * revisable)
+            forms = (_MERGEABLE[call.value.name][1] for call in self.calls)
+            values = [form.format(**parts) for form, parts in zip(forms, merged, strict=True)]
+        else:
             state = (
                 state if self._in_order or "seq" not in state.column_names else state.sort_by("seq")
             )
-            values = [
-                f"{translator.translate(_only(call, column('alive') if revisable else None)).text} AS v{place}"
-                for place, call in enumerate(self.calls)
-            ]
-            selected = [*self._any_keys(state), *own, *values]
-            return _grouped(state, ["w", "key"], selected, "t", order, translator.parameters)
-        state = self._merged(state, ["w", "key"], own, order, " FILTER (WHERE t.alive)" * revisable)
-        values = [
-            f"{_MERGEABLE[call.value.name][1].format(**self._parts(state, place, call))} AS v{place}"
-            for place, call in enumerate(self.calls)
+            source, living = "t", column("alive") if revisable else None
+            values = [translator.translate(_only(call, living)).text for call in self.calls]
+        selected = [
+            *self._any_keys(state),
+            *own,
+            *(f"{sql} AS v{place}" for place, sql in enumerate(values)),
         ]
-        found = _query(f"SELECT {', '.join(values)} FROM t", state) if values else pa.table({})
-        return pa.table(tables.columns_of(state) | tables.columns_of(found))
+        found = _grouped(state, group, selected, source, translator.parameters)
+        # Arrow sorts in a fraction of the time that DuckDB takes to begin to.
+        is_plain = all(found[name].type in _SORTABLE for name in self._keys)
+        return found.sort_by(
+            [(name, "ascending") for name in ("w", *(self._keys if is_plain else ["key"]))]
+        )
 
     def _any_keys(self, state: Table) -> list[str]:
         return [f"first({_sql(state, name).text}) AS {name}" for name in self._keys]
 
-    def _merged(
-        self, state: Table, group: Sequence[str], own: list[str], order: str, only: str = ""
-    ) -> Table:
-        merges, means = [*self._any_keys(state), *own], [""]
+    def _merges(
+        self, state: Table, group: Sequence[str], only: str = ""
+    ) -> tuple[list[dict[str, str]], str]:
+        """For each call, the SQL that merges each of its partials; and what to select those from."""
+        merges, means = [], []
         for place, call in enumerate(self.calls):
             parts = self._parts(state, place, call)
-            merges += [
-                f"{_MERGES[part].format(**parts, mean=f'mean{place}')}{only} AS {part}{place}"
-                for part in parts
-            ]
+            merges.append(
+                {
+                    part: f"({_MERGES[part].format(**parts, mean=f'mean{place}')}{only})"
+                    for part in parts
+                }
+            )
             if "m" in parts:
                 over = f"{only} OVER (PARTITION BY {', '.join(map(_name, group))})"
                 means.append(f"sum({parts['s']}){over} / sum({parts['n']}){over} AS mean{place}")
-        if len(means) == 1:
-            return _grouped(state, group, merges, "t", order)
-        state = state.append_column("place", tables.places(state.num_rows))
-        return _grouped(
-            state, group, merges, f"(SELECT *{', '.join(means)} FROM t ORDER BY place) AS t", order
-        )
+        ordered = f"(SELECT *, {', '.join(means)}, row_number() OVER () AS place FROM t ORDER BY place) AS t"
+        return merges, ordered if means else "t"
 
     def _parts(self, state: Table, place: int, call: Node) -> dict[str, str]:
         found = {part: _sql(state, f"{part}{place}") for part in _MERGEABLE[call.value.name][0]}
@@ -238,7 +248,6 @@ def _grouped(
     group: Sequence[str],
     selected: list[str],
     source: str,
-    order: str,
     parameters: Sequence[Any] = (),
 ) -> Table:
     keys = [
@@ -246,7 +255,7 @@ def _grouped(
     ]
     places = ", ".join(str(place + 1) for place in range(len(group)))
     sql = f"SELECT {', '.join([*keys, *selected])} FROM {source} GROUP BY {places}"
-    return _query(sql + f" ORDER BY {order}" * bool(order), table, parameters)
+    return _query(sql, table, parameters)
 
 
 def _only(call: Node, test: Node | None) -> Node:
