@@ -20,6 +20,7 @@ from paho.mqtt import client as paho
 from paho.mqtt.properties import Properties
 
 import headrace
+from headrace import daemon
 from server import HERE, row
 
 sys.path.append(str(HERE.parent / "tests"))
@@ -112,6 +113,7 @@ def compare(title, ours, bare):
 
 if __name__ == "__main__":
     readings = Path(sys.argv[1])
+    daemon.set_up()  # As `headrace serve` does.
     print("\n| Source | Headrace, events/s | Bare client | Share |\n| --- | --- | --- | --- |")
     for kind, bare, count in (
         (Mosquitto, bare_mqtt, 60_000),

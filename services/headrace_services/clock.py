@@ -40,6 +40,9 @@ class Marks(msgspec.Struct):
 
 def unusable(times: Column, what: str) -> dict[int, str]:
     """The places of the times that are none, each with the reason."""
+    span = pc.min_max(times).as_py()
+    if not len(times) or (span["min"] >= EARLIEST_US and span["max"] <= LATEST_US):
+        return {}
     odd = pc.or_(pc.less(times, EARLIEST_US), pc.greater(times, LATEST_US))
     reason = (
         f"rejected: {what} is not between the years 1000 and 9900; write it year first, "

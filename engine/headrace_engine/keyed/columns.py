@@ -50,9 +50,9 @@ def joined(*parts: Column | str) -> Column:
 def hashes(keys: Column) -> Column:
     """62 bits for each text. They are stored, so they must not change with a library's version."""
     coded = whole(keys).dictionary_encode()
-    distinct = map(xxhash.xxh3_64_intdigest, coded.dictionary.cast(pa.binary()).to_pylist())
-    found = pc.shift_right(pa.array(list(distinct), pa.uint64()), pa.scalar(2, pa.uint64()))
-    return found.cast(pa.int64()).take(coded.indices)
+    digests = b"".join(map(xxhash.xxh3_64_digest, coded.dictionary.cast(pa.binary()).to_pylist()))
+    found = pa.Array.from_buffers(pa.int64(), len(coded.dictionary), [None, pa.py_buffer(digests)])
+    return pc.bit_wise_and(found, 2**62 - 1).take(coded.indices)
 
 
 class Slots:

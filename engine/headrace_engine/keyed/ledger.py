@@ -123,23 +123,39 @@ class Ledger:
         budget = _MERGE_BYTES + 4 * rows.nbytes
         for start, first, stop in self._spans(columns.whole(rows[AT]).take(order)):
             runs, parts = self._shards[start], [rows.take(order[first:stop])]
-            size = parts[0].nbytes
-            # A shard is merged whole once it has doubled, or half its rows may have been replaced.
-            is_due = bool(runs) and (
-                size + sum(run.size for run in runs) > 2 * max(SHARD_BYTES, runs[0].size)
-                or 2 * (_kills(parts[0]) + sum(run.kills for run in runs[1:])) > runs[0].rows
+            for _ in range(self._to_merge(start, parts[0]) if budget > 0 else 0):
+                parts.insert(0, self._rows(run := runs.pop()))
+                self._erase(run)
+                budget -= run.size
+            self._place(
+                start, self._merged(tables.concat(parts), not runs) if parts[1:] else parts[0]
             )
-            is_whole = is_due or (not runs and size > 2 * SHARD_BYTES)
-            if budget > 0 and (is_whole or len(runs) >= RUNS_MAX):
-                # Merging only runs of like size rewrites each row a logarithmic number of times.
-                while runs and (is_whole or len(runs) > RUNS_MAX - 3 or runs[-1].size <= 2 * size):
-                    parts.insert(0, self._rows(run := runs.pop()))
-                    self._erase(run)
-                    size += run.size
-                budget -= size
-                self._place(start, self._merged(tables.concat(parts), not runs))
-            else:
-                self._write(start, parts[0])
+
+    def _to_merge(self, start: int, new: Table) -> int:
+        """How many of a shard's last runs to merge with new rows."""
+        runs, low, size = self._shards[start], new[AT][0].as_py(), new.nbytes
+        if not runs:
+            return 0
+        if 2 * (_kills(new) + sum(run.kills for run in runs[1:])) > runs[0].rows:
+            return len(runs)  # Half its rows may have been replaced.
+        if size + sum(run.size for run in runs) > 2 * max(SHARD_BYTES, runs[0].size):
+            # Where addresses rise with time, a new shard begins and the old runs stay as they are.
+            behind = next((place for place, run in enumerate(runs) if run.high >= low), len(runs))
+            if behind:
+                self._begin_shard(low)
+            return len(runs) - behind
+        count = 0
+        if sum(run.high >= low or run.size < SHARD_BYTES // 32 for run in runs) >= RUNS_MAX:
+            # Merging only runs of like size rewrites each row a logarithmic number of times.
+            while count < len(runs) and (count < 3 or runs[-1 - count].size <= 2 * size):
+                size += runs[-1 - count].size
+                count += 1
+        return count
+
+    def _begin_shard(self, start: int) -> None:
+        if start not in self._shards:
+            self._shards[start] = []
+            self._starts.insert(bisect_right(self._starts, start), start)
 
     def _spans(self, ordered: Column) -> list[tuple[int, int, int]]:
         """The shards that sorted addresses fall in, each with the range of those that do."""
@@ -159,15 +175,15 @@ class Ledger:
         """Store merged rows. If they are all of a shard, and many, it becomes several."""
         count = 1 if self._shards[start] else max(rows.nbytes // SHARD_BYTES, 1)
         addresses = columns.whole(rows[AT])
-        cuts = {addresses[rows.num_rows * n // count].as_py() for n in range(1, count)}
-        for cut in cuts - {start, addresses[0].as_py() if cuts else start}:
-            self._shards[cut] = []
-            self._starts.insert(bisect_right(self._starts, cut), cut)
-        if not rows.num_rows:
+        for number in range(1, count):
+            if (cut := addresses[rows.num_rows * number // count].as_py()) > addresses[0].as_py():
+                self._begin_shard(cut)
+        spans = self._spans(addresses) if rows.num_rows else []
+        if not spans or spans[0][0] != start:
             self._record(start)
-        for shard, first, stop in self._spans(addresses) if rows.num_rows else ():
+        for shard, first, stop in spans:
             # A slice would hold on to the memory of all the rows.
-            self._write(shard, rows if count == 1 else rows.take(pa.arange(first, stop)))
+            self._write(shard, rows.take(pa.arange(first, stop)) if spans[1:] else rows)
 
     def _write(self, start: int, rows: Table) -> None:
         addresses = columns.whole(rows[AT])

@@ -25,7 +25,7 @@ from headrace_services.capture.feed import CHUNK_BYTES, Body
 from headrace_services.capture.habits import Habits
 from headrace_services.capture.jsonlines import BOM, Json, JsonLines
 from headrace_services.capture.reading import decode, letter, reader_for
-from headrace_services.capture.records import Decoded, InputError, Reader
+from headrace_services.capture.records import Decoded, InputError, Reader, line_breaks
 
 LINES, JSON, CSV, ARROW = (
     "application/x-ndjson",
@@ -232,14 +232,11 @@ def _as_lines(body: bytes, media_type: str, context: Mapping[str, str]) -> bytes
 
 def messages_as_lines(payloads: Sequence[bytes], topics: Sequence[str] = ()) -> bytes:
     """A message is an object, an array of them, or a bare value. `topics` are added as `_topic`."""
-    lines = b"\n".join(payloads)
     count = len(payloads)
-    if (
-        not topics
-        and lines.count(b"\n") == lines.count(b"\n{") == count - 1
-        and lines.startswith(b"{")
-    ):
-        return lines + b"\n"
+    if not topics and min(payloads, default=b"")[:1] == max(payloads, default=b"")[:1] == b"{":
+        lines = b"\n".join([*payloads, b""])
+        if line_breaks(lines) == count:
+            return lines
     found = []
     for payload, topic in zip(payloads, topics or [""] * count, strict=True):
         label = b'{"_topic":%b' % msgspec.json.encode(topic) if topic else b""

@@ -276,15 +276,13 @@ async def source(link: Link) -> None:
                     move(file, file.mark)
                 parts, file.trouble = folder.read(file, link), ""
                 try:
-                    ahead = call(next, parts, None)
-                    while part := await ahead:
+                    while part := await call(next, parts, None):
                         await link.room()
                         reader, chunk, mark = part
                         where = f"{Path(mark.path).name} from {'record' if reader.unit == 'record' else 'byte'} {file.mark.offset}, "
                         await link.inlet.publish_read(
                             reader, chunk.content, where, partial(move, file, mark)
                         )
-                        ahead = call(next, parts, None)
                 except (InputError, OSError) as error:
                     file.trouble = (
                         f"cannot read {file.mark.path}: {getattr(error, 'strerror', None) or error}"

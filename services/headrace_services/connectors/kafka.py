@@ -13,6 +13,7 @@ from confluent_kafka import (
     Consumer,
     KafkaError,
     KafkaException,
+    Message,
     Producer,
     TopicPartition,
 )
@@ -20,6 +21,7 @@ from confluent_kafka import (
 from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError, Link, row_ids
 
 _WAIT_S, _POLL_S, _LOOK_S = 5.0, 0.25, 10.0
+_FETCH_MESSAGES = 30_000
 _NEVER_TAKEN = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.INVALID_RECORD)
 
 
@@ -70,30 +72,34 @@ async def source(link: Link) -> None:
             )
             assigned.update(new)
 
-    def fetch() -> list[bytes]:
+    def fetch() -> tuple[list[bytes], dict[int, int]]:
+        """Some messages, and the offsets after them."""
         # `consume` waits for a full batch, so it is asked only for what has come.
-        first = consumer.poll(_POLL_S)
-        payloads = []
-        for message in [first, *consumer.consume(BATCH_MESSAGES, 0)] if first is not None else ():
-            if error := message.error():
-                raise KafkaException(error)
-            offsets[message.partition() or 0] = (message.offset() or 0) + 1
-            payloads.append(message.value() or b"")
-        return payloads
+        if (first := consumer.poll(_POLL_S)) is None:
+            return [], offsets
+        messages = [first, *consumer.consume(_FETCH_MESSAGES, 0)]
+        for error in filter(None, map(Message.error, messages)):
+            raise KafkaException(error)
+        places = consumer.position([TopicPartition(topic, number) for number in assigned])
+        offsets.update({at.partition: at.offset for at in places if at.offset >= 0})
+        return list(filter(None, map(Message.value, messages))), dict(offsets)
 
     async with _thread(consumer.close) as call:
-        looked = -_LOOK_S
+        await call(assign)
+        link.report("")
+        looked, (payloads, reached) = time.monotonic(), await call(fetch)
         while True:
             if time.monotonic() - looked >= _LOOK_S:
                 await call(assign)
                 looked = time.monotonic()
-                link.report("")
-            if payloads := await call(fetch):
-                await link.store(payloads, list(offsets.items()))
-                consumer.commit(
-                    offsets=[TopicPartition(topic, *at) for at in offsets.items()],
-                    asynchronous=True,
-                )
+            # The next are fetched meanwhile. If that fails, these are stored all the same.
+            coming = asyncio.ensure_future(call(fetch))
+            coming.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+            if payloads:
+                await link.store(payloads, list(reached.items()))
+                stored = [TopicPartition(topic, *at) for at in reached.items()]
+                consumer.commit(offsets=stored, asynchronous=True)
+            payloads, reached = await coming
 
 
 async def sink(link: Link) -> None:

@@ -1,7 +1,6 @@
 """MQTT, at QoS 1 on a lasting session. A redelivery has nothing to tell it by, so it is stored again."""
 
 import asyncio
-import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -18,12 +17,15 @@ from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError, Li
 
 _SESSION_S, _KEEP_ALIVE_S = 7 * 86_400, 20
 _SEND_ROWS = 2000
+_READ_PACKETS = 500
+_UNACKNOWLEDGED = 2000
+"""With ten times as many, paho takes over twice as long for each."""
 _HELD_MAX = 100_000
 """The server paces only what it sends at QoS 1."""
 
 
 class _Session:
-    """One connection. paho's thread calls back into it, and the event loop waits on it."""
+    """One connection, driven by the event loop: a thread of paho's would wait for the GIL at each packet."""
 
     def __init__(self, link: Link, is_lasting: bool) -> None:
         self.is_5 = str(link.options.get("protocol", 5)) == "5"
@@ -38,10 +40,9 @@ class _Session:
         self.messages: deque[paho.MQTTMessage] = deque()
         self.answers = 0
         """To the connect, a subscribe and each publish."""
-        self.room = threading.Event()
-        self._loop, self._news, self._is_told = asyncio.get_running_loop(), asyncio.Event(), False
-        self._trouble = ""
-        client.on_message = self._take
+        self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
+        self._trouble, self._socket, self._is_reading = "", -1, False
+        client.on_message = lambda client, data, message: self.messages.append(message)
         client.on_connect = lambda client, data, flags, code, more: self._answer(
             code, "the server refuses"
         )
@@ -53,35 +54,80 @@ class _Session:
         )
         client.on_disconnect = self._lose
 
-    def _tell(self) -> None:
-        if not self._is_told:
-            self._is_told = True
-            self._loop.call_soon_threadsafe(self._news.set)
+    def start(self) -> None:
+        client, loop = self.client, self._loop
+        socket = client.socket()
+        assert socket
+        self._socket = socket.fileno()
+        client.on_socket_close = lambda *_: self._let_go()
+        client.on_socket_register_write = lambda *_: loop.add_writer(
+            self._socket, client.loop_write
+        )
+        client.on_socket_unregister_write = self._stop_writing
+        self._tick()
+        self._listen()
 
-    def _take(self, client: paho.Client, data: object, message: paho.MQTTMessage) -> None:
-        self.messages.append(message)
-        self._tell()
-        while len(self.messages) >= _HELD_MAX and not self._trouble:
-            self.room.wait(0.1)
-            self.room.clear()
+    def _stop_writing(self, *_: object) -> None:
+        if self._socket >= 0:
+            self._loop.remove_writer(self._socket)
+
+    def _tick(self) -> None:
+        self._timer = self._loop.call_later(1, self._tick)
+        self.client.loop_misc()
+        self.client.loop_write()
+
+    def _listen(self) -> None:
+        if not self._is_reading and self._socket >= 0:
+            self._is_reading = True
+            self._loop.add_reader(self._socket, self._read)
+
+    def _read(self) -> None:
+        for _ in range(_READ_PACKETS):
+            before = len(self.messages) + self.answers
+            if (
+                self._socket < 0
+                or self.client.loop_read()
+                or len(self.messages) + self.answers == before
+            ):
+                break
+        else:
+            self._loop.call_soon(self._read_buffered)
+        if len(self.messages) >= _HELD_MAX and self._socket >= 0:
+            self._is_reading = not self._loop.remove_reader(self._socket)
+        self._news.set()
+
+    def _read_buffered(self) -> None:
+        """TLS may hold packets of which the socket shows nothing."""
+        if getattr(self.client.socket(), "pending", int)():
+            self._read()
+
+    def _let_go(self) -> None:
+        if self._socket >= 0:
+            self._loop.remove_reader(self._socket)
+            self._loop.remove_writer(self._socket)
+        self._socket = -1
+
+    def take(self) -> list[paho.MQTTMessage]:
+        batch = [self.messages.popleft() for _ in range(min(len(self.messages), BATCH_MESSAGES))]
+        self._listen()
+        return batch
 
     def _answer(self, code: Any, what: str) -> None:
         if code.is_failure:
             self._trouble = self._trouble or f"{what}: {code}"
         else:
             self.answers += 1
-        self._tell()
+        self._news.set()
 
     def _lose(
         self, client: paho.Client, data: object, flags: object, code: Any, more: object
     ) -> None:
         self._trouble = self._trouble or f"the connection was lost ({code})"
-        self._tell()
+        self._news.set()
 
     async def until(self, ready: Callable[[], object]) -> None:
         while True:
             self._news.clear()
-            self._is_told = False
             if ready():
                 return
             if self._trouble:
@@ -89,9 +135,10 @@ class _Session:
             await self._news.wait()
 
     def close(self) -> None:
-        self._trouble = "closed"
+        self._timer.cancel()
         self.client.disconnect()
-        self.client.loop_stop()
+        self.client.loop_write()
+        self._let_go()
 
 
 @asynccontextmanager
@@ -105,16 +152,16 @@ async def _connected(link: Link, is_lasting: bool) -> AsyncIterator[_Session]:
         client.tls_set(*(str(path) if path else None for path in files))  # type: ignore[arg-type]
     if session.is_5 and is_lasting:
         wishes: Any = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
-        wishes.SessionExpiryInterval, wishes.ReceiveMaximum = _SESSION_S, BATCH_MESSAGES
+        wishes.SessionExpiryInterval, wishes.ReceiveMaximum = _SESSION_S, _UNACKNOWLEDGED
         more = {"clean_start": False, "properties": wishes}
     port = url.port or (8883 if is_secure else 1883)
     await asyncio.to_thread(client.connect, url.hostname or "", port, _KEEP_ALIVE_S, **more)
-    client.loop_start()
+    session.start()
     try:
         await session.until(lambda: session.answers)
         yield session
     finally:
-        await asyncio.to_thread(session.close)
+        session.close()
 
 
 async def source(link: Link) -> None:
@@ -129,11 +176,7 @@ async def source(link: Link) -> None:
         link.report("")
         while True:
             await session.until(lambda: session.messages)
-            batch = [
-                session.messages.popleft()
-                for _ in range(min(len(session.messages), BATCH_MESSAGES))
-            ]
-            session.room.set()
+            batch = session.take()
             await link.store(
                 [bytes(m.payload) for m in batch],
                 topics=[m.topic for m in batch] if has_topics else (),

@@ -72,7 +72,11 @@ class FixedWindows(Windows):
         grid, marks, lateness_us = self._grid, self.clock.marks, self.clock.lateness_us
         first, last = grid.numbers(rows["t_us"])
         shut = pc.max_element_wise(pc.subtract(first, 1), marks.edge)
-        if clocks is not None and lateness_us is not None:
+        if (
+            clocks is not None
+            and lateness_us is not None
+            and _may_be_late(rows["t_us"], clocks, lateness_us)
+        ):
             shut = pc.max_element_wise(shut, grid.each_ended(pc.subtract(clocks, lateness_us)))
         # Grouping costs by its columns, and each of these is nearly always the same for all rows.
         offsets = {
@@ -149,6 +153,10 @@ class FixedWindows(Windows):
         found = self.folding.finish(state, _REVISION, moment.variables)
         flags = pa.repeat(pa.scalar(revised, pa.bool_()), found.num_rows)
         return self.rows(found, *self._grid.bounds_us(found["w"]), flags, moment)
+
+
+def _may_be_late(times: Column, clocks: Column, lateness_us: int) -> bool:
+    return bool(pc.any(pc.less(pc.add(times, lateness_us), clocks)).as_py())
 
 
 def _by_window(panes: Table, low: int, high: int) -> Iterator[Table]:
