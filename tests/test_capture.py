@@ -217,7 +217,12 @@ def test_declared_fields_fix_types(world, name, content):
 
 
 @pytest.mark.parametrize(
-    "content", ["n;v\n1.000;1.041,75\n750;2\n", 'n,v\n"1,000","1,041.75"\n750,2\n']
+    "content",
+    [
+        "n;v\n1\u00a0000;1\u00a0041,75\n750;2\n",
+        "n;v\n1.000;1.041,75\n750;2\n",
+        'n,v\n"1,000","1,041.75"\n750,2\n',
+    ],
 )
 def test_marks_between_thousands(world, content):
     assert captured(world, content, "in.csv")[0] == [{"n": 1000, "v": 1041.75}, {"n": 750, "v": 2}]
@@ -271,6 +276,7 @@ def test_the_order_of_dates_may_show_only_far_into_a_file(world):
     ("content", "attributes"),
     [
         ('"a b","c.d"\n"1",7,8\n"2",7,8\n', ""),
+        ("# by us, today\n# and more\na b,c.d\n7,8\na b,c.d\n", ""),
         ("sep=;\na b;c.d\n7;8\n", ""),
         ("made,by,us\na b:c.d\n7:8\n", 'skip="1" separator=":"'),
     ],
@@ -303,6 +309,7 @@ def test_times_in_words_and_with_offsets(world, text):
         (1772370300000, ""),
         ("1772370300.0", ""),
         (1772370300000, "epoch-ms"),
+        (46082.545138889, "spreadsheet"),
         ("1.3.26 13h05", "%d.%m.%y %Hh%M"),
     ],
 )

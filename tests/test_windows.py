@@ -327,3 +327,28 @@ def test_first_and_last_go_by_time_however_it_is_spelt(world):
     world.feed("in", [{"t": time, "v": place} for place, time in enumerate(times)])
     world.run(pipeline(window('time="t" size="1m"', a="first(v order by t)", z="arg_max(v, t)")))
     assert [(row["a"], row["z"]) for row in world.rows("out")] == [(1, 0)]
+
+
+def test_keys_and_extremes_are_the_same_whatever_other_rows_make_of_their_types(world, cut):
+    cut(60)
+    rows = [({"a": 1}, 2**53 + 1), ({"a": 2, "b": 0.5}, 0.5), ({"a": 1}, 95.5), ({"a": 1.0}, 100)]
+    world.feed("in", rows_of((1, key, value) for key, value in rows))
+    world.run(
+        pipeline(window('time="t" size="1m" by="k"', n="count(*)", low="min(v)", high="max(v)"))
+    )
+    assert [(row["n"], row["low"], row["high"] > 1e15) for row in world.rows("out")] == [
+        (3, 95.5, True),
+        (1, 0.5, False),
+    ]
+
+
+def test_rows_that_a_stateful_stage_skips_keep_their_places(world):
+    world.feed(
+        "in", [{"t": t, "k": k} for k, t in enumerate(["never", at(1), "0001-01-01", at(2)])]
+    )
+    world.run(
+        pipeline(
+            '<dedupe by="k" within="1h" time="t"><exceptionHandler><skip/></exceptionHandler></dedupe>'
+        )
+    )
+    assert [row["k"] for row in world.rows("out")] == [0, 1, 2, 3]

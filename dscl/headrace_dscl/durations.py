@@ -9,6 +9,8 @@ _AMOUNT = r"\d+(?:\.\d+)?"
 _PART = re.compile(rf"({_AMOUNT})\s*(ms|[wdhms])\s*")
 _ISO = re.compile(rf"p(?=.)((?:{_AMOUNT}[wd])*)(?:t((?:{_AMOUNT}[hms])+))?")
 EPOCH_UNITS = {"epoch-s": 1, "epoch-ms": 10**3, "epoch-us": 10**6, "epoch-ns": 10**9}
+COUNTED = (*EPOCH_UNITS, "spreadsheet")
+"""The formats of times that are numbers. The last counts days from the end of 1899."""
 EPOCH_S = 10**8, 7_300_000_000
 """From 1973 to 2201. A number is taken for a time in the one unit, if any, that puts it there."""
 _LONGEST_S = 100 * 366 * 86_400

@@ -88,6 +88,7 @@ def _reset(run: Run, place: Place, step: Step, reset: Collection[str]) -> None:
         for stage in within(step, Step):
             if stage.id in reset or step.id in reset:
                 run.engine.journal.clear_cells(f"{owner}{stage.id}\n")
+                run.engine.inheritance.child(owner).drop(stage.id)
                 run.tallies.drop(stage.id)
         if step.id in reset:
             run.engine.inheritance.drop(owner)

@@ -13,6 +13,8 @@ from headrace_dscl.elements.stages import Stage
 from headrace_dscl.expressions import Expression
 
 ALERTS, ATTEMPTS, DEAD_LETTERS = BUILT_IN = "alerts", "attempts", "dead_letters"
+OF_OTHER = " (its other input)"
+"""Added to a stage's id where the rows of its other stream are counted or set aside."""
 
 
 class Fragment(Struct, frozen=True):
@@ -130,6 +132,10 @@ class StatefulStage(Stage, kw_only=True):
     keeps_state = True
     looks_up: ClassVar[bool] = False
     """What it names in `streams_read` may be a table, and is read before the pipeline's own stream."""
+
+    def revises_for_s(self) -> float:
+        """For how long after giving a row it may revise that."""
+        return 0
 
     def machine(self, state: State) -> Machine:
         """It is made on a worker thread, each time that the pipeline is taken up."""

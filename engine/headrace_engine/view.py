@@ -9,6 +9,7 @@ from headrace_dscl.elements.stages import Stage
 from headrace_dscl.values import format_time
 from headrace_engine.control.position import DONE
 from headrace_engine.run import Run
+from headrace_engine.stages import OF_OTHER
 from headrace_engine.tally import RowCounts
 
 
@@ -57,6 +58,7 @@ def _activity(run: Run, step: Step, driver: Step) -> dict[str, Any]:
     if isinstance(step, Pipeline):
         found["read"] = rows.entered
     elif isinstance(step, Stage):
+        other = run.tally(step.id + OF_OTHER).rows or RowCounts()
         found["rows"] = {
             "in": rows.entered + in_flight,
             "added": rows.added,
@@ -65,7 +67,10 @@ def _activity(run: Run, step: Step, driver: Step) -> dict[str, Any]:
             "dead_lettered": rows.dead,
             "in_flight": in_flight,
         }
-        found |= {"emitted": rows.emitted, "absent_columns": rows.absent or []}
+        found |= {
+            "emitted": rows.emitted,
+            "absent_columns": [*(rows.absent or ()), *(other.absent or ())],
+        }
     return found
 
 

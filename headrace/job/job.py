@@ -207,7 +207,7 @@ class Job:
                 name for pipeline in self.run.network.pipelines for name in pipeline.streams_read()
             }
             await asyncio.gather(*(task for name, task in sources.items() if name not in read))
-            await ties.flush()
+            await self._tend(ties.flush)
         await ties.close()
 
     async def _tend(self, work: Callable[..., Awaitable[None]], *args: object) -> None:

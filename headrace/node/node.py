@@ -81,7 +81,10 @@ class Node:
         network = self.engine.compile(
             document.encode() if isinstance(document, str) else document, name
         )
-        if self._vetted == (version := (network, self.engine.broker.registry.version)):
+        if (
+            self._vetted == (version := (network, self.engine.broker.registry.version))
+            and not network.streams
+        ):
             return network
         vet_name("document", network.name)
         problems = [
@@ -89,7 +92,10 @@ class Node:
             for step, error in mismatches(network, self.engine.broker.registry.offers)
         ]
         problems += ties.problems(
-            network, list(ties.ties_of(network)), self.streams.ties.connectors
+            network,
+            list(ties.ties_of(network)),
+            self.streams.ties.connectors,
+            self.streams.ties.apart_from(network.name),
         )
         hint = "register it as an endpoint, or add it to allow in headrace.toml"
         problems += [

@@ -20,13 +20,13 @@ from headrace_engine.lifecycle import ENDED, ConflictError
 from headrace_engine.place import Place
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.runs import Runs, UnknownError
-from headrace_engine.stages import BUILT_IN, DEAD_LETTERS
+from headrace_engine.stages import BUILT_IN, DEAD_LETTERS, OF_OTHER
 from headrace_engine.tasks import Scope
 from headrace_services.capture.inlet import CSV, LINES, Inlet, Receipt
 from headrace_services.capture.records import InputError
 from headrace_services.connectors.ties import Ties, ties_of
 
-_SETTLED, _SINK = "settled letters", "sink"
+_SETTLED, _NOWHERE = "settled letters", "nowhere"
 
 
 class Streams:
@@ -135,18 +135,17 @@ class Streams:
             async for letters in self.letters(run, stream, ids):
                 groups = defaultdict(list)
                 for letter in letters:
-                    groups[
-                        letter["activity"] and (letter["run"] or _SINK),
-                        letter["stream"],
-                        letter.get("header"),
-                    ].append(letter)
+                    activity = letter["activity"]
+                    is_final = activity and (not letter["run"] or activity.endswith(OF_OTHER))
+                    home = _NOWHERE if is_final else activity and letter["run"]
+                    groups[home, letter["stream"], letter.get("header")].append(letter)
                 for (run_id, source, header), group in groups.items():
                     try:
                         if not replay:
                             self._mark(group)
-                        elif run_id == _SINK:
+                        elif run_id == _NOWHERE:
                             raise ConflictError(
-                                "a sink has refused these, and would again; publish them mended"
+                                "a sink or a stage's other input has refused these; publish them mended"
                             )
                         elif run_id:
                             await self._back_to_stage(run_id, group)

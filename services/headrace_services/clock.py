@@ -1,13 +1,11 @@
 """Event time for the stages that wait for it: how far it has come, what has closed, what has expired."""
 
 import msgspec
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl.durations import format_duration
 from headrace_dscl.values import format_time
 from headrace_engine.keyed.columns import EARLIEST_US, LATEST_US
-from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Moment, State
 from headrace_services.timing import Timed
@@ -49,12 +47,6 @@ def unusable(times: Column, what: str) -> dict[int, str]:
         'or declare <field … type="dateTime" format="%d/%m/%y"/>'
     )
     return dict.fromkeys(pc.indices_nonzero(odd).to_pylist(), reason)
-
-
-def without(rows: Table, refused: dict[int, str]) -> Table:
-    if not refused:
-        return rows
-    return rows.filter(pc.invert(pc.is_in(tables.places(rows.num_rows), pa.array(list(refused)))))
 
 
 class Clock:
@@ -109,15 +101,18 @@ class Clock:
             return None
         return min(max(self.marks.clock - self.lateness_us, EARLIEST_US), LATEST_US)
 
-    def end(self, edge: int, moment: Moment) -> None:
+    def end(self, edge: int, passed: int | None, moment: Moment) -> None:
+        """`passed` is how far the clock itself has closed. What only an end has closed does not expire."""
         marks, retain_us = self.marks, round(self._stage.retain * 1e6)
-        if edge > marks.edge:
+        marks.edge = edge
+        if passed is not None and passed > (
+            marks.expiries[-1][1] if marks.expiries else marks.horizon
+        ):
             grain_us = retain_us // _GRAINS + 1
             expires_us = -(-(moment.now_us + retain_us) // grain_us) * grain_us
             if marks.expiries and marks.expiries[-1][0] == expires_us:
                 marks.expiries.pop()
-            marks.expiries.append((expires_us, edge))
-            marks.edge = edge
+            marks.expiries.append((expires_us, passed))
         self._state.put("marks", msgspec.json.encode(marks))
 
     def wake_us(self, end_us: int | None) -> int | None:

@@ -25,3 +25,6 @@ class Timed(StatefulStage, kw_only=True):
     retain: Annotated[
         float, Attribute(DURATION, "How long what has closed can be revised, in wall time.")
     ] = WEEK_S
+
+    def revises_for_s(self) -> float:
+        return self.retain

@@ -225,3 +225,50 @@ def test_the_payments_example(shell):
         ("p3", None, 0, 0.4),
         ("p4", "NO", 0, 0.1),
     ]
+
+
+def test_a_folder_that_is_away_for_a_while_is_not_read_again(shell):
+    server, folder = tied(shell, "logs/*.jsonl", "source"), shell.folder / "logs"
+    add(folder / "a.jsonl", lines(0))
+    server.events("s", 1)
+    folder.rename(shell.folder / "away")
+    wait_until(lambda: "there is no folder" in shell("streams").stdout)
+    (shell.folder / "away").rename(folder)
+    add(folder / "a.jsonl", lines(1))
+    assert numbers(server, 2) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("streams", "status", "said"),
+    [
+        ('<stream name="in" source="a"/><stream name="out" sink="b"/>', 2, "without end"),
+        (
+            '<stream name="in" source="c"/><stream name="out" sink="b"/><stream name="x" sink="b"/>',
+            2,
+            "the same files",
+        ),
+        (
+            '<stream name="in" source="c"/><stream name="out" sink="d"/>',
+            1,
+            "cannot write 'out' to 'd'",
+        ),
+    ],
+)
+def test_a_sink_that_could_only_do_harm_or_wait_ends_the_run(shell, streams, status, said):
+    urls = {
+        "a": "o/*",
+        "b": "o/out.csv",
+        "c": shell.write("in.csv", "n\n1\n"),
+        "d": shell.write("mine.csv", "x"),
+    }
+    shell.write(
+        "headrace.toml", "".join(f'connectors.{name}.url = "{url}"\n' for name, url in urls.items())
+    )
+    outcome = shell(
+        "run",
+        shell.write(
+            "d.xml",
+            document('<pipeline from="in" to="out"/>', more=f"<streams>{streams}</streams>"),
+        ),
+    )
+    assert (outcome.returncode, said in outcome.stderr) == (status, True)

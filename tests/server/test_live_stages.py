@@ -117,3 +117,28 @@ def test_a_key_is_forgotten_and_a_commit_does_not_rewrite_what_is_held(tmp_path,
         assert sum(map(len, cells().values())) < 20_000
 
     live(tmp_path, f'{stage}<filter where="false"/>', script)
+
+
+def test_what_a_last_run_leaves_neither_expires_early_nor_serves_a_changed_stage(tmp_path):
+    window = f'<window activityID="w" time="t" size="1h" retain="2m">{COUNT}</window>'
+    text = document(
+        f'<pipeline from="in" to="out" start="last-run" until="caught-up">{window}</pipeline>'
+    )
+
+    async def go():
+        async with headrace.embed(
+            tmp_path, now=lambda: EPOCH + asyncio.get_running_loop().time()
+        ) as node:
+            for time in "2099-01-01", EPOCH, EPOCH + 600:
+                await node.streams.publish("in", json.dumps({"t": str(time)}).encode())
+                run = await node.submit(text, wait_s=60)
+                assert run["activities"][1]["rows"]["dead_lettered"] == 0
+                await asyncio.sleep(300)
+            assert b'"n":2' in b"".join([part async for part in node.streams.read("out")])
+            assert (
+                "has changed"
+                in (await node.submit(text.replace("1h", "2h"), wait_s=60))["error"]["message"]
+            )
+
+    with asyncio.Runner(loop_factory=LeapingLoop) as runner:
+        runner.run(go())

@@ -16,7 +16,7 @@ from headrace_dscl.declare import (
     choice,
     count,
 )
-from headrace_dscl.durations import EPOCH_UNITS
+from headrace_dscl.durations import COUNTED
 from headrace_dscl.elements.activities import Sequence
 from headrace_dscl.elements.handlers import Handler
 from headrace_dscl.errors import InvalidError, suggest
@@ -42,7 +42,8 @@ def _zone(text: str) -> str:
     try:
         return zoneinfo.ZoneInfo(text).key
     except (KeyError, ValueError, OSError):
-        hint = suggest(text, zoneinfo.available_timezones(), "write it like Europe/Oslo")
+        places = (name for name in zoneinfo.available_timezones() if "/" in name)
+        hint = suggest(text, places, "write it like Europe/Oslo")
         raise InvalidError(f"no time zone is named {text!r}", hint) from None
 
 
@@ -78,17 +79,15 @@ class Field(Element, kw_only=True, tag="field"):
         str,
         Attribute(
             NAME,
-            "For a dateTime or a date: a `strptime` format, or `epoch-s`, `-ms`, `-us` or `-ns`.",
+            "For a dateTime or a date: a `strptime` format, `epoch-s`, `-ms`, `-us`, `-ns`, or `spreadsheet`.",
         ),
     ] = ""
 
     def problems(self) -> Iterator[InvalidError]:
         if self.format and self.type not in ("dateTime", "date"):
             yield InvalidError("only a time has a format", 'use type="dateTime" or type="date"')
-        elif (
-            self.format and self.format not in EPOCH_UNITS and not _STRPTIME.fullmatch(self.format)
-        ):
-            hint = suggest(self.format, EPOCH_UNITS, 'write it like "%d/%m/%Y %H:%M", or epoch-ms')
+        elif self.format and self.format not in COUNTED and not _STRPTIME.fullmatch(self.format):
+            hint = suggest(self.format, COUNTED, 'write it like "%d/%m/%Y %H:%M", or epoch-ms')
             yield InvalidError(f"{self.format!r} is no format of a time", hint)
 
 

@@ -1,7 +1,9 @@
 """Keys, and the few operations on columns that finding rows by key comes down to."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
@@ -19,6 +21,19 @@ def whole(values: Column) -> Column:
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
 
+def _canonical(value: Any) -> Any:
+    """The same for values that differ only by what other rows have made of their column's type."""
+    if isinstance(value, dict):
+        return {name: _canonical(inner) for name, inner in value.items() if inner is not None}
+    if isinstance(value, list):
+        return [_canonical(inner) for inner in value]
+    return (
+        int(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 9e18
+        else value
+    )
+
+
 def _text(values: Column) -> Column:
     kind = values.type
     if pa.types.is_floating(kind):
@@ -26,8 +41,13 @@ def _text(values: Column) -> Column:
         integers = pc.if_else(is_whole, values, None).cast(pa.int64(), safe=False)
         return pc.coalesce(integers.cast(pa.string()), values.cast(pa.string()))
     if kind == tables.JSON or pa.types.is_nested(kind) or pa.types.is_binary(kind):
-        json = jsonrows.json_column(values).cast(pa.string())
-        return pc.replace_substring_regex(json, r'^"([^"\\]*)"$|^(-?[0-9]+)\.0$', r"\1\2")
+        texts = whole(jsonrows.json_column(values).cast(pa.string())).dictionary_encode()
+        plain = (_canonical(msgspec.json.decode(text)) for text in texts.dictionary.to_pylist())
+        distinct = [
+            v if v is None or isinstance(v, str) else msgspec.json.encode(v, order="sorted")
+            for v in plain
+        ]
+        return _text(pa.array(distinct, pa.string()).take(texts.indices))
     return (
         pc.replace_substring(values, "\0", "\0\1")
         if kind == pa.string()

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
@@ -37,7 +36,7 @@ async def compute(
             guards.succeeded()
         return rows, result, none
 
-    verdict = await _judge(next(iter(reasons.values())), guards, work)
+    verdict = await judge(next(iter(reasons.values())), guards, work)
     last = -1
     for place in reasons:
         if place != last + 1:
@@ -70,12 +69,12 @@ def _sift(
             if quickly is None:
                 raise
         reasons = projection.faults(fragment, rows, variables, quickly)
-        failing = pc.is_in(tables.places(rows.num_rows), pa.array(list(reasons), pa.int64()))
+        failing = tables.among_places(rows, reasons)
         good, bad = rows.filter(pc.invert(failing)), rows.filter(failing)
     raise AssertionError
 
 
-async def _judge(reason: str, guards: Guards, work: Work) -> Verdict:
+async def judge(reason: str, guards: Guards, work: Work) -> Verdict:
     """What the handlers make of it. SQL fails the same every time, so it is not run again."""
     fault = work.context.locate(Fault("rejected", reason, _HINT), guards.stage.id, FIRST)
 

@@ -210,8 +210,8 @@ class Cutter:
                 self.number, self._offset, stop, max(self._now_us, now_us), final,
                 round(quiet_s * 1e6), replays, stop < end or self._is_being_read(self._stream),
             )  # fmt: skip
-            self._context.place.child(key).set("cut", cut)
         cut.others = spans
+        self._context.place.child(key).set("cut", cut)
         self._offset, self.number, self._now_us = cut.stop, cut.number + 1, cut.now_us
         return cut, rows, others
 

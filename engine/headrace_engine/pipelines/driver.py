@@ -6,6 +6,7 @@ from headrace_broker.faults import FailedError, failed
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
+from headrace_dscl.network import digest
 from headrace_dscl.values import Value
 from headrace_engine.context import Context
 from headrace_engine.control.position import INSIDE, SNAPSHOT, state_owner
@@ -15,11 +16,11 @@ from headrace_engine.pipelines.assembly import Assembly
 from headrace_engine.pipelines.calling import HTTP_ROWS
 from headrace_engine.pipelines.cutting import Cutter, Position, first_position
 from headrace_engine.pipelines.routing import Emitting, through
-from headrace_engine.pipelines.stateful import OF_OTHER, OTHER
+from headrace_engine.pipelines.stateful import OTHER
 from headrace_engine.pipelines.work import Flow, Line, Turnstile, Work
 from headrace_engine.rows import jsonrows
 from headrace_engine.rows.tables import Table
-from headrace_engine.stages import BUILT_IN, DEAD_LETTERS
+from headrace_engine.stages import BUILT_IN, DEAD_LETTERS, OF_OTHER, StatefulStage
 from headrace_engine.tally import RowCounts
 from headrace_engine.tasks import Bell, Crew
 from headrace_engine.variables import Variables
@@ -67,7 +68,8 @@ class Driver:
                 2e6
                 * max(
                     _REVISABLE_S,
-                    *(getattr(s, "retain", 0) for s in self._run.network.steps.values()),
+                    *(s.revises_for_s() for s in within(self._run.network.document, StatefulStage)),
+                    0,
                 )
             ),
         )
@@ -96,6 +98,8 @@ class Driver:
                 "another run has this pipeline's state",
                 'with start="last-run", runs take turns; resume this one once that has ended',
             )
+        if self._heritable:
+            self._vet_inheritance()
         engine.heirs.add(self._owner)
         self._run.busy += 1
         try:
@@ -106,6 +110,21 @@ class Driver:
             self._run.busy -= 1
             self._cutter.tick_after(None)
             engine.heirs.remove(self._owner)
+
+    def _vet_inheritance(self) -> None:
+        layouts = self._engine.inheritance.child(self._owner)
+        for stage in (operator.stage for operator in self._assembly.stateful):
+            layout = digest(repr(stage.state_layout()).encode())
+            if layouts.get(stage.id, str) not in (None, layout):
+                message = (
+                    f"{stage.id!r} has changed, and cannot go on from the state of the last run"
+                )
+                raise failed(
+                    "error",
+                    message,
+                    "undo the change, or give it a new activityID to start it empty",
+                )
+            layouts.set(stage.id, layout)
 
     async def _find_others(self) -> None:
         for operator in self._assembly.stateful:

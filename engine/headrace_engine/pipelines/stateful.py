@@ -1,23 +1,20 @@
 """The stages that keep state: from a batch to a machine's step, and back."""
 
-import pyarrow as pa
-import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
-from headrace_engine.pipelines.computing import compute, note_absent
+from headrace_engine.pipelines.computing import compute, judge, note_absent
 from headrace_engine.pipelines.guards import Guards
 from headrace_engine.pipelines.state import StageState
 from headrace_engine.pipelines.work import Flow, Turnstile, Work
 from headrace_engine.rows import tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Table
-from headrace_engine.stages import Batch, Fragment, Machine, Outcome, StatefulStage
+from headrace_engine.stages import OF_OTHER, Batch, Fragment, Machine, Outcome, StatefulStage
 
 OTHER = "other"
 """The cell that says how far a stage has read its other stream."""
-OF_OTHER = " (its other input)"
-"""Added to a stage's id in the dead letters of those rows."""
+_PLACE = tables.HIDDEN + "place in the batch"
 
 
 class Stateful:
@@ -36,7 +33,15 @@ class Stateful:
         )
         flow = work.with_replays(stage.id, flow)
         counts = work.enter(stage.id, flow.rows.num_rows)
-        batch, skipped = await _prepared(machine.inputs, flow, self._guards, work)
+        # Rows that a handler passes on must find their way back among the others.
+        placed = (
+            flow.rows.append_column(_PLACE, tables.places(flow.rows.num_rows))
+            if self._guards.levels
+            else flow.rows
+        )
+        batch, skipped = await _prepared(
+            machine.inputs, Flow(placed, flow.gone), self._guards, work
+        )
         counts.streak = self._guards.streak
         batch.other = await self._other(machine, work, bool(batch.rows.num_rows))
         try:
@@ -50,9 +55,13 @@ class Stateful:
 
         work.wakes_us += [] if outcome.wake_us is None else [outcome.wake_us]
         work.unfinished += [stage.id] * outcome.more
-        rows = _without(outcome.refused, batch.rows, stage.id, work)
-        if batch.other:
-            _without(outcome.refused_other, batch.other.rows, stage.id + OF_OTHER, work)
+        rows = tables.without(batch.rows, outcome.refused)
+        if outcome.refused:
+            skipped = tables.concat(
+                [skipped, await _refuse(outcome.refused, batch.rows, self._guards, work)]
+            )
+        if batch.other and outcome.refused_other:
+            await _refuse(outcome.refused_other, batch.other.rows, self._other_guards, work)
         for stream, events in outcome.emitted.items():
             work.events.append((stream, events))
             counts.emitted += events.num_rows
@@ -60,7 +69,7 @@ class Stateful:
             counts.passed += rows.num_rows
             # With nothing lost, the rows given are the same ones in their own order.
             whole = rows.num_rows + skipped.num_rows == flow.rows.num_rows
-            return flow if whole else flow.then(tables.concat([rows, skipped]))
+            return flow if whole else flow.then(_rejoined(rows, skipped))
         same = min(rows.num_rows, outcome.rows.num_rows) * outcome.are_same
         counts.removed += rows.num_rows - same
         counts.added += outcome.rows.num_rows - same
@@ -73,7 +82,7 @@ class Stateful:
             _, result, unfinished = await compute(self._machine.outputs, result, self._guards, work)
             skipped = tables.concat([skipped, unfinished])
         work.counts[self.stage.id].passed += result.num_rows
-        return made.then(tables.concat([result, skipped]))
+        return made.then(_rejoined(result, skipped))
 
     async def _other(self, machine: Machine, work: Work, is_needed: bool) -> Batch | None:
         stage, engine = self.stage, work.context.run.engine
@@ -109,9 +118,21 @@ async def _prepared(
     return Batch(rows, computed, flow.then(rows).gone), skipped
 
 
-def _without(refused: dict[int, str], rows: Table, stage: str, work: Work) -> Table:
-    if not refused:
-        return rows
-    mask = pc.is_in(tables.places(rows.num_rows), pa.array(list(refused)))
-    work.dead_letter(stage, rows.filter(mask), [refused[place] for place in sorted(refused)])
-    return rows.filter(pc.invert(mask))
+async def _refuse(refused: dict[int, str], rows: Table, guards: Guards, work: Work) -> Table:
+    """Set aside the rows that a machine has no place for. Gives those that a handler passes on instead."""
+    rows, reasons = rows.take(sorted(refused)), [refused[place] for place in sorted(refused)]
+    if (
+        guards.levels
+        and (verdict := await judge(reasons[0].removeprefix("rejected: "), guards, work)).how
+        == "skip"
+    ):
+        return guards.skip(rows, verdict, work)
+    work.dead_letter(guards.stage.id, rows, reasons)
+    return rows.slice(0, 0)
+
+
+def _rejoined(rows: Table, skipped: Table) -> Table:
+    both = tables.concat([rows, skipped])
+    if _PLACE not in both.column_names:
+        return both
+    return (both.sort_by(_PLACE) if skipped else both).drop_columns(_PLACE)

@@ -1,7 +1,7 @@
 """Arrow tables: their types, how they are made, joined and stored, and their hidden columns."""
 
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -119,6 +119,15 @@ def flag(table: Table, name: str) -> Column | None:
     if name in table.column_names and pc.any(table[name]).as_py():
         return pc.fill_null(table[name], False)
     return None
+
+
+def among_places(table: Table, wanted: Iterable[int]) -> Column:
+    return pc.is_in(places(table.num_rows), pa.array(list(wanted), pa.int64()))
+
+
+def without(table: Table, unwanted: Collection[int]) -> Table:
+    """All but the rows at those places."""
+    return table.filter(pc.invert(among_places(table, unwanted))) if unwanted else table
 
 
 def with_retracted(table: Table) -> Table:

@@ -18,6 +18,8 @@ _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nil", "-", "--", "?
 _NUMBER = r"[+-]?((0|[1-9][0-9]*)([.][0-9]*)?|[.][0-9]+)([eE][+-]?[0-9]+)?"
 _ANY_NUMBER = r"[+-]?([0-9]+([.][0-9]*)?|[.][0-9]+)([eE][+-]?[0-9]+)?"
 _GROUPED = r"[+-]?[1-9][0-9]{0,2}(%s[0-9]{3})+(%s[0-9]+)?"
+_SPACING = "[\u00a0\u202f\u2009'’]"
+"""What spreadsheets put between thousands. A plain space may as well be in a telephone number."""
 _DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _TIME = _DATE + r"([T ][0-9]{2}:[0-9]{2}.*)?"
 _WORDY = (
@@ -60,6 +62,9 @@ class Cells:
 
     def _pointed(self, values: Column) -> Column:
         """Numbers with a full stop for a point, and nothing between the thousands."""
+        if _count(pc.match_substring_regex(values, _SPACING)):
+            spaced = _matches(values, _GROUPED % (_SPACING, "[.,]"))
+            values = pc.if_else(spaced, pc.replace_substring_regex(values, _SPACING, ""), values)
         between = {",": ".", ".": ","}.get(self._point)
         if between and _count(pc.match_substring(values, between)):
             grouped = _matches(values, _GROUPED % (re.escape(between), re.escape(self._point)))
@@ -130,8 +135,10 @@ class Cells:
             times := _count(_matches(dated := self._year_first(dated), _TIME))
         ):
             return shapes.DATE if _count(_matches(dated, _DATE)) == times else shapes.TIME
-        # Ids and codes: leading zeros, or too many digits.
-        codes = _count(_matches(values, "0[0-9]+|[0-9]{20,}|9[3-9][0-9]{17}|92[3-9][0-9]{16}"))
+        # Ids and codes: leading zeros, telephone numbers, or too many digits.
+        codes = _count(
+            _matches(values, "0[0-9]+|[+][0-9]{8,}|[0-9]{20,}|9[3-9][0-9]{17}|92[3-9][0-9]{16}")
+        )
         numbers = _count(_matches(self._pointed(values), _NUMBER))
         return shapes.INTEGER if mostly(numbers) and not codes else shapes.TEXT
 

@@ -105,6 +105,8 @@ class Csv:
             texts = pa.table(
                 [_or_null(pc.utf8_ltrim(values, " ")) for values in texts.columns], names
             )
+        if len(names) > 1 and pc.any(pc.and_(*(pc.equal(texts[n], n) for n in names[:2]))).as_py():
+            return None  # It may be the header again.
         empty = tables.repeat(True, texts.num_rows)
         for values in texts.columns:
             if not pc.any(
@@ -127,7 +129,7 @@ class Csv:
             line += original.count(b"\n")
             if isinstance(cells, str):
                 decoded.rejects.append(Reject(*origin, cells))
-            elif not any(map(str.strip, cells)):
+            elif not any(map(str.strip, cells)) or (width > 1 and cells == names):
                 continue
             elif len(cells) < least or any(map(str.strip, cells[width:])):
                 decoded.rejects.append(

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from headrace_dscl import shapes
-from headrace_dscl.durations import EPOCH_UNITS
+from headrace_dscl.durations import COUNTED
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.shapes import BOOLEAN, DOUBLE, INTEGER, NULL, TEXT, Shape
 from headrace_dscl.values import TYPES, conform, show
@@ -298,7 +298,7 @@ class _Records:
         form, is_number = self._declared.formats.get(name, ""), type(value) in (int, float)
         (
             self._counted.add
-            if is_number and (not form or form in EPOCH_UNITS)
+            if is_number and (not form or form in COUNTED)
             else self._counted.discard
         )(name)
         if type(value) is str and not form:

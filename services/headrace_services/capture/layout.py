@@ -13,6 +13,10 @@ from headrace_services.capture.records import FIELDS_MAX, InputError
 
 _SEPARATORS = "\t;|,"
 _SAMPLE_RECORDS = 200
+_COMMENTS = re.compile(
+    rb"(?:# [^\n]*\n)+(?=[^\n0-9]*[A-Za-z])(?![^\n]*(?:^|[,;\t|])[-+]?[0-9])(?![-+0-9])"
+)
+"""Lines like `# this` above a line of names."""
 _COUNTER = re.compile(
     r"(.*[ _.-])?(id|i|n|no|nr|num|number|index|idx|row|seq|step|t|#)\.?|.*[a-z]I[dD]",
     re.IGNORECASE,
@@ -83,6 +87,8 @@ class Layout:
             start += told.end() * (declared.skip is None)
         for _ in range(declared.skip or 0):
             start = head.find(b"\n", start) + 1 or len(head)
+        if declared.skip is None and (comments := _COMMENTS.match(head, start)):
+            start = comments.end()
         separators = declared.separator or (told[1].decode("latin-1") if told else _SEPARATORS)
         samples = {separator: _sample(head[start:], Grammar(separator)) for separator in separators}
         separator = max(separators, key=lambda candidate: _regularity(samples[candidate]))

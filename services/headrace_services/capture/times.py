@@ -6,13 +6,14 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_dscl.durations import EPOCH_S, EPOCH_UNITS
+from headrace_dscl.durations import COUNTED, EPOCH_S, EPOCH_UNITS
 from headrace_dscl.expressions.sql import quote
 from headrace_engine.keyed.columns import EARLIEST_US, LATEST_US
 from headrace_engine.rows import duck, tables
 from headrace_engine.rows.tables import Column
 from headrace_services.capture.records import InputError
 
+_SPREADSHEET_1970 = 25_569.0
 _NUMBER = r"^-?[0-9]{1,19}([.][0-9]+)?$"
 
 
@@ -20,7 +21,7 @@ def read_times(values: Column, kind: str, form: str = "") -> Column:
     """A column of the kind `time` or `date`. Without a `form`: ISO 8601, or a number whose size shows its unit."""
     if values.type != pa.string():
         times = _since_1970(values, form)
-    elif form in EPOCH_UNITS:
+    elif form in COUNTED:
         times = _since_1970(_numbers(values), form)
     elif form:
         times = by_formats(values, [form])
@@ -55,6 +56,11 @@ def _numbers(texts: Column) -> Column:
 
 def _since_1970(numbers: Column, form: str) -> Column:
     numbers, found = numbers.cast(pa.float64(), safe=False), pa.nulls(len(numbers), pa.float64())
+    if form == "spreadsheet":
+        numbers, form = (
+            pc.round(pc.multiply(pc.subtract(numbers, _SPREADSHEET_1970), 86_400_000.0)),
+            "epoch-ms",
+        )
     low, high = (EARLIEST_US, LATEST_US) if form else (seconds * 10**6 for seconds in EPOCH_S)
     for name, unit in EPOCH_UNITS.items():
         if form in ("", name):

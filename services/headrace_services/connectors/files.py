@@ -41,10 +41,10 @@ async def sink(link: Link) -> None:
             (file for file in path.parent.glob(path.name) if file.stat().st_size), None
         ):
             raise ConnectorError(
-                f"{taken} is there already, and this sink did not write it; move it away"
+                f"{taken} is there already, and this data directory did not write it; move it away"
             )
         link.place.set("claimed", True)
-    link.report("")
+    link.connected()
     try:
         await (_write_parts if "*" in path.name else _keep_file)(link, path)
     except OutputError as error:

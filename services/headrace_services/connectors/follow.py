@@ -7,6 +7,7 @@ after a rename or a copy, and one that has been truncated or replaced is new.
 import asyncio
 import glob
 import os
+import re
 import stat
 import time
 from collections.abc import Generator, Iterator
@@ -22,7 +23,7 @@ from msgspec.structs import replace
 from headrace_services.capture.feed import RECORD_BYTES_MAX, Feed
 from headrace_services.capture.reading import reader_for
 from headrace_services.capture.records import Chunk, InputError, Reader
-from headrace_services.connectors.link import Link
+from headrace_services.connectors.link import ConnectorError, Link
 
 _POLL_S = 0.1
 _SAMPLE_BYTES = 1024
@@ -33,6 +34,7 @@ _FINISHED_S = 10.0
 _FORGET_S = 60.0
 """A file is held open this long after it has changed, and one that has been rotated is followed so long."""
 _OPEN_MAX = 256
+_IS_FOLDER = "is a folder"
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 
 
@@ -257,6 +259,13 @@ async def source(link: Link) -> None:
     folder = _Folder(
         link.url, {key: mark for key in place.values if (mark := place.get(key, Mark))}
     )
+    home = (
+        Path(link.url)
+        if Path(link.url).is_dir() or link.place.get(_IS_FOLDER, bool)
+        else Path(re.split(r"[*?[]", link.url)[0] + "_").parent
+    )
+    if home == Path(link.url):
+        link.place.set(_IS_FOLDER, True)
     thread = ThreadPoolExecutor(1, "follow")
     call = partial(asyncio.get_running_loop().run_in_executor, thread)
 
@@ -267,6 +276,10 @@ async def source(link: Link) -> None:
     try:
         while True:
             began = time.monotonic()
+            if (
+                not home.is_dir()
+            ):  # Its files are not gone but out of sight, so their marks must stay.
+                raise (InputError if link.is_once else ConnectorError)(f"there is no folder {home}")
             due = await call(folder.look)
             looking_s = time.monotonic() - began
             for key in place.values.keys() - folder.files.keys():

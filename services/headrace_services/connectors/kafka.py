@@ -128,7 +128,7 @@ async def sink(link: Link) -> None:
 
     async with _thread(producer.purge) as call:
         await call(producer.list_topics, link.target, _WAIT_S)
-        link.report("")
+        link.connected()
         async for offset, table in link.batches(BATCH_MESSAGES):
             # A row's revisions share a key, and so a partition, where they stay in order.
             keys = row_ids(table)

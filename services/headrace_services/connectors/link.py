@@ -80,6 +80,11 @@ class Link:
     def delivered(self) -> int:
         return self.place.get("delivered", int) or 0
 
+    def connected(self) -> None:
+        """With events waiting, only their delivery shows that all is well."""
+        if self.delivered >= self.stream.head.size:
+            self.report("")
+
     def advance(self, offset: int) -> None:
         self.place.set("delivered", offset)
         self.report("")

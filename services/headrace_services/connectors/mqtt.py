@@ -16,7 +16,7 @@ from paho.mqtt.subscribeoptions import SubscribeOptions
 from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError, Link
 
 _SESSION_S, _KEEP_ALIVE_S = 7 * 86_400, 20
-_SEND_ROWS = 2000
+_SEND_ROWS, _HEADER_BYTES = 2000, 10
 _READ_PACKETS = 500
 _UNACKNOWLEDGED = 2000
 """With ten times as many, paho takes over twice as long for each."""
@@ -38,14 +38,13 @@ class _Session:
             manual_ack=True,
         )
         self.messages: deque[paho.MQTTMessage] = deque()
+        self.packet_bytes_max = 2**28
         self.answers = 0
         """To the connect, a subscribe and each publish."""
         self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
         self._trouble, self._socket, self._is_reading = "", -1, False
         client.on_message = lambda client, data, message: self.messages.append(message)
-        client.on_connect = lambda client, data, flags, code, more: self._answer(
-            code, "the server refuses"
-        )
+        client.on_connect = self._greeted
         client.on_subscribe = lambda client, data, mid, codes, more: self._answer(
             codes[0], "cannot subscribe"
         )
@@ -111,6 +110,12 @@ class _Session:
         batch = [self.messages.popleft() for _ in range(min(len(self.messages), BATCH_MESSAGES))]
         self._listen()
         return batch
+
+    def _greeted(
+        self, client: paho.Client, data: object, flags: object, code: Any, more: object
+    ) -> None:
+        self.packet_bytes_max = getattr(more, "MaximumPacketSize", self.packet_bytes_max)
+        self._answer(code, "the server refuses")
 
     def _answer(self, code: Any, what: str) -> None:
         if code.is_failure:
@@ -187,9 +192,14 @@ async def source(link: Link) -> None:
 
 async def sink(link: Link) -> None:
     async with _connected(link, is_lasting=False) as session:
-        link.report("")
-        async for _, table in link.batches(_SEND_ROWS):
-            due = session.answers + table.num_rows
-            for payload in await link.messages(table):
+        link.connected()
+        room = session.packet_bytes_max - len(link.target.encode()) - _HEADER_BYTES
+        async for offset, table in link.batches(_SEND_ROWS):
+            payloads, due = await link.messages(table), session.answers
+            for payload in (payload for payload in payloads if len(payload) <= room):
                 session.client.publish(link.target, payload, 1)
+                due += 1
             await session.until(lambda: session.answers >= due)  # noqa: B023
+            for number, payload in enumerate(payloads, offset):
+                if len(payload) > room:
+                    link.refuse(number, payload, "it is larger than the server allows")

@@ -15,6 +15,7 @@ from headrace_services.connectors.link import ConnectorError, Link
 _PULL_MESSAGES, _SEND_ROWS = 10_000, 1000
 _WAIT_S, _IDLE_S = 5.0, 5.0
 _HEADER_BYTES = 100
+_TOO_LARGE = 10054
 
 
 @asynccontextmanager
@@ -120,25 +121,26 @@ async def source(link: Link) -> None:
 async def sink(link: Link) -> None:
     async with _connected(link) as (client, jet):
         await jet.find_stream_name_by_subject(link.target)
-        link.report("")
+        link.connected()
         async for offset, table in link.batches(_SEND_ROWS):
             messages = dict(enumerate(await link.messages(table), offset))
-            large = [
-                n
-                for n, payload in messages.items()
-                if len(payload) + _HEADER_BYTES > client.max_payload
-            ]
+            room = client.max_payload - _HEADER_BYTES
+            fitting = [number for number, payload in messages.items() if len(payload) <= room]
             sent = (
-                jet.publish(link.target, payload, headers={"Nats-Msg-Id": f"{link.name}-{number}"})
-                for number, payload in messages.items()
-                if number not in large
+                jet.publish(link.target, messages[n], headers={"Nats-Msg-Id": f"{link.name}-{n}"})
+                for n in fitting
             )
-            for outcome in await asyncio.gather(*sent, return_exceptions=True):
-                if isinstance(outcome, BaseException):
+            outcomes = dict(
+                zip(fitting, await asyncio.gather(*sent, return_exceptions=True), strict=True)
+            )
+            for outcome in outcomes.values():
+                if (
+                    isinstance(outcome, BaseException)
+                    and getattr(outcome, "err_code", 0) != _TOO_LARGE
+                ):
                     raise outcome
-            for number in large:
-                link.refuse(
-                    number,
-                    messages[number],
-                    f"it is over the server's {client.max_payload:,} bytes",
-                )
+            for number, payload in messages.items():
+                if not isinstance(outcomes.get(number), api.PubAck):
+                    link.refuse(
+                        number, payload, "it is larger than the server or the stream allows"
+                    )

@@ -8,13 +8,14 @@ import pyarrow.compute as pc
 
 from headrace_engine.keyed import columns
 from headrace_engine.rows import jsonrows, tables
-from headrace_engine.rows.tables import RETRACTED, Table
+from headrace_engine.rows.tables import IDENTITY, RETRACTED, Table
 from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError, Link, row_ids
 
 ID = "headrace_id"
 _OURS = "Made by Headrace, which adds columns as they come."
 _NAME_BYTES_MAX = 63
 _WAIT_S = 60
+_START = "window_start"
 _OFFSET = tables.HIDDEN + "offset"
 _TYPES = {
     "boolean": "boolean", "integer": "bigint", "double": "double precision", "text": "text",
@@ -65,7 +66,11 @@ class _Target:
     async def _fitted(self, table: Table) -> Table:
         """The columns that the table has, or has now been given, under its names for them."""
         found, folded = {}, {name.lower(): name for name in self._types}
-        for name in (name for name in tables.visible(table) if name != ID):
+        # One that is spelt just as in the table comes last, and so wins.
+        for name in sorted(
+            {*tables.visible(table)} - {ID},
+            key=lambda n: (not self._is_ours and n in self._types, table.column_names.index(n)),
+        ):
             kind = tables.shape_of(table[name].type).kind
             wanted = (
                 "numeric" if pa.types.is_decimal(table[name].type) else _TYPES.get(kind, "jsonb")
@@ -127,13 +132,27 @@ class _Target:
             f"{name} = excluded.{name}" for name in map(_quote, tables.visible(rows))
         )
         refused: list[tuple[int, str]] = []
+        # In a table of each key's latest window, an older one must neither replace nor delete that.
+        dated = [_START] * (
+            IDENTITY in events.column_names
+            and _START in {*rows.column_names} - {*key}
+            and key != [ID]
+        )
         async with self._db.transaction():
             if (gone := tables.flag(events, RETRACTED)) is not None:
-                delete = f"DELETE FROM {self._name} WHERE ({keys}) IN (SELECT {keys} FROM {given})"
-                await self._send(delete, rows.select([*key, _OFFSET]).filter(gone), refused)
+                match = ", ".join(map(_quote, [*key, *dated]))
+                delete = (
+                    f"DELETE FROM {self._name} WHERE ({match}) IN (SELECT {match} FROM {given})"
+                )
+                await self._send(delete, rows.select([*key, *dated, _OFFSET]).filter(gone), refused)
                 rows = rows.filter(pc.invert(gone))
-            upsert = f"""INSERT INTO {self._name} ({listed}) SELECT {listed} FROM {given}
+            upsert = f"""INSERT INTO {self._name} AS t ({listed}) SELECT {listed} FROM {given}
                 ON CONFLICT ({keys}) DO UPDATE SET {updates}"""
+            if dated:
+                rows, upsert = (
+                    rows.sort_by(_START),
+                    f"{upsert} WHERE (excluded.{_START} < t.{_START}) IS NOT TRUE",
+                )
             # One statement may not change a row twice.
             last = columns.is_last(columns.key_text([rows[name] for name in key], rows.num_rows))
             await self._send(upsert, rows.filter(last), refused)
@@ -162,7 +181,7 @@ async def sink(link: Link) -> None:
     )
     try:
         await (target := _Target(link, connection)).open()
-        link.report("")
+        link.connected()
         async for offset, table in link.batches(BATCH_MESSAGES):
             await target.write(offset, table)
     finally:

@@ -4,7 +4,11 @@ import asyncio
 import importlib
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -20,8 +24,10 @@ from headrace_services.capture.inlet import Inlet
 from headrace_services.capture.records import InputError
 from headrace_services.connectors.kinds import FILES, Connector
 from headrace_services.connectors.link import ConnectorError, Link
+from headrace_services.outputs.output import OutputError
 
 _AGAIN_FIRST_S, _AGAIN_MAX_S = 0.1, 5.0
+_PATIENCE_S = 5.0
 
 
 class Tie(Struct, frozen=True):
@@ -44,8 +50,12 @@ def ties_of(network: Network) -> Iterator[Tie]:
 
 
 def problems(
-    network: Network, ties: list[Tie], connectors: Mapping[str, Connector]
+    network: Network,
+    ties: list[Tie],
+    connectors: Mapping[str, Connector],
+    others: Sequence[Tie] = (),
 ) -> Iterator[Problem]:
+    """`others` are the ties of other documents."""
     for tie in ties:
         stream = network.streams[tie.stream]
         if (connector := connectors.get(tie.connector)) is None:
@@ -59,12 +69,41 @@ def problems(
             yield Problem(
                 stream.line, f"{tie.connector!r} cannot be this stream's source", "make it a sink"
             )
-        elif tie.way == "sink" and stream.source == stream.sink and not stream.table:
-            yield Problem(
-                stream.line,
-                "this stream would read what it writes",
-                "give the sink a stream of its own",
-            )
+        elif tie.way == "sink":
+            for other in (
+                other
+                for other in (*ties, *others)
+                if other != tie and other.connector in connectors
+            ):
+                if not _takes_in(connectors[other.connector], other, connector, tie):
+                    continue
+                if other.way == "sink" and connector.kind is FILES:
+                    message = f"the stream {other.stream!r} is written to the same files"
+                    yield Problem(stream.line, message, "give each a connector of its own")
+                elif other.way == "source" and tie.stream in _downstream(network, other.stream):
+                    message = f"the source of {other.stream!r} would read what this sink writes, without end"
+                    yield Problem(stream.line, message, "give the sink another topic or folder")
+
+
+def _takes_in(wide: Connector, reading: Tie, narrow: Connector, written: Tie) -> bool:
+    """Whether one tie's pattern covers what another writes."""
+    if wide.kind is FILES is narrow.kind:
+        return fnmatch(narrow.url, wide.url) or str(Path(narrow.url).parent) == wide.url
+    pattern = re.sub(r"\\[+*]", "[^/.]*", re.sub(r"\\#|>", ".*", re.escape(reading.target)))
+    return wide.url == narrow.url and bool(re.fullmatch(pattern, written.target))
+
+
+def _downstream(network: Network, stream: str) -> list[str]:
+    found = [stream]
+    for name in found:
+        fed = (
+            out
+            for p in network.pipelines
+            if name in p.streams_read()
+            for out in network.feeds.get(p.id, ())
+        )
+        found += [out for out in dict.fromkeys(fed) if out not in found]
+    return found
 
 
 class _Worker:
@@ -100,6 +139,11 @@ class Ties:
     def untie(self, stream: str) -> None:
         for document in list(self._by_document.values):
             self.declare(document, [tie for tie in self._of(document) if tie.stream != stream])
+
+    def apart_from(self, document: str) -> list[Tie]:
+        return [
+            tie for name in self._by_document.values if name != document for tie in self._of(name)
+        ]
 
     def _of(self, document: str) -> list[Tie]:
         return self._by_document.get(document, list[Tie]) or []
@@ -143,9 +187,11 @@ class Ties:
             return
         connector, link.report = self.connectors[tie.connector], report
         await self._engine.journal.durable()
-        module = importlib.import_module(f"{__package__}.{getattr(connector.kind, tie.way)}")
         while not (tie.way == "source" and link.stream.head.ended):
             try:
+                module = importlib.import_module(
+                    f"{__package__}.{getattr(connector.kind, tie.way)}"
+                )
                 await getattr(module, tie.way)(link)
                 return
             except InputError:
@@ -182,14 +228,24 @@ class Ties:
         }
 
     async def flush(self) -> None:
-        """End the sources, and return once the sinks have delivered all that there is."""
+        """End the sources, and return once the sinks have delivered all that there is.
+
+        Raises `OutputError` for one that goes on failing.
+        """
         for task in self.sources().values():
             task.cancel()
         for tie, worker in self._workers.items():
             if tie.way == "sink" and (link := worker.link):
                 link.is_hurried = True
                 link.moved.ring()
-                await link.moved.until(lambda: link.delivered >= link.stream.head.size, Scope())
+                while (before := link.delivered) < link.stream.head.size:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_PATIENCE_S):
+                            await link.moved.until(lambda: link.delivered > before, Scope())
+                    if worker.trouble and link.delivered == before:
+                        raise OutputError(
+                            f"cannot write {tie.stream!r} to {tie.connector!r}: {worker.trouble}"
+                        )
 
     async def close(self) -> None:
         for task in (tasks := [worker.task for worker in self._workers.values()]):

@@ -12,7 +12,7 @@ from headrace_engine.keyed.revisions import revisable
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
-from headrace_services.clock import unusable, without
+from headrace_services.clock import unusable
 from headrace_services.keys import inputs_of, keys_of, times_us
 from headrace_services.matching.elements import Dedupe
 from headrace_services.matching.pairing import near
@@ -38,7 +38,7 @@ class Deduplicating(Machine):
             self._kept.expire(pc.min(inputs[ARRIVED]).as_py())
         if (identities := revisable(inputs)) is not None:
             rows["identity"] = identities
-        new, passing = without(pa.table(rows), refused), []
+        new, passing = tables.without(pa.table(rows), refused), []
         if pairs := near(self._kept, self._slots, new, within_us and within_us - 1):
             places, earlier = pairs
             if identities is not None and "identity" in earlier.column_names:

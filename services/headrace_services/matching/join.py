@@ -14,7 +14,7 @@ from headrace_engine.keyed.revisions import Revisions
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
-from headrace_services.clock import NEVER, Clock, without
+from headrace_services.clock import NEVER, Clock
 from headrace_services.keys import inputs_of, keys_of, times_us
 from headrace_services.matching.elements import Join
 from headrace_services.matching.pairing import as_column, has_key, near
@@ -79,7 +79,7 @@ class Joining(Machine):
             made += [self._rows(due, None, moment)] if due else []
             found = by_right and by_right[0].filter(pc.less(by_right[0][UNTIL], marks.edge))
             lost += [_named(rows, None, moment) for rows in (found, old_left) if rows]
-        clock.end(edge, moment)
+        clock.end(edge, clock.watermark_us, moment)
         outcome.rows = tables.concat(made or [tables.table_of([], 0)])
         if lost:
             gone = tables.concat(lost)
@@ -122,14 +122,14 @@ class Joining(Machine):
             if REVISED in rows.column_names:
                 own |= {NAME: columns.joined(own["id"], at), "revised": rows[REVISED]}
             new = pa.table(columns.wrap(rows, [ARRIVED]) | own)
-            credible = without(pa.table({"t": Clock.credible(rows, times)}), refused)["t"]
+            credible = tables.without(pa.table({"t": Clock.credible(rows, times)}), refused)["t"]
             marks.clocks[side] = max(marks.clocks[side], pc.max(credible).as_py() or NEVER)
         notes = {name: new[name] for name in _LOCATION if name in new.column_names} if new else {}
         # `Revisions` has addresses and names of its own.
         notes = {f"was {name}": values for name, values in notes.items()}
         old = (self._left, self._right)[side].revisions.swap(rows, notes, batch.gone, moment)
         old = old and pa.table({name: old[f"was {name}"] for name in _LOCATION})
-        new = new and without(new, refused)
+        new = new and tables.without(new, refused)
         return old and old.filter(pc.greater_equal(old[AT], 0)), new and (
             new.filter(pc.is_valid(new["key"])) if side else new
         )

@@ -9,7 +9,7 @@ from headrace_engine.keyed.revisions import Revisions, revisable
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
-from headrace_services.clock import Clock, without
+from headrace_services.clock import Clock
 from headrace_services.keys import key_names, times_us
 from headrace_services.windows.element import BOUNDS, Window
 from headrace_services.windows.folding import Folding
@@ -41,7 +41,7 @@ class Windows(Machine):
                 "identity": withdrawn[IDENTITY],
                 "alive": tables.repeat(False, withdrawn.num_rows),
             }
-            withdrawn = without(pa.table(kept), self.clock.refusals(kept["t_us"], first_us))
+            withdrawn = tables.without(pa.table(kept), self.clock.refusals(kept["t_us"], first_us))
         if not count:
             return withdrawn, None
         outcome.refused = self.clock.refusals(notes["t_us"], first_us)
@@ -52,7 +52,7 @@ class Windows(Machine):
         if not self.folding.mergeable:
             rows["seq"] = pa.arange(marks.rows, marks.rows + count)
         marks.rows += count
-        return withdrawn, without(pa.table(rows), outcome.refused)
+        return withdrawn, tables.without(pa.table(rows), outcome.refused)
 
     def rows(
         self, found: Table, starts_us: Column, ends_us: Column, revised: Column, moment: Moment

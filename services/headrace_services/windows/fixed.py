@@ -54,7 +54,8 @@ class FixedWindows(Windows):
             marks.newest = max(marks.newest, pc.max(new["last"]).as_py())
             if late := new.filter(pc.less_equal(new["first"], before)):
                 made += self._revised(late, moment)
-        edge = before if clock.watermark_us is None else max(before, grid.ended(clock.watermark_us))
+        passed = None if clock.watermark_us is None else grid.ended(clock.watermark_us)
+        edge = before if passed is None else max(before, passed)
         if moment.final:
             closing, edge, low = self._flush(before)
             outcome.more = edge < marks.newest
@@ -63,7 +64,7 @@ class FixedWindows(Windows):
         revised = None if moment.is_last else False
         for part in _by_window(living(closing), low, max(edge, low)) if closing else ():
             made.append(self._rows(part, revised, moment))
-        clock.end(edge, moment)
+        clock.end(edge, passed, moment)
         if moment.quiet_us is not None and (upcoming := self._next_after(edge)) is not None:
             outcome.wake_us = clock.wake_us(grid.end_us(upcoming))
         return self.gather(made, outcome)

@@ -6,6 +6,7 @@ be revised keeps its `identity`, and stays `alive` until it is.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -168,7 +169,7 @@ class Folding:
         """The same state in fewer rows, where that can be."""
         if not self.mergeable or "identity" in state.column_names:
             return state
-        merges, source = self._merges(state, group)
+        merges, source = self._merges(state := self._as_numbers(state), group)
         partials = [
             f"{sql} AS {part}{place}"
             for place, parts in enumerate(merges)
@@ -178,6 +179,7 @@ class Folding:
 
     def finish(self, state: Table, more: Mapping[str, str], variables: Mapping[str, Any]) -> Table:
         """A row for each `w` and `key`, in order: `v…` are its aggregates, and `more` are ours."""
+        state = self._as_numbers(state)
         revisable = "alive" in state.column_names and not pc.all(state["alive"]).as_py()
         own = [f"{sql} AS {name}" for name, sql in more.items()]
         own.append(f"{'bool_or(alive)' if revisable else 'true'} AS alive")
@@ -206,6 +208,21 @@ class Folding:
         return found.sort_by(
             [(name, "ascending") for name in ("w", *(self._keys if is_plain else ["key"]))]
         )
+
+    def _as_numbers(self, state: Table) -> Table:
+        """Where 64-bit integers have met fractions, the values are JSON, which would be ordered as text."""
+        for name in state.column_names:
+            for kind in (
+                (pa.int64(), pa.float64())
+                if name not in self._keys and state[name].type == tables.JSON
+                else ()
+            ):
+                with suppress(pa.ArrowInvalid):
+                    state = tables.with_column(
+                        state, name, state[name].cast(pa.string()).cast(kind)
+                    )
+                    break
+        return state
 
     def _any_keys(self, state: Table) -> list[str]:
         return [f"first({_sql(state, name).text}) AS {name}" for name in self._keys]

@@ -28,6 +28,7 @@ _TIMER_SHARE = 8
 class Sessions(Windows):
     def __init__(self, window: Window, state: State) -> None:
         super().__init__(window, state)
+        self._outlines = Ledger(state, "outlines")
         self._gap_us = round((window.gap or 0) * 1e6)
         self._open, self._closed, self._timers = (
             Ledger(state, n) for n in ("open", "closed", "timers")
@@ -43,6 +44,8 @@ class Sessions(Windows):
             clock.advance(rows, rows["t_us"])
         for part in filter(None, (withdrawn, rows)):
             self._open.add(new := self._as_fragments(part))
+            if not self.folding.mergeable:
+                self._outlines.add(_outline(new))
             marks.newest = max(marks.newest, pc.max(new["stop"]).as_py())
             is_late = pc.less_equal(new["stop"], before)
             due.append(new[AT].filter(is_late))
@@ -55,14 +58,29 @@ class Sessions(Windows):
             outcome.more = edge < marks.newest
         if rung := self._timers.between(low, edge - EARLIEST_US):
             due.append(rung["of"])
+        if due and not self.folding.mergeable:
+            due = [self._ending(due, edge)]
         fragments = self._open.find(*due) if due else None
         made = [self._close(fragments, edge, moment)] if fragments else []
         self._timers.expire(edge)
-        clock.end(edge, moment)
+        clock.end(edge, clock.watermark_us, moment)
         if moment.quiet_us is not None:
             first = self._timers.first_from(max(edge + 1 - EARLIEST_US, 0))
             outcome.wake_us = clock.wake_us(None if first is None else first + EARLIEST_US)
         return self.gather(made, outcome)
+
+    def _ending(self, due: list[Column], edge: int) -> Column:
+        """The addresses among those where a session may have ended. It spares reading a long one's rows."""
+        if not (spans := self._outlines.find(*due)):
+            return tables.places(0)
+        _, starts, stops = _sessions(spans["key"], spans["start"], spans["stop"])
+        spans = pa.table(tables.columns_of(spans) | {"start": starts, "stop": stops})
+        # One with a late fragment, or with a row that may be taken back, is always looked into.
+        is_open = pc.greater(stops, edge)
+        ending = spans[AT].filter(pc.or_(pc.invert(is_open), spans["unsure"]))
+        self._outlines.delete(spans.filter(columns.is_last(spans[NAME])))
+        self._outlines.add(_outline(spans.filter(is_open)))
+        return ending
 
     def _as_fragments(self, rows: Table) -> Table:
         keys, starts, stops = keys_of(rows), rows["t_us"], pc.add(rows["t_us"], self._gap_us)
@@ -134,6 +152,14 @@ class Sessions(Windows):
         closed = closed.filter(columns.among(groups[: closed.num_rows], groups[closed.num_rows :]))
         self._closed.delete(closed)
         return closed
+
+
+def _outline(fragments: Table) -> Table:
+    if "unsure" not in fragments.column_names:
+        unsure = pc.or_(fragments["behind"], "identity" in fragments.column_names)
+        fragments = fragments.append_column("unsure", unsure)
+    spans = fragments.select([AT, NAME, "key", "start", "stop", "unsure"])
+    return spans.filter(columns.is_last(columns.joined(*spans.columns[2:])))
 
 
 def _addressed(state: Table, closed: bool) -> Table:
