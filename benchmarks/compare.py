@@ -145,9 +145,9 @@ def start():
         row(f"`headrace {arguments}`", f"{statistics.median(times):.3f}")
 
 
-def _on_readings(name):
+def _on_readings(name, count=2_000_000):
     def part():
-        subprocess.run([python("headrace"), HERE / f"{name}.py", readings(2_000_000)], check=True)
+        subprocess.run([python("headrace"), HERE / f"{name}.py", readings(count)], check=True)
 
     part.__name__ = name
     return part
@@ -160,7 +160,8 @@ def nexmark():
 
 
 if __name__ == "__main__":
-    others = map(_on_readings, ("server", "broker", "stages", "sources"))
+    others = [*map(_on_readings, ("server", "broker", "stages", "sources", "mining"))]
+    others.append(_on_readings("warehouse", 20_000_000))
     parts = {part.__name__: part for part in (window, scale, nexmark, steps, start, *others)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from headrace.language import VOCABULARY, UsageError, load
-from headrace.remote import admin, runs, services, streams
+from headrace.remote import admin, queries, runs, services, streams
 from headrace_dscl.declare import SPAN
 from headrace_dscl.errors import DocumentError
 
@@ -237,16 +237,22 @@ def host(target: str, tls_cert: Path | None, tls_key: Path | None, **options: An
 @_data
 def restore(file: Path, data: Path) -> None:
     """Make a new data directory from a backup."""
-    from headrace_engine.store import StoreError, sqlite
+    from headrace_engine.store import StoreError, backup
 
     try:
-        sqlite.restore(file, data)
+        backup.restore(file, data)
     except StoreError as error:
         raise UsageError(str(error)) from None
     print(f"Restored. Start it with: headrace serve --data {data}")
 
 
-for _group in (runs.commands, streams.commands, services.commands, admin.commands):
+for _group in (
+    runs.commands,
+    streams.commands,
+    queries.commands,
+    services.commands,
+    admin.commands,
+):
     commands.commands.update(_group.commands)
 
 

@@ -250,6 +250,19 @@ class Client:
             key=key,
         )
 
+    async def query(self, sql: str, **variables: Any) -> list[Json]:
+        """The rows of one SELECT. `$name` in it is that variable."""
+        return await self._rows({"sql": sql, "variables": variables}, "query")
+
+    async def cube(
+        self, name: str, *by: str, where: str | None = None, pivot: str | None = None
+    ) -> list[Json]:
+        return await self._rows({"by": by, "where": where, "pivot": pivot}, "cubes", name, "query")
+
+    async def _rows(self, question: Json, *path: str) -> list[Json]:
+        answer = await self.request("POST", *path, body=msgspec.json.encode(question))
+        return [dict(zip(answer["columns"], row, strict=True)) for row in answer["rows"]]
+
     async def end(self, stream: str) -> Any:
         return await self.request("POST", "streams", stream, "end")
 

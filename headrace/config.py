@@ -1,8 +1,9 @@
 """`headrace.toml`: what the operator has named."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,12 +13,13 @@ from msgspec import Struct
 from headrace.language import UsageError
 from headrace_broker.config import PoolConfig, Secret, ServiceConfig
 from headrace_broker.registry import Registry
+from headrace_dscl.elements.document import Stream
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
+from headrace_services.warehouse.messages import Limits
 
 if TYPE_CHECKING:
     from headrace_broker.provision import Provision
-    from headrace_services.capture.table import FileTable
 
 T = TypeVar("T", bound=Struct)
 USUAL = Path("headrace.toml")
@@ -28,10 +30,12 @@ class _Sections(Struct, forbid_unknown_fields=True):
     services: dict[str, Any] = {}
     connectors: dict[str, Any] = {}
     tables: dict[str, Any] = {}
+    query: Limits = Limits()
 
 
 class TableConfig(Struct, forbid_unknown_fields=True):
-    url: str
+    url: str | Secret
+    table: str = ""
 
 
 class Config(Struct, frozen=True):
@@ -40,6 +44,7 @@ class Config(Struct, frozen=True):
     services: dict[str, ServiceConfig] = {}
     connectors: dict[str, ConnectorConfig] = {}
     tables: dict[str, TableConfig] = {}
+    query: Limits = Limits()
 
     @property
     def folder(self) -> Path:
@@ -63,6 +68,7 @@ class Config(Struct, frozen=True):
             for v in (c.url, *c.options.values())
             if isinstance(v, Secret)
         ]
+        given += [table.url for table in self.tables.values()]
         withheld = {"HEADRACE_TOKEN", *(v.env for v in given if isinstance(v, Secret) and v.secret)}
         found = []
         for name in (name for name in self.services if name in names):
@@ -80,16 +86,27 @@ class Config(Struct, frozen=True):
                 found[name] = Connector(self.connectors[name], self.folder)
         return found
 
-    def opened_tables(self, names: Collection[str]) -> "dict[str, FileTable]":
+    def opened_tables(self, names: Collection[str]) -> dict[str, Callable[[Stream | None], Any]]:
         found = {}
         for name in (name for name in self.tables if name in names):
-            from headrace_services.capture.table import FileTable  # It imports Arrow.
-
             with self._blaming("tables", name):
-                if not (path := self.folder / self.tables[name].url).is_file():
-                    raise InvalidError("its url names no file", "give a CSV, JSON or Parquet file")
-            found[name] = FileTable(name, path)
+                found[name] = self._table(name, self.tables[name])
         return found
+
+    def _table(self, name: str, given: TableConfig) -> Callable[[Stream | None], Any]:
+        from headrace_services.capture import database, table  # They import Arrow.
+
+        connector, inner = Connector(ConnectorConfig(given.url), self.folder), given.table or name
+        if connector.kind.sink == "postgres":
+            return database.DatabaseTable(
+                name, partial(database.from_postgres, connector, inner), 60
+            )
+        if not (path := Path(connector.url)).is_file():
+            hint = "give a CSV, JSON, Parquet or SQLite file, or a postgresql:// URL"
+            raise InvalidError("its url names no file", hint)
+        if given.table or path.suffix.lower() in (".db", ".sqlite", ".sqlite3"):
+            return database.DatabaseTable(name, partial(database.from_sqlite, path, inner), 5)
+        return table.FileTable(name, path)
 
 
 def chosen(given: Path | None) -> Path | None:
@@ -120,6 +137,7 @@ def read(path: Path | None) -> Config:
         section("services", ServiceConfig),
         section("connectors", ConnectorConfig),
         section("tables", TableConfig),
+        sections.query,
     )
 
 

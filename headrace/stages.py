@@ -1,4 +1,4 @@
-"""What a stage of your own is made of. See docs/extending.md. Nothing here imports Arrow."""
+"""What a stage of your own is made of. See docs/stages.md. Nothing here imports Arrow."""
 
 from headrace_dscl.declare import (
     DURATION,
@@ -24,8 +24,9 @@ from headrace_engine.stages import (
     State,
     StatefulStage,
 )
+from headrace_services.mining.model import Model, Point
 
 __all__ = [
     "DURATION", "NAME", "NAMES", "ROW", "STRING", "Attribute", "Batch", "Expression", "Form", "Fragment",
-    "InvalidError", "Machine", "Moment", "Outcome", "SqlStage", "State", "StatefulStage", "Text", "choice", "count",
+    "InvalidError", "Machine", "Model", "Moment", "Outcome", "Point", "SqlStage", "State", "StatefulStage", "Text", "choice", "count",
 ]  # fmt: skip

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from headrace_broker.secrets import CHARS_MIN
-from headrace_dscl.declare import SPAN
-from headrace_dscl.elements.document import CRON, ZONE
+from headrace_dscl.declare import SPAN, ZONE
+from headrace_dscl.elements.document import CRON
 from headrace_dscl.errors import InvalidError
 
 Words = Annotated[list[str], Meta(min_length=1)]

@@ -11,11 +11,13 @@ from headrace_dscl.elements.activities import (
     Loop,
     OnInstance,
     Parallel,
+    Pipeline,
 )
 from headrace_dscl.elements.common import Parameter, Result, Step
 from headrace_dscl.elements.document import Document, Field, Flow, Stream, Variable
 from headrace_dscl.elements.handlers import Alternative, DeadLetter
 from headrace_dscl.elements.stages import InvokeStage, Stage
+from headrace_dscl.elements.warehouse import Cube, View
 from headrace_dscl.errors import Problem, suggest
 from headrace_dscl.expressions import Expression
 
@@ -28,11 +30,36 @@ def check(document: Document) -> Iterator[Problem]:
     yield from _repeated("stream", [(stream.name, stream) for stream in within(document, Stream)])
     for stream in within(document, Stream):
         yield from _repeated("field", [(field.name, field) for field in within(stream, Field)])
+    yield from _warehouse(document)
     flows: list[Flow] = [document, *document.workflows]
     for flow in flows:
         variables = within(flow.variables, Variable) if flow.variables else ()
         yield from _repeated("variable", [(variable.name, variable) for variable in variables])
         yield from checker.element(flow.composition, flow.composition, set(flow.declared))
+
+
+def _warehouse(document: Document) -> Iterator[Problem]:
+    views, cubes = list(within(document, View)), list(within(document, Cube))
+    yield from _repeated("view", [(view.name, view) for view in views])
+    yield from _repeated("cube", [(cube.name, cube) for cube in cubes])
+    levels = {cube.name: cube.levels for cube in cubes}
+    for step in within(document, Step):
+        read = (
+            [step.source]
+            if isinstance(step, Pipeline)
+            else []
+            if getattr(step, "looks_up", False)
+            else step.streams_read()
+        )
+        for name in {*read, *step.streams_written()} & {view.name for view in views}:
+            hint = "read it with <query> or <lookup>, or rename it"
+            yield Problem(step.line, f"{name!r} is a view, and no stream", hint)
+        cube, wanted = step.cube_levels() or ("", ())
+        if cube and cube not in levels:
+            yield _unknown(step, "cube", cube, levels, "declare it in <streams>")
+        for name in wanted if cube in levels else ():
+            if name.lower() not in map(str.lower, levels[cube]):
+                yield _unknown(step, f"level of {cube!r}", name, levels[cube], "add a <dimension>")
 
 
 def written(element: Element) -> dict[str, Element]:

@@ -160,6 +160,23 @@ def _url(text: str) -> str:
     return text.strip()
 
 
+def _zone(text: str) -> str:
+    import zoneinfo
+
+    try:
+        return zoneinfo.ZoneInfo(text).key
+    except (KeyError, ValueError, OSError):
+        places = (name for name in zoneinfo.available_timezones() if "/" in name)
+        hint = suggest(text, places, "write it like Europe/Oslo")
+        raise InvalidError(f"no time zone is named {text!r}", hint) from None
+
+
+def _sql(text: str) -> str:
+    if not text.strip():
+        raise InvalidError("it is empty", "write a SELECT")
+    return text.strip()
+
+
 def count(least: int, most: int = 10**9) -> Form:
     def parse(text: str) -> int:
         digits = text.strip().removeprefix("-")
@@ -190,6 +207,8 @@ STRING = Form("text", str, "")
 NAME = Form("name", _name, "")
 NAMES = Form("names", _names, ())
 URL = Form("URL", _url, "http://")
+SQL = Form("SQL", _sql, "")
+ZONE = Form("zone", _zone, "UTC")
 TYPE = Form("type", type_named, "json")
 DURATION = Form("duration", parse_duration, 0.0)
 SPAN = Form("duration", _span, 1.0)

@@ -12,6 +12,7 @@ from headrace_dscl.elements.activities import Call, Pipeline
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.document import Composition, Document, Flow, Stream
 from headrace_dscl.elements.handlers import Alternative
+from headrace_dscl.elements.warehouse import View
 from headrace_dscl.errors import DocumentError, Problem
 from headrace_dscl.reader import Reader
 
@@ -107,6 +108,15 @@ class Network:
         return [
             part for part in self.reach(self.document.composition) if isinstance(part, Pipeline)
         ]
+
+    @cached_property
+    def views(self) -> dict[str, str]:
+        return {view.name: view.sql for view in within(self.document, View)}
+
+    @property
+    def asks(self) -> bool:
+        """Whether a run may need the warehouse."""
+        return bool(self.views) or any(step.asks for step in self.steps.values())
 
     def leading_to(self, pipelines: list[Pipeline]) -> set[str]:
         """The ids of the steps that can run one of those."""

@@ -14,7 +14,7 @@ from headrace_dscl.values import Value
 _FAMILIES: dict[type, tuple[type[Element], ...]] = {
     a.Activity: (
         a.Sequence, a.Parallel, a.Condition, a.Loop, a.Invoke, a.CreateService, a.QuerySde,
-        a.DestroyService, a.Assign, a.Wait, a.Call, a.Fail, a.Pipeline,
+        a.DestroyService, a.Assign, a.Query, a.Wait, a.Call, a.Fail, a.Pipeline,
     ),
     s.Stage: (s.InvokeStage, s.StageSequence, s.StageParallel, s.StageCondition, s.Emit),
     Term: get_args(AnyTerm),

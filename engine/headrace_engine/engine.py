@@ -17,6 +17,7 @@ from headrace_dscl.network import Network, digest
 from headrace_engine.journal import Journal
 from headrace_engine.lifecycle import State
 from headrace_engine.place import Place
+from headrace_engine.questions import Answers
 from headrace_engine.run import Run
 from headrace_engine.stages import ATTEMPTS
 from headrace_engine.store import RunRecord, Store
@@ -38,6 +39,7 @@ class Engine:
         self.store, self.broker, self.now = store, broker, now
         self.journal = Journal(store)
         self.heads = Place(self.journal, "streams")
+        self.catalogue = Place(self.journal, "segments")
         self._workers = ThreadPoolExecutor(WORKERS, "worker")
         self.inheritance = Place(self.journal, "inheritance")
         """Where the pipelines that start from the last run have come to."""
@@ -48,6 +50,7 @@ class Engine:
         """The streams that come from files all the same."""
         self.tables: Mapping[str, Callable[[Stream | None], Any]] = {}
         """The operator's tables. Each call may block, and gives the same rows until they change."""
+        self.warehouse: Answers | None = None
         self.disk_is_low: Callable[[], bool] = bool
         self.on_state: Callable[[Run], object] = bool
         self.attempts: list[dict[str, Any]] | None = None
@@ -69,6 +72,7 @@ class Engine:
         async with aclosing(cls(store, broker, members, now)) as engine, task_group() as tasks:
             writer = tasks.create_task(engine.journal.write())
             engine.heads = await engine.place("streams")
+            engine.catalogue = await engine.place("segments")
             engine.inheritance = await engine.place("inheritance")
             engine.attempts = [] if ATTEMPTS in engine.heads.values else None
             yield engine

@@ -3,7 +3,7 @@
 import asyncio
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -12,9 +12,11 @@ import pyarrow as pa
 from msgspec import Struct
 
 from headrace_dscl.shapes import JSON, TEXT
+from headrace_engine import segments
+from headrace_engine.compaction import Compactor
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
-from headrace_engine.store import BatchRecord
+from headrace_engine.store import BatchRecord, StoreError
 from headrace_engine.tasks import Bell, Scope
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ _READERS_GRACE_S = 0.1
 class Head(Struct):
     size: int = 0
     ended: bool = False
+    first: int = 0
+    """The events before this offset are forgotten."""
 
 
 class Sealed(Struct, frozen=True):
@@ -47,6 +51,8 @@ class Log:
 
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
+        self.segments = segments.Segments(engine.store.segments, engine.catalogue)
+        self.compactor = Compactor(self)
         self._streams: WeakValueDictionary[str, Stream] = WeakValueDictionary()
         self._cached: deque[tuple[Stream, int]] = deque()
         self._cached_bytes = 0
@@ -83,9 +89,9 @@ class Stream:
     def append(self, events: Sealed) -> None:
         if count := events.table.num_rows:
             start = self.head.size
-            self._engine.journal.changes.batches.append(
-                BatchRecord(self.name, 0, start, start + count, events.data)
-            )
+            batch = BatchRecord(self.name, 0, start, start + count, events.data)
+            self._engine.journal.changes.batches.append(batch)
+            self._log.compactor.note(batch)
             self._log.cache(self, start, events.table)
             self.head.size += count
             self._announce()
@@ -93,6 +99,12 @@ class Stream:
     def end(self) -> None:
         self.head.ended = True
         self._announce()
+
+    def forget(self, stop: int) -> None:
+        if stop > self.head.first:
+            self.head.first = stop
+            self._announce()
+            self._log.compactor.watch(self.name)
 
     def _announce(self) -> None:
         self._engine.heads.set(self.name, self.head)
@@ -138,13 +150,25 @@ class Stream:
                 stop,
             )
         await self._engine.journal.durable()
-        stored = await self._engine.store.batches(self.name, start, stop, BATCH_BYTES_MAX // 4)
-        return await self._engine.work(
-            lambda: _gather([(b.start, tables.unpack(b.data)) for b in stored], start, stop)
-        )
+        older = self._log.segments
+        while start >= older.end(self.name):
+            stored = await self._engine.store.batches(self.name, start, stop, BATCH_BYTES_MAX // 4)
+            if stored and stored[0].start <= start:  # Else they were compacted meanwhile.
+                parts = ((batch.start, tables.unpack(batch.data)) for batch in stored)
+                return await self._engine.work(_gather, parts, start, stop)
+            if start >= older.end(self.name):
+                raise StoreError(f"the store lacks event {start} of {self.name!r}")
+        found = [
+            segment for segment in older.of(self.name) if segment.start <= start < segment.stop
+        ]
+        with older.holding(found):
+            try:
+                return await self._engine.work(segments.read, older.folder, found, start, stop)
+            except (OSError, pa.ArrowInvalid) as error:
+                raise StoreError(f"cannot read a segment of {self.name!r}: {error}") from None
 
 
-def _gather(parts: Sequence[tuple[int, Table]], start: int, stop: int) -> Table:
+def _gather(parts: Iterable[tuple[int, Table]], start: int, stop: int) -> Table:
     found: list[Table] = []
     size = 0
     for first, table in parts:

@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from headrace_dscl.elements.stages import Stage
 from headrace_dscl.expressions import Expression
+from headrace_engine.questions import Question
 
 ALERTS, ATTEMPTS, DEAD_LETTERS = BUILT_IN = "alerts", "attempts", "dead_letters"
 OF_OTHER = " (its other input)"
@@ -89,6 +90,8 @@ class Batch(Struct):
     other: "Batch | None" = None
     """New rows of the stage's other stream, if any; or all of its table, if that is new."""
     is_table: bool = False
+    answer: Any = None
+    """To the machine's `question`, if it had one."""
 
 
 class Outcome(Struct):
@@ -120,6 +123,10 @@ class Machine:
     """The same for the rows of its other stream."""
     outputs: Fragment | None = None
     """What the engine applies to the step's rows afterwards, likewise."""
+
+    def question(self, batch: Batch, moment: Moment) -> Question | None:
+        """What to ask the warehouse before the step, if the declaration `asks`. It changes nothing."""
+        return None
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         """Take one batch, on a worker thread."""

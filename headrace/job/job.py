@@ -4,6 +4,8 @@ import asyncio
 import hashlib
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from headrace_services.capture.ingest import Capture
     from headrace_services.connectors.ties import Ties
     from headrace_services.outputs.output import Output
+    from headrace_services.warehouse.warehouse import Warehouse
 
 _ANEW = "to start afresh, use a new --data"
 
@@ -120,12 +123,18 @@ class Job:
     async def go(self) -> None:
         """Return when the run has ended or stopped, and the outputs hold all that it has committed."""
         over = Scope()
-        async with task_group() as tasks:
+        async with AsyncExitStack() as stack, task_group() as tasks:
             for output in self.outputs:
                 tasks.create_task(self._tend(output.write, over))
             sources = await self._tie(tasks)
             readers = [tasks.create_task(self._tend(capture.run)) for capture in self.captures]
             if not self.was_finished:
+                if self.run.network.asks:
+                    files = {c.stream: task for c, task in zip(self.captures, readers, strict=True)}
+                    files |= {
+                        name: task for name, task in sources.items() if name in self.engine.finite
+                    }
+                    stack.callback((await self._open_warehouse(files)).close)
                 closer = tasks.create_task(self._end_streams(sources))
                 await self.run.go()
                 closer.cancel()
@@ -149,10 +158,25 @@ class Job:
             ]
             self._place.set("given", self._given)
 
+    async def _open_warehouse(self, files: dict[str, asyncio.Task[None]]) -> "Warehouse":
+        from headrace_services.warehouse.warehouse import Warehouse
+
+        async def whole(name: str, scope: Scope) -> None:
+            await self.run.progressed.until(lambda: files[name].done(), scope)
+            scope.check()
+
+        for task in files.values():
+            task.add_done_callback(lambda _: self.run.progressed.ring())
+        warehouse = Warehouse(self.engine, self._place.child("warehouse"), self.plan.config.query)
+        warehouse.awaited = {name: partial(whole, name) for name in files}
+        self.engine.warehouse = warehouse
+        return warehouse
+
     async def _tie(self, tasks: asyncio.TaskGroup) -> dict[str, asyncio.Task[None]]:
         """Start the sources and sinks that --input and --output do not stand in for. Gives the sources."""
         engine, plan, network = self.engine, self.plan, self.run.network
         read = {name for pipeline in network.pipelines for name in pipeline.streams_read()}
+        read |= plan.config.tables.keys() if network.asks else set()
         engine.tables = plan.config.opened_tables(read - plan.inputs.keys())
         if not any(stream.source or stream.sink for stream in network.streams.values()):
             return {}

@@ -108,7 +108,7 @@ def _stream_problems(
     for name in dict.fromkeys(given):
         if given.count(name) > 1:
             yield f"--input names {name!r} twice; join the files, or pipe them to {name}=-"
-        if name not in {*read, *sunk, *dict(outputs)}:
+        if name not in {*read, *sunk, *dict(outputs)} and not network.asks:
             yield _unknown("--input: the document reads no stream", name, read)
     steps = (
         step
@@ -122,7 +122,9 @@ def _stream_problems(
         for name in ([step.source] if isinstance(step, Pipeline) else step.streams_read())
     }
     for name in sorted(
-        read - written - {*given, *sourced, *BUILT_IN, *(config.tables.keys() - only_streams)}
+        read
+        - written
+        - {*given, *sourced, *BUILT_IN, *network.views, *(config.tables.keys() - only_streams)}
     ):
         yield f"nothing provides the stream {name!r}; add --input {name}=FILE"
     for name, _ in outputs:

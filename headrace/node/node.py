@@ -18,6 +18,7 @@ from headrace.node.endpoints import Endpoints
 from headrace.node.errors import RequestError, vet_name
 from headrace.node.news import News
 from headrace.node.receipts import Keep, Receipts
+from headrace.node.retention import Retention
 from headrace.node.streams import Streams
 from headrace.text import Typed
 from headrace_broker.broker import Broker
@@ -38,6 +39,7 @@ from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import Scope, task_group
 from headrace_engine.view import shown_state, view
 from headrace_services.connectors import ties
+from headrace_services.warehouse.warehouse import Warehouse
 
 _TICK_S, _SWEEP_S, _DISK_LOOK_S = 0.5, 60.0, 0.2
 _CHANGEABLE = (State.INITIALISED, State.STOPPED, State.FAILED)
@@ -54,6 +56,8 @@ class Node:
     endpoints: Endpoints
     streams: Streams
     documents: Documents
+    warehouse: Warehouse
+    retention: Retention
 
     def __init__(
         self, engine: Engine, directory: Path, settings: Settings, tasks: asyncio.TaskGroup
@@ -115,6 +119,11 @@ class Node:
         self._vetted = version
         return network
 
+    def declare(self, network: Network) -> None:
+        self.streams.declare(network)
+        self.warehouse.declare(network)
+        self.retention.declare(network)
+
     async def submit(
         self,
         document: str | bytes,
@@ -130,7 +139,7 @@ class Node:
         given, made = _conformed(network, values or {}), []
 
         async def create(keep: Keep) -> str:
-            self.streams.declare(network)
+            self.declare(network)
             made.append(run := self.runs.create(network, given, start))
             keep(run.id)
             return run.id
@@ -214,7 +223,7 @@ class Node:
                     + "; stop it first" * (run.state not in ENDED)
                 )
             change(run, network, _conformed(network, values), reset)
-            self.streams.declare(network)
+            self.declare(network)
             return view(run)
 
     async def source(self, name: str, is_physical: bool = False) -> bytes:
@@ -284,6 +293,7 @@ class Node:
         while True:
             if not self.closing.halted:
                 await self.documents.take_turns()
+                await self.retention.tend()
             if (now := self.engine.now()) - swept >= min(_SWEEP_S, self._settings.retain_runs_s):
                 swept = now
                 await self.receipts.expire()
@@ -342,6 +352,9 @@ async def embed(
             engine, node.runs, node.receipts, await engine.place("fields"), tasks
         )
         engine.tables = tables
+        engine.warehouse = node.warehouse = Warehouse(
+            engine, await engine.place("warehouse"), named.query
+        )
         node.streams.ties = ties.Ties(
             engine,
             await engine.place("ties"),
@@ -350,18 +363,24 @@ async def embed(
             partial(node.news.tell, "connector"),
         )
         node.streams.ties.resume()
-        node.documents = Documents(
-            engine, node.runs, await engine.place("applied"), node.streams.declare
+        node.retention = Retention(
+            engine, node.runs, await engine.place("retention"), node.streams.ties.delivered
+        )
+        node.documents = Documents(engine, node.runs, await engine.place("applied"), node.declare)
+        compact = partial(
+            engine.log.compactor.tend,
+            lambda error: node.news.tell("compaction", {"reason": str(error)}),
         )
         chores = [
             tasks.create_task(chore())
-            for chore in (node.runs.tend, node.keep_house, node.news.relay_alerts)
+            for chore in (node.runs.tend, node.keep_house, node.news.relay_alerts, compact)
         ]
         try:
             yield node
             await node.drain()
         finally:
             node.endpoints.close()
+            node.warehouse.close()
             await node.streams.ties.close()
         for chore in chores:
             chore.cancel()

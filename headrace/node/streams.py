@@ -98,6 +98,9 @@ class Streams:
         stop = stream.head.size
         yield b""  # A follower learns at once that it is following.
         while await stream.has(offset, follow) if follow else offset < stop:
+            if offset < stream.head.first:
+                offset = stream.head.first
+                continue
             table = await stream.read(offset, 2**14 if follow else min(stop - offset, 2**14))
             offset += table.num_rows
             table = tables.with_retracted(table)

@@ -30,7 +30,7 @@ _STATUSES: dict[type[Exception], int] = {
     RequestError: 400, InvalidError: 400, DocumentError: 400, UnknownError: 404, ConflictError: 409,
     LossError: 409,    StoreError: 503, NoRoomError: 507,
 }  # fmt: skip
-_EXPLAINED: tuple[type[Exception], ...] = (*_STATUSES, ConnectionError)
+_EXPLAINED: tuple[type[Exception], ...] = (*_STATUSES, ConnectionError, TimeoutError)
 _log = structlog.get_logger()
 _encode = msgspec.json.Encoder().encode
 
@@ -190,7 +190,10 @@ async def _body(request: web.Request, route: Route) -> Any:
 
 
 async def _streamed(
-    request: web.Request, route: Route, parts: AsyncIterator[bytes], revoked: Callable[[], object]
+    request: web.Request,
+    route: Route,
+    parts: AsyncIterator[bytes | str],
+    revoked: Callable[[], object],
 ) -> web.StreamResponse:
     response = web.StreamResponse(
         headers={"Content-Type": route.answers, "Cache-Control": "no-store"}
@@ -200,8 +203,13 @@ async def _streamed(
             async for part in parts:
                 if revoked() is not None:
                     break
+                if isinstance(part, str):
+                    response.content_type = part
+                    continue
                 await response.prepare(request)
-                await response.write(part)
+                # A query holds a worker, so its reader may not dawdle.
+                async with asyncio.timeout(_UPLOAD_S if route.method == "POST" else None):
+                    await response.write(part)
     except HaltedError:
         pass  # The server is draining.
     except Exception:

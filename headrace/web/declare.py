@@ -27,7 +27,8 @@ class Call(NamedTuple):
     media_type: str
 
 
-Handler = Callable[[Call], Awaitable[Any] | AsyncIterator[bytes]]
+Handler = Callable[[Call], Awaitable[Any] | AsyncIterator[bytes | str]]
+"""A text before the first bytes of an answer is their media type."""
 
 
 class Route(NamedTuple):

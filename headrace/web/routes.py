@@ -3,6 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, aclosing
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,10 +20,14 @@ from headrace.web.tokens import Grant, Scope
 from headrace_dscl.durations import parse_duration
 from headrace_dscl.values import from_text
 from headrace_engine.lifecycle import Event, State
-from headrace_services.capture.inlet import LINES, MEDIA_TYPES
+from headrace_engine.questions import Question
+from headrace_engine.store.backup import archive
+from headrace_engine.store.sqlite import FILE_NAME, SEGMENTS
+from headrace_services.capture.inlet import CSV, JSON, LINES, MEDIA_TYPES
 
 ROUTES: list[Route] = []
 _WAIT_MAX_S = 3600.0
+_ANSWERS = {"json": JSON, "jsonl": LINES, "csv": CSV, "parquet": "application/vnd.apache.parquet"}
 _encoder = msgspec.json.Encoder()
 
 
@@ -302,6 +307,43 @@ def tail(call: Call) -> AsyncIterator[bytes]:
     )
 
 
+class Asked(NoQuery):
+    format: Literal["json", "jsonl", "csv", "parquet"] = "json"
+
+
+class Select(msgspec.Struct, forbid_unknown_fields=True):
+    sql: Annotated[str, Meta(max_length=2**20)]
+    variables: Annotated[dict[str, Any], Meta(description="The values of `$name`.")] = {}
+
+
+class Slice(msgspec.Struct, forbid_unknown_fields=True):
+    by: list[str] = []
+    where: str | None = None
+    pivot: str | None = None
+
+
+async def _answer(call: Call, question: Question) -> AsyncIterator[bytes | str]:
+    yield _ANSWERS[call.query.format]
+    async with aclosing(call.node.warehouse.answer(question, call.query.format)) as parts:
+        async for part in parts:
+            yield part
+
+
+@route("POST", "/v1/query", "read", query=Asked, body=Select)
+def query(call: Call) -> AsyncIterator[bytes | str]:
+    """Run one SELECT over streams, views and tables."""
+    return _answer(call, Question(call.body.sql, variables=call.body.variables))
+
+
+@route("POST", "/v1/cubes/{name}/query", "read", query=Asked, body=Slice)
+def analyse(call: Call) -> AsyncIterator[bytes | str]:
+    """A cube's cells at some levels."""
+    asked = call.body
+    return _answer(
+        call, Question("", call.path["name"], tuple(asked.by), asked.where or "", asked.pivot or "")
+    )
+
+
 @route("GET", "/v1/dead-letters", "read", query=Lettered, answers=LINES)
 async def dead_letters(call: Call) -> AsyncIterator[bytes]:
     """The dead letters that have been neither replayed nor discarded."""
@@ -363,12 +405,19 @@ async def revoke(call: Call) -> Any:
     call.tokens.revoke(call.path["id"])
 
 
-@route("GET", "/v1/backup", "admin", answers="application/vnd.sqlite3")
+@route("GET", "/v1/backup", "admin", answers="application/x-tar")
 async def backup(call: Call) -> AsyncIterator[bytes]:
     """A consistent copy of the whole store."""
-    await call.node.engine.journal.durable()
-    with tempfile.TemporaryDirectory(prefix="backup-", dir=call.node.directory) as folder:
-        await call.node.engine.store.copy_to(copy := Path(folder, "copy"))
-        with copy.open("rb") as file:
-            while part := await asyncio.to_thread(file.read, 2**20):
-                yield part
+    engine, older = call.node.engine, call.node.engine.log.segments
+    with (
+        tempfile.TemporaryDirectory(prefix="backup-", dir=call.node.directory) as folder,
+        ExitStack() as held,
+    ):
+        async with engine.log.compactor.lock:
+            held.enter_context(older.holding(present := older.everything()))
+            await engine.journal.durable()
+            await engine.store.copy_to(copy := Path(folder, "copy"))
+        files = {f"{SEGMENTS}/{segment.file}": older.folder / segment.file for segment in present}
+        parts = archive({FILE_NAME: copy} | files)
+        while (part := await asyncio.to_thread(next, parts, None)) is not None:
+            yield part

@@ -163,3 +163,15 @@ def test_a_missing_extra_gives_the_command_that_installs_it(shell):
     shell.write("headrace.toml", '[connectors.far]\nurl = "kafka://127.0.0.1:1"')
     outcome = shell("serve", "--port", "0")
     assert (outcome.returncode, "pip install 'headrace[kafka]'" in outcome.stderr) == (2, True)
+
+
+def test_a_table_in_postgresql_is_joined_with_a_stream(shell):
+    with closing(Postgres()) as far:
+        far.query("CREATE TABLE price AS SELECT 'a' AS item, 2.5 AS cost, '10.0.0.1'::inet AS host")
+        shell.write(
+            "headrace.toml", f'[tables.price]\nurl = "{far.url}"\n[tables.gone]\nurl = "{far.url}"'
+        )
+        Server(shell).start().publish("sold", [{"item": "a"}])
+        answer = shell("query", "from sold join price using (item)", "--format", "jsonl")
+        assert json.loads(answer.stdout) == {"item": "a", "cost": 2.5, "host": "10.0.0.1"}
+        assert 'relation "gone" does not exist' in shell("query", "from gone").stderr

@@ -8,6 +8,7 @@ from headrace_dscl.declare import (
     DURATION,
     NAME,
     READS,
+    SQL,
     STRING,
     URL,
     WORKFLOW,
@@ -203,6 +204,14 @@ class Assign(Activity, kw_only=True, tag="assign"):
 
     def label(self) -> str:
         return f"assign-{self.variable}"
+
+
+class Query(Activity, kw_only=True, tag="query"):
+    """Runs a SELECT over the warehouse. The result is a list of rows."""
+
+    asks = True
+    sql: Annotated[str, Text(SQL, "One SELECT. `$name` is a variable.")]
+    results: Results = ()
 
 
 class Wait(Activity, kw_only=True, tag="wait"):

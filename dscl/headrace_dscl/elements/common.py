@@ -28,6 +28,8 @@ class Step(Element, kw_only=True):
 
     keeps_state: ClassVar[bool] = False
     """Whether it has state beyond a run's position, which two of one id would mix up."""
+    asks: ClassVar[bool] = False
+    """Whether it queries the warehouse."""
 
     id: Annotated[
         str,
@@ -57,6 +59,10 @@ class Step(Element, kw_only=True):
 
     def state_layout(self) -> object:
         """What its state depends on. A change to this would discard that state."""
+        return None
+
+    def cube_levels(self) -> tuple[str, tuple[str, ...]] | None:
+        """The cube that it reads, and the levels that it names."""
         return None
 
     def streams_read(self) -> tuple[str, ...]:

@@ -8,7 +8,9 @@ from typing import Annotated
 from headrace_dscl.declare import (
     NAME,
     NAMES,
+    SPAN,
     TYPE,
+    ZONE,
     Attribute,
     Children,
     Element,
@@ -19,6 +21,7 @@ from headrace_dscl.declare import (
 from headrace_dscl.durations import COUNTED
 from headrace_dscl.elements.activities import Sequence
 from headrace_dscl.elements.handlers import Handler
+from headrace_dscl.elements.warehouse import Cube, View
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.values import Value
 
@@ -36,17 +39,6 @@ def _cron(text: str) -> str:
     return text
 
 
-def _zone(text: str) -> str:
-    import zoneinfo
-
-    try:
-        return zoneinfo.ZoneInfo(text).key
-    except (KeyError, ValueError, OSError):
-        places = (name for name in zoneinfo.available_timezones() if "/" in name)
-        hint = suggest(text, places, "write it like Europe/Oslo")
-        raise InvalidError(f"no time zone is named {text!r}", hint) from None
-
-
 def _separator(text: str) -> str:
     if (found := "\t" if text.lower() in ("tab", "\\t") else text) not in {*"\t ,;|:^~#!"}:
         raise InvalidError(f"{text!r} is no separator", 'give one sign, such as ";", or tab')
@@ -54,7 +46,7 @@ def _separator(text: str) -> str:
 
 
 _STRPTIME = re.compile(r"[^%]*(%-?[aAbBcdfgGhHIjmMnpSTuUVwWxXyYzZ%][^%]*)+")
-CRON, ZONE = Form("cron", _cron, ""), Form("zone", _zone, "UTC")
+CRON = Form("cron", _cron, "")
 
 
 class Variable(Element, kw_only=True, tag="variable"):
@@ -122,6 +114,9 @@ class Stream(Element, kw_only=True, tag="stream"):
         str, Attribute(NAME, "For MQTT, NATS and Kafka. The stream's name, if left out.")
     ] = ""
     table: Annotated[str, Attribute(NAME, "For PostgreSQL. The stream's name, if left out.")] = ""
+    retain: Annotated[
+        float | None, Attribute(SPAN, "A server forgets events this long after it has stored them.")
+    ] = None
     fields: Annotated[tuple[Field, ...], Children(Field)] = ()
 
     def problems(self) -> Iterator[InvalidError]:
@@ -130,9 +125,11 @@ class Stream(Element, kw_only=True, tag="stream"):
 
 
 class Streams(Element, kw_only=True, tag="streams"):
-    """The declared streams."""
+    """The declared streams, views and cubes."""
 
     declared: Annotated[tuple[Stream, ...], Children(Stream)] = ()
+    views: Annotated[tuple[View, ...], Children(View)] = ()
+    cubes: Annotated[tuple[Cube, ...], Children(Cube)] = ()
 
 
 class Composition(Sequence, kw_only=True, tag="composition"):

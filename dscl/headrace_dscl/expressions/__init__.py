@@ -11,7 +11,7 @@ class Expression:
     """An expression, and the text that messages show for it."""
 
     def __init__(self, text: str, tree: Node | None = None) -> None:
-        self.text = " ".join(text.split())
+        self.source, self.text = text, " ".join(text.split())
         self.tree = tree or parse(text)
 
     def __repr__(self) -> str:

@@ -14,6 +14,7 @@ from headrace_engine.context import FIRST, Attempt, Context
 from headrace_engine.control import blocks, services, workflows
 from headrace_engine.control.position import AT, DEADLINE, DONE, HANDLING, forget
 from headrace_engine.handlers import Again, Circumstances
+from headrace_engine.questions import Question
 
 
 async def execute(activity: a.Activity, context: Context, with_handlers: bool = True) -> None:
@@ -114,6 +115,21 @@ async def _assign(activity: a.Assign, context: Context) -> None:
     context.variables.set(activity.variable, await context.variables.evaluate(activity.value))
 
 
+async def _query(activity: a.Query, context: Context) -> None:
+    from headrace_engine.rows import jsonrows
+
+    run, known = context.run, context.variables.all() | {"run": context.variables.get("run")}
+    assert run.engine.warehouse
+    run.busy += 1
+    try:
+        rows = await run.engine.warehouse.rows(Question(activity.sql, variables=known), context)
+        records = await run.engine.work(jsonrows.records, rows)
+    finally:
+        run.busy -= 1
+    for result in activity.results:
+        context.variables.set(result.variable, records)
+
+
 async def _wait(activity: a.Wait, context: Context) -> None:
     run, place = context.run, context.place
     if activity.seconds is not None:
@@ -149,6 +165,7 @@ _PERFORMERS: dict[type[a.Activity], Callable[[Any, Context], Awaitable[None]]] =
     ),
     a.Call: lambda call, context: workflows.call(call, context, execute),
     a.Assign: _assign,
+    a.Query: _query,
     a.Wait: _wait,
     a.Fail: _fail,
     a.Pipeline: _pipeline,

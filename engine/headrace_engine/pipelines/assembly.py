@@ -40,14 +40,7 @@ class Assembly:
         return operators
 
     def state(self, step: Step) -> StageState:
-        # A stage may have stored rows of its other stream before it has taken any of its own, and
-        # a change to it is then no conflict.
-        layout = (
-            digest(repr(step.state_layout()).encode())
-            if isinstance(step, Stage) and step.streams_read()
-            else ""
-        )
-        return StageState(self._context.run.engine, f"{self._owner}{step.id}\n{layout}")
+        return StageState(self._context.run.engine, cells_of(step, self._owner))
 
     def _operator(self, stage: Stage, guards: Guards, groups: tuple[Stage, ...]) -> Operator:
         inner = (*groups, stage)
@@ -69,3 +62,11 @@ class Assembly:
                 ]
                 return Grouping(guards, [self.chain(arm, inner) for arm in arms])
         return Grouping(guards, [self.chain(children, inner)])
+
+
+def cells_of(step: Step, pipeline_owner: str) -> str:
+    # A stage may have stored rows of its other stream before it has taken any of its own, and
+    # a change to it is then no conflict.
+    reads = isinstance(step, Stage) and step.streams_read()
+    layout = digest(repr(step.state_layout()).encode()) if reads else ""
+    return f"{pipeline_owner}{step.id}\n{layout}"

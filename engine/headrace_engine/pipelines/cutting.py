@@ -68,6 +68,7 @@ def first_position(pipeline: Pipeline, context: Context, inherited: Position | N
         else context.run.place.child(STARTS).get(pipeline.source, int) or 0
     )
     position = Position(inherited.offset, 0, inherited.now_us) if inherited else Position(offset)
+    position.offset = max(position.offset, context.run.engine.log[pipeline.source].head.first)
     position.until = size if pipeline.until == "caught-up" and context.run.engine.live else None
     return position
 
@@ -100,7 +101,7 @@ class Cutter:
         if offset is None:
             offset = self._context.run.place.child(STARTS).get(name, int) or 0
         until = None if self._until is None else stream.head.size
-        self.others[stage] = Other(stream, offset, goes_first, until)
+        self.others[stage] = Other(stream, max(offset, stream.head.first), goes_first, until)
 
     def _is_being_read(self, stream: Stream) -> bool:
         """Whether it is finite, and has yet to end."""

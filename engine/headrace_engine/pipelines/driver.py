@@ -91,7 +91,9 @@ class Driver:
         if position.finished:
             return
         latest = engine.inheritance.get(self._owner, Position)
-        if self._owner in engine.heirs or (latest and latest.offset != position.offset):
+        if self._owner in engine.heirs or (
+            latest and max(latest.offset, self._line.head.first) != position.offset
+        ):
             self._cutter.abandon()
             raise failed(
                 "error",
@@ -130,7 +132,9 @@ class Driver:
         for operator in self._assembly.stateful:
             stage = operator.stage
             for name in stage.streams_read():
-                if not (stage.looks_up and name in self._engine.tables):
+                if not (
+                    stage.looks_up and name in {*self._engine.tables, *self._run.network.views}
+                ):
                     stored = await self._engine.store.cells(operator.state.owner, [OTHER])
                     offset = int(stored[OTHER]) if stored else None
                     self._cutter.read_also(stage.id, name, offset, stage.looks_up)

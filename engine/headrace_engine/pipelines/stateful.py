@@ -7,6 +7,7 @@ from headrace_engine.pipelines.computing import compute, judge, note_absent
 from headrace_engine.pipelines.guards import Guards
 from headrace_engine.pipelines.state import StageState
 from headrace_engine.pipelines.work import Flow, Turnstile, Work
+from headrace_engine.questions import Question
 from headrace_engine.rows import tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Table
@@ -44,10 +45,11 @@ class Stateful:
         )
         counts.streak = self._guards.streak
         batch.other = await self._other(machine, work, bool(batch.rows.num_rows))
+        moment = work.moment(stage.id, self.state.owner)
+        if stage.asks and (question := machine.question(batch, moment)):
+            batch.answer = await self._ask(question, work)
         try:
-            outcome = await self.state.work(
-                work, machine.step, batch, work.moment(stage.id, self.state.owner)
-            )
+            outcome = await self.state.work(work, machine.step, batch, moment)
         except SqlError as error:
             hint = "cast the column in a <derive> before it"
             raise FailedError(Fault("error", str(error), hint, activity=stage.id)) from None
@@ -75,6 +77,20 @@ class Stateful:
         counts.added += outcome.rows.num_rows - same
         return await self._finished(flow, outcome, skipped, work)
 
+    async def _ask(self, question: Question, work: Work) -> Table:
+        """The answer is kept with the batch, so that later stages get the same after a crash."""
+        place, key = work.context.place, f"answer {self.stage.id}"
+        if (kept := place.get(key, bytes)) is not None:
+            return tables.unpack(kept)
+        warehouse = work.context.run.engine.warehouse
+        assert warehouse
+        try:
+            rows = await warehouse.rows(question, work.context)
+        except FailedError as error:
+            raise FailedError(replace(error.fault, activity=self.stage.id)) from None
+        place.set(key, tables.pack(rows))
+        return rows
+
     async def _finished(self, given: Flow, outcome: Outcome, skipped: Table, work: Work) -> Flow:
         assert self._machine
         made, result = given if outcome.are_same else Flow(outcome.rows, outcome.gone), outcome.rows
@@ -94,7 +110,10 @@ class Stateful:
         elif stage.streams_read() and is_needed:
             try:
                 name, streams = stage.streams_read()[0], work.context.run.network.streams
-                table = await engine.work(engine.tables[name], streams.get(name))
+                if engine.warehouse and name in work.context.run.network.views:
+                    table = await engine.warehouse.view(name, work.context)
+                else:
+                    table = await engine.work(engine.tables[name], streams.get(name))
             except FailedError as error:
                 raise FailedError(replace(error.fault, activity=stage.id)) from None
             if table is self._table:

@@ -13,7 +13,7 @@ from headrace_dscl.expressions.sql import SQL_TYPES, Sql
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
 
-_SETTINGS: dict[str, Any] = {
+SETTINGS: dict[str, Any] = {
     # Batches are the unit of parallel work, and one thread makes floating-point sums repeatable.
     "threads": 1,
     "enable_external_access": False,
@@ -46,7 +46,7 @@ class _Session:
     """A thread's own database. Reusing a bound query halves the fixed cost of a batch."""
 
     def __init__(self) -> None:
-        self.connection = duckdb.connect(config=_SETTINGS)
+        self.connection = duckdb.connect(config=SETTINGS)
         self.connection.execute("SET TimeZone = 'UTC'; SET lock_configuration = true")
         self.input = _Input()
         self.connection.register("t", self.input)

@@ -97,6 +97,10 @@ def table_of(records: Sequence[Mapping[str, Any]], arrived: int) -> Table:
     return pa.table(columns | {ARRIVED: repeat(arrived, len(records))})
 
 
+def stamped(table: Table, arrived: int) -> Table:
+    return table.append_column(ARRIVED, repeat(arrived, table.num_rows))
+
+
 def repeat(value: Any, count: int) -> Column:
     return pa.repeat(value, count)
 

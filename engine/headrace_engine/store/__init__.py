@@ -66,6 +66,8 @@ class Changes(Struct):
     """Runs that go, with their entries and attempts."""
     cells: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
     batches: list[BatchRecord] = field(default_factory=list)
+    trimmed: dict[str, int] = field(default_factory=dict)
+    """By stream: the batches up to this offset go, as segments hold them."""
 
 
 class RunStore(Protocol):
@@ -95,6 +97,9 @@ class CellStore(Protocol):
 
 
 class LogStore(Protocol):
+    segments: Path
+    """The folder for the older part of the log."""
+
     async def batches(
         self, stream: str, start: int, stop: int, bytes_max: int
     ) -> list[BatchRecord]:

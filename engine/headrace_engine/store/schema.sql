@@ -39,7 +39,7 @@ CREATE TABLE attempts (
 -- The tables below keep a rowid because their values can be large: without one, SQLite reads a
 -- whole value to compare its key.
 
--- Positions, variables, counts and the heads of streams.
+-- Positions, variables, counts, the heads of streams and the catalogue of segments.
 -- Retention: the entries of a turn, a call or a batch go when it ends; the rest go with the run.
 CREATE TABLE entries (
     owner TEXT NOT NULL,
@@ -58,7 +58,7 @@ CREATE TABLE cells (
 );
 
 -- The log. `data` is an Arrow IPC stream of the events from `start` up to `stop`.
--- Retention: a stream keeps everything.
+-- Retention: until compaction has moved them to segments, where a stream keeps everything.
 CREATE TABLE batches (
     stream TEXT NOT NULL,
     part INTEGER NOT NULL,

@@ -24,7 +24,9 @@ from headrace_engine.store import (
 )
 
 FORMAT_VERSION = 1
-FILE_NAME = "headrace.db"
+FILE_NAME, SEGMENTS = "headrace.db", "segments"
+_SPARE_PAGES = 2048
+"""Free pages beyond these go back to the file system when batches have been trimmed."""
 _ROWS_PER_STATEMENT = 512
 _SMALL_ROWS, _SMALL_BYTES = 1024, 2**16
 _UPSERT = "INSERT INTO {table} VALUES {{}} ON CONFLICT DO UPDATE SET value = excluded.value"
@@ -35,7 +37,7 @@ T = TypeVar("T")
 class SqliteStore:
     def __init__(self, directory: Path) -> None:
         """Open or make a data directory, and own it until `close`."""
-        self._directory = directory
+        self._directory, self.segments = directory, directory / SEGMENTS
         with ExitStack() as stack, self._explained():
             fresh = [folder for folder in (directory, *directory.parents) if not folder.exists()]
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -80,6 +82,7 @@ class SqliteStore:
         if version == 0:
             db.executescript(f"""
                 PRAGMA page_size = 8192;
+                PRAGMA auto_vacuum = INCREMENTAL;
                 PRAGMA journal_mode = WAL;
                 BEGIN;
                 {Path(__file__).with_name("schema.sql").read_text()}
@@ -169,6 +172,22 @@ class SqliteStore:
                         [(*key, value) for key, value in values.items() if value is not None],
                     )
             self._each("INSERT INTO batches VALUES {}", changes.batches)
+            for stream, stop in changes.trimmed.items():
+                db.execute(
+                    "DELETE FROM batches WHERE stream = ? AND part = 0 AND stop <= ?",
+                    (stream, stop),
+                )
+            if changes.trimmed:
+                self._shrink()
+
+    def _shrink(self) -> None:
+        db = self._writer
+        free, pages = (
+            db.execute(f"PRAGMA {name}_count").fetchall()[0][0] for name in ("freelist", "page")
+        )
+        # Pages in use are moved to make room, so it waits until they are the lesser part.
+        if free > max(_SPARE_PAGES, pages // 2):
+            db.execute(f"PRAGMA incremental_vacuum({free - _SPARE_PAGES // 2})").fetchall()
 
     def _each(self, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
         # `executemany` lets go of the GIL for each row, and beside a busy event loop it takes up to
@@ -259,6 +278,7 @@ def _is_small(changes: Changes) -> bool:
     if (
         changes.cleared
         or changes.dropped
+        or changes.trimmed
         or len(changes.entries) + len(changes.cells) + len(changes.attempts) > _SMALL_ROWS
     ):
         return False
@@ -274,31 +294,6 @@ def _is_small(changes: Changes) -> bool:
 @cache
 def _with_rows(statement: str, width: int, count: int) -> str:
     return statement.format(",".join([f"({','.join('?' * width)})"] * count))
-
-
-def restore(backup: Path, directory: Path) -> None:
-    """Make a new data directory from a copy that `copy_to` wrote."""
-    target = directory / FILE_NAME
-    if target.exists():
-        raise StoreError(f"{directory} holds a store already; restore into a new directory")
-    try:
-        with closing(sqlite3.connect(f"{backup.resolve().as_uri()}?mode=ro", uri=True)) as source:
-            (version,), (verdict,) = (
-                source.execute(f"PRAGMA {name}").fetchone()
-                for name in ("user_version", "quick_check")
-            )
-            if verdict != "ok" or version != FORMAT_VERSION:
-                raise StoreError(f"{backup} is damaged, or no backup of format {FORMAT_VERSION}")
-            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (partial := target.with_suffix(".partial")).unlink(missing_ok=True)
-            partial.touch(0o600)
-            with closing(sqlite3.connect(partial)) as db:
-                source.backup(db)
-                db.execute("PRAGMA journal_mode = WAL")
-        partial.rename(target)
-        sync_directory(directory)
-    except (sqlite3.Error, OSError) as error:
-        raise StoreError(f"cannot restore {backup}: {error}") from None
 
 
 def sync_directory(directory: Path) -> None:

@@ -97,6 +97,7 @@ async def _write_parts(link: Link, pattern: Path) -> None:
 async def _keep_file(link: Link, path: Path) -> None:
     """Events are appended where they can be. A revision or a new column has the file written anew."""
     suffix = path.suffix.lower()
+    link.place.set("rewrites", True)
 
     def append(table: Table, size: int, names: list[str]) -> int:
         if suffix in CELLS:

@@ -78,7 +78,7 @@ class Link:
 
     @property
     def delivered(self) -> int:
-        return self.place.get("delivered", int) or 0
+        return max(self.place.get("delivered", int) or 0, self.stream.head.first)
 
     def connected(self) -> None:
         """With events waiting, only their delivery shows that all is well."""

@@ -140,6 +140,13 @@ class Ties:
         for document in list(self._by_document.values):
             self.declare(document, [tie for tie in self._of(document) if tie.stream != stream])
 
+    def delivered(self, stream: str) -> Iterator[int]:
+        """For each sink of a stream: the offset from which it still needs the events."""
+        for tie in self._workers:
+            if tie.stream == stream and tie.way == "sink":
+                place = self._place.child(tie.key)
+                yield 0 if "rewrites" in place.values else place.get("delivered", int) or 0
+
     def apart_from(self, document: str) -> list[Tie]:
         return [
             tie for name in self._by_document.values if name != document for tie in self._of(name)

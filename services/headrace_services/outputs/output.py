@@ -46,7 +46,7 @@ class Output:
         """Write the stream as it stood at that offset."""
         with self._explained(), ExitStack() as stack:
             file, _ = await asyncio.to_thread(self._open, stack)
-            survey, offset = _Survey(), 0
+            survey, offset = _Survey(), self.stream.head.first
             while offset < stop:
                 survey.note(table := await self.stream.read(offset, stop - offset), True)
                 offset += table.num_rows
@@ -118,7 +118,7 @@ class Output:
     async def _write_rest(self, file: BinaryIO, survey: "_Survey", stop: int) -> None:
         schema = await self._engine.work(survey.schema)
         writer, self.columns = Writer(file, self._suffix, schema), schema.names
-        async for table in self._last_revisions(survey, self.rows, stop):
+        async for table in self._last_revisions(survey, self.rows or self.stream.head.first, stop):
             if table.num_rows:
                 await asyncio.to_thread(writer.add, table)
                 self.rows += table.num_rows

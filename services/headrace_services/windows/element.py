@@ -8,13 +8,13 @@ from headrace_dscl.declare import (
     NAME,
     NAMES,
     SPAN,
+    ZONE,
     Attribute,
     Children,
     Element,
     Text,
 )
 from headrace_dscl.durations import format_duration
-from headrace_dscl.elements.document import ZONE
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import literal

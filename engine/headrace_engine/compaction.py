@@ -1,0 +1,133 @@
+"""Moves the log's batches from the store into segments, and merges small segments."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from headrace_engine import segments
+from headrace_engine.segments import Segment
+from headrace_engine.store import BatchRecord
+
+if TYPE_CHECKING:
+    from headrace_engine.log import Log
+
+TAIL_ROWS, TAIL_BATCHES, TAIL_BYTES = 2**15, 128, 2**22
+"""A stream's part in the store is compacted once it is past any of these."""
+_STEP_BYTES = 2**24
+_FULL_BYTES = 2**24
+"""A segment that is this large in memory is merged no more."""
+FAN_IN = 8
+_TICK_S, _RETRY_S = 0.5, 30.0
+
+
+class Compactor:
+    def __init__(self, log: "Log") -> None:
+        self._log, self._engine, self._segments = log, log.engine, log.segments
+        self.lock = asyncio.Lock()
+        """The catalogue does not change while another has it."""
+        self._grown: dict[str, tuple[int, int]] = {}
+        """By stream: the batches and bytes since this process began, or last compacted it."""
+        self._has_litter = True
+
+    def note(self, batch: BatchRecord) -> None:
+        count, size = self._grown.get(batch.stream, (0, 0))
+        self._grown[batch.stream] = count + 1, size + len(batch.data)
+
+    def watch(self, stream: str) -> None:
+        self._grown.setdefault(stream, (0, 0))
+
+    def _is_due(self, stream: str, stop: int) -> bool:
+        rows = stop - self._segments.end(stream)
+        count, size = self._grown.get(stream, (rows, 0))
+        if self._log[stream].head.first > self._segments.end(stream):
+            return True
+        return rows > 0 and (rows >= TAIL_ROWS or count >= TAIL_BATCHES or size >= TAIL_BYTES)
+
+    async def tend(self, complain: Callable[[OSError], object]) -> NoReturn:
+        streams = set(self._engine.heads.values)
+        while True:
+            await asyncio.sleep(_TICK_S)
+            try:
+                for stream in streams | self._grown.keys():
+                    await self.settle(stream)
+                    await self._expire(stream)
+                streams = set()
+                async with self.lock:
+                    await self._sweep()
+            except OSError as error:
+                complain(error)
+                await asyncio.sleep(_RETRY_S)
+
+    async def settle(self, stream: str) -> None:
+        """Leave only a short tail of its present events in the store."""
+        stop = self._log[stream].head.size
+        if not self._is_due(stream, stop) or self._engine.disk_is_low():
+            return
+        await self._engine.journal.durable()
+        while self._segments.end(stream) < stop:
+            # One who gives up waiting must not leave a file under way with the lock free.
+            await asyncio.shield(self._step(stream, stop))
+        self._grown[stream] = 0, 0
+
+    async def _expire(self, stream: str) -> None:
+        if first := self._log[stream].head.first:
+            async with self.lock:
+                if old := [
+                    segment for segment in self._segments.of(stream) if segment.stop <= first
+                ]:
+                    self._segments.replace(stream, old, ())
+                    self._has_litter = True
+
+    async def _step(self, stream: str, stop: int) -> None:
+        engine, folder = self._engine, self._segments.folder
+        async with self.lock:
+            if (start := self._segments.end(stream)) >= stop:
+                return
+            try:
+                batches = await engine.store.batches(stream, start, stop, _STEP_BYTES)
+                new = await asyncio.to_thread(_written, folder, stream, batches)
+                self._segments.replace(stream, (), new)
+                engine.journal.changes.trimmed[stream] = batches[-1].stop
+                del batches
+                first = self._log[
+                    stream
+                ].head.first  # Merging would put off the end of what is forgotten.
+                while old := _to_merge([s for s in self._segments.of(stream) if s.start >= first]):
+                    parts = (segments.load(folder, segment) for segment in old)
+                    merged = await asyncio.to_thread(segments.write, folder, stream, parts)
+                    self._segments.replace(stream, old, [merged])
+                    self._has_litter = True
+            except OSError:
+                self._has_litter = True
+                raise
+            await self._sweep()
+
+    async def _sweep(self) -> None:
+        if self._has_litter:
+            await self._engine.journal.durable()
+            self._has_litter = self._segments.sweep()
+
+
+def _written(folder: Path, stream: str, batches: list[BatchRecord]) -> list[Segment]:
+    groups = segments.by_schema((batch.start, batch.data) for batch in batches)
+    return [segments.write(folder, stream, [events]) for events in groups]
+
+
+def _to_merge(present: list[Segment]) -> list[Segment]:
+    """The newest of one schema, if they are many and none outweighs the rest.
+
+    So an event is rewritten a few times at most.
+    """
+    runs: dict[bytes, list[Segment]] = defaultdict(list)
+    for segment in present:
+        runs[segment.schema] = (
+            [*runs[segment.schema], segment] if segment.size < _FULL_BYTES else []
+        )
+    for run in runs.values():
+        sizes = [segment.size for segment in run]
+        for first in range(len(run) - FAN_IN + 1):
+            if 3 * sizes[first] <= sum(sizes[first + 1 :]):
+                return run[first : first + FAN_IN]
+    return []

@@ -1,0 +1,27 @@
+"""What runs ask of the warehouse, which is a floor above."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    from headrace_engine.context import Context
+
+
+class Question(Struct, frozen=True):
+    """A SELECT, or else some of a cube's cells."""
+
+    sql: str = ""
+    cube: str = ""
+    by: tuple[str, ...] = ()
+    where: str = ""
+    pivot: str = ""
+    variables: dict[str, Any] = {}
+
+
+class Answers(Protocol):
+    async def rows(self, question: Question, context: "Context") -> Any:
+        """A `pyarrow.Table` with no hidden columns. Raises `FailedError`."""
+
+    async def view(self, name: str, context: "Context") -> Any:
+        """All of a view, as it lately was: the same table until it changes."""

@@ -1,0 +1,58 @@
+"""A backup is a tar file of the store and the segments, laid out as in a data directory."""
+
+import os
+import sqlite3
+import tarfile
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+
+from headrace_engine.store import StoreError
+from headrace_engine.store.sqlite import FILE_NAME, FORMAT_VERSION, SEGMENTS, sync_directory
+
+_LAST = "complete"
+"""An empty member. A tar file that is cut between members looks whole otherwise."""
+
+
+def archive(files: Mapping[str, Path]) -> Iterator[bytes]:
+    for name, path in files.items():
+        member = tarfile.TarInfo(name)
+        member.size, member.mode = path.stat().st_size, 0o600
+        yield member.tobuf()
+        with path.open("rb") as file:
+            while part := file.read(2**20):
+                yield part
+        yield bytes(-member.size % tarfile.BLOCKSIZE)
+    yield tarfile.TarInfo(_LAST).tobuf() + bytes(2 * tarfile.BLOCKSIZE)
+
+
+def restore(backup: Path, directory: Path) -> None:
+    """Make a new data directory."""
+    if (directory / FILE_NAME).exists() or (directory / SEGMENTS).exists():
+        raise StoreError(f"{directory} holds a store already; restore into a new directory")
+    try:
+        with tarfile.open(backup, "r:") as tar:
+            if tar.getnames()[-1:] != [_LAST]:
+                raise StoreError(f"{backup} is cut short, or no backup")
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=directory) as folder:
+                tar.extractall(folder, filter="data")
+                _adopt(Path(folder), directory, backup)
+    except (sqlite3.Error, tarfile.TarError, OSError) as error:
+        raise StoreError(f"cannot restore {backup}: {str(error).splitlines()[0]}") from None
+
+
+def _adopt(folder: Path, directory: Path, backup: Path) -> None:
+    with closing(sqlite3.connect(folder / FILE_NAME)) as db:
+        (version,), (verdict,) = (
+            db.execute(f"PRAGMA {name}").fetchone() for name in ("user_version", "quick_check")
+        )
+        if verdict != "ok" or version != FORMAT_VERSION:
+            raise StoreError(f"{backup} is damaged, or no backup of format {FORMAT_VERSION}")
+        db.execute("PRAGMA journal_mode = WAL")
+    os.sync()
+    for name in SEGMENTS, FILE_NAME:
+        if (folder / name).exists():
+            (folder / name).rename(directory / name)
+    sync_directory(directory)

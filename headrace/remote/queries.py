@@ -1,0 +1,98 @@
+"""The commands that ask the warehouse."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from headrace.language import UsageError
+from headrace.remote.talk import remote, table
+
+if TYPE_CHECKING:
+    from headrace.client import Client
+
+commands = click.Group()
+_FORMATS = ("csv", "json", "jsonl", "parquet")
+
+
+def _show(answer: dict[str, Any]) -> None:
+    table(
+        [dict(zip(answer["columns"], row, strict=True)) for row in answer["rows"]],
+        *answer["columns"],
+    )
+
+
+def _answering(action: Callable[..., Any]) -> Callable[..., Any]:
+    form = click.option(
+        "--format",
+        "form",
+        type=click.Choice(["table", *_FORMATS]),
+        help="A table, or as the file's name says.",
+    )
+    output = click.option(
+        "--output",
+        "-o",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Write to this file.",
+    )
+    return form(output(remote(_show)(action)))
+
+
+async def _ask(
+    client: "Client", question: object, *path: str, form: str | None, output: Path | None
+) -> Any:
+    form = form or (output.suffix.lower()[1:] if output else "table")
+    if output and form not in _FORMATS:
+        raise UsageError(
+            f"end the file's name in, or give as --format, one of {', '.join(_FORMATS)}"
+        )
+    body = msgspec.json.encode(question)
+    if form == "table":
+        return await client.request("POST", *path, body=body)
+    async with client.open("POST", *path, body=body, format=form) as response:
+        if output is None:
+            async for part in response.content.iter_any():
+                sys.stdout.buffer.write(part)
+            return None
+        partial = output.with_name(output.name + ".partial")
+        try:
+            with partial.open("wb") as file:
+                async for part in response.content.iter_any():
+                    file.write(part)
+            partial.replace(output)
+        except OSError as error:
+            raise UsageError(f"cannot write {output}: {error.strerror or error}") from None
+        finally:
+            partial.unlink(missing_ok=True)
+    return None
+
+
+@commands.command()
+@click.argument("sql")
+@_answering
+async def query(client: "Client", sql: str, **how: Any) -> Any:
+    """Run one SELECT over streams, views and tables. With -, it is read from standard input."""
+    return await _ask(client, {"sql": sys.stdin.read() if sql == "-" else sql}, "query", **how)
+
+
+@commands.command()
+@click.argument("name")
+@click.argument("levels", nargs=-1)
+@click.option("--where", help="Only these levels' values, or events.")
+@click.option("--pivot", metavar="LEVEL", help="Make columns of its values.")
+@_answering
+async def cube(
+    client: "Client",
+    name: str,
+    levels: tuple[str, ...],
+    where: str | None,
+    pivot: str | None,
+    **how: Any,
+) -> Any:
+    """Show a cube's cells at some levels."""
+    return await _ask(
+        client, {"by": levels, "where": where, "pivot": pivot}, "cubes", name, "query", **how
+    )

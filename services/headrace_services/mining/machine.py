@@ -1,0 +1,126 @@
+"""The step of a `<mine>`.
+
+A model is stored as a snapshot and the points since, so that a row does not cost a large model's size.
+"""
+
+import math
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from headrace_broker.faults import failed
+from headrace_dscl.expressions import Expression
+from headrace_dscl.expressions.tree import Node, column
+from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows.tables import REVISED, Table
+from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
+from headrace_services.keys import inputs_of, keys_of, times_us
+from headrace_services.mining.element import Mine
+from headrace_services.mining.model import Model, Point
+
+_SNAPSHOT, _SINCE = "model ", "since "
+_CACHE_BYTES, _KEYS_AT_ONCE = 256 * 2**20, 256
+_BYTES_A_POINT = 1024
+"""A snapshot is due after one point for each so many bytes of the last."""
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class _Kept(Struct):
+    model: Model
+    size: int
+    since: list[Point]
+
+    @property
+    def weight(self) -> int:
+        return self.size + 2048
+
+
+class Mining(Machine):
+    def __init__(self, stage: Mine, kind: type[Model], state: State) -> None:
+        more = {
+            f"x{place}": Expression(
+                f"a number from {name}", Node("cast", (column(name),), "DOUBLE")
+            )
+            for place, name in enumerate(stage.of)
+        }
+        more |= {"y": Expression(stage.target, column(stage.target))} if stage.target else {}
+        self.inputs = inputs_of(stage.by, stage.time, **more)
+        self._stage, self._kind, self._state = stage, kind, state
+        self._decode = msgspec.msgpack.Decoder(kind).decode
+        self._cache: OrderedDict[str, _Kept] = OrderedDict()
+        self._room = _CACHE_BYTES
+
+    def step(self, batch: Batch, moment: Moment) -> Outcome:
+        if not (count := batch.rows.num_rows):
+            return Outcome()
+        points, places = self._points(batch.inputs), defaultdict(list)
+        for place, key in enumerate(keys_of(batch.inputs).to_pylist()):
+            if all(value is not None and math.isfinite(value) for value in points[place].values):
+                places[key].append(place)
+        flags = tables.flag(batch.rows, REVISED)
+        revised = None if flags is None else flags.to_pylist()
+        answers: list[Any] = [None] * count
+        keys = list(places)
+        try:
+            for start in range(0, len(keys), _KEYS_AT_ONCE):
+                for key, kept in self._loaded(keys[start : start + _KEYS_AT_ONCE]).items():
+                    new = places[key]
+                    if revised:
+                        # A model cannot unlearn the row that this one replaces, so a copy answers.
+                        for place in (place for place in new if revised[place]):
+                            (answers[place],) = self._decode(_encode(kept.model)).take(
+                                [points[place]]
+                            )
+                        new = [place for place in new if not revised[place]]
+                    given = [points[place] for place in new]
+                    for place, answer in zip(
+                        new, kept.model.take(given) if new else (), strict=True
+                    ):
+                        answers[place] = answer
+                    self._store(key, kept, given)
+        except (ValueError, ArithmeticError) as error:
+            message = f"{self._stage.using} cannot take these rows: {error}"
+            raise failed("error", message, "change the stage, and resume") from None
+        rows = tables.with_column(batch.rows, self._stage.name, tables.column_of(answers))
+        return Outcome(rows, are_same=True)
+
+    def _points(self, inputs: Table) -> list[Point]:
+        stage, nothing = self._stage, [None] * inputs.num_rows
+        values = (inputs[f"x{place}"].to_pylist() for place in range(len(stage.of)))
+        times = [t / 1e6 for t in times_us(inputs).to_pylist()] if stage.time else nothing
+        targets = (
+            [r["y"] for r in jsonrows.records(inputs.select(["y"]))] if stage.target else nothing
+        )
+        return list(map(Point, map(list, zip(*values, strict=True)), times, targets))
+
+    def _loaded(self, keys: Collection[str]) -> dict[str, _Kept]:
+        """They leave the cache until they are stored."""
+        found = {key: self._cache.pop(key) for key in keys if key in self._cache}
+        self._room += sum(kept.weight for kept in found.values())
+        missing = [key for key in keys if key not in found]
+        cells = self._state.get(kind + key for key in missing for kind in (_SNAPSHOT, _SINCE))
+        for key in missing:
+            snapshot, since = cells.get(_SNAPSHOT + key, b""), cells.get(_SINCE + key)
+            model = self._decode(snapshot) if snapshot else self._kind.new(self._stage.clusters)
+            found[key] = kept = _Kept(model, len(snapshot), [])
+            if since:
+                kept.since = msgspec.msgpack.decode(since, type=list[Point])
+                model.take(kept.since)
+        return found
+
+    def _store(self, key: str, kept: _Kept, points: list[Point]) -> None:
+        if (len(kept.since) + len(points)) * _BYTES_A_POINT > kept.size:
+            self._state.put(_SNAPSHOT + key, snapshot := _encode(kept.model))
+            if kept.since:
+                self._state.delete(_SINCE + key)
+            kept.size, kept.since = len(snapshot), []
+        elif points:
+            kept.since += points
+            self._state.put(_SINCE + key, _encode(kept.since))
+        self._cache[key] = kept
+        self._room -= kept.weight
+        while self._room < 0:
+            self._room += self._cache.popitem(last=False)[1].weight

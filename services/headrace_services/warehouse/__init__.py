@@ -1,0 +1,1 @@
+"""Queries and cubes over everything that has arrived. They run in worker processes."""

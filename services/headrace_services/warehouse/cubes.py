@@ -1,0 +1,239 @@
+"""In a worker: a cube's cells, as SQL.
+
+Where every measure is made of sums, counts and extremes, the worker keeps those for the finest
+cells, and each question first adds the events that have come since the last. Anything else is
+computed from the events, so it is exact too.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import duckdb
+from msgspec import Struct
+
+from headrace_dscl import shapes
+from headrace_dscl.elements.warehouse import UNITS
+from headrace_dscl.errors import InvalidError, suggest
+from headrace_dscl.expressions import Expression
+from headrace_dscl.expressions.evaluate import field_of
+from headrace_dscl.expressions.sql import NOTHING, Sql, Translator, quote
+from headrace_dscl.expressions.tree import Node, column
+from headrace_engine.questions import Question
+from headrace_engine.rows import tables
+from headrace_engine.segments import OFFSET
+from headrace_services.warehouse.fence import resolve
+from headrace_services.warehouse.messages import CubePlan
+from headrace_services.warehouse.relations import Relation, named, ours
+
+_MERGES = {"count": "coalesce(sum({}), 0)", "sum": "sum({})", "min": "min({})", "max": "max({})"}
+_PIVOT_MAX = 1000
+
+
+class _Kept(Struct):
+    recipe: str
+    stop: int = 0
+    cells: int = 0
+    """Since they were last merged."""
+    added: int = 0
+    fits: bool = True
+
+
+class Cubes:
+    def __init__(self, db: duckdb.DuckDBPyConnection) -> None:
+        self._db = db
+        self._kept: dict[str, _Kept] = {}
+
+    def select(
+        self, question: Question, plan: CubePlan, source: str, relation: Relation | None
+    ) -> tuple[str, list[Any]]:
+        """The SQL, and its parameters."""
+        fields = self._fields(source)
+        raw = Translator(dict[str, Any]().get, lambda name: field_of(fields, name) or NOTHING)
+        finest = [raw.translate(column(name)) for name in plan.columns]
+        finest += [_hour(raw, name, zone) for name, zone, _ in plan.times]
+        grain = [f"{sql.text} AS {ours(f'g{n}')}" for n, sql in enumerate(finest)]
+        levels = _levels(plan, finest)
+        by = [_level(name, levels) for name in (*question.by, *filter(None, [question.pivot]))]
+        where = Expression(question.where or "true")
+        for name in where.named("name"):
+            _level(name, levels | fields)
+        for name in {*where.named("variable")} - question.variables.keys():
+            raise InvalidError(f"where has no value for ${name}", "write the value")
+        if any(node.op == "aggregate" for node in where.tree.walk()):
+            raise InvalidError("where picks events, so it takes no aggregate", "filter the answer")
+
+        measures = {name: Expression(text).tree for name, text in plan.measures}
+        partials = _partials(measures, raw)
+        on_levels = all(resolve(name, levels) for name in where.named("name"))
+        if (
+            partials
+            and relation
+            and on_levels
+            and self._keep(question.cube, relation, grain, partials[0])
+        ):
+            rows, values = ours("cube " + question.cube), partials[1]
+        else:
+            rows = f"(SELECT {', '.join(['*', *grain])} FROM {named(source)})"
+            values = {name: raw.translate(tree).text for name, tree in measures.items()}
+        dicing = Translator(
+            lambda name: question.variables[name[1:]],
+            lambda name: field_of(levels, name) or field_of(fields, name),
+        )
+        by = list(dict.fromkeys(by))
+        listed = [f"{levels[name].text} AS {named(name)}" for name in by]
+        listed += [f"{sql} AS {named(name)}" for name, sql in values.items()]
+        places = ", ".join(str(place + 1) for place in range(len(by)))
+        # The condition is inside, where no measure's name can hide a column's.
+        sql = f"SELECT {', '.join(listed)} FROM (FROM {rows} WHERE {dicing.condition(where.tree)})"
+        sql += f" GROUP BY {places} ORDER BY {places}" * bool(by)
+        if question.pivot:
+            self._db.execute(f"CREATE OR REPLACE TABLE {ours('pivot')} AS {sql}", dicing.parameters)
+            return self._pivoted(by, _level(question.pivot, levels), list(values)), []
+        return sql, dicing.parameters
+
+    def _fields(self, source: str) -> dict[str, Sql]:
+        relation = self._db.sql(f"FROM {named(source)} LIMIT 0")
+        return {
+            field.name: Sql(
+                named(field.name),
+                shapes.JSON if str(kind) == "JSON" else tables.shape_of(field.type),
+            )
+            for field, kind in zip(relation.to_arrow_table().schema, relation.types, strict=True)
+        }
+
+    def _keep(
+        self, name: str, relation: Relation, grain: list[str], partials: list[tuple[str, str]]
+    ) -> bool:
+        """Bring the finest cells up to date, if they can be kept."""
+        if relation.growing is None:
+            return False
+        db, table = self._db, ours("cube " + name)
+        listed = ", ".join([*grain, *(f"{sql} AS p{n}" for n, (_, sql) in enumerate(partials))])
+        places = ", ".join(str(place + 1) for place in range(len(grain))) or "()"
+
+        def since(offset: int) -> str:
+            return f"SELECT {listed} FROM ({relation.growing}) WHERE {ours(OFFSET)} >= {offset} GROUP BY {places}"
+
+        kept, about = self._kept.get(name), f"{relation.name}\0{relation.first}\0{listed}\0"
+        if kept and kept.stop == relation.stop and kept.recipe.startswith(about):
+            return kept.fits
+        recipe = f"{about}{db.sql(since(0)).types}"
+        if not kept or kept.recipe != recipe:
+            kept = _Kept(recipe)
+            db.execute(f"CREATE OR REPLACE TABLE {table} AS {since(0)} LIMIT 0")
+        self._kept.pop(name, None)  # After a failure it starts afresh.
+        try:
+            if kept.fits:
+                kept.added += db.execute(f"INSERT INTO {table} {since(kept.stop)}").fetchall()[0][0]
+            if kept.fits and kept.added > kept.cells + 1000:
+                keys = [ours(f"g{n}") for n in range(len(grain))]
+                merged = [
+                    f"CAST_TO_TYPE({_MERGES[kind].format(f'p{n}')}, any_value(p{n})) AS p{n}"
+                    for n, (kind, _) in enumerate(partials)
+                ]
+                merge = f"SELECT {', '.join([*keys, *merged])} FROM {table} GROUP BY {places}"
+                if kept.stop:
+                    kept.added = db.execute(
+                        f"CREATE OR REPLACE TABLE {table} AS {merge}"
+                    ).fetchall()[0][0]
+                kept.cells, kept.added = kept.added, 0
+        except duckdb.OutOfMemoryException:
+            db.execute(f"DROP TABLE {table}")
+            kept.fits = False
+        kept.stop, self._kept[name] = relation.stop, kept
+        return kept.fits
+
+    def _pivoted(self, by: list[str], level: str, measures: list[str]) -> str:
+        text = f"coalesce(CAST({named(level)} AS VARCHAR), 'null')"
+        cells = ours("pivot")
+        found = self._db.execute(
+            f"SELECT {text} FROM {cells} GROUP BY {named(level)} ORDER BY {named(level)} LIMIT {_PIVOT_MAX + 1}"
+        ).fetchall()
+        if len(found) > _PIVOT_MAX:
+            raise InvalidError(f"{level!r} has over {_PIVOT_MAX:,} values", "narrow it with where")
+        keys = [named(name) for name in by if name != level]
+        columns = [
+            f"any_value({named(name)}) FILTER ({text} = {quote(value)}) AS {named(f'{value} {name}')}"
+            for (value,) in found
+            for name in measures
+        ]
+        listed = ", ".join([*keys, *columns]) or f"NULL AS {named(level)}"
+        return (
+            f"SELECT {listed} FROM {cells}"
+            + f" GROUP BY {', '.join(keys)} ORDER BY {', '.join(keys)}" * bool(keys)
+        )
+
+
+def _level(name: str, levels: dict[str, Sql]) -> str:
+    if found := resolve(name, levels):
+        return found
+    hint = suggest(name, levels, f"it has {', '.join(levels) or 'none'}")
+    raise InvalidError(f"the cube has no level {name!r}", hint)
+
+
+def _hour(raw: Translator, name: str, zone: str) -> Sql:
+    """The start of a row's hour, or NULL if it has no time. An hour that clocks repeat is two."""
+    time = f"TRY({raw.translate(Node('time', (column(name),))).text})"
+    local = f"epoch_us({time})" if zone == "UTC" else f"epoch_us(timezone({quote(zone)}, {time}))"
+    past = f"({local} % 3600000000 + 3600000000) % 3600000000"
+    return Sql(f"make_timestamptz(epoch_us({time}) - {past})", shapes.TIME)
+
+
+def _levels(plan: CubePlan, finest: list[Sql]) -> dict[str, Sql]:
+    levels = {name: Sql(ours(f"g{n}"), finest[n].shape) for n, name in enumerate(plan.columns)}
+    for n, (_, zone, prefix) in enumerate(plan.times, len(plan.columns)):
+        hour = ours(f"g{n}")
+        for unit in UNITS:
+            cut = f"make_timestamptz(epoch_us(date_trunc('{unit}', make_timestamp(epoch_us({hour})))))"
+            if zone != "UTC":
+                cut = f"timezone({quote(zone)}, date_trunc('{unit}', timezone({quote(zone)}, {hour})))"
+            levels[prefix + unit] = Sql(hour if unit == "hour" else cut, shapes.TIME)
+    return levels
+
+
+def _partials(
+    measures: dict[str, Node], raw: Translator
+) -> tuple[list[tuple[str, str]], dict[str, str]] | None:
+    """Each partial's kind and SQL, and each measure from those. None if they do not merge."""
+    partials: list[tuple[str, str]] = []
+    values: dict[str, Sql] = {}
+
+    def merged(call: Node, kind: str) -> str:
+        partial = (
+            kind,
+            raw.translate(Node("aggregate", call.args, call.value._replace(name=kind))).text,
+        )
+        if partial not in partials:
+            partials.append(partial)
+        return _MERGES[kind].format(f"p{partials.index(partial)}")
+
+    def lift(node: Node) -> Node | None:
+        if node.op != "aggregate":
+            return None
+        is_mean = node.value.name in ("avg", "mean")
+        text = (
+            f"({merged(node, 'sum')} / {merged(node, 'count')})"
+            if is_mean
+            else merged(node, node.value.name)
+        )
+        values[name := str(len(values))] = Sql(text, raw.translate(node).shape)
+        return column(name)
+
+    for call in (
+        node for tree in measures.values() for node in tree.walk() if node.op == "aggregate"
+    ):
+        about = call.value
+        if (
+            about.name not in (*_MERGES, "avg", "mean")
+            or about.distinct
+            or about.order
+            or about.arity > 1
+        ):
+            return None
+        if about.name in ("avg", "mean") and raw.translate(call).shape != shapes.DOUBLE:
+            return None
+    look_up: Callable[[str], Sql] = values.__getitem__
+    finishing = Translator(dict[str, Any]().get, look_up)
+    return partials, {
+        name: finishing.translate(tree.rewrite(lift)).text for name, tree in measures.items()
+    }

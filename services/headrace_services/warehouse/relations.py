@@ -1,0 +1,140 @@
+"""In a worker: each stream or table as a view of its segments and its tail, with last revisions only."""
+
+import itertools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import duckdb
+import pyarrow as pa
+
+from headrace_dscl.expressions.sql import quote
+from headrace_engine import segments
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED
+from headrace_engine.segments import OFFSET, Segment
+
+
+class Source(NamedTuple):
+    version: str
+    segments: list[Segment]
+    tail: list[tuple[int, bytes]]
+    first: int
+    stop: int | None
+    """The offset after its last event. A table has none, as it does not only grow."""
+
+
+class Relation(NamedTuple):
+    name: str
+    version: str
+    registered: list[str]
+    growing: str | None
+    """If its rows never change: a SELECT of them, with the column `offset` of `ours`."""
+    first: int
+    stop: int
+
+
+def named(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def ours(name: str) -> str:
+    return named("\x01" + name.removeprefix(HIDDEN))
+
+
+class Relations:
+    def __init__(self, db: duckdb.DuckDBPyConnection, folder: Path) -> None:
+        self._db, self._folder, self._numbers = db, folder, itertools.count()
+        self._present: dict[str, Relation] = {}
+
+    def get(self, name: str) -> Relation | None:
+        found = self._present.get(name.lower())
+        return found if found and found.name == name else None
+
+    def forget(self, name: str) -> None:
+        for registered in getattr(self._present.pop(name.lower(), None), "registered", ()):
+            self._db.unregister(registered)
+
+    def define(self, name: str, source: Source) -> None:
+        self.forget(name)
+        files: dict[bytes, list[Segment]] = {}
+        for segment in source.segments:
+            files.setdefault(segment.schema, []).append(segment)
+        parts: list[tuple[Any, str]] = []
+        registered = []
+
+        def register(events: Any) -> None:
+            registered.append(alias := f"\x01rows {next(self._numbers)}")
+            columns = [c.cast(pa.string()) if c.type == tables.JSON else c for c in events.columns]
+            self._db.register(alias, pa.table(columns, [f"c{n}" for n in range(len(columns))]))
+            parts.append((events.schema, named(alias)))
+
+        for alike in files.values():
+            if alike[0].is_parquet:
+                paths = ", ".join(quote(str(self._folder / segment.file)) for segment in alike)
+                scan = f"read_parquet([{paths}], hive_partitioning = false)"
+                parts.append((segments.schema_of(alike[0]), scan))
+            else:
+                register(pa.concat_tables(segments.load(self._folder, s) for s in alike))
+        for events in segments.by_schema(source.tail):
+            register(events)
+        rows, visible, hidden = _united(parts)
+        if source.first:
+            rows = f"FROM ({rows}) WHERE {ours(OFFSET)} >= {source.first}"
+        shown = ", ".join(visible) or "NULL AS empty"
+        marks = [
+            f"coalesce({ours(flag)}, false)" for flag in (REVISED, RETRACTED) if flag in hidden
+        ]
+        current = ""
+        if is_revisable := IDENTITY in hidden and bool(marks):
+            identity, offset = ours(IDENTITY), ours(OFFSET)
+            current = (
+                f"""
+                ANTI JOIN (SELECT {identity} AS i, max({offset}) AS o FROM ({rows})
+                           WHERE {" OR ".join(marks)} GROUP BY 1) later
+                ON later.i = e.{identity} AND later.o > e.{offset}
+            """
+                + f"WHERE e.{ours(RETRACTED)} IS NOT TRUE" * (RETRACTED in hidden)
+            )
+        self._db.execute(
+            f"CREATE OR REPLACE VIEW {named(name)} AS SELECT {shown} FROM ({rows}) e {current}"
+        )
+        growing = None if is_revisable or source.stop is None else rows
+        self._present[name.lower()] = Relation(
+            name, source.version, registered, growing, source.first, source.stop or 0
+        )
+
+
+def _united(parts: list[tuple[Any, str]]) -> tuple[str, list[str], set[str]]:
+    """A SELECT of them all, its visible columns and its hidden ones. Clashing types become JSON."""
+    types: dict[str, set[Any]] = {}
+    for schema, _ in parts:
+        for field in schema:
+            types.setdefault(field.name, set()).add(field.type)
+    aliases: dict[str, str] = {}
+    taken: set[str] = set()
+    for name in types:
+        alias = name or "_"
+        while alias.lower() in taken:  # To DuckDB, letter case makes no other name.
+            alias += "_"
+        taken.add(alias.lower())
+        aliases[name] = ours(name) if name.startswith(HIDDEN) else named(alias)
+    clashing = {
+        name
+        for name, kinds in types.items()
+        if len(kinds) > 1
+        and tables.widened([pa.schema({"c": k}).empty_table() for k in kinds]) is None
+    }
+    selects = []
+    for schema, scan in parts:
+        values = dict.fromkeys(types, "NULL")
+        for place, field in enumerate(schema):
+            if field.type == tables.JSON:
+                values[field.name] = f"CAST(c{place} AS JSON)"
+            elif field.type != pa.null():
+                values[field.name] = f"to_json(c{place})" if field.name in clashing else f"c{place}"
+        listed = ", ".join(f"{value} AS {aliases[name]}" for name, value in values.items())
+        columns = ", ".join(f"c{place}" for place in range(len(schema)))
+        selects.append(f"SELECT {listed} FROM {scan} t({columns})")
+    visible = [alias for name, alias in aliases.items() if not name.startswith(HIDDEN)]
+    rows = " UNION ALL ".join(selects) or f"SELECT 0 AS {ours(OFFSET)} WHERE false"
+    return rows, visible, {name for name in types if name.startswith(HIDDEN)}

@@ -1,0 +1,188 @@
+"""Knows the views and cubes, and hands each query's worker the rows as they are now."""
+
+import itertools
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, aclosing
+from typing import Any
+
+import msgspec
+
+from headrace_broker.faults import FailedError, failed
+from headrace_dscl.elements.warehouse import Cube
+from headrace_dscl.errors import InvalidError, suggest
+from headrace_dscl.network import Network
+from headrace_engine.context import Context
+from headrace_engine.engine import Engine
+from headrace_engine.place import Place
+from headrace_engine.questions import Question
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import Table
+from headrace_engine.runs import UnknownError
+from headrace_engine.stages import BUILT_IN
+from headrace_engine.store import StoreError
+from headrace_engine.tasks import Scope
+from headrace_services.warehouse.messages import CubePlan, Format, Limits, Needs, Request
+from headrace_services.warehouse.pool import OverdueError, Pool
+
+ANSWER_BYTES_MAX = 64 * 2**20
+"""Of an answer that a run keeps."""
+_VIEW_FRESH_S = 1.0
+
+
+class Defined(msgspec.Struct):
+    views: dict[str, str] = {}
+    cubes: dict[str, CubePlan] = {}
+
+    @classmethod
+    def of(cls, network: Network) -> "Defined":
+        cubes = network.document.streams.cubes if network.document.streams else ()
+        return cls(network.views, {cube.name: _plan(cube) for cube in cubes})
+
+
+def _plan(cube: Cube) -> CubePlan:
+    return CubePlan(
+        cube.source,
+        tuple(name for dimension in cube.dimensions for name in dimension.levels),
+        tuple((d.time, d.timezone, d.prefix) for d in cube.dimensions if d.time),
+        tuple((measure.name, measure.value.source) for measure in cube.measures),
+    )
+
+
+class Warehouse:
+    def __init__(self, engine: Engine, place: Place, limits: Limits) -> None:
+        self._engine, self._place, self.limits = engine, place, limits
+        self._pool = Pool(engine.store.segments, limits)
+        self.awaited: dict[str, Callable[[Scope], Awaitable[object]]] = {}
+        """The streams that come from files, and how to wait until they have been read."""
+        self._declarations: dict[str, Any] = {}
+        self._tables: dict[str, tuple[Table, str]] = {}
+        self._views: dict[tuple[str, str], tuple[float, Table]] = {}
+        self._versions = itertools.count()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def declare(self, network: Network) -> None:
+        """A document's views and cubes replace those that it had, and any of the same names."""
+        if not (network.document.streams or self._place.values):
+            return
+        self._declarations |= network.streams
+        documents = self._place.get("documents", list[tuple[str, Defined]]) or []
+        others = [(name, defined) for name, defined in documents if name != network.name]
+        if (own := Defined.of(network)) != Defined():
+            others.append((network.name, own))
+        if others != documents:
+            self._place.set("documents", others)
+
+    def defined(self, context: Context | None = None) -> Defined:
+        """A run sees those of its own document first."""
+        found = Defined()
+        documents = self._place.get("documents", list[tuple[str, Defined]]) or []
+        own = [Defined.of(context.run.network)] if context else []
+        for defined in *(defined for _, defined in documents), *own:
+            found.views |= defined.views
+            found.cubes |= defined.cubes
+        return found
+
+    async def view(self, name: str, context: Context) -> Table:
+        key = name, context.run.network.views[name]
+        until, rows = self._views.get(key, (0.0, None))
+        if self._engine.now() >= until:
+            sql = 'FROM "{}"'.format(name.replace('"', '""'))
+            fresh = tables.stamped(await self.rows(Question(sql), context), 0)
+            rows = rows if rows is not None and rows.equals(fresh) else fresh
+            self._views[key] = self._engine.now() + _VIEW_FRESH_S, rows
+        return rows
+
+    async def rows(self, question: Question, context: Context) -> Table:
+        data, text = bytearray(), question.sql + question.where
+        used = {name: value for name, value in question.variables.items() if f"${name}" in text}
+        question = msgspec.structs.replace(question, variables=used)
+        try:
+            async with aclosing(self.answer(question, "arrow", context)) as parts:
+                async for part in parts:
+                    data += part
+                    if len(data) > ANSWER_BYTES_MAX:
+                        message = f"the answer is over {ANSWER_BYTES_MAX >> 20} MiB"
+                        raise InvalidError(message, "add a LIMIT, or ask for fewer columns")
+        except InvalidError as error:
+            kind: Any = "timeout" if isinstance(error, OverdueError) else "rejected"
+            raise failed(kind, error.message, error.hint) from None
+        except (UnknownError, StoreError) as error:
+            raise failed("error", str(error)) from None
+        return await self._engine.work(lambda: tables.concat(_unpacked(bytes(data))))
+
+    async def answer(
+        self, question: Question, form: Format, context: Context | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """It sees every event that was acknowledged before it began."""
+        engine, defined = self._engine, self.defined(context)
+        cube = defined.cubes.get(question.cube)
+        if question.cube and not cube:
+            hint = suggest(question.cube, defined.cubes, "declare it in <streams>")
+            raise UnknownError(f"no cube is named {question.cube!r}; {hint}")
+        # A stream that a document names is there before its first event is.
+        expected = [*self.awaited, *(plan.source for plan in defined.cubes.values())]
+        names = {*engine.heads.values, *engine.tables, *BUILT_IN, *expected} - defined.views.keys()
+        request = Request(question, form, cube, defined.views, sorted(names))
+        async with self._pool.worker() as worker:
+            with ExitStack() as held:
+                needs = await worker.hear(request)
+                assert isinstance(needs, Needs)
+                sources: dict[str, object] = {}
+                for name, version in needs.versions.items():
+                    if context and name in self.awaited:
+                        await self.awaited[name](context.scope)
+                    is_table = name in engine.tables
+                    found = await (
+                        self._table(name, version, context)
+                        if is_table
+                        else self._stream(name, version, held)
+                    )
+                    sources |= {name: found} if found else {}
+                part = await worker.hear(sources)
+                del sources
+                while isinstance(part, bytes):
+                    yield part
+                    part = await worker.hear()
+
+    async def _table(self, name: str, version: str, context: Context | None) -> object:
+        declarations = self._declarations | (context.run.network.streams if context else {})
+        try:
+            rows = await self._engine.work(self._engine.tables[name], declarations.get(name))
+        except FailedError as error:
+            raise InvalidError(error.fault.message, error.fault.hint) from None
+        if self._tables.get(name, (None,))[0] is not rows:
+            self._tables[name] = rows, f"table {next(self._versions)}"
+        if (present := self._tables[name][1]) == version:
+            return None
+        return present, [], [(0, await self._engine.work(tables.pack, rows))], 0, None
+
+    async def _stream(self, name: str, version: str, held: ExitStack) -> object:
+        """A `Source`, unless the worker has it."""
+        engine, log = self._engine, self._engine.log
+        try:
+            await log.compactor.settle(name)
+        except OSError as error:
+            raise StoreError(f"cannot compact {name!r}: {error.strerror}") from None
+        while True:
+            start, stop, files = log.segments.end(name), log[name].head.size, log.segments.of(name)
+            held.enter_context(log.segments.holding(files))
+            first = log[name].head.first
+            if (
+                present := f"{first} {start} {stop} {[segment.file for segment in files]}"
+            ) == version:
+                return None
+            await engine.journal.durable()
+            tail = await engine.store.batches(name, start, stop, 2**62) if start < stop else []
+            if start == stop or (
+                tail and tail[0].start == start
+            ):  # Else it was compacted meanwhile.
+                return present, files, [(batch.start, batch.data) for batch in tail], first, stop
+
+
+def _unpacked(data: bytes) -> Iterator[Table]:
+    start = 0
+    while start < len(data):
+        size = int.from_bytes(data[start : start + 8], "little")
+        yield tables.unpack(data[start + 8 : (start := start + 8 + size)])

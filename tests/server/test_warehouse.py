@@ -1,0 +1,311 @@
+"""Segments, cubes and the stages that ask, on a node in this process that compacts at every chance."""
+
+import asyncio
+import json
+import random
+import sqlite3
+from contextlib import closing
+
+import duckdb
+import pyarrow as pa
+import pytest
+
+import headrace
+from headrace_engine import compaction, segments
+from headrace_engine.questions import Question
+from headrace_engine.store.sqlite import SqliteStore
+from support.world import CrashError, World, assert_keys_name_bodies, document, read_lines
+
+MEASURES = {
+    "merging": [
+        "count(*)",
+        "sum(v)",
+        "avg(v)",
+        "max(v) - min(v)",
+        "count(v) filter (where v > 2)",
+        "min(city)",
+    ],
+    "whole": ["count(distinct v)", "median(v)", "sum(v)"],
+}
+LEVELS = {"country": "country", "city": "city"} | {
+    unit: f"date_trunc('{unit}', ts::timestamptz)" for unit in ("year", "month", "day", "hour")
+}
+CUBES = "".join(
+    f'<cube name="{name}" from="s"><dimension levels="country city"/><dimension time="ts" timezone="Asia/Kolkata"/>'
+    + "".join(f'<measure name="m{n}">{text}</measure>' for n, text in enumerate(texts))
+    + "</cube>"
+    for name, texts in MEASURES.items()
+)
+
+
+@pytest.fixture(autouse=True)
+def eager(monkeypatch):
+    monkeypatch.setattr(compaction, "TAIL_ROWS", 12)
+    monkeypatch.setattr(compaction, "FAN_IN", 4)
+    monkeypatch.setattr(segments, "GROUP_ROWS", 10)
+    monkeypatch.setattr("headrace_engine.log._CACHE_BYTES", 0)
+
+
+async def send(node, stream, events):
+    receipt = await node.streams.publish(stream, "\n".join(map(json.dumps, events)).encode())
+    assert receipt["accepted"] == len(events)
+
+
+async def ask(node, *args, **more):
+    return json.loads(
+        b"".join([part async for part in node.warehouse.answer(Question(*args, **more), "json")])
+    )["rows"]
+
+
+async def read(node, stream, at_least=0):
+    async with asyncio.timeout(20):
+        while True:
+            events = [
+                json.loads(line)
+                async for part in node.streams.read(stream)
+                for line in part.splitlines()
+            ]
+            if len(events) >= at_least:
+                return events
+            await asyncio.sleep(0.02)
+
+
+async def crash_in_compaction(folder, monkeypatch):
+    """The files are written, and the commit that would make them count is not."""
+
+    async def commit(self, changes):
+        if changes.trimmed:
+            raise CrashError
+        await real(self, changes)
+
+    real = SqliteStore.commit
+    with monkeypatch.context() as patch, pytest.raises(CrashError):
+        patch.setattr(SqliteStore, "commit", commit)
+        patch.setattr(compaction, "TAIL_ROWS", 1)
+        async with headrace.embed(folder):
+            await asyncio.sleep(20)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_cube_queries_equal_plain_sql(tmp_path, monkeypatch, seed):
+    chance, sent, db = random.Random(seed), [], duckdb.connect()
+    db.execute("SET TimeZone = 'Asia/Kolkata'")
+
+    def event(turn):
+        ts = f"202{chance.choice('56')}-{chance.choice(['01-01', '12-31'])}T{chance.randrange(17, 20)}:{chance.randrange(60):02}:00Z"
+        made = {"ts": ts, "country": chance.choice("AB"), "city": chance.choice(["x", "y", None])}
+        return made | ({"v": chance.randrange(6) + 0.5 * (turn > 9)} if turn > 1 else {})
+
+    async def compare(node):
+        name, by = chance.choice([*MEASURES]), chance.sample([*LEVELS], chance.randrange(4))
+        where = chance.choice(
+            ["true", "country = 'A'", "city is null or city = 'x'", "v > 1", "country = 'Z'"]
+        )
+        schema = pa.schema({"ts": "string", "country": "string", "city": "string", "v": "float64"})
+        db.register("s", pa.Table.from_pylist(sent, schema))
+        keys = [
+            f"strftime({LEVELS[level]} at time zone 'UTC', '%Y-%m-%dT%H:%M:%SZ')"
+            if "(" in LEVELS[level]
+            else level
+            for level in by
+        ]
+        order = " order by " + ", ".join(keys) if by else ""
+        wanted = db.sql(
+            f"select {', '.join(keys + MEASURES[name])} from s where {where} group by all{order}"
+        ).fetchall()
+        assert await ask(node, cube=name, by=tuple(by), where=where) == [
+            pytest.approx(list(row)) for row in wanted
+        ]
+
+    async def go():
+        for life in range(2):
+            async with headrace.embed(tmp_path) as node:
+                await node.submit(document("", more=f"<streams>{CUBES}</streams>"))
+                for turn in range(life * 20, life * 20 + 20):
+                    sent.extend(events := [event(turn) for _ in range(chance.randrange(1, 15))])
+                    await send(node, "s", events)
+                    for _ in range(3 * (turn > 1)):
+                        await compare(node)
+                sent.append(event(99))
+                await send(node, "s", sent[-1:])
+            await crash_in_compaction(tmp_path, monkeypatch)
+        async with headrace.embed(tmp_path) as node:
+            await node.engine.log.compactor.settle("s")
+            await asyncio.sleep(1)
+            stored = await read(node, "s")
+        assert [{"v": None} | e for e in stored] == [{"v": None} | e for e in sent]
+        files = list(tmp_path.glob("segments/s/*"))
+        offsets = duckdb.sql(
+            f"select _headrace_offset from read_parquet({[str(f) for f in files]}) order by 1"
+        ).fetchall()
+        assert offsets == [(n,) for n in range(len(offsets))]
+        assert len(files) < 12 and len(offsets) > len(sent) - 12
+
+    asyncio.run(go())
+
+
+def test_events_of_every_kind_come_back_from_segments_as_they_were(tmp_path):
+    kinds = [
+        1,
+        2.5,
+        "x",
+        None,
+        {"a": [1, None]},
+        {"a": None, "b": {}},
+        [],
+        [1, "a"],
+        True,
+        2**63 - 1,
+    ]
+
+    async def go():
+        async with headrace.embed(tmp_path) as node:
+            for stream in "a/../B", "spans":
+                for turn in range(30):
+                    node.engine.log.append_records(
+                        stream, [{"v": kinds[turn % 10], "V": 1, "_headrace_offset": "mine"}] * 2
+                    )
+            spans = "<derive name=\"v\">timestamp '2026-01-02' - timestamp '2026-01-01'</derive>"
+            run = await node.submit(
+                document(f'<pipeline from="spans" to="odd" until="caught-up">{spans}</pipeline>'),
+                wait_s=20,
+            )
+            assert run["state"] == "finished"
+            for stream in "odd", "a/../B":
+                before = await read(node, stream)
+                assert await ask(
+                    node, f'select count(*), min(_headrace_offset) from "{stream}"'
+                ) == [[60, "mine"]]
+                assert node.engine.log.segments.end(stream) == 60
+                assert await read(node, stream) == before
+            found = await ask(node, 'select distinct v from "a/../B"')
+            assert sorted(map(json.dumps, found)) == sorted(json.dumps([kind]) for kind in kinds)
+
+    asyncio.run(go())
+
+
+def test_a_query_and_a_later_reader_count_the_last_revision_of_each_window(tmp_path):
+    window = (
+        '<window time="t" gap="20s" lateness="0s"><aggregate name="n">count(*)</aggregate></window>'
+    )
+    total = '<window size="1000d"><aggregate name="n">sum(n)</aggregate></window>'
+
+    async def go():
+        async with headrace.embed(tmp_path) as node:
+            await node.submit(document(f'<pipeline from="in" to="out">{window}</pipeline>'))
+            await send(node, "in", [{"t": 1_700_000_000 + t} for t in (0, 30, 1000)])
+            for late in range(14):
+                await read(node, "out", 2 + late)
+                await send(node, "in", [{"t": 1_700_000_000 + 15 * (late == 13)}])
+            await read(node, "out", 17)
+            assert await ask(node, "select n from out") == [[16]]
+            assert node.engine.log.segments.end("out")
+            await node.submit(
+                document(f'<pipeline from="out" to="all" until="caught-up">{total}</pipeline>'),
+                wait_s=20,
+            )
+            assert await ask(node, 'select n from "all"') == [[16]]
+
+    asyncio.run(go())
+
+
+def test_stages_answer_at_most_once_in_a_while_and_analyse_gives_only_what_changed(tmp_path):
+    cube = '<streams><cube name="c" from="s"><dimension levels="k"/><measure name="n">count(*)</measure></cube></streams>'
+    stages = """<parallel><pipeline from="s" to="cells"><analyse cube="c" by="k" where="k != $no" every="0s"/></pipeline>
+        <pipeline from="s" to="counts"><query every="2s">select count(*) as n from s</query></pipeline></parallel>"""
+
+    async def go():
+        async with headrace.embed(tmp_path) as node:
+            await node.submit(document(stages, "no:string=z", cube))
+            await send(node, "s", [{"k": k} for k in "abz"])
+            await read(node, "counts", 1)
+            for turn in range(3):
+                await read(node, "cells", 2 + turn)
+                await send(node, "s", [{"k": "a"}])
+            assert [(c["k"], c["n"]) for c in await read(node, "cells", 5)] == [
+                ("a", 1),
+                ("b", 1),
+                ("a", 2),
+                ("a", 3),
+                ("a", 4),
+            ]
+            assert await read(node, "counts", 2) == [{"n": 3}, {"n": 6}]
+
+    asyncio.run(go())
+
+
+def test_under_run_a_query_waits_for_its_files_and_a_crash_keeps_its_answer(tmp_path, cut):
+    cut(200)
+    text = document(
+        """<query>select count(*) as n from other<result variable="found"/></query>
+        <pipeline from="in" to="out"><query>select sum(a) as total, random() as r from "in"</query>
+        <invoke service="s" operation="echo"/></pipeline>""",
+        "found",
+    )
+    world = World(tmp_path)
+    world.feed("in", [{"a": 1}] * 200)
+    world.feed("other", [{"a": 1}] * 300)
+
+    def answer(call):
+        if len(world.calls) == 1:
+            world.job.engine.store.commits_left = 0
+        return call.body["rows"]
+
+    world.serve("s", answer)
+    with pytest.raises(CrashError):
+        world.run(text)
+    assert world.run(text)["variables"]["found"] == [{"n": 300}]
+    assert [row["total"] for row in world.rows("out")] == [200]
+    assert len(world.calls) == 2
+    assert_keys_name_bodies(world.calls)
+
+
+def test_retain_forgets_old_events_but_none_that_a_run_has_yet_to_read(tmp_path):
+    clock = [1_800_000_000.0]
+    kept = '<streams><stream name="s" retain="1h"/><cube name="c" from="s"><measure name="n">count(*)</measure></cube></streams>'
+
+    async def hours_pass():
+        for _ in range(3):
+            clock[0] += 3601
+            await asyncio.sleep(0.7)
+
+    async def go():
+        async with headrace.embed(tmp_path, now=lambda: clock[0]) as node:
+            run = await node.submit(document('<pipeline from="s" to="out"/>', more=kept))
+            await send(node, "s", [{"n": n} for n in range(20)])
+            await read(node, "out", 20)
+            await node.command(run["id"], "stop")
+            assert (await node.run(run["id"], 20))["state"] == "stopped"
+            assert await ask(node, cube="c") == [[20]]
+            await send(node, "s", [{"n": 20}])
+            await hours_pass()
+            assert await read(node, "s") == [{"n": 20}]
+            assert await ask(node, "from s") == [[20]]
+            assert await ask(node, cube="c") == [[1]]
+            await node.command(run["id"], "resume")
+            assert len(await read(node, "out", 21)) == 21
+            await hours_pass()
+            assert not list(tmp_path.glob("segments/s/*"))
+            assert await ask(node, cube="c") == [[0]]
+        async with headrace.embed(tmp_path, now=lambda: clock[0]) as node:
+            await send(node, "s", [{"n": 21}])
+            await node.submit(document('<pipeline from="s" to="new"/>', more=kept))
+            assert await read(node, "new", 1) == [{"n": 21}]
+
+    asyncio.run(go())
+
+
+def test_a_table_in_sqlite_serves_queries_and_lookups(shell):
+    with closing(sqlite3.connect(shell.folder / "shop.db")) as db:
+        db.executescript(
+            "create table price(item, cost); insert into price values ('a', 2), ('b', 'free')"
+        )
+    shell.write("headrace.toml", '[tables.prices]\nurl = "shop.db"\ntable = "price"')
+    shell.write("in.csv", "item\na\nb\n")
+    stages = '<lookup from="prices" on="item" as="p"/><emit to="looked"/><query>from sold join prices using (item) order by 1</query>'
+    shell.write("d.xml", document(f'<pipeline from="sold" to="out">{stages}</pipeline>'))
+    shell.run(
+        "d.xml", "--input=sold=in.csv", "--output=out=out.jsonl", "--output=looked=looked.jsonl"
+    )
+    assert [row["cost"] for row in read_lines(shell.folder / "out.jsonl")] == [2, "free"]
+    assert [row["p"]["cost"] for row in read_lines(shell.folder / "looked.jsonl")] == [2, "free"]
