@@ -77,7 +77,7 @@ async def main(readings):
             with tempfile.TemporaryDirectory() as folder:
                 db = duckdb.connect()
                 db.execute(f"""
-                    COPY (SELECT COLUMNS(c -> c[1] <> '_') FROM '{data}/segments/readings/*.parquet')
+                    COPY (SELECT COLUMNS(lambda c: c[1] <> '_') FROM '{data}/segments/readings/*.parquet')
                     TO '{folder}/bare.parquet' (COMPRESSION zstd);
                     CREATE VIEW readings AS FROM '{folder}/bare.parquet'
                 """)

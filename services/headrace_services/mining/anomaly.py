@@ -15,7 +15,7 @@ from headrace_services.mining.model import Model, Point
 
 Array: TypeAlias = Any
 HISTORY, _FAST, _SLOW = 4000, 16, 64
-_GAPS = np.array([_FAST, 1, _FAST, _SLOW])
+_GAPS = _FAST, 1, _FAST, _SLOW
 """By view: a nearer point shares too much with this one to count as a precedent."""
 _BLOCK = 12
 """Distances come in runs, so the past's are judged by the greatest of each block."""
@@ -41,16 +41,22 @@ class Anomaly(Model):
         series, origin = rows.T.copy(), self.count - len(known)
         peaks = np.frombuffer(self.peaks, "<f8").reshape(-1, 4).copy()
         scores, stop = list[float](), self.count + len(points)
+        # Fresh memory for each matrix would cost more than filling it.
+        size = (min(len(points), _STRIDE) + _FAST) * (min(len(rows), HISTORY + _STRIDE) + _FAST)
+        scratch = np.empty((2, size), np.float32)
         while (first := self.count) < stop:
             last = min(first - first % _STRIDE + _STRIDE, stop)
             oldest = max(first - first % _STRIDE - HISTORY, 0)
-            distances = _distances(series[:, oldest - origin : last - origin], last - first)
+            recent = series[:, oldest - origin : last - origin]
+            narrow, unit = _narrowed(recent, first - first % _STRIDE - oldest + 1)
+            distances = _distances(narrow, last - first, scratch) * unit
             while len(distances):
                 size = _BLOCK - self.count % _BLOCK
                 block, distances = distances[:size], distances[size:]
                 if size == _BLOCK and self.count >= _WARM:
                     peaks = np.concatenate([peaks[-(HISTORY // _BLOCK) :], np.zeros((1, 4))])
-                sizes = np.abs(rows[self.count - origin :][: len(block), 3:]).sum(axis=1)
+                own = rows[self.count - origin :][: len(block)]
+                sizes = 1e-12 * np.abs(own[:, 3]) + 1e-5 * own[:, 4]
                 scores += map(self._score, _excesses(block, peaks[:-1], sizes).tolist())
                 peaks[-1:] = np.maximum(peaks[-1:], block.max(axis=0))
         self.past = rows[-HISTORY - _STRIDE :].astype("<f8").tobytes()
@@ -79,28 +85,42 @@ class Anomaly(Model):
         return score
 
 
-def _distances(series: Array, count: int) -> Array:
-    """For the last `count` points, in each view: how far the nearest earlier one is."""
+def _narrowed(series: Array, settled: int) -> tuple[Array, float]:
+    """In 32 bits, which doubles the speed, and the unit. The first `settled` points set that and the origin."""
+    centred = series - series[:, settled - 1, None]
+    unit = float(np.abs(centred[0, :settled]).max()) or 1.0
+    most = 1e18 * unit
+    return (np.clip(centred, -most, most, out=centred) / unit).astype(np.float32), unit
 
-    def squares(values: Array, rows: int = count) -> Array:
-        apart = values[-rows:, None] - values
+
+def _distances(series: Array, count: int, scratch: Array) -> Array:
+    """For the last `count` points, in each view: how far the nearest earlier one is."""
+    value, fast, step, slow, rough = series
+    found, places = np.empty((count, 4)), np.arange(len(value))
+
+    def matrix(which: int, rows: int, columns: int) -> Array:
+        return scratch[which, : rows * columns].reshape(rows, columns)
+
+    def squares(which: int, values: Array, rows: int = count) -> Array:
+        apart = np.subtract(values[-rows:, None], values, out=matrix(which, rows, len(values)))
         return np.multiply(apart, apart, out=apart)
 
-    value, fast, step, slow, rough = series
+    def note(view: int, apart: Array, more: Array = None) -> None:
+        if more is not None:
+            apart += more
+        near = slice(-count - _GAPS[view], None)
+        apart[:, near][places[near] > places[-count:, None] - _GAPS[view]] = np.inf
+        found[:, view] = apart.min(axis=1)
+
+    note(1, squares(0, step))
+    note(3, squares(0, slow), squares(1, rough))
+    shape = squares(0, np.concatenate([np.full(_FAST - 1, value[0]), value]), count + _FAST - 1)
+    note(0, squares(1, fast), shape[_FAST - 1 :, _FAST - 1 :])
     # Sums along diagonals, by doubling, are the distances between the runs that end at two points.
-    shape = squares(np.concatenate([np.full(_FAST - 1, value[0]), value]), count + _FAST - 1)
-    level, state = squares(fast), squares(slow)
-    level += shape[_FAST - 1 :, _FAST - 1 :]
-    state += squares(rough)
-    for span in 1, 2, 4, 8:
-        shape = shape[span:, span:] + shape[:-span, :-span]
-    found, places = np.empty((count, 4)), np.arange(len(value))
-    for view, (apart, gap) in enumerate(
-        zip((level, squares(step), shape, state), _GAPS, strict=True)
-    ):
-        near = slice(-count - gap, None)
-        apart[:, near][places[near] > places[-count:, None] - gap] = np.inf
-        apart.min(axis=1, out=found[:, view])
+    for turn, span in enumerate((1, 2, 4, 8), 1):
+        later = shape[span:, span:]
+        shape = np.add(later, shape[:-span, :-span], out=matrix(turn % 2, *later.shape))
+    note(2, shape)
     return np.sqrt(np.where(np.isinf(found), 0, found))
 
 
@@ -112,5 +132,5 @@ def _excesses(distances: Array, peaks: Array, sizes: Array) -> Array:
     tail = np.sort(peaks, axis=0)[-top - 1 :]
     scale = (tail[1:] - tail[0]).sum(axis=0) / top + _SLACK * tail[0]
     # What is within rounding of the series' own size is no change.
-    excesses = (distances - tail[0]) / (scale + 1e-12 * sizes[:, None] + 1e-150)
+    excesses = (distances - tail[0]) / (scale + sizes[:, None] + 1e-150)
     return np.maximum(excesses.max(axis=1), 0)
