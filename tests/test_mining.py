@@ -132,3 +132,12 @@ def test_the_algorithm_in_the_docs_works_from_a_package_of_its_own(shell):
         False,
         True,
     ]
+
+
+def test_a_forecast_beats_the_last_value_on_a_smooth_cycle(world):
+    values = [10 + 5 * math.sin(i * math.pi / 12) for i in range(240)]
+    rows = mined(world, '<mine using="forecast" of="x"/>', [{"x": x} for x in values])
+    assert (
+        sum(abs(row["score"] - row["x"]) for row in rows[120:])
+        < sum(abs(values[i] - values[i - 1]) for i in range(120, 240)) / 2
+    )

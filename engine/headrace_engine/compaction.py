@@ -2,9 +2,12 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
+
+import pyarrow as pa
 
 from headrace_engine import segments
 from headrace_engine.segments import Segment
@@ -23,13 +26,16 @@ _TICK_S, _RETRY_S = 0.5, 30.0
 
 
 class Compactor:
+    """A failure loses nothing, so it is only told, and that stream is left alone for a while."""
+
     def __init__(self, log: "Log") -> None:
         self._log, self._engine, self._segments = log, log.engine, log.segments
-        self.lock = asyncio.Lock()
-        """The catalogue does not change while another has it."""
+        self.complain: Callable[[str, str], object] = lambda stream, reason: None
+        self._lock = asyncio.Lock()
         self._grown: dict[str, tuple[int, int]] = {}
         """By stream: the batches and bytes since this process began, or last compacted it."""
-        self._has_litter = True
+        self._failed: dict[str, float] = {}
+        self._has_litter, self._pauses = True, 0
 
     def note(self, batch: BatchRecord) -> None:
         count, size = self._grown.get(batch.stream, (0, 0))
@@ -39,69 +45,70 @@ class Compactor:
         self._grown.setdefault(stream, (0, 0))
 
     def _is_due(self, stream: str, stop: int) -> bool:
-        rows = stop - self._segments.end(stream)
-        count, size = self._grown.get(stream, (rows, 0))
-        if self._log[stream].head.first > self._segments.end(stream):
+        if self._pauses or self._engine.now() < self._failed.get(stream, 0):
+            return False
+        if self._log[stream].head.first > (end := self._segments.end(stream)):
             return True
-        return rows > 0 and (rows >= TAIL_ROWS or count >= TAIL_BATCHES or size >= TAIL_BYTES)
+        count, size = self._grown.get(stream, (stop - end, 0))
+        return stop - end >= TAIL_ROWS or count >= TAIL_BATCHES or size >= TAIL_BYTES
 
-    async def tend(self, complain: Callable[[OSError], object]) -> NoReturn:
+    async def tend(self) -> NoReturn:
         streams = set(self._engine.heads.values)
         while True:
             await asyncio.sleep(_TICK_S)
-            try:
-                for stream in streams | self._grown.keys():
-                    await self.settle(stream)
-                    await self._expire(stream)
-                streams = set()
-                async with self.lock:
-                    await self._sweep()
-            except OSError as error:
-                complain(error)
-                await asyncio.sleep(_RETRY_S)
+            for stream in streams | self._grown.keys():
+                await self.settle(stream)
+                if first := self._log[stream].head.first:
+                    async with self._lock:
+                        self._has_litter |= self._segments.expire(stream, first)
+            streams = set()
+            async with self._lock:
+                await self._sweep()
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """The catalogue stays as it is, and nobody waits for it to change."""
+        self._pauses += 1
+        try:
+            async with self._lock:
+                yield
+        finally:
+            self._pauses -= 1
 
     async def settle(self, stream: str) -> None:
-        """Leave only a short tail of its present events in the store."""
+        """Leave only a short tail of its present events in the store, if that can be done now."""
         stop = self._log[stream].head.size
         if not self._is_due(stream, stop) or self._engine.disk_is_low():
             return
         await self._engine.journal.durable()
-        while self._segments.end(stream) < stop:
-            # One who gives up waiting must not leave a file under way with the lock free.
-            await asyncio.shield(self._step(stream, stop))
-        self._grown[stream] = 0, 0
-
-    async def _expire(self, stream: str) -> None:
-        if first := self._log[stream].head.first:
-            async with self.lock:
-                if old := [
-                    segment for segment in self._segments.of(stream) if segment.stop <= first
-                ]:
-                    self._segments.replace(stream, old, ())
-                    self._has_litter = True
+        try:
+            while self._segments.end(stream) < stop:
+                if self._pauses:
+                    return
+                # One who gives up waiting must not leave a file under way with the lock free.
+                await asyncio.shield(self._step(stream, stop))
+        except (OSError, pa.ArrowException) as error:
+            self._has_litter, self._failed[stream] = True, self._engine.now() + _RETRY_S
+            self.complain(stream, str(error))
+        else:
+            self._grown[stream] = 0, 0
 
     async def _step(self, stream: str, stop: int) -> None:
-        engine, folder = self._engine, self._segments.folder
-        async with self.lock:
+        engine, folder, head = self._engine, self._segments.folder, self._log[stream].head
+        async with self._lock:
             if (start := self._segments.end(stream)) >= stop:
                 return
-            try:
-                batches = await engine.store.batches(stream, start, stop, _STEP_BYTES)
-                new = await asyncio.to_thread(_written, folder, stream, batches)
-                self._segments.replace(stream, (), new)
-                engine.journal.changes.trimmed[stream] = batches[-1].stop
-                del batches
-                first = self._log[
-                    stream
-                ].head.first  # Merging would put off the end of what is forgotten.
-                while old := _to_merge([s for s in self._segments.of(stream) if s.start >= first]):
-                    parts = (segments.load(folder, segment) for segment in old)
-                    merged = await asyncio.to_thread(segments.write, folder, stream, parts)
-                    self._segments.replace(stream, old, [merged])
-                    self._has_litter = True
-            except OSError:
+            batches = await engine.store.batches(stream, start, stop, _STEP_BYTES)
+            new = await asyncio.to_thread(_written, folder, stream, batches)
+            self._segments.replace(stream, (), new)
+            engine.journal.changes.trimmed[stream] = batches[-1].stop
+            del batches
+            # Merging would put off the end of what is forgotten.
+            while old := _to_merge([s for s in self._segments.of(stream) if s.start >= head.first]):
+                parts = (segments.load(folder, segment) for segment in old)
+                merged = await asyncio.to_thread(segments.write, folder, stream, parts)
+                self._segments.replace(stream, old, [merged])
                 self._has_litter = True
-                raise
             await self._sweep()
 
     async def _sweep(self) -> None:

@@ -7,6 +7,9 @@ from msgspec import Struct
 if TYPE_CHECKING:
     from headrace_engine.context import Context
 
+ABSENT = b"absent"
+"""In an answer's metadata, as JSON: the columns that a cube names and no event has had."""
+
 
 class Question(Struct, frozen=True):
     """A SELECT, or else some of a cube's cells."""

@@ -6,9 +6,10 @@ count, and any other is left over from a merge or a crash.
 """
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -27,7 +28,8 @@ from headrace_engine.store.sqlite import sync_directory
 
 OFFSET = HIDDEN + "offset"
 GROUP_ROWS, _GROUP_BYTES = 2**17, 2**24
-_OURS = "_headrace_"
+_OURS, _FORGOTTEN = "_headrace_", "forgotten schemas"
+_NAME = re.compile(r"\d{15}-\d{15}\.(parquet|arrow|partial)")
 
 
 class Segment(Struct, frozen=True):
@@ -67,6 +69,21 @@ class Segments:
             self._catalogue.child(stream).set(segment.file, segment)
             self._catalogue.set(stream, max(self.end(stream), segment.stop))
 
+    def expire(self, stream: str, first: int) -> bool:
+        """Drop those with no event from `first` on, and say whether there were any."""
+        self.replace(stream, old := [s for s in self.of(stream) if s.stop <= first], ())
+        for segment in old:
+            self._catalogue.child(stream).child(_FORGOTTEN).set(
+                digest(segment.schema), segment.schema
+            )
+        return bool(old)
+
+    def forgotten(self, stream: str) -> list[Table]:
+        """Empty tables with the columns that expired events had, which queries may still name."""
+        place = self._catalogue.child(stream).child(_FORGOTTEN)
+        schemas = (pa.ipc.read_schema(pa.py_buffer(place.get(key, bytes))) for key in place.values)
+        return [pa.Table.from_batches([], schema).drop_columns(OFFSET) for schema in schemas]
+
     def everything(self) -> list[Segment]:
         return [segment for stream in self._catalogue.values for segment in self.of(stream)]
 
@@ -86,9 +103,14 @@ class Segments:
         The catalogue must be durable, and no file be under way.
         """
         wanted = {segment.file for segment in self.everything()}
+        wanted_or_held = wanted | self._held.keys()
         for path in self.folder.glob("*/*"):
-            if (name := f"{path.parent.name}/{path.name}") not in wanted and name not in self._held:
-                path.unlink()
+            if (
+                _NAME.fullmatch(path.name)
+                and f"{path.parent.name}/{path.name}" not in wanted_or_held
+            ):
+                with suppress(OSError):
+                    path.unlink()
         return bool(self._held.keys() - wanted)
 
 
@@ -109,7 +131,7 @@ def _fits_parquet(events: Table) -> bool:
     try:
         pq.write_table(sample := events.slice(0, 1), sink := pa.BufferOutputStream())
         pq.ParquetFile(sink.getvalue()).read(use_threads=False).cast(sample.schema)
-    except pa.ArrowException:
+    except (pa.ArrowException, OSError):
         return False
     return True
 

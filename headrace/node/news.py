@@ -45,7 +45,10 @@ class News:
         offset = stream.head.size
         while True:
             await stream.has(offset, Scope())
-            offset = max(offset, stream.head.size - KEPT)
+            if (
+                offset := max(offset, stream.head.size - KEPT, stream.head.first)
+            ) == stream.head.size:
+                continue
             table = await stream.read(offset)
             for alert in await self._engine.work_on(
                 table.get_total_buffer_size(), jsonrows.records, table

@@ -367,13 +367,13 @@ async def embed(
             engine, node.runs, await engine.place("retention"), node.streams.ties.delivered
         )
         node.documents = Documents(engine, node.runs, await engine.place("applied"), node.declare)
-        compact = partial(
-            engine.log.compactor.tend,
-            lambda error: node.news.tell("compaction", {"reason": str(error)}),
+        compactor = engine.log.compactor
+        compactor.complain = lambda stream, reason: node.news.tell(
+            "compaction", {"stream": stream, "reason": reason}
         )
         chores = [
             tasks.create_task(chore())
-            for chore in (node.runs.tend, node.keep_house, node.news.relay_alerts, compact)
+            for chore in (node.runs.tend, node.keep_house, node.news.relay_alerts, compactor.tend)
         ]
         try:
             yield node

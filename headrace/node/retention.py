@@ -1,9 +1,11 @@
 """`retain`: a stream forgets the events that are old enough, and that nothing has yet to read."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from headrace_dscl.declare import within
 from headrace_dscl.elements.stages import Stage
+from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network
 from headrace_engine.control.position import DONE, INSIDE, state_owner
 from headrace_engine.engine import Engine
@@ -47,7 +49,10 @@ class Retention:
             old = [mark for mark in marks if mark[0] <= now - span_s]
             self._marks.set(name, [*marks[max(len(old) - 1, 0) :], (now, stream.head.size)])
             if old and old[-1][1] > stream.head.first:
-                stream.forget(await self._read_by_all(name, old[-1][1]))
+                with suppress(
+                    DocumentError
+                ):  # A run whose stage is no longer installed may need all.
+                    stream.forget(await self._read_by_all(name, old[-1][1]))
 
     async def _read_by_all(self, stream: str, most: int) -> int:
         engine, seen = self._engine, set()

@@ -120,7 +120,7 @@ class Streams:
             "id": list(ids),
         }
         await engine.journal.durable()
-        while offset < stop:
+        while (offset := max(offset, log.head.first)) < stop:
             table = await log.read(offset, min(stop - offset, 5000))
             offset += table.num_rows
             for column, values in wanted.items():

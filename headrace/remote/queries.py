@@ -19,6 +19,8 @@ _FORMATS = ("csv", "json", "jsonl", "parquet")
 
 
 def _show(answer: dict[str, Any]) -> None:
+    for name in answer.get("absent_columns", ()):
+        click.echo(f"headrace: no event has had a column {name!r}, so it is NULL", err=True)
     table(
         [dict(zip(answer["columns"], row, strict=True)) for row in answer["rows"]],
         *answer["columns"],

@@ -58,6 +58,9 @@ def _ask(action: Callable[..., Awaitable[Any]], options: dict[str, Any]) -> Any:
             str(error) if "problems" in error.problem else f"headrace: {error}{hint}", err=True
         )
         sys.exit(2 if error.status == 400 else 1)
+    except aiohttp.ClientPayloadError:
+        click.echo("headrace: the answer broke off; the server's log says why", err=True)
+        sys.exit(1)
     except aiohttp.ClientError as error:
         click.echo(
             f"headrace: no answer from {client.url} ({error}); start `headrace serve`, or set HEADRACE_URL",

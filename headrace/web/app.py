@@ -212,9 +212,10 @@ async def _streamed(
                     await response.write(part)
     except HaltedError:
         pass  # The server is draining.
-    except Exception:
+    except Exception as error:
         # Once the status has gone out, only a broken connection says that the rest is missing.
         if response.prepared and request.transport:
+            _log.warning("answer broken off", route=route.path, reason=str(error))
             request.transport.close()
         raise
     return response

@@ -413,7 +413,7 @@ async def backup(call: Call) -> AsyncIterator[bytes]:
         tempfile.TemporaryDirectory(prefix="backup-", dir=call.node.directory) as folder,
         ExitStack() as held,
     ):
-        async with engine.log.compactor.lock:
+        async with engine.log.compactor.paused():
             held.enter_context(older.holding(present := older.everything()))
             await engine.journal.durable()
             await engine.store.copy_to(copy := Path(folder, "copy"))

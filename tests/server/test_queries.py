@@ -143,6 +143,11 @@ def test_each_format_holds_the_same_rows(filled):
         ("describe 'shops.csv'", "no stream, view or table"),
         ("from (with \"SEGMENT\" as (select 1) select 1), 'SEGMENT'", "no stream, view or table"),
         ("from read_parquet('SEGMENT')", "cannot call"),
+        ("select setseed(0.5)", "cannot call"),
+        (
+            "from (with duckdb_views as (select 1) select 1), duckdb_views",
+            "no stream, view or table",
+        ),
     ],
 )
 def test_a_wrong_or_fenced_query_is_told_why(filled, sql, said):
@@ -210,3 +215,13 @@ def test_the_sales_example_alerts_on_a_cell_and_its_cube_can_be_turned(server, s
     assert answer["rows"] == [["2026-03-01T00:00:00Z", 100, 200, 0, 1000, 2000, 0.1]]
     assert "did you mean 'city'" in shell("cube", "sales", "cty").stderr
     assert server("POST", "/v1/cubes/sale/query", {}).status == 404
+
+
+def test_wide_values_are_not_changed(filled):
+    filled.publish("ids", [{"id": 2**53 + 1}])
+    filled.publish("ids", [{"id": 0.5}])
+    assert sorted(rows(filled, "from ids")) == [[0.5], [2**53 + 1]]
+    assert rows(filled, f"select {2**128 - 1}::uhugeint, '101'::bit") == [[str(2**128 - 1), "101"]]
+    assert (
+        filled("POST", "/v1/query", {"sql": "select $n", "variables": {"n": 2**70}}).status == 400
+    )

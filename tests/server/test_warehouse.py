@@ -229,6 +229,7 @@ def test_stages_answer_at_most_once_in_a_while_and_analyse_gives_only_what_chang
                 ("a", 3),
                 ("a", 4),
             ]
+            assert await ask(node, "from cells order by k") == [["a", 4], ["b", 1]]
             assert await read(node, "counts", 2) == [{"n": 3}, {"n": 6}]
 
     asyncio.run(go())
@@ -287,6 +288,7 @@ def test_retain_forgets_old_events_but_none_that_a_run_has_yet_to_read(tmp_path)
             await hours_pass()
             assert not list(tmp_path.glob("segments/s/*"))
             assert await ask(node, cube="c") == [[0]]
+            assert await ask(node, "select sum(n) from s") == [[None]]
         async with headrace.embed(tmp_path, now=lambda: clock[0]) as node:
             await send(node, "s", [{"n": 21}])
             await node.submit(document('<pipeline from="s" to="new"/>', more=kept))
@@ -309,3 +311,74 @@ def test_a_table_in_sqlite_serves_queries_and_lookups(shell):
     )
     assert [row["cost"] for row in read_lines(shell.folder / "out.jsonl")] == [2, "free"]
     assert [row["p"]["cost"] for row in read_lines(shell.folder / "looked.jsonl")] == [2, "free"]
+
+
+def test_a_cube_goes_by_its_own_clocks_and_names_what_it_misses(tmp_path):
+    cubes = "".join(
+        f"""<cube name="{name}" from="s"><dimension time="ts" timezone="Europe/Oslo"/>
+        <measure name="n">sum({column})</measure></cube>"""
+        for name, column in [("c", "n"), ("C", "m")]
+    )
+    declared = (
+        f'<streams><stream name="s"><field name="k" type="string"/></stream>{cubes}</streams>'
+    )
+
+    async def go():
+        async with headrace.embed(tmp_path) as node:
+            await node.submit(document("", more=declared))
+        async with headrace.embed(tmp_path) as node:
+            assert await ask(node, "select k from s") == []
+            await send(
+                node, "s", [{"ts": f"2026-09-30T{hour}:30:00Z", "n": hour} for hour in (21, 22)]
+            )
+            for where in "day = '2026-10-01'", "month >= '2026-10' and year = 2026":
+                assert await ask(node, cube="c", where=where) == [[22]]
+                assert await ask(node, cube="C", where=where) == [[None]]
+            (answer,) = [
+                part
+                async for part in node.warehouse.answer(Question(cube="C", pivot="month"), "json")
+            ]
+            assert json.loads(answer) == {
+                "columns": ["2026-09 n", "2026-10 n"],
+                "absent_columns": ["m"],
+                "rows": [[None, None]],
+            }
+
+    asyncio.run(go())
+
+
+def test_a_cell_that_is_no_more_is_retracted(tmp_path):
+    declared = """<streams><view name="v">select max(n) as top from s</view>
+        <cube name="c" from="v"><dimension levels="top"/><measure name="n">count(*)</measure></cube></streams>"""
+
+    async def go():
+        async with headrace.embed(tmp_path) as node:
+            await node.submit(
+                document(
+                    '<pipeline from="s" to="out"><analyse cube="c" by="top" every="0s"/></pipeline>',
+                    more=declared,
+                )
+            )
+            for n, count in (1, 1), (2, 3):
+                await send(node, "s", [{"n": n}])
+                await read(node, "out", count)
+            assert await ask(node, "from out") == [[2, 1]]
+
+    asyncio.run(go())
+
+
+def test_a_damaged_segment_or_a_stray_file_harms_nothing_else(tmp_path):
+    async def go():
+        async with headrace.embed(tmp_path) as node:
+            for turn in range(6):
+                for stream in "bad", "good":
+                    await send(node, stream, [{"n": 1}] * 12)
+                    await node.engine.log.compactor.settle(stream)
+                if not turn:
+                    next(tmp_path.glob("segments/bad/*")).write_bytes(b"PAR1")
+                    (tmp_path / "segments/good/notes.txt").touch()
+            assert await ask(node, "select sum(n) from good") == [[72]]
+            assert node.engine.log.segments.end("good") == 72
+            assert (tmp_path / "segments/good/notes.txt").exists()
+
+    asyncio.run(go())

@@ -1,5 +1,6 @@
 """The stages that keep state: from a batch to a machine's step, and back."""
 
+import msgspec
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
@@ -7,7 +8,7 @@ from headrace_engine.pipelines.computing import compute, judge, note_absent
 from headrace_engine.pipelines.guards import Guards
 from headrace_engine.pipelines.state import StageState
 from headrace_engine.pipelines.work import Flow, Turnstile, Work
-from headrace_engine.questions import Question
+from headrace_engine.questions import ABSENT, Question
 from headrace_engine.rows import tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Table
@@ -88,7 +89,9 @@ class Stateful:
             rows = await warehouse.rows(question, work.context)
         except FailedError as error:
             raise FailedError(replace(error.fault, activity=self.stage.id)) from None
-        place.set(key, tables.pack(rows))
+        if absent := (rows.schema.metadata or {}).get(ABSENT):
+            work.counts[self.stage.id].absent = msgspec.json.decode(absent)
+        place.set(key, tables.pack(rows := rows.replace_schema_metadata()))
         return rows
 
     async def _finished(self, given: Flow, outcome: Outcome, skipped: Table, work: Work) -> Flow:

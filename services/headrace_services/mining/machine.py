@@ -6,6 +6,7 @@ A model is stored as a snapshot and the points since, so that a row does not cos
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -61,26 +62,27 @@ class Mining(Machine):
             if all(value is not None and math.isfinite(value) for value in points[place].values):
                 places[key].append(place)
         flags = tables.flag(batch.rows, REVISED)
-        revised = None if flags is None else flags.to_pylist()
+        revised = [False] * count if flags is None else flags.to_pylist()
         answers: list[Any] = [None] * count
         keys = list(places)
         try:
             for start in range(0, len(keys), _KEYS_AT_ONCE):
                 for key, kept in self._loaded(keys[start : start + _KEYS_AT_ONCE]).items():
-                    new = places[key]
-                    if revised:
-                        # A model cannot unlearn the row that this one replaces, so a copy answers.
-                        for place in (place for place in new if revised[place]):
-                            (answers[place],) = self._decode(_encode(kept.model)).take(
-                                [points[place]]
-                            )
-                        new = [place for place in new if not revised[place]]
-                    given = [points[place] for place in new]
-                    for place, answer in zip(
-                        new, kept.model.take(given) if new else (), strict=True
-                    ):
-                        answers[place] = answer
-                    self._store(key, kept, given)
+                    learnt: list[Point] = []
+                    for is_revised, run in groupby(places[key], revised.__getitem__):
+                        some = list(run)
+                        given = [points[place] for place in some]
+                        if is_revised:  # A model cannot unlearn the rows that these replace.
+                            copies = (self._decode(_encode(kept.model)) for _ in given)
+                            found = [
+                                copy.take([point])[0]
+                                for copy, point in zip(copies, given, strict=True)
+                            ]
+                        else:
+                            found, learnt = kept.model.take(given), learnt + given
+                        for place, answer in zip(some, found, strict=True):
+                            answers[place] = answer
+                    self._store(key, kept, learnt)
         except (ValueError, ArithmeticError) as error:
             message = f"{self._stage.using} cannot take these rows: {error}"
             raise failed("error", message, "change the stage, and resume") from None

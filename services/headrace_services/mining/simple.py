@@ -7,7 +7,9 @@ from msgspec import Struct, field
 
 from headrace_services.mining.model import Model, Point
 
-_LEVEL_GAIN, _TREND_GAIN, _SEASON_GAIN, _DAMPING = 0.3, 0.05, 0.3, 0.9
+_GAINS = ((1, 0, 0), (0.9, 0.7, 0), (0.4, 0.1, 0), (0.05, 0, 0), (0.02, 0, 0.5), (0.3, 0.02, 0.3))
+"""Of the level, the trend and the season. The first repeats the last value."""
+_DAMPING, _MEMORY = 0.95, 50
 _CLASSES_MAX = 1000
 
 
@@ -47,27 +49,39 @@ class Scale(Model):
         return answer
 
 
-class Forecast(Model):
+class Smoother(Struct, array_like=True):
     """Additive Holt-Winters with a damped trend. The season is the hour of the day, in UTC."""
 
-    level: float | None = None
+    level: float
     trend: float = 0.0
-    hours: list[float] = field(default_factory=lambda: [0.0] * 24)
+    miss: float = 0.0
+    """Its recent absolute error."""
+    hours: dict[int, float] = {}
+
+
+class Forecast(Model):
+    """Several smoothers learn side by side, and the one that has lately missed least answers."""
+
+    smoothers: list[Smoother] = []
 
     def take_one(self, point: Point) -> float | None:
         (value,) = point.values
-        if self.level is None:
-            self.level = value
+        if not self.smoothers:
+            self.smoothers = [Smoother(value) for _ in _GAINS]
             return None
-        hour = int((point.time_s or 0) // 3600 % 24)
-        self.trend *= _DAMPING
-        expected = self.level + self.trend + self.hours[hour]
-        error = value - expected
-        self.level += self.trend + _LEVEL_GAIN * error
-        self.trend += _TREND_GAIN * error
-        if point.time_s is not None:
-            self.hours[hour] += _SEASON_GAIN * (1 - _LEVEL_GAIN) * error
-        return expected
+        hour, answer, least = int((point.time_s or 0) // 3600 % 24), None, math.inf
+        for own, (of_level, of_trend, of_season) in zip(self.smoothers, _GAINS, strict=True):
+            own.trend *= _DAMPING
+            expected = own.level + own.trend + (season := own.hours.get(hour, 0.0))
+            if own.miss < least:
+                answer, least = expected, own.miss
+            error = value - expected
+            own.miss += (abs(error) - own.miss) / _MEMORY
+            own.level += own.trend + of_level * error
+            own.trend += of_trend * error
+            if of_season and point.time_s is not None:
+                own.hours[hour] = season + of_season * error
+        return answer
 
 
 class Cluster(Model):

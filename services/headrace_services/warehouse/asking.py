@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from headrace_engine.keyed import columns
 from headrace_engine.questions import Question
 from headrace_engine.rows import jsonrows, tables
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.tables import AS_OF, IDENTITY, REVISED, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 
 _TURN, _SEEN = "turn", "seen"
@@ -21,9 +21,7 @@ class Asking(Machine):
         self._question, self._every_us, self._state = question, round(every_s * 1e6), state
         cells = state.get([_TURN, _SEEN])
         self._asked_us, self._is_owed = msgspec.json.decode(cells.get(_TURN, b"[0, false]"))
-        self._seen = (
-            tables.unpack(cells[_SEEN])["hash"] if _SEEN in cells else pa.array([], pa.int64())
-        )
+        self._seen = tables.unpack(cells[_SEEN]) if _SEEN in cells else None
 
     def _owes(self, batch: Batch) -> bool:
         return bool(self._is_owed or batch.rows.num_rows or batch.gone)
@@ -37,21 +35,27 @@ class Asking(Machine):
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         before = self._asked_us, self._is_owed
+        outcome = Outcome(tables.table_of([], 0))
         if batch.answer is None:
-            self._is_owed, rows = self._owes(batch), tables.table_of([], 0)
+            self._is_owed = self._owes(batch)
+            if self._is_owed and moment.quiet_us is not None:
+                outcome.wake_us = max(self._asked_us + self._every_us - moment.now_us, 0)
         else:
             self._asked_us, self._is_owed = moment.now_us, False
-            rows = self._changed(batch.answer) if self._question.cube else batch.answer
-            rows = tables.stamped(rows, moment.now_us)
+            if self._question.cube:
+                outcome = self._changed(batch.answer, moment)
+            else:
+                outcome.rows = tables.stamped(batch.answer, moment.now_us)
         if (turn := (self._asked_us, self._is_owed)) != before:
             self._state.put(_TURN, msgspec.json.encode(turn))
-        is_waiting = self._is_owed and moment.quiet_us is not None
-        return Outcome(
-            rows,
-            wake_us=max(self._asked_us + self._every_us - moment.now_us, 0) if is_waiting else None,
-        )
+        return outcome
 
-    def _changed(self, cells: Table) -> Table:
+    def _changed(self, cells: Table, moment: Moment) -> Outcome:
+        """A cell is a row that is revised when it changes, and retracted when it is no more."""
+        count, levels = (
+            len(cells),
+            {*map(str.lower, self._question.by)} - {self._question.pivot.lower()},
+        )
         # The order of adding moves a sum's last digits, which is no change.
         rounded = [
             pa.array([None if v is None else f"{v:.12g}" for v in values.to_pylist()], pa.string())
@@ -60,9 +64,19 @@ class Asking(Machine):
             for values in cells.columns
         ]
         lines = jsonrows.json_lines(pa.table(rounded, cells.column_names)).splitlines()
-        hashes = columns.hashes(pa.array(lines, pa.string()))
-        changed = cells.filter(pc.invert(columns.among(hashes, self._seen)))
-        if len(changed) or len(hashes) != len(self._seen):
-            self._seen = hashes
-            self._state.put(_SEEN, tables.pack(pa.table({"hash": hashes})))
-        return changed
+        keys = columns.key_text(cells.columns[: len(levels)], count)
+        marks = {IDENTITY: columns.joined(moment.name[:8], keys), AS_OF: tables.repeat(0, count)}
+        seen, now = (
+            self._seen,
+            pa.table(marks | {"hash": columns.hashes(pa.array(lines, pa.string()))}),
+        )
+        marks[REVISED] = tables.repeat(seen is not None, count)
+        outcome = Outcome(tables.stamped(pa.table(tables.columns_of(cells) | marks), moment.now_us))
+        if seen is not None:
+            outcome.rows = outcome.rows.filter(pc.invert(columns.among(now["hash"], seen["hash"])))
+            lost = seen.filter(pc.invert(columns.among(seen[IDENTITY], now[IDENTITY])))
+            outcome.gone = lost.drop_columns("hash") if lost else None
+        if outcome.rows or outcome.gone:
+            self._seen = now
+            self._state.put(_SEEN, tables.pack(now))
+        return outcome

@@ -6,7 +6,10 @@ computed from the events, so it is exact too.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import duckdb
 from msgspec import Struct
@@ -17,7 +20,7 @@ from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.sql import NOTHING, Sql, Translator, quote
-from headrace_dscl.expressions.tree import Node, column
+from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.questions import Question
 from headrace_engine.rows import tables
 from headrace_engine.segments import OFFSET
@@ -27,6 +30,7 @@ from headrace_services.warehouse.relations import Relation, named, ours
 
 _MERGES = {"count": "coalesce(sum({}), 0)", "sum": "sum({})", "min": "min({})", "max": "max({})"}
 _PIVOT_MAX = 1000
+_TITLES = {"year": "%Y", "month": "%Y-%m", "day": "%Y-%m-%d"}
 
 
 class _Kept(Struct):
@@ -45,8 +49,8 @@ class Cubes:
 
     def select(
         self, question: Question, plan: CubePlan, source: str, relation: Relation | None
-    ) -> tuple[str, list[Any]]:
-        """The SQL, and its parameters."""
+    ) -> tuple[str, list[Any], list[str]]:
+        """The SQL, its parameters, and the columns that the cube names and its source lacks."""
         fields = self._fields(source)
         raw = Translator(dict[str, Any]().get, lambda name: field_of(fields, name) or NOTHING)
         finest = [raw.translate(column(name)) for name in plan.columns]
@@ -56,13 +60,19 @@ class Cubes:
         by = [_level(name, levels) for name in (*question.by, *filter(None, [question.pivot]))]
         where = Expression(question.where or "true")
         for name in where.named("name"):
-            _level(name, levels | fields)
+            _level(name, levels | fields, "level or column")
         for name in {*where.named("variable")} - question.variables.keys():
             raise InvalidError(f"where has no value for ${name}", "write the value")
         if any(node.op == "aggregate" for node in where.tree.walk()):
             raise InvalidError("where picks events, so it takes no aggregate", "filter the answer")
 
         measures = {name: Expression(text).tree for name, text in plan.measures}
+        times = {prefix + unit: (zone, unit) for _, zone, prefix in plan.times for unit in UNITS}
+        test = where.tree.rewrite(lambda node: _as_meant(node, times))
+        used = [*plan.columns, *(name for name, _, _ in plan.times)]
+        used += [n.value for tree in measures.values() for n in tree.walk() if n.op == "name"]
+        is_fed = not relation or relation.growing is None or relation.stop
+        absent = [name for name in dict.fromkeys(used) if is_fed and not field_of(fields, name)]
         partials = _partials(measures, raw)
         on_levels = all(resolve(name, levels) for name in where.named("name"))
         if (
@@ -71,7 +81,7 @@ class Cubes:
             and on_levels
             and self._keep(question.cube, relation, grain, partials[0])
         ):
-            rows, values = ours("cube " + question.cube), partials[1]
+            rows, values = _table(question.cube), partials[1]
         else:
             rows = f"(SELECT {', '.join(['*', *grain])} FROM {named(source)})"
             values = {name: raw.translate(tree).text for name, tree in measures.items()}
@@ -84,12 +94,19 @@ class Cubes:
         listed += [f"{sql} AS {named(name)}" for name, sql in values.items()]
         places = ", ".join(str(place + 1) for place in range(len(by)))
         # The condition is inside, where no measure's name can hide a column's.
-        sql = f"SELECT {', '.join(listed)} FROM (FROM {rows} WHERE {dicing.condition(where.tree)})"
+        sql = f"SELECT {', '.join(listed)} FROM (FROM {rows} WHERE {dicing.condition(test)})"
         sql += f" GROUP BY {places} ORDER BY {places}" * bool(by)
         if question.pivot:
             self._db.execute(f"CREATE OR REPLACE TABLE {ours('pivot')} AS {sql}", dicing.parameters)
-            return self._pivoted(by, _level(question.pivot, levels), list(values)), []
-        return sql, dicing.parameters
+            level = _level(question.pivot, levels)
+            title = f"CAST({named(level)} AS VARCHAR)"
+            if level in times:
+                zone, unit = times[level]
+                # Hours are in UTC, as one that clocks repeat needs two titles.
+                local = f"timezone({quote(zone if unit in _TITLES else 'UTC')}, {named(level)})"
+                title = f"strftime({local}, '{_TITLES.get(unit, '%Y-%m-%dT%H:%MZ')}')"
+            return self._pivoted(by, level, f"coalesce({title}, 'null')", list(values)), [], absent
+        return sql, dicing.parameters, absent
 
     def _fields(self, source: str) -> dict[str, Sql]:
         relation = self._db.sql(f"FROM {named(source)} LIMIT 0")
@@ -107,7 +124,7 @@ class Cubes:
         """Bring the finest cells up to date, if they can be kept."""
         if relation.growing is None:
             return False
-        db, table = self._db, ours("cube " + name)
+        db, table = self._db, _table(name)
         listed = ", ".join([*grain, *(f"{sql} AS p{n}" for n, (_, sql) in enumerate(partials))])
         places = ", ".join(str(place + 1) for place in range(len(grain))) or "()"
 
@@ -143,8 +160,7 @@ class Cubes:
         kept.stop, self._kept[name] = relation.stop, kept
         return kept.fits
 
-    def _pivoted(self, by: list[str], level: str, measures: list[str]) -> str:
-        text = f"coalesce(CAST({named(level)} AS VARCHAR), 'null')"
+    def _pivoted(self, by: list[str], level: str, text: str, measures: list[str]) -> str:
         cells = ours("pivot")
         found = self._db.execute(
             f"SELECT {text} FROM {cells} GROUP BY {named(level)} ORDER BY {named(level)} LIMIT {_PIVOT_MAX + 1}"
@@ -164,11 +180,37 @@ class Cubes:
         )
 
 
-def _level(name: str, levels: dict[str, Sql]) -> str:
+def _table(cube: str) -> str:
+    return ours("cube " + cube.encode().hex())  # DuckDB's names have no letter case.
+
+
+def _as_meant(node: Node, times: dict[str, tuple[str, str]]) -> Node | None:
+    """Beside a level of time, a date is on the cube's clocks, and a year or a month will do for one."""
+    if node.op not in ("=", "<>", "<", "<=", ">", ">=", "in"):
+        return None
+    if not (level := next((field_of(times, a.value) for a in node.args if a.op == "name"), None)):
+        return None
+
+    def instant(arg: Node) -> Node:
+        if arg.op == "cast" and arg.value == "DATE" and arg.args[0].op == "literal":
+            arg = arg.args[0]
+        if arg.op == "literal":
+            text = str(arg.value)
+            with suppress(ValueError):
+                moment = datetime.fromisoformat(text + {4: "-01-01", 7: "-01"}.get(len(text), ""))
+                return literal(
+                    moment.replace(tzinfo=moment.tzinfo or ZoneInfo(level[0])).isoformat()
+                )
+        return arg
+
+    return Node(node.op, tuple(map(instant, node.args)))
+
+
+def _level(name: str, levels: dict[str, Sql], what: str = "level") -> str:
     if found := resolve(name, levels):
         return found
     hint = suggest(name, levels, f"it has {', '.join(levels) or 'none'}")
-    raise InvalidError(f"the cube has no level {name!r}", hint)
+    raise InvalidError(f"the cube has no {what} {name!r}", hint)
 
 
 def _hour(raw: Translator, name: str, zone: str) -> Sql:

@@ -14,10 +14,11 @@ from headrace_dscl.errors import InvalidError, suggest
 
 _NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE"}
 _FUNCTIONS = ("range", "generate_series", "unnest", "json_each", "json_tree")
-_ONE_SELECT = (
-    "a query is one SELECT",
-    "it can only read; a PIVOT needs its values, as in ON a IN (1, 2)",
-)
+_BARRED = {"setseed", "json_serialize_plan", "write_log"}
+"""These outlast the query, or bind SQL that is not seen here."""
+_ONE_SELECT = "a query is one SELECT"
+_NOT_OWN = re.compile(r"[./\x01]|^(duckdb|pragma|sqlite|pg)_", re.IGNORECASE)
+"""Where a WITH is out of scope, DuckDB would try its name as a file's, or in its catalogue."""
 
 
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
@@ -35,7 +36,11 @@ def resolve(name: str, known: Collection[str]) -> str | None:
 
 
 def unknown(name: str, known: Collection[str]) -> InvalidError:
-    listed = f"there are {', '.join(sorted(known)[:20])}" if known else "publish to it first"
+    listed = (
+        f"there are {', '.join(sorted(known)[:20])}{'…' * (len(known) > 20)}"
+        if known
+        else "publish to it first"
+    )
     return InvalidError(f"no stream, view or table is named {name!r}", suggest(name, known, listed))
 
 
@@ -51,17 +56,24 @@ class Select:
             at = int(tree.get("position", 0))
             raise InvalidError(tree["error_message"], f"see {sql[max(at - 20, 0) : at + 30]!r}")
         if len(tree.get("statements", ())) != 1:
-            raise InvalidError(*_ONE_SELECT)
+            hint = (
+                "a PIVOT needs its values, as in ON a IN (1, 2)"
+                if "pivot" in sql.lower()
+                else "it can only read"
+            )
+            raise InvalidError(_ONE_SELECT, hint)
         nodes = list(_nodes(tree))
         own = [cte["key"] for node in nodes for cte in node.get("cte_map", {}).get("map", ())]
         for node in nodes:
             kind = node.get("type")
             if isinstance(kind, str) and kind.endswith("_NODE") and kind not in _NODES:
-                raise InvalidError(*_ONE_SELECT)
+                raise InvalidError(_ONE_SELECT, "it can only read")
+            if (name := node.get("function_name", "").lower()) in _BARRED:
+                raise InvalidError(f"a query cannot call {name}()", "leave it out")
             if kind == "VALUE_PARAMETER":
                 self.parameters.add(node["identifier"])
             elif kind == "SHOW_REF" and "query" not in node:
-                raise InvalidError(_ONE_SELECT[0], "`headrace streams` lists the streams")
+                raise InvalidError(_ONE_SELECT, "`headrace streams` lists the streams")
             elif kind == "TABLE_FUNCTION":
                 if (name := node["function"].get("function_name")) not in _FUNCTIONS:
                     hint = f"name a file in [tables] of headrace.toml; FROM takes {', '.join(_FUNCTIONS)}"
@@ -75,8 +87,7 @@ class Select:
             raise InvalidError(f"the name {name} needs quotes", f'write "{name}"')
         if found:
             self.reads.append(found)
-        # Where a WITH is out of scope, DuckDB would try its name as a file's.
-        elif not resolve(name, own) or re.search(r"[./]", name):
+        elif not resolve(name, own) or _NOT_OWN.search(name):
             raise unknown(name, known)
 
 

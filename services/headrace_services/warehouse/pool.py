@@ -44,17 +44,23 @@ class Worker:
 
     async def hear(self, after: object = None) -> Needs | bytes | None:
         """Its next message, after sending one if given. A refusal is raised."""
+        try:
+            data = None if after is None else msgspec.msgpack.encode(after)
+        except OverflowError:
+            raise InvalidError(
+                "a variable has an integer of over 64 bits", "give it as text"
+            ) from None
         self.is_idle = False
-        reply = await asyncio.get_running_loop().run_in_executor(self._thread, self._hear, after)
+        reply = await asyncio.get_running_loop().run_in_executor(self._thread, self._hear, data)
         self.is_idle = reply is None or isinstance(reply, Refusal)
         if isinstance(reply, Refusal):
             raise InvalidError(reply.message, reply.hint)
         return reply
 
-    def _hear(self, after: object) -> Needs | Refusal | bytes | None:
+    def _hear(self, data: bytes | None) -> Needs | Refusal | bytes | None:
         try:
-            if after is not None:
-                self._pipe.send_bytes(msgspec.msgpack.encode(after))
+            if data is not None:
+                self._pipe.send_bytes(data)
             reply: Needs | Refusal | bytes | None = _decode(self._pipe.recv_bytes())
         except (EOFError, OSError):
             hint = "ask for less, or raise {} in [query] of headrace.toml"

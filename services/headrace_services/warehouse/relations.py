@@ -1,6 +1,7 @@
 """In a worker: each stream or table as a view of its segments and its tail, with last revisions only."""
 
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from headrace_engine import segments
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED
 from headrace_engine.segments import OFFSET, Segment
+
+_KEPT = 16
 
 
 class Source(NamedTuple):
@@ -54,6 +57,18 @@ class Relations:
         for registered in getattr(self._present.pop(name.lower(), None), "registered", ()):
             self._db.unregister(registered)
 
+    def make_room(self, wanted: list[str]) -> None:
+        """Each holds its tail in memory."""
+        others = [found.name for found in self._present.values() if found.name not in wanted]
+        for name in others[:-_KEPT]:
+            self.forget(name)
+
+    def _rounds(self, scan: str, width: int, place: int) -> bool:
+        """Whether a double cannot hold one of a column's integers."""
+        columns = ", ".join(f"c{n}" for n in range(width))
+        sql = f"SELECT min(c{place}) < -{2**53} OR max(c{place}) > {2**53} FROM {scan} t({columns})"
+        return bool(self._db.execute(sql).fetchall()[0][0])
+
     def define(self, name: str, source: Source) -> None:
         self.forget(name)
         files: dict[bytes, list[Segment]] = {}
@@ -77,7 +92,7 @@ class Relations:
                 register(pa.concat_tables(segments.load(self._folder, s) for s in alike))
         for events in segments.by_schema(source.tail):
             register(events)
-        rows, visible, hidden = _united(parts)
+        rows, visible, hidden = _united(parts, self._rounds)
         if source.first:
             rows = f"FROM ({rows}) WHERE {ours(OFFSET)} >= {source.first}"
         shown = ", ".join(visible) or "NULL AS empty"
@@ -104,7 +119,9 @@ class Relations:
         )
 
 
-def _united(parts: list[tuple[Any, str]]) -> tuple[str, list[str], set[str]]:
+def _united(
+    parts: list[tuple[Any, str]], rounds: Callable[[str, int, int], bool]
+) -> tuple[str, list[str], set[str]]:
     """A SELECT of them all, its visible columns and its hidden ones. Clashing types become JSON."""
     types: dict[str, set[Any]] = {}
     for schema, _ in parts:
@@ -122,8 +139,16 @@ def _united(parts: list[tuple[Any, str]]) -> tuple[str, list[str], set[str]]:
         name
         for name, kinds in types.items()
         if len(kinds) > 1
-        and tables.widened([pa.schema({"c": k}).empty_table() for k in kinds]) is None
+        and tables.widened([pa.Table.from_batches([], pa.schema({"c": k})) for k in kinds]) is None
     }
+    for schema, scan in parts:
+        for place, field in enumerate(schema):
+            if (
+                field.type == pa.int64()
+                and pa.float64() in types[field.name]
+                and rounds(scan, len(schema), place)
+            ):
+                clashing.add(field.name)
     selects = []
     for schema, scan in parts:
         values = dict.fromkeys(types, "NULL")

@@ -6,8 +6,10 @@ from contextlib import ExitStack, aclosing
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
 from headrace_broker.faults import FailedError, failed
+from headrace_dscl.elements.document import Stream
 from headrace_dscl.elements.warehouse import Cube
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.network import Network
@@ -21,12 +23,14 @@ from headrace_engine.runs import UnknownError
 from headrace_engine.stages import BUILT_IN
 from headrace_engine.store import StoreError
 from headrace_engine.tasks import Scope
+from headrace_services.capture.declared import Declared
 from headrace_services.warehouse.messages import CubePlan, Format, Limits, Needs, Request
 from headrace_services.warehouse.pool import OverdueError, Pool
 
 ANSWER_BYTES_MAX = 64 * 2**20
 """Of an answer that a run keeps."""
-_VIEW_FRESH_S = 1.0
+_VIEW_FRESH_S, _VIEW_KEPT_S = 1.0, 60.0
+_TAIL_BYTES_MAX = 256 * 2**20
 
 
 class Defined(msgspec.Struct):
@@ -54,7 +58,7 @@ class Warehouse:
         self._pool = Pool(engine.store.segments, limits)
         self.awaited: dict[str, Callable[[Scope], Awaitable[object]]] = {}
         """The streams that come from files, and how to wait until they have been read."""
-        self._declarations: dict[str, Any] = {}
+        self._declared = place.child("streams")
         self._tables: dict[str, tuple[Table, str]] = {}
         self._views: dict[tuple[str, str], tuple[float, Table]] = {}
         self._versions = itertools.count()
@@ -66,7 +70,8 @@ class Warehouse:
         """A document's views and cubes replace those that it had, and any of the same names."""
         if not (network.document.streams or self._place.values):
             return
-        self._declarations |= network.streams
+        for name, stream in network.streams.items():
+            self._declared.set(name, stream)
         documents = self._place.get("documents", list[tuple[str, Defined]]) or []
         others = [(name, defined) for name, defined in documents if name != network.name]
         if (own := Defined.of(network)) != Defined():
@@ -85,12 +90,15 @@ class Warehouse:
         return found
 
     async def view(self, name: str, context: Context) -> Table:
-        key = name, context.run.network.views[name]
+        key = name, context.run.network.digest
         until, rows = self._views.get(key, (0.0, None))
         if self._engine.now() >= until:
             sql = 'FROM "{}"'.format(name.replace('"', '""'))
             fresh = tables.stamped(await self.rows(Question(sql), context), 0)
             rows = rows if rows is not None and rows.equals(fresh) else fresh
+            self._views = {
+                k: v for k, v in self._views.items() if v[0] + _VIEW_KEPT_S > self._engine.now()
+            }
             self._views[key] = self._engine.now() + _VIEW_FRESH_S, rows
         return rows
 
@@ -122,7 +130,11 @@ class Warehouse:
             hint = suggest(question.cube, defined.cubes, "declare it in <streams>")
             raise UnknownError(f"no cube is named {question.cube!r}; {hint}")
         # A stream that a document names is there before its first event is.
-        expected = [*self.awaited, *(plan.source for plan in defined.cubes.values())]
+        expected = [
+            *self.awaited,
+            *self._declared.values,
+            *(plan.source for plan in defined.cubes.values()),
+        ]
         names = {*engine.heads.values, *engine.tables, *BUILT_IN, *expected} - defined.views.keys()
         request = Request(question, form, cube, defined.views, sorted(names))
         async with self._pool.worker() as worker:
@@ -137,7 +149,7 @@ class Warehouse:
                     found = await (
                         self._table(name, version, context)
                         if is_table
-                        else self._stream(name, version, held)
+                        else self._stream(name, version, context, held)
                     )
                     sources |= {name: found} if found else {}
                 part = await worker.hear(sources)
@@ -146,10 +158,15 @@ class Warehouse:
                     yield part
                     part = await worker.hear()
 
+    def _declaration(self, name: str, context: Context | None) -> Stream | None:
+        own = context.run.network.streams.get(name) if context else None
+        return own or self._declared.get(name, Stream)
+
     async def _table(self, name: str, version: str, context: Context | None) -> object:
-        declarations = self._declarations | (context.run.network.streams if context else {})
         try:
-            rows = await self._engine.work(self._engine.tables[name], declarations.get(name))
+            rows = await self._engine.work(
+                self._engine.tables[name], self._declaration(name, context)
+            )
         except FailedError as error:
             raise InvalidError(error.fault.message, error.fault.hint) from None
         if self._tables.get(name, (None,))[0] is not rows:
@@ -158,27 +175,47 @@ class Warehouse:
             return None
         return present, [], [(0, await self._engine.work(tables.pack, rows))], 0, None
 
-    async def _stream(self, name: str, version: str, held: ExitStack) -> object:
+    async def _stream(
+        self, name: str, version: str, context: Context | None, held: ExitStack
+    ) -> object:
         """A `Source`, unless the worker has it."""
         engine, log = self._engine, self._engine.log
-        try:
-            await log.compactor.settle(name)
-        except OSError as error:
-            raise StoreError(f"cannot compact {name!r}: {error.strerror}") from None
+        await log.compactor.settle(name)
+        shapes = Declared().updated(self._declaration(name, context)).shapes
         while True:
             start, stop, files = log.segments.end(name), log[name].head.size, log.segments.of(name)
             held.enter_context(log.segments.holding(files))
             first = log[name].head.first
             if (
-                present := f"{first} {start} {stop} {[segment.file for segment in files]}"
+                present := f"{first} {start} {stop} {[segment.file for segment in files]} {shapes}"
             ) == version:
                 return None
             await engine.journal.durable()
-            tail = await engine.store.batches(name, start, stop, 2**62) if start < stop else []
+            tail = (
+                await engine.store.batches(name, start, stop, _TAIL_BYTES_MAX)
+                if start < stop
+                else []
+            )
+            if tail and tail[0].start == start and tail[-1].stop < stop:
+                raise StoreError(
+                    f"too much of {name!r} waits to be compacted; see to the disk, and ask again"
+                )
             if start == stop or (
                 tail and tail[0].start == start
             ):  # Else it was compacted meanwhile.
-                return present, files, [(batch.start, batch.data) for batch in tail], first, stop
+                types = {field: tables.arrow_type(shape) for field, shape in shapes.items()}
+                empty = [
+                    *log.segments.forgotten(name),
+                    *[pa.Table.from_batches([], pa.schema(types))] * bool(types),
+                ]
+                parts = [(batch.start, batch.data) for batch in tail]
+                return (
+                    present,
+                    files,
+                    parts + [(0, tables.pack(table)) for table in empty],
+                    first,
+                    stop,
+                )
 
 
 def _unpacked(data: bytes) -> Iterator[Table]:

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions.sql import quote
+from headrace_engine.questions import ABSENT
 from headrace_engine.rows import duck, jsonrows, tables
 from headrace_engine.rows.tables import Table
 from headrace_services.outputs.formats import Writer
@@ -26,6 +27,8 @@ from headrace_services.warehouse.messages import Format, Limits, Needs, Refusal,
 from headrace_services.warehouse.relations import Relations, Source, named
 
 _PART_ROWS = 2**15
+_AS_TEXT = ("UHUGEINT", "BIGNUM", "BIT", "TIME WITH TIME ZONE")
+"""Arrow would get these as something else."""
 _BESIDE_BYTES = 768 * 2**20
 """For Python, the tails, the answer's text, and what DuckDB does not count."""
 _encode = msgspec.msgpack.Encoder().encode
@@ -75,6 +78,7 @@ class Worker:
 
     def _prepare(self, wanted: list[str], request: Request) -> None:
         names = fence.in_order(self._db, wanted, request.views, [*request.views, *request.names])
+        self._relations.make_room(names)
         had = {name: self._relations.get(name) for name in names if name not in request.views}
         self._pipe.send_bytes(_encode(Needs({n: r.version if r else "" for n, r in had.items()})))
         # The wait for an input to end, or for compaction, is not the query's time.
@@ -91,13 +95,15 @@ class Worker:
     def _answer(self, request: Request) -> Iterator[Table]:
         question, known = request.question, [*request.views, *request.names]
         parameters: Any
+        notes = None
         if request.cube:
             if not (source := fence.resolve(request.cube.source, known)):
                 raise fence.unknown(request.cube.source, known)
             self._prepare([source], request)
-            sql, parameters = self._cubes.select(
+            sql, parameters, absent = self._cubes.select(
                 question, request.cube, source, self._relations.get(source)
             )
+            notes = {ABSENT: msgspec.json.encode(absent)} if absent else None
         else:
             select = fence.Select(self._db, sql := question.sql, known)
             for name in select.parameters - question.variables.keys():
@@ -106,14 +112,22 @@ class Worker:
             parameters = {name: question.variables[name] for name in select.parameters}
         result = self._db.sql(sql, params=parameters or None)
         about = list(zip(result.columns, map(str, result.types), strict=True))
+        if any(kind in _AS_TEXT for _, kind in about):
+            listed = (
+                f"#{n}" + "::VARCHAR" * (kind in _AS_TEXT) + f" AS c{n}"
+                for n, (_, kind) in enumerate(about, 1)
+            )
+            result = result.project(", ".join(listed))
         reader, count = result.to_arrow_reader(_PART_ROWS), 0
         for batch in reader:
             if (count := count + len(batch)) > self._limits.rows:
                 hint = "add a LIMIT, or raise rows in [query] of headrace.toml"
                 raise InvalidError(f"the answer has over {self._limits.rows:,} rows", hint)
-            yield _plain(pa.table(batch), about)
+            yield _plain(pa.table(batch), about).replace_schema_metadata(notes)
         if not count:
-            yield _plain(reader.schema.empty_table(), about)
+            yield _plain(pa.Table.from_batches([], reader.schema), about).replace_schema_metadata(
+                notes
+            )
 
 
 def _plain(rows: Table, about: list[tuple[str, str]]) -> Table:
@@ -166,7 +180,10 @@ def _written(parts: Iterator[Table], form: Format) -> Iterator[bytes]:
     elif form == "json":
         decode = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
         for place, rows in enumerate(parts):
-            opening = b'{"columns":%s,"rows":[' % msgspec.json.encode(rows.column_names)
+            opening = b'{"columns":%s,' % msgspec.json.encode(rows.column_names)
+            if absent := (rows.schema.metadata or {}).get(ABSENT):
+                opening += b'"absent_columns":%s,' % absent
+            opening += b'"rows":['
             arrays = [[*row.values()] for row in decode(jsonrows.json_array(rows))]
             yield (b"," if place else opening) + msgspec.json.encode(arrays)[1:-1]
         yield b"]}"
@@ -198,6 +215,8 @@ def _explained(error: BaseException) -> Refusal:
         return Refusal(message, f"did you mean {found[1] or found[2]}?")
     if "VARCHAR" in message:
         return Refusal(message, "text stays text, so cast it, as in ts::timestamptz or n::double")
+    if isinstance(error, pa.ArrowException):
+        return Refusal(message, "cast that column to text")
     return Refusal(message, "DESCRIBE shows a stream's columns and their types")
 
 
