@@ -6,6 +6,7 @@ import shutil
 import ssl
 from pathlib import Path
 
+import pyarrow as pa
 import structlog
 import uvloop
 from aiohttp import web
@@ -36,6 +37,7 @@ def serve(data: Path, host: str, port: int, tls: ssl.SSLContext | None, settings
 async def _serve(
     data: Path, host: str, port: int, tls: ssl.SSLContext | None, settings: Settings
 ) -> None:
+    pa.array([0])  # The first imports pandas, if that is installed, and would stall a request.
     ending = daemon.ending()
     async with embed(data, settings=settings) as node, task_group() as tasks:
         for leftover in data.glob("backup-*"):
