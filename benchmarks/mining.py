@@ -4,6 +4,7 @@ It needs the series and the scorer in ../shared.
 """
 
 import itertools
+import json
 import subprocess
 import sys
 import tempfile
@@ -45,9 +46,10 @@ def nab(folder):
     took = time.perf_counter() - began
     points = sum(len((folder / name).read_bytes().splitlines()) - 1 for name in names)
     scorer = [sys.executable, SHARED / "tools/nab_score.py", data / "windows.json", folder]
+    score = json.loads(subprocess.check_output(scorer))["score"]
     row(
         f"NAB, {len(names)} series",
-        f"{subprocess.check_output(scorer, text=True).strip()}; {round(points / took, -3):,.0f} points/s",
+        f"score {score}; {round(points / took, -3):,.0f} points/s",
     )
 
 

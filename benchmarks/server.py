@@ -123,7 +123,8 @@ async def batches(data, readings):
             "The window job, in bodies of 4 MiB",
             f"{round(read / (time.perf_counter() - began), -3):,.0f} events/s",
         )
-        assert sum([window["n"] async for window in client.tail("minutes")]) == 1_960_090
+        # Bodies may overtake each other, and their windows are then revised.
+        assert await client.query("select sum(n) as n from minutes") == [{"n": 1_960_090}]
     async with serving(data / "loaded") as client:
         run, loading = (await client.submit(WINDOW))["id"], asyncio.create_task(load())
         answers, stops = [], []

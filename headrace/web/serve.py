@@ -89,7 +89,7 @@ async def _log_news(node: Node) -> None:
     try:
         async for items in node.news.after(0, node.closing):
             for item in items:
-                if item.kind in ("endpoint", "connector") or (
+                if item.kind in ("endpoint", "connector", "compaction") or (
                     item.kind == "run" and item.data["state"] in ("failed", "stopped", "cancelled")
                 ):
                     _log.info(item.kind, **item.data)

@@ -382,3 +382,25 @@ def test_a_damaged_segment_or_a_stray_file_harms_nothing_else(tmp_path):
             assert (tmp_path / "segments/good/notes.txt").exists()
 
     asyncio.run(go())
+
+
+def test_revised_rows_are_mined_alike_live_and_from_segments(tmp_path):
+    window = (
+        '<window time="t" size="10s" lateness="0s"><aggregate name="v">sum(v)</aggregate></window>'
+    )
+    mining = '<pipeline from="sums" to="{}"><mine using="forecast" of="v"/></pipeline>'
+
+    async def go():
+        async with headrace.embed(tmp_path) as node:
+            await node.submit(document(f'<pipeline from="in" to="sums">{window}</pipeline>'))
+            await node.submit(document(mining.format("live")))
+            for count, t in enumerate([*range(0, 80, 10), 5, *range(80, 140, 10)]):
+                await send(node, "in", [{"t": 1_700_000_000 + t, "v": t * t % 7}])
+                live = await read(node, "live", count)
+            await node.engine.log.compactor.settle("sums")
+            assert node.engine.log.segments.end("sums") >= 12
+            await node.submit(document(mining.format("later")))
+            assert await read(node, "later", len(live)) == live
+            assert any(row["revision"] for row in live)
+
+    asyncio.run(go())

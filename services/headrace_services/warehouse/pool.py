@@ -1,6 +1,7 @@
 """The worker processes: started when first needed, kept, and killed if a query is given up."""
 
 import asyncio
+import os
 import signal
 import subprocess
 import sys
@@ -34,6 +35,8 @@ class Worker:
                 [sys.executable, "-P", "-m", "headrace_services.warehouse.worker", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
+                # Each idle thread of a library counts toward the limit on memory.
+                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for its parent to act on.
             )

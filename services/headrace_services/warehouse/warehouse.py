@@ -135,6 +135,7 @@ class Warehouse:
             *self._declared.values,
             *(plan.source for plan in defined.cubes.values()),
         ]
+        expected += itertools.chain(*context.run.network.feeds.values()) if context else ()
         names = {*engine.heads.values, *engine.tables, *BUILT_IN, *expected} - defined.views.keys()
         request = Request(question, form, cube, defined.views, sorted(names))
         async with self._pool.worker() as worker:
