@@ -16,6 +16,7 @@ from headrace_broker.kit.service import Service
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Activity, Condition, Parallel, Pipeline, Wait
 from headrace_dscl.elements.common import Step
+from headrace_dscl.elements.warehouse import Cube
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.network import Network
 from headrace_dscl.values import from_setting
@@ -121,8 +122,9 @@ def _stream_problems(
         for step in steps
         for name in ([step.source] if isinstance(step, Pipeline) else step.streams_read())
     }
+    cubed = {cube.source for cube in within(network.document, Cube) if network.asks}
     for name in sorted(
-        read
+        (read | cubed)
         - written
         - {*given, *sourced, *BUILT_IN, *network.views, *(config.tables.keys() - only_streams)}
     ):

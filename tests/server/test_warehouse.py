@@ -14,6 +14,7 @@ import headrace
 from headrace_engine import compaction, segments
 from headrace_engine.questions import Question
 from headrace_engine.store.sqlite import SqliteStore
+from support.shell import EXAMPLES
 from support.world import CrashError, World, assert_keys_name_bodies, document, read_lines
 
 MEASURES = {
@@ -404,3 +405,34 @@ def test_revised_rows_are_mined_alike_live_and_from_segments(tmp_path):
             assert any(row["revision"] for row in live)
 
     asyncio.run(go())
+
+
+def test_many_cells_stay_right_as_their_partials_are_merged(tmp_path):
+    cube = """<streams><cube name="c" from="s"><dimension levels="k"/>
+        <measure name="mean">avg(v)</measure><measure name="n">count(*)</measure></cube></streams>"""
+
+    async def go():
+        async with headrace.embed(tmp_path) as node:
+            await node.submit(document("", more=cube))
+            for turn in range(6):
+                await send(node, "s", [{"k": k, "v": k + 2 * turn} for k in range(1100)])
+                assert await ask(node, cube="c", by=("k",)) == [
+                    [k, k + turn, turn + 1] for k in range(1100)
+                ]
+
+    asyncio.run(go())
+
+
+def test_the_sales_example_runs_from_a_file(shell):
+    shell.write(
+        "orders.csv",
+        "ts,country,city,amount,refunded\n" + "2026-03-01 10:00,NO,Oslo,5,true\n" * 100,
+    )
+    text = (EXAMPLES / "sales.xml").read_text()
+    shell.run(EXAMPLES / "sales.xml", "--input=orders=orders.csv", "--output=alerts=alerts.jsonl")
+    assert [alert["row"]["revenue"] for alert in read_lines(shell.folder / "alerts.jsonl")] == [500]
+    misspelt = shell.write("d.xml", text.replace('"sales" from="orders"', '"sales" from="ordrs"'))
+    assert (
+        "nothing provides the stream 'ordrs'"
+        in shell("run", misspelt, "--input=orders=orders.csv").stderr
+    )

@@ -54,7 +54,7 @@ def _plan(cube: Cube) -> CubePlan:
 
 class Warehouse:
     def __init__(self, engine: Engine, place: Place, limits: Limits) -> None:
-        self._engine, self._place, self.limits = engine, place, limits
+        self._engine, self._place = engine, place
         self._pool = Pool(engine.store.segments, limits)
         self.awaited: dict[str, Callable[[Scope], Awaitable[object]]] = {}
         """The streams that come from files, and how to wait until they have been read."""
@@ -184,39 +184,32 @@ class Warehouse:
         await log.compactor.settle(name)
         shapes = Declared().updated(self._declaration(name, context)).shapes
         while True:
-            start, stop, files = log.segments.end(name), log[name].head.size, log.segments.of(name)
+            start, files = log.segments.end(name), log.segments.of(name)
+            first, stop = log[name].head.first, log[name].head.size
             held.enter_context(log.segments.holding(files))
-            first = log[name].head.first
-            if (
-                present := f"{first} {start} {stop} {[segment.file for segment in files]} {shapes}"
-            ) == version:
+            present = f"{first} {start} {stop} {[segment.file for segment in files]} {shapes}"
+            if present == version:
                 return None
             await engine.journal.durable()
-            tail = (
-                await engine.store.batches(name, start, stop, _TAIL_BYTES_MAX)
-                if start < stop
-                else []
-            )
-            if tail and tail[0].start == start and tail[-1].stop < stop:
-                raise StoreError(
-                    f"too much of {name!r} waits to be compacted; see to the disk, and ask again"
-                )
-            if start == stop or (
-                tail and tail[0].start == start
-            ):  # Else it was compacted meanwhile.
-                types = {field: tables.arrow_type(shape) for field, shape in shapes.items()}
-                empty = [
-                    *log.segments.forgotten(name),
-                    *[pa.Table.from_batches([], pa.schema(types))] * bool(types),
-                ]
-                parts = [(batch.start, batch.data) for batch in tail]
-                return (
-                    present,
-                    files,
-                    parts + [(0, tables.pack(table)) for table in empty],
-                    first,
-                    stop,
-                )
+            if (tail := await self._tail(name, start, stop)) is not None:
+                break
+        empty = log.segments.forgotten(name)
+        if types := {field: tables.arrow_type(shape) for field, shape in shapes.items()}:
+            empty.append(pa.Table.from_batches([], pa.schema(types)))
+        return present, files, tail + [(0, tables.pack(table)) for table in empty], first, stop
+
+    async def _tail(self, name: str, start: int, stop: int) -> list[tuple[int, bytes]] | None:
+        """None if it has been compacted meanwhile."""
+        if start == stop:
+            return []
+        batches = await self._engine.store.batches(name, start, stop, _TAIL_BYTES_MAX)
+        if not batches or batches[0].start > start:
+            if start == self._engine.log.segments.end(name):
+                raise StoreError(f"the store lacks event {start} of {name!r}")
+            return None
+        if batches[-1].stop < stop:
+            raise StoreError(f"too much of {name!r} waits to be compacted; the log says why")
+        return [(batch.start, batch.data) for batch in batches]
 
 
 def _unpacked(data: bytes) -> Iterator[Table]:
