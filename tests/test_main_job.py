@@ -71,8 +71,10 @@ def test_in_process(shell, series):
 
 
 def test_one_of_two_endpoints_dies(shell, series):
-    dying, steady = shell.endpoint(dies_at=3), shell.endpoint()
-    assert_right(shell, series, shell.run(*command(series, units=[dying, steady])))
+    both = [shell.endpoint(dies_at="first to 3") for _ in range(2)]  # The broker may favour either.
+    assert_right(shell, series, shell.run(*command(series, units=both)))
+    (dying,) = (endpoint for endpoint in both if endpoint.process.poll() is not None)
+    (steady,) = (endpoint for endpoint in both if endpoint is not dying)
     assert dying.calls[-1] | {"trace": ""} in [call | {"trace": ""} for call in steady.calls]
 
 

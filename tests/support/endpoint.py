@@ -1,4 +1,7 @@
-"""A plain HTTP service for tests: `endpoint.py LOG [DIE_AT]`. It logs each call, and dies in call DIE_AT."""
+"""A plain HTTP service for tests: `endpoint.py LOG [DIE_AT]`. It logs each call, and dies in call DIE_AT.
+
+With "first to 3", only the first of several to get that far dies.
+"""
 
 import itertools
 import json
@@ -11,6 +14,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 numbers, counters, polls = itertools.count(1), {}, itertools.count(1)
+
+
+def is_first():
+    try:
+        Path("one has died").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -27,7 +38,8 @@ class Handler(BaseHTTPRequestHandler):
         entry |= {"key": self.headers["Idempotency-Key"], "trace": self.headers["traceparent"]}
         entry["who"] = self.headers["X-Who"]
         os.write(log, json.dumps(entry).encode() + b"\n")
-        if [str(next(numbers))] == sys.argv[2:]:
+        number = next(numbers)
+        if sys.argv[2:] == [str(number)] or (sys.argv[2:] == [f"first to {number}"] and is_first()):
             os.kill(os.getpid(), signal.SIGKILL)
         body = json.loads(text or "{}")
         match self.command, self.path.strip("/").split("/"):
