@@ -2,19 +2,11 @@
 
 import re
 
-from support.shell import ROOT
 from support.world import document, read_lines
 
 
 def test_a_stage_in_a_package_of_its_own_is_checked_and_run(shell):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/stages.md").read_text(), re.DOTALL)
-    (shell.folder / "numbering-1.dist-info").mkdir()
-    shell.write("numbering-1.dist-info/METADATA", "Name: numbering\nVersion: 1\n")
-    shell.write(
-        "numbering-1.dist-info/entry_points.txt", "[headrace.stages]\nnumber = numbering:Number\n"
-    )
-    shell.write("numbering.py", code)
-    shell.env["PYTHONPATH"] = str(shell.folder)
+    shell.install_example("docs/stages.md", "headrace.stages", "number = numbering:Number")
 
     wrong = shell(
         "check",

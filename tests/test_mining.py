@@ -2,12 +2,10 @@
 
 import math
 import random
-import re
 
 import pytest
 
 from headrace_dscl.errors import DocumentError
-from support.shell import ROOT
 from support.world import World, assert_accounted_for, compiled, document, read_lines
 
 EVERY = """
@@ -113,14 +111,7 @@ def test_check_says_what_is_wrong(attributes, said):
 
 
 def test_the_algorithm_in_the_docs_works_from_a_package_of_its_own(shell):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/mining.md").read_text(), re.DOTALL)
-    (shell.folder / "records-1.dist-info").mkdir()
-    shell.write("records-1.dist-info/METADATA", "Name: records\nVersion: 1\n")
-    shell.write(
-        "records-1.dist-info/entry_points.txt", "[headrace.models]\nrecord = records:Record\n"
-    )
-    shell.write("records.py", code)
-    shell.env["PYTHONPATH"] = str(shell.folder)
+    shell.install_example("docs/mining.md", "headrace.models", "record = records:Record")
     shell.write("in.csv", "x\n1\n3\n2\n4\n")
     shell.write(
         "d.xml", document('<pipeline from="in" to="out"><mine using="record" of="x"/></pipeline>')

@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from itertools import chain
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -37,7 +36,6 @@ class Segment(Struct, frozen=True):
     """Within the folder of all segments."""
     start: int
     stop: int
-    rows: int
     size: int
     """In memory."""
     schema: bytes
@@ -156,11 +154,7 @@ def write(folder: Path, stream: str, parts: Iterable[Table]) -> Segment:
                 out,
                 row_group_size=max(min(GROUP_ROWS, _GROUP_BYTES * len(events) // events.nbytes), 1),
                 compression="zstd",
-                use_dictionary=list(
-                    chain.from_iterable(
-                        map(_repetitive, outward.slice(0, 4096).itercolumns(), outward.column_names)
-                    )
-                ),
+                use_dictionary=_repetitive(outward.slice(0, 4096).drop_columns(_outward(OFFSET))),
                 column_encoding={_outward(OFFSET): "DELTA_BINARY_PACKED"},
             )
         else:
@@ -171,14 +165,18 @@ def write(folder: Path, stream: str, parts: Iterable[Table]) -> Segment:
     for directory in path.parent, folder, folder.parent:
         sync_directory(directory)
     schema = events.schema.serialize().to_pybytes()
-    return Segment(file, start, last + 1, len(events), events.nbytes, schema)
+    return Segment(file, start, last + 1, events.nbytes, schema)
 
 
-def _repetitive(sample: Any, name: str) -> list[str]:
+def _repetitive(sample: Table) -> list[str]:
     """A dictionary of values that do not repeat is costly, and then thrown away."""
-    is_flat = pa.types.is_string(sample.type) or pa.types.is_primitive(sample.type)
-    is_wanted = is_flat and name != _outward(OFFSET) and sample.type != pa.null()
-    return [name] if is_wanted and len(pc.unique(sample)) < 0.9 * len(sample) else []
+    return [
+        name
+        for name, values in tables.columns_of(sample).items()
+        if (pa.types.is_string(values.type) or pa.types.is_primitive(values.type))
+        and values.type != pa.null()
+        and len(pc.unique(values)) < 0.9 * len(values)
+    ]
 
 
 def load(folder: Path, segment: Segment, group: int | None = None) -> Table:

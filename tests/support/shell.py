@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -69,6 +70,16 @@ class Shell:
     def write(self, name, content):
         (self.folder / name).write_text(content)
         return name
+
+    def install_example(self, page, group, entry):
+        """Make a package of a page's Python. `entry` is like "name = module:Class"."""
+        module = entry.partition(" = ")[2].partition(":")[0]
+        (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+        (self.folder / f"{module}-1.dist-info").mkdir()
+        self.write(f"{module}-1.dist-info/METADATA", f"Name: {module}\nVersion: 1\n")
+        self.write(f"{module}-1.dist-info/entry_points.txt", f"[{group}]\n{entry}\n")
+        self.write(f"{module}.py", code)
+        self.env["PYTHONPATH"] = str(self.folder)
 
     def spawn(self, *command, **options):
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)

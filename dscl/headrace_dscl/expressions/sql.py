@@ -42,6 +42,11 @@ def quote(text: str) -> str:
     return parts[0] if len(parts) == 1 else f"({' || chr(0) || '.join(parts)})"
 
 
+def named(name: str) -> str:
+    """An identifier. SQLite and PostgreSQL spell one the same way."""
+    return '"' + name.replace('"', '""') + '"'
+
+
 class Translator:
     """Translates the expressions of one query, and collects its parameters.
 

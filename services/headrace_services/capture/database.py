@@ -13,6 +13,7 @@ import msgspec
 import pyarrow as pa
 
 from headrace_broker.faults import failed
+from headrace_dscl.expressions.sql import named
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
 from headrace_services.connectors.kinds import Connector
@@ -58,7 +59,7 @@ def _column(values: list[Any]) -> Any:
 
 
 def _select(table: str) -> str:
-    name = ".".join('"' + part.replace('"', '""') + '"' for part in table.split(".", 1))
+    name = ".".join(map(named, table.split(".", 1)))
     return f"SELECT * FROM {name} LIMIT {ROWS_MAX + 1}"
 
 

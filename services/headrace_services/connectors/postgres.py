@@ -6,6 +6,7 @@ import asyncpg
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace_dscl.expressions.sql import named
 from headrace_engine.keyed import columns
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import IDENTITY, RETRACTED, Table
@@ -33,7 +34,7 @@ def _quote(name: str) -> str:
         raise ConnectorError(
             f"the name {name!r} must have 1 to {_NAME_BYTES_MAX} bytes in PostgreSQL"
         )
-    return '"' + name.replace('"', '""') + '"'
+    return named(name)
 
 
 class _Target:

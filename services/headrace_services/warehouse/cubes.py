@@ -5,7 +5,6 @@ cells, and each question first adds the events that have come since the last. An
 computed from the events, so it is exact too.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -19,14 +18,14 @@ from headrace_dscl.elements.warehouse import UNITS
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.evaluate import field_of
-from headrace_dscl.expressions.sql import NOTHING, Sql, Translator, quote
+from headrace_dscl.expressions.sql import NOTHING, Sql, Translator, named, quote
 from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.questions import Question
 from headrace_engine.rows import tables
 from headrace_engine.segments import OFFSET
 from headrace_services.warehouse.fence import resolve
 from headrace_services.warehouse.messages import CubePlan
-from headrace_services.warehouse.relations import Relation, named, ours
+from headrace_services.warehouse.relations import Relation, ours
 
 _MERGES = {"count": "coalesce(sum({}), 0)", "sum": "sum({})", "min": "min({})", "max": "max({})"}
 _PIVOT_MAX = 1000
@@ -274,8 +273,7 @@ def _partials(
             return None
         if about.name in ("avg", "mean") and raw.translate(call).shape != shapes.DOUBLE:
             return None
-    look_up: Callable[[str], Sql] = values.__getitem__
-    finishing = Translator(dict[str, Any]().get, look_up)
+    finishing = Translator(dict[str, Any]().get, values.__getitem__)
     return partials, {
         name: finishing.translate(tree.rewrite(lift)).text for name, tree in measures.items()
     }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import duckdb
 import pyarrow as pa
 
-from headrace_dscl.expressions.sql import quote
+from headrace_dscl.expressions.sql import named, quote
 from headrace_engine import segments
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED
@@ -34,10 +34,6 @@ class Relation(NamedTuple):
     """If its rows never change: a SELECT of them, with the column `offset` of `ours`."""
     first: int
     stop: int
-
-
-def named(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
 
 
 def ours(name: str) -> str:

@@ -12,6 +12,7 @@ from headrace_broker.faults import FailedError, failed
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.elements.warehouse import Cube
 from headrace_dscl.errors import InvalidError, suggest
+from headrace_dscl.expressions.sql import named
 from headrace_dscl.network import Network
 from headrace_engine.context import Context
 from headrace_engine.engine import Engine
@@ -93,7 +94,7 @@ class Warehouse:
         key = name, context.run.network.digest
         until, rows = self._views.get(key, (0.0, None))
         if self._engine.now() >= until:
-            sql = 'FROM "{}"'.format(name.replace('"', '""'))
+            sql = f"FROM {named(name)}"
             fresh = tables.stamped(await self.rows(Question(sql), context), 0)
             rows = rows if rows is not None and rows.equals(fresh) else fresh
             self._views = {

@@ -16,7 +16,7 @@ import msgspec
 import pyarrow as pa
 
 from headrace_dscl.errors import InvalidError
-from headrace_dscl.expressions.sql import quote
+from headrace_dscl.expressions.sql import named, quote
 from headrace_engine.questions import ABSENT
 from headrace_engine.rows import duck, jsonrows, tables
 from headrace_engine.rows.tables import Table
@@ -24,7 +24,7 @@ from headrace_services.outputs.formats import Writer
 from headrace_services.warehouse import fence
 from headrace_services.warehouse.cubes import Cubes
 from headrace_services.warehouse.messages import Format, Limits, Needs, Refusal, Request
-from headrace_services.warehouse.relations import Relations, Source, named
+from headrace_services.warehouse.relations import Relations, Source
 
 _PART_ROWS = 2**15
 _AS_TEXT = ("UHUGEINT", "BIGNUM", "BIT", "TIME WITH TIME ZONE")
