@@ -160,7 +160,7 @@ def nexmark():
 
 
 if __name__ == "__main__":
-    others = [*map(_on_readings, ("server", "broker", "stages", "sources", "mining"))]
+    others = [*map(_on_readings, ("server", "broker", "stages", "sources", "mining", "alerts"))]
     others.append(_on_readings("warehouse", 20_000_000))
     parts = {part.__name__: part for part in (window, scale, nexmark, steps, start, *others)}
     for name in sys.argv[1:] or parts:

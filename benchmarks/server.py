@@ -23,7 +23,6 @@ import headrace
 HERE = Path(__file__).resolve().parent
 COMMAND = str(Path(sys.executable).with_name("headrace"))
 WINDOW = (HERE.parent / "examples/window.xml").read_text()
-ALERT = '<dscl><composition><pipeline from="in"><alert name="a" when="hot" by="k"/></pipeline></composition></dscl>'
 WAIT = '<dscl name="w"><composition><wait signal="go" timeout="30d"/></composition></dscl>'
 LINES = "application/x-ndjson"
 TOKEN = "benchmark"
@@ -155,35 +154,6 @@ async def singles(data, readings):
     )
 
 
-async def latency(data, _):
-    """One event in ten changes its key's alert. Each is timed from when it was due to be sent."""
-    async with serving(data) as client:
-        await client.submit(ALERT)
-        delays, count = [], 5000
-
-        async def listen():
-            async for alert in client.tail("alerts", follow=True):
-                delays.append(time.perf_counter() - alert["row"]["sent"])
-
-        listener, sends, began = asyncio.create_task(listen()), [], time.perf_counter()
-        for number in range(count):
-            await asyncio.sleep(max(0, (due := began + number / 1000) - time.perf_counter()))
-            event = {
-                "k": number % 10,
-                "hot": number % 20 == 0,
-                "sent": min(due, time.perf_counter()),
-            }
-            sends.append(asyncio.create_task(client.publish("in", [event])))
-        await asyncio.gather(*sends, asyncio.sleep(0.5))
-        listener.cancel()
-        assert len(delays) >= count // 11
-        cuts = statistics.quantiles(delays[50:], n=100)
-        row(
-            "Publish to alert, at 1,000 events a second",
-            f"median {cuts[49] * 1000:.1f} ms, 99th percentile {cuts[98] * 1000:.1f} ms",
-        )
-
-
 async def waiting(data, _):
     async with serving(data) as client:
         took = await timed(in_lanes(100, iter(range(100_000)), lambda _: client.submit(WAIT)))
@@ -213,7 +183,7 @@ async def waiting(data, _):
 
 async def main():
     print("\n| Server | |\n| --- | --- |")
-    for part in batches, singles, latency, waiting:
+    for part in batches, singles, waiting:
         if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
             with tempfile.TemporaryDirectory() as folder:
                 await part(Path(folder), Path(sys.argv[1]))

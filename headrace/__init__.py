@@ -7,7 +7,8 @@ from headrace_broker.kit.service import Rejected, Service, Unavailable, current_
 
 if TYPE_CHECKING:
     from headrace.client import ApiError, Client
-    from headrace.node.node import Settings, embed
+    from headrace.node.embedding import embed
+    from headrace.node.node import Settings
 
 __all__ = [
     "ApiError",
@@ -23,7 +24,7 @@ _SLOW_TO_IMPORT = {
     "ApiError": "headrace.client",
     "Client": "headrace.client",
     "Settings": "headrace.node.node",
-    "embed": "headrace.node.node",
+    "embed": "headrace.node.embedding",
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from headrace.language import VOCABULARY, UsageError, load
-from headrace.remote import admin, queries, runs, services, streams
+from headrace.remote import admin, alerts, queries, runs, services, streams
 from headrace_dscl.declare import SPAN
 from headrace_dscl.errors import DocumentError
 
@@ -63,6 +63,13 @@ def commands() -> None:
     multiple=True,
     metavar="SERVICE.OPERATION=JSON",
     help="An operation that always gives that answer.",
+)
+@click.option(
+    "--arrival",
+    "arrivals",
+    multiple=True,
+    metavar="STREAM=COLUMN",
+    help="Replay an input as if each event had arrived at the time in that column.",
 )
 @click.option("--virtual-time", is_flag=True, help="Skip over waits and delays.")
 @click.option("--dead-letters", metavar="FILE", help="Write the dead letters here.")
@@ -251,6 +258,7 @@ for _group in (
     streams.commands,
     queries.commands,
     services.commands,
+    alerts.commands,
     admin.commands,
 ):
     commands.commands.update(_group.commands)

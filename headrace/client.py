@@ -196,11 +196,15 @@ class Client:
     async def run(self, run: str, wait: str | None = None) -> Any:
         return await self.request("GET", "runs", run, wait=wait)
 
-    async def runs(self, name: str | None = None, state: str | None = None) -> AsyncIterator[Json]:
+    async def runs(
+        self, name: str | None = None, state: str | None = None, parent: str | None = None
+    ) -> AsyncIterator[Json]:
         """Newest first."""
         before = None
         while True:
-            page = await self.request("GET", "runs", name=name, state=state, before=before)
+            page = await self.request(
+                "GET", "runs", name=name, state=state, parent=parent, before=before
+            )
             for run in page["runs"]:
                 yield run
             if not (before := page["next"]):

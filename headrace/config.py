@@ -14,12 +14,15 @@ from headrace.language import UsageError
 from headrace_broker.config import PoolConfig, Secret, ServiceConfig
 from headrace_broker.registry import Registry
 from headrace_dscl.elements.document import Stream
-from headrace_dscl.errors import InvalidError, suggest
+from headrace_dscl.errors import InvalidError, Problem, suggest
+from headrace_dscl.network import Network
+from headrace_services.alerts.config import ChannelConfig, OwnAlerts
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
 from headrace_services.warehouse.messages import Limits
 
 if TYPE_CHECKING:
     from headrace_broker.provision import Provision
+    from headrace_services.alerts.channels import Channel
 
 T = TypeVar("T", bound=Struct)
 USUAL = Path("headrace.toml")
@@ -31,6 +34,8 @@ class _Sections(Struct, forbid_unknown_fields=True):
     connectors: dict[str, Any] = {}
     tables: dict[str, Any] = {}
     query: Limits = Limits()
+    channels: dict[str, Any] = {}
+    alerts: OwnAlerts = OwnAlerts()
 
 
 class TableConfig(Struct, forbid_unknown_fields=True):
@@ -45,6 +50,8 @@ class Config(Struct, frozen=True):
     connectors: dict[str, ConnectorConfig] = {}
     tables: dict[str, TableConfig] = {}
     query: Limits = Limits()
+    channels: dict[str, ChannelConfig] = {}
+    alerts: OwnAlerts = OwnAlerts()
 
     @property
     def folder(self) -> Path:
@@ -69,6 +76,7 @@ class Config(Struct, frozen=True):
             if isinstance(v, Secret)
         ]
         given += [table.url for table in self.tables.values()]
+        given += [v for c in self.channels.values() for v in (c.url, *c.keys, *c.headers.values())]
         withheld = {"HEADRACE_TOKEN", *(v.env for v in given if isinstance(v, Secret) and v.secret)}
         found = []
         for name in (name for name in self.services if name in names):
@@ -85,6 +93,24 @@ class Config(Struct, frozen=True):
             with self._blaming("connectors", name):
                 found[name] = Connector(self.connectors[name], self.folder)
         return found
+
+    def opened_channels(self, registry: Registry, names: Collection[str]) -> "dict[str, Channel]":
+        found = {}
+        for name in (name for name in self.channels if name in names):
+            from headrace_services.alerts.channels import open_channel
+
+            with self._blaming("channels", name):
+                found[name] = open_channel(self.channels[name], self.folder, registry.http)
+        return found
+
+    def unknown_channels(self, network: Network) -> list[Problem]:
+        known = {*network.channels, *self.channels}
+        hint = "declare it in <channels>, or in headrace.toml"
+        return [
+            Problem(line, f"no channel is named {name!r}", suggest(name, known, hint))
+            for line, name in network.channels_named
+            if name not in known
+        ]
 
     def opened_tables(self, names: Collection[str]) -> dict[str, Callable[[Stream | None], Any]]:
         found = {}
@@ -131,6 +157,9 @@ def read(path: Path | None) -> Config:
                 raise UsageError(f"{path}: {title}.{name}: {_explained(error, kind)}") from None
         return found
 
+    for name in {*sections.alerts.channels} - sections.channels.keys():
+        hint = suggest(name, sections.channels, f"add [channels.{name}]")
+        raise UsageError(f"{path}: alerts.to: no channel is named {name!r}; {hint}")
     return Config(
         path,
         sections.allow,
@@ -138,6 +167,8 @@ def read(path: Path | None) -> Config:
         section("connectors", ConnectorConfig),
         section("tables", TableConfig),
         sections.query,
+        section("channels", ChannelConfig),
+        sections.alerts,
     )
 
 

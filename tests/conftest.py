@@ -3,6 +3,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support.receiver import Receiver  # noqa: E402
 from support.server import Server  # noqa: E402
 from support.shell import Shell  # noqa: E402
 from support.world import World  # noqa: E402
@@ -44,3 +45,10 @@ def cut(monkeypatch):
 @pytest.fixture
 def server(shell):
     return Server(shell).start()
+
+
+@pytest.fixture
+def receiver():
+    receiver = Receiver()
+    yield receiver
+    receiver.close()

@@ -14,7 +14,7 @@ from headrace_dscl.elements.activities import (
     Pipeline,
 )
 from headrace_dscl.elements.common import Parameter, Result, Step
-from headrace_dscl.elements.document import Document, Field, Flow, Stream, Variable
+from headrace_dscl.elements.document import Channel, Document, Field, Flow, Stream, Variable
 from headrace_dscl.elements.handlers import Alternative, DeadLetter
 from headrace_dscl.elements.stages import InvokeStage, Stage
 from headrace_dscl.elements.warehouse import Cube, View
@@ -28,6 +28,7 @@ def check(document: Document) -> Iterator[Problem]:
     checker = _Checker(document)
     yield from _repeated("workflow", [(flow.name, flow) for flow in document.workflows])
     yield from _repeated("stream", [(stream.name, stream) for stream in within(document, Stream)])
+    yield from _repeated("channel", [(one.name, one) for one in within(document, Channel)])
     for stream in within(document, Stream):
         yield from _repeated("field", [(field.name, field) for field in within(stream, Field)])
     yield from _warehouse(document)
@@ -104,7 +105,7 @@ class _Checker:
     def element(self, element: Element, step: Step, variables: set[str]) -> Iterator[Problem]:
         """Check an element and its parts. `step` is the nearest step around it, or itself."""
         for role, value in element.references():
-            by_row = isinstance(step, InvokeStage) and step.each == "row"
+            by_row = isinstance(element, Parameter) and isinstance(step, Stage) and step.passes_rows
             yield from self._reference(
                 element, "row" if by_row and role == "control" else role, value, variables
             )

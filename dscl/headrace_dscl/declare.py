@@ -71,6 +71,10 @@ class Element(msgspec.Struct, kw_only=True, eq=False, omit_defaults=True, tag_fi
         """What is wrong with this element as a whole."""
         yield from ()
 
+    def link(self, network: Any) -> Iterator[InvalidError]:
+        """Look up what it names elsewhere in the document's `Network`, and say what is not there."""
+        yield from ()
+
     def parts(self) -> "Iterator[Element]":
         for slot in slots(type(self)):
             if isinstance(slot.source, Children):

@@ -2,16 +2,20 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from copy import copy
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from headrace_dscl import markup
 from headrace_dscl.checks import check
 from headrace_dscl.declare import Children, Element, Vocabulary, slots, within
-from headrace_dscl.elements.activities import Call, Pipeline
+from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.common import Step
-from headrace_dscl.elements.document import Composition, Document, Flow, Stream
+from headrace_dscl.elements.document import Channel, Composition, Document, Flow, Stream
 from headrace_dscl.elements.handlers import Alternative
+from headrace_dscl.elements.stages import Stage
 from headrace_dscl.elements.warehouse import View
 from headrace_dscl.errors import DocumentError, Problem
 from headrace_dscl.reader import Reader
@@ -28,11 +32,20 @@ class Network:
         self.source, self.file, self.digest = source, file, digest(source)
         self.document = document = reader.read(root, Document)
         self.name = document.name or file.rpartition("/")[2].removesuffix(".xml")
+        self.family = self.name
+        """The name of the document, where `name` is that of a workflow in it."""
         self.workflows = {workflow.name: workflow for workflow in document.workflows}
         self.streams = {stream.name: stream for stream in within(document, Stream)}
+        self.channels = {channel.name: channel.url for channel in within(document, Channel)}
         self.steps: dict[str, Step] = {}
+        self._rooted: dict[str, Network] = {}
         self.problems = reader.problems
         self._name_steps()
+        self.problems += [
+            Problem(part.line, error.message, error.hint)
+            for part in document.walk()
+            for error in part.link(self)
+        ]
         if problems := [*self.problems, *check(document)]:
             raise DocumentError(file, problems)
 
@@ -70,21 +83,52 @@ class Network:
         """The steps that users are shown: a composition stands for its document or workflow."""
         return [step for step in self.steps.values() if not isinstance(step, Composition)]
 
-    def reach(self, element: Element) -> Iterator[Element]:
-        """An element, what it holds, and the same for each workflow that it can run."""
+    def rooted(self, workflow: str) -> "Network":
+        """The network of the runs that `<start>` makes of a workflow."""
+        if workflow not in self._rooted:
+            flow, inner = self.workflows[workflow], copy(self)
+            for name in [n for n in vars(inner) if hasattr(Network, n)]:
+                delattr(inner, name)  # What is cached is about the whole.
+            inner.name = f"{self.family}.{workflow}"
+            inner.document = replace(
+                self.document, variables=flow.variables, composition=flow.composition
+            )
+            inner.steps = {p.id: p for p in self.reach(flow.composition) if isinstance(p, Step)}
+            self._rooted[workflow] = inner
+        return self._rooted[workflow]
+
+    def reach(self, element: Element, started: bool = True) -> Iterator[Element]:
+        """An element, what it holds, and the same for each workflow that it can run, or have `started`."""
         roots = [element]
         for root in roots:
             for part in root.walk():
                 yield part
                 name = (
-                    part.workflow
-                    if isinstance(part, Call)
-                    else part.target
-                    if isinstance(part, Alternative)
-                    else ""
+                    part.target if isinstance(part, Alternative) else getattr(part, "workflow", "")
                 )
-                if name in self.workflows and self.workflows[name].composition not in roots:
+                if (
+                    name in self.workflows
+                    and (started or not isinstance(part, Stage))
+                    and self.workflows[name].composition not in roots
+                ):
                     roots.append(self.workflows[name].composition)
+
+    def destinations(self, channels: Iterable[str]) -> tuple[str, ...]:
+        """A channel of the operator's goes by its name, and the document's own by its name and URL."""
+        return tuple(
+            f"{name}\n{self.channels[name]}" if name in self.channels else name for name in channels
+        )
+
+    @cached_property
+    def channels_named(self) -> list[tuple[int, str]]:
+        """Each with its line."""
+        named = ((p.line, getattr(p, "to", "")) for p in self.document.walk())
+        return [(line, name) for line, to in named if isinstance(to, tuple) for name in to]
+
+    @cached_property
+    def alerts(self) -> set[str]:
+        """The ids of the steps that raise any."""
+        return {name for name, step in self.steps.items() if step.raises_alerts}
 
     @cached_property
     def feeds(self) -> dict[str, set[str]]:
@@ -129,7 +173,7 @@ class Network:
     @cached_property
     def urls(self) -> list[tuple[int, str]]:
         """The URLs that it names outright, each with its line."""
-        names = "factory_gsh", "instance_gsh", "target"
+        names = "factory_gsh", "instance_gsh", "target", "url"
         found = ((p.line, getattr(p, name, "")) for p in self.document.walk() for name in names)
         return [(line, text) for line, text in found if isinstance(text, str) and "://" in text]
 

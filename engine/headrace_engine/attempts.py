@@ -10,10 +10,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
-from headrace_dscl.elements.handlers import Handler
+from headrace_dscl.elements.handlers import Handler, Notify
 from headrace_engine import handlers
 from headrace_engine.context import Attempt, Context
-from headrace_engine.handlers import Again, Circumstances, Divert, Pause, Remainder, Settle
+from headrace_engine.handlers import Again, Circumstances, Divert, Pause, Perform, Remainder, Settle
 
 
 class Subject(Protocol):
@@ -24,6 +24,8 @@ class Subject(Protocol):
     async def attempt(self, attempt: Attempt) -> Any: ...
     async def alternative(self, target: str, attempt: Attempt) -> Any: ...
 
+    async def perform(self, term: Notify, fault: Fault) -> None: ...
+
     def prepare_retry(self, action: Again) -> None:
         """Forget what the last attempt left."""
 
@@ -33,7 +35,7 @@ class Subject(Protocol):
 class Handling(Struct):
     """A handler in mid-course."""
 
-    action: Again | Divert | Pause
+    action: Again | Divert | Pause | Perform
     remainder: Remainder
     not_before: float
     cause: Fault
@@ -71,7 +73,7 @@ async def guard(
                 )
                 return await subject.attempt(outer if patient else replace(outer, patient=False))
             result = await _act(subject, handling, context, outer)
-            if not isinstance(handling.action, Pause):
+            if isinstance(handling.action, Again | Divert):
                 place.drop(key)
                 return result
             cause, number, failed_at = handling.cause, handling.attempt, handling.failed_at
@@ -114,7 +116,7 @@ async def guard(
             run.count(subject.id).retries += 1
         elif isinstance(action, Divert):
             run.count(subject.id).alternatives += 1
-        number += not isinstance(action, Pause)
+        number += isinstance(action, Again | Divert)
         handling = Handling(action, remainder, run.engine.now() + wait_s, cause, number, failed_at)
         place.set(key, handling)
 
@@ -145,6 +147,8 @@ async def _act(subject: Subject, handling: Handling, context: Context, outer: At
             outer.patient and not handlers.has_alternative(handling.remainder),
             isinstance(action, Again),
         )
+        if isinstance(action, Perform):
+            return await subject.perform(action.term, latest)
         if isinstance(action, Divert):
             return await subject.alternative(action.target, attempt)
         return await subject.attempt(attempt) if isinstance(action, Again) else None

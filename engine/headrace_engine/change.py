@@ -8,6 +8,7 @@ from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Loop, Parallel, Pipeline, Sequence
 from headrace_dscl.elements.common import Step
 from headrace_dscl.network import Network, fingerprint
+from headrace_engine.alerting import Retirement
 from headrace_engine.control.position import (
     AT,
     DEADLINE,
@@ -19,6 +20,7 @@ from headrace_engine.control.position import (
     STALE,
     state_owner,
 )
+from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ConflictError
 from headrace_engine.place import Place
 from headrace_engine.run import Run
@@ -54,8 +56,13 @@ def change(
     run: Run, network: Network, values: Mapping[str, Any], reset: Collection[str] = ()
 ) -> None:
     vet(run, network, reset)
+    steps = run.network.steps
+    inner = {part.id for name in reset if name in steps for part in within(steps[name], Step)}
+    retired = (run.network.alerts - network.alerts) | (run.network.alerts & inner)
     for place, step in list(_marks(run)):
-        _reset(run, place, step, reset)
+        _reset(run, place, step, {*reset, *retired})
+    if retired and run.engine.desk:
+        run.engine.desk.retire(Retirement(run.id, run.network.family, frozenset(retired)))
     marks = list(_marks(run))
     before, after = run.network.document.declared, network.document.declared
     changed = {*values, *(name for name in after if after[name] != before.get(name))}
@@ -76,6 +83,20 @@ def change(
             inside.set(SNAPSHOT, {**(inside.get(SNAPSHOT, dict) or {}), **values})
 
 
+def succeed(engine: Engine, old: Network, new: Network) -> None:
+    """Later runs have a new document. The alerts that it lacks resolve, and leave no state to inherit."""
+    if (retired := old.alerts - new.alerts) and engine.desk:
+        engine.desk.retire(Retirement("", old.name, frozenset(retired)))
+        for pipeline in old.pipelines:
+            for name in retired if pipeline.start == "last-run" else ():
+                _discard(engine, state_owner("", pipeline, engine.inheritance, old.name), name)
+
+
+def _discard(engine: Engine, owner: str, stage: str) -> None:
+    engine.journal.clear_cells(f"{owner}{stage}\n")
+    engine.inheritance.child(owner).drop(stage)
+
+
 def _has_new_list(old: Step, new: Step | None, changed: set[str]) -> bool:
     if not (isinstance(old, Loop) and isinstance(new, Loop) and new.over):
         return False
@@ -87,8 +108,7 @@ def _reset(run: Run, place: Place, step: Step, reset: Collection[str]) -> None:
         owner = state_owner(run.id, step, place.child(INSIDE + step.id), run.network.name)
         for stage in within(step, Step):
             if stage.id in reset or step.id in reset:
-                run.engine.journal.clear_cells(f"{owner}{stage.id}\n")
-                run.engine.inheritance.child(owner).drop(stage.id)
+                _discard(run.engine, owner, stage.id)
                 run.tallies.drop(stage.id)
         if step.id in reset:
             run.engine.inheritance.drop(owner)
@@ -134,7 +154,13 @@ def _conflicts(run: Run, new: Network) -> Iterator[tuple[str, str]]:
         for step in within(old, Step) if isinstance(old, Pipeline) else ():
             now = new.steps.get(step.id)
             kept = now and type(now) is type(step) and now.state_layout() == step.state_layout()
-            if step.keeps_state and not kept and (rows := run.tally(step.id).rows) and rows.entered:
+            expendable = step.raises_alerts and not now
+            if (
+                step.keeps_state
+                and not (kept or expendable)
+                and (rows := run.tally(step.id).rows)
+                and rows.entered
+            ):
                 yield step.id, f"the <{step.xml_name()}> {step.id!r} would lose its state"
 
 

@@ -14,11 +14,12 @@ from headrace_broker.broker import Broker
 from headrace_dscl.declare import Vocabulary
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.network import Network, digest
+from headrace_engine.alerting import Alerting
 from headrace_engine.journal import Journal
 from headrace_engine.lifecycle import State
 from headrace_engine.place import Place
 from headrace_engine.questions import Answers
-from headrace_engine.run import Run
+from headrace_engine.run import ORIGIN, Origin, Run
 from headrace_engine.stages import ATTEMPTS
 from headrace_engine.store import RunRecord, Store
 from headrace_engine.tasks import task_group
@@ -51,13 +52,19 @@ class Engine:
         self.tables: Mapping[str, Callable[[Stream | None], Any]] = {}
         """The operator's tables. Each call may block, and gives the same rows until they change."""
         self.warehouse: Answers | None = None
+        self.replaying = False
+        """Whether the past is being dealt out to the streams, as if it were live and never quiet."""
+        self.up_since = now()
+        self.desk: Alerting | None = None
+        self.start: Callable[[Run], object] = bool
+        """Takes each run that another has made."""
         self.disk_is_low: Callable[[], bool] = bool
         self.on_state: Callable[[Run], object] = bool
         self.attempts: list[dict[str, Any]] | None = None
         """Events for the stream `attempts`, which is kept only once a run has asked for it."""
         self._members = members
         self._networks: OrderedDict[str, Network] = OrderedDict()
-        self.journal.before_commit = self._log_attempts
+        self.journal.before_commit.append(self._log_attempts)
 
     @classmethod
     @asynccontextmanager
@@ -119,15 +126,27 @@ class Engine:
             self._networks.popitem(last=False)
         return network
 
-    def create(self, network: Network, values: Mapping[str, Any]) -> Run:
+    def create(
+        self, network: Network, values: Mapping[str, Any], origin: Origin | None = None
+    ) -> Run:
         now = self.now()
         # Ids in order of time list runs in order, and keep the store's writes close together.
         run_id = f"{int(now * 1e6):013x}{os.urandom(5).hex()}"
         record = RunRecord(run_id, network.name, "", State.INITIALISED, now, None, None)
-        run = Run(self, record, network, Place(self.journal, run_id))
+        place = Place(self.journal, run_id)
+        if origin:
+            place.set(ORIGIN, origin)
+        run = Run(self, record, network, place)
         run.adopt(network, values)
         return run
 
+    async def network_of(self, record: RunRecord, place: Place) -> Network:
+        source = await self.store.document(record.document)
+        if not (origin := place.get(ORIGIN, Origin)):
+            return self.compile(source, record.name)
+        family = record.name.removesuffix(f".{origin.workflow}")
+        return self.compile(source, family).rooted(origin.workflow)
+
     async def load(self, record: RunRecord) -> Run:
-        network = self.compile(await self.store.document(record.document), record.name)
-        return Run(self, record, network, await self.place(record.id))
+        place = await self.place(record.id)
+        return Run(self, record, await self.network_of(record, place), place)

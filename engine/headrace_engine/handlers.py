@@ -18,6 +18,7 @@ from headrace_dscl.elements.handlers import (
     DeadLetter,
     Delay,
     Handler,
+    Notify,
     Repeat,
     Retry,
     Skip,
@@ -72,7 +73,13 @@ class Settle(Struct, frozen=True, tag=True):
     how: Literal["skip", "dead-letter", "dead-letter-or-break", "split"]
 
 
-Action = Again | Divert | Pause | Settle
+class Perform(Struct, frozen=True, tag=True):
+    """Do something on the way to the next term."""
+
+    term: Notify
+
+
+Action = Again | Divert | Pause | Perform | Settle
 
 
 def select(handlers: Iterable[Handler], kind: str, status: int | None = None) -> Remainder:
@@ -95,6 +102,8 @@ def advance(terms: Remainder, latest: Fault, now: Circumstances) -> tuple[Action
                 return Divert(target), terms
             case Delay(seconds=seconds):
                 return Pause(seconds), terms
+            case Notify():
+                return Perform(term), terms
             case Terms(terms=inner):
                 terms = (*inner, *terms)
             case Repeat(n=n, terms=inner):

@@ -19,7 +19,7 @@ _DELETED = object()
 class Journal:
     def __init__(self, store: Store) -> None:
         self._store, self._create_future = store, asyncio.get_running_loop().create_future
-        self.before_commit: Callable[[], object] = bool
+        self.before_commit: list[Callable[[], object]] = []
         """The last chance to add to a transaction."""
         self._changes = Changes()
         self._entries: dict[tuple[str, str], Any] = {}
@@ -69,7 +69,8 @@ class Journal:
         """Commit for ever. If a commit fails, memory is ahead of the disk, and all work must end."""
         while True:
             await self._dirty.wait()
-            self.before_commit()
+            for add in self.before_commit:
+                add()
             self._dirty.clear()
             changes, self._changes = self._changes, Changes()
             changes.entries = {

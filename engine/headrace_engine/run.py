@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,13 +13,14 @@ from headrace_broker.broker import QUEUED, Route
 from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.network import Network
 from headrace_dscl.values import format_time, storable
+from headrace_engine.alerting import Retirement
 from headrace_engine.context import Attempt, Context
 from headrace_engine.control.activities import execute
 from headrace_engine.control.position import STARTS
 from headrace_engine.control.services import destroy_leftovers
 from headrace_engine.lifecycle import ENDED, TRANSITIONS, ConflictError, Event, State, advance
 from headrace_engine.place import Place
-from headrace_engine.stages import ATTEMPTS, BUILT_IN
+from headrace_engine.stages import ATTEMPTS, BUILT_IN, Child
 from headrace_engine.store import AttemptRecord, RunRecord, StoreError
 from headrace_engine.tally import Tally
 from headrace_engine.tasks import Bell, HaltedError, Scope
@@ -27,9 +28,10 @@ from headrace_engine.variables import Variables
 
 if TYPE_CHECKING:
     from headrace_engine.engine import Engine
+    from headrace_engine.pipelines.driver import Driver
 
 HISTORY_ATTEMPTS = SIGNALS_MAX = 1000
-_PARKED = "parked"
+ORIGIN, _PARKED = "origin", "parked"
 _WAYS_IN: tuple[Event, ...] = ("start", "resume", "wake")
 
 
@@ -44,11 +46,22 @@ class Parked(NamedTuple):
     active: list[str]
 
 
+class Origin(msgspec.Struct):
+    """Where a run that `<start>` has made comes from."""
+
+    run: str
+    activity: str
+    workflow: str
+    event: Mapping[str, Any]
+
+
 class Run:
     def __init__(self, engine: "Engine", record: RunRecord, network: Network, place: Place) -> None:
         self.engine, self.network, self.place = engine, network, place
         self.id, self.started, self.state = record.id, record.started, State(record.state)
         self.fault = msgspec.json.decode(record.fault, type=Fault) if record.fault else None
+        self.origin = place.get(ORIGIN, Origin)
+        self.drivers: set[Driver] = set()
         self.trace = self.id.rjust(32, "0")
         self.tallies, self.signals = place.child("tallies"), place.child("signals")
         self.signalled, self.progressed = Bell(), Bell()
@@ -105,6 +118,12 @@ class Run:
 
     def _context(self) -> Context:
         return Context(self, self._scope, self.place, self.variables, (self.place,))
+
+    def beget(self, activity: str, children: Iterable[Child]) -> None:
+        for child in children:
+            origin = Origin(self.id, activity, child.workflow, child.event)
+            network = self.network.rooted(child.workflow)
+            self.engine.start(self.engine.create(network, child.values, origin))
 
     def stop(self) -> None:
         """Let calls under way finish, and start nothing new."""
@@ -166,6 +185,8 @@ class Run:
             self._scope, self.fault, self.has_moved = Scope(), None, True
         if event != "park":
             self.wake = None
+        if event == "cancel" and self.network.alerts and self.engine.desk:
+            self.engine.desk.retire(Retirement(run=self.id))
         self.is_parking = False
         self._save()
         self.engine.on_state(self)
@@ -182,6 +203,7 @@ class Run:
             ended,
             fault,
             self.wake,
+            self.origin.run if self.origin else None,
         )
 
     def tally(self, step: str) -> Tally:

@@ -37,6 +37,7 @@ class Runs:
         self._watchers: dict[str, list[asyncio.Future[Run | None]]] = {}
         self._next_wake = 0.0
         self._draining = False
+        engine.start = lambda run: self.launch(run, "start")
 
     def create(self, network: Network, values: dict[str, Any], start: bool) -> Run:
         run = self._engine.create(network, values)

@@ -13,7 +13,8 @@ from headrace_dscl.elements.stages import Stage
 from headrace_dscl.expressions import Expression
 from headrace_engine.questions import Question
 
-ALERTS, ATTEMPTS, DEAD_LETTERS = BUILT_IN = "alerts", "attempts", "dead_letters"
+BUILT_IN = "alerts", "alert_history", "attempts", "dead_letters"
+ALERTS, ALERT_HISTORY, ATTEMPTS, DEAD_LETTERS = BUILT_IN
 OF_OTHER = " (its other input)"
 """Added to a stage's id where the rows of its other stream are counted or set aside."""
 
@@ -72,6 +73,8 @@ class Moment(Struct, frozen=True):
     """Whether more rows were waiting: in the pipeline's stream, and in the stage's other one."""
     revisable_us: int
     """For how long after it has come a row may be revised."""
+    up_since_us: int = 0
+    """On a live stream: when the process that cut it began."""
 
     @property
     def is_last(self) -> bool:
@@ -94,6 +97,15 @@ class Batch(Struct):
     """To the machine's `question`, if it had one."""
 
 
+class Child(Struct, frozen=True):
+    """A run to start, of one of the document's workflows."""
+
+    workflow: str
+    values: Mapping[str, Any]
+    event: Mapping[str, Any]
+    """The row that has caused it."""
+
+
 class Outcome(Struct):
     """What a step gives. Each table is a `pyarrow.Table`."""
 
@@ -108,6 +120,7 @@ class Outcome(Struct):
     refused_other: dict[int, str] = field(default_factory=dict)
     emitted: dict[str, Any] = field(default_factory=dict)
     """Events for other streams, which the declaration's `streams_written` names."""
+    children: list[Child] = field(default_factory=list)
     wake_us: int | None = None
     """Step again, with no rows, once the stream has been quiet for this much longer."""
     more: bool = False

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from headrace_broker.faults import Fault
+from msgspec import to_builtins
+
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.stages import Stage
 from headrace_dscl.values import format_time
 from headrace_engine.control.position import DONE
+from headrace_engine.effects import error_value
 from headrace_engine.run import Run
 from headrace_engine.stages import OF_OTHER
 from headrace_engine.tally import RowCounts
@@ -27,12 +29,13 @@ def view(run: Run) -> dict[str, Any]:
         "name": run.network.name,
         "state": shown_state(run),
         "started": format_time(run.started),
+        "parent": to_builtins(run.origin),
         "waiting_for": {"kind": wait.kind, "name": wait.name} if wait else None,
         "variables": run.variables.all(),
         "activities": [
             _activity(run, step, pipelines.get(step.id, step)) for step in run.network.activities
         ],
-        "error": _error(run.fault) if run.fault else None,
+        "error": error_value(run.fault) if run.fault else None,
     }
 
 
@@ -72,20 +75,3 @@ def _activity(run: Run, step: Step, driver: Step) -> dict[str, Any]:
             "absent_columns": [*(rows.absent or ()), *(other.absent or ())],
         }
     return found
-
-
-def _error(fault: Fault) -> dict[str, Any]:
-    names = (
-        "kind",
-        "activity",
-        "message",
-        "hint",
-        "turn",
-        "attempt",
-        "service",
-        "endpoint",
-        "status",
-    )
-    return {name: getattr(fault, name) for name in names} | {
-        "later": _error(fault.later) if fault.later else None
-    }

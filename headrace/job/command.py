@@ -29,7 +29,6 @@ from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.errors import InvalidError
 from headrace_engine.engine import Engine
 from headrace_engine.leaping import LeapingLoop
-from headrace_engine.lifecycle import State
 from headrace_engine.store import StoreError
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
@@ -84,14 +83,21 @@ def run(
     except StoreError as error:
         print(f"headrace: {error}\nTo go on from the last commit: {again}", file=sys.stderr)
         return 1
-    finished = job.run.state is State.FINISHED and not job.trouble
+    finished = job.is_complete
     if not data and finished and not (job.dead_letters and not summary.dead_letter_file(job)):
         shutil.rmtree(directory)
     print(summary.summary(job, time.monotonic() - started, again), file=sys.stderr)
     if as_json:
         with os.fdopen(stdout, "wb", closefd=False) as out:
             out.write(
-                msgspec.json.encode(view(job.run) | {"dead_letters": job.dead_letters}) + b"\n"
+                msgspec.json.encode(
+                    view(job.run)
+                    | {
+                        "dead_letters": job.dead_letters,
+                        "children": {str(s): n for s, n in job.children.states.items()},
+                    }
+                )
+                + b"\n"
             )
     if finished:
         return 3 if job.dead_letters else 0
@@ -155,12 +161,11 @@ async def _carry_out(
     job: Job | None = None
 
     def interrupt() -> None:
-        if job and job.run.state is State.RUNNING:
+        if job and job.stop():
             print(
                 "\nStopping: calls under way may finish. Press Ctrl-C again to leave at once.",
                 file=sys.stderr,
             )
-            job.run.stop()
         else:
             # Nothing is lost: this is no worse than a crash.
             print(
@@ -173,7 +178,7 @@ async def _carry_out(
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, interrupt)
     async with opening as engine, task_group() as tasks:
-        job = await Job.open(engine, plan, stdout)
+        job = await Job.open(engine, plan, tasks, stdout)
         for start in starts:
             start()
         watching = tasks.create_task(watcher(job))

@@ -3,8 +3,8 @@
 import asyncio
 import hashlib
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,22 +12,25 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import xxhash
 
-from headrace.job.options import Plan, writers
+from headrace.job import delivery
+from headrace.job.children import Children
+from headrace.job.endings import end_streams
+from headrace.job.options import Plan
 from headrace.language import UsageError
 from headrace.text import printable
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import fingerprint
 from headrace_engine.change import change
-from headrace_engine.control.position import may_run
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import ConflictError, State
+from headrace_engine.lifecycle import ENDED, ConflictError, State
 from headrace_engine.place import Place
 from headrace_engine.run import Run
-from headrace_engine.stages import BUILT_IN, DEAD_LETTERS
+from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.store import RunFilter
 from headrace_engine.tasks import Scope, task_group
 
 if TYPE_CHECKING:
+    from headrace_services.alerts.desk import Desk
     from headrace_services.capture.ingest import Capture
     from headrace_services.connectors.ties import Ties
     from headrace_services.outputs.output import Output
@@ -45,9 +48,13 @@ class Given(msgspec.Struct):
     signals: list[tuple[str, Any]]
     written: list[tuple[str, str]]
     """The outputs that are complete."""
+    arrivals: dict[str, str] = {}
 
 
 class Job:
+    desk: "Desk | None"
+    children: Children
+
     def __init__(
         self, engine: Engine, plan: Plan, run: Run, place: Place, given: Given, stdout: int
     ) -> None:
@@ -57,6 +64,7 @@ class Job:
         self.trouble: Exception | None = None
         """The `InputError` or `OutputError` that has stopped it."""
         self.ties: Ties | None = None
+        self._stopping, self._dealing = asyncio.Event(), set(plan.arrivals)
         self.captures = [self._capture(name, path) for name, path in plan.inputs.items()]
         self.outputs = [
             self._output(name, path, stdout)
@@ -70,9 +78,11 @@ class Job:
         from headrace_services.capture.ingest import Capture
 
         declaration = self.run.network.streams.get(stream)
-        return Capture(
+        capture = Capture(
             self.engine, self.run.id, stream, declaration, path, self._place.child("inputs")
         )
+        capture.into += " (as read)" * (stream in self.plan.arrivals)
+        return capture
 
     def _output(self, stream: str, path: str, stdout: int) -> "Output":
         from headrace_services.outputs.output import Output
@@ -80,32 +90,62 @@ class Job:
         return Output(self.engine, stream, path, stdout)
 
     @classmethod
-    async def open(cls, engine: Engine, plan: Plan, stdout: int = 1) -> "Job":
+    async def open(
+        cls, engine: Engine, plan: Plan, tasks: asyncio.TaskGroup, stdout: int = 1
+    ) -> "Job":
         """Make the run, or take up the one in the store. Raises `UsageError` if the plan is not its."""
         digests = asyncio.gather(*(engine.work(_digest, path) for path in plan.inputs.values()))
         if plan.inputs:
             _ = engine.log  # Arrow is imported while the files are read.
         inputs = dict(zip(plan.inputs, await digests, strict=True))
-        place, records = await engine.place("job"), await engine.store.runs(RunFilter(), 1)
-        if records:
-            run, given = await engine.load(records[0]), place.get("given", Given)
-            if given is None:
-                raise UsageError(f"the data directory is a server's; {_ANEW}")
-            _take_up(run, given, plan, inputs)
+        place, desk = await engine.place("job"), await delivery.open_desk(engine, plan, tasks)
+        if given := place.get("given", Given):
+            (record,) = await engine.store.runs(RunFilter(id=place.get("run", str)), 1)
+            _take_up(run := await engine.load(record), given, plan, inputs)
+        elif await engine.store.runs(RunFilter(), 1):
+            raise UsageError(f"the data directory is a server's; {_ANEW}")
         else:
-            run, given = engine.create(plan.network, plan.values), Given({}, {}, [], [])
+            run = engine.create(plan.network, plan.values)
+            given = Given({}, {}, [], [], plan.arrivals)
+            place.set("run", run.id)
         given.inputs |= inputs
         given.values = plan.values
         # The same command again sends no signal twice.
-        sent = list(given.signals)
+        sent, new = list(given.signals), []
         for signal in plan.signals:
-            if signal in sent:
-                sent.remove(signal)
-            elif run.state is not State.FINISHED:
-                run.signal(*signal)
-                given.signals.append(signal)
+            sent.remove(signal) if signal in sent else new.append(signal)
+        for signal in new if run.state not in ENDED else ():
+            run.signal(*signal)
+        given.signals += new
         place.set("given", given)
-        return cls(engine, plan, run, place, given, stdout)
+        job = cls(engine, plan, run, place, given, stdout)
+        job.desk, job.children = desk, Children(run, given.signals)
+        with _explained():
+            await job.children.take_up(new, run.network)
+        return job
+
+    @property
+    def is_complete(self) -> bool:
+        return (
+            self.run.state is State.FINISHED
+            and self.children.have_finished
+            and not (self.trouble or delivery.undelivered(self.desk))
+        )
+
+    @property
+    def runs(self) -> list[Run]:
+        """Those that are running."""
+        runs = self.run, *self.children.going.values()
+        return [run for run in runs if run.state is State.RUNNING]
+
+    def stop(self) -> bool:
+        """Let calls under way finish. Says whether that is news."""
+        if is_news := not self._stopping.is_set():
+            self._stopping.set()
+            self.children.stop()
+            if self.run.state is State.RUNNING:
+                self.run.stop()
+        return is_news
 
     def _is_written(self, stream: str, path: str) -> bool:
         return (stream, _absolute(path)) in self._given.written and (
@@ -128,16 +168,31 @@ class Job:
                 tasks.create_task(self._tend(output.write, over))
             sources = await self._tie(tasks)
             readers = [tasks.create_task(self._tend(capture.run)) for capture in self.captures]
-            if not self.was_finished:
+            files = {c.stream: task for c, task in zip(self.captures, readers, strict=True)}
+            chores = [tasks.create_task(self._deal_out(files))] if self.plan.arrivals else []
+            if (
+                desk := self.desk
+                if self.desk and delivery.is_needed(self.desk, self.plan)
+                else None
+            ):
+                chores.append(tasks.create_task(desk.tend()))
+            if not self.was_finished or self.children.going:
                 if self.run.network.asks:
-                    files = {c.stream: task for c, task in zip(self.captures, readers, strict=True)}
-                    files |= {
-                        name: task for name, task in sources.items() if name in self.engine.finite
-                    }
+                    files |= {n: task for n, task in sources.items() if n in self.engine.finite}
                     stack.callback((await self._open_warehouse(files)).close)
-                closer = tasks.create_task(self._end_streams(sources))
-                await self.run.go()
-                closer.cancel()
+                chores.append(tasks.create_task(self._end_streams(sources)))
+                self.children.start(tasks)
+                if not (self.run.state in ENDED or self._stopping.is_set()):
+                    await self.run.go()
+                if self.run.state is not State.FINISHED:
+                    self.children.stop()
+                await self.children.wait()
+            if desk:
+                await delivery.flush(desk, self.engine, self._stopping)
+                await desk.close()
+                await self.engine.journal.durable()
+            for chore in chores:
+                chore.cancel()
             # An input that is also an output is copied whole, whether or not the run has read it.
             copied = dict(self.plan.outputs) if self.run.state is State.FINISHED else {}
             for capture, reader in zip(self.captures, readers, strict=True):
@@ -152,11 +207,21 @@ class Job:
             self.first_dead_letter = (await self.engine.log[DEAD_LETTERS].read(0, 1))["reason"][
                 0
             ].as_py()
-        if self.run.state is State.FINISHED and not self.trouble and self.outputs:
+        if self.is_complete and self.outputs:
             self._given.written += [
                 (output.stream.name, _absolute(output.path)) for output in self.outputs
             ]
             self._place.set("given", self._given)
+
+    async def _deal_out(self, files: dict[str, asyncio.Task[None]]) -> None:
+        from headrace.job.arrivals import deal_out
+
+        await asyncio.wait([files[name] for name in self._dealing])
+        captures = [capture for capture in self.captures if capture.stream in self._dealing]
+        await self._tend(deal_out, self.run, captures, self.plan.arrivals)
+        if not self.trouble:
+            self._dealing.clear()
+            self.run.progressed.ring()
 
     async def _open_warehouse(self, files: dict[str, asyncio.Task[None]]) -> "Warehouse":
         from headrace_services.warehouse.warehouse import Warehouse
@@ -168,7 +233,8 @@ class Job:
         for task in files.values():
             task.add_done_callback(lambda _: self.run.progressed.ring())
         warehouse = Warehouse(self.engine, self._place.child("warehouse"), self.plan.config.query)
-        warehouse.awaited = {name: partial(whole, name) for name in files}
+        warehouse.awaited = {name: partial(whole, name) for name in files.keys() - self._dealing}
+        warehouse.expected = [*self._dealing]
         self.engine.warehouse = warehouse
         return warehouse
 
@@ -178,6 +244,7 @@ class Job:
         read = {name for pipeline in network.pipelines for name in pipeline.streams_read()}
         read |= plan.config.tables.keys() if network.asks else set()
         engine.tables = plan.config.opened_tables(read - plan.inputs.keys())
+        engine.replaying, engine.finite = bool(plan.arrivals), plan.inputs.keys() - self._dealing
         if not any(stream.source or stream.sink for stream in network.streams.values()):
             return {}
         from headrace_services.capture.inlet import Inlet
@@ -197,7 +264,7 @@ class Job:
         engine.finite = {
             *plan.inputs,
             *(tie.stream for tie in wanted if tie.way == "source"),
-        } - endless
+        } - {*endless, *self._dealing}
 
         def inlet(name: str) -> Inlet:
             (made := Inlet(engine, name, self._place.child("fields"), tasks)).declare(
@@ -242,40 +309,16 @@ class Job:
             await work(*args)
         except (InputError, OutputError) as error:
             self.trouble = self.trouble or error
-            if self.run.state is State.RUNNING:
-                self.run.stop()
+            self.stop()
         self.run.progressed.ring()
 
     async def _end_streams(self, sources: dict[str, asyncio.Task[None]]) -> None:
-        """End each stream that is read, once its file and the pipelines that write to it have ended."""
-        run, network = self.run, self.run.network
-        leading = {
-            name: network.leading_to(writers(network, name))
-            for p in network.pipelines
-            for name in p.streams_read()
-            if name not in self.engine.tables or name == p.source
-        }
-
-        def ending() -> list[str]:
+        def being_read() -> set[str]:
             reading = {capture.stream for capture in self.captures if not capture.bookmark.done}
             reading |= {name for name, task in sources.items() if self.trouble or not task.done()}
-            return [
-                name
-                for name, steps in leading.items()
-                if not (
-                    self.engine.log[name].head.ended
-                    or (reading if name in BUILT_IN else name in reading)
-                )
-                and not may_run(network.document.composition, steps, run.place, network)
-            ]
+            return reading | self._dealing
 
-        while leading:
-            await run.progressed.until(ending, Scope())
-            await (
-                self.engine.journal.durable()
-            )  # The last attempts join their stream as they commit.
-            for name in ending():
-                self.engine.log[name].end()
+        await end_streams(self.run, being_read, self.children.streams_written)
 
 
 def _take_up(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) -> None:
@@ -291,6 +334,8 @@ def _take_up(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) -> None
     for name in inputs.keys() - given.inputs.keys():
         if name in run.engine.heads.values:
             raise UsageError(f"the stream {name!r} has begun without an --input; {_ANEW}")
+    if given.arrivals != plan.arrivals:
+        raise UsageError(f"--arrival has changed since this run started; {_ANEW}")
     values = {
         name: value
         for name, value in plan.values.items()
@@ -301,10 +346,15 @@ def _take_up(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) -> None
         raise UsageError(
             f"this run has finished, and {'--set' if same else 'the document'} has changed since; {_ANEW}"
         )
-    if same and not values:
-        return
+    if not same or values:
+        with _explained():
+            change(run, plan.network, values)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        change(run, plan.network, values)
+        yield
     except ConflictError as error:
         raise UsageError(f"the document has changed, and {error}; undo that, or {_ANEW}") from None
 

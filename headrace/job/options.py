@@ -2,14 +2,16 @@
 
 import graphlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from headrace import mocking
 from headrace.config import Config
+from headrace.job.endings import writers
 from headrace.language import UsageError
 from headrace.modules import load_service
 from headrace_broker.kit.service import Service
@@ -17,10 +19,10 @@ from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Activity, Condition, Parallel, Pipeline, Wait
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.warehouse import Cube
-from headrace_dscl.errors import InvalidError, suggest
+from headrace_dscl.errors import DocumentError, InvalidError, suggest
 from headrace_dscl.network import Network
 from headrace_dscl.values import from_setting
-from headrace_engine.stages import ALERTS, ATTEMPTS, BUILT_IN, DEAD_LETTERS
+from headrace_engine.stages import ALERT_HISTORY, ALERTS, BUILT_IN, DEAD_LETTERS
 
 
 class Plan(Struct):
@@ -31,6 +33,8 @@ class Plan(Struct):
     values: dict[str, Any]
     signals: list[tuple[str, Any]]
     config: Config
+    arrivals: dict[str, str] = {}
+    """By stream: the column that says when each event arrived."""
 
 
 def plan(
@@ -44,14 +48,25 @@ def plan(
     values: Sequence[str] = (),
     signals: Sequence[str] = (),
     mocks: Sequence[str] = (),
+    arrivals: Sequence[str] = (),
 ) -> Plan:
+    if unknown := config.unknown_channels(network):
+        raise DocumentError(network.file, unknown)
     files = _pairs("--input", "STREAM=FILE", inputs)
     targets = _pairs("--output", "STREAM=FILE", outputs) + (
         [(DEAD_LETTERS, dead_letters)] if dead_letters else []
     )
     providers = _pairs("--service", "NAME=URL or NAME=module:attr", services)
-    mocked = _mocked(mocks)
+    replayed = dict(_pairs("--arrival", "STREAM=COLUMN", arrivals))
+    try:
+        mocked = mocking.services(mocks)
+    except InvalidError as error:
+        raise UsageError(f"--mock: {error.message}; {error.hint}") from None
     problems = [
+        *(
+            _unknown("--arrival: no --input is named", n, dict(files))
+            for n in replayed.keys() - dict(files).keys()
+        ),
         *_stream_problems(network, files, targets, config),
         *_file_problems([*files, ("", network.file)], targets),
         *_service_problems(network, [*mocked, *dict(providers), *config.services]),
@@ -78,6 +93,7 @@ def plan(
             for name, text in _pairs("--signal", "NAME=JSON", signals)
         ],
         config,
+        replayed,
     )
 
 
@@ -104,7 +120,7 @@ def _stream_problems(
     sunk = {name for name, stream in network.streams.items() if stream.sink}
     read = {name for pipeline in network.pipelines for name in pipeline.streams_read()}
     written = network.feeds.get(network.document.composition.id, set())
-    for name in {*given, *written} & {ATTEMPTS, DEAD_LETTERS}:
+    for name in {*given, *written} & {*BUILT_IN} - {ALERTS}:
         yield f"the stream {name!r} is Headrace's own, and nothing else may write to it"
     for name in dict.fromkeys(given):
         if given.count(name) > 1:
@@ -130,21 +146,10 @@ def _stream_problems(
     ):
         yield f"nothing provides the stream {name!r}; add --input {name}=FILE"
     for name, _ in outputs:
-        if name not in {*written, *given, *sourced, ALERTS, DEAD_LETTERS}:
+        if name not in {*written, *given, *sourced, ALERTS, ALERT_HISTORY, DEAD_LETTERS}:
             yield _unknown("--output: the document writes no stream", name, written)
     if read & {*written, *BUILT_IN}:
         yield from _deadlocks(network)
-
-
-def writers(network: Network, stream: str) -> list[Pipeline]:
-    """The pipelines that must end before a stream does."""
-    if stream in BUILT_IN:
-        return [
-            pipeline
-            for pipeline in network.pipelines
-            if not {*pipeline.streams_read()} & {*BUILT_IN}
-        ]
-    return [p for p in network.pipelines if stream in network.feeds.get(p.id, ())]
 
 
 def _deadlocks(network: Network) -> Iterator[str]:
@@ -211,25 +216,6 @@ def _identity(path: Path) -> object:
 def _service_problems(network: Network, given: list[str]) -> Iterator[str]:
     for name in sorted(network.services - set(given)):
         yield f"nothing provides the service {name!r}; add --service {name}=URL or =module:attr, or declare it in headrace.toml"
-
-
-def _mocked(mocks: Sequence[str]) -> dict[str, Service]:
-    services: dict[str, Service] = {}
-    for target, text in _pairs("--mock", "SERVICE.OPERATION=JSON", mocks):
-        name, _, operation = target.rpartition(".")
-        if not name:
-            raise UsageError(f"--mock takes SERVICE.OPERATION=JSON, not {target!r}")
-        services.setdefault(name, Service(name)).operations[operation] = _answering(
-            _json(f"--mock {target}", text)
-        )
-    return services
-
-
-def _answering(answer: Any) -> Callable[..., Any]:
-    async def mock(**_: Any) -> Any:
-        return answer
-
-    return mock
 
 
 def _provider(name: str, where: str) -> str | Service:

@@ -12,6 +12,7 @@ from headrace_engine.run import Waiting
 
 _TICK_S = 0.2
 _TICKS_BEFORE_NOTICE = 5
+_RUNS_LOOKED_AT = 10
 _VIRTUAL_TICK_S = 3600.0
 
 
@@ -58,10 +59,10 @@ async def watch(job: Job) -> None:
 
 async def in_virtual_time(job: Job) -> None:
     """Ticking would hold the clock back. Only stop a run whose waits nothing can end any more."""
-    while job.run.idle_until() != math.inf:
+    while not job.runs or {run.idle_until() for run in job.runs} != {math.inf}:
         await asyncio.sleep(_VIRTUAL_TICK_S)
-    print(_notice(next(iter(job.run.waits))), file=sys.stderr)
-    job.run.stop()
+    print(_notice(next(iter(job.runs[0].waits))), file=sys.stderr)
+    job.stop()
 
 
 def _expected(job: Job, stream: str) -> float | None:
@@ -75,7 +76,7 @@ async def _tick(job: Job, draw: Callable[[], None]) -> NoReturn:
     told, ticks = None, 0
     while True:
         draw()
-        wait = job.run.waiting_for
+        wait = next(filter(None, (run.waiting_for for run in job.runs[:_RUNS_LOOKED_AT])), None)
         ticks = ticks + 1 if wait else 0
         if wait and ticks >= _TICKS_BEFORE_NOTICE and wait[:2] != told:
             print(_notice(wait), file=sys.stderr)

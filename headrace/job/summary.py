@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from headrace.job.delivery import undelivered
 from headrace.job.job import Job
 from headrace.text import aligned, printable
 from headrace_broker.faults import Fault
 from headrace_dscl.values import show
-from headrace_engine.lifecycle import State
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.view import view
 
@@ -113,9 +113,17 @@ def _next_steps(job: Job, again: str) -> Iterator[str]:
             yield f"  to see them: {again} --dead-letters dead.jsonl"
     if job.run.fault:
         yield from _fault(job.run.fault)
+    if states := job.children.states:
+        counts = ", ".join(f"{count:,} {state}" for state, count in states.items())
+        yield f"{_count(states.total(), 'run')} started: {counts}"
+    if (child := job.children.first_failed) and child.fault and child.origin:
+        yield f"the first to fail was started by {show(child.origin.event, 200)}"
+        yield from _fault(child.fault)
+    for channel, (count, why) in undelivered(job.desk).items():
+        yield f"{_count(count, 'notice')} not delivered to {channel}" + f": {why}" * bool(why)
     if job.trouble:
         yield str(job.trouble)
-    if (job.run.state is not State.FINISHED or job.trouble) and not input_is_at_fault(job):
+    if not job.is_complete and not input_is_at_fault(job):
         yield f"To resume: {again}"
 
 

@@ -15,7 +15,7 @@ from headrace_dscl.elements.document import Document
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network, digest, fingerprint
 from headrace_dscl.values import format_time
-from headrace_engine.change import change, compare, vet
+from headrace_engine.change import change, compare, succeed, vet
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ENDED, Event, State
 from headrace_engine.place import Place
@@ -108,6 +108,8 @@ class Documents:
                 applied.run = None if dry_run else self._runs.create(network, values, start=True).id
             if not (same or dry_run):
                 self._keep(network, applied)
+                if before and answer["action"] != "changed":
+                    succeed(self._engine, self._engine.compile(before.source, name), network)
             await self._engine.journal.durable()
             return answer | {"run": None if network.document.schedule else applied.run}
 

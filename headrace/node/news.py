@@ -3,11 +3,9 @@
 from collections import deque
 from collections.abc import AsyncIterator
 from itertools import takewhile
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from headrace_engine.engine import Engine
-from headrace_engine.rows import jsonrows
-from headrace_engine.stages import ALERTS
 from headrace_engine.tasks import Bell, Scope
 
 KEPT = 10_000
@@ -16,7 +14,7 @@ KEPT = 10_000
 class Item(NamedTuple):
     id: int
     kind: str
-    data: dict[str, Any]
+    data: Any
 
 
 class News:
@@ -27,7 +25,7 @@ class News:
         # Ids follow the clock, so that they go on rising after a restart.
         self.last = round(engine.now() * 1e6)
 
-    def tell(self, kind: str, data: dict[str, Any]) -> None:
+    def tell(self, kind: str, data: object) -> None:
         self.last = max(self.last + 1, round(self._engine.now() * 1e6))
         self._items.append(Item(self.last, kind, data))
         self._bell.ring()
@@ -39,19 +37,3 @@ class News:
             await self._engine.journal.durable()
             yield items
             last = items[-1].id
-
-    async def relay_alerts(self) -> NoReturn:
-        stream = self._engine.log[ALERTS]
-        offset = stream.head.size
-        while True:
-            await stream.has(offset, Scope())
-            if (
-                offset := max(offset, stream.head.size - KEPT, stream.head.first)
-            ) == stream.head.size:
-                continue
-            table = await stream.read(offset)
-            for alert in await self._engine.work_on(
-                table.get_total_buffer_size(), jsonrows.records, table
-            ):
-                self.tell("alert", alert)
-                offset += 1

@@ -3,16 +3,15 @@
 import asyncio
 import shutil
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from contextlib import asynccontextmanager, suppress
-from functools import partial
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from msgspec import Struct
 
-from headrace import config
-from headrace.language import VOCABULARY
+from headrace.config import Config
+from headrace.node.alerts import Alerts
 from headrace.node.documents import Documents
 from headrace.node.endpoints import Endpoints
 from headrace.node.errors import RequestError, vet_name
@@ -20,9 +19,8 @@ from headrace.node.news import News
 from headrace.node.receipts import Keep, Receipts
 from headrace.node.retention import Retention
 from headrace.node.streams import Streams
+from headrace.node.watch import Watch
 from headrace.text import Typed
-from headrace_broker.broker import Broker
-from headrace_broker.kit.service import Service
 from headrace_broker.rewriting import physical
 from headrace_broker.signatures import mismatches
 from headrace_dscl.errors import DocumentError, InvalidError, Problem, suggest
@@ -33,10 +31,9 @@ from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ENDED, ConflictError, Event, State
 from headrace_engine.run import Run, attempt_event
 from headrace_engine.runs import Runs, UnknownError
-from headrace_engine.stages import ATTEMPTS, DEAD_LETTERS
+from headrace_engine.stages import ALERTS, BUILT_IN
 from headrace_engine.store import RunFilter
-from headrace_engine.store.sqlite import SqliteStore
-from headrace_engine.tasks import Scope, task_group
+from headrace_engine.tasks import Scope
 from headrace_engine.view import shown_state, view
 from headrace_services.connectors import ties
 from headrace_services.warehouse.warehouse import Warehouse
@@ -58,11 +55,19 @@ class Node:
     documents: Documents
     warehouse: Warehouse
     retention: Retention
+    alerts: Alerts
+    watch: Watch
 
     def __init__(
-        self, engine: Engine, directory: Path, settings: Settings, tasks: asyncio.TaskGroup
+        self,
+        engine: Engine,
+        directory: Path,
+        settings: Settings,
+        named: Config,
+        tasks: asyncio.TaskGroup,
     ) -> None:
         self.engine, self.directory, self._settings = engine, directory, settings
+        self.config, self.trying = named, asyncio.Lock()
         self.runs, self.news, self.receipts = Runs(engine, tasks), News(engine), Receipts(engine)
         self.closing = Scope()
         """Halts when the node begins to drain, which ends whatever follows a stream."""
@@ -80,6 +85,7 @@ class Node:
 
     def _tell_state(self, run: Run) -> None:
         self.news.tell("run", {"id": run.id, "name": run.network.name, "state": run.state.value})
+        self.watch.note(run)
 
     def _compile(self, document: str | bytes, name: str) -> Network:
         network = self.engine.compile(
@@ -107,8 +113,9 @@ class Node:
             for line, url in network.urls
             if not self.endpoints.allows(url)
         ]
+        problems += self.config.unknown_channels(network)
         for step in network.steps.values():
-            for stream in {*step.streams_written()} & {ATTEMPTS, DEAD_LETTERS}:
+            for stream in {*step.streams_written()} & {*BUILT_IN} - {ALERTS}:
                 problems.append(
                     Problem(
                         step.line, f"the stream {stream!r} is Headrace's own", "write to another"
@@ -136,7 +143,7 @@ class Node:
     ) -> RunObject:
         """Make a run, and answer as `run` does. `name` serves if the document has none."""
         network = self._compile(document, name)
-        given, made = _conformed(network, values or {}), []
+        given, made = conformed(network, values or {}), []
 
         async def create(keep: Keep) -> str:
             self.declare(network)
@@ -163,9 +170,7 @@ class Node:
         network = self._compile(document, name)
         if network.name != name:
             raise RequestError(f"the document is named {network.name!r}, not {name!r}")
-        return await self.documents.apply(
-            network, _conformed(network, values or {}), reset, dry_run
-        )
+        return await self.documents.apply(network, conformed(network, values or {}), reset, dry_run)
 
     async def run(self, name: str, wait_s: float = 0) -> RunObject:
         """A run by its id or its document's name, once it is at rest or `wait_s` has passed."""
@@ -212,17 +217,21 @@ class Node:
         reset: Collection[str] = (),
     ) -> RunObject:
         async with self.runs.hold(name) as run:
-            network = self._compile(document, run.network.name) if document else run.network
-            if network.name != run.network.name:
+            network, family = run.network, run.network.family
+            if document and (network := self._compile(document, family)).name != family:
                 raise RequestError(
-                    f"the document is named {network.name!r}, and the run {run.network.name!r}"
+                    f"the document is named {network.name!r}, and the run's {family!r}"
                 )
+            if run.origin:
+                if run.origin.workflow not in network.workflows:
+                    raise RequestError(f"the document has no workflow {run.origin.workflow!r}")
+                network = network.rooted(run.origin.workflow)
             if run.state not in _CHANGEABLE:
                 raise ConflictError(
                     f"cannot change a run that is {shown_state(run)}"
                     + "; stop it first" * (run.state not in ENDED)
                 )
-            change(run, network, _conformed(network, values), reset)
+            change(run, network, conformed(network, values), reset)
             self.declare(network)
             return view(run)
 
@@ -239,7 +248,12 @@ class Node:
         return [attempt_event(record) for record in await self.engine.store.attempts(run_id)]
 
     async def listing(
-        self, name: str | None, state: str | None, before: str | None, limit: int
+        self,
+        name: str | None,
+        state: str | None,
+        before: str | None,
+        limit: int,
+        parent: str | None = None,
     ) -> dict[str, Any]:
         """A page of runs, newest first. `next` is the `before` of the following page."""
         # A run that waits in memory is stored as running.
@@ -251,7 +265,8 @@ class Node:
             else (state,)
         )
         records = await self.engine.store.runs(
-            RunFilter(name=name, states=states, before=before), limit
+            RunFilter(None, name, states, before, parent=parent and await self.runs.find(parent)),
+            limit,
         )
         runs = [
             {
@@ -260,6 +275,7 @@ class Node:
                 "state": shown,
                 "started": format_time(r.started),
                 "ended": r.ended and format_time(r.ended),
+                "parent": r.parent,
             }
             for r in records
             if state
@@ -300,13 +316,13 @@ class Node:
                 old = RunFilter(states=ENDED, ended_before=now - self._settings.retain_runs_s)
                 while records := await self.engine.store.runs(old, 500):
                     self.engine.journal.changes.dropped += [record.id for record in records]
-                    for record in records:
-                        self.engine.journal.changes.cleared.append(record.id)
+                    self.engine.journal.changes.cleared += [record.id for record in records]
+                    self.alerts.orphan({record.id for record in records})
                     await self.engine.journal.durable()
             await asyncio.sleep(_TICK_S)
 
 
-def _conformed(network: Network, values: Mapping[str, Any]) -> dict[str, Any]:
+def conformed(network: Network, values: Mapping[str, Any]) -> dict[str, Any]:
     declared, found = network.document.declared, {}
     for name, value in values.items():
         if name not in declared:
@@ -322,65 +338,3 @@ def _conformed(network: Network, values: Mapping[str, Any]) -> dict[str, Any]:
         except InvalidError as error:
             raise RequestError(f"cannot set {name!r}: {error.message}") from None
     return found
-
-
-@asynccontextmanager
-async def embed(
-    data: str | Path,
-    services: Mapping[str, Service | str] | None = None,
-    settings: Settings = Settings(),  # noqa: B008  # It is frozen.
-    now: Callable[[], float] = time.time,
-) -> AsyncIterator[Node]:
-    """Run Headrace inside this program. Leaving the block lets calls under way finish."""
-    broker, named = Broker(), config.read(settings.config)
-    provisions = named.provisions(broker.registry, named.services)
-    connectors, tables = (
-        named.opened_connectors(named.connectors),
-        named.opened_tables(named.tables),
-    )
-    async with (
-        Engine.open(SqliteStore(Path(data)), broker, VOCABULARY, now) as engine,
-        task_group() as tasks,
-    ):
-        node = Node(engine, Path(data), settings, tasks)
-        node.endpoints = Endpoints(broker, await engine.place("endpoints"), node.news, named.allow)
-        for name, provider in (services or {}).items():
-            broker.provide(name, provider)
-        for provision in provisions:
-            provision.start(now)
-        node.streams = Streams(
-            engine, node.runs, node.receipts, await engine.place("fields"), tasks
-        )
-        engine.tables = tables
-        engine.warehouse = node.warehouse = Warehouse(
-            engine, await engine.place("warehouse"), named.query
-        )
-        node.streams.ties = ties.Ties(
-            engine,
-            await engine.place("ties"),
-            connectors,
-            node.streams.inlet,
-            partial(node.news.tell, "connector"),
-        )
-        node.streams.ties.resume()
-        node.retention = Retention(
-            engine, node.runs, await engine.place("retention"), node.streams.ties.delivered
-        )
-        node.documents = Documents(engine, node.runs, await engine.place("applied"), node.declare)
-        compactor = engine.log.compactor
-        compactor.complain = lambda stream, reason: node.news.tell(
-            "compaction", {"stream": stream, "reason": reason}
-        )
-        chores = [
-            tasks.create_task(chore())
-            for chore in (node.runs.tend, node.keep_house, node.news.relay_alerts, compactor.tend)
-        ]
-        try:
-            yield node
-            await node.drain()
-        finally:
-            node.endpoints.close()
-            node.warehouse.close()
-            await node.streams.ties.close()
-        for chore in chores:
-            chore.cancel()

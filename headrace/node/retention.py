@@ -57,17 +57,17 @@ class Retention:
     async def _read_by_all(self, stream: str, most: int) -> int:
         engine, seen = self._engine, set()
         await engine.journal.durable()
-        before, reading = None, dict[str, Network | None]()
+        before, reading = None, dict[tuple[str, str], Network | None]()
         while records := await engine.store.runs(
             RunFilter(states=_UNFINISHED, before=before), 1000
         ):
             before = records[-1].id
             for record in records:
                 seen.add(record.id)
-                if record.document not in reading:
-                    read = engine.compile(await engine.store.document(record.document), record.name)
-                    reading[record.document] = read if _reads(read, stream) else None
-                if network := reading[record.document]:
+                if (kind := (record.document, record.name)) not in reading:
+                    read = await engine.network_of(record, await engine.place(record.id))
+                    reading[kind] = read if _reads(read, stream) else None
+                if network := reading[kind]:
                     most = min([most, *await self._positions(record.id, network, stream)])
         if any(
             run.id not in seen and _reads(run.network, stream) for run in self._runs.live.values()

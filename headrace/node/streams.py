@@ -33,7 +33,13 @@ class Streams:
     ties: Ties
 
     def __init__(
-        self, engine: Engine, runs: Runs, receipts: Receipts, place: Place, tasks: asyncio.TaskGroup
+        self,
+        engine: Engine,
+        runs: Runs,
+        receipts: Receipts,
+        place: Place,
+        counts: Place,
+        tasks: asyncio.TaskGroup,
     ) -> None:
         self._engine, self._runs, self._receipts, self._place, self._tasks = (
             engine,
@@ -44,6 +50,12 @@ class Streams:
         )
         self._inlets: dict[str, Inlet] = {}
         self._settling = asyncio.Lock()
+        self._counts = counts
+
+    @property
+    def letters_waiting(self) -> int:
+        head = self._engine.log[DEAD_LETTERS].head
+        return head.size - max(head.first, self._counts.get(_SETTLED, int) or 0)
 
     def inlet(self, name: str) -> Inlet:
         if name not in self._inlets:
@@ -163,6 +175,7 @@ class Streams:
         return count, len(refusals)
 
     def _mark(self, letters: list[dict[str, Any]]) -> None:
+        self._counts.set(_SETTLED, (self._counts.get(_SETTLED, int) or 0) + len(letters))
         self._engine.journal.changes.cells.update(
             ((_SETTLED, letter["id"]), b"") for letter in letters
         )

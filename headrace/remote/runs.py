@@ -50,6 +50,9 @@ def _brief(run: dict[str, Any]) -> None:
 
 def _whole(run: dict[str, Any]) -> None:
     _brief(run)
+    if run["parent"]:
+        click.echo()
+        table([run["parent"] | {"parent": run["parent"]["run"]}], "parent", "activity", "event")
     activities = [activity | activity.get("rows", {}) for activity in run["activities"]]
     counts = [
         "calls",
@@ -129,6 +132,45 @@ async def change(
     )
 
 
+def _tried(answer: dict[str, Any]) -> None:
+    table(answer["alerts"], "time", "state", "name", "key", "message")
+    click.echo()
+    table(answer["rules"], "name", "fired", "resolved")
+    click.echo()
+    fields(
+        {
+            name: answer[name]
+            for name in ("events", "starts", "dead_letters", "first_dead_letter", "error")
+        }
+    )
+
+
+@commands.command("try")
+@_document
+@_values
+@click.option("--since", metavar="DURATION", help="Only the events that are at most this old.")
+@click.option(
+    "--mock",
+    "mocks",
+    multiple=True,
+    metavar="SERVICE.OPERATION=JSON",
+    help="An operation's answer.",
+)
+@click.option(
+    "--limit", type=click.IntRange(0), default=100, show_default=True, help="Alerts to list."
+)
+@remote(_tried)
+async def trial(
+    client: "Client", document: Path, values: tuple[str, ...], mocks: tuple[str, ...], **query: Any
+) -> Any:
+    """Show the alerts that a document would have raised. Nothing is sent, started or stored."""
+    _settings(values)
+    network = load(document)
+    return await client.request(
+        "POST", "trials", body=network.source, name=network.name, set=values, mock=mocks, **query
+    )
+
+
 def _simple(name: str, purpose: str) -> None:
     @commands.command(name, help=purpose)
     @_run
@@ -176,12 +218,15 @@ async def signal(client: "Client", run: str, name: str, value: str) -> Any:
 @commands.command()
 @click.option("--name", help="Only runs of this document.")
 @click.option("--state", help="Only runs in this state.")
+@click.option("--parent", metavar="RUN", help="Only runs that this one has started.")
 @click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
 @remote(lambda found: table(found, "id", "name", "state", "started", "ended"))
-async def runs(client: "Client", name: str | None, state: str | None, limit: int) -> Any:
+async def runs(
+    client: "Client", name: str | None, state: str | None, parent: str | None, limit: int
+) -> Any:
     """List runs, newest first."""
     found = []
-    async for run in client.runs(name, state):
+    async for run in client.runs(name, state, parent):
         found.append(run)
         if len(found) == limit:
             break

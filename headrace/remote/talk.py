@@ -9,10 +9,13 @@ import click
 import msgspec
 
 _COLOURS = {
-    **dict.fromkeys(["finished", "ok"], "green"),
+    **dict.fromkeys(["finished", "ok", "resolved"], "green"),
     **dict.fromkeys(["running", "waiting"], "cyan"),
     **dict.fromkeys(["stopping", "stopped", "cancelled"], "yellow"),
-    **dict.fromkeys(["failed", "error", "timeout", "unavailable", "rejected", "denied"], "red"),
+    **dict.fromkeys(
+        ["failed", "firing", "failing", "error", "timeout", "unavailable", "rejected", "denied"],
+        "red",
+    ),
 }
 
 

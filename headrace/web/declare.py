@@ -2,19 +2,30 @@
 
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
+from msgspec import Meta
 
 from headrace.node.node import Node
 from headrace.web.tokens import Scope, Tokens
+from headrace_dscl.durations import parse_duration
 from headrace_services.capture.inlet import JSON
 
 XML = "application/xml"
+_WAIT_MAX_S = 3600.0
 
 
 class NoQuery(msgspec.Struct, forbid_unknown_fields=True):
     """The base of every query, so that a misspelt parameter is an error."""
+
+
+class Waited(NoQuery):
+    wait: Annotated[str, Meta(description="Answer once it is at rest, or after this long.")] = "0s"
+
+    @property
+    def wait_s(self) -> float:
+        return min(parse_duration(self.wait), _WAIT_MAX_S)
 
 
 class Call(NamedTuple):
@@ -42,6 +53,17 @@ class Route(NamedTuple):
     """The type of a JSON body, or the media types of one that is passed on as bytes."""
     status: int = 200
     answers: str = JSON
+
+
+ROUTES: list[Route] = []
+
+
+def route(method: str, path: str, scope: Scope | None, **more: Any) -> Callable[[Handler], Handler]:
+    def declare(handler: Handler) -> Handler:
+        ROUTES.append(Route(method, path, scope, handler, **more))
+        return handler
+
+    return declare
 
 
 def openapi(routes: Sequence[Route], version: str) -> dict[str, Any]:

@@ -65,7 +65,18 @@ class _Snapshot(Collector):
             "1 while the disk is down to its reserve.",
             value=node.engine.disk_is_low(),
         )
-        yield from (runs, events, endpoints, queued, rows, disk)
+        firing = GaugeMetricFamily(
+            "headrace_alerts_firing", "Alerts that are firing.", value=len(node.alerts.desk.firing)
+        )
+        undelivered = GaugeMetricFamily(
+            "headrace_notices_undelivered", "Notices that wait for a channel.", labels=["channel"]
+        )
+        waiting: Counter[str] = Counter()
+        for channel in node.alerts.channels():
+            waiting[channel["name"]] += channel["undelivered"]
+        for name, count in waiting.items():
+            undelivered.add_metric([name], count)
+        yield from (runs, events, endpoints, queued, rows, disk, firing, undelivered)
 
 
 async def exposition(node: Node) -> bytes:

@@ -14,7 +14,8 @@ from aiohttp import web
 from headrace import daemon
 from headrace.client import token_file
 from headrace.language import UsageError
-from headrace.node.node import Node, Settings, embed
+from headrace.node.embedding import embed
+from headrace.node.node import Node, Settings
 from headrace.web.app import application
 from headrace.web.tokens import Tokens
 from headrace_engine.store import StoreError
@@ -40,7 +41,7 @@ async def _serve(
     pa.array([0])  # The first imports pandas, if that is installed, and would stall a request.
     ending = daemon.ending()
     async with embed(data, settings=settings) as node, task_group() as tasks:
-        for leftover in data.glob("backup-*"):
+        for leftover in *data.glob("backup-*"), *data.glob("trial-*"):
             shutil.rmtree(leftover)
         given = os.environ.get("HEADRACE_TOKEN")
         admin = given or f"hr_{secrets.token_urlsafe(32)}"

@@ -1,28 +1,12 @@
 """Headrace inside a program, which also lets schedules and long waits run in virtual time."""
 
 import asyncio
-from datetime import datetime
 
 import pytest
 
 import headrace
-from headrace_engine.leaping import LeapingLoop
 from support.shell import EXAMPLES
-from support.world import document
-
-
-def live(tmp_path, start, scenario, services=None):
-    """Run a coroutine function of the node, with the clock set to `start`."""
-
-    async def main():
-        origin, clock = datetime.fromisoformat(start).timestamp(), asyncio.get_running_loop().time
-        async with headrace.embed(
-            tmp_path / "data", services, now=lambda: origin + clock()
-        ) as node:
-            return await scenario(node)
-
-    with asyncio.Runner(loop_factory=LeapingLoop) as runner:
-        return runner.run(main())
+from support.world import document, live
 
 
 def scheduled(attributes, body=""):

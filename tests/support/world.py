@@ -5,8 +5,10 @@ import inspect
 import json
 import tempfile
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
+import headrace
 from headrace.job import options
 from headrace.job.job import Job
 from headrace.language import VOCABULARY
@@ -17,6 +19,7 @@ from headrace_dscl.network import Network
 from headrace_engine.engine import Engine
 from headrace_engine.leaping import LeapingLoop
 from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.tasks import task_group
 from headrace_engine.view import view
 
 EPOCH = 1_800_000_000.0
@@ -137,8 +140,11 @@ class World:
         for number, (service, answer) in enumerate(self._scripts):
             endpoint = _Scripted(self, service, f"{service}-{number}", answer)
             broker.registry.add(service, Member(endpoint.address, endpoint))
-        async with Engine.open(store, broker, VOCABULARY, self.now) as engine:
-            self.job = job = await Job.open(engine, plan)
+        async with (
+            Engine.open(store, broker, VOCABULARY, self.now) as engine,
+            task_group() as tasks,
+        ):
+            self.job = job = await Job.open(engine, plan, tasks)
             await asyncio.gather(job.go(), *([beside(job)] if beside else []))
         return view(job.run)
 
@@ -170,3 +176,17 @@ def assert_keys_name_bodies(calls):
     bodies = {}
     for call in calls:
         assert bodies.setdefault(call.key, (call.service, call.body)) == (call.service, call.body)
+
+
+def live(tmp_path, start, scenario, services=None, **settings):
+    """Run a coroutine function of the node, with the clock set to `start`."""
+
+    async def main():
+        origin, clock = datetime.fromisoformat(start).timestamp(), asyncio.get_running_loop().time
+        async with headrace.embed(
+            tmp_path / "data", services, headrace.Settings(**settings), now=lambda: origin + clock()
+        ) as node:
+            return await scenario(node)
+
+    with asyncio.Runner(loop_factory=LeapingLoop) as runner:
+        return runner.run(main())

@@ -30,6 +30,8 @@ class Step(Element, kw_only=True):
     """Whether it has state beyond a run's position, which two of one id would mix up."""
     asks: ClassVar[bool] = False
     """Whether it queries the warehouse."""
+    raises_alerts: ClassVar[bool] = False
+    """If so it can be removed whatever its state, and that resolves them."""
 
     id: Annotated[
         str,

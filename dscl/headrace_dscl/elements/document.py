@@ -10,6 +10,7 @@ from headrace_dscl.declare import (
     NAMES,
     SPAN,
     TYPE,
+    URL,
     ZONE,
     Attribute,
     Children,
@@ -132,6 +133,19 @@ class Streams(Element, kw_only=True, tag="streams"):
     cubes: Annotated[tuple[Cube, ...], Children(Cube)] = ()
 
 
+class Channel(Element, kw_only=True, tag="channel"):
+    """A webhook. One whose URL is a secret belongs in headrace.toml."""
+
+    name: Annotated[str, Attribute(NAME, "Its name.")]
+    url: Annotated[str, Attribute(URL, "Each alert is posted here.")]
+
+
+class Channels(Element, kw_only=True, tag="channels"):
+    """The document's own channels."""
+
+    declared: Annotated[tuple[Channel, ...], Children(Channel)] = ()
+
+
 class Composition(Sequence, kw_only=True, tag="composition"):
     """The activities, which run in order."""
 
@@ -147,7 +161,7 @@ class Flow(Element, kw_only=True):
 
 
 class Workflow(Flow, kw_only=True, tag="workflow"):
-    """A named part with variables and handlers of its own, for `<call>` and `<alternative>`."""
+    """A named part with variables and handlers of its own, for `<call>`, `<start>` and `<alternative>`."""
 
     name: Annotated[str, Attribute(NAME, "Its name.")]
 
@@ -175,4 +189,5 @@ class Document(Flow, kw_only=True, tag="dscl"):
         ),
     ] = "once"
     streams: Annotated[Streams | None, Children(Streams, one=True)] = None
+    channels: Annotated[Channels | None, Children(Channels, one=True)] = None
     workflows: Annotated[tuple[Workflow, ...], Children(Workflow)] = ()

@@ -6,6 +6,7 @@ from headrace_dscl.declare import (
     DURATION,
     NAME,
     NAMES,
+    STRING,
     Attribute,
     Children,
     Element,
@@ -35,6 +36,11 @@ def _delay(text: str) -> float:
 
 def _times(text: str) -> int | None:
     return None if text.strip().lower() == "forever" else count(0).parse(text)
+
+
+Channels = Annotated[
+    tuple[str, ...], Attribute(NAMES, "Channels, of this document or of the operator.")
+]
 
 
 class Term(Element, kw_only=True):
@@ -95,7 +101,21 @@ class DeadLetter(Term, kw_only=True, tag="deadLetter"):
     """In a stage: sets the rows that fail aside, and the rest go on."""
 
 
-AnyTerm = Retry | Alternative | Delay | Terms | Repeat | Skip | DeadLetter
+class Notify(Term, kw_only=True, tag="notify"):
+    """Sends a notice of the exception. Never handles."""
+
+    to: Channels
+    severity: Annotated[str, Attribute(NAME, "Any word.")] = "warning"
+    message: Annotated[
+        str,
+        Attribute(
+            STRING,
+            "`{variable}` and `{error.message}` stand for their values. The exception, if left out.",
+        ),
+    ] = ""
+
+
+AnyTerm = Retry | Alternative | Delay | Terms | Repeat | Skip | DeadLetter | Notify
 
 
 class Handler(Element, kw_only=True, tag="exceptionHandler"):

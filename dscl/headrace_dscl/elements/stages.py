@@ -24,6 +24,11 @@ from headrace_dscl.expressions import Expression
 class Stage(Step, kw_only=True):
     """A stage takes rows and passes rows on."""
 
+    @property
+    def passes_rows(self) -> bool:
+        """Whether a bare name in its parameters is a column."""
+        return False
+
 
 Stages = Annotated[tuple[Stage, ...], Children(Stage)]
 
@@ -57,6 +62,10 @@ class InvokeStage(Stage, kw_only=True, tag="invoke"):
         int, Attribute(count(1, 10_000), "Calls at a time. Rows keep their order.")
     ] = 1
     parameters: Parameters = ()
+
+    @property
+    def passes_rows(self) -> bool:
+        return self.each == "row"
 
     def label(self) -> str:
         return f"{self.service or self.instance_name or 'instance'}.{self.operation}"

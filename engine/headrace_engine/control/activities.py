@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from headrace_broker.faults import FailedError, failed
+from headrace_broker.faults import FailedError, Fault, failed
 from headrace_dscl.checks import written
 from headrace_dscl.durations import format_duration
 from headrace_dscl.elements import activities as a
 from headrace_dscl.elements.document import Composition
+from headrace_dscl.elements.handlers import Notify
+from headrace_engine import effects
 from headrace_engine.attempts import Settled, guard
 from headrace_engine.context import FIRST, Attempt, Context
 from headrace_engine.control import blocks, services, workflows
@@ -103,6 +105,9 @@ class _Guarded:
                     context.variables.set(name, outputs[source])
         except FailedError as error:
             raise FailedError(context.locate(error.fault, self.id, attempt)) from None
+
+    async def perform(self, term: Notify, fault: Fault) -> None:
+        effects.notify(term, self.id, fault, self._context)
 
     def prepare_retry(self, action: Again) -> None:
         forget(self._activity, self._context.place, self._context.run.network)

@@ -254,6 +254,17 @@ class Ledger:
                     parts += [self._rows(run, _searched).take(places)] if len(places) else []
         return _found(parts)
 
+    def names(self, most: int) -> Column | None:
+        """The names of all rows, and of some that have gone. None if they are more than `most`."""
+        runs = self._runs_from(0)
+        if sum(run.rows for run in runs) > most:
+            return None
+        parts = [columns.whole(self._rows(run, _searched)[NAME]) for run in runs]
+        return pa.concat_arrays([pa.array([], pa.string()), *parts])
+
+    def everything(self) -> Table | None:
+        return self.between(0, _FOREVER)
+
     def _runs_from(self, low: int, high: int = _FOREVER) -> list[_Run]:
         starts = self._starts[
             max(bisect_right(self._starts, low) - 1, 0) : bisect_right(self._starts, high)

@@ -28,7 +28,7 @@ async def compute(
     """
     engine, none = work.context.run.engine, rows.slice(0, 0)
     try:
-        good, result, bad, reasons = await engine.work(_sift, fragment, rows, work.variables)
+        good, result, bad, reasons = await engine.work(sift, fragment, rows, work.variables)
     except SqlError as error:
         raise FailedError(Fault("error", str(error), activity=guards.stage.id)) from None
     if not reasons:
@@ -51,7 +51,7 @@ async def compute(
     return good, result, none
 
 
-def _sift(
+def sift(
     fragment: Fragment, rows: Table, variables: Mapping[str, Any]
 ) -> tuple[Table, Table, Table, dict[int, str]]:
     """The rows that it can be computed on, their result, the others, and by place why not."""

@@ -44,6 +44,7 @@ class Cut(Struct):
     behind: bool = False
     others: dict[str, tuple[int, int, bool]] = {}
     """By stage: the range of its other stream, and whether more was waiting."""
+    up_since_us: int = 0
 
 
 class Other(Struct):
@@ -105,9 +106,14 @@ class Cutter:
 
     def _is_being_read(self, stream: Stream) -> bool:
         """Whether it is finite, and has yet to end."""
+        engine = self._engine
         return not stream.head.ended and (
-            not self._engine.live or stream.name in self._engine.finite
+            not (engine.live or engine.replaying) or stream.name in engine.finite
         )
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.backlog or any(other.backlog for other in self.others.values()))
 
     def _is_held(self) -> bool:
         return any(o.goes_first and self._is_being_read(o.stream) for o in self.others.values())
@@ -140,7 +146,7 @@ class Cutter:
 
         if self._timer:
             self._timer.cancel()
-        if quiet_s is not None:
+        if quiet_s is not None and self._engine.live:
             self._timer = self._loop.call_at(self._quiet_since + max(quiet_s, _TICK_MIN_S), tick)
 
     async def wait(self) -> float:
@@ -210,6 +216,7 @@ class Cutter:
             cut = Cut(
                 self.number, self._offset, stop, max(self._now_us, now_us), final,
                 round(quiet_s * 1e6), replays, stop < end or self._is_being_read(self._stream),
+                up_since_us=round(self._engine.up_since * 1e6) * self._engine.live,
             )  # fmt: skip
         cut.others = spans
         self._context.place.child(key).set("cut", cut)

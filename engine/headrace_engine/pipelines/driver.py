@@ -29,6 +29,7 @@ BATCHES_IN_FLIGHT = 3
 _QUICK_S, _SLOW_S = 0.5, 4.0
 _ROWS_PER_LANE = 128
 _TRICKLE_ROWS = 4096
+_STARTS_MAX = 1000
 _REVISABLE_S = 7 * 86_400
 
 
@@ -85,6 +86,12 @@ class Driver:
             ),
             default=BATCH_ROWS_MAX,
         )
+        # Runs are made on the event loop, which a large batch of them would hold up.
+        self._rows_top = (
+            _STARTS_MAX
+            if any(hasattr(stage, "workflow") for stage in within(pipeline, StatefulStage))
+            else BATCH_ROWS_MAX
+        )
 
     async def run(self) -> None:
         engine, position = self._engine, self._position
@@ -104,14 +111,21 @@ class Driver:
             self._vet_inheritance()
         engine.heirs.add(self._owner)
         self._run.busy += 1
+        self._run.drivers.add(self)
         try:
             await engine.journal.durable()
             await self._find_others()
+            self._run.progressed.ring()
             await self._crew.run(self._feed)
         finally:
             self._run.busy -= 1
+            self._run.drivers.remove(self)
             self._cutter.tick_after(None)
             engine.heirs.remove(self._owner)
+
+    @property
+    def has_caught_up(self) -> bool:
+        return not (self._in_flight or self._cutter.has_work)
 
     def _vet_inheritance(self) -> None:
         layouts = self._engine.inheritance.child(self._owner)
@@ -154,7 +168,7 @@ class Driver:
             quiet_s = await self._cutter.wait()
             await self._landed.until(self._has_room, scope)
             scope.check()
-            cut, rows, others = await self._cutter.cut(self._rows_max, quiet_s)
+            cut, rows, others = await self._cutter.cut(min(self._rows_max, self._rows_top), quiet_s)
             context = replace(self._context, place=self._place.child(f"batch {cut.number}"))
             self._in_flight += 1
             self._computing += 1
@@ -194,6 +208,8 @@ class Driver:
         self._resize(self._engine.now() - started)
         self._in_flight -= 1
         self._landed.ring()
+        if self._engine.replaying:
+            self._run.progressed.ring()
 
     def _resize(self, took_s: float) -> None:
         if took_s < _QUICK_S and self._rows_max * 2 <= BATCH_ROWS_MAX:

@@ -11,7 +11,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
+from headrace_dscl.elements.handlers import Notify
 from headrace_dscl.elements.stages import Stage
+from headrace_engine import effects
 from headrace_engine.attempts import Settled, guard
 from headrace_engine.context import FIRST, Attempt, Context
 from headrace_engine.handlers import Again, Circumstances, StageDefault
@@ -114,6 +116,12 @@ class _Level:
 
     async def alternative(self, target: str, attempt: Attempt) -> Any:
         return await self._task.alternative(target, attempt)
+
+    async def perform(self, term: Notify, fault: Fault) -> None:
+        """Once for a batch, however often its rows are halved and held."""
+        if (key := f"performed {term.order}") not in self._context.place.values:
+            effects.notify(term, self.id, fault, self._context)
+            self._context.place.set(key, True)
 
     def prepare_retry(self, action: Again) -> None:
         """An attempt on rows leaves nothing behind."""

@@ -1,5 +1,7 @@
 """The stages that keep state: from a batch to a machine's step, and back."""
 
+from functools import partial
+
 import msgspec
 from msgspec.structs import replace
 
@@ -68,6 +70,9 @@ class Stateful:
         for stream, events in outcome.emitted.items():
             work.events.append((stream, events))
             counts.emitted += events.num_rows
+        if outcome.children:
+            work.on_commit.append(partial(work.context.run.beget, stage.id, outcome.children))
+            counts.emitted += len(outcome.children)
         if outcome.rows is None:
             counts.passed += rows.num_rows
             # With nothing lost, the rows given are the same ones in their own order.

@@ -98,10 +98,11 @@ class Work(Struct):
             cut.now_us,
             cut.final and not self.unfinished,
             self.line.heritable,
-            cut.quiet_us if run.engine.live else None,
+            0 if run.engine.replaying else cut.quiet_us if run.engine.live else None,
             self.variables,
             (cut.behind, stage in cut.others and cut.others[stage][2]),
             self.line.revisable_us,
+            cut.up_since_us,
         )
 
     def with_replays(self, stage: str, flow: Flow) -> Flow:

@@ -21,6 +21,7 @@ class RunRecord(NamedTuple):
     fault: bytes | None
     wake: float | None = None
     """When a parked run is due."""
+    parent: str | None = None
 
 
 class RunFilter(NamedTuple):
@@ -30,6 +31,7 @@ class RunFilter(NamedTuple):
     before: str | None = None
     """An id: only older runs."""
     ended_before: float | None = None
+    parent: str | None = None
 
 
 class AttemptRecord(NamedTuple):

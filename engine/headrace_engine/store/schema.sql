@@ -17,9 +17,11 @@ CREATE TABLE runs (
     started REAL NOT NULL,
     ended REAL,
     fault BLOB,
-    wake REAL
+    wake REAL,
+    parent TEXT
 ) WITHOUT ROWID;
 CREATE INDEX runs_by_name ON runs (name);
+CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
 CREATE INDEX runs_by_state ON runs (state, wake);
 
 -- Retention: a ring of the last attempts of each run, which goes with it.
@@ -41,6 +43,7 @@ CREATE TABLE attempts (
 
 -- Positions, variables, counts, the heads of streams and the catalogue of segments.
 -- Retention: the entries of a turn, a call or a batch go when it ends; the rest go with the run.
+-- An alert goes when it resolves, a notice when it is delivered, a silence when it ends.
 CREATE TABLE entries (
     owner TEXT NOT NULL,
     key TEXT NOT NULL,

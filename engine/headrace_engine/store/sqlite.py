@@ -210,6 +210,7 @@ class SqliteStore:
         tests = {
             "id = ?": wanted.id,
             "name = ?": wanted.name,
+            "parent = ?": wanted.parent,
             "id < ?": wanted.before,
             "ended < ?": wanted.ended_before,
         }

@@ -45,7 +45,8 @@ class Capture:
     ) -> None:
         self._engine, self._run, self.stream, self._place = engine, run, stream, place
         self._declared = Declared().updated(declaration)
-        self.path = path
+        self.path, self.into = path, stream
+        """`into` is where its events go."""
         self.bookmark = place.get(stream, Bookmark) or Bookmark()
         self.bookmark.fields |= self._declared.shapes
         self.share_read: float | None = None
@@ -96,7 +97,7 @@ class Capture:
             self._commit(chunk.offset, decoded, sealed, reader, arrived)
             del chunk, decoded, sealed
             await engine.journal.durable()
-            await engine.log[self.stream].pace()
+            await engine.log[self.into].pace()
             for _ in range(1 + ahead):
                 room.release()
             ahead = 0
@@ -121,7 +122,7 @@ class Capture:
     ) -> None:
         log, bookmark = self._engine.log, self.bookmark
         for events in sealed:
-            log[self.stream].append(events)
+            log[self.into].append(events)
             bookmark.accepted += events.table.num_rows
         if decoded.rejects:
             letters = [self._letter(reject, reader) for reject in decoded.rejects]

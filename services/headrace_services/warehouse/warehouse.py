@@ -59,6 +59,8 @@ class Warehouse:
         self._pool = Pool(engine.store.segments, limits)
         self.awaited: dict[str, Callable[[Scope], Awaitable[object]]] = {}
         """The streams that come from files, and how to wait until they have been read."""
+        self.expected: list[str] = []
+        """Streams that are sure to get events."""
         self._declared = place.child("streams")
         self._tables: dict[str, tuple[Table, str]] = {}
         self._views: dict[tuple[str, str], tuple[float, Table]] = {}
@@ -79,6 +81,12 @@ class Warehouse:
             others.append((network.name, own))
         if others != documents:
             self._place.set("documents", others)
+
+    def adopt(self, other: "Warehouse") -> None:
+        """Know what another does of streams, views and cubes."""
+        self._place.set("documents", [("", other.defined())])
+        for name in other._declared.values:
+            self._declared.set(name, other._declared.get(name, Stream))
 
     def defined(self, context: Context | None = None) -> Defined:
         """A run sees those of its own document first."""
@@ -133,6 +141,7 @@ class Warehouse:
         # A stream that a document names is there before its first event is.
         expected = [
             *self.awaited,
+            *self.expected,
             *self._declared.values,
             *(plan.source for plan in defined.cubes.values()),
         ]

@@ -1,0 +1,53 @@
+"""The alert desk under `run`. It is there only where alerts have somewhere to go, or may be retired."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from headrace.job.options import Plan
+from headrace_engine.engine import Engine
+from headrace_engine.stages import ALERT_HISTORY, ALERTS
+
+if TYPE_CHECKING:
+    from headrace_services.alerts.desk import Desk
+
+PATIENCE_S = 30.0
+"""How long a channel may fail, once the run has ended."""
+_LOOK_S = 0.02
+
+
+async def open_desk(engine: Engine, plan: Plan, tasks: asyncio.TaskGroup) -> "Desk | None":
+    network = plan.network
+    if not (network.alerts or network.channels_named or ALERTS in engine.heads.values):
+        return None
+    from headrace_services.alerts.desk import Desk
+
+    named = {name for _, name in network.channels_named} - network.channels.keys()
+    channels = plan.config.opened_channels(engine.broker.registry, named)
+    engine.desk = desk = Desk(engine, await engine.place("alerts"), channels, tasks)
+    return desk
+
+
+def is_needed(desk: "Desk", plan: Plan) -> bool:
+    """To keep a million firing keys in memory for nobody would be a waste."""
+    streams = {*dict(plan.outputs), *(n for p in plan.network.pipelines for n in p.streams_read())}
+    return bool(
+        plan.network.channels_named or desk.orders or desk.offset or ALERT_HISTORY in streams
+    )
+
+
+async def flush(desk: "Desk", engine: Engine, is_stopping: "asyncio.Event") -> None:
+    def is_hopeful() -> bool:
+        return not desk.has_caught_up or any(
+            len(outbox) and engine.now() - (outbox.failing_since or engine.now()) < PATIENCE_S
+            for outbox in desk.outboxes.values()
+        )
+
+    desk.hurry()
+    while is_hopeful() and not is_stopping.is_set():
+        await asyncio.sleep(_LOOK_S)
+
+
+def undelivered(desk: "Desk | None") -> dict[str, tuple[int, str]]:
+    """By channel: how many, and why."""
+    outboxes = desk.outboxes.items() if desk else ()
+    return {to.partition("\n")[0]: (len(box), box.trouble) for to, box in outboxes if len(box)}

@@ -1,0 +1,148 @@
+"""What an operator sees of alerts, silences and channels, and does to them."""
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+from msgspec.structs import asdict
+
+from headrace_dscl.errors import suggest
+from headrace_dscl.values import format_time, show
+from headrace_engine.engine import Engine
+from headrace_engine.lifecycle import ENDED, ConflictError
+from headrace_engine.runs import UnknownError
+from headrace_engine.store import RunFilter
+from headrace_services.alerts.desk import Desk
+from headrace_services.alerts.muting import Silence
+from headrace_services.alerts.records import Acknowledgement, Firing
+
+_ID_CHARS_MIN = 6
+
+
+def _channel(destination: str) -> str:
+    return destination.partition("\n")[0]
+
+
+class Alerts:
+    def __init__(self, engine: Engine, desk: Desk) -> None:
+        self.engine, self.desk = engine, desk
+
+    def listing(self, name: str | None, limit: int) -> dict[str, Any]:
+        """Those that are firing, newest first."""
+        found = [a for a in reversed(self.desk.firing.values()) if name in (None, a.event.name)]
+        return {"alerts": [self._shown(alert) for alert in found[:limit]], "count": len(found)}
+
+    def _shown(self, alert: Firing) -> dict[str, Any]:
+        return asdict(alert.event) | {
+            "document": alert.source.document or None,
+            "activity": alert.source.activity or None,
+            "to": [*map(_channel, alert.source.to)],
+            "muted_by": self.desk.muted_by(alert),
+            "acknowledged": alert.acknowledged,
+        }
+
+    def find(self, name: str) -> list[Firing]:
+        """The one whose id begins so, or all of that name."""
+        firing = self.desk.firing
+        if name in firing:
+            return [firing[name]]
+        if found := [alert for alert in firing.values() if alert.event.name == name]:
+            return found
+        found = [a for i, a in firing.items() if len(name) >= _ID_CHARS_MIN and i.startswith(name)]
+        if len(found) != 1:
+            raise UnknownError(f"no alert that is firing has the id or name {name!r}")
+        return found
+
+    def acknowledge(self, name: str, said: Acknowledgement | None) -> list[str]:
+        """None takes it back."""
+        for alert in (found := self.find(name)):
+            alert.acknowledged = said
+            self.desk.save(alert)
+            self.desk.history.note(
+                "acknowledged" if said else "unacknowledged",
+                alert.event,
+                alert.source.document,
+                **asdict(said) if said else {},
+            )
+        return [alert.event.id for alert in found]
+
+    async def resolve(self, name: str) -> list[str]:
+        """Only those that no rule can resolve any more."""
+        for alert in self.find(name):
+            runs = await self.engine.store.runs(RunFilter(id=alert.event.run or ""), 1)
+            if alert.source.heritable or not (runs and runs[0].state in ENDED):
+                raise ConflictError("its rule is still watching; acknowledge or silence it instead")
+        self.desk.resolve(found := self.find(name), "resolved by hand")
+        return [alert.event.id for alert in found]
+
+    def orphan(self, runs: Collection[str]) -> None:
+        """Those runs are being deleted."""
+        firing = self.desk.firing.values()
+        ending = [a for a in firing if a.event.run in runs and not a.source.heritable]
+        self.desk.resolve(ending, "its run has been deleted")
+
+    def silence(self, silence: Silence) -> dict[str, Any]:
+        name = self.desk.silences.add(silence, self.engine.now())
+        about = f"silence {name} of {show(silence.match, 500)}"
+        note = f"{about}: {silence.note}" if silence.note else about
+        self.desk.history.note("silenced", by=silence.by, note=note)
+        self.desk.review()
+        covered = sum(map(silence.covers, self.desk.firing.values()))
+        return next(one for one in self.silences() if one["id"] == name) | {"alerts": covered}
+
+    def unsilence(self, name: str) -> None:
+        self.desk.silences.remove(name)
+        self.desk.history.note("unsilenced", note=f"silence {name}")
+        self.desk.review()
+
+    def silences(self) -> list[dict[str, Any]]:
+        return self.desk.silences.listing(self.engine.now())
+
+    def channels(self) -> list[dict[str, Any]]:
+        for name in self.desk.channels:
+            self.desk.outbox(name)
+        return [
+            {
+                "name": _channel(destination),
+                "kind": outbox.channel and outbox.channel.kind,
+                "state": "failing" if outbox.trouble else "ok",
+                "reason": outbox.trouble or None,
+                "undelivered": len(outbox),
+                "oldest": next((format_time(notice.made) for notice in outbox), None),
+                "sent": outbox.sent,
+            }
+            for destination, outbox in sorted(self.desk.outboxes.items())
+            if outbox.channel or len(outbox)
+        ]
+
+    def _destinations(self, channel: str) -> list[str]:
+        known = {*self.desk.channels, *self.desk.outboxes}
+        if found := sorted(one for one in known if _channel(one) == channel):
+            return found
+        hint = suggest(channel, map(_channel, known), "`headrace alerts channels` lists them")
+        raise UnknownError(f"no channel is named {channel!r}; {hint}")
+
+    def undelivered(self, channel: str, limit: int) -> list[dict[str, Any]]:
+        return [
+            {"webhook_id": notice.id, "queued": format_time(notice.made)} | asdict(notice.event)
+            for destination in self._destinations(channel)
+            for notice, _ in zip(self.desk.outbox(destination), range(limit), strict=False)
+        ][:limit]
+
+    def discard(self, channel: str) -> int:
+        return sum(map(self.desk.discard, self._destinations(channel)))
+
+    def test(self, channel: str) -> str:
+        event: dict[str, Any] = {
+            "id": os.urandom(16).hex(),
+            "name": "headrace.test",
+            "state": "notice",
+            "key": {},
+            "severity": "info",
+            "message": f"This is a test of the channel {channel}.",
+            "time": format_time(self.engine.now()),
+            "run": None,
+            "row": {},
+        }
+        self.desk.notify(event, "", self._destinations(channel))
+        return str(event["id"])

@@ -1,0 +1,100 @@
+"""Putting a node together, and taking it down."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from headrace import config
+from headrace.language import VOCABULARY
+from headrace.node.alerts import Alerts
+from headrace.node.documents import Documents
+from headrace.node.endpoints import Endpoints
+from headrace.node.node import Node, Settings
+from headrace.node.retention import Retention
+from headrace.node.streams import Streams
+from headrace.node.watch import Watch
+from headrace_broker.broker import Broker
+from headrace_broker.kit.service import Service
+from headrace_engine.engine import Engine
+from headrace_engine.stages import ALERTS
+from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.tasks import task_group
+from headrace_services.alerts.desk import Desk
+from headrace_services.connectors.ties import Ties
+from headrace_services.warehouse.warehouse import Warehouse
+
+
+@asynccontextmanager
+async def embed(
+    data: str | Path,
+    services: Mapping[str, Service | str] | None = None,
+    settings: Settings = Settings(),  # noqa: B008  # It is frozen.
+    now: Callable[[], float] = time.time,
+) -> AsyncIterator[Node]:
+    """Run Headrace inside this program. Leaving the block lets calls under way finish."""
+    broker, named = Broker(), config.read(settings.config)
+    provisions = named.provisions(broker.registry, named.services)
+    connectors = named.opened_connectors(named.connectors)
+    channels = named.opened_channels(broker.registry, named.channels)
+    tables = named.opened_tables(named.tables)
+    async with (
+        Engine.open(SqliteStore(Path(data)), broker, VOCABULARY, now) as engine,
+        task_group() as tasks,
+    ):
+        node = Node(engine, Path(data), settings, named, tasks)
+        node.endpoints = Endpoints(broker, await engine.place("endpoints"), node.news, named.allow)
+        for name, provider in (services or {}).items():
+            broker.provide(name, provider)
+        for provision in provisions:
+            provision.start(now)
+        fields, counts = await engine.place("fields"), await engine.place("counts")
+        node.streams = Streams(engine, node.runs, node.receipts, fields, counts, tasks)
+        engine.tables = tables
+        engine.warehouse = node.warehouse = Warehouse(
+            engine, await engine.place("warehouse"), named.query
+        )
+        engine.desk = desk = Desk(engine, await engine.place("alerts"), channels, tasks)
+        desk.on_event = partial(node.news.tell, "alert")
+        node.alerts = Alerts(engine, desk)
+        node.watch = Watch(node.runs, node.streams, node.alerts, await engine.place("watch"), named)
+        node.streams.ties = ties = Ties(
+            engine,
+            await engine.place("ties"),
+            connectors,
+            node.streams.inlet,
+            partial(node.news.tell, "connector"),
+        )
+        ties.resume()
+        node.retention = Retention(
+            engine,
+            node.runs,
+            await engine.place("retention"),
+            lambda stream: [*ties.delivered(stream), *[desk.offset] * (stream == ALERTS)],
+        )
+        node.documents = Documents(engine, node.runs, await engine.place("applied"), node.declare)
+        compactor = engine.log.compactor
+        compactor.complain = lambda stream, reason: node.news.tell(
+            "compaction", {"stream": stream, "reason": reason}
+        )
+        chores = [
+            tasks.create_task(chore())
+            for chore in (
+                node.runs.tend,
+                node.keep_house,
+                desk.tend,
+                node.watch.tend,
+                compactor.tend,
+            )
+        ]
+        try:
+            yield node
+            await node.drain()
+            await desk.close()
+        finally:
+            node.endpoints.close()
+            node.warehouse.close()
+            await ties.close()
+        for chore in chores:
+            chore.cancel()

@@ -1,0 +1,138 @@
+"""Headrace's own alerts. They have no `run`, so that a document's rules do not take them for its own."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import msgspec
+from msgspec.structs import replace
+
+from headrace.config import Config
+from headrace.node.alerts import Alerts
+from headrace.node.streams import Streams
+from headrace_broker.broker import QUEUED
+from headrace_broker.survey import absence
+from headrace_dscl.durations import parse_duration
+from headrace_dscl.values import format_time
+from headrace_engine.effects import error_value
+from headrace_engine.lifecycle import State
+from headrace_engine.place import Place
+from headrace_engine.run import Run
+from headrace_engine.runs import Runs
+from headrace_services.alerts.element import Source
+from headrace_services.alerts.records import Event
+
+_TICK_S, _OVER_S = 1.0, 3.0
+"""A trouble must be gone for a while, as one that is being retried comes and goes."""
+_RUN_FAILED, _STAGE_WAITING, _NO_ENDPOINT = (
+    f"headrace.{name}" for name in ("run-failed", "stage-waiting", "no-endpoint")
+)
+
+
+class Trouble(NamedTuple):
+    name: str
+    key: dict[str, str]
+    severity: str
+    message: str
+    row: dict[str, Any] = {}
+    is_sudden: bool = False
+    """It fires at once."""
+
+    @property
+    def subject(self) -> str:
+        return msgspec.json.encode((self.name, self.key)).decode()
+
+
+class Watch:
+    def __init__(
+        self, runs: Runs, streams: Streams, alerts: Alerts, place: Place, config: Config
+    ) -> None:
+        self._runs, self._streams, self._alerts, self._config = runs, streams, alerts, config
+        self._engine, self._after_s = alerts.engine, parse_duration(config.alerts.after)
+        self._failed, self._standing = place.child("failed"), place.child("standing")
+        """The events that are firing: by run, and by subject."""
+        self._seen: dict[str, tuple[float, float]] = {}
+        """By subject: when a trouble was first and last there."""
+
+    def note(self, run: Run) -> None:
+        """A failure's alert commits with it."""
+        if run.state is State.FAILED and run.fault:
+            key, fault = {"document": run.network.name, "run": run.id}, run.fault
+            message = f"{run.network.name} failed at {fault.activity}: {fault}"
+            trouble = Trouble(_RUN_FAILED, key, "critical", message, error_value(fault))
+            self._fire(trouble, self._failed, run.id)
+        elif run.id in self._failed.values:
+            self._resolve(self._failed, run.id, f"{run.network.name} is {run.state}")
+
+    def _fire(self, trouble: Trouble, place: Place, name: str) -> None:
+        event = Event(
+            os.urandom(16).hex(), trouble.name, "firing", dict(trouble.key), trouble.severity,
+            trouble.message, format_time(self._engine.now()), None,
+            msgspec.Raw(msgspec.json.encode(trouble.row)),
+        )  # fmt: skip
+        place.set(name, event)
+        self._publish(event)
+
+    def _resolve(self, place: Place, name: str, message: str = "") -> None:
+        if event := place.get(name, Event):
+            place.drop(name)
+            message, now = message or f"Over: {event.message}", format_time(self._engine.now())
+            self._publish(replace(event, state="resolved", message=message, time=now))
+
+    def _publish(self, event: Event) -> None:
+        inhibits = (_STAGE_WAITING,) * (event.name == _NO_ENDPOINT)
+        self._alerts.desk.publish([(event, Source("", "", self._config.alerts.channels, inhibits))])
+
+    async def tend(self) -> NoReturn:
+        began = self._engine.now()
+        while True:
+            await asyncio.sleep(_TICK_S)
+            now = self._engine.now()
+            for trouble in self._troubles():
+                first, _ = self._seen.get(subject := trouble.subject, (now, now))
+                self._seen[subject] = first, now
+                is_due = trouble.is_sudden or now - first >= self._after_s
+                if is_due and subject not in self._standing.values:
+                    self._fire(trouble, self._standing, subject)
+            for subject in {*self._seen, *self._standing.values}:
+                # After a restart, a trouble needs time to show again.
+                if now - self._seen.get(subject, (0, began + self._after_s))[1] >= _OVER_S:
+                    self._seen.pop(subject, None)
+                    self._resolve(self._standing, subject)
+
+    def _troubles(self) -> Iterator[Trouble]:
+        engine, runs = self._engine, self._runs.live.values()
+        waits = [
+            (run, wait)
+            for run in runs
+            if run.drivers
+            for wait in run.waits
+            if wait.kind == "service" and wait.reason != QUEUED
+        ]
+        awaited = {wait.name for _, wait in waits}
+        for name in {
+            name for network in {run.network for run in runs} for name in network.services
+        }:
+            roster, declared = engine.broker.registry.rosters[name], self._config.services.get(name)
+            is_resting = declared and declared.pool and not (roster.demand or name in awaited)
+            if not (is_resting or any(m.is_live and not m.unreachable for m in roster.members)):
+                why = absence(roster, (), asyncio.get_running_loop().time())
+                message = f"The service {name} has no live endpoint: {why}"
+                yield Trouble(_NO_ENDPOINT, {"service": name}, "critical", message)
+        for run, wait in waits:
+            key = {"document": run.network.name, "run": run.id, "service": wait.name}
+            message = f"A stage of {run.network.name} is waiting for {wait.name}: {wait.reason}"
+            yield Trouble(_STAGE_WAITING, key, "warning", message)
+        if (count := self._streams.letters_waiting) >= self._config.alerts.dead_letters:
+            message = f"{count:,} dead letters are waiting; see `headrace dead-letters`"
+            yield Trouble("headrace.dead-letters", {}, "warning", message, is_sudden=True)
+        if engine.disk_is_low():
+            message = "The disk is down to its reserve, so events are refused and pipelines wait"
+            yield Trouble("headrace.disk-low", {}, "critical", message, is_sudden=True)
+        for channel in self._alerts.channels():
+            if channel["reason"] and channel["undelivered"]:
+                message = f"The channel {channel['name']} is failing: {channel['reason']}"
+                yield Trouble(
+                    "headrace.channel-failing", {"channel": channel["name"]}, "warning", message
+                )

@@ -1,0 +1,84 @@
+"""The routes for alerts, silences and channels."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from headrace.web.declare import Call, NoQuery, route
+from headrace_services.alerts.muting import Silence
+from headrace_services.alerts.records import Acknowledgement
+
+
+class Limited(NoQuery):
+    limit: Annotated[int, Meta(ge=0, le=100_000)] = 1000
+
+
+class Wanted(Limited):
+    name: str | None = None
+
+
+@route("GET", "/v1/alerts", "read", query=Wanted)
+async def alerts(call: Call) -> Any:
+    """The alerts that are firing, newest first."""
+    return call.node.alerts.listing(call.query.name, call.query.limit)
+
+
+@route("POST", "/v1/alerts/{id}/acknowledge", "operate", body=Acknowledgement | None)
+async def acknowledge(call: Call) -> Any:
+    """End the reminders of an alert, or of all that have that name."""
+    said = call.body or Acknowledgement()
+    return {"acknowledged": call.node.alerts.acknowledge(call.path["id"], said)}
+
+
+@route("DELETE", "/v1/alerts/{id}/acknowledge", "operate", status=204)
+async def unacknowledge(call: Call) -> Any:
+    """Take an acknowledgement back."""
+    call.node.alerts.acknowledge(call.path["id"], None)
+
+
+@route("POST", "/v1/alerts/{id}/resolve", "operate")
+async def resolve(call: Call) -> Any:
+    """Resolve an alert whose run has ended."""
+    return {"resolved": await call.node.alerts.resolve(call.path["id"])}
+
+
+@route("POST", "/v1/silences", "operate", body=Silence, status=201)
+async def silence(call: Call) -> Any:
+    """Hold back the alerts that match, once or on a schedule."""
+    return call.node.alerts.silence(call.body)
+
+
+@route("GET", "/v1/silences", "read")
+async def silences(call: Call) -> Any:
+    """The silences that have yet to end."""
+    return {"silences": call.node.alerts.silences()}
+
+
+@route("DELETE", "/v1/silences/{id}", "operate", status=204)
+async def unsilence(call: Call) -> Any:
+    """End a silence. What it held back and is still firing is sent."""
+    call.node.alerts.unsilence(call.path["id"])
+
+
+@route("GET", "/v1/channels", "read")
+async def channels(call: Call) -> Any:
+    """The channels, and how delivery to each is going."""
+    return {"channels": call.node.alerts.channels()}
+
+
+@route("GET", "/v1/channels/{name}/notices", "read", query=Limited)
+async def undelivered(call: Call) -> Any:
+    """What a channel has yet to take, oldest first."""
+    return {"notices": call.node.alerts.undelivered(call.path["name"], call.query.limit)}
+
+
+@route("DELETE", "/v1/channels/{name}/notices", "operate")
+async def discard(call: Call) -> Any:
+    """Give up on what a channel has yet to take."""
+    return {"discarded": call.node.alerts.discard(call.path["name"])}
+
+
+@route("POST", "/v1/channels/{name}/test", "operate", status=202)
+async def test(call: Call) -> Any:
+    """Send a channel a notice."""
+    return {"notice": call.node.alerts.test(call.path["name"])}

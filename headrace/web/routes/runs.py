@@ -1,0 +1,180 @@
+"""The routes for runs and documents."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from headrace.node.errors import RequestError
+from headrace.node.trial import try_out
+from headrace.text import Typed
+from headrace.web.declare import XML, Call, NoQuery, Waited, route
+from headrace_dscl.durations import parse_duration
+from headrace_dscl.values import from_text
+from headrace_engine.lifecycle import Event, State
+
+Settings = Annotated[list[str], Meta(description="Values of variables, each as name=value.")]
+JsonSettings = Annotated[list[str], Meta(description="The same, as name=JSON.")]
+Resets = Annotated[
+    list[str], Meta(description="The ids of activities whose state may be discarded.")
+]
+
+
+class Submitted(Waited):
+    start: bool = True
+    set: Settings = []
+    set_json: JsonSettings = []
+    name: Annotated[str, Meta(description="For a document that has none.")] = "document"
+
+
+class Tried(NoQuery):
+    set: Settings = []
+    set_json: JsonSettings = []
+    name: Annotated[str, Meta(description="For a document that has none.")] = "document"
+    since: Annotated[str | None, Meta(description="Only events at most this old, as in 7d.")] = None
+    mock: Annotated[list[str], Meta(description="Answers, each as service.operation=JSON.")] = []
+    limit: Annotated[int, Meta(ge=0, le=100_000, description="How many alerts to list.")] = 1000
+
+
+class Changed(NoQuery):
+    set: Settings = []
+    set_json: JsonSettings = []
+    reset: Resets = []
+
+
+class Applying(Changed):
+    dry_run: bool = False
+
+
+class Listed(NoQuery):
+    name: str | None = None
+    state: State | None = None
+    parent: Annotated[str | None, Meta(description="Only those that this run has started.")] = None
+    before: Annotated[str | None, Meta(description="The `next` of the page before.")] = None
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+
+
+class Resumed(NoQuery):
+    name: str | None = None
+    state: Literal["failed", "stopped"] = "failed"
+
+
+class Shown(NoQuery):
+    physical: Annotated[bool, Meta(description="With the endpoints that would be chosen now.")] = (
+        False
+    )
+
+
+def _values(query: Submitted | Changed | Tried) -> dict[str, Any]:
+    for text in *query.set, *query.set_json:
+        if "=" not in text:
+            raise RequestError(f"set takes name=value, not {text!r}")
+    typed = {name: Typed(value) for name, _, value in (text.partition("=") for text in query.set)}
+    return typed | {
+        name: from_text(value, "json")
+        for name, _, value in (text.partition("=") for text in query.set_json)
+    }
+
+
+@route("POST", "/v1/runs", "operate", query=Submitted, body=(XML,), status=201)
+async def submit(call: Call) -> Any:
+    """Make a run of the document in the body. Honours Idempotency-Key."""
+    query: Submitted = call.query
+    return await call.node.submit(
+        call.body,
+        _values(query),
+        start=query.start,
+        key=call.headers.get("Idempotency-Key"),
+        name=query.name,
+        wait_s=query.wait_s,
+    )
+
+
+@route("GET", "/v1/runs", "read", query=Listed)
+async def runs(call: Call) -> Any:
+    """A page of runs, newest first."""
+    return await call.node.listing(
+        call.query.name, call.query.state, call.query.before, call.query.limit, call.query.parent
+    )
+
+
+@route("POST", "/v1/resume", "operate", query=Resumed)
+async def resume_all(call: Call) -> Any:
+    """Resume every run in a state."""
+    return {"resumed": await call.node.resume_all(call.query.name, call.query.state)}
+
+
+@route("GET", "/v1/runs/{id}", "read", query=Waited)
+async def run(call: Call) -> Any:
+    """A run, with its variables as they are now."""
+    return await call.node.run(call.path["id"], call.query.wait_s)
+
+
+def _command(event: Event) -> None:
+    async def command(call: Call) -> Any:
+        wait_s = call.query.wait_s
+        run = await call.node.command(call.path["id"], event)
+        return await call.node.run(run["id"], wait_s) if wait_s else run
+
+    command.__doc__ = f"{event.title()} a run."
+    route("POST", f"/v1/runs/{{id}}/{event}", "operate", query=Waited)(command)
+
+
+for _event in ("start", "stop", "resume", "cancel"):
+    _command(_event)
+
+
+@route("POST", "/v1/runs/{id}/signals/{name}", "signal", body=Any)
+async def signal(call: Call) -> Any:
+    """Send a signal, whose value is the body. Honours Idempotency-Key."""
+    run_id = await call.node.signal(
+        call.path["id"], call.path["name"], call.body, key=call.headers.get("Idempotency-Key")
+    )
+    return {"run": run_id}
+
+
+@route("GET", "/v1/runs/{id}/attempts", "read")
+async def attempts(call: Call) -> Any:
+    """A run's latest calls, oldest first."""
+    return {"attempts": await call.node.history(call.path["id"])}
+
+
+@route("GET", "/v1/runs/{id}/document", "read", query=Shown, answers=XML)
+async def document(call: Call) -> Any:
+    """A run's document."""
+    return await call.node.source(call.path["id"], call.query.physical)
+
+
+@route("PUT", "/v1/runs/{id}/document", "operate", query=Changed, body=(XML,))
+async def change(call: Call) -> Any:
+    """Change the document, or with no body only the values, of a run that is not running."""
+    return await call.node.change(call.path["id"], call.body, _values(call.query), call.query.reset)
+
+
+@route("PUT", "/v1/documents/{name}", "operate", query=Applying, body=(XML,))
+async def apply(call: Call) -> Any:
+    """Make this the document of that name: start it, schedule it, or change its run."""
+    query: Applying = call.query
+    return await call.node.apply(
+        call.path["name"], call.body, _values(query), reset=query.reset, dry_run=query.dry_run
+    )
+
+
+@route("POST", "/v1/trials", "read", query=Tried, body=(XML,))
+async def trial(call: Call) -> Any:
+    """The alerts that the document in the body would have raised on the stored past."""
+    query: Tried = call.query
+    network = call.node.engine.compile(call.body, query.name)
+    since_s = parse_duration(query.since) if query.since else None
+    return await try_out(call.node, network, _values(query), since_s, query.mock, query.limit)
+
+
+@route("GET", "/v1/documents", "read")
+async def documents(call: Call) -> Any:
+    """The documents that have been applied."""
+    return {"documents": call.node.documents.listing()}
+
+
+@route("DELETE", "/v1/documents/{name}", "operate", status=204)
+async def forget(call: Call) -> Any:
+    """Forget a document and its schedule. Its runs go on."""
+    call.node.documents.remove(call.path["name"])

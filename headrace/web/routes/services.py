@@ -1,0 +1,41 @@
+"""The routes for services and their endpoints."""
+
+from typing import Any
+
+from headrace.node.endpoints import Registration
+from headrace.web.declare import Call, NoQuery, Waited, route
+
+
+class Named(NoQuery):
+    name: str | None = None
+
+
+@route("GET", "/v1/services", "read", query=Named)
+async def services(call: Call) -> Any:
+    """Services and their endpoints, with why each is or is not being chosen."""
+    return call.node.endpoints.listing(call.query.name)
+
+
+@route("PUT", "/v1/services/{name}/endpoints/{id}", "register", body=Registration)
+async def register(call: Call) -> Any:
+    """Register an endpoint, or renew its lease."""
+    call.node.endpoints.register(call.path["name"], call.path["id"], call.body)
+    return {"service": call.path["name"], "id": call.path["id"]}
+
+
+@route("DELETE", "/v1/services/{name}/endpoints/{id}", "register", query=Waited, status=204)
+async def deregister(call: Call) -> Any:
+    """Remove an endpoint. Its calls under way may finish."""
+    await call.node.endpoints.remove(call.path["name"], call.path["id"], call.query.wait_s)
+
+
+@route("PUT", "/v1/services/{name}/endpoints/{id}/drain", "operate", query=Waited)
+async def drain(call: Call) -> Any:
+    """Give an endpoint no new calls, whatever it registers."""
+    return await call.node.endpoints.drain(call.path["name"], call.path["id"], call.query.wait_s)
+
+
+@route("DELETE", "/v1/services/{name}/endpoints/{id}/drain", "operate", status=204)
+async def undrain(call: Call) -> Any:
+    """Let an endpoint have calls again."""
+    call.node.endpoints.undrain(call.path["name"], call.path["id"])

@@ -1,0 +1,138 @@
+"""The routes for streams, queries and dead letters."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from headrace.web.declare import Call, NoQuery, route
+from headrace_engine.questions import Question
+from headrace_services.capture.inlet import CSV, JSON, LINES, MEDIA_TYPES
+
+_ANSWERS = {"json": JSON, "jsonl": LINES, "csv": CSV, "parquet": "application/vnd.apache.parquet"}
+
+_encoder = msgspec.json.Encoder()
+
+
+class Tailed(NoQuery):
+    offset: Annotated[int, Meta(ge=0, le=2**62)] = msgspec.field(default=0, name="from")
+    follow: bool = False
+
+
+class Lettered(NoQuery):
+    run: str | None = None
+    stream: str | None = None
+    id: list[str] = []
+
+
+@route("GET", "/v1/streams", "read")
+async def streams(call: Call) -> Any:
+    """The streams, and their ties to connectors."""
+    return {"streams": call.node.streams.listing(), "ties": call.node.streams.ties.listing()}
+
+
+@route("DELETE", "/v1/streams/{name}/ties", "operate", status=204)
+async def untie(call: Call) -> Any:
+    """Stop a stream's source and sink, until a document declares them again."""
+    call.node.streams.ties.untie(call.path["name"])
+
+
+@route("POST", "/v1/streams/{name}/events", "publish", body=MEDIA_TYPES)
+async def publish(call: Call) -> Any:
+    """Store events. Honours Idempotency-Key."""
+    headers = call.headers
+    context = (
+        {name[3:].lower(): text for name, text in headers.items() if name[:3].lower() == "ce-"}
+        if "ce-specversion" in headers
+        else None
+    )
+    return await call.node.streams.publish(
+        call.path["name"], call.body, call.media_type, headers.get("Idempotency-Key"), context
+    )
+
+
+@route("GET", "/v1/streams/{name}/declaration", "publish")
+async def declaration(call: Call) -> Any:
+    """What documents have said of how the stream's records are read."""
+    return call.node.streams.inlet(call.path["name"]).known.declared
+
+
+@route("POST", "/v1/streams/{name}/end", "publish")
+async def end(call: Call) -> Any:
+    """Say that no more events will come."""
+    await call.node.streams.end(call.path["name"])
+    return {"name": call.path["name"], "ended": True}
+
+
+@route("GET", "/v1/streams/{name}/events", "read", query=Tailed, answers=LINES)
+def tail(call: Call) -> AsyncIterator[bytes]:
+    """A stream's events."""
+    return call.node.streams.read(
+        call.path["name"], call.query.offset, call.node.closing if call.query.follow else None
+    )
+
+
+class Asked(NoQuery):
+    format: Literal["json", "jsonl", "csv", "parquet"] = "json"
+
+
+class Select(msgspec.Struct, forbid_unknown_fields=True):
+    sql: Annotated[str, Meta(max_length=2**20)]
+    variables: Annotated[dict[str, Any], Meta(description="The values of `$name`.")] = {}
+
+
+class Slice(msgspec.Struct, forbid_unknown_fields=True):
+    by: list[str] = []
+    where: str | None = None
+    pivot: str | None = None
+
+
+async def _answer(call: Call, question: Question) -> AsyncIterator[bytes | str]:
+    yield _ANSWERS[call.query.format]
+    async with aclosing(call.node.warehouse.answer(question, call.query.format)) as parts:
+        async for part in parts:
+            yield part
+
+
+@route("POST", "/v1/query", "read", query=Asked, body=Select)
+def query(call: Call) -> AsyncIterator[bytes | str]:
+    """Run one SELECT over streams, views and tables."""
+    return _answer(call, Question(call.body.sql, variables=call.body.variables))
+
+
+@route("POST", "/v1/cubes/{name}/query", "read", query=Asked, body=Slice)
+def analyse(call: Call) -> AsyncIterator[bytes | str]:
+    """A cube's cells at some levels."""
+    asked = call.body
+    return _answer(
+        call, Question("", call.path["name"], tuple(asked.by), asked.where or "", asked.pivot or "")
+    )
+
+
+@route("GET", "/v1/dead-letters", "read", query=Lettered, answers=LINES)
+async def dead_letters(call: Call) -> AsyncIterator[bytes]:
+    """The dead letters that have been neither replayed nor discarded."""
+    async for letters in call.node.streams.letters(
+        call.query.run, call.query.stream, call.query.id
+    ):
+        yield _encoder.encode_lines(letters)
+
+
+@route("POST", "/v1/dead-letters/replay", "operate", query=Lettered)
+async def replay(call: Call) -> Any:
+    """Send dead letters through again, from where they failed."""
+    count, skipped = await call.node.streams.settle(
+        True, call.query.run, call.query.stream, call.query.id
+    )
+    return {"replayed": count} | ({"skipped": skipped} if skipped else {})
+
+
+@route("DELETE", "/v1/dead-letters", "operate", query=Lettered)
+async def discard(call: Call) -> Any:
+    """Discard dead letters."""
+    count, _ = await call.node.streams.settle(
+        False, call.query.run, call.query.stream, call.query.id
+    )
+    return {"discarded": count}

@@ -1,0 +1,144 @@
+"""The step of an alert with a condition. Only rows that can change a key's state become Python objects."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace_dscl.expressions import Expression
+from headrace_dscl.expressions.tree import Node
+from headrace_engine.keyed import columns
+from headrace_engine.keyed.ledger import AT, NAME, UNTIL, Ledger
+from headrace_engine.keyed.revisions import revisable
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import AS_OF, IDENTITY, REVISED, Column, Table
+from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
+from headrace_services.alerts.element import Alert
+from headrace_services.alerts.events import Turn, events, new_id, remembered
+from headrace_services.clock import unusable
+from headrace_services.keys import inputs_of, keys_of, times_us
+
+_SIEVE_KEYS_PER_ROW = 4
+"""Up to here, going through all keys that have a state costs less than looking up each row's."""
+
+
+class Condition(Machine):
+    """A key has a state from its first hot row: since when, and its alert's id once it fires."""
+
+    def __init__(self, alert: Alert, state: State) -> None:
+        tests = {
+            name: Expression(test.text, Node("and", (test.tree,)))
+            for name, test in (("hot", alert.when), ("clear", alert.clear))
+            if test
+        }
+        self._alert, self.inputs = alert, inputs_of(alert.by, alert.time, **tests)
+        self._held_us = round((alert.held or 0) * 1e6)
+        self._states, self._newest = Ledger(state, "states"), Ledger(state, "newest")
+
+    def step(self, batch: Batch, moment: Moment) -> Outcome:
+        outcome = Outcome()
+        made = [
+            self._take(batch, moment, outcome) if batch.inputs.num_rows else None,
+            self._retract(batch.gone, moment) if batch.gone else None,
+        ]
+        if any(made):
+            outcome.emitted[ALERTS] = tables.concat(filter(None, made))
+        return outcome
+
+    def _take(self, batch: Batch, moment: Moment, outcome: Outcome) -> Table | None:
+        inputs, hot = batch.inputs, batch.inputs["hot"].cast(pa.bool_())
+        outcome.refused = unusable(times_us(inputs), self._alert.time) if self._alert.time else {}
+        if self._states.is_empty and not (pc.any(hot).as_py() or REVISED in inputs.column_names):
+            return None
+        keys = keys_of(inputs)
+        places = pc.indices_nonzero(self._telling(inputs, keys, hot, moment, outcome))
+        if not len(places):
+            return None
+        keys, inputs = keys.take(places), inputs.take(places)
+        rows = pa.table({AT: columns.hashes(keys), NAME: keys})
+        before: dict[str, tuple[int | None, str | None]] = {}
+        if found := self._states.find(rows[AT]):
+            names, *parts = (found[name].to_pylist() for name in (NAME, "since", "id"))
+            before = dict(zip(names, zip(*parts, strict=True), strict=True))
+        turns, states, changed = self._follow(dict(before), keys, inputs, moment)
+        if not changed:
+            return None
+
+        given = batch.rows.take(places)
+        kept = {key: place for key, place in changed.items() if key in states}
+        if kept:
+            at = pa.array(kept.values(), pa.int64())
+            since, ids = zip(*map(states.__getitem__, kept), strict=True)
+            state = tables.columns_of(rows) | remembered(self._alert, given)
+            if (identities := revisable(inputs)) is not None:
+                state[IDENTITY] = identities
+            more = {"since": pa.array(since, pa.int64()), "id": pa.array(ids, pa.string())}
+            self._states.put(pa.table(tables.columns_of(pa.table(state).take(at)) | more))
+        if ended := [place for key, place in changed.items() if key in before and key not in kept]:
+            self._states.delete(rows.take(ended))
+        return events(self._alert, turns, given, moment) if turns else None
+
+    def _telling(
+        self, inputs: Table, keys: Column, hot: Column, moment: Moment, outcome: Outcome
+    ) -> Column:
+        """Whether each row may change its key's state."""
+        telling = tables.repeat(True, len(keys))
+        if (stateful := self._states.names(_SIEVE_KEYS_PER_ROW * len(keys))) is not None:
+            telling = columns.among(
+                keys, pa.concat_arrays([stateful, columns.whole(keys.filter(hot))])
+            )
+        if REVISED in inputs.column_names:
+            telling = pc.and_not(telling, self._is_outdated(inputs, keys, moment))
+        if outcome.refused:
+            telling = pc.and_not(telling, tables.among_places(inputs, outcome.refused))
+        return columns.whole(telling)
+
+    def _follow(
+        self,
+        states: dict[str, tuple[int | None, str | None]],
+        keys: Column,
+        inputs: Table,
+        moment: Moment,
+    ) -> tuple[list[Turn], dict[str, tuple[int | None, str | None]], dict[str, int]]:
+        """The turns, the states afterwards, and for each key to store the place of its row."""
+        hots = inputs["hot"].to_pylist()
+        clears = inputs["clear"].to_pylist() if self._alert.clear else [h is False for h in hots]
+        turns, changed, is_revisable = [], {}, IDENTITY in inputs.column_names
+        rows = zip(keys.to_pylist(), hots, clears, times_us(inputs).to_pylist(), strict=True)
+        for place, (key, hot, clear, time_us) in enumerate(rows):
+            since, alert = old = states.get(key, (None, None))
+            if hot and not alert:
+                since = time_us if since is None else since
+                if time_us - since >= self._held_us:
+                    turns.append(Turn(alert := new_id(moment, place), "firing", time_us, place))
+            elif alert and clear and not hot:
+                turns.append(Turn(alert, "resolved", time_us, place))
+                since = alert = None
+            elif hot is False and not alert:
+                since = None
+            # A retraction ends an alert only if it is of the last row that was hot.
+            if (since, alert) != old or (hot and is_revisable):
+                changed[key] = place
+                if since is None:
+                    del states[key]
+                else:
+                    states[key] = since, alert
+        return turns, states, changed
+
+    def _is_outdated(self, inputs: Table, keys: Column, moment: Moment) -> Column:
+        """Whether each row revises a window older than its key's newest."""
+        until = tables.repeat(moment.now_us + moment.revisable_us, len(keys))
+        seen = pa.table({NAME: keys, AT: columns.hashes(keys), AS_OF: inputs[AS_OF], UNTIL: until})
+        self._newest.expire(moment.now_us)
+        known = self._newest.find(seen[AT])
+        both = tables.concat([known, seen]) if known else seen
+        newest = columns.greatest_by(both[AS_OF], columns.codes(both[NAME]))[-len(keys) :]
+        self._newest.put(tables.with_column(seen, AS_OF, newest).filter(columns.is_last(keys)))
+        return pc.fill_null(pc.and_kleene(inputs[REVISED], pc.less(inputs[AS_OF], newest)), False)
+
+    def _retract(self, gone: Table, moment: Moment) -> Table | None:
+        """The row that a state rests on has ceased to exist."""
+        if not ((states := self._states.everything()) and IDENTITY in states.column_names):
+            return None
+        self._states.delete(ended := states.filter(columns.among(states[IDENTITY], gone[IDENTITY])))
+        ids = enumerate(ended["id"].to_pylist())
+        turns = [Turn(alert, "resolved", moment.now_us, place) for place, alert in ids if alert]
+        return events(self._alert, turns, columns.unwrap(ended), moment) if turns else None

@@ -1,0 +1,71 @@
+"""A webhook receiver on a thread of the test."""
+
+import json
+import threading
+import time
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from support.shell import wait_until
+
+
+@dataclass
+class Post:
+    path: str
+    headers: dict
+    body: bytes
+    at: float
+    status: int = 0
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+
+class Receiver:
+    def __init__(self):
+        self.posts, self.answer = [], lambda post: 200
+        """`answer` gives a status, or that and headers."""
+        receiver = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = self.rfile.read(size := int(self.headers["Content-Length"]))
+                if len(body) < size:
+                    return
+                receiver.posts.append(
+                    post := Post(self.path, dict(self.headers), body, time.monotonic())
+                )
+                answer = receiver.answer(post)
+                post.status, headers = answer if isinstance(answer, tuple) else (answer, {})
+                self.send_response(post.status)
+                for pair in headers.items():
+                    self.send_header(*pair)
+                self.end_headers()
+                self.wfile.write(json.dumps(self.path).encode())
+
+            def log_message(self, *_):
+                pass
+
+        class Server(ThreadingHTTPServer):
+            request_queue_size = 128
+
+            def handle_error(self, *_):
+                """A sender that is killed breaks its connections."""
+
+        self._server = Server(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
+
+    def taken(self, at_least=0, path=""):
+        """The bodies that it has accepted."""
+
+        def found():
+            return [p.json for p in self.posts if p.status == 200 and p.path.startswith(path)]
+
+        wait_until(lambda: len(found()) >= at_least)
+        return found()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
