@@ -94,13 +94,13 @@ class Config(Struct, frozen=True):
                 found[name] = Connector(self.connectors[name], self.folder)
         return found
 
-    def opened_channels(self, registry: Registry, names: Collection[str]) -> "dict[str, Channel]":
+    def opened_channels(self, names: Collection[str]) -> "dict[str, Channel]":
         found = {}
         for name in (name for name in self.channels if name in names):
             from headrace_services.alerts.channels import open_channel
 
             with self._blaming("channels", name):
-                found[name] = open_channel(self.channels[name], self.folder, registry.http)
+                found[name] = open_channel(self.channels[name], self.folder)
         return found
 
     def unknown_channels(self, network: Network) -> list[Problem]:

@@ -7,9 +7,11 @@ is required.
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, get_args
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -159,9 +161,11 @@ def _span(text: str) -> float:
 
 
 def _url(text: str) -> str:
-    if not text.strip().startswith(("http://", "https://")):
-        raise InvalidError(f"{text!r} is not a URL", "start it with http:// or https://")
-    return text.strip()
+    if text.strip().startswith(("http://", "https://")):
+        with suppress(ValueError):
+            if (parts := urlsplit(text.strip())).hostname and parts.port != 0:
+                return text.strip()
+    raise InvalidError(f"{text!r} is not a URL", "write it like http://localhost:8000")
 
 
 def _zone(text: str) -> str:

@@ -141,6 +141,11 @@ class Machine:
         """What to ask the warehouse before the step, if the declaration `asks`. It changes nothing."""
         return None
 
+    def ignores(self, inputs: Any) -> bool:
+        """For a stage that `only_watches`: whether its step would surely do nothing with these.
+        It runs on the event loop, and must be quick."""
+        return False
+
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         """Take one batch, on a worker thread."""
         raise NotImplementedError
@@ -152,6 +157,9 @@ class StatefulStage(Stage, kw_only=True):
     keeps_state = True
     looks_up: ClassVar[bool] = False
     """What it names in `streams_read` may be a table, and is read before the pipeline's own stream."""
+
+    only_watches: ClassVar[bool] = False
+    """It passes its rows on as they are, so the inputs of such neighbours can be computed at once."""
 
     def revises_for_s(self) -> float:
         """For how long after giving a row it may revise that."""

@@ -22,7 +22,7 @@ async def open_desk(engine: Engine, plan: Plan, tasks: asyncio.TaskGroup) -> "De
     from headrace_services.alerts.desk import Desk
 
     named = {name for _, name in network.channels_named} - network.channels.keys()
-    channels = plan.config.opened_channels(engine.broker.registry, named)
+    channels = plan.config.opened_channels(named)
     engine.desk = desk = Desk(engine, await engine.place("alerts"), channels, tasks)
     return desk
 

@@ -37,7 +37,7 @@ async def embed(
     broker, named = Broker(), config.read(settings.config)
     provisions = named.provisions(broker.registry, named.services)
     connectors = named.opened_connectors(named.connectors)
-    channels = named.opened_channels(broker.registry, named.channels)
+    channels = named.opened_channels(named.channels)
     tables = named.opened_tables(named.tables)
     async with (
         Engine.open(SqliteStore(Path(data)), broker, VOCABULARY, now) as engine,

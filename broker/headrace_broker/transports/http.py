@@ -60,6 +60,14 @@ class HttpClient:
             await self._session.close()
 
 
+def retry_after_s(text: str) -> float:
+    """RFC 9110 allows seconds or a date."""
+    with suppress(ValueError, OverflowError):
+        date = email.utils.parsedate_tz(text.strip())
+        return max(0.0, email.utils.mktime_tz(date) - time.time() if date else float(text))
+    return 0.0
+
+
 class Answer(NamedTuple):
     status: int
     reason: str
@@ -68,12 +76,7 @@ class Answer(NamedTuple):
 
     @property
     def retry_after_s(self) -> float:
-        """RFC 9110 allows seconds or a date."""
-        text = self.headers.get("Retry-After", "").strip()
-        with suppress(ValueError, OverflowError):
-            date = email.utils.parsedate_tz(text)
-            return max(0.0, email.utils.mktime_tz(date) - time.time() if date else float(text))
-        return 0.0
+        return retry_after_s(self.headers.get("Retry-After", ""))
 
     def failure(self) -> FailedError:
         kind = KINDS.get(self.status, "error")

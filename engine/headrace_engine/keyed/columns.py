@@ -48,11 +48,15 @@ def _text(values: Column) -> Column:
             for v in plain
         ]
         return _text(pa.array(distinct, pa.string()).take(texts.indices))
-    return (
-        pc.replace_substring(values, "\0", "\0\1")
-        if kind == pa.string()
-        else values.cast(pa.string())
-    )
+    if kind != pa.string():
+        return values.cast(pa.string())
+    chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
+    # Looking through the bytes takes a tenth of the time, unless these are a few of many.
+    if values.get_total_buffer_size() < 4 * values.nbytes and not any(
+        b"\0" in bytes(chunk.buffers()[2] or b"") for chunk in chunks
+    ):
+        return values
+    return pc.replace_substring(values, "\0", "\0\1")
 
 
 def key_text(columns: Sequence[Column], count: int) -> Column:

@@ -13,6 +13,7 @@ from headrace_engine.pipelines.guards import Guards
 from headrace_engine.pipelines.routing import Copying, Emitting, Grouping, Operator
 from headrace_engine.pipelines.state import StageState
 from headrace_engine.pipelines.stateful import Stateful
+from headrace_engine.pipelines.watching import Watching
 from headrace_engine.stages import SqlStage, StatefulStage
 
 
@@ -31,6 +32,10 @@ class Assembly:
                 if not (operators and isinstance(fused := operators[-1], Fused)):
                     operators.append(fused := Fused())
                 fused.stages.append((stage.fragment(), guards))
+            elif isinstance(stage, StatefulStage) and stage.only_watches and not guards.levels:
+                if not (operators and isinstance(watching := operators[-1], Watching)):
+                    operators.append(watching := Watching())
+                watching.stages.append(self._stateful(stage, guards))
             else:
                 operators.append(self._operator(stage, guards, groups))
             if isinstance(stage, StatefulStage) or (
@@ -42,13 +47,16 @@ class Assembly:
     def state(self, step: Step) -> StageState:
         return StageState(self._context.run.engine, cells_of(step, self._owner))
 
+    def _stateful(self, stage: StatefulStage, guards: Guards) -> Stateful:
+        self.stateful.append(Stateful(stage, guards, self.state(stage)))
+        return self.stateful[-1]
+
     def _operator(self, stage: Stage, guards: Guards, groups: tuple[Stage, ...]) -> Operator:
         inner = (*groups, stage)
         children = [child for child in stage.steps() if isinstance(child, Stage)]
         match stage:
             case StatefulStage():
-                self.stateful.append(Stateful(stage, guards, self.state(stage)))
-                return self.stateful[-1]
+                return self._stateful(stage, guards)
             case InvokeStage():
                 return Calling(stage, guards, self._execute)
             case Emit():

@@ -29,23 +29,34 @@ class Stateful:
         self._table: Table | None = None
         self._turnstile = Turnstile()
 
-    async def process(self, flow: Flow, work: Work) -> Flow:
-        stage = self.stage
+    async def machine(self, work: Work) -> Machine:
+        if not self._machine:
+            await self._turnstile.enter(work.number, work.context.scope)
+            self._machine = self._machine or await self.state.work(
+                work, self.stage.machine, self.state
+            )
+        return self._machine
+
+    async def process(self, flow: Flow, work: Work, inputs: Table | None = None) -> Flow:
+        """`inputs` are the machine's, if they have been computed already."""
+        stage, machine = self.stage, await self.machine(work)
         await self._turnstile.enter(work.number, work.context.scope)
-        machine = self._machine = self._machine or await self.state.work(
-            work, stage.machine, self.state
-        )
         flow = work.with_replays(stage.id, flow)
         counts = work.enter(stage.id, flow.rows.num_rows)
-        # Rows that a handler passes on must find their way back among the others.
-        placed = (
-            flow.rows.append_column(_PLACE, tables.places(flow.rows.num_rows))
-            if self._guards.levels
-            else flow.rows
-        )
-        batch, skipped = await _prepared(
-            machine.inputs, Flow(placed, flow.gone), self._guards, work
-        )
+        if inputs is not None:
+            note_absent(stage.id, machine.inputs, tables.visible(flow.rows), work)
+            self._guards.succeeded()
+            if flow.gone is None and machine.ignores(inputs):
+                counts.passed += inputs.num_rows
+                self._turnstile.leave(work.number)
+                return flow
+            batch, skipped = Batch(flow.rows, inputs, flow.gone), flow.rows.slice(0, 0)
+        else:
+            placed = flow.rows
+            if self._guards.levels:  # Rows that a handler passes on must find their way back.
+                placed = placed.append_column(_PLACE, tables.places(placed.num_rows))
+            given = Flow(placed, flow.gone)
+            batch, skipped = await _prepared(machine.inputs, given, self._guards, work)
         counts.streak = self._guards.streak
         batch.other = await self._other(machine, work, bool(batch.rows.num_rows))
         moment = work.moment(stage.id, self.state.owner)

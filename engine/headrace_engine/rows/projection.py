@@ -191,6 +191,7 @@ class _Query:
         self.translator = Translator(lambda name: variables.get(name[1:]), self.columns.sql)
         self._from = "t"
         self._layers = 0
+        self._level: list[str] = []
         self._masks: list[str | None] = []
         self._mask: str | None = None
         self._required: list[str] = []
@@ -203,8 +204,13 @@ class _Query:
     def _layer(self, sql: str) -> str:
         self._layers += 1
         guarded = f"CASE WHEN {self._mask} THEN {sql} END" if self._mask else sql
-        self._from = f"(SELECT *, {guarded} AS v{self._layers} FROM {self._from})"
+        self._level.append(f"{guarded} AS v{self._layers}")
         return f"v{self._layers}"
+
+    def _rise(self) -> None:
+        """Let what follows see the layers so far."""
+        if self._level:
+            self._from, self._level = f"(SELECT *, {', '.join(self._level)} FROM {self._from})", []
 
     def _source(self, tree: Node) -> Sql | Column | None:
         try:
@@ -217,8 +223,10 @@ class _Query:
         """Add a fragment, and say whether another can follow it in this query."""
         if fragment.where:
             self._mask = self._layer(f"{self.translator.condition(fragment.where.tree)} IS TRUE")
+            self._rise()
         self._masks.append(self._mask if fragment.where else None)
         computed = {name: self._source(e.tree) for name, e in fragment.columns.items()}
+        self._rise()
         sources = self.columns.sources | computed
         self.columns.sources = (
             sources

@@ -1,11 +1,10 @@
 """The ways out: what a kind of channel sends, and its usual pace. No message of theirs holds a URL."""
 
-import asyncio
 import base64
 import hmac
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from http.client import responses
 from pathlib import Path
 from typing import ClassVar
@@ -14,16 +13,15 @@ import msgspec
 from yarl import URL
 
 from headrace_broker.config import Secret
-from headrace_broker.faults import NeverSentError, failed
-from headrace_broker.transports.http import JSON, KINDS, HttpClient, Site
-from headrace_dscl.durations import format_duration, parse_duration
+from headrace_broker.faults import failed
+from headrace_broker.transports.http import KINDS, parse, retry_after_s
+from headrace_dscl.durations import parse_duration
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.values import format_time
 from headrace_services.alerts.config import ChannelConfig, Kind
+from headrace_services.alerts.poster import Poster
 from headrace_services.alerts.records import Notice
 
-TIMEOUT_S = 15.0
-"""The least that Standard Webhooks recommends."""
 _ALERTS_PATH = "/api/v2/alerts"
 _LASTS_S, _NOTICE_LASTS_S = 86_400, 300
 
@@ -59,26 +57,23 @@ class Channel:
         """One message. Raises `FailedError`."""
         raise NotImplementedError
 
+    def close(self) -> None:
+        """Let go of its connections."""
+
 
 class _Posting(Channel):
-    def __init__(self, config: ChannelConfig, site: Site) -> None:
+    def __init__(self, config: ChannelConfig, url: URL, headers: Mapping[str, str]) -> None:
         super().__init__(config)
-        self._site = site
+        self._poster = Poster(url, headers)
 
-    async def _post(self, url: URL, headers: dict[str, str], body: bytes) -> None:
-        try:
-            async with asyncio.timeout(TIMEOUT_S):
-                answer = await self._site.fetch("POST", url, headers | JSON, body)
-        except TimeoutError:
-            raise failed("timeout", f"no answer within {format_duration(TIMEOUT_S)}") from None
-        except NeverSentError as error:
-            why = str(error).replace(self._site.url.raw_host or "", "its host")
-            raise failed("unavailable", why) from None
-        if not 200 <= answer.status < 300:
-            said = f"it answered {answer.status} {responses.get(answer.status, '')}".strip()
-            raise failed(
-                KINDS.get(answer.status, "error"), said, "", answer.status, answer.retry_after_s
-            )
+    async def _post(self, headers: bytes, body: bytes) -> None:
+        status, retry_after = await self._poster.post(headers, body)
+        if status >= 300:
+            said = f"it answered {status} {responses.get(status, '')}".strip()
+            raise failed(KINDS.get(status, "error"), said, "", status, retry_after_s(retry_after))
+
+    def close(self) -> None:
+        self._poster.close()
 
 
 class Webhook(_Posting):
@@ -86,21 +81,22 @@ class Webhook(_Posting):
 
     kind, concurrency = "webhook", 32
 
-    def __init__(self, config: ChannelConfig, site: Site, keys: Sequence[bytes] = ()) -> None:
-        super().__init__(config, site)
-        self._keys = keys
+    def __init__(
+        self, config: ChannelConfig, url: URL, headers: Mapping[str, str], keys: Sequence[bytes]
+    ) -> None:
+        super().__init__(config, url, headers)
+        self._signers = [hmac.new(key, digestmod="sha256") for key in keys]
 
     async def send(self, subjects: Sequence[Sequence[Notice]]) -> None:
         ((notice,),) = subjects
-        body, now = msgspec.json.encode(notice.event), str(int(time.time()))
+        name, body, now = notice.id.encode(), msgspec.json.encode(notice.event), int(time.time())
         if notice.is_reminder:
             body = body[:-1] + b',"reminder":true}'
-        headers = {"webhook-id": notice.id, "webhook-timestamp": now}
-        if self._keys:
-            signed = f"{notice.id}.{now}.".encode() + body
-            digests = (base64.b64encode(hmac.digest(key, signed, "sha256")) for key in self._keys)
-            headers["webhook-signature"] = " ".join(f"v1,{digest.decode()}" for digest in digests)
-        await self._post(self._site.url, headers, body)
+        headers, signatures = b"webhook-id: %b\r\nwebhook-timestamp: %d\r\n" % (name, now), b""
+        for signer in self._signers:
+            (signer := signer.copy()).update(b"%b.%d.%b" % (name, now, body))
+            signatures += b" v1," + base64.b64encode(signer.digest())
+        await self._post(headers + (signatures and b"webhook-signature:%b\r\n" % signatures), body)
 
 
 class Alertmanager(_Posting):
@@ -109,9 +105,7 @@ class Alertmanager(_Posting):
     kind, room, remind_s, must_remind = "alertmanager", 500, 60.0, True
 
     async def send(self, subjects: Sequence[Sequence[Notice]]) -> None:
-        url = self._site.url
-        url = url if url.path.endswith(_ALERTS_PATH) else self._site.under(_ALERTS_PATH)
-        await self._post(url, {}, msgspec.json.encode([_posted(one) for (one,) in subjects]))
+        await self._post(b"", msgspec.json.encode([_posted(one) for (one,) in subjects]))
 
 
 def _posted(notice: Notice) -> dict[str, object]:
@@ -131,7 +125,7 @@ def _posted(notice: Notice) -> dict[str, object]:
     }
 
 
-def open_channel(config: ChannelConfig, folder: Path, client: HttpClient) -> Channel:
+def open_channel(config: ChannelConfig, folder: Path) -> Channel:
     """Raises `InvalidError`."""
 
     def value(given: str | Secret) -> str:
@@ -157,10 +151,13 @@ def open_channel(config: ChannelConfig, folder: Path, client: HttpClient) -> Cha
     headers = {name: value(given) for name, given in config.headers.items()}
     if not all(text.isascii() and text.isprintable() for pair in headers.items() for text in pair):
         raise InvalidError("a header cannot be sent", "keep it to one line of ASCII")
-    site = Site(client, url, headers)
+    if (parsed := parse(url)).user is not None:
+        pair = f"{parsed.user}:{parsed.password or ''}"
+        headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
     if kind == "alertmanager":
-        return Alertmanager(config, site)
-    return Webhook(config, site, [_signing_key(value(given)) for given in config.keys])
+        path = parsed.raw_path.rstrip("/").removesuffix(_ALERTS_PATH) + _ALERTS_PATH
+        return Alertmanager(config, parsed.with_path(path, encoded=True, keep_query=True), headers)
+    return Webhook(config, parsed, headers, [_signing_key(value(given)) for given in config.keys])
 
 
 def _signing_key(secret: str) -> bytes:

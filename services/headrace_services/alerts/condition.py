@@ -33,6 +33,13 @@ class Condition(Machine):
         self._held_us = round((alert.held or 0) * 1e6)
         self._states, self._newest = Ledger(state, "states"), Ledger(state, "newest")
 
+    def ignores(self, inputs: Table) -> bool:
+        return (
+            self._states.is_empty
+            and REVISED not in inputs.column_names
+            and not any(getattr(chunk, "true_count", 0) for chunk in inputs["hot"].chunks)
+        )
+
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         outcome = Outcome()
         made = [
@@ -45,9 +52,10 @@ class Condition(Machine):
 
     def _take(self, batch: Batch, moment: Moment, outcome: Outcome) -> Table | None:
         inputs, hot = batch.inputs, batch.inputs["hot"].cast(pa.bool_())
-        outcome.refused = unusable(times_us(inputs), self._alert.time) if self._alert.time else {}
-        if self._states.is_empty and not (pc.any(hot).as_py() or REVISED in inputs.column_names):
+        if self.ignores(inputs):
             return None
+        if self._alert.time:
+            outcome.refused = unusable(times_us(inputs), self._alert.time)
         keys = keys_of(inputs)
         places = pc.indices_nonzero(self._telling(inputs, keys, hot, moment, outcome))
         if not len(places):

@@ -8,6 +8,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import takewhile
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
@@ -90,17 +91,11 @@ class Desk:
             self.outboxes[destination] = Outbox(
                 self._engine,
                 self._place.child("outboxes").child(destination.encode().hex()),
-                self._webhook(url) if url else self.channels.get(name),
+                _webhook(url) if url else self.channels.get(name),
                 self._tasks,
                 partial(self._sent, name),
             )
         return self.outboxes[destination]
-
-    def _webhook(self, url: str) -> "Channel":
-        from headrace_broker.transports.http import Site  # They import aiohttp.
-        from headrace_services.alerts.channels import Webhook
-
-        return Webhook(ChannelConfig(url), Site(self._engine.broker.registry.http, url))
 
     def _sent(self, channel: str, notice: Notice) -> None:
         if not (notice.is_reminder and getattr(self.channels.get(channel), "must_remind", False)):
@@ -276,6 +271,12 @@ class Desk:
                         self._tell(alert, destination)
                     else:
                         last[name] = now
+
+
+def _webhook(url: str) -> "Channel":
+    from headrace_services.alerts.channels import open_channel  # It imports aiohttp.
+
+    return open_channel(ChannelConfig(url, "webhook"), Path())
 
 
 _source = lru_cache(1024)(msgspec.json.Decoder(Source).decode)

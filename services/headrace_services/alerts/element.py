@@ -31,7 +31,7 @@ class Alert(StatefulStage, kw_only=True, tag="alert"):
     """For each key, fires when a condition holds or the key falls silent, and resolves when that
     ends. Both are events of the stream `alerts`. Rows pass on unchanged."""
 
-    raises_alerts = True
+    raises_alerts = only_watches = True
     one_of = ("when", "absent")
     name: Annotated[str, Attribute(NAME, "The alert's name.")]
     when: Annotated[

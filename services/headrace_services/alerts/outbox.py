@@ -21,15 +21,19 @@ if TYPE_CHECKING:
 
 _REST_MAX_S, _RETRY_MAX_S, _RETRY_AFTER_MAX_S = 30.0, 300.0, 3600.0
 _FAILURES_TO_REST = 10
+_WRITE_OFF_S = 0.05
+"""In a storm, what is delivered within this long shares a commit."""
 _FREE_MESSAGES, _HOLD_FIRST_S, _HOLD_MAX_S, _CALM_S = 4, 60.0, 900.0, 300.0
 """After that many messages about one subject, each next one is held for longer, until it has been calm."""
 
 
 class _Subject:
-    __slots__ = ("failures", "name", "notices", "timer")
+    __slots__ = ("epoch", "failures", "name", "notices", "timer")
 
     def __init__(self, name: Hashable) -> None:
         self.name, self.failures = name, 0
+        self.epoch = 0
+        """How many syncs had begun when it last changed."""
         self.timer: asyncio.TimerHandle | None = None
         self.notices: deque[tuple[str, Notice]] = deque()
 
@@ -51,6 +55,8 @@ class Outbox:
         self._ready: OrderedDict[Hashable, deque[_Subject]] = OrderedDict()
         """By group: the subjects that are neither being sent nor held."""
         self._recent: OrderedDict[Hashable, tuple[int, float]] = OrderedDict()
+        self._delivered: list[tuple[str, Notice]] = []
+        self._epoch = self._synced = 0
         self._lanes: set[asyncio.Task[None]] = set()
         self._next_at, self._failures, self._is_open, self._is_hurried = 0.0, 0, True, False
         self.sent, self.trouble = 0, "" if channel else "headrace.toml no longer has it"
@@ -74,6 +80,7 @@ class Outbox:
             self._queue(key, notice)
 
     def discard(self) -> list[Notice]:
+        self._write_off()
         notices = list(self)
         for key in list(self._place.values):
             self._place.drop(key)
@@ -100,13 +107,17 @@ class Outbox:
             await asyncio.wait(self._lanes, timeout=limit_s)
         for lane in self._lanes:
             lane.cancel()
+        self._write_off()
+        if self.channel:
+            self.channel.close()
 
     def _queue(self, key: str, notice: Notice) -> None:
-        if subject := self._subjects.get(name := notice.subject):
-            return subject.notices.append((key, notice))
-        subject = self._subjects[name] = _Subject(name)
-        subject.notices.append((key, notice))
-        return self._schedule(subject)
+        if is_new := (name := notice.subject) not in self._subjects:
+            self._subjects[name] = _Subject(name)
+        (subject := self._subjects[name]).notices.append((key, notice))
+        subject.epoch = self._epoch
+        if is_new:
+            self._schedule(subject)
 
     def _schedule(self, subject: _Subject, wait_s: float = 0.0) -> None:
         if subject.name in self._recent:
@@ -161,9 +172,23 @@ class Outbox:
             self._ready[group] = waiting
         return taken
 
-    async def _deliver(self, channel: "Channel", taken: dict[_Subject, list[Notice]]) -> None:
-        # This also keeps a crash from repeating a firing once its resolve has gone out.
+    async def _sync(self) -> None:
+        """A notice goes out once it is durable. So must the delivery of the one before it be, or a
+        crash could repeat a firing after its resolve."""
+        self._write_off()
+        self._epoch = epoch = self._epoch + 1
         await self._engine.journal.durable()
+        self._synced = max(self._synced, epoch)
+
+    def _write_off(self) -> None:
+        delivered, self._delivered = self._delivered, []
+        for key, notice in delivered:
+            self._place.drop(key)
+            self._on_sent(notice)
+
+    async def _deliver(self, channel: "Channel", taken: dict[_Subject, list[Notice]]) -> None:
+        if any(subject.epoch >= self._synced for subject in taken):
+            await self._sync()
         try:
             await channel.send(list(taken.values()))
         except FailedError as error:
@@ -172,9 +197,10 @@ class Outbox:
         for subject, notices in taken.items():
             if not subject.notices:
                 continue  # They have been discarded meanwhile.
-            for notice in notices:
-                self._place.drop(subject.notices.popleft()[0])
-                self._on_sent(notice)
+            if not self._delivered:
+                self._loop.call_later(_WRITE_OFF_S * bool(self._ready), self._write_off)
+            self._delivered += [subject.notices.popleft() for _ in notices]
+            subject.epoch = self._epoch
             self.sent, subject.failures = self.sent + len(notices), 0
             if channel.merges and not self._is_hurried:
                 self._damp(subject.name)
