@@ -134,7 +134,7 @@ async def their_storm(count):
 
 
 async def storm(_):
-    for count, rounds in [(10_000, 3)]:
+    for count, rounds in (10_000, 3), (100_000, 1):
         for name, once in ("Headrace", our_storm), ("Alertmanager", their_storm):
             took, memory = statistics.median_low([await once(count) for _ in range(rounds)])
             row(f"{count:,} alerts, a webhook each: {name}", f"{took:.2f} s, {memory} MiB")

@@ -1,9 +1,12 @@
 """What runs ask of the alert desk, which is a floor above."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
+
+from headrace_dscl.values import format_time
 
 
 class Retirement(Struct, frozen=True):
@@ -15,6 +18,20 @@ class Retirement(Struct, frozen=True):
     """None: all of them, but those whose state a later run inherits."""
 
 
+def notice(
+    name: str, severity: str, message: str, now: float, run: str | None, row: dict[str, Any]
+) -> dict[str, Any]:
+    """An event that has no resolve."""
+    event = {"id": os.urandom(16).hex(), "name": name, "state": "notice", "key": {}}
+    return event | {
+        "severity": severity,
+        "message": message,
+        "time": format_time(now),
+        "run": run,
+        "row": row,
+    }
+
+
 class Alerting(Protocol):
     """What either method does commits with whatever else is done before the next `await`."""
 
@@ -22,4 +39,4 @@ class Alerting(Protocol):
         """Resolve them."""
 
     def notify(self, event: dict[str, Any], document: str, destinations: Sequence[str]) -> None:
-        """Send a notice that has no resolve."""
+        """Send a `notice`."""

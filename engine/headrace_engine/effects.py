@@ -1,12 +1,11 @@
 """What a handler's terms do on the way, for activities and stages alike."""
 
-import os
 from typing import Any
 
 from headrace_broker.faults import Fault
 from headrace_dscl.elements.handlers import Notify
 from headrace_dscl.messages import fill
-from headrace_dscl.values import format_time
+from headrace_engine.alerting import notice
 from headrace_engine.context import Context
 
 
@@ -30,16 +29,7 @@ def error_value(fault: Fault) -> dict[str, Any]:
 def notify(term: Notify, activity: str, fault: Fault, context: Context) -> None:
     run, error = context.run, error_value(fault)
     known = context.variables.all() | {"run": context.variables.get("run"), "error": error}
-    event = {
-        "id": os.urandom(16).hex(),
-        "name": activity,
-        "state": "notice",
-        "key": {},
-        "severity": term.severity,
-        "message": fill(term.message, known) or f"{run.network.name}: {activity}: {fault}",
-        "time": format_time(run.engine.now()),
-        "run": run.id,
-        "row": error,
-    }
+    message = fill(term.message, known) or f"{run.network.name}: {activity}: {fault}"
+    event = notice(activity, term.severity, message, run.engine.now(), run.id, error)
     assert run.engine.desk
     run.engine.desk.notify(event, run.network.family, run.network.destinations(term.to))

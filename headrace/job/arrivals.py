@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.pipelines.computing import sift
 from headrace_engine.replay import Dealer, replay
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import Column, Table
+from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.run import Run
 from headrace_services.capture.ingest import Capture
 from headrace_services.capture.records import InputError
@@ -16,22 +15,36 @@ from headrace_services.keys import inputs_of, times_us
 
 
 async def deal_out(run: Run, captures: Sequence[Capture], columns: Mapping[str, str]) -> None:
-    log, now_us = run.engine.log, round(run.engine.now() * 1e6)
+    await replay(run, [await _dealer(run, each, columns[each.stream]) for each in captures])
 
-    def dealer(capture: Capture) -> Dealer:
-        name, target = columns[capture.stream], log[capture.stream]
 
-        def arrivals(rows: Table) -> Column:
-            _, times, _, reasons = sift(inputs_of((), name), rows, {})
-            if len(reasons) == len(rows) and not target.head.size:
-                raise InputError(f"--arrival {capture.stream}={name}: {reasons[0]}")
-            known = times_us(times) if times else pa.array([], pa.int64())
-            places = tables.places(len(rows)).filter(pc.invert(tables.among_places(rows, reasons)))
-            # One from the future would make all after it arrive then.
-            return pc.scatter(
-                pc.if_else(pc.less(known, now_us), known, None), places, max_index=len(rows) - 1
-            )
+async def _dealer(run: Run, capture: Capture, column: str) -> Dealer:
+    engine, parts, offset = run.engine, [], 0
+    aside = engine.log[capture.into]
+    while offset < aside.head.size:
+        parts.append(await aside.read(offset))
+        offset += parts[-1].num_rows
+    try:
+        rows: Table = offset and await engine.work(
+            _in_order, parts, column, round(engine.now() * 1e6)
+        )
+    except InputError as error:
+        raise InputError(f"--arrival {capture.stream}={column}: {error}") from None
 
-        return Dealer(log[capture.into], target, 0, arrivals)
+    async def read(start: int, count: int) -> Table:
+        return rows.slice(start, count)
 
-    await replay(run, [dealer(capture) for capture in captures])
+    return Dealer(read, 0, offset, engine.log[capture.stream])
+
+
+def _in_order(parts: list[Table], column: str, now_us: int) -> Table:
+    """A row with no time that can be read, or with one from the future, stays after the row before it."""
+    rows = tables.concat(parts)
+    _, times, _, reasons = sift(inputs_of((), column), rows, {})
+    if not times:
+        raise InputError(reasons[0])
+    known = pc.if_else(pc.less(known := times_us(times), now_us), known, None)
+    places = tables.places(len(rows)).filter(pc.invert(tables.among_places(rows, reasons)))
+    arrivals = pc.scatter(known, places, max_index=len(rows) - 1)
+    arrivals = pc.fill_null(pc.fill_null_backward(pc.fill_null_forward(arrivals)), now_us)
+    return tables.with_column(rows, ARRIVED, arrivals).sort_by(ARRIVED)

@@ -47,7 +47,7 @@ async def flush(desk: "Desk", engine: Engine, is_stopping: "asyncio.Event") -> N
         await asyncio.sleep(_LOOK_S)
 
 
-def undelivered(desk: "Desk | None") -> dict[str, tuple[int, str]]:
-    """By channel: how many, and why."""
+def undelivered(desk: "Desk | None") -> list[tuple[str, int, str]]:
+    """Each destination's first word, how many, and why."""
     outboxes = desk.outboxes.items() if desk else ()
-    return {to.partition("\n")[0]: (len(box), box.trouble) for to, box in outboxes if len(box)}
+    return [(to.split()[0], len(box), box.trouble) for to, box in outboxes if len(box)]

@@ -8,6 +8,7 @@ from headrace.job.job import Job
 from headrace.text import aligned, printable
 from headrace_broker.faults import Fault
 from headrace_dscl.values import show
+from headrace_engine.lifecycle import State
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.view import view
 
@@ -40,6 +41,8 @@ def summary(job: Job, seconds: float, again: str) -> str:
     blocks = [
         [
             f"{run.network.name}: {'had finished already' if job.was_finished else f'{run.state} after {seconds:.1f} s'}"
+            + ", but not all that it started"
+            * (not job.children.have_finished and run.state is State.FINISHED)
         ],
         _table(["stage", *_ROW_COUNTS.values()], stages),
         _table(["activity", *_CALL_COUNTS], calls),
@@ -119,7 +122,7 @@ def _next_steps(job: Job, again: str) -> Iterator[str]:
     if (child := job.children.first_failed) and child.fault and child.origin:
         yield f"the first to fail was started by {show(child.origin.event, 200)}"
         yield from _fault(child.fault)
-    for channel, (count, why) in undelivered(job.desk).items():
+    for channel, count, why in undelivered(job.desk):
         yield f"{_count(count, 'notice')} not delivered to {channel}" + f": {why}" * bool(why)
     if job.trouble:
         yield str(job.trouble)

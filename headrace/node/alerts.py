@@ -1,6 +1,5 @@
 """What an operator sees of alerts, silences and channels, and does to them."""
 
-import os
 from collections.abc import Collection
 from typing import Any
 
@@ -8,19 +7,16 @@ from msgspec.structs import asdict
 
 from headrace_dscl.errors import suggest
 from headrace_dscl.values import format_time, show
+from headrace_engine.alerting import notice
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ENDED, ConflictError
 from headrace_engine.runs import UnknownError
 from headrace_engine.store import RunFilter
-from headrace_services.alerts.desk import Desk
+from headrace_services.alerts.desk import Desk, channel_name
 from headrace_services.alerts.muting import Silence
 from headrace_services.alerts.records import Acknowledgement, Firing
 
 _ID_CHARS_MIN = 6
-
-
-def _channel(destination: str) -> str:
-    return destination.partition("\n")[0]
 
 
 class Alerts:
@@ -36,7 +32,7 @@ class Alerts:
         return asdict(alert.event) | {
             "document": alert.source.document or None,
             "activity": alert.source.activity or None,
-            "to": [*map(_channel, alert.source.to)],
+            "to": [*map(channel_name, alert.source.to)],
             "muted_by": self.desk.muted_by(alert),
             "acknowledged": alert.acknowledged,
         }
@@ -103,7 +99,7 @@ class Alerts:
             self.desk.outbox(name)
         return [
             {
-                "name": _channel(destination),
+                "name": channel_name(destination),
                 "kind": outbox.channel and outbox.channel.kind,
                 "state": "failing" if outbox.trouble else "ok",
                 "reason": outbox.trouble or None,
@@ -117,9 +113,9 @@ class Alerts:
 
     def _destinations(self, channel: str) -> list[str]:
         known = {*self.desk.channels, *self.desk.outboxes}
-        if found := sorted(one for one in known if _channel(one) == channel):
+        if found := sorted(one for one in known if channel_name(one) == channel):
             return found
-        hint = suggest(channel, map(_channel, known), "`headrace alerts channels` lists them")
+        hint = suggest(channel, map(channel_name, known), "`headrace alerts channels` lists them")
         raise UnknownError(f"no channel is named {channel!r}; {hint}")
 
     def undelivered(self, channel: str, limit: int) -> list[dict[str, Any]]:
@@ -133,16 +129,7 @@ class Alerts:
         return sum(map(self.desk.discard, self._destinations(channel)))
 
     def test(self, channel: str) -> str:
-        event: dict[str, Any] = {
-            "id": os.urandom(16).hex(),
-            "name": "headrace.test",
-            "state": "notice",
-            "key": {},
-            "severity": "info",
-            "message": f"This is a test of the channel {channel}.",
-            "time": format_time(self.engine.now()),
-            "run": None,
-            "row": {},
-        }
+        message = f"This is a test of the channel {channel}."
+        event = notice("headrace.test", "info", message, self.engine.now(), None, {})
         self.desk.notify(event, "", self._destinations(channel))
         return str(event["id"])

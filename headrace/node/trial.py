@@ -26,6 +26,7 @@ from headrace_engine.run import Run
 from headrace_engine.stages import ALERTS, BUILT_IN, DEAD_LETTERS
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
+from headrace_engine.view import view
 from headrace_services.warehouse.warehouse import Warehouse
 
 LIMIT_S = 600.0
@@ -95,10 +96,10 @@ async def _dealers(node: Node, run: Run, since_s: float | None) -> list[Dealer]:
     since_us = (node.engine.now() - since_s) * 1e6 if since_s else 0
     return [
         Dealer(
-            log[name],
-            run.engine.log[name],
+            log[name].read,
             await _first_since(log[name], since_us),
-            lambda rows: rows[ARRIVED],
+            log[name].head.size,
+            run.engine.log[name],
         )
         for name in sorted(read - written)
     ]
@@ -152,6 +153,9 @@ async def _report(run: Run, limit: int) -> dict[str, Any]:
         "rules": [
             {"name": n, "fired": c["firing"], "resolved": c["resolved"]} for n, c in counts.items()
         ],
+        "absent_columns": sorted(
+            {n for a in view(run)["activities"] for n in a.get("absent_columns", ())}
+        ),
         "dead_letters": letters.head.size,
         "first_dead_letter": (await letters.read(0, 1))["reason"][0].as_py()
         if letters.head.size

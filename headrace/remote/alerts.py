@@ -36,7 +36,8 @@ def alerts() -> None:
 def _firing(answer: dict[str, Any]) -> None:
     def status(alert: dict[str, Any]) -> str:
         said, muted = alert["acknowledged"], alert["muted_by"]
-        return f"acknowledged {said['by']}" if said else f"muted by {muted}" if muted else "firing"
+        words = [said and f"acknowledged {said['by']}", muted and f"muted by {muted}"]
+        return ", ".join(filter(None, words)) or "firing"
 
     rows = [a | {"id": a["id"][:_ID_CHARS], "state": status(a)} for a in answer["alerts"]]
     table(rows, "id", "time", "state", "severity", "name", "key", "message")
@@ -113,7 +114,7 @@ async def silence(client: "Client", match: tuple[str, ...], lasts: str, **more: 
     """Hold back the alerts that match. A label is severity, document, run or a column; * is any text."""
     pairs = dict(text.partition("=")[::2] if "=" in text else ("name", text) for text in match)
     if len(pairs) < len(match):
-        raise click.UsageError("a label is given twice; make a silence for each")
+        raise click.UsageError("give one name at most, and each label once, as LABEL=VALUE")
     body = msgspec.json.encode({"match": pairs, "for": lasts} | more)
     return await client.request("POST", "silences", body=body)
 

@@ -1,5 +1,6 @@
 """The commands for documents and runs."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -72,6 +73,7 @@ def _whole(run: dict[str, Any]) -> None:
         "state",
         *(name for name in counts if any(a.get(name) for a in activities)),
     )
+    _absent(dict.fromkeys(name for a in activities for name in a.get("absent_columns", ())))
     if run["variables"]:
         click.echo()
         table(
@@ -137,12 +139,16 @@ def _tried(answer: dict[str, Any]) -> None:
     click.echo()
     table(answer["rules"], "name", "fired", "resolved")
     click.echo()
-    fields(
-        {
-            name: answer[name]
-            for name in ("events", "starts", "dead_letters", "first_dead_letter", "error")
-        }
-    )
+    counts = {
+        key: [f"{n:,} {name}" for name, n in answer[key].items()] for key in ("events", "starts")
+    }
+    fields(counts | {key: answer[key] for key in ("dead_letters", "first_dead_letter", "error")})
+    _absent(answer["absent_columns"])
+
+
+def _absent(columns: Iterable[str]) -> None:
+    for name in columns:
+        click.echo(f"No row has had a column {name!r}, so it is NULL.")
 
 
 @commands.command("try")

@@ -105,9 +105,9 @@ def test_a_dead_channel_holds_up_nothing_and_shows_no_url(shell, receiver):
 
 
 def test_a_notice_that_is_refused_holds_up_no_other_key(shell, receiver):
-    receiver.answer = lambda post: 400 if post.json["key"]["k"] == 0 else 200
+    receiver.answer = lambda post: 400 if post.json["key"]["k"] < 0 else 200
     server = serving(shell, f'[channels.ops]\nurl = "{receiver.url}"\nconcurrency = 1')
-    server.publish("in", [{"k": key, "v": v} for v in (1, 0) for key in range(3)])
+    server.publish("in", [{"k": key, "v": v} for v in (1, 0) for key in range(-30, 2)])
     assert len(receiver.taken(4)) == 4
     assert {post.json["state"] for post in receiver.posts if post.status == 400} == {"firing"}
 
@@ -245,6 +245,7 @@ def test_a_real_alertmanager_fires_and_resolves(shell, receiver):
         (alert,) = receiver.taken(count)[-1]["alerts"]
         assert alert["status"] == ("firing" if value else "resolved")
     assert alert["labels"] == {
+        "run": server.run("document")["id"],
         "alertname": "hot", "document": "document", "severity": "warning", "k": NASTY, "key_1_odd": "5", "key_severity": "x",
     }  # fmt: skip
 

@@ -53,6 +53,7 @@ def test_a_silence_holds_alerts_back_until_it_ends(ops, shell, receiver):
     shell("alerts", "silence", "severity=warning", "--for=1h")
     ops.publish("in", [{"k": "fan", "v": 0}])
     assert told(receiver, 3)[2:] == [("hot", "fan", "resolved")]
+    assert shell("alerts", "history", "nope", "--json").stdout == "[]\n"
     lines = json.loads(shell("alerts", "history", "hot", "--json").stdout)
     assert [line["what"] for line in lines if line["key"] == {"k": "pump1"}] == [
         "fired",
@@ -84,25 +85,14 @@ def test_a_recurring_silence_keeps_to_its_time_zone(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    "wrong",
-    [
-        {"for": "soon"},
-        {"match": {}},
-        {"schedule": "x"},
-        {"timezone": "x"},
-        {"starts": "2001-01-01"},
-    ],
-)
-def test_a_bad_silence_is_refused(tmp_path, wrong):
-    async def scenario(node):
-        with pytest.raises(
-            (msgspec.ValidationError, Exception), match=r"duration|length|schedule|zone|ended"
-        ):
-            node.alerts.silence(msgspec.convert({"match": {"k": 1}, "for": "1h"} | wrong, Silence))
-        return node.alerts.silences()
-
-    assert live(tmp_path, "2026-03-01T00:00Z", scenario) == []
+def test_a_bad_silence_is_refused(server):
+    wrong = {"for": "soon", "match": {}, "schedule": "x", "timezone": "x", "starts": "2001-01-01"}
+    for name, value in wrong.items():
+        assert (
+            server("POST", "/v1/silences", {"match": {"k": 1}, "for": "1h", name: value}).status
+            == 400
+        )
+    assert server.ok("GET", "/v1/silences") == {"silences": []}
 
 
 def test_one_alert_inhibits_those_that_agree_with_its_key(ops, receiver):

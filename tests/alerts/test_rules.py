@@ -112,6 +112,12 @@ def test_one_error_in_a_rule_does_not_switch_it_off(world):
     assert [len(world.rows(name)) for name in ("alerts", "dead_letters")] == [1, 1]
 
 
+def test_a_number_is_a_condition_as_in_sql(world):
+    world.feed("in", [{"v": 2}, {"v": 0}])
+    world.run(pipeline('<alert name="a" when="v"/>'))
+    assert [alert["state"] for alert in world.rows("alerts")] == ["firing", "resolved"]
+
+
 def test_a_retracted_row_resolves_its_alert(world, cut):
     cut(1)
     world.feed("in", [{"t": at(minute)} for minute in (0, 5, 0)])
@@ -215,7 +221,7 @@ def test_the_plant_example_from_a_file(shell):
         for sensor, values in temps.items()
         if values[minute]
     ]
-    shell.write("r.csv", "id,ts,sensor,temp\n" + "".join(rows + rows[:3]))
+    shell.write("r.csv", "id,ts,sensor,temp\n" + "".join(rows[::-1] + rows[:3]))
     command = (
         *(EXAMPLES / "plant.xml", "--input=readings=r.csv", "--arrival=readings=ts", "--data=d"),
         *("--output=alerts=a.jsonl", "--mock=tickets.open=1", "--mock=tickets.close=1"),

@@ -86,7 +86,8 @@ def column_of(values: Sequence[Any], shape: Shape | None = None) -> Column:
 
 
 def as_json(texts: Column) -> Column:
-    return JSON.wrap_array(texts)
+    # Arrow aborts the process if there is no chunk to wrap.
+    return JSON.wrap_array(texts if len(texts) else pa.array([], texts.type))
 
 
 def table_of(records: Sequence[Mapping[str, Any]], arrived: int) -> Table:

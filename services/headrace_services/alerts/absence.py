@@ -47,6 +47,9 @@ class Absence(Machine):
             given = remembered(self._alert, tables.without(batch.rows, outcome.refused))
             rows = pa.table({NAME: keys_of(inputs), "clock": self._clocks(inputs, moment)} | given)
         else:
+            if marks.clock > NEVER and not self._alert.time:
+                stopped = marks.clock + marks.quiet_us + marks.down_us
+                marks.down_us += max(moment.up_since_us - stopped, 0)
             marks.quiet_us += moment.quiet_us or 0
         now = marks.clock + marks.quiet_us
         made = [self._returned(rows, moment) if rows else None]

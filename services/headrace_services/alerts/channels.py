@@ -111,6 +111,7 @@ class Alertmanager(_Posting):
 def _posted(notice: Notice) -> dict[str, object]:
     event, now = notice.event, time.time()
     labels = {"alertname": event.name, "severity": event.severity, "document": notice.document}
+    labels |= {"run": notice.run} if notice.run else {}
     for name in event.key:
         label = re.sub("[^A-Za-z0-9_]", "_", name)
         while label in labels or not label[0].isalpha():

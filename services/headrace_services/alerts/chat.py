@@ -73,7 +73,7 @@ class Chat(Channel):
         self._secrets = Secrets(map(unquote, re.split(r"[/:@?&=,]", url.partition("://")[2])))
 
     def weight(self, notices: Sequence[Notice]) -> int:
-        return len(_line(notices).encode()) + 1
+        return min(len(_line(notices).encode()) + 1, self.room)
 
     async def send(self, subjects: Sequence[Sequence[Notice]]) -> None:
         last = [notices[-1] for notices in subjects]
@@ -86,7 +86,7 @@ class Chat(Channel):
         kind = (
             apprise.NotifyType.SUCCESS if [*states] == ["resolved"] else apprise.NotifyType.FAILURE
         )
-        body = "\n".join(map(_line, subjects))
+        body = "\n".join(_line(s).encode()[: self.room].decode(errors="ignore") for s in subjects)
 
         def post() -> str | None:
             with self._apprise.notify(

@@ -37,7 +37,7 @@ class Condition(Machine):
         return (
             self._states.is_empty
             and REVISED not in inputs.column_names
-            and not any(getattr(chunk, "true_count", 0) for chunk in inputs["hot"].chunks)
+            and not any(chunk.cast(pa.bool_()).true_count for chunk in inputs["hot"].chunks)
         )
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
@@ -107,7 +107,7 @@ class Condition(Machine):
         moment: Moment,
     ) -> tuple[list[Turn], dict[str, tuple[int | None, str | None]], dict[str, int]]:
         """The turns, the states afterwards, and for each key to store the place of its row."""
-        hots = inputs["hot"].to_pylist()
+        hots = inputs["hot"].cast(pa.bool_()).to_pylist()
         clears = inputs["clear"].to_pylist() if self._alert.clear else [h is False for h in hots]
         turns, changed, is_revisable = [], {}, IDENTITY in inputs.column_names
         rows = zip(keys.to_pylist(), hots, clears, times_us(inputs).to_pylist(), strict=True)

@@ -15,6 +15,7 @@ import msgspec
 import pyarrow as pa
 from msgspec.structs import replace
 
+from headrace_dscl.errors import InvalidError
 from headrace_dscl.values import format_time
 from headrace_engine.alerting import Retirement
 from headrace_engine.engine import Engine
@@ -50,7 +51,7 @@ class Desk:
     ) -> None:
         self._engine, self._place, self.channels, self._tasks = engine, place, channels, tasks
         self._stream, self._stored = engine.log[ALERTS], place.child("firing")
-        self._bell = Bell()
+        self._bell, self._has_freed = Bell(), False
         self.on_event: Callable[[Event], object] = bool
         self.history = History(engine)
         self.silences, self._inhibitions = Silences(place.child("silences")), Inhibitions()
@@ -164,7 +165,6 @@ class Desk:
             return self.resolve(_retired(self.firing.values(), due), "its rule has ended")
         # Nothing is sent before all that is there has been read, as an inhibitor may come last.
         stop, fresh = orders[0][0] if orders else self._stream.head.size, dict[str, Firing]()
-        has_freed = False
         while (offset := self.offset) < stop:
             table = await self._stream.read(offset, min(stop - offset, _EVENTS_AT_ONCE))
             for event, source in await self._engine.work_on(table.nbytes, _decoded, table):
@@ -175,13 +175,13 @@ class Desk:
                     if fresh.pop(event.id, None):
                         self._introduce(alert)
                     self._end(alert, event)
-                    has_freed |= bool(alert.source.inhibits)
+                    self._has_freed |= bool(alert.source.inhibits)
             self._place.set("offset", offset + table.num_rows)
         for count, alert in enumerate(fresh.values(), 1):
             self._introduce(alert)
             if count % _EVENTS_AT_ONCE == 0:
                 await asyncio.sleep(0)
-        return self.review() if has_freed else None
+        return None
 
     def _begin(self, event: Event, source: Source) -> Firing:
         self.history.note("fired", event, source.document)
@@ -208,7 +208,7 @@ class Desk:
         event, now, again = alert.event, self._engine.now(), destination in alert.told
         name = f"{event.id}-{round(now * 1000) if again else 'firing'}"
         self.outbox(destination).add(
-            Notice(name, event, alert.source.document, now, alert.since, again)
+            Notice(name, event, alert.source.document, now, alert.since, alert.run, again)
         )
         alert.told[destination] = now
         self._expect_reminder(destination, event.id, now)
@@ -229,16 +229,18 @@ class Desk:
         for destination in alert.told:
             self._reminders.get(destination, OrderedDict()).pop(event.id, None)
             notice = Notice(
-                f"{event.id}-resolved", event, document, self._engine.now(), alert.since
+                f"{event.id}-resolved", event, document, self._engine.now(), alert.since, alert.run
             )
             self.outbox(destination).add(notice)
 
     def discard(self, destination: str) -> int:
         """Give up on what waits for it. An alert that it has not heard of gets no resolve there."""
-        for notice in (notices := self.outbox(destination).discard()):
-            channel = destination.partition("\n")[0]
+        for notice, is_unsure in (notices := self.outbox(destination).discard()):
+            channel = channel_name(destination)
             self.history.note("discarded", notice.event, notice.document, channel=channel)
-            if not notice.is_reminder and (alert := self.firing.get(notice.event.id)):
+            if not (notice.is_reminder or is_unsure) and (
+                alert := self.firing.get(notice.event.id)
+            ):
                 del alert.told[destination]
                 alert.source = replace(alert.source, to=tuple(alert.told))
                 self._reminders.get(destination, OrderedDict()).pop(notice.event.id, None)
@@ -246,11 +248,13 @@ class Desk:
         return len(notices)
 
     def hurry(self) -> None:
+        self.review()
         for outbox in self.outboxes.values():
             outbox.hurry()
 
     def review(self) -> None:
         """Send what is no longer muted."""
+        self._has_freed = False
         self.silences.review(self._engine.now())
         for alert in list(self._held.values()):
             self._offer(alert)
@@ -259,7 +263,7 @@ class Desk:
         self.review()
         while True:
             await asyncio.sleep(_TICK_S)
-            if (now := self._engine.now()) >= self.silences.changes_at:
+            if (now := self._engine.now()) >= self.silences.changes_at or self._has_freed:
                 self.review()
             for destination, last in self._reminders.items():
                 channel = self.channels[destination]
@@ -273,10 +277,17 @@ class Desk:
                         last[name] = now
 
 
-def _webhook(url: str) -> "Channel":
+def channel_name(destination: str) -> str:
+    return destination.partition("\n")[0]
+
+
+def _webhook(url: str) -> "Channel | None":
     from headrace_services.alerts.channels import open_channel  # It imports aiohttp.
 
-    return open_channel(ChannelConfig(url, "webhook"), Path())
+    try:
+        return open_channel(ChannelConfig(url, "webhook"), Path())
+    except InvalidError:
+        return None
 
 
 _source = lru_cache(1024)(msgspec.json.Decoder(Source).decode)

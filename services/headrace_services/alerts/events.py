@@ -34,9 +34,9 @@ class Turn(NamedTuple):
 
 
 def new_id(moment: Moment, number: int) -> str:
-    """The same when the batch is run again."""
+    """The same when the batch is run again. After a reset, only the time tells batches apart."""
     return xxhash.xxh3_128_hexdigest(
-        f"{moment.run} {moment.name} {moment.number} {number}".encode()
+        f"{moment.run} {moment.name} {moment.number} {moment.now_us} {number}".encode()
     )
 
 

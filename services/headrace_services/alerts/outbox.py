@@ -11,7 +11,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
 
-from headrace_broker.faults import FailedError
+from headrace_broker.faults import FailedError, failed
 from headrace_engine.engine import Engine
 from headrace_engine.place import Place
 from headrace_services.alerts.records import Notice
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from headrace_services.alerts.channels import Channel
 
 _REST_MAX_S, _RETRY_MAX_S, _RETRY_AFTER_MAX_S = 30.0, 300.0, 3600.0
-_FAILURES_TO_REST = 10
+_FAILURES_TO_REST, _LOOK_S = 10, 0.25
 _WRITE_OFF_S = 0.05
 """In a storm, what is delivered within this long shares a commit."""
 _FREE_MESSAGES, _HOLD_FIRST_S, _HOLD_MAX_S, _CALM_S = 4, 60.0, 900.0, 300.0
@@ -28,10 +28,12 @@ _FREE_MESSAGES, _HOLD_FIRST_S, _HOLD_MAX_S, _CALM_S = 4, 60.0, 900.0, 300.0
 
 
 class _Subject:
-    __slots__ = ("epoch", "failures", "name", "notices", "timer")
+    __slots__ = ("epoch", "failures", "is_unsure", "name", "notices", "timer")
 
     def __init__(self, name: Hashable) -> None:
         self.name, self.failures = name, 0
+        self.is_unsure = False
+        """A message about it has gone out, and has had no answer."""
         self.epoch = 0
         """How many syncs had begun when it last changed."""
         self.timer: asyncio.TimerHandle | None = None
@@ -47,19 +49,22 @@ class Outbox:
         tasks: asyncio.TaskGroup,
         on_sent: Callable[[Notice], None],
     ) -> None:
-        """Without a channel, which the operator has removed, its notices only wait."""
+        """Without a channel, as when the operator has removed it, its notices only wait."""
         self._engine, self._place, self.channel = engine, place, channel
         self._tasks, self._on_sent = tasks, on_sent
         self._loop = asyncio.get_running_loop()
         self._subjects: dict[Hashable, _Subject] = {}
         self._ready: OrderedDict[Hashable, deque[_Subject]] = OrderedDict()
         """By group: the subjects that are neither being sent nor held."""
+        self._refused: OrderedDict[Hashable, deque[_Subject]] = OrderedDict()
+        """The same for those that have failed by themselves. They come last, and rest by themselves."""
         self._recent: OrderedDict[Hashable, tuple[int, float]] = OrderedDict()
+        self._refusals, self._retry_at, self._rests_until = 0, 0.0, 0.0
         self._delivered: list[tuple[str, Notice]] = []
         self._epoch = self._synced = 0
         self._lanes: set[asyncio.Task[None]] = set()
         self._next_at, self._failures, self._is_open, self._is_hurried = 0.0, 0, True, False
-        self.sent, self.trouble = 0, "" if channel else "headrace.toml no longer has it"
+        self.sent, self.trouble = 0, "" if channel else "it has no URL that can be used"
         self.failing_since: float | None = None if channel else engine.now()
         keys = sorted(place.values)
         self._numbers = itertools.count(int(keys[-1], 16) + 1 if keys else 0)
@@ -79,15 +84,18 @@ class Outbox:
             self._place.set(key := f"{next(self._numbers):012x}", notice)
             self._queue(key, notice)
 
-    def discard(self) -> list[Notice]:
+    def discard(self) -> list[tuple[Notice, bool]]:
+        """Gives each, and whether the other side may have it."""
         self._write_off()
-        notices = list(self)
+        subjects = self._subjects.values()
+        notices = [(notice, s.is_unsure) for s in subjects for _, notice in s.notices]
         for key in list(self._place.values):
             self._place.drop(key)
         for subject in self._subjects.values():
             subject.notices.clear()
         self._subjects.clear()
         self._ready.clear()
+        self._refused.clear()
         self.trouble, self.failing_since = "", None
         return notices
 
@@ -135,32 +143,41 @@ class Outbox:
         group = tuple(first.event.label(name, first.document) for name in channel.group_by)
         if not (self._ready or self._lanes):
             self._next_at = max(self._next_at, self._loop.time() + channel.wait_s)
-        self._ready.setdefault(group, deque()).append(subject)
+        (self._refused if subject.failures else self._ready).setdefault(group, deque()).append(
+            subject
+        )
         self._staff(channel)
 
     def _staff(self, channel: "Channel") -> None:
-        if self._ready and len(self._lanes) < (1 if self._is_down else channel.concurrency):
+        if (self._ready or self._refused) and len(self._lanes) < self._width(channel):
             self._lanes.add(self._tasks.create_task(self._lane(channel)))
 
-    @property
-    def _is_down(self) -> bool:
-        return self._failures >= _FAILURES_TO_REST
+    def _width(self, channel: "Channel") -> int:
+        failures = self._failures if self._ready else self._failures + self._refusals
+        return 1 if failures >= _FAILURES_TO_REST else channel.concurrency
 
     async def _lane(self, channel: "Channel") -> None:
         try:
-            while self._ready and self._is_open and not (self._is_down and len(self._lanes) > 1):
-                if (wait_s := self._next_at - self._loop.time()) > 0:
-                    await asyncio.sleep(min(wait_s, 0.5))
+            while (
+                (queues := self._ready or self._refused)
+                and self._is_open
+                and len(self._lanes) <= self._width(channel)
+            ):
+                due = self._next_at if self._ready else max(self._next_at, self._retry_at)
+                if (wait_s := due - self._loop.time()) > 0:
+                    await asyncio.sleep(min(wait_s, _LOOK_S))
                     continue
                 self._next_at = self._loop.time() + channel.every_s
-                taken = self._take(channel)
+                taken = self._take(channel, queues)
                 self._staff(channel)
                 await self._deliver(channel, taken)
         finally:
             self._lanes.discard(asyncio.current_task())
 
-    def _take(self, channel: "Channel") -> dict[_Subject, list[Notice]]:
-        group, waiting = self._ready.popitem(last=False)
+    def _take(
+        self, channel: "Channel", queues: OrderedDict[Hashable, deque[_Subject]]
+    ) -> dict[_Subject, list[Notice]]:
+        group, waiting = queues.popitem(last=False)
         taken, room = dict[_Subject, list[Notice]](), channel.room
         while waiting and room > 0:
             pending = waiting[0].notices
@@ -169,7 +186,7 @@ class Outbox:
                 break
             taken[waiting.popleft()] = notices
         if waiting:
-            self._ready[group] = waiting
+            queues[group] = waiting
         return taken
 
     async def _sync(self) -> None:
@@ -189,11 +206,21 @@ class Outbox:
     async def _deliver(self, channel: "Channel", taken: dict[_Subject, list[Notice]]) -> None:
         if any(subject.epoch >= self._synced for subject in taken):
             await self._sync()
+        unsure = {subject for subject in taken if subject.is_unsure}
+        for subject in taken:
+            subject.is_unsure = True
         try:
             await channel.send(list(taken.values()))
         except FailedError as error:
+            for subject in taken.keys() - unsure:
+                subject.is_unsure = error.fault.unanswered or error.fault.kind == "timeout"
             return self._failed(channel, list(taken), error)
-        self._failures, self.trouble, self.failing_since = 0, "", None
+        except (
+            Exception
+        ) as error:  # It would end the server at each start. Its text may hold the URL.
+            return self._failed(channel, list(taken), failed("error", type(error).__name__))
+        self._failures = self._refusals = 0
+        self._retry_at, self.trouble, self.failing_since = 0.0, "", None
         for subject, notices in taken.items():
             if not subject.notices:
                 continue  # They have been discarded meanwhile.
@@ -201,7 +228,7 @@ class Outbox:
                 self._loop.call_later(_WRITE_OFF_S * bool(self._ready), self._write_off)
             self._delivered += [subject.notices.popleft() for _ in notices]
             subject.epoch = self._epoch
-            self.sent, subject.failures = self.sent + len(notices), 0
+            self.sent, subject.failures, subject.is_unsure = self.sent + len(notices), 0, False
             if channel.merges and not self._is_hurried:
                 self._damp(subject.name)
             if subject.notices:
@@ -220,19 +247,20 @@ class Outbox:
             self._recent.popitem(last=False)
 
     def _failed(self, channel: "Channel", subjects: list[_Subject], error: FailedError) -> None:
-        now, wait_s = self._loop.time(), 0.0
-        self.trouble = error.fault.message
+        now, self.trouble = self._loop.time(), error.fault.message
         self.failing_since = self.failing_since or self._engine.now()
-        # Those that were under way together count as one.
-        self._failures += now >= self._next_at or channel.concurrency == 1
         rest_s = min(error.retry_after_s, _RETRY_AFTER_MAX_S)
-        if error.fault.kind in ("unavailable", "denied") or self._is_down:
+        if is_down := error.fault.kind in ("unavailable", "denied"):
+            self._failures += now >= self._rests_until  # Those under way together count as one.
             rest_s = max(rest_s, _doubled(channel.backoff_s, self._failures - 1, _REST_MAX_S))
+            self._rests_until = now + rest_s
+        elif (beyond := self._refusals - _FAILURES_TO_REST) >= 0:
+            self._retry_at = now + _doubled(channel.backoff_s, beyond, _REST_MAX_S)
+        self._refusals += not is_down
         self._next_at = max(self._next_at, now + rest_s)
         for subject in subjects:
-            if not rest_s or error.fault.kind == "rejected":
-                wait_s = _doubled(channel.backoff_s, subject.failures, _RETRY_MAX_S)
-            subject.failures += 1
+            wait_s = _doubled(channel.backoff_s, subject.failures, _RETRY_MAX_S) * (not is_down)
+            subject.failures += not is_down
             self._schedule(subject, wait_s * random.uniform(1, 1.25))
 
 

@@ -50,6 +50,11 @@ class Firing(Struct, gc=False, omit_defaults=True):
     is_ending: bool = False
     """Its resolve is in the stream."""
 
+    @property
+    def run(self) -> str:
+        """The one whose alert it is, unless runs hand it on."""
+        return "" if self.source.heritable else self.event.run or ""
+
 
 class Notice(Struct, gc=False):
     id: str
@@ -58,11 +63,12 @@ class Notice(Struct, gc=False):
     made: float
     since: float
     """When its alert fired."""
+    run: str = ""
     is_reminder: bool = False
 
     @property
-    def subject(self) -> tuple[str, str, bytes]:
+    def subject(self) -> tuple[str, str, str, bytes]:
         """Notices of one subject go in order. A key's next alert has the subject of its last."""
         event = self.event
         key = event.id.encode() if event.state == "notice" else msgspec.json.encode(event.key)
-        return self.document, event.name, key
+        return self.document, self.run, event.name, key
