@@ -153,6 +153,13 @@ def _on_readings(name, count=2_000_000):
     return part
 
 
+def resilience():
+    data = HERE.parent.parent / "shared/data/wfcommons"
+    subprocess.run(
+        [python("headrace"), HERE / "resilience.py", *[data] * data.exists()], check=True
+    )
+
+
 def nexmark():
     if not (path := PEERS / "nexmark-2000000.jsonl").exists():
         subprocess.run([sys.executable, HERE / "nexmark/generate.py", path, "2000000"], check=True)
@@ -162,6 +169,8 @@ def nexmark():
 if __name__ == "__main__":
     others = [*map(_on_readings, ("server", "broker", "stages", "sources", "mining", "alerts"))]
     others.append(_on_readings("warehouse", 20_000_000))
-    parts = {part.__name__: part for part in (window, scale, nexmark, steps, start, *others)}
+    parts = {
+        part.__name__: part for part in (window, scale, nexmark, steps, start, resilience, *others)
+    }
     for name in sys.argv[1:] or parts:
         parts[name]()

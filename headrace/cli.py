@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from headrace.language import VOCABULARY, UsageError, load
-from headrace.remote import admin, alerts, queries, runs, services, streams
+from headrace.remote import admin, alerts, queries, recovery, runs, services, streams
 from headrace_dscl.declare import SPAN
 from headrace_dscl.errors import DocumentError
 
@@ -76,6 +76,12 @@ def commands() -> None:
 @click.option(
     "--data", metavar="DIR", type=_PATH, help="Keep the state here. Run again with it to resume."
 )
+@click.option(
+    "--reuse",
+    metavar="DIR",
+    type=_PATH,
+    help="An earlier run's --data: reuse each result whose inputs are unchanged.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the run object on standard output.")
 @_config
 def run(
@@ -83,6 +89,7 @@ def run(
     config: Path | None,
     dead_letters: str | None,
     data: Path | None,
+    reuse: Path | None,
     as_json: bool,
     virtual_time: bool,
     **pairs: tuple[str, ...],
@@ -96,6 +103,7 @@ def run(
 
     stdout = command.claim_stdout()
     plan = options.plan(load(document), dead_letters, read(chosen(config)), **pairs)
+    plan.reuse = reuse
     sys.exit(command.run(plan, data, as_json, stdout, virtual_time=virtual_time))
 
 
@@ -255,6 +263,7 @@ def restore(file: Path, data: Path) -> None:
 
 for _group in (
     runs.commands,
+    recovery.commands,
     streams.commands,
     queries.commands,
     services.commands,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from headrace.language import VOCABULARY
 from headrace_dscl.declare import Children, Element, Slot, Text, Vocabulary, slots
 from headrace_dscl.durations import format_duration
+from headrace_dscl.elements.activities import Activity
 from headrace_dscl.elements.common import Step
 from headrace_dscl.vocabulary import FAMILY_NAMES, every_element
 
@@ -23,7 +24,7 @@ def reference(members: Vocabulary) -> str:
         own = [
             slot
             for slot in slots(element)
-            if not (issubclass(element, Step) and slot in slots(Step))
+            if not (issubclass(element, Step) and slot in slots(Activity))
         ]
         sections[title] += [
             f"### `<{element.xml_name()}>`",
@@ -34,6 +35,7 @@ def reference(members: Vocabulary) -> str:
         "# Element reference",
         "`make generated` writes this page from the declarations. Every activity and stage takes:",
         *_describe(Step, slots(Step)),
+        "An activity also holds a `<compensation>`.",
         *(block for title, section in sections.items() for block in [f"## {title}", *section]),
     ]
     return "\n\n".join(blocks) + "\n"

@@ -1,7 +1,7 @@
 """One attempt at a call: choose an endpoint, fail over while that is safe, keep to the timeout."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from typing import Any, Protocol
 
@@ -40,6 +40,10 @@ class Route(Struct, gc=False):
     is_retry: bool = False
     patient: bool = True
     """Whether to wait for an endpoint where none is live."""
+    ruled_out: tuple[str, ...] = ()
+    vet: Callable[[Member], Awaitable[None]] | None = None
+    """Is shown the endpoint that has been chosen, and may raise."""
+    member: Member | None = None
     endpoint: str | None = None
     failovers: int = 0
 
@@ -85,7 +89,7 @@ class Broker:
     async def call(self, route: Route, request: Request, timeout_s: float, caller: Caller) -> Any:
         clock = self.deadlines.loop.time
         roster, only = self._find(route, request)
-        wish = Wish(route.labels, route.avoid, (), only, route.is_retry)
+        wish = Wish(route.labels, route.avoid, _ruled_out(roster, route), only, route.is_retry)
         call = _Call(
             self.deadlines, roster, wish, route, request, timeout_s, clock, clock() + timeout_s, {}
         )
@@ -96,6 +100,8 @@ class Broker:
                     if route.replicas > 1:
                         return await call.race(member)
                     try:
+                        if route.vet:
+                            await route.vet(member)
                         return await call.send(member)
                     finally:
                         roster.release(member)
@@ -113,7 +119,8 @@ class Broker:
                 await roster.keep_vigil(limit_s, caller.standing[0], wait)
                 if clock() + LOOK_AGAIN_FIRST_S <= call.deadline:
                     pause_s = min(pause_s * 2, LOOK_AGAIN_MAX_S)
-                    call.wish, call.unreached = replace(call.wish, never=(), is_retry=False), {}
+                    call.wish = replace(call.wish, never=_ruled_out(roster, route), is_retry=False)
+                    call.unreached = {}
                     continue
             roster.peak = max(roster.peak, 1)
             raise FailedError(call.no_endpoint())
@@ -138,6 +145,12 @@ class Broker:
             raise failed("unavailable", message, _MAKE_ANOTHER)
         hint = "register it as an endpoint, or add it to allow in headrace.toml"
         raise failed("denied", "the operator has not allowed that URL", hint)
+
+
+def _ruled_out(roster: Roster, route: Route) -> tuple[Member, ...]:
+    if not (route.ruled_out and route.service):
+        return ()
+    return tuple(member for member in roster.members if member.endpoint.address in route.ruled_out)
 
 
 _MAKE_ANOTHER = "an instance dies with its endpoint: let a handler make a new one"
@@ -173,6 +186,7 @@ class _Call(Struct, gc=False):
             "" if route.handle.rstrip("/") == endpoint.address else route.handle
         )
         address, began = _shown(handle) if handle else endpoint.address, self.clock()
+        route.member = member
         member.making += (makes := request.verb == "create")
         task = self.deadlines.start(self.deadline)
         try:
@@ -192,7 +206,7 @@ class _Call(Struct, gc=False):
                 member.last_failure = str(error)
                 member.eject(self.clock())
             self.unreached[member] = f"{address}: {error}"
-            self.wish = replace(self.wish, never=tuple(self.unreached), is_retry=False)
+            self.wish = replace(self.wish, never=(*self.wish.never, member), is_retry=False)
             route.failovers = len(self.unreached)
             raise
         except asyncio.CancelledError:
@@ -223,7 +237,7 @@ class _Call(Struct, gc=False):
         try:
             while True:
                 while len(running) + len(faults) < self.route.replicas:
-                    never = (*self.unreached, *entered.values())
+                    never = (*self.wish.never, *entered.values())
                     wish = replace(self.wish, never=never, only=None, is_retry=False)
                     if not (member := self.roster.take(wish, self.clock())):
                         break
@@ -249,7 +263,11 @@ class _Call(Struct, gc=False):
             return Fault(
                 "unavailable", f"cannot reach {why or _shown(route.handle)}", _MAKE_ANOTHER
             )
-        why = why or absence(self.roster, route.labels, self.clock())
+        why = (
+            why
+            or absence(self.roster, route.labels, self.clock())
+            or "<migrate/> has ruled out the rest"
+        )
         message = f"{route.service!r} has no live endpoint ({why})"
         hint = "start one, or give the service another"
         return Fault("unavailable", message, hint, service=route.service)

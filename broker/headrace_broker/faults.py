@@ -1,12 +1,12 @@
 """Why something failed."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from headrace_dscl.errors import InvalidError
 
-Kind = Literal["unavailable", "timeout", "denied", "rejected", "error"]
+Kind = Literal["unavailable", "timeout", "denied", "rejected", "error", "constraint", "external"]
 MESSAGE_CHARS_MAX = 2000
 
 
@@ -24,6 +24,14 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     attempt: int = 1
     later: "Fault | None" = None
     """How the last attempt that a handler made after this one failed."""
+    name: str | None = None
+    """Of an outside exception; or the constraint."""
+    value: Any = None
+    """What came with an outside exception; or the risks."""
+    waiver: str = ""
+    """For a constraint: what `proceed` grants."""
+    above: str = ""
+    """The activity whose constraint has been broken from inside. Handlers below that do not see it."""
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"

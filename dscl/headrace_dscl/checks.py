@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from headrace_dscl.declare import Element, Role, within
 from headrace_dscl.elements.activities import (
     Call,
+    Compensation,
     CreateService,
     Invoke,
     Loop,
@@ -13,15 +14,20 @@ from headrace_dscl.elements.activities import (
     Parallel,
     Pipeline,
 )
-from headrace_dscl.elements.common import Parameter, Result, Step
+from headrace_dscl.elements.common import Require, Step
 from headrace_dscl.elements.document import Channel, Document, Field, Flow, Stream, Variable
-from headrace_dscl.elements.handlers import Alternative, DeadLetter
+from headrace_dscl.elements.handlers import Alternative, CallTerm, DeadLetter, Handler
+from headrace_dscl.elements.parameters import Parameter, Result
 from headrace_dscl.elements.stages import InvokeStage, Stage
 from headrace_dscl.elements.warehouse import Cube, View
 from headrace_dscl.errors import Problem, suggest
 from headrace_dscl.expressions import Expression
 
 _RUN_FIELDS = ("id", "started")
+_ONLY = {
+    "error": "$error is for a handler's terms",
+    "risk": "$risk is for <require before> on an <invoke service> without replicas, outside pipelines",
+}
 
 
 def check(document: Document) -> Iterator[Problem]:
@@ -67,6 +73,8 @@ def written(element: Element) -> dict[str, Element]:
     """The outer variables that an element or its parts write, each with its first writer."""
     found: dict[str, Element] = {}
     for part in element.parts():
+        if isinstance(part, Compensation):
+            continue  # Compensations run one at a time, and after it all.
         for name, writer in written(part).items():
             if not (isinstance(element, Loop) and name in element.own_variables):
                 found.setdefault(name, writer)
@@ -104,13 +112,28 @@ class _Checker:
 
     def element(self, element: Element, step: Step, variables: set[str]) -> Iterator[Problem]:
         """Check an element and its parts. `step` is the nearest step around it, or itself."""
+        if isinstance(element, Handler):
+            variables = variables | {"$error", "$risk"}
+        by_row = isinstance(step, Stage) and (
+            isinstance(element, Require)
+            or (step.passes_rows and element in getattr(step, "parameters", ()))
+        )
         for role, value in element.references():
-            by_row = isinstance(element, Parameter) and isinstance(step, Stage) and step.passes_rows
+            is_risky = (
+                isinstance(element, Require) and value is element.before and _can_predict(step)
+            )
             yield from self._reference(
-                element, "row" if by_row and role == "control" else role, value, variables
+                element,
+                "row" if by_row and role == "control" else role,
+                value,
+                variables | {"$risk"} if is_risky else variables,
             )
         yield from self._particular(element, step)
         parts = list(element.parts())
+        for part in () if isinstance(element, Call | CallTerm) else parts:
+            if isinstance(part, Result) and part.source:
+                hint = f"keep the whole result, and read its .{part.source}"
+                yield Problem(part.line, "from is for the result of a <call>", hint)
         yield from _repeated("parameter", [(p.key, p) for p in parts if isinstance(p, Parameter)])
         if isinstance(element, Loop):
             variables = variables | element.own_variables
@@ -131,13 +154,17 @@ class _Checker:
                 yield _unknown(at, "workflow", value, self.workflows, "declare it with <workflow>")
             names = [] if role == "workflow" else [value]
         else:
-            names = [name for name in value.named("variable") if name != "run"]
+            names = [
+                name
+                for name in value.named("variable")
+                if name != "run" and f"${name}" not in variables
+            ]
             names += value.named("name") if role == "control" else []
             yield from self._expression(at, role, value)
         for name in names:
             if name not in variables:
                 hint = f'declare it in <variables>: <variable name="{name}"/>'
-                yield _unknown(at, "variable", name, variables, hint)
+                yield _unknown(at, "variable", name, variables, _ONLY.get(name, hint))
 
     def _expression(self, at: Element, role: Role, expression: Expression) -> Iterator[Problem]:
         for node in expression.tree.walk():
@@ -177,7 +204,7 @@ class _Checker:
                 yield _unknown(
                     element, "instance", name, self.instances, "make it with <createService>"
                 )
-            case Call() if flow := self.workflows.get(element.workflow):
+            case Call() | CallTerm() if flow := self.workflows.get(element.workflow):
                 named: list[tuple[str, Element]] = [(p.key, p) for p in element.parameters]
                 named += [(result.source or result.variable, result) for result in element.results]
                 for name, part in named:
@@ -189,12 +216,6 @@ class _Checker:
                             flow.declared,
                             "declare it in that workflow",
                         )
-            case Result(source=source) if source and not isinstance(step, Call):
-                yield Problem(
-                    element.line,
-                    "from is for the result of a <call>",
-                    f"keep the whole result, and read its .{source}",
-                )
             case DeadLetter() if not isinstance(step, Stage):
                 yield Problem(
                     element.line,
@@ -223,6 +244,10 @@ class _Checker:
                     self.workflows,
                     "only an <invoke> or a <createService> can turn to a service",
                 )
+
+
+def _can_predict(step: Step) -> bool:
+    return isinstance(step, Invoke) and bool(step.service) and step.replicas == 1
 
 
 def _calls(step: Step) -> bool:

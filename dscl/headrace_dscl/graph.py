@@ -3,7 +3,15 @@
 from collections.abc import Iterable
 
 from headrace_dscl.declare import within
-from headrace_dscl.elements.activities import Call, Condition, Loop, Parallel, Pipeline, Sequence
+from headrace_dscl.elements.activities import (
+    Condition,
+    Loop,
+    Parallel,
+    Pipeline,
+    Rule,
+    Rules,
+    Sequence,
+)
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.handlers import Alternative
 from headrace_dscl.elements.stages import StageCondition, StageParallel, StageSequence
@@ -22,7 +30,10 @@ def mermaid(network: Network) -> str:
         chart.step(workflow.composition, [(entry, "")])
     for step in network.steps.values():
         targets = [(a.target, "alternative") for h in step.handlers for a in within(h, Alternative)]
-        for name, why in [*targets, *([(step.workflow, "call")] if isinstance(step, Call) else [])]:
+        for name, why in [
+            *targets,
+            *([(step.workflow, step.xml_name())] if hasattr(step, "workflow") else []),
+        ]:
             key = ("workflow" if name in network.workflows else "service", name)
             chart.dotted(chart.box(step), chart.node(key, f"[/{_label(name)}/]"), why)
     return "\n".join(["flowchart TD", *(f"  {line}" for line in dict.fromkeys(chart.lines))]) + "\n"
@@ -46,7 +57,7 @@ class _Chart:
 
     def box(self, step: Step) -> str:
         named = step.id if step.xml_name() in step.id else f"{step.xml_name()}: {step.id}"
-        choosing = isinstance(step, Condition | StageCondition | Loop)
+        choosing = isinstance(step, Condition | StageCondition | Loop | Rules)
         return self.node(step, f"{{{_label(named)}}}" if choosing else f"[{_label(named)}]")
 
     def stream(self, name: str) -> str:
@@ -70,6 +81,9 @@ class _Chart:
             return self.chain(step.steps(), ends)
         box = self.box(step)
         self.join(ends, box)
+        if undo := getattr(step, "compensation", None):
+            self.dotted(box, self.box(undo), "to undo it")
+            self.chain(undo.body, [(self.box(undo), "")])
         ends = self._inside(step, box)
         for name in step.streams_written():
             for start, _ in ends:
@@ -85,6 +99,11 @@ class _Chart:
                     inner = [part for part in arm.parts() if isinstance(part, Step)] if arm else []
                     ends += self.chain(inner, [(box, why)])
                 return ends
+            case Rules():
+                rules = ((rule.test.text, rule.body) for rule in within(step, Rule))
+                return [end for why, body in rules for end in self.chain(body, [(box, why)])] or [
+                    (box, "")
+                ]
             case Loop():
                 why = f"while {step.test.text}" if step.test else f"each {step.item}"
                 self.join(self.chain(step.body, [(box, why)]), box)

@@ -39,6 +39,10 @@ class Edit(Struct):
     """Attributes, by their names in lower case."""
     put: dict[str, str] = {}
     text: str = ""
+    inside: bytes = b""
+    """An element to add as its last child."""
+    beside: bytes = b""
+    """An element to add after it."""
 
 
 def _parser(keep_comments: bool = False) -> etree.XMLParser:
@@ -58,7 +62,23 @@ def edited(source: bytes, edits: Mapping[int, Edit]) -> bytes:
             element.attrib.update(edit.put | kept)
             if edit.text:
                 element.text, element[:] = edit.text, []
+            for added, add in (edit.inside, element.append), (edit.beside, element.addnext):
+                if added:
+                    add(etree.fromstring(added, _parser()))
     return etree.tostring(root.getroottree(), encoding="utf-8") + b"\n"
+
+
+def render(root: Tag) -> bytes:
+    """Tags as XML. It numbers them as parsing that would."""
+
+    def element(tag: Tag) -> etree._Element:
+        tag.order, made = next(numbers), etree.Element(tag.name, dict(tag.attributes))
+        made.text = tag.text if tag.text.strip() else None
+        made.extend(map(element, tag.children))
+        return made
+
+    numbers = itertools.count()
+    return etree.tostring(element(root), encoding="utf-8", pretty_print=True)
 
 
 def parse(source: bytes, file: str) -> Tag:

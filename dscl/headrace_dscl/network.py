@@ -8,23 +8,27 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from headrace_dscl import markup
+from headrace_dscl import markup, workflowspec
 from headrace_dscl.checks import check
 from headrace_dscl.declare import Children, Element, Vocabulary, slots, within
-from headrace_dscl.elements.activities import Pipeline
+from headrace_dscl.elements.activities import Activity, Pipeline
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.document import Channel, Composition, Document, Flow, Stream
-from headrace_dscl.elements.handlers import Alternative
+from headrace_dscl.elements.handlers import Alternative, Compensate
 from headrace_dscl.elements.stages import Stage
 from headrace_dscl.elements.warehouse import View
 from headrace_dscl.errors import DocumentError, Problem
 from headrace_dscl.reader import Reader
+from headrace_dscl.recovery import check_recovery, pipelines_after
 
 
 class Network:
     def __init__(self, source: bytes, file: str, members: Vocabulary) -> None:
         """Compile a document, or raise `DocumentError` with all its problems."""
         root = markup.parse(source, file)
+        if root.name.lower() == "workflowspec":
+            root = workflowspec.translate(root, file)
+            source = markup.render(root)
         if root.name.lower() != "dscl":
             problem = Problem(root.line, f"the outermost element is <{root.name}>", "use <dscl>")
             raise DocumentError(file, [problem])
@@ -32,7 +36,7 @@ class Network:
         self.source, self.file, self.digest = source, file, digest(source)
         self.document = document = reader.read(root, Document)
         self.name = document.name or file.rpartition("/")[2].removesuffix(".xml")
-        self.family = self.name
+        self.workflow, self.family = "", self.name
         """The name of the document, where `name` is that of a workflow in it."""
         self.workflows = {workflow.name: workflow for workflow in document.workflows}
         self.streams = {stream.name: stream for stream in within(document, Stream)}
@@ -46,7 +50,7 @@ class Network:
             for part in document.walk()
             for error in part.link(self)
         ]
-        if problems := [*self.problems, *check(document)]:
+        if problems := [*self.problems, *check(document), *check_recovery(document, self.reach)]:
             raise DocumentError(file, problems)
 
     def _name_steps(self) -> None:
@@ -70,12 +74,16 @@ class Network:
             self.steps[step.id] = step
             for inner in step.steps():
                 name(inner, f"{step.id}/" if isinstance(step, Pipeline) else prefix)
+            if isinstance(step, Activity) and step.compensation:
+                name(step.compensation, f"{step.id}/")
 
         flows: list[tuple[str, Flow]] = [("", self.document)]
         flows += [(f"{workflow.name}/", workflow) for workflow in self.document.workflows]
         for prefix, flow in flows:
             flow.composition.handlers += flow.handlers
-            flow.handlers = ()
+            flow.composition.requirements += flow.requirements
+            flow.composition.explanations += flow.explanations
+            flow.handlers = flow.requirements = flow.explanations = ()
             name(flow.composition, prefix)
 
     @property
@@ -89,7 +97,7 @@ class Network:
             flow, inner = self.workflows[workflow], copy(self)
             for name in [n for n in vars(inner) if hasattr(Network, n)]:
                 delattr(inner, name)  # What is cached is about the whole.
-            inner.name = f"{self.family}.{workflow}"
+            inner.workflow, inner.name = workflow, f"{self.family}.{workflow}"
             inner.document = replace(
                 self.document, variables=flow.variables, composition=flow.composition
             )
@@ -113,6 +121,14 @@ class Network:
                 ):
                     roots.append(self.workflows[name].composition)
 
+    @property
+    def names(self) -> list[str]:
+        """Those that the document's runs can have."""
+        return [self.family, *(f"{self.family}.{name}" for name in self.workflows)]
+
+    def can_roll_back(self, checkpoint: str) -> bool:
+        return not pipelines_after(checkpoint, self.document, self.reach)
+
     def destinations(self, channels: Iterable[str]) -> tuple[str, ...]:
         """A channel of the operator's goes by its name, and the document's own by its name and URL."""
         return tuple(
@@ -124,6 +140,12 @@ class Network:
         """Each with its line."""
         named = ((p.line, getattr(p, "to", "")) for p in self.document.walk())
         return [(line, name) for line, to in named if isinstance(to, tuple) for name in to]
+
+    @cached_property
+    def sagas(self) -> set[str]:
+        """The ids of the activities whose handlers may compensate."""
+        steps = self.steps.values()
+        return {s.id for s in steps if any(any(within(h, Compensate)) for h in s.handlers)}
 
     @cached_property
     def alerts(self) -> set[str]:

@@ -7,6 +7,7 @@ from typing import get_args
 from headrace_dscl.declare import Children, Element, Vocabulary, slots
 from headrace_dscl.elements import activities as a
 from headrace_dscl.elements import stages as s
+from headrace_dscl.elements.common import Undoing
 from headrace_dscl.elements.document import Document
 from headrace_dscl.elements.handlers import AnyTerm, Term
 from headrace_dscl.values import Value
@@ -14,10 +15,12 @@ from headrace_dscl.values import Value
 _FAMILIES: dict[type, tuple[type[Element], ...]] = {
     a.Activity: (
         a.Sequence, a.Parallel, a.Condition, a.Loop, a.Invoke, a.CreateService, a.QuerySde,
-        a.DestroyService, a.Assign, a.Query, a.Wait, a.Call, a.Fail, a.Pipeline,
+        a.DestroyService, a.Assign, a.Query, a.Wait, a.Call, a.Fail, a.Pipeline, a.Rules, a.Checkpoint,
     ),
     s.Stage: (s.InvokeStage, s.StageSequence, s.StageParallel, s.StageCondition, s.Emit),
     Term: get_args(AnyTerm),
+    Undoing: (a.Compensation,),
+    a.AnyRule: (a.Rule,),
 }  # fmt: skip
 FAMILY_NAMES: dict[type, str] = {a.Activity: "activities", s.Stage: "stages", Term: "terms"}
 

@@ -10,10 +10,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
-from headrace_dscl.elements.handlers import Handler, Notify
-from headrace_engine import handlers
+from headrace_dscl.elements.handlers import Effect, Handler, RuleTerm
+from headrace_engine import effects, handlers
 from headrace_engine.context import Attempt, Context
-from headrace_engine.handlers import Again, Circumstances, Divert, Pause, Perform, Remainder, Settle
+from headrace_engine.handlers import (
+    Again,
+    Choose,
+    Circumstances,
+    Divert,
+    End,
+    Pause,
+    Perform,
+    Remainder,
+    Settle,
+)
 
 
 class Subject(Protocol):
@@ -24,7 +34,7 @@ class Subject(Protocol):
     async def attempt(self, attempt: Attempt) -> Any: ...
     async def alternative(self, target: str, attempt: Attempt) -> Any: ...
 
-    async def perform(self, term: Notify, fault: Fault) -> None: ...
+    async def perform(self, term: Effect, fault: Fault) -> None: ...
 
     def prepare_retry(self, action: Again) -> None:
         """Forget what the last attempt left."""
@@ -35,7 +45,7 @@ class Subject(Protocol):
 class Handling(Struct):
     """A handler in mid-course."""
 
-    action: Again | Divert | Pause | Perform
+    action: Again | Divert | Pause | Perform | Choose
     remainder: Remainder
     not_before: float
     cause: Fault
@@ -77,9 +87,14 @@ async def guard(
                 place.drop(key)
                 return result
             cause, number, failed_at = handling.cause, handling.attempt, handling.failed_at
-            terms = handling.remainder
+            terms = (*(result or ()), *handling.remainder)
         except FailedError as error:
             fault = error.fault
+            if fault.above:
+                raise
+            if handling and isinstance(handling.action, Perform | Choose):
+                # What follows may count on it, so the handler ends here, and a resume goes on from here.
+                raise FailedError(replace(handling.cause, later=fault.later or fault)) from None
             latest = fault.later or fault
             terms = handling.remainder if handling else _terms(written, fault.kind, fault.status)
             number = max(latest.attempt, handling.attempt if handling else outer.number)
@@ -104,10 +119,12 @@ async def guard(
                     else {"later": latest},
                 )
         action, remainder = handlers.advance(terms, cause.later or cause, subject.circumstances())
-        if action is None or isinstance(action, Settle):
+        if action is None or isinstance(action, Settle | End):
             place.drop(key)
             if action is None:
                 raise FailedError(cause)
+            if isinstance(action, End):
+                effects.end(action.term, cause, context)
             return Settled(action.how, cause)
         wait_s = action.seconds if isinstance(action, Pause) else 0.0
         if isinstance(action, Again):
@@ -146,7 +163,15 @@ async def _act(subject: Subject, handling: Handling, context: Context, outer: At
             handling.failed_at[-1] if same and handling.failed_at else None,
             outer.patient and not handlers.has_alternative(handling.remainder),
             isinstance(action, Again),
+            outer.ruled_out,
         )
+        if isinstance(action, Choose):
+            rulebook, known = context.run.engine.rulebook, effects.particulars(latest)
+            rule = await rulebook.decide(
+                subject.id, action.rules[0].test.text, action.rules, context, known
+            )
+            assert isinstance(rule, RuleTerm | None)
+            return [term for term in rule.terms if not isinstance(term, RuleTerm)] if rule else ()
         if isinstance(action, Perform):
             return await subject.perform(action.term, latest)
         if isinstance(action, Divert):

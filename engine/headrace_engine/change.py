@@ -16,6 +16,7 @@ from headrace_engine.control.position import (
     FAILING,
     HANDLING,
     INSIDE,
+    PASSING,
     SNAPSHOT,
     STALE,
     state_owner,
@@ -25,7 +26,7 @@ from headrace_engine.lifecycle import ConflictError
 from headrace_engine.place import Place
 from headrace_engine.run import Run
 
-_PREFIXES = DONE, AT, INSIDE, DEADLINE, HANDLING, FAILING
+_PREFIXES = *PASSING, AT, INSIDE
 
 
 class LossError(ConflictError):
@@ -34,6 +35,7 @@ class LossError(ConflictError):
 
 def compare(run: Run, network: Network) -> dict[str, list[str]]:
     """By id: what a change would keep, add and remove; and whose state it would lose."""
+    network = run.engine.rulebook.amended(network)
     old, new = ({step.id for step in n.activities} for n in (run.network, network))
     lost = dict(_conflicts(run, network))
     return {
@@ -47,7 +49,9 @@ def compare(run: Run, network: Network) -> dict[str, list[str]]:
 def vet(run: Run, network: Network, reset: Collection[str]) -> None:
     """Raise `LossError` if a change would lose or mix up state that is not to be reset."""
     if conflicts := [
-        why for name, why in dict(_conflicts(run, network)).items() if name not in reset
+        why
+        for name, why in dict(_conflicts(run, run.engine.rulebook.amended(network))).items()
+        if name not in reset
     ]:
         raise LossError("; ".join(conflicts))
 
@@ -55,7 +59,7 @@ def vet(run: Run, network: Network, reset: Collection[str]) -> None:
 def change(
     run: Run, network: Network, values: Mapping[str, Any], reset: Collection[str] = ()
 ) -> None:
-    vet(run, network, reset)
+    vet(run, network := run.engine.rulebook.amended(network), reset)
     steps = run.network.steps
     inner = {part.id for name in reset if name in steps for part in within(steps[name], Step)}
     retired = (run.network.alerts - network.alerts) | (run.network.alerts & inner)
@@ -172,7 +176,8 @@ def _moved(old: Network, new: Network) -> Iterator[str]:
         for name, step in network.steps.items():
             if not isinstance(step, Sequence | Parallel):
                 found[name.partition("#")[0]][name] = fingerprint(
-                    step, ("id", "handlers", "timeout")
+                    step,
+                    ("id", "handlers", "timeout", "requirements", "explanations", "compensation"),
                 )
         return found
 

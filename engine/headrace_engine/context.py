@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from headrace_broker.broker import Route
 from headrace_broker.calls import Request
 from headrace_broker.faults import FailedError, Fault
-from headrace_dscl.elements.common import Parameter
+from headrace_dscl.elements.activities import Activity
+from headrace_dscl.elements.parameters import Parameter
 from headrace_dscl.expressions.evaluate import Lookup
 from headrace_engine.place import Place
 from headrace_engine.tasks import Scope
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 CALL_TIMEOUT_S = 30.0
 _NAP_MAX_S = 3600.0
 """Timers stand still while a machine sleeps, so a long wait looks at the wall clock this often."""
-_canonical = msgspec.json.Encoder(order="sorted").encode
+canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 class Attempt(Struct, frozen=True):
@@ -33,9 +34,25 @@ class Attempt(Struct, frozen=True):
     patient: bool = True
     """Whether to wait for an endpoint where none is live."""
     is_retry: bool = False
+    ruled_out: tuple[str, ...] = ()
 
 
 FIRST = Attempt()
+
+
+class Frame(Struct, frozen=True):
+    """What the activities around some work mean for it."""
+
+    watchers: "tuple[tuple[Activity, Context], ...]" = ()
+    """Those that require something always."""
+    sagas: tuple[str, ...] = ()
+    """The keys of those that may compensate, outermost first."""
+    salt: str = ""
+    """Tells calls from those that have been compensated."""
+    ruled_out: tuple[str, ...] = ()
+    repeats: bool = False
+    """There may be no end of its calls, so only the last are kept."""
+    is_undoing: bool = False
 
 
 class Context(Struct):
@@ -46,10 +63,15 @@ class Context(Struct):
     instances: tuple[Place, ...]
     """Where instances are looked up by name, innermost last."""
     turn: tuple[int, ...] = ()
+    frame: Frame = Frame()
+
+    def framed(self, **changes: Any) -> "Context":
+        return replace(self, frame=replace(self.frame, **changes))
 
     def key(self, *what: object) -> str:
         """A name for something here that is the same after a retry or a crash."""
-        return hashlib.sha256(_canonical((self.run.id, self.place.path, what))).hexdigest()[:32]
+        text = canonical((self.run.id, self.place.path + self.frame.salt, what))
+        return hashlib.sha256(text).hexdigest()[:32]
 
     def locate(self, fault: Fault, activity: str, attempt: Attempt) -> Fault:
         """Say where a fault arose, unless it arose further in."""
@@ -100,12 +122,18 @@ class Context(Struct):
         request: Request,
         timeout_s: float | None,
         attempt: Attempt,
+        inputs: bytes | None = None,
+        signature: str | None = None,
     ) -> Any:
-        """Call a service, once all that has led to this call is durable."""
+        """Call a service, once all that has led to this call is durable.
+
+        `inputs` go in its record, and with a `signature` so does the result, for a rerun.
+        """
         run, engine = self.run, self.run.engine
 
         route.avoid, route.prefer, route.patient = attempt.avoid, attempt.prefer, attempt.patient
         route.is_retry, request.attempt = attempt.is_retry, attempt.number
+        route.ruled_out = attempt.ruled_out + self.frame.ruled_out
         run.busy += 1
         try:
             await engine.journal.durable()
@@ -116,9 +144,14 @@ class Context(Struct):
             except FailedError as error:
                 fault = self.locate(error.fault, activity, attempt)
                 route.endpoint = fault.endpoint
-                run.record(activity, self.turn, attempt, route, started, fault)
+                if fault.kind != "constraint":
+                    run.record(activity, self, attempt, route, started, fault, inputs)
+                    if engine.risks:
+                        engine.risks.learn(route, request, engine.now() - started, True)
                 raise FailedError(fault) from None
         finally:
             run.busy -= 1
-        run.record(activity, self.turn, attempt, route, started, None)
+        run.record(activity, self, attempt, route, started, None, inputs, signature, result)
+        if engine.risks:
+            engine.risks.learn(route, request, engine.now() - started, False)
         return result

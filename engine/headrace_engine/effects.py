@@ -1,12 +1,17 @@
 """What a handler's terms do on the way, for activities and stages alike."""
 
-from typing import Any
+from typing import Any, Literal, NoReturn
 
-from headrace_broker.faults import Fault
-from headrace_dscl.elements.handlers import Notify
+from msgspec.structs import replace
+
+from headrace_broker.faults import FailedError, Fault
+from headrace_dscl.elements.handlers import Cancel, Ending, FailTerm, Notify, Rollback
+from headrace_dscl.expressions.evaluate import Lookup
 from headrace_dscl.messages import fill
 from headrace_engine.alerting import notice
 from headrace_engine.context import Context
+from headrace_engine.control import checkpoints
+from headrace_engine.tasks import HaltedError
 
 
 def error_value(fault: Fault) -> dict[str, Any]:
@@ -23,13 +28,54 @@ def error_value(fault: Fault) -> dict[str, Any]:
         "status",
     )
     later = error_value(fault.later) if fault.later else None
-    return {name: getattr(fault, name) for name in names} | {"later": later}
+    return {name: getattr(fault, name) for name in (*names, "name", "value")} | {"later": later}
+
+
+def particulars(fault: Fault) -> dict[str, Any]:
+    """What a handler's expressions see beside the variables."""
+    risk = fault.value["risk"] if fault.kind == "constraint" and fault.value else None
+    return {"$error": error_value(fault), "$risk": risk}
+
+
+def lookup(fault: Fault, context: Context) -> Lookup:
+    known = particulars(fault)
+    return lambda name: known[name] if name in known else context.variables.get(name)
+
+
+def migrate(fault: Fault, key: str, context: Context) -> None:
+    if fault.endpoint:
+        context.place.set(key, (*ruled_out(key, context), fault.endpoint))
+
+
+def ruled_out(key: str, context: Context) -> tuple[str, ...]:
+    return context.place.get(key, tuple[str, ...]) or ()
+
+
+def end(term: Ending, cause: Fault, context: Context) -> NoReturn:
+    run = context.run
+    if isinstance(term, FailTerm):
+        said = term.message and fill(term.message, _known(cause.later or cause, context))
+        raise FailedError(replace(cause, message=f"{said}: {cause.message}") if said else cause)
+    if isinstance(term, Rollback) and term.to not in checkpoints.names(run):
+        hint = f"it could not roll back, as the checkpoint {term.to!r} has not been reached"
+        raise FailedError(replace(cause, hint=hint))
+    event: Literal["stop", "cancel"] = "cancel" if isinstance(term, Cancel) else "stop"
+    run.end_by(event, cause, term.to if isinstance(term, Rollback) else None)
+    if getattr(term, "scope", "") == "all":
+        run.engine.spread(run, event)
+    raise HaltedError
+
+
+def _known(fault: Fault, context: Context) -> dict[str, Any]:
+    variables = context.variables
+    return variables.all() | {"run": variables.get("run"), "error": error_value(fault)}
 
 
 def notify(term: Notify, activity: str, fault: Fault, context: Context) -> None:
     run, error = context.run, error_value(fault)
-    known = context.variables.all() | {"run": context.variables.get("run"), "error": error}
-    message = fill(term.message, known) or f"{run.network.name}: {activity}: {fault}"
+    message = (
+        fill(term.message, _known(fault, context)) or f"{run.network.name}: {activity}: {fault}"
+    )
     event = notice(activity, term.severity, message, run.engine.now(), run.id, error)
     assert run.engine.desk
     run.engine.desk.notify(event, run.network.family, run.network.destinations(term.to))

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from headrace_broker.broker import Broker
 from headrace_dscl.declare import Vocabulary
@@ -19,6 +19,8 @@ from headrace_engine.journal import Journal
 from headrace_engine.lifecycle import State
 from headrace_engine.place import Place
 from headrace_engine.questions import Answers
+from headrace_engine.risks import Risks
+from headrace_engine.rulebook import Rulebook
 from headrace_engine.run import ORIGIN, Origin, Run
 from headrace_engine.stages import ATTEMPTS
 from headrace_engine.store import RunRecord, Store
@@ -54,6 +56,11 @@ class Engine:
         self.warehouse: Answers | None = None
         self.replaying = False
         """Whether the past is being dealt out to the streams, as if it were live and never quiet."""
+        self.rulebook = Rulebook(self, Place(self.journal, "rules"))
+        self.risks: Risks | None = None
+        """There once a run has asked for `$risk`."""
+        self.spread: Callable[[Run, Literal["stop", "cancel"]], object] = lambda run, event: None
+        """Does to the document's other runs what a handler has done to this one."""
         self.up_since = now()
         self.desk: Alerting | None = None
         self.start: Callable[[Run], object] = bool
@@ -81,6 +88,7 @@ class Engine:
             engine.heads = await engine.place("streams")
             engine.catalogue = await engine.place("segments")
             engine.inheritance = await engine.place("inheritance")
+            engine.rulebook = Rulebook(engine, await engine.place("rules"))
             engine.attempts = [] if ATTEMPTS in engine.heads.values else None
             yield engine
             await engine.journal.durable()
@@ -129,7 +137,7 @@ class Engine:
     def create(
         self, network: Network, values: Mapping[str, Any], origin: Origin | None = None
     ) -> Run:
-        now = self.now()
+        now, network = self.now(), self.rulebook.amended(network)
         # Ids in order of time list runs in order, and keep the store's writes close together.
         run_id = f"{int(now * 1e6):013x}{os.urandom(5).hex()}"
         record = RunRecord(run_id, network.name, "", State.INITIALISED, now, None, None)

@@ -5,6 +5,7 @@ failure or a delay. The remainder is plain data: it is stored with the run's pos
 """
 
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import Literal, assert_never
 
 from msgspec import Struct
@@ -15,15 +16,29 @@ from headrace_dscl.declare import within
 from headrace_dscl.elements.handlers import (
     Alternative,
     AnyTerm,
+    AssignTerm,
+    CallTerm,
+    Cancel,
+    CheckpointTerm,
+    Compensate,
     DeadLetter,
     Delay,
+    Effect,
+    Ending,
+    FailTerm,
     Handler,
+    Migrate,
     Notify,
+    Proceed,
     Repeat,
     Retry,
+    Rollback,
+    RuleTerm,
     Skip,
+    Suspend,
     Term,
     Terms,
+    takes,
 )
 
 BACKOFF_MAX_S = 60.0
@@ -70,21 +85,31 @@ class Pause(Struct, frozen=True, tag=True):
 class Settle(Struct, frozen=True, tag=True):
     """End as handled, with no result."""
 
-    how: Literal["skip", "dead-letter", "dead-letter-or-break", "split"]
+    how: Literal["skip", "proceed", "dead-letter", "dead-letter-or-break", "split"]
 
 
 class Perform(Struct, frozen=True, tag=True):
     """Do something on the way to the next term."""
 
-    term: Notify
+    term: Effect
 
 
-Action = Again | Divert | Pause | Perform | Settle
+class Choose(Struct, frozen=True, tag=True):
+    """Put the terms of the last true rule before those that remain."""
+
+    rules: tuple[RuleTerm, ...]
+
+
+class End(Struct, frozen=True, tag=True):
+    term: Ending
+
+
+Action = Again | Divert | Pause | Perform | Choose | Settle | End
 
 
 def select(handlers: Iterable[Handler], kind: str, status: int | None = None) -> Remainder:
     """The terms of the first handler that takes that exception."""
-    return next((h.terms for h in handlers if not h.on or kind in h.on or str(status) in h.on), ())
+    return next((h.terms for h in handlers if takes(h.on, kind, status)), ())
 
 
 def advance(terms: Remainder, latest: Fault, now: Circumstances) -> tuple[Action | None, Remainder]:
@@ -102,8 +127,16 @@ def advance(terms: Remainder, latest: Fault, now: Circumstances) -> tuple[Action
                 return Divert(target), terms
             case Delay(seconds=seconds):
                 return Pause(seconds), terms
-            case Notify():
+            case Notify() | CallTerm() | AssignTerm() | CheckpointTerm() | Migrate() | Compensate():
                 return Perform(term), terms
+            case Suspend() | Cancel() | FailTerm() | Rollback():
+                return End(term), ()
+            case RuleTerm():
+                rules = siblings((term, *terms))
+                return Choose(rules), terms[len(rules) - 1 :]
+            case Proceed():
+                if latest.kind in ("constraint", "external"):
+                    return Settle("proceed"), ()
             case Terms(terms=inner):
                 terms = (*inner, *terms)
             case Repeat(n=n, terms=inner):
@@ -119,6 +152,11 @@ def advance(terms: Remainder, latest: Fault, now: Circumstances) -> tuple[Action
             case _:
                 assert_never(term)
     return None, ()
+
+
+def siblings(terms: Remainder) -> tuple[RuleTerm, ...]:
+    """The rules at the start."""
+    return tuple(takewhile(lambda term: isinstance(term, RuleTerm), terms))  # type: ignore[arg-type]
 
 
 def _stage_default(

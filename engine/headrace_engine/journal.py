@@ -12,8 +12,15 @@ import msgspec
 
 from headrace_engine.store import Changes, Store
 
-_encode = msgspec.json.Encoder().encode
 _DELETED = object()
+
+
+def _source(expression: Any) -> str:
+    """A handler's terms are stored with their expressions as text."""
+    return str(expression.source)
+
+
+encode = msgspec.json.Encoder(enc_hook=_source).encode
 
 
 class Journal:
@@ -74,11 +81,7 @@ class Journal:
             self._dirty.clear()
             changes, self._changes = self._changes, Changes()
             changes.entries = {
-                key: None
-                if value is _DELETED
-                else value
-                if type(value) is bytes
-                else _encode(value)
+                key: None if value is _DELETED else value if type(value) is bytes else encode(value)
                 for key, value in self._entries.items()
             }
             self._entries.clear()

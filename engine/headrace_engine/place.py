@@ -1,15 +1,20 @@
 """A tree of durable entries. A run's position is one: each turn, call and batch has a branch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import reduce
 from typing import Any, TypeVar
 
 import msgspec
 
-from headrace_engine.journal import Journal
+from headrace_engine.journal import Journal, encode
 
 T = TypeVar("T")
 _SEPARATOR = "\x1f"
 """Names in documents are printable, so none holds this."""
+
+
+def _parsed(kind: Any, text: Any) -> Any:
+    return text if kind is object else kind(text)
 
 
 class Place:
@@ -24,17 +29,36 @@ class Place:
     def load(cls, journal: Journal, owner: str, entries: Iterable[tuple[str, bytes]]) -> "Place":
         root = cls(journal, owner)
         for path, value in entries:
-            *names, key = path.split(_SEPARATOR)
-            place = root
-            for name in names:
-                place = place.child(name)
+            place, key = root._locate(path)
             place.values[key] = msgspec.Raw(value)
         return root
+
+    def _locate(self, path: str) -> "tuple[Place, str]":
+        *names, key = path.split(_SEPARATOR)
+        return reduce(Place.child, names, self), key
+
+    def dump(self, wanted: Callable[[list[str]], bool]) -> dict[str, msgspec.Raw]:
+        """By path, the entries whose names are wanted. None of those may be bytes."""
+        return {
+            path: msgspec.Raw(encode(value))
+            for place in self.walk()
+            for key, value in place.values.items()
+            if wanted((path := place.path + key).split(_SEPARATOR))
+        }
+
+    def restore(self, dumped: Mapping[str, msgspec.Raw]) -> None:
+        for path, value in dumped.items():
+            place, key = self._locate(path)
+            place.set(key, value)
 
     def get(self, key: str, kind: type[T]) -> T | None:
         value: Any = self.values.get(key)
         if type(value) is msgspec.Raw:
-            stored = bytes(value) if kind is bytes else msgspec.json.decode(value, type=kind)
+            stored = (
+                bytes(value)
+                if kind is bytes
+                else msgspec.json.decode(value, type=kind, dec_hook=_parsed)
+            )
             value = self.values[key] = stored
         return value  # type: ignore[no-any-return]
 

@@ -5,33 +5,39 @@ import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import msgspec
 
 from headrace_broker.broker import QUEUED, Route
 from headrace_broker.faults import FailedError, Fault
+from headrace_dscl.elements.stages import Stage
 from headrace_dscl.network import Network
-from headrace_dscl.values import format_time, storable
+from headrace_dscl.values import format_time, show, storable
 from headrace_engine.alerting import Retirement
 from headrace_engine.context import Attempt, Context
+from headrace_engine.control import checkpoints
 from headrace_engine.control.activities import execute
 from headrace_engine.control.position import STARTS
 from headrace_engine.control.services import destroy_leftovers
+from headrace_engine.handlers import select
+from headrace_engine.journal import encode
 from headrace_engine.lifecycle import ENDED, TRANSITIONS, ConflictError, Event, State, advance
 from headrace_engine.place import Place
 from headrace_engine.stages import ATTEMPTS, BUILT_IN, Child
 from headrace_engine.store import AttemptRecord, RunRecord, StoreError
 from headrace_engine.tally import Tally
 from headrace_engine.tasks import Bell, HaltedError, Scope
-from headrace_engine.variables import Variables
+from headrace_engine.variables import Variables, brief
 
 if TYPE_CHECKING:
     from headrace_engine.engine import Engine
     from headrace_engine.pipelines.driver import Driver
 
 HISTORY_ATTEMPTS = SIGNALS_MAX = 1000
-ORIGIN, _PARKED = "origin", "parked"
+ORIGIN, GIVEN, _PARKED, _ENDING, _RAISED = "origin", "given", "parked", "ending", "raised"
+_RECORD_BYTES = 4096
+"""Of the inputs in a call's record, and of a result in the ring."""
 _WAYS_IN: tuple[Event, ...] = ("start", "resume", "wake")
 
 
@@ -44,6 +50,18 @@ class Waiting(NamedTuple):
 class Parked(NamedTuple):
     waiting_for: Waiting | None
     active: list[str]
+
+
+class _Ending(NamedTuple):
+    event: str
+    cause: Fault | None
+    checkpoint: str | None
+
+
+class _Raised(NamedTuple):
+    name: str
+    value: Any
+    target: str
 
 
 class Origin(msgspec.Struct):
@@ -61,6 +79,7 @@ class Run:
         self.id, self.started, self.state = record.id, record.started, State(record.state)
         self.fault = msgspec.json.decode(record.fault, type=Fault) if record.fault else None
         self.origin = place.get(ORIGIN, Origin)
+        self.raised = place.get(_RAISED, list[_Raised]) or []
         self.drivers: set[Driver] = set()
         self.trace = self.id.rjust(32, "0")
         self.tallies, self.signals = place.child("tallies"), place.child("signals")
@@ -74,7 +93,7 @@ class Run:
         """When each of its timers and deadlines is due."""
         self.wake, self.is_parking, self.has_moved = record.wake, False, True
         self._scope = Scope()
-        self._calls = sum(self.tally(step).calls for step in self.tallies.values)
+        self._calls = sum(t.calls + t.reused for t in map(self.tally, self.tallies.values))
 
     @property
     def variables(self) -> Variables:
@@ -88,15 +107,30 @@ class Run:
         await self.proceed()
 
     async def proceed(self) -> None:
+        event = await self._carry_out() if _ENDING not in self.place.values else "halt"
+        if ending := self.place.get(_ENDING, _Ending):
+            self.place.drop(_ENDING)
+            self.fault, event = ending.cause, "cancel" if ending.event == "cancel" else "halt"
+            if ending.checkpoint:
+                checkpoints.restore(ending.checkpoint, self)
+            if event == "halt" and self.state is State.RUNNING:
+                self.advance("stop")
+        self.advance(event)
+        if event == "cancel":
+            await self.clean_up()
+        await self.engine.journal.durable()
+
+    async def _carry_out(self) -> Event:
         try:
+            if (amended := self.engine.rulebook.amended(self.network)) is not self.network:
+                self.adopt(amended, {})
             await execute(self.network.document.composition, self._context())
             await destroy_leftovers(self._context())
-            self.advance("finish")
+            return "finish"
         except HaltedError:
-            self.advance("halt" if self.state is State.STOPPING else "park")
+            return "halt" if self.state is State.STOPPING else "park"
         except FailedError as error:
             self.fault = error.fault
-            self.advance("fail")
         except StoreError:
             raise
         except Exception as error:  # One run's fault must not end the others.
@@ -107,8 +141,53 @@ class Run:
                 f"a fault in Headrace or a stage, at {place.filename}:{place.lineno}",
                 activity="composition",
             )
-            self.advance("fail")
-        await self.engine.journal.durable()
+        return "fail"
+
+    def end_by(
+        self, event: Literal["stop", "cancel"], cause: Fault | None, checkpoint: str | None = None
+    ) -> None:
+        """A handler's decision. It takes effect once calls under way have finished."""
+        if _ENDING not in self.place.values or event == "cancel":
+            self.place.set(_ENDING, _Ending(event, cause, checkpoint))
+        self._scope.halt()
+
+    def raise_exception(self, name: str, value: Any) -> None:
+        """It is for the activity under way that has a handler for it, or else for any."""
+        if self.state in ENDED:
+            raise ConflictError(f"cannot raise an exception in a run that is {self.state}")
+        if len(self.raised) >= SIGNALS_MAX:
+            raise ConflictError(f"{SIGNALS_MAX:,} exceptions are waiting already")
+        active = {*(self.parked.active if self.parked else ()), *+self.active}
+        takers = [
+            step.id
+            for step in self.network.steps.values()
+            if step.id in active
+            and not isinstance(step, Stage)
+            and select(step.handlers, "external")
+        ]
+        self._keep_raised([*self.raised, _Raised(name, storable(value), "".join(takers[-1:]))])
+
+    def take_exception(self, activity: str) -> None:
+        """Raise the first outside exception, if there is one and it is for this activity."""
+        if not self.raised:
+            return
+        first, steps = self.raised[0], self.network.steps
+        if first.target in steps and steps[activity] not in self.network.reach(steps[first.target]):
+            return
+        self._keep_raised(self.raised[1:])
+        message = first.name if first.value is None else f"{first.name}: {show(first.value, 200)}"
+        raise FailedError(Fault("external", message, name=first.name, value=first.value))
+
+    def pass_exception_on(self, finished: str) -> None:
+        if any(raised.target == finished for raised in self.raised):
+            self._keep_raised(
+                [r._replace(target="") if r.target == finished else r for r in self.raised]
+            )
+            self.park(0.0)  # Whatever is waiting has to look again.
+
+    def _keep_raised(self, raised: "list[_Raised]") -> None:
+        self.raised = raised
+        self.place.set(_RAISED, raised)
 
     async def clean_up(self) -> None:
         """Free what a cancelled run holds."""
@@ -145,7 +224,7 @@ class Run:
         idle, self.has_moved = self.waits and not (self.busy or self.has_moved), False
         return (
             min([*self.alarms, math.inf])
-            if idle and all(wait.kind in ("timer", "signal") for wait in self.waits)
+            if idle and all(wait.kind in ("timer", "signal", "rule") for wait in self.waits)
             else None
         )
 
@@ -168,6 +247,8 @@ class Run:
         engine.journal.changes.documents[network.digest] = network.source
         for name, value in values.items():
             self.variables.set(name, value)
+        if values:
+            self.place.set(GIVEN, {**(self.place.get(GIVEN, dict) or {}), **values})
         for name in {name for pipeline in network.pipelines for name in pipeline.streams_read()} & {
             *BUILT_IN
         }:
@@ -217,27 +298,39 @@ class Run:
     def record(
         self,
         step: str,
-        turn: tuple[int, ...],
+        context: Context,
         attempt: Attempt,
         route: Route,
-        started: float,
+        started: float | None,
         fault: Fault | None,
+        inputs: bytes | None,
+        signature: str | None = None,
+        result: Any = None,
     ) -> None:
-        tally = self.count(step)
-        tally.calls += 1
+        """A result that is reused has no start."""
+        tally, now = self.count(step), self.engine.now()
+        tally.calls += started is not None
+        tally.reused += started is None
         tally.failures += fault is not None
         tally.failovers += bool(
             route.failovers
             or (attempt.avoid and route.endpoint and route.endpoint not in attempt.avoid)
         )
+        is_lasting = not (fault or context.frame.repeats)
+        data = encode(result) if signature else None
+        if data and len(data) > _RECORD_BYTES and not is_lasting:
+            data = signature = None
+        if inputs and len(inputs) > _RECORD_BYTES:
+            inputs = encode({name: brief(v) for name, v in msgspec.json.decode(inputs).items()})
         record = AttemptRecord(
-            self.id, self._calls % HISTORY_ATTEMPTS, step, ".".join(map(str, turn)), attempt.number,
-            route.endpoint, started, self.engine.now() - started,
-            msgspec.json.encode(fault) if fault else None,
+            self.id, ~self._calls if is_lasting else self._calls % HISTORY_ATTEMPTS, step,
+            ".".join(map(str, context.turn)), attempt.number, route.endpoint, started or now,
+            None if started is None else now - started, encode(fault) if fault else None,
+            route.service or None, inputs, signature, data,
         )  # fmt: skip
         self.engine.journal.changes.attempts.append(record)
         if self.engine.attempts is not None:
-            self.engine.attempts.append(attempt_event(record) | {"service": route.service or None})
+            self.engine.attempts.append(attempt_event(record))
         self._calls += 1
 
     @contextmanager
@@ -277,8 +370,9 @@ def attempt_event(record: AttemptRecord) -> dict[str, Any]:
         "activity": record.activity,
         "turn": record.turn,
         "attempt": record.attempt,
+        "service": record.service,
         "endpoint": record.endpoint,
-        "duration_s": float(record.duration_s),
-        "outcome": fault.kind if fault else "ok",
+        "duration_s": float(record.duration_s or 0),
+        "outcome": fault.kind if fault else "reused" if record.duration_s is None else "ok",
         "message": fault.message if fault else None,
     }

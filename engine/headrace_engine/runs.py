@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -13,7 +13,8 @@ from headrace_broker.faults import Fault
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import AT_REST, ConflictError, Event, State
+from headrace_engine.lifecycle import AT_REST, TRANSITIONS, ConflictError, Event, State
+from headrace_engine.place import Place
 from headrace_engine.run import Run
 from headrace_engine.store import RunFilter
 
@@ -28,8 +29,14 @@ class UnknownError(Exception):
     """Nothing has that name."""
 
 
+class _Order(NamedTuple):
+    event: Literal["stop", "cancel"]
+    names: list[str]
+    given: float
+
+
 class Runs:
-    def __init__(self, engine: Engine, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, engine: Engine, tasks: asyncio.TaskGroup, orders: Place) -> None:
         self._engine, self._group = engine, tasks
         self.live: dict[str, Run] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -37,6 +44,7 @@ class Runs:
         self._watchers: dict[str, list[asyncio.Future[Run | None]]] = {}
         self._next_wake = 0.0
         self._draining = False
+        self._orders, engine.spread = orders, self._spread
         engine.start = lambda run: self.launch(run, "start")
 
     def create(self, network: Network, values: dict[str, Any], start: bool) -> Run:
@@ -139,6 +147,26 @@ class Runs:
         if run.state is State.WAITING:
             self.launch(run, "wake")
 
+    def raise_exception(self, run: Run, name: str, value: Any) -> None:
+        """Waits end when the run is parked, and whatever takes them up again raises it."""
+        run.raise_exception(name, value)
+        if run.state is State.WAITING:
+            self.launch(run, "wake")
+        else:
+            run.park(0.0)
+
+    def _spread(self, run: Run, event: Literal["stop", "cancel"]) -> None:
+        self._orders.set(run.id, _Order(event, run.network.names, self._engine.now()))
+
+    async def _obey(self, cause: str, order: "_Order") -> None:
+        states = tuple(state for state in State if order.event in TRANSITIONS[state])
+        for name in order.names:
+            for record in await self._engine.store.runs(RunFilter(name=name, states=states), -1):
+                with suppress(ConflictError, UnknownError):
+                    if record.id != cause and record.started <= order.given:
+                        async with self.hold(record.id) as run:
+                            await self.cancel(run) if order.event == "cancel" else run.stop()
+
     async def cancel(self, run: Run) -> None:
         """Calls under way are abandoned. It is one small write, however much is going on."""
         run.advance("cancel")
@@ -169,6 +197,11 @@ class Runs:
                 *(self._wake(record.id) for record in orphans[first : first + _WAKE_AT_ONCE])
             )
         while True:
+            for cause in list(self._orders.values):
+                await engine.journal.durable()
+                if order := self._orders.get(cause, _Order):
+                    await self._obey(cause, order)
+                self._orders.drop(cause)
             for run in self.live.values():
                 if (wake := run.idle_until()) and wake > engine.now() + _PARK_FROM_S:
                     run.park(wake)

@@ -40,6 +40,7 @@ class Tally(Struct, omit_defaults=True):
     failovers: int = 0
     alternatives: int = 0
     skips: int = 0
+    reused: int = 0
     finished: bool = False
     """Set for a step in a loop or a workflow, whose own mark goes when that ends."""
     rows: RowCounts | None = None

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
+
 from headrace_broker.faults import failed
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
@@ -12,6 +14,30 @@ from headrace_engine.place import Place
 
 if TYPE_CHECKING:
     from headrace_engine.run import Run
+
+
+_BY = "by:"
+_BRIEF_ITEMS, _BRIEF_CHARS = 20, 500
+
+
+def brief(value: Any, depth: int = 3) -> Any:
+    """The value, or enough of it to recognise, whatever its size."""
+    if type(value) is str:
+        return value if len(value) <= _BRIEF_CHARS else value[:_BRIEF_CHARS] + "…"
+    if type(value) not in (list, dict):
+        return value
+    if len(value) > _BRIEF_ITEMS or (value and not depth):
+        return f"… {len(value):,} {'items' if type(value) is list else 'fields'}"
+    if type(value) is list:
+        return [brief(item, depth - 1) for item in value]
+    return {name: brief(item, depth - 1) for name, item in value.items()}
+
+
+class Maker(Struct, frozen=True, array_like=True):
+    """What has given a variable its value. The inputs of a call are with its attempt."""
+
+    activity: str
+    inputs: dict[str, Any] | None = None
 
 
 class Variables:
@@ -49,18 +75,43 @@ class Variables:
             else None
         )
 
-    def set(self, name: str, value: Any) -> None:
+    def set(self, name: str, value: Any, maker: Maker | None = None) -> None:
         if name not in self.declared:
             assert self._outer, "checking a document finds unknown variables"
-            return self._outer.set(name, value)
+            return self._outer.set(name, value, maker)
         try:
-            return self._place.set("$" + name, conform(value, self.declared[name].type))
+            self._place.set("$" + name, conform(value, self.declared[name].type))
         except InvalidError as error:
             raise failed("rejected", f"cannot set {name!r}: {error.message}", error.hint) from None
+        # In a loop it is mostly the same, and then costs no write.
+        if self._place.values.get(key := _BY + name) != maker:
+            self._place.set(key, maker) if maker else self._place.drop(key)
+        return None
+
+    def maker(self, name: str) -> Maker | None:
+        if name in self.declared or not self._outer:
+            return self._place.get(_BY + name, Maker)
+        return self._outer.maker(name)
+
+    def is_the_runs(self, name: str) -> bool:
+        """Whether it lasts as long as the run does."""
+        if name in self.declared:
+            return self._place is self._run.place
+        return bool(self._outer and self._outer.is_the_runs(name))
+
+    async def assign(
+        self, name: str, expression: Expression, activity: str, lookup: Lookup | None = None
+    ) -> None:
+        value = await self.evaluate(expression, lookup)
+        self.set(name, value, Maker(activity, self.inputs_of(expression)))
+
+    def inputs_of(self, expression: Expression) -> dict[str, Any]:
+        return {name: brief(self.get(name)) for name in expression.names if name in self}
 
     def reset(self) -> None:
         for name in self.declared:
             self._place.drop("$" + name)
+            self._place.drop(_BY + name)
 
     def initial(self) -> dict[str, Any]:
         outer = self._outer.initial() if self._outer else {}
@@ -93,8 +144,8 @@ class Variables:
             finally:
                 self._run.busy -= 1
 
-    async def holds(self, test: Expression) -> bool:
-        value = await self.evaluate(test)
+    async def holds(self, test: Expression, lookup: Lookup | None = None) -> bool:
+        value = await self.evaluate(test, lookup)
         try:
             return (value if type(value) is bool else conform(value, "boolean")) is True
         except InvalidError:

@@ -8,6 +8,7 @@ from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.stages import Stage
 from headrace_dscl.values import format_time
+from headrace_engine.control import checkpoints
 from headrace_engine.control.position import DONE
 from headrace_engine.effects import error_value
 from headrace_engine.run import Run
@@ -35,6 +36,7 @@ def view(run: Run) -> dict[str, Any]:
         "activities": [
             _activity(run, step, pipelines.get(step.id, step)) for step in run.network.activities
         ],
+        "checkpoints": checkpoints.names(run),
         "error": error_value(run.fault) if run.fault else None,
     }
 
@@ -55,7 +57,7 @@ def _activity(run: Run, step: Step, driver: Step) -> dict[str, Any]:
     else:
         state = "pending"
     found: dict[str, Any] = {"id": step.id, "kind": step.xml_name(), "state": state}
-    for name in "calls", "failures", "retries", "failovers", "alternatives", "skips":
+    for name in "calls", "failures", "retries", "failovers", "alternatives", "skips", "reused":
         found[name] = getattr(tally, name)
     rows, in_flight = tally.rows or RowCounts(), run.in_flight[step.id]
     if isinstance(step, Pipeline):

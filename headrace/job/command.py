@@ -29,6 +29,7 @@ from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.errors import InvalidError
 from headrace_engine.engine import Engine
 from headrace_engine.leaping import LeapingLoop
+from headrace_engine.lifecycle import State
 from headrace_engine.store import StoreError
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
@@ -84,7 +85,11 @@ def run(
         print(f"headrace: {error}\nTo go on from the last commit: {again}", file=sys.stderr)
         return 1
     finished = job.is_complete
-    if not data and finished and not (job.dead_letters and not summary.dead_letter_file(job)):
+    if (
+        not data
+        and (finished or job.run.state is State.CANCELLED)
+        and not (job.dead_letters and not summary.dead_letter_file(job))
+    ):
         shutil.rmtree(directory)
     print(summary.summary(job, time.monotonic() - started, again), file=sys.stderr)
     if as_json:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 import xxhash
@@ -16,17 +16,20 @@ from headrace.job import delivery
 from headrace.job.children import Children
 from headrace.job.endings import end_streams
 from headrace.job.options import Plan
-from headrace.language import UsageError
+from headrace.language import VOCABULARY, UsageError
 from headrace.text import printable
+from headrace_broker.broker import Broker
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import fingerprint
+from headrace_engine import reuse
 from headrace_engine.change import change
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ENDED, ConflictError, State
 from headrace_engine.place import Place
 from headrace_engine.run import Run
 from headrace_engine.stages import DEAD_LETTERS
-from headrace_engine.store import RunFilter
+from headrace_engine.store import RunFilter, StoreError
+from headrace_engine.store.sqlite import FILE_NAME, SqliteStore
 from headrace_engine.tasks import Scope, task_group
 
 if TYPE_CHECKING:
@@ -59,11 +62,12 @@ class Job:
         self, engine: Engine, plan: Plan, run: Run, place: Place, given: Given, stdout: int
     ) -> None:
         self.engine, self.plan, self.run, self._place, self._given = engine, plan, run, place, given
-        self.was_finished = run.state is State.FINISHED
+        self.was_finished = run.state in ENDED
         self.first_dead_letter = ""
         self.trouble: Exception | None = None
         """The `InputError` or `OutputError` that has stopped it."""
         self.ties: Ties | None = None
+        engine.spread = self._spread
         self._stopping, self._dealing = asyncio.Event(), set(plan.arrivals)
         self.captures = [self._capture(name, path) for name, path in plan.inputs.items()]
         self.outputs = [
@@ -105,7 +109,8 @@ class Job:
         elif await engine.store.runs(RunFilter(), 1):
             raise UsageError(f"the data directory is a server's; {_ANEW}")
         else:
-            run = engine.create(plan.network, plan.values)
+            results = await _results_in(plan.reuse) if plan.reuse else {}
+            reuse.give(results, run := engine.create(plan.network, plan.values))
             given = Given({}, {}, [], [], plan.arrivals)
             place.set("run", run.id)
         given.inputs |= inputs
@@ -137,6 +142,11 @@ class Job:
         """Those that are running."""
         runs = self.run, *self.children.going.values()
         return [run for run in runs if run.state is State.RUNNING]
+
+    def _spread(self, cause: Run, event: Literal["stop", "cancel"]) -> None:
+        for run in self.run, *self.children.going.values():
+            if run is not cause and run.state not in ENDED:
+                run.end_by(event, None)
 
     def stop(self) -> bool:
         """Let calls under way finish. Says whether that is news."""
@@ -357,6 +367,21 @@ def _explained() -> Iterator[None]:
         yield
     except ConflictError as error:
         raise UsageError(f"the document has changed, and {error}; undo that, or {_ANEW}") from None
+
+
+async def _results_in(data: Path) -> dict[str, list[reuse.Kept]]:
+    if not (data / FILE_NAME).exists():
+        raise UsageError(f"--reuse: {data} is no data directory")
+    try:
+        async with Engine.open(SqliteStore(data), Broker(), VOCABULARY) as engine:
+            if not (run_id := (await engine.place("job")).get("run", str)):
+                raise UsageError(f"--reuse: {data} is a server's; use `headrace rerun`")
+            (record,) = await engine.store.runs(RunFilter(id=run_id), 1)
+            return reuse.reusable(
+                await engine.load(record), await engine.store.attempts(run_id), ()
+            )
+    except StoreError as error:
+        raise UsageError(f"--reuse: {error}") from None
 
 
 def _digest(path: str) -> str:

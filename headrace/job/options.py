@@ -35,6 +35,7 @@ class Plan(Struct):
     config: Config
     arrivals: dict[str, str] = {}
     """By stream: the column that says when each event arrived."""
+    reuse: Path | None = None
 
 
 def plan(

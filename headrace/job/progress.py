@@ -85,6 +85,8 @@ async def _tick(job: Job, draw: Callable[[], None]) -> NoReturn:
 
 
 def _notice(wait: Waiting) -> str:
+    if wait.kind == "rule":
+        return f"No rule of {wait.name!r} covers this case. Stop the run, add one to the document, and resume."
     if wait.kind == "signal":
         return f"Waiting for the signal {wait.name!r}. To send it, stop the run and resume with --signal {wait.name}=JSON."
     return f"Waiting for the {wait.kind} {wait.name!r}" + (

@@ -20,7 +20,7 @@ _ROW_COUNTS = {
     "removed": "removed",
     "dead_lettered": "dead",
 }
-_CALL_COUNTS = ("calls", "failures", "retries", "failovers", "alternatives", "skips")
+_CALL_COUNTS = ("calls", "failures", "retries", "failovers", "alternatives", "skips", "reused")
 
 
 def summary(job: Job, seconds: float, again: str) -> str:
@@ -38,9 +38,10 @@ def summary(job: Job, seconds: float, again: str) -> str:
         troubled = [line for line in calls if any(line[2:])][:_LINES_MAX]
         calls = [*troubled, [f"all {len(calls):,}", *map(sum, list(zip(*calls, strict=True))[1:])]]
     variables = [f"{name} = {show(value)}" for name, value in about["variables"].items()]
+    before = "had finished already" if run.state is State.FINISHED else "was cancelled already"
     blocks = [
         [
-            f"{run.network.name}: {'had finished already' if job.was_finished else f'{run.state} after {seconds:.1f} s'}"
+            f"{run.network.name}: {before if job.was_finished else f'{run.state} after {seconds:.1f} s'}"
             + ", but not all that it started"
             * (not job.children.have_finished and run.state is State.FINISHED)
         ],
@@ -126,7 +127,7 @@ def _next_steps(job: Job, again: str) -> Iterator[str]:
         yield f"{_count(count, 'notice')} not delivered to {channel}" + f": {why}" * bool(why)
     if job.trouble:
         yield str(job.trouble)
-    if not job.is_complete and not input_is_at_fault(job):
+    if not (job.is_complete or job.run.state is State.CANCELLED) and not input_is_at_fault(job):
         yield f"To resume: {again}"
 
 

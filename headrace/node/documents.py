@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from headrace_dscl.elements.document import Document
 from headrace_dscl.errors import DocumentError
-from headrace_dscl.network import Network, digest, fingerprint
+from headrace_dscl.network import Network, fingerprint
 from headrace_dscl.values import format_time
 from headrace_engine.change import change, compare, succeed, vet
 from headrace_engine.engine import Engine
@@ -75,7 +75,8 @@ class Documents:
             applied.run = latest[0].id if latest else before.run if before else None
             if same and before and latest and not network.document.schedule:
                 # The run may have been changed by hand since.
-                same = latest[0].document == digest(before.source)
+                was = self._engine.compile(before.source, name)
+                same = latest[0].document in (was.digest, self._engine.rulebook.amended(was).digest)
             added = [step.id for step in network.activities]
             answer: dict[str, Any] = {
                 "kept": [],

@@ -18,6 +18,7 @@ from headrace.node.watch import Watch
 from headrace_broker.broker import Broker
 from headrace_broker.kit.service import Service
 from headrace_engine.engine import Engine
+from headrace_engine.runs import Runs
 from headrace_engine.stages import ALERTS
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
@@ -43,7 +44,9 @@ async def embed(
         Engine.open(SqliteStore(Path(data)), broker, VOCABULARY, now) as engine,
         task_group() as tasks,
     ):
-        node = Node(engine, Path(data), settings, named, tasks)
+        node = Node(
+            engine, Path(data), settings, named, Runs(engine, tasks, await engine.place("orders"))
+        )
         node.endpoints = Endpoints(broker, await engine.place("endpoints"), node.news, named.allow)
         for name, provider in (services or {}).items():
             broker.provide(name, provider)

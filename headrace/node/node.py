@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -29,7 +29,7 @@ from headrace_dscl.values import conform, format_time, from_setting
 from headrace_engine.change import change
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ENDED, ConflictError, Event, State
-from headrace_engine.run import Run, attempt_event
+from headrace_engine.run import HISTORY_ATTEMPTS, Run, attempt_event
 from headrace_engine.runs import Runs, UnknownError
 from headrace_engine.stages import ALERTS, BUILT_IN
 from headrace_engine.store import RunFilter
@@ -64,11 +64,11 @@ class Node:
         directory: Path,
         settings: Settings,
         named: Config,
-        tasks: asyncio.TaskGroup,
+        runs: Runs,
     ) -> None:
         self.engine, self.directory, self._settings = engine, directory, settings
         self.config, self.trying = named, asyncio.Lock()
-        self.runs, self.news, self.receipts = Runs(engine, tasks), News(engine), Receipts(engine)
+        self.runs, self.news, self.receipts = runs, News(engine), Receipts(engine)
         self.closing = Scope()
         """Halts when the node begins to drain, which ends whatever follows a stream."""
         self._disk = (-1.0, False)
@@ -87,7 +87,7 @@ class Node:
         self.news.tell("run", {"id": run.id, "name": run.network.name, "state": run.state.value})
         self.watch.note(run)
 
-    def _compile(self, document: str | bytes, name: str) -> Network:
+    def compile(self, document: str | bytes, name: str) -> Network:
         network = self.engine.compile(
             document.encode() if isinstance(document, str) else document, name
         )
@@ -126,6 +126,15 @@ class Node:
         self._vetted = version
         return network
 
+    def compile_for(self, run: Run, document: str | bytes) -> Network:
+        """Another version of a run's document."""
+        family, workflow = run.network.family, run.network.workflow
+        if (network := self.compile(document, family)).name != family:
+            raise RequestError(f"the document is named {network.name!r}, and the run's {family!r}")
+        if workflow and workflow not in network.workflows:
+            raise RequestError(f"the document has no workflow {workflow!r}")
+        return network.rooted(workflow) if workflow else network
+
     def declare(self, network: Network) -> None:
         self.streams.declare(network)
         self.warehouse.declare(network)
@@ -142,7 +151,7 @@ class Node:
         wait_s: float = 0,
     ) -> RunObject:
         """Make a run, and answer as `run` does. `name` serves if the document has none."""
-        network = self._compile(document, name)
+        network = self.compile(document, name)
         given, made = conformed(network, values or {}), []
 
         async def create(keep: Keep) -> str:
@@ -167,7 +176,7 @@ class Node:
         reset: Collection[str] = (),
         dry_run: bool = False,
     ) -> dict[str, Any]:
-        network = self._compile(document, name)
+        network = self.compile(document, name)
         if network.name != name:
             raise RequestError(f"the document is named {network.name!r}, not {name!r}")
         return await self.documents.apply(network, conformed(network, values or {}), reset, dry_run)
@@ -198,15 +207,30 @@ class Node:
         self, name: str, signal: str, value: Any = None, *, key: str | None = None
     ) -> str:
         """Send a signal, and give the run's id."""
+        return await self._tell(self.runs.signal, "signal", name, signal, value, key)
 
+    async def raise_exception(
+        self, name: str, exception: str, value: Any = None, *, key: str | None = None
+    ) -> str:
+        return await self._tell(self.runs.raise_exception, "exception", name, exception, value, key)
+
+    async def _tell(
+        self,
+        act: Callable[[Run, str, Any], None],
+        kind: str,
+        run_name: str,
+        name: str,
+        value: Any,
+        key: str | None,
+    ) -> str:
         async def send(keep: Keep) -> str:
-            async with self.runs.hold(name) as run:
-                self.runs.signal(run, vet_name("signal", signal), value)
+            async with self.runs.hold(run_name) as run:
+                act(run, vet_name(kind, name), value)
                 keep(run.id)
                 return run.id
 
         return str(
-            await self.receipts.once(f"signal {name} {signal}", key, repr(value).encode(), send)
+            await self.receipts.once(f"{kind} {run_name} {name}", key, repr(value).encode(), send)
         )
 
     async def change(
@@ -217,15 +241,7 @@ class Node:
         reset: Collection[str] = (),
     ) -> RunObject:
         async with self.runs.hold(name) as run:
-            network, family = run.network, run.network.family
-            if document and (network := self._compile(document, family)).name != family:
-                raise RequestError(
-                    f"the document is named {network.name!r}, and the run's {family!r}"
-                )
-            if run.origin:
-                if run.origin.workflow not in network.workflows:
-                    raise RequestError(f"the document has no workflow {run.origin.workflow!r}")
-                network = network.rooted(run.origin.workflow)
+            network = self.compile_for(run, document) if document else run.network
             if run.state not in _CHANGEABLE:
                 raise ConflictError(
                     f"cannot change a run that is {shown_state(run)}"
@@ -245,7 +261,10 @@ class Node:
     async def history(self, name: str) -> list[dict[str, Any]]:
         run_id = await self.runs.find(name)
         await self.engine.journal.durable()
-        return [attempt_event(record) for record in await self.engine.store.attempts(run_id)]
+        return [
+            attempt_event(record)
+            for record in (await self.engine.store.attempts(run_id))[-HISTORY_ATTEMPTS:]
+        ]
 
     async def listing(
         self,

@@ -57,9 +57,9 @@ class Watch:
 
     def note(self, run: Run) -> None:
         """A failure's alert commits with it."""
-        if run.state is State.FAILED and run.fault:
+        if run.state in (State.FAILED, State.STOPPED) and run.fault:
             key, fault = {"document": run.network.name, "run": run.id}, run.fault
-            message = f"{run.network.name} failed at {fault.activity}: {fault}"
+            message = f"{run.network.name} {run.state} at {fault.activity}: {fault}"
             trouble = Trouble(_RUN_FAILED, key, "critical", message, error_value(fault))
             self._fire(trouble, self._failed, run.id)
         elif run.id in self._failed.values:

@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 commands = click.Group()
 _document = click.argument("document", metavar="DOC", type=click.Path(path_type=Path))
-_run = click.argument("run")
-_wait = click.option(
+run_argument = click.argument("run")
+wait_option = click.option(
     "--wait", metavar="DURATION", help="Wait until the run is at rest, at most this long."
 )
-_values = click.option(
+values_option = click.option(
     "--set", "values", multiple=True, metavar="NAME=VALUE", help="A variable's value."
 )
 _reset = click.option(
@@ -35,7 +35,7 @@ def _settings(values: tuple[str, ...]) -> dict[str, str]:
     return {name: Typed(value) for name, _, value in (text.partition("=") for text in values)}
 
 
-def _brief(run: dict[str, Any]) -> None:
+def brief(run: dict[str, Any]) -> None:
     wait = run["waiting_for"]
     table(
         [run | {"for": wait and f"{wait['kind']} {wait['name']}"}],
@@ -50,7 +50,7 @@ def _brief(run: dict[str, Any]) -> None:
 
 
 def _whole(run: dict[str, Any]) -> None:
-    _brief(run)
+    brief(run)
     if run["parent"]:
         click.echo()
         table([run["parent"] | {"parent": run["parent"]["run"]}], "parent", "activity", "event")
@@ -59,6 +59,7 @@ def _whole(run: dict[str, Any]) -> None:
         "calls",
         "failures",
         "retries",
+        "reused",
         "in",
         "added",
         "out",
@@ -85,10 +86,10 @@ def _whole(run: dict[str, Any]) -> None:
 
 @commands.command()
 @_document
-@_values
-@_wait
+@values_option
+@wait_option
 @click.option("--no-start", is_flag=True, help="Leave it initialised.")
-@remote(_brief)
+@remote(brief)
 async def submit(
     client: "Client", document: Path, values: tuple[str, ...], wait: str | None, no_start: bool
 ) -> Any:
@@ -101,7 +102,7 @@ async def submit(
 
 @commands.command()
 @_document
-@_values
+@values_option
 @_reset
 @click.option("--dry-run", is_flag=True, help="Only say what would be kept, added and lost.")
 @remote(fields)
@@ -116,11 +117,11 @@ async def apply(
 
 
 @commands.command()
-@_run
+@run_argument
 @click.argument("document", metavar="[DOC]", type=click.Path(path_type=Path), required=False)
-@_values
+@values_option
 @_reset
-@remote(_brief)
+@remote(brief)
 async def change(
     client: "Client",
     run: str,
@@ -153,7 +154,7 @@ def _absent(columns: Iterable[str]) -> None:
 
 @commands.command("try")
 @_document
-@_values
+@values_option
 @click.option("--since", metavar="DURATION", help="Only the events that are at most this old.")
 @click.option(
     "--mock",
@@ -179,8 +180,8 @@ async def trial(
 
 def _simple(name: str, purpose: str) -> None:
     @commands.command(name, help=purpose)
-    @_run
-    @remote(_brief)
+    @run_argument
+    @remote(brief)
     async def command(client: "Client", run: str) -> Any:
         return await client.command(run, name, "30s" if name == "stop" else None)
 
@@ -198,7 +199,7 @@ _simple("cancel", "End a run for good.")
     type=click.Choice(["failed", "stopped"]),
     help="Every run in this state; RUN then names their document.",
 )
-@remote(lambda answer: fields(answer) if "resumed" in answer else _brief(answer))
+@remote(lambda answer: fields(answer) if "resumed" in answer else brief(answer))
 async def resume(client: "Client", run: str | None, state: str | None) -> Any:
     """Resume a stopped or failed run, or many."""
     if state:
@@ -209,16 +210,20 @@ async def resume(client: "Client", run: str | None, state: str | None) -> Any:
 
 
 @commands.command()
-@_run
+@run_argument
 @click.argument("name")
 @click.argument("value", metavar="[JSON]", default="null")
 @remote(fields)
 async def signal(client: "Client", run: str, name: str, value: str) -> Any:
     """Send a signal to a run."""
+    return await client.signal(run, name, json_value(value))
+
+
+def json_value(text: str) -> Any:
     try:
-        return await client.signal(run, name, msgspec.json.decode(value))
+        return msgspec.json.decode(text)
     except msgspec.DecodeError:
-        raise UsageError(f"{value!r} is not JSON; text goes in double quotes") from None
+        raise UsageError(f"{text!r} is not JSON; text goes in double quotes") from None
 
 
 @commands.command()
@@ -240,8 +245,8 @@ async def runs(
 
 
 @commands.command()
-@_run
-@_wait
+@run_argument
+@wait_option
 @remote(_whole)
 async def status(client: "Client", run: str, wait: str | None) -> Any:
     """Show a run, its activities and its variables."""
@@ -249,7 +254,7 @@ async def status(client: "Client", run: str, wait: str | None) -> Any:
 
 
 @commands.command()
-@_run
+@run_argument
 @click.option("--physical", is_flag=True, help="With the endpoints that would be chosen now.")
 @remote(print)
 async def document(client: "Client", run: str, physical: bool) -> Any:
@@ -259,7 +264,7 @@ async def document(client: "Client", run: str, physical: bool) -> Any:
 
 
 @commands.command()
-@_run
+@run_argument
 @click.option("--activity", metavar="ID", help="Only this activity's.")
 @remote(
     lambda found: table(

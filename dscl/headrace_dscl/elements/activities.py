@@ -28,14 +28,14 @@ from headrace_dscl.elements.common import (
     InstanceUrl,
     InstanceVariable,
     Operation,
-    Parameters,
     PortType,
     Replicas,
-    Results,
     Step,
+    Undoing,
     WantedLabels,
     choosing_problems,
 )
+from headrace_dscl.elements.parameters import Parameters, Results
 from headrace_dscl.elements.stages import Stages
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
@@ -43,6 +43,8 @@ from headrace_dscl.expressions import Expression
 
 class Activity(Step, kw_only=True):
     """An activity is a step of a run."""
+
+    compensation: Annotated["Compensation | None", Children(Undoing, one=True)] = None
 
 
 Activities = Annotated[tuple[Activity, ...], Children(Activity)]
@@ -52,6 +54,10 @@ class Sequence(Activity, kw_only=True, tag="sequence"):
     """Runs its children in order."""
 
     body: Activities = ()
+
+
+class Compensation(Sequence, Undoing, kw_only=True, tag="compensation"):
+    """What undoes the enclosing activity, once that has finished."""
 
 
 class Parallel(Activity, kw_only=True, tag="parallel"):
@@ -93,11 +99,44 @@ class Condition(Activity, kw_only=True, tag="condition"):
             ]
         )
 
+    def bodies(self) -> list[tuple[Activity, ...]]:
+        return [*map(self.body, range(len(self.branches) + 1))]
+
     def body(self, branch: int) -> tuple[Activity, ...]:
         """The activities of a branch, where the one after the last `when` is `otherwise`."""
         if branch < len(self.branches):
             return self.branches[branch].body
         return self.otherwise.body if self.otherwise else ()
+
+
+class AnyRule(Element, kw_only=True, tag="rule"):
+    """Stands for `Rule` in its own declaration."""
+
+
+class Rule(AnyRule, kw_only=True, tag="rule"):
+    """A ripple-down rule. A sibling means else, and one inside it except. The last true one's activities run."""
+
+    test: Annotated[Expression, Attribute(CONTROL, "The condition.")]
+    body: Activities = ()
+    rules: Annotated["tuple[Rule, ...]", Children(AnyRule)] = ()
+
+
+class Rules(Activity, kw_only=True, tag="rules"):
+    """Runs what its rules choose. With no true rule, it waits until one is added."""
+
+    rules: Annotated[tuple[Rule, ...], Children(Rule)] = ()
+
+    def bodies(self) -> list[tuple[Activity, ...]]:
+        return [rule.body for rule in within(self, Rule)]
+
+
+class Checkpoint(Activity, kw_only=True, tag="checkpoint"):
+    """Keeps the position and the variables, to roll back to."""
+
+    name: Annotated[str, Attribute(NAME, "Its name.")] = "checkpoint"
+
+    def label(self) -> str:
+        return f"checkpoint-{self.name}"
 
 
 class Loop(Activity, kw_only=True, tag="loop"):

@@ -11,19 +11,56 @@ from headrace_dscl.declare import (
     SPAN,
     STRING,
     URL,
-    WRITES,
     Attribute,
     Children,
     Element,
     Form,
     count,
 )
-from headrace_dscl.elements.handlers import Handler
+from headrace_dscl.elements.handlers import Handler, Kinds
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
 
 
-class Step(Element, kw_only=True):
+class Require(Element, kw_only=True, tag="require"):
+    """Raises `constraint` if a condition is not true. On a stage it is about each row."""
+
+    before: Annotated[
+        Expression | None,
+        Attribute(
+            CONTROL,
+            "Before each attempt. On an `<invoke service>`, `$risk` is the chance that it fails.",
+        ),
+    ] = None
+    after: Annotated[Expression | None, Attribute(CONTROL, "Once it has done its work.")] = None
+    always: Annotated[
+        Expression | None, Attribute(CONTROL, "At both times, and after each activity inside it.")
+    ] = None
+
+    def problems(self) -> Iterator[InvalidError]:
+        if not (self.before or self.after or self.always):
+            yield InvalidError("<require> has no condition", "add before, after or always")
+
+
+class Explain(Element, kw_only=True, tag="explain"):
+    """The author's words for a failure here, which a diagnosis repeats."""
+
+    on: Kinds = ()
+    cause: Annotated[str, Attribute(STRING, "What it is likely to mean.")] = ""
+    remedy: Annotated[str, Attribute(STRING, "What to try.", "try")] = ""
+
+
+class Guarded(Element, kw_only=True):
+    handlers: Annotated[tuple[Handler, ...], Children(Handler)] = ()
+    requirements: Annotated[tuple[Require, ...], Children(Require)] = ()
+    explanations: Annotated[tuple[Explain, ...], Children(Explain)] = ()
+
+    def conditions(self, *times: str) -> list[tuple[str, Expression]]:
+        """Those that are required `before`, `after` or `always`, each with that word."""
+        return [(t, getattr(r, t)) for r in self.requirements for t in times if getattr(r, t)]
+
+
+class Step(Guarded, kw_only=True):
     """A node of the activity network."""
 
     keeps_state: ClassVar[bool] = False
@@ -45,19 +82,14 @@ class Step(Element, kw_only=True):
     after: Annotated[
         tuple[str, ...], Attribute(NAMES, "In a parallel activity: the siblings to wait for.")
     ] = ()
-    handlers: Annotated[tuple[Handler, ...], Children(Handler)] = ()
 
     def label(self) -> str:
         """The id to use where none is given. It must not depend on the element's neighbours."""
         return self.xml_name()
 
     def steps(self) -> "Iterator[Step]":
-        """The steps directly inside this one."""
-        for part in self.parts():
-            if isinstance(part, Step):
-                yield part
-            else:
-                yield from (inner for inner in part.parts() if isinstance(inner, Step))
+        """The steps directly inside this one, apart from its compensation."""
+        return _steps(self)
 
     def state_layout(self) -> object:
         """What its state depends on. A change to this would discard that state."""
@@ -74,36 +106,16 @@ class Step(Element, kw_only=True):
         return ()
 
 
-class Parameter(Element, kw_only=True, tag="parameter"):
-    """One input, evaluated for each attempt."""
-
-    one_of = ("variable", "value", "expr")
-    name: Annotated[str, Attribute(NAME, "The variable's, if left out.")] = ""
-    variable: Annotated[str, Attribute(READS, "Pass this variable.")] = ""
-    value: Annotated[str | None, Attribute(STRING, "Pass this text.")] = None
-    expr: Annotated[Expression | None, Attribute(CONTROL, "Pass this expression's value.")] = None
-
-    @property
-    def key(self) -> str:
-        return self.name or self.variable
-
-    def problems(self) -> Iterator[InvalidError]:
-        if not self.key and (self.expr or self.value is not None):
-            yield InvalidError("<parameter> needs a name", 'add name="…"')
+class Undoing(Element, kw_only=True, tag="compensation"):
+    """Stands for `Compensation`, which holds activities and so is declared after them."""
 
 
-class Result(Element, kw_only=True, tag="result"):
-    """Where the answer goes."""
-
-    variable: Annotated[str, Attribute(WRITES, "The variable that gets it.")]
-    source: Annotated[
-        str,
-        Attribute(NAME, "The variable of a workflow to copy. The same name, if left out.", "from"),
-    ] = ""
+def _steps(element: Element) -> Iterator[Step]:
+    for part in element.parts():
+        if not isinstance(part, Undoing):
+            yield from [part] if isinstance(part, Step) else _steps(part)
 
 
-Parameters = Annotated[tuple[Parameter, ...], Children(Parameter)]
-Results = Annotated[tuple[Result, ...], Children(Result)]
 Operation = Annotated[str, Attribute(NAME, "The operation to call.")]
 PortType = Annotated[str, Attribute(NAME, "For a SOAP service: the port type to use.", "portType")]
 Labels = tuple[tuple[str, str], ...]

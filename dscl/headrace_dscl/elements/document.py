@@ -21,7 +21,7 @@ from headrace_dscl.declare import (
 )
 from headrace_dscl.durations import COUNTED
 from headrace_dscl.elements.activities import Sequence
-from headrace_dscl.elements.handlers import Handler
+from headrace_dscl.elements.common import Guarded
 from headrace_dscl.elements.warehouse import Cube, View
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.values import Value
@@ -150,10 +150,9 @@ class Composition(Sequence, kw_only=True, tag="composition"):
     """The activities, which run in order."""
 
 
-class Flow(Element, kw_only=True):
+class Flow(Guarded, kw_only=True):
     variables: Annotated[Variables | None, Children(Variables, one=True)] = None
     composition: Annotated[Composition, Children(Composition, one=True)]
-    handlers: Annotated[tuple[Handler, ...], Children(Handler)] = ()
 
     @property
     def declared(self) -> dict[str, Value]:

@@ -3,10 +3,13 @@
 from typing import Annotated
 
 from headrace_dscl.declare import (
+    CONTROL,
     DURATION,
     NAME,
     NAMES,
     STRING,
+    WORKFLOW,
+    WRITES,
     Attribute,
     Children,
     Element,
@@ -16,7 +19,9 @@ from headrace_dscl.declare import (
     count,
 )
 from headrace_dscl.durations import parse_duration
+from headrace_dscl.elements.parameters import Parameters, Results
 from headrace_dscl.errors import InvalidError, suggest
+from headrace_dscl.expressions import Expression
 
 KINDS = ("unavailable", "timeout", "denied", "rejected", "error", "constraint", "external")
 
@@ -115,16 +120,106 @@ class Notify(Term, kw_only=True, tag="notify"):
     ] = ""
 
 
-AnyTerm = Retry | Alternative | Delay | Terms | Repeat | Skip | DeadLetter | Notify
+class Proceed(Term, kw_only=True, tag="proceed"):
+    """Goes on with the activity, waiving the constraint or the outside exception this once."""
+
+
+class CallTerm(Term, kw_only=True, tag="call"):
+    """Runs a workflow. Never handles."""
+
+    workflow: Annotated[str, Attribute(WORKFLOW, "A workflow of this document.")]
+    parameters: Parameters = ()
+    results: Results = ()
+
+
+class AssignTerm(Term, kw_only=True, tag="assign"):
+    """Sets a variable. Never handles."""
+
+    variable: Annotated[str, Attribute(WRITES, "The variable.")]
+    value: Annotated[Expression, Text(CONTROL, "Its new value.")]
+
+
+class CheckpointTerm(Term, kw_only=True, tag="checkpoint"):
+    """Keeps the position and the variables, to roll back to. Never handles."""
+
+    name: Annotated[str, Attribute(NAME, "Its name.")] = "checkpoint"
+
+
+class Migrate(Term, kw_only=True, tag="migrate"):
+    """Rules out the endpoint that was chosen, for the rest of this activity. Never handles."""
+
+
+class Compensate(Term, kw_only=True, tag="compensate"):
+    """Runs the compensation of each finished activity inside this one, last first. Never handles."""
+
+
+_Scope = Annotated[str, Attribute(choice("run", "all"), "With all, every run of the document.")]
+
+
+class Suspend(Term, kw_only=True, tag="suspend"):
+    """Stops the run. Resuming it tries the activity again."""
+
+    scope: _Scope = "run"
+
+
+class Cancel(Term, kw_only=True, tag="cancel"):
+    """Cancels the run."""
+
+    scope: _Scope = "run"
+
+
+class FailTerm(Term, kw_only=True, tag="fail"):
+    """Gives up, so that the exception goes to the enclosing activity."""
+
+    message: Annotated[str, Attribute(STRING, "Goes before the exception's own.")] = ""
+
+
+class Rollback(Term, kw_only=True, tag="rollback"):
+    """Restores a checkpoint, and stops the run."""
+
+    to: Annotated[str, Attribute(NAME, "The checkpoint.")] = "checkpoint"
+
+
+class RuleTerm(Term, kw_only=True, tag="rule"):
+    """A ripple-down rule. A sibling means else, and one inside it except. The last true one's terms run."""
+
+    test: Annotated[Expression, Attribute(CONTROL, "The condition.")]
+    terms: Annotated["tuple[AnyTerm, ...]", Children(Term)] = ()
+
+    @property
+    def rules(self) -> "tuple[RuleTerm, ...]":
+        return tuple(term for term in self.terms if isinstance(term, RuleTerm))
+
+
+Effect = Notify | CallTerm | AssignTerm | CheckpointTerm | Migrate | Compensate
+Ending = Suspend | Cancel | FailTerm | Rollback
+AnyTerm = (
+    Retry
+    | Alternative
+    | Delay
+    | Terms
+    | Repeat
+    | Skip
+    | Proceed
+    | DeadLetter
+    | Effect
+    | Ending
+    | RuleTerm
+)
+Kinds = Annotated[
+    tuple[str, ...],
+    Attribute(
+        Form("kinds", _exceptions, ()), "Kinds of exception and status codes. All, if left out."
+    ),
+]
+
+
+def takes(kinds: tuple[str, ...], kind: str, status: int | None) -> bool:
+    return not kinds or kind in kinds or str(status) in kinds
 
 
 class Handler(Element, kw_only=True, tag="exceptionHandler"):
     """What to do when the enclosing activity fails. The first handler that matches is used."""
 
-    on: Annotated[
-        tuple[str, ...],
-        Attribute(
-            Form("kinds", _exceptions, ()), "Kinds of exception and status codes. All, if left out."
-        ),
-    ] = ()
+    on: Kinds = ()
     terms: Annotated[tuple[AnyTerm, ...], Children(Term)] = ()

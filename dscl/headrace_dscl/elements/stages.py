@@ -10,13 +10,13 @@ from headrace_dscl.elements.common import (
     InstanceUrl,
     InstanceVariable,
     Operation,
-    Parameters,
     PortType,
     Replicas,
     Step,
     WantedLabels,
     choosing_problems,
 )
+from headrace_dscl.elements.parameters import Parameters
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
 

@@ -25,7 +25,7 @@ class Expression:
         """The bare names (`name`) or the `$` names (`variable`) that it uses."""
         return list(dict.fromkeys(node.value for node in self.tree.walk() if node.op == op))
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """Both kinds, without the `$`."""
         return [*self.named("name"), *self.named("variable")]

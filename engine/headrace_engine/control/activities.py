@@ -2,21 +2,46 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from functools import partial
+from typing import Any, assert_never
+
+from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault, failed
 from headrace_dscl.checks import written
 from headrace_dscl.durations import format_duration
 from headrace_dscl.elements import activities as a
 from headrace_dscl.elements.document import Composition
-from headrace_dscl.elements.handlers import Notify
+from headrace_dscl.elements.handlers import (
+    AssignTerm,
+    CallTerm,
+    CheckpointTerm,
+    Compensate,
+    Effect,
+    Migrate,
+    Notify,
+)
+from headrace_dscl.expressions.evaluate import Lookup
 from headrace_engine import effects
 from headrace_engine.attempts import Settled, guard
 from headrace_engine.context import FIRST, Attempt, Context
-from headrace_engine.control import blocks, services, workflows
-from headrace_engine.control.position import AT, DEADLINE, DONE, HANDLING, forget
+from headrace_engine.control import blocks, checkpoints, constraints, sagas, services, workflows
+from headrace_engine.control.position import (
+    ACTING,
+    ACTS,
+    AT,
+    AWAY,
+    DEADLINE,
+    DONE,
+    HANDLING,
+    INSIDE,
+    forget,
+)
 from headrace_engine.handlers import Again, Circumstances
 from headrace_engine.questions import Question
+from headrace_engine.variables import Maker
+
+_BLOCKS = a.Sequence | a.Parallel | a.Condition | a.Rules | a.Loop | a.Call
 
 
 async def execute(activity: a.Activity, context: Context, with_handlers: bool = True) -> None:
@@ -29,11 +54,7 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
     run.has_moved = True
     try:
         if activity.handlers and with_handlers:
-            subject = _Guarded(activity, context)
-            if isinstance(
-                await guard(subject, activity.handlers, context, HANDLING + name, FIRST), Settled
-            ):
-                run.count(name).skips += 1
+            await _handled(activity, context)
         else:
             await _attempt(activity, context, FIRST)
     finally:
@@ -43,18 +64,54 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
         run.count(name).finished = True
     if run.network.pipelines:
         run.progressed.ring()
+    if run.raised:
+        run.pass_exception_on(name)
+    if context.frame.watchers:
+        await constraints.watch(context)
+
+
+async def _handled(activity: a.Activity, context: Context) -> None:
+    subject, place, name = _Guarded(activity, context), context.place, activity.id
+    if context.run.raised and not isinstance(activity, _BLOCKS):
+        place.drop(HANDLING + name)  # An outside exception gets a handler of its own.
+    while isinstance(
+        end := await guard(subject, activity.handlers, context, HANDLING + name, FIRST), Settled
+    ):
+        if end.how != "proceed":
+            context.run.count(name).skips += 1
+            break
+        constraints.waive(end.fault.later or end.fault, context)
+    place.drop(AWAY + name)
+    if name in context.run.network.sagas:
+        sagas.leave(activity, context)
 
 
 async def _attempt(activity: a.Activity, context: Context, attempt: Attempt) -> None:
     try:
-        if isinstance(activity, services.Calling):
-            await services.perform(activity, context, attempt)
-        elif activity.timeout:
-            await _within(activity.timeout, activity, context)
+        if context.run.raised and not isinstance(activity, _BLOCKS):
+            context.run.take_exception(activity.id)
+        if activity.requirements:
+            await constraints.within(activity, context, partial(_work, activity, attempt))
         else:
-            await _PERFORMERS[type(activity)](activity, context)
+            await _work(activity, attempt, context)
+        if context.run.raised and activity is context.run.network.document.composition:
+            context.run.take_exception(activity.id)
     except FailedError as error:
-        raise FailedError(context.locate(error.fault, activity.id, attempt)) from None
+        fault = context.locate(error.fault, activity.id, attempt)
+        raise FailedError(
+            replace(fault, above="") if fault.above == activity.id else fault
+        ) from None
+
+
+async def _work(activity: a.Activity, attempt: Attempt, context: Context) -> None:
+    if isinstance(activity, services.Calling):
+        await services.perform(activity, context, attempt)
+    elif activity.timeout:
+        await _within(activity.timeout, activity, context)
+    else:
+        await _PERFORMERS[type(activity)](activity, context)
+    if activity.compensation:
+        sagas.note(activity, context)
 
 
 async def _within(timeout_s: float, activity: a.Activity, context: Context) -> None:
@@ -81,33 +138,56 @@ class _Guarded:
     def __init__(self, activity: a.Activity, context: Context) -> None:
         self.id, self._activity, self._context = activity.id, activity, context
 
+    def _inside(self) -> Context:
+        context = self._context
+        if self.id in context.run.network.sagas:
+            context = sagas.enter(self._activity, context)
+        if away := effects.ruled_out(AWAY + self.id, context):
+            context = context.framed(ruled_out=context.frame.ruled_out + away)
+        return context
+
     async def attempt(self, attempt: Attempt) -> None:
-        await _attempt(self._activity, self._context, attempt)
+        await _attempt(self._activity, self._inside(), attempt)
 
     async def alternative(self, target: str, attempt: Attempt) -> None:
-        activity, context = self._activity, self._context
-        try:
+        activity, context = self._activity, self._inside()
+
+        async def work(context: Context) -> None:
             if target not in context.run.network.workflows and isinstance(
                 activity, services.Calling
             ):
                 await services.perform(activity, context, attempt, target)
-                return
-            inputs = context.variables.all() | await context.parameters(
-                getattr(activity, "parameters", ())
-            )
-            outputs = await workflows.instead(target, self.id, inputs, context, execute)
-            sources = {
-                result.variable: result.source for result in getattr(activity, "results", ())
-            }
-            for name in written(activity):
-                candidates = (sources.get(name) or name, *(["result"] if name in sources else []))
-                if source := next((found for found in candidates if found in outputs), None):
-                    context.variables.set(name, outputs[source])
+            else:
+                await _instead(target, activity, context)
+            if activity.compensation:
+                sagas.note(activity, context)
+
+        try:
+            await constraints.instead(activity, context, work)
         except FailedError as error:
             raise FailedError(context.locate(error.fault, self.id, attempt)) from None
 
-    async def perform(self, term: Notify, fault: Fault) -> None:
-        effects.notify(term, self.id, fault, self._context)
+    async def perform(self, term: Effect, fault: Fault) -> None:
+        activity, context = self._activity, self._context
+        lookup = effects.lookup(fault, context)
+        try:
+            match term:
+                case Notify():
+                    effects.notify(term, self.id, fault, context)
+                case Migrate():
+                    effects.migrate(fault, AWAY + self.id, context)
+                case AssignTerm():
+                    await context.variables.assign(term.variable, term.value, self.id, lookup)
+                case CallTerm():
+                    await _act(term, self.id, context, lookup)
+                case CheckpointTerm():
+                    checkpoints.keep(term.name, context.run)
+                case Compensate():
+                    await sagas.compensate(activity, context, execute)
+                case _:
+                    assert_never(term)
+        except FailedError as error:
+            raise FailedError(context.locate(error.fault, self.id, FIRST)) from None
 
     def prepare_retry(self, action: Again) -> None:
         forget(self._activity, self._context.place, self._context.run.network)
@@ -116,8 +196,26 @@ class _Guarded:
         return Circumstances()
 
 
-async def _assign(activity: a.Assign, context: Context) -> None:
-    context.variables.set(activity.variable, await context.variables.evaluate(activity.value))
+async def _act(term: CallTerm, activity: str, context: Context, lookup: Lookup) -> None:
+    """Each call of a handler has keys of its own."""
+    count = context.place.get(ACTS + activity, int) or 0
+    inner = context.framed(salt=f"{context.frame.salt} {count}", watchers=(), repeats=True)
+    await workflows.call(term, ACTING + activity, inner, execute, lookup)
+    context.place.set(ACTS + activity, count + 1)
+
+
+async def _instead(workflow: str, activity: a.Activity, context: Context) -> None:
+    inputs = context.variables.all() | await context.parameters(getattr(activity, "parameters", ()))
+    outputs, makers = await workflows.instead(workflow, activity.id, inputs, context, execute)
+    sources = {result.variable: result.source for result in getattr(activity, "results", ())}
+    for name in written(activity):
+        candidates = (sources.get(name) or name, *(["result"] if name in sources else []))
+        if source := next((found for found in candidates if found in outputs), None):
+            context.variables.set(name, outputs[source], makers[source] or Maker(activity.id))
+
+
+async def _checkpoint(activity: a.Checkpoint, context: Context) -> None:
+    checkpoints.keep(activity.name, context.run)
 
 
 async def _query(activity: a.Query, context: Context) -> None:
@@ -132,7 +230,7 @@ async def _query(activity: a.Query, context: Context) -> None:
     finally:
         run.busy -= 1
     for result in activity.results:
-        context.variables.set(result.variable, records)
+        context.variables.set(result.variable, records, Maker(activity.id))
 
 
 async def _wait(activity: a.Wait, context: Context) -> None:
@@ -146,7 +244,7 @@ async def _wait(activity: a.Wait, context: Context) -> None:
     value, *later = run.signals.get(activity.signal, list) or [None]
     run.signals.set(activity.signal, later)
     for result in activity.results:
-        context.variables.set(result.variable, value)
+        context.variables.set(result.variable, value, Maker(activity.id))
     return None
 
 
@@ -168,8 +266,13 @@ _PERFORMERS: dict[type[a.Activity], Callable[[Any, Context], Awaitable[None]]] =
     a.Loop: lambda block, context: (blocks.loop_while if block.test else blocks.loop_over)(
         block, context, execute
     ),
-    a.Call: lambda call, context: workflows.call(call, context, execute),
-    a.Assign: _assign,
+    a.Compensation: lambda block, context: blocks.sequence(block.body, context, execute),
+    a.Rules: lambda block, context: blocks.rules(block, context, execute),
+    a.Call: lambda call, context: workflows.call(call, INSIDE + call.id, context, execute),
+    a.Assign: lambda assign, context: context.variables.assign(
+        assign.variable, assign.value, assign.id
+    ),
+    a.Checkpoint: _checkpoint,
     a.Query: _query,
     a.Wait: _wait,
     a.Fail: _fail,

@@ -4,18 +4,18 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault, failed
-from headrace_dscl.elements.activities import Activity, Condition, Loop, Parallel
+from headrace_dscl.elements.activities import Activity, Condition, Loop, Parallel, Rule, Rules
 from headrace_dscl.values import Value, show
 from headrace_engine.context import Context
 from headrace_engine.control.position import AT, DONE, FAILING, INSIDE, STALE, chosen_branch
 from headrace_engine.control.workflows import Execute
-from headrace_engine.tasks import Crew
-from headrace_engine.variables import Variables
+from headrace_engine.tasks import Crew, HaltedError
+from headrace_engine.variables import Maker, Variables
 
 _BEGUN = "begun"
 _TURNS_PER_BREATH = 32
@@ -39,10 +39,36 @@ async def condition(block: Condition, context: Context, execute: Execute) -> Non
         ):
             branch += 1
         body = block.body(branch)
-        context.place.set(AT + block.id, [activity.id for activity in body])
-        if context.run.network.pipelines:
-            context.run.progressed.ring()
+        _choose(block, body, context)
     await sequence(body, context, execute)
+
+
+async def rules(block: Rules, context: Context, execute: Execute) -> None:
+    run, body = context.run, chosen_branch(block, context.place)
+    if body is None:
+        if not (rule := await run.engine.rulebook.decide(block.id, "", block.rules, context)):
+            await _await_rule(block, context)
+        assert isinstance(rule, Rule)
+        _choose(block, body := rule.body, context)
+    await sequence(body, context, execute)
+
+
+async def _await_rule(block: Rules, context: Context) -> NoReturn:
+    """A run takes up new rules whenever it is woken."""
+    run, rulebook = context.run, context.run.engine.rulebook
+    with run.waiting("rule", block.id, "no rule covers this case"):
+        run.take_exception(block.id)
+        await run.signalled.until(
+            lambda: rulebook.amended(run.network) is not run.network, context.scope
+        )
+    run.park(0.0)
+    raise HaltedError
+
+
+def _choose(block: Activity, body: Sequence[Activity], context: Context) -> None:
+    context.place.set(AT + block.id, [activity.id for activity in body])
+    if context.run.network.pipelines:
+        context.run.progressed.ring()
 
 
 async def parallel(block: Parallel, context: Context, execute: Execute) -> None:
@@ -91,6 +117,7 @@ async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
     assert loop.test
     place, at = context.place, AT + loop.id
     turns, number = place.child(INSIDE + loop.id), place.get(at, int) or 0
+    frame = replace(context.frame, repeats=True)
     # A turn under way is past its test, which may no longer be true.
     while turns.get(_BEGUN, int) == number or await context.variables.holds(loop.test):
         context.scope.check()
@@ -105,6 +132,7 @@ async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
                 context.variables,
                 context.instances,
                 (*context.turn, number + 1),
+                frame,
             ),
             execute,
         )
@@ -139,7 +167,13 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
             await sequence(
                 loop.body,
                 Context(
-                    outer.run, outer.scope, turn, variables, instances, (*outer.turn, number + 1)
+                    outer.run,
+                    outer.scope,
+                    turn,
+                    variables,
+                    instances,
+                    (*outer.turn, number + 1),
+                    outer.frame,
                 ),
                 execute,
             )
@@ -155,8 +189,10 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
 
     await _together(loop, context, start)
     if loop.into:
+        assert loop.over
+        values = [gathered.get(str(number), object) for number in range(len(items))]
         context.variables.set(
-            loop.into, [gathered.get(str(number), object) for number in range(len(items))]
+            loop.into, values, Maker(loop.id, context.variables.inputs_of(loop.over))
         )
     place.drop(INSIDE + loop.id)
     place.drop(at)

@@ -7,7 +7,7 @@ position is as large as the document, however long the run, and survives a chang
 
 from headrace_dscl.checks import written
 from headrace_dscl.declare import within
-from headrace_dscl.elements.activities import Activity, Call, Condition, Loop, Pipeline
+from headrace_dscl.elements.activities import Activity, Call, Condition, Loop, Pipeline, Rules
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.handlers import Alternative
 from headrace_dscl.network import Network, digest
@@ -24,6 +24,16 @@ FAILING = "failing:"
 """The fault of a block whose other branches are still finishing their calls."""
 INSTEAD = "instead:"
 """The place of a workflow that runs as its alternative."""
+PHASE = "phase:"
+"""How far it has come with its constraints."""
+ACTING = "acting:"
+"""The place of a workflow that its handler calls."""
+ACTS = "acts:"
+"""How many of those it has called."""
+AWAY = "away:"
+"""The endpoints that its handler has ruled out."""
+PASSING = DONE, DEADLINE, HANDLING, FAILING, PHASE, ACTING
+"""What goes when it starts afresh."""
 ENTERED = "entered"
 """In a workflow's place: its variables have been given their inputs."""
 STALE = "stale"
@@ -45,7 +55,7 @@ def forget(
 
     `renewed` are the variables that will have been set again by the time that it starts.
     """
-    for prefix in DONE, DEADLINE, HANDLING, FAILING:
+    for prefix in PASSING:
         place.drop(prefix + step.id)
     for target in {
         term.target for handler in step.handlers for term in within(handler, Alternative)
@@ -65,6 +75,7 @@ def forget(
     elif not isinstance(step, Pipeline):
         place.drop(AT + step.id)
         for part in step.steps():
+            place.drop(AWAY + part.id)
             forget(part, place, network, renewed)
             renewed = renewed.union(written(part))
 
@@ -84,10 +95,10 @@ def _holds_pipeline(step: Step, network: Network) -> bool:
     return any(isinstance(part, Pipeline) for part in network.reach(step))
 
 
-def chosen_branch(condition: Condition, place: Place) -> tuple[Activity, ...] | None:
+def chosen_branch(condition: Condition | Rules, place: Place) -> tuple[Activity, ...] | None:
     """A branch is remembered by its activities, which outlast a change to the tests."""
     ids = place.get(AT + condition.id, list)
-    bodies = map(condition.body, range(len(condition.branches) + 1))
+    bodies = condition.bodies() if ids else ()
     return (
         ()
         if ids == []
@@ -114,7 +125,7 @@ def may_run(step: Step, leading: set[str], place: Place, network: Network) -> bo
         isinstance(part, Pipeline) for part in alternatives
     ):
         return True
-    branch = chosen_branch(step, place) if isinstance(step, Condition) else None
+    branch = chosen_branch(step, place) if isinstance(step, Condition | Rules) else None
     return any(
         may_run(inner, leading, place, network)
         for inner in (step.steps() if branch is None else branch)

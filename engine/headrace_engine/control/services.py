@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+from msgspec import Raw
+
 from headrace_broker.broker import Route
 from headrace_broker.calls import Request
 from headrace_broker.faults import FailedError, failed
@@ -14,7 +16,10 @@ from headrace_dscl.elements.activities import (
 )
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.values import show
-from headrace_engine.context import FIRST, Attempt, Context
+from headrace_engine import reuse
+from headrace_engine.context import FIRST, Attempt, Context, canonical
+from headrace_engine.control import constraints
+from headrace_engine.variables import Maker
 
 Calling = CreateService | OnInstance
 INSTANCE = "instance:"
@@ -36,11 +41,22 @@ async def perform(activity: Calling, context: Context, attempt: Attempt, instead
             request.verb, request.operation = "query", activity.name
         case DestroyService():
             request.verb = "destroy"
+    inputs, run, signature = canonical(parameters), context.run, None
     request.key = context.key(
-        activity.id, route.service, route.handle, request.operation, parameters
+        activity.id, route.service, route.handle, request.operation, Raw(inputs)
     )
+    if isinstance(activity, Invoke) and not context.frame.is_undoing and activity.service:
+        signature = reuse.signature(activity, inputs)
+    if activity.requirements and not instead:
+        route.vet = await constraints.vetting(activity, request, context)
     try:
-        result = await context.call(activity.id, route, request, activity.timeout, attempt)
+        if signature and attempt.number == 1 and (kept := reuse.take(signature, context)):
+            result, route.endpoint = kept.result, kept.endpoint
+            run.record(activity.id, context, attempt, route, None, None, inputs, signature, result)
+        else:
+            result = await context.call(
+                activity.id, route, request, activity.timeout, attempt, inputs, signature
+            )
     except FailedError as error:
         # After a crash, the instance may be gone because this very call has destroyed it.
         if request.verb != "destroy" or error.fault.status not in (404, 410):
@@ -53,7 +69,7 @@ async def perform(activity: Calling, context: Context, attempt: Attempt, instead
     elif request.verb == "destroy":
         context.run.place.child(_ALIVE).drop(route.handle.encode().hex())
     for target in getattr(activity, "results", ()):
-        context.variables.set(target.variable, result)
+        context.variables.set(target.variable, result, Maker(activity.id))
 
 
 def route_of(activity: Calling | InvokeStage, context: Context, instead: str = "") -> Route:

@@ -7,10 +7,12 @@ from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, failed
 from headrace_dscl.elements.activities import Activity, Call
+from headrace_dscl.elements.handlers import CallTerm
+from headrace_dscl.expressions.evaluate import Lookup
 from headrace_engine.context import Context
-from headrace_engine.control.position import ENTERED, INSIDE, INSTEAD, forget_workflow
+from headrace_engine.control.position import ENTERED, INSTEAD, forget_workflow
 from headrace_engine.control.services import INSTANCE
-from headrace_engine.variables import Variables
+from headrace_engine.variables import Maker, Variables
 
 DEPTH_MAX = 40
 
@@ -23,23 +25,31 @@ class Execute(Protocol):
     ) -> None: ...
 
 
-async def call(activity: Call, context: Context, execute: Execute) -> None:
-    key = INSIDE + activity.id
-    inner = _enter(activity.workflow, key, context)
+async def call(
+    call: Call | CallTerm,
+    key: str,
+    context: Context,
+    execute: Execute,
+    lookup: Lookup | None = None,
+) -> None:
+    inner = _enter(call.workflow, key, context)
     if ENTERED not in inner.place.values:
-        _give(await context.parameters(activity.parameters), inner)
-    await execute(context.run.network.workflows[activity.workflow].composition, inner)
-    for result in activity.results:
-        context.variables.set(
-            result.variable, inner.variables.get(result.source or result.variable)
-        )
+        _give(await context.parameters(call.parameters, lookup), inner)
+        for parameter in call.parameters:
+            if parameter.variable and (maker := context.variables.maker(parameter.variable)):
+                inner.variables.set(parameter.key, inner.variables.get(parameter.key), maker)
+    await execute(context.run.network.workflows[call.workflow].composition, inner)
+    for result in call.results:
+        source = result.source or result.variable
+        maker = inner.variables.maker(source) or Maker(key.partition(":")[2])
+        context.variables.set(result.variable, inner.variables.get(source), maker)
     _leave(key, context)
 
 
 async def instead(
     workflow: str, of: str, inputs: Mapping[str, Any], context: Context, execute: Execute
-) -> dict[str, Any]:
-    """Run a workflow with its own handlers off (rule 6.1), and give its variables."""
+) -> tuple[dict[str, Any], dict[str, Maker | None]]:
+    """Run a workflow with its own handlers off (rule 6.1), and give its variables and their makers."""
     if workflow not in context.run.network.workflows:
         raise failed("unavailable", f"the document has no workflow {workflow!r}")
     key = f"{INSTEAD}{workflow} {of}"
@@ -56,8 +66,9 @@ async def instead(
         forget_workflow(workflow, key, context.place, context.run.network)
         raise
     outputs = inner.variables.all()
+    makers = {name: inner.variables.maker(name) for name in outputs}
     _leave(key, context)
-    return outputs
+    return outputs, makers
 
 
 def _enter(workflow: str, key: str, context: Context) -> Context:

@@ -1,6 +1,7 @@
 """From a pipeline's stages to the operators that run them."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.stages import Emit, InvokeStage, Stage, StageCondition, StageParallel
@@ -10,6 +11,7 @@ from headrace_engine.control.workflows import Execute
 from headrace_engine.pipelines.calling import Calling
 from headrace_engine.pipelines.computing import Fused
 from headrace_engine.pipelines.guards import Guards
+from headrace_engine.pipelines.requiring import Requiring
 from headrace_engine.pipelines.routing import Copying, Emitting, Grouping, Operator
 from headrace_engine.pipelines.state import StageState
 from headrace_engine.pipelines.stateful import Stateful
@@ -27,22 +29,31 @@ class Assembly:
         operators: list[Operator] = []
         for stage in stages:
             counts = self._context.run.tally(stage.id).rows
-            guards = Guards(stage, groups, self._reshaped, counts.streak if counts else 0)
-            if isinstance(stage, SqlStage):
-                if not (operators and isinstance(fused := operators[-1], Fused)):
-                    operators.append(fused := Fused())
-                fused.stages.append((stage.fragment(), guards))
-            elif isinstance(stage, StatefulStage) and stage.only_watches and not guards.levels:
-                if not (operators and isinstance(watching := operators[-1], Watching)):
-                    operators.append(watching := Watching())
-                watching.stages.append(self._stateful(stage, guards))
-            else:
-                operators.append(self._operator(stage, guards, groups))
+            streak = counts.streak if counts else 0
+            guards = partial(Guards, stage, groups, self._reshaped, streak, self._execute)
+            inner = [] if stage.requirements else operators
+            self._add(stage, guards(), groups, inner)
+            if stage.requirements:
+                operators.append(Requiring(inner[0], guards(), guards()))
             if isinstance(stage, StatefulStage) or (
                 isinstance(stage, InvokeStage) and stage.each == "batch"
             ):
                 self._reshaped |= {group.id for group in groups}
         return operators
+
+    def _add(
+        self, stage: Stage, guards: Guards, groups: tuple[Stage, ...], operators: list[Operator]
+    ) -> None:
+        if isinstance(stage, SqlStage):
+            if not (operators and isinstance(fused := operators[-1], Fused)):
+                operators.append(fused := Fused())
+            fused.stages.append((stage.fragment(), guards))
+        elif isinstance(stage, StatefulStage) and stage.only_watches and not guards.levels:
+            if not (operators and isinstance(watching := operators[-1], Watching)):
+                operators.append(watching := Watching())
+            watching.stages.append(self._stateful(stage, guards))
+        else:
+            operators.append(self._operator(stage, guards, groups))
 
     def state(self, step: Step) -> StageState:
         return StageState(self._context.run.engine, cells_of(step, self._owner))
@@ -58,7 +69,7 @@ class Assembly:
             case StatefulStage():
                 return self._stateful(stage, guards)
             case InvokeStage():
-                return Calling(stage, guards, self._execute)
+                return Calling(stage, guards)
             case Emit():
                 return Emitting(stage.id, stage.to, self.state(stage))
             case StageParallel():

@@ -36,8 +36,8 @@ HTTP_ROWS = 1000
 
 
 class Calling:
-    def __init__(self, stage: InvokeStage, guards: Guards, execute: workflows.Execute) -> None:
-        self.stage, self.guards, self.execute = stage, guards, execute
+    def __init__(self, stage: InvokeStage, guards: Guards) -> None:
+        self.stage, self.guards = stage, guards
         self.turnstile, self.witnesses = Turnstile(), Witnesses()
         self.calls = asyncio.Semaphore(stage.concurrency)
         self._called = -1
@@ -138,7 +138,18 @@ class _Batch:
         names = [name for e in expressions for name in e.names]
         names += [parameter.variable for parameter in stage.parameters]
         said = fingerprint(
-            stage, ("id", "timeout", "handlers", "concurrency", "max_rows", "labels", "replicas")
+            stage,
+            (
+                "id",
+                "timeout",
+                "handlers",
+                "requirements",
+                "explanations",
+                "concurrency",
+                "max_rows",
+                "labels",
+                "replicas",
+            ),
         )
         return self._context.key(
             said, [values.get(name) for name in names], tables.visible(self._rows)
@@ -263,8 +274,8 @@ class _Batch:
         parameters = row | (given := await context.parameters(stage.parameters, lookup))
         if alternative in context.run.network.workflows:
             inputs = parameters | ({"rows": msgspec.json.decode(await rows.json())} if rows else {})
-            outputs = await workflows.instead(
-                alternative, piece.name, inputs, context, self._owner.execute
+            outputs, _ = await workflows.instead(
+                alternative, piece.name, inputs, context, self._guards.execute
             )
             reply = outputs.get("rows") if rows else outputs
         else:

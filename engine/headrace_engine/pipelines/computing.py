@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from headrace_broker.faults import FailedError, Fault
+from headrace_broker.faults import FailedError, Fault, Kind
 from headrace_engine.context import FIRST, Attempt
 from headrace_engine.pipelines.guards import Guards, Task, Verdict
 from headrace_engine.pipelines.work import Flow, Turnstile, Work
@@ -37,14 +37,7 @@ async def compute(
         return rows, result, none
 
     verdict = await judge(next(iter(reasons.values())), guards, work)
-    last = -1
-    for place in reasons:
-        if place != last + 1:
-            guards.succeeded()
-        guards.failed(verdict)
-        last = place
-    if last + 1 < rows.num_rows:
-        guards.succeeded()
+    guards.count_streaks(reasons, rows.num_rows, verdict)
     if verdict.how == "skip":
         return good, result, guards.skip(bad, verdict, work)
     work.dead_letter(guards.stage.id, bad, [f"rejected: {reason}" for reason in reasons.values()])
@@ -74,9 +67,11 @@ def sift(
     raise AssertionError
 
 
-async def judge(reason: str, guards: Guards, work: Work) -> Verdict:
+async def judge(reason: str, guards: Guards, work: Work, kind: Kind = "rejected") -> Verdict:
     """What the handlers make of it. SQL fails the same every time, so it is not run again."""
-    fault = work.context.locate(Fault("rejected", reason, _HINT), guards.stage.id, FIRST)
+    fault = work.context.locate(
+        Fault(kind, reason, _HINT * (kind == "rejected")), guards.stage.id, FIRST
+    )
 
     async def fail(attempt: Attempt) -> NoReturn:
         raise FailedError(replace(fault, attempt=attempt.number))

@@ -8,7 +8,7 @@ from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import digest
 from headrace_dscl.values import Value
-from headrace_engine.context import Context
+from headrace_engine.context import Context, Frame
 from headrace_engine.control.position import INSIDE, SNAPSHOT, state_owner
 from headrace_engine.control.workflows import Execute
 from headrace_engine.log import BATCH_ROWS_MAX, Sealed, dead_letters
@@ -45,7 +45,13 @@ class Driver:
         variables = Variables(
             self._run, place, {name: Value("json", value) for name, value in seen.items()}
         )
-        self._context = replace(context, scope=self._crew.scope, place=place, variables=variables)
+        self._context = replace(
+            context,
+            scope=self._crew.scope,
+            place=place,
+            variables=variables,
+            frame=Frame(salt=context.frame.salt, repeats=True),
+        )
         self._owner = state_owner(self._run.id, pipeline, place, self._run.network.name)
         self._assembly = Assembly(self._context, self._owner, execute)
         self._operators = self._assembly.chain(pipeline.stages)

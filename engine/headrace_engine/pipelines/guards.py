@@ -4,18 +4,20 @@ A group's handler acts on the stage that failed. The results of the stages befor
 recorded, so running them again could change nothing.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
-from headrace_dscl.elements.handlers import Notify
+from headrace_dscl.elements.handlers import CallTerm, Effect, Migrate, Notify
 from headrace_dscl.elements.stages import Stage
 from headrace_engine import effects
 from headrace_engine.attempts import Settled, guard
 from headrace_engine.context import FIRST, Attempt, Context
+from headrace_engine.control import workflows
+from headrace_engine.control.position import ACTING, AWAY
 from headrace_engine.handlers import Again, Circumstances, StageDefault
 from headrace_engine.pipelines.work import Work
 from headrace_engine.rows.tables import Table
@@ -43,10 +45,16 @@ class Task(Struct):
 
 class Guards:
     def __init__(
-        self, stage: Stage, groups: Sequence[Stage], reshaped: frozenset[str], streak: int
+        self,
+        stage: Stage,
+        groups: Sequence[Stage],
+        reshaped: frozenset[str],
+        streak: int,
+        execute: workflows.Execute,
     ) -> None:
         """`groups` are outermost first. In those of `reshaped`, an earlier stage has made new rows."""
         self.stage, self._reshaped, self.streak = stage, reshaped, streak
+        self.execute = execute
         self.levels = [level for level in (*groups, stage) if level.handlers]
         self.timeout = next(
             (level.timeout for level in reversed((*groups, stage)) if level.timeout), None
@@ -75,6 +83,17 @@ class Guards:
                     fault, message=message, hint=f"{fault.hint}; {hint}" if fault.hint else hint
                 )
             )
+
+    def count_streaks(self, failing: Iterable[int], count: int, verdict: Verdict) -> None:
+        """The rows at those places have failed, and the others have not."""
+        last = -1
+        for place in failing:
+            if place != last + 1:
+                self.succeeded()
+            self.failed(verdict)
+            last = place
+        if last + 1 < count:
+            self.succeeded()
 
     def skip(self, rows: Table, verdict: Verdict, work: Work) -> Table:
         """Rows to pass on unchanged: those given, or none where they leave a whole group."""
@@ -112,16 +131,26 @@ class _Level:
             return await _Level(self._guards, self._task, self._context, self._depth + 1).guarded(
                 attempt
             )
-        return await self._task.attempt(attempt)
+        away = effects.ruled_out(AWAY + self._task.key, self._context)
+        return await self._task.attempt(replace(attempt, ruled_out=away) if away else attempt)
 
     async def alternative(self, target: str, attempt: Attempt) -> Any:
         return await self._task.alternative(target, attempt)
 
-    async def perform(self, term: Notify, fault: Fault) -> None:
-        """Once for a batch, however often its rows are halved and held."""
-        if (key := f"performed {term.order}") not in self._context.place.values:
-            effects.notify(term, self.id, fault, self._context)
-            self._context.place.set(key, True)
+    async def perform(self, term: Effect, fault: Fault) -> None:
+        """It notifies or calls once for a batch, however often its rows are halved and held."""
+        context, key = self._context, f"{ACTING}{self.id} {term.order}"
+        if isinstance(term, Migrate):
+            effects.migrate(fault, AWAY + self._task.key, context)
+        elif context.place.get(f"by {key}", str) in (None, self._task.key):
+            context.place.set(f"by {key}", self._task.key)
+            if isinstance(term, CallTerm):
+                lookup = effects.lookup(fault, context)
+                await workflows.call(term, key, context, self._guards.execute, lookup)
+            else:
+                assert isinstance(term, Notify), "checking a document finds the others"
+                effects.notify(term, self.id, fault, context)
+            context.place.set(f"by {key}", "")
 
     def prepare_retry(self, action: Again) -> None:
         """An attempt on rows leaves nothing behind."""

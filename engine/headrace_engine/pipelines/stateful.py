@@ -24,7 +24,9 @@ _PLACE = tables.HIDDEN + "place in the batch"
 class Stateful:
     def __init__(self, stage: StatefulStage, guards: Guards, state: StageState) -> None:
         self.stage, self._guards, self.state = stage, guards, state
-        self._other_guards = Guards(replace(stage, id=stage.id + OF_OTHER), (), frozenset(), 0)
+        self._other_guards = Guards(
+            replace(stage, id=stage.id + OF_OTHER), (), frozenset(), 0, guards.execute
+        )
         self._machine: Machine | None = None
         self._table: Table | None = None
         self._turnstile = Turnstile()

@@ -37,14 +37,20 @@ class RunFilter(NamedTuple):
 class AttemptRecord(NamedTuple):
     run: str
     slot: int
-    """A run's history is a ring: a record replaces the one in its slot."""
+    """A record replaces the one in its slot. Those from 0 are a ring, and those below are used once."""
     activity: str
     turn: str
     attempt: int
     endpoint: str | None
     started: float
-    duration_s: float
+    duration_s: float | None
+    """None if an earlier run's result was reused."""
     fault: bytes | None
+    service: str | None
+    inputs: bytes | None
+    signature: str | None
+    """The same for calls that ask the same, if a rerun may reuse its result."""
+    result: bytes | None
 
 
 class BatchRecord(NamedTuple):

@@ -24,7 +24,7 @@ CREATE INDEX runs_by_name ON runs (name);
 CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
 CREATE INDEX runs_by_state ON runs (state, wake);
 
--- Retention: a ring of the last attempts of each run, which goes with it.
+-- Retention: they go with their run. Failures, and calls that may have no end, share a ring.
 CREATE TABLE attempts (
     run TEXT NOT NULL,
     slot INTEGER NOT NULL,
@@ -33,8 +33,12 @@ CREATE TABLE attempts (
     attempt INTEGER NOT NULL,
     endpoint TEXT,
     started REAL NOT NULL,
-    duration_s REAL NOT NULL,
+    duration_s REAL,
     fault BLOB,
+    service TEXT,
+    inputs BLOB,
+    signature TEXT,
+    result BLOB,
     PRIMARY KEY (run, slot)
 ) WITHOUT ROWID;
 

@@ -245,7 +245,9 @@ class SqliteStore:
         return await self._read(list, "SELECT key, value FROM entries WHERE owner = ?", owner)
 
     async def attempts(self, run: str) -> list[AttemptRecord]:
-        rows = await self._read(list, "SELECT * FROM attempts WHERE run = ? ORDER BY started", run)
+        rows = await self._read(
+            list, "SELECT * FROM attempts WHERE run = ? ORDER BY started, abs(slot)", run
+        )
         return [AttemptRecord(*row) for row in rows]
 
     async def cells(self, owner: str, keys: list[str]) -> dict[str, bytes]:
@@ -288,6 +290,7 @@ def _is_small(changes: Changes) -> bool:
         changes.cells.values(),
         changes.documents.values(),
         (b.data for b in changes.batches),
+        (a.result for a in changes.attempts),
     )
     return sum(len(value or b"") for value in values) <= _SMALL_BYTES
 

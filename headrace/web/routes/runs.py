@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from headrace.node import recovery, rules
 from headrace.node.errors import RequestError
 from headrace.node.trial import try_out
 from headrace.text import Typed
@@ -35,6 +36,22 @@ class Tried(NoQuery):
     limit: Annotated[int, Meta(ge=0, le=100_000, description="How many alerts to list.")] = 1000
 
 
+class Rerun(Waited):
+    set: Settings = []
+    set_json: JsonSettings = []
+    again: Annotated[list[str], Meta(description="Activities to call in any case.")] = []
+
+
+class Target(NoQuery):
+    to: Annotated[str, Meta(description="The checkpoint.")] = "checkpoint"
+
+
+class Located(NoQuery):
+    activity: Annotated[str | None, Meta(description="Which rules, if it has come to several.")] = (
+        None
+    )
+
+
 class Changed(NoQuery):
     set: Settings = []
     set_json: JsonSettings = []
@@ -64,7 +81,7 @@ class Shown(NoQuery):
     )
 
 
-def _values(query: Submitted | Changed | Tried) -> dict[str, Any]:
+def _values(query: Submitted | Changed | Tried | Rerun) -> dict[str, Any]:
     for text in *query.set, *query.set_json:
         if "=" not in text:
             raise RequestError(f"set takes name=value, not {text!r}")
@@ -130,6 +147,57 @@ async def signal(call: Call) -> Any:
         call.path["id"], call.path["name"], call.body, key=call.headers.get("Idempotency-Key")
     )
     return {"run": run_id}
+
+
+@route("POST", "/v1/runs/{id}/exceptions/{name}", "signal", body=Any)
+async def exception(call: Call) -> Any:
+    """Raise an exception of the kind external, whose value is the body. Honours Idempotency-Key."""
+    key = call.headers.get("Idempotency-Key")
+    return {
+        "run": await call.node.raise_exception(
+            call.path["id"], call.path["name"], call.body, key=key
+        )
+    }
+
+
+@route("POST", "/v1/runs/{id}/rollback", "operate", query=Target)
+async def rollback(call: Call) -> Any:
+    """Put a stopped or failed run back to a checkpoint."""
+    return await recovery.roll_back(call.node, call.path["id"], call.query.to)
+
+
+@route("POST", "/v1/runs/{id}/rerun", "operate", query=Rerun, body=(XML,), status=201)
+async def rerun(call: Call) -> Any:
+    """Make a new run, of the document in the body if any, that reuses each result whose inputs are unchanged."""
+    query, wait_s = call.query, call.query.wait_s
+    run_id = await recovery.rerun(
+        call.node, call.path["id"], call.body, _values(query), query.again
+    )
+    return await call.node.run(run_id, wait_s)
+
+
+@route("GET", "/v1/runs/{id}/provenance", "read")
+async def provenance(call: Call) -> Any:
+    """For each variable: the activity, the inputs and the endpoint that its value came from."""
+    return {"variables": await recovery.provenance(call.node, call.path["id"])}
+
+
+@route("GET", "/v1/runs/{id}/case", "read", query=Located)
+async def case(call: Call) -> Any:
+    """The case that a run has put to its rules, and how it differs from the nearest cornerstone."""
+    return await rules.describe(call.node, call.path["id"], call.query.activity)
+
+
+@route("POST", "/v1/runs/{id}/rules", "operate", query=Located, body=rules.NewRule, status=201)
+async def add_rule(call: Call) -> Any:
+    """Add a rule for that case to the document, and let the run go on."""
+    return await rules.add(call.node, call.path["id"], call.query.activity, call.body)
+
+
+@route("DELETE", "/v1/documents/{name}/rules/{id}", "operate", status=204)
+async def forget_rule(call: Call) -> Any:
+    """Take back a rule that was added. Runs that have it keep it."""
+    rules.forget(call.node, call.path["name"], call.path["id"])
 
 
 @route("GET", "/v1/runs/{id}/attempts", "read")

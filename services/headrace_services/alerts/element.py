@@ -7,8 +7,8 @@ from typing import Annotated
 from msgspec import Struct
 
 from headrace_dscl.declare import NAME, NAMES, ROW, SPAN, STRING, WORKFLOW, Attribute, Form, within
-from headrace_dscl.elements.common import Parameters
 from headrace_dscl.elements.handlers import Channels
+from headrace_dscl.elements.parameters import Parameters
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import column

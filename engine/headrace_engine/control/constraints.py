@@ -1,0 +1,140 @@
+"""What an activity requires before, after and all along."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from headrace_broker.calls import Request
+from headrace_broker.faults import FailedError, Fault
+from headrace_broker.member import Member
+from headrace_dscl.elements.activities import Activity, Invoke
+from headrace_dscl.expressions import Expression
+from headrace_dscl.values import show
+from headrace_engine.context import FIRST, Context
+from headrace_engine.control.position import PHASE
+from headrace_engine.risks import Risks
+
+_WAIVED = "waived"
+_BEGAN, _VETTED, _DID = "began", "vetted", "did"
+"""Any other phase is the waiver that it needs to go on without doing its work again."""
+_Work = Callable[[Context], Awaitable[None]]
+
+
+async def within(activity: Activity, context: Context, work: _Work) -> None:
+    place, key = context.place, PHASE + activity.id
+    phase = place.get(key, str)
+    if phase not in (None, _BEGAN, _VETTED, _DID):
+        phase = _DID if phase in context.run.place.child(_WAIVED).values else None
+    if phase != _DID:
+        await _check(activity, context, *["before"] * (phase is None), "always")
+        place.set(key, phase or _BEGAN)
+        watchers = [(activity, context)] * bool(activity.conditions("always"))
+        try:
+            await work(context.framed(watchers=(*context.frame.watchers, *watchers)))
+        except FailedError:
+            if not any(activity.steps()):  # A block is under way, and anything else begins anew.
+                place.drop(key)
+            raise
+    await _conclude(activity, context)
+
+
+async def instead(activity: Activity, context: Context, work: _Work) -> None:
+    """An alternative need not meet what comes before the activity, but must what comes after."""
+    key = PHASE + activity.id
+    if context.place.get(key, str) != _DID:
+        await work(context)
+    if activity.requirements:
+        await _conclude(activity, context)
+
+
+async def _conclude(activity: Activity, context: Context) -> None:
+    context.place.set(key := PHASE + activity.id, _DID)
+    try:
+        await _check(activity, context, "after", "always")
+    except FailedError as error:
+        context.place.set(key, error.fault.waiver or "failed")
+        raise
+    context.place.drop(key)
+    for when, test in activity.conditions("before", "after", "always"):
+        context.run.place.child(_WAIVED).drop(_waiver(activity, when, test, context))
+
+
+async def watch(context: Context) -> None:
+    """An activity has ended inside some that require something always."""
+    for activity, outer in context.frame.watchers:
+        await _check(activity, outer, "always", above=activity.id)
+
+
+def waive(fault: Fault, context: Context) -> None:
+    if fault.waiver:
+        context.run.place.child(_WAIVED).set(fault.waiver, True)
+
+
+def _waiver(activity: Activity, when: str, test: Expression, context: Context) -> str:
+    return f"{context.place.path.encode().hex()} {activity.id} {when} {test.text}"
+
+
+async def _check(
+    activity: Activity,
+    context: Context,
+    *times: str,
+    risks: dict[str, float] | None = None,
+    **more: Any,
+) -> None:
+    """Those that use `$risk` are checked when that is known, and only then."""
+    variables = context.variables
+
+    def lookup(name: str) -> Any:
+        return risks["risk"] if risks and name == "$risk" else variables.get(name)
+
+    for when, test in activity.conditions(*times):
+        waiver = _waiver(activity, when, test, context)
+        if (
+            _is_risky(test, context) != bool(risks)
+            or waiver in context.run.place.child(_WAIVED).values
+        ):
+            continue
+        if not await variables.holds(test, lookup):
+            values = variables.inputs_of(test) | (
+                {"$risk": round(risks["risk"], 3)} if risks else {}
+            )
+            where = ", ".join(f"{name} is {show(value)}" for name, value in values.items())
+            message = f"{when}: {test.text} is not true" + f", where {where}" * bool(where)
+            fault = Fault("constraint", message, name=when, value=risks, waiver=waiver, **more)
+            raise FailedError(
+                context.locate(fault, activity.id, FIRST) if "above" in more else fault
+            )
+
+
+def _is_risky(test: Expression, context: Context) -> bool:
+    return "risk" in test.named("variable") and "risk" not in context.variables
+
+
+async def vetting(
+    activity: Activity, request: Request, context: Context
+) -> Callable[[Member], Awaitable[None]] | None:
+    """What the broker is to ask once it has chosen an endpoint, if anything."""
+    engine, key = context.run.engine, PHASE + activity.id
+    # A call that may have gone out before a crash is made again as it was.
+    if context.place.get(key, str) == _VETTED or not any(
+        _is_risky(test, context) for _, test in activity.conditions("before")
+    ):
+        return None
+    assert isinstance(activity, Invoke)
+    if not engine.risks:
+        place = await engine.place("risks")
+        engine.risks = engine.risks or Risks(place, engine.now)
+    risks = engine.risks
+
+    async def vet(member: Member) -> None:
+        where = {"service": activity.service, "endpoint": member.endpoint.address}
+        await _check(
+            activity,
+            context,
+            "before",
+            risks=risks.predict(activity.service, member, request),
+            **where,
+        )
+        context.place.set(key, _VETTED)
+        await engine.journal.durable()
+
+    return vet
