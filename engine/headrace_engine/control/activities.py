@@ -92,6 +92,8 @@ async def _attempt(activity: a.Activity, context: Context, attempt: Attempt) -> 
             context.run.take_exception(activity.id)
         if activity.requirements:
             await constraints.within(activity, context, partial(_work, activity, attempt))
+        elif isinstance(activity, services.Calling) and not activity.compensation:
+            await services.perform(activity, context, attempt)  # The usual case, one frame sooner.
         else:
             await _work(activity, attempt, context)
         if context.run.raised and activity is context.run.network.document.composition:

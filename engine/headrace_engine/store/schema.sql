@@ -25,20 +25,11 @@ CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
 CREATE INDEX runs_by_state ON runs (state, wake);
 
 -- Retention: they go with their run. Failures, and calls that may have no end, share a ring.
+-- `record` is MessagePack: one value binds in a fraction of the time that a dozen do.
 CREATE TABLE attempts (
     run TEXT NOT NULL,
     slot INTEGER NOT NULL,
-    activity TEXT NOT NULL,
-    turn TEXT NOT NULL,
-    attempt INTEGER NOT NULL,
-    endpoint TEXT,
-    started REAL NOT NULL,
-    duration_s REAL,
-    fault BLOB,
-    service TEXT,
-    inputs BLOB,
-    signature TEXT,
-    result BLOB,
+    record BLOB NOT NULL,
     PRIMARY KEY (run, slot)
 ) WITHOUT ROWID;
 

@@ -31,6 +31,7 @@ _ROWS_PER_STATEMENT = 512
 _SMALL_ROWS, _SMALL_BYTES = 1024, 2**16
 _UPSERT = "INSERT INTO {table} VALUES {{}} ON CONFLICT DO UPDATE SET value = excluded.value"
 _DELETE = "DELETE FROM {table} WHERE (owner, key) IN (SELECT column1, column2 FROM (VALUES {{}}))"
+_pack = msgspec.msgpack.Encoder().encode
 T = TypeVar("T")
 
 
@@ -144,7 +145,10 @@ class SqliteStore:
                 raise StoreError(f"another process has taken over the store in {self._directory}")
             self._each("INSERT OR IGNORE INTO documents VALUES {}", list(changes.documents.items()))
             self._each("REPLACE INTO runs VALUES {}", list(changes.runs.values()))
-            self._each("REPLACE INTO attempts VALUES {}", changes.attempts)
+            self._each(
+                "REPLACE INTO attempts VALUES {}",
+                [(a[0], a[1], _bound(_pack(a[2:]))) for a in changes.attempts],
+            )
             for prefix in changes.cleared:
                 db.execute(
                     "DELETE FROM cells WHERE owner >= ? AND owner < ?",
@@ -169,7 +173,11 @@ class SqliteStore:
                     )
                     self._each(
                         _UPSERT.format(table=table),
-                        [(*key, value) for key, value in values.items() if value is not None],
+                        [
+                            (*key, _bound(value))
+                            for key, value in values.items()
+                            if value is not None
+                        ],
                     )
             self._each("INSERT INTO batches VALUES {}", changes.batches)
             for stream, stop in changes.trimmed.items():
@@ -245,10 +253,13 @@ class SqliteStore:
         return await self._read(list, "SELECT key, value FROM entries WHERE owner = ?", owner)
 
     async def attempts(self, run: str) -> list[AttemptRecord]:
-        rows = await self._read(
-            list, "SELECT * FROM attempts WHERE run = ? ORDER BY started, abs(slot)", run
-        )
-        return [AttemptRecord(*row) for row in rows]
+        def take(cursor: sqlite3.Cursor) -> list[AttemptRecord]:
+            found = (
+                AttemptRecord(run, slot, *msgspec.msgpack.decode(data)) for slot, data in cursor
+            )
+            return sorted(found, key=lambda record: (record.started, abs(record.slot)))
+
+        return await self._read(take, "SELECT slot, record FROM attempts WHERE run = ?", run)
 
     async def cells(self, owner: str, keys: list[str]) -> dict[str, bytes]:
         sql = "SELECT key, value FROM cells WHERE owner = ? AND key IN (SELECT value FROM json_each(?))"
@@ -275,6 +286,11 @@ class SqliteStore:
 
     async def close(self) -> None:
         self._open.close()
+
+
+def _bound(value: bytes) -> bytes | bytearray:
+    """sqlite3 looks for an adapter for bytes, which takes longer than to copy a few."""
+    return bytearray(value) if len(value) < 1024 else value
 
 
 def _is_small(changes: Changes) -> bool:
