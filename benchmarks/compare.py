@@ -158,6 +158,8 @@ def resilience():
     subprocess.run(
         [python("headrace"), HERE / "resilience.py", *[data] * data.exists()], check=True
     )
+    if data.exists():
+        subprocess.run([python("headrace"), HERE / "diagnosis.py", data], check=True)
 
 
 def nexmark():

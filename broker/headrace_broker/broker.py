@@ -112,7 +112,13 @@ class Broker:
                 continue
             # An instance dies with its endpoint, so only a service is worth waiting for.
             hopeful = route.service and (roster.members or roster.absence or self.open)
-            if route.patient and hopeful and (left_s := call.deadline - clock()) > 0:
+            is_barred = roster.members and len(_ruled_out(roster, route)) == len(roster.members)
+            if (
+                route.patient
+                and hopeful
+                and not is_barred
+                and (left_s := call.deadline - clock()) > 0
+            ):
                 # Nothing announces that a port has begun to take connections.
                 limit_s = min(pause_s, left_s) if call.unreached else left_s
                 wait = partial(caller.wait, route.service, "it has no live endpoint")

@@ -24,6 +24,8 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     attempt: int = 1
     later: "Fault | None" = None
     """How the last attempt that a handler made after this one failed."""
+    also: "tuple[Fault, ...]" = ()
+    """Those of other branches, whose calls were under way."""
     name: str | None = None
     """Of an outside exception; or the constraint."""
     value: Any = None

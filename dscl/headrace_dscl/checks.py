@@ -14,7 +14,7 @@ from headrace_dscl.elements.activities import (
     Parallel,
     Pipeline,
 )
-from headrace_dscl.elements.common import Require, Step
+from headrace_dscl.elements.common import Explain, Require, Step
 from headrace_dscl.elements.document import Channel, Document, Field, Flow, Stream, Variable
 from headrace_dscl.elements.handlers import Alternative, CallTerm, DeadLetter, Handler
 from headrace_dscl.elements.parameters import Parameter, Result
@@ -112,7 +112,7 @@ class _Checker:
 
     def element(self, element: Element, step: Step, variables: set[str]) -> Iterator[Problem]:
         """Check an element and its parts. `step` is the nearest step around it, or itself."""
-        if isinstance(element, Handler):
+        if isinstance(element, Handler | Explain):
             variables = variables | {"$error", "$risk"}
         by_row = isinstance(step, Stage) and (
             isinstance(element, Require)

@@ -202,7 +202,8 @@ class Network:
     @property
     def services(self) -> set[str]:
         """The logical services that a run can call, apart from those that only alternatives name."""
-        return {getattr(part, "service", "") for part in self.reach(self.document.composition)} - {
+        steps = (p for p in self.reach(self.document.composition) if isinstance(p, Step))
+        return {getattr(s, "service", "") for s in steps if workflowspec.STAND_IN not in s.id} - {
             ""
         }
 

@@ -12,6 +12,8 @@ _HOLDS = {
     "workflowbody": ["TaskComponent", "workflowInstance", "dataChannel", "ExceptionHandler"],
     "taskcomponent": ["wsdlURI", "serviceName", "operationName"],
 }
+STAND_IN = ", or else at "
+"""In the id of a call that only an alternative makes."""
 _WRAPPERS = "inputports", "outputports", "workflowgraph", "workflowinstances", "datachannels"
 
 
@@ -116,7 +118,7 @@ class _Translation:
                 and (target := term.text.strip()) not in self._workflows
             ):
                 # It is a service, which gets the same operation and inputs.
-                term.text = stand_in = f"{name} at {target}"
+                term.text = stand_in = name + STAND_IN + target
                 same = self._primitive(workflow, term, stand_in, target, operation)
                 self._stand_ins[stand_in] = _tag(term, "workflow", *same, name=stand_in)
         return _tag(workflow, "workflow", *parts, *handlers, name=name)
@@ -163,6 +165,12 @@ class _Translation:
                     self._report(channel, f"no port named {port!r} can be at that end", hint)
             if start in sources and end in sinks:
                 feeds[sinks[end][0]].append((channel, start, sinks[end][1]))
+        fed = {(i, port) for i in feeds for _, _, port in feeds[i]}
+        for i, each in inner.items():
+            for tag in _find(each, "workflowInterface", "inputPort"):
+                if (i, _get(tag, "name")) not in fed and not _get(tag, "default"):
+                    message = f"nothing feeds the port {i}.{_get(tag, 'name')}"
+                    self._report(instances[i], message, "add a <dataChannel>, or give it a default")
         calls = [
             _tag(
                 each,

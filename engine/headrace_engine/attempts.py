@@ -90,11 +90,13 @@ async def guard(
             terms = (*(result or ()), *handling.remainder)
         except FailedError as error:
             fault = error.fault
-            if fault.above:
-                raise
             if handling and isinstance(handling.action, Perform | Choose):
                 # What follows may count on it, so the handler ends here, and a resume goes on from here.
-                raise FailedError(replace(handling.cause, later=fault.later or fault)) from None
+                raise FailedError(
+                    replace(handling.cause, later=fault.later or fault, above=fault.above)
+                ) from None
+            if fault.above:
+                raise
             latest = fault.later or fault
             terms = handling.remainder if handling else _terms(written, fault.kind, fault.status)
             number = max(latest.attempt, handling.attempt if handling else outer.number)
@@ -116,7 +118,7 @@ async def guard(
                     handling.cause,
                     **{"hint": f"as for the alternative, {latest.message}"}
                     if silent
-                    else {"later": latest},
+                    else {"later": replace(latest, also=())},
                 )
         action, remainder = handlers.advance(terms, cause.later or cause, subject.circumstances())
         if action is None or isinstance(action, Settle | End):

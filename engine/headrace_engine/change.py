@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from msgspec import Struct
+
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Loop, Parallel, Pipeline, Sequence
 from headrace_dscl.elements.common import Step
@@ -27,6 +29,29 @@ from headrace_engine.place import Place
 from headrace_engine.run import Run
 
 _PREFIXES = *PASSING, AT, INSIDE
+
+
+CHANGED = "changed"
+
+
+class Changed(Struct):
+    """A run's last change."""
+
+    time: float
+    steps: list[str]
+    values: list[str]
+    source: bytes
+    """Of the document before it."""
+
+
+def edited_steps(old: Network, new: Network) -> list[str]:
+    """Those that are new, or that themselves say something else."""
+    inner = "id", "body", "stages", "handlers", "explanations", "compensation"
+    return [
+        name
+        for name, step in new.steps.items()
+        if name not in old.steps or fingerprint(step, inner) != fingerprint(old.steps[name], inner)
+    ]
 
 
 class LossError(ConflictError):
@@ -70,6 +95,11 @@ def change(
     marks = list(_marks(run))
     before, after = run.network.document.declared, network.document.declared
     changed = {*values, *(name for name in after if after[name] != before.get(name))}
+    if changed or network.digest != run.network.digest:
+        edits = edited_steps(run.network, network)
+        run.place.set(
+            CHANGED, Changed(run.engine.now(), edits, sorted(changed), run.network.source)
+        )
     run.adopt(network, values)
     own = {pipeline.id for pipeline in within(network.document.composition, Pipeline)}
     for place, step in marks:

@@ -57,10 +57,19 @@ def end(term: Ending, cause: Fault, context: Context) -> NoReturn:
         said = term.message and fill(term.message, _known(cause.later or cause, context))
         raise FailedError(replace(cause, message=f"{said}: {cause.message}") if said else cause)
     if isinstance(term, Rollback) and term.to not in checkpoints.names(run):
-        hint = f"it could not roll back, as the checkpoint {term.to!r} has not been reached"
+        hint = f"it could not roll back, as the checkpoint {term.to!r} was not reached, or work before it has been compensated"
         raise FailedError(replace(cause, hint=hint))
     event: Literal["stop", "cancel"] = "cancel" if isinstance(term, Cancel) else "stop"
-    run.end_by(event, cause, term.to if isinstance(term, Rollback) else None)
+    did = (
+        f"rolled it back to {term.to!r}"
+        if isinstance(term, Rollback)
+        else f"has chosen to {term.xml_name()} it"
+    )
+    run.end_by(
+        event,
+        replace(cause, hint=f"a handler {did}"),
+        term.to if isinstance(term, Rollback) else None,
+    )
     if getattr(term, "scope", "") == "all":
         run.engine.spread(run, event)
     raise HaltedError

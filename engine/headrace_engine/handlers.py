@@ -135,7 +135,7 @@ def advance(terms: Remainder, latest: Fault, now: Circumstances) -> tuple[Action
                 rules = siblings((term, *terms))
                 return Choose(rules), terms[len(rules) - 1 :]
             case Proceed():
-                if latest.kind in ("constraint", "external"):
+                if latest.waiver or latest.kind == "external":
                     return Settle("proceed"), ()
             case Terms(terms=inner):
                 terms = (*inner, *terms)

@@ -37,14 +37,16 @@ class Place:
         *names, key = path.split(_SEPARATOR)
         return reduce(Place.child, names, self), key
 
-    def dump(self, wanted: Callable[[list[str]], bool]) -> dict[str, msgspec.Raw]:
-        """By path, the entries whose names are wanted. None of those may be bytes."""
-        return {
-            path: msgspec.Raw(encode(value))
-            for place in self.walk()
-            for key, value in place.values.items()
-            if wanted((path := place.path + key).split(_SEPARATOR))
+    def dump(self, wanted: Callable[[str, bool], bool]) -> dict[str, msgspec.Raw]:
+        """By path. `wanted` is asked of each name, and whether it is the root's. No value may be bytes."""
+        found = {
+            self.path + key: msgspec.Raw(encode(value))
+            for key, value in self.values.items()
+            if wanted(key, not self.path)
         }
+        for name, child in self.children.items():
+            found |= child.dump(wanted) if wanted(name, not self.path) else {}
+        return found
 
     def restore(self, dumped: Mapping[str, msgspec.Raw]) -> None:
         for path, value in dumped.items():

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 HISTORY_ATTEMPTS = SIGNALS_MAX = 1000
 ORIGIN, GIVEN, _PARKED, _ENDING, _RAISED = "origin", "given", "parked", "ending", "raised"
+_FAILED_AT = "failed at"
 _RECORD_BYTES = 4096
 """Of the inputs in a call's record, and of a result in the ring."""
 _WAYS_IN: tuple[Event, ...] = ("start", "resume", "wake")
@@ -92,12 +93,21 @@ class Run:
         self.alarms: list[float] = []
         """When each of its timers and deadlines is due."""
         self.wake, self.is_parking, self.has_moved = record.wake, False, True
-        self._scope = Scope()
+        self.scope = Scope()
         self._calls = sum(t.calls + t.reused for t in map(self.tally, self.tallies.values))
 
     @property
     def variables(self) -> Variables:
         return Variables(self, self.place, self.network.document.declared)
+
+    @property
+    def failed_at(self) -> float | None:
+        return self.place.get(_FAILED_AT, float) if self.fault else None
+
+    @property
+    def is_ending(self) -> bool:
+        """A handler has decided to end it, and that has yet to take effect."""
+        return _ENDING in self.place.values
 
     async def go(self) -> None:
         """Start, resume or take up the run, and return once it has durably come to rest."""
@@ -107,14 +117,16 @@ class Run:
         await self.proceed()
 
     async def proceed(self) -> None:
-        event = await self._carry_out() if _ENDING not in self.place.values else "halt"
+        event = "halt" if self.is_ending else await self._carry_out()
         if ending := self.place.get(_ENDING, _Ending):
             self.place.drop(_ENDING)
             self.fault, event = ending.cause, "cancel" if ending.event == "cancel" else "halt"
-            if ending.checkpoint:
-                checkpoints.restore(ending.checkpoint, self)
+            if ending.checkpoint in checkpoints.names(self):
+                checkpoints.restore(ending.checkpoint or "", self)
             if event == "halt" and self.state is State.RUNNING:
                 self.advance("stop")
+        if self.fault:
+            self.place.set(_FAILED_AT, self.engine.now())
         self.advance(event)
         if event == "cancel":
             await self.clean_up()
@@ -147,9 +159,9 @@ class Run:
         self, event: Literal["stop", "cancel"], cause: Fault | None, checkpoint: str | None = None
     ) -> None:
         """A handler's decision. It takes effect once calls under way have finished."""
-        if _ENDING not in self.place.values or event == "cancel":
+        if not self.is_ending or event == "cancel":
             self.place.set(_ENDING, _Ending(event, cause, checkpoint))
-        self._scope.halt()
+        self.scope.halt()
 
     def raise_exception(self, name: str, value: Any) -> None:
         """It is for the activity under way that has a handler for it, or else for any."""
@@ -167,16 +179,23 @@ class Run:
         ]
         self._keep_raised([*self.raised, _Raised(name, storable(value), "".join(takers[-1:]))])
 
+    def exception_for(self, activity: str) -> "_Raised | None":
+        steps = self.network.steps
+        for raised in self.raised:
+            if raised.target not in steps or steps[activity] in self.network.reach(
+                steps[raised.target]
+            ):
+                return raised
+        return None
+
     def take_exception(self, activity: str) -> None:
-        """Raise the first outside exception, if there is one and it is for this activity."""
-        if not self.raised:
-            return
-        first, steps = self.raised[0], self.network.steps
-        if first.target in steps and steps[activity] not in self.network.reach(steps[first.target]):
-            return
-        self._keep_raised(self.raised[1:])
-        message = first.name if first.value is None else f"{first.name}: {show(first.value, 200)}"
-        raise FailedError(Fault("external", message, name=first.name, value=first.value))
+        """Raise the first outside exception that is for this activity, if any."""
+        if first := self.exception_for(activity):
+            self._keep_raised([raised for raised in self.raised if raised is not first])
+            message = (
+                first.name if first.value is None else f"{first.name}: {show(first.value, 200)}"
+            )
+            raise FailedError(Fault("external", message, name=first.name, value=first.value))
 
     def pass_exception_on(self, finished: str) -> None:
         if any(raised.target == finished for raised in self.raised):
@@ -192,11 +211,11 @@ class Run:
     async def clean_up(self) -> None:
         """Free what a cancelled run holds."""
         self.engine.journal.clear_cells(self.id)
-        self._scope = Scope()
+        self.scope = Scope()
         await destroy_leftovers(self._context())
 
     def _context(self) -> Context:
-        return Context(self, self._scope, self.place, self.variables, (self.place,))
+        return Context(self, self.scope, self.place, self.variables, (self.place,))
 
     def beget(self, activity: str, children: Iterable[Child]) -> None:
         for child in children:
@@ -207,7 +226,7 @@ class Run:
     def stop(self) -> None:
         """Let calls under way finish, and start nothing new."""
         self.advance("stop")
-        self._scope.halt()
+        self.scope.halt()
 
     def park(self, wake: float) -> None:
         """Halt likewise, but to go on by itself at that time, or with a signal."""
@@ -217,7 +236,7 @@ class Run:
                 _PARKED,
                 Parked(self.waiting_for, [step for step, count in self.active.items() if count]),
             )
-            self._scope.halt()
+            self.scope.halt()
 
     def idle_until(self) -> float | None:
         """If it has only waited since this was last asked: when the first of its waits ends."""
@@ -263,7 +282,7 @@ class Run:
         """Raises `ConflictError` if the state forbids it."""
         self.state = advance(self.state, event)
         if event in _WAYS_IN:
-            self._scope, self.fault, self.has_moved = Scope(), None, True
+            self.scope, self.fault, self.has_moved = Scope(), None, True
         if event != "park":
             self.wake = None
         if event == "cancel" and self.network.alerts and self.engine.desk:

@@ -220,6 +220,8 @@ class Runs:
             async with self.hold(run_id) as run:
                 if run.id not in self.live and run.state is State.STOPPING:
                     run.advance("halt")
+                    if run.is_ending:
+                        self.launch(run, "resume")
                 elif run.id not in self.live and run.state in (State.RUNNING, State.WAITING):
                     self.launch(run, "wake")
 

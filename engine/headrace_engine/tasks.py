@@ -5,10 +5,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from headrace_broker.faults import FailedError, Fault
 from headrace_broker.queueing import resolve
 
 T = TypeVar("T")
+_FAULTS_MAX = 100
 
 
 class HaltedError(Exception):
@@ -124,8 +127,13 @@ class Crew:
         except HaltedError as error:
             self._ended = self._ended or error
         except FailedError as error:
-            if not isinstance(self._ended, FailedError):
-                self._ended = error
-                self.scope.halt()
-                if self._on_failure:
-                    self._on_failure(error.fault)
+            if isinstance(self._ended, FailedError):
+                first, others = (
+                    self._ended.fault,
+                    (replace(error.fault, also=()), *error.fault.also),
+                )
+                error = FailedError(replace(first, also=(*first.also, *others)[:_FAULTS_MAX]))
+            self._ended = error
+            self.scope.halt()
+            if self._on_failure:
+                self._on_failure(error.fault)

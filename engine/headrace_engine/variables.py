@@ -40,6 +40,16 @@ class Maker(Struct, frozen=True, array_like=True):
     inputs: dict[str, Any] | None = None
 
 
+def makers(root: Place) -> dict[str, tuple[Any, Maker | None]]:
+    """By name, each variable that has been set anywhere in a run, and what has set it. The innermost counts."""
+    return {
+        key[1:]: (place.get(key, object), place.get(_BY + key[1:], Maker))
+        for place in root.walk()
+        for key in list(place.values)
+        if key.startswith("$")
+    }
+
+
 class Variables:
     """Only what has been written is stored, so a changed document can change the rest."""
 

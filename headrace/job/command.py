@@ -99,6 +99,7 @@ def run(
                     view(job.run)
                     | {
                         "dead_letters": job.dead_letters,
+                        "diagnoses": job.diagnosis["diagnoses"],
                         "children": {str(s): n for s, n in job.children.states.items()},
                     }
                 )
@@ -189,4 +190,5 @@ async def _carry_out(
         watching = tasks.create_task(watcher(job))
         await job.go()
         watching.cancel()
+        await job.diagnose()
     return job

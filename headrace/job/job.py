@@ -64,6 +64,7 @@ class Job:
         self.engine, self.plan, self.run, self._place, self._given = engine, plan, run, place, given
         self.was_finished = run.state in ENDED
         self.first_dead_letter = ""
+        self.diagnosis: dict[str, Any] = {"diagnoses": []}
         self.trouble: Exception | None = None
         """The `InputError` or `OutputError` that has stopped it."""
         self.ties: Ties | None = None
@@ -222,6 +223,15 @@ class Job:
                 (output.stream.name, _absolute(output.path)) for output in self.outputs
             ]
             self._place.set("given", self._given)
+
+    async def diagnose(self) -> None:
+        if self.run.fault or self.children.first_failed:
+            from headrace_services.diagnosis.inquiry import Inquiry  # It imports clingo.
+            from headrace_services.diagnosis.scene import Scene
+
+            inquiry = Inquiry(Scene(self.engine, {self.run.id: self.run}, list))
+            await inquiry.about_run(self.run)
+            self.diagnosis = await inquiry.answer()
 
     async def _deal_out(self, files: dict[str, asyncio.Task[None]]) -> None:
         from headrace.job.arrivals import deal_out

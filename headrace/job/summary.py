@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from headrace import telling
 from headrace.job.delivery import undelivered
 from headrace.job.job import Job
 from headrace.text import aligned, printable
@@ -123,6 +124,8 @@ def _next_steps(job: Job, again: str) -> Iterator[str]:
     if (child := job.children.first_failed) and child.fault and child.origin:
         yield f"the first to fail was started by {show(child.origin.event, 200)}"
         yield from _fault(child.fault)
+    if job.diagnosis["diagnoses"]:
+        yield from ("", *telling.lines(job.diagnosis), "")
     for channel, count, why in undelivered(job.desk):
         yield f"{_count(count, 'notice')} not delivered to {channel}" + f": {why}" * bool(why)
     if job.trouble:

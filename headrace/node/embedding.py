@@ -15,6 +15,7 @@ from headrace.node.node import Node, Settings
 from headrace.node.retention import Retention
 from headrace.node.streams import Streams
 from headrace.node.watch import Watch
+from headrace.node.why import Why
 from headrace_broker.broker import Broker
 from headrace_broker.kit.service import Service
 from headrace_engine.engine import Engine
@@ -24,6 +25,7 @@ from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
 from headrace_services.alerts.desk import Desk
 from headrace_services.connectors.ties import Ties
+from headrace_services.diagnosis.scene import Scene
 from headrace_services.warehouse.warehouse import Warehouse
 
 
@@ -61,7 +63,6 @@ async def embed(
         engine.desk = desk = Desk(engine, await engine.place("alerts"), channels, tasks)
         desk.on_event = partial(node.news.tell, "alert")
         node.alerts = Alerts(engine, desk)
-        node.watch = Watch(node.runs, node.streams, node.alerts, await engine.place("watch"), named)
         node.streams.ties = ties = Ties(
             engine,
             await engine.place("ties"),
@@ -70,6 +71,11 @@ async def embed(
             partial(node.news.tell, "connector"),
         )
         ties.resume()
+        scene = Scene(engine, node.runs.live, ties.listing, node.endpoints.departures)
+        node.why = Why(scene, node.runs, node.alerts)
+        node.watch = Watch(
+            node.runs, node.streams, node.alerts, node.why, await engine.place("watch"), named
+        )
         node.retention = Retention(
             engine,
             node.runs,

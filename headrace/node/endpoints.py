@@ -23,7 +23,9 @@ from headrace_dscl.declare import SPAN
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_engine.place import Place
 from headrace_engine.runs import UnknownError
+from headrace_services.diagnosis.scene import Departure
 
+_DEPARTURES = 4
 _Url = Annotated[str, Meta(max_length=2000)]
 
 
@@ -46,6 +48,7 @@ class Endpoints:
         """Each registration in the store gets one more lease."""
         self._registry, self._news = broker.registry, news
         self._stored, self._drained = place.child("registered"), place.child("drained")
+        self._departed = place.child("departed")
         self._allowed = [_parsed(url) for url in allowed]
         self._registered: dict[tuple[str, str], Member] = {}
         self._leases: dict[tuple[str, str], asyncio.TimerHandle] = {}
@@ -125,8 +128,14 @@ class Endpoints:
     def _remove(self, service: str, name: str, why: str) -> None:
         if lease := self._leases.pop((service, name), None):
             lease.cancel()
-        self._registry.remove(service, self._registered.pop((service, name)), why)
+        self._registry.remove(service, member := self._registered.pop((service, name)), why)
+        departure = Departure(name, member.endpoint.address, why, self._news.now())
+        self._departed.set(service, [*self.departures(service)[-_DEPARTURES:], departure])
         self._stored.child(service).drop(name)
+
+    def departures(self, service: str) -> list[Departure]:
+        """The last few, oldest first."""
+        return self._departed.get(service, list[Departure]) or []
 
     async def drain(self, service: str, name: str, wait_s: float = 0) -> dict[str, Any]:
         """No new calls go to an endpoint of that id, even if it registers anew, until `undrain`."""

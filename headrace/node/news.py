@@ -19,7 +19,7 @@ class Item(NamedTuple):
 
 class News:
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self.now = engine, engine.now
         self._items: deque[Item] = deque(maxlen=KEPT)
         self._bell = Bell()
         # Ids follow the clock, so that they go on rising after a restart.

@@ -20,6 +20,7 @@ from headrace.node.receipts import Keep, Receipts
 from headrace.node.retention import Retention
 from headrace.node.streams import Streams
 from headrace.node.watch import Watch
+from headrace.node.why import Why
 from headrace.text import Typed
 from headrace_broker.rewriting import physical
 from headrace_broker.signatures import mismatches
@@ -57,6 +58,7 @@ class Node:
     retention: Retention
     alerts: Alerts
     watch: Watch
+    why: Why
 
     def __init__(
         self,

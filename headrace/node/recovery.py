@@ -12,6 +12,7 @@ from headrace_engine.lifecycle import AT_REST, ConflictError, State
 from headrace_engine.run import GIVEN
 from headrace_engine.runs import UnknownError
 from headrace_engine.view import shown_state, view
+from headrace_services.diagnosis.values import last_change
 
 
 async def roll_back(node: Node, name: str, checkpoint: str) -> RunObject:
@@ -55,3 +56,10 @@ async def provenance(node: Node, name: str) -> dict[str, dict[str, Any]]:
     async with node.runs.hold(name) as run:
         await node.engine.journal.durable()
         return reuse.provenance(run, await node.engine.store.attempts(run.id))
+
+
+async def previous_document(node: Node, name: str) -> bytes:
+    async with node.runs.hold(name) as run:
+        if not (changed := await last_change(run)):
+            raise UnknownError(f"the document of run {run.id} has not changed")
+        return changed.source

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import msgspec
+import structlog
 from msgspec.structs import replace
 
 from headrace.config import Config
 from headrace.node.alerts import Alerts
 from headrace.node.streams import Streams
+from headrace.node.why import Why
 from headrace_broker.broker import QUEUED
 from headrace_broker.survey import absence
 from headrace_dscl.durations import parse_duration
@@ -20,11 +22,13 @@ from headrace_engine.lifecycle import State
 from headrace_engine.place import Place
 from headrace_engine.run import Run
 from headrace_engine.runs import Runs
+from headrace_engine.store import StoreError
 from headrace_services.alerts.element import Source
 from headrace_services.alerts.records import Event
 
 _TICK_S, _OVER_S = 1.0, 3.0
 """A trouble must be gone for a while, as one that is being retried comes and goes."""
+_DIAGNOSES_PER_TICK = 5
 _RUN_FAILED, _STAGE_WAITING, _NO_ENDPOINT = (
     f"headrace.{name}" for name in ("run-failed", "stage-waiting", "no-endpoint")
 )
@@ -46,24 +50,53 @@ class Trouble(NamedTuple):
 
 class Watch:
     def __init__(
-        self, runs: Runs, streams: Streams, alerts: Alerts, place: Place, config: Config
+        self, runs: Runs, streams: Streams, alerts: Alerts, why: Why, place: Place, config: Config
     ) -> None:
         self._runs, self._streams, self._alerts, self._config = runs, streams, alerts, config
         self._engine, self._after_s = alerts.engine, parse_duration(config.alerts.after)
         self._failed, self._standing = place.child("failed"), place.child("standing")
         """The events that are firing: by run, and by subject."""
+        self._why, self._pending = why, place.child("pending")
+        """By run: the failures that wait for their diagnosis."""
         self._seen: dict[str, tuple[float, float]] = {}
         """By subject: when a trouble was first and last there."""
 
     def note(self, run: Run) -> None:
-        """A failure's alert commits with it."""
+        """That a failure is to have an alert commits with it."""
         if run.state in (State.FAILED, State.STOPPED) and run.fault:
             key, fault = {"document": run.network.name, "run": run.id}, run.fault
             message = f"{run.network.name} {run.state} at {fault.activity}: {fault}"
             trouble = Trouble(_RUN_FAILED, key, "critical", message, error_value(fault))
-            self._fire(trouble, self._failed, run.id)
-        elif run.id in self._failed.values:
+            self._pending.set(run.id, trouble)
+        elif run.id in self._pending.values or run.id in self._failed.values:
+            if missed := self._pending.get(run.id, Trouble):
+                self._pending.drop(run.id)
+                self._fire(missed, self._failed, run.id)
             self._resolve(self._failed, run.id, f"{run.network.name} is {run.state}")
+
+    async def _diagnosed(self, trouble: Trouble) -> Trouble:
+        try:
+            found = (await self._why.own_alert(trouble.name, trouble.key))["diagnoses"]
+        except StoreError:
+            raise
+        except Exception:  # The alert matters more.
+            structlog.get_logger().exception("diagnosis failed", alert=trouble.name)
+            return trouble
+        causes = found[0]["causes"] if found else []
+        words = "".join(f" | Cause: {c['explanation']} Try: {c['suggestion']}" for c in causes[:2])
+        return trouble._replace(
+            message=trouble.message + words, row=trouble.row | {"causes": causes}
+        )
+
+    async def _fire_pending(self) -> None:
+        """In a flood of failures, the first few are diagnosed."""
+        for number, run in enumerate(list(self._pending.values)):
+            if trouble := self._pending.get(run, Trouble):
+                told = await self._diagnosed(trouble) if number < _DIAGNOSES_PER_TICK else trouble
+                if self._pending.get(run, Trouble) is trouble:
+                    self._pending.drop(run)
+                    self._fire(told, self._failed, run)
+            await asyncio.sleep(0)
 
     def _fire(self, trouble: Trouble, place: Place, name: str) -> None:
         event = Event(
@@ -88,13 +121,20 @@ class Watch:
         began = self._engine.now()
         while True:
             await asyncio.sleep(_TICK_S)
-            now = self._engine.now()
-            for trouble in self._troubles():
+            await self._fire_pending()
+            now, diagnoses = self._engine.now(), 0
+            for trouble in list(self._troubles()):
                 first, _ = self._seen.get(subject := trouble.subject, (now, now))
                 self._seen[subject] = first, now
                 is_due = trouble.is_sudden or now - first >= self._after_s
                 if is_due and subject not in self._standing.values:
-                    self._fire(trouble, self._standing, subject)
+                    diagnoses += 1
+                    told = (
+                        await self._diagnosed(trouble)
+                        if diagnoses <= _DIAGNOSES_PER_TICK
+                        else trouble
+                    )
+                    self._fire(told, self._standing, subject)
             for subject in {*self._seen, *self._standing.values}:
                 # After a restart, a trouble needs time to show again.
                 if now - self._seen.get(subject, (0, began + self._after_s))[1] >= _OVER_S:

@@ -1,4 +1,4 @@
-"""The commands for exceptions, rules, checkpoints and reruns."""
+"""The commands for finding out what went wrong, and going on from there."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,9 +7,11 @@ from xml.sax.saxutils import quoteattr
 import click
 import msgspec
 
+from headrace import telling
 from headrace.language import UsageError, load
 from headrace.remote.runs import brief, json_value, run_argument, values_option, wait_option
 from headrace.remote.talk import fields, remote, table
+from headrace.text import printable
 
 if TYPE_CHECKING:
     from headrace.client import Client
@@ -130,3 +132,30 @@ async def rule(
     then = (f"<call workflow={quoteattr(workflow)}/>" if workflow else "") + then
     body = msgspec.json.encode({"test": test, "then": then})
     return await client.request("POST", "runs", run, "rules", body=body, activity=activity)
+
+
+def _diagnosis(answer: dict[str, Any]) -> None:
+    nothing = ["The time for solving ran out." if answer["more"] else "Nothing is wrong with it."]
+    for line in telling.lines(answer) if answer["diagnoses"] else nothing:
+        click.echo(printable(line))
+
+
+@commands.command()
+@click.argument("name", metavar="RUN|ALERT|STREAM")
+@click.option(
+    "--kind",
+    type=click.Choice(["run", "alert", "stream"]),
+    help="The first of these that has the name, if left out.",
+)
+@remote(_diagnosis)
+async def why(client: "Client", name: str, kind: str | None) -> Any:
+    """Name the first cause of a run's trouble, a firing alert, or a stream that has stopped."""
+    from headrace.client import ApiError
+
+    for each in [kind] if kind else ["run", "alert", "stream"]:
+        try:
+            return await client.request("GET", f"{each}s", name, "diagnosis")
+        except ApiError as error:
+            if kind or error.status != 404:
+                raise
+    raise UsageError(f"no run, firing alert or stream has the id or name {name!r}")

@@ -256,10 +256,11 @@ async def status(client: "Client", run: str, wait: str | None) -> Any:
 @commands.command()
 @run_argument
 @click.option("--physical", is_flag=True, help="With the endpoints that would be chosen now.")
+@click.option("--previous", is_flag=True, help="As it was before its last change.")
 @remote(print)
-async def document(client: "Client", run: str, physical: bool) -> Any:
+async def document(client: "Client", run: str, **query: bool) -> Any:
     """Print a run's document."""
-    async with client.open("GET", "runs", run, "document", physical=physical) as response:
+    async with client.open("GET", "runs", run, "document", **dict[str, Any](query)) as response:
         click.echo(await response.read(), nl=False)
 
 

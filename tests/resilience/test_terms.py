@@ -38,6 +38,8 @@ def undoable(name, *names):
 def answer(call):
     if call.operation in ("bad", "charge"):
         raise failed("error", "no")
+    if call.operation == "slow":
+        return asyncio.sleep(5)
     return call.body.get("venue", call.operation)
 
 
@@ -102,6 +104,34 @@ CASES = {
         f"""<sequence>{undoable("a")}{do("b", f"<compensation>{do('bad')}{handler(BUMP + '<skip/>')}</compensation>")}
             <fail/>{UNDO}</sequence>""",
         "failed", "a b bad una", 1,
+    ),
+    "a call that is under way when a branch fails": (
+        f'<parallel><sequence><wait for="1s"/><fail/></sequence>{undoable("slow")}{UNDO}</parallel>', "failed", "slow unslow", 0,
+    ),
+    "a call that a timeout cuts off": (
+        f'<sequence timeout="1s">{undoable("slow")}{UNDO}</sequence>', "failed", "slow unslow", 0,
+    ),
+    "each call is undone once": (
+        f"""<sequence>{undoable("a")}{BUMP}{do("b", f"<compensation>{do('unb')}</compensation>", "i")}<fail/>
+            {handler("<retry>1</retry><compensate/>")}</sequence>""",
+        "failed", "a b1 b2 unb unb una", 2,
+    ),
+    "half a compensation is not retried over": (
+        f"""<sequence><sequence>{do("a", f"<compensation>{do('bad')}</compensation>")}{undoable("b")}<fail/>{UNDO}</sequence>
+            {handler("<retry>1</retry>")}</sequence>""",
+        "failed", "a b unb bad", 0,
+    ),
+    "no rollback to what is undone": (
+        f"""{undoable("a")}<checkpoint/><fail/>{handler("<compensate/><rollback/>")}""", "failed", "a una", 0,
+    ),
+    "each breach is waived by itself": (
+        f"""<sequence><require always="i != 1 and i != 3"/>{BUMP * 4}{handler('<call workflow="side"/><proceed/>')}</sequence>""",
+        "finished", "x y x y", 4,
+    ),
+    "retries and waivers come to an end": (
+        f"""<sequence>{do("a", '<require before="false"/>')}{do("b", '<require before="false"/>')}
+            {handler("<retry>1</retry><proceed/>")}</sequence>""",
+        "finished", "a b", 0,
     ),
     "rollback": (
         f"""{do("a")}{BUMP}<checkpoint name="c"/>{BUMP}{undoable("b")}{do("bad")}{handler('<compensate/><rollback to="c"/>')}""",

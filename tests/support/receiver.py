@@ -25,7 +25,7 @@ class Post:
 class Receiver:
     def __init__(self):
         self.posts, self.answer = [], lambda post: 200
-        """`answer` gives a status, or that and headers."""
+        """`answer` gives a status, or that, headers and perhaps a JSON value."""
         receiver = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -37,12 +37,12 @@ class Receiver:
                     post := Post(self.path, dict(self.headers), body, time.monotonic())
                 )
                 answer = receiver.answer(post)
-                post.status, headers = answer if isinstance(answer, tuple) else (answer, {})
+                post.status, headers, *reply = answer if isinstance(answer, tuple) else (answer, {})
                 self.send_response(post.status)
                 for pair in headers.items():
                     self.send_header(*pair)
                 self.end_headers()
-                self.wfile.write(json.dumps(self.path).encode())
+                self.wfile.write(json.dumps(reply[0] if reply else self.path).encode())
 
             def log_message(self, *_):
                 pass

@@ -46,6 +46,13 @@ class Explain(Element, kw_only=True, tag="explain"):
     """The author's words for a failure here, which a diagnosis repeats."""
 
     on: Kinds = ()
+    test: Annotated[
+        Expression | None,
+        Attribute(
+            CONTROL,
+            "A check on the run's variables and `$error`. If it is true, this is the likeliest cause.",
+        ),
+    ] = None
     cause: Annotated[str, Attribute(STRING, "What it is likely to mean.")] = ""
     remedy: Annotated[str, Attribute(STRING, "What to try.", "try")] = ""
 

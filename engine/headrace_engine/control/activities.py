@@ -59,6 +59,8 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
             await _attempt(activity, context, FIRST)
     finally:
         run.active[name] -= 1
+        if run.raised and not run.scope.halted:
+            run.pass_exception_on(name)
     place.set(DONE + name, True)
     if place is not run.place and not run.tally(name).finished:
         run.count(name).finished = True
@@ -72,27 +74,40 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
 
 async def _handled(activity: a.Activity, context: Context) -> None:
     subject, place, name = _Guarded(activity, context), context.place, activity.id
-    if context.run.raised and not isinstance(activity, _BLOCKS):
-        place.drop(HANDLING + name)  # An outside exception gets a handler of its own.
-    while isinstance(
-        end := await guard(subject, activity.handlers, context, HANDLING + name, FIRST), Settled
+    if (
+        context.run.raised
+        and _takes_exceptions(activity, context)
+        and context.run.exception_for(name)
     ):
-        if end.how != "proceed":
-            context.run.count(name).skips += 1
-            break
-        constraints.waive(end.fault.later or end.fault, context)
+        place.drop(HANDLING + name)  # An outside exception gets a handler of its own.
+    try:
+        while isinstance(
+            end := await guard(subject, activity.handlers, context, HANDLING + name, FIRST), Settled
+        ):
+            if end.how != "proceed":
+                context.run.count(name).skips += 1
+                break
+            constraints.waive(end.fault.later or end.fault, name, context)
+    except FailedError:
+        constraints.revoke(name, context)
+        raise
+    constraints.revoke(name, context)
     place.drop(AWAY + name)
     if name in context.run.network.sagas:
         sagas.leave(activity, context)
 
 
+def _takes_exceptions(activity: a.Activity, context: Context) -> bool:
+    return not (isinstance(activity, _BLOCKS) or context.frame.is_undoing)
+
+
 async def _attempt(activity: a.Activity, context: Context, attempt: Attempt) -> None:
     try:
-        if context.run.raised and not isinstance(activity, _BLOCKS):
+        if context.run.raised and _takes_exceptions(activity, context):
             context.run.take_exception(activity.id)
         if activity.requirements:
             await constraints.within(activity, context, partial(_work, activity, attempt))
-        elif isinstance(activity, services.Calling) and not activity.compensation:
+        elif isinstance(activity, services.Calling):
             await services.perform(activity, context, attempt)  # The usual case, one frame sooner.
         else:
             await _work(activity, attempt, context)
@@ -107,13 +122,12 @@ async def _attempt(activity: a.Activity, context: Context, attempt: Attempt) -> 
 
 async def _work(activity: a.Activity, attempt: Attempt, context: Context) -> None:
     if isinstance(activity, services.Calling):
-        await services.perform(activity, context, attempt)
-    elif activity.timeout:
+        return await services.perform(activity, context, attempt)
+    if activity.timeout:
         await _within(activity.timeout, activity, context)
     else:
         await _PERFORMERS[type(activity)](activity, context)
-    if activity.compensation:
-        sagas.note(activity, context)
+    return sagas.note(activity, context) if activity.compensation else None
 
 
 async def _within(timeout_s: float, activity: a.Activity, context: Context) -> None:
@@ -161,8 +175,6 @@ class _Guarded:
                 await services.perform(activity, context, attempt, target)
             else:
                 await _instead(target, activity, context)
-            if activity.compensation:
-                sagas.note(activity, context)
 
         try:
             await constraints.instead(activity, context, work)
@@ -185,7 +197,7 @@ class _Guarded:
                 case CheckpointTerm():
                     checkpoints.keep(term.name, context.run)
                 case Compensate():
-                    await sagas.compensate(activity, context, execute)
+                    await sagas.compensate(activity, context, execute, services.ask_again)
                 case _:
                     assert_never(term)
         except FailedError as error:
@@ -214,6 +226,9 @@ async def _instead(workflow: str, activity: a.Activity, context: Context) -> Non
         candidates = (sources.get(name) or name, *(["result"] if name in sources else []))
         if source := next((found for found in candidates if found in outputs), None):
             context.variables.set(name, outputs[source], makers[source] or Maker(activity.id))
+    network = context.run.network
+    if not any(isinstance(p, a.Compensation) for p in network.reach(network.workflows[workflow])):
+        sagas.note(activity, context)
 
 
 async def _checkpoint(activity: a.Checkpoint, context: Context) -> None:

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 from msgspec import Raw
 
-from headrace_engine.control.position import ACTING, ACTS, AWAY, DEADLINE, HANDLING
+from headrace_engine.control.position import ACTING, ACTS, AWAY, DEADLINE, DEEDS, HANDLING, WAIVES
 
 if TYPE_CHECKING:
     from headrace_engine.run import Run
 
-_CHECKPOINTS = "checkpoints"
-_LEFT_OUT = ACTING, AWAY, DEADLINE, HANDLING
+_CHECKPOINTS, _DEEDS_THEN = "checkpoints", "deeds at checkpoints"
+_LEFT_OUT = ACTING, AWAY, DEADLINE, HANDLING, WAIVES
 """So that an activity whose handler keeps one is attempted anew, and blocks have all their time again."""
 
 
@@ -20,10 +20,18 @@ def _is_position(key: str) -> bool:
 
 
 def keep(name: str, run: "Run") -> None:
-    def wanted(path: list[str]) -> bool:
-        return _is_position(path[0]) and not any(key.startswith(_LEFT_OUT) for key in path)
+    def wanted(key: str, is_outermost: bool) -> bool:
+        return (_is_position(key) or not is_outermost) and not key.startswith(_LEFT_OUT)
 
     run.place.child(_CHECKPOINTS).set(name, run.place.dump(wanted))
+    run.place.child(_DEEDS_THEN).set(name, run.place.get(DEEDS, int) or 0)
+
+
+def discard_since(deed: int, run: "Run") -> None:
+    """That deed is being undone, so a position in which it is done is no longer true."""
+    for name in names(run):
+        if (run.place.child(_DEEDS_THEN).get(name, int) or 0) >= deed:
+            run.place.child(_CHECKPOINTS).drop(name)
 
 
 def names(run: "Run") -> list[str]:

@@ -10,7 +10,7 @@ from headrace_dscl.elements.activities import Activity, Invoke
 from headrace_dscl.expressions import Expression
 from headrace_dscl.values import show
 from headrace_engine.context import FIRST, Context
-from headrace_engine.control.position import PHASE
+from headrace_engine.control.position import PHASE, WAIVES
 from headrace_engine.risks import Risks
 
 _WAIVED = "waived"
@@ -54,8 +54,6 @@ async def _conclude(activity: Activity, context: Context) -> None:
         context.place.set(key, error.fault.waiver or "failed")
         raise
     context.place.drop(key)
-    for when, test in activity.conditions("before", "after", "always"):
-        context.run.place.child(_WAIVED).drop(_waiver(activity, when, test, context))
 
 
 async def watch(context: Context) -> None:
@@ -64,9 +62,18 @@ async def watch(context: Context) -> None:
         await _check(activity, outer, "always", above=activity.id)
 
 
-def waive(fault: Fault, context: Context) -> None:
+def waive(fault: Fault, granter: str, context: Context) -> None:
+    """It lasts until the activity whose handler has granted it ends, so that retries do not ask for it for ever."""
     if fault.waiver:
         context.run.place.child(_WAIVED).set(fault.waiver, True)
+        context.place.child(WAIVES + granter).set(fault.waiver, True)
+
+
+def revoke(granter: str, context: Context) -> None:
+    if granted := context.place.children.get(WAIVES + granter):
+        for waiver in granted.values:
+            context.run.place.child(_WAIVED).drop(waiver)
+        context.place.drop(WAIVES + granter)
 
 
 def _waiver(activity: Activity, when: str, test: Expression, context: Context) -> str:
@@ -87,13 +94,14 @@ async def _check(
         return risks["risk"] if risks and name == "$risk" else variables.get(name)
 
     for when, test in activity.conditions(*times):
-        waiver = _waiver(activity, when, test, context)
-        if (
-            _is_risky(test, context) != bool(risks)
-            or waiver in context.run.place.child(_WAIVED).values
+        waiver, waived = _waiver(activity, when, test, context), context.run.place.child(_WAIVED)
+        if _is_risky(test, context) != bool(risks) or (
+            waiver in waived.values and when != "always"
         ):
             continue
-        if not await variables.holds(test, lookup):
+        if await variables.holds(test, lookup):
+            waived.drop(waiver)  # The next breach is a new one.
+        elif waiver not in waived.values:
             values = variables.inputs_of(test) | (
                 {"$risk": round(risks["risk"], 3)} if risks else {}
             )

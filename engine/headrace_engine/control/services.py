@@ -1,6 +1,7 @@
 """The activities that call a service, and the instances that they make."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from typing import Any
 
 from msgspec import Raw
 
@@ -18,12 +19,12 @@ from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.values import show
 from headrace_engine import reuse
 from headrace_engine.context import FIRST, Attempt, Context, canonical
-from headrace_engine.control import constraints
+from headrace_engine.control import constraints, sagas
+from headrace_engine.control.position import INSTANCE
 from headrace_engine.variables import Maker
 
 Calling = CreateService | OnInstance
-INSTANCE = "instance:"
-_ALIVE = "alive"
+_ALIVE, _PLAINLY = "alive", nullcontext()
 _CLEAN_UP_TIMEOUT_S = 5.0
 
 
@@ -54,19 +55,32 @@ async def perform(activity: Calling, context: Context, attempt: Attempt, instead
             result, route.endpoint = kept.result, kept.endpoint
             run.record(activity.id, context, attempt, route, None, None, inputs, signature, result)
         else:
-            result = await context.call(
-                activity.id, route, request, activity.timeout, attempt, inputs, signature
-            )
+            with sagas.calling(activity, request, context) if activity.compensation else _PLAINLY:
+                result = await context.call(
+                    activity.id, route, request, activity.timeout, attempt, inputs, signature
+                )
     except FailedError as error:
         # After a crash, the instance may be gone because this very call has destroyed it.
         if request.verb != "destroy" or error.fault.status not in (404, 410):
             raise
         result = None
+    _take(result, activity, route, context)
+    if activity.compensation:
+        sagas.note(activity, context, request.key)
+
+
+async def ask_again(activity: Calling, request: Request, context: Context) -> None:
+    route, request.port_type = route_of(activity, context), getattr(activity, "port_type", "")
+    result = await context.call(activity.id, route, request, activity.timeout, FIRST)
+    _take(result, activity, route, context)
+
+
+def _take(result: Any, activity: Calling, route: Route, context: Context) -> None:
     if isinstance(activity, CreateService):
         context.run.place.child(_ALIVE).set(result.encode().hex(), [activity.id, route.service])
         if activity.instance_name:
             context.instances[-1].set(INSTANCE + activity.instance_name, result)
-    elif request.verb == "destroy":
+    elif isinstance(activity, DestroyService):
         context.run.place.child(_ALIVE).drop(route.handle.encode().hex())
     for target in getattr(activity, "results", ()):
         context.variables.set(target.variable, result, Maker(activity.id))

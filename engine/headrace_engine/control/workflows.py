@@ -10,8 +10,7 @@ from headrace_dscl.elements.activities import Activity, Call
 from headrace_dscl.elements.handlers import CallTerm
 from headrace_dscl.expressions.evaluate import Lookup
 from headrace_engine.context import Context
-from headrace_engine.control.position import ENTERED, INSTEAD, forget_workflow
-from headrace_engine.control.services import INSTANCE
+from headrace_engine.control.position import ENTERED, INSTANCE, INSTEAD, forget_workflow
 from headrace_engine.variables import Maker, Variables
 
 DEPTH_MAX = 40

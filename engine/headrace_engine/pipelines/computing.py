@@ -70,7 +70,9 @@ def sift(
 async def judge(reason: str, guards: Guards, work: Work, kind: Kind = "rejected") -> Verdict:
     """What the handlers make of it. SQL fails the same every time, so it is not run again."""
     fault = work.context.locate(
-        Fault(kind, reason, _HINT * (kind == "rejected")), guards.stage.id, FIRST
+        Fault(kind, reason, _HINT) if kind == "rejected" else Fault(kind, reason, waiver="rows"),
+        guards.stage.id,
+        FIRST,
     )
 
     async def fail(attempt: Attempt) -> NoReturn:

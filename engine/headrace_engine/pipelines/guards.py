@@ -80,7 +80,10 @@ class Guards:
             hint = "mend the stage or its service and resume, or give the stage a <deadLetter/> handler"
             raise FailedError(
                 replace(
-                    fault, message=message, hint=f"{fault.hint}; {hint}" if fault.hint else hint
+                    fault,
+                    message=message,
+                    waiver="",
+                    hint=f"{fault.hint}; {hint}" if fault.hint else hint,
                 )
             )
 

@@ -42,6 +42,12 @@ async def resolve(call: Call) -> Any:
     return {"resolved": await call.node.alerts.resolve(call.path["id"])}
 
 
+@route("GET", "/v1/alerts/{id}/diagnosis", "read")
+async def diagnosis(call: Call) -> Any:
+    """What may have made an alert fire, likeliest first."""
+    return await call.node.why.alert(call.path["id"])
+
+
 @route("POST", "/v1/silences", "operate", body=Silence, status=201)
 async def silence(call: Call) -> Any:
     """Hold back the alerts that match, once or on a schedule."""

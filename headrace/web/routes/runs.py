@@ -76,6 +76,7 @@ class Resumed(NoQuery):
 
 
 class Shown(NoQuery):
+    previous: Annotated[bool, Meta(description="As it was before its last change.")] = False
     physical: Annotated[bool, Meta(description="With the endpoints that would be chosen now.")] = (
         False
     )
@@ -176,6 +177,12 @@ async def rerun(call: Call) -> Any:
     return await call.node.run(run_id, wait_s)
 
 
+@route("GET", "/v1/runs/{id}/diagnosis", "read")
+async def diagnosis(call: Call) -> Any:
+    """What may have caused a run's trouble, likeliest first."""
+    return await call.node.why.run(call.path["id"])
+
+
 @route("GET", "/v1/runs/{id}/provenance", "read")
 async def provenance(call: Call) -> Any:
     """For each variable: the activity, the inputs and the endpoint that its value came from."""
@@ -209,6 +216,8 @@ async def attempts(call: Call) -> Any:
 @route("GET", "/v1/runs/{id}/document", "read", query=Shown, answers=XML)
 async def document(call: Call) -> Any:
     """A run's document."""
+    if call.query.previous:
+        return await recovery.previous_document(call.node, call.path["id"])
     return await call.node.source(call.path["id"], call.query.physical)
 
 

@@ -59,6 +59,12 @@ async def declaration(call: Call) -> Any:
     return call.node.streams.inlet(call.path["name"]).known.declared
 
 
+@route("GET", "/v1/streams/{name}/diagnosis", "read")
+async def diagnosis(call: Call) -> Any:
+    """What is wrong with whatever feeds a stream, likeliest first."""
+    return await call.node.why.stream(call.path["name"])
+
+
 @route("POST", "/v1/streams/{name}/end", "publish")
 async def end(call: Call) -> Any:
     """Say that no more events will come."""

@@ -1,0 +1,1 @@
+"""Diagnosis, in layers: clingo, Hybrid ALE, a library of jobs, and the model that is made of a run."""

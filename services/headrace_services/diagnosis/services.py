@@ -1,0 +1,136 @@
+"""What may be wrong on the other side of a call: the service, one endpoint, or the credentials."""
+
+import asyncio
+
+from headrace_broker.survey import absence
+from headrace_dscl.values import format_time
+from headrace_services.diagnosis.case import Suspect
+from headrace_services.diagnosis.failure import Failure
+from headrace_services.diagnosis.scene import Scene
+
+_LEFT = {"expired": "its lease ran out", "removed": "it was removed"}
+
+
+def outage(scene: Scene, service: str, resume: list[list[str]]) -> Suspect:
+    roster, evidence = scene.engine.broker.registry.rosters[service], {}
+    why = absence(roster, (), asyncio.get_running_loop().time())
+    words, commands = f"Start an endpoint of {service}", resume
+    if drained := [member for member in roster.members if member.drained]:
+        words = f"If {service} may be called again"
+        commands = [["drain", service, drained[0].name, "--undo"], *resume]
+    elif not roster.members and (left := scene.departures and scene.departures(service)):
+        last = left[-1]
+        why = f"{_LEFT.get(last.why, last.why)} at {format_time(round(last.time))}, at {last.url}"
+        words = f"Find out why {last.url} has stopped registering, and start it"
+        evidence = {"endpoint": last.url, "left": format_time(last.time)}
+    elif roster.members:
+        why = why or "; ".join(m.last_failure for m in roster.members if m.last_failure)[:300]
+    has_live = any(member.is_open(asyncio.get_running_loop().time()) for member in roster.members)
+    explanation = (
+        f"The service {service} {'had' if has_live else 'has'} no live endpoint"
+        + f": {why}" * bool(why)
+    )
+    check = f"See whether {service} answers at all."
+    return Suspect(
+        "service-down",
+        0.5,
+        f"{explanation}.",
+        scene.advice(words, *commands),
+        check,
+        "unavailable",
+        service=service,
+        evidence=evidence,
+    )
+
+
+def suspect_service(failure: Failure) -> bool:
+    """Says whether that leaves room for nothing else."""
+    fault, scene = failure.fault, failure.scene
+    if not (service := fault.service) or fault.kind == "constraint":
+        return False
+    if fault.kind == "unavailable" and not fault.endpoint:
+        down = outage(scene, service, failure.resume)
+        failure.suspect(
+            f"down {service}",
+            down.type,
+            down.chance,
+            down.explanation,
+            down.suggestion,
+            down.check,
+            evidence=down.evidence,
+        )
+        return True
+    _suspect_endpoint(failure, service)
+    successes = [r for r in failure.records if r.service == service and not r.fault]
+    if fault.kind == "denied":
+        before = [
+            format_time(record.started) for record in successes if record.started < failure.time
+        ]
+        story = (
+            f"took our credentials until {before[-1]}, and now refuses them"
+            if before
+            else "refuses our credentials"
+        )
+        failure.suspect(
+            f"credentials {service}", "credentials", 0.4,
+            f"The service {service} {story}: {fault.message}",
+            scene.advice(f"Renew the key of [services.{service}] in headrace.toml and restart Headrace", *failure.resume),
+            f"Call {service} by hand with the same key.", evidence={"last_success": before[-1] if before else None},
+        )  # fmt: skip
+        return True
+    if fault.kind in ("unavailable", "timeout"):
+        how = "does not answer in time" if fault.kind == "timeout" else "is not available"
+        failure.suspect(
+            f"down {service}", "service-down", 0.2, f"The service {service} {how}: {fault.message}",
+            scene.advice(f"Look at the load and the log of {service}", *failure.resume), f"See whether {service} answers at all.",
+        )  # fmt: skip
+        return True
+    return False
+
+
+def _suspect_endpoint(failure: Failure, service: str) -> None:
+    scene, address = failure.scene, failure.fault.endpoint
+    members = scene.engine.broker.registry.rosters[service].members
+    this = next((member for member in members if member.endpoint.address == address), None)
+    records = [
+        record for record in failure.records if record.service == service and record.endpoint
+    ]
+    others = {m.endpoint.address for m in members} | {record.endpoint for record in records}
+    if not (others := others - {address}):
+        return
+    latest = {record.endpoint: record for record in records}
+    well = {other for other in others if other in latest and not latest[other].fault}
+    well |= {
+        m.endpoint.address
+        for m in members
+        if m is not this
+        and m.endpoint.address not in latest
+        and m.calls > m.failures
+        and m.errors < 0.1
+        and not m.ejection_s
+    }
+    turn = failure.record.turn if failure.record else ""
+    elsewhere = any(
+        r.fault and r.endpoint != address and r.turn == turn and r.endpoint not in well
+        for r in failure.own
+    )
+    own = [record for record in records if record.endpoint == address]
+    calls, failures = (
+        (this.calls, this.failures)
+        if this and this.calls > len(own)
+        else (len(own), sum(bool(r.fault) for r in own))
+    )
+    is_marked = (
+        well
+        and (2 * failures > calls or all(r.fault for r in own[-2:]))
+        and failure.fault.kind != "rejected"
+    )
+    beside = f", while {len(well)} of its {len(others)} others answer" * bool(well)
+    drain = [["drain", service, this.name]] if this else []
+    failure.suspect(
+        f"endpoint {service} {address}", "bad-endpoint", 0.45 if is_marked else 0.1 if well and failure.fault.kind != "rejected" else 0.02,
+        f"The endpoint {address} of {service} has failed {failures} of {calls} calls{beside}: {failure.fault.message}",
+        scene.advice(f"Look at the log of {address}", *drain, *failure.resume),
+        f"Make the same call at another endpoint of {service} than {address}.",
+        has_alibi=elsewhere, evidence={"healthy_endpoints": sorted(filter(None, well)) or None},
+    )  # fmt: skip
