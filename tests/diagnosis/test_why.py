@@ -248,3 +248,43 @@ def test_an_authors_check_is_a_cause_only_where_it_holds(server):
     assert (
         first(server, failed(server, text.replace(">1<", ">9<")))[0]["explanation"] == "Too many."
     )
+
+
+def test_a_null_is_followed_into_a_workflow(server, receiver):
+    receiver.answer = lambda post: 400 if post.path == "/use" else (200, {}, None)
+    server.register("s", receiver)
+    inner = f"""<workflow name="w"><variables><variable name="y"/></variables>
+        <composition>{call("use", '<parameter variable="y"/>')}</composition></workflow>"""
+    body = (
+        call("find", '<result variable="x"/>')
+        + '<call workflow="w"><parameter name="y" expr="x"/></call>'
+    )
+    assert first(server, failed(server, document(body, "x", inner)))[0]["activity"] == "find"
+
+
+def test_a_block_that_times_out_or_keeps_retrying_names_its_service(server, receiver):
+    run = failed(server, document(f'<sequence timeout="100ms">{call("op")}</sequence>'))
+    assert [(cause["type"], cause["service"]) for cause in first(server, run)] == [
+        ("service-down", "s")
+    ]
+    receiver.answer = lambda post: 401
+    server.register("s", receiver)
+    run = server.submit(
+        document(f'{call("op")}<exceptionHandler><retry backoff="1m">1</retry></exceptionHandler>')
+    )
+    wait_until(lambda: server.run(run)["waiting_for"])
+    assert first(server, run)[0]["type"] == "credentials"
+
+
+def test_streams_in_a_circle(server):
+    for source, target in "ab", "ba":
+        server.submit(
+            named(
+                source,
+                document(
+                    f'<pipeline from="{source}" to="{target}"><filter where="v > 9"/></pipeline>'
+                ),
+            )
+        )
+    server.publish("a", [{"v": 1}] * 20 + [{"w": 1}] * 20)
+    assert [cause["type"] for cause in first(server, "b")] == ["field-renamed"]

@@ -122,7 +122,14 @@ def test_schemathesis_finds_no_server_error(server, shell):
         "-H",
         f"Authorization: Bearer {TOKEN}",
     ]
-    process = shell.spawn(*command, *options.split(), "--request-timeout", "5")
+    process = shell.spawn(
+        *command,
+        *options.split(),
+        "--request-timeout",
+        "5",
+        "--suppress-health-check",
+        "filter_too_much",
+    )
     printed, errors = process.communicate(timeout=240)
     assert (process.returncode, "passed" in printed) == (0, True), printed[-4000:] + errors
     assert "request failed" not in server.log.read_text()

@@ -16,6 +16,11 @@ Update = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 """An action algorithm. It gives the parameters that it sets."""
 
 
+def literals(given: Iterable[str]) -> tuple[str, ...]:
+    """One by itself is not a list of its letters."""
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
 class Guard(NamedTuple):
     literals: tuple[str, ...]
     check: Check | None
@@ -56,7 +61,7 @@ class Description:
         update: Update | None = None,
         ensures: Check | None = None,
     ) -> None:
-        self.effects[action].append(Law(literal, Guard(tuple(when), check), ensures, update))
+        self.effects[action].append(Law(literal, Guard(literals(when), check), ensures, update))
 
     def holds(
         self,
@@ -67,19 +72,19 @@ class Description:
         ensures: Check | None = None,
     ) -> None:
         """A state constraint. No fluent may depend on itself by these."""
-        self.constraints.append(Law(literal, Guard(tuple(when), check), ensures))
+        self.constraints.append(Law(literal, Guard(literals(when), check), ensures))
 
     def impossible(
         self, actions: Iterable[str], when: Iterable[str] = (), check: Check | None = None
     ) -> None:
         """No two of them occur at once. Of one alone: it does not occur."""
-        self.exclusions.append((tuple(actions), Guard(tuple(when), check)))
+        self.exclusions.append((tuple(actions), Guard(literals(when), check)))
 
     def allow(self, action: str, when: Iterable[str] = (), check: Check | None = None) -> None:
-        self.conditions[action].append(("allow", Guard(tuple(when), check)))
+        self.conditions[action].append(("allow", Guard(literals(when), check)))
 
     def trigger(self, action: str, when: Iterable[str] = (), check: Check | None = None) -> None:
-        self.conditions[action].append(("trigger", Guard(tuple(when), check)))
+        self.conditions[action].append(("trigger", Guard(literals(when), check)))
 
     def inhibit(self, action: str, when: Iterable[str] = (), check: Check | None = None) -> None:
-        self.conditions[action].append(("inhibit", Guard(tuple(when), check)))
+        self.conditions[action].append(("inhibit", Guard(literals(when), check)))

@@ -39,7 +39,12 @@ class Case:
         return name
 
     def follows(self, symptom: str, earlier: str) -> None:
-        self._reasons[symptom][earlier] = None
+        """Where streams go round in a circle, the edge that would close it is left out."""
+        upstream = [earlier]
+        for name in upstream:
+            upstream += self._reasons.get(name, {}).keys() - {*upstream}
+        if symptom not in upstream:
+            self._reasons[symptom][earlier] = None
 
     def suspect(self, name: str, symptom: str, suspect: Suspect, has_alibi: bool = False) -> None:
         """One name is one suspect, however many symptoms it would explain. An alibi is a success that it would have prevented."""
@@ -62,7 +67,7 @@ class Case:
                 job.trigger_failure("follows", [reason.failed], is_cause=False)
             if name in self._suspects:
                 job.allow_failure(chance=self._suspects[name].chance)
-            else:
+            elif reasons:
                 job.validate_success()
             if name in self._alibis:
                 model.declare_job(f"alibi of {name}", [job.finished]).validate_success([job.failed])

@@ -9,6 +9,10 @@ TRUE, FALSE = 1, -1
 """A condition is an atom's number, or that negated."""
 
 
+class OutOfTimeError(TimeoutError):
+    """The solver's own limit has passed."""
+
+
 class Circuit:
     def __init__(self) -> None:
         self._parts: dict[int, frozenset[int]] = {}
@@ -49,7 +53,7 @@ class Circuit:
     ) -> Iterator[Callable[[int], bool]]:
         """A model for each set of those conditions that can be the true ones: fewest first, and then by cost.
 
-        Each holds only until the next is asked for. Raises `TimeoutError`.
+        Each holds only until the next is asked for. Raises `OutOfTimeError`.
         """
         control = clingo.Control(
             ["0", "--opt-mode=optN", "--opt-strategy=usc", "--project", "--warn=none"]
@@ -79,7 +83,7 @@ class Circuit:
                 while True:
                     handle.resume()
                     if not handle.wait(max(deadline - time.monotonic(), 0)):
-                        raise TimeoutError
+                        raise OutOfTimeError
                     if (model := handle.model()) is None:
                         break
                     if model.optimality_proven:

@@ -11,24 +11,18 @@ from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import ARRIVED, Table
 
 _LAST, _FIRST = 5000, 200
-_ALWAYS, _SURE_AFTER = 0.95, 10
+_ALWAYS, SURE_AFTER = 0.95, 10
 """A field that this share of events had has gone once that many lack it, or at once if another has come."""
 
 
 class Gone(NamedTuple):
     field: str
     successor: str | None
+    had: int
+    """How many of the events looked at had it."""
     since_us: int
     before: dict[str, Any]
     after: dict[str, Any]
-
-
-async def events(stream: Stream, start: int, stop: int) -> list[Table]:
-    parts = []
-    while start < stop:
-        parts.append(await stream.read(start, stop - start))
-        start += parts[-1].num_rows
-    return parts
 
 
 async def last_event(stream: Stream) -> Table | None:
@@ -39,7 +33,7 @@ async def last_event(stream: Stream) -> Table | None:
 async def sample(stream: Stream) -> list[Table]:
     first, size = stream.head.first, stream.head.size
     late = max(size - _LAST, first)
-    return await events(stream, first, min(first + _FIRST, late)) + await events(stream, late, size)
+    return await stream.parts(first, min(first + _FIRST, late)) + await stream.parts(late, size)
 
 
 def gone(parts: list[Table]) -> list[Gone]:
@@ -54,16 +48,17 @@ def gone(parts: list[Table]) -> list[Gone]:
         new = [
             n
             for n, (first, _, had) in spans.items()
-            if first >= stop and had >= _ALWAYS * (len(rows) - stop)
+            if first >= stop
+            and had >= _ALWAYS * (len(rows) - stop)
+            and rows[n].type == rows[name].type
         ]
-        new.sort(key=lambda other: rows[other].type != rows[name].type)
-        if count >= _ALWAYS * (stop - start) and len(rows) - stop >= (1 if new else _SURE_AFTER):
+        if count >= _ALWAYS * (stop - start) and len(rows) - stop >= (1 if new else SURE_AFTER):
             before, after = (
                 {key: value for key, value in row.items() if value is not None}
                 for row in jsonrows.records(rows.slice(stop - 1, 2))
             )
             found.append(
-                Gone(name, next(iter(new), None), rows[ARRIVED][stop].as_py(), before, after)
+                Gone(name, next(iter(new), None), count, rows[ARRIVED][stop].as_py(), before, after)
             )
     return found
 

@@ -16,6 +16,7 @@ from headrace_dscl.elements.handlers import takes
 from headrace_dscl.elements.stages import InvokeStage, Stage
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.values import format_time
+from headrace_engine.attempts import Handling
 from headrace_engine.control.position import HANDLING
 from headrace_engine.effects import particulars
 from headrace_engine.lifecycle import ENDED, State
@@ -233,12 +234,10 @@ def _faults(run: Run, records: Sequence[AttemptRecord]) -> Iterator[Fault]:
 def _holdups(run: Run, records: Sequence[AttemptRecord]) -> Iterator[Fault]:
     """The calls that wait for a service, or whose handler is still at work."""
     waits = {w.name: w.reason for w in run.waits if w.kind == "service" and w.reason != QUEUED}
-    handled = {
-        key.removeprefix(HANDLING)
-        for place in run.place.walk()
-        for key in place.values
-        if key.startswith(HANDLING)
-    }
+    for place in run.place.walk():
+        for key in [key for key in place.values if key.startswith(HANDLING)]:
+            if handling := place.get(key, Handling):
+                yield handling.cause
     last, steps = {record.activity: record for record in records}, run.network.steps
     active: list[Step] = [
         steps[name]
@@ -253,7 +252,6 @@ def _holdups(run: Run, records: Sequence[AttemptRecord]) -> Iterator[Fault]:
     ]
     for step in sorted(active, key=lambda step: step.order):
         service, record = getattr(step, "service", ""), last.get(step.id)
-        is_held = service in waits or step.id in waits
         if service in waits and "no live endpoint" in waits[service]:
             yield Fault(
                 "unavailable",
@@ -261,5 +259,5 @@ def _holdups(run: Run, records: Sequence[AttemptRecord]) -> Iterator[Fault]:
                 service=service,
                 activity=step.id,
             )
-        elif record and record.fault and (is_held or step.id in handled):
+        elif record and record.fault and (service in waits or step.id in waits):
             yield msgspec.json.decode(record.fault, type=Fault)

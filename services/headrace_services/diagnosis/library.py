@@ -1,11 +1,13 @@
 """Jobs that depend on each other and can fail, after the modelling library of Brik and Xu."""
 
+import graphlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from headrace_services.diagnosis.ale import Check, Description
+from headrace_services.diagnosis.ale import Check, Description, literals
+from headrace_services.diagnosis.circuit import OutOfTimeError
 from headrace_services.diagnosis.trajectories import Trajectories, Trajectory
 
 Explainer = Callable[[Mapping[str, Any]], Any]
@@ -39,7 +41,8 @@ class Job:
         self.finished, self.succeeded, self.failed, self._ends = (
             f"{word}({name})" for word in ("finished", "succeeded", "failed", "ends")
         )
-        self._ready = (*prerequisites, f"-{self.finished}")
+        self.prerequisites = literals(prerequisites)
+        self._ready = (*self.prerequisites, f"-{self.finished}")
         self._said.default_fluent(f"-{self._ends}")
         self._said.trigger(f"do({name})", self._ready)
         self._said.causes(f"do({name})", self._ends)
@@ -49,49 +52,62 @@ class Job:
     def allow_failure(
         self,
         kind: str = "failure",
-        when: Iterable[str] = (),
+        when: Sequence[str] = (),
         check: Check | None = None,
         explain: Explainer | None = None,
         *,
         chance: float = 0.01,
     ) -> None:
         """It may fail so."""
-        self._said.allow(self._failure(kind, explain, chance), (*self._ready, *when), check)
+        self._said.allow(
+            self._failure(kind, explain, chance, when, check),
+            (*self._ready, *literals(when)),
+            check,
+        )
 
     def trigger_failure(
         self,
         kind: str = "failure",
-        when: Iterable[str] = (),
+        when: Sequence[str] = (),
         check: Check | None = None,
         explain: Explainer | None = None,
         *,
         is_cause: bool = True,
     ) -> None:
         """It does fail so. A failure that only follows from another is no cause."""
-        action = self._failure(kind, explain, 1.0 if is_cause else None)
-        self._said.trigger(action, (*self._ready, *when), check)
+        action = self._failure(kind, explain, 1.0 if is_cause else None, when, check)
+        self._said.trigger(action, (*self._ready, *literals(when)), check)
 
-    def validate_success(self, when: Iterable[str] = (), check: Check | None = None) -> None:
+    def validate_success(self, when: Sequence[str] = (), check: Check | None = None) -> None:
         """It cannot have succeeded if those hold."""
         self._invalidate(self.succeeded, when, check)
 
-    def validate_failure(self, when: Iterable[str] = (), check: Check | None = None) -> None:
+    def validate_failure(self, when: Sequence[str] = (), check: Check | None = None) -> None:
         """It cannot have failed if those hold."""
         self._invalidate(self.failed, when, check)
 
-    def _invalidate(self, outcome: str, when: Iterable[str], check: Check | None) -> None:
+    def _invalidate(self, outcome: str, when: Sequence[str], check: Check | None) -> None:
         # A contradiction of its own, as one shared by all jobs would be worked out anew at each step.
-        self._said.holds(f"invalid({self.name})", (self._ends, outcome, *when), check)
+        self._said.holds(f"invalid({self.name})", (self._ends, outcome, *literals(when)), check)
         self._said.holds(f"-invalid({self.name})")
 
-    def _failure(self, kind: str, explain: Explainer | None, chance: float | None) -> str:
+    def _failure(
+        self,
+        kind: str,
+        explain: Explainer | None,
+        chance: float | None,
+        when: Sequence[str],
+        check: Check | None,
+    ) -> str:
         if chance is not None and not 0 < chance <= 1:
             raise ValueError("a chance is above 0, and at most 1")
-        if (action := f"{kind}!({self.name})") not in self._said.effects or explain:
-            update = explain and (
-                lambda known: {f"explanation({self.name}, {kind})": explain(known)}
+        if (action := f"{kind}!({self.name})") not in self._said.effects:
+            self._said.causes(action, self.failed)
+        if explain:
+            name = f"explanation({self.name}, {kind})"
+            self._said.causes(
+                action, self.failed, when, check, update=lambda known: {name: explain(known)}
             )
-            self._said.causes(action, self.failed, update=update)
         if chance:
             self._model.causes[action] = Failure(self.name, kind), round(-100 * math.log(chance))
         return action
@@ -114,6 +130,7 @@ class Model:
 
         With `minimal`, none that holds another.
         """
+        self._vet()
         costs, found = (
             {action: cost for action, (_, cost) in self.causes.items()},
             list[Diagnosis](),
@@ -128,7 +145,7 @@ class Model:
                 found.append(self._diagnosis(trajectory, failures))
             else:
                 more = False
-        except TimeoutError:
+        except OutOfTimeError:
             pass
         blamed = Counter(job for diagnosis in found for job in sorted(diagnosis.failed))
         telling = [job for job, count in blamed.items() if count < len(found)]
@@ -137,6 +154,38 @@ class Model:
             more,
             min(telling, key=lambda job: abs(2 * blamed[job] - len(found)), default=None),
         )
+
+    def _vet(self) -> None:
+        """A job that could never begin would look like one that is well."""
+        owners = {
+            fluent: name
+            for name, job in self.jobs.items()
+            for fluent in (job.finished, job.succeeded, job.failed)
+        }
+        said = self.description
+        known = {
+            law.literal.removeprefix("-")
+            for laws in (said.constraints, *said.effects.values())
+            for law in laws
+        }
+        for name, job in self.jobs.items():
+            for literal in (
+                {one.removeprefix("-") for one in job.prerequisites} - owners.keys() - known
+            ):
+                raise ValueError(
+                    f"the job {name!r} waits for {literal!r}, which nothing makes true; use a job's .finished"
+                )
+        try:
+            graphlib.TopologicalSorter(
+                {
+                    name: [owners[one] for one in job.prerequisites if one in owners]
+                    for name, job in self.jobs.items()
+                }
+            ).prepare()
+        except graphlib.CycleError as error:
+            raise ValueError(
+                f"these jobs wait for each other: {', '.join(error.args[1])}"
+            ) from None
 
     def _diagnosis(self, trajectory: Trajectory, failures: Mapping[str, str]) -> Diagnosis:
         actions = sorted(

@@ -1,8 +1,10 @@
 """What may be wrong on the other side of a call: the service, one endpoint, or the credentials."""
 
 import asyncio
+from typing import Any
 
 from headrace_broker.survey import absence
+from headrace_dscl.elements.common import Labels, Step
 from headrace_dscl.values import format_time
 from headrace_services.diagnosis.case import Suspect
 from headrace_services.diagnosis.failure import Failure
@@ -11,11 +13,13 @@ from headrace_services.diagnosis.scene import Scene
 _LEFT = {"expired": "its lease ran out", "removed": "it was removed"}
 
 
-def outage(scene: Scene, service: str, resume: list[list[str]]) -> Suspect:
+def outage(scene: Scene, service: str, resume: list[list[str]], labels: Labels = ()) -> Suspect:
     roster, evidence = scene.engine.broker.registry.rosters[service], {}
-    why = absence(roster, (), asyncio.get_running_loop().time())
+    why = absence(roster, labels, asyncio.get_running_loop().time())
     words, commands = f"Start an endpoint of {service}", resume
-    if drained := [member for member in roster.members if member.drained]:
+    if roster.members and not roster.matching(labels):
+        words = f"Register an endpoint of {service} with those labels, or change them"
+    elif drained := [member for member in roster.members if member.drained]:
         words = f"If {service} may be called again"
         commands = [["drain", service, drained[0].name, "--undo"], *resume]
     elif not roster.members and (left := scene.departures and scene.departures(service)):
@@ -24,8 +28,10 @@ def outage(scene: Scene, service: str, resume: list[list[str]]) -> Suspect:
         words = f"Find out why {last.url} has stopped registering, and start it"
         evidence = {"endpoint": last.url, "left": format_time(last.time)}
     elif roster.members:
-        why = why or "; ".join(m.last_failure for m in roster.members if m.last_failure)[:300]
-    has_live = any(member.is_open(asyncio.get_running_loop().time()) for member in roster.members)
+        why = why or "; ".join(m.last_failure for m in roster.members if m.ejection_s)[:300]
+    has_live = any(
+        member.is_open(asyncio.get_running_loop().time()) for member in roster.matching(labels)
+    )
     explanation = (
         f"The service {service} {'had' if has_live else 'has'} no live endpoint"
         + f": {why}" * bool(why)
@@ -46,19 +52,20 @@ def outage(scene: Scene, service: str, resume: list[list[str]]) -> Suspect:
 def suspect_service(failure: Failure) -> bool:
     """Says whether that leaves room for nothing else."""
     fault, scene = failure.fault, failure.scene
+    if fault.kind == "timeout" and not fault.service:  # A block may have waited for one.
+        rosters = scene.engine.broker.registry.rosters
+        for step in failure.run.network.reach(failure.step, False):
+            name = getattr(step, "service", "")
+            if (
+                isinstance(step, Step)
+                and name
+                and all(m.ejection_s or not m.is_live for m in rosters[name].members)
+            ):
+                _suspect_outage(failure, name, step)
     if not (service := fault.service) or fault.kind == "constraint":
         return False
     if fault.kind == "unavailable" and not fault.endpoint:
-        down = outage(scene, service, failure.resume)
-        failure.suspect(
-            f"down {service}",
-            down.type,
-            down.chance,
-            down.explanation,
-            down.suggestion,
-            down.check,
-            evidence=down.evidence,
-        )
+        _suspect_outage(failure, service, failure.step)
         return True
     _suspect_endpoint(failure, service)
     successes = [r for r in failure.records if r.service == service and not r.fault]
@@ -74,7 +81,7 @@ def suspect_service(failure: Failure) -> bool:
         failure.suspect(
             f"credentials {service}", "credentials", 0.4,
             f"The service {service} {story}: {fault.message}",
-            scene.advice(f"Renew the key of [services.{service}] in headrace.toml and restart Headrace", *failure.resume),
+            scene.advice(f"Renew the key for {service}; one in headrace.toml is read at a restart", *failure.resume),
             f"Call {service} by hand with the same key.", evidence={"last_success": before[-1] if before else None},
         )  # fmt: skip
         return True
@@ -86,6 +93,17 @@ def suspect_service(failure: Failure) -> bool:
         )  # fmt: skip
         return True
     return False
+
+
+def _suspect_outage(failure: Failure, service: str, step: Step) -> None:
+    down = outage(failure.scene, service, failure.resume, getattr(step, "labels", ()))
+    where: dict[str, Any] = (
+        {} if step is failure.step else {"service": service, "activity": step.id}
+    )
+    words = down.explanation, down.suggestion, down.check
+    failure.suspect(
+        f"down {service}", down.type, down.chance, *words, evidence=down.evidence, **where
+    )
 
 
 def _suspect_endpoint(failure: Failure, service: str) -> None:

@@ -128,13 +128,14 @@ class Upstream:
             gone
             for gone in await self._vanished(name)
             if (used is None or gone.field.lower() in used)
-            and (gone.successor or not only_renamed)
+            and ((gone.successor and gone.had >= fields.SURE_AFTER) or not only_renamed)
             and not (used and gone.successor and gone.successor.lower() in used)
         ]
         for gone in found:
-            self._case.suspect(
-                f"field {name} {gone.field}", symptom, await self._renaming(name, gone, kind)
-            )
+            suspect = await self._renaming(name, gone, kind)
+            if used is None and not gone.successor and kind != "rejected":
+                suspect.chance = 0.02  # Nothing says that the service needs it.
+            self._case.suspect(f"field {name} {gone.field}", symptom, suspect)
         return bool(found)
 
     async def _vanished(self, stream: str) -> list[fields.Gone]:
@@ -178,8 +179,8 @@ class Upstream:
         """The latest dead letters, newest first."""
         if self._letters is None:
             stream = self._engine.log[DEAD_LETTERS]
-            parts = await fields.events(
-                stream, max(stream.head.first, stream.head.size - _LETTERS), stream.head.size
+            parts = await stream.parts(
+                max(stream.head.first, stream.head.size - _LETTERS), stream.head.size
             )
             self._letters = (
                 (await self._engine.work(lambda: jsonrows.records(tables.concat(parts))))[::-1]

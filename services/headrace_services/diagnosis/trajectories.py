@@ -5,6 +5,7 @@ Each step touches only what may have changed, so a deep graph costs no more than
 
 import graphlib
 import heapq
+import inspect
 import itertools
 import time
 from collections import defaultdict
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from headrace_services.diagnosis.ale import INVALID, Check, Description, Guard, Law
-from headrace_services.diagnosis.circuit import FALSE, TRUE, Circuit
+from headrace_services.diagnosis.circuit import FALSE, TRUE, Circuit, OutOfTimeError
 
 _Values = list[tuple[Any, int]]
 """What something may be, each with the condition under which it is."""
@@ -54,7 +55,7 @@ class Trajectories:
     ) -> None:
         """They end when nothing more can occur, or after `steps`: one for each action, if left out.
 
-        This and `best` raise `TimeoutError` once `limit_s` has passed.
+        This and `best` raise `OutOfTimeError` once `limit_s` has passed.
         """
         self._said, self._circuit, self._deadline = (
             description,
@@ -74,7 +75,7 @@ class Trajectories:
         self._candidates = dict.fromkeys(description.conditions)
         while self._time < (steps or len(description.conditions) + 1) and self._step():
             if time.monotonic() > self._deadline:
-                raise TimeoutError
+                raise OutOfTimeError
 
     def _index(self) -> dict[str, int]:
         for law in self._said.constraints:
@@ -97,6 +98,8 @@ class Trajectories:
     ) -> _Values:
         if given == FALSE:
             return []
+        if inspect.iscoroutinefunction(algorithm):
+            raise TypeError("an outside algorithm is a plain function, not async")
         try:
             return [(algorithm(_Parameters({"time": self._time} | known, self._parameters)), given)]
         except _Uncertain as asked:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from headrace_dscl.checks import written
 from headrace_dscl.declare import Element
 from headrace_dscl.elements.common import Step
 from headrace_dscl.errors import DocumentError
@@ -36,7 +37,10 @@ def suspect_nulls(failure: Failure) -> list[str]:
     nulls |= {
         name for name, value in run.variables.all().items() if value is None and name not in known
     }
-    from_parent, suspects = [], {name: name for name in _reads(step) if name in nulls}
+    from_parent, suspects = (
+        [],
+        {name: name for name in _reads(step) if name in nulls and not failure.inputs},
+    )
     for parameter in getattr(step, "parameters", ()):
         if failure.inputs.get(parameter.key, 0) is None:
             suspects |= dict.fromkeys(_reads(parameter), parameter.key)
@@ -69,13 +73,15 @@ def suspect_nulls(failure: Failure) -> list[str]:
                 if source in nulls
                 else f"returned a {source} that lacks a value"
             )
+            advice = (
+                f'Find out why, and guard it with <require after="{source} is not null"/>'
+                if source in nulls
+                else f"Compare {source} with what {step.id} takes from it"
+            )
             failure.suspect(
                 f"null {run.network.name} {maker.activity}", "null-value", 0.35,
                 f"{maker.activity} succeeded but {did}, so {step.id} was given a null {given_as}.",
-                failure.scene.advice(
-                    f'Find out why, and guard it with <require after="{source} is not null"/>',
-                    ["rerun", run.id, "--again", maker.activity],
-                ),
+                failure.scene.advice(advice, ["rerun", run.id, "--again", maker.activity]),
                 check, has_alibi=has_alibi, activity=maker.activity, service=call and call.service,
                 evidence={
                     "source_inputs": call and msgspec.json.decode(call.inputs or b"{}"),
@@ -86,9 +92,15 @@ def suspect_nulls(failure: Failure) -> list[str]:
         elif run.origin and source in run.network.document.declared and source in known:
             from_parent += [source] * (not has_alibi)
         elif source in nulls:
+            writers = (
+                s.id
+                for s in run.network.steps.values()
+                if run.tally(s.id).skips and source in written(s)
+            )
+            skipped = "".join(f" ({name} failed and was skipped)" for name in writers)
             failure.suspect(
                 f"unset {run.network.name} {source}", "null-value", 0.1,
-                f"Nothing has set the variable {source}, so {step.id} was given a null {given_as}.",
+                f"Nothing has set the variable {source}{skipped}, so {step.id} was given a null {given_as}.",
                 failure.scene.advice("Give it a value", ["change", run.id, "--set", f"{source}=VALUE"], *failure.resume),
                 check, has_alibi=has_alibi,
             )  # fmt: skip

@@ -40,6 +40,7 @@ class CubePlan(Struct, frozen=True):
     times: tuple[tuple[str, str, str], ...]
     """Each with its zone and its prefix."""
     measures: tuple[tuple[str, str], ...]
+    levels: tuple[str, ...]
 
 
 class Request(Struct, frozen=True):

@@ -50,6 +50,7 @@ def _plan(cube: Cube) -> CubePlan:
         tuple(name for dimension in cube.dimensions for name in dimension.levels),
         tuple((d.time, d.timezone, d.prefix) for d in cube.dimensions if d.time),
         tuple((measure.name, measure.value.source) for measure in cube.measures),
+        tuple(cube.levels),
     )
 
 
