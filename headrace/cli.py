@@ -140,8 +140,21 @@ def schema() -> None:
 
 
 @commands.command()
-def demo() -> None:
+@click.option(
+    "--serve", "is_live", is_flag=True, help="Keep it going, with the console open on it."
+)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=0,
+    help="With --serve. Any free one, if left out.",
+)
+def demo(is_live: bool, port: int) -> None:
     """Run a pipeline over two endpoints, and kill one. It needs no file and no network."""
+    if is_live:
+        from headrace.demo import live
+
+        sys.exit(live.show(port))
     from headrace.demo.show import show
 
     sys.exit(show())

@@ -1,6 +1,8 @@
-"""The activity network as a Mermaid flowchart."""
+"""The activity network as nodes and edges, and as a Mermaid flowchart."""
 
 from collections.abc import Iterable
+
+from msgspec import Struct
 
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import (
@@ -17,26 +19,65 @@ from headrace_dscl.elements.handlers import Alternative
 from headrace_dscl.elements.stages import StageCondition, StageParallel, StageSequence
 from headrace_dscl.network import Network
 
+_SHAPES = {"end": ("([", "])"), "stream": ("[(", ")]"), "service": ("[/", "/]")}
+_SHAPES |= dict.fromkeys(["condition", "loop", "rules"], ("{", "}"))
 _Ends = list[tuple[str, str]]
 """Loose ends: the node that an arrow leaves, and the arrow's label."""
 
 
-def mermaid(network: Network) -> str:
-    chart = _Chart()
-    ends = chart.step(network.document.composition, [(chart.node("start", '(["start"])'), "")])
-    chart.join(ends, chart.node("finish", '(["finish"])'))
+class Node(Struct):
+    key: str
+    name: str
+    kind: str
+    is_step: bool = False
+
+
+class Edge(Struct, frozen=True):
+    start: str
+    end: str
+    label: str
+    aside: bool
+    """It is no flow of control."""
+
+
+class Chart(Struct):
+    nodes: list[Node]
+    edges: list[Edge]
+
+
+def chart(network: Network) -> Chart:
+    drawn = _Drawing()
+    ends = drawn.step(network.document.composition, [(drawn.node("start", "end"), "")])
+    drawn.join(ends, drawn.node("finish", "end"))
     for name, workflow in network.workflows.items():
-        entry = chart.node(("workflow", name), f"([{_label('workflow ' + name)}])")
-        chart.step(workflow.composition, [(entry, "")])
+        if name != network.workflow and workflow.composition.id in network.steps:
+            drawn.step(workflow.composition, [(drawn.node(f"workflow {name}", "end"), "")])
     for step in network.steps.values():
-        targets = [(a.target, "alternative") for h in step.handlers for a in within(h, Alternative)]
-        for name, why in [
-            *targets,
-            *([(step.workflow, step.xml_name())] if hasattr(step, "workflow") else []),
-        ]:
-            key = ("workflow" if name in network.workflows else "service", name)
-            chart.dotted(chart.box(step), chart.node(key, f"[/{_label(name)}/]"), why)
-    return "\n".join(["flowchart TD", *(f"  {line}" for line in dict.fromkeys(chart.lines))]) + "\n"
+        named = [step, *(term for handler in step.handlers for term in handler.walk())]
+        for part in named:
+            name = part.target if isinstance(part, Alternative) else getattr(part, "workflow", "")
+            if name:
+                target = (
+                    (f"workflow {name}", "end") if name in network.workflows else (name, "service")
+                )
+                drawn.dotted(drawn.box(step), drawn.node(*target), part.xml_name())
+    return Chart(list(drawn.nodes.values()), list(drawn.edges))
+
+
+def mermaid(network: Network) -> str:
+    drawn, lines = chart(network), ["flowchart TD"]
+    for node in drawn.nodes:
+        named = (
+            f"{node.kind}: {node.name}"
+            if node.is_step and node.kind not in node.name
+            else node.name
+        )
+        before, after = _SHAPES.get(node.kind, ("[", "]"))
+        lines.append(f"  {node.key}{before}{_label(named)}{after}")
+    for edge in drawn.edges:
+        label = f"|{_label(edge.label)}|" if edge.label else ""
+        lines.append(f"  {edge.start} {'-.->' if edge.aside else '-->'}{label} {edge.end}")
+    return "\n".join(lines) + "\n"
 
 
 def _label(text: str) -> str:
@@ -44,32 +85,27 @@ def _label(text: str) -> str:
     return '"' + "".join(f"#{ord(c)};" if c in '"#<>&`|%$\\' else c for c in text) + '"'
 
 
-class _Chart:
+class _Drawing:
     def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.ids: dict[object, str] = {}
+        self.nodes: dict[tuple[str, str], Node] = {}
+        self.edges: dict[Edge, None] = {}
 
-    def node(self, key: object, drawing: str) -> str:
-        if key not in self.ids:
-            self.ids[key] = f"n{len(self.ids)}"
-            self.lines.append(self.ids[key] + drawing)
-        return self.ids[key]
+    def node(self, name: str, kind: str, is_step: bool = False) -> str:
+        return self.nodes.setdefault(
+            (name, kind), Node(f"n{len(self.nodes)}", name, kind, is_step)
+        ).key
 
     def box(self, step: Step) -> str:
-        named = step.id if step.xml_name() in step.id else f"{step.xml_name()}: {step.id}"
-        choosing = isinstance(step, Condition | StageCondition | Loop | Rules)
-        return self.node(step, f"{{{_label(named)}}}" if choosing else f"[{_label(named)}]")
+        return self.node(step.id, step.xml_name(), True)
 
     def stream(self, name: str) -> str:
-        return self.node(("stream", name), f"[({_label(name)})]")
+        return self.node(name, "stream")
 
     def join(self, ends: _Ends, to: str) -> None:
-        self.lines += [
-            f"{start} -->{f'|{_label(why)}|' if why else ''} {to}" for start, why in ends
-        ]
+        self.edges |= {Edge(start, to, why, False): None for start, why in ends}
 
     def dotted(self, start: str, to: str, why: str) -> None:
-        self.lines.append(f"{start} -.->|{_label(why)}| {to}")
+        self.edges[Edge(start, to, why, True)] = None
 
     def chain(self, steps: Iterable[Step], ends: _Ends) -> _Ends:
         for step in steps:

@@ -121,6 +121,8 @@ async def guard(
                     else {"later": replace(latest, also=())},
                 )
         action, remainder = handlers.advance(terms, cause.later or cause, subject.circumstances())
+        if action or handling:
+            run.note_step(subject.id, context.turn, handlers.words(action))
         if action is None or isinstance(action, Settle | End):
             place.drop(key)
             if action is None:

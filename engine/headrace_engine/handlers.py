@@ -154,6 +154,23 @@ def advance(terms: Remainder, latest: Fault, now: Circumstances) -> tuple[Action
     return None, ()
 
 
+def words(action: Action | None) -> str:
+    match action:
+        case Again():
+            return "hold, and try again" if action.holding else "retry"
+        case Divert(target=target):
+            return f"alternative {target}"
+        case Pause():
+            return "delay"
+        case Perform(term=term) | End(term=term):
+            return term.xml_name()
+        case Choose():
+            return "rules"
+        case Settle(how=how):
+            return how.removesuffix("-or-break")
+    return "give up"
+
+
 def siblings(terms: Remainder) -> tuple[RuleTerm, ...]:
     """The rules at the start."""
     return tuple(takewhile(lambda term: isinstance(term, RuleTerm), terms))  # type: ignore[arg-type]

@@ -137,6 +137,24 @@ class Stream:
         await self._changed.until(lambda: offset < self.head.size or self.head.ended, scope)
         return offset < self.head.size
 
+    async def parts(self, start: int, stop: int) -> list[Table]:
+        """All those events, in batches."""
+        found = []
+        while start < stop:
+            found.append(await self.read(start, stop - start))
+            start += found[-1].num_rows
+        return found
+
+    async def first_since(self, since_us: float) -> int:
+        """About where the events begin that have arrived since then."""
+        low, high = self.head.first, self.head.size
+        while since_us and low < high:
+            arrived_us = (await self.read(middle := (low + high) // 2, 1))[tables.ARRIVED][
+                0
+            ].as_py()
+            low, high = (middle + 1, high) if arrived_us < since_us else (low, middle)
+        return low
+
     async def read(self, start: int, rows_max: int = BATCH_ROWS_MAX) -> Table:
         """Events from `start`: at least one, and as many as make one batch.
 

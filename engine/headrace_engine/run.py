@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 HISTORY_ATTEMPTS = SIGNALS_MAX = 1000
 ORIGIN, GIVEN, _PARKED, _ENDING, _RAISED = "origin", "given", "parked", "ending", "raised"
-_FAILED_AT = "failed at"
+_FAILED_AT, _STEPS, _STEPS_MAX = "failed at", "handler steps", 200
 _RECORD_BYTES = 4096
 """Of the inputs in a call's record, and of a result in the ring."""
 _WAYS_IN: tuple[Event, ...] = ("start", "resume", "wake")
@@ -351,6 +351,24 @@ class Run:
         if self.engine.attempts is not None:
             self.engine.attempts.append(attempt_event(record))
         self._calls += 1
+
+    def note_step(self, activity: str, turn: tuple[int, ...], step: str) -> None:
+        """What a handler has chosen to do. The last are kept, in a ring."""
+        ring = self.place.child(_STEPS)
+        ring.set("count", count := (ring.get("count", int) or 0) + 1)
+        ring.set(
+            str(count % _STEPS_MAX), (self.engine.now(), activity, ".".join(map(str, turn)), step)
+        )
+
+    def handler_steps(self) -> list[dict[str, str]]:
+        ring = self.place.child(_STEPS)
+        steps = (
+            ring.get(key, tuple[float, str, str, str]) for key in list(ring.values) if key.isdigit()
+        )
+        return [
+            {"time": format_time(time), "activity": activity, "turn": turn, "step": step}
+            for time, activity, turn, step in sorted(filter(None, steps))
+        ]
 
     @contextmanager
     def waiting(self, kind: str, name: str, reason: str = "") -> Iterator[None]:

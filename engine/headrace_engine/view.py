@@ -28,6 +28,7 @@ def view(run: Run) -> dict[str, Any]:
     return {
         "id": run.id,
         "name": run.network.name,
+        "document": run.network.digest,
         "state": shown_state(run),
         "started": format_time(run.started),
         "parent": to_builtins(run.origin),
@@ -37,6 +38,7 @@ def view(run: Run) -> dict[str, Any]:
             _activity(run, step, pipelines.get(step.id, step)) for step in run.network.activities
         ],
         "checkpoints": checkpoints.names(run),
+        "has_rules": bool(run.engine.rulebook.cases(run)),
         "error": error_value(run.fault) if run.fault else None,
     }
 
@@ -61,7 +63,8 @@ def _activity(run: Run, step: Step, driver: Step) -> dict[str, Any]:
         found[name] = getattr(tally, name)
     rows, in_flight = tally.rows or RowCounts(), run.in_flight[step.id]
     if isinstance(step, Pipeline):
-        found["read"] = rows.entered
+        lags = [driver.lag for driver in run.drivers if driver.pipeline.id == step.id]
+        found |= {"read": rows.entered, "lag": max(lags, default=None)}
     elif isinstance(step, Stage):
         other = run.tally(step.id + OF_OTHER).rows or RowCounts()
         found["rows"] = {

@@ -2,6 +2,13 @@
   <variables>
     <variable name="limit"><value type="double">80</value></variable>
   </variables>
+  <streams>
+    <cube name="heat" from="readings">
+      <dimension levels="site sensor"/>
+      <measure name="mean_f">round(avg(fahrenheit), 1)</measure>
+      <measure name="readings">count(*)</measure>
+    </cube>
+  </streams>
   <composition>
     <pipeline activityID="watch" from="readings" to="minutes">
       <filter activityID="usable" where="status = 'ok'"/>

@@ -40,6 +40,22 @@ def _read(name: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in Path(name).read_text(encoding="utf-8").splitlines()]
 
 
+def start_endpoints(stack: ExitStack) -> tuple[list[subprocess.Popen[bytes]], list[str]]:
+    endpoints = [
+        stack.enter_context(
+            subprocess.Popen(
+                [sys.executable, "-P", _HERE / "units.py"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+            )
+        )
+        for _ in range(2)
+    ]
+    urls = [f"http://127.0.0.1:{int(e.stdout.readline())}" for e in endpoints if e.stdout]
+    return endpoints, urls
+
+
 def show() -> int:
     with ExitStack() as stack:
         stack.enter_context(chdir(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -49,18 +65,7 @@ def show() -> int:
         print(
             f"Made {len(lines):,} readings from {SENSORS} boilers. The document is {_HERE / 'plant.xml'}"
         )
-        endpoints = [
-            stack.enter_context(
-                subprocess.Popen(
-                    [sys.executable, "-P", _HERE / "units.py"],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    start_new_session=True,
-                )
-            )
-            for _ in range(2)
-        ]
-        urls = [f"http://127.0.0.1:{int(e.stdout.readline())}" for e in endpoints if e.stdout]
+        endpoints, urls = start_endpoints(stack)
         print(f"Started two endpoints of the service 'units': {' and '.join(urls)}")
 
         async def sabotage(job: Job) -> None:

@@ -19,11 +19,8 @@ async def deal_out(run: Run, captures: Sequence[Capture], columns: Mapping[str, 
 
 
 async def _dealer(run: Run, capture: Capture, column: str) -> Dealer:
-    engine, parts, offset = run.engine, [], 0
-    aside = engine.log[capture.into]
-    while offset < aside.head.size:
-        parts.append(await aside.read(offset))
-        offset += parts[-1].num_rows
+    engine, aside = run.engine, run.engine.log[capture.into]
+    parts = await aside.parts(0, offset := aside.head.size)
     try:
         rows: Table = offset and await engine.work(
             _in_order, parts, column, round(engine.now() * 1e6)

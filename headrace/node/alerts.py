@@ -26,9 +26,9 @@ class Alerts:
     def listing(self, name: str | None, limit: int) -> dict[str, Any]:
         """Those that are firing, newest first."""
         found = [a for a in reversed(self.desk.firing.values()) if name in (None, a.event.name)]
-        return {"alerts": [self._shown(alert) for alert in found[:limit]], "count": len(found)}
+        return {"alerts": [self.shown(alert) for alert in found[:limit]], "count": len(found)}
 
-    def _shown(self, alert: Firing) -> dict[str, Any]:
+    def shown(self, alert: Firing) -> dict[str, Any]:
         return asdict(alert.event) | {
             "document": alert.source.document or None,
             "activity": alert.source.activity or None,

@@ -153,9 +153,17 @@ class Documents:
 
     def remove(self, name: str) -> None:
         """Forget a document and its schedule. Its runs go on."""
-        if name not in self._place.values:
-            raise UnknownError(f"no document named {name!r} has been applied")
+        self.find(name)
         self._place.drop(name)
+
+    def find(self, name: str) -> dict[str, Any]:
+        if not (applied := self._place.get(name, Applied)):
+            raise UnknownError(f"no document named {name!r} has been applied")
+        return {
+            "name": name,
+            "source": applied.source.decode(errors="replace"),
+            "values": applied.values,
+        }
 
     def listing(self) -> list[dict[str, Any]]:
         found = {

@@ -260,13 +260,15 @@ class Node:
             physical(network, self.engine.broker.registry, now) if is_physical else network.source
         )
 
-    async def history(self, name: str) -> list[dict[str, Any]]:
+    async def history(
+        self, name: str, activity: str | None = None, limit: int = HISTORY_ATTEMPTS
+    ) -> list[dict[str, Any]]:
         run_id = await self.runs.find(name)
         await self.engine.journal.durable()
-        return [
-            attempt_event(record)
-            for record in (await self.engine.store.attempts(run_id))[-HISTORY_ATTEMPTS:]
+        records = [
+            r for r in await self.engine.store.attempts(run_id) if activity in (None, r.activity)
         ]
+        return [attempt_event(record) for record in records[-limit:]]
 
     async def listing(
         self,

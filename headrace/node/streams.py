@@ -99,15 +99,30 @@ class Streams:
     def listing(self) -> list[dict[str, Any]]:
         heads = {name: self._engine.log[name].head for name in sorted(self._engine.heads.values)}
         return [
-            {"name": name, "events": head.size, "ended": head.ended} for name, head in heads.items()
+            {"name": name, "events": head.size, "ended": head.ended, "own": name in BUILT_IN}
+            for name, head in heads.items()
         ]
 
+    async def describe(self, name: str) -> dict[str, Any]:
+        stream = self._engine.log[vet_name("stream", name)]
+        head = stream.head
+        parts = await stream.parts(max(head.size - 100, head.first), size := head.size)
+        kinds = {
+            n: tables.shape_of(part[n].type).kind for part in parts for n in tables.visible(part)
+        }
+        fields = [{"name": field, "type": kind} for field, kind in kinds.items()]
+        return {"name": name, "events": size, "ended": head.ended, "fields": fields}
+
     async def read(
-        self, name: str, offset: int = 0, follow: Scope | None = None
+        self, name: str, offset: int = 0, follow: Scope | None = None, limit: int | None = None
     ) -> AsyncIterator[bytes]:
         """JSON Lines up to the present end, or with `follow` until that halts or the stream ends."""
         engine, stream = self._engine, self._engine.log[vet_name("stream", name)]
-        stop = stream.head.size
+        stop = (
+            stream.head.size
+            if limit is None
+            else min(stream.head.size, max(offset, stream.head.first) + limit)
+        )
         yield b""  # A follower learns at once that it is following.
         while await stream.has(offset, follow) if follow else offset < stop:
             if offset < stream.head.first:

@@ -18,10 +18,8 @@ from headrace_broker.broker import Broker
 from headrace_dscl.network import Network
 from headrace_engine.alerting import Retirement
 from headrace_engine.engine import Engine
-from headrace_engine.log import Stream
 from headrace_engine.replay import Dealer, replay
 from headrace_engine.rows import jsonrows
-from headrace_engine.rows.tables import ARRIVED
 from headrace_engine.run import Run
 from headrace_engine.stages import ALERTS, BUILT_IN, DEAD_LETTERS
 from headrace_engine.store.sqlite import SqliteStore
@@ -97,20 +95,12 @@ async def _dealers(node: Node, run: Run, since_s: float | None) -> list[Dealer]:
     return [
         Dealer(
             log[name].read,
-            await _first_since(log[name], since_us),
+            await log[name].first_since(since_us),
             log[name].head.size,
             run.engine.log[name],
         )
         for name in sorted(read - written)
     ]
-
-
-async def _first_since(stream: Stream, since_us: float) -> int:
-    low, high = stream.head.first, stream.head.size
-    while since_us and low < high:
-        arrived_us = (await stream.read(middle := (low + high) // 2, 1))[ARRIVED][0].as_py()
-        low, high = (middle + 1, high) if arrived_us < since_us else (low, middle)
-    return low
 
 
 async def _carry_out(node: Node, run: Run, dealers: list[Dealer]) -> None:

@@ -68,6 +68,12 @@ class Watch:
             message = f"{run.network.name} {run.state} at {fault.activity}: {fault}"
             trouble = Trouble(_RUN_FAILED, key, "critical", message, error_value(fault))
             self._pending.set(run.id, trouble)
+        elif run.state is State.WAITING and (wait := run.waiting_for) and wait.kind == "rule":
+            key, message = (
+                {"document": run.network.name, "run": run.id},
+                f"A case of {run.network.name} waits for a rule",
+            )
+            self._pending.set(run.id, Trouble("headrace.no-rule", key, "warning", message))
         elif run.id in self._pending.values or run.id in self._failed.values:
             if missed := self._pending.get(run.id, Trouble):
                 self._pending.drop(run.id)
@@ -76,7 +82,8 @@ class Watch:
 
     async def _diagnosed(self, trouble: Trouble) -> Trouble:
         try:
-            found = (await self._why.own_alert(trouble.name, trouble.key))["diagnoses"]
+            async with asyncio.timeout(_TICK_S):
+                found = (await self._why.own_alert(trouble.name, trouble.key))["diagnoses"]
         except StoreError:
             raise
         except Exception:  # The alert matters more.

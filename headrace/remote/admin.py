@@ -16,6 +16,15 @@ if TYPE_CHECKING:
 commands = click.Group()
 
 
+@commands.command()
+@click.option("--read-only", is_flag=True, help="It can look, and change nothing.")
+@remote(lambda answer: click.echo(answer["url"]))
+async def console(client: "Client", read_only: bool) -> Any:
+    """Print a link that signs in to the console once, within an hour."""
+    made = await client.request("POST", "links", body=msgspec.json.encode({"read_only": read_only}))
+    return {"url": client.url + made["path"]}
+
+
 @commands.group()
 def token() -> None:
     """Make, list and revoke tokens."""

@@ -274,5 +274,4 @@ async def document(client: "Client", run: str, **query: bool) -> Any:
 )
 async def logs(client: "Client", run: str, activity: str | None) -> Any:
     """Show a run's calls, by activity and attempt."""
-    attempts = (await client.request("GET", "runs", run, "attempts"))["attempts"]
-    return [attempt for attempt in attempts if activity in (None, attempt["activity"])]
+    return (await client.request("GET", "runs", run, "attempts", activity=activity))["attempts"]

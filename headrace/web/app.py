@@ -13,6 +13,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from headrace.node.errors import NoRoomError, RequestError
 from headrace.node.node import Node
+from headrace.web.console import add_console
 from headrace.web.declare import XML, Call, Route
 from headrace.web.routes import ROUTES
 from headrace.web.tokens import Tokens
@@ -62,6 +63,7 @@ def application(node: Node, tokens: Tokens) -> web.Application:
                         await _body(request, route),
                         request.headers,
                         request.content_type,
+                        _token(request),
                     )
                     outcome = route.handler(call)
                     if isinstance(outcome, AsyncIterator):
@@ -100,6 +102,7 @@ def application(node: Node, tokens: Tokens) -> web.Application:
     app = web.Application(client_max_size=BODY_BYTES_MAX)
     for route in ROUTES:
         app.router.add_route(route.method, route.path, served(route))
+    add_console(app)
     app.router.add_route("*", "/{path:.*}", otherwise)
     return app
 

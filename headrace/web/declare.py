@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
@@ -36,6 +36,7 @@ class Call(NamedTuple):
     body: Any
     headers: Mapping[str, str]
     media_type: str
+    token: str
 
 
 Handler = Callable[[Call], Awaitable[Any] | AsyncIterator[bytes | str]]
@@ -45,7 +46,7 @@ Handler = Callable[[Call], Awaitable[Any] | AsyncIterator[bytes | str]]
 class Route(NamedTuple):
     method: str
     path: str
-    scope: Scope | None
+    scope: Scope | Literal["sign-in"] | None
     """None opens it to all."""
     handler: Handler
     query: type[NoQuery] = NoQuery
@@ -58,7 +59,9 @@ class Route(NamedTuple):
 ROUTES: list[Route] = []
 
 
-def route(method: str, path: str, scope: Scope | None, **more: Any) -> Callable[[Handler], Handler]:
+def route(
+    method: str, path: str, scope: Scope | Literal["sign-in"] | None, **more: Any
+) -> Callable[[Handler], Handler]:
     def declare(handler: Handler) -> Handler:
         ROUTES.append(Route(method, path, scope, handler, **more))
         return handler

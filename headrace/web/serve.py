@@ -4,6 +4,7 @@ import os
 import secrets
 import shutil
 import ssl
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 import pyarrow as pa
@@ -21,14 +22,23 @@ from headrace.web.tokens import Tokens
 from headrace_engine.store import StoreError
 from headrace_engine.tasks import HaltedError, task_group
 
+Beside = Callable[[Node, str], Coroutine[None, None, None]]
+"""Runs while it serves, and is given the link to the console."""
 _CLOSE_S = 5.0
 _log = structlog.get_logger()
 
 
-def serve(data: Path, host: str, port: int, tls: ssl.SSLContext | None, settings: Settings) -> int:
+def serve(
+    data: Path,
+    host: str,
+    port: int,
+    tls: ssl.SSLContext | None,
+    settings: Settings,
+    beside: Beside | None = None,
+) -> int:
     daemon.set_up()
     try:
-        uvloop.run(_serve(data, host, port, tls, settings))
+        uvloop.run(_serve(data, host, port, tls, settings, beside))
     except StoreError as error:
         _log.error("store failed", reason=str(error))
         return 1 if error.__cause__ else 2
@@ -36,7 +46,12 @@ def serve(data: Path, host: str, port: int, tls: ssl.SSLContext | None, settings
 
 
 async def _serve(
-    data: Path, host: str, port: int, tls: ssl.SSLContext | None, settings: Settings
+    data: Path,
+    host: str,
+    port: int,
+    tls: ssl.SSLContext | None,
+    settings: Settings,
+    beside: Beside | None,
 ) -> None:
     pa.array([0])  # The first imports pandas, if that is installed, and would stall a request.
     ending = daemon.ending()
@@ -45,8 +60,9 @@ async def _serve(
             shutil.rmtree(leftover)
         given = os.environ.get("HEADRACE_TOKEN")
         admin = given or f"hr_{secrets.token_urlsafe(32)}"
+        tokens = Tokens(await node.engine.place("tokens"), admin)
         runner = web.AppRunner(
-            application(node, Tokens(await node.engine.place("tokens"), admin)),
+            application(node, tokens),
             access_log=None,
             handler_cancellation=True,
             shutdown_timeout=_CLOSE_S,
@@ -58,14 +74,20 @@ async def _serve(
             port = runner.addresses[0][1]
             if not given:
                 _leave_token(admin, port)
+            url = daemon.url_of(host, port, tls)
+            link = url + tokens.link(["operate"])
             _log.info(
                 "serving",
-                url=daemon.url_of(host, port, tls),
+                url=url,
+                console=link,
                 data=str(data),
                 token="HEADRACE_TOKEN" if given else str(token_file(port)),
             )
             tasks.create_task(_log_news(node))
+            guests = [tasks.create_task(beside(node, link))] if beside else []
             await ending.wait()
+            for guest in guests:
+                guest.cancel()
             _log.info("draining")
             await site.stop()
             await node.drain()

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from headrace_broker.faults import FailedError, failed
 from headrace_dscl.elements.activities import Activity, Call
 from headrace_dscl.elements.handlers import CallTerm
+from headrace_dscl.elements.parameters import Parameter
 from headrace_dscl.expressions.evaluate import Lookup
 from headrace_engine.context import Context
 from headrace_engine.control.position import ENTERED, INSTANCE, INSTEAD, forget_workflow
@@ -35,7 +36,7 @@ async def call(
     if ENTERED not in inner.place.values:
         _give(await context.parameters(call.parameters, lookup), inner)
         for parameter in call.parameters:
-            if parameter.variable and (maker := context.variables.maker(parameter.variable)):
+            if maker := _maker(parameter, key.partition(":")[2], context.variables):
                 inner.variables.set(parameter.key, inner.variables.get(parameter.key), maker)
     await execute(context.run.network.workflows[call.workflow].composition, inner)
     for result in call.results:
@@ -43,6 +44,12 @@ async def call(
         maker = inner.variables.maker(source) or Maker(key.partition(":")[2])
         context.variables.set(result.variable, inner.variables.get(source), maker)
     _leave(key, context)
+
+
+def _maker(parameter: Parameter, call: str, variables: Variables) -> Maker | None:
+    if parameter.expr and parameter.expr.tree.op not in ("name", "variable"):
+        return Maker(call, variables.inputs_of(parameter.expr))
+    return variables.maker(parameter.expr.tree.value if parameter.expr else parameter.variable)
 
 
 async def instead(

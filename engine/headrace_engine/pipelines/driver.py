@@ -35,7 +35,7 @@ _REVISABLE_S = 7 * 86_400
 
 class Driver:
     def __init__(self, pipeline: Pipeline, context: Context, execute: Execute) -> None:
-        self._pipeline, self._run, self._engine = pipeline, context.run, context.run.engine
+        self.pipeline, self._run, self._engine = pipeline, context.run, context.run.engine
         self._place = place = context.place.child(INSIDE + pipeline.id)
         if (seen := place.get(SNAPSHOT, dict)) is None:
             place.set(SNAPSHOT, seen := context.variables.written())
@@ -128,6 +128,11 @@ class Driver:
             self._run.drivers.remove(self)
             self._cutter.tick_after(None)
             engine.heirs.remove(self._owner)
+
+    @property
+    def lag(self) -> int:
+        """The events that it has yet to commit."""
+        return self._line.end - self._position.offset
 
     @property
     def has_caught_up(self) -> bool:
@@ -246,7 +251,7 @@ class Driver:
     def _stream_at(self, stage: str) -> str:
         if stage.endswith(OF_OTHER):
             return self._run.network.steps[stage.removesuffix(OF_OTHER)].streams_read()[0]
-        return self._pipeline.source
+        return self.pipeline.source
 
     def _commit(self, sealed: list[tuple[str, Sealed]], work: Work) -> None:
         """With no `await` in here, all of it goes into one transaction."""
@@ -260,7 +265,7 @@ class Driver:
             action()
         for step, counts in [
             *work.counts.items(),
-            (self._pipeline.id, RowCounts(cut.stop - cut.offset)),
+            (self.pipeline.id, RowCounts(cut.stop - cut.offset)),
         ]:
             tally = self._run.count(step)
             tally.rows = tally.rows or RowCounts()

@@ -12,7 +12,7 @@ import msgspec
 
 from headrace.web import metrics
 from headrace.web.declare import ROUTES, Call, openapi, route
-from headrace.web.tokens import Grant
+from headrace.web.tokens import SIGN_IN, Grant
 from headrace_engine.store.backup import archive
 from headrace_engine.store.sqlite import FILE_NAME, SEGMENTS
 
@@ -69,6 +69,58 @@ async def tokens(call: Call) -> Any:
 async def revoke(call: Call) -> Any:
     """Revoke a token."""
     call.tokens.revoke(call.path["id"])
+
+
+class Link(msgspec.Struct, forbid_unknown_fields=True):
+    read_only: bool = False
+
+
+@route("POST", "/v1/links", "admin", body=Link | None, status=201)
+async def link(call: Call) -> Any:
+    """Make a path that signs in to the console once, within an hour."""
+    return {"path": call.tokens.link(["read" if call.body and call.body.read_only else "operate"])}
+
+
+@route("POST", "/v1/sessions", SIGN_IN, status=201)
+async def sign_in(call: Call) -> Any:
+    """Trade a link's code, given as the token, for a token that lasts thirty days."""
+    return call.tokens.sign_in(call.token)
+
+
+@route("GET", "/v1/session", "read")
+async def session(call: Call) -> Any:
+    """What this token may do."""
+    return {"scopes": sorted(call.tokens.scopes(call.token) or ())}
+
+
+@route("DELETE", "/v1/session", "read", status=204)
+async def sign_out(call: Call) -> Any:
+    """End this token, if a link has made it."""
+    call.tokens.sign_out(call.token)
+
+
+@route("GET", "/v1/overview", "read")
+async def overview(call: Call) -> Any:
+    """How many runs are stored in each state, how many dead letters wait, and the running pipelines that lag most."""
+    node = call.node
+    pipelines: list[dict[str, Any]] = [
+        {
+            "run": run.id,
+            "document": run.network.name,
+            "id": driver.pipeline.id,
+            "stream": driver.pipeline.source,
+        }
+        | {"read": getattr(run.tally(driver.pipeline.id).rows, "entered", 0), "lag": driver.lag}
+        for run in node.runs.live.values()
+        for driver in run.drivers
+    ]
+    pipelines.sort(key=lambda one: (-(one["lag"] >> 10), one["run"], one["id"]))
+    runs = await node.engine.store.census()
+    return {
+        "runs": runs,
+        "dead_letters": node.streams.letters_waiting,
+        "pipelines": pipelines[:100],
+    }
 
 
 @route("GET", "/v1/backup", "admin", answers="application/x-tar")

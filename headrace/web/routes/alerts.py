@@ -1,9 +1,10 @@
 """The routes for alerts, silences and channels."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from headrace.node import past
 from headrace.web.declare import Call, NoQuery, route
 from headrace_services.alerts.muting import Silence
 from headrace_services.alerts.records import Acknowledgement
@@ -15,12 +16,31 @@ class Limited(NoQuery):
 
 class Wanted(Limited):
     name: str | None = None
+    state: Literal["firing", "resolved"] = "firing"
 
 
 @route("GET", "/v1/alerts", "read", query=Wanted)
 async def alerts(call: Call) -> Any:
-    """The alerts that are firing, newest first."""
+    """The alerts that are firing, or the latest resolves, newest first."""
+    if call.query.state == "resolved":
+        return {"alerts": await past.resolved(call.node.engine, call.query.name, call.query.limit)}
     return call.node.alerts.listing(call.query.name, call.query.limit)
+
+
+@route("GET", "/v1/alerts/{id}", "read")
+async def alert(call: Call) -> Any:
+    """An alert, whether or not it has resolved."""
+    alerts, name = call.node.alerts, call.path["id"]
+    if firing := alerts.desk.firing.get(name):
+        return alerts.shown(firing)
+    return (await past.alert(call.node.engine, name))[0]
+
+
+@route("GET", "/v1/alerts/{id}/series", "read")
+async def series(call: Call) -> Any:
+    """The values that an alert's condition looks at, around the moment that it fired."""
+    event, arrived_us = await past.alert(call.node.engine, call.path["id"])
+    return await past.series(await call.node.why.scene.find(event["run"] or ""), event, arrived_us)
 
 
 @route("POST", "/v1/alerts/{id}/acknowledge", "operate", body=Acknowledgement | None)

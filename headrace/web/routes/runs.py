@@ -10,6 +10,8 @@ from headrace.node.trial import try_out
 from headrace.text import Typed
 from headrace.web.declare import XML, Call, NoQuery, Waited, route
 from headrace_dscl.durations import parse_duration
+from headrace_dscl.errors import DocumentError
+from headrace_dscl.graph import chart
 from headrace_dscl.values import from_text
 from headrace_engine.lifecycle import Event, State
 
@@ -40,6 +42,15 @@ class Rerun(Waited):
     set: Settings = []
     set_json: JsonSettings = []
     again: Annotated[list[str], Meta(description="Activities to call in any case.")] = []
+
+
+class Recent(NoQuery):
+    activity: str | None = None
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 1000
+
+
+class Checked(NoQuery):
+    name: Annotated[str, Meta(description="For a document that has none.")] = "document"
 
 
 class Target(NoQuery):
@@ -207,10 +218,34 @@ async def forget_rule(call: Call) -> Any:
     rules.forget(call.node, call.path["name"], call.path["id"])
 
 
-@route("GET", "/v1/runs/{id}/attempts", "read")
+@route("GET", "/v1/runs/{id}/attempts", "read", query=Recent)
 async def attempts(call: Call) -> Any:
-    """A run's latest calls, oldest first."""
-    return {"attempts": await call.node.history(call.path["id"])}
+    """A run's latest calls, and its handlers' latest steps, oldest first."""
+    activity, limit = call.query.activity, call.query.limit
+    async with call.node.runs.hold(call.path["id"]) as run:
+        steps = [step for step in run.handler_steps() if activity in (None, step["activity"])]
+    return {
+        "attempts": await call.node.history(run.id, activity, limit),
+        "handling": steps[-limit:],
+    }
+
+
+@route("GET", "/v1/runs/{id}/graph", "read")
+async def graph(call: Call) -> Any:
+    """A run's activity network."""
+    async with call.node.runs.hold(call.path["id"]) as run:
+        return chart(run.network)
+
+
+@route("POST", "/v1/check", "read", query=Checked, body=(XML,))
+async def check(call: Call) -> Any:
+    """The problems of the document in the body, or else its name, variables and activity network."""
+    try:
+        network = call.node.compile(call.body, call.query.name)
+    except DocumentError as error:
+        return {"problems": error.problems}
+    variables = list(network.document.declared)
+    return {"problems": [], "name": network.name, "variables": variables, "graph": chart(network)}
 
 
 @route("GET", "/v1/runs/{id}/document", "read", query=Shown, answers=XML)
@@ -249,6 +284,12 @@ async def trial(call: Call) -> Any:
 async def documents(call: Call) -> Any:
     """The documents that have been applied."""
     return {"documents": call.node.documents.listing()}
+
+
+@route("GET", "/v1/documents/{name}", "read")
+async def applied(call: Call) -> Any:
+    """A document as it was applied, with its values."""
+    return call.node.documents.find(call.path["name"])
 
 
 @route("DELETE", "/v1/documents/{name}", "operate", status=204)

@@ -19,6 +19,7 @@ _encoder = msgspec.json.Encoder()
 class Tailed(NoQuery):
     offset: Annotated[int, Meta(ge=0, le=2**62)] = msgspec.field(default=0, name="from")
     follow: bool = False
+    limit: Annotated[int, Meta(ge=0, description="Without follow.")] | None = None
 
 
 class Lettered(NoQuery):
@@ -31,6 +32,12 @@ class Lettered(NoQuery):
 async def streams(call: Call) -> Any:
     """The streams, and their ties to connectors."""
     return {"streams": call.node.streams.listing(), "ties": call.node.streams.ties.listing()}
+
+
+@route("GET", "/v1/streams/{name}", "read")
+async def stream(call: Call) -> Any:
+    """A stream's size, and the fields of its latest events."""
+    return await call.node.streams.describe(call.path["name"])
 
 
 @route("DELETE", "/v1/streams/{name}/ties", "operate", status=204)
@@ -76,7 +83,10 @@ async def end(call: Call) -> Any:
 def tail(call: Call) -> AsyncIterator[bytes]:
     """A stream's events."""
     return call.node.streams.read(
-        call.path["name"], call.query.offset, call.node.closing if call.query.follow else None
+        call.path["name"],
+        call.query.offset,
+        call.node.closing if call.query.follow else None,
+        call.query.limit,
     )
 
 
@@ -117,13 +127,32 @@ def analyse(call: Call) -> AsyncIterator[bytes | str]:
     )
 
 
-@route("GET", "/v1/dead-letters", "read", query=Lettered, answers=LINES)
+class LettersWanted(Lettered):
+    limit: Annotated[int, Meta(ge=1)] | None = None
+
+
+@route("GET", "/v1/cubes", "read")
+async def cubes(call: Call) -> Any:
+    """The cubes, and their levels."""
+    plans = call.node.warehouse.defined().cubes
+    return {
+        "cubes": [
+            {"name": name, "from": p.source, "levels": p.levels}
+            for name, p in sorted(plans.items())
+        ]
+    }
+
+
+@route("GET", "/v1/dead-letters", "read", query=LettersWanted, answers=LINES)
 async def dead_letters(call: Call) -> AsyncIterator[bytes]:
     """The dead letters that have been neither replayed nor discarded."""
+    left = call.query.limit
     async for letters in call.node.streams.letters(
         call.query.run, call.query.stream, call.query.id
     ):
-        yield _encoder.encode_lines(letters)
+        yield _encoder.encode_lines(letters[:left])
+        if left and (left := left - len(letters)) <= 0:
+            return
 
 
 @route("POST", "/v1/dead-letters/replay", "operate", query=Lettered)

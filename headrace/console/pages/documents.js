@@ -1,0 +1,106 @@
+// The applied documents, and the editor.
+import { html, useEffect, useState } from "../vendor/base.js";
+import { can, get, post, request, toJson, useData } from "../api.js";
+import { Editor } from "../editor.js";
+import { Graph } from "../graph.js";
+import { Action, Card, Facts, Field, Form, Loaded, State, Table, Time, Title, count, go, pairs, to } from "../parts.js";
+
+const STARTER = `<dscl name="first">
+  <composition>
+    <pipeline from="readings">
+      <alert name="hot" when="temp > 90" by="sensor"/>
+    </pipeline>
+  </composition>
+</dscl>
+`;
+const PAUSE_MS = 250;
+
+export function Documents() {
+  const loaded = useData(() => Promise.all([get(["documents"]), get(["alerts"], { name: "headrace.no-rule", limit: 20 })]), [], 3000);
+  return html`<${Loaded} from=${loaded}>${([{ documents }, { alerts }]) => html`
+    ${alerts.length > 0 && html`<${Card} title="Cases that wait for a rule"><${Table} label="Cases" rows=${alerts} columns=${[
+      ["Run", ({ key }) => html`<a href=${to(["runs", key.run])}>${key.document}</a>`], ["Since", (alert) => html`<${Time} at=${alert.time} />`],
+    ]} /><//>`}
+    <${Card} title="Applied" tools=${html`<a class="button main" href=${to(["editor"])}>New document</a>`}>
+      <${Table} label="Documents" rows=${documents} empty="None has been applied." columns=${[
+        ["Name", ({ name }) => html`<a href=${to(["documents", name])}>${name}</a>`],
+        ["Runs", ({ name, run }) => html`<a href=${run ? to(["runs", run]) : to(["runs"], { name })}>${run ? "latest run" : "all runs"}</a>`],
+        ["Next turn", (row) => html`<${Time} at=${row.next_turn} />`],
+      ]} />
+    <//>`}<//>`;
+}
+
+export function Document({ id, query: { run } }) {
+  const source = useData(async (known) => known ?? (id ? get(["documents", id]) : run
+    ? Promise.all([get(["runs", run, "document"]), get(["runs", run])]).then(([source, { name }]) => ({ source, name }))
+    : { source: STARTER }), [id, run], Infinity);
+  return html`<${Title} is=${id ?? source.data?.name ?? "New document"} />
+    <${Loaded} from=${source}>${(data) => html`<${Workbench} key=${run} ...${data} draft="draft ${id ?? run ?? ""}" />`}<//>`;
+}
+
+function Workbench({ source, name: usual, values = {}, draft }) {
+  const kept = JSON.parse(sessionStorage.getItem(draft));
+  const [body, setBody] = useState(kept?.source === source ? kept.body : source);
+  const [checked, setChecked] = useState({}), [outcome, setOutcome] = useState();
+  useEffect(() => {
+    sessionStorage.setItem(draft, JSON.stringify({ source, body }));
+    setOutcome();
+    let isWanted = true;
+    const check = () => post(["check"], { body, query: { name: usual } }).then(
+      (answer) => isWanted && setChecked((last) => ({ ...answer, graph: answer.graph ?? last.graph, body })),
+      () => isWanted && (timer = setTimeout(check, 1000)));
+    let timer = setTimeout(check, checked.body === undefined ? 0 : PAUSE_MS);
+    return () => {
+      isWanted = false;
+      clearTimeout(timer);
+    };
+  }, [body]);
+  const { name, problems, graph, variables = [] } = checked, isSound = checked.body === body && !problems.length;
+  // Applying anew must not lose the values that it was applied with.
+  const set_json = Object.entries(values).filter(([key]) => variables.includes(key)).map(([key, value]) => `${key}=${toJson(value)}`);
+  const put = (query) => request("PUT", ["documents", name], { body, query: { set_json, ...query } });
+  const preview = async () => setOutcome({ change: await put({ dry_run: true }) });
+  const opened = (run) => (sessionStorage.removeItem(draft), run ? go(["runs", run]) : go(["documents"]));
+  const apply = (reset) => put({ reset }).then(({ run }) => opened(run));
+  const start = () => post(["runs"], { body, query: { name, set_json } }).then((run) => opened(run.id));
+  const tryOut = async ({ since }) => setOutcome({ trial: await post(["trials"], { body, query: { name, since, set_json, limit: 200 } }) });
+
+  return html`<div class="pair">
+    <${Card}>
+      <${Editor} initial=${body} problems=${problems} onChange=${setBody} />
+      <div role="status">${problems?.length
+        ? problems.map((one) => html`<p class="problem">Line ${one.line}: ${one.message}; ${one.hint}</p>`)
+        : html`<${State} is=${isSound ? "ok" : "pending"}>${isSound ? "No problems" : "Checking…"}<//>`}</div>
+      ${isSound && can("operate") && html`<div class="row">
+        <${Action} main does=${() => apply()}>Apply<//><${Action} does=${preview}>What would change<//><${Action} does=${start}>Run once<//>
+      </div>`}
+      ${isSound && html`<${Form} scope="read" submit="Try on the past" does=${tryOut}><${Field} label="Since" name="since" value="7d" size="6" /><//>`}
+    <//>
+    <div class="stack">
+      ${outcome?.change && html`<${Change} ...${outcome.change} apply=${apply} />`}
+      ${outcome?.trial && html`<${Trial} ...${outcome.trial} />`}
+      <${Card} title=${problems?.length && graph ? "Activities, when it last had no problem" : "Activities"}>
+        ${graph ? html`<${Graph} graph=${graph} />` : html`<p class="empty">They are drawn once it has no problem.</p>`}
+      <//>
+    </div>
+  </div>`;
+}
+
+const WOULD = { started: "start a run", unchanged: "do nothing", changed: "change its run", scheduled: "set its schedule", refused: "be refused" };
+
+const Change = ({ action, kept, added, removed, lost, apply }) => html`<${Card} title="Applying it would ${WOULD[action]}">
+  <${Facts} of=${Object.entries({ kept, added, removed, "state lost": lost }).map(([name, ids]) => [name, ids.join(", ")])} />
+  ${lost.length > 0 && html`<div class="row"><${Action} ask="This discards the state of ${lost.join(", ")}." does=${() => apply(lost)}>Apply, and reset those<//></div>`}
+<//>`;
+
+const Trial = ({ alerts, rules, events, starts, absent_columns, dead_letters, first_dead_letter, error }) => html`<${Card} title="On the past">
+  <${Facts} of=${[
+    ["events", pairs(events)], ...rules.map((rule) => [rule.name, `${count(rule.fired)} fired, ${count(rule.resolved)} resolved`]),
+    ["would start", pairs(starts)], ["no row had", absent_columns.join(", ")],
+    ["dead letters", dead_letters && `${count(dead_letters)}, the first: ${first_dead_letter}`], ["error", error],
+  ]} />
+  <${Table} label="Alerts that it would have raised" rows=${alerts} empty="It would have raised no alert." columns=${[
+    ["Time", (alert) => html`<${Time} at=${alert.time} />`], ["State", (alert) => html`<${State} is=${alert.state} />`],
+    ["Key", (alert) => pairs(alert.key)], ["Message", (alert) => alert.message, "text"],
+  ]} />
+<//>`;

@@ -1,0 +1,84 @@
+"""The demo as a server: readings keep coming, a boiler overheats now and then, and an order is stuck."""
+
+import asyncio
+import itertools
+import math
+import random
+import tempfile
+import time
+import webbrowser
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+
+import headrace
+from headrace.demo.show import SENSORS, start_endpoints
+from headrace.node.endpoints import Registration
+from headrace.node.node import Node, Settings
+from headrace.web.serve import serve
+from headrace_dscl.values import format_time
+
+_HERE = Path(__file__).parent
+_HEAT_S, _OUTAGE_S = 120, 45
+
+
+def show(port: int) -> int:
+    with ExitStack() as stack:
+        processes, urls = start_endpoints(stack)
+
+        async def play(node: Node, link: str) -> None:
+            print(f"The console: {link}\nPress Ctrl-C to end.", flush=True)
+            await _set_up(node, urls)
+            asyncio.get_running_loop().call_later(_OUTAGE_S, processes[0].kill)
+            await asyncio.gather(_feed(node), asyncio.to_thread(webbrowser.open, link))
+
+        data = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        return serve(data, "127.0.0.1", port, None, Settings(), play)
+
+
+async def _set_up(node: Node, urls: list[str]) -> None:
+    shop = headrace.Service("shop")
+
+    @shop.operation
+    def find_address(customer: str) -> str | None:
+        return {"c-17": "12 Mill Lane"}.get(customer)
+
+    @shop.operation
+    def ship(address: str | None) -> str:
+        if address is None:
+            raise headrace.Rejected("a parcel needs an address")
+        return "shipped"
+
+    node.engine.broker.provide("shop", shop)
+    for number, url in enumerate(urls, 1):
+        node.endpoints.register("units", f"units-{number}", Registration(url))
+    await node.apply(
+        "demo",
+        (_HERE / "plant.xml")
+        .read_text()
+        .replace('"1m"', '"5s"')
+        .replace('lateness="5s"', 'lateness="1s"'),
+    )
+    for customer in "c-17", "c-99":
+        await node.submit((_HERE / "order.xml").read_text(), {"customer": customer})
+
+
+async def _feed(node: Node) -> None:
+    """It begins with the last two minutes."""
+    rng, began = random.Random(1), time.time()
+    for tick in itertools.count():
+        await asyncio.sleep(max(0, (now := began - _HEAT_S + tick / 2) - time.time()))
+        heat = 50 * max(0, math.cos(2 * math.pi * (now - began) / _HEAT_S))
+        readings = [
+            {
+                "ts": format_time(now),
+                "site": ("north", "south", "quay")[sensor % 3],
+                "sensor": f"boiler-{sensor}",
+                "fahrenheit": round(rng.gauss(150 + heat * (sensor == 3), 4), 1),
+                "status": "ok" if rng.random() > 0.01 else "fault",
+            }
+            for sensor in range(SENSORS)
+        ]
+        torn = b'{"ts": "20' * (tick % 1000 == 7)
+        await node.streams.publish("readings", msgspec.json.Encoder().encode_lines(readings) + torn)
