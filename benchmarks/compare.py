@@ -162,6 +162,12 @@ def resilience():
         subprocess.run([python("headrace"), HERE / "diagnosis.py", data], check=True)
 
 
+def console():
+    data = HERE.parent.parent / "shared/data/wfcommons"
+    if data.exists():
+        subprocess.run([python("headrace"), HERE / "console.py", data], check=True)
+
+
 def nexmark():
     if not (path := PEERS / "nexmark-2000000.jsonl").exists():
         subprocess.run([sys.executable, HERE / "nexmark/generate.py", path, "2000000"], check=True)
@@ -172,7 +178,8 @@ if __name__ == "__main__":
     others = [*map(_on_readings, ("server", "broker", "stages", "sources", "mining", "alerts"))]
     others.append(_on_readings("warehouse", 20_000_000))
     parts = {
-        part.__name__: part for part in (window, scale, nexmark, steps, start, resilience, *others)
+        part.__name__: part
+        for part in (window, scale, nexmark, steps, start, resilience, console, *others)
     }
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -41,13 +41,13 @@ def _handicap(member: Member, best: Member, usual_s: float) -> str:
         return "it takes its turn"
     own, least = member.factors(usual_s), best.factors(usual_s)
     reasons = (
-        "it is slower",
-        "it has more calls under way",
-        "it reports more load",
-        f"it fails more ({member.last_failure})",
+        "is slower",
+        "has more calls under way",
+        "reports more load",
+        f"fails more ({member.last_failure})",
     )
     worst = max(range(len(reasons)), key=lambda place: own[place] / least[place])
-    return f"{best.name} is preferred: {reasons[worst]}"
+    return f"it {reasons[worst]}, so {best.name} is preferred"
 
 
 def favourite(roster: Roster, labels: Labels, now: float) -> Member | None:

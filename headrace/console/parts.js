@@ -53,13 +53,14 @@ export const Loaded = ({ from: { data, error }, children }) =>
   error ? html`<${Problem} error=${error} />` : data === undefined ? html`<p class="empty">Loading…</p>` : children(data);
 
 // Each column is [title, cell, class]. A title that begins with a space is for screen readers alone.
-export const Table = ({ label, columns, rows, empty, id }) =>
+// On a phone, the rows of one that `folds` run over several lines.
+export const Table = ({ label, columns, rows, empty, id, folds }) =>
   rows.length
-    ? html`<div class="scroll" role="group" aria-label=${label} tabindex="0"><table>
+    ? html`<div class="scroll" role="group" aria-label=${label} tabindex="0"><table class=${folds && "folds"}>
         <thead><tr>${columns.filter(Boolean).map(([title, , kind]) =>
           html`<th scope="col" class=${kind}><span class=${title[0] === " " ? "hidden" : ""}>${title}</span></th>`)}</tr></thead>
-        <tbody>${rows.map((row) => html`<tr key=${id?.(row)}>${columns.filter(Boolean).map(([, cell, kind]) =>
-          html`<td class=${kind}>${cell(row)}</td>`)}</tr>`)}</tbody>
+        <tbody>${rows.map((row) => html`<tr key=${id?.(row)}>${columns.filter(Boolean).map(([title, cell, kind]) =>
+          html`<td class=${kind} data-title=${title.trim() === title ? title : null}>${cell(row)}</td>`)}</tr>`)}</tbody>
       </table></div>`
     : html`<p class="empty">${empty}</p>`;
 

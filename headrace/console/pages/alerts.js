@@ -17,13 +17,13 @@ export function Alerts() {
   const columns = [["Name", link], ["Key", (alert) => pairs(alert.key), "text"], ["Message", words, "text"]];
   return html`
     <${Card} title=${firing.data?.count > SHOWN ? `Firing: the newest ${SHOWN} of ${count(firing.data.count)}` : "Firing"}>
-      <${Loaded} from=${firing}>${({ alerts }) => html`<${Table} label="Firing" rows=${alerts} id=${(alert) => alert.id} empty="None is firing." columns=${[
+      <${Loaded} from=${firing}>${({ alerts }) => html`<${Table} folds label="Firing" rows=${alerts} id=${(alert) => alert.id} empty="None is firing." columns=${[
         ["State", (alert) => html`<${Status} ...${alert} />`], ...columns, ["Severity", (alert) => alert.severity],
         ["Since", (alert) => html`<${Time} at=${alert.time} />`], can("operate") && [" Acknowledge", (alert) => html`<${Acknowledge} ...${alert} />`],
       ]} />`}<//>
     <//>
     <${Card} title="Lately resolved">
-      <${Loaded} from=${past}>${({ alerts }) => html`<${Table} label="Lately resolved" rows=${alerts} empty="None has resolved." columns=${[
+      <${Loaded} from=${past}>${({ alerts }) => html`<${Table} folds label="Lately resolved" rows=${alerts} empty="None has resolved." columns=${[
         ...columns, ["Resolved", (alert) => html`<${Time} at=${alert.time} />`],
       ]} />`}<//>
     <//>`;
@@ -71,7 +71,7 @@ export function Silences() {
       <${Field} label="Again at, as cron" name="schedule" placeholder="never" size="12" /><${Field} label="Note" name="note" grow />
     <//>
     <${Loaded} from=${useData(() => get(["silences"]), [], 3000)}>${({ silences }) => html`
-      <${Table} label="Silences" rows=${silences} id=${(one) => one.id} empty="Nothing is silenced." columns=${[
+      <${Table} folds label="Silences" rows=${silences} id=${(one) => one.id} empty="Nothing is silenced." columns=${[
         ["Matches", (one) => pairs(one.match), "text"], ["State", (one) => html`<${State} is=${one.active ? "muted" : "scheduled"} />`],
         ["From", (one) => html`<${Time} at=${one.from} />`], ["Until", (one) => html`<${Time} at=${one.until} />`],
         ["Again", (one) => one.schedule], ["Note", (one) => one.note, "text"],
@@ -83,7 +83,7 @@ export function Silences() {
 export function Channels() {
   const test = (name) => post(["channels", name, "test"]).then(() => `A notice is on its way to ${name}.`);
   return html`<${Card}><${Loaded} from=${useData(() => get(["channels"]), [], 2000)}>${({ channels }) => html`
-    <${Table} label="Channels" rows=${channels} empty="There are none. Name them in headrace.toml." columns=${[
+    <${Table} folds label="Channels" rows=${channels} empty="There are none. Name them in headrace.toml." columns=${[
       ["Name", (one) => one.name], ["Kind", (one) => one.kind], ["State", (one) => html`<${State} is=${one.state} />`],
       ["Sent", (one) => count(one.sent), "number"], ["Undelivered", (one) => count(one.undelivered), "number"], ["Why", (one) => one.reason, "text"],
       can("operate") && [" Test", (one) => html`<${Action} does=${() => test(one.name)}>Test<//>`],

@@ -99,7 +99,7 @@ const Trial = ({ alerts, rules, events, starts, absent_columns, dead_letters, fi
     ["would start", pairs(starts)], ["no row had", absent_columns.join(", ")],
     ["dead letters", dead_letters && `${count(dead_letters)}, the first: ${first_dead_letter}`], ["error", error],
   ]} />
-  <${Table} label="Alerts that it would have raised" rows=${alerts} empty="It would have raised no alert." columns=${[
+  <${Table} folds label="Alerts that it would have raised" rows=${alerts} empty="It would have raised no alert." columns=${[
     ["Time", (alert) => html`<${Time} at=${alert.time} />`], ["State", (alert) => html`<${State} is=${alert.state} />`],
     ["Key", (alert) => pairs(alert.key)], ["Message", (alert) => alert.message, "text"],
   ]} />

@@ -35,7 +35,7 @@ export function Overview() {
   const tile = (title, n, href) => html`<a class="card" href=${href}><b>${count(n) || "–"}</b><span class="faint">${title}</span></a>`;
   return html`<${Loaded} from=${loaded}>${(data) => html`
     <${Card} title="Needs attention">
-      <${Table} label="Needs attention" rows=${attention(data)} empty="Nothing needs attention." columns=${[
+      <${Table} folds label="Needs attention" rows=${attention(data)} empty="Nothing needs attention." columns=${[
         ["Severity", (row) => html`<${State} is=${row.state} />`],
         ["What", (row) => html`<a href=${row.href}>${row.name}</a>`],
         [" Message", (row) => row.words, "text"],

@@ -13,7 +13,7 @@ export function Services() {
   return html`<${Loaded} from=${useData(() => get(["services"]), [])}>${({ services, endpoints }) => services.length
     ? services.map(({ name, in_flight, queued, note }) => html`<${Card} key=${name} title=${name}
         tools=${html`<span class="faint">${count(in_flight)} under way · ${count(queued)} waiting</span>`}>
-      <${Table} label="Endpoints of ${name}" rows=${endpoints.filter((one) => one.service === name)} id=${(one) => one.id}
+      <${Table} folds label="Endpoints of ${name}" rows=${endpoints.filter((one) => one.service === name)} id=${(one) => one.id}
         empty=${html`<${State} is="down">It has no endpoint. ${note}<//>`} columns=${[
         ["Endpoint", (one) => html`${one.url} <span class="faint">${pairs(one.labels)}</span>`],
         ["State", (one) => html`<${State} is=${one.state} />`],

@@ -19,7 +19,7 @@ export function Streams() {
       ["Name", (row) => link(row.name)], [" Note", (row) => (row.own ? "Headrace's own" : row.ended && "ended"), "faint"],
       ["Events", (row) => count(row.events), "number"], ["A second", (row) => count(rate(row.name)), "number"],
     ]} empty=${html`No event has come. Send some with <code>headrace publish NAME FILE</code>.`} /><//>
-    ${ties.length > 0 && html`<${Card} title="Sources and sinks"><${Table} label="Sources and sinks" rows=${ties} columns=${[
+    ${ties.length > 0 && html`<${Card} title="Sources and sinks"><${Table} folds label="Sources and sinks" rows=${ties} columns=${[
       ["Stream", (tie) => link(tie.stream)], ["Way", (tie) => tie.way], ["Connector", (tie) => tie.connector],
       ["State", (tie) => html`<${State} is=${tie.state} />`], ["Behind", (tie) => count(tie.behind), "number"], ["Why", (tie) => tie.reason, "text"],
     ]} /><//>`}`}<//>`;
@@ -57,7 +57,7 @@ export function DeadLetters({ query: { run } }) {
   const any = loaded.data?.length > 0, title = loaded.data?.length === LETTERS ? `The oldest ${LETTERS}` : "Waiting";
   return html`<${Card} title=${run ? `${title}, of one run` : title} tools=${any && html`
       <${Action} does=${() => replay()}>Replay all<//><${Action} ask="Discard them all for good?" does=${() => discard()}>Discard all<//>`}>
-    <${Loaded} from=${loaded}>${(letters) => html`<${Table} label="Dead letters" rows=${letters} id=${(one) => one.id} empty="There are none." columns=${[
+    <${Loaded} from=${loaded}>${(letters) => html`<${Table} folds label="Dead letters" rows=${letters} id=${(one) => one.id} empty="There are none." columns=${[
       ["Where", (one) => (one.run ? html`<a href=${to(["runs", one.run])}>${one.activity}</a>` : one.stream)],
       ["Reason", (one) => one.reason, "text"],
       ["Record", (one) => html`<${Json} value=${one.record} />`, "text"],

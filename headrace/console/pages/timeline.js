@@ -15,7 +15,7 @@ export function Timeline({ run, chosen }) {
     const first = rows.at(-1)?.at, span = Math.max(...rows.map((row) => row.at + (row.duration_s ?? 0) - first)) || 1;
     const bar = (row) => html`<div class="track tone-${look(row.outcome)[0]}">
       <span style=${{ left: `${(98 * (row.at - first)) / span}%`, width: `${(98 * (row.duration_s ?? 0)) / span}%` }} /></div>`;
-    return html`<${Table} label="Timeline" rows=${rows} empty="No service has been called." columns=${[
+    return html`<${Table} folds label="Timeline" rows=${rows} empty="No service has been called." columns=${[
       ["Time", (row) => html`<${Time} at=${row.time} exact />`],
       ["Activity", (row) => row.activity + (row.turn ? `, turn ${row.turn}` : "")],
       ["Outcome", (row) => (row.step ? html`<span class="faint">↳ ${row.step}</span>` : html`<${State} is=${row.outcome} />`)],
