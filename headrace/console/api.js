@@ -12,8 +12,12 @@ export function update(changes) {
   }
 }
 
-const exactly = (digits) => (/^-?\d+$/.test(digits) && !Number.isSafeInteger(+digits) ? BigInt(digits) : +digits);
-export const fromJson = (text) => (/\d{16}/.test(text) ? parse(text, null, exactly) : JSON.parse(text));
+const significant = (digits) => digits.replace(/e.*|\D/gi, "").replace(/^0+|0+$/g, "");
+function exactly(digits) {
+  if (/^-?\d+$/.test(digits)) return Number.isSafeInteger(+digits) ? +digits : BigInt(digits);
+  return significant(digits) === significant(`${+digits}`) ? +digits : { isLosslessNumber: true, toString: () => digits };
+}
+export const fromJson = (text) => (/[\d.]{16}/.test(text) ? parse(text, null, exactly) : JSON.parse(text));
 export const toJson = stringify;
 
 export function withQuery(parts, query = {}) {
@@ -95,7 +99,7 @@ export function useData(load, keys, everyMs = 1000) {
       clearTimeout(timer);
       removeEventListener("refresh", ask);
     };
-  }, [key]);
+  }, [key, everyMs]);
   return state.key === key ? state : {};
 }
 

@@ -87,6 +87,7 @@ async function enter() {
   }
 }
 
+addEventListener("hashchange", () => update({ message: null }));
 addEventListener("hashchange", () => (location.hash.startsWith("#sign-in=") ? enter() : session.changed()));
 enter();
 render(html`<${App} />`, document.body);

@@ -80,10 +80,10 @@ function Ranks({ graph, about }) {
     for (const node of graph.nodes) if (node.is_step) (ranks[rank(node.key)] ??= []).push(node);
     return ranks.filter(Boolean);
   }, [graph]);
-  // The keyboard reaches each activity by the table below, and not through hundreds of cells.
+  // The keyboard reaches each activity by the timeline's menu, and not through hundreds of cells.
   const cell = (node) => {
-    const { state, href, isCause, isChosen } = about(node), [tone, sign] = look(state);
-    const words = [node.name, state, isCause && "cause"].filter(Boolean).join(", ");
+    const { state, notes = [], href, isCause, isChosen } = about(node), [tone, sign] = look(state);
+    const words = [node.name, state, isCause && "cause", ...notes].filter(Boolean).join(", ");
     return html`<a class="tone-${tone} ${isCause ? "marked" : isChosen ? "chosen" : ""}" href=${href} title=${words}
       aria-label=${href && words} tabindex=${isCause ? 0 : -1}>${sign}</a>`;
   };

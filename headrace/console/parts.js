@@ -9,6 +9,7 @@ export const text = (value) => (typeof value === "string" ? value : toJson(value
 export const pairs = (object) => Object.entries(object).map(([name, value]) => `${name}=${text(value)}`).join(" ");
 export const seconds = (s) => (s == null ? "" : s < 1 ? `${count(s * 1000)} ms` : `${count(s)} s`);
 export const cut = (words, most) => (words.length > most ? `${words.slice(0, most - 1)}…` : words);
+export const headline = (alert) => alert.message.split(" | Cause: ")[0];
 export const Json = ({ value }) => html`<code>${cut(toJson(value ?? null), 2000)}</code>`;
 
 export function Time({ at, exact }) {
@@ -50,7 +51,7 @@ export const Problem = ({ error }) => error && html`<p class="problem" role="ale
 
 // `children` is a function of the data.
 export const Loaded = ({ from: { data, error }, children }) =>
-  error ? html`<${Problem} error=${error} />` : data === undefined ? html`<p class="empty">Loading…</p>` : children(data);
+  html`<${Problem} error=${error} />${data !== undefined ? children(data) : !error && html`<p class="empty">Loading…</p>`}`;
 
 // Each column is [title, cell, class]. A title that begins with a space is for screen readers alone.
 // On a phone, the rows of one that `folds` run over several lines.
@@ -80,6 +81,7 @@ function useAction(does) {
   async function act(given) {
     if (isBusy) return;
     setBusy(true);
+    const place = location.hash;
     try {
       const words = await does(given);
       update({ message: typeof words === "string" && words ? { words } : null });
@@ -87,7 +89,7 @@ function useAction(does) {
       update({ message: { words: error.message, isError: true } });
     }
     setBusy(false);
-    refreshAll();
+    if (location.hash === place) refreshAll();
   }
   return [isBusy, act];
 }

@@ -23,10 +23,15 @@ class Alerts:
     def __init__(self, engine: Engine, desk: Desk) -> None:
         self.engine, self.desk = engine, desk
 
-    def listing(self, name: str | None, limit: int) -> dict[str, Any]:
-        """Those that are firing, newest first."""
+    def listing(self, name: str | None, limit: int, unattended: bool = False) -> dict[str, Any]:
+        """Those that are firing, newest first; or those neither acknowledged nor muted, critical first."""
         found = [a for a in reversed(self.desk.firing.values()) if name in (None, a.event.name)]
-        return {"alerts": [self.shown(alert) for alert in found[:limit]], "count": len(found)}
+        firing = len(found)
+        if unattended:
+            found = [a for a in found if not (a.acknowledged or self.desk.muted_by(a))]
+            found.sort(key=lambda alert: alert.event.severity != "critical")
+        shown = [self.shown(alert) for alert in found[:limit]]
+        return {"alerts": shown, "count": len(found), "firing": firing}
 
     def shown(self, alert: Firing) -> dict[str, Any]:
         return asdict(alert.event) | {

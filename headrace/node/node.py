@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from msgspec import Struct
 
 from headrace.config import Config
+from headrace.language import VOCABULARY
 from headrace.node.alerts import Alerts
 from headrace.node.documents import Documents
 from headrace.node.endpoints import Endpoints
@@ -90,9 +91,14 @@ class Node:
         self.watch.note(run)
 
     def compile(self, document: str | bytes, name: str) -> Network:
-        network = self.engine.compile(
-            document.encode() if isinstance(document, str) else document, name
-        )
+        source = document.encode() if isinstance(document, str) else document
+        return self._vet(self.engine.compile(source, name), name)
+
+    async def check(self, draft: bytes, name: str) -> Network:
+        """The same, off the event loop, and not kept."""
+        return self._vet(await self.engine.work(Network, draft, name, VOCABULARY), name)
+
+    def _vet(self, network: Network, name: str) -> Network:
         if (
             self._vetted == (version := (network, self.engine.broker.registry.version))
             and not network.streams

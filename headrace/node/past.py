@@ -87,6 +87,7 @@ async def series(run: Run | None, event: dict[str, Any], arrived_us: int) -> dic
             for name in step.streams_written()
             if name != ALERTS
         ]
+        known = {name.lower() for name in (*event["key"], *names, time) if name}
         for name in [pipeline.source, *written] if names else ():
             stream = run.engine.log[name]
             middle = await stream.first_since(arrived_us)
@@ -94,8 +95,15 @@ async def series(run: Run | None, event: dict[str, Any], arrived_us: int) -> dic
                 max(middle - _EVENTS_MAX // 2, stream.head.first),
                 min(middle + _EVENTS_MAX // 2, stream.head.size),
             )
-            parts = await stream.parts(start, stop)
-            if rows := await run.engine.work(_points, parts, event["key"], time, names, arrived_us):
+            parts = []
+            while start < stop:
+                part = await stream.read(start, stop - start)
+                start += len(part)
+                if known <= {*map(str.lower, part.column_names)}:
+                    parts.append(
+                        await run.engine.work_on(part.nbytes, _of_key, part, known, event["key"])
+                    )
+            if rows := await run.engine.work(_points, parts, time, names, arrived_us):
                 return {
                     "columns": ["time", *names],
                     "rows": rows,
@@ -106,23 +114,17 @@ async def series(run: Run | None, event: dict[str, Any], arrived_us: int) -> dic
     return {"columns": [], "rows": [], "fired": event["time"]}
 
 
-def _points(
-    parts: list[Table], key: dict[str, Any], time: str, names: list[str], arrived_us: int
-) -> list[list[Any]]:
-    known = [*map(str.lower, (*key, *names, *filter(None, [time])))]
-    parts = [part for part in parts if {*known} <= {*map(str.lower, part.column_names)}]
+def _of_key(part: Table, known: set[str], key: dict[str, Any]) -> Table:
+    rows = part.select([name for name in part.column_names if name.lower() in (*known, ARRIVED)])
+    wanted = key_text([tables.column_of([value]) for value in key.values()], 1)[0]
+    keys = key_text([field_of(tables.columns_of(rows), name) for name in key], len(rows))
+    return rows.filter(pc.equal(keys, wanted))
+
+
+def _points(parts: list[Table], time: str, names: list[str], arrived_us: int) -> list[list[Any]]:
     if not parts:
         return []
-    rows = tables.concat(
-        part.select([n for n in part.column_names if n.lower() in (*known, ARRIVED)])
-        for part in parts
-    )
-    wanted = key_text([tables.column_of([value]) for value in key.values()], 1)[0]
-    rows = rows.filter(
-        pc.equal(
-            key_text([field_of(tables.columns_of(rows), name) for name in key], len(rows)), wanted
-        )
-    )
+    rows = tables.concat(parts)
     middle = pc.sum(pc.less_equal(rows[ARRIVED], arrived_us)).as_py() or 0
     rows, times, _, _ = sift(
         inputs_of((), time), rows[max(middle - _POINTS, 0) : middle + _POINTS], {}

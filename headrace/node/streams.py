@@ -49,6 +49,8 @@ class Streams:
             tasks,
         )
         self._inlets: dict[str, Inlet] = {}
+        self._settled_to = 0
+        """No dead letter before this offset waits."""
         self._settling = asyncio.Lock()
         self._counts = counts
 
@@ -139,7 +141,7 @@ class Streams:
         self, run: str | None, stream: str | None, ids: Collection[str]
     ) -> AsyncIterator[list[dict[str, Any]]]:
         """The dead letters that have been neither replayed nor discarded."""
-        engine, log, offset = self._engine, self._engine.log[DEAD_LETTERS], 0
+        engine, log, offset = self._engine, self._engine.log[DEAD_LETTERS], self._settled_to
         stop = log.head.size
         wanted = {
             "run": [await self._runs.find(run)] if run else [],
@@ -149,11 +151,13 @@ class Streams:
         await engine.journal.durable()
         while (offset := max(offset, log.head.first)) < stop:
             table = await log.read(offset, min(stop - offset, 5000))
-            offset += table.num_rows
+            start, offset = offset, offset + table.num_rows
             for column, values in wanted.items():
                 table = table.filter(pc.is_in(table[column], pa.array(values))) if values else table
             letters = await engine.work(jsonrows.records, table)
             settled = await engine.store.cells(_SETTLED, [letter["id"] for letter in letters])
+            if len(settled) == offset - start and start == max(self._settled_to, log.head.first):
+                self._settled_to = offset
             yield [letter for letter in letters if letter["id"] not in settled]
 
     async def settle(

@@ -52,9 +52,11 @@ async def _ask(
             f"end the file's name in, or give as --format, one of {', '.join(_FORMATS)}"
         )
     body = msgspec.json.encode(question)
-    if form == "table":
-        return await client.request("POST", *path, body=body)
-    async with client.open("POST", *path, body=body, format=form) as response:
+    async with client.open(
+        "POST", *path, body=body, format=None if form == "table" else form
+    ) as response:
+        if form == "table":  # A decimal keeps all its digits.
+            return msgspec.json.Decoder(float_hook=msgspec.Raw).decode(await response.read())
         if output is None:
             async for part in response.content.iter_any():
                 sys.stdout.buffer.write(part)

@@ -91,6 +91,33 @@ def test_a_users_whole_path(console, server, shell):
     }
 
 
+def test_applying_a_draft_keeps_the_values_and_asks_before_it_replaces_a_newer_version(
+    console, server
+):
+    text = '<dscl name="d"><variables><variable name="v"/></variables><composition><wait signal="{}"/></composition></dscl>'
+    run = server.ok("PUT", "/v1/documents/d?set=v=7", text.format("a"))["run"]
+    console.goto(f"{server.url}/#/editor?run={run}")
+    paste(console, text.format("mine"))
+    shows(console, "A draft")
+    server.ok("PUT", "/v1/documents/d?set=v=8", text.format("theirs"))
+    console.reload()
+    shows(console, "a version that has been replaced")
+    with console.expect_event("dialog"):
+        button(console, "Apply").click()
+    shows(console, "waiting for the signal mine")
+    assert server.run(run)["variables"] == {"v": 8}
+
+
+def test_an_old_critical_alert_is_not_hidden_by_many_newer(console, server):
+    rules = '<alert name="fire" when="k >= 0" severity="critical"/><alert name="warm" when="k > 0" by="k"/>'
+    server.submit(document(f'<pipeline from="in">{rules}</pipeline>'))
+    server.publish("in", [{"k": 0}])
+    server.events("alerts", 1)
+    server.publish("in", [{"k": k} for k in range(1, 61)])
+    shows(console, "49 more")
+    expect(link(console, "fire")).to_be_visible()
+
+
 def test_a_link_signs_in_once_and_the_console_outlasts_a_restart(console, server):
     used = json.loads(server.log.read_text().splitlines()[0])["console"].rpartition("=")[2]
     assert server("POST", "/v1/sessions", token=used).status == 401
@@ -140,6 +167,8 @@ def test_a_rule_is_added_and_a_cube_is_drilled_from_the_keyboard(console, server
     console.reload()
     shows(console, "2026-01-01")
     shows(console, "9007199254740993")
+    console.goto(f"{server.url}/#/query?sql=select 12345678901234567890.1::decimal(38, 1) - -0.02")
+    shows(console, "12345678901234567890.12")
 
 
 @pytest.fixture

@@ -225,3 +225,11 @@ def test_wide_values_are_not_changed(filled):
     assert (
         filled("POST", "/v1/query", {"sql": "select $n", "variables": {"n": 2**70}}).status == 400
     )
+
+
+def test_the_command_shows_every_digit_of_a_decimal(server, shell):
+    for how in (), ("--json",):
+        assert (
+            "12345678901234567890.12"
+            in shell("query", "select 12345678901234567890.12 as d", *how).stdout
+        )

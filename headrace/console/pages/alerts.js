@@ -3,10 +3,9 @@ import { html } from "../vendor/base.js";
 import { can, get, post, request, useData } from "../api.js";
 import { Chart } from "../chart.js";
 import { Diagnosis } from "../diagnosis.js";
-import { Action, Card, Facts, Field, Form, Json, Loaded, State, Table, Time, Title, count, pairs, text, to } from "../parts.js";
+import { Action, Card, Facts, Field, Form, Json, Loaded, State, Table, Time, Title, count, headline, pairs, text, to } from "../parts.js";
 
 const SHOWN = 200;
-const words = (alert) => alert.message.split(" | Cause: ")[0];
 const link = (alert) => html`<a href=${to(["alerts", alert.id])}>${alert.name}</a>`;
 const Status = ({ state, muted_by, acknowledged }) => html`<${State} is=${muted_by ? "muted" : acknowledged ? "acknowledged" : state} />`;
 const Acknowledge = ({ id, acknowledged }) => !acknowledged && html`<${Action} does=${() => post(["alerts", id, "acknowledge"])}>Acknowledge<//>`;
@@ -14,7 +13,7 @@ const Acknowledge = ({ id, acknowledged }) => !acknowledged && html`<${Action} d
 export function Alerts() {
   const firing = useData(() => get(["alerts"], { limit: SHOWN }), []);
   const past = useData(() => get(["alerts"], { state: "resolved", limit: 50 }), [], 5000);
-  const columns = [["Name", link], ["Key", (alert) => pairs(alert.key), "text"], ["Message", words, "text"]];
+  const columns = [["Name", link], ["Key", (alert) => pairs(alert.key), "text"], ["Message", headline, "text"]];
   return html`
     <${Card} title=${firing.data?.count > SHOWN ? `Firing: the newest ${SHOWN} of ${count(firing.data.count)}` : "Firing"}>
       <${Loaded} from=${firing}>${({ alerts }) => html`<${Table} folds label="Firing" rows=${alerts} id=${(alert) => alert.id} empty="None is firing." columns=${[
@@ -42,10 +41,10 @@ export function Alert({ id }) {
       ${alert && html`<${Status} ...${alert} />`}${isFiring && html`<div class="end"><${Acknowledge} ...${alert} /></div>`}<//>
     <${Loaded} from=${loaded}>${() => html`
       <${Card}>
-        <p class="cause">${words(alert)}</p>
+        <p class="cause">${headline(alert)}</p>
         <${Facts} of=${[
           ["key", pairs(alert.key)], ["severity", alert.severity], ["fired", html`<${Time} at=${alert.time} />`],
-          ["resolved", alert.resolved && html`<${Time} at=${alert.resolved} />`], ["muted by", alert.muted_by], ["channels", alert.to.join(", ")],
+          ["resolved", alert.resolved && html`<${Time} at=${alert.resolved} />`], ["muted by", alert.muted_by?.startsWith("silence") ? html`<a href=${to(["silences"])}>${alert.muted_by}</a>` : alert.muted_by], ["channels", alert.to.join(", ")],
           ["rule", alert.run && html`<a href=${to(["runs", alert.run])}>${alert.document}: ${alert.activity}</a>`],
           ["row", alert.run && html`<${Json} value=${alert.row} />`],
         ]} />
@@ -60,7 +59,7 @@ export function Alert({ id }) {
 
 export function Silences() {
   const add = ({ match, ...more }) => {
-    const labels = match.trim().split(/\s+/).map((word) => (word.includes("=") ? word.split(/=(.*)/s, 2) : ["name", word]));
+    const labels = match.trim().split(/\s+(?=[^\s=]+=)/).map((word) => (word.includes("=") ? word.split(/=(.*)/s, 2) : ["name", word]));
     const json = { match: Object.fromEntries(labels), ...more, timezone: Intl.DateTimeFormat().resolvedOptions().timeZone };
     return post(["silences"], { json }).then(({ alerts }) => `It matches ${count(alerts)} that are firing.`);
   };

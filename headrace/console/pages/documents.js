@@ -38,17 +38,18 @@ export function Document({ id, query: { run } }) {
     <${Loaded} from=${source}>${(data) => html`<${Workbench} key=${run} ...${data} draft="draft ${id ?? run ?? ""}" />`}<//>`;
 }
 
-function Workbench({ source, name: usual, values = {}, draft }) {
-  const kept = JSON.parse(sessionStorage.getItem(draft));
-  const [body, setBody] = useState(kept?.source === source ? kept.body : source);
-  const [checked, setChecked] = useState({}), [outcome, setOutcome] = useState();
+const applied = (name) => get(["documents", name]).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
+
+// A draft is kept with the source that it was made from.
+function Workbench({ source, name: usual, draft }) {
+  const [kept] = useState(() => JSON.parse(sessionStorage.getItem(draft)) ?? { base: source, body: source });
+  const [body, setBody] = useState(kept.body), [checked, setChecked] = useState({}), [answered, setAnswered] = useState();
   useEffect(() => {
-    sessionStorage.setItem(draft, JSON.stringify({ source, body }));
-    setOutcome();
+    body === kept.base ? sessionStorage.removeItem(draft) : sessionStorage.setItem(draft, JSON.stringify({ base: kept.base, body }));
     let isWanted = true;
-    const check = () => post(["check"], { body, query: { name: usual } }).then(
-      (answer) => isWanted && setChecked((last) => ({ ...answer, graph: answer.graph ?? last.graph, body })),
-      () => isWanted && (timer = setTimeout(check, 1000)));
+    const take = (answer) => isWanted && setChecked((last) => ({ ...answer, graph: answer.graph ?? last.graph, body }));
+    const check = () => post(["check"], { body, query: { name: usual } }).then(take, ({ status, message }) =>
+      status && status < 500 ? take({ problems: [{ line: 1, message, hint: "it cannot be checked" }] }) : isWanted && (timer = setTimeout(check, 1000)));
     let timer = setTimeout(check, checked.body === undefined ? 0 : PAUSE_MS);
     return () => {
       isWanted = false;
@@ -56,14 +57,30 @@ function Workbench({ source, name: usual, values = {}, draft }) {
     };
   }, [body]);
   const { name, problems, graph, variables = [] } = checked, isSound = checked.body === body && !problems.length;
-  // Applying anew must not lose the values that it was applied with.
-  const set_json = Object.entries(values).filter(([key]) => variables.includes(key)).map(([key, value]) => `${key}=${toJson(value)}`);
-  const put = (query) => request("PUT", ["documents", name], { body, query: { set_json, ...query } });
-  const preview = async () => setOutcome({ change: await put({ dry_run: true }) });
+  const outcome = answered?.body === body && answered;
+  // It keeps the values that it was applied with.
+  async function send(method, path, query) {
+    const values = Object.entries((await applied(name))?.values ?? {}).filter(([key]) => variables.includes(key));
+    return request(method, path, { body, query: { ...query, set_json: values.map(([key, value]) => `${key}=${toJson(value)}`) } });
+  }
   const opened = (run) => (sessionStorage.removeItem(draft), run ? go(["runs", run]) : go(["documents"]));
-  const apply = (reset) => put({ reset }).then(({ run }) => opened(run));
-  const start = () => post(["runs"], { body, query: { name, set_json } }).then((run) => opened(run.id));
-  const tryOut = async ({ since }) => setOutcome({ trial: await post(["trials"], { body, query: { name, since, set_json, limit: 200 } }) });
+  async function preview() {
+    const [change, present] = await Promise.all([send("PUT", ["documents", name], { dry_run: true }), applied(name)]);
+    change.isAnother = present && ![kept.base, body].includes(present.source);
+    setAnswered({ body, change });
+    return change;
+  }
+  async function apply(reset) {
+    const { action, isAnother } = await preview();
+    if (action === "unchanged") return "It is applied already. To run it again, use Run once.";
+    if (action === "refused" && !reset) return "It has not been applied, as state would be lost.";
+    if (!isAnother || confirm(`The ${name} that is applied now is not the one that you began with. Replace it, and any schedule that it has?`)) {
+      opened((await send("PUT", ["documents", name], { reset })).run);
+    }
+  }
+  const start = async () => opened((await send("POST", ["runs"], { name })).id);
+  const tryOut = async ({ since }) => setAnswered({ body, trial: await send("POST", ["trials"], { name, since, limit: 200 }) });
+  const discard = () => (sessionStorage.removeItem(draft), location.reload());
 
   return html`<div class="pair">
     <${Card}>
@@ -71,6 +88,8 @@ function Workbench({ source, name: usual, values = {}, draft }) {
       <div role="status">${problems?.length
         ? problems.map((one) => html`<p class="problem">Line ${one.line}: ${one.message}; ${one.hint}</p>`)
         : html`<${State} is=${isSound ? "ok" : "pending"}>${isSound ? "No problems" : "Checking…"}<//>`}</div>
+      ${body !== source && html`<div class="row"><span class="faint">A draft${kept.base === source ? "" : ", of a version that has been replaced since"}.</span>
+        <${Action} scope="read" ask="Discard your changes?" does=${discard}>Discard it<//></div>`}
       ${isSound && can("operate") && html`<div class="row">
         <${Action} main does=${() => apply()}>Apply<//><${Action} does=${preview}>What would change<//><${Action} does=${start}>Run once<//>
       </div>`}
@@ -88,9 +107,10 @@ function Workbench({ source, name: usual, values = {}, draft }) {
 
 const WOULD = { started: "start a run", unchanged: "do nothing", changed: "change its run", scheduled: "set its schedule", refused: "be refused" };
 
-const Change = ({ action, kept, added, removed, lost, apply }) => html`<${Card} title="Applying it would ${WOULD[action]}">
+const Change = ({ action, kept, added, removed, lost, isAnother, apply }) => html`<${Card} title="Applying it would ${WOULD[action]}">
+  ${isAnother && html`<p class="problem">It would replace another document of this name, and any schedule that that has.</p>`}
   <${Facts} of=${Object.entries({ kept, added, removed, "state lost": lost }).map(([name, ids]) => [name, ids.join(", ")])} />
-  ${lost.length > 0 && html`<div class="row"><${Action} ask="This discards the state of ${lost.join(", ")}." does=${() => apply(lost)}>Apply, and reset those<//></div>`}
+  ${lost.length > 0 && html`<div class="row"><${Action} ask="This discards the state of ${lost.join(", ")}. Their dead letters may no longer be replayed." does=${() => apply(lost)}>Apply, and reset those<//></div>`}
 <//>`;
 
 const Trial = ({ alerts, rules, events, starts, absent_columns, dead_letters, first_dead_letter, error }) => html`<${Card} title="On the past">

@@ -2,27 +2,28 @@
 import { html, useRef } from "../vendor/base.js";
 import { get, useData, useRates } from "../api.js";
 import { Chart } from "../chart.js";
-import { Card, Loaded, State, Table, Time, count, to } from "../parts.js";
+import { Card, Loaded, State, Table, Time, count, headline, to } from "../parts.js";
 
 const PAST_MAX = 150;
 
 async function load() {
-  const [overview, { alerts, count }, { streams }] = await Promise.all([get(["overview"]), get(["alerts"], { limit: 50 }), get(["streams"])]);
+  const [overview, { alerts, count, firing }, { streams }] = await Promise.all([get(["overview"]), get(["alerts"], { state: "unattended", limit: 12 }), get(["streams"])]);
   const counts = Object.fromEntries([
     ["events", streams.filter((stream) => !stream.own).reduce((sum, stream) => sum + stream.events, 0)],
     ...overview.pipelines.map((pipeline) => [pipeline.run + pipeline.id, pipeline.read]),
   ]);
-  return { ...overview, alerts, firing: count, counts, time: new Date().toISOString() };
+  return { ...overview, alerts, firing, unattended: count, counts, time: new Date().toISOString() };
 }
 
-function attention({ alerts, dead_letters, runs }) {
-  const open = alerts.filter((alert) => !alert.acknowledged && !alert.muted_by).map((alert) => ({
-    state: alert.severity, since: alert.time, words: alert.message.split(" | Cause: ")[0], name: alert.name,
+function attention({ alerts, unattended, dead_letters, runs }) {
+  const open = alerts.map((alert) => ({
+    state: alert.severity, since: alert.time, words: headline(alert), name: alert.name,
     href: !alert.run && alert.key.run ? to(["runs", alert.key.run]) : to(["alerts", alert.id]),
   }));
   const more = (state, name, n, words, href) => (n ? [{ state, name, words: `${count(n)} ${words}`, href }] : []);
   return [
-    ...open.sort((a, b) => (b.state === "critical") - (a.state === "critical")).slice(0, 12),
+    ...open,
+    ...more("firing", "alerts", unattended - alerts.length, "more", to(["alerts"])),
     ...more("stopped", "runs", runs.stopped, "stopped, until someone resumes or cancels", to(["runs"], { state: "stopped" })),
     ...more("warning", "dead letters", dead_letters, "to replay or discard", to(["dead-letters"])),
   ];

@@ -1,5 +1,5 @@
 // SQL, and cubes that drill down. What is asked is in the URL.
-import { html } from "../vendor/base.js";
+import { html, useEffect, useRef } from "../vendor/base.js";
 import { fromJson, get, post, toJson, useData } from "../api.js";
 import { Chart } from "../chart.js";
 import { Card, Form, Loaded, Table, columnsOf, count, go, text, to } from "../parts.js";
@@ -15,13 +15,18 @@ const Answer = ({ columns, rows, first }) => {
 };
 
 export function Query({ query: { sql } }) {
-  const limited = sql && `FROM (${sql.replace(/;\s*$/, "")}\n) LIMIT ${ROWS_MAX + 1}`;
-  const loaded = useData(() => (sql ? post(["query"], { json: { sql: limited } }) : null), [sql], Infinity);
+  const [before, after] = ["FROM (", `\n) LIMIT ${ROWS_MAX + 1}`], field = useRef();
+  const ask = () => post(["query"], { json: { sql: before + sql.replace(/;\s*$/, "") + after } }).catch((error) => {
+    throw Object.assign(error, { message: error.message.replace(before, "").replace(after, "").replace(toJson(after).slice(1, -1), "") });
+  });
+  const loaded = useData(() => (sql ? ask() : null), [sql], Infinity);
+  useEffect(() => void (field.current.value = history.state?.typed ?? sql ?? ""), [sql]);
+  const keep = (event) => history.replaceState({ typed: event.target.value }, "");
   const send = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && event.target.form.requestSubmit();
   return html`<${Card}>
-      <${Form} key=${sql} scope="read" submit="Run" main does=${(given) => go(["query"], given)}>
+      <${Form} scope="read" submit="Run" main does=${(given) => go(["query"], given)}>
         <label class="grow">One SELECT over streams, views and tables
-          <textarea name="sql" rows="4" required spellcheck=${false} defaultValue=${sql} onKeyDown=${send} /></label>
+          <textarea name="sql" rows="4" required spellcheck=${false} ref=${field} onChange=${keep} onKeyDown=${send} /></label>
       <//>
     <//>
     ${sql && html`<${Card} title="Answer"><${Loaded} from=${loaded}>${(answer) => html`<${Answer} ...${answer} />`}<//><//>`}`;
@@ -42,7 +47,7 @@ function Drill({ cubes, cube: { name, levels }, path, by }) {
   const json = { by: level ? [level] : [], where: path.map(condition).join(" and ") || null };
   const loaded = useData(() => post(["cubes", name, "query"], { json }), [name, json], 5000);
   const link = (steps, more) => to(["cubes"], { cube: name, path: steps.length ? toJson(steps) : null, ...more });
-  const deeper = open.length > 1 && ((row) => html`<a href=${link([...path, [level, row[0]]])}>${text(row[0])}</a>`);
+  const deeper = open.length > 1 && ((row) => html`<a href=${link([...path, [level, row[0]]])}>${text(row[0]).trim() || toJson(row[0])}</a>`);
   const choice = (label, options, chosen, href) => html`<label>${label}<select value=${chosen} onChange=${(event) => location.assign(href(event.target.value))}>
     ${options.map((option) => html`<option>${option}</option>`)}</select></label>`;
   return html`<${Card}>

@@ -23,7 +23,7 @@ export function Runs({ query: { name, state, parent, before } }) {
       </select></label>
     <//>
     <${Loaded} from=${loaded}>${({ runs, next }) => html`
-      <${RunTable} runs=${runs} empty=${next ? "None on this page." : "There are no such runs."} />
+      <${RunTable} runs=${runs} empty=${next ? "None on this page." : "There are none."} />
       ${(before || next) && html`<div class="row">
         ${before && html`<a class="button" href=${to(["runs"], filter)}>Newest</a>`}
         ${next && html`<a class="button" href=${to(["runs"], { ...filter, before: next })}>Older</a>`}

@@ -52,7 +52,7 @@ export function Stream({ id }) {
 export function DeadLetters({ query: { run } }) {
   const loaded = useData(() => get(["dead-letters"], { run, limit: LETTERS }), [run], 5000);
   const replay = (id) => post(["dead-letters", "replay"], { query: { run, id } }).then(
-    ({ replayed, skipped }) => `${count(replayed)} replayed${skipped ? `, and ${count(skipped)} have nowhere to go` : ""}.`);
+    ({ replayed, skipped }) => `${count(replayed)} replayed; one that fails again is listed anew.${skipped ? ` ${count(skipped)} could not be: replay one alone to see why.` : ""}`);
   const discard = (id) => request("DELETE", ["dead-letters"], { query: { run, id } }).then(({ discarded }) => `${count(discarded)} discarded.`);
   const any = loaded.data?.length > 0, title = loaded.data?.length === LETTERS ? `The oldest ${LETTERS}` : "Waiting";
   return html`<${Card} title=${run ? `${title}, of one run` : title} tools=${any && html`

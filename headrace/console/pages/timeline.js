@@ -1,15 +1,16 @@
 // A run's attempts, and what its handlers did between them.
 import { html } from "../vendor/base.js";
 import { get, useData } from "../api.js";
-import { Card, Loaded, State, Table, Time, look, seconds, to } from "../parts.js";
+import { Card, Loaded, State, Table, Time, go, look, seconds } from "../parts.js";
 
 const SHOWN = 100;
 
 export function Timeline({ run, chosen }) {
   const isGoing = ["running", "waiting", "stopping"].includes(run.state);
-  const loaded = useData(() => get(["runs", run.id, "attempts"], { activity: chosen, limit: SHOWN }), [run.id, isGoing, chosen], isGoing ? 2000 : Infinity);
-  const all = chosen && html`<a href=${to(["runs", run.id])}>All activities</a>`;
-  return html`<${Card} title=${chosen ? `Timeline of ${chosen}` : "Timeline"} tools=${all}><${Loaded} from=${loaded}>${({ attempts, handling }) => {
+  const loaded = useData(() => get(["runs", run.id, "attempts"], { activity: chosen, limit: SHOWN }), [run.id, isGoing, chosen], isGoing ? 2000 : run.state === "finished" ? Infinity : 10000);
+  const choice = html`<select aria-label="Activity" value=${chosen ?? ""} onChange=${(event) => go(["runs", run.id], { activity: event.target.value })}>
+    <option value="">All activities</option>${run.activities.map(({ id }) => html`<option value=${id}>${id}</option>`)}</select>`;
+  return html`<${Card} title="Timeline" tools=${choice}><${Loaded} from=${loaded}>${({ attempts, handling }) => {
     const timed = (row) => ({ ...row, at: Date.parse(row.time) / 1000, order: row.time.replace("Z", "") });
     const rows = [...attempts, ...handling].map(timed).sort((a, b) => (a.order < b.order ? 1 : -1)).slice(0, SHOWN);
     const first = rows.at(-1)?.at, span = Math.max(...rows.map((row) => row.at + (row.duration_s ?? 0) - first)) || 1;

@@ -16,7 +16,7 @@ class Limited(NoQuery):
 
 class Wanted(Limited):
     name: str | None = None
-    state: Literal["firing", "resolved"] = "firing"
+    state: Literal["firing", "unattended", "resolved"] = "firing"
 
 
 @route("GET", "/v1/alerts", "read", query=Wanted)
@@ -24,7 +24,9 @@ async def alerts(call: Call) -> Any:
     """The alerts that are firing, or the latest resolves, newest first."""
     if call.query.state == "resolved":
         return {"alerts": await past.resolved(call.node.engine, call.query.name, call.query.limit)}
-    return call.node.alerts.listing(call.query.name, call.query.limit)
+    return call.node.alerts.listing(
+        call.query.name, call.query.limit, call.query.state == "unattended"
+    )
 
 
 @route("GET", "/v1/alerts/{id}", "read")

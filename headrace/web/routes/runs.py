@@ -241,7 +241,7 @@ async def graph(call: Call) -> Any:
 async def check(call: Call) -> Any:
     """The problems of the document in the body, or else its name, variables and activity network."""
     try:
-        network = call.node.compile(call.body, call.query.name)
+        network = await call.node.check(call.body, call.query.name)
     except DocumentError as error:
         return {"problems": error.problems}
     variables = list(network.document.declared)
