@@ -15,7 +15,7 @@ export function update(changes) {
 const significant = (digits) => digits.replace(/e.*|\D/gi, "").replace(/^0+|0+$/g, "");
 function exactly(digits) {
   if (/^-?\d+$/.test(digits)) return Number.isSafeInteger(+digits) ? +digits : BigInt(digits);
-  return significant(digits) === significant(`${+digits}`) ? +digits : { isLosslessNumber: true, toString: () => digits };
+  return significant(digits) === significant(`${+digits}`) ? +digits : parse(digits);
 }
 export const fromJson = (text) => (/[\d.]{16}/.test(text) ? parse(text, null, exactly) : JSON.parse(text));
 export const toJson = stringify;
