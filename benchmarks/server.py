@@ -60,8 +60,8 @@ async def started(*command):
             process.kill()
 
 
-def serving(data):
-    return started(COMMAND, "serve", "--data", data, "--port")
+def serving(data, *options):
+    return started(COMMAND, "serve", "--data", data, *options, "--port")
 
 
 async def timed(awaitable):
@@ -99,33 +99,42 @@ async def hammer(port, path, body, seconds=4):
     return sum(await asyncio.gather(*(connection() for _ in range(100)))) / seconds
 
 
-async def batches(data, readings):
+def bodies_of(readings):
     with readings.open("rb") as file:
-        bodies = [b"".join(lines) for lines in iter(lambda: file.readlines(4 * 2**20), [])]
+        return [b"".join(lines) for lines in iter(lambda: file.readlines(4 * 2**20), [])]
+
+
+async def publish(client, bodies):
+    path = "streams", "readings", "events"
+    await in_lanes(
+        2, iter(bodies), lambda body: client.request("POST", *path, body=body, media_type=LINES)
+    )
+
+
+async def window_rate(client, bodies):
+    run = (await client.submit(WINDOW))["id"]
+    began = time.perf_counter()
+    await publish(client, bodies)
+    await client.end("readings")
+    read = (await client.run(run, "60s"))["activities"][0]["read"]
+    rate = read / (time.perf_counter() - began)
+    # Bodies may overtake each other, and their windows are then revised.
+    assert await client.query("select sum(n) as n from minutes") == [{"n": 1_960_090}]
+    return round(rate, -3)
+
+
+async def batches(data, readings):
+    bodies = bodies_of(readings)
     async with serving(data) as client:
-        run = (await client.submit(WINDOW))["id"]
-
-        async def load():
-            await in_lanes(
-                2,
-                iter(bodies),
-                lambda body: client.request(
-                    "POST", "streams", "readings", "events", body=body, media_type=LINES
-                ),
-            )
-
-        began = time.perf_counter()
-        await load()
-        await client.end("readings")
-        read = (await client.run(run, "60s"))["activities"][0]["read"]
         row(
             "The window job, in bodies of 4 MiB",
-            f"{round(read / (time.perf_counter() - began), -3):,.0f} events/s",
+            f"{await window_rate(client, bodies):,.0f} events/s",
         )
-        # Bodies may overtake each other, and their windows are then revised.
-        assert await client.query("select sum(n) as n from minutes") == [{"n": 1_960_090}]
     async with serving(data / "loaded") as client:
-        run, loading = (await client.submit(WINDOW))["id"], asyncio.create_task(load())
+        run, loading = (
+            (await client.submit(WINDOW))["id"],
+            asyncio.create_task(publish(client, bodies)),
+        )
         answers, stops = [], []
         while not loading.done():
             await asyncio.sleep(0.1)

@@ -3,13 +3,14 @@
 import gc
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
 
 from headrace.language import VOCABULARY, UsageError, load
-from headrace.remote import admin, alerts, queries, recovery, runs, services, streams
+from headrace.remote import admin, alerts, cluster, queries, recovery, runs, services, streams
 from headrace_dscl.declare import SPAN
 from headrace_dscl.errors import DocumentError
 
@@ -17,6 +18,13 @@ _PATH = click.Path(path_type=Path)
 _document = click.argument("document", metavar="DOC", type=_PATH)
 _config = click.option(
     "--config", metavar="FILE", type=_PATH, help="headrace.toml, if left out and there is one."
+)
+_store = click.option(
+    "--store",
+    metavar="URL",
+    envvar="HEADRACE_STORE",
+    show_envvar=True,
+    help="A PostgreSQL database, in place of the SQLite file.",
 )
 _tls_cert = click.option(
     "--tls-cert", metavar="FILE", type=_PATH, help="A certificate chain, in PEM."
@@ -209,6 +217,8 @@ _data = click.option(
     show_default=True,
     help="Disk space that publishing leaves free.",
 )
+@_store
+@click.option("--url", help="Where the store's other nodes reach it, if not where it listens.")
 def serve(
     data: Path,
     host: str,
@@ -218,6 +228,8 @@ def serve(
     tls_key: Path | None,
     retain_runs: float,
     reserve: int,
+    store: str | None,
+    url: str | None,
 ) -> None:
     """Serve the HTTP API, and keep runs going."""
     from headrace import daemon
@@ -226,7 +238,18 @@ def serve(
     from headrace.web import serve as server
 
     settings = Settings(chosen(config), retain_runs, reserve * 2**20)
-    sys.exit(server.serve(data, host, port, daemon.tls_context(tls_cert, tls_key), settings))
+    door = server.Door(host, port, daemon.tls_context(tls_cert, tls_key))
+    if not store:
+        sys.exit(server.serve(data, door, settings))
+    _need_asyncpg()
+    from headrace.cluster.member import join
+
+    sys.exit(server.as_process(join(store, data, door, url, settings)))
+
+
+def _need_asyncpg() -> None:
+    if not find_spec("asyncpg"):
+        raise UsageError("--store needs: pip install 'headrace[postgres]'")
 
 
 @commands.command()
@@ -263,15 +286,24 @@ def host(target: str, tls_cert: Path | None, tls_key: Path | None, **options: An
 @commands.command()
 @click.argument("file", type=_PATH)
 @_data
-def restore(file: Path, data: Path) -> None:
-    """Make a new data directory from a backup."""
+@_store
+def restore(file: Path, data: Path, store: str | None) -> None:
+    """Make a new data directory, or a new PostgreSQL store, from a backup."""
+    import asyncio
+
     from headrace_engine.store import StoreError, backup
 
     try:
-        backup.restore(file, data)
+        if store:
+            _need_asyncpg()
+            from headrace_engine.store import copying, lease
+
+            asyncio.run(copying.restore(file, lease.Database(store, data)))
+        else:
+            backup.restore(file, data)
     except StoreError as error:
         raise UsageError(str(error)) from None
-    print(f"Restored. Start it with: headrace serve --data {data}")
+    print(f"Restored. Start it with: headrace serve --data {data}" + " --store …" * bool(store))
 
 
 for _group in (
@@ -282,6 +314,7 @@ for _group in (
     services.commands,
     alerts.commands,
     admin.commands,
+    cluster.commands,
 ):
     commands.commands.update(_group.commands)
 

@@ -77,7 +77,11 @@ class Config(Struct, frozen=True):
         ]
         given += [table.url for table in self.tables.values()]
         given += [v for c in self.channels.values() for v in (c.url, *c.keys, *c.headers.values())]
-        withheld = {"HEADRACE_TOKEN", *(v.env for v in given if isinstance(v, Secret) and v.secret)}
+        withheld = {
+            "HEADRACE_TOKEN",
+            "HEADRACE_STORE",
+            *(v.env for v in given if isinstance(v, Secret) and v.secret),
+        }
         found = []
         for name in (name for name in self.services if name in names):
             from headrace_broker.provision import Provision  # It imports aiohttp.

@@ -40,11 +40,19 @@ async def step(n: int) -> int:
 
 @contextlib.asynccontextmanager
 async def engine(args, state):
+    with contextlib.ExitStack() as stack:
+        store = args.mode == "postgres" and await harness.start_postgres(stack, state)
+        async with served(state, ["--store", f"postgresql://{store}"] if store else []) as jobs:
+            yield jobs
+
+
+@contextlib.asynccontextmanager
+async def served(state, options):
     base = f"http://{HOST}:{(port := harness.free_port())}"
     env = {"HEADRACE_URL": base, "HEADRACE_TOKEN": "benchmark"}
     command = sys.executable, "-m", "headrace"
     with (
-        harness.child(*command, "serve", "--data", state, "--port", port, env=env),
+        harness.child(*command, "serve", "--data", state, "--port", port, *options, env=env),
         harness.child(*command, "host", "bench_served:service", env=env, cwd=harness.HERE),
     ):
         await harness.wait_port(port)
@@ -74,4 +82,4 @@ async def engine(args, state):
 
 
 if __name__ == "__main__":
-    harness.main("headrace", version("headrace"), ["served"], engine)
+    harness.main("headrace", version("headrace"), ["served", "postgres"], engine)

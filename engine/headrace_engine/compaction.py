@@ -95,18 +95,19 @@ class Compactor:
 
     async def _step(self, stream: str, stop: int) -> None:
         engine, folder, head = self._engine, self._segments.folder, self._log[stream].head
+        epoch = self._segments.epoch
         async with self._lock:
             if (start := self._segments.end(stream)) >= stop:
                 return
             batches = await engine.store.batches(stream, start, stop, _STEP_BYTES)
-            new = await asyncio.to_thread(_written, folder, stream, batches)
+            new = await asyncio.to_thread(_written, folder, epoch, stream, batches)
             self._segments.replace(stream, (), new)
             engine.journal.changes.trimmed[stream] = batches[-1].stop
             del batches
             # Merging would put off the end of what is forgotten.
             while old := _to_merge([s for s in self._segments.of(stream) if s.start >= head.first]):
                 parts = (segments.load(folder, segment) for segment in old)
-                merged = await asyncio.to_thread(segments.write, folder, stream, parts)
+                merged = await asyncio.to_thread(segments.write, folder, epoch, stream, parts)
                 self._segments.replace(stream, old, [merged])
                 self._has_litter = True
             await self._sweep()
@@ -117,9 +118,9 @@ class Compactor:
             self._has_litter = self._segments.sweep()
 
 
-def _written(folder: Path, stream: str, batches: list[BatchRecord]) -> list[Segment]:
+def _written(folder: Path, epoch: int, stream: str, batches: list[BatchRecord]) -> list[Segment]:
     groups = segments.by_schema((batch.start, batch.data) for batch in batches)
-    return [segments.write(folder, stream, [events]) for events in groups]
+    return [segments.write(folder, epoch, stream, [events]) for events in groups]
 
 
 def _to_merge(present: list[Segment]) -> list[Segment]:

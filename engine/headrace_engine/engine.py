@@ -98,7 +98,7 @@ class Engine:
         # A worker may be reading the store through the event loop, so the loop must not block.
         await asyncio.to_thread(self._workers.shutdown, cancel_futures=True)
         await self.broker.registry.close()
-        await self.store.close()
+        await self.store.aclose()
 
     @cached_property
     def log(self) -> "Log":

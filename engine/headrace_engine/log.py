@@ -51,7 +51,9 @@ class Log:
 
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
-        self.segments = segments.Segments(engine.store.segments, engine.catalogue)
+        self.segments = segments.Segments(
+            engine.store.segments, engine.store.epoch, engine.catalogue
+        )
         self.compactor = Compactor(self)
         self._streams: WeakValueDictionary[str, Stream] = WeakValueDictionary()
         self._cached: deque[tuple[Stream, int]] = deque()

@@ -2,7 +2,8 @@
 
 A file holds events of one schema with their offsets, so that they come back exactly as they were;
 the files of a stream whose events vary interleave. The catalogue in the store says which files
-count, and any other is left over from a merge or a crash.
+count, and any other is left over from a merge or a crash. A file's name has its writer's epoch, so
+that a node which has been taken over neither writes to nor deletes a file of its successor.
 """
 
 import os
@@ -28,7 +29,7 @@ from headrace_engine.store.sqlite import sync_directory
 OFFSET = HIDDEN + "offset"
 GROUP_ROWS, _GROUP_BYTES = 2**17, 2**24
 _OURS, _FORGOTTEN = "_headrace_", "forgotten schemas"
-_NAME = re.compile(r"\d{15}-\d{15}\.(parquet|arrow|partial)")
+_NAME = re.compile(r"\d{15}-\d{15}-(\d+)\.(parquet|arrow|partial)")
 
 
 class Segment(Struct, frozen=True):
@@ -47,8 +48,8 @@ class Segment(Struct, frozen=True):
 
 
 class Segments:
-    def __init__(self, folder: Path, catalogue: Place) -> None:
-        self.folder, self._catalogue = folder, catalogue
+    def __init__(self, folder: Path, epoch: int, catalogue: Place) -> None:
+        self.folder, self.epoch, self._catalogue = folder, epoch, catalogue
         self._held: Counter[str] = Counter()
 
     def of(self, stream: str) -> list[Segment]:
@@ -104,7 +105,8 @@ class Segments:
         wanted_or_held = wanted | self._held.keys()
         for path in self.folder.glob("*/*"):
             if (
-                _NAME.fullmatch(path.name)
+                (name := _NAME.fullmatch(path.name))
+                and int(name[1]) <= self.epoch
                 and f"{path.parent.name}/{path.name}" not in wanted_or_held
             ):
                 with suppress(OSError):
@@ -134,7 +136,7 @@ def _fits_parquet(events: Table) -> bool:
     return True
 
 
-def write(folder: Path, stream: str, parts: Iterable[Table]) -> Segment:
+def write(folder: Path, epoch: int, stream: str, parts: Iterable[Table]) -> Segment:
     """Write events of one schema that end with `OFFSET`, so that they survive a power cut."""
     import pyarrow.parquet as pq
 
@@ -145,7 +147,7 @@ def write(folder: Path, stream: str, parts: Iterable[Table]) -> Segment:
     # Some file systems have short names, and no letter case.
     is_plain = stream.isascii() and stream.replace("-", "_").isidentifier() and stream.islower()
     name = stream if is_plain else f"{quote(stream, '')[:80]}~{digest(stream.encode())[:12]}"
-    file = f"{name}/{start:015}-{last:015}.{'parquet' if is_parquet else 'arrow'}"
+    file = f"{name}/{start:015}-{last:015}-{epoch}.{'parquet' if is_parquet else 'arrow'}"
     (path := folder / file).parent.mkdir(parents=True, exist_ok=True)
     with (partial := path.with_suffix(".partial")).open("wb") as out:
         if is_parquet:

@@ -16,7 +16,7 @@ import headrace
 from headrace.demo.show import SENSORS, start_endpoints
 from headrace.node.endpoints import Registration
 from headrace.node.node import Node, Settings
-from headrace.web.serve import serve
+from headrace.web.serve import Door, serve
 from headrace_dscl.values import format_time
 
 _HERE = Path(__file__).parent
@@ -34,7 +34,7 @@ def show(port: int) -> int:
             await asyncio.gather(_feed(node), asyncio.to_thread(webbrowser.open, link))
 
         data = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        return serve(data, "127.0.0.1", port, None, Settings(), play)
+        return serve(data, Door("127.0.0.1", port), Settings(), play)
 
 
 async def _set_up(node: Node, urls: list[str]) -> None:

@@ -21,6 +21,7 @@ from headrace_broker.kit.service import Service
 from headrace_engine.engine import Engine
 from headrace_engine.runs import Runs
 from headrace_engine.stages import ALERTS
+from headrace_engine.store import Store
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
 from headrace_services.alerts.desk import Desk
@@ -35,6 +36,7 @@ async def embed(
     services: Mapping[str, Service | str] | None = None,
     settings: Settings = Settings(),  # noqa: B008  # It is frozen.
     now: Callable[[], float] = time.time,
+    store: Store | None = None,
 ) -> AsyncIterator[Node]:
     """Run Headrace inside this program. Leaving the block lets calls under way finish."""
     broker, named = Broker(), config.read(settings.config)
@@ -43,7 +45,7 @@ async def embed(
     channels = named.opened_channels(named.channels)
     tables = named.opened_tables(named.tables)
     async with (
-        Engine.open(SqliteStore(Path(data)), broker, VOCABULARY, now) as engine,
+        Engine.open(store or SqliteStore(Path(data)), broker, VOCABULARY, now) as engine,
         task_group() as tasks,
     ):
         node = Node(

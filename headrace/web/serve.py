@@ -1,11 +1,14 @@
 """`headrace serve`: the process around a node."""
 
+import asyncio
 import os
 import secrets
 import shutil
+import socket
 import ssl
 from collections.abc import Callable, Coroutine
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import structlog
@@ -19,7 +22,7 @@ from headrace.node.embedding import embed
 from headrace.node.node import Node, Settings
 from headrace.web.app import application
 from headrace.web.tokens import Tokens
-from headrace_engine.store import StoreError
+from headrace_engine.store import Store, StoreError
 from headrace_engine.tasks import HaltedError, task_group
 
 Beside = Callable[[Node, str], Coroutine[None, None, None]]
@@ -28,34 +31,43 @@ _CLOSE_S = 5.0
 _log = structlog.get_logger()
 
 
-def serve(
-    data: Path,
-    host: str,
-    port: int,
-    tls: ssl.SSLContext | None,
-    settings: Settings,
-    beside: Beside | None = None,
-) -> int:
+class Door(NamedTuple):
+    host: str
+    port: int
+    tls: ssl.SSLContext | None = None
+
+
+def serve(data: Path, door: Door, settings: Settings, beside: Beside | None = None) -> int:
+    async def alone() -> None:
+        with daemon.listen(door.host, door.port) as listener:
+            await work(data, door, listener, settings, daemon.ending(), beside=beside)
+
+    return as_process(alone())
+
+
+def as_process(main: Coroutine[None, None, None]) -> int:
     daemon.set_up()
+    pa.array([0])  # The first imports pandas, if that is installed, and would stall a request.
     try:
-        uvloop.run(_serve(data, host, port, tls, settings, beside))
+        uvloop.run(main)
     except StoreError as error:
         _log.error("store failed", reason=str(error))
         return 1 if error.__cause__ else 2
+    _log.info("stopped")
     return 0
 
 
-async def _serve(
+async def work(
     data: Path,
-    host: str,
-    port: int,
-    tls: ssl.SSLContext | None,
+    door: Door,
+    listener: socket.socket,
     settings: Settings,
-    beside: Beside | None,
+    ending: asyncio.Event,
+    store: Store | None = None,
+    beside: Beside | None = None,
 ) -> None:
-    pa.array([0])  # The first imports pandas, if that is installed, and would stall a request.
-    ending = daemon.ending()
-    async with embed(data, settings=settings) as node, task_group() as tasks:
+    """Be the node of a store until `ending`."""
+    async with embed(data, settings=settings, store=store) as node, task_group() as tasks:
         for leftover in *data.glob("backup-*"), *data.glob("trial-*"):
             shutil.rmtree(leftover)
         given = os.environ.get("HEADRACE_TOKEN")
@@ -69,12 +81,12 @@ async def _serve(
         )
         await runner.setup()
         try:
-            site = web.SockSite(runner, daemon.listen(host, port), ssl_context=tls, backlog=1024)
+            site = web.SockSite(runner, listener, ssl_context=door.tls, backlog=1024)
             await site.start()
             port = runner.addresses[0][1]
             if not given:
                 _leave_token(admin, port)
-            url = daemon.url_of(host, port, tls)
+            url = daemon.url_of(door.host, port, door.tls)
             link = url + tokens.link(["operate"])
             _log.info(
                 "serving",
@@ -93,7 +105,6 @@ async def _serve(
             await node.drain()
         finally:
             await runner.cleanup()
-    _log.info("stopped")
 
 
 def _leave_token(token: str, port: int) -> None:

@@ -27,8 +27,8 @@ class Reply:
 
 
 class Server:
-    def __init__(self, shell):
-        self.shell, self.log = shell, shell.folder / "server.log"
+    def __init__(self, shell, name="server"):
+        self.shell, self.log = shell, shell.folder / f"{name}.log"
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
@@ -38,7 +38,7 @@ class Server:
     def start(self, *options):
         with self.log.open("w") as log:
             self.process = self.shell.start("serve", "--port", self.port, *options, stderr=log)
-        wait_until(lambda: '"serving"' in self.log.read_text() or self.process.poll() is not None)
+        wait_until(lambda: '"url"' in self.log.read_text() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log.read_text()
         return self
 

@@ -1,9 +1,14 @@
 """All durable state, behind one narrow interface."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import msgspec
 from msgspec import Struct, field
+
+FORMAT_VERSION, SEGMENTS = 1, "segments"
+_pack = msgspec.msgpack.Encoder().encode
 
 
 class StoreError(Exception):
@@ -51,6 +56,16 @@ class AttemptRecord(NamedTuple):
     signature: str | None
     """The same for calls that ask the same, if a rerun may reuse its result."""
     result: bytes | None
+
+
+def packed(attempt: AttemptRecord) -> bytes:
+    return _pack(attempt[2:])
+
+
+def attempts_of(run: str, rows: Iterable[tuple[int, bytes]]) -> list[AttemptRecord]:
+    """From slots and packed records, oldest first."""
+    found = (AttemptRecord(run, slot, *msgspec.msgpack.decode(data)) for slot, data in rows)
+    return sorted(found, key=lambda record: (record.started, abs(record.slot)))
 
 
 class BatchRecord(NamedTuple):
@@ -107,6 +122,8 @@ class CellStore(Protocol):
 class LogStore(Protocol):
     segments: Path
     """The folder for the older part of the log."""
+    epoch: int
+    """It rises with each owner of the store."""
 
     async def batches(
         self, stream: str, start: int, stop: int, bytes_max: int
@@ -121,4 +138,4 @@ class Store(RunStore, CellStore, LogStore, Protocol):
     async def copy_to(self, file: Path) -> None:
         """Write a consistent copy, while commits go on."""
 
-    async def close(self) -> None: ...
+    async def aclose(self) -> None: ...

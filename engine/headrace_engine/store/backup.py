@@ -5,11 +5,11 @@ import sqlite3
 import tarfile
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-from headrace_engine.store import StoreError
-from headrace_engine.store.sqlite import FILE_NAME, FORMAT_VERSION, SEGMENTS, sync_directory
+from headrace_engine.store import FORMAT_VERSION, SEGMENTS, StoreError
+from headrace_engine.store.sqlite import FILE_NAME, sync_directory
 
 _LAST = "complete"
 """An empty member. A tar file that is cut between members looks whole otherwise."""
@@ -31,6 +31,16 @@ def restore(backup: Path, directory: Path) -> None:
     """Make a new data directory."""
     if (directory / FILE_NAME).exists() or (directory / SEGMENTS).exists():
         raise StoreError(f"{directory} holds a store already; restore into a new directory")
+    with unpacked(backup, directory) as folder:
+        for name in SEGMENTS, FILE_NAME:
+            if (folder / name).exists():
+                (folder / name).rename(directory / name)
+        sync_directory(directory)
+
+
+@contextmanager
+def unpacked(backup: Path, directory: Path) -> Iterator[Path]:
+    """A sound copy on disk, in a folder within `directory` that goes afterwards."""
     try:
         with tarfile.open(backup, "r:") as tar:
             if tar.getnames()[-1:] != [_LAST]:
@@ -38,12 +48,14 @@ def restore(backup: Path, directory: Path) -> None:
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=directory) as folder:
                 tar.extractall(folder, filter="data")
-                _adopt(Path(folder), directory, backup)
+                _vet(Path(folder), backup)
+                os.sync()
+                yield Path(folder)
     except (sqlite3.Error, tarfile.TarError, OSError) as error:
         raise StoreError(f"cannot restore {backup}: {str(error).splitlines()[0]}") from None
 
 
-def _adopt(folder: Path, directory: Path, backup: Path) -> None:
+def _vet(folder: Path, backup: Path) -> None:
     with closing(sqlite3.connect(folder / FILE_NAME)) as db:
         (version,), (verdict,) = (
             db.execute(f"PRAGMA {name}").fetchone() for name in ("user_version", "quick_check")
@@ -51,8 +63,3 @@ def _adopt(folder: Path, directory: Path, backup: Path) -> None:
         if verdict != "ok" or version != FORMAT_VERSION:
             raise StoreError(f"{backup} is damaged, or no backup of format {FORMAT_VERSION}")
         db.execute("PRAGMA journal_mode = WAL")
-    os.sync()
-    for name in SEGMENTS, FILE_NAME:
-        if (folder / name).exists():
-            (folder / name).rename(directory / name)
-    sync_directory(directory)

@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,29 +15,31 @@ from typing import Any, TypeVar
 import msgspec
 
 from headrace_engine.store import (
+    FORMAT_VERSION,
+    SEGMENTS,
     AttemptRecord,
     BatchRecord,
     Changes,
     RunFilter,
     RunRecord,
     StoreError,
+    attempts_of,
+    packed,
 )
 
-FORMAT_VERSION = 1
-FILE_NAME, SEGMENTS = "headrace.db", "segments"
+FILE_NAME = "headrace.db"
 _SPARE_PAGES = 2048
 """Free pages beyond these go back to the file system when batches have been trimmed."""
 _ROWS_PER_STATEMENT = 512
 _SMALL_ROWS, _SMALL_BYTES = 1024, 2**16
 _UPSERT = "INSERT INTO {table} VALUES {{}} ON CONFLICT DO UPDATE SET value = excluded.value"
 _DELETE = "DELETE FROM {table} WHERE (owner, key) IN (SELECT column1, column2 FROM (VALUES {{}}))"
-_pack = msgspec.msgpack.Encoder().encode
 T = TypeVar("T")
 
 
 class SqliteStore:
     def __init__(self, directory: Path) -> None:
-        """Open or make a data directory, and own it until `close`."""
+        """Open or make a data directory, and own it until `aclose`."""
         self._directory, self.segments = directory, directory / SEGMENTS
         with ExitStack() as stack, self._explained():
             fresh = [folder for folder in (directory, *directory.parents) if not folder.exists()]
@@ -45,7 +47,7 @@ class SqliteStore:
             self._lock(stack)
             os.close(os.open(directory / FILE_NAME, os.O_CREAT | os.O_RDWR, 0o600))
             self._writer = stack.enter_context(closing(self._connect()))
-            self._epoch = self._take_over()
+            self.epoch = self._take_over()
             for folder in fresh:
                 sync_directory(folder.parent)
             self._reader = stack.enter_context(closing(self._connect()))
@@ -141,13 +143,13 @@ class SqliteStore:
         db = self._writer
         with self._explained():
             db.execute("BEGIN IMMEDIATE")
-            if db.execute("SELECT epoch FROM owner").fetchall() != [(self._epoch,)]:
+            if db.execute("SELECT epoch FROM owner").fetchall() != [(self.epoch,)]:
                 raise StoreError(f"another process has taken over the store in {self._directory}")
             self._each("INSERT OR IGNORE INTO documents VALUES {}", list(changes.documents.items()))
             self._each("REPLACE INTO runs VALUES {}", list(changes.runs.values()))
             self._each(
                 "REPLACE INTO attempts VALUES {}",
-                [(a[0], a[1], _bound(_pack(a[2:]))) for a in changes.attempts],
+                [(a[0], a[1], _bound(packed(a))) for a in changes.attempts],
             )
             for prefix in changes.cleared:
                 db.execute(
@@ -253,13 +255,8 @@ class SqliteStore:
         return await self._read(list, "SELECT key, value FROM entries WHERE owner = ?", owner)
 
     async def attempts(self, run: str) -> list[AttemptRecord]:
-        def take(cursor: sqlite3.Cursor) -> list[AttemptRecord]:
-            found = (
-                AttemptRecord(run, slot, *msgspec.msgpack.decode(data)) for slot, data in cursor
-            )
-            return sorted(found, key=lambda record: (record.started, abs(record.slot)))
-
-        return await self._read(take, "SELECT slot, record FROM attempts WHERE run = ?", run)
+        sql = "SELECT slot, record FROM attempts WHERE run = ?"
+        return await self._read(partial(attempts_of, run), sql, run)
 
     async def cells(self, owner: str, keys: list[str]) -> dict[str, bytes]:
         sql = "SELECT key, value FROM cells WHERE owner = ? AND key IN (SELECT value FROM json_each(?))"
@@ -284,7 +281,7 @@ class SqliteStore:
         sql = "SELECT * FROM batches WHERE stream = ? AND part = 0 AND stop > ? ORDER BY stop"
         return await self._read(take, sql, stream, start)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self._open.close()
 
 

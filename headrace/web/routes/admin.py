@@ -13,8 +13,9 @@ import msgspec
 from headrace.web import metrics
 from headrace.web.declare import ROUTES, Call, openapi, route
 from headrace.web.tokens import SIGN_IN, Grant
+from headrace_engine.store import SEGMENTS
 from headrace_engine.store.backup import archive
-from headrace_engine.store.sqlite import FILE_NAME, SEGMENTS
+from headrace_engine.store.sqlite import FILE_NAME
 
 _encoder = msgspec.json.Encoder()
 

@@ -1,0 +1,161 @@
+"""Which node works a PostgreSQL store. Only the database's clock decides that."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import asyncpg
+
+from headrace_engine.store import FORMAT_VERSION, SEGMENTS, StoreError
+from headrace_engine.store.sqlite import sync_directory
+
+LEASE_S, _RENEW_S, _ANSWER_S = 5.0, 1.0, 4.0
+_VERSION_MIN = 14
+_CREATING = 0x68656164
+"""An advisory lock."""
+_SETTINGS = {
+    "application_name": "headrace",
+    # Plans are kept from when the tables were empty, and any table's index suits each statement.
+    "enable_seqscan": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "jit": "off",
+    "statement_timeout": "0",
+}
+FAILURES = OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError
+
+
+class Owner(NamedTuple):
+    epoch: int
+    holder: str | None
+    """Its URL, while its lease lasts."""
+
+
+class Database:
+    """`directory` must be the same folder for every node, as the segments are in it."""
+
+    def __init__(self, url: str, directory: Path) -> None:
+        if not url.startswith(("postgresql://", "postgres://")):
+            raise StoreError("a store's URL begins with postgresql://")
+        self._url, self.directory = url, directory
+        self._idle: list[Any] = []
+
+    async def _connect(self) -> Any:
+        try:
+            return await asyncpg.connect(self._url, timeout=_ANSWER_S, server_settings=_SETTINGS)
+        except (ValueError, OverflowError):  # Its message may quote a part of the password.
+            raise StoreError(
+                "the store's URL is not like postgresql://user:password@host:5432/database; "
+                "percent-encode any odd character in it"
+            ) from None
+
+    @asynccontextmanager
+    async def connection(self, limit_s: float | None = None) -> AsyncIterator[Any]:
+        """One that fails, or is given up, is dropped. asyncpg's pool would wait on a dead server to reset it."""
+        db = None
+        try:
+            async with asyncio.timeout(limit_s):
+                self._idle = [idle for idle in self._idle if not idle.is_closed()]
+                yield (db := self._idle.pop() if self._idle else await self._connect())
+            self._idle.append(db)
+            db = None
+        except FAILURES as error:
+            reason = str(error).partition("\n")[0] or "it does not answer"
+            raise StoreError(f"cannot use the PostgreSQL store: {reason}") from error
+        finally:
+            if db:
+                db.terminate()
+
+    async def aclose(self) -> None:
+        while self._idle:
+            self._idle.pop().terminate()
+
+    async def is_made(self, db: Any) -> bool:
+        """Within a transaction, no other node makes it until that ends."""
+        await db.execute("SELECT pg_advisory_xact_lock($1)", _CREATING)
+        return bool(
+            await db.fetchval("SELECT count(*) FROM pg_namespace WHERE nspname = 'headrace'")
+        )
+
+    async def make(self, db: Any) -> Path:
+        """Its segments get a folder of their own, so that no other store sweeps them."""
+        if (
+            db.get_server_version().major < _VERSION_MIN
+            or db.get_settings().server_encoding != "UTF8"
+        ):
+            raise StoreError(
+                f"the store needs PostgreSQL {_VERSION_MIN} or later, and a UTF8 database"
+            )
+        await db.execute(Path(__file__).with_name("postgres.sql").read_text())
+        await db.execute(
+            "INSERT INTO headrace.owner VALUES ($1, $2)",
+            FORMAT_VERSION,
+            store := secrets.token_hex(6),
+        )
+        try:
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (folder := self.directory / f"{SEGMENTS}-{store}").mkdir(mode=0o700)
+            for parent in self.directory, self.directory.parent:
+                sync_directory(parent)
+        except OSError as error:
+            raise StoreError(
+                f"cannot use the data directory {self.directory}: {error.strerror}"
+            ) from None
+        return folder
+
+    async def open(self) -> Path:
+        """Make the store if it is not there, and give the folder of its segments."""
+        async with self.connection() as db, db.transaction():
+            if not await self.is_made(db):
+                return await self.make(db)
+            version, store = await db.fetchrow("SELECT format, store FROM headrace.owner")
+        if version != FORMAT_VERSION:
+            raise StoreError(
+                f"the store has format {version}, and this Headrace reads format {FORMAT_VERSION}; use a newer Headrace"
+            )
+        if not (folder := self.directory / f"{SEGMENTS}-{store}").is_dir():
+            raise StoreError(
+                f"{self.directory} lacks {folder.name}, the store's older events; give every node the same shared folder as --data"
+            )
+        return folder
+
+    async def owner(self) -> Owner:
+        async with self.connection(_ANSWER_S) as db:
+            return Owner(
+                *await db.fetchrow(
+                    "SELECT epoch, CASE WHEN until > clock_timestamp() THEN holder END FROM headrace.owner"
+                )
+            )
+
+    async def claim(self, url: str) -> int | None:
+        """A new epoch, if the lease has run out."""
+        async with self.connection(_ANSWER_S) as db:
+            epoch: int | None = await db.fetchval(
+                "UPDATE headrace.owner SET epoch = epoch + 1, holder = $1, until = clock_timestamp() + $2 * interval '1s' "
+                "WHERE until <= clock_timestamp() RETURNING epoch",
+                url,
+                LEASE_S,
+            )
+        return epoch
+
+    async def _extend(self, epoch: int, span_s: float) -> bool:
+        async with self.connection(_ANSWER_S) as db:
+            return bool(
+                await db.fetchval(
+                    "UPDATE headrace.owner SET until = clock_timestamp() + $2 * interval '1s' WHERE epoch = $1 RETURNING true",
+                    epoch,
+                    span_s,
+                )
+            )
+
+    async def keep(self, epoch: int) -> NoReturn:
+        while await self._extend(epoch, LEASE_S):
+            await asyncio.sleep(_RENEW_S)
+        raise StoreError("another node has taken over")
+
+    async def release(self, epoch: int) -> None:
+        with suppress(StoreError):  # It runs out by itself.
+            await self._extend(epoch, 0.0)

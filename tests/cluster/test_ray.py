@@ -1,0 +1,39 @@
+"""Ray reaches out by default, so it only ever starts in a network with nothing but loopback."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from support.shell import needs
+
+
+def test_ray_places_and_replaces_the_nodes():
+    needs(shutil.which("postgres"), "postgres; see scripts/install_servers.sh")
+    can_part = shutil.which("unshare") and subprocess.call(["unshare", "-n", "true"]) == 0
+    needs(can_part and shutil.which("ip"), "ip, and the right to make a network namespace")
+    # Its sockets' paths must be short.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        env = os.environ | {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "PYTHONPATH": str(Path(__file__).parents[1]),
+        }
+        inside = "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
+        scenario = sys.executable, "-P", Path(__file__).with_name("on_ray.py")
+        result = subprocess.run(
+            ["unshare", "-n", *inside, *scenario],
+            env=env,
+            capture_output=True,
+            text=True,
+            timeout=300,
+            check=False,
+        )
+    assert (result.returncode, result.stdout.splitlines()[-1:]) == (0, ["done"]), (
+        result.stdout + result.stderr
+    )

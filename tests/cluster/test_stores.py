@@ -1,0 +1,205 @@
+"""What every store must do, against a model of it."""
+
+import asyncio
+import math
+import random
+import shutil
+from collections import Counter
+from contextlib import aclosing, asynccontextmanager
+
+import pytest
+
+from headrace_engine.store import (
+    AttemptRecord,
+    BatchRecord,
+    Changes,
+    RunFilter,
+    RunRecord,
+    StoreError,
+)
+from headrace_engine.store.lease import Database
+from headrace_engine.store.postgres import PostgresStore
+from headrace_engine.store.sqlite import FILE_NAME, SqliteStore
+
+LONG = random.Random(0).randbytes(3000).hex()
+WORDS = [
+    "",
+    "a",
+    "A",
+    "a/b",
+    "a b",
+    "a%",
+    "é",
+    "\U0001f600",
+    "\uffff",
+    LONG,
+    LONG + "a",
+    LONG + "b",
+]
+RUNS, STATES = [f"r{n}" for n in range(6)], ("running", "waiting", "finished")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def opened(request, tmp_path):
+    url = request.param == "postgres" and request.getfixturevalue("postgres").url
+
+    @asynccontextmanager
+    async def open_store():
+        if not url:
+            async with aclosing(SqliteStore(tmp_path)) as store:
+                yield store
+            return
+        async with aclosing(Database(url, tmp_path)) as database:
+            segments, epoch = await database.open(), await database.claim("me")
+            yield PostgresStore(database, segments, epoch)
+            await database.release(epoch)
+
+    return open_store
+
+
+class Model:
+    def __init__(self):
+        self.rng = random.Random(1)
+        self.runs, self.attempts, self.entries, self.cells = {}, {}, {}, {}
+        self.batches, self.sizes = [], Counter()
+
+    def change(self):
+        """Make a random transaction, and apply it here."""
+        rng, changes = self.rng, Changes(documents={"d": b"<dscl/>"})
+        for run in rng.sample(RUNS, 3):
+            changes.runs[run] = RunRecord(
+                run, rng.choice(WORDS), "d", rng.choice(STATES), rng.random(), rng.choice([None, rng.random()]),
+                rng.choice([None, b"\0"]), rng.choice([None, rng.random()]), rng.choice([None, "r0"]),
+            )  # fmt: skip
+        for _ in range(6):
+            slot = rng.choice(RUNS), rng.randint(-2, 2)
+            changes.attempts.append(
+                AttemptRecord(
+                    *slot, "a", "", 1, None, rng.random(), 0.5, None, "s", b"{}", None, b"1"
+                )
+            )
+        for values in changes.entries, changes.cells:
+            for _ in range(30):
+                key = rng.choice(WORDS + RUNS), rng.choice([*WORDS, "a\0b"])
+                values[key] = rng.choice([None, b"", rng.randbytes(9), rng.randbytes(9000)])
+        changes.cleared = rng.sample(WORDS[1:], rng.random() < 0.3)
+        changes.dropped = rng.sample(RUNS, rng.random() < 0.3)
+        for stream in rng.choices(["s", LONG], k=3):
+            start = self.sizes[stream]
+            self.sizes[stream] += rng.randint(1, 5)
+            changes.batches.append(
+                BatchRecord(stream, 0, start, self.sizes[stream], rng.randbytes(100))
+            )
+        changes.trimmed = {"s": self.sizes["s"] // 2}
+
+        self.runs = {
+            k: v for k, v in (self.runs | changes.runs).items() if k not in changes.dropped
+        }
+        self.attempts |= {attempt[:2]: attempt for attempt in changes.attempts}
+        self.attempts = {k: v for k, v in self.attempts.items() if k[0] not in changes.dropped}
+        self.entries = {
+            k: v for k, v in self.entries.items() if k[0] not in changes.dropped
+        } | changes.entries
+        self.cells = {
+            k: v for k, v in self.cells.items() if not k[0].startswith((*changes.cleared,))
+        } | changes.cells
+        self.batches = [
+            b for b in self.batches + changes.batches if b.stop > changes.trimmed.get(b.stream, 0)
+        ]
+        return changes
+
+    async def compare(self, store):
+        def owned(values, owner):
+            return sorted(
+                (key[1], value)
+                for key, value in values.items()
+                if key[0] == owner and value is not None
+            )
+
+        for owner in WORDS + RUNS:
+            cells = owned(self.cells, owner)
+            assert sorted(await store.entries(owner)) == owned(self.entries, owner)
+            assert await store.cells(owner, WORDS) == {k: v for k, v in cells if k in WORDS}
+            start, stop = sorted(self.rng.sample(WORDS, 2))
+            assert (
+                await store.scan(owner, start, stop, 3)
+                == [c for c in cells if start <= c[0] < stop][:3]
+            )
+            attempts = [a for a in self.attempts.values() if a.run == owner]
+            assert await store.attempts(owner) == sorted(attempts, key=lambda a: a.started)
+        runs, name = sorted(self.runs.values(), reverse=True), self.rng.choice(WORDS)
+        for wanted, fits in (
+            (RunFilter(), lambda r: True),
+            (RunFilter(id="r1"), lambda r: r.id == "r1"),
+            (RunFilter(id="\0"), lambda r: False),
+            (RunFilter(name=name), lambda r: r.name == name),
+            (
+                RunFilter(states=STATES[:2], before="r4"),
+                lambda r: r.state in STATES[:2] and r.id < "r4",
+            ),
+            (
+                RunFilter(parent="r0", ended_before=0.5),
+                lambda r: r.parent and (r.ended or math.inf) < 0.5,
+            ),
+        ):
+            assert await store.runs(wanted, -1) == [*filter(fits, runs)]
+        assert await store.runs(RunFilter(), 2) == runs[:2]
+        assert await store.census() == Counter(r.state for r in runs)
+        due = sorted((r.wake, r.id) for r in runs if r.state == "waiting" and r.wake)
+        assert await store.sleepers(2) == [(run, wake) for wake, run in due[:2]]
+        assert await store.document("d") == b"<dscl/>"
+        for stream, size in self.sizes.items():
+            start = self.rng.randrange(size // 2, size)
+            batches = [b for b in self.batches if b.stream == stream and b.stop > start]
+            assert await store.batches(stream, start, size, 250) == batches[:3]
+            assert await store.batches(stream, start, start + 1, 250) == batches[:1]
+
+
+def test_a_store_and_its_copy_keep_what_was_committed(opened, tmp_path):
+    async def check():
+        model, epochs = Model(), []
+        for _ in range(3):
+            async with opened() as store:
+                epochs.append(store.epoch)
+                for _ in range(15):
+                    await store.commit(model.change())
+                    await model.compare(store)
+        async with opened() as store:
+            await store.copy_to(tmp_path / "file")
+        (copy := tmp_path / "copy").mkdir()
+        shutil.move(tmp_path / "file", copy / FILE_NAME)
+        async with aclosing(SqliteStore(copy)) as store:
+            await model.compare(store)
+            assert [*epochs, store.epoch] == [1, 2, 3, 5]
+
+    asyncio.run(check())
+
+
+def test_a_commit_that_fails_leaves_nothing(opened):
+    async def check():
+        twice = [BatchRecord("s", 0, 0, 1, b"x")] * 2
+        async with opened() as store:
+            with pytest.raises(StoreError):
+                await store.commit(Changes(entries={("o", "k"): b"1"}, batches=twice))
+        async with opened() as store:
+            assert await store.entries("o") == []
+
+    asyncio.run(check())
+
+
+def test_only_the_latest_epoch_commits(postgres, tmp_path):
+    async def check():
+        async with aclosing(Database(postgres.url, tmp_path)) as database:
+            segments = await database.open()
+            (epoch,) = filter(
+                None, await asyncio.gather(*(database.claim(f"{n}") for n in range(8)))
+            )
+            await database.release(epoch)
+            new = PostgresStore(database, segments, await database.claim("new"))
+            with pytest.raises(StoreError, match="taken over"):
+                await PostgresStore(database, segments, epoch).commit(
+                    Changes(entries={("o", "k"): b"1"})
+                )
+            assert await new.entries("o") == []
+
+    asyncio.run(check())
