@@ -28,7 +28,7 @@ async def window(bodies, nodes):
     """On SQLite with no nodes; else through the last of them."""
     async with AsyncExitStack() as stack:
         data = stack.enter_context(tempfile.TemporaryDirectory())
-        postgres = stack.enter_context(closing(Postgres()))
+        postgres = stack.enter_context(closing(await asyncio.to_thread(Postgres)))
         options = ["--store", postgres.url] * bool(nodes)
         clients = [
             await stack.enter_async_context(serving(data, *options)) for _ in range(nodes or 1)

@@ -5,7 +5,7 @@ import ipaddress
 import os
 import socket
 import sys
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,7 +17,7 @@ from headrace.language import UsageError
 from headrace.node.node import Settings
 from headrace.web.serve import Door, work
 from headrace_engine.store import StoreError
-from headrace_engine.store.lease import Database
+from headrace_engine.store.lease import Database, Owner
 from headrace_engine.store.postgres import PostgresStore
 
 _LOOK_S = 0.25
@@ -59,18 +59,24 @@ async def _stand_by(
     url: str,
     ending: asyncio.Event,
 ) -> PostgresStore | None:
-    async with Relay.serving(listener.dup(), door.tls) as relay:
+    async with AsyncExitStack() as stack:
         said: object = None
+        relay: Relay | None = None
+        owner = Owner(0, None)
         while not ending.is_set():
             try:
                 segments = segments or await database.open()
                 owner = await database.owner()
                 if not owner.holder and (epoch := await database.claim(url)):
                     return PostgresStore(database, segments, epoch)
-                relay.aim(owner)
                 news = {"url": url, "working": owner.holder}
             except StoreError as error:
                 news = {"url": url, "reason": str(error)}
+            # Until the first look, requests wait on the port: a node that starts alone refuses none.
+            relay = relay or await stack.enter_async_context(
+                Relay.serving(listener.dup(), door.tls)
+            )
+            relay.aim(owner)
             if news != said:
                 _log.info("standing by", **(said := news))
             with suppress(ChildProcessError):
