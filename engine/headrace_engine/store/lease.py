@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,8 @@ from headrace_engine.store import FORMAT_VERSION, SEGMENTS, StoreError
 from headrace_engine.store.sqlite import sync_directory
 
 LEASE_S, _RENEW_S, _ANSWER_S = 5.0, 1.0, 4.0
+_IDLE_S = 30.0
+"""A firewall may silently drop a connection that idles, and a commit on it would hang."""
 _VERSION_MIN = 14
 _CREATING = 0x68656164
 """An advisory lock."""
@@ -41,7 +44,7 @@ class Database:
         if not url.startswith(("postgresql://", "postgres://")):
             raise StoreError("a store's URL begins with postgresql://")
         self._url, self.directory = url, directory
-        self._idle: list[Any] = []
+        self._idle: dict[Any, float] = {}
 
     async def _connect(self) -> Any:
         try:
@@ -58,9 +61,12 @@ class Database:
         db = None
         try:
             async with asyncio.timeout(limit_s):
-                self._idle = [idle for idle in self._idle if not idle.is_closed()]
-                yield (db := self._idle.pop() if self._idle else await self._connect())
-            self._idle.append(db)
+                for idle, since in list(self._idle.items()):
+                    if idle.is_closed() or time.monotonic() - since > _IDLE_S:
+                        del self._idle[idle]
+                        idle.terminate()
+                yield (db := self._idle.popitem()[0] if self._idle else await self._connect())
+            self._idle[db] = time.monotonic()
             db = None
         except FAILURES as error:
             reason = str(error).partition("\n")[0] or "it does not answer"
@@ -71,7 +77,7 @@ class Database:
 
     async def aclose(self) -> None:
         while self._idle:
-            self._idle.pop().terminate()
+            self._idle.popitem()[0].terminate()
 
     async def is_made(self, db: Any) -> bool:
         """Within a transaction, no other node makes it until that ends."""
