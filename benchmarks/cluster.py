@@ -15,7 +15,7 @@ from server import HERE, bodies_of, row, serving, window_rate
 
 sys.path.append(str(HERE.parent / "tests"))
 from support.brokers import Postgres
-from support.nodes import Load, answers, three_nodes, working
+from support.nodes import Load, answers, leader, three_nodes
 from support.shell import Shell, wait_until
 
 
@@ -55,7 +55,7 @@ def faults(shell, postgres):
         ("PostgreSQL crashes, and starts again at once", lambda node: postgres.restart(), lambda node: None),
     ):  # fmt: skip
         load.goes_on()
-        node, began = working(postgres, nodes), time.perf_counter()
+        node, began = leader(postgres, nodes), time.perf_counter()
         fault(node)
         load.goes_on(3)
         row(name, f"{time.perf_counter() - began:.1f}")

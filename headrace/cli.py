@@ -5,7 +5,7 @@ import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +13,9 @@ from headrace.language import VOCABULARY, UsageError, load
 from headrace.remote import admin, alerts, cluster, queries, recovery, runs, services, streams
 from headrace_dscl.declare import SPAN
 from headrace_dscl.errors import DocumentError
+
+if TYPE_CHECKING:
+    from headrace_engine.store.lease import Database
 
 _PATH = click.Path(path_type=Path)
 _document = click.argument("document", metavar="DOC", type=_PATH)
@@ -25,6 +28,13 @@ _store = click.option(
     envvar="HEADRACE_STORE",
     show_envvar=True,
     help="A PostgreSQL database, in place of the SQLite file.",
+)
+_segments = click.option(
+    "--segments",
+    metavar="DIR|URL",
+    envvar="HEADRACE_SEGMENTS",
+    show_envvar=True,
+    help="With --store: a shared folder, or s3://bucket/folder, for older events. --data, if left out.",
 )
 _tls_cert = click.option(
     "--tls-cert", metavar="FILE", type=_PATH, help="A certificate chain, in PEM."
@@ -218,6 +228,7 @@ _data = click.option(
     help="Disk space that publishing leaves free.",
 )
 @_store
+@_segments
 @click.option("--url", help="Where the store's other nodes reach it, if not where it listens.")
 def serve(
     data: Path,
@@ -229,6 +240,7 @@ def serve(
     retain_runs: float,
     reserve: int,
     store: str | None,
+    segments: str | None,
     url: str | None,
 ) -> None:
     """Serve the HTTP API, and keep runs going."""
@@ -239,17 +251,27 @@ def serve(
 
     settings = Settings(chosen(config), retain_runs, reserve * 2**20)
     door = server.Door(host, port, daemon.tls_context(tls_cert, tls_key))
-    if not store:
+    if not (database := _database(store, segments, data)):
         sys.exit(server.serve(data, door, settings))
-    _need_asyncpg()
     from headrace.cluster.member import join
 
-    sys.exit(server.as_process(join(store, data, door, url, settings)))
+    sys.exit(server.as_process(join(database, data, door, url, settings)))
 
 
-def _need_asyncpg() -> None:
-    if not find_spec("asyncpg"):
+def _database(store: str | None, segments: str | None, data: Path) -> "Database | None":
+    if not store:
+        if segments:
+            raise UsageError("--segments needs --store; a SQLite store keeps them in --data")
+        return None
+    if not (find_spec("asyncpg") and find_spec("fsspec")):
         raise UsageError("--store needs: pip install 'headrace[postgres]'")
+    from headrace_engine.store import StoreError
+    from headrace_engine.store.lease import Database
+
+    try:
+        return Database(store, segments or data)
+    except StoreError as error:
+        raise UsageError(str(error)) from None
 
 
 @commands.command()
@@ -287,18 +309,18 @@ def host(target: str, tls_cert: Path | None, tls_key: Path | None, **options: An
 @click.argument("file", type=_PATH)
 @_data
 @_store
-def restore(file: Path, data: Path, store: str | None) -> None:
+@_segments
+def restore(file: Path, data: Path, store: str | None, segments: str | None) -> None:
     """Make a new data directory, or a new PostgreSQL store, from a backup."""
     import asyncio
 
     from headrace_engine.store import StoreError, backup
 
     try:
-        if store:
-            _need_asyncpg()
-            from headrace_engine.store import copying, lease
+        if database := _database(store, segments, data):
+            from headrace_engine.store import copying
 
-            asyncio.run(copying.restore(file, lease.Database(store, data)))
+            asyncio.run(copying.restore(file, data, database))
         else:
             backup.restore(file, data)
     except StoreError as error:

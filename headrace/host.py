@@ -47,7 +47,7 @@ class Options(Struct, frozen=True):
 
 def host(service: Service, options: Options, tls: ssl.SSLContext | None) -> None:
     if pool_file := os.environ.pop(POOL_FILE, None):
-        options = replace(options, host="127.0.0.1", port=int(os.environ["PORT"]), url=None)
+        options = replace(options, host=os.environ["HOST"], port=int(os.environ["PORT"]), url=None)
     elif not options.url and is_loopback(f"//{options.host}") and not is_loopback(Client().url):
         raise UsageError(
             f"{Client().url} cannot call a host that listens on loopback; give --host, or --url"

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Unpack the servers that the connectors and channels are tested on, without starting any system service.
 #   scripts/install_servers.sh DIR && PATH=$PATH:DIR/bin:DIR/sbin make test
-# It is for Debian. Without micromamba, it has apt install Mosquitto and PostgreSQL on the system.
+# It is for Debian. Without micromamba, it has apt install Mosquitto and PostgreSQL on the system, and there is no MinIO.
 set -euo pipefail
 root=${1:?give a folder}
 apt-get update -qq
 if command -v micromamba >/dev/null; then
-  micromamba create --quiet --yes --prefix "$root" -c conda-forge mosquitto postgresql
+  micromamba create --quiet --yes --prefix "$root" -c conda-forge mosquitto postgresql minio-server
 else
   apt-get install -y -qq mosquitto postgresql
   mkdir -p "$root/bin"

@@ -1,5 +1,5 @@
 """Each stage gives what one batch SQL query over the same events does: in any order, with any
-lateness, however the events are cut into batches, and whenever the process dies."""
+lateness, in partitions or not, however the events are cut into batches, and whenever the process dies."""
 
 import json
 from datetime import UTC, datetime, timedelta
@@ -28,6 +28,7 @@ circumstances = st.tuples(
     st.lists(st.integers(1, 14), max_size=2),
     st.sampled_from(["", 'lateness="0s"', 'lateness="0s"', 'lateness="12s"']),
     st.booleans(),
+    st.sampled_from([1, 1, 3]),
 )
 
 
@@ -50,7 +51,7 @@ def in_order(rows):
 def agree(tmp_path, cut, monkeypatch):
     def check(circumstances, composition, sql, **streams):
         """In `sql`, each stream is a table of `i`, `t` in seconds, `k` and `v`."""
-        size, crashes, lateness, cramped = circumstances
+        size, crashes, lateness, cramped, partitions = circumstances
         cut(size)
         # With no room, every path to and from the disk is taken.
         monkeypatch.setattr(ledger, "SHARD_BYTES", 150 if cramped else 2**22)
@@ -79,7 +80,13 @@ def agree(tmp_path, cut, monkeypatch):
             )
         if not composition.startswith("<parallel>"):
             composition = f'<pipeline from="a" to="out">{composition}</pipeline>'
-        run = world.run_crashing(document(composition.replace("LATE", lateness)), crashes)
+        spread = "".join(
+            f'<stream name="{name}" partitions="{partitions}" key="i"/>'
+            for name in ("a", "mid")
+            if f'"{name}"' in composition
+        )
+        text = document(composition.replace("LATE", lateness), more=f"<streams>{spread}</streams>")
+        run = world.run_crashing(text, crashes)
         assert (run["error"], world.rows("dead_letters")) == (None, [])
         assert_accounted_for(run)
         assert in_order(world.rows("out")) == in_order(db.sql(sql).to_arrow_table().to_pylist())

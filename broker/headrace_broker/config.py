@@ -1,6 +1,7 @@
 """How the operator declares a service in `headrace.toml`."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -49,6 +50,20 @@ class Command(Struct, forbid_unknown_fields=True):
     output: Literal["text", "json"] = "text"
 
 
+class Placement(Struct, forbid_unknown_fields=True):
+    """What each of a pool's processes asks of Ray."""
+
+    cpus: Annotated[float, Meta(ge=0)] = 1
+    gpus: Annotated[float, Meta(ge=0)] = 0
+    address: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.address in ("", "local"):
+            raise ValueError("address must be that of a Ray cluster that is running")
+        if not find_spec("ray"):
+            raise ValueError("this needs: pip install 'headrace[ray]'")
+
+
 class PoolConfig(Struct, forbid_unknown_fields=True):
     command: Words
     policy: Literal["fixed", "slot", "load", "idle"] = "fixed"
@@ -58,6 +73,7 @@ class PoolConfig(Struct, forbid_unknown_fields=True):
     during: str = ""
     timezone: str = "UTC"
     start_within: str = "2m"
+    ray: Placement | None = None
 
     def __post_init__(self) -> None:
         if bool(self.during) != (self.policy == "slot"):

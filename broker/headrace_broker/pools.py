@@ -3,7 +3,6 @@
 import asyncio
 import math
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -20,11 +19,11 @@ from cronsim import CronSim
 
 from headrace_broker.calls import Endpoint
 from headrace_broker.config import PoolConfig, ServiceConfig
-from headrace_broker.kit.wire import POOL_FILE, Kit
+from headrace_broker.kit.wire import Kit
+from headrace_broker.launching import launch
 from headrace_broker.member import Member
 from headrace_broker.processes import signal_group
 from headrace_broker.registry import Registry
-from headrace_broker.transports import templates
 from headrace_broker.transports.http import HttpEndpoint
 from headrace_broker.transports.link import hosted
 from headrace_dscl.durations import parse_duration
@@ -52,6 +51,7 @@ class Pool:
         config: ServiceConfig,
         endpoint_at: Callable[[str], HttpEndpoint],
         folder: Path,
+        inherited: Mapping[str, str],
         env: Mapping[str, str],
         now: Callable[[], float] = time.time,
     ) -> None:
@@ -59,6 +59,7 @@ class Pool:
         self._registry, self._service, self._config = registry, service, config
         self._policy: PoolConfig = config.pool
         self._endpoint_at, self._folder, self._env, self._now = endpoint_at, folder, env, now
+        self._inherited = inherited
         self._roster = registry.rosters[service]
         self._capacity = config.capacity or (
             LOAD_CAPACITY if self._policy.policy == "load" else None
@@ -143,21 +144,19 @@ class Pool:
             self._not_before = clock() + self._restart_s
         if trouble and not worker.member:
             self._trouble = f"its pool's command {self._policy.command[0]} {trouble}"
+            self._trouble += " on Ray" * bool(self._policy.ray)
 
     async def _live(self, worker: _Worker, kit_file: Path) -> str:
         """One process from its start to its end. Gives what went wrong, if anything."""
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        command = [templates.fill(word, {"port": port}) for word in self._policy.command]
-        env = {**self._env, "PORT": str(port), POOL_FILE: str(kit_file)}
+        command, own, url = launch(self._policy, self._env, kit_file)
+        env = {**self._inherited, **self._env, **own}
         async with self._registry.processes.run(
             command, self._folder, env, stdin=DEVNULL, stdout=sys.stderr.fileno()
         ) as process:
             ended = asyncio.create_task(process.wait())
             retired = asyncio.create_task(worker.retire.wait())
             try:
-                endpoint = await self._ready(f"http://127.0.0.1:{port}", kit_file, ended, retired)
+                endpoint = await self._ready(url, kit_file, ended, retired)
                 if endpoint:
                     await self._serve(worker, endpoint, ended, retired)
                 if ended.done():
@@ -171,11 +170,13 @@ class Pool:
     async def _ready(
         self, url: str, kit_file: Path, *ends: asyncio.Task[object]
     ) -> Endpoint | None:
-        endpoint = self._endpoint_at(url)
+        told = kit_file.with_suffix(".url")
         with suppress(TimeoutError):
             async with asyncio.timeout(parse_duration(self._policy.start_within)):
                 while not any(end.done() for end in ends):
-                    if not await endpoint.site.probe(self._config.health):
+                    url = url or (told.read_text() if told.exists() else "")
+                    endpoint = self._endpoint_at(url) if url else None
+                    if endpoint and not await endpoint.site.probe(self._config.health):
                         if kit_file.exists():
                             kit = msgspec.json.decode(kit_file.read_bytes(), type=Kit)
                             return hosted(self._registry.http, url, kit)

@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl
 from headrace_broker.calls import Endpoint
 from headrace_broker.config import Secret, ServiceConfig
 from headrace_broker.faults import FailedError, NeverSentError
+from headrace_broker.launching import SLOTS
 from headrace_broker.member import Member
 from headrace_broker.pools import Pool
 from headrace_broker.registry import Registry
@@ -48,13 +49,15 @@ class Provision:
             self._secrets += [
                 v for key, v in pairs if names_a_secret(key) and not templates.names(v)
             ]
-        inherited = {key: value for key, value in os.environ.items() if key not in withheld}
-        self._env = inherited | self._resolved(config.env)
+        self._inherited = {key: value for key, value in os.environ.items() if key not in withheld}
+        self._env = self._resolved(config.env)
         self._endpoints = list(self._make_endpoints())
         if config.pool:
             self._http_endpoint("http://127.0.0.1")
-            if {slot for word in config.pool.command for slot in templates.names(word)} - {"port"}:
-                raise InvalidError("a pool's command has only {port}", "write other braces twice")
+            if {slot for word in config.pool.command for slot in templates.names(word)} - SLOTS:
+                raise InvalidError(
+                    "a pool's command has only {host} and {port}", "write other braces twice"
+                )
 
     def start(self, now: Callable[[], float], probing: bool = True) -> None:
         registry, name, config = self._registry, self._name, self._config
@@ -68,7 +71,16 @@ class Provision:
             if probing:
                 registry.spawn(_prepare(endpoint))
         if config.pool:
-            pool = Pool(registry, name, config, self._http_endpoint, self._folder, self._env, now)
+            pool = Pool(
+                registry,
+                name,
+                config,
+                self._http_endpoint,
+                self._folder,
+                self._inherited,
+                self._env,
+                now,
+            )
             registry.spawn(pool.run())
 
     def _resolved(self, given: Mapping[str, str | Secret]) -> dict[str, str]:
@@ -107,7 +119,7 @@ class Provision:
         if config.commands:
             yield CommandEndpoint(
                 self._name, config.commands, lambda: registry.processes,
-                self._folder, self._env, Secrets(self._secrets),
+                self._folder, self._inherited | self._env, Secrets(self._secrets),
             )  # fmt: skip
         elif config.wsdl:
             yield from self._soap_endpoints()

@@ -4,7 +4,6 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import pyarrow as pa
@@ -12,6 +11,7 @@ import pyarrow as pa
 from headrace_engine import segments
 from headrace_engine.segments import Segment
 from headrace_engine.store import BatchRecord
+from headrace_engine.store.shelf import Shelf
 
 if TYPE_CHECKING:
     from headrace_engine.log import Log
@@ -94,20 +94,20 @@ class Compactor:
             self._grown[stream] = 0, 0
 
     async def _step(self, stream: str, stop: int) -> None:
-        engine, folder, head = self._engine, self._segments.folder, self._log[stream].head
+        engine, shelf, head = self._engine, self._segments.shelf, self._log[stream].head
         epoch = self._segments.epoch
         async with self._lock:
             if (start := self._segments.end(stream)) >= stop:
                 return
             batches = await engine.store.batches(stream, start, stop, _STEP_BYTES)
-            new = await asyncio.to_thread(_written, folder, epoch, stream, batches)
+            new = await asyncio.to_thread(_written, shelf, epoch, stream, batches)
             self._segments.replace(stream, (), new)
             engine.journal.changes.trimmed[stream] = batches[-1].stop
             del batches
             # Merging would put off the end of what is forgotten.
             while old := _to_merge([s for s in self._segments.of(stream) if s.start >= head.first]):
-                parts = (segments.load(folder, segment) for segment in old)
-                merged = await asyncio.to_thread(segments.write, folder, epoch, stream, parts)
+                parts = (segments.load(shelf, segment) for segment in old)
+                merged = await asyncio.to_thread(segments.write, shelf, epoch, stream, parts)
                 self._segments.replace(stream, old, [merged])
                 self._has_litter = True
             await self._sweep()
@@ -115,12 +115,12 @@ class Compactor:
     async def _sweep(self) -> None:
         if self._has_litter:
             await self._engine.journal.durable()
-            self._has_litter = self._segments.sweep()
+            self._has_litter = await self._segments.sweep()
 
 
-def _written(folder: Path, epoch: int, stream: str, batches: list[BatchRecord]) -> list[Segment]:
+def _written(shelf: Shelf, epoch: int, stream: str, batches: list[BatchRecord]) -> list[Segment]:
     groups = segments.by_schema((batch.start, batch.data) for batch in batches)
-    return [segments.write(folder, epoch, stream, [events]) for events in groups]
+    return [segments.write(shelf, epoch, stream, [events]) for events in groups]
 
 
 def _to_merge(present: list[Segment]) -> list[Segment]:

@@ -15,6 +15,7 @@ from headrace_dscl.declare import Vocabulary
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.network import Network, digest
 from headrace_engine.alerting import Alerting
+from headrace_engine.helpers import Helpers
 from headrace_engine.journal import Journal
 from headrace_engine.lifecycle import State
 from headrace_engine.place import Place
@@ -54,6 +55,7 @@ class Engine:
         self.tables: Mapping[str, Callable[[Stream | None], Any]] = {}
         """The operator's tables. Each call may block, and gives the same rows until they change."""
         self.warehouse: Answers | None = None
+        self.helpers = Helpers()
         self.replaying = False
         """Whether the past is being dealt out to the streams, as if it were live and never quiet."""
         self.rulebook = Rulebook(self, Place(self.journal, "rules"))

@@ -28,6 +28,10 @@ _CACHE_BYTES, _CACHE_BATCHES = 24 * 2**20, 4096
 _READERS_GRACE_S = 0.1
 
 
+class ShelfError(StoreError):
+    """A segment cannot be read just now. The rest of the store may be sound."""
+
+
 class Head(Struct):
     size: int = 0
     ended: bool = False
@@ -183,9 +187,9 @@ class Stream:
         ]
         with older.holding(found):
             try:
-                return await self._engine.work(segments.read, older.folder, found, start, stop)
+                return await self._engine.work(segments.read, older.shelf, found, start, stop)
             except (OSError, pa.ArrowInvalid) as error:
-                raise StoreError(f"cannot read a segment of {self.name!r}: {error}") from None
+                raise ShelfError(f"cannot read a segment of {self.name!r}: {error}") from None
 
 
 def _gather(parts: Iterable[tuple[int, Table]], start: int, stop: int) -> Table:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec import Struct
 
 if TYPE_CHECKING:
+    from headrace_dscl.elements.document import Stream
     from headrace_engine.context import Context
 
 ABSENT = b"absent"
@@ -23,6 +24,9 @@ class Question(Struct, frozen=True):
 
 
 class Answers(Protocol):
+    def declaration(self, name: str, context: "Context") -> "Stream | None":
+        """Of a stream: the run's own, or else the latest."""
+
     async def rows(self, question: Question, context: "Context") -> Any:
         """A `pyarrow.Table` with no hidden columns. Raises `FailedError`."""
 

@@ -6,13 +6,12 @@ count, and any other is left over from a merge or a crash. A file's name has its
 that a node which has been taken over neither writes to nor deletes a file of its successor.
 """
 
-import os
+import asyncio
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -24,17 +23,17 @@ from headrace_dscl.network import digest
 from headrace_engine.place import Place
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import HIDDEN, IDENTITY, Table
-from headrace_engine.store.sqlite import sync_directory
+from headrace_engine.store.shelf import Shelf
 
 OFFSET = HIDDEN + "offset"
 GROUP_ROWS, _GROUP_BYTES = 2**17, 2**24
 _OURS, _FORGOTTEN = "_headrace_", "forgotten schemas"
-_NAME = re.compile(r"\d{15}-\d{15}-(\d+)\.(parquet|arrow|partial)")
+_NAME = re.compile(r"[^/]+/\d{15}-\d{15}-(\d+)\.(parquet|arrow|partial)")
 
 
 class Segment(Struct, frozen=True):
     file: str
-    """Within the folder of all segments."""
+    """On the shelf."""
     start: int
     stop: int
     size: int
@@ -48,8 +47,8 @@ class Segment(Struct, frozen=True):
 
 
 class Segments:
-    def __init__(self, folder: Path, epoch: int, catalogue: Place) -> None:
-        self.folder, self.epoch, self._catalogue = folder, epoch, catalogue
+    def __init__(self, shelf: Shelf, epoch: int, catalogue: Place) -> None:
+        self.shelf, self.epoch, self._catalogue = shelf, epoch, catalogue
         self._held: Counter[str] = Counter()
 
     def of(self, stream: str) -> list[Segment]:
@@ -96,22 +95,22 @@ class Segments:
         finally:
             self._held -= files
 
-    def sweep(self) -> bool:
-        """Delete the files that do not count, and say whether any is still held.
+    async def sweep(self) -> bool:
+        """Delete the files that do not count, and say whether any may be left.
 
         The catalogue must be durable, and no file be under way.
         """
-        wanted = {segment.file for segment in self.everything()}
-        wanted_or_held = wanted | self._held.keys()
-        for path in self.folder.glob("*/*"):
-            if (
-                (name := _NAME.fullmatch(path.name))
-                and int(name[1]) <= self.epoch
-                and f"{path.parent.name}/{path.name}" not in wanted_or_held
-            ):
-                with suppress(OSError):
-                    path.unlink()
-        return bool(self._held.keys() - wanted)
+
+        def delete_all_but(kept: set[str]) -> None:
+            for file in {*self.shelf.files()} - kept:
+                if (name := _NAME.fullmatch(file)) and int(name[1]) <= self.epoch:
+                    self.shelf.delete(file)
+
+        wanted, held = {segment.file for segment in self.everything()}, {*self._held}
+        with suppress(OSError):
+            await asyncio.to_thread(delete_all_but, wanted | held)
+            return bool(held - wanted)
+        return True
 
 
 def schema_of(segment: Segment) -> Any:
@@ -136,7 +135,7 @@ def _fits_parquet(events: Table) -> bool:
     return True
 
 
-def write(folder: Path, epoch: int, stream: str, parts: Iterable[Table]) -> Segment:
+def write(shelf: Shelf, epoch: int, stream: str, parts: Iterable[Table]) -> Segment:
     """Write events of one schema that end with `OFFSET`, so that they survive a power cut."""
     import pyarrow.parquet as pq
 
@@ -148,8 +147,7 @@ def write(folder: Path, epoch: int, stream: str, parts: Iterable[Table]) -> Segm
     is_plain = stream.isascii() and stream.replace("-", "_").isidentifier() and stream.islower()
     name = stream if is_plain else f"{quote(stream, '')[:80]}~{digest(stream.encode())[:12]}"
     file = f"{name}/{start:015}-{last:015}-{epoch}.{'parquet' if is_parquet else 'arrow'}"
-    (path := folder / file).parent.mkdir(parents=True, exist_ok=True)
-    with (partial := path.with_suffix(".partial")).open("wb") as out:
+    with shelf.create(file) as out:
         if is_parquet:
             pq.write_table(
                 outward,
@@ -161,11 +159,6 @@ def write(folder: Path, epoch: int, stream: str, parts: Iterable[Table]) -> Segm
             )
         else:
             out.write(tables.pack(events))
-        out.flush()
-        os.fsync(out.fileno())
-    partial.rename(path)
-    for directory in path.parent, folder, folder.parent:
-        sync_directory(directory)
     schema = events.schema.serialize().to_pybytes()
     return Segment(file, start, last + 1, events.nbytes, schema)
 
@@ -181,13 +174,14 @@ def _repetitive(sample: Table) -> list[str]:
     ]
 
 
-def load(folder: Path, segment: Segment, group: int | None = None) -> Table:
+def load(shelf: Shelf, segment: Segment, group: int | None = None) -> Table:
     """All its events, or those of one row group."""
     import pyarrow.parquet as pq
 
-    if not segment.is_parquet:
-        return tables.unpack((folder / segment.file).read_bytes())
-    with pq.ParquetFile(folder / segment.file) as file:
+    with shelf.open(segment.file) as source:
+        if not segment.is_parquet:
+            return tables.unpack(source.read())
+        file = pq.ParquetFile(source, pre_buffer=shelf.is_remote)
         groups = range(file.num_row_groups) if group is None else [group]
         events = file.read_row_groups(groups, use_threads=False)
     return events.rename_columns((schema := schema_of(segment)).names).cast(schema)
@@ -197,24 +191,25 @@ _group = lru_cache(4)(load)
 
 
 @lru_cache(256)
-def _starts(folder: Path, segment: Segment) -> list[int]:
+def _starts(shelf: Shelf, segment: Segment) -> list[int]:
     """The first offset of each row group."""
     import pyarrow.parquet as pq
 
     if not segment.is_parquet:
         return [segment.start]
-    about = pq.read_metadata(folder / segment.file)
+    with shelf.open(segment.file) as source:
+        about = pq.read_metadata(source)
     return [
         about.row_group(group).column(about.num_columns - 1).statistics.min
         for group in range(about.num_row_groups)
     ]
 
 
-def read(folder: Path, candidates: Sequence[Segment], start: int, stop: int) -> Table:
+def read(shelf: Shelf, candidates: Sequence[Segment], start: int, stop: int) -> Table:
     """Events from `start`, as many as make one batch: of one schema, and no identity twice."""
     for segment in candidates:
-        group = sum(first <= start for first in _starts(folder, segment)) - 1
-        events = _group(folder, segment, group)
+        group = sum(first <= start for first in _starts(shelf, segment)) - 1
+        events = _group(shelf, segment, group)
         place = pc.search_sorted(events[OFFSET], pa.scalar(start)).as_py()
         events = events.slice(place, stop - start)
         wanted = pa.arange(start, start + len(events))

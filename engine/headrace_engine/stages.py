@@ -75,6 +75,8 @@ class Moment(Struct, frozen=True):
     """For how long after it has come a row may be revised."""
     up_since_us: int = 0
     """On a live stream: when the process that cut it began."""
+    partitions: int = 1
+    """How many machines share the stage's keys, and its memory."""
 
     @property
     def is_last(self) -> bool:
@@ -95,6 +97,8 @@ class Batch(Struct):
     is_table: bool = False
     answer: Any = None
     """To the machine's `question`, if it had one."""
+    latest_us: int | None = None
+    """For `survey` to set: the latest time among the rows of all partitions."""
 
 
 class Child(Struct, frozen=True):
@@ -146,6 +150,15 @@ class Machine:
         It runs on the event loop, and must be quick."""
         return False
 
+    def survey(self, batch: Batch) -> Batch:
+        """For a stage that `splits`: a whole batch, with what each part must know of the others."""
+        return batch
+
+    def order(self, rows: Any) -> list[str]:
+        """For a stage that `splits`: the columns that sort what its partitions have given.
+        With none, the rows are as they came."""
+        return []
+
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         """Take one batch, on a worker thread."""
         raise NotImplementedError
@@ -160,6 +173,12 @@ class StatefulStage(Stage, kw_only=True):
 
     only_watches: ClassVar[bool] = False
     """It passes its rows on as they are, so the inputs of such neighbours can be computed at once."""
+
+    @property
+    def splits(self) -> bool:
+        """Whether its keys, the inputs `k0`, `k1` and so on, can each have a machine to themselves.
+        Such a stage asks nothing, emits nothing and starts nothing."""
+        return False
 
     def revises_for_s(self) -> float:
         """For how long after giving a row it may revise that."""

@@ -79,4 +79,6 @@ def _activity(run: Run, step: Step, driver: Step) -> dict[str, Any]:
             "emitted": rows.emitted,
             "absent_columns": [*(rows.absent or ()), *(other.absent or ())],
         }
+        for homes in (going.homes for going in run.drivers):
+            found |= {"partitions": list(homes[step.id])} if step.id in homes else {}
     return found

@@ -15,7 +15,7 @@ from headrace.daemon import url_of
 from headrace_broker.processes import Processes
 
 _AGAIN_S = 1.0
-_STATES = {"serving": "working", "standing by": "standing by", "store lost": "starting"}
+_STATES = {"serving": "leading", "helping": "helping", "store lost": "starting"}
 
 
 class Keeper:

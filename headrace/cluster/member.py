@@ -1,17 +1,20 @@
-"""A node's life: it stands by until the lease is free, and works the store for as long as it keeps it."""
+"""A node's life: it helps until the store's lease is free, and leads for as long as it keeps that."""
 
 import asyncio
 import ipaddress
 import os
 import socket
 import sys
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, closing, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
 import structlog
 
 from headrace import config, daemon
+from headrace.cluster.asking import Asking
+from headrace.cluster.helping import Helping
 from headrace.cluster.relay import Relay
 from headrace.language import UsageError
 from headrace.node.node import Settings
@@ -19,19 +22,24 @@ from headrace.web.serve import Door, work
 from headrace_engine.store import StoreError
 from headrace_engine.store.lease import Database, Owner
 from headrace_engine.store.postgres import PostgresStore
+from headrace_engine.store.shelf import Shelf
+from headrace_services.warehouse.messages import Limits
 
-_LOOK_S = 0.25
+_LOOK_S, _LOOKS_A_RENEWAL = 0.25, 4
 _AGAIN = "HEADRACE_REJOINING"
+"""In the environment of a node that has started anew: the name of its shelf."""
+_BUILD = " ".join(version(name) for name in ("headrace", "duckdb", "pyarrow"))
+"""Only a node of the leader's build helps it, as hashes and results may differ otherwise."""
 _log = structlog.get_logger()
 
 
-async def join(store_url: str, data: Path, door: Door, url: str | None, settings: Settings) -> None:
+async def join(
+    database: Database, data: Path, door: Door, url: str | None, settings: Settings
+) -> None:
     if not os.environ.get("HEADRACE_TOKEN"):
         raise UsageError("--store needs HEADRACE_TOKEN, the same on every node")
-    config.read(
-        settings.config
-    )  # A fault in it must not wait for the day that this node takes over.
-    ending = daemon.ending()
+    # A fault in it must not wait for the day that this node takes over.
+    limits, ending = config.read(settings.config).query, daemon.ending()
     with daemon.listen(door.host, door.port) as listener:
         host, port = listener.getsockname()[:2]
         if not url and ipaddress.ip_address(host).is_unspecified:
@@ -39,63 +47,78 @@ async def join(store_url: str, data: Path, door: Door, url: str | None, settings
                 f"other nodes cannot reach {host}; give this node's own address as --url"
             )
         url = (url or daemon.url_of(door.host, port, door.tls)).rstrip("/")
-        async with aclosing(Database(store_url, data)) as database:
-            segments = None if os.environ.pop(_AGAIN, "") else await database.open()
-            if store := await _stand_by(database, segments, listener, door, url, ending):
-                watch = asyncio.create_task(_watch(database, store, ending))
-                try:
-                    await work(data, door, listener, settings, ending, store)
-                finally:
-                    watch.cancel()
-                    await asyncio.wait([watch])
-                    await database.release(store.epoch)
+        try:
+            data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot use the data directory {data}: {error.strerror}") from None
+        async with aclosing(database):
+            known = os.environ.pop(_AGAIN, "")
+            shelf = Shelf(database.root, known) if known else await database.open()
+            if epoch := await _help(database, shelf, limits, listener, door, url, ending):
+                store = PostgresStore(database, shelf, epoch)
+                async with aclosing(Asking(url)) as helpers:
+                    watch = asyncio.create_task(_watch(database, store, helpers, ending))
+                    try:
+                        await work(data, door, listener, settings, ending, store, helpers)
+                    finally:
+                        watch.cancel()
+                        await asyncio.wait([watch])
+                        await database.release(epoch)
 
 
-async def _stand_by(
+async def _help(
     database: Database,
-    segments: Path | None,
+    shelf: Shelf,
+    limits: Limits,
     listener: socket.socket,
     door: Door,
     url: str,
     ending: asyncio.Event,
-) -> PostgresStore | None:
+) -> int | None:
+    """Until it has the lease, whose epoch it gives, or is to end."""
     async with AsyncExitStack() as stack:
+        helping = stack.enter_context(closing(Helping(PostgresStore(database, shelf, -1), limits)))
         said: object = None
         relay: Relay | None = None
-        owner = Owner(0, None)
+        owner, looks = Owner(0, None), 0
         while not ending.is_set():
             try:
-                segments = segments or await database.open()
                 owner = await database.owner()
                 if not owner.holder and (epoch := await database.claim(url)):
-                    return PostgresStore(database, segments, epoch)
-                news = {"url": url, "working": owner.holder}
+                    return epoch
+                if relay and not (looks := (looks + 1) % _LOOKS_A_RENEWAL):
+                    await database.offer(url, _BUILD)
+                news = {"url": url, "leader": owner.holder}
             except StoreError as error:
                 news = {"url": url, "reason": str(error)}
             # Until the first look, requests wait on the port: a node that starts alone refuses none.
             relay = relay or await stack.enter_async_context(
-                Relay.serving(listener.dup(), door.tls)
+                Relay.serving(listener.dup(), door.tls, helping.route)
             )
             relay.aim(owner)
             if news != said:
-                _log.info("standing by", **(said := news))
+                _log.info("helping", **(said := news))
+            helping.tidy()
             with suppress(ChildProcessError):
                 os.waitpid(-1, os.WNOHANG)  # The children that it had before it started anew.
             await asyncio.sleep(_LOOK_S)
     return None
 
 
-async def _watch(database: Database, store: PostgresStore, ending: asyncio.Event) -> None:
-    store.failure.add_done_callback(lambda failure: _start_anew(failure.result(), ending))
+async def _watch(
+    database: Database, store: PostgresStore, helpers: Asking, ending: asyncio.Event
+) -> None:
+    store.failure.add_done_callback(lambda failure: _start_anew(failure.result(), store, ending))
     try:
-        await database.keep(store.epoch)
+        async for leased in database.keep(store.epoch, _BUILD):
+            helpers.note(leased)
     except StoreError as error:
-        _start_anew(error, ending)
+        _start_anew(error, store, ending)
 
 
-def _start_anew(error: StoreError, ending: asyncio.Event) -> NoReturn:
+def _start_anew(error: StoreError, store: PostgresStore, ending: asyncio.Event) -> NoReturn:
     """Memory is ahead of the store, so all of it goes, as in a crash. The process keeps its id."""
     _log.error("store lost", reason=str(error))
     if ending.is_set():
         os._exit(1)
-    os.execve(sys.executable, sys.orig_argv, os.environ | {_AGAIN: "1"})
+    os.execve(sys.executable, sys.orig_argv, os.environ | {_AGAIN: store.segments.name})

@@ -47,7 +47,7 @@ def up(
         # Two may land on one machine, so each has a port of its own.
         kind.options(name=f"node-{number + 1}").remote(port + number, options, env)
     deadline = time.monotonic() + _START_S
-    while late := [node for node in status() if node["state"] not in ("working", "standing by")]:
+    while late := [node for node in status() if node["state"] not in ("leading", "helping")]:
         failed = [node for node in late if node["state"] == "down"]
         if failed or time.monotonic() > deadline:
             down()
@@ -69,9 +69,9 @@ def status() -> list[dict[str, Any]]:
 
 
 def down() -> list[str]:
-    """Those that stand by go first, lest one takes over."""
+    """Helpers go first, lest one takes over."""
     keepers, states = _keepers(), {node["name"]: node["state"] for node in status()}
-    for name in sorted(keepers, key=lambda name: states[name] == "working"):
+    for name in sorted(keepers, key=lambda name: states[name] == "leading"):
         with suppress(ray.exceptions.RayError):
             ray.get(
                 keepers[name].stop.remote(), timeout=0 if states[name] == "unplaced" else _DRAIN_S

@@ -1,4 +1,4 @@
-"""What a node that stands by does with a request: it passes it on to the one that works."""
+"""What a helper does with a request: it passes it on to the leader."""
 
 import socket
 import ssl
@@ -26,7 +26,7 @@ class Relay:
     @classmethod
     @asynccontextmanager
     async def serving(
-        cls, listener: socket.socket, tls: ssl.SSLContext | None
+        cls, listener: socket.socket, tls: ssl.SSLContext | None, own: web.RouteDef
     ) -> AsyncIterator[Self]:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -37,6 +37,7 @@ class Relay:
             # It would send a PUT again, without the part of the body that has gone. There is no public way.
             http._retry_connection = False
             relay, app = cls(http), web.Application()
+            app.add_routes([own])
             app.router.add_route("*", "/{path:(?s:.*)}", relay._pass_on)
             runner = web.AppRunner(
                 app,

@@ -67,7 +67,7 @@ async def revoke(client: "Client", name: str) -> Any:
 @remote(fields)
 async def backup(client: "Client", file: Path) -> Any:
     """Copy the whole store to a file, while the server runs."""
-    from headrace_engine.store.sqlite import sync_directory
+    from headrace_engine.store.shelf import sync_directory
 
     partial = file.with_name(file.name + ".partial")
     async with client.open("GET", "backup") as response:

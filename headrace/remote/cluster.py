@@ -45,8 +45,13 @@ def cluster() -> None:
 @cluster.command()
 @click.option("--store", required=True, metavar="URL", envvar="HEADRACE_STORE", show_envvar=True)
 @click.option(
-    "--data", required=True, metavar="DIR", type=_PATH, help="A folder that all machines share."
+    "--data",
+    required=True,
+    metavar="DIR",
+    type=_PATH,
+    help="All machines share it, unless there is --segments.",
 )
+@click.option("--segments", metavar="DIR|URL", help="A shared folder, or s3://bucket/folder.")
 @click.option(
     "--config", metavar="FILE", type=_PATH, help="A headrace.toml that all machines have."
 )
@@ -67,6 +72,7 @@ def cluster() -> None:
 def up(
     store: str,
     data: Path,
+    segments: str | None,
     config: Path | None,
     nodes: int,
     port: int,
@@ -80,6 +86,8 @@ def up(
         raise UsageError("set HEADRACE_TOKEN; it becomes the admin token of every node")
     options = ["--data", str(data), *["--config", str(config)] * bool(config), *more]
     env = {"HEADRACE_STORE": store, "HEADRACE_TOKEN": token}
+    if segments:
+        env["HEADRACE_SEGMENTS"] = segments if "://" in segments else str(Path(segments).resolve())
     _show(_on_ray(address, lambda placing: placing.up(nodes, port, cpus, options, env)), as_json)
 
 
@@ -87,7 +95,7 @@ def up(
 @_address
 @_json
 def status(address: str, as_json: bool) -> None:
-    """Show where each is, and which one works."""
+    """Show where each is, and which one leads."""
     _show(_on_ray(address, lambda placing: placing.status()), as_json)
 
 

@@ -22,6 +22,7 @@ from headrace.node.embedding import embed
 from headrace.node.node import Node, Settings
 from headrace.web.app import application
 from headrace.web.tokens import Tokens
+from headrace_engine.helpers import Helpers
 from headrace_engine.store import Store, StoreError
 from headrace_engine.tasks import HaltedError, task_group
 
@@ -64,10 +65,12 @@ async def work(
     settings: Settings,
     ending: asyncio.Event,
     store: Store | None = None,
+    helpers: Helpers | None = None,
     beside: Beside | None = None,
 ) -> None:
     """Be the node of a store until `ending`."""
     async with embed(data, settings=settings, store=store) as node, task_group() as tasks:
+        node.engine.helpers = helpers or node.engine.helpers
         for leftover in *data.glob("backup-*"), *data.glob("trial-*"):
             shutil.rmtree(leftover)
         given = os.environ.get("HEADRACE_TOKEN")

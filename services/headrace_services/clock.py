@@ -1,18 +1,24 @@
 """Event time for the stages that wait for it: how far it has come, what has closed, what has expired."""
 
+from collections.abc import Collection
+
 import msgspec
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from headrace_dscl.durations import format_duration
 from headrace_dscl.values import format_time
 from headrace_engine.keyed.columns import EARLIEST_US, LATEST_US
-from headrace_engine.rows.tables import ARRIVED, Column, Table
-from headrace_engine.stages import Moment, State
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import ARRIVED, HIDDEN, Column, Table
+from headrace_engine.stages import Batch, Moment, State
+from headrace_services.keys import times_us
 from headrace_services.timing import Timed
 
 NEVER = -(2**62)
 _LIVE_LATENESS_S = 5.0
 _AHEAD_MAX_US = 60_000_000
+_CLOCK = HIDDEN + "clock"
 _GRAINS = 16
 """What closes within this share of `retain` expires together, at the later time."""
 
@@ -49,6 +55,19 @@ def unusable(times: Column, what: str) -> dict[int, str]:
     return dict.fromkeys(pc.indices_nonzero(odd).to_pylist(), reason)
 
 
+def credible(inputs: Table, times: Column) -> Column:
+    """The times that may move a clock."""
+    return pc.if_else(pc.less_equal(times, pc.add(inputs[ARRIVED], _AHEAD_MAX_US)), times, NEVER)
+
+
+def with_clock(batch: Batch) -> Batch:
+    """It says how far the rows up to each have moved the clock, so that partitions all keep one time."""
+    if batch.latest_us is not None or not (inputs := batch.inputs).num_rows:
+        return batch
+    clocks = pc.cumulative_max(credible(inputs, times_us(inputs)), start=NEVER)
+    return replace(batch, inputs=inputs.append_column(_CLOCK, clocks), latest_us=clocks[-1].as_py())
+
+
 class Clock:
     def __init__(self, state: State, stage: Timed) -> None:
         self._state, self._stage = state, stage
@@ -57,7 +76,8 @@ class Clock:
         self.lateness_us: int | None = None
         """None: nothing closes before the end."""
 
-    def begin(self, moment: Moment, has_rows: bool) -> None:
+    def begin(self, moment: Moment, batch: Batch) -> None:
+        has_rows = batch.rows.num_rows or batch.other or batch.latest_us is not None
         marks, lateness = self.marks, self._stage.lateness
         if lateness is None and moment.quiet_us is not None:
             lateness = _LIVE_LATENESS_S
@@ -81,18 +101,14 @@ class Clock:
                     refused[place] = f"rejected: the window of {when} closed more than {ago} ago"
         return refused
 
-    @staticmethod
-    def credible(inputs: Table, times: Column) -> Column:
-        """The times that may move a clock."""
-        return pc.if_else(
-            pc.less_equal(times, pc.add(inputs[ARRIVED], _AHEAD_MAX_US)), times, NEVER
-        )
-
-    def advance(self, inputs: Table, times: Column) -> Column:
-        """Gives the clock as each row has left it."""
-        clocks = pc.cumulative_max(self.credible(inputs, times), start=self.marks.clock)
-        self.marks.clock = clocks[-1].as_py()
-        return clocks
+    def advance(self, batch: Batch, refused: Collection[int]) -> Column | None:
+        """Gives the clock as each row that is not refused has left it."""
+        before, batch = self.marks.clock, with_clock(batch)
+        self.marks.clock = max(before, NEVER if batch.latest_us is None else batch.latest_us)
+        if not batch.inputs.num_rows:
+            return None
+        clocks = tables.without(batch.inputs.select([_CLOCK]), refused)[_CLOCK]
+        return pc.max_element_wise(clocks, before)
 
     @property
     def watermark_us(self) -> int | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
-from headrace_engine.keyed.columns import key_text, whole
+from headrace_engine.keyed.columns import whole
 from headrace_engine.rows.tables import ARRIVED, TIME, Column, Table
 from headrace_engine.stages import Fragment
 
@@ -15,14 +15,6 @@ def inputs_of(by: Sequence[str], time: str = "", **more: Expression) -> Fragment
     if time:
         columns["t"] = Expression(f"a time from {time}", Node("time", (column(time),)))
     return Fragment(columns=columns | more, keep=(*columns, *more), required=("t",) * bool(time))
-
-
-def key_names(table: Table) -> list[str]:
-    return [name for name in table.column_names if name[0] == "k" and name[1:].isdigit()]
-
-
-def keys_of(inputs: Table) -> Column:
-    return key_text([inputs[name] for name in key_names(inputs)], inputs.num_rows)
 
 
 def times_us(inputs: Table) -> Column:

@@ -8,30 +8,32 @@ from contextlib import closing
 import pytest
 
 from support.brokers import free_port
-from support.nodes import BATCH, Load, answers, three_nodes, working
+from support.nodes import BATCH, Load, answers, leader, three_nodes
 from support.server import Server
 from support.shell import EXAMPLES, wait_until
 from support.world import document
 
 COPYING = document(
-    '<pipeline from="in" to="out"><dedupe by="n" within="1h"/><alert name="odd" when="n % 5000 = 0" by="n"/></pipeline>'
+    '<pipeline from="in" to="out"><dedupe by="n" within="1h"/><alert name="odd" when="n % 5000 = 0" by="n"/></pipeline>',
+    more='<streams><stream name="in" partitions="4" key="n"/></streams>',
 )
 
 
-def test_nothing_is_lost_or_doubled_as_nodes_die_freeze_and_are_cut_off(postgres, shell):
+def test_nothing_is_lost_or_doubled_as_nodes_die_freeze_and_are_cut_off(postgres, minio, shell):
+    shell.env["HEADRACE_SEGMENTS"] = minio.bucket
     nodes, wires = three_nodes(shell, postgres)
     nodes[1].register("math", endpoint := shell.endpoint(), ttl="1h")
     nodes[2].submit(COPYING)
     (load := Load(nodes)).start()
     try:
         load.goes_on(80)
-        (killed := working(postgres, nodes)).process.kill()
+        (killed := leader(postgres, nodes)).process.kill()
         load.goes_on()
         killed.start("--store", killed.store)
         for process_of in (lambda node: node.process), wires.get:
-            process_of(old := working(postgres, nodes)).send_signal(signal.SIGSTOP)
+            process_of(old := leader(postgres, nodes)).send_signal(signal.SIGSTOP)
             load.goes_on(80)
-            assert working(postgres, nodes) is not old
+            assert leader(postgres, nodes) is not old
             process_of(old).send_signal(signal.SIGCONT)
             wait_until(lambda old=old: "store lost" in old.log.read_text() and answers(old))
         postgres.restart()
@@ -54,12 +56,11 @@ def test_nothing_is_lost_or_doubled_as_nodes_die_freeze_and_are_cut_off(postgres
     assert nodes[0].ok("GET", "/v1/overview")["runs"] == {"finished": load.done, "running": 1}
     steps = {call["key"]: json.loads(call["body"])["a"] for call in endpoint.calls}
     assert Counter(steps.values()) == dict.fromkeys(range(5), load.done)
+    assert minio.segments()
     assert "Traceback" not in "".join(node.log.read_text() for node in nodes)
 
 
-def test_a_node_that_stands_by_relays_a_followed_stream_and_takes_over_from_one_that_is_stopped(
-    postgres, shell
-):
+def test_a_helper_relays_a_followed_stream_and_takes_over_from_one_that_is_stopped(postgres, shell):
     first, second = (Server(shell, name).start("--store", postgres.url) for name in "ab")
     wait_until(lambda: answers(second))
     assert second("GET", "/v1/runs", token="wrong").status == 401
@@ -112,6 +113,47 @@ def test_an_installation_moves_to_postgres_and_back_and_gives_the_same_results(p
     server.publish("readings", readings(0, 120_000))
     assert moved == finish(server)
     assert sum(row[2] for row in moved["rows"]) == 120_000
+
+
+def test_segments_on_s3_are_read_backed_up_and_waited_for(postgres, minio, shell):
+    name, rows = (
+        "A%20b*",
+        [{"n": n, "N": f"{n}", "odd": [n, "x"] if n else None} for n in range(40_000)],
+    )
+    remote, counting = (
+        ("--store", postgres.url, "--segments", minio.bucket),
+        {"sql": 'select count(*), sum(n) from "A b*"'},
+    )
+    server = Server(shell).start("--data", "first")
+    server.publish(name, rows)
+    expected = server.ok("POST", "/v1/query", counting)
+    assert shell("backup", "1.tar").returncode == shell("restore", "1.tar", *remote).returncode == 0
+    assert server.restart(*remote).ok("POST", "/v1/query", counting) == expected
+    assert (len(minio.segments()), [*shell.folder.glob("*/segments-*")]) == (1, [])
+
+    minio.kill()
+    run = server.submit(document('<pipeline from="A b*" to="out" until="caught-up"/>'))
+    wait_until(lambda: server.run(run)["waiting_for"], 60)
+    minio.start()
+    assert server.run(run, "60s")["state"] == "finished"
+    assert server.events("out") == rows
+    assert (
+        shell("backup", "2.tar").returncode
+        == shell("restore", "2.tar", "--data", "last").returncode
+        == 0
+    )
+    assert server.restart("--data", "last").ok("POST", "/v1/query", counting) == expected
+
+    for bucket, said in (
+        (minio.bucket.replace("ours", "other"), "lacks segments-"),
+        ("s3://me:a-password@b", "AWS_ACCESS_KEY_ID"),
+    ):
+        result = shell("serve", "--port", 0, "--store", postgres.url, "--segments", bucket)
+        assert (result.returncode, said in result.stderr, "a-password" in result.stderr) == (
+            2,
+            True,
+            False,
+        )
 
 
 @pytest.mark.parametrize(

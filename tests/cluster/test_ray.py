@@ -10,8 +10,11 @@ from pathlib import Path
 from support.shell import needs
 
 
-def test_ray_places_and_replaces_the_nodes():
-    needs(shutil.which("postgres"), "postgres; see scripts/install_servers.sh")
+def test_nodes_on_ray_give_the_examples_results_and_are_replaced():
+    needs(
+        shutil.which("postgres") and shutil.which("minio"),
+        "postgres and minio; see scripts/install_servers.sh",
+    )
     can_part = shutil.which("unshare") and subprocess.call(["unshare", "-n", "true"]) == 0
     needs(can_part and shutil.which("ip"), "ip, and the right to make a network namespace")
     # Its sockets' paths must be short.

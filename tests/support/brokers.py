@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 from support.shell import needs, wait_until
@@ -22,6 +23,7 @@ def free_port():
 
 class _Daemon:
     scheme = program = ""
+    env = {}
     user = "nobody" if os.geteuid() == 0 else None  # Neither PostgreSQL nor Mosquitto stays root.
 
     def __init__(self):
@@ -36,7 +38,12 @@ class _Daemon:
         quiet = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
         command = [shutil.which(command[0]), *map(str, command[1:])]
         return subprocess.Popen(
-            command, cwd=self.folder, user=self.user, start_new_session=True, **quiet
+            command,
+            cwd=self.folder,
+            env=os.environ | self.env,
+            user=self.user,
+            start_new_session=True,
+            **quiet,
         )
 
     def start(self):
@@ -245,3 +252,34 @@ class Postgres(_Daemon):
                 await connection.close()
 
         return asyncio.run(ask())
+
+
+class Minio(_Daemon):
+    scheme, program = "http", "minio"
+    # Neither it nor the AWS library may look for anything beyond this machine.
+    env = {
+        "MINIO_UPDATE": "off",
+        "MINIO_CALLHOME_ENABLE": "off",
+        "MINIO_BROWSER": "off",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        **dict.fromkeys(["MINIO_ROOT_USER", "AWS_ACCESS_KEY_ID"], "headrace"),
+        **dict.fromkeys(["MINIO_ROOT_PASSWORD", "AWS_SECRET_ACCESS_KEY"], "a-password"),
+    }
+
+    def arguments(self):
+        (self.folder / "data/events").mkdir(parents=True, exist_ok=True)
+        for made in ("data", "data/events") if self.user else ():
+            shutil.chown(self.folder / made, self.user)
+        self.bucket = (
+            f"s3://events/ours?endpoint_override=127.0.0.1:{self.port}&scheme=http&region=us-east-1"
+        )
+        return "server", "data", "--address", f"127.0.0.1:{self.port}", "--certs-dir", "certs"
+
+    def is_up(self):
+        with suppress(OSError), closing(HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("GET", "/minio/health/cluster")
+            return connection.getresponse().status == 200
+
+    def segments(self):
+        return [*self.folder.glob("data/events/ours/*/*/*.parquet")]

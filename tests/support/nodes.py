@@ -17,7 +17,7 @@ CHAIN = """<dscl name="chain"><variables><variable name="n"><value type="int">0<
 BATCH = 500
 
 
-def working(postgres, nodes):
+def leader(postgres, nodes):
     def holder():
         (url,) = postgres.query(
             "SELECT CASE WHEN until > now() THEN holder END FROM headrace.owner"

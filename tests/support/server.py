@@ -6,6 +6,8 @@ import socket
 from contextlib import closing
 from dataclasses import dataclass
 
+import psutil
+
 from support.shell import wait_until
 
 TOKEN = "the-admin-token"
@@ -46,6 +48,11 @@ class Server:
         self.process.kill()
         self.process.wait()
         return self.start(*options)
+
+    @property
+    def has_query_worker(self):
+        children = psutil.Process(self.process.pid).children()
+        return any("headrace_services.warehouse.worker" in child.cmdline() for child in children)
 
     def connect(self, method, path, body=None, token=TOKEN, **headers):
         headers = {name.replace("_", "-"): value for name, value in headers.items()}

@@ -118,11 +118,22 @@ class Stream(Element, kw_only=True, tag="stream"):
     retain: Annotated[
         float | None, Attribute(SPAN, "A server forgets events this long after it has stored them.")
     ] = None
+    partitions: Annotated[
+        int,
+        Attribute(
+            count(1, 256), "Into how many parts, for several nodes, its stages and cubes are split."
+        ),
+    ] = 1
+    key: Annotated[
+        str, Attribute(NAME, "The field that splits its cubes. A stage is split by its own key.")
+    ] = ""
     fields: Annotated[tuple[Field, ...], Children(Field)] = ()
 
     def problems(self) -> Iterator[InvalidError]:
         if (self.topic and not (self.source or self.sink)) or (self.table and not self.sink):
             yield InvalidError("a topic or a table needs a connector", 'add source="…" or sink="…"')
+        if self.partitions > 1 and not self.key:
+            yield InvalidError("partitions need a key", 'add key="…"')
 
 
 class Streams(Element, kw_only=True, tag="streams"):

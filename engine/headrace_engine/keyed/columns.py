@@ -65,6 +65,15 @@ def key_text(columns: Sequence[Column], count: int) -> Column:
     return whole(parts[0] if len(parts) == 1 else joined(*parts))
 
 
+def key_names(table: Table) -> list[str]:
+    """The parts of a key are the columns `k0`, `k1` and so on."""
+    return [name for name in table.column_names if name[0] == "k" and name[1:].isdigit()]
+
+
+def keys_of(inputs: Table) -> Column:
+    return key_text([inputs[name] for name in key_names(inputs)], inputs.num_rows)
+
+
 def joined(*parts: Column | str) -> Column:
     """Texts or integers, end to end."""
     texts = (part if isinstance(part, str) else part.cast(pa.string()) for part in parts)

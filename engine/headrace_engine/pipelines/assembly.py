@@ -20,7 +20,8 @@ from headrace_engine.stages import SqlStage, StatefulStage
 
 
 class Assembly:
-    def __init__(self, context: Context, owner: str, execute: Execute) -> None:
+    def __init__(self, context: Context, owner: str, execute: Execute, partitions: int) -> None:
+        self._partitions = partitions
         self._context, self._owner, self._execute = context, owner, execute
         self._reshaped: frozenset[str] = frozenset()
         self.stateful: list[Stateful] = []
@@ -59,7 +60,7 @@ class Assembly:
         return StageState(self._context.run.engine, cells_of(step, self._owner))
 
     def _stateful(self, stage: StatefulStage, guards: Guards) -> Stateful:
-        self.stateful.append(Stateful(stage, guards, self.state(stage)))
+        self.stateful.append(Stateful(stage, guards, self.state(stage), self._partitions))
         return self.stateful[-1]
 
     def _operator(self, stage: Stage, guards: Guards, groups: tuple[Stage, ...]) -> Operator:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from headrace_dscl.elements.activities import Pipeline
 from headrace_engine.context import Context
 from headrace_engine.control.position import CLOSED, REPLAYS, STARTS
-from headrace_engine.log import BATCH_ROWS_MAX, Stream
+from headrace_engine.log import BATCH_ROWS_MAX, ShelfError, Stream
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.tasks import Bell
@@ -178,8 +178,7 @@ class Cutter:
         self.tick_after(None)
         self._tick_due = False
         while self._engine.disk_is_low():
-            with context.run.waiting("disk", self._id, "the disk is down to its reserve"):
-                await context.scope.sleep(_DISK_POLL_S)
+            await self._wait_for_disk("the disk is down to its reserve")
         return quiet_s
 
     async def cut(self, rows_max: int, quiet_s: float) -> tuple[Cut, Table, dict[str, Table]]:
@@ -196,14 +195,14 @@ class Cutter:
             # The record is of no use if the stage has been added or reset since.
             fixed = was if was and was[0] == start else None
             is_all = stop - start == other.backlog and not self._is_being_read(other.stream)
-            others[stage] = await _read(
+            others[stage] = await self._read(
                 other.stream, start, fixed[1] if fixed else stop, bool(fixed)
             )
             other.offset += others[stage].num_rows
             spans[stage] = fixed or (start, other.offset, not is_all or other.offset < stop)
             is_held = is_held or (other.goes_first and spans[stage][2])
         stop = cut.stop if cut else self._offset if is_held else min(self._offset + rows_max, end)
-        rows = await _read(self._stream, self._offset, stop, bool(cut))
+        rows = await self._read(self._stream, self._offset, stop, bool(cut))
         if cut is None:
             now_us = pc.max(rows[ARRIVED]).as_py() or (
                 round(self._engine.now() * 1e6) if self._engine.live and not self.backlog else 0
@@ -223,11 +222,19 @@ class Cutter:
         self._offset, self.number, self._now_us = cut.stop, cut.number + 1, cut.now_us
         return cut, rows, others
 
+    async def _read(self, stream: Stream, start: int, stop: int, exactly: bool) -> Table:
+        """Those events; or if not `exactly`, as many of them as make one batch."""
+        parts: list[Table] = []
+        while start < stop and (exactly or not parts):
+            try:
+                parts.append(await stream.read(start, stop - start))
+                start += parts[-1].num_rows
+            except ShelfError as error:
+                if not self._engine.live:
+                    raise
+                await self._wait_for_disk(str(error))
+        return pa.concat_tables(parts) if parts else tables.table_of([], 0)
 
-async def _read(stream: Stream, start: int, stop: int, exactly: bool) -> Table:
-    """Those events; or if not `exactly`, as many of them as make one batch."""
-    parts: list[Table] = []
-    while start < stop and (exactly or not parts):
-        parts.append(await stream.read(start, stop - start))
-        start += parts[-1].num_rows
-    return pa.concat_tables(parts) if parts else tables.table_of([], 0)
+    async def _wait_for_disk(self, reason: str) -> None:
+        with self._context.run.waiting("disk", self._id, reason):
+            await self._context.scope.sleep(_DISK_POLL_S)

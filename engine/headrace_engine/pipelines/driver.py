@@ -53,7 +53,10 @@ class Driver:
             frame=Frame(salt=context.frame.salt, repeats=True),
         )
         self._owner = state_owner(self._run.id, pipeline, place, self._run.network.name)
-        self._assembly = Assembly(self._context, self._owner, execute)
+        warehouse = self._engine.warehouse
+        source = warehouse.declaration(pipeline.source, context) if warehouse else None
+        partitions = source.partitions if source else 1
+        self._assembly = Assembly(self._context, self._owner, execute, partitions)
         self._operators = self._assembly.chain(pipeline.stages)
         if pipeline.to:
             self._operators.append(Emitting(None, pipeline.to, self._assembly.state(pipeline)))
@@ -133,6 +136,11 @@ class Driver:
     def lag(self) -> int:
         """The events that it has yet to commit."""
         return self._line.end - self._position.offset
+
+    @property
+    def homes(self) -> dict[str, list[str | None]]:
+        """By stage: the node of each of its partitions."""
+        return {s.stage.id: s.partitions.homes for s in self._assembly.stateful if s.partitions}
 
     @property
     def has_caught_up(self) -> bool:

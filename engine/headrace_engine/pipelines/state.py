@@ -6,43 +6,31 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace_engine.pipelines.work import Work
+from headrace_engine.store import CellStore
 
 if TYPE_CHECKING:
     from headrace_engine.engine import Engine
 
 T = TypeVar("T")
-_Layer = dict[str, bytes | None]
+Layer = dict[str, bytes | None]
+"""What one step has changed."""
 
 
-class StageState:
-    """`work` runs on the event loop, and its job has the rest on a worker thread."""
+class Cells:
+    """It is made on the event loop, and used on a worker thread."""
 
-    def __init__(self, engine: "Engine", owner: str) -> None:
-        self.owner, self._engine = owner, engine
-        self._loop = asyncio.get_running_loop()
-        self._in_flight: deque[_Layer] = deque()
-        self._seen: _Layer = {}
-        self._changes: _Layer = {}
+    def __init__(self, store: CellStore, owner: str) -> None:
+        self.owner, self._store, self._loop = owner, store, asyncio.get_running_loop()
+        self.in_flight: deque[Layer] = deque()
+        self._seen: Layer = {}
+        self._changes: Layer = {}
 
-    async def work(self, work: Work, job: Callable[..., T], *args: Any) -> T:
-        """Run a job that uses the state. What it changes commits with the batch."""
-        self._seen = {key: value for layer in self._in_flight for key, value in layer.items()}
-        result = await self._engine.work(job, *args)
-        self._end(work)
-        return result
+    def begin(self) -> None:
+        self._seen = {key: value for layer in self.in_flight for key, value in layer.items()}
 
-    def _end(self, work: Work) -> None:
+    def end(self) -> Layer:
         changes, self._changes, self._seen = self._changes, {}, {}
-
-        def commit() -> None:
-            self._engine.journal.changes.cells.update(
-                ((self.owner, key), value) for key, value in changes.items()
-            )
-
-        if changes:
-            self._in_flight.append(changes)
-            work.on_commit.append(commit)
-            work.on_durable.append(self._in_flight.popleft)
+        return changes
 
     def put(self, key: str, value: bytes) -> None:
         self._changes[key] = self._seen[key] = value
@@ -53,15 +41,39 @@ class StageState:
     def get(self, keys: Iterable[str]) -> dict[str, bytes]:
         wanted = list(keys)
         unseen = [key for key in wanted if key not in self._seen]
-        stored = self._wait(self._engine.store.cells(self.owner, unseen)) if unseen else {}
+        stored = self._wait(self._store.cells(self.owner, unseen)) if unseen else {}
         return stored | {key: value for key in wanted if (value := self._seen.get(key)) is not None}
 
     def scan(self, start: str, stop: str, limit: int = 2**31) -> list[tuple[str, bytes]]:
         newer = {key: value for key, value in self._seen.items() if start <= key < stop}
         deleted = sum(value is None for value in newer.values())
-        stored = self._wait(self._engine.store.scan(self.owner, start, stop, limit + deleted))
+        stored = self._wait(self._store.scan(self.owner, start, stop, limit + deleted))
         cells = dict(stored) | newer
         return [(key, value) for key in sorted(cells) if (value := cells[key]) is not None][:limit]
 
     def _wait(self, reading: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(reading, self._loop).result()
+
+
+class StageState(Cells):
+    def __init__(self, engine: "Engine", owner: str) -> None:
+        super().__init__(engine.store, owner)
+        self._engine = engine
+
+    async def work(self, work: Work, job: Callable[..., T], *args: Any) -> T:
+        """Run a job that uses the state. What it changes commits with the batch."""
+        self.begin()
+        result = await self._engine.work(job, *args)
+        self.keep(work, self.end())
+        return result
+
+    def keep(self, work: Work, changes: Layer) -> None:
+        def commit() -> None:
+            self._engine.journal.changes.cells.update(
+                ((self.owner, key), value) for key, value in changes.items()
+            )
+
+        if changes:
+            self.in_flight.append(changes)
+            work.on_commit.append(commit)
+            work.on_durable.append(self.in_flight.popleft)

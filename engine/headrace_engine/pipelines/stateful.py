@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from headrace_broker.faults import FailedError, Fault
 from headrace_engine.pipelines.computing import compute, judge, note_absent
 from headrace_engine.pipelines.guards import Guards
+from headrace_engine.pipelines.partitions import Partitions, count_for
 from headrace_engine.pipelines.state import StageState
 from headrace_engine.pipelines.work import Flow, Turnstile, Work
 from headrace_engine.questions import ABSENT, Question
@@ -22,8 +23,11 @@ _PLACE = tables.HIDDEN + "place in the batch"
 
 
 class Stateful:
-    def __init__(self, stage: StatefulStage, guards: Guards, state: StageState) -> None:
-        self.stage, self._guards, self.state = stage, guards, state
+    def __init__(
+        self, stage: StatefulStage, guards: Guards, state: StageState, partitions: int
+    ) -> None:
+        self.stage, self._guards, self.state, self._declared = stage, guards, state, partitions
+        self.partitions: Partitions | None = None
         self._other_guards = Guards(
             replace(stage, id=stage.id + OF_OTHER), (), frozenset(), 0, guards.execute
         )
@@ -34,9 +38,12 @@ class Stateful:
     async def machine(self, work: Work) -> Machine:
         if not self._machine:
             await self._turnstile.enter(work.number, work.context.scope)
-            self._machine = self._machine or await self.state.work(
-                work, self.stage.machine, self.state
-            )
+        if not self._machine:
+            stage, state = self.stage, self.state
+            count = await state.work(work, count_for, state, self._declared) if stage.splits else 1
+            self._machine = machine = await state.work(work, stage.machine, state)
+            if count > 1:
+                self.partitions = Partitions(work.context.run.engine, stage, machine, state, count)
         return self._machine
 
     async def process(self, flow: Flow, work: Work, inputs: Table | None = None) -> Flow:
@@ -65,7 +72,10 @@ class Stateful:
         if stage.asks and (question := machine.question(batch, moment)):
             batch.answer = await self._ask(question, work)
         try:
-            outcome = await self.state.work(work, machine.step, batch, moment)
+            if self.partitions:
+                outcome = await self.partitions.step(batch, moment, work)
+            else:
+                outcome = await self.state.work(work, machine.step, batch, moment)
         except SqlError as error:
             hint = "cast the column in a <derive> before it"
             raise FailedError(Fault("error", str(error), hint, activity=stage.id)) from None

@@ -28,6 +28,9 @@ REVISED = HIDDEN + "revised"
 RETRACTED = HIDDEN + "retracted"
 """In a stream: the row with this identity has ceased to exist."""
 
+PLACE = HIDDEN + "place among the partitions"
+"""While a batch is split: where a row stood in it."""
+
 TRAVELLING = (ARRIVED, IDENTITY, AS_OF, REVISED)
 """The hidden columns that go with a row into a stream."""
 

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 import msgspec
 from msgspec import Struct, field
 
+from headrace_engine.store.shelf import Shelf
+
 FORMAT_VERSION, SEGMENTS = 1, "segments"
 _pack = msgspec.msgpack.Encoder().encode
 
@@ -120,8 +122,8 @@ class CellStore(Protocol):
 
 
 class LogStore(Protocol):
-    segments: Path
-    """The folder for the older part of the log."""
+    segments: Shelf
+    """For the older part of the log."""
     epoch: int
     """It rises with each owner of the store."""
 

@@ -4,24 +4,26 @@ import os
 import sqlite3
 import tarfile
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from headrace_engine.store import FORMAT_VERSION, SEGMENTS, StoreError
-from headrace_engine.store.sqlite import FILE_NAME, sync_directory
+from headrace_engine.store.shelf import Shelf, sync_directory
+from headrace_engine.store.sqlite import FILE_NAME
 
 _LAST = "complete"
 """An empty member. A tar file that is cut between members looks whole otherwise."""
 
 
-def archive(files: Mapping[str, Path]) -> Iterator[bytes]:
-    for name, path in files.items():
-        member = tarfile.TarInfo(name)
-        member.size, member.mode = path.stat().st_size, 0o600
-        yield member.tobuf()
-        with path.open("rb") as file:
-            while part := file.read(2**20):
+def archive(copy: Path, shelf: Shelf, segments: Iterable[str]) -> Iterator[bytes]:
+    members = [(FILE_NAME, Shelf(str(copy.parent), "."), copy.name)]
+    for name, home, file in members + [(f"{SEGMENTS}/{file}", shelf, file) for file in segments]:
+        with home.open(file) as source:
+            member = tarfile.TarInfo(name)
+            member.size, member.mode = source.size(), 0o600
+            yield member.tobuf()
+            while part := source.read(2**22):
                 yield part
         yield bytes(-member.size % tarfile.BLOCKSIZE)
     yield tarfile.TarInfo(_LAST).tobuf() + bytes(2 * tarfile.BLOCKSIZE)

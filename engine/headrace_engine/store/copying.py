@@ -11,7 +11,7 @@ from headrace_engine.store import SEGMENTS, BatchRecord, Changes, RunRecord, Sto
 from headrace_engine.store.backup import unpacked
 from headrace_engine.store.lease import Database
 from headrace_engine.store.postgres import apply, row_of
-from headrace_engine.store.sqlite import FILE_NAME, SqliteStore, sync_directory
+from headrace_engine.store.sqlite import FILE_NAME, SqliteStore
 
 _COPY_BYTES = 2**23
 
@@ -35,23 +35,23 @@ async def to_sqlite(database: Database, epoch: int, file: Path) -> None:
         Path(folder, FILE_NAME).rename(file)
 
 
-async def restore(backup: Path, database: Database) -> None:
+async def restore(backup: Path, directory: Path, database: Database) -> None:
     """Make a store, which is there whole or not at all."""
     with (
-        unpacked(backup, database.directory) as copy,
+        unpacked(backup, directory) as copy,
         closing(sqlite3.connect(copy / FILE_NAME)) as lite,
     ):
         async with aclosing(database), database.connection() as db, db.transaction():
             if await database.is_made(db):
                 raise StoreError("that database holds a store already; restore into a new one")
-            folder = await database.make(db)
+            shelf = await database.make(db)
             (epoch,) = lite.execute("SELECT epoch FROM owner").fetchone()
             await db.execute("UPDATE headrace.owner SET epoch = $1", epoch)
             for changes in _contents(lite):
                 await apply(db, epoch, changes)
-            if (copy / SEGMENTS).exists():
-                (copy / SEGMENTS).replace(folder)
-                sync_directory(folder.parent)
+            for path in (copy / SEGMENTS).glob("*/*"):
+                with shelf.create(f"{path.parent.name}/{path.name}") as out:
+                    out.write(path.read_bytes())
 
 
 async def _rows(db: Any) -> AsyncIterator[tuple[str, Any]]:

@@ -1,17 +1,17 @@
-"""Which node works a PostgreSQL store. Only the database's clock decides that."""
+"""Which node leads a PostgreSQL store, and which help it. Only the database's clock decides that."""
 
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import asyncpg
 
 from headrace_engine.store import FORMAT_VERSION, SEGMENTS, StoreError
-from headrace_engine.store.sqlite import sync_directory
+from headrace_engine.store.shelf import S3, Shelf
 
 LEASE_S, _RENEW_S, _ANSWER_S = 5.0, 1.0, 4.0
 _IDLE_S = 30.0
@@ -28,6 +28,9 @@ _SETTINGS = {
     "jit": "off",
     "statement_timeout": "0",
 }
+_RENEW = """WITH lapsed AS (DELETE FROM headrace.helpers WHERE until < now() - interval '1 hour')
+    UPDATE headrace.owner SET until = clock_timestamp() + $2 * interval '1s' WHERE epoch = $1 RETURNING ARRAY(
+        SELECT url FROM headrace.helpers WHERE helpers.until > clock_timestamp() AND build = $3 AND url <> holder)"""
 FAILURES = OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError
 
 
@@ -38,12 +41,16 @@ class Owner(NamedTuple):
 
 
 class Database:
-    """`directory` must be the same folder for every node, as the segments are in it."""
-
-    def __init__(self, url: str, directory: Path) -> None:
+    def __init__(self, url: str, segments: str | Path) -> None:
+        """`segments` is a folder or a bucket, the same for every node."""
         if not url.startswith(("postgresql://", "postgres://")):
             raise StoreError("a store's URL begins with postgresql://")
-        self._url, self.directory = url, directory
+        scheme, is_url, rest = str(segments).partition("://")
+        if is_url and (scheme + is_url != S3 or "@" in rest):
+            raise StoreError(
+                "--segments is a folder, or like s3://bucket/folder with its keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            )
+        self._url, self.root = url, str(segments if is_url else Path(segments).resolve())
         self._idle: dict[Any, float] = {}
 
     async def _connect(self) -> Any:
@@ -86,8 +93,8 @@ class Database:
             await db.fetchval("SELECT count(*) FROM pg_namespace WHERE nspname = 'headrace'")
         )
 
-    async def make(self, db: Any) -> Path:
-        """Its segments get a folder of their own, so that no other store sweeps them."""
+    async def make(self, db: Any) -> Shelf:
+        """Its segments get a shelf of their own, so that no other store sweeps them."""
         if (
             db.get_server_version().major < _VERSION_MIN
             or db.get_settings().server_encoding != "UTF8"
@@ -101,19 +108,17 @@ class Database:
             FORMAT_VERSION,
             store := secrets.token_hex(6),
         )
-        try:
-            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (folder := self.directory / f"{SEGMENTS}-{store}").mkdir(mode=0o700)
-            for parent in self.directory, self.directory.parent:
-                sync_directory(parent)
-        except OSError as error:
-            raise StoreError(
-                f"cannot use the data directory {self.directory}: {error.strerror}"
-            ) from None
-        return folder
+        await self._on_shelf((shelf := Shelf(self.root, f"{SEGMENTS}-{store}")).make)
+        return shelf
 
-    async def open(self) -> Path:
-        """Make the store if it is not there, and give the folder of its segments."""
+    async def _on_shelf(self, job: Callable[[], object]) -> object:
+        try:
+            return await asyncio.to_thread(job)
+        except OSError as error:
+            raise StoreError(f"cannot use {self.root}: {error.strerror or error}") from None
+
+    async def open(self) -> Shelf:
+        """Make the store if it is not there, and give the shelf of its segments."""
         async with self.connection() as db, db.transaction():
             if not await self.is_made(db):
                 return await self.make(db)
@@ -122,11 +127,11 @@ class Database:
             raise StoreError(
                 f"the store has format {version}, and this Headrace reads format {FORMAT_VERSION}; use a newer Headrace"
             )
-        if not (folder := self.directory / f"{SEGMENTS}-{store}").is_dir():
+        if not await self._on_shelf((shelf := Shelf(self.root, f"{SEGMENTS}-{store}")).exists):
             raise StoreError(
-                f"{self.directory} lacks {folder.name}, the store's older events; give every node the same shared folder as --data"
+                f"{self.root} lacks {shelf.name}, the store's older events; give every node the same shared folder or bucket as --segments"
             )
-        return folder
+        return shelf
 
     async def owner(self) -> Owner:
         async with self.connection(_ANSWER_S) as db:
@@ -147,21 +152,28 @@ class Database:
             )
         return epoch
 
-    async def _extend(self, epoch: int, span_s: float) -> bool:
+    async def offer(self, url: str, build: str) -> None:
+        """Take or renew a helper's lease."""
         async with self.connection(_ANSWER_S) as db:
-            return bool(
-                await db.fetchval(
-                    "UPDATE headrace.owner SET until = clock_timestamp() + $2 * interval '1s' WHERE epoch = $1 RETURNING true",
-                    epoch,
-                    span_s,
-                )
+            await db.execute(
+                "INSERT INTO headrace.helpers VALUES ($1, $2, clock_timestamp() + $3 * interval '1s') "
+                "ON CONFLICT (url) DO UPDATE SET (build, until) = (excluded.build, excluded.until)",
+                url,
+                build,
+                LEASE_S,
             )
 
-    async def keep(self, epoch: int) -> NoReturn:
-        while await self._extend(epoch, LEASE_S):
+    async def keep(self, epoch: int, build: str) -> AsyncIterator[list[str]]:
+        """Renew the leader's lease, and give the helpers of that build each time."""
+        while True:
+            async with self.connection(_ANSWER_S) as db:
+                helpers = await db.fetchval(_RENEW, epoch, LEASE_S, build)
+            if helpers is None:
+                raise StoreError("another node has taken over")
+            yield helpers
             await asyncio.sleep(_RENEW_S)
-        raise StoreError("another node has taken over")
 
     async def release(self, epoch: int) -> None:
         with suppress(StoreError):  # It runs out by itself.
-            await self._extend(epoch, 0.0)
+            async with self.connection(_ANSWER_S) as db:
+                await db.execute(_RENEW, epoch, 0.0, "")

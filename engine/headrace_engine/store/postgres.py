@@ -1,4 +1,4 @@
-"""The store on PostgreSQL, for the node that holds its lease."""
+"""The store on PostgreSQL, which only the node that holds its lease can commit to."""
 
 import asyncio
 from pathlib import Path
@@ -15,6 +15,7 @@ from headrace_engine.store import (
     packed,
 )
 from headrace_engine.store.lease import Database
+from headrace_engine.store.shelf import Shelf
 
 _ENTRY, _CELL, _APART = b"e", b"c", b"\xff"
 """UTF-8 has no byte 255."""
@@ -83,7 +84,7 @@ async def apply(db: Any, epoch: int, changes: Changes) -> None:
 class PostgresStore:
     """After any failure it commits nothing more, so that no outage is ever recorded as a run's own fault."""
 
-    def __init__(self, database: Database, segments: Path, epoch: int) -> None:
+    def __init__(self, database: Database, segments: Shelf, epoch: int) -> None:
         self._database, self.segments, self.epoch = database, segments, epoch
         self.failure: asyncio.Future[StoreError] = asyncio.get_running_loop().create_future()
         self._readers = asyncio.Semaphore(_READERS)

@@ -11,6 +11,9 @@ CREATE TABLE headrace.owner (
     until timestamptz NOT NULL DEFAULT '-infinity'
 );
 
+-- The other nodes' leases. Retention: an hour past their end.
+CREATE TABLE headrace.helpers (url text PRIMARY KEY, build text NOT NULL, until timestamptz NOT NULL);
+
 CREATE TABLE headrace.documents (digest text COLLATE "C" PRIMARY KEY, source bytea NOT NULL);
 
 CREATE TABLE headrace.runs (

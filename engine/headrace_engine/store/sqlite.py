@@ -26,6 +26,7 @@ from headrace_engine.store import (
     attempts_of,
     packed,
 )
+from headrace_engine.store.shelf import Shelf, sync_directory
 
 FILE_NAME = "headrace.db"
 _SPARE_PAGES = 2048
@@ -40,7 +41,7 @@ T = TypeVar("T")
 class SqliteStore:
     def __init__(self, directory: Path) -> None:
         """Open or make a data directory, and own it until `aclose`."""
-        self._directory, self.segments = directory, directory / SEGMENTS
+        self._directory, self.segments = directory, Shelf(str(directory.resolve()), SEGMENTS)
         with ExitStack() as stack, self._explained():
             fresh = [folder for folder in (directory, *directory.parents) if not folder.exists()]
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -311,12 +312,3 @@ def _is_small(changes: Changes) -> bool:
 @cache
 def _with_rows(statement: str, width: int, count: int) -> str:
     return statement.format(",".join([f"({','.join('?' * width)})"] * count))
-
-
-def sync_directory(directory: Path) -> None:
-    """A new name survives a power cut only once its directory is synced."""
-    handle = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)

@@ -13,9 +13,7 @@ import msgspec
 from headrace.web import metrics
 from headrace.web.declare import ROUTES, Call, openapi, route
 from headrace.web.tokens import SIGN_IN, Grant
-from headrace_engine.store import SEGMENTS
 from headrace_engine.store.backup import archive
-from headrace_engine.store.sqlite import FILE_NAME
 
 _encoder = msgspec.json.Encoder()
 
@@ -24,6 +22,13 @@ _encoder = msgspec.json.Encoder()
 async def health(call: Call) -> Any:
     """Whether the server is up."""
     return {"status": "ok"}
+
+
+@route("GET", "/v1/nodes", "read")
+async def nodes(call: Call) -> Any:
+    """The node that leads a PostgreSQL store, and those that help it."""
+    helpers = call.node.engine.helpers
+    return {"leader": helpers.own or None, "helpers": helpers.urls}
 
 
 @route("GET", "/metrics", "read", answers=metrics.MEDIA_TYPE)
@@ -136,7 +141,6 @@ async def backup(call: Call) -> AsyncIterator[bytes]:
             held.enter_context(older.holding(present := older.everything()))
             await engine.journal.durable()
             await engine.store.copy_to(copy := Path(folder, "copy"))
-        files = {f"{SEGMENTS}/{segment.file}": older.folder / segment.file for segment in present}
-        parts = archive({FILE_NAME: copy} | files)
+        parts = archive(copy, older.shelf, [segment.file for segment in present])
         while (part := await asyncio.to_thread(next, parts, None)) is not None:
             yield part

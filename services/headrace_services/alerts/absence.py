@@ -9,14 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.keyed import columns
+from headrace_engine.keyed.columns import keys_of
 from headrace_engine.keyed.ledger import AT, NAME, Ledger
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
 from headrace_services.alerts.element import Alert
 from headrace_services.alerts.events import Turn, events, new_id, remembered
-from headrace_services.clock import NEVER, Clock, unusable
-from headrace_services.keys import inputs_of, keys_of, times_us
+from headrace_services.clock import NEVER, credible, unusable
+from headrace_services.keys import inputs_of, times_us
 
 _TICKS = 10
 """A quiet stream's clock is stored this often in a span, which is what a crash can set it back."""
@@ -67,7 +68,7 @@ class Absence(Machine):
     def _clocks(self, inputs: Table, moment: Moment) -> Column:
         marks, times = self._marks, times_us(inputs)
         if self._alert.time:
-            times = Clock.credible(inputs, times)
+            times = credible(inputs, times)
         else:
             stopped = marks.clock + marks.quiet_us + marks.down_us
             are_later = pc.greater_equal(times, moment.up_since_us)

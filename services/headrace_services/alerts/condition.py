@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node
 from headrace_engine.keyed import columns
+from headrace_engine.keyed.columns import keys_of
 from headrace_engine.keyed.ledger import AT, NAME, UNTIL, Ledger
 from headrace_engine.keyed.revisions import revisable
 from headrace_engine.rows import tables
@@ -14,7 +15,7 @@ from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, Stat
 from headrace_services.alerts.element import Alert
 from headrace_services.alerts.events import Turn, events, new_id, remembered
 from headrace_services.clock import unusable
-from headrace_services.keys import inputs_of, keys_of, times_us
+from headrace_services.keys import inputs_of, times_us
 
 _SIEVE_KEYS_PER_ROW = 4
 """Up to here, going through all keys that have a state costs less than looking up each row's."""

@@ -8,11 +8,11 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, literal
 from headrace_dscl.values import conform
 from headrace_engine.keyed import columns
+from headrace_engine.keyed.columns import keys_of
 from headrace_engine.keyed.ledger import AT, NAME, Ledger
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.stages import Batch, Child, Fragment, Machine, Moment, Outcome, State
 from headrace_services.alerts.element import Start
-from headrace_services.keys import keys_of
 
 
 class Starting(Machine):

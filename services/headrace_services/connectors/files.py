@@ -13,7 +13,7 @@ import pyarrow as pa
 from headrace_engine.log import BATCH_ROWS_MAX
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import REVISED, Table
-from headrace_engine.store.sqlite import sync_directory
+from headrace_engine.store.shelf import sync_directory
 from headrace_engine.tasks import Scope
 from headrace_services.connectors.link import ConnectorError, Link
 from headrace_services.outputs.formats import CELLS, WHOLE, Writer

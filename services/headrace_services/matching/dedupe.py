@@ -7,13 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.keyed import columns
+from headrace_engine.keyed.columns import keys_of
 from headrace_engine.keyed.ledger import AT, UNTIL, Ledger
 from headrace_engine.keyed.revisions import revisable
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_services.clock import unusable
-from headrace_services.keys import inputs_of, keys_of, times_us
+from headrace_services.keys import inputs_of, times_us
 from headrace_services.matching.elements import Dedupe
 from headrace_services.matching.pairing import near
 

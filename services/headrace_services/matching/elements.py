@@ -57,6 +57,10 @@ class Dedupe(StatefulStage, kw_only=True, tag="dedupe"):
         ),
     ] = WEEK_S
 
+    @property
+    def splits(self) -> bool:
+        return True
+
     def label(self) -> str:
         return "-".join(["dedupe", *self.by])
 
@@ -79,6 +83,10 @@ class Previous(StatefulStage, kw_only=True, tag="previous"):
     of: Annotated[str, Attribute(NAME, "The column.")]
     by: _By = ()
     name: Annotated[str, Attribute(NAME, "The column to add.", "as")]
+
+    @property
+    def splits(self) -> bool:
+        return bool(self.by)
 
     def label(self) -> str:
         return f"previous-{self.name}"
@@ -135,6 +143,10 @@ class Join(Timed, kw_only=True, tag="join"):
             choice("inner", "left"), "With left, a row without a partner is kept, with NULL."
         ),
     ] = "inner"
+
+    @property
+    def splits(self) -> bool:
+        return True
 
     def label(self) -> str:
         return f"join-{self.name}"

@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.keyed import columns
-from headrace_engine.keyed.columns import EARLIEST_US
+from headrace_engine.keyed.columns import EARLIEST_US, keys_of
 from headrace_engine.keyed.ledger import AT, NAME, UNTIL, Ledger
 from headrace_engine.keyed.revisions import Revisions
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, REVISED, Column, Table
+from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, PLACE, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
-from headrace_services.clock import NEVER, Clock
-from headrace_services.keys import inputs_of, keys_of, times_us
+from headrace_services.clock import NEVER, Clock, with_clock
+from headrace_services.keys import inputs_of, times_us
 from headrace_services.matching.elements import Join
 from headrace_services.matching.pairing import as_column, has_key, near
 
@@ -39,9 +39,12 @@ class Joining(Machine):
         self._left, self._right = _Side(state, "left"), _Side(state, "right")
         self._waiting = Ledger(state, "waiting") if stage.type == "left" else None
 
+    def survey(self, batch: Batch) -> Batch:
+        return with_clock(batch)
+
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         clock, marks, outcome = self._clock, self._clock.marks, Outcome()
-        clock.begin(moment, bool(batch.rows.num_rows or batch.other))
+        clock.begin(moment, batch)
         old_left, left = self._admit(batch, 0, outcome.refused, moment)
         old_right, right = (
             self._admit(batch.other, 1, outcome.refused_other, moment)
@@ -121,9 +124,9 @@ class Joining(Machine):
                 }
             if REVISED in rows.column_names:
                 own |= {NAME: columns.joined(own["id"], at), "revised": rows[REVISED]}
-            new = pa.table(columns.wrap(rows, [ARRIVED]) | own)
-            credible = tables.without(pa.table({"t": Clock.credible(rows, times)}), refused)["t"]
-            marks.clocks[side] = max(marks.clocks[side], pc.max(credible).as_py() or NEVER)
+            new = pa.table(columns.wrap(rows, [ARRIVED, PLACE]) | own)
+        if (latest_us := with_clock(batch).latest_us) is not None:
+            marks.clocks[side] = max(marks.clocks[side], latest_us)
         notes = {name: new[name] for name in _LOCATION if name in new.column_names} if new else {}
         # `Revisions` has addresses and names of its own.
         notes = {f"was {name}": values for name, values in notes.items()}

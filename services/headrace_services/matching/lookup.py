@@ -4,12 +4,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.keyed import columns
+from headrace_engine.keyed.columns import keys_of
 from headrace_engine.keyed.ledger import AT, NAME, Ledger
 from headrace_engine.keyed.revisions import Revisions
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
-from headrace_services.keys import inputs_of, keys_of
+from headrace_services.keys import inputs_of
 from headrace_services.matching.elements import Lookup
 from headrace_services.matching.pairing import as_column, has_key
 

@@ -5,11 +5,10 @@ import pyarrow.compute as pc
 
 from headrace_dscl import shapes
 from headrace_engine.keyed import columns
-from headrace_engine.keyed.columns import Slots
+from headrace_engine.keyed.columns import Slots, key_names
 from headrace_engine.keyed.ledger import AT, Ledger
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Column, Table
-from headrace_services.keys import key_names
 
 
 def near(

@@ -6,12 +6,13 @@ import pyarrow.compute as pc
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import column
 from headrace_engine.keyed import columns
+from headrace_engine.keyed.columns import keys_of
 from headrace_engine.keyed.ledger import AT, NAME, UNTIL, Ledger
 from headrace_engine.keyed.revisions import Revisions
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
-from headrace_services.keys import inputs_of, keys_of
+from headrace_services.keys import inputs_of
 from headrace_services.matching.elements import Previous
 
 _BY_ARRIVAL = "by arrival"

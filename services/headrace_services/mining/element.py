@@ -25,6 +25,10 @@ class Mine(StatefulStage, kw_only=True, tag="mine"):
     clusters: Annotated[int, Attribute(count(2, 100), "For `cluster`: how many.")] = 3
     name: Annotated[str, Attribute(NAME, "The column to add.", "as")] = "score"
 
+    @property
+    def splits(self) -> bool:
+        return bool(self.by)
+
     def label(self) -> str:
         return f"{self.using}-{self.name}"
 

@@ -15,10 +15,11 @@ from msgspec import Struct
 from headrace_broker.faults import failed
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
+from headrace_engine.keyed.columns import keys_of
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import REVISED, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
-from headrace_services.keys import inputs_of, keys_of, times_us
+from headrace_services.keys import inputs_of, times_us
 from headrace_services.mining.element import Mine
 from headrace_services.mining.model import Model, Point
 
@@ -52,7 +53,7 @@ class Mining(Machine):
         self._stage, self._kind, self._state = stage, kind, state
         self._decode = msgspec.msgpack.Decoder(kind).decode
         self._cache: OrderedDict[str, _Kept] = OrderedDict()
-        self._room = _CACHE_BYTES
+        self._cached_bytes = 0
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         if not (count := batch.rows.num_rows):
@@ -82,7 +83,7 @@ class Mining(Machine):
                             found, learnt = kept.model.take(given), learnt + given
                         for place, answer in zip(some, found, strict=True):
                             answers[place] = answer
-                    self._store(key, kept, learnt)
+                    self._store(key, kept, learnt, _CACHE_BYTES // moment.partitions)
         except (ValueError, ArithmeticError) as error:
             message = f"{self._stage.using} cannot take these rows: {error}"
             raise failed("error", message, "change the stage, and resume") from None
@@ -101,7 +102,7 @@ class Mining(Machine):
     def _loaded(self, keys: Collection[str]) -> dict[str, _Kept]:
         """They leave the cache until they are stored."""
         found = {key: self._cache.pop(key) for key in keys if key in self._cache}
-        self._room += sum(kept.weight for kept in found.values())
+        self._cached_bytes -= sum(kept.weight for kept in found.values())
         missing = [key for key in keys if key not in found]
         cells = self._state.get(kind + key for key in missing for kind in (_SNAPSHOT, _SINCE))
         for key in missing:
@@ -113,7 +114,7 @@ class Mining(Machine):
                 model.take(kept.since)
         return found
 
-    def _store(self, key: str, kept: _Kept, points: list[Point]) -> None:
+    def _store(self, key: str, kept: _Kept, points: list[Point], room: int) -> None:
         if (len(kept.since) + len(points)) * _BYTES_A_POINT > kept.size:
             self._state.put(_SNAPSHOT + key, snapshot := _encode(kept.model))
             if kept.since:
@@ -123,6 +124,6 @@ class Mining(Machine):
             kept.since += points
             self._state.put(_SINCE + key, _encode(kept.since))
         self._cache[key] = kept
-        self._room -= kept.weight
-        while self._room < 0:
-            self._room += self._cache.popitem(last=False)[1].weight
+        self._cached_bytes += kept.weight
+        while self._cached_bytes > room:
+            self._cached_bytes -= self._cache.popitem(last=False)[1].weight

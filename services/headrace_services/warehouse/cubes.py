@@ -7,7 +7,7 @@ computed from the events, so it is exact too.
 
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import duckdb
@@ -20,11 +20,10 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.sql import NOTHING, Sql, Translator, named, quote
 from headrace_dscl.expressions.tree import Node, column, literal
-from headrace_engine.questions import Question
 from headrace_engine.rows import tables
 from headrace_engine.segments import OFFSET
 from headrace_services.warehouse.fence import resolve
-from headrace_services.warehouse.messages import CubePlan
+from headrace_services.warehouse.messages import CubePlan, Request, Share
 from headrace_services.warehouse.relations import Relation, ours
 
 _MERGES = {"count": "coalesce(sum({}), 0)", "sum": "sum({})", "min": "min({})", "max": "max({})"}
@@ -41,16 +40,44 @@ class _Kept(Struct):
     fits: bool = True
 
 
+class _Cells(NamedTuple):
+    """How a cube's finest cells are made, and merged."""
+
+    relation: Relation
+    grain: list[str]
+    partials: list[tuple[str, str]]
+    among: str
+    """Which events count."""
+
+    def since(self, offset: int) -> str:
+        partials = (f"{sql} AS p{n}" for n, (_, sql) in enumerate(self.partials))
+        places = ", ".join(str(place + 1) for place in range(len(self.grain))) or "()"
+        return f"""SELECT {", ".join([*self.grain, *partials])} FROM ({self.relation.growing})
+            WHERE {ours(OFFSET)} >= {offset} AND {self.among} GROUP BY {places}"""
+
+    def merged(self, rows: str, by: list[str] | None = None) -> str:
+        """With `by`, one of the finest cells stands for all that those levels do not tell apart."""
+        keys = [ours(f"g{n}") for n in range(len(self.grain))]
+        listed = keys if by is None else [f"any_value({key}) AS {key}" for key in keys]
+        partials = [
+            f"CAST_TO_TYPE({_MERGES[kind].format(f'p{n}')}, any_value(p{n})) AS p{n}"
+            for n, (kind, _) in enumerate(self.partials)
+        ]
+        groups = ", ".join(keys if by is None else by) or "()"
+        return f"SELECT {', '.join([*listed, *partials])} FROM {rows} GROUP BY {groups}"
+
+
 class Cubes:
     def __init__(self, db: duckdb.DuckDBPyConnection) -> None:
         self._db = db
         self._kept: dict[str, _Kept] = {}
 
     def select(
-        self, question: Question, plan: CubePlan, source: str, relation: Relation | None
+        self, request: Request, source: str, relation: Relation | None
     ) -> tuple[str, list[Any], list[str]]:
         """The SQL, its parameters, and the columns that the cube names and its source lacks."""
-        fields = self._fields(source)
+        question, plan, fields = request.question, request.cube, self._fields(source)
+        assert plan
         raw = Translator(dict[str, Any]().get, lambda name: field_of(fields, name) or NOTHING)
         finest = [raw.translate(column(name)) for name in plan.columns]
         finest += [_hour(raw, name, zone) for name, zone, _ in plan.times]
@@ -74,21 +101,27 @@ class Cubes:
         absent = [name for name in dict.fromkeys(used) if is_fed and not field_of(fields, name)]
         partials = _partials(measures, raw)
         on_levels = all(resolve(name, levels) for name in where.named("name"))
-        if (
-            partials
-            and relation
-            and on_levels
-            and self._keep(question.cube, relation, grain, partials[0])
-        ):
-            rows, values = _table(question.cube), partials[1]
-        else:
-            rows = f"(SELECT {', '.join(['*', *grain])} FROM {named(source)})"
-            values = {name: raw.translate(tree).text for name, tree in measures.items()}
         dicing = Translator(
             lambda name: question.variables[name[1:]],
             lambda name: field_of(levels, name) or field_of(fields, name),
         )
         by = list(dict.fromkeys(by))
+        cells = None
+        if partials and relation and relation.growing and on_levels:
+            cells = _Cells(relation, grain, partials[0], _among(request.share, fields))
+        table = _table(question.cube, bool(request.share))
+        if request.share:
+            if not (cells and self._keep(table, cells)):
+                raise InvalidError("this cannot be answered from cells", "ask one node")
+            rows = f"(FROM {table} WHERE {dicing.condition(test)})"
+            return cells.merged(rows, [levels[name].text for name in by]), dicing.parameters, absent
+        if partials and cells and request.chunks:
+            rows, values, test = self._gather(cells, request.chunks), partials[1], literal(True)
+        elif partials and cells and self._keep(table, cells):
+            rows, values = table, partials[1]
+        else:
+            rows = f"(SELECT {', '.join(['*', *grain])} FROM {named(source)})"
+            values = {name: raw.translate(tree).text for name, tree in measures.items()}
         listed = [f"{levels[name].text} AS {named(name)}" for name in by]
         listed += [f"{sql} AS {named(name)}" for name, sql in values.items()]
         places = ", ".join(str(place + 1) for place in range(len(by)))
@@ -117,47 +150,41 @@ class Cubes:
             for field, kind in zip(relation.to_arrow_table().schema, relation.types, strict=True)
         }
 
-    def _keep(
-        self, name: str, relation: Relation, grain: list[str], partials: list[tuple[str, str]]
-    ) -> bool:
+    def _keep(self, table: str, cells: _Cells) -> bool:
         """Bring the finest cells up to date, if they can be kept."""
-        if relation.growing is None:
-            return False
-        db, table = self._db, _table(name)
-        listed = ", ".join([*grain, *(f"{sql} AS p{n}" for n, (_, sql) in enumerate(partials))])
-        places = ", ".join(str(place + 1) for place in range(len(grain))) or "()"
-
-        def since(offset: int) -> str:
-            return f"SELECT {listed} FROM ({relation.growing}) WHERE {ours(OFFSET)} >= {offset} GROUP BY {places}"
-
-        kept, about = self._kept.get(name), f"{relation.name}\0{relation.first}\0{listed}\0"
+        db, relation = self._db, cells.relation
+        kept = self._kept.get(table)
+        about = f"{relation.name}\0{relation.first}\0{cells[1:]}\0"
         if kept and kept.stop == relation.stop and kept.recipe.startswith(about):
             return kept.fits
-        recipe = f"{about}{db.sql(since(0)).types}"
-        if not kept or kept.recipe != recipe:
+        recipe = f"{about}{db.sql(cells.since(0)).types}"
+        if not kept or kept.recipe != recipe or kept.stop > relation.stop:
             kept = _Kept(recipe)
-            db.execute(f"CREATE OR REPLACE TABLE {table} AS {since(0)} LIMIT 0")
-        self._kept.pop(name, None)  # After a failure it starts afresh.
+            db.execute(f"CREATE OR REPLACE TABLE {table} AS {cells.since(0)} LIMIT 0")
+        self._kept.pop(table, None)  # After a failure it starts afresh.
         try:
             if kept.fits:
-                kept.added += db.execute(f"INSERT INTO {table} {since(kept.stop)}").fetchall()[0][0]
+                added = db.execute(f"INSERT INTO {table} {cells.since(kept.stop)}")
+                kept.added += added.fetchall()[0][0]
             if kept.fits and kept.added > kept.cells + 1000:
-                keys = [ours(f"g{n}") for n in range(len(grain))]
-                merged = [
-                    f"CAST_TO_TYPE({_MERGES[kind].format(f'p{n}')}, any_value(p{n})) AS p{n}"
-                    for n, (kind, _) in enumerate(partials)
-                ]
-                merge = f"SELECT {', '.join([*keys, *merged])} FROM {table} GROUP BY {places}"
                 if kept.stop:
-                    kept.added = db.execute(
-                        f"CREATE OR REPLACE TABLE {table} AS {merge}"
-                    ).fetchall()[0][0]
+                    merged = db.execute(f"CREATE OR REPLACE TABLE {table} AS {cells.merged(table)}")
+                    kept.added = merged.fetchall()[0][0]
                 kept.cells, kept.added = kept.added, 0
         except duckdb.OutOfMemoryException:
             db.execute(f"DROP TABLE {table}")
             kept.fits = False
-        kept.stop, self._kept[name] = relation.stop, kept
+        kept.stop, self._kept[table] = relation.stop, kept
         return kept.fits
+
+    def _gather(self, cells: _Cells, chunks: list[bytes]) -> str:
+        """The table that they are put in."""
+        self._db.execute(f"CREATE OR REPLACE TABLE {ours('chunks')} AS {cells.since(0)} LIMIT 0")
+        for chunk in chunks:
+            self._db.register("\x01chunk", tables.unpack(chunk))
+            self._db.execute(f"INSERT INTO {ours('chunks')} FROM {ours('chunk')}")
+        self._db.unregister("\x01chunk")
+        return ours("chunks")
 
     def _pivoted(self, by: list[str], level: str, text: str, measures: list[str]) -> str:
         cells = ours("pivot")
@@ -179,8 +206,18 @@ class Cubes:
         )
 
 
-def _table(cube: str) -> str:
-    return ours("cube " + cube.encode().hex())  # DuckDB's names have no letter case.
+def _table(cube: str, is_share: bool) -> str:
+    kind = "share" if is_share else "cube"
+    return ours(f"{kind} {cube.encode().hex()}")  # DuckDB's names have no letter case.
+
+
+def _among(share: Share | None, fields: dict[str, Sql]) -> str:
+    if not share:
+        return "true"
+    key = field_of(fields, share.key) or NOTHING
+    # A hash goes by the type, so cells begin anew when that widens.
+    shape = quote(repr(key.shape))
+    return f"{shape} > '' AND hash({key.text}) % {share.count} IN ({', '.join(map(str, share.partitions))})"
 
 
 def _as_meant(node: Node, times: dict[str, tuple[str, str]]) -> Node | None:

@@ -1,6 +1,6 @@
 """Reads a user's SQL with DuckDB's own parser, and lets only one SELECT over named rows through.
 
-DuckDB's settings keep out every other file, but a worker may read the segments' folder.
+DuckDB's settings keep out every other file, but a worker may read the segments.
 """
 
 import re

@@ -5,16 +5,15 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
 from multiprocessing import Pipe
-from pathlib import Path
 
 import msgspec
 
 from headrace_dscl.errors import InvalidError
-from headrace_services.warehouse.messages import Limits, Needs, Refusal
+from headrace_engine.store.shelf import Shelf
+from headrace_services.warehouse.messages import Limits, Needs, Refusal, Request
 
 AT_ONCE = 4
 _decode = msgspec.msgpack.Decoder(Needs | Refusal | bytes | None).decode
@@ -25,12 +24,12 @@ class OverdueError(InvalidError):
 
 
 class Worker:
-    def __init__(self, folder: Path, limits: Limits) -> None:
+    def __init__(self, shelf: Shelf, limits: Limits) -> None:
         self._limits, self._thread = limits, ThreadPoolExecutor(1, "query")
         self._pipe, theirs = Pipe()
         self.is_idle = True
         with theirs:
-            arguments = str(theirs.fileno()), folder, msgspec.json.encode(limits)
+            arguments = str(theirs.fileno()), msgspec.json.encode((shelf, limits))
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "headrace_services.warehouse.worker", *arguments],
                 stdin=subprocess.DEVNULL,
@@ -82,19 +81,26 @@ class Worker:
 
 
 class Pool:
-    def __init__(self, folder: Path, limits: Limits) -> None:
-        self._folder, self._limits = folder.resolve(), limits
+    def __init__(self, shelf: Shelf, limits: Limits) -> None:
+        self._shelf, self._limits = shelf, limits
         self._turns = asyncio.Semaphore(AT_ONCE)
         self._idle: list[Worker] = []
 
-    @asynccontextmanager
-    async def worker(self) -> AsyncIterator[Worker]:
+    async def answer(
+        self, request: Request, supply: Callable[[Mapping[str, str]], Awaitable[dict[str, object]]]
+    ) -> AsyncGenerator[bytes, None]:
+        """`supply` gets the versions that the worker has, and gives the sources that it lacks."""
         async with self._turns:
             while self._idle and not self._idle[-1].is_alive:
                 self._idle.pop().end()
-            worker = self._idle.pop() if self._idle else Worker(self._folder, self._limits)
+            worker = self._idle.pop() if self._idle else Worker(self._shelf, self._limits)
             try:
-                yield worker
+                needs = await worker.hear(request)
+                assert isinstance(needs, Needs)
+                part = await worker.hear(await supply(needs.versions))
+                while isinstance(part, bytes):
+                    yield part
+                    part = await worker.hear()
             finally:
                 self._idle.append(worker) if worker.is_idle else worker.end()
 

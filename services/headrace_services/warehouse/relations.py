@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import duckdb
@@ -13,6 +12,7 @@ from headrace_engine import segments
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED
 from headrace_engine.segments import OFFSET, Segment
+from headrace_engine.store.shelf import Shelf
 
 _KEPT = 16
 
@@ -41,8 +41,8 @@ def ours(name: str) -> str:
 
 
 class Relations:
-    def __init__(self, db: duckdb.DuckDBPyConnection, folder: Path) -> None:
-        self._db, self._folder, self._numbers = db, folder, itertools.count()
+    def __init__(self, db: duckdb.DuckDBPyConnection, shelf: Shelf) -> None:
+        self._db, self._shelf, self._numbers = db, shelf, itertools.count()
         self._present: dict[str, Relation] = {}
 
     def get(self, name: str) -> Relation | None:
@@ -81,11 +81,11 @@ class Relations:
 
         for alike in files.values():
             if alike[0].is_parquet:
-                paths = ", ".join(quote(str(self._folder / segment.file)) for segment in alike)
+                paths = ", ".join(quote(self._shelf.url_of(segment.file)) for segment in alike)
                 scan = f"read_parquet([{paths}], hive_partitioning = false)"
                 parts.append((segments.schema_of(alike[0]), scan))
             else:
-                register(pa.concat_tables(segments.load(self._folder, s) for s in alike))
+                register(pa.concat_tables(segments.load(self._shelf, s) for s in alike))
         for events in segments.by_schema(source.tail):
             register(events)
         rows, visible, hidden = _united(parts, self._rounds)

@@ -1,8 +1,9 @@
 """Knows the views and cubes, and hands each query's worker the rows as they are now."""
 
 import itertools
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, aclosing
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -25,7 +26,8 @@ from headrace_engine.stages import BUILT_IN
 from headrace_engine.store import StoreError
 from headrace_engine.tasks import Scope
 from headrace_services.capture.declared import Declared
-from headrace_services.warehouse.messages import CubePlan, Format, Limits, Needs, Request
+from headrace_services.warehouse import chunks
+from headrace_services.warehouse.messages import CubePlan, Format, Limits, Request
 from headrace_services.warehouse.pool import OverdueError, Pool
 
 ANSWER_BYTES_MAX = 64 * 2**20
@@ -149,35 +151,44 @@ class Warehouse:
         expected += itertools.chain(*context.run.network.feeds.values()) if context else ()
         names = {*engine.heads.values, *engine.tables, *BUILT_IN, *expected} - defined.views.keys()
         request = Request(question, form, cube, defined.views, sorted(names))
-        async with self._pool.worker() as worker:
-            with ExitStack() as held:
-                needs = await worker.hear(request)
-                assert isinstance(needs, Needs)
-                sources: dict[str, object] = {}
-                for name, version in needs.versions.items():
-                    if context and name in self.awaited:
-                        await self.awaited[name](context.scope)
-                    is_table = name in engine.tables
-                    found = await (
-                        self._table(name, version, context)
-                        if is_table
-                        else self._stream(name, version, context, held)
-                    )
-                    sources |= {name: found} if found else {}
-                part = await worker.hear(sources)
-                del sources
-                while isinstance(part, bytes):
+        with ExitStack() as held:
+            stream = (
+                cube
+                and cube.source in names - {*engine.tables}
+                and self.declaration(cube.source, context)
+            )
+            if stream and stream.partitions > 1 and engine.helpers.urls:
+                order = chunks.Order(request, await self._stream(stream.name, "", context, held))
+                built = await chunks.gather(self._pool, engine.helpers, stream, order)
+                request = msgspec.structs.replace(request, chunks=built)
+            supply = partial(self._sources, context, held)
+            async with aclosing(self._pool.answer(request, supply)) as parts:
+                async for part in parts:
                     yield part
-                    part = await worker.hear()
 
-    def _declaration(self, name: str, context: Context | None) -> Stream | None:
+    async def _sources(
+        self, context: Context | None, held: ExitStack, versions: Mapping[str, str]
+    ) -> dict[str, object]:
+        sources: dict[str, object] = {}
+        for name, version in versions.items():
+            if context and name in self.awaited:
+                await self.awaited[name](context.scope)
+            found = await (
+                self._table(name, version, context)
+                if name in self._engine.tables
+                else self._stream(name, version, context, held)
+            )
+            sources |= {name: found} if found else {}
+        return sources
+
+    def declaration(self, name: str, context: Context | None) -> Stream | None:
         own = context.run.network.streams.get(name) if context else None
         return own or self._declared.get(name, Stream)
 
     async def _table(self, name: str, version: str, context: Context | None) -> object:
         try:
             rows = await self._engine.work(
-                self._engine.tables[name], self._declaration(name, context)
+                self._engine.tables[name], self.declaration(name, context)
             )
         except FailedError as error:
             raise InvalidError(error.fault.message, error.fault.hint) from None
@@ -193,7 +204,7 @@ class Warehouse:
         """A `Source`, unless the worker has it."""
         engine, log = self._engine, self._engine.log
         await log.compactor.settle(name)
-        shapes = Declared().updated(self._declaration(name, context)).shapes
+        shapes = Declared().updated(self.declaration(name, context)).shapes
         while True:
             start, files = log.segments.end(name), log.segments.of(name)
             first, stop = log[name].head.first, log[name].head.size

@@ -8,7 +8,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -20,6 +19,7 @@ from headrace_dscl.expressions.sql import named, quote
 from headrace_engine.questions import ABSENT
 from headrace_engine.rows import duck, jsonrows, tables
 from headrace_engine.rows.tables import Table
+from headrace_engine.store.shelf import Shelf
 from headrace_services.outputs.formats import Writer
 from headrace_services.warehouse import fence
 from headrace_services.warehouse.cubes import Cubes
@@ -35,7 +35,7 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class Worker:
-    def __init__(self, pipe: Connection, folder: Path, limits: Limits) -> None:
+    def __init__(self, pipe: Connection, shelf: Shelf, limits: Limits) -> None:
         self._pipe, self._limits = pipe, limits
         self._db = db = duckdb.connect(
             config=duck.SETTINGS
@@ -46,12 +46,16 @@ class Worker:
                 "enable_external_access": True,
             }
         )
+        if shelf.is_remote:
+            from fsspec.implementations.arrow import ArrowFSWrapper
+
+            db.register_filesystem(ArrowFSWrapper(shelf.system))
         db.execute(f"""
             SET TimeZone = 'UTC'; SET parquet_metadata_cache = true; SET enable_progress_bar = false;
-            SET enable_external_file_cache = false; SET allowed_directories = [{quote(str(folder))}];
+            SET enable_external_file_cache = false; SET allowed_directories = [{quote(shelf.url_of(""))}];
             SET enable_external_access = false; SET lock_configuration = true
         """)
-        self._relations, self._cubes = Relations(db, folder), Cubes(db)
+        self._relations, self._cubes = Relations(db, shelf), Cubes(db)
 
     def serve(self) -> None:
         while True:
@@ -59,7 +63,12 @@ class Worker:
             signal.setitimer(signal.ITIMER_REAL, self._limits.timeout_s)
             end = None
             try:
-                for part in _formatted(self._answer(request), request.format):
+                answer = self._answer(request)
+                for part in (
+                    map(tables.pack, answer)
+                    if request.share
+                    else _formatted(answer, request.format)
+                ):
                     self._pipe.send_bytes(_encode(part))
             except InvalidError as error:
                 end = Refusal(error.message, error.hint)
@@ -101,8 +110,11 @@ class Worker:
                 raise fence.unknown(request.cube.source, known)
             self._prepare([source], request)
             sql, parameters, absent = self._cubes.select(
-                question, request.cube, source, self._relations.get(source)
+                request, source, self._relations.get(source)
             )
+            if request.share:
+                yield self._db.sql(sql, params=parameters or None).to_arrow_table()
+                return
             notes = {ABSENT: msgspec.json.encode(absent)} if absent else None
         else:
             select = fence.Select(self._db, sql := question.sql, known)
@@ -220,14 +232,14 @@ def _explained(error: BaseException) -> Refusal:
     return Refusal(message, "DESCRIBE shows a stream's columns and their types")
 
 
-def main(handle: str, folder: str, given: str) -> None:
-    limits = msgspec.json.decode(given, type=Limits)
+def main(handle: str, given: str) -> None:
+    shelf, limits = msgspec.json.decode(given, type=tuple[Shelf, Limits])
     most = limits.memory_mib * 2**21 + _BESIDE_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (most, most))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.nice(10)
     try:
-        Worker(Connection(int(handle)), Path(folder), limits).serve()
+        Worker(Connection(int(handle)), shelf, limits).serve()
     except (EOFError, ConnectionError):
         sys.exit()
 

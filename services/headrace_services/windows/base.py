@@ -2,17 +2,19 @@
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from headrace_engine.keyed import columns
+from headrace_engine.keyed.columns import key_names
 from headrace_engine.keyed.ledger import AT
 from headrace_engine.keyed.revisions import Revisions, revisable
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
-from headrace_services.clock import Clock
-from headrace_services.keys import key_names, times_us
+from headrace_services.clock import Clock, with_clock
+from headrace_services.keys import times_us
 from headrace_services.windows.element import BOUNDS, Window
-from headrace_services.windows.folding import Folding
+from headrace_services.windows.folding import Folding, is_sortable
 
 FLUSH_BYTES = 16 * 2**20
 """About how much state one of the final steps turns into rows."""
@@ -23,6 +25,14 @@ class Windows(Machine):
         self.window, self.folding, self.clock = window, Folding(window), Clock(state, window)
         self.inputs, self.outputs = self.folding.inputs, self.folding.outputs
         self._revisions = Revisions(state)
+
+    def survey(self, batch: Batch) -> Batch:
+        needed = [name for name in tables.TRAVELLING if name in batch.rows.column_names]
+        return with_clock(replace(batch, rows=batch.rows.select(needed)))
+
+    def order(self, rows: Table) -> list[str]:
+        by = self.window.by
+        return [AS_OF, *(by if is_sortable(rows, by) else [IDENTITY])]
 
     def admit(
         self, batch: Batch, first_us: int, outcome: Outcome, moment: Moment

@@ -54,6 +54,10 @@ class Window(Timed, kw_only=True, tag="window"):
     by: Annotated[tuple[str, ...], Attribute(NAMES, "The columns of the key.")] = ()
     aggregates: Annotated[tuple[Aggregate, ...], Children(Aggregate)] = ()
 
+    @property
+    def splits(self) -> bool:
+        return bool(self.by)
+
     def label(self) -> str:
         spans = (format_duration(span) for span in (self.size, self.slide, self.gap) if span)
         return "-".join(["session" if self.gap else "window", *spans, *self.by])

@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.keyed import columns
+from headrace_engine.keyed.columns import keys_of
 from headrace_engine.keyed.ledger import AT, UNTIL, Ledger
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
 from headrace_services.clock import NEVER
-from headrace_services.keys import keys_of
 from headrace_services.windows.base import FLUSH_BYTES, Windows, living
 from headrace_services.windows.element import Window
 from headrace_services.windows.grid import Grid
@@ -42,12 +42,13 @@ class FixedWindows(Windows):
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         clock, grid, marks, outcome = self.clock, self._grid, self.clock.marks, Outcome()
-        clock.begin(moment, bool(batch.rows.num_rows))
+        clock.begin(moment, batch)
         self._panes.expire(marks.horizon)
         first_us = grid.end_us(marks.horizon) if marks.horizon >= 0 else NEVER
         withdrawn, rows = self.admit(batch, first_us, outcome, moment)
         parts = [self._as_panes(withdrawn, None)] if withdrawn else []
-        parts += [self._as_panes(rows, clock.advance(rows, rows["t_us"]))] if rows else []
+        clocks = clock.advance(batch, outcome.refused)
+        parts += [self._as_panes(rows, clocks)] if rows else []
         before, made = marks.edge, list[tuple[Table, Table]]()
         if parts:
             self._panes.add(new := tables.concat(parts))

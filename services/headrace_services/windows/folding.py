@@ -204,7 +204,7 @@ class Folding:
         ]
         found = _grouped(state, group, selected, source, translator.parameters)
         # Arrow sorts in a fraction of the time that DuckDB takes to begin to.
-        is_plain = all(found[name].type in _SORTABLE for name in self._keys)
+        is_plain = is_sortable(found, self._keys)
         return found.sort_by(
             [(name, "ascending") for name in ("w", *(self._keys if is_plain else ["key"]))]
         )
@@ -254,6 +254,10 @@ class Folding:
             ).text
             for part, sql in found.items()
         }
+
+
+def is_sortable(table: Table, names: Sequence[str]) -> bool:
+    return all(table[name].type in _SORTABLE for name in names)
 
 
 def _name(name: str) -> str:

@@ -9,12 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.keyed import columns
-from headrace_engine.keyed.columns import EARLIEST_US
+from headrace_engine.keyed.columns import EARLIEST_US, keys_of
 from headrace_engine.keyed.ledger import AT, NAME, UNTIL, Ledger
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
-from headrace_services.keys import keys_of
 from headrace_services.windows.base import FLUSH_BYTES, Windows, identities, living
 from headrace_services.windows.element import Window
 
@@ -36,12 +35,11 @@ class Sessions(Windows):
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         clock, marks, outcome = self.clock, self.clock.marks, Outcome()
-        clock.begin(moment, bool(batch.rows.num_rows))
+        clock.begin(moment, batch)
         self._closed.expire(marks.horizon)
         withdrawn, rows = self.admit(batch, marks.horizon, outcome, moment)
         before, due = marks.edge, []
-        if rows:
-            clock.advance(rows, rows["t_us"])
+        clock.advance(batch, outcome.refused)
         for part in filter(None, (withdrawn, rows)):
             self._open.add(new := self._as_fragments(part))
             if not self.folding.mergeable:

@@ -1,0 +1,44 @@
+"""How one of a pool's processes is started, and where it then listens."""
+
+import socket
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from headrace_broker.config import PoolConfig
+from headrace_broker.kit.wire import POOL_FILE
+from headrace_broker.transports import templates
+
+ORDER = "HEADRACE_RAY_ORDER"
+SLOTS = {"host", "port"}
+
+
+class Launch(NamedTuple):
+    command: list[str]
+    env: dict[str, str]
+    url: str = ""
+    """If it is empty, it will be in a file beside the kit's, whose suffix is `.url`."""
+
+
+def launch_at(host: str, command: list[str], kit_file: Path) -> Launch:
+    is_v6 = ":" in host
+    with socket.socket(socket.AF_INET6 if is_v6 else socket.AF_INET) as probe:
+        probe.bind((host, 0))
+        port = probe.getsockname()[1]
+    return Launch(
+        [templates.fill(word, {"host": host, "port": port}) for word in command],
+        {"HOST": host, "PORT": str(port), POOL_FILE: str(kit_file)},
+        f"http://[{host}]:{port}" if is_v6 else f"http://{host}:{port}",
+    )
+
+
+def launch(policy: PoolConfig, env: Mapping[str, str], kit_file: Path) -> Launch:
+    """`env` is what the operator has given the service. Nothing else of ours goes to Ray."""
+    if not policy.ray:
+        return launch_at("127.0.0.1", policy.command, kit_file)
+    order = msgspec.json.encode((policy.ray, Launch(policy.command, dict(env)))).decode()
+    command = [sys.executable, "-P", "-m", "headrace_broker.on_ray"]
+    return Launch(command, {ORDER: order, POOL_FILE: str(kit_file)})

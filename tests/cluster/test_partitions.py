@@ -1,0 +1,106 @@
+"""A partitioned stream gives what a plain one does, wherever its partitions are."""
+
+import random
+import signal
+from collections import Counter
+
+import pytest
+
+from support.nodes import leader, three_nodes
+from support.shell import wait_until
+from support.world import World, activity, assert_accounted_for, document
+
+# Each stage has another key than the one before, and depends on the order across that one's keys.
+STAGES = """<dedupe by="id" within="1h"/><previous of="v" by="k" as="last"/>
+    <window activityID="w" time="t" size="10s" by="k" {}><aggregate name="s">sum(v - last)</aggregate></window>
+    <derive name="odd">s % 2</derive><previous of="s" by="odd" as="before"/>"""
+
+
+def spread(partitions, stages, more=""):
+    streams = f'<streams><stream name="in" partitions="{partitions}" key="id"/>{more}</streams>'
+    return document(f'<pipeline from="in" to="out">{stages}</pipeline>', more=streams)
+
+
+def events(first, stop, disorder_s=0):
+    rng = random.Random(first)
+    return [
+        {"id": n - (n % 9 == 8), "k": rng.randrange(40), "v": rng.randrange(99), "t": 1_770_000_000 + n // 20 - rng.randint(0, disorder_s)}
+        for n in range(first, stop)
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        STAGES.format(""),
+        STAGES.format('lateness="3s"').partition("<derive")[0],
+        '<mine using="scale" of="v" by="k"/><previous of="score" as="before"/>',
+    ],
+)
+def test_rows_come_in_the_same_order_with_the_same_revisions(tmp_path, cut, monkeypatch, stages):
+    cut(20_000)
+    monkeypatch.setattr("headrace_engine.keyed.ledger.SHARD_BYTES", 2000)
+    monkeypatch.setattr("headrace_services.windows.fixed.FLUSH_BYTES", 2000)
+
+    def rows(partitions):
+        (world := World(tmp_path)).feed("in", events(0, 3000, disorder_s=8))
+        assert_accounted_for(world.run_crashing(spread(partitions, stages), [5, 9]))
+        found = world.rows("out")
+        # When a revision comes depends on the batches.
+        return sorted(found, key=str) if "lateness" in stages else found
+
+    assert len(plain := rows(1)) > 500
+    assert rows(5) == plain
+
+
+def test_a_stage_keeps_the_partitions_that_its_state_has(server):
+    for count, first in (3, 0), (1, 50), (8, 100):
+        server.ok("PUT", "/v1/documents/d", spread(count, '<dedupe by="id"/>'))
+        server.publish("in", [{"id": n} for n in range(first + 100)])
+        assert server.events("out", first + 100) == [{"id": n} for n in range(first + 100)]
+    assert len(activity(server.run("d"), "in>out/dedupe-id")["partitions"]) == 3
+
+
+def test_partitions_and_chunks_move_as_helpers_go_and_come(postgres, shell, world):
+    cube = """<cube name="c" from="in"><dimension levels="k"/><dimension time="t"/><measure name="n">count(*)</measure>
+        <measure name="big">sum(v + 4611686018427387904) % 1000003</measure><measure name="mean">avg(v)</measure></cube>"""
+    nodes, _ = three_nodes(shell, postgres)
+    first = leader(postgres, nodes)
+    killed, frozen = (node for node in nodes if node is not first)
+    run, count = killed.submit(spread(6, STAGES.format('lateness="0s" idle="1h"'), cube)), 0
+
+    def go_on(*expected):
+        nonlocal count
+        first.publish("in", events(count, count := count + 2000))
+        wait_until(lambda: activity(first.run(run), "in>out")["read"] == count)
+        homes = Counter(activity(first.run(run), "w")["partitions"])
+        assert not expected or homes == {node.url: 6 // len(expected) for node in expected}
+        sql = 'select k, count(*), sum(v + 4611686018427387904) % 1000003, avg(v) from "in" where k > 3 group by k order by k'
+        cells = first.ok("POST", "/v1/cubes/c/query", {"by": ["k"], "where": "k > 3"})
+        assert cells["rows"] == first.ok("POST", "/v1/query", {"sql": sql})["rows"]
+
+    def helped_by(*helpers):
+        wanted = sorted(node.url for node in helpers)
+        wait_until(lambda: first.ok("GET", "/v1/nodes")["helpers"] == wanted)
+
+    helped_by(killed, frozen)
+    go_on(*nodes)
+    go_on(*nodes)
+    assert all(node.has_query_worker for node in nodes)
+    assert killed("POST", "/v1/errands/steps", b"", token="wrong").status == 401
+    killed.process.kill()
+    go_on()
+    go_on(first, frozen)
+    frozen.process.send_signal(signal.SIGSTOP)
+    go_on(first)
+    frozen.process.send_signal(signal.SIGCONT)
+    killed.start("--store", killed.store)
+    helped_by(killed, frozen)
+    go_on(*nodes)
+    first.ok("POST", "/v1/streams/in/end")
+    assert first.run(run, "30s")["state"] == "finished"
+
+    world.feed("in", [e for start in range(0, count, 2000) for e in events(start, start + 2000)])
+    world.run(spread(1, STAGES.format("")))
+    assert first.events("out") == world.rows("out")
+    assert "errand failed" not in killed.log.read_text() + frozen.log.read_text()
