@@ -1,8 +1,13 @@
-"""Nodes on PostgreSQL: the window job, and how long a fault holds work up. `cluster.py READINGS`."""
+"""Nodes on PostgreSQL: what more of them gain, what each part costs, and how long a fault holds work up.
+
+`cluster.py READINGS`
+"""
 
 import asyncio
+import os
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -11,21 +16,43 @@ from pathlib import Path
 
 import psutil
 
-from server import HERE, bodies_of, row, serving, window_rate
+import headrace
+from server import HERE, TOKEN, WINDOW, bodies_of, in_lanes, publish, row, serving
 
 sys.path.append(str(HERE.parent / "tests"))
 from support.brokers import Postgres
 from support.nodes import Load, answers, leader, three_nodes
 from support.shell import Shell, wait_until
 
+ROUNDS = 3
+SPREAD = '<streams><stream name="readings" partitions="{}" key="sensor"/></streams><composition>'
+MINE = '<dscl><composition><pipeline from="readings"><mine of="temp" by="sensor"/></pipeline></composition></dscl>'
+CHAIN = """<dscl><composition><loop over="range(10)" as="n"><invoke service="work" operation="{}"/></loop></composition></dscl>"""
+work = headrace.Service("work")
 
-def seconds_used(pid):
-    family = [process := psutil.Process(pid), *process.children(recursive=True)]
+
+@work.operation
+async def slow() -> None:
+    await asyncio.sleep(0.05)
+
+
+@work.operation
+async def heavy() -> None:
+    sum(range(400_000))
+
+
+@work.operation
+async def idle() -> None:
+    pass
+
+
+def seconds_used(pids):
+    family = [m for p in map(psutil.Process, pids) for m in (p, *p.children(recursive=True))]
     return sum(sum(member.cpu_times()[:4]) for member in family)
 
 
-async def window(bodies, nodes):
-    """On SQLite with no nodes; else through the last of them."""
+async def measure(nodes, job):
+    """A job's rate, and for each of its units the µs of the leader, the helpers and PostgreSQL. No nodes: SQLite."""
     async with AsyncExitStack() as stack:
         data = stack.enter_context(tempfile.TemporaryDirectory())
         postgres = stack.enter_context(closing(await asyncio.to_thread(Postgres)))
@@ -33,13 +60,72 @@ async def window(bodies, nodes):
         clients = [
             await stack.enter_async_context(serving(data, *options)) for _ in range(nodes or 1)
         ]
-        await asyncio.sleep(0.5)
-        pids = clients[0].process.pid, postgres.process.pid
-        before = [*map(seconds_used, pids)]
-        rate = await window_rate(clients[-1], bodies)
-        return rate, *(
-            (seconds_used(pid) - used) / 2 for pid, used in zip(pids, before, strict=True)
+        while len((await clients[0].request("GET", "nodes"))["helpers"]) < nodes - 1:
+            await asyncio.sleep(0.1)
+        go = await job(clients, stack)
+        groups = (
+            [clients[0].process.pid],
+            [c.process.pid for c in clients[1:]],
+            [postgres.process.pid],
         )
+        before, began = [*map(seconds_used, groups)], time.perf_counter()
+        count = await go()
+        rate = count / (time.perf_counter() - began)
+        return rate, *(
+            (seconds_used(pids) - used) / count * 1e6
+            for pids, used in zip(groups, before, strict=True)
+        )
+
+
+def events(document, partitions, bodies, through=0):
+    async def job(clients, stack):
+        client = clients[through]
+        run = await client.submit(document.replace("<composition>", SPREAD.format(partitions)))
+
+        async def go():
+            await publish(client, bodies)
+            await client.end("readings")
+            ended = await client.run(run["id"], "5m")
+            assert ended["state"] == "finished"
+            return ended["activities"][0]["read"]
+
+        return go
+
+    return job
+
+
+def calls(operation, runs, lanes=100, capacity=8):
+    """Each node brings one endpoint, and takes its share of the runs."""
+
+    async def job(clients, stack):
+        for client in clients:
+            env = os.environ | {"HEADRACE_URL": client.url, "HEADRACE_TOKEN": TOKEN}
+            command = (
+                sys.executable,
+                "-m",
+                "headrace",
+                "host",
+                "cluster:work",
+                f"--capacity={capacity}",
+            )
+            host = subprocess.Popen(command, cwd=HERE, env=env, stderr=subprocess.DEVNULL)
+            stack.enter_context(host)
+            stack.callback(host.kill)
+        while len((await clients[0].request("GET", "services"))["endpoints"]) < len(clients):
+            await asyncio.sleep(0.1)
+
+        async def one(number):
+            ask = clients[number % len(clients)].request
+            run = await ask("POST", "runs", body=CHAIN.format(operation).encode(), wait="1m")
+            assert run["state"] == "finished"
+
+        async def go():
+            await in_lanes(lanes, iter(range(count := runs * len(clients))), one)
+            return count * 10
+
+        return go
+
+    return job
 
 
 def faults(shell, postgres):
@@ -68,17 +154,37 @@ def faults(shell, postgres):
 
 def main():
     bodies = bodies_of(Path(sys.argv[1]))
+    few = bodies[:15]
     print(
-        "\n| The window job, served | Events/s | Node, µs an event | PostgreSQL, µs an event |\n| --- | --- | --- | --- |"
+        "\n| Job | Nodes | A second | Leader, µs each | Helpers | PostgreSQL |"
+        + "\n"
+        + "| --- " * 6
+        + "|"
     )
-    names = "SQLite", "PostgreSQL", "PostgreSQL, through a node that stands by"
-    turns = [[asyncio.run(window(bodies, nodes)) for nodes in range(3)] for _ in range(3)]
-    for name, results in zip(names, zip(*turns, strict=True), strict=True):
-        rate, node, database = map(statistics.median, zip(*results, strict=True))
-        row(name, f"{rate:,.0f} | {node:.2f} | {database:.2f}")
-    print(
-        "\n| What befalls the node that works | Until work is acknowledged again, s |\n| --- | --- |"
-    )
+    for name, nodes, job in (
+        ("Window, on SQLite", 0, events(WINDOW, 1, bodies)),
+        ("Window", 1, events(WINDOW, 1, bodies)),
+        ("Window, published through a helper", 2, events(WINDOW, 1, bodies, through=1)),
+        *(("Window, 6 partitions", nodes, events(WINDOW, 6, bodies)) for nodes in (1, 3)),
+        *(("`<mine>`, 6 partitions", nodes, events(MINE, 6, few)) for nodes in (1, 3)),
+        *(("Calls that wait 50 ms, 8 at once for each node", nodes, calls("slow", 60)) for nodes in (1, 3)),
+        *(("Calls bound by CPU", nodes, calls("heavy", 40)) for nodes in (1, 3)),
+        ("Empty calls, 100 runs at once", 1, calls("idle", 3000, capacity=1000)),
+        ("Empty calls, one run: a commit each", 1, calls("idle", 300, lanes=1)),
+    ):  # fmt: skip
+        results = [asyncio.run(measure(nodes, job)) for _ in range(ROUNDS)]
+        rate, *costs = map(statistics.median, zip(*results, strict=True))
+        row(
+            name,
+            " | ".join(
+                [
+                    f"{nodes or 1}",
+                    f"{rate:,.0f}",
+                    *(f"{cost:,.2f}" if cost < 20 else f"{cost:,.0f}" for cost in costs),
+                ]
+            ),
+        )
+    print("\n| What befalls the leader | Until work is acknowledged again, s |\n| --- | --- |")
     with (
         tempfile.TemporaryDirectory() as folder,
         closing(Postgres()) as postgres,

@@ -23,7 +23,9 @@ assert len(Path("/proc/net/route").read_text().splitlines()) <= 1, "this network
 POOL = f"""
 [services.where]
 env = {{ GIVEN = "by the operator" }}
-pool = {{ command = [{json.dumps(sys.executable)}, "-m", "headrace", "host", "where:where"], policy = "idle", ray = {{ cpus = 0.5, gpus = 1 }} }}
+pool.command = [{json.dumps(sys.executable)}, "-m", "headrace", "host", "where:where"]
+pool.policy = "idle"
+pool.ray = {{ cpus = 0.5, gpus = 1 }}
 """
 WHERE = """import os, headrace
 where = headrace.Service("where")

@@ -18,7 +18,9 @@ STAGES = """<dedupe by="id" within="1h"/><previous of="v" by="k" as="last"/>
 
 def spread(partitions, stages, more=""):
     streams = f'<streams><stream name="in" partitions="{partitions}" key="id"/>{more}</streams>'
-    return document(f'<pipeline from="in" to="out">{stages}</pipeline>', more=streams)
+    return document(
+        f'<pipeline activityID="p" from="in" to="out">{stages}</pipeline>', more=streams
+    )
 
 
 def events(first, stop, disorder_s=0):
@@ -58,12 +60,12 @@ def test_a_stage_keeps_the_partitions_that_its_state_has(server):
         server.ok("PUT", "/v1/documents/d", spread(count, '<dedupe by="id"/>'))
         server.publish("in", [{"id": n} for n in range(first + 100)])
         assert server.events("out", first + 100) == [{"id": n} for n in range(first + 100)]
-    assert len(activity(server.run("d"), "in>out/dedupe-id")["partitions"]) == 3
+    assert len(activity(server.run("d"), "p/dedupe-id")["partitions"]) == 3
 
 
 def test_partitions_and_chunks_move_as_helpers_go_and_come(postgres, shell, world):
     cube = """<cube name="c" from="in"><dimension levels="k"/><dimension time="t"/><measure name="n">count(*)</measure>
-        <measure name="big">sum(v + 4611686018427387904) % 1000003</measure><measure name="mean">avg(v)</measure></cube>"""
+        <measure name="big">sum(v + 9007199254740993) % 1000003</measure><measure name="mean">avg(v)</measure></cube>"""
     nodes, _ = three_nodes(shell, postgres)
     first = leader(postgres, nodes)
     killed, frozen = (node for node in nodes if node is not first)
@@ -72,10 +74,10 @@ def test_partitions_and_chunks_move_as_helpers_go_and_come(postgres, shell, worl
     def go_on(*expected):
         nonlocal count
         first.publish("in", events(count, count := count + 2000))
-        wait_until(lambda: activity(first.run(run), "in>out")["read"] == count)
+        wait_until(lambda: activity(first.run(run), "p")["read"] == count)
         homes = Counter(activity(first.run(run), "w")["partitions"])
         assert not expected or homes == {node.url: 6 // len(expected) for node in expected}
-        sql = 'select k, count(*), sum(v + 4611686018427387904) % 1000003, avg(v) from "in" where k > 3 group by k order by k'
+        sql = 'select k, count(*), sum(v + 9007199254740993) % 1000003, avg(v) from "in" where k > 3 group by k order by k'
         cells = first.ok("POST", "/v1/cubes/c/query", {"by": ["k"], "where": "k > 3"})
         assert cells["rows"] == first.ok("POST", "/v1/query", {"sql": sql})["rows"]
 
