@@ -9,8 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from headrace.language import VOCABULARY, UsageError, load
-from headrace.remote import admin, alerts, cluster, queries, recovery, runs, services, streams
+from headrace.language import VOCABULARY, UsageError, load, named_apart, paths_in
+from headrace.remote import (
+    admin,
+    alerts,
+    cluster,
+    documents,
+    queries,
+    recovery,
+    runs,
+    services,
+    streams,
+)
 from headrace_dscl.declare import SPAN
 from headrace_dscl.errors import DocumentError
 
@@ -126,17 +136,26 @@ def run(
 
 
 @commands.command()
-@click.argument("documents", metavar="DOC...", type=_PATH, nargs=-1, required=True)
-def check(documents: tuple[Path, ...]) -> None:
-    """Report everything that is wrong with documents."""
-    sound = True
-    for path in documents:
+@click.argument("paths", metavar="DOC|DIR...", type=_PATH, nargs=-1, required=True)
+@_config
+def check(paths: tuple[Path, ...], config: Path | None) -> None:
+    """Report everything that is wrong with documents, and with the names that they take from headrace.toml."""
+    named, sound, networks = None, True, []
+    if config or Path("headrace.toml").exists():
+        from headrace.config import chosen, read
+
+        named = read(chosen(config))
+    for path in paths_in(paths):
         try:
-            load(path)
+            networks.append(network := load(path))
+            if problems := named and named.problems(network):
+                raise DocumentError(str(path), problems)
             print(f"{path}: ok")
         except (DocumentError, UsageError) as error:
             print(error, file=sys.stderr)
             sound = False
+    if any(path.is_dir() for path in paths):
+        named_apart(networks)
     sys.exit(0 if sound else 2)
 
 
@@ -325,11 +344,13 @@ def restore(file: Path, data: Path, store: str | None, segments: str | None) -> 
             backup.restore(file, data)
     except StoreError as error:
         raise UsageError(str(error)) from None
-    print(f"Restored. Start it with: headrace serve --data {data}" + " --store …" * bool(store))
+    more = " --store …" * bool(store) + " --segments …" * bool(segments)
+    print(f"Restored. Start it with: headrace serve --data {data}{more}")
 
 
 for _group in (
     runs.commands,
+    documents.commands,
     recovery.commands,
     streams.commands,
     queries.commands,

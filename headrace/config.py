@@ -11,8 +11,9 @@ import msgspec
 from msgspec import Struct
 
 from headrace.language import UsageError
-from headrace_broker.config import PoolConfig, Secret, ServiceConfig
+from headrace_broker.config import Placement, PoolConfig, Secret, ServiceConfig
 from headrace_broker.registry import Registry
+from headrace_broker.signatures import no_such
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.errors import InvalidError, Problem, suggest
 from headrace_dscl.network import Network
@@ -116,6 +117,23 @@ class Config(Struct, frozen=True):
             if name not in known
         ]
 
+    def problems(self, network: Network) -> list[Problem]:
+        """The names that it lacks, as far as that shows with no secret read and no service asked."""
+        found = self.unknown_channels(network)
+        for stream in network.streams.values():
+            for name in {stream.source, stream.sink} - {"", *self.connectors}:
+                hint = suggest(name, self.connectors, f"declare [connectors.{name}] in {self.path}")
+                found.append(Problem(stream.line, f"no connector is named {name!r}", hint))
+        for step in network.steps.values():
+            service, name = (
+                self.services.get(getattr(step, "service", "")),
+                getattr(step, "operation", ""),
+            )
+            if name and service and service.operations and name not in service.operations:
+                error = no_such("operation", name, service.operations)
+                found.append(Problem(step.line, error.message, error.hint))
+        return found
+
     def opened_tables(self, names: Collection[str]) -> dict[str, Callable[[Stream | None], Any]]:
         found = {}
         for name in (name for name in self.tables if name in names):
@@ -180,8 +198,12 @@ def _explained(error: ValueError, kind: type[Struct]) -> str:
     """msgspec's message, with what to write instead."""
     message = str(error).replace("`$.", "`")
     if unknown := re.search(r"unknown field `(.*?)`(?: - at `(.*)`)?", message):
-        inner = PoolConfig if unknown[2] == "pool" else Secret if unknown[2] else kind
-        known = inner.__struct_fields__
+        inner: dict[str | None, type[Struct]] = {
+            "pool": PoolConfig,
+            "pool.ray": Placement,
+            None: kind,
+        }
+        known = inner.get(unknown[2], Secret).__struct_fields__
         return f"{message}; {suggest(unknown[1], known, 'it takes ' + ', '.join(known))}"
     if message.endswith(("idle`", "start_within`")):
         return f'{message}; write it like "60s"'

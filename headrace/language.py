@@ -1,6 +1,6 @@
 """The language with its installed stages, and documents from files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from headrace_dscl.elements.stages import Stage
@@ -32,3 +32,19 @@ def load(path: Path) -> Network:
     except OSError as error:
         raise UsageError(f"cannot read the document {path}: {error.strerror}") from None
     return Network(source, str(path), VOCABULARY)
+
+
+def paths_in(given: Iterable[Path]) -> Iterator[Path]:
+    """A folder stands for the documents in and under it."""
+    for path in given:
+        if not (found := sorted(path.rglob("*.xml")) if path.is_dir() else [path]):
+            raise UsageError(f"there is no .xml file in {path}")
+        yield from found
+
+
+def named_apart(networks: list[Network]) -> list[Network]:
+    firsts: dict[str, Network] = {}
+    for network in networks:
+        if (first := firsts.setdefault(network.name, network)).file != network.file:
+            raise UsageError(f"{first.file} and {network.file} are both named {network.name!r}")
+    return [*firsts.values()]

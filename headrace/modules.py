@@ -13,7 +13,9 @@ def load_service(target: str) -> Service:
     """A function is a service with that one operation, and a class one with that factory."""
     module, _, attribute = target.rpartition(":")
     if not (module and attribute.isidentifier()):
-        raise UsageError(f"{target!r} is not of the form module:attr")
+        raise UsageError(
+            f"{target!r} is not of the form module:attr, as model:service is for `service` in model.py"
+        )
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)
     module = module.removesuffix(".py").removeprefix("./").replace("/", ".")

@@ -198,3 +198,82 @@ def test_a_stage_can_call_an_instance(shell):
     assert shell.run(shell.write("d.xml", text), "--input=in=in.jsonl", *services)["variables"] == {
         "seen": 3
     }
+
+
+FRAMES = """import pandas as pd
+
+def totals(rows: pd.DataFrame):
+    return rows.groupby("region")["qty"].sum()
+
+def spread(rows: pd.DataFrame):
+    return rows.groupby("region").agg({"qty": ["min", "max"]})
+
+def described(rows: pd.DataFrame):
+    return rows[["qty"]].describe().head(1)
+
+def binned(rows: pd.DataFrame):
+    return rows.assign(month=rows.day.dt.to_period("M"), size=pd.cut(rows.qty, [0, 5])).head(2)
+
+def misspelt(rows: pd.DataFrame):
+    return rows["Qty"]
+"""
+
+
+def over_orders(shell, function, each='each="all"'):
+    shell.write("mine.py", FRAMES)
+    shell.write(
+        "in.csv",
+        "region,day,qty,note\n"
+        + "".join(f"r{n % 2},2026-02-03,{n % 4},{'x' * 60}\n" for n in range(40_000)),
+    )
+    stages = (
+        f'<select columns="region day qty"/><invoke service="s" operation="{function}" {each}/>'
+    )
+    shell.write("d.xml", document(f'<pipeline from="in" to="out">{stages}</pipeline>'))
+    return shell(
+        "run",
+        "d.xml",
+        f"--service=s=mine:{function}",
+        "--input=in=in.csv",
+        "--output=out=out.jsonl",
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "rows"),
+    [
+        ("totals", [{"region": "r0", "qty": 20_000}, {"region": "r1", "qty": 40_000}]),
+        (
+            "spread",
+            [
+                {"region": "r0", "qty_min": 0, "qty_max": 2},
+                {"region": "r1", "qty_min": 1, "qty_max": 3},
+            ],
+        ),
+        ("described", [{"index": "count", "qty": 40_000}]),
+        (
+            "binned",
+            [
+                {"region": f"r{n}", "day": "2026-02-03", "qty": n, "month": "2026-02", "size": size}
+                for n, size in enumerate([None, "(0, 5]"])
+            ],
+        ),
+    ],
+)
+def test_a_pandas_function_can_have_the_whole_stream(shell, function, rows):
+    assert over_orders(shell, function).returncode == 0
+    assert read_lines(shell.folder / "out.jsonl") == rows
+
+
+def test_the_whole_stream_is_never_halved_and_parts_are_pointed_out(shell):
+    failure = over_orders(shell, "misspelt")
+    assert (
+        failure.returncode,
+        "mine.py:16" in failure.stderr,
+        "dead letter" in failure.stderr,
+    ) == (1, True, False)
+    assert 'add each="all"' in over_orders(shell, "totals", "").stderr
+    text = document(
+        '<pipeline from="in"><window size="1s"/><invoke service="s" operation="f" each="all"/></pipeline>'
+    )
+    assert "after a <window>" in shell("check", shell.write("w.xml", text)).stderr

@@ -39,6 +39,8 @@ class Signature(Struct, frozen=True, omit_defaults=True):
             if unknown
             else f"add the parameter {missing[0]!r}"
         )
+        if unknown[:1] == ["rows"]:
+            hint = 'name its parameter rows, as in def f(rows: pd.DataFrame); or use each="row"'
         return InvalidError(f"{operation} takes {self} but is given ({', '.join(given)})", hint)
 
 
@@ -87,5 +89,5 @@ def _mismatch(step: Calling, offer: Offer) -> InvalidError | None:
     if step.operation not in known:
         return no_such("operation", step.operation, known)
     each = step.each if isinstance(step, InvokeStage) else ""
-    given += ["rows"] * (each == "batch")
+    given += ["rows"] * (each in ("batch", "all"))
     return known[step.operation].mismatch(step.operation, given, more_to_come=each == "row")

@@ -4,12 +4,21 @@ import difflib
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
+
+_CHARS_MAX = 800
 
 
 class Problem(Struct, frozen=True, order=True):
     line: int
     message: str
     hint: str
+
+    def __post_init__(self) -> None:
+        """They quote the document, whose words may be of any length."""
+        for name in "message", "hint":
+            if len(text := getattr(self, name)) > _CHARS_MAX:
+                force_setattr(self, name, f"{text[: _CHARS_MAX // 2]}…{text[-_CHARS_MAX // 4 :]}")
 
 
 class InvalidError(ValueError):

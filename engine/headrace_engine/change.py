@@ -187,7 +187,11 @@ def _conflicts(run: Run, new: Network) -> Iterator[tuple[str, str]]:
             )
         for step in within(old, Step) if isinstance(old, Pipeline) else ():
             now = new.steps.get(step.id)
-            kept = now and type(now) is type(step) and now.state_layout() == step.state_layout()
+            kept = (
+                now
+                and type(now) is type(step)
+                and repr(now.state_layout()) == repr(step.state_layout())
+            )
             expendable = step.raises_alerts and not now
             if (
                 step.keeps_state

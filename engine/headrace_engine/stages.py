@@ -75,8 +75,9 @@ class Moment(Struct, frozen=True):
     """For how long after it has come a row may be revised."""
     up_since_us: int = 0
     """On a live stream: when the process that cut it began."""
+    partition: int = 0
     partitions: int = 1
-    """How many machines share the stage's keys, and its memory."""
+    """How many machines share the stage's keys, and its memory. This is one of them, from 0."""
 
     @property
     def is_last(self) -> bool:

@@ -55,6 +55,7 @@ class Asking(Helpers):
         return None if task.cancelled() else task.result()
 
     async def _post(self, url: str, errand: Errand, body: bytes) -> bytes | None:
+        began = time.monotonic()
         try:
             async with self._http.post(url + ERRANDS + errand, data=io.BytesIO(body)) as answer:
                 if answer.status == 409:
@@ -63,7 +64,8 @@ class Asking(Helpers):
                 return await answer.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             _log.warning("helper failed", url=url, reason=str(error) or "it does not answer")
-            self._shunned[url] = time.monotonic() + _SHUN_S
+            # So one that hangs costs a small share of the time.
+            self._shunned[url] = (now := time.monotonic()) + _SHUN_S * max(now - began, 1)
             return None
 
     async def aclose(self) -> None:

@@ -13,11 +13,13 @@ from aiohttp import web
 from headrace.cluster.asking import ERRANDS
 from headrace.language import VOCABULARY
 from headrace.web.app import problem
+from headrace_broker.faults import FailedError
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.network import Network
 from headrace_engine.engine import WORKERS
 from headrace_engine.pipelines import machines
 from headrace_engine.pipelines.machines import Machines, OutOfTurnError, Steps
+from headrace_engine.rows.duck import SqlError
 from headrace_engine.stages import StatefulStage
 from headrace_engine.store import Store
 from headrace_services.warehouse.chunks import Order, build
@@ -57,9 +59,9 @@ class Helping:
             return web.Response(
                 body=await (self._steps if errand == "steps" else self._chunk)(body)
             )
-        except (OutOfTurnError, InvalidError):
+        except (OutOfTurnError, InvalidError, SqlError, FailedError):
             return problem(409, "do it without this node")
-        except Exception as error:  # The leader does it again, and reports any fault of the work's.
+        except Exception as error:  # As when it lacks a package, or the store.
             _log.warning("errand failed", errand=errand, reason=f"{type(error).__name__}: {error}")
             return problem(500, "its log says why")
 

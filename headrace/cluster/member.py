@@ -19,8 +19,9 @@ from headrace.cluster.relay import Relay
 from headrace.language import UsageError
 from headrace.node.node import Settings
 from headrace.web.serve import Door, work
+from headrace_dscl.network import digest
 from headrace_engine.store import StoreError
-from headrace_engine.store.lease import Database, Owner
+from headrace_engine.store.lease import LEASE_S, Database, Owner
 from headrace_engine.store.postgres import PostgresStore
 from headrace_engine.store.shelf import Shelf
 from headrace_services.warehouse.messages import Limits
@@ -80,13 +81,20 @@ async def _help(
         helping = stack.enter_context(closing(Helping(PostgresStore(database, shelf, -1), limits)))
         said: object = None
         relay: Relay | None = None
-        owner, looks = Owner(0, None), 0
+        owner, looks, estranged = Owner(0, None), 0, 0
+        token = digest(f"{shelf.name} {os.environ['HEADRACE_TOKEN']}".encode())
         while not ending.is_set():
             try:
                 owner = await database.owner()
-                if not owner.holder and (epoch := await database.claim(url)):
+                if not owner.holder and (epoch := await database.claim(url, token)):
                     return epoch
-                if relay and not (looks := (looks + 1) % _LOOKS_A_RENEWAL):
+                # The lease may be that of a node from before the token was changed.
+                estranged = (estranged + 1) * bool(owner.holder and owner.token != token)
+                if estranged > (LEASE_S + 1) / _LOOK_S:
+                    raise UsageError(
+                        f"{owner.holder} leads with another HEADRACE_TOKEN; to change it, stop all nodes first"
+                    )
+                if relay and not estranged and not (looks := (looks + 1) % _LOOKS_A_RENEWAL):
                     await database.offer(url, _BUILD)
                 news = {"url": url, "leader": owner.holder}
             except StoreError as error:

@@ -101,6 +101,9 @@ def _streams(job: Job, activities: list[dict[str, Any]]) -> Iterator[str]:
     for name in sorted(unread - written.keys()):
         yield f"{name}: {_count(job.engine.log[name].head.size, 'event')}, which --output {name}=FILE would write"
     for activity in activities:
+        step, rows = network.steps[activity["id"]], activity.get("rows", {})
+        if getattr(step, "each", "") == "batch" and activity["calls"] > 1 and rows["removed"]:
+            yield f'{step.id}: each call saw a part of the rows; to group or rank them all, add each="all"'
         for name in activity.get("absent_columns", ()):
             yield f"{activity['id']}: no row had a column {name!r}, so it was NULL throughout" + (
                 "; <derive> a column from a nested field first" if "." in name else ""

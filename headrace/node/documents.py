@@ -17,7 +17,7 @@ from headrace_dscl.network import Network, fingerprint
 from headrace_dscl.values import format_time
 from headrace_engine.change import change, compare, succeed, vet
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import ENDED, Event, State
+from headrace_engine.lifecycle import ENDED, ConflictError, Event, State
 from headrace_engine.place import Place
 from headrace_engine.runs import Runs, UnknownError
 from headrace_engine.store import RunFilter
@@ -59,7 +59,8 @@ class Documents:
         name = network.name
         async with self._locks.setdefault(name, asyncio.Lock()):
             before, applied = self._place.get(name, Applied), Applied(network.source, values)
-            old = self._engine.compile(before.source, name).document if before else None
+            was = self._engine.compile(before.source, name) if before else None
+            old, had = (was.document, was.steps) if was else (None, {})
             same = bool(
                 before
                 and old
@@ -73,17 +74,18 @@ class Documents:
             )
             latest = await self._engine.store.runs(unfinished, 1)
             applied.run = latest[0].id if latest else before.run if before else None
-            if same and before and latest and not network.document.schedule:
+            if same and was and latest and not network.document.schedule:
                 # The run may have been changed by hand since.
-                was = self._engine.compile(before.source, name)
                 same = latest[0].document in (was.digest, self._engine.rulebook.amended(was).digest)
             added = [step.id for step in network.activities]
             answer: dict[str, Any] = {
+                "document": name,
+                "dry_run": dry_run,
                 "kept": [],
-                "added": [] if same else added,
                 "removed": [],
                 "lost": [],
             }
+            answer["added"] = [step for step in added if not (same or (old and step in had))]
             if same:
                 answer["action"] = "unchanged"
             elif network.document.schedule:
@@ -105,14 +107,52 @@ class Documents:
                     "action": "refused" if {*changes["lost"]} - {*reset} else "changed"
                 }
             else:
-                answer["action"] = "started"
+                if not (before or latest):
+                    self._refuse_double(network, values)
+                answer["action"], answer["added"] = "started", added
                 applied.run = None if dry_run else self._runs.create(network, values, start=True).id
             if not (same or dry_run):
                 self._keep(network, applied)
-                if before and answer["action"] != "changed":
-                    succeed(self._engine, self._engine.compile(before.source, name), network)
+                if was and answer["action"] != "changed":
+                    succeed(self._engine, was, network)
             await self._engine.journal.durable()
-            return answer | {"run": None if network.document.schedule else applied.run}
+            due = before.due if same and before else applied.due
+            return answer | {
+                "run": None if network.document.schedule else applied.run,
+                "next_turn": due and format_time(due),
+                "notes": await self._notes(network, applied.run, answer["action"]),
+            }
+
+    def _refuse_double(self, network: Network, values: dict[str, Any]) -> None:
+        """A file that has been renamed would write all its rows again."""
+        said = fingerprint(network.document, ("name",))
+        for name in self._place.values if network.pipelines and not network.document.name else ():
+            if (other := self._place.get(name, Applied)) and other.values == values:
+                with suppress(DocumentError):
+                    if (
+                        fingerprint(self._engine.compile(other.source, name).document, ("name",))
+                        == said
+                    ):
+                        raise ConflictError(
+                            f"this is {name!r} under another name, and would read its streams again; "
+                            f'to go on from there add name="{name}", and to run both another name'
+                        )
+
+    async def _notes(self, network: Network, run_id: str | None, action: str) -> list[str]:
+        """What may not be as its author expects."""
+        for run in await self._engine.store.runs(RunFilter(id=run_id or ""), 1):
+            if network.document.schedule:
+                if (
+                    action == "scheduled"
+                    and run.state in _GOING
+                    and network.document.overlap != "allow"
+                ):
+                    return [f"no turn is taken until the run {run.id} has ended"]
+            elif run.state in (State.STOPPED, State.CANCELLED) or (
+                action == "unchanged" and run.state not in _GOING
+            ):
+                return [f"its run is {run.state}"]
+        return []
 
     async def _change(
         self,

@@ -1,14 +1,16 @@
 """What has just happened to runs, endpoints and alerts, for those who are watching."""
 
+import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from headrace_engine.engine import Engine
 from headrace_engine.tasks import Bell, Scope
 
-KEPT = 10_000
+KEPT, _SILENCE_S = 10_000, 15.0
 
 
 class Item(NamedTuple):
@@ -31,9 +33,12 @@ class News:
         self._bell.ring()
 
     async def after(self, last: int, scope: Scope) -> AsyncIterator[list[Item]]:
+        """An empty list now and then, as a proxy would cut a silent connection."""
         while True:
-            await self._bell.until(lambda: self._items and self._items[-1].id > last, scope)  # noqa: B023
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SILENCE_S):
+                    await self._bell.until(lambda: self._items and self._items[-1].id > last, scope)  # noqa: B023
             items = list(takewhile(lambda item: item.id > last, reversed(self._items)))[::-1]  # noqa: B023
             await self._engine.journal.durable()
             yield items
-            last = items[-1].id
+            last = items[-1].id if items else last

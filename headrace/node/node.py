@@ -187,7 +187,15 @@ class Node:
         network = self.compile(document, name)
         if network.name != name:
             raise RequestError(f"the document is named {network.name!r}, not {name!r}")
-        return await self.documents.apply(network, conformed(network, values or {}), reset, dry_run)
+        answer = await self.documents.apply(
+            network, conformed(network, values or {}), reset, dry_run
+        )
+        known = {service["name"] for service in self.endpoints.listing()["services"]}
+        answer["notes"] += [
+            f"the service {service!r} has no endpoint, so calls will wait; {suggest(service, known, 'register one')}"
+            for service in sorted({*network.services} - known)
+        ]
+        return answer
 
     async def run(self, name: str, wait_s: float = 0) -> RunObject:
         """A run by its id or its document's name, once it is at rest or `wait_s` has passed."""
@@ -315,19 +323,23 @@ class Node:
         ]
         return {"runs": runs, "next": records[-1].id if len(records) == limit else None}
 
-    async def resume_all(self, name: str | None, state: str) -> list[str]:
-        async def resume(run_id: str) -> None:
-            with suppress(ConflictError, UnknownError):
-                resumed.append((await self.command(run_id, "resume"))["id"])
+    async def command_all(
+        self, event: Event, name: str | None, states: tuple[str, ...]
+    ) -> list[str]:
+        """Gives the runs that took it."""
 
-        resumed: list[str] = []
+        async def give(run_id: str) -> None:
+            with suppress(ConflictError, UnknownError):
+                taken.append((await self.command(run_id, event))["id"])
+
+        taken: list[str] = []
         before = None
         while records := await self.engine.store.runs(
-            RunFilter(name=name, states=(state,), before=before), 200
+            RunFilter(name=name, states=states, before=before), 200
         ):
-            await asyncio.gather(*(resume(record.id) for record in records))
+            await asyncio.gather(*(give(record.id) for record in records))
             before = records[-1].id
-        return resumed
+        return taken
 
     async def drain(self) -> None:
         self.closing.halt()

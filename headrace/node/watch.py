@@ -177,6 +177,11 @@ class Watch:
         if engine.disk_is_low():
             message = "The disk is down to its reserve, so events are refused and pipelines wait"
             yield Trouble("headrace.disk-low", {}, "critical", message, is_sudden=True)
+        for tie in self._streams.ties.listing():
+            if tie["reason"]:
+                key = {name: tie[name] for name in ("stream", "way", "connector")}
+                message = f"The {tie['way']} of {tie['stream']} is failing: {tie['reason']}"
+                yield Trouble("headrace.connector-failing", key, "critical", message)
         for channel in self._alerts.channels():
             if channel["reason"] and channel["undelivered"]:
                 message = f"The channel {channel['name']} is failing: {channel['reason']}"

@@ -23,12 +23,12 @@ wait_option = click.option(
 values_option = click.option(
     "--set", "values", multiple=True, metavar="NAME=VALUE", help="A variable's value."
 )
-_reset = click.option(
+reset_option = click.option(
     "--reset", multiple=True, metavar="ID", help="Let the change discard this activity's state."
 )
 
 
-def _settings(values: tuple[str, ...]) -> dict[str, str]:
+def settings_of(values: tuple[str, ...]) -> dict[str, str]:
     for text in values:
         if "=" not in text:
             raise UsageError(f"--set takes NAME=VALUE, not {text!r}")
@@ -96,23 +96,7 @@ async def submit(
     """Make a new run of a document."""
     network = load(document)
     return await client.submit(
-        network.source, _settings(values), start=not no_start, wait=wait, name=network.name
-    )
-
-
-@commands.command()
-@_document
-@values_option
-@_reset
-@click.option("--dry-run", is_flag=True, help="Only say what would be kept, added and lost.")
-@remote(fields)
-async def apply(
-    client: "Client", document: Path, values: tuple[str, ...], reset: tuple[str, ...], dry_run: bool
-) -> Any:
-    """Start or schedule a document, or change its run."""
-    network = load(document)
-    return await client.apply(
-        network.name, network.source, _settings(values), reset=reset, dry_run=dry_run
+        network.source, settings_of(values), start=not no_start, wait=wait, name=network.name
     )
 
 
@@ -120,7 +104,7 @@ async def apply(
 @run_argument
 @click.argument("document", metavar="[DOC]", type=click.Path(path_type=Path), required=False)
 @values_option
-@_reset
+@reset_option
 @remote(brief)
 async def change(
     client: "Client",
@@ -131,7 +115,7 @@ async def change(
 ) -> Any:
     """Give a stopped or failed run a new document or new values."""
     return await client.change(
-        run, load(document).source if document else None, _settings(values), reset=reset
+        run, load(document).source if document else None, settings_of(values), reset=reset
     )
 
 
@@ -171,7 +155,7 @@ async def trial(
     client: "Client", document: Path, values: tuple[str, ...], mocks: tuple[str, ...], **query: Any
 ) -> Any:
     """Show the alerts that a document would have raised. Nothing is sent, started or stored."""
-    _settings(values)
+    settings_of(values)
     network = load(document)
     return await client.request(
         "POST", "trials", body=network.source, name=network.name, set=values, mock=mocks, **query
@@ -188,25 +172,28 @@ def _simple(name: str, purpose: str) -> None:
 
 _simple("start", "Start a run that is initialised.")
 _simple("stop", "Stop a run, once its calls under way have finished.")
-_simple("cancel", "End a run for good.")
 
 
-@commands.command()
-@click.argument("run", required=False)
-@click.option(
-    "--all",
-    "state",
-    type=click.Choice(["failed", "stopped"]),
-    help="Every run in this state; RUN then names their document.",
-)
-@remote(lambda answer: fields(answer) if "resumed" in answer else brief(answer))
-async def resume(client: "Client", run: str | None, state: str | None) -> Any:
-    """Resume a stopped or failed run, or many."""
-    if state:
-        return await client.request("POST", "resume", name=run, state=state)
-    if not run:
-        raise UsageError("name a run, or give --all failed")
-    return await client.command(run, "resume")
+def _for_many(name: str, purpose: str) -> None:
+    @commands.command(name, help=purpose)
+    @click.argument("run", required=False)
+    @click.option(
+        "--all",
+        "state",
+        type=click.Choice(["failed", "stopped"]),
+        help="Every run in this state; RUN then names their document.",
+    )
+    @remote(lambda answer: brief(answer) if "id" in answer else fields(answer))
+    async def command(client: "Client", run: str | None, state: str | None) -> Any:
+        if state:
+            return await client.request("POST", name, name=run, state=state)
+        if not run:
+            raise UsageError("name a run, or give --all failed")
+        return await client.command(run, name)
+
+
+_for_many("resume", "Resume a stopped or failed run, or many.")
+_for_many("cancel", "End a run for good, or many.")
 
 
 @commands.command()

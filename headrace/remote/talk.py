@@ -21,6 +21,7 @@ _COLOURS = {
 
 def remote(
     show: Callable[[Any], None],
+    has_failed: Callable[[Any], bool] | None = None,
 ) -> Callable[[Callable[..., Awaitable[Any]]], Callable[..., None]]:
     """Make a command of a coroutine that takes a client. `show` prints its answer, unless `--json` is given."""
 
@@ -31,9 +32,8 @@ def remote(
             if (answer := _ask(action, options)) is not None:
                 print(msgspec.json.encode(answer).decode()) if as_json else show(answer)
                 waited = options.get("wait") and isinstance(answer, dict)
-                sys.exit(
-                    1 if waited and answer.get("state") in ("failed", "stopped", "cancelled") else 0
-                )
+                is_bad = waited and answer.get("state") in ("failed", "stopped", "cancelled")
+                sys.exit(1 if is_bad or (has_failed and has_failed(answer)) else 0)
 
         return command
 

@@ -123,7 +123,10 @@ def _explain(error: Exception) -> web.Response:
     if isinstance(error, DocumentError):
         return problem(400, str(error), problems=error.problems)
     detail = f"{error}; {error.hint}" if isinstance(error, InvalidError) else str(error)
-    detail += "; to let it, reset that id" * isinstance(error, LossError)
+    detail += (
+        "; to let it start empty, and forget what it has seen, give --reset that id"
+        * isinstance(error, LossError)
+    )
     return problem(_STATUSES.get(type(error), 400), detail)
 
 

@@ -46,20 +46,13 @@ class _Snapshot(Collector):
         rows = CounterMetricFamily(
             "headrace_stage_rows",
             "Rows at the stages of live runs.",
-            labels=["document", "stage", "count"],
+            labels=["document", "run", "stage", "count"],
         )
-        totals: Counter[tuple[str, str, str]] = Counter()
         for run in node.runs.live.values():
             for activity in view(run)["activities"] if run.network.pipelines else ():
-                totals.update(
-                    {
-                        (run.network.name, activity["id"], name): n
-                        for name, n in activity.get("rows", {}).items()
-                        if name != "in_flight"
-                    }
-                )
-        for labels, count in totals.items():
-            rows.add_metric(labels, count)
+                for name, count in activity.get("rows", {}).items():
+                    if name != "in_flight":
+                        rows.add_metric([run.network.name, run.id, activity["id"], name], count)
         disk = GaugeMetricFamily(
             "headrace_disk_low",
             "1 while the disk is down to its reserve.",

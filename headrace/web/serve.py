@@ -129,6 +129,6 @@ async def _log_news(node: Node) -> None:
                 if item.kind in ("endpoint", "connector", "compaction") or (
                     item.kind == "run" and item.data["state"] in ("failed", "stopped", "cancelled")
                 ):
-                    _log.info(item.kind, **item.data)
+                    (_log.warning if item.data.get("reason") else _log.info)(item.kind, **item.data)
     except HaltedError:
         return

@@ -9,6 +9,7 @@ WEEK_S = 7 * 86_400.0
 
 
 class Timed(StatefulStage, kw_only=True):
+    holds_rows = True
     lateness: Annotated[
         float | None,
         Attribute(

@@ -183,6 +183,8 @@ def test_a_node_that_could_not_take_over_is_refused_at_its_start(postgres, shell
     Server(shell).start("--store", postgres.url)
     assert "the same shared folder" in refusal("--data", "elsewhere")
     assert "bad.toml" in refusal("--config", shell.write("bad.toml", "["))
+    shell.env["HEADRACE_TOKEN"] = "another"
+    assert "leads with another HEADRACE_TOKEN" in refusal()
     postgres.query("UPDATE headrace.owner SET format = 2")
     assert "has format 2" in refusal()
     del shell.env["HEADRACE_TOKEN"]

@@ -36,6 +36,7 @@ def events(first, stop, disorder_s=0):
     [
         STAGES.format(""),
         STAGES.format('lateness="3s"').partition("<derive")[0],
+        '<derive name="j">[k]</derive>' + STAGES.format("").replace('10s" by="k"', '10s" by="j"'),
         '<mine using="scale" of="v" by="k"/><previous of="score" as="before"/>',
     ],
 )

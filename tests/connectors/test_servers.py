@@ -14,8 +14,10 @@ from support.world import document, read_lines
 ROUNDS, EACH = 5, 1500
 
 
-def tied(shell, url, streams, composition=""):
-    shell.write("headrace.toml", f'[connectors.far]\nurl = "{url}"')
+def tied(shell, url, streams, composition="", options="", more=""):
+    shell.write(
+        "headrace.toml", f'[connectors.far]\nurl = "{url}"\noptions = {{ {options} }}\n{more}'
+    )
     server = Server(shell).start()
     server.submit(document(composition, more=f"<streams>{streams}</streams>"))
     return server
@@ -175,3 +177,76 @@ def test_a_table_in_postgresql_is_joined_with_a_stream(shell):
         answer = shell("query", "from sold join price using (item)", "--format", "jsonl")
         assert json.loads(answer.stdout) == {"item": "a", "cost": 2.5, "host": "10.0.0.1"}
         assert 'relation "gone" does not exist' in shell("query", "from gone").stderr
+
+
+def test_a_declared_value_takes_plain_text_and_a_retained_message_comes_once(shell):
+    with closing(Mosquitto()) as far:
+        far.send("t/a", [b"ON"], retain=True)
+        stream = '<stream name="in" source="far" topic="t/+"><field name="value" type="string"/></stream>'
+        server = tied(shell, far.url, stream, options='protocol = 3, client_id = "me"')
+        server.events("in", 1)
+        server.process.terminate()
+        server.process.wait()
+        wait_until(lambda server=server.start(): tie(server)["state"] == "ok")
+        far.send("t/a", [b"OFF"])
+        assert [event["value"] for event in server.events("in", 2)] == ["ON", "OFF"]
+        second = document("", more='<streams><stream name="b" source="far"/></streams>')
+        assert "share the client_id" in server("POST", "/v1/runs?name=b", second).json["detail"]
+
+
+def test_nats_with_large_messages_one_consumer_and_a_stream_that_is_updated(shell):
+    with closing(Nats()) as far:
+        far.prepare("s.a", max_consumers=1)
+        for _ in range(4):
+            far.send("s.a", [b'{"t": "%b"}' % (b"x" * 500_000)] * 50)
+        server = tied(shell, far.url, '<stream name="in" source="far" topic="s.a"/>')
+        wait_until(lambda: server.ok("GET", "/v1/streams/in")["events"] == 200)
+        assert "failing" not in server.log.read_text()
+        far.restart()
+        far.with_jetstream(
+            lambda jet: jet.update_stream(name="s", subjects=["s.a", "s.c"], max_consumers=1)
+        )
+        far.restart()
+        far.send("s.a", [b'{"last": true}'])
+        wait_until(lambda: server("GET", "/v1/streams/in/events?from=200&limit=1").lines)
+        assert server("GET", "/v1/streams/in/events?from=200&limit=1").lines[0]["last"]
+
+        far.with_jetstream(lambda jet: jet.add_stream(name="other", subjects=["s.b"]))
+        server.submit(
+            document("", more='<streams><stream name="in" source="far" topic="s.*"/></streams>')
+        )
+        wait_until(lambda: "spans the streams" in (tie(server)["reason"] or ""))
+
+
+def test_no_table_of_a_user_s_holds_the_sink_up(shell):
+    with closing(Postgres()) as far:
+        for sql in (
+            "CREATE TABLE known AS SELECT 1 AS k", "ALTER TABLE known ADD PRIMARY KEY (k)",
+            """CREATE TABLE out (id int GENERATED ALWAYS AS IDENTITY, v int,
+                k int REFERENCES known DEFERRABLE INITIALLY DEFERRED, PRIMARY KEY (id) INCLUDE (v))""",
+            "CREATE FUNCTION no() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'not 13'; END $$",
+            "CREATE TRIGGER no BEFORE INSERT ON out FOR EACH ROW WHEN (new.v = 13) EXECUTE FUNCTION no()",
+        ):  # fmt: skip
+            far.query(sql)
+        server = tied(shell, far.url, '<stream name="out" sink="far"/>')
+        server.publish(
+            "out",
+            [
+                {"id": n, "v": v, "k": k}
+                for n, v, k in ((1, 1, 1), (2, 1, 9), (3, 13, 1), (1, 2, 1))
+            ],
+        )
+        wait_until(lambda: tie(server)["behind"] == 0)
+        assert far.query("SELECT id, v FROM out") == [(1, 2)]
+        assert [letter["record"]["id"] for letter in server("GET", "/v1/dead-letters").lines] == [
+            2,
+            3,
+        ]
+
+
+def test_a_source_that_fails_is_an_alert(shell):
+    with closing(Mosquitto()) as far:
+        server = tied(
+            shell, far.url, '<stream name="in" source="far"/>', more='[alerts]\nafter = "1s"'
+        )
+    wait_until(lambda: server.ok("GET", "/v1/alerts?name=headrace.connector-failing")["alerts"])

@@ -104,9 +104,9 @@ class Mosquitto(_Daemon):
         wait_until(lambda: client.loop(0.05) is None or done)
         client.disconnect()
 
-    def send(self, topic, payloads):
+    def send(self, topic, payloads, retain=False):
         (client := self._client()).loop_start()
-        for sent in [client.publish(topic, payload, 1) for payload in payloads]:
+        for sent in [client.publish(topic, payload, 1, retain) for payload in payloads]:
             sent.wait_for_publish(30)
         client.disconnect()
         client.loop_stop()
@@ -128,7 +128,7 @@ class Nats(_Daemon):
     def arguments(self):
         return "-js", "-a", "127.0.0.1", "-p", self.port, "-sd", self.folder
 
-    def _with_jetstream(self, act):
+    def with_jetstream(self, act):
         import nats
 
         async def go():
@@ -138,7 +138,7 @@ class Nats(_Daemon):
         return asyncio.run(go())
 
     def prepare(self, topic, **config):
-        self._with_jetstream(
+        self.with_jetstream(
             lambda jet: jet.add_stream(name=topic.partition(".")[0], subjects=[topic], **config)
         )
 
@@ -149,7 +149,7 @@ class Nats(_Daemon):
                     *(jet.publish(topic, payload) for payload in payloads[first : first + 1000])
                 )
 
-        self._with_jetstream(send)
+        self.with_jetstream(send)
 
     def received(self, topic):
         async def read(jet):
@@ -159,7 +159,7 @@ class Nats(_Daemon):
             )
             return [(await reader.next_msg(30)).data for _ in range(count)]
 
-        return self._with_jetstream(read)
+        return self.with_jetstream(read)
 
 
 class Kafka:

@@ -74,7 +74,7 @@ class Call:
     at: float
 
 
-class _Scripted(Endpoint):
+class Scripted(Endpoint):
     def __init__(self, world, service, address, answer):
         self.world, self.service, self.address, self.answer = world, service, address, answer
 
@@ -138,7 +138,7 @@ class World:
         store, broker = _MortalStore(self.folder / "data"), Broker()
         store.commits_left = crash_after
         for number, (service, answer) in enumerate(self._scripts):
-            endpoint = _Scripted(self, service, f"{service}-{number}", answer)
+            endpoint = Scripted(self, service, f"{service}-{number}", answer)
             broker.registry.add(service, Member(endpoint.address, endpoint))
         async with (
             Engine.open(store, broker, VOCABULARY, self.now) as engine,

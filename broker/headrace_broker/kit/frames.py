@@ -37,7 +37,7 @@ def convert(rows: Any, library: str) -> Any:
     if library == "pandas":
         import pandas as pd
 
-        frame = table.to_pandas()
+        frame = table.to_pandas(date_as_object=False)
         for name, values in zip(table.column_names, table.columns, strict=True):
             # NumPy has no NULL for integers: pandas would make them doubles, and round 64-bit ids.
             if values.type == pa.int64() and values.null_count:
@@ -48,14 +48,25 @@ def convert(rows: Any, library: str) -> Any:
 
 def as_table(result: Any) -> Any:
     """A frame as an Arrow table, and None for anything else."""
-    for library, name in _CLASSES.items():
-        if getattr(sys.modules.get(library), name, None) in type(result).__mro__:
-            import pyarrow as pa
+    if (pd := sys.modules.get("pandas")) and isinstance(result, pd.DataFrame | pd.Series):
+        return _from_pandas(pd.DataFrame(result))
+    if (pl := sys.modules.get("polars")) and isinstance(result, pl.DataFrame):
+        return result.to_arrow()
+    return result if (pa := sys.modules.get("pyarrow")) and isinstance(result, pa.Table) else None
 
-            if library == "pandas":
-                named = any(level is not None for level in result.index.names)
-                return pa.Table.from_pandas(
-                    result.reset_index(drop=not named), preserve_index=False
-                )
-            return result.to_arrow() if library == "polars" else result
-    return None
+
+def _from_pandas(frame: Any) -> Any:
+    import pandas as pd
+    import pyarrow as pa
+
+    if frame.columns.nlevels > 1:
+        frame = frame.set_axis(["_".join(filter(None, map(str, name))) for name in frame], axis=1)
+    says_more = any(frame.index.names) or not pd.api.types.is_integer_dtype(frame.index)
+    frame = frame.reset_index(drop=not says_more)
+    for name, kind in frame.dtypes.items():
+        # Arrow would give their codes.
+        if isinstance(
+            getattr(kind, "categories", frame[name]).dtype, pd.PeriodDtype | pd.IntervalDtype
+        ):
+            frame[name] = frame[name].astype(str).where(frame[name].notna(), None)
+    return pa.Table.from_pandas(frame, preserve_index=False)

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import sysconfig
 import threading
 import traceback
 from collections.abc import Callable
@@ -20,6 +21,7 @@ LOCAL = "local://"
 THREADS_MAX = 256
 _THREADS_EVER_MAX = 2048
 """With those that were abandoned at their timeouts."""
+_LIBRARIES = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")
 _PLAIN = (int, bool, type(None))
 
 
@@ -113,7 +115,13 @@ class LocalEndpoint(Endpoint):
             # A function raises CancelledError of its own when it awaits a task that was cancelled.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            place = traceback.extract_tb(error.__traceback__)[-1]
+            places = traceback.extract_tb(error.__traceback__)
+            theirs = [
+                p
+                for p in places
+                if p.filename != __file__ and not p.filename.startswith(_LIBRARIES)
+            ]
+            place = ([p for p in theirs if p.filename.endswith(".py")] or places)[-1]
             hint = f"raised at {place.filename}:{place.lineno}"
             raise failed("error", f"{type(error).__name__}: {error}", hint) from error
 

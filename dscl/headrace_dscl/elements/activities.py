@@ -36,7 +36,7 @@ from headrace_dscl.elements.common import (
     choosing_problems,
 )
 from headrace_dscl.elements.parameters import Parameters, Results
-from headrace_dscl.elements.stages import Stages
+from headrace_dscl.elements.stages import Stage, Stages
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
 
@@ -310,6 +310,14 @@ class Pipeline(Activity, kw_only=True, tag="pipeline"):
 
     def label(self) -> str:
         return f"{self.source}-to-{self.to}" if self.to else f"from-{self.source}"
+
+    def problems(self) -> Iterator[InvalidError]:
+        holder = None
+        for stage in within(self, Stage):
+            if holder and getattr(stage, "each", "") == "all":
+                message = f'each="all" would not get all rows at once after a <{holder.xml_name()}>'
+                yield InvalidError(message, "call it in a pipeline of its own")
+            holder = stage if stage.holds_rows else holder
 
     def state_layout(self) -> object:
         return self.source, self.start == "last-run"

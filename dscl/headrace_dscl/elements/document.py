@@ -132,8 +132,6 @@ class Stream(Element, kw_only=True, tag="stream"):
     def problems(self) -> Iterator[InvalidError]:
         if (self.topic and not (self.source or self.sink)) or (self.table and not self.sink):
             yield InvalidError("a topic or a table needs a connector", 'add source="…" or sink="…"')
-        if self.partitions > 1 and not self.key:
-            yield InvalidError("partitions need a key", 'add key="…"')
 
 
 class Streams(Element, kw_only=True, tag="streams"):

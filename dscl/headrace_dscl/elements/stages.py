@@ -1,7 +1,7 @@
 """The stages that route rows or call services. Those that compute come from plug-ins."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from headrace_dscl.declare import NAME, ROW, Attribute, Children, Element, choice, count
 from headrace_dscl.elements.common import (
@@ -23,6 +23,9 @@ from headrace_dscl.expressions import Expression
 
 class Stage(Step, kw_only=True):
     """A stage takes rows and passes rows on."""
+
+    holds_rows: ClassVar[bool] = False
+    """What it makes of a row may come in a later batch."""
 
     @property
     def passes_rows(self) -> bool:
@@ -48,8 +51,8 @@ class InvokeStage(Stage, kw_only=True, tag="invoke"):
     each: Annotated[
         str,
         Attribute(
-            choice("batch", "row"),
-            "With row, columns are the parameters, and the reply's fields are merged in.",
+            choice("batch", "row", "all"),
+            "With row, columns are the parameters, and the reply's fields are merged in. With all, the one batch is the whole stream.",
         ),
     ] = "batch"
     max_rows: Annotated[
@@ -72,9 +75,11 @@ class InvokeStage(Stage, kw_only=True, tag="invoke"):
 
     def problems(self) -> Iterator[InvalidError]:
         yield from choosing_problems(self.service, self.labels, self.replicas)
-        if self.each == "row" and self.max_rows:
-            yield InvalidError('maxRows has no meaning with each="row"', "remove one of them")
-        if self.each == "batch" and any(parameter.key == "rows" for parameter in self.parameters):
+        if self.each != "batch" and self.max_rows:
+            yield InvalidError(
+                f'maxRows has no meaning with each="{self.each}"', "remove one of them"
+            )
+        if self.each != "row" and any(parameter.key == "rows" for parameter in self.parameters):
             yield InvalidError("the parameter 'rows' is the batch", "use another name")
 
 

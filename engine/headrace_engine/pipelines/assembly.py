@@ -37,7 +37,7 @@ class Assembly:
             if stage.requirements:
                 operators.append(Requiring(inner[0], guards(), guards()))
             if isinstance(stage, StatefulStage) or (
-                isinstance(stage, InvokeStage) and stage.each == "batch"
+                isinstance(stage, InvokeStage) and stage.each != "row"
             ):
                 self._reshaped |= {group.id for group in groups}
         return operators

@@ -119,6 +119,18 @@ class _Batch:
         self._salt = self._sent_besides().encode()
         if self._stage.each == "row":
             size, self._records = 1, await self._engine.work(jsonrows.records, self._rows)
+        elif self._stage.each == "all":
+            if tables.IDENTITY in self._rows.column_names:
+                hint = "write them to a file, and read that"
+                raise FailedError(
+                    Fault(
+                        "error",
+                        'each="all" takes no rows that can be revised',
+                        hint,
+                        activity=self._stage.id,
+                    )
+                )
+            size = count
         elif (size := self._place.get("size", int) or 0) == 0:
             whole = self._engine.broker.takes_whole_batches(self._stage.service, self._stage.labels)
             self._place.set("size", size := self._stage.max_rows or (count if whole else HTTP_ROWS))
@@ -189,7 +201,10 @@ class _Batch:
                 self._guards.succeeded()
                 continue
             witnesses.dismiss(trial)
-            if piece.stop - piece.start == 1:
+            if self._stage.each == "all" and end.how in ("split", "dead-letter-or-break"):
+                self._place.drop(f"verdict {piece.name}")
+                raise FailedError(end.fault)  # Its parts would give other answers.
+            if piece.stop - piece.start == 1 or self._stage.each == "all":
                 self._ends[piece.start] = piece, end
                 self._guards.failed(end)
             else:
@@ -305,10 +320,11 @@ class _Batch:
                 parts.append((start, piece.stop, end))
             elif end.how != "skip":
                 fault = end.fault.later or end.fault
-                dead[start] = (
+                reason = (
                     f"{fault} ({fault.hint})" if fault.hint and not fault.status else str(fault)
                 )
-            elif self._guards.skip(self._rows.slice(start, 1), end, work).num_rows:
+                dead |= dict.fromkeys(range(start, piece.stop), reason)
+            elif self._guards.skip(self._rows[start : piece.stop], end, work).num_rows:
                 parts.append((start, piece.stop, None))
         if dead:
             work.dead_letter(self._stage.id, self._rows.take(list(dead)), list(dead.values()))

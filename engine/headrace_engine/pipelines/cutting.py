@@ -3,11 +3,12 @@
 import asyncio
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
+from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
+from headrace_dscl.elements.stages import InvokeStage
 from headrace_engine.context import Context
 from headrace_engine.control.position import CLOSED, REPLAYS, STARTS
 from headrace_engine.log import BATCH_ROWS_MAX, ShelfError, Stream
@@ -92,6 +93,8 @@ class Cutter:
         self._timer: asyncio.TimerHandle | None = None
         self._bell = Bell()
         self.others: dict[str, Other] = {}
+        self._is_whole = any(stage.each == "all" for stage in within(pipeline, InvokeStage))
+        """All its events are one batch."""
 
     @property
     def backlog(self) -> int:
@@ -116,6 +119,8 @@ class Cutter:
         return bool(self.backlog or any(other.backlog for other in self.others.values()))
 
     def _is_held(self) -> bool:
+        if self._is_whole and self._until is None and not self._stream.head.ended:
+            return True
         return any(o.goes_first and self._is_being_read(o.stream) for o in self.others.values())
 
     def _is_over(self) -> bool:
@@ -201,8 +206,9 @@ class Cutter:
             other.offset += others[stage].num_rows
             spans[stage] = fixed or (start, other.offset, not is_all or other.offset < stop)
             is_held = is_held or (other.goes_first and spans[stage][2])
-        stop = cut.stop if cut else self._offset if is_held else min(self._offset + rows_max, end)
-        rows = await self._read(self._stream, self._offset, stop, bool(cut))
+        stop = end if self._is_whole else min(self._offset + rows_max, end)
+        stop = cut.stop if cut else self._offset if is_held else stop
+        rows = await self._read(self._stream, self._offset, stop, bool(cut) or self._is_whole)
         if cut is None:
             now_us = pc.max(rows[ARRIVED]).as_py() or (
                 round(self._engine.now() * 1e6) if self._engine.live and not self.backlog else 0
@@ -233,7 +239,7 @@ class Cutter:
                 if not self._engine.live:
                     raise
                 await self._wait_for_disk(str(error))
-        return pa.concat_tables(parts) if parts else tables.table_of([], 0)
+        return tables.concat(parts) if parts else tables.table_of([], 0)
 
     async def _wait_for_disk(self, reason: str) -> None:
         with self._context.run.waiting("disk", self._id, reason):

@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from headrace_dscl.network import digest
 from headrace_engine.keyed import columns
 from headrace_engine.pipelines import machines
 from headrace_engine.pipelines.machines import Done, Machines, Steps, Turn
@@ -50,6 +49,7 @@ class Partitions:
         self._engine, self._stage, self._whole, self._state = engine, stage, whole, state
         self._states = [StageState(engine, f"{state.owner}\n{part}") for part in range(count)]
         self._here, self._series = Machines(engine.store, engine.work), os.urandom(8).hex()
+        self._steps = 0
         self.homes: list[str | None] = [None] * count
         """By partition: the node that took its last step."""
 
@@ -60,10 +60,10 @@ class Partitions:
         def turn(part: int, node: str) -> Turn:
             state, layers = self._states[part], list(self._states[part].in_flight)
             given = replace(parts[part][0], other=others[part][0] if others else None)
-            own = replace(moment, name=digest(state.owner.encode()), partitions=count)
+            own = replace(moment, partition=part, partitions=count)
             known = len(layers) if self.homes[part] == node else layers
             self.homes[part] = node
-            return Turn(state.owner, self._series, work.number, known, given, own)
+            return Turn(state.owner, self._series, self._steps, known, given, own)
 
         async def take(node: str, some: list[int]) -> None:
             answers = None
@@ -74,7 +74,8 @@ class Partitions:
                 answers = await self._here.step(self._stage, turns)
             done.update(zip(some, answers, strict=True))
 
-        await engine.helpers.spread(count, take)
+        await engine.helpers.spread(self._state.owner, count, take)
+        self._steps += 1
         for part, state in enumerate(self._states):
             state.keep(work, done[part].changes)
         outcomes = [done[part].outcome for part in range(count)]
@@ -108,14 +109,17 @@ class Partitions:
                 merged.refused_other[others[part][1][at].as_py()] = why
             is_passing = outcome.rows is None
             made.append(tables.without(batch.rows, outcome.refused) if is_passing else outcome.rows)
-        if lost := [outcome.gone for outcome in outcomes if outcome.gone]:
-            merged.gone = tables.concat(lost)
         merged.wake_us = min((o.wake_us for o in outcomes if o.wake_us is not None), default=None)
         merged.more = any(outcome.more for outcome in outcomes)
         held = self._state.get([_HELD]) if moment.final else {}
         if held:
             self._state.delete(_HELD)
         rows = tables.concat([*map(tables.unpack, held.values()), *made])
+        if lost := [outcome.gone for outcome in outcomes if outcome.gone]:
+            gone = tables.concat(lost)
+            if IDENTITY in rows.column_names:  # A row may only have moved to another partition.
+                gone = gone.filter(pc.invert(columns.among(gone[IDENTITY], rows[IDENTITY])))
+            merged.gone = gone or None
         if rows.num_rows:
             order = self._whole.order(rows) or [AS_OF] * bool(rows[PLACE].null_count) + [PLACE]
             rows = rows.sort_by([(name, "ascending") for name in order])

@@ -8,7 +8,7 @@ import pyarrow as pa
 from headrace_broker.faults import failed
 from headrace_dscl.values import show
 from headrace_engine.rows import duck, tables
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.tables import Column, Table
 from headrace_engine.tally import RowCounts
 
 Parts = Sequence[tuple[int, int, Any]]
@@ -39,23 +39,27 @@ def pack_batch(reply: Any, sent: Table) -> bytes:
         raise failed(
             "error",
             f"the reply is {show(reply)}, not an array of rows",
-            'answer with an array of objects, or use each="row"',
+            'return the rows, as a frame or an array of objects; or use each="row"',
         )
     if count != sent.num_rows and tables.IDENTITY in sent.column_names:
         message = f"the reply has {count} rows for {sent.num_rows} that can be revised"
         raise failed("error", message, "after a window, answer one row for each, in order")
     columns = {name: table[name] for name in tables.visible(table)}
-    for name, values in columns.items():
-        # A frame library hands a JSON column back as plain text.
-        if (
-            isinstance(reply, pa.Table)
-            and name in sent.column_names
-            and sent[name].type == tables.JSON
-            and values.type == pa.string()
-            and values.equals(sent[name].cast(pa.string()))
-        ):
-            columns[name] = sent[name]
+    for name in columns.keys() & sent.column_names if isinstance(reply, pa.Table) else ():
+        columns[name] = _as_sent(columns[name], sent[name])
     return tables.pack(pa.table(columns | {tables.ARRIVED: pa.nulls(count)}))
+
+
+def _as_sent(values: Column, sent: Column) -> Column:
+    """A frame library hands JSON back as plain text, and pandas a date as its midnight."""
+    if (sent.type, values.type) == (tables.JSON, pa.string()) and values.equals(
+        sent.cast(pa.string())
+    ):
+        return sent
+    if (sent.type, values.type) == (pa.date32(), tables.TIME):
+        dates = values.cast(pa.date32())
+        return dates if dates.cast(tables.TIME).equals(values) else values
+    return values
 
 
 def join_batches(rows: Table, parts: Parts, counts: RowCounts) -> Table:

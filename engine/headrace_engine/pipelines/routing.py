@@ -82,7 +82,8 @@ class Emitting:
             | {name: old[name] for name in (IDENTITY, AS_OF)}
             | {name: tables.repeat(value, old.num_rows) for name, value in flags.items()}
         )
-        return tables.concat([rows, pa.table(retractions)])
+        # They go first, as a reader may know a row and its successor by one key of its own.
+        return tables.concat([pa.table(retractions), rows])
 
 
 class Copying:

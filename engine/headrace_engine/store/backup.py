@@ -37,6 +37,7 @@ def restore(backup: Path, directory: Path) -> None:
         for name in SEGMENTS, FILE_NAME:
             if (folder / name).exists():
                 (folder / name).rename(directory / name)
+        directory.chmod(0o700)
         sync_directory(directory)
 
 

@@ -38,6 +38,8 @@ class Owner(NamedTuple):
     epoch: int
     holder: str | None
     """Its URL, while its lease lasts."""
+    token: str = ""
+    """A hash of its token."""
 
 
 class Database:
@@ -51,6 +53,7 @@ class Database:
                 "--segments is a folder, or like s3://bucket/folder with its keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
             )
         self._url, self.root = url, str(segments if is_url else Path(segments).resolve())
+        self._shown = self.root.partition("?")[0]
         self._idle: dict[Any, float] = {}
 
     async def _connect(self) -> Any:
@@ -115,7 +118,13 @@ class Database:
         try:
             return await asyncio.to_thread(job)
         except OSError as error:
-            raise StoreError(f"cannot use {self.root}: {error.strerror or error}") from None
+            hint = (
+                "; the bucket must exist, and AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY open it"
+            )
+            reason = str(error.strerror or error).partition(" To create buckets")[0].rstrip(".")
+            raise StoreError(
+                f"cannot use {self._shown}: {reason}{hint * self.root.startswith(S3)}"
+            ) from None
 
     async def open(self) -> Shelf:
         """Make the store if it is not there, and give the shelf of its segments."""
@@ -129,7 +138,7 @@ class Database:
             )
         if not await self._on_shelf((shelf := Shelf(self.root, f"{SEGMENTS}-{store}")).exists):
             raise StoreError(
-                f"{self.root} lacks {shelf.name}, the store's older events; give every node the same shared folder or bucket as --segments"
+                f"{self._shown} lacks {shelf.name}, the store's older events; give every node the same shared folder or bucket"
             )
         return shelf
 
@@ -137,18 +146,19 @@ class Database:
         async with self.connection(_ANSWER_S) as db:
             return Owner(
                 *await db.fetchrow(
-                    "SELECT epoch, CASE WHEN until > clock_timestamp() THEN holder END FROM headrace.owner"
+                    "SELECT epoch, CASE WHEN until > clock_timestamp() THEN holder END, token FROM headrace.owner"
                 )
             )
 
-    async def claim(self, url: str) -> int | None:
+    async def claim(self, url: str, token: str = "") -> int | None:
         """A new epoch, if the lease has run out."""
         async with self.connection(_ANSWER_S) as db:
             epoch: int | None = await db.fetchval(
-                "UPDATE headrace.owner SET epoch = epoch + 1, holder = $1, until = clock_timestamp() + $2 * interval '1s' "
+                "UPDATE headrace.owner SET epoch = epoch + 1, holder = $1, token = $3, until = clock_timestamp() + $2 * interval '1s' "
                 "WHERE until <= clock_timestamp() RETURNING epoch",
                 url,
                 LEASE_S,
+                token,
             )
         return epoch
 

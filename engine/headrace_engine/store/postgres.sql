@@ -8,6 +8,7 @@ CREATE TABLE headrace.owner (
     store text NOT NULL,
     epoch bigint NOT NULL DEFAULT 0,
     holder text,
+    token text NOT NULL DEFAULT '',
     until timestamptz NOT NULL DEFAULT '-infinity'
 );
 

@@ -52,10 +52,13 @@ async def events(call: Call) -> AsyncIterator[bytes]:
     )
     yield b": connected\n\n"
     async for items in call.node.news.after(since, call.node.closing):
-        yield b"".join(
-            b"id: %d\nevent: %b\ndata: %b\n\n"
-            % (item.id, item.kind.encode(), _encoder.encode(item.data))
-            for item in items
+        yield (
+            b"".join(
+                b"id: %d\nevent: %b\ndata: %b\n\n"
+                % (item.id, item.kind.encode(), _encoder.encode(item.data))
+                for item in items
+            )
+            or b":\n\n"
         )
 
 

@@ -81,7 +81,11 @@ class Listed(NoQuery):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
 
 
-class Resumed(NoQuery):
+class Named(NoQuery):
+    name: str = ""
+
+
+class Many(NoQuery):
     name: str | None = None
     state: Literal["failed", "stopped"] = "failed"
 
@@ -126,10 +130,24 @@ async def runs(call: Call) -> Any:
     )
 
 
-@route("POST", "/v1/resume", "operate", query=Resumed)
+@route("POST", "/v1/resume", "operate", query=Many)
 async def resume_all(call: Call) -> Any:
     """Resume every run in a state."""
-    return {"resumed": await call.node.resume_all(call.query.name, call.query.state)}
+    return {"resumed": await call.node.command_all("resume", call.query.name, (call.query.state,))}
+
+
+@route("POST", "/v1/cancel", "operate", query=Many)
+async def cancel_all(call: Call) -> Any:
+    """Cancel every run in a state."""
+    return {
+        "cancelled": await call.node.command_all("cancel", call.query.name, (call.query.state,))
+    }
+
+
+@route("POST", "/v1/stop", "operate", query=Named)
+async def stop_all(call: Call) -> Any:
+    """Stop every run of a document."""
+    return {"stopped": await call.node.command_all("stop", call.query.name, ("running", "waiting"))}
 
 
 @route("GET", "/v1/runs/{id}", "read", query=Waited)

@@ -24,6 +24,8 @@ from headrace_services.alerts.records import Notice
 
 _ALERTS_PATH = "/api/v2/alerts"
 _LASTS_S, _NOTICE_LASTS_S = 86_400, 300
+_SKEW_S = 10.0
+"""Alertmanager ignores a resolve whose end, by its own clock, is yet to come."""
 
 
 class Channel:
@@ -117,11 +119,12 @@ def _posted(notice: Notice) -> dict[str, object]:
         while label in labels or not label[0].isalpha():
             label = f"key_{label}"
         labels[label] = event.column(name) or ""
-    lasts_s = {"firing": _LASTS_S, "notice": _NOTICE_LASTS_S}.get(event.state, 0)
+    lasts_s = {"firing": _LASTS_S, "notice": _NOTICE_LASTS_S}.get(event.state, -_SKEW_S)
+    labels |= {"notice": event.id} if event.state == "notice" else {}  # Labels tell alerts apart.
     return {
         "labels": labels,
         "annotations": {"summary": event.message, "id": event.id, "time": event.time},
-        "startsAt": format_time(min(notice.since, now)),
+        "startsAt": format_time(min(notice.since, now, now + lasts_s)),
         "endsAt": format_time(now + lasts_s),
     }
 

@@ -179,7 +179,9 @@ class Outbox:
     ) -> dict[_Subject, list[Notice]]:
         group, waiting = queues.popitem(last=False)
         taken, room = dict[_Subject, list[Notice]](), channel.room
-        while waiting and room > 0:
+        # Apprise does not say whether the service is down or refuses one line.
+        is_probe = channel.merges and self._failures > _FAILURES_TO_REST
+        while waiting and room > 0 and not (is_probe and taken):
             pending = waiting[0].notices
             notices = [notice for _, notice in pending] if channel.merges else [pending[0][1]]
             if (room := room - channel.weight(notices)) < 0 and taken:
@@ -260,7 +262,9 @@ class Outbox:
         self._next_at = max(self._next_at, now + rest_s)
         for subject in subjects:
             wait_s = _doubled(channel.backoff_s, subject.failures, _RETRY_MAX_S) * (not is_down)
-            subject.failures += not is_down
+            subject.failures += not is_down or (
+                channel.merges and self._failures > _FAILURES_TO_REST + 1
+            )
             self._schedule(subject, wait_s * random.uniform(1, 1.25))
 
 

@@ -172,20 +172,24 @@ class Feed:
             reached += skipped
         while True:
             if not (self._pipe and self._pipe.is_repeating) and (size := cut(pending)):
+                self._vet(pending.find(b"\n"), offset)
                 offset += size
                 whole, pending = pending, pending[size:]
                 del whole[size:]
                 yield Chunk(whole, offset)
                 del whole
-            if len(pending) > RECORD_BYTES_MAX and not (self._pipe and self._pipe.is_repeating):
-                raise InputError(
-                    f"the record at byte {offset:,} is over {RECORD_BYTES_MAX >> 20} MiB"
-                )
+            if not (self._pipe and self._pipe.is_repeating):
+                self._vet(len(pending), offset)
             if not self._fill(pending, CHUNK_BYTES):
                 break
         # In a growing file, whole lines that are left over are a record with its quote still open.
         if pending and not (self._limit is not None and pending.endswith(b"\n")):
             yield Chunk(pending, offset + len(pending))
+
+    @staticmethod
+    def _vet(size: int, offset: int) -> None:
+        if size > RECORD_BYTES_MAX:
+            raise InputError(f"the record at byte {offset:,} is over {RECORD_BYTES_MAX >> 20} MiB")
 
 
 class Body(Feed):

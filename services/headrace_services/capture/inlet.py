@@ -6,8 +6,10 @@ import re
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
+from urllib.parse import unquote
 
 import msgspec
 import pyarrow as pa
@@ -230,7 +232,7 @@ def _as_lines(body: bytes, media_type: str, context: Mapping[str, str]) -> bytes
     return body if body.endswith(b"\n") or not body else body + b"\n"
 
 
-def messages_as_lines(payloads: Sequence[bytes], topics: Sequence[str] = ()) -> bytes:
+def messages_as_lines(payloads: Sequence[bytes], topics: Sequence[str], takes_text: bool) -> bytes:
     """A message is an object, an array of them, or a bare value. `topics` are added as `_topic`."""
     count = len(payloads)
     if not topics and min(payloads, default=b"")[:1] == max(payloads, default=b"")[:1] == b"{":
@@ -240,7 +242,7 @@ def messages_as_lines(payloads: Sequence[bytes], topics: Sequence[str] = ()) -> 
     found = []
     for payload, topic in zip(payloads, topics or [""] * count, strict=True):
         label = b'{"_topic":%b' % msgspec.json.encode(topic) if topic else b""
-        for line in _records(payload):
+        for line in _records(payload, takes_text):
             is_labelled = label and line.startswith(b"{") and line.endswith(b"}")
             found.append(
                 label + b"," * bool(line[1:-1].strip()) + line[1:] if is_labelled else line
@@ -248,7 +250,7 @@ def messages_as_lines(payloads: Sequence[bytes], topics: Sequence[str] = ()) -> 
     return b"".join(line + b"\n" for line in found)
 
 
-def _records(payload: bytes) -> list[bytes]:
+def _records(payload: bytes, takes_text: bool) -> list[bytes]:
     payload = payload.strip()
     if payload.startswith(b"{") and b"\n" not in payload:
         return [payload]
@@ -257,6 +259,9 @@ def _records(payload: bytes) -> list[bytes]:
             payload, type=list[msgspec.Raw] if payload.startswith(b"[") else msgspec.Raw
         )
     except (ValueError, RecursionError):
+        if takes_text and payload and not payload.startswith(b"{"):
+            with suppress(UnicodeError):
+                return [msgspec.json.encode({"value": payload.decode()})]
         # JSON Lines; or else text, which becomes a dead letter.
         return [line.strip() for line in payload.split(b"\n") if line.strip()]
     items = (
@@ -282,6 +287,7 @@ def _cloud_events(body: bytes, context: Mapping[str, str]) -> bytes:
     """An event's `data` gives the fields, and its attributes are added as `ce_id` and so on."""
     try:
         found = msgspec.json.decode(body or b"null")
+        context = {name: unquote(text) for name, text in context.items()}
         events = (
             [{**context, "data": found}]
             if context

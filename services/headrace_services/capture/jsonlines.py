@@ -245,7 +245,7 @@ class _Records:
         if changes:
             if len(fields.keys() | changes.keys()) > FIELDS_MAX:
                 raise InvalidError(
-                    f"the stream would have over {FIELDS_MAX} fields",
+                    f"the stream would have over {FIELDS_MAX:,} fields",
                     "nest fields whose names are data",
                 )
             # The integers so far may be ones that a double would round.

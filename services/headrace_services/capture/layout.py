@@ -73,7 +73,7 @@ class Grammar:
                     else "a quote is not closed",
                 )
             except UnicodeDecodeError:
-                yield match[0], "not UTF-8 text"
+                yield match[0], 'not UTF-8 text; save the file as "CSV UTF-8"'
             except csv.Error:
                 yield match[0], "a carriage return stands outside quotes"
 

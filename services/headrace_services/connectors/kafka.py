@@ -124,6 +124,10 @@ async def sink(link: Link) -> None:
         producer.flush()
         for passing in (found for found in errors.values() if found.code() not in _NEVER_TAKEN):
             raise KafkaException(passing)
+        # A broker refuses a whole batch for its size, or for one record, and librdkafka does not split it.
+        for place in sorted(errors) if len(payloads) > 1 else ():
+            del errors[place]
+            note(place, send(offset + place, [payloads[place]], [keys[place]]).get(0))
         return errors
 
     async with _thread(producer.purge) as call:

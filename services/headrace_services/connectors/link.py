@@ -73,7 +73,8 @@ class Link:
             if position is not None:
                 self.place.set("position", position)
 
-        await self.inlet.publish_read(None, messages_as_lines(payloads, topics), "", commit)
+        lines = messages_as_lines(payloads, topics, "value" in self.inlet.known.declared.types)
+        await self.inlet.publish_read(None, lines, "", commit)
         self.report("")
 
     @property

@@ -31,14 +31,17 @@ class _Session:
         self.is_5 = str(link.options.get("protocol", 5)) == "5"
         self.client = client = paho.Client(
             CallbackAPIVersion.VERSION2,
-            str(link.options.get("client_id", link.name)) if is_lasting else link.name,
+            str(link.options.get("client_id", link.name)).replace("{stream}", link.stream.name)
+            if is_lasting
+            else link.name,
             None if self.is_5 else not is_lasting,
             protocol=paho.MQTTv5 if self.is_5 else paho.MQTTv311,
             reconnect_on_failure=False,
             manual_ack=True,
         )
         self.messages: deque[paho.MQTTMessage] = deque()
-        self.packet_bytes_max = 2**28
+        self.packet_bytes_max, self.is_resumed = int(link.options.get("max_bytes", 2**28)), False
+        self.in_flight_max = _SEND_ROWS
         self.answers = 0
         """To the connect, a subscribe and each publish."""
         self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
@@ -112,9 +115,15 @@ class _Session:
         return batch
 
     def _greeted(
-        self, client: paho.Client, data: object, flags: object, code: Any, more: object
+        self, client: paho.Client, data: object, flags: Any, code: Any, more: object
     ) -> None:
-        self.packet_bytes_max = getattr(more, "MaximumPacketSize", self.packet_bytes_max)
+        self.packet_bytes_max = min(
+            getattr(more, "MaximumPacketSize", 2**28), self.packet_bytes_max
+        )
+        # paho has 20 in flight, whatever the server says.
+        if (most := getattr(more, "ReceiveMaximum", _SEND_ROWS)) < client.max_inflight_messages:
+            self.in_flight_max = most
+        self.is_resumed = flags.session_present
         self._answer(code, "the server refuses")
 
     def _answer(self, code: Any, what: str) -> None:
@@ -178,13 +187,15 @@ async def source(link: Link) -> None:
             link.target, 1
         )
         await session.until(lambda: session.answers > 1 or session.messages)
+        is_repeating = session.is_resumed and not session.is_5
         link.report("")
         while True:
             await session.until(lambda: session.messages)
             batch = session.take()
+            new = [m for m in batch if not m.retain] if is_repeating else batch
             await link.store(
-                [bytes(m.payload) for m in batch],
-                topics=[m.topic for m in batch] if has_topics else (),
+                [bytes(m.payload) for m in new],
+                topics=[m.topic for m in new] if has_topics else (),
             )
             for message in batch:
                 client.ack(message.mid, message.qos)
@@ -194,7 +205,7 @@ async def sink(link: Link) -> None:
     async with _connected(link, is_lasting=False) as session:
         link.connected()
         room = session.packet_bytes_max - len(link.target.encode()) - _HEADER_BYTES
-        async for offset, table in link.batches(_SEND_ROWS):
+        async for offset, table in link.batches(session.in_flight_max):
             payloads, due = await link.messages(table), session.answers
             for payload in (payload for payload in payloads if len(payload) <= room):
                 session.client.publish(link.target, payload, 1)

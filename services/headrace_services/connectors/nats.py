@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+import msgspec
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
@@ -13,6 +14,8 @@ from nats.js.errors import NoStreamResponseError, NotFoundError
 from headrace_services.connectors.link import ConnectorError, Link
 
 _PULL_MESSAGES, _SEND_ROWS = 10_000, 1000
+_PULL_BYTES = 2**23
+"""The server hangs up on a client that has 64 MB waiting."""
 _WAIT_S, _IDLE_S = 5.0, 5.0
 _HEADER_BYTES = 100
 _TOO_LARGE = 10054
@@ -38,23 +41,35 @@ async def _connected(link: Link) -> AsyncIterator[tuple[Client, JetStreamContext
             await client.close()
 
 
-async def _consumer(link: Link, jet: JetStreamContext) -> tuple[str, str, str, int, bool]:
+async def _consumer(
+    link: Link, client: Client, jet: JetStreamContext
+) -> tuple[str, str, str, int, bool]:
     """A new consumer from the stored position: the old one would bring what it had not had acknowledged
     only later, out of order. Gives the stream, the consumer, the stream's birth, that position, and
     whether each message needs an acknowledgement of its own."""
     stream = await jet.find_stream_name_by_subject(link.target)
+    asked = msgspec.json.encode({"subject": link.target})
+    names = msgspec.json.decode((await client.request("$JS.API.STREAM.NAMES", asked, _WAIT_S)).data)
+    if len(names["streams"]) > 1:
+        raise ConnectorError(
+            f"{link.target!r} spans the streams {', '.join(names['streams'])}; tie one to each"
+        )
     about = await jet.stream_info(stream)
     born, (earlier, sequence) = (
         f"{stream} {about.created}",
         link.place.get("position", list) or ("", 0),
     )
-    sequence = sequence if born == earlier and sequence <= about.state.last_seq else 0
-    is_queue = about.config.retention == api.RetentionPolicy.WORK_QUEUE
     old = [
         known.name for known in await jet.consumers_info(stream) if known.name.startswith(link.name)
     ]
-    # A work queue has room for one consumer; and a stream kept by interest loses what none wants.
-    for name in old if is_queue else ():
+    # An update can change a stream's birth, but only one that is made anew lacks our consumer.
+    sequence = sequence if (born == earlier or old) and sequence <= about.state.last_seq else 0
+    link.place.set("position", [born, sequence])
+    await link.engine.journal.durable()
+    is_queue = about.config.retention == api.RetentionPolicy.WORK_QUEUE
+    # A stream may have room for only one consumer; but one kept by interest loses what none wants.
+    overlaps = about.config.retention == api.RetentionPolicy.INTEREST
+    for name in () if overlaps else old:
         await jet.delete_consumer(stream, name)
     name = f"{link.name}-{round(link.engine.now() * 1000)}"
     config = api.ConsumerConfig(
@@ -67,14 +82,14 @@ async def _consumer(link: Link, jet: JetStreamContext) -> tuple[str, str, str, i
         )
         config.opt_start_seq = sequence + 1
     await jet.add_consumer(stream, config)
-    for stale in () if is_queue else old:
+    for stale in old if overlaps else ():
         await jet.delete_consumer(stream, stale)
     return stream, name, born, sequence, is_queue
 
 
 async def source(link: Link) -> None:
     async with _connected(link) as (client, jet):
-        stream, name, born, stored, is_queue = await _consumer(link, jet)
+        stream, name, born, stored, is_queue = await _consumer(link, client, jet)
         arrived, news, taken = list[Msg](), asyncio.Event(), 0
 
         async def take(message: Msg) -> None:
@@ -84,9 +99,10 @@ async def source(link: Link) -> None:
         # The library's own `fetch` waits for a full batch, and asks for none while we store one.
         await client.subscribe(inbox := client.new_inbox(), cb=take, pending_bytes_limit=2**31)
         pull, asked = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{name}", 0
+        each = max(_PULL_BYTES // client.max_payload, 1)
         link.report("")
         while True:
-            if (room := 2 * _PULL_MESSAGES - (asked - taken)) >= _PULL_MESSAGES:
+            if (room := 2 * each - (asked - taken)) >= each:
                 await client.publish(pull, b'{"batch":%d}' % room, inbox)
                 asked += room
             try:
@@ -101,6 +117,8 @@ async def source(link: Link) -> None:
             batch, arrived[:] = arrived[:], []
             if not all(message.reply for message in batch):
                 raise ConnectorError("the server has ended the request for messages")
+            size = sum(len(message.data) for message in batch) // len(batch)
+            each = max(min(_PULL_BYTES // (size + 1), _PULL_MESSAGES, 8 * each), 1)
             last = batch[-1].metadata.sequence
             if last.consumer != (taken := taken + len(batch)):
                 raise ConnectorError(

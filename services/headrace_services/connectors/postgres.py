@@ -25,6 +25,7 @@ _TYPES = {
 _ROW_AT_FAULT = (
     asyncpg.DataError,
     asyncpg.IntegrityConstraintViolationError,
+    asyncpg.RaiseError,
     asyncpg.ProgramLimitExceededError,
 )
 
@@ -53,7 +54,7 @@ class _Target:
                     f"CREATE TABLE {name} ({ID} text PRIMARY KEY); COMMENT ON TABLE {name} IS '{_OURS}'"
                 )
         found = await db.fetch(
-            """SELECT attname, format_type(atttypid, NULL), attnum = ANY(indkey), obj_description(attrelid, 'pg_class')
+            """SELECT attname, format_type(atttypid, NULL), attnum = ANY(indkey[:indnkeyatts - 1]), obj_description(attrelid, 'pg_class')
             FROM pg_attribute LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary
             WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped AND attgenerated = ''""",
             name,
@@ -130,7 +131,9 @@ class _Target:
         given = f"json_populate_recordset(NULL::{self._name}, $1)"
         listed, keys = (", ".join(map(_quote, names)) for names in (tables.visible(rows), key))
         updates = ", ".join(
-            f"{name} = excluded.{name}" for name in map(_quote, tables.visible(rows))
+            f"{_quote(name)} = excluded.{_quote(name)}"
+            for name in tables.visible(rows)
+            if name not in key
         )
         refused: list[tuple[int, str]] = []
         # In a table of each key's latest window, an older one must neither replace nor delete that.
@@ -140,6 +143,7 @@ class _Target:
             and key != [ID]
         )
         async with self._db.transaction():
+            await self._db.execute("SET CONSTRAINTS ALL IMMEDIATE")  # Or no row could be blamed.
             if (gone := tables.flag(events, RETRACTED)) is not None:
                 match = ", ".join(map(_quote, [*key, *dated]))
                 delete = (
@@ -147,8 +151,8 @@ class _Target:
                 )
                 await self._send(delete, rows.select([*key, *dated, _OFFSET]).filter(gone), refused)
                 rows = rows.filter(pc.invert(gone))
-            upsert = f"""INSERT INTO {self._name} AS t ({listed}) SELECT {listed} FROM {given}
-                ON CONFLICT ({keys}) DO UPDATE SET {updates}"""
+            upsert = f"""INSERT INTO {self._name} AS t ({listed}) OVERRIDING SYSTEM VALUE SELECT {listed} FROM {given}
+                ON CONFLICT ({keys}) DO {f"UPDATE SET {updates}" if updates else "NOTHING"}"""
             if dated:
                 rows, upsert = (
                     rows.sort_by(_START),

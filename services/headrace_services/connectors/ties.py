@@ -69,6 +69,15 @@ def problems(
             yield Problem(
                 stream.line, f"{tie.connector!r} cannot be this stream's source", "make it a sink"
             )
+        elif tie.way == "source" and "{stream}" not in str(
+            connector.options.get("client_id", "{stream}")
+        ):
+            if any(
+                o != tie and (o.way, o.connector) == (tie.way, tie.connector)
+                for o in (*ties, *others)
+            ):
+                message = f"two sources would share the client_id of {tie.connector!r}"
+                yield Problem(stream.line, message, "put {stream} in it")
         elif tie.way == "sink":
             for other in (
                 other

@@ -132,6 +132,10 @@ class Inquiry:
             "timeout": "ran out of time",
         }.get(fault.kind, f"failed at {step.id}" if fault.service else "failed")
         hint, check = fault.hint or "mend that", f"Look at what {step.id} was given."
+        if any(said["step"] == "compensate" for said in run.handler_steps()):
+            hint += (
+                ". Its earlier steps have been undone: resume to do them anew, or else cancel it"
+            )
         if fault.service:
             check = f"Look in the log of {fault.service} at {format_time(round(failure.time))}."
         failure.suspect(

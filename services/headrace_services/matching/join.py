@@ -102,7 +102,8 @@ class Joining(Machine):
             refused |= self._clock.refusals(
                 times, NEVER if self._within_us is None else marks.horizon + 1
             )
-            ids = pa.arange(marks.rows, marks.rows + count).cast(pa.string())
+            numbers = pc.multiply(pa.arange(marks.rows, marks.rows + count), moment.partitions)
+            ids = pc.add(numbers, moment.partition).cast(pa.string())
             marks.rows += count
             at = self._slots.address(self._slots.of(times), columns.hashes(keys))
             own = {

@@ -42,7 +42,7 @@ async def gather(pool: Pool, helpers: Helpers, stream: Stream, order: Order) -> 
         return await helpers.ask(node, "chunk", msgspec.msgpack.encode(own))
 
     try:
-        chunks = await helpers.spread(stream.partitions, one)
+        chunks = await helpers.spread(stream.name, stream.partitions, one)
     except (InvalidError, OverflowError):
         return []
     return [*filter(None, chunks)] if all(chunks) else []

@@ -214,7 +214,8 @@ def _table(cube: str, is_share: bool) -> str:
 def _among(share: Share | None, fields: dict[str, Sql]) -> str:
     if not share:
         return "true"
-    key = field_of(fields, share.key) or NOTHING
+    if not (key := field_of(fields, share.key)):
+        raise InvalidError(f"no event has the field {share.key!r}", "ask one node")
     # A hash goes by the type, so cells begin anew when that widens.
     shape = quote(repr(key.shape))
     return f"{shape} > '' AND hash({key.text}) % {share.count} IN ({', '.join(map(str, share.partitions))})"

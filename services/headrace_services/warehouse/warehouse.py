@@ -157,7 +157,7 @@ class Warehouse:
                 and cube.source in names - {*engine.tables}
                 and self.declaration(cube.source, context)
             )
-            if stream and stream.partitions > 1 and engine.helpers.urls:
+            if stream and stream.key and stream.partitions > 1 and engine.helpers.urls:
                 order = chunks.Order(request, await self._stream(stream.name, "", context, held))
                 built = await chunks.gather(self._pool, engine.helpers, stream, order)
                 request = msgspec.structs.replace(request, chunks=built)

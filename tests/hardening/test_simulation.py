@@ -1,0 +1,213 @@
+"""Random documents under random faults, in virtual time, against the eight promises.
+
+`SEEDS=100-999 pytest tests/hardening/test_simulation.py` runs others. A test's name has its seed.
+"""
+
+import asyncio
+import json
+import os
+import random
+from collections import Counter, defaultdict
+from contextlib import suppress
+
+import pytest
+
+import headrace
+from headrace.node.errors import NoRoomError
+from headrace_broker.faults import NeverSentError, failed
+from headrace_broker.member import Member
+from headrace_dscl.errors import DocumentError
+from headrace_engine.leaping import LeapingLoop
+from headrace_engine.lifecycle import ConflictError
+from headrace_engine.store import StoreError
+from headrace_engine.store.sqlite import SqliteStore
+from support.generating import Flow, Pipe, is_refused
+from support.world import (
+    EPOCH,
+    CrashError,
+    Scripted,
+    assert_accounted_for,
+    assert_keys_name_bodies,
+    document,
+)
+
+FIRST, LAST = map(int, os.environ.get("SEEDS", "1-16").split("-"))
+LIVES, BODY = 12, 10
+
+
+class FailingStore(SqliteStore):
+    """One commit ends in a crash, a full disk or a failed sync. It may have been stored all the same."""
+
+    def __init__(self, directory, rng, is_doomed):
+        super().__init__(directory)
+        self._left = rng.randrange(rng.choice([4, 30])) if is_doomed else -1
+        self._error, self._stores = rng.choice([CrashError, StoreError]), rng.random() < 0.5
+
+    async def commit(self, changes):
+        self._left -= 1
+        if self._left != -1 or self._stores:
+            await super().commit(changes)
+        if self._left == -1:
+            raise self._error
+
+
+class Simulation:
+    def __init__(self, seed, folder):
+        self.rng, self.folder = random.Random(seed), folder
+        self.flow, self.pipe = Flow(self.rng), Pipe(self.rng)
+        self.calls, self.answered, self.hung = [], Counter(), set()
+        self.runs, self.published, self.changes = {}, 0, 0
+        self.skew_s, self.is_calm, self.dead = 0.0, False, set()
+
+    def now(self):
+        return EPOCH + self.skew_s + asyncio.get_running_loop().time()
+
+    async def answer(self, call):
+        luck = 1 if self.is_calm else self.rng.random()
+        if call.endpoint in self.dead:
+            raise NeverSentError("it is down")
+        if luck < 0.1:
+            raise failed("unavailable", "it died in mid-call")
+        if luck < 0.2 and call.key not in self.hung:
+            self.hung.add(call.key)
+            await asyncio.sleep(60)
+        await asyncio.sleep(luck * 0.1)
+        if call.operation == "next":
+            self.answered[call.key] += 1
+            return call.body["n"] + 1
+        if call.operation == "refuse" or any(
+            map(is_refused, rows := call.body.get("rows", [call.body]))
+        ):
+            raise failed("rejected", "not that one")
+        done = [row | {"v": row["v"] + 1} for row in rows]
+        return done if "rows" in call.body else done[0]
+
+    async def live(self, life):
+        self.is_calm, self.dead = life == LIVES, {"one"}
+        store = FailingStore(self.folder, self.rng, not self.is_calm)
+        async with headrace.embed(self.folder, now=self.now, store=store) as node:
+            for name in "one", "two":
+                node.engine.broker.registry.add(
+                    "s", Member(name, Scripted(self, "s", name, self.answer))
+                )
+            # Promise 1: what was acknowledged is there.
+            assert (await self.events(node, "in"))[: self.published] == self.pipe.events[
+                : self.published
+            ]
+            for run in self.runs.values():
+                await node.run(run)
+            for _ in range(0 if self.is_calm else 12):
+                await self.meddle(node)
+                await self.feed(node, 1)
+                await asyncio.sleep(self.rng.choice([0, 0.01, 0.3, 4]))
+            if self.is_calm:
+                await self.finish(node)
+
+    async def feed(self, node, bodies):
+        for name, made in ("flow", self.flow), ("pipe", self.pipe):
+            if name not in self.runs:
+                self.runs[name] = (await node.submit(made.text, key=name))["id"]
+        for _ in range(bodies):
+            if events := self.pipe.events[self.published : self.published + BODY]:
+                with suppress(NoRoomError):
+                    await node.streams.publish(
+                        "in", "\n".join(map(json.dumps, events)).encode(), key=f"{self.published}"
+                    )
+                    self.published += len(events)
+
+    async def meddle(self, node):
+        rng, name = self.rng, self.rng.choice(["flow", "pipe"])
+        what = rng.choice(["clock", "disk", "endpoints", "stop", "resume", "resume", "change"])
+        with suppress(ConflictError):
+            if what == "clock":
+                self.skew_s += rng.uniform(-120, 600)
+            elif what == "disk":
+                node.engine.disk_is_low = (rng.random() < 0.5).__bool__
+            elif what == "endpoints":
+                self.dead = {*rng.sample(["one", "two"], rng.randint(0, 2))}
+            elif what == "change" and name in self.runs:
+                self.changes += 1
+                text = getattr(self, name).text.replace(
+                    'timeout="2s"', f'timeout="{2000 + self.changes}ms"'
+                )
+                if (await node.run(self.runs[name]))["state"] in ("running", "waiting"):
+                    await node.command(self.runs[name], "stop")
+                    await node.run(self.runs[name], 30)
+                await node.change(self.runs[name], text, {})
+                await node.command(self.runs[name], "resume")
+            elif name in self.runs:
+                await node.command(self.runs[name], what)
+
+    async def events(self, node, stream):
+        return [
+            json.loads(line)
+            async for part in node.streams.read(stream)
+            for line in part.splitlines()
+        ]
+
+    async def rested(self, node, name):
+        await node.run(self.runs[name], 3600)
+        with suppress(ConflictError):
+            await node.command(self.runs[name], "resume")
+        return await node.run(self.runs[name], 3600)
+
+    async def finish(self, node):
+        await self.feed(node, len(self.pipe.events))
+        await node.streams.end("in")
+        flow, pipe = await self.rested(node, "flow"), await self.rested(node, "pipe")
+
+        # 6: one endpoint is dead, and the runs end all the same.
+        assert (flow["state"], pipe["state"]) == (
+            "failed" if self.flow.is_doomed else "finished",
+            "finished",
+        )
+        # 1 and 2: each event is there once, and accounted for.
+        assert await self.events(node, "in") == self.pipe.events
+        assert_accounted_for(pipe)
+        # 3: effects inside happen once, and a call keeps its key and its body.
+        assert (
+            sorted(d["record"]["id"] for d in await self.events(node, "dead_letters"))
+            == self.pipe.dead
+        )
+        alerts = [
+            (a["key"]["k"], a["state"])
+            for a in await self.events(node, "alerts")
+            if a["name"] == "high"
+        ]
+        assert alerts == self.pipe.alerts
+        assert_keys_name_bodies(self.calls)
+        keys = defaultdict(set)
+        for call in (call for call in self.calls if call.operation == "next"):
+            keys[call.body["name"], tuple(call.body["turn"]), call.body["n"]].add(call.key)
+        assert {call: len(some) for call, some in keys.items()} == dict.fromkeys(self.flow.calls, 1)
+        # 4: results are exact.
+        out = await self.events(node, "out")
+        assert {row["id"]: row["v"] for row in out} == {
+            row["id"]: row["v"] for row in self.pipe.rows
+        }
+        assert len({(row["id"], row.get("revision")) for row in out}) == len(out)
+        # 5: it went on from where it stood, so only a crash repeats a call that was answered.
+        assert flow["variables"] == self.flow.variables
+        assert max(self.answered.values(), default=0) <= 1 + LIVES
+        # 7: a failure is explained.
+        if self.flow.is_doomed:
+            assert (flow["error"]["activity"], flow["error"]["endpoint"]) == ("doomed", "two")
+            (cause, *_) = (await node.why.run(flow["id"]))["diagnoses"][0]["causes"]
+            assert cause["explanation"] and cause["suggestion"]
+        # 8: it is closed.
+        assert self.folder.stat().st_mode & 0o077 == 0
+        with pytest.raises(DocumentError, match="not allowed"):
+            await node.submit(
+                document('<invoke instance-GSH="http://127.0.0.1:1/x" operation="a"/>')
+            )
+
+
+@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
+def test_the_promises_hold(tmp_path, seed):
+    random.seed(seed)  # For jitter, and the choice of endpoints.
+    simulation, elapsed = Simulation(seed, tmp_path / "data"), 0.0
+    for life in range(LIVES + 1):
+        with asyncio.Runner(loop_factory=lambda: LeapingLoop(elapsed)) as runner:  # noqa: B023
+            with suppress(*(CrashError, StoreError) * (life < LIVES)):
+                runner.run(simulation.live(life))
+            elapsed = runner.get_loop().time() + simulation.rng.choice([0, 1, 100])
