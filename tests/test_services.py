@@ -255,7 +255,7 @@ def over_orders(shell, function, each='each="all"'):
             "binned",
             [
                 {"region": f"r{n}", "day": "2026-02-03", "qty": n, "month": "2026-02", "size": size}
-                for n, size in enumerate([None, "(0, 5]"])
+                for n, size in enumerate([None, "(0.0, 5.0]"])
             ],
         ),
     ],

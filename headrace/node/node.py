@@ -190,7 +190,11 @@ class Node:
         answer = await self.documents.apply(
             network, conformed(network, values or {}), reset, dry_run
         )
-        known = {service["name"] for service in self.endpoints.listing()["services"]}
+        known = {
+            name
+            for name, r in self.engine.broker.registry.rosters.items()
+            if r.members or r.is_growing
+        }
         answer["notes"] += [
             f"the service {service!r} has no endpoint, so calls will wait; {suggest(service, known, 'register one')}"
             for service in sorted({*network.services} - known)

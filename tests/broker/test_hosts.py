@@ -142,7 +142,7 @@ def test_a_wrong_operation_or_parameter_is_reported_at_submit(server):
         (2, "did you mean 'seconds'?"),
         (3, "add the parameter 'start'"),
         (4, "add the parameter 'by'"),
-        (5, "leave out 'rows'"),
+        (5, 'name its parameter rows, as in def f(rows: pd.DataFrame); or use each="row"'),
     ]
 
 

@@ -187,7 +187,8 @@ def test_a_declared_value_takes_plain_text_and_a_retained_message_comes_once(she
         server.events("in", 1)
         server.process.terminate()
         server.process.wait()
-        wait_until(lambda server=server.start(): tie(server)["state"] == "ok")
+        server.start()
+        wait_until(lambda: tie(server)["state"] == "ok")
         far.send("t/a", [b"OFF"])
         assert [event["value"] for event in server.events("in", 2)] == ["ON", "OFF"]
         second = document("", more='<streams><stream name="b" source="far"/></streams>')

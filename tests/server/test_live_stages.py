@@ -50,7 +50,7 @@ def test_a_quiet_stream_closes_its_sessions_and_a_late_row_merges_them(tmp_path)
         await asyncio.sleep(60)
         assert await seen("n", "revision") == [(1, 0), (1, 0)]
         await send("in", {"t": -35})
-        assert (await seen("n", "revision", "retracted"))[2:] == [(3, 1, False), (1, 0, True)]
+        assert (await seen("n", "revision", "retracted"))[2:] == [(1, 0, True), (3, 1, False)]
 
     live(tmp_path, f'<window time="t" gap="20s">{COUNT}</window>', script)
 

@@ -81,7 +81,7 @@ class Listed(NoQuery):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
 
 
-class Named(NoQuery):
+class OfDocument(NoQuery):
     name: str = ""
 
 
@@ -144,7 +144,7 @@ async def cancel_all(call: Call) -> Any:
     }
 
 
-@route("POST", "/v1/stop", "operate", query=Named)
+@route("POST", "/v1/stop", "operate", query=OfDocument)
 async def stop_all(call: Call) -> Any:
     """Stop every run of a document."""
     return {"stopped": await call.node.command_all("stop", call.query.name, ("running", "waiting"))}
