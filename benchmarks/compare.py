@@ -1,7 +1,8 @@
 """Measure Headrace beside its peers, and print Markdown tables.
 
-    PEERS=some/dir python benchmarks/compare.py [window] [scale] [steps] [start] [server] [broker] [nexmark] [stages] [sources]
+    PEERS=some/dir python benchmarks/compare.py [PART...]
 
+docs/benchmarks.md names the part for each table. With none it runs them all, which takes hours.
 Run install.sh first. $TMPDIR must be on a real disk. Linux only.
 """
 
@@ -156,6 +157,14 @@ def _on_readings(name, count=2_000_000):
     return part
 
 
+def wide():
+    subprocess.run([python("headrace"), HERE / "wide.py"], check=True)
+
+
+def soak():
+    subprocess.run([python("headrace"), HERE / "soak.py"], check=True)
+
+
 def resilience():
     data = HERE.parent.parent / "shared/data/wfcommons"
     subprocess.run(
@@ -184,7 +193,7 @@ if __name__ == "__main__":
     others.append(_on_readings("warehouse", 20_000_000))
     parts = {
         part.__name__: part
-        for part in (window, scale, nexmark, steps, start, resilience, console, *others)
+        for part in (window, scale, nexmark, steps, start, resilience, console, wide, soak, *others)
     }
     for name in sys.argv[1:] or parts:
         parts[name]()

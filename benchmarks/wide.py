@@ -53,10 +53,11 @@ STAGES = {
     "mine": '<mine using="scale" of="v" by="k"/>',
     "invoke, Arrow": '<invoke service="s" operation="arrow"/>',
     "invoke, lists": '<invoke service="s" operation="lists"/>',
-    "invoke, each row": '<filter where="id % 10 = 0"/><invoke service="s" operation="one" each="row" concurrency="100"/>',
+    "invoke, for one row in 100": '<filter where="id % 100 = 0"/><invoke service="s" operation="one" each="row" concurrency="100"/>',
 }
 CALL = '<invoke service="s" operation="one"><parameter name="v" expr="1"/>{}</invoke>'
 TURNS = '<loop over="range({n})" as="i"{how}>{body}</loop>'
+LARGE = '<assign variable="y">range(1000000)</assign>'
 ACTIVITIES = {
     "assign": '<loop while="x &lt; {n}"><assign variable="x">x + 1</assign></loop>',
     "condition": TURNS.format(n="{n}", how="", body='<condition><when test="i % 2 = 0"/></condition>'),
@@ -64,8 +65,8 @@ ACTIVITIES = {
     "invoke, 100 at once": TURNS.format(n="{n}", how=' concurrency="100"', body=CALL.format("")),
     "collect": TURNS.format(n="{n}", how=' concurrency="100" collect="r" into="y"', body=CALL.format('<result variable="r"/>')),
     "wait": TURNS.format(n="{n}", how=' concurrency="1000"', body='<wait for="1ms"/>'),
-    "beside 10 MB": '<assign variable="y">range(1000000)</assign>' + TURNS.format(n="{n}", how=' concurrency="100"', body=CALL.format("")),
-    "reading 10 MB": '<assign variable="y">range(1000000)</assign>' + TURNS.format(n="{n}", how="", body='<assign variable="x">y[i + 1]</assign>'),
+    "beside 10 MB": LARGE + TURNS.format(n="{n}", how=' concurrency="100"', body=CALL.format("")),
+    "reading 10 MB": LARGE + TURNS.format(n="{n}", how="", body='<assign variable="x">y[i + 1]</assign>'),
 }  # fmt: skip
 
 
@@ -88,7 +89,7 @@ def piped(stages, to=""):
     return document(f'<pipeline from="in"{to}>{stages}</pipeline>')
 
 
-def process(*arguments, limit_s=60, **options):
+def process(*arguments, limit_s=120, **options):
     """Its seconds and peak MiB."""
     began = time.perf_counter()
     command = [
@@ -124,8 +125,8 @@ def run(text, source=None, out=None):
 
 
 @asynccontextmanager
-async def hosted(folder):
-    async with serving(folder) as client:
+async def hosted(folder, *options):
+    async with serving(folder, *options) as client:
         env = os.environ | {"HEADRACE_URL": client.url, "HEADRACE_TOKEN": TOKEN}
         with subprocess.Popen(
             [COMMAND, "host", "echoes:service"], cwd=HERE, env=env, stderr=subprocess.DEVNULL
@@ -262,7 +263,8 @@ async def _routes(folder):
                 found[f"`GET {path}`"] = await timed(read())
         for words in (
             "runs", "status d", "logs d", "why d", "documents", "services", "streams", "alerts", "tail in", "dead-letters",
-            "query from(out)", "signal w go", "stop d", "resume d", f"publish more {made(10**6)}", f"backup {folder}/b.tar", "dead-letters discard",
+            "query from(out)", "signal w go", "stop d", "resume d",
+            f"publish more {made(10**6)}", f"backup {folder}/b.tar", "dead-letters discard",
         ):  # fmt: skip
             command = [COMMAND, *(word.replace("(", " ").rstrip(")") for word in words.split())]
             done = asyncio.to_thread(

@@ -1,10 +1,10 @@
 """Where in a run some work is, and the one way from there to a service."""
 
 import asyncio
-import hashlib
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -71,7 +71,7 @@ class Context(Struct):
     def key(self, *what: object) -> str:
         """A name for something here that is the same after a retry or a crash."""
         text = canonical((self.run.id, self.place.path + self.frame.salt, what))
-        return hashlib.sha256(text).hexdigest()[:32]
+        return xxhash.xxh3_128_hexdigest(text)
 
     def locate(self, fault: Fault, activity: str, attempt: Attempt) -> Fault:
         """Say where a fault arose, unless it arose further in."""

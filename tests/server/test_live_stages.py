@@ -64,7 +64,7 @@ def test_a_left_join_gives_up_on_a_silent_stream_and_retracts_for_a_late_partner
         await asyncio.sleep(60)
         await send("other", {"k": 1, "t": 59})
         assert [(k, bool(o), gone) for k, o, gone in await seen("k", "o", "retracted")] == [
-            (2, True, None), (1, False, None), (1, True, False), (1, False, True)
+            (2, True, None), (1, False, None), (1, False, True), (1, True, False)
         ]  # fmt: skip
 
     live(tmp_path, '<join with="other" on="k" time="t" within="1m" type="left" as="o"/>', script)

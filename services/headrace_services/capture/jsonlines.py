@@ -1,11 +1,13 @@
 """JSON Lines, and JSON.
 
-Arrow parses a block when told the fields, and refuses one that holds anything else. Such a block is
+Arrow parses a block when told the fields, msgspec those that are JSON, and either refuses one that holds anything else. Such a block is
 halved until the rest can be read record by record, which is where the rules for fields are.
 """
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -17,7 +19,7 @@ from headrace_dscl import shapes
 from headrace_dscl.durations import COUNTED
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.shapes import BOOLEAN, DOUBLE, INTEGER, NULL, TEXT, Shape
-from headrace_dscl.values import TYPES, conform, show
+from headrace_dscl.values import TYPES, conform, show, storable
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.capture.declared import Declared
@@ -72,9 +74,7 @@ class JsonLines:
             middle = content.find(b"\n", (start + stop) // 2, stop - 1) + 1
             if table:
                 decoded.tables.append(table)
-            elif middle and len(block) > (
-                _BY_RECORD_BYTES if _suits_arrow(decoded.fields) else _BLOCK_BYTES
-            ):
+            elif middle and len(block) > _BY_RECORD_BYTES:
                 pending += [(middle, stop, sifted), (start, middle, sifted)]
                 continue
             else:
@@ -117,8 +117,7 @@ class JsonLines:
 
     def _quickly(self, block: memoryview, lines: int, fields: Fields, arrived: int) -> Table | None:
         """The block as a table, if that is sure to be what reading it by record would give."""
-        if not _suits_arrow(fields):
-            return None
+        loose = {name: name in self._declared.types for name, s in fields.items() if s.holds_json}
         counted = frozenset(self._counted)
         schema = pa.schema(
             [
@@ -129,18 +128,23 @@ class JsonLines:
                     ),
                 )
                 for name, s in fields.items()
+                if name not in loose
             ]
         )
         try:
+            texts = _json_columns(block, tuple(fields), loose) if loose else {}
             table = pa.json.read_json(
                 pa.BufferReader(block),
                 pa.json.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES),
-                pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+                pa.json.ParseOptions(
+                    explicit_schema=schema, unexpected_field_behavior="ignore" if loose else "error"
+                ),
             )
-        except pa.ArrowException:
+        except (pa.ArrowException, ValueError, RecursionError):
             return None
-        table = table.combine_chunks()
-        if table.num_rows != lines or any(
+        counts = {*map(len, texts.values()), *[table.num_rows] * bool(schema or not texts)}
+        table = tables.columns_of(table.combine_chunks()) | texts
+        if counts != {lines} or any(
             _may_be_rounded(table[name]) for name in fields if name not in counted
         ):
             return None
@@ -182,8 +186,30 @@ class Json(JsonLines):
                 lines, size = [], 0
 
 
-def _suits_arrow(fields: Fields) -> bool:
-    return not any(shape.holds_json for shape in fields.values())
+def _json_columns(
+    block: memoryview, names: tuple[str, ...], loose: dict[str, bool]
+) -> dict[str, Column]:
+    """The fields that no type of Arrow's holds. One that is not declared so takes only nested values."""
+    records = _decoder(names, tuple(loose.items())).decode_lines(block)
+    columns = {}
+    for name in loose:
+        values = list(map(attrgetter(f"f{names.index(name)}"), records))
+        if loose[name]:
+            values = list(map(storable, values))
+        columns[name] = tables.column_of(values, shapes.JSON)
+    return columns
+
+
+@lru_cache(64)
+def _decoder(
+    names: tuple[str, ...], loose: tuple[tuple[str, bool], ...]
+) -> msgspec.json.Decoder[Any]:
+    kinds = {name: Any if is_declared else dict | list | None for name, is_declared in loose}
+    fields = [(f"f{place}", kinds.get(name, msgspec.Raw), None) for place, name in enumerate(names)]
+    record = msgspec.defstruct(
+        "Record", fields, rename={f"f{place}": name for place, name in enumerate(names)}, forbid_unknown_fields=True, gc=False
+    )  # fmt: skip
+    return msgspec.json.Decoder(record)
 
 
 def _may_be_rounded(values: Column) -> bool:
