@@ -28,10 +28,10 @@ PIPELINE = f"""<dscl name="soak"><streams>{STREAMS}</streams><composition><pipel
 </pipeline></composition></dscl>"""
 CHAIN = """<dscl name="chain"><composition><loop over="range(10)" as="n">
   <invoke service="s" operation="one"><parameter name="v" variable="n"/></invoke></loop></composition></dscl>"""
-(EVENTS,) = duckdb.sql(
+((EVENTS,),) = duckdb.sql(
     "SELECT string_agg(to_json({id: i, ts: 'NOW', k: 'k' || hash(i) % 1000, v: hash(i, 1) % 10000 / 100}), '\n') "
     f"FROM range({ROWS}) t(i)"
-).fetchone()
+).fetchall()
 
 
 async def publish(client):

@@ -16,7 +16,6 @@ RUN = 'mkdir -p "$3"; "$0" run "$1" --input "readings=$2" --output "minutes=$3/r
 KEYED = {
     "dedupe": '<dedupe by="id" within="24h"/><filter where="id &lt; 0"/>',
     "window": '<window time="ts" size="1d" by="id"><aggregate name="n">count(*)</aggregate></window><filter where="n > 1"/>',
-    "alert, all firing": '<alert name="a" when="id >= 0" by="id"/><filter where="id &lt; 0"/>',
     "previous": '<previous of="temp" by="id" as="before"/><filter where="id &lt; 0"/>',
     "sessions": '<window time="ts" gap="1m" by="id"><aggregate name="n">count(*)</aggregate></window><filter where="n > 1"/>',
 }
