@@ -89,29 +89,15 @@ def piped(stages, to=""):
     return document(f'<pipeline from="in"{to}>{stages}</pipeline>')
 
 
-def process(*arguments, limit_s=120, **options):
-    """Its seconds and peak MiB."""
+def process(*arguments, limit_s=120):
     began = time.perf_counter()
-    command = [
-        "timeout",
-        "--signal=KILL",
-        "--foreground",
-        str(limit_s),
-        COMMAND,
-        *map(str, arguments),
-    ]
-    child = subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options
-    )
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode, took = status, time.perf_counter() - began
-    return (
-        f"over {limit_s}"
-        if took >= limit_s
-        else "failed"
-        if status
-        else f"{took:.2f}, {usage.ru_maxrss >> 10}"
-    )
+    try:
+        subprocess.run(
+            [COMMAND, *arguments], cwd=HERE, capture_output=True, check=True, timeout=limit_s
+        )
+    except subprocess.TimeoutExpired:
+        return f"over {limit_s}"
+    return f"{time.perf_counter() - began:.2f}"
 
 
 def run(text, source=None, out=None):
@@ -121,7 +107,7 @@ def run(text, source=None, out=None):
             f"--output=out={folder}/out.{out}"
         ] * bool(out)
         options += ["--service=s=echoes:service"] * ('service="s"' in text)
-        return process("run", path, f"--data={folder}/data", *options, cwd=HERE)
+        return process("run", path, f"--data={folder}/data", *options)
 
 
 @asynccontextmanager

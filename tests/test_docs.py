@@ -2,9 +2,14 @@
 
 import re
 import shlex
+import sys
+from itertools import takewhile
+from pathlib import Path
 
+import click
 import pytest
 
+from headrace import cli, config
 from support.shell import ROOT
 from support.world import compiled, read_lines
 
@@ -34,6 +39,54 @@ def test_the_first_document_runs(shell, service):
         [17.5, 5]
     )
     assert [alert["state"] for alert in read_lines(shell.folder / "alerts.jsonl")] == ["firing"]
+
+
+def test_the_tutorial_prints_what_it_says(server, shell):
+    shell.env["PATH"] = f"{Path(sys.executable).parent}:{shell.env['PATH']}"
+    text, printed, checked = (ROOT / "docs/tutorial.md").read_text(), "", 0
+    for before, language, block in re.findall(
+        r"((?:[^\n]+\n)+)\n```(\w+)\n(.*?)(?=```)", text, re.DOTALL
+    ):
+        if language == "sh":
+            printed, errors = (process := shell.spawn("sh", "-ec", block)).communicate()
+            assert process.returncode == 0, errors
+        elif language == "text":
+            assert block.strip() in printed
+            checked += 1
+        else:
+            shell.write(before.split("`")[1], block)
+    assert checked == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [text for page in PAGES for text in blocks(page, "toml") if "[project" not in text],
+    ids=lambda text: text[:20],
+)
+def test_each_configuration_is_sound(tmp_path, text):
+    (path := tmp_path / "headrace.toml").write_text(text)
+    assert config.read(path).path == path
+
+
+def test_each_command_that_is_shown_exists_with_its_options():
+    shown = [
+        line.partition("#")[0].split()[1:]
+        for page in PAGES
+        for block in blocks(page, "sh")
+        for line in block.replace("\\\n", "").splitlines()
+        if line.startswith("headrace ")
+    ]
+    assert len(shown) > 30
+    for words in shown:
+        command = cli.commands
+        while isinstance(command, click.Group):
+            command = command.commands[words.pop(0) if words else "list"]
+        given = {
+            word.partition("=")[0]
+            for word in takewhile("--".__ne__, words)
+            if word.startswith("--")
+        }
+        assert given <= {name for option in command.params for name in option.opts}
 
 
 def test_links_lead_somewhere():

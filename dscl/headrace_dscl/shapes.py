@@ -1,7 +1,7 @@
 """The types of values as expressions see them, and the type that holds two others."""
 
 from collections.abc import Iterable
-from functools import reduce
+from itertools import chain
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -54,8 +54,26 @@ def shape_of(value: Any, depth: int = 0) -> Shape:
 
 
 def shape_of_all(values: Iterable[Any], depth: int = 0) -> Shape:
-    # A dict, not a set: the order of a struct's fields follows the order of the values.
-    return reduce(widen, dict.fromkeys(shape_of(value, depth) for value in values), NULL)
+    """The same for many, a column at a time."""
+    given, found = list(values), NULL
+    for kind in set(map(type, given)):
+        if not (shape := _SCALARS.get(kind)):
+            shape = _shape_of_alike([value for value in given if type(value) is kind], depth)
+        found = widen(found, shape)
+    return found
+
+
+def _shape_of_alike(values: list[Any], depth: int) -> Shape:
+    if type(values[0]) is int:
+        return widen(shape_of(min(values)), shape_of(max(values)))
+    if depth >= NESTING_MAX:
+        return JSON
+    if type(values[0]) is list:
+        return Shape("list", shape_of_all(chain.from_iterable(values), depth + 1))
+    names = dict.fromkeys(chain.from_iterable(values))
+    if len(names) > STRUCT_FIELDS_MAX or not all(values):
+        return JSON
+    return _struct({n: shape_of_all([value.get(n) for value in values], depth + 1) for n in names})
 
 
 def widen(a: Shape, b: Shape) -> Shape:

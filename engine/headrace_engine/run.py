@@ -11,16 +11,15 @@ import msgspec
 
 from headrace_broker.broker import QUEUED, Route
 from headrace_broker.faults import FailedError, Fault
-from headrace_dscl.elements.stages import Stage
 from headrace_dscl.network import Network
-from headrace_dscl.values import format_time, show, storable
+from headrace_dscl.values import format_time, storable
 from headrace_engine.alerting import Retirement
 from headrace_engine.context import Attempt, Context
 from headrace_engine.control import checkpoints
 from headrace_engine.control.activities import execute
 from headrace_engine.control.position import STARTS
+from headrace_engine.control.raised import RAISED, Raised
 from headrace_engine.control.services import destroy_leftovers
-from headrace_engine.handlers import select
 from headrace_engine.journal import encode
 from headrace_engine.lifecycle import ENDED, TRANSITIONS, ConflictError, Event, State, advance
 from headrace_engine.place import Place
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
     from headrace_engine.pipelines.driver import Driver
 
 HISTORY_ATTEMPTS = SIGNALS_MAX = 1000
-ORIGIN, GIVEN, _PARKED, _ENDING, _RAISED = "origin", "given", "parked", "ending", "raised"
+ORIGIN, GIVEN, _PARKED, _ENDING = "origin", "given", "parked", "ending"
 _FAILED_AT, _STEPS, _STEPS_MAX = "failed at", "handler steps", 200
 _RECORD_BYTES = 4096
 """Of the inputs in a call's record, and of a result in the ring."""
@@ -59,12 +58,6 @@ class _Ending(NamedTuple):
     checkpoint: str | None
 
 
-class _Raised(NamedTuple):
-    name: str
-    value: Any
-    target: str
-
-
 class Origin(msgspec.Struct):
     """Where a run that `<start>` has made comes from."""
 
@@ -80,7 +73,7 @@ class Run:
         self.id, self.started, self.state = record.id, record.started, State(record.state)
         self.fault = msgspec.json.decode(record.fault, type=Fault) if record.fault else None
         self.origin = place.get(ORIGIN, Origin)
-        self.raised = place.get(_RAISED, list[_Raised]) or []
+        self.raised = place.get(RAISED, list[Raised]) or []
         self.drivers: set[Driver] = set()
         self.trace = self.id.rjust(32, "0")
         self.tallies, self.signals = place.child("tallies"), place.child("signals")
@@ -162,51 +155,6 @@ class Run:
         if not self.is_ending or event == "cancel":
             self.place.set(_ENDING, _Ending(event, cause, checkpoint))
         self.scope.halt()
-
-    def raise_exception(self, name: str, value: Any) -> None:
-        """It is for the activity under way that has a handler for it, or else for any."""
-        if self.state in ENDED:
-            raise ConflictError(f"cannot raise an exception in a run that is {self.state}")
-        if len(self.raised) >= SIGNALS_MAX:
-            raise ConflictError(f"{SIGNALS_MAX:,} exceptions are waiting already")
-        active = {*(self.parked.active if self.parked else ()), *+self.active}
-        takers = [
-            step.id
-            for step in self.network.steps.values()
-            if step.id in active
-            and not isinstance(step, Stage)
-            and select(step.handlers, "external")
-        ]
-        self._keep_raised([*self.raised, _Raised(name, storable(value), "".join(takers[-1:]))])
-
-    def exception_for(self, activity: str) -> "_Raised | None":
-        steps = self.network.steps
-        for raised in self.raised:
-            if raised.target not in steps or steps[activity] in self.network.reach(
-                steps[raised.target]
-            ):
-                return raised
-        return None
-
-    def take_exception(self, activity: str) -> None:
-        """Raise the first outside exception that is for this activity, if any."""
-        if first := self.exception_for(activity):
-            self._keep_raised([raised for raised in self.raised if raised is not first])
-            message = (
-                first.name if first.value is None else f"{first.name}: {show(first.value, 200)}"
-            )
-            raise FailedError(Fault("external", message, name=first.name, value=first.value))
-
-    def pass_exception_on(self, finished: str) -> None:
-        if any(raised.target == finished for raised in self.raised):
-            self._keep_raised(
-                [r._replace(target="") if r.target == finished else r for r in self.raised]
-            )
-            self.park(0.0)  # Whatever is waiting has to look again.
-
-    def _keep_raised(self, raised: "list[_Raised]") -> None:
-        self.raised = raised
-        self.place.set(_RAISED, raised)
 
     async def clean_up(self) -> None:
         """Free what a cancelled run holds."""

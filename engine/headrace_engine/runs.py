@@ -12,6 +12,7 @@ import msgspec
 from headrace_broker.faults import Fault
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network
+from headrace_engine.control import raised
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import AT_REST, TRANSITIONS, ConflictError, Event, State
 from headrace_engine.place import Place
@@ -149,7 +150,7 @@ class Runs:
 
     def raise_exception(self, run: Run, name: str, value: Any) -> None:
         """Waits end when the run is parked, and whatever takes them up again raises it."""
-        run.raise_exception(name, value)
+        raised.add(run, name, value)
         if run.state is State.WAITING:
             self.launch(run, "wake")
         else:

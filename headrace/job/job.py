@@ -1,35 +1,28 @@
 """One run, with the files that feed it and the files that it fills."""
 
 import asyncio
-import hashlib
 import sys
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import msgspec
-import xxhash
-
 from headrace.job import delivery
 from headrace.job.children import Children
 from headrace.job.endings import end_streams
+from headrace.job.given import ANEW, Given, digest_of, explained, results_in, take_up
 from headrace.job.options import Plan
-from headrace.language import VOCABULARY, UsageError
+from headrace.language import UsageError
 from headrace.text import printable
-from headrace_broker.broker import Broker
 from headrace_dscl.errors import DocumentError
-from headrace_dscl.network import fingerprint
 from headrace_engine import reuse
-from headrace_engine.change import change
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import ENDED, ConflictError, State
+from headrace_engine.lifecycle import ENDED, State
 from headrace_engine.place import Place
 from headrace_engine.run import Run
 from headrace_engine.stages import DEAD_LETTERS
-from headrace_engine.store import RunFilter, StoreError
-from headrace_engine.store.sqlite import FILE_NAME, SqliteStore
+from headrace_engine.store import RunFilter
 from headrace_engine.tasks import Scope, task_group
 
 if TYPE_CHECKING:
@@ -38,20 +31,6 @@ if TYPE_CHECKING:
     from headrace_services.connectors.ties import Ties
     from headrace_services.outputs.output import Output
     from headrace_services.warehouse.warehouse import Warehouse
-
-_ANEW = "to start afresh, use a new --data"
-
-
-class Given(msgspec.Struct):
-    """What the command has given this data directory so far."""
-
-    inputs: dict[str, str]
-    """By stream: the digest of its file."""
-    values: dict[str, Any]
-    signals: list[tuple[str, Any]]
-    written: list[tuple[str, str]]
-    """The outputs that are complete."""
-    arrivals: dict[str, str] = {}
 
 
 class Job:
@@ -99,18 +78,18 @@ class Job:
         cls, engine: Engine, plan: Plan, tasks: asyncio.TaskGroup, stdout: int = 1
     ) -> "Job":
         """Make the run, or take up the one in the store. Raises `UsageError` if the plan is not its."""
-        digests = asyncio.gather(*(engine.work(_digest, path) for path in plan.inputs.values()))
+        digests = asyncio.gather(*(engine.work(digest_of, path) for path in plan.inputs.values()))
         if plan.inputs:
             _ = engine.log  # Arrow is imported while the files are read.
         inputs = dict(zip(plan.inputs, await digests, strict=True))
         place, desk = await engine.place("job"), await delivery.open_desk(engine, plan, tasks)
         if given := place.get("given", Given):
             (record,) = await engine.store.runs(RunFilter(id=place.get("run", str)), 1)
-            _take_up(run := await engine.load(record), given, plan, inputs)
+            take_up(run := await engine.load(record), given, plan, inputs)
         elif await engine.store.runs(RunFilter(), 1):
-            raise UsageError(f"the data directory is a server's; {_ANEW}")
+            raise UsageError(f"the data directory is a server's; {ANEW}")
         else:
-            results = await _results_in(plan.reuse) if plan.reuse else {}
+            results = await results_in(plan.reuse) if plan.reuse else {}
             reuse.give(results, run := engine.create(plan.network, plan.values))
             given = Given({}, {}, [], [], plan.arrivals)
             place.set("run", run.id)
@@ -126,7 +105,7 @@ class Job:
         place.set("given", given)
         job = cls(engine, plan, run, place, given, stdout)
         job.desk, job.children = desk, Children(run, given.signals)
-        with _explained():
+        with explained():
             await job.children.take_up(new, run.network)
         return job
 
@@ -339,66 +318,6 @@ class Job:
             return reading | self._dealing
 
         await end_streams(self.run, being_read, self.children.streams_written)
-
-
-def _take_up(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) -> None:
-    if run.network.name != plan.network.name and plan.network.document.name:
-        raise UsageError(
-            f"the data directory holds a run of {run.network.name!r}, not of {plan.network.name!r}; {_ANEW}"
-        )
-    for name, digest in inputs.items():
-        if given.inputs.get(name, digest) != digest:
-            raise UsageError(
-                f"the input {plan.inputs[name]} has changed since this run started; {_ANEW}"
-            )
-    for name in inputs.keys() - given.inputs.keys():
-        if name in run.engine.heads.values:
-            raise UsageError(f"the stream {name!r} has begun without an --input; {_ANEW}")
-    if given.arrivals != plan.arrivals:
-        raise UsageError(f"--arrival has changed since this run started; {_ANEW}")
-    values = {
-        name: value
-        for name, value in plan.values.items()
-        if name not in given.values or given.values[name] != value
-    }
-    same = fingerprint(run.network.document) == fingerprint(plan.network.document)
-    if run.state is State.FINISHED and not (same and plan.values == given.values):
-        raise UsageError(
-            f"this run has finished, and {'--set' if same else 'the document'} has changed since; {_ANEW}"
-        )
-    if not same or values:
-        with _explained():
-            change(run, plan.network, values)
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except ConflictError as error:
-        raise UsageError(f"the document has changed, and {error}; undo that, or {_ANEW}") from None
-
-
-async def _results_in(data: Path) -> dict[str, list[reuse.Kept]]:
-    if not (data / FILE_NAME).exists():
-        raise UsageError(f"--reuse: {data} is no data directory")
-    try:
-        async with Engine.open(SqliteStore(data), Broker(), VOCABULARY) as engine:
-            if not (run_id := (await engine.place("job")).get("run", str)):
-                raise UsageError(f"--reuse: {data} is a server's; use `headrace rerun`")
-            (record,) = await engine.store.runs(RunFilter(id=run_id), 1)
-            return reuse.reusable(
-                await engine.load(record), await engine.store.attempts(run_id), ()
-            )
-    except StoreError as error:
-        raise UsageError(f"--reuse: {error}") from None
-
-
-def _digest(path: str) -> str:
-    if path == "-" or not Path(path).is_file():
-        return "a pipe"
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _absolute(path: str) -> str:

@@ -2,13 +2,15 @@
 
 import random
 import signal
+import sqlite3
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
 from support.nodes import leader, three_nodes
 from support.shell import wait_until
-from support.world import World, activity, assert_accounted_for, document
+from support.world import CrashError, World, activity, assert_accounted_for, document
 
 # Each stage has another key than the one before, and depends on the order across that one's keys.
 STAGES = """<dedupe by="id" within="1h"/><previous of="v" by="k" as="last"/>
@@ -47,7 +49,12 @@ def test_rows_come_in_the_same_order_with_the_same_revisions(tmp_path, cut, monk
 
     def rows(partitions):
         (world := World(tmp_path)).feed("in", events(0, 3000, disorder_s=8))
-        assert_accounted_for(world.run_crashing(spread(partitions, stages), [5, 9]))
+        with pytest.raises(CrashError):
+            world.run(spread(partitions, stages), crash_after=12)
+        with closing(sqlite3.connect(world.folder / "data/headrace.db")) as db:
+            counts = db.execute("SELECT value FROM cells WHERE key = 'partitions'").fetchall()
+        assert {int(count) for (count,) in counts} == {partitions} - {1}
+        assert_accounted_for(world.run_crashing(spread(partitions, stages), [5]))
         found = world.rows("out")
         # When a revision comes depends on the batches.
         return sorted(found, key=str) if "lateness" in stages else found

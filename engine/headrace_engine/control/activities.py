@@ -25,7 +25,15 @@ from headrace_dscl.expressions.evaluate import Lookup
 from headrace_engine import effects
 from headrace_engine.attempts import Settled, guard
 from headrace_engine.context import FIRST, Attempt, Context
-from headrace_engine.control import blocks, checkpoints, constraints, sagas, services, workflows
+from headrace_engine.control import (
+    blocks,
+    checkpoints,
+    constraints,
+    raised,
+    sagas,
+    services,
+    workflows,
+)
 from headrace_engine.control.position import (
     ACTING,
     ACTS,
@@ -60,14 +68,14 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
     finally:
         run.active[name] -= 1
         if run.raised and not run.scope.halted:
-            run.pass_exception_on(name)
+            raised.pass_on(run, name)
     place.set(DONE + name, True)
     if place is not run.place and not run.tally(name).finished:
         run.count(name).finished = True
     if run.network.pipelines:
         run.progressed.ring()
     if run.raised:
-        run.pass_exception_on(name)
+        raised.pass_on(run, name)
     if context.frame.watchers:
         await constraints.watch(context)
 
@@ -77,7 +85,7 @@ async def _handled(activity: a.Activity, context: Context) -> None:
     if (
         context.run.raised
         and _takes_exceptions(activity, context)
-        and context.run.exception_for(name)
+        and raised.first_for(context.run, name)
     ):
         place.drop(HANDLING + name)  # An outside exception gets a handler of its own.
     try:
@@ -104,7 +112,7 @@ def _takes_exceptions(activity: a.Activity, context: Context) -> bool:
 async def _attempt(activity: a.Activity, context: Context, attempt: Attempt) -> None:
     try:
         if context.run.raised and _takes_exceptions(activity, context):
-            context.run.take_exception(activity.id)
+            raised.take(context.run, activity.id)
         if activity.requirements:
             await constraints.within(activity, context, partial(_work, activity, attempt))
         elif isinstance(activity, services.Calling):
@@ -112,7 +120,7 @@ async def _attempt(activity: a.Activity, context: Context, attempt: Attempt) -> 
         else:
             await _work(activity, attempt, context)
         if context.run.raised and activity is context.run.network.document.composition:
-            context.run.take_exception(activity.id)
+            raised.take(context.run, activity.id)
     except FailedError as error:
         fault = context.locate(error.fault, activity.id, attempt)
         raise FailedError(

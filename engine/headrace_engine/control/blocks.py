@@ -12,6 +12,7 @@ from headrace_broker.faults import FailedError, Fault, failed
 from headrace_dscl.elements.activities import Activity, Condition, Loop, Parallel, Rule, Rules
 from headrace_dscl.values import Value, show
 from headrace_engine.context import Context
+from headrace_engine.control import raised
 from headrace_engine.control.position import AT, DONE, FAILING, INSIDE, STALE, chosen_branch
 from headrace_engine.control.workflows import Execute
 from headrace_engine.tasks import Crew, HaltedError
@@ -57,7 +58,7 @@ async def _await_rule(block: Rules, context: Context) -> NoReturn:
     """A run takes up new rules whenever it is woken."""
     run, rulebook = context.run, context.run.engine.rulebook
     with run.waiting("rule", block.id, "no rule covers this case"):
-        run.take_exception(block.id)
+        raised.take(run, block.id)
         await run.signalled.until(
             lambda: rulebook.amended(run.network) is not run.network, context.scope
         )

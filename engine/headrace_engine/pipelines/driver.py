@@ -53,8 +53,9 @@ class Driver:
             frame=Frame(salt=context.frame.salt, repeats=True),
         )
         self._owner = state_owner(self._run.id, pipeline, place, self._run.network.name)
-        warehouse = self._engine.warehouse
-        source = warehouse.declaration(pipeline.source, context) if warehouse else None
+        source = self._run.network.streams.get(pipeline.source)
+        if not source and self._engine.warehouse:
+            source = self._engine.warehouse.declaration(pipeline.source, context)
         partitions = source.partitions if source else 1
         self._assembly = Assembly(self._context, self._owner, execute, partitions)
         self._operators = self._assembly.chain(pipeline.stages)

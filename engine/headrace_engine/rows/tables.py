@@ -77,10 +77,7 @@ def shape_of(arrow: Any) -> Shape:
 
 def column_of(values: Sequence[Any], shape: Shape | None = None) -> Column:
     """JSON values as a column, with none changed: what no other type holds stays JSON."""
-    if shape is None:
-        kinds = set(map(type, values)) - {type(None)}
-        plain = len(kinds) == 1 and kinds <= {str, float, bool}
-        shape = shapes.shape_of(kinds.pop()()) if plain else shapes.shape_of_all(values)
+    shape = shape or shapes.shape_of_all(values)
     if not shape.holds_json:
         return pa.array(values, arrow_type(shape))
     return as_json(
