@@ -44,8 +44,6 @@ def events(first, stop, disorder_s=0):
 )
 def test_rows_come_in_the_same_order_with_the_same_revisions(tmp_path, cut, monkeypatch, stages):
     cut(20_000)
-    monkeypatch.setattr("headrace_engine.keyed.ledger.SHARD_BYTES", 2000)
-    monkeypatch.setattr("headrace_services.windows.fixed.FLUSH_BYTES", 2000)
 
     def rows(partitions):
         (world := World(tmp_path)).feed("in", events(0, 3000, disorder_s=8))
@@ -60,6 +58,9 @@ def test_rows_come_in_the_same_order_with_the_same_revisions(tmp_path, cut, monk
         return sorted(found, key=str) if "lateness" in stages else found
 
     assert len(plain := rows(1)) > 500
+    # So partitions end in many steps, and each at its own pace.
+    monkeypatch.setattr("headrace_engine.keyed.ledger.SHARD_BYTES", 2000)
+    monkeypatch.setattr("headrace_services.windows.fixed.FLUSH_BYTES", 2000)
     assert rows(5) == plain
 
 
