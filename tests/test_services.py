@@ -1,5 +1,6 @@
 """Services over plain HTTP and in process, through the real command."""
 
+import json
 import re
 
 import pytest
@@ -214,6 +215,12 @@ def described(rows: pd.DataFrame):
 def binned(rows: pd.DataFrame):
     return rows.assign(month=rows.day.dt.to_period("M"), size=pd.cut(rows.qty, [0, 5])).head(2)
 
+def counted(rows: pd.DataFrame):
+    return rows.groupby(rows["qty"].values // 2).size()
+
+def ranked(rows: pd.DataFrame):
+    return rows.sort_values("n", ascending=False).head(2)
+
 def misspelt(rows: pd.DataFrame):
     return rows["Qty"]
 """
@@ -250,6 +257,7 @@ def over_orders(shell, function, each='each="all"'):
                 {"region": "r1", "qty_min": 1, "qty_max": 3},
             ],
         ),
+        ("counted", [{"index": 0, "value": 20_000}, {"index": 1, "value": 20_000}]),
         ("described", [{"index": "count", "qty": 40_000}]),
         (
             "binned",
@@ -269,7 +277,7 @@ def test_the_whole_stream_is_never_halved_and_parts_are_pointed_out(shell):
     failure = over_orders(shell, "misspelt")
     assert (
         failure.returncode,
-        "mine.py:16" in failure.stderr,
+        "mine.py:22" in failure.stderr,
         "dead letter" in failure.stderr,
     ) == (1, True, False)
     assert 'add each="all"' in over_orders(shell, "totals", "").stderr
@@ -277,3 +285,17 @@ def test_the_whole_stream_is_never_halved_and_parts_are_pointed_out(shell):
         '<pipeline from="in"><window size="1s"/><invoke service="s" operation="f" each="all"/></pipeline>'
     )
     assert "after a <window>" in shell("check", shell.write("w.xml", text)).stderr
+
+
+def test_json_stays_json_in_a_frame_that_is_sorted_and_cut(shell):
+    shell.write("mine.py", FRAMES)
+    rows = [{"n": n, "m": {"a": a}} for n, a in enumerate([1, "1", [True]])]
+    shell.write("in.json", json.dumps(rows))
+    shell.write(
+        "d.xml",
+        document(
+            '<pipeline from="in" to="out"><invoke service="s" operation="ranked"/></pipeline>'
+        ),
+    )
+    shell.run("d.xml", "--service=s=mine:ranked", "--input=in=in.json", "--output=out=out.jsonl")
+    assert read_lines(shell.folder / "out.jsonl") == rows[:0:-1]

@@ -50,7 +50,7 @@ class Documents:
         self, engine: Engine, runs: Runs, place: Place, declare: Callable[[Network], None]
     ) -> None:
         self._engine, self._runs, self._place = engine, runs, place
-        self._declare = declare
+        self._declare, self._forgotten = declare, place.child("\nforgotten")
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def apply(
@@ -86,6 +86,9 @@ class Documents:
                 "lost": [],
             }
             answer["added"] = [step for step in added if not (same or (old and step in had))]
+            filled = {p.to for p in network.pipelines if p.start == "oldest"} & {
+                *self._engine.heads.values
+            }
             if same:
                 answer["action"] = "unchanged"
             elif network.document.schedule:
@@ -120,7 +123,7 @@ class Documents:
             return answer | {
                 "run": None if network.document.schedule else applied.run,
                 "next_turn": due and format_time(due),
-                "notes": await self._notes(network, applied.run, answer["action"]),
+                "notes": await self._notes(network, applied.run, answer["action"], filled),
             }
 
     def _refuse_double(self, network: Network, values: dict[str, Any]) -> None:
@@ -134,12 +137,19 @@ class Documents:
                         == said
                     ):
                         raise ConflictError(
-                            f"this is {name!r} under another name, and would read its streams again; "
-                            f'to go on from there add name="{name}", and to run both another name'
+                            f"{network.name!r} is {name!r} under another name, and would read its streams again. "
+                            f'If it was renamed, add name="{name}"; to run both, add name="{network.name}"'
                         )
 
-    async def _notes(self, network: Network, run_id: str | None, action: str) -> list[str]:
+    async def _notes(
+        self, network: Network, run_id: str | None, action: str, filled: set[str]
+    ) -> list[str]:
         """What may not be as its author expects."""
+        if action == "started" and filled:
+            return [
+                f"it reads from the oldest event, and adds to what {name!r} has already"
+                for name in sorted(filled)
+            ]
         for run in await self._engine.store.runs(RunFilter(id=run_id or ""), 1):
             if network.document.schedule:
                 if (
@@ -164,6 +174,7 @@ class Documents:
     ) -> dict[str, list[str]] | None:
         """Change the run that is there, unless it ends first. Parking, not stopping, survives a crash."""
         assert applied.run
+        is_back = network.name in self._forgotten.values
         earlier, declared = before.values if before else {}, network.document.declared
         values = {
             key: declared[key].value for key in earlier.keys() & declared.keys()
@@ -179,7 +190,11 @@ class Documents:
                 if run.id not in self._runs.live:
                     change(run, network, values, reset)
                     self._keep(network, applied)
-                    if event := _WAY_ON.get(run.state):
+                    if (
+                        event := "resume"
+                        if is_back and run.state is State.STOPPED
+                        else _WAY_ON.get(run.state)
+                    ):
                         self._runs.launch(run, event)
                     return changes
                 vet(run, network, reset)
@@ -189,12 +204,14 @@ class Documents:
 
     def _keep(self, network: Network, applied: Applied) -> None:
         self._place.set(network.name, applied)
+        self._forgotten.drop(network.name)
         self._declare(network)
 
     def remove(self, name: str) -> None:
-        """Forget a document and its schedule. Its runs go on."""
+        """Forget a document and its schedule. Its runs go on, and one that is stopped is resumed if it comes back."""
         self.find(name)
         self._place.drop(name)
+        self._forgotten.set(name, True)
 
     def find(self, name: str) -> dict[str, Any]:
         if not (applied := self._place.get(name, Applied)):

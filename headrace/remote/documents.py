@@ -56,17 +56,24 @@ async def apply(
     prune: bool,
     dry_run: bool,
 ) -> Any:
-    """Start or schedule documents, or change their runs. If one would be refused, none is applied."""
+    """Start or schedule documents, or change their runs. All are tried before any is applied."""
     networks = named_apart([load(path) for path in paths_in(paths)])
     is_one = len(paths) == 1 and paths[0].is_file() and not prune
     if values and not is_one:
         raise UsageError("--set is for one document at a time")
 
     async def each(dry_run: bool) -> list[dict[str, Any]]:
-        return [
-            await client.apply(n.name, n.source, settings_of(values), reset=reset, dry_run=dry_run)
-            for n in networks
-        ]
+        done: list[dict[str, Any]] = []
+        try:
+            for n in networks:
+                given = settings_of(values)
+                done.append(
+                    await client.apply(n.name, n.source, given, reset=reset, dry_run=dry_run)
+                )
+        finally:
+            if len(done) < len(networks) and not dry_run:
+                _applied(done)  # It is at odds with one of these, or the server has gone.
+        return done
 
     if is_one:
         return (await each(dry_run))[0]

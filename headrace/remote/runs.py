@@ -183,7 +183,11 @@ def _for_many(name: str, purpose: str) -> None:
         type=click.Choice(["failed", "stopped"]),
         help="Every run in this state; RUN then names their document.",
     )
-    @remote(lambda answer: brief(answer) if "id" in answer else fields(answer))
+    @remote(
+        lambda answer: (
+            brief(answer) if "id" in answer else fields({k: v or "none" for k, v in answer.items()})
+        )
+    )
     async def command(client: "Client", run: str | None, state: str | None) -> Any:
         if state:
             return await client.request("POST", name, name=run, state=state)

@@ -33,6 +33,14 @@ def test_a_folder_is_applied_whole_or_not_at_all_and_pruned(server, shell):
     (flows / "moved.xml").unlink()
     assert apply("--prune") == {"a": "started", "nightly": "unchanged", "copy": "forgotten"}
     assert server.run("copy", "10s")["state"] == "stopped"
+    shell.write("flows/copy.xml", COPY)
+    assert apply()["copy"] == "changed"
+    server.publish("in", [{"n": 1}, {"n": 2}])
+    assert server.events("out", 2) == [{"n": 1}, {"n": 2}]
+    renamed = shell.write("other.xml", COPY.replace("<dscl>", '<dscl name="other">'))
+    assert "adds to what 'out' has already" in shell("apply", renamed, "--dry-run").stdout
+    assert shell("forget", "copy").returncode == 0
+    assert server.run("copy", "10s")["state"] == "stopped"
     assert shell("forget", "a").returncode == 0
     assert [line.split()[0] for line in shell("documents").stdout.splitlines()] == [
         "name",

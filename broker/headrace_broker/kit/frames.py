@@ -49,7 +49,7 @@ def convert(rows: Any, library: str) -> Any:
 def as_table(result: Any) -> Any:
     """A frame as an Arrow table, and None for anything else."""
     if (pd := sys.modules.get("pandas")) and isinstance(result, pd.DataFrame | pd.Series):
-        return _from_pandas(pd.DataFrame(result))
+        return _from_pandas(result)
     if (pl := sys.modules.get("polars")) and isinstance(result, pl.DataFrame):
         return result.to_arrow()
     return result if (pa := sys.modules.get("pyarrow")) and isinstance(result, pa.Table) else None
@@ -59,10 +59,15 @@ def _from_pandas(frame: Any) -> Any:
     import pandas as pd
     import pyarrow as pa
 
+    if is_series := isinstance(frame, pd.Series):
+        frame = frame.to_frame("value" if frame.name in (None, *frame.index.names) else frame.name)
     if frame.columns.nlevels > 1:
         frame = frame.set_axis(["_".join(filter(None, map(str, name))) for name in frame], axis=1)
-    says_more = any(frame.index.names) or not pd.api.types.is_integer_dtype(frame.index)
-    frame = frame.reset_index(drop=not says_more)
+    # Numbers with no name are the places that a frame's rows had, but a series' keys.
+    is_idle = not (is_series or any(frame.index.names)) and pd.api.types.is_integer_dtype(
+        frame.index
+    )
+    frame = frame.reset_index(drop=is_idle or {*frame.index.names} <= {*frame.columns})
     for name, kind in frame.dtypes.items():
         # Arrow would give their codes.
         if isinstance(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace_broker.faults import failed
 from headrace_dscl.values import show
@@ -52,10 +53,9 @@ def pack_batch(reply: Any, sent: Table) -> bytes:
 
 def _as_sent(values: Column, sent: Column) -> Column:
     """A frame library hands JSON back as plain text, and pandas a date as its midnight."""
-    if (sent.type, values.type) == (tables.JSON, pa.string()) and values.equals(
-        sent.cast(pa.string())
-    ):
-        return sent
+    if (sent.type, values.type) == (tables.JSON, pa.string()):
+        known = pc.is_in(values.drop_null(), sent.cast(pa.string()).combine_chunks())
+        return tables.as_json(values) if pc.all(known, min_count=0).as_py() else values
     if (sent.type, values.type) == (pa.date32(), tables.TIME):
         dates = values.cast(pa.date32())
         return dates if dates.cast(tables.TIME).equals(values) else values
