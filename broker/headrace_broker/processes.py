@@ -40,7 +40,7 @@ class Processes:
         process = await asyncio.create_subprocess_exec(
             *command, cwd=folder, env=env, start_new_session=True, **streams
         )
-        self._tell(process.pid)
+        self._tell(process.pid)  # A kill just before this leaves the child running.
         try:
             yield process
         finally:

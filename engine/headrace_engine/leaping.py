@@ -37,6 +37,10 @@ class LeapingLoop(asyncio.SelectorEventLoop):
     def time(self) -> float:
         return self.elapsed
 
+    async def shutdown_default_executor(self, timeout: float | None = None) -> None:
+        """With no timeout, as the clock would leap to it."""
+        await super().shutdown_default_executor()
+
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
         def done(_: object) -> None:
             self.threads_busy -= 1

@@ -98,10 +98,11 @@ def test_a_bad_silence_is_refused(server):
 def test_one_alert_inhibits_those_that_agree_with_its_key(ops, receiver):
     ops.submit(rules(HOT + '<alert name="dark" when="dark" by="site" inhibits="hot" to="ops"/>'))
     ops.publish("in", [{"k": 1, "v": 1, "site": "a", "dark": True}, {"k": 2, "v": 1, "site": "b"}])
-    assert set(told(receiver, 2)) == {("dark", "a", "firing"), ("hot", 2, "firing")}
+    assert (first := set(told(receiver, 2))) == {("dark", "a", "firing"), ("hot", 2, "firing")}
     wait_until(lambda: not ops.ok("GET", "/v1/channels")["channels"][1]["undelivered"])
     ops.restart().publish("in", [{"site": "a", "dark": False}])
-    assert set(told(receiver, 4)[2:]) == {("dark", "a", "resolved"), ("hot", 1, "firing")}
+    wait_until(lambda: len({*told(receiver, 4)}) == 4)  # A crash may repeat the last delivery.
+    assert {*told(receiver, 4)} - first == {("dark", "a", "resolved"), ("hot", 1, "firing")}
 
 
 def test_reminders_go_on_until_it_is_acknowledged(ops, shell, receiver):

@@ -274,6 +274,7 @@ def test_a_commands_whole_group_ends_at_its_timeout_and_with_headrace(tool, endi
     )
     wait_until(lambda: file.exists() and file.read_text())
     if ending == "crash":
+        assert server.run(run, "100ms")["state"] == "running"  # By now it has the child's id.
         server.process.kill()
     else:
         assert server.run(run, "30s")["error"]["kind"] == "timeout"
