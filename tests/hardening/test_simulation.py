@@ -44,6 +44,7 @@ class FailingStore(SqliteStore):
         self._error, self._stores = rng.choice([CrashError, StoreError]), rng.random() < 0.5
 
     async def commit(self, changes):
+        await asyncio.sleep(0.001)  # Whatever does not wait for it goes on meanwhile.
         self._left -= 1
         if self._left != -1 or self._stores:
             await super().commit(changes)
