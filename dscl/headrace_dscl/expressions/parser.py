@@ -285,7 +285,8 @@ class _Parser:
         if name == "extract":
             part = literal(self.name())
             self.expect("from")
-            return Node("call", (part, *self.several(")")), "date_part")
+            functions.check_call("date_part", len(args := (part, *self.several(")"))))
+            return Node("call", args, "date_part")
         node = self.aggregate(name) if functions.is_aggregate(name) else self.scalar(name)
         if self.next.key == "over":
             raise InvalidError("OVER is not allowed", "aggregate with a <window> stage")
