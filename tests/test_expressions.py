@@ -158,6 +158,7 @@ def test_an_integer_that_overflows_is_an_error(world):
         ("read_text('x')", "no function"),
         ("approx_count_distinct(x)", "no function"),
         ("abs(1, 2)", "2 arguments"),
+        ("extract(year from a, b)", "3 arguments"),
         ("1; 2", "unexpected"),
         ("(" * 500 + "1" + ")" * 500, "deep"),
         ("1" + " + 1" * 500, "deep"),
