@@ -85,7 +85,7 @@ class Documents:
                 "removed": [],
                 "lost": [],
             }
-            answer["added"] = [step for step in added if not (same or (old and step in had))]
+            answer["added"] = [step for step in added if not (same or step in had)]
             filled = {p.to for p in network.pipelines if p.start == "oldest"} & {
                 *self._engine.heads.values
             }
@@ -190,11 +190,9 @@ class Documents:
                 if run.id not in self._runs.live:
                     change(run, network, values, reset)
                     self._keep(network, applied)
-                    if (
-                        event := "resume"
-                        if is_back and run.state is State.STOPPED
-                        else _WAY_ON.get(run.state)
-                    ):
+                    if is_back and run.state is State.STOPPED:
+                        self._runs.launch(run, "resume")
+                    elif event := _WAY_ON.get(run.state):
                         self._runs.launch(run, event)
                     return changes
                 vet(run, network, reset)

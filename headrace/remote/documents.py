@@ -15,8 +15,12 @@ if TYPE_CHECKING:
 commands = click.Group()
 
 
+def _listed(answer: Any) -> list[dict[str, Any]]:
+    return answer if isinstance(answer, list) else [answer]
+
+
 def _applied(answer: Any) -> None:
-    for place, one in enumerate(answer if isinstance(answer, list) else [answer]):
+    for place, one in enumerate(_listed(answer)):
         click.echo("\n" * bool(place), nl=False)
         shown = {
             "document": one["document"],
@@ -24,19 +28,14 @@ def _applied(answer: Any) -> None:
         }
         fields(
             shown
-            | {
-                name: one.get(name)
-                for name in ("run", "next_turn", "added", "removed", "lost", "reset")
-            }
+            | {name: one.get(name) for name in ("run", "next_turn", "added", "removed", "lost")}
         )
         for note in one.get("notes", ()):
             click.echo(f"note: {note}")
 
 
 def _is_refused(answer: Any) -> bool:
-    return any(
-        one["action"] == "refused" for one in (answer if isinstance(answer, list) else [answer])
-    )
+    return any(one["action"] == "refused" for one in _listed(answer))
 
 
 @commands.command()
@@ -61,12 +60,12 @@ async def apply(
     is_one = len(paths) == 1 and paths[0].is_file() and not prune
     if values and not is_one:
         raise UsageError("--set is for one document at a time")
+    given = settings_of(values)
 
     async def each(dry_run: bool) -> list[dict[str, Any]]:
         done: list[dict[str, Any]] = []
         try:
             for n in networks:
-                given = settings_of(values)
                 done.append(
                     await client.apply(n.name, n.source, given, reset=reset, dry_run=dry_run)
                 )

@@ -47,10 +47,12 @@ async def _consumer(
     """A new consumer from the stored position: the old one would bring what it had not had acknowledged
     only later, out of order. Gives the stream, the consumer, the stream's birth, that position, and
     whether each message needs an acknowledgement of its own."""
-    stream = await jet.find_stream_name_by_subject(link.target)
     asked = msgspec.json.encode({"subject": link.target})
     names = msgspec.json.decode((await client.request("$JS.API.STREAM.NAMES", asked, _WAIT_S)).data)
-    if len(names["streams"]) > 1:
+    if not names.get("streams"):
+        raise NotFoundError
+    stream, *others = names["streams"]
+    if others:
         raise ConnectorError(
             f"{link.target!r} spans the streams {', '.join(names['streams'])}; tie one to each"
         )
