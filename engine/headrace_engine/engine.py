@@ -16,6 +16,7 @@ from headrace_dscl.elements.document import Stream
 from headrace_dscl.network import Network, digest
 from headrace_engine.alerting import Alerting
 from headrace_engine.helpers import Helpers
+from headrace_engine.incidents import Incidents
 from headrace_engine.journal import Journal
 from headrace_engine.lifecycle import State
 from headrace_engine.place import Place
@@ -59,6 +60,7 @@ class Engine:
         self.replaying = False
         """Whether the past is being dealt out to the streams, as if it were live and never quiet."""
         self.rulebook = Rulebook(self, Place(self.journal, "rules"))
+        self.incidents = Incidents(Place(self.journal, "incidents"), now)
         self.risks: Risks | None = None
         """There once a run has asked for `$risk`."""
         self.spread: Callable[[Run, Literal["stop", "cancel"]], object] = lambda run, event: None
@@ -91,6 +93,7 @@ class Engine:
             engine.catalogue = await engine.place("segments")
             engine.inheritance = await engine.place("inheritance")
             engine.rulebook = Rulebook(engine, await engine.place("rules"))
+            engine.incidents = Incidents(await engine.place("incidents"), now)
             engine.attempts = [] if ATTEMPTS in engine.heads.values else None
             yield engine
             await engine.journal.durable()

@@ -68,12 +68,16 @@ class Alerts:
         return [alert.event.id for alert in found]
 
     async def resolve(self, name: str) -> list[str]:
-        """Only those that no rule can resolve any more."""
+        """Only incidents, and those that no rule can resolve any more."""
         for alert in self.find(name):
+            if alert.event.id in self.engine.incidents:
+                continue
             runs = await self.engine.store.runs(RunFilter(id=alert.event.run or ""), 1)
             if alert.source.heritable or not (runs and runs[0].state in ENDED):
                 raise ConflictError("its rule is still watching; acknowledge or silence it instead")
         self.desk.resolve(found := self.find(name), "resolved by hand")
+        for alert in found:
+            self.engine.incidents.close(alert.event.id)
         return [alert.event.id for alert in found]
 
     def orphan(self, runs: Collection[str]) -> None:

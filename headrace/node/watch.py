@@ -24,6 +24,7 @@ from headrace_engine.run import Run
 from headrace_engine.runs import Runs
 from headrace_engine.store import StoreError
 from headrace_services.alerts.element import Source
+from headrace_services.alerts.incidents import announce
 from headrace_services.alerts.records import Event
 
 _TICK_S, _OVER_S = 1.0, 3.0
@@ -128,6 +129,7 @@ class Watch:
         began = self._engine.now()
         while True:
             await asyncio.sleep(_TICK_S)
+            announce(self._engine.incidents, self._alerts.desk, self._config.alerts.channels)
             await self._fire_pending()
             now, diagnoses = self._engine.now(), 0
             for trouble in list(self._troubles()):

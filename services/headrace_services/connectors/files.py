@@ -15,7 +15,8 @@ from headrace_engine.rows import tables
 from headrace_engine.rows.tables import REVISED, Table
 from headrace_engine.store.shelf import sync_directory
 from headrace_engine.tasks import Scope
-from headrace_services.connectors.link import ConnectorError, Link
+from headrace_services.connectors.link import ConnectorError
+from headrace_services.connectors.sink_link import SinkLink
 from headrace_services.outputs.formats import CELLS, WHOLE, Writer
 from headrace_services.outputs.output import Output, OutputError
 
@@ -25,7 +26,7 @@ _REST = 10
 """After writing a file anew, a sink rests this many times as long."""
 
 
-async def sink(link: Link) -> None:
+async def sink(link: SinkLink) -> None:
     path = Path(link.url)
     if (
         path.name.count("*") > 1
@@ -51,7 +52,7 @@ async def sink(link: Link) -> None:
         raise ConnectorError(str(error)) from None
 
 
-async def _rest(link: Link, seconds: float) -> None:
+async def _rest(link: SinkLink, seconds: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await link.moved.until(lambda: link.is_hurried, Scope())
@@ -74,7 +75,7 @@ def _write(file: BinaryIO, suffix: str, table: Table, is_started: bool = False) 
     return file.tell()
 
 
-async def _write_parts(link: Link, pattern: Path) -> None:
+async def _write_parts(link: SinkLink, pattern: Path) -> None:
     """A part is named by its first event, so one that a crash has left is written over."""
 
     def write(offset: int, parts: list[Table]) -> None:
@@ -94,7 +95,7 @@ async def _write_parts(link: Link, pattern: Path) -> None:
         link.advance(stop)
 
 
-async def _keep_file(link: Link, path: Path) -> None:
+async def _keep_file(link: SinkLink, path: Path) -> None:
     """Events are appended where they can be. A revision or a new column has the file written anew."""
     suffix = path.suffix.lower()
     link.place.set("rewrites", True)

@@ -23,7 +23,8 @@ from msgspec.structs import replace
 from headrace_services.capture.feed import RECORD_BYTES_MAX, Feed
 from headrace_services.capture.reading import reader_for
 from headrace_services.capture.records import Chunk, InputError, Reader
-from headrace_services.connectors.link import ConnectorError, Link
+from headrace_services.connectors.link import ConnectorError
+from headrace_services.connectors.source_link import SourceLink
 
 _POLL_S = 0.1
 _SAMPLE_BYTES = 1024
@@ -202,7 +203,9 @@ class _Folder:
                     return True
         return False
 
-    def read(self, file: _File, link: Link) -> Generator[tuple[Reader, Chunk, Mark], None, None]:
+    def read(
+        self, file: _File, link: SourceLink
+    ) -> Generator[tuple[Reader, Chunk, Mark], None, None]:
         """What a file has beyond its mark. The caller moves the mark."""
         handle, mark = file.open(), file.mark
         about = os.fstat(handle)
@@ -254,7 +257,7 @@ def _complete(handle: int, size: int) -> int:
     return size - len(last)
 
 
-async def source(link: Link) -> None:
+async def source(link: SourceLink) -> None:
     place = link.place.child("files")
     folder = _Folder(
         link.url, {key: mark for key in place.values if (mark := place.get(key, Mark))}

@@ -18,7 +18,9 @@ from confluent_kafka import (
     TopicPartition,
 )
 
-from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError, Link, row_ids
+from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError, Link
+from headrace_services.connectors.sink_link import SinkLink, row_ids
+from headrace_services.connectors.source_link import SourceLink
 
 _WAIT_S, _POLL_S, _LOOK_S = 5.0, 0.25, 10.0
 _FETCH_MESSAGES = 30_000
@@ -49,7 +51,7 @@ async def _thread(close: Callable[[], object]) -> AsyncIterator[Callable[..., Aw
         thread.shutdown(wait=False)
 
 
-async def source(link: Link) -> None:
+async def source(link: SourceLink) -> None:
     own = {
         "group.id": link.name,
         "enable.auto.commit": False,
@@ -102,7 +104,7 @@ async def source(link: Link) -> None:
             payloads, reached = await coming
 
 
-async def sink(link: Link) -> None:
+async def sink(link: SinkLink) -> None:
     own = {"enable.idempotence": True, "message.timeout.ms": 20_000}
     producer = Producer(_settings(link, own))
 
@@ -114,7 +116,7 @@ async def sink(link: Link) -> None:
                 errors[place] = error
 
         for place, (payload, key) in enumerate(zip(payloads, keys, strict=True)):
-            headers = {"headrace-id": f"{link.name}-{offset + place}"}
+            headers = {"headrace-id": link.event_id(offset + place)}
             try:
                 producer.produce(
                     link.target, payload, key, headers={**headers}, on_delivery=partial(note, place)

@@ -14,6 +14,8 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError, Link
+from headrace_services.connectors.sink_link import SinkLink
+from headrace_services.connectors.source_link import SourceLink
 
 _SESSION_S, _KEEP_ALIVE_S = 7 * 86_400, 20
 _SEND_ROWS, _HEADER_BYTES = 2000, 10
@@ -178,7 +180,7 @@ async def _connected(link: Link, is_lasting: bool) -> AsyncIterator[_Session]:
         session.close()
 
 
-async def source(link: Link) -> None:
+async def source(link: SourceLink) -> None:
     async with _connected(link, is_lasting=True) as session:
         client, has_topics = session.client, bool({"+", "#"} & {*link.target})
         # A retained message would otherwise come again with each connection.
@@ -201,7 +203,7 @@ async def source(link: Link) -> None:
                 client.ack(message.mid, message.qos)
 
 
-async def sink(link: Link) -> None:
+async def sink(link: SinkLink) -> None:
     async with _connected(link, is_lasting=False) as session:
         link.connected()
         room = session.packet_bytes_max - len(link.target.encode()) - _HEADER_BYTES

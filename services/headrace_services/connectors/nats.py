@@ -12,6 +12,8 @@ from nats.js import JetStreamContext, api
 from nats.js.errors import NoStreamResponseError, NotFoundError
 
 from headrace_services.connectors.link import ConnectorError, Link
+from headrace_services.connectors.sink_link import SinkLink
+from headrace_services.connectors.source_link import SourceLink
 
 _PULL_MESSAGES, _SEND_ROWS = 10_000, 1000
 _PULL_BYTES = 2**23
@@ -89,7 +91,7 @@ async def _consumer(
     return stream, name, born, sequence, is_queue
 
 
-async def source(link: Link) -> None:
+async def source(link: SourceLink) -> None:
     async with _connected(link) as (client, jet):
         stream, name, born, stored, is_queue = await _consumer(link, client, jet)
         arrived, news, taken = list[Msg](), asyncio.Event(), 0
@@ -138,7 +140,7 @@ async def source(link: Link) -> None:
                 await message.ack()
 
 
-async def sink(link: Link) -> None:
+async def sink(link: SinkLink) -> None:
     async with _connected(link) as (client, jet):
         await jet.find_stream_name_by_subject(link.target)
         link.connected()
@@ -147,7 +149,7 @@ async def sink(link: Link) -> None:
             room = client.max_payload - _HEADER_BYTES
             fitting = [number for number, payload in messages.items() if len(payload) <= room]
             sent = (
-                jet.publish(link.target, messages[n], headers={"Nats-Msg-Id": f"{link.name}-{n}"})
+                jet.publish(link.target, messages[n], headers={"Nats-Msg-Id": link.event_id(n)})
                 for n in fitting
             )
             outcomes = dict(

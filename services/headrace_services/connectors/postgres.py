@@ -10,7 +10,8 @@ from headrace_dscl.expressions.sql import named
 from headrace_engine.keyed import columns
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import IDENTITY, RETRACTED, Table
-from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError, Link, row_ids
+from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError
+from headrace_services.connectors.sink_link import SinkLink, row_ids
 
 ID = "headrace_id"
 _OURS = "Made by Headrace, which adds columns as they come."
@@ -39,7 +40,7 @@ def _quote(name: str) -> str:
 
 
 class _Target:
-    def __init__(self, link: Link, connection: Any) -> None:
+    def __init__(self, link: SinkLink, connection: Any) -> None:
         self._link, self._db = link, connection
         self._name = ".".join(map(_quote, link.target.split(".", 1)))
         self._types: dict[str, str] = {}
@@ -179,7 +180,7 @@ class _Target:
                 await self._send(statement, half, refused)
 
 
-async def sink(link: Link) -> None:
+async def sink(link: SinkLink) -> None:
     settings = {"application_name": link.name, "timezone": "UTC"}
     connection = await asyncpg.connect(
         link.url, timeout=10, command_timeout=_WAIT_S, server_settings=settings

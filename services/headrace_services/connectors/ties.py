@@ -24,6 +24,8 @@ from headrace_services.capture.inlet import Inlet
 from headrace_services.capture.records import InputError
 from headrace_services.connectors.kinds import FILES, Connector
 from headrace_services.connectors.link import ConnectorError, Link
+from headrace_services.connectors.sink_link import SinkLink, needed_from
+from headrace_services.connectors.source_link import SourceLink
 from headrace_services.outputs.output import OutputError
 
 _AGAIN_FIRST_S, _AGAIN_MAX_S = 0.1, 5.0
@@ -153,8 +155,7 @@ class Ties:
         """For each sink of a stream: the offset from which it still needs the events."""
         for tie in self._workers:
             if tie.stream == stream and tie.way == "sink":
-                place = self._place.child(tie.key)
-                yield 0 if "rewrites" in place.values else place.get("delivered", int) or 0
+                yield needed_from(self._place.child(tie.key))
 
     def apart_from(self, document: str) -> list[Tie]:
         return [
@@ -181,11 +182,10 @@ class Ties:
         place = self._place.child(tie.key)
         if (name := place.get("name", str)) is None:
             place.set("name", name := f"headrace-{os.urandom(7).hex()}")
-        link = Link(
-            self._engine, tie.stream, connector, tie.target, place, name, self._inlet(tie.stream)
-        )
-        link.is_once = self._is_once
-        return link
+        common = self._engine, tie.stream, connector, tie.target, place, name
+        if tie.way == "sink":
+            return SinkLink(*common)
+        return SourceLink(*common, self._inlet(tie.stream), self._is_once)
 
     async def _keep(self, tie: Tie, worker: _Worker) -> None:
         pause_s = _AGAIN_FIRST_S
@@ -230,7 +230,7 @@ class Ties:
             if trouble is None
             else "ok"
         )
-        behind = link.stream.head.size - link.delivered if link and tie.way == "sink" else None
+        behind = link.stream.head.size - link.delivered if isinstance(link, SinkLink) else None
         target = None if link and self.connectors[tie.connector].kind is FILES else tie.target
         names = {"stream": tie.stream, "way": tie.way, "connector": tie.connector, "target": target}
         return names | {"state": state, "behind": behind, "reason": trouble or None}
@@ -251,7 +251,7 @@ class Ties:
         for task in self.sources().values():
             task.cancel()
         for tie, worker in self._workers.items():
-            if tie.way == "sink" and (link := worker.link):
+            if isinstance(link := worker.link, SinkLink):
                 link.is_hurried = True
                 link.moved.ring()
                 while (before := link.delivered) < link.stream.head.size:

@@ -1,0 +1,30 @@
+"""Publishes the engine's incidents as alerts."""
+
+import msgspec
+
+from headrace_dscl.values import format_time
+from headrace_engine.incidents import Incidents
+from headrace_services.alerts.desk import Desk
+from headrace_services.alerts.element import Source
+from headrace_services.alerts.records import Event
+
+
+def announce(incidents: Incidents, desk: Desk, channels: tuple[str, ...]) -> None:
+    """Fire each incident that has not been fired."""
+    for incident in incidents:
+        if incident.is_announced:
+            continue
+        event = Event(
+            id=incident.id,
+            name=incident.name,
+            state="firing",
+            key=dict(incident.key),
+            severity="critical",
+            message=incident.message,
+            time=format_time(incident.time),
+            run=None,
+            row=msgspec.Raw(msgspec.json.encode(incident.row)),
+        )
+        desk.publish([(event, Source(to=channels))])
+        incident.is_announced = True
+        incidents.save(incident)
