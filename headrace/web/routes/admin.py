@@ -1,11 +1,7 @@
 """The routes for the server as a whole."""
 
-import asyncio
-import tempfile
 from collections.abc import AsyncIterator
-from contextlib import ExitStack
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,7 +9,6 @@ import msgspec
 from headrace.web import metrics
 from headrace.web.declare import ROUTES, Call, openapi, route
 from headrace.web.tokens import SIGN_IN, Grant
-from headrace_engine.store.backup import archive
 
 _encoder = msgspec.json.Encoder()
 
@@ -130,20 +125,3 @@ async def overview(call: Call) -> Any:
         "dead_letters": node.streams.letters_waiting,
         "pipelines": pipelines[:100],
     }
-
-
-@route("GET", "/v1/backup", "admin", answers="application/x-tar")
-async def backup(call: Call) -> AsyncIterator[bytes]:
-    """A consistent copy of the whole store."""
-    engine, older = call.node.engine, call.node.engine.log.segments
-    with (
-        tempfile.TemporaryDirectory(prefix="backup-", dir=call.node.directory) as folder,
-        ExitStack() as held,
-    ):
-        async with engine.log.compactor.paused():
-            held.enter_context(older.holding(present := older.everything()))
-            await engine.journal.durable()
-            await engine.store.copy_to(copy := Path(folder, "copy"))
-        parts = archive(copy, older.shelf, [segment.file for segment in present])
-        while (part := await asyncio.to_thread(next, parts, None)) is not None:
-            yield part
