@@ -3,12 +3,12 @@
 import gc
 import os
 import sys
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from headrace import store_commands
 from headrace.language import VOCABULARY, UsageError, load, named_apart, paths_in
 from headrace.remote import (
     admin,
@@ -21,30 +21,14 @@ from headrace.remote import (
     services,
     streams,
 )
+from headrace.store_commands import data_option, database_of, segments_option, store_option
 from headrace_dscl.declare import SPAN
 from headrace_dscl.errors import DocumentError
-
-if TYPE_CHECKING:
-    from headrace_engine.store.lease import Database
 
 _PATH = click.Path(path_type=Path)
 _document = click.argument("document", metavar="DOC", type=_PATH)
 _config = click.option(
     "--config", metavar="FILE", type=_PATH, help="headrace.toml, if left out and there is one."
-)
-_store = click.option(
-    "--store",
-    metavar="URL",
-    envvar="HEADRACE_STORE",
-    show_envvar=True,
-    help="A PostgreSQL database, in place of the SQLite file.",
-)
-_segments = click.option(
-    "--segments",
-    metavar="DIR|URL",
-    envvar="HEADRACE_SEGMENTS",
-    show_envvar=True,
-    help="With --store: a shared folder, or s3://bucket/folder, for older events. --data, if left out.",
 )
 _tls_cert = click.option(
     "--tls-cert", metavar="FILE", type=_PATH, help="A certificate chain, in PEM."
@@ -124,7 +108,8 @@ def run(
 ) -> None:
     """Run a document to its end.
 
-    Exit status: 0 finished, 1 failed or stopped, 2 bad document or usage, 3 finished with dead letters.
+    Exit status: 0 finished, 1 failed or stopped, 2 bad document or usage, 3 finished with dead
+    letters or incidents.
     """
     from headrace.config import chosen, read
     from headrace.job import command, options
@@ -213,18 +198,8 @@ def init(file: Path, target: Path | None) -> None:
     print(starter.init(file, target))
 
 
-_data = click.option(
-    "--data",
-    metavar="DIR",
-    type=_PATH,
-    default="headrace-data",
-    show_default=True,
-    help="The data directory.",
-)
-
-
 @commands.command()
-@_data
+@data_option
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=7411, show_default=True)
 @_config
@@ -246,8 +221,8 @@ _data = click.option(
     show_default=True,
     help="Disk space that publishing leaves free.",
 )
-@_store
-@_segments
+@store_option
+@segments_option
 @click.option("--url", help="Where the store's other nodes reach it, if not where it listens.")
 def serve(
     data: Path,
@@ -270,27 +245,11 @@ def serve(
 
     settings = Settings(chosen(config), retain_runs, reserve * 2**20)
     door = server.Door(host, port, daemon.tls_context(tls_cert, tls_key))
-    if not (database := _database(store, segments, data)):
+    if not (database := database_of(store, segments, data)):
         sys.exit(server.serve(data, door, settings))
     from headrace.cluster.member import join
 
     sys.exit(server.as_process(join(database, data, door, url, settings)))
-
-
-def _database(store: str | None, segments: str | None, data: Path) -> "Database | None":
-    if not store:
-        if segments:
-            raise UsageError("--segments needs --store; a SQLite store keeps them in --data")
-        return None
-    if not (find_spec("asyncpg") and find_spec("fsspec")):
-        raise UsageError("--store needs: pip install 'headrace[postgres]'")
-    from headrace_engine.store import StoreError
-    from headrace_engine.store.lease import Database
-
-    try:
-        return Database(store, segments or data)
-    except StoreError as error:
-        raise UsageError(str(error)) from None
 
 
 @commands.command()
@@ -324,30 +283,6 @@ def host(target: str, tls_cert: Path | None, tls_key: Path | None, **options: An
     hosting.host(load_service(target), hosting.Options(**options), tls)
 
 
-@commands.command()
-@click.argument("file", type=_PATH)
-@_data
-@_store
-@_segments
-def restore(file: Path, data: Path, store: str | None, segments: str | None) -> None:
-    """Make a new data directory, or a new PostgreSQL store, from a backup."""
-    import asyncio
-
-    from headrace_engine.store import StoreError, backup
-
-    try:
-        if database := _database(store, segments, data):
-            from headrace_engine.store import copying
-
-            asyncio.run(copying.restore(file, data, database))
-        else:
-            backup.restore(file, data)
-    except StoreError as error:
-        raise UsageError(str(error)) from None
-    more = " --store …" * bool(store) + " --segments …" * bool(segments)
-    print(f"Restored. Start it with: headrace serve --data {data}{more}")
-
-
 for _group in (
     runs.commands,
     documents.commands,
@@ -357,6 +292,7 @@ for _group in (
     services.commands,
     alerts.commands,
     admin.commands,
+    store_commands.commands,
     cluster.commands,
 ):
     commands.commands.update(_group.commands)

@@ -9,6 +9,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from headrace_dscl import markup, workflowspec
+from headrace_dscl.canonical import spelled
 from headrace_dscl.checks import check
 from headrace_dscl.declare import Children, Element, Vocabulary, slots, within
 from headrace_dscl.elements.activities import Activity, Pipeline
@@ -227,4 +228,9 @@ def fingerprint(element: Element, leaving_out: tuple[str, ...] = ()) -> str:
             and (value := getattr(part, slot.field)) != slot.default
         ]
 
-    return hashlib.sha256(repr(said(element)).encode()).hexdigest()[:16]
+    return hashlib.sha256(spelled(said(element)).encode()).hexdigest()[:16]
+
+
+def layout_digest(step: Step) -> str:
+    """The same for steps that can go on from each other's state."""
+    return digest(spelled(step.state_layout()).encode())

@@ -9,7 +9,7 @@ from msgspec import Struct
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Loop, Parallel, Pipeline, Sequence
 from headrace_dscl.elements.common import Step
-from headrace_dscl.network import Network, fingerprint
+from headrace_dscl.network import Network, fingerprint, layout_digest
 from headrace_engine.alerting import Retirement
 from headrace_engine.control.position import (
     AT,
@@ -187,11 +187,7 @@ def _conflicts(run: Run, new: Network) -> Iterator[tuple[str, str]]:
             )
         for step in within(old, Step) if isinstance(old, Pipeline) else ():
             now = new.steps.get(step.id)
-            kept = (
-                now
-                and type(now) is type(step)
-                and repr(now.state_layout()) == repr(step.state_layout())
-            )
+            kept = now and type(now) is type(step) and layout_digest(now) == layout_digest(step)
             expendable = step.raises_alerts and not now
             if (
                 step.keeps_state

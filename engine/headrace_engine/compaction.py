@@ -3,15 +3,16 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 import pyarrow as pa
 
-from headrace_engine import segments
-from headrace_engine.segments import Segment
-from headrace_engine.store import BatchRecord
-from headrace_engine.store.shelf import Shelf
+from headrace_engine import segment_files
+from headrace_engine.segment_files import Encoded
+from headrace_engine.store import BatchRecord, ShelfError
+from headrace_engine.store.catalogue import Segment
+from headrace_engine.store.checksums import DamagedError
 
 if TYPE_CHECKING:
     from headrace_engine.log import Log
@@ -35,7 +36,9 @@ class Compactor:
         self._grown: dict[str, tuple[int, int]] = {}
         """By stream: the batches and bytes since this process began, or last compacted it."""
         self._failed: dict[str, float] = {}
-        self._has_litter, self._pauses = True, 0
+        self._pauses = 0
+        self._unmergeable: set[str] = set()
+        """The segments that have been found damaged."""
 
     def note(self, batch: BatchRecord) -> None:
         count, size = self._grown.get(batch.stream, (0, 0))
@@ -60,7 +63,7 @@ class Compactor:
                 await self.settle(stream)
                 if first := self._log[stream].head.first:
                     async with self._lock:
-                        self._has_litter |= self._segments.expire(stream, first)
+                        self._segments.expire(stream, first)
             streams = set()
             async with self._lock:
                 await self._sweep()
@@ -87,52 +90,78 @@ class Compactor:
                     return
                 # One who gives up waiting must not leave a file under way with the lock free.
                 await asyncio.shield(self._step(stream, stop))
-        except (OSError, pa.ArrowException) as error:
-            self._has_litter, self._failed[stream] = True, self._engine.now() + _RETRY_S
+        except (OSError, pa.ArrowException, ShelfError) as error:
+            self._failed[stream] = self._engine.now() + _RETRY_S
             self.complain(stream, str(error))
         else:
             self._grown[stream] = 0, 0
 
     async def _step(self, stream: str, stop: int) -> None:
-        engine, shelf, head = self._engine, self._segments.shelf, self._log[stream].head
-        epoch = self._segments.epoch
         async with self._lock:
             if (start := self._segments.end(stream)) >= stop:
                 return
-            batches = await engine.store.batches(stream, start, stop, _STEP_BYTES)
-            new = await asyncio.to_thread(_written, shelf, epoch, stream, batches)
-            self._segments.replace(stream, (), new)
-            engine.journal.changes.trimmed[stream] = batches[-1].stop
+            batches = await self._log.batches(stream, start, stop, _STEP_BYTES)
+            await self.move(stream, batches, batches[-1].stop)
             del batches
-            # Merging would put off the end of what is forgotten.
-            while old := _to_merge([s for s in self._segments.of(stream) if s.start >= head.first]):
-                parts = (segments.load(shelf, segment) for segment in old)
-                merged = await asyncio.to_thread(segments.write, shelf, epoch, stream, parts)
-                self._segments.replace(stream, old, [merged])
-                self._has_litter = True
+            await self._merge(stream)
             await self._sweep()
 
+    async def move(self, stream: str, batches: list[BatchRecord], stop: int) -> None:
+        """Put segments of these batches in place of all the stream's batches before `stop`."""
+        new = await self._write(await asyncio.to_thread(_encode, stream, batches))
+        self._segments.replace(stream, (), new)
+        self._segments.move_end(stream, stop)
+        self._engine.journal.changes.trimmed[stream] = stop
+
+    async def _merge(self, stream: str) -> None:
+        shelf = self._segments.shelf
+        head = self._log[stream].head
+        while True:
+            # Merging would put off the end of what is forgotten.
+            kept = [s for s in self._segments.of(stream) if s.start >= head.first]
+            old = _to_merge(kept, self._unmergeable)
+            if not old:
+                return
+            parts = (segment_files.load(shelf, segment) for segment in old)
+            with self._log.reading(stream):
+                try:
+                    merged = await asyncio.to_thread(segment_files.encode, stream, parts)
+                except DamagedError as error:
+                    self._unmergeable.add(error.part)
+                    raise
+            self._segments.replace(stream, old, await self._write([merged]))
+
+    async def _write(self, encoded: list[Encoded]) -> list[Segment]:
+        for segment, _ in encoded:
+            self._segments.reserve(segment.file)
+        await self._engine.journal.durable()
+        for segment, content in encoded:
+            await asyncio.to_thread(self._segments.shelf.write, segment.file, content)
+        return [segment for segment, _ in encoded]
+
     async def _sweep(self) -> None:
-        if self._has_litter:
+        if garbage := self._segments.garbage:
             await self._engine.journal.durable()
-            self._has_litter = await self._segments.sweep()
+            with suppress(OSError):  # They stay listed, for the next time.
+                await self._segments.delete(garbage)
 
 
-def _written(shelf: Shelf, epoch: int, stream: str, batches: list[BatchRecord]) -> list[Segment]:
-    groups = segments.by_schema((batch.start, batch.data) for batch in batches)
-    return [segments.write(shelf, epoch, stream, [events]) for events in groups]
+def _encode(stream: str, batches: list[BatchRecord]) -> list[Encoded]:
+    groups = segment_files.by_schema((batch.start, batch.data) for batch in batches)
+    return [segment_files.encode(stream, [events]) for events in groups]
 
 
-def _to_merge(present: list[Segment]) -> list[Segment]:
+def _to_merge(present: list[Segment], damaged: set[str]) -> list[Segment]:
     """The newest of one schema, if they are many and none outweighs the rest.
 
     So an event is rewritten a few times at most.
     """
     runs: dict[bytes, list[Segment]] = defaultdict(list)
     for segment in present:
-        runs[segment.schema] = (
-            [*runs[segment.schema], segment] if segment.size < _FULL_BYTES else []
-        )
+        if segment.size < _FULL_BYTES and segment.file not in damaged:
+            runs[segment.schema].append(segment)
+        else:
+            runs[segment.schema] = []
     for run in runs.values():
         sizes = [segment.size for segment in run]
         for first in range(len(run) - FAN_IN + 1):

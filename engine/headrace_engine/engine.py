@@ -25,7 +25,9 @@ from headrace_engine.risks import Risks
 from headrace_engine.rulebook import Rulebook
 from headrace_engine.run import ORIGIN, Origin, Run
 from headrace_engine.stages import ATTEMPTS
-from headrace_engine.store import RunRecord, Store
+from headrace_engine.store import RunRecord, Store, keys
+from headrace_engine.store.inventory import refuse_mismatch
+from headrace_engine.store.migrations import migrate
 from headrace_engine.tasks import task_group
 
 if TYPE_CHECKING:
@@ -44,7 +46,9 @@ class Engine:
         self.store, self.broker, self.now = store, broker, now
         self.journal = Journal(store)
         self.heads = Place(self.journal, "streams")
-        self.catalogue = Place(self.journal, "segments")
+        self.catalogue = Place(self.journal, keys.Owner.SEGMENTS)
+        self.segment_garbage = Place(self.journal, keys.Owner.SEGMENT_GARBAGE)
+        self.lost_events = Place(self.journal, keys.Owner.LOST_EVENTS)
         self._workers = ThreadPoolExecutor(WORKERS, "worker")
         self.inheritance = Place(self.journal, "inheritance")
         """Where the pipelines that start from the last run have come to."""
@@ -80,17 +84,27 @@ class Engine:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, store: Store, broker: Broker, members: Vocabulary, now: Callable[[], float] = time.time
+        cls,
+        store: Store,
+        broker: Broker,
+        members: Vocabulary,
+        now: Callable[[], float] = time.time,
+        check_segments: bool = True,
     ) -> AsyncIterator["Engine"]:
         """Takes over the store and the broker. A failed commit ends the block with `StoreError`.
 
         `now` gives seconds since 1970, and waiting is left to the event loop: replace both to
-        control time.
+        control time. With `check_segments`, a store whose segments are not its own is refused.
         """
         async with aclosing(cls(store, broker, members, now)) as engine, task_group() as tasks:
+            if check_segments:
+                await refuse_mismatch(store)
+            await migrate(store)
             writer = tasks.create_task(engine.journal.write())
             engine.heads = await engine.place("streams")
-            engine.catalogue = await engine.place("segments")
+            engine.catalogue = await engine.place(keys.Owner.SEGMENTS)
+            engine.segment_garbage = await engine.place(keys.Owner.SEGMENT_GARBAGE)
+            engine.lost_events = await engine.place(keys.Owner.LOST_EVENTS)
             engine.inheritance = await engine.place("inheritance")
             engine.rulebook = Rulebook(engine, await engine.place("rules"))
             engine.incidents = Incidents(await engine.place("incidents"), now)

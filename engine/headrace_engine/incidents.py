@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from headrace_engine.place import Place
+from headrace_engine.tasks import Bell, Scope
 
 
 class Incident(Struct):
@@ -28,22 +29,50 @@ class Incidents:
     def __init__(self, place: Place, now: Callable[[], float]) -> None:
         self._place = place
         self._now = now
+        stored = filter(None, (place.get(name, Incident) for name in list(place.values)))
+        self._open = {one.id: one for one in sorted(stored, key=lambda one: one.time)}
+        self._subjects = {_subject(one.name, one.key) for one in self}
+        self._unannounced = [one for one in self if not one.is_announced]
+        self._reported = Bell()
 
     def report(self, name: str, key: dict[str, str], message: str, row: dict[str, Any]) -> None:
         """Open an incident, unless one with that name and key is open."""
-        if not any(known.name == name and known.key == key for known in self):
-            self.save(Incident(os.urandom(16).hex(), name, key, message, row, self._now()))
-
-    def save(self, incident: Incident) -> None:
+        if _subject(name, key) in self._subjects:
+            return
+        incident = Incident(os.urandom(16).hex(), name, key, message, row, self._now())
         self._place.set(incident.id, incident)
+        self._open[incident.id] = incident
+        self._subjects.add(_subject(name, key))
+        self._unannounced.append(incident)
+        self._reported.ring()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unannounced)
+
+    async def wait_for_news(self) -> None:
+        await self._reported.until(lambda: self.has_news, Scope())
+
+    def take_news(self) -> list[Incident]:
+        """Those that have not been announced. The caller does that before its next `await`."""
+        news = self._unannounced
+        self._unannounced = []
+        for incident in news:
+            incident.is_announced = True
+            self._place.set(incident.id, incident)
+        return news
 
     def close(self, incident_id: str) -> None:
-        self._place.drop(incident_id)
+        if incident := self._open.pop(incident_id, None):
+            self._place.drop(incident_id)
+            self._subjects.remove(_subject(incident.name, incident.key))
 
     def __contains__(self, incident_id: str) -> bool:
-        return incident_id in self._place.values
+        return incident_id in self._open
 
     def __iter__(self) -> Iterator[Incident]:
-        for incident_id in list(self._place.values):
-            if incident := self._place.get(incident_id, Incident):
-                yield incident
+        return iter(list(self._open.values()))
+
+
+def _subject(name: str, key: dict[str, str]) -> object:
+    return name, frozenset(key.items())

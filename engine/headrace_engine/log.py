@@ -3,8 +3,8 @@
 import asyncio
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -12,11 +12,16 @@ import pyarrow as pa
 from msgspec import Struct
 
 from headrace_dscl.shapes import JSON, TEXT
-from headrace_engine import segments
+from headrace_engine import segment_files
 from headrace_engine.compaction import Compactor
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
-from headrace_engine.store import BatchRecord, StoreError
+from headrace_engine.segments import Segments
+from headrace_engine.store import BatchRecord, StoreError, batches_between, checksums
+from headrace_engine.store import ShelfError as ShelfError
+from headrace_engine.store.catalogue import Head as Head
+from headrace_engine.store.catalogue import Segment
+from headrace_engine.store.checksums import DamagedError
 from headrace_engine.tasks import Bell, Scope
 
 if TYPE_CHECKING:
@@ -26,17 +31,7 @@ BATCH_ROWS_MAX = 2**17
 BATCH_BYTES_MAX = 8 * 2**20
 _CACHE_BYTES, _CACHE_BATCHES = 24 * 2**20, 4096
 _READERS_GRACE_S = 0.1
-
-
-class ShelfError(StoreError):
-    """A segment cannot be read just now. The rest of the store may be sound."""
-
-
-class Head(Struct):
-    size: int = 0
-    ended: bool = False
-    first: int = 0
-    """The events before this offset are forgotten."""
+SEGMENT_DAMAGED = "headrace.segment-damaged"
 
 
 class Sealed(Struct, frozen=True):
@@ -47,7 +42,7 @@ class Sealed(Struct, frozen=True):
 
     @classmethod
     def of(cls, table: Table) -> "Sealed":
-        return cls(table, tables.pack(table))
+        return cls(table, checksums.with_trailer(tables.pack(table)))
 
 
 class Log:
@@ -55,9 +50,7 @@ class Log:
 
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
-        self.segments = segments.Segments(
-            engine.store.segments, engine.store.epoch, engine.catalogue
-        )
+        self.segments = Segments(engine.store.segments, engine.catalogue, engine.segment_garbage)
         self.compactor = Compactor(self)
         self._streams: WeakValueDictionary[str, Stream] = WeakValueDictionary()
         self._cached: deque[tuple[Stream, int]] = deque()
@@ -70,6 +63,44 @@ class Log:
 
     def append_records(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
         self[name].append(Sealed.of(tables.table_of(records, round(self.engine.now() * 1e6))))
+
+    @contextmanager
+    def reading(self, stream: str) -> Iterator[None]:
+        """A failure to read its stored events becomes `ShelfError`, and damage raises an alert."""
+        try:
+            yield
+        except (OSError, pa.ArrowInvalid) as error:
+            message = f"cannot read stored events of {stream!r}: {error}"
+            if isinstance(error, DamagedError):
+                key = {"stream": stream, "segment": error.part}
+                self.engine.incidents.report(SEGMENT_DAMAGED, key, f"Headrace {message}", {})
+            raise ShelfError(message) from None
+
+    async def batches(
+        self, stream: str, start: int, stop: int, bytes_max: int
+    ) -> list[BatchRecord]:
+        """As the store gives them, with their checksums checked."""
+        found = await self.engine.store.batches(stream, start, stop, bytes_max)
+        self._check(stream, found)
+        return found
+
+    async def check_before_scan(self, stream: str, segments: Sequence[Segment]) -> None:
+        """For those who have the files read by something that knows no checksums."""
+        if segments:
+            with self.reading(stream):
+                await asyncio.to_thread(self.segments.check_before_scan, segments)
+
+    async def check_tail(self, stream: str) -> None:
+        """Check the batches that are still in the store."""
+        start = self.segments.end(stream)
+        stop = self[stream].head.size
+        async for batches in batches_between(self.engine.store, stream, start, stop):
+            self._check(stream, batches)
+
+    def _check(self, stream: str, batches: list[BatchRecord]) -> None:
+        with self.reading(stream):
+            for batch in batches:
+                checksums.check_batch(batch)
 
     def cache(self, stream: "Stream", start: int, table: Table) -> None:
         stream.recent.append((start, table))
@@ -85,6 +116,8 @@ class Stream:
     def __init__(self, name: str, log: Log) -> None:
         self.name, self._log, self._engine = name, log, log.engine
         self.head = self._engine.heads.get(name, Head) or Head()
+        self.lost = self._engine.lost_events.get(name, list[tuple[int, int]]) or []
+        """The ranges of offsets, in order, whose events were damaged and have been set aside."""
         self.recent: list[tuple[int, Table]] = []
         self._changed = Bell()
         self.bells = {self._changed}
@@ -143,26 +176,38 @@ class Stream:
         await self._changed.until(lambda: offset < self.head.size or self.head.ended, scope)
         return offset < self.head.size
 
+    def skip_lost(self, offset: int) -> int:
+        """The first offset from there on that has not been set aside."""
+        following = bisect_right(self.lost, offset, key=lambda span: span[0])
+        return max(offset, self.lost[following - 1][1]) if following else offset
+
+    async def scan(
+        self, start: int, stop: int, rows_max: int = BATCH_ROWS_MAX
+    ) -> AsyncIterator[tuple[int, Table]]:
+        """Those events in batches, each with its offset."""
+        while (start := self.skip_lost(start)) < stop:
+            table = await self.read(start, min(stop - start, rows_max))
+            yield start, table
+            start += table.num_rows
+
     async def parts(self, start: int, stop: int) -> list[Table]:
         """All those events, in batches."""
-        found = []
-        while start < stop:
-            found.append(await self.read(start, stop - start))
-            start += found[-1].num_rows
-        return found
+        return [table async for _, table in self.scan(start, stop)]
 
     async def first_since(self, since_us: float) -> int:
         """About where the events begin that have arrived since then."""
         low, high = self.head.first, self.head.size
         while since_us and low < high:
-            arrived_us = (await self.read(middle := (low + high) // 2, 1))[tables.ARRIVED][
-                0
-            ].as_py()
-            low, high = (middle + 1, high) if arrived_us < since_us else (low, middle)
-        return low
+            middle = (low + high) // 2
+            probe = self.skip_lost(middle)
+            if probe < high and (await self.read(probe, 1))[tables.ARRIVED][0].as_py() < since_us:
+                low = probe + 1
+            else:
+                high = middle
+        return self.skip_lost(low)
 
     async def read(self, start: int, rows_max: int = BATCH_ROWS_MAX) -> Table:
-        """Events from `start`: at least one, and as many as make one batch.
+        """Events from `start`: at least one, and as many as make one batch. See `skip_lost` first.
 
         They may not be durable yet, but they are before anything that follows from them is.
         """
@@ -176,7 +221,7 @@ class Stream:
         await self._engine.journal.durable()
         older = self._log.segments
         while start >= older.end(self.name):
-            stored = await self._engine.store.batches(self.name, start, stop, BATCH_BYTES_MAX // 4)
+            stored = await self._log.batches(self.name, start, stop, BATCH_BYTES_MAX // 4)
             if stored and stored[0].start <= start:  # Else they were compacted meanwhile.
                 parts = ((batch.start, tables.unpack(batch.data)) for batch in stored)
                 return await self._engine.work(_gather, parts, start, stop)
@@ -185,11 +230,8 @@ class Stream:
         found = [
             segment for segment in older.of(self.name) if segment.start <= start < segment.stop
         ]
-        with older.holding(found):
-            try:
-                return await self._engine.work(segments.read, older.shelf, found, start, stop)
-            except (OSError, pa.ArrowInvalid) as error:
-                raise ShelfError(f"cannot read a segment of {self.name!r}: {error}") from None
+        with older.holding(found), self._log.reading(self.name):
+            return await self._engine.work(segment_files.read, older.shelf, found, start, stop)
 
 
 def _gather(parts: Iterable[tuple[int, Table]], start: int, stop: int) -> Table:

@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from headrace_engine.journal import Journal, encode
+from headrace_engine.store.keys import PATH_SEPARATOR
 
 T = TypeVar("T")
-_SEPARATOR = "\x1f"
-"""Names in documents are printable, so none holds this."""
 
 
 def _parsed(kind: Any, text: Any) -> Any:
@@ -34,7 +33,7 @@ class Place:
         return root
 
     def _locate(self, path: str) -> "tuple[Place, str]":
-        *names, key = path.split(_SEPARATOR)
+        *names, key = path.split(PATH_SEPARATOR)
         return reduce(Place.child, names, self), key
 
     def dump(self, wanted: Callable[[str, bool], bool]) -> dict[str, msgspec.Raw]:
@@ -72,7 +71,7 @@ class Place:
     def child(self, name: str) -> "Place":
         if (found := self.children.get(name)) is None:
             found = self.children[name] = Place(
-                self._journal, self.owner, self.path + name + _SEPARATOR
+                self._journal, self.owner, self.path + name + PATH_SEPARATOR
             )
         return found
 

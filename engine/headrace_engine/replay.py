@@ -3,11 +3,11 @@
 Pipelines catch up after each slice. So a query sees nothing that came later, and windows close as they did.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 
 import pyarrow.compute as pc
 
-from headrace_engine.log import BATCH_ROWS_MAX, Sealed, Stream
+from headrace_engine.log import Sealed, Stream
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.run import Run
@@ -18,21 +18,18 @@ SLICES = 300
 
 
 class Dealer:
-    def __init__(
-        self, read: Callable[[int, int], Awaitable[Table]], start: int, stop: int, target: Stream
-    ) -> None:
-        """`read` is like a stream's. It goes on from as many events after `start` as the target has."""
-        self._read, self.target = read, target
-        self._offset, self._stop = start + target.head.size, stop
-        self._slice_rows = (stop - start) // SLICES + 1
+    """Appends `count` events to a stream, of which `remaining` are those that it lacks."""
+
+    def __init__(self, remaining: AsyncIterator[Table], count: int, target: Stream) -> None:
+        self._remaining = remaining
+        self.target = target
+        self._slice_rows = count // SLICES + 1
         self._rows: Table = None
         self._last_us = 0
 
     async def horizon(self) -> int | None:
         """Where its next slice would end, if it has one."""
-        if not self._rows and self._offset < self._stop:
-            rows = await self._read(self._offset, min(self._stop - self._offset, BATCH_ROWS_MAX))
-            self._offset += rows.num_rows
+        if not self._rows and (rows := await anext(self._remaining, None)):
             times = pc.cumulative_max(rows[ARRIVED], start=self._last_us)
             self._last_us, self._rows = times[-1].as_py(), tables.with_column(rows, ARRIVED, times)
         if not self._rows:

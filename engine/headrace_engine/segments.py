@@ -1,55 +1,46 @@
-"""The older part of the log, in Parquet files.
+"""Which segments hold the older part of each stream, and which files may be deleted.
 
-A file holds events of one schema with their offsets, so that they come back exactly as they were;
-the files of a stream whose events vary interleave. The catalogue in the store says which files
-count, and any other is left over from a merge or a crash. A file's name has its writer's epoch, so
-that a node which has been taken over neither writes to nor deletes a file of its successor.
+The catalogue lists the segments that count. A file is deleted only if the store lists it as
+garbage: from before it is written until the catalogue has it, and again once it is replaced or
+has expired. So a file that Headrace did not write, or that a newer copy of the database lists, stays.
 """
 
 import asyncio
-import re
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import lru_cache
-from typing import Any
-from urllib.parse import quote
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
-from msgspec import Struct
 
 from headrace_dscl.network import digest
+from headrace_engine import segment_files
 from headrace_engine.place import Place
-from headrace_engine.rows import tables
-from headrace_engine.rows.tables import HIDDEN, IDENTITY, Table
+from headrace_engine.rows.tables import Table
+from headrace_engine.segment_files import OFFSET
+from headrace_engine.store import keys
+from headrace_engine.store.catalogue import Segment
 from headrace_engine.store.shelf import Shelf
 
-OFFSET = HIDDEN + "offset"
-GROUP_ROWS, _GROUP_BYTES = 2**17, 2**24
-_OURS, _FORGOTTEN = "_headrace_", "forgotten schemas"
-_NAME = re.compile(r"[^/]+/\d{15}-\d{15}-(\d+)\.(parquet|arrow|partial)")
+_TRUSTED_S = 60.0
+_RECHECK_BYTES_MAX = 2**28
 
 
-class Segment(Struct, frozen=True):
-    file: str
-    """On the shelf."""
-    start: int
-    stop: int
-    size: int
-    """In memory."""
-    schema: bytes
-    """That of its events, and then `OFFSET`."""
-
-    @property
-    def is_parquet(self) -> bool:
-        return self.file.endswith(".parquet")
+class _Checked(NamedTuple):
+    stamp: object
+    time: float
 
 
 class Segments:
-    def __init__(self, shelf: Shelf, epoch: int, catalogue: Place) -> None:
-        self.shelf, self.epoch, self._catalogue = shelf, epoch, catalogue
+    """The catalogue of a running store. Its changes commit with the journal."""
+
+    def __init__(self, shelf: Shelf, catalogue: Place, garbage: Place) -> None:
+        self.shelf = shelf
+        self._catalogue = catalogue
+        self._garbage = garbage
         self._held: Counter[str] = Counter()
+        self._checked: dict[str, _Checked] = {}
 
     def of(self, stream: str) -> list[Segment]:
         place = self._catalogue.child(stream)
@@ -60,30 +51,48 @@ class Segments:
         """The events before this offset are in segments, and the rest in the store."""
         return self._catalogue.get(stream, int) or 0
 
+    def move_end(self, stream: str, stop: int) -> None:
+        self._catalogue.set(stream, stop)
+
+    def reserve(self, file: str) -> None:
+        """Make this durable before the file is written, so that a crash leaves nothing behind."""
+        self._garbage.set(file, True)
+
     def replace(self, stream: str, old: Iterable[Segment], new: Iterable[Segment]) -> None:
         for segment in old:
-            self._catalogue.child(stream).drop(segment.file)
+            self.unlist(stream, segment)
+            self._garbage.set(segment.file, True)
         for segment in new:
             self._catalogue.child(stream).set(segment.file, segment)
-            self._catalogue.set(stream, max(self.end(stream), segment.stop))
+            self._garbage.drop(segment.file)
 
-    def expire(self, stream: str, first: int) -> bool:
-        """Drop those with no event from `first` on, and say whether there were any."""
-        self.replace(stream, old := [s for s in self.of(stream) if s.stop <= first], ())
+    def unlist(self, stream: str, segment: Segment) -> None:
+        """Take it out of the catalogue, and leave its file."""
+        self._catalogue.child(stream).drop(segment.file)
+        self._checked.pop(segment.file, None)
+
+    def expire(self, stream: str, first: int) -> None:
+        """Drop those with no event from `first` on."""
+        old = [segment for segment in self.of(stream) if segment.stop <= first]
+        self.replace(stream, old, ())
         for segment in old:
-            self._catalogue.child(stream).child(_FORGOTTEN).set(
-                digest(segment.schema), segment.schema
-            )
-        return bool(old)
+            self.keep_columns(stream, segment)
+
+    def keep_columns(self, stream: str, segment: Segment) -> None:
+        """Queries may still name the columns of a segment that has gone."""
+        self._schemas(stream).set(digest(segment.schema), segment.schema)
 
     def forgotten(self, stream: str) -> list[Table]:
-        """Empty tables with the columns that expired events had, which queries may still name."""
-        place = self._catalogue.child(stream).child(_FORGOTTEN)
+        """Empty tables with the columns of the segments that have gone."""
+        place = self._schemas(stream)
         schemas = (pa.ipc.read_schema(pa.py_buffer(place.get(key, bytes))) for key in place.values)
         return [pa.Table.from_batches([], schema).drop_columns(OFFSET) for schema in schemas]
 
-    def everything(self) -> list[Segment]:
-        return [segment for stream in self._catalogue.values for segment in self.of(stream)]
+    def _schemas(self, stream: str) -> Place:
+        return self._catalogue.child(stream).child(keys.Catalogue.FORGOTTEN_SCHEMAS)
+
+    def by_stream(self) -> dict[str, list[Segment]]:
+        return {stream: self.of(stream) for stream in self._catalogue.values}
 
     @contextmanager
     def holding(self, segments: Iterable[Segment]) -> Iterator[None]:
@@ -95,150 +104,41 @@ class Segments:
         finally:
             self._held -= files
 
-    async def sweep(self) -> bool:
-        """Delete the files that do not count, and say whether any may be left.
+    def check_before_scan(self, segments: Sequence[Segment]) -> None:
+        """Raise `DamagedError` unless they match their checksums. It blocks.
 
-        The catalogue must be durable, and no file be under way.
+        DuckDB opens the files itself, and may read little of each. So a file is checked when it is
+        first scanned and whenever it has been written to. A disk's own decay leaves no such trace,
+        so each scan also checks a bounded amount again, the longest unchecked first.
         """
+        now = time.monotonic()
+        unchanged = []
+        for segment in segments:
+            stamp = self.shelf.stamp(segment.file)
+            known = self._checked.get(segment.file)
+            if known is None or known.stamp != stamp:
+                self._check(segment, _Checked(stamp, now))
+            elif now - known.time > _TRUSTED_S and not self.shelf.is_remote:
+                unchanged.append((known, segment))
+        budget = _RECHECK_BYTES_MAX
+        for known, segment in sorted(unchanged, key=lambda pair: pair[0].time):
+            budget -= self._check(segment, known._replace(time=now))
+            if budget <= 0:
+                break
 
-        def delete_all_but(kept: set[str]) -> None:
-            for file in {*self.shelf.files()} - kept:
-                if (name := _NAME.fullmatch(file)) and int(name[1]) <= self.epoch:
-                    self.shelf.delete(file)
+    def _check(self, segment: Segment, checked: _Checked) -> int:
+        self._checked.pop(segment.file, None)
+        size = len(segment_files.checked_bytes(self.shelf, segment))
+        self._checked[segment.file] = checked
+        return size
 
-        wanted, held = {segment.file for segment in self.everything()}, {*self._held}
-        with suppress(OSError):
-            await asyncio.to_thread(delete_all_but, wanted | held)
-            return bool(held - wanted)
-        return True
+    @property
+    def garbage(self) -> list[str]:
+        """The files that can be deleted, once the journal is durable and no file is under way."""
+        return [file for file in self._garbage.values if file not in self._held]
 
-
-def schema_of(segment: Segment) -> Any:
-    return pa.ipc.read_schema(pa.py_buffer(segment.schema))
-
-
-def _outward(name: str) -> str:
-    if name.startswith(HIDDEN):
-        return _OURS + name[1:].replace(" ", "_")
-    return "_" * name.lstrip("_").startswith(_OURS[1:]) + name
-
-
-def _fits_parquet(events: Table) -> bool:
-    """It has no intervals, for one."""
-    import pyarrow.parquet as pq
-
-    try:
-        pq.write_table(sample := events.slice(0, 1), sink := pa.BufferOutputStream())
-        pq.ParquetFile(sink.getvalue()).read(use_threads=False).cast(sample.schema)
-    except (pa.ArrowException, OSError):
-        return False
-    return True
-
-
-def write(shelf: Shelf, epoch: int, stream: str, parts: Iterable[Table]) -> Segment:
-    """Write events of one schema that end with `OFFSET`, so that they survive a power cut."""
-    import pyarrow.parquet as pq
-
-    events = pa.concat_tables(parts)
-    start, last = events[OFFSET][0].as_py(), events[OFFSET][-1].as_py()
-    outward = events.rename_columns([_outward(name) for name in events.column_names])
-    is_parquet = _fits_parquet(outward)
-    # Some file systems have short names, and no letter case.
-    is_plain = stream.isascii() and stream.replace("-", "_").isidentifier() and stream.islower()
-    name = stream if is_plain else f"{quote(stream, '')[:80]}~{digest(stream.encode())[:12]}"
-    file = f"{name}/{start:015}-{last:015}-{epoch}.{'parquet' if is_parquet else 'arrow'}"
-    with shelf.create(file) as out:
-        if is_parquet:
-            pq.write_table(
-                outward,
-                out,
-                row_group_size=max(min(GROUP_ROWS, _GROUP_BYTES * len(events) // events.nbytes), 1),
-                compression="zstd",
-                use_dictionary=_repetitive(outward.slice(0, 4096).drop_columns(_outward(OFFSET))),
-                column_encoding={_outward(OFFSET): "DELTA_BINARY_PACKED"},
-            )
-        else:
-            out.write(tables.pack(events))
-    schema = events.schema.serialize().to_pybytes()
-    return Segment(file, start, last + 1, events.nbytes, schema)
-
-
-def _repetitive(sample: Table) -> list[str]:
-    """A dictionary of values that do not repeat is costly, and then thrown away."""
-    return [
-        name
-        for name, values in tables.columns_of(sample).items()
-        if (pa.types.is_string(values.type) or pa.types.is_primitive(values.type))
-        and values.type != pa.null()
-        and len(pc.unique(values)) < 0.9 * len(values)
-    ]
-
-
-def load(shelf: Shelf, segment: Segment, group: int | None = None) -> Table:
-    """All its events, or those of one row group."""
-    import pyarrow.parquet as pq
-
-    with shelf.open(segment.file) as source:
-        if not segment.is_parquet:
-            return tables.unpack(source.read())
-        file = pq.ParquetFile(source, pre_buffer=shelf.is_remote)
-        groups = range(file.num_row_groups) if group is None else [group]
-        events = file.read_row_groups(groups, use_threads=False)
-    return events.rename_columns((schema := schema_of(segment)).names).cast(schema)
-
-
-_group = lru_cache(4)(load)
-
-
-@lru_cache(256)
-def _starts(shelf: Shelf, segment: Segment) -> list[int]:
-    """The first offset of each row group."""
-    import pyarrow.parquet as pq
-
-    if not segment.is_parquet:
-        return [segment.start]
-    with shelf.open(segment.file) as source:
-        about = pq.read_metadata(source)
-    return [
-        about.row_group(group).column(about.num_columns - 1).statistics.min
-        for group in range(about.num_row_groups)
-    ]
-
-
-def read(shelf: Shelf, candidates: Sequence[Segment], start: int, stop: int) -> Table:
-    """Events from `start`, as many as make one batch: of one schema, and no identity twice."""
-    for segment in candidates:
-        group = sum(first <= start for first in _starts(shelf, segment)) - 1
-        events = _group(shelf, segment, group)
-        place = pc.search_sorted(events[OFFSET], pa.scalar(start)).as_py()
-        events = events.slice(place, stop - start)
-        wanted = pa.arange(start, start + len(events))
-        if not (events := _until(events, pc.not_equal(events[OFFSET], wanted))):
-            continue
-        if IDENTITY in events.column_names:
-            from headrace_engine.keyed import columns
-
-            names = columns.whole(events[IDENTITY])
-            events = _until(events, pc.is_valid(columns.earlier(names, names)))
-        return events.drop_columns(OFFSET)
-    raise FileNotFoundError(f"no segment holds the event {start}")
-
-
-def _until(events: Table, marks: Any) -> Table:
-    first = pc.index(marks, True).as_py()
-    return events if first < 0 else events.slice(0, first)
-
-
-def by_schema(batches: Iterable[tuple[int, bytes]]) -> list[Table]:
-    """Stored batches, each with its first offset, as one table for each schema."""
-    groups: dict[Any, list[tuple[int, Table]]] = {}
-    for start, data in batches:
-        events = tables.unpack(data)
-        groups.setdefault(events.schema, []).append((start, events))
-    found = []
-    for parts in groups.values():
-        events = pa.concat_tables(part for _, part in parts)
-        offsets = pa.concat_arrays([pa.arange(start, start + len(part)) for start, part in parts])
-        events = events.append_column(OFFSET, offsets)
-        found.append(events.combine_chunks() if len(events) < 1024 * len(parts) else events)
-    return found
+    async def delete(self, garbage: Iterable[str]) -> None:
+        for file in garbage:
+            await asyncio.to_thread(self.shelf.delete, file)
+            self._garbage.drop(file)
+            self._checked.pop(file, None)

@@ -1,9 +1,10 @@
 """`--arrival`: an input is read aside, and then dealt out by the times in one of its columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 import pyarrow.compute as pc
 
+from headrace_engine.log import BATCH_ROWS_MAX
 from headrace_engine.pipelines.computing import sift
 from headrace_engine.replay import Dealer, replay
 from headrace_engine.rows import tables
@@ -28,10 +29,13 @@ async def _dealer(run: Run, capture: Capture, column: str) -> Dealer:
     except InputError as error:
         raise InputError(f"--arrival {capture.stream}={column}: {error}") from None
 
-    async def read(start: int, count: int) -> Table:
-        return rows.slice(start, count)
+    target = engine.log[capture.stream]
 
-    return Dealer(read, 0, offset, engine.log[capture.stream])
+    async def remaining() -> AsyncIterator[Table]:
+        for start in range(target.head.size, offset, BATCH_ROWS_MAX):
+            yield rows.slice(start, BATCH_ROWS_MAX)
+
+    return Dealer(remaining(), offset, target)
 
 
 def _in_order(parts: list[Table], column: str, now_us: int) -> Table:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -22,6 +23,7 @@ from headrace.job.job import Job
 from headrace.job.options import Plan
 from headrace.language import VOCABULARY, UsageError
 from headrace_broker.broker import Broker
+from headrace_broker.secrets import names_a_secret
 from headrace_broker.signatures import mismatches
 from headrace_dscl.declare import within
 from headrace_dscl.elements.handlers import Alternative
@@ -57,7 +59,7 @@ def run(
     broker, started = Broker(), time.monotonic()
     provisions = _provide(broker, plan, virtual_time)
     directory = data or _scratch_directory()
-    again = shlex.join(["headrace", *sys.argv[1:], *([] if data else ["--data", str(directory)])])
+    again = _command_line([] if data else ["--data", str(directory)])
     try:
         store = SqliteStore(directory)
     except StoreError as error:
@@ -99,6 +101,10 @@ def run(
                     view(job.run)
                     | {
                         "dead_letters": job.dead_letters,
+                        "incidents": [
+                            {"name": one.name, "key": one.key, "message": one.message}
+                            for one in job.engine.incidents
+                        ],
                         "diagnoses": job.diagnosis["diagnoses"],
                         "children": {str(s): n for s, n in job.children.states.items()},
                     }
@@ -106,8 +112,26 @@ def run(
                 + b"\n"
             )
     if finished:
-        return 3 if job.dead_letters else 0
+        return 3 if job.dead_letters or any(job.engine.incidents) else 0
     return 2 if summary.input_is_at_fault(job) else 1
+
+
+def _command_line(more: list[str]) -> str:
+    """This command with more arguments. Its credentials are shown only on a terminal."""
+    arguments = ["headrace", *sys.argv[1:], *more]
+    if not sys.stderr.isatty():
+        arguments = [_without_credentials(argument) for argument in arguments]
+    return shlex.join(arguments)
+
+
+def _without_credentials(argument: str) -> str:
+    def hide_value(pair: re.Match[str]) -> str:
+        return f"{pair[1]}=[secret]" if names_a_secret(pair[1]) else pair[0]
+
+    if "://" not in argument:
+        return argument
+    argument = re.sub(r"(?<=://)[^/]*@", "[secret]@", argument)
+    return re.sub(r"(?<=[?&])([^=&]+)=[^&#]*", hide_value, argument)
 
 
 def claim_stdout() -> int:

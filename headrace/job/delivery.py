@@ -19,12 +19,27 @@ async def open_desk(engine: Engine, plan: Plan, tasks: asyncio.TaskGroup) -> "De
     network = plan.network
     if not (network.alerts or network.channels_named or ALERTS in engine.heads.values):
         return None
+    return await _new_desk(engine, plan, tasks)
+
+
+async def _new_desk(engine: Engine, plan: Plan, tasks: asyncio.TaskGroup) -> "Desk":
     from headrace_services.alerts.desk import Desk
 
-    named = {name for _, name in network.channels_named} - network.channels.keys()
+    named = {name for _, name in plan.network.channels_named} - plan.network.channels.keys()
     channels = plan.config.opened_channels(named)
     engine.desk = desk = Desk(engine, await engine.place("alerts"), channels, tasks)
     return desk
+
+
+async def announce_incidents(engine: Engine, plan: Plan, tasks: asyncio.TaskGroup) -> None:
+    """Add the new ones to the stream `alerts`. Only a server sends its own alerts to a channel."""
+    if not engine.incidents.has_news:
+        return
+    from headrace_services.alerts.desk import Desk
+    from headrace_services.alerts.incidents import announce
+
+    desk = engine.desk if isinstance(engine.desk, Desk) else await _new_desk(engine, plan, tasks)
+    announce(engine.incidents, desk, ())
 
 
 def is_needed(desk: "Desk", plan: Plan) -> bool:

@@ -18,7 +18,8 @@ from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ConflictError, State
 from headrace_engine.run import Run
 from headrace_engine.store import RunFilter, StoreError
-from headrace_engine.store.sqlite import FILE_NAME, SqliteStore
+from headrace_engine.store.directory import DATABASE
+from headrace_engine.store.sqlite import SqliteStore
 
 ANEW = "to start afresh, use a new --data"
 
@@ -74,7 +75,7 @@ def explained() -> Iterator[None]:
 
 
 async def results_in(data: Path) -> dict[str, list[reuse.Kept]]:
-    if not (data / FILE_NAME).exists():
+    if not (data / DATABASE).exists():
         raise UsageError(f"--reuse: {data} is no data directory")
     try:
         async with Engine.open(SqliteStore(data), Broker(), VOCABULARY) as engine:

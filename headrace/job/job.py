@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from headrace.job import delivery
 from headrace.job.children import Children
@@ -166,6 +166,7 @@ class Job:
                 else None
             ):
                 chores.append(tasks.create_task(desk.tend()))
+            chores.append(tasks.create_task(self._follow_incidents(tasks)))
             if not self.was_finished or self.children.going:
                 if self.run.network.asks:
                     files |= {n: task for n, task in sources.items() if n in self.engine.finite}
@@ -177,6 +178,7 @@ class Job:
                 if self.run.state is not State.FINISHED:
                     self.children.stop()
                 await self.children.wait()
+            await delivery.announce_incidents(self.engine, self.plan, tasks)
             if desk:
                 await delivery.flush(desk, self.engine, self._stopping)
                 await desk.close()
@@ -202,6 +204,11 @@ class Job:
                 (output.stream.name, _absolute(output.path)) for output in self.outputs
             ]
             self._place.set("given", self._given)
+
+    async def _follow_incidents(self, tasks: asyncio.TaskGroup) -> NoReturn:
+        while True:
+            await self.engine.incidents.wait_for_news()
+            await delivery.announce_incidents(self.engine, self.plan, tasks)
 
     async def diagnose(self) -> None:
         if self.run.fault or self.children.first_failed:

@@ -22,6 +22,7 @@ from headrace_engine.engine import Engine
 from headrace_engine.runs import Runs
 from headrace_engine.stages import ALERTS
 from headrace_engine.store import Store
+from headrace_engine.store.directory import clear_scratch
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
 from headrace_services.alerts.desk import Desk
@@ -44,10 +45,14 @@ async def embed(
     connectors = named.opened_connectors(named.connectors)
     channels = named.opened_channels(named.channels)
     tables = named.opened_tables(named.tables)
+    # Whoever shares a store has checked its segments on joining. A takeover must not wait for them.
+    is_embedded = store is None
+    store = store or SqliteStore(Path(data))
     async with (
-        Engine.open(store or SqliteStore(Path(data)), broker, VOCABULARY, now) as engine,
+        Engine.open(store, broker, VOCABULARY, now, check_segments=is_embedded) as engine,
         task_group() as tasks,
     ):
+        clear_scratch(Path(data))
         node = Node(
             engine, Path(data), settings, named, Runs(engine, tasks, await engine.place("orders"))
         )

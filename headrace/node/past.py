@@ -96,9 +96,7 @@ async def series(run: Run | None, event: dict[str, Any], arrived_us: int) -> dic
                 min(middle + _EVENTS_MAX // 2, stream.head.size),
             )
             parts = []
-            while start < stop:
-                part = await stream.read(start, stop - start)
-                start += len(part)
+            async for _, part in stream.scan(start, stop):
                 if known <= {*map(str.lower, part.column_names)}:
                     parts.append(
                         await run.engine.work_on(part.nbytes, _of_key, part, known, event["key"])

@@ -2,11 +2,9 @@
 
 import asyncio
 import re
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 from headrace import mocking
@@ -22,6 +20,7 @@ from headrace_engine.replay import Dealer, replay
 from headrace_engine.rows import jsonrows
 from headrace_engine.run import Run
 from headrace_engine.stages import ALERTS, BUILT_IN, DEAD_LETTERS
+from headrace_engine.store.directory import scratch_folder
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
 from headrace_engine.view import view
@@ -57,8 +56,8 @@ async def try_out(
             f"a trial calls no service, and the document calls {name!r}; mock it, or try the later stages on a stream that is stored"
         )
     async with node.trying:
-        with tempfile.TemporaryDirectory(prefix="trial-", dir=node.directory) as folder:
-            store = SqliteStore(Path(folder))
+        with scratch_folder(node.directory) as folder:
+            store = SqliteStore(folder)
             async with Engine.open(store, broker, VOCABULARY, node.engine.now) as engine:
                 starts = Counter[str]()
                 engine.replaying, engine.tables, engine.desk = True, node.engine.tables, _Nobody()
@@ -92,15 +91,13 @@ async def _dealers(node: Node, run: Run, since_s: float | None) -> list[Dealer]:
         names = node.engine.heads.values
         read |= {n for n in names if re.search(rf"(?i)(?<!\w){re.escape(n)}(?!\w)", text)}
     since_us = (node.engine.now() - since_s) * 1e6 if since_s else 0
-    return [
-        Dealer(
-            log[name].read,
-            await log[name].first_since(since_us),
-            log[name].head.size,
-            run.engine.log[name],
-        )
-        for name in sorted(read - written)
-    ]
+    dealers = []
+    for name in sorted(read - written):
+        start = await log[name].first_since(since_us)
+        stop = log[name].head.size
+        events = (table async for _, table in log[name].scan(start, stop))
+        dealers.append(Dealer(events, stop - start, run.engine.log[name]))
+    return dealers
 
 
 async def _carry_out(node: Node, run: Run, dealers: list[Dealer]) -> None:

@@ -1,13 +1,11 @@
 """The commands for tokens and backups."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
-from headrace.language import UsageError
 from headrace.remote.talk import fields, remote, table
 
 if TYPE_CHECKING:
@@ -67,19 +65,8 @@ async def revoke(client: "Client", name: str) -> Any:
 @remote(fields)
 async def backup(client: "Client", file: Path) -> Any:
     """Copy the whole store to a file, while the server runs."""
-    from headrace_engine.store.shelf import sync_directory
+    from headrace.downloads import save
 
-    partial = file.with_name(file.name + ".partial")
     async with client.open("GET", "backup") as response:
-        try:
-            partial.touch(0o600)
-            with partial.open("wb") as out:
-                async for part in response.content.iter_any():
-                    out.write(part)
-                out.flush()
-                os.fsync(out.fileno())
-            partial.replace(file)
-            sync_directory(file.resolve().parent)
-        except OSError as error:
-            raise UsageError(f"cannot write {file}: {error.strerror or error}") from None
+        await save(response.content.iter_any(), file, mode=0o600)
     return {"file": str(file), "bytes": file.stat().st_size}

@@ -61,16 +61,9 @@ async def _ask(
             async for part in response.content.iter_any():
                 sys.stdout.buffer.write(part)
             return None
-        partial = output.with_name(output.name + ".partial")
-        try:
-            with partial.open("wb") as file:
-                async for part in response.content.iter_any():
-                    file.write(part)
-            partial.replace(output)
-        except OSError as error:
-            raise UsageError(f"cannot write {output}: {error.strerror or error}") from None
-        finally:
-            partial.unlink(missing_ok=True)
+        from headrace.downloads import save
+
+        await save(response.content.iter_any(), output)
     return None
 
 

@@ -3,9 +3,9 @@
 import asyncio
 import os
 import secrets
-import shutil
 import socket
 import ssl
+import sys
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import NamedTuple
@@ -71,8 +71,6 @@ async def work(
     """Be the node of a store until `ending`."""
     async with embed(data, settings=settings, store=store) as node, task_group() as tasks:
         node.engine.helpers = helpers or node.engine.helpers
-        for leftover in *data.glob("backup-*"), *data.glob("trial-*"):
-            shutil.rmtree(leftover)
         given = os.environ.get("HEADRACE_TOKEN")
         admin = given or f"hr_{secrets.token_urlsafe(32)}"
         tokens = Tokens(await node.engine.place("tokens"), admin)
@@ -94,7 +92,8 @@ async def work(
             _log.info(
                 "serving",
                 url=url,
-                console=link,
+                # The link signs in, so it must not reach a log that is kept.
+                console=link if sys.stderr.isatty() else "`headrace console` prints a link",
                 data=str(data),
                 token="HEADRACE_TOKEN" if given else str(token_file(port)),
             )

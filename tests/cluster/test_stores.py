@@ -17,9 +17,10 @@ from headrace_engine.store import (
     RunRecord,
     StoreError,
 )
+from headrace_engine.store.directory import DATABASE
 from headrace_engine.store.lease import Database
 from headrace_engine.store.postgres import PostgresStore
-from headrace_engine.store.sqlite import FILE_NAME, SqliteStore
+from headrace_engine.store.sqlite import SqliteStore
 
 LONG = random.Random(0).randbytes(3000).hex()
 WORDS = [
@@ -167,7 +168,7 @@ def test_a_store_and_its_copy_keep_what_was_committed(opened, tmp_path):
         async with opened() as store:
             await store.copy_to(tmp_path / "file")
         (copy := tmp_path / "copy").mkdir()
-        shutil.move(tmp_path / "file", copy / FILE_NAME)
+        shutil.move(tmp_path / "file", copy / DATABASE)
         async with aclosing(SqliteStore(copy)) as store:
             await model.compare(store)
             assert [*epochs, store.epoch] == [1, 2, 3, 5]

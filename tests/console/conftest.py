@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -31,7 +30,8 @@ def page():
 
 @pytest.fixture
 def console(page, server):
-    """Signed in, by the link that the server has printed."""
-    page.goto(json.loads(server.log.read_text().splitlines()[0])["console"])
+    """Signed in, by a link that the server has made."""
+    page.sign_in_link = server.url + server.ok("POST", "/v1/links")["path"]
+    page.goto(page.sign_in_link)
     expect(page.get_by_role("heading", name="Overview")).to_be_visible()
     return page

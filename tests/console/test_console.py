@@ -1,6 +1,5 @@
 """The console in a real browser, on a real server."""
 
-import json
 import re
 
 import pytest
@@ -119,7 +118,7 @@ def test_an_old_critical_alert_is_not_hidden_by_many_newer(console, server):
 
 
 def test_a_link_signs_in_once_and_the_console_outlasts_a_restart(console, server):
-    used = json.loads(server.log.read_text().splitlines()[0])["console"].rpartition("=")[2]
+    used = console.sign_in_link.rpartition("=")[2]
     assert server("POST", "/v1/sessions", token=used).status == 401
     link(console, "Runs").click()
     server.process.kill()

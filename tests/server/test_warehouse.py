@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import headrace
-from headrace_engine import compaction, segments
+from headrace_engine import compaction, segment_files
 from headrace_engine.questions import Question
 from headrace_engine.store.sqlite import SqliteStore
 from support.shell import EXAMPLES
@@ -43,7 +43,7 @@ CUBES = "".join(
 def eager(monkeypatch):
     monkeypatch.setattr(compaction, "TAIL_ROWS", 12)
     monkeypatch.setattr(compaction, "FAN_IN", 4)
-    monkeypatch.setattr(segments, "GROUP_ROWS", 10)
+    monkeypatch.setattr(segment_files, "GROUP_ROWS", 10)
     monkeypatch.setattr("headrace_engine.log._CACHE_BYTES", 0)
 
 

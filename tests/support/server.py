@@ -44,6 +44,10 @@ class Server:
         assert self.process.poll() is None, self.log.read_text()
         return self
 
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait() == 0
+
     def restart(self, *options):
         self.process.kill()
         self.process.wait()

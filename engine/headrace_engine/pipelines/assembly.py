@@ -5,7 +5,7 @@ from functools import partial
 
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.stages import Emit, InvokeStage, Stage, StageCondition, StageParallel
-from headrace_dscl.network import digest
+from headrace_dscl.network import layout_digest
 from headrace_engine.context import Context
 from headrace_engine.control.workflows import Execute
 from headrace_engine.pipelines.calling import Calling
@@ -88,5 +88,5 @@ def cells_of(step: Step, pipeline_owner: str) -> str:
     # A stage may have stored rows of its other stream before it has taken any of its own, and
     # a change to it is then no conflict.
     reads = isinstance(step, Stage) and step.streams_read()
-    layout = digest(repr(step.state_layout()).encode()) if reads else ""
+    layout = layout_digest(step) if reads else ""
     return f"{pipeline_owner}{step.id}\n{layout}"

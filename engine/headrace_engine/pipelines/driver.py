@@ -6,7 +6,7 @@ from headrace_broker.faults import FailedError, failed
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
-from headrace_dscl.network import digest
+from headrace_dscl.network import layout_digest
 from headrace_dscl.values import Value
 from headrace_engine.context import Context, Frame
 from headrace_engine.control.position import INSIDE, SNAPSHOT, state_owner
@@ -150,7 +150,7 @@ class Driver:
     def _vet_inheritance(self) -> None:
         layouts = self._engine.inheritance.child(self._owner)
         for stage in (operator.stage for operator in self._assembly.stateful):
-            layout = digest(repr(stage.state_layout()).encode())
+            layout = layout_digest(stage)
             if layouts.get(stage.id, str) not in (None, layout):
                 message = (
                     f"{stage.id!r} has changed, and cannot go on from the state of the last run"

@@ -1,6 +1,6 @@
 """All durable state, behind one narrow interface."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -9,12 +9,17 @@ from msgspec import Struct, field
 
 from headrace_engine.store.shelf import Shelf
 
-FORMAT_VERSION, SEGMENTS = 1, "segments"
+FORMAT_VERSION = 2
+_READ_BYTES = 2**24
 _pack = msgspec.msgpack.Encoder().encode
 
 
 class StoreError(Exception):
     """The store cannot be opened, read or written. What it had committed is intact."""
+
+
+class ShelfError(StoreError):
+    """Some stored events cannot be read just now. The rest of the store may be sound."""
 
 
 class RunRecord(NamedTuple):
@@ -93,6 +98,8 @@ class Changes(Struct):
     batches: list[BatchRecord] = field(default_factory=list)
     trimmed: dict[str, int] = field(default_factory=dict)
     """By stream: the batches up to this offset go, as segments hold them."""
+    format: int | None = None
+    """The store's new format, if this is a migration."""
 
 
 class RunStore(Protocol):
@@ -134,6 +141,9 @@ class LogStore(Protocol):
 
 
 class Store(RunStore, CellStore, LogStore, Protocol):
+    async def format(self) -> int:
+        """The number of its format, which `migrations` raises."""
+
     async def commit(self, changes: Changes) -> None:
         """Apply all of it or none, and return once it would survive a power cut."""
 
@@ -141,3 +151,12 @@ class Store(RunStore, CellStore, LogStore, Protocol):
         """Write a consistent copy, while commits go on."""
 
     async def aclose(self) -> None: ...
+
+
+async def batches_between(
+    store: LogStore, stream: str, start: int, stop: int
+) -> AsyncIterator[list[BatchRecord]]:
+    """All the batches that hold those offsets, as many at a time as are easily held."""
+    while start < stop and (batches := await store.batches(stream, start, stop, _READ_BYTES)):
+        yield batches
+        start = batches[-1].stop

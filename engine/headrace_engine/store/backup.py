@@ -1,68 +1,81 @@
-"""A backup is a tar file of the store and the segments, laid out as in a data directory."""
+"""A backup is a tar file of the database and the segments, laid out as in a data directory.
+
+Its last member, the manifest, holds the database's checksum, and the database holds those of the
+segments. In format 1 the manifest is empty.
+"""
 
 import os
-import sqlite3
 import tarfile
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
 from pathlib import Path
 
-from headrace_engine.store import FORMAT_VERSION, SEGMENTS, StoreError
-from headrace_engine.store.shelf import Shelf, sync_directory
-from headrace_engine.store.sqlite import FILE_NAME
+import msgspec
 
-_LAST = "complete"
-"""An empty member. A tar file that is cut between members looks whole otherwise."""
+from headrace_engine.store import StoreError, checksums
+from headrace_engine.store.directory import DATABASE, SEGMENTS, make_private, sync_directory
+from headrace_engine.store.shelf import Shelf
+
+_MANIFEST = "complete"
+"""Without a last member that is known, a tar file that is cut between members looks whole."""
+_CHUNK_BYTES = 2**22
 
 
 def archive(copy: Path, shelf: Shelf, segments: Iterable[str]) -> Iterator[bytes]:
-    members = [(FILE_NAME, Shelf(str(copy.parent), "."), copy.name)]
-    for name, home, file in members + [(f"{SEGMENTS}/{file}", shelf, file) for file in segments]:
-        with home.open(file) as source:
-            member = tarfile.TarInfo(name)
-            member.size, member.mode = source.size(), 0o600
-            yield member.tobuf()
-            while part := source.read(2**22):
-                yield part
-        yield bytes(-member.size % tarfile.BLOCKSIZE)
-    yield tarfile.TarInfo(_LAST).tobuf() + bytes(2 * tarfile.BLOCKSIZE)
+    """The backup of a copy of the database, and of the segments that this lists."""
+    with copy.open("rb") as database:
+        manifest = msgspec.json.encode({DATABASE: checksums.of_file(database)})
+    yield from _file_member(DATABASE, Shelf(str(copy.parent), "."), copy.name)
+    for file in segments:
+        yield from _file_member(f"{SEGMENTS}/{file}", shelf, file)
+    yield from _member(_MANIFEST, len(manifest), [manifest])
+    yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def restore(backup: Path, directory: Path) -> None:
-    """Make a new data directory."""
-    if (directory / FILE_NAME).exists() or (directory / SEGMENTS).exists():
-        raise StoreError(f"{directory} holds a store already; restore into a new directory")
-    with unpacked(backup, directory) as folder:
-        for name in SEGMENTS, FILE_NAME:
-            if (folder / name).exists():
-                (folder / name).rename(directory / name)
-        directory.chmod(0o700)
-        sync_directory(directory)
+def _file_member(name: str, shelf: Shelf, file: str) -> Iterator[bytes]:
+    with shelf.open(file) as source:
+        yield from _member(name, source.size(), iter(lambda: source.read(_CHUNK_BYTES), b""))
 
 
-@contextmanager
-def unpacked(backup: Path, directory: Path) -> Iterator[Path]:
-    """A sound copy on disk, in a folder within `directory` that goes afterwards."""
+def _member(name: str, size: int, content: Iterable[bytes]) -> Iterator[bytes]:
+    header = tarfile.TarInfo(name)
+    header.size = size
+    header.mode = 0o600
+    yield header.tobuf()
+    yield from content
+    yield bytes(-size % tarfile.BLOCKSIZE)
+
+
+def unpack(backup: Path, folder: Path) -> None:
+    """Make a data directory of it, in a private folder. Only the database is checked here."""
+    not_whole = f"{backup} is cut short or damaged, or no backup"
     try:
         with tarfile.open(backup, "r:") as tar:
-            if tar.getnames()[-1:] != [_LAST]:
-                raise StoreError(f"{backup} is cut short, or no backup")
-            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=directory) as folder:
-                tar.extractall(folder, filter="data")
-                _vet(Path(folder), backup)
-                os.sync()
-                yield Path(folder)
-    except (sqlite3.Error, tarfile.TarError, OSError) as error:
-        raise StoreError(f"cannot restore {backup}: {str(error).splitlines()[0]}") from None
-
-
-def _vet(folder: Path, backup: Path) -> None:
-    with closing(sqlite3.connect(folder / FILE_NAME)) as db:
-        (version,), (verdict,) = (
-            db.execute(f"PRAGMA {name}").fetchone() for name in ("user_version", "quick_check")
+            if tar.getnames()[-1:] != [_MANIFEST]:
+                raise StoreError(not_whole)
+            tar.extractall(folder, filter="data")
+        manifest = (folder / _MANIFEST).read_bytes()
+        with (folder / DATABASE).open("rb") as database:
+            expected = msgspec.json.encode({DATABASE: checksums.of_file(database)})
+    except tarfile.TarError:
+        raise StoreError(not_whole) from None
+    except OSError as error:
+        raise StoreError(f"cannot unpack {backup}: {error.strerror}") from None
+    if manifest not in (b"", expected):
+        raise StoreError(
+            f"the database in {backup} does not match its checksum; use another backup"
         )
-        if verdict != "ok" or version != FORMAT_VERSION:
-            raise StoreError(f"{backup} is damaged, or no backup of format {FORMAT_VERSION}")
-        db.execute("PRAGMA journal_mode = WAL")
+    make_private(folder)
+
+
+def refuse_occupied(directory: Path) -> None:
+    if (directory / DATABASE).exists() or (directory / SEGMENTS).exists():
+        raise StoreError(f"{directory} holds a store already; restore into a new directory")
+
+
+def move_into(folder: Path, directory: Path) -> None:
+    """Make `directory` the data directory of the closed store in `folder`."""
+    os.sync()
+    if (folder / SEGMENTS).exists():
+        (folder / SEGMENTS).rename(directory / SEGMENTS)
+    (folder / DATABASE).rename(directory / DATABASE)
+    sync_directory(directory)

@@ -7,11 +7,11 @@ from contextlib import aclosing, closing
 from pathlib import Path
 from typing import Any
 
-from headrace_engine.store import SEGMENTS, BatchRecord, Changes, RunRecord, StoreError, attempts_of
-from headrace_engine.store.backup import unpacked
+from headrace_engine.store import BatchRecord, Changes, RunRecord, StoreError, attempts_of
+from headrace_engine.store.directory import DATABASE, SEGMENTS
 from headrace_engine.store.lease import Database
 from headrace_engine.store.postgres import apply, row_of
-from headrace_engine.store.sqlite import FILE_NAME, SqliteStore
+from headrace_engine.store.sqlite import SqliteStore
 
 _COPY_BYTES = 2**23
 
@@ -30,17 +30,14 @@ async def to_sqlite(database: Database, epoch: int, file: Path) -> None:
                     await copy.commit(changes)
                     changes, size = Changes(), 0
             await copy.commit(changes)
-        with closing(sqlite3.connect(Path(folder, FILE_NAME))) as lite, lite:
+        with closing(sqlite3.connect(Path(folder, DATABASE))) as lite, lite:
             lite.execute("UPDATE owner SET epoch = ?", (epoch,))
-        Path(folder, FILE_NAME).rename(file)
+        Path(folder, DATABASE).rename(file)
 
 
-async def restore(backup: Path, directory: Path, database: Database) -> None:
-    """Make a store, which is there whole or not at all."""
-    with (
-        unpacked(backup, directory) as copy,
-        closing(sqlite3.connect(copy / FILE_NAME)) as lite,
-    ):
+async def from_sqlite(copy: Path, database: Database) -> None:
+    """Make a store of a data directory in the present format. It is there whole or not at all."""
+    with closing(sqlite3.connect(copy / DATABASE)) as lite:
         async with aclosing(database), database.connection() as db, db.transaction():
             if await database.is_made(db):
                 raise StoreError("that database holds a store already; restore into a new one")
@@ -50,8 +47,7 @@ async def restore(backup: Path, directory: Path, database: Database) -> None:
             for changes in _contents(lite):
                 await apply(db, epoch, changes)
             for path in (copy / SEGMENTS).glob("*/*"):
-                with shelf.create(f"{path.parent.name}/{path.name}") as out:
-                    out.write(path.read_bytes())
+                shelf.write(f"{path.parent.name}/{path.name}", path.read_bytes())
 
 
 async def _rows(db: Any) -> AsyncIterator[tuple[str, Any]]:

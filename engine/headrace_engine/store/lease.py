@@ -5,12 +5,16 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import asyncpg
 
-from headrace_engine.store import FORMAT_VERSION, SEGMENTS, StoreError
+from headrace_engine.store import FORMAT_VERSION, StoreError
+from headrace_engine.store.directory import SEGMENTS
+from headrace_engine.store.hosts import Hosts
+from headrace_engine.store.migrations import refuse_newer
 from headrace_engine.store.shelf import S3, Shelf
 
 LEASE_S, _RENEW_S, _ANSWER_S = 5.0, 1.0, 4.0
@@ -21,6 +25,7 @@ _CREATING = 0x68656164
 """An advisory lock."""
 _SETTINGS = {
     "application_name": "headrace",
+    "headrace.format": str(FORMAT_VERSION),  # For postgres_fence.sql.
     # Plans are kept from when the tables were empty, and any table's index suits each statement.
     "enable_seqscan": "off",
     "enable_hashjoin": "off",
@@ -42,7 +47,14 @@ class Owner(NamedTuple):
     """A hash of its token."""
 
 
+async def set_format(db: Any, version: int) -> None:
+    await db.execute("UPDATE headrace.owner SET format = $1", version)
+    await db.execute(Path(__file__).with_name("postgres_fence.sql").read_text())
+
+
 class Database:
+    """The connections to a PostgreSQL store, and the leases on it."""
+
     def __init__(self, url: str, segments: str | Path) -> None:
         """`segments` is a folder or a bucket, the same for every node."""
         if not url.startswith(("postgresql://", "postgres://")):
@@ -56,9 +68,13 @@ class Database:
         self._shown = self.root.partition("?")[0]
         self._idle: dict[Any, float] = {}
 
+    @cached_property
+    def _hosts(self) -> Hosts:
+        return Hosts(self._url)
+
     async def _connect(self) -> Any:
         try:
-            return await asyncpg.connect(self._url, timeout=_ANSWER_S, server_settings=_SETTINGS)
+            return await self._hosts.connect(_ANSWER_S, server_settings=_SETTINGS)
         except (ValueError, OverflowError):  # Its message may quote a part of the password.
             raise StoreError(
                 "the store's URL is not like postgresql://user:password@host:5432/database; "
@@ -111,6 +127,7 @@ class Database:
             FORMAT_VERSION,
             store := secrets.token_hex(6),
         )
+        await set_format(db, FORMAT_VERSION)
         await self._on_shelf((shelf := Shelf(self.root, f"{SEGMENTS}-{store}")).make)
         return shelf
 
@@ -126,16 +143,15 @@ class Database:
                 f"cannot use {self._shown}: {reason}{hint * self.root.startswith(S3)}"
             ) from None
 
-    async def open(self) -> Shelf:
+    async def open(self, may_make: bool = True) -> Shelf:
         """Make the store if it is not there, and give the shelf of its segments."""
         async with self.connection() as db, db.transaction():
             if not await self.is_made(db):
+                if not may_make:
+                    raise StoreError("that database holds no store")
                 return await self.make(db)
             version, store = await db.fetchrow("SELECT format, store FROM headrace.owner")
-        if version != FORMAT_VERSION:
-            raise StoreError(
-                f"the store has format {version}, and this Headrace reads format {FORMAT_VERSION}; use a newer Headrace"
-            )
+        refuse_newer(version, "the store")
         if not await self._on_shelf((shelf := Shelf(self.root, f"{SEGMENTS}-{store}")).exists):
             raise StoreError(
                 f"{self._shown} lacks {shelf.name}, the store's older events; give every node the same shared folder or bucket"

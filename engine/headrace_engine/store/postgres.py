@@ -14,7 +14,7 @@ from headrace_engine.store import (
     attempts_of,
     packed,
 )
-from headrace_engine.store.lease import Database
+from headrace_engine.store.lease import Database, set_format
 from headrace_engine.store.shelf import Shelf
 
 _ENTRY, _CELL, _APART = b"e", b"c", b"\xff"
@@ -99,7 +99,12 @@ class PostgresStore:
             raise self.failure.result()
         try:
             async with self._database.connection() as db:
-                await apply(db, self.epoch, changes)
+                if changes.format:
+                    async with db.transaction():
+                        await apply(db, self.epoch, changes)
+                        await set_format(db, changes.format)
+                else:
+                    await apply(db, self.epoch, changes)
         except StoreError as error:
             self._note(error)
             raise
@@ -115,6 +120,9 @@ class PostgresStore:
         except StoreError as error:
             self._note(error)
             raise
+
+    async def format(self) -> int:
+        return int((await self._read("SELECT format FROM headrace.owner"))[0][0])
 
     async def runs(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
         tests = {

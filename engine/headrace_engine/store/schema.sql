@@ -55,7 +55,7 @@ CREATE TABLE cells (
     PRIMARY KEY (owner, key)
 );
 
--- The log. `data` is an Arrow IPC stream of the events from `start` up to `stop`.
+-- The log. `data` is an Arrow IPC stream of the events from `start` up to `stop`, and a checksum.
 -- Retention: until compaction has moved them to segments, where a stream keeps everything.
 CREATE TABLE batches (
     stream TEXT NOT NULL,

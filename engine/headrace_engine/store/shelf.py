@@ -1,22 +1,15 @@
 """Where a store's segments lie: in a folder, or in a bucket on S3. Its failures are `OSError`s."""
 
-import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
+
+from headrace_engine.store.directory import open_private
+from headrace_engine.store.directory import sync_directory as sync_directory
 
 S3 = "s3://"
-
-
-def sync_directory(directory: Path) -> None:
-    handle = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
 
 
 @cache
@@ -48,7 +41,8 @@ class Shelf(NamedTuple):
 
     @property
     def path(self) -> str:
-        return f"{_mounted(self.root)[1]}/{self.name}"
+        root = _mounted(self.root)[1] if self.is_remote else self.root
+        return f"{root}/{self.name}"
 
     def url_of(self, file: str) -> str:
         return f"{S3 * self.is_remote}{self.path}/{file}"
@@ -66,30 +60,54 @@ class Shelf(NamedTuple):
         return bool(self.system.get_file_info(self.path).type.name == "Directory")
 
     def files(self) -> list[str]:
+        if not self.is_remote:  # Without Arrow, which a run of control flow never imports.
+            return [f"{path.parent.name}/{path.name}" for path in Path(self.path).glob("*/*")]
         from pyarrow.fs import FileSelector
 
         found = self.system.get_file_info(FileSelector(self.path, True, recursive=True))
         return [one.path.removeprefix(self.path + "/") for one in found if one.is_file]
 
+    def stamp(self, file: str) -> object:
+        """Changes when a local file is written to, replaced or deleted."""
+        if self.is_remote:
+            return None
+        try:
+            about = Path(self.path, file).stat()
+        except FileNotFoundError:
+            return None
+        return about.st_ino, about.st_size, about.st_ctime_ns
+
     def open(self, file: str) -> Any:
         return self.system.open_input_file(f"{self.path}/{file}")
 
-    def delete(self, file: str) -> None:
-        self.system.delete_file(f"{self.path}/{file}")
+    def rename(self, file: str, new_name: str) -> None:
+        self.system.move(f"{self.path}/{file}", f"{self.path}/{new_name}")
 
-    @contextmanager
-    def create(self, file: str) -> Iterator[IO[bytes]]:
-        """After the block it survives a power cut."""
+    def delete(self, file: str) -> None:
+        """Delete it, or what a crash has left of it, if there is any."""
+        with suppress(FileNotFoundError):
+            self.system.delete_file(f"{self.path}/{file}")
+        if not self.is_remote:
+            _partial(Path(self.path, file)).unlink(missing_ok=True)
+
+    def write(self, file: str, content: bytes) -> None:
+        """Return once it would survive a power cut."""
         if self.is_remote:
-            yield (held := io.BytesIO())
             with self.system.open_output_stream(f"{self.path}/{file}", compression=None) as out:
-                out.write(held.getbuffer())
+                out.write(content)
             return
-        (path := Path(self.path, file)).parent.mkdir(parents=True, exist_ok=True)
-        with (partial := path.with_suffix(".partial")).open("wb") as out:
-            yield out
+        path = Path(self.path, file)
+        Path(self.path).mkdir(mode=0o700, exist_ok=True)
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with open(_partial(path), "wb", opener=open_private) as out:
+            out.write(content)
             out.flush()
             os.fsync(out.fileno())
-        partial.rename(path)
+        _partial(path).rename(path)
         for directory in path.parents[:3]:
             sync_directory(directory)
+
+
+def _partial(path: Path) -> Path:
+    """Other tools may read the segments, and must not find half a file."""
+    return path.with_suffix(".partial")

@@ -16,7 +16,6 @@ import msgspec
 
 from headrace_engine.store import (
     FORMAT_VERSION,
-    SEGMENTS,
     AttemptRecord,
     BatchRecord,
     Changes,
@@ -26,35 +25,79 @@ from headrace_engine.store import (
     attempts_of,
     packed,
 )
-from headrace_engine.store.shelf import Shelf, sync_directory
+from headrace_engine.store.catalogue import FileName
+from headrace_engine.store.directory import (
+    DATABASE,
+    SEGMENTS,
+    WRITE_AHEAD_LOG,
+    make_private,
+    open_private,
+)
+from headrace_engine.store.migrations import refuse_newer
+from headrace_engine.store.shelf import Shelf
 
-FILE_NAME = "headrace.db"
+_SQLITE_MIN = (3, 27)
+"""The first with VACUUM INTO."""
 _SPARE_PAGES = 2048
 """Free pages beyond these go back to the file system when batches have been trimmed."""
 _ROWS_PER_STATEMENT = 512
 _SMALL_ROWS, _SMALL_BYTES = 1024, 2**16
-_UPSERT = "INSERT INTO {table} VALUES {{}} ON CONFLICT DO UPDATE SET value = excluded.value"
+_UPSERT = (
+    "INSERT INTO {table} VALUES {{}} ON CONFLICT (owner, key) DO UPDATE SET value = excluded.value"
+)
 _DELETE = "DELETE FROM {table} WHERE (owner, key) IN (SELECT column1, column2 FROM (VALUES {{}}))"
 T = TypeVar("T")
 
 
 class SqliteStore:
-    def __init__(self, directory: Path) -> None:
-        """Open or make a data directory, and own it until `aclose`."""
-        self._directory, self.segments = directory, Shelf(str(directory.resolve()), SEGMENTS)
+    """The `Store` in a data directory."""
+
+    def __init__(self, directory: Path, is_owner: bool = True) -> None:
+        """Open or make a data directory, and own it until `aclose`.
+
+        One who is not its owner can only read it, and a server may be using it meanwhile.
+        """
+        if sqlite3.sqlite_version_info < _SQLITE_MIN:
+            raise StoreError(
+                f"this Python has SQLite {sqlite3.sqlite_version}, and Headrace needs "
+                f"{'.'.join(map(str, _SQLITE_MIN))} or later"
+            )
+        self._directory = directory
+        self.segments = Shelf(str(directory.resolve()), SEGMENTS)
         with ExitStack() as stack, self._explained():
-            fresh = [folder for folder in (directory, *directory.parents) if not folder.exists()]
-            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock(stack)
-            os.close(os.open(directory / FILE_NAME, os.O_CREAT | os.O_RDWR, 0o600))
+            self._refuse_lost_database()
+            if is_owner:
+                make_private(directory)
+                self._lock(stack)
+                os.close(open_private(str(directory / DATABASE), os.O_CREAT | os.O_RDWR))
+            elif not (directory / DATABASE).exists():
+                raise StoreError(f"{directory} is no data directory")
             self._writer = stack.enter_context(closing(self._connect()))
-            self.epoch = self._take_over()
-            for folder in fresh:
-                sync_directory(folder.parent)
+            refuse_newer(self._pragma("user_version"), directory)
+            self.epoch = self._take_over() if is_owner else -1
             self._reader = stack.enter_context(closing(self._connect()))
             self._writing = stack.enter_context(ThreadPoolExecutor(1, "store-writer"))
             self._reading = stack.enter_context(ThreadPoolExecutor(1, "store-reader"))
             self._open = stack.pop_all()
+
+    def _refuse_lost_database(self) -> None:
+        """A new database would look like the loss of everything, and SQLite would delete the old log."""
+
+        def has_content(name: str) -> bool:
+            path = self._directory / name
+            return path.exists() and path.stat().st_size > 0
+
+        if has_content(DATABASE):
+            return
+        remains = [f"{SEGMENTS}/"] if any(map(FileName.parse, self.segments.files())) else []
+        if has_content(WRITE_AHEAD_LOG):
+            remains.append(WRITE_AHEAD_LOG)
+        if remains:
+            raise StoreError(
+                f"{self._directory} has {' and '.join(remains)} of a store, but no {DATABASE}. "
+                f"Nothing was deleted. Put {DATABASE} back, or restore a backup to a new directory. "
+                "To start empty, use another directory; segments are Parquet files, which any tool reads"
+            )
 
     def _lock(self, stack: ExitStack) -> None:
         handle = os.open(self._directory, os.O_RDONLY)
@@ -69,7 +112,7 @@ class SqliteStore:
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(
-            self._directory / FILE_NAME,
+            self._directory / DATABASE,
             isolation_level=None,
             check_same_thread=False,
             cached_statements=256,
@@ -80,10 +123,14 @@ class SqliteStore:
         )
         return db
 
+    def _pragma(self, name: str) -> Any:
+        return self._writer.execute(f"PRAGMA {name}").fetchall()[0][0]
+
     def _take_over(self) -> int:
         db = self._writer
-        (version,) = db.execute("PRAGMA user_version").fetchone()
-        if version == 0:
+        if self._pragma("user_version") == 0:
+            if self._pragma("schema_version"):
+                raise StoreError(f"{self._directory / DATABASE} is not Headrace's")
             db.executescript(f"""
                 PRAGMA page_size = 8192;
                 PRAGMA auto_vacuum = INCREMENTAL;
@@ -93,14 +140,9 @@ class SqliteStore:
                 PRAGMA user_version = {FORMAT_VERSION};
                 COMMIT;
             """)
-        elif version != FORMAT_VERSION:
-            raise StoreError(
-                f"{self._directory} has format {version}, and this Headrace reads format "
-                f"{FORMAT_VERSION}; use a newer Headrace"
-            )
-        return int(
-            db.execute("UPDATE owner SET epoch = epoch + 1 RETURNING epoch").fetchall()[0][0]
-        )
+        db.execute("PRAGMA journal_mode = WAL")  # A copy from a backup is not in this mode.
+        db.execute("UPDATE owner SET epoch = epoch + 1")
+        return int(db.execute("SELECT epoch FROM owner").fetchall()[0][0])
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -112,6 +154,11 @@ class SqliteStore:
             ) from error
         except sqlite3.Error as error:
             name = getattr(error, "sqlite_errorname", "")
+            if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+                raise StoreError(
+                    f"{self._directory / DATABASE} is damaged ({error}); "
+                    "restore a backup to a new directory"
+                ) from error
             hint = (
                 "; free some space (or lift the file size limit), and nothing is lost"
                 if name.startswith(("SQLITE_FULL", "SQLITE_IOERR"))
@@ -190,12 +237,13 @@ class SqliteStore:
                 )
             if changes.trimmed:
                 self._shrink()
+            if changes.format:
+                db.execute(f"PRAGMA user_version = {changes.format}")
 
     def _shrink(self) -> None:
         db = self._writer
-        free, pages = (
-            db.execute(f"PRAGMA {name}_count").fetchall()[0][0] for name in ("freelist", "page")
-        )
+        free = self._pragma("freelist_count")
+        pages = self._pragma("page_count")
         # Pages in use are moved to make room, so it waits until they are the lesser part.
         if free > max(_SPARE_PAGES, pages // 2):
             db.execute(f"PRAGMA incremental_vacuum({free - _SPARE_PAGES // 2})").fetchall()
@@ -216,6 +264,14 @@ class SqliteStore:
                 return take(cursor)
 
         return await asyncio.get_running_loop().run_in_executor(self._reading, read)
+
+    async def format(self) -> int:
+        return int((await self._read(list, "PRAGMA user_version"))[0][0])
+
+    async def problems(self) -> list[str]:
+        """What SQLite finds wrong with the structure of its file."""
+        verdicts = await self._read(list, "PRAGMA integrity_check(10)")
+        return [verdict for (verdict,) in verdicts if verdict != "ok"]
 
     async def runs(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
         tests = {

@@ -1,27 +1,31 @@
 """The route that streams a backup of the store."""
 
 import asyncio
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
-from pathlib import Path
 
 from headrace.web.declare import Call, route
 from headrace_engine.store.backup import archive
+from headrace_engine.store.directory import DATABASE, scratch_folder
 
 
 @route("GET", "/v1/backup", "admin", answers="application/x-tar")
 async def backup(call: Call) -> AsyncIterator[bytes]:
     """A consistent copy of the whole store."""
-    engine, older = call.node.engine, call.node.engine.log.segments
-    with (
-        tempfile.TemporaryDirectory(prefix="backup-", dir=call.node.directory) as folder,
-        ExitStack() as held,
-    ):
-        async with engine.log.compactor.paused():
-            held.enter_context(older.holding(present := older.everything()))
+    engine = call.node.engine
+    log = engine.log
+    with scratch_folder(call.node.directory) as folder, ExitStack() as held:
+        async with log.compactor.paused():
+            by_stream = log.segments.by_stream()
+            present = [segment for segments in by_stream.values() for segment in segments]
+            held.enter_context(log.segments.holding(present))
             await engine.journal.durable()
-            await engine.store.copy_to(copy := Path(folder, "copy"))
-        parts = archive(copy, older.shelf, [segment.file for segment in present])
+            await engine.store.copy_to(folder / DATABASE)
+        # A backup that cannot be restored whole must not take the place of one that can.
+        for stream, segments in by_stream.items():
+            await log.check_before_scan(stream, segments)
+        for stream in list(engine.heads.values):
+            await log.check_tail(stream)
+        parts = archive(folder / DATABASE, log.segments.shelf, [s.file for s in present])
         while (part := await asyncio.to_thread(next, parts, None)) is not None:
             yield part

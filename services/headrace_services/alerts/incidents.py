@@ -11,9 +11,8 @@ from headrace_services.alerts.records import Event
 
 def announce(incidents: Incidents, desk: Desk, channels: tuple[str, ...]) -> None:
     """Fire each incident that has not been fired."""
-    for incident in incidents:
-        if incident.is_announced:
-            continue
+    events = []
+    for incident in incidents.take_news():
         event = Event(
             id=incident.id,
             name=incident.name,
@@ -25,6 +24,5 @@ def announce(incidents: Incidents, desk: Desk, channels: tuple[str, ...]) -> Non
             run=None,
             row=msgspec.Raw(msgspec.json.encode(incident.row)),
         )
-        desk.publish([(event, Source(to=channels))])
-        incident.is_announced = True
-        incidents.save(incident)
+        events.append((event, Source(to=channels)))
+    desk.publish(events)

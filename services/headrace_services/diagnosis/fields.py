@@ -27,7 +27,8 @@ class Gone(NamedTuple):
 
 async def last_event(stream: Stream) -> Table | None:
     size = stream.head.size
-    return await stream.read(size - 1, 1) if size > stream.head.first else None
+    last = await stream.parts(max(size - 1, stream.head.first), size)
+    return last[0] if last else None
 
 
 async def sample(stream: Stream) -> list[Table]:

@@ -8,10 +8,11 @@ import duckdb
 import pyarrow as pa
 
 from headrace_dscl.expressions.sql import named, quote
-from headrace_engine import segments
+from headrace_engine import segment_files
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED
-from headrace_engine.segments import OFFSET, Segment
+from headrace_engine.segment_files import OFFSET
+from headrace_engine.store.catalogue import Segment
 from headrace_engine.store.shelf import Shelf
 
 _KEPT = 16
@@ -83,10 +84,10 @@ class Relations:
             if alike[0].is_parquet:
                 paths = ", ".join(quote(self._shelf.url_of(segment.file)) for segment in alike)
                 scan = f"read_parquet([{paths}], hive_partitioning = false)"
-                parts.append((segments.schema_of(alike[0]), scan))
+                parts.append((segment_files.schema_of(alike[0]), scan))
             else:
-                register(pa.concat_tables(segments.load(self._shelf, s) for s in alike))
-        for events in segments.by_schema(source.tail):
+                register(pa.concat_tables(segment_files.load(self._shelf, s) for s in alike))
+        for events in segment_files.by_schema(source.tail):
             register(events)
         rows, visible, hidden = _united(parts, self._rounds)
         if source.first:

@@ -209,6 +209,7 @@ class Warehouse:
             start, files = log.segments.end(name), log.segments.of(name)
             first, stop = log[name].head.first, log[name].head.size
             held.enter_context(log.segments.holding(files))
+            await log.check_before_scan(name, files)
             present = f"{first} {start} {stop} {[segment.file for segment in files]} {shapes}"
             if present == version:
                 return None
@@ -224,7 +225,7 @@ class Warehouse:
         """None if it has been compacted meanwhile."""
         if start == stop:
             return []
-        batches = await self._engine.store.batches(name, start, stop, _TAIL_BYTES_MAX)
+        batches = await self._engine.log.batches(name, start, stop, _TAIL_BYTES_MAX)
         if not batches or batches[0].start > start:
             if start == self._engine.log.segments.end(name):
                 raise StoreError(f"the store lacks event {start} of {name!r}")

@@ -1,0 +1,26 @@
+"""Saving what a server sends as a file."""
+
+import os
+from collections.abc import AsyncIterable
+from pathlib import Path
+
+from headrace.language import UsageError
+from headrace_engine.store.directory import sync_directory
+
+
+async def save(parts: AsyncIterable[bytes], file: Path, mode: int = 0o666) -> None:
+    """The file appears whole and synced, or stays as it was. No other file is touched."""
+    partial = file.with_name(f".headrace-{os.urandom(6).hex()}.partial")
+    try:
+        with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as out:
+            try:
+                async for part in parts:
+                    out.write(part)
+                out.flush()
+                os.fsync(out.fileno())
+                partial.replace(file)
+            finally:
+                partial.unlink(missing_ok=True)
+        sync_directory(file.resolve().parent)
+    except OSError as error:
+        raise UsageError(f"cannot write {file}: {error.strerror or error}") from None
