@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 import shutil
+import socket
 from collections import Counter
 from contextlib import aclosing, asynccontextmanager
 
@@ -21,6 +22,7 @@ from headrace_engine.store.directory import DATABASE
 from headrace_engine.store.lease import Database
 from headrace_engine.store.postgres import PostgresStore
 from headrace_engine.store.sqlite import SqliteStore
+from support.brokers import free_port
 
 LONG = random.Random(0).randbytes(3000).hex()
 WORDS = [
@@ -204,3 +206,15 @@ def test_only_the_latest_epoch_commits(postgres, tmp_path):
             assert await new.entries("o") == []
 
     asyncio.run(check())
+
+
+def test_a_host_that_hangs_or_refuses_gives_way_to_the_next(postgres, tmp_path):
+    async def check(url):
+        async with aclosing(Database(url, tmp_path)) as database:
+            assert (await database.open()).exists()
+        async with aclosing(Database(url, tmp_path)) as database:
+            assert await database.claim("me") == 1
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        others = f"127.0.0.1:{silent.getsockname()[1]},127.0.0.1:{free_port()}"
+        asyncio.run(check(postgres.url.replace("@", f"@{others},")))
