@@ -171,6 +171,29 @@ def test_greedy_queries_end_and_the_server_goes_on(filled):
     assert rows(filled, "select count(*) from orders") == [[40_000]]
 
 
+def test_queries_work_and_memory_is_capped_where_the_kernel_refuses_the_limit(shell):
+    """macOS refuses RLIMIT_DATA, which Python reports as this ValueError."""
+    shell.write(
+        "sitecustomize.py",
+        """import resource
+real = resource.setrlimit
+def setrlimit(which, limits):
+    if which == resource.RLIMIT_DATA:
+        raise ValueError("current limit exceeds maximum limit")
+    real(which, limits)
+resource.setrlimit = setrlimit
+""",
+    )
+    shell.env["PYTHONPATH"] += f":{shell.folder}"
+    shell.write("headrace.toml", "[query]\nmemory_mib = 128")
+    server = Server(shell).start()
+    assert rows(server, "select 1") == [[1]]
+    # DuckDB does not count these 1.6 GB toward its own limit.
+    greedy = "select length(repeat('x' || range, 200000000)) from range(8)"
+    assert "process died, most likely for want of memory" in refusal(server, greedy)
+    assert rows(server, "select 2") == [[2]]
+
+
 def test_workers_end_with_a_killed_server(server):
     assert rows(server, "select 1") == [[1]]
     (worker,) = psutil.Process(server.process.pid).children()

@@ -1,4 +1,4 @@
-"""The process that runs queries. The kernel holds it to its memory and its time."""
+"""The process that runs queries. It ends if one goes beyond its memory or its time."""
 
 import io
 import os
@@ -21,7 +21,7 @@ from headrace_engine.rows import duck, jsonrows, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.store.shelf import Shelf
 from headrace_services.outputs.formats import Writer
-from headrace_services.warehouse import fence
+from headrace_services.warehouse import fence, memory
 from headrace_services.warehouse.cubes import Cubes
 from headrace_services.warehouse.messages import Format, Limits, Needs, Refusal, Request
 from headrace_services.warehouse.relations import Relations, Source
@@ -234,8 +234,7 @@ def _explained(error: BaseException) -> Refusal:
 
 def main(handle: str, given: str) -> None:
     shelf, limits = msgspec.json.decode(given, type=tuple[Shelf, Limits])
-    most = limits.memory_mib * 2**21 + _BESIDE_BYTES
-    resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+    memory.cap(limits.memory_mib * 2**21 + _BESIDE_BYTES)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.nice(10)
     try:
