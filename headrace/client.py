@@ -14,6 +14,7 @@ import msgspec
 import platformdirs
 from yarl import URL
 
+from headrace.language import UsageError
 from headrace.text import Typed
 
 DEFAULT_URL = "http://127.0.0.1:7411"
@@ -38,6 +39,17 @@ def is_loopback(url: str) -> bool:
         return name == "localhost" or ipaddress.ip_address(name).is_loopback
     except ValueError:
         return False
+
+
+def check_server_url(url: str, given_as: str) -> None:
+    """Refuse a URL that could hold a credential, since messages and logs show a server's URL.
+
+    The error does not quote it: it may be a sign-in link, or the store's URL.
+    """
+    if not url.lower().startswith(("http://", "https://")) or any(mark in url for mark in "@?#"):
+        raise UsageError(
+            f"{given_as} must be like {DEFAULT_URL}, with no user, password, query or fragment"
+        )
 
 
 def _own_token(url: str) -> str:
@@ -69,7 +81,11 @@ class Client:
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self.url = (url or os.environ.get("HEADRACE_URL") or DEFAULT_URL).rstrip("/")
+        check_server_url(self.url, "the server's URL" if url else "HEADRACE_URL")
         self._token = token or os.environ.get("HEADRACE_TOKEN") or _own_token(self.url)
+        if not self._token.isprintable():
+            name = "the token" if token else "HEADRACE_TOKEN"
+            raise UsageError(f"{name} has a line break or another control character; remove it")
 
     async def __aenter__(self) -> Self:
         headers = {"Authorization": f"Bearer {self._token}"}
@@ -107,9 +123,14 @@ class Client:
             if body
             else None
         )
-        async with self._session.request(
-            method, url, data=data, headers=headers, allow_redirects=False
-        ) as response:
+        try:
+            response = await self._session.request(
+                method, url, data=data, headers=headers, allow_redirects=False
+            )
+        except aiohttp.ClientResponseError:
+            # The repr of that error has the request's headers, and so the token.
+            raise aiohttp.ClientConnectionError("its answer is not HTTP") from None
+        async with response:
             if response.status >= 300:
                 is_ours = response.content_type == "application/problem+json"
                 raise ApiError(

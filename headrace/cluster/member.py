@@ -13,6 +13,7 @@ from typing import NoReturn
 import structlog
 
 from headrace import config, daemon
+from headrace.client import check_server_url
 from headrace.cluster.asking import Asking
 from headrace.cluster.helping import Helping
 from headrace.cluster.relay import Relay
@@ -39,6 +40,8 @@ async def join(
 ) -> None:
     if not os.environ.get("HEADRACE_TOKEN"):
         raise UsageError("--store needs HEADRACE_TOKEN, the same on every node")
+    if url:
+        check_server_url(url, "--url")
     # A fault in it must not wait for the day that this node takes over.
     limits, ending = config.read(settings.config).query, daemon.ending()
     with daemon.listen(door.host, door.port) as listener:
