@@ -11,6 +11,7 @@ from aiohttp import web
 from yarl import URL
 
 from headrace.web.app import problem
+from headrace.web.protocol_log import protocol_logger
 from headrace_engine.store.lease import Owner
 
 _RELAYED = "Headrace-Relayed"
@@ -42,6 +43,7 @@ class Relay:
             runner = web.AppRunner(
                 app,
                 access_log=None,
+                logger=protocol_logger(),
                 handler_cancellation=True,
                 auto_decompress=False,
                 shutdown_timeout=0.1,

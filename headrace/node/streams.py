@@ -3,7 +3,7 @@
 import asyncio
 import base64
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection
 from typing import Any
 
 import pyarrow as pa
@@ -22,6 +22,7 @@ from headrace_engine.rows import jsonrows, tables
 from headrace_engine.runs import Runs, UnknownError
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS, OF_OTHER
 from headrace_engine.tasks import Scope
+from headrace_services.capture.cloudevents import Attributes
 from headrace_services.capture.inlet import CSV, LINES, Inlet, Receipt
 from headrace_services.capture.records import InputError
 from headrace_services.connectors.ties import Ties, ties_of
@@ -78,8 +79,9 @@ class Streams:
         body: bytes,
         media_type: str = LINES,
         key: str | None = None,
-        context: Mapping[str, str] | None = None,
+        attributes: Attributes | None = None,
     ) -> Receipt:
+        """Store a body's events. With `attributes`, the body is the data of a CloudEvent."""
         inlet = self._inlet(name)
         if self._engine.disk_is_low():
             raise NoRoomError("the disk is down to its reserve; free some space, and publish again")
@@ -88,7 +90,7 @@ class Streams:
                 f"stream {name}",
                 key,
                 body,
-                lambda keep: inlet.publish(body, media_type, context or {}, keep),
+                lambda keep: inlet.publish(body, media_type, attributes or {}, keep),
             )
         except InputError as error:
             raise RequestError(f"cannot read the body: {error}") from None

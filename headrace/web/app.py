@@ -10,11 +10,14 @@ import msgspec
 import structlog
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.typedefs import Handler
 
 from headrace.node.errors import NoRoomError, RequestError
 from headrace.node.node import Node
+from headrace.web import codings
 from headrace.web.console import add_console
-from headrace.web.declare import XML, Call, Route
+from headrace.web.declare import Call, MediaTypeError, Route
+from headrace.web.protocol_log import protocol_logger
 from headrace.web.routes import ROUTES
 from headrace.web.tokens import Tokens
 from headrace_dscl.errors import DocumentError, InvalidError
@@ -23,14 +26,23 @@ from headrace_engine.lifecycle import ConflictError
 from headrace_engine.runs import UnknownError
 from headrace_engine.store import StoreError
 from headrace_engine.tasks import HaltedError
+from headrace_services.capture.records import InputError
 
 BODY_BYTES_MAX = 64 * 2**20
 _LARGE_BYTES, _LARGE_AT_ONCE = 2**16, 4
 _UPLOAD_S = 30
 _STATUSES: dict[type[Exception], int] = {
-    RequestError: 400, InvalidError: 400, DocumentError: 400, UnknownError: 404, ConflictError: 409,
-    LossError: 409,    StoreError: 503, NoRoomError: 507,
-}  # fmt: skip
+    RequestError: 400,
+    InputError: 400,
+    InvalidError: 400,
+    DocumentError: 400,
+    UnknownError: 404,
+    ConflictError: 409,
+    LossError: 409,
+    MediaTypeError: 415,
+    StoreError: 503,
+    NoRoomError: 507,
+}
 _EXPLAINED: tuple[type[Exception], ...] = (*_STATUSES, ConnectionError, TimeoutError)
 _log = structlog.get_logger()
 _encode = msgspec.json.Encoder().encode
@@ -60,7 +72,7 @@ def application(node: Node, tokens: Tokens) -> web.Application:
                         tokens,
                         request.match_info,
                         _query(request, route, lists),
-                        await _body(request, route),
+                        await _body(request, route, node),
                         request.headers,
                         request.content_type,
                         _token(request),
@@ -78,6 +90,10 @@ def application(node: Node, tokens: Tokens) -> web.Application:
                     await node.engine.journal.durable()
             except web.HTTPRequestEntityTooLarge:
                 return _too_large()
+            except codings.CodingError as error:
+                refusal = problem(415, str(error))
+                refusal.headers["Accept-Encoding"] = ", ".join(codings.CODECS)
+                return refusal
             except _EXPLAINED as error:
                 return _explain(error)
             except Exception:
@@ -92,18 +108,30 @@ def application(node: Node, tokens: Tokens) -> web.Application:
 
         return serve
 
-    async def otherwise(request: web.Request) -> web.Response:
-        if tokens.scopes(_token(request)) is None:
+    @web.middleware
+    async def explain_unrouted(request: web.Request, handler: Handler) -> web.StreamResponse:
+        unrouted = request.match_info.http_exception
+        if unrouted is None:
+            return await handler(request)
+        # Without a token, a path that exists cannot be told from one that does not.
+        if request.path not in public_paths and tokens.scopes(_token(request)) is None:
             return _unauthorised()
-        return problem(
-            404, f"there is no {request.method} at this path; GET /v1/openapi.json lists the routes"
-        )
+        if isinstance(unrouted, web.HTTPMethodNotAllowed):
+            return _method_not_allowed(request.method, unrouted.allowed_methods)
+        return problem(404, "there is nothing at this path; GET /v1/openapi.json lists the routes")
 
-    app = web.Application(client_max_size=BODY_BYTES_MAX)
+    app = web.Application(
+        client_max_size=BODY_BYTES_MAX,
+        middlewares=[explain_unrouted],
+        handler_args={"auto_decompress": False, "logger": protocol_logger()},
+    )
     for route in ROUTES:
-        app.router.add_route(route.method, route.path, served(route))
-    add_console(app)
-    app.router.add_route("*", "/{path:.*}", otherwise)
+        handler = served(route)
+        app.router.add_route(route.method, route.path, handler)
+        if route.method == "GET":
+            app.router.add_head(route.path, handler)
+    public_paths = {route.path for route in ROUTES if route.scope is None}
+    public_paths.update(add_console(app))
     return app
 
 
@@ -127,7 +155,8 @@ def _explain(error: Exception) -> web.Response:
         "; to let it start empty, and forget what it has seen, give --reset that id"
         * isinstance(error, LossError)
     )
-    return problem(_STATUSES.get(type(error), 400), detail)
+    status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 400)
+    return problem(status, detail)
 
 
 def _token(request: web.Request) -> str:
@@ -138,6 +167,13 @@ def _token(request: web.Request) -> str:
 def _unauthorised() -> web.Response:
     response = problem(401, "this needs a valid token, as in Authorization: Bearer …")
     response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+def _method_not_allowed(method: str, allowed: set[str]) -> web.Response:
+    listed = ", ".join(sorted(allowed))
+    response = problem(405, f"this path takes {listed}, and not {method}")
+    response.headers["Allow"] = listed
     return response
 
 
@@ -153,12 +189,6 @@ def _refusal(request: web.Request, route: Route, tokens: Tokens) -> web.Response
             return problem(403, f"this needs a token with the scope {route.scope!r}")
     if (request.content_length or 0) > BODY_BYTES_MAX:
         return _too_large()
-    if (
-        isinstance(route.body, tuple)
-        and XML not in route.body
-        and request.content_type not in route.body
-    ):
-        return problem(415, f"Content-Type must be one of {', '.join(route.body)}")
     return None
 
 
@@ -176,22 +206,26 @@ def _query(request: web.Request, route: Route, lists: set[str]) -> Any:
         raise RequestError(f"the query is wrong: {error}") from None
 
 
-async def _body(request: web.Request, route: Route) -> Any:
+async def _body(request: web.Request, route: Route, node: Node) -> Any:
     if route.body is None:
         return None
+    applied = codings.parse(request.headers.getall("Content-Encoding", ()))
     try:
         async with nullcontext() if request.content.is_eof() else asyncio.timeout(_UPLOAD_S):
             data = await request.read()
-        return (
-            data
-            if isinstance(route.body, tuple)
-            else msgspec.json.decode(data or b"null", type=route.body)
-        )
     except TimeoutError:
         raise RequestError(
             f"the body took over {_UPLOAD_S} s to arrive; send it in parts"
         ) from None
-    except (ValueError, RecursionError, HttpProcessingError, web.RequestPayloadError) as error:
+    except (HttpProcessingError, web.RequestPayloadError) as error:
+        raise RequestError(f"the body is wrong: {error}") from None
+    if applied:
+        data = await node.engine.work(codings.unpack, data, applied, BODY_BYTES_MAX)
+    if not route.takes_json:
+        return data
+    try:
+        return msgspec.json.decode(data or b"null", type=route.body)
+    except (ValueError, RecursionError) as error:
         raise RequestError(f"the body is wrong: {error}") from None
 
 
@@ -213,6 +247,8 @@ async def _streamed(
                     response.content_type = part
                     continue
                 await response.prepare(request)
+                if request.method == "HEAD":
+                    break  # The first part has settled the status, and the rest may have no end.
                 # A query holds a worker, so its reader may not dawdle.
                 async with asyncio.timeout(_UPLOAD_S if route.method == "POST" else None):
                     await response.write(part)

@@ -22,7 +22,9 @@ _HEADERS = {
 }
 
 
-def add_console(app: web.Application) -> None:
+def add_console(app: web.Application) -> list[str]:
+    """Add a route for each file, and return their paths."""
+
     def serving(file: Path) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def serve(request: web.Request) -> web.StreamResponse:
             return web.FileResponse(
@@ -31,6 +33,9 @@ def add_console(app: web.Application) -> None:
 
         return serve
 
+    paths = []
     for file in (file for file in _FOLDER.rglob("*") if file.suffix in _TYPES):
         path = "/" if file.name == "index.html" else f"/console/{file.relative_to(_FOLDER)}"
         app.router.add_get(path, serving(file))
+        paths.append(path)
+    return paths

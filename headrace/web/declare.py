@@ -1,7 +1,6 @@
 """How a route is declared. Its scope check, its validation and its OpenAPI all follow from that."""
 
-import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -28,6 +27,23 @@ class Waited(NoQuery):
         return min(parse_duration(self.wait), _WAIT_MAX_S)
 
 
+class Header(NamedTuple):
+    """A request header that a route acts on."""
+
+    name: str
+    description: str
+
+
+IDEMPOTENCY_KEY = Header(
+    "Idempotency-Key",
+    "A repeat with the same key within a day has no second effect. With another body it gets 409.",
+)
+
+
+class MediaTypeError(Exception):
+    """A body is in a format that its route does not read."""
+
+
 class Call(NamedTuple):
     node: Node
     tokens: Tokens
@@ -40,7 +56,7 @@ class Call(NamedTuple):
 
 
 Handler = Callable[[Call], Awaitable[Any] | AsyncIterator[bytes | str]]
-"""A text before the first bytes of an answer is their media type."""
+"""Its name is the route's `operationId`. A text before the first bytes of an answer is their media type."""
 
 
 class Route(NamedTuple):
@@ -52,8 +68,19 @@ class Route(NamedTuple):
     query: type[NoQuery] = NoQuery
     body: Any = None
     """The type of a JSON body, or the media types of one that is passed on as bytes."""
+    body_is_optional: bool = False
+    """For a body of bytes. A JSON body is optional if its type allows null."""
+    headers: tuple[Header, ...] = ()
     status: int = 200
     answers: str = JSON
+    also_answers: tuple[str, ...] = ()
+    """Other media types that a request may ask for."""
+    returns: Any = None
+    """The type of a JSON answer, or of each line of JSON Lines."""
+
+    @property
+    def takes_json(self) -> bool:
+        return self.body is not None and not isinstance(self.body, tuple)
 
 
 ROUTES: list[Route] = []
@@ -67,62 +94,3 @@ def route(
         return handler
 
     return declare
-
-
-def openapi(routes: Sequence[Route], version: str) -> dict[str, Any]:
-    types = list(
-        dict.fromkeys(
-            [
-                *(r.query for r in routes),
-                *(r.body for r in routes if r.body and not isinstance(r.body, tuple)),
-            ]
-        )
-    )
-    schemas, components = msgspec.json.schema_components(
-        types, ref_template="#/components/schemas/{name}"
-    )
-    schema_of = dict(zip(types, schemas, strict=True))
-    paths: dict[str, dict[str, Any]] = {}
-    for route in routes:
-        parameters = [
-            {
-                "name": name,
-                "in": "path",
-                "required": True,
-                "schema": {"type": "string", "minLength": 1},
-            }
-            for name in re.findall(r"{(\w+)}", route.path)
-        ]
-        query = components[route.query.__name__].get("properties", {})
-        operation: dict[str, Any] = {
-            "summary": " ".join((route.handler.__doc__ or "").split()),
-            "security": [{"token": [route.scope]}] if route.scope else [],
-            "parameters": parameters
-            + [{"name": name, "in": "query", "schema": schema} for name, schema in query.items()],
-            "responses": {
-                str(route.status): {"description": "Done", "content": {route.answers: {}}},
-                "default": {
-                    "description": "A problem, as in RFC 9457",
-                    "content": {"application/problem+json": {}},
-                },
-            },
-        }
-        if isinstance(route.body, tuple):
-            operation["requestBody"] = {
-                "content": {
-                    media: {"schema": {"type": "string", "format": "binary"}}
-                    for media in route.body
-                }
-            }
-        elif route.body:
-            operation["requestBody"] = {"content": {JSON: {"schema": schema_of[route.body]}}}
-        paths.setdefault(route.path, {})[route.method.lower()] = operation
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "Headrace", "version": version},
-        "paths": paths,
-        "components": {
-            "schemas": components,
-            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
-        },
-    }

@@ -11,6 +11,10 @@ import trustme
 from support.server import TOKEN
 from support.world import document
 
+CHECKS = (
+    "not_a_server_error,status_code_conformance,content_type_conformance,"
+    "response_schema_conformance,unsupported_method"
+)
 SCOPES = ["read", "publish", "register", "signal", "operate"]
 
 
@@ -106,9 +110,9 @@ def test_bad_requests_get_problems_that_name_the_cause(server):
         assert connection.getresponse().status == 413
 
 
-def test_schemathesis_finds_no_server_error(server, shell):
+def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_description(server, shell):
     (shell.folder / "api.json").write_bytes(server("GET", "/v1/openapi.json").body)
-    options = "--checks not_a_server_error --max-examples 15 --seed 1 --phases coverage,fuzzing --exclude-path /v1/events"
+    options = f"--checks {CHECKS} --max-examples 15 --seed 1 --phases coverage,fuzzing --exclude-path /v1/events"
     # Following a stream has no end, so it is ended here.
     shell.write("schemathesis.toml", '[parameters]\n"query.follow" = "false"\n')
     command = [

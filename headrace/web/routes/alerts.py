@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from headrace.node import past
+from headrace.web import answers
 from headrace.web.declare import Call, NoQuery, route
 from headrace_services.alerts.muting import Silence
 from headrace_services.alerts.records import Acknowledgement
@@ -19,8 +20,8 @@ class Wanted(Limited):
     state: Literal["firing", "unattended", "resolved"] = "firing"
 
 
-@route("GET", "/v1/alerts", "read", query=Wanted)
-async def alerts(call: Call) -> Any:
+@route("GET", "/v1/alerts", "read", query=Wanted, returns=answers.AlertList)
+async def list_alerts(call: Call) -> Any:
     """The alerts that are firing, or the latest resolves, newest first."""
     if call.query.state == "resolved":
         return {"alerts": await past.resolved(call.node.engine, call.query.name, call.query.limit)}
@@ -29,8 +30,8 @@ async def alerts(call: Call) -> Any:
     )
 
 
-@route("GET", "/v1/alerts/{id}", "read")
-async def alert(call: Call) -> Any:
+@route("GET", "/v1/alerts/{id}", "read", returns=answers.Alert)
+async def get_alert(call: Call) -> Any:
     """An alert, whether or not it has resolved."""
     alerts, name = call.node.alerts, call.path["id"]
     if firing := alerts.desk.firing.get(name):
@@ -38,75 +39,81 @@ async def alert(call: Call) -> Any:
     return (await past.alert(call.node.engine, name))[0]
 
 
-@route("GET", "/v1/alerts/{id}/series", "read")
-async def series(call: Call) -> Any:
+@route("GET", "/v1/alerts/{id}/series", "read", returns=answers.Series)
+async def get_alert_series(call: Call) -> Any:
     """The values that an alert's condition looks at, around the moment that it fired."""
     event, arrived_us = await past.alert(call.node.engine, call.path["id"])
     return await past.series(await call.node.why.scene.find(event["run"] or ""), event, arrived_us)
 
 
-@route("POST", "/v1/alerts/{id}/acknowledge", "operate", body=Acknowledgement | None)
-async def acknowledge(call: Call) -> Any:
+@route(
+    "POST",
+    "/v1/alerts/{id}/acknowledge",
+    "operate",
+    body=Acknowledgement | None,
+    returns=answers.Acknowledged,
+)
+async def acknowledge_alert(call: Call) -> Any:
     """End the reminders of an alert, or of all that have that name."""
     said = call.body or Acknowledgement()
     return {"acknowledged": call.node.alerts.acknowledge(call.path["id"], said)}
 
 
 @route("DELETE", "/v1/alerts/{id}/acknowledge", "operate", status=204)
-async def unacknowledge(call: Call) -> Any:
+async def unacknowledge_alert(call: Call) -> Any:
     """Take an acknowledgement back."""
     call.node.alerts.acknowledge(call.path["id"], None)
 
 
-@route("POST", "/v1/alerts/{id}/resolve", "operate")
-async def resolve(call: Call) -> Any:
+@route("POST", "/v1/alerts/{id}/resolve", "operate", returns=answers.Resolved)
+async def resolve_alert(call: Call) -> Any:
     """Resolve an alert whose run has ended."""
     return {"resolved": await call.node.alerts.resolve(call.path["id"])}
 
 
-@route("GET", "/v1/alerts/{id}/diagnosis", "read")
-async def diagnosis(call: Call) -> Any:
+@route("GET", "/v1/alerts/{id}/diagnosis", "read", returns=answers.Diagnoses)
+async def diagnose_alert(call: Call) -> Any:
     """What may have made an alert fire, likeliest first."""
     return await call.node.why.alert(call.path["id"])
 
 
-@route("POST", "/v1/silences", "operate", body=Silence, status=201)
-async def silence(call: Call) -> Any:
+@route("POST", "/v1/silences", "operate", body=Silence, status=201, returns=answers.NewSilence)
+async def create_silence(call: Call) -> Any:
     """Hold back the alerts that match, once or on a schedule."""
     return call.node.alerts.silence(call.body)
 
 
-@route("GET", "/v1/silences", "read")
-async def silences(call: Call) -> Any:
+@route("GET", "/v1/silences", "read", returns=answers.SilenceList)
+async def list_silences(call: Call) -> Any:
     """The silences that have yet to end."""
     return {"silences": call.node.alerts.silences()}
 
 
 @route("DELETE", "/v1/silences/{id}", "operate", status=204)
-async def unsilence(call: Call) -> Any:
+async def delete_silence(call: Call) -> Any:
     """End a silence. What it held back and is still firing is sent."""
     call.node.alerts.unsilence(call.path["id"])
 
 
-@route("GET", "/v1/channels", "read")
-async def channels(call: Call) -> Any:
+@route("GET", "/v1/channels", "read", returns=answers.ChannelList)
+async def list_channels(call: Call) -> Any:
     """The channels, and how delivery to each is going."""
     return {"channels": call.node.alerts.channels()}
 
 
-@route("GET", "/v1/channels/{name}/notices", "read", query=Limited)
-async def undelivered(call: Call) -> Any:
+@route("GET", "/v1/channels/{name}/notices", "read", query=Limited, returns=answers.NoticeList)
+async def list_notices(call: Call) -> Any:
     """What a channel has yet to take, oldest first."""
     return {"notices": call.node.alerts.undelivered(call.path["name"], call.query.limit)}
 
 
-@route("DELETE", "/v1/channels/{name}/notices", "operate")
-async def discard(call: Call) -> Any:
+@route("DELETE", "/v1/channels/{name}/notices", "operate", returns=answers.Discarded)
+async def discard_notices(call: Call) -> Any:
     """Give up on what a channel has yet to take."""
     return {"discarded": call.node.alerts.discard(call.path["name"])}
 
 
-@route("POST", "/v1/channels/{name}/test", "operate", status=202)
-async def test(call: Call) -> Any:
+@route("POST", "/v1/channels/{name}/test", "operate", status=202, returns=answers.TestNotice)
+async def test_channel(call: Call) -> Any:
     """Send a channel a notice."""
     return {"notice": call.node.alerts.test(call.path["name"])}

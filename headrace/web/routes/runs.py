@@ -8,10 +8,11 @@ from headrace.node import recovery, rules
 from headrace.node.errors import RequestError
 from headrace.node.trial import try_out
 from headrace.text import Typed
-from headrace.web.declare import XML, Call, NoQuery, Waited, route
+from headrace.web import answers
+from headrace.web.declare import IDEMPOTENCY_KEY, XML, Call, NoQuery, Waited, route
 from headrace_dscl.durations import parse_duration
 from headrace_dscl.errors import DocumentError
-from headrace_dscl.graph import chart
+from headrace_dscl.graph import Chart, chart
 from headrace_dscl.values import from_text
 from headrace_engine.lifecycle import Event, State
 
@@ -108,50 +109,59 @@ def _values(query: Submitted | Changed | Tried | Rerun) -> dict[str, Any]:
     }
 
 
-@route("POST", "/v1/runs", "operate", query=Submitted, body=(XML,), status=201)
-async def submit(call: Call) -> Any:
-    """Make a run of the document in the body. Honours Idempotency-Key."""
+@route(
+    "POST",
+    "/v1/runs",
+    "operate",
+    query=Submitted,
+    body=(XML,),
+    status=201,
+    headers=(IDEMPOTENCY_KEY,),
+    returns=answers.Run,
+)
+async def submit_run(call: Call) -> Any:
+    """Make a run of the document in the body."""
     query: Submitted = call.query
     return await call.node.submit(
         call.body,
         _values(query),
         start=query.start,
-        key=call.headers.get("Idempotency-Key"),
+        key=call.headers.get(IDEMPOTENCY_KEY.name),
         name=query.name,
         wait_s=query.wait_s,
     )
 
 
-@route("GET", "/v1/runs", "read", query=Listed)
-async def runs(call: Call) -> Any:
+@route("GET", "/v1/runs", "read", query=Listed, returns=answers.RunPage)
+async def list_runs(call: Call) -> Any:
     """A page of runs, newest first."""
     return await call.node.listing(
         call.query.name, call.query.state, call.query.before, call.query.limit, call.query.parent
     )
 
 
-@route("POST", "/v1/resume", "operate", query=Many)
-async def resume_all(call: Call) -> Any:
+@route("POST", "/v1/resume", "operate", query=Many, returns=answers.Resumed)
+async def resume_runs(call: Call) -> Any:
     """Resume every run in a state."""
     return {"resumed": await call.node.command_all("resume", call.query.name, (call.query.state,))}
 
 
-@route("POST", "/v1/cancel", "operate", query=Many)
-async def cancel_all(call: Call) -> Any:
+@route("POST", "/v1/cancel", "operate", query=Many, returns=answers.Cancelled)
+async def cancel_runs(call: Call) -> Any:
     """Cancel every run in a state."""
     return {
         "cancelled": await call.node.command_all("cancel", call.query.name, (call.query.state,))
     }
 
 
-@route("POST", "/v1/stop", "operate", query=OfDocument)
-async def stop_all(call: Call) -> Any:
+@route("POST", "/v1/stop", "operate", query=OfDocument, returns=answers.Stopped)
+async def stop_runs(call: Call) -> Any:
     """Stop every run of a document."""
     return {"stopped": await call.node.command_all("stop", call.query.name, ("running", "waiting"))}
 
 
-@route("GET", "/v1/runs/{id}", "read", query=Waited)
-async def run(call: Call) -> Any:
+@route("GET", "/v1/runs/{id}", "read", query=Waited, returns=answers.Run)
+async def get_run(call: Call) -> Any:
     """A run, with its variables as they are now."""
     return await call.node.run(call.path["id"], call.query.wait_s)
 
@@ -162,27 +172,42 @@ def _command(event: Event) -> None:
         run = await call.node.command(call.path["id"], event)
         return await call.node.run(run["id"], wait_s) if wait_s else run
 
+    command.__name__ = f"{event}_run"
     command.__doc__ = f"{event.title()} a run."
-    route("POST", f"/v1/runs/{{id}}/{event}", "operate", query=Waited)(command)
+    route("POST", f"/v1/runs/{{id}}/{event}", "operate", query=Waited, returns=answers.Run)(command)
 
 
 for _event in ("start", "stop", "resume", "cancel"):
     _command(_event)
 
 
-@route("POST", "/v1/runs/{id}/signals/{name}", "signal", body=Any)
-async def signal(call: Call) -> Any:
-    """Send a signal, whose value is the body. Honours Idempotency-Key."""
+@route(
+    "POST",
+    "/v1/runs/{id}/signals/{name}",
+    "signal",
+    body=Any,
+    headers=(IDEMPOTENCY_KEY,),
+    returns=answers.Signalled,
+)
+async def signal_run(call: Call) -> Any:
+    """Send a signal, whose value is the body."""
     run_id = await call.node.signal(
-        call.path["id"], call.path["name"], call.body, key=call.headers.get("Idempotency-Key")
+        call.path["id"], call.path["name"], call.body, key=call.headers.get(IDEMPOTENCY_KEY.name)
     )
     return {"run": run_id}
 
 
-@route("POST", "/v1/runs/{id}/exceptions/{name}", "signal", body=Any)
-async def exception(call: Call) -> Any:
-    """Raise an exception of the kind external, whose value is the body. Honours Idempotency-Key."""
-    key = call.headers.get("Idempotency-Key")
+@route(
+    "POST",
+    "/v1/runs/{id}/exceptions/{name}",
+    "signal",
+    body=Any,
+    headers=(IDEMPOTENCY_KEY,),
+    returns=answers.Signalled,
+)
+async def raise_exception(call: Call) -> Any:
+    """Raise an exception of the kind external, whose value is the body."""
+    key = call.headers.get(IDEMPOTENCY_KEY.name)
     return {
         "run": await call.node.raise_exception(
             call.path["id"], call.path["name"], call.body, key=key
@@ -190,13 +215,22 @@ async def exception(call: Call) -> Any:
     }
 
 
-@route("POST", "/v1/runs/{id}/rollback", "operate", query=Target)
-async def rollback(call: Call) -> Any:
+@route("POST", "/v1/runs/{id}/rollback", "operate", query=Target, returns=answers.Run)
+async def roll_back_run(call: Call) -> Any:
     """Put a stopped or failed run back to a checkpoint."""
     return await recovery.roll_back(call.node, call.path["id"], call.query.to)
 
 
-@route("POST", "/v1/runs/{id}/rerun", "operate", query=Rerun, body=(XML,), status=201)
+@route(
+    "POST",
+    "/v1/runs/{id}/rerun",
+    "operate",
+    query=Rerun,
+    body=(XML,),
+    status=201,
+    body_is_optional=True,
+    returns=answers.Run,
+)
 async def rerun(call: Call) -> Any:
     """Make a new run, of the document in the body if any, that reuses each result whose inputs are unchanged."""
     query, wait_s = call.query, call.query.wait_s
@@ -206,38 +240,46 @@ async def rerun(call: Call) -> Any:
     return await call.node.run(run_id, wait_s)
 
 
-@route("GET", "/v1/runs/{id}/diagnosis", "read")
-async def diagnosis(call: Call) -> Any:
+@route("GET", "/v1/runs/{id}/diagnosis", "read", returns=answers.Diagnoses)
+async def diagnose_run(call: Call) -> Any:
     """What may have caused a run's trouble, likeliest first."""
     return await call.node.why.run(call.path["id"])
 
 
-@route("GET", "/v1/runs/{id}/provenance", "read")
-async def provenance(call: Call) -> Any:
+@route("GET", "/v1/runs/{id}/provenance", "read", returns=answers.Provenance)
+async def get_provenance(call: Call) -> Any:
     """For each variable: the activity, the inputs and the endpoint that its value came from."""
     return {"variables": await recovery.provenance(call.node, call.path["id"])}
 
 
-@route("GET", "/v1/runs/{id}/case", "read", query=Located)
-async def case(call: Call) -> Any:
+@route("GET", "/v1/runs/{id}/case", "read", query=Located, returns=answers.RuleCase)
+async def get_case(call: Call) -> Any:
     """The case that a run has put to its rules, and how it differs from the nearest cornerstone."""
     return await rules.describe(call.node, call.path["id"], call.query.activity)
 
 
-@route("POST", "/v1/runs/{id}/rules", "operate", query=Located, body=rules.NewRule, status=201)
+@route(
+    "POST",
+    "/v1/runs/{id}/rules",
+    "operate",
+    query=Located,
+    body=rules.NewRule,
+    status=201,
+    returns=answers.AddedRule,
+)
 async def add_rule(call: Call) -> Any:
     """Add a rule for that case to the document, and let the run go on."""
     return await rules.add(call.node, call.path["id"], call.query.activity, call.body)
 
 
 @route("DELETE", "/v1/documents/{name}/rules/{id}", "operate", status=204)
-async def forget_rule(call: Call) -> Any:
+async def delete_rule(call: Call) -> Any:
     """Take back a rule that was added. Runs that have it keep it."""
     rules.forget(call.node, call.path["name"], call.path["id"])
 
 
-@route("GET", "/v1/runs/{id}/attempts", "read", query=Recent)
-async def attempts(call: Call) -> Any:
+@route("GET", "/v1/runs/{id}/attempts", "read", query=Recent, returns=answers.AttemptList)
+async def list_attempts(call: Call) -> Any:
     """A run's latest calls, and its handlers' latest steps, oldest first."""
     activity, limit = call.query.activity, call.query.limit
     async with call.node.runs.hold(call.path["id"]) as run:
@@ -248,15 +290,15 @@ async def attempts(call: Call) -> Any:
     }
 
 
-@route("GET", "/v1/runs/{id}/graph", "read")
-async def graph(call: Call) -> Any:
+@route("GET", "/v1/runs/{id}/graph", "read", returns=Chart)
+async def get_run_graph(call: Call) -> Any:
     """A run's activity network."""
     async with call.node.runs.hold(call.path["id"]) as run:
         return chart(run.network)
 
 
-@route("POST", "/v1/check", "read", query=Checked, body=(XML,))
-async def check(call: Call) -> Any:
+@route("POST", "/v1/check", "read", query=Checked, body=(XML,), returns=answers.CheckResult)
+async def check_document(call: Call) -> Any:
     """The problems of the document in the body, or else its name, variables and activity network."""
     try:
         network = await call.node.check(call.body, call.query.name)
@@ -267,21 +309,36 @@ async def check(call: Call) -> Any:
 
 
 @route("GET", "/v1/runs/{id}/document", "read", query=Shown, answers=XML)
-async def document(call: Call) -> Any:
+async def get_run_document(call: Call) -> Any:
     """A run's document."""
     if call.query.previous:
         return await recovery.previous_document(call.node, call.path["id"])
     return await call.node.source(call.path["id"], call.query.physical)
 
 
-@route("PUT", "/v1/runs/{id}/document", "operate", query=Changed, body=(XML,))
-async def change(call: Call) -> Any:
+@route(
+    "PUT",
+    "/v1/runs/{id}/document",
+    "operate",
+    query=Changed,
+    body=(XML,),
+    body_is_optional=True,
+    returns=answers.Run,
+)
+async def change_run_document(call: Call) -> Any:
     """Change the document, or with no body only the values, of a run that is not running."""
     return await call.node.change(call.path["id"], call.body, _values(call.query), call.query.reset)
 
 
-@route("PUT", "/v1/documents/{name}", "operate", query=Applying, body=(XML,))
-async def apply(call: Call) -> Any:
+@route(
+    "PUT",
+    "/v1/documents/{name}",
+    "operate",
+    query=Applying,
+    body=(XML,),
+    returns=answers.ApplyResult,
+)
+async def apply_document(call: Call) -> Any:
     """Make this the document of that name: start it, schedule it, or change its run."""
     query: Applying = call.query
     return await call.node.apply(
@@ -289,8 +346,8 @@ async def apply(call: Call) -> Any:
     )
 
 
-@route("POST", "/v1/trials", "read", query=Tried, body=(XML,))
-async def trial(call: Call) -> Any:
+@route("POST", "/v1/trials", "read", query=Tried, body=(XML,), returns=answers.TrialResult)
+async def try_document(call: Call) -> Any:
     """The alerts that the document in the body would have raised on the stored past."""
     query: Tried = call.query
     network = call.node.engine.compile(call.body, query.name)
@@ -298,19 +355,19 @@ async def trial(call: Call) -> Any:
     return await try_out(call.node, network, _values(query), since_s, query.mock, query.limit)
 
 
-@route("GET", "/v1/documents", "read")
-async def documents(call: Call) -> Any:
+@route("GET", "/v1/documents", "read", returns=answers.DocumentList)
+async def list_documents(call: Call) -> Any:
     """The documents that have been applied."""
     return {"documents": call.node.documents.listing()}
 
 
-@route("GET", "/v1/documents/{name}", "read")
-async def applied(call: Call) -> Any:
+@route("GET", "/v1/documents/{name}", "read", returns=answers.Document)
+async def get_document(call: Call) -> Any:
     """A document as it was applied, with its values."""
     return call.node.documents.find(call.path["name"])
 
 
 @route("DELETE", "/v1/documents/{name}", "operate", status=204)
-async def forget(call: Call) -> Any:
+async def delete_document(call: Call) -> Any:
     """Forget a document and its schedule. Its runs go on."""
     call.node.documents.remove(call.path["name"])

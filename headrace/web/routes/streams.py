@@ -7,11 +7,25 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from headrace.web.declare import Call, NoQuery, route
+from headrace.web import answers
+from headrace.web.declare import IDEMPOTENCY_KEY, Call, Header, MediaTypeError, NoQuery, route
 from headrace_engine.questions import Question
+from headrace_services.capture import cloudevents
+from headrace_services.capture.declared import Declared
 from headrace_services.capture.inlet import CSV, JSON, LINES, MEDIA_TYPES
 
 _ANSWERS = {"json": JSON, "jsonl": LINES, "csv": CSV, "parquet": "application/vnd.apache.parquet"}
+_OTHER_FORMATS = tuple(media_type for media_type in _ANSWERS.values() if media_type != JSON)
+_CLOUD_EVENT_HEADERS = (
+    Header(
+        "ce-specversion",
+        "Makes the body the data of a CloudEvent, of any media type. Each ce-NAME gives a column ce_NAME.",
+    ),
+    *(
+        Header(f"ce-{name}", f"The CloudEvent's {name}, percent-encoded.")
+        for name in ("id", "source", "type", "subject", "time", "dataschema")
+    ),
+)
 
 _encoder = msgspec.json.Encoder()
 
@@ -28,59 +42,69 @@ class Lettered(NoQuery):
     id: list[str] = []
 
 
-@route("GET", "/v1/streams", "read")
-async def streams(call: Call) -> Any:
+@route("GET", "/v1/streams", "read", returns=answers.StreamList)
+async def list_streams(call: Call) -> Any:
     """The streams, and their ties to connectors."""
     return {"streams": call.node.streams.listing(), "ties": call.node.streams.ties.listing()}
 
 
-@route("GET", "/v1/streams/{name}", "read")
-async def stream(call: Call) -> Any:
+@route("GET", "/v1/streams/{name}", "read", returns=answers.Stream)
+async def get_stream(call: Call) -> Any:
     """A stream's size, and the fields of its latest events."""
     return await call.node.streams.describe(call.path["name"])
 
 
 @route("DELETE", "/v1/streams/{name}/ties", "operate", status=204)
-async def untie(call: Call) -> Any:
+async def untie_stream(call: Call) -> Any:
     """Stop a stream's source and sink, until a document declares them again."""
     call.node.streams.ties.untie(call.path["name"])
 
 
-@route("POST", "/v1/streams/{name}/events", "publish", body=MEDIA_TYPES)
-async def publish(call: Call) -> Any:
-    """Store events. Honours Idempotency-Key."""
-    headers = call.headers
-    context = (
-        {name[3:].lower(): text for name, text in headers.items() if name[:3].lower() == "ce-"}
-        if "ce-specversion" in headers
-        else None
-    )
+@route(
+    "POST",
+    "/v1/streams/{name}/events",
+    "publish",
+    body=(*MEDIA_TYPES, "*/*"),
+    body_is_optional=True,
+    headers=(IDEMPOTENCY_KEY, *_CLOUD_EVENT_HEADERS),
+    returns=answers.Receipt,
+)
+async def publish_events(call: Call) -> Any:
+    """Store events."""
+    attributes = None
+    if cloudevents.is_binary_mode(call.media_type, call.headers):
+        attributes = cloudevents.header_attributes(call.headers)
+    elif call.media_type not in MEDIA_TYPES:
+        raise MediaTypeError(f"Content-Type must be one of {', '.join(MEDIA_TYPES)}")
+    key = call.headers.get(IDEMPOTENCY_KEY.name)
     return await call.node.streams.publish(
-        call.path["name"], call.body, call.media_type, headers.get("Idempotency-Key"), context
+        call.path["name"], call.body, call.media_type, key, attributes
     )
 
 
-@route("GET", "/v1/streams/{name}/declaration", "publish")
-async def declaration(call: Call) -> Any:
+@route("GET", "/v1/streams/{name}/declaration", "publish", returns=Declared)
+async def get_stream_declaration(call: Call) -> Any:
     """What documents have said of how the stream's records are read."""
     return call.node.streams.inlet(call.path["name"]).known.declared
 
 
-@route("GET", "/v1/streams/{name}/diagnosis", "read")
-async def diagnosis(call: Call) -> Any:
+@route("GET", "/v1/streams/{name}/diagnosis", "read", returns=answers.Diagnoses)
+async def diagnose_stream(call: Call) -> Any:
     """What is wrong with whatever feeds a stream, likeliest first."""
     return await call.node.why.stream(call.path["name"])
 
 
-@route("POST", "/v1/streams/{name}/end", "publish")
-async def end(call: Call) -> Any:
+@route("POST", "/v1/streams/{name}/end", "publish", returns=answers.Ended)
+async def end_stream(call: Call) -> Any:
     """Say that no more events will come."""
     await call.node.streams.end(call.path["name"])
     return {"name": call.path["name"], "ended": True}
 
 
-@route("GET", "/v1/streams/{name}/events", "read", query=Tailed, answers=LINES)
-def tail(call: Call) -> AsyncIterator[bytes]:
+@route(
+    "GET", "/v1/streams/{name}/events", "read", query=Tailed, answers=LINES, returns=dict[str, Any]
+)
+def read_events(call: Call) -> AsyncIterator[bytes]:
     """A stream's events."""
     return call.node.streams.read(
         call.path["name"],
@@ -112,14 +136,30 @@ async def _answer(call: Call, question: Question) -> AsyncIterator[bytes | str]:
             yield part
 
 
-@route("POST", "/v1/query", "read", query=Asked, body=Select)
-def query(call: Call) -> AsyncIterator[bytes | str]:
+@route(
+    "POST",
+    "/v1/query",
+    "read",
+    query=Asked,
+    body=Select,
+    also_answers=_OTHER_FORMATS,
+    returns=answers.QueryResult,
+)
+def run_query(call: Call) -> AsyncIterator[bytes | str]:
     """Run one SELECT over streams, views and tables."""
     return _answer(call, Question(call.body.sql, variables=call.body.variables))
 
 
-@route("POST", "/v1/cubes/{name}/query", "read", query=Asked, body=Slice)
-def analyse(call: Call) -> AsyncIterator[bytes | str]:
+@route(
+    "POST",
+    "/v1/cubes/{name}/query",
+    "read",
+    query=Asked,
+    body=Slice,
+    also_answers=_OTHER_FORMATS,
+    returns=answers.QueryResult,
+)
+def query_cube(call: Call) -> AsyncIterator[bytes | str]:
     """A cube's cells at some levels."""
     asked = call.body
     return _answer(
@@ -131,8 +171,8 @@ class LettersWanted(Lettered):
     limit: Annotated[int, Meta(ge=1)] | None = None
 
 
-@route("GET", "/v1/cubes", "read")
-async def cubes(call: Call) -> Any:
+@route("GET", "/v1/cubes", "read", returns=answers.CubeList)
+async def list_cubes(call: Call) -> Any:
     """The cubes, and their levels."""
     plans = call.node.warehouse.defined().cubes
     return {
@@ -143,8 +183,15 @@ async def cubes(call: Call) -> Any:
     }
 
 
-@route("GET", "/v1/dead-letters", "read", query=LettersWanted, answers=LINES)
-async def dead_letters(call: Call) -> AsyncIterator[bytes]:
+@route(
+    "GET",
+    "/v1/dead-letters",
+    "read",
+    query=LettersWanted,
+    answers=LINES,
+    returns=answers.DeadLetter,
+)
+async def list_dead_letters(call: Call) -> AsyncIterator[bytes]:
     """The dead letters that have been neither replayed nor discarded."""
     left = call.query.limit
     async for letters in call.node.streams.letters(
@@ -155,8 +202,8 @@ async def dead_letters(call: Call) -> AsyncIterator[bytes]:
             return
 
 
-@route("POST", "/v1/dead-letters/replay", "operate", query=Lettered)
-async def replay(call: Call) -> Any:
+@route("POST", "/v1/dead-letters/replay", "operate", query=Lettered, returns=answers.Replayed)
+async def replay_dead_letters(call: Call) -> Any:
     """Send dead letters through again, from where they failed."""
     count, skipped = await call.node.streams.settle(
         True, call.query.run, call.query.stream, call.query.id
@@ -164,8 +211,8 @@ async def replay(call: Call) -> Any:
     return {"replayed": count} | ({"skipped": skipped} if skipped else {})
 
 
-@route("DELETE", "/v1/dead-letters", "operate", query=Lettered)
-async def discard(call: Call) -> Any:
+@route("DELETE", "/v1/dead-letters", "operate", query=Lettered, returns=answers.Discarded)
+async def discard_dead_letters(call: Call) -> Any:
     """Discard dead letters."""
     count, _ = await call.node.streams.settle(
         False, call.query.run, call.query.stream, call.query.id

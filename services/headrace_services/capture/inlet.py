@@ -5,11 +5,10 @@ import os
 import re
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
-from urllib.parse import unquote
 
 import msgspec
 import pyarrow as pa
@@ -22,6 +21,8 @@ from headrace_engine.log import Sealed, dead_letters
 from headrace_engine.place import Place
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.stages import DEAD_LETTERS
+from headrace_services.capture import cloudevents
+from headrace_services.capture.cloudevents import Attributes
 from headrace_services.capture.declared import Declared
 from headrace_services.capture.feed import CHUNK_BYTES, Body
 from headrace_services.capture.habits import Habits
@@ -35,19 +36,13 @@ LINES, JSON, CSV, ARROW = (
     "text/csv",
     "application/vnd.apache.arrow.stream",
 )
-CLOUD_EVENTS = "application/cloudevents+json", "application/cloudevents-batch+json"
-MEDIA_TYPES = (
-    LINES,
-    "application/jsonl",
-    JSON,
-    CSV,
-    ARROW,
-    "application/vnd.apache.arrow.file",
-    *CLOUD_EVENTS,
-)
+_ARROW_TYPES = (ARROW, "application/vnd.apache.arrow.file")
+_TABLE_TYPES = (LINES, "application/jsonl", CSV, *_ARROW_TYPES)
+"""These hold many records, even as the data of one CloudEvent."""
+_CLOUD_EVENT_TYPES = (cloudevents.STRUCTURED, cloudevents.BATCHED)
+MEDIA_TYPES = (*_TABLE_TYPES, JSON, *_CLOUD_EVENT_TYPES)
 _ARROW_ROWS_MAX = 10_000_000
 _BLANK = re.compile(rb"\n\s")
-_CONTEXT = ("id", "source", "type", "subject", "time")
 
 Receipt = dict[str, int]
 
@@ -68,6 +63,8 @@ class _Waiting(NamedTuple):
     where: str
     on_commit: Callable[[Receipt], None]
     done: asyncio.Future[Receipt]
+    attributes: Attributes | None
+    """Those of the CloudEvent whose data this is, for each of its rows."""
 
 
 class Inlet:
@@ -90,20 +87,25 @@ class Inlet:
         self,
         body: bytes,
         media_type: str,
-        context: Mapping[str, str],
+        attributes: Attributes,
         on_commit: Callable[[Receipt], None],
     ) -> Receipt:
         """Store a body's events durably. `on_commit` may add to the same transaction.
 
-        `context` holds the attributes of a CloudEvent that came as headers.
+        With `attributes`, the body is the data of a CloudEvent in binary mode.
         """
         if media_type == CSV:
-            return await self.publish_read("csv", body, "", on_commit)
-        if len(body) <= SMALL_BYTES and "arrow" not in media_type:
-            content = _as_lines(body, media_type, context)
+            return await self.publish_read("csv", body, "", on_commit, attributes)
+        if attributes and media_type not in _TABLE_TYPES:
+            line = await self._engine.work_on(len(body), cloudevents.binary_line, attributes, body)
+            return await self.publish_read(None, line, "", on_commit)
+        if len(body) <= SMALL_BYTES and media_type not in _ARROW_TYPES:
+            content = _as_lines(body, media_type)
         else:
-            content = await self._engine.work(_as_lines, body, media_type, context)
-        return await self.publish_read(None, content, "", on_commit)
+            content = await self._engine.work(_as_lines, body, media_type)
+        # With a reader of its own it is not read along with other bodies, whose attributes differ.
+        reader = JsonLines(Body(b"", ""), self.known.declared) if attributes else None
+        return await self.publish_read(reader, content, "", on_commit, attributes)
 
     async def publish_read(
         self,
@@ -111,11 +113,11 @@ class Inlet:
         content: Any,
         where: str,
         on_commit: Callable[[Receipt], None],
+        attributes: Attributes | None = None,
     ) -> Receipt:
         """The same for a chunk of a reader's. `where` begins the reasons of its dead letters."""
-        waiting = _Waiting(
-            content, reader, where, on_commit, asyncio.get_running_loop().create_future()
-        )
+        done = asyncio.get_running_loop().create_future()
+        waiting = _Waiting(content, reader, where, on_commit, done, attributes)
         self._queue.append(waiting)
         if not self._pumping:
             self._pumping = True
@@ -210,19 +212,22 @@ def _read(
         reader = reader_for(Body(content, ".csv"), known.declared, known.habits)
         content = b"".join(chunk.content for chunk in reader.chunks(0))
     sizes = [waiting.content.count(b"\n") for waiting in group] if len(group) > 1 else [0]
-    decoded, sealed = (
-        decode(reader, content, known.fields, arrived) if content else (Decoded(known.fields), [])
-    )
+    if not content:
+        return Decoded(known.fields), [], sizes, reader
+    decoded, sealed = decode(reader, content, known.fields, arrived)
+    if group[0].attributes:
+        cloudevents.add_attributes(decoded, group[0].attributes, known.declared)
+        sealed = [Sealed.of(table) for table in decoded.tables]
     return decoded, sealed, sizes, reader
 
 
-def _as_lines(body: bytes, media_type: str, context: Mapping[str, str]) -> bytes:
+def _as_lines(body: bytes, media_type: str) -> bytes:
     """JSON Lines with no blank one, so that a body's records can be counted among those of others."""
-    if "arrow" in media_type:
+    if media_type in _ARROW_TYPES:
         return jsonrows.json_lines(_arrow(body))
     body = body.removeprefix(BOM)
-    if media_type in CLOUD_EVENTS or context:
-        return _cloud_events(body, context)
+    if media_type in _CLOUD_EVENT_TYPES:
+        return cloudevents.structured_lines(body)
     if media_type == JSON:
         feed = Body(body, ".json")
         feed.open()
@@ -281,27 +286,3 @@ def _arrow(body: bytes) -> Any:
         return tables.normalise(table)
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(f"it is not sound Arrow: {error}") from None
-
-
-def _cloud_events(body: bytes, context: Mapping[str, str]) -> bytes:
-    """An event's `data` gives the fields, and its attributes are added as `ce_id` and so on."""
-    try:
-        found = msgspec.json.decode(body or b"null")
-        context = {name: unquote(text) for name, text in context.items()}
-        events = (
-            [{**context, "data": found}]
-            if context
-            else msgspec.convert(
-                found if isinstance(found, list) else [found], list[dict[str, Any]]
-            )
-        )
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"it is not a CloudEvent in JSON: {error}") from None
-    rows = []
-    for event in events:
-        data = event.get("data", event.get("data_base64"))
-        rows.append(
-            (data if isinstance(data, dict) else {"data": data})
-            | {f"ce_{name}": event[name] for name in _CONTEXT if name in event}
-        )
-    return msgspec.json.Encoder().encode_lines(rows)

@@ -1,0 +1,181 @@
+"""CloudEvents 1.0 over HTTP, as rows: the fields of an event's data, and its attributes as `ce_…`.
+
+The HTTP binding has three modes. In structured and batched mode the body holds whole events, in
+the JSON format. In binary mode the attributes are `ce-` headers, and the body is the data.
+"""
+
+import base64
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import msgspec
+import pyarrow as pa
+from msgspec import Raw
+
+from headrace_engine.rows import tables
+from headrace_services.capture.declared import Declared
+from headrace_services.capture.feed import Body
+from headrace_services.capture.jsonlines import BOM, JsonLines
+from headrace_services.capture.records import Decoded, InputError
+
+STRUCTURED = "application/cloudevents+json"
+BATCHED = "application/cloudevents-batch+json"
+
+Attributes = Mapping[str, Any]
+_Row = dict[str, Any]
+
+_HEADER_PREFIX = "ce-"
+_CORE_ATTRIBUTES = ("id", "source", "type", "subject", "time")
+_ENVELOPE_ATTRIBUTES = ("specversion", "datacontenttype")
+_QUOTED_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
+_CHARSET = re.compile(r';\s*charset="?([^";\s]+)', re.IGNORECASE)
+_UNREADABLE = (ValueError, LookupError, RecursionError)
+"""What bad JSON, bad base64, bad text and an unknown charset raise."""
+
+_encoder = msgspec.json.Encoder()
+_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_value = msgspec.json.Decoder(Raw).decode
+
+
+def is_binary_mode(media_type: str, headers: Mapping[str, str]) -> bool:
+    """Whether a request is one event with its attributes in `headers`, which must ignore case.
+
+    The media type decides first, as a structured event may repeat its attributes as headers.
+    """
+    return "ce-specversion" in headers and not media_type.startswith("application/cloudevents")
+
+
+def header_attributes(headers: Mapping[str, str]) -> Attributes:
+    """Return the attributes of an event in binary mode."""
+    attributes = {}
+    for header, value in headers.items():
+        name = header.lower()
+        if name.startswith(_HEADER_PREFIX):
+            attributes[name.removeprefix(_HEADER_PREFIX)] = _header_text(name, value)
+    if "Content-Type" in headers:
+        attributes["datacontenttype"] = headers["Content-Type"]
+    return attributes
+
+
+def _header_text(name: str, value: str) -> str:
+    """Undo HTTP's quoting, and then one round of percent-encoding."""
+    if quoted := _QUOTED_STRING.fullmatch(value):
+        value = re.sub(r"\\(.)", r"\1", quoted[1])
+    try:
+        return unquote_to_bytes(value).decode()
+    except UnicodeError:
+        raise InputError(f"the header {name} is not percent-encoded UTF-8") from None
+
+
+def binary_line(attributes: Attributes, body: bytes) -> bytes:
+    """Return an event in binary mode as a line of JSON."""
+    try:
+        if "datacontenttype" not in attributes:
+            # JSON is the default of the JSON format, and some SDKs leave it unsaid in this mode too.
+            with suppress(*_UNREADABLE):
+                return _line(_decode_object(body), attributes)
+        return _line(_fields_of_bytes(body, attributes.get("datacontenttype")), attributes)
+    except _UNREADABLE as error:
+        raise InputError(f"the CloudEvent's data does not fit its Content-Type: {error}") from None
+
+
+def structured_lines(body: bytes) -> bytes:
+    """Return an event in the JSON format, or an array of them, as JSON Lines."""
+    try:
+        is_batch = body.lstrip().startswith(b"[")
+        events = msgspec.json.decode(body, type=list[Raw]) if is_batch else [Raw(body)]
+    except _UNREADABLE as error:
+        raise InputError(f"it is not a batch of CloudEvents in JSON: {error}") from None
+    lines = []
+    for number, event in enumerate(events, 1):
+        try:
+            lines.append(_structured_line(_decode_object(event)))
+        except _UNREADABLE as error:
+            raise InputError(f"event {number} is not a CloudEvent in JSON: {error}") from None
+    return b"".join(lines)
+
+
+def _structured_line(members: dict[str, Raw]) -> bytes:
+    data = members.pop("data", Raw(b"null"))
+    attributes = {name: msgspec.json.decode(value) for name, value in members.items()}
+    data_base64 = attributes.pop("data_base64", None)
+    if data_base64 is None:
+        return _line(_fields_of_json(data), attributes)
+    if bytes(data) != b"null":
+        raise ValueError("it has both data and data_base64")
+    try:
+        content = base64.b64decode(data_base64, validate=True)
+    except (ValueError, TypeError):
+        raise ValueError("its data_base64 is not base64") from None
+    return _line(_fields_of_bytes(content, attributes.get("datacontenttype")), attributes)
+
+
+def _fields_of_json(data: Raw) -> _Row:
+    """Values stay as they were written, so that the stream's reader sees each number's digits."""
+    return _decode_object(data) if bytes(data).startswith(b"{") else {"data": data}
+
+
+def _fields_of_bytes(data: bytes, content_type: object) -> _Row:
+    if not data:
+        return {"data": None}
+    named = _CHARSET.search(str(content_type))
+    charset = named[1] if named else "utf-8"
+    if _is_json(content_type):
+        utf8 = data.decode(charset).encode()
+        return _fields_of_json(_decode_value(utf8.removeprefix(BOM)))
+    if _is_text(content_type):
+        return {"data": data.decode(charset)}
+    return {"data_base64": base64.b64encode(data).decode()}
+
+
+def _media_type(content_type: object) -> str:
+    return str(content_type or "").partition(";")[0].strip().lower()
+
+
+def _is_json(content_type: object) -> bool:
+    return _media_type(content_type).endswith(("/json", "+json"))
+
+
+def _is_text(content_type: object) -> bool:
+    media_type = _media_type(content_type)
+    return media_type.startswith("text/") or media_type.endswith(("/xml", "+xml"))
+
+
+def _line(fields: _Row, attributes: Attributes) -> bytes:
+    row = fields | _columns(attributes)
+    content_type = attributes.get("datacontenttype")
+    if content_type is not None and not _is_json(content_type):
+        row["ce_datacontenttype"] = content_type
+    # A line break in JSON is only ever space between tokens.
+    return _encoder.encode(row).replace(b"\n", b" ").replace(b"\r", b" ") + b"\n"
+
+
+def _columns(attributes: Attributes) -> _Row:
+    """An extension is always text, as headers have no types and a column must suit every mode."""
+    columns = {
+        f"ce_{name}": attributes[name]
+        for name in _CORE_ATTRIBUTES
+        if attributes.get(name) is not None
+    }
+    for name, value in attributes.items():
+        if value is None or name in _CORE_ATTRIBUTES or name in _ENVELOPE_ATTRIBUTES:
+            continue
+        columns[f"ce_{name}"] = value if isinstance(value, str) else _encoder.encode(value).decode()
+    return columns
+
+
+def add_attributes(decoded: Decoded, attributes: Attributes, declared: Declared) -> None:
+    """Give an event's attributes to each row that has been read from its data."""
+    line = _encoder.encode(_columns(attributes)) + b"\n"
+    read = JsonLines(Body(b"", ""), declared).decode(line, decoded.fields, 0)
+    if read.rejects:
+        raise InputError(f"the CloudEvent's attributes do not fit: {read.rejects[0].reason}")
+    decoded.fields = read.fields
+    (row,) = read.tables
+    row = row.select([name for name in tables.visible(row) if not row[name].null_count])
+    for place, rows in enumerate(decoded.tables):
+        repeated = row.take(tables.repeat(0, rows.num_rows))
+        decoded.tables[place] = pa.table(tables.columns_of(rows) | tables.columns_of(repeated))
