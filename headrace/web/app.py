@@ -10,7 +10,6 @@ import msgspec
 import structlog
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
-from aiohttp.typedefs import Handler
 
 from headrace.node.errors import NoRoomError, RequestError
 from headrace.node.node import Node
@@ -108,21 +107,20 @@ def application(node: Node, tokens: Tokens) -> web.Application:
 
         return serve
 
-    @web.middleware
-    async def explain_unrouted(request: web.Request, handler: Handler) -> web.StreamResponse:
-        unrouted = request.match_info.http_exception
-        if unrouted is None:
-            return await handler(request)
+    async def explain_unrouted(request: web.Request) -> web.Response:
         # Without a token, a path that exists cannot be told from one that does not.
         if request.path not in public_paths and tokens.scopes(_token(request)) is None:
             return _unauthorised()
-        if isinstance(unrouted, web.HTTPMethodNotAllowed):
-            return _method_not_allowed(request.method, unrouted.allowed_methods)
+        allowed: set[str] = set()
+        for resource in resources:
+            _, methods = await resource.resolve(request)
+            allowed |= methods
+        if allowed:
+            return _method_not_allowed(request.method, allowed)
         return problem(404, "there is nothing at this path; GET /v1/openapi.json lists the routes")
 
     app = web.Application(
         client_max_size=BODY_BYTES_MAX,
-        middlewares=[explain_unrouted],
         handler_args={"auto_decompress": False, "logger": protocol_logger()},
     )
     for route in ROUTES:
@@ -132,6 +130,8 @@ def application(node: Node, tokens: Tokens) -> web.Application:
             app.router.add_head(route.path, handler)
     public_paths = {route.path for route in ROUTES if route.scope is None}
     public_paths.update(add_console(app))
+    resources = list(app.router.resources())
+    app.router.add_route("*", "/{path:(?s:.*)}", explain_unrouted)
     return app
 
 
@@ -220,7 +220,7 @@ async def _body(request: web.Request, route: Route, node: Node) -> Any:
     except (HttpProcessingError, web.RequestPayloadError) as error:
         raise RequestError(f"the body is wrong: {error}") from None
     if applied:
-        data = await node.engine.work(codings.unpack, data, applied, BODY_BYTES_MAX)
+        data = await node.engine.work_on(len(data), codings.unpack, data, applied, BODY_BYTES_MAX)
     if not route.takes_json:
         return data
     try:

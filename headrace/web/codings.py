@@ -14,7 +14,7 @@ from headrace.node.errors import RequestError
 CODECS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "gzip", "br": "brotli", "zstd": "zstd"}
 """Arrow's codec for each coding. Its `gzip` also reads the zlib format, which HTTP calls `deflate`."""
 _STACKED_MAX = 2
-_PART_BYTES = 2**20
+_PART_BYTES = 2**16
 
 
 class CodingError(Exception):

@@ -43,7 +43,7 @@ def post(server, stream, body, content_type, **attributes):
     [
         ("application/json", b'{\r\n"n": 9007199254740993}', {"n": 2**53 + 1}, {"n": 2**53 + 1}),
         ("Application/vnd.plant+JSON; v=2", b' {"n": 1}', {"n": 1}, {"n": 1}),
-        ("text/json", b"[1, 2]", [1, 2], {"data": [1, 2]}),
+        ("text/json", b"[1.5, 2]", [1.5, 2], {"data": [1.5, 2]}),
         ("application/json", b'"{\\"n\\": 1}"', '{"n": 1}', {"data": '{"n": 1}'}),
         ("text/plain", "på\nto".encode(), "på\nto", {"data": "på\nto"}),
         ("text/plain", b'{"n": 1}', '{"n": 1}', {"data": '{"n": 1}'}),

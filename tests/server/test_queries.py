@@ -188,7 +188,7 @@ resource.setrlimit = setrlimit
     shell.write("headrace.toml", "[query]\nmemory_mib = 128")
     server = Server(shell).start()
     assert rows(server, "select 1") == [[1]]
-    # DuckDB does not count these 1.6 GB toward its own limit.
+    # DuckDB does not count these 3.2 GB toward its own limit.
     greedy = "select length(repeat('x' || range, 200000000)) from range(8)"
     assert "process died, most likely for want of memory" in refusal(server, greedy)
     assert rows(server, "select 2") == [[2]]

@@ -18,7 +18,7 @@ from msgspec import Raw
 from headrace_engine.rows import tables
 from headrace_services.capture.declared import Declared
 from headrace_services.capture.feed import Body
-from headrace_services.capture.jsonlines import BOM, JsonLines
+from headrace_services.capture.jsonlines import JsonLines
 from headrace_services.capture.records import Decoded, InputError
 
 STRUCTURED = "application/cloudevents+json"
@@ -28,16 +28,15 @@ Attributes = Mapping[str, Any]
 _Row = dict[str, Any]
 
 _HEADER_PREFIX = "ce-"
-_CORE_ATTRIBUTES = ("id", "source", "type", "subject", "time")
-_ENVELOPE_ATTRIBUTES = ("specversion", "datacontenttype")
+_CORE_COLUMNS = {name: f"ce_{name}" for name in ("id", "source", "type", "subject", "time")}
 _QUOTED_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _CHARSET = re.compile(r';\s*charset="?([^";\s]+)', re.IGNORECASE)
 _UNREADABLE = (ValueError, LookupError, RecursionError)
 """What bad JSON, bad base64, bad text and an unknown charset raise."""
 
 _encoder = msgspec.json.Encoder()
-_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
-_decode_value = msgspec.json.Decoder(Raw).decode
+_decode = msgspec.json.Decoder(float_hook=Raw).decode
+"""Numbers stay as they were written, so that the stream's reader sees all their digits."""
 
 
 def is_binary_mode(media_type: str, headers: Mapping[str, str]) -> bool:
@@ -76,8 +75,9 @@ def binary_line(attributes: Attributes, body: bytes) -> bytes:
         if "datacontenttype" not in attributes:
             # JSON is the default of the JSON format, and some SDKs leave it unsaid in this mode too.
             with suppress(*_UNREADABLE):
-                return _line(_decode_object(body), attributes)
-        return _line(_fields_of_bytes(body, attributes.get("datacontenttype")), attributes)
+                return _encoder.encode(_row(_object(_decode(body)), attributes)) + b"\n"
+        fields = _fields_of_bytes(body, attributes.get("datacontenttype"))
+        return _encoder.encode(_row(fields, attributes)) + b"\n"
     except _UNREADABLE as error:
         raise InputError(f"the CloudEvent's data does not fit its Content-Type: {error}") from None
 
@@ -85,37 +85,40 @@ def binary_line(attributes: Attributes, body: bytes) -> bytes:
 def structured_lines(body: bytes) -> bytes:
     """Return an event in the JSON format, or an array of them, as JSON Lines."""
     try:
-        is_batch = body.lstrip().startswith(b"[")
-        events = msgspec.json.decode(body, type=list[Raw]) if is_batch else [Raw(body)]
+        found = _decode(body)
     except _UNREADABLE as error:
-        raise InputError(f"it is not a batch of CloudEvents in JSON: {error}") from None
-    lines = []
-    for number, event in enumerate(events, 1):
+        raise InputError(f"it is not a CloudEvent in JSON: {error}") from None
+    rows = []
+    for number, event in enumerate(found if isinstance(found, list) else [found], 1):
         try:
-            lines.append(_structured_line(_decode_object(event)))
+            rows.append(_structured_row(_object(event)))
         except _UNREADABLE as error:
-            raise InputError(f"event {number} is not a CloudEvent in JSON: {error}") from None
-    return b"".join(lines)
+            raise InputError(f"event {number} is not a CloudEvent: {error}") from None
+    return _encoder.encode_lines(rows)
 
 
-def _structured_line(members: dict[str, Raw]) -> bytes:
-    data = members.pop("data", Raw(b"null"))
-    attributes = {name: msgspec.json.decode(value) for name, value in members.items()}
-    data_base64 = attributes.pop("data_base64", None)
+def _object(value: Any) -> _Row:
+    if not isinstance(value, dict):
+        raise ValueError("it is not a JSON object")
+    return value
+
+
+def _structured_row(event: _Row) -> _Row:
+    data = event.pop("data", None)
+    data_base64 = event.pop("data_base64", None)
     if data_base64 is None:
-        return _line(_fields_of_json(data), attributes)
-    if bytes(data) != b"null":
+        return _row(_fields_of_json(data), event)
+    if data is not None:
         raise ValueError("it has both data and data_base64")
     try:
         content = base64.b64decode(data_base64, validate=True)
     except (ValueError, TypeError):
         raise ValueError("its data_base64 is not base64") from None
-    return _line(_fields_of_bytes(content, attributes.get("datacontenttype")), attributes)
+    return _row(_fields_of_bytes(content, event.get("datacontenttype")), event)
 
 
-def _fields_of_json(data: Raw) -> _Row:
-    """Values stay as they were written, so that the stream's reader sees each number's digits."""
-    return _decode_object(data) if bytes(data).startswith(b"{") else {"data": data}
+def _fields_of_json(data: Any) -> _Row:
+    return data if isinstance(data, dict) else {"data": data}
 
 
 def _fields_of_bytes(data: bytes, content_type: object) -> _Row:
@@ -124,8 +127,7 @@ def _fields_of_bytes(data: bytes, content_type: object) -> _Row:
     named = _CHARSET.search(str(content_type))
     charset = named[1] if named else "utf-8"
     if _is_json(content_type):
-        utf8 = data.decode(charset).encode()
-        return _fields_of_json(_decode_value(utf8.removeprefix(BOM)))
+        return _fields_of_json(_decode(data.decode(charset).removeprefix("\ufeff")))
     if _is_text(content_type):
         return {"data": data.decode(charset)}
     return {"data_base64": base64.b64encode(data).decode()}
@@ -144,32 +146,29 @@ def _is_text(content_type: object) -> bool:
     return media_type.startswith("text/") or media_type.endswith(("/xml", "+xml"))
 
 
-def _line(fields: _Row, attributes: Attributes) -> bytes:
-    row = fields | _columns(attributes)
-    content_type = attributes.get("datacontenttype")
-    if content_type is not None and not _is_json(content_type):
-        row["ce_datacontenttype"] = content_type
-    # A line break in JSON is only ever space between tokens.
-    return _encoder.encode(row).replace(b"\n", b" ").replace(b"\r", b" ") + b"\n"
+def _row(fields: _Row, attributes: Attributes) -> _Row:
+    """Add an event's attributes to the fields of its data, and return those.
 
-
-def _columns(attributes: Attributes) -> _Row:
-    """An extension is always text, as headers have no types and a column must suit every mode."""
-    columns = {
-        f"ce_{name}": attributes[name]
-        for name in _CORE_ATTRIBUTES
-        if attributes.get(name) is not None
-    }
+    An extension is always text, as headers have no types and its column must suit every mode.
+    """
     for name, value in attributes.items():
-        if value is None or name in _CORE_ATTRIBUTES or name in _ENVELOPE_ATTRIBUTES:
+        if value is None:
             continue
-        columns[f"ce_{name}"] = value if isinstance(value, str) else _encoder.encode(value).decode()
-    return columns
+        if name in _CORE_COLUMNS:
+            fields[_CORE_COLUMNS[name]] = value
+        elif name == "specversion" or (name == "datacontenttype" and _is_json(value)):
+            continue
+        elif isinstance(value, str):
+            fields[f"ce_{name}"] = value
+        else:
+            fields[f"ce_{name}"] = _encoder.encode(value).decode()
+    return fields
 
 
 def add_attributes(decoded: Decoded, attributes: Attributes, declared: Declared) -> None:
     """Give an event's attributes to each row that has been read from its data."""
-    line = _encoder.encode(_columns(attributes)) + b"\n"
+    # The content type describes the whole table, and none of its rows.
+    line = _encoder.encode(_row({}, {**attributes, "datacontenttype": None})) + b"\n"
     read = JsonLines(Body(b"", ""), declared).decode(line, decoded.fields, 0)
     if read.rejects:
         raise InputError(f"the CloudEvent's attributes do not fit: {read.rejects[0].reason}")
