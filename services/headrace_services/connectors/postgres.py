@@ -1,194 +1,335 @@
-"""A PostgreSQL table as a sink. Every write is an upsert, so a repeat after a crash changes nothing."""
+"""A PostgreSQL table as a sink. Every write is an upsert, so a repeat after a crash changes nothing.
 
+A batch is one transaction. When it fails for a row's sake it is halved, in savepoints, until the rows
+at fault stand alone and become dead letters. A stream does not tell an absent field from a null
+one, so both get the column's default.
+"""
+
+from collections.abc import Iterator
+from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import asyncpg
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_dscl.expressions.sql import named
 from headrace_engine.keyed import columns
 from headrace_engine.rows import jsonrows, tables
-from headrace_engine.rows.tables import IDENTITY, RETRACTED, Table
+from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, RETRACTED, Column, Table
+from headrace_engine.store.hosts import Hosts
 from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError
-from headrace_services.connectors.sink_link import SinkLink, row_ids
+from headrace_services.connectors.postgres_errors import RowError, blames_a_row, is_transient
+from headrace_services.connectors.postgres_restore import ALWAYS, RestoreGuard
+from headrace_services.connectors.postgres_statements import ABOUT, ABOUT_SQL, START, Statements
+from headrace_services.connectors.postgres_table import ID, STATEMENT_TIMEOUT, TargetTable
+from headrace_services.connectors.sink_link import OFFSET, SinkLink, row_ids
 
-ID = "headrace_id"
-_OURS = "Made by Headrace, which adds columns as they come."
-_NAME_BYTES_MAX = 63
+COLUMNS = "columns"
+"""Stored: the columns that the stream has had fields for. An update leaves all others alone."""
+
+_CONNECT_S = 10
 _WAIT_S = 60
-_START = "window_start"
-_OFFSET = tables.HIDDEN + "offset"
-_TYPES = {
-    "boolean": "boolean", "integer": "bigint", "double": "double precision", "text": "text",
-    "time": "timestamp with time zone", "date": "date",
-}  # fmt: skip
-_ROW_AT_FAULT = (
-    asyncpg.DataError,
-    asyncpg.IntegrityConstraintViolationError,
-    asyncpg.RaiseError,
-    asyncpg.ProgramLimitExceededError,
+_BEGIN = f"""
+SET CONSTRAINTS ALL IMMEDIATE; -- Or no row could be blamed.
+SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off';
+SELECT set_config('lock_timeout', '10s', true) WHERE current_setting('lock_timeout') = '0';
+SELECT set_config('statement_timeout', '{STATEMENT_TIMEOUT}', true) WHERE current_setting('statement_timeout') = '0'"""
+_PROTECTED = (
+    "it would change a row that was written after this store's backup, or by another copy of it"
 )
 
 
-def _quote(name: str) -> str:
-    if not 0 < len(name.encode()) <= _NAME_BYTES_MAX:
-        raise ConnectorError(
-            f"the name {name!r} must have 1 to {_NAME_BYTES_MAX} bytes in PostgreSQL"
-        )
-    return named(name)
+class _Writer:
+    """Writes a stream's batches over one connection."""
 
+    def __init__(self, link: SinkLink, db: Any) -> None:
+        self._link = link
+        self._db = db
+        self._table = TargetTable(db, link.target)
+        self._guard = RestoreGuard(link, db, self._table)
+        self._refused: dict[int, str] = {}
+        """By offset: why an event of the present batch is a dead letter."""
 
-class _Target:
-    def __init__(self, link: SinkLink, connection: Any) -> None:
-        self._link, self._db = link, connection
-        self._name = ".".join(map(_quote, link.target.split(".", 1)))
-        self._types: dict[str, str] = {}
-        self._primary: list[str] = []
-        self._is_ours = False
+    async def _begin(self) -> None:
+        await self._db.execute(_BEGIN)
+        # The transaction of a process that has just crashed may still be committing.
+        await self._db.execute("SELECT pg_advisory_xact_lock(hashtext($1))", self._link.name)
 
     async def open(self) -> None:
-        db, name = self._db, self._name
-        async with db.transaction():
-            if not await db.fetchval("SELECT to_regclass($1)::oid", name):
-                await db.execute(
-                    f"CREATE TABLE {name} ({ID} text PRIMARY KEY); COMMENT ON TABLE {name} IS '{_OURS}'"
-                )
-        found = await db.fetch(
-            """SELECT attname, format_type(atttypid, NULL), attnum = ANY(indkey[:indnkeyatts - 1]), obj_description(attrelid, 'pg_class')
-            FROM pg_attribute LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary
-            WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped AND attgenerated = ''""",
-            name,
-        )
-        self._types = {row[0]: row[1] for row in found}
-        self._primary, self._is_ours = (
-            [row[0] for row in found if row[2]],
-            any(row[3] == _OURS for row in found),
-        )
-
-    async def _fitted(self, table: Table) -> Table:
-        """The columns that the table has, or has now been given, under its names for them."""
-        found, folded = {}, {name.lower(): name for name in self._types}
-        # One that is spelt just as in the table comes last, and so wins.
-        for name in sorted(
-            {*tables.visible(table)} - {ID},
-            key=lambda n: (not self._is_ours and n in self._types, table.column_names.index(n)),
-        ):
-            kind = tables.shape_of(table[name].type).kind
-            wanted = (
-                "numeric" if pa.types.is_decimal(table[name].type) else _TYPES.get(kind, "jsonb")
-            )
-            if self._is_ours and kind != "null":
-                await self._widen(name, wanted)
-            if (
-                known := name
-                if name in self._types
-                else None
-                if self._is_ours
-                else folded.get(name.lower())
-            ):
-                values = table[name]
-                if pa.types.is_floating(values.type) and self._types[known] in (
-                    "smallint",
-                    "integer",
-                    "bigint",
-                ):
-                    # It would not take 1.0 for a whole number.
-                    values = pc.if_else(
-                        pc.is_valid(values), columns.key_text([values], len(values)), None
-                    )
-                found[known] = values
-        if not (found or self._is_ours):
-            raise ConnectorError(f"the table {self._name} has none of the stream's columns")
-        return pa.table(found | {tables.ARRIVED: table[tables.ARRIVED]})
-
-    async def _widen(self, name: str, wanted: str) -> None:
-        has, numbers = self._types.get(name), {"bigint", "double precision", "numeric"}
-        if has is None:
-            await self._db.execute(f"ALTER TABLE {self._name} ADD {_quote(name)} {wanted}")
-        elif has == "bigint" != wanted in numbers:
-            wanted = "numeric"  # It holds both 0.5 and a 64-bit id.
-            await self._db.execute(f"ALTER TABLE {self._name} ALTER {_quote(name)} TYPE numeric")
-        elif has not in (wanted, "jsonb", "text") and not {has, wanted} <= numbers:
-            wanted, column = "jsonb", _quote(name)
-            await self._db.execute(
-                f"ALTER TABLE {self._name} ALTER {column} TYPE jsonb USING to_jsonb({column})"
-            )
-        else:
-            return
-        self._types[name] = wanted
+        async with self._db.transaction():
+            await self._begin()
+            await self._table.create_if_missing()
+            await self._table.refresh()
+            await self._guard.open()
 
     async def write(self, offset: int, events: Table) -> None:
-        rows, key = await self._fitted(events), self._primary
-        places = pa.arange(offset, offset + events.num_rows)
-        if not key or not {*key} <= {*rows.column_names}:
-            if ID not in self._types:
-                await self._db.execute(f"ALTER TABLE {self._name} ADD {ID} text UNIQUE")
-                self._types[ID] = "text"
-            ids = pc.binary_join_element_wise(self._link.name, places.cast(pa.string()), "-")
-            ids = pc.coalesce(pa.array(row_ids(events), pa.string()), ids)
-            rows, key = rows.append_column(ID, ids), [ID]
-        rows = rows.append_column(_OFFSET, places)
-        given = f"json_populate_recordset(NULL::{self._name}, $1)"
-        listed, keys = (", ".join(map(_quote, names)) for names in (tables.visible(rows), key))
-        updates = ", ".join(
-            f"{_quote(name)} = excluded.{_quote(name)}"
-            for name in tables.visible(rows)
-            if name not in key
-        )
-        refused: list[tuple[int, str]] = []
-        # In a table of each key's latest window, an older one must neither replace nor delete that.
-        dated = [_START] * (
-            IDENTITY in events.column_names
-            and _START in {*rows.column_names} - {*key}
-            and key != [ID]
-        )
+        link = self._link
+        self._refused = {}
+        known = link.place.get(COLUMNS, list[str]) or []
         async with self._db.transaction():
-            await self._db.execute("SET CONSTRAINTS ALL IMMEDIATE")  # Or no row could be blamed.
-            if (gone := tables.flag(events, RETRACTED)) is not None:
-                match = ", ".join(map(_quote, [*key, *dated]))
-                delete = (
-                    f"DELETE FROM {self._name} WHERE ({match}) IN (SELECT {match} FROM {given})"
-                )
-                await self._send(delete, rows.select([*key, *dated, _OFFSET]).filter(gone), refused)
-                rows = rows.filter(pc.invert(gone))
-            upsert = f"""INSERT INTO {self._name} AS t ({listed}) OVERRIDING SYSTEM VALUE SELECT {listed} FROM {given}
-                ON CONFLICT ({keys}) DO {f"UPDATE SET {updates}" if updates else "NOTHING"}"""
-            if dated:
-                rows, upsert = (
-                    rows.sort_by(_START),
-                    f"{upsert} WHERE (excluded.{_START} < t.{_START}) IS NOT TRUE",
-                )
-            # One statement may not change a row twice.
-            last = columns.is_last(columns.key_text([rows[name] for name in key], rows.num_rows))
-            await self._send(upsert, rows.filter(last), refused)
-        for number, reason in refused:
-            self._link.refuse(number, jsonrows.json_lines(events.slice(number - offset, 1)), reason)
+            await self._begin()
+            await self._table.refresh()
+            rows = await self._with_keys(self._as_rows(offset, events))
+            for part, written in _by_columns_so_far(rows, known):
+                await self._write_or_halve(part, written)
+            await self._guard.note_batch(offset + events.num_rows - 1)
+        await self._guard.note_commit()
+        if new := ({*tables.visible(rows)} & {*self._table.columns}) - {*known}:
+            link.place.set(COLUMNS, [*known, *sorted(new)])
+        for number, reason in sorted(self._refused.items()):
+            link.refuse(number, jsonrows.json_lines(events.slice(number - offset, 1)), reason)
 
-    async def _send(self, statement: str, rows: Table, refused: list[tuple[int, str]]) -> None:
-        """Rows that fail are halved until those at fault stand alone."""
+    def _refuse(self, rows: Table, unwanted: Column, reason: str) -> Table:
+        """Make dead letters of some rows, and give the rest."""
+        if not pc.any(unwanted).as_py():
+            return rows
+        self._refused |= dict.fromkeys(rows[OFFSET].filter(unwanted).to_pylist(), reason)
+        return rows.filter(pc.invert(unwanted))
+
+    # From events to rows
+
+    def _as_rows(self, offset: int, events: Table) -> Table:
+        """The events under the table's names for their fields, with `ID` and their hidden columns."""
+        count = events.num_rows
+        found: dict[str, Column] = {}
+        left_out = []
+        for field in tables.visible(events):
+            name = self._table.column_for(field)
+            if name is None:
+                left_out.append(events[field])
+            elif name not in found:
+                found[name] = events[field]
+            elif name == field:  # The field that is spelt just like the column wins.
+                found[name] = _coalesce(events[field], found[name])
+            else:
+                found[name] = _coalesce(found[name], events[field])
+        is_lost = pc.and_not(_any_valid(left_out, count), _any_valid([*found.values()], count))
+        found[ID] = self._link.event_ids(offset, offset + count)
+        if IDENTITY in events.column_names:
+            found[ID] = pc.coalesce(pa.array(row_ids(events), pa.string()), found[ID])
+        for name in ARRIVED, IDENTITY, AS_OF, RETRACTED:
+            if name in events.column_names:
+                found[name] = events[name]
+        rows = pa.table(found | {OFFSET: pa.arange(offset, offset + count)})
+        return self._refuse(rows, is_lost, f"the table {self._table.name} has none of its fields")
+
+    def _has_primary_key(self, rows: Table) -> Column:
+        key = self._table.primary_key
+        if not key or not {*key} <= {*rows.column_names}:
+            return tables.repeat(False, rows.num_rows)
+        return reduce(pc.and_, (pc.is_valid(rows[name]) for name in key))
+
+    async def _with_keys(self, rows: Table) -> Table:
+        """The rows that can be matched, by the primary key or else by `ID`, which is added for them."""
+        table = self._table
+        for name in table.primary_key:
+            if not table.can_fill(name):
+                lacking = pc.invert(_any_valid(_existing(rows, [name]), rows.num_rows))
+                rows = self._refuse(
+                    rows, lacking, f"it lacks {name!r}, which is in the primary key"
+                )
+        keyless = pc.invert(self._has_primary_key(rows))
+        if ID in table.columns or not pc.any(keyless).as_py():
+            return rows
+        failure = await table.add_id()
+        if failure is None:
+            return rows
+        reason = f"{table.name} needs a text column {ID}, which cannot be added: {failure}"
+        if not table.primary_key:
+            raise ConnectorError(reason)  # No event could be written.
+        return self._refuse(rows, keyless, f"it lacks the primary key, so {reason}")
+
+    # Writing
+
+    async def _write_or_halve(self, rows: Table, written: list[str]) -> None:
+        """`written`: the columns that an update sets."""
+        table = self._table
+        columns_before = table.columns
         try:
             async with self._db.transaction():
-                await self._db.execute(
-                    statement, (await self._link.engine.work(jsonrows.json_array, rows)).decode()
-                )
-        except (*_ROW_AT_FAULT, asyncpg.CardinalityViolationError) as error:
-            if rows.num_rows <= 1:
-                refused.append((rows[_OFFSET][0].as_py(), error.message))
-                return
-            for half in rows.slice(0, rows.num_rows // 2), rows.slice(rows.num_rows // 2):
-                await self._send(statement, half, refused)
+                conflicts = await self._write(rows, written)
+        except (RowError, asyncpg.QueryCanceledError) as error:
+            table.columns = columns_before
+            if rows.num_rows > 1:
+                half = rows.num_rows // 2
+                await self._write_or_halve(rows[:half], written)
+                await self._write_or_halve(rows[half:], written)
+            elif isinstance(error, RowError):
+                fixed = [why for name, why in table.fixed_types.items() if name in _filled(rows)]
+                self._refused[rows[OFFSET][0].as_py()] = "; ".join([str(error), *fixed])
+            else:
+                raise  # Fewer rows may beat a statement timeout, but one is not to blame for it.
+        else:
+            self._refused |= dict.fromkeys(conflicts, _PROTECTED)
+
+    async def _write(self, rows: Table, written: list[str]) -> list[int]:
+        """Write all the rows but those that the guard refuses, and give their offsets."""
+        if self._table.is_ours:
+            await self._make_room(rows)
+        conflicts = []
+        if (retracted := tables.flag(rows, RETRACTED)) is not None:
+            for key, group in self._by_key(rows.filter(retracted)):
+                conflicts += await self._send(group, key, [], is_delete=True)
+            rows = rows.filter(pc.invert(retracted))
+        for key, group in self._by_key(rows):
+            for alike in self._by_absent_defaults(_last_of_each(group, key)):
+                conflicts += await self._send(alike, key, written, is_delete=False)
+        return conflicts
+
+    async def _make_room(self, rows: Table) -> None:
+        """Add and widen columns. This is undone with the rows, so a dead letter leaves no trace."""
+        table = self._table
+        types = {name: rows[name].type for name in _filled(rows)}
+        await table.add_columns(types)
+        for name, arrow in types.items():
+            wider = table.wider_type(name, rows[name])
+            if wider and name not in table.fixed_types:
+                async with self._guard.across_rewrite():
+                    await table.change_type(name, wider)
+            # Among numbers and in JSON, PostgreSQL refuses just those values that do not fit.
+            if wider == "jsonb" and name in table.fixed_types and arrow != tables.JSON:
+                raise RowError(f"the field {name!r} has changed its type")
+
+    def _by_key(self, rows: Table) -> Iterator[tuple[list[str], Table]]:
+        has_key = self._has_primary_key(rows)
+        if keyed := rows.filter(has_key):
+            key = self._table.primary_key
+            yield key, keyed if ID in key else keyed.drop_columns(ID)
+        if others := rows.filter(pc.invert(has_key)):
+            yield [ID], others
+
+    def _by_absent_defaults(self, rows: Table) -> Iterator[Table]:
+        """Groups of rows in which a column that has a default is null either in all or in none."""
+        absences = [
+            pc.is_null(rows[name])
+            for name in _filled(rows)
+            if self._table.columns[name].has_default and rows[name].null_count
+        ]
+        if not absences:
+            yield rows
+            return
+        patterns = columns.key_text(absences, rows.num_rows)
+        for pattern in patterns.unique():
+            yield rows.filter(pc.equal(patterns, pattern))
+
+    async def _send(
+        self, rows: Table, key: list[str], written: list[str], is_delete: bool
+    ) -> list[int]:
+        is_dated = _is_dated(rows, key)
+        given = _filled(rows)
+        if is_delete:
+            given = [*key, START] if is_dated else key
+        absent = sorted(({*written} & {*self._table.columns}) - {*given, ID})
+        statements = Statements(self._table, key, given, absent, is_dated)
+        conflicts = []
+        if protected := self._guard.protects("t", ABOUT_SQL):
+            rows = rows.append_column(ABOUT, _about_us(rows, key))
+            query = statements.conflicts(protected, is_delete)
+            found = await self._run(statements, [query], rows)
+            conflicts = [offset for offset, is_sure in found if is_sure]
+            withheld = pa.array([offset for offset, _ in found], pa.int64())
+            rows = rows.filter(pc.invert(pc.is_in(rows[OFFSET], withheld)))
+        if rows.num_rows:
+            await self._run(
+                statements, statements.delete() if is_delete else statements.upsert(), rows
+            )
+        return conflicts
+
+    async def _run(self, statements: Statements, queries: list[str], rows: Table) -> Any:
+        """Give the answer to the last query. Raises `RowError` if a row is to blame."""
+        parameter = await self._link.engine.work_on(rows.nbytes, statements.parameter, rows)
+        try:
+            async with self._db.transaction():
+                for query in queries:
+                    answer = await self._db.fetch(query, parameter)
+        except asyncpg.PostgresError as error:
+            if blames_a_row(error) or await self._is_unparsable(error, statements, parameter):
+                raise RowError(error.message) from None
+            raise
+        return answer
+
+    async def _is_unparsable(
+        self, error: asyncpg.PostgresError, statements: Statements, parameter: str
+    ) -> bool:
+        """Types such as tsquery report a bad value with the code of a bad statement."""
+        if is_transient(error) or error.position:
+            return False
+        try:
+            await self._db.execute(statements.parse(), parameter)
+        except asyncpg.PostgresError as again:
+            return bool(again.sqlstate == error.sqlstate)
+        return False
+
+
+def _filled(rows: Table) -> list[str]:
+    """The columns in which some row has a value."""
+    return [name for name in tables.visible(rows) if rows[name].null_count < rows.num_rows]
+
+
+def _existing(rows: Table, names: list[str]) -> list[Column]:
+    return [rows[name] for name in names if name in rows.column_names]
+
+
+def _any_valid(found: list[Column], count: int) -> Column:
+    return reduce(pc.or_, map(pc.is_valid, found), tables.repeat(False, count))
+
+
+def _coalesce(first: Column, second: Column) -> Column:
+    texts = (jsonrows.json_column(values).cast(pa.string()) for values in (first, second))
+    return tables.as_json(pc.coalesce(*texts))
+
+
+def _by_columns_so_far(rows: Table, known: list[str]) -> Iterator[tuple[Table, list[str]]]:
+    """Cut the rows where a new column has its first value, and give each part the columns up to it.
+
+    So what an update does to a column does not depend on the later events of its batch.
+    """
+    starts = dict.fromkeys(known, 0)
+    for name in tables.visible(rows):
+        if name not in starts:
+            starts[name] = max(pc.index(pc.is_valid(rows[name]), True).as_py(), 0)
+    for start, stop in pairwise(sorted({0, *starts.values(), rows.num_rows})):
+        yield rows[start:stop], [name for name, first in starts.items() if first <= start]
+
+
+def _is_dated(rows: Table, key: list[str]) -> bool:
+    """Whether these are windows, for a table that holds only the latest of each key."""
+    is_windowed = IDENTITY in rows.column_names and START in _filled(rows)
+    return is_windowed and key != [ID] and START not in key
+
+
+def _last_of_each(rows: Table, key: list[str]) -> Table:
+    """One statement may not change a row twice."""
+    if _is_dated(rows, key):
+        rows = rows.sort_by(START)
+    return rows.filter(
+        columns.is_last(columns.key_text([rows[name] for name in key], rows.num_rows))
+    )
+
+
+def _about_us(rows: Table, key: list[str]) -> Column:
+    """The time that each row is about. It replaces only what another copy wrote before then.
+
+    A revision never does: this store has worked it out without the events that it has lost.
+    """
+    if IDENTITY not in rows.column_names:
+        return rows[ARRIVED]
+    key_names_the_window = key == [ID] or START in _filled(rows)
+    revision_us = ALWAYS if key_names_the_window else rows[AS_OF]
+    return pc.if_else(pc.is_valid(rows[IDENTITY]), revision_us, rows[ARRIVED])
 
 
 async def sink(link: SinkLink) -> None:
     settings = {"application_name": link.name, "timezone": "UTC"}
-    connection = await asyncpg.connect(
-        link.url, timeout=10, command_timeout=_WAIT_S, server_settings=settings
+    connection = await Hosts(link.url).connect(
+        _CONNECT_S, command_timeout=_WAIT_S, server_settings=settings
     )
     try:
-        await (target := _Target(link, connection)).open()
+        writer = _Writer(link, connection)
+        await writer.open()
         link.connected()
-        async for offset, table in link.batches(BATCH_MESSAGES):
-            await target.write(offset, table)
+        async for offset, events in link.batches(BATCH_MESSAGES):
+            await writer.write(offset, events)
     finally:
         connection.terminate()

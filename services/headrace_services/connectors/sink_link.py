@@ -1,19 +1,68 @@
 """How a sink reads its stream, names events to the other side, and records what it has delivered."""
 
-from collections.abc import AsyncIterator
+import asyncio
+import os
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from itertools import pairwise
 
 import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
 
 from headrace_dscl.network import digest
 from headrace_engine.engine import Engine
 from headrace_engine.log import Sealed, dead_letters
 from headrace_engine.place import Place
 from headrace_engine.rows import jsonrows, tables
-from headrace_engine.rows.tables import IDENTITY, Table
+from headrace_engine.rows.tables import IDENTITY, Column, Table
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.tasks import Bell, Scope
 from headrace_services.connectors.kinds import Connector
 from headrace_services.connectors.link import Link
+from headrace_services.outputs import screening
+
+DELIVERED = "delivered"
+"""Stored: the offset of the next event to deliver."""
+REWRITES = "rewrites"
+"""Stored, if the sink may have to write the whole stream again."""
+EPOCHS = "epochs"
+"""Stored: the epochs whose events may yet be sent, oldest first."""
+EPOCH_END = "epoch-end"
+"""Stored: the offset at which the newest epoch ends."""
+SCREENED = "screened"
+"""Stored: the offset after the last event that `screen` made a dead letter."""
+
+OFFSET = tables.HIDDEN + "offset"
+"""The column in which `screen` gives each event's offset."""
+CONFLICT = "headrace.sink-conflict"
+"""The incident of a sink that has found data in its way, and kept it."""
+LETTER_REFUSED = "headrace.dead-letter-refused"
+"""The incident of a sink of the dead letters that cannot deliver one."""
+
+
+class Epoch(Struct, frozen=True):
+    """The events that were appended during one start of a sink, and the name in their ids.
+
+    A restored store gives new events offsets that the original has used already. Each start draws
+    a name, so two copies of a store agree on an id only for an event that both hold.
+    """
+
+    start: int
+    name: str
+
+
+class _Listener(Bell):
+    """Calls a function as soon as a stream changes, so that what it stores joins that commit."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        super().__init__()
+        self._on_change = on_change
+
+    def ring(self) -> None:
+        self._on_change()
 
 
 def row_ids(events: Table) -> list[str | None]:
@@ -23,9 +72,18 @@ def row_ids(events: Table) -> list[str | None]:
     return [name and digest(name.encode()) for name in events[IDENTITY].to_pylist()]
 
 
+def _unbroken_runs(events: Table) -> list[Table]:
+    """The events, cut wherever an offset is missing."""
+    if not events.num_rows:
+        return []
+    steps = pc.subtract(events[OFFSET][1:], events[OFFSET][:-1]).combine_chunks()
+    cuts = [place + 1 for place in pc.indices_nonzero(pc.greater(steps, 1)).to_pylist()]
+    return [events[start:stop] for start, stop in pairwise([0, *cuts, events.num_rows])]
+
+
 def needed_from(place: Place) -> int:
     """The offset from which the sink with that state still needs its stream's events."""
-    return 0 if "rewrites" in place.values else place.get("delivered", int) or 0
+    return 0 if REWRITES in place.values else place.get(DELIVERED, int) or 0
 
 
 class SinkLink(Link):
@@ -44,14 +102,48 @@ class SinkLink(Link):
         self.is_hurried = False
         """It is being waited for."""
         self.moved = Bell()
+        self._epochs = self._begin_epoch()
+        self.maybe_sent = self._epochs[-1].start
+        """The other side may have the events before this offset, though they are not recorded as delivered."""
+        self._extend_epoch()
+        self.stream.bells.add(_Listener(self._extend_epoch))
+
+    def _begin_epoch(self) -> list[Epoch]:
+        """The new epoch takes in the events that were appended while no sink was running."""
+        start = self.place.get(EPOCH_END, int)
+        if start is None:
+            start = self.stream.head.size
+        # Format 1 has no epochs, and names all events after the link.
+        epochs = self.place.get(EPOCHS, list[Epoch]) or [Epoch(0, self.name)]
+        epochs = [epoch for epoch in epochs if epoch.start < start]
+        epochs.append(Epoch(start, f"headrace-{os.urandom(7).hex()}"))
+        # The id of the last event delivered shows whether the other side is where we left it.
+        while len(epochs) > 1 and epochs[1].start < self.delivered:
+            del epochs[0]
+        self.place.set(EPOCHS, epochs)
+        return epochs
+
+    def _extend_epoch(self) -> None:
+        if self.place.get(EPOCH_END, int) != self.stream.head.size:
+            self.place.set(EPOCH_END, self.stream.head.size)
 
     def event_id(self, offset: int) -> str:
         """Names an event to the other side, the same each time that it is sent."""
-        return f"{self.name}-{offset}"
+        later = bisect_right(self._epochs, offset, lo=1, key=lambda epoch: epoch.start)
+        return f"{self._epochs[later - 1].name}-{offset}"
+
+    def event_ids(self, start: int, stop: int) -> Column:
+        """`event_id` of each of those offsets."""
+        offsets = pa.arange(start, stop)
+        names = pa.scalar(self._epochs[0].name)
+        for epoch in self._epochs[1:]:
+            names = pc.if_else(pc.less(offsets, epoch.start), names, epoch.name)
+        return pc.binary_join_element_wise(names, offsets.cast(pa.string()), "-")
 
     @property
     def delivered(self) -> int:
-        return max(self.place.get("delivered", int) or 0, self.stream.head.first)
+        recorded = self.place.get(DELIVERED, int) or 0
+        return self.stream.skip_lost(max(recorded, self.stream.head.first))
 
     def connected(self) -> None:
         """With events waiting, only their delivery shows that all is well."""
@@ -59,16 +151,26 @@ class SinkLink(Link):
             self.report("")
 
     def advance(self, offset: int) -> None:
-        self.place.set("delivered", offset)
+        self.place.set(DELIVERED, offset)
         self.report("")
         self.moved.ring()
+
+    async def rest(self, seconds: float) -> None:
+        """Wait that long, unless the sink is being waited for."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.moved.until(lambda: self.is_hurried, Scope())
 
     async def batches(self, rows_max: int) -> AsyncIterator[tuple[int, Table]]:
         """Durable events, each batch with its offset. Asking for the next says that one was delivered."""
         while await self.stream.has(offset := self.delivered, Scope()):
             table = await self.stream.read(offset, rows_max)
+            encodable = self.screen(offset, table)
             await self.engine.journal.durable()
-            yield offset, table
+            for run in _unbroken_runs(encodable):
+                first = run[OFFSET][0].as_py()
+                yield first, run.drop_columns(OFFSET)
+                self.advance(first + run.num_rows)
             self.advance(offset + table.num_rows)
 
     async def messages(self, table: Table) -> list[bytes]:
@@ -77,10 +179,25 @@ class SinkLink(Link):
         )
         return lines.split(b"\n")[:-1]
 
+    def screen(self, offset: int, events: Table, takes_any_decimal: bool = False) -> Table:
+        """The events that can be encoded, with the column `OFFSET`. The rest become dead letters, once."""
+        events = events.append_column(OFFSET, pa.arange(offset, offset + events.num_rows))
+        encodable, reasons = screening.screen(events, takes_any_decimal)
+        for row, reason in sorted(reasons.items()):
+            if offset + row >= (self.place.get(SCREENED, int) or 0):
+                self.refuse(offset + row, screening.describe(events.take([row])), reason)
+                self.place.set(SCREENED, offset + row + 1)
+        return encodable
+
     def refuse(self, offset: int, record: bytes, reason: str) -> None:
         """The other side will never take this event, and it must not hold up the rest."""
+        if self.stream.name == DEAD_LETTERS:
+            # A letter about it would come to this sink too, and be refused in its turn.
+            message = f"The sink of {DEAD_LETTERS} has skipped event {offset}: {reason}"
+            self.engine.incidents.report(LETTER_REFUSED, {"stream": DEAD_LETTERS}, message, {})
+            return
         letter = {
-            "id": digest(f"{self.name} {offset}".encode()),
+            "id": digest(self.event_id(offset).encode()),
             "stream": self.stream.name,
             "activity": "sink",
             "reason": f"event {offset}: {reason}",

@@ -1,5 +1,7 @@
 """Rows in the formats of output files."""
 
+import io
+from functools import lru_cache
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -10,6 +12,8 @@ from headrace_engine.rows.tables import Column, Table
 
 CELLS, WHOLE = (".csv", ".tsv"), (".parquet", ".json")
 """The formats that need all columns first, and those that cannot be added to either."""
+TABULAR = (*CELLS, ".parquet")
+"""The formats that have columns."""
 _FORMULA = r"^[=+\-@\t\r]"
 _NUMBER = r"^[+-]?[0-9.,]*([eE][+-]?[0-9]+)?$"
 
@@ -20,7 +24,11 @@ class Writer:
         if suffix == ".parquet":
             import pyarrow.parquet
 
-            self._parquet = pyarrow.parquet.ParquetWriter(file, schema, compression="zstd")
+            self._schema = pa.schema(
+                field if _parquet_holds(field.type) else field.with_type(tables.JSON)
+                for field in schema
+            )
+            self._parquet = pyarrow.parquet.ParquetWriter(file, self._schema, compression="zstd")
 
     def add(self, table: Table) -> None:
         match self._suffix:
@@ -68,6 +76,42 @@ class Writer:
             self._parquet.close()
         elif self._suffix == ".json":
             self._file.write(b"\n]\n" if self._started else b"[]\n")
+
+
+def encode(table: Table, suffix: str, is_started: bool = False) -> bytes:
+    """A table as a whole file or, with `is_started`, as the bytes to append to one."""
+    buffer = io.BytesIO()
+    writer = Writer(buffer, suffix, table.select(tables.visible(table)).schema, is_started)
+    writer.add(table)
+    writer.close()
+    return buffer.getvalue()
+
+
+def split_records(data: bytes, suffix: str) -> list[bytes]:
+    """The records of CSV or JSON Lines as we write them, each with its line break."""
+    records = []
+    lines = []
+    is_quoted = False
+    for line in io.BytesIO(data):
+        lines.append(line)
+        if suffix in CELLS and line.count(b'"') % 2:
+            is_quoted = not is_quoted
+        if not is_quoted:
+            records.append(b"".join(lines))
+            lines.clear()
+    return records
+
+
+@lru_cache(256)
+def _parquet_holds(arrow: Any) -> bool:
+    """Parquet has no form for an interval or for a struct without fields."""
+    import pyarrow.parquet
+
+    try:
+        pyarrow.parquet.ParquetWriter(io.BytesIO(), pa.schema([("column", arrow)])).close()
+    except pa.ArrowNotImplementedError:
+        return False
+    return True
 
 
 def _cells(values: Column) -> Column:

@@ -5,7 +5,7 @@ import asyncio
 import gzip
 import os
 import stat
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -30,8 +30,19 @@ class OutputError(Exception):
 
 
 class Output:
-    def __init__(self, engine: Engine, stream: str, path: str, stdout: int) -> None:
-        """`stdout` is the descriptor that the path `-` stands for."""
+    def __init__(
+        self,
+        engine: Engine,
+        stream: str,
+        path: str,
+        stdout: int,
+        screen: Callable[[int, Table], Table] = lambda offset, events: events,
+    ) -> None:
+        """`stdout` is the descriptor that the path `-` stands for.
+
+        `screen` gives those of the events from an offset that `write_up_to` is to write.
+        """
+        self._screen = screen
         self._engine, self.stream, self.path, self._stdout = (
             engine,
             engine.log[stream],
@@ -46,12 +57,13 @@ class Output:
         """Write the stream as it stood at that offset."""
         with self._explained(), ExitStack() as stack:
             file, _ = await asyncio.to_thread(self._open, stack)
-            survey, offset = _Survey(), self.stream.head.first
-            while offset < stop:
-                survey.note(table := await self.stream.read(offset, stop - offset), True)
-                offset += table.num_rows
+            survey = _Survey()
+            start = self.stream.head.first
+            async for offset, table in self.stream.scan(start, stop):
+                if wanted := self._screen(offset, table):
+                    survey.note(wanted, True)
             await self._engine.journal.durable()
-            await self._write_rest(file, survey, stop)
+            await self._write_rest(file, survey, start, stop)
 
     async def write(self, until: Scope) -> None:
         """Write JSON Lines as events commit. All else waits until `until` halts: it needs every
@@ -59,14 +71,16 @@ class Output:
         with self._explained(), ExitStack() as stack:
             file, rewindable = await asyncio.to_thread(self._open, stack)
             lines = self._suffix not in (*CELLS, *WHOLE)
-            survey, offset = _Survey(), 0
+            survey = _Survey()
+            offset = written_to = self.stream.skip_lost(0)
             while await self._has(offset, until):
                 table = await self.stream.read(offset)
                 survey.note(table, not lines)
+                following = self.stream.skip_lost(offset + table.num_rows)
                 # Rows that may be revised can be shown only where they can be taken back.
                 if (
                     lines
-                    and self.rows == offset
+                    and written_to == offset
                     and not survey.revisions
                     and (rewindable or IDENTITY not in table.column_names)
                 ):
@@ -74,16 +88,20 @@ class Output:
                     await self._engine.journal.durable()
                     await asyncio.to_thread(_put, file, text)
                     self.rows += table.num_rows
-                offset += table.num_rows
+                    written_to = following
+                offset = following
                 if offset == self.stream.head.size:
                     with suppress(HaltedError):
                         await until.sleep(_GATHER_S)
-            if not lines or self.rows < offset:
+            if not lines or written_to < offset:
                 await self._engine.journal.durable()
                 if rewindable:
-                    self.rows = file.seek(0)
+                    file.seek(0)
                     file.truncate()
-                await self._write_rest(file, survey, offset)
+                    self.rows = written_to = 0
+                await self._write_rest(
+                    file, survey, max(written_to, self.stream.head.first), offset
+                )
 
     async def _has(self, offset: int, until: Scope) -> bool:
         try:
@@ -115,23 +133,22 @@ class Output:
                 f"cannot write {where}: {getattr(error, 'strerror', None) or error}"
             ) from None
 
-    async def _write_rest(self, file: BinaryIO, survey: "_Survey", stop: int) -> None:
+    async def _write_rest(self, file: BinaryIO, survey: "_Survey", start: int, stop: int) -> None:
         schema = await self._engine.work(survey.schema)
         writer, self.columns = Writer(file, self._suffix, schema), schema.names
-        async for table in self._last_revisions(survey, self.rows or self.stream.head.first, stop):
+        async for table in self._last_revisions(survey, start, stop):
             if table.num_rows:
                 await asyncio.to_thread(writer.add, table)
                 self.rows += table.num_rows
         await asyncio.to_thread(writer.close)
 
     async def _last_revisions(
-        self, survey: "_Survey", offset: int, stop: int
+        self, survey: "_Survey", start: int, stop: int
     ) -> AsyncIterator[Table]:
         """The stream with each revised row replaced by its last revision, in its place in time."""
         revised, last = await self._engine.work(survey.last_revisions)
-        while offset < stop:
-            table = await self.stream.read(offset, min(stop - offset, 2**16))
-            offset += table.num_rows
+        async for offset, events in self.stream.scan(start, stop, 2**16):
+            table = self._screen(offset, events)
             if last is not None and IDENTITY in table.column_names:
                 table = table.filter(pc.invert(pc.is_in(table[IDENTITY], revised)))
                 if (newest := pc.max(table[AS_OF]).as_py()) is not None:
@@ -150,6 +167,21 @@ def _put(file: BinaryIO, text: bytes) -> None:
     file.flush()
 
 
+def _extreme_rows(values: Column) -> set[int]:
+    """The rows that hold a column's least and greatest integers and times, at any depth."""
+    arrow = values.type
+    if pa.types.is_struct(arrow):
+        return {row for field in values.flatten() for row in _extreme_rows(field)}
+    if pa.types.is_list(arrow):
+        parents = pc.list_parent_indices(values)
+        return {parents[item].as_py() for item in _extreme_rows(pc.list_flatten(values))}
+    if not (pa.types.is_integer(arrow) or pa.types.is_timestamp(arrow)):
+        return set()
+    if values.null_count == len(values):
+        return set()
+    return {pc.index(values, extreme).as_py() for extreme in pc.min_max(values).values()}
+
+
 class _Survey:
     """What must be known of a whole stream to write it."""
 
@@ -161,13 +193,10 @@ class _Survey:
         if (revised := tables.flag(table, REVISED)) is not None:
             self.revisions.append(table.filter(revised))
         if columns_too:
-            # A row of each schema and its extreme integers show which type can hold each column.
+            # A row of each schema and its extreme values show which type can hold each column.
             places = {0}
-            for values in (table[name] for name in tables.visible(table)):
-                if pa.types.is_integer(values.type) and values.null_count < len(values):
-                    places |= {
-                        pc.index(values, extreme).as_py() for extreme in pc.min_max(values).values()
-                    }
+            for name in tables.visible(table):
+                places |= _extreme_rows(table[name])
             self._samples.setdefault(table.schema, []).append(table.take(sorted(places)))
 
     def schema(self) -> Any:

@@ -1,0 +1,130 @@
+"""A sink of numbered parts. A part is written once, and never replaced.
+
+A part is named by the offset of its first event. One that has that name already was left by a
+crash, by the store that this one is a copy of, or by someone else. If it begins with the events
+that are due, those count as delivered. Otherwise the new part gets `_1` or `_2` after its number.
+"""
+
+import asyncio
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from headrace_engine.log import BATCH_ROWS_MAX
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import Table
+from headrace_engine.store.shelf import sync_directory
+from headrace_engine.tasks import Scope
+from headrace_services.connectors.sink_link import OFFSET, SinkLink
+from headrace_services.outputs import formats
+
+_PART_S = 5.0
+"""How long a part gathers events, unless it is full."""
+
+
+async def write_parts(link: SinkLink, pattern: Path) -> None:
+    suffix = pattern.suffix.lower()
+    while await link.stream.has(link.delivered, Scope()):
+        start = link.delivered
+        if link.stream.head.size - start < BATCH_ROWS_MAX:
+            await link.rest(_PART_S)
+        stop = min(link.stream.head.size, start + BATCH_ROWS_MAX)
+        batches = await _read(link, start, stop, suffix)
+        await link.engine.journal.durable()
+        taken, free = _paths(pattern, start)
+        written_to = start
+        for path in taken:
+            found = await asyncio.to_thread(_written_to, path, batches, link.maybe_sent)
+            written_to = max(written_to, found)
+        if written_to > start:
+            await asyncio.to_thread(sync_directory, pattern.parent)
+            link.advance(written_to)
+            continue
+        if suffix in formats.TABULAR and not any(map(tables.visible, batches)):
+            _refuse_empty(link, batches)
+        elif batches:
+            link.maybe_sent = max(link.maybe_sent, stop)
+            await asyncio.to_thread(_write, free, batches)
+        link.advance(stop)
+
+
+async def _read(link: SinkLink, start: int, stop: int, suffix: str) -> list[Table]:
+    batches = []
+    async for offset, events in link.stream.scan(start, stop):
+        if encodable := link.screen(offset, events, suffix in formats.TABULAR):
+            batches.append(encodable)
+    return batches
+
+
+def _refuse_empty(link: SinkLink, batches: list[Table]) -> None:
+    for events in batches:
+        for offset in events[OFFSET].to_pylist():
+            link.refuse(offset, b"{}", "it has no fields, and a part without columns has no rows")
+
+
+def _paths(pattern: Path, offset: int) -> tuple[list[Path], Path]:
+    """The parts that are named after that offset, and the next such name."""
+    taken: list[Path] = []
+    for count in itertools.count():
+        number = f"{offset:012d}_{count}" if count else f"{offset:012d}"
+        path = pattern.with_name(pattern.name.replace("*", number))
+        if not os.path.lexists(path):
+            break
+        taken.append(path)
+    return taken, path
+
+
+def _encode(batches: list[Table], suffix: str) -> bytes:
+    return formats.encode(tables.with_retracted(tables.concat(batches)), suffix)
+
+
+def _write(path: Path, batches: list[Table]) -> None:
+    partial = path.with_name(f".partial.{path.name}")
+    with partial.open("wb") as file:
+        file.write(_encode(batches, path.suffix.lower()))
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+    sync_directory(path.parent)
+
+
+def _written_to(path: Path, batches: list[Table], maybe_sent: int) -> int:
+    """The offset up to which a part holds these events, or 0 if it holds others."""
+    suffix = path.suffix.lower()
+    try:
+        data = path.read_bytes()
+        records = _records(data, suffix)
+    except (IsADirectoryError, FileNotFoundError, ValueError):
+        return 0
+    expected = []
+    room = len(records)
+    for events in batches:
+        # An event that cannot have been sent is a new one, however like an old one it looks.
+        count = min(room, sum(offset < maybe_sent for offset in events[OFFSET].to_pylist()))
+        if count:
+            expected.append(events.slice(0, count))
+            room -= count
+    if not expected:
+        return 0
+    ours = _encode(expected, suffix)
+    if ours != data and _records(ours, suffix) != records[: len(records) - room]:
+        return 0
+    return int(expected[-1][OFFSET][-1].as_py()) + 1
+
+
+def _records(data: bytes, suffix: str) -> Any:
+    """A part's rows, to count, slice and compare. Raises `ValueError` if it is not in that format."""
+    if suffix == ".parquet":
+        import pyarrow.parquet
+
+        return pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+    if suffix in formats.CELLS:
+        header, *rows = formats.split_records(data, suffix)
+        return [(header, row) for row in rows]
+    if suffix == ".json":
+        return msgspec.json.decode(data, type=list[Any])
+    return msgspec.json.Decoder().decode_lines(data)
