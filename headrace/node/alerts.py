@@ -140,5 +140,8 @@ class Alerts:
     def test(self, channel: str) -> str:
         message = f"This is a test of the channel {channel}."
         event = notice("headrace.test", "info", message, self.engine.now(), None, {})
-        self.desk.notify(event, "", self._destinations(channel))
+        destinations = self._destinations(channel)
+        self.desk.notify(event, "", destinations)
+        for destination in destinations:
+            self.desk.outbox(destination).enable()
         return str(event["id"])

@@ -4,44 +4,17 @@ import email
 import email.policy
 import json
 import random
-import shutil
-import socket
 import time
-import urllib.request
-from contextlib import suppress
 
 import pytest
 from aiosmtpd.controller import Controller
 from standardwebhooks import Webhook
 
-from support.server import Server
-from support.shell import EXAMPLES, needs, wait_until
+from support.alerting import NASTY, channel, free_port, rule, serving
+from support.shell import EXAMPLES, wait_until
 from support.world import document
 
 SECRET = "whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw"
-NASTY = 'x"\r\nBcc: evil@example.org\r\n<!channel> <b>@everyone</b> [a](http://e) =?utf-8?b?aGk=?='
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def rule(to="ops", more=""):
-    alert = f'<alert name="hot" when="v > 0" by="k" message="{{k}} is at {{v}}" to="{to}"/>'
-    return document(f'<pipeline from="in">{alert}</pipeline>', more=more)
-
-
-def serving(shell, config, text=None):
-    shell.write("headrace.toml", config)
-    server = Server(shell).start()
-    server.submit(text or rule())
-    return server
-
-
-def channel(server, name="ops"):
-    return next(c for c in server.ok("GET", "/v1/channels")["channels"] if c["name"] == name)
 
 
 def test_each_firing_comes_before_its_resolve_whatever_fails(shell, receiver):
@@ -210,44 +183,6 @@ def test_chat_is_grouped(shell, receiver):
     server = serving(shell, chat(receiver) + 'group_by = ["site"]\nevery = "0s"')
     server.publish("in", [{"k": key, "v": 1, "site": key % 2} for key in range(6)])
     assert [message["text"].count("FIRING") for message in receiver.taken(2)] == [3, 3]
-
-
-def test_a_real_alertmanager_fires_and_resolves(shell, receiver):
-    needs(program := shutil.which("prometheus-alertmanager"), "Alertmanager")
-    route = {"receiver": "r", "group_by": ["..."], "group_wait": "0s", "group_interval": "100ms"}
-    shell.write(
-        "am.yml",
-        json.dumps(
-            {
-                "route": route,
-                "receivers": [{"name": "r", "webhook_configs": [{"url": receiver.url}]}],
-            }
-        ),
-    )
-    address = f"127.0.0.1:{free_port()}"
-    shell.spawn(
-        program,
-        "--config.file=am.yml",
-        "--storage.path=am",
-        f"--web.listen-address={address}",
-        "--cluster.listen-address=",
-    )
-
-    def is_up():
-        with suppress(OSError), urllib.request.urlopen(f"http://{address}/-/ready"):
-            return True
-
-    wait_until(is_up)
-    text = rule().replace('by="k"', 'by="k `1 odd` severity"')
-    server = serving(shell, f'[channels.ops]\nurl = "http://{address}/api/v2/alerts"', text)
-    for count, value in enumerate([1, 0], 1):
-        server.publish("in", [{"k": NASTY, "1 odd": 5, "severity": "x", "v": value}])
-        (alert,) = receiver.taken(count)[-1]["alerts"]
-        assert alert["status"] == ("firing" if value else "resolved")
-    assert alert["labels"] == {
-        "run": server.run("document")["id"],
-        "alertname": "hot", "document": "document", "severity": "warning", "k": NASTY, "key_1_odd": "5", "key_severity": "x",
-    }  # fmt: skip
 
 
 def test_the_plant_example_starts_one_ticket_for_each_alert_however_often_it_is_killed(

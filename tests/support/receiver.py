@@ -1,10 +1,13 @@
 """A webhook receiver on a thread of the test."""
 
 import json
+import ssl
 import threading
 import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import trustme
 
 from support.shell import wait_until
 
@@ -22,13 +25,29 @@ class Post:
         return json.loads(self.body)
 
 
+def tls_for(authority: trustme.CA, host):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert(host).configure_cert(context)
+    return context
+
+
 class Receiver:
-    def __init__(self):
+    def __init__(self, authority=None, tls=False):
+        """As a proxy it forwards nothing: it answers for each host, with that authority's certificate."""
+        self.tunnels = []
         self.posts, self.answer = [], lambda post: 200
         """`answer` gives a status, or that, headers and perhaps a JSON value."""
         receiver = self
 
         class Handler(BaseHTTPRequestHandler):
+            def do_CONNECT(self):
+                receiver.tunnels.append(Post(self.path, dict(self.headers), b"", time.monotonic()))
+                self.send_response(200)
+                self.end_headers()
+                context = tls_for(authority, self.path.partition(":")[0])
+                with context.wrap_socket(self.connection, server_side=True) as inner:
+                    Handler(inner, self.client_address, self.server)
+
             def do_POST(self):
                 body = self.rfile.read(size := int(self.headers["Content-Length"]))
                 if len(body) < size:
@@ -54,7 +73,11 @@ class Receiver:
                 """A sender that is killed breaks its connections."""
 
         self._server = Server(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls_for(authority, "127.0.0.1").wrap_socket(
+                self._server.socket, server_side=True, do_handshake_on_connect=False
+            )
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
 
     def taken(self, at_least=0, path=""):

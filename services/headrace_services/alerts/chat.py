@@ -26,13 +26,26 @@ _MARGIN = 0.7
 logging.getLogger("apprise").propagate = False
 
 
+ASSET = apprise.AppriseAsset(
+    app_id="Headrace", app_desc="Headrace", app_url="", image_url_mask="", image_url_logo=""
+)
+_TYPES = {"info": apprise.NotifyType.INFO, "warning": apprise.NotifyType.WARNING}
+"""By severity. Any other is a failure."""
+
+
 def recognise(url: str) -> apprise.NotifyBase | None:
-    return apprise.Apprise.instantiate(
-        url,
-        asset=apprise.AppriseAsset(
-            app_id="Headrace", app_desc="Headrace", app_url="", image_url_mask="", image_url_logo=""
-        ),
-    )
+    return apprise.Apprise.instantiate(url, asset=ASSET)
+
+
+def notify_type(notices: Sequence[Notice]) -> apprise.NotifyType:
+    """The type of a message about these: that of the most severe one that has not resolved."""
+    types = {
+        _TYPES.get(notice.event.severity.lower(), apprise.NotifyType.FAILURE)
+        for notice in notices
+        if notice.event.state != "resolved"
+    }
+    ranked = apprise.NotifyType.FAILURE, apprise.NotifyType.WARNING, apprise.NotifyType.INFO
+    return next((found for found in ranked if found in types), apprise.NotifyType.SUCCESS)
 
 
 def _inert(text: str) -> str:
@@ -46,7 +59,9 @@ def _state(notice: Notice) -> str:
 
 def _about(notice: Notice) -> str:
     event = notice.event
-    return " ".join([event.name, *(f"{name}={event.column(name)}" for name in event.key)])
+    values = {name: event.column(name) for name in event.key}
+    pairs = (f"{name}={'null' if value is None else value}" for name, value in values.items())
+    return " ".join([event.name, *pairs])
 
 
 def _line(notices: Sequence[Notice]) -> str:
@@ -63,19 +78,26 @@ def _line(notices: Sequence[Notice]) -> str:
 
 
 class Chat(Channel):
+    """Sends what waits as one message, with a line for each subject."""
+
     kind, merges = "apprise", True
     wait_s, every_s, remind_s, backoff_s = 1.0, 3.0, 4 * 3600.0, 5.0
 
     def __init__(self, config: ChannelConfig, url: str, service: apprise.NotifyBase) -> None:
         super().__init__(config)
         self.room = int(service.body_maxlen * _MARGIN)
-        self._apprise = apprise.Apprise(service)
+        self._service = service
         self._secrets = Secrets(map(unquote, re.split(r"[/:@?&=,]", url.partition("://")[2])))
 
     def weight(self, notices: Sequence[Notice]) -> int:
         return min(len(_line(notices).encode()) + 1, self.room)
 
     async def send(self, subjects: Sequence[Sequence[Notice]]) -> None:
+        await self._notify(self._service, subjects)
+
+    async def _notify(
+        self, service: apprise.NotifyBase, subjects: Sequence[Sequence[Notice]]
+    ) -> None:
         last = [notices[-1] for notices in subjects]
         states = Counter(map(_state, last))
         if len(last) == 1:
@@ -83,14 +105,11 @@ class Chat(Channel):
         else:
             counts = ", ".join(f"{count} {state}" for state, count in states.items())
             title = f"[{counts}] {', '.join(dict.fromkeys(n.event.name for n in last))}"
-        kind = (
-            apprise.NotifyType.SUCCESS if [*states] == ["resolved"] else apprise.NotifyType.FAILURE
-        )
         body = "\n".join(_line(s).encode()[: self.room].decode(errors="ignore") for s in subjects)
 
         def post() -> str | None:
-            with self._apprise.notify(
-                body, _inert(title[:150]), kind, apprise.NotifyFormat.TEXT
+            with apprise.Apprise(service).notify(
+                body, _inert(title[:150]), notify_type(last), apprise.NotifyFormat.TEXT
             ) as result:
                 return None if result else next((entry.message for entry in result.logs()), "")
 

@@ -9,6 +9,7 @@ import itertools
 import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from headrace_broker.faults import FailedError, failed
@@ -64,6 +65,8 @@ class Outbox:
         self._epoch = self._synced = 0
         self._lanes: set[asyncio.Task[None]] = set()
         self._next_at, self._failures, self._is_open, self._is_hurried = 0.0, 0, True, False
+        self._is_disabled = False
+        """It has answered 410, which in Standard Webhooks asks for no more requests."""
         self.sent, self.trouble = 0, "" if channel else "it has no URL that can be used"
         self.failing_since: float | None = None if channel else engine.now()
         keys = sorted(place.values)
@@ -97,7 +100,14 @@ class Outbox:
         self._ready.clear()
         self._refused.clear()
         self.trouble, self.failing_since = "", None
+        self._is_disabled = False
         return notices
+
+    def enable(self) -> None:
+        """Try again, if a 410 has disabled it."""
+        self._is_disabled = False
+        if self.channel:
+            self._staff(self.channel)
 
     def hurry(self) -> None:
         """No more will come, so there is nothing to gain by holding a subject that keeps changing."""
@@ -117,7 +127,7 @@ class Outbox:
             lane.cancel()
         self._write_off()
         if self.channel:
-            self.channel.close()
+            await self.channel.close()
 
     def _queue(self, key: str, notice: Notice) -> None:
         if is_new := (name := notice.subject) not in self._subjects:
@@ -153,6 +163,8 @@ class Outbox:
             self._lanes.add(self._tasks.create_task(self._lane(channel)))
 
     def _width(self, channel: "Channel") -> int:
+        if self._is_disabled:
+            return 0
         failures = self._failures if self._ready else self._failures + self._refusals
         return 1 if failures >= _FAILURES_TO_REST else channel.concurrency
 
@@ -222,7 +234,9 @@ class Outbox:
         ) as error:  # It would end the server at each start. Its text may hold the URL.
             return self._failed(channel, list(taken), failed("error", type(error).__name__))
         self._failures = self._refusals = 0
-        self._retry_at, self.trouble, self.failing_since = 0.0, "", None
+        self._retry_at = 0.0
+        if not self._is_disabled:
+            self.trouble, self.failing_since = "", None
         for subject, notices in taken.items():
             if not subject.notices:
                 continue  # They have been discarded meanwhile.
@@ -249,7 +263,12 @@ class Outbox:
             self._recent.popitem(last=False)
 
     def _failed(self, channel: "Channel", subjects: list[_Subject], error: FailedError) -> None:
-        now, self.trouble = self._loop.time(), error.fault.message
+        now = self._loop.time()
+        if error.fault.status == HTTPStatus.GONE:
+            self._is_disabled = True
+            self.trouble = f"{error.fault.message}, so it is disabled until a test or a restart"
+        elif not self._is_disabled:
+            self.trouble = error.fault.message
         self.failing_since = self.failing_since or self._engine.now()
         rest_s = min(error.retry_after_s, _RETRY_AFTER_MAX_S)
         if is_down := error.fault.kind in ("unavailable", "denied"):
