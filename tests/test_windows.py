@@ -247,8 +247,11 @@ def test_an_event_later_than_retain_is_a_dead_letter(world, cut, monkeypatch):
 @settings(max_examples=40)
 @given(events, sizes, crashes)
 def test_alerts_fire_and_resolve_by_key_exactly_once(tmp_path, cut, events, size, crashes):
-    expected, firing = [], set()
+    expected, firing, newest = [], set(), {}
     for second, key, value in events:
+        if second < newest.get(key, second):
+            continue
+        newest[key] = second
         if value is not None and (value > 4) != (key in firing):
             firing ^= {key}
             expected.append(({"k": key}, "firing" if key in firing else "resolved", at(second)))

@@ -61,7 +61,7 @@ class Moment(Struct, frozen=True):
     number: int
     """Of the batch."""
     now_us: int
-    """When its last event arrived."""
+    """When its last event arrived. It falls only when the system clock has been set back."""
     final: bool
     """No more rows will come."""
     inherited: bool
@@ -74,10 +74,12 @@ class Moment(Struct, frozen=True):
     revisable_us: int
     """For how long after it has come a row may be revised."""
     up_since_us: int = 0
-    """On a live stream: when the process that cut it began."""
+    """On a live stream: when the process that cut it began, or when the system clock was last set."""
     partition: int = 0
     partitions: int = 1
     """How many machines share the stage's keys, and its memory. This is one of them, from 0."""
+    clock_step_us: int = 0
+    """On a live stream: how far the system clock has been set forward since the batch before."""
 
     @property
     def is_last(self) -> bool:
@@ -130,6 +132,9 @@ class Outcome(Struct):
     """Step again, with no rows, once the stream has been quiet for this much longer."""
     more: bool = False
     """On a final step: it has more rows to give than fit a batch, so step again."""
+    too_old: int = 0
+    from_future: int = 0
+    """How many rows it has passed on but left out of account, for their time."""
 
 
 class Machine:

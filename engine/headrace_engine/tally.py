@@ -17,6 +17,9 @@ class RowCounts(Struct, omit_defaults=True):
     """How many of the latest rows have failed in a row."""
     absent: list[str] | None = None
     """The columns that the stage names and that no row has had."""
+    too_old: int = 0
+    from_future: int = 0
+    """Of those passed: the rows that an alert has left out for their time."""
 
     def add(self, later: "RowCounts") -> None:
         self.entered += later.entered
@@ -25,6 +28,8 @@ class RowCounts(Struct, omit_defaults=True):
         self.removed += later.removed
         self.dead += later.dead
         self.emitted += later.emitted
+        self.too_old += later.too_old
+        self.from_future += later.from_future
         if later.entered:
             self.streak = later.streak
         if later.absent is not None:

@@ -6,8 +6,11 @@ from typing import Any
 from headrace import telling
 from headrace.job.delivery import undelivered
 from headrace.job.job import Job
+from headrace.left_out import left_out
 from headrace.text import aligned, printable
 from headrace_broker.faults import Fault
+from headrace_dscl.elements.common import Step
+from headrace_dscl.network import Network
 from headrace_dscl.values import show
 from headrace_engine.lifecycle import State
 from headrace_engine.stages import DEAD_LETTERS
@@ -104,13 +107,26 @@ def _streams(job: Job, activities: list[dict[str, Any]]) -> Iterator[str]:
         step, rows = network.steps[activity["id"]], activity.get("rows", {})
         if getattr(step, "each", "") == "batch" and activity["calls"] > 1 and rows["removed"]:
             yield f'{step.id}: each call saw a part of the rows; to group or rank them all, add each="all"'
+        yield from left_out(activity)
+        if activity.get("too_old"):
+            yield f"  if the file is not in order of time, add {_sorting(network, step)}"
         for name in activity.get("absent_columns", ()):
             yield f"{activity['id']}: no row had a column {name!r}, so it was NULL throughout" + (
                 "; <derive> a column from a nested field first" if "." in name else ""
             )
 
 
+def _sorting(network: Network, step: Step) -> str:
+    """The option that puts a stage's input in order of its time."""
+    stream = next(
+        (p.source for p in network.pipelines if any(one is step for one in p.walk())), "STREAM"
+    )
+    return f"--arrival {stream}={getattr(step, 'time', '') or 'COLUMN'}"
+
+
 def _next_steps(job: Job, again: str) -> Iterator[str]:
+    for incident in job.engine.incidents:
+        yield f"{incident.name}: {incident.message}"
     if count := job.dead_letters:
         where = dead_letter_file(job)
         yield f"{_count(count, 'dead letter')} " + (

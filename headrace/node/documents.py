@@ -3,15 +3,12 @@
 import asyncio
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from datetime import datetime
 from typing import Any
 from weakref import WeakValueDictionary
-from zoneinfo import ZoneInfo
 
-from cronsim import CronSim
 from msgspec import Struct
 
-from headrace_dscl.elements.document import Document
+from headrace_dscl.elements.document import Document, turn_after
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network, fingerprint
 from headrace_dscl.values import format_time
@@ -25,6 +22,8 @@ from headrace_engine.store import RunFilter
 _ON_TIME_S = 60.0
 """A turn that is noticed later than this was missed."""
 _OWED_MAX = 1000
+_REPEAT_S = 3 * 3600.0
+"""When the system clock is set back by less than this, the turn just taken is not taken again."""
 _CHANGE_S = 2.0
 """A run that is parked for a change goes on by itself after this, should the change not come."""
 _WAY_ON: dict[State, Event] = {
@@ -43,6 +42,8 @@ class Applied(Struct):
     due: float | None = None
     owed: int = 0
     """Turns that wait for the last run to end."""
+    due_before: float | None = None
+    """What was due when the system clock was last set back."""
 
 
 class Documents:
@@ -52,6 +53,8 @@ class Documents:
         self._engine, self._runs, self._place = engine, runs, place
         self._declare, self._forgotten = declare, place.child("\nforgotten")
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._looked = float("inf")
+        """When it last looked for turns to take."""
 
     async def apply(
         self, network: Network, values: dict[str, Any], reset: Collection[str], dry_run: bool
@@ -103,6 +106,7 @@ class Documents:
                     == (network.document.schedule, network.document.timezone)
                 ):
                     applied.due, applied.owed = before.due, before.owed
+                    applied.due_before = before.due_before
             elif latest and (
                 changes := await self._change(applied, network, before, reset, dry_run)
             ):
@@ -232,6 +236,10 @@ class Documents:
         ]
 
     async def take_turns(self) -> None:
+        now = self._engine.now()
+        if now < self._looked:
+            self._set_back(now)
+        self._looked = now
         for name in list(self._place.values):
             applied = self._place.get(name, Applied)
             if applied and applied.due and (applied.owed or applied.due <= self._engine.now()):
@@ -244,9 +252,29 @@ class Documents:
                             )
                         await self._engine.journal.durable()
 
+    def _set_back(self, now: float) -> None:
+        """The system clock may have been set back: bring forward the turns that it has put off."""
+        for name in list(self._place.values):
+            applied = self._place.get(name, Applied)
+            if not (applied and applied.due and applied.due > now):
+                continue
+            with suppress(DocumentError):
+                document = self._engine.compile(applied.source, name).document
+                turn = _turn_after(document, now)
+                if turn is None or turn >= applied.due:
+                    continue
+                if turn - now < _REPEAT_S and _turn_after(document, turn) == applied.due:
+                    continue
+                applied.due_before = applied.due
+                applied.due = turn
+                self._place.set(name, applied)
+
     def _take_turn(self, network: Network, applied: Applied, busy: bool) -> None:
         """The new run and the schedule's next turn commit together, so a turn is taken once."""
         document, now, turns = network.document, self._engine.now(), []
+        due = applied.due
+        if _was_only_slow(document, applied, now):
+            applied.due = applied.due_before
         while applied.due and applied.due <= now:
             turns.append(applied.due)
             applied.due = _turn_after(document, applied.due if len(turns) < _OWED_MAX else now)
@@ -263,13 +291,17 @@ class Documents:
         for _ in range(starting):
             applied.run = self._runs.create(network, applied.values, start=True).id
         applied.owed = owed - starting
-        if turns or starting:
+        if starting or applied.due != due:
             self._place.set(network.name, applied)
 
 
+def _was_only_slow(document: Document, applied: Applied, now: float) -> bool:
+    """Whether the system clock has leapt to where it was set back from. No turn was missed then."""
+    if not (applied.due and applied.due_before and applied.due < applied.due_before):
+        return False
+    has_leapt = now - applied.due > _ON_TIME_S
+    return has_leapt and (_turn_after(document, now) or now) >= applied.due_before
+
+
 def _turn_after(document: Document, moment: float) -> float | None:
-    turn = next(
-        CronSim(document.schedule, datetime.fromtimestamp(moment, ZoneInfo(document.timezone))),
-        None,
-    )
-    return turn.timestamp() if turn else None
+    return turn_after(document.schedule, document.timezone, moment)

@@ -104,18 +104,22 @@ def _silences(found: list[dict[str, Any]]) -> None:
 @alerts.command()
 @click.argument("match", metavar="[NAME] [LABEL=VALUE]...", nargs=-1, required=True)
 @click.option("--for", "lasts", metavar="DURATION", required=True, help="How long, each time.")
+@click.option("--null", "nulls", metavar="LABEL", multiple=True, help="Only where it has no value.")
 @click.option("--starts", metavar="TIME", help="Now, if left out.")
 @click.option("--schedule", metavar="CRON", help="When it begins again.")
 @click.option("--timezone", default="UTC", show_default=True, help="The schedule's.")
 @_by
 @_note
 @remote(_silenced)
-async def silence(client: "Client", match: tuple[str, ...], lasts: str, **more: Any) -> Any:
-    """Hold back the alerts that match. A label is severity, document, run or a column; * is any text."""
+async def silence(
+    client: "Client", match: tuple[str, ...], lasts: str, nulls: tuple[str, ...], **more: Any
+) -> Any:
+    """Hold back the alerts that match. A label is severity, document, run or a column; * is any text, and ** a star."""
     pairs = dict(text.partition("=")[::2] if "=" in text else ("name", text) for text in match)
-    if len(pairs) < len(match):
+    labels = pairs | dict.fromkeys(nulls)
+    if len(labels) < len(match) + len(nulls):
         raise click.UsageError("give one name at most, and each label once, as LABEL=VALUE")
-    body = msgspec.json.encode({"match": pairs, "for": lasts} | more)
+    body = msgspec.json.encode({"match": labels, "for": lasts} | more)
     return await client.request("POST", "silences", body=body)
 
 

@@ -8,6 +8,7 @@ import click
 import msgspec
 
 from headrace.language import UsageError, load
+from headrace.left_out import left_out
 from headrace.remote.talk import fields, remote, table
 from headrace.text import Typed
 
@@ -75,6 +76,9 @@ def _whole(run: dict[str, Any]) -> None:
         *(name for name in counts if any(a.get(name) for a in activities)),
     )
     _absent(dict.fromkeys(name for a in activities for name in a.get("absent_columns", ())))
+    for activity in activities:
+        for line in left_out(activity):
+            click.echo(line)
     if run["variables"]:
         click.echo()
         table(

@@ -12,12 +12,12 @@ from headrace_engine.keyed.columns import EARLIEST_US, LATEST_US
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, HIDDEN, Column, Table
 from headrace_engine.stages import Batch, Moment, State
+from headrace_engine.system_clock import AHEAD_MAX_US
 from headrace_services.keys import times_us
 from headrace_services.timing import Timed
 
 NEVER = -(2**62)
 _LIVE_LATENESS_S = 5.0
-_AHEAD_MAX_US = 60_000_000
 _CLOCK = HIDDEN + "clock"
 _GRAINS = 16
 """What closes within this share of `retain` expires together, at the later time."""
@@ -40,6 +40,10 @@ class Marks(msgspec.Struct):
     """How many have come."""
     clocks: list[int] = msgspec.field(default_factory=lambda: [NEVER, NEVER])
     """Of each stream, where there are two."""
+    now_us: int = NEVER
+    """The greatest reading of the system clock since it was last found to have been set back."""
+    reopened: int = NEVER
+    """Up to this, what is after the edge may have closed before. In the stage's own measure."""
 
 
 def unusable(times: Column, what: str) -> dict[int, str]:
@@ -57,7 +61,7 @@ def unusable(times: Column, what: str) -> dict[int, str]:
 
 def credible(inputs: Table, times: Column) -> Column:
     """The times that may move a clock."""
-    return pc.if_else(pc.less_equal(times, pc.add(inputs[ARRIVED], _AHEAD_MAX_US)), times, NEVER)
+    return pc.if_else(pc.less_equal(times, pc.add(inputs[ARRIVED], AHEAD_MAX_US)), times, NEVER)
 
 
 def with_clock(batch: Batch) -> Batch:
@@ -82,6 +86,9 @@ class Clock:
         if lateness is None and moment.quiet_us is not None:
             lateness = _LIVE_LATENESS_S
         self.lateness_us = None if lateness is None else round(lateness * 1e6)
+        if moment.now_us < marks.now_us - AHEAD_MAX_US:
+            self._set_back(moment, batch)
+        marks.now_us = max(marks.now_us, moment.now_us)
         while marks.expiries and marks.expiries[0][0] < moment.now_us:
             marks.horizon = marks.expiries.pop(0)[1]
         # Once no row has come for `idle`, the clock runs on at the pace of the wall clock.
@@ -89,6 +96,33 @@ class Clock:
         if marks.clock > NEVER:
             marks.clock += max(quiet_us - self._idle_us, 0) - max(marks.quiet_us - self._idle_us, 0)
         marks.quiet_us = 0 if has_rows else quiet_us
+
+    def _set_back(self, moment: Moment, batch: Batch) -> None:
+        """The system clock has been set back. Follow it once a row's time agrees with it."""
+        marks, limit_us = self.marks, moment.now_us + AHEAD_MAX_US
+        latest = [with_clock(some).latest_us for some in (batch, batch.other) if some]
+        if not any(time_us not in (None, NEVER) for time_us in latest):
+            return
+        if marks.clock > limit_us:
+            marks.clock = NEVER
+        marks.clocks = [NEVER if time_us > limit_us else time_us for time_us in marks.clocks]
+        marks.expiries.clear()
+        marks.now_us = moment.now_us
+
+    @property
+    def passed(self) -> int:
+        """How far the clock itself has closed. The edge is further if the end of an earlier run has
+        closed more, or the system clock has been set back."""
+        return self.marks.expiries[-1][1] if self.marks.expiries else self.marks.horizon
+
+    def reopen(self, moment: Moment) -> bool:
+        """Move the edge back to how far the clock has closed, and return whether it has moved."""
+        marks = self.marks
+        if moment.final or marks.edge <= self.passed:
+            return False
+        marks.reopened = max(marks.reopened, marks.edge)
+        marks.edge = self.passed
+        return True
 
     def refusals(self, times: Column, first_us: int) -> dict[int, str]:
         """The rows that have no place. Those before `first_us` are too late."""
@@ -121,9 +155,7 @@ class Clock:
         """`passed` is how far the clock itself has closed. What only an end has closed does not expire."""
         marks, retain_us = self.marks, round(self._stage.retain * 1e6)
         marks.edge = edge
-        if passed is not None and passed > (
-            marks.expiries[-1][1] if marks.expiries else marks.horizon
-        ):
+        if passed is not None and passed > self.passed:
             grain_us = retain_us // _GRAINS + 1
             expires_us = -(-(moment.now_us + retain_us) // grain_us) * grain_us
             if marks.expiries and marks.expiries[-1][0] == expires_us:

@@ -10,7 +10,7 @@ import pytest
 import trustme
 from aiosmtpd.controller import Controller
 
-from support.alerting import NASTY, channel, free_port, rule, serving
+from support.alerting import NASTY, channel, configured, free_port, rule, serving
 from support.receiver import Receiver, tls_for
 from support.shell import needs, wait_until
 from support.world import document
@@ -32,10 +32,6 @@ def proxy(shell, authority):
     with closing(Receiver(authority)) as proxy:
         shell.env |= {"HTTP_PROXY": proxy.url, "HTTPS_PROXY": proxy.url, "NO_PROXY": "127.0.0.1"}
         yield proxy
-
-
-def configured(**urls):
-    return "".join(f'[channels.{name}]\nurl = "{url}"\n' for name, url in urls.items())
 
 
 def test_webhooks_and_apprise_use_tls_and_check_the_certificate(shell, authority):

@@ -7,6 +7,7 @@ import time
 import msgspec
 import pytest
 
+from headrace.job.summary import summary
 from headrace_services.alerts.muting import Silence
 from support.server import Server
 from support.shell import EXAMPLES, wait_until
@@ -83,6 +84,24 @@ def test_a_recurring_silence_keeps_to_its_time_zone(tmp_path):
         [False, True, True, False],
         "2026-03-29T20:00:00Z",
     )
+
+
+def test_a_silence_can_name_null_and_a_star(server, shell):
+    server.submit(rules(HOT.replace(' to="ops"', "")))
+    server.publish("in", [{"k": key, "v": 1} for key in ("", "null", "*", "a", None)])
+    wait_until(lambda: server.ok("GET", "/v1/alerts")["count"] == 5)
+    shell("alerts", "silence", "hot", "--null=key.k", "--for=1h")
+    shell("alerts", "silence", "hot", "k=**", "--for=1h")
+    alerts = server.ok("GET", "/v1/alerts")["alerts"]
+    assert {alert["key"]["k"] for alert in alerts if alert["muted_by"]} == {None, "*"}
+
+
+def test_the_summary_of_run_shows_open_incidents(world):
+    async def report(job):
+        job.engine.incidents.report("headrace.source-gap", {"stream": "in"}, "14 are gone", {})
+
+    world.run(document('<wait for="1s"/>'), beside=report)
+    assert "headrace.source-gap: 14 are gone" in summary(world.job, 1, "again").splitlines()
 
 
 def test_a_bad_silence_is_refused(server):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Annotated
+from zoneinfo import ZoneInfo
 
 from headrace_dscl.declare import (
     NAME,
@@ -38,6 +39,15 @@ def _cron(text: str) -> str:
             f"{text!r} is no schedule ({str(error) or 'it never comes'})", hint
         ) from None
     return text
+
+
+def turn_after(schedule: str, timezone: str, moment: float) -> float | None:
+    """The first time of a schedule after that one, in seconds since 1970."""
+    from cronsim import CronSim
+
+    # In the second pass of an hour that the clocks repeat, CronSim gives times of the first.
+    turns = CronSim(schedule, datetime.fromtimestamp(moment, ZoneInfo(timezone)))
+    return next((turn.timestamp() for turn in turns if turn.timestamp() > moment), None)
 
 
 def _separator(text: str) -> str:

@@ -14,6 +14,7 @@ from headrace_engine.control.position import CLOSED, REPLAYS, STARTS
 from headrace_engine.log import BATCH_ROWS_MAX, ShelfError, Stream
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
+from headrace_engine.system_clock import AHEAD_MAX_US, StepDetector
 from headrace_engine.tasks import Bell
 
 _TICK_MIN_S = 0.05
@@ -46,6 +47,9 @@ class Cut(Struct):
     others: dict[str, tuple[int, int, bool]] = {}
     """By stage: the range of its other stream, and whether more was waiting."""
     up_since_us: int = 0
+    clock_us: int | None = None
+    """The system clock when it was cut."""
+    clock_step_us: int = 0
 
 
 class Other(Struct):
@@ -75,6 +79,18 @@ def first_position(pipeline: Pipeline, context: Context, inherited: Position | N
     return position
 
 
+def _arrived_by(clock_us: int, rows: Table, before_us: int) -> Table:
+    """A row that was stamped while the system clock ran ahead counts as arriving with the row before it."""
+    limit_us = clock_us + AHEAD_MAX_US
+    if not rows.num_rows or pc.max(rows[ARRIVED]).as_py() <= limit_us:
+        return rows
+    arrivals = pc.if_else(pc.greater(rows[ARRIVED], limit_us), None, rows[ARRIVED])
+    arrivals = pc.fill_null_forward(arrivals)
+    if not before_us:
+        arrivals = pc.fill_null_backward(arrivals)
+    return tables.with_column(rows, ARRIVED, pc.fill_null(arrivals, before_us or clock_us))
+
+
 class Cutter:
     def __init__(self, pipeline: Pipeline, context: Context, position: Position) -> None:
         self._id, self._context, self._engine = pipeline.id, context, context.run.engine
@@ -92,6 +108,7 @@ class Cutter:
         self._tick_due = self._engine.live and position.number > 0
         self._timer: asyncio.TimerHandle | None = None
         self._bell = Bell()
+        self._clock_steps = StepDetector(self._engine.now)
         self.others: dict[str, Other] = {}
         self._is_whole = any(stage.each == "all" for stage in within(pipeline, InvokeStage))
         """All its events are one batch."""
@@ -209,9 +226,19 @@ class Cutter:
         stop = end if self._is_whole else min(self._offset + rows_max, end)
         stop = cut.stop if cut else self._offset if is_held else stop
         rows = await self._read(self._stream, self._offset, stop, bool(cut) or self._is_whole)
+        clock_us = cut.clock_us if cut else round(self._engine.now() * 1e6)
+        before_us = self._now_us
+        if clock_us is not None:
+            if before_us > clock_us + AHEAD_MAX_US:
+                before_us = clock_us  # The system clock has been set back.
+            rows = _arrived_by(clock_us, rows, before_us)
+            others = {
+                stage: _arrived_by(clock_us, some, before_us) for stage, some in others.items()
+            }
         if cut is None:
+            assert clock_us is not None
             now_us = pc.max(rows[ARRIVED]).as_py() or (
-                round(self._engine.now() * 1e6) if self._engine.live and not self.backlog else 0
+                clock_us if self._engine.live and not self.backlog else 0
             )
             replays = self._replays.get(self._id, list) or []
             self._replays.drop(self._id)
@@ -219,10 +246,20 @@ class Cutter:
                 self._replays.child(CLOSED).set(self._id, True)
             stop = self._offset + rows.num_rows
             cut = Cut(
-                self.number, self._offset, stop, max(self._now_us, now_us), final,
-                round(quiet_s * 1e6), replays, stop < end or self._is_being_read(self._stream),
-                up_since_us=round(self._engine.up_since * 1e6) * self._engine.live,
-            )  # fmt: skip
+                number=self.number,
+                offset=self._offset,
+                stop=stop,
+                now_us=max(before_us, now_us),
+                final=final,
+                quiet_us=round(quiet_s * 1e6),
+                replays=replays,
+                behind=stop < end or self._is_being_read(self._stream),
+                clock_us=clock_us,
+            )
+            if self._engine.live:
+                cut.clock_step_us = round(self._clock_steps.check() * 1e6)
+                up_since = self._clock_steps.steady_since or self._engine.up_since
+                cut.up_since_us = min(round(up_since * 1e6), clock_us)
         cut.others = spans
         self._context.place.child(key).set("cut", cut)
         self._offset, self.number, self._now_us = cut.stop, cut.number + 1, cut.now_us

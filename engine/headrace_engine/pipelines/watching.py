@@ -1,4 +1,7 @@
-"""Neighbouring stages that only watch their rows. One query computes the inputs of them all."""
+"""Neighbouring stages that only watch their rows. One query computes the inputs of them all.
+
+One of them may leave a note on the rows for those after it: a hidden column that goes no further.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +15,9 @@ from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import Fragment
 
+NOTES = tables.HIDDEN + "notes"
+"""Rows that have this column take notes, each in a column whose name begins so."""
+
 
 class Watching:
     def __init__(self) -> None:
@@ -19,18 +25,31 @@ class Watching:
         self._plan: _Plan | None = None
 
     async def process(self, flow: Flow, work: Work) -> Flow:
-        given, shares = flow, None
-        if flow.rows.num_rows and not work.cut.replays:
+        shares, count = None, flow.rows.num_rows
+        if count and not work.cut.replays:
             if not self._plan:
                 self._plan = _Plan([(await stage.machine(work)).inputs for stage in self.stages])
             shares = await work.context.run.engine.work(
                 self._plan.compute, flow.rows, work.variables
             )
+        if count and len(self.stages) > 1:
+            flow = Flow(flow.rows.append_column(NOTES, tables.repeat(True, count)), flow.gone)
         for place, stage in enumerate(self.stages):
-            flow = await stage.process(
-                flow, work, shares[place] if shares and flow is given else None
-            )
-        return flow
+            inputs = None
+            if shares and flow.rows.num_rows == count:
+                inputs = shares[place]
+                for name in {*_notes(flow.rows)} - {NOTES}:
+                    inputs = inputs.append_column(name, flow.rows[name])
+            flow = await stage.process(flow, work, inputs)
+        return Flow(_without_notes(flow.rows), flow.gone and _without_notes(flow.gone))
+
+
+def _notes(rows: Table) -> list[str]:
+    return [name for name in rows.column_names if name.startswith(NOTES)]
+
+
+def _without_notes(rows: Table) -> Table:
+    return rows.drop_columns(_notes(rows))
 
 
 class _Plan:

@@ -33,8 +33,9 @@ export function Alert({ id }) {
   const series = useData(() => get(["alerts", id, "series"]), [id], isFiring ? 10000 : Infinity).data;
   const why = useData(() => (isFiring ? get(["alerts", id, "diagnosis"]) : null), [id, isFiring], 15000).data;
   const silence = (given) => {
-    const key = Object.entries(alert.key).filter(([, value]) => value !== null).map(([name, value]) => [`key.${name}`, text(value)]);
-    const match = { name: alert.name, ...(alert.document && { document: alert.document }), ...Object.fromEntries(key) };
+    const exactly = (value) => (value === null ? null : text(value).replaceAll("*", "**"));
+    const key = Object.entries(alert.key).map(([name, value]) => [`key.${name}`, exactly(value)]);
+    const match = { name: exactly(alert.name), ...(alert.document && { document: exactly(alert.document) }), ...Object.fromEntries(key) };
     return post(["silences"], { json: { match, ...given } }).then(() => `It is silenced for ${given.for}.`);
   };
   return html`<${Title} is=${alert?.name ?? "Alert"}>

@@ -12,11 +12,13 @@ from headrace_engine.keyed import columns
 from headrace_engine.keyed.columns import keys_of
 from headrace_engine.keyed.ledger import AT, NAME, Ledger
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import Column, Table
+from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
+from headrace_engine.system_clock import AHEAD_MAX_US
 from headrace_services.alerts.element import Alert
 from headrace_services.alerts.events import Turn, events, new_id, remembered
-from headrace_services.clock import NEVER, credible, unusable
+from headrace_services.alerts.order import Order, is_outdated
+from headrace_services.clock import NEVER, unusable
 from headrace_services.keys import inputs_of, times_us
 
 _TICKS = 10
@@ -28,9 +30,13 @@ class Marks(msgspec.Struct):
     quiet_us: int = 0
     """How long it has run on since the last row."""
     down_us: int = 0
-    """How far it is behind the time of arrival, as it has stood still."""
+    """How far it is behind the rows' times, as it has stood still, or a clock has been set."""
     oldest: int | None = None
     """No key that is not firing was last heard before this."""
+    arrived_us: int | None = None
+    """With `time`: when the last row that counted arrived."""
+    now_us: int = NEVER
+    """Of the last step."""
 
 
 class Absence(Machine):
@@ -38,16 +44,18 @@ class Absence(Machine):
         self._alert, self._state, self.inputs = alert, state, inputs_of(alert.by, alert.time)
         self._span_us = round((alert.absent or 0) * 1e6)
         self._heard, self._firing = Ledger(state, "heard"), Ledger(state, "firing")
+        self._order = Order(alert, state)
         self._marks = msgspec.json.decode(state.get(["marks"]).get("marks", b"{}"), type=Marks)
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         marks, outcome, rows = self._marks, Outcome(), None
+        if moment.now_us < marks.now_us - AHEAD_MAX_US and not self._alert.time:
+            # The system clock has been set back.
+            marks.down_us -= marks.now_us + (moment.quiet_us or 0) - moment.now_us
+        marks.now_us = moment.now_us
         if batch.inputs.num_rows:
-            outcome.refused = unusable(times_us(batch.inputs), self._alert.time)
-        if inputs := tables.without(batch.inputs, outcome.refused):
-            given = remembered(self._alert, tables.without(batch.rows, outcome.refused))
-            rows = pa.table({NAME: keys_of(inputs), "clock": self._clocks(inputs, moment)} | given)
-        else:
+            rows = self._counted(batch, moment, outcome)
+        if not rows:
             if marks.clock > NEVER and not self._alert.time:
                 stopped = marks.clock + marks.quiet_us + marks.down_us
                 marks.down_us += max(moment.up_since_us - stopped, 0)
@@ -65,26 +73,87 @@ class Absence(Machine):
         self._state.put("marks", msgspec.json.encode(marks))
         return outcome
 
-    def _clocks(self, inputs: Table, moment: Moment) -> Column:
-        marks, times = self._marks, times_us(inputs)
+    def _counted(self, batch: Batch, moment: Moment, outcome: Outcome) -> Table | None:
+        """The rows that are signs of life, each with its key and the clock as it has left it."""
+        outcome.refused = unusable(times_us(batch.inputs), self._alert.time)
+        is_counted = self._order.leave_out(batch, moment, outcome)
+        inputs, given = batch.inputs, remembered(self._alert, batch.rows)
+        rows = pa.table({NAME: keys_of(inputs)} | given)
+        if is_counted.false_count:
+            inputs, rows = inputs.filter(is_counted), rows.filter(is_counted)
+        if not rows:
+            return None
         if self._alert.time:
-            times = credible(inputs, times)
+            clocks = self._event_clocks(inputs, moment, outcome)
+            rows = rows.append_column("clock", clocks)
+            rows = rows.filter(pc.is_valid(clocks)) if clocks.null_count else rows
         else:
-            stopped = marks.clock + marks.quiet_us + marks.down_us
-            are_later = pc.greater_equal(times, moment.up_since_us)
-            times = pc.subtract(times, marks.down_us)
-            if marks.clock > NEVER and stopped < moment.up_since_us and pc.any(are_later).as_py():
-                last = pc.max(times.filter(pc.invert(are_later))).as_py() or NEVER
-                down_us = moment.up_since_us - max(stopped, last + marks.down_us)
-                times = pc.if_else(are_later, pc.subtract(times, down_us), times)
-                marks.down_us += down_us
-        clocks = columns.whole(pc.cumulative_max(times, start=marks.clock))
-        if marks.clock == NEVER:  # Rows from the future count as of the first that is not.
-            clocks = pc.fill_null_backward(pc.if_else(pc.equal(clocks, NEVER), None, clocks))
-            clocks = pc.fill_null(clocks, moment.now_us)
-        marks.clock, marks.quiet_us = clocks[-1].as_py(), 0
-        marks.oldest = clocks[0].as_py() if marks.oldest is None else marks.oldest
-        return clocks
+            rows = rows.append_column("clock", self._arrival_clocks(inputs, moment))
+        if rows:
+            self._marks.clock = rows["clock"][-1].as_py()
+            self._marks.quiet_us = 0
+            if self._marks.oldest is None:
+                self._marks.oldest = rows["clock"][0].as_py()
+        return rows or None
+
+    def _arrival_clocks(self, inputs: Table, moment: Moment) -> Column:
+        marks, times = self._marks, times_us(inputs)
+        stopped = marks.clock + marks.quiet_us + marks.down_us
+        are_later = pc.greater_equal(times, moment.up_since_us)
+        times = pc.subtract(times, marks.down_us)
+        if marks.clock > NEVER and stopped < moment.up_since_us and pc.any(are_later).as_py():
+            last = pc.max(times.filter(pc.invert(are_later))).as_py() or NEVER
+            down_us = moment.up_since_us - max(stopped, last + marks.down_us)
+            times = pc.if_else(are_later, pc.subtract(times, down_us), times)
+            marks.down_us += down_us
+        return columns.whole(pc.cumulative_max(times, start=marks.clock))
+
+    def _event_clocks(self, inputs: Table, moment: Moment, outcome: Outcome) -> Column:
+        """NULL for a row that is left out. One that is more than a span behind the clock is, as its
+        key would be silent even with it."""
+        marks, times, arrivals = self._marks, times_us(inputs), columns.whole(inputs[ARRIVED])
+        limits = pc.add(arrivals, AHEAD_MAX_US)
+        is_clock_ahead = marks.clock + marks.down_us > pc.min(limits).as_py()
+        if is_clock_ahead or pc.greater(times, limits).true_count:
+            return self._skewed_clocks(times, arrivals, moment, outcome)
+        times = pc.subtract(times, marks.down_us)
+        clocks = pc.cumulative_max(times, start=marks.clock)
+        is_behind = pc.greater(pc.subtract(clocks, times), self._span_us)
+        outcome.too_old += is_behind.true_count
+        if is_behind.false_count:
+            marks.arrived_us = arrivals.filter(pc.invert(is_behind))[-1].as_py()
+        return pc.if_else(is_behind, None, clocks)
+
+    def _skewed_clocks(
+        self, times: Column, arrivals: Column, moment: Moment, outcome: Outcome
+    ) -> Column:
+        """The same where rows or the clock are ahead of the system clock.
+
+        A row that is ahead moves the clock only by the time since the last one arrived. A row that
+        shows the clock to be ahead sets it back, and every key's silence keeps its length.
+        """
+        marks, clock = self._marks, self._marks.clock
+        clocks: list[int | None] = []
+        for time_us, arrived_us in zip(times.to_pylist(), arrivals.to_pylist(), strict=True):
+            reading_us = clock + marks.down_us
+            if time_us > arrived_us + AHEAD_MAX_US:
+                if moment.quiet_us is None:  # A file's arrival says nothing.
+                    outcome.from_future += 1
+                    clocks.append(None)
+                    continue
+                passed_us = max(arrived_us - (marks.arrived_us or arrived_us), 0)
+                clock = time_us if clock == NEVER else clock + passed_us
+            elif time_us >= reading_us - self._span_us:
+                clock = max(clock, time_us - marks.down_us)
+            elif is_outdated(time_us, arrived_us, reading_us):
+                outcome.too_old += 1
+                clocks.append(None)
+                continue
+            else:
+                marks.down_us = time_us - clock
+            marks.arrived_us = arrived_us
+            clocks.append(clock)
+        return pa.array(clocks, pa.int64())
 
     def _hear(self, rows: Table) -> None:
         self._heard.put(rows.append_column(AT, columns.hashes(rows[NAME])))

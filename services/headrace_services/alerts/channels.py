@@ -79,7 +79,9 @@ class _HttpChannel(Channel):
     def __init__(self, config: ChannelConfig, url: URL, headers: Mapping[str, str]) -> None:
         super().__init__(config)
         self._url = url.with_user(None)
-        self._proxy = None if proxy_bypass(url.host) else getproxies().get(url.scheme)
+        self._proxy = (
+            None if proxy_bypass(url.host_port_subcomponent or "") else getproxies().get(url.scheme)
+        )
         usual = {"user-agent": "Headrace", "content-type": "application/json"}
         given = {name.lower() for name in headers}
         self._headers = {name: usual[name] for name in usual.keys() - given} | dict(headers)

@@ -7,13 +7,14 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node
 from headrace_engine.keyed import columns
 from headrace_engine.keyed.columns import keys_of
-from headrace_engine.keyed.ledger import AT, NAME, UNTIL, Ledger
+from headrace_engine.keyed.ledger import AT, NAME, Ledger
 from headrace_engine.keyed.revisions import revisable
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import AS_OF, IDENTITY, REVISED, Column, Table
+from headrace_engine.rows.tables import ARRIVED, IDENTITY, Column, Table
 from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
 from headrace_services.alerts.element import Alert
 from headrace_services.alerts.events import Turn, events, new_id, remembered
+from headrace_services.alerts.order import Order, is_outdated
 from headrace_services.clock import unusable
 from headrace_services.keys import inputs_of, times_us
 
@@ -32,17 +33,20 @@ class Condition(Machine):
         }
         self._alert, self.inputs = alert, inputs_of(alert.by, alert.time, **tests)
         self._held_us = round((alert.held or 0) * 1e6)
-        self._states, self._newest = Ledger(state, "states"), Ledger(state, "newest")
+        self._states = Ledger(state, "states")
+        self._order = Order(alert, state)
 
     def ignores(self, inputs: Table) -> bool:
         return (
             self._states.is_empty
-            and REVISED not in inputs.column_names
+            and self._order.all_count(inputs)
             and not any(chunk.cast(pa.bool_()).true_count for chunk in inputs["hot"].chunks)
         )
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         outcome = Outcome()
+        if moment.clock_step_us and self._held_us and not self._alert.time:
+            self._shift(moment.clock_step_us)
         made = [
             self._take(batch, moment, outcome) if batch.inputs.num_rows else None,
             self._retract(batch.gone, moment) if batch.gone else None,
@@ -51,14 +55,22 @@ class Condition(Machine):
             outcome.emitted[ALERTS] = tables.concat(filter(None, made))
         return outcome
 
+    def _shift(self, step_us: int) -> None:
+        """The system clock has been set, which is no time that a condition has held."""
+        if states := self._states.everything():
+            self._states.put(tables.with_column(states, "since", pc.add(states["since"], step_us)))
+
     def _take(self, batch: Batch, moment: Moment, outcome: Outcome) -> Table | None:
         inputs, hot = batch.inputs, batch.inputs["hot"].cast(pa.bool_())
         if self.ignores(inputs):
             return None
         if self._alert.time:
             outcome.refused = unusable(times_us(inputs), self._alert.time)
+        is_counted = self._order.leave_out(batch, moment, outcome)
+        if self._states.is_empty and not pc.any(hot).as_py():
+            return None
         keys = keys_of(inputs)
-        places = pc.indices_nonzero(self._telling(inputs, keys, hot, moment, outcome))
+        places = pc.indices_nonzero(pc.and_(is_counted, self._telling(keys, hot)))
         if not len(places):
             return None
         keys, inputs = keys.take(places), inputs.take(places)
@@ -85,19 +97,13 @@ class Condition(Machine):
             self._states.delete(rows.take(ended))
         return events(self._alert, turns, given, moment) if turns else None
 
-    def _telling(
-        self, inputs: Table, keys: Column, hot: Column, moment: Moment, outcome: Outcome
-    ) -> Column:
+    def _telling(self, keys: Column, hot: Column) -> Column:
         """Whether each row may change its key's state."""
         telling = tables.repeat(True, len(keys))
         if (stateful := self._states.names(_SIEVE_KEYS_PER_ROW * len(keys))) is not None:
             telling = columns.among(
                 keys, pa.concat_arrays([stateful, columns.whole(keys.filter(hot))])
             )
-        if REVISED in inputs.column_names:
-            telling = pc.and_not(telling, self._is_outdated(inputs, keys, moment))
-        if outcome.refused:
-            telling = pc.and_not(telling, tables.among_places(inputs, outcome.refused))
         return columns.whole(telling)
 
     def _follow(
@@ -111,9 +117,15 @@ class Condition(Machine):
         hots = inputs["hot"].cast(pa.bool_()).to_pylist()
         clears = inputs["clear"].to_pylist() if self._alert.clear else [h is False for h in hots]
         turns, changed, is_revisable = [], {}, IDENTITY in inputs.column_names
-        rows = zip(keys.to_pylist(), hots, clears, times_us(inputs).to_pylist(), strict=True)
-        for place, (key, hot, clear, time_us) in enumerate(rows):
+        times, arrivals = times_us(inputs).to_pylist(), inputs[ARRIVED].to_pylist()
+        rows = zip(keys.to_pylist(), hots, clears, times, arrivals, strict=True)
+        for place, (key, hot, clear, time_us, arrived_us) in enumerate(rows):
             since, alert = old = states.get(key, (None, None))
+            if since is not None and time_us < since:
+                # A state may outlive its key's newest time, as when rules are reordered.
+                if self._alert.time and is_outdated(time_us, arrived_us, since):
+                    continue
+                since = time_us
             if hot and not alert:
                 since = time_us if since is None else since
                 if time_us - since >= self._held_us:
@@ -131,17 +143,6 @@ class Condition(Machine):
                 else:
                     states[key] = since, alert
         return turns, states, changed
-
-    def _is_outdated(self, inputs: Table, keys: Column, moment: Moment) -> Column:
-        """Whether each row revises a window older than its key's newest."""
-        until = tables.repeat(moment.now_us + moment.revisable_us, len(keys))
-        seen = pa.table({NAME: keys, AT: columns.hashes(keys), AS_OF: inputs[AS_OF], UNTIL: until})
-        self._newest.expire(moment.now_us)
-        known = self._newest.find(seen[AT])
-        both = tables.concat([known, seen]) if known else seen
-        newest = columns.greatest_by(both[AS_OF], columns.codes(both[NAME]))[-len(keys) :]
-        self._newest.put(tables.with_column(seen, AS_OF, newest).filter(columns.is_last(keys)))
-        return pc.fill_null(pc.and_kleene(inputs[REVISED], pc.less(inputs[AS_OF], newest)), False)
 
     def _retract(self, gone: Table, moment: Moment) -> Table | None:
         """The row that a state rests on has ceased to exist."""

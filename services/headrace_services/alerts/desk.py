@@ -54,13 +54,17 @@ class Desk:
         self._bell, self._has_freed = Bell(), False
         self.on_event: Callable[[Event], object] = bool
         self.history = History(engine)
-        self.silences, self._inhibitions = Silences(place.child("silences")), Inhibitions()
+        self.silences, self._inhibitions = (
+            Silences(place.child("silences"), engine.now),
+            Inhibitions(),
+        )
         self.outboxes: dict[str, Outbox] = {}
         loaded = (self._stored.get(name, Firing) for name in list(self._stored.values))
         self.firing = {a.event.id: a for a in sorted(filter(None, loaded), key=lambda a: a.since)}
         self._held = {i: a for i, a in self.firing.items() if a.source.to and not a.told}
         self._reminders: dict[str, OrderedDict[str, float]] = defaultdict(OrderedDict)
-        """By destination: when each alert last went there, oldest first."""
+        """By destination: when each alert last went there, by the monotonic clock, oldest first."""
+        self._monotonic = asyncio.get_running_loop().time
         self.silences.review(engine.now())
         for alert in self.firing.values():
             self._inhibitions.count(alert, 1)
@@ -69,7 +73,7 @@ class Desk:
             for name, alert in self.firing.items()
             for to, when in alert.told.items()
         ):
-            self._expect_reminder(destination, name, when)
+            self._expect_reminder(destination, name, max(engine.now() - when, 0))
         for name in list(place.child("outboxes").children):
             self.outbox(bytes.fromhex(name).decode())
 
@@ -211,12 +215,12 @@ class Desk:
             Notice(name, event, alert.source.document, now, alert.since, alert.run, again)
         )
         alert.told[destination] = now
-        self._expect_reminder(destination, event.id, now)
+        self._expect_reminder(destination, event.id, 0)
         self.save(alert)
 
-    def _expect_reminder(self, destination: str, alert: str, last: float) -> None:
+    def _expect_reminder(self, destination: str, alert: str, told_ago_s: float) -> None:
         if (channel := self.channels.get(destination)) and channel.remind_s:
-            self._reminders[destination][alert] = last
+            self._reminders[destination][alert] = self._monotonic() - told_ago_s
 
     def _end(self, alert: Firing, event: Event) -> None:
         first, document = alert.event, alert.source.document
@@ -263,8 +267,9 @@ class Desk:
         self.review()
         while True:
             await asyncio.sleep(_TICK_S)
-            if (now := self._engine.now()) >= self.silences.changes_at or self._has_freed:
+            if self.silences.is_stale(self._engine.now()) or self._has_freed:
                 self.review()
+            now = self._monotonic()
             for destination, last in self._reminders.items():
                 channel = self.channels[destination]
                 before = now - channel.remind_s

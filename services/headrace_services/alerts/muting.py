@@ -3,33 +3,38 @@
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from datetime import datetime
 from fnmatch import translate
 from functools import lru_cache
 from typing import Annotated, Any
-from zoneinfo import ZoneInfo
 
-from cronsim import CronSim
 from msgspec import Meta, Struct, field, to_builtins
 
 from headrace_dscl.declare import SPAN, ZONE
-from headrace_dscl.elements.document import CRON
+from headrace_dscl.elements.document import CRON, turn_after
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.values import conform, format_time
 from headrace_engine.place import Place
 from headrace_engine.runs import UnknownError
+from headrace_engine.system_clock import StepDetector
 from headrace_services.alerts.records import Firing
 
+FROM_NOW = "from now"
+"""The place that names the silences which were given no start."""
+_ENDED_KEPT = 100
+"""Silences that have ended are kept for a while, as it may be the system clock that is wrong."""
 _Text = Annotated[str, Meta(max_length=1000)]
 
 
 class Silence(Struct, forbid_unknown_fields=True):
     match: Annotated[
-        dict[_Text, _Text | int | bool],
+        dict[_Text, _Text | int | bool | None],
         Meta(
             min_length=1,
             max_length=50,
-            description="name, severity, document, run, or columns of the key or the row. * is any text.",
+            description="name, severity, document, run, or columns of the key or the row. "
+            "* is any text, ** is a star, and null is no value.",
         ),
     ]
     lasts: Annotated[str, Meta(description="How long it lasts, each time.")] = field(name="for")
@@ -39,40 +44,65 @@ class Silence(Struct, forbid_unknown_fields=True):
     by: _Text = ""
     note: _Text = ""
 
+    @property
+    def start(self) -> float:
+        return datetime.fromisoformat(self.starts or "").timestamp()
+
     def span(self, now: float) -> tuple[float, float] | None:
         """The time that it covers now or next."""
-        start, lasts_s = (
-            datetime.fromisoformat(self.starts or "").timestamp(),
-            SPAN.parse(self.lasts),
-        )
+        start, lasts_s = self.start, SPAN.parse(self.lasts)
         if self.schedule:
-            after = datetime.fromtimestamp(max(now, start) - lasts_s, ZoneInfo(self.timezone))
-            turn = next(CronSim(self.schedule, after), None)
-            return (max(turn.timestamp(), start), turn.timestamp() + lasts_s) if turn else None
+            turn = turn_after(self.schedule, self.timezone, max(now, start) - lasts_s)
+            return (max(turn, start), turn + lasts_s) if turn else None
         return (start, start + lasts_s) if now < start + lasts_s else None
 
     def covers(self, alert: Firing) -> bool:
         return all(
-            (value := alert.event.label(name, alert.source.document)) is not None
-            and _fits(value, str(wanted).lower() if isinstance(wanted, bool) else str(wanted))
+            _fits(alert.event.label(name, alert.source.document), wanted)
             for name, wanted in self.match.items()
         )
 
 
-def _fits(text: str, pattern: str) -> bool:
-    return bool(_compiled(pattern).match(text))
+def _fits(value: str | None, wanted: str | int | None) -> bool:
+    if value is None or wanted is None:
+        return value is wanted
+    pattern = str(wanted).lower() if isinstance(wanted, bool) else str(wanted)
+    return bool(_compiled(pattern).match(value))
 
 
 @lru_cache(1024)
 def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(translate(re.sub(r"[\[?]", r"[\g<0>]", pattern)))
+    escaped = re.sub(r"[\[?]|\*\*", lambda found: f"[{found[0][0]}]", pattern)
+    return re.compile(translate(escaped))
 
 
 class Silences:
-    def __init__(self, place: Place) -> None:
+    """The operator's silences. One that was given no start keeps its length when the system clock is set."""
+
+    def __init__(self, place: Place, now: Callable[[], float]) -> None:
         self._place = place
+        self._from_now = place.child(FROM_NOW)
+        self._clock_steps = StepDetector(now)
         self.active: dict[str, Silence] = {}
-        self.changes_at = 0.0
+        self._changes_at = 0.0
+        self._shift(0.0, now())
+
+    def is_stale(self, now: float) -> bool:
+        """Whether `active` needs a review."""
+        self._follow_clock(now)
+        return now >= self._changes_at
+
+    def _follow_clock(self, now: float) -> None:
+        if step_s := self._clock_steps.check():
+            self._shift(step_s, now)
+            self._changes_at = -float("inf")
+
+    def _shift(self, step_s: float, now: float) -> None:
+        """Move the start of each silence that was given none, to no later than now."""
+        for name, silence in self._all().items():
+            if name in self._from_now.values and (step_s or silence.start > now):
+                silence.starts = format_time(min(silence.start + step_s, now - 1e-3))
+                self._place.set(name, silence)
 
     def _all(self) -> dict[str, Silence]:
         found = {name: self._place.get(name, Silence) for name in self._place.values}
@@ -82,28 +112,39 @@ class Silences:
         """Raises `InvalidError`."""
         ZONE.parse(silence.timezone)
         CRON.parse(silence.schedule or "* * * * *")
+        self._follow_clock(now)
+        is_from_now = not silence.starts
         silence.starts = conform(silence.starts, "dateTime") or format_time(now - 1e-3)
         if not silence.span(now):
             raise InvalidError(
                 "that silence has ended already", "let it start later or last longer"
             )
         self._place.set(name := os.urandom(6).hex(), silence)
+        if is_from_now:
+            self._from_now.set(name, True)
         return name
 
     def remove(self, name: str) -> None:
         if name not in self._place.values:
             raise UnknownError(f"no silence has the id {name!r}")
         self._place.drop(name)
+        self._from_now.drop(name)
 
     def review(self, now: float) -> None:
-        self.active, self.changes_at = {}, float("inf")
+        self._follow_clock(now)
+        self.active, self._changes_at = {}, float("inf")
+        ended = []
         for name, silence in self._all().items():
             if not (span := silence.span(now)):
-                self._place.drop(name)
+                # Or else a clock that is set back would start it again.
+                self._from_now.drop(name)
+                ended.append((silence.start, name))
                 continue
             if is_active := span[0] <= now:
                 self.active[name] = silence
-            self.changes_at = min(self.changes_at, span[is_active])
+            self._changes_at = min(self._changes_at, span[is_active])
+        for _, name in sorted(ended)[:-_ENDED_KEPT]:
+            self.remove(name)
 
     def listing(self, now: float) -> list[dict[str, Any]]:
         return [

@@ -46,22 +46,22 @@ def keeps_incidents(service: apprise.NotifyBase) -> bool:
     return _plugin(service) in _KEY_ARGUMENTS
 
 
-def _close_by_alias(service: Any, api_url: str, note: str) -> bool:
+def _close_by_alias(service: Any, api_urls: dict[str, str], note: str) -> bool:
     """Apprise closes only the alerts that the same object has opened, which a restart forgets."""
-    url = f"{api_url}/{service.alias}/close"
+    url = f"{api_urls[service.region_name]}/{service.alias}/close"
     payload = {"source": service.app_desc, "note": note}
     is_accepted, _ = service._fetch(requests.post, url, payload, {"identifierType": "alias"})
     return bool(is_accepted)
 
 
-class _OpsgenieClose(NotifyOpsgenie):
+class _OpsgenieClose(NotifyOpsgenie):  # type: ignore[no-untyped-call]
     def send(self, body: str, *args: Any, **kwargs: Any) -> bool:
-        return _close_by_alias(self, OPSGENIE_API_LOOKUP[self.region_name], body)
+        return _close_by_alias(self, OPSGENIE_API_LOOKUP, body)
 
 
-class _JiraClose(NotifyJira):
+class _JiraClose(NotifyJira):  # type: ignore[no-untyped-call]
     def send(self, body: str, *args: Any, **kwargs: Any) -> bool:
-        return _close_by_alias(self, JIRA_API_LOOKUP[self.region_name], body)
+        return _close_by_alias(self, JIRA_API_LOOKUP, body)
 
 
 _CLOSERS = {"opsgenie": _OpsgenieClose, "jira": _JiraClose}
@@ -77,7 +77,7 @@ class Pager(Chat):
     def __init__(self, config: ChannelConfig, url: str, service: apprise.NotifyBase) -> None:
         super().__init__(config, url, service)
         self._plugin = _plugin(service)
-        self._arguments = url_to_dict(url)
+        self._arguments = url_to_dict(url)  # type: ignore[no-untyped-call]
 
     def weight(self, notices: Sequence[Notice]) -> int:
         return self.room

@@ -45,6 +45,12 @@ class Joining(Machine):
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         clock, marks, outcome = self._clock, self._clock.marks, Outcome()
         clock.begin(moment, batch)
+        edge_before = marks.edge
+        if clock.reopen(moment) and self._waiting:
+            # These have been emitted, and are only waiting to expire.
+            self._waiting.expire(marks.edge - 1)
+            if emitted := self._waiting.between(0, edge_before - 1 - EARLIEST_US):
+                self._waiting.delete(emitted)
         old_left, left = self._admit(batch, 0, outcome.refused, moment)
         old_right, right = (
             self._admit(batch.other, 1, outcome.refused_other, moment)
@@ -80,7 +86,8 @@ class Joining(Machine):
             ]
             due, edge = self._wait(alone, old_left, edge, outcome, moment)
             made += [self._rows(due, None, moment)] if due else []
-            found = by_right and by_right[0].filter(pc.less(by_right[0][UNTIL], marks.edge))
+            closed = max(marks.edge, marks.reopened)
+            found = by_right and by_right[0].filter(pc.less(by_right[0][UNTIL], closed))
             lost += [_named(rows, None, moment) for rows in (found, old_left) if rows]
         clock.end(edge, clock.watermark_us, moment)
         outcome.rows = tables.concat(made or [tables.table_of([], 0)])

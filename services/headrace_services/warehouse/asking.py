@@ -26,9 +26,13 @@ class Asking(Machine):
     def _owes(self, batch: Batch) -> bool:
         return bool(self._is_owed or batch.rows.num_rows or batch.gone)
 
+    def _waited_us(self, moment: Moment) -> int:
+        """Since it last asked. If the system clock has been set back, that counts as waiting."""
+        return int(abs(moment.now_us - self._asked_us))
+
     def question(self, batch: Batch, moment: Moment) -> Question | None:
         pause_us = max(self._every_us, _BEHIND_S * 10**6 * moment.behind[0])
-        is_due = moment.quiet_us is not None and moment.now_us - self._asked_us >= pause_us
+        is_due = moment.quiet_us is not None and self._waited_us(moment) >= pause_us
         if self._owes(batch) and (is_due or moment.final):
             return replace(self._question, variables=dict(moment.variables))
         return None
@@ -39,7 +43,7 @@ class Asking(Machine):
         if batch.answer is None:
             self._is_owed = self._owes(batch)
             if self._is_owed and moment.quiet_us is not None:
-                outcome.wake_us = max(self._asked_us + self._every_us - moment.now_us, 0)
+                outcome.wake_us = max(self._every_us - self._waited_us(moment), 0)
         else:
             self._asked_us, self._is_owed = moment.now_us, False
             if self._question.cube:

@@ -5,6 +5,9 @@ and closed windows are the same state, so closing one writes nothing, and a late
 
 Whether a row is late depends only on the rows before it, and a window's revision is the number of
 its late rows. So a window's last row, revision and all, is the same however batches were cut.
+
+A window may have closed before the clock passed it: at the end of an earlier run, or under a wrong
+system clock. Its revision waits for the clock, as its first row would have.
 """
 
 from collections.abc import Iterator
@@ -14,7 +17,7 @@ import pyarrow.compute as pc
 
 from headrace_engine.keyed import columns
 from headrace_engine.keyed.columns import keys_of
-from headrace_engine.keyed.ledger import AT, UNTIL, Ledger
+from headrace_engine.keyed.ledger import AT, NAME, UNTIL, Ledger
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
@@ -23,6 +26,8 @@ from headrace_services.windows.base import FLUSH_BYTES, Windows, living
 from headrace_services.windows.element import Window
 from headrace_services.windows.grid import Grid
 
+DEFERRED = "deferred"
+"""The ledger of the revisions that wait: a row for each window and key."""
 _FOLD_ROWS = 2**19
 _PANE = ("first", "last", "shut")
 """A pane's rows came late for its windows up to `shut`."""
@@ -35,6 +40,7 @@ class FixedWindows(Windows):
         self._grid = Grid(window)
         self._bits = self._grid.slots.bits
         self._panes = Ledger(state, "panes", self._merge)
+        self._deferred = Ledger(state, DEFERRED)
 
     def _merge(self, panes: Table) -> Table:
         # Rows that are later for a pane have come later, and their order settles ties.
@@ -50,12 +56,15 @@ class FixedWindows(Windows):
         clocks = clock.advance(batch, outcome.refused)
         parts += [self._as_panes(rows, clocks)] if rows else []
         before, made = marks.edge, list[tuple[Table, Table]]()
+        passed = None if clock.watermark_us is None else grid.ended(clock.watermark_us)
+        late = None
         if parts:
             self._panes.add(new := tables.concat(parts))
             marks.newest = max(marks.newest, pc.max(new["last"]).as_py())
-            if late := new.filter(pc.less_equal(new["first"], before)):
-                made += self._revised(late, moment)
-        passed = None if clock.watermark_us is None else grid.ended(clock.watermark_us)
+            late = new.filter(pc.less_equal(new["first"], before))
+        reached = before if moment.final else max(clock.passed, passed or NEVER)
+        if late := self._due(late, reached):
+            made += self._revised(late, moment)
         edge = before if passed is None else max(before, passed)
         if moment.final:
             closing, edge, low = self._flush(before)
@@ -66,9 +75,38 @@ class FixedWindows(Windows):
         for part in _by_window(living(closing), low, max(edge, low)) if closing else ():
             made.append(self._rows(part, revised, moment))
         clock.end(edge, passed, moment)
-        if moment.quiet_us is not None and (upcoming := self._next_after(edge)) is not None:
-            outcome.wake_us = clock.wake_us(grid.end_us(upcoming))
+        if moment.quiet_us is not None:
+            deferred = self._deferred.first_from(max(reached + 1, 0) << self._bits)
+            upcoming = self._next_after(edge) if deferred is None else deferred >> self._bits
+            if upcoming is not None:
+                outcome.wake_us = clock.wake_us(grid.end_us(upcoming))
         return self.gather(made, outcome)
+
+    def _due(self, late: Table | None, reached: int) -> Table | None:
+        """Of these late panes and earlier ones, the parts in the windows up to `reached`."""
+        edge = self.clock.marks.edge
+        if reached >= edge and self._deferred.is_empty:
+            return late
+        due = self._deferred.between(0, (reached + 1 << self._bits) - 1) if reached >= 0 else None
+        if due:
+            self._deferred.delete(due)
+        if not late:
+            return due
+        stops = pc.add(pc.min_element_wise(late["last"], edge), 1)
+        panes, numbers = columns.spread(late["first"], stops)
+        keys = late["key"].take(panes)
+        windows = pa.table(
+            {
+                "key": keys,
+                "first": numbers,
+                "last": numbers,
+                AT: self._grid.slots.address(numbers, columns.hashes(keys)),
+                NAME: columns.joined(numbers, keys),
+            }
+        )
+        is_due = pc.less_equal(numbers, reached)
+        self._deferred.put(windows.filter(pc.and_not(columns.is_last(windows[NAME]), is_due)))
+        return tables.concat([due, windows.filter(is_due)]) if due else windows.filter(is_due)
 
     def _as_panes(self, rows: Table, clocks: Column | None) -> Table:
         grid, marks, lateness_us = self._grid, self.clock.marks, self.clock.lateness_us

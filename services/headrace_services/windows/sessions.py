@@ -36,6 +36,8 @@ class Sessions(Windows):
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         clock, marks, outcome = self.clock, self.clock.marks, Outcome()
         clock.begin(moment, batch)
+        if clock.reopen(moment):
+            self._timers.expire(marks.edge)
         self._closed.expire(marks.horizon)
         withdrawn, rows = self.admit(batch, marks.horizon, outcome, moment)
         before, due = marks.edge, []
@@ -85,7 +87,8 @@ class Sessions(Windows):
         # A row that may be taken back may part its session, so it keeps its own time.
         if "identity" not in rows.column_names:
             _, starts, stops = _sessions(keys, starts, stops)
-        behind, shown = pc.less(starts, self.clock.marks.edge), tables.repeat(-1, rows.num_rows)
+        behind = pc.less(starts, max(self.clock.marks.edge, self.clock.marks.reopened))
+        shown = tables.repeat(-1, rows.num_rows)
         for name, values in zip(_FRAGMENT, (keys, starts, stops, behind, shown), strict=True):
             rows = rows.append_column(name, values)
         return _addressed(self.folding.start(rows, _FRAGMENT), closed=False)

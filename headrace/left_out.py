@@ -1,0 +1,17 @@
+"""What `run` and `status` say of the rows that an alert has left out for their time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_REASONS = {
+    "too_old": "as older than rows that came before",
+    "from_future": "as from the future; check the times, and the system clock",
+}
+
+
+def left_out(activity: dict[str, Any]) -> Iterator[str]:
+    """A line for each reason. `activity` is one of the run object's."""
+    for name, reason in _REASONS.items():
+        if count := activity.get(name):
+            rows = "row" if count == 1 else "rows"
+            yield f"{activity['id']}: left out {count:,} {rows} {reason}"
