@@ -134,14 +134,19 @@ class Config(Struct, frozen=True):
                 found.append(Problem(step.line, error.message, error.hint))
         return found
 
-    def opened_tables(self, names: Collection[str]) -> dict[str, Callable[[Stream | None], Any]]:
+    def opened_tables(
+        self, names: Collection[str], may_come_later: bool = False
+    ) -> dict[str, Callable[[Stream | None], Any]]:
+        """With `may_come_later`, a table's file need not be there yet, but its folder must."""
         found = {}
         for name in (name for name in self.tables if name in names):
             with self._blaming("tables", name):
-                found[name] = self._table(name, self.tables[name])
+                found[name] = self._table(name, self.tables[name], may_come_later)
         return found
 
-    def _table(self, name: str, given: TableConfig) -> Callable[[Stream | None], Any]:
+    def _table(
+        self, name: str, given: TableConfig, may_come_later: bool
+    ) -> Callable[[Stream | None], Any]:
         from headrace_services.capture import database, table  # They import Arrow.
 
         connector, inner = Connector(ConnectorConfig(given.url), self.folder), given.table or name
@@ -149,7 +154,8 @@ class Config(Struct, frozen=True):
             return database.DatabaseTable(
                 name, partial(database.from_postgres, connector, inner), 60
             )
-        if not (path := Path(connector.url)).is_file():
+        path = Path(connector.url)
+        if not (path.is_file() or (may_come_later and path.parent.is_dir() and not path.exists())):
             hint = "give a CSV, JSON, Parquet or SQLite file, or a postgresql:// URL"
             raise InvalidError("its url names no file", hint)
         if given.table or path.suffix.lower() in (".db", ".sqlite", ".sqlite3"):

@@ -1,13 +1,16 @@
 """The stages that keep state: from a batch to a machine's step, and back."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
+from headrace_engine.context import Attempt
+from headrace_engine.lookup_tables import TableError, read_table
 from headrace_engine.pipelines.computing import compute, judge, note_absent
-from headrace_engine.pipelines.guards import Guards
+from headrace_engine.pipelines.guards import Guards, Task, Verdict
 from headrace_engine.pipelines.partitions import Partitions, count_for
 from headrace_engine.pipelines.state import StageState
 from headrace_engine.pipelines.work import Flow, Turnstile, Work
@@ -15,10 +18,23 @@ from headrace_engine.questions import ABSENT, Question
 from headrace_engine.rows import tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Table
-from headrace_engine.stages import OF_OTHER, Batch, Fragment, Machine, Outcome, StatefulStage
+from headrace_engine.stages import (
+    OF_OTHER,
+    Batch,
+    Fragment,
+    Machine,
+    Moment,
+    Outcome,
+    StatefulStage,
+)
 
 OTHER = "other"
 """The cell that says how far a stage has read its other stream."""
+NO_TABLE = "no table "
+"""With a stage's id, the key of its handlers' verdict on a batch whose table cannot be read."""
+READING_TABLE = "reading table "
+"""With a stage's id, the key of its handlers' progress towards that verdict."""
+_ASK_AGAIN_US = 5_000_000
 _PLACE = tables.HIDDEN + "place in the batch"
 
 
@@ -67,10 +83,11 @@ class Stateful:
             given = Flow(placed, flow.gone)
             batch, skipped = await _prepared(machine.inputs, given, self._guards, work)
         counts.streak = self._guards.streak
-        batch.other = await self._other(machine, work, bool(batch.rows.num_rows))
         moment = work.moment(stage.id, self.state.owner)
-        if stage.asks and (question := machine.question(batch, moment)):
-            batch.answer = await self._ask(question, work)
+        verdict = await self._supply(machine, batch, moment, work)
+        if verdict:
+            skipped = tables.concat([skipped, self._set_aside(batch.rows, verdict, work)])
+            batch = Batch(batch.rows.slice(0, 0), batch.inputs.slice(0, 0), batch.gone)
         try:
             if self.partitions:
                 outcome = await self.partitions.step(batch, moment, work)
@@ -81,7 +98,8 @@ class Stateful:
             raise FailedError(Fault("error", str(error), hint, activity=stage.id)) from None
         self._turnstile.leave(work.number)
 
-        work.wakes_us += [] if outcome.wake_us is None else [outcome.wake_us]
+        if outcome.wake_us is not None:
+            work.wakes_us.append(max(outcome.wake_us, _ASK_AGAIN_US if verdict else 0))
         work.unfinished += [stage.id] * outcome.more
         rows = tables.without(batch.rows, outcome.refused)
         if outcome.refused:
@@ -106,6 +124,84 @@ class Stateful:
         counts.added += outcome.rows.num_rows - same
         return await self._finished(flow, outcome, skipped, work)
 
+    async def _supply(
+        self, machine: Machine, batch: Batch, moment: Moment, work: Work
+    ) -> Verdict | None:
+        """Add to a batch its other stream's rows, its table, or the answer to its question.
+
+        Gives the handlers' verdict if a table that it needs cannot be read.
+        """
+        stage = self.stage
+        if stage.id in work.others:
+            start, stop, _ = work.cut.others[stage.id]
+            if start != stop:
+                self.state.put(OTHER, b"%d" % stop)
+                batch.other = await self._as_other(machine, work.others[stage.id], work)
+        elif stage.streams_read() and batch.rows.num_rows:
+            table = await self._guarded(partial(self._read_table, work), work)
+            if isinstance(table, Verdict):
+                return table
+            if table is not self._table:
+                self._table = table
+                batch.other = await self._as_other(machine, Flow(table), work)
+                batch.other.is_table = True
+        if stage.asks and (question := machine.question(batch, moment)):
+            answer = await self._guarded(partial(self._ask, question, work), work)
+            if isinstance(answer, Verdict):
+                return answer
+            batch.answer = answer
+        return None
+
+    async def _guarded(self, read: Callable[[], Awaitable[Table]], work: Work) -> Table | Verdict:
+        """Read under the stage's handlers, which treat a table as a service.
+
+        A verdict is kept with the batch, so that later stages get the same after a crash.
+        """
+        stage, context = self.stage, work.context
+        if kept := context.place.get(NO_TABLE + stage.id, Verdict):
+            return kept
+
+        async def attempt(attempt: Attempt) -> Table | Fault:
+            try:
+                return await read()
+            except TableError as error:
+                fault = context.locate(error.fault, stage.id, attempt)
+                if error.may_be_misnamed and not context.run.engine.live:
+                    # The stage default waits only for a service, and a job on files must end.
+                    fault = replace(fault, service=None)
+                raise FailedError(fault) from None
+            except FailedError as error:
+                return replace(error.fault, activity=stage.id)  # The query is at fault.
+
+        task = Task(READING_TABLE + stage.id, attempt, lambda _, again: attempt(again))
+        result = await self._guards.run(task, context)
+        if isinstance(result, Fault):
+            raise FailedError(result)
+        if isinstance(result, Verdict):
+            if result.how not in ("skip", "dead-letter"):
+                raise FailedError(result.fault)  # No handler was written, and no row is at fault.
+            context.place.set(NO_TABLE + stage.id, result)
+        return result
+
+    def _set_aside(self, rows: Table, verdict: Verdict, work: Work) -> Table:
+        """Make dead letters of rows, or give those that a handler passes on instead."""
+        if verdict.how == "skip":
+            return self._guards.skip(rows, verdict, work)
+        reason = str(verdict.fault.later or verdict.fault)
+        work.dead_letter(self.stage.id, rows, [reason] * rows.num_rows)
+        return rows.slice(0, 0)
+
+    async def _read_table(self, work: Work) -> Table:
+        run = work.context.run
+        name = self.stage.streams_read()[0]
+        if run.engine.warehouse and name in run.network.views:
+            return await run.engine.warehouse.view(name, work.context)
+        return await read_table(run.engine, name, run.network.streams.get(name), work.context)
+
+    async def _as_other(self, machine: Machine, flow: Flow, work: Work) -> Batch:
+        batch, _ = await _prepared(machine.other_inputs, flow, self._other_guards, work)
+        return batch
+
     async def _ask(self, question: Question, work: Work) -> Table:
         """The answer is kept with the batch, so that later stages get the same after a crash."""
         place, key = work.context.place, f"answer {self.stage.id}"
@@ -113,10 +209,7 @@ class Stateful:
             return tables.unpack(kept)
         warehouse = work.context.run.engine.warehouse
         assert warehouse
-        try:
-            rows = await warehouse.rows(question, work.context)
-        except FailedError as error:
-            raise FailedError(replace(error.fault, activity=self.stage.id)) from None
+        rows = await warehouse.rows(question, work.context)
         if absent := (rows.schema.metadata or {}).get(ABSENT):
             work.counts[self.stage.id].absent = msgspec.json.decode(absent)
         place.set(key, tables.pack(rows := rows.replace_schema_metadata()))
@@ -130,31 +223,6 @@ class Stateful:
             skipped = tables.concat([skipped, unfinished])
         work.counts[self.stage.id].passed += result.num_rows
         return made.then(_rejoined(result, skipped))
-
-    async def _other(self, machine: Machine, work: Work, is_needed: bool) -> Batch | None:
-        stage, engine = self.stage, work.context.run.engine
-        if stage.id in work.others:
-            flow, (start, stop, _) = work.others[stage.id], work.cut.others[stage.id]
-            if start == stop:
-                return None
-            self.state.put(OTHER, b"%d" % stop)
-        elif stage.streams_read() and is_needed:
-            try:
-                name, streams = stage.streams_read()[0], work.context.run.network.streams
-                if engine.warehouse and name in work.context.run.network.views:
-                    table = await engine.warehouse.view(name, work.context)
-                else:
-                    table = await engine.work(engine.tables[name], streams.get(name))
-            except FailedError as error:
-                raise FailedError(replace(error.fault, activity=stage.id)) from None
-            if table is self._table:
-                return None
-            self._table, flow = table, Flow(table)
-        else:
-            return None
-        batch, _ = await _prepared(machine.other_inputs, flow, self._other_guards, work)
-        batch.is_table = stage.id not in work.others
-        return batch
 
 
 async def _prepared(

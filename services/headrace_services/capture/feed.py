@@ -62,24 +62,20 @@ class _Pipe(io.RawIOBase):
 
 
 class Feed:
-    _limit: int | None = None
+    _is_growing = False
 
-    def __init__(
-        self, path: str, earlier: tuple[int, int] = (0, 0), handle: int | None = None
-    ) -> None:
-        """`earlier` is the `digest` that a pipe had when it was last read. `handle` has the file open."""
+    def __init__(self, path: str, earlier: tuple[int, int] = (0, 0)) -> None:
+        """`earlier` is the `digest` that a pipe had when it was last read."""
         self.path = path
         self.suffix = Path(path.lower().removesuffix(".gz")).suffix
         with explained():
             # Not blocking, as opening a named pipe would wait for its writer.
             self._handle = (
-                os.dup(sys.stdin.fileno() if handle is None else handle)
-                if path == "-" or handle is not None
+                os.dup(sys.stdin.fileno())
+                if path == "-"
                 else os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             )
             about = os.fstat(self._handle)
-            if handle is not None:
-                os.lseek(handle, 0, os.SEEK_SET)
         self.size = about.st_size if stat.S_ISREG(about.st_mode) else None
         self._pipe = None if self.size is not None else _Pipe(self._handle, earlier)
         self._bytes: io.BufferedIOBase = io.BufferedReader(
@@ -88,20 +84,6 @@ class Feed:
         self.gzipped = self._ends_in_cr = False
         self.head = b""
         """The start of the content, enough to tell its format."""
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether a file is in a format that cannot be appended to."""
-        start = os.pread(self._handle, 4096, 0)
-        first_line = start.removeprefix(b"\xef\xbb\xbf").lstrip().partition(b"\n")[0].rstrip()
-        is_json = self.suffix == ".json" and (
-            first_line.startswith(b"[") or first_line.endswith((b"{", b"[", b","))
-        )
-        return is_json or start.startswith((b"\x1f\x8b", b"PAR1"))
-
-    def grow_to(self, limit: int) -> None:
-        """The file is still being written: read only this far, and only whole records."""
-        self._limit = limit
 
     def open(self) -> None:
         """Read the head. On a pipe, this blocks."""
@@ -137,7 +119,6 @@ class Feed:
     def _fill(self, data: bytearray, size: int, patience_s: float = 0.0) -> int:
         """Add up to `size` bytes. From a pipe, only what has come: a quiet one holds nothing up."""
         before = len(data)
-        size = size if self._limit is None else max(min(size, self._limit - self._bytes.tell()), 0)
         with explained():
             if self._pipe and not self.gzipped:
                 while part := self._bytes.read1(min(before + size - len(data), 2**20)):
@@ -183,7 +164,7 @@ class Feed:
             if not self._fill(pending, CHUNK_BYTES):
                 break
         # In a growing file, whole lines that are left over are a record with its quote still open.
-        if pending and not (self._limit is not None and pending.endswith(b"\n")):
+        if pending and not (self._is_growing and pending.endswith(b"\n")):
             yield Chunk(pending, offset + len(pending))
 
     @staticmethod
@@ -192,16 +173,32 @@ class Feed:
             raise InputError(f"the record at byte {offset:,} is over {RECORD_BYTES_MAX >> 20} MiB")
 
 
-class Body(Feed):
-    """An input that is all there, as the body of a request is."""
+class Opened(Feed):
+    """An input that the caller has opened and decompressed."""
 
-    def __init__(self, data: bytes, suffix: str) -> None:
-        self.path, self.suffix, self.size, self._pipe = "-", suffix, len(data), None
-        self._bytes, self.head = io.BufferedReader(io.BytesIO(data)), b""
-        self.gzipped = self._ends_in_cr = False
+    def __init__(
+        self, stream: io.BufferedReader, suffix: str, size: int, path: str, is_growing: bool
+    ) -> None:
+        """`path` has the same bytes, or is "-". Of one that `is_growing`, only whole records are given."""
+        self.path = path
+        self.suffix = suffix
+        self.size = size
+        self.head = b""
+        self.gzipped = False
+        self._bytes = stream
+        self._is_growing = is_growing
+        self._pipe = None
+        self._ends_in_cr = False
 
     def open(self) -> None:
         self.extend_head()
+
+
+class Body(Opened):
+    """An input that is all there, as the body of a request is."""
+
+    def __init__(self, data: bytes, suffix: str) -> None:
+        super().__init__(io.BufferedReader(io.BytesIO(data)), suffix, len(data), "-", False)
 
 
 @contextmanager

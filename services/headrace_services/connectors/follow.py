@@ -1,318 +1,176 @@
-"""Followed files and folders as a source.
-
-A file is known by its content up to where it has been read, not by its name. So it is found again
-after a rename or a copy, and one that has been truncated or replaced is new.
-"""
+"""Followed files and folders as a source. Each file's offset commits with its events."""
 
 import asyncio
-import glob
-import os
+import math
 import re
-import stat
 import time
-from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
 import msgspec
-import xxhash
-from msgspec.structs import replace
 
-from headrace_services.capture.feed import RECORD_BYTES_MAX, Feed
-from headrace_services.capture.reading import reader_for
-from headrace_services.capture.records import Chunk, InputError, Reader
+from headrace_dscl.durations import parse_duration
+from headrace_dscl.errors import InvalidError
+from headrace_services.capture.records import InputError
+from headrace_services.connectors.following.listing import Listing
+from headrace_services.connectors.following.marks import File, Mark, version
+from headrace_services.connectors.following.reading import Reading, Step
+from headrace_services.connectors.following.tracker import OPEN_MAX, Tracker
 from headrace_services.connectors.link import ConnectorError
 from headrace_services.connectors.source_link import SourceLink
 
-_POLL_S = 0.1
-_SAMPLE_BYTES = 1024
-_WHOLE_S = 1.0
-"""A format that cannot grow is read once the file has been left alone this long."""
-_FINISHED_S = 10.0
-"""So long, for a last line with no line break in a file that has been rotated or has never grown."""
-_FORGET_S = 60.0
-"""A file is held open this long after it has changed, and one that has been rotated is followed so long."""
-_OPEN_MAX = 256
-_IS_FOLDER = "is a folder"
-_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+FILES = "files"
+IS_FOLDER = "is a folder"
+SURVEY = "survey"
+POLL_S = 0.1
+_TROUBLED_POLL_S = 1.0
 
 
-class Mark(msgspec.Struct, frozen=True):
-    path: str
-    inode: int
-    size: int = 0
-    """How many of its bytes `sample` stands for."""
-    sample: int = 0
-    offset: int = 0
-    """How far it has been read, in its reader's unit."""
-    has_grown: bool = False
+class Survey(msgspec.Struct, frozen=True):
+    """When the source noted the rotations that were there before it, and where it looked."""
+
+    began_ns: int
+    olddir: str
 
 
-def _sample(handle: int, size: int) -> int:
-    count = min(size, _SAMPLE_BYTES)
-    return (
-        xxhash.xxh32_intdigest(os.pread(handle, count, 0) + os.pread(handle, count, size - count))
-        if size
-        else 0
-    )
+class Follower:
+    """Scans and reads on a thread of its own, and commits on the event loop."""
 
+    def __init__(self, link: SourceLink) -> None:
+        self._link = link
+        self._marks = link.place.child(FILES)
+        self._failure = InputError if link.is_once else ConnectorError
+        olddir, self._last_line_after_s = self._options()
+        self._home = self._find_home()
+        survey = link.place.get(SURVEY, Survey)
+        self._survey = (
+            survey if survey and survey.olddir == olddir else Survey(time.time_ns(), olddir)
+        )
+        self._tracker = Tracker(
+            Listing(link.url, olddir),
+            {key: mark for key in self._marks.values if (mark := self._marks.get(key, Mark))},
+            self._survey.began_ns,
+            is_first=self._survey is not survey,
+        )
+        self._thread = ThreadPoolExecutor(1, "follow")
+        self._call = partial(asyncio.get_running_loop().run_in_executor, self._thread)
 
-def _holds(handle: int, mark: Mark) -> bool:
-    return os.fstat(handle).st_size >= mark.size and _sample(handle, mark.size) == mark.sample
+    def _options(self) -> tuple[str, float]:
+        options = self._link.options
+        after_s = math.inf
+        if "last_line_after" in options:
+            try:
+                after_s = parse_duration(str(options["last_line_after"]))
+            except InvalidError as error:
+                raise self._failure(f"options.last_line_after: {error}; {error.hint}") from None
+        return str(options.get("olddir", "")), 0.0 if self._link.is_once else after_s
 
+    def _find_home(self) -> Path:
+        """The folder that all of the source's files are in or under."""
+        link = self._link
+        if Path(link.url).is_dir() or link.place.get(IS_FOLDER, bool):
+            link.place.set(IS_FOLDER, True)
+            return Path(link.url)
+        return Path(re.split(r"[*?[]", link.url)[0] + "_").parent
 
-def _files(paths: Iterator[str] | list[str]) -> dict[str, os.stat_result]:
-    found = {}
-    for path in paths:
-        with suppress(OSError):
-            if stat.S_ISREG((about := Path(path).stat()).st_mode):
-                found[path] = about
-    return found
+    async def poll(self) -> float:
+        """Store all that the files have now. Gives how long to wait before the next poll."""
+        if not self._home.is_dir():
+            # Its files are not gone but out of sight, so their marks must stay.
+            raise self._failure(f"there is no folder {self._home}")
+        began = time.monotonic()
+        due, gaps = await self._call(self._tracker.scan)
+        scan_s = time.monotonic() - began
+        self._store_marks()
+        for gap in gaps:
+            self._link.report_gap(gap.where, gap.known, **gap.facts)
+        held_up = set()
+        for file in due:
+            if file.mark.log not in held_up and not await self._read(file):
+                held_up.add(file.mark.log)
+            if len(due) > OPEN_MAX and not file.mark.is_unlisted:
+                await self._call(file.close)
+        trouble = next((file.trouble for file in self._tracker.files.values() if file.trouble), "")
+        self._link.report(trouble)
+        return max(POLL_S, 10 * scan_s, _TROUBLED_POLL_S if trouble else 0.0)
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the last scan found out where every file is."""
+        return self._tracker.is_settled
 
-class _File:
-    def __init__(self, key: str, mark: Mark) -> None:
-        self.key, self.mark = key, mark
-        self.handle: int | None = None
-        self.seen: object = None
-        """Its size and time when there was last nothing more to do with it."""
-        self.trouble = ""
+    def _store_marks(self) -> None:
+        files = self._tracker.files
+        for key in self._marks.values.keys() - files.keys():
+            self._marks.drop(key)
+        for key, file in files.items():
+            if self._marks.get(key, Mark) != file.mark:
+                self._marks.set(key, file.mark)
+        if not self._tracker.is_first and self._link.place.get(SURVEY, Survey) != self._survey:
+            self._link.place.set(SURVEY, self._survey)
 
-    def open(self) -> int:
-        if self.handle is None:
-            self.handle = os.open(self.mark.path, os.O_RDONLY)
-        return self.handle
-
-    def close(self) -> None:
-        if self.handle is not None:
-            os.close(self.handle)
-        self.handle = None
-
-
-class _Folder:
-    """All of this runs on one thread."""
-
-    def __init__(self, pattern: str, marks: dict[str, Mark]) -> None:
-        self._pattern = str(Path(glob.escape(pattern), "*")) if Path(pattern).is_dir() else pattern
-        self.files = {key: _File(key, mark) for key, mark in marks.items()}
-        self.matching: dict[str, os.stat_result] = {}
-
-    def look(self) -> list[_File]:
-        """Find each file where it is now. Gives those that may have more, oldest first."""
-        paths = glob.glob(self._pattern, recursive=True) or [self._pattern]  # noqa: PTH207
-        self.matching = _files(paths)
-        present, lost, unclaimed = {}, [], dict(self.matching)
-        for file in self.files.values():
-            about = self.matching.get(file.mark.path) or _files([file.mark.path]).get(
-                file.mark.path
-            )
-            if (
-                about
-                and about.st_ino == file.mark.inode
-                and (file.seen == _version(about) or self._is_intact(file))
-            ):
-                present[file] = about
-            else:
-                lost.append(file)
-        for file in lost:
-            if about := self._seek(file, {found.st_ino for found in present.values()}, unclaimed):
-                present[file] = about
-        claimed = {about.st_ino for about in present.values()}
-        for path, about in unclaimed.items():
-            if about.st_ino not in claimed and not self._is_rotated_copy(
-                path, about, list(present)
-            ):
-                claimed.add(about.st_ino)
-                present[_File(os.urandom(8).hex(), Mark(path, about.st_ino))] = about
-        self._keep(present)
-        due = [file for file in self.files.values() if file.seen != _version(present[file])]
-        return sorted(due, key=lambda file: (present[file].st_mtime_ns, file.mark.path))
-
-    def _keep(self, present: dict[_File, os.stat_result]) -> None:
-        before, self.files, room = self.files, {}, _OPEN_MAX
-        for file, about in present.items():
-            is_idle = file.seen == _version(about) and time.time() - about.st_mtime > _FORGET_S
-            if file.mark.path in self.matching or not is_idle:
-                self.files[file.key] = file
-            if is_idle or (room := room - 1) < 0:
-                file.close()
-        for key in before.keys() - self.files.keys():
-            before[key].close()
-
-    def _is_intact(self, file: _File) -> bool:
+    async def _read(self, file: File) -> bool:
+        """Store what a file has. Gives whether the later files of its log may be read."""
+        assert file.status
+        began = time.monotonic()
+        present = version(file.status)
+        if file.read_at == present and began < file.retry_at:
+            return True
+        generations = self._tracker.generations(file.mark.log)
+        steps = Reading(file, generations, self._link.inlet.known, self._last_line_after_s).steps()
+        file.trouble = ""
+        ahead = self._call(next, steps, None)
         try:
-            is_open = file.handle is not None
-            is_intact = _holds(file.open(), file.mark)
-            if not is_open:
-                file.close()
-            return is_intact
-        except OSError:
-            return True  # Reading it will say what is wrong.
+            while step := await ahead:
+                ahead = self._call(next, steps, None)
+                await self._commit(file, step)
+        except FileNotFoundError:
+            pass  # It has been rotated since the scan, and the next one finds it.
+        except (InputError, OSError) as error:
+            reason = getattr(error, "strerror", None) or error
+            file.trouble = f"cannot read {file.mark.path}: {reason}"
+            file.read_at = present
+            if self._link.is_once:
+                raise InputError(file.trouble) from None
+        finally:
+            if not ahead.cancel() and not ahead.cancelled():
+                ahead.exception()  # If a commit has failed, a later failure is of no interest.
+            self._thread.submit(steps.close)
+        # A large archive that is damaged, or ends in mid-line, is not decompressed at every poll.
+        spent_s = time.monotonic() - began
+        file.retry_at = time.monotonic() + 10 * spent_s if spent_s > POLL_S else 0.0
+        return file.read_at == present
 
-    def _seek(
-        self, file: _File, claimed: set[int], unclaimed: dict[str, os.stat_result]
-    ) -> os.stat_result | None:
-        """Where a file has gone: to another name, into a copy, or to nowhere but our handle on it."""
-        mark, home = file.mark, Path(file.mark.path)
-        near = _files([str(path) for path in home.parent.glob("*")]) | self.matching
-        stem = home.name.partition(".")[0]
-        for path, about in sorted(near.items(), key=lambda pair: pair[1].st_ino != mark.inode):
-            is_copy = mark.size and Path(path).name.startswith(stem)
-            if about.st_ino in claimed or not (about.st_ino == mark.inode or is_copy):
-                continue
-            with suppress(OSError), Path(path).open("rb") as candidate:
-                if not _holds(candidate.fileno(), mark):
-                    continue
-                file.close()
-                file.mark, file.seen = replace(mark, path=path, inode=about.st_ino), None
-                if path not in self.matching:  # It may have been rotated more than once meanwhile.
-                    unclaimed |= {
-                        later: found
-                        for later, found in near.items()
-                        if Path(later).name.startswith(home.name) and not later.endswith(_PACKED)
-                        and found.st_mtime_ns > about.st_mtime_ns
-                    }  # fmt: skip
-                return about
-        if file.handle is not None and _holds(file.handle, mark):
-            about = os.fstat(file.handle)
-            return about if file.seen != _version(about) else None
-        return None
+    async def _commit(self, file: File, step: Step) -> None:
+        def move_marks(_: object = None) -> None:
+            for moved, mark in step.marks.items():
+                moved.mark = mark
+                self._marks.set(moved.key, mark)
+            if step.gap:
+                self._link.report_gap(step.gap.where, step.gap.known, **step.gap.facts)
 
-    def _is_rotated_copy(self, path: str, about: os.stat_result, others: list[_File]) -> bool:
-        """Packed from a file that is followed, or copied from one that is about to be truncated."""
-        if path.endswith(_PACKED):
-            return any(
-                path.startswith(f"{other.mark.path}{dot}") for other in others for dot in ".-"
-            )
-        if not about.st_size or abs(time.time() - about.st_mtime) > _FINISHED_S:
-            return False
-        with suppress(OSError), Path(path).open("rb") as candidate:
-            start, folder, name = candidate.read(_SAMPLE_BYTES), *os.path.split(path)
-            for other in others:
-                is_kin = other.mark.path.startswith(f"{folder}/") and name.startswith(
-                    Path(other.mark.path).name.partition(".")[0]
-                )
-                if (
-                    is_kin
-                    and other.mark.size
-                    and other.handle is not None
-                    and os.pread(other.handle, len(start), 0) == start
-                ):
-                    return True
-        return False
-
-    def read(
-        self, file: _File, link: SourceLink
-    ) -> Generator[tuple[Reader, Chunk, Mark], None, None]:
-        """What a file has beyond its mark. The caller moves the mark."""
-        handle, mark = file.open(), file.mark
-        about = os.fstat(handle)
-        quiet_s = abs(time.time() - about.st_mtime)
-        may_be_finished = not mark.has_grown or mark.path not in self.matching
-        is_finished = link.is_once or (may_be_finished and quiet_s > _FINISHED_S)
-        with closing(Feed(mark.path, handle=handle)) as feed:
-            if feed.is_whole and quiet_s < _WHOLE_S and not link.is_once:
-                return
-            if not (feed.is_whole or is_finished):
-                feed.grow_to(_complete(handle, about.st_size))
-            known = link.inlet.known
-            reader = reader_for(feed, known.declared, known.habits)
-            for chunk in reader.chunks(mark.offset):
-                size = about.st_size if feed.is_whole else chunk.offset
-                moved = replace(
-                    file.mark, size=size, sample=_sample(handle, size), offset=chunk.offset
-                )
-                if not _holds(handle, file.mark):
-                    return  # It was truncated while it was being read.
-                yield reader, chunk, replace(moved, has_grown=mark.offset > 0 and not feed.is_whole)
-            if (
-                feed.is_whole
-                or file.mark.size >= about.st_size
-                or is_finished
-                or not may_be_finished
-            ):
-                file.seen = _version(about)
+        if not step.records:
+            move_marks()
+            return
+        reader, chunk = step.records
+        unit = "record" if reader.unit == "record" else "byte"
+        where = f"{file.name} from {unit} {file.mark.offset}, "
+        await self._link.room()
+        await self._link.inlet.publish_read(reader, chunk.content, where, move_marks)
 
     def close(self) -> None:
-        for file in self.files.values():
-            file.close()
-
-
-def _version(about: os.stat_result) -> object:
-    return about.st_size, about.st_mtime_ns
-
-
-def _complete(handle: int, size: int) -> int:
-    """How much of a file is whole lines. A JSON object is whole without a line break."""
-    tail = b""
-    while b"\n" not in tail and len(tail) < min(size, RECORD_BYTES_MAX):
-        count = min(max(4 * len(tail), 2**12), size)
-        if len(tail := os.pread(handle, count, size - count)) < count:
-            return 0
-    with suppress(ValueError, RecursionError):
-        msgspec.json.decode(last := tail.rpartition(b"\n")[2], type=dict)
-        return size
-    return size - len(last)
+        self._thread.submit(self._tracker.close)
+        self._thread.shutdown(wait=False)
 
 
 async def source(link: SourceLink) -> None:
-    place = link.place.child("files")
-    folder = _Folder(
-        link.url, {key: mark for key in place.values if (mark := place.get(key, Mark))}
-    )
-    home = (
-        Path(link.url)
-        if Path(link.url).is_dir() or link.place.get(_IS_FOLDER, bool)
-        else Path(re.split(r"[*?[]", link.url)[0] + "_").parent
-    )
-    if home == Path(link.url):
-        link.place.set(_IS_FOLDER, True)
-    thread = ThreadPoolExecutor(1, "follow")
-    call = partial(asyncio.get_running_loop().run_in_executor, thread)
-
-    def move(file: _File, mark: Mark, _: object = None) -> None:
-        file.mark = mark
-        place.set(file.key, mark)
-
+    follower = Follower(link)
     try:
         while True:
-            began = time.monotonic()
-            if (
-                not home.is_dir()
-            ):  # Its files are not gone but out of sight, so their marks must stay.
-                raise (InputError if link.is_once else ConnectorError)(f"there is no folder {home}")
-            due = await call(folder.look)
-            looking_s = time.monotonic() - began
-            for key in place.values.keys() - folder.files.keys():
-                place.drop(key)
-            for file in due:
-                if place.get(file.key, Mark) != file.mark:
-                    move(file, file.mark)
-                parts, file.trouble = folder.read(file, link), ""
-                try:
-                    while part := await call(next, parts, None):
-                        await link.room()
-                        reader, chunk, mark = part
-                        where = f"{Path(mark.path).name} from {'record' if reader.unit == 'record' else 'byte'} {file.mark.offset}, "
-                        await link.inlet.publish_read(
-                            reader, chunk.content, where, partial(move, file, mark)
-                        )
-                except (InputError, OSError) as error:
-                    file.trouble = (
-                        f"cannot read {file.mark.path}: {getattr(error, 'strerror', None) or error}"
-                    )
-                    await call(parts.close)
-                    if link.is_once:
-                        raise InputError(file.trouble) from None
-                if len(due) > _OPEN_MAX:
-                    await call(file.close)
-            troubles = [file.trouble for file in folder.files.values() if file.trouble]
-            link.report(troubles[0] if troubles else "")
-            if link.is_once:
+            pause_s = await follower.poll()
+            if link.is_once and follower.is_settled:
                 return
-            await asyncio.sleep(max(_POLL_S, 10 * looking_s) if not troubles else 1)
+            await asyncio.sleep(pause_s)
     finally:
-        thread.submit(folder.close)
-        thread.shutdown(wait=False)
+        follower.close()

@@ -25,7 +25,7 @@ from headrace_engine.store import AttemptRecord, RunFilter
 from headrace_services.diagnosis.case import Case, Suspect
 from headrace_services.diagnosis.failure import Failure
 from headrace_services.diagnosis.scene import Scene
-from headrace_services.diagnosis.services import suspect_service
+from headrace_services.diagnosis.services import is_table, suspect_service, table_outage
 from headrace_services.diagnosis.values import suspect_change, suspect_nulls
 
 if TYPE_CHECKING:
@@ -88,7 +88,14 @@ class Inquiry:
 
     def _waits(self, run: Run) -> Iterator[tuple[str, str]]:
         for wait in [*run.waits, *filter(None, [run.parked and run.parked.waiting_for])]:
-            if wait.kind in ("rule", "disk"):
+            if wait.kind == "service" and is_table(self.scene, run, wait.name):
+                symptom = self.case.saw(
+                    f"{run.id} {wait.name} waits", f"{run.network.name}: {wait.name}"
+                )
+                outage = table_outage(wait.name, wait.reason, run)
+                self.case.suspect(f"table {wait.name}", symptom, outage)
+                yield symptom, wait.name
+            elif wait.kind in ("rule", "disk"):
                 symptom = self.case.saw(
                     f"{run.id} {wait.name} waits", f"{run.network.name}: {wait.name}"
                 )

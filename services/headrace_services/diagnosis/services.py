@@ -6,6 +6,7 @@ from typing import Any
 from headrace_broker.survey import absence
 from headrace_dscl.elements.common import Labels, Step
 from headrace_dscl.values import format_time
+from headrace_engine.run import Run
 from headrace_services.diagnosis.case import Suspect
 from headrace_services.diagnosis.failure import Failure
 from headrace_services.diagnosis.scene import Scene
@@ -49,9 +50,31 @@ def outage(scene: Scene, service: str, resume: list[list[str]], labels: Labels =
     )
 
 
+def is_table(scene: Scene, run: Run, name: str | None) -> bool:
+    """Whether what a fault or a wait names as its service is a table."""
+    return name in scene.engine.tables and name not in run.network.services
+
+
+def table_outage(table: str, reason: str, run: Run) -> Suspect:
+    return Suspect(
+        "service-down",
+        0.5,
+        f"The table {table} is not available: {reason}.",
+        f"See to the file or the database that [tables.{table}] names in headrace.toml.",
+        f"See whether `headrace query 'from {table}'` answers.",
+        "unavailable",
+        run=run.id,
+        service=table,
+    )
+
+
 def suspect_service(failure: Failure) -> bool:
     """Says whether that leaves room for nothing else."""
     fault, scene = failure.fault, failure.scene
+    if fault.service and is_table(scene, failure.run, fault.service):
+        suspect = table_outage(fault.service, fault.message, failure.run)
+        failure.case.suspect(f"table {fault.service}", failure.symptom, suspect)
+        return True
     if fault.kind == "timeout" and not fault.service:  # A block may have waited for one.
         rosters = scene.engine.broker.registry.rosters
         for step in failure.run.network.reach(failure.step, False):

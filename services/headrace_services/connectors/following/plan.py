@@ -1,0 +1,457 @@
+"""Decides what has become of one log's missing files, and what its unknown files are."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from headrace_services.capture.records import InputError
+from headrace_services.connectors.following import names
+from headrace_services.connectors.following.content import Content, sample
+from headrace_services.connectors.following.listing import Found, Listing, regular_files
+from headrace_services.connectors.following.marks import (
+    File,
+    Gap,
+    Mark,
+    opened,
+    quiet_s,
+    untouched_s,
+    version,
+)
+
+UNLISTED_S = 60.0
+"""A file that is deleted or moved out of sight is held open until it has been left alone this long."""
+WRITING_S = 1.0
+"""A file that has changed more lately than this may be half written."""
+
+
+class Circumstances(NamedTuple):
+    """What all plans of one scan share."""
+
+    listing: Listing
+    matching: Found
+    taken: set[int]
+    """The inodes that a mark or a plan has claimed. Plans add to it."""
+    began_ns: int
+    is_first: bool
+    was_down: bool
+
+
+class Plan:
+    """The changes to one log's marks. Making it changes none."""
+
+    def __init__(self, log: str, known: list[File], paths: set[str], scan: Circumstances) -> None:
+        """`paths` are the files that may be the log's and have no mark."""
+        self._log = log
+        self._scan = scan
+        self.known = known
+        self.gaps: list[Gap] = []
+        self.is_ready = True
+        self._missing = [file for file in known if not file.status]
+        self._names = self._look()
+        self._in_sight = self._inodes_in_sight()
+        found = regular_files(paths | self._names.keys() if self._missing else paths)
+        self._unknown = {
+            path: found[path]
+            for path in sorted(found, key=lambda path: self._age(path, found[path]))
+            if found[path].st_ino not in scan.taken
+        }
+        self._files = {file.key: _draft(file) for file in known}
+        inodes = [status.st_ino for status in self._unknown.values()]
+        try:
+            self._decide()
+        except FileNotFoundError:
+            self.is_ready = False
+        if self.is_ready:
+            inodes = [file.mark.inode for file in self._files.values()]
+        scan.taken.update(inodes)
+
+    def still_holds(self) -> bool:
+        return self._look() == self._names and self._inodes_in_sight() == self._in_sight
+
+    def apply(self, files: dict[str, File]) -> None:
+        for file in self.known:
+            if file.key not in self._files:
+                files.pop(file.key).close()
+        for key, draft in self._files.items():
+            file = files.setdefault(key, File(key, draft.mark))
+            if draft.mark.inode != file.mark.inode:
+                file.close()
+            file.mark = draft.mark
+            file.status = draft.status
+            file.missing_since = None
+
+    def _look(self) -> dict[str, int]:
+        listing = self._scan.listing
+        paths = {self._log, *listing.rotations(self._log)}
+        for file in self._missing:
+            paths |= listing.rotations(file.mark.path)
+        return {path: status.st_ino for path, status in regular_files(paths).items()}
+
+    def _inodes_in_sight(self) -> list[set[str]]:
+        listing = self._scan.listing
+        return [listing.with_inode(self._log, file.mark.inode) for file in self._missing]
+
+    def _age(self, path: str, status: os.stat_result) -> tuple[bool, int, int, str]:
+        """Sorts the files of a log, oldest first."""
+        number = names.parse(Path(path).name).number or 0
+        return path == self._log, status.st_mtime_ns, -number, path
+
+    def _decide(self) -> None:
+        lost = []
+        missing = [file for file in self._files.values() if not file.status]
+        for file in sorted(missing, key=lambda file: (file.mark.is_skipped, file.mark.generation)):
+            if file.key in self._files and not self._find(file):
+                lost.append(self._files.pop(file.key))
+        for file in list(self._files.values()):
+            if file.is_current and file not in missing:
+                self._check_not_rotated(file)
+        for file in list(self._files.values()):
+            if file.mark.copy_of:
+                self._check_still_a_copy(file)
+        for path, status in sorted(self._unknown.items(), key=lambda item: self._age(*item)):
+            self._admit(path, status)
+        self._account_for(lost)
+
+    # Missing files
+
+    def _check_not_rotated(self, file: File) -> None:
+        """A log that is truncated and begins again as it did before looks as if it had only grown."""
+        if not file.mark.size:
+            return
+        for path, status in self._unknown.items():
+            name = names.parse(Path(path).name)
+            if not name.is_stamped or name.is_ambiguous or self._predates(status):
+                continue
+            with suppress(InputError, PermissionError), opened(path, status) as rotation:
+                if self._scan.is_first or not self._continues(file, rotation):
+                    continue
+                with file.opened() as current:
+                    if rotation.is_prefix_of(current):
+                        continue
+                assert file.status
+                current_status = file.status
+                self._move(file, path, status)
+                self._unknown[self._log] = current_status
+                return
+
+    def _find(self, file: File) -> bool:
+        """Give a missing file's mark to whatever has its content now."""
+        mark = file.mark
+        status = None
+        if file.handle is not None and mark.fits(file.handle):
+            status = os.fstat(file.handle)
+            at_path = self._unknown.get(mark.path)
+            if at_path and at_path.st_ino == mark.inode:
+                status = None  # It has been written anew in place.
+        if status:
+            is_replaced = not status.st_nlink and self._names.keys() == {self._log}
+            if is_replaced and self._take_over(file, self._same_path(file)):
+                return True
+            # Its writer may still have it open, and add lines that no copy has.
+            hold_s = UNLISTED_S if mark.has_grown or status.st_nlink else WRITING_S
+            if not mark.is_unlisted or untouched_s(status) < hold_s or _is_behind(file, status):
+                file.mark = replace(mark, is_unlisted=True)
+                file.status = status
+                return True
+        if self._take_over(file, self._successors(file)):
+            return True
+        self._wait_for_rewrite(file)
+        return False
+
+    def _same_path(self, file: File) -> Found:
+        path = file.mark.path
+        if file.mark.is_unlisted or path not in self._unknown:
+            return {}
+        return {path: self._unknown[path]}
+
+    def _successors(self, file: File) -> Found:
+        """The files that a missing one may have become, the likeliest first."""
+        copies = [copy for copy in self._files.values() if copy.mark.copy_of]
+        if file.mark.is_skipped:
+            copies = []
+        copies.sort(key=lambda copy: (copy.mark.copy_of != file.key, -copy.mark.checked))
+        found = {copy.mark.path: copy.status for copy in copies if copy.status}
+        others = dict(self._unknown)
+        others.pop(self._log, None)
+        found |= others | self._same_path(file)
+        if file.is_current and self._log in self._names:
+            # It has been replaced, so a copy under a name of any kind is its rotation.
+            alike = regular_files(self._scan.listing.with_stem(self._log) - {self._log})
+            found |= {
+                p: status for p, status in alike.items() if status.st_ino not in self._scan.taken
+            }
+        return found
+
+    def _take_over(self, file: File, candidates: Found) -> bool:
+        if not file.mark.size:
+            return False
+        for path, status in candidates.items():
+            with suppress(InputError, PermissionError):
+                with opened(path, status) as content:
+                    is_successor = self._continues(file, content)
+                if is_successor:
+                    self._move(file, path, status)
+                    return True
+        return False
+
+    def _continues(self, file: File, content: Content) -> bool:
+        """Whether some content begins as a file did, and is no copy of an older one that begins alike."""
+        if not file.mark.is_start_of(content):
+            return False
+        if file.mark.copy_of and not self._is_lost(file.mark.copy_of):
+            return content.size == file.mark.checked  # What has grown since must be compared anew.
+        for other in self._files.values():
+            if (
+                other.status
+                and not other.mark.is_skipped
+                and other.mark.generation < file.mark.generation
+            ):
+                with other.opened() as theirs:
+                    if content.is_prefix_of(theirs):
+                        return False
+        return True
+
+    def _is_lost(self, key: str) -> bool:
+        """Whether this plan has given up on that file."""
+        return key not in self._files and any(file.key == key for file in self._missing)
+
+    def _move(self, file: File, path: str, status: os.stat_result) -> None:
+        with opened(path, status) as content:
+            file.mark = file.mark.moved_to(path, content)
+        file.status = status
+        file.handle = None
+        self._unknown.pop(path, None)
+        for other in list(self._files.values()):
+            is_there = other.status and other.mark.path == path and not other.mark.is_unlisted
+            if is_there and other is not file:
+                del self._files[other.key]
+
+    def _wait_for_rewrite(self, file: File) -> None:
+        """A file that is being written anew may yet come to begin as it did."""
+        status = self._same_path(file).get(file.mark.path)
+        if not (status and file.mark.size and not file.mark.is_skipped):
+            return
+        known = next(known for known in self.known if known.key == file.key)
+        known.missing_since = known.missing_since or time.monotonic()
+        has_time = time.monotonic() - known.missing_since < WRITING_S
+        if has_time and status.st_size < file.mark.size and quiet_s(status) < WRITING_S:
+            self.is_ready = False
+
+    # Unknown files
+
+    def _check_still_a_copy(self, file: File) -> None:
+        """A file that only began as another does is read after all."""
+        assert file.status
+        if file.status.st_size <= file.mark.size:
+            return
+        original = self._files.get(file.mark.copy_of)
+        with suppress(InputError), file.opened() as content:
+            is_copy = self._is_lost(file.mark.copy_of)
+            if original:
+                with original.opened() as theirs:
+                    is_copy = content.is_prefix_of(theirs)
+                    if not original.mark.fits(theirs.handle):
+                        self.is_ready = False
+            if is_copy:
+                file.mark = self._whole_mark(file.mark.path, file.status, file.mark.copy_of)
+            else:
+                del self._files[file.key]
+                self._unknown[file.mark.path] = file.status
+
+    def _admit(self, path: str, status: os.stat_result) -> None:
+        is_matching = path in self._scan.matching
+        name = names.parse(Path(path).name)
+        if path == self._log:
+            if is_matching:
+                self._add(path, status)
+            return
+        if not status.st_size:
+            return
+        if names.is_unreadable_archive(path) and name.is_stamped:
+            self._skip(path, status)
+            return
+        try:
+            original = self._original_of(path, status)
+        except (InputError, PermissionError):
+            original = None
+            if str(Path(path).with_name(name.plain)) in self._names.keys() - {path}:
+                return  # It is being compressed.
+        if original and not original.mark.size and not original.mark.is_skipped:
+            return  # Until some of the original has been read, its truncation would go unseen.
+        if original:
+            mark = self._whole_mark(path, status, original.mark.copy_of or original.key)
+            self._put(mark, status)
+        elif self._is_unread(path, status):
+            self._add(path, status)
+        elif name.is_stamped or is_matching:
+            self._skip(path, status)
+
+    def _original_of(self, path: str, status: os.stat_result) -> File | None:
+        """The file that this one is a copy of, which may have no mark yet."""
+        name = names.parse(Path(path).name)
+        originals = [
+            file for file in self._files.values() if _may_be_copied(file, name, self.known)
+        ]
+        for other in self._log, f"{self._log}.tmp":
+            if other != path and (found := self._unknown.get(other)):
+                originals.append(File("", Mark(other, found.st_ino, log=self._log)))
+        with opened(path, status) as copy:
+            has_source = any(f.name == name.plain and not f.mark.is_unlisted for f in originals)
+            if copy.codec and has_source and quiet_s(status) < WRITING_S:
+                raise InputError("it may be half written")
+            for file in originals:
+                with file.opened() as content:
+                    if copy.is_prefix_of(content):
+                        return file
+        return None
+
+    def _is_unread(self, path: str, status: os.stat_result) -> bool:
+        """Whether a file that is no copy has lines for this source."""
+        name = names.parse(Path(path).name)
+        is_matching = path in self._scan.matching
+        is_archive = name.plain != Path(path).name
+        if is_matching and not (self._scan.is_first and is_archive):
+            return True
+        if self._scan.is_first:
+            if self._is_newer_than_read(status):
+                return is_matching or name.is_stamped
+            # The archives of a log that is there are its history.
+            is_history = path.startswith((f"{self._log}.", f"{self._log}-"))
+            return is_matching and not (is_history and (self._log in self._names or self.known))
+        if not name.is_stamped or self._predates(status):
+            return False
+        is_undisturbed = any(f.is_current and f.mark.size for f in self._files.values())
+        return not (name.is_ambiguous and is_undisturbed)
+
+    def _is_newer_than_read(self, status: os.stat_result) -> bool:
+        """Whether a rotation is later than all that have marks, and the log has moved on from those."""
+        files = [self._files.get(file.key) for file in self.known if not file.mark.is_skipped]
+        found = [file for file in files if file and file.status]
+        if not found or any(file.is_current and file.mark.size for file in found):
+            return False
+        return all(
+            file.is_current or (file.status and status.st_mtime_ns > file.status.st_mtime_ns)
+            for file in found
+        ) and any(not file.is_current for file in found)
+
+    def _predates(self, status: os.stat_result) -> bool:
+        times = [file.mark.modified_ns for file in self.known if not file.mark.is_skipped]
+        return status.st_mtime_ns < min([self._scan.began_ns, *filter(None, times)])
+
+    def _add(self, path: str, status: os.stat_result) -> None:
+        generation = 1 + max((file.mark.generation for file in self._files.values()), default=0)
+        mark = Mark(
+            path,
+            status.st_ino,
+            log=self._log,
+            generation=generation,
+            modified_ns=status.st_mtime_ns,
+            unread=status.st_size,
+        )
+        for file in self._files.values():
+            if file.is_current:
+                file.mark = replace(file.mark, generation=generation + 1)
+        self._put(mark, status)
+
+    def _skip(self, path: str, status: os.stat_result) -> None:
+        mark = Mark(
+            path, status.st_ino, log=self._log, modified_ns=status.st_mtime_ns, is_skipped=True
+        )
+        with suppress(PermissionError), opened(path, status) as content:
+            mark = replace(mark, size=status.st_size, sample=sample(content.handle, status.st_size))
+        self._put(mark, status)
+
+    def _whole_mark(self, path: str, status: os.stat_result, copy_of: str) -> Mark:
+        with opened(path, status) as content:
+            mark = Mark(path, status.st_ino, log=self._log, is_skipped=True, copy_of=copy_of)
+            return replace(mark.covering(content, content.size), modified_ns=status.st_mtime_ns)
+
+    def _put(self, mark: Mark, status: os.stat_result) -> None:
+        if any(file.status and file.mark.inode == mark.inode for file in self._files.values()):
+            return  # It is a link to a known file.
+        file = File(os.urandom(8).hex(), mark)
+        file.status = status
+        self._files[file.key] = file
+
+    # Gaps
+
+    def _account_for(self, lost: list[File]) -> None:
+        known = {file.key for file in self.known}
+        rotations = [
+            file
+            for file in self._files.values()
+            if file.key not in known and not (file.is_current or file.mark.is_skipped)
+        ]
+        for file in lost:
+            if file.mark.is_skipped or (rotations and not file.mark.size and not file.mark.prefix):
+                continue
+            if reason := self._loss(file):
+                self.gaps.append(file.gap(reason))
+        # With nothing read of the current file, only an older one can show that none is missing.
+        survivors = [f for f in self._files.values() if f.key in known and f.mark.size]
+        expired = [file for file in lost if file.mark.size]
+        is_log = self._log in self._names or self._log == self._scan.listing.only_path
+        if (
+            self._scan.was_down
+            and is_log
+            and rotations
+            and expired
+            and not (survivors or self.gaps)
+        ):
+            reason = (
+                f"{self._log} was rotated while Headrace was down, and no rotation is left that it "
+                f"knew; any between {expired[-1].name} as it was and {rotations[0].name} are gone"
+            )
+            self.gaps.append(expired[-1].gap(reason))
+
+    def _loss(self, file: File) -> str:
+        """What may have been lost with a file that is gone. Nothing, if there is no sign of a loss."""
+        mark = file.mark
+        gone = f"{mark.path} is gone"
+        is_replaced = file.is_current and self._log in self._names
+        if is_replaced:
+            gone = f"{mark.path} has been truncated or replaced"
+        gone += f", and no copy of it was found; it had been read up to byte {mark.size:,}"
+        hint = "; if it is rotated to another folder, name that in the connector's options.olddir"
+        if mark.unread:
+            return f"{gone}, and had at least {mark.unread:,} more"
+        if not file.is_current:
+            return ""
+        is_only_file = self._scan.listing.only_path == self._log
+        if self._scan.was_down:
+            is_log = is_replaced or is_only_file or (mark.has_grown and not mark.is_idle)
+        else:
+            is_log = is_replaced and mark.has_grown
+        return f"{gone}, and any later lines are lost{hint}" if is_log and not mark.is_whole else ""
+
+
+def _draft(file: File) -> File:
+    """A copy for a plan to change. It borrows the handle."""
+    draft = File(file.key, file.mark)
+    draft.handle = file.handle
+    draft.status = file.status
+    draft.read_at = file.read_at
+    return draft
+
+
+def _is_behind(file: File, status: os.stat_result) -> bool:
+    return file.read_at != version(status)
+
+
+def _may_be_copied(file: File, copy: names.Name, known: list[File]) -> bool:
+    """Whether rotation makes a file of that name by copying this one."""
+    if not file.status:
+        return False
+    name = names.parse(file.name)
+    if file.mark.is_unlisted or not name.is_stamped or file.is_current or name.plain == copy.plain:
+        return True
+    was_there = any(other.key == file.key and other.status for other in known)
+    return (
+        was_there
+        and None not in (name.number, copy.number)
+        and (name.number or 0) < (copy.number or 0)
+    )
