@@ -2,13 +2,16 @@
 
 import asyncio
 import os
+import re
 import secrets
 import socket
 import ssl
 import time
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
@@ -25,6 +28,8 @@ from headrace_broker.faults import FailedError
 from headrace_broker.kit.server import Server
 from headrace_broker.kit.service import Service
 from headrace_broker.kit.wire import POOL_FILE, Kit
+from headrace_broker.secrets import Secrets, names_a_secret
+from headrace_broker.transports.http import why_not_connected
 from headrace_broker.transports.local import LocalEndpoint
 from headrace_dscl.durations import format_duration
 
@@ -47,11 +52,17 @@ class Options(Struct, frozen=True):
 
 def host(service: Service, options: Options, tls: ssl.SSLContext | None) -> None:
     if pool_file := os.environ.pop(POOL_FILE, None):
+        if tls:
+            raise UsageError(
+                "a pool calls its hosts without TLS; leave out --tls-cert and --tls-key"
+            )
         options = replace(options, host=os.environ["HOST"], port=int(os.environ["PORT"]), url=None)
     elif not options.url and is_loopback(f"//{options.host}") and not is_loopback(Client().url):
         raise UsageError(
             f"{Client().url} cannot call a host that listens on loopback; give --host, or --url"
         )
+    if options.url and "@" in urlsplit(options.url).netloc:
+        raise UsageError("--url may hold no user or password, as it is stored and logged")
     token = os.environ.get("HEADRACE_HOST_TOKEN") or secrets.token_urlsafe(32)
     kit = Kit(token, LocalEndpoint("", service).offer, not options.plain)
     if pool_file:  # The pool looks for it as soon as the port is open.
@@ -61,13 +72,23 @@ def host(service: Service, options: Options, tls: ssl.SSLContext | None) -> None
         name = socket.gethostname() if options.host in ("0.0.0.0", "::") else options.host
         url = (options.url or daemon.url_of(name, listener.getsockname()[1], tls)).rstrip("/")
         lease = None if pool_file else _Lease(options.name or service.name, url, kit, options)
-        uvloop.run(_serve(Server(service, url, token), listener, tls, lease))
+        uvloop.run(_serve(Server(service, url, token, _credentials(token)), listener, tls, lease))
+
+
+def _credentials(token: str) -> Secrets:
+    """The host's own token, and what its environment holds under names like a secret's."""
+    values = [token]
+    for name, value in os.environ.items():
+        if names_a_secret(name):
+            values.append(value)
+        values += re.findall(r"://[^\s/:@]*:([^\s/@]+)@", value)
+    return Secrets(values)
 
 
 async def _serve(
     server: Server, listener: socket.socket, tls: ssl.SSLContext | None, lease: "_Lease | None"
 ) -> None:
-    ending, server.on_error = daemon.ending(), _ErrorLog()
+    ending, server.on_error = daemon.ending(), _ErrorLog(server.credentials)
     runner = web.AppRunner(server.application(), access_log=None, handler_cancellation=True)
     await runner.setup()
     try:
@@ -92,7 +113,8 @@ async def _serve(
 class _ErrorLog:
     """The caller gets an exception's message, and the log its traceback, unless they come in a flood."""
 
-    def __init__(self) -> None:
+    def __init__(self, credentials: Secrets) -> None:
+        self._credentials = credentials
         self._second = self._count = 0
 
     def __call__(self, operation: str, error: FailedError) -> None:
@@ -100,7 +122,9 @@ class _ErrorLog:
             self._second, self._count = second, 0
         self._count += 1
         if self._count <= _TRACES_A_SECOND:
-            _log.error("call failed", operation=operation, exc_info=error.__cause__ or error)
+            trace = "".join(traceback.format_exception(error.__cause__ or error)).rstrip()
+            hidden = self._credentials.hide_text(trace)
+            _log.error("call failed", operation=operation, exception=hidden)
 
 
 class _Lease:
@@ -138,6 +162,8 @@ class _Lease:
                     f"{Client().url} refuses the registration: {error}{hint}"
                 ) from None
             return str(error)
+        except aiohttp.ClientSSLError as error:
+            return f"no TLS with {Client().url}: {why_not_connected(error)}"
         except (aiohttp.ClientError, TimeoutError):
             return f"no answer from {Client().url}"
         return ""

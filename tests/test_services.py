@@ -78,10 +78,11 @@ def test_a_handler_makes_a_new_instance_when_one_dies_with_its_endpoint(shell):
 @pytest.mark.parametrize(
     ("code", "kind"),
     [
-        (200, "error"),
         (307, "error"),
         (401, "denied"),
         (404, "rejected"),
+        (408, "unavailable"),
+        (409, "rejected"),
         (429, "unavailable"),
         (500, "error"),
         (503, "unavailable"),

@@ -188,7 +188,8 @@ def test_an_outage_holds_the_batch_for_as_long_as_it_takes(world):
 @pytest.mark.parametrize("poison", [[0], [11], [3, 4, 18]])
 def test_a_row_that_hangs_its_service_is_a_dead_letter(world, each, concurrency, poison):
     world.serve("s", echo(lambda numbers, _: {*poison} & {*numbers} and asyncio.sleep(1000)))
-    piped(world, NUMBERS, call(f'each="{each}" concurrency="{concurrency}" timeout="1s"'))
+    how = f'each="{each}" concurrency="{concurrency}" repeatable="{str(each == "batch").lower()}"'
+    piped(world, NUMBERS, call(f'{how} timeout="1s"'))
     assert [letter["record"]["i"] for letter in world.rows("dead_letters")] == poison
     assert column(world, "i") == [i for i in range(20) if i not in poison]
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace_broker.calls import Request
+from headrace_broker.calls import Endpoint, Request
 from headrace_broker.deadlines import Deadlines
 from headrace_broker.faults import FailedError, Fault, NeverSentError, failed, rejected
 from headrace_broker.kit.service import Service
@@ -22,6 +22,8 @@ from headrace_dscl.elements.common import Labels
 from headrace_dscl.errors import InvalidError
 
 LOOK_AGAIN_FIRST_S, LOOK_AGAIN_MAX_S = 0.05, 0.5
+_CONFLICT_FIRST_S = 0.05
+_CONFLICT_MAX_S = 2.0
 QUEUED = "its calls wait for their turn"
 
 
@@ -85,6 +87,13 @@ class Broker:
     def takes_whole_batches(self, service: str, labels: Labels) -> bool:
         members = self.registry.rosters[service].matching(labels)
         return bool(members) and all(member.endpoint.takes_whole_batches for member in members)
+
+    def is_in_process(self, route: Route) -> bool:
+        """Whether all the endpoints that a call could go to are functions of this process."""
+        if not route.service:
+            return route.handle.startswith(LOCAL)
+        members = self.registry.rosters[route.service].matching(route.labels)
+        return bool(members) and all(isinstance(m.endpoint, LocalEndpoint) for m in members)
 
     async def call(self, route: Route, request: Request, timeout_s: float, caller: Caller) -> Any:
         clock = self.deadlines.loop.time
@@ -172,6 +181,8 @@ class _Call(Struct, gc=False):
     clock: Callable[[], float]
     deadline: float
     unreached: dict[Member, str]
+    conflict: str = ""
+    """What the service said with its last 409, if it is still at work on an earlier attempt."""
 
     async def queue_up(self, caller: Caller) -> Member | None:
         roster, route, began = self.roster, self.route, self.clock()
@@ -197,12 +208,13 @@ class _Call(Struct, gc=False):
         task = self.deadlines.start(self.deadline)
         try:
             try:
-                result = await endpoint.send(request, handle)
+                if request.earlier:
+                    result = await self._repeat(endpoint, handle)
+                else:
+                    result = await endpoint.send(request, handle)
             finally:
                 if self.deadlines.stop(task):
-                    message = f"no answer within {format_duration(self.timeout_s)}"
-                    hint = "look at the service, or raise the timeout"
-                    raise FailedError(Fault("timeout", message, hint, unanswered=True))
+                    raise FailedError(self._timed_out())
         except FailedError as error:
             member.failed(error, began, self.clock())
             fault = replace(error.fault, service=route.service or None, endpoint=address)
@@ -228,6 +240,29 @@ class _Call(Struct, gc=False):
         route.endpoint = address
         return result
 
+    async def _repeat(self, endpoint: Endpoint, handle: str) -> Any:
+        """Send a request whose key the service may have seen, and wait while that gets a 409.
+
+        By the IETF draft on `Idempotency-Key`, it means that the first attempt is still under way.
+        """
+        pause_s = _CONFLICT_FIRST_S
+        while True:
+            try:
+                return await endpoint.send(self.request, handle)
+            except FailedError as error:
+                if error.fault.status != 409:
+                    raise
+                self.conflict = error.fault.message
+            await asyncio.sleep(pause_s)
+            pause_s = min(pause_s * 2, _CONFLICT_MAX_S)
+
+    def _timed_out(self) -> Fault:
+        message = f"no answer within {format_duration(self.timeout_s)}"
+        hint = "look at the service, or raise the timeout"
+        if self.conflict:
+            message += f" but 409 to its repeated key: {self.conflict}"
+        return Fault("timeout", message, hint, 409 if self.conflict else None, unanswered=True)
+
     async def race(self, first: Member) -> Any:
         """Call others too, of those that have room now. The first success ends them all."""
         entered: dict[asyncio.Task[Any], Member] = {}
@@ -249,10 +284,11 @@ class _Call(Struct, gc=False):
                         break
                     enter(member)
                 if not running:
-                    raise faults[0] if faults else NeverSentError
+                    raise max(faults, key=_may_be_applied) if faults else NeverSentError
                 ended, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                 for task, error in [(task, task.exception()) for task in ended]:
                     if error is None:
+                        self.route.member = entered[task]
                         self.route.endpoint = entered[task].endpoint.address
                         return task.result()
                     if not isinstance(error, NeverSentError):
@@ -277,6 +313,10 @@ class _Call(Struct, gc=False):
         message = f"{route.service!r} has no live endpoint ({why})"
         hint = "start one, or give the service another"
         return Fault("unavailable", message, hint, service=route.service)
+
+
+def _may_be_applied(error: BaseException) -> bool:
+    return isinstance(error, FailedError) and bool(error.fault.unanswered or error.fault.outcome)
 
 
 def _shown(handle: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 import msgspec
 from msgspec import Struct
 
+from headrace_broker.faults import Outcome
 from headrace_broker.signatures import Offer
 
 Verb = Literal["invoke", "create", "query", "destroy"]
@@ -38,6 +39,8 @@ class Request(Struct, gc=False):
     """The parameters that are only a row's columns, which an operation is free to leave."""
     port_type: str = ""
     attempt: int = 1
+    earlier: Outcome = ""
+    """What may have become of earlier attempts under this key."""
 
     async def json(self, leaving_out: Collection[str] = ()) -> bytes:
         """The parameters and the rows, as one object."""
@@ -57,6 +60,8 @@ class Endpoint:
     offer: Offer | None = None
     """What it can do, if that is known."""
     takes_whole_batches = False
+    may_only_acknowledge = False
+    """Whether a reply that is text or empty is a success with no rows or fields to give."""
 
     async def send(self, request: Request, handle: str) -> Any:
         """The result: a JSON value, or a `pyarrow.Table` for a request with rows.

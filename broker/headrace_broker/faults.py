@@ -3,10 +3,19 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace_dscl.errors import InvalidError
 
 Kind = Literal["unavailable", "timeout", "denied", "rejected", "error", "constraint", "external"]
+Outcome = Literal["", "sent", "unknown", "applied"]
+"""What a service may have done with a request that has no result yet, over all its attempts.
+
+- Empty: nothing. It never arrived, or the service said that it failed.
+- `sent`: a crash may have cut an attempt off. No attempt was seen to go unanswered.
+- `unknown`: an attempt went unanswered, and may have been applied or may yet be.
+- `applied`: the service said that it succeeded, with a reply that cannot be used.
+"""
 MESSAGE_CHARS_MAX = 2000
 
 
@@ -18,7 +27,7 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     service: str | None = None
     endpoint: str | None = None
     unanswered: bool = False
-    """A live endpoint took the call and gave no answer: it timed out, or the connection broke."""
+    """This attempt reached an endpoint, and neither its success nor its failure came back."""
     activity: str | None = None
     turn: tuple[int, ...] = ()
     attempt: int = 1
@@ -34,6 +43,9 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     """For a constraint: what `proceed` grants."""
     above: str = ""
     """The activity whose constraint has been broken from inside. Handlers below that do not see it."""
+    outcome: Outcome = ""
+    key: str = ""
+    """The idempotency key of the call that failed."""
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
@@ -71,3 +83,28 @@ def broken(how: str) -> FailedError:
 def too_long(limit_bytes: int) -> FailedError:
     message = f"the reply is over {limit_bytes >> 20} MiB"
     return failed("error", message, "lower maxRows, or answer with less")
+
+
+def unanswered(error: FailedError) -> FailedError:
+    """The same failure, of an attempt that the service may have applied."""
+    return FailedError(replace(error.fault, unanswered=True), error.retry_after_s)
+
+
+def applied(error: FailedError) -> FailedError:
+    """The same failure, of an attempt that succeeded and whose reply cannot be used."""
+    return FailedError(replace(error.fault, outcome="applied"))
+
+
+def outcome_after(earlier: Outcome, fault: Fault) -> Outcome:
+    """What is known of a request once one more attempt under its key has failed.
+
+    A refusal is the service's answer to the key. An outage says nothing of earlier attempts, and
+    an `error` may come from running into one that is still under way.
+    """
+    if "applied" in (earlier, fault.outcome):
+        return "applied"
+    if fault.unanswered or fault.outcome == "unknown":
+        return "unknown"
+    if fault.kind == "rejected" or (fault.kind == "error" and earlier == "sent"):
+        return ""
+    return earlier

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
-from subprocess import DEVNULL
+from subprocess import DEVNULL, PIPE, STDOUT
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -22,8 +22,9 @@ from headrace_broker.config import PoolConfig, ServiceConfig
 from headrace_broker.kit.wire import Kit
 from headrace_broker.launching import launch
 from headrace_broker.member import Member
-from headrace_broker.processes import signal_group
+from headrace_broker.processes import relaying, signal_group
 from headrace_broker.registry import Registry
+from headrace_broker.secrets import Secrets
 from headrace_broker.transports.http import HttpEndpoint
 from headrace_broker.transports.link import hosted
 from headrace_dscl.durations import parse_duration
@@ -34,6 +35,15 @@ _STEADY_S = 10.0
 """A process that ends sooner than this after its start puts off the next start."""
 _STOP_S, _SICK_S = 10.0, 30.0
 LOAD_CAPACITY = 4
+
+
+def is_in_slot(during: str, timezone: str, now: float) -> bool:
+    """Whether the minute that the zone's clocks show matches a cron expression.
+
+    The time has no zone, so that cron's rules for a change of the clocks do not apply.
+    """
+    minute = datetime.fromtimestamp(now // 60 * 60, ZoneInfo(timezone)).replace(tzinfo=None)
+    return next(CronSim(during, minute - timedelta(seconds=1)), None) == minute
 
 
 class _Worker:
@@ -53,6 +63,7 @@ class Pool:
         folder: Path,
         inherited: Mapping[str, str],
         env: Mapping[str, str],
+        secrets: Secrets,
         now: Callable[[], float] = time.time,
     ) -> None:
         assert config.pool
@@ -60,6 +71,7 @@ class Pool:
         self._policy: PoolConfig = config.pool
         self._endpoint_at, self._folder, self._env, self._now = endpoint_at, folder, env, now
         self._inherited = inherited
+        self._secrets = secrets
         self._roster = registry.rosters[service]
         self._capacity = config.capacity or (
             LOAD_CAPACITY if self._policy.policy == "load" else None
@@ -73,9 +85,7 @@ class Pool:
     def _is_in_slot(self) -> bool:
         if self._policy.policy != "slot":
             return True
-        zone = ZoneInfo(self._policy.timezone)
-        minute = datetime.fromtimestamp(self._now() // 60 * 60, zone)
-        return next(CronSim(self._policy.during, minute - timedelta(seconds=1))) == minute
+        return is_in_slot(self._policy.during, self._policy.timezone, self._now())
 
     def _wanted(self, now: float) -> int:
         policy, roster = self._policy, self._roster
@@ -150,9 +160,13 @@ class Pool:
         """One process from its start to its end. Gives what went wrong, if anything."""
         command, own, url = launch(self._policy, self._env, kit_file)
         env = {**self._inherited, **self._env, **own}
-        async with self._registry.processes.run(
-            command, self._folder, env, stdin=DEVNULL, stdout=sys.stderr.fileno()
-        ) as process:
+        output = PIPE if self._secrets.values else sys.stderr.fileno()
+        async with (
+            self._registry.processes.run(
+                command, self._folder, env, stdin=DEVNULL, stdout=output, stderr=STDOUT
+            ) as process,
+            relaying(process.stdout, self._secrets),
+        ):
             ended = asyncio.create_task(process.wait())
             retired = asyncio.create_task(worker.retire.wait())
             try:
@@ -179,7 +193,7 @@ class Pool:
                     if endpoint and not await endpoint.site.probe(self._config.health):
                         if kit_file.exists():
                             kit = msgspec.json.decode(kit_file.read_bytes(), type=Kit)
-                            return hosted(self._registry.http, url, kit)
+                            return hosted(self._registry.http, url, kit, self._secrets)
                         return endpoint
                     await asyncio.sleep(_LOOK_S)
         return None

@@ -10,10 +10,52 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from headrace_broker.secrets import Secrets
+
+_CHUNK_BYTES = 2**16
+_LINE_BYTES_MAX = 2**20
+_LAST_OUTPUT_S = 0.5
+
 
 def signal_group(group: int, number: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(group, number)
+
+
+@asynccontextmanager
+async def relaying(output: asyncio.StreamReader | None, secrets: Secrets) -> AsyncIterator[None]:
+    """Copy a child's output, if it is piped, to standard error without the secrets."""
+    if output is None:
+        yield
+        return
+    by_line = Secrets(line for value in secrets.values for line in value.splitlines())
+    relay = asyncio.create_task(_relay(output, by_line))
+    try:
+        yield
+    finally:
+        try:
+            await asyncio.wait([relay], timeout=_LAST_OUTPUT_S)
+        finally:
+            relay.cancel()
+
+
+async def _relay(output: asyncio.StreamReader, secrets: Secrets) -> None:
+    """Whole lines are copied, as a secret may arrive in two reads."""
+    pending = b""
+    while chunk := await output.read(_CHUNK_BYTES):
+        pending += chunk
+        end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
+        if not end and len(pending) > _LINE_BYTES_MAX:
+            end = len(pending)
+        _log(secrets.hide(pending[:end]))
+        pending = pending[end:]
+    _log(secrets.hide(pending))
+
+
+def _log(data: bytes) -> None:
+    with suppress(OSError):  # The child must not block because our own log is closed.
+        sys.stderr.buffer.write(data)
+        sys.stderr.buffer.flush()
 
 
 class Processes:

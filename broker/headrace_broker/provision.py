@@ -39,16 +39,17 @@ class Provision:
         """Raises `InvalidError`. Paths start from `folder`, and no child sees the variables `withheld`."""
         self._registry, self._name, self._config, self._folder = registry, name, config, folder
         self._secrets: list[str] = []
+        self._secret_names: list[str] = []
         self._headers = self._resolved(config.headers)
         for header, value in self._headers.items():
             if not (_HEADER_NAME.fullmatch(header) and value.isprintable() and value.isascii()):
                 hint = "its name must be one word, and its value one line of ASCII"
                 raise InvalidError(f"the header {header!r} cannot be sent", hint)
         for route in config.routes.values():
-            pairs = parse_qsl(route.partition("?")[2])
-            self._secrets += [
-                v for key, v in pairs if names_a_secret(key) and not templates.names(v)
-            ]
+            for key, text in parse_qsl(route.partition("?")[2]):
+                if names_a_secret(key) and not templates.names(text):
+                    self._secrets.append(text)
+                    self._secret_names.append(key)
         self._inherited = {key: value for key, value in os.environ.items() if key not in withheld}
         self._env = self._resolved(config.env)
         self._endpoints = list(self._make_endpoints())
@@ -79,6 +80,7 @@ class Provision:
                 self._folder,
                 self._inherited,
                 self._env,
+                self._known_secrets(),
                 now,
             )
             registry.spawn(pool.run())
@@ -91,6 +93,7 @@ class Provision:
             if value.secret if isinstance(value, Secret) else names_a_secret(name):
                 # A service may echo a token without its scheme.
                 self._secrets += [text, re.sub(r"^[A-Za-z]+ ", "", text)]
+                self._secret_names.append(name)
         return found
 
     def _urls(self) -> list[str]:
@@ -104,8 +107,12 @@ class Provision:
         ]
         return [text]
 
+    def _known_secrets(self) -> Secrets:
+        return Secrets(self._secrets, self._secret_names)
+
     def _site(self, url: str) -> Site:
-        site = Site(self._registry.http, url, self._headers, self._secrets)
+        is_direct = self._config.pool is not None
+        site = Site(self._registry.http, url, self._headers, self._known_secrets(), is_direct)
         if self._config.health:
             site.health_url(self._config.health)
         return site
@@ -119,7 +126,7 @@ class Provision:
         if config.commands:
             yield CommandEndpoint(
                 self._name, config.commands, lambda: registry.processes,
-                self._folder, self._inherited | self._env, Secrets(self._secrets),
+                self._folder, self._inherited | self._env, self._known_secrets(),
             )  # fmt: skip
         elif config.wsdl:
             yield from self._soap_endpoints()

@@ -24,7 +24,9 @@ from headrace_dscl.errors import Problem, suggest
 from headrace_dscl.expressions import Expression
 
 _RUN_FIELDS = ("id", "started")
+_CALL_FIELDS = ("key", "outcome")
 _ONLY = {
+    "call": "$call is for a <compensation>, outside pipelines",
     "error": "$error is for a handler's terms",
     "risk": "$risk is for <require before> on an <invoke service> without replicas, outside pipelines",
 }
@@ -114,6 +116,10 @@ class _Checker:
         """Check an element and its parts. `step` is the nearest step around it, or itself."""
         if isinstance(element, Handler | Explain):
             variables = variables | {"$error", "$risk"}
+        elif isinstance(element, Compensation):
+            variables = variables | {"$call"}
+        elif isinstance(element, Pipeline):
+            variables = variables - {"$call"}
         by_row = isinstance(step, Stage) and (
             isinstance(element, Require)
             or (step.passes_rows and element in getattr(step, "parameters", ()))
@@ -161,6 +167,8 @@ class _Checker:
             ]
             names += value.named("name") if role == "control" else []
             yield from self._expression(at, role, value)
+            if "$call" in variables and "call" not in variables:
+                yield from _unknown_fields(at, value, "call", _CALL_FIELDS)
         for name in names:
             if name not in variables:
                 hint = f'declare it in <variables>: <variable name="{name}"/>'
@@ -180,12 +188,7 @@ class _Checker:
                 n.op == "aggregate" for arg in node.args for n in arg.walk()
             ):
                 yield Problem(at.line, "an aggregate is inside another", "use a second <window>")
-            elif (
-                node.op == "field"
-                and (node.args[0].op, node.args[0].value) == ("variable", "run")
-                and node.value not in _RUN_FIELDS
-            ):
-                yield _unknown(at, "field of $run", node.value, _RUN_FIELDS, "use id or started")
+        yield from _unknown_fields(at, expression, "run", _RUN_FIELDS)
 
     def _particular(self, element: Element, step: Step) -> Iterator[Problem]:
         match element:
@@ -244,6 +247,19 @@ class _Checker:
                     self.workflows,
                     "only an <invoke> or a <createService> can turn to a service",
                 )
+
+
+def _unknown_fields(
+    at: Element, expression: Expression, variable: str, fields: tuple[str, ...]
+) -> Iterator[Problem]:
+    for node in expression.tree.walk():
+        if (
+            node.op == "field"
+            and (node.args[0].op, node.args[0].value) == ("variable", variable)
+            and node.value not in fields
+        ):
+            hint = f"use {' or '.join(fields)}"
+            yield _unknown(at, f"field of ${variable}", node.value, fields, hint)
 
 
 def _can_predict(step: Step) -> bool:

@@ -112,7 +112,7 @@ async def guard(
                 silent = (
                     isinstance(handling.action, Divert)
                     and latest.kind == "unavailable"
-                    and not latest.endpoint
+                    and not (latest.endpoint or latest.unanswered)
                 )
                 cause = replace(
                     handling.cause,

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from headrace_broker.broker import Route
 from headrace_broker.calls import Request
-from headrace_broker.faults import FailedError, Fault
+from headrace_broker.faults import FailedError, Fault, outcome_after
 from headrace_dscl.elements.activities import Activity
 from headrace_dscl.elements.parameters import Parameter
 from headrace_dscl.expressions.evaluate import Lookup
@@ -142,7 +142,9 @@ class Context(Struct):
             try:
                 result = await engine.broker.call(route, request, timeout_s or CALL_TIMEOUT_S, self)
             except FailedError as error:
-                fault = self.locate(error.fault, activity, attempt)
+                outcome = outcome_after(request.earlier, error.fault)
+                fault = replace(error.fault, outcome=outcome, key=request.key)
+                fault = self.locate(fault, activity, attempt)
                 route.endpoint = fault.endpoint
                 if fault.kind != "constraint":
                     run.record(activity, self, attempt, route, started, fault, inputs)

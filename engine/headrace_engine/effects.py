@@ -28,7 +28,9 @@ def error_value(fault: Fault) -> dict[str, Any]:
         "status",
     )
     later = error_value(fault.later) if fault.later else None
-    return {name: getattr(fault, name) for name in (*names, "name", "value")} | {"later": later}
+    value = {name: getattr(fault, name) for name in (*names, "name", "value")}
+    outcome = "unknown" if fault.outcome == "sent" else fault.outcome
+    return value | {"key": fault.key or None, "outcome": outcome or None, "later": later}
 
 
 def particulars(fault: Fault) -> dict[str, Any]:
@@ -77,7 +79,7 @@ def end(term: Ending, cause: Fault, context: Context) -> NoReturn:
 
 def _known(fault: Fault, context: Context) -> dict[str, Any]:
     variables = context.variables
-    return variables.all() | {"run": variables.get("run"), "error": error_value(fault)}
+    return variables.all() | variables.built_in() | {"error": error_value(fault)}
 
 
 def notify(term: Notify, activity: str, fault: Fault, context: Context) -> None:

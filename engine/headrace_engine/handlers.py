@@ -62,9 +62,12 @@ class Circumstances(Struct, frozen=True):
     """What the stage default needs to know of the rows in hand."""
 
     lone: bool = False
+    """They cannot be halved: there is one, or their call may have been applied."""
     isolating: bool = False
     """They are part of a batch that has had its retries."""
     others_succeed: bool = False
+    is_applied: bool = False
+    """Their call has succeeded, with a reply that cannot be used."""
 
 
 class Again(Struct, frozen=True, tag=True):
@@ -190,7 +193,7 @@ def _stage_default(
             return Again(backoff_s, holding=True), (
                 replace(term, holds=term.holds + 1, strikes=strikes),
             )
-        case "error" if term.errors < ERROR_RETRIES:
+        case "error" if term.errors < ERROR_RETRIES and not now.is_applied:
             backoff_s = 0.0 if now.isolating else ERROR_BACKOFF_S * 2**term.errors
             return Again(backoff_s), (replace(term, errors=term.errors + 1),)
         case "denied":

@@ -87,6 +87,8 @@ class Run:
         """When each of its timers and deadlines is due."""
         self.wake, self.is_parking, self.has_moved = record.wake, False, True
         self.scope = Scope()
+        self.is_recovering = self.state in (State.RUNNING, State.STOPPING)
+        """Its last process ended abruptly, and no call has ended since: any may be a repeat."""
         self._calls = sum(t.calls + t.reused for t in map(self.tally, self.tallies.values))
 
     @property
@@ -299,6 +301,7 @@ class Run:
         if self.engine.attempts is not None:
             self.engine.attempts.append(attempt_event(record))
         self._calls += 1
+        self.is_recovering = False
 
     def note_step(self, activity: str, turn: tuple[int, ...], step: str) -> None:
         """What a handler has chosen to do. The last are kept, in a ring."""

@@ -53,7 +53,7 @@ def makers(root: Place) -> dict[str, tuple[Any, Maker | None]]:
 class Variables:
     """Only what has been written is stored, so a changed document can change the rest."""
 
-    __slots__ = ("_outer", "_place", "_run", "declared")
+    __slots__ = ("_call", "_outer", "_place", "_run", "declared")
 
     def __init__(
         self,
@@ -61,7 +61,10 @@ class Variables:
         place: Place,
         declared: Mapping[str, Value],
         outer: "Variables | None" = None,
+        call: Mapping[str, Any] | None = None,
     ) -> None:
+        """`call` is a compensation's `$call`. A variable of that name hides it."""
+        self._call = call
         self._run, self._place, self.declared, self._outer = run, place, declared, outer
 
     def __contains__(self, name: str) -> bool:
@@ -77,6 +80,8 @@ class Variables:
                 if key in self._place.values
                 else self.declared[name].value
             )
+        if self._call and name == "call" and name not in self:
+            return self._call
         if self._outer:
             return self._outer.get(name)
         return (
@@ -84,6 +89,10 @@ class Variables:
             if name == "run"
             else None
         )
+
+    def built_in(self) -> dict[str, Any]:
+        """`$run`, and in a compensation `$call`."""
+        return {name: value for name in ("run", "call") if (value := self.get(name)) is not None}
 
     def set(self, name: str, value: Any, maker: Maker | None = None) -> None:
         if name not in self.declared:

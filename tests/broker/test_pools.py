@@ -5,9 +5,11 @@ import os
 import signal
 import sys
 from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 
+from headrace_broker.pools import is_in_slot
 from support.server import Server
 from support.shell import is_gone, wait_until
 from support.world import document
@@ -126,3 +128,14 @@ def test_calls_that_do_not_wait_still_wake_a_pool_whose_start_has_failed(shell):
         '<workflow name="nothing"><composition/></workflow>',
     )
     wait_until(lambda: server.ok("POST", "/v1/runs?wait=30s", text)["variables"]["x"])
+
+
+@pytest.mark.parametrize("night", ["2026-03-29", "2026-10-25"])
+@pytest.mark.parametrize(
+    ("during", "hours"), [("* * * * *", range(24)), ("0-59 1-3 * * *", (1, 2, 3))]
+)
+def test_a_slot_follows_the_wall_clock_through_a_change_of_the_clocks(night, during, hours):
+    start = datetime.fromisoformat(night).replace(tzinfo=UTC).timestamp()
+    for now in range(int(start) - 7200, int(start) + 14_400, 60):
+        hour = datetime.fromtimestamp(now, ZoneInfo("Europe/Berlin")).hour
+        assert is_in_slot(during, "Europe/Berlin", now + 30) == (hour in hours)

@@ -14,14 +14,14 @@ import pytest
 
 import headrace
 from headrace.node.errors import NoRoomError
-from headrace_broker.faults import NeverSentError, failed
+from headrace_broker.faults import NeverSentError, broken, failed
 from headrace_broker.member import Member
 from headrace_dscl.errors import DocumentError
 from headrace_engine.leaping import LeapingLoop
 from headrace_engine.lifecycle import ConflictError
 from headrace_engine.store import StoreError
 from headrace_engine.store.sqlite import SqliteStore
-from support.generating import Flow, Pipe, is_refused
+from support.generating import Flow, Pipe, Saga, is_refused
 from support.world import (
     EPOCH,
     CrashError,
@@ -56,7 +56,13 @@ class Simulation:
     def __init__(self, seed, folder):
         self.rng, self.folder = random.Random(seed), folder
         self.flow, self.pipe = Flow(self.rng), Pipe(self.rng)
-        self.calls, self.answered, self.hung = [], Counter(), set()
+        self.saga = Saga(self.rng)
+        self.applied = {}
+        """By key, the call that the service has applied. A repeat of the key applies nothing."""
+        self.under_way = {}
+        """By key, the time until which the service answers a repeat with 409."""
+        self.lost = Counter()
+        self.calls, self.answered = [], Counter()
         self.runs, self.published, self.changes = {}, 0, 0
         self.skew_s, self.is_calm, self.dead = 0.0, False, set()
 
@@ -68,20 +74,35 @@ class Simulation:
         if call.endpoint in self.dead:
             raise NeverSentError("it is down")
         if luck < 0.1:
-            raise failed("unavailable", "it died in mid-call")
-        if luck < 0.2 and call.key not in self.hung:
-            self.hung.add(call.key)
+            raise failed("unavailable", "it is busy")
+        if call.at < self.under_way.get(call.key, 0):
+            raise failed("rejected", "the first is still under way", status=409)
+        rows = call.body.get("rows", [call.body])
+        if call.operation == "refuse" or (call.operation == "rows" and any(map(is_refused, rows))):
+            refusal = failed("rejected", "not that one")
+        else:
+            refusal = None
+            self.applied.setdefault(call.key, call)
+        is_mute = call.operation == "charge" and call.body["n"] in self.saga.mute
+        if is_mute or (luck < 0.3 and self.lost[call.key] < 3):
+            self.lost[call.key] += 1
+            if luck < 0.2:
+                raise broken("it died in mid-call")
+            self.under_way[call.key] = call.at + self.rng.choice([0, 3])
             await asyncio.sleep(60)
         await asyncio.sleep(luck * 0.1)
+        if refusal:
+            raise refusal
         if call.operation == "next":
             self.answered[call.key] += 1
             return call.body["n"] + 1
-        if call.operation == "refuse" or any(
-            map(is_refused, rows := call.body.get("rows", [call.body]))
-        ):
-            raise failed("rejected", "not that one")
+        if call.operation != "rows":
+            return None
         done = [row | {"v": row["v"] + 1} for row in rows]
         return done if "rows" in call.body else done[0]
+
+    def applied_to(self, operation):
+        return [call for call in self.applied.values() if call.operation == operation]
 
     async def live(self, life):
         self.is_calm, self.dead = life == LIVES, {"one"}
@@ -105,7 +126,7 @@ class Simulation:
                 await self.finish(node)
 
     async def feed(self, node, bodies):
-        for name, made in ("flow", self.flow), ("pipe", self.pipe):
+        for name, made in ("flow", self.flow), ("pipe", self.pipe), ("saga", self.saga):
             if name not in self.runs:
                 self.runs[name] = (await node.submit(made.text, key=name))["id"]
         for _ in range(bodies):
@@ -117,7 +138,7 @@ class Simulation:
                     self.published += len(events)
 
     async def meddle(self, node):
-        rng, name = self.rng, self.rng.choice(["flow", "pipe"])
+        rng, name = self.rng, self.rng.choice(["flow", "pipe", "saga"])
         what = rng.choice(["clock", "disk", "endpoints", "stop", "resume", "resume", "change"])
         with suppress(ConflictError):
             if what == "clock":
@@ -152,6 +173,16 @@ class Simulation:
             await node.command(self.runs[name], "resume")
         return await node.run(self.runs[name], 3600)
 
+    async def check_saga(self, node):
+        assert (await self.rested(node, "saga"))["state"] == "finished"
+        charges = {call.key for call in self.applied_to("charge")}
+        refunds = [call.body for call in self.applied_to("refund")]
+        assert len({refund["key"] for refund in refunds}) == len(refunds)
+        sure = {refund["key"] for refund in refunds if refund["outcome"] == "succeeded"}
+        unknown = {refund["key"] for refund in refunds if refund["outcome"] == "unknown"}
+        assert sure <= charges <= sure | unknown
+        assert {incident.key["call"] for incident in node.engine.incidents} == unknown
+
     async def finish(self, node):
         await self.feed(node, len(self.pipe.events))
         await node.streams.end("in")
@@ -181,6 +212,14 @@ class Simulation:
         for call in (call for call in self.calls if call.operation == "next"):
             keys[call.body["name"], tuple(call.body["turn"]), call.body["n"]].add(call.key)
         assert {call: len(some) for call, some in keys.items()} == dict.fromkeys(self.flow.calls, 1)
+        # 3, outside: no row is applied twice, and each charge that was applied is refunded.
+        rows = Counter(
+            row["id"]
+            for call in self.applied_to("rows")
+            for row in call.body.get("rows", [call.body])
+        )
+        assert set(rows.values()) <= {1}
+        await self.check_saga(node)
         # 4: results are exact.
         out = await self.events(node, "out")
         assert {row["id"]: row["v"] for row in out} == {

@@ -36,7 +36,7 @@ class Rest(BaseHTTPRequestHandler):
                 text = json.dumps({"seen": forms, key: 1}).replace("/", "\\/")
                 self.reply(text.encode(), int(status))
             case ["page"]:
-                self.reply(f"<html>{'x' * 185}{key}".encode())
+                self.reply(f"<html>{'x' * 185}{key}".encode(), Content_Type="application/json")
             case ["endless"]:
                 self.reply(b"[")
                 with suppress(OSError):

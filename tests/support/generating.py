@@ -59,6 +59,27 @@ class Flow:
             <parameter name="n" variable="{name}"/><result variable="{name}"/>{rng.choice(HANDLERS)}</invoke>"""
 
 
+class Saga:
+    """Orders that each take a charge and then fail, so that whatever was charged must be refunded."""
+
+    def __init__(self, rng, count=6):
+        self.mute = set(rng.sample(range(count), 2))
+        """The orders whose charge the service applies and never answers."""
+        retry = rng.choice(HANDLERS)
+        order = f"""<sequence>
+            <invoke service="s" operation="charge" timeout="2s"><parameter variable="n"/>{retry}
+              <compensation><invoke service="s" operation="refund" timeout="2s">
+                <parameter name="key" expr="$call.key"/><parameter name="outcome" expr="$call.outcome"/>
+                <exceptionHandler><repeat n="forever"><retry backoff="1s">1</retry></repeat></exceptionHandler>
+              </invoke></compensation>
+            </invoke>
+            <fail/><exceptionHandler><compensate/><skip/></exceptionHandler></sequence>"""
+        loop = (
+            f'<loop over="range({count})" as="n" concurrency="{rng.randint(1, 3)}">{order}</loop>'
+        )
+        self.text = document(loop).replace("<dscl>", '<dscl name="saga">')
+
+
 def is_refused(row):
     return row["id"] % 23 == 22
 

@@ -7,12 +7,15 @@ from typing import Any
 
 import msgspec
 from aiohttp import WSMsgType, web
+from msgspec.structs import replace
 
 from headrace_broker.calls import Request, Verb
-from headrace_broker.faults import FailedError, NeverSentError, failed, too_long
+from headrace_broker.faults import FailedError, NeverSentError, applied, failed, too_long
 from headrace_broker.kit import wire
 from headrace_broker.kit.service import Service
 from headrace_broker.kit.wire import Call, Outbox, Reply
+from headrace_broker.secrets import Secrets
+from headrace_broker.transports.http import OUTCOME_HEADER
 from headrace_broker.transports.local import LocalEndpoint
 
 _STATUSES = {"rejected": 422, "denied": 403, "unavailable": 503, "timeout": 504, "error": 500}
@@ -31,7 +34,9 @@ class _Batch:
 
 
 class Server:
-    def __init__(self, service: Service, url: str, token: str) -> None:
+    def __init__(self, service: Service, url: str, token: str, credentials: Secrets) -> None:
+        """`credentials` are hidden in the messages of exceptions, which Headrace stores."""
+        self.credentials = credentials
         self.endpoint = LocalEndpoint(f"{url}/instances", service)
         self.on_error: Callable[[str, FailedError], object] = lambda operation, error: None
         self.hung_up = asyncio.Event()
@@ -76,7 +81,8 @@ class Server:
         except FailedError as error:
             if error.fault.kind == "error":
                 self.on_error(request.operation, error)
-            raise
+            message = self.credentials.hide_text(error.fault.message)
+            raise FailedError(replace(error.fault, message=message)) from None
         finally:
             self._running -= 1
 
@@ -101,7 +107,9 @@ class Server:
                     request, f"{self.endpoint.address}/{instance}" if instance else ""
                 )
             except FailedError as error:
-                return web.Response(status=_STATUSES[error.fault.kind], text=error.fault.message)
+                marks = {OUTCOME_HEADER: "applied"} if error.fault.outcome == "applied" else {}
+                status = _STATUSES[error.fault.kind]
+                return web.Response(status=status, text=error.fault.message, headers=marks)
             except NeverSentError as error:
                 return web.Response(status=503, text=str(error))
             body = msgspec.json.encode({"handle": result} if verb == "create" else result)
@@ -155,7 +163,7 @@ class Server:
                 else Reply(call.id, msgspec.json.encode(result))
             )
             if wire.size_of(reply) > wire.BODY_BYTES_MAX:
-                raise too_long(wire.BODY_BYTES_MAX)
+                raise applied(too_long(wire.BODY_BYTES_MAX))
         except FailedError as error:
             return Reply(call.id, fault=error.fault)
         except NeverSentError as error:

@@ -12,7 +12,7 @@ import msgspec
 
 from headrace_broker.calls import REPLY_BYTES_MAX, Endpoint, Request
 from headrace_broker.config import Command
-from headrace_broker.faults import MESSAGE_CHARS_MAX, failed, too_long
+from headrace_broker.faults import MESSAGE_CHARS_MAX, applied, failed, too_long, unanswered
 from headrace_broker.processes import Processes, signal_group
 from headrace_broker.secrets import Secrets
 from headrace_broker.signatures import Offer, Signature
@@ -25,6 +25,7 @@ _STRAGGLERS_S = 0.5
 
 class CommandEndpoint(Endpoint):
     capacity: int | None = 16
+    may_only_acknowledge = True
     offer: Offer
 
     def __init__(
@@ -68,20 +69,32 @@ class CommandEndpoint(Endpoint):
         except OSError as error:
             hint = "look at its path and permissions, and at the size of its arguments"
             raise failed("error", f"cannot run {words[0]}: {error.strerror}", hint) from None
-        output = self._secrets.hide(output)
         if status:
-            said = (self._secrets.hide(errors) or output).decode(errors="replace").strip()
+            said = self._secrets.hide(errors or output).decode(errors="replace").strip()
             how = f"exit status {status}" if status > 0 else f"{signal.strsignal(-status)}"
             message = f"{words[0]} ended with {how}: {said[100 - MESSAGE_CHARS_MAX :]}"
-            raise failed("error", message.removesuffix(": "), status=status)
-        wants_json = known.output == "json" or request.rows or request.columns
+            failure = failed("error", message.removesuffix(": "), status=status)
+            # One that a signal has ended had no chance to say how far it had come.
+            raise failure if status > 0 else unanswered(failure)
         try:
-            if wants_json:
-                return msgspec.json.decode(output) if output.strip() else None
-            return output.decode().removesuffix("\n")
+            result = _result(output, known, request)
+            return self._secrets.hide_in(result) if self._secrets.may_be_in(output) else result
         except (ValueError, RecursionError) as error:
-            message = f"the output is not {'JSON' if wants_json else 'UTF-8'} ({error})"
-            raise failed("error", f"{message}: {output[:200].decode(errors='replace')}") from None
+            message = f"the output is not {'UTF-8' if isinstance(error, UnicodeError) else 'JSON'} ({error})"
+            start = self._secrets.hide(output)[:200].decode(errors="replace")
+            raise applied(failed("error", f"{message}: {start}")) from None
+
+
+def _result(output: bytes, command: Command, request: Request) -> Any:
+    """In a pipeline, the output of a command that gives text is rows if it is JSON."""
+    text = output.decode("utf-8-sig")
+    if command.output == "json" or request.rows or request.columns:
+        try:
+            return msgspec.json.decode(text) if text.strip() else None
+        except ValueError:
+            if command.output == "json" or text.lstrip().startswith(("{", "[")):
+                raise
+    return text.removesuffix("\n")
 
 
 def _arguments(command: list[str], values: Mapping[str, Any]) -> list[str]:
@@ -129,4 +142,4 @@ async def _communicate(process: asyncio.subprocess.Process, given: bytes) -> tup
     finally:
         errors.cancel()
         ending.cancel()
-    raise too_long(REPLY_BYTES_MAX)
+    raise unanswered(too_long(REPLY_BYTES_MAX))

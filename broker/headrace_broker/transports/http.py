@@ -5,7 +5,7 @@ import base64
 import email.utils
 import random
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,7 +14,17 @@ import msgspec
 from yarl import URL
 
 from headrace_broker.calls import REPLY_BYTES_MAX, Endpoint, Request
-from headrace_broker.faults import FailedError, Kind, NeverSentError, broken, failed, too_long
+from headrace_broker.faults import (
+    FailedError,
+    Kind,
+    NeverSentError,
+    applied,
+    broken,
+    failed,
+    too_long,
+    unanswered,
+)
+from headrace_broker.proxies import proxy_for
 from headrace_broker.secrets import Secrets, names_a_secret
 from headrace_dscl.errors import InvalidError
 
@@ -23,9 +33,15 @@ POLL_FIRST_S, POLL_MAX_S = 0.05, 2.0
 JSON = {"Content-Type": "application/json"}
 KINDS: dict[int, Kind] = {
     **dict.fromkeys(range(400, 500), "rejected"),
-    **dict.fromkeys((401, 403), "denied"),
-    **dict.fromkeys((429, 502, 503, 504), "unavailable"),
+    **dict.fromkeys((401, 403, 407), "denied"),
+    **dict.fromkeys((408, 429, 502, 503, 504), "unavailable"),
 }
+OUTCOME_HEADER = "Headrace-Outcome"
+"""With `applied`, a host says that its function succeeded and only the result is at fault."""
+_GATEWAY_FAILURES = 502, 504
+"""A gateway's connection to the service broke or timed out, perhaps after it had sent the call."""
+_REDIRECTS = 301, 302, 303, 307, 308
+_POLL_AGAIN = 202, 408, 409, 429, 502, 503, 504
 _HINTS = {
     "rejected": "compare the operation and its parameters with what the service takes",
     "denied": "give the service the credentials that it wants",
@@ -69,34 +85,69 @@ def retry_after_s(text: str) -> float:
 
 
 class Answer(NamedTuple):
+    """An HTTP response as it came. What its methods give holds none of the site's secrets."""
+
     status: int
     reason: str
     headers: Mapping[str, str]
     body: bytes
+    charset: str | None
+    secrets: Secrets
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
 
     @property
     def retry_after_s(self) -> float:
         return retry_after_s(self.headers.get("Retry-After", ""))
 
+    def text(self, errors: str = "strict") -> str:
+        """The body, with its secrets. Raises `ValueError` or `LookupError`."""
+        return self.body.decode(self.charset or "utf-8", errors).removeprefix("\ufeff")
+
+    def message(self) -> str:
+        """The body, for an exception."""
+        try:
+            return self.secrets.hide_text(self.text("replace")).strip()
+        except (ValueError, LookupError):
+            return f"{self.status}, in a charset that is not known"
+
     def failure(self) -> FailedError:
         kind = KINDS.get(self.status, "error")
-        text = self.body.decode(errors="replace").strip() or f"{self.status} {self.reason}"
+        text = self.message() or f"{self.status} {self.reason}"
         rest_s = self.retry_after_s if kind == "unavailable" else 0.0
         hint = "give the URL that it redirects to" if 300 <= self.status < 400 else _HINTS[kind]
-        return failed(kind, text, hint, self.status, rest_s)
+        error = failed(kind, text, hint, self.status, rest_s)
+        # A 303 points to the result of a request that has been done.
+        if self.status == 303 or self.headers.get(OUTCOME_HEADER) == "applied":
+            return applied(error)
+        return unanswered(error) if self.status in _GATEWAY_FAILURES else error
 
-    def json(self) -> Any:
-        if not 200 <= self.status < 300:
+    def result(self) -> Any:
+        """The JSON value in the body, or its text if it is not JSON and does not claim to be."""
+        if not self.is_success:
             raise self.failure()
-        return decode(self.body, "reply")
+        try:
+            text = self.text()
+        except (ValueError, LookupError) as error:
+            raise self._unusable(f"text ({error})", "name its charset in Content-Type") from None
+        try:
+            return self._hidden(msgspec.json.decode(text) if text.strip() else None, text)
+        except (ValueError, RecursionError) as error:
+            media_type = self.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+            if media_type.endswith(("/json", "+json")) or isinstance(error, RecursionError):
+                raise self._unusable(f"JSON ({error})", "answer with one JSON value") from None
+        return self._hidden(text, text)
 
+    def _hidden(self, value: Any, text: str) -> Any:
+        if self.secrets.values and self.secrets.may_be_in(text.encode(errors="replace")):
+            return self.secrets.hide_in(value)
+        return value
 
-def decode(data: bytes, what: str) -> Any:
-    try:
-        return msgspec.json.decode(data) if data.strip() else None
-    except (ValueError, RecursionError) as error:
-        message = f"the {what} is not JSON ({error}): {data[:200].decode(errors='replace')}"
-        raise failed("error", message, "answer with one JSON value") from None
+    def _unusable(self, what: str, hint: str) -> FailedError:
+        message = self.secrets.hide_text(f"the reply is not {what}")
+        return applied(failed("error", f"{message}: {self.message()[:200]}", hint))
 
 
 def parse(url: str) -> URL:
@@ -122,20 +173,28 @@ class Site:
         client: HttpClient,
         url: str,
         headers: Mapping[str, str] | None = None,
-        secrets: Iterable[str] = (),
+        secrets: Secrets | None = None,
+        is_direct: bool = False,
     ) -> None:
+        """`is_direct` is for Headrace's own processes, which are never reached through a proxy."""
         given, self.client, self.headers = parse(url), client, dict(headers or {})
-        hidden = [*secrets, *(v for name, v in given.query.items() if names_a_secret(name))]
+        secrets = secrets or Secrets()
+        in_query = {name: value for name, value in given.query.items() if names_a_secret(name)}
+        hidden = [*secrets.values, *in_query.values()]
         if given.user is not None:
             if "authorization" in map(str.lower, self.headers):
                 raise InvalidError(
                     "the URL has a user, and there is an Authorization header", "keep one"
                 )
-            pair = base64.b64encode(f"{given.user}:{given.password or ''}".encode()).decode()
-            self.headers["Authorization"] = f"Basic {pair}"
-            hidden += [pair, given.password or given.user]
-        self.url, self.secrets = given.with_user(None).with_fragment(None), Secrets(hidden)
-        path = self.secrets.hide_text(self.url.raw_path.rstrip("/"))
+            pair = f"{given.user}:{given.password or ''}"
+            encoded = base64.b64encode(pair.encode()).decode()
+            self.headers["Authorization"] = f"Basic {encoded}"
+            hidden += [encoded, pair, given.password or given.user]
+        self.url = given.with_user(None).with_fragment(None)
+        self.secrets = Secrets(hidden, [*secrets.names, *in_query])
+        self._is_direct = is_direct
+        self._proxy = None if is_direct else proxy_for(self.url)
+        path = self.secrets.hide_in(self.url.raw_path.rstrip("/"))
         self.address = f"{self.url.origin()}{path}"
 
     def under(self, path: str, base: URL | None = None) -> URL:
@@ -157,25 +216,33 @@ class Site:
         self, method: str, url: URL, headers: Mapping[str, str], body: bytes | None = None
     ) -> Answer:
         """One request. No redirect is followed."""
-        if self.headers and self.holds(url):
+        is_own = self.holds(url)
+        if self.headers and is_own:
             headers = {**headers, **self.headers}
         try:
+            proxy = self._proxy if is_own or self._is_direct else proxy_for(url)
             async with self.client.session.request(
-                method, url, data=body, headers=headers, allow_redirects=False
+                method, url, data=body, headers=headers, allow_redirects=False, proxy=proxy
             ) as response:
                 data = await _read(response)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise NeverSentError(why_not_connected(error)) from None
+        except aiohttp.ClientHttpProxyError as error:
+            raise NeverSentError(f"the proxy answers CONNECT with {error.status}") from None
         except aiohttp.ClientError as error:
             raise broken(type(error).__name__) from None
+        except InvalidError as error:
+            raise NeverSentError(error.message) from None
         except ValueError as error:
             raise failed(
                 "rejected", f"the request cannot be made ({type(error).__name__})"
             ) from None
         reason = response.reason or ""
         if self.secrets.values:
-            reason, data = self.secrets.hide_text(reason), self.secrets.hide(data)
-        return Answer(response.status, reason, response.headers, data)
+            reason = self.secrets.hide_text(reason)
+        return Answer(
+            response.status, reason, response.headers, data, response.charset, self.secrets
+        )
 
     async def exchange(
         self, method: str, url: URL, headers: dict[str, str], body: bytes | None
@@ -184,23 +251,37 @@ class Site:
         answer = await self.fetch(method, url, headers | JSON if body else headers, body)
         if answer.status != 202 or "Location" not in answer.headers:
             return answer
+        answer = await self._poll(url, headers, answer)
+        if answer.is_success:
+            return answer
+        error = answer.failure()
+        if error.fault.kind == "rejected" and answer.status not in (404, 405, 410):
+            raise error
+        # The job was accepted, and this may be a failure of the poll alone.
+        raise unanswered(error)
+
+    async def _poll(self, url: URL, headers: dict[str, str], answer: Answer) -> Answer:
+        """Poll until there is a final answer. The call's timeout ends an outage that lasts."""
         wait_s = POLL_FIRST_S
-        while answer.status in (202, 303) or (answer.status in (429, 503) and answer.retry_after_s):
-            url = self._poll_url(url, answer.headers.get("Location", ""))
+        while answer.status in _POLL_AGAIN or answer.status in _REDIRECTS:
+            if answer.status == 202 or answer.status in _REDIRECTS:
+                url = self._poll_url(url, answer.headers.get("Location", ""))
             await asyncio.sleep(max(answer.retry_after_s, wait_s))
             wait_s = min(wait_s * 2, POLL_MAX_S)
             try:
                 answer = await self.fetch("GET", url, headers)
-            except NeverSentError as error:
-                raise broken(f"while polling: {error}") from None
+            except (NeverSentError, FailedError) as error:
+                if isinstance(error, FailedError) and error.fault.kind != "unavailable":
+                    raise unanswered(error) from None
+                answer = answer._replace(status=503, headers={})
         return answer
 
     def _poll_url(self, asked: URL, location: str) -> URL:
         with suppress(ValueError):
             if self.holds(url := asked.join(URL(location))):
                 return url.with_user(None).update_query(self.url.query)
-        message = "a 202 reply points away from the service"
-        raise failed("error", message, "keep Location on the same host")
+        message = "the job's Location points away from the service"
+        raise unanswered(failed("error", message, "keep Location on the same host"))
 
     def health_url(self, health: str) -> URL:
         """From a URL, or from a path on this site."""
@@ -215,6 +296,8 @@ class Site:
                 if health:
                     answer = await self.fetch("GET", self.health_url(health), {})
                     return "" if answer.status < 400 else f"{answer.status} {answer.reason}"
+                if self._proxy:
+                    return ""  # Only the proxy can reach its port.
                 transport, _ = await asyncio.get_running_loop().create_connection(
                     asyncio.Protocol, self.url.host or "", self.url.port or 0
                 )
@@ -228,6 +311,7 @@ class Site:
 
 class HttpEndpoint(Endpoint):
     capacity: int | None = 256
+    may_only_acknowledge = True
 
     def __init__(self, site: Site) -> None:
         self.site, self.address = site, site.address
@@ -238,12 +322,19 @@ async def _read(response: aiohttp.ClientResponse) -> bytes:
     while not content.at_eof():
         parts.append(part := await content.readany())
         if (size := size + len(part)) > REPLY_BYTES_MAX:
-            raise too_long(REPLY_BYTES_MAX)
+            error = too_long(REPLY_BYTES_MAX)
+            raise applied(error) if response.status < 300 else error
     return b"".join(parts)
 
 
 def why_not_connected(error: Exception) -> str:
     if not isinstance(error, aiohttp.ClientConnectorError):
         return f"no connection within {CONNECT_TIMEOUT_S:.0f}s"
-    refused = isinstance(error.os_error, ConnectionRefusedError)
-    return "connection refused" if refused else str(error.os_error)
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        why = getattr(error.certificate_error, "verify_message", error.certificate_error)
+        return f"its certificate is refused: {why}; SSL_CERT_FILE names the authorities to trust"
+    if isinstance(error.os_error, ConnectionRefusedError):
+        why = "connection refused"
+    else:
+        why = str(error.os_error) or "the connection was closed in the TLS handshake"
+    return f"the proxy: {why}" if isinstance(error, aiohttp.ClientProxyConnectionError) else why

@@ -7,18 +7,19 @@ from typing import Any
 
 import aiohttp
 import msgspec
+from msgspec.structs import replace
 
 from headrace_broker.calls import Endpoint, Request
-from headrace_broker.faults import FailedError, NeverSentError, broken, failed
+from headrace_broker.faults import FailedError, NeverSentError, applied, broken, failed
 from headrace_broker.kit import wire
 from headrace_broker.kit.wire import Call, Kit, Outbox, Reply
+from headrace_broker.secrets import Secrets
 from headrace_broker.signatures import Offer
 from headrace_broker.transports.http import (
     CONNECT_TIMEOUT_S,
     HttpClient,
     HttpEndpoint,
     Site,
-    decode,
     why_not_connected,
 )
 from headrace_broker.transports.local import THREADS_MAX
@@ -27,11 +28,30 @@ from headrace_broker.transports.plain import PlainEndpoint
 _CLOSE_S = 1.0
 
 
-def hosted(client: HttpClient, url: str, kit: Kit) -> Endpoint:
-    site = Site(client, url, {"Authorization": f"Bearer {kit.token}"})
+def hosted(client: HttpClient, url: str, kit: Kit, secrets: Secrets | None = None) -> Endpoint:
+    """`secrets` are those that a pool has given the host."""
+    site = Site(client, url, {"Authorization": f"Bearer {kit.token}"}, secrets, is_direct=True)
     endpoint = Link(site) if kit.websocket else PlainEndpoint(site)
     endpoint.offer = kit.offer
+    endpoint.may_only_acknowledge = False  # A function that returns no rows is at fault.
     return endpoint
+
+
+def _table(data: memoryview, secrets: Secrets) -> Any:
+    """A host's rows, without the secrets that they echo. Only a column that changes is made anew."""
+    import pyarrow as pa
+
+    table = wire.unpack(data)
+    if not (secrets.values and secrets.may_be_in(bytes(data))):
+        return table
+    for index, field in enumerate(table.schema):
+        if pa.types.is_primitive(field.type):
+            continue
+        values = table.column(index).to_pylist()
+        hidden = [secrets.hide_in(value, field.name) for value in values]
+        if hidden != values:
+            table = table.set_column(index, field, pa.array(hidden, field.type))
+    return table
 
 
 class _Connection:
@@ -111,16 +131,18 @@ class Link(HttpEndpoint):
         except asyncio.CancelledError:
             connection.withdraw(call)
             raise
+        secrets = self.site.secrets
         if reply.fault:
-            raise FailedError(reply.fault)
+            raise FailedError(replace(reply.fault, message=secrets.hide_text(reply.fault.message)))
         if reply.never_sent:
             raise NeverSentError(reply.never_sent)
-        if reply.arrow is None:
-            return decode(reply.json, "reply")
         try:
-            return await asyncio.to_thread(wire.unpack, reply.arrow)
-        except (ValueError, OSError) as error:
-            raise failed("error", f"the reply is not Arrow ({error})") from None
+            if reply.arrow is not None:
+                return await asyncio.to_thread(_table, reply.arrow, secrets)
+            result = msgspec.json.decode(reply.json)
+            return secrets.hide_in(result) if secrets.may_be_in(reply.json) else result
+        except (ValueError, OSError, RecursionError) as error:
+            raise applied(failed("error", f"the reply cannot be read ({error})")) from None
 
     async def _connect(self) -> None:
         """All the calls that come meanwhile share one try."""

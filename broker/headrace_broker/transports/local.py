@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from headrace_broker.calls import Endpoint, Request
-from headrace_broker.faults import FailedError, NeverSentError, failed, rejected
+from headrace_broker.faults import FailedError, NeverSentError, applied, failed, rejected
 from headrace_broker.kit import frames
 from headrace_broker.kit.service import CURRENT, Rejected, Service, Unavailable
 from headrace_broker.signatures import Offer, Signature, no_such
@@ -129,9 +129,12 @@ class LocalEndpoint(Endpoint):
         result = await self._run(function, request)
         if type(result) in _PLAIN:
             return result
-        if (table := frames.as_table(result)) is not None:
-            return table if request.rows else _copy(table.to_pylist())
-        return _copy(result)
+        try:
+            if (table := frames.as_table(result)) is not None:
+                return table if request.rows else _copy(table.to_pylist())
+            return _copy(result)
+        except Exception as error:
+            raise applied(failed("error", f"{type(error).__name__}: {error}")) from error
 
     async def _run(self, function: _Function, request: Request) -> Any:
         arguments = await function.arguments(request)

@@ -4,7 +4,7 @@ from typing import Any
 from urllib.parse import quote
 
 from headrace_broker.calls import Request
-from headrace_broker.faults import failed
+from headrace_broker.faults import applied, failed
 from headrace_broker.transports.http import HttpEndpoint, call_headers
 
 _ROUTES = {
@@ -26,12 +26,13 @@ class PlainEndpoint(HttpEndpoint):
         url = self.site.under(path.format(quote(request.operation, safe="")), base)
         body = await request.json() if method == "POST" else None
         answer = await self.site.exchange(method, url, call_headers(request), body)
-        if request.verb == "destroy" and 200 <= answer.status < 300:
+        if request.verb == "destroy" and answer.is_success:
             return None
-        result = answer.json()
+        result = answer.result()
         if request.verb != "create":
             return result
         made = result.get("handle") if isinstance(result, dict) else None
         if not (isinstance(made, str) and made.startswith(("/", "http://", "https://"))):
-            raise failed("error", "the factory's reply has no handle", 'answer {"handle": "<URL>"}')
+            hint = 'answer {"handle": "<URL>"}'
+            raise applied(failed("error", "the factory's reply has no handle", hint))
         return (handle.rstrip("/") or self.address) + made if made.startswith("/") else made

@@ -84,4 +84,4 @@ class RestEndpoint(HttpEndpoint):
             url = URL(f"{url}{'&' if url.query else '?'}{query}", encoded=True)
         body = await request.json(operation.named) if operation.method in _WITH_BODY else None
         answer = await self.site.exchange(operation.method, url, call_headers(request), body)
-        return answer.json()
+        return answer.result()

@@ -1,6 +1,7 @@
 """SOAP from a WSDL, with no stubs. zeep writes and reads the messages, and `Site` carries them."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from zeep import xsd
 from zeep.wsdl.bindings.soap import SoapBinding
 
 from headrace_broker.calls import Endpoint, Request
-from headrace_broker.faults import FailedError, NeverSentError, failed, rejected
+from headrace_broker.faults import FailedError, NeverSentError, applied, failed, rejected
 from headrace_broker.signatures import Offer, Signature, no_such
 from headrace_broker.transports import templates
 from headrace_broker.transports.http import KINDS, Answer, HttpClient, Site, call_headers, parse
@@ -23,6 +24,7 @@ from headrace_dscl.errors import InvalidError
 
 _LOAD_TIMEOUT_S = 20.0
 _REDIRECTS_MAX = 5
+_XML_DECLARATION = re.compile(r"\A\s*<\?xml\s[^>]*\?>")
 _GIVE_URL = "give the service a url in headrace.toml"
 
 
@@ -45,6 +47,7 @@ class _Port(NamedTuple):
 
 class SoapEndpoint(Endpoint):
     capacity: int | None = 64
+    may_only_acknowledge = True
 
     def __init__(
         self, service: str, wsdl: Site | Path, site: Site | None, http: HttpClient
@@ -121,7 +124,7 @@ class SoapEndpoint(Endpoint):
                 break
         if answer.status != 200:
             raise answer.failure()
-        return answer.body
+        return _xml_of(answer)
 
     def _port(self, request: Request) -> _Port:
         ports, wanted = self._ports, request.port_type.rpartition("}")[2].rpartition(":")[2]
@@ -146,7 +149,8 @@ class SoapEndpoint(Endpoint):
         if self._home and self._home.holds(site.url):
             return self._home, site.url
         if self._home and self._home.headers:
-            message = f"the WSDL sends calls to {site.address}, and the headers are not for there"
+            address = self._home.secrets.hide_text(site.address)
+            message = f"the WSDL sends calls to {address}, and the headers are not for there"
             raise failed("denied", message, _GIVE_URL)
         return site, site.url
 
@@ -174,31 +178,46 @@ class SoapEndpoint(Endpoint):
             hint = "compare the parameters with the WSDL"
             raise failed("rejected", f"{operation} cannot take that: {error}", hint) from None
 
-    def _read(self, port: _Port, operation: str, answer: Answer) -> Any:
+    def _read(self, port: _Port, name: str, answer: Answer) -> Any:
+        operation = port.binding.get(name)
+        is_empty = answer.is_success and not answer.body.strip()
+        if is_empty and (operation.output is None or answer.status != 200):
+            return None
         response = requests.Response()
-        response.status_code, response._content = answer.status, answer.body
+        response.status_code = answer.status
         response.headers.update(answer.headers)
         try:
+            response._content = _xml_of(answer)
             with strictly():
-                return from_zeep(
-                    port.binding.process_reply(self._client, port.binding.get(operation), response)
-                )
+                result = from_zeep(port.binding.process_reply(self._client, operation, response))
         except zeep.exceptions.Fault as fault:
             if not fault.code:
                 raise _not_soap(answer, "it has no fault") from None
             code = str(fault.code).rpartition(":")[2]
             is_ours = code.partition(".")[0] in ("Client", "Sender")
-            message = f"{code}: {fault.message}"
+            message = answer.secrets.hide_text(f"{code}: {fault.message}")
             raise failed("rejected" if is_ours else "error", message, "", answer.status) from None
         except Exception as error:
-            raise _not_soap(answer, str(error).partition("\n")[0][:200]) from None
+            if answer.is_success and operation.output is None:
+                return None  # A one-way operation has no reply to read.
+            why = answer.secrets.hide_text(str(error)).partition("\n")[0][:200]
+            raise _not_soap(answer, why) from None
+        return answer.secrets.hide_in(result) if answer.secrets.values else result
+
+
+def _xml_of(answer: Answer) -> bytes:
+    """The body for a parser. By RFC 7303 a charset in Content-Type overrides the XML declaration."""
+    is_multipart = answer.headers.get("Content-Type", "").lower().startswith("multipart/")
+    if not answer.charset or is_multipart:
+        return answer.body
+    return _XML_DECLARATION.sub("", answer.text()).encode()
 
 
 def _not_soap(answer: Answer, why: str) -> FailedError:
-    if answer.status != 200:
+    if not answer.is_success:
         return answer.failure()
-    start = answer.body[:200].decode(errors="replace")
-    return failed("error", f"the reply is not what the WSDL says ({why}): {start}")
+    message = f"the reply is not what the WSDL says ({why}): {answer.message()[:200]}"
+    return applied(failed("error", message))
 
 
 def _signature(operation: Any) -> Signature:

@@ -64,6 +64,13 @@ class InvokeStage(Stage, kw_only=True, tag="invoke"):
     concurrency: Annotated[
         int, Attribute(count(1, 10_000), "Calls at a time. Rows keep their order.")
     ] = 1
+    repeatable: Annotated[
+        str,
+        Attribute(
+            choice("false", "true"),
+            "With true, applying a row twice does no harm, so rows whose outcome is unknown may be halved or go to an alternative.",
+        ),
+    ] = "false"
     parameters: Parameters = ()
 
     @property

@@ -246,7 +246,8 @@ async def _checkpoint(activity: a.Checkpoint, context: Context) -> None:
 async def _query(activity: a.Query, context: Context) -> None:
     from headrace_engine.rows import jsonrows
 
-    run, known = context.run, context.variables.all() | {"run": context.variables.get("run")}
+    run = context.run
+    known = context.variables.all() | context.variables.built_in()
     assert run.engine.warehouse
     run.busy += 1
     try:

@@ -37,6 +37,8 @@ PASSING = DONE, DEADLINE, HANDLING, FAILING, PHASE, ACTING
 INSTANCE = "instance:"
 WAIVES = "waives:"
 """The waivers that its handler has granted."""
+OUTCOME = "outcome "
+"""Before an idempotency key: what may have become of a call that has failed. It outlasts a rollback."""
 DEEDS = "deeds"
 """In a run's place: how many activities it has noted for compensation."""
 ENTERED = "entered"

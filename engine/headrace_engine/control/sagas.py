@@ -1,16 +1,15 @@
 """Compensation. What has finished inside an activity that may compensate is noted until that has ended."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_broker.calls import Request, Verb
-from headrace_broker.faults import FailedError
+from headrace_broker.faults import FailedError, Fault, Outcome
 from headrace_dscl.checks import written
-from headrace_dscl.elements.activities import Activity
+from headrace_dscl.elements.activities import Activity, CreateService, OnInstance
 from headrace_dscl.network import digest
 from headrace_dscl.values import Value
 from headrace_engine import reuse
@@ -19,11 +18,13 @@ from headrace_engine.control import checkpoints
 from headrace_engine.control.position import DEEDS, INSTANCE, forget
 from headrace_engine.control.workflows import Execute
 from headrace_engine.place import Place
-from headrace_engine.tasks import HaltedError
 from headrace_engine.variables import Variables
 
 _LOGS, _GENERATIONS, _ANSWERED, _NOBODY = "sagas", "generations", "answered", "\n"
-AskAgain = Callable[[Any, Request, Context], Awaitable[None]]
+_STAYED_UNKNOWN = "stayed unknown"
+"""In a compensation's place: asking again did not help, so a crash does not change `$call`."""
+OUTCOME_UNKNOWN = "headrace.outcome-unknown"
+AskAgain = Callable[[Any, Request, str, Context], Awaitable[None]]
 
 
 class Deed(Struct):
@@ -35,7 +36,11 @@ class Deed(Struct):
     """The variables that its compensation uses, as they were when it finished."""
     instances: dict[str, str | None]
     unanswered: tuple[Verb, str, dict[str, Any], str] | None
-    """A request's verb, operation, parameters and key."""
+    """The verb, operation, parameters and key of a request that has no result yet."""
+    outcome: Outcome = "sent"
+    """What may have become of that request."""
+    instead: str = ""
+    """The alternative that it went to, if any."""
 
 
 def _key(activity: Activity, context: Context) -> str:
@@ -55,7 +60,11 @@ def leave(activity: Activity, context: Context) -> None:
 
 
 def note(
-    activity: Activity, context: Context, key: str = "", unanswered: Request | None = None
+    activity: Activity,
+    context: Context,
+    key: str = "",
+    unanswered: Request | None = None,
+    instead: str = "",
 ) -> None:
     """It has done its work. A call goes by its key, so what a service does once is undone once."""
     if not (activity.compensation and (sagas := context.frame.sagas)):
@@ -88,26 +97,41 @@ def note(
     asked = (
         (unanswered.verb, unanswered.operation, unanswered.parameters, key) if unanswered else None
     )
-    log.set(key, Deed(number, activity.id, context.turn, sagas, values, instances, asked))
+    log.set(
+        key,
+        Deed(number, activity.id, context.turn, sagas, values, instances, asked, instead=instead),
+    )
 
 
 def _log(context: Context) -> Place:
     return context.run.place.child(_LOGS).child(context.frame.sagas[0])
 
 
-@contextmanager
-def calling(activity: Activity, request: Request, context: Context) -> Iterator[None]:
-    """A call whose answer a crash or a timeout around it cuts off may have had its effect, so it is noted first."""
-    is_new = context.frame.sagas and request.key not in _log(context).values
-    if is_new:
-        note(activity, context, request.key, request)
-    try:
-        yield
-    except (FailedError, HaltedError) as error:
-        deed = _log(context).get(request.key, Deed) if context.frame.sagas else None
-        if deed and deed.unanswered and (is_new or isinstance(error, FailedError)):
-            _log(context).drop(request.key)
-        raise
+def begin_call(activity: Activity, request: Request, instead: str, context: Context) -> None:
+    """Note a call before it goes out, as it may have its effect and never be answered."""
+    if not context.frame.sagas:
+        return
+    deed = _log(context).get(request.key, Deed)
+    if deed is None:
+        note(activity, context, request.key, request, instead)
+        if request.earlier == "sent":
+            request.earlier = ""  # Had it gone out before the crash, it would have been noted.
+    elif deed.unanswered:
+        request.earlier = deed.outcome
+
+
+def end_attempt(key: str, outcome: Outcome, context: Context) -> None:
+    """An attempt has given no result. The call stays noted if it may have been applied."""
+    if not context.frame.sagas:
+        return
+    log = _log(context)
+    deed = log.get(key, Deed)
+    if not (deed and deed.unanswered):
+        return
+    if outcome:
+        log.set(key, replace(deed, outcome=outcome))
+    else:
+        log.drop(key)
 
 
 async def compensate(
@@ -125,15 +149,17 @@ async def compensate(
         done, place = run.network.steps.get(deed.activity), log.child(name)
         if isinstance(done, Activity) and done.compensation:
             own = {variable: Value("json", value) for variable, value in deed.values.items()}
-            own = {n: Value("json", None) for n in written(done) if deed.unanswered} | own
+            if deed.unanswered:  # What its results hold is from before it, such as another turn's.
+                own |= {variable: Value("json", None) for variable in written(done)}
             for instance in deed.instances.keys() - place.values.keys():
                 place.set(instance, deed.instances[instance])
+            call = {"key": name if isinstance(done, CreateService | OnInstance) else None}
             # In the run's own scope, so that a failure in another branch does not cut it short.
             inner = Context(
                 run,
                 run.scope,
                 place,
-                Variables(run, place, own, run.variables),
+                Variables(run, place, own, run.variables, call),
                 (*context.instances, place),
                 deed.turn,
                 frame,
@@ -141,7 +167,8 @@ async def compensate(
             reuse.withdraw(deed.activity, deed.turn, run)
             checkpoints.discard_since(deed.number, run)
             try:
-                if await _has_happened(done, deed, inner, ask_again):
+                call["outcome"] = await _learn_outcome(done, deed, inner, ask_again)
+                if call["outcome"] != "failed":
                     await execute(done.compensation, inner)
             except FailedError as error:
                 # With half of it undone, no handler may go on as if it were all there, or all gone.
@@ -152,16 +179,37 @@ async def compensate(
     forget(activity, context.place, run.network)
 
 
-async def _has_happened(
+async def _learn_outcome(
     activity: Activity, deed: Deed, context: Context, ask_again: AskAgain
-) -> bool:
-    """A call that had no answer is made again, with its key."""
-    if deed.unanswered and _ANSWERED not in context.place.values:
-        try:
-            await ask_again(activity, Request(*deed.unanswered, context.run.trace), context)
-        except FailedError as error:
-            if error.fault.kind in ("unavailable", "timeout", "denied"):
-                raise
-            return False
-        context.place.set(_ANSWERED, True)
-    return True
+) -> str:
+    """Return `succeeded`, `failed` or `unknown`. A call with no answer is made again, with its key."""
+    place = context.place
+    if not deed.unanswered or deed.outcome == "applied" or _ANSWERED in place.values:
+        return "succeeded"
+    if _STAYED_UNKNOWN in place.values:
+        return "unknown"
+    request = Request(*deed.unanswered, context.run.trace, earlier=deed.outcome)
+    try:
+        await ask_again(activity, request, deed.instead, context)
+    except FailedError as error:
+        # A fault with no key arose before the call, and says nothing of it.
+        outcome = error.fault.outcome if error.fault.key else "unknown"
+        if not outcome:
+            return "failed"
+        if outcome != "applied":
+            place.set(_STAYED_UNKNOWN, True)
+            _report_unknown(deed, request, error.fault, context)
+            return "unknown"
+    place.set(_ANSWERED, True)
+    return "succeeded"
+
+
+def _report_unknown(deed: Deed, request: Request, fault: Fault, context: Context) -> None:
+    run = context.run
+    message = (
+        f"{run.network.name}: the outcome of {deed.activity} is unknown ({fault}), and its"
+        f" compensation runs all the same; ask the service about the Idempotency-Key {request.key}"
+    )
+    facts = {"service": fault.service, "operation": request.operation, "turn": deed.turn}
+    key = {"run": run.id, "activity": deed.activity, "call": request.key}
+    run.engine.incidents.report(OUTCOME_UNKNOWN, key, message, facts)

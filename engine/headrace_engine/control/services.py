@@ -1,13 +1,15 @@
 """The activities that call a service, and the instances that they make."""
 
-from contextlib import nullcontext, suppress
-from typing import Any
+import asyncio
+from contextlib import suppress
+from typing import Any, cast
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from headrace_broker.broker import Route
 from headrace_broker.calls import Request
-from headrace_broker.faults import FailedError, failed
+from headrace_broker.faults import FailedError, Outcome, failed
 from headrace_dscl.elements.activities import (
     CreateService,
     DestroyService,
@@ -20,11 +22,12 @@ from headrace_dscl.values import show
 from headrace_engine import reuse
 from headrace_engine.context import FIRST, Attempt, Context, canonical
 from headrace_engine.control import constraints, sagas
-from headrace_engine.control.position import INSTANCE
+from headrace_engine.control.position import INSTANCE, OUTCOME
+from headrace_engine.tasks import HaltedError
 from headrace_engine.variables import Maker
 
 Calling = CreateService | OnInstance
-_ALIVE, _PLAINLY = "alive", nullcontext()
+_ALIVE = "alive"
 _CLEAN_UP_TIMEOUT_S = 5.0
 
 
@@ -55,24 +58,64 @@ async def perform(activity: Calling, context: Context, attempt: Attempt, instead
             result, route.endpoint = kept.result, kept.endpoint
             run.record(activity.id, context, attempt, route, None, None, inputs, signature, result)
         else:
-            with sagas.calling(activity, request, context) if activity.compensation else _PLAINLY:
+            request.earlier = _earlier_outcome(request.key, context)
+            if activity.compensation:
+                sagas.begin_call(activity, request, instead, context)
+            try:
                 result = await context.call(
                     activity.id, route, request, activity.timeout, attempt, inputs, signature
                 )
+            except (FailedError, HaltedError, asyncio.CancelledError) as error:
+                _keep_outcome(_outcome_of(error, request, route), activity, request.key, context)
+                raise
+            if request.earlier:
+                context.place.drop(OUTCOME + request.key)
     except FailedError as error:
         # After a crash, the instance may be gone because this very call has destroyed it.
         if request.verb != "destroy" or error.fault.status not in (404, 410):
             raise
         result = None
-    _take(result, activity, route, context)
+    try:
+        _take(result, activity, route, context)
+    except FailedError as error:
+        _keep_outcome("applied", activity, request.key, context)
+        raise FailedError(replace(error.fault, outcome="applied", key=request.key)) from None
     if activity.compensation:
         sagas.note(activity, context, request.key)
 
 
-async def ask_again(activity: Calling, request: Request, context: Context) -> None:
-    route, request.port_type = route_of(activity, context), getattr(activity, "port_type", "")
+def _earlier_outcome(key: str, context: Context) -> Outcome:
+    if OUTCOME + key in context.place.values:
+        return cast(Outcome, context.place.get(OUTCOME + key, str))
+    # Storing a mark before each call would tell exactly, and cost every step two more writes.
+    return "sent" if context.run.is_recovering else ""
+
+
+def _outcome_of(error: BaseException, request: Request, route: Route) -> Outcome:
+    """What may have become of a request whose attempt has ended with this exception."""
+    if isinstance(error, FailedError):
+        return error.fault.outcome
+    if isinstance(error, asyncio.CancelledError) and route.member:
+        return "unknown"
+    return request.earlier
+
+
+def _keep_outcome(outcome: Outcome, activity: Calling, key: str, context: Context) -> None:
+    if outcome:
+        context.place.set(OUTCOME + key, outcome)
+    else:
+        context.place.drop(OUTCOME + key)
+    if activity.compensation:
+        sagas.end_attempt(key, outcome, context)
+
+
+async def ask_again(activity: Calling, request: Request, instead: str, context: Context) -> None:
+    """Repeat a call that is to be compensated, to learn its outcome and its result."""
+    route = route_of(activity, context, instead)
+    request.port_type = getattr(activity, "port_type", "")
     result = await context.call(activity.id, route, request, activity.timeout, FIRST)
-    _take(result, activity, route, context)
+    with suppress(FailedError):  # It has succeeded, even if its result fits no variable.
+        _take(result, activity, route, context)
 
 
 def _take(result: Any, activity: Calling, route: Route, context: Context) -> None:

@@ -3,7 +3,8 @@
 A batch goes out in pieces, each a range of its rows. A piece that fails is halved until the rows
 at fault stand alone. A piece is named by its range and its content, and its reply or verdict is
 recorded under that name. So after a crash, or a change to the document, a piece that is the same
-has the same key, and is not sent again if it was answered.
+has the same key, and is not sent again if it was answered. One that the service may have applied
+stays whole, and keeps its key (`open_calls.py`).
 """
 
 import asyncio
@@ -11,21 +12,24 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-import msgspec
 import xxhash
-from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace_broker.calls import Request
 from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.elements.stages import InvokeStage
-from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.network import fingerprint
 from headrace_engine.context import Attempt, Context
-from headrace_engine.control import services, workflows
+from headrace_engine.control.sagas import OUTCOME_UNKNOWN
 from headrace_engine.handlers import STRIKES, Circumstances
 from headrace_engine.pipelines import replies
 from headrace_engine.pipelines.guards import Guards, Task, Verdict
+from headrace_engine.pipelines.open_calls import (
+    OpenCall,
+    OpenCalls,
+    reason_for,
+    verdict_on_orphan,
+)
+from headrace_engine.pipelines.sending import Piece, PieceRows, Sender
 from headrace_engine.pipelines.witnesses import Trial, Witnesses
 from headrace_engine.pipelines.work import Flow, Turnstile, Work
 from headrace_engine.rows import jsonrows, tables
@@ -74,29 +78,6 @@ class Calling:
             raise FailedError(self._fault)
 
 
-class _Rows:
-    """A piece as the broker takes it."""
-
-    def __init__(self, rows: Table, context: Context) -> None:
-        self.whole, self._context, self._json = rows, context, b""
-        self.table = rows.select(tables.visible(rows))
-
-    async def json(self) -> bytes:
-        self._json = self._json or await self._context.run.engine.work(
-            jsonrows.json_array, self.whole
-        )
-        return self._json
-
-
-class _Piece(Struct):
-    start: int
-    stop: int
-    name: str = ""
-    parent: Verdict | None = None
-    since: int | None = None
-    """For a half: how many trials there had been when it was made."""
-
-
 class _Batch:
     def __init__(self, owner: Calling, rows: Table, work: Work, context: Context) -> None:
         self._owner, self._stage, self._guards = owner, owner.stage, owner.guards
@@ -106,17 +87,22 @@ class _Batch:
         self._engine = context.run.engine
         self._records: list[dict[str, Any]] = []
         self._contents = self._salt = b""
-        self._todo: deque[_Piece] = deque()
-        self._ends: dict[int, tuple[_Piece, Any]] = {}
+        self._todo: deque[Piece] = deque()
+        self._ends: dict[int, tuple[Piece, Any]] = {}
         """By its start: each piece that is whole at the end, and its reply or verdict."""
         self._lanes = 0
         self._suspects = 0
+        self._open = OpenCalls(self._place, rows.num_rows)
+        self._orphans: list[OpenCall] = []
+        self._sender = Sender(self._stage, self._guards, self._context, self._open)
 
     async def call(self) -> None:
         if not (count := self._rows.num_rows):
             return
         self._contents = await self._engine.work(replies.row_hashes, self._rows)
         self._salt = self._sent_besides().encode()
+        if self._stage.repeatable != "true":
+            self._orphans = self._open.orphans(self._name)
         if self._stage.each == "row":
             size, self._records = 1, await self._engine.work(jsonrows.records, self._rows)
         elif self._stage.each == "all":
@@ -130,13 +116,13 @@ class _Batch:
                         activity=self._stage.id,
                     )
                 )
+            if self._orphans:
+                raise FailedError(verdict_on_orphan(self._orphans[0], self._stage.id).fault)
             size = count
         elif (size := self._place.get("size", int) or 0) == 0:
             whole = self._engine.broker.takes_whole_batches(self._stage.service, self._stage.labels)
             self._place.set("size", size := self._stage.max_rows or (count if whole else HTTP_ROWS))
-        self._todo.extend(
-            _Piece(start, min(start + size, count)) for start in range(0, count, size)
-        )
+        self._todo.extend(Piece(start, min(start + size, count)) for start in range(0, count, size))
 
         async def start() -> None:
             self._staff()
@@ -161,11 +147,16 @@ class _Batch:
                 "max_rows",
                 "labels",
                 "replicas",
+                "repeatable",
             ),
         )
         return self._context.key(
             said, [values.get(name) for name in names], tables.visible(self._rows)
         )
+
+    def _name(self, start: int, stop: int) -> str:
+        content = self._contents[start * replies.HASH_BYTES : stop * replies.HASH_BYTES]
+        return f"{start}-{stop} {xxhash.xxh3_128_hexdigest(self._salt + content)}"
 
     def pardon(self) -> None:
         """The stage is at fault and not these rows, so they get another chance on resuming."""
@@ -188,12 +179,9 @@ class _Batch:
         witnesses = self._owner.witnesses
         while self._todo and self._lanes <= self._stage.concurrency + self._suspects:
             piece = self._todo.popleft()
-            content = self._contents[
-                piece.start * replies.HASH_BYTES : piece.stop * replies.HASH_BYTES
-            ]
-            piece.name = (
-                f"{piece.start}-{piece.stop} {xxhash.xxh3_128_hexdigest(self._salt + content)}"
-            )
+            piece.name = self._name(piece.start, piece.stop)
+            if self._records:
+                piece.row = self._records[piece.start]
             trial = witnesses.begin(piece.since)
             end = await self._settle(piece, trial)
             if not isinstance(end, Verdict):
@@ -204,111 +192,117 @@ class _Batch:
             if self._stage.each == "all" and end.how in ("split", "dead-letter-or-break"):
                 self._place.drop(f"verdict {piece.name}")
                 raise FailedError(end.fault)  # Its parts would give other answers.
-            if piece.stop - piece.start == 1 or self._stage.each == "all":
+            if piece.stop - piece.start == 1 or self._stage.each == "all" or end.outcome:
                 self._ends[piece.start] = piece, end
-                self._guards.failed(end)
+                # One row may keep a whole call unanswered, but a wrong reply is wrong for them all.
+                is_applied = end.outcome == "applied"
+                self._guards.failed(end, piece.stop - piece.start if is_applied else 1)
             else:
                 middle = (piece.start + piece.stop) // 2
                 for start, stop in (middle, piece.stop), (piece.start, middle):
-                    self._todo.appendleft(_Piece(start, stop, parent=end, since=witnesses.count))
+                    self._todo.appendleft(Piece(start, stop, parent=end, since=witnesses.count))
                 self._staff()
         self._lanes -= 1
         self._staff()
 
-    async def _settle(self, piece: _Piece, trial: Trial) -> Any:
+    async def _settle(self, piece: Piece, trial: Trial) -> Any:
         """A piece's reply or verdict, from the record if it is there."""
         place = self._place
         end: Any = place.get(f"reply {piece.name}", dict if self._records else bytes)
         if end is None and (end := place.get(f"verdict {piece.name}", Verdict)) is None:
+            if self._orphans and (verdict := self._beside_orphans(piece)):
+                return verdict
             end = await self._try(piece, trial)
+            if not isinstance(end, Verdict):
+                self._open.close(piece.name)
+            elif call := self._open.get(piece.name):
+                end = replace(end, outcome=call.outcome, key=call.key)
             place.set(f"{'verdict' if isinstance(end, Verdict) else 'reply'} {piece.name}", end)
         return end
 
-    async def _try(self, piece: _Piece, trial: Trial) -> Any:
-        lone, parent = piece.stop - piece.start == 1, piece.parent
+    def _beside_orphans(self, piece: Piece) -> Verdict | None:
+        """Set aside a piece that lies within an orphaned call, and halve one that overlaps it."""
+        if self._open.get(piece.name):
+            return None
+        for call in self._orphans:
+            if call.start < piece.stop and piece.start < call.stop:
+                verdict = verdict_on_orphan(call, self._stage.id)
+                is_within = call.start <= piece.start and piece.stop <= call.stop
+                return verdict if is_within else replace(verdict, how="split", outcome="")
+        return None
+
+    async def _try(self, piece: Piece, trial: Trial) -> Any:
+        parent = piece.parent
         rows = (
             None
             if self._records
-            else _Rows(self._rows.slice(piece.start, piece.stop - piece.start), self._context)
+            else PieceRows(self._rows.slice(piece.start, piece.stop - piece.start), self._context)
         )
         unanswered, others_succeed, suspect = 0, False, False
+        is_kept_from_alternative = False
+
+        def is_lone() -> bool:
+            is_open = self._stage.each != "all" and self._open.get(piece.name) is not None
+            return is_open or piece.stop - piece.start == 1
+
+        def circumstances() -> Circumstances:
+            call = self._open.get(piece.name)
+            is_applied = call is not None and call.outcome == "applied"
+            return Circumstances(is_lone(), parent is not None, others_succeed, is_applied)
 
         async def send(target: str, attempt: Attempt) -> Any:
-            nonlocal unanswered, others_succeed, suspect
+            nonlocal unanswered, others_succeed, suspect, is_kept_from_alternative
+            call = self._open.get(piece.name)
+            if call and call.outcome != "sent" and call.target != target:
+                if call.fault and call.outcome == "applied":
+                    raise FailedError(call.fault)
+                target = call.target
+                is_kept_from_alternative = True
             try:
                 async with self._owner.calls:
                     others_succeed = self._owner.witnesses.others_succeed(trial)
-                    return await self._send(piece, rows, target, attempt)
+                    return await self._sender.attempt(piece, rows, target, attempt)
             except FailedError as error:
-                unanswered += error.fault.unanswered
-                if lone and unanswered >= (1 if parent else STRIKES) and not suspect:
+                fault = self._context.locate(error.fault, self._stage.id, attempt)
+                if is_kept_from_alternative and self._open.get(piece.name):
+                    # Its service may never be back, and later rows can take the alternative.
+                    fault = replace(fault, unanswered=True)
+                unanswered += fault.unanswered
+                if is_lone() and unanswered >= (1 if parent else STRIKES) and not suspect:
                     suspect = True
                     self._suspects += 1
                     self._staff()
-                raise FailedError(
-                    self._context.locate(error.fault, self._stage.id, attempt)
-                ) from None
+                raise FailedError(fault) from None
 
         try:
-            if (
-                parent
-                and not lone
-                and not self._place.values.keys() & self._guards.keys(piece.name)
-            ):
+            if self._place.values.keys() & self._guards.keys(piece.name):
+                self._sender.open_from_handler(piece)
+            elif parent and not is_lone():
                 # On the way down to the rows at fault, the same failure needs no second opinion.
                 try:
                     return await send("", Attempt(patient=False))
                 except FailedError as error:
                     cause = parent.fault.later or parent.fault
-                    if (error.fault.kind, error.fault.unanswered) == (cause.kind, cause.unanswered):
+                    is_same = (error.fault.kind, error.fault.unanswered) == (
+                        cause.kind,
+                        cause.unanswered,
+                    )
+                    if is_same and not (is_lone() or self._orphans):
                         return parent
-            task = Task(
-                piece.name,
-                partial(send, ""),
-                send,
-                lambda: Circumstances(lone, parent is not None, others_succeed),
-            )
+            task = Task(piece.name, partial(send, ""), send, circumstances)
             return await self._guards.run(task, self._context)
         finally:
             self._suspects -= suspect
 
-    async def _send(
-        self, piece: _Piece, rows: _Rows | None, alternative: str, attempt: Attempt
-    ) -> Any:
-        """One attempt. Gives the reply as it is recorded."""
-        stage, context = self._stage, self._context
-        row = self._records[piece.start] if self._records else {}
-
-        def lookup(name: str) -> Any:
-            return (
-                field_of(row, name)
-                if row and not name.startswith("$")
-                else context.variables.get(name)
-            )
-
-        parameters = row | (given := await context.parameters(stage.parameters, lookup))
-        if alternative in context.run.network.workflows:
-            inputs = parameters | ({"rows": msgspec.json.decode(await rows.json())} if rows else {})
-            outputs, _ = await workflows.instead(
-                alternative, piece.name, inputs, context, self._guards.execute
-            )
-            reply = outputs.get("rows") if rows else outputs
-        else:
-            route = services.route_of(stage, context, alternative)
-            request = Request(
-                "invoke",
-                stage.operation,
-                parameters,
-                context.key(piece.name, route.service, route.handle),
-                context.run.trace,
-                rows,
-                row.keys() - given.keys(),
-                stage.port_type,
-            )
-            reply = await context.call(stage.id, route, request, self._guards.timeout, attempt)
-        if rows:
-            return await self._engine.work(replies.pack_batch, reply, rows.whole)
-        return replies.fields(reply)
+    def _report_unknown(self, verdict: Verdict) -> None:
+        """Raise one alert for the stage. Each dead letter has the key of its own call."""
+        run = self._context.run
+        message = (
+            f"{run.network.name}: {self._stage.id} has made dead letters of rows that its service"
+            f" may have applied, the first under the Idempotency-Key {verdict.key}"
+        )
+        key = {"run": run.id, "activity": self._stage.id}
+        self._engine.incidents.report(OUTCOME_UNKNOWN, key, message, {"call": verdict.key})
 
     async def assemble(self) -> Table:
         work, counts = self._work, self._work.counts[self._stage.id]
@@ -319,11 +313,9 @@ class _Batch:
             if not isinstance(end, Verdict):
                 parts.append((start, piece.stop, end))
             elif end.how != "skip":
-                fault = end.fault.later or end.fault
-                reason = (
-                    f"{fault} ({fault.hint})" if fault.hint and not fault.status else str(fault)
-                )
-                dead |= dict.fromkeys(range(start, piece.stop), reason)
+                dead |= dict.fromkeys(range(start, piece.stop), reason_for(end))
+                if end.outcome in ("sent", "unknown"):
+                    work.on_commit.append(partial(self._report_unknown, end))
             elif self._guards.skip(self._rows[start : piece.stop], end, work).num_rows:
                 parts.append((start, piece.stop, None))
         if dead:

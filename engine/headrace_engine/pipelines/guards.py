@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace_broker.faults import FailedError, Fault
+from headrace_broker.faults import FailedError, Fault, Outcome
 from headrace_dscl.elements.handlers import CallTerm, Effect, Migrate, Notify
 from headrace_dscl.elements.stages import Stage
 from headrace_engine import effects
@@ -32,6 +32,10 @@ class Verdict(Struct, frozen=True):
     how: str
     fault: Fault
     by: str
+    outcome: Outcome = ""
+    """If it is set, the service may have applied the rows, so they stay together."""
+    key: str = ""
+    """The idempotency key under which it may have."""
 
 
 class Task(Struct):
@@ -71,9 +75,9 @@ class Guards:
     def succeeded(self) -> None:
         self.streak = 0
 
-    def failed(self, verdict: Verdict) -> None:
-        """Count a row that has failed, and raise if it is the stage that is broken."""
-        self.streak = self.streak + 1 if verdict.how == "dead-letter-or-break" else 0
+    def failed(self, verdict: Verdict, rows: int = 1) -> None:
+        """Count rows that have failed, and raise if it is the stage that is broken."""
+        self.streak = self.streak + rows if verdict.how == "dead-letter-or-break" else 0
         if self.streak >= BROKEN_AFTER:
             fault = verdict.fault.later or verdict.fault
             message = f"{BROKEN_AFTER} rows in a row failed, the last with: {fault.message}"

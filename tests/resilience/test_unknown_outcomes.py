@@ -1,0 +1,372 @@
+"""Calls that a service may have applied: what is compensated, and what never goes out again."""
+
+import asyncio
+import itertools
+import json
+import sqlite3
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from headrace_broker.faults import NeverSentError, broken, failed
+from headrace_dscl.errors import DocumentError
+from support.world import CrashError, World, assert_accounted_for, compiled, document
+
+FAILURES = {
+    "refuse": lambda: failed("rejected", "declined", status=402),
+    "error": lambda: failed("error", "oops", status=500),
+    "busy": lambda: failed("unavailable", "busy", status=503),
+    "denied": lambda: failed("denied", "who?", status=401),
+    "conflict": lambda: failed("rejected", "under way", status=409),
+    "down": lambda: NeverSentError("connection refused"),
+    "break": lambda: broken("reset"),
+}
+
+
+async def act(word):
+    if word == "hang":
+        await asyncio.sleep(1000)
+    if word in FAILURES:
+        raise FAILURES[word]()
+
+
+def script(words):
+    """Each word in turn, and then the last for ever."""
+    return itertools.chain(words.split(), itertools.repeat(words.split()[-1]))
+
+
+def handler(terms):
+    return f"<exceptionHandler>{terms}</exceptionHandler>"
+
+
+def incidents(world):
+    return list(world.job.run.engine.incidents)
+
+
+REFUND = """<compensation><invoke service="shop" operation="refund">
+    <parameter name="key" expr="$call.key"/><parameter name="outcome" expr="$call.outcome"/>
+    <parameter variable="receipt"/></invoke></compensation>"""
+UNDO = handler("<compensate/><skip/>")
+
+
+def charge(inner=""):
+    return f"""<invoke activityID="charge" service="pay" operation="charge" timeout="1s">
+        <result variable="receipt"/>{REFUND}{inner}</invoke>"""
+
+
+def payments(world, words, service="pay"):
+    answers = script(words)
+
+    async def answer(_):
+        await act(next(answers))
+        return f"from {service}"
+
+    world.serve(service, answer)
+    if service == "pay":
+        world.serve("shop", lambda _: None)
+
+
+def refunds(world):
+    calls = {call.key: call for call in world.calls if call.operation == "refund"}
+    return [call.body for call in calls.values()]
+
+
+@pytest.mark.parametrize(
+    ("words", "retries", "outcome"),
+    [
+        ("hang ok", 0, "succeeded"),
+        ("break ok", 0, "succeeded"),
+        ("hang conflict conflict ok", 0, "succeeded"),
+        ("hang busy ok", 1, "succeeded"),
+        ("hang error ok", 1, "succeeded"),
+        ("hang", 0, "unknown"),
+        ("hang conflict", 0, "unknown"),
+        ("hang conflict", 1, "unknown"),
+        ("break down", 1, "unknown"),
+        ("hang denied", 0, "unknown"),
+        ("hang error", 0, "unknown"),
+        ("hang refuse", 0, None),
+        ("hang refuse ok", 1, None),
+        ("busy ok", 0, None),
+        ("error ok", 0, None),
+        ("conflict ok", 0, None),
+    ],
+)
+def test_a_charge_is_refunded_unless_it_is_known_to_have_failed(world, words, retries, outcome):
+    payments(world, words)
+    text = document(charge(handler(f"<retry>{retries}</retry><compensate/><skip/>")), "receipt")
+    assert world.run(text)["state"] == "finished"
+    (key,) = {call.key for call in world.calls if call.operation == "charge"}
+    receipt = "from pay" if outcome == "succeeded" else None
+    expected = {"key": key, "outcome": outcome, "receipt": receipt}
+    assert refunds(world) == ([expected] if outcome else [])
+    alerts = [(found.name, found.key["activity"], found.key["call"]) for found in incidents(world)]
+    assert alerts == ([("headrace.outcome-unknown", "charge", key)] if outcome == "unknown" else [])
+
+
+def test_an_unknown_charge_is_refunded_once_whichever_commit_a_crash_hits(tmp_path):
+    text = document(f"<sequence>{charge()}{UNDO}</sequence>", "receipt")
+    for commits in itertools.count(1):
+        world = World(tmp_path)
+        payments(world, "hang")
+        try:
+            world.run(text, crash_after=commits)
+            break
+        except CrashError:
+            world.run(text)
+        assert [refund["outcome"] for refund in refunds(world)] == ["unknown"]
+        assert len(incidents(world)) == 1
+    assert commits > 3
+
+
+def test_an_unknown_charge_is_not_refunded_with_the_receipt_of_the_turn_before(world):
+    payments(world, "ok hang")
+    world.run(document(f'<loop over="[1, 2]" as="n">{charge()}{UNDO}</loop>', "receipt"))
+    assert [(refund["outcome"], refund["receipt"]) for refund in refunds(world)] == [
+        ("unknown", None),
+        ("succeeded", "from pay"),
+    ]
+
+
+def test_each_service_that_may_have_charged_is_asked_again_under_its_own_key(world):
+    payments(world, "hang ok")
+    payments(world, "hang ok", "spare")
+    inner = charge(handler("<alternative>spare</alternative>"))
+    world.run(document(f"<sequence>{inner}{UNDO}</sequence>", "receipt"))
+    keys = {call.key: call.service for call in world.calls}
+    assert [(keys[refund["key"]], refund["receipt"]) for refund in refunds(world)] == [
+        ("spare", "from spare"),
+        ("pay", "from pay"),
+    ]
+
+
+def test_a_charge_whose_result_fits_no_variable_is_refunded_and_not_repeated(world):
+    payments(world, "ok")
+    world.run(document(charge(UNDO), "receipt:int=0"))
+    assert world.operations == ["charge", "refund"]
+
+
+def test_the_error_says_that_the_outcome_is_unknown_and_a_resume_waits_out_a_409(world):
+    payments(world, "hang conflict ok")
+    text = document('<invoke service="pay" operation="charge" timeout="1s"/>')
+    error = world.run(text)["error"]
+    assert (error["outcome"], error["key"]) == ("unknown", world.calls[0].key)
+    assert world.run(text)["state"] == "finished"
+
+
+def test_a_409_to_the_repeat_after_a_crash_is_waited_out(world):
+    payments(world, "ok conflict ok")
+    text = document('<invoke service="pay" operation="charge"/>')
+    for commits in itertools.count():
+        with pytest.raises(CrashError):
+            world.run(text, crash_after=commits)
+        if world.calls:
+            break
+    assert (world.run(text)["state"], len(world.calls)) == ("finished", 3)
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ('<assign variable="receipt">$call.key</assign>', "is for a <compensation>"),
+        (charge().replace("$call.key", "$call.id"), "use key or outcome"),
+    ],
+)
+def test_call_is_checked(body, said):
+    with pytest.raises(DocumentError) as refusal:
+        compiled(document(body, "receipt"))
+    assert said in str(refusal.value)
+
+
+def test_a_variable_named_call_keeps_its_meaning(world):
+    payments(world, "ok")
+    body = f"<sequence>{charge()}<fail/>{UNDO}</sequence>".replace("$call.key", "$call")
+    world.run(document(body.replace("$call.outcome", "1"), "receipt call:int=7"))
+    assert refunds(world)[0]["key"] == 7
+
+
+def ledger(world, words, service="s"):
+    """A service that follows the words in each call that has row 1, and answers the others."""
+    answers = script(words)
+
+    async def answer(call):
+        if any(row["i"] == 1 for row in call.body["rows"]):
+            await act(next(answers))
+        return call.body["rows"]
+
+    world.serve(service, answer)
+
+
+def pipeline(attributes="", inner=""):
+    stage = f"""<invoke activityID="book" service="s" operation="o" maxRows="4" timeout="1s"
+        {attributes}>{inner}</invoke>"""
+    return document(f'<pipeline from="in" to="out">{stage}</pipeline>')
+
+
+def book(world, *stage, **given):
+    if not world.inputs:
+        world.feed("in", [{"i": i} for i in range(12)])
+    run = world.run(pipeline(*stage), **given)
+    assert_accounted_for(run)
+    return run
+
+
+def most_keys_of_a_row(world):
+    calls = {call.key: call for call in world.calls}.values()
+    return max(Counter(row["i"] for call in calls for row in call.body["rows"]).values())
+
+
+def passed(world):
+    return [row["i"] for row in world.rows("out")]
+
+
+def assert_first_batch_is_unknown(world):
+    letters = world.rows("dead_letters")
+    assert [letter["record"]["i"] for letter in letters] == [0, 1, 2, 3]
+    mark = f"outcome unknown (Idempotency-Key {world.calls[0].key})"
+    assert all(letter["reason"].startswith(mark) for letter in letters)
+    assert (passed(world), most_keys_of_a_row(world)) == (list(range(4, 12)), 1)
+    assert [found.key["activity"] for found in incidents(world)] == ["book"]
+
+
+@pytest.mark.parametrize("words", ["hang hang hang hang ok", "hang conflict conflict ok"])
+def test_a_batch_that_is_answered_late_keeps_its_key(world, words):
+    ledger(world, words)
+    book(world)
+    assert (passed(world), most_keys_of_a_row(world)) == (list(range(12)), 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "terms"),
+    [
+        ("hang", ""),
+        ("break", ""),
+        ("hang conflict", ""),
+        ("hang error", ""),
+        ("hang", "<deadLetter/>"),
+        ("hang busy", "<retry>1</retry><deadLetter/>"),
+        ("hang", "<alternative>spare</alternative>"),
+    ],
+)
+def test_a_batch_that_stays_unanswered_is_dead_letters_and_is_never_halved(world, words, terms):
+    ledger(world, words)
+    ledger(world, "ok", "spare")
+    book(world, "", terms and handler(terms))
+    assert_first_batch_is_unknown(world)
+
+
+def test_later_batches_take_the_alternative_when_a_service_dies_in_a_call(world):
+    answers = script("break down")
+    world.serve("s", lambda _: act(next(answers)))
+    ledger(world, "ok", "spare")
+    book(world, "", handler("<alternative>spare</alternative>"))
+    spared = [row["i"] for c in world.calls if c.service == "spare" for row in c.body["rows"]]
+    assert spared == passed(world) == list(range(4, 12))
+    assert len(world.rows("dead_letters")) == 4
+
+
+def test_rows_that_an_alternative_may_have_applied_do_not_go_back_to_the_first_service(world):
+    ledger(world, "busy ok")
+    ledger(world, "hang ok", "spare")
+    book(world, "", handler("<alternative>spare</alternative>"))
+    assert [call.service for call in world.calls[:3]] == ["s", "spare", "spare"]
+
+
+def test_skip_passes_an_unanswered_batch_on_whole(world):
+    ledger(world, "hang")
+    book(world, "", handler("<skip/>"))
+    assert (passed(world), len(world.calls)) == (list(range(12)), 3)
+
+
+def test_a_half_that_goes_unanswered_is_not_halved_again(world):
+    ledger(world, "error error error error hang error")
+    book(world)
+    assert [letter["record"]["i"] for letter in world.rows("dead_letters")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("words", "attributes"), [("hang refuse", ""), ("hang", 'repeatable="true"')]
+)
+def test_a_batch_is_halved_once_it_is_refused_or_if_it_is_repeatable(world, words, attributes):
+    ledger(world, words)
+    book(world, attributes)
+    (letter,) = world.rows("dead_letters")
+    assert (letter["record"], "unknown" in letter["reason"]) == ({"i": 1}, False)
+
+
+def test_a_repeatable_batch_takes_its_alternative_after_a_timeout(world):
+    ledger(world, "hang")
+    ledger(world, "ok", "spare")
+    book(world, 'repeatable="true"', handler("<alternative>spare</alternative>"))
+    assert passed(world) == list(range(12))
+
+
+def test_a_function_in_the_process_is_halved(shell):
+    shell.write(
+        "mine.py",
+        "import asyncio\nasync def o(rows):\n"
+        "    await asyncio.sleep(1000 if {'i': 1} in rows else 0)\n    return rows\n",
+    )
+    shell.write("in.jsonl", "".join(f'{{"i": {i}}}\n' for i in range(4)))
+    text = pipeline("", handler("<deadLetter/>")).replace("1s", "300ms")
+    files = "--input=in=in.jsonl", "--dead-letters=dead.jsonl"
+    shell.run(shell.write("d.xml", text), "--service=s=mine:o", *files, status=3)
+    assert json.loads((shell.folder / "dead.jsonl").read_text())["record"] == {"i": 1}
+
+
+def test_a_batch_keeps_its_key_whichever_commit_a_crash_hits(tmp_path):
+    for commits in itertools.count(1):
+        world = World(tmp_path)
+        ledger(world, "hang conflict")
+        try:
+            book(world, crash_after=commits)
+            break
+        except CrashError:
+            book(world)
+        assert_first_batch_is_unknown(world)
+    assert commits > 5
+
+
+def stop_after_a_timeout(world):
+    async def stop(job):
+        while not world.calls:
+            await asyncio.sleep(0.01)
+        job.run.stop()
+
+    assert book(world, beside=stop)["state"] == "stopped"
+
+
+def test_a_change_of_the_document_does_not_send_unanswered_rows_under_a_new_key(world):
+    ledger(world, "hang ok")
+    stop_after_a_timeout(world)
+    book(world, "", '<parameter name="version" expr="2"/>')
+    assert_first_batch_is_unknown(world)
+
+
+def test_marking_a_call_repeatable_keeps_its_key(world):
+    ledger(world, "hang ok")
+    stop_after_a_timeout(world)
+    book(world, 'repeatable="true"')
+    assert (passed(world), most_keys_of_a_row(world)) == (list(range(12)), 1)
+
+
+def test_a_batch_that_release_0_1_0_was_holding_is_not_halved(world):
+    ledger(world, "hang conflict")
+    stop_after_a_timeout(world)
+    with closing(sqlite3.connect(world.folder / "data" / "headrace.db")) as db, db:
+        assert db.execute("DELETE FROM entries WHERE key LIKE '%open calls%'").rowcount
+        db.execute(
+            """UPDATE entries SET value = CAST(json_remove(CAST(value AS TEXT), '$.cause.key',
+            '$.cause.outcome') AS BLOB) WHERE CAST(value AS TEXT) LIKE '{"action"%'"""
+        )
+    book(world)
+    assert_first_batch_is_unknown(world)
+
+
+def test_a_batch_whose_reply_cannot_be_used_is_sent_once(world):
+    world.serve("s", lambda _: {"ok": True})
+    book(world)
+    reasons = [letter["reason"] for letter in world.rows("dead_letters")]
+    assert (len(world.calls), len(reasons)) == (3, 12)
+    assert all(reason.startswith("applied (") for reason in reasons)
