@@ -23,7 +23,7 @@ const LOOKS = [
   ["busy", "▶", "running full"],
   ["warn", "◔", "waiting resting ejected draining stopping"],
   ["warn", "■", "stopped drained cancelled acknowledged muted"],
-  ["warn", "▲", "warning"],
+  ["warn", "▲", "warning gap"],
   ["bad", "▲", "critical firing"],
   ["bad", "✕", "failed failing down error timeout unavailable rejected denied constraint external"],
 ];

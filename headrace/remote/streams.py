@@ -108,6 +108,11 @@ def _streams(answer: dict[str, Any]) -> None:
     if answer["ties"]:
         click.echo()
         table(answer["ties"], "stream", "way", "connector", "target", "state", "behind", "reason")
+    gaps = [gap for tie in answer["ties"] for gap in tie.get("gaps", ())]
+    if gaps:
+        click.echo()
+        table(gaps, "alert", "time", "message")
+        click.echo("A gap is listed until `headrace alerts resolve ALERT`.")
 
 
 @commands.command()

@@ -11,7 +11,7 @@ import msgspec
 _COLOURS = {
     **dict.fromkeys(["finished", "ok", "resolved"], "green"),
     **dict.fromkeys(["running", "waiting"], "cyan"),
-    **dict.fromkeys(["stopping", "stopped", "cancelled"], "yellow"),
+    **dict.fromkeys(["stopping", "stopped", "cancelled", "gap"], "yellow"),
     **dict.fromkeys(
         ["failed", "firing", "failing", "error", "timeout", "unavailable", "rejected", "denied"],
         "red",

@@ -1,10 +1,12 @@
 """Real message servers and a real database on loopback, which a test can kill and start again."""
 
 import asyncio
+import json
 import os
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -19,6 +21,19 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def certificates(folder):
+    """Write ca.pem, and a .pem and a .key each for a server on loopback and for a client."""
+    import trustme
+
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    for name, host in ("server", "127.0.0.1"), ("client", "client.test"):
+        issued = authority.issue_cert(host)
+        issued.cert_chain_pems[0].write_to_path(folder / f"{name}.pem")
+        issued.private_key_pem.write_to_path(folder / f"{name}.key")
+    return folder
 
 
 class _Daemon:
@@ -69,13 +84,44 @@ class _Daemon:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-class Mosquitto(_Daemon):
+class _MessageServer(_Daemon):
+    secure_scheme = ""
+
+    def __init__(self, settings="", tls=None):
+        """`settings` are lines of its configuration. With `tls`, a folder of `certificates`, it
+        demands one of each client."""
+        self.settings = settings
+        self.tls = tls
+        self.context = None
+        self.options = {}
+        if tls:
+            self.scheme = self.secure_scheme
+            self.context = ssl.create_default_context(cafile=tls / "ca.pem")
+            self.context.load_cert_chain(tls / "client.pem", tls / "client.key")
+            self.options = {
+                "ca_file": str(tls / "ca.pem"),
+                "cert_file": str(tls / "client.pem"),
+                "key_file": str(tls / "client.key"),
+            }
+        super().__init__()
+
+    def configure(self, settings, tls_settings):
+        if self.tls:
+            for name in "ca.pem", "server.pem", "server.key":
+                (self.folder / name).write_bytes((self.tls / name).read_bytes())
+            settings += tls_settings
+        (self.folder / "conf").write_text(f"{settings}{self.settings}\n")
+        return "-c", "conf"
+
+
+class Mosquitto(_MessageServer):
     scheme, program = "mqtt", "mosquitto"
+    secure_scheme = "mqtts"
 
     def arguments(self):
         settings = f"listener {self.port} 127.0.0.1\nallow_anonymous true\npersistence true\nmax_queued_messages 0\n"
-        (self.folder / "conf").write_text(settings)
-        return "-c", "conf"
+        tls = "cafile ca.pem\ncertfile server.pem\nkeyfile server.key\nrequire_certificate true\n"
+        return self.configure(settings, tls)
 
     def kill(self):
         """Mosquitto keeps its queues in memory, so it is told to save them first."""
@@ -93,6 +139,8 @@ class Mosquitto(_Daemon):
             paho.CallbackAPIVersion.VERSION2, name, clean_session=not name, **options
         )
         client.max_inflight_messages_set(1000)
+        if self.context:
+            client.tls_set_context(self.context)
         client.connect("127.0.0.1", self.port)
         return client
 
@@ -104,9 +152,9 @@ class Mosquitto(_Daemon):
         wait_until(lambda: client.loop(0.05) is None or done)
         client.disconnect()
 
-    def send(self, topic, payloads, retain=False):
+    def send(self, topic, payloads, retain=False, qos=1):
         (client := self._client()).loop_start()
-        for sent in [client.publish(topic, payload, 1, retain) for payload in payloads]:
+        for sent in [client.publish(topic, payload, qos, retain) for payload in payloads]:
             sent.wait_for_publish(30)
         client.disconnect()
         client.loop_stop()
@@ -122,20 +170,35 @@ class Mosquitto(_Daemon):
         return self._got
 
 
-class Nats(_Daemon):
+class Nats(_MessageServer):
     scheme, program = "nats", "nats-server"
+    secure_scheme = "tls"
 
     def arguments(self):
-        return "-js", "-a", "127.0.0.1", "-p", self.port, "-sd", self.folder
+        tls = 'tls {ca_file: "ca.pem", cert_file: "server.pem", key_file: "server.key", verify: true}\n'
+        configured = self.configure("max_pending: 64MB\n", tls)
+        return *configured, "-js", "-a", "127.0.0.1", "-p", self.port, "-sd", self.folder
 
     def with_jetstream(self, act):
         import nats
 
         async def go():
-            async with await nats.connect(self.url) as client:
+            async with await nats.connect(self.url, tls=self.context) as client:
                 return await act(client.jetstream(timeout=30))
 
         return asyncio.run(go())
+
+    def await_requests(self, subject, count):
+        """Return once clients have made that many more requests to a subject."""
+        import nats
+
+        async def listen():
+            async with await nats.connect(self.url) as client:
+                requests = await client.subscribe(subject)
+                for _ in range(count):
+                    await requests.next_msg(30)
+
+        asyncio.run(listen())
 
     def prepare(self, topic, **config):
         self.with_jetstream(
@@ -165,17 +228,28 @@ class Nats(_Daemon):
 class Kafka:
     """librdkafka's mock cluster. It keeps nothing on disk, so a restart is a spell of being frozen."""
 
-    _SERVE = """import sys, confluent_kafka
-host = confluent_kafka.Producer({"test.mock.num.brokers": 1, "log_level": 0})
-print(*(broker.port for broker in host.list_topics(timeout=10).brokers.values()), flush=True)
-sys.stdin.read()"""
-
-    def __init__(self):
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", self._SERVE], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
+    def __init__(self, tls=None):
+        """With `tls`, a folder of `certificates`, the cluster is reached through a TLS front."""
+        script = Path(__file__).with_name("kafka_mock.py")
+        pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+        command = [sys.executable, "-P", script, *([tls] if tls else [])]
+        self.process = subprocess.Popen(command, text=True, **pipes)
         self.servers = f"127.0.0.1:{int(self.process.stdout.readline())}"
         self.url = f"kafka://{self.servers}"
+        self.options = {}
+        if tls:
+            self.options = {
+                "security.protocol": "ssl",
+                "ssl.ca.location": str(tls / "ca.pem"),
+                "ssl.certificate.location": str(tls / "client.pem"),
+                "ssl.key.location": str(tls / "client.key"),
+            }
+        self.config = {"bootstrap.servers": self.servers, "log_level": 0, **self.options}
+
+    def mock(self, function, *arguments):
+        """Call `rd_kafka_mock_FUNCTION` of librdkafka's rdkafka_mock.h on the cluster."""
+        print(json.dumps([function, *arguments]), file=self.process.stdin, flush=True)
+        assert self.process.stdout.readline() == "done\n"
 
     def kill(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -187,31 +261,48 @@ sys.stdin.read()"""
         with self.process:
             self.process.kill()
 
-    def prepare(self, topic):
+    def prepare(self, topic, partitions=4):
+        self.mock("topic_create", topic, partitions, 1)
+
+    def send(self, topic, payloads, partition=None, in_transaction=False):
         import confluent_kafka
 
-        self._producer = confluent_kafka.Producer(
-            {"bootstrap.servers": self.servers, "compression.type": "zstd", "log_level": 0}
-        )
-        self._producer.list_topics(topic, 10)
-
-    def send(self, topic, payloads):
+        config = self.config | {"compression.type": "zstd"}
+        if in_transaction:
+            config["transactional.id"] = "writer"
+        producer = confluent_kafka.Producer(config)
+        producer.list_topics(topic, 10)
+        if in_transaction:
+            producer.init_transactions(30)
+            producer.begin_transaction()
         for number, payload in enumerate(payloads):
-            self._producer.produce(topic, payload, partition=number % 4)
+            chosen = number % 4 if partition is None else partition
+            producer.produce(topic, payload, partition=chosen)
             if number % 50_000 == 0:
-                self._producer.flush(30)
-        assert self._producer.flush(30) == 0
+                producer.flush(30)
+        assert producer.flush(30) == 0
+        if in_transaction:
+            producer.commit_transaction(30)
 
-    def received(self, topic):
+    def committed(self, topic):
+        """The offset that the group `reader` has been told for the first partition."""
         import confluent_kafka as kafka
 
-        reader = kafka.Consumer({"bootstrap.servers": self.servers, "group.id": "reader"})
-        partitions = [kafka.TopicPartition(topic, number, 0) for number in range(4)]
-        count = sum(reader.get_watermark_offsets(partition, 10)[1] for partition in partitions)
-        reader.assign(partitions)
-        found = [message.value() for message in reader.consume(count, 30)] if count else []
-        reader.close()
-        return found
+        with closing(kafka.Consumer(self.config | {"group.id": "reader"})) as reader:
+            return reader.committed([kafka.TopicPartition(topic, 0)], 10)[0].offset
+
+    def messages(self, topic):
+        import confluent_kafka as kafka
+
+        with closing(kafka.Consumer(self.config | {"group.id": "reader"})) as reader:
+            numbers = reader.list_topics(topic, 10).topics[topic].partitions
+            partitions = [kafka.TopicPartition(topic, number, 0) for number in numbers]
+            count = sum(reader.get_watermark_offsets(partition, 10)[1] for partition in partitions)
+            reader.assign(partitions)
+            return reader.consume(count, 30) if count else []
+
+    def received(self, topic):
+        return [message.value() for message in self.messages(topic)]
 
 
 class Postgres(_Daemon):

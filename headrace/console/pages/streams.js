@@ -2,7 +2,7 @@
 import { html, useState } from "../vendor/base.js";
 import { can, get, post, request, useData, useRates } from "../api.js";
 import { Diagnosis } from "../diagnosis.js";
-import { Action, Card, Json, Loaded, State, Table, Title, columnsOf, count, to } from "../parts.js";
+import { Action, Card, Json, Loaded, State, Table, Time, Title, columnsOf, count, to } from "../parts.js";
 
 const TAIL = 50, LETTERS = 200;
 
@@ -14,6 +14,7 @@ async function load() {
 export function Streams() {
   const loaded = useData(load, []), rate = useRates(loaded.data?.counts);
   const link = (name) => html`<a href=${to(["streams", name])}>${name}</a>`;
+  const gaps = (loaded.data?.ties ?? []).flatMap((tie) => tie.gaps.map((gap) => ({ ...gap, stream: tie.stream })));
   return html`<${Loaded} from=${loaded}>${({ streams, ties }) => html`
     <${Card}><${Table} label="Streams" rows=${streams.toSorted((a, b) => a.own - b.own)} columns=${[
       ["Name", (row) => link(row.name)], [" Note", (row) => (row.own ? "Headrace's own" : row.ended && "ended"), "faint"],
@@ -22,7 +23,11 @@ export function Streams() {
     ${ties.length > 0 && html`<${Card} title="Sources and sinks"><${Table} folds label="Sources and sinks" rows=${ties} columns=${[
       ["Stream", (tie) => link(tie.stream)], ["Way", (tie) => tie.way], ["Connector", (tie) => tie.connector],
       ["State", (tie) => html`<${State} is=${tie.state} />`], ["Behind", (tie) => count(tie.behind), "number"], ["Why", (tie) => tie.reason, "text"],
-    ]} /><//>`}`}<//>`;
+    ]} /><//>`}
+    ${gaps.length > 0 && html`<${Card} title="Gaps" tools=${html`<a href=${to(["alerts"])}>Resolve them among the alerts</a>`}>
+      <${Table} folds label="Gaps" rows=${gaps} columns=${[
+        ["Stream", (gap) => link(gap.stream)], ["Found", (gap) => html`<${Time} at=${gap.time} />`], ["What is known", (gap) => gap.message, "text"],
+      ]} /><//>`}`}<//>`;
 }
 
 export function Stream({ id }) {

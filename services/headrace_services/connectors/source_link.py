@@ -1,17 +1,33 @@
 """How a source stores events with its offset, and reports that some may be missing."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from headrace_engine.engine import Engine
+from headrace_engine.incidents import Incident
 from headrace_engine.place import Place
 from headrace_services.capture.inlet import Inlet, messages_as_lines
 from headrace_services.connectors.kinds import Connector
 from headrace_services.connectors.link import Link
 
 SOURCE_GAP = "headrace.source-gap"
+POSITION = "position"
+"""The stored key of a source's offsets, in a shape that is its connector's own."""
+IS_NEW = "is new"
+"""The stored key of a mark that each source starts with, and may drop. Format 1 has none."""
 _DISK_POLL_S = 1.0
+_OPEN_GAPS_MAX = 20
+"""A source that is always behind its broker's retention would otherwise alert without end."""
+
+
+def open_gaps(engine: Engine, stream: str) -> list[Incident]:
+    """The gaps in a stream's source that no operator has resolved, the oldest first."""
+    return [
+        incident
+        for incident in engine.incidents
+        if incident.name == SOURCE_GAP and incident.key["stream"] == stream
+    ]
 
 
 class SourceLink(Link):
@@ -27,10 +43,16 @@ class SourceLink(Link):
         name: str,
         inlet: Inlet,
         is_once: bool,
+        shared: Place,
+        restored_at: float | None,
     ) -> None:
         super().__init__(engine, stream, connector, target, place, name)
         self.inlet = inlet
         self.is_once = is_once
+        self.shared = shared
+        """The state that all sources of this connector share, those that have ended included."""
+        self.restored_at = restored_at
+        """When this store was last restored from a backup."""
 
     def report_gap(self, where: str, known: str, **facts: Any) -> None:
         """Raise the alert that events may have been missed or repeated.
@@ -38,9 +60,13 @@ class SourceLink(Link):
         `where` tells this gap from the source's others, such as a partition and an offset. Move the
         stored offset past the gap before the next `await`, so that the two commit together.
         """
-        key = {"stream": self.stream.name, "where": where}
-        message = f"The source of {self.stream.name} may have missed or repeated events: {known}"
-        self.engine.incidents.report(SOURCE_GAP, key, message, facts)
+        stream = self.stream.name
+        others = {gap.key["where"] for gap in open_gaps(self.engine, stream)}
+        if where not in others and len(others) >= _OPEN_GAPS_MAX:
+            where = "further gaps"
+            known += ". There are so many gaps that this alert stands for all that follow"
+        message = f"The source of {stream} may have missed or repeated events: {known}"
+        self.engine.incidents.report(SOURCE_GAP, {"stream": stream, "where": where}, message, facts)
 
     async def room(self) -> None:
         while self.engine.disk_is_low():
@@ -48,15 +74,13 @@ class SourceLink(Link):
             await asyncio.sleep(_DISK_POLL_S)
 
     async def store(
-        self, payloads: Sequence[bytes], position: Any = None, topics: Sequence[str] = ()
+        self,
+        payloads: Sequence[bytes],
+        on_commit: Callable[[], None],
+        topics: Sequence[str] = (),
     ) -> None:
-        """Return once these messages are durable. The position commits with them."""
+        """Return once these messages are durable. What `on_commit` stores commits with them."""
         await self.room()
-
-        def commit(_: object) -> None:
-            if position is not None:
-                self.place.set("position", position)
-
         lines = messages_as_lines(payloads, topics, "value" in self.inlet.known.declared.types)
-        await self.inlet.publish_read(None, lines, "", commit)
+        await self.inlet.publish_read(None, lines, "", lambda receipt: on_commit())
         self.report("")

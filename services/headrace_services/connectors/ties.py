@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from headrace_dscl.errors import Problem, suggest
 from headrace_dscl.network import Network, digest
+from headrace_dscl.values import format_time
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ConflictError
 from headrace_engine.place import Place
@@ -25,14 +27,29 @@ from headrace_services.capture.records import InputError
 from headrace_services.connectors.kinds import FILES, Connector
 from headrace_services.connectors.link import ConnectorError, Link
 from headrace_services.connectors.sink_link import SinkLink, needed_from
-from headrace_services.connectors.source_link import SourceLink
+from headrace_services.connectors.source_link import IS_NEW, SourceLink, open_gaps
 from headrace_services.outputs.output import OutputError
 
 _AGAIN_FIRST_S, _AGAIN_MAX_S = 0.1, 5.0
 _PATIENCE_S = 5.0
+_CANCEL_AGAIN_S = 1.0
+
+# Stored keys. Beside these, each tie has a branch under its `key`.
+DOCUMENTS = "documents"
+"""By document: its ties."""
+SHARED = "shared"
+"""By connector: the state that its sources share."""
+UNRELEASED = "unreleased"
+"""By key: the ties that have ended, and still hold something on the other side."""
+RESTORED = "restored"
+"""When the store was last restored from a backup."""
+NAME = "name"
+"""In a tie's branch: its name on the other side."""
 
 
 class Tie(Struct, frozen=True):
+    """A stream's binding to a connector, as its source or its sink."""
+
     stream: str
     way: Literal["source", "sink"]
     connector: str
@@ -40,7 +57,24 @@ class Tie(Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        return digest(repr(self).encode())[:16]
+        """Names the tie's stored state. An ended tie has no other record, so this cannot change."""
+        text = (
+            f"Tie(stream={_quoted(self.stream)}, way={_quoted(self.way)}, "
+            f"connector={_quoted(self.connector)}, target={_quoted(self.target)})"
+        )
+        return digest(text.encode())[:16]
+
+
+def _quoted(text: str) -> str:
+    """Text as format 1 writes it in a tie's key, which is as a Python literal."""
+    quote = '"' if "'" in text and '"' not in text else "'"
+
+    def escaped(char: str) -> str:
+        if char in (quote, "\\"):
+            return "\\" + char
+        return char if char.isprintable() else char.encode("unicode_escape").decode()
+
+    return quote + "".join(map(escaped, text)) + quote
 
 
 def ties_of(network: Network) -> Iterator[Tie]:
@@ -117,6 +151,29 @@ def _downstream(network: Network, stream: str) -> list[str]:
     return found
 
 
+def note_restore(place: Place, now: float) -> None:
+    """Tell the ties with that state that the other sides may be ahead of the store."""
+    place.set(RESTORED, now)
+
+
+def _module(connector: Connector, tie: Tie) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{getattr(connector.kind, tie.way)}")
+
+
+def _cancel(task: asyncio.Task[None]) -> None:
+    """Cancel a task until it ends. nats-py swallows a cancellation that comes at the wrong moment."""
+    if task.cancel():
+        task.get_loop().call_later(_CANCEL_AGAIN_S, _cancel, task)
+
+
+def _pauses() -> Iterator[float]:
+    """Exponential backoff with jitter, in seconds."""
+    pause_s = _AGAIN_FIRST_S
+    while True:
+        yield pause_s * random.uniform(0.75, 1.25)
+        pause_s = min(pause_s * 2, _AGAIN_MAX_S)
+
+
 class _Worker:
     task: asyncio.Task[None]
 
@@ -139,7 +196,9 @@ class Ties:
         """`is_once`: followed files are read as far as they go, and no further."""
         self._engine, self._place, self.connectors = engine, place, connectors
         self._inlet, self._tell, self._is_once = inlet, tell, is_once
-        self._by_document, self._workers = place.child("documents"), dict[Tie, _Worker]()
+        self._by_document, self._workers = place.child(DOCUMENTS), dict[Tie, _Worker]()
+        self._unreleased = place.child(UNRELEASED)
+        self._releasing: dict[Tie, asyncio.Task[None]] = {}
 
     def declare(self, document: str, ties: list[Tie]) -> None:
         """These take the place of those that the document has had."""
@@ -171,28 +230,59 @@ class Ties:
             tie for document in self._by_document.values for tie in self._of(document)
         )
         for tie in self._workers.keys() - wanted.keys():
-            self._workers.pop(tie).task.cancel()
+            _cancel(self._workers.pop(tie).task)
+            connector = self.connectors.get(tie.connector)
+            if tie.way == "source" and connector and connector.kind.has_release:
+                self._unreleased.set(tie.key, tie)
         for tie in (tie for tie in wanted if tie not in self._workers):
+            self._unreleased.drop(tie.key)
+            if tie in self._releasing:
+                _cancel(self._releasing.pop(tie))
             self._workers[tie] = worker = _Worker(self._link(tie))
             worker.task = asyncio.create_task(self._keep(tie, worker))
+        for key in self._unreleased.values:
+            ended = self._unreleased.get(key, Tie)
+            if ended and ended not in self._releasing:
+                self._releasing[ended] = asyncio.create_task(self._release(ended))
+
+    async def _release(self, tie: Tie) -> None:
+        """Give up what an ended source holds on the other side, however long that is away."""
+        link = self._link(tie)
+        if link is None or not self.connectors[tie.connector].kind.has_release:
+            return
+        await self._engine.journal.durable()
+        for pause_s in _pauses():
+            with suppress(Exception):  # Each client library has many of its own.
+                await _module(self.connectors[tie.connector], tie).release(link)
+                break
+            await asyncio.sleep(pause_s)
+        self._unreleased.drop(tie.key)
+        self._releasing.pop(tie, None)
 
     def _link(self, tie: Tie) -> Link | None:
         if (connector := self.connectors.get(tie.connector)) is None:
             return None
         place = self._place.child(tie.key)
-        if (name := place.get("name", str)) is None:
-            place.set("name", name := f"headrace-{os.urandom(7).hex()}")
+        name = place.get(NAME, str)
+        if name is None:
+            name = f"headrace-{os.urandom(7).hex()}"
+            place.set(NAME, name)
+            if tie.way == "source":
+                place.set(IS_NEW, True)
         common = self._engine, tie.stream, connector, tie.target, place, name
         if tie.way == "sink":
             return SinkLink(*common)
-        return SourceLink(*common, self._inlet(tie.stream), self._is_once)
+        shared = self._place.child(SHARED).child(tie.connector)
+        restored_at = self._place.get(RESTORED, float)
+        return SourceLink(*common, self._inlet(tie.stream), self._is_once, shared, restored_at)
 
     async def _keep(self, tie: Tie, worker: _Worker) -> None:
-        pause_s = _AGAIN_FIRST_S
+        pauses = _pauses()
 
         def report(trouble: str) -> None:
-            nonlocal pause_s
-            pause_s = pause_s if trouble else _AGAIN_FIRST_S
+            nonlocal pauses
+            if not trouble:
+                pauses = _pauses()
             trouble = trouble and connector.secrets.hide_text(trouble)[:500]
             if trouble != worker.trouble:
                 worker.trouble = trouble
@@ -205,10 +295,7 @@ class Ties:
         await self._engine.journal.durable()
         while not (tie.way == "source" and link.stream.head.ended):
             try:
-                module = importlib.import_module(
-                    f"{__package__}.{getattr(connector.kind, tie.way)}"
-                )
-                await getattr(module, tie.way)(link)
+                await getattr(_module(connector, tie), tie.way)(link)
                 return
             except InputError:
                 raise  # Only of files that are read once, where waiting would mend nothing.
@@ -216,24 +303,26 @@ class Ties:
                 report(str(error))
             except Exception as error:  # Each client library has many of its own.
                 report(f"{type(error).__name__}: {error}".removesuffix(": "))
-            await asyncio.sleep(pause_s * random.uniform(0.75, 1.25))
-            pause_s = min(pause_s * 2, _AGAIN_MAX_S)
+            await asyncio.sleep(next(pauses))
 
     def _about(self, tie: Tie, worker: _Worker) -> dict[str, Any]:
         link, trouble = worker.link, worker.trouble
-        state = (
-            "failing"
-            if trouble
-            else "ended"
-            if worker.task.done()
-            else "connecting"
-            if trouble is None
-            else "ok"
-        )
+        gaps = [
+            {"alert": gap.id, "time": format_time(gap.time), "message": gap.message}
+            for gap in (open_gaps(self._engine, tie.stream) if tie.way == "source" else ())
+        ]
+        if trouble:
+            state = "failing"
+        elif worker.task.done():
+            state = "ended"
+        elif trouble is None:
+            state = "connecting"
+        else:
+            state = "gap" if gaps else "ok"
         behind = link.stream.head.size - link.delivered if isinstance(link, SinkLink) else None
         target = None if link and self.connectors[tie.connector].kind is FILES else tie.target
         names = {"stream": tie.stream, "way": tie.way, "connector": tie.connector, "target": target}
-        return names | {"state": state, "behind": behind, "reason": trouble or None}
+        return names | {"state": state, "behind": behind, "reason": trouble or None, "gaps": gaps}
 
     def listing(self) -> list[dict[str, Any]]:
         return [self._about(tie, worker) for tie, worker in self._workers.items()]
@@ -249,7 +338,7 @@ class Ties:
         Raises `OutputError` for one that goes on failing.
         """
         for task in self.sources().values():
-            task.cancel()
+            _cancel(task)
         for tie, worker in self._workers.items():
             if isinstance(link := worker.link, SinkLink):
                 link.is_hurried = True
@@ -264,6 +353,8 @@ class Ties:
                         )
 
     async def close(self) -> None:
-        for task in (tasks := [worker.task for worker in self._workers.values()]):
-            task.cancel()
+        tasks = [worker.task for worker in self._workers.values()]
+        tasks += self._releasing.values()
+        for task in tasks:
+            _cancel(task)
         await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,91 @@
+"""A real server with streams that are tied to connectors."""
+
+import asyncio
+import json
+import time
+
+from headrace.language import VOCABULARY
+from headrace_broker.broker import Broker
+from headrace_engine.engine import Engine
+from headrace_engine.store.sqlite import SqliteStore
+from headrace_services.connectors.ties import note_restore
+from support.server import Server
+from support.shell import wait_until
+from support.world import document
+
+
+def numbered(*bounds):
+    return [b'{"n": %d}' % n for n in range(*bounds)]
+
+
+class TiedServer(Server):
+    def __init__(self, shell, **connectors):
+        """Each connector is a URL, or a URL and its options."""
+        super().__init__(shell)
+        lines = []
+        for name, given in connectors.items():
+            url, options = (given, {}) if isinstance(given, str) else given
+            lines += [f"[connectors.{name}]", f"url = {json.dumps(url)}"]
+            lines += [f'options."{key}" = {json.dumps(value)}' for key, value in options.items()]
+        shell.write("headrace.toml", "\n".join(lines))
+        self.start()
+
+    def declare(self, way, **streams):
+        """Each stream is given its connector, or its connector and its topic."""
+        elements = ""
+        for name, given in streams.items():
+            connector, topic = (given, name) if isinstance(given, str) else given
+            elements += f'<stream name="{name}" {way}="{connector}" topic="{topic}"/>'
+        self.submit(document("", more=f"<streams>{elements}</streams>"), f"name={way}")
+
+    def tie(self, stream):
+        return next(tie for tie in self.ok("GET", "/v1/streams")["ties"] if tie["stream"] == stream)
+
+    def settle(self):
+        """Wait until each source is connected, and each sink has delivered all."""
+        wait_until(
+            lambda: all(
+                tie["state"] in ("ok", "gap") and not tie["behind"]
+                for tie in self.ok("GET", "/v1/streams")["ties"]
+            )
+        )
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(30)
+
+    def numbers(self, stream, at_least):
+        return [event["n"] for event in self.events(stream, at_least)]
+
+    def gaps(self, stream):
+        """What is known of each."""
+        return [gap["message"].partition(": ")[2] for gap in self.tie(stream)["gaps"]]
+
+    def reason(self, stream):
+        wait_until(lambda: self.tie(stream)["reason"])
+        return self.tie(stream)["reason"] or self.reason(stream)
+
+    def refused(self, stream):
+        """By the number of each event that is a dead letter: the reason."""
+        letters = self("GET", f"/v1/dead-letters?stream={stream}").lines
+        found = {letter["record"]["n"]: letter["reason"] for letter in letters}
+        assert len(found) == len(letters)
+        return found
+
+    def restore(self):
+        """Go on from backup.tar, in a new data directory."""
+        self.stop()
+        assert self.shell("restore", "backup.tar", "--data", "restored").returncode == 0
+        self.edit_state("restored", lambda ties: note_restore(ties, time.time()))
+        return self.start("--data", "restored")
+
+    def edit_state(self, data, edit):
+        """Change the ties' state in the data directory of a server that is stopped."""
+
+        async def go():
+            store = SqliteStore(self.shell.folder / data)
+            async with Engine.open(store, Broker(), VOCABULARY) as engine:
+                edit(await engine.place("ties"))
+                await engine.journal.durable()
+
+        asyncio.run(go())
