@@ -10,7 +10,6 @@ from contextlib import suppress
 from http.client import responses
 from pathlib import Path
 from typing import ClassVar
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
@@ -19,6 +18,7 @@ from yarl import URL
 
 from headrace_broker.config import Secret
 from headrace_broker.faults import FailedError, broken, failed
+from headrace_broker.proxies import proxy_for
 from headrace_broker.transports.http import KINDS, parse, retry_after_s
 from headrace_dscl.durations import format_duration, parse_duration
 from headrace_dscl.errors import InvalidError
@@ -79,9 +79,7 @@ class _HttpChannel(Channel):
     def __init__(self, config: ChannelConfig, url: URL, headers: Mapping[str, str]) -> None:
         super().__init__(config)
         self._url = url.with_user(None)
-        self._proxy = (
-            None if proxy_bypass(url.host_port_subcomponent or "") else getproxies().get(url.scheme)
-        )
+        self._proxy = proxy_for(url)
         usual = {"user-agent": "Headrace", "content-type": "application/json"}
         given = {name.lower() for name in headers}
         self._headers = {name: usual[name] for name in usual.keys() - given} | dict(headers)
