@@ -128,6 +128,8 @@ class Activity(Struct):
     rows: Omittable[StageRows] = UNSET
     emitted: Omittable[int] = UNSET
     absent_columns: Omittable[list[str]] = UNSET
+    too_old: Omittable[int] = UNSET
+    from_future: Omittable[int] = UNSET
     partitions: Omittable[list[str | None]] = UNSET
 
 
@@ -145,6 +147,11 @@ class RunError(Struct):
     status: int | None
     name: str | None
     value: Any
+    key: Annotated[str | None, Meta(description="The Idempotency-Key of the call that failed.")]
+    outcome: Annotated[
+        Literal["unknown", "applied"] | None,
+        Meta(description="Null if the service is known not to have applied the call."),
+    ]
     later: "RunError | None"
 
 
@@ -396,6 +403,14 @@ class StreamSummary(Struct):
     own: Annotated[bool, Meta(description="Only Headrace writes to it.")]
 
 
+class Gap(Struct):
+    """A source may have missed or repeated events. It is listed until its alert is resolved."""
+
+    alert: str
+    time: Time
+    message: str
+
+
 class Tie(Struct):
     """The binding of a stream to a connector. `behind` counts what a sink has yet to deliver."""
 
@@ -406,6 +421,7 @@ class Tie(Struct):
     state: str
     behind: int | None
     reason: str | None
+    gaps: list[Gap]
 
 
 class StreamList(Struct):
