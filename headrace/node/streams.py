@@ -17,6 +17,7 @@ from headrace_dscl.network import Network
 from headrace_engine.control.position import CLOSED, DONE, REPLAYS
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ENDED, ConflictError
+from headrace_engine.pipelines.open_calls import may_have_been_applied
 from headrace_engine.place import Place
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.runs import Runs, UnknownError
@@ -28,6 +29,10 @@ from headrace_services.capture.records import InputError
 from headrace_services.connectors.ties import Ties, ties_of
 
 _SETTLED, _NOWHERE = "settled letters", "nowhere"
+_MAY_BE_APPLIED = (
+    "the service may have applied these rows, and a replay has a new key; "
+    "ask it about the key in each reason, then replay by id, or discard"
+)
 
 
 class Streams:
@@ -165,12 +170,18 @@ class Streams:
     async def settle(
         self, replay: bool, run: str | None, stream: str | None, ids: Collection[str]
     ) -> tuple[int, int]:
-        """Replay or discard dead letters, and say how many, and how many have nowhere to go."""
+        """Replay or discard dead letters, and say how many, and how many were skipped.
+
+        A replay skips those with nowhere to go, and those that a service may have applied unless `ids` names them.
+        """
         count, refusals = 0, list[Exception]()
         async with self._settling:
             async for letters in self.letters(run, stream, ids):
                 groups = defaultdict(list)
                 for letter in letters:
+                    if replay and not ids and may_have_been_applied(letter["reason"]):
+                        refusals.append(ConflictError(_MAY_BE_APPLIED))
+                        continue
                     activity = letter["activity"]
                     is_final = activity and (not letter["run"] or activity.endswith(OF_OTHER))
                     home = _NOWHERE if is_final else activity and letter["run"]

@@ -483,7 +483,7 @@ class DeadLetter(Struct):
 
 
 class Replayed(Struct):
-    """`skipped` counts those that have nowhere to go."""
+    """`skipped` counts those that have nowhere to go, or that a service may have applied."""
 
     replayed: int
     skipped: Omittable[int] = UNSET

@@ -138,6 +138,18 @@ def test_dead_letters_go_in_again_where_they_failed(server):
     assert server("GET", "/v1/dead-letters").lines == []
 
 
+def test_rows_whose_outcome_is_unknown_are_replayed_only_by_id(server, shell):
+    server.register("s", shell.endpoint())
+    stage = """<invoke service="s" operation="sleep" each="row" timeout="200ms">
+        <exceptionHandler><deadLetter/></exceptionHandler></invoke>"""
+    server.submit(document(f'<pipeline from="in">{stage}</pipeline>'))
+    server.publish("in", [{"seconds": 30}])
+    (letter,) = server.events("dead_letters", 1)
+    refusal = server("POST", "/v1/dead-letters/replay")
+    assert (refusal.status, b"may have applied" in refusal.body) == (409, True)
+    assert server.ok("POST", f"/v1/dead-letters/replay?id={letter['id']}") == {"replayed": 1}
+
+
 def test_at_the_disk_reserve_publishing_stops_and_commands_go_on(server):
     server.publish("in", ROWS)
     server.restart("--reserve", str(2**40))
