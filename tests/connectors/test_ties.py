@@ -71,7 +71,7 @@ def test_a_flood_of_gaps_ends_in_one_alert_for_the_rest(tmp_path):
         async with Engine.open(SqliteStore(tmp_path), Broker(), VOCABULARY) as engine:
             place = await engine.place("ties")
             connector = Connector(ConnectorConfig("in.log"), tmp_path)
-            link = SourceLink(engine, "in", connector, "in", place, "", None, False, place, None)
+            link = SourceLink(engine, "in", connector, "in", place, "", None, False)
             for number in range(count):
                 link.report_gap(str(number), f"number {number}")
             return open_gaps(engine, "in")

@@ -43,13 +43,13 @@ class SourceLink(Link):
         name: str,
         inlet: Inlet,
         is_once: bool,
-        shared: Place,
-        restored_at: float | None,
+        shared: Place | None = None,
+        restored_at: float | None = None,
     ) -> None:
         super().__init__(engine, stream, connector, target, place, name)
         self.inlet = inlet
         self.is_once = is_once
-        self.shared = shared
+        self.shared = shared or place
         """The state that all sources of this connector share, those that have ended included."""
         self.restored_at = restored_at
         """When this store was last restored from a backup."""
