@@ -15,7 +15,8 @@ import structlog
 
 from headrace.language import UsageError
 
-_FILES_WANTED = 65_536
+_FILES_WANTED = (10_240, 65_536)
+"""In rising order, as macOS may refuse more than the first."""
 
 
 def set_up() -> None:
@@ -32,7 +33,8 @@ def set_up() -> None:
     # Each call over plain HTTP holds a socket, and the usual limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _FILES_WANTED)), hard))
+        for wanted in _FILES_WANTED:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
     # A worker takes the GIL back after each call into Arrow, and would wait 5 ms for a busy loop.
     sys.setswitchinterval(0.0002)
     gc.freeze()

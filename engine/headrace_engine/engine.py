@@ -28,6 +28,7 @@ from headrace_engine.stages import ATTEMPTS
 from headrace_engine.store import RunRecord, Store, keys
 from headrace_engine.store.inventory import refuse_mismatch
 from headrace_engine.store.migrations import migrate
+from headrace_engine.system_clock import CautiousClock
 from headrace_engine.tasks import task_group
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ class Engine:
         self.spread: Callable[[Run, Literal["stop", "cancel"]], object] = lambda run, event: None
         """Does to the document's other runs what a handler has done to this one."""
         self.up_since = now()
+        self.expiry_clock = CautiousClock(now)
         self.desk: Alerting | None = None
         self.start: Callable[[Run], object] = bool
         """Takes each run that another has made."""

@@ -17,10 +17,8 @@ from headrace_engine.compaction import Compactor
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.segments import Segments
-from headrace_engine.store import BatchRecord, StoreError, batches_between, checksums
-from headrace_engine.store import ShelfError as ShelfError
-from headrace_engine.store.catalogue import Head as Head
-from headrace_engine.store.catalogue import Segment
+from headrace_engine.store import BatchRecord, ShelfError, StoreError, batches_between, checksums
+from headrace_engine.store.catalogue import Head, Segment
 from headrace_engine.store.checksums import DamagedError
 from headrace_engine.tasks import Bell, Scope
 
@@ -180,6 +178,10 @@ class Stream:
         """The first offset from there on that has not been set aside."""
         following = bisect_right(self.lost, offset, key=lambda span: span[0])
         return max(offset, self.lost[following - 1][1]) if following else offset
+
+    def first_from(self, offset: int) -> int:
+        """The first offset from there on that has neither expired nor been set aside."""
+        return self.skip_lost(max(offset, self.head.first))
 
     async def scan(
         self, start: int, stop: int, rows_max: int = BATCH_ROWS_MAX

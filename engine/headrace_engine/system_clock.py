@@ -9,6 +9,8 @@ _STEP_MIN_S = 1.0
 
 
 class StepDetector:
+    """Tells a step of the system clock from the passing of time."""
+
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
         self._monotonic = asyncio.get_running_loop().time
@@ -31,3 +33,19 @@ class StepDetector:
             return 0.0
         self.steady_since = last_check + self._offset_s
         return step_s
+
+
+class CautiousClock:
+    """The system clock, less whatever it has been set forward by since this process began.
+
+    It tells how old things are when they are to be deleted, so that a wrong clock deletes nothing.
+    """
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
+        self._steps = StepDetector(now)
+        self._stepped_s = 0.0
+
+    def __call__(self) -> float:
+        self._stepped_s += self._steps.check()
+        return self._now() - max(self._stepped_s, 0.0)

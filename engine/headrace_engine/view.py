@@ -77,6 +77,8 @@ def _activity(run: Run, step: Step, driver: Step) -> dict[str, Any]:
         }
         found |= {
             "emitted": rows.emitted,
+            "too_old": rows.too_old,
+            "from_future": rows.from_future,
             "absent_columns": [*(rows.absent or ()), *(other.absent or ())],
         }
         for homes in (going.homes for going in run.drivers):

@@ -22,6 +22,8 @@ from headrace.node.node import Settings
 from headrace.web.serve import Door, work
 from headrace_dscl.network import digest
 from headrace_engine.store import StoreError
+from headrace_engine.store.directory import make_private
+from headrace_engine.store.inventory import refuse_mismatch
 from headrace_engine.store.lease import LEASE_S, Database, Owner
 from headrace_engine.store.postgres import PostgresStore
 from headrace_engine.store.shelf import Shelf
@@ -52,12 +54,14 @@ async def join(
             )
         url = (url or daemon.url_of(door.host, port, door.tls)).rstrip("/")
         try:
-            data.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private(data)
         except OSError as error:
             raise UsageError(f"cannot use the data directory {data}: {error.strerror}") from None
         async with aclosing(database):
             known = os.environ.pop(_AGAIN, "")
             shelf = Shelf(database.root, known) if known else await database.open()
+            if not known:
+                await refuse_mismatch(PostgresStore(database, shelf, -1))
             if epoch := await _help(database, shelf, limits, listener, door, url, ending):
                 store = PostgresStore(database, shelf, epoch)
                 async with aclosing(Asking(url)) as helpers:

@@ -196,9 +196,9 @@ class Job:
                 await self._untie(self.ties, sources)
             over.halt()
         if self.dead_letters:
-            self.first_dead_letter = (await self.engine.log[DEAD_LETTERS].read(0, 1))["reason"][
-                0
-            ].as_py()
+            async for _, letters in self.engine.log[DEAD_LETTERS].scan(0, self.dead_letters, 1):
+                self.first_dead_letter = letters["reason"][0].as_py()
+                break
         if self.is_complete and self.outputs:
             self._given.written += [
                 (output.stream.name, _absolute(output.path)) for output in self.outputs

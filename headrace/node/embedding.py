@@ -44,7 +44,7 @@ async def embed(
     provisions = named.provisions(broker.registry, named.services)
     connectors = named.opened_connectors(named.connectors)
     channels = named.opened_channels(named.channels)
-    tables = named.opened_tables(named.tables)
+    tables = named.opened_tables(named.tables, may_come_later=True)
     # Whoever shares a store has checked its segments on joining. A takeover must not wait for them.
     is_embedded = store is None
     store = store or SqliteStore(Path(data))

@@ -355,7 +355,9 @@ class Node:
             if not self.closing.halted:
                 await self.documents.take_turns()
                 await self.retention.tend()
-            if (now := self.engine.now()) - swept >= min(_SWEEP_S, self._settings.retain_runs_s):
+            if abs((now := self.engine.expiry_clock()) - swept) >= min(
+                _SWEEP_S, self._settings.retain_runs_s
+            ):
                 swept = now
                 await self.receipts.expire()
                 old = RunFilter(states=ENDED, ended_before=now - self._settings.retain_runs_s)

@@ -56,7 +56,7 @@ class Receipts:
     async def expire(self) -> None:
         engine = self._engine
         while old := await engine.store.scan(
-            _OWNER, "time/", f"time/{engine.now() - KEPT_S:015.3f}", 1000
+            _OWNER, "time/", f"time/{engine.expiry_clock() - KEPT_S:015.3f}", 1000
         ):
             for key, _ in old:
                 engine.journal.changes.cells.update(

@@ -44,9 +44,13 @@ class Retention:
         for name, span_s in spans.items():
             now, stream = self._engine.now(), self._engine.log[name]
             marks = self._marks.get(name, list[tuple[float, int]]) or []
+            # Those from while the system clock was fast would hold retention up until it got there.
+            if marks and marks[-1][0] > now:
+                marks = [(min(time, now), size) for time, size in marks]
+                self._marks.set(name, marks)
             if marks and now - marks[-1][0] < span_s / _MARKS:
                 continue
-            old = [mark for mark in marks if mark[0] <= now - span_s]
+            old = [mark for mark in marks if mark[0] <= self._engine.expiry_clock() - span_s]
             self._marks.set(name, [*marks[max(len(old) - 1, 0) :], (now, stream.head.size)])
             if old and old[-1][1] > stream.head.first:
                 with suppress(

@@ -62,8 +62,10 @@ class Streams:
 
     @property
     def letters_waiting(self) -> int:
-        head = self._engine.log[DEAD_LETTERS].head
-        return head.size - max(head.first, self._counts.get(_SETTLED, int) or 0)
+        letters = self._engine.log[DEAD_LETTERS]
+        lost = sum(stop - start for start, stop in letters.lost)
+        gone = max(letters.head.first, self._counts.get(_SETTLED, int) or 0)
+        return max(letters.head.size - gone - lost, 0)
 
     def inlet(self, name: str) -> Inlet:
         if name not in self._inlets:
@@ -130,12 +132,12 @@ class Streams:
         stop = (
             stream.head.size
             if limit is None
-            else min(stream.head.size, max(offset, stream.head.first) + limit)
+            else min(stream.head.size, stream.first_from(offset) + limit)
         )
         yield b""  # A follower learns at once that it is following.
         while await stream.has(offset, follow) if follow else offset < stop:
-            if offset < stream.head.first:
-                offset = stream.head.first
+            if offset < stream.first_from(offset):
+                offset = stream.first_from(offset)
                 continue
             table = await stream.read(offset, 2**14 if follow else min(stop - offset, 2**14))
             offset += table.num_rows
@@ -156,14 +158,14 @@ class Streams:
             "id": list(ids),
         }
         await engine.journal.durable()
-        while (offset := max(offset, log.head.first)) < stop:
+        while (offset := log.first_from(offset)) < stop:
             table = await log.read(offset, min(stop - offset, 5000))
             start, offset = offset, offset + table.num_rows
             for column, values in wanted.items():
                 table = table.filter(pc.is_in(table[column], pa.array(values))) if values else table
             letters = await engine.work(jsonrows.records, table)
             settled = await engine.store.cells(_SETTLED, [letter["id"] for letter in letters])
-            if len(settled) == offset - start and start == max(self._settled_to, log.head.first):
+            if len(settled) == offset - start and start == log.first_from(self._settled_to):
                 self._settled_to = offset
             yield [letter for letter in letters if letter["id"] not in settled]
 

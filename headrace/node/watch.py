@@ -126,12 +126,13 @@ class Watch:
         self._alerts.desk.publish([(event, Source("", "", self._config.alerts.channels, inhibits))])
 
     async def tend(self) -> NoReturn:
-        began = self._engine.now()
+        monotonic = asyncio.get_running_loop().time
+        began = monotonic()
         while True:
             await asyncio.sleep(_TICK_S)
             announce(self._engine.incidents, self._alerts.desk, self._config.alerts.channels)
             await self._fire_pending()
-            now, diagnoses = self._engine.now(), 0
+            now, diagnoses = monotonic(), 0
             for trouble in list(self._troubles()):
                 first, _ = self._seen.get(subject := trouble.subject, (now, now))
                 self._seen[subject] = first, now

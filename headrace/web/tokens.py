@@ -89,5 +89,6 @@ class Tokens:
 
     def revoke(self, token_id: str) -> None:
         if not (key := next((key for key in self._place.values if key[:12] == token_id), None)):
-            raise UnknownError(f"no token has the id {token_id!r}")
+            # The id is not quoted, as it is an easy mistake to give the token itself.
+            raise UnknownError("no token has that id; `headrace token list` shows the ids")
         self._place.drop(key)

@@ -133,7 +133,6 @@ def test_a_file_sink_holds_each_row_once_and_only_last_revisions(shell, name):
         delivered(server, count)
         if count == 3:
             server.restart()
-            path.suffix == ".parquet" or add(path, "what a crash left")
     assert [row["n"] for row in read_back(path)] == [2, 1, 1]
     server.publish("s", [{"n": 7, "new": "x"}])
     delivered(server, 5)

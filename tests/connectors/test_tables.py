@@ -143,3 +143,35 @@ def test_the_handlers_of_a_lookup_decide(world, terms, out, dead, is_on_group):
     assert ["no such table: prices" in letter["reason"] for letter in letters] == [True] * dead
     assert activity(run, "find")["rows"]["dead_lettered"] == dead
     assert_accounted_for(run)
+
+
+def test_views_and_queries_wait_for_a_file_that_is_missing_at_the_start(shell):
+    view = '<streams><view name="dear">from prices where cost > 1</view></streams>'
+    server, viewing = served(shell, "prices.csv", '<lookup from="dear" on="item" as="p"/>', view)
+    query = "<query>select sum(cost) as cost from prices</query>"
+    asking = server.submit(
+        document(f'<pipeline from="in" to="sums">{query}</pipeline>'), "name=asking"
+    )
+    server.publish("in", [{"item": "a"}])
+    for run in viewing, asking:
+        wait_for_table(server, run)
+    assert "cannot read the table 'prices'" in shell("query", "from prices").stderr
+    put(shell.folder / "prices.csv", "item,cost\na,2\n")
+    assert costs(server, 1) == [2]
+    assert server.events("sums", 1) == [{"cost": 2}]
+
+
+@pytest.mark.parametrize(
+    "composition",
+    [
+        "<query>from prices{}</query>",
+        '<pipeline from="in" to="out"><query>from prices{}</query></pipeline>',
+    ],
+)
+def test_the_handlers_of_a_query_see_a_table_as_unavailable(world, composition):
+    (world.folder / "shop.db").touch()
+    config = Config(tables={"prices": TableConfig(str(world.folder / "shop.db"))})
+    if "pipeline" in composition:
+        world.feed("in", [{"item": "a"}])
+    handler = '<exceptionHandler on="unavailable"><skip/></exceptionHandler>'
+    assert world.run(document(composition.format(handler)), config=config)["state"] == "finished"

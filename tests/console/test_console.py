@@ -90,6 +90,17 @@ def test_a_users_whole_path(console, server, shell):
     }
 
 
+def test_silencing_an_alert_whose_key_is_null_silences_no_other(console, server):
+    rule = '<pipeline from="in"><alert name="hot" when="v > 0" by="k"/></pipeline>'
+    server.submit(f"<dscl><composition>{rule}</composition></dscl>")
+    server.publish("in", [{"k": "a", "v": 1}, {"k": None, "v": 1}])
+    console.goto(f"{server.url}/#/alerts/{server.events('alerts', 2)[1]['id']}")
+    button(console, "Silence").click()
+    shows(console, "muted by")
+    alerts = server.ok("GET", "/v1/alerts")["alerts"]
+    assert [alert["key"] for alert in alerts if alert["muted_by"]] == [{"k": None}]
+
+
 def test_applying_a_draft_keeps_the_values_and_asks_before_it_replaces_a_newer_version(
     console, server
 ):

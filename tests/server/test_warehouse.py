@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import sqlite3
+import time
 from contextlib import closing
 
 import duckdb
@@ -272,6 +273,8 @@ def test_retain_forgets_old_events_but_none_that_a_run_has_yet_to_read(tmp_path)
             await asyncio.sleep(0.7)
 
     async def go():
+        # Time passes, as the monotonic clock moves too. Else the system clock would have been set.
+        asyncio.get_running_loop().time = lambda: time.monotonic() + clock[0] - 1_800_000_000
         async with headrace.embed(tmp_path, now=lambda: clock[0]) as node:
             run = await node.submit(document('<pipeline from="s" to="out"/>', more=kept))
             await send(node, "s", [{"n": n} for n in range(20)])

@@ -11,9 +11,10 @@ from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_engine.context import Context
 from headrace_engine.control.position import CLOSED, REPLAYS, STARTS
-from headrace_engine.log import BATCH_ROWS_MAX, ShelfError, Stream
+from headrace_engine.log import BATCH_ROWS_MAX, Stream
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
+from headrace_engine.store import ShelfError
 from headrace_engine.system_clock import AHEAD_MAX_US, StepDetector
 from headrace_engine.tasks import Bell
 
@@ -212,20 +213,20 @@ class Cutter:
         end = head.size if self._until is None else self._until
         spans, others = {}, {}
         for stage, other in self.others.items():
-            start, stop = other.offset, other.offset + min(other.backlog, BATCH_ROWS_MAX)
+            start = other.offset
+            stop = min(other.stream.skip_lost(start) + BATCH_ROWS_MAX, start + other.backlog)
             was = cut.others.get(stage) if cut else None
             # The record is of no use if the stage has been added or reset since.
             fixed = was if was and was[0] == start else None
             is_all = stop - start == other.backlog and not self._is_being_read(other.stream)
-            others[stage] = await self._read(
+            others[stage], other.offset = await self._read(
                 other.stream, start, fixed[1] if fixed else stop, bool(fixed)
             )
-            other.offset += others[stage].num_rows
             spans[stage] = fixed or (start, other.offset, not is_all or other.offset < stop)
             is_held = is_held or (other.goes_first and spans[stage][2])
-        stop = end if self._is_whole else min(self._offset + rows_max, end)
+        stop = end if self._is_whole else min(self._stream.skip_lost(self._offset) + rows_max, end)
         stop = cut.stop if cut else self._offset if is_held else stop
-        rows = await self._read(self._stream, self._offset, stop, bool(cut) or self._is_whole)
+        rows, stop = await self._read(self._stream, self._offset, stop, bool(cut) or self._is_whole)
         clock_us = cut.clock_us if cut else round(self._engine.now() * 1e6)
         before_us = self._now_us
         if clock_us is not None:
@@ -244,7 +245,6 @@ class Cutter:
             self._replays.drop(self._id)
             if final:
                 self._replays.child(CLOSED).set(self._id, True)
-            stop = self._offset + rows.num_rows
             cut = Cut(
                 number=self.number,
                 offset=self._offset,
@@ -265,10 +265,12 @@ class Cutter:
         self._offset, self.number, self._now_us = cut.stop, cut.number + 1, cut.now_us
         return cut, rows, others
 
-    async def _read(self, stream: Stream, start: int, stop: int, exactly: bool) -> Table:
-        """Those events; or if not `exactly`, as many of them as make one batch."""
+    async def _read(
+        self, stream: Stream, start: int, stop: int, exactly: bool
+    ) -> tuple[Table, int]:
+        """Those events, or if not `exactly` as many as make one batch; and the offset after them."""
         parts: list[Table] = []
-        while start < stop and (exactly or not parts):
+        while (start := min(stream.skip_lost(start), stop)) < stop and (exactly or not parts):
             try:
                 parts.append(await stream.read(start, stop - start))
                 start += parts[-1].num_rows
@@ -276,7 +278,7 @@ class Cutter:
                 if not self._engine.live:
                     raise
                 await self._wait_for_disk(str(error))
-        return tables.concat(parts) if parts else tables.table_of([], 0)
+        return tables.concat(parts) if parts else tables.table_of([], 0), start
 
     async def _wait_for_disk(self, reason: str) -> None:
         with self._context.run.waiting("disk", self._id, reason):

@@ -101,6 +101,8 @@ class Stateful:
         if outcome.wake_us is not None:
             work.wakes_us.append(max(outcome.wake_us, _ASK_AGAIN_US if verdict else 0))
         work.unfinished += [stage.id] * outcome.more
+        counts.too_old += outcome.too_old
+        counts.from_future += outcome.from_future
         rows = tables.without(batch.rows, outcome.refused)
         if outcome.refused:
             skipped = tables.concat(

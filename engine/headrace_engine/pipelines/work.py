@@ -9,11 +9,11 @@ from msgspec import Struct, field
 
 from headrace_dscl.network import digest
 from headrace_engine.context import Context
-from headrace_engine.log import Head
 from headrace_engine.pipelines.cutting import Cut
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import IDENTITY, RETRACTED, REVISED, Table
 from headrace_engine.stages import Moment
+from headrace_engine.store.catalogue import Head
 from headrace_engine.tally import RowCounts
 from headrace_engine.tasks import Bell, Scope
 
@@ -103,6 +103,7 @@ class Work(Struct):
             (cut.behind, stage in cut.others and cut.others[stage][2]),
             self.line.revisable_us,
             cut.up_since_us,
+            clock_step_us=cut.clock_step_us,
         )
 
     def with_replays(self, stage: str, flow: Flow) -> Flow:

@@ -6,8 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headrace_engine.store.directory import open_private
-from headrace_engine.store.directory import sync_directory as sync_directory
+from headrace_engine.store.directory import open_private, sync_directory
 
 S3 = "s3://"
 

@@ -10,7 +10,6 @@ from headrace.web import answers, metrics
 from headrace.web.declare import ROUTES, Call, Header, route
 from headrace.web.openapi import openapi
 from headrace.web.tokens import SIGN_IN, Grant
-from headrace_engine.runs import UnknownError
 
 _LAST_EVENT_ID = Header("Last-Event-ID", "The id of the last event that the client has seen.")
 _encoder = msgspec.json.Encoder()
@@ -75,11 +74,7 @@ async def list_tokens(call: Call) -> Any:
 @route("DELETE", "/v1/tokens/{id}", "admin", status=204)
 async def revoke_token(call: Call) -> Any:
     """Revoke a token."""
-    try:
-        call.tokens.revoke(call.path["id"])
-    except UnknownError:
-        # The id is not quoted, as it is an easy mistake to give the token itself.
-        raise UnknownError("no token has that id; `headrace token list` shows the ids") from None
+    call.tokens.revoke(call.path["id"])
 
 
 class Link(msgspec.Struct, forbid_unknown_fields=True):

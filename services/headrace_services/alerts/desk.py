@@ -79,7 +79,7 @@ class Desk:
 
     @property
     def offset(self) -> int:
-        return max(self._place.get("offset", int) or 0, self._stream.head.first)
+        return self._stream.first_from(self._place.get("offset", int) or 0)
 
     @property
     def orders(self) -> list[_Order]:

@@ -126,7 +126,9 @@ class _Publisher:
             return True
         stream = self._link.stream
         ahead = offset + 1
-        while ahead < min(stream.head.size, offset + _LOOK_AHEAD_EVENTS):
+        while (ahead := stream.skip_lost(ahead)) < min(
+            stream.head.size, offset + _LOOK_AHEAD_EVENTS
+        ):
             table = await stream.read(ahead, UNACKNOWLEDGED)
             await self._link.engine.journal.durable()
             encodable, left_out = screen(table, takes_any_decimal=False)

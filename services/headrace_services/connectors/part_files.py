@@ -17,7 +17,7 @@ import pyarrow as pa
 from headrace_engine.log import BATCH_ROWS_MAX
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
-from headrace_engine.store.shelf import sync_directory
+from headrace_engine.store.directory import sync_directory
 from headrace_engine.tasks import Scope
 from headrace_services.connectors.sink_link import OFFSET, SinkLink
 from headrace_services.outputs import formats

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import REVISED, Table
-from headrace_engine.store.shelf import sync_directory
+from headrace_engine.store.directory import sync_directory
 from headrace_engine.tasks import Scope
 from headrace_services.connectors.link import ConnectorError
 from headrace_services.connectors.sink_link import CONFLICT, OFFSET, REWRITES, SinkLink

@@ -142,8 +142,7 @@ class SinkLink(Link):
 
     @property
     def delivered(self) -> int:
-        recorded = self.place.get(DELIVERED, int) or 0
-        return self.stream.skip_lost(max(recorded, self.stream.head.first))
+        return self.stream.first_from(self.place.get(DELIVERED, int) or 0)
 
     def connected(self) -> None:
         """With events waiting, only their delivery shows that all is well."""

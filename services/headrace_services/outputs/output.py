@@ -17,7 +17,7 @@ from headrace_engine.engine import Engine
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import AS_OF, IDENTITY, RETRACTED, REVISED, Column, Table
-from headrace_engine.store.shelf import sync_directory
+from headrace_engine.store.directory import sync_directory
 from headrace_engine.tasks import HaltedError, Scope
 from headrace_services.outputs.formats import CELLS, WHOLE, Writer
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from headrace_broker.faults import FailedError, failed
+from headrace_broker.faults import failed
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.elements.warehouse import Cube
 from headrace_dscl.errors import InvalidError, suggest
@@ -17,6 +17,7 @@ from headrace_dscl.expressions.sql import named
 from headrace_dscl.network import Network
 from headrace_engine.context import Context
 from headrace_engine.engine import Engine
+from headrace_engine.lookup_tables import TableError, read_table
 from headrace_engine.place import Place
 from headrace_engine.questions import Question
 from headrace_engine.rows import tables
@@ -187,10 +188,10 @@ class Warehouse:
 
     async def _table(self, name: str, version: str, context: Context | None) -> object:
         try:
-            rows = await self._engine.work(
-                self._engine.tables[name], self.declaration(name, context)
-            )
-        except FailedError as error:
+            rows = await read_table(self._engine, name, self.declaration(name, context), context)
+        except TableError as error:
+            if context:
+                raise  # A run has handlers for it.
             raise InvalidError(error.fault.message, error.fault.hint) from None
         if self._tables.get(name, (None,))[0] is not rows:
             self._tables[name] = rows, f"table {next(self._versions)}"
