@@ -11,7 +11,8 @@ import pytest
 
 from headrace_broker.faults import NeverSentError, broken, failed
 from headrace_dscl.errors import DocumentError
-from support.world import CrashError, World, assert_accounted_for, compiled, document
+from support.shell import wait_until
+from support.world import CrashError, World, assert_accounted_for, compiled, document, read_lines
 
 FAILURES = {
     "refuse": lambda: failed("rejected", "declined", status=402),
@@ -247,30 +248,46 @@ def test_a_batch_that_is_answered_late_keeps_its_key(world, words):
         ("hang", "<deadLetter/>"),
         ("hang busy", "<retry>1</retry><deadLetter/>"),
         ("hang", "<alternative>spare</alternative>"),
+        ("hang", '<rule test="$error.outcome is null"><alternative>willing</alternative></rule>'),
     ],
 )
 def test_a_batch_that_stays_unanswered_is_dead_letters_and_is_never_halved(world, words, terms):
     ledger(world, words)
-    ledger(world, "ok", "spare")
+    ledger(world, "refuse", "spare")
+    ledger(world, "ok", "willing")
     book(world, "", terms and handler(terms))
     assert_first_batch_is_unknown(world)
 
 
-def test_later_batches_take_the_alternative_when_a_service_dies_in_a_call(world):
+def test_an_alternative_gets_the_key_of_a_call_that_may_have_been_applied(world):
     answers = script("break down")
     world.serve("s", lambda _: act(next(answers)))
     ledger(world, "ok", "spare")
     book(world, "", handler("<alternative>spare</alternative>"))
+    assert passed(world) == list(range(12))
+    assert next(call.key for call in world.calls if call.service == "spare") == world.calls[0].key
+
+
+def test_rows_that_an_alternative_may_have_applied_keep_its_key(world):
+    ledger(world, "busy ok")
+    ledger(world, "hang", "spare")
+    book(world, "", handler("<alternative>spare</alternative>"))
+    _, spare, again = world.calls[:3]
+    assert (spare.service, again.service, again.key) == ("spare", "s", spare.key)
+
+
+def test_only_later_batches_take_a_workflow_that_would_call_under_another_key(world):
+    answers = script("break down")
+    world.serve("s", lambda _: act(next(answers)))
+    ledger(world, "ok", "spare")
+    world.feed("in", [{"i": i} for i in range(12)])
+    workflow = """<workflow name="w"><variables><variable name="rows"/></variables><composition>
+        <invoke service="spare" operation="o"><parameter variable="rows"/></invoke></composition></workflow>"""
+    text = pipeline("", handler("<alternative>w</alternative>"))
+    world.run(text.replace("<composition>", workflow + "<composition>"))
     spared = [row["i"] for c in world.calls if c.service == "spare" for row in c.body["rows"]]
     assert spared == passed(world) == list(range(4, 12))
     assert len(world.rows("dead_letters")) == 4
-
-
-def test_rows_that_an_alternative_may_have_applied_do_not_go_back_to_the_first_service(world):
-    ledger(world, "busy ok")
-    ledger(world, "hang ok", "spare")
-    book(world, "", handler("<alternative>spare</alternative>"))
-    assert [call.service for call in world.calls[:3]] == ["s", "spare", "spare"]
 
 
 def test_skip_passes_an_unanswered_batch_on_whole(world):
@@ -293,13 +310,6 @@ def test_a_batch_is_halved_once_it_is_refused_or_if_it_is_repeatable(world, word
     book(world, attributes)
     (letter,) = world.rows("dead_letters")
     assert (letter["record"], "unknown" in letter["reason"]) == ({"i": 1}, False)
-
-
-def test_a_repeatable_batch_takes_its_alternative_after_a_timeout(world):
-    ledger(world, "hang")
-    ledger(world, "ok", "spare")
-    book(world, 'repeatable="true"', handler("<alternative>spare</alternative>"))
-    assert passed(world) == list(range(12))
 
 
 def test_a_function_in_the_process_is_halved(shell):
@@ -370,3 +380,43 @@ def test_a_batch_whose_reply_cannot_be_used_is_sent_once(world):
     reasons = [letter["reason"] for letter in world.rows("dead_letters")]
     assert (len(world.calls), len(reasons)) == (3, 12)
     assert all(reason.startswith("applied (") for reason in reasons)
+
+
+def test_a_rule_can_keep_an_unknown_call_from_its_alternative(world):
+    payments(world, "hang")
+    payments(world, "ok", "spare")
+    rule = '<rule test="$error.outcome is not null"><fail/></rule>'
+    text = document(charge(handler(f"{rule}<alternative>spare</alternative>")), "receipt")
+    assert (world.run(text)["state"], len(world.calls)) == ("failed", 1)
+
+
+SLOW_BANK = """
+import json, threading, headrace
+
+service = headrace.Service("pay")
+
+def note(*entry):
+    with open("bank.jsonl", "a") as file:
+        file.write(json.dumps(entry) + "\\n")
+
+@service.operation
+def charge():
+    note("charge", headrace.current_call().idempotency_key)
+    threading.Event().wait()
+
+@service.operation
+def refund(key, outcome, receipt):
+    note(outcome, key)
+"""
+
+
+def test_a_server_refunds_a_charge_that_a_host_never_answers_and_raises_an_alert(server, shell):
+    shell.write("bank.py", SLOW_BANK)
+    shell.start("host", "bank:service")
+    wait_until(lambda: server.ok("GET", "/v1/services")["endpoints"])
+    text = document(charge(UNDO).replace('"shop"', '"pay"'), "receipt")
+    assert server.ok("POST", "/v1/runs?wait=30s", text)["state"] == "finished"
+    *charges, (outcome, key) = read_lines(shell.folder / "bank.jsonl")
+    assert (outcome, {tuple(entry) for entry in charges}) == ("unknown", {("charge", key)})
+    (alert,) = server.events("alerts", 1)
+    assert (alert["name"], alert["key"]["call"]) == ("headrace.outcome-unknown", key)

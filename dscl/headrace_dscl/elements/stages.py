@@ -68,7 +68,7 @@ class InvokeStage(Stage, kw_only=True, tag="invoke"):
         str,
         Attribute(
             choice("false", "true"),
-            "With true, applying a row twice does no harm, so rows whose outcome is unknown may be halved or go to an alternative.",
+            "With true, applying a row twice does no harm, so rows whose outcome is unknown may be halved.",
         ),
     ] = "false"
     parameters: Parameters = ()

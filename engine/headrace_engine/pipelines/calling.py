@@ -252,11 +252,8 @@ class _Batch:
 
         async def send(target: str, attempt: Attempt) -> Any:
             nonlocal unanswered, others_succeed, suspect, is_kept_from_alternative
-            call = self._open.get(piece.name)
-            if call and call.outcome != "sent" and call.target != target:
-                if call.fault and call.outcome == "applied":
-                    raise FailedError(call.fault)
-                target = call.target
+            if (allowed := self._sender.target_for(piece, target)) != target:
+                target = allowed
                 is_kept_from_alternative = True
             try:
                 async with self._owner.calls:

@@ -1,7 +1,7 @@
 """The calls of a batch that a service may have applied, and that have no result.
 
 While a piece of a batch has such a call, its rows go out under no other key: the piece is not
-halved, takes no alternative, and is not sent again if a change to the document has changed its body.
+halved, an alternative gets the same key, and it is not sent again if a new document changes its body.
 """
 
 from collections.abc import Callable
@@ -28,8 +28,8 @@ class OpenCall(Struct, frozen=True):
     """The alternative that the rows went to, or nothing for the stage's own service."""
     key: str
     outcome: Outcome = "sent"
-    fault: Fault | None = None
-    """How its last attempt failed."""
+    is_shared: bool = False
+    """Another service may have applied it too, so no one refusal settles it."""
 
 
 class OpenCalls:
@@ -47,12 +47,16 @@ class OpenCalls:
     ) -> None:
         self._place.set(piece, OpenCall(start, stop, self._batch_rows, target, key, outcome))
 
-    def attempt_failed(self, piece: str, earlier: Outcome, fault: Fault) -> None:
+    def attempt_failed(self, piece: str, target: str, earlier: Outcome, fault: Fault) -> None:
         call = self.get(piece)
         assert call
-        if outcome := outcome_after(earlier, fault):
-            key = call.key or fault.key
-            self._place.set(piece, replace(call, outcome=outcome, key=key, fault=fault))
+        outcome = outcome_after(earlier, fault)
+        if target != call.target and outcome_after("", fault):
+            call = replace(call, is_shared=True)
+        if target != call.target or call.is_shared:
+            outcome = outcome or call.outcome
+        if outcome:
+            self._place.set(piece, replace(call, outcome=outcome, key=call.key or fault.key))
         else:
             self.close(piece)
 

@@ -92,34 +92,56 @@ class Sender:
     def _key(self, piece: Piece, route: Route) -> str:
         return self._context.key(piece.name, route.service, route.handle)
 
+    def target_for(self, piece: Piece, wanted: str) -> str:
+        """Return where an attempt may go: where it is wanted, unless that would change its key.
+
+        A service can be given an open call's key. The calls in a workflow have keys of their own.
+        """
+        call = self._open.get(piece.name)
+        if call is None or call.outcome == "sent" or self._stage.repeatable == "true":
+            return wanted
+        if self._is_workflow_with_calls(wanted) or self._is_workflow_with_calls(call.target):
+            return call.target
+        return wanted
+
+    def _is_workflow_with_calls(self, target: str) -> bool:
+        network = self._context.run.network
+        parts = network.reach(network.workflows[target]) if target in network.workflows else ()
+        return any(isinstance(part, services.Calling | InvokeStage) for part in parts)
+
     async def attempt(
         self, piece: Piece, rows: PieceRows | None, target: str, attempt: Attempt
     ) -> Any:
         """One attempt, whose call is open from before it goes out until its outcome is known."""
-        if self._may_repeat(target):
+        if self._stage.repeatable == "true":
             self._open.close(piece.name)
+        call = self._open.get(piece.name)
+        is_workflow = target in self._context.run.network.workflows
+        if call and call.key:
+            key = call.key
+        elif is_workflow:
+            key = ""
+        else:
+            key = self._key(piece, services.route_of(self._stage, self._context, target))
+        if call is None and self._may_repeat(target):
             try:
-                return await self._send(piece, rows, target, attempt, piece.outcome)
+                return await self._send(piece, rows, target, attempt, key, piece.outcome)
             except FailedError as error:
                 piece.outcome = outcome_after(piece.outcome, error.fault)
                 raise
-        call = self._open.get(piece.name)
-        earlier = call.outcome if call and call.target == target else ""
-        if not earlier:
-            is_workflow = target in self._context.run.network.workflows
-            route = services.route_of(self._stage, self._context, target)
-            key = "" if is_workflow else self._key(piece, route)
+        earlier = call.outcome if call else ""
+        if call is None:
             self._open.open(piece.name, piece.start, piece.stop, target, key)
         try:
-            return await self._send(piece, rows, target, attempt, earlier)
+            return await self._send(piece, rows, target, attempt, key, earlier)
         except FailedError as error:
-            if (error.fault.endpoint or "").startswith(LOCAL):
+            if call is None and (error.fault.endpoint or "").startswith(LOCAL):
                 self._open.close(piece.name)
             else:
-                self._open.attempt_failed(piece.name, earlier, error.fault)
+                self._open.attempt_failed(piece.name, target, earlier, error.fault)
             raise
         except HaltedError:
-            if not earlier:
+            if call is None:
                 self._open.close(piece.name)
             raise
 
@@ -129,6 +151,7 @@ class Sender:
         rows: PieceRows | None,
         alternative: str,
         attempt: Attempt,
+        key: str,
         earlier: Outcome,
     ) -> Any:
         """Make the call. Gives the reply as it is recorded."""
@@ -154,7 +177,7 @@ class Sender:
             "invoke",
             stage.operation,
             parameters,
-            self._key(piece, route),
+            key,
             context.run.trace,
             rows,
             row.keys() - given.keys(),
