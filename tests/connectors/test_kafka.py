@@ -88,6 +88,22 @@ def test_an_offset_that_the_broker_refuses_does_not_replay_the_partition(shell, 
     assert "partition 0 was truncated below the offset 3" in server.gaps("in")[0]
 
 
+def test_with_no_topic_id_an_offset_beyond_the_end_may_be_of_an_earlier_topic(shell, kafka):
+    kafka.mock("set_controller_id", -1)
+    kafka.prepare("in", 1)
+    kafka.send("in", numbered(3), 0)
+    server = TiedServer(shell, far=kafka.url)
+    server.declare("source", **{"in": "far"})
+    server.events("in", 3)
+    server.ok("DELETE", "/v1/streams/in/ties")
+    kafka.mock("topic_delete", "in")
+    kafka.prepare("in", 1)
+    kafka.send("in", numbered(10, 11), 0)
+    server.declare("source", **{"in": "far"})
+    assert server.numbers("in", 4) == [0, 1, 2, 10]
+    assert "truncated or made anew" in server.gaps("in")[0]
+
+
 def test_no_gap_comes_of_markers_tombstones_old_retention_or_a_restore(shell, kafka):
     kafka.prepare("in", 1)
     kafka.send("in", numbered(2), 0)

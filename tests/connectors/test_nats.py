@@ -171,6 +171,8 @@ def test_untie_deletes_the_consumer_among_many_even_if_the_server_is_away(shell,
     server.settle()
     server.restart().settle()
     assert consumers(nats, "many") == 261
+    nats.send("many", numbered(1))
+    server.events("many", 1)
     server.ok("DELETE", "/v1/streams/many/ties")
     wait_until(lambda: consumers(nats, "many") == 260)
 
@@ -181,6 +183,9 @@ def test_untie_deletes_the_consumer_among_many_even_if_the_server_is_away(shell,
     server.ok("DELETE", "/v1/streams/interest/ties")
     server.stop()
     nats.start()
+    # An update between two restarts changes when the server says that the stream was made.
+    nats.with_jetstream(lambda jet: jet.update_stream(name="many", subjects=["many"], max_msgs=9))
+    nats.restart()
     server.start()
     wait_until(lambda: consumers(nats, "queue") == consumers(nats, "interest") == 0)
 
@@ -189,6 +194,7 @@ def test_untie_deletes_the_consumer_among_many_even_if_the_server_is_away(shell,
     server.declare("source", **streams)
     server.settle()
     assert (server.numbers("queue", 2), server.gaps("queue")) == ([0, 1], [])
+    assert (server.numbers("many", 1), server.gaps("many")) == ([0], [])
     assert "keeps messages only for its consumers" in server.gaps("interest")[0]
 
 

@@ -67,7 +67,7 @@ def test_a_failing_connector_gives_its_cause_and_no_credential(shell):
         server.declare("source", **{name: name for name in connectors})
         server.declare("sink", out="closed")
         for name, (_, cause) in connectors.items():
-            assert cause in server.reason(name)
+            wait_until(lambda: cause in server.reason(name))  # noqa: B023
         assert "Connection refused" in server.reason("out")
         log = server.log.read_text()
         assert "[secret]" in log

@@ -69,10 +69,14 @@ class Connection(Generic[Client]):
             return f"{error.str()} (if it hangs up, check security.protocol and the client certificate)"
         return _VARYING.sub("", self._last_error[0].str())
 
+    def call_later(self, job: Callable[[], object]) -> None:
+        """Run a job after the calls that are under way, without waiting for it."""
+        self._thread.submit(job)
+
     def close(self) -> None:
         """The client is closed after its last call has returned."""
         client = self.client
-        self._thread.submit(client.close if isinstance(client, Consumer) else client.purge)
+        self.call_later(client.close if isinstance(client, Consumer) else client.purge)
         self._thread.shutdown(wait=False)
 
 

@@ -93,6 +93,9 @@ class _Reader:
         self._admin.poll(0)
         return None if topic_id == str(Uuid(0, 0)) else topic_id
 
+    def close(self) -> None:
+        self._admin = None  # It has no `close`, and dropping it waits for its threads.
+
     def bounds(self, topic: _Topic, side: int) -> dict[int, int]:
         """By partition: the offset at `OFFSET_BEGINNING` or at `OFFSET_END`."""
         asked = [TopicPartition(self._name, number, side) for number in topic.partitions]
@@ -135,12 +138,15 @@ async def source(link: SourceLink) -> None:
     while True:
         async with connected(Consumer, config) as connection:
             reader = _Reader(connection.client, config, link.target)
-            topic = await connection.call(reader.look)
-            oldest = await connection.call(reader.bounds, topic, OFFSET_BEGINNING)
-            ends = await connection.call(reader.bounds, topic, OFFSET_END)
-            _reconcile(link, policy, topic.identity, oldest, ends, refused)
-            await link.engine.journal.durable()
-            refused = await _consume(link, connection, reader, topic)
+            try:
+                topic = await connection.call(reader.look)
+                oldest = await connection.call(reader.bounds, topic, OFFSET_BEGINNING)
+                ends = await connection.call(reader.bounds, topic, OFFSET_END)
+                _reconcile(link, policy, topic.identity, oldest, ends, refused)
+                await link.engine.journal.durable()
+                refused = await _consume(link, connection, reader, topic)
+            finally:
+                connection.call_later(reader.close)
 
 
 def _stored_offsets(link: SourceLink) -> dict[int, int]:

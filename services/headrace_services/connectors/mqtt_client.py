@@ -76,12 +76,14 @@ class Connection:
             return
         self._socket = socket.fileno()
         client.on_socket_close = lambda *_: self._let_go()
-        client.on_socket_register_write = lambda *_: self._loop.add_writer(
-            self._socket, client.loop_write
-        )
+        client.on_socket_register_write = self._start_writing
         client.on_socket_unregister_write = self._stop_writing
         self._tick()
         self._listen()
+
+    def _start_writing(self, *_: object) -> None:
+        if self._socket >= 0:
+            self._loop.add_writer(self._socket, self.client.loop_write)
 
     def _stop_writing(self, *_: object) -> None:
         if self._socket >= 0:

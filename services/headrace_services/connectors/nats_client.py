@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -36,16 +37,18 @@ async def connected(link: Link) -> AsyncIterator[tuple[Client, JetStreamContext]
     if link.options.keys() & TLS_FILES:
         options["tls"] = link.tls_context()
     client = Client()
+    was_connected = False
     try:
         # Zero attempts would mean no end of them.
         await client.connect(
             servers, allow_reconnect=False, max_reconnect_attempts=1, error_cb=note, **options
         )
+        was_connected = True
         yield client, client.jetstream(timeout=WAIT_S)
     except NoStreamResponseError:
         raise ConnectorError(_no_stream(link)) from None
-    except ConnectionResetError:
-        if client.is_connected or "cert_file" in link.options:
+    except (ConnectionResetError, BrokenPipeError):
+        if was_connected or "cert_file" in link.options:
             raise
         raise ConnectorError("the server hung up; it may want cert_file and key_file") from None
     except (NoServersError, ConnectionClosedError, TimeoutError) as error:
@@ -60,14 +63,23 @@ def _no_stream(link: Link) -> str:
     return f"no JetStream stream has the subject {link.target!r}"
 
 
-async def streams_with(client: Client, subject: str) -> list[str]:
-    """The library's own call gives only the first."""
-    asked = msgspec.json.encode({"subject": subject})
-    reply = await client.request("$JS.API.STREAM.NAMES", asked, WAIT_S)
+async def _ask(client: Client, request: str, **body: str) -> Any:
+    """Call JetStream's API, for what the library's own calls leave out."""
+    reply = await client.request(f"$JS.API.{request}", msgspec.json.encode(body), WAIT_S)
     answer = msgspec.json.decode(reply.data)
     if "error" in answer:
         APIError.from_error(answer["error"])  # It raises.
-    return answer.get("streams") or []
+    return answer
+
+
+async def streams_with(client: Client, subject: str) -> list[str]:
+    return (await _ask(client, "STREAM.NAMES", subject=subject)).get("streams") or []
+
+
+async def oldest_time(client: Client, stream: str) -> float | None:
+    """When a stream's oldest message was published, if it has any."""
+    state = (await _ask(client, f"STREAM.INFO.{stream}"))["state"]
+    return datetime.fromisoformat(state["first_ts"]).timestamp() if state["messages"] else None
 
 
 async def find_stream(link: Link, client: Client) -> str:

@@ -83,20 +83,29 @@ class Position:
         self._link.place.set(POSITION, [self._born, self.sequence])
         self._link.place.set(COVERAGE, self.coverage)
 
-    def resume(self, about: api.StreamInfo, consumers: list[api.ConsumerInfo]) -> None:
+    def resume(
+        self, state: api.StreamState, consumers: list[api.ConsumerInfo], oldest_time: float | None
+    ) -> None:
         """Take up the stored position. `consumers` are those of ours that the server has."""
         stored = self._link.place.get(POSITION, list)
         if stored is None:
             return
         born, sequence = stored
         coverage = self._link.place.get(COVERAGE, Coverage)
-        state = about.state
-        # An update can change a stream's birth, but only one that is made anew lacks our consumer.
-        if born != self._born and not consumers:
+        # An update can change a stream's birth. Our consumer shows that it is the same stream, and
+        # so does a message that is no newer than those stored.
+        last_time = coverage.last_time if coverage else None
+        has_old_message = (
+            born.partition(" ")[0] == self._config.name
+            and oldest_time is not None
+            and last_time is not None
+            and oldest_time <= last_time + _ROUNDING_S
+        )
+        if born != self._born and not (consumers or has_old_message):
             self._report(
                 "was made anew. What was unread in the old one is gone, and the new one is read "
                 "from its start",
-                about.state.last_seq,
+                state.last_seq,
                 stored=sequence,
             )
             return
@@ -107,7 +116,7 @@ class Position:
             self.rewind(state)
         elif not self._is_shared or self._config.retention == api.RetentionPolicy.LIMITS:
             self.check_retention(state, through)
-        elif coverage and any(self._was_told_more(consumer) for consumer in consumers):
+        elif coverage and state.last_seq > through and any(map(self._was_told_more, consumers)):
             self._report(
                 f"has dropped messages after {through} that were acknowledged but are not in this "
                 "store, which is older than they are",
@@ -129,7 +138,9 @@ class Position:
         floor = consumer.ack_floor
         if taken is None:
             start = consumer.config.opt_start_seq
-            return start is None or start > self.sequence + 1 or bool(floor and floor.consumer_seq)
+            return (
+                start is None or start > max(self.sequence, 1) or bool(floor and floor.consumer_seq)
+            )
         return bool(floor and floor.consumer_seq > taken)
 
     def _lost_interest(self, state: api.StreamState, consumers: list[api.ConsumerInfo]) -> bool:

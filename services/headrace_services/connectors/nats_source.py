@@ -10,7 +10,12 @@ from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
 
 from headrace_services.connectors.link import ConnectorError, Link
-from headrace_services.connectors.nats_client import connected, find_stream, streams_with
+from headrace_services.connectors.nats_client import (
+    connected,
+    find_stream,
+    oldest_time,
+    streams_with,
+)
 from headrace_services.connectors.nats_position import Position, stream_sequence
 from headrace_services.connectors.source_link import SourceLink
 
@@ -24,9 +29,10 @@ async def source(link: SourceLink) -> None:
     async with connected(link) as (client, jet):
         stream = await find_stream(link, client)
         old = await _our_consumers(link, jet, stream)
+        oldest = await oldest_time(client, stream)
         about = await jet.stream_info(stream)
         position = Position(link, about)
-        position.resume(about, old)
+        position.resume(about.state, old, oldest)
         consumer = _Consumer(link, client, jet, about, position)
         await consumer.replace(old)
         await consumer.read()
