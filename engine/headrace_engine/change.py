@@ -11,27 +11,14 @@ from headrace_dscl.elements.activities import Loop, Parallel, Pipeline, Sequence
 from headrace_dscl.elements.common import Step
 from headrace_dscl.network import Network, fingerprint, layout_digest
 from headrace_engine.alerting import Retirement
-from headrace_engine.control.position import (
-    AT,
-    DEADLINE,
-    DONE,
-    FAILING,
-    HANDLING,
-    INSIDE,
-    PASSING,
-    SNAPSHOT,
-    STALE,
-    state_owner,
-)
+from headrace_engine.control.position import PASSING, state_owner
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ConflictError
 from headrace_engine.place import Place
 from headrace_engine.run import Run
+from headrace_engine.store.keys import PipelineKey, RunKey, ScopeKey, StepKey
 
-_PREFIXES = *PASSING, AT, INSIDE
-
-
-CHANGED = "changed"
+_PREFIXES = *PASSING, StepKey.AT, StepKey.INSIDE
 
 
 class Changed(Struct):
@@ -98,7 +85,7 @@ def change(
     if changed or network.digest != run.network.digest:
         edits = edited_steps(run.network, network)
         run.place.set(
-            CHANGED, Changed(run.engine.now(), edits, sorted(changed), run.network.source)
+            RunKey.CHANGED, Changed(run.engine.now(), edits, sorted(changed), run.network.source)
         )
     run.adopt(network, values)
     own = {pipeline.id for pipeline in within(network.document.composition, Pipeline)}
@@ -107,14 +94,16 @@ def change(
         if isinstance(step, Sequence | Parallel) and _contents(step) != _contents(
             network.steps.get(step.id)
         ):
-            for prefix in DONE, DEADLINE, HANDLING, FAILING:
+            for prefix in StepKey.DONE, StepKey.DEADLINE, StepKey.HANDLING, StepKey.FAILING:
                 place.drop(prefix + step.id)
-        if AT + step.id in place.values and _has_new_list(
+        if StepKey.AT + step.id in place.values and _has_new_list(
             step, network.steps.get(step.id), changed
         ):
-            place.child(INSIDE + step.id).set(STALE, True)
-        if step.id in own and (inside := place.children.get(INSIDE + step.id)):
-            inside.set(SNAPSHOT, {**(inside.get(SNAPSHOT, dict) or {}), **values})
+            place.child(StepKey.INSIDE + step.id).set(ScopeKey.STALE, True)
+        if step.id in own and (inside := place.children.get(StepKey.INSIDE + step.id)):
+            inside.set(
+                PipelineKey.VARIABLES, {**(inside.get(PipelineKey.VARIABLES, dict) or {}), **values}
+            )
 
 
 def succeed(engine: Engine, old: Network, new: Network) -> None:
@@ -139,7 +128,7 @@ def _has_new_list(old: Step, new: Step | None, changed: set[str]) -> bool:
 
 def _reset(run: Run, place: Place, step: Step, reset: Collection[str]) -> None:
     if isinstance(step, Pipeline):
-        owner = state_owner(run.id, step, place.child(INSIDE + step.id), run.network.name)
+        owner = state_owner(run.id, step, place.child(StepKey.INSIDE + step.id), run.network.name)
         for stage in within(step, Step):
             if stage.id in reset or step.id in reset:
                 _discard(run.engine, owner, stage.id)
@@ -178,7 +167,7 @@ def _conflicts(run: Run, new: Network) -> Iterator[tuple[str, str]]:
                 name,
                 f'{name!r} would take the state of a neighbour that says much the same (give it activityID="{name}")',
             )
-        if DONE + name in place.values:
+        if StepKey.DONE + name in place.values:
             continue
         if isinstance(old, Loop) and not isinstance(new.steps.get(name), Loop):
             yield (

@@ -23,10 +23,11 @@ from headrace_engine.place import Place
 from headrace_engine.questions import Answers
 from headrace_engine.risks import Risks
 from headrace_engine.rulebook import Rulebook
-from headrace_engine.run import ORIGIN, Origin, Run
+from headrace_engine.run import Origin, Run
 from headrace_engine.stages import ATTEMPTS
-from headrace_engine.store import RunRecord, Store, keys
+from headrace_engine.store import RunRecord, Store
 from headrace_engine.store.inventory import refuse_mismatch
+from headrace_engine.store.keys import Owner, RunKey
 from headrace_engine.store.migrations import migrate
 from headrace_engine.system_clock import CautiousClock
 from headrace_engine.tasks import task_group
@@ -46,12 +47,12 @@ class Engine:
     ) -> None:
         self.store, self.broker, self.now = store, broker, now
         self.journal = Journal(store)
-        self.heads = Place(self.journal, "streams")
-        self.catalogue = Place(self.journal, keys.Owner.SEGMENTS)
-        self.segment_garbage = Place(self.journal, keys.Owner.SEGMENT_GARBAGE)
-        self.lost_events = Place(self.journal, keys.Owner.LOST_EVENTS)
+        self.heads = Place(self.journal, Owner.STREAM_HEADS)
+        self.catalogue = Place(self.journal, Owner.SEGMENTS)
+        self.segment_garbage = Place(self.journal, Owner.SEGMENT_GARBAGE)
+        self.lost_events = Place(self.journal, Owner.LOST_EVENTS)
         self._workers = ThreadPoolExecutor(WORKERS, "worker")
-        self.inheritance = Place(self.journal, "inheritance")
+        self.inheritance = Place(self.journal, Owner.INHERITANCE)
         """Where the pipelines that start from the last run have come to."""
         self.heirs: set[str] = set()
         self.live = False
@@ -64,8 +65,8 @@ class Engine:
         self.helpers = Helpers()
         self.replaying = False
         """Whether the past is being dealt out to the streams, as if it were live and never quiet."""
-        self.rulebook = Rulebook(self, Place(self.journal, "rules"))
-        self.incidents = Incidents(Place(self.journal, "incidents"), now)
+        self.rulebook = Rulebook(self, Place(self.journal, Owner.RULES))
+        self.incidents = Incidents(Place(self.journal, Owner.INCIDENTS), now)
         self.risks: Risks | None = None
         """There once a run has asked for `$risk`."""
         self.spread: Callable[[Run, Literal["stop", "cancel"]], object] = lambda run, event: None
@@ -103,13 +104,13 @@ class Engine:
                 await refuse_mismatch(store)
             await migrate(store)
             writer = tasks.create_task(engine.journal.write())
-            engine.heads = await engine.place("streams")
-            engine.catalogue = await engine.place(keys.Owner.SEGMENTS)
-            engine.segment_garbage = await engine.place(keys.Owner.SEGMENT_GARBAGE)
-            engine.lost_events = await engine.place(keys.Owner.LOST_EVENTS)
-            engine.inheritance = await engine.place("inheritance")
-            engine.rulebook = Rulebook(engine, await engine.place("rules"))
-            engine.incidents = Incidents(await engine.place("incidents"), now)
+            engine.heads = await engine.place(Owner.STREAM_HEADS)
+            engine.catalogue = await engine.place(Owner.SEGMENTS)
+            engine.segment_garbage = await engine.place(Owner.SEGMENT_GARBAGE)
+            engine.lost_events = await engine.place(Owner.LOST_EVENTS)
+            engine.inheritance = await engine.place(Owner.INHERITANCE)
+            engine.rulebook = Rulebook(engine, await engine.place(Owner.RULES))
+            engine.incidents = Incidents(await engine.place(Owner.INCIDENTS), now)
             engine.attempts = [] if ATTEMPTS in engine.heads.values else None
             yield engine
             await engine.journal.durable()
@@ -164,14 +165,14 @@ class Engine:
         record = RunRecord(run_id, network.name, "", State.INITIALISED, now, None, None)
         place = Place(self.journal, run_id)
         if origin:
-            place.set(ORIGIN, origin)
+            place.set(RunKey.ORIGIN, origin)
         run = Run(self, record, network, place)
         run.adopt(network, values)
         return run
 
     async def network_of(self, record: RunRecord, place: Place) -> Network:
         source = await self.store.document(record.document)
-        if not (origin := place.get(ORIGIN, Origin)):
+        if not (origin := place.get(RunKey.ORIGIN, Origin)):
             return self.compile(source, record.name)
         family = record.name.removesuffix(f".{origin.workflow}")
         return self.compile(source, family).rooted(origin.workflow)

@@ -40,6 +40,7 @@ from headrace_dscl.elements.handlers import (
     Terms,
     takes,
 )
+from headrace_engine.store.keys import ActionTag
 
 BACKOFF_MAX_S = 60.0
 HOLD_FIRST_S, HOLD_MAX_S = 0.1, 5.0
@@ -70,40 +71,40 @@ class Circumstances(Struct, frozen=True):
     """Their call has succeeded, with a reply that cannot be used."""
 
 
-class Again(Struct, frozen=True, tag=True):
+class Again(Struct, frozen=True, tag=ActionTag.AGAIN):
     backoff_s: float = 0.0
     same_endpoint: bool = False
     holding: bool = False
     """The stage is waiting for its service, for as long as that takes."""
 
 
-class Divert(Struct, frozen=True, tag=True):
+class Divert(Struct, frozen=True, tag=ActionTag.DIVERT):
     target: str
 
 
-class Pause(Struct, frozen=True, tag=True):
+class Pause(Struct, frozen=True, tag=ActionTag.PAUSE):
     seconds: float
 
 
-class Settle(Struct, frozen=True, tag=True):
+class Settle(Struct, frozen=True):
     """End as handled, with no result."""
 
     how: Literal["skip", "proceed", "dead-letter", "dead-letter-or-break", "split"]
 
 
-class Perform(Struct, frozen=True, tag=True):
+class Perform(Struct, frozen=True, tag=ActionTag.PERFORM):
     """Do something on the way to the next term."""
 
     term: Effect
 
 
-class Choose(Struct, frozen=True, tag=True):
+class Choose(Struct, frozen=True, tag=ActionTag.CHOOSE):
     """Put the terms of the last true rule before those that remain."""
 
     rules: tuple[RuleTerm, ...]
 
 
-class End(Struct, frozen=True, tag=True):
+class End(Struct, frozen=True):
     term: Ending
 
 

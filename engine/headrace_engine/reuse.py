@@ -13,11 +13,10 @@ from headrace_dscl.elements.common import Step
 from headrace_dscl.values import format_time
 from headrace_engine.context import Context
 from headrace_engine.store import AttemptRecord
+from headrace_engine.store.keys import RunKey
 
 if TYPE_CHECKING:
     from headrace_engine.run import Run
-
-_KEPT, _WITHDRAWN = "reusable", "withdrawn"
 
 
 class Kept(Struct):
@@ -33,14 +32,16 @@ def signature(activity: Invoke, inputs: bytes) -> str:
 
 def withdraw(activity: str, turn: tuple[int, ...], run: "Run") -> None:
     """What it has done so far is being undone, so those results are no more."""
-    run.place.child(_WITHDRAWN).set(f"{'.'.join(map(str, turn))} {activity}", run.engine.now())
+    run.place.child(RunKey.WITHDRAWN).set(
+        f"{'.'.join(map(str, turn))} {activity}", run.engine.now()
+    )
 
 
 def reusable(
     old: "Run", records: Sequence[AttemptRecord], again: Collection[str]
 ) -> dict[str, list[Kept]]:
     """By signature. `again` are the ids of activities to call in any case, with all inside them."""
-    steps, withdrawn = old.network.steps, old.place.child(_WITHDRAWN)
+    steps, withdrawn = old.network.steps, old.place.child(RunKey.WITHDRAWN)
 
     def inside(name: str) -> set[str]:
         parts = old.network.reach(steps[name], False) if name in steps else ()
@@ -66,12 +67,12 @@ def reusable(
 def give(results: dict[str, list[Kept]], run: "Run") -> None:
     for name, kept in results.items():
         for one in kept:
-            run.place.child(_KEPT).child(name).set(one.turn, one)
+            run.place.child(RunKey.REUSABLE).child(name).set(one.turn, one)
 
 
 def take(name: str, context: Context) -> Kept | None:
     """That of the same turn; or in a list, which may have shifted, of any."""
-    kept = context.run.place.children.get(_KEPT)
+    kept = context.run.place.children.get(RunKey.REUSABLE)
     if not (same := kept and kept.children.get(name)):
         return None
     if (turn := ".".join(map(str, context.turn))) not in same.values and not context.frame.repeats:

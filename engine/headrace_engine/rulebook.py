@@ -20,13 +20,13 @@ from headrace_dscl.network import Network, digest
 from headrace_engine.context import Context, canonical
 from headrace_engine.handlers import siblings
 from headrace_engine.place import Place
+from headrace_engine.store.keys import ServerKey
 
 if TYPE_CHECKING:
     from headrace_engine.engine import Engine
     from headrace_engine.run import Run
 
 AnyRule = Rule | RuleTerm
-_CASES, _LEARNED = "cases", "learned"
 _ITEMS_MAX = 1000
 """A longer value is left out of a case."""
 
@@ -119,7 +119,7 @@ class Rulebook:
         }
         spot = Spot(activity, first, tuple(rule.test.text for rule in path))
         case = Case(spot, values, run.id, run.engine.now())
-        run.place.child(_CASES).set(_key(Spot(activity, first, ())), case)
+        run.place.child(ServerKey.RULE_CASES).set(_key(Spot(activity, first, ())), case)
         if path and not self.cornerstone(run.network.family, spot):
             self.keep(run.network.family, case)
         return path[-1] if path else None
@@ -127,26 +127,26 @@ class Rulebook:
     @staticmethod
     def cases(run: "Run") -> list[Case]:
         """The last of each tree, newest first."""
-        return sorted(_all(run.place.child(_CASES)), key=lambda case: -case.time)
+        return sorted(_all(run.place.child(ServerKey.RULE_CASES)), key=lambda case: -case.time)
 
     def cornerstone(self, document: str, spot: Spot) -> Case | None:
-        return self._place.child(document).child(_CASES).get(_key(spot), Case)
+        return self._place.child(document).child(ServerKey.RULE_CASES).get(_key(spot), Case)
 
     def cornerstones(self, document: str) -> list[Case]:
-        return _all(self._place.child(document).child(_CASES))
+        return _all(self._place.child(document).child(ServerKey.RULE_CASES))
 
     def keep(self, document: str, case: Case) -> None:
-        self._place.child(document).child(_CASES).set(_key(case.spot), case)
+        self._place.child(document).child(ServerKey.RULE_CASES).set(_key(case.spot), case)
 
     def drop(self, document: str, spot: Spot) -> None:
-        self._place.child(document).child(_CASES).drop(_key(spot))
+        self._place.child(document).child(ServerKey.RULE_CASES).drop(_key(spot))
 
     def learned(self, document: str) -> list[Learned]:
         place = self._place.children.get(document)
-        return (place and place.get(_LEARNED, list[Learned])) or []
+        return (place and place.get(ServerKey.LEARNED_RULES, list[Learned])) or []
 
     def teach(self, document: str, rules: list[Learned]) -> None:
-        self._place.child(document).set(_LEARNED, rules)
+        self._place.child(document).set(ServerKey.LEARNED_RULES, rules)
         self._amended.clear()
 
     def amended(self, network: Network) -> Network:

@@ -17,14 +17,14 @@ from headrace_engine.alerting import Retirement
 from headrace_engine.context import Attempt, Context
 from headrace_engine.control import checkpoints
 from headrace_engine.control.activities import execute
-from headrace_engine.control.position import STARTS
-from headrace_engine.control.raised import RAISED, Raised
+from headrace_engine.control.raised import Raised
 from headrace_engine.control.services import destroy_leftovers
 from headrace_engine.journal import encode
 from headrace_engine.lifecycle import ENDED, TRANSITIONS, ConflictError, Event, State, advance
 from headrace_engine.place import Place
 from headrace_engine.stages import ATTEMPTS, BUILT_IN, Child
 from headrace_engine.store import AttemptRecord, RunRecord, StoreError
+from headrace_engine.store.keys import RunKey
 from headrace_engine.tally import Tally
 from headrace_engine.tasks import Bell, HaltedError, Scope
 from headrace_engine.variables import Variables, brief
@@ -34,8 +34,7 @@ if TYPE_CHECKING:
     from headrace_engine.pipelines.driver import Driver
 
 HISTORY_ATTEMPTS = SIGNALS_MAX = 1000
-ORIGIN, GIVEN, _PARKED, _ENDING = "origin", "given", "parked", "ending"
-_FAILED_AT, _STEPS, _STEPS_MAX = "failed at", "handler steps", 200
+_STEPS_MAX = 200
 _RECORD_BYTES = 4096
 """Of the inputs in a call's record, and of a result in the ring."""
 _WAYS_IN: tuple[Event, ...] = ("start", "resume", "wake")
@@ -72,11 +71,11 @@ class Run:
         self.engine, self.network, self.place = engine, network, place
         self.id, self.started, self.state = record.id, record.started, State(record.state)
         self.fault = msgspec.json.decode(record.fault, type=Fault) if record.fault else None
-        self.origin = place.get(ORIGIN, Origin)
-        self.raised = place.get(RAISED, list[Raised]) or []
+        self.origin = place.get(RunKey.ORIGIN, Origin)
+        self.raised = place.get(RunKey.RAISED, list[Raised]) or []
         self.drivers: set[Driver] = set()
         self.trace = self.id.rjust(32, "0")
-        self.tallies, self.signals = place.child("tallies"), place.child("signals")
+        self.tallies, self.signals = place.child(RunKey.COUNTERS), place.child(RunKey.SIGNALS)
         self.signalled, self.progressed = Bell(), Bell()
         """`progressed` rings when a step that could write to a stream ends or chooses a branch."""
         self.active: Counter[str] = Counter()
@@ -97,12 +96,12 @@ class Run:
 
     @property
     def failed_at(self) -> float | None:
-        return self.place.get(_FAILED_AT, float) if self.fault else None
+        return self.place.get(RunKey.FAILED_AT, float) if self.fault else None
 
     @property
     def is_ending(self) -> bool:
         """A handler has decided to end it, and that has yet to take effect."""
-        return _ENDING in self.place.values
+        return RunKey.ENDING in self.place.values
 
     async def go(self) -> None:
         """Start, resume or take up the run, and return once it has durably come to rest."""
@@ -113,15 +112,15 @@ class Run:
 
     async def proceed(self) -> None:
         event = "halt" if self.is_ending else await self._carry_out()
-        if ending := self.place.get(_ENDING, _Ending):
-            self.place.drop(_ENDING)
+        if ending := self.place.get(RunKey.ENDING, _Ending):
+            self.place.drop(RunKey.ENDING)
             self.fault, event = ending.cause, "cancel" if ending.event == "cancel" else "halt"
             if ending.checkpoint in checkpoints.names(self):
                 checkpoints.restore(ending.checkpoint or "", self)
             if event == "halt" and self.state is State.RUNNING:
                 self.advance("stop")
         if self.fault:
-            self.place.set(_FAILED_AT, self.engine.now())
+            self.place.set(RunKey.FAILED_AT, self.engine.now())
         self.advance(event)
         if event == "cancel":
             await self.clean_up()
@@ -155,7 +154,7 @@ class Run:
     ) -> None:
         """A handler's decision. It takes effect once calls under way have finished."""
         if not self.is_ending or event == "cancel":
-            self.place.set(_ENDING, _Ending(event, cause, checkpoint))
+            self.place.set(RunKey.ENDING, _Ending(event, cause, checkpoint))
         self.scope.halt()
 
     async def clean_up(self) -> None:
@@ -183,7 +182,7 @@ class Run:
         if self.state is State.RUNNING and not self.is_parking:
             self.is_parking, self.wake = True, wake if wake < math.inf else None
             self.place.set(
-                _PARKED,
+                RunKey.PARKED,
                 Parked(self.waiting_for, [step for step, count in self.active.items() if count]),
             )
             self.scope.halt()
@@ -199,7 +198,7 @@ class Run:
 
     @property
     def parked(self) -> Parked | None:
-        return self.place.get(_PARKED, Parked) if self.state is State.WAITING else None
+        return self.place.get(RunKey.PARKED, Parked) if self.state is State.WAITING else None
 
     def signal(self, name: str, value: Any) -> None:
         if self.state in ENDED:
@@ -217,12 +216,12 @@ class Run:
         for name, value in values.items():
             self.variables.set(name, value)
         if values:
-            self.place.set(GIVEN, {**(self.place.get(GIVEN, dict) or {}), **values})
+            self.place.set(RunKey.GIVEN, {**(self.place.get(RunKey.GIVEN, dict) or {}), **values})
         for name in {name for pipeline in network.pipelines for name in pipeline.streams_read()} & {
             *BUILT_IN
         }:
-            if name not in self.place.child(STARTS).values:
-                self.place.child(STARTS).set(name, engine.log[name].head.size)
+            if name not in self.place.child(RunKey.STARTS).values:
+                self.place.child(RunKey.STARTS).set(name, engine.log[name].head.size)
             if name == ATTEMPTS and engine.attempts is None:
                 engine.attempts = []
                 engine.heads.set(name, engine.log[name].head)
@@ -305,14 +304,16 @@ class Run:
 
     def note_step(self, activity: str, turn: tuple[int, ...], step: str) -> None:
         """What a handler has chosen to do. The last are kept, in a ring."""
-        ring = self.place.child(_STEPS)
-        ring.set("count", count := (ring.get("count", int) or 0) + 1)
+        ring = self.place.child(RunKey.HANDLER_STEPS)
+        ring.set(
+            RunKey.HANDLER_STEP_COUNT, count := (ring.get(RunKey.HANDLER_STEP_COUNT, int) or 0) + 1
+        )
         ring.set(
             str(count % _STEPS_MAX), (self.engine.now(), activity, ".".join(map(str, turn)), step)
         )
 
     def handler_steps(self) -> list[dict[str, str]]:
-        ring = self.place.child(_STEPS)
+        ring = self.place.child(RunKey.HANDLER_STEPS)
         steps = (
             ring.get(key, tuple[float, str, str, str]) for key in list(ring.values) if key.isdigit()
         )

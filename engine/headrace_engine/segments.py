@@ -19,8 +19,8 @@ from headrace_engine import segment_files
 from headrace_engine.place import Place
 from headrace_engine.rows.tables import Table
 from headrace_engine.segment_files import OFFSET
-from headrace_engine.store import keys
 from headrace_engine.store.catalogue import Segment
+from headrace_engine.store.keys import ServerKey
 from headrace_engine.store.shelf import Shelf
 
 _TRUSTED_S = 60.0
@@ -89,7 +89,7 @@ class Segments:
         return [pa.Table.from_batches([], schema).drop_columns(OFFSET) for schema in schemas]
 
     def _schemas(self, stream: str) -> Place:
-        return self._catalogue.child(stream).child(keys.Catalogue.FORGOTTEN_SCHEMAS)
+        return self._catalogue.child(stream).child(ServerKey.FORGOTTEN_SCHEMAS)
 
     def by_stream(self) -> dict[str, list[Segment]]:
         return {stream: self.of(stream) for stream in self._catalogue.values}

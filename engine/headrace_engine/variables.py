@@ -11,12 +11,12 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.evaluate import BeyondError, Lookup
 from headrace_dscl.values import Value, conform, format_time, show
 from headrace_engine.place import Place
+from headrace_engine.store.keys import ScopeKey
 
 if TYPE_CHECKING:
     from headrace_engine.run import Run
 
 
-_BY = "by:"
 _BRIEF_ITEMS, _BRIEF_CHARS = 20, 500
 
 
@@ -43,10 +43,10 @@ class Maker(Struct, frozen=True, array_like=True):
 def makers(root: Place) -> dict[str, tuple[Any, Maker | None]]:
     """By name, each variable that has been set anywhere in a run, and what has set it. The innermost counts."""
     return {
-        key[1:]: (place.get(key, object), place.get(_BY + key[1:], Maker))
+        key[1:]: (place.get(key, object), place.get(ScopeKey.WRITTEN_BY + key[1:], Maker))
         for place in root.walk()
         for key in list(place.values)
-        if key.startswith("$")
+        if key.startswith(ScopeKey.VARIABLE)
     }
 
 
@@ -74,7 +74,7 @@ class Variables:
         """By its name, with or without the `$`."""
         name = name.removeprefix("$")
         if name in self.declared:
-            key = "$" + name
+            key = ScopeKey.VARIABLE + name
             return (
                 self._place.get(key, object)
                 if key in self._place.values
@@ -99,17 +99,17 @@ class Variables:
             assert self._outer, "checking a document finds unknown variables"
             return self._outer.set(name, value, maker)
         try:
-            self._place.set("$" + name, conform(value, self.declared[name].type))
+            self._place.set(ScopeKey.VARIABLE + name, conform(value, self.declared[name].type))
         except InvalidError as error:
             raise failed("rejected", f"cannot set {name!r}: {error.message}", error.hint) from None
         # In a loop it is mostly the same, and then costs no write.
-        if self._place.values.get(key := _BY + name) != maker:
+        if self._place.values.get(key := ScopeKey.WRITTEN_BY + name) != maker:
             self._place.set(key, maker) if maker else self._place.drop(key)
         return None
 
     def maker(self, name: str) -> Maker | None:
         if name in self.declared or not self._outer:
-            return self._place.get(_BY + name, Maker)
+            return self._place.get(ScopeKey.WRITTEN_BY + name, Maker)
         return self._outer.maker(name)
 
     def is_the_runs(self, name: str) -> bool:
@@ -129,8 +129,8 @@ class Variables:
 
     def reset(self) -> None:
         for name in self.declared:
-            self._place.drop("$" + name)
-            self._place.drop(_BY + name)
+            self._place.drop(ScopeKey.VARIABLE + name)
+            self._place.drop(ScopeKey.WRITTEN_BY + name)
 
     def initial(self) -> dict[str, Any]:
         outer = self._outer.initial() if self._outer else {}
@@ -138,7 +138,11 @@ class Variables:
 
     def written(self) -> dict[str, Any]:
         outer = self._outer.written() if self._outer else {}
-        own = {name: self.get(name) for name in self.declared if "$" + name in self._place.values}
+        own = {
+            name: self.get(name)
+            for name in self.declared
+            if ScopeKey.VARIABLE + name in self._place.values
+        }
         return {name: value for name, value in outer.items() if name not in self.declared} | own
 
     def all(self) -> dict[str, Any]:

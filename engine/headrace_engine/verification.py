@@ -15,10 +15,11 @@ from headrace_engine.engine import Engine
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.segment_files import OFFSET
-from headrace_engine.store import BatchRecord, Store, StoreError, batches_between, checksums, keys
+from headrace_engine.store import BatchRecord, Store, StoreError, batches_between, checksums
 from headrace_engine.store.catalogue import Listing, Segment, new_file_name
 from headrace_engine.store.checksums import DamagedError
 from headrace_engine.store.inventory import Inventory
+from headrace_engine.store.keys import Owner
 from headrace_engine.store.shelf import Shelf
 
 SET_ASIDE = ".damaged"
@@ -121,7 +122,7 @@ async def verify(store: Store) -> Findings:
             for batch in batches:
                 checks[stream].read_batch(batch)
     merged_meanwhile = listing.files - (await Listing.read(store)).files
-    lost_before = dict(await store.entries(keys.Owner.LOST_EVENTS))
+    lost_before = dict(await store.entries(Owner.LOST_EVENTS))
     losses = []
     for stream, check in checks.items():
         check.damaged = [pair for pair in check.damaged if pair[0].part not in merged_meanwhile]

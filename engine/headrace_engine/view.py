@@ -9,10 +9,10 @@ from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.stages import Stage
 from headrace_dscl.values import format_time
 from headrace_engine.control import checkpoints
-from headrace_engine.control.position import DONE
 from headrace_engine.effects import error_value
 from headrace_engine.run import Run
 from headrace_engine.stages import OF_OTHER
+from headrace_engine.store.keys import StepKey
 from headrace_engine.tally import RowCounts
 
 
@@ -54,7 +54,7 @@ def _activity(run: Run, step: Step, driver: Step) -> dict[str, Any]:
         state = "failed"
     elif run.active[driver.id] or (run.parked and driver.id in run.parked.active):
         state = "running"
-    elif DONE + driver.id in run.place.values or run.tally(driver.id).finished:
+    elif StepKey.DONE + driver.id in run.place.values or run.tally(driver.id).finished:
         state = "finished"
     else:
         state = "pending"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from headrace.job.options import Plan
 from headrace_engine.engine import Engine
 from headrace_engine.stages import ALERT_HISTORY, ALERTS
+from headrace_engine.store.keys import Owner
 
 if TYPE_CHECKING:
     from headrace_services.alerts.desk import Desk
@@ -27,7 +28,7 @@ async def _new_desk(engine: Engine, plan: Plan, tasks: asyncio.TaskGroup) -> "De
 
     named = {name for _, name in plan.network.channels_named} - plan.network.channels.keys()
     channels = plan.config.opened_channels(named)
-    engine.desk = desk = Desk(engine, await engine.place("alerts"), channels, tasks)
+    engine.desk = desk = Desk(engine, await engine.place(Owner.ALERTS), channels, tasks)
     return desk
 
 

@@ -19,6 +19,7 @@ from headrace_engine.lifecycle import ConflictError, State
 from headrace_engine.run import Run
 from headrace_engine.store import RunFilter, StoreError
 from headrace_engine.store.directory import DATABASE
+from headrace_engine.store.keys import JobKey, Owner
 from headrace_engine.store.sqlite import SqliteStore
 
 ANEW = "to start afresh, use a new --data"
@@ -79,7 +80,7 @@ async def results_in(data: Path) -> dict[str, list[reuse.Kept]]:
         raise UsageError(f"--reuse: {data} is no data directory")
     try:
         async with Engine.open(SqliteStore(data), Broker(), VOCABULARY) as engine:
-            if not (run_id := (await engine.place("job")).get("run", str)):
+            if not (run_id := (await engine.place(Owner.JOB)).get(JobKey.RUN, str)):
                 raise UsageError(f"--reuse: {data} is a server's; use `headrace rerun`")
             (record,) = await engine.store.runs(RunFilter(id=run_id), 1)
             return reuse.reusable(

@@ -23,6 +23,7 @@ from headrace_engine.place import Place
 from headrace_engine.run import Run
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.store import RunFilter
+from headrace_engine.store.keys import JobKey, Owner
 from headrace_engine.tasks import Scope, task_group
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class Job:
 
         declaration = self.run.network.streams.get(stream)
         capture = Capture(
-            self.engine, self.run.id, stream, declaration, path, self._place.child("inputs")
+            self.engine, self.run.id, stream, declaration, path, self._place.child(JobKey.INPUTS)
         )
         capture.into += " (as read)" * (stream in self.plan.arrivals)
         return capture
@@ -82,9 +83,9 @@ class Job:
         if plan.inputs:
             _ = engine.log  # Arrow is imported while the files are read.
         inputs = dict(zip(plan.inputs, await digests, strict=True))
-        place, desk = await engine.place("job"), await delivery.open_desk(engine, plan, tasks)
-        if given := place.get("given", Given):
-            (record,) = await engine.store.runs(RunFilter(id=place.get("run", str)), 1)
+        place, desk = await engine.place(Owner.JOB), await delivery.open_desk(engine, plan, tasks)
+        if given := place.get(JobKey.GIVEN, Given):
+            (record,) = await engine.store.runs(RunFilter(id=place.get(JobKey.RUN, str)), 1)
             take_up(run := await engine.load(record), given, plan, inputs)
         elif await engine.store.runs(RunFilter(), 1):
             raise UsageError(f"the data directory is a server's; {ANEW}")
@@ -92,7 +93,7 @@ class Job:
             results = await results_in(plan.reuse) if plan.reuse else {}
             reuse.give(results, run := engine.create(plan.network, plan.values))
             given = Given({}, {}, [], [], plan.arrivals)
-            place.set("run", run.id)
+            place.set(JobKey.RUN, run.id)
         given.inputs |= inputs
         given.values = plan.values
         # The same command again sends no signal twice.
@@ -102,7 +103,7 @@ class Job:
         for signal in new if run.state not in ENDED else ():
             run.signal(*signal)
         given.signals += new
-        place.set("given", given)
+        place.set(JobKey.GIVEN, given)
         job = cls(engine, plan, run, place, given, stdout)
         job.desk, job.children = desk, Children(run, given.signals)
         with explained():
@@ -203,7 +204,7 @@ class Job:
             self._given.written += [
                 (output.stream.name, _absolute(output.path)) for output in self.outputs
             ]
-            self._place.set("given", self._given)
+            self._place.set(JobKey.GIVEN, self._given)
 
     async def _follow_incidents(self, tasks: asyncio.TaskGroup) -> NoReturn:
         while True:
@@ -238,7 +239,9 @@ class Job:
 
         for task in files.values():
             task.add_done_callback(lambda _: self.run.progressed.ring())
-        warehouse = Warehouse(self.engine, self._place.child("warehouse"), self.plan.config.query)
+        warehouse = Warehouse(
+            self.engine, self._place.child(JobKey.WAREHOUSE), self.plan.config.query
+        )
         warehouse.awaited = {name: partial(whole, name) for name in files.keys() - self._dealing}
         warehouse.expected = [*self._dealing]
         self.engine.warehouse = warehouse
@@ -273,7 +276,7 @@ class Job:
         } - {*endless, *self._dealing}
 
         def inlet(name: str) -> Inlet:
-            (made := Inlet(engine, name, self._place.child("fields"), tasks)).declare(
+            (made := Inlet(engine, name, self._place.child(JobKey.FIELDS), tasks)).declare(
                 network.streams[name]
             )
             return made
@@ -288,7 +291,7 @@ class Job:
                 )
 
         self.ties = ties.Ties(
-            engine, self._place.child("ties"), connectors, inlet, tell, is_once=True
+            engine, self._place.child(JobKey.CONNECTORS), connectors, inlet, tell, is_once=True
         )
         self.ties.declare("", [tie for tie in wanted if tie.way == "sink" or not self.was_finished])
         self.ties.resume()

@@ -18,6 +18,7 @@ from headrace_engine.lifecycle import ENDED, ConflictError, Event, State
 from headrace_engine.place import Place
 from headrace_engine.runs import Runs, UnknownError
 from headrace_engine.store import RunFilter
+from headrace_engine.store.keys import ServerKey
 
 _ON_TIME_S = 60.0
 """A turn that is noticed later than this was missed."""
@@ -51,7 +52,7 @@ class Documents:
         self, engine: Engine, runs: Runs, place: Place, declare: Callable[[Network], None]
     ) -> None:
         self._engine, self._runs, self._place = engine, runs, place
-        self._declare, self._forgotten = declare, place.child("\nforgotten")
+        self._declare, self._forgotten = declare, place.child(ServerKey.FORGOTTEN_DOCUMENTS)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._looked = float("inf")
         """When it last looked for turns to take."""

@@ -23,6 +23,7 @@ from headrace_engine.runs import Runs
 from headrace_engine.stages import ALERTS
 from headrace_engine.store import Store
 from headrace_engine.store.directory import clear_scratch
+from headrace_engine.store.keys import Owner
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
 from headrace_services.alerts.desk import Desk
@@ -54,25 +55,31 @@ async def embed(
     ):
         clear_scratch(Path(data))
         node = Node(
-            engine, Path(data), settings, named, Runs(engine, tasks, await engine.place("orders"))
+            engine,
+            Path(data),
+            settings,
+            named,
+            Runs(engine, tasks, await engine.place(Owner.ORDERS)),
         )
-        node.endpoints = Endpoints(broker, await engine.place("endpoints"), node.news, named.allow)
+        node.endpoints = Endpoints(
+            broker, await engine.place(Owner.ENDPOINTS), node.news, named.allow
+        )
         for name, provider in (services or {}).items():
             broker.provide(name, provider)
         for provision in provisions:
             provision.start(now)
-        fields, counts = await engine.place("fields"), await engine.place("counts")
+        fields, counts = await engine.place(Owner.FIELDS), await engine.place(Owner.COUNTS)
         node.streams = Streams(engine, node.runs, node.receipts, fields, counts, tasks)
         engine.tables = tables
         engine.warehouse = node.warehouse = Warehouse(
-            engine, await engine.place("warehouse"), named.query
+            engine, await engine.place(Owner.WAREHOUSE), named.query
         )
-        engine.desk = desk = Desk(engine, await engine.place("alerts"), channels, tasks)
+        engine.desk = desk = Desk(engine, await engine.place(Owner.ALERTS), channels, tasks)
         desk.on_event = partial(node.news.tell, "alert")
         node.alerts = Alerts(engine, desk)
         node.streams.ties = ties = Ties(
             engine,
-            await engine.place("ties"),
+            await engine.place(Owner.CONNECTORS),
             connectors,
             node.streams.inlet,
             partial(node.news.tell, "connector"),
@@ -81,15 +88,22 @@ async def embed(
         scene = Scene(engine, node.runs.live, ties.listing, node.endpoints.departures)
         node.why = Why(scene, node.runs, node.alerts)
         node.watch = Watch(
-            node.runs, node.streams, node.alerts, node.why, await engine.place("watch"), named
+            node.runs,
+            node.streams,
+            node.alerts,
+            node.why,
+            await engine.place(Owner.OWN_ALERTS),
+            named,
         )
         node.retention = Retention(
             engine,
             node.runs,
-            await engine.place("retention"),
+            await engine.place(Owner.RETENTION),
             lambda stream: [*ties.delivered(stream), *[desk.offset] * (stream == ALERTS)],
         )
-        node.documents = Documents(engine, node.runs, await engine.place("applied"), node.declare)
+        node.documents = Documents(
+            engine, node.runs, await engine.place(Owner.APPLIED), node.declare
+        )
         compactor = engine.log.compactor
         compactor.complain = lambda stream, reason: node.news.tell(
             "compaction", {"stream": stream, "reason": reason}

@@ -23,6 +23,7 @@ from headrace_dscl.declare import SPAN
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_engine.place import Place
 from headrace_engine.runs import UnknownError
+from headrace_engine.store.keys import ServerKey
 from headrace_services.diagnosis.scene import Departure
 
 _DEPARTURES = 4
@@ -47,8 +48,11 @@ class Endpoints:
     def __init__(self, broker: Broker, place: Place, news: News, allowed: Sequence[str]) -> None:
         """Each registration in the store gets one more lease."""
         self._registry, self._news = broker.registry, news
-        self._stored, self._drained = place.child("registered"), place.child("drained")
-        self._departed = place.child("departed")
+        self._stored, self._drained = (
+            place.child(ServerKey.REGISTERED_ENDPOINTS),
+            place.child(ServerKey.DRAINED_ENDPOINTS),
+        )
+        self._departed = place.child(ServerKey.DEPARTED_ENDPOINTS)
         self._allowed = [_parsed(url) for url in allowed]
         self._registered: dict[tuple[str, str], Member] = {}
         self._leases: dict[tuple[str, str], asyncio.TimerHandle] = {}

@@ -11,9 +11,9 @@ import xxhash
 from headrace_dscl.network import digest
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ConflictError
+from headrace_engine.store.keys import CellOwner, ServerKey
 
 KEPT_S = 86_400
-_OWNER = "receipts"
 Keep = Callable[[Any], None]
 
 
@@ -34,12 +34,18 @@ class Receipts:
 
         def keep(answer: Any) -> None:
             cells = engine.journal.changes.cells
-            cells[_OWNER, f"key/{name}"] = msgspec.json.encode((content, answer))
-            cells[_OWNER, f"time/{engine.now():015.3f}/{name}"] = b""
+            cells[CellOwner.RECEIPTS, f"{ServerKey.RECEIPT}{name}"] = msgspec.json.encode(
+                (content, answer)
+            )
+            cells[
+                CellOwner.RECEIPTS, f"{ServerKey.RECEIPT_BY_TIME}{engine.now():015.3f}/{name}"
+            ] = b""
 
         async def locked() -> Any:
             async with self._locks.setdefault(name, asyncio.Lock()):
-                for kept in (await engine.store.cells(_OWNER, [f"key/{name}"])).values():
+                for kept in (
+                    await engine.store.cells(CellOwner.RECEIPTS, [f"{ServerKey.RECEIPT}{name}"])
+                ).values():
                     earlier, answer = msgspec.json.decode(kept)
                     if earlier != content:
                         raise ConflictError(
@@ -56,10 +62,16 @@ class Receipts:
     async def expire(self) -> None:
         engine = self._engine
         while old := await engine.store.scan(
-            _OWNER, "time/", f"time/{engine.expiry_clock() - KEPT_S:015.3f}", 1000
+            CellOwner.RECEIPTS,
+            ServerKey.RECEIPT_BY_TIME,
+            f"{ServerKey.RECEIPT_BY_TIME}{engine.expiry_clock() - KEPT_S:015.3f}",
+            1000,
         ):
             for key, _ in old:
                 engine.journal.changes.cells.update(
-                    {(_OWNER, key): None, (_OWNER, f"key/{key.rpartition('/')[2]}"): None}
+                    {
+                        (CellOwner.RECEIPTS, key): None,
+                        (CellOwner.RECEIPTS, f"{ServerKey.RECEIPT}{key.rpartition('/')[2]}"): None,
+                    }
                 )
             await engine.journal.durable()

@@ -9,8 +9,8 @@ from headrace_dscl.errors import suggest
 from headrace_engine import reuse
 from headrace_engine.control import checkpoints
 from headrace_engine.lifecycle import AT_REST, ConflictError, State
-from headrace_engine.run import GIVEN
 from headrace_engine.runs import UnknownError
+from headrace_engine.store.keys import RunKey
 from headrace_engine.view import shown_state, view
 from headrace_services.diagnosis.values import last_change
 
@@ -42,7 +42,11 @@ async def rerun(
             raise RequestError(f"the run has no activity {step!r}; {hint}")
         network = node.compile_for(old, document or old.network.source)
         declared = network.document.declared
-        given = {key: v for key, v in (old.place.get(GIVEN, dict) or {}).items() if key in declared}
+        given = {
+            key: v
+            for key, v in (old.place.get(RunKey.GIVEN, dict) or {}).items()
+            if key in declared
+        }
         given = conformed(network, given | dict(values))
         await node.engine.journal.durable()
         results = reuse.reusable(old, await node.engine.store.attempts(old.id), again)

@@ -7,15 +7,15 @@ from headrace_dscl.declare import within
 from headrace_dscl.elements.stages import Stage
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network
-from headrace_engine.control.position import DONE, INSIDE, state_owner
+from headrace_engine.control.position import state_owner
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ENDED, State
 from headrace_engine.pipelines.assembly import cells_of
 from headrace_engine.pipelines.cutting import Position
-from headrace_engine.pipelines.stateful import OTHER
 from headrace_engine.place import Place
 from headrace_engine.runs import Runs
 from headrace_engine.store import RunFilter
+from headrace_engine.store.keys import PipelineKey, ServerKey, StateKey, StepKey
 
 _MARKS = 24
 """A stream's size is noted this often in each span of `retain`. Events do not say when they were
@@ -28,7 +28,10 @@ class Retention:
         self, engine: Engine, runs: Runs, place: Place, delivered: Callable[[str], Iterable[int]]
     ) -> None:
         self._engine, self._runs, self._delivered = engine, runs, delivered
-        self._wishes, self._marks = place.child("wishes"), place.child("marks")
+        self._wishes, self._marks = (
+            place.child(ServerKey.RETENTION_SPANS),
+            place.child(ServerKey.RETENTION_MARKS),
+        )
 
     def declare(self, network: Network) -> None:
         if wishes := {name: s.retain for name, s in network.streams.items() if s.retain}:
@@ -83,14 +86,20 @@ class Retention:
         """As they are stored. A pipeline that has not begun, or is in a loop or a call, needs all."""
         found, root = [], await self._engine.place(run)
         for pipeline in network.pipelines:
-            if DONE + pipeline.id in root.values:
+            if StepKey.DONE + pipeline.id in root.values:
                 continue
-            place = root.child(INSIDE + pipeline.id)
+            place = root.child(StepKey.INSIDE + pipeline.id)
             if pipeline.source == stream:
-                found.append((place.get("position", Position) or Position()).offset)
+                found.append((place.get(PipelineKey.POSITION, Position) or Position()).offset)
             for stage in (s for s in within(pipeline, Stage) if stream in s.streams_read()):
                 owner = cells_of(stage, state_owner(run, pipeline, place, network.name))
-                found.append(int((await self._engine.store.cells(owner, [OTHER])).get(OTHER, 0)))
+                found.append(
+                    int(
+                        (await self._engine.store.cells(owner, [StateKey.OTHER_OFFSET])).get(
+                            StateKey.OTHER_OFFSET, 0
+                        )
+                    )
+                )
         return found
 
 

@@ -14,7 +14,6 @@ from headrace.node.receipts import Receipts
 from headrace_dscl.declare import within
 from headrace_dscl.elements.common import Step
 from headrace_dscl.network import Network
-from headrace_engine.control.position import CLOSED, DONE, REPLAYS
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ENDED, ConflictError
 from headrace_engine.pipelines.open_calls import may_have_been_applied
@@ -22,13 +21,14 @@ from headrace_engine.place import Place
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.runs import Runs, UnknownError
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS, OF_OTHER
+from headrace_engine.store.keys import CellOwner, RunKey, ServerKey, StepKey
 from headrace_engine.tasks import Scope
 from headrace_services.capture.cloudevents import Attributes
 from headrace_services.capture.inlet import CSV, LINES, Inlet, Receipt
 from headrace_services.capture.records import InputError
 from headrace_services.connectors.ties import Ties, ties_of
 
-_SETTLED, _NOWHERE = "settled letters", "nowhere"
+_NOWHERE = "nowhere"
 _MAY_BE_APPLIED = (
     "the service may have applied these rows, and a replay has a new key; "
     "ask it about the key in each reason, then replay by id, or discard"
@@ -64,7 +64,7 @@ class Streams:
     def letters_waiting(self) -> int:
         letters = self._engine.log[DEAD_LETTERS]
         lost = sum(stop - start for start, stop in letters.lost)
-        gone = max(letters.head.first, self._counts.get(_SETTLED, int) or 0)
+        gone = max(letters.head.first, self._counts.get(ServerKey.SETTLED_LETTERS, int) or 0)
         return max(letters.head.size - gone - lost, 0)
 
     def inlet(self, name: str) -> Inlet:
@@ -164,7 +164,9 @@ class Streams:
             for column, values in wanted.items():
                 table = table.filter(pc.is_in(table[column], pa.array(values))) if values else table
             letters = await engine.work(jsonrows.records, table)
-            settled = await engine.store.cells(_SETTLED, [letter["id"] for letter in letters])
+            settled = await engine.store.cells(
+                CellOwner.SETTLED_LETTERS, [letter["id"] for letter in letters]
+            )
             if len(settled) == offset - start and start == log.first_from(self._settled_to):
                 self._settled_to = offset
             yield [letter for letter in letters if letter["id"] not in settled]
@@ -209,9 +211,12 @@ class Streams:
         return count, len(refusals)
 
     def _mark(self, letters: list[dict[str, Any]]) -> None:
-        self._counts.set(_SETTLED, (self._counts.get(_SETTLED, int) or 0) + len(letters))
+        self._counts.set(
+            ServerKey.SETTLED_LETTERS,
+            (self._counts.get(ServerKey.SETTLED_LETTERS, int) or 0) + len(letters),
+        )
         self._engine.journal.changes.cells.update(
-            ((_SETTLED, letter["id"]), b"") for letter in letters
+            ((CellOwner.SETTLED_LETTERS, letter["id"]), b"") for letter in letters
         )
 
     async def _back_to_stream(self, name: str, header: str, letters: list[dict[str, Any]]) -> None:
@@ -232,15 +237,15 @@ class Streams:
                 step.id: p
                 for p in run.network.pipelines
                 for step in within(p, Step)
-                if DONE + p.id not in run.place.values
-                and p.id not in run.place.child(REPLAYS).child(CLOSED).values
+                if StepKey.DONE + p.id not in run.place.values
+                and p.id not in run.place.child(RunKey.REPLAYS).child(RunKey.REPLAYS_CLOSED).values
             }
             for stage in {letter["activity"] for letter in letters}:
                 if run.state in ENDED or stage not in homes:
                     raise ConflictError(
                         f"the stage {stage!r} of run {run_id} has ended; publish the records instead"
                     )
-            inbox = run.place.child(REPLAYS)
+            inbox = run.place.child(RunKey.REPLAYS)
             waiting = {
                 pipeline.id: inbox.get(pipeline.id, list) or [] for pipeline in homes.values()
             }

@@ -21,6 +21,7 @@ from headrace_engine.rows import jsonrows
 from headrace_engine.run import Run
 from headrace_engine.stages import ALERTS, BUILT_IN, DEAD_LETTERS
 from headrace_engine.store.directory import scratch_folder
+from headrace_engine.store.keys import Owner
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
 from headrace_engine.view import view
@@ -64,7 +65,7 @@ async def try_out(
                 engine.start = lambda child: starts.update([child.network.name])
                 run = engine.create(network, given)
                 with closing(
-                    Warehouse(engine, await engine.place("warehouse"), node.config.query)
+                    Warehouse(engine, await engine.place(Owner.WAREHOUSE), node.config.query)
                 ) as warehouse:
                     warehouse.adopt(node.warehouse)
                     engine.warehouse = warehouse

@@ -23,6 +23,7 @@ from headrace_engine.place import Place
 from headrace_engine.run import Run
 from headrace_engine.runs import Runs
 from headrace_engine.store import StoreError
+from headrace_engine.store.keys import AlertKey
 from headrace_services.alerts.element import Source
 from headrace_services.alerts.incidents import announce
 from headrace_services.alerts.records import Event
@@ -55,9 +56,12 @@ class Watch:
     ) -> None:
         self._runs, self._streams, self._alerts, self._config = runs, streams, alerts, config
         self._engine, self._after_s = alerts.engine, parse_duration(config.alerts.after)
-        self._failed, self._standing = place.child("failed"), place.child("standing")
+        self._failed, self._standing = (
+            place.child(AlertKey.FAILED_RUNS),
+            place.child(AlertKey.STANDING),
+        )
         """The events that are firing: by run, and by subject."""
-        self._why, self._pending = why, place.child("pending")
+        self._why, self._pending = why, place.child(AlertKey.UNDIAGNOSED_RUNS)
         """By run: the failures that wait for their diagnosis."""
         self._seen: dict[str, tuple[float, float]] = {}
         """By subject: when a trouble was first and last there."""

@@ -24,6 +24,7 @@ from headrace.web.app import application
 from headrace.web.tokens import Tokens
 from headrace_engine.helpers import Helpers
 from headrace_engine.store import Store, StoreError
+from headrace_engine.store.keys import Owner
 from headrace_engine.tasks import HaltedError, task_group
 
 Beside = Callable[[Node, str], Coroutine[None, None, None]]
@@ -73,7 +74,7 @@ async def work(
         node.engine.helpers = helpers or node.engine.helpers
         given = os.environ.get("HEADRACE_TOKEN")
         admin = given or f"hr_{secrets.token_urlsafe(32)}"
-        tokens = Tokens(await node.engine.place("tokens"), admin)
+        tokens = Tokens(await node.engine.place(Owner.TOKENS), admin)
         runner = web.AppRunner(
             application(node, tokens),
             access_log=None,

@@ -12,6 +12,7 @@ from headrace_engine.keyed.columns import EARLIEST_US, LATEST_US
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, HIDDEN, Column, Table
 from headrace_engine.stages import Batch, Moment, State
+from headrace_engine.store.keys import StateKey
 from headrace_engine.system_clock import AHEAD_MAX_US
 from headrace_services.keys import times_us
 from headrace_services.timing import Timed
@@ -75,7 +76,9 @@ def with_clock(batch: Batch) -> Batch:
 class Clock:
     def __init__(self, state: State, stage: Timed) -> None:
         self._state, self._stage = state, stage
-        self.marks = msgspec.json.decode(state.get(["marks"]).get("marks", b"{}"), type=Marks)
+        self.marks = msgspec.json.decode(
+            state.get([StateKey.WATERMARK]).get(StateKey.WATERMARK, b"{}"), type=Marks
+        )
         self._idle_us = round(stage.idle * 1e6)
         self.lateness_us: int | None = None
         """None: nothing closes before the end."""
@@ -161,7 +164,7 @@ class Clock:
             if marks.expiries and marks.expiries[-1][0] == expires_us:
                 marks.expiries.pop()
             marks.expiries.append((expires_us, passed))
-        self._state.put("marks", msgspec.json.encode(marks))
+        self._state.put(StateKey.WATERMARK, msgspec.json.encode(marks))
 
     def wake_us(self, end_us: int | None) -> int | None:
         """How much more quiet it takes to close what ends then."""

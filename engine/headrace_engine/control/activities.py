@@ -34,19 +34,10 @@ from headrace_engine.control import (
     services,
     workflows,
 )
-from headrace_engine.control.position import (
-    ACTING,
-    ACTS,
-    AT,
-    AWAY,
-    DEADLINE,
-    DONE,
-    HANDLING,
-    INSIDE,
-    forget,
-)
+from headrace_engine.control.position import forget
 from headrace_engine.handlers import Again, Circumstances
 from headrace_engine.questions import Question
+from headrace_engine.store.keys import StepKey
 from headrace_engine.variables import Maker
 
 _BLOCKS = a.Sequence | a.Parallel | a.Condition | a.Rules | a.Loop | a.Call
@@ -55,7 +46,7 @@ _BLOCKS = a.Sequence | a.Parallel | a.Condition | a.Rules | a.Loop | a.Call
 async def execute(activity: a.Activity, context: Context, with_handlers: bool = True) -> None:
     """Run an activity from where it stood, unless it is done."""
     run, place, name = context.run, context.place, activity.id
-    if DONE + name in place.values:
+    if StepKey.DONE + name in place.values:
         return
     context.scope.check()
     run.active[name] += 1
@@ -69,7 +60,7 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
         run.active[name] -= 1
         if run.raised and not run.scope.halted:
             raised.pass_on(run, name)
-    place.set(DONE + name, True)
+    place.set(StepKey.DONE + name, True)
     if place is not run.place and not run.tally(name).finished:
         run.count(name).finished = True
     if run.network.pipelines:
@@ -87,10 +78,11 @@ async def _handled(activity: a.Activity, context: Context) -> None:
         and _takes_exceptions(activity, context)
         and raised.first_for(context.run, name)
     ):
-        place.drop(HANDLING + name)  # An outside exception gets a handler of its own.
+        place.drop(StepKey.HANDLING + name)  # An outside exception gets a handler of its own.
     try:
         while isinstance(
-            end := await guard(subject, activity.handlers, context, HANDLING + name, FIRST), Settled
+            end := await guard(subject, activity.handlers, context, StepKey.HANDLING + name, FIRST),
+            Settled,
         ):
             if end.how != "proceed":
                 context.run.count(name).skips += 1
@@ -100,7 +92,7 @@ async def _handled(activity: a.Activity, context: Context) -> None:
         constraints.revoke(name, context)
         raise
     constraints.revoke(name, context)
-    place.drop(AWAY + name)
+    place.drop(StepKey.AWAY + name)
     if name in context.run.network.sagas:
         sagas.leave(activity, context)
 
@@ -139,7 +131,7 @@ async def _work(activity: a.Activity, attempt: Attempt, context: Context) -> Non
 
 
 async def _within(timeout_s: float, activity: a.Activity, context: Context) -> None:
-    key, now = DEADLINE + activity.id, context.run.engine.now()
+    key, now = StepKey.DEADLINE + activity.id, context.run.engine.now()
     if (deadline := context.place.get(key, float)) is None:
         context.place.set(key, deadline := now + timeout_s)
     try:
@@ -166,7 +158,7 @@ class _Guarded:
         context = self._context
         if self.id in context.run.network.sagas:
             context = sagas.enter(self._activity, context)
-        if away := effects.ruled_out(AWAY + self.id, context):
+        if away := effects.ruled_out(StepKey.AWAY + self.id, context):
             context = context.framed(ruled_out=context.frame.ruled_out + away)
         return context
 
@@ -197,7 +189,7 @@ class _Guarded:
                 case Notify():
                     effects.notify(term, self.id, fault, context)
                 case Migrate():
-                    effects.migrate(fault, AWAY + self.id, context)
+                    effects.migrate(fault, StepKey.AWAY + self.id, context)
                 case AssignTerm():
                     await context.variables.assign(term.variable, term.value, self.id, lookup)
                 case CallTerm():
@@ -220,10 +212,10 @@ class _Guarded:
 
 async def _act(term: CallTerm, activity: str, context: Context, lookup: Lookup) -> None:
     """Each call of a handler has keys of its own."""
-    count = context.place.get(ACTS + activity, int) or 0
+    count = context.place.get(StepKey.ACTS + activity, int) or 0
     inner = context.framed(salt=f"{context.frame.salt} {count}", watchers=(), repeats=True)
-    await workflows.call(term, ACTING + activity, inner, execute, lookup)
-    context.place.set(ACTS + activity, count + 1)
+    await workflows.call(term, StepKey.ACTING + activity, inner, execute, lookup)
+    context.place.set(StepKey.ACTS + activity, count + 1)
 
 
 async def _instead(workflow: str, activity: a.Activity, context: Context) -> None:
@@ -262,8 +254,8 @@ async def _query(activity: a.Query, context: Context) -> None:
 async def _wait(activity: a.Wait, context: Context) -> None:
     run, place = context.run, context.place
     if activity.seconds is not None:
-        if (end := place.get(AT + activity.id, float)) is None:
-            place.set(AT + activity.id, end := run.engine.now() + activity.seconds)
+        if (end := place.get(StepKey.AT + activity.id, float)) is None:
+            place.set(StepKey.AT + activity.id, end := run.engine.now() + activity.seconds)
         return await context.sleep_until(end, activity.id)
     with run.waiting("signal", activity.signal):
         await run.signalled.until(lambda: run.signals.get(activity.signal, list), context.scope)
@@ -294,7 +286,7 @@ _PERFORMERS: dict[type[a.Activity], Callable[[Any, Context], Awaitable[None]]] =
     ),
     a.Compensation: lambda block, context: blocks.sequence(block.body, context, execute),
     a.Rules: lambda block, context: blocks.rules(block, context, execute),
-    a.Call: lambda call, context: workflows.call(call, INSIDE + call.id, context, execute),
+    a.Call: lambda call, context: workflows.call(call, StepKey.INSIDE + call.id, context, execute),
     a.Assign: lambda assign, context: context.variables.assign(
         assign.variable, assign.value, assign.id
     ),

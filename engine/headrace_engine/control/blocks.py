@@ -13,19 +13,19 @@ from headrace_dscl.elements.activities import Activity, Condition, Loop, Paralle
 from headrace_dscl.values import Value, show
 from headrace_engine.context import Context
 from headrace_engine.control import raised
-from headrace_engine.control.position import AT, DONE, FAILING, INSIDE, STALE, chosen_branch
+from headrace_engine.control.position import chosen_branch
 from headrace_engine.control.workflows import Execute
+from headrace_engine.store.keys import ScopeKey, StepKey
 from headrace_engine.tasks import Crew, HaltedError
 from headrace_engine.variables import Maker, Variables
 
-_BEGUN = "begun"
 _TURNS_PER_BREATH = 32
 """A loop that never waits lets others run this often."""
 
 
 async def sequence(body: Sequence[Activity], context: Context, execute: Execute) -> None:
     marks, start = context.place.values, len(body)
-    while start and DONE + body[start - 1].id not in marks:
+    while start and StepKey.DONE + body[start - 1].id not in marks:
         start -= 1
     for activity in body[start:]:
         await execute(activity, context)
@@ -67,13 +67,13 @@ async def _await_rule(block: Rules, context: Context) -> NoReturn:
 
 
 def _choose(block: Activity, body: Sequence[Activity], context: Context) -> None:
-    context.place.set(AT + block.id, [activity.id for activity in body])
+    context.place.set(StepKey.AT + block.id, [activity.id for activity in body])
     if context.run.network.pipelines:
         context.run.progressed.ring()
 
 
 async def parallel(block: Parallel, context: Context, execute: Execute) -> None:
-    done = {child.id for child in block.body if DONE + child.id in context.place.values}
+    done = {child.id for child in block.body if StepKey.DONE + child.id in context.place.values}
     todo = [child for child in block.body if child.id not in done]
     blockers = {child.id: set(child.after) - done for child in todo}
     followers = defaultdict(list)
@@ -103,7 +103,7 @@ async def _together(
     block: Activity, context: Context, start: Callable[[Crew, Context], Awaitable[None]]
 ) -> None:
     """Run a crew. Its failure is stored at once, lest a crash give the failed branch a second life."""
-    key = FAILING + block.id
+    key = StepKey.FAILING + block.id
     crew = Crew(context.scope, lambda fault: context.place.set(key, fault))
     try:
         if fault := context.place.get(key, Fault):
@@ -116,13 +116,13 @@ async def _together(
 
 async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
     assert loop.test
-    place, at = context.place, AT + loop.id
-    turns, number = place.child(INSIDE + loop.id), place.get(at, int) or 0
+    place, at = context.place, StepKey.AT + loop.id
+    turns, number = place.child(StepKey.INSIDE + loop.id), place.get(at, int) or 0
     frame = replace(context.frame, repeats=True)
     # A turn under way is past its test, which may no longer be true.
-    while turns.get(_BEGUN, int) == number or await context.variables.holds(loop.test):
+    while turns.get(ScopeKey.BEGUN, int) == number or await context.variables.holds(loop.test):
         context.scope.check()
-        turns.set(_BEGUN, number)
+        turns.set(ScopeKey.BEGUN, number)
         turn = turns.child(name := str(number))
         await sequence(
             loop.body,
@@ -142,16 +142,16 @@ async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
         place.set(at, number)
         if number % _TURNS_PER_BREATH == 0:
             await asyncio.sleep(0)
-    place.drop(INSIDE + loop.id)
+    place.drop(StepKey.INSIDE + loop.id)
 
 
 async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
-    place, at = context.place, AT + loop.id
-    inside = place.child(INSIDE + loop.id)
-    if at not in place.values or STALE in inside.values:
+    place, at = context.place, StepKey.AT + loop.id
+    inside = place.child(StepKey.INSIDE + loop.id)
+    if at not in place.values or ScopeKey.STALE in inside.values:
         await _take_list(loop, context)
-    items: list[Any] = inside.get("items", list) or []
-    under_way, gathered = inside.child("under way"), inside.child("gathered")
+    items: list[Any] = inside.get(ScopeKey.ITEMS, list) or []
+    under_way, gathered = inside.child(ScopeKey.UNDER_WAY), inside.child(ScopeKey.GATHERED)
     numbers = chain(sorted(map(int, under_way.values)), range(place.get(at, int) or 0, len(items)))
 
     async def lane(outer: Context) -> None:
@@ -195,7 +195,7 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
         context.variables.set(
             loop.into, values, Maker(loop.id, context.variables.inputs_of(loop.over))
         )
-    place.drop(INSIDE + loop.id)
+    place.drop(StepKey.INSIDE + loop.id)
     place.drop(at)
 
 
@@ -209,10 +209,12 @@ async def _take_list(loop: Loop, context: Context) -> None:
             f"{loop.over.text} is {show(found)}, not a list",
             "loop over a list, or use while",
         )
-    inside, items = context.place.child(INSIDE + loop.id), found or []
+    inside, items = context.place.child(StepKey.INSIDE + loop.id), found or []
     under_way, started = (
-        inside.child("under way"),
-        (inside.get("items", list) or [])[: context.place.get(AT + loop.id, int) or 0],
+        inside.child(ScopeKey.UNDER_WAY),
+        (inside.get(ScopeKey.ITEMS, list) or [])[
+            : context.place.get(StepKey.AT + loop.id, int) or 0
+        ],
     )
     differing = [
         number for number, item in enumerate(started) if items[number : number + 1] != [item]
@@ -224,6 +226,6 @@ async def _take_list(loop: Loop, context: Context) -> None:
         under_way.drop(str(number))
         if number < len(items):
             under_way.set(str(number), True)
-    inside.set("items", items)
-    inside.drop(STALE)
-    context.place.set(AT + loop.id, min(len(started), len(items)))
+    inside.set(ScopeKey.ITEMS, items)
+    inside.drop(ScopeKey.STALE)
+    context.place.set(StepKey.AT + loop.id, min(len(started), len(items)))

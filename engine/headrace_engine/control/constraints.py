@@ -10,23 +10,20 @@ from headrace_dscl.elements.activities import Activity, Invoke
 from headrace_dscl.expressions import Expression
 from headrace_dscl.values import show
 from headrace_engine.context import FIRST, Context
-from headrace_engine.control.position import PHASE, WAIVES
 from headrace_engine.risks import Risks
+from headrace_engine.store.keys import Owner, PhaseTag, RunKey, StepKey
 
-_WAIVED = "waived"
-_BEGAN, _VETTED, _DID = "began", "vetted", "did"
-"""Any other phase is the waiver that it needs to go on without doing its work again."""
 _Work = Callable[[Context], Awaitable[None]]
 
 
 async def within(activity: Activity, context: Context, work: _Work) -> None:
-    place, key = context.place, PHASE + activity.id
+    place, key = context.place, StepKey.PHASE + activity.id
     phase = place.get(key, str)
-    if phase not in (None, _BEGAN, _VETTED, _DID):
-        phase = _DID if phase in context.run.place.child(_WAIVED).values else None
-    if phase != _DID:
+    if phase not in (None, PhaseTag.BEGAN, PhaseTag.VETTED, PhaseTag.DID):
+        phase = PhaseTag.DID if phase in context.run.place.child(RunKey.WAIVED).values else None
+    if phase != PhaseTag.DID:
         await _check(activity, context, *["before"] * (phase is None), "always")
-        place.set(key, phase or _BEGAN)
+        place.set(key, phase or PhaseTag.BEGAN)
         watchers = [(activity, context)] * bool(activity.conditions("always"))
         try:
             await work(context.framed(watchers=(*context.frame.watchers, *watchers)))
@@ -39,15 +36,15 @@ async def within(activity: Activity, context: Context, work: _Work) -> None:
 
 async def instead(activity: Activity, context: Context, work: _Work) -> None:
     """An alternative need not meet what comes before the activity, but must what comes after."""
-    key = PHASE + activity.id
-    if context.place.get(key, str) != _DID:
+    key = StepKey.PHASE + activity.id
+    if context.place.get(key, str) != PhaseTag.DID:
         await work(context)
     if activity.requirements:
         await _conclude(activity, context)
 
 
 async def _conclude(activity: Activity, context: Context) -> None:
-    context.place.set(key := PHASE + activity.id, _DID)
+    context.place.set(key := StepKey.PHASE + activity.id, PhaseTag.DID)
     try:
         await _check(activity, context, "after", "always")
     except FailedError as error:
@@ -65,15 +62,15 @@ async def watch(context: Context) -> None:
 def waive(fault: Fault, granter: str, context: Context) -> None:
     """It lasts until the activity whose handler has granted it ends, so that retries do not ask for it for ever."""
     if fault.waiver:
-        context.run.place.child(_WAIVED).set(fault.waiver, True)
-        context.place.child(WAIVES + granter).set(fault.waiver, True)
+        context.run.place.child(RunKey.WAIVED).set(fault.waiver, True)
+        context.place.child(StepKey.WAIVES + granter).set(fault.waiver, True)
 
 
 def revoke(granter: str, context: Context) -> None:
-    if granted := context.place.children.get(WAIVES + granter):
+    if granted := context.place.children.get(StepKey.WAIVES + granter):
         for waiver in granted.values:
-            context.run.place.child(_WAIVED).drop(waiver)
-        context.place.drop(WAIVES + granter)
+            context.run.place.child(RunKey.WAIVED).drop(waiver)
+        context.place.drop(StepKey.WAIVES + granter)
 
 
 def _waiver(activity: Activity, when: str, test: Expression, context: Context) -> str:
@@ -94,7 +91,10 @@ async def _check(
         return risks["risk"] if risks and name == "$risk" else variables.get(name)
 
     for when, test in activity.conditions(*times):
-        waiver, waived = _waiver(activity, when, test, context), context.run.place.child(_WAIVED)
+        waiver, waived = (
+            _waiver(activity, when, test, context),
+            context.run.place.child(RunKey.WAIVED),
+        )
         if _is_risky(test, context) != bool(risks) or (
             waiver in waived.values and when != "always"
         ):
@@ -121,15 +121,15 @@ async def vetting(
     activity: Activity, request: Request, context: Context
 ) -> Callable[[Member], Awaitable[None]] | None:
     """What the broker is to ask once it has chosen an endpoint, if anything."""
-    engine, key = context.run.engine, PHASE + activity.id
+    engine, key = context.run.engine, StepKey.PHASE + activity.id
     # A call that may have gone out before a crash is made again as it was.
-    if context.place.get(key, str) == _VETTED or not any(
+    if context.place.get(key, str) == PhaseTag.VETTED or not any(
         _is_risky(test, context) for _, test in activity.conditions("before")
     ):
         return None
     assert isinstance(activity, Invoke)
     if not engine.risks:
-        place = await engine.place("risks")
+        place = await engine.place(Owner.RISKS)
         engine.risks = engine.risks or Risks(place, engine.now)
     risks = engine.risks
 
@@ -142,7 +142,7 @@ async def vetting(
             risks=risks.predict(activity.service, member, request),
             **where,
         )
-        context.place.set(key, _VETTED)
+        context.place.set(key, PhaseTag.VETTED)
         await engine.journal.durable()
 
     return vet

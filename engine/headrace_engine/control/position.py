@@ -12,47 +12,17 @@ from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.handlers import Alternative
 from headrace_dscl.network import Network, digest
 from headrace_engine.place import Place
+from headrace_engine.store.keys import CellOwner, ScopeKey, StepKey
 
-DONE = "done:"
-AT = "at:"
-"""How far it has come: a loop's turn, a condition's branch, a wait's end."""
-INSIDE = "in:"
-"""The place of a loop's turns, of a called workflow, or of a pipeline's batches."""
-DEADLINE = "deadline:"
-HANDLING = "handling:"
-FAILING = "failing:"
-"""The fault of a block whose other branches are still finishing their calls."""
-INSTEAD = "instead:"
-"""The place of a workflow that runs as its alternative."""
-PHASE = "phase:"
-"""How far it has come with its constraints."""
-ACTING = "acting:"
-"""The place of a workflow that its handler calls."""
-ACTS = "acts:"
-"""How many of those it has called."""
-AWAY = "away:"
-"""The endpoints that its handler has ruled out."""
-PASSING = DONE, DEADLINE, HANDLING, FAILING, PHASE, ACTING
+PASSING = (
+    StepKey.DONE,
+    StepKey.DEADLINE,
+    StepKey.HANDLING,
+    StepKey.FAILING,
+    StepKey.PHASE,
+    StepKey.ACTING,
+)
 """What goes when it starts afresh."""
-INSTANCE = "instance:"
-WAIVES = "waives:"
-"""The waivers that its handler has granted."""
-OUTCOME = "outcome "
-"""Before an idempotency key: what may have become of a call that has failed. It outlasts a rollback."""
-DEEDS = "deeds"
-"""In a run's place: how many activities it has noted for compensation."""
-ENTERED = "entered"
-"""In a workflow's place: its variables have been given their inputs."""
-STALE = "stale"
-"""In a loop's place: its list has to be evaluated again, as the document or a value has changed."""
-STARTS = "starts"
-"""A run's place for where the built-in streams stood when it began."""
-REPLAYS = "replays"
-"""A run's place for the dead letters that each pipeline has yet to take again."""
-CLOSED = "\nclosed"
-"""In that place: the pipelines that have cut their last batch."""
-SNAPSHOT = "variables"
-"""In a pipeline's place: the variables that had been written when it started."""
 
 
 def forget(
@@ -67,22 +37,22 @@ def forget(
     for target in {
         term.target for handler in step.handlers for term in within(handler, Alternative)
     }:
-        forget_workflow(target, f"{INSTEAD}{target} {step.id}", place, network)
+        forget_workflow(target, f"{StepKey.INSTEAD}{target} {step.id}", place, network)
     if isinstance(step, Call):
-        forget_workflow(step.workflow, INSIDE + step.id, place, network)
+        forget_workflow(step.workflow, StepKey.INSIDE + step.id, place, network)
     elif isinstance(step, Loop) and _holds_pipeline(step, network):
-        for turn in list(place.child(INSIDE + step.id).walk()):
+        for turn in list(place.child(StepKey.INSIDE + step.id).walk()):
             for inner in step.body:
                 forget(inner, turn, network)
     elif isinstance(step, Loop):
-        place.drop(INSIDE + step.id)
+        place.drop(StepKey.INSIDE + step.id)
         # Unless its test starts over, the turns that follow are new ones, and need new numbers.
         if not step.test or renewed.intersection(step.test.names):
-            place.drop(AT + step.id)
+            place.drop(StepKey.AT + step.id)
     elif not isinstance(step, Pipeline):
-        place.drop(AT + step.id)
+        place.drop(StepKey.AT + step.id)
         for part in step.steps():
-            place.drop(AWAY + part.id)
+            place.drop(StepKey.AWAY + part.id)
             forget(part, place, network, renewed)
             renewed = renewed.union(written(part))
 
@@ -92,7 +62,7 @@ def forget_workflow(name: str, key: str, place: Place, network: Network) -> None
     if key in place.children and _holds_pipeline(
         composition := network.workflows[name].composition, network
     ):
-        place.children[key].drop(ENTERED)
+        place.children[key].drop(ScopeKey.ENTERED)
         forget(composition, place.children[key], network)
     else:
         place.drop(key)
@@ -104,7 +74,7 @@ def _holds_pipeline(step: Step, network: Network) -> bool:
 
 def chosen_branch(condition: Condition | Rules, place: Place) -> tuple[Activity, ...] | None:
     """A branch is remembered by its activities, which outlast a change to the tests."""
-    ids = place.get(AT + condition.id, list)
+    ids = place.get(StepKey.AT + condition.id, list)
     bodies = condition.bodies() if ids else ()
     return (
         ()
@@ -117,7 +87,7 @@ def state_owner(run_id: str, pipeline: Pipeline, place: Place, document: str) ->
     """What the owners of a pipeline's cells begin with. `place` is the pipeline's own."""
     heritable = pipeline.start == "last-run"
     name = f"{document}\n{pipeline.id}" if heritable else place.path
-    return f"{'heir' if heritable else run_id}/{digest(name.encode())[:16]}/"
+    return f"{CellOwner.INHERITED if heritable else run_id}/{digest(name.encode())[:16]}/"
 
 
 def may_run(step: Step, leading: set[str], place: Place, network: Network) -> bool:
@@ -125,7 +95,7 @@ def may_run(step: Step, leading: set[str], place: Place, network: Network) -> bo
 
     `leading` is what `Network.leading_to` gives for those.
     """
-    if step.id not in leading or DONE + step.id in place.values:
+    if step.id not in leading or StepKey.DONE + step.id in place.values:
         return False
     alternatives = (part for handler in step.handlers for part in network.reach(handler))
     if isinstance(step, Pipeline | Loop | Call) or any(

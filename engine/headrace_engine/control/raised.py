@@ -7,11 +7,12 @@ from headrace_dscl.elements.stages import Stage
 from headrace_dscl.values import show, storable
 from headrace_engine.handlers import select
 from headrace_engine.lifecycle import ENDED, ConflictError
+from headrace_engine.store.keys import RunKey
 
 if TYPE_CHECKING:
     from headrace_engine.run import Run
 
-RAISED, _WAITING_MAX = "raised", 1000
+_WAITING_MAX = 1000
 
 
 class Raised(NamedTuple):
@@ -61,4 +62,4 @@ def pass_on(run: "Run", finished: str) -> None:
 
 def _keep(run: "Run", raised: list[Raised]) -> None:
     run.raised = raised
-    run.place.set(RAISED, raised)
+    run.place.set(RunKey.RAISED, raised)

@@ -15,14 +15,13 @@ from headrace_dscl.values import Value
 from headrace_engine import reuse
 from headrace_engine.context import Context, Frame
 from headrace_engine.control import checkpoints
-from headrace_engine.control.position import DEEDS, INSTANCE, forget
+from headrace_engine.control.position import forget
 from headrace_engine.control.workflows import Execute
 from headrace_engine.place import Place
+from headrace_engine.store.keys import RunKey, ScopeKey
 from headrace_engine.variables import Variables
 
-_LOGS, _GENERATIONS, _ANSWERED, _NOBODY = "sagas", "generations", "answered", "\n"
-_STAYED_UNKNOWN = "stayed unknown"
-"""In a compensation's place: asking again did not help, so a crash does not change `$call`."""
+_NOBODY = "\n"
 OUTCOME_UNKNOWN = "headrace.outcome-unknown"
 AskAgain = Callable[[Any, Request, str, Context], Awaitable[None]]
 
@@ -49,14 +48,14 @@ def _key(activity: Activity, context: Context) -> str:
 
 def enter(activity: Activity, context: Context) -> Context:
     key, frame = _key(activity, context), context.frame
-    generation = context.run.place.child(_GENERATIONS).get(key, int)
+    generation = context.run.place.child(RunKey.SAGA_GENERATIONS).get(key, int)
     salt = f"{frame.salt} {key} {generation}" if generation else frame.salt
     return context.framed(sagas=(*frame.sagas, key), salt=salt)
 
 
 def leave(activity: Activity, context: Context) -> None:
     if not context.frame.sagas:
-        context.run.place.child(_LOGS).drop(_key(activity, context))
+        context.run.place.child(RunKey.SAGAS).drop(_key(activity, context))
 
 
 def note(
@@ -85,7 +84,7 @@ def note(
     shared = written(activity.compensation).keys() - written(activity).keys()
     values = {n: variables.get(n) for n in used if not (n in shared and variables.is_the_runs(n))}
     values |= {ref: variables.get(ref) for ref in [getattr(activity, "instance_ref", "")] if ref}
-    named = {INSTANCE + getattr(part, "instance_name", "") for part in (activity, *parts)}
+    named = {ScopeKey.INSTANCE + getattr(part, "instance_name", "") for part in (activity, *parts)}
     instances = {
         n: known.get(n, str) for known in context.instances for n in named & known.values.keys()
     }
@@ -93,7 +92,10 @@ def note(
     if (before := log.get(key, Deed)) and not before.unanswered:
         number = before.number  # It had its effect the first time.
     else:
-        place.set(DEEDS, number := (place.get(DEEDS, int) or 0) + 1)
+        place.set(
+            RunKey.COMPENSATION_COUNT,
+            number := (place.get(RunKey.COMPENSATION_COUNT, int) or 0) + 1,
+        )
     asked = (
         (unanswered.verb, unanswered.operation, unanswered.parameters, key) if unanswered else None
     )
@@ -104,7 +106,7 @@ def note(
 
 
 def _log(context: Context) -> Place:
-    return context.run.place.child(_LOGS).child(context.frame.sagas[0])
+    return context.run.place.child(RunKey.SAGAS).child(context.frame.sagas[0])
 
 
 def begin_call(activity: Activity, request: Request, instead: str, context: Context) -> None:
@@ -174,7 +176,7 @@ async def compensate(
                 # With half of it undone, no handler may go on as if it were all there, or all gone.
                 raise FailedError(replace(error.fault, above=_NOBODY)) from None
         log.drop(name)
-    generations = run.place.child(_GENERATIONS)
+    generations = run.place.child(RunKey.SAGA_GENERATIONS)
     generations.set(key, (generations.get(key, int) or 0) + 1)
     forget(activity, context.place, run.network)
 
@@ -184,9 +186,9 @@ async def _learn_outcome(
 ) -> str:
     """Return `succeeded`, `failed` or `unknown`. A call with no answer is made again, with its key."""
     place = context.place
-    if not deed.unanswered or deed.outcome == "applied" or _ANSWERED in place.values:
+    if not deed.unanswered or deed.outcome == "applied" or ScopeKey.ANSWERED in place.values:
         return "succeeded"
-    if _STAYED_UNKNOWN in place.values:
+    if ScopeKey.STAYED_UNKNOWN in place.values:
         return "unknown"
     request = Request(*deed.unanswered, context.run.trace, earlier=deed.outcome)
     try:
@@ -197,10 +199,10 @@ async def _learn_outcome(
         if not outcome:
             return "failed"
         if outcome != "applied":
-            place.set(_STAYED_UNKNOWN, True)
+            place.set(ScopeKey.STAYED_UNKNOWN, True)
             _report_unknown(deed, request, error.fault, context)
             return "unknown"
-    place.set(_ANSWERED, True)
+    place.set(ScopeKey.ANSWERED, True)
     return "succeeded"
 
 

@@ -22,12 +22,11 @@ from headrace_dscl.values import show
 from headrace_engine import reuse
 from headrace_engine.context import FIRST, Attempt, Context, canonical
 from headrace_engine.control import constraints, sagas
-from headrace_engine.control.position import INSTANCE, OUTCOME
+from headrace_engine.store.keys import RunKey, ScopeKey
 from headrace_engine.tasks import HaltedError
 from headrace_engine.variables import Maker
 
 Calling = CreateService | OnInstance
-_ALIVE = "alive"
 _CLEAN_UP_TIMEOUT_S = 5.0
 
 
@@ -69,7 +68,7 @@ async def perform(activity: Calling, context: Context, attempt: Attempt, instead
                 _keep_outcome(_outcome_of(error, request, route), activity, request.key, context)
                 raise
             if request.earlier:
-                context.place.drop(OUTCOME + request.key)
+                context.place.drop(ScopeKey.OUTCOME + request.key)
     except FailedError as error:
         # After a crash, the instance may be gone because this very call has destroyed it.
         if request.verb != "destroy" or error.fault.status not in (404, 410):
@@ -85,8 +84,8 @@ async def perform(activity: Calling, context: Context, attempt: Attempt, instead
 
 
 def _earlier_outcome(key: str, context: Context) -> Outcome:
-    if OUTCOME + key in context.place.values:
-        return cast(Outcome, context.place.get(OUTCOME + key, str))
+    if ScopeKey.OUTCOME + key in context.place.values:
+        return cast(Outcome, context.place.get(ScopeKey.OUTCOME + key, str))
     # Storing a mark before each call would tell exactly, and cost every step two more writes.
     return "sent" if context.run.is_recovering else ""
 
@@ -102,9 +101,9 @@ def _outcome_of(error: BaseException, request: Request, route: Route) -> Outcome
 
 def _keep_outcome(outcome: Outcome, activity: Calling, key: str, context: Context) -> None:
     if outcome:
-        context.place.set(OUTCOME + key, outcome)
+        context.place.set(ScopeKey.OUTCOME + key, outcome)
     else:
-        context.place.drop(OUTCOME + key)
+        context.place.drop(ScopeKey.OUTCOME + key)
     if activity.compensation:
         sagas.end_attempt(key, outcome, context)
 
@@ -120,11 +119,13 @@ async def ask_again(activity: Calling, request: Request, instead: str, context: 
 
 def _take(result: Any, activity: Calling, route: Route, context: Context) -> None:
     if isinstance(activity, CreateService):
-        context.run.place.child(_ALIVE).set(result.encode().hex(), [activity.id, route.service])
+        context.run.place.child(RunKey.LIVE_INSTANCES).set(
+            result.encode().hex(), [activity.id, route.service]
+        )
         if activity.instance_name:
-            context.instances[-1].set(INSTANCE + activity.instance_name, result)
+            context.instances[-1].set(ScopeKey.INSTANCE + activity.instance_name, result)
     elif isinstance(activity, DestroyService):
-        context.run.place.child(_ALIVE).drop(route.handle.encode().hex())
+        context.run.place.child(RunKey.LIVE_INSTANCES).drop(route.handle.encode().hex())
     for target in getattr(activity, "results", ()):
         context.variables.set(target.variable, result, Maker(activity.id))
 
@@ -138,7 +139,7 @@ def route_of(activity: Calling | InvokeStage, context: Context, instead: str = "
         address, variable = activity.factory_gsh, activity.factory_ref
     elif activity.instance_name:
         found = (
-            place.get(INSTANCE + activity.instance_name, str)
+            place.get(ScopeKey.INSTANCE + activity.instance_name, str)
             for place in reversed(context.instances)
         )
         if handle := next(filter(None, found), None):
@@ -161,13 +162,13 @@ def route_of(activity: Calling | InvokeStage, context: Context, instead: str = "
 
 
 def _route_to(handle: str, context: Context) -> Route:
-    made = context.run.place.child(_ALIVE).get(handle.encode().hex(), list)
+    made = context.run.place.child(RunKey.LIVE_INSTANCES).get(handle.encode().hex(), list)
     return Route(handle=handle, made_by=made[1] if made else None)
 
 
 async def destroy_leftovers(context: Context) -> None:
     """Destroy the instances that are still alive. One that cannot be reached has died already."""
-    alive = context.run.place.children.get(_ALIVE)
+    alive = context.run.place.children.get(RunKey.LIVE_INSTANCES)
     for name in list(alive.values) if alive else ():
         assert alive
         request = Request("destroy", "", {}, context.key(name), context.run.trace)

@@ -11,7 +11,8 @@ from headrace_dscl.elements.handlers import CallTerm
 from headrace_dscl.elements.parameters import Parameter
 from headrace_dscl.expressions.evaluate import Lookup
 from headrace_engine.context import Context
-from headrace_engine.control.position import ENTERED, INSTANCE, INSTEAD, forget_workflow
+from headrace_engine.control.position import forget_workflow
+from headrace_engine.store.keys import ScopeKey, StepKey
 from headrace_engine.variables import Maker, Variables
 
 DEPTH_MAX = 40
@@ -33,7 +34,7 @@ async def call(
     lookup: Lookup | None = None,
 ) -> None:
     inner = _enter(call.workflow, key, context)
-    if ENTERED not in inner.place.values:
+    if ScopeKey.ENTERED not in inner.place.values:
         _give(await context.parameters(call.parameters, lookup), inner)
         for parameter in call.parameters:
             if maker := _maker(parameter, key.partition(":")[2], context.variables):
@@ -58,10 +59,10 @@ async def instead(
     """Run a workflow with its own handlers off (rule 6.1), and give its variables and their makers."""
     if workflow not in context.run.network.workflows:
         raise failed("unavailable", f"the document has no workflow {workflow!r}")
-    key = f"{INSTEAD}{workflow} {of}"
+    key = f"{StepKey.INSTEAD}{workflow} {of}"
     inner = _enter(workflow, key, context)
     try:
-        if ENTERED not in inner.place.values:
+        if ScopeKey.ENTERED not in inner.place.values:
             _give(
                 {name: inputs[name] for name in inner.variables.declared if name in inputs}, inner
             )
@@ -91,13 +92,13 @@ def _give(inputs: Mapping[str, Any], inner: Context) -> None:
     inner.variables.reset()
     for name, value in inputs.items():
         inner.variables.set(name, value)
-    inner.place.set(ENTERED, True)
+    inner.place.set(ScopeKey.ENTERED, True)
 
 
 def _leave(key: str, context: Context) -> None:
     """The caller inherits the instances that the workflow has made."""
     place = context.place.child(key)
     for name in place.values:
-        if name.startswith(INSTANCE):
+        if name.startswith(ScopeKey.INSTANCE):
             context.instances[-1].set(name, place.get(name, str))
     context.place.drop(key)

@@ -10,6 +10,7 @@ from headrace_engine.keyed.ledger import AT, NAME, UNTIL, Ledger
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Moment, State
+from headrace_engine.store.keys import LedgerName
 
 _SLOTS = columns.Slots(1_000_000)
 
@@ -29,7 +30,7 @@ def _addressed(rows: Table, more: Mapping[str, Column]) -> Table:
 
 
 class Revisions:
-    def __init__(self, state: State, name: str = "revisions") -> None:
+    def __init__(self, state: State, name: str = LedgerName.REVISIONS) -> None:
         self._state, self._name = state, name
         self._ledger: Ledger | None = None
 

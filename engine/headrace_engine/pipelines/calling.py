@@ -34,6 +34,7 @@ from headrace_engine.pipelines.witnesses import Trial, Witnesses
 from headrace_engine.pipelines.work import Flow, Turnstile, Work
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
+from headrace_engine.store.keys import PipelineKey
 from headrace_engine.tasks import Crew
 
 HTTP_ROWS = 1000
@@ -60,7 +61,7 @@ class Calling:
             work.line.news.ring()
             if counts.streak and flow.rows.num_rows and "passed" not in place.values:
                 await self._hear_next_batch(work)
-                place.set("passed", True)
+                place.set(PipelineKey.PASSED, True)
         except FailedError as error:
             batch.pardon()
             self._fault = error.fault
@@ -119,9 +120,12 @@ class _Batch:
             if self._orphans:
                 raise FailedError(verdict_on_orphan(self._orphans[0], self._stage.id).fault)
             size = count
-        elif (size := self._place.get("size", int) or 0) == 0:
+        elif (size := self._place.get(PipelineKey.CALL_SIZE, int) or 0) == 0:
             whole = self._engine.broker.takes_whole_batches(self._stage.service, self._stage.labels)
-            self._place.set("size", size := self._stage.max_rows or (count if whole else HTTP_ROWS))
+            self._place.set(
+                PipelineKey.CALL_SIZE,
+                size := self._stage.max_rows or (count if whole else HTTP_ROWS),
+            )
         self._todo.extend(Piece(start, min(start + size, count)) for start in range(0, count, size))
 
         async def start() -> None:
@@ -162,7 +166,7 @@ class _Batch:
         """The stage is at fault and not these rows, so they get another chance on resuming."""
         for piece, end in self._ends.values():
             if isinstance(end, Verdict) and end.how == "dead-letter-or-break":
-                self._place.drop(f"verdict {piece.name}")
+                self._place.drop(PipelineKey.VERDICT + piece.name)
 
     def _staff(self) -> None:
         """Keep a lane for each call that may be under way. One held by a suspect does not count:
@@ -190,7 +194,7 @@ class _Batch:
                 continue
             witnesses.dismiss(trial)
             if self._stage.each == "all" and end.how in ("split", "dead-letter-or-break"):
-                self._place.drop(f"verdict {piece.name}")
+                self._place.drop(PipelineKey.VERDICT + piece.name)
                 raise FailedError(end.fault)  # Its parts would give other answers.
             if piece.stop - piece.start == 1 or self._stage.each == "all" or end.outcome:
                 self._ends[piece.start] = piece, end
@@ -208,8 +212,8 @@ class _Batch:
     async def _settle(self, piece: Piece, trial: Trial) -> Any:
         """A piece's reply or verdict, from the record if it is there."""
         place = self._place
-        end: Any = place.get(f"reply {piece.name}", dict if self._records else bytes)
-        if end is None and (end := place.get(f"verdict {piece.name}", Verdict)) is None:
+        end: Any = place.get(PipelineKey.REPLY + piece.name, dict if self._records else bytes)
+        if end is None and (end := place.get(PipelineKey.VERDICT + piece.name, Verdict)) is None:
             if self._orphans and (verdict := self._beside_orphans(piece)):
                 return verdict
             end = await self._try(piece, trial)
@@ -217,7 +221,8 @@ class _Batch:
                 self._open.close(piece.name)
             elif call := self._open.get(piece.name):
                 end = replace(end, outcome=call.outcome, key=call.key)
-            place.set(f"{'verdict' if isinstance(end, Verdict) else 'reply'} {piece.name}", end)
+            prefix = PipelineKey.VERDICT if isinstance(end, Verdict) else PipelineKey.REPLY
+            place.set(prefix + piece.name, end)
         return end
 
     def _beside_orphans(self, piece: Piece) -> Verdict | None:

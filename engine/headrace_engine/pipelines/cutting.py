@@ -10,11 +10,11 @@ from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_engine.context import Context
-from headrace_engine.control.position import CLOSED, REPLAYS, STARTS
 from headrace_engine.log import BATCH_ROWS_MAX, Stream
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.store import ShelfError
+from headrace_engine.store.keys import PipelineKey, RunKey
 from headrace_engine.system_clock import AHEAD_MAX_US, StepDetector
 from headrace_engine.tasks import Bell
 
@@ -67,12 +67,12 @@ class Other(Struct):
 
 
 def first_position(pipeline: Pipeline, context: Context, inherited: Position | None) -> Position:
-    context.run.place.child(REPLAYS).child(CLOSED).drop(pipeline.id)
+    context.run.place.child(RunKey.REPLAYS).child(RunKey.REPLAYS_CLOSED).drop(pipeline.id)
     size = context.run.engine.log[pipeline.source].head.size
     offset = (
         size
         if pipeline.start == "latest"
-        else context.run.place.child(STARTS).get(pipeline.source, int) or 0
+        else context.run.place.child(RunKey.STARTS).get(pipeline.source, int) or 0
     )
     position = Position(inherited.offset, 0, inherited.now_us) if inherited else Position(offset)
     position.offset = max(position.offset, context.run.engine.log[pipeline.source].head.first)
@@ -96,7 +96,7 @@ class Cutter:
     def __init__(self, pipeline: Pipeline, context: Context, position: Position) -> None:
         self._id, self._context, self._engine = pipeline.id, context, context.run.engine
         self._stream = self._engine.log[pipeline.source]
-        self._replays = context.run.place.child(REPLAYS)
+        self._replays = context.run.place.child(RunKey.REPLAYS)
         self._offset, self.number, self._now_us, self._until = (
             position.offset,
             position.number,
@@ -121,7 +121,7 @@ class Cutter:
     def read_also(self, stage: str, name: str, offset: int | None, goes_first: bool) -> None:
         stream = self._engine.log[name]
         if offset is None:
-            offset = self._context.run.place.child(STARTS).get(name, int) or 0
+            offset = self._context.run.place.child(RunKey.STARTS).get(name, int) or 0
         until = None if self._until is None else stream.head.size
         self.others[stage] = Other(stream, max(offset, stream.head.first), goes_first, until)
 
@@ -153,12 +153,12 @@ class Cutter:
         """Forget the position and the batches in flight, whose replays wait for the next try."""
         place = self._context.place
         for key, batch in list(place.children.items()):
-            if (cut := batch.get("cut", Cut)) and cut.replays:
+            if (cut := batch.get(PipelineKey.CUT, Cut)) and cut.replays:
                 self._replays.set(
                     self._id, [*(self._replays.get(self._id, list) or ()), *cut.replays]
                 )
             place.drop(key)
-        place.drop("position")
+        place.drop(PipelineKey.POSITION)
 
     def tick_after(self, quiet_s: float | None) -> None:
         """Cut an empty batch if that long passes with no other."""
@@ -180,7 +180,7 @@ class Cutter:
         def ready() -> object:
             return (
                 (self.backlog and not self._is_held())
-                or f"batch {self.number}" in context.place.children
+                or f"{PipelineKey.BATCH}{self.number}" in context.place.children
                 or self._tick_due
                 or self._is_over()
                 or self._replays.get(self._id, list)
@@ -206,9 +206,9 @@ class Cutter:
 
     async def cut(self, rows_max: int, quiet_s: float) -> tuple[Cut, Table, dict[str, Table]]:
         """The next batch: its bounds, its rows, and by stage the rows of other streams."""
-        key, head = f"batch {self.number}", self._stream.head
+        key, head = f"{PipelineKey.BATCH}{self.number}", self._stream.head
         recorded = self._context.place.children.get(key)
-        cut = recorded.get("cut", Cut) if recorded else None
+        cut = recorded.get(PipelineKey.CUT, Cut) if recorded else None
         final, is_held = self._is_over(), self._is_held()
         end = head.size if self._until is None else self._until
         spans, others = {}, {}
@@ -244,7 +244,7 @@ class Cutter:
             replays = self._replays.get(self._id, list) or []
             self._replays.drop(self._id)
             if final:
-                self._replays.child(CLOSED).set(self._id, True)
+                self._replays.child(RunKey.REPLAYS_CLOSED).set(self._id, True)
             cut = Cut(
                 number=self.number,
                 offset=self._offset,
@@ -261,7 +261,7 @@ class Cutter:
                 up_since = self._clock_steps.steady_since or self._engine.up_since
                 cut.up_since_us = min(round(up_since * 1e6), clock_us)
         cut.others = spans
-        self._context.place.child(key).set("cut", cut)
+        self._context.place.child(key).set(PipelineKey.CUT, cut)
         self._offset, self.number, self._now_us = cut.stop, cut.number + 1, cut.now_us
         return cut, rows, others
 

@@ -9,18 +9,18 @@ from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import layout_digest
 from headrace_dscl.values import Value
 from headrace_engine.context import Context, Frame
-from headrace_engine.control.position import INSIDE, SNAPSHOT, state_owner
+from headrace_engine.control.position import state_owner
 from headrace_engine.control.workflows import Execute
 from headrace_engine.log import BATCH_ROWS_MAX, Sealed, dead_letters
 from headrace_engine.pipelines.assembly import Assembly
 from headrace_engine.pipelines.calling import HTTP_ROWS
 from headrace_engine.pipelines.cutting import Cutter, Position, first_position
 from headrace_engine.pipelines.routing import Emitting, through
-from headrace_engine.pipelines.stateful import OTHER
 from headrace_engine.pipelines.work import Flow, Line, Turnstile, Work
 from headrace_engine.rows import jsonrows
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS, OF_OTHER, StatefulStage
+from headrace_engine.store.keys import PipelineKey, StateKey, StepKey
 from headrace_engine.tally import RowCounts
 from headrace_engine.tasks import Bell, Crew
 from headrace_engine.variables import Variables
@@ -36,9 +36,9 @@ _REVISABLE_S = 7 * 86_400
 class Driver:
     def __init__(self, pipeline: Pipeline, context: Context, execute: Execute) -> None:
         self.pipeline, self._run, self._engine = pipeline, context.run, context.run.engine
-        self._place = place = context.place.child(INSIDE + pipeline.id)
-        if (seen := place.get(SNAPSHOT, dict)) is None:
-            place.set(SNAPSHOT, seen := context.variables.written())
+        self._place = place = context.place.child(StepKey.INSIDE + pipeline.id)
+        if (seen := place.get(PipelineKey.VARIABLES, dict)) is None:
+            place.set(PipelineKey.VARIABLES, seen := context.variables.written())
         seen = context.variables.initial() | seen
         self._variables = {"run": context.variables.get("run")} | seen
         self._crew = Crew(context.scope)
@@ -62,11 +62,11 @@ class Driver:
         if pipeline.to:
             self._operators.append(Emitting(None, pipeline.to, self._assembly.state(pipeline)))
         self._heritable = pipeline.start == "last-run"
-        if (position := place.get("position", Position)) is None:
+        if (position := place.get(PipelineKey.POSITION, Position)) is None:
             position = first_position(
                 pipeline, context, self._engine.inheritance.get(self._owner, Position)
             )
-            place.set("position", position)
+            place.set(PipelineKey.POSITION, position)
             self._clear_state()
         self._position, self._cutter = position, Cutter(pipeline, self._context, position)
         self._line = Line(
@@ -169,8 +169,10 @@ class Driver:
                 if not (
                     stage.looks_up and name in {*self._engine.tables, *self._run.network.views}
                 ):
-                    stored = await self._engine.store.cells(operator.state.owner, [OTHER])
-                    offset = int(stored[OTHER]) if stored else None
+                    stored = await self._engine.store.cells(
+                        operator.state.owner, [StateKey.OTHER_OFFSET]
+                    )
+                    offset = int(stored[StateKey.OTHER_OFFSET]) if stored else None
                     self._cutter.read_also(stage.id, name, offset, stage.looks_up)
 
     def _clear_state(self) -> None:
@@ -189,7 +191,9 @@ class Driver:
             await self._landed.until(self._has_room, scope)
             scope.check()
             cut, rows, others = await self._cutter.cut(min(self._rows_max, self._rows_top), quiet_s)
-            context = replace(self._context, place=self._place.child(f"batch {cut.number}"))
+            context = replace(
+                self._context, place=self._place.child(f"{PipelineKey.BATCH}{cut.number}")
+            )
             self._in_flight += 1
             self._computing += 1
             flows = {stage: Flow.of(events) for stage, events in others.items()}
@@ -283,8 +287,8 @@ class Driver:
         self._position = position = Position(
             cut.stop, cut.number + 1, cut.now_us, self._line.until, finished
         )
-        self._place.set("position", position)
-        self._place.drop(f"batch {cut.number}")
+        self._place.set(PipelineKey.POSITION, position)
+        self._place.drop(f"{PipelineKey.BATCH}{cut.number}")
         if self._heritable:
             self._engine.inheritance.set(self._owner, position)
         if finished:

@@ -17,10 +17,10 @@ from headrace_engine import effects
 from headrace_engine.attempts import Settled, guard
 from headrace_engine.context import FIRST, Attempt, Context
 from headrace_engine.control import workflows
-from headrace_engine.control.position import ACTING, AWAY
 from headrace_engine.handlers import Again, Circumstances, StageDefault
 from headrace_engine.pipelines.work import Work
 from headrace_engine.rows.tables import Table
+from headrace_engine.store.keys import PipelineKey, StepKey
 
 BROKEN_AFTER = 100
 _DEFAULT = (StageDefault(),)
@@ -138,7 +138,7 @@ class _Level:
             return await _Level(self._guards, self._task, self._context, self._depth + 1).guarded(
                 attempt
             )
-        away = effects.ruled_out(AWAY + self._task.key, self._context)
+        away = effects.ruled_out(StepKey.AWAY + self._task.key, self._context)
         return await self._task.attempt(replace(attempt, ruled_out=away) if away else attempt)
 
     async def alternative(self, target: str, attempt: Attempt) -> Any:
@@ -146,18 +146,18 @@ class _Level:
 
     async def perform(self, term: Effect, fault: Fault) -> None:
         """It notifies or calls once for a batch, however often its rows are halved and held."""
-        context, key = self._context, f"{ACTING}{self.id} {term.order}"
+        context, key = self._context, f"{StepKey.ACTING}{self.id} {term.order}"
         if isinstance(term, Migrate):
-            effects.migrate(fault, AWAY + self._task.key, context)
-        elif context.place.get(f"by {key}", str) in (None, self._task.key):
-            context.place.set(f"by {key}", self._task.key)
+            effects.migrate(fault, StepKey.AWAY + self._task.key, context)
+        elif context.place.get(PipelineKey.ACTED_BY + key, str) in (None, self._task.key):
+            context.place.set(PipelineKey.ACTED_BY + key, self._task.key)
             if isinstance(term, CallTerm):
                 lookup = effects.lookup(fault, context)
                 await workflows.call(term, key, context, self._guards.execute, lookup)
             else:
                 assert isinstance(term, Notify), "checking a document finds the others"
                 effects.notify(term, self.id, fault, context)
-            context.place.set(f"by {key}", "")
+            context.place.set(PipelineKey.ACTED_BY + key, "")
 
     def prepare_retry(self, action: Again) -> None:
         """An attempt on rows leaves nothing behind."""

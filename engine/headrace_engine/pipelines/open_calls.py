@@ -12,9 +12,8 @@ from msgspec.structs import replace
 from headrace_broker.faults import Fault, Outcome, outcome_after
 from headrace_engine.pipelines.guards import Verdict
 from headrace_engine.place import Place
+from headrace_engine.store.keys import PipelineKey
 
-OPEN_CALLS = "open calls"
-"""In a stage's place for one batch: an `OpenCall` by the name of its piece."""
 OUTCOME_UNKNOWN_REASON = "outcome unknown"
 APPLIED_REASON = "applied"
 """With these begin the reasons of dead letters that a replay could apply a second time."""
@@ -36,7 +35,7 @@ class OpenCalls:
     """The durable record of one batch's open calls at one stage."""
 
     def __init__(self, place: Place, batch_rows: int) -> None:
-        self._place = place.child(OPEN_CALLS)
+        self._place = place.child(PipelineKey.OPEN_CALLS)
         self._batch_rows = batch_rows
 
     def get(self, piece: str) -> OpenCall | None:

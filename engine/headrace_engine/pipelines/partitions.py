@@ -21,23 +21,22 @@ from headrace_engine.pipelines.work import Work
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, PLACE, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State, StatefulStage
+from headrace_engine.store.keys import StateKey
 
 if TYPE_CHECKING:
     from headrace_engine.engine import Engine
 
-_COUNT, _HELD = "partitions", "held"
-"""The stage's own cells. Each partition has another owner."""
 _Part = tuple[Batch, Column]
 """With the places that its rows had in the whole."""
 
 
 def count_for(state: State, declared: int) -> int:
     """A stage keeps the count that its state began with."""
-    if kept := state.get([_COUNT]):
-        return int(kept[_COUNT])
+    if kept := state.get([StateKey.PARTITION_COUNT]):
+        return int(kept[StateKey.PARTITION_COUNT])
     if declared == 1 or state.scan("", "\U0010ffff", 1):
         return 1
-    state.put(_COUNT, b"%d" % declared)
+    state.put(StateKey.PARTITION_COUNT, b"%d" % declared)
     return declared
 
 
@@ -111,9 +110,9 @@ class Partitions:
             made.append(tables.without(batch.rows, outcome.refused) if is_passing else outcome.rows)
         merged.wake_us = min((o.wake_us for o in outcomes if o.wake_us is not None), default=None)
         merged.more = any(outcome.more for outcome in outcomes)
-        held = self._state.get([_HELD]) if moment.final else {}
+        held = self._state.get([StateKey.HELD_ROWS]) if moment.final else {}
         if held:
-            self._state.delete(_HELD)
+            self._state.delete(StateKey.HELD_ROWS)
         rows = tables.concat([*map(tables.unpack, held.values()), *made])
         if lost := [outcome.gone for outcome in outcomes if outcome.gone]:
             gone = tables.concat(lost)
@@ -135,7 +134,7 @@ class Partitions:
         if all(unfinished):
             reached = min(pc.max(some[by]).as_py() for some in unfinished)
             count = pc.search_sorted(rows[by], pa.scalar(reached)).as_py()
-        self._state.put(_HELD, tables.pack(rows.slice(count)))
+        self._state.put(StateKey.HELD_ROWS, tables.pack(rows.slice(count)))
         return rows.slice(0, count)
 
 

@@ -27,13 +27,8 @@ from headrace_engine.stages import (
     Outcome,
     StatefulStage,
 )
+from headrace_engine.store.keys import PipelineKey, StateKey
 
-OTHER = "other"
-"""The cell that says how far a stage has read its other stream."""
-NO_TABLE = "no table "
-"""With a stage's id, the key of its handlers' verdict on a batch whose table cannot be read."""
-READING_TABLE = "reading table "
-"""With a stage's id, the key of its handlers' progress towards that verdict."""
 _ASK_AGAIN_US = 5_000_000
 _PLACE = tables.HIDDEN + "place in the batch"
 
@@ -137,7 +132,7 @@ class Stateful:
         if stage.id in work.others:
             start, stop, _ = work.cut.others[stage.id]
             if start != stop:
-                self.state.put(OTHER, b"%d" % stop)
+                self.state.put(StateKey.OTHER_OFFSET, b"%d" % stop)
                 batch.other = await self._as_other(machine, work.others[stage.id], work)
         elif stage.streams_read() and batch.rows.num_rows:
             table = await self._guarded(partial(self._read_table, work), work)
@@ -160,7 +155,7 @@ class Stateful:
         A verdict is kept with the batch, so that later stages get the same after a crash.
         """
         stage, context = self.stage, work.context
-        if kept := context.place.get(NO_TABLE + stage.id, Verdict):
+        if kept := context.place.get(PipelineKey.NO_TABLE + stage.id, Verdict):
             return kept
 
         async def attempt(attempt: Attempt) -> Table | Fault:
@@ -175,14 +170,14 @@ class Stateful:
             except FailedError as error:
                 return replace(error.fault, activity=stage.id)  # The query is at fault.
 
-        task = Task(READING_TABLE + stage.id, attempt, lambda _, again: attempt(again))
+        task = Task(PipelineKey.READING_TABLE + stage.id, attempt, lambda _, again: attempt(again))
         result = await self._guards.run(task, context)
         if isinstance(result, Fault):
             raise FailedError(result)
         if isinstance(result, Verdict):
             if result.how not in ("skip", "dead-letter"):
                 raise FailedError(result.fault)  # No handler was written, and no row is at fault.
-            context.place.set(NO_TABLE + stage.id, result)
+            context.place.set(PipelineKey.NO_TABLE + stage.id, result)
         return result
 
     def _set_aside(self, rows: Table, verdict: Verdict, work: Work) -> Table:

@@ -10,7 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from headrace_dscl.network import digest
-from headrace_engine.store import Store, keys
+from headrace_engine.store import Store
+from headrace_engine.store.keys import PATH_SEPARATOR, Owner
 
 _FILE_NAME = re.compile(r"([^/]+)/(\d{15})-(\d{15})-([0-9a-f]+)\.(?:parquet|arrow|partial)")
 
@@ -68,7 +69,7 @@ def new_file_name(stream: str, start: int, last: int, ending: str) -> str:
 
 
 def entry_key(stream: str, segment: Segment) -> tuple[str, str]:
-    return keys.Owner.SEGMENTS, stream + keys.PATH_SEPARATOR + segment.file
+    return Owner.SEGMENTS, stream + PATH_SEPARATOR + segment.file
 
 
 class Listing(NamedTuple):
@@ -84,14 +85,14 @@ class Listing(NamedTuple):
     async def read(cls, store: Store) -> "Listing":
         segments = []
         ends = {}
-        for key, value in await store.entries(keys.Owner.SEGMENTS):
-            match key.split(keys.PATH_SEPARATOR):
+        for key, value in await store.entries(Owner.SEGMENTS):
+            match key.split(PATH_SEPARATOR):
                 case [stream]:
                     ends[stream] = int(value)
                 case [stream, _]:
                     segments.append((stream, msgspec.json.decode(value, type=Segment)))
         segments.sort(key=lambda pair: (pair[0], pair[1].start))
-        stored_heads = await store.entries(keys.Owner.STREAM_HEADS)
+        stored_heads = await store.entries(Owner.STREAM_HEADS)
         heads = {name: msgspec.json.decode(value, type=Head) for name, value in stored_heads}
         return cls(heads, segments, ends)
 

@@ -10,8 +10,9 @@ from collections.abc import Awaitable, Callable, Mapping
 import msgspec
 from msgspec.structs import replace
 
-from headrace_engine.store import FORMAT_VERSION, Changes, Store, StoreError, checksums, keys
+from headrace_engine.store import FORMAT_VERSION, Changes, Store, StoreError, checksums
 from headrace_engine.store.catalogue import FileName, Listing, entry_key
+from headrace_engine.store.keys import Owner
 from headrace_engine.store.shelf import Shelf
 
 
@@ -28,7 +29,7 @@ async def _from_format_1(store: Store) -> Changes:
     for file in files - listing.files - set(listing.unknown(files)):
         name = FileName.parse(file)
         if name and name.suffix.isdigit() and int(name.suffix) < store.epoch:
-            changes.entries[keys.Owner.SEGMENT_GARBAGE, file] = b"true"
+            changes.entries[Owner.SEGMENT_GARBAGE, file] = b"true"
     return changes
 
 

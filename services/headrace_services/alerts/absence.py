@@ -14,6 +14,7 @@ from headrace_engine.keyed.ledger import AT, NAME, Ledger
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
+from headrace_engine.store.keys import LedgerName, StateKey
 from headrace_engine.system_clock import AHEAD_MAX_US
 from headrace_services.alerts.element import Alert
 from headrace_services.alerts.events import Turn, events, new_id, remembered
@@ -43,9 +44,14 @@ class Absence(Machine):
     def __init__(self, alert: Alert, state: State) -> None:
         self._alert, self._state, self.inputs = alert, state, inputs_of(alert.by, alert.time)
         self._span_us = round((alert.absent or 0) * 1e6)
-        self._heard, self._firing = Ledger(state, "heard"), Ledger(state, "firing")
+        self._heard, self._firing = (
+            Ledger(state, LedgerName.ALERT_HEARD),
+            Ledger(state, LedgerName.ALERT_FIRING),
+        )
         self._order = Order(alert, state)
-        self._marks = msgspec.json.decode(state.get(["marks"]).get("marks", b"{}"), type=Marks)
+        self._marks = msgspec.json.decode(
+            state.get([StateKey.WATERMARK]).get(StateKey.WATERMARK, b"{}"), type=Marks
+        )
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         marks, outcome, rows = self._marks, Outcome(), None
@@ -70,7 +76,7 @@ class Absence(Machine):
             outcome.emitted[ALERTS] = tables.concat(filter(None, made))
         if marks.oldest is not None:
             outcome.wake_us = min(marks.oldest + self._span_us + 1 - now, self._span_us // _TICKS)
-        self._state.put("marks", msgspec.json.encode(marks))
+        self._state.put(StateKey.WATERMARK, msgspec.json.encode(marks))
         return outcome
 
     def _counted(self, batch: Batch, moment: Moment, outcome: Outcome) -> Table | None:

@@ -12,6 +12,7 @@ from headrace_engine.keyed.revisions import revisable
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, IDENTITY, Column, Table
 from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
+from headrace_engine.store.keys import LedgerName
 from headrace_services.alerts.element import Alert
 from headrace_services.alerts.events import Turn, events, new_id, remembered
 from headrace_services.alerts.order import Order, is_outdated
@@ -33,7 +34,7 @@ class Condition(Machine):
         }
         self._alert, self.inputs = alert, inputs_of(alert.by, alert.time, **tests)
         self._held_us = round((alert.held or 0) * 1e6)
-        self._states = Ledger(state, "states")
+        self._states = Ledger(state, LedgerName.ALERT_STATES)
         self._order = Order(alert, state)
 
     def ignores(self, inputs: Table) -> bool:

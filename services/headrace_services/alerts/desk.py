@@ -24,6 +24,7 @@ from headrace_engine.place import Place
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import ALERTS
+from headrace_engine.store.keys import AlertKey
 from headrace_engine.tasks import Bell, Scope
 from headrace_services.alerts.config import ChannelConfig
 from headrace_services.alerts.element import Source
@@ -50,12 +51,12 @@ class Desk:
         tasks: asyncio.TaskGroup,
     ) -> None:
         self._engine, self._place, self.channels, self._tasks = engine, place, channels, tasks
-        self._stream, self._stored = engine.log[ALERTS], place.child("firing")
+        self._stream, self._stored = engine.log[ALERTS], place.child(AlertKey.FIRING)
         self._bell, self._has_freed = Bell(), False
         self.on_event: Callable[[Event], object] = bool
         self.history = History(engine)
         self.silences, self._inhibitions = (
-            Silences(place.child("silences"), engine.now),
+            Silences(place.child(AlertKey.SILENCES), engine.now),
             Inhibitions(),
         )
         self.outboxes: dict[str, Outbox] = {}
@@ -74,17 +75,17 @@ class Desk:
             for to, when in alert.told.items()
         ):
             self._expect_reminder(destination, name, max(engine.now() - when, 0))
-        for name in list(place.child("outboxes").children):
+        for name in list(place.child(AlertKey.OUTBOXES).children):
             self.outbox(bytes.fromhex(name).decode())
 
     @property
     def offset(self) -> int:
-        return self._stream.first_from(self._place.get("offset", int) or 0)
+        return self._stream.first_from(self._place.get(AlertKey.OFFSET, int) or 0)
 
     @property
     def orders(self) -> list[_Order]:
         """Each retirement waits until the events before it have been read."""
-        return self._place.get("orders", list[_Order]) or []
+        return self._place.get(AlertKey.RETIREMENTS, list[_Order]) or []
 
     @property
     def has_caught_up(self) -> bool:
@@ -95,7 +96,7 @@ class Desk:
             name, _, url = destination.partition("\n")
             self.outboxes[destination] = Outbox(
                 self._engine,
-                self._place.child("outboxes").child(destination.encode().hex()),
+                self._place.child(AlertKey.OUTBOXES).child(destination.encode().hex()),
                 _webhook(url) if url else self.channels.get(name),
                 self._tasks,
                 partial(self._sent, name),
@@ -108,7 +109,7 @@ class Desk:
             self.history.note("sent", notice.event, notice.document, channel=channel, note=what)
 
     def retire(self, which: Retirement) -> None:
-        self._place.set("orders", [*self.orders, (self._stream.head.size, which)])
+        self._place.set(AlertKey.RETIREMENTS, [*self.orders, (self._stream.head.size, which)])
         self._bell.ring()
 
     def notify(self, event: dict[str, Any], document: str, destinations: Sequence[str]) -> None:
@@ -165,7 +166,7 @@ class Desk:
     async def _advance(self) -> None:
         offset, orders = self.offset, self.orders
         if due := [which for at, which in orders if at <= offset]:
-            self._place.set("orders", orders[len(due) :])
+            self._place.set(AlertKey.RETIREMENTS, orders[len(due) :])
             return self.resolve(_retired(self.firing.values(), due), "its rule has ended")
         # Nothing is sent before all that is there has been read, as an inhibitor may come last.
         stop, fresh = orders[0][0] if orders else self._stream.head.size, dict[str, Firing]()
@@ -180,7 +181,7 @@ class Desk:
                         self._introduce(alert)
                     self._end(alert, event)
                     self._has_freed |= bool(alert.source.inhibits)
-            self._place.set("offset", offset + table.num_rows)
+            self._place.set(AlertKey.OFFSET, offset + table.num_rows)
         for count, alert in enumerate(fresh.values(), 1):
             self._introduce(alert)
             if count % _EVENTS_AT_ONCE == 0:

@@ -17,11 +17,10 @@ from headrace_dscl.errors import InvalidError
 from headrace_dscl.values import conform, format_time
 from headrace_engine.place import Place
 from headrace_engine.runs import UnknownError
+from headrace_engine.store.keys import AlertKey
 from headrace_engine.system_clock import StepDetector
 from headrace_services.alerts.records import Firing
 
-FROM_NOW = "from now"
-"""The place that names the silences which were given no start."""
 _ENDED_KEPT = 100
 """Silences that have ended are kept for a while, as it may be the system clock that is wrong."""
 _Text = Annotated[str, Meta(max_length=1000)]
@@ -81,7 +80,7 @@ class Silences:
 
     def __init__(self, place: Place, now: Callable[[], float]) -> None:
         self._place = place
-        self._from_now = place.child(FROM_NOW)
+        self._from_now = place.child(AlertKey.SILENCES_FROM_NOW)
         self._clock_steps = StepDetector(now)
         self.active: dict[str, Silence] = {}
         self._changes_at = 0.0

@@ -17,6 +17,7 @@ from headrace_engine.pipelines.watching import NOTES
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, REVISED, Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
+from headrace_engine.store.keys import LedgerName, StateKey
 from headrace_engine.system_clock import AHEAD_MAX_US
 from headrace_services.alerts.element import Alert
 from headrace_services.clock import NEVER
@@ -24,10 +25,6 @@ from headrace_services.keys import times_us
 
 OLD, FUTURE = 1, 2
 """The verdicts on a row that is left out. One that counts has 0."""
-NEWEST_TIMES, NEWEST_WINDOWS = "times", "newest"
-"""The ledgers of each key's newest row: by `time`, and by the time that a revisable row is about."""
-LATEST = "latest "
-"""With a ledger's name: the cell for the newest time of any key."""
 _DAY_US = 86_400_000_000
 """No time zone puts a time further ahead."""
 _YEAR_US = 366 * _DAY_US
@@ -60,7 +57,7 @@ class _NewestTimes:
     def __init__(self, state: State, name: str) -> None:
         self._state = state
         self._ledger = Ledger(state, name)
-        self._cell = LATEST + name
+        self._cell = StateKey.LATEST_TIME + name
         stored = state.get([self._cell]).get(self._cell, b"[%d, %d]" % (NEVER, NEVER))
         self._latest_us, self._greatest_us = msgspec.json.decode(stored, type=tuple[int, int])
         """The newest time, and the greatest that any key may have stored, which never falls."""
@@ -146,8 +143,8 @@ class Order:
     def __init__(self, alert: Alert, state: State) -> None:
         self._has_time = bool(alert.time)
         self._note = f"{NOTES} order {(alert.by, alert.time)}"
-        self._by_time = _NewestTimes(state, NEWEST_TIMES)
-        self._by_window = _NewestTimes(state, NEWEST_WINDOWS)
+        self._by_time = _NewestTimes(state, LedgerName.ALERT_NEWEST_TIMES)
+        self._by_window = _NewestTimes(state, LedgerName.ALERT_NEWEST_WINDOWS)
 
     def all_count(self, inputs: Table) -> bool:
         """Whether it is known, with no step, that no row is left out."""

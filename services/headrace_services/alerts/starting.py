@@ -12,6 +12,7 @@ from headrace_engine.keyed.columns import keys_of
 from headrace_engine.keyed.ledger import AT, NAME, Ledger
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.stages import Batch, Child, Fragment, Machine, Moment, Outcome, State
+from headrace_engine.store.keys import LedgerName
 from headrace_services.alerts.element import Start
 
 
@@ -26,7 +27,7 @@ class Starting(Machine):
             for place, p in enumerate(stage.parameters)
         }
         self.inputs = Fragment(columns=keys | values, keep=(*keys, *values), required=tuple(keys))
-        self._stage, self._started = stage, Ledger(state, "started")
+        self._stage, self._started = stage, Ledger(state, LedgerName.STARTED_KEYS)
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         stage, outcome = self._stage, Outcome()

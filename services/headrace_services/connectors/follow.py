@@ -12,6 +12,7 @@ import msgspec
 
 from headrace_dscl.durations import parse_duration
 from headrace_dscl.errors import InvalidError
+from headrace_engine.store.keys import SourceKey
 from headrace_services.capture.records import InputError
 from headrace_services.connectors.following.listing import Listing
 from headrace_services.connectors.following.marks import File, Mark, version
@@ -20,9 +21,6 @@ from headrace_services.connectors.following.tracker import OPEN_MAX, Tracker
 from headrace_services.connectors.link import ConnectorError
 from headrace_services.connectors.source_link import SourceLink
 
-FILES = "files"
-IS_FOLDER = "is a folder"
-SURVEY = "survey"
 POLL_S = 0.1
 _TROUBLED_POLL_S = 1.0
 
@@ -39,11 +37,11 @@ class Follower:
 
     def __init__(self, link: SourceLink) -> None:
         self._link = link
-        self._marks = link.place.child(FILES)
+        self._marks = link.place.child(SourceKey.FILES)
         self._failure = InputError if link.is_once else ConnectorError
         olddir, self._last_line_after_s = self._options()
         self._home = self._find_home()
-        survey = link.place.get(SURVEY, Survey)
+        survey = link.place.get(SourceKey.SURVEY, Survey)
         self._survey = (
             survey if survey and survey.olddir == olddir else Survey(time.time_ns(), olddir)
         )
@@ -69,8 +67,8 @@ class Follower:
     def _find_home(self) -> Path:
         """The folder that all of the source's files are in or under."""
         link = self._link
-        if Path(link.url).is_dir() or link.place.get(IS_FOLDER, bool):
-            link.place.set(IS_FOLDER, True)
+        if Path(link.url).is_dir() or link.place.get(SourceKey.IS_FOLDER, bool):
+            link.place.set(SourceKey.IS_FOLDER, True)
             return Path(link.url)
         return Path(re.split(r"[*?[]", link.url)[0] + "_").parent
 
@@ -107,8 +105,11 @@ class Follower:
         for key, file in files.items():
             if self._marks.get(key, Mark) != file.mark:
                 self._marks.set(key, file.mark)
-        if not self._tracker.is_first and self._link.place.get(SURVEY, Survey) != self._survey:
-            self._link.place.set(SURVEY, self._survey)
+        if (
+            not self._tracker.is_first
+            and self._link.place.get(SourceKey.SURVEY, Survey) != self._survey
+        ):
+            self._link.place.set(SourceKey.SURVEY, self._survey)
 
     async def _read(self, file: File) -> bool:
         """Store what a file has. Gives whether the later files of its log may be read."""

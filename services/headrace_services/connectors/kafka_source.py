@@ -25,12 +25,10 @@ from confluent_kafka.admin import AdminClient
 from msgspec import Struct
 
 from headrace_dscl.values import format_time
+from headrace_engine.store.keys import SourceKey
 from headrace_services.connectors.kafka_client import WAIT_S, Connection, connected, settings
 from headrace_services.connectors.link import ConnectorError
-from headrace_services.connectors.source_link import POSITION, SourceLink
-
-TOPIC_IDENTITY = "topic identity"
-"""The stored key of the `Identity` that the offsets belong to. Format 1 has none."""
+from headrace_services.connectors.source_link import SourceLink
 
 _POLL_S = 0.25
 _LOOK_IDLE_S = 10.0
@@ -150,7 +148,7 @@ async def source(link: SourceLink) -> None:
 
 
 def _stored_offsets(link: SourceLink) -> dict[int, int]:
-    return dict(link.place.get(POSITION, list) or ())
+    return dict(link.place.get(SourceKey.POSITION, list) or ())
 
 
 def _reconcile(
@@ -166,7 +164,7 @@ def _reconcile(
     `refused` are the partitions whose stored offsets the broker has just refused.
     """
     offsets = _stored_offsets(link)
-    earlier = link.place.get(TOPIC_IDENTITY, Identity)
+    earlier = link.place.get(SourceKey.TOPIC_IDENTITY, Identity)
     if earlier is None:
         # Format 1 has no offset for a partition from which it has read nothing.
         offsets = (ends if policy in _LATEST and not offsets else oldest) | offsets
@@ -197,8 +195,8 @@ def _reconcile(
         ]
         where = f"{link.target} at {format_time(link.engine.now())}"
         link.report_gap(where, known, topic=link.target, partitions=moves)
-    link.place.set(TOPIC_IDENTITY, identity)
-    link.place.set(POSITION, list(starts.items()))
+    link.place.set(SourceKey.TOPIC_IDENTITY, identity)
+    link.place.set(SourceKey.POSITION, list(starts.items()))
 
 
 def _resume_at(
@@ -241,7 +239,7 @@ async def _consume(
         reached = stored | fetched.offsets
         if reached != stored:
             stored = reached
-            note_offsets = partial(link.place.set, POSITION, list(stored.items()))
+            note_offsets = partial(link.place.set, SourceKey.POSITION, list(stored.items()))
             await link.store(fetched.payloads, note_offsets)
             consumer.commit(offsets=as_partitions(), asynchronous=True)
         if fetched.errors:

@@ -14,12 +14,10 @@ from paho.mqtt import client as paho
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from headrace_dscl.values import format_time
+from headrace_engine.store.keys import ConnectorKey, SourceKey
 from headrace_services.connectors.link import ConnectorError
 from headrace_services.connectors.mqtt_client import Connection, connected
-from headrace_services.connectors.source_link import IS_NEW, SourceLink
-
-SESSIONS = "sessions"
-"""The stored branch, in a connector's shared state, of each client id's `Session`."""
+from headrace_services.connectors.source_link import SourceLink
 
 _FAREWELL_S = 1.0
 
@@ -66,15 +64,15 @@ class _Subscriber:
     def __init__(self, link: SourceLink, client_id: str) -> None:
         self._link = link
         self._client_id = client_id
-        self._sessions = link.shared.child(SESSIONS)
+        self._sessions = link.shared.child(ConnectorKey.MQTT_SESSIONS)
         session = self._sessions.get(client_id, Session)
-        if session is None and IS_NEW not in link.place.values:
+        if session is None and SourceKey.IS_NEW not in link.place.values:
             # Format 1 kept no record. A source that has brought no event may never have connected.
             if not link.stream.head.size:
-                link.place.set(IS_NEW, True)
+                link.place.set(SourceKey.IS_NEW, True)
             session = Session([link.target])
             self._sessions.set(client_id, session)
-        self._is_new = IS_NEW in link.place.values
+        self._is_new = SourceKey.IS_NEW in link.place.values
         self._session = session or Session([])
         self._awaited = self._session.last_stored
         """If the server sends this again, then all that it sent before has been stored twice."""
@@ -153,7 +151,7 @@ class _Subscriber:
         if not connection.is_full:
             session.topics = [link.target]
             self._save()
-        link.place.drop(IS_NEW)
+        link.place.drop(SourceKey.IS_NEW)
 
     async def store(self, connection: Connection) -> None:
         """Store the messages that have come, and acknowledge them."""

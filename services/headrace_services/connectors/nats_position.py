@@ -13,10 +13,8 @@ from msgspec import Struct
 from nats.aio.msg import Msg
 from nats.js import api
 
-from headrace_services.connectors.source_link import POSITION, SourceLink
-
-COVERAGE = "coverage"
-"""The stored key of a source's `Coverage`. Format 1 has only its `POSITION`."""
+from headrace_engine.store.keys import SourceKey
+from headrace_services.connectors.source_link import SourceLink
 
 _ROUNDING_S = 2e-6
 """The library rounds a message's time to microseconds."""
@@ -80,18 +78,18 @@ class Position:
         return datetime.fromtimestamp(last_time + _ROUNDING_S, UTC)
 
     def save(self) -> None:
-        self._link.place.set(POSITION, [self._born, self.sequence])
-        self._link.place.set(COVERAGE, self.coverage)
+        self._link.place.set(SourceKey.POSITION, [self._born, self.sequence])
+        self._link.place.set(SourceKey.COVERAGE, self.coverage)
 
     def resume(
         self, state: api.StreamState, consumers: list[api.ConsumerInfo], oldest_time: float | None
     ) -> None:
         """Take up the stored position. `consumers` are those of ours that the server has."""
-        stored = self._link.place.get(POSITION, list)
+        stored = self._link.place.get(SourceKey.POSITION, list)
         if stored is None:
             return
         born, sequence = stored
-        coverage = self._link.place.get(COVERAGE, Coverage)
+        coverage = self._link.place.get(SourceKey.COVERAGE, Coverage)
         # An update can change a stream's birth. Our consumer shows that it is the same stream, and
         # so does a message that is no newer than those stored.
         last_time = coverage.last_time if coverage else None

@@ -18,15 +18,13 @@ from headrace_engine.keyed import columns
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, RETRACTED, Column, Table
 from headrace_engine.store.hosts import Hosts
+from headrace_engine.store.keys import SinkKey
 from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError
 from headrace_services.connectors.postgres_errors import RowError, blames_a_row, is_transient
 from headrace_services.connectors.postgres_restore import ALWAYS, RestoreGuard
 from headrace_services.connectors.postgres_statements import ABOUT, ABOUT_SQL, START, Statements
 from headrace_services.connectors.postgres_table import ID, STATEMENT_TIMEOUT, TargetTable
 from headrace_services.connectors.sink_link import OFFSET, SinkLink, row_ids
-
-COLUMNS = "columns"
-"""Stored: the columns that the stream has had fields for. An update leaves all others alone."""
 
 _CONNECT_S = 10
 _WAIT_S = 60
@@ -66,7 +64,7 @@ class _Writer:
     async def write(self, offset: int, events: Table) -> None:
         link = self._link
         self._refused = {}
-        known = link.place.get(COLUMNS, list[str]) or []
+        known = link.place.get(SinkKey.COLUMNS, list[str]) or []
         async with self._db.transaction():
             await self._begin()
             await self._table.refresh()
@@ -76,7 +74,7 @@ class _Writer:
             await self._guard.note_batch(offset + events.num_rows - 1)
         await self._guard.note_commit()
         if new := ({*tables.visible(rows)} & {*self._table.columns}) - {*known}:
-            link.place.set(COLUMNS, [*known, *sorted(new)])
+            link.place.set(SinkKey.COLUMNS, [*known, *sorted(new)])
         for number, reason in sorted(self._refused.items()):
             link.refuse(number, jsonrows.json_lines(events.slice(number - offset, 1)), reason)
 

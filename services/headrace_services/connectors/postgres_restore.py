@@ -14,15 +14,10 @@ from typing import Any
 import asyncpg
 from msgspec import Struct
 
+from headrace_engine.store.keys import SinkKey
 from headrace_services.connectors.postgres_table import ID, TargetTable
 from headrace_services.connectors.sink_link import SinkLink
 
-WRITERS = "writers"
-"""Stored: the names of this store's connections that may have made the last note."""
-NEXT_XID = "next-xid"
-"""Stored: a transaction id above those of all that the sink has recorded as delivered."""
-FOREIGN = "foreign"
-"""Stored: each `Foreign` span."""
 PROGRESS_TABLE = "headrace_sinks"
 
 ALWAYS = -1
@@ -57,7 +52,7 @@ class RestoreGuard:
         self._writer = os.urandom(8).hex()
         self._progress: str | None = None
         """The table of notes, in SQL. None if this role may not have one."""
-        self._foreign = link.place.get(FOREIGN, list[Foreign]) or []
+        self._foreign = link.place.get(SinkKey.FOREIGN, list[Foreign]) or []
 
     async def open(self) -> None:
         """Compare the last note with the store. What this stores must be durable before any write."""
@@ -68,21 +63,21 @@ class RestoreGuard:
             query = f"SELECT * FROM {self._progress} WHERE name = $1"
             note = await self._db.fetchrow(query, link.name)
         now = await self._db.fetchval(_NEXT_XID)
-        known = link.place.get(NEXT_XID, int)
+        known = link.place.get(SinkKey.NEXT_XID, int)
         oldest = now - _XIDS // 2
         writers = [self._writer]
         self._foreign = [span for span in self._foreign if oldest < span.stop <= now]
         if note is None:
             if known is None:
-                link.place.set(NEXT_XID, now)
+                link.place.set(SinkKey.NEXT_XID, now)
             elif not self._progress:
                 self._add(Foreign(max(known, oldest), now, 0))  # Nothing shows that they are not.
         elif self._is_ours(note):
             writers.append(note["writer"])
         else:
             self._add(Foreign(max(known or 0, oldest), now, note["written_us"]))
-        link.place.set(WRITERS, writers)
-        link.place.set(FOREIGN, self._foreign)
+        link.place.set(SinkKey.WRITERS, writers)
+        link.place.set(SinkKey.FOREIGN, self._foreign)
 
     async def _open_progress(self) -> str | None:
         name = f"{self._table.schema}.{PROGRESS_TABLE}"
@@ -104,14 +99,14 @@ class RestoreGuard:
         return name
 
     def _is_ours(self, note: Any) -> bool:
-        writers = self._link.place.get(WRITERS, list[str]) or []
+        writers = self._link.place.get(SinkKey.WRITERS, list[str]) or []
         last_event = self._link.event_id(note["last_offset"])
         return note["writer"] in writers and note["last_event"] == last_event
 
     def _add(self, span: Foreign) -> None:
         if span.start < span.stop:
             self._foreign = [*(old for old in self._foreign if old.start != span.start), span]
-            self._link.place.set(FOREIGN, self._foreign)
+            self._link.place.set(SinkKey.FOREIGN, self._foreign)
 
     def protects(self, row: str, about_us: str) -> str | None:
         """SQL for whether another copy wrote that row after that time. None if no row is protected."""
@@ -136,7 +131,7 @@ class RestoreGuard:
         )
 
     async def note_commit(self) -> None:
-        self._link.place.set(NEXT_XID, await self._db.fetchval(_NEXT_XID))
+        self._link.place.set(SinkKey.NEXT_XID, await self._db.fetchval(_NEXT_XID))
 
     @asynccontextmanager
     async def across_rewrite(self) -> AsyncIterator[None]:

@@ -23,18 +23,12 @@ from msgspec.structs import replace
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import REVISED, Table
 from headrace_engine.store.directory import sync_directory
+from headrace_engine.store.keys import SinkKey
 from headrace_engine.tasks import Scope
 from headrace_services.connectors.link import ConnectorError
-from headrace_services.connectors.sink_link import CONFLICT, OFFSET, REWRITES, SinkLink
+from headrace_services.connectors.sink_link import CONFLICT, OFFSET, SinkLink
 from headrace_services.outputs import formats
 from headrace_services.outputs.output import Output
-
-CONTENT = "content"
-"""Stored: the file's `Content`."""
-REPLACEMENT = "replacement"
-"""Stored before the file is replaced: the `Replacement` that may be there after a crash."""
-FORMAT_1_FILE = "file"
-"""Stored by format 1 in place of `CONTENT`: the file's size and its columns."""
 
 _REST = 10
 """After writing a file anew, a sink rests this many times as long."""
@@ -95,7 +89,7 @@ class SingleFile:
 
     async def keep_up(self) -> None:
         link = self._link
-        link.place.set(REWRITES, True)
+        link.place.set(SinkKey.REWRITES, True)
         while await link.stream.has(link.delivered, Scope()):
             if _Stamp.of(self._path) != self._stamp:
                 await self._inspect()
@@ -119,9 +113,9 @@ class SingleFile:
 
     def _record(self, content: Content) -> None:
         self._content = content
-        self._link.place.set(CONTENT, content)
-        self._link.place.drop(REPLACEMENT)
-        self._link.place.drop(FORMAT_1_FILE)
+        self._link.place.set(SinkKey.CONTENT, content)
+        self._link.place.drop(SinkKey.REPLACEMENT)
+        self._link.place.drop(SinkKey.FORMAT_1_FILE)
 
     def _check_unchanged(self, file: Path | int) -> None:
         if _Stamp.of(file) != self._stamp:
@@ -170,7 +164,7 @@ class SingleFile:
         link = self._link
         stop = link.stream.head.size
         content = await self._render(stop)
-        link.place.set(REPLACEMENT, Replacement(content, stop))
+        link.place.set(SinkKey.REPLACEMENT, Replacement(content, stop))
         self._check_unchanged(self._path)
         kept = None
         if self._holds_more_than(content):
@@ -234,11 +228,11 @@ class SingleFile:
     async def _known_start(self, size: int) -> Content | None:
         """What the sink has written, if the file still begins with that."""
         link = self._link
-        content = link.place.get(CONTENT, Content) or await self._format_1_content(size)
+        content = link.place.get(SinkKey.CONTENT, Content) or await self._format_1_content(size)
         is_old = await self._begins_with(content, size)
         if is_old and content.size == size:
             return content
-        replacement = link.place.get(REPLACEMENT, Replacement)
+        replacement = link.place.get(SinkKey.REPLACEMENT, Replacement)
         if replacement and await self._begins_with(replacement.content, size):
             await asyncio.to_thread(sync_directory, self._path.parent)
             self._record(replacement.content)
@@ -255,7 +249,7 @@ class SingleFile:
         """Format 1 has no checksum, so the delivered events are written again to get one."""
         content = await self._render(self._link.delivered)
         self._partial.unlink()
-        recorded_size, columns = self._link.place.get(FORMAT_1_FILE, list) or (0, [])
+        recorded_size, columns = self._link.place.get(SinkKey.FORMAT_1_FILE, list) or (0, [])
         if recorded_size != size or await self._begins_with(content, size):
             return content
         # The size is reason enough to append to the file, but not to destroy it.

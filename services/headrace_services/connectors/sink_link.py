@@ -19,21 +19,11 @@ from headrace_engine.place import Place
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import IDENTITY, Column, Table
 from headrace_engine.stages import DEAD_LETTERS
+from headrace_engine.store.keys import SinkKey
 from headrace_engine.tasks import Bell, Scope
 from headrace_services.connectors.kinds import Connector
 from headrace_services.connectors.link import Link
 from headrace_services.outputs import screening
-
-DELIVERED = "delivered"
-"""Stored: the offset of the next event to deliver."""
-REWRITES = "rewrites"
-"""Stored, if the sink may have to write the whole stream again."""
-EPOCHS = "epochs"
-"""Stored: the epochs whose events may yet be sent, oldest first."""
-EPOCH_END = "epoch-end"
-"""Stored: the offset at which the newest epoch ends."""
-SCREENED = "screened"
-"""Stored: the offset after the last event that `screen` made a dead letter."""
 
 OFFSET = tables.HIDDEN + "offset"
 """The column in which `screen` gives each event's offset."""
@@ -83,7 +73,7 @@ def _unbroken_runs(events: Table) -> list[Table]:
 
 def needed_from(place: Place) -> int:
     """The offset from which the sink with that state still needs its stream's events."""
-    return 0 if REWRITES in place.values else place.get(DELIVERED, int) or 0
+    return 0 if SinkKey.REWRITES in place.values else place.get(SinkKey.DELIVERED, int) or 0
 
 
 class SinkLink(Link):
@@ -110,22 +100,22 @@ class SinkLink(Link):
 
     def _begin_epoch(self) -> list[Epoch]:
         """The new epoch takes in the events that were appended while no sink was running."""
-        start = self.place.get(EPOCH_END, int)
+        start = self.place.get(SinkKey.EPOCH_END, int)
         if start is None:
             start = self.stream.head.size
         # Format 1 has no epochs, and names all events after the link.
-        epochs = self.place.get(EPOCHS, list[Epoch]) or [Epoch(0, self.name)]
+        epochs = self.place.get(SinkKey.EPOCHS, list[Epoch]) or [Epoch(0, self.name)]
         epochs = [epoch for epoch in epochs if epoch.start < start]
         epochs.append(Epoch(start, f"headrace-{os.urandom(7).hex()}"))
         # The id of the last event delivered shows whether the other side is where we left it.
         while len(epochs) > 1 and epochs[1].start < self.delivered:
             del epochs[0]
-        self.place.set(EPOCHS, epochs)
+        self.place.set(SinkKey.EPOCHS, epochs)
         return epochs
 
     def _extend_epoch(self) -> None:
-        if self.place.get(EPOCH_END, int) != self.stream.head.size:
-            self.place.set(EPOCH_END, self.stream.head.size)
+        if self.place.get(SinkKey.EPOCH_END, int) != self.stream.head.size:
+            self.place.set(SinkKey.EPOCH_END, self.stream.head.size)
 
     def event_id(self, offset: int) -> str:
         """Names an event to the other side, the same each time that it is sent."""
@@ -142,7 +132,7 @@ class SinkLink(Link):
 
     @property
     def delivered(self) -> int:
-        return self.stream.first_from(self.place.get(DELIVERED, int) or 0)
+        return self.stream.first_from(self.place.get(SinkKey.DELIVERED, int) or 0)
 
     def connected(self) -> None:
         """With events waiting, only their delivery shows that all is well."""
@@ -150,7 +140,7 @@ class SinkLink(Link):
             self.report("")
 
     def advance(self, offset: int) -> None:
-        self.place.set(DELIVERED, offset)
+        self.place.set(SinkKey.DELIVERED, offset)
         self.report("")
         self.moved.ring()
 
@@ -183,9 +173,9 @@ class SinkLink(Link):
         events = events.append_column(OFFSET, pa.arange(offset, offset + events.num_rows))
         encodable, reasons = screening.screen(events, takes_any_decimal)
         for row, reason in sorted(reasons.items()):
-            if offset + row >= (self.place.get(SCREENED, int) or 0):
+            if offset + row >= (self.place.get(SinkKey.SCREENED, int) or 0):
                 self.refuse(offset + row, screening.describe(events.take([row])), reason)
-                self.place.set(SCREENED, offset + row + 1)
+                self.place.set(SinkKey.SCREENED, offset + row + 1)
         return encodable
 
     def refuse(self, offset: int, record: bytes, reason: str) -> None:

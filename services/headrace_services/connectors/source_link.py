@@ -12,10 +12,6 @@ from headrace_services.connectors.kinds import Connector
 from headrace_services.connectors.link import Link
 
 SOURCE_GAP = "headrace.source-gap"
-POSITION = "position"
-"""The stored key of a source's offsets, in a shape that is its connector's own."""
-IS_NEW = "is new"
-"""The stored key of a mark that each source starts with, and may drop. Format 1 has none."""
 _DISK_POLL_S = 1.0
 _OPEN_GAPS_MAX = 20
 """A source that is always behind its broker's retention would otherwise alert without end."""

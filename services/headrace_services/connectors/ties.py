@@ -15,19 +15,20 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from headrace_dscl.errors import Problem, suggest
-from headrace_dscl.network import Network, digest
+from headrace_dscl.network import Network
 from headrace_dscl.values import format_time
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ConflictError
 from headrace_engine.place import Place
 from headrace_engine.stages import BUILT_IN
+from headrace_engine.store.keys import ConnectorKey, SourceKey, tie_key
 from headrace_engine.tasks import Scope
 from headrace_services.capture.inlet import Inlet
 from headrace_services.capture.records import InputError
 from headrace_services.connectors.kinds import FILES, Connector
 from headrace_services.connectors.link import ConnectorError, Link
 from headrace_services.connectors.sink_link import SinkLink, needed_from
-from headrace_services.connectors.source_link import IS_NEW, SourceLink, open_gaps
+from headrace_services.connectors.source_link import SourceLink, open_gaps
 from headrace_services.outputs.output import OutputError
 
 _AGAIN_FIRST_S, _AGAIN_MAX_S = 0.1, 5.0
@@ -35,16 +36,6 @@ _PATIENCE_S = 5.0
 _CANCEL_AGAIN_S = 1.0
 
 # Stored keys. Beside these, each tie has a branch under its `key`.
-DOCUMENTS = "documents"
-"""By document: its ties."""
-SHARED = "shared"
-"""By connector: the state that its sources share."""
-UNRELEASED = "unreleased"
-"""By key: the ties that have ended, and still hold something on the other side."""
-RESTORED = "restored"
-"""When the store was last restored from a backup."""
-NAME = "name"
-"""In a tie's branch: its name on the other side."""
 
 
 class Tie(Struct, frozen=True):
@@ -57,24 +48,7 @@ class Tie(Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        """Names the tie's stored state. An ended tie has no other record, so this cannot change."""
-        text = (
-            f"Tie(stream={_quoted(self.stream)}, way={_quoted(self.way)}, "
-            f"connector={_quoted(self.connector)}, target={_quoted(self.target)})"
-        )
-        return digest(text.encode())[:16]
-
-
-def _quoted(text: str) -> str:
-    """Text as format 1 writes it in a tie's key, which is as a Python literal."""
-    quote = '"' if "'" in text and '"' not in text else "'"
-
-    def escaped(char: str) -> str:
-        if char in (quote, "\\"):
-            return "\\" + char
-        return char if char.isprintable() else char.encode("unicode_escape").decode()
-
-    return quote + "".join(map(escaped, text)) + quote
+        return tie_key(self.stream, self.way, self.connector, self.target)
 
 
 def ties_of(network: Network) -> Iterator[Tie]:
@@ -153,7 +127,7 @@ def _downstream(network: Network, stream: str) -> list[str]:
 
 def note_restore(place: Place, now: float) -> None:
     """Tell the ties with that state that the other sides may be ahead of the store."""
-    place.set(RESTORED, now)
+    place.set(ConnectorKey.RESTORED, now)
 
 
 def _module(connector: Connector, tie: Tie) -> ModuleType:
@@ -196,8 +170,8 @@ class Ties:
         """`is_once`: followed files are read as far as they go, and no further."""
         self._engine, self._place, self.connectors = engine, place, connectors
         self._inlet, self._tell, self._is_once = inlet, tell, is_once
-        self._by_document, self._workers = place.child(DOCUMENTS), dict[Tie, _Worker]()
-        self._unreleased = place.child(UNRELEASED)
+        self._by_document, self._workers = place.child(ConnectorKey.DOCUMENTS), dict[Tie, _Worker]()
+        self._unreleased = place.child(ConnectorKey.UNRELEASED)
         self._releasing: dict[Tie, asyncio.Task[None]] = {}
 
     def declare(self, document: str, ties: list[Tie]) -> None:
@@ -263,17 +237,17 @@ class Ties:
         if (connector := self.connectors.get(tie.connector)) is None:
             return None
         place = self._place.child(tie.key)
-        name = place.get(NAME, str)
+        name = place.get(ConnectorKey.NAME, str)
         if name is None:
             name = f"headrace-{os.urandom(7).hex()}"
-            place.set(NAME, name)
+            place.set(ConnectorKey.NAME, name)
             if tie.way == "source":
-                place.set(IS_NEW, True)
+                place.set(SourceKey.IS_NEW, True)
         common = self._engine, tie.stream, connector, tie.target, place, name
         if tie.way == "sink":
             return SinkLink(*common)
-        shared = self._place.child(SHARED).child(tie.connector)
-        restored_at = self._place.get(RESTORED, float)
+        shared = self._place.child(ConnectorKey.SHARED).child(tie.connector)
+        restored_at = self._place.get(ConnectorKey.RESTORED, float)
         return SourceLink(*common, self._inlet(tie.stream), self._is_once, shared, restored_at)
 
     async def _keep(self, tie: Tie, worker: _Worker) -> None:

@@ -17,11 +17,11 @@ from headrace_dscl.elements.stages import InvokeStage, Stage
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.values import format_time
 from headrace_engine.attempts import Handling
-from headrace_engine.control.position import HANDLING
 from headrace_engine.effects import particulars
 from headrace_engine.lifecycle import ENDED, State
 from headrace_engine.run import Run
 from headrace_engine.store import AttemptRecord, RunFilter
+from headrace_engine.store.keys import StepKey
 from headrace_services.diagnosis.case import Case, Suspect
 from headrace_services.diagnosis.failure import Failure
 from headrace_services.diagnosis.scene import Scene
@@ -246,7 +246,7 @@ def _holdups(run: Run, records: Sequence[AttemptRecord]) -> Iterator[Fault]:
     """The calls that wait for a service, or whose handler is still at work."""
     waits = {w.name: w.reason for w in run.waits if w.kind == "service" and w.reason != QUEUED}
     for place in run.place.walk():
-        for key in [key for key in place.values if key.startswith(HANDLING)]:
+        for key in [key for key in place.values if key.startswith(StepKey.HANDLING)]:
             if handling := place.get(key, Handling):
                 yield handling.cause
     last, steps = {record.activity: record for record in records}, run.network.steps

@@ -10,10 +10,11 @@ from headrace_dscl.declare import Element
 from headrace_dscl.elements.common import Step
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.values import format_time
-from headrace_engine.change import CHANGED, Changed, edited_steps
+from headrace_engine.change import Changed, edited_steps
 from headrace_engine.lifecycle import State
 from headrace_engine.run import Run
 from headrace_engine.store import RunFilter
+from headrace_engine.store.keys import RunKey
 from headrace_engine.variables import makers
 from headrace_services.diagnosis.failure import Failure
 
@@ -110,7 +111,7 @@ def suspect_nulls(failure: Failure) -> list[str]:
 async def last_change(run: Run) -> Changed | None:
     """Under the run itself, or else since the last one that finished."""
     engine = run.engine
-    if changed := run.place.get(CHANGED, Changed):
+    if changed := run.place.get(RunKey.CHANGED, Changed):
         return changed
     finished = RunFilter(name=run.network.name, states=(State.FINISHED,), before=run.id)
     for record in await engine.store.runs(finished, 1):

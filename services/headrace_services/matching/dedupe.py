@@ -13,6 +13,7 @@ from headrace_engine.keyed.revisions import revisable
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
+from headrace_engine.store.keys import LedgerName
 from headrace_services.clock import unusable
 from headrace_services.keys import inputs_of, times_us
 from headrace_services.matching.elements import Dedupe
@@ -23,7 +24,10 @@ class Deduplicating(Machine):
     def __init__(self, stage: Dedupe, state: State) -> None:
         self.inputs, self._stage = inputs_of(stage.by, stage.time), stage
         self._within_us = round(stage.within * 1e6) if stage.within else None
-        self._slots, self._kept = columns.Slots(self._within_us), Ledger(state, "kept")
+        self._slots, self._kept = (
+            columns.Slots(self._within_us),
+            Ledger(state, LedgerName.DEDUPE_KEYS),
+        )
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         inputs, within_us = batch.inputs, self._within_us

@@ -14,6 +14,7 @@ from headrace_engine.keyed.revisions import Revisions
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, PLACE, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
+from headrace_engine.store.keys import LedgerName
 from headrace_services.clock import NEVER, Clock, with_clock
 from headrace_services.keys import inputs_of, times_us
 from headrace_services.matching.elements import Join
@@ -26,7 +27,10 @@ _LOCATION = ("key", "t_us", "id", AS_OF, AT, NAME, UNTIL)
 
 class _Side:
     def __init__(self, state: State, name: str) -> None:
-        self.rows, self.revisions = Ledger(state, name), Revisions(state, f"{name} revisions")
+        self.rows, self.revisions = (
+            Ledger(state, name),
+            Revisions(state, f"{name} {LedgerName.REVISIONS}"),
+        )
 
 
 class Joining(Machine):
@@ -36,8 +40,11 @@ class Joining(Machine):
         self._stage, self._clock = stage, Clock(state, stage)
         self._within_us = None if stage.within is None else round(stage.within * 1e6)
         self._slots = columns.Slots(None if self._within_us is None else max(self._within_us, 1000))
-        self._left, self._right = _Side(state, "left"), _Side(state, "right")
-        self._waiting = Ledger(state, "waiting") if stage.type == "left" else None
+        self._left, self._right = (
+            _Side(state, LedgerName.JOIN_LEFT),
+            _Side(state, LedgerName.JOIN_RIGHT),
+        )
+        self._waiting = Ledger(state, LedgerName.JOIN_WAITING) if stage.type == "left" else None
 
     def survey(self, batch: Batch) -> Batch:
         return with_clock(batch)

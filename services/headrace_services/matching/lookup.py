@@ -10,6 +10,7 @@ from headrace_engine.keyed.revisions import Revisions
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
+from headrace_engine.store.keys import LedgerName
 from headrace_services.keys import inputs_of
 from headrace_services.matching.elements import Lookup
 from headrace_services.matching.pairing import as_column, has_key
@@ -22,7 +23,7 @@ class LookingUp(Machine):
         self.inputs, self.other_inputs = (inputs_of(side) for side in zip(*stage.on, strict=True))
         self._name, self._latest, self._revisions = (
             stage.name,
-            Ledger(state, "latest"),
+            Ledger(state, LedgerName.LOOKUP_ROWS),
             Revisions(state),
         )
         self._table: Table | None = None

@@ -12,19 +12,20 @@ from headrace_engine.keyed.revisions import Revisions
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
+from headrace_engine.store.keys import LedgerName, StateKey
 from headrace_services.keys import inputs_of
 from headrace_services.matching.elements import Previous
-
-_BY_ARRIVAL = "by arrival"
-"""Some rows have had no identity, as after a left join. Those cannot be told again, so none is."""
 
 
 class Lagging(Machine):
     def __init__(self, stage: Previous, state: State) -> None:
         self.inputs = inputs_of(stage.by, v=Expression(stage.of, column(stage.of)))
         self._name, self._revisions = stage.name, Revisions(state)
-        self._last, self._history = Ledger(state, "last"), Ledger(state, "history")
-        self._state, self._is_by_arrival = state, bool(state.get([_BY_ARRIVAL]))
+        self._last, self._history = (
+            Ledger(state, LedgerName.PREVIOUS_LAST),
+            Ledger(state, LedgerName.PREVIOUS_HISTORY),
+        )
+        self._state, self._is_by_arrival = state, bool(state.get([StateKey.BY_ARRIVAL]))
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         rows, notes, changed = batch.rows, {}, []
@@ -42,7 +43,7 @@ class Lagging(Machine):
                 IDENTITY not in rows.column_names or rows[IDENTITY].null_count
             ):
                 self._is_by_arrival = True
-                self._state.put(_BY_ARRIVAL, b"")
+                self._state.put(StateKey.BY_ARRIVAL, b"")
         if self._is_by_arrival:
             return Outcome(rows, are_same=True)
         if old := self._revisions.swap(rows, notes, batch.gone, moment):

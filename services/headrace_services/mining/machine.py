@@ -19,11 +19,11 @@ from headrace_engine.keyed.columns import keys_of
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import REVISED, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
+from headrace_engine.store.keys import StateKey
 from headrace_services.keys import inputs_of, times_us
 from headrace_services.mining.element import Mine
 from headrace_services.mining.model import Model, Point
 
-_SNAPSHOT, _SINCE = "model ", "since "
 _CACHE_BYTES, _KEYS_AT_ONCE = 256 * 2**20, 256
 _BYTES_A_POINT = 1024
 """A snapshot is due after one point for each so many bytes of the last."""
@@ -104,9 +104,14 @@ class Mining(Machine):
         found = {key: self._cache.pop(key) for key in keys if key in self._cache}
         self._cached_bytes -= sum(kept.weight for kept in found.values())
         missing = [key for key in keys if key not in found]
-        cells = self._state.get(kind + key for key in missing for kind in (_SNAPSHOT, _SINCE))
+        cells = self._state.get(
+            kind + key for key in missing for kind in (StateKey.MODEL, StateKey.SINCE_MODEL)
+        )
         for key in missing:
-            snapshot, since = cells.get(_SNAPSHOT + key, b""), cells.get(_SINCE + key)
+            snapshot, since = (
+                cells.get(StateKey.MODEL + key, b""),
+                cells.get(StateKey.SINCE_MODEL + key),
+            )
             model = self._decode(snapshot) if snapshot else self._kind.new(self._stage.clusters)
             found[key] = kept = _Kept(model, len(snapshot), [])
             if since:
@@ -116,13 +121,13 @@ class Mining(Machine):
 
     def _store(self, key: str, kept: _Kept, points: list[Point], room: int) -> None:
         if (len(kept.since) + len(points)) * _BYTES_A_POINT > kept.size:
-            self._state.put(_SNAPSHOT + key, snapshot := _encode(kept.model))
+            self._state.put(StateKey.MODEL + key, snapshot := _encode(kept.model))
             if kept.since:
-                self._state.delete(_SINCE + key)
+                self._state.delete(StateKey.SINCE_MODEL + key)
             kept.size, kept.since = len(snapshot), []
         elif points:
             kept.since += points
-            self._state.put(_SINCE + key, _encode(kept.since))
+            self._state.put(StateKey.SINCE_MODEL + key, _encode(kept.since))
         self._cache[key] = kept
         self._cached_bytes += kept.weight
         while self._cached_bytes > room:

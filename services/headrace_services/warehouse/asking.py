@@ -10,8 +10,8 @@ from headrace_engine.questions import Question
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, REVISED, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
+from headrace_engine.store.keys import StateKey
 
-_TURN, _SEEN = "turn", "seen"
 _BEHIND_S = 60
 """While a backlog is worked off, an answer is due only for each so long a stretch of its arrivals."""
 
@@ -19,9 +19,13 @@ _BEHIND_S = 60
 class Asking(Machine):
     def __init__(self, question: Question, every_s: float, state: State) -> None:
         self._question, self._every_us, self._state = question, round(every_s * 1e6), state
-        cells = state.get([_TURN, _SEEN])
-        self._asked_us, self._is_owed = msgspec.json.decode(cells.get(_TURN, b"[0, false]"))
-        self._seen = tables.unpack(cells[_SEEN]) if _SEEN in cells else None
+        cells = state.get([StateKey.QUERY_TURN, StateKey.QUERY_ANSWER])
+        self._asked_us, self._is_owed = msgspec.json.decode(
+            cells.get(StateKey.QUERY_TURN, b"[0, false]")
+        )
+        self._seen = (
+            tables.unpack(cells[StateKey.QUERY_ANSWER]) if StateKey.QUERY_ANSWER in cells else None
+        )
 
     def _owes(self, batch: Batch) -> bool:
         return bool(self._is_owed or batch.rows.num_rows or batch.gone)
@@ -51,7 +55,7 @@ class Asking(Machine):
             else:
                 outcome.rows = tables.stamped(batch.answer, moment.now_us)
         if (turn := (self._asked_us, self._is_owed)) != before:
-            self._state.put(_TURN, msgspec.json.encode(turn))
+            self._state.put(StateKey.QUERY_TURN, msgspec.json.encode(turn))
         return outcome
 
     def _changed(self, cells: Table, moment: Moment) -> Outcome:
@@ -82,5 +86,5 @@ class Asking(Machine):
             outcome.gone = lost.drop_columns("hash") if lost else None
         if outcome.rows or outcome.gone:
             self._seen = now
-            self._state.put(_SEEN, tables.pack(now))
+            self._state.put(StateKey.QUERY_ANSWER, tables.pack(now))
         return outcome

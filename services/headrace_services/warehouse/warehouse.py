@@ -25,6 +25,7 @@ from headrace_engine.rows.tables import Table
 from headrace_engine.runs import UnknownError
 from headrace_engine.stages import BUILT_IN
 from headrace_engine.store import StoreError
+from headrace_engine.store.keys import ServerKey
 from headrace_engine.tasks import Scope
 from headrace_services.capture.declared import Declared
 from headrace_services.warehouse import chunks
@@ -65,7 +66,7 @@ class Warehouse:
         """The streams that come from files, and how to wait until they have been read."""
         self.expected: list[str] = []
         """Streams that are sure to get events."""
-        self._declared = place.child("streams")
+        self._declared = place.child(ServerKey.WAREHOUSE_STREAMS)
         self._tables: dict[str, tuple[Table, str]] = {}
         self._views: dict[tuple[str, str], tuple[float, Table]] = {}
         self._versions = itertools.count()
@@ -79,23 +80,23 @@ class Warehouse:
             return
         for name, stream in network.streams.items():
             self._declared.set(name, stream)
-        documents = self._place.get("documents", list[tuple[str, Defined]]) or []
+        documents = self._place.get(ServerKey.WAREHOUSE_DOCUMENTS, list[tuple[str, Defined]]) or []
         others = [(name, defined) for name, defined in documents if name != network.name]
         if (own := Defined.of(network)) != Defined():
             others.append((network.name, own))
         if others != documents:
-            self._place.set("documents", others)
+            self._place.set(ServerKey.WAREHOUSE_DOCUMENTS, others)
 
     def adopt(self, other: "Warehouse") -> None:
         """Know what another does of streams, views and cubes."""
-        self._place.set("documents", [("", other.defined())])
+        self._place.set(ServerKey.WAREHOUSE_DOCUMENTS, [("", other.defined())])
         for name in other._declared.values:
             self._declared.set(name, other._declared.get(name, Stream))
 
     def defined(self, context: Context | None = None) -> Defined:
         """A run sees those of its own document first."""
         found = Defined()
-        documents = self._place.get("documents", list[tuple[str, Defined]]) or []
+        documents = self._place.get(ServerKey.WAREHOUSE_DOCUMENTS, list[tuple[str, Defined]]) or []
         own = [Defined.of(context.run.network)] if context else []
         for defined in *(defined for _, defined in documents), *own:
             found.views |= defined.views

@@ -21,13 +21,12 @@ from headrace_engine.keyed.ledger import AT, NAME, UNTIL, Ledger
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
+from headrace_engine.store.keys import LedgerName
 from headrace_services.clock import NEVER
 from headrace_services.windows.base import FLUSH_BYTES, Windows, living
 from headrace_services.windows.element import Window
 from headrace_services.windows.grid import Grid
 
-DEFERRED = "deferred"
-"""The ledger of the revisions that wait: a row for each window and key."""
 _FOLD_ROWS = 2**19
 _PANE = ("first", "last", "shut")
 """A pane's rows came late for its windows up to `shut`."""
@@ -39,8 +38,8 @@ class FixedWindows(Windows):
         super().__init__(window, state)
         self._grid = Grid(window)
         self._bits = self._grid.slots.bits
-        self._panes = Ledger(state, "panes", self._merge)
-        self._deferred = Ledger(state, DEFERRED)
+        self._panes = Ledger(state, LedgerName.WINDOW_PANES, self._merge)
+        self._deferred = Ledger(state, LedgerName.WINDOW_DEFERRED)
 
     def _merge(self, panes: Table) -> Table:
         # Rows that are later for a pane have come later, and their order settles ties.

@@ -14,6 +14,7 @@ from headrace_engine.keyed.ledger import AT, NAME, UNTIL, Ledger
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
+from headrace_engine.store.keys import LedgerName
 from headrace_services.windows.base import FLUSH_BYTES, Windows, identities, living
 from headrace_services.windows.element import Window
 
@@ -27,10 +28,11 @@ _TIMER_SHARE = 8
 class Sessions(Windows):
     def __init__(self, window: Window, state: State) -> None:
         super().__init__(window, state)
-        self._outlines = Ledger(state, "outlines")
+        self._outlines = Ledger(state, LedgerName.SESSION_OUTLINES)
         self._gap_us = round((window.gap or 0) * 1e6)
         self._open, self._closed, self._timers = (
-            Ledger(state, n) for n in ("open", "closed", "timers")
+            Ledger(state, n)
+            for n in (LedgerName.SESSION_OPEN, LedgerName.SESSION_CLOSED, LedgerName.SESSION_TIMERS)
         )
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
