@@ -3,6 +3,7 @@
 `SEEDS=100-999 pytest tests/connectors/test_rotation.py -k any_order` tries other orders.
 """
 
+import asyncio
 import gzip
 import os
 import random
@@ -460,3 +461,33 @@ async def test_offsets_of_format_1_go_on(follow, logs, url, rotations):
     add(log, lines(300 + rotations))
     await source.settle()
     assert (await source.numbers(), source.gaps) == (list(range(300, 301 + rotations)), [])
+
+
+@pytest.mark.parametrize("name", ["all.jsonl", "all"])
+async def test_a_json_array_is_read_whole_under_any_name(follow, logs, name):
+    source = follow()
+    add(logs / name, '[\n{"n": 0},\n{"n": 1}\n]')
+    await source.settle(after_s=20)
+    assert (await source.numbers(), source.trouble) == ([0, 1], "")
+
+
+async def test_a_rotation_that_is_compressed_before_it_is_read_keeps_its_place(follow, logs):
+    source, log = follow(), logs / "app.log"
+    add(log, lines(0))
+    await source.settle()
+    await source.stop()
+    for number in 1, 2, 3:
+        logrotate(log, "create")
+        tick()
+        add(log, lines(number))
+    await source.start()
+    source.engine.disk_is_low = lambda: True
+    polling = asyncio.create_task(source.poll())
+    while not source.trouble:
+        await asyncio.sleep(0.01)
+    polling.cancel()
+    await asyncio.wait([polling])
+    await source.stop()
+    subprocess.run(["gzip", logs / "app.log.2"], check=True)
+    await source.settle()
+    assert (await source.numbers(), source.gaps) == ([0, 1, 2, 3], [])

@@ -101,6 +101,8 @@ class File:
         """Its `version` when there was last nothing more to read."""
         self.read_at: object = None
         """Its `version` when it was last read as far as it could be."""
+        self.glimpse = (0, 0)
+        """A size and its `sample`, if the last scan took them in the place of a fingerprint."""
         self.retry_at = 0.0
         self.missing_since: float | None = None
         self.trouble = ""

@@ -12,6 +12,7 @@ from headrace_services.capture.records import InputError
 from headrace_services.connectors.following import names
 from headrace_services.connectors.following.content import Content, sample
 from headrace_services.connectors.following.listing import Found, Listing, regular_files
+from headrace_services.connectors.following.losses import Losses
 from headrace_services.connectors.following.marks import (
     File,
     Gap,
@@ -53,7 +54,7 @@ class Plan:
         self._missing = [file for file in known if not file.status]
         self._names = self._look()
         self._in_sight = self._inodes_in_sight()
-        found = regular_files(paths | self._names.keys() if self._missing else paths)
+        found = regular_files(paths | self._names.keys())
         self._unknown = {
             path: found[path]
             for path in sorted(found, key=lambda path: self._age(path, found[path]))
@@ -83,6 +84,7 @@ class Plan:
             file.mark = draft.mark
             file.status = draft.status
             file.missing_since = None
+            file.glimpse = draft.glimpse
 
     def _look(self) -> dict[str, int]:
         listing = self._scan.listing
@@ -101,6 +103,11 @@ class Plan:
         return path == self._log, status.st_mtime_ns, -number, path
 
     def _decide(self) -> None:
+        for file in self.known:
+            if file.status and not file.mark.is_unlisted:
+                path = file.mark.path
+                if Path(path).stat().st_ino != file.mark.inode:
+                    raise FileNotFoundError(path)  # It has been renamed since the scan began.
         lost = []
         missing = [file for file in self._files.values() if not file.status]
         for file in sorted(missing, key=lambda file: (file.mark.is_skipped, file.mark.generation)):
@@ -114,7 +121,9 @@ class Plan:
                 self._check_still_a_copy(file)
         for path, status in sorted(self._unknown.items(), key=lambda item: self._age(*item)):
             self._admit(path, status)
+        self._number_unread()
         self._account_for(lost)
+        self._sample_unread_log()
 
     # Missing files
 
@@ -275,6 +284,9 @@ class Plan:
             self._skip(path, status)
             return
         try:
+            with opened(path, status) as content:
+                if not content.read(0, 1):
+                    return  # It is empty, or only a hole has been copied so far.
             original = self._original_of(path, status)
         except (InputError, PermissionError):
             original = None
@@ -343,19 +355,38 @@ class Plan:
         return status.st_mtime_ns < min([self._scan.began_ns, *filter(None, times)])
 
     def _add(self, path: str, status: os.stat_result) -> None:
-        generation = 1 + max((file.mark.generation for file in self._files.values()), default=0)
         mark = Mark(
             path,
             status.st_ino,
             log=self._log,
-            generation=generation,
             modified_ns=status.st_mtime_ns,
             unread=status.st_size,
         )
-        for file in self._files.values():
-            if file.is_current:
-                file.mark = replace(file.mark, generation=generation + 1)
         self._put(mark, status)
+
+    def _number_unread(self) -> None:
+        """Put the files that wait to be read after the others, in the order of their age."""
+        files = [file for file in self._files.values() if not file.mark.is_skipped]
+        generation = max((file.mark.generation for file in files), default=0)
+        known = {file.key for file in self.known}
+        if all(file.key in known for file in files):
+            return
+        waiting = [
+            (self._age(file.mark.path if file.is_current else file.name, file.status), file)
+            for file in files
+            if file.status and (file.is_current or not (file.mark.size or file.read_at))
+        ]
+        for _, file in sorted(waiting, key=lambda pair: pair[0]):
+            generation += 1
+            file.mark = replace(file.mark, generation=generation)
+
+    def _sample_unread_log(self) -> None:
+        """Until some of it is read, its mark could not show that it has been truncated and refilled."""
+        for file in self._files.values():
+            if file.status and file.is_current and not file.mark.size and len(self._files) > 1:
+                with suppress(PermissionError), file.opened() as content:
+                    size = file.status.st_size
+                    file.glimpse = size, sample(content.handle, size)
 
     def _skip(self, path: str, status: os.stat_result) -> None:
         mark = Mark(
@@ -377,56 +408,18 @@ class Plan:
         file.status = status
         self._files[file.key] = file
 
-    # Gaps
-
     def _account_for(self, lost: list[File]) -> None:
         known = {file.key for file in self.known}
-        rotations = [
-            file
-            for file in self._files.values()
-            if file.key not in known and not (file.is_current or file.mark.is_skipped)
-        ]
-        for file in lost:
-            if file.mark.is_skipped or (rotations and not file.mark.size and not file.mark.prefix):
-                continue
-            if reason := self._loss(file):
-                self.gaps.append(file.gap(reason))
-        # With nothing read of the current file, only an older one can show that none is missing.
-        survivors = [f for f in self._files.values() if f.key in known and f.mark.size]
-        expired = [file for file in lost if file.mark.size]
-        is_log = self._log in self._names or self._log == self._scan.listing.only_path
-        if (
-            self._scan.was_down
-            and is_log
-            and rotations
-            and expired
-            and not (survivors or self.gaps)
-        ):
-            reason = (
-                f"{self._log} was rotated while Headrace was down, and no rotation is left that it "
-                f"knew; any between {expired[-1].name} as it was and {rotations[0].name} are gone"
-            )
-            self.gaps.append(expired[-1].gap(reason))
-
-    def _loss(self, file: File) -> str:
-        """What may have been lost with a file that is gone. Nothing, if there is no sign of a loss."""
-        mark = file.mark
-        gone = f"{mark.path} is gone"
-        is_replaced = file.is_current and self._log in self._names
-        if is_replaced:
-            gone = f"{mark.path} has been truncated or replaced"
-        gone += f", and no copy of it was found; it had been read up to byte {mark.size:,}"
-        hint = "; if it is rotated to another folder, name that in the connector's options.olddir"
-        if mark.unread:
-            return f"{gone}, and had at least {mark.unread:,} more"
-        if not file.is_current:
-            return ""
-        is_only_file = self._scan.listing.only_path == self._log
-        if self._scan.was_down:
-            is_log = is_replaced or is_only_file or (mark.has_grown and not mark.is_idle)
-        else:
-            is_log = is_replaced and mark.has_grown
-        return f"{gone}, and any later lines are lost{hint}" if is_log and not mark.is_whole else ""
+        self.gaps = Losses(
+            self._log,
+            is_there=self._log in self._names,
+            is_only_file=self._log == self._scan.listing.only_path,
+            was_down=self._scan.was_down,
+        ).gaps(
+            lost,
+            kept=[file for file in self._files.values() if file.key in known],
+            new=[file for file in self._files.values() if file.key not in known],
+        )
 
 
 def _draft(file: File) -> File:

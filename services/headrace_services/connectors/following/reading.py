@@ -16,7 +16,7 @@ from headrace_services.capture.layout import Layout
 from headrace_services.capture.reading import reader_for
 from headrace_services.capture.records import Chunk, InputError, Reader
 from headrace_services.connectors.following import names
-from headrace_services.connectors.following.content import Content
+from headrace_services.connectors.following.content import Content, sample
 from headrace_services.connectors.following.marks import (
     File,
     Gap,
@@ -63,7 +63,7 @@ class Reading:
     def steps(self) -> Generator[Step, None, None]:
         file = self._file
         content = Content(file.open())
-        if not self._mark.fits(content.handle):
+        if self._is_truncated(content):
             return
         is_whole = self._is_whole(content)
         is_rotated = self._mark.size and not file.is_current
@@ -101,16 +101,22 @@ class Reading:
 
     def _is_truncated(self, content: Content) -> bool:
         has_shrunk = os.fstat(content.handle).st_size < self._status.st_size
-        return has_shrunk or not self._mark.fits(content.handle)
+        size, expected = self._file.glimpse
+        is_refilled = sample(content.handle, size) != expected
+        return has_shrunk or is_refilled or not self._mark.fits(content.handle)
 
     def _is_whole(self, content: Content) -> bool:
         """Whether it is in a format that cannot be appended to."""
         start = content.read(0, 4096)
-        first_line = start.removeprefix(BOM).lstrip().partition(b"\n")[0].rstrip()
-        is_json = self._suffix == ".json" and (
-            first_line.startswith(b"[") or first_line.endswith((b"{", b"[", b","))
-        )
-        return is_json or start.startswith(b"PAR1")
+        if start.startswith(b"PAR1"):
+            return True
+        line, line_break, _ = start.removeprefix(BOM).lstrip().partition(b"\n")
+        line = line.rstrip()
+        if self._suffix in (".jsonl", ".ndjson"):
+            return line == b"["
+        if self._suffix in (".csv", ".tsv") or not line.startswith((b"[", b"{")):
+            return False
+        return line.startswith(b"[") or bool(line_break and line.endswith((b"{", b"[", b",")))
 
     def _reader(self, content: Content, mark: Mark, stop: int, is_growing: bool) -> Reader:
         is_at_path = not (content.codec or mark.is_unlisted)
@@ -184,7 +190,7 @@ class Reading:
     def _next_line(self) -> bytes:
         """The first line of the log's later files."""
         for later in self._later:
-            with suppress(OSError, InputError), later.opened() as content:
+            with suppress(PermissionError, InputError), later.opened() as content:
                 if line := _first_line(content):
                     return line
         return b""
@@ -203,7 +209,7 @@ class Reading:
         """A writer that does not know of a rotation writes no new header, and may be in mid-line."""
         line = _first_line(content)
         for earlier in reversed(self._earlier):
-            with suppress(OSError, InputError), earlier.opened() as theirs:
+            with suppress(PermissionError, InputError), earlier.opened() as theirs:
                 if not theirs.size:
                     continue
                 mark = earlier.mark

@@ -64,6 +64,7 @@ class Tracker:
         # unless the copy has been seen and noted.
         for file in self.files.values():
             file.status = self._status_in_place(file)
+            file.glimpse = (0, 0)
         self._listing.refresh()
         self._matching = self._listing.matching()
         self._follow_renames()
