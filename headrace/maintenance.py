@@ -13,9 +13,10 @@ from headrace_engine import verification
 from headrace_engine.engine import Engine
 from headrace_engine.store import Store, StoreError, backup
 from headrace_engine.store.directory import make_private, scratch_folder
-from headrace_engine.store.migrations import migrate
+from headrace_engine.store.keys import Owner
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.verification import Findings, Loss
+from headrace_services.connectors.ties import note_restore
 
 if TYPE_CHECKING:
     from headrace_engine.store.lease import Database
@@ -84,8 +85,10 @@ async def restore(
         findings = await verify_directory(folder, set_aside)
         if findings.losses and not set_aside:
             return findings
-        async with aclosing(SqliteStore(folder)) as store:
-            await migrate(store)
+        # Opening it migrates it.
+        async with Engine.open(SqliteStore(folder), Broker(), VOCABULARY) as engine:
+            note_restore(await engine.place(Owner.CONNECTORS), engine.now())
+            await engine.journal.durable()
         if database:
             from headrace_engine.store import copying
 

@@ -2,13 +2,11 @@
 
 import asyncio
 import json
-import time
 
 from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_engine.engine import Engine
 from headrace_engine.store.sqlite import SqliteStore
-from headrace_services.connectors.ties import note_restore
 from support.server import Server
 from support.shell import wait_until
 from support.world import document
@@ -76,7 +74,6 @@ class TiedServer(Server):
         """Go on from backup.tar, in a new data directory."""
         self.stop()
         assert self.shell("restore", "backup.tar", "--data", "restored").returncode == 0
-        self.edit_state("restored", lambda ties: note_restore(ties, time.time()))
         return self.start("--data", "restored")
 
     def edit_state(self, data, edit):
