@@ -5,11 +5,13 @@ from collections.abc import AsyncIterable
 from pathlib import Path
 
 from headrace.language import UsageError
-from headrace_engine.store.directory import sync_directory
+from headrace_engine.store.directory import DATABASE_FILES, sync_directory
 
 
 async def save(parts: AsyncIterable[bytes], file: Path, mode: int = 0o666) -> None:
     """The file appears whole and synced, or stays as it was. No other file is touched."""
+    if file.resolve().name in DATABASE_FILES:
+        raise UsageError(f"{file.name} is the name of a store's own file; choose another")
     partial = file.with_name(f".headrace-{os.urandom(6).hex()}.partial")
     try:
         with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as out:

@@ -62,6 +62,11 @@ async def _leased(database: "Database") -> AsyncIterator[int]:
 async def _verify_and_set_aside(store: Store) -> Findings:
     async with Engine.open(store, Broker(), VOCABULARY, check_segments=False) as engine:
         findings = await verification.verify(store)
+        if findings.unknown:
+            raise StoreError(
+                f"nothing was set aside, as {', '.join(findings.unknown)} may hold the events that "
+                "are missing; put the right database back, or move those files out of the folder"
+            )
         for loss in findings.losses:
             await verification.set_aside(engine, loss)
     return findings

@@ -50,6 +50,15 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
 
+    @property
+    def warning(self) -> str:
+        """What whoever reruns or repeats the work must know, if anything."""
+        last = self.later or self
+        if not last.outcome:
+            return ""
+        has = "has" if last.outcome == "applied" else "may have"
+        return f"the service {has} applied the call, under the Idempotency-Key {last.key}"
+
 
 class FailedError(Exception):
     """An exception of the language: handlers see it."""
@@ -105,6 +114,6 @@ def outcome_after(earlier: Outcome, fault: Fault) -> Outcome:
         return "applied"
     if fault.unanswered or fault.outcome == "unknown":
         return "unknown"
-    if fault.kind == "rejected" or (fault.kind == "error" and earlier == "sent"):
+    if fault.kind == "rejected":
         return ""
     return earlier

@@ -13,7 +13,7 @@ from headrace_dscl.network import Network, fingerprint, layout_digest
 from headrace_engine.alerting import Retirement
 from headrace_engine.control.position import PASSING, state_owner
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import ConflictError
+from headrace_engine.lifecycle import ConflictError, State
 from headrace_engine.place import Place
 from headrace_engine.run import Run
 from headrace_engine.store.keys import PipelineKey, RunKey, ScopeKey, StepKey
@@ -174,6 +174,8 @@ def _conflicts(run: Run, new: Network) -> Iterator[tuple[str, str]]:
                 name,
                 f"the loop {name!r} is under way, and would start again (keep its activityID)",
             )
+        if isinstance(old, Pipeline):
+            yield from _dropped_calls(run, place.child(StepKey.INSIDE + name), new)
         for step in within(old, Step) if isinstance(old, Pipeline) else ():
             now = new.steps.get(step.id)
             kept = now and type(now) is type(step) and layout_digest(now) == layout_digest(step)
@@ -185,6 +187,23 @@ def _conflicts(run: Run, new: Network) -> Iterator[tuple[str, str]]:
                 and rows.entered
             ):
                 yield step.id, f"the <{step.xml_name()}> {step.id!r} would lose its state"
+
+
+def _dropped_calls(run: Run, place: Place, new: Network) -> Iterator[tuple[str, str]]:
+    """Under another id, a stage would send rows that may have been applied with another key."""
+    from headrace_engine.pipelines.open_calls import in_flight  # It imports Arrow.
+
+    for stage, call in in_flight(place):
+        # A call that is merely under way finishes before the change is made.
+        is_under_way = call.outcome == "sent" and run.state is State.RUNNING
+        if stage not in new.steps and not is_under_way:
+            yield (
+                stage,
+                (
+                    f"{stage!r} has a call whose outcome is unknown, and its rows would go out again "
+                    f'under another key (keep activityID="{stage}")'
+                ),
+            )
 
 
 def _moved(old: Network, new: Network) -> Iterator[str]:

@@ -53,6 +53,8 @@ class Frame(Struct, frozen=True):
     repeats: bool = False
     """There may be no end of its calls, so only the last are kept."""
     is_undoing: bool = False
+    is_resumed: bool = False
+    """The work stood here when its last process ended abruptly, so a call may be a repeat."""
 
 
 class Context(Struct):
@@ -67,6 +69,10 @@ class Context(Struct):
 
     def framed(self, **changes: Any) -> "Context":
         return replace(self, frame=replace(self.frame, **changes))
+
+    def moved_on(self) -> "Context":
+        """For work that follows what this process has done, and so cannot have begun before."""
+        return self.framed(is_resumed=False) if self.frame.is_resumed else self
 
     def key(self, *what: object) -> str:
         """A name for something here that is the same after a retry or a crash."""

@@ -1,6 +1,7 @@
 """Incidents: things that happened once, that Headrace cannot mend, and that an operator must see."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,18 +32,21 @@ class Incidents:
         self._now = now
         stored = filter(None, (place.get(name, Incident) for name in list(place.values)))
         self._open = {one.id: one for one in sorted(stored, key=lambda one: one.time)}
-        self._subjects = {_subject(one.name, one.key) for one in self}
+        self._by_name: dict[str, dict[object, Incident]] = defaultdict(dict)
+        """Each by its key."""
+        for one in self:
+            self._by_name[one.name][_hashable(one.key)] = one
         self._unannounced = [one for one in self if not one.is_announced]
         self._reported = Bell()
 
     def report(self, name: str, key: dict[str, str], message: str, row: dict[str, Any]) -> None:
         """Open an incident, unless one with that name and key is open."""
-        if _subject(name, key) in self._subjects:
+        if _hashable(key) in self._by_name[name]:
             return
         incident = Incident(os.urandom(16).hex(), name, key, message, row, self._now())
         self._place.set(incident.id, incident)
         self._open[incident.id] = incident
-        self._subjects.add(_subject(name, key))
+        self._by_name[name][_hashable(key)] = incident
         self._unannounced.append(incident)
         self._reported.ring()
 
@@ -65,7 +69,11 @@ class Incidents:
     def close(self, incident_id: str) -> None:
         if incident := self._open.pop(incident_id, None):
             self._place.drop(incident_id)
-            self._subjects.remove(_subject(incident.name, incident.key))
+            del self._by_name[incident.name][_hashable(incident.key)]
+
+    def named(self, name: str) -> list[Incident]:
+        """The oldest first."""
+        return list(self._by_name[name].values())
 
     def __contains__(self, incident_id: str) -> bool:
         return incident_id in self._open
@@ -74,5 +82,5 @@ class Incidents:
         return iter(list(self._open.values()))
 
 
-def _subject(name: str, key: dict[str, str]) -> object:
-    return name, frozenset(key.items())
+def _hashable(key: dict[str, str]) -> object:
+    return frozenset(key.items())

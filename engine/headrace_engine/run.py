@@ -86,8 +86,8 @@ class Run:
         """When each of its timers and deadlines is due."""
         self.wake, self.is_parking, self.has_moved = record.wake, False, True
         self.scope = Scope()
-        self.is_recovering = self.state in (State.RUNNING, State.STOPPING)
-        """Its last process ended abruptly, and no call has ended since: any may be a repeat."""
+        self._is_recovering = self.state in (State.RUNNING, State.STOPPING)
+        """Its last process ended abruptly, and it has yet to be taken up."""
         self._calls = sum(t.calls + t.reused for t in map(self.tally, self.tallies.values))
 
     @property
@@ -130,7 +130,9 @@ class Run:
         try:
             if (amended := self.engine.rulebook.amended(self.network)) is not self.network:
                 self.adopt(amended, {})
-            await execute(self.network.document.composition, self._context())
+            context = self._context().framed(is_resumed=self._is_recovering)
+            self._is_recovering = False
+            await execute(self.network.document.composition, context)
             await destroy_leftovers(self._context())
             return "finish"
         except HaltedError:
@@ -236,6 +238,10 @@ class Run:
             self.wake = None
         if event == "cancel" and self.network.alerts and self.engine.desk:
             self.engine.desk.retire(Retirement(run=self.id))
+        if event == "cancel" and self.network.pipelines:
+            from headrace_engine.pipelines.open_calls import report_abandoned  # It imports Arrow.
+
+            report_abandoned(self)
         self.is_parking = False
         self._save()
         self.engine.on_state(self)
@@ -300,7 +306,6 @@ class Run:
         if self.engine.attempts is not None:
             self.engine.attempts.append(attempt_event(record))
         self._calls += 1
-        self.is_recovering = False
 
     def note_step(self, activity: str, turn: tuple[int, ...], step: str) -> None:
         """What a handler has chosen to do. The last are kept, in a ring."""

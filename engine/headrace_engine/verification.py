@@ -52,7 +52,7 @@ class Findings(Struct):
     batches: int
     losses: list[Loss]
     unknown: list[str]
-    """Segments with events that the database has never had."""
+    """Unlisted segments with events that the database lacks."""
 
 
 class _SoundPart(NamedTuple):

@@ -163,5 +163,7 @@ def _fault(fault: Fault) -> Iterator[str]:
     yield said(fault)
     if fault.later:
         yield f"  and in the end {said(fault.later)}"
+    if fault.warning:
+        yield f"  {fault.warning}"
     if fault.hint:
         yield f"  hint: {fault.hint}"

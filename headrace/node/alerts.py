@@ -74,7 +74,9 @@ class Alerts:
                 continue
             runs = await self.engine.store.runs(RunFilter(id=alert.event.run or ""), 1)
             if alert.source.heritable or not (runs and runs[0].state in ENDED):
-                raise ConflictError("its rule is still watching; acknowledge or silence it instead")
+                raise ConflictError(
+                    "its run has not ended, so its rule may yet resolve it; acknowledge or silence it, or cancel the run"
+                )
         self.desk.resolve(found := self.find(name), "resolved by hand")
         for alert in found:
             self.engine.incidents.close(alert.event.id)

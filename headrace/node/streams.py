@@ -16,7 +16,6 @@ from headrace_dscl.elements.common import Step
 from headrace_dscl.network import Network
 from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ENDED, ConflictError
-from headrace_engine.pipelines.open_calls import may_have_been_applied
 from headrace_engine.place import Place
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.runs import Runs, UnknownError
@@ -183,7 +182,7 @@ class Streams:
             async for letters in self.letters(run, stream, ids):
                 groups = defaultdict(list)
                 for letter in letters:
-                    if replay and not ids and may_have_been_applied(letter["reason"]):
+                    if replay and not ids and letter.get("outcome"):
                         refusals.append(ConflictError(_MAY_BE_APPLIED))
                         continue
                     activity = letter["activity"]

@@ -71,6 +71,8 @@ class Watch:
         if run.state in (State.FAILED, State.STOPPED) and run.fault:
             key, fault = {"document": run.network.name, "run": run.id}, run.fault
             message = f"{run.network.name} {run.state} at {fault.activity}: {fault}"
+            if fault.warning:
+                message += f"; {fault.warning}"
             trouble = Trouble(_RUN_FAILED, key, "critical", message, error_value(fault))
             self._pending.set(run.id, trouble)
         elif run.state is State.WAITING and (wait := run.waiting_for) and wait.kind == "rule":

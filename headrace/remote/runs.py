@@ -48,6 +48,8 @@ def brief(run: dict[str, Any]) -> None:
     if error := run["error"]:
         click.echo()
         table([error], "activity", "attempt", "endpoint", "kind", "message", "hint")
+        if (last := error["later"] or error).get("outcome"):
+            click.echo(f"The outcome of the call is {last['outcome']}; its key is {last['key']}.")
 
 
 def _whole(run: dict[str, Any]) -> None:

@@ -185,7 +185,7 @@ def test_a_node_that_could_not_take_over_is_refused_at_its_start(postgres, shell
     assert "bad.toml" in refusal("--config", shell.write("bad.toml", "["))
     shell.env["HEADRACE_TOKEN"] = "another"
     assert "leads with another HEADRACE_TOKEN" in refusal()
-    postgres.query("UPDATE headrace.owner SET format = 2")
-    assert "has format 2" in refusal()
+    postgres.query("UPDATE headrace.owner SET format = 99")
+    assert "has format 99" in refusal()
     del shell.env["HEADRACE_TOKEN"]
     assert "needs HEADRACE_TOKEN" in refusal()

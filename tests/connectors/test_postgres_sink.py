@@ -235,6 +235,17 @@ def test_a_batch_that_passes_the_statement_timeout_is_halved(db, tmp_path):
     assert db.query("SELECT count(*) FROM out") == [(25,)]
 
 
+def test_refused_rows_leave_no_savepoints_that_would_fill_the_lock_table(db, tmp_path):
+    locks = "(SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'transactionid')"
+    script(
+        db,
+        f"""CREATE FUNCTION locks() RETURNS bigint LANGUAGE sql RETURN {locks};
+        CREATE TABLE out (n int PRIMARY KEY CHECK (n % 2 = 0), held bigint DEFAULT locks())""",
+    )
+    assert len(Site(tmp_path, db.url).deliver(numbered(*range(200)))) == 100
+    assert db.query("SELECT count(*), max(held) < 30 FROM out") == [(100, True)]
+
+
 def test_a_dead_letter_that_a_sink_refuses_does_not_breed(db, tmp_path):
     script(db, "CREATE TABLE out (id int PRIMARY KEY)")
 

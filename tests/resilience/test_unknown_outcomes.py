@@ -9,6 +9,7 @@ from contextlib import closing
 
 import pytest
 
+from headrace.language import UsageError
 from headrace_broker.faults import NeverSentError, broken, failed
 from headrace_dscl.errors import DocumentError
 from support.shell import wait_until
@@ -159,11 +160,7 @@ def test_the_error_says_that_the_outcome_is_unknown_and_a_resume_waits_out_a_409
 def test_a_409_to_the_repeat_after_a_crash_is_waited_out(world):
     payments(world, "ok conflict ok")
     text = document('<invoke service="pay" operation="charge"/>')
-    for commits in itertools.count():
-        with pytest.raises(CrashError):
-            world.run(text, crash_after=commits)
-        if world.calls:
-            break
+    crash_after_first_call(world, text)
     assert (world.run(text)["state"], len(world.calls)) == ("finished", 3)
 
 
@@ -420,3 +417,92 @@ def test_a_server_refunds_a_charge_that_a_host_never_answers_and_raises_an_alert
     assert (outcome, {tuple(entry) for entry in charges}) == ("unknown", {("charge", key)})
     (alert,) = server.events("alerts", 1)
     assert (alert["name"], alert["key"]["call"]) == ("headrace.outcome-unknown", key)
+
+
+def crash_after_first_call(world, text):
+    for commits in itertools.count():
+        with pytest.raises(CrashError):
+            world.run(text, crash_after=commits)
+        if world.calls:
+            return
+
+
+def test_a_charge_that_a_crash_cut_off_is_refunded_though_its_repeats_get_500(world):
+    payments(world, "ok error")
+    world.serve("shop", lambda call: None)
+    crash_after_first_call(world, text := document(charge(UNDO), "receipt"))
+    assert world.run(text)["state"] == "finished"
+    assert [call.body["outcome"] for call in world.calls if call.service == "shop"] == ["unknown"]
+    assert len(incidents(world)) == 1
+
+
+@pytest.mark.parametrize("around", ["{}", '<loop over="[1]" as="i">{}</loop>'])
+def test_a_409_to_a_call_beyond_the_resumed_position_is_a_refusal(world, around):
+    payments(world, "conflict")
+    world.serve("shop", lambda call: None)
+    refused = '<exceptionHandler on="409"><skip/></exceptionHandler>'
+    later = around.format(f'<invoke service="pay" operation="charge">{refused}</invoke>')
+    text = document(f'<invoke service="shop" operation="first"/><wait for="1h"/>{later}')
+
+    async def crash_in_the_wait(job):
+        await asyncio.sleep(60)
+        raise CrashError
+
+    with pytest.raises(CrashError):
+        world.run(text, beside=crash_in_the_wait)
+    assert world.run(text)["state"] == "finished"
+    assert world.operations == ["first", "charge"]
+
+
+def test_a_batch_that_a_crash_cut_off_is_not_halved_though_its_repeats_get_500(world):
+    ledger(world, "ok error")
+    world.feed("in", [{"i": i} for i in range(12)])
+    crash_after_first_call(world, pipeline())
+    book(world)
+    assert_first_batch_is_unknown(world)
+    assert {
+        (letter["outcome"], letter["idempotency_key"]) for letter in world.rows("dead_letters")
+    } == {("unknown", world.calls[0].key)}
+
+
+def test_a_change_that_would_forget_an_unanswered_call_is_refused(world):
+    ledger(world, "hang ok")
+    stop_after_a_timeout(world)
+    with pytest.raises(UsageError, match="outcome is unknown"):
+        world.run(pipeline().replace('"book"', '"renamed"'))
+    book(world)
+    assert (passed(world), most_keys_of_a_row(world)) == (list(range(12)), 1)
+
+
+def test_cancelling_names_the_calls_whose_rows_the_next_run_will_send_again(server, shell):
+    server.register("s", endpoint := shell.endpoint())
+    stage = '<invoke service="s" operation="sleep" each="row"/>'
+    run = server.submit(document(f'<pipeline from="in" start="last-run">{stage}</pipeline>'))
+    server.publish("in", [{"seconds": 30}])
+    wait_until(lambda: endpoint.count)
+    server.ok("POST", f"/v1/runs/{run}/cancel")
+    (alert,) = server.events("alerts", 1)
+    assert (alert["name"], alert["key"]["call"]) == (
+        "headrace.outcome-unknown",
+        endpoint.calls[0]["key"],
+    )
+
+
+def test_a_call_that_timed_out_under_format_1_is_not_passed_over_in_silence(world):
+    payments(world, "hang")
+    world.serve("shop", lambda call: None)
+    text = document(charge(handler("<delay>1h</delay><compensate/><skip/>")), "receipt")
+
+    async def stop_in_the_delay(job):
+        await asyncio.sleep(60)
+        job.stop()
+
+    world.run(text, beside=stop_in_the_delay)
+    with closing(sqlite3.connect(world.folder / "data" / "headrace.db")) as db, db:
+        db.execute("DELETE FROM entries WHERE key LIKE 'sagas%' OR key LIKE 'outcome %'")
+        db.execute(
+            """UPDATE entries SET value = CAST(json_remove(CAST(value AS TEXT), '$.cause.key',
+            '$.cause.outcome') AS BLOB) WHERE key LIKE 'handling:%'"""
+        )
+    assert world.run(text)["state"] == "finished"
+    assert [incident.key["activity"] for incident in incidents(world)] == ["charge"]

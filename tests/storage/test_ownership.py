@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import stat
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,7 @@ from support.stores import (
     contents,
     expected_totals,
     fill,
+    flip_bit,
     segment_files,
     totals,
 )
@@ -52,9 +54,28 @@ def test_a_write_ahead_log_without_its_database_is_kept(shell):
     server.process.wait()
     (shell.folder / "data/headrace.db").rename(shell.folder / "away")
     assert "headrace.db-wal" in refusal(shell)
+    assert "(headrace.db-wal)" in shell("restore", "backup.tar", "--data", "data").stderr
 
     (shell.folder / "away").rename(shell.folder / "data/headrace.db")
     assert totals(server.start("--data", "data")) == expected_totals(PAYMENTS[:1])
+
+
+@pytest.mark.parametrize("harm", [flip_bit, Path.unlink])
+def test_commits_that_a_damaged_write_ahead_log_has_lost_are_noticed(shell, harm):
+    server = Server(shell).start("--data", "data")
+    server.stop()
+    server.start("--data", "data")
+    for event in PAYMENTS[:30]:
+        server.publish("pay", [event])
+    server.process.kill()
+    server.process.wait()
+    sound = (log := shell.folder / "data/headrace.db-wal").read_bytes()
+    harm(log)
+    assert "lacks its last" in shell("verify", "data").stderr
+    assert "lacks its last" in refusal(shell)
+
+    log.write_bytes(sound)
+    assert totals(server.start("--data", "data")) == expected_totals(PAYMENTS[:30])
 
 
 def test_an_older_copy_of_the_database_is_refused(shell, data):
@@ -63,8 +84,10 @@ def test_an_older_copy_of_the_database_is_refused(shell, data):
     fill(server, data, PAYMENTS[:SEGMENT_ROWS])
     server.stop()
     shutil.copy(shell.folder / "older", data / "headrace.db")
+    assert "an older copy" in refusal(shell)
+    (data / "headrace.db-commits").unlink()
     for _ in range(2):
-        assert "an older copy" in refusal(shell)
+        assert "has events that the database does not know" in refusal(shell)
 
     newest = segment_files(data)[-1]
     assert (
@@ -112,6 +135,7 @@ def test_the_operator_s_files_outlast_starts_merges_and_downloads(shell, data):
     wait_until(lambda: not first.exists())
     assert shell("backup", "copy.tar").returncode == 0
     assert shell("query", "select 1", "--output", "sum.csv").returncode == 0
+    assert "a store's own file" in shell("backup", "data/headrace.db").stderr
     server.restart("--data", "data")
     assert [path.read_text() for path in theirs] == ["theirs"] * len(theirs)
 

@@ -141,3 +141,18 @@ def test_a_node_of_format_1_cannot_take_over_a_migrated_store(shell, request, po
     server.stop()
     with pytest.raises(asyncpg.RaiseError, match="use a newer Headrace"):
         postgres.query(claim)
+
+
+def test_an_unlisted_segment_that_may_hold_what_is_missing_is_never_given_up(shell):
+    """As when the database is a copy from before a merge."""
+    data = shutil.copytree(FIRST / "sqlite/data", shell.folder / "data")
+    (listed,) = data.glob("segments/many/*.parquet")
+    merged = listed.rename(listed.with_name(listed.name.replace("-1.", "-0.")))
+    assert "an older copy" in shell("serve", "--port", 0, "--data", "data").stderr
+    assert merged.name in shell("verify", "data").stdout
+    assert "nothing was set aside" in shell("verify", "data", "--set-aside").stderr
+
+    shutil.copy(merged, listed)
+    server = Server(shell).start("--data", "data")
+    assert server.ok("POST", "/v1/query", {"sql": "select count(*) from many"})["rows"] == [[MANY]]
+    assert merged.exists()

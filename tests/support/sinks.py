@@ -13,6 +13,7 @@ import headrace
 from headrace_engine.leaping import LeapingLoop
 from headrace_engine.log import Sealed
 from headrace_engine.rows import tables
+from support.brokers import free_port
 from support.world import document
 
 WINDOWS = """<pipeline from="in" to="out"><window time="t" size="1m" by="k" lateness="0s" idle="1h">
@@ -113,7 +114,7 @@ class Site:
         async def scenario(session):
             await session.publish(events)
 
-        self.connect("postgresql://127.0.0.1:not-a-port/nothing")
+        self.connect(f"postgresql://127.0.0.1:{free_port()}/nothing")
         self(scenario)
         self.connect(url)
 

@@ -197,6 +197,7 @@ class _Guarded:
                 case CheckpointTerm():
                     checkpoints.keep(term.name, context.run)
                 case Compensate():
+                    sagas.report_unnoted(fault, context)
                     await sagas.compensate(activity, context, execute, services.ask_again)
                 case _:
                     assert_never(term)

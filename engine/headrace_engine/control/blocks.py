@@ -29,6 +29,7 @@ async def sequence(body: Sequence[Activity], context: Context, execute: Execute)
         start -= 1
     for activity in body[start:]:
         await execute(activity, context)
+        context = context.moved_on()
 
 
 async def condition(block: Condition, context: Context, execute: Execute) -> None:
@@ -89,7 +90,7 @@ async def parallel(block: Parallel, context: Context, execute: Execute) -> None:
         for follower in followers[child.id]:
             blockers[follower.id].discard(child.id)
             if not blockers[follower.id]:
-                crew.spawn(branch, follower, crew, inner)
+                crew.spawn(branch, follower, crew, inner.moved_on())
 
     async def start(crew: Crew, inner: Context) -> None:
         for child in [] if block.until == "first" and done else todo:
@@ -118,10 +119,12 @@ async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
     assert loop.test
     place, at = context.place, StepKey.AT + loop.id
     turns, number = place.child(StepKey.INSIDE + loop.id), place.get(at, int) or 0
-    frame = replace(context.frame, repeats=True)
+    context = context.framed(repeats=True)
     # A turn under way is past its test, which may no longer be true.
     while turns.get(ScopeKey.BEGUN, int) == number or await context.variables.holds(loop.test):
         context.scope.check()
+        if turns.get(ScopeKey.BEGUN, int) != number:
+            context = context.moved_on()
         turns.set(ScopeKey.BEGUN, number)
         turn = turns.child(name := str(number))
         await sequence(
@@ -133,7 +136,7 @@ async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
                 context.variables,
                 context.instances,
                 (*context.turn, number + 1),
-                frame,
+                context.frame,
             ),
             execute,
         )
@@ -161,6 +164,7 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
             if name not in under_way.values:
                 under_way.set(name, True)
                 place.set(at, number + 1)
+                outer = outer.moved_on()
             turn = under_way.child(name)
             own = {loop.collect: Value("json", None), loop.item: Value("json", items[number])}
             variables = Variables(outer.run, turn, own, outer.variables)

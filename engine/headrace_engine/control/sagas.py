@@ -36,8 +36,8 @@ class Deed(Struct):
     instances: dict[str, str | None]
     unanswered: tuple[Verb, str, dict[str, Any], str] | None
     """The verb, operation, parameters and key of a request that has no result yet."""
-    outcome: Outcome = "sent"
-    """What may have become of that request."""
+    outcome: Outcome = "unknown"
+    """What may have become of that request. One that a crash has cut off is like one that timed out."""
     instead: str = ""
     """The alternative that it went to, if any."""
 
@@ -146,7 +146,9 @@ async def compensate(
         for name in list(log.values)
         if (deed := log.get(name, Deed)) and key in deed.sagas
     }
-    frame = Frame(is_undoing=True, repeats=context.frame.repeats)
+    frame = Frame(
+        is_undoing=True, repeats=context.frame.repeats, is_resumed=context.frame.is_resumed
+    )
     for name, deed in sorted(deeds.items(), key=lambda pair: -pair[1].number):
         done, place = run.network.steps.get(deed.activity), log.child(name)
         if isinstance(done, Activity) and done.compensation:
@@ -204,6 +206,19 @@ async def _learn_outcome(
             return "unknown"
     place.set(ScopeKey.ANSWERED, True)
     return "succeeded"
+
+
+def report_unnoted(fault: Fault, context: Context) -> None:
+    """Format 1 forgot a call once it had timed out, and its faults have no key to ask again by."""
+    run = context.run
+    activity = run.network.steps.get(fault.activity or "")
+    if fault.unanswered and not fault.key and getattr(activity, "compensation", None):
+        message = (
+            f"{run.network.name}: the outcome of {fault.activity} is unknown ({fault}), and it is"
+            " not compensated, as release 0.1.0 kept no record of the call; ask the service"
+        )
+        key = {"run": run.id, "activity": str(fault.activity)}
+        run.engine.incidents.report(OUTCOME_UNKNOWN, key, message, {"turn": fault.turn})
 
 
 def _report_unknown(deed: Deed, request: Request, fault: Fault, context: Context) -> None:

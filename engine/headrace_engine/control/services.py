@@ -87,7 +87,7 @@ def _earlier_outcome(key: str, context: Context) -> Outcome:
     if ScopeKey.OUTCOME + key in context.place.values:
         return cast(Outcome, context.place.get(ScopeKey.OUTCOME + key, str))
     # Storing a mark before each call would tell exactly, and cost every step two more writes.
-    return "sent" if context.run.is_recovering else ""
+    return "sent" if context.frame.is_resumed else ""
 
 
 def _outcome_of(error: BaseException, request: Request, route: Route) -> Outcome:

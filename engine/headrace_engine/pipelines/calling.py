@@ -26,6 +26,7 @@ from headrace_engine.pipelines.guards import Guards, Task, Verdict
 from headrace_engine.pipelines.open_calls import (
     OpenCall,
     OpenCalls,
+    call_fields,
     reason_for,
     verdict_on_orphan,
 )
@@ -59,7 +60,7 @@ class Calling:
             counts.streak, self._called = self.guards.streak, max(self._called, work.number)
             self.turnstile.leave(work.number)
             work.line.news.ring()
-            if counts.streak and flow.rows.num_rows and "passed" not in place.values:
+            if counts.streak and flow.rows.num_rows and PipelineKey.PASSED not in place.values:
                 await self._hear_next_batch(work)
                 place.set(PipelineKey.PASSED, True)
         except FailedError as error:
@@ -309,19 +310,21 @@ class _Batch:
     async def assemble(self) -> Table:
         work, counts = self._work, self._work.counts[self._stage.id]
         parts: list[tuple[int, int, Any]] = []
-        dead: dict[int, str] = {}
+        dead: dict[int, Verdict] = {}
         for start in sorted(self._ends):
             piece, end = self._ends[start]
             if not isinstance(end, Verdict):
                 parts.append((start, piece.stop, end))
             elif end.how != "skip":
-                dead |= dict.fromkeys(range(start, piece.stop), reason_for(end))
+                dead |= dict.fromkeys(range(start, piece.stop), end)
                 if end.outcome in ("sent", "unknown"):
                     work.on_commit.append(partial(self._report_unknown, end))
             elif self._guards.skip(self._rows[start : piece.stop], end, work).num_rows:
                 parts.append((start, piece.stop, None))
         if dead:
-            work.dead_letter(self._stage.id, self._rows.take(list(dead)), list(dead.values()))
+            reasons = [reason_for(verdict) for verdict in dead.values()]
+            calls = [call_fields(verdict) for verdict in dead.values()]
+            work.dead_letter(self._stage.id, self._rows.take(list(dead)), reasons, calls)
         if self._records:
             counts.passed += sum(reply is not None for _, _, reply in parts)
             return await self._engine.work(replies.merge_rows, self._rows, self._records, parts)

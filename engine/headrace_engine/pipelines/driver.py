@@ -190,10 +190,13 @@ class Driver:
             quiet_s = await self._cutter.wait()
             await self._landed.until(self._has_room, scope)
             scope.check()
+            was_in_flight = f"{PipelineKey.BATCH}{self._cutter.number}" in self._place.children
             cut, rows, others = await self._cutter.cut(min(self._rows_max, self._rows_top), quiet_s)
             context = replace(
                 self._context, place=self._place.child(f"{PipelineKey.BATCH}{cut.number}")
             )
+            if was_in_flight:
+                context = context.framed(is_resumed=True)
             self._in_flight += 1
             self._computing += 1
             flows = {stage: Flow.of(events) for stage, events in others.items()}
@@ -213,7 +216,7 @@ class Driver:
                 self._line.news.ring()
                 await self._commits.enter(work.number, scope)  # What came before it still commits.
                 raise
-            made = [*(events for _, events in work.events), *(dead for _, dead, _ in work.dead)]
+            made = [*(events for _, events in work.events), *(dead.rows for dead in work.dead)]
             size = sum(table.get_total_buffer_size() for table in made)
             sealed = await self._engine.work_on(size, self._seal, work)
             await self._commits.enter(work.number, scope)
@@ -249,9 +252,10 @@ class Driver:
                 "activity": stage,
                 "reason": reason,
                 "record": record,
+                **fields,
             }
-            for stage, rows, reasons in work.dead
-            for record, reason in zip(jsonrows.records(rows), reasons, strict=True)
+            for stage, rows, reasons, more in work.dead
+            for record, reason, fields in zip(jsonrows.records(rows), reasons, more, strict=True)
         ]
         for place, letter in enumerate(letters):
             letter["id"] = work.context.key("dead letter", place)

@@ -4,19 +4,20 @@ While a piece of a batch has such a call, its rows go out under no other key: th
 halved, an alternative gets the same key, and it is not sent again if a new document changes its body.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_broker.faults import Fault, Outcome, outcome_after
+from headrace_engine.control.sagas import OUTCOME_UNKNOWN
 from headrace_engine.pipelines.guards import Verdict
 from headrace_engine.place import Place
-from headrace_engine.store.keys import PipelineKey
+from headrace_engine.store.keys import PipelineKey, StepKey
 
-OUTCOME_UNKNOWN_REASON = "outcome unknown"
-APPLIED_REASON = "applied"
-"""With these begin the reasons of dead letters that a replay could apply a second time."""
+if TYPE_CHECKING:
+    from headrace_engine.run import Run
 
 
 class OpenCall(Struct, frozen=True):
@@ -92,10 +93,38 @@ def reason_for(verdict: Verdict) -> str:
     reason = f"{fault} ({fault.hint})" if fault.hint and not fault.status else str(fault)
     if not verdict.outcome:
         return reason
-    mark = APPLIED_REASON if verdict.outcome == "applied" else OUTCOME_UNKNOWN_REASON
+    mark = "applied" if verdict.outcome == "applied" else "outcome unknown"
     return f"{mark} (Idempotency-Key {verdict.key}): {reason}"
 
 
-def may_have_been_applied(reason: str) -> bool:
-    """Whether a dead letter with this reason was in an open call."""
-    return reason.startswith((f"{OUTCOME_UNKNOWN_REASON} (", f"{APPLIED_REASON} ("))
+def call_fields(verdict: Verdict) -> dict[str, str]:
+    """Return the fields of a dead letter that a replay could apply a second time, if it is one."""
+    if not verdict.outcome:
+        return {}
+    outcome = "applied" if verdict.outcome == "applied" else "unknown"
+    return {"outcome": outcome, "idempotency_key": verdict.key}
+
+
+def in_flight(pipeline_place: Place) -> Iterator[tuple[str, OpenCall]]:
+    """The open calls of all a pipeline's batches, each with the id of its stage."""
+    for batch in pipeline_place.children.values():
+        for stage, place in batch.children.items():
+            if calls := place.children.get(PipelineKey.OPEN_CALLS):
+                stored = (calls.get(piece, OpenCall) for piece in list(calls.values))
+                yield from ((stage, call) for call in stored if call)
+
+
+def report_abandoned(run: "Run") -> None:
+    """A cancelled run leaves its batches to the document's next run, whose calls have other keys."""
+    for pipeline in run.network.pipelines:
+        place = run.place.children.get(StepKey.INSIDE + pipeline.id)
+        if not (place and pipeline.start == "last-run"):
+            continue
+        for stage, call in in_flight(place):
+            message = (
+                f"{run.network.name} was cancelled while the outcome of a call of {stage} was unknown,"
+                f" and its next run will send those rows again; ask the service about the"
+                f" Idempotency-Key {call.key}"
+            )
+            key = {"run": run.id, "activity": stage, "call": call.key}
+            run.engine.incidents.report(OUTCOME_UNKNOWN, key, message, {})

@@ -98,7 +98,7 @@ class Sender:
         A service can be given an open call's key. The calls in a workflow have keys of their own.
         """
         call = self._open.get(piece.name)
-        if call is None or call.outcome == "sent" or self._stage.repeatable == "true":
+        if call is None or self._stage.repeatable == "true":
             return wanted
         if self._is_workflow_with_calls(wanted) or self._is_workflow_with_calls(call.target):
             return call.target

@@ -201,7 +201,7 @@ class Stateful:
 
     async def _ask(self, question: Question, work: Work) -> Table:
         """The answer is kept with the batch, so that later stages get the same after a crash."""
-        place, key = work.context.place, f"answer {self.stage.id}"
+        place, key = work.context.place, PipelineKey.ANSWER + self.stage.id
         if (kept := place.get(key, bytes)) is not None:
             return tables.unpack(kept)
         warehouse = work.context.run.engine.warehouse

@@ -1,8 +1,8 @@
 """One batch on its way through a pipeline, and all that will commit with it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
 from msgspec import Struct, field
@@ -63,6 +63,13 @@ class Line(Struct):
         return self.head.size if self.until is None else self.until
 
 
+class DeadRows(NamedTuple):
+    stage: str
+    rows: Table
+    reasons: list[str]
+    more: Sequence[Mapping[str, str]]
+
+
 class Work(Struct):
     cut: Cut
     context: Context
@@ -75,7 +82,7 @@ class Work(Struct):
     counts: dict[str, RowCounts] = field(default_factory=lambda: defaultdict(RowCounts))
     events: list[tuple[str, Table]] = field(default_factory=list)
     """What to append, by stream."""
-    dead: list[tuple[str, Table, list[str]]] = field(default_factory=list)
+    dead: list[DeadRows] = field(default_factory=list)
     """By stage: rows, and a reason for each."""
     on_commit: list[Callable[[], None]] = field(default_factory=list)
     on_durable: list[Callable[[], object]] = field(default_factory=list)
@@ -119,9 +126,12 @@ class Work(Struct):
         self.counts[stage].entered += count
         return self.counts[stage]
 
-    def dead_letter(self, stage: str, rows: Table, reasons: list[str]) -> None:
+    def dead_letter(
+        self, stage: str, rows: Table, reasons: list[str], more: Sequence[Mapping[str, str]] = ()
+    ) -> None:
+        """`more` has further fields for each letter."""
         if reasons:
-            self.dead.append((stage, rows, reasons))
+            self.dead.append(DeadRows(stage, rows, reasons, more or [{}] * len(reasons)))
             self.counts[stage].dead += len(reasons)
 
 

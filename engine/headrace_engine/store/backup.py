@@ -12,7 +12,13 @@ from pathlib import Path
 import msgspec
 
 from headrace_engine.store import StoreError, checksums
-from headrace_engine.store.directory import DATABASE, SEGMENTS, make_private, sync_directory
+from headrace_engine.store.directory import (
+    DATABASE,
+    DATABASE_FILES,
+    SEGMENTS,
+    make_private,
+    sync_directory,
+)
 from headrace_engine.store.shelf import Shelf
 
 _MANIFEST = "complete"
@@ -68,8 +74,12 @@ def unpack(backup: Path, folder: Path) -> None:
 
 
 def refuse_occupied(directory: Path) -> None:
-    if (directory / DATABASE).exists() or (directory / SEGMENTS).exists():
-        raise StoreError(f"{directory} holds a store already; restore into a new directory")
+    """SQLite would even apply another store's write-ahead log to the restored database."""
+    for name in *DATABASE_FILES, SEGMENTS:
+        if (directory / name).exists():
+            raise StoreError(
+                f"{directory} holds a store already ({name}); restore into a new directory"
+            )
 
 
 def move_into(folder: Path, directory: Path) -> None:

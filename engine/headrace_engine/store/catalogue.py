@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -56,6 +56,9 @@ class FileName(NamedTuple):
             return None
         return cls(match[1], int(match[2]), int(match[3]), match[4])
 
+    def overlaps(self, other: "FileName") -> bool:
+        return self.folder == other.folder and self.start <= other.last and other.start <= self.last
+
 
 def folder_of(stream: str) -> str:
     # Some file systems have short names, and no letter case.
@@ -100,12 +103,16 @@ class Listing(NamedTuple):
     def files(self) -> set[str]:
         return {segment.file for _, segment in self.segments}
 
-    def unknown(self, files: Iterable[str]) -> list[str]:
-        """The segments among `files` that hold events past the end of their stream."""
+    def unknown(self, files: set[str], absent: Collection[str]) -> list[str]:
+        """The unlisted segments among `files` that may hold the only copy of some events.
+
+        They reach past the end of their stream, or overlap one of the listed files in `absent`.
+        """
         sizes = {folder_of(stream): head.size for stream, head in self.heads.items()}
+        holes = [name for name in map(FileName.parse, absent) if name]
         found = []
-        for file in sorted(files):
+        for file in sorted(files - self.files):
             name = FileName.parse(file)
-            if name and name.last >= sizes.get(name.folder, 0):
+            if name and (name.last >= sizes.get(name.folder, 0) or any(map(name.overlaps, holes))):
                 found.append(file)
         return found

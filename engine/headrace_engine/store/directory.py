@@ -10,9 +10,11 @@ from pathlib import Path
 
 DATABASE = "headrace.db"
 WRITE_AHEAD_LOG = f"{DATABASE}-wal"
+COMMIT_COUNT = f"{DATABASE}-commits"
 SEGMENTS = "segments"
 _SCRATCH = ".headrace-scratch"
-_OWN_NAMES = {DATABASE, WRITE_AHEAD_LOG, f"{DATABASE}-shm", SEGMENTS, _SCRATCH}
+DATABASE_FILES = (DATABASE, WRITE_AHEAD_LOG, f"{DATABASE}-shm", COMMIT_COUNT)
+_OWN_NAMES = {*DATABASE_FILES, SEGMENTS, _SCRATCH}
 _OF_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
@@ -22,6 +24,10 @@ def sync_directory(directory: Path) -> None:
         os.fsync(handle)
     finally:
         os.close(handle)
+
+
+def has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def open_private(path: str, flags: int) -> int:

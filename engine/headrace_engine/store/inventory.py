@@ -12,7 +12,7 @@ class Inventory(NamedTuple):
     missing: set[str]
     """The segments that the database lists, and that are not there."""
     unknown: list[str]
-    """The segments that hold events which the database has never had."""
+    """The segments that hold events which the database lacks, and that it does not list."""
 
     @classmethod
     async def take(cls, store: Store) -> "Inventory":
@@ -23,7 +23,8 @@ class Inventory(NamedTuple):
         except OSError as error:
             raise StoreError(f"cannot list {store.segments.url_of('')}: {error}") from None
         after = await Listing.read(store)
-        return cls(after, (before.files & after.files) - present, after.unknown(present))
+        missing = (before.files & after.files) - present
+        return cls(after, missing, after.unknown(present, missing))
 
 
 async def refuse_mismatch(store: Store) -> None:

@@ -20,6 +20,7 @@ PATH_SEPARATOR: Final = "\x1f"
 class Owner:
     """The owners of entries, apart from each run, which owns its own."""
 
+    STORE: Final = "store"
     STREAM_HEADS: Final = "streams"
     SEGMENTS: Final = "segments"
     SEGMENT_GARBAGE: Final = "segment garbage"
@@ -58,6 +59,8 @@ class CellOwner:
 class ServerKey:
     """In the branches of a server's owners."""
 
+    COMMIT_COUNT: Final = "commits"
+    """Under `Owner.STORE`, in SQLite."""
     FORGOTTEN_SCHEMAS: Final = "forgotten schemas"
     """In a stream's branch of `Owner.SEGMENTS`, beside an entry for each file."""
     FORGOTTEN_DOCUMENTS: Final = "\nforgotten"
@@ -201,6 +204,8 @@ class PipelineKey:
     OPEN_CALLS: Final = "open calls"
     """By the name of its rows: each call that may still be applied."""
     ACTED_BY: Final = "by "
+    ANSWER: Final = "answer "
+    """Before a stage's id: what its query gave."""
     NO_TABLE: Final = "no table "
     """Before a stage's id: its handlers' verdict on a batch whose table cannot be read."""
     READING_TABLE: Final = "reading table "
@@ -281,7 +286,7 @@ class SourceKey:
     """Of a NATS source. Format 1 has only its `POSITION`."""
     FILES: Final = "files"
     IS_FOLDER: Final = "is a folder"
-    SURVEY: Final = "survey"
+    INITIAL_SCAN: Final = "initial scan"
 
 
 class SinkKey:
@@ -291,10 +296,10 @@ class SinkKey:
     """The offset of the next event to deliver."""
     REWRITES: Final = "rewrites"
     """It may have to write the whole stream again."""
-    EPOCHS: Final = "epochs"
-    """The epochs whose events may yet be sent, oldest first."""
-    EPOCH_END: Final = "epoch-end"
-    """The offset at which the newest epoch ends."""
+    ID_PREFIXES: Final = "id prefixes"
+    """Those of the events that may yet be sent, oldest first."""
+    ID_PREFIX_END: Final = "id prefix end"
+    """The offset up to which events have the newest."""
     SCREENED: Final = "screened"
     """The offset after the last event that was a dead letter because it cannot be encoded."""
     CLAIMED: Final = "claimed"

@@ -26,7 +26,7 @@ async def _from_format_1(store: Store) -> Changes:
             checksum = await asyncio.to_thread(_checksum, store.segments, segment.file)
             with_checksum = replace(segment, checksum=checksum)
             changes.entries[entry_key(stream, segment)] = msgspec.json.encode(with_checksum)
-    for file in files - listing.files - set(listing.unknown(files)):
+    for file in files - listing.files - set(listing.unknown(files, listing.files - files)):
         name = FileName.parse(file)
         if name and name.suffix.isdigit() and int(name.suffix) < store.epoch:
             changes.entries[Owner.SEGMENT_GARBAGE, file] = b"true"

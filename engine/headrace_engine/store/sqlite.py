@@ -23,16 +23,21 @@ from headrace_engine.store import (
     RunRecord,
     StoreError,
     attempts_of,
+    commit_count,
     packed,
 )
 from headrace_engine.store.catalogue import FileName
+from headrace_engine.store.commit_count import CommitCount
 from headrace_engine.store.directory import (
+    COMMIT_COUNT,
     DATABASE,
     SEGMENTS,
     WRITE_AHEAD_LOG,
+    has_content,
     make_private,
     open_private,
 )
+from headrace_engine.store.keys import Owner, ServerKey
 from headrace_engine.store.migrations import refuse_newer
 from headrace_engine.store.shelf import Shelf
 
@@ -46,6 +51,7 @@ _UPSERT = (
     "INSERT INTO {table} VALUES {{}} ON CONFLICT (owner, key) DO UPDATE SET value = excluded.value"
 )
 _DELETE = "DELETE FROM {table} WHERE (owner, key) IN (SELECT column1, column2 FROM (VALUES {{}}))"
+_COMMIT_COUNT = Owner.STORE, ServerKey.COMMIT_COUNT
 T = TypeVar("T")
 
 
@@ -72,9 +78,11 @@ class SqliteStore:
                 os.close(open_private(str(directory / DATABASE), os.O_CREAT | os.O_RDWR))
             elif not (directory / DATABASE).exists():
                 raise StoreError(f"{directory} is no data directory")
+            commits = self._vet()
             self._writer = stack.enter_context(closing(self._connect()))
-            refuse_newer(self._pragma("user_version"), directory)
             self.epoch = self._take_over() if is_owner else -1
+            if is_owner:
+                self._commits = stack.enter_context(closing(CommitCount(directory, commits)))
             self._reader = stack.enter_context(closing(self._connect()))
             self._writing = stack.enter_context(ThreadPoolExecutor(1, "store-writer"))
             self._reading = stack.enter_context(ThreadPoolExecutor(1, "store-reader"))
@@ -82,22 +90,42 @@ class SqliteStore:
 
     def _refuse_lost_database(self) -> None:
         """A new database would look like the loss of everything, and SQLite would delete the old log."""
-
-        def has_content(name: str) -> bool:
-            path = self._directory / name
-            return path.exists() and path.stat().st_size > 0
-
-        if has_content(DATABASE):
+        if has_content(self._directory / DATABASE):
             return
         remains = [f"{SEGMENTS}/"] if any(map(FileName.parse, self.segments.files())) else []
-        if has_content(WRITE_AHEAD_LOG):
+        if has_content(self._directory / WRITE_AHEAD_LOG):
             remains.append(WRITE_AHEAD_LOG)
+        if commit_count.read(self._directory):
+            remains.append(COMMIT_COUNT)
         if remains:
             raise StoreError(
                 f"{self._directory} has {' and '.join(remains)} of a store, but no {DATABASE}. "
                 f"Nothing was deleted. Put {DATABASE} back, or restore a backup to a new directory. "
                 "To start empty, use another directory; segments are Parquet files, which any tool reads"
             )
+
+    def _vet(self) -> int:
+        """Return how many commits the database has, unless it has had more or is too new.
+
+        It only reads: closing a connection that can write would delete a damaged log.
+        """
+        made = commit_count.read(self._directory)
+        stored = 0
+        uri = f"{(self._directory / DATABASE).resolve().as_uri()}?mode=ro"
+        with closing(sqlite3.connect(uri, uri=True)) as db:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            refuse_newer(version, self._directory)
+            if version:
+                sql = "SELECT value FROM entries WHERE owner = ? AND key = ?"
+                stored = sum(int(value) for (value,) in db.execute(sql, _COMMIT_COUNT))
+        if stored < made:
+            raise StoreError(
+                f"{self._directory / DATABASE} lacks its last {made - stored:,} commits: it is an "
+                f"older copy or another store's, or {WRITE_AHEAD_LOG} is damaged or missing. Put the "
+                f"right files back, or restore a backup to a new directory. To go on without those "
+                f"commits, delete {COMMIT_COUNT}"
+            )
+        return stored
 
     def _lock(self, stack: ExitStack) -> None:
         handle = os.open(self._directory, os.O_RDONLY)
@@ -183,6 +211,7 @@ class SqliteStore:
                 self._write(changes)
             with self._explained():
                 self._writer.commit()
+            self._commits.add_one()
 
         await asyncio.get_running_loop().run_in_executor(self._writing, finish)
 
@@ -215,7 +244,8 @@ class SqliteStore:
                 )
             if changes.dropped:
                 db.execute("DELETE FROM documents WHERE digest NOT IN (SELECT document FROM runs)")
-            for table, values in ("entries", changes.entries), ("cells", changes.cells):
+            entries = changes.entries | {_COMMIT_COUNT: b"%d" % (self._commits.count + 1)}
+            for table, values in ("entries", entries), ("cells", changes.cells):
                 if values:
                     self._each(
                         _DELETE.format(table=table),

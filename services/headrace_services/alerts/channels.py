@@ -19,7 +19,7 @@ from yarl import URL
 from headrace_broker.config import Secret
 from headrace_broker.faults import FailedError, broken, failed
 from headrace_broker.proxies import proxy_for
-from headrace_broker.transports.http import KINDS, parse, retry_after_s
+from headrace_broker.transports.http import KINDS, parse, retry_after_s, why_not_connected
 from headrace_dscl.durations import format_duration, parse_duration
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.messages import VALUE_CHARS_MAX
@@ -126,12 +126,8 @@ def _failure(error: Exception) -> FailedError:
             return failed("timeout", f"no answer within {format_duration(_TIMEOUT_S)}")
         case aiohttp.ClientHttpProxyError():
             return failed("unavailable", f"the proxy answered {error.status}")
-        case aiohttp.ClientProxyConnectionError():
-            return failed("unavailable", "cannot connect to the proxy")
         case aiohttp.ClientConnectorError():
-            cause = error.__cause__
-            why = getattr(cause, "reason", None) or type(cause).__name__
-            return failed("unavailable", f"cannot connect ({why})")
+            return failed("unavailable", f"cannot connect ({why_not_connected(error)})")
         case aiohttp.ClientResponseError():
             return failed("error", "its answer is not HTTP")
         case _:

@@ -14,7 +14,7 @@ from headrace_dscl.durations import parse_duration
 from headrace_dscl.errors import InvalidError
 from headrace_engine.store.keys import SourceKey
 from headrace_services.capture.records import InputError
-from headrace_services.connectors.following.listing import Listing
+from headrace_services.connectors.following.listing import FolderListing
 from headrace_services.connectors.following.marks import File, Mark, version
 from headrace_services.connectors.following.reading import Reading, Step
 from headrace_services.connectors.following.tracker import OPEN_MAX, Tracker
@@ -25,7 +25,7 @@ POLL_S = 0.1
 _TROUBLED_POLL_S = 1.0
 
 
-class Survey(msgspec.Struct, frozen=True):
+class InitialScan(msgspec.Struct, frozen=True):
     """When the source noted the rotations that were there before it, and where it looked."""
 
     began_ns: int
@@ -41,15 +41,17 @@ class Follower:
         self._failure = InputError if link.is_once else ConnectorError
         olddir, self._last_line_after_s = self._options()
         self._home = self._find_home()
-        survey = link.place.get(SourceKey.SURVEY, Survey)
-        self._survey = (
-            survey if survey and survey.olddir == olddir else Survey(time.time_ns(), olddir)
+        stored_scan = link.place.get(SourceKey.INITIAL_SCAN, InitialScan)
+        self._initial_scan = (
+            stored_scan
+            if stored_scan and stored_scan.olddir == olddir
+            else InitialScan(time.time_ns(), olddir)
         )
         self._tracker = Tracker(
-            Listing(link.url, olddir),
+            FolderListing(link.url, olddir),
             {key: mark for key in self._marks.values if (mark := self._marks.get(key, Mark))},
-            self._survey.began_ns,
-            is_first=self._survey is not survey,
+            self._initial_scan.began_ns,
+            is_first=self._initial_scan is not stored_scan,
         )
         self._thread = ThreadPoolExecutor(1, "follow")
         self._call = partial(asyncio.get_running_loop().run_in_executor, self._thread)
@@ -107,9 +109,9 @@ class Follower:
                 self._marks.set(key, file.mark)
         if (
             not self._tracker.is_first
-            and self._link.place.get(SourceKey.SURVEY, Survey) != self._survey
+            and self._link.place.get(SourceKey.INITIAL_SCAN, InitialScan) != self._initial_scan
         ):
-            self._link.place.set(SourceKey.SURVEY, self._survey)
+            self._link.place.set(SourceKey.INITIAL_SCAN, self._initial_scan)
 
     async def _read(self, file: File) -> bool:
         """Store what a file has. Gives whether the later files of its log may be read."""

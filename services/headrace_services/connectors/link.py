@@ -51,3 +51,6 @@ class Link:
         except OSError as error:
             raise ConnectorError(f"cannot use {' and '.join(files)}: {error}") from None
         return context
+
+    def close(self) -> None:
+        """Its tie has ended."""

@@ -5,7 +5,8 @@ at fault stand alone and become dead letters. A stream does not tell an absent f
 one, so both get the column's default.
 """
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack
 from functools import reduce
 from itertools import pairwise
 from typing import Any
@@ -20,7 +21,12 @@ from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, RETRACTED, Col
 from headrace_engine.store.hosts import Hosts
 from headrace_engine.store.keys import SinkKey
 from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError
-from headrace_services.connectors.postgres_errors import RowError, blames_a_row, is_transient
+from headrace_services.connectors.postgres_errors import (
+    RowError,
+    blames_a_row,
+    is_transient,
+    savepoint,
+)
 from headrace_services.connectors.postgres_restore import ALWAYS, RestoreGuard
 from headrace_services.connectors.postgres_statements import ABOUT, ABOUT_SQL, START, Statements
 from headrace_services.connectors.postgres_table import ID, STATEMENT_TIMEOUT, TargetTable
@@ -28,6 +34,8 @@ from headrace_services.connectors.sink_link import OFFSET, SinkLink, row_ids
 
 _CONNECT_S = 10
 _WAIT_S = 60
+_ROW_BY_ROW_MAX = 8
+"""Where many rows are at fault, halving so few takes nearly twice the statements."""
 _BEGIN = f"""
 SET CONSTRAINTS ALL IMMEDIATE; -- Or no row could be blamed.
 SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off';
@@ -41,11 +49,11 @@ _PROTECTED = (
 class _Writer:
     """Writes a stream's batches over one connection."""
 
-    def __init__(self, link: SinkLink, db: Any) -> None:
+    def __init__(self, link: SinkLink, db: Any, connect: Callable[[], Awaitable[Any]]) -> None:
         self._link = link
         self._db = db
         self._table = TargetTable(db, link.target)
-        self._guard = RestoreGuard(link, db, self._table)
+        self._guard = RestoreGuard(link, db, self._table, connect)
         self._refused: dict[int, str] = {}
         """By offset: why an event of the present batch is a dead letter."""
 
@@ -145,14 +153,14 @@ class _Writer:
         table = self._table
         columns_before = table.columns
         try:
-            async with self._db.transaction():
+            async with savepoint(self._db):
                 conflicts = await self._write(rows, written)
         except (RowError, asyncpg.QueryCanceledError) as error:
             table.columns = columns_before
             if rows.num_rows > 1:
-                half = rows.num_rows // 2
-                await self._write_or_halve(rows[:half], written)
-                await self._write_or_halve(rows[half:], written)
+                size = 1 if rows.num_rows <= _ROW_BY_ROW_MAX else (rows.num_rows + 1) // 2
+                for start in range(0, rows.num_rows, size):
+                    await self._write_or_halve(rows[start : start + size], written)
             elif isinstance(error, RowError):
                 fixed = [why for name, why in table.fixed_types.items() if name in _filled(rows)]
                 self._refused[rows[OFFSET][0].as_py()] = "; ".join([str(error), *fixed])
@@ -238,7 +246,7 @@ class _Writer:
         """Give the answer to the last query. Raises `RowError` if a row is to blame."""
         parameter = await self._link.engine.work_on(rows.nbytes, statements.parameter, rows)
         try:
-            async with self._db.transaction():
+            async with savepoint(self._db):
                 for query in queries:
                     answer = await self._db.fetch(query, parameter)
         except asyncpg.PostgresError as error:
@@ -320,14 +328,16 @@ def _about_us(rows: Table, key: list[str]) -> Column:
 
 async def sink(link: SinkLink) -> None:
     settings = {"application_name": link.name, "timezone": "UTC"}
-    connection = await Hosts(link.url).connect(
-        _CONNECT_S, command_timeout=_WAIT_S, server_settings=settings
-    )
-    try:
-        writer = _Writer(link, connection)
+    hosts = Hosts(link.url)
+    with ExitStack() as connections:
+
+        async def connect() -> Any:
+            db = await hosts.connect(_CONNECT_S, command_timeout=_WAIT_S, server_settings=settings)
+            connections.callback(db.terminate)
+            return db
+
+        writer = _Writer(link, await connect(), connect)
         await writer.open()
         link.connected()
         async for offset, events in link.batches(BATCH_MESSAGES):
             await writer.write(offset, events)
-    finally:
-        connection.terminate()

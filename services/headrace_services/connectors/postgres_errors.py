@@ -3,6 +3,10 @@
 The codes are those of "PostgreSQL Error Codes" in its manual. A code's first two characters are its class.
 """
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
 import asyncpg
 
 _OF_THE_SERVER = {
@@ -41,3 +45,16 @@ def blames_a_row(error: asyncpg.PostgresError) -> bool:
     if error.sqlstate[:2] in _OF_THE_STATEMENT:
         return error.server_source_function in _JUDGES_OF_A_ROW
     return not is_transient(error)
+
+
+@asynccontextmanager
+async def savepoint(db: Any) -> AsyncIterator[None]:
+    """Undo the block if it fails. asyncpg's own would stay open then, and each holds a lock."""
+    await db.execute("SAVEPOINT part")
+    try:
+        yield
+    except (RowError, asyncpg.PostgresError):
+        if not db.is_closed():
+            await db.execute("ROLLBACK TO part; RELEASE part")
+        raise
+    await db.execute("RELEASE part")

@@ -7,7 +7,7 @@ which transaction wrote it, so the target table needs no column for this.
 """
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ import asyncpg
 from msgspec import Struct
 
 from headrace_engine.store.keys import SinkKey
+from headrace_services.connectors.postgres_errors import savepoint
 from headrace_services.connectors.postgres_table import ID, TargetTable
 from headrace_services.connectors.sink_link import SinkLink
 
@@ -24,6 +25,8 @@ ALWAYS = -1
 """As the time that an event is about: earlier than any write of another copy."""
 _XIDS = 2**32
 """`xmin` holds a transaction id modulo this."""
+_UNPROVEN_SPANS_MAX = 100
+"""With no notes, each reconnection to a busy server adds a span, and each span a test to every query."""
 _NEXT_XID = "SELECT txid_snapshot_xmax(txid_current_snapshot())"
 
 
@@ -45,7 +48,11 @@ class Foreign(Struct, frozen=True):
 class RestoreGuard:
     """One connection's part in telling this store's writes from those of its copies."""
 
-    def __init__(self, link: SinkLink, db: Any, table: TargetTable) -> None:
+    def __init__(
+        self, link: SinkLink, db: Any, table: TargetTable, connect: Callable[[], Awaitable[Any]]
+    ) -> None:
+        self._connect = connect
+        self._second_db: Any = None
         self._link = link
         self._db = db
         self._table = table
@@ -67,6 +74,8 @@ class RestoreGuard:
         oldest = now - _XIDS // 2
         writers = [self._writer]
         self._foreign = [span for span in self._foreign if oldest < span.stop <= now]
+        if not self._progress:
+            del self._foreign[:-_UNPROVEN_SPANS_MAX]
         if note is None:
             if known is None:
                 link.place.set(SinkKey.NEXT_XID, now)
@@ -82,7 +91,7 @@ class RestoreGuard:
     async def _open_progress(self) -> str | None:
         name = f"{self._table.schema}.{PROGRESS_TABLE}"
         try:
-            async with self._db.transaction():
+            async with savepoint(self._db):
                 await self._db.execute("SELECT pg_advisory_xact_lock(hashtext($1))", name)
                 if not await self._db.fetchval("SELECT to_regclass($1)::oid", name):
                     await self._db.execute(
@@ -119,6 +128,7 @@ class RestoreGuard:
     async def note_batch(self, last_offset: int) -> None:
         """Call this in the batch's transaction."""
         if not self._progress:
+            await self._claim_own_xids()
             return
         await self._db.execute(
             f"""INSERT INTO {self._progress} VALUES ($1, $2, $3, $4, $5) ON CONFLICT (name) DO UPDATE
@@ -129,6 +139,16 @@ class RestoreGuard:
             self._link.event_id(last_offset),
             round(self._link.engine.now() * 1e6),
         )
+
+    async def _claim_own_xids(self) -> None:
+        """With no note, a batch that commits just before a crash must not look like another's.
+
+        Its savepoints have ids of their own, and only another transaction gets one above them all.
+        """
+        self._second_db = self._second_db or await self._connect()
+        above = await self._second_db.fetchval("SELECT txid_current()")
+        self._link.place.set(SinkKey.NEXT_XID, above)
+        await self._link.engine.journal.durable()
 
     async def note_commit(self) -> None:
         self._link.place.set(SinkKey.NEXT_XID, await self._db.fetchval(_NEXT_XID))
@@ -146,7 +166,7 @@ class RestoreGuard:
         yield
         if not ids:
             return
-        async with self._db.transaction():  # A savepoint has a transaction id of its own.
+        async with savepoint(self._db):  # A savepoint has a transaction id of its own.
             xmin, parent = await self._db.fetchrow(
                 f"""WITH marked AS (
                     UPDATE {table.name} SET {ID} = {ID} WHERE {ID} = ANY($1) RETURNING xmin

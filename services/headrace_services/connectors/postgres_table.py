@@ -16,7 +16,7 @@ from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column
 from headrace_services.connectors.link import ConnectorError
-from headrace_services.connectors.postgres_errors import RowError, is_transient
+from headrace_services.connectors.postgres_errors import RowError, is_transient, savepoint
 
 ID = "headrace_id"
 """The column that matches a row which has no primary key."""
@@ -191,7 +191,7 @@ class TargetTable:
     async def _try(self, statement: str, timeout_s: float | None = None) -> str | None:
         """Change the schema, or say why that cannot be done."""
         try:
-            async with self._db.transaction():
+            async with savepoint(self._db):
                 if timeout_s:
                     await self._db.execute(_LIFT_TIMEOUT)
                 await self._db.execute(statement, timeout=timeout_s)

@@ -33,8 +33,8 @@ LETTER_REFUSED = "headrace.dead-letter-refused"
 """The incident of a sink of the dead letters that cannot deliver one."""
 
 
-class Epoch(Struct, frozen=True):
-    """The events that were appended during one start of a sink, and the name in their ids.
+class IdPrefix(Struct, frozen=True):
+    """The name in the ids of the events that were appended during one start of a sink.
 
     A restored store gives new events offsets that the original has used already. Each start draws
     a name, so two copies of a store agree on an id only for an event that both hold.
@@ -92,42 +92,46 @@ class SinkLink(Link):
         self.is_hurried = False
         """It is being waited for."""
         self.moved = Bell()
-        self._epochs = self._begin_epoch()
-        self.maybe_sent = self._epochs[-1].start
+        self._prefixes = self._begin_prefix()
+        self.maybe_sent = self._prefixes[-1].start
         """The other side may have the events before this offset, though they are not recorded as delivered."""
-        self._extend_epoch()
-        self.stream.bells.add(_Listener(self._extend_epoch))
+        self._extend_prefix()
+        self._listener = _Listener(self._extend_prefix)
+        self.stream.bells.add(self._listener)
 
-    def _begin_epoch(self) -> list[Epoch]:
-        """The new epoch takes in the events that were appended while no sink was running."""
-        start = self.place.get(SinkKey.EPOCH_END, int)
+    def close(self) -> None:
+        self.stream.bells.discard(self._listener)
+
+    def _begin_prefix(self) -> list[IdPrefix]:
+        """The new prefix takes in the events that were appended while no sink was running."""
+        start = self.place.get(SinkKey.ID_PREFIX_END, int)
         if start is None:
             start = self.stream.head.size
-        # Format 1 has no epochs, and names all events after the link.
-        epochs = self.place.get(SinkKey.EPOCHS, list[Epoch]) or [Epoch(0, self.name)]
-        epochs = [epoch for epoch in epochs if epoch.start < start]
-        epochs.append(Epoch(start, f"headrace-{os.urandom(7).hex()}"))
+        # Format 1 has no prefixes, and names all events after the link.
+        prefixes = self.place.get(SinkKey.ID_PREFIXES, list[IdPrefix]) or [IdPrefix(0, self.name)]
+        prefixes = [prefix for prefix in prefixes if prefix.start < start]
+        prefixes.append(IdPrefix(start, f"headrace-{os.urandom(7).hex()}"))
         # The id of the last event delivered shows whether the other side is where we left it.
-        while len(epochs) > 1 and epochs[1].start < self.delivered:
-            del epochs[0]
-        self.place.set(SinkKey.EPOCHS, epochs)
-        return epochs
+        while len(prefixes) > 1 and prefixes[1].start < self.delivered:
+            del prefixes[0]
+        self.place.set(SinkKey.ID_PREFIXES, prefixes)
+        return prefixes
 
-    def _extend_epoch(self) -> None:
-        if self.place.get(SinkKey.EPOCH_END, int) != self.stream.head.size:
-            self.place.set(SinkKey.EPOCH_END, self.stream.head.size)
+    def _extend_prefix(self) -> None:
+        if self.place.get(SinkKey.ID_PREFIX_END, int) != self.stream.head.size:
+            self.place.set(SinkKey.ID_PREFIX_END, self.stream.head.size)
 
     def event_id(self, offset: int) -> str:
         """Names an event to the other side, the same each time that it is sent."""
-        later = bisect_right(self._epochs, offset, lo=1, key=lambda epoch: epoch.start)
-        return f"{self._epochs[later - 1].name}-{offset}"
+        later = bisect_right(self._prefixes, offset, lo=1, key=lambda prefix: prefix.start)
+        return f"{self._prefixes[later - 1].name}-{offset}"
 
     def event_ids(self, start: int, stop: int) -> Column:
         """`event_id` of each of those offsets."""
         offsets = pa.arange(start, stop)
-        names = pa.scalar(self._epochs[0].name)
-        for epoch in self._epochs[1:]:
-            names = pc.if_else(pc.less(offsets, epoch.start), names, epoch.name)
+        names = pa.scalar(self._prefixes[0].name)
+        for prefix in self._prefixes[1:]:
+            names = pc.if_else(pc.less(offsets, prefix.start), names, prefix.name)
         return pc.binary_join_element_wise(names, offsets.cast(pa.string()), "-")
 
     @property

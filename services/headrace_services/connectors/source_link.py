@@ -19,11 +19,7 @@ _OPEN_GAPS_MAX = 20
 
 def open_gaps(engine: Engine, stream: str) -> list[Incident]:
     """The gaps in a stream's source that no operator has resolved, the oldest first."""
-    return [
-        incident
-        for incident in engine.incidents
-        if incident.name == SOURCE_GAP and incident.key["stream"] == stream
-    ]
+    return [gap for gap in engine.incidents.named(SOURCE_GAP) if gap.key["stream"] == stream]
 
 
 class SourceLink(Link):

@@ -204,7 +204,10 @@ class Ties:
             tie for document in self._by_document.values for tie in self._of(document)
         )
         for tie in self._workers.keys() - wanted.keys():
-            _cancel(self._workers.pop(tie).task)
+            worker = self._workers.pop(tie)
+            _cancel(worker.task)
+            if worker.link:
+                worker.link.close()
             connector = self.connectors.get(tie.connector)
             if tie.way == "source" and connector and connector.kind.has_release:
                 self._unreleased.set(tie.key, tie)

@@ -36,7 +36,7 @@ def _hash_ends(first: bytes, last: bytes) -> int:
     return xxhash.xxh32_intdigest(first + last) if first else 0
 
 
-class Content:
+class LogContent:
     """An open file, decompressed, and without the zero bytes that it may begin with.
 
     A writer without `O_APPEND` leaves such a hole when its log is truncated.
@@ -98,7 +98,7 @@ class Content:
         count = min(size, _SAMPLE_BYTES)
         return _hash_ends(self.read(0, count), self.read(size - count, count))
 
-    def is_prefix_of(self, other: "Content") -> bool:
+    def is_prefix_of(self, other: "LogContent") -> bool:
         theirs = io.BufferedReader(_Blocks(other.blocks()))
         return all(block == theirs.read(len(block)) for block in self.blocks())
 
@@ -162,7 +162,7 @@ class _Blocks(io.RawIOBase):
 
 
 class _Prefixed(_Blocks):
-    def __init__(self, content: Content, prefix: bytes, stop: int) -> None:
+    def __init__(self, content: LogContent, prefix: bytes, stop: int) -> None:
         self._content = content
         self._prefix = prefix
         self._stop = stop

@@ -50,7 +50,7 @@ class _Folder:
                 self.trusted_at_ns = status.st_mtime_ns
 
 
-class Listing:
+class FolderListing:
     """Looks for a log's rotations in its folder, in that one's subfolders, and in `olddir`."""
 
     def __init__(self, url: str, olddir: str) -> None:

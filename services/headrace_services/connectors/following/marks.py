@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from headrace_services.connectors.following.content import Content, sample
+from headrace_services.connectors.following.content import LogContent, sample
 
 
 class Mark(msgspec.Struct, frozen=True):
@@ -47,7 +47,7 @@ class Mark(msgspec.Struct, frozen=True):
     copy_of: str = ""
     """The key of the file that has its lines."""
 
-    def is_start_of(self, content: Content) -> bool:
+    def is_start_of(self, content: LogContent) -> bool:
         """Whether some content begins with all that has been read."""
         if self.checked:
             return content.checksum(0, self.checked) == self.checksum
@@ -57,7 +57,7 @@ class Mark(msgspec.Struct, frozen=True):
         """The quick test that a file has only been appended to."""
         return os.fstat(handle).st_size >= self.size and sample(handle, self.size) == self.sample
 
-    def covering(self, content: Content, stop: int) -> "Mark":
+    def covering(self, content: LogContent, stop: int) -> "Mark":
         """This mark with a fingerprint that reaches at least to `stop` in the content."""
         checked = max(stop, self.checked)
         checksum = self.checksum
@@ -68,7 +68,7 @@ class Mark(msgspec.Struct, frozen=True):
             self, size=size, sample=sample(content.handle, size), checked=checked, checksum=checksum
         )
 
-    def moved_to(self, path: str, content: Content) -> "Mark":
+    def moved_to(self, path: str, content: LogContent) -> "Mark":
         """This mark for another file that begins with what has been read."""
         status = os.fstat(content.handle)
         return replace(
@@ -101,7 +101,7 @@ class File:
         """Its `version` when there was last nothing more to read."""
         self.read_at: object = None
         """Its `version` when it was last read as far as it could be."""
-        self.glimpse = (0, 0)
+        self.provisional_sample = (0, 0)
         """A size and its `sample`, if the last scan took them in the place of a fingerprint."""
         self.retry_at = 0.0
         self.missing_since: float | None = None
@@ -128,11 +128,11 @@ class File:
         self.handle = None
 
     @contextmanager
-    def opened(self) -> Iterator[Content]:
+    def opened(self) -> Iterator[LogContent]:
         """Its content. It is left open only if it was."""
         was_open = self.handle is not None
         try:
-            yield Content(self.open())
+            yield LogContent(self.open())
         finally:
             if not was_open:
                 self.close()
@@ -152,10 +152,10 @@ def open_inode(path: str, inode: int) -> int:
 
 
 @contextmanager
-def opened(path: str, status: os.stat_result) -> Iterator[Content]:
+def opened(path: str, status: os.stat_result) -> Iterator[LogContent]:
     handle = open_inode(path, status.st_ino)
     try:
-        yield Content(handle)
+        yield LogContent(handle)
     finally:
         os.close(handle)
 

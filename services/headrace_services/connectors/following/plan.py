@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from headrace_services.capture.records import InputError
 from headrace_services.connectors.following import names
-from headrace_services.connectors.following.content import Content, sample
-from headrace_services.connectors.following.listing import Found, Listing, regular_files
+from headrace_services.connectors.following.content import LogContent, sample
+from headrace_services.connectors.following.listing import FolderListing, Found, regular_files
 from headrace_services.connectors.following.losses import Losses
 from headrace_services.connectors.following.marks import (
     File,
@@ -29,10 +29,10 @@ WRITING_S = 1.0
 """A file that has changed more lately than this may be half written."""
 
 
-class Circumstances(NamedTuple):
+class ScanContext(NamedTuple):
     """What all plans of one scan share."""
 
-    listing: Listing
+    listing: FolderListing
     matching: Found
     taken: set[int]
     """The inodes that a mark or a plan has claimed. Plans add to it."""
@@ -41,10 +41,10 @@ class Circumstances(NamedTuple):
     was_down: bool
 
 
-class Plan:
+class RotationPlan:
     """The changes to one log's marks. Making it changes none."""
 
-    def __init__(self, log: str, known: list[File], paths: set[str], scan: Circumstances) -> None:
+    def __init__(self, log: str, known: list[File], paths: set[str], scan: ScanContext) -> None:
         """`paths` are the files that may be the log's and have no mark."""
         self._log = log
         self._scan = scan
@@ -84,7 +84,7 @@ class Plan:
             file.mark = draft.mark
             file.status = draft.status
             file.missing_since = None
-            file.glimpse = draft.glimpse
+            file.provisional_sample = draft.provisional_sample
 
     def _look(self) -> dict[str, int]:
         listing = self._scan.listing
@@ -207,7 +207,7 @@ class Plan:
                     return True
         return False
 
-    def _continues(self, file: File, content: Content) -> bool:
+    def _continues(self, file: File, content: LogContent) -> bool:
         """Whether some content begins as a file did, and is no copy of an older one that begins alike."""
         if not file.mark.is_start_of(content):
             return False
@@ -386,7 +386,7 @@ class Plan:
             if file.status and file.is_current and not file.mark.size and len(self._files) > 1:
                 with suppress(PermissionError), file.opened() as content:
                     size = file.status.st_size
-                    file.glimpse = size, sample(content.handle, size)
+                    file.provisional_sample = size, sample(content.handle, size)
 
     def _skip(self, path: str, status: os.stat_result) -> None:
         mark = Mark(

@@ -16,7 +16,7 @@ from headrace_services.capture.layout import Layout
 from headrace_services.capture.reading import reader_for
 from headrace_services.capture.records import Chunk, InputError, Reader
 from headrace_services.connectors.following import names
-from headrace_services.connectors.following.content import Content, sample
+from headrace_services.connectors.following.content import LogContent, sample
 from headrace_services.connectors.following.marks import (
     File,
     Gap,
@@ -62,7 +62,7 @@ class Reading:
 
     def steps(self) -> Generator[Step, None, None]:
         file = self._file
-        content = Content(file.open())
+        content = LogContent(file.open())
         if self._is_truncated(content):
             return
         is_whole = self._is_whole(content)
@@ -99,13 +99,13 @@ class Reading:
                 "it, move finished files into place, or set the connector's options.last_line_after"
             )
 
-    def _is_truncated(self, content: Content) -> bool:
+    def _is_truncated(self, content: LogContent) -> bool:
         has_shrunk = os.fstat(content.handle).st_size < self._status.st_size
-        size, expected = self._file.glimpse
+        size, expected = self._file.provisional_sample
         is_refilled = sample(content.handle, size) != expected
         return has_shrunk or is_refilled or not self._mark.fits(content.handle)
 
-    def _is_whole(self, content: Content) -> bool:
+    def _is_whole(self, content: LogContent) -> bool:
         """Whether it is in a format that cannot be appended to."""
         start = content.read(0, 4096)
         if start.startswith(b"PAR1"):
@@ -118,7 +118,7 @@ class Reading:
             return False
         return line.startswith(b"[") or bool(line_break and line.endswith((b"{", b"[", b",")))
 
-    def _reader(self, content: Content, mark: Mark, stop: int, is_growing: bool) -> Reader:
+    def _reader(self, content: LogContent, mark: Mark, stop: int, is_growing: bool) -> Reader:
         is_at_path = not (content.codec or mark.is_unlisted)
         feed = Opened(
             content.stream(mark.prefix, stop),
@@ -130,7 +130,7 @@ class Reading:
         return reader_for(feed, self._known.declared, self._known.habits)
 
     def _records(
-        self, content: Content, stop: int, is_whole: bool, is_growing: bool
+        self, content: LogContent, stop: int, is_whole: bool, is_growing: bool
     ) -> Generator[Step, None, None]:
         before = self._mark
         reader = self._reader(content, before, stop, is_growing)
@@ -154,7 +154,7 @@ class Reading:
             yield Step({self._file: mark, **self._joined}, (reader, chunk))
             self._joined = {}
 
-    def _unread(self, content: Content, size: int, stop: int) -> int:
+    def _unread(self, content: LogContent, size: int, stop: int) -> int:
         """How many bytes wait for the rest of their record. A header alone waits for nothing."""
         mark = self._mark
         if not mark.offset:
@@ -164,7 +164,7 @@ class Reading:
             return 0
         return count
 
-    def _is_finished(self, content: Content) -> bool:
+    def _is_finished(self, content: LogContent) -> bool:
         """Whether nothing more will be added to its last line. Time alone does not show that."""
         status = self._status
         next_line = self._next_line()
@@ -195,7 +195,7 @@ class Reading:
                     return line
         return b""
 
-    def _layout(self, content: Content, mark: Mark) -> tuple[Layout, bytes] | None:
+    def _layout(self, content: LogContent, mark: Mark) -> tuple[Layout, bytes] | None:
         """The layout and the header of a CSV file."""
         head = content.read(0, _HEAD_BYTES)
         stop = head.rfind(b"\n") + 1
@@ -205,7 +205,7 @@ class Reading:
                 return layout, (mark.prefix + head)[: layout.start]
         return None
 
-    def _continue_earlier(self, content: Content) -> None:
+    def _continue_earlier(self, content: LogContent) -> None:
         """A writer that does not know of a rotation writes no new header, and may be in mid-line."""
         line = _first_line(content)
         for earlier in reversed(self._earlier):
@@ -229,7 +229,7 @@ class Reading:
                         self._mark = replace(self._mark, prefix=header)
             return
 
-    def _mend_cut_line(self, content: Content) -> Generator[Step, None, None]:
+    def _mend_cut_line(self, content: LogContent) -> Generator[Step, None, None]:
         """A line that was taken for complete has gone on. Read it again, whole."""
         mark = self._mark
         position = mark.offset - len(mark.prefix)
@@ -246,7 +246,7 @@ class Reading:
         yield Step({self._file: self._mark}, gap=gap)
 
 
-def _first_line(content: Content) -> bytes:
+def _first_line(content: LogContent) -> bytes:
     """With its line break. Nothing, until it is complete."""
     line, line_break, _ = content.read(0, _HEAD_BYTES).partition(b"\n")
     if line_break or len(line) == _HEAD_BYTES or _is_object(line):

@@ -20,7 +20,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from headrace_services.connectors.following import names
-from headrace_services.connectors.following.listing import Found, Listing, regular_files
+from headrace_services.connectors.following.listing import FolderListing, Found, regular_files
 from headrace_services.connectors.following.marks import (
     File,
     Gap,
@@ -30,7 +30,7 @@ from headrace_services.connectors.following.marks import (
     untouched_s,
     version,
 )
-from headrace_services.connectors.following.plan import Circumstances, Plan
+from headrace_services.connectors.following.plan import RotationPlan, ScanContext
 
 IDLE_S = 60.0
 """After this long without a change, a file that has left the pattern gets no more lines."""
@@ -42,7 +42,7 @@ class Tracker:
     """The files of one source. All of its methods run on one thread."""
 
     def __init__(
-        self, listing: Listing, marks: dict[str, Mark], began_ns: int, is_first: bool
+        self, listing: FolderListing, marks: dict[str, Mark], began_ns: int, is_first: bool
     ) -> None:
         """`is_first`: the rotations that lie in these folders have not been noted yet."""
         self._listing = listing
@@ -64,7 +64,7 @@ class Tracker:
         # unless the copy has been seen and noted.
         for file in self.files.values():
             file.status = self._status_in_place(file)
-            file.glimpse = (0, 0)
+            file.provisional_sample = (0, 0)
         self._listing.refresh()
         self._matching = self._listing.matching()
         self._follow_renames()
@@ -164,7 +164,7 @@ class Tracker:
             return is_like_a_log and (bool(content.codec) or mark.is_start_of(content))
         return False
 
-    def _plans(self) -> list[Plan]:
+    def _plans(self) -> list[RotationPlan]:
         known = defaultdict(list)
         for file in self.files.values():
             known[file.mark.log].append(file)
@@ -177,7 +177,7 @@ class Tracker:
         if self._listing.only_path:
             new.setdefault(self._listing.only_path, [])
         stems = _by_stem(self.files) if any(new.values()) else {}
-        circumstances = Circumstances(
+        circumstances = ScanContext(
             self._listing, self._matching, taken, self._began_ns, self.is_first, self._was_down
         )
         placed = {file.mark.path for file in self.files.values() if file.status}
@@ -190,7 +190,7 @@ class Tracker:
             if paths or any(not file.status or _is_growing_copy(file) for file in files):
                 if not files and self._may_be_copying(log, stems):
                     continue
-                plans.append(Plan(log, files, paths, circumstances))
+                plans.append(RotationPlan(log, files, paths, circumstances))
         return plans
 
     def _may_be_copying(self, path: str, stems: dict[str, list[File]]) -> bool:
