@@ -51,7 +51,9 @@ def test_webhooks_and_apprise_use_tls_and_check_the_certificate(shell, authority
         (message,) = trusted.taken(1, "/chat")
         assert (message["title"], message["type"]) == ("[firing] hot k=1", "warning")
         wait_until(lambda: all(channel(server, n)["reason"] for n in ("bad_hook", "bad_chat")))
-        assert channel(server, "bad_hook")["reason"] == "cannot connect (CERTIFICATE_VERIFY_FAILED)"
+        assert channel(server, "bad_hook")["reason"].startswith(
+            "cannot connect (its certificate is refused"
+        )
         assert stranger.posts == []
 
 

@@ -8,7 +8,7 @@ import json
 import os
 import random
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import pytest
 
@@ -20,7 +20,10 @@ from headrace_dscl.errors import DocumentError
 from headrace_engine.leaping import LeapingLoop
 from headrace_engine.lifecycle import ConflictError
 from headrace_engine.store import StoreError
+from headrace_engine.store.catalogue import Listing
+from headrace_engine.store.keys import Owner
 from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.verification import verify
 from support.generating import Flow, Pipe, Saga, is_refused
 from support.world import (
     EPOCH,
@@ -124,6 +127,16 @@ class Simulation:
                 await asyncio.sleep(self.rng.choice([0, 0.01, 0.3, 4]))
             if self.is_calm:
                 await self.finish(node)
+
+    async def check_store(self, is_last):
+        """Wherever a crash has cut compaction short, no event is harmed and no file is left over."""
+        async with aclosing(SqliteStore(self.folder, is_owner=False)) as store:
+            findings = await verify(store)
+            garbage = dict(await store.entries(Owner.SEGMENT_GARBAGE))
+            listed = (await Listing.read(store)).files
+            assert (findings.losses, findings.unknown) == ([], [])
+            assert set(store.segments.files()) <= listed | garbage.keys()
+            assert listed or not is_last
 
     async def feed(self, node, bodies):
         for name, made in ("flow", self.flow), ("pipe", self.pipe), ("saga", self.saga):
@@ -243,7 +256,9 @@ class Simulation:
 
 
 @pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
-def test_the_promises_hold(tmp_path, seed):
+def test_the_promises_hold(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr("headrace_engine.compaction.TAIL_ROWS", BODY)
+    monkeypatch.setattr("headrace_engine.compaction.FAN_IN", 3)
     random.seed(seed)  # For jitter, and the choice of endpoints.
     simulation, elapsed = Simulation(seed, tmp_path / "data"), 0.0
     for life in range(LIVES + 1):
@@ -251,3 +266,4 @@ def test_the_promises_hold(tmp_path, seed):
             with suppress(*(CrashError, StoreError) * (life < LIVES)):
                 runner.run(simulation.live(life))
             elapsed = runner.get_loop().time() + simulation.rng.choice([0, 1, 100])
+            runner.run(simulation.check_store(is_last=life == LIVES))

@@ -10,7 +10,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from headrace_engine.store.directory import COMMIT_COUNT, open_private
+from headrace_engine.store.directory import COMMIT_COUNT, open_private, sync_directory
 
 _BYTES = 8
 
@@ -33,6 +33,7 @@ class CommitCount:
             self._file = mmap.mmap(handle, _BYTES)
         finally:
             os.close(handle)
+        sync_directory(directory)
 
     def add_one(self) -> None:
         self.count += 1
