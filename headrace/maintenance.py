@@ -16,7 +16,7 @@ from headrace_engine.store.directory import make_private, scratch_folder
 from headrace_engine.store.keys import Owner
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_engine.verification import Findings, Loss
-from headrace_services.connectors.ties import note_restore
+from headrace_services.connectors.tie_states import note_restore
 
 if TYPE_CHECKING:
     from headrace_engine.store.lease import Database
@@ -92,7 +92,7 @@ async def restore(
             return findings
         # Opening it migrates it.
         async with Engine.open(SqliteStore(folder), Broker(), VOCABULARY) as engine:
-            note_restore(await engine.place(Owner.CONNECTORS), engine.now())
+            note_restore(engine, await engine.place(Owner.CONNECTORS))
             await engine.journal.durable()
         if database:
             from headrace_engine.store import copying

@@ -187,9 +187,18 @@ class Node:
         network = self.compile(document, name)
         if network.name != name:
             raise RequestError(f"the document is named {network.name!r}, not {name!r}")
+        wanted = list(ties.ties_of(network))
+        tie_notes = self.streams.ties.preview(name, wanted)
         answer = await self.documents.apply(
             network, conformed(network, values or {}), reset, dry_run
         )
+        if answer["action"] == "unchanged" and not self.streams.ties.has_declared(name, wanted):
+            answer["action"] = "changed"
+            tie_notes.append("its streams are tied again as it declares")
+            if not dry_run:
+                self.streams.ties.declare(name, wanted)
+                await self.engine.journal.durable()
+        answer["notes"] += tie_notes
         known = {
             name
             for name, r in self.engine.broker.registry.rosters.items()

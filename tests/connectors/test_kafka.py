@@ -6,9 +6,10 @@ from contextlib import closing
 import pytest
 from confluent_kafka import KafkaError
 
+from headrace_services.connectors.tie_states import Tie
 from support.brokers import Kafka
 from support.shell import wait_until
-from support.tying import TiedServer, numbered
+from support.tying import TiedServer, as_format_1, numbered
 
 PRODUCE = 0
 
@@ -46,6 +47,29 @@ def test_what_retention_took_is_an_alert_and_is_listed_until_it_is_resolved(shel
     assert (tie["state"], tie["reason"], len(tie["gaps"])) == ("gap", None, 1)
     assert shell("alerts", "resolve", tie["gaps"][0]["alert"]).returncode == 0
     assert (server.tie("in")["state"], server.gaps("in")) == ("ok", [])
+
+
+def test_a_partition_that_format_1_never_read_is_read_from_0_or_is_a_gap(shell, kafka):
+    """Format 1 has no offset for it, and began at the oldest message whatever the options said."""
+
+    def forget_offsets(ties):
+        as_format_1(ties)
+        ties.child(Tie("in", "source", "far", "in").key).drop("position")
+
+    kafka.prepare("in", 2)
+    server = TiedServer(shell, far=(kafka.url, {"auto.offset.reset": "latest"}))
+    server.declare("source", **{"in": "far"})
+    server.settle()
+    server.stop()
+    server.edit_state("headrace-data", forget_offsets)
+    kafka.send("in", numbered(1), 0)
+    kafka.send("in", numbered(10, 16), 1)
+    kafka.mock("partition_delete_records", "in", 1, 5)
+    server.start()
+
+    assert sorted(server.numbers("in", 2)) == [0, 15]
+    (known,) = server.gaps("in")
+    assert known.startswith("in the Kafka topic 'in', partition 1 no longer has the offsets 0 to 4")
 
 
 def test_a_topic_that_is_made_anew_is_read_from_its_start(shell, kafka):

@@ -10,7 +10,7 @@ import pytest
 
 from support.brokers import Nats, free_port
 from support.shell import wait_until
-from support.tying import TiedServer, numbered
+from support.tying import TiedServer, as_format_1, numbered
 
 
 @pytest.fixture
@@ -123,6 +123,38 @@ def test_a_restored_store_reads_again_what_is_kept_and_reports_what_is_not(shell
 
     assert (server.numbers("kept", 2), server.gaps("kept")) == ([0, 1], [])
     assert "dropped the messages 2 to 2" in server.gaps("queue")[0]
+    assert "acknowledged but are not in this store" in server.gaps("interest")[0]
+
+
+@pytest.mark.parametrize("is_format_1", [False, True])
+def test_a_restored_store_sees_a_stream_made_anew_though_the_original_has_a_consumer_there(
+    shell, nats, is_format_1
+):
+    nats.prepare("anew")
+    nats.prepare("interest.*", retention="interest")
+    nats.prepare("unread", max_msgs=1)
+    server = TiedServer(shell, far=nats.url)
+    server.declare("source", anew="far", unread="far", interest=("far", "interest.a"))
+    nats.send("anew", numbered(3))
+    server.events("anew", 3)
+    server.settle()
+    assert shell("backup", "backup.tar").returncode == 0
+    nats.with_jetstream(lambda jet: jet.delete_stream("anew"))
+    nats.prepare("anew")
+    nats.send("anew", numbered(10, 15))
+    nats.send("interest.a", numbered(1))
+    server.events("anew", 8)
+    server.events("interest", 1)
+    server.stop()
+    nats.send("unread", numbered(3))
+    assert shell("restore", "backup.tar", "--data", "restored").returncode == 0
+    if is_format_1:
+        server.edit_state("restored", as_format_1)
+    server.start("--data", "restored").settle()
+
+    assert server.numbers("anew", 8) == [0, 1, 2, *range(10, 15)]
+    assert ["was made anew" in known for known in server.gaps("anew")] == [True]
+    assert "dropped the messages 1 to 2" in server.gaps("unread")[0]
     assert "acknowledged but are not in this store" in server.gaps("interest")[0]
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 import trustme
 
+from headrace_services.connectors.postgres_restore import RestoreGuard
 from support.brokers import Nats, Postgres
 from support.shell import wait_until
 from support.sinks import WINDOWS, Site, numbered, reading
@@ -260,6 +261,10 @@ def test_a_dead_letter_that_a_sink_refuses_does_not_breed(db, tmp_path):
 
 # Restores
 
+WINDOW_TABLE = (
+    "CREATE TABLE out (k text, window_start timestamptz, n numeric, PRIMARY KEY (k, window_start))"
+)
+
 
 def test_copies_of_a_store_never_give_two_events_one_id(db, tmp_path):
     async def publish_without_a_sink(session):
@@ -309,10 +314,7 @@ def test_a_restored_store_neither_revises_nor_deletes_a_row_of_after_the_backup(
 ):
     url = db.url
     if table != "own":
-        script(
-            db,
-            "CREATE TABLE out (k text, window_start timestamptz, n numeric, PRIMARY KEY (k, window_start))",
-        )
+        script(db, WINDOW_TABLE)
     if table == "no right to create":
         url = as_guest(db, "GRANT ALL ON out TO guest")
     site = Site(tmp_path, url, WINDOWS)
@@ -325,6 +327,65 @@ def test_a_restored_store_neither_revises_nor_deletes_a_row_of_after_the_backup(
     letters = site.deliver(late, stream="in", emits=3, data="restored")
     assert sorted(refused(letters, "k")) == ["a", "b"]
     assert db.query("SELECT k, n::float FROM out ORDER BY k") == [("a", 11), ("b", 11), ("c", 2.5)]
+
+
+@pytest.mark.parametrize("may_create", [True, False])
+def test_a_restored_backup_of_format_1_does_not_revise_what_format_1_delivered(
+    db, tmp_path, may_create
+):
+    script(db, WINDOW_TABLE)
+    site = Site(
+        tmp_path, db.url if may_create else as_guest(db, "GRANT ALL ON out TO guest"), WINDOWS
+    )
+    site.deliver([reading(0, 1)], stream="in")
+    site.make_format_1()
+    site.back_up()
+    script(db, "INSERT INTO out VALUES ('a', '2026-03-01T00:00:00Z', 501)")
+    site.restore("restored")
+    site.deliver(data="restored")
+    events = [reading(0, 1, "b"), reading(1, 1)]
+    assert refused(site.deliver(events, stream="in", emits=2, data="restored"), "k") == ["a"]
+    assert len(site.deliver([reading(0, 1, "b")], stream="in", emits=1, data="restored")) == 1
+    assert db.query("SELECT k, n::int FROM out ORDER BY k") == [("a", 501), ("b", 2)]
+
+
+def test_a_restored_backup_of_format_1_does_not_use_its_ids_again(db, tmp_path):
+    """Not even for events that come before its sink runs."""
+    site = Site(tmp_path, db.url)
+    site.deliver()
+    name = site.make_format_1()
+    site.back_up()
+    script(db, f"ALTER TABLE out ADD n bigint; INSERT INTO out VALUES ('{name}-0', 0)")
+    site.restore("restored")
+    site.connect(None)
+    site(lambda session: session.publish(numbered(1)), "restored")
+    site.connect(db.url)
+    assert site.deliver(numbered(2), data="restored") == []
+    assert db.query("SELECT n FROM out ORDER BY n") == [(0,), (1,), (2,)]
+
+
+def test_with_no_notes_a_batch_that_commits_just_before_a_crash_can_be_revised(
+    db, tmp_path, monkeypatch
+):
+    async def crash(guard):
+        """The copy is the store as it is on disk when PostgreSQL has committed."""
+        shutil.copytree(tmp_path / "data", tmp_path / "crashed")
+        monkeypatch.undo()
+
+    script(db, WINDOW_TABLE)
+    # Otherwise the batch, when it is sent again, would make the row this connection's own.
+    script(
+        db,
+        """CREATE TRIGGER lazy BEFORE UPDATE ON out
+        FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()""",
+    )
+    site = Site(tmp_path, as_guest(db, "GRANT ALL ON out TO guest"), WINDOWS)
+    site.deliver()
+    monkeypatch.setattr(RestoreGuard, "note_commit", crash)
+    site.deliver([reading(0, 1), reading(1, 1)], stream="in", emits=1)
+    assert db.query("SELECT n::int, to_regclass('headrace_sinks') FROM out") == [(1, None)]
+    assert site.deliver([reading(0, 1)], stream="in", emits=1, data="crashed") == []
+    assert db.query("SELECT n::int FROM out") == [(2,)]
 
 
 def test_an_old_event_does_not_replace_a_newer_row_but_a_new_one_does(db, tmp_path):

@@ -11,9 +11,9 @@ from headrace_engine.engine import Engine
 from headrace_engine.store.sqlite import SqliteStore
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
 from headrace_services.connectors.source_link import SourceLink, open_gaps
-from headrace_services.connectors.ties import Tie
+from headrace_services.connectors.tie_states import Tie
 from support.brokers import Kafka, Mosquitto, Nats
-from support.tying import TiedServer, numbered
+from support.tying import TiedServer, as_format_1, numbered
 
 
 @pytest.mark.parametrize(
@@ -34,21 +34,9 @@ def test_a_key_is_that_of_release_0_1_0_whatever_the_class_is_called(fields, key
 
 
 def test_sources_go_on_from_the_state_of_format_1_with_no_gap(shell):
-    """That has only a name and a position, and no offset for a partition that was never read."""
-
-    def as_format_1(ties):
-        ties.drop("shared")
-        for place in (ties.child(tie.key) for tie in declared):
-            for key in place.values.keys() - {"name", "position"}:
-                place.drop(key)
-        ties.child(declared[0].key).set("position", [[0, 2]])
-
     with closing(Kafka()) as kafka, closing(Nats()) as nats, closing(Mosquitto()) as mqtt:
         servers = {"kafka": kafka, "nats": nats, "mqtt": mqtt}
-        declared = [Tie(name, "source", name, name) for name in servers]
         kafka.prepare("kafka")
-        kafka.send("kafka", numbered(1), 3)
-        kafka.mock("partition_delete_records", "kafka", 3, 1)
         nats.prepare("nats")
         server = TiedServer(shell, **{name: far.url for name, far in servers.items()})
         server.declare("source", **{name: name for name in servers})

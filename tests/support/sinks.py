@@ -10,9 +10,12 @@ from contextlib import closing
 import pyarrow as pa
 
 import headrace
+from headrace import maintenance
 from headrace_engine.leaping import LeapingLoop
 from headrace_engine.log import Sealed
 from headrace_engine.rows import tables
+from headrace_engine.store import backup
+from headrace_engine.store.shelf import Shelf
 from support.brokers import free_port
 from support.world import document
 
@@ -121,6 +124,17 @@ class Site:
     def copy(self, name, data="data"):
         shutil.copytree(self.folder / data, self.folder / name)
 
+    def back_up(self):
+        """Of a store that is too small to have segments."""
+        data = self.folder / "data"
+        chunks = backup.archive(data / "headrace.db", Shelf(str(data), "."), [])
+        (self.folder / "backup.tar").write_bytes(b"".join(chunks))
+
+    def restore(self, name):
+        asyncio.run(
+            maintenance.restore(self.folder / "backup.tar", self.folder / name, None, False)
+        )
+
     def make_format_1(self, **values):
         """Leave the sink only the entries that format 1 has, and set some. Gives its name."""
         kept = "name", "delivered", "claimed", "rewrites"
@@ -128,7 +142,8 @@ class Site:
             entries = dict(db.execute("SELECT key, value FROM entries WHERE owner = 'ties'"))
             (prefix,) = (key.removesuffix("name") for key in entries if key.endswith("\x1fname"))
             for key in entries:
-                if key.startswith(prefix) and key.removeprefix(prefix) not in kept:
+                is_newer = key.startswith(prefix) and key.removeprefix(prefix) not in kept
+                if is_newer or key.startswith("holders"):
                     db.execute("DELETE FROM entries WHERE owner = 'ties' AND key = ?", [key])
             for key, value in values.items():
                 entry = prefix + key, json.dumps(value).encode()

@@ -12,6 +12,16 @@ from support.shell import wait_until
 from support.world import document
 
 
+def as_format_1(ties):
+    """Leave the sources only what format 1 has: a name and a position."""
+    ties.drop("shared")
+    ties.drop("holders")
+    for name, place in ties.children.items():
+        if name != "documents":
+            for key in place.values.keys() - {"name", "position"}:
+                place.drop(key)
+
+
 def numbered(*bounds):
     return [b'{"n": %d}' % n for n in range(*bounds)]
 
@@ -20,13 +30,16 @@ class TiedServer(Server):
     def __init__(self, shell, **connectors):
         """Each connector is a URL, or a URL and its options."""
         super().__init__(shell)
+        self.configure(**connectors)
+        self.start()
+
+    def configure(self, **connectors):
         lines = []
         for name, given in connectors.items():
             url, options = (given, {}) if isinstance(given, str) else given
             lines += [f"[connectors.{name}]", f"url = {json.dumps(url)}"]
             lines += [f'options."{key}" = {json.dumps(value)}' for key, value in options.items()]
-        shell.write("headrace.toml", "\n".join(lines))
-        self.start()
+        self.shell.write("headrace.toml", "\n".join(lines))
 
     def declare(self, way, **streams):
         """Each stream is given its connector, or its connector and its topic."""

@@ -165,9 +165,8 @@ def _reconcile(
     """
     offsets = _stored_offsets(link)
     earlier = link.place.get(SourceKey.TOPIC_IDENTITY, Identity)
-    if earlier is None:
-        # Format 1 has no offset for a partition from which it has read nothing.
-        offsets = (ends if policy in _LATEST and not offsets else oldest) | offsets
+    if earlier is None and SourceKey.IS_NEW in link.place.values:
+        offsets = ends if policy in _LATEST else oldest
     findings = []
     if (earlier and earlier.differs_from(identity)) or offsets.keys() - oldest.keys():
         findings.append(
@@ -182,6 +181,12 @@ def _reconcile(
             starts[number], finding = _resume_at(
                 offsets.get(number, 0), oldest[number], ends[number], number in refused, is_same
             )
+            if finding and earlier is None and number not in offsets:
+                # Format 1 has no offset for a partition from which it has read nothing.
+                finding = (
+                    f"no longer has the offsets 0 to {oldest[number] - 1}, none of which was read. "
+                    "They may have gone before this source first started"
+                )
             if finding:
                 findings.append(f"partition {number} {finding}")
     if findings:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from headrace_broker.config import Secret
 from headrace_broker.secrets import Secrets, names_a_secret
 from headrace_dscl.errors import InvalidError
+from headrace_dscl.network import digest
 
 
 class ConnectorConfig(Struct, forbid_unknown_fields=True):
@@ -46,6 +47,7 @@ _PATH_OPTIONS = {
 }
 _SECRET_OPTION = re.compile(r".*(key\.pem|passphrase|seed_str|(jaas|oauthbearer)\.config)")
 """The credentials among the client libraries' options whose names do not end like a secret's."""
+_PG_LOCATION = {"host", "port", "dbname", "database", "user", "service", "options", "search_path"}
 _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
 
 
@@ -87,6 +89,26 @@ class Connector:
                 f"{scheme} needs an extra", f"pip install 'headrace[{self.kind.extra}]'"
             )
         self.secrets = Secrets(hidden)
+
+    @property
+    def address(self) -> str:
+        """Its kind, and a digest of its URL without the credentials. This may be stored."""
+        return f"{self.kind.sink} {digest(_location(self.url, self.kind).encode())}"
+
+
+def _location(url: str, kind: Kind) -> str:
+    """The parts of a URL that say where the data is."""
+    if kind is FILES:
+        return url
+    if kind is _NATS:
+        return ",".join(server.rpartition("@")[2].split("://")[-1] for server in nats_servers(url))
+    parts = urlsplit(url)
+    hosts = parts.netloc.rpartition("@")[2]
+    if kind is not _POSTGRES:
+        return hosts
+    # The role decides the default database and schema.
+    settings = [pair for pair in parts.query.split("&") if pair.partition("=")[0] in _PG_LOCATION]
+    return f"{parts.username or ''}@{hosts}{parts.path}?{'&'.join(sorted(settings))}"
 
 
 def nats_servers(url: str) -> list[str]:

@@ -60,6 +60,8 @@ class Position:
             _covers(link.target, subject) for subject in config.subjects or ()
         )
         self._is_compacted = config.max_msgs_per_subject == 1
+        self._has_unknown_start = False
+        """Format 1 does not say where a source that has read nothing began."""
         self.sequence = 0
         """That of the last message stored, or 0 to read from the start."""
         self.coverage = _from_the_start(about.state)
@@ -90,8 +92,14 @@ class Position:
             return
         born, sequence = stored
         coverage = self._link.place.get(SourceKey.COVERAGE, Coverage)
-        # An update can change a stream's birth. Our consumer shows that it is the same stream, and
-        # so does a message that is no newer than those stored.
+        is_old_backup = coverage is None and self._link.restored_at is not None
+        # An update can change a stream's birth. A consumer that this store made shows that it is the
+        # same stream, and so does a message that is no newer than those stored. A consumer that the
+        # original of a restored store made may be on a later stream.
+        if coverage:
+            has_own_consumer = any(consumer.name in coverage.taken for consumer in consumers)
+        else:
+            has_own_consumer = bool(consumers) and not is_old_backup
         last_time = coverage.last_time if coverage else None
         has_old_message = (
             born.partition(" ")[0] == self._config.name
@@ -99,22 +107,30 @@ class Position:
             and last_time is not None
             and oldest_time <= last_time + _ROUNDING_S
         )
-        if born != self._born and not (consumers or has_old_message):
-            self._report(
+        if born != self._born and not (has_own_consumer or has_old_message):
+            known = (
                 "was made anew. What was unread in the old one is gone, and the new one is read "
-                "from its start",
-                state.last_seq,
-                stored=sequence,
+                "from its start"
             )
+            if is_old_backup:
+                known += (
+                    ". If it was only updated, which this backup cannot tell, events come twice"
+                )
+            self._report(known, state.last_seq, stored=sequence)
             return
+        if coverage:
+            is_behind = any(_was_told_more(one, coverage, sequence) for one in consumers)
+        else:
+            is_behind = is_old_backup and any(_has_passed(one, sequence) for one in consumers)
         self.sequence = sequence
-        self.coverage = coverage or Coverage(sequence or self.coverage.through)
+        self.coverage = coverage or Coverage(sequence)
+        self._has_unknown_start = coverage is None and sequence == 0
         through = self.coverage.through
         if max(sequence, through) > state.last_seq:
             self.rewind(state)
         elif not self._is_shared or self._config.retention == api.RetentionPolicy.LIMITS:
             self.check_retention(state, through)
-        elif coverage and state.last_seq > through and any(map(self._was_told_more, consumers)):
+        elif is_behind and state.last_seq > through:
             self._report(
                 f"has dropped messages after {through} that were acknowledged but are not in this "
                 "store, which is older than they are",
@@ -129,17 +145,6 @@ class Position:
             self.coverage.through = state.last_seq
         else:
             self.check_retention(state, through)
-
-    def _was_told_more(self, consumer: api.ConsumerInfo) -> bool:
-        """Whether a consumer is ahead of this store, as after a restore from a backup."""
-        taken = self.coverage.taken.get(consumer.name)
-        floor = consumer.ack_floor
-        if taken is None:
-            start = consumer.config.opt_start_seq
-            return (
-                start is None or start > max(self.sequence, 1) or bool(floor and floor.consumer_seq)
-            )
-        return bool(floor and floor.consumer_seq > taken)
 
     def _lost_interest(self, state: api.StreamState, consumers: list[api.ConsumerInfo]) -> bool:
         is_by_interest = self._config.retention == api.RetentionPolicy.INTEREST
@@ -175,6 +180,8 @@ class Position:
                 f"dropped the messages {first} to {last}, and any of {self._link.target!r} among "
                 "them may not have been read. It has other subjects too"
             )
+        if self._has_unknown_start and first == 1:
+            known += ". They may have gone before this source first started"
         self._report(known, first, first=first, last=last)
         self.coverage.through = last
 
@@ -227,6 +234,21 @@ class Position:
         self._link.report_gap(
             f"{self._born} at {sequence}", f"the NATS stream {name!r} {known}", stream=name, **facts
         )
+
+
+def _was_told_more(consumer: api.ConsumerInfo, coverage: Coverage, sequence: int) -> bool:
+    """Whether a consumer is ahead of this store, as after a restore from a backup."""
+    taken = coverage.taken.get(consumer.name)
+    floor = consumer.ack_floor
+    if taken is None:
+        start = consumer.config.opt_start_seq
+        return start is None or start > max(sequence, 1) or bool(floor and floor.consumer_seq)
+    return bool(floor and floor.consumer_seq > taken)
+
+
+def _has_passed(consumer: api.ConsumerInfo, sequence: int) -> bool:
+    """The same for format 1, which has only the sequence to compare with."""
+    return bool(consumer.ack_floor and consumer.ack_floor.stream_seq > sequence)
 
 
 def _from_the_start(state: api.StreamState) -> Coverage:

@@ -4,6 +4,8 @@ With each batch the sink notes, in the table `headrace_sinks`, which connection 
 event. If a sink finds a note that it cannot have made, its store is a copy that has fallen behind.
 The transactions since the last that the store knows of are then foreign. A row shows by its `xmin`
 which transaction wrote it, so the target table needs no column for this.
+
+Format 1 has neither notes nor transaction ids. After a restore of it, every earlier transaction is foreign.
 """
 
 import os
@@ -79,6 +81,8 @@ class RestoreGuard:
         if note is None:
             if known is None:
                 link.place.set(SinkKey.NEXT_XID, now)
+                if link.restored_at is not None:
+                    self._add(Foreign(max(oldest, 0), now, round(link.restored_at * 1e6)))
             elif not self._progress:
                 self._add(Foreign(max(known, oldest), now, 0))  # Nothing shows that they are not.
         elif self._is_ours(note):

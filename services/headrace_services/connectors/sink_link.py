@@ -19,7 +19,7 @@ from headrace_engine.place import Place
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import IDENTITY, Column, Table
 from headrace_engine.stages import DEAD_LETTERS
-from headrace_engine.store.keys import SinkKey
+from headrace_engine.store.keys import ConnectorKey, SinkKey
 from headrace_engine.tasks import Bell, Scope
 from headrace_services.connectors.kinds import Connector
 from headrace_services.connectors.link import Link
@@ -29,6 +29,8 @@ OFFSET = tables.HIDDEN + "offset"
 """The column in which `screen` gives each event's offset."""
 CONFLICT = "headrace.sink-conflict"
 """The incident of a sink that has found data in its way, and kept it."""
+SINK_GAP = "headrace.sink-gap"
+"""The incident of a sink whose stream has forgotten events that it had yet to deliver."""
 LETTER_REFUSED = "headrace.dead-letter-refused"
 """The incident of a sink of the dead letters that cannot deliver one."""
 
@@ -87,12 +89,17 @@ class SinkLink(Link):
         target: str,
         place: Place,
         name: str,
+        restored_size: int | None = None,
     ) -> None:
+        """`restored_size`: that of the stream when the store was first restored from a backup."""
         super().__init__(engine, stream, connector, target, place, name)
+        self.restored_at = place.get(ConnectorKey.RESTORED, float)
+        """When this sink's state was last restored from a backup."""
+        self._skip_expired()
         self.is_hurried = False
         """It is being waited for."""
         self.moved = Bell()
-        self._prefixes = self._begin_prefix()
+        self._prefixes = self._begin_prefix(restored_size)
         self.maybe_sent = self._prefixes[-1].start
         """The other side may have the events before this offset, though they are not recorded as delivered."""
         self._extend_prefix()
@@ -102,9 +109,29 @@ class SinkLink(Link):
     def close(self) -> None:
         self.stream.bells.discard(self._listener)
 
-    def _begin_prefix(self) -> list[IdPrefix]:
+    def _skip_expired(self) -> None:
+        """Retention waits only for a sink that is tied. A new one starts from the oldest event."""
+        stream = self.stream.name
+        oldest = self.stream.head.first
+        due = self.place.get(SinkKey.DELIVERED, int)
+        if due is not None and due >= oldest:
+            return
+        self.place.set(SinkKey.DELIVERED, oldest)
+        if due is not None:
+            last = oldest - 1
+            message = (
+                f"The sink of {stream} has skipped the offsets {due} to {last}, "
+                "which expired while it was untied"
+            )
+            key = {"stream": stream, "where": f"{self.name} at {due}"}
+            self.engine.incidents.report(SINK_GAP, key, message, {"first": due, "last": last})
+
+    def _begin_prefix(self, restored_size: int | None) -> list[IdPrefix]:
         """The new prefix takes in the events that were appended while no sink was running."""
         start = self.place.get(SinkKey.ID_PREFIX_END, int)
+        if start is None and self.restored_at is not None:
+            # The original gave the ids of format 1 to other events at the offsets after the backup.
+            start = restored_size
         if start is None:
             start = self.stream.head.size
         # Format 1 has no prefixes, and names all events after the link.

@@ -60,6 +60,10 @@ class SourceLink(Link):
         message = f"The source of {stream} may have missed or repeated events: {known}"
         self.engine.incidents.report(SOURCE_GAP, {"stream": stream, "where": where}, message, facts)
 
+    async def drain(self) -> None:
+        """Wait for the events that a cancelled source has handed over, and so for its offset."""
+        await self.inlet.publish_read(None, b"", "", lambda receipt: None)
+
     async def room(self) -> None:
         while self.engine.disk_is_low():
             self.report("the disk is down to its reserve")

@@ -10,9 +10,7 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
-
-from msgspec import Struct
+from typing import Any
 
 from headrace_dscl.errors import Problem, suggest
 from headrace_dscl.network import Network
@@ -21,7 +19,7 @@ from headrace_engine.engine import Engine
 from headrace_engine.lifecycle import ConflictError
 from headrace_engine.place import Place
 from headrace_engine.stages import BUILT_IN
-from headrace_engine.store.keys import ConnectorKey, SourceKey, tie_key
+from headrace_engine.store.keys import ConnectorKey, SourceKey
 from headrace_engine.tasks import Scope
 from headrace_services.capture.inlet import Inlet
 from headrace_services.capture.records import InputError
@@ -29,26 +27,12 @@ from headrace_services.connectors.kinds import FILES, Connector
 from headrace_services.connectors.link import ConnectorError, Link
 from headrace_services.connectors.sink_link import SinkLink, needed_from
 from headrace_services.connectors.source_link import SourceLink, open_gaps
+from headrace_services.connectors.tie_states import Tie, TieStates
 from headrace_services.outputs.output import OutputError
 
 _AGAIN_FIRST_S, _AGAIN_MAX_S = 0.1, 5.0
 _PATIENCE_S = 5.0
 _CANCEL_AGAIN_S = 1.0
-
-# Stored keys. Beside these, each tie has a branch under its `key`.
-
-
-class Tie(Struct, frozen=True):
-    """A stream's binding to a connector, as its source or its sink."""
-
-    stream: str
-    way: Literal["source", "sink"]
-    connector: str
-    target: str
-
-    @property
-    def key(self) -> str:
-        return tie_key(self.stream, self.way, self.connector, self.target)
 
 
 def ties_of(network: Network) -> Iterator[Tie]:
@@ -125,11 +109,6 @@ def _downstream(network: Network, stream: str) -> list[str]:
     return found
 
 
-def note_restore(place: Place, now: float) -> None:
-    """Tell the ties with that state that the other sides may be ahead of the store."""
-    place.set(ConnectorKey.RESTORED, now)
-
-
 def _module(connector: Connector, tie: Tie) -> ModuleType:
     return importlib.import_module(f"{__package__}.{getattr(connector.kind, tie.way)}")
 
@@ -151,7 +130,9 @@ def _pauses() -> Iterator[float]:
 class _Worker:
     task: asyncio.Task[None]
 
-    def __init__(self, link: Link | None) -> None:
+    def __init__(self, branch: str, link: Link | None) -> None:
+        self.branch = branch
+        """The name of its tie's stored state."""
         self.link = link
         self.trouble: str | None = None
         """None until it has tried."""
@@ -172,7 +153,10 @@ class Ties:
         self._inlet, self._tell, self._is_once = inlet, tell, is_once
         self._by_document, self._workers = place.child(ConnectorKey.DOCUMENTS), dict[Tie, _Worker]()
         self._unreleased = place.child(ConnectorKey.UNRELEASED)
-        self._releasing: dict[Tie, asyncio.Task[None]] = {}
+        self._states = TieStates(engine, place, connectors)
+        self._releasing: dict[str, asyncio.Task[None]] = {}
+        self._ending: dict[str, asyncio.Task[None]] = {}
+        """By branch: the task of the tie that last ended."""
 
     def declare(self, document: str, ties: list[Tie]) -> None:
         """These take the place of those that the document has had."""
@@ -180,15 +164,24 @@ class Ties:
             self._by_document.set(document, ties) if ties else self._by_document.drop(document)
             self.resume()
 
+    def has_declared(self, document: str, ties: list[Tie]) -> bool:
+        return ties == self._of(document)
+
+    def preview(self, document: str, ties: list[Tie]) -> list[str]:
+        """What an operator should know before those are declared."""
+        wanted = [*self.apart_from(document), *ties]
+        starts = (self._states.plan(tie, wanted) for tie in ties if tie not in self._workers)
+        return [start.note for start in starts if start.note]
+
     def untie(self, stream: str) -> None:
         for document in list(self._by_document.values):
             self.declare(document, [tie for tie in self._of(document) if tie.stream != stream])
 
     def delivered(self, stream: str) -> Iterator[int]:
         """For each sink of a stream: the offset from which it still needs the events."""
-        for tie in self._workers:
+        for tie, worker in self._workers.items():
             if tie.stream == stream and tie.way == "sink":
-                yield needed_from(self._place.child(tie.key))
+                yield needed_from(self._place.child(worker.branch))
 
     def apart_from(self, document: str) -> list[Tie]:
         return [
@@ -206,25 +199,29 @@ class Ties:
         for tie in self._workers.keys() - wanted.keys():
             worker = self._workers.pop(tie)
             _cancel(worker.task)
+            self._ending[worker.branch] = worker.task
             if worker.link:
                 worker.link.close()
             connector = self.connectors.get(tie.connector)
             if tie.way == "source" and connector and connector.kind.has_release:
-                self._unreleased.set(tie.key, tie)
+                self._unreleased.set(worker.branch, tie)
         for tie in (tie for tie in wanted if tie not in self._workers):
-            self._unreleased.drop(tie.key)
-            if tie in self._releasing:
-                _cancel(self._releasing.pop(tie))
-            self._workers[tie] = worker = _Worker(self._link(tie))
-            worker.task = asyncio.create_task(self._keep(tie, worker))
-        for key in self._unreleased.values:
-            ended = self._unreleased.get(key, Tie)
-            if ended and ended not in self._releasing:
-                self._releasing[ended] = asyncio.create_task(self._release(ended))
+            branch = self._states.claim(tie, wanted)
+            self._unreleased.drop(branch)
+            if branch in self._releasing:
+                _cancel(self._releasing.pop(branch))
+            self._workers[tie] = worker = _Worker(branch, self._link(tie, branch))
+            worker.task = asyncio.create_task(
+                self._keep(tie, worker, self._ending.pop(branch, None))
+            )
+        for branch in self._unreleased.values:
+            ended = self._unreleased.get(branch, Tie)
+            if ended and branch not in self._releasing:
+                self._releasing[branch] = asyncio.create_task(self._release(ended, branch))
 
-    async def _release(self, tie: Tie) -> None:
+    async def _release(self, tie: Tie, branch: str) -> None:
         """Give up what an ended source holds on the other side, however long that is away."""
-        link = self._link(tie)
+        link = self._link(tie, branch)
         if link is None or not self.connectors[tie.connector].kind.has_release:
             return
         await self._engine.journal.durable()
@@ -233,13 +230,13 @@ class Ties:
                 await _module(self.connectors[tie.connector], tie).release(link)
                 break
             await asyncio.sleep(pause_s)
-        self._unreleased.drop(tie.key)
-        self._releasing.pop(tie, None)
+        self._unreleased.drop(branch)
+        self._releasing.pop(branch, None)
 
-    def _link(self, tie: Tie) -> Link | None:
+    def _link(self, tie: Tie, branch: str) -> Link | None:
         if (connector := self.connectors.get(tie.connector)) is None:
             return None
-        place = self._place.child(tie.key)
+        place = self._place.child(branch)
         name = place.get(ConnectorKey.NAME, str)
         if name is None:
             name = f"headrace-{os.urandom(7).hex()}"
@@ -248,12 +245,16 @@ class Ties:
                 place.set(SourceKey.IS_NEW, True)
         common = self._engine, tie.stream, connector, tie.target, place, name
         if tie.way == "sink":
-            return SinkLink(*common)
-        shared = self._place.child(ConnectorKey.SHARED).child(tie.connector)
+            sizes = self._place.get(ConnectorKey.RESTORED_SIZES, dict[str, int])
+            return SinkLink(*common, None if sizes is None else sizes.get(tie.stream, 0))
+        holder = self._states.holder(branch)
+        shared_name = holder.shared if holder else tie.connector
+        shared = self._place.child(ConnectorKey.SHARED).child(shared_name)
         restored_at = self._place.get(ConnectorKey.RESTORED, float)
         return SourceLink(*common, self._inlet(tie.stream), self._is_once, shared, restored_at)
 
-    async def _keep(self, tie: Tie, worker: _Worker) -> None:
+    async def _keep(self, tie: Tie, worker: _Worker, previous: asyncio.Task[None] | None) -> None:
+        """`previous` had this tie's state, and may still be storing its last offset."""
         pauses = _pauses()
 
         def report(trouble: str) -> None:
@@ -269,9 +270,14 @@ class Ties:
             worker.trouble = "headrace.toml no longer names it"
             return
         connector, link.report = self.connectors[tie.connector], report
+        if previous:
+            await asyncio.wait([previous])
         await self._engine.journal.durable()
         while not (tie.way == "source" and link.stream.head.ended):
             try:
+                if previous and isinstance(link, SourceLink):
+                    await link.drain()
+                    previous = None
                 await getattr(_module(connector, tie), tie.way)(link)
                 return
             except InputError:
