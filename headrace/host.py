@@ -134,6 +134,15 @@ class _Lease:
         self._renewal: asyncio.Task[str] | None = None
 
     async def _ask(self, method: str, body: object = None, wait_s: float = 0) -> None:
+        try:
+            await self._ask_once(method, body, wait_s)
+        except ApiError as error:
+            if error.status != 401:
+                raise
+            # A server that is starting takes connections before it has left its new token.
+            await self._ask_once(method, body, wait_s)
+
+    async def _ask_once(self, method: str, body: object, wait_s: float) -> None:
         # A new client each time, as a server that has restarted may have left a new token.
         async with asyncio.timeout(_ASK_S + wait_s), Client() as client:
             await client.request(
