@@ -21,6 +21,7 @@ from support.shell import needs, wait_until
 from support.world import document
 
 pytestmark = pytest.mark.anyio
+DAY_S = 86_400
 FIRST, LAST = map(int, os.environ.get("SEEDS", "1-25").split("-"))
 
 
@@ -39,6 +40,7 @@ def logs(tmp_path):
 async def follow(tmp_path, logs, monkeypatch):
     clock, sources = Clock(), []
     monkeypatch.setattr("headrace_services.connectors.following.marks.time", clock)
+    monkeypatch.setattr("headrace_services.connectors.following.vanished.time", clock)
 
     def make(url="logs", **options):
         sources.append(Source(tmp_path, url, clock, **options))
@@ -421,6 +423,7 @@ async def test_clearing_a_drop_folder_raises_no_alarm(follow, logs, is_down, aft
         (logs / "all.json").unlink()
         await source.settle(after_s=100)
     assert (sorted(await source.numbers()), source.gaps) == ([1, 1, 2, 2, 3, 3], [])
+    await source.poll(after_s=8 * DAY_S)
     assert source.place.child("files").values == {}
 
 
@@ -435,6 +438,7 @@ async def test_rotations_that_expire_raise_no_alarm(follow, logs):
         logrotate(log, "create", "compress", "rotate 2")
     await source.settle(after_s=100)
     assert (await source.numbers(), source.gaps) == (list(range(6)), [])
+    await source.poll(after_s=8 * DAY_S)
     assert len(source.place.child("files").values) == 3
 
 
@@ -491,3 +495,191 @@ async def test_a_rotation_that_is_compressed_before_it_is_read_keeps_its_place(f
     subprocess.run(["gzip", logs / "app.log.2"], check=True)
     await source.settle()
     assert (await source.numbers(), source.gaps) == ([0, 1, 2, 3], [])
+
+
+@pytest.mark.parametrize(
+    ("mode", "text", "rows", "gaps"),
+    [
+        ("copytruncate", "5,bob,user", [{"n": 5, "user": "bob", "role": "user"}], 0),
+        ("create", "5,user,role", [{"n": 5, "user": "user", "role": "role"}], 0),
+        ("copytruncate", "NA,bob,user", [{"n": None, "user": "bob", "role": "user"}], 0),
+        ("create", "role,n,user\nx,5,bob", [{"n": 5, "user": "bob", "role": "x"}], 0),
+        ("create", "n,user,team\n5,bob,x", [{"n": 5, "user": "bob", "team": "x"}], 0),
+        ("create", "id,user,role\n5,bob,x", [{"id": 5, "user": "bob", "role": "x"}], 1),
+        ("no copy", "5,bob,user", [{"n": 5, "user": "bob", "role": "user"}], 1),
+    ],
+)
+async def test_a_csv_log_goes_on_with_a_record_or_a_header(follow, logs, mode, text, rows, gaps):
+    source, log = follow("logs/app.csv"), logs / "app.csv"
+    add(log, "n,user,role\n1,ann,admin\n")
+    await source.settle()
+    await source.stop()
+    if mode == "no copy":
+        os.truncate(log, 0)
+    else:
+        logrotate(log, mode)
+    await source.settle()
+    add(log, text + "\n")
+    await source.settle()
+    later = (await source.rows())[1:]
+    assert [{name: row.get(name) for name in rows[0]} for row in later] == rows
+    assert len(source.gaps) == gaps
+
+
+@pytest.mark.parametrize("url", ["logs/app-*.log", "logs/*.log", "logs/**/*.log"])
+@pytest.mark.parametrize("name", ["app-2026-03-0{}.log", "app-day{}.log"])
+async def test_a_file_that_comes_and_is_compressed_during_downtime_is_read(follow, logs, url, name):
+    source = follow(url)
+    days = [logs / name.format(day) for day in range(4)]
+    add(days[0], lines(-1))
+    subprocess.run(["gzip", days[0]], check=True)
+    add(days[1], lines(0))
+    await source.settle()
+    await source.stop()
+    for day in 1, 2, 3:
+        tick()
+        add(days[day], lines(day))
+    subprocess.run(["gzip", days[1], days[2]], check=True)
+    for _ in range(2):
+        await source.settle(after_s=100)
+        assert (await source.numbers(), source.gaps) == ([0, 1, 2, 3], [])
+        await source.stop()
+
+
+async def test_a_log_that_comes_and_is_rotated_away_during_downtime_is_read(follow, logs):
+    source = follow("logs/*.log")
+    add(logs / "old.log.1", lines(-1))
+    await source.settle()
+    await source.stop()
+    tick()
+    add(logs / "new.log", lines(0))
+    logrotate(logs / "new.log", "nocreate", "compress")
+    await source.settle()
+    assert (await source.numbers(), source.gaps) == ([0], [])
+
+
+@pytest.mark.parametrize(
+    ("targets", "numbers", "gaps"),
+    [
+        (["a9.txt", "a10.txt", "a11.txt"], [0, 1, 2, 3], 0),
+        (["app.log.20260301", "app.log.20260302", "app.log.20260303"], [0, 1, 2, 3], 0),
+        (["mon.txt", "tue.txt", "wed.txt"], [0, 1, 3], 1),
+    ],
+)
+async def test_a_link_that_moves_on_twice_during_downtime(follow, logs, targets, numbers, gaps):
+    source, link = follow("logs/app.log"), logs / "app.log"
+    add(logs / targets[0], lines(0))
+    link.symlink_to(targets[0])
+    await source.settle()
+    await source.stop()
+    for number, target in enumerate(targets, 1):
+        tick()
+        link.unlink()
+        link.symlink_to(target)
+        add(link, lines(number))
+        for unrelated in "b10.txt", "a12.txt":
+            add(logs / unrelated, lines(-1))
+    for _ in range(2):
+        await source.settle(after_s=100)
+        assert await source.numbers() == numbers
+        assert ["pointed to in between" in gap for gap in source.gaps] == [True] * gaps
+        await source.stop()
+
+
+@pytest.mark.parametrize("url", URLS)
+@pytest.mark.parametrize("meanwhile", ["nothing", "a restart", "a line", "a rotation"])
+async def test_a_share_that_is_mounted_late_is_not_read_again(follow, logs, url, meanwhile):
+    source, log = follow(url.format(name="app.log", suffix=".log")), logs / "app.log"
+    share = logs.with_name("share")
+    add(log, lines(-1))
+    logrotate(log, "create", "compress")
+    add(log, lines(0))
+    await source.settle()
+    if meanwhile != "nothing":
+        await source.stop()
+    logs.rename(share)
+    logs.mkdir()
+    await source.settle(after_s=100)
+    expected = [0]
+    if meanwhile == "a restart":
+        await source.stop()
+    if meanwhile in ("a line", "a rotation"):
+        add(share / "app.log", lines(1))
+        expected.append(1)
+    if meanwhile == "a rotation":
+        logrotate(share / "app.log", "create", "compress")
+    share.rename(logs)
+    await source.settle()
+    add(log, lines(2))
+    await source.stop()
+    await source.settle()
+    assert await source.numbers() == [*expected, 2]
+
+
+@pytest.mark.parametrize("how", ["written", "longer", "moved back", "in a new folder"])
+async def test_a_file_that_is_dropped_again_is_new(follow, logs, how):
+    source, path = follow(), logs / "batch.jsonl"
+    aside = logs.with_name("aside")
+    add(path, lines(0))
+    await source.settle()
+    await source.stop()
+    path.rename(aside)  # Its inode is used again below.
+    await source.settle()
+    tick()
+    if how == "in a new folder":
+        logs.rename(logs.with_name("old"))
+        logs.mkdir()
+    expected = [0, 1] if how == "longer" else [0]
+    if how != "moved back":
+        aside.write_text(lines(*expected))
+    aside.rename(path)
+    await source.settle()
+    assert (await source.numbers(), source.gaps) == ([0, *expected], [])
+
+
+async def test_the_marks_of_vanished_files_are_bounded(follow, logs, monkeypatch):
+    monkeypatch.setattr("headrace_services.connectors.following.vanished.KEPT_MAX", 2)
+    source = follow()
+    for number in range(5):
+        add(logs / f"{number}.jsonl", lines(number))
+    await source.settle()
+    await source.stop()
+    for path in logs.iterdir():
+        path.unlink()
+    for after_s, count in (100, 5), (DAY_S, 2), (8 * DAY_S, 0):
+        await source.settle(after_s)
+        assert len(source.place.child("files").values) == count
+        await source.stop()
+
+
+@pytest.mark.parametrize(
+    ("url", "removed", "numbers", "said"),
+    [
+        ("logs", "b.jsonl", [0, 1], "cannot be read again"),
+        ("logs/*.jsonl", "a.jsonl", [0, 2], "a.jsonl is gone, with any lines after byte 9"),
+        ("logs/b.jsonl", "b.jsonl", [], "cannot be read again"),
+        ("logs/a.jsonl", "b.jsonl", [0, 1], None),
+        ("logs", None, [0, 1], None),
+    ],
+)
+async def test_a_restore_is_a_gap_if_files_may_have_gone(follow, logs, url, removed, numbers, said):
+    source = follow(url)
+    add(logs / "a.jsonl", lines(0))
+    await source.settle(after_s=100)
+    await source.back_up()
+    tick()
+    add(logs / "a.jsonl", lines(1))
+    if removed:
+        add(logs / "b.jsonl", lines(2))
+        await source.settle()
+        (logs / removed).unlink()
+    await source.restore()
+    await source.settle()
+    assert await source.numbers() == numbers
+    assert [said in gap for gap in source.gaps] == ([True] if said else [])
+    reported = source.gaps
+    await source.stop()
+    await source.start()
+    source.engine.incidents.report = lambda *gap: reported.append(gap)
+    await source.settle()
+    assert reported == source.gaps

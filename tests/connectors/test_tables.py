@@ -113,7 +113,7 @@ def test_a_lookup_waits_for_a_file_that_is_missing_empty_or_cut_short(shell):
     server, run = served(shell, table.name)
     server.publish("in", [{"item": "a"}])
     server.events("out", 1)
-    for cost, text in enumerate([None, "", '{"item": "b", "cost": 9}\n{"item": "a", "co'], 1):
+    for cost, text in enumerate([None, "", "\n", '{"item": "b", "cost": 9}\n{"item": "a", "co'], 1):
         table.unlink()
         if text is not None:
             put(table, text)
@@ -121,6 +121,29 @@ def test_a_lookup_waits_for_a_file_that_is_missing_empty_or_cut_short(shell):
         wait_for_table(server, run)
         put(table, f'{{"item": "a", "cost": {cost}}}\n')
         assert costs(server, cost + 1) == list(range(cost + 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "has_no_rows"),
+    [
+        ("prices.csv", "item,cost\n", True),
+        ("prices.json", "[]", True),
+        ("prices.csv", "", False),
+        ("prices.csv", "\ufeff\r\n", False),
+        ("prices.jsonl", "\n", False),
+    ],
+)
+def test_a_table_with_no_rows_is_not_a_blank_file(world, name, text, has_no_rows):
+    put(world.folder / name, text)
+    config = Config(tables={"prices": TableConfig(str(world.folder / name))})
+    lookup = LOOKUP.format('<exceptionHandler on="unavailable"><deadLetter/></exceptionHandler>')
+    world.feed("in", [{"item": "a"}])
+    world.run(document(f'<pipeline from="in" to="out">{lookup}</pipeline>'), config=config)
+    if has_no_rows:
+        assert [row.get("p") for row in world.rows("out")] == [None]
+    else:
+        (letter,) = world.rows("dead_letters")
+        assert "it is empty" in letter["reason"]
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,10 @@ class Clock:
     def time(self):
         return time.time() + self.ahead_s
 
+    def time_ns(self):
+        """What is stored does not move with `ahead_s`, as the files' own times do not."""
+        return time.time_ns()
+
 
 class Source:
     def __init__(self, folder, url, clock, **options):
@@ -35,6 +39,7 @@ class Source:
         self._connector = Connector(ConnectorConfig(url, options), folder)
         self._stack = None
         self.trouble = ""
+        self.restored_at = None
 
     async def start(self):
         self._stack = AsyncExitStack()
@@ -44,6 +49,7 @@ class Source:
         inlet = Inlet(engine, "s", await engine.place("fields"), tasks)
         self.place = await engine.place("source")
         self._link = SourceLink(engine, "s", self._connector, "s", self.place, "", inlet, False)
+        self._link.restored_at = self.restored_at
         self._link.report = lambda trouble: setattr(self, "trouble", trouble)
         self._follower = None
 
@@ -66,6 +72,16 @@ class Source:
     async def settle(self, after_s=2):
         for _ in range(3):
             await self.poll(after_s)
+
+    async def back_up(self):
+        await self.stop()
+        shutil.copytree(self._folder / "data", self._folder / "backup")
+
+    async def restore(self):
+        await self.stop()
+        shutil.rmtree(self._folder / "data")
+        shutil.copytree(self._folder / "backup", self._folder / "data")
+        self.restored_at = time.time()
 
     async def rows(self, stream="s"):
         await self.engine.journal.durable()

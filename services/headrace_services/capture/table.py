@@ -11,6 +11,7 @@ from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
 from headrace_services.capture.declared import Declared
 from headrace_services.capture.feed import Feed
+from headrace_services.capture.jsonlines import BOM
 from headrace_services.capture.reading import reader_for
 from headrace_services.capture.records import Fields, InputError
 
@@ -55,8 +56,6 @@ class FileTable:
         if known and (known[0] == _version(status) or unsettled_s > 0):
             return known[1]
         time.sleep(max(unsettled_s, 0))
-        if known and not status.st_size and known[1].num_rows:
-            raise InputError("it is empty")
         try:
             rows = self._load(declared)
         finally:
@@ -87,6 +86,11 @@ class FileTable:
                 parts += decoded.tables
         finally:
             feed.close()
+        if not parts and not feed.head.removeprefix(BOM).strip():
+            # A writer that has failed leaves such a file, so it does not show that there are no rows.
+            raise InputError(
+                "it is empty; a table with no rows is a CSV header, or [] in a .json file"
+            )
         return tables.concat(parts or [tables.table_of([], 0)])
 
 

@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from headrace_dscl.durations import parse_duration
 from headrace_dscl.errors import InvalidError
 from headrace_engine.store.keys import SourceKey
 from headrace_services.capture.records import InputError
 from headrace_services.connectors.following.listing import FolderListing
+from headrace_services.connectors.following.losses import missed_by_restore
 from headrace_services.connectors.following.marks import File, Mark, version
 from headrace_services.connectors.following.reading import Reading, Step
 from headrace_services.connectors.following.tracker import OPEN_MAX, Tracker
@@ -30,6 +32,8 @@ class InitialScan(msgspec.Struct, frozen=True):
 
     began_ns: int
     olddir: str
+    restored_at: float | None = None
+    """The last restore of the store that the source has accounted for."""
 
 
 class Follower:
@@ -42,17 +46,23 @@ class Follower:
         olddir, self._last_line_after_s = self._options()
         self._home = self._find_home()
         stored_scan = link.place.get(SourceKey.INITIAL_SCAN, InitialScan)
-        self._initial_scan = (
-            stored_scan
-            if stored_scan and stored_scan.olddir == olddir
-            else InitialScan(time.time_ns(), olddir)
+        self._initial_scan = stored_scan or InitialScan(
+            time.time_ns(),
+            olddir,
+            link.restored_at if link.place.get(SourceKey.IS_NEW, bool) else None,
         )
+        if self._initial_scan.olddir != olddir:
+            self._initial_scan = replace(self._initial_scan, began_ns=time.time_ns(), olddir=olddir)
+        self._listing = FolderListing(link.url, olddir)
         self._tracker = Tracker(
-            FolderListing(link.url, olddir),
+            self._listing,
             {key: mark for key in self._marks.values if (mark := self._marks.get(key, Mark))},
             self._initial_scan.began_ns,
             is_first=self._initial_scan is not stored_scan,
         )
+        self._marks_at_start = {key: file.mark for key, file in self._tracker.files.items()}
+        self._stored_keys = set(self._marks_at_start)
+        """Those of the tracker's files, as against the vanished ones."""
         self._thread = ThreadPoolExecutor(1, "follow")
         self._call = partial(asyncio.get_running_loop().run_in_executor, self._thread)
 
@@ -82,6 +92,8 @@ class Follower:
         began = time.monotonic()
         due, gaps = await self._call(self._tracker.scan)
         scan_s = time.monotonic() - began
+        if self.is_settled and self._initial_scan.restored_at != self._link.restored_at:
+            self._account_for_restore()
         self._store_marks()
         for gap in gaps:
             self._link.report_gap(gap.where, gap.known, **gap.facts)
@@ -100,10 +112,28 @@ class Follower:
         """Whether the last scan found out where every file is."""
         return self._tracker.is_settled
 
+    def _account_for_restore(self) -> None:
+        link = self._link
+        marks = self._marks_at_start
+        gone = [mark for key, mark in marks.items() if key not in self._tracker.files]
+        # Format 1 does not tell when the source began.
+        stored_scan = link.place.get(SourceKey.INITIAL_SCAN, InitialScan)
+        began_ns = stored_scan.began_ns if stored_scan else 0
+        known = missed_by_restore(self._listing, began_ns, list(marks.values()), gone)
+        if known:
+            link.report_gap(f"restore at {link.restored_at}", known, files_gone=len(gone))
+        self._initial_scan = replace(self._initial_scan, restored_at=link.restored_at)
+
     def _store_marks(self) -> None:
         files = self._tracker.files
-        for key in self._marks.values.keys() - files.keys():
-            self._marks.drop(key)
+        changes = self._tracker.vanished.changes
+        for key, mark in (dict.fromkeys(self._stored_keys - files.keys()) | changes).items():
+            if mark:
+                self._marks.set(key, mark)
+            else:
+                self._marks.drop(key)
+        changes.clear()
+        self._stored_keys = set(files)
         for key, file in files.items():
             if self._marks.get(key, Mark) != file.mark:
                 self._marks.set(key, file.mark)

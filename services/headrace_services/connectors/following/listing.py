@@ -1,7 +1,9 @@
 """The files that match a source's pattern, and those nearby that may be their rotations."""
 
+import fnmatch
 import glob
 import os
+import re
 import stat
 from collections import defaultdict
 from collections.abc import Iterable
@@ -65,9 +67,34 @@ class FolderListing:
         """The source's path, if it names one file."""
         return None if glob.has_magic(self._pattern) else self._pattern
 
-    def matching(self) -> Found:
-        paths = glob.glob(self._pattern, recursive=True)  # noqa: PTH207  # Path.glob takes hidden files.
-        return regular_files(paths or [self._pattern])
+    def matching(self) -> tuple[Found, set[str]]:
+        """The files that match, and the paths that match but may be left only as rotations."""
+        if self.only_path:
+            return regular_files([self.only_path]), {self.only_path}
+        wider = self._pattern if self._pattern.endswith("*") else self._pattern + "*"
+        is_match = re.compile(fnmatch.translate(Path(self._pattern).name)).match
+        paths = []
+        logs = set()
+        for path in glob.glob(wider, recursive=True):  # noqa: PTH207  # Path.glob takes hidden files.
+            home, own = os.path.split(path)
+            if is_match(own):
+                paths.append(path)
+                continue
+            name = names.parse(own)
+            log = name.plain if name.is_ambiguous else name.log
+            if is_match(log):
+                logs.add(str(Path(home, log)))
+        return regular_files(paths or [self._pattern]), logs
+
+    def has_changed_since(self, time_ns: int) -> bool:
+        """Whether a file that matches may have been added or removed since then."""
+        home = Path(self._pattern).parent
+        if glob.has_magic(str(home)) or "**" in self._pattern:
+            return True
+        try:
+            return home.stat().st_mtime_ns > time_ns
+        except OSError:
+            return True
 
     def refresh(self) -> None:
         """Have folders that have changed listed again."""

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-from headrace_services.connectors.following.marks import File, Gap
+from headrace_services.connectors.following.listing import FolderListing
+from headrace_services.connectors.following.marks import File, Gap, Mark
 
 _OLDDIR_HINT = "if it is rotated to another folder, name that in the connector's options.olddir"
+_NAMED_MAX = 5
 
 
 class Losses(NamedTuple):
@@ -56,3 +58,24 @@ class Losses(NamedTuple):
         else:
             is_log = is_replaced and mark.has_grown
         return f"{known}, and any later lines are lost; {_OLDDIR_HINT}" if is_log else ""
+
+
+def missed_by_restore(
+    listing: FolderListing, began_ns: int, marks: list[Mark], gone: list[Mark]
+) -> str:
+    """What a store that was restored with these marks may lack. Nothing, if it can read all again."""
+    if any(mark.path == listing.only_path and mark.size and not mark.is_whole for mark in marks):
+        return ""  # One log is followed on from its mark, and `Losses` knows if that fails.
+    gone = [mark for mark in gone if not mark.is_skipped]
+    before_backup_ns = max([began_ns, *(mark.modified_ns for mark in marks)])
+    if not gone and not listing.has_changed_since(before_backup_ns):
+        return ""
+    known = (
+        "this store was restored from a backup, and a file that came after that was made, and has "
+        "been removed since, cannot be read again"
+    )
+    for mark in gone[:_NAMED_MAX]:
+        known += f"; {mark.path} is gone, with any lines after byte {mark.size:,}"
+    if len(gone) > _NAMED_MAX:
+        known += f"; so are {len(gone) - _NAMED_MAX:,} more files"
+    return known

@@ -46,6 +46,12 @@ class Mark(msgspec.Struct, frozen=True):
     """It is not to be read: it is a copy, or a rotation from before the source began."""
     copy_of: str = ""
     """The key of the file that has its lines."""
+    header: bytes = b""
+    """Its CSV header. Until it is read, that of the file before it, which may be gone."""
+    vanished_ns: int = 0
+    """When it was found to be gone. Such a mark is kept only to know the file if it comes back."""
+    vanished_from: str = ""
+    """The device and inode of the folder that was at its log's place then."""
 
     def is_start_of(self, content: LogContent) -> bool:
         """Whether some content begins with all that has been read."""

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from headrace_services.capture.records import InputError
 from headrace_services.connectors.following import names
 from headrace_services.connectors.following.content import LogContent, sample
+from headrace_services.connectors.following.links import targets_between
 from headrace_services.connectors.following.listing import FolderListing, Found, regular_files
 from headrace_services.connectors.following.losses import Losses
 from headrace_services.connectors.following.marks import (
@@ -50,11 +51,18 @@ class RotationPlan:
         self._scan = scan
         self.known = known
         self.gaps: list[Gap] = []
+        self.lost_keys: list[str] = []
         self.is_ready = True
+        self._previous = max(
+            (file for file in known if not file.mark.is_skipped),
+            key=lambda file: file.mark.generation,
+            default=None,
+        )
         self._missing = [file for file in known if not file.status]
         self._names = self._look()
         self._in_sight = self._inodes_in_sight()
-        found = regular_files(paths | self._names.keys())
+        self._link_targets = self._passed_link_targets()
+        found = regular_files(paths | self._names.keys() | self._link_targets)
         self._unknown = {
             path: found[path]
             for path in sorted(found, key=lambda path: self._age(path, found[path]))
@@ -96,6 +104,29 @@ class RotationPlan:
     def _inodes_in_sight(self) -> list[set[str]]:
         listing = self._scan.listing
         return [listing.with_inode(self._log, file.mark.inode) for file in self._missing]
+
+    def _passed_link_targets(self) -> set[str]:
+        """If the log is a link that has moved on, the files that it has pointed to meanwhile."""
+        previous = self._previous
+        link = Path(self._log)
+        if not (previous and previous.status and link.is_symlink()) or previous.is_current:
+            return set()
+        if previous.mark.is_unlisted or self._names.get(self._log) in self._scan.taken:
+            return set()
+        target = str(link.resolve())
+        paths = targets_between(str(Path(previous.mark.path).resolve()), target)
+        if paths is None and self._scan.was_down and self._log in self._names:
+            known = (
+                f"the link {link} moved from {previous.mark.path} to {target} while Headrace was "
+                "down, and any file that it pointed to in between has not been read"
+            )
+            self.gaps.append(previous.gap(known))
+        in_sight = {*self._names.values(), *(s.st_ino for s in self._scan.matching.values())}
+        return {
+            path
+            for path, status in regular_files(paths or ()).items()
+            if status.st_ino not in in_sight and status.st_mtime_ns >= previous.mark.modified_ns
+        }
 
     def _age(self, path: str, status: os.stat_result) -> tuple[bool, int, int, str]:
         """Sorts the files of a log, oldest first."""
@@ -297,9 +328,9 @@ class RotationPlan:
         if original:
             mark = self._whole_mark(path, status, original.mark.copy_of or original.key)
             self._put(mark, status)
-        elif self._is_unread(path, status):
+        elif path in self._link_targets or self._is_unread(path, status):
             self._add(path, status)
-        elif name.is_stamped or is_matching:
+        elif self._is_rotation(name) or is_matching:
             self._skip(path, status)
 
     def _original_of(self, path: str, status: os.stat_result) -> File | None:
@@ -334,10 +365,14 @@ class RotationPlan:
             # The archives of a log that is there are its history.
             is_history = path.startswith((f"{self._log}.", f"{self._log}-"))
             return is_matching and not (is_history and (self._log in self._names or self.known))
-        if not name.is_stamped or self._predates(status):
+        if not self._is_rotation(name) or self._predates(status):
             return False
         is_undisturbed = any(f.is_current and f.mark.size for f in self._files.values())
         return not (name.is_ambiguous and is_undisturbed)
+
+    def _is_rotation(self, name: names.Name) -> bool:
+        """Whether it has a rotation's number or date, or is the log compressed in place."""
+        return name.is_stamped or name.plain == Path(self._log).name
 
     def _is_newer_than_read(self, status: os.stat_result) -> bool:
         """Whether a rotation is later than all that have marks, and the log has moved on from those."""
@@ -361,6 +396,7 @@ class RotationPlan:
             log=self._log,
             modified_ns=status.st_mtime_ns,
             unread=status.st_size,
+            header=self._previous.mark.header if self._previous else b"",
         )
         self._put(mark, status)
 
@@ -410,7 +446,8 @@ class RotationPlan:
 
     def _account_for(self, lost: list[File]) -> None:
         known = {file.key for file in self.known}
-        self.gaps = Losses(
+        self.lost_keys = [file.key for file in lost]
+        self.gaps += Losses(
             self._log,
             is_there=self._log in self._names,
             is_only_file=self._log == self._scan.listing.only_path,

@@ -12,11 +12,11 @@ from headrace_services.capture.cells import looks_like_data
 from headrace_services.capture.feed import Opened
 from headrace_services.capture.inlet import Known
 from headrace_services.capture.jsonlines import BOM
-from headrace_services.capture.layout import Layout
 from headrace_services.capture.reading import reader_for
 from headrace_services.capture.records import Chunk, InputError, Reader
 from headrace_services.connectors.following import names
 from headrace_services.connectors.following.content import LogContent, sample
+from headrace_services.connectors.following.headers import Header
 from headrace_services.connectors.following.marks import (
     File,
     Gap,
@@ -72,7 +72,7 @@ class Reading:
             return
         size = content.size if content.codec else max(self._status.st_size - content.hole, 0)
         if size and not (is_whole or self._mark.offset):
-            self._continue_earlier(content)
+            yield from self._continue_earlier(content)
         is_finished = is_whole or self._is_finished(content)
         stop = size
         if not is_whole:
@@ -136,6 +136,10 @@ class Reading:
         reader = self._reader(content, before, stop, is_growing)
         is_appended = not (is_whole or content.codec) and reader.unit != "record"
         has_grown = bool(before.offset) and self._status.st_size > before.size + before.unread
+        if not (before.offset and before.header):
+            layout = getattr(reader, "layout", None)
+            header = content.stream(before.prefix, stop).read(layout.start) if layout else b""
+            self._mark = replace(before, header=header)
         for chunk in reader.chunks(before.offset):
             mark = self._mark
             mark = mark.covering(content, chunk.offset - len(mark.prefix) if is_appended else stop)
@@ -170,7 +174,7 @@ class Reading:
         next_line = self._next_line()
         if next_line:
             half = content.last_line(content.size)
-            if half and _completes(half, next_line, self._layout(content, self._mark)):
+            if half and _completes(half, next_line, self._header(content, self._mark)):
                 return False
         if quiet_s(status) >= self._last_line_after_s:
             return True
@@ -195,17 +199,20 @@ class Reading:
                     return line
         return b""
 
-    def _layout(self, content: LogContent, mark: Mark) -> tuple[Layout, bytes] | None:
-        """The layout and the header of a CSV file."""
+    def _header(self, content: LogContent, mark: Mark) -> Header | None:
+        """None, unless it is a CSV file."""
         head = content.read(0, _HEAD_BYTES)
         stop = head.rfind(b"\n") + 1
         with suppress(InputError):
             layout = getattr(self._reader(content, mark, stop, True), "layout", None)
             if layout and layout.names:
-                return layout, (mark.prefix + head)[: layout.start]
+                text = mark.prefix + head
+                return Header(
+                    layout, text[: layout.start], text[layout.start :].partition(b"\n")[0]
+                )
         return None
 
-    def _continue_earlier(self, content: LogContent) -> None:
+    def _continue_earlier(self, content: LogContent) -> Generator[Step, None, None]:
         """A writer that does not know of a rotation writes no new header, and may be in mid-line."""
         line = _first_line(content)
         for earlier in reversed(self._earlier):
@@ -213,21 +220,38 @@ class Reading:
                 if not theirs.size:
                     continue
                 mark = earlier.mark
-                layout = self._layout(theirs, mark)
-                header = layout[1] if layout else b""
+                header = self._header(theirs, mark)
                 half = theirs.last_line(theirs.size)
-                if half and mark.unread == len(half) and _completes(half, line, layout):
+                if half and mark.unread == len(half) and _completes(half, line, header):
                     end = len(mark.prefix) + theirs.size
                     mark = replace(mark.covering(theirs, theirs.size), offset=end, unread=0)
                     self._joined = {earlier: mark}
-                    self._mark = replace(self._mark, prefix=header + half)
-                elif layout and (
-                    cells := _record(content.read(0, _HEAD_BYTES).lstrip(), layout[0])
-                ):
+                    self._mark = replace(self._mark, prefix=(header.text if header else b"") + half)
+                elif header:
                     is_rotated = names.parse(earlier.name).is_stamped
-                    if is_rotated or any(map(looks_like_data, cells)):
-                        self._mark = replace(self._mark, prefix=header)
-            return
+                    yield from self._inherit(header, content, is_rotated)
+                return
+            break
+        if self._mark.header:  # The file that it is from cannot be read any more.
+            header = self._header(content, replace(self._mark, prefix=self._mark.header))
+            if header:
+                yield from self._inherit(header, content, is_rotated=False)
+
+    def _inherit(
+        self, header: Header, content: LogContent, is_rotated: bool
+    ) -> Generator[Step, None, None]:
+        """Read the file under an earlier one's header, unless it has its own."""
+        head = content.read(0, _HEAD_BYTES).lstrip(b"\r\n")
+        cells = header.cells(head)
+        if header.is_record(cells):
+            if is_rotated or any(map(looks_like_data, cells)):
+                self._mark = replace(self._mark, prefix=header.text)
+        elif is_rotated and b"\n" in head and header.may_be_record(cells):
+            gap = self._file.gap(
+                f"the first line of {self._mark.path} was taken for a header with new names, but "
+                "may be a record; if so it is not stored, and the later ones have wrong field names"
+            )
+            yield Step({}, gap=gap)
 
     def _mend_cut_line(self, content: LogContent) -> Generator[Step, None, None]:
         """A line that was taken for complete has gone on. Read it again, whole."""
@@ -263,18 +287,9 @@ def _is_object(line: bytes) -> bool:
     return True
 
 
-def _record(line: bytes, layout: Layout) -> list[str]:
-    """The cells of the first line, if it is a record under that header and no header of its own."""
-    for _, cells in layout.grammar.records(line.removeprefix(BOM)):
-        if isinstance(cells, str) or len(cells) != len(layout.names):
-            return []
-        return [] if {cell.strip() for cell in cells} & set(layout.names) else cells
-    return []
-
-
-def _completes(half: bytes, line: bytes, layout: tuple[Layout, bytes] | None) -> bool:
+def _completes(half: bytes, line: bytes, header: Header | None) -> bool:
     """Whether the first line of a file is the rest of the last line of the one before it."""
-    if not layout:
+    if not header:
         return _is_object(half + line)
-    is_header = layout[1].removeprefix(BOM).startswith(line.removeprefix(BOM)) and line.strip()
-    return not is_header and bool(_record(half + line, layout[0]))
+    is_header = header.text.removeprefix(BOM).startswith(line.removeprefix(BOM)) and line.strip()
+    return not is_header and header.is_record(header.cells(half + line))

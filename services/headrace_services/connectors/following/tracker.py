@@ -6,7 +6,8 @@ A file is known by the content that has been read of it, not by its name. A scan
 1. A file that is still at its path, or has been renamed, is found by its inode.
 2. A file that has been truncated or deleted hands its mark to the copy or the archive that begins
    with what was read. With no such file, lines may be missing, and that is a gap.
-3. A file that no mark claims is new, unless it is a copy of a known one or predates the source.
+3. A file that no mark claims is new, unless it is a copy of a known one, predates the source, or
+   had vanished and is back.
 
 Rotation goes on while a scan looks. So steps 2 and 3 only make a plan for each log, which is
 applied if the log's files still have the same names afterwards, and otherwise made again.
@@ -16,6 +17,7 @@ import os
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -31,11 +33,21 @@ from headrace_services.connectors.following.marks import (
     version,
 )
 from headrace_services.connectors.following.plan import RotationPlan, ScanContext
+from headrace_services.connectors.following.vanished import VanishedFiles
 
 IDLE_S = 60.0
 """After this long without a change, a file that has left the pattern gets no more lines."""
 OPEN_MAX = 256
 _COPYING_S = 10.0
+
+
+class _UnsettledLog(NamedTuple):
+    """A log that misses a file, or may have a new one."""
+
+    log: str
+    known: list[File]
+    paths: set[str]
+    """The files that may be its own, and have no mark."""
 
 
 class Tracker:
@@ -52,10 +64,14 @@ class Tracker:
         self._was_down = True
         self._matching: Found = {}
         self._logs: dict[str, list[File]] = {}
+        self.vanished = VanishedFiles(
+            {key: mark for key, mark in marks.items() if mark.vanished_ns}
+        )
         paths = {mark.path for mark in marks.values()} | {listing.only_path or ""}
         self.files = {
             key: File(key, replace(mark, log=mark.log or _log_of(mark.path, paths)))
             for key, mark in marks.items()
+            if not mark.vanished_ns
         }
 
     def scan(self) -> tuple[list[File], list[Gap]]:
@@ -66,14 +82,19 @@ class Tracker:
             file.status = self._status_in_place(file)
             file.provisional_sample = (0, 0)
         self._listing.refresh()
-        self._matching = self._listing.matching()
+        self._matching, rotated_logs = self._listing.matching()
         self._follow_renames()
-        plans = self._plans()
+        unsettled = self._unsettled_logs(rotated_logs)
+        if self._take_back(unsettled):
+            return self.scan()
+        plans = self._plans(unsettled)
         self._listing.refresh()
         gaps = []
         self.is_settled = True
         for plan in plans:
             if plan.is_ready and plan.still_holds():
+                for key in plan.lost_keys:
+                    self.vanished.add(self.files[key])
                 plan.apply(self.files)
                 gaps += plan.gaps
                 continue
@@ -83,6 +104,7 @@ class Tracker:
         if self.is_settled:
             self.is_first = self._was_down = False
         self._tidy()
+        self.vanished.expire()
         return self._due(), gaps
 
     def generations(self, log: str) -> list[File]:
@@ -117,7 +139,7 @@ class Tracker:
         missing = [file for file in self.files.values() if not file.status]
         if not missing:
             return
-        taken = {file.status.st_ino for file in self.files.values() if file.status}
+        taken = self._taken_inodes()
         by_inode = {status.st_ino: path for path, status in self._matching.items()}
         for file in missing:
             mark = file.mark
@@ -164,34 +186,57 @@ class Tracker:
             return is_like_a_log and (bool(content.codec) or mark.is_start_of(content))
         return False
 
-    def _plans(self) -> list[RotationPlan]:
+    def _unsettled_logs(self, rotated_logs: set[str]) -> list[_UnsettledLog]:
         known = defaultdict(list)
         for file in self.files.values():
             known[file.mark.log].append(file)
-        taken = {file.status.st_ino for file in self.files.values() if file.status}
+        taken = self._taken_inodes()
         logs = {*known, *self._matching, self._listing.only_path or ""}
         new = defaultdict(list)
         for path, status in self._matching.items():
             if status.st_ino not in taken:
                 new[_log_of(path, logs)].append(path)
-        if self._listing.only_path:
-            new.setdefault(self._listing.only_path, [])
-        stems = _by_stem(self.files) if any(new.values()) else {}
-        circumstances = ScanContext(
-            self._listing, self._matching, taken, self._began_ns, self.is_first, self._was_down
-        )
+        for path in sorted(rotated_logs - known.keys()):
+            new.setdefault(path if self._listing.only_path else _log_of(path, logs), [])
         placed = {file.mark.path for file in self.files.values() if file.status}
         # Logs that miss a file come first, as they may claim any file that looks new.
         missing = [log for log, files in known.items() if not all(file.status for file in files)]
-        plans = []
+        unsettled = []
         for log in dict.fromkeys([*missing, *known, *new]):
             files = known.get(log, [])
             paths = {*new.get(log, ()), *self._listing.rotations(log)} - placed
             if paths or any(not file.status or _is_growing_copy(file) for file in files):
-                if not files and self._may_be_copying(log, stems):
-                    continue
-                plans.append(RotationPlan(log, files, paths, circumstances))
-        return plans
+                unsettled.append(_UnsettledLog(log, files, paths))
+        return unsettled
+
+    def _taken_inodes(self) -> set[int]:
+        return {file.status.st_ino for file in self.files.values() if file.status}
+
+    def _take_back(self, unsettled: list[_UnsettledLog]) -> bool:
+        """Give their marks back to files that had vanished. They go on as after downtime."""
+        files = [
+            file for log, _, paths in unsettled for file in self.vanished.take_back(log, paths)
+        ]
+        for file in files:
+            self.files[file.key] = file
+            self._was_down = True
+        return bool(files)
+
+    def _plans(self, unsettled: list[_UnsettledLog]) -> list[RotationPlan]:
+        stems = _by_stem(self.files) if unsettled else {}
+        circumstances = ScanContext(
+            self._listing,
+            self._matching,
+            self._taken_inodes(),
+            self._began_ns,
+            self.is_first,
+            self._was_down,
+        )
+        return [
+            RotationPlan(log, files, paths, circumstances)
+            for log, files, paths in unsettled
+            if files or not self._may_be_copying(log, stems)
+        ]
 
     def _may_be_copying(self, path: str, stems: dict[str, list[File]]) -> bool:
         """Whether a fresh file may be a copy of a log, under any name, that is about to be truncated."""

@@ -1,0 +1,47 @@
+"""Tells whether a CSV log goes on, after a rotation, with a record or with a header."""
+
+from typing import NamedTuple
+
+from headrace_services.capture.cells import looks_like_data
+from headrace_services.capture.jsonlines import BOM
+from headrace_services.capture.layout import Layout
+
+
+class Header(NamedTuple):
+    """The header of a CSV file, for judging the first line of the file that follows it."""
+
+    layout: Layout
+    text: bytes
+    """All that stands above the records."""
+    first_record: bytes
+
+    def cells(self, data: bytes) -> list[str]:
+        """The cells of the first line, if it has one for each column."""
+        for _, cells in self.layout.grammar.records(data.removeprefix(BOM)):
+            if isinstance(cells, str) or len(cells) != len(self.layout.names):
+                return []
+            return [cell.strip() for cell in cells]
+        return []
+
+    def is_record(self, cells: list[str]) -> bool:
+        """A record may hold a column's name as a value, and a new header may rename a column."""
+        if not cells:
+            return False
+        names = self.layout.names
+        if any(map(looks_like_data, cells)) and not any(map(looks_like_data, names)):
+            return True
+        are_mostly_names = 2 * sum(cell in names for cell in cells) > len(cells)
+        is_any_in_place = any(cell == name for cell, name in zip(cells, names, strict=True))
+        return not (are_mostly_names or is_any_in_place)
+
+    def may_be_record(self, cells: list[str]) -> bool:
+        """Whether a line that is taken for a header has new names, and nothing rules out a record."""
+        names = self.layout.names
+        if all(cell in names or not cell for cell in cells):
+            return False
+        values = self.cells(self.first_record)
+        has_name_for_number = any(
+            cell in names and looks_like_data(value)
+            for cell, value in zip(cells, values, strict=False)
+        )
+        return not has_name_for_number
