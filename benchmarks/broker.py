@@ -19,8 +19,8 @@ from aiohttp import web
 
 import headrace
 from headrace_broker.calls import Endpoint
-from headrace_broker.member import Member
-from headrace_broker.roster import Roster, Wish
+from headrace_broker.endpoint_state import EndpointState
+from headrace_broker.load_balancer import LoadBalancer, Selector
 from server import COMMAND, HERE, row, started
 
 service = headrace.Service("s")
@@ -124,15 +124,15 @@ async def newcomers(client):
 
 
 def choosing_us(count):
-    roster, wish, calls = Roster(), Wish(), 200_000
+    balancer, wish, calls = LoadBalancer(), Selector(), 200_000
     for n in range(count):
         (target := Endpoint()).address = str(n)
-        roster.add(Member(str(n), target))
+        balancer.add(EndpointState(str(n), target))
     began = time.perf_counter()
     for n in range(calls):
-        member = roster.take(wish, n)
-        roster.succeeded(member, False, n, n + 0.001 * (1 + int(member.name) % 10))
-        roster.release(member)
+        member = balancer.take(wish, n)
+        balancer.succeeded(member, False, n, n + 0.001 * (1 + int(member.name) % 10))
+        balancer.release(member)
     return (time.perf_counter() - began) / calls * 1e6
 
 

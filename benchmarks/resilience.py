@@ -12,10 +12,10 @@ from pathlib import Path
 import headrace
 from headrace.node.recovery import rerun
 from headrace_broker.calls import Endpoint
+from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.faults import failed
-from headrace_broker.member import Member
-from headrace_engine.leaping import LeapingLoop
-from headrace_engine.risks import Risks
+from headrace_engine.virtual_time import VirtualTimeLoop
+from headrace_engine.workflow.risks import Risks
 from server import row
 
 SEEDS, JOBS = range(100, 110), 3000
@@ -79,7 +79,7 @@ def simulate(seed, is_random, constraint, pairs):
         async with headrace.embed(folder, now=lambda: 1.8e9 + clock()) as node:
             for number in range(4):
                 endpoint = Simulated(number, seed, is_random, log)
-                node.engine.broker.registry.add("s", Member(endpoint.address, endpoint))
+                node.engine.broker.registry.add("s", EndpointState(endpoint.address, endpoint))
             sizes = [random.randint(1, 1000) for _ in range(JOBS)]
             run = await node.submit(
                 JOB.format(constraint, ON_FAILURE), {"sizes": sizes}, wait_s=10**6
@@ -90,7 +90,7 @@ def simulate(seed, is_random, constraint, pairs):
     Risks.predict = noting
     with (
         tempfile.TemporaryDirectory() as folder,
-        asyncio.Runner(loop_factory=LeapingLoop) as runner,
+        asyncio.Runner(loop_factory=VirtualTimeLoop) as runner,
     ):
         skipped, seconds = runner.run(main(folder))
     Risks.predict = predict

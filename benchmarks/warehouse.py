@@ -24,9 +24,9 @@ QUERIES = {
         from readings group by all""",
 }
 NO_COMPACTION = """
-import sys, headrace_engine.compaction as c, headrace.cli
+import sys, headrace_engine.log.compaction as c, headrace.cli.main
 c.TAIL_ROWS = c.TAIL_BATCHES = c.TAIL_BYTES = 2**62
-headrace.cli.main()
+headrace.cli.main.main()
 """
 
 

@@ -1,3 +1,3 @@
-from headrace.cli import main
+from headrace.cli.main import main
 
 main()

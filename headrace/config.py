@@ -17,13 +17,13 @@ from headrace_broker.signatures import no_such
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.errors import InvalidError, Problem, suggest
 from headrace_dscl.network import Network
-from headrace_services.alerts.config import ChannelConfig, OwnAlerts
+from headrace_services.alerting.config import ChannelConfig, OwnAlerts
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
 from headrace_services.warehouse.messages import Limits
 
 if TYPE_CHECKING:
     from headrace_broker.provision import Provision
-    from headrace_services.alerts.channels import Channel
+    from headrace_services.alerting.channels import Channel
 
 T = TypeVar("T", bound=Struct)
 USUAL = Path("headrace.toml")
@@ -102,7 +102,7 @@ class Config(Struct, frozen=True):
     def opened_channels(self, names: Collection[str]) -> "dict[str, Channel]":
         found = {}
         for name in (name for name in self.channels if name in names):
-            from headrace_services.alerts.channels import open_channel
+            from headrace_services.alerting.channels import open_channel
 
             with self._blaming("channels", name):
                 found[name] = open_channel(self.channels[name], self.folder)
@@ -147,20 +147,25 @@ class Config(Struct, frozen=True):
     def _table(
         self, name: str, given: TableConfig, may_come_later: bool
     ) -> Callable[[Stream | None], Any]:
-        from headrace_services.capture import database, table  # They import Arrow.
+        from headrace_services.connectors import (
+            database_table,
+            file_table,  # They import Arrow.
+        )
 
         connector, inner = Connector(ConnectorConfig(given.url), self.folder), given.table or name
         if connector.kind.sink == "postgres":
-            return database.DatabaseTable(
-                name, partial(database.from_postgres, connector, inner), 60
+            return database_table.DatabaseTable(
+                name, partial(database_table.from_postgres, connector, inner), 60
             )
         path = Path(connector.url)
         if not (path.is_file() or (may_come_later and path.parent.is_dir() and not path.exists())):
             hint = "give a CSV, JSON, Parquet or SQLite file, or a postgresql:// URL"
             raise InvalidError("its url names no file", hint)
         if given.table or path.suffix.lower() in (".db", ".sqlite", ".sqlite3"):
-            return database.DatabaseTable(name, partial(database.from_sqlite, path, inner), 5)
-        return table.FileTable(name, path)
+            return database_table.DatabaseTable(
+                name, partial(database_table.from_sqlite, path, inner), 5
+            )
+        return file_table.FileTable(name, path)
 
 
 def chosen(given: Path | None) -> Path | None:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable
 from pathlib import Path
 
 from headrace.language import UsageError
-from headrace_engine.store.directory import DATABASE_FILES, sync_directory
+from headrace_engine.storage.directory import DATABASE_FILES, sync_directory
 
 
 async def save(parts: AsyncIterable[bytes], file: Path, mode: int = 0o666) -> None:

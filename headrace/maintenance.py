@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_dscl.values import format_time
-from headrace_engine import verification
 from headrace_engine.engine import Engine
-from headrace_engine.store import Store, StoreError, backup
-from headrace_engine.store.directory import make_private, scratch_folder
-from headrace_engine.store.keys import Owner
-from headrace_engine.store.sqlite import SqliteStore
-from headrace_engine.verification import Findings, Loss
-from headrace_services.connectors.tie_states import note_restore
+from headrace_engine.log import verification
+from headrace_engine.log.verification import Findings, Loss
+from headrace_engine.storage import Store, StoreError, backup
+from headrace_engine.storage.directory import make_private, scratch_folder
+from headrace_engine.storage.keys import Owner
+from headrace_engine.storage.sqlite import SqliteStore
+from headrace_services.connectors.bindings import note_restore
 
 if TYPE_CHECKING:
-    from headrace_engine.store.lease import Database
+    from headrace_engine.storage.lease import Database
 
 _SPANS_SHOWN = 10
 
@@ -37,14 +37,14 @@ async def verify_directory(directory: Path, set_aside: bool) -> Findings:
 
 
 async def verify_database(database: "Database", set_aside: bool) -> Findings:
-    from headrace_engine.store.postgres import PostgresStore
+    from headrace_engine.storage.postgres import PostgresStore
 
     async with aclosing(database):
-        shelf = await database.open(may_make=False)
+        segment_store = await database.open(may_make=False)
         if not set_aside:
-            return await verification.verify(PostgresStore(database, shelf, -1))
+            return await verification.verify(PostgresStore(database, segment_store, -1))
         async with _leased(database) as epoch:
-            return await _verify_and_set_aside(PostgresStore(database, shelf, epoch))
+            return await _verify_and_set_aside(PostgresStore(database, segment_store, epoch))
 
 
 @asynccontextmanager
@@ -92,10 +92,10 @@ async def restore(
             return findings
         # Opening it migrates it.
         async with Engine.open(SqliteStore(folder), Broker(), VOCABULARY) as engine:
-            note_restore(engine, await engine.place(Owner.CONNECTORS))
+            note_restore(engine, await engine.load_tree(Owner.CONNECTORS))
             await engine.journal.durable()
         if database:
-            from headrace_engine.store import copying
+            from headrace_engine.storage import copying
 
             await copying.from_sqlite(folder, database)
         else:

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from headrace.language import UsageError
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
-from headrace_services.capture.declared import Declared
-from headrace_services.capture.feed import Feed
-from headrace_services.capture.reading import reader_for
-from headrace_services.capture.records import InputError
-from headrace_services.capture.times import read_times
+from headrace_services.formats.byte_source import ByteSource
+from headrace_services.formats.declared import Declared
+from headrace_services.formats.reading import reader_for
+from headrace_services.formats.records import InputError
+from headrace_services.formats.times import read_times
 
 _KEYS_MAX, _MEANS_MAX = 1000, 5
 _DOCUMENT = """<dscl name="{name}">
@@ -31,7 +31,7 @@ def init(file: Path, target: Path | None) -> str:
     name = re.sub(r"\W+", "-", file.name.partition(".")[0]).strip("-") or "events"
     target = target or Path(f"{name}.xml")
     try:
-        reader = reader_for(Feed(str(file)), Declared())
+        reader = reader_for(ByteSource(str(file)), Declared())
         chunk = next(reader.chunks(0), None)
         parts = reader.decode(chunk.content, {}, 0).tables if chunk else []
     except InputError as error:

@@ -35,9 +35,9 @@ def cut(monkeypatch):
     """Sets how many bytes of a file make a batch."""
 
     def set_size(size):
-        monkeypatch.setattr("headrace_services.capture.feed.FIRST_CHUNK_BYTES", size)
-        monkeypatch.setattr("headrace_services.capture.feed.CHUNK_BYTES", size)
-        monkeypatch.setattr("headrace_engine.log.BATCH_BYTES_MAX", size)
+        monkeypatch.setattr("headrace_services.formats.byte_source.FIRST_CHUNK_BYTES", size)
+        monkeypatch.setattr("headrace_services.formats.byte_source.CHUNK_BYTES", size)
+        monkeypatch.setattr("headrace_engine.log.streams.BATCH_BYTES_MAX", size)
 
     return set_size
 

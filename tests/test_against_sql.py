@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace_engine.keyed import ledger
+from headrace_engine.streaming.state_backend import state_table
 from support.world import World, assert_accounted_for, document
 
 START = datetime(2026, 3, 1, tzinfo=UTC)
@@ -54,17 +54,19 @@ def agree(tmp_path, cut, monkeypatch):
         size, crashes, lateness, cramped, partitions = circumstances
         cut(size)
         # With no room, every path to and from the disk is taken.
-        monkeypatch.setattr(ledger, "SHARD_BYTES", 150 if cramped else 2**22)
-        monkeypatch.setattr(ledger, "RUNS_MAX", 3 if cramped else 8)
+        monkeypatch.setattr(state_table, "SHARD_BYTES", 150 if cramped else 2**22)
+        monkeypatch.setattr(state_table, "RUNS_MAX", 3 if cramped else 8)
         for name in "_searched", "_written":
-            monkeypatch.setattr(ledger, name, ledger._Cache(0 if cramped else 2**24))
+            monkeypatch.setattr(state_table, name, state_table._Cache(0 if cramped else 2**24))
         for module in (
             "windows.fixed.FLUSH_BYTES",
             "windows.sessions.FLUSH_BYTES",
             "matching.join._FLUSH_BYTES",
         ):
-            monkeypatch.setattr(f"headrace_services.{module}", 100 if cramped else 2**24)
-        monkeypatch.setattr("headrace_services.windows.fixed._FOLD_ROWS", 4 if cramped else 2**19)
+            monkeypatch.setattr(f"headrace_services.stages.{module}", 100 if cramped else 2**24)
+        monkeypatch.setattr(
+            "headrace_services.stages.windows.fixed._FOLD_ROWS", 4 if cramped else 2**19
+        )
         world, db = World(tmp_path), duckdb.connect()
         for name, rows in streams.items():
             rows = [{"i": i, "t": t, "k": k, "v": v} for i, (t, k, v) in enumerate(rows)]

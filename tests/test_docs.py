@@ -9,7 +9,8 @@ from pathlib import Path
 import click
 import pytest
 
-from headrace import cli, config
+from headrace import config
+from headrace.cli.main import main
 from support.shell import ROOT
 from support.world import compiled, read_lines
 
@@ -78,7 +79,7 @@ def test_each_command_that_is_shown_exists_with_its_options():
     ]
     assert len(shown) > 30
     for words in shown:
-        command = cli.commands
+        command = main.commands
         while isinstance(command, click.Group):
             command = command.commands[words.pop(0) if words else "list"]
         given = {

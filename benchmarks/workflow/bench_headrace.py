@@ -11,9 +11,9 @@ from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_dscl.network import Network
 from headrace_engine.engine import Engine
-from headrace_engine.store.lease import Database
-from headrace_engine.store.postgres import PostgresStore
-from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.storage.lease import Database
+from headrace_engine.storage.postgres import PostgresStore
+from headrace_engine.storage.sqlite import SqliteStore
 
 service = headrace.Service("steps")
 CHAIN = """<dscl>

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from headrace_broker.calls import Endpoint, Request
 from headrace_broker.deadlines import Deadlines
+from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.faults import FailedError, Fault, NeverSentError, failed, rejected
 from headrace_broker.kit.service import Service
-from headrace_broker.member import Member
+from headrace_broker.load_balancer import LoadBalancer, Selector
 from headrace_broker.registry import Registry
-from headrace_broker.roster import Roster, Wish
 from headrace_broker.survey import absence
 from headrace_broker.transports.local import LOCAL, LocalEndpoint
 from headrace_dscl.durations import format_duration
@@ -43,9 +43,9 @@ class Route(Struct, gc=False):
     patient: bool = True
     """Whether to wait for an endpoint where none is live."""
     ruled_out: tuple[str, ...] = ()
-    vet: Callable[[Member], Awaitable[None]] | None = None
+    validate: Callable[[EndpointState], Awaitable[None]] | None = None
     """Is shown the endpoint that has been chosen, and may raise."""
-    member: Member | None = None
+    member: EndpointState | None = None
     endpoint: str | None = None
     failovers: int = 0
 
@@ -76,52 +76,64 @@ class Broker:
 
     def provide(self, name: str, provider: str | Service) -> None:
         """Add an endpoint to a service: a URL, or a service in this process."""
-        number = len(self.registry.rosters[name].members) + 1
+        number = len(self.registry.balancers[name].members) + 1
         endpoint = (
             self.registry.plain(provider)
             if isinstance(provider, str)
             else LocalEndpoint(f"{LOCAL}{name}-{number}", provider)
         )
-        self.registry.add(name, Member(f"given-{number}", endpoint))
+        self.registry.add(name, EndpointState(f"given-{number}", endpoint))
 
     def takes_whole_batches(self, service: str, labels: Labels) -> bool:
-        members = self.registry.rosters[service].matching(labels)
+        members = self.registry.balancers[service].matching(labels)
         return bool(members) and all(member.endpoint.takes_whole_batches for member in members)
 
     def is_in_process(self, route: Route) -> bool:
         """Whether all the endpoints that a call could go to are functions of this process."""
         if not route.service:
             return route.handle.startswith(LOCAL)
-        members = self.registry.rosters[route.service].matching(route.labels)
+        members = self.registry.balancers[route.service].matching(route.labels)
         return bool(members) and all(isinstance(m.endpoint, LocalEndpoint) for m in members)
 
     async def call(self, route: Route, request: Request, timeout_s: float, caller: Caller) -> Any:
         clock = self.deadlines.loop.time
-        roster, only = self._find(route, request)
-        wish = Wish(route.labels, route.avoid, _ruled_out(roster, route), only, route.is_retry)
+        balancer, only = self._find(route, request)
+        wish = Selector(
+            route.labels, route.avoid, _ruled_out(balancer, route), only, route.is_retry
+        )
         call = _Call(
-            self.deadlines, roster, wish, route, request, timeout_s, clock, clock() + timeout_s, {}
+            self.deadlines,
+            balancer,
+            wish,
+            route,
+            request,
+            timeout_s,
+            clock,
+            clock() + timeout_s,
+            {},
         )
         pause_s = LOOK_AGAIN_FIRST_S
         while True:
-            if member := roster.take(call.wish, clock()) or await call.queue_up(caller):
+            if member := balancer.take(call.wish, clock()) or await call.queue_up(caller):
                 try:
                     if route.replicas > 1:
                         return await call.race(member)
                     try:
-                        if route.vet:
-                            await route.vet(member)
+                        if route.validate:
+                            await route.validate(member)
                         return await call.send(member)
                     finally:
-                        roster.release(member)
+                        balancer.release(member)
                 except NeverSentError:
                     continue
             if call.wish.only and route.service:
                 call.wish = replace(call.wish, only=None)
                 continue
             # An instance dies with its endpoint, so only a service is worth waiting for.
-            hopeful = route.service and (roster.members or roster.absence or self.open)
-            is_barred = roster.members and len(_ruled_out(roster, route)) == len(roster.members)
+            hopeful = route.service and (balancer.members or balancer.absence or self.open)
+            is_barred = balancer.members and len(_ruled_out(balancer, route)) == len(
+                balancer.members
+            )
             if (
                 route.patient
                 and hopeful
@@ -131,23 +143,25 @@ class Broker:
                 # Nothing announces that a port has begun to take connections.
                 limit_s = min(pause_s, left_s) if call.unreached else left_s
                 wait = partial(caller.wait, route.service, "it has no live endpoint")
-                await roster.keep_vigil(limit_s, caller.standing[0], wait)
+                await balancer.keep_vigil(limit_s, caller.standing[0], wait)
                 if clock() + LOOK_AGAIN_FIRST_S <= call.deadline:
                     pause_s = min(pause_s * 2, LOOK_AGAIN_MAX_S)
-                    call.wish = replace(call.wish, never=_ruled_out(roster, route), is_retry=False)
+                    call.wish = replace(
+                        call.wish, never=_ruled_out(balancer, route), is_retry=False
+                    )
                     call.unreached = {}
                     continue
-            roster.peak = max(roster.peak, 1)
+            balancer.peak = max(balancer.peak, 1)
             raise FailedError(call.no_endpoint())
 
-    def _find(self, route: Route, request: Request) -> tuple[Roster, Member | None]:
+    def _find(self, route: Route, request: Request) -> tuple[LoadBalancer, EndpointState | None]:
         """The endpoints to choose from, and the one that it has to be, if any."""
         if route.service:
-            roster = self.registry.rosters[route.service]
-            for member in roster.matching(route.labels) if route.prefer else ():
+            balancer = self.registry.balancers[route.service]
+            for member in balancer.matching(route.labels) if route.prefer else ():
                 if member.is_live and member.endpoint.address == route.prefer:
-                    return roster, member
-            return roster, None
+                    return balancer, member
+            return balancer, None
         if found := self.registry.locate(route.handle, request.operation, route.made_by):
             return found
         if not route.handle.startswith(LOCAL) and self.allows(route.handle):
@@ -162,10 +176,12 @@ class Broker:
         raise failed("denied", "the operator has not allowed that URL", hint)
 
 
-def _ruled_out(roster: Roster, route: Route) -> tuple[Member, ...]:
+def _ruled_out(balancer: LoadBalancer, route: Route) -> tuple[EndpointState, ...]:
     if not (route.ruled_out and route.service):
         return ()
-    return tuple(member for member in roster.members if member.endpoint.address in route.ruled_out)
+    return tuple(
+        member for member in balancer.members if member.endpoint.address in route.ruled_out
+    )
 
 
 _MAKE_ANOTHER = "an instance dies with its endpoint: let a handler make a new one"
@@ -173,31 +189,31 @@ _MAKE_ANOTHER = "an instance dies with its endpoint: let a handler make a new on
 
 class _Call(Struct, gc=False):
     deadlines: Deadlines
-    roster: Roster
-    wish: Wish
+    balancer: LoadBalancer
+    wish: Selector
     route: Route
     request: Request
     timeout_s: float
     clock: Callable[[], float]
     deadline: float
-    unreached: dict[Member, str]
+    unreached: dict[EndpointState, str]
     conflict: str = ""
     """What the service said with its last 409, if it is still at work on an earlier attempt."""
 
-    async def queue_up(self, caller: Caller) -> Member | None:
-        roster, route, began = self.roster, self.route, self.clock()
-        if not roster.is_worth_queueing(self.wish, began):
+    async def queue_up(self, caller: Caller) -> EndpointState | None:
+        balancer, route, began = self.balancer, self.route, self.clock()
+        if not balancer.is_worth_queueing(self.wish, began):
             return None
         # A long Retry-After must not keep a handler from its alternative.
-        front = () if route.patient else roster.front(self.wish, began)
+        front = () if route.patient else balancer.front(self.wish, began)
         if front and all(member.resting_until > self.deadline for member in front):
             return None
         wait = partial(caller.wait, route.service or _shown(route.handle), QUEUED)
-        member = await roster.queue_up(self.wish, *caller.standing, wait)
+        member = await balancer.queue_up(self.wish, *caller.standing, wait)
         self.deadline += self.clock() - began
         return member
 
-    async def send(self, member: Member) -> Any:
+    async def send(self, member: EndpointState) -> Any:
         route, request, endpoint = self.route, self.request, member.endpoint
         handle = route.handle and (
             "" if route.handle.rstrip("/") == endpoint.address else route.handle
@@ -234,7 +250,7 @@ class _Call(Struct, gc=False):
             member.making -= makes
             if request.verb == "destroy":
                 member.instances.discard(handle)
-        self.roster.succeeded(member, route.is_retry, began, self.clock())
+        self.balancer.succeeded(member, route.is_retry, began, self.clock())
         if makes and member.source == "pool":
             member.instances.add(result)
         route.endpoint = address
@@ -263,14 +279,14 @@ class _Call(Struct, gc=False):
             message += f" but 409 to its repeated key: {self.conflict}"
         return Fault("timeout", message, hint, 409 if self.conflict else None, unanswered=True)
 
-    async def race(self, first: Member) -> Any:
+    async def race(self, first: EndpointState) -> Any:
         """Call others too, of those that have room now. The first success ends them all."""
-        entered: dict[asyncio.Task[Any], Member] = {}
+        entered: dict[asyncio.Task[Any], EndpointState] = {}
         faults: list[BaseException] = []
 
-        def enter(member: Member) -> None:
+        def enter(member: EndpointState) -> None:
             entered[task := asyncio.create_task(self.send(member))] = member
-            task.add_done_callback(lambda _: self.roster.release(member))
+            task.add_done_callback(lambda _: self.balancer.release(member))
             running.add(task)
 
         running: set[asyncio.Task[Any]] = set()
@@ -280,7 +296,7 @@ class _Call(Struct, gc=False):
                 while len(running) + len(faults) < self.route.replicas:
                     never = (*self.wish.never, *entered.values())
                     wish = replace(self.wish, never=never, only=None, is_retry=False)
-                    if not (member := self.roster.take(wish, self.clock())):
+                    if not (member := self.balancer.take(wish, self.clock())):
                         break
                     enter(member)
                 if not running:
@@ -307,7 +323,7 @@ class _Call(Struct, gc=False):
             )
         why = (
             why
-            or absence(self.roster, route.labels, self.clock())
+            or absence(self.balancer, route.labels, self.clock())
             or "<migrate/> has ruled out the rest"
         )
         message = f"{route.service!r} has no live endpoint ({why})"

@@ -19,9 +19,9 @@ from cronsim import CronSim
 
 from headrace_broker.calls import Endpoint
 from headrace_broker.config import PoolConfig, ServiceConfig
+from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.kit.wire import Kit
 from headrace_broker.launching import launch
-from headrace_broker.member import Member
 from headrace_broker.processes import relaying, signal_group
 from headrace_broker.registry import Registry
 from headrace_broker.secrets import Secrets
@@ -49,7 +49,7 @@ def is_in_slot(during: str, timezone: str, now: float) -> bool:
 class _Worker:
     def __init__(self, name: str) -> None:
         self.name, self.retire = name, asyncio.Event()
-        self.member: Member | None = None
+        self.member: EndpointState | None = None
         self.well_at = 0.0
 
 
@@ -72,7 +72,7 @@ class Pool:
         self._endpoint_at, self._folder, self._env, self._now = endpoint_at, folder, env, now
         self._inherited = inherited
         self._secrets = secrets
-        self._roster = registry.rosters[service]
+        self._balancer = registry.balancers[service]
         self._capacity = config.capacity or (
             LOAD_CAPACITY if self._policy.policy == "load" else None
         )
@@ -88,8 +88,8 @@ class Pool:
         return is_in_slot(self._policy.during, self._policy.timezone, self._now())
 
     def _wanted(self, now: float) -> int:
-        policy, roster = self._policy, self._roster
-        demand, roster.peak = max(roster.peak, roster.demand), 0
+        policy, balancer = self._policy, self._balancer
+        demand, balancer.peak = max(balancer.peak, balancer.demand), 0
         if policy.policy in ("fixed", "slot"):
             return policy.size if self._is_in_slot() else policy.min
         by_load = math.ceil(demand / (self._capacity or 1))
@@ -105,9 +105,9 @@ class Pool:
         """Tell the calls that find no endpoint whether one is coming."""
         is_closed = not (self._policy.min or self._is_in_slot())
         absence = "it is outside its pool's time slot" if is_closed else self._trouble
-        if (absence, not absence) != (self._roster.absence, self._roster.is_growing):
-            self._roster.absence, self._roster.is_growing = absence, not absence
-            self._roster.changed()
+        if (absence, not absence) != (self._balancer.absence, self._balancer.is_growing):
+            self._balancer.absence, self._balancer.is_growing = absence, not absence
+            self._balancer.changed()
 
     async def run(self) -> None:
         clock = asyncio.get_running_loop().time
@@ -205,7 +205,7 @@ class Pool:
         ended: asyncio.Task[int],
         retired: asyncio.Task[object],
     ) -> None:
-        worker.member = member = Member(
+        worker.member = member = EndpointState(
             worker.name, endpoint, "pool", self._config.labels, self._capacity
         )
         self._trouble = ""

@@ -4,7 +4,7 @@ import asyncio
 import random
 from collections.abc import Callable
 
-from headrace_broker.member import Member
+from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.transports.http import HttpEndpoint
 
 EVERY_S, AGAIN_S = 2.0, 0.5
@@ -12,7 +12,7 @@ FAILURES = 2
 """So many in a row take an endpoint down, unless it has never passed."""
 
 
-async def watch(member: Member, health: str | None, changed: Callable[[bool], None]) -> None:
+async def watch(member: EndpointState, health: str | None, changed: Callable[[bool], None]) -> None:
     assert isinstance(member.endpoint, HttpEndpoint)
     failures, is_up = FAILURES - 1, True
     while True:

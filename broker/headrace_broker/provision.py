@@ -9,9 +9,9 @@ from urllib.parse import parse_qsl
 
 from headrace_broker.calls import Endpoint
 from headrace_broker.config import Secret, ServiceConfig
+from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.faults import FailedError, NeverSentError
 from headrace_broker.launching import SLOTS
-from headrace_broker.member import Member
 from headrace_broker.pools import Pool
 from headrace_broker.registry import Registry
 from headrace_broker.secrets import Secrets, names_a_secret
@@ -63,7 +63,7 @@ class Provision:
     def start(self, now: Callable[[], float], probing: bool = True) -> None:
         registry, name, config = self._registry, self._name, self._config
         for number, endpoint in enumerate(self._endpoints, 1):
-            member = Member(
+            member = EndpointState(
                 f"config-{number}", endpoint, "configured", config.labels, config.capacity
             )
             registry.add(name, member)

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from headrace_broker.calls import Endpoint
-from headrace_broker.member import Member
-from headrace_broker.roster import Roster
+from headrace_broker.endpoint_state import EndpointState
+from headrace_broker.load_balancer import LoadBalancer
 from headrace_broker.signatures import Offer
 from headrace_dscl.elements.common import Labels
 
@@ -19,15 +19,15 @@ if TYPE_CHECKING:
 
 class Registry:
     def __init__(self) -> None:
-        self.rosters: defaultdict[str, Roster] = defaultdict(Roster)
+        self.balancers: defaultdict[str, LoadBalancer] = defaultdict(LoadBalancer)
         self.drained: Callable[[str, str], bool] = lambda service, name: False
-        self.tell: Callable[[str, Member, str], object] = lambda service, member, what: None
+        self.tell: Callable[[str, EndpointState, str], object] = lambda service, member, what: None
         """Hears of each endpoint that comes, goes, or fails or passes its probes."""
         self.version = 0
         """Rises whenever an endpoint comes or goes."""
-        self._at: dict[str, list[tuple[Roster, Member]]] = {}
-        self._strangers: dict[str, tuple[Roster, Member]] = {}
-        self._probes: dict[Member, asyncio.Task[None]] = {}
+        self._at: dict[str, list[tuple[LoadBalancer, EndpointState]]] = {}
+        self._strangers: dict[str, tuple[LoadBalancer, EndpointState]] = {}
+        self._probes: dict[EndpointState, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     # These two are slow to import, and many a short run needs neither.
@@ -51,24 +51,24 @@ class Registry:
 
         return PlainEndpoint(Site(self.http, url))
 
-    def add(self, service: str, member: Member) -> None:
+    def add(self, service: str, member: EndpointState) -> None:
         self.version += 1
         member.drained = self.drained(service, member.name)
-        self._at.setdefault(member.endpoint.address, []).append((self.rosters[service], member))
-        self.rosters[service].add(member)
+        self._at.setdefault(member.endpoint.address, []).append((self.balancers[service], member))
+        self.balancers[service].add(member)
         self.tell(service, member, "registered")
 
-    def probe(self, service: str, member: Member, health: str | None) -> None:
+    def probe(self, service: str, member: EndpointState, health: str | None) -> None:
         """Keep probing an HTTP endpoint: at that URL, or else by connecting."""
         from headrace_broker.probes import watch
 
         def changed(is_up: bool) -> None:
-            self.rosters[service].changed()
+            self.balancers[service].changed()
             self.tell(service, member, "up" if is_up else "down")
 
         self._probes[member] = self.spawn(watch(member, health, changed))
 
-    def remove(self, service: str, member: Member, why: str) -> None:
+    def remove(self, service: str, member: EndpointState, why: str) -> None:
         """It gets no more calls, and those under way may finish. No reason: it has been replaced."""
 
         async def close() -> None:
@@ -77,28 +77,28 @@ class Registry:
             finally:
                 await member.endpoint.close()
 
-        roster, address = self.rosters[service], member.endpoint.address
-        self._at[address].remove((roster, member))
+        balancer, address = self.balancers[service], member.endpoint.address
+        self._at[address].remove((balancer, member))
         if not self._at[address]:
             del self._at[address]
         if probe := self._probes.pop(member, None):
             probe.cancel()
         self.version += 1
-        roster.remove(member)
+        balancer.remove(member)
         self.spawn(close())
         if why:
             self.tell(service, member, why)
 
     def offers(self, service: str, labels: Labels) -> list[Offer | None]:
-        roster = self.rosters.get(service)
-        return [member.endpoint.offer for member in roster.matching(labels)] if roster else []
+        balancer = self.balancers.get(service)
+        return [member.endpoint.offer for member in balancer.matching(labels)] if balancer else []
 
     def locate(
         self, handle: str, operation: str = "", service: str | None = None
-    ) -> tuple[Roster, Member] | None:
+    ) -> tuple[LoadBalancer, EndpointState] | None:
         """The endpoint that a handle is at or under. Where services share a URL, it is that service's,
         or else that of one with the operation."""
-        own = self.rosters.get(service or "")
+        own = self.balancers.get(service or "")
         path = handle.partition("?")[0].partition("#")[0]
         if ".." in path.replace("%2e", ".").replace("%2E", ".").replace("\\", "/").split("/"):
             return None
@@ -110,13 +110,16 @@ class Registry:
             path = path.rpartition("/")[0]
         return None
 
-    def stranger(self, url: str) -> tuple[Roster, Member]:
+    def stranger(self, url: str) -> tuple[LoadBalancer, EndpointState]:
         """Stands for a server that only documents name, so that it too has a queue and a budget."""
         from headrace_broker.transports.http import parse
 
         if (origin := str(parse(url).origin())) not in self._strangers:
-            self._strangers[origin] = roster, member = Roster(), Member("", self.plain(origin))
-            roster.add(member)
+            self._strangers[origin] = balancer, member = (
+                LoadBalancer(),
+                EndpointState("", self.plain(origin)),
+            )
+            balancer.add(member)
         return self._strangers[origin]
 
     def spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

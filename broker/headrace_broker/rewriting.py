@@ -18,8 +18,8 @@ def physical(network: Network, registry: Registry, now: float) -> bytes:
 
     @cache
     def url_of(service: str, labels: Labels = (), operation: str = "") -> str | None:
-        roster = registry.rosters.get(service)
-        member = favourite(roster, labels, now) if roster else None
+        balancer = registry.balancers.get(service)
+        member = favourite(balancer, labels, now) if balancer else None
         if member is None or member.source == "pool":
             return None
         address = member.endpoint.address

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from headrace_broker.member import Member
-from headrace_broker.roster import MARGIN, Roster, Wish
+from headrace_broker.endpoint_state import EndpointState
+from headrace_broker.load_balancer import MARGIN, LoadBalancer, Selector
 from headrace_dscl.durations import format_duration
 from headrace_dscl.elements.common import Labels
 
@@ -13,7 +13,7 @@ def _span(seconds: float) -> str:
     return format_duration(max(round(seconds, 3 if seconds < 1 else 0), 0.001))
 
 
-def _hindrance(member: Member, now: float) -> tuple[str, str] | None:
+def _hindrance(member: EndpointState, now: float) -> tuple[str, str] | None:
     """A state other than `ready`, and its reason."""
     if member.drained:
         state = "draining" if member.in_flight else "drained"
@@ -35,7 +35,7 @@ def _hindrance(member: Member, now: float) -> tuple[str, str] | None:
     return None
 
 
-def _handicap(member: Member, best: Member, usual_s: float) -> str:
+def _handicap(member: EndpointState, best: EndpointState, usual_s: float) -> str:
     """What most makes it cost more than the best."""
     if member.cost(usual_s) <= MARGIN * best.cost(usual_s):
         return "it takes its turn"
@@ -50,41 +50,41 @@ def _handicap(member: Member, best: Member, usual_s: float) -> str:
     return f"it {reasons[worst]}, so {best.name} is preferred"
 
 
-def favourite(roster: Roster, labels: Labels, now: float) -> Member | None:
+def favourite(balancer: LoadBalancer, labels: Labels, now: float) -> EndpointState | None:
     """The endpoint that is the best choice just now."""
-    front = roster.front(Wish(labels), now)
+    front = balancer.front(Selector(labels), now)
     return min(
-        front, key=lambda m: (not m.has_room(now), m.cost(roster.usual_s or 0)), default=None
+        front, key=lambda m: (not m.has_room(now), m.cost(balancer.usual_s or 0)), default=None
     )
 
 
-def absence(roster: Roster, labels: Labels, now: float) -> str:
+def absence(balancer: LoadBalancer, labels: Labels, now: float) -> str:
     """Why no endpoint can be called."""
-    if not roster.members:
-        return roster.absence or "nothing provides it"
-    if not (members := roster.matching(labels)):
+    if not balancer.members:
+        return balancer.absence or "nothing provides it"
+    if not (members := balancer.matching(labels)):
         return f"none has the labels {' '.join(map('='.join, labels))}"
     hindrances = ((member, _hindrance(member, now)) for member in members[:3])
     return "; ".join(f"{m.endpoint.address}: {why[1]}" for m, why in hindrances if why)
 
 
-def service_report(name: str, roster: Roster) -> dict[str, Any]:
+def service_report(name: str, balancer: LoadBalancer) -> dict[str, Any]:
     return {
         "name": name,
-        "endpoints": len(roster.members),
-        "in_flight": roster.in_flight,
-        "queued": roster.queue.size + len(roster.vigil),
-        "note": roster.absence or None,
+        "endpoints": len(balancer.members),
+        "in_flight": balancer.in_flight,
+        "queued": balancer.queue.size + len(balancer.vigil),
+        "note": balancer.absence or None,
     }
 
 
-def endpoint_reports(name: str, roster: Roster, now: float) -> list[dict[str, Any]]:
-    best = favourite(roster, (), now)
+def endpoint_reports(name: str, balancer: LoadBalancer, now: float) -> list[dict[str, Any]]:
+    best = favourite(balancer, (), now)
 
-    def report(member: Member) -> dict[str, Any]:
+    def report(member: EndpointState) -> dict[str, Any]:
         state, reason = _hindrance(member, now) or (
             "ready",
-            _handicap(member, best or member, roster.usual_s or 0),
+            _handicap(member, best or member, balancer.usual_s or 0),
         )
         offer = member.endpoint.offer
         return {
@@ -105,4 +105,4 @@ def endpoint_reports(name: str, roster: Roster, now: float) -> list[dict[str, An
             "failures": member.failures,
         }
 
-    return [report(member) for member in sorted(roster.members, key=lambda member: member.name)]
+    return [report(member) for member in sorted(balancer.members, key=lambda member: member.name)]

@@ -14,26 +14,26 @@ from headrace_broker.broker import Broker
 from headrace_dscl.declare import Vocabulary
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.network import Network, digest
-from headrace_engine.alerting import Alerting
 from headrace_engine.helpers import Helpers
 from headrace_engine.incidents import Incidents
-from headrace_engine.journal import Journal
-from headrace_engine.lifecycle import State
-from headrace_engine.place import Place
 from headrace_engine.questions import Answers
-from headrace_engine.risks import Risks
-from headrace_engine.rulebook import Rulebook
-from headrace_engine.run import Origin, Run
 from headrace_engine.stages import ATTEMPTS
-from headrace_engine.store import RunRecord, Store
-from headrace_engine.store.inventory import refuse_mismatch
-from headrace_engine.store.keys import Owner, RunKey
-from headrace_engine.store.migrations import migrate
+from headrace_engine.storage import RunRecord, Store
+from headrace_engine.storage.inventory import refuse_mismatch
+from headrace_engine.storage.journal import Journal
+from headrace_engine.storage.keys import Owner, RunKey
+from headrace_engine.storage.migrations import migrate
+from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.system_clock import CautiousClock
 from headrace_engine.tasks import task_group
+from headrace_engine.workflow.alerting import Alerting
+from headrace_engine.workflow.lifecycle import State
+from headrace_engine.workflow.risks import Risks
+from headrace_engine.workflow.rulebook import Rulebook
+from headrace_engine.workflow.run import Origin, Run
 
 if TYPE_CHECKING:
-    from headrace_engine.log import Log
+    from headrace_engine.log.streams import Log
 
 T = TypeVar("T")
 SMALL_BYTES = 2**15
@@ -47,14 +47,14 @@ class Engine:
     ) -> None:
         self.store, self.broker, self.now = store, broker, now
         self.journal = Journal(store)
-        self.heads = Place(self.journal, Owner.STREAM_HEADS)
-        self.catalogue = Place(self.journal, Owner.SEGMENTS)
-        self.segment_garbage = Place(self.journal, Owner.SEGMENT_GARBAGE)
-        self.lost_events = Place(self.journal, Owner.LOST_EVENTS)
+        self.heads = StateTree(self.journal, Owner.STREAM_HEADS)
+        self.manifest = StateTree(self.journal, Owner.SEGMENTS)
+        self.segment_garbage = StateTree(self.journal, Owner.SEGMENT_GARBAGE)
+        self.lost_events = StateTree(self.journal, Owner.LOST_EVENTS)
         self._workers = ThreadPoolExecutor(WORKERS, "worker")
-        self.inheritance = Place(self.journal, Owner.INHERITANCE)
+        self.inheritance = StateTree(self.journal, Owner.INHERITANCE)
         """Where the pipelines that start from the last run have come to."""
-        self.heirs: set[str] = set()
+        self.state_locks: set[str] = set()
         self.live = False
         """Whether streams are fed as things happen, and not from files."""
         self.finite: Collection[str] = ()
@@ -65,15 +65,15 @@ class Engine:
         self.helpers = Helpers()
         self.replaying = False
         """Whether the past is being dealt out to the streams, as if it were live and never quiet."""
-        self.rulebook = Rulebook(self, Place(self.journal, Owner.RULES))
-        self.incidents = Incidents(Place(self.journal, Owner.INCIDENTS), now)
+        self.rulebook = Rulebook(self, StateTree(self.journal, Owner.RULES))
+        self.incidents = Incidents(StateTree(self.journal, Owner.INCIDENTS), now)
         self.risks: Risks | None = None
         """There once a run has asked for `$risk`."""
         self.spread: Callable[[Run, Literal["stop", "cancel"]], object] = lambda run, event: None
         """Does to the document's other runs what a handler has done to this one."""
         self.up_since = now()
         self.expiry_clock = CautiousClock(now)
-        self.desk: Alerting | None = None
+        self.alert_manager: Alerting | None = None
         self.start: Callable[[Run], object] = bool
         """Takes each run that another has made."""
         self.disk_is_low: Callable[[], bool] = bool
@@ -104,13 +104,13 @@ class Engine:
                 await refuse_mismatch(store)
             await migrate(store)
             writer = tasks.create_task(engine.journal.write())
-            engine.heads = await engine.place(Owner.STREAM_HEADS)
-            engine.catalogue = await engine.place(Owner.SEGMENTS)
-            engine.segment_garbage = await engine.place(Owner.SEGMENT_GARBAGE)
-            engine.lost_events = await engine.place(Owner.LOST_EVENTS)
-            engine.inheritance = await engine.place(Owner.INHERITANCE)
-            engine.rulebook = Rulebook(engine, await engine.place(Owner.RULES))
-            engine.incidents = Incidents(await engine.place(Owner.INCIDENTS), now)
+            engine.heads = await engine.load_tree(Owner.STREAM_HEADS)
+            engine.manifest = await engine.load_tree(Owner.SEGMENTS)
+            engine.segment_garbage = await engine.load_tree(Owner.SEGMENT_GARBAGE)
+            engine.lost_events = await engine.load_tree(Owner.LOST_EVENTS)
+            engine.inheritance = await engine.load_tree(Owner.INHERITANCE)
+            engine.rulebook = Rulebook(engine, await engine.load_tree(Owner.RULES))
+            engine.incidents = Incidents(await engine.load_tree(Owner.INCIDENTS), now)
             engine.attempts = [] if ATTEMPTS in engine.heads.values else None
             yield engine
             await engine.journal.durable()
@@ -125,7 +125,7 @@ class Engine:
     @cached_property
     def log(self) -> "Log":
         """The streams. Asking for them imports Arrow."""
-        from headrace_engine.log import Log
+        from headrace_engine.log.streams import Log
 
         return Log(self)
 
@@ -137,8 +137,8 @@ class Engine:
         """The same for a job whose cost follows its size. A small one costs less than the handover."""
         return job(*args) if size_bytes <= SMALL_BYTES else await self.work(job, *args)
 
-    async def place(self, owner: str) -> Place:
-        return Place.load(self.journal, owner, await self.store.entries(owner))
+    async def load_tree(self, owner: str) -> StateTree:
+        return StateTree.load(self.journal, owner, await self.store.entries(owner))
 
     def _log_attempts(self) -> None:
         if self.attempts:
@@ -163,20 +163,20 @@ class Engine:
         # Ids in order of time list runs in order, and keep the store's writes close together.
         run_id = f"{int(now * 1e6):013x}{os.urandom(5).hex()}"
         record = RunRecord(run_id, network.name, "", State.INITIALISED, now, None, None)
-        place = Place(self.journal, run_id)
+        tree = StateTree(self.journal, run_id)
         if origin:
-            place.set(RunKey.ORIGIN, origin)
-        run = Run(self, record, network, place)
+            tree.set(RunKey.ORIGIN, origin)
+        run = Run(self, record, network, tree)
         run.adopt(network, values)
         return run
 
-    async def network_of(self, record: RunRecord, place: Place) -> Network:
+    async def network_of(self, record: RunRecord, tree: StateTree) -> Network:
         source = await self.store.document(record.document)
-        if not (origin := place.get(RunKey.ORIGIN, Origin)):
+        if not (origin := tree.get(RunKey.ORIGIN, Origin)):
             return self.compile(source, record.name)
         family = record.name.removesuffix(f".{origin.workflow}")
         return self.compile(source, family).rooted(origin.workflow)
 
     async def load(self, record: RunRecord) -> Run:
-        place = await self.place(record.id)
-        return Run(self, record, await self.network_of(record, place), place)
+        tree = await self.load_tree(record.id)
+        return Run(self, record, await self.network_of(record, tree), tree)

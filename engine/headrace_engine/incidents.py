@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from headrace_engine.place import Place
-from headrace_engine.tasks import Bell, Scope
+from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.tasks import Condition, Scope
 
 
 class Incident(Struct):
@@ -27,35 +27,35 @@ class Incident(Struct):
 class Incidents:
     """The incidents that are open. A change commits with all else done before the next `await`."""
 
-    def __init__(self, place: Place, now: Callable[[], float]) -> None:
-        self._place = place
+    def __init__(self, tree: StateTree, now: Callable[[], float]) -> None:
+        self._tree = tree
         self._now = now
-        stored = filter(None, (place.get(name, Incident) for name in list(place.values)))
+        stored = filter(None, (tree.get(name, Incident) for name in list(tree.values)))
         self._open = {one.id: one for one in sorted(stored, key=lambda one: one.time)}
         self._by_name: dict[str, dict[object, Incident]] = defaultdict(dict)
         """Each by its key."""
         for one in self:
             self._by_name[one.name][_hashable(one.key)] = one
         self._unannounced = [one for one in self if not one.is_announced]
-        self._reported = Bell()
+        self._reported = Condition()
 
     def report(self, name: str, key: dict[str, str], message: str, row: dict[str, Any]) -> None:
         """Open an incident, unless one with that name and key is open."""
         if _hashable(key) in self._by_name[name]:
             return
         incident = Incident(os.urandom(16).hex(), name, key, message, row, self._now())
-        self._place.set(incident.id, incident)
+        self._tree.set(incident.id, incident)
         self._open[incident.id] = incident
         self._by_name[name][_hashable(key)] = incident
         self._unannounced.append(incident)
-        self._reported.ring()
+        self._reported.notify_all()
 
     @property
     def has_news(self) -> bool:
         return bool(self._unannounced)
 
     async def wait_for_news(self) -> None:
-        await self._reported.until(lambda: self.has_news, Scope())
+        await self._reported.wait_for(lambda: self.has_news, Scope())
 
     def take_news(self) -> list[Incident]:
         """Those that have not been announced. The caller does that before its next `await`."""
@@ -63,12 +63,12 @@ class Incidents:
         self._unannounced = []
         for incident in news:
             incident.is_announced = True
-            self._place.set(incident.id, incident)
+            self._tree.set(incident.id, incident)
         return news
 
     def close(self, incident_id: str) -> None:
         if incident := self._open.pop(incident_id, None):
-            self._place.drop(incident_id)
+            self._tree.drop(incident_id)
             del self._by_name[incident.name][_hashable(incident.key)]
 
     def named(self, name: str) -> list[Incident]:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 if TYPE_CHECKING:
     from headrace_dscl.elements.document import Stream
-    from headrace_engine.context import Context
+    from headrace_engine.workflow.context import Context
 
 ABSENT = b"absent"
 """In an answer's metadata, as JSON: the columns that a cube names and no event has had."""

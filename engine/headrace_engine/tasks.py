@@ -59,7 +59,7 @@ class Scope:
             timer.cancel()
 
 
-class Bell:
+class Condition:
     """Wakes those who wait for something to change."""
 
     __slots__ = ("_waiters",)
@@ -67,11 +67,11 @@ class Bell:
     def __init__(self) -> None:
         self._waiters: set[asyncio.Future[None]] = set()
 
-    def ring(self) -> None:
+    def notify_all(self) -> None:
         for waiter in self._waiters:
             resolve(waiter)
 
-    async def until(self, ready: Callable[[], object], scope: Scope) -> None:
+    async def wait_for(self, ready: Callable[[], object], scope: Scope) -> None:
         while not ready():
             self._waiters.add(waiter := asyncio.get_running_loop().create_future())
             try:
@@ -90,7 +90,7 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
 
-class Crew:
+class TaskGroup:
     """Jobs that run at once. The first failure halts the others, and is raised once all have ended."""
 
     def __init__(self, outer: Scope, on_failure: Callable[[Fault], None] | None = None) -> None:

@@ -10,18 +10,18 @@ import msgspec
 import structlog
 from aiohttp import web
 
+from headrace.api.app import problem
 from headrace.cluster.asking import ERRANDS
 from headrace.language import VOCABULARY
-from headrace.web.app import problem
 from headrace_broker.faults import FailedError
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.network import Network
 from headrace_engine.engine import WORKERS
-from headrace_engine.pipelines import machines
-from headrace_engine.pipelines.machines import Machines, OutOfTurnError, Steps
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.stages import StatefulStage
-from headrace_engine.store import Store
+from headrace_engine.storage import Store
+from headrace_engine.streaming import machines
+from headrace_engine.streaming.machines import Machines, OutOfTurnError, Steps
 from headrace_services.warehouse.chunks import Order, build
 from headrace_services.warehouse.messages import Limits
 from headrace_services.warehouse.pool import Pool

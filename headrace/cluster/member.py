@@ -13,20 +13,20 @@ from typing import NoReturn
 import structlog
 
 from headrace import config, daemon
+from headrace.api.serve import Door, work
 from headrace.client import check_server_url
 from headrace.cluster.asking import Asking
 from headrace.cluster.helping import Helping
 from headrace.cluster.relay import Relay
 from headrace.language import UsageError
 from headrace.node.node import Settings
-from headrace.web.serve import Door, work
 from headrace_dscl.network import digest
-from headrace_engine.store import StoreError
-from headrace_engine.store.directory import make_private
-from headrace_engine.store.inventory import refuse_mismatch
-from headrace_engine.store.lease import LEASE_S, Database, Owner
-from headrace_engine.store.postgres import PostgresStore
-from headrace_engine.store.shelf import Shelf
+from headrace_engine.storage import StoreError
+from headrace_engine.storage.directory import make_private
+from headrace_engine.storage.inventory import refuse_mismatch
+from headrace_engine.storage.lease import LEASE_S, Database, Owner
+from headrace_engine.storage.postgres import PostgresStore
+from headrace_engine.storage.segment_store import SegmentStore
 from headrace_services.warehouse.messages import Limits
 
 _LOOK_S, _LOOKS_A_RENEWAL = 0.25, 4
@@ -59,11 +59,11 @@ async def join(
             raise UsageError(f"cannot use the data directory {data}: {error.strerror}") from None
         async with aclosing(database):
             known = os.environ.pop(_AGAIN, "")
-            shelf = Shelf(database.root, known) if known else await database.open()
+            segment_store = SegmentStore(database.root, known) if known else await database.open()
             if not known:
-                await refuse_mismatch(PostgresStore(database, shelf, -1))
-            if epoch := await _help(database, shelf, limits, listener, door, url, ending):
-                store = PostgresStore(database, shelf, epoch)
+                await refuse_mismatch(PostgresStore(database, segment_store, -1))
+            if epoch := await _help(database, segment_store, limits, listener, door, url, ending):
+                store = PostgresStore(database, segment_store, epoch)
                 async with aclosing(Asking(url)) as helpers:
                     watch = asyncio.create_task(_watch(database, store, helpers, ending))
                     try:
@@ -76,7 +76,7 @@ async def join(
 
 async def _help(
     database: Database,
-    shelf: Shelf,
+    segment_store: SegmentStore,
     limits: Limits,
     listener: socket.socket,
     door: Door,
@@ -85,11 +85,13 @@ async def _help(
 ) -> int | None:
     """Until it has the lease, whose epoch it gives, or is to end."""
     async with AsyncExitStack() as stack:
-        helping = stack.enter_context(closing(Helping(PostgresStore(database, shelf, -1), limits)))
+        helping = stack.enter_context(
+            closing(Helping(PostgresStore(database, segment_store, -1), limits))
+        )
         said: object = None
         relay: Relay | None = None
         owner, looks, estranged = Owner(0, None), 0, 0
-        token = digest(f"{shelf.name} {os.environ['HEADRACE_TOKEN']}".encode())
+        token = digest(f"{segment_store.name} {os.environ['HEADRACE_TOKEN']}".encode())
         while not ending.is_set():
             try:
                 owner = await database.owner()

@@ -10,9 +10,9 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from headrace.web.app import problem
-from headrace.web.protocol_log import protocol_logger
-from headrace_engine.store.lease import Owner
+from headrace.api.app import problem
+from headrace.api.protocol_log import protocol_logger
+from headrace_engine.storage.lease import Owner
 
 _RELAYED = "Headrace-Relayed"
 _OF_ONE_HOP = {"connection", "expect", "host", "keep-alive", "te", "transfer-encoding", "upgrade"}

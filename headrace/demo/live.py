@@ -13,10 +13,10 @@ from pathlib import Path
 import msgspec
 
 import headrace
+from headrace.api.serve import Door, serve
 from headrace.demo.show import SENSORS, start_endpoints
 from headrace.node.endpoints import Registration
 from headrace.node.node import Node, Settings
-from headrace.web.serve import Door, serve
 from headrace_dscl.values import format_time
 
 _HERE = Path(__file__).parent

@@ -4,22 +4,22 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 
 import pyarrow.compute as pc
 
-from headrace_engine.log import BATCH_ROWS_MAX
-from headrace_engine.pipelines.computing import sift
-from headrace_engine.replay import Dealer, replay
+from headrace_engine.log.streams import BATCH_ROWS_MAX
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
-from headrace_engine.run import Run
-from headrace_services.capture.ingest import Capture
-from headrace_services.capture.records import InputError
-from headrace_services.keys import inputs_of, times_us
+from headrace_engine.streaming.replay import Replayer, replay
+from headrace_engine.streaming.sql_operator import sift
+from headrace_engine.workflow.run import Run
+from headrace_services.formats.records import InputError
+from headrace_services.ingest.file_source import FileSource
+from headrace_services.stages.keys import inputs_of, times_us
 
 
-async def deal_out(run: Run, captures: Sequence[Capture], columns: Mapping[str, str]) -> None:
-    await replay(run, [await _dealer(run, each, columns[each.stream]) for each in captures])
+async def deal_out(run: Run, captures: Sequence[FileSource], columns: Mapping[str, str]) -> None:
+    await replay(run, [await _replayer(run, each, columns[each.stream]) for each in captures])
 
 
-async def _dealer(run: Run, capture: Capture, column: str) -> Dealer:
+async def _replayer(run: Run, capture: FileSource, column: str) -> Replayer:
     engine, aside = run.engine, run.engine.log[capture.into]
     parts = await aside.parts(0, offset := aside.head.size)
     try:
@@ -35,7 +35,7 @@ async def _dealer(run: Run, capture: Capture, column: str) -> Dealer:
         for start in range(target.head.size, offset, BATCH_ROWS_MAX):
             yield rows.slice(start, BATCH_ROWS_MAX)
 
-    return Dealer(remaining(), offset, target)
+    return Replayer(remaining(), offset, target)
 
 
 def _in_order(parts: list[Table], column: str, now_us: int) -> Table:

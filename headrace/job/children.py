@@ -7,11 +7,11 @@ from typing import Any
 
 from headrace_dscl.elements.activities import Wait
 from headrace_dscl.network import Network
-from headrace_engine.change import change
-from headrace_engine.lifecycle import ENDED, State
-from headrace_engine.run import Run
-from headrace_engine.store import RunFilter
+from headrace_engine.runtime.change import change
+from headrace_engine.storage import RunFilter
 from headrace_engine.tasks import Scope
+from headrace_engine.workflow.lifecycle import ENDED, State
+from headrace_engine.workflow.run import Run
 
 _Signals = Sequence[tuple[str, Any]]
 
@@ -61,7 +61,7 @@ class Children:
         self.states[run.state] += 1
         if run.fault and not self.first_failed:
             self.first_failed = run
-        self._parent.progressed.ring()
+        self._parent.progressed.notify_all()
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -70,7 +70,7 @@ class Children:
                 run.stop()
 
     async def wait(self) -> None:
-        await self._parent.progressed.until(lambda: not self.going, Scope())
+        await self._parent.progressed.wait_for(lambda: not self.going, Scope())
 
     @property
     def have_finished(self) -> bool:

@@ -30,12 +30,12 @@ from headrace_dscl.elements.handlers import Alternative
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.errors import InvalidError
 from headrace_engine.engine import Engine
-from headrace_engine.leaping import LeapingLoop
-from headrace_engine.lifecycle import State
-from headrace_engine.store import StoreError
-from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.storage import StoreError
+from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
-from headrace_engine.view import view
+from headrace_engine.virtual_time import VirtualTimeLoop
+from headrace_engine.workflow.lifecycle import State
+from headrace_engine.workflow.view import view
 
 if TYPE_CHECKING:
     from headrace_broker.provision import Provision
@@ -66,7 +66,7 @@ def run(
         raise UsageError(str(error)) from None
     try:
         loop = (
-            partial(LeapingLoop, 0.0, broker.calls_under_way)
+            partial(VirtualTimeLoop, 0.0, broker.calls_under_way)
             if virtual_time
             else uvloop.new_event_loop
         )

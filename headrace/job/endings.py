@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.network import Network
-from headrace_engine.control.position import may_run
-from headrace_engine.run import Run
 from headrace_engine.stages import BUILT_IN
 from headrace_engine.tasks import Scope
+from headrace_engine.workflow.position import may_run
+from headrace_engine.workflow.run import Run
 
 
 def writers(network: Network, stream: str) -> list[Pipeline]:
@@ -37,12 +37,12 @@ async def end_streams(
             if not (
                 engine.log[name].head.ended
                 or (reading if name in BUILT_IN else name in reading or name in writing)
-                or may_run(network.document.composition, steps, run.place, network)
+                or may_run(network.document.composition, steps, run.tree, network)
             )
         ]
 
     while leading:
-        await run.progressed.until(ending, Scope())
+        await run.progressed.wait_for(ending, Scope())
         await engine.journal.durable()  # The last attempts join their stream as they commit.
         for name in ending():
             engine.log[name].end()

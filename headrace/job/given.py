@@ -12,15 +12,15 @@ from headrace.job.options import Plan
 from headrace.language import VOCABULARY, UsageError
 from headrace_broker.broker import Broker
 from headrace_dscl.network import fingerprint
-from headrace_engine import reuse
-from headrace_engine.change import change
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import ConflictError, State
-from headrace_engine.run import Run
-from headrace_engine.store import RunFilter, StoreError
-from headrace_engine.store.directory import DATABASE
-from headrace_engine.store.keys import JobKey, Owner
-from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.runtime.change import change
+from headrace_engine.storage import RunFilter, StoreError
+from headrace_engine.storage.directory import DATABASE
+from headrace_engine.storage.keys import JobKey, Owner
+from headrace_engine.storage.sqlite import SqliteStore
+from headrace_engine.workflow import reuse
+from headrace_engine.workflow.lifecycle import ConflictError, State
+from headrace_engine.workflow.run import Run
 
 ANEW = "to start afresh, use a new --data"
 
@@ -75,12 +75,12 @@ def explained() -> Iterator[None]:
         raise UsageError(f"the document has changed, and {error}; undo that, or {ANEW}") from None
 
 
-async def results_in(data: Path) -> dict[str, list[reuse.Kept]]:
+async def results_in(data: Path) -> dict[str, list[reuse.ReusableResult]]:
     if not (data / DATABASE).exists():
         raise UsageError(f"--reuse: {data} is no data directory")
     try:
         async with Engine.open(SqliteStore(data), Broker(), VOCABULARY) as engine:
-            if not (run_id := (await engine.place(Owner.JOB)).get(JobKey.RUN, str)):
+            if not (run_id := (await engine.load_tree(Owner.JOB)).get(JobKey.RUN, str)):
                 raise UsageError(f"--reuse: {data} is a server's; use `headrace rerun`")
             (record,) = await engine.store.runs(RunFilter(id=run_id), 1)
             return reuse.reusable(

@@ -16,38 +16,38 @@ from headrace.job.options import Plan
 from headrace.language import UsageError
 from headrace.text import printable
 from headrace_dscl.errors import DocumentError
-from headrace_engine import reuse
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import ENDED, State
-from headrace_engine.place import Place
-from headrace_engine.run import Run
 from headrace_engine.stages import DEAD_LETTERS
-from headrace_engine.store import RunFilter
-from headrace_engine.store.keys import JobKey, Owner
+from headrace_engine.storage import RunFilter
+from headrace_engine.storage.keys import JobKey, Owner
+from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope, task_group
+from headrace_engine.workflow import reuse
+from headrace_engine.workflow.lifecycle import ENDED, State
+from headrace_engine.workflow.run import Run
 
 if TYPE_CHECKING:
-    from headrace_services.alerts.desk import Desk
-    from headrace_services.capture.ingest import Capture
-    from headrace_services.connectors.ties import Ties
-    from headrace_services.outputs.output import Output
+    from headrace_services.alerting.manager import AlertManager
+    from headrace_services.connectors.manager import ConnectorManager
+    from headrace_services.connectors.output_file import Output
+    from headrace_services.ingest.file_source import FileSource
     from headrace_services.warehouse.warehouse import Warehouse
 
 
 class Job:
-    desk: "Desk | None"
+    alert_manager: "AlertManager | None"
     children: Children
 
     def __init__(
-        self, engine: Engine, plan: Plan, run: Run, place: Place, given: Given, stdout: int
+        self, engine: Engine, plan: Plan, run: Run, tree: StateTree, given: Given, stdout: int
     ) -> None:
-        self.engine, self.plan, self.run, self._place, self._given = engine, plan, run, place, given
+        self.engine, self.plan, self.run, self._tree, self._given = engine, plan, run, tree, given
         self.was_finished = run.state in ENDED
         self.first_dead_letter = ""
         self.diagnosis: dict[str, Any] = {"diagnoses": []}
         self.trouble: Exception | None = None
         """The `InputError` or `OutputError` that has stopped it."""
-        self.ties: Ties | None = None
+        self.ties: ConnectorManager | None = None
         engine.spread = self._spread
         self._stopping, self._dealing = asyncio.Event(), set(plan.arrivals)
         self.captures = [self._capture(name, path) for name, path in plan.inputs.items()]
@@ -59,18 +59,18 @@ class Job:
 
     # These two import Arrow, which a document of control flow alone does without.
 
-    def _capture(self, stream: str, path: str) -> "Capture":
-        from headrace_services.capture.ingest import Capture
+    def _capture(self, stream: str, path: str) -> "FileSource":
+        from headrace_services.ingest.file_source import FileSource
 
         declaration = self.run.network.streams.get(stream)
-        capture = Capture(
-            self.engine, self.run.id, stream, declaration, path, self._place.child(JobKey.INPUTS)
+        capture = FileSource(
+            self.engine, self.run.id, stream, declaration, path, self._tree.child(JobKey.INPUTS)
         )
         capture.into += " (as read)" * (stream in self.plan.arrivals)
         return capture
 
     def _output(self, stream: str, path: str, stdout: int) -> "Output":
-        from headrace_services.outputs.output import Output
+        from headrace_services.connectors.output_file import Output
 
         return Output(self.engine, stream, path, stdout)
 
@@ -83,9 +83,12 @@ class Job:
         if plan.inputs:
             _ = engine.log  # Arrow is imported while the files are read.
         inputs = dict(zip(plan.inputs, await digests, strict=True))
-        place, desk = await engine.place(Owner.JOB), await delivery.open_desk(engine, plan, tasks)
-        if given := place.get(JobKey.GIVEN, Given):
-            (record,) = await engine.store.runs(RunFilter(id=place.get(JobKey.RUN, str)), 1)
+        tree, alert_manager = (
+            await engine.load_tree(Owner.JOB),
+            await delivery.open_alert_manager(engine, plan, tasks),
+        )
+        if given := tree.get(JobKey.GIVEN, Given):
+            (record,) = await engine.store.runs(RunFilter(id=tree.get(JobKey.RUN, str)), 1)
             take_up(run := await engine.load(record), given, plan, inputs)
         elif await engine.store.runs(RunFilter(), 1):
             raise UsageError(f"the data directory is a server's; {ANEW}")
@@ -93,7 +96,7 @@ class Job:
             results = await results_in(plan.reuse) if plan.reuse else {}
             reuse.give(results, run := engine.create(plan.network, plan.values))
             given = Given({}, {}, [], [], plan.arrivals)
-            place.set(JobKey.RUN, run.id)
+            tree.set(JobKey.RUN, run.id)
         given.inputs |= inputs
         given.values = plan.values
         # The same command again sends no signal twice.
@@ -103,9 +106,9 @@ class Job:
         for signal in new if run.state not in ENDED else ():
             run.signal(*signal)
         given.signals += new
-        place.set(JobKey.GIVEN, given)
-        job = cls(engine, plan, run, place, given, stdout)
-        job.desk, job.children = desk, Children(run, given.signals)
+        tree.set(JobKey.GIVEN, given)
+        job = cls(engine, plan, run, tree, given, stdout)
+        job.alert_manager, job.children = alert_manager, Children(run, given.signals)
         with explained():
             await job.children.take_up(new, run.network)
         return job
@@ -115,7 +118,7 @@ class Job:
         return (
             self.run.state is State.FINISHED
             and self.children.have_finished
-            and not (self.trouble or delivery.undelivered(self.desk))
+            and not (self.trouble or delivery.undelivered(self.alert_manager))
         )
 
     @property
@@ -156,17 +159,17 @@ class Job:
         over = Scope()
         async with AsyncExitStack() as stack, task_group() as tasks:
             for output in self.outputs:
-                tasks.create_task(self._tend(output.write, over))
+                tasks.create_task(self._run_loop(output.write, over))
             sources = await self._tie(tasks)
-            readers = [tasks.create_task(self._tend(capture.run)) for capture in self.captures]
+            readers = [tasks.create_task(self._run_loop(capture.run)) for capture in self.captures]
             files = {c.stream: task for c, task in zip(self.captures, readers, strict=True)}
             chores = [tasks.create_task(self._deal_out(files))] if self.plan.arrivals else []
             if (
-                desk := self.desk
-                if self.desk and delivery.is_needed(self.desk, self.plan)
+                alert_manager := self.alert_manager
+                if self.alert_manager and delivery.is_needed(self.alert_manager, self.plan)
                 else None
             ):
-                chores.append(tasks.create_task(desk.tend()))
+                chores.append(tasks.create_task(alert_manager.run_loop()))
             chores.append(tasks.create_task(self._follow_incidents(tasks)))
             if not self.was_finished or self.children.going:
                 if self.run.network.asks:
@@ -180,9 +183,9 @@ class Job:
                     self.children.stop()
                 await self.children.wait()
             await delivery.announce_incidents(self.engine, self.plan, tasks)
-            if desk:
-                await delivery.flush(desk, self.engine, self._stopping)
-                await desk.close()
+            if alert_manager:
+                await delivery.flush(alert_manager, self.engine, self._stopping)
+                await alert_manager.close()
                 await self.engine.journal.durable()
             for chore in chores:
                 chore.cancel()
@@ -204,7 +207,7 @@ class Job:
             self._given.written += [
                 (output.stream.name, _absolute(output.path)) for output in self.outputs
             ]
-            self._place.set(JobKey.GIVEN, self._given)
+            self._tree.set(JobKey.GIVEN, self._given)
 
     async def _follow_incidents(self, tasks: asyncio.TaskGroup) -> NoReturn:
         while True:
@@ -213,34 +216,36 @@ class Job:
 
     async def diagnose(self) -> None:
         if self.run.fault or self.children.first_failed:
-            from headrace_services.diagnosis.inquiry import Inquiry  # It imports clingo.
-            from headrace_services.diagnosis.scene import Scene
+            from headrace_services.diagnosis.evidence import EvidenceSource
+            from headrace_services.diagnosis.root_cause import (
+                RootCauseAnalysis,  # It imports clingo.
+            )
 
-            inquiry = Inquiry(Scene(self.engine, {self.run.id: self.run}, list))
-            await inquiry.about_run(self.run)
-            self.diagnosis = await inquiry.answer()
+            analysis = RootCauseAnalysis(EvidenceSource(self.engine, {self.run.id: self.run}, list))
+            await analysis.about_run(self.run)
+            self.diagnosis = await analysis.answer()
 
     async def _deal_out(self, files: dict[str, asyncio.Task[None]]) -> None:
         from headrace.job.arrivals import deal_out
 
         await asyncio.wait([files[name] for name in self._dealing])
         captures = [capture for capture in self.captures if capture.stream in self._dealing]
-        await self._tend(deal_out, self.run, captures, self.plan.arrivals)
+        await self._run_loop(deal_out, self.run, captures, self.plan.arrivals)
         if not self.trouble:
             self._dealing.clear()
-            self.run.progressed.ring()
+            self.run.progressed.notify_all()
 
     async def _open_warehouse(self, files: dict[str, asyncio.Task[None]]) -> "Warehouse":
         from headrace_services.warehouse.warehouse import Warehouse
 
         async def whole(name: str, scope: Scope) -> None:
-            await self.run.progressed.until(lambda: files[name].done(), scope)
+            await self.run.progressed.wait_for(lambda: files[name].done(), scope)
             scope.check()
 
         for task in files.values():
-            task.add_done_callback(lambda _: self.run.progressed.ring())
+            task.add_done_callback(lambda _: self.run.progressed.notify_all())
         warehouse = Warehouse(
-            self.engine, self._place.child(JobKey.WAREHOUSE), self.plan.config.query
+            self.engine, self._tree.child(JobKey.WAREHOUSE), self.plan.config.query
         )
         warehouse.awaited = {name: partial(whole, name) for name in files.keys() - self._dealing}
         warehouse.expected = [*self._dealing]
@@ -256,13 +261,15 @@ class Job:
         engine.replaying, engine.finite = bool(plan.arrivals), plan.inputs.keys() - self._dealing
         if not any(stream.source or stream.sink for stream in network.streams.values()):
             return {}
-        from headrace_services.capture.inlet import Inlet
-        from headrace_services.connectors import kinds, ties
+        from headrace_services.connectors import kinds, manager
+        from headrace_services.ingest.stream_writer import StreamWriter
 
         replaced = {"source": plan.inputs, "sink": dict(plan.outputs)}
-        wanted = [tie for tie in ties.ties_of(network) if tie.stream not in replaced[tie.way]]
+        wanted = [
+            tie for tie in manager.bindings_of(network) if tie.stream not in replaced[tie.way]
+        ]
         connectors = plan.config.opened_connectors([tie.connector for tie in wanted])
-        if problems := list(ties.problems(network, wanted, connectors)):
+        if problems := list(manager.problems(network, wanted, connectors)):
             raise DocumentError(network.file, problems)
         endless = {
             t.stream
@@ -275,8 +282,8 @@ class Job:
             *(tie.stream for tie in wanted if tie.way == "source"),
         } - {*endless, *self._dealing}
 
-        def inlet(name: str) -> Inlet:
-            (made := Inlet(engine, name, self._place.child(JobKey.FIELDS), tasks)).declare(
+        def stream_writer(name: str) -> StreamWriter:
+            (made := StreamWriter(engine, name, self._tree.child(JobKey.FIELDS), tasks)).declare(
                 network.streams[name]
             )
             return made
@@ -290,40 +297,49 @@ class Job:
                     file=sys.stderr,
                 )
 
-        self.ties = ties.Ties(
-            engine, self._place.child(JobKey.CONNECTORS), connectors, inlet, tell, is_once=True
+        self.ties = manager.ConnectorManager(
+            engine,
+            self._tree.child(JobKey.CONNECTORS),
+            connectors,
+            stream_writer,
+            tell,
+            is_once=True,
         )
         self.ties.declare("", [tie for tie in wanted if tie.way == "sink" or not self.was_finished])
         self.ties.resume()
         return {
-            name: tasks.create_task(self._tend(lambda task: task, source))
+            name: tasks.create_task(self._run_loop(lambda task: task, source))
             for name, source in self.ties.sources().items()
         }
 
-    async def _untie(self, ties: "Ties", sources: dict[str, asyncio.Task[None]]) -> None:
+    async def _untie(
+        self, ties: "ConnectorManager", sources: dict[str, asyncio.Task[None]]
+    ) -> None:
         if self.run.state is State.FINISHED:
             # With no pipeline to wait for them, sources go on for their sinks and outputs.
             read = {
                 name for pipeline in self.run.network.pipelines for name in pipeline.streams_read()
             }
             await asyncio.gather(*(task for name, task in sources.items() if name not in read))
-            await self._tend(ties.flush)
+            await self._run_loop(ties.flush)
         await ties.close()
 
-    async def _tend(self, work: Callable[..., Awaitable[None]], *args: object) -> None:
-        from headrace_services.capture.records import InputError
-        from headrace_services.outputs.output import OutputError
+    async def _run_loop(self, work: Callable[..., Awaitable[None]], *args: object) -> None:
+        from headrace_services.connectors.output_file import OutputError
+        from headrace_services.formats.records import InputError
 
         try:
             await work(*args)
         except (InputError, OutputError) as error:
             self.trouble = self.trouble or error
             self.stop()
-        self.run.progressed.ring()
+        self.run.progressed.notify_all()
 
     async def _end_streams(self, sources: dict[str, asyncio.Task[None]]) -> None:
         def being_read() -> set[str]:
-            reading = {capture.stream for capture in self.captures if not capture.bookmark.done}
+            reading = {
+                capture.stream for capture in self.captures if not capture.source_offset.done
+            }
             reading |= {name for name, task in sources.items() if self.trouble or not task.done()}
             return reading | self._dealing
 

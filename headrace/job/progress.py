@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from headrace.job.job import Job
 from headrace.text import printable
-from headrace_engine.run import Waiting
+from headrace_engine.workflow.run import Waiting
 
 _TICK_S = 0.2
 _TICKS_BEFORE_NOTICE = 5

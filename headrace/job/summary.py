@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from headrace import telling
+from headrace import diagnosis_text
 from headrace.job.delivery import undelivered
 from headrace.job.job import Job
 from headrace.left_out import left_out
@@ -12,9 +12,9 @@ from headrace_broker.faults import Fault
 from headrace_dscl.elements.common import Step
 from headrace_dscl.network import Network
 from headrace_dscl.values import show
-from headrace_engine.lifecycle import State
 from headrace_engine.stages import DEAD_LETTERS
-from headrace_engine.view import view
+from headrace_engine.workflow.lifecycle import State
+from headrace_engine.workflow.view import view
 
 _LINES_MAX = 20
 _ROW_COUNTS = {
@@ -67,7 +67,7 @@ def dead_letter_file(job: Job) -> str | None:
 def input_is_at_fault(job: Job) -> bool:
     if job.trouble is None:
         return False
-    from headrace_services.capture.records import InputError
+    from headrace_services.formats.records import InputError
 
     return isinstance(job.trouble, InputError)
 
@@ -84,11 +84,13 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
 def _streams(job: Job, activities: list[dict[str, Any]]) -> Iterator[str]:
     for capture in job.captures:
         unreadable = (
-            f", and {capture.bookmark.rejected:,} set aside" if capture.bookmark.rejected else ""
+            f", and {capture.source_offset.rejected:,} set aside"
+            if capture.source_offset.rejected
+            else ""
         )
-        yield f"{capture.stream}: {_count(capture.bookmark.accepted, 'event')} from {capture.path}{unreadable}"
-        if capture.bookmark.title:
-            yield f"  above its header, and left out: {show(capture.bookmark.title)}"
+        yield f"{capture.stream}: {_count(capture.source_offset.accepted, 'event')} from {capture.path}{unreadable}"
+        if capture.source_offset.title:
+            yield f"  above its header, and left out: {show(capture.source_offset.title)}"
     written = dict(job.plan.outputs)
     for tie in job.ties.listing() if job.ties else ():
         count = job.engine.log[tie["stream"]].head.size - (tie["behind"] or 0)
@@ -144,8 +146,8 @@ def _next_steps(job: Job, again: str) -> Iterator[str]:
         yield f"the first to fail was started by {show(child.origin.event, 200)}"
         yield from _fault(child.fault)
     if job.diagnosis["diagnoses"]:
-        yield from ("", *telling.lines(job.diagnosis), "")
-    for channel, count, why in undelivered(job.desk):
+        yield from ("", *diagnosis_text.lines(job.diagnosis), "")
+    for channel, count, why in undelivered(job.alert_manager):
         yield f"{_count(count, 'notice')} not delivered to {channel}" + f": {why}" * bool(why)
     if job.trouble:
         yield str(job.trouble)

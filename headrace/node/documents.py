@@ -12,13 +12,13 @@ from headrace_dscl.elements.document import Document, turn_after
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network, fingerprint
 from headrace_dscl.values import format_time
-from headrace_engine.change import change, compare, succeed, vet
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import ENDED, ConflictError, Event, State
-from headrace_engine.place import Place
-from headrace_engine.runs import Runs, UnknownError
-from headrace_engine.store import RunFilter
-from headrace_engine.store.keys import ServerKey
+from headrace_engine.runtime.change import change, compare, succeed, validate
+from headrace_engine.runtime.scheduler import Scheduler, UnknownError
+from headrace_engine.storage import RunFilter
+from headrace_engine.storage.keys import ServerKey
+from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.workflow.lifecycle import ENDED, ConflictError, Event, State
 
 _ON_TIME_S = 60.0
 """A turn that is noticed later than this was missed."""
@@ -49,10 +49,10 @@ class Applied(Struct):
 
 class Documents:
     def __init__(
-        self, engine: Engine, runs: Runs, place: Place, declare: Callable[[Network], None]
+        self, engine: Engine, runs: Scheduler, tree: StateTree, declare: Callable[[Network], None]
     ) -> None:
-        self._engine, self._runs, self._place = engine, runs, place
-        self._declare, self._forgotten = declare, place.child(ServerKey.FORGOTTEN_DOCUMENTS)
+        self._engine, self._runs, self._tree = engine, runs, tree
+        self._declare, self._forgotten = declare, tree.child(ServerKey.FORGOTTEN_DOCUMENTS)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._looked = float("inf")
         """When it last looked for turns to take."""
@@ -62,7 +62,7 @@ class Documents:
     ) -> dict[str, Any]:
         name = network.name
         async with self._locks.setdefault(name, asyncio.Lock()):
-            before, applied = self._place.get(name, Applied), Applied(network.source, values)
+            before, applied = self._tree.get(name, Applied), Applied(network.source, values)
             was = self._engine.compile(before.source, name) if before else None
             old, had = (was.document, was.steps) if was else (None, {})
             same = bool(
@@ -134,8 +134,8 @@ class Documents:
     def _refuse_double(self, network: Network, values: dict[str, Any]) -> None:
         """A file that has been renamed would write all its rows again."""
         said = fingerprint(network.document, ("name",))
-        for name in self._place.values if network.pipelines and not network.document.name else ():
-            if (other := self._place.get(name, Applied)) and other.values == values:
+        for name in self._tree.values if network.pipelines and not network.document.name else ():
+            if (other := self._tree.get(name, Applied)) and other.values == values:
                 with suppress(DocumentError):
                     if (
                         fingerprint(self._engine.compile(other.source, name).document, ("name",))
@@ -200,24 +200,24 @@ class Documents:
                     elif event := _WAY_ON.get(run.state):
                         self._runs.launch(run, event)
                     return changes
-                vet(run, network, reset)
+                validate(run, network, reset)
                 run.park(self._engine.now() + _CHANGE_S)
             # Not while holding it: it can be looked at and cancelled while its calls finish.
             await self._runs.settled(run)
 
     def _keep(self, network: Network, applied: Applied) -> None:
-        self._place.set(network.name, applied)
+        self._tree.set(network.name, applied)
         self._forgotten.drop(network.name)
         self._declare(network)
 
     def remove(self, name: str) -> None:
         """Forget a document and its schedule. Its runs go on, and one that is stopped is resumed if it comes back."""
         self.find(name)
-        self._place.drop(name)
+        self._tree.drop(name)
         self._forgotten.set(name, True)
 
     def find(self, name: str) -> dict[str, Any]:
-        if not (applied := self._place.get(name, Applied)):
+        if not (applied := self._tree.get(name, Applied)):
             raise UnknownError(f"no document named {name!r} has been applied")
         return {
             "name": name,
@@ -228,8 +228,8 @@ class Documents:
     def listing(self) -> list[dict[str, Any]]:
         found = {
             name: applied
-            for name in sorted(self._place.values)
-            if (applied := self._place.get(name, Applied))
+            for name in sorted(self._tree.values)
+            if (applied := self._tree.get(name, Applied))
         }
         return [
             {"name": name, "run": a.run, "next_turn": a.due and format_time(a.due)}
@@ -241,12 +241,12 @@ class Documents:
         if now < self._looked:
             self._set_back(now)
         self._looked = now
-        for name in list(self._place.values):
-            applied = self._place.get(name, Applied)
+        for name in list(self._tree.values):
+            applied = self._tree.get(name, Applied)
             if applied and applied.due and (applied.owed or applied.due <= self._engine.now()):
                 async with self._locks.setdefault(name, asyncio.Lock()):
                     busy = await self._engine.store.runs(RunFilter(name=name, states=_GOING), 1)
-                    if self._place.get(name, Applied) is applied:
+                    if self._tree.get(name, Applied) is applied:
                         with suppress(DocumentError):  # Its turns wait until it compiles again.
                             self._take_turn(
                                 self._engine.compile(applied.source, name), applied, bool(busy)
@@ -255,8 +255,8 @@ class Documents:
 
     def _set_back(self, now: float) -> None:
         """The system clock may have been set back: bring forward the turns that it has put off."""
-        for name in list(self._place.values):
-            applied = self._place.get(name, Applied)
+        for name in list(self._tree.values):
+            applied = self._tree.get(name, Applied)
             if not (applied and applied.due and applied.due > now):
                 continue
             with suppress(DocumentError):
@@ -268,7 +268,7 @@ class Documents:
                     continue
                 applied.due_before = applied.due
                 applied.due = turn
-                self._place.set(name, applied)
+                self._tree.set(name, applied)
 
     def _take_turn(self, network: Network, applied: Applied, busy: bool) -> None:
         """The new run and the schedule's next turn commit together, so a turn is taken once."""
@@ -293,7 +293,7 @@ class Documents:
             applied.run = self._runs.create(network, applied.values, start=True).id
         applied.owed = owed - starting
         if starting or applied.due != due:
-            self._place.set(network.name, applied)
+            self._tree.set(network.name, applied)
 
 
 def _was_only_slow(document: Document, applied: Applied, now: float) -> bool:

@@ -11,24 +11,24 @@ from headrace.language import VOCABULARY
 from headrace.node.alerts import Alerts
 from headrace.node.documents import Documents
 from headrace.node.endpoints import Endpoints
+from headrace.node.health import HealthMonitor
 from headrace.node.node import Node, Settings
 from headrace.node.retention import Retention
 from headrace.node.streams import Streams
-from headrace.node.watch import Watch
 from headrace.node.why import Why
 from headrace_broker.broker import Broker
 from headrace_broker.kit.service import Service
 from headrace_engine.engine import Engine
-from headrace_engine.runs import Runs
+from headrace_engine.runtime.scheduler import Scheduler
 from headrace_engine.stages import ALERTS
-from headrace_engine.store import Store
-from headrace_engine.store.directory import clear_scratch
-from headrace_engine.store.keys import Owner
-from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.storage import Store
+from headrace_engine.storage.directory import clear_scratch
+from headrace_engine.storage.keys import Owner
+from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
-from headrace_services.alerts.desk import Desk
-from headrace_services.connectors.ties import Ties
-from headrace_services.diagnosis.scene import Scene
+from headrace_services.alerting.manager import AlertManager
+from headrace_services.connectors.manager import ConnectorManager
+from headrace_services.diagnosis.evidence import EvidenceSource
 from headrace_services.warehouse.warehouse import Warehouse
 
 
@@ -59,50 +59,52 @@ async def embed(
             Path(data),
             settings,
             named,
-            Runs(engine, tasks, await engine.place(Owner.ORDERS)),
+            Scheduler(engine, tasks, await engine.load_tree(Owner.ORDERS)),
         )
         node.endpoints = Endpoints(
-            broker, await engine.place(Owner.ENDPOINTS), node.news, named.allow
+            broker, await engine.load_tree(Owner.ENDPOINTS), node.news, named.allow
         )
         for name, provider in (services or {}).items():
             broker.provide(name, provider)
         for provision in provisions:
             provision.start(now)
-        fields, counts = await engine.place(Owner.FIELDS), await engine.place(Owner.COUNTS)
+        fields, counts = await engine.load_tree(Owner.FIELDS), await engine.load_tree(Owner.COUNTS)
         node.streams = Streams(engine, node.runs, node.receipts, fields, counts, tasks)
         engine.tables = tables
         engine.warehouse = node.warehouse = Warehouse(
-            engine, await engine.place(Owner.WAREHOUSE), named.query
+            engine, await engine.load_tree(Owner.WAREHOUSE), named.query
         )
-        engine.desk = desk = Desk(engine, await engine.place(Owner.ALERTS), channels, tasks)
-        desk.on_event = partial(node.news.tell, "alert")
-        node.alerts = Alerts(engine, desk)
-        node.streams.ties = ties = Ties(
+        engine.alert_manager = alert_manager = AlertManager(
+            engine, await engine.load_tree(Owner.ALERTS), channels, tasks
+        )
+        alert_manager.on_event = partial(node.news.tell, "alert")
+        node.alerts = Alerts(engine, alert_manager)
+        node.streams.ties = ties = ConnectorManager(
             engine,
-            await engine.place(Owner.CONNECTORS),
+            await engine.load_tree(Owner.CONNECTORS),
             connectors,
-            node.streams.inlet,
+            node.streams.stream_writer,
             partial(node.news.tell, "connector"),
         )
         ties.resume()
-        scene = Scene(engine, node.runs.live, ties.listing, node.endpoints.departures)
-        node.why = Why(scene, node.runs, node.alerts)
-        node.watch = Watch(
+        evidence = EvidenceSource(engine, node.runs.live, ties.listing, node.endpoints.departures)
+        node.why = Why(evidence, node.runs, node.alerts)
+        node.watch = HealthMonitor(
             node.runs,
             node.streams,
             node.alerts,
             node.why,
-            await engine.place(Owner.OWN_ALERTS),
+            await engine.load_tree(Owner.OWN_ALERTS),
             named,
         )
         node.retention = Retention(
             engine,
             node.runs,
-            await engine.place(Owner.RETENTION),
-            lambda stream: [*ties.delivered(stream), *[desk.offset] * (stream == ALERTS)],
+            await engine.load_tree(Owner.RETENTION),
+            lambda stream: [*ties.delivered(stream), *[alert_manager.offset] * (stream == ALERTS)],
         )
         node.documents = Documents(
-            engine, node.runs, await engine.place(Owner.APPLIED), node.declare
+            engine, node.runs, await engine.load_tree(Owner.APPLIED), node.declare
         )
         compactor = engine.log.compactor
         compactor.complain = lambda stream, reason: node.news.tell(
@@ -111,17 +113,17 @@ async def embed(
         chores = [
             tasks.create_task(chore())
             for chore in (
-                node.runs.tend,
+                node.runs.run_loop,
                 node.keep_house,
-                desk.tend,
-                node.watch.tend,
-                compactor.tend,
+                alert_manager.run_loop,
+                node.watch.run_loop,
+                compactor.run_loop,
             )
         ]
         try:
             yield node
             await node.drain()
-            await desk.close()
+            await alert_manager.close()
         finally:
             node.endpoints.close()
             node.warehouse.close()

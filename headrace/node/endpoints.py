@@ -9,22 +9,22 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from yarl import URL
 
-from headrace.node.errors import RequestError, vet_name
-from headrace.node.news import News
+from headrace.node.errors import RequestError, validate_name
+from headrace.node.event_bus import EventBus
 from headrace_broker import survey
 from headrace_broker.broker import Broker
+from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.kit.wire import Kit
-from headrace_broker.member import Member
 from headrace_broker.secrets import names_a_secret
 from headrace_broker.transports.http import Site, parse
 from headrace_broker.transports.link import hosted
 from headrace_broker.transports.plain import PlainEndpoint
 from headrace_dscl.declare import SPAN
 from headrace_dscl.errors import InvalidError, suggest
-from headrace_engine.place import Place
-from headrace_engine.runs import UnknownError
-from headrace_engine.store.keys import ServerKey
-from headrace_services.diagnosis.scene import Departure
+from headrace_engine.runtime.scheduler import UnknownError
+from headrace_engine.storage.keys import ServerKey
+from headrace_engine.storage.state_tree import StateTree
+from headrace_services.diagnosis.evidence import Departure
 
 _DEPARTURES = 4
 _Url = Annotated[str, Meta(max_length=2000)]
@@ -45,16 +45,18 @@ class Registration(Struct, forbid_unknown_fields=True):
 
 
 class Endpoints:
-    def __init__(self, broker: Broker, place: Place, news: News, allowed: Sequence[str]) -> None:
+    def __init__(
+        self, broker: Broker, tree: StateTree, news: EventBus, allowed: Sequence[str]
+    ) -> None:
         """Each registration in the store gets one more lease."""
         self._registry, self._news = broker.registry, news
         self._stored, self._drained = (
-            place.child(ServerKey.REGISTERED_ENDPOINTS),
-            place.child(ServerKey.DRAINED_ENDPOINTS),
+            tree.child(ServerKey.REGISTERED_ENDPOINTS),
+            tree.child(ServerKey.DRAINED_ENDPOINTS),
         )
-        self._departed = place.child(ServerKey.DEPARTED_ENDPOINTS)
+        self._departed = tree.child(ServerKey.DEPARTED_ENDPOINTS)
         self._allowed = [_parsed(url) for url in allowed]
-        self._registered: dict[tuple[str, str], Member] = {}
+        self._registered: dict[tuple[str, str], EndpointState] = {}
         self._leases: dict[tuple[str, str], asyncio.TimerHandle] = {}
         broker.open, broker.allows = True, self._is_allowed
         self._registry.drained = lambda service, name: name in self._drained.child(service).values
@@ -64,7 +66,7 @@ class Endpoints:
                 if registration := members.get(name, Registration):
                     self.register(service, name, registration)
 
-    def _tell(self, service: str, member: Member, state: str) -> None:
+    def _tell(self, service: str, member: EndpointState, state: str) -> None:
         url = member.endpoint.address
         self._news.tell(
             "endpoint", {"service": service, "id": member.name, "url": url, "state": state}
@@ -72,7 +74,7 @@ class Endpoints:
 
     def register(self, service: str, name: str, registration: Registration) -> None:
         """A renewal changes the load and the lease, and nothing of what calls have shown."""
-        key = vet_name("service", service), vet_name("endpoint", name)
+        key = validate_name("service", service), validate_name("endpoint", name)
         ttl_s = None if registration.ttl is None else SPAN.parse(registration.ttl)
         lasting, stored = replace(registration, load=None), self._stored.child(service)
         if key not in self._registered or stored.get(name, Registration) != lasting:
@@ -96,7 +98,7 @@ class Endpoints:
                 ttl_s, self._remove, *key, "expired"
             )
 
-    def _member(self, name: str, registration: Registration) -> Member:
+    def _member(self, name: str, registration: Registration) -> EndpointState:
         http, kit, health = self._registry.http, registration.kit, registration.health
         try:
             site = Site(http, registration.url)
@@ -109,14 +111,16 @@ class Endpoints:
         except InvalidError as error:
             raise RequestError(f"url or health: {error.message}; {error.hint}") from None
         endpoint = hosted(http, registration.url, kit) if kit else PlainEndpoint(site)
-        return Member(name, endpoint, "registered", registration.labels, registration.capacity)
+        return EndpointState(
+            name, endpoint, "registered", registration.labels, registration.capacity
+        )
 
-    def _find(self, service: str, name: str) -> Member:
-        members = {m.name: m for m in getattr(self._registry.rosters.get(service), "members", ())}
+    def _find(self, service: str, name: str) -> EndpointState:
+        members = {m.name: m for m in getattr(self._registry.balancers.get(service), "members", ())}
         if name not in members:
             hint = suggest(name, members, "`headrace services` lists them")
             raise UnknownError(f"the service {service!r} has no endpoint {name!r}; {hint}")
-        member: Member = members[name]
+        member: EndpointState = members[name]
         return member
 
     async def remove(self, service: str, name: str, wait_s: float = 0) -> None:
@@ -155,24 +159,24 @@ class Endpoints:
         with suppress(*[UnknownError] * was_drained):
             self._mark(service, self._find(service, name), False)
 
-    def _mark(self, service: str, member: Member, drained: bool) -> None:
+    def _mark(self, service: str, member: EndpointState, drained: bool) -> None:
         member.drained, member.resting_until = drained, 0.0
         member.readmit()
-        self._registry.rosters[service].changed()
+        self._registry.balancers[service].changed()
         self._tell(service, member, "drained" if drained else "undrained")
 
     def listing(self, only: str | None = None) -> dict[str, list[dict[str, Any]]]:
         """The services that have an endpoint, a pool or a call that waits."""
         now = asyncio.get_running_loop().time()
-        rosters = [
-            (name, roster)
-            for name, roster in sorted(self._registry.rosters.items())
+        balancers = [
+            (name, balancer)
+            for name, balancer in sorted(self._registry.balancers.items())
             if only in (None, name)
-            and (roster.members or roster.demand or roster.is_growing or roster.absence)
+            and (balancer.members or balancer.demand or balancer.is_growing or balancer.absence)
         ]
         return {
-            "services": [survey.service_report(*pair) for pair in rosters],
-            "endpoints": [one for pair in rosters for one in survey.endpoint_reports(*pair, now)],
+            "services": [survey.service_report(*pair) for pair in balancers],
+            "endpoints": [one for pair in balancers for one in survey.endpoint_reports(*pair, now)],
         }
 
     def allows(self, url: str) -> bool:
@@ -195,7 +199,7 @@ class Endpoints:
             lease.cancel()
 
 
-async def _idle(member: Member, limit_s: float) -> None:
+async def _idle(member: EndpointState, limit_s: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(limit_s):
             await member.idle()

@@ -9,7 +9,7 @@ class NoRoomError(Exception):
     """The disk is down to its reserve."""
 
 
-def vet_name(what: str, name: str) -> str:
+def validate_name(what: str, name: str) -> str:
     if not (0 < len(name) <= 200 and name.isprintable() and name == name.strip()):
         raise RequestError(f"the name of a {what} must be 1 to 200 printable characters")
     return name

@@ -15,12 +15,12 @@ from headrace.language import VOCABULARY
 from headrace.node.alerts import Alerts
 from headrace.node.documents import Documents
 from headrace.node.endpoints import Endpoints
-from headrace.node.errors import RequestError, vet_name
-from headrace.node.news import News
+from headrace.node.errors import RequestError, validate_name
+from headrace.node.event_bus import EventBus
+from headrace.node.health import HealthMonitor
 from headrace.node.receipts import Keep, Receipts
 from headrace.node.retention import Retention
 from headrace.node.streams import Streams
-from headrace.node.watch import Watch
 from headrace.node.why import Why
 from headrace.text import Typed
 from headrace_broker.rewriting import physical
@@ -28,16 +28,16 @@ from headrace_broker.signatures import mismatches
 from headrace_dscl.errors import DocumentError, InvalidError, Problem, suggest
 from headrace_dscl.network import Network
 from headrace_dscl.values import conform, format_time, from_setting
-from headrace_engine.change import change
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import ENDED, ConflictError, Event, State
-from headrace_engine.run import HISTORY_ATTEMPTS, Run, attempt_event
-from headrace_engine.runs import Runs, UnknownError
+from headrace_engine.runtime.change import change
+from headrace_engine.runtime.scheduler import Scheduler, UnknownError
 from headrace_engine.stages import ALERTS, BUILT_IN
-from headrace_engine.store import RunFilter
+from headrace_engine.storage import RunFilter
 from headrace_engine.tasks import Scope
-from headrace_engine.view import shown_state, view
-from headrace_services.connectors import ties
+from headrace_engine.workflow.lifecycle import ENDED, ConflictError, Event, State
+from headrace_engine.workflow.run import HISTORY_ATTEMPTS, Run, attempt_event
+from headrace_engine.workflow.view import shown_state, view
+from headrace_services.connectors import manager
 from headrace_services.warehouse.warehouse import Warehouse
 
 _TICK_S, _SWEEP_S, _DISK_LOOK_S = 0.5, 60.0, 0.2
@@ -58,7 +58,7 @@ class Node:
     warehouse: Warehouse
     retention: Retention
     alerts: Alerts
-    watch: Watch
+    watch: HealthMonitor
     why: Why
 
     def __init__(
@@ -67,15 +67,15 @@ class Node:
         directory: Path,
         settings: Settings,
         named: Config,
-        runs: Runs,
+        runs: Scheduler,
     ) -> None:
         self.engine, self.directory, self._settings = engine, directory, settings
         self.config, self.trying = named, asyncio.Lock()
-        self.runs, self.news, self.receipts = runs, News(engine), Receipts(engine)
+        self.runs, self.news, self.receipts = runs, EventBus(engine), Receipts(engine)
         self.closing = Scope()
         """Halts when the node begins to drain, which ends whatever follows a stream."""
         self._disk = (-1.0, False)
-        self._vetted: object = None
+        self._validated: object = None
         engine.live, engine.disk_is_low, engine.on_state = True, self._disk_is_low, self._tell_state
 
     def _disk_is_low(self) -> bool:
@@ -92,26 +92,26 @@ class Node:
 
     def compile(self, document: str | bytes, name: str) -> Network:
         source = document.encode() if isinstance(document, str) else document
-        return self._vet(self.engine.compile(source, name), name)
+        return self._validate(self.engine.compile(source, name), name)
 
     async def check(self, draft: bytes, name: str) -> Network:
         """The same, off the event loop, and not kept."""
-        return self._vet(await self.engine.work(Network, draft, name, VOCABULARY), name)
+        return self._validate(await self.engine.work(Network, draft, name, VOCABULARY), name)
 
-    def _vet(self, network: Network, name: str) -> Network:
+    def _validate(self, network: Network, name: str) -> Network:
         if (
-            self._vetted == (version := (network, self.engine.broker.registry.version))
+            self._validated == (version := (network, self.engine.broker.registry.version))
             and not network.streams
         ):
             return network
-        vet_name("document", network.name)
+        validate_name("document", network.name)
         problems = [
             Problem(step.line, error.message, error.hint)
             for step, error in mismatches(network, self.engine.broker.registry.offers)
         ]
-        problems += ties.problems(
+        problems += manager.problems(
             network,
-            list(ties.ties_of(network)),
+            list(manager.bindings_of(network)),
             self.streams.ties.connectors,
             self.streams.ties.apart_from(network.name),
         )
@@ -131,7 +131,7 @@ class Node:
                 )
         if problems:
             raise DocumentError(name, problems)
-        self._vetted = version
+        self._validated = version
         return network
 
     def compile_for(self, run: Run, document: str | bytes) -> Network:
@@ -187,7 +187,7 @@ class Node:
         network = self.compile(document, name)
         if network.name != name:
             raise RequestError(f"the document is named {network.name!r}, not {name!r}")
-        wanted = list(ties.ties_of(network))
+        wanted = list(manager.bindings_of(network))
         tie_notes = self.streams.ties.preview(name, wanted)
         answer = await self.documents.apply(
             network, conformed(network, values or {}), reset, dry_run
@@ -201,7 +201,7 @@ class Node:
         answer["notes"] += tie_notes
         known = {
             name
-            for name, r in self.engine.broker.registry.rosters.items()
+            for name, r in self.engine.broker.registry.balancers.items()
             if r.members or r.is_growing
         }
         answer["notes"] += [
@@ -254,7 +254,7 @@ class Node:
     ) -> str:
         async def send(keep: Keep) -> str:
             async with self.runs.hold(run_name) as run:
-                act(run, vet_name(kind, name), value)
+                act(run, validate_name(kind, name), value)
                 keep(run.id)
                 return run.id
 
@@ -363,7 +363,7 @@ class Node:
         while True:
             if not self.closing.halted:
                 await self.documents.take_turns()
-                await self.retention.tend()
+                await self.retention.run_loop()
             if abs((now := self.engine.expiry_clock()) - swept) >= min(
                 _SWEEP_S, self._settings.retain_runs_s
             ):

@@ -11,18 +11,18 @@ from headrace_dscl.declare import within
 from headrace_dscl.elements.common import Step
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_engine.engine import Engine
-from headrace_engine.keyed.columns import key_text
-from headrace_engine.log import Stream
-from headrace_engine.pipelines.computing import sift
+from headrace_engine.log.streams import Stream
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import ARRIVED, Table
-from headrace_engine.run import Run
-from headrace_engine.runs import UnknownError
+from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.stages import ALERTS
-from headrace_services.alerts.desk import channel_name
-from headrace_services.alerts.element import Alert, Source
-from headrace_services.alerts.events import SOURCE
-from headrace_services.keys import inputs_of, times_us
+from headrace_engine.streaming.sql_operator import sift
+from headrace_engine.streaming.state_backend.columns import key_text
+from headrace_engine.workflow.run import Run
+from headrace_services.alerting.element import Alert, Source
+from headrace_services.alerting.events import SOURCE
+from headrace_services.alerting.manager import channel_name
+from headrace_services.stages.keys import inputs_of, times_us
 
 _ALERTS_MAX, _EVENTS_MAX, _POINTS = 100_000, 200_000, 150
 

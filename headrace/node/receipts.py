@@ -10,8 +10,8 @@ import xxhash
 
 from headrace_dscl.network import digest
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import ConflictError
-from headrace_engine.store.keys import CellOwner, ServerKey
+from headrace_engine.storage.keys import KeyedStateOwner, ServerKey
+from headrace_engine.workflow.lifecycle import ConflictError
 
 KEPT_S = 86_400
 Keep = Callable[[Any], None]
@@ -33,18 +33,20 @@ class Receipts:
         content = xxhash.xxh3_128_hexdigest(body)
 
         def keep(answer: Any) -> None:
-            cells = engine.journal.changes.cells
-            cells[CellOwner.RECEIPTS, f"{ServerKey.RECEIPT}{name}"] = msgspec.json.encode(
+            cells = engine.journal.changes.keyed_state
+            cells[KeyedStateOwner.RECEIPTS, f"{ServerKey.RECEIPT}{name}"] = msgspec.json.encode(
                 (content, answer)
             )
             cells[
-                CellOwner.RECEIPTS, f"{ServerKey.RECEIPT_BY_TIME}{engine.now():015.3f}/{name}"
+                KeyedStateOwner.RECEIPTS, f"{ServerKey.RECEIPT_BY_TIME}{engine.now():015.3f}/{name}"
             ] = b""
 
         async def locked() -> Any:
             async with self._locks.setdefault(name, asyncio.Lock()):
                 for kept in (
-                    await engine.store.cells(CellOwner.RECEIPTS, [f"{ServerKey.RECEIPT}{name}"])
+                    await engine.store.keyed_state(
+                        KeyedStateOwner.RECEIPTS, [f"{ServerKey.RECEIPT}{name}"]
+                    )
                 ).values():
                     earlier, answer = msgspec.json.decode(kept)
                     if earlier != content:
@@ -62,16 +64,19 @@ class Receipts:
     async def expire(self) -> None:
         engine = self._engine
         while old := await engine.store.scan(
-            CellOwner.RECEIPTS,
+            KeyedStateOwner.RECEIPTS,
             ServerKey.RECEIPT_BY_TIME,
             f"{ServerKey.RECEIPT_BY_TIME}{engine.expiry_clock() - KEPT_S:015.3f}",
             1000,
         ):
             for key, _ in old:
-                engine.journal.changes.cells.update(
+                engine.journal.changes.keyed_state.update(
                     {
-                        (CellOwner.RECEIPTS, key): None,
-                        (CellOwner.RECEIPTS, f"{ServerKey.RECEIPT}{key.rpartition('/')[2]}"): None,
+                        (KeyedStateOwner.RECEIPTS, key): None,
+                        (
+                            KeyedStateOwner.RECEIPTS,
+                            f"{ServerKey.RECEIPT}{key.rpartition('/')[2]}",
+                        ): None,
                     }
                 )
             await engine.journal.durable()

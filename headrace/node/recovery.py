@@ -6,12 +6,11 @@ from typing import Any
 from headrace.node.errors import RequestError
 from headrace.node.node import Node, RunObject, conformed
 from headrace_dscl.errors import suggest
-from headrace_engine import reuse
-from headrace_engine.control import checkpoints
-from headrace_engine.lifecycle import AT_REST, ConflictError, State
-from headrace_engine.runs import UnknownError
-from headrace_engine.store.keys import RunKey
-from headrace_engine.view import shown_state, view
+from headrace_engine.runtime.scheduler import UnknownError
+from headrace_engine.storage.keys import RunKey
+from headrace_engine.workflow import checkpoints, reuse
+from headrace_engine.workflow.lifecycle import AT_REST, ConflictError, State
+from headrace_engine.workflow.view import shown_state, view
 from headrace_services.diagnosis.values import last_change
 
 
@@ -43,9 +42,7 @@ async def rerun(
         network = node.compile_for(old, document or old.network.source)
         declared = network.document.declared
         given = {
-            key: v
-            for key, v in (old.place.get(RunKey.GIVEN, dict) or {}).items()
-            if key in declared
+            key: v for key, v in (old.tree.get(RunKey.GIVEN, dict) or {}).items() if key in declared
         }
         given = conformed(network, given | dict(values))
         await node.engine.journal.durable()

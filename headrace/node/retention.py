@@ -7,15 +7,15 @@ from headrace_dscl.declare import within
 from headrace_dscl.elements.stages import Stage
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network
-from headrace_engine.control.position import state_owner
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import ENDED, State
-from headrace_engine.pipelines.assembly import cells_of
-from headrace_engine.pipelines.cutting import Position
-from headrace_engine.place import Place
-from headrace_engine.runs import Runs
-from headrace_engine.store import RunFilter
-from headrace_engine.store.keys import PipelineKey, ServerKey, StateKey, StepKey
+from headrace_engine.runtime.scheduler import Scheduler
+from headrace_engine.storage import RunFilter
+from headrace_engine.storage.keys import PipelineKey, ServerKey, StateKey, StepKey
+from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.streaming.operator_chain import keyed_state_owner
+from headrace_engine.streaming.planner import Position
+from headrace_engine.workflow.lifecycle import ENDED, State
+from headrace_engine.workflow.position import state_owner
 
 _MARKS = 24
 """A stream's size is noted this often in each span of `retain`. Events do not say when they were
@@ -25,12 +25,16 @@ _UNFINISHED = tuple(state for state in State if state not in ENDED)
 
 class Retention:
     def __init__(
-        self, engine: Engine, runs: Runs, place: Place, delivered: Callable[[str], Iterable[int]]
+        self,
+        engine: Engine,
+        runs: Scheduler,
+        tree: StateTree,
+        delivered: Callable[[str], Iterable[int]],
     ) -> None:
         self._engine, self._runs, self._delivered = engine, runs, delivered
         self._wishes, self._marks = (
-            place.child(ServerKey.RETENTION_SPANS),
-            place.child(ServerKey.RETENTION_MARKS),
+            tree.child(ServerKey.RETENTION_SPANS),
+            tree.child(ServerKey.RETENTION_MARKS),
         )
 
     def declare(self, network: Network) -> None:
@@ -39,7 +43,7 @@ class Retention:
         else:
             self._wishes.drop(network.name)
 
-    async def tend(self) -> None:
+    async def run_loop(self) -> None:
         spans: dict[str, float] = {}
         for document in self._wishes.values:
             for name, span_s in (self._wishes.get(document, dict[str, float]) or {}).items():
@@ -72,7 +76,7 @@ class Retention:
             for record in records:
                 seen.add(record.id)
                 if (kind := (record.document, record.name)) not in reading:
-                    read = await engine.network_of(record, await engine.place(record.id))
+                    read = await engine.network_of(record, await engine.load_tree(record.id))
                     reading[kind] = read if _reads(read, stream) else None
                 if network := reading[kind]:
                     most = min([most, *await self._positions(record.id, network, stream)])
@@ -84,18 +88,18 @@ class Retention:
 
     async def _positions(self, run: str, network: Network, stream: str) -> list[int]:
         """As they are stored. A pipeline that has not begun, or is in a loop or a call, needs all."""
-        found, root = [], await self._engine.place(run)
+        found, root = [], await self._engine.load_tree(run)
         for pipeline in network.pipelines:
             if StepKey.DONE + pipeline.id in root.values:
                 continue
-            place = root.child(StepKey.INSIDE + pipeline.id)
+            tree = root.child(StepKey.INSIDE + pipeline.id)
             if pipeline.source == stream:
-                found.append((place.get(PipelineKey.POSITION, Position) or Position()).offset)
+                found.append((tree.get(PipelineKey.POSITION, Position) or Position()).offset)
             for stage in (s for s in within(pipeline, Stage) if stream in s.streams_read()):
-                owner = cells_of(stage, state_owner(run, pipeline, place, network.name))
+                owner = keyed_state_owner(stage, state_owner(run, pipeline, tree, network.name))
                 found.append(
                     int(
-                        (await self._engine.store.cells(owner, [StateKey.OTHER_OFFSET])).get(
+                        (await self._engine.store.keyed_state(owner, [StateKey.OTHER_OFFSET])).get(
                             StateKey.OTHER_OFFSET, 0
                         )
                     )

@@ -17,11 +17,11 @@ from headrace_dscl.elements.activities import Activity
 from headrace_dscl.expressions import Expression
 from headrace_dscl.network import Network
 from headrace_dscl.values import format_time, show
-from headrace_engine.lifecycle import ConflictError, State
-from headrace_engine.rulebook import Case, Learned, Spot, conclude, grafted, tree
-from headrace_engine.run import Run
-from headrace_engine.runs import UnknownError
-from headrace_engine.store import RunFilter
+from headrace_engine.runtime.scheduler import UnknownError
+from headrace_engine.storage import RunFilter
+from headrace_engine.workflow.lifecycle import ConflictError, State
+from headrace_engine.workflow.rulebook import Case, Learned, Spot, conclude, grafted, tree
+from headrace_engine.workflow.run import Run
 
 
 class NewRule(Struct, forbid_unknown_fields=True):
@@ -158,7 +158,7 @@ def _activities(tags: Sequence[markup.Tag]) -> list[markup.Tag]:
 
 async def _wake_others(node: Node, network: Network) -> None:
     for run in node.runs.live.values():
-        run.signalled.ring()
+        run.signalled.notify_all()
     for name in network.names:
         for record in await node.engine.store.runs(
             RunFilter(name=name, states=(State.WAITING,)), -1

@@ -9,23 +9,23 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.node.errors import NoRoomError, RequestError, vet_name
+from headrace.node.errors import NoRoomError, RequestError, validate_name
 from headrace.node.receipts import Receipts
 from headrace_dscl.declare import within
 from headrace_dscl.elements.common import Step
 from headrace_dscl.network import Network
 from headrace_engine.engine import Engine
-from headrace_engine.lifecycle import ENDED, ConflictError
-from headrace_engine.place import Place
 from headrace_engine.rows import jsonrows, tables
-from headrace_engine.runs import Runs, UnknownError
+from headrace_engine.runtime.scheduler import Scheduler, UnknownError
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS, OF_OTHER
-from headrace_engine.store.keys import CellOwner, RunKey, ServerKey, StepKey
+from headrace_engine.storage.keys import KeyedStateOwner, RunKey, ServerKey, StepKey
+from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
-from headrace_services.capture.cloudevents import Attributes
-from headrace_services.capture.inlet import CSV, LINES, Inlet, Receipt
-from headrace_services.capture.records import InputError
-from headrace_services.connectors.ties import Ties, ties_of
+from headrace_engine.workflow.lifecycle import ENDED, ConflictError
+from headrace_services.connectors.manager import ConnectorManager, bindings_of
+from headrace_services.formats.cloudevents import Attributes
+from headrace_services.formats.records import InputError
+from headrace_services.ingest.stream_writer import CSV, LINES, Receipt, StreamWriter
 
 _NOWHERE = "nowhere"
 _MAY_BE_APPLIED = (
@@ -35,25 +35,25 @@ _MAY_BE_APPLIED = (
 
 
 class Streams:
-    ties: Ties
+    ties: ConnectorManager
 
     def __init__(
         self,
         engine: Engine,
-        runs: Runs,
+        runs: Scheduler,
         receipts: Receipts,
-        place: Place,
-        counts: Place,
+        tree: StateTree,
+        counts: StateTree,
         tasks: asyncio.TaskGroup,
     ) -> None:
-        self._engine, self._runs, self._receipts, self._place, self._tasks = (
+        self._engine, self._runs, self._receipts, self._tree, self._tasks = (
             engine,
             runs,
             receipts,
-            place,
+            tree,
             tasks,
         )
-        self._inlets: dict[str, Inlet] = {}
+        self._stream_writers: dict[str, StreamWriter] = {}
         self._settled_to = 0
         """No dead letter before this offset waits."""
         self._settling = asyncio.Lock()
@@ -66,18 +66,18 @@ class Streams:
         gone = max(letters.head.first, self._counts.get(ServerKey.SETTLED_LETTERS, int) or 0)
         return max(letters.head.size - gone - lost, 0)
 
-    def inlet(self, name: str) -> Inlet:
-        if name not in self._inlets:
-            self._inlets[name] = Inlet(self._engine, name, self._place, self._tasks)
-        return self._inlets[name]
+    def stream_writer(self, name: str) -> StreamWriter:
+        if name not in self._stream_writers:
+            self._stream_writers[name] = StreamWriter(self._engine, name, self._tree, self._tasks)
+        return self._stream_writers[name]
 
-    def _inlet(self, name: str) -> Inlet:
-        return self.inlet(_writable(name))
+    def _stream_writer(self, name: str) -> StreamWriter:
+        return self.stream_writer(_writable(name))
 
     def declare(self, network: Network) -> None:
         for name in network.streams.keys() - {*BUILT_IN}:
-            self._inlet(name).declare(network.streams[name])
-        self.ties.declare(network.name, list(ties_of(network)))
+            self._stream_writer(name).declare(network.streams[name])
+        self.ties.declare(network.name, list(bindings_of(network)))
 
     async def publish(
         self,
@@ -88,7 +88,7 @@ class Streams:
         attributes: Attributes | None = None,
     ) -> Receipt:
         """Store a body's events. With `attributes`, the body is the data of a CloudEvent."""
-        inlet = self._inlet(name)
+        stream_writer = self._stream_writer(name)
         if self._engine.disk_is_low():
             raise NoRoomError("the disk is down to its reserve; free some space, and publish again")
         try:
@@ -96,7 +96,7 @@ class Streams:
                 f"stream {name}",
                 key,
                 body,
-                lambda keep: inlet.publish(body, media_type, attributes or {}, keep),
+                lambda keep: stream_writer.publish(body, media_type, attributes or {}, keep),
             )
         except InputError as error:
             raise RequestError(f"cannot read the body: {error}") from None
@@ -114,7 +114,7 @@ class Streams:
         ]
 
     async def describe(self, name: str) -> dict[str, Any]:
-        stream = self._engine.log[vet_name("stream", name)]
+        stream = self._engine.log[validate_name("stream", name)]
         head = stream.head
         parts = await stream.parts(max(head.size - 100, head.first), size := head.size)
         kinds = {
@@ -127,7 +127,7 @@ class Streams:
         self, name: str, offset: int = 0, follow: Scope | None = None, limit: int | None = None
     ) -> AsyncIterator[bytes]:
         """JSON Lines up to the present end, or with `follow` until that halts or the stream ends."""
-        engine, stream = self._engine, self._engine.log[vet_name("stream", name)]
+        engine, stream = self._engine, self._engine.log[validate_name("stream", name)]
         stop = (
             stream.head.size
             if limit is None
@@ -163,8 +163,8 @@ class Streams:
             for column, values in wanted.items():
                 table = table.filter(pc.is_in(table[column], pa.array(values))) if values else table
             letters = await engine.work(jsonrows.records, table)
-            settled = await engine.store.cells(
-                CellOwner.SETTLED_LETTERS, [letter["id"] for letter in letters]
+            settled = await engine.store.keyed_state(
+                KeyedStateOwner.SETTLED_LETTERS, [letter["id"] for letter in letters]
             )
             if len(settled) == offset - start and start == log.first_from(self._settled_to):
                 self._settled_to = offset
@@ -214,8 +214,8 @@ class Streams:
             ServerKey.SETTLED_LETTERS,
             (self._counts.get(ServerKey.SETTLED_LETTERS, int) or 0) + len(letters),
         )
-        self._engine.journal.changes.cells.update(
-            ((CellOwner.SETTLED_LETTERS, letter["id"]), b"") for letter in letters
+        self._engine.journal.changes.keyed_state.update(
+            ((KeyedStateOwner.SETTLED_LETTERS, letter["id"]), b"") for letter in letters
         )
 
     async def _back_to_stream(self, name: str, header: str, letters: list[dict[str, Any]]) -> None:
@@ -223,7 +223,7 @@ class Streams:
             base64.b64decode(x["record_base64"]) if x.get("record_base64") else x["record"].encode()
             for x in letters
         )
-        await self._inlet(name).publish(
+        await self._stream_writer(name).publish(
             header.encode() + b"\n".join(originals),
             CSV if header else LINES,
             {},
@@ -236,15 +236,15 @@ class Streams:
                 step.id: p
                 for p in run.network.pipelines
                 for step in within(p, Step)
-                if StepKey.DONE + p.id not in run.place.values
-                and p.id not in run.place.child(RunKey.REPLAYS).child(RunKey.REPLAYS_CLOSED).values
+                if StepKey.DONE + p.id not in run.tree.values
+                and p.id not in run.tree.child(RunKey.REPLAYS).child(RunKey.REPLAYS_CLOSED).values
             }
             for stage in {letter["activity"] for letter in letters}:
                 if run.state in ENDED or stage not in homes:
                     raise ConflictError(
                         f"the stage {stage!r} of run {run_id} has ended; publish the records instead"
                     )
-            inbox = run.place.child(RunKey.REPLAYS)
+            inbox = run.tree.child(RunKey.REPLAYS)
             waiting = {
                 pipeline.id: inbox.get(pipeline.id, list) or [] for pipeline in homes.values()
             }
@@ -261,4 +261,4 @@ def _writable(name: str) -> str:
         raise RequestError(
             f"the stream {name!r} is Headrace's own, and nothing else may write to it"
         )
-    return vet_name("stream", name)
+    return validate_name("stream", name)

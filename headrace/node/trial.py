@@ -14,17 +14,17 @@ from headrace.node.errors import NoRoomError, RequestError
 from headrace.node.node import Node, conformed
 from headrace_broker.broker import Broker
 from headrace_dscl.network import Network
-from headrace_engine.alerting import Retirement
 from headrace_engine.engine import Engine
-from headrace_engine.replay import Dealer, replay
 from headrace_engine.rows import jsonrows
-from headrace_engine.run import Run
 from headrace_engine.stages import ALERTS, BUILT_IN, DEAD_LETTERS
-from headrace_engine.store.directory import scratch_folder
-from headrace_engine.store.keys import Owner
-from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.storage.directory import scratch_folder
+from headrace_engine.storage.keys import Owner
+from headrace_engine.storage.sqlite import SqliteStore
+from headrace_engine.streaming.replay import Replayer, replay
 from headrace_engine.tasks import task_group
-from headrace_engine.view import view
+from headrace_engine.workflow.alerting import Retirement
+from headrace_engine.workflow.run import Run
+from headrace_engine.workflow.view import view
 from headrace_services.warehouse.warehouse import Warehouse
 
 LIMIT_S = 600.0
@@ -61,22 +61,26 @@ async def try_out(
             store = SqliteStore(folder)
             async with Engine.open(store, broker, VOCABULARY, node.engine.now) as engine:
                 starts = Counter[str]()
-                engine.replaying, engine.tables, engine.desk = True, node.engine.tables, _Nobody()
+                engine.replaying, engine.tables, engine.alert_manager = (
+                    True,
+                    node.engine.tables,
+                    _Nobody(),
+                )
                 engine.start = lambda child: starts.update([child.network.name])
                 run = engine.create(network, given)
                 with closing(
-                    Warehouse(engine, await engine.place(Owner.WAREHOUSE), node.config.query)
+                    Warehouse(engine, await engine.load_tree(Owner.WAREHOUSE), node.config.query)
                 ) as warehouse:
                     warehouse.adopt(node.warehouse)
                     engine.warehouse = warehouse
-                    dealers = await _dealers(node, run, since_s)
-                    warehouse.expected = [dealer.target.name for dealer in dealers]
-                    await _carry_out(node, run, dealers)
-                events = {dealer.target.name: dealer.target.head.size for dealer in dealers}
+                    replayers = await _replayers(node, run, since_s)
+                    warehouse.expected = [replayer.target.name for replayer in replayers]
+                    await _carry_out(node, run, replayers)
+                events = {replayer.target.name: replayer.target.head.size for replayer in replayers}
                 return await _report(run, limit) | {"events": events, "starts": starts}
 
 
-async def _dealers(node: Node, run: Run, since_s: float | None) -> list[Dealer]:
+async def _replayers(node: Node, run: Run, since_s: float | None) -> list[Replayer]:
     """For each stream that it reads and does not itself write."""
     network, log = run.network, node.engine.log
     read = {name for pipeline in network.pipelines for name in pipeline.streams_read()}
@@ -92,18 +96,18 @@ async def _dealers(node: Node, run: Run, since_s: float | None) -> list[Dealer]:
         names = node.engine.heads.values
         read |= {n for n in names if re.search(rf"(?i)(?<!\w){re.escape(n)}(?!\w)", text)}
     since_us = (node.engine.now() - since_s) * 1e6 if since_s else 0
-    dealers = []
+    replayers = []
     for name in sorted(read - written):
         start = await log[name].first_since(since_us)
         stop = log[name].head.size
         events = (table async for _, table in log[name].scan(start, stop))
-        dealers.append(Dealer(events, stop - start, run.engine.log[name]))
-    return dealers
+        replayers.append(Replayer(events, stop - start, run.engine.log[name]))
+    return replayers
 
 
-async def _carry_out(node: Node, run: Run, dealers: list[Dealer]) -> None:
+async def _carry_out(node: Node, run: Run, replayers: list[Replayer]) -> None:
     async def deal() -> None:
-        await replay(run, dealers)
+        await replay(run, replayers)
         await end_streams(run, set, set)
 
     async with task_group() as tasks:

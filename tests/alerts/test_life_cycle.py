@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from headrace.job.summary import summary
-from headrace_services.alerts.muting import Silence
+from headrace_services.alerting.muting import Silence
 from support.server import Server
 from support.shell import EXAMPLES, wait_until
 from support.world import document, live

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from headrace_dscl.values import format_time
-from headrace_engine.store import RunFilter
-from headrace_services.alerts.muting import Silence
+from headrace_engine.storage import RunFilter
+from headrace_services.alerting.muting import Silence
 from support.alerting import SystemClock, configured, events_of, publish, rule, serving
 from support.world import document
 

@@ -9,9 +9,9 @@ import pytest
 
 import headrace
 from headrace_broker.calls import Endpoint
+from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.faults import NeverSentError, failed
-from headrace_broker.member import Member
-from headrace_engine.leaping import LeapingLoop
+from headrace_engine.virtual_time import VirtualTimeLoop
 from support.world import EPOCH, document
 
 
@@ -39,7 +39,7 @@ class Bench:
         self.node, self.calls = node, []
 
     def add(self, name, takes_s=0.0, fails=None, service="s", **more):
-        member = Member(name, Scripted(self, name, takes_s, fails), **more)
+        member = EndpointState(name, Scripted(self, name, takes_s, fails), **more)
         self.node.engine.broker.registry.add(service, member)
         return member
 
@@ -79,7 +79,7 @@ def on_a_bench(test):
             async with headrace.embed(tmp_path, now=lambda: EPOCH + clock()) as node:
                 await test(Bench(node), **parameters)
 
-        with asyncio.Runner(loop_factory=LeapingLoop) as runner:
+        with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
             runner.run(go())
 
     own = inspect.signature(test)

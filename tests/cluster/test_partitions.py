@@ -59,8 +59,8 @@ def test_rows_come_in_the_same_order_with_the_same_revisions(tmp_path, cut, monk
 
     assert len(plain := rows(1)) > 500
     # So partitions end in many steps, and each at its own pace.
-    monkeypatch.setattr("headrace_engine.keyed.ledger.SHARD_BYTES", 2000)
-    monkeypatch.setattr("headrace_services.windows.fixed.FLUSH_BYTES", 2000)
+    monkeypatch.setattr("headrace_engine.streaming.state_backend.state_table.SHARD_BYTES", 2000)
+    monkeypatch.setattr("headrace_services.stages.windows.fixed.FLUSH_BYTES", 2000)
     assert rows(5) == plain
 
 

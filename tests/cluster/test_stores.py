@@ -10,7 +10,7 @@ from contextlib import aclosing, asynccontextmanager
 
 import pytest
 
-from headrace_engine.store import (
+from headrace_engine.storage import (
     AttemptRecord,
     BatchRecord,
     Changes,
@@ -18,10 +18,10 @@ from headrace_engine.store import (
     RunRecord,
     StoreError,
 )
-from headrace_engine.store.directory import DATABASE
-from headrace_engine.store.lease import Database
-from headrace_engine.store.postgres import PostgresStore
-from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.storage.directory import DATABASE
+from headrace_engine.storage.lease import Database
+from headrace_engine.storage.postgres import PostgresStore
+from headrace_engine.storage.sqlite import SqliteStore
 from support.brokers import free_port
 
 LONG = random.Random(0).randbytes(3000).hex()
@@ -81,7 +81,7 @@ class Model:
                     *slot, "a", "", 1, None, rng.random(), 0.5, None, "s", b"{}", None, b"1"
                 )
             )
-        for values in changes.entries, changes.cells:
+        for values in changes.entries, changes.keyed_state:
             for _ in range(30):
                 key = rng.choice(WORDS + RUNS), rng.choice([*WORDS, "a\0b"])
                 values[key] = rng.choice([None, b"", rng.randbytes(9), rng.randbytes(9000)])
@@ -105,7 +105,7 @@ class Model:
         } | changes.entries
         self.cells = {
             k: v for k, v in self.cells.items() if not k[0].startswith((*changes.cleared,))
-        } | changes.cells
+        } | changes.keyed_state
         self.batches = [
             b for b in self.batches + changes.batches if b.stop > changes.trimmed.get(b.stream, 0)
         ]
@@ -122,7 +122,7 @@ class Model:
         for owner in WORDS + RUNS:
             cells = owned(self.cells, owner)
             assert sorted(await store.entries(owner)) == owned(self.entries, owner)
-            assert await store.cells(owner, WORDS) == {k: v for k, v in cells if k in WORDS}
+            assert await store.keyed_state(owner, WORDS) == {k: v for k, v in cells if k in WORDS}
             start, stop = sorted(self.rng.sample(WORDS, 2))
             assert (
                 await store.scan(owner, start, stop, 3)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from headrace_engine.store.directory import sync_directory
+from headrace_engine.storage.directory import sync_directory
 from support.server import Server
 from support.shell import wait_until
 from support.sinks import WINDOWS, Site, numbered, reading

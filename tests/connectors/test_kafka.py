@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from confluent_kafka import KafkaError
 
-from headrace_services.connectors.tie_states import Tie
+from headrace_services.connectors.bindings import ConnectorBinding
 from support.brokers import Kafka
 from support.shell import wait_until
 from support.tying import TiedServer, as_format_1, numbered
@@ -54,7 +54,7 @@ def test_a_partition_that_format_1_never_read_is_read_from_0_or_is_a_gap(shell, 
 
     def forget_offsets(ties):
         as_format_1(ties)
-        ties.child(Tie("in", "source", "far", "in").key).drop("position")
+        ties.child(ConnectorBinding("in", "source", "far", "in").key).drop("position")
 
     kafka.prepare("in", 2)
     server = TiedServer(shell, far=(kafka.url, {"auto.offset.reset": "latest"}))

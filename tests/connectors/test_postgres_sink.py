@@ -220,7 +220,7 @@ def test_what_would_refuse_any_row_makes_the_sink_wait(db, tmp_path, grants, sai
 
     async def scenario(session):
         await session.publish([{"id": 1}])
-        await session.until(lambda: said in (session.sink["reason"] or ""))
+        await session.wait_for(lambda: said in (session.sink["reason"] or ""))
         await asyncio.to_thread(script, db, mend)
         await session.deliver()
         return await session.letters()
@@ -252,7 +252,7 @@ def test_a_dead_letter_that_a_sink_refuses_does_not_breed(db, tmp_path):
 
     async def scenario(session):
         await session.node.streams.publish("in", b"not JSON\n{}\n")
-        await session.until(lambda: session.incidents and session.sink["behind"] == 0)
+        await session.wait_for(lambda: session.incidents and session.sink["behind"] == 0)
         return session.incidents, len(await session.letters())
 
     site = Site(tmp_path, db.url, stream="dead_letters")
@@ -452,7 +452,9 @@ def test_over_tls_the_server_is_verified(db, tmp_path):
 
     async def is_refused(session):
         await session.publish(numbered(1))
-        await session.until(lambda: "CERTIFICATE_VERIFY_FAILED" in (session.sink["reason"] or ""))
+        await session.wait_for(
+            lambda: "CERTIFICATE_VERIFY_FAILED" in (session.sink["reason"] or "")
+        )
 
     url = f"{db.url}?sslmode=verify-full&sslrootcert={tmp_path}"
     site = Site(tmp_path, f"{url}/wrong.pem")

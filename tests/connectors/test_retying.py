@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
+from headrace_services.connectors.bindings import ConnectorBinding
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
-from headrace_services.connectors.tie_states import Tie
 from support.brokers import Mosquitto, Nats
 from support.shell import wait_until
 from support.sinks import Site, numbered
@@ -156,22 +156,22 @@ def test_a_source_that_is_renamed_while_it_stores_a_batch_does_not_store_it_agai
 ):
     async def scenario(session):
         node = session.node
-        inlet = node.streams.inlet("in")
-        store = inlet._store
+        stream_writer = node.streams.stream_writer("in")
+        store = stream_writer._store
 
         async def rename_and_store(group):
             monkeypatch.undo()
-            node.streams.ties.declare("d", [Tie("in", "source", "near", "in")])
+            node.streams.ties.declare("d", [ConnectorBinding("in", "source", "near", "in")])
             await asyncio.sleep(0.3)
             return await store(group)
 
-        monkeypatch.setattr(inlet, "_store", rename_and_store)
+        monkeypatch.setattr(stream_writer, "_store", rename_and_store)
         await node.apply("d", tied(**{"in": 'source="far"'}))
-        await session.until(lambda: session.sink["connector"] == "near")
-        await session.until(lambda: session.sink["state"] == "ok")
+        await session.wait_for(lambda: session.sink["connector"] == "near")
+        await session.wait_for(lambda: session.sink["state"] == "ok")
         await asyncio.to_thread(nats.send, "in", messages(1, 2))
         stream = node.engine.log["in"]
-        await session.until(lambda: stream.head.size >= 2)
+        await session.wait_for(lambda: stream.head.size >= 2)
         return [n for part in await stream.parts(0, 2) for n in part["n"].to_pylist()]
 
     with closing(Nats()) as nats:

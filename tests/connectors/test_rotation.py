@@ -424,7 +424,7 @@ async def test_clearing_a_drop_folder_raises_no_alarm(follow, logs, is_down, aft
         await source.settle(after_s=100)
     assert (sorted(await source.numbers()), source.gaps) == ([1, 1, 2, 2, 3, 3], [])
     await source.poll(after_s=8 * DAY_S)
-    assert source.place.child("files").values == {}
+    assert source.tree.child("files").values == {}
 
 
 async def test_rotations_that_expire_raise_no_alarm(follow, logs):
@@ -439,7 +439,7 @@ async def test_rotations_that_expire_raise_no_alarm(follow, logs):
     await source.settle(after_s=100)
     assert (await source.numbers(), source.gaps) == (list(range(6)), [])
     await source.poll(after_s=8 * DAY_S)
-    assert len(source.place.child("files").values) == 3
+    assert len(source.tree.child("files").values) == 3
 
 
 @pytest.mark.parametrize("url", ["logs/app.log", "logs"])
@@ -456,7 +456,7 @@ async def test_offsets_of_format_1_go_on(follow, logs, url, rotations):
     mark = {"path": str(log), "inode": log.stat().st_ino, "size": len(read), "sample": sample}
     mark |= {"offset": len(read), "has_grown": False}
     await source.start()
-    source.place.child("files").set("0123456789abcdef", msgspec.Raw(msgspec.json.encode(mark)))
+    source.tree.child("files").set("0123456789abcdef", msgspec.Raw(msgspec.json.encode(mark)))
     await source.stop()
     for number in range(300, 300 + rotations):
         add(log, lines(number))
@@ -648,7 +648,7 @@ async def test_the_marks_of_vanished_files_are_bounded(follow, logs, monkeypatch
         path.unlink()
     for after_s, count in (100, 5), (DAY_S, 2), (8 * DAY_S, 0):
         await source.settle(after_s)
-        assert len(source.place.child("files").values) == count
+        assert len(source.tree.child("files").values) == count
         await source.stop()
 
 

@@ -8,10 +8,10 @@ import pytest
 from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_engine.engine import Engine
-from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.storage.sqlite import SqliteStore
+from headrace_services.connectors.bindings import ConnectorBinding
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
 from headrace_services.connectors.source_link import SourceLink, open_gaps
-from headrace_services.connectors.tie_states import Tie
 from support.brokers import Kafka, Mosquitto, Nats
 from support.tying import TiedServer, as_format_1, numbered
 
@@ -27,10 +27,10 @@ from support.tying import TiedServer, as_format_1, numbered
     ],
 )
 def test_a_key_is_that_of_release_0_1_0_whatever_the_class_is_called(fields, key):
-    class Renamed(Tie, frozen=True):
+    class Renamed(ConnectorBinding, frozen=True):
         added: int = 0
 
-    assert Tie(*fields).key == Renamed(*fields).key == key
+    assert ConnectorBinding(*fields).key == Renamed(*fields).key == key
 
 
 def test_sources_go_on_from_the_state_of_format_1_with_no_gap(shell):
@@ -57,9 +57,9 @@ def test_sources_go_on_from_the_state_of_format_1_with_no_gap(shell):
 def test_a_flood_of_gaps_ends_in_one_alert_for_the_rest(tmp_path):
     async def report(count):
         async with Engine.open(SqliteStore(tmp_path), Broker(), VOCABULARY) as engine:
-            place = await engine.place("ties")
+            tree = await engine.load_tree("ties")
             connector = Connector(ConnectorConfig("in.log"), tmp_path)
-            link = SourceLink(engine, "in", connector, "in", place, "", None, False)
+            link = SourceLink(engine, "in", connector, "in", tree, "", None, False)
             for number in range(count):
                 link.report_gap(str(number), f"number {number}")
             return open_gaps(engine, "in")

@@ -23,10 +23,10 @@ from headrace_dscl.expressions.evaluate import BeyondError
 from headrace_dscl.graph import chart
 from headrace_dscl.network import Network
 from headrace_engine.rows import jsonrows, projection
-from headrace_services.capture.declared import Declared
-from headrace_services.capture.feed import Body
-from headrace_services.capture.reading import decode, reader_for
-from headrace_services.capture.records import InputError
+from headrace_services.formats.byte_source import Body
+from headrace_services.formats.declared import Declared
+from headrace_services.formats.reading import decode, reader_for
+from headrace_services.formats.records import InputError
 from support.shell import EXAMPLES, ROOT
 
 ROUNDS = int(os.environ.get("ROUNDS", 800))

@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 
 import headrace
-from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.storage.sqlite import SqliteStore
 from support.shell import wait_until
 from support.world import document, live
 

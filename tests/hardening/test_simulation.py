@@ -14,16 +14,16 @@ import pytest
 
 import headrace
 from headrace.node.errors import NoRoomError
+from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.faults import NeverSentError, broken, failed
-from headrace_broker.member import Member
 from headrace_dscl.errors import DocumentError
-from headrace_engine.leaping import LeapingLoop
-from headrace_engine.lifecycle import ConflictError
-from headrace_engine.store import StoreError
-from headrace_engine.store.catalogue import Listing
-from headrace_engine.store.keys import Owner
-from headrace_engine.store.sqlite import SqliteStore
-from headrace_engine.verification import verify
+from headrace_engine.log.verification import verify
+from headrace_engine.storage import StoreError
+from headrace_engine.storage.keys import Owner
+from headrace_engine.storage.manifest import Manifest
+from headrace_engine.storage.sqlite import SqliteStore
+from headrace_engine.virtual_time import VirtualTimeLoop
+from headrace_engine.workflow.lifecycle import ConflictError
 from support.generating import Flow, Pipe, Saga, is_refused
 from support.world import (
     EPOCH,
@@ -113,7 +113,7 @@ class Simulation:
         async with headrace.embed(self.folder, now=self.now, store=store) as node:
             for name in "one", "two":
                 node.engine.broker.registry.add(
-                    "s", Member(name, Scripted(self, "s", name, self.answer))
+                    "s", EndpointState(name, Scripted(self, "s", name, self.answer))
                 )
             # Promise 1: what was acknowledged is there.
             assert (await self.events(node, "in"))[: self.published] == self.pipe.events[
@@ -133,7 +133,7 @@ class Simulation:
         async with aclosing(SqliteStore(self.folder, is_owner=False)) as store:
             findings = await verify(store)
             garbage = dict(await store.entries(Owner.SEGMENT_GARBAGE))
-            listed = (await Listing.read(store)).files
+            listed = (await Manifest.read(store)).files
             assert (findings.losses, findings.unknown) == ([], [])
             assert set(store.segments.files()) <= listed | garbage.keys()
             assert listed or not is_last
@@ -257,12 +257,12 @@ class Simulation:
 
 @pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
 def test_the_promises_hold(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("headrace_engine.compaction.TAIL_ROWS", BODY)
-    monkeypatch.setattr("headrace_engine.compaction.FAN_IN", 3)
+    monkeypatch.setattr("headrace_engine.log.compaction.TAIL_ROWS", BODY)
+    monkeypatch.setattr("headrace_engine.log.compaction.FAN_IN", 3)
     random.seed(seed)  # For jitter, and the choice of endpoints.
     simulation, elapsed = Simulation(seed, tmp_path / "data"), 0.0
     for life in range(LIVES + 1):
-        with asyncio.Runner(loop_factory=lambda: LeapingLoop(elapsed)) as runner:  # noqa: B023
+        with asyncio.Runner(loop_factory=lambda: VirtualTimeLoop(elapsed)) as runner:  # noqa: B023
             with suppress(*(CrashError, StoreError) * (life < LIVES)):
                 runner.run(simulation.live(life))
             elapsed = runner.get_loop().time() + simulation.rng.choice([0, 1, 100])

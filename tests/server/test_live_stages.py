@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import pytest
 
 import headrace
-from headrace_engine.leaping import LeapingLoop
+from headrace_engine.virtual_time import VirtualTimeLoop
 from support.world import EPOCH, document
 
 COUNT = '<aggregate name="n">count(*)</aggregate>'
@@ -40,7 +40,7 @@ def live(folder, stages, script):
             await script(send, seen)
             assert (await node.run(run["id"]))["error"] is None
 
-    with asyncio.Runner(loop_factory=LeapingLoop) as runner:
+    with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
         runner.run(go())
 
 
@@ -140,5 +140,5 @@ def test_what_a_last_run_leaves_neither_expires_early_nor_serves_a_changed_stage
                 in (await node.submit(text.replace("1h", "2h"), wait_s=60))["error"]["message"]
             )
 
-    with asyncio.Runner(loop_factory=LeapingLoop) as runner:
+    with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
         runner.run(go())

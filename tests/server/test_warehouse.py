@@ -12,9 +12,9 @@ import pyarrow as pa
 import pytest
 
 import headrace
-from headrace_engine import compaction, segment_files
+from headrace_engine.log import compaction, segment_files
 from headrace_engine.questions import Question
-from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.storage.sqlite import SqliteStore
 from support.shell import EXAMPLES
 from support.world import CrashError, World, assert_keys_name_bodies, document, read_lines
 
@@ -45,7 +45,7 @@ def eager(monkeypatch):
     monkeypatch.setattr(compaction, "TAIL_ROWS", 12)
     monkeypatch.setattr(compaction, "FAN_IN", 4)
     monkeypatch.setattr(segment_files, "GROUP_ROWS", 10)
-    monkeypatch.setattr("headrace_engine.log._CACHE_BYTES", 0)
+    monkeypatch.setattr("headrace_engine.log.streams._CACHE_BYTES", 0)
 
 
 async def send(node, stream, events):

@@ -10,8 +10,8 @@ from datetime import datetime
 from pathlib import Path
 
 import headrace
-from headrace.web.tokens import Grant, Tokens
-from headrace_engine import compaction
+from headrace.api.tokens import Grant, Tokens
+from headrace_engine.log import compaction
 
 MADE = datetime.fromisoformat("2026-03-01T00:10Z").timestamp()
 STREAMS = """<dscl name="streams"><streams><stream name="in" partitions="2" key="k"/>

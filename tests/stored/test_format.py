@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from headrace_dscl.network import fingerprint, layout_digest
-from headrace_engine.store import keys
+from headrace_engine.storage import keys
 from stored.records import modules, records
 from support.world import compiled, document
 
@@ -50,9 +50,9 @@ def test_no_module_spells_out_a_key():
         if not (isinstance(node, ast.Call) and node.args):
             return False
         function = getattr(node.func, "attr", getattr(node.func, "id", ""))
-        if function in ("Place", "Ledger"):
+        if function in ("StateTree", "StateTable"):
             key = node.args[1]
-        elif function in ("child", "place", "drop") or (
+        elif function in ("child", "load_tree", "drop") or (
             function in ("set", "put") and node.args[1:]
         ):
             key = node.args[0]

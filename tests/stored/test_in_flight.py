@@ -11,7 +11,7 @@ from pathlib import Path
 import asyncpg
 import pytest
 
-from headrace_engine.store import FORMAT_VERSION
+from headrace_engine.storage import FORMAT_VERSION
 from stored.make_in_flight import DAILY, HANDLERS, MANY, calls, configure
 from support.brokers import Kafka, Postgres
 from support.server import Server

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import headrace
-from headrace.web.tokens import Tokens
+from headrace.api.tokens import Tokens
 from headrace_engine.questions import Question
 from stored.make import lines
 from support.world import live
@@ -37,7 +37,7 @@ def test_a_release_s_data_opens_and_goes_on(tmp_path, release):
         assert [(a["name"], a["key"]) for a in node.alerts.listing(None, 9)["alerts"]] == [
             ("high", {"k": "b"})
         ]
-        assert [t["name"] for t in Tokens(await node.engine.place("tokens"), "").listing()] == [
+        assert [t["name"] for t in Tokens(await node.engine.load_tree("tokens"), "").listing()] == [
             "reader"
         ]
         assert node.documents.listing()[0]["next_turn"].startswith("2026-03-01T03:00")

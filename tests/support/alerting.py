@@ -6,7 +6,7 @@ import socket
 from datetime import datetime
 
 import headrace
-from headrace_engine.leaping import LeapingLoop
+from headrace_engine.virtual_time import VirtualTimeLoop
 from support.server import Server
 from support.world import document
 
@@ -33,7 +33,7 @@ class SystemClock:
             async with headrace.embed(self.folder / "data", now=self.now) as node:
                 return await scenario(node)
 
-        with asyncio.Runner(loop_factory=lambda: LeapingLoop(self._elapsed)) as runner:
+        with asyncio.Runner(loop_factory=lambda: VirtualTimeLoop(self._elapsed)) as runner:
             try:
                 return runner.run(main())
             finally:

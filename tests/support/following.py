@@ -10,12 +10,12 @@ from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_engine.engine import Engine
 from headrace_engine.rows import jsonrows
-from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
-from headrace_services.capture.inlet import Inlet
 from headrace_services.connectors.follow import Follower
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
 from headrace_services.connectors.source_link import SourceLink
+from headrace_services.ingest.stream_writer import StreamWriter
 from support.shell import needs
 
 
@@ -46,9 +46,11 @@ class Source:
         opening = Engine.open(SqliteStore(self._folder / "data"), Broker(), VOCABULARY, time.time)
         self.engine = engine = await self._stack.enter_async_context(opening)
         tasks = await self._stack.enter_async_context(task_group())
-        inlet = Inlet(engine, "s", await engine.place("fields"), tasks)
-        self.place = await engine.place("source")
-        self._link = SourceLink(engine, "s", self._connector, "s", self.place, "", inlet, False)
+        stream_writer = StreamWriter(engine, "s", await engine.load_tree("fields"), tasks)
+        self.tree = await engine.load_tree("source")
+        self._link = SourceLink(
+            engine, "s", self._connector, "s", self.tree, "", stream_writer, False
+        )
         self._link.restored_at = self.restored_at
         self._link.report = lambda trouble: setattr(self, "trouble", trouble)
         self._follower = None

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 import headrace
 from headrace import maintenance
-from headrace_engine.leaping import LeapingLoop
-from headrace_engine.log import Sealed
+from headrace_engine.log.streams import EncodedBatch
 from headrace_engine.rows import tables
-from headrace_engine.store import backup
-from headrace_engine.store.shelf import Shelf
+from headrace_engine.storage import backup
+from headrace_engine.storage.segment_store import SegmentStore
+from headrace_engine.virtual_time import VirtualTimeLoop
 from support.brokers import free_port
 from support.world import document
 
@@ -45,7 +45,7 @@ class Session:
     def incidents(self):
         return [incident.name for incident in self.node.engine.incidents]
 
-    async def until(self, ready):
+    async def wait_for(self, ready):
         deadline = time.monotonic() + 30
         while not ready():
             assert time.monotonic() < deadline, self.sink
@@ -54,7 +54,7 @@ class Session:
     async def publish(self, events, stream="out"):
         if isinstance(events, pa.Table):
             # A stage or a service may give a stream more types than publishing admits.
-            self.node.engine.log[stream].append(Sealed.of(tables.stamped(events, 0)))
+            self.node.engine.log[stream].append(EncodedBatch.of(tables.stamped(events, 0)))
         else:
             body = "".join(json.dumps(event) + "\n" for event in events)
             await self.node.streams.publish(stream, body.encode())
@@ -65,8 +65,8 @@ class Session:
         size = head.size + emits
         if len(events):
             await self.publish(events, stream)
-        await self.until(lambda: head.size >= size and self.sink["behind"] == 0)
-        await self.until(lambda: self.sink["state"] == "ok")
+        await self.wait_for(lambda: head.size >= size and self.sink["behind"] == 0)
+        await self.wait_for(lambda: self.sink["state"] == "ok")
 
     async def letters(self):
         batches = self.node.streams.letters(None, None, ())
@@ -80,7 +80,7 @@ class Site:
         self.folder = folder
         streams = f'<streams><stream name="{stream}" sink="far" table="{table}"/></streams>'
         self.document = document(composition, more=streams).replace("<dscl>", '<dscl name="d">')
-        self.loop = None if "://" in url else LeapingLoop
+        self.loop = None if "://" in url else VirtualTimeLoop
         self.connect(url)
 
     def connect(self, url):
@@ -127,7 +127,7 @@ class Site:
     def back_up(self):
         """Of a store that is too small to have segments."""
         data = self.folder / "data"
-        chunks = backup.archive(data / "headrace.db", Shelf(str(data), "."), [])
+        chunks = backup.archive(data / "headrace.db", SegmentStore(str(data), "."), [])
         (self.folder / "backup.tar").write_bytes(b"".join(chunks))
 
     def restore(self, name):

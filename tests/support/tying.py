@@ -6,7 +6,7 @@ import json
 from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_engine.engine import Engine
-from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.storage.sqlite import SqliteStore
 from support.server import Server
 from support.shell import wait_until
 from support.world import document
@@ -16,10 +16,10 @@ def as_format_1(ties):
     """Leave the sources only what format 1 has: a name and a position."""
     ties.drop("shared")
     ties.drop("holders")
-    for name, place in ties.children.items():
+    for name, tree in ties.children.items():
         if name != "documents":
-            for key in place.values.keys() - {"name", "position"}:
-                place.drop(key)
+            for key in tree.values.keys() - {"name", "position"}:
+                tree.drop(key)
 
 
 def numbered(*bounds):
@@ -95,7 +95,7 @@ class TiedServer(Server):
         async def go():
             store = SqliteStore(self.shell.folder / data)
             async with Engine.open(store, Broker(), VOCABULARY) as engine:
-                edit(await engine.place("ties"))
+                edit(await engine.load_tree("ties"))
                 await engine.journal.durable()
 
         asyncio.run(go())

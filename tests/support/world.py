@@ -14,13 +14,13 @@ from headrace.job.job import Job
 from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_broker.calls import Endpoint
-from headrace_broker.member import Member
+from headrace_broker.endpoint_state import EndpointState
 from headrace_dscl.network import Network
 from headrace_engine.engine import Engine
-from headrace_engine.leaping import LeapingLoop
-from headrace_engine.store.sqlite import SqliteStore
+from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
-from headrace_engine.view import view
+from headrace_engine.virtual_time import VirtualTimeLoop
+from headrace_engine.workflow.view import view
 
 EPOCH = 1_800_000_000.0
 
@@ -128,7 +128,7 @@ class World:
         # The plan only needs to see that each service is there.
         services = [f"{name}=http://127.0.0.1" for name, _ in self._scripts]
         plan = options.plan(network, inputs=inputs, outputs=outputs, services=services, **given)
-        with asyncio.Runner(loop_factory=lambda: LeapingLoop(self.elapsed)) as runner:
+        with asyncio.Runner(loop_factory=lambda: VirtualTimeLoop(self.elapsed)) as runner:
             try:
                 return runner.run(self._go(plan, crash_after, beside))
             finally:
@@ -139,7 +139,7 @@ class World:
         store.commits_left = crash_after
         for number, (service, answer) in enumerate(self._scripts):
             endpoint = Scripted(self, service, f"{service}-{number}", answer)
-            broker.registry.add(service, Member(endpoint.address, endpoint))
+            broker.registry.add(service, EndpointState(endpoint.address, endpoint))
         async with (
             Engine.open(store, broker, VOCABULARY, self.now) as engine,
             task_group() as tasks,
@@ -188,5 +188,5 @@ def live(tmp_path, start, scenario, services=None, **settings):
         ) as node:
             return await scenario(node)
 
-    with asyncio.Runner(loop_factory=LeapingLoop) as runner:
+    with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
         return runner.run(main())

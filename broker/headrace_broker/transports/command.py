@@ -52,7 +52,7 @@ class CommandEndpoint(Endpoint):
         self.offer = Offer({name: Signature((*slots[name],), (), True) for name in commands})
 
     async def send(self, request: Request, handle: str) -> Any:
-        templates.vet(request, handle, self.offer)
+        templates.validate(request, handle, self.offer)
         known, given = self._commands[request.operation], await request.json()
         words = _arguments(known.command, request.parameters)
         env = {

@@ -74,7 +74,7 @@ class RestEndpoint(HttpEndpoint):
         self.offer = Offer({name: known.signature for name, known in self._operations.items()})
 
     async def send(self, request: Request, handle: str) -> Any:
-        templates.vet(request, handle, self.offer)
+        templates.validate(request, handle, self.offer)
         operation = self._operations[request.operation]
         if request.rows and operation.method in _WITHOUT_BODY:
             raise failed("rejected", f"a {operation.method} cannot carry a batch", 'use each="row"')

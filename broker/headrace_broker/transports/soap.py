@@ -157,7 +157,7 @@ class SoapEndpoint(Endpoint):
     async def send(self, request: Request, handle: str) -> Any:
         await self.prepare()
         assert self.offer
-        templates.vet(request, handle, self.offer)
+        templates.validate(request, handle, self.offer)
         port = self._port(request)
         signature = _signature(port.binding.get(request.operation))
         spare = [name for name in request.columns if not signature.takes(name)]

@@ -31,7 +31,7 @@ def fill(template: str, values: Mapping[str, Any], escape: Callable[[str], str] 
     return _SLOT.sub(value, template)
 
 
-def vet(request: Request, handle: str, offer: Offer) -> None:
+def validate(request: Request, handle: str, offer: Offer) -> None:
     """Refuse all but a fitting call of a named operation."""
     if handle or request.verb != "invoke":
         raise failed("rejected", "this service has no instances", "use <invoke service=…>")

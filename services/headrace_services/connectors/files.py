@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from headrace_engine.store.keys import SinkKey
+from headrace_engine.storage.keys import SinkKey
 from headrace_services.connectors.link import ConnectorError
+from headrace_services.connectors.output_file import OutputError
 from headrace_services.connectors.part_files import write_parts
 from headrace_services.connectors.single_file import SingleFile
 from headrace_services.connectors.sink_link import SinkLink
-from headrace_services.outputs.output import OutputError
 
 
 async def sink(link: SinkLink) -> None:
@@ -20,13 +20,13 @@ async def sink(link: SinkLink) -> None:
     if path.exists() and not path.is_file():
         raise ConnectorError(f"{path} is not a regular file")
     path.parent.mkdir(parents=True, exist_ok=True)
-    if not link.place.get(SinkKey.CLAIMED, bool):
+    if not link.tree.get(SinkKey.CLAIMED, bool):
         for file in path.parent.glob(path.name) if is_pattern else [path]:
             if file.exists() and file.stat().st_size:
                 raise ConnectorError(
                     f"{file} is there already, and this data directory did not write it; move it away"
                 )
-        link.place.set(SinkKey.CLAIMED, True)
+        link.tree.set(SinkKey.CLAIMED, True)
     link.connected()
     try:
         if is_pattern:

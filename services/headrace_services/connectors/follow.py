@@ -13,8 +13,7 @@ from msgspec.structs import replace
 
 from headrace_dscl.durations import parse_duration
 from headrace_dscl.errors import InvalidError
-from headrace_engine.store.keys import SourceKey
-from headrace_services.capture.records import InputError
+from headrace_engine.storage.keys import SourceKey
 from headrace_services.connectors.following.listing import FolderListing
 from headrace_services.connectors.following.losses import missed_by_restore
 from headrace_services.connectors.following.marks import File, Mark, version
@@ -22,6 +21,7 @@ from headrace_services.connectors.following.reading import Reading, Step
 from headrace_services.connectors.following.tracker import OPEN_MAX, Tracker
 from headrace_services.connectors.link import ConnectorError
 from headrace_services.connectors.source_link import SourceLink
+from headrace_services.formats.records import InputError
 
 POLL_S = 0.1
 _TROUBLED_POLL_S = 1.0
@@ -41,15 +41,15 @@ class Follower:
 
     def __init__(self, link: SourceLink) -> None:
         self._link = link
-        self._marks = link.place.child(SourceKey.FILES)
+        self._marks = link.tree.child(SourceKey.FILES)
         self._failure = InputError if link.is_once else ConnectorError
         olddir, self._last_line_after_s = self._options()
         self._home = self._find_home()
-        stored_scan = link.place.get(SourceKey.INITIAL_SCAN, InitialScan)
+        stored_scan = link.tree.get(SourceKey.INITIAL_SCAN, InitialScan)
         self._initial_scan = stored_scan or InitialScan(
             time.time_ns(),
             olddir,
-            link.restored_at if link.place.get(SourceKey.IS_NEW, bool) else None,
+            link.restored_at if link.tree.get(SourceKey.IS_NEW, bool) else None,
         )
         if self._initial_scan.olddir != olddir:
             self._initial_scan = replace(self._initial_scan, began_ns=time.time_ns(), olddir=olddir)
@@ -79,8 +79,8 @@ class Follower:
     def _find_home(self) -> Path:
         """The folder that all of the source's files are in or under."""
         link = self._link
-        if Path(link.url).is_dir() or link.place.get(SourceKey.IS_FOLDER, bool):
-            link.place.set(SourceKey.IS_FOLDER, True)
+        if Path(link.url).is_dir() or link.tree.get(SourceKey.IS_FOLDER, bool):
+            link.tree.set(SourceKey.IS_FOLDER, True)
             return Path(link.url)
         return Path(re.split(r"[*?[]", link.url)[0] + "_").parent
 
@@ -117,7 +117,7 @@ class Follower:
         marks = self._marks_at_start
         gone = [mark for key, mark in marks.items() if key not in self._tracker.files]
         # Format 1 does not tell when the source began.
-        stored_scan = link.place.get(SourceKey.INITIAL_SCAN, InitialScan)
+        stored_scan = link.tree.get(SourceKey.INITIAL_SCAN, InitialScan)
         began_ns = stored_scan.began_ns if stored_scan else 0
         known = missed_by_restore(self._listing, began_ns, list(marks.values()), gone)
         if known:
@@ -139,9 +139,9 @@ class Follower:
                 self._marks.set(key, file.mark)
         if (
             not self._tracker.is_first
-            and self._link.place.get(SourceKey.INITIAL_SCAN, InitialScan) != self._initial_scan
+            and self._link.tree.get(SourceKey.INITIAL_SCAN, InitialScan) != self._initial_scan
         ):
-            self._link.place.set(SourceKey.INITIAL_SCAN, self._initial_scan)
+            self._link.tree.set(SourceKey.INITIAL_SCAN, self._initial_scan)
 
     async def _read(self, file: File) -> bool:
         """Store what a file has. Gives whether the later files of its log may be read."""
@@ -151,7 +151,9 @@ class Follower:
         if file.read_at == present and began < file.retry_at:
             return True
         generations = self._tracker.generations(file.mark.log)
-        steps = Reading(file, generations, self._link.inlet.known, self._last_line_after_s).steps()
+        steps = Reading(
+            file, generations, self._link.stream_writer.known, self._last_line_after_s
+        ).steps()
         file.trouble = ""
         ahead = self._call(next, steps, None)
         try:
@@ -190,7 +192,7 @@ class Follower:
         unit = "record" if reader.unit == "record" else "byte"
         where = f"{file.name} from {unit} {file.mark.offset}, "
         await self._link.room()
-        await self._link.inlet.publish_read(reader, chunk.content, where, move_marks)
+        await self._link.stream_writer.publish_read(reader, chunk.content, where, move_marks)
 
     def close(self) -> None:
         self._thread.submit(self._tracker.close)

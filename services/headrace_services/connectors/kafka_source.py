@@ -25,7 +25,7 @@ from confluent_kafka.admin import AdminClient
 from msgspec import Struct
 
 from headrace_dscl.values import format_time
-from headrace_engine.store.keys import SourceKey
+from headrace_engine.storage.keys import SourceKey
 from headrace_services.connectors.kafka_client import WAIT_S, Connection, connected, settings
 from headrace_services.connectors.link import ConnectorError
 from headrace_services.connectors.source_link import SourceLink
@@ -148,7 +148,7 @@ async def source(link: SourceLink) -> None:
 
 
 def _stored_offsets(link: SourceLink) -> dict[int, int]:
-    return dict(link.place.get(SourceKey.POSITION, list) or ())
+    return dict(link.tree.get(SourceKey.POSITION, list) or ())
 
 
 def _reconcile(
@@ -164,8 +164,8 @@ def _reconcile(
     `refused` are the partitions whose stored offsets the broker has just refused.
     """
     offsets = _stored_offsets(link)
-    earlier = link.place.get(SourceKey.TOPIC_IDENTITY, Identity)
-    if earlier is None and SourceKey.IS_NEW in link.place.values:
+    earlier = link.tree.get(SourceKey.TOPIC_IDENTITY, Identity)
+    if earlier is None and SourceKey.IS_NEW in link.tree.values:
         offsets = ends if policy in _LATEST else oldest
     findings = []
     if (earlier and earlier.differs_from(identity)) or offsets.keys() - oldest.keys():
@@ -200,8 +200,8 @@ def _reconcile(
         ]
         where = f"{link.target} at {format_time(link.engine.now())}"
         link.report_gap(where, known, topic=link.target, partitions=moves)
-    link.place.set(SourceKey.TOPIC_IDENTITY, identity)
-    link.place.set(SourceKey.POSITION, list(starts.items()))
+    link.tree.set(SourceKey.TOPIC_IDENTITY, identity)
+    link.tree.set(SourceKey.POSITION, list(starts.items()))
 
 
 def _resume_at(
@@ -244,7 +244,7 @@ async def _consume(
         reached = stored | fetched.offsets
         if reached != stored:
             stored = reached
-            note_offsets = partial(link.place.set, SourceKey.POSITION, list(stored.items()))
+            note_offsets = partial(link.tree.set, SourceKey.POSITION, list(stored.items()))
             await link.store(fetched.payloads, note_offsets)
             consumer.commit(offsets=as_partitions(), asynchronous=True)
         if fetched.errors:

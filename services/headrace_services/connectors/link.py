@@ -4,7 +4,7 @@ import ssl
 from collections.abc import Callable
 
 from headrace_engine.engine import Engine
-from headrace_engine.place import Place
+from headrace_engine.storage.state_tree import StateTree
 from headrace_services.connectors.kinds import TLS_FILES, Connector
 
 BATCH_MESSAGES = 20_000
@@ -23,12 +23,12 @@ class Link:
         stream: str,
         connector: Connector,
         target: str,
-        place: Place,
+        tree: StateTree,
         name: str,
     ) -> None:
         self.engine = engine
         self.stream = engine.log[stream]
-        self.place = place
+        self.tree = tree
         self.url = connector.url
         self.options = connector.options
         self.secrets = connector.secrets

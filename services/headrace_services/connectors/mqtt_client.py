@@ -150,7 +150,7 @@ class Connection:
         self._lost = self._lost or f"the connection was lost ({cause})"
         self._news.set()
 
-    async def until(self, ready: Callable[[], object]) -> None:
+    async def wait_for(self, ready: Callable[[], object]) -> None:
         while True:
             self._news.clear()
             if ready():
@@ -189,7 +189,7 @@ async def connected(link: Link, client_id: str, is_lasting: bool) -> AsyncIterat
     connection.start()
     try:
         try:
-            await connection.until(lambda: connection.greeting is not None)
+            await connection.wait_for(lambda: connection.greeting is not None)
         except DisconnectedError as error:
             hint = "cert_file and key_file" if is_secure else "mqtts://"
             raise ConnectorError(f"{error} before any answer; the server may want {hint}") from None

@@ -17,7 +17,7 @@ from headrace_services.connectors.mqtt_client import (
     connected,
 )
 from headrace_services.connectors.sink_link import SinkLink
-from headrace_services.outputs.screening import screen
+from headrace_services.formats.screening import screen
 
 _HEADER_BYTES = 10
 _TRIES_ALONE = 3
@@ -89,9 +89,9 @@ class _Publisher:
         try:
             for offset, payload in payloads.items():
                 if len(packet_ids) - len(answers) >= connection.in_flight_max:
-                    await connection.until(lambda: len(answers) >= len(packet_ids))
+                    await connection.wait_for(lambda: len(answers) >= len(packet_ids))
                 packet_ids[offset] = connection.client.publish(self._link.target, payload, 1).mid
-            await connection.until(lambda: len(answers) >= len(packet_ids))
+            await connection.wait_for(lambda: len(answers) >= len(packet_ids))
         except DisconnectedError as error:
             lost = error
             await self.connect()

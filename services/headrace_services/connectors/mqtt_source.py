@@ -14,7 +14,7 @@ from paho.mqtt import client as paho
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from headrace_dscl.values import format_time
-from headrace_engine.store.keys import ConnectorKey, SourceKey
+from headrace_engine.storage.keys import ConnectorKey, SourceKey
 from headrace_services.connectors.link import ConnectorError
 from headrace_services.connectors.mqtt_client import Connection, connected
 from headrace_services.connectors.source_link import SourceLink
@@ -46,7 +46,7 @@ async def source(link: SourceLink) -> None:
         await subscriber.subscribe(connection)
         link.report("")
         while True:
-            await connection.until(lambda: connection.messages)
+            await connection.wait_for(lambda: connection.messages)
             await link.room()
             storing = asyncio.create_task(subscriber.store(connection))
             try:
@@ -66,13 +66,13 @@ class _Subscriber:
         self._client_id = client_id
         self._sessions = link.shared.child(ConnectorKey.MQTT_SESSIONS)
         session = self._sessions.get(client_id, Session)
-        if session is None and SourceKey.IS_NEW not in link.place.values:
+        if session is None and SourceKey.IS_NEW not in link.tree.values:
             # Format 1 kept no record. A source that has brought no event may never have connected.
             if not link.stream.head.size:
-                link.place.set(SourceKey.IS_NEW, True)
+                link.tree.set(SourceKey.IS_NEW, True)
             session = Session([link.target])
             self._sessions.set(client_id, session)
-        self._is_new = SourceKey.IS_NEW in link.place.values
+        self._is_new = SourceKey.IS_NEW in link.tree.values
         self._session = session or Session([])
         self._awaited = self._session.last_stored
         """If the server sends this again, then all that it sent before has been stored twice."""
@@ -144,14 +144,16 @@ class _Subscriber:
             self._skips_retained = was_subscribed
         if stale:
             client.unsubscribe(stale)
-        await connection.until(lambda: len(connection.answers) > bool(stale) or connection.is_full)
+        await connection.wait_for(
+            lambda: len(connection.answers) > bool(stale) or connection.is_full
+        )
         code = connection.answers.get(packet_id or 0)
         if code is not None and code.is_failure:
             raise ConnectorError(f"cannot subscribe: {code}")
         if not connection.is_full:
             session.topics = [link.target]
             self._save()
-        link.place.drop(SourceKey.IS_NEW)
+        link.tree.drop(SourceKey.IS_NEW)
 
     async def store(self, connection: Connection) -> None:
         """Store the messages that have come, and acknowledge them."""

@@ -13,7 +13,7 @@ from msgspec import Struct
 from nats.aio.msg import Msg
 from nats.js import api
 
-from headrace_engine.store.keys import SourceKey
+from headrace_engine.storage.keys import SourceKey
 from headrace_services.connectors.source_link import SourceLink
 
 _ROUNDING_S = 2e-6
@@ -80,18 +80,18 @@ class Position:
         return datetime.fromtimestamp(last_time + _ROUNDING_S, UTC)
 
     def save(self) -> None:
-        self._link.place.set(SourceKey.POSITION, [self._born, self.sequence])
-        self._link.place.set(SourceKey.COVERAGE, self.coverage)
+        self._link.tree.set(SourceKey.POSITION, [self._born, self.sequence])
+        self._link.tree.set(SourceKey.COVERAGE, self.coverage)
 
     def resume(
         self, state: api.StreamState, consumers: list[api.ConsumerInfo], oldest_time: float | None
     ) -> None:
         """Take up the stored position. `consumers` are those of ours that the server has."""
-        stored = self._link.place.get(SourceKey.POSITION, list)
+        stored = self._link.tree.get(SourceKey.POSITION, list)
         if stored is None:
             return
         born, sequence = stored
-        coverage = self._link.place.get(SourceKey.COVERAGE, Coverage)
+        coverage = self._link.tree.get(SourceKey.COVERAGE, Coverage)
         is_old_backup = coverage is None and self._link.restored_at is not None
         # An update can change a stream's birth. A consumer that this store made shows that it is the
         # same stream, and so does a message that is no newer than those stored. A consumer that the

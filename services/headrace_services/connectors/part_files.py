@@ -14,13 +14,13 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from headrace_engine.log import BATCH_ROWS_MAX
+from headrace_engine.log.streams import BATCH_ROWS_MAX
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
-from headrace_engine.store.directory import sync_directory
+from headrace_engine.storage.directory import sync_directory
 from headrace_engine.tasks import Scope
 from headrace_services.connectors.sink_link import OFFSET, SinkLink
-from headrace_services.outputs import formats
+from headrace_services.formats import writers
 
 _PART_S = 5.0
 """How long a part gathers events, unless it is full."""
@@ -44,7 +44,7 @@ async def write_parts(link: SinkLink, pattern: Path) -> None:
             await asyncio.to_thread(sync_directory, pattern.parent)
             link.advance(written_to)
             continue
-        if suffix in formats.TABULAR and not any(map(tables.visible, batches)):
+        if suffix in writers.TABULAR and not any(map(tables.visible, batches)):
             _refuse_empty(link, batches)
         elif batches:
             link.maybe_sent = max(link.maybe_sent, stop)
@@ -55,7 +55,7 @@ async def write_parts(link: SinkLink, pattern: Path) -> None:
 async def _read(link: SinkLink, start: int, stop: int, suffix: str) -> list[Table]:
     batches = []
     async for offset, events in link.stream.scan(start, stop):
-        if encodable := link.screen(offset, events, suffix in formats.TABULAR):
+        if encodable := link.screen(offset, events, suffix in writers.TABULAR):
             batches.append(encodable)
     return batches
 
@@ -79,7 +79,7 @@ def _paths(pattern: Path, offset: int) -> tuple[list[Path], Path]:
 
 
 def _encode(batches: list[Table], suffix: str) -> bytes:
-    return formats.encode(tables.with_retracted(tables.concat(batches)), suffix)
+    return writers.encode(tables.with_retracted(tables.concat(batches)), suffix)
 
 
 def _write(path: Path, batches: list[Table]) -> None:
@@ -122,8 +122,8 @@ def _records(data: bytes, suffix: str) -> Any:
         import pyarrow.parquet
 
         return pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
-    if suffix in formats.CELLS:
-        header, *rows = formats.split_records(data, suffix)
+    if suffix in writers.CELLS:
+        header, *rows = writers.split_records(data, suffix)
         return [(header, row) for row in rows]
     if suffix == ".json":
         return msgspec.json.decode(data, type=list[Any])

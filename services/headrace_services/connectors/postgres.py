@@ -15,11 +15,11 @@ import asyncpg
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.keyed import columns
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, RETRACTED, Column, Table
-from headrace_engine.store.hosts import Hosts
-from headrace_engine.store.keys import SinkKey
+from headrace_engine.storage.hosts import Hosts
+from headrace_engine.storage.keys import SinkKey
+from headrace_engine.streaming.state_backend import columns
 from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError
 from headrace_services.connectors.postgres_errors import (
     RowError,
@@ -72,7 +72,7 @@ class _Writer:
     async def write(self, offset: int, events: Table) -> None:
         link = self._link
         self._refused = {}
-        known = link.place.get(SinkKey.COLUMNS, list[str]) or []
+        known = link.tree.get(SinkKey.COLUMNS, list[str]) or []
         async with self._db.transaction():
             await self._begin()
             await self._table.refresh()
@@ -82,7 +82,7 @@ class _Writer:
             await self._guard.note_batch(offset + events.num_rows - 1)
         await self._guard.note_commit()
         if new := ({*tables.visible(rows)} & {*self._table.columns}) - {*known}:
-            link.place.set(SinkKey.COLUMNS, [*known, *sorted(new)])
+            link.tree.set(SinkKey.COLUMNS, [*known, *sorted(new)])
         for number, reason in sorted(self._refused.items()):
             link.refuse(number, jsonrows.json_lines(events.slice(number - offset, 1)), reason)
 

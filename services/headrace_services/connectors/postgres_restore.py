@@ -16,7 +16,7 @@ from typing import Any
 import asyncpg
 from msgspec import Struct
 
-from headrace_engine.store.keys import SinkKey
+from headrace_engine.storage.keys import SinkKey
 from headrace_services.connectors.postgres_errors import savepoint
 from headrace_services.connectors.postgres_table import ID, TargetTable
 from headrace_services.connectors.sink_link import SinkLink
@@ -61,7 +61,7 @@ class RestoreGuard:
         self._writer = os.urandom(8).hex()
         self._progress: str | None = None
         """The table of notes, in SQL. None if this role may not have one."""
-        self._foreign = link.place.get(SinkKey.FOREIGN, list[Foreign]) or []
+        self._foreign = link.tree.get(SinkKey.FOREIGN, list[Foreign]) or []
 
     async def open(self) -> None:
         """Compare the last note with the store. What this stores must be durable before any write."""
@@ -72,7 +72,7 @@ class RestoreGuard:
             query = f"SELECT * FROM {self._progress} WHERE name = $1"
             note = await self._db.fetchrow(query, link.name)
         now = await self._db.fetchval(_NEXT_XID)
-        known = link.place.get(SinkKey.NEXT_XID, int)
+        known = link.tree.get(SinkKey.NEXT_XID, int)
         oldest = now - _XIDS // 2
         writers = [self._writer]
         self._foreign = [span for span in self._foreign if oldest < span.stop <= now]
@@ -80,7 +80,7 @@ class RestoreGuard:
             del self._foreign[:-_UNPROVEN_SPANS_MAX]
         if note is None:
             if known is None:
-                link.place.set(SinkKey.NEXT_XID, now)
+                link.tree.set(SinkKey.NEXT_XID, now)
                 if link.restored_at is not None:
                     self._add(Foreign(max(oldest, 0), now, round(link.restored_at * 1e6)))
             elif not self._progress:
@@ -89,8 +89,8 @@ class RestoreGuard:
             writers.append(note["writer"])
         else:
             self._add(Foreign(max(known or 0, oldest), now, note["written_us"]))
-        link.place.set(SinkKey.WRITERS, writers)
-        link.place.set(SinkKey.FOREIGN, self._foreign)
+        link.tree.set(SinkKey.WRITERS, writers)
+        link.tree.set(SinkKey.FOREIGN, self._foreign)
 
     async def _open_progress(self) -> str | None:
         name = f"{self._table.schema}.{PROGRESS_TABLE}"
@@ -112,14 +112,14 @@ class RestoreGuard:
         return name
 
     def _is_ours(self, note: Any) -> bool:
-        writers = self._link.place.get(SinkKey.WRITERS, list[str]) or []
+        writers = self._link.tree.get(SinkKey.WRITERS, list[str]) or []
         last_event = self._link.event_id(note["last_offset"])
         return note["writer"] in writers and note["last_event"] == last_event
 
     def _add(self, span: Foreign) -> None:
         if span.start < span.stop:
             self._foreign = [*(old for old in self._foreign if old.start != span.start), span]
-            self._link.place.set(SinkKey.FOREIGN, self._foreign)
+            self._link.tree.set(SinkKey.FOREIGN, self._foreign)
 
     def protects(self, row: str, about_us: str) -> str | None:
         """SQL for whether another copy wrote that row after that time. None if no row is protected."""
@@ -151,11 +151,11 @@ class RestoreGuard:
         """
         self._second_db = self._second_db or await self._connect()
         above = await self._second_db.fetchval("SELECT txid_current()")
-        self._link.place.set(SinkKey.NEXT_XID, above)
+        self._link.tree.set(SinkKey.NEXT_XID, above)
         await self._link.engine.journal.durable()
 
     async def note_commit(self) -> None:
-        self._link.place.set(SinkKey.NEXT_XID, await self._db.fetchval(_NEXT_XID))
+        self._link.tree.set(SinkKey.NEXT_XID, await self._db.fetchval(_NEXT_XID))
 
     @asynccontextmanager
     async def across_rewrite(self) -> AsyncIterator[None]:

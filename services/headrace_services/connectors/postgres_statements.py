@@ -4,9 +4,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl.expressions.sql import named
-from headrace_engine.keyed import columns
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
+from headrace_engine.streaming.state_backend import columns
 from headrace_services.connectors.postgres_table import TargetTable
 from headrace_services.connectors.sink_link import OFFSET
 

@@ -22,13 +22,13 @@ from msgspec.structs import replace
 
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import REVISED, Table
-from headrace_engine.store.directory import sync_directory
-from headrace_engine.store.keys import SinkKey
+from headrace_engine.storage.directory import sync_directory
+from headrace_engine.storage.keys import SinkKey
 from headrace_engine.tasks import Scope
 from headrace_services.connectors.link import ConnectorError
+from headrace_services.connectors.output_file import Output
 from headrace_services.connectors.sink_link import CONFLICT, OFFSET, SinkLink
-from headrace_services.outputs import formats
-from headrace_services.outputs.output import Output
+from headrace_services.formats import writers
 
 _REST = 10
 """After writing a file anew, a sink rests this many times as long."""
@@ -81,7 +81,7 @@ class SingleFile:
         self._path = path.resolve()  # A symbolic link stays one.
         self._partial = self._path.with_name(f".partial.{path.name}")
         self._suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        self._is_appendable = path.suffix.lower() not in (*formats.WHOLE, ".gz")
+        self._is_appendable = path.suffix.lower() not in (*writers.WHOLE, ".gz")
         self._stamp: _Stamp | None = None
         """Of the file when it was last inspected or written."""
         self._content: Content | None = None
@@ -89,7 +89,7 @@ class SingleFile:
 
     async def keep_up(self) -> None:
         link = self._link
-        link.place.set(SinkKey.REWRITES, True)
+        link.tree.set(SinkKey.REWRITES, True)
         while await link.stream.has(link.delivered, Scope()):
             if _Stamp.of(self._path) != self._stamp:
                 await self._inspect()
@@ -109,13 +109,13 @@ class SingleFile:
                 await link.rest(_REST * (time.monotonic() - began))
 
     def _screen(self, offset: int, events: Table) -> Table:
-        return self._link.screen(offset, events, self._suffix in formats.TABULAR)
+        return self._link.screen(offset, events, self._suffix in writers.TABULAR)
 
     def _record(self, content: Content) -> None:
         self._content = content
-        self._link.place.set(SinkKey.CONTENT, content)
-        self._link.place.drop(SinkKey.REPLACEMENT)
-        self._link.place.drop(SinkKey.FORMAT_1_FILE)
+        self._link.tree.set(SinkKey.CONTENT, content)
+        self._link.tree.drop(SinkKey.REPLACEMENT)
+        self._link.tree.drop(SinkKey.FORMAT_1_FILE)
 
     def _check_unchanged(self, file: Path | int) -> None:
         if _Stamp.of(file) != self._stamp:
@@ -126,14 +126,14 @@ class SingleFile:
     def _can_append(self, content: Content, events: Table) -> bool:
         if not (self._is_appendable and content.size) or tables.flag(events, REVISED) is not None:
             return False
-        return self._suffix not in formats.CELLS or {*tables.visible(events)} <= {*content.columns}
+        return self._suffix not in writers.CELLS or {*tables.visible(events)} <= {*content.columns}
 
     def _encode(self, content: Content, events: Table) -> bytes:
-        if self._suffix in formats.CELLS:
+        if self._suffix in writers.CELLS:
             nulls = pa.nulls(events.num_rows)
             given = tables.columns_of(events)
             events = pa.table({name: given.get(name, nulls) for name in content.columns})
-        return formats.encode(events, self._suffix, is_started=True)
+        return writers.encode(events, self._suffix, is_started=True)
 
     def _append(self, content: Content, events: Table) -> Content:
         data = self._encode(content, events)
@@ -164,7 +164,7 @@ class SingleFile:
         link = self._link
         stop = link.stream.head.size
         content = await self._render(stop)
-        link.place.set(SinkKey.REPLACEMENT, Replacement(content, stop))
+        link.tree.set(SinkKey.REPLACEMENT, Replacement(content, stop))
         self._check_unchanged(self._path)
         kept = None
         if self._holds_more_than(content):
@@ -228,11 +228,11 @@ class SingleFile:
     async def _known_start(self, size: int) -> Content | None:
         """What the sink has written, if the file still begins with that."""
         link = self._link
-        content = link.place.get(SinkKey.CONTENT, Content) or await self._format_1_content(size)
+        content = link.tree.get(SinkKey.CONTENT, Content) or await self._format_1_content(size)
         is_old = await self._begins_with(content, size)
         if is_old and content.size == size:
             return content
-        replacement = link.place.get(SinkKey.REPLACEMENT, Replacement)
+        replacement = link.tree.get(SinkKey.REPLACEMENT, Replacement)
         if replacement and await self._begins_with(replacement.content, size):
             await asyncio.to_thread(sync_directory, self._path.parent)
             self._record(replacement.content)
@@ -249,7 +249,7 @@ class SingleFile:
         """Format 1 has no checksum, so the delivered events are written again to get one."""
         content = await self._render(self._link.delivered)
         self._partial.unlink()
-        recorded_size, columns = self._link.place.get(SinkKey.FORMAT_1_FILE, list) or (0, [])
+        recorded_size, columns = self._link.tree.get(SinkKey.FORMAT_1_FILE, list) or (0, [])
         if recorded_size != size or await self._begins_with(content, size):
             return content
         # The size is reason enough to append to the file, but not to destroy it.
@@ -279,8 +279,8 @@ class SingleFile:
         with self._path.open("r+b") as file:
             self._check_unchanged(file.fileno())
             file.seek(content.size)
-            for record in formats.split_records(self._encode(content, events), self._suffix):
-                found = file.read(len(record)) if self._suffix in formats.CELLS else file.readline()
+            for record in writers.split_records(self._encode(content, events), self._suffix):
+                found = file.read(len(record)) if self._suffix in writers.CELLS else file.readline()
                 if found and found != record and record.startswith(found):
                     _write_durably(file, record[len(found) :])  # A crash cut it short.
                     self._stamp = _Stamp.of(file.fileno())
@@ -294,7 +294,7 @@ class SingleFile:
 
     def _is_same_json(self, line: bytes, record: bytes) -> bool:
         """Small and large batches have different encoders, which spell some values differently."""
-        if self._suffix in formats.CELLS or not line.endswith(b"\n"):
+        if self._suffix in writers.CELLS or not line.endswith(b"\n"):
             return False
         try:
             return bool(msgspec.json.decode(line) == msgspec.json.decode(record))

@@ -14,16 +14,16 @@ from msgspec import Struct
 
 from headrace_dscl.network import digest
 from headrace_engine.engine import Engine
-from headrace_engine.log import Sealed, dead_letters
-from headrace_engine.place import Place
+from headrace_engine.log.streams import EncodedBatch, dead_letters
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import IDENTITY, Column, Table
 from headrace_engine.stages import DEAD_LETTERS
-from headrace_engine.store.keys import ConnectorKey, SinkKey
-from headrace_engine.tasks import Bell, Scope
+from headrace_engine.storage.keys import ConnectorKey, SinkKey
+from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.tasks import Condition, Scope
 from headrace_services.connectors.kinds import Connector
 from headrace_services.connectors.link import Link
-from headrace_services.outputs import screening
+from headrace_services.formats import screening
 
 OFFSET = tables.HIDDEN + "offset"
 """The column in which `screen` gives each event's offset."""
@@ -46,7 +46,7 @@ class IdPrefix(Struct, frozen=True):
     name: str
 
 
-class _Listener(Bell):
+class _Listener(Condition):
     """Calls a function as soon as a stream changes, so that what it stores joins that commit."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
@@ -73,9 +73,9 @@ def _unbroken_runs(events: Table) -> list[Table]:
     return [events[start:stop] for start, stop in pairwise([0, *cuts, events.num_rows])]
 
 
-def needed_from(place: Place) -> int:
+def needed_from(tree: StateTree) -> int:
     """The offset from which the sink with that state still needs its stream's events."""
-    return 0 if SinkKey.REWRITES in place.values else place.get(SinkKey.DELIVERED, int) or 0
+    return 0 if SinkKey.REWRITES in tree.values else tree.get(SinkKey.DELIVERED, int) or 0
 
 
 class SinkLink(Link):
@@ -87,36 +87,36 @@ class SinkLink(Link):
         stream: str,
         connector: Connector,
         target: str,
-        place: Place,
+        tree: StateTree,
         name: str,
         restored_size: int | None = None,
     ) -> None:
         """`restored_size`: that of the stream when the store was first restored from a backup."""
-        super().__init__(engine, stream, connector, target, place, name)
-        self.restored_at = place.get(ConnectorKey.RESTORED, float)
+        super().__init__(engine, stream, connector, target, tree, name)
+        self.restored_at = tree.get(ConnectorKey.RESTORED, float)
         """When this sink's state was last restored from a backup."""
         self._skip_expired()
         self.is_hurried = False
         """It is being waited for."""
-        self.moved = Bell()
+        self.moved = Condition()
         self._prefixes = self._begin_prefix(restored_size)
         self.maybe_sent = self._prefixes[-1].start
         """The other side may have the events before this offset, though they are not recorded as delivered."""
         self._extend_prefix()
         self._listener = _Listener(self._extend_prefix)
-        self.stream.bells.add(self._listener)
+        self.stream.conditions.add(self._listener)
 
     def close(self) -> None:
-        self.stream.bells.discard(self._listener)
+        self.stream.conditions.discard(self._listener)
 
     def _skip_expired(self) -> None:
         """Retention waits only for a sink that is tied. A new one starts from the oldest event."""
         stream = self.stream.name
         oldest = self.stream.head.first
-        due = self.place.get(SinkKey.DELIVERED, int)
+        due = self.tree.get(SinkKey.DELIVERED, int)
         if due is not None and due >= oldest:
             return
-        self.place.set(SinkKey.DELIVERED, oldest)
+        self.tree.set(SinkKey.DELIVERED, oldest)
         if due is not None:
             last = oldest - 1
             message = (
@@ -128,25 +128,25 @@ class SinkLink(Link):
 
     def _begin_prefix(self, restored_size: int | None) -> list[IdPrefix]:
         """The new prefix takes in the events that were appended while no sink was running."""
-        start = self.place.get(SinkKey.ID_PREFIX_END, int)
+        start = self.tree.get(SinkKey.ID_PREFIX_END, int)
         if start is None and self.restored_at is not None:
             # The original gave the ids of format 1 to other events at the offsets after the backup.
             start = restored_size
         if start is None:
             start = self.stream.head.size
         # Format 1 has no prefixes, and names all events after the link.
-        prefixes = self.place.get(SinkKey.ID_PREFIXES, list[IdPrefix]) or [IdPrefix(0, self.name)]
+        prefixes = self.tree.get(SinkKey.ID_PREFIXES, list[IdPrefix]) or [IdPrefix(0, self.name)]
         prefixes = [prefix for prefix in prefixes if prefix.start < start]
         prefixes.append(IdPrefix(start, f"headrace-{os.urandom(7).hex()}"))
         # The id of the last event delivered shows whether the other side is where we left it.
         while len(prefixes) > 1 and prefixes[1].start < self.delivered:
             del prefixes[0]
-        self.place.set(SinkKey.ID_PREFIXES, prefixes)
+        self.tree.set(SinkKey.ID_PREFIXES, prefixes)
         return prefixes
 
     def _extend_prefix(self) -> None:
-        if self.place.get(SinkKey.ID_PREFIX_END, int) != self.stream.head.size:
-            self.place.set(SinkKey.ID_PREFIX_END, self.stream.head.size)
+        if self.tree.get(SinkKey.ID_PREFIX_END, int) != self.stream.head.size:
+            self.tree.set(SinkKey.ID_PREFIX_END, self.stream.head.size)
 
     def event_id(self, offset: int) -> str:
         """Names an event to the other side, the same each time that it is sent."""
@@ -163,7 +163,7 @@ class SinkLink(Link):
 
     @property
     def delivered(self) -> int:
-        return self.stream.first_from(self.place.get(SinkKey.DELIVERED, int) or 0)
+        return self.stream.first_from(self.tree.get(SinkKey.DELIVERED, int) or 0)
 
     def connected(self) -> None:
         """With events waiting, only their delivery shows that all is well."""
@@ -171,15 +171,15 @@ class SinkLink(Link):
             self.report("")
 
     def advance(self, offset: int) -> None:
-        self.place.set(SinkKey.DELIVERED, offset)
+        self.tree.set(SinkKey.DELIVERED, offset)
         self.report("")
-        self.moved.ring()
+        self.moved.notify_all()
 
     async def rest(self, seconds: float) -> None:
         """Wait that long, unless the sink is being waited for."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self.moved.until(lambda: self.is_hurried, Scope())
+                await self.moved.wait_for(lambda: self.is_hurried, Scope())
 
     async def batches(self, rows_max: int) -> AsyncIterator[tuple[int, Table]]:
         """Durable events, each batch with its offset. Asking for the next says that one was delivered."""
@@ -204,9 +204,9 @@ class SinkLink(Link):
         events = events.append_column(OFFSET, pa.arange(offset, offset + events.num_rows))
         encodable, reasons = screening.screen(events, takes_any_decimal)
         for row, reason in sorted(reasons.items()):
-            if offset + row >= (self.place.get(SinkKey.SCREENED, int) or 0):
+            if offset + row >= (self.tree.get(SinkKey.SCREENED, int) or 0):
                 self.refuse(offset + row, screening.describe(events.take([row])), reason)
-                self.place.set(SinkKey.SCREENED, offset + row + 1)
+                self.tree.set(SinkKey.SCREENED, offset + row + 1)
         return encodable
 
     def refuse(self, offset: int, record: bytes, reason: str) -> None:
@@ -224,5 +224,5 @@ class SinkLink(Link):
             "record": msgspec.json.decode(record),
         }
         self.engine.log[DEAD_LETTERS].append(
-            Sealed.of(dead_letters([letter], round(self.engine.now() * 1e6)))
+            EncodedBatch.of(dead_letters([letter], round(self.engine.now() * 1e6)))
         )

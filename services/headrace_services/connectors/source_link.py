@@ -6,10 +6,10 @@ from typing import Any
 
 from headrace_engine.engine import Engine
 from headrace_engine.incidents import Incident
-from headrace_engine.place import Place
-from headrace_services.capture.inlet import Inlet, messages_as_lines
+from headrace_engine.storage.state_tree import StateTree
 from headrace_services.connectors.kinds import Connector
 from headrace_services.connectors.link import Link
+from headrace_services.ingest.stream_writer import StreamWriter, messages_as_lines
 
 SOURCE_GAP = "headrace.source-gap"
 _DISK_POLL_S = 1.0
@@ -31,17 +31,17 @@ class SourceLink(Link):
         stream: str,
         connector: Connector,
         target: str,
-        place: Place,
+        tree: StateTree,
         name: str,
-        inlet: Inlet,
+        stream_writer: StreamWriter,
         is_once: bool,
-        shared: Place | None = None,
+        shared: StateTree | None = None,
         restored_at: float | None = None,
     ) -> None:
-        super().__init__(engine, stream, connector, target, place, name)
-        self.inlet = inlet
+        super().__init__(engine, stream, connector, target, tree, name)
+        self.stream_writer = stream_writer
         self.is_once = is_once
-        self.shared = shared or place
+        self.shared = shared or tree
         """The state that all sources of this connector share, those that have ended included."""
         self.restored_at = restored_at
         """When this store was last restored from a backup."""
@@ -62,7 +62,7 @@ class SourceLink(Link):
 
     async def drain(self) -> None:
         """Wait for the events that a cancelled source has handed over, and so for its offset."""
-        await self.inlet.publish_read(None, b"", "", lambda receipt: None)
+        await self.stream_writer.publish_read(None, b"", "", lambda receipt: None)
 
     async def room(self) -> None:
         while self.engine.disk_is_low():
@@ -77,6 +77,8 @@ class SourceLink(Link):
     ) -> None:
         """Return once these messages are durable. What `on_commit` stores commits with them."""
         await self.room()
-        lines = messages_as_lines(payloads, topics, "value" in self.inlet.known.declared.types)
-        await self.inlet.publish_read(None, lines, "", lambda receipt: on_commit())
+        lines = messages_as_lines(
+            payloads, topics, "value" in self.stream_writer.known.declared.types
+        )
+        await self.stream_writer.publish_read(None, lines, "", lambda receipt: on_commit())
         self.report("")

@@ -46,11 +46,13 @@ class Case:
         if symptom not in upstream:
             self._reasons[symptom][earlier] = None
 
-    def suspect(self, name: str, symptom: str, suspect: Suspect, has_alibi: bool = False) -> None:
+    def suspect(
+        self, name: str, symptom: str, suspect: Suspect, has_counter_evidence: bool = False
+    ) -> None:
         """One name is one suspect, however many symptoms it would explain. An alibi is a success that it would have prevented."""
         self._suspects.setdefault(name := f"suspect {name}", suspect)
         self.follows(symptom, name)
-        self._alibis |= {name} if has_alibi else set()
+        self._alibis |= {name} if has_counter_evidence else set()
 
     def solve(self) -> dict[str, Any]:
         """It blocks."""

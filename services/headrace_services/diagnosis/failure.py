@@ -10,25 +10,36 @@ from headrace_broker.faults import Fault
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.common import Step
 from headrace_dscl.values import format_time
-from headrace_engine.lifecycle import State
-from headrace_engine.run import Run
-from headrace_engine.store import AttemptRecord
+from headrace_engine.storage import AttemptRecord
+from headrace_engine.workflow.lifecycle import State
+from headrace_engine.workflow.run import Run
 from headrace_services.diagnosis.case import Case, Suspect
-from headrace_services.diagnosis.scene import Scene
+from headrace_services.diagnosis.evidence import EvidenceSource
 
 
 class Failure:
     def __init__(
-        self, scene: Scene, case: Case, run: Run, fault: Fault, records: Sequence[AttemptRecord]
+        self,
+        evidence: EvidenceSource,
+        case: Case,
+        run: Run,
+        fault: Fault,
+        records: Sequence[AttemptRecord],
     ) -> None:
-        self.scene, self.case, self.run, self.fault, self.records = scene, case, run, fault, records
+        self.evidence, self.case, self.run, self.fault, self.records = (
+            evidence,
+            case,
+            run,
+            fault,
+            records,
+        )
         self.step = run.network.steps.get(fault.activity or "") or run.network.document.composition
         turn = f", turn {'.'.join(map(str, fault.turn))}" if fault.turn else ""
         words = f"{run.network.name}: {self.step.id}{turn}"
         self.symptom = case.saw(f"{run.id} {self.step.id}{turn}", words)
         self.own = [record for record in records if record.activity == self.step.id]
         self.record = next((record for record in reversed(self.own) if record.fault), None)
-        self.time = self.record.started if self.record else run.failed_at or scene.engine.now()
+        self.time = self.record.started if self.record else run.failed_at or evidence.engine.now()
         self.inputs: dict[str, Any] = msgspec.json.decode(
             (self.record and self.record.inputs) or b"{}"
         )
@@ -65,7 +76,7 @@ class Failure:
         suggestion: str,
         check: str,
         *,
-        has_alibi: bool = False,
+        has_counter_evidence: bool = False,
         evidence: dict[str, Any] | None = None,
         **where: Any,
     ) -> None:
@@ -84,4 +95,4 @@ class Failure:
             type, chance, f"{cause} {explanation}".strip(), f"{remedy} {suggestion}".strip(), check,
             fault.kind, evidence=seen | (evidence or {}), **here | where,
         )  # fmt: skip
-        self.case.suspect(name, self.symptom, suspect, has_alibi)
+        self.case.suspect(name, self.symptom, suspect, has_counter_evidence)

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from headrace_dscl.declare import Element
 from headrace_dscl.expressions import Expression
-from headrace_engine.log import Stream
+from headrace_engine.log.streams import Stream
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import ARRIVED, Table
 

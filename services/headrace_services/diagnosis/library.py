@@ -130,7 +130,7 @@ class Model:
 
         With `minimal`, none that holds another.
         """
-        self._vet()
+        self._validate()
         costs, found = (
             {action: cost for action, (_, cost) in self.causes.items()},
             list[Diagnosis](),
@@ -155,7 +155,7 @@ class Model:
             min(telling, key=lambda job: abs(2 * blamed[job] - len(found)), default=None),
         )
 
-    def _vet(self) -> None:
+    def _validate(self) -> None:
         """A job that could never begin would look like one that is well."""
         owners = {
             fluent: name

@@ -6,32 +6,35 @@ from typing import Any
 from headrace_broker.survey import absence
 from headrace_dscl.elements.common import Labels, Step
 from headrace_dscl.values import format_time
-from headrace_engine.run import Run
+from headrace_engine.workflow.run import Run
 from headrace_services.diagnosis.case import Suspect
+from headrace_services.diagnosis.evidence import EvidenceSource
 from headrace_services.diagnosis.failure import Failure
-from headrace_services.diagnosis.scene import Scene
 
 _LEFT = {"expired": "its lease ran out", "removed": "it was removed"}
 
 
-def outage(scene: Scene, service: str, resume: list[list[str]], labels: Labels = ()) -> Suspect:
-    roster, evidence = scene.engine.broker.registry.rosters[service], {}
-    why = absence(roster, labels, asyncio.get_running_loop().time())
+def outage(
+    evidence: EvidenceSource, service: str, resume: list[list[str]], labels: Labels = ()
+) -> Suspect:
+    balancer = evidence.engine.broker.registry.balancers[service]
+    facts = {}
+    why = absence(balancer, labels, asyncio.get_running_loop().time())
     words, commands = f"Start an endpoint of {service}", resume
-    if roster.members and not roster.matching(labels):
+    if balancer.members and not balancer.matching(labels):
         words = f"Register an endpoint of {service} with those labels, or change them"
-    elif drained := [member for member in roster.members if member.drained]:
+    elif drained := [member for member in balancer.members if member.drained]:
         words = f"If {service} may be called again"
         commands = [["drain", service, drained[0].name, "--undo"], *resume]
-    elif not roster.members and (left := scene.departures and scene.departures(service)):
+    elif not balancer.members and (left := evidence.departures and evidence.departures(service)):
         last = left[-1]
         why = f"{_LEFT.get(last.why, last.why)} at {format_time(round(last.time))}, at {last.url}"
         words = f"Find out why {last.url} has stopped registering, and start it"
-        evidence = {"endpoint": last.url, "left": format_time(last.time)}
-    elif roster.members:
-        why = why or "; ".join(m.last_failure for m in roster.members if m.ejection_s)[:300]
+        facts = {"endpoint": last.url, "left": format_time(last.time)}
+    elif balancer.members:
+        why = why or "; ".join(m.last_failure for m in balancer.members if m.ejection_s)[:300]
     has_live = any(
-        member.is_open(asyncio.get_running_loop().time()) for member in roster.matching(labels)
+        member.is_open(asyncio.get_running_loop().time()) for member in balancer.matching(labels)
     )
     explanation = (
         f"The service {service} {'had' if has_live else 'has'} no live endpoint"
@@ -42,17 +45,17 @@ def outage(scene: Scene, service: str, resume: list[list[str]], labels: Labels =
         "service-down",
         0.5,
         f"{explanation}.",
-        scene.advice(words, *commands),
+        evidence.advice(words, *commands),
         check,
         "unavailable",
         service=service,
-        evidence=evidence,
+        evidence=facts,
     )
 
 
-def is_table(scene: Scene, run: Run, name: str | None) -> bool:
+def is_table(evidence: EvidenceSource, run: Run, name: str | None) -> bool:
     """Whether what a fault or a wait names as its service is a table."""
-    return name in scene.engine.tables and name not in run.network.services
+    return name in evidence.engine.tables and name not in run.network.services
 
 
 def table_outage(table: str, reason: str, run: Run) -> Suspect:
@@ -70,19 +73,19 @@ def table_outage(table: str, reason: str, run: Run) -> Suspect:
 
 def suspect_service(failure: Failure) -> bool:
     """Says whether that leaves room for nothing else."""
-    fault, scene = failure.fault, failure.scene
-    if fault.service and is_table(scene, failure.run, fault.service):
+    fault, evidence = failure.fault, failure.evidence
+    if fault.service and is_table(evidence, failure.run, fault.service):
         suspect = table_outage(fault.service, fault.message, failure.run)
         failure.case.suspect(f"table {fault.service}", failure.symptom, suspect)
         return True
     if fault.kind == "timeout" and not fault.service:  # A block may have waited for one.
-        rosters = scene.engine.broker.registry.rosters
+        balancers = evidence.engine.broker.registry.balancers
         for step in failure.run.network.reach(failure.step, False):
             name = getattr(step, "service", "")
             if (
                 isinstance(step, Step)
                 and name
-                and all(m.ejection_s or not m.is_live for m in rosters[name].members)
+                and all(m.ejection_s or not m.is_live for m in balancers[name].members)
             ):
                 _suspect_outage(failure, name, step)
     if not (service := fault.service) or fault.kind == "constraint":
@@ -104,7 +107,7 @@ def suspect_service(failure: Failure) -> bool:
         failure.suspect(
             f"credentials {service}", "credentials", 0.4,
             f"The service {service} {story}: {fault.message}",
-            scene.advice(f"Renew the key for {service}; one in headrace.toml is read at a restart", *failure.resume),
+            evidence.advice(f"Renew the key for {service}; one in headrace.toml is read at a restart", *failure.resume),
             f"Call {service} by hand with the same key.", evidence={"last_success": before[-1] if before else None},
         )  # fmt: skip
         return True
@@ -112,14 +115,14 @@ def suspect_service(failure: Failure) -> bool:
         how = "does not answer in time" if fault.kind == "timeout" else "is not available"
         failure.suspect(
             f"down {service}", "service-down", 0.2, f"The service {service} {how}: {fault.message}",
-            scene.advice(f"Look at the load and the log of {service}", *failure.resume), f"See whether {service} answers at all.",
+            evidence.advice(f"Look at the load and the log of {service}", *failure.resume), f"See whether {service} answers at all.",
         )  # fmt: skip
         return True
     return False
 
 
 def _suspect_outage(failure: Failure, service: str, step: Step) -> None:
-    down = outage(failure.scene, service, failure.resume, getattr(step, "labels", ()))
+    down = outage(failure.evidence, service, failure.resume, getattr(step, "labels", ()))
     where: dict[str, Any] = (
         {} if step is failure.step else {"service": service, "activity": step.id}
     )
@@ -130,8 +133,8 @@ def _suspect_outage(failure: Failure, service: str, step: Step) -> None:
 
 
 def _suspect_endpoint(failure: Failure, service: str) -> None:
-    scene, address = failure.scene, failure.fault.endpoint
-    members = scene.engine.broker.registry.rosters[service].members
+    evidence, address = failure.evidence, failure.fault.endpoint
+    members = evidence.engine.broker.registry.balancers[service].members
     this = next((member for member in members if member.endpoint.address == address), None)
     records = [
         record for record in failure.records if record.service == service and record.endpoint
@@ -171,7 +174,7 @@ def _suspect_endpoint(failure: Failure, service: str) -> None:
     failure.suspect(
         f"endpoint {service} {address}", "bad-endpoint", 0.45 if is_marked else 0.1 if well and failure.fault.kind != "rejected" else 0.02,
         f"The endpoint {address} of {service} has failed {failures} of {calls} calls{beside}: {failure.fault.message}",
-        scene.advice(f"Look at the log of {address}", *drain, *failure.resume),
+        evidence.advice(f"Look at the log of {address}", *drain, *failure.resume),
         f"Make the same call at another endpoint of {service} than {address}.",
-        has_alibi=elsewhere, evidence={"healthy_endpoints": sorted(filter(None, well)) or None},
+        has_counter_evidence=elsewhere, evidence={"healthy_endpoints": sorted(filter(None, well)) or None},
     )  # fmt: skip

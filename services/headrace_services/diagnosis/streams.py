@@ -13,27 +13,27 @@ from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.stages import InvokeStage, Stage
 from headrace_dscl.errors import DocumentError, suggest
 from headrace_dscl.values import format_time
-from headrace_engine.lifecycle import ENDED, State
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import ARRIVED
-from headrace_engine.run import Run
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS
-from headrace_engine.store import RunFilter
+from headrace_engine.storage import RunFilter
+from headrace_engine.workflow.lifecycle import ENDED, State
+from headrace_engine.workflow.run import Run
 from headrace_services.diagnosis import fields
 from headrace_services.diagnosis.case import Suspect
 from headrace_services.diagnosis.failure import Failure
 from headrace_services.diagnosis.values import diff, last_change, undoing
 
 if TYPE_CHECKING:
-    from headrace_services.diagnosis.inquiry import Inquiry
+    from headrace_services.diagnosis.root_cause import RootCauseAnalysis
 
 _RUNS_MAX, _LETTERS = 200, 1000
 
 
 class Upstream:
-    def __init__(self, inquiry: "Inquiry") -> None:
-        self._inquiry, self._scene, self._case = inquiry, inquiry.scene, inquiry.case
-        self._engine = inquiry.scene.engine
+    def __init__(self, analysis: "RootCauseAnalysis") -> None:
+        self._analysis, self._evidence, self._case = analysis, analysis.evidence, analysis.case
+        self._engine = analysis.evidence.engine
         self._streams: dict[str, list[str]] = {}
         self._gone: dict[str, list[fields.Gone]] = {}
         self._runs: list[Run] | None = None
@@ -42,15 +42,15 @@ class Upstream:
     async def _writers(self, stream: str) -> list[tuple[Run, Pipeline]]:
         """Of the runs in memory, and the newest that are not."""
         if self._runs is None:
-            self._runs = [run for run in self._scene.live.values() if run.network.feeds]
+            self._runs = [run for run in self._evidence.live.values() if run.network.feeds]
             writes: dict[tuple[str, str], bool] = {}
             for state in State.FAILED, State.STOPPED, State.WAITING, State.INITIALISED:
                 for record in await self._engine.store.runs(RunFilter(states=(state,)), _RUNS_MAX):
                     with suppress(DocumentError):
-                        if record.id not in self._scene.live and writes.get(
+                        if record.id not in self._evidence.live and writes.get(
                             kind := (record.document, record.name), True
                         ):
-                            run = await self._scene.run(record)
+                            run = await self._evidence.run(record)
                             writes[kind] = bool(run.network.feeds)
                             self._runs.append(run)
         return [
@@ -68,7 +68,7 @@ class Upstream:
             self._streams[name], symptom, earlier = [], f"stream {name}", []
             for run, pipeline in await self._writers(name):
                 earlier += await self.of_pipeline(run, pipeline)
-            for tie in self._scene.ties():
+            for tie in self._evidence.ties():
                 if (tie["stream"], tie["way"]) == (name, "source") and tie["reason"]:
                     earlier.append(
                         source := self._case.saw(f"source {name}", f"the source {tie['connector']}")
@@ -89,7 +89,7 @@ class Upstream:
     async def of_pipeline(self, run: Run, pipeline: Pipeline) -> list[str]:
         """The symptoms that keep rows from coming out of it."""
         own = {part.id for part in within(pipeline, Step)}
-        troubles = await self._inquiry.troubles(run)
+        troubles = await self._analysis.troubles(run)
         found = [s for s, step in troubles if step in own or not run.active[pipeline.id]]
         if not found and run.state in (State.STOPPED, State.INITIALISED):
             command = "resume" if run.state is State.STOPPED else "start"
@@ -97,7 +97,7 @@ class Upstream:
                 symptom := self._case.saw(f"{run.id} rests", f"{run.network.name}: {pipeline.id}")
             )
             explanation = f"The run of {run.network.name} is {run.state}."
-            advice = self._scene.advice("If it is meant to run", [command, run.id])
+            advice = self._evidence.advice("If it is meant to run", [command, run.id])
             self._case.suspect(
                 symptom,
                 symptom,
@@ -146,7 +146,7 @@ class Upstream:
 
     async def about_fields(self, stream: str) -> None:
         """The renamings that a running pipeline has not kept up with."""
-        for run in list(self._scene.live.values()):
+        for run in list(self._evidence.live.values()):
             for pipeline in (p for p in run.network.pipelines if p.source == stream):
                 await self.starved(run, pipeline)
 
@@ -170,7 +170,7 @@ class Upstream:
             if changed := await last_change(run):
                 suspect.explanation += f" Its writer, {run.network.name}, changed at {format_time(round(changed.time))}."
                 suspect.suggestion += f" To get the version before: {undoing(run)}" * bool(
-                    self._scene.departures
+                    self._evidence.departures
                 )
                 suspect.evidence["diff"] = diff(changed, run)
         return suspect
@@ -212,16 +212,16 @@ class Upstream:
         places = Counter((x["run"], x["activity"], x["stream"]) for x in letters)
         for place, _ in places.most_common(3):
             letter = next(x for x in letters if (x["run"], x["activity"], x["stream"]) == place)
-            run = await self._scene.find(letter["run"]) if letter["run"] else None
+            run = await self._evidence.find(letter["run"]) if letter["run"] else None
             if run and (stage := run.network.steps.get(letter["activity"])):
-                await self._inquiry.explain(
+                await self._analysis.explain(
                     run, _fault(letter, stage), await self._engine.store.attempts(run.id)
                 )
                 continue
             symptom = self._case.saw(f"letters {place}", f"records of {letter['stream']}")
             self._case.suspect(symptom, symptom, Suspect(
                 "bad-records", 0.5, f"Records of {letter['stream']} are set aside: {letter['reason']}",
-                self._scene.advice("Mend their sender or the stream's declaration", ["dead-letters", "--stream", letter["stream"]]),
+                self._evidence.advice("Mend their sender or the stream's declaration", ["dead-letters", "--stream", letter["stream"]]),
                 "", "rejected", evidence={"row": letter["record"]},
             ))  # fmt: skip
 

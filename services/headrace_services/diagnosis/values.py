@@ -10,12 +10,12 @@ from headrace_dscl.declare import Element
 from headrace_dscl.elements.common import Step
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.values import format_time
-from headrace_engine.change import Changed, edited_steps
-from headrace_engine.lifecycle import State
-from headrace_engine.run import Run
-from headrace_engine.store import RunFilter
-from headrace_engine.store.keys import RunKey
-from headrace_engine.variables import makers
+from headrace_engine.runtime.change import Changed, edited_steps
+from headrace_engine.storage import RunFilter
+from headrace_engine.storage.keys import RunKey
+from headrace_engine.workflow.lifecycle import State
+from headrace_engine.workflow.run import Run
+from headrace_engine.workflow.variables import makers
 from headrace_services.diagnosis.failure import Failure
 
 _LATELY_S = 3600.0
@@ -33,7 +33,7 @@ def _reads(element: Element) -> Iterator[str]:
 
 def suspect_nulls(failure: Failure) -> list[str]:
     """Gives the variables that came null from the event that started the run."""
-    run, step, known = failure.run, failure.step, makers(failure.run.place)
+    run, step, known = failure.run, failure.step, makers(failure.run.tree)
     nulls = {name for name, (value, _) in known.items() if value is None}
     nulls |= {
         name for name, value in run.variables.all().items() if value is None and name not in known
@@ -54,7 +54,7 @@ def suspect_nulls(failure: Failure) -> list[str]:
             ):
                 break
             source, maker = earlier, known.get(earlier, (None, None))[1]
-        has_alibi = any(
+        has_counter_evidence = any(
             not record.fault
             and msgspec.json.decode(record.inputs or b"{}").get(given_as, 0) is None
             for record in failure.own
@@ -82,8 +82,8 @@ def suspect_nulls(failure: Failure) -> list[str]:
             failure.suspect(
                 f"null {run.network.name} {maker.activity}", "null-value", 0.35,
                 f"{maker.activity} succeeded but {did}, so {step.id} was given a null {given_as}.",
-                failure.scene.advice(advice, ["rerun", run.id, "--again", maker.activity]),
-                check, has_alibi=has_alibi, activity=maker.activity, service=call and call.service,
+                failure.evidence.advice(advice, ["rerun", run.id, "--again", maker.activity]),
+                check, has_counter_evidence=has_counter_evidence, activity=maker.activity, service=call and call.service,
                 evidence={
                     "source_inputs": call and msgspec.json.decode(call.inputs or b"{}"),
                     "source_endpoint": call and call.endpoint,
@@ -91,7 +91,7 @@ def suspect_nulls(failure: Failure) -> list[str]:
                 },
             )  # fmt: skip
         elif run.origin and source in run.network.document.declared and source in known:
-            from_parent += [source] * (not has_alibi)
+            from_parent += [source] * (not has_counter_evidence)
         elif source in nulls:
             writers = (
                 s.id
@@ -102,8 +102,8 @@ def suspect_nulls(failure: Failure) -> list[str]:
             failure.suspect(
                 f"unset {run.network.name} {source}", "null-value", 0.1,
                 f"Nothing has set the variable {source}{skipped}, so {step.id} was given a null {given_as}.",
-                failure.scene.advice("Give it a value", ["change", run.id, "--set", f"{source}=VALUE"], *failure.resume),
-                check, has_alibi=has_alibi,
+                failure.evidence.advice("Give it a value", ["change", run.id, "--set", f"{source}=VALUE"], *failure.resume),
+                check, has_counter_evidence=has_counter_evidence,
             )  # fmt: skip
     return from_parent
 
@@ -111,13 +111,13 @@ def suspect_nulls(failure: Failure) -> list[str]:
 async def last_change(run: Run) -> Changed | None:
     """Under the run itself, or else since the last one that finished."""
     engine = run.engine
-    if changed := run.place.get(RunKey.CHANGED, Changed):
+    if changed := run.tree.get(RunKey.CHANGED, Changed):
         return changed
     finished = RunFilter(name=run.network.name, states=(State.FINISHED,), before=run.id)
     for record in await engine.store.runs(finished, 1):
         if record.document != run.network.digest:
             try:
-                old = await engine.network_of(record, await engine.place(record.id))
+                old = await engine.network_of(record, await engine.load_tree(record.id))
             except DocumentError:
                 return None
             return Changed(run.started, edited_steps(old, run.network), [], old.source)
@@ -146,7 +146,7 @@ async def suspect_change(failure: Failure) -> None:
     run = failure.run
     if not (changed := await last_change(run)):
         return
-    known, steps = makers(run.place), run.network.steps
+    known, steps = makers(run.tree), run.network.steps
     upstream, names = [failure.step], set[str]()
     if pipeline := failure.pipeline:
         upstream += [
@@ -162,7 +162,7 @@ async def suspect_change(failure: Failure) -> None:
     when = format_time(round(changed.time))
     advice = (
         f"Undo or mend the change. To get the version before it: {undoing(run)}"
-        if failure.scene.departures and edited
+        if failure.evidence.departures and edited
         else "Undo or mend the change."
     )
     failure.suspect(
@@ -170,6 +170,6 @@ async def suspect_change(failure: Failure) -> None:
         0.3 if failure.time - changed.time < _LATELY_S else 0.03,
         f"{', '.join(what)} changed at {when}, and {failure.step.id} has failed since: {failure.fault.message}",
         advice, f"See whether the document as it was before {when} still works.",
-        has_alibi=any(not record.fault and record.started > changed.time for record in failure.own) and not pipeline,
+        has_counter_evidence=any(not record.fault and record.started > changed.time for record in failure.own) and not pipeline,
         evidence={"changed": when, "diff": diff(changed, run)}, activity=(edited or [failure.step.id])[0],
     )  # fmt: skip

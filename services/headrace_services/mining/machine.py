@@ -15,14 +15,14 @@ from msgspec import Struct
 from headrace_broker.faults import failed
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
-from headrace_engine.keyed.columns import keys_of
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import REVISED, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
-from headrace_engine.store.keys import StateKey
-from headrace_services.keys import inputs_of, times_us
+from headrace_engine.storage.keys import StateKey
+from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_services.mining.element import Mine
 from headrace_services.mining.model import Model, Point
+from headrace_services.stages.keys import inputs_of, times_us
 
 _CACHE_BYTES, _KEYS_AT_ONCE = 256 * 2**20, 256
 _BYTES_A_POINT = 1024

@@ -5,12 +5,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from headrace_engine.keyed import columns
 from headrace_engine.questions import Question
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, REVISED, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
-from headrace_engine.store.keys import StateKey
+from headrace_engine.storage.keys import StateKey
+from headrace_engine.streaming.state_backend import columns
 
 _BEHIND_S = 60
 """While a backlog is worked off, an answer is due only for each so long a stretch of its arrivals."""

@@ -20,8 +20,8 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.sql import NOTHING, Sql, Translator, named, quote
 from headrace_dscl.expressions.tree import Node, column, literal
+from headrace_engine.log.segment_files import OFFSET
 from headrace_engine.rows import tables
-from headrace_engine.segment_files import OFFSET
 from headrace_services.warehouse.fence import resolve
 from headrace_services.warehouse.messages import CubePlan, Request, Share
 from headrace_services.warehouse.relations import Relation, ours

@@ -12,7 +12,7 @@ from multiprocessing import Pipe
 import msgspec
 
 from headrace_dscl.errors import InvalidError
-from headrace_engine.store.shelf import Shelf
+from headrace_engine.storage.segment_store import SegmentStore
 from headrace_services.warehouse.messages import Limits, Needs, Refusal, Request
 
 AT_ONCE = 4
@@ -24,12 +24,12 @@ class OverdueError(InvalidError):
 
 
 class Worker:
-    def __init__(self, shelf: Shelf, limits: Limits) -> None:
+    def __init__(self, segment_store: SegmentStore, limits: Limits) -> None:
         self._limits, self._thread = limits, ThreadPoolExecutor(1, "query")
         self._pipe, theirs = Pipe()
         self.is_idle = True
         with theirs:
-            arguments = str(theirs.fileno()), msgspec.json.encode((shelf, limits))
+            arguments = str(theirs.fileno()), msgspec.json.encode((segment_store, limits))
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "headrace_services.warehouse.worker", *arguments],
                 stdin=subprocess.DEVNULL,
@@ -81,8 +81,8 @@ class Worker:
 
 
 class Pool:
-    def __init__(self, shelf: Shelf, limits: Limits) -> None:
-        self._shelf, self._limits = shelf, limits
+    def __init__(self, segment_store: SegmentStore, limits: Limits) -> None:
+        self._segment_store, self._limits = segment_store, limits
         self._turns = asyncio.Semaphore(AT_ONCE)
         self._idle: list[Worker] = []
 
@@ -93,7 +93,7 @@ class Pool:
         async with self._turns:
             while self._idle and not self._idle[-1].is_alive:
                 self._idle.pop().end()
-            worker = self._idle.pop() if self._idle else Worker(self._shelf, self._limits)
+            worker = self._idle.pop() if self._idle else Worker(self._segment_store, self._limits)
             try:
                 needs = await worker.hear(request)
                 assert isinstance(needs, Needs)

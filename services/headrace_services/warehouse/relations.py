@@ -8,12 +8,12 @@ import duckdb
 import pyarrow as pa
 
 from headrace_dscl.expressions.sql import named, quote
-from headrace_engine import segment_files
+from headrace_engine.log import segment_files
+from headrace_engine.log.segment_files import OFFSET
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED
-from headrace_engine.segment_files import OFFSET
-from headrace_engine.store.catalogue import Segment
-from headrace_engine.store.shelf import Shelf
+from headrace_engine.storage.manifest import Segment
+from headrace_engine.storage.segment_store import SegmentStore
 
 _KEPT = 16
 
@@ -42,8 +42,8 @@ def ours(name: str) -> str:
 
 
 class Relations:
-    def __init__(self, db: duckdb.DuckDBPyConnection, shelf: Shelf) -> None:
-        self._db, self._shelf, self._numbers = db, shelf, itertools.count()
+    def __init__(self, db: duckdb.DuckDBPyConnection, segment_store: SegmentStore) -> None:
+        self._db, self._segment_store, self._numbers = db, segment_store, itertools.count()
         self._present: dict[str, Relation] = {}
 
     def get(self, name: str) -> Relation | None:
@@ -82,11 +82,15 @@ class Relations:
 
         for alike in files.values():
             if alike[0].is_parquet:
-                paths = ", ".join(quote(self._shelf.url_of(segment.file)) for segment in alike)
+                paths = ", ".join(
+                    quote(self._segment_store.url_of(segment.file)) for segment in alike
+                )
                 scan = f"read_parquet([{paths}], hive_partitioning = false)"
                 parts.append((segment_files.schema_of(alike[0]), scan))
             else:
-                register(pa.concat_tables(segment_files.load(self._shelf, s) for s in alike))
+                register(
+                    pa.concat_tables(segment_files.load(self._segment_store, s) for s in alike)
+                )
         for events in segment_files.by_schema(source.tail):
             register(events)
         rows, visible, hidden = _united(parts, self._rounds)

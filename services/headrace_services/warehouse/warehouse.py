@@ -15,19 +15,19 @@ from headrace_dscl.elements.warehouse import Cube
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.expressions.sql import named
 from headrace_dscl.network import Network
-from headrace_engine.context import Context
 from headrace_engine.engine import Engine
-from headrace_engine.lookup_tables import TableError, read_table
-from headrace_engine.place import Place
 from headrace_engine.questions import Question
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
-from headrace_engine.runs import UnknownError
+from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.stages import BUILT_IN
-from headrace_engine.store import StoreError
-from headrace_engine.store.keys import ServerKey
+from headrace_engine.storage import StoreError
+from headrace_engine.storage.keys import ServerKey
+from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
-from headrace_services.capture.declared import Declared
+from headrace_engine.workflow.context import Context
+from headrace_engine.workflow.lookup_tables import TableError, read_table
+from headrace_services.formats.declared import Declared
 from headrace_services.warehouse import chunks
 from headrace_services.warehouse.messages import CubePlan, Format, Limits, Request
 from headrace_services.warehouse.pool import OverdueError, Pool
@@ -59,14 +59,14 @@ def _plan(cube: Cube) -> CubePlan:
 
 
 class Warehouse:
-    def __init__(self, engine: Engine, place: Place, limits: Limits) -> None:
-        self._engine, self._place = engine, place
+    def __init__(self, engine: Engine, tree: StateTree, limits: Limits) -> None:
+        self._engine, self._tree = engine, tree
         self._pool = Pool(engine.store.segments, limits)
         self.awaited: dict[str, Callable[[Scope], Awaitable[object]]] = {}
         """The streams that come from files, and how to wait until they have been read."""
         self.expected: list[str] = []
         """Streams that are sure to get events."""
-        self._declared = place.child(ServerKey.WAREHOUSE_STREAMS)
+        self._declared = tree.child(ServerKey.WAREHOUSE_STREAMS)
         self._tables: dict[str, tuple[Table, str]] = {}
         self._views: dict[tuple[str, str], tuple[float, Table]] = {}
         self._versions = itertools.count()
@@ -76,27 +76,27 @@ class Warehouse:
 
     def declare(self, network: Network) -> None:
         """A document's views and cubes replace those that it had, and any of the same names."""
-        if not (network.document.streams or self._place.values):
+        if not (network.document.streams or self._tree.values):
             return
         for name, stream in network.streams.items():
             self._declared.set(name, stream)
-        documents = self._place.get(ServerKey.WAREHOUSE_DOCUMENTS, list[tuple[str, Defined]]) or []
+        documents = self._tree.get(ServerKey.WAREHOUSE_DOCUMENTS, list[tuple[str, Defined]]) or []
         others = [(name, defined) for name, defined in documents if name != network.name]
         if (own := Defined.of(network)) != Defined():
             others.append((network.name, own))
         if others != documents:
-            self._place.set(ServerKey.WAREHOUSE_DOCUMENTS, others)
+            self._tree.set(ServerKey.WAREHOUSE_DOCUMENTS, others)
 
     def adopt(self, other: "Warehouse") -> None:
         """Know what another does of streams, views and cubes."""
-        self._place.set(ServerKey.WAREHOUSE_DOCUMENTS, [("", other.defined())])
+        self._tree.set(ServerKey.WAREHOUSE_DOCUMENTS, [("", other.defined())])
         for name in other._declared.values:
             self._declared.set(name, other._declared.get(name, Stream))
 
     def defined(self, context: Context | None = None) -> Defined:
         """A run sees those of its own document first."""
         found = Defined()
-        documents = self._place.get(ServerKey.WAREHOUSE_DOCUMENTS, list[tuple[str, Defined]]) or []
+        documents = self._tree.get(ServerKey.WAREHOUSE_DOCUMENTS, list[tuple[str, Defined]]) or []
         own = [Defined.of(context.run.network)] if context else []
         for defined in *(defined for _, defined in documents), *own:
             found.views |= defined.views

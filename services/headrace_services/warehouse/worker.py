@@ -19,8 +19,8 @@ from headrace_dscl.expressions.sql import named, quote
 from headrace_engine.questions import ABSENT
 from headrace_engine.rows import duck, jsonrows, tables
 from headrace_engine.rows.tables import Table
-from headrace_engine.store.shelf import Shelf
-from headrace_services.outputs.formats import Writer
+from headrace_engine.storage.segment_store import SegmentStore
+from headrace_services.formats.writers import Writer
 from headrace_services.warehouse import fence, memory
 from headrace_services.warehouse.cubes import Cubes
 from headrace_services.warehouse.messages import Format, Limits, Needs, Refusal, Request
@@ -35,7 +35,7 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class Worker:
-    def __init__(self, pipe: Connection, shelf: Shelf, limits: Limits) -> None:
+    def __init__(self, pipe: Connection, segment_store: SegmentStore, limits: Limits) -> None:
         self._pipe, self._limits = pipe, limits
         self._db = db = duckdb.connect(
             config=duck.SETTINGS
@@ -46,16 +46,16 @@ class Worker:
                 "enable_external_access": True,
             }
         )
-        if shelf.is_remote:
+        if segment_store.is_remote:
             from fsspec.implementations.arrow import ArrowFSWrapper
 
-            db.register_filesystem(ArrowFSWrapper(shelf.system))
+            db.register_filesystem(ArrowFSWrapper(segment_store.system))
         db.execute(f"""
             SET TimeZone = 'UTC'; SET parquet_metadata_cache = true; SET enable_progress_bar = false;
-            SET enable_external_file_cache = false; SET allowed_directories = [{quote(shelf.url_of(""))}];
+            SET enable_external_file_cache = false; SET allowed_directories = [{quote(segment_store.url_of(""))}];
             SET enable_external_access = false; SET lock_configuration = true
         """)
-        self._relations, self._cubes = Relations(db, shelf), Cubes(db)
+        self._relations, self._cubes = Relations(db, segment_store), Cubes(db)
 
     def serve(self) -> None:
         while True:
@@ -233,12 +233,12 @@ def _explained(error: BaseException) -> Refusal:
 
 
 def main(handle: str, given: str) -> None:
-    shelf, limits = msgspec.json.decode(given, type=tuple[Shelf, Limits])
+    segment_store, limits = msgspec.json.decode(given, type=tuple[SegmentStore, Limits])
     memory.cap(limits.memory_mib * 2**21 + _BESIDE_BYTES)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.nice(10)
     try:
-        Worker(Connection(int(handle)), shelf, limits).serve()
+        Worker(Connection(int(handle)), segment_store, limits).serve()
     except (EOFError, ConnectionError):
         sys.exit()
 

@@ -12,8 +12,8 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from headrace_services.capture.feed import RECORD_BYTES_MAX
-from headrace_services.capture.records import InputError
+from headrace_services.formats.byte_source import RECORD_BYTES_MAX
+from headrace_services.formats.records import InputError
 
 _BLOCK_BYTES = 2**18
 _SAMPLE_BYTES = 1024

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from headrace_services.capture.cells import looks_like_data
-from headrace_services.capture.jsonlines import BOM
-from headrace_services.capture.layout import Layout
+from headrace_services.formats.cells import looks_like_data
+from headrace_services.formats.jsonlines import BOM
+from headrace_services.formats.layout import Layout
 
 
 class Header(NamedTuple):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from headrace_services.capture.records import InputError
 from headrace_services.connectors.following import names
 from headrace_services.connectors.following.content import LogContent, sample
 from headrace_services.connectors.following.links import targets_between
@@ -23,6 +22,7 @@ from headrace_services.connectors.following.marks import (
     untouched_s,
     version,
 )
+from headrace_services.formats.records import InputError
 
 UNLISTED_S = 60.0
 """A file that is deleted or moved out of sight is held open until it has been left alone this long."""

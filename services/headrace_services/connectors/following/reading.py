@@ -8,12 +8,6 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from headrace_services.capture.cells import looks_like_data
-from headrace_services.capture.feed import Opened
-from headrace_services.capture.inlet import Known
-from headrace_services.capture.jsonlines import BOM
-from headrace_services.capture.reading import reader_for
-from headrace_services.capture.records import Chunk, InputError, Reader
 from headrace_services.connectors.following import names
 from headrace_services.connectors.following.content import LogContent, sample
 from headrace_services.connectors.following.headers import Header
@@ -26,6 +20,12 @@ from headrace_services.connectors.following.marks import (
     version,
 )
 from headrace_services.connectors.following.plan import WRITING_S
+from headrace_services.formats.byte_source import Opened
+from headrace_services.formats.cells import looks_like_data
+from headrace_services.formats.jsonlines import BOM
+from headrace_services.formats.reading import reader_for
+from headrace_services.formats.records import Chunk, InputError, Reader
+from headrace_services.ingest.stream_writer import Known
 
 SETTLED_S = 10.0
 """How long a file is left alone, on top of a sign that its writer is done, before its last line is taken."""
@@ -127,7 +127,7 @@ class Reading:
             mark.path if is_at_path else "-",
             is_growing,
         )
-        return reader_for(feed, self._known.declared, self._known.habits)
+        return reader_for(feed, self._known.declared, self._known.dialect)
 
     def _records(
         self, content: LogContent, stop: int, is_whole: bool, is_growing: bool

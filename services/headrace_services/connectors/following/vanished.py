@@ -8,9 +8,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from headrace_services.capture.records import InputError
 from headrace_services.connectors.following.listing import regular_files
 from headrace_services.connectors.following.marks import File, Mark, opened
+from headrace_services.formats.records import InputError
 
 KEPT_S = 7 * 86_400.0
 KEPT_MAX = 10_000

@@ -1,0 +1,1 @@
+"""The log: streams of events, and the segment files that hold their older parts."""

@@ -1,0 +1,1 @@
+"""What supervises runs and changes their documents."""

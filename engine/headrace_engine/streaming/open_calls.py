@@ -1,0 +1,130 @@
+"""The calls of a batch that a service may have applied, and that have no result.
+
+While a piece of a batch has such a call, its rows go out under no other key: the piece is not
+halved, an alternative gets the same key, and it is not sent again if a new document changes its body.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace_broker.faults import Fault, Outcome, outcome_after
+from headrace_engine.storage.keys import PipelineKey, StepKey
+from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.streaming.guards import Verdict
+from headrace_engine.workflow.sagas import OUTCOME_UNKNOWN
+
+if TYPE_CHECKING:
+    from headrace_engine.workflow.run import Run
+
+
+class OpenCall(Struct, frozen=True):
+    start: int
+    stop: int
+    batch_rows: int
+    target: str
+    """The alternative that the rows went to, or nothing for the stage's own service."""
+    key: str
+    outcome: Outcome = "sent"
+    is_shared: bool = False
+    """Another service may have applied it too, so no one refusal settles it."""
+
+
+class OpenCalls:
+    """The durable record of one batch's open calls at one stage."""
+
+    def __init__(self, tree: StateTree, batch_rows: int) -> None:
+        self._tree = tree.child(PipelineKey.OPEN_CALLS)
+        self._batch_rows = batch_rows
+
+    def get(self, piece: str) -> OpenCall | None:
+        return self._tree.get(piece, OpenCall)
+
+    def open(
+        self, piece: str, start: int, stop: int, target: str, key: str, outcome: Outcome = "sent"
+    ) -> None:
+        self._tree.set(piece, OpenCall(start, stop, self._batch_rows, target, key, outcome))
+
+    def attempt_failed(self, piece: str, target: str, earlier: Outcome, fault: Fault) -> None:
+        call = self.get(piece)
+        assert call
+        outcome = outcome_after(earlier, fault)
+        if target != call.target and outcome_after("", fault):
+            call = replace(call, is_shared=True)
+        if target != call.target or call.is_shared:
+            outcome = outcome or call.outcome
+        if outcome:
+            self._tree.set(piece, replace(call, outcome=outcome, key=call.key or fault.key))
+        else:
+            self.close(piece)
+
+    def close(self, piece: str) -> None:
+        self._tree.drop(piece)
+
+    def orphans(self, name_of: Callable[[int, int], str]) -> list[OpenCall]:
+        """Return the calls that cannot be repeated, as their rows would now have another key.
+
+        If the batch has changed in size, any of its rows may have been in such a call.
+        """
+        found = []
+        for piece in list(self._tree.values):
+            call = self.get(piece)
+            assert call
+            if name_of(call.start, call.stop) == piece:
+                continue
+            if call.batch_rows != self._batch_rows:
+                call = replace(call, start=0, stop=self._batch_rows)
+            found.append(call)
+        return found
+
+
+def verdict_on_orphan(call: OpenCall, stage: str) -> Verdict:
+    message = "the document has changed a call that may have been applied"
+    hint = 'repeatable="true" lets its rows go out again'
+    fault = Fault("error", message, hint, activity=stage, outcome=call.outcome, key=call.key)
+    return Verdict("dead-letter", fault, stage, call.outcome, call.key)
+
+
+def reason_for(verdict: Verdict) -> str:
+    """Return the reason of the dead letters that a verdict makes."""
+    fault = verdict.fault.later or verdict.fault
+    reason = f"{fault} ({fault.hint})" if fault.hint and not fault.status else str(fault)
+    if not verdict.outcome:
+        return reason
+    mark = "applied" if verdict.outcome == "applied" else "outcome unknown"
+    return f"{mark} (Idempotency-Key {verdict.key}): {reason}"
+
+
+def call_fields(verdict: Verdict) -> dict[str, str]:
+    """Return the fields of a dead letter that a replay could apply a second time, if it is one."""
+    if not verdict.outcome:
+        return {}
+    outcome = "applied" if verdict.outcome == "applied" else "unknown"
+    return {"outcome": outcome, "idempotency_key": verdict.key}
+
+
+def in_flight(pipeline_place: StateTree) -> Iterator[tuple[str, OpenCall]]:
+    """The open calls of all a pipeline's batches, each with the id of its stage."""
+    for batch in pipeline_place.children.values():
+        for stage, tree in batch.children.items():
+            if calls := tree.children.get(PipelineKey.OPEN_CALLS):
+                stored = (calls.get(piece, OpenCall) for piece in list(calls.values))
+                yield from ((stage, call) for call in stored if call)
+
+
+def report_abandoned(run: "Run") -> None:
+    """A cancelled run leaves its batches to the document's next run, whose calls have other keys."""
+    for pipeline in run.network.pipelines:
+        tree = run.tree.children.get(StepKey.INSIDE + pipeline.id)
+        if not (tree and pipeline.start == "last-run"):
+            continue
+        for stage, call in in_flight(tree):
+            message = (
+                f"{run.network.name} was cancelled while the outcome of a call of {stage} was unknown,"
+                f" and its next run will send those rows again; ask the service about the"
+                f" Idempotency-Key {call.key}"
+            )
+            key = {"run": run.id, "activity": stage, "call": call.key}
+            run.engine.incidents.report(OUTCOME_UNKNOWN, key, message, {})

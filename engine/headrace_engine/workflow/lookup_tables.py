@@ -1,0 +1,47 @@
+"""Reading the operator's tables, which can be out of reach as services can."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from msgspec.structs import replace
+
+from headrace_broker.faults import FailedError, Kind, failed
+from headrace_dscl.elements.document import Stream
+from headrace_engine.engine import Engine
+from headrace_engine.workflow.context import Context
+
+_SLOW_S = 2.0
+
+
+class TableError(FailedError):
+    """A table cannot be read. Its fault names the table as the service."""
+
+    def __init__(
+        self, table: str, kind: Kind, message: str, hint: str, may_be_misnamed: bool = False
+    ) -> None:
+        """`may_be_misnamed`: it is absent or unsound, and has not been read since the start."""
+        super().__init__(replace(failed(kind, message, hint).fault, service=table))
+        self.may_be_misnamed = may_be_misnamed
+
+
+async def read_table(
+    engine: Engine, name: str, declaration: Stream | None, context: Context | None
+) -> Any:
+    """Give a table's rows, or raise `TableError`.
+
+    It has a thread of its own, as a database that hangs would hold up one of the engine's few.
+    """
+    thread = ThreadPoolExecutor(1, "table")
+    reading = asyncio.get_running_loop().run_in_executor(thread, engine.tables[name], declaration)
+    thread.shutdown(wait=False)
+    if context is None:
+        return await reading
+    try:
+        done, _ = await asyncio.wait([reading], timeout=_SLOW_S)
+        if done:
+            return reading.result()
+        with context.run.waiting("service", name, f"the table {name!r} is being read"):
+            return await context.scope.wait(reading)
+    finally:
+        reading.cancel()

@@ -1,0 +1,104 @@
+"""Running one of the document's workflows, for a call or as an alternative."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from headrace_broker.faults import FailedError, failed
+from headrace_dscl.elements.activities import Activity, Call
+from headrace_dscl.elements.handlers import CallTerm
+from headrace_dscl.elements.parameters import Parameter
+from headrace_dscl.expressions.evaluate import Lookup
+from headrace_engine.storage.keys import ScopeKey, StepKey
+from headrace_engine.workflow.context import Context
+from headrace_engine.workflow.position import forget_workflow
+from headrace_engine.workflow.variables import Provenance, Variables
+
+DEPTH_MAX = 40
+
+
+class Execute(Protocol):
+    """Runs an activity. Blocks are handed it, as it is they that it runs."""
+
+    async def __call__(
+        self, activity: Activity, context: Context, with_handlers: bool = True
+    ) -> None: ...
+
+
+async def call(
+    call: Call | CallTerm,
+    key: str,
+    context: Context,
+    execute: Execute,
+    lookup: Lookup | None = None,
+) -> None:
+    inner = _enter(call.workflow, key, context)
+    if ScopeKey.ENTERED not in inner.tree.values:
+        _give(await context.parameters(call.parameters, lookup), inner)
+        for parameter in call.parameters:
+            if maker := _maker(parameter, key.partition(":")[2], context.variables):
+                inner.variables.set(parameter.key, inner.variables.get(parameter.key), maker)
+    await execute(context.run.network.workflows[call.workflow].composition, inner)
+    for result in call.results:
+        source = result.source or result.variable
+        maker = inner.variables.maker(source) or Provenance(key.partition(":")[2])
+        context.variables.set(result.variable, inner.variables.get(source), maker)
+    _leave(key, context)
+
+
+def _maker(parameter: Parameter, call: str, variables: Variables) -> Provenance | None:
+    if parameter.expr and parameter.expr.tree.op not in ("name", "variable"):
+        return Provenance(call, variables.inputs_of(parameter.expr))
+    return variables.maker(parameter.expr.tree.value if parameter.expr else parameter.variable)
+
+
+async def instead(
+    workflow: str, of: str, inputs: Mapping[str, Any], context: Context, execute: Execute
+) -> tuple[dict[str, Any], dict[str, Provenance | None]]:
+    """Run a workflow with its own handlers off (rule 6.1), and give its variables and their makers."""
+    if workflow not in context.run.network.workflows:
+        raise failed("unavailable", f"the document has no workflow {workflow!r}")
+    key = f"{StepKey.INSTEAD}{workflow} {of}"
+    inner = _enter(workflow, key, context)
+    try:
+        if ScopeKey.ENTERED not in inner.tree.values:
+            _give(
+                {name: inputs[name] for name in inner.variables.declared if name in inputs}, inner
+            )
+        await execute(
+            context.run.network.workflows[workflow].composition, inner, with_handlers=False
+        )
+    except FailedError:
+        forget_workflow(workflow, key, context.tree, context.run.network)
+        raise
+    outputs = inner.variables.all()
+    makers = {name: inner.variables.maker(name) for name in outputs}
+    _leave(key, context)
+    return outputs, makers
+
+
+def _enter(workflow: str, key: str, context: Context) -> Context:
+    if len(context.instances) > DEPTH_MAX:
+        raise failed(
+            "error", f"workflows call each other more than {DEPTH_MAX} deep", "use a <loop>"
+        )
+    tree = context.tree.child(key)
+    variables = Variables(context.run, tree, context.run.network.workflows[workflow].declared)
+    return replace(context, tree=tree, variables=variables, instances=(*context.instances, tree))
+
+
+def _give(inputs: Mapping[str, Any], inner: Context) -> None:
+    inner.variables.reset()
+    for name, value in inputs.items():
+        inner.variables.set(name, value)
+    inner.tree.set(ScopeKey.ENTERED, True)
+
+
+def _leave(key: str, context: Context) -> None:
+    """The caller inherits the instances that the workflow has made."""
+    tree = context.tree.child(key)
+    for name in tree.values:
+        if name.startswith(ScopeKey.INSTANCE):
+            context.instances[-1].set(name, tree.get(name, str))
+    context.tree.drop(key)

@@ -1,0 +1,179 @@
+"""The variables in sight of an activity, and expressions over them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from headrace_broker.faults import failed
+from headrace_dscl.errors import InvalidError
+from headrace_dscl.expressions import Expression
+from headrace_dscl.expressions.evaluate import BeyondError, Lookup
+from headrace_dscl.values import Value, conform, format_time, show
+from headrace_engine.storage.keys import ScopeKey
+from headrace_engine.storage.state_tree import StateTree
+
+if TYPE_CHECKING:
+    from headrace_engine.workflow.run import Run
+
+
+_BRIEF_ITEMS, _BRIEF_CHARS = 20, 500
+
+
+def brief(value: Any, depth: int = 3) -> Any:
+    """The value, or enough of it to recognise, whatever its size."""
+    if type(value) is str:
+        return value if len(value) <= _BRIEF_CHARS else value[:_BRIEF_CHARS] + "…"
+    if type(value) not in (list, dict):
+        return value
+    if len(value) > _BRIEF_ITEMS or (value and not depth):
+        return f"… {len(value):,} {'items' if type(value) is list else 'fields'}"
+    if type(value) is list:
+        return [brief(item, depth - 1) for item in value]
+    return {name: brief(item, depth - 1) for name, item in value.items()}
+
+
+class Provenance(Struct, frozen=True, array_like=True):
+    """What has given a variable its value. The inputs of a call are with its attempt."""
+
+    activity: str
+    inputs: dict[str, Any] | None = None
+
+
+def makers(root: StateTree) -> dict[str, tuple[Any, Provenance | None]]:
+    """By name, each variable that has been set anywhere in a run, and what has set it. The innermost counts."""
+    return {
+        key[1:]: (tree.get(key, object), tree.get(ScopeKey.WRITTEN_BY + key[1:], Provenance))
+        for tree in root.walk()
+        for key in list(tree.values)
+        if key.startswith(ScopeKey.VARIABLE)
+    }
+
+
+class Variables:
+    """Only what has been written is stored, so a changed document can change the rest."""
+
+    __slots__ = ("_call", "_outer", "_run", "_tree", "declared")
+
+    def __init__(
+        self,
+        run: "Run",
+        tree: StateTree,
+        declared: Mapping[str, Value],
+        outer: "Variables | None" = None,
+        call: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`call` is a compensation's `$call`. A variable of that name hides it."""
+        self._call = call
+        self._run, self._tree, self.declared, self._outer = run, tree, declared, outer
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.declared or (self._outer is not None and name in self._outer)
+
+    def get(self, name: str) -> Any:
+        """By its name, with or without the `$`."""
+        name = name.removeprefix("$")
+        if name in self.declared:
+            key = ScopeKey.VARIABLE + name
+            return (
+                self._tree.get(key, object)
+                if key in self._tree.values
+                else self.declared[name].value
+            )
+        if self._call and name == "call" and name not in self:
+            return self._call
+        if self._outer:
+            return self._outer.get(name)
+        return (
+            {"id": self._run.id, "started": format_time(self._run.started)}
+            if name == "run"
+            else None
+        )
+
+    def built_in(self) -> dict[str, Any]:
+        """`$run`, and in a compensation `$call`."""
+        return {name: value for name in ("run", "call") if (value := self.get(name)) is not None}
+
+    def set(self, name: str, value: Any, maker: Provenance | None = None) -> None:
+        if name not in self.declared:
+            assert self._outer, "checking a document finds unknown variables"
+            return self._outer.set(name, value, maker)
+        try:
+            self._tree.set(ScopeKey.VARIABLE + name, conform(value, self.declared[name].type))
+        except InvalidError as error:
+            raise failed("rejected", f"cannot set {name!r}: {error.message}", error.hint) from None
+        # In a loop it is mostly the same, and then costs no write.
+        if self._tree.values.get(key := ScopeKey.WRITTEN_BY + name) != maker:
+            self._tree.set(key, maker) if maker else self._tree.drop(key)
+        return None
+
+    def maker(self, name: str) -> Provenance | None:
+        if name in self.declared or not self._outer:
+            return self._tree.get(ScopeKey.WRITTEN_BY + name, Provenance)
+        return self._outer.maker(name)
+
+    def is_the_runs(self, name: str) -> bool:
+        """Whether it lasts as long as the run does."""
+        if name in self.declared:
+            return self._tree is self._run.tree
+        return bool(self._outer and self._outer.is_the_runs(name))
+
+    async def assign(
+        self, name: str, expression: Expression, activity: str, lookup: Lookup | None = None
+    ) -> None:
+        value = await self.evaluate(expression, lookup)
+        self.set(name, value, Provenance(activity, self.inputs_of(expression)))
+
+    def inputs_of(self, expression: Expression) -> dict[str, Any]:
+        return {name: brief(self.get(name)) for name in expression.names if name in self}
+
+    def reset(self) -> None:
+        for name in self.declared:
+            self._tree.drop(ScopeKey.VARIABLE + name)
+            self._tree.drop(ScopeKey.WRITTEN_BY + name)
+
+    def initial(self) -> dict[str, Any]:
+        outer = self._outer.initial() if self._outer else {}
+        return outer | {name: declared.value for name, declared in self.declared.items()}
+
+    def written(self) -> dict[str, Any]:
+        outer = self._outer.written() if self._outer else {}
+        own = {
+            name: self.get(name)
+            for name in self.declared
+            if ScopeKey.VARIABLE + name in self._tree.values
+        }
+        return {name: value for name, value in outer.items() if name not in self.declared} | own
+
+    def all(self) -> dict[str, Any]:
+        return self.initial() | self.written()
+
+    async def evaluate(self, expression: Expression, lookup: Lookup | None = None) -> Any:
+        lookup = lookup or self.get
+        try:
+            return expression.evaluate(lookup)
+        except BeyondError:
+            from headrace_engine.rows.projection import evaluate
+
+            names = [
+                *expression.named("name"),
+                *("$" + name for name in expression.named("variable")),
+            ]
+            self._run.busy += 1
+            try:
+                return await self._run.engine.work(
+                    evaluate, expression, {name: lookup(name) for name in names}
+                )
+            finally:
+                self._run.busy -= 1
+
+    async def holds(self, test: Expression, lookup: Lookup | None = None) -> bool:
+        value = await self.evaluate(test, lookup)
+        try:
+            return (value if type(value) is bool else conform(value, "boolean")) is True
+        except InvalidError:
+            raise failed(
+                "rejected",
+                f"{test.text} is {show(value)}, not true or false",
+                "compare it with something",
+            ) from None

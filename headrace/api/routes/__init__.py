@@ -1,0 +1,6 @@
+"""The routes."""
+
+from headrace.api.declare import ROUTES
+from headrace.api.routes import admin, alerts, backup, runs, services, streams
+
+__all__ = ["ROUTES", "admin", "alerts", "backup", "runs", "services", "streams"]

@@ -1,0 +1,220 @@
+"""The routes for streams, queries and dead letters."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from headrace.api import answers
+from headrace.api.declare import IDEMPOTENCY_KEY, Call, Header, MediaTypeError, NoQuery, route
+from headrace_engine.questions import Question
+from headrace_services.formats import cloudevents
+from headrace_services.formats.declared import Declared
+from headrace_services.ingest.stream_writer import CSV, JSON, LINES, MEDIA_TYPES
+
+_ANSWERS = {"json": JSON, "jsonl": LINES, "csv": CSV, "parquet": "application/vnd.apache.parquet"}
+_OTHER_FORMATS = tuple(media_type for media_type in _ANSWERS.values() if media_type != JSON)
+_CLOUD_EVENT_HEADERS = (
+    Header(
+        "ce-specversion",
+        "Makes the body the data of a CloudEvent, of any media type. Each ce-NAME gives a column ce_NAME.",
+    ),
+    *(
+        Header(f"ce-{name}", f"The CloudEvent's {name}, percent-encoded.")
+        for name in ("id", "source", "type", "subject", "time", "dataschema")
+    ),
+)
+
+_encoder = msgspec.json.Encoder()
+
+
+class Tailed(NoQuery):
+    offset: Annotated[int, Meta(ge=0, le=2**62)] = msgspec.field(default=0, name="from")
+    follow: bool = False
+    limit: Annotated[int, Meta(ge=0, description="Without follow.")] | None = None
+
+
+class Lettered(NoQuery):
+    run: str | None = None
+    stream: str | None = None
+    id: list[str] = []
+
+
+@route("GET", "/v1/streams", "read", returns=answers.StreamList)
+async def list_streams(call: Call) -> Any:
+    """The streams, and their ties to connectors."""
+    return {"streams": call.node.streams.listing(), "ties": call.node.streams.ties.listing()}
+
+
+@route("GET", "/v1/streams/{name}", "read", returns=answers.Stream)
+async def get_stream(call: Call) -> Any:
+    """A stream's size, and the fields of its latest events."""
+    return await call.node.streams.describe(call.path["name"])
+
+
+@route("DELETE", "/v1/streams/{name}/ties", "operate", status=204)
+async def untie_stream(call: Call) -> Any:
+    """Stop a stream's source and sink, until a document declares them again."""
+    call.node.streams.ties.untie(call.path["name"])
+
+
+@route(
+    "POST",
+    "/v1/streams/{name}/events",
+    "publish",
+    body=(*MEDIA_TYPES, "*/*"),
+    body_is_optional=True,
+    headers=(IDEMPOTENCY_KEY, *_CLOUD_EVENT_HEADERS),
+    returns=answers.Receipt,
+)
+async def publish_events(call: Call) -> Any:
+    """Store events."""
+    attributes = None
+    if cloudevents.is_binary_mode(call.media_type, call.headers):
+        attributes = cloudevents.header_attributes(call.headers)
+    elif call.media_type not in MEDIA_TYPES:
+        raise MediaTypeError(f"Content-Type must be one of {', '.join(MEDIA_TYPES)}")
+    key = call.headers.get(IDEMPOTENCY_KEY.name)
+    return await call.node.streams.publish(
+        call.path["name"], call.body, call.media_type, key, attributes
+    )
+
+
+@route("GET", "/v1/streams/{name}/declaration", "publish", returns=Declared)
+async def get_stream_declaration(call: Call) -> Any:
+    """What documents have said of how the stream's records are read."""
+    return call.node.streams.stream_writer(call.path["name"]).known.declared
+
+
+@route("GET", "/v1/streams/{name}/diagnosis", "read", returns=answers.Diagnoses)
+async def diagnose_stream(call: Call) -> Any:
+    """What is wrong with whatever feeds a stream, likeliest first."""
+    return await call.node.why.stream(call.path["name"])
+
+
+@route("POST", "/v1/streams/{name}/end", "publish", returns=answers.Ended)
+async def end_stream(call: Call) -> Any:
+    """Say that no more events will come."""
+    await call.node.streams.end(call.path["name"])
+    return {"name": call.path["name"], "ended": True}
+
+
+@route(
+    "GET", "/v1/streams/{name}/events", "read", query=Tailed, answers=LINES, returns=dict[str, Any]
+)
+def read_events(call: Call) -> AsyncIterator[bytes]:
+    """A stream's events."""
+    return call.node.streams.read(
+        call.path["name"],
+        call.query.offset,
+        call.node.closing if call.query.follow else None,
+        call.query.limit,
+    )
+
+
+class Asked(NoQuery):
+    format: Literal["json", "jsonl", "csv", "parquet"] = "json"
+
+
+class Select(msgspec.Struct, forbid_unknown_fields=True):
+    sql: Annotated[str, Meta(max_length=2**20)]
+    variables: Annotated[dict[str, Any], Meta(description="The values of `$name`.")] = {}
+
+
+class Slice(msgspec.Struct, forbid_unknown_fields=True):
+    by: list[str] = []
+    where: str | None = None
+    pivot: str | None = None
+
+
+async def _answer(call: Call, question: Question) -> AsyncIterator[bytes | str]:
+    yield _ANSWERS[call.query.format]
+    async with aclosing(call.node.warehouse.answer(question, call.query.format)) as parts:
+        async for part in parts:
+            yield part
+
+
+@route(
+    "POST",
+    "/v1/query",
+    "read",
+    query=Asked,
+    body=Select,
+    also_answers=_OTHER_FORMATS,
+    returns=answers.QueryResult,
+)
+def run_query(call: Call) -> AsyncIterator[bytes | str]:
+    """Run one SELECT over streams, views and tables."""
+    return _answer(call, Question(call.body.sql, variables=call.body.variables))
+
+
+@route(
+    "POST",
+    "/v1/cubes/{name}/query",
+    "read",
+    query=Asked,
+    body=Slice,
+    also_answers=_OTHER_FORMATS,
+    returns=answers.QueryResult,
+)
+def query_cube(call: Call) -> AsyncIterator[bytes | str]:
+    """A cube's cells at some levels."""
+    asked = call.body
+    return _answer(
+        call, Question("", call.path["name"], tuple(asked.by), asked.where or "", asked.pivot or "")
+    )
+
+
+class LettersWanted(Lettered):
+    limit: Annotated[int, Meta(ge=1)] | None = None
+
+
+@route("GET", "/v1/cubes", "read", returns=answers.CubeList)
+async def list_cubes(call: Call) -> Any:
+    """The cubes, and their levels."""
+    plans = call.node.warehouse.defined().cubes
+    return {
+        "cubes": [
+            {"name": name, "from": p.source, "levels": p.levels}
+            for name, p in sorted(plans.items())
+        ]
+    }
+
+
+@route(
+    "GET",
+    "/v1/dead-letters",
+    "read",
+    query=LettersWanted,
+    answers=LINES,
+    returns=answers.DeadLetter,
+)
+async def list_dead_letters(call: Call) -> AsyncIterator[bytes]:
+    """The dead letters that have been neither replayed nor discarded."""
+    left = call.query.limit
+    async for letters in call.node.streams.letters(
+        call.query.run, call.query.stream, call.query.id
+    ):
+        yield _encoder.encode_lines(letters[:left])
+        if left and (left := left - len(letters)) <= 0:
+            return
+
+
+@route("POST", "/v1/dead-letters/replay", "operate", query=Lettered, returns=answers.Replayed)
+async def replay_dead_letters(call: Call) -> Any:
+    """Send dead letters through again, from where they failed."""
+    count, skipped = await call.node.streams.settle(
+        True, call.query.run, call.query.stream, call.query.id
+    )
+    return {"replayed": count} | ({"skipped": skipped} if skipped else {})
+
+
+@route("DELETE", "/v1/dead-letters", "operate", query=Lettered, returns=answers.Discarded)
+async def discard_dead_letters(call: Call) -> Any:
+    """Discard dead letters."""
+    count, _ = await call.node.streams.settle(
+        False, call.query.run, call.query.stream, call.query.id
+    )
+    return {"discarded": count}

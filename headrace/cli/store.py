@@ -1,0 +1,145 @@
+"""The commands that open a store themselves, and the options that name one."""
+
+import sys
+from collections.abc import Coroutine
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+import msgspec
+
+from headrace.language import UsageError
+
+if TYPE_CHECKING:
+    from headrace_engine.log.verification import Findings
+    from headrace_engine.storage.lease import Database
+
+commands = click.Group()
+_PATH = click.Path(path_type=Path)
+data_option = click.option(
+    "--data",
+    metavar="DIR",
+    type=_PATH,
+    default="headrace-data",
+    show_default=True,
+    help="The data directory.",
+)
+store_option = click.option(
+    "--store",
+    metavar="URL",
+    envvar="HEADRACE_STORE",
+    show_envvar=True,
+    help="A PostgreSQL database, in place of the SQLite file.",
+)
+segments_option = click.option(
+    "--segments",
+    metavar="DIR|URL",
+    envvar="HEADRACE_SEGMENTS",
+    show_envvar=True,
+    help="With --store: a shared folder, or s3://bucket/folder, for older events. --data, if left out.",
+)
+
+
+def database_of(store: str | None, segments: str | None, data: Path) -> "Database | None":
+    """The PostgreSQL store that the options name, if any."""
+    if not store:
+        if segments:
+            raise UsageError("--segments needs --store; a SQLite store keeps them in --data")
+        return None
+    if not (find_spec("asyncpg") and find_spec("fsspec")):
+        raise UsageError("--store needs: pip install 'headrace[postgres]'")
+    from headrace_engine.storage import StoreError
+    from headrace_engine.storage.lease import Database
+
+    try:
+        return Database(store, segments or data)
+    except StoreError as error:
+        raise UsageError(str(error)) from None
+
+
+@commands.command()
+@click.argument("path", metavar="[BACKUP|DIR]", type=_PATH, required=False)
+@data_option
+@store_option
+@segments_option
+@click.option(
+    "--set-aside", is_flag=True, help="Give up the events that are damaged. Stop the server first."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+def verify(
+    path: Path | None,
+    data: Path,
+    store: str | None,
+    segments: str | None,
+    set_aside: bool,
+    as_json: bool,
+) -> None:
+    """Check every event in a store or a backup against its checksum.
+
+    Exit status: 0 sound or set aside, 1 damaged, 2 it cannot be checked.
+    """
+    from headrace import maintenance
+
+    is_backup = path is not None and not path.is_dir()
+    if path and is_backup:
+        if set_aside:
+            raise UsageError("a backup is never changed; use `headrace restore --set-aside`")
+        findings = _findings(maintenance.verify_backup(path))
+    elif not path and (database := database_of(store, segments, data)):
+        findings = _findings(maintenance.verify_database(database, set_aside))
+    else:
+        findings = _findings(maintenance.verify_directory(path or data, set_aside))
+    if as_json:
+        print(msgspec.json.encode(findings).decode())
+    else:
+        print(*maintenance.report(findings), _verdict(findings, set_aside, is_backup), sep="\n")
+    sys.exit(1 if findings.unknown or (findings.losses and not set_aside) else 0)
+
+
+def _verdict(findings: "Findings", set_aside: bool, is_backup: bool) -> str:
+    if findings.unknown:
+        return "Put the right database back, or move those files out of the folder."
+    if not findings.losses:
+        return "It is sound."
+    if set_aside:
+        return "Those events are set aside, and readers will skip them."
+    if is_backup:
+        return "`headrace restore --set-aside` restores the rest."
+    return "Copy a damaged segment back from a backup, or give its events up with --set-aside."
+
+
+@commands.command()
+@click.argument("file", type=_PATH)
+@data_option
+@store_option
+@segments_option
+@click.option("--set-aside", is_flag=True, help="If some events are damaged, restore the rest.")
+def restore(
+    file: Path, data: Path, store: str | None, segments: str | None, set_aside: bool
+) -> None:
+    """Make a new data directory, or a new PostgreSQL store, from a backup."""
+    from headrace import maintenance
+
+    database = database_of(store, segments, data)
+    findings = _findings(maintenance.restore(file, data, database, set_aside))
+    if findings.losses:
+        report = "\n".join(maintenance.report(findings))
+        if not set_aside:
+            raise UsageError(
+                f"{file} is damaged.\n{report}\nUse another backup, or restore the rest with --set-aside."
+            )
+        print(report)
+    more = " --store …" * bool(store) + " --segments …" * bool(segments)
+    print(f"Restored. Start it with: headrace serve --data {data}{more}")
+
+
+def _findings(work: "Coroutine[None, None, Findings]") -> "Findings":
+    import asyncio
+
+    from headrace_engine.storage import StoreError
+
+    try:
+        return asyncio.run(work)
+    except (StoreError, OSError) as error:
+        raise UsageError(str(error)) from None

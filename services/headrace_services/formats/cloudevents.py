@@ -1,0 +1,180 @@
+"""CloudEvents 1.0 over HTTP, as rows: the fields of an event's data, and its attributes as `ce_…`.
+
+The HTTP binding has three modes. In structured and batched mode the body holds whole events, in
+the JSON format. In binary mode the attributes are `ce-` headers, and the body is the data.
+"""
+
+import base64
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import msgspec
+import pyarrow as pa
+from msgspec import Raw
+
+from headrace_engine.rows import tables
+from headrace_services.formats.byte_source import Body
+from headrace_services.formats.declared import Declared
+from headrace_services.formats.jsonlines import JsonLines
+from headrace_services.formats.records import Decoded, InputError
+
+STRUCTURED = "application/cloudevents+json"
+BATCHED = "application/cloudevents-batch+json"
+
+Attributes = Mapping[str, Any]
+_Row = dict[str, Any]
+
+_HEADER_PREFIX = "ce-"
+_CORE_COLUMNS = {name: f"ce_{name}" for name in ("id", "source", "type", "subject", "time")}
+_QUOTED_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
+_CHARSET = re.compile(r';\s*charset="?([^";\s]+)', re.IGNORECASE)
+_UNREADABLE = (ValueError, LookupError, RecursionError)
+"""What bad JSON, bad base64, bad text and an unknown charset raise."""
+
+_encoder = msgspec.json.Encoder()
+_decode = msgspec.json.Decoder(float_hook=Raw).decode
+"""Numbers stay as they were written, so that the stream's reader sees all their digits."""
+
+
+def is_binary_mode(media_type: str, headers: Mapping[str, str]) -> bool:
+    """Whether a request is one event with its attributes in `headers`, which must ignore case.
+
+    The media type decides first, as a structured event may repeat its attributes as headers.
+    """
+    return "ce-specversion" in headers and not media_type.startswith("application/cloudevents")
+
+
+def header_attributes(headers: Mapping[str, str]) -> Attributes:
+    """Return the attributes of an event in binary mode."""
+    attributes = {}
+    for header, value in headers.items():
+        name = header.lower()
+        if name.startswith(_HEADER_PREFIX):
+            attributes[name.removeprefix(_HEADER_PREFIX)] = _header_text(name, value)
+    if "Content-Type" in headers:
+        attributes["datacontenttype"] = headers["Content-Type"]
+    return attributes
+
+
+def _header_text(name: str, value: str) -> str:
+    """Undo HTTP's quoting, and then one round of percent-encoding."""
+    if quoted := _QUOTED_STRING.fullmatch(value):
+        value = re.sub(r"\\(.)", r"\1", quoted[1])
+    try:
+        return unquote_to_bytes(value).decode()
+    except UnicodeError:
+        raise InputError(f"the header {name} is not percent-encoded UTF-8") from None
+
+
+def binary_line(attributes: Attributes, body: bytes) -> bytes:
+    """Return an event in binary mode as a line of JSON."""
+    try:
+        if "datacontenttype" not in attributes:
+            # JSON is the default of the JSON format, and some SDKs leave it unsaid in this mode too.
+            with suppress(*_UNREADABLE):
+                return _encoder.encode(_row(_object(_decode(body)), attributes)) + b"\n"
+        fields = _fields_of_bytes(body, attributes.get("datacontenttype"))
+        return _encoder.encode(_row(fields, attributes)) + b"\n"
+    except _UNREADABLE as error:
+        raise InputError(f"the CloudEvent's data does not fit its Content-Type: {error}") from None
+
+
+def structured_lines(body: bytes) -> bytes:
+    """Return an event in the JSON format, or an array of them, as JSON Lines."""
+    try:
+        found = _decode(body)
+    except _UNREADABLE as error:
+        raise InputError(f"it is not a CloudEvent in JSON: {error}") from None
+    rows = []
+    for number, event in enumerate(found if isinstance(found, list) else [found], 1):
+        try:
+            rows.append(_structured_row(_object(event)))
+        except _UNREADABLE as error:
+            raise InputError(f"event {number} is not a CloudEvent: {error}") from None
+    return _encoder.encode_lines(rows)
+
+
+def _object(value: Any) -> _Row:
+    if not isinstance(value, dict):
+        raise ValueError("it is not a JSON object")
+    return value
+
+
+def _structured_row(event: _Row) -> _Row:
+    data = event.pop("data", None)
+    data_base64 = event.pop("data_base64", None)
+    if data_base64 is None:
+        return _row(_fields_of_json(data), event)
+    if data is not None:
+        raise ValueError("it has both data and data_base64")
+    try:
+        content = base64.b64decode(data_base64, validate=True)
+    except (ValueError, TypeError):
+        raise ValueError("its data_base64 is not base64") from None
+    return _row(_fields_of_bytes(content, event.get("datacontenttype")), event)
+
+
+def _fields_of_json(data: Any) -> _Row:
+    return data if isinstance(data, dict) else {"data": data}
+
+
+def _fields_of_bytes(data: bytes, content_type: object) -> _Row:
+    if not data:
+        return {"data": None}
+    named = _CHARSET.search(str(content_type))
+    charset = named[1] if named else "utf-8"
+    if _is_json(content_type):
+        return _fields_of_json(_decode(data.decode(charset).removeprefix("\ufeff")))
+    if _is_text(content_type):
+        return {"data": data.decode(charset)}
+    return {"data_base64": base64.b64encode(data).decode()}
+
+
+def _media_type(content_type: object) -> str:
+    return str(content_type or "").partition(";")[0].strip().lower()
+
+
+def _is_json(content_type: object) -> bool:
+    return _media_type(content_type).endswith(("/json", "+json"))
+
+
+def _is_text(content_type: object) -> bool:
+    media_type = _media_type(content_type)
+    return media_type.startswith("text/") or media_type.endswith(("/xml", "+xml"))
+
+
+def _row(fields: _Row, attributes: Attributes) -> _Row:
+    """Add an event's attributes to the fields of its data, and return those.
+
+    An extension is always text, as headers have no types and its column must suit every mode.
+    """
+    for name, value in attributes.items():
+        if value is None:
+            continue
+        if name in _CORE_COLUMNS:
+            fields[_CORE_COLUMNS[name]] = value
+        elif name == "specversion" or (name == "datacontenttype" and _is_json(value)):
+            continue
+        elif isinstance(value, str):
+            fields[f"ce_{name}"] = value
+        else:
+            fields[f"ce_{name}"] = _encoder.encode(value).decode()
+    return fields
+
+
+def add_attributes(decoded: Decoded, attributes: Attributes, declared: Declared) -> None:
+    """Give an event's attributes to each row that has been read from its data."""
+    # The content type describes the whole table, and none of its rows.
+    line = _encoder.encode(_row({}, {**attributes, "datacontenttype": None})) + b"\n"
+    read = JsonLines(Body(b"", ""), declared).decode(line, decoded.fields, 0)
+    if read.rejects:
+        raise InputError(f"the CloudEvent's attributes do not fit: {read.rejects[0].reason}")
+    decoded.fields = read.fields
+    (row,) = read.tables
+    row = row.select([name for name in tables.visible(row) if not row[name].null_count])
+    for place, rows in enumerate(decoded.tables):
+        repeated = row.take(tables.repeat(0, rows.num_rows))
+        decoded.tables[place] = pa.table(tables.columns_of(rows) | tables.columns_of(repeated))

@@ -1,0 +1,1 @@
+"""How events enter a stream, from a file or from a published body."""

@@ -1,1 +1,0 @@
-"""From streams to files."""

@@ -1,0 +1,1 @@
+"""The built-in stages that compute: shaping, windows, and matching rows by key."""
