@@ -52,7 +52,7 @@ def seconds_used(pids):
 
 
 async def measure(nodes, job):
-    """A job's rate, and for each of its units the µs of the leader, the helpers and PostgreSQL. No nodes: SQLite."""
+    """A job's rate, and for each of its units the µs of the leader, the standbys and PostgreSQL. No nodes: SQLite."""
     async with AsyncExitStack() as stack:
         data = stack.enter_context(tempfile.TemporaryDirectory())
         postgres = stack.enter_context(closing(await asyncio.to_thread(Postgres)))
@@ -156,7 +156,7 @@ def main():
     bodies = bodies_of(Path(sys.argv[1]))
     few = bodies[:15]
     print(
-        "\n| Job | Nodes | A second | Leader, µs each | Helpers | PostgreSQL |"
+        "\n| Job | Nodes | A second | Leader, µs each | Standbys | PostgreSQL |"
         + "\n"
         + "| --- " * 6
         + "|"
@@ -164,9 +164,9 @@ def main():
     for name, nodes, job in (
         ("Window, on SQLite", 0, events(WINDOW, 1, bodies)),
         ("Window", 1, events(WINDOW, 1, bodies)),
-        ("Window, published through a helper", 2, events(WINDOW, 1, bodies, through=1)),
-        *(("Window, 6 partitions", nodes, events(WINDOW, 6, bodies)) for nodes in (1, 3)),
-        *(("`<mine>`, 6 partitions", nodes, events(MINE, 6, few)) for nodes in (1, 3)),
+        ("Window, published through a standby", 2, events(WINDOW, 1, bodies, through=1)),
+        ("Window, 6 partitions", 1, events(WINDOW, 6, bodies)),
+        ("`<mine>`, 6 partitions", 1, events(MINE, 6, few)),
         *(("Calls that wait 50 ms, 8 at once for each node", nodes, calls("slow", 60)) for nodes in (1, 3)),
         *(("Calls bound by CPU", nodes, calls("heavy", 40)) for nodes in (1, 3)),
         ("Empty calls, 100 runs at once", 1, calls("idle", 3000, capacity=1000)),

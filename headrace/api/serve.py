@@ -16,13 +16,14 @@ import uvloop
 from aiohttp import web
 
 from headrace import daemon
+from headrace.api.answers import Nodes
 from headrace.api.app import application
+from headrace.api.routes.admin import NODES
 from headrace.api.tokens import Tokens
 from headrace.client import token_file
 from headrace.language import UsageError
 from headrace.node.embedding import embed
 from headrace.node.node import Node, Settings
-from headrace_engine.helpers import Helpers
 from headrace_engine.storage import Store, StoreError
 from headrace_engine.storage.keys import Owner
 from headrace_engine.tasks import HaltedError, task_group
@@ -66,12 +67,12 @@ async def work(
     settings: Settings,
     ending: asyncio.Event,
     store: Store | None = None,
-    helpers: Helpers | None = None,
+    nodes: Callable[[], Nodes] | None = None,
     beside: Beside | None = None,
 ) -> None:
-    """Be the node of a store until `ending`."""
+    """Be the node of a store until `ending`. `nodes` lists the nodes of a shared store."""
     async with embed(data, settings=settings, store=store) as node, task_group() as tasks:
-        node.engine.helpers = helpers or node.engine.helpers
+        NODES.set(nodes)
         given = os.environ.get("HEADRACE_TOKEN")
         admin = given or f"hr_{secrets.token_urlsafe(32)}"
         tokens = Tokens(await node.engine.load_tree(Owner.TOKENS), admin)

@@ -5,18 +5,16 @@ import ipaddress
 import os
 import socket
 import sys
-from contextlib import AsyncExitStack, aclosing, closing, suppress
-from importlib.metadata import version
+from contextlib import AsyncExitStack, aclosing, suppress
 from pathlib import Path
 from typing import NoReturn
 
 import structlog
 
 from headrace import config, daemon
+from headrace.api.answers import Nodes
 from headrace.api.serve import Door, work
 from headrace.client import check_server_url
-from headrace.cluster.asking import Asking
-from headrace.cluster.helping import Helping
 from headrace.cluster.relay import Relay
 from headrace.language import UsageError
 from headrace.node.node import Settings
@@ -27,13 +25,12 @@ from headrace_engine.storage.inventory import refuse_mismatch
 from headrace_engine.storage.lease import LEASE_S, Database, Owner
 from headrace_engine.storage.postgres import PostgresStore
 from headrace_engine.storage.segment_store import SegmentStore
-from headrace_services.warehouse.messages import Limits
 
 _LOOK_S, _LOOKS_A_RENEWAL = 0.25, 4
 _AGAIN = "HEADRACE_REJOINING"
 """In the environment of a node that has started anew: the name of its shelf."""
-_BUILD = " ".join(version(name) for name in ("headrace", "duckdb", "pyarrow"))
-"""Only a node of the leader's build helps it, as hashes and results may differ otherwise."""
+_BUILD = ""
+"""The build that a standby registers under. Any node can take over, so all register alike."""
 _log = structlog.get_logger()
 
 
@@ -45,7 +42,8 @@ async def join(
     if url:
         check_server_url(url, "--url")
     # A fault in it must not wait for the day that this node takes over.
-    limits, ending = config.read(settings.config).query, daemon.ending()
+    config.read(settings.config)
+    ending = daemon.ending()
     with daemon.listen(door.host, door.port) as listener:
         host, port = listener.getsockname()[:2]
         if not url and ipaddress.ip_address(host).is_unspecified:
@@ -62,22 +60,29 @@ async def join(
             segment_store = SegmentStore(database.root, known) if known else await database.open()
             if not known:
                 await refuse_mismatch(PostgresStore(database, segment_store, -1))
-            if epoch := await _help(database, segment_store, limits, listener, door, url, ending):
+            if epoch := await _help(database, segment_store, listener, door, url, ending):
                 store = PostgresStore(database, segment_store, epoch)
-                async with aclosing(Asking(url)) as helpers:
-                    watch = asyncio.create_task(_watch(database, store, helpers, ending))
-                    try:
-                        await work(data, door, listener, settings, ending, store, helpers)
-                    finally:
-                        watch.cancel()
-                        await asyncio.wait([watch])
-                        await database.release(epoch)
+                standbys: list[str] = []
+                watch = asyncio.create_task(_watch(database, store, standbys, ending))
+                try:
+                    await work(
+                        data,
+                        door,
+                        listener,
+                        settings,
+                        ending,
+                        store,
+                        lambda: Nodes(leader=url, helpers=[*standbys]),
+                    )
+                finally:
+                    watch.cancel()
+                    await asyncio.wait([watch])
+                    await database.release(epoch)
 
 
 async def _help(
     database: Database,
     segment_store: SegmentStore,
-    limits: Limits,
     listener: socket.socket,
     door: Door,
     url: str,
@@ -85,9 +90,6 @@ async def _help(
 ) -> int | None:
     """Until it has the lease, whose epoch it gives, or is to end."""
     async with AsyncExitStack() as stack:
-        helping = stack.enter_context(
-            closing(Helping(PostgresStore(database, segment_store, -1), limits))
-        )
         said: object = None
         relay: Relay | None = None
         owner, looks, estranged = Owner(0, None), 0, 0
@@ -110,12 +112,11 @@ async def _help(
                 news = {"url": url, "reason": str(error)}
             # Until the first look, requests wait on the port: a node that starts alone refuses none.
             relay = relay or await stack.enter_async_context(
-                Relay.serving(listener.dup(), door.tls, helping.route)
+                Relay.serving(listener.dup(), door.tls)
             )
             relay.aim(owner)
             if news != said:
                 _log.info("helping", **(said := news))
-            helping.tidy()
             with suppress(ChildProcessError):
                 os.waitpid(-1, os.WNOHANG)  # The children that it had before it started anew.
             await asyncio.sleep(_LOOK_S)
@@ -123,12 +124,14 @@ async def _help(
 
 
 async def _watch(
-    database: Database, store: PostgresStore, helpers: Asking, ending: asyncio.Event
+    database: Database, store: PostgresStore, standbys: list[str], ending: asyncio.Event
 ) -> None:
     store.failure.add_done_callback(lambda failure: _start_anew(failure.result(), store, ending))
     try:
         async for leased in database.keep(store.epoch, _BUILD):
-            helpers.note(leased)
+            if sorted(leased) != standbys:
+                standbys[:] = sorted(leased)
+                _log.info("helpers", urls=standbys)
     except StoreError as error:
         _start_anew(error, store, ending)
 

@@ -27,7 +27,7 @@ class Relay:
     @classmethod
     @asynccontextmanager
     async def serving(
-        cls, listener: socket.socket, tls: ssl.SSLContext | None, own: web.RouteDef
+        cls, listener: socket.socket, tls: ssl.SSLContext | None
     ) -> AsyncIterator[Self]:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -38,7 +38,6 @@ class Relay:
             # It would send a PUT again, without the part of the body that has gone. There is no public way.
             http._retry_connection = False
             relay, app = cls(http), web.Application()
-            app.add_routes([own])
             app.router.add_route("*", "/{path:(?s:.*)}", relay._pass_on)
             runner = web.AppRunner(
                 app,

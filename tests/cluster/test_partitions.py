@@ -1,14 +1,12 @@
-"""A partitioned stream gives what a plain one does, wherever its partitions are."""
+"""A partitioned stream gives what a plain one does."""
 
 import random
-import signal
 import sqlite3
-from collections import Counter
 from contextlib import closing
 
 import pytest
 
-from support.nodes import leader, three_nodes
+from support.nodes import answers, leader, three_nodes
 from support.shell import wait_until
 from support.world import CrashError, World, activity, assert_accounted_for, document
 
@@ -72,46 +70,41 @@ def test_a_stage_keeps_the_partitions_that_its_state_has(server):
     assert len(activity(server.run("d"), "p/dedupe-id")["partitions"]) == 3
 
 
-def test_partitions_and_chunks_move_as_helpers_go_and_come(postgres, shell, world):
+def test_partitions_go_on_as_standbys_go_and_come_and_one_takes_over(postgres, shell, world):
     cube = """<cube name="c" from="in"><dimension levels="k"/><dimension time="t"/><measure name="n">count(*)</measure>
         <measure name="big">sum(v + 9007199254740993) % 1000003</measure><measure name="mean">avg(v)</measure></cube>"""
     nodes, _ = three_nodes(shell, postgres)
     first = leader(postgres, nodes)
-    killed, frozen = (node for node in nodes if node is not first)
+    killed, heir = (node for node in nodes if node is not first)
     run, count = killed.submit(spread(6, STAGES.format('lateness="0s" idle="1h"'), cube)), 0
 
-    def go_on(*expected):
+    def go_on():
         nonlocal count
         first.publish("in", events(count, count := count + 2000))
         wait_until(lambda: activity(first.run(run), "p")["read"] == count)
-        homes = Counter(activity(first.run(run), "w")["partitions"])
-        assert not expected or homes == {node.url: 6 // len(expected) for node in expected}
         sql = 'select k, count(*), sum(v + 9007199254740993) % 1000003, avg(v) from "in" where k > 3 group by k order by k'
         cells = first.ok("POST", "/v1/cubes/c/query", {"by": ["k"], "where": "k > 3"})
         assert cells["rows"] == first.ok("POST", "/v1/query", {"sql": sql})["rows"]
 
-    def helped_by(*helpers):
-        wanted = sorted(node.url for node in helpers)
-        wait_until(lambda: first.ok("GET", "/v1/nodes")["helpers"] == wanted)
+    def stood_by(*standbys):
+        wanted = {"leader": first.url, "helpers": sorted(node.url for node in standbys)}
+        wait_until(lambda: first.ok("GET", "/v1/nodes") == wanted)
 
-    helped_by(killed, frozen)
-    go_on(*nodes)
-    go_on(*nodes)
-    assert all(node.has_query_worker for node in nodes)
-    assert killed("POST", "/v1/errands/steps", b"", token="wrong").status == 401
+    stood_by(killed, heir)
+    go_on()
     killed.process.kill()
     go_on()
-    go_on(first, frozen)
-    frozen.process.send_signal(signal.SIGSTOP)
-    go_on(first)
-    frozen.process.send_signal(signal.SIGCONT)
+    stood_by(heir)
+    first.process.terminate()
+    first.process.wait()
+    first = leader(postgres, [heir])
+    wait_until(lambda: answers(first))
     killed.start("--store", killed.store)
-    helped_by(killed, frozen)
-    go_on(*nodes)
+    stood_by(killed)
+    go_on()
     first.ok("POST", "/v1/streams/in/end")
     assert first.run(run, "30s")["state"] == "finished"
 
     world.feed("in", [e for start in range(0, count, 2000) for e in events(start, start + 2000)])
     world.run(spread(1, STAGES.format("")))
     assert first.events("out") == world.rows("out")
-    assert "errand failed" not in killed.log.read_text() + frozen.log.read_text()

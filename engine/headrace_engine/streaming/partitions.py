@@ -1,12 +1,11 @@
 """A stateful stage whose keys are spread over partitions.
 
-Each batch is split by the stage's own key, every partition takes its part on some node, and what
-they give is put back in the order that one machine would have given it. It commits with the batch,
-so it does not matter where a partition is, nor that it moves.
+Each batch is split by the stage's own key. Every partition has its own machine and its own keyed
+state, and takes its step on a worker thread. Their rows are then put back in the order that a
+single machine would have given, and the state of all partitions commits with the batch.
 """
 
-import os
-from contextlib import suppress
+import asyncio
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -17,9 +16,7 @@ from headrace_engine.rows import tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, PLACE, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State, StatefulStage
 from headrace_engine.storage.keys import StateKey
-from headrace_engine.streaming import machines
 from headrace_engine.streaming.keyed_state import StageState
-from headrace_engine.streaming.machines import Done, Machines, Steps, Turn
 from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.transaction import BatchTransaction
 
@@ -47,48 +44,23 @@ class Partitions:
         """`whole` takes no step. It only says how to split and merge."""
         self._engine, self._stage, self._whole, self._state = engine, stage, whole, state
         self._states = [StageState(engine, f"{state.owner}\n{part}") for part in range(count)]
-        self._here, self._series = Machines(engine.store, engine.work), os.urandom(8).hex()
-        self._steps = 0
-        self.homes: list[str | None] = [None] * count
-        """By partition: the node that took its last step."""
+        self._machines: list[Machine | None] = [None] * count
+        self.homes: list[str | None] = [""] * count
+        """The node of each partition, as the API reports it. The empty text is the leader itself."""
 
     async def step(self, batch: Batch, moment: Moment, work: BatchTransaction) -> Outcome:
-        engine, count, done = self._engine, len(self._states), dict[int, Done]()
-        parts, others = await engine.work(self._split, batch, moment)
+        parts, others = await self._engine.work(self._split, batch, moment)
 
-        def turn(part: int, node: str) -> Turn:
-            state, layers = self._states[part], list(self._states[part].in_flight)
-            given = replace(parts[part][0], other=others[part][0] if others else None)
-            own = replace(moment, partition=part, partitions=count)
-            known = len(layers) if self.homes[part] == node else layers
-            self.homes[part] = node
-            return Turn(state.owner, self._series, self._steps, known, given, own)
+        def step_partition(number: int) -> Outcome:
+            machine = self._machines[number] or self._stage.machine(self._states[number])
+            self._machines[number] = machine
+            own = replace(parts[number][0], other=others[number][0] if others else None)
+            return machine.step(own, replace(moment, partition=number, partitions=len(parts)))
 
-        async def take(node: str, some: list[int]) -> None:
-            answers = None
-            if node != engine.helpers.own:
-                answers = await self._ask(node, [turn(part, node) for part in some], work)
-            if answers is None:  # If the fault is the batch's, it shows again here.
-                turns = [turn(part, engine.helpers.own) for part in some]
-                answers = await self._here.step(self._stage, turns)
-            done.update(zip(some, answers, strict=True))
-
-        await engine.helpers.spread(self._state.owner, count, take)
-        self._steps += 1
-        for part, state in enumerate(self._states):
-            state.keep(work, done[part].changes)
-        outcomes = [done[part].outcome for part in range(count)]
+        outcomes = await asyncio.gather(
+            *(state.work(work, step_partition, number) for number, state in enumerate(self._states))
+        )
         return await self._state.work(work, self._merge, outcomes, parts, others, moment)
-
-    async def _ask(self, node: str, turns: list[Turn], work: BatchTransaction) -> list[Done] | None:
-        engine, steps = self._engine, Steps(work.context.run.network.source, self._stage.id, turns)
-        for turn in turns:
-            self._here.forget(turn.owner)
-        with suppress(OverflowError):  # A variable has an integer of over 64 bits.
-            body = await engine.work(machines.encode, steps)
-            if answer := await engine.helpers.ask(node, "steps", body):
-                return await engine.work(machines.decode, answer, list[Done])
-        return None
 
     def _split(self, batch: Batch, moment: Moment) -> tuple[list[_Part], list[_Part]]:
         count, whole = len(self._states), self._whole

@@ -1,6 +1,7 @@
 """The routes for the server as a whole."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
 from importlib.metadata import version
 from typing import Any
 
@@ -13,6 +14,8 @@ from headrace.api.tokens import SIGN_IN, Grant
 
 _LAST_EVENT_ID = Header("Last-Event-ID", "The id of the last event that the client has seen.")
 _encoder = msgspec.json.Encoder()
+NODES = ContextVar[Callable[[], answers.Nodes] | None]("nodes", default=None)
+"""On a server that leads a PostgreSQL store: the function that lists the store's nodes."""
 
 
 @route("GET", "/healthz", None, returns=answers.Health)
@@ -24,8 +27,8 @@ async def get_health(call: Call) -> Any:
 @route("GET", "/v1/nodes", "read", returns=answers.Nodes)
 async def list_nodes(call: Call) -> Any:
     """The node that leads a PostgreSQL store, and those that help it."""
-    helpers = call.node.engine.helpers
-    return {"leader": helpers.own or None, "helpers": helpers.urls}
+    nodes = NODES.get()
+    return nodes() if nodes else answers.Nodes(leader=None, helpers=[])
 
 
 @route("GET", "/metrics", "read", answers=metrics.MEDIA_TYPE)

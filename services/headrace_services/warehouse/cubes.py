@@ -23,7 +23,7 @@ from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.log.segment_files import OFFSET
 from headrace_engine.rows import tables
 from headrace_services.warehouse.fence import resolve
-from headrace_services.warehouse.messages import CubePlan, Request, Share
+from headrace_services.warehouse.messages import CubePlan, Request
 from headrace_services.warehouse.relations import Relation, ours
 
 _MERGES = {"count": "coalesce(sum({}), 0)", "sum": "sum({})", "min": "min({})", "max": "max({})"}
@@ -46,25 +46,21 @@ class _Cells(NamedTuple):
     relation: Relation
     grain: list[str]
     partials: list[tuple[str, str]]
-    among: str
-    """Which events count."""
 
     def since(self, offset: int) -> str:
         partials = (f"{sql} AS p{n}" for n, (_, sql) in enumerate(self.partials))
         places = ", ".join(str(place + 1) for place in range(len(self.grain))) or "()"
         return f"""SELECT {", ".join([*self.grain, *partials])} FROM ({self.relation.growing})
-            WHERE {ours(OFFSET)} >= {offset} AND {self.among} GROUP BY {places}"""
+            WHERE {ours(OFFSET)} >= {offset} GROUP BY {places}"""
 
-    def merged(self, rows: str, by: list[str] | None = None) -> str:
-        """With `by`, one of the finest cells stands for all that those levels do not tell apart."""
+    def merged(self, rows: str) -> str:
         keys = [ours(f"g{n}") for n in range(len(self.grain))]
-        listed = keys if by is None else [f"any_value({key}) AS {key}" for key in keys]
         partials = [
             f"CAST_TO_TYPE({_MERGES[kind].format(f'p{n}')}, any_value(p{n})) AS p{n}"
             for n, (kind, _) in enumerate(self.partials)
         ]
-        groups = ", ".join(keys if by is None else by) or "()"
-        return f"SELECT {', '.join([*listed, *partials])} FROM {rows} GROUP BY {groups}"
+        groups = ", ".join(keys) or "()"
+        return f"SELECT {', '.join([*keys, *partials])} FROM {rows} GROUP BY {groups}"
 
 
 class Cubes:
@@ -108,16 +104,9 @@ class Cubes:
         by = list(dict.fromkeys(by))
         cells = None
         if partials and relation and relation.growing and on_levels:
-            cells = _Cells(relation, grain, partials[0], _among(request.share, fields))
-        table = _table(question.cube, bool(request.share))
-        if request.share:
-            if not (cells and self._keep(table, cells)):
-                raise InvalidError("this cannot be answered from cells", "ask one node")
-            rows = f"(FROM {table} WHERE {dicing.condition(test)})"
-            return cells.merged(rows, [levels[name].text for name in by]), dicing.parameters, absent
-        if partials and cells and request.chunks:
-            rows, values, test = self._gather(cells, request.chunks), partials[1], literal(True)
-        elif partials and cells and self._keep(table, cells):
+            cells = _Cells(relation, grain, partials[0])
+        table = _table(question.cube)
+        if partials and cells and self._keep(table, cells):
             rows, values = table, partials[1]
         else:
             rows = f"(SELECT {', '.join(['*', *grain])} FROM {named(source)})"
@@ -177,15 +166,6 @@ class Cubes:
         kept.stop, self._kept[table] = relation.stop, kept
         return kept.fits
 
-    def _gather(self, cells: _Cells, chunks: list[bytes]) -> str:
-        """The table that they are put in."""
-        self._db.execute(f"CREATE OR REPLACE TABLE {ours('chunks')} AS {cells.since(0)} LIMIT 0")
-        for chunk in chunks:
-            self._db.register("\x01chunk", tables.unpack(chunk))
-            self._db.execute(f"INSERT INTO {ours('chunks')} FROM {ours('chunk')}")
-        self._db.unregister("\x01chunk")
-        return ours("chunks")
-
     def _pivoted(self, by: list[str], level: str, text: str, measures: list[str]) -> str:
         cells = ours("pivot")
         found = self._db.execute(
@@ -206,19 +186,8 @@ class Cubes:
         )
 
 
-def _table(cube: str, is_share: bool) -> str:
-    kind = "share" if is_share else "cube"
-    return ours(f"{kind} {cube.encode().hex()}")  # DuckDB's names have no letter case.
-
-
-def _among(share: Share | None, fields: dict[str, Sql]) -> str:
-    if not share:
-        return "true"
-    if not (key := field_of(fields, share.key)):
-        raise InvalidError(f"no event has the field {share.key!r}", "ask one node")
-    # A hash goes by the type, so cells begin anew when that widens.
-    shape = quote(repr(key.shape))
-    return f"{shape} > '' AND hash({key.text}) % {share.count} IN ({', '.join(map(str, share.partitions))})"
+def _table(cube: str) -> str:
+    return ours(f"cube {cube.encode().hex()}")  # DuckDB's names have no letter case.
 
 
 def _as_meant(node: Node, times: dict[str, tuple[str, str]]) -> Node | None:

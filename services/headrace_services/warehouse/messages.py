@@ -43,14 +43,6 @@ class CubePlan(Struct, frozen=True):
     levels: tuple[str, ...]
 
 
-class Share(Struct, frozen=True):
-    """The events of some of a stream's partitions."""
-
-    key: str
-    count: int
-    partitions: list[int]
-
-
 class Request(Struct, frozen=True):
     question: Question
     format: Format
@@ -58,10 +50,6 @@ class Request(Struct, frozen=True):
     views: dict[str, str]
     names: list[str]
     """Of the streams and the tables."""
-    share: Share | None = None
-    """Asks for a chunk: the partial sums of those events, in place of the cube's answer."""
-    chunks: list[bytes] = []
-    """Those of all partitions, to make the answer of."""
 
 
 class Needs(Struct, frozen=True, tag=True):

@@ -28,7 +28,6 @@ from headrace_engine.tasks import Scope
 from headrace_engine.workflow.context import Context
 from headrace_engine.workflow.lookup_tables import TableError, read_table
 from headrace_services.formats.declared import Declared
-from headrace_services.warehouse import chunks
 from headrace_services.warehouse.messages import CubePlan, Format, Limits, Request
 from headrace_services.warehouse.pool import OverdueError, Pool
 
@@ -154,15 +153,6 @@ class Warehouse:
         names = {*engine.heads.values, *engine.tables, *BUILT_IN, *expected} - defined.views.keys()
         request = Request(question, form, cube, defined.views, sorted(names))
         with ExitStack() as held:
-            stream = (
-                cube
-                and cube.source in names - {*engine.tables}
-                and self.declaration(cube.source, context)
-            )
-            if stream and stream.key and stream.partitions > 1 and engine.helpers.urls:
-                order = chunks.Order(request, await self._stream(stream.name, "", context, held))
-                built = await chunks.gather(self._pool, engine.helpers, stream, order)
-                request = msgspec.structs.replace(request, chunks=built)
             supply = partial(self._sources, context, held)
             async with aclosing(self._pool.answer(request, supply)) as parts:
                 async for part in parts:

@@ -63,12 +63,7 @@ class Worker:
             signal.setitimer(signal.ITIMER_REAL, self._limits.timeout_s)
             end = None
             try:
-                answer = self._answer(request)
-                for part in (
-                    map(tables.pack, answer)
-                    if request.share
-                    else _formatted(answer, request.format)
-                ):
+                for part in _formatted(self._answer(request), request.format):
                     self._pipe.send_bytes(_encode(part))
             except InvalidError as error:
                 end = Refusal(error.message, error.hint)
@@ -112,9 +107,6 @@ class Worker:
             sql, parameters, absent = self._cubes.select(
                 request, source, self._relations.get(source)
             )
-            if request.share:
-                yield self._db.sql(sql, params=parameters or None).to_arrow_table()
-                return
             notes = {ABSENT: msgspec.json.encode(absent)} if absent else None
         else:
             select = fence.Select(self._db, sql := question.sql, known)
