@@ -22,6 +22,7 @@ from headrace_services.formats.records import (
     Decoded,
     Fields,
     Reject,
+    Unit,
     line_breaks,
     stamped,
 )
@@ -39,7 +40,7 @@ _HOLDS = {
 
 
 class Csv:
-    unit = "line"
+    unit: Unit = "line"
 
     def __init__(self, feed: ByteSource, declared: Declared, earlier: CsvDialect) -> None:
         self._feed, self._declared = feed, declared

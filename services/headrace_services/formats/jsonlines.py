@@ -31,6 +31,7 @@ from headrace_services.formats.records import (
     Fields,
     InputError,
     Reject,
+    Unit,
     line_breaks,
     split_lines,
     stamped,
@@ -48,7 +49,11 @@ _decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class JsonLines:
-    unit, lines_before, title, header = "line", 0, "", ""
+    unit: Unit = "line"
+    lines_before = 0
+    title = ""
+    header = ""
+    dialect = None
 
     def __init__(self, feed: ByteSource, declared: Declared) -> None:
         self._feed, self._declared = feed, declared

@@ -13,11 +13,15 @@ from headrace_engine.rows.tables import Table
 from headrace_services.formats.byte_source import ByteSource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.jsonlines import JsonLines
-from headrace_services.formats.records import Chunk, Decoded, Fields, InputError, stamped
+from headrace_services.formats.records import Chunk, Decoded, Fields, InputError, Unit, stamped
 
 
 class Parquet:
-    unit, lines_before, title, header = "record", 0, "", ""
+    unit: Unit = "record"
+    lines_before = 0
+    title = ""
+    header = ""
+    dialect = None
 
     def __init__(self, feed: ByteSource, declared: Declared) -> None:
         self._feed, self._declared = feed, declared

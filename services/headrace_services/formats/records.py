@@ -1,7 +1,7 @@
-"""What every format's reader gives, and keeps between chunks."""
+"""The interface that every format's reader implements, and the helpers that the readers share."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,58 +10,83 @@ from msgspec import Struct, field
 from headrace_dscl.shapes import Shape
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
+from headrace_services.formats.dialect import CsvDialect
 
 FIELDS_MAX = 4096
+_LINE_FEED = ord("\n")
+
 Fields = Mapping[str, Shape]
+"""A stream's fields in order, each with its type."""
+Content: TypeAlias = Any
+"""The undecoded records of a chunk: bytes for a text format, and an Arrow table for Parquet."""
+Unit = Literal["line", "record"]
 
 
 class InputError(Exception):
-    """A file cannot be read at all, or no further."""
+    """An input cannot be read at all, or no further. One bad record is a `Reject` instead."""
 
 
 class Reject(NamedTuple):
+    """A record that cannot be decoded or does not fit the schema. It becomes a dead letter."""
+
     line: int
-    """Counted from 0 within its chunk."""
+    """The number of its line or record, counted from 0 within its chunk."""
     original: bytes
     reason: str
 
 
 class Decoded(Struct):
+    """The result of decoding one chunk."""
+
     fields: Fields
-    """What is known of the stream's fields after this chunk."""
+    """The stream's fields as they are known after this chunk."""
     lines: int = 0
+    """How many lines or records the chunk spans."""
     tables: list[Table] = field(default_factory=list)
     rejects: list[Reject] = field(default_factory=list)
 
 
 class Chunk(NamedTuple):
-    content: Any
+    """A run of whole records, which can be decoded without the rest of the input."""
+
+    content: Content
     offset: int
-    """Where the next one starts, in the reader's own unit."""
+    """Where the next chunk starts: in bytes for JSON Lines and CSV, and otherwise in records."""
 
 
 class Reader(Protocol):
-    unit: str
-    """What a dead letter's number counts: lines, or records."""
+    """Cuts one input of some format into chunks, and decodes those chunks."""
+
+    unit: Unit
+    """What the number in a dead letter's reason counts."""
     lines_before: int
+    """How many lines come before the first record."""
     title: str
-    """What stands above a header."""
+    """The text above a CSV header, which is left out."""
     header: str
-    """The lines that a record needs above it to be read again."""
+    """The lines that must stand above a record for it to be read again."""
+
+    @property
+    def dialect(self) -> CsvDialect | None:
+        """How the input writes numbers and dates, or None unless it is CSV."""
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
-        """Blocks on the input. Each chunk holds whole records."""
+        """Yield the chunks from 0 or from an earlier chunk's `offset`. This blocks on the input."""
 
-    def decode(self, content: Any, fields: Fields, arrived: int) -> Decoded:
-        """Pure, so that chunks can be decoded side by side, and again if the fields have changed."""
+    def decode(self, content: Content, fields: Fields, arrived: int) -> Decoded:
+        """Decode a chunk, and stamp its rows with the arrival time, which is in microseconds.
+
+        This must be pure, as chunks are decoded side by side, and again if the fields have changed.
+        """
 
 
 def stamped(columns: Mapping[str, Column], count: int, arrived: int) -> Table:
+    """Make a table of `count` rows from these columns and the hidden column of arrival times."""
     return pa.table({**columns, tables.ARRIVED: tables.repeat(arrived, count)})
 
 
 def line_breaks(data: bytes | memoryview) -> int:
-    """On much data, `bytes.count` is slower than Arrow, and holds the GIL."""
+    """Count line feeds. On much data, `bytes.count` is slower than Arrow, and holds the GIL."""
     if len(data) < 2**16:
         return bytes(data).count(b"\n")
     return int(_is_line_break(data).true_count)
@@ -69,15 +94,23 @@ def line_breaks(data: bytes | memoryview) -> int:
 
 def _is_line_break(data: bytes | memoryview) -> Column:
     octets = pa.Array.from_buffers(pa.uint8(), len(data), [None, pa.py_buffer(data)])
-    return pc.equal(octets, pa.scalar(10, pa.uint8()))
+    return pc.equal(octets, pa.scalar(_LINE_FEED, pa.uint8()))
 
 
 def split_lines(data: memoryview) -> Column:
-    """Each line with its line break."""
+    """Return the lines as a binary column, each with its line break, without copying them."""
     ends = pc.add(pc.indices_nonzero(_is_line_break(data)).cast(pa.int64()), 1)
-    offsets = pa.concat_arrays(
-        [pa.array([0]), ends, pa.array([len(data)] * (data[-1] != 10), pa.int64())]
-    )
+    parts = [pa.array([0]), ends]
+    if data[-1] != _LINE_FEED:
+        parts.append(pa.array([len(data)]))
+    offsets = pa.concat_arrays(parts)
     return pa.Array.from_buffers(
         pa.large_binary(), len(offsets) - 1, [None, offsets.buffers()[1], pa.py_buffer(data)]
     )
+
+
+def reason_of(error: Exception) -> str:
+    """Return an error's message. That of an `OSError` comes without its number and its path."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error)

@@ -1,1 +1,7 @@
-"""How events enter a stream, from a file or from a published body."""
+"""How events enter a stream.
+
+Every event from outside goes through the stream's `StreamWriter` (`stream_writer.py`), which decodes
+it and commits it. Three kinds of producer write there: publishers, whose request bodies `bodies.py`
+turns into JSON Lines; connectors, with messages or chunks of followed files; and `file_source.py`,
+the bounded source behind `--input`. The formats themselves are in `headrace_services.formats`.
+"""

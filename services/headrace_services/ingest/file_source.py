@@ -1,9 +1,16 @@
-"""Moves an input into its stream. A chunk's events, dead letters and bookmark commit together."""
+"""A bounded source: one file or pipe, read once from its start to its end, as `--input` asks.
+
+The source cuts its input into chunks of whole records, on a thread of its own, and submits them to
+the stream's `StreamWriter`. The writer decodes them side by side and commits them in order, each with
+the source offset that follows it. After a crash, reading resumes from the stored offset, so every
+record becomes one event or one dead letter, exactly once.
+
+Only a few chunks are in flight. A chunk's slot is freed when the chunk is durable and the stream's
+readers have had a moment to keep up, which bounds memory and passes backpressure on to a pipe.
+"""
 
 import asyncio
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from msgspec import Struct
 
@@ -11,29 +18,39 @@ from headrace_dscl.elements.document import Stream
 from headrace_dscl.network import digest
 from headrace_dscl.shapes import Shape
 from headrace_engine.engine import WORKERS, Engine
-from headrace_engine.log.streams import EncodedBatch, dead_letters
-from headrace_engine.stages import DEAD_LETTERS
+from headrace_engine.storage.keys import JobKey
 from headrace_engine.storage.state_tree import StateTree
-from headrace_engine.tasks import task_group
+from headrace_engine.tasks import Scope, task_group
+from headrace_engine.workflow.lifecycle import ConflictError
 from headrace_services.formats.byte_source import ByteSource
 from headrace_services.formats.declared import Declared
-from headrace_services.formats.reading import decode, letter, reader_for
-from headrace_services.formats.records import Chunk, Decoded, InputError, Reader, Reject
+from headrace_services.formats.reading import reader_for
+from headrace_services.formats.records import InputError, Reader, Reject
+from headrace_services.ingest.dead_letters import DeadLetter, dead_letter_for
+from headrace_services.ingest.stream_writer import Receipt, StreamWriter
 
 
 class SourceOffset(Struct):
+    """How far an input has been committed, and what has come of it. It is stored with each chunk."""
+
     offset: int = 0
+    """Where the next chunk starts, in the reader's own unit."""
     line: int = 0
+    """How many lines or records come before the next chunk."""
     fields: dict[str, Shape] = {}  # msgspec copies it.
+    """The learned fields, in a store of format 1. They move to the stream's schema on resuming."""
     accepted: int = 0
     rejected: int = 0
     done: bool = False
     title: str = ""
+    """The text above a CSV header, which was left out."""
     digest: tuple[int, int] = (0, 0)
     """For a pipe, which cannot be looked at beforehand: how many bytes it gave, and their CRC."""
 
 
 class FileSource:
+    """Reads one input of a run into a stream, and keeps the offset from which to resume."""
+
     def __init__(
         self,
         engine: Engine,
@@ -42,107 +59,119 @@ class FileSource:
         declaration: Stream | None,
         path: str,
         tree: StateTree,
+        writer: StreamWriter | None = None,
     ) -> None:
-        self._engine, self._run, self.stream, self._tree = engine, run, stream, tree
-        self._declared = Declared().updated(declaration)
-        self.path, self.into = path, stream
-        """`into` is where its events go."""
+        """`path` may be "-", for standard input. The offset is stored in `tree`, under `stream`.
+
+        `writer` is the writer of the stream `into`. It must be given if anything else may write to
+        that stream. Without it the source makes a writer of its own, whose schema is below `tree`.
+        """
+        self._engine = engine
+        self._run_id = run
+        self._declaration = declaration
+        self._tree = tree
+        self._writer = writer
+        self.stream = stream
+        self.path = path
+        self.into = stream
+        """The stream that gets the events. For `--arrival` it is a staging stream, not `stream`."""
         self.source_offset = tree.get(stream, SourceOffset) or SourceOffset()
-        self.source_offset.fields |= self._declared.shapes
         self.share_read: float | None = None
+        """The fraction of the file that is committed, or None if that is not known."""
 
     async def run(self) -> None:
-        """Raises `InputError`. What was read before that stays in the stream."""
+        """Read to the end. On `InputError` or cancellation, what is committed stays in the stream."""
         if self.source_offset.done:
             return
         try:
-            feed = ByteSource(self.path, self.source_offset.digest)
-            with ThreadPoolExecutor(1, "capture") as thread:
+            source = ByteSource(self.path, self.source_offset.digest)
+            with ThreadPoolExecutor(1, "file-source") as thread:
                 try:
-                    await self._pump(feed, thread)
+                    await self._submit_chunks(source, thread)
                 finally:
-                    feed.abandon()
-                    thread.submit(feed.close)
-        except InputError as error:
-            raise InputError(
-                f"cannot read {'standard input' if self.path == '-' else self.path}: {error}"
-            ) from None
+                    source.abandon()
+                    thread.submit(source.close)
+        except (InputError, ConflictError) as error:  # A conflict means that the stream has ended.
+            name = "standard input" if self.path == "-" else self.path
+            raise InputError(f"cannot read {name}: {error}") from None
         self.source_offset.done = True
         self._tree.set(self.stream, self.source_offset)
 
-    async def _pump(self, feed: ByteSource, thread: ThreadPoolExecutor) -> None:
-        loop, engine = asyncio.get_running_loop(), self._engine
-        reader = await loop.run_in_executor(thread, self._open, feed)
-        chunks: Iterator[Chunk] = reader.chunks(self.source_offset.offset)
-        # The first chunk goes alone: the others need the fields that it finds.
-        room, ahead = asyncio.Semaphore(1), WORKERS
-        previous: asyncio.Task[None] | None = None
+    async def _submit_chunks(self, source: ByteSource, thread: ThreadPoolExecutor) -> None:
+        """Hand every remaining chunk to the writer, and return when the last one is durable."""
+        loop = asyncio.get_running_loop()
+        declared = Declared().updated(self._declaration)
+        reader = await loop.run_in_executor(thread, reader_for, source, declared)
+        self.source_offset.line = self.source_offset.line or reader.lines_before
+        self.source_offset.title = reader.title
+        chunks = reader.chunks(self.source_offset.offset)
 
-        async def take(
-            chunk: Chunk,
-            seen: tuple[int, int],
-            share: float | None,
-            before: asyncio.Task[None] | None,
-        ) -> None:
-            nonlocal ahead
-            fields, arrived = self.source_offset.fields, round(engine.now() * 1e6)
-            decoded, sealed = await engine.work(decode, reader, chunk.content, fields, arrived)
-            if before:
-                await before
-            if fields != self.source_offset.fields:
-                decoded, sealed = await engine.work(
-                    decode, reader, chunk.content, self.source_offset.fields, arrived
-                )
-            self.source_offset.digest, self.share_read = seen, share
-            self._commit(chunk.offset, decoded, sealed, reader, arrived)
-            del chunk, decoded, sealed
-            await engine.journal.durable()
-            await engine.log[self.into].pace()
-            for _ in range(1 + ahead):
-                room.release()
-            ahead = 0
+        scope = Scope()
+        slots = asyncio.Semaphore(0)
+        # The first chunk goes alone, as the others need the fields that it finds.
+        slots_to_free = 1 + WORKERS
+        try:
+            async with task_group() as tasks:
+                writer = self._prepare_writer(tasks)
+                while chunk := await loop.run_in_executor(thread, next, chunks, None):
+                    origin = _ChunkOrigin(self, chunk.offset, source.digest, source.share_read)
+                    receipt = writer.submit_chunk(reader, chunk.content, origin, scope)
+                    del chunk  # Its memory is freed as soon as it has committed.
+                    tasks.create_task(self._free_slots(receipt, slots, slots_to_free))
+                    slots_to_free = 1
+                    await slots.acquire()
+        finally:
+            scope.halt()
 
-        async with task_group() as tasks:
-            while await room.acquire() and (
-                chunk := await loop.run_in_executor(thread, next, chunks, None)
-            ):
-                previous = tasks.create_task(take(chunk, feed.digest, feed.share_read, previous))
-                del chunk
+    def _prepare_writer(self, tasks: asyncio.TaskGroup) -> StreamWriter:
+        writer = self._writer
+        if writer is None:
+            writer = StreamWriter(self._engine, self.into, self._tree.child(JobKey.FIELDS), tasks)
+        writer.adopt_fields(self.source_offset.fields)
+        self.source_offset.fields = {}
+        if self._declaration is not None:
+            writer.declare(self._declaration)
+        return writer
 
-    def _open(self, feed: ByteSource) -> Reader:
-        reader = reader_for(feed, self._declared)
-        self.source_offset.line, self.source_offset.title = (
-            self.source_offset.line or reader.lines_before,
-            reader.title,
-        )
-        return reader
-
-    def _commit(
-        self,
-        offset: int,
-        decoded: Decoded,
-        sealed: list[EncodedBatch],
-        reader: Reader,
-        arrived: int,
+    async def _free_slots(
+        self, receipt: asyncio.Future[Receipt], slots: asyncio.Semaphore, count: int
     ) -> None:
-        log, source_offset = self._engine.log, self.source_offset
-        for events in sealed:
-            log[self.into].append(events)
-            source_offset.accepted += events.table.num_rows
-        if decoded.rejects:
-            letters = [self._letter(reject, reader) for reject in decoded.rejects]
-            log[DEAD_LETTERS].append(EncodedBatch.of(dead_letters(letters, arrived)))
-            source_offset.rejected += len(letters)
-        source_offset.offset, source_offset.fields = offset, dict(decoded.fields)
-        source_offset.line += decoded.lines
-        self._tree.set(self.stream, source_offset)
+        await receipt
+        await self._engine.log[self.into].pace()
+        for _ in range(count):
+            slots.release()
 
-    def _letter(self, reject: Reject, reader: Reader) -> dict[str, Any]:
+    def _dead_letter(self, reject: Reject, reader: Reader) -> DeadLetter:
+        """Make the dead letter of a record in the chunk that follows the source offset."""
         number = self.source_offset.line + reject.line + 1
-        return letter(
-            digest(f"{self._run} {self.stream} {number}".encode()),
-            self.stream,
-            reject,
-            f"{reader.unit} {number}",
-            reader.header,
-        ) | {"run": self._run}
+        letter_id = digest(f"{self._run_id} {self.stream} {number}".encode())
+        position = f"{reader.unit} {number}"
+        letter = dead_letter_for(reject, letter_id, self.stream, position, reader.header)
+        letter["run"] = self._run_id
+        return letter
+
+    def _advance(self, chunk: "_ChunkOrigin", receipt: Receipt, lines: int) -> None:
+        """Move the source offset past a chunk, in the transaction that holds its events."""
+        offset = self.source_offset
+        offset.offset = chunk.next_offset
+        offset.digest = chunk.pipe_digest
+        offset.line += lines
+        offset.accepted += receipt["accepted"]
+        offset.rejected += receipt["rejected"]
+        self._tree.set(self.stream, offset)
+        self.share_read = chunk.share_read
+
+
+class _ChunkOrigin(Struct, frozen=True):
+    """The `Origin` of one chunk: its source, and how far that had read when it cut the chunk."""
+
+    source: FileSource
+    next_offset: int
+    pipe_digest: tuple[int, int]
+    share_read: float | None
+
+    def dead_letter(self, reject: Reject, reader: Reader) -> DeadLetter:
+        return self.source._dead_letter(reject, reader)
+
+    def commit(self, receipt: Receipt, lines: int) -> None:
+        self.source._advance(self, receipt, lines)

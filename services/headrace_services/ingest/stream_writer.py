@@ -1,89 +1,180 @@
-"""Events that are published. Bodies that wait at the same time are read as one, and share a commit."""
+"""The one way in for a stream's events, whether they are published, consumed or read from a file.
+
+A producer hands the `StreamWriter` a *write*: some undecoded records, and an `Origin` that stands for
+where they came from. Writes wait in one queue and commit in its order. To commit a write is to append
+its events and its dead letters, store the fields that it has added to the stream's schema, and let
+its origin store a source offset or an idempotency key. No `await` comes between those, so the journal
+puts them in one transaction. The producer gets its receipt once that transaction is durable.
+
+Decoding is the costly part, and runs on worker threads. It is made cheap in two ways:
+
+- Small bodies of JSON Lines that wait at the same time are decoded as one, and make one batch.
+- A chunk of a file begins to be decoded as soon as it is queued, side by side with the chunks before
+  it. That is speculative, as how a record is decoded depends on the schema, which any earlier write
+  may change. If the schema has changed when a write's turn comes, the write is decoded again. The
+  result is therefore always that of decoding the writes one after another.
+
+A stream must have only one writer at a time, as the writer holds the schema in memory.
+"""
 
 import asyncio
 import os
-import re
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Literal, Protocol, TypedDict
 
-import msgspec
-import pyarrow as pa
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.shapes import Shape
 from headrace_engine.engine import SMALL_BYTES, Engine
 from headrace_engine.log.streams import EncodedBatch, dead_letters
-from headrace_engine.rows import jsonrows, tables
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.tasks import Scope
 from headrace_engine.workflow.lifecycle import ConflictError
 from headrace_services.formats import cloudevents
 from headrace_services.formats.byte_source import CHUNK_BYTES, Body
 from headrace_services.formats.cloudevents import Attributes
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import CsvDialect
-from headrace_services.formats.jsonlines import BOM, Json, JsonLines
-from headrace_services.formats.reading import decode, letter, reader_for
-from headrace_services.formats.records import Decoded, InputError, Reader, line_breaks
+from headrace_services.formats.jsonlines import JsonLines
+from headrace_services.formats.reading import decode, reader_for
+from headrace_services.formats.records import Content, Decoded, Fields, Reader, Reject
+from headrace_services.ingest.bodies import ARROW_TYPES, TABLE_TYPES, body_as_lines
+from headrace_services.ingest.bodies import CSV as CSV
+from headrace_services.ingest.bodies import JSON as JSON
+from headrace_services.ingest.bodies import LINES as LINES
+from headrace_services.ingest.bodies import MEDIA_TYPES as MEDIA_TYPES
+from headrace_services.ingest.bodies import messages_as_lines as messages_as_lines
+from headrace_services.ingest.dead_letters import DeadLetter, dead_letter_for
 
-LINES, JSON, CSV, ARROW = (
-    "application/x-ndjson",
-    "application/json",
-    "text/csv",
-    "application/vnd.apache.arrow.stream",
-)
-_ARROW_TYPES = (ARROW, "application/vnd.apache.arrow.file")
-_TABLE_TYPES = (LINES, "application/jsonl", CSV, *_ARROW_TYPES)
-"""These hold many records, even as the data of one CloudEvent."""
-_CLOUD_EVENT_TYPES = (cloudevents.STRUCTURED, cloudevents.BATCHED)
-MEDIA_TYPES = (*_TABLE_TYPES, JSON, *_CLOUD_EVENT_TYPES)
-_ARROW_ROWS_MAX = 10_000_000
-_BLANK = re.compile(rb"\n\s")
-
-Receipt = dict[str, int]
+_MERGED_BYTES = CHUNK_BYTES // 2
+"""A group of merged bodies takes no further body once it has this size."""
 
 
-class Known(msgspec.Struct):
-    """What is known of a stream's records."""
+class Receipt(TypedDict):
+    """How many records of a write became events, and how many became dead letters."""
+
+    accepted: int
+    rejected: int
+
+
+class Known(Struct):
+    """A stream's schema: what documents have declared, and what its records have shown so far.
+
+    It is stored, and is replaced rather than changed, as worker threads read it.
+    """
 
     fields: dict[str, Shape] = {}
     declared: Declared = Declared()
-    dialect: CsvDialect = msgspec.field(default_factory=CsvDialect, name="habits")
-    """What its CSV bodies have shown, for those too small to show it."""
+    dialect: CsvDialect = field(default_factory=CsvDialect, name="habits")
+    """The dialect of the stream's earlier CSV, for a body that is too small to show its own."""
 
 
-class _Waiting(NamedTuple):
-    content: Any
-    reader: Reader | Literal["csv"] | None
-    """None for JSON Lines, of which several bodies are read as one."""
-    where: str
+class Origin(Protocol):
+    """Where a write came from. The writer calls these methods inside the write's transaction."""
+
+    def dead_letter(self, reject: Reject, reader: Reader) -> DeadLetter:
+        """Make the dead letter of a record. `reject.line` counts from the start of this write."""
+
+    def commit(self, receipt: Receipt, lines: int) -> None:
+        """Store whatever must commit with the write, which spans so many lines or records."""
+
+
+class _Publisher(Struct):
+    """The origin of a body or a connector's write, whose records are numbered within that write."""
+
+    stream: str
+    position_prefix: str
     on_commit: Callable[[Receipt], None]
-    done: asyncio.Future[Receipt]
-    attributes: Attributes | None
-    """Those of the CloudEvent whose data this is, for each of its rows."""
+
+    def dead_letter(self, reject: Reject, reader: Reader) -> DeadLetter:
+        position = f"{self.position_prefix}record {reject.line + 1}"
+        return dead_letter_for(reject, os.urandom(16).hex(), self.stream, position, reader.header)
+
+    def commit(self, receipt: Receipt, lines: int) -> None:
+        self.on_commit(receipt)
+
+
+class _Records(Struct, frozen=True):
+    """Undecoded records, and how to decode them."""
+
+    content: Content
+    reader: Reader | Literal["lines", "csv"]
+    """The reader that has cut this chunk, or the format of a whole body."""
+    attributes: Attributes | None = None
+    """If the records are the data of a CloudEvent, its attributes, which every row gets."""
+
+    @property
+    def size_bytes(self) -> int:
+        if isinstance(self.content, bytes | bytearray):
+            return len(self.content)
+        return int(self.content.nbytes)
+
+    @property
+    def is_mergeable(self) -> bool:
+        return self.reader == "lines" and not self.attributes
+
+
+class _DecodedGroup(Struct, frozen=True):
+    """A group of writes, decoded as one and ready to commit."""
+
+    schema: Known
+    """The schema that it was decoded with. It may commit only while that is the stream's."""
+    reader: Reader
+    decoded: Decoded
+    batches: list[EncodedBatch]
+    line_counts: list[int]
+    """How many lines or records each write has."""
+
+
+class _Write(Struct):
+    """An entry in the writer's queue."""
+
+    records: _Records
+    origin: Origin
+    receipt: asyncio.Future[Receipt]
+    scope: Scope | None = None
+    """See `StreamWriter.submit_chunk`."""
+    arrived_us: int | None = None
+    """The arrival time of a chunk's events. A body's is the time at which its turn comes."""
+    speculation: asyncio.Future[_DecodedGroup | None] | None = None
+    """A chunk's decoding, begun when it was queued."""
 
 
 class StreamWriter:
+    """Decodes and commits everything that is written to one stream, in order, and owns its schema."""
+
     def __init__(
         self, engine: Engine, name: str, tree: StateTree, tasks: asyncio.TaskGroup
     ) -> None:
-        self._engine, self._name, self._tree, self._tasks = engine, name, tree, tasks
+        """The schema is stored in `tree`, under the stream's name. `tasks` must outlive all writes."""
+        self._engine = engine
+        self._name = name
+        self._tree = tree
+        self._tasks = tasks
         self.known = tree.get(name, Known) or Known()
-        self._queue: deque[_Waiting] = deque()
-        self._pumping = False
+        self._queue: deque[_Write] = deque()
+        self._is_draining = False
 
     def declare(self, stream: Stream) -> None:
+        """Apply a document's declaration. A declared type overrules one that was learned."""
         declared = self.known.declared.updated(stream)
-        self._know(Known(self.known.fields | declared.shapes, declared, self.known.dialect))
+        self._set_schema(Known(self.known.fields | declared.shapes, declared, self.known.dialect))
 
-    def _know(self, known: Known) -> None:
-        if known != self.known:
-            self.known = known
-            self._tree.set(self._name, known)
+    def adopt_fields(self, fields: Fields) -> None:
+        """Add fields that were learned elsewhere. A field that the schema has keeps its type."""
+        new = {name: shape for name, shape in fields.items() if name not in self.known.fields}
+        self._set_schema(replace(self.known, fields=self.known.fields | new))
+
+    def _set_schema(self, schema: Known) -> None:
+        if schema != self.known:
+            self.known = schema
+            self._tree.set(self._name, schema)
 
     async def publish(
         self,
@@ -92,201 +183,194 @@ class StreamWriter:
         attributes: Attributes,
         on_commit: Callable[[Receipt], None],
     ) -> Receipt:
-        """Store a body's events durably. `on_commit` may add to the same transaction.
+        """Store a body's events durably. What `on_commit` stores is in the same transaction.
 
-        With `attributes`, the body is the data of a CloudEvent in binary mode.
+        With `attributes`, the body is the data of a CloudEvent in binary mode. Raises `InputError`
+        if the body cannot be read at all, and `ConflictError` if the stream has ended.
         """
+        engine = self._engine
         if media_type == CSV:
-            return await self.publish_read("csv", body, "", on_commit, attributes)
-        if attributes and media_type not in _TABLE_TYPES:
-            line = await self._engine.work_on(len(body), cloudevents.binary_line, attributes, body)
-            return await self.publish_read(None, line, "", on_commit)
-        if len(body) <= SMALL_BYTES and media_type not in _ARROW_TYPES:
-            content = _as_lines(body, media_type)
+            records = _Records(body, "csv", attributes)
+        elif attributes and media_type not in TABLE_TYPES:
+            line = await engine.work_on(len(body), cloudevents.binary_line, attributes, body)
+            records = _Records(line, "lines")
+        elif media_type in ARROW_TYPES:  # Even a small body may hold a great many rows.
+            lines = await engine.work(body_as_lines, body, media_type)
+            records = _Records(lines, "lines", attributes)
         else:
-            content = await self._engine.work(_as_lines, body, media_type)
-        # With a reader of its own it is not read along with other bodies, whose attributes differ.
-        reader = JsonLines(Body(b"", ""), self.known.declared) if attributes else None
-        return await self.publish_read(reader, content, "", on_commit, attributes)
+            lines = await engine.work_on(len(body), body_as_lines, body, media_type)
+            records = _Records(lines, "lines", attributes)
+        return await self._submit(records, _Publisher(self._name, "", on_commit))
 
     async def publish_read(
         self,
-        reader: Reader | Literal["csv"] | None,
-        content: Any,
+        reader: Reader | None,
+        content: Content,
         where: str,
         on_commit: Callable[[Receipt], None],
-        attributes: Attributes | None = None,
     ) -> Receipt:
-        """The same for a chunk of a reader's. `where` begins the reasons of its dead letters."""
-        done = asyncio.get_running_loop().create_future()
-        waiting = _Waiting(content, reader, where, on_commit, done, attributes)
-        self._queue.append(waiting)
-        if not self._pumping:
-            self._pumping = True
-            self._tasks.create_task(self._pump())
-        return await waiting.done
+        """Like `publish`, for a chunk that `reader` has cut, or with None for `bodies`' JSON Lines.
 
-    async def _pump(self) -> None:
+        The reasons of its dead letters begin with `where`. The write commits even if the caller is
+        cancelled meanwhile.
+        """
+        origin = _Publisher(self._name, where, on_commit)
+        return await self._submit(_Records(content, reader or "lines"), origin)
+
+    def submit_chunk(
+        self, reader: Reader, content: Content, origin: Origin, scope: Scope
+    ) -> asyncio.Future[Receipt]:
+        """Queue a chunk without waiting, so that a source can have several decoded side by side.
+
+        The source must limit how many chunks it has in flight, and give them all one `scope`. Once
+        that has halted, its chunks are dropped and their futures cancelled. A chunk that fails halts
+        the scope, so that no later chunk moves the source offset past it.
+        """
+        return self._submit(_Records(content, reader), origin, scope)
+
+    def _submit(
+        self, records: _Records, origin: Origin, scope: Scope | None = None
+    ) -> asyncio.Future[Receipt]:
+        write = _Write(records, origin, asyncio.get_running_loop().create_future(), scope)
+        if not isinstance(records.reader, str):
+            write.arrived_us = self._now_us()
+            write.speculation = self._engine.work(
+                _try_decode, records, self.known, write.arrived_us
+            )
+        self._queue.append(write)
+        if not self._is_draining:
+            self._is_draining = True
+            self._tasks.create_task(self._drain())
+        return write.receipt
+
+    def _now_us(self) -> int:
+        return round(self._engine.now() * 1e6)
+
+    async def _drain(self) -> None:
+        """Commit the queued writes in order, until none is left."""
         while self._queue:
-            group = [self._queue.popleft()]
-            size = len(group[0].content)
+            group, size_bytes = self._take_group()
+            outcome: list[Receipt] | Exception | None
+            try:
+                outcome = await self._store(group)
+            except Exception as error:  # It is for the producers, and must not end the server.
+                outcome = error
+                if group[0].scope:
+                    group[0].scope.halt()
+            futures = [write.receipt for write in group]
+            answering = self._tasks.create_task(self._answer(futures, outcome))
+            if size_bytes <= SMALL_BYTES and not group[0].speculation:
+                await answering  # More small bodies gather while these are synced.
+        self._is_draining = False
+
+    def _take_group(self) -> tuple[list[_Write], int]:
+        """Dequeue the next write and any that can be merged with it. Also return their size."""
+        group = [self._queue.popleft()]
+        size_bytes = group[0].records.size_bytes
+        if group[0].records.is_mergeable:
             while (
-                self._queue
-                and size < CHUNK_BYTES // 2
-                and not (group[0].reader or self._queue[0].reader)
+                self._queue and self._queue[0].records.is_mergeable and size_bytes < _MERGED_BYTES
             ):
                 group.append(self._queue.popleft())
-                size += len(group[-1].content)
-            outcomes: list[Receipt | Exception]
-            try:
-                outcomes = [*await self._store(group)]
-            except (
-                Exception
-            ) as error:  # It is the publishers' to hear of, and must not end the server.
-                outcomes = [error] * len(group)
-            answering = self._tasks.create_task(self._answer(group, outcomes))
-            if size <= SMALL_BYTES:
-                await answering  # Small bodies gather while the last ones sync.
-        self._pumping = False
+                size_bytes += len(group[-1].records.content)
+        return group, size_bytes
 
-    async def _answer(self, group: list[_Waiting], outcomes: list[Receipt | Exception]) -> None:
-        await self._engine.journal.durable()
-        for waiting, outcome in zip(group, outcomes, strict=True):
-            if waiting.done.done():
-                continue
-            if isinstance(outcome, Exception):
-                waiting.done.set_exception(outcome)
-            else:
-                waiting.done.set_result(outcome)
+    async def _store(self, group: list[_Write]) -> list[Receipt] | None:
+        """Decode a group and commit it. Return its receipts, or None if it was dropped."""
+        first = group[0]
+        arrived_us = self._now_us() if first.arrived_us is None else first.arrived_us
+        result = await first.speculation if first.speculation else None
+        while not (first.scope and first.scope.halted):
+            # An earlier write, or a document that is applied meanwhile, may change the schema.
+            if result and result.schema is self.known:
+                return self._commit(group, result, arrived_us)
+            parts = [write.records for write in group]
+            size_bytes = sum(part.size_bytes for part in parts)
+            result = await self._engine.work_on(size_bytes, _decode, parts, self.known, arrived_us)
+        return None
 
-    async def _store(self, group: list[_Waiting]) -> list[Receipt]:
-        engine, known, arrived = self._engine, None, round(self._engine.now() * 1e6)
-        size = sum(getattr(waiting.content, "nbytes", len(waiting.content)) for waiting in group)
-        while known is not self.known:  # A document may declare fields meanwhile.
-            known = self.known
-            decoded, sealed, sizes, reader = await engine.work_on(
-                size, _read, group, known, arrived
-            )
-        if engine.log[self._name].head.ended:
+    def _commit(self, group: list[_Write], result: _DecodedGroup, arrived_us: int) -> list[Receipt]:
+        """Put all that follows from a group in one transaction. This must never await."""
+        log = self._engine.log
+        stream = log[self._name]
+        if stream.head.ended:
             raise ConflictError(f"the stream {self._name!r} has ended")
-        for events in sealed:
-            engine.log[self._name].append(events)
-        self._know(
-            msgspec.structs.replace(
-                known,
-                fields=dict(decoded.fields),
-                dialect=getattr(reader, "dialect", known.dialect),
-            )
-        )
+        for batch in result.batches:
+            stream.append(batch)
 
-        starts, rejected, letters = [0, *accumulate(sizes[:-1])], [0] * len(group), []
-        for reject in decoded.rejects:
-            rejected[place := bisect_right(starts, reject.line) - 1] += 1
-            letters.append(
-                letter(
-                    os.urandom(16).hex(),
-                    self._name,
-                    reject,
-                    f"{group[0].where}record {reject.line - starts[place] + 1}",
-                    reader.header,
-                )
-            )
+        dialect = result.reader.dialect or self.known.dialect
+        self._set_schema(Known(dict(result.decoded.fields), self.known.declared, dialect))
+
+        first_lines = [0, *accumulate(result.line_counts[:-1])]
+        rejected = [0] * len(group)
+        letters = []
+        for reject in result.decoded.rejects:
+            index = bisect_right(first_lines, reject.line) - 1
+            rejected[index] += 1
+            within_write = reject._replace(line=reject.line - first_lines[index])
+            letters.append(group[index].origin.dead_letter(within_write, result.reader))
         if letters:
-            engine.log[DEAD_LETTERS].append(EncodedBatch.of(dead_letters(letters, arrived)))
-        accepted = [size - count for size, count in zip(sizes[1:], rejected[1:], strict=True)]
-        accepted.insert(0, sum(events.table.num_rows for events in sealed) - sum(accepted))
-        receipts = [
-            {"accepted": good, "rejected": bad}
-            for good, bad in zip(accepted, rejected, strict=True)
-        ]
-        for waiting, receipt in zip(group, receipts, strict=True):
-            waiting.on_commit(receipt)
+            log[DEAD_LETTERS].append(EncodedBatch.of(dead_letters(letters, arrived_us)))
+
+        if len(group) == 1:  # Its lines may be blank, or be parts of one CSV record.
+            accepted = [sum(batch.table.num_rows for batch in result.batches)]
+        else:
+            accepted = [n - bad for n, bad in zip(result.line_counts, rejected, strict=True)]
+        receipts = []
+        for index, write in enumerate(group):
+            receipt: Receipt = {"accepted": accepted[index], "rejected": rejected[index]}
+            write.origin.commit(receipt, result.line_counts[index])
+            receipts.append(receipt)
         return receipts
 
+    async def _answer(
+        self, futures: list[asyncio.Future[Receipt]], outcome: list[Receipt] | Exception | None
+    ) -> None:
+        """Tell the producers of a group its outcome, once that is durable."""
+        await self._engine.journal.durable()
+        for index, future in enumerate(futures):
+            if future.done():
+                continue  # Its producer was cancelled.
+            if outcome is None:
+                future.cancel()
+            elif isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome[index])
 
-def _read(
-    group: list[_Waiting], known: Known, arrived: int
-) -> tuple[Decoded, list[EncodedBatch], list[int], Reader]:
-    """The bodies as one, how many lines each has, and what has read them."""
-    content = (
-        group[0].content if group[0].reader else b"".join(waiting.content for waiting in group)
-    )
-    reader = group[0].reader or JsonLines(Body(b"", ""), known.declared)
-    if isinstance(reader, str):
-        reader = reader_for(Body(content, ".csv"), known.declared, known.dialect)
+
+def _try_decode(records: _Records, schema: Known, arrived_us: int) -> _DecodedGroup | None:
+    """Decode a chunk ahead of its turn, or return None if that fails.
+
+    The cause may be a schema that is out of date. Any other cause recurs in the chunk's turn.
+    """
+    try:
+        return _decode([records], schema, arrived_us)
+    except Exception:
+        return None
+
+
+def _decode(parts: list[_Records], schema: Known, arrived_us: int) -> _DecodedGroup:
+    """Decode the records of a group of writes as one. This may run on a worker thread."""
+    first = parts[0]
+    reader: Reader
+    if first.reader == "lines":
+        reader = JsonLines(Body(b"", ""), schema.declared)
+        content = b"".join(part.content for part in parts)
+    elif first.reader == "csv":
+        reader = reader_for(Body(first.content, ".csv"), schema.declared, schema.dialect)
         content = b"".join(chunk.content for chunk in reader.chunks(0))
-    sizes = [waiting.content.count(b"\n") for waiting in group] if len(group) > 1 else [0]
+    else:
+        reader = first.reader
+        content = first.content
     if not content:
-        return Decoded(known.fields), [], sizes, reader
-    decoded, sealed = decode(reader, content, known.fields, arrived)
-    if group[0].attributes:
-        cloudevents.add_attributes(decoded, group[0].attributes, known.declared)
-        sealed = [EncodedBatch.of(table) for table in decoded.tables]
-    return decoded, sealed, sizes, reader
+        return _DecodedGroup(schema, reader, Decoded(schema.fields), [], [0] * len(parts))
 
-
-def _as_lines(body: bytes, media_type: str) -> bytes:
-    """JSON Lines with no blank one, so that a body's records can be counted among those of others."""
-    if media_type in _ARROW_TYPES:
-        return jsonrows.json_lines(_arrow(body))
-    body = body.removeprefix(BOM)
-    if media_type in _CLOUD_EVENT_TYPES:
-        return cloudevents.structured_lines(body)
-    if media_type == JSON:
-        feed = Body(body, ".json")
-        feed.open()
-        return b"".join(chunk.content + b"\n" for chunk in Json(feed, Declared()).chunks(0))
-    if _BLANK.search(b"\n" + body[:1]) or _BLANK.search(body):
-        body = b"\n".join(line for line in body.split(b"\n") if line.strip())
-    return body if body.endswith(b"\n") or not body else body + b"\n"
-
-
-def messages_as_lines(payloads: Sequence[bytes], topics: Sequence[str], takes_text: bool) -> bytes:
-    """A message is an object, an array of them, or a bare value. `topics` are added as `_topic`."""
-    count = len(payloads)
-    if not topics and min(payloads, default=b"")[:1] == max(payloads, default=b"")[:1] == b"{":
-        lines = b"\n".join([*payloads, b""])
-        if line_breaks(lines) == count:
-            return lines
-    found = []
-    for payload, topic in zip(payloads, topics or [""] * count, strict=True):
-        label = b'{"_topic":%b' % msgspec.json.encode(topic) if topic else b""
-        for line in _records(payload, takes_text):
-            is_labelled = label and line.startswith(b"{") and line.endswith(b"}")
-            found.append(
-                label + b"," * bool(line[1:-1].strip()) + line[1:] if is_labelled else line
-            )
-    return b"".join(line + b"\n" for line in found)
-
-
-def _records(payload: bytes, takes_text: bool) -> list[bytes]:
-    payload = payload.strip()
-    if payload.startswith(b"{") and b"\n" not in payload:
-        return [payload]
-    try:
-        whole = msgspec.json.decode(
-            payload, type=list[msgspec.Raw] if payload.startswith(b"[") else msgspec.Raw
-        )
-    except (ValueError, RecursionError):
-        if takes_text and payload and not payload.startswith(b"{"):
-            with suppress(UnicodeError):
-                return [msgspec.json.encode({"value": payload.decode()})]
-        # JSON Lines; or else text, which becomes a dead letter.
-        return [line.strip() for line in payload.split(b"\n") if line.strip()]
-    items = (
-        bytes(item).replace(b"\n", b" ") for item in (whole if isinstance(whole, list) else [whole])
-    )
-    return [item if item.startswith(b"{") else b'{"value":%b}' % item for item in items]
-
-
-def _arrow(body: bytes) -> Any:
-    try:
-        table = (pa.ipc.open_file if body.startswith(b"ARROW1") else pa.ipc.open_stream)(
-            body
-        ).read_all()
-        table.validate(full=True)
-        if table.num_rows > _ARROW_ROWS_MAX:
-            raise InputError(f"it has over {_ARROW_ROWS_MAX:,} rows")
-        return tables.normalise(table)
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"it is not sound Arrow: {error}") from None
+    decoded, batches = decode(reader, content, schema.fields, arrived_us)
+    if first.attributes:
+        cloudevents.add_attributes(decoded, first.attributes, schema.declared)
+        batches = [EncodedBatch.of(table) for table in decoded.tables]
+    line_counts = [decoded.lines]
+    if len(parts) > 1:
+        line_counts = [part.content.count(b"\n") for part in parts]
+    return _DecodedGroup(schema, reader, decoded, batches, line_counts)
