@@ -1,4 +1,8 @@
-"""The HTTP API, from Python."""
+"""The Python client of the HTTP API.
+
+`Client.open` and `Client.request` reach any route by its path. The other methods are shorthands
+for the routes that programs use most, and return the dictionaries that `headrace.schemas` defines.
+"""
 
 import io
 import ipaddress
@@ -15,21 +19,33 @@ import platformdirs
 from yarl import URL
 
 from headrace.language import UsageError
+from headrace.schemas.common import Row
+from headrace.schemas.documents import ApplyResult
+from headrace.schemas.runs import Run, RunPage, RunSummary, Signalled
+from headrace.schemas.services import Registered
+from headrace.schemas.streams import DeadLetter, Ended, QueryResult, Receipt
 from headrace.text import Typed
 
 DEFAULT_URL = "http://127.0.0.1:7411"
-Json = dict[str, Any]
 
 
 class ApiError(Exception):
-    """The server has refused a request. `problem` is its RFC 9457 object."""
+    """The server has refused a request.
 
-    def __init__(self, status: int, problem: Json) -> None:
+    `status` is the HTTP status, and `problem` is the RFC 9457 object of the response. `code` is a
+    stable name for the kind of error, such as `not_found`: decide by it, and not by the message.
+    The code is `unexpected_response` if the response has none, as when it comes from a proxy.
+    """
+
+    def __init__(self, status: int, problem: dict[str, Any]) -> None:
         super().__init__(problem["detail"])
-        self.status, self.problem = status, problem
+        self.status = status
+        self.problem = problem
+        self.code: str = problem.get("code", "unexpected_response")
 
 
 def token_file(port: int) -> Path:
+    """Return the file in which a server on this port leaves a token for local clients."""
     return platformdirs.user_state_path("headrace") / f"token-{port}"
 
 
@@ -44,7 +60,7 @@ def is_loopback(url: str) -> bool:
 def check_server_url(url: str, given_as: str) -> None:
     """Refuse a URL that could hold a credential, since messages and logs show a server's URL.
 
-    The error does not quote it: it may be a sign-in link, or the store's URL.
+    The error does not quote the URL, which may be a sign-in link or the URL of a store.
     """
     if not url.lower().startswith(("http://", "https://")) or any(mark in url for mark in "@?#"):
         raise UsageError(
@@ -52,37 +68,66 @@ def check_server_url(url: str, given_as: str) -> None:
         )
 
 
-def _own_token(url: str) -> str:
-    """The one that a server on this machine has left. It goes to no other."""
+def _local_token(url: str) -> str:
+    """Return the token that a server on this machine has left, or "". No other host is sent it."""
+    if not is_loopback(url):
+        return ""
     try:
-        return token_file(urlsplit(url).port or 0).read_text() if is_loopback(url) else ""
+        return token_file(urlsplit(url).port or 0).read_text()
     except (ValueError, OSError):
         return ""
 
 
 def endpoint_id(url: str) -> str:
+    """Return the default id of the endpoint at a URL."""
     return url.partition("://")[2].strip("/").replace("/", "-") or url
 
 
-def _settings(values: Mapping[str, Any] | None) -> dict[str, Any]:
-    given = (values or {}).items()
-    return {
-        "set": [f"{name}={value}" for name, value in given if isinstance(value, Typed)],
-        "set_json": [
-            f"{name}={msgspec.json.encode(value).decode()}"
-            for name, value in given
-            if not isinstance(value, Typed)
-        ],
-    }
+def _value_parameters(values: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the query parameters that give these values to a document's variables."""
+    as_text = []
+    as_json = []
+    for name, value in (values or {}).items():
+        if isinstance(value, Typed):
+            as_text.append(f"{name}={value}")
+        else:
+            as_json.append(f"{name}={msgspec.json.encode(value).decode()}")
+    return {"set": as_text, "set_json": as_json}
+
+
+def _query_pairs(query: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Flatten query parameters. A list repeats its name, and None leaves the parameter out."""
+    pairs = []
+    for name, given in query.items():
+        values = given if isinstance(given, list | tuple) else [given]
+        for value in values:
+            if isinstance(value, bool):
+                pairs.append((name, str(value).lower()))
+            elif value is not None:
+                pairs.append((name, str(value)))
+    return pairs
+
+
+def _payload(body: bytes | str | None) -> aiohttp.Payload | None:
+    if not body:
+        return None
+    if isinstance(body, str):
+        body = body.encode()
+    return aiohttp.BytesIOPayload(io.BytesIO(body))
 
 
 class Client:
-    """Use it in `async with`. A run goes by its id, or by its document's name."""
+    """A connection to a server, for use in `async with`.
+
+    The URL and the token default to HEADRACE_URL and HEADRACE_TOKEN. A method that takes a run
+    accepts the run's id or its document's name. A `key` is sent as the request's Idempotency-Key.
+    A request that the server refuses raises `ApiError`.
+    """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self.url = (url or os.environ.get("HEADRACE_URL") or DEFAULT_URL).rstrip("/")
         check_server_url(self.url, "the server's URL" if url else "HEADRACE_URL")
-        self._token = token or os.environ.get("HEADRACE_TOKEN") or _own_token(self.url)
+        self._token = token or os.environ.get("HEADRACE_TOKEN") or _local_token(self.url)
         if not self._token.isprintable():
             name = "the token" if token else "HEADRACE_TOKEN"
             raise UsageError(f"{name} has a line break or another control character; remove it")
@@ -107,45 +152,37 @@ class Client:
         key: str | None = None,
         **query: Any,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Any route, by the parts of its path after `/v1`."""
-        pairs = [
-            (name, str(value).lower() if isinstance(value, bool) else str(value))
-            for name, given in query.items()
-            for value in (given if isinstance(given, list | tuple) else [given])
-            if value is not None
-        ]
-        url = URL(
-            "/".join([self.url, "v1", *(quote(part, safe="") for part in path)]), encoded=True
-        ).with_query(pairs)
-        headers = {"Content-Type": media_type} | ({"Idempotency-Key": key} if key else {})
-        data = (
-            aiohttp.BytesIOPayload(io.BytesIO(body.encode() if isinstance(body, str) else body))
-            if body
-            else None
-        )
+        """Send a request, and yield the response unread. `path` is the parts after `/v1`."""
+        parts = [quote(part, safe="") for part in path]
+        url = URL("/".join([self.url, "v1", *parts]), encoded=True).with_query(_query_pairs(query))
+        headers = {"Content-Type": media_type}
+        if key:
+            headers["Idempotency-Key"] = key
         try:
             response = await self._session.request(
-                method, url, data=data, headers=headers, allow_redirects=False
+                method, url, data=_payload(body), headers=headers, allow_redirects=False
             )
         except aiohttp.ClientResponseError:
             # The repr of that error has the request's headers, and so the token.
             raise aiohttp.ClientConnectionError("its answer is not HTTP") from None
         async with response:
             if response.status >= 300:
-                is_ours = response.content_type == "application/problem+json"
-                raise ApiError(
-                    response.status,
-                    msgspec.json.decode(await response.read())
-                    if is_ours
-                    else {"detail": f"{self.url} answered {response.status}"},
-                )
+                raise ApiError(response.status, await self._read_problem(response))
             yield response
 
+    async def _read_problem(self, response: aiohttp.ClientResponse) -> dict[str, Any]:
+        if response.content_type != "application/problem+json":
+            return {"detail": f"{self.url} answered {response.status}"}
+        problem: dict[str, Any] = msgspec.json.decode(await response.read())
+        return problem
+
     async def request(self, method: str, *path: str, **options: Any) -> Any:
+        """Send a request as `open` does, and return its JSON response, or None if it has none."""
         async with self.open(method, *path, **options) as response:
             return msgspec.json.decode(await response.read() or b"null")
 
-    async def _lines(self, *path: str, **query: Any) -> AsyncIterator[Json]:
+    async def _lines(self, *path: str, **query: Any) -> AsyncIterator[Any]:
+        """Yield each record of a JSON Lines response as it arrives."""
         async with self.open("GET", *path, **query) as response:
             rest = b""
             async for part in response.content.iter_any():
@@ -162,18 +199,20 @@ class Client:
         wait: str | None = None,
         key: str | None = None,
         name: str | None = None,
-    ) -> Any:
-        return await self.request(
+    ) -> Run:
+        """Make a new run of a document. `name` names a document that has no name."""
+        run: Run = await self.request(
             "POST",
             "runs",
             body=document,
             media_type="application/xml",
             key=key,
-            **_settings(values),
+            **_value_parameters(values),
             start=start,
             wait=wait,
             name=name,
         )
+        return run
 
     async def apply(
         self,
@@ -183,17 +222,19 @@ class Client:
         *,
         reset: Collection[str] = (),
         dry_run: bool = False,
-    ) -> Any:
-        return await self.request(
+    ) -> ApplyResult:
+        """Start or schedule the document of this name, or change its run."""
+        result: ApplyResult = await self.request(
             "PUT",
             "documents",
             name,
             body=document,
             media_type="application/xml",
-            **_settings(values),
+            **_value_parameters(values),
             reset=[*reset],
             dry_run=dry_run,
         )
+        return result
 
     async def change(
         self,
@@ -202,51 +243,59 @@ class Client:
         values: Mapping[str, Any] | None = None,
         *,
         reset: Collection[str] = (),
-    ) -> Any:
-        return await self.request(
+    ) -> Run:
+        """Give a run that is not running a new document, new values, or both."""
+        changed: Run = await self.request(
             "PUT",
             "runs",
             run,
             "document",
             body=document,
             media_type="application/xml",
-            **_settings(values),
+            **_value_parameters(values),
             reset=[*reset],
         )
+        return changed
 
-    async def run(self, run: str, wait: str | None = None) -> Any:
-        return await self.request("GET", "runs", run, wait=wait)
+    async def run(self, run: str, wait: str | None = None) -> Run:
+        """Return a run. With `wait`, first wait at most that long for it to be at rest."""
+        found: Run = await self.request("GET", "runs", run, wait=wait)
+        return found
 
     async def runs(
         self, name: str | None = None, state: str | None = None, parent: str | None = None
-    ) -> AsyncIterator[Json]:
-        """Newest first."""
-        before = None
+    ) -> AsyncIterator[RunSummary]:
+        """Yield the runs that match, newest first."""
+        before: str | None = None
         while True:
-            page = await self.request(
+            page: RunPage = await self.request(
                 "GET", "runs", name=name, state=state, parent=parent, before=before
             )
             for run in page["runs"]:
                 yield run
-            if not (before := page["next"]):
+            before = page["next"]
+            if not before:
                 return
 
-    async def command(self, run: str, command: str, wait: str | None = None) -> Any:
-        """`start`, `stop`, `resume` or `cancel`."""
-        return await self.request("POST", "runs", run, command, wait=wait)
+    async def command(self, run: str, command: str, wait: str | None = None) -> Run:
+        """Give a run the command `start`, `stop`, `resume` or `cancel`."""
+        commanded: Run = await self.request("POST", "runs", run, command, wait=wait)
+        return commanded
 
     async def signal(
         self, run: str, name: str, value: Any = None, *, key: str | None = None
-    ) -> Any:
-        return await self.request(
+    ) -> Signalled:
+        """Send a signal to a run."""
+        signalled: Signalled = await self.request(
             "POST", "runs", run, "signals", name, body=msgspec.json.encode(value), key=key
         )
+        return signalled
 
     async def register(
         self, service: str, endpoint: str, url: str, ttl: str | None = None, **more: Any
-    ) -> Any:
-        """`more` is `health`, `labels`, `capacity` and `load`."""
-        return await self.request(
+    ) -> Registered:
+        """Register an endpoint. `more` may hold `health`, `labels`, `capacity` and `load`."""
+        registered: Registered = await self.request(
             "PUT",
             "services",
             service,
@@ -254,6 +303,7 @@ class Client:
             endpoint,
             body=msgspec.json.encode({"url": url, "ttl": ttl, **more}),
         )
+        return registered
 
     async def publish(
         self,
@@ -261,11 +311,12 @@ class Client:
         events: Iterable[Mapping[str, Any]] | Mapping[str, Any],
         *,
         key: str | None = None,
-    ) -> Any:
-        body = msgspec.json.Encoder().encode_lines(
-            [events] if isinstance(events, Mapping) else events
-        )
-        return await self.request(
+    ) -> Receipt:
+        """Store one event or many in a stream."""
+        if isinstance(events, Mapping):
+            events = [events]
+        body = msgspec.json.Encoder().encode_lines(events)
+        receipt: Receipt = await self.request(
             "POST",
             "streams",
             stream,
@@ -274,27 +325,33 @@ class Client:
             media_type="application/x-ndjson",
             key=key,
         )
+        return receipt
 
-    async def query(self, sql: str, **variables: Any) -> list[Json]:
-        """The rows of one SELECT. `$name` in it is that variable."""
+    async def query(self, sql: str, **variables: Any) -> list[Row]:
+        """Return the rows of one SELECT. `$name` in the SQL stands for the variable `name`."""
         return await self._rows({"sql": sql, "variables": variables}, "query")
 
     async def cube(
         self, name: str, *by: str, where: str | None = None, pivot: str | None = None
-    ) -> list[Json]:
+    ) -> list[Row]:
+        """Return a cube's cells, grouped by the levels in `by`."""
         return await self._rows({"by": by, "where": where, "pivot": pivot}, "cubes", name, "query")
 
-    async def _rows(self, question: Json, *path: str) -> list[Json]:
-        answer = await self.request("POST", *path, body=msgspec.json.encode(question))
-        return [dict(zip(answer["columns"], row, strict=True)) for row in answer["rows"]]
+    async def _rows(self, question: dict[str, Any], *path: str) -> list[Row]:
+        result: QueryResult = await self.request("POST", *path, body=msgspec.json.encode(question))
+        return [dict(zip(result["columns"], row, strict=True)) for row in result["rows"]]
 
-    async def end(self, stream: str) -> Any:
-        return await self.request("POST", "streams", stream, "end")
+    async def end(self, stream: str) -> Ended:
+        """Say that a stream will get no more events."""
+        ended: Ended = await self.request("POST", "streams", stream, "end")
+        return ended
 
-    def tail(self, stream: str, start: int = 0, follow: bool = False) -> AsyncIterator[Json]:
+    def tail(self, stream: str, start: int = 0, follow: bool = False) -> AsyncIterator[Row]:
+        """Yield a stream's events from the offset `start`; with `follow`, until the stream ends."""
         return self._lines("streams", stream, "events", follow=follow or None, **{"from": start})
 
     def dead_letters(
         self, run: str | None = None, stream: str | None = None
-    ) -> AsyncIterator[Json]:
+    ) -> AsyncIterator[DeadLetter]:
+        """Yield the dead letters that have been neither replayed nor discarded."""
         return self._lines("dead-letters", run=run, stream=stream)

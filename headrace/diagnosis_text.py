@@ -1,6 +1,6 @@
 """A diagnosis in words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from headrace_dscl.values import show
@@ -8,7 +8,7 @@ from headrace_dscl.values import show
 _OTHERS_MAX, _DOWN_MAX = 4, 6
 
 
-def lines(answer: dict[str, Any]) -> Iterator[str]:
+def lines(answer: Mapping[str, Any]) -> Iterator[str]:
     """The first diagnosis in full, and the next few in brief."""
     first, *others = answer["diagnoses"]
     for number, cause in enumerate(causes := first["causes"], 1):

@@ -1,6 +1,6 @@
 """What `run` and `status` say of the rows that an alert has left out for their time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _REASONS = {
@@ -9,7 +9,7 @@ _REASONS = {
 }
 
 
-def left_out(activity: dict[str, Any]) -> Iterator[str]:
+def left_out(activity: Mapping[str, Any]) -> Iterator[str]:
     """A line for each reason. `activity` is one of the run object's."""
     for name, reason in _REASONS.items():
         if count := activity.get(name):

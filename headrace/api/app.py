@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, nullcontext
-from http import HTTPStatus
 from typing import Any, cast
 
 import msgspec
@@ -11,38 +10,19 @@ import structlog
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from headrace.api import codings
+from headrace.api import codings, problems
 from headrace.api.console import add_console
-from headrace.api.declare import Call, MediaTypeError, Route
+from headrace.api.declare import Call, Route
 from headrace.api.protocol_log import protocol_logger
 from headrace.api.routes import ROUTES
 from headrace.api.tokens import Tokens
-from headrace.node.errors import NoRoomError, RequestError
+from headrace.node.errors import RequestError
 from headrace.node.node import Node
-from headrace_dscl.errors import DocumentError, InvalidError
-from headrace_engine.runtime.change import LossError
-from headrace_engine.runtime.scheduler import UnknownError
-from headrace_engine.storage import StoreError
 from headrace_engine.tasks import HaltedError
-from headrace_engine.workflow.lifecycle import ConflictError
-from headrace_services.formats.records import InputError
 
 BODY_BYTES_MAX = 64 * 2**20
 _LARGE_BYTES, _LARGE_AT_ONCE = 2**16, 4
 _UPLOAD_S = 30
-_STATUSES: dict[type[Exception], int] = {
-    RequestError: 400,
-    InputError: 400,
-    InvalidError: 400,
-    DocumentError: 400,
-    UnknownError: 404,
-    ConflictError: 409,
-    LossError: 409,
-    MediaTypeError: 415,
-    StoreError: 503,
-    NoRoomError: 507,
-}
-_EXPLAINED: tuple[type[Exception], ...] = (*_STATUSES, ConnectionError, TimeoutError)
 _log = structlog.get_logger()
 _encode = msgspec.json.Encoder().encode
 
@@ -90,14 +70,16 @@ def application(node: Node, tokens: Tokens) -> web.Application:
             except web.HTTPRequestEntityTooLarge:
                 return _too_large()
             except codings.CodingError as error:
-                refusal = problem(415, str(error))
+                refusal = problems.response(415, "unsupported_encoding", str(error))
                 refusal.headers["Accept-Encoding"] = ", ".join(codings.CODECS)
                 return refusal
-            except _EXPLAINED as error:
-                return _explain(error)
+            except problems.EXPECTED_ERRORS as error:
+                return problems.from_error(error)
             except Exception:
                 _log.exception("request failed", method=route.method, route=route.path)
-                return problem(500, "a fault in Headrace; its log has the details")
+                return problems.response(
+                    500, "internal_error", "a fault in Headrace; its log has the details"
+                )
             body = (
                 None if answer is None else answer if isinstance(answer, bytes) else _encode(answer)
             )
@@ -110,14 +92,18 @@ def application(node: Node, tokens: Tokens) -> web.Application:
     async def explain_unrouted(request: web.Request) -> web.Response:
         # Without a token, a path that exists cannot be told from one that does not.
         if request.path not in public_paths and tokens.scopes(_token(request)) is None:
-            return _unauthorised()
+            return problems.unauthorised()
         allowed: set[str] = set()
         for resource in resources:
             _, methods = await resource.resolve(request)
             allowed |= methods
         if allowed:
-            return _method_not_allowed(request.method, allowed)
-        return problem(404, "there is nothing at this path; GET /v1/openapi.json lists the routes")
+            return problems.method_not_allowed(request.method, allowed)
+        return problems.response(
+            404,
+            "no_such_route",
+            "there is nothing at this path; GET /v1/openapi.json lists the routes",
+        )
 
     app = web.Application(
         client_max_size=BODY_BYTES_MAX,
@@ -135,28 +121,9 @@ def application(node: Node, tokens: Tokens) -> web.Application:
     return app
 
 
-def problem(status: int, detail: str, **more: Any) -> web.Response:
-    detail = detail.encode(errors="replace").decode()
-    body = {
-        "type": "about:blank",
-        "title": HTTPStatus(status).phrase,
-        "status": status,
-        "detail": detail,
-        **more,
-    }
-    return web.Response(status=status, body=_encode(body), content_type="application/problem+json")
-
-
-def _explain(error: Exception) -> web.Response:
-    if isinstance(error, DocumentError):
-        return problem(400, str(error), problems=error.problems)
-    detail = f"{error}; {error.hint}" if isinstance(error, InvalidError) else str(error)
-    detail += (
-        "; to let it start empty, and forget what it has seen, give --reset that id"
-        * isinstance(error, LossError)
-    )
-    status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 400)
-    return problem(status, detail)
+def problem(status: int, detail: str) -> web.Response:
+    """Return the response of a node that cannot reach the leader."""
+    return problems.response(status, "no_leader", detail)
 
 
 def _token(request: web.Request) -> str:
@@ -164,29 +131,20 @@ def _token(request: web.Request) -> str:
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
-def _unauthorised() -> web.Response:
-    response = problem(401, "this needs a valid token, as in Authorization: Bearer …")
-    response.headers["WWW-Authenticate"] = "Bearer"
-    return response
-
-
-def _method_not_allowed(method: str, allowed: set[str]) -> web.Response:
-    listed = ", ".join(sorted(allowed))
-    response = problem(405, f"this path takes {listed}, and not {method}")
-    response.headers["Allow"] = listed
-    return response
-
-
 def _too_large() -> web.Response:
-    return problem(413, f"the body is over {BODY_BYTES_MAX >> 20} MiB; send it in parts")
+    return problems.response(
+        413, "body_too_large", f"the body is over {BODY_BYTES_MAX >> 20} MiB; send it in parts"
+    )
 
 
 def _refusal(request: web.Request, route: Route, tokens: Tokens) -> web.Response | None:
     if route.scope:
         if (scopes := tokens.scopes(_token(request))) is None:
-            return _unauthorised()
+            return problems.unauthorised()
         if route.scope not in scopes:
-            return problem(403, f"this needs a token with the scope {route.scope!r}")
+            return problems.response(
+                403, "forbidden", f"this needs a token with the scope {route.scope!r}"
+            )
     if (request.content_length or 0) > BODY_BYTES_MAX:
         return _too_large()
     return None

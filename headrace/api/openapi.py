@@ -7,9 +7,9 @@ from typing import Any, get_args
 
 import msgspec
 
-from headrace.api import answers
 from headrace.api.codings import CODECS
 from headrace.api.declare import Header, Route
+from headrace.schemas.problems import ProblemDetails
 from headrace_services.ingest.stream_writer import JSON, LINES
 
 Json = dict[str, Any]
@@ -24,7 +24,7 @@ _CONTENT_ENCODING = Header("Content-Encoding", f"How the body is compressed: {',
 
 
 def openapi(routes: Sequence[Route], version: str) -> Json:
-    types = [answers.ProblemDetails]
+    types = [ProblemDetails]
     types += [route.returns for route in routes if route.returns is not None]
     types += [route.body for route in routes if route.takes_json]
     schemas, components = msgspec.json.schema_components(types, ref_template=_SCHEMAS + "{name}")
@@ -35,7 +35,7 @@ def openapi(routes: Sequence[Route], version: str) -> Json:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schema_of)
     problem = {
         "description": "A problem, as in RFC 9457",
-        "content": {"application/problem+json": {"schema": schema_of[answers.ProblemDetails]}},
+        "content": {"application/problem+json": {"schema": schema_of[ProblemDetails]}},
     }
     return {
         "openapi": "3.1.0",

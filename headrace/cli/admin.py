@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from headrace.cli.helpers import fields, remote, table
+from headrace.cli.output import print_fields, print_table
+from headrace.cli.remote import remote
 
 if TYPE_CHECKING:
     from headrace.client import Client
@@ -14,9 +15,17 @@ if TYPE_CHECKING:
 commands = click.Group()
 
 
+def _print_link(link: dict[str, str]) -> None:
+    click.echo(link["url"])
+
+
+def _print_tokens(response: Any) -> None:
+    print_table(response["tokens"], "id", "name", "scopes")
+
+
 @commands.command()
 @click.option("--read-only", is_flag=True, help="It can look, and change nothing.")
-@remote(lambda answer: click.echo(answer["url"]))
+@remote(_print_link)
 async def console(client: "Client", read_only: bool) -> Any:
     """Print a link that signs in to the console once, within an hour."""
     made = await client.request("POST", "links", body=msgspec.json.encode({"read_only": read_only}))
@@ -37,7 +46,7 @@ def token() -> None:
     required=True,
     help="read, publish, register, signal, operate or admin.",
 )
-@remote(fields)
+@remote(print_fields)
 async def create(client: "Client", name: str, scopes: tuple[str, ...]) -> Any:
     """Make a token. It is shown this once."""
     return await client.request(
@@ -46,7 +55,7 @@ async def create(client: "Client", name: str, scopes: tuple[str, ...]) -> Any:
 
 
 @token.command("list")
-@remote(lambda answer: table(answer["tokens"], "id", "name", "scopes"))
+@remote(_print_tokens)
 async def list_tokens(client: "Client") -> Any:
     """List the tokens."""
     return await client.request("GET", "tokens")
@@ -54,7 +63,7 @@ async def list_tokens(client: "Client") -> Any:
 
 @token.command()
 @click.argument("name", metavar="ID")
-@remote(fields)
+@remote(print_fields)
 async def revoke(client: "Client", name: str) -> Any:
     """Revoke a token."""
     return await client.request("DELETE", "tokens", name)
@@ -62,7 +71,7 @@ async def revoke(client: "Client", name: str) -> Any:
 
 @commands.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-@remote(fields)
+@remote(print_fields)
 async def backup(client: "Client", file: Path) -> Any:
     """Copy the whole store to a file, while the server runs."""
     from headrace.downloads import save

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from headrace.cli.helpers import fields, remote, table
+from headrace.cli.output import print_fields, print_table
+from headrace.cli.remote import remote
 
 if TYPE_CHECKING:
     from headrace.client import Client
@@ -18,6 +19,21 @@ _limit = click.option("--limit", type=click.IntRange(1), default=100, show_defau
 _by = click.option("--by", default=getpass.getuser, help="Who says so. You, if left out.")
 _note = click.option("--note", default="", help="For the history.")
 _ID_CHARS = 8
+
+
+def _print_history(lines: list[Any]) -> None:
+    print_table(
+        [line | {"alert": (line["alert"] or "")[:_ID_CHARS]} for line in lines],
+        *"time what alert name key channel by note".split(),  # noqa: SIM905
+    )
+
+
+def _print_channels(found: list[Any]) -> None:
+    print_table(found, "name", "kind", "state", "sent", "undelivered", "oldest", "reason")
+
+
+def _print_notices(found: list[Any]) -> None:
+    print_table(found, "queued", "state", "name", "key", "message")
 
 
 class _Listing(click.Group):
@@ -40,7 +56,7 @@ def _firing(answer: dict[str, Any]) -> None:
         return ", ".join(filter(None, words)) or "firing"
 
     rows = [a | {"id": a["id"][:_ID_CHARS], "state": status(a)} for a in answer["alerts"]]
-    table(rows, "id", "time", "state", "severity", "name", "key", "message")
+    print_table(rows, "id", "time", "state", "severity", "name", "key", "message")
     if more := answer["count"] - len(rows):
         click.echo(f"and {more:,} more")
 
@@ -59,7 +75,7 @@ async def listing(client: "Client", **query: Any) -> Any:
 @_by
 @_note
 @click.option("--undo", is_flag=True, help="Take it back.")
-@remote(fields)
+@remote(print_fields)
 async def ack(client: "Client", alert: str, undo: bool, **said: str) -> Any:
     """Acknowledge an alert, which ends its reminders."""
     method, body = ("DELETE", None) if undo else ("POST", msgspec.json.encode(said))
@@ -68,7 +84,7 @@ async def ack(client: "Client", alert: str, undo: bool, **said: str) -> Any:
 
 @alerts.command()
 @_alert
-@remote(fields)
+@remote(print_fields)
 async def resolve(client: "Client", alert: str) -> Any:
     """Resolve an alert whose run has ended."""
     return await client.request("POST", "alerts", alert, "resolve")
@@ -77,12 +93,7 @@ async def resolve(client: "Client", alert: str) -> Any:
 @alerts.command()
 @click.argument("alert", metavar="[ID|NAME]", default="")
 @_limit
-@remote(
-    lambda lines: table(
-        [line | {"alert": (line["alert"] or "")[:_ID_CHARS]} for line in lines],
-        *"time what alert name key channel by note".split(),  # noqa: SIM905
-    )
-)
+@remote(_print_history)
 async def history(client: "Client", alert: str, limit: int) -> Any:
     """Show what has lately happened to alerts."""
     known = await client.request("GET", "streams")
@@ -98,7 +109,7 @@ def _silenced(made: dict[str, Any]) -> None:
 
 
 def _silences(found: list[dict[str, Any]]) -> None:
-    table(found, "id", "match", "active", "from", "until", "schedule", "by", "note")
+    print_table(found, "id", "match", "active", "from", "until", "schedule", "by", "note")
 
 
 @alerts.command()
@@ -132,16 +143,14 @@ async def silences(client: "Client") -> Any:
 
 @alerts.command()
 @click.argument("name", metavar="ID")
-@remote(fields)
+@remote(print_fields)
 async def unsilence(client: "Client", name: str) -> Any:
     """End a silence."""
     return await client.request("DELETE", "silences", name)
 
 
 @alerts.command()
-@remote(
-    lambda found: table(found, "name", "kind", "state", "sent", "undelivered", "oldest", "reason")
-)
+@remote(_print_channels)
 async def channels(client: "Client") -> Any:
     """List the channels, and how delivery to each is going."""
     return (await client.request("GET", "channels"))["channels"]
@@ -150,7 +159,7 @@ async def channels(client: "Client") -> Any:
 @alerts.command()
 @_channel
 @_limit
-@remote(lambda found: table(found, "queued", "state", "name", "key", "message"))
+@remote(_print_notices)
 async def undelivered(client: "Client", channel: str, limit: int) -> Any:
     """List what a channel has yet to take."""
     return (await client.request("GET", "channels", channel, "notices", limit=limit))["notices"]
@@ -158,7 +167,7 @@ async def undelivered(client: "Client", channel: str, limit: int) -> Any:
 
 @alerts.command()
 @_channel
-@remote(fields)
+@remote(print_fields)
 async def discard(client: "Client", channel: str) -> Any:
     """Give up on what a channel has yet to take."""
     return await client.request("DELETE", "channels", channel, "notices")
@@ -166,7 +175,7 @@ async def discard(client: "Client", channel: str) -> Any:
 
 @alerts.command()
 @_channel
-@remote(fields)
+@remote(print_fields)
 async def test(client: "Client", channel: str) -> Any:
     """Send a channel a notice. `channels` shows how that went."""
     return await client.request("POST", "channels", channel, "test")

@@ -10,7 +10,7 @@ from typing import Any
 import click
 import msgspec
 
-from headrace.cli.helpers import table
+from headrace.cli.output import print_table
 from headrace.language import UsageError
 
 commands = click.Group()
@@ -34,7 +34,7 @@ def _show(nodes: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         print(msgspec.json.encode({"nodes": nodes}).decode())
     else:
-        table(nodes, "name", "state", "url", "machine", "reason")
+        print_table(nodes, "name", "state", "url", "machine", "reason")
 
 
 @commands.group()

@@ -1,111 +1,208 @@
-"""The commands for documents that are applied."""
+"""The commands that try, apply, list and forget the documents on a server."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
 
 import click
 
-from headrace.cli.helpers import fields, remote, table
-from headrace.cli.runs import reset_option, settings_of, values_option
+from headrace.cli.options import (
+    document_argument,
+    documents_argument,
+    mock_option,
+    parse_values,
+    reset_option,
+    values_option,
+)
+from headrace.cli.output import print_absent_columns, print_fields, print_table
+from headrace.cli.remote import remote
 from headrace.language import UsageError, load, named_apart, paths_in
 
 if TYPE_CHECKING:
     from headrace.client import Client
+    from headrace.schemas.documents import ApplyResult, DocumentList, DocumentSummary, TrialResult
+    from headrace.schemas.runs import Stopped
 
 commands = click.Group()
 
 
-def _listed(answer: Any) -> list[dict[str, Any]]:
-    return answer if isinstance(answer, list) else [answer]
+class _Pruned(TypedDict):
+    """What `apply --prune` reports for a document that it forgets."""
+
+    document: str
+    action: Literal["forgotten"]
+    dry_run: bool
 
 
-def _applied(answer: Any) -> None:
-    for place, one in enumerate(_listed(answer)):
-        click.echo("\n" * bool(place), nl=False)
-        shown = {
-            "document": one["document"],
-            "action": one["action"] + " (dry run)" * one["dry_run"],
-        }
-        fields(
-            shown
-            | {name: one.get(name) for name in ("run", "next_turn", "added", "removed", "lost")}
-        )
-        for note in one.get("notes", ()):
+_Outcome: TypeAlias = "ApplyResult | _Pruned"
+_ApplyResponse: TypeAlias = "_Outcome | list[_Outcome]"
+"""One outcome if `apply` was given a single file, and otherwise a list."""
+
+
+def _outcomes(response: _ApplyResponse) -> list[_Outcome]:
+    return response if isinstance(response, list) else [response]
+
+
+def _print_outcomes(response: _ApplyResponse) -> None:
+    for index, outcome in enumerate(_outcomes(response)):
+        if index > 0:
+            click.echo()
+        action: str = outcome["action"]
+        if outcome["dry_run"]:
+            action += " (dry run)"
+        print_fields({"document": outcome["document"], "action": action})
+        if outcome["action"] == "forgotten":
+            continue
+        details = "run", "next_turn", "added", "removed", "lost"
+        print_fields({name: outcome.get(name) for name in details})
+        for note in outcome.get("notes", ()):
             click.echo(f"note: {note}")
 
 
-def _is_refused(answer: Any) -> bool:
-    return any(one["action"] == "refused" for one in _listed(answer))
+def _is_refused(response: _ApplyResponse) -> bool:
+    return any(outcome["action"] == "refused" for outcome in _outcomes(response))
 
 
 @commands.command()
-@click.argument(
-    "paths", metavar="DOC|DIR...", type=click.Path(path_type=Path), nargs=-1, required=True
-)
+@documents_argument
 @values_option
 @reset_option
 @click.option("--prune", is_flag=True, help="Forget every other document, and stop its runs.")
 @click.option("--dry-run", is_flag=True, help="Only say what would happen.")
-@remote(_applied, has_failed=_is_refused)
+@remote(_print_outcomes, has_failed=_is_refused)
 async def apply(
-    client: "Client",
+    client: Client,
     paths: tuple[Path, ...],
     values: tuple[str, ...],
     reset: tuple[str, ...],
     prune: bool,
     dry_run: bool,
-) -> Any:
-    """Start or schedule documents, or change their runs. All are tried before any is applied."""
+) -> _ApplyResponse:
+    """Start or schedule documents, or change their runs.
+
+    Several documents get a dry run first. If one of them is refused, none is applied.
+    """
     networks = named_apart([load(path) for path in paths_in(paths)])
-    is_one = len(paths) == 1 and paths[0].is_file() and not prune
-    if values and not is_one:
+    is_single_file = len(paths) == 1 and paths[0].is_file() and not prune
+    if values and not is_single_file:
         raise UsageError("--set is for one document at a time")
-    given = settings_of(values)
+    variables = parse_values(values)
 
-    async def each(dry_run: bool) -> list[dict[str, Any]]:
-        done: list[dict[str, Any]] = []
+    async def apply_each(dry_run: bool) -> list[_Outcome]:
+        outcomes: list[_Outcome] = []
         try:
-            for n in networks:
-                done.append(
-                    await client.apply(n.name, n.source, given, reset=reset, dry_run=dry_run)
+            for network in networks:
+                outcome = await client.apply(
+                    network.name, network.source, variables, reset=reset, dry_run=dry_run
                 )
+                outcomes.append(outcome)
         finally:
-            if len(done) < len(networks) and not dry_run:
-                _applied(done)  # It is at odds with one of these, or the server has gone.
-        return done
+            # A document may conflict with one that has just been applied, or the server may have
+            # gone. The user must then learn which documents were applied.
+            if len(outcomes) < len(networks) and not dry_run:
+                _print_outcomes(outcomes)
+        return outcomes
 
-    if is_one:
-        return (await each(dry_run))[0]
-    answers = await each(True)
-    dry_run = dry_run or _is_refused(answers)
-    known = (await client.request("GET", "documents"))["documents"] if prune else []
-    gone = [one["name"] for one in known if one["name"] not in {n.name for n in networks}]
-    answers = answers if dry_run else await each(False)
-    for name in () if dry_run else gone:
-        await _forget(client, name)
-    return answers + [
-        {"document": name, "action": "forgotten", "dry_run": dry_run} for name in gone
-    ]
+    if is_single_file:
+        (outcome,) = await apply_each(dry_run)
+        return outcome
+
+    outcomes = await apply_each(dry_run=True)
+    dry_run = dry_run or _is_refused(outcomes)
+    pruned = []
+    if prune:
+        kept = {network.name for network in networks}
+        applied = await _applied_documents(client)
+        pruned = [document["name"] for document in applied if document["name"] not in kept]
+    if not dry_run:
+        outcomes = await apply_each(dry_run=False)
+        for name in pruned:
+            await _stop_and_forget(client, name)
+    outcomes += [_Pruned(document=name, action="forgotten", dry_run=dry_run) for name in pruned]
+    return outcomes
 
 
-async def _forget(client: "Client", name: str) -> dict[str, Any]:
-    """Its runs are stopped first, so that a command that is cut short can be given again."""
-    await client.request("GET", "documents", name)
-    stopped = await client.request("POST", "stop", name=name)
+def _print_trial(result: TrialResult) -> None:
+    print_table(result["alerts"], "time", "state", "name", "key", "message")
+    click.echo()
+    print_table(result["rules"], "name", "fired", "resolved")
+    click.echo()
+    print_fields(
+        {
+            "events": [f"{count:,} {stream}" for stream, count in result["events"].items()],
+            "starts": [f"{count:,} {workflow}" for workflow, count in result["starts"].items()],
+            "dead_letters": result["dead_letters"],
+            "first_dead_letter": result["first_dead_letter"],
+            "error": result["error"],
+        }
+    )
+    print_absent_columns(result["absent_columns"])
+
+
+@commands.command("try")
+@document_argument
+@values_option
+@click.option("--since", metavar="DURATION", help="Only the events that are at most this old.")
+@mock_option
+@click.option(
+    "--limit",
+    type=click.IntRange(0),
+    default=100,
+    show_default=True,
+    help="How many alerts to list.",
+)
+@remote(_print_trial)
+async def try_document(
+    client: Client,
+    document: Path,
+    values: tuple[str, ...],
+    since: str | None,
+    mocks: tuple[str, ...],
+    limit: int,
+) -> TrialResult:
+    """Show the alerts that a document would have raised. Nothing is sent, started or stored."""
+    parse_values(values)  # This reports a malformed --set before any request is made.
+    network = load(document)
+    result: TrialResult = await client.request(
+        "POST",
+        "trials",
+        body=network.source,
+        name=network.name,
+        set=values,
+        mock=mocks,
+        since=since,
+        limit=limit,
+    )
+    return result
+
+
+async def _applied_documents(client: Client) -> list[DocumentSummary]:
+    response: DocumentList = await client.request("GET", "documents")
+    return response["documents"]
+
+
+def _print_documents(documents: list[DocumentSummary]) -> None:
+    print_table(documents, "name", "run", "next_turn")
+
+
+@commands.command("documents")
+@remote(_print_documents)
+async def list_documents(client: Client) -> list[DocumentSummary]:
+    """List the documents that have been applied."""
+    return await _applied_documents(client)
+
+
+async def _stop_and_forget(client: Client, name: str) -> Stopped:
+    """Stop a document's runs, then forget it. In that order, an interrupted command can be repeated."""
+    await client.request("GET", "documents", name)  # An unknown name fails before a run is stopped.
+    stopped: Stopped = await client.request("POST", "stop", name=name)
     await client.request("DELETE", "documents", name)
-    return {"forgotten": name, **stopped}
+    return stopped
 
 
 @commands.command()
 @click.argument("name")
-@remote(fields)
-async def forget(client: "Client", name: str) -> Any:
+@remote(print_fields)
+async def forget(client: Client, name: str) -> dict[str, object]:
     """Forget a document and its schedule, and stop its runs."""
-    return await _forget(client, name)
-
-
-@commands.command()
-@remote(lambda found: table(found, "name", "run", "next_turn"))
-async def documents(client: "Client") -> Any:
-    """List the documents that have been applied."""
-    return (await client.request("GET", "documents"))["documents"]
+    stopped = await _stop_and_forget(client, name)
+    return {"forgotten": name, **stopped}

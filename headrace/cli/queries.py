@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from headrace.cli.helpers import remote, table
+from headrace.cli.output import print_table
+from headrace.cli.remote import remote
 from headrace.language import UsageError
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _FORMATS = ("csv", "json", "jsonl", "parquet")
 def _show(answer: dict[str, Any]) -> None:
     for name in answer.get("absent_columns", ()):
         click.echo(f"headrace: no event has had a column {name!r}, so it is NULL", err=True)
-    table(
+    print_table(
         [dict(zip(answer["columns"], row, strict=True)) for row in answer["rows"]],
         *answer["columns"],
     )

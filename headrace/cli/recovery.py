@@ -1,4 +1,4 @@
-"""The commands for finding out what went wrong, and going on from there."""
+"""The commands that find out why a run failed, and that recover from the failure."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,113 +8,180 @@ import click
 import msgspec
 
 from headrace import diagnosis_text
-from headrace.cli.helpers import fields, remote, table
-from headrace.cli.runs import brief, json_value, run_argument, values_option, wait_option
+from headrace.cli.options import (
+    optional_document_argument,
+    parse_json,
+    run_argument,
+    values_option,
+    wait_option,
+)
+from headrace.cli.output import print_fields, print_table
+from headrace.cli.remote import remote
+from headrace.cli.runs import print_run
 from headrace.language import UsageError, load
 from headrace.text import printable
 
 if TYPE_CHECKING:
     from headrace.client import Client
+    from headrace.schemas.diagnosis import Diagnoses
+    from headrace.schemas.rules import RuleCase
+    from headrace.schemas.runs import Provenance, Run, Signalled, VariableSource
 
 commands = click.Group()
+
+_DIAGNOSABLE_KINDS = ("run", "alert", "stream")
+
+
+def _print_diagnoses(response: Diagnoses) -> None:
+    if response["diagnoses"]:
+        for line in diagnosis_text.lines(response):
+            click.echo(printable(line))
+    elif response["more"]:
+        click.echo("The time for solving ran out.")
+    else:
+        click.echo("Nothing is wrong with it.")
+
+
+@commands.command()
+@click.argument("name", metavar="RUN|ALERT|STREAM")
+@click.option(
+    "--kind",
+    type=click.Choice(_DIAGNOSABLE_KINDS),
+    help="What the name refers to. By default, the first of these kinds that has the name.",
+)
+@remote(_print_diagnoses)
+async def why(client: Client, name: str, kind: str | None) -> Diagnoses:
+    """Find the root cause of a failure.
+
+    It explains a run in trouble, a firing alert, or a stream that has stopped.
+    """
+    from headrace.client import ApiError
+
+    candidates = (kind,) if kind else _DIAGNOSABLE_KINDS
+    for candidate in candidates:
+        try:
+            diagnoses: Diagnoses = await client.request("GET", f"{candidate}s", name, "diagnosis")
+        except ApiError as error:
+            if kind or error.code != "not_found":
+                raise
+        else:
+            return diagnoses
+    raise UsageError(f"no run, firing alert or stream has the id or name {name!r}")
+
+
+def _print_provenance(sources: dict[str, VariableSource]) -> None:
+    rows = [{"variable": name, **source} for name, source in sources.items()]
+    print_table(rows, "variable", "value", "activity", "inputs", "endpoint", "time")
+
+
+@commands.command()
+@run_argument
+@click.argument("variable", required=False)
+@remote(_print_provenance)
+async def provenance(client: Client, run: str, variable: str | None) -> dict[str, VariableSource]:
+    """Show where the values of a run's variables came from.
+
+    It names the activity, the inputs and the endpoint that produced each value.
+    """
+    response: Provenance = await client.request("GET", "runs", run, "provenance")
+    sources = response["variables"]
+    if not variable:
+        return sources
+    if variable not in sources:
+        known = ", ".join(sources) or "none"
+        raise UsageError(f"the run has no variable {variable!r}; it has {known}")
+    return {variable: sources[variable]}
+
+
+@commands.command()
+@run_argument
+@optional_document_argument
+@values_option
+@click.option(
+    "--again", multiple=True, metavar="ID", help="Call this activity even if it could be reused."
+)
+@wait_option
+@remote(print_run)
+async def rerun(
+    client: Client,
+    run: str,
+    document: Path | None,
+    values: tuple[str, ...],
+    again: tuple[str, ...],
+    wait: str | None,
+) -> Run:
+    """Make a new run that reuses each result whose inputs are unchanged."""
+    source = load(document).source if document else None
+    new_run: Run = await client.request(
+        "POST", "runs", run, "rerun", body=source, set=values, again=again, wait=wait
+    )
+    return new_run
+
+
+@commands.command()
+@run_argument
+@click.argument("checkpoint")
+@remote(print_run)
+async def rollback(client: Client, run: str, checkpoint: str) -> Run:
+    """Put a stopped or failed run back to a checkpoint."""
+    rolled_back: Run = await client.request("POST", "runs", run, "rollback", to=checkpoint)
+    return rolled_back
 
 
 @commands.command("raise")
 @run_argument
 @click.argument("name")
 @click.argument("value", metavar="[JSON]", default="null")
-@remote(fields)
-async def exception(client: "Client", run: str, name: str, value: str) -> Any:
+@remote(print_fields)
+async def raise_exception(client: Client, run: str, name: str, value: str) -> Signalled:
     """Raise an exception of the kind external in a run."""
-    body = msgspec.json.encode(json_value(value))
-    return await client.request("POST", "runs", run, "exceptions", name, body=body)
+    body = msgspec.json.encode(parse_json(value))
+    response: Signalled = await client.request("POST", "runs", run, "exceptions", name, body=body)
+    return response
 
 
-@commands.command()
-@run_argument
-@click.argument("checkpoint")
-@remote(brief)
-async def rollback(client: "Client", run: str, checkpoint: str) -> Any:
-    """Put a stopped or failed run back to a checkpoint."""
-    return await client.request("POST", "runs", run, "rollback", to=checkpoint)
-
-
-@commands.command()
-@run_argument
-@click.argument("document", metavar="[DOC]", type=click.Path(path_type=Path), required=False)
-@values_option
-@click.option("--again", multiple=True, metavar="ID", help="Call this activity in any case.")
-@wait_option
-@remote(brief)
-async def rerun(
-    client: "Client", run: str, document: Path | None, values: tuple[str, ...], **query: Any
-) -> Any:
-    """Make a new run that reuses each result whose inputs are unchanged."""
-    body = load(document).source if document else None
-    return await client.request("POST", "runs", run, "rerun", body=body, set=values, **query)
-
-
-@commands.command()
-@run_argument
-@click.argument("variable", required=False)
-@remote(
-    lambda found: table(
-        [{"variable": name} | made for name, made in found.items()],
-        *("variable", "value", "activity", "inputs", "endpoint", "time"),
-    )
-)
-async def provenance(client: "Client", run: str, variable: str | None) -> Any:
-    """Show the activity, the inputs and the endpoint that each variable's value came from."""
-    found = (await client.request("GET", "runs", run, "provenance"))["variables"]
-    if variable and variable not in found:
-        raise UsageError(
-            f"the run has no variable {variable!r}; it has {', '.join(found) or 'none'}"
-        )
-    return {variable: found[variable]} if variable else found
-
-
-def _case(answer: dict[str, Any]) -> None:
-    if "case" not in answer:
-        return fields(answer)
-    decided = " / ".join(answer["conclusion"]) or "no rule"
-    click.echo(f"At {answer['activity']}, {decided} covers this case.\n")
-    if stone := answer["cornerstone"]:
-        click.echo(
-            f"Beside the cornerstone of {' / '.join(answer['compared_with'])}, from run {stone['run']}:"
-        )
-    if answer["differences"]:
-        table(answer["differences"], "name", "case", "cornerstone")
+def _print_case_or_added_rule(response: Any) -> None:
+    if "case" in response:
+        _print_case(response)
     else:
-        table(
-            [{"name": name, "case": value} for name, value in answer["case"].items()],
-            "name",
-            "case",
-        )
-    if answer["added"]:
+        print_fields(response)
+
+
+def _print_case(case: RuleCase) -> None:
+    deciding_rule = " / ".join(case["conclusion"]) or "no rule"
+    click.echo(f"At {case['activity']}, {deciding_rule} covers this case.\n")
+    cornerstone = case["cornerstone"]
+    if cornerstone:
+        compared_with = " / ".join(case["compared_with"])
+        click.echo(f"Beside the cornerstone of {compared_with}, from run {cornerstone['run']}:")
+
+    if case["differences"]:
+        print_table(case["differences"], "name", "case", "cornerstone")
+    else:
+        variables = [{"name": name, "case": value} for name, value in case["case"].items()]
+        print_table(variables, "name", "case")
+
+    if case["added"]:
+        rules = [{**rule, "xml": " ".join(rule["xml"].split())} for rule in case["added"]]
         click.echo("\nRules that have been added:")
-        table(
-            [rule | {"xml": " ".join(rule["xml"].split())} for rule in answer["added"]],
-            "id",
-            "activity",
-            "xml",
-        )
-    return click.echo(
-        f"\nTo add one: headrace rule {answer['run']} --test CONDITION --call WORKFLOW"
-    )
+        print_table(rules, "id", "activity", "xml")
+    click.echo(f"\nTo add one: headrace rule {case['run']} --test CONDITION --call WORKFLOW")
 
 
 @commands.command()
 @run_argument
-@click.option("--activity", metavar="ID", help="Which rules, if it has come to several.")
+@click.option("--activity", metavar="ID", help="Which rules, if the run has reached several sets.")
 @click.option("--test", metavar="CONDITION", help="Add a rule with this condition.")
-@click.option("--call", "workflow", metavar="WORKFLOW", help="It calls this workflow,")
-@click.option("--then", metavar="XML", default="", help="and has these activities or terms.")
 @click.option(
-    "--forget", metavar="ID", help="Take back a rule that was added. RUN is the document's name."
+    "--call", "workflow", metavar="WORKFLOW", help="The workflow that the new rule calls."
 )
-@remote(_case)
+@click.option("--then", metavar="XML", default="", help="The new rule's activities or terms.")
+@click.option(
+    "--forget", metavar="ID", help="Remove a rule that was added. RUN is then the document's name."
+)
+@remote(_print_case_or_added_rule)
 async def rule(
-    client: "Client",
+    client: Client,
     run: str,
     activity: str | None,
     test: str | None,
@@ -129,33 +196,7 @@ async def rule(
         raise UsageError("--test goes with --call or --then")
     if not test:
         return await client.request("GET", "runs", run, "case", activity=activity)
-    then = (f"<call workflow={quoteattr(workflow)}/>" if workflow else "") + then
+    if workflow:
+        then = f"<call workflow={quoteattr(workflow)}/>{then}"
     body = msgspec.json.encode({"test": test, "then": then})
     return await client.request("POST", "runs", run, "rules", body=body, activity=activity)
-
-
-def _diagnosis(answer: dict[str, Any]) -> None:
-    nothing = ["The time for solving ran out." if answer["more"] else "Nothing is wrong with it."]
-    for line in diagnosis_text.lines(answer) if answer["diagnoses"] else nothing:
-        click.echo(printable(line))
-
-
-@commands.command()
-@click.argument("name", metavar="RUN|ALERT|STREAM")
-@click.option(
-    "--kind",
-    type=click.Choice(["run", "alert", "stream"]),
-    help="The first of these that has the name, if left out.",
-)
-@remote(_diagnosis)
-async def why(client: "Client", name: str, kind: str | None) -> Any:
-    """Name the first cause of a run's trouble, a firing alert, or a stream that has stopped."""
-    from headrace.client import ApiError
-
-    for each in [kind] if kind else ["run", "alert", "stream"]:
-        try:
-            return await client.request("GET", f"{each}s", name, "diagnosis")
-        except ApiError as error:
-            if kind or error.status != 404:
-                raise
-    raise UsageError(f"no run, firing alert or stream has the id or name {name!r}")

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from headrace.cli.helpers import fields, remote, table
+from headrace.cli.output import print_fields, print_table
+from headrace.cli.remote import remote
 from headrace.language import UsageError
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ _wait = click.option(
 @capacity_option
 @click.option("--remove", is_flag=True, help="Remove it, and wait for its calls to end.")
 @_wait
-@remote(fields)
+@remote(print_fields)
 async def register(
     client: "Client",
     service: str,
@@ -77,7 +78,7 @@ async def register(
 @click.argument("name", metavar="ID")
 @click.option("--undo", is_flag=True, help="Let it have calls again.")
 @_wait
-@remote(fields)
+@remote(print_fields)
 async def drain(client: "Client", service: str, name: str, undo: bool, limit: str) -> Any:
     """Give an endpoint no new calls, and wait for those under way to end."""
     path = "services", service, "endpoints", name, "drain"
@@ -97,7 +98,7 @@ def _survey(answer: dict[str, Any]) -> None:
         for row in answer["endpoints"]
     ]
     counts = "busy", "load", "latency", "calls", "failures"
-    table(rows, "service", "id", "url", "labels", "state", *counts, "reason")
+    print_table(rows, "service", "id", "url", "labels", "state", *counts, "reason")
     offered: dict[str, dict[str, None]] = {}
     for row in rows:
         factory = [f"createService{row['factory']}"] if row["factory"] else []
@@ -106,7 +107,7 @@ def _survey(answer: dict[str, Any]) -> None:
         )
     if services := answer["services"]:
         click.echo()
-        table(
+        print_table(
             [s | {"service": s["name"], "operations": ", ".join(offered.get(s["name"], ()))} for s in services],
             "service", "endpoints", "queued", "operations", *["note"] * any(s["note"] for s in services),
         )  # fmt: skip

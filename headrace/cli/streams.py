@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from headrace.cli.helpers import fields, remote, table
+from headrace.cli.output import print_fields, print_table
+from headrace.cli.remote import remote
 from headrace.language import UsageError
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def _bodies(path: str, declaration: object) -> Iterator[tuple[bytes, str]]:
 @click.argument("stream")
 @click.argument("file", default="-")
 @click.option("--end", is_flag=True, help="End the stream afterwards.")
-@remote(fields)
+@remote(print_fields)
 async def publish(client: "Client", stream: str, file: str, end: bool) -> Any:
     """Publish a file's events, or those on standard input."""
     total = Counter({"accepted": 0, "rejected": 0})
@@ -77,18 +78,19 @@ async def tail(client: "Client", stream: str, start: int, follow: bool) -> None:
             sys.stdout.buffer.flush()
 
 
+def _print_letters_or_counts(response: Any) -> None:
+    if isinstance(response, list):
+        print_table(response, "id", "stream", "activity", "reason", "record")
+    else:
+        print_fields(response)
+
+
 @commands.command("dead-letters")
 @click.argument("action", type=click.Choice(["list", "replay", "discard"]), default="list")
 @click.option("--run", help="Only this run's.")
 @click.option("--stream", help="Only this stream's.")
 @click.option("--id", "ids", multiple=True, help="Only this one.")
-@remote(
-    lambda answer: (
-        table(answer, "id", "stream", "activity", "reason", "record")
-        if isinstance(answer, list)
-        else fields(answer)
-    )
-)
+@remote(_print_letters_or_counts)
 async def dead_letters(
     client: "Client", action: str, run: str | None, stream: str | None, ids: tuple[str, ...]
 ) -> Any:
@@ -104,14 +106,16 @@ async def dead_letters(
 
 
 def _streams(answer: dict[str, Any]) -> None:
-    table(answer["streams"], "name", "events", "ended")
+    print_table(answer["streams"], "name", "events", "ended")
     if answer["ties"]:
         click.echo()
-        table(answer["ties"], "stream", "way", "connector", "target", "state", "behind", "reason")
+        print_table(
+            answer["ties"], "stream", "way", "connector", "target", "state", "behind", "reason"
+        )
     gaps = [gap for tie in answer["ties"] for gap in tie.get("gaps", ())]
     if gaps:
         click.echo()
-        table(gaps, "alert", "time", "message")
+        print_table(gaps, "alert", "time", "message")
         click.echo("A gap is listed until `headrace alerts resolve ALERT`.")
 
 
@@ -124,7 +128,7 @@ async def streams(client: "Client") -> Any:
 
 @commands.command()
 @click.argument("stream")
-@remote(fields)
+@remote(print_fields)
 async def untie(client: "Client", stream: str) -> Any:
     """Stop a stream's source and sink, until a document declares them again."""
     return await client.request("DELETE", "streams", stream, "ties")

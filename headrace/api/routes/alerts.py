@@ -7,6 +7,8 @@ from msgspec import Meta
 from headrace.api import answers
 from headrace.api.declare import Call, NoQuery, route
 from headrace.node import past
+from headrace.schemas.diagnosis import Diagnoses
+from headrace.schemas.streams import Discarded
 from headrace_services.alerting.muting import Silence
 from headrace_services.alerting.records import Acknowledgement
 
@@ -73,7 +75,7 @@ async def resolve_alert(call: Call) -> Any:
     return {"resolved": await call.node.alerts.resolve(call.path["id"])}
 
 
-@route("GET", "/v1/alerts/{id}/diagnosis", "read", returns=answers.Diagnoses)
+@route("GET", "/v1/alerts/{id}/diagnosis", "read", returns=Diagnoses)
 async def diagnose_alert(call: Call) -> Any:
     """What may have made an alert fire, likeliest first."""
     return await call.node.why.alert(call.path["id"])
@@ -109,7 +111,7 @@ async def list_notices(call: Call) -> Any:
     return {"notices": call.node.alerts.undelivered(call.path["name"], call.query.limit)}
 
 
-@route("DELETE", "/v1/channels/{name}/notices", "operate", returns=answers.Discarded)
+@route("DELETE", "/v1/channels/{name}/notices", "operate", returns=Discarded)
 async def discard_notices(call: Call) -> Any:
     """Give up on what a channel has yet to take."""
     return {"discarded": call.node.alerts.discard(call.path["name"])}

@@ -4,11 +4,23 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from headrace.api import answers
 from headrace.api.declare import IDEMPOTENCY_KEY, XML, Call, NoQuery, Waited, route
 from headrace.node import recovery, rules
 from headrace.node.errors import RequestError
 from headrace.node.trial import try_out
+from headrace.schemas.diagnosis import Diagnoses
+from headrace.schemas.documents import ApplyResult, CheckResult, Document, DocumentList, TrialResult
+from headrace.schemas.rules import AddedRule, RuleCase
+from headrace.schemas.runs import (
+    AttemptList,
+    Cancelled,
+    Provenance,
+    Resumed,
+    Run,
+    RunPage,
+    Signalled,
+    Stopped,
+)
 from headrace.text import Typed
 from headrace_dscl.durations import parse_duration
 from headrace_dscl.errors import DocumentError
@@ -117,7 +129,7 @@ def _values(query: Submitted | Changed | Tried | Rerun) -> dict[str, Any]:
     body=(XML,),
     status=201,
     headers=(IDEMPOTENCY_KEY,),
-    returns=answers.Run,
+    returns=Run,
 )
 async def submit_run(call: Call) -> Any:
     """Make a run of the document in the body."""
@@ -132,7 +144,7 @@ async def submit_run(call: Call) -> Any:
     )
 
 
-@route("GET", "/v1/runs", "read", query=Listed, returns=answers.RunPage)
+@route("GET", "/v1/runs", "read", query=Listed, returns=RunPage)
 async def list_runs(call: Call) -> Any:
     """A page of runs, newest first."""
     return await call.node.listing(
@@ -140,13 +152,13 @@ async def list_runs(call: Call) -> Any:
     )
 
 
-@route("POST", "/v1/resume", "operate", query=Many, returns=answers.Resumed)
+@route("POST", "/v1/resume", "operate", query=Many, returns=Resumed)
 async def resume_runs(call: Call) -> Any:
     """Resume every run in a state."""
     return {"resumed": await call.node.command_all("resume", call.query.name, (call.query.state,))}
 
 
-@route("POST", "/v1/cancel", "operate", query=Many, returns=answers.Cancelled)
+@route("POST", "/v1/cancel", "operate", query=Many, returns=Cancelled)
 async def cancel_runs(call: Call) -> Any:
     """Cancel every run in a state."""
     return {
@@ -154,13 +166,13 @@ async def cancel_runs(call: Call) -> Any:
     }
 
 
-@route("POST", "/v1/stop", "operate", query=OfDocument, returns=answers.Stopped)
+@route("POST", "/v1/stop", "operate", query=OfDocument, returns=Stopped)
 async def stop_runs(call: Call) -> Any:
     """Stop every run of a document."""
     return {"stopped": await call.node.command_all("stop", call.query.name, ("running", "waiting"))}
 
 
-@route("GET", "/v1/runs/{id}", "read", query=Waited, returns=answers.Run)
+@route("GET", "/v1/runs/{id}", "read", query=Waited, returns=Run)
 async def get_run(call: Call) -> Any:
     """A run, with its variables as they are now."""
     return await call.node.run(call.path["id"], call.query.wait_s)
@@ -174,7 +186,7 @@ def _command(event: Event) -> None:
 
     command.__name__ = f"{event}_run"
     command.__doc__ = f"{event.title()} a run."
-    route("POST", f"/v1/runs/{{id}}/{event}", "operate", query=Waited, returns=answers.Run)(command)
+    route("POST", f"/v1/runs/{{id}}/{event}", "operate", query=Waited, returns=Run)(command)
 
 
 for _event in ("start", "stop", "resume", "cancel"):
@@ -187,7 +199,7 @@ for _event in ("start", "stop", "resume", "cancel"):
     "signal",
     body=Any,
     headers=(IDEMPOTENCY_KEY,),
-    returns=answers.Signalled,
+    returns=Signalled,
 )
 async def signal_run(call: Call) -> Any:
     """Send a signal, whose value is the body."""
@@ -203,7 +215,7 @@ async def signal_run(call: Call) -> Any:
     "signal",
     body=Any,
     headers=(IDEMPOTENCY_KEY,),
-    returns=answers.Signalled,
+    returns=Signalled,
 )
 async def raise_exception(call: Call) -> Any:
     """Raise an exception of the kind external, whose value is the body."""
@@ -215,7 +227,7 @@ async def raise_exception(call: Call) -> Any:
     }
 
 
-@route("POST", "/v1/runs/{id}/rollback", "operate", query=Target, returns=answers.Run)
+@route("POST", "/v1/runs/{id}/rollback", "operate", query=Target, returns=Run)
 async def roll_back_run(call: Call) -> Any:
     """Put a stopped or failed run back to a checkpoint."""
     return await recovery.roll_back(call.node, call.path["id"], call.query.to)
@@ -229,7 +241,7 @@ async def roll_back_run(call: Call) -> Any:
     body=(XML,),
     status=201,
     body_is_optional=True,
-    returns=answers.Run,
+    returns=Run,
 )
 async def rerun(call: Call) -> Any:
     """Make a new run, of the document in the body if any, that reuses each result whose inputs are unchanged."""
@@ -240,19 +252,19 @@ async def rerun(call: Call) -> Any:
     return await call.node.run(run_id, wait_s)
 
 
-@route("GET", "/v1/runs/{id}/diagnosis", "read", returns=answers.Diagnoses)
+@route("GET", "/v1/runs/{id}/diagnosis", "read", returns=Diagnoses)
 async def diagnose_run(call: Call) -> Any:
     """What may have caused a run's trouble, likeliest first."""
     return await call.node.why.run(call.path["id"])
 
 
-@route("GET", "/v1/runs/{id}/provenance", "read", returns=answers.Provenance)
+@route("GET", "/v1/runs/{id}/provenance", "read", returns=Provenance)
 async def get_provenance(call: Call) -> Any:
     """For each variable: the activity, the inputs and the endpoint that its value came from."""
     return {"variables": await recovery.provenance(call.node, call.path["id"])}
 
 
-@route("GET", "/v1/runs/{id}/case", "read", query=Located, returns=answers.RuleCase)
+@route("GET", "/v1/runs/{id}/case", "read", query=Located, returns=RuleCase)
 async def get_case(call: Call) -> Any:
     """The case that a run has put to its rules, and how it differs from the nearest cornerstone."""
     return await rules.describe(call.node, call.path["id"], call.query.activity)
@@ -265,7 +277,7 @@ async def get_case(call: Call) -> Any:
     query=Located,
     body=rules.NewRule,
     status=201,
-    returns=answers.AddedRule,
+    returns=AddedRule,
 )
 async def add_rule(call: Call) -> Any:
     """Add a rule for that case to the document, and let the run go on."""
@@ -278,7 +290,7 @@ async def delete_rule(call: Call) -> Any:
     rules.forget(call.node, call.path["name"], call.path["id"])
 
 
-@route("GET", "/v1/runs/{id}/attempts", "read", query=Recent, returns=answers.AttemptList)
+@route("GET", "/v1/runs/{id}/attempts", "read", query=Recent, returns=AttemptList)
 async def list_attempts(call: Call) -> Any:
     """A run's latest calls, and its handlers' latest steps, oldest first."""
     activity, limit = call.query.activity, call.query.limit
@@ -297,7 +309,7 @@ async def get_run_graph(call: Call) -> Any:
         return chart(run.network)
 
 
-@route("POST", "/v1/check", "read", query=Checked, body=(XML,), returns=answers.CheckResult)
+@route("POST", "/v1/check", "read", query=Checked, body=(XML,), returns=CheckResult)
 async def check_document(call: Call) -> Any:
     """The problems of the document in the body, or else its name, variables and activity network."""
     try:
@@ -323,7 +335,7 @@ async def get_run_document(call: Call) -> Any:
     query=Changed,
     body=(XML,),
     body_is_optional=True,
-    returns=answers.Run,
+    returns=Run,
 )
 async def change_run_document(call: Call) -> Any:
     """Change the document, or with no body only the values, of a run that is not running."""
@@ -336,7 +348,7 @@ async def change_run_document(call: Call) -> Any:
     "operate",
     query=Applying,
     body=(XML,),
-    returns=answers.ApplyResult,
+    returns=ApplyResult,
 )
 async def apply_document(call: Call) -> Any:
     """Make this the document of that name: start it, schedule it, or change its run."""
@@ -346,7 +358,7 @@ async def apply_document(call: Call) -> Any:
     )
 
 
-@route("POST", "/v1/trials", "read", query=Tried, body=(XML,), returns=answers.TrialResult)
+@route("POST", "/v1/trials", "read", query=Tried, body=(XML,), returns=TrialResult)
 async def try_document(call: Call) -> Any:
     """The alerts that the document in the body would have raised on the stored past."""
     query: Tried = call.query
@@ -355,13 +367,13 @@ async def try_document(call: Call) -> Any:
     return await try_out(call.node, network, _values(query), since_s, query.mock, query.limit)
 
 
-@route("GET", "/v1/documents", "read", returns=answers.DocumentList)
+@route("GET", "/v1/documents", "read", returns=DocumentList)
 async def list_documents(call: Call) -> Any:
     """The documents that have been applied."""
     return {"documents": call.node.documents.listing()}
 
 
-@route("GET", "/v1/documents/{name}", "read", returns=answers.Document)
+@route("GET", "/v1/documents/{name}", "read", returns=Document)
 async def get_document(call: Call) -> Any:
     """A document as it was applied, with its values."""
     return call.node.documents.find(call.path["name"])

@@ -7,8 +7,19 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from headrace.api import answers
 from headrace.api.declare import IDEMPOTENCY_KEY, Call, Header, MediaTypeError, NoQuery, route
+from headrace.schemas.diagnosis import Diagnoses
+from headrace.schemas.streams import (
+    CubeList,
+    DeadLetter,
+    Discarded,
+    Ended,
+    QueryResult,
+    Receipt,
+    Replayed,
+    Stream,
+    StreamList,
+)
 from headrace_engine.questions import Question
 from headrace_services.formats import cloudevents
 from headrace_services.formats.declared import Declared
@@ -42,13 +53,13 @@ class Lettered(NoQuery):
     id: list[str] = []
 
 
-@route("GET", "/v1/streams", "read", returns=answers.StreamList)
+@route("GET", "/v1/streams", "read", returns=StreamList)
 async def list_streams(call: Call) -> Any:
     """The streams, and their ties to connectors."""
     return {"streams": call.node.streams.listing(), "ties": call.node.streams.ties.listing()}
 
 
-@route("GET", "/v1/streams/{name}", "read", returns=answers.Stream)
+@route("GET", "/v1/streams/{name}", "read", returns=Stream)
 async def get_stream(call: Call) -> Any:
     """A stream's size, and the fields of its latest events."""
     return await call.node.streams.describe(call.path["name"])
@@ -67,7 +78,7 @@ async def untie_stream(call: Call) -> Any:
     body=(*MEDIA_TYPES, "*/*"),
     body_is_optional=True,
     headers=(IDEMPOTENCY_KEY, *_CLOUD_EVENT_HEADERS),
-    returns=answers.Receipt,
+    returns=Receipt,
 )
 async def publish_events(call: Call) -> Any:
     """Store events."""
@@ -88,13 +99,13 @@ async def get_stream_declaration(call: Call) -> Any:
     return call.node.streams.stream_writer(call.path["name"]).known.declared
 
 
-@route("GET", "/v1/streams/{name}/diagnosis", "read", returns=answers.Diagnoses)
+@route("GET", "/v1/streams/{name}/diagnosis", "read", returns=Diagnoses)
 async def diagnose_stream(call: Call) -> Any:
     """What is wrong with whatever feeds a stream, likeliest first."""
     return await call.node.why.stream(call.path["name"])
 
 
-@route("POST", "/v1/streams/{name}/end", "publish", returns=answers.Ended)
+@route("POST", "/v1/streams/{name}/end", "publish", returns=Ended)
 async def end_stream(call: Call) -> Any:
     """Say that no more events will come."""
     await call.node.streams.end(call.path["name"])
@@ -143,7 +154,7 @@ async def _answer(call: Call, question: Question) -> AsyncIterator[bytes | str]:
     query=Asked,
     body=Select,
     also_answers=_OTHER_FORMATS,
-    returns=answers.QueryResult,
+    returns=QueryResult,
 )
 def run_query(call: Call) -> AsyncIterator[bytes | str]:
     """Run one SELECT over streams, views and tables."""
@@ -157,7 +168,7 @@ def run_query(call: Call) -> AsyncIterator[bytes | str]:
     query=Asked,
     body=Slice,
     also_answers=_OTHER_FORMATS,
-    returns=answers.QueryResult,
+    returns=QueryResult,
 )
 def query_cube(call: Call) -> AsyncIterator[bytes | str]:
     """A cube's cells at some levels."""
@@ -171,7 +182,7 @@ class LettersWanted(Lettered):
     limit: Annotated[int, Meta(ge=1)] | None = None
 
 
-@route("GET", "/v1/cubes", "read", returns=answers.CubeList)
+@route("GET", "/v1/cubes", "read", returns=CubeList)
 async def list_cubes(call: Call) -> Any:
     """The cubes, and their levels."""
     plans = call.node.warehouse.defined().cubes
@@ -189,7 +200,7 @@ async def list_cubes(call: Call) -> Any:
     "read",
     query=LettersWanted,
     answers=LINES,
-    returns=answers.DeadLetter,
+    returns=DeadLetter,
 )
 async def list_dead_letters(call: Call) -> AsyncIterator[bytes]:
     """The dead letters that have been neither replayed nor discarded."""
@@ -202,7 +213,7 @@ async def list_dead_letters(call: Call) -> AsyncIterator[bytes]:
             return
 
 
-@route("POST", "/v1/dead-letters/replay", "operate", query=Lettered, returns=answers.Replayed)
+@route("POST", "/v1/dead-letters/replay", "operate", query=Lettered, returns=Replayed)
 async def replay_dead_letters(call: Call) -> Any:
     """Send dead letters through again, from where they failed."""
     count, skipped = await call.node.streams.settle(
@@ -211,7 +222,7 @@ async def replay_dead_letters(call: Call) -> Any:
     return {"replayed": count} | ({"skipped": skipped} if skipped else {})
 
 
-@route("DELETE", "/v1/dead-letters", "operate", query=Lettered, returns=answers.Discarded)
+@route("DELETE", "/v1/dead-letters", "operate", query=Lettered, returns=Discarded)
 async def discard_dead_letters(call: Call) -> Any:
     """Discard dead letters."""
     count, _ = await call.node.streams.settle(

@@ -1,0 +1,124 @@
+"""The responses about streams, queries and dead letters."""
+
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+
+from msgspec import Meta
+
+from headrace.schemas.common import Time
+
+
+class StreamSummary(TypedDict):
+    """A stream as the list of streams shows it."""
+
+    name: str
+    events: int
+    ended: bool
+    own: Annotated[bool, Meta(description="Only Headrace writes to it.")]
+
+
+class Gap(TypedDict):
+    """A point at which a source may have missed or repeated events.
+
+    It is listed until its alert is resolved.
+    """
+
+    alert: str
+    time: Time
+    message: str
+
+
+class Tie(TypedDict):
+    """The binding of a stream to a connector. `behind` counts what a sink has yet to deliver."""
+
+    stream: str
+    way: Literal["source", "sink"]
+    connector: str
+    target: str | None
+    state: str
+    behind: int | None
+    reason: str | None
+    gaps: list[Gap]
+
+
+class StreamList(TypedDict):
+    """The streams, and their bindings to connectors."""
+
+    streams: list[StreamSummary]
+    ties: list[Tie]
+
+
+class StreamField(TypedDict):
+    """The name and the type of one field of a stream's events."""
+
+    name: str
+    type: str
+
+
+class Stream(TypedDict):
+    """A stream's size, and the fields of its latest events."""
+
+    name: str
+    events: int
+    ended: bool
+    fields: list[StreamField]
+
+
+class Receipt(TypedDict):
+    """How many events were stored, and how many records became dead letters."""
+
+    accepted: int
+    rejected: int
+
+
+class Ended(TypedDict):
+    """The stream that was ended."""
+
+    name: str
+    ended: bool
+
+
+class QueryResult(TypedDict):
+    """The result of a query. `absent_columns` are columns that no event has had."""
+
+    columns: list[str]
+    rows: list[list[Any]]
+    absent_columns: NotRequired[list[str]]
+
+
+# The call syntax allows a key that is a Python keyword.
+Cube = TypedDict("Cube", {"name": str, "from": str, "levels": list[str]})
+
+
+class CubeList(TypedDict):
+    """The cubes that documents have declared."""
+
+    cubes: list[Cube]
+
+
+class DeadLetter(TypedDict):
+    """A record that could not be processed. `record` is a row, or the unreadable text."""
+
+    id: str
+    stream: str | None
+    run: str | None
+    activity: str | None
+    reason: str
+    record: Any
+    header: NotRequired[str | None]
+    record_base64: NotRequired[str | None]
+
+
+class Replayed(TypedDict):
+    """How many dead letters were replayed.
+
+    `skipped` counts the letters that have nowhere to go, or that a service may have applied.
+    """
+
+    replayed: int
+    skipped: NotRequired[int]
+
+
+class Discarded(TypedDict):
+    """How many dead letters were discarded."""
+
+    discarded: int
