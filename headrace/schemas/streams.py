@@ -27,7 +27,7 @@ class Gap(TypedDict):
     message: str
 
 
-class Tie(TypedDict):
+class BindingStatus(TypedDict):
     """The binding of a stream to a connector. `behind` counts what a sink has yet to deliver."""
 
     stream: str
@@ -44,7 +44,7 @@ class StreamList(TypedDict):
     """The streams, and their bindings to connectors."""
 
     streams: list[StreamSummary]
-    ties: list[Tie]
+    ties: list[BindingStatus]
 
 
 class StreamField(TypedDict):
