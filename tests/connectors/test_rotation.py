@@ -39,7 +39,7 @@ def logs(tmp_path):
 @pytest.fixture
 async def follow(tmp_path, logs, monkeypatch):
     clock, sources = Clock(), []
-    monkeypatch.setattr("headrace_services.connectors.following.marks.time", clock)
+    monkeypatch.setattr("headrace_services.connectors.following.offsets.time", clock)
     monkeypatch.setattr("headrace_services.connectors.following.vanished.time", clock)
 
     def make(url="logs", **options):

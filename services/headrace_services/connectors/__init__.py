@@ -1,1 +1,26 @@
-"""Sources and sinks. Each kind is a module with a coroutine `source`, `sink` or both, which takes a `Link`."""
+"""Sources and sinks, which connect streams to files, Kafka, MQTT, NATS and PostgreSQL.
+
+The terms are those of Kafka Connect. A connector is an external system that the operator has
+declared in headrace.toml (`kinds.py`). A binding makes a connector the source or the sink of one
+stream (`bindings.py`); the manual and the API call a binding a "tie". The `ConnectorManager`
+(`manager.py`) runs one task for each binding, and restarts the task with backoff whenever it
+raises. A task reaches Headrace only through the context that it is given (`source_context.py`,
+`sink_context.py`).
+
+To add a source:
+
+1. Write `SYSTEM/source.py` with `async def source(context: SourceTaskContext) -> None`. It connects
+   to `context.url`, and reads `context.target` from the offset that it has stored in
+   `context.tree`. `kafka/source.py` is an example.
+2. Pass each batch to `await context.store(payloads, on_commit)`, and set the new offset in
+   `on_commit`. The events and the offset then commit together, so each event is stored once. Keys
+   of `context.tree` are declared in `SourceKey`, in `headrace_engine/storage/keys.py`, and are
+   pinned in tests/stored/keys.json.
+3. Raise `ConnectorError` for a failure, and do not retry. Call `context.report("")` once connected,
+   and `context.report_gap` if events may have been missed or repeated.
+4. Add a `Kind` and its URL schemes to `kinds.py`. Make the client library an extra in
+   pyproject.toml, describe the connector in the manual, and test it in tests/connectors/.
+
+To add a sink, write `SYSTEM/sink.py` with `async def sink(context: SinkTaskContext) -> None`, which
+delivers each of `context.batches(...)`, and do step 4. `nats/sink.py` is an example.
+"""

@@ -1,4 +1,4 @@
-"""Files as a sink: one that holds the stream as it stands, or numbered parts that hold all its events."""
+"""The file sink. A path with `*` gets numbered part files, and any other path a single file."""
 
 from pathlib import Path
 
@@ -10,8 +10,9 @@ from headrace_services.connectors.single_file import SingleFile
 from headrace_services.connectors.sink_link import SinkLink
 
 
-async def sink(link: SinkLink) -> None:
-    path = Path(link.url)
+async def sink(context: SinkLink) -> None:
+    """Check the path, claim it unless it holds someone else's data, and write the stream to it."""
+    path = Path(context.url)
     is_pattern = "*" in path.name
     if path.name.count("*") > 1 or "*" in str(path.parent) or (is_pattern and path.suffix == ".gz"):
         raise ConnectorError(
@@ -20,18 +21,19 @@ async def sink(link: SinkLink) -> None:
     if path.exists() and not path.is_file():
         raise ConnectorError(f"{path} is not a regular file")
     path.parent.mkdir(parents=True, exist_ok=True)
-    if not link.tree.get(SinkKey.CLAIMED, bool):
-        for file in path.parent.glob(path.name) if is_pattern else [path]:
+    if not context.tree.get(SinkKey.CLAIMED, bool):
+        files = path.parent.glob(path.name) if is_pattern else [path]
+        for file in files:
             if file.exists() and file.stat().st_size:
                 raise ConnectorError(
                     f"{file} is there already, and this data directory did not write it; move it away"
                 )
-        link.tree.set(SinkKey.CLAIMED, True)
-    link.connected()
+        context.tree.set(SinkKey.CLAIMED, True)
+    context.connected()
     try:
         if is_pattern:
-            await write_parts(link, path)
+            await write_parts(context, path)
         else:
-            await SingleFile(link, path).keep_up()
+            await SingleFile(context, path).run()
     except OutputError as error:
         raise ConnectorError(str(error)) from None

@@ -17,51 +17,53 @@ Client = TypeVar("Client", Consumer, Producer)
 
 WAIT_S = 5.0
 _VAGUE = (KafkaError._TRANSPORT, KafkaError._TIMED_OUT, KafkaError._MSG_TIMED_OUT)
-"""A call that fails with one of these does not say why. The error callback does."""
+"""Error codes that do not say why a call failed. Only the error callback receives the cause."""
 _VARYING = re.compile(r" \(after \d+ms in state [^)]*\)")
-"""With this left in, each try would be logged as a new trouble."""
+"""The part of an error that differs at each attempt, and would make each look like a new error."""
 
 
 class _MaskedLog:
-    """Takes the lines that the options `debug` and `log_level` ask for, and hides secrets in them."""
+    """A logger for the lines that the options `debug` and `log_level` enable. It hides secrets."""
 
-    def __init__(self, link: Link) -> None:
-        self._secrets = link.secrets
+    def __init__(self, context: Link) -> None:
+        self._secrets = context.secrets
 
     def log(self, level: int, template: str, *values: object) -> None:
         print(self._secrets.hide_text(template % values), file=sys.stderr)
 
 
-def settings(link: Link, defaults: dict[str, Any]) -> dict[str, Any]:
+def settings(context: Link, defaults: dict[str, Any]) -> dict[str, Any]:
+    """Return librdkafka's configuration, in which the connector's options override `defaults`."""
     return {
-        "bootstrap.servers": link.url.partition("://")[2].strip("/"),
-        "client.id": link.name,
+        "bootstrap.servers": context.url.partition("://")[2].strip("/"),
+        "client.id": context.name,
         "log_level": 0,
         **defaults,
-        **link.options,
-        "logger": _MaskedLog(link),
+        **context.options,
+        "logger": _MaskedLog(context),
     }
 
 
 class Connection(Generic[Client]):
-    """A consumer or a producer, with a thread for its calls, which block."""
+    """A consumer or a producer, with a thread on which its blocking calls run in order."""
 
-    def __init__(self, kind: Callable[[dict[str, Any]], Client], config: dict[str, Any]) -> None:
+    def __init__(self, client_class: Callable[[dict[str, Any]], Client], config: dict[str, Any]) -> None:
         errors: list[KafkaError] = []
 
-        def note(error: KafkaError) -> None:
+        def remember_error(error: KafkaError) -> None:
             if error.code() != KafkaError._ALL_BROKERS_DOWN:  # It only follows the others.
                 errors[:] = [error]
 
-        self.client: Client = kind({**config, "error_cb": note})
+        self.client: Client = client_class({**config, "error_cb": remember_error})
         self._last_error: list[KafkaError] = errors
         self._thread = ThreadPoolExecutor(1, "kafka")
 
-    async def call(self, job: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, job, *args)
+    async def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Run a blocking function on the client's thread, and return its result."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
 
     async def explain(self, error: KafkaError) -> str:
-        """An error's cause, such as a refused connection, password or certificate."""
+        """Return an error's cause, such as a refused connection, password or certificate."""
         if error.code() not in _VAGUE:
             return error.str()
         await self.call(self.client.poll, 0.1)  # Callbacks run only within a poll.
@@ -69,12 +71,12 @@ class Connection(Generic[Client]):
             return f"{error.str()} (if it hangs up, check security.protocol and the client certificate)"
         return _VARYING.sub("", self._last_error[0].str())
 
-    def call_later(self, job: Callable[[], object]) -> None:
-        """Run a job after the calls that are under way, without waiting for it."""
-        self._thread.submit(job)
+    def call_later(self, function: Callable[[], object]) -> None:
+        """Queue a function behind the calls that are under way, without waiting for it."""
+        self._thread.submit(function)
 
     def close(self) -> None:
-        """The client is closed after its last call has returned."""
+        """Close the client once its last call has returned, without waiting for that."""
         client = self.client
         self.call_later(client.close if isinstance(client, Consumer) else client.purge)
         self._thread.shutdown(wait=False)
@@ -82,11 +84,11 @@ class Connection(Generic[Client]):
 
 @asynccontextmanager
 async def connected(
-    kind: Callable[[dict[str, Any]], Client], config: dict[str, Any]
+    client_class: Callable[[dict[str, Any]], Client], config: dict[str, Any]
 ) -> AsyncIterator[Connection[Client]]:
-    """Turns the library's exceptions into `ConnectorError`."""
+    """Open a client for the block, and turn the library's exceptions into `ConnectorError`."""
     try:
-        connection = Connection(kind, config)
+        connection = Connection(client_class, config)
     except KafkaException as error:
         raise ConnectorError(error.args[0].str()) from None
     try:

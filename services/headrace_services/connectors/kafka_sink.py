@@ -9,7 +9,7 @@ from headrace_services.connectors.kafka_client import WAIT_S, connected, setting
 from headrace_services.connectors.link import BATCH_MESSAGES
 from headrace_services.connectors.sink_link import SinkLink, row_ids
 
-_NEVER_TAKEN = (
+_PERMANENT_ERRORS = (
     KafkaError.MSG_SIZE_TOO_LARGE,
     KafkaError.RECORD_LIST_TOO_LARGE,
     KafkaError.INVALID_RECORD,
@@ -18,55 +18,63 @@ _NEVER_TAKEN = (
 
 
 class _Record(NamedTuple):
+    """An event as a Kafka message."""
+
     offset: int
     id: str
     key: str
     payload: bytes
 
 
-async def sink(link: SinkLink) -> None:
-    config = settings(link, {"enable.idempotence": True, "message.timeout.ms": 20_000})
+async def sink(context: SinkLink) -> None:
+    """Produce the stream's events to the topic."""
+    config = settings(context, {"enable.idempotence": True, "message.timeout.ms": 20_000})
     async with connected(Producer, config) as connection:
         producer = connection.client
-        await connection.call(producer.list_topics, link.target, WAIT_S)
-        link.connected()
-        async for first, table in link.batches(BATCH_MESSAGES):
-            rows = zip(row_ids(table), await link.messages(table), strict=True)
+        await connection.call(producer.list_topics, context.target, WAIT_S)
+        context.connected()
+        async for first, table in context.batches(BATCH_MESSAGES):
+            rows = zip(row_ids(table), await context.messages(table), strict=True)
             records = []
             for offset, (row_id, payload) in enumerate(rows, first):
-                event_id = link.event_id(offset)
+                event_id = context.event_id(offset)
                 # A row's revisions share a key, and so a partition, where they stay in order.
                 # Any other event has a key of its own, as a compacted topic demands.
                 records.append(_Record(offset, event_id, row_id or event_id, payload))
-            refused = await connection.call(_deliver, producer, link.target, records)
+            refused = await connection.call(_deliver, producer, context.target, records)
             for offset, error in sorted(refused.items()):
-                link.refuse(offset, records[offset - first].payload, error.str())
+                context.refuse(offset, records[offset - first].payload, error.str())
 
 
 def _deliver(producer: Producer, topic: str, records: list[_Record]) -> dict[int, KafkaError]:
-    """Return, by offset, why the broker will never take some records. It has taken the others."""
+    """Deliver records, and return the errors, by offset, of any that the broker will never accept.
+
+    Raises `KafkaException` for an error that a retry may cure.
+    """
     errors = _send(producer, topic, records)
     for error in errors.values():
-        if error.code() not in _NEVER_TAKEN:
+        if error.code() not in _PERMANENT_ERRORS:
             raise KafkaException(error)
     if len(records) == 1 or not errors:
         return errors
     # A broker refuses a whole batch for its size, or for one record, and librdkafka does not
     # split it. A row's later revisions go again too, so that its last one stays the last.
-    again = []
+    retries = []
     keys = set()
     for record in records:
         if record.offset in errors or record.key in keys:
-            again.append(record)
+            retries.append(record)
             keys.add(record.key)
-    half = len(again) // 2
-    return _deliver(producer, topic, again[:half]) | _deliver(producer, topic, again[half:])
+    half = len(retries) // 2
+    return _deliver(producer, topic, retries[:half]) | _deliver(producer, topic, retries[half:])
 
 
 def _send(producer: Producer, topic: str, records: list[_Record]) -> dict[int, KafkaError]:
+    """Produce the records once, wait for their acknowledgements, and return the errors by offset.
+    """
     errors: dict[int, KafkaError] = {}
 
-    def note(offset: int, error: KafkaError | None, message: object) -> None:
+    def on_delivery(offset: int, error: KafkaError | None, message: object) -> None:
         if error:
             errors[offset] = error
 
@@ -78,7 +86,7 @@ def _send(producer: Producer, topic: str, records: list[_Record]) -> dict[int, K
                     payload,
                     key,
                     headers={"headrace-id": event_id},
-                    on_delivery=partial(note, offset),
+                    on_delivery=partial(on_delivery, offset),
                 )
             except KafkaException as error:
                 errors[offset] = error.args[0]

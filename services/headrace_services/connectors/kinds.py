@@ -1,4 +1,13 @@
-"""The connectors that the operator declares, and which module serves each."""
+"""The registry of connector kinds, and the connectors that the operator declares.
+
+The scheme of a connector's URL selects its `Kind`, which names the modules that implement it. A
+module is imported only when a binding needs it, so each client library is optional.
+
+To add a kind, define a `Kind` below and list its URL schemes in `_KINDS`. If more of the URL than
+its hosts says where the data is, extend `_location`. If the URL or the options hold credentials in
+an unusual place, extend `_credentials` or `_SECRET_OPTION`, so that messages hide them. The
+docstring of this package says how to write the modules.
+"""
 
 import importlib.util
 import re
@@ -15,28 +24,48 @@ from headrace_dscl.network import digest
 
 
 class ConnectorConfig(Struct, forbid_unknown_fields=True):
+    """A `[connectors.NAME]` table of headrace.toml."""
+
     url: str | Secret
     options: dict[str, str | int | float | bool | Secret] = {}
 
 
 class Kind(NamedTuple):
+    """A type of external system, and the modules in this package that implement it."""
+
+    stored_name: str
+    """Identifies the kind in `Connector.address`. It is stored, so it must never change."""
     source: str | None
+    """The module with the coroutine `source`, or None if the kind can only be a sink."""
     sink: str
+    """The module with the coroutine `sink`."""
     extra: str = ""
+    """The extra of the `headrace` package that installs the client library."""
     library: str = ""
+    """The name under which the client library is imported."""
     has_release: bool = False
-    """Its source's module has `release`, which is called when a tie has ended."""
+    """Whether the source module has a coroutine `release`, to call when a binding has ended."""
 
 
-_MQTT = Kind("mqtt_source", "mqtt_sink", "mqtt", "paho")
-_NATS = Kind("nats_source", "nats_sink", "nats", "nats", has_release=True)
-_KAFKA = Kind("kafka_source", "kafka_sink", "kafka", "confluent_kafka")
-_POSTGRES = Kind(None, "postgres", "postgres", "asyncpg")
-FILES = Kind("follow", "files")
+_MQTT = Kind("mqtt_sink", source="mqtt_source", sink="mqtt_sink", extra="mqtt", library="paho")
+_NATS = Kind(
+    "nats_sink", source="nats_source", sink="nats_sink", extra="nats", library="nats", has_release=True
+)
+_KAFKA = Kind(
+    "kafka_sink", source="kafka_source", sink="kafka_sink", extra="kafka", library="confluent_kafka"
+)
+_POSTGRES = Kind("postgres", source=None, sink="postgres", extra="postgres", library="asyncpg")
+FILES = Kind("files", source="follow", sink="files")
 _KINDS = {
-    "mqtt": _MQTT, "mqtts": _MQTT, "nats": _NATS, "tls": _NATS, "postgresql": _POSTGRES,
-    "postgres": _POSTGRES, "kafka": _KAFKA,
-}  # fmt: skip
+    "mqtt": _MQTT,
+    "mqtts": _MQTT,
+    "nats": _NATS,
+    "tls": _NATS,
+    "postgresql": _POSTGRES,
+    "postgres": _POSTGRES,
+    "kafka": _KAFKA,
+}
+"""The kind of each URL scheme. A plain path and `file://` are `FILES`."""
 
 TLS_FILES = ("ca_file", "cert_file", "key_file")
 _PATH_OPTIONS = {
@@ -46,16 +75,16 @@ _PATH_OPTIONS = {
     *(f"ssl.{name}.location" for name in ("ca", "certificate", "key", "keystore", "crl")),
 }
 _SECRET_OPTION = re.compile(r".*(key\.pem|passphrase|seed_str|(jaas|oauthbearer)\.config)")
-"""The credentials among the client libraries' options whose names do not end like a secret's."""
+"""Matches client library options that are credentials, but that `names_a_secret` misses."""
 _PG_LOCATION = {"host", "port", "dbname", "database", "user", "service", "options", "search_path"}
 _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
 
 
 class Connector:
-    """An outside system as the operator has declared it, with its secrets read."""
+    """An external system that the operator has declared, with its secrets resolved."""
 
     def __init__(self, config: ConnectorConfig, folder: Path) -> None:
-        """Raises `InvalidError`. Paths start from `folder`."""
+        """Validate the declaration, or raise `InvalidError`. Paths are relative to `folder`."""
         given = config.url
         self.url = given.prefix + given.reveal(folder) if isinstance(given, Secret) else given
         self.options: dict[str, str | int | float | bool] = {}
@@ -69,16 +98,18 @@ class Connector:
                 is_secret |= bool(_SECRET_OPTION.fullmatch(name))
             if is_secret:
                 hidden.append(str(value))
-            # librdkafka takes "probe" for wherever the system keeps its authorities.
+            # librdkafka takes "probe" for wherever the system keeps its CA certificates.
             if name in _PATH_OPTIONS and value not in ("", "probe"):
                 value = str(folder / Path(str(value)).expanduser())
             self.options[name] = value
         scheme, has_scheme, rest = self.url.partition("://")
         if not has_scheme or scheme == "file":
-            self.kind, self.url = FILES, str(folder / Path(rest or self.url).expanduser())
+            self.kind = FILES
+            self.url = str(folder / Path(rest or self.url).expanduser())
         elif scheme in _KINDS:
             self.kind = _KINDS[scheme]
-            for url in nats_servers(self.url) if self.kind is _NATS else [self.url]:
+            urls = nats_servers(self.url) if self.kind is _NATS else [self.url]
+            for url in urls:
                 hidden += _credentials(url, self.kind)
         else:
             raise InvalidError(
@@ -92,12 +123,12 @@ class Connector:
 
     @property
     def address(self) -> str:
-        """Its kind, and a digest of its URL without the credentials. This may be stored."""
-        return f"{self.kind.sink} {digest(_location(self.url, self.kind).encode())}"
+        """The kind and a digest of the URL without its credentials, which is safe to store."""
+        return f"{self.kind.stored_name} {digest(_location(self.url, self.kind).encode())}"
 
 
 def _location(url: str, kind: Kind) -> str:
-    """The parts of a URL that say where the data is."""
+    """Return the parts of a URL that say where the data is."""
     if kind is FILES:
         return url
     if kind is _NATS:
@@ -112,7 +143,7 @@ def _location(url: str, kind: Kind) -> str:
 
 
 def nats_servers(url: str) -> list[str]:
-    """A URL for each server of a list. A bare host has the scheme and the user of the one before."""
+    """Split a list of servers into URLs. A bare host inherits the previous scheme and user."""
     servers = []
     for part in re.split(r",\s*(?=(?:nats|tls)://)", url):
         scheme, _, rest = part.partition("://")
@@ -122,10 +153,10 @@ def nats_servers(url: str) -> list[str]:
 
 
 def _credentials(url: str, kind: Kind) -> list[str]:
-    """The secrets in a URL.
+    """Return the secrets in a URL.
 
-    Refuses one in which a client library would take part of a password for a host or a port,
-    which it would then look up, or quote in an error.
+    Raises `InvalidError` if a client library would mistake part of a password for a host or a port,
+    because the library would then look that part up, or quote it in an error.
     """
     malformed = InvalidError(
         "that is not a URL",
@@ -146,8 +177,9 @@ def _credentials(url: str, kind: Kind) -> list[str]:
         raise malformed
     if kind is not _POSTGRES and "@" in parts.path + parts.query + parts.fragment:
         raise malformed
-    # NATS takes a token in the place of the user.
-    found = [parts.password or (kind is _NATS and parts.username) or ""]
+    found = [parts.password or ""]
+    if kind is _NATS and not parts.password:
+        found = [parts.username or ""]  # NATS accepts a token instead of a user.
     for pair in parts.query.split("&"):
         name, _, value = pair.partition("=")
         if names_a_secret(name):

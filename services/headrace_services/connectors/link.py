@@ -1,4 +1,4 @@
-"""What every connector module is given: its connector, its stream, and its stored state."""
+"""The part of a task's context that sources and sinks share."""
 
 import ssl
 from collections.abc import Callable
@@ -8,14 +8,19 @@ from headrace_engine.storage.state_tree import StateTree
 from headrace_services.connectors.kinds import TLS_FILES, Connector
 
 BATCH_MESSAGES = 20_000
+"""The largest number of messages in a batch, where a connector has no limit of its own."""
 
 
 class ConnectorError(Exception):
-    """Its message says all that the operator needs."""
+    """A task has failed. The operator sees the message as it is, and the task is restarted."""
 
 
 class Link:
-    """One stream's connection to one outside system. It outlasts reconnections."""
+    """What a source or sink task is given: the connector's settings, a stream and stored state.
+
+    The manager creates one context for each binding, and passes the same context to every restart
+    of the task.
+    """
 
     def __init__(
         self,
@@ -29,23 +34,24 @@ class Link:
         self.engine = engine
         self.stream = engine.log[stream]
         self.tree = tree
+        """The binding's durable state, such as its offset. A change joins the next group commit."""
         self.url = connector.url
         self.options = connector.options
         self.secrets = connector.secrets
         self.target = target
-        """The topic or the table."""
+        """The topic, subject or table in the external system."""
         self.name = name
-        """Names this link to the other side, the same after each restart."""
-        self.report: Callable[[str], None] = lambda trouble: None
-        """Says what is wrong, or with nothing that all is well."""
+        """Identifies the binding to the external system. It stays the same across restarts."""
+        self.report: Callable[[str], None] = lambda error: None
+        """Sets the status that the operator sees: an error message, or "" for healthy."""
 
     def tls_context(self) -> ssl.SSLContext:
-        """Trusts `ca_file`, or else the system's authorities, and presents `cert_file` if given."""
+        """Return TLS settings that trust `ca_file` or the system's CAs, and present `cert_file`."""
         files = {name: str(self.options[name]) for name in TLS_FILES if self.options.get(name)}
         try:
             context = ssl.create_default_context(cafile=files.get("ca_file"))
             if "cert_file" in files:
-                # Without a password, OpenSSL would ask the terminal for that of an encrypted key.
+                # Without a password, OpenSSL would prompt on the terminal if the key is encrypted.
                 password = str(self.options.get("key_password", ""))
                 context.load_cert_chain(files["cert_file"], files.get("key_file"), password)
         except OSError as error:
@@ -53,4 +59,4 @@ class Link:
         return context
 
     def close(self) -> None:
-        """Its tie has ended."""
+        """Release what the context holds. The manager calls this when the binding ends."""

@@ -1,8 +1,9 @@
-"""The MQTT sink, at QoS 1.
+"""The MQTT sink, which publishes at QoS 1.
 
-A server need not announce its limits, and may answer a message that it will never take by hanging
-up. So does one that takes no message at all, and then the sink must wait. What tells the two apart
-is whether the server takes other messages.
+A server need not announce its limits, and may disconnect when it receives a message that it will
+never accept. That message must become a dead letter. But a server that accepts no message at all
+disconnects too, and then the sink must wait. The sink tells the two cases apart by finding out
+whether the server accepts smaller messages.
 """
 
 from contextlib import AsyncExitStack
@@ -11,7 +12,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from headrace_services.connectors.link import ConnectorError
 from headrace_services.connectors.mqtt_client import (
-    UNACKNOWLEDGED,
+    IN_FLIGHT_MAX,
     Connection,
     DisconnectedError,
     connected,
@@ -22,19 +23,20 @@ from headrace_services.formats.screening import screen
 _HEADER_BYTES = 10
 _TRIES_ALONE = 3
 _LOOK_AHEAD_EVENTS = 10_000
-_ABOUT_THE_MESSAGE = (0x95, 0x99)
+_MESSAGE_ERRORS = (0x95, 0x99)
 """Packet too large; payload format invalid."""
-_ABOUT_THE_SINK = (0x87, 0x90, 0x97)
+_SINK_ERRORS = (0x87, 0x90, 0x97)
 """Not authorized; topic name invalid; quota exceeded."""
 
 
-async def sink(link: SinkLink) -> None:
+async def sink(context: SinkLink) -> None:
+    """Publish the stream's events to the topic."""
     async with AsyncExitStack() as stack:
-        publisher = _Publisher(link, stack)
+        publisher = _Publisher(context, stack)
         await publisher.connect()
-        link.connected()
-        async for first, table in link.batches(UNACKNOWLEDGED):
-            await publisher.deliver(dict(enumerate(await link.messages(table), first)))
+        context.connected()
+        async for first, table in context.batches(IN_FLIGHT_MAX):
+            await publisher.deliver(dict(enumerate(await context.messages(table), first)))
 
 
 class _Publisher:
@@ -42,98 +44,102 @@ class _Publisher:
 
     _connection: Connection
 
-    def __init__(self, link: SinkLink, stack: AsyncExitStack) -> None:
-        self._link = link
+    def __init__(self, context: SinkLink, stack: AsyncExitStack) -> None:
+        self._context = context
         self._stack = stack
-        self._largest_taken = 0
+        self._largest_accepted = 0
         self._sent_ahead = -1
-        """The offset of an event that the server has taken before its turn."""
+        """The offset of an event that was published out of order, as a probe, and was accepted."""
 
     async def connect(self) -> None:
         await self._stack.aclose()
-        connecting = connected(self._link, self._link.name, is_lasting=False)
+        connecting = connected(self._context, self._context.name, is_persistent=False)
         self._connection = await self._stack.enter_async_context(connecting)
 
-    def _room(self) -> int:
-        """The size of the largest payload that the server is known to allow."""
-        topic_bytes = len(self._link.target.encode())
+    def _payload_bytes_max(self) -> int:
+        """Return the size of the largest payload that the server is known to allow."""
+        topic_bytes = len(self._context.target.encode())
         return self._connection.packet_bytes_max - topic_bytes - _HEADER_BYTES
 
     async def deliver(self, payloads: dict[int, bytes]) -> None:
-        """Return once each of these, by offset, is taken or is a dead letter."""
-        room = self._room()
+        """Publish payloads, keyed by offset, until each is accepted or is a dead letter."""
+        bytes_max = self._payload_bytes_max()
         fitting = {
             offset: payload
             for offset, payload in payloads.items()
-            if len(payload) <= room and offset != self._sent_ahead
+            if len(payload) <= bytes_max and offset != self._sent_ahead
         }
-        troubles = await self._send(fitting)
+        failures = await self._send(fitting)
         for offset, payload in payloads.items():
-            if len(payload) > room:
-                reason = f"it is larger than the {room:,} bytes that the server allows"
-            elif offset in troubles:
+            if len(payload) > bytes_max:
+                reason = f"it is larger than the {bytes_max:,} bytes that the server allows"
+            elif offset in failures:
                 reason = await self._send_alone(offset, payload)
             else:
                 continue
             if reason:
-                self._link.refuse(offset, payload, reason)
-            self._link.advance(offset + 1)
+                self._context.refuse(offset, payload, reason)
+            self._context.advance(offset + 1)
 
     async def _send(self, payloads: dict[int, bytes]) -> dict[int, ReasonCode | DisconnectedError]:
-        """Publish messages together. Returns, by offset, what became of those that were not taken."""
+        """Publish messages without waiting for each. Return the failures, by offset."""
         connection = self._connection
-        answers = connection.answers
-        answers.clear()
+        acks = connection.acks
+        acks.clear()
         packet_ids: dict[int, int] = {}
         lost = DisconnectedError()
         try:
             for offset, payload in payloads.items():
-                if len(packet_ids) - len(answers) >= connection.in_flight_max:
-                    await connection.wait_for(lambda: len(answers) >= len(packet_ids))
-                packet_ids[offset] = connection.client.publish(self._link.target, payload, 1).mid
-            await connection.wait_for(lambda: len(answers) >= len(packet_ids))
+                if len(packet_ids) - len(acks) >= connection.in_flight_max:
+                    await connection.wait_for(lambda: len(acks) >= len(packet_ids))
+                packet_ids[offset] = connection.client.publish(self._context.target, payload, 1).mid
+            await connection.wait_for(lambda: len(acks) >= len(packet_ids))
         except DisconnectedError as error:
             lost = error
             await self.connect()
-        troubles: dict[int, ReasonCode | DisconnectedError] = {}
+        failures: dict[int, ReasonCode | DisconnectedError] = {}
         for offset, payload in payloads.items():
-            code = answers.get(packet_ids.get(offset, 0))
+            code = acks.get(packet_ids.get(offset, 0))
             if code is None:
-                troubles[offset] = lost
-            elif code.value in _ABOUT_THE_SINK:
+                failures[offset] = lost
+            elif code.value in _SINK_ERRORS:
                 raise ConnectorError(f"cannot publish: {code}")
             elif code.is_failure:
-                troubles[offset] = code
-            elif len(payload) > self._largest_taken:
-                self._largest_taken = len(payload)
-        return troubles
+                failures[offset] = code
+            elif len(payload) > self._largest_accepted:
+                self._largest_accepted = len(payload)
+        return failures
 
     async def _send_alone(self, offset: int, payload: bytes) -> str:
-        """Return why the server will never take a message, or nothing once it has."""
+        """Retry one message. Return "" once it is accepted, or the reason why it never will be."""
         for _ in range(_TRIES_ALONE):
-            trouble = (await self._send({offset: payload})).get(offset)
-            if trouble is None:
+            failure = (await self._send({offset: payload})).get(offset)
+            if failure is None:
                 return ""
-            if isinstance(trouble, ReasonCode) and trouble.value in _ABOUT_THE_MESSAGE:
-                return f"the server refuses it: {trouble}"
-        if not await self._takes_others(offset, len(payload)):
-            raise ConnectorError(f"cannot publish: {trouble}")
-        return f"the server takes smaller messages, but at this one of {len(payload):,} bytes: {trouble}"
+            if isinstance(failure, ReasonCode) and failure.value in _MESSAGE_ERRORS:
+                return f"the server refuses it: {failure}"
+        if not await self._accepts_smaller(offset, len(payload)):
+            raise ConnectorError(f"cannot publish: {failure}")
+        return f"the server takes smaller messages, but at this one of {len(payload):,} bytes: {failure}"
 
-    async def _takes_others(self, offset: int, size: int) -> bool:
-        """Whether the server takes messages that are smaller than the one at that offset."""
-        if self._sent_ahead > offset or 0 < 2 * self._largest_taken < size:
+    async def _accepts_smaller(self, offset: int, size: int) -> bool:
+        """Return whether the server accepts messages that are smaller than `size`.
+
+        If that is not known yet, this probes with smaller events from after `offset`.
+        """
+        if self._sent_ahead > offset or 0 < 2 * self._largest_accepted < size:
             return True
-        stream = self._link.stream
+        stream = self._context.stream
         ahead = offset + 1
-        while (ahead := stream.skip_lost(ahead)) < min(
-            stream.head.size, offset + _LOOK_AHEAD_EVENTS
-        ):
-            table = await stream.read(ahead, UNACKNOWLEDGED)
-            await self._link.engine.journal.durable()
+        while True:
+            ahead = stream.skip_lost(ahead)
+            if ahead >= min(stream.head.size, offset + _LOOK_AHEAD_EVENTS):
+                return False
+            table = await stream.read(ahead, IN_FLIGHT_MAX)
+            await self._context.engine.journal.durable()
             encodable, left_out = screen(table, takes_any_decimal=False)
             offsets = [ahead + row for row in range(table.num_rows) if row not in left_out]
-            for later, payload in zip(offsets, await self._link.messages(encodable), strict=True):
+            for later, payload in zip(offsets, await self._context.messages(encodable), strict=True):
                 if len(payload) >= size:
                     continue
                 if not await self._send({later: payload}):
@@ -141,4 +147,3 @@ class _Publisher:
                     return True
                 size = len(payload)
             ahead += table.num_rows
-        return False

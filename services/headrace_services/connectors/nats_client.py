@@ -22,49 +22,50 @@ logging.getLogger("nats").addHandler(logging.NullHandler())
 
 
 @asynccontextmanager
-async def connected(link: Link) -> AsyncIterator[tuple[Client, JetStreamContext]]:
+async def connected(context: Link) -> AsyncIterator[tuple[Client, JetStreamContext]]:
+    """Connect for the block, and turn the library's vaguer exceptions into `ConnectorError`."""
     causes: list[Exception] = []
 
-    async def note(error: Exception) -> None:
-        """The next call fails too, but does not say why."""
+    async def remember_error(error: Exception) -> None:
+        """Keep the cause, because the next call will fail without saying why."""
         causes[:] = [error]
 
-    servers = nats_servers(link.url)
-    options: dict[str, Any] = {"name": link.name, "ping_interval": 10, "reconnect_time_wait": 0}
-    for name, value in link.options.items():
+    servers = nats_servers(context.url)
+    options: dict[str, Any] = {"name": context.name, "ping_interval": 10, "reconnect_time_wait": 0}
+    for name, value in context.options.items():
         if name not in (*TLS_FILES, "key_password"):
             options[name] = value
-    if link.options.keys() & TLS_FILES:
-        options["tls"] = link.tls_context()
+    if context.options.keys() & TLS_FILES:
+        options["tls"] = context.tls_context()
     client = Client()
     was_connected = False
     try:
-        # Zero attempts would mean no end of them.
+        # To this library, zero attempts would mean unlimited attempts.
         await client.connect(
-            servers, allow_reconnect=False, max_reconnect_attempts=1, error_cb=note, **options
+            servers, allow_reconnect=False, max_reconnect_attempts=1, error_cb=remember_error, **options
         )
         was_connected = True
         yield client, client.jetstream(timeout=WAIT_S)
     except NoStreamResponseError:
-        raise ConnectorError(_no_stream(link)) from None
+        raise ConnectorError(_no_stream(context)) from None
     except (ConnectionResetError, BrokenPipeError):
-        if was_connected or "cert_file" in link.options:
+        if was_connected or "cert_file" in context.options:
             raise
         raise ConnectorError("the server hung up; it may want cert_file and key_file") from None
     except (NoServersError, ConnectionClosedError, TimeoutError) as error:
-        told = (str(each) or type(each).__name__ for each in (error, *causes))
-        raise ConnectorError(": ".join(dict.fromkeys(told))) from None
+        texts = (str(each) or type(each).__name__ for each in (error, *causes))
+        raise ConnectorError(": ".join(dict.fromkeys(texts))) from None
     finally:
         with suppress(Exception):
             await client.close()
 
 
-def _no_stream(link: Link) -> str:
-    return f"no JetStream stream has the subject {link.target!r}"
+def _no_stream(context: Link) -> str:
+    return f"no JetStream stream has the subject {context.target!r}"
 
 
-async def _ask(client: Client, request: str, **body: str) -> Any:
-    """Call JetStream's API, for what the library's own calls leave out."""
+async def _request_api(client: Client, request: str, **body: str) -> Any:
+    """Call JetStream's API directly, for fields and filters that the library leaves out."""
     reply = await client.request(f"$JS.API.{request}", msgspec.json.encode(body), WAIT_S)
     answer = msgspec.json.decode(reply.data)
     if "error" in answer:
@@ -73,22 +74,23 @@ async def _ask(client: Client, request: str, **body: str) -> Any:
 
 
 async def streams_with(client: Client, subject: str) -> list[str]:
-    return (await _ask(client, "STREAM.NAMES", subject=subject)).get("streams") or []
+    """Return the names of the JetStream streams that hold a subject."""
+    return (await _request_api(client, "STREAM.NAMES", subject=subject)).get("streams") or []
 
 
 async def oldest_time(client: Client, stream: str) -> float | None:
-    """When a stream's oldest message was published, if it has any."""
-    state = (await _ask(client, f"STREAM.INFO.{stream}"))["state"]
+    """Return when a stream's oldest message was published, or None if the stream is empty."""
+    state = (await _request_api(client, f"STREAM.INFO.{stream}"))["state"]
     return datetime.fromisoformat(state["first_ts"]).timestamp() if state["messages"] else None
 
 
-async def find_stream(link: Link, client: Client) -> str:
-    """The name of the one stream that holds the link's subject."""
-    names = await streams_with(client, link.target)
+async def find_stream(context: Link, client: Client) -> str:
+    """Return the name of the one JetStream stream that holds the binding's subject."""
+    names = await streams_with(client, context.target)
     if not names:
-        raise ConnectorError(_no_stream(link))
+        raise ConnectorError(_no_stream(context))
     if len(names) > 1:
         raise ConnectorError(
-            f"{link.target!r} spans the streams {', '.join(names)}; tie one to each"
+            f"{context.target!r} spans the streams {', '.join(names)}; tie one to each"
         )
     return names[0]

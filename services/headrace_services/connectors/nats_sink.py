@@ -12,29 +12,32 @@ from headrace_services.connectors.sink_link import SinkLink
 
 _SEND_ROWS = 1000
 _SEND_BYTES = 2**21
-"""All that is sent together must be acknowledged within one timeout, however slow the network."""
+"""The size of a group. A whole group must be acknowledged within one timeout, on any network."""
 _HEADER_BYTES = len("NATS/1.0\r\nNats-Msg-Id: \r\n\r\n")
 _RECORD_BYTES = 34
-"""What a stream counts for a message beside its subject, headers and payload."""
+"""The overhead that a stream counts for each message, besides its subject, headers and payload."""
 _MESSAGE_TOO_LARGE = 10054
 
 
 class _Limits(NamedTuple):
+    """The server's `max_payload`, and the stream's `max_bytes` if it is known to have one."""
+
     message_bytes: int
     stream_bytes: int | None
 
 
-async def sink(link: SinkLink) -> None:
-    async with connected(link) as (client, jet):
-        stream = await find_stream(link, client)
-        limits = _Limits(client.max_payload, await _capacity(jet, stream))
-        link.connected()
-        async for first, table in link.batches(_SEND_ROWS):
-            payloads = dict(enumerate(await link.messages(table), first))
+async def sink(context: SinkLink) -> None:
+    """Publish the stream's events to the subject."""
+    async with connected(context) as (client, jetstream):
+        stream = await find_stream(context, client)
+        limits = _Limits(client.max_payload, await _capacity(jetstream, stream))
+        context.connected()
+        async for first, table in context.batches(_SEND_ROWS):
+            payloads = dict(enumerate(await context.messages(table), first))
             reasons: dict[int, str | None] = {}
             for offsets in _groups(payloads):
                 sending = (
-                    _publish(link, jet, limits, offset, payloads[offset]) for offset in offsets
+                    _publish(context, jetstream, limits, offset, payloads[offset]) for offset in offsets
                 )
                 outcomes = await asyncio.gather(*sending, return_exceptions=True)
                 for offset, outcome in zip(offsets, outcomes, strict=True):
@@ -43,11 +46,11 @@ async def sink(link: SinkLink) -> None:
                     reasons[offset] = outcome
             for offset, reason in reasons.items():
                 if reason:
-                    link.refuse(offset, payloads[offset], reason)
+                    context.refuse(offset, payloads[offset], reason)
 
 
 def _groups(payloads: dict[int, bytes]) -> Iterator[list[int]]:
-    """The offsets, in groups of about `_SEND_BYTES`."""
+    """Yield the offsets in groups whose payloads add up to about `_SEND_BYTES`."""
     group = []
     size = 0
     for offset, payload in payloads.items():
@@ -60,27 +63,31 @@ def _groups(payloads: dict[int, bytes]) -> Iterator[list[int]]:
     yield group
 
 
-async def _capacity(jet: JetStreamContext, stream: str) -> int | None:
-    """A stream's `max_bytes`. It takes a larger message, and drops it along with all that it holds."""
+async def _capacity(jetstream: JetStreamContext, stream: str) -> int | None:
+    """Return a stream's `max_bytes`, or None if it has none or it cannot be read.
+
+    The sink must check this limit itself, because a stream accepts a larger message and then drops
+    it along with all its other messages.
+    """
     try:
-        bytes_max = (await jet.stream_info(stream)).config.max_bytes
-    except TimeoutError:  # So it ends for a user who may publish, but not ask this.
+        bytes_max = (await jetstream.stream_info(stream)).config.max_bytes
+    except TimeoutError:  # This happens to a user who may publish, but not read stream info.
         return None
     return bytes_max if bytes_max and bytes_max > 0 else None
 
 
 async def _publish(
-    link: SinkLink, jet: JetStreamContext, limits: _Limits, offset: int, payload: bytes
+    context: SinkLink, jetstream: JetStreamContext, limits: _Limits, offset: int, payload: bytes
 ) -> str | None:
-    """Return None once the stream has the message, or else why it never will."""
-    event_id = link.event_id(offset)
+    """Publish an event. Return None once it is stored, or the reason why it never will be."""
+    event_id = context.event_id(offset)
     size = _HEADER_BYTES + len(event_id) + len(payload)
     if size > limits.message_bytes:  # The server would hang up.
         return f"it is larger than the server's max_payload of {limits.message_bytes:,} bytes"
-    if limits.stream_bytes and size + len(link.target) + _RECORD_BYTES >= limits.stream_bytes:
+    if limits.stream_bytes and size + len(context.target) + _RECORD_BYTES >= limits.stream_bytes:
         return f"it is larger than the stream's max_bytes of {limits.stream_bytes:,}"
     try:
-        await jet.publish(link.target, payload, headers={"Nats-Msg-Id": event_id})
+        await jetstream.publish(context.target, payload, headers={"Nats-Msg-Id": event_id})
     except APIError as error:
         if error.err_code == _MESSAGE_TOO_LARGE:
             return "it is larger than the stream's max_msg_size"

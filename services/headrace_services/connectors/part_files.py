@@ -1,8 +1,9 @@
-"""A sink of numbered parts. A part is written once, and never replaced.
+"""A sink that writes numbered part files. A part is written once, and never replaced.
 
-A part is named by the offset of its first event. One that has that name already was left by a
-crash, by the store that this one is a copy of, or by someone else. If it begins with the events
-that are due, those count as delivered. Otherwise the new part gets `_1` or `_2` after its number.
+A part is named after the offset of its first event. A file that already has that name was left by a
+crash, by the store that this store is a copy of, or by someone else. If the file begins with the
+events that are due, they count as delivered. Otherwise the new part gets `_1`, `_2` and so on after
+its number.
 """
 
 import asyncio
@@ -26,48 +27,50 @@ _PART_S = 5.0
 """How long a part gathers events, unless it is full."""
 
 
-async def write_parts(link: SinkLink, pattern: Path) -> None:
+async def write_parts(context: SinkLink, pattern: Path) -> None:
+    """Write the stream's events to parts without end. The `*` in `pattern` stands for the number.
+    """
     suffix = pattern.suffix.lower()
-    while await link.stream.has(link.delivered, Scope()):
-        start = link.delivered
-        if link.stream.head.size - start < BATCH_ROWS_MAX:
-            await link.rest(_PART_S)
-        stop = min(link.stream.head.size, start + BATCH_ROWS_MAX)
-        batches = await _read(link, start, stop, suffix)
-        await link.engine.journal.durable()
+    while await context.stream.has(context.delivered, Scope()):
+        start = context.delivered
+        if context.stream.head.size - start < BATCH_ROWS_MAX:
+            await context.linger(_PART_S)
+        stop = min(context.stream.head.size, start + BATCH_ROWS_MAX)
+        batches = await _read(context, start, stop, suffix)
+        await context.engine.journal.durable()
         taken, free = _paths(pattern, start)
         written_to = start
         for path in taken:
-            found = await asyncio.to_thread(_written_to, path, batches, link.maybe_sent)
+            found = await asyncio.to_thread(_written_to, path, batches, context.maybe_sent)
             written_to = max(written_to, found)
         if written_to > start:
             await asyncio.to_thread(sync_directory, pattern.parent)
-            link.advance(written_to)
+            context.advance(written_to)
             continue
         if suffix in writers.TABULAR and not any(map(tables.visible, batches)):
-            _refuse_empty(link, batches)
+            _refuse_empty(context, batches)
         elif batches:
-            link.maybe_sent = max(link.maybe_sent, stop)
+            context.maybe_sent = max(context.maybe_sent, stop)
             await asyncio.to_thread(_write, free, batches)
-        link.advance(stop)
+        context.advance(stop)
 
 
-async def _read(link: SinkLink, start: int, stop: int, suffix: str) -> list[Table]:
+async def _read(context: SinkLink, start: int, stop: int, suffix: str) -> list[Table]:
     batches = []
-    async for offset, events in link.stream.scan(start, stop):
-        if encodable := link.screen(offset, events, suffix in writers.TABULAR):
+    async for offset, events in context.stream.scan(start, stop):
+        if encodable := context.screen(offset, events, suffix in writers.TABULAR):
             batches.append(encodable)
     return batches
 
 
-def _refuse_empty(link: SinkLink, batches: list[Table]) -> None:
+def _refuse_empty(context: SinkLink, batches: list[Table]) -> None:
     for events in batches:
         for offset in events[OFFSET].to_pylist():
-            link.refuse(offset, b"{}", "it has no fields, and a part without columns has no rows")
+            context.refuse(offset, b"{}", "it has no fields, and a part without columns has no rows")
 
 
 def _paths(pattern: Path, offset: int) -> tuple[list[Path], Path]:
-    """The parts that are named after that offset, and the next such name."""
+    """Return the existing parts that are named after an offset, and the next free name for it."""
     taken: list[Path] = []
     for count in itertools.count():
         number = f"{offset:012d}_{count}" if count else f"{offset:012d}"
@@ -93,7 +96,7 @@ def _write(path: Path, batches: list[Table]) -> None:
 
 
 def _written_to(path: Path, batches: list[Table], maybe_sent: int) -> int:
-    """The offset up to which a part holds these events, or 0 if it holds others."""
+    """Return the offset up to which a part holds these events, or 0 if it holds other data."""
     suffix = path.suffix.lower()
     try:
         data = path.read_bytes()
@@ -101,23 +104,25 @@ def _written_to(path: Path, batches: list[Table], maybe_sent: int) -> int:
     except (IsADirectoryError, FileNotFoundError, ValueError):
         return 0
     expected = []
-    room = len(records)
+    remaining = len(records)
     for events in batches:
         # An event that cannot have been sent is a new one, however like an old one it looks.
-        count = min(room, sum(offset < maybe_sent for offset in events[OFFSET].to_pylist()))
+        count = min(remaining, sum(offset < maybe_sent for offset in events[OFFSET].to_pylist()))
         if count:
             expected.append(events.slice(0, count))
-            room -= count
+            remaining -= count
     if not expected:
         return 0
     ours = _encode(expected, suffix)
-    if ours != data and _records(ours, suffix) != records[: len(records) - room]:
+    if ours != data and _records(ours, suffix) != records[: len(records) - remaining]:
         return 0
     return int(expected[-1][OFFSET][-1].as_py()) + 1
 
 
 def _records(data: bytes, suffix: str) -> Any:
-    """A part's rows, to count, slice and compare. Raises `ValueError` if it is not in that format."""
+    """Parse a part into rows that can be sliced and compared. Raises `ValueError` if it is
+    malformed.
+    """
     if suffix == ".parquet":
         import pyarrow.parquet
 

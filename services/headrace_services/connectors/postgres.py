@@ -1,8 +1,12 @@
-"""A PostgreSQL table as a sink. Every write is an upsert, so a repeat after a crash changes nothing.
+"""The PostgreSQL sink. Every write is an upsert, so a repeat after a crash changes nothing.
 
-A batch is one transaction. When it fails for a row's sake it is halved, in savepoints, until the rows
-at fault stand alone and become dead letters. A stream does not tell an absent field from a null
-one, so both get the column's default.
+Each batch is one transaction. When a row makes the batch fail, the batch is bisected in savepoints
+until the faulty rows are isolated, and those rows become dead letters. A stream does not
+distinguish an absent field from a null field, so both get the column's default.
+
+`table.py` reads and changes the table's schema, `statements.py` builds the SQL, `errors.py` decides
+whether a row caused an error, and `restore.py` protects rows that another copy of the store has
+written.
 """
 
 from collections.abc import Awaitable, Callable, Iterator
@@ -23,19 +27,20 @@ from headrace_engine.streaming.state_backend import columns
 from headrace_services.connectors.link import BATCH_MESSAGES, ConnectorError
 from headrace_services.connectors.postgres_errors import (
     RowError,
-    blames_a_row,
+    is_row_error,
     is_transient,
     savepoint,
 )
 from headrace_services.connectors.postgres_restore import ALWAYS, RestoreGuard
-from headrace_services.connectors.postgres_statements import ABOUT, ABOUT_SQL, START, Statements
+from headrace_services.connectors.postgres_statements import ROW_TIME, ROW_TIME_SQL, START, Statements
 from headrace_services.connectors.postgres_table import ID, STATEMENT_TIMEOUT, TargetTable
 from headrace_services.connectors.sink_link import OFFSET, SinkLink, row_ids
 
 _CONNECT_S = 10
 _WAIT_S = 60
 _ROW_BY_ROW_MAX = 8
-"""Where many rows are at fault, halving so few takes nearly twice the statements."""
+"""Up to this many rows are retried singly: if many are faulty, bisecting nearly doubles the work.
+"""
 _BEGIN = f"""
 SET CONSTRAINTS ALL IMMEDIATE; -- Or no row could be blamed.
 SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off';
@@ -49,20 +54,21 @@ _PROTECTED = (
 class _Writer:
     """Writes a stream's batches over one connection."""
 
-    def __init__(self, link: SinkLink, db: Any, connect: Callable[[], Awaitable[Any]]) -> None:
-        self._link = link
+    def __init__(self, context: SinkLink, db: Any, connect: Callable[[], Awaitable[Any]]) -> None:
+        self._context = context
         self._db = db
-        self._table = TargetTable(db, link.target)
-        self._guard = RestoreGuard(link, db, self._table, connect)
+        self._table = TargetTable(db, context.target)
+        self._guard = RestoreGuard(context, db, self._table, connect)
         self._refused: dict[int, str] = {}
-        """By offset: why an event of the present batch is a dead letter."""
+        """The reason, by offset, why each refused event of the current batch is a dead letter."""
 
     async def _begin(self) -> None:
         await self._db.execute(_BEGIN)
         # The transaction of a process that has just crashed may still be committing.
-        await self._db.execute("SELECT pg_advisory_xact_lock(hashtext($1))", self._link.name)
+        await self._db.execute("SELECT pg_advisory_xact_lock(hashtext($1))", self._context.name)
 
     async def open(self) -> None:
+        """Create the table if it is missing, and check for writes by another copy of the store."""
         async with self._db.transaction():
             await self._begin()
             await self._table.create_if_missing()
@@ -70,24 +76,28 @@ class _Writer:
             await self._guard.open()
 
     async def write(self, offset: int, events: Table) -> None:
-        link = self._link
+        """Write a batch that begins at `offset` in one transaction, and then record its dead
+        letters.
+        """
+        context = self._context
         self._refused = {}
-        known = link.tree.get(SinkKey.COLUMNS, list[str]) or []
+        known = context.tree.get(SinkKey.COLUMNS, list[str]) or []
         async with self._db.transaction():
             await self._begin()
             await self._table.refresh()
             rows = await self._with_keys(self._as_rows(offset, events))
             for part, written in _by_columns_so_far(rows, known):
-                await self._write_or_halve(part, written)
-            await self._guard.note_batch(offset + events.num_rows - 1)
-        await self._guard.note_commit()
-        if new := ({*tables.visible(rows)} & {*self._table.columns}) - {*known}:
-            link.tree.set(SinkKey.COLUMNS, [*known, *sorted(new)])
+                await self._write_or_bisect(part, written)
+            await self._guard.record_batch(offset + events.num_rows - 1)
+        await self._guard.record_commit()
+        new = (set(tables.visible(rows)) & set(self._table.columns)) - set(known)
+        if new:
+            context.tree.set(SinkKey.COLUMNS, [*known, *sorted(new)])
         for number, reason in sorted(self._refused.items()):
-            link.refuse(number, jsonrows.json_lines(events.slice(number - offset, 1)), reason)
+            context.refuse(number, jsonrows.json_lines(events.slice(number - offset, 1)), reason)
 
     def _refuse(self, rows: Table, unwanted: Column, reason: str) -> Table:
-        """Make dead letters of some rows, and give the rest."""
+        """Make dead letters of the `unwanted` rows, and return the other rows."""
         if not pc.any(unwanted).as_py():
             return rows
         self._refused |= dict.fromkeys(rows[OFFSET].filter(unwanted).to_pylist(), reason)
@@ -96,7 +106,7 @@ class _Writer:
     # From events to rows
 
     def _as_rows(self, offset: int, events: Table) -> Table:
-        """The events under the table's names for their fields, with `ID` and their hidden columns."""
+        """Rename the events' fields to the table's columns, and add `ID` and the hidden columns."""
         count = events.num_rows
         found: dict[str, Column] = {}
         left_out = []
@@ -111,7 +121,7 @@ class _Writer:
             else:
                 found[name] = _coalesce(found[name], events[field])
         is_lost = pc.and_not(_any_valid(left_out, count), _any_valid([*found.values()], count))
-        found[ID] = self._link.event_ids(offset, offset + count)
+        found[ID] = self._context.event_ids(offset, offset + count)
         if IDENTITY in events.column_names:
             found[ID] = pc.coalesce(pa.array(row_ids(events), pa.string()), found[ID])
         for name in ARRIVED, IDENTITY, AS_OF, RETRACTED:
@@ -127,7 +137,10 @@ class _Writer:
         return reduce(pc.and_, (pc.is_valid(rows[name]) for name in key))
 
     async def _with_keys(self, rows: Table) -> Table:
-        """The rows that can be matched, by the primary key or else by `ID`, which is added for them."""
+        """Return the rows that can be matched by the primary key or by `ID`, and refuse the rest.
+
+        Adds the column `ID` to the table if some row needs it.
+        """
         table = self._table
         for name in table.primary_key:
             if not table.can_fill(name):
@@ -148,8 +161,9 @@ class _Writer:
 
     # Writing
 
-    async def _write_or_halve(self, rows: Table, written: list[str]) -> None:
-        """`written`: the columns that an update sets."""
+    async def _write_or_bisect(self, rows: Table, written: list[str]) -> None:
+        """Write rows, and isolate any that fail. `written` names the columns that an update sets.
+        """
         table = self._table
         columns_before = table.columns
         try:
@@ -160,9 +174,9 @@ class _Writer:
             if rows.num_rows > 1:
                 size = 1 if rows.num_rows <= _ROW_BY_ROW_MAX else (rows.num_rows + 1) // 2
                 for start in range(0, rows.num_rows, size):
-                    await self._write_or_halve(rows[start : start + size], written)
+                    await self._write_or_bisect(rows[start : start + size], written)
             elif isinstance(error, RowError):
-                fixed = [why for name, why in table.fixed_types.items() if name in _filled(rows)]
+                fixed = [why for name, why in table.fixed_types.items() if name in _filled_columns(rows)]
                 self._refused[rows[OFFSET][0].as_py()] = "; ".join([str(error), *fixed])
             else:
                 raise  # Fewer rows may beat a statement timeout, but one is not to blame for it.
@@ -170,11 +184,14 @@ class _Writer:
             self._refused |= dict.fromkeys(conflicts, _PROTECTED)
 
     async def _write(self, rows: Table, written: list[str]) -> list[int]:
-        """Write all the rows but those that the guard refuses, and give their offsets."""
-        if self._table.is_ours:
-            await self._make_room(rows)
+        """Write the rows, except those that the guard refuses. Return the offsets of the refused
+        rows.
+        """
+        if self._table.is_managed:
+            await self._evolve_schema(rows)
         conflicts = []
-        if (retracted := tables.flag(rows, RETRACTED)) is not None:
+        retracted = tables.flag(rows, RETRACTED)
+        if retracted is not None:
             for key, group in self._by_key(rows.filter(retracted)):
                 conflicts += await self._send(group, key, [], is_delete=True)
             rows = rows.filter(pc.invert(retracted))
@@ -183,10 +200,11 @@ class _Writer:
                 conflicts += await self._send(alike, key, written, is_delete=False)
         return conflicts
 
-    async def _make_room(self, rows: Table) -> None:
-        """Add and widen columns. This is undone with the rows, so a dead letter leaves no trace."""
+    async def _evolve_schema(self, rows: Table) -> None:
+        """Add and widen columns. This rolls back with the rows, so a dead letter leaves no trace.
+        """
         table = self._table
-        types = {name: rows[name].type for name in _filled(rows)}
+        types = {name: rows[name].type for name in _filled_columns(rows)}
         await table.add_columns(types)
         for name, arrow in types.items():
             wider = table.wider_type(name, rows[name])
@@ -198,18 +216,23 @@ class _Writer:
                 raise RowError(f"the field {name!r} has changed its type")
 
     def _by_key(self, rows: Table) -> Iterator[tuple[list[str], Table]]:
+        """Yield the rows that are matched by the primary key, then those matched by `ID`, each with
+        its key.
+        """
         has_key = self._has_primary_key(rows)
-        if keyed := rows.filter(has_key):
+        keyed = rows.filter(has_key)
+        if keyed.num_rows:
             key = self._table.primary_key
             yield key, keyed if ID in key else keyed.drop_columns(ID)
-        if others := rows.filter(pc.invert(has_key)):
-            yield [ID], others
+        keyless = rows.filter(pc.invert(has_key))
+        if keyless.num_rows:
+            yield [ID], keyless
 
     def _by_absent_defaults(self, rows: Table) -> Iterator[Table]:
-        """Groups of rows in which a column that has a default is null either in all or in none."""
+        """Yield groups in which each column that has a default is null in all rows or in none."""
         absences = [
             pc.is_null(rows[name])
-            for name in _filled(rows)
+            for name in _filled_columns(rows)
             if self._table.columns[name].has_default and rows[name].null_count
         ]
         if not absences:
@@ -222,35 +245,37 @@ class _Writer:
     async def _send(
         self, rows: Table, key: list[str], written: list[str], is_delete: bool
     ) -> list[int]:
-        is_dated = _is_dated(rows, key)
-        given = _filled(rows)
+        """Upsert or delete rows that have the same key columns. Return the offsets of conflicts."""
+        keeps_latest_window = _keeps_latest_window(rows, key)
+        given = _filled_columns(rows)
         if is_delete:
-            given = [*key, START] if is_dated else key
+            given = [*key, START] if keeps_latest_window else key
         absent = sorted(({*written} & {*self._table.columns}) - {*given, ID})
-        statements = Statements(self._table, key, given, absent, is_dated)
+        statements = Statements(self._table, key, given, absent, keeps_latest_window)
         conflicts = []
-        if protected := self._guard.protects("t", ABOUT_SQL):
-            rows = rows.append_column(ABOUT, _about_us(rows, key))
+        protected = self._guard.protects("t", ROW_TIME_SQL)
+        if protected:
+            rows = rows.append_column(ROW_TIME, _row_time_us(rows, key))
             query = statements.conflicts(protected, is_delete)
             found = await self._run(statements, [query], rows)
             conflicts = [offset for offset, is_sure in found if is_sure]
             withheld = pa.array([offset for offset, _ in found], pa.int64())
             rows = rows.filter(pc.invert(pc.is_in(rows[OFFSET], withheld)))
         if rows.num_rows:
-            await self._run(
-                statements, statements.delete() if is_delete else statements.upsert(), rows
-            )
+            queries = statements.delete() if is_delete else statements.upsert()
+            await self._run(statements, queries, rows)
         return conflicts
 
     async def _run(self, statements: Statements, queries: list[str], rows: Table) -> Any:
-        """Give the answer to the last query. Raises `RowError` if a row is to blame."""
-        parameter = await self._link.engine.work_on(rows.nbytes, statements.parameter, rows)
+        """Run the queries, and return the last result. Raises `RowError` if a row caused an error.
+        """
+        parameter = await self._context.engine.work_on(rows.nbytes, statements.parameter, rows)
         try:
             async with savepoint(self._db):
                 for query in queries:
                     answer = await self._db.fetch(query, parameter)
         except asyncpg.PostgresError as error:
-            if blames_a_row(error) or await self._is_unparsable(error, statements, parameter):
+            if is_row_error(error) or await self._is_unparsable(error, statements, parameter):
                 raise RowError(error.message) from None
             raise
         return answer
@@ -258,7 +283,10 @@ class _Writer:
     async def _is_unparsable(
         self, error: asyncpg.PostgresError, statements: Statements, parameter: str
     ) -> bool:
-        """Types such as tsquery report a bad value with the code of a bad statement."""
+        """Return whether parsing the values alone reproduces the error.
+
+        Types such as tsquery report a bad value with the error code of a bad statement.
+        """
         if is_transient(error) or error.position:
             return False
         try:
@@ -268,8 +296,8 @@ class _Writer:
         return False
 
 
-def _filled(rows: Table) -> list[str]:
-    """The columns in which some row has a value."""
+def _filled_columns(rows: Table) -> list[str]:
+    """Return the columns in which some row has a value."""
     return [name for name in tables.visible(rows) if rows[name].null_count < rows.num_rows]
 
 
@@ -287,9 +315,9 @@ def _coalesce(first: Column, second: Column) -> Column:
 
 
 def _by_columns_so_far(rows: Table, known: list[str]) -> Iterator[tuple[Table, list[str]]]:
-    """Cut the rows where a new column has its first value, and give each part the columns up to it.
+    """Split the rows where a new column has its first value. Yield each part with its columns.
 
-    So what an update does to a column does not depend on the later events of its batch.
+    This keeps the effect of an update on a column independent of later events in the same batch.
     """
     starts = dict.fromkeys(known, 0)
     for name in tables.visible(rows):
@@ -299,36 +327,39 @@ def _by_columns_so_far(rows: Table, known: list[str]) -> Iterator[tuple[Table, l
         yield rows[start:stop], [name for name, first in starts.items() if first <= start]
 
 
-def _is_dated(rows: Table, key: list[str]) -> bool:
-    """Whether these are windows, for a table that holds only the latest of each key."""
-    is_windowed = IDENTITY in rows.column_names and START in _filled(rows)
+def _keeps_latest_window(rows: Table, key: list[str]) -> bool:
+    """Return whether the rows are windows, and the table holds only the latest window of each key.
+    """
+    is_windowed = IDENTITY in rows.column_names and START in _filled_columns(rows)
     return is_windowed and key != [ID] and START not in key
 
 
 def _last_of_each(rows: Table, key: list[str]) -> Table:
-    """One statement may not change a row twice."""
-    if _is_dated(rows, key):
+    """Return the last row of each key, because one statement may not change a row twice."""
+    if _keeps_latest_window(rows, key):
         rows = rows.sort_by(START)
     return rows.filter(
         columns.is_last(columns.key_text([rows[name] for name in key], rows.num_rows))
     )
 
 
-def _about_us(rows: Table, key: list[str]) -> Column:
-    """The time that each row is about. It replaces only what another copy wrote before then.
+def _row_time_us(rows: Table, key: list[str]) -> Column:
+    """Return each row's time. A row may replace only what another copy of the store wrote earlier.
 
-    A revision never does: this store has worked it out without the events that it has lost.
+    A revision of a window never may, because this store computed it without the events that the
+    restore lost.
     """
     if IDENTITY not in rows.column_names:
         return rows[ARRIVED]
-    key_names_the_window = key == [ID] or START in _filled(rows)
+    key_names_the_window = key == [ID] or START in _filled_columns(rows)
     revision_us = ALWAYS if key_names_the_window else rows[AS_OF]
     return pc.if_else(pc.is_valid(rows[IDENTITY]), revision_us, rows[ARRIVED])
 
 
-async def sink(link: SinkLink) -> None:
-    settings = {"application_name": link.name, "timezone": "UTC"}
-    hosts = Hosts(link.url)
+async def sink(context: SinkLink) -> None:
+    """Upsert the stream's events into the table."""
+    settings = {"application_name": context.name, "timezone": "UTC"}
+    hosts = Hosts(context.url)
     with ExitStack() as connections:
 
         async def connect() -> Any:
@@ -336,8 +367,8 @@ async def sink(link: SinkLink) -> None:
             connections.callback(db.terminate)
             return db
 
-        writer = _Writer(link, await connect(), connect)
+        writer = _Writer(context, await connect(), connect)
         await writer.open()
-        link.connected()
-        async for offset, events in link.batches(BATCH_MESSAGES):
+        context.connected()
+        async for offset, events in context.batches(BATCH_MESSAGES):
             await writer.write(offset, events)

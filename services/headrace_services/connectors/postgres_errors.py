@@ -1,6 +1,7 @@
-"""Tells PostgreSQL's errors that a row has caused from those that would meet any row.
+"""Classifies PostgreSQL's errors: those that a row caused, and those that any row would meet.
 
-The codes are those of "PostgreSQL Error Codes" in its manual. A code's first two characters are its class.
+The codes are listed under "PostgreSQL Error Codes" in its manual. The first two characters of a
+code are its class.
 """
 
 from collections.abc import AsyncIterator
@@ -9,7 +10,7 @@ from typing import Any
 
 import asyncpg
 
-_OF_THE_SERVER = {
+_SERVER_CLASSES = {
     "08",  # Connection
     "25",  # Transaction state, as on a standby
     "28",  # Authorisation
@@ -23,33 +24,38 @@ _OF_THE_SERVER = {
     "HV",  # Foreign data wrapper
     "XX",  # Internal
 }
-_OF_THE_STATEMENT = {
+_STATEMENT_CLASSES = {
     "0A",  # Not supported
     "3F",  # No such schema
     "42",  # Syntax, missing objects and privileges
 }
-_JUDGES_OF_A_ROW = ("exec_stmt_raise", "ExecWithCheckOptions")
+_ROW_CHECK_FUNCTIONS = ("exec_stmt_raise", "ExecWithCheckOptions")
 """The server's functions that report a trigger's RAISE and a breach of row-level security."""
 
 
 class RowError(Exception):
-    """Some of the rows being written can never be. Its message is the dead letter's reason."""
+    """Some of the rows can never be written. The message becomes the dead letter's reason."""
 
 
 def is_transient(error: asyncpg.PostgresError) -> bool:
-    """Whether it tells of the server's state, so that the same statement may succeed later."""
-    return error.sqlstate[:2] in _OF_THE_SERVER
+    """Return whether the error is due to the server's state, so that a retry may succeed."""
+    return error.sqlstate[:2] in _SERVER_CLASSES
 
 
-def blames_a_row(error: asyncpg.PostgresError) -> bool:
-    if error.sqlstate[:2] in _OF_THE_STATEMENT:
-        return error.server_source_function in _JUDGES_OF_A_ROW
+def is_row_error(error: asyncpg.PostgresError) -> bool:
+    """Return whether the values of some row caused the error."""
+    if error.sqlstate[:2] in _STATEMENT_CLASSES:
+        return error.server_source_function in _ROW_CHECK_FUNCTIONS
     return not is_transient(error)
 
 
 @asynccontextmanager
 async def savepoint(db: Any) -> AsyncIterator[None]:
-    """Undo the block if it fails. asyncpg's own would stay open then, and each holds a lock."""
+    """Roll the block back if it fails.
+
+    asyncpg's nested transaction would leave its savepoint open after a rollback, and each open
+    savepoint holds a lock.
+    """
     await db.execute("SAVEPOINT part")
     try:
         yield

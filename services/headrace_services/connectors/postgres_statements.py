@@ -1,4 +1,4 @@
-"""The SQL that writes rows which have one key and the same columns. The rows are its parameter, as JSON."""
+"""Builds the SQL of the PostgreSQL sink. Each statement takes the rows as one JSON parameter."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,13 +11,16 @@ from headrace_services.connectors.postgres_table import TargetTable
 from headrace_services.connectors.sink_link import OFFSET
 
 START = "window_start"
-ABOUT = tables.HIDDEN + "about"
-"""The column of the time that a row is about, for `RestoreGuard.protects`."""
-ABOUT_SQL = "given.about_us"
+ROW_TIME = tables.HIDDEN + "about"
+"""The column with each row's time, which `RestoreGuard.protects` compares with foreign writes."""
+ROW_TIME_SQL = "given.row_time_us"
 
 
 class Statements:
-    """In each statement, `t` is the target table and `given` the rows."""
+    """The statements for rows that have the same key columns and the same filled columns.
+
+    In each statement, `t` is the target table and `given` is the rows.
+    """
 
     def __init__(
         self,
@@ -25,29 +28,30 @@ class Statements:
         key: list[str],
         given: list[str],
         absent: list[str],
-        is_dated: bool,
+        keeps_latest_window: bool,
     ) -> None:
-        """The rows have the columns `given`. The `absent` ones are set to their defaults.
+        """The rows have the columns `given`. The `absent` columns are set to their defaults.
 
-        `is_dated`: the table holds each key's latest window, which an older one must leave alone.
+        With `keeps_latest_window`, the table holds the latest window of each key, which an older
+        window must not replace.
         """
         self._table = table
         self._key = key
-        self._is_dated = is_dated
-        self._values = {name: f"given.c{place}" for place, name in enumerate(given)}
+        self._keeps_latest_window = keeps_latest_window
+        self._values = {name: f"given.c{index}" for index, name in enumerate(given)}
         self._changed = [
             name
             for name in (*given, *absent)
             if name not in key and not table.columns[name].is_identity
         ]
-        types = [f"c{place} {table.columns[name].type}" for place, name in enumerate(given)]
-        types += ["event_offset bigint", "about_us bigint"]
+        types = [f"c{index} {table.columns[name].type}" for index, name in enumerate(given)]
+        types += ["event_offset bigint", "row_time_us bigint"]
         self._given = f"json_to_recordset($1) AS given ({', '.join(types)})"
 
     def parameter(self, rows: Table) -> str:
-        """For `conflicts`, the rows need the column `ABOUT`."""
+        """Encode the rows as the statements' parameter. `conflicts` needs the column `ROW_TIME`."""
         given = {}
-        for place, name in enumerate(self._values):
+        for index, name in enumerate(self._values):
             values = rows[name]
             has_point = pa.types.is_floating(values.type) or pa.types.is_decimal(values.type)
             if has_point and self._table.columns[name].is_integer:
@@ -55,9 +59,9 @@ class Statements:
                 texts = columns.key_text([values], len(values))
                 texts = pc.replace_substring_regex(texts, r"\.0+$", "")
                 values = pc.if_else(pc.is_valid(values), texts, None)
-            given[f"c{place}"] = values
-        if ABOUT in rows.column_names:
-            given |= {"event_offset": rows[OFFSET], "about_us": rows[ABOUT]}
+            given[f"c{index}"] = values
+        if ROW_TIME in rows.column_names:
+            given |= {"event_offset": rows[OFFSET], "row_time_us": rows[ROW_TIME]}
         return jsonrows.json_array(pa.table(given)).decode()
 
     def _matches(self, names: list[str]) -> str:
@@ -65,16 +69,17 @@ class Statements:
 
     @property
     def _same_row(self) -> str:
-        return self._matches([*self._key, START] if self._is_dated else self._key)
+        return self._matches([*self._key, START] if self._keeps_latest_window else self._key)
 
     def parse(self) -> str:
-        """Converts the values to their columns' types, and does nothing else."""
+        """Return a query that only converts the values to their columns' types."""
         return f"SELECT count(*) FROM {self._given}"
 
     def conflicts(self, protected: str, is_delete: bool) -> str:
-        """Selects each row that may change a protected one: its offset, and whether it is sure to.
+        """Return a query for the rows that may change a protected row.
 
-        What a default would give is not known, so a difference there is never sure.
+        It selects each row's offset, and whether the change is certain. The value of a default is
+        unknown, so a difference in a defaulted column is never certain.
         """
         columns_of = self._table.columns
         known = [n for n in self._changed if n in self._values or not columns_of[n].has_default]
@@ -94,6 +99,9 @@ class Statements:
         return [f"DELETE FROM {self._table.name} t USING {self._given} WHERE {self._same_row}"]
 
     def upsert(self) -> list[str]:
+        """Return an INSERT ... ON CONFLICT, or an UPDATE and an INSERT if the table cannot take
+        that.
+        """
         table = self._table
         insert = (
             f"INSERT INTO {table.name} AS t ({', '.join(map(named, self._values))}) "
@@ -121,4 +129,4 @@ class Statements:
         return [update, insert]
 
     def _not_older(self, start: str) -> str:
-        return f"({start} < t.{START}) IS NOT TRUE" if self._is_dated else "true"
+        return f"({start} < t.{START}) IS NOT TRUE" if self._keeps_latest_window else "true"

@@ -1,4 +1,4 @@
-"""The table of a PostgreSQL sink: what the catalogue says of it, and the changes that events need."""
+"""The target table of a PostgreSQL sink: its schema, and the schema changes that events need."""
 
 import re
 from collections.abc import Mapping
@@ -19,11 +19,11 @@ from headrace_services.connectors.link import ConnectorError
 from headrace_services.connectors.postgres_errors import RowError, is_transient, savepoint
 
 ID = "headrace_id"
-"""The column that matches a row which has no primary key."""
-OURS = "Made by Headrace, which adds columns as they come."
-"""The comment on a table that the sink has made."""
+"""The column by which a row is matched if it has no primary key."""
+MANAGED_COMMENT = "Made by Headrace, which adds columns as they come."
+"""The comment by which the sink recognises a table that it has created."""
 STATEMENT_TIMEOUT = "50s"
-"""The sink's own, where the server has none. A batch that takes longer is halved."""
+"""The timeout to use if the server sets none. A batch that takes longer is bisected."""
 
 _NAME_BYTES_MAX = 63
 _RESERVED = re.compile(r"(headrace_)*(tableoid|xmin|cmin|xmax|cmax|ctid|headrace_id)")
@@ -71,14 +71,14 @@ class TableColumn(Struct, frozen=True):
     """A column that can be written."""
 
     type: str
-    """In SQL."""
+    """The column's type in SQL."""
     is_integer: bool = False
     is_identity: bool = False
     has_default: bool = False
 
 
 def column_name(field: str) -> str:
-    """The column for a field: the field's own name, if PostgreSQL allows that."""
+    """Return the column name for a field, which is the field's own name if PostgreSQL allows it."""
     name = f"headrace_{field}" if _RESERVED.fullmatch(field) else field
     if 0 < len(name.encode()) <= _NAME_BYTES_MAX and "\0" not in name:
         return name
@@ -97,6 +97,7 @@ def _sql_type(arrow: Any) -> str:
 
 
 def _are_whole(values: Column) -> bool:
+    """Return whether the values are floats that all represent integers exactly."""
     if not pa.types.is_floating(values.type):
         return False
     fits = pc.and_(
@@ -106,7 +107,7 @@ def _are_whole(values: Column) -> bool:
 
 
 class TargetTable:
-    """A table, or a view, as of the last `refresh`."""
+    """The schema of the target table or view, as of the last `refresh`."""
 
     def __init__(self, db: Any, name: str) -> None:
         parts = name.split(".", 1)
@@ -116,16 +117,17 @@ class TargetTable:
             )
         self._db = db
         self.name = ".".join(map(named, parts))
-        """In SQL, as is `schema`."""
+        """The name, quoted for SQL. So is `schema`."""
         self.schema = ""
         self.columns: Mapping[str, TableColumn] = {}
-        """It is replaced and never changed, so a caller can put it back after a rollback."""
+        """This mapping is replaced, never mutated, so a caller can restore it after a rollback."""
         self.primary_key: list[str] = []
-        self.is_ours = False
+        self.is_managed = False
+        """Whether the sink created the table, and so may add and widen its columns."""
         self.has_row_versions = False
-        """Its rows have `xmin`, as those of views and foreign tables do not."""
+        """Whether the rows have `xmin`. Those of views and foreign tables do not."""
         self.fixed_types: dict[str, str] = {}
-        """By column: why its type could not be changed."""
+        """For each column whose type could not be changed, the reason."""
         self._has_triggers = False
         self._conflict_keys: list[set[str]] = []
 
@@ -133,10 +135,11 @@ class TargetTable:
         if not await self._db.fetchval("SELECT to_regclass($1)::oid", self.name):
             await self._db.execute(
                 f"CREATE TABLE {self.name} ({ID} text PRIMARY KEY);"
-                f"COMMENT ON TABLE {self.name} IS '{OURS}'"
+                f"COMMENT ON TABLE {self.name} IS '{MANAGED_COMMENT}'"
             )
 
     async def refresh(self) -> None:
+        """Read the schema from PostgreSQL's catalog."""
         relation = await self._db.fetchrow(_RELATION, self.name)
         if relation is None:
             raise ConnectorError(f"the table {self.name} has been dropped")
@@ -144,7 +147,7 @@ class TargetTable:
         keys = await self._db.fetch(_UNIQUE_KEYS, relation["base"])
         is_view = relation["kind"] == "v"
         self.schema = relation["schema"]
-        self.is_ours = relation["comment"] == OURS
+        self.is_managed = relation["comment"] == MANAGED_COMMENT
         self.has_row_versions = relation["kind"] in ("r", "p")
         self.fixed_types = {}
         self.columns = {
@@ -169,14 +172,15 @@ class TargetTable:
         return {*key} in self._conflict_keys
 
     def can_fill(self, name: str) -> bool:
-        """Whether the table may give the column a value when an event has none."""
+        """Return whether the table may supply a value for the column when an event has none."""
         if name not in self.columns:
             return True
         return self.columns[name].has_default or self._has_triggers
 
     def column_for(self, field: str) -> str | None:
-        """The column that takes a field. In the sink's own table it need not exist yet."""
-        if self.is_ours:
+        """Return the column for a field, or None. In a managed table the column need not exist yet.
+        """
+        if self.is_managed:
             return column_name(field)
         if field == ID:
             return None
@@ -188,8 +192,8 @@ class TargetTable:
         folded = spellings[-1].lower()
         return next((name for name in self.columns if name.lower() == folded != ID), None)
 
-    async def _try(self, statement: str, timeout_s: float | None = None) -> str | None:
-        """Change the schema, or say why that cannot be done."""
+    async def _try_alter(self, statement: str, timeout_s: float | None = None) -> str | None:
+        """Run a schema change. Return None if it succeeds, or the reason why it cannot be made."""
         try:
             async with savepoint(self._db):
                 if timeout_s:
@@ -202,44 +206,46 @@ class TargetTable:
         return None
 
     async def add_id(self) -> str | None:
-        """Add the column `ID`, or say why that cannot be done."""
-        if reason := await self._try(f"ALTER TABLE {self.name} ADD {ID} text"):
+        """Add the column `ID`. Return None if that succeeds, or the reason why it cannot be added.
+        """
+        if reason := await self._try_alter(f"ALTER TABLE {self.name} ADD {ID} text"):
             return reason
         # A unique index of a partitioned table would have to include the partition key.
-        if await self._try(f"ALTER TABLE {self.name} ADD UNIQUE ({ID})", _REWRITE_S):
-            await self._try(f"CREATE INDEX ON {self.name} ({ID})", _REWRITE_S)
+        if await self._try_alter(f"ALTER TABLE {self.name} ADD UNIQUE ({ID})", _REWRITE_S):
+            await self._try_alter(f"CREATE INDEX ON {self.name} ({ID})", _REWRITE_S)
         await self.refresh()
         return None
 
     async def add_columns(self, types: Mapping[str, Any]) -> None:
-        """Add those that are missing, for values of these Arrow types. Raises `RowError`."""
+        """Add any missing columns, given the Arrow type of each. Raises `RowError` on failure."""
         new = {name: _sql_type(arrow) for name, arrow in types.items() if name not in self.columns}
         if not new:
             return
         additions = ", ".join(f"ADD {named(name)} {kind}" for name, kind in new.items())
-        if reason := await self._try(f"ALTER TABLE {self.name} {additions}"):
+        if reason := await self._try_alter(f"ALTER TABLE {self.name} {additions}"):
             raise RowError(f"cannot add the column {next(iter(new))!r}: {reason}")
         added = {name: TableColumn(kind, kind == "bigint") for name, kind in new.items()}
         self.columns = {**self.columns, **added}
 
     def wider_type(self, name: str, values: Column) -> str | None:
-        """The type that a column needs to take these values too, if it does not have it."""
-        has = self.columns[name].type.partition("(")[0]
+        """Return the type that a column needs to hold these values too, or None if it can already.
+        """
+        current = self.columns[name].type.partition("(")[0]
         wanted = _sql_type(values.type)
-        if has in (wanted, "jsonb", "text"):
+        if current in (wanted, "jsonb", "text"):
             return None
-        if {has, wanted} <= _NUMBERS:
-            if has != "bigint" or _are_whole(values):
+        if {current, wanted} <= _NUMBERS:
+            if current != "bigint" or _are_whole(values):
                 return None
             return "numeric"  # It holds both 0.5 and a 64-bit id.
         return "jsonb"
 
     async def change_type(self, name: str, kind: str) -> None:
-        """If that cannot be done, as under a view, `fixed_types` says why."""
+        """Change a column's type. If that fails, as under a view, `fixed_types` gets the reason."""
         column = named(name)
         using = f"to_jsonb({column})" if kind == "jsonb" else column
         statement = f"ALTER TABLE {self.name} ALTER {column} TYPE {kind} USING {using}"
-        if reason := await self._try(statement, _REWRITE_S):
+        if reason := await self._try_alter(statement, _REWRITE_S):
             self.fixed_types[name] = f"the column {name!r} cannot become {kind}: {reason}"
         else:
             changed = replace(self.columns[name], type=kind, is_integer=False)

@@ -1,10 +1,10 @@
-"""A sink that keeps one file equal to its stream, and destroys no byte that it did not write.
+"""A sink that keeps one file equal to its stream, and never destroys bytes that it did not write.
 
-The store holds the size and checksum of what the sink has written. The file is never truncated.
-Bytes beyond that size are compared with the events that are due: those that match were appended
+The sink's state holds the size and checksum of what it has written. The file is never truncated.
+Bytes beyond that size are compared with the events that are due. Those that match were appended
 before a crash, or after the backup that this store was restored from, and count as delivered. New
-events go after any other lines. A file that holds anything but the sink's own bytes is renamed
-before it is written anew.
+events go after any other lines. If the file must be rewritten and holds anything but the sink's own
+bytes, it is first renamed.
 """
 
 import asyncio
@@ -30,8 +30,8 @@ from headrace_services.connectors.output_file import Output
 from headrace_services.connectors.sink_link import CONFLICT, OFFSET, SinkLink
 from headrace_services.formats import writers
 
-_REST = 10
-"""After writing a file anew, a sink rests this many times as long."""
+_LINGER_FACTOR = 10
+"""After a rewrite, the sink waits this many times as long as the rewrite took."""
 _READ_BYTES = 2**22
 
 
@@ -42,23 +42,25 @@ class Content(Struct, frozen=True):
     crc32: int = 0
     columns: list[str] = []
     is_shared: bool = False
-    """They may include lines that the sink did not write."""
+    """Whether the bytes may include lines that the sink did not write."""
     missing_events: int = 0
-    """How many events the stream had forgotten or lost when the file was last written anew."""
+    """How many of the stream's events were expired or lost when the file was last rewritten."""
 
     def plus(self, data: bytes) -> "Content":
         return replace(self, size=self.size + len(data), crc32=zlib.crc32(data, self.crc32))
 
 
 class Replacement(Struct, frozen=True):
-    """A file that holds the stream up to the offset `stop`."""
+    """A rewritten file, with the events before `stop`. It is recorded before it is moved into
+    place.
+    """
 
     content: Content
     stop: int
 
 
 class _Stamp(Struct, frozen=True):
-    """What shows that a file has changed, without reading it."""
+    """File metadata that shows whether a file has changed, without reading the file."""
 
     inode: int = 0
     size: int = 0
@@ -74,48 +76,51 @@ class _Stamp(Struct, frozen=True):
 
 
 class SingleFile:
-    """Appends events where it can. A revision or a new column has the file written anew."""
+    """Appends events to the file where it can, and rewrites the file for a revision or a new
+    column.
+    """
 
-    def __init__(self, link: SinkLink, path: Path) -> None:
-        self._link = link
+    def __init__(self, context: SinkLink, path: Path) -> None:
+        self._context = context
         self._path = path.resolve()  # A symbolic link stays one.
         self._partial = self._path.with_name(f".partial.{path.name}")
         self._suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         self._is_appendable = path.suffix.lower() not in (*writers.WHOLE, ".gz")
         self._stamp: _Stamp | None = None
-        """Of the file when it was last inspected or written."""
+        """The file's stamp when it was last inspected or written."""
         self._content: Content | None = None
-        """All that the file held then. None if that is not what the sink left there."""
+        """All that the file held at `_stamp`, or None if the sink cannot account for it."""
 
-    async def keep_up(self) -> None:
-        link = self._link
-        link.tree.set(SinkKey.REWRITES, True)
-        while await link.stream.has(link.delivered, Scope()):
+    async def run(self) -> None:
+        """Write the stream's events as they arrive, without end."""
+        context = self._context
+        context.tree.set(SinkKey.REWRITES, True)
+        while await context.stream.has(context.delivered, Scope()):
             if _Stamp.of(self._path) != self._stamp:
                 await self._inspect()
                 continue
-            offset = link.delivered
-            events = await link.stream.read(offset)
+            offset = context.delivered
+            events = await context.stream.read(offset)
             encodable = self._screen(offset, events)
-            await link.engine.journal.durable()
+            await context.engine.journal.durable()
             if self._content and self._can_append(self._content, encodable):
                 stop = offset + events.num_rows
-                link.maybe_sent = max(link.maybe_sent, stop)
+                context.maybe_sent = max(context.maybe_sent, stop)
                 self._record(await asyncio.to_thread(self._append, self._content, encodable))
-                link.advance(stop)
+                context.advance(stop)
             else:
                 began = time.monotonic()
                 await self._rewrite()
-                await link.rest(_REST * (time.monotonic() - began))
+                await context.linger(_LINGER_FACTOR * (time.monotonic() - began))
 
     def _screen(self, offset: int, events: Table) -> Table:
-        return self._link.screen(offset, events, self._suffix in writers.TABULAR)
+        return self._context.screen(offset, events, self._suffix in writers.TABULAR)
 
     def _record(self, content: Content) -> None:
         self._content = content
-        self._link.tree.set(SinkKey.CONTENT, content)
-        self._link.tree.drop(SinkKey.REPLACEMENT)
-        self._link.tree.drop(SinkKey.FORMAT_1_FILE)
+        self._context.tree.set(SinkKey.CONTENT, content)
+        self._context.tree.drop(SinkKey.REPLACEMENT)
+        self._context.tree.drop(SinkKey.FORMAT_1_FILE)
 
     def _check_unchanged(self, file: Path | int) -> None:
         if _Stamp.of(file) != self._stamp:
@@ -145,57 +150,59 @@ class SingleFile:
         self._stamp = stamp if stamp.size == content.size else None
         return content
 
-    # Writing anew
+    # Rewriting
 
     async def _render(self, stop: int) -> Content:
         """Write the stream as it stood at that offset to the partial file."""
-        link = self._link
+        context = self._context
         self._partial.touch()
         with suppress(FileNotFoundError):
             self._partial.chmod(self._path.stat().st_mode & 0o777 | 0o600)
-        output = Output(link.engine, link.stream.name, str(self._partial), -1, self._screen)
+        output = Output(context.engine, context.stream.name, str(self._partial), -1, self._screen)
         await output.write_up_to(stop)
         size = self._partial.stat().st_size
         crc32 = await asyncio.to_thread(_crc32, self._partial, size)
-        lost = sum(stop - start for start, stop in link.stream.lost)
-        return Content(size, crc32, output.columns, missing_events=link.stream.head.first + lost)
+        lost = sum(stop - start for start, stop in context.stream.lost)
+        return Content(size, crc32, output.columns, missing_events=context.stream.head.first + lost)
 
     async def _rewrite(self) -> None:
-        link = self._link
-        stop = link.stream.head.size
+        context = self._context
+        stop = context.stream.head.size
         content = await self._render(stop)
-        link.tree.set(SinkKey.REPLACEMENT, Replacement(content, stop))
+        context.tree.set(SinkKey.REPLACEMENT, Replacement(content, stop))
         self._check_unchanged(self._path)
         kept = None
         if self._holds_more_than(content):
-            kept = self._announce_keeping()
-        await link.engine.journal.durable()
+            kept = self._report_conflict()
+        await context.engine.journal.durable()
         await asyncio.to_thread(self._replace, kept)
         self._record(content)
-        link.advance(stop)
+        context.advance(stop)
 
     def _holds_more_than(self, new: Content) -> bool:
-        """Whether the file may be the only copy of something that its replacement lacks."""
+        """Return whether the file may be the only copy of something that its replacement lacks."""
         old = self._content
         if old is None or old.is_shared:
             return True
         return old.size > 0 and old.missing_events != new.missing_events
 
-    def _announce_keeping(self) -> Path:
-        """Tell the operator that the file is being renamed, and give its new path."""
-        link = self._link
+    def _report_conflict(self) -> Path:
+        """Alert the operator that the old file is being renamed, and return its new path."""
+        context = self._context
         stem, dot, endings = self._path.name.partition(".")
-        moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(link.engine.now()))
+        moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(context.engine.now()))
         kept = self._path.with_name(f"{stem}-kept-{moment}-{os.urandom(3).hex()}{dot}{endings}")
         message = (
-            f"The sink of {link.stream.name} had to write {self._path} anew, and it may have held "
+            f"The sink of {context.stream.name} had to write {self._path} anew, and it may have held "
             f"more than the stream does. The old file is kept beside it as {stem}-kept-*"
         )
-        key = {"stream": link.stream.name, "file": str(self._path)}
-        link.engine.incidents.report(CONFLICT, key, message, {})
+        key = {"stream": context.stream.name, "file": str(self._path)}
+        context.engine.incidents.report(CONFLICT, key, message, {})
         return kept
 
     def _replace(self, kept: Path | None) -> None:
+        """Move the partial file into place, after renaming the old file to `kept` if that is given.
+        """
         self._check_unchanged(self._path)
         stamp = _Stamp.of(self._partial)
         if kept:
@@ -226,17 +233,17 @@ class SingleFile:
         self._record(content)
 
     async def _known_start(self, size: int) -> Content | None:
-        """What the sink has written, if the file still begins with that."""
-        link = self._link
-        content = link.tree.get(SinkKey.CONTENT, Content) or await self._format_1_content(size)
+        """Return what the sink has written if the file still begins with it, and otherwise None."""
+        context = self._context
+        content = context.tree.get(SinkKey.CONTENT, Content) or await self._format_1_content(size)
         is_old = await self._begins_with(content, size)
         if is_old and content.size == size:
             return content
-        replacement = link.tree.get(SinkKey.REPLACEMENT, Replacement)
+        replacement = context.tree.get(SinkKey.REPLACEMENT, Replacement)
         if replacement and await self._begins_with(replacement.content, size):
             await asyncio.to_thread(sync_directory, self._path.parent)
             self._record(replacement.content)
-            link.advance(replacement.stop)
+            context.advance(replacement.stop)
             return replacement.content
         return content if is_old else None
 
@@ -247,9 +254,9 @@ class SingleFile:
 
     async def _format_1_content(self, size: int) -> Content:
         """Format 1 has no checksum, so the delivered events are written again to get one."""
-        content = await self._render(self._link.delivered)
+        content = await self._render(self._context.delivered)
         self._partial.unlink()
-        recorded_size, columns = self._link.tree.get(SinkKey.FORMAT_1_FILE, list) or (0, [])
+        recorded_size, columns = self._context.tree.get(SinkKey.FORMAT_1_FILE, list) or (0, [])
         if recorded_size != size or await self._begins_with(content, size):
             return content
         # The size is reason enough to append to the file, but not to destroy it.
@@ -258,23 +265,24 @@ class SingleFile:
 
     async def _adopt_appended(self, content: Content) -> Content:
         """Count as delivered the events that follow `content` in the file already."""
-        link = self._link
-        while link.delivered < link.maybe_sent:
-            offset = link.delivered
-            events = await link.stream.read(offset, link.maybe_sent - offset)
+        context = self._context
+        while context.delivered < context.maybe_sent:
+            offset = context.delivered
+            events = await context.stream.read(offset, context.maybe_sent - offset)
             encodable = self._screen(offset, events)
             if not self._can_append(content, encodable):
                 break
             content, count = await asyncio.to_thread(self._match, content, encodable)
             self._record(content)
             if count < encodable.num_rows:
-                link.advance(encodable[OFFSET][count].as_py())
+                context.advance(encodable[OFFSET][count].as_py())
                 break
-            link.advance(offset + events.num_rows)
+            context.advance(offset + events.num_rows)
         return content
 
     def _match(self, content: Content, events: Table) -> tuple[Content, int]:
-        """Extend `content` over as many of the events as come next in the file, and count them."""
+        """Extend `content` over the events that come next in the file. Return it and their count.
+        """
         count = 0
         with self._path.open("r+b") as file:
             self._check_unchanged(file.fileno())
@@ -293,7 +301,9 @@ class SingleFile:
         return content, count
 
     def _is_same_json(self, line: bytes, record: bytes) -> bool:
-        """Small and large batches have different encoders, which spell some values differently."""
+        """Compare as JSON, because small and large batches use encoders that spell values
+        differently.
+        """
         if self._suffix in writers.CELLS or not line.endswith(b"\n"):
             return False
         try:
@@ -309,7 +319,7 @@ def _write_durably(file: BinaryIO, data: bytes) -> None:
 
 
 def _crc32(path: Path, size: int) -> int:
-    """The checksum of a file's first bytes."""
+    """Return the checksum of a file's first `size` bytes."""
     crc32 = 0
     with path.open("rb") as file:
         while data := file.read(min(size - file.tell(), _READ_BYTES)):

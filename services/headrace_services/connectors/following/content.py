@@ -1,4 +1,4 @@
-"""The bytes that were written to a file, whether or not it has been compressed since."""
+"""Reads the bytes that were written to a file, whether or not it has been compressed since."""
 
 import io
 import lzma
@@ -37,9 +37,9 @@ def _hash_ends(first: bytes, last: bytes) -> int:
 
 
 class LogContent:
-    """An open file, decompressed, and without the zero bytes that it may begin with.
+    """The content of an open file: decompressed, and without any leading zero bytes.
 
-    A writer without `O_APPEND` leaves such a hole when its log is truncated.
+    A writer without `O_APPEND` leaves such a hole of zeros when its log is truncated.
     """
 
     def __init__(self, handle: int) -> None:
@@ -49,6 +49,7 @@ class LogContent:
         self.hole = _hole(handle) if start.startswith(bytes(4)) else 0
 
     def blocks(self, start: int = 0, stop: int = 2**62) -> Iterator[bytes]:
+        """Yield the content from `start` to `stop`. Raises `InputError` for a damaged archive."""
         if not self.codec:
             yield from _stored_blocks(self.handle, self.hole + start, self.hole + stop)
             return
@@ -94,7 +95,7 @@ class LogContent:
         return so_far
 
     def sample(self, size: int) -> int:
-        """What `sample` gave for this content before it was compressed."""
+        """Return what the function `sample` returned for this content before it was compressed."""
         count = min(size, _SAMPLE_BYTES)
         return _hash_ends(self.read(0, count), self.read(size - count, count))
 
@@ -103,7 +104,7 @@ class LogContent:
         return all(block == theirs.read(len(block)) for block in self.blocks())
 
     def last_line(self, stop: int) -> bytes:
-        """The bytes between the last line break and `stop`."""
+        """Return the bytes between the last line break before `stop`, and `stop`."""
         count = 2**12
         while True:
             count = min(count, stop)
@@ -115,7 +116,7 @@ class LogContent:
             count *= 16
 
     def stream(self, prefix: bytes, stop: int) -> io.BufferedReader:
-        """`prefix`, and then the content up to `stop`."""
+        """Return a file object that reads `prefix`, and then the content up to `stop`."""
         return io.BufferedReader(_Prefixed(self, prefix, stop))
 
 
@@ -126,6 +127,7 @@ def _stored_blocks(handle: int, start: int, stop: int) -> Iterator[bytes]:
 
 
 def _hole(handle: int) -> int:
+    """Return how many zero bytes the file begins with."""
     size = 0
     with suppress(OSError):
         size = os.lseek(handle, 0, os.SEEK_DATA)
@@ -138,7 +140,7 @@ def _hole(handle: int) -> int:
 
 
 class _Blocks(io.RawIOBase):
-    """Blocks of bytes as a file."""
+    """A readable file object over an iterator of byte blocks."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks = blocks
@@ -162,6 +164,8 @@ class _Blocks(io.RawIOBase):
 
 
 class _Prefixed(_Blocks):
+    """A seekable file object over a prefix and then a file's content."""
+
     def __init__(self, content: LogContent, prefix: bytes, stop: int) -> None:
         self._content = content
         self._prefix = prefix

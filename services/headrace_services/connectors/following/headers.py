@@ -1,4 +1,4 @@
-"""Tells whether a CSV log goes on, after a rotation, with a record or with a header."""
+"""Decides whether a CSV log continues, after a rotation, with a record or with a header."""
 
 from typing import NamedTuple
 
@@ -7,16 +7,16 @@ from headrace_services.formats.jsonlines import BOM
 from headrace_services.formats.layout import Layout
 
 
-class Header(NamedTuple):
+class CsvHeader(NamedTuple):
     """The header of a CSV file, for judging the first line of the file that follows it."""
 
     layout: Layout
     text: bytes
-    """All that stands above the records."""
+    """All the bytes before the first record."""
     first_record: bytes
 
     def cells(self, data: bytes) -> list[str]:
-        """The cells of the first line, if it has one for each column."""
+        """Return the cells of the first line of `data`, or [] unless it has one for each column."""
         for _, cells in self.layout.grammar.records(data.removeprefix(BOM)):
             if isinstance(cells, str) or len(cells) != len(self.layout.names):
                 return []
@@ -24,7 +24,11 @@ class Header(NamedTuple):
         return []
 
     def is_record(self, cells: list[str]) -> bool:
-        """A record may hold a column's name as a value, and a new header may rename a column."""
+        """Return whether a line is more likely a record than a header.
+
+        This is a heuristic: a record may hold a column's name as a value, and a new header may
+        rename a column.
+        """
         if not cells:
             return False
         names = self.layout.names
@@ -35,7 +39,9 @@ class Header(NamedTuple):
         return not (are_mostly_names or is_any_in_place)
 
     def may_be_record(self, cells: list[str]) -> bool:
-        """Whether a line that is taken for a header has new names, and nothing rules out a record."""
+        """Return whether a presumed header has new names, and nothing rules out that it is a
+        record.
+        """
         names = self.layout.names
         if all(cell in names or not cell for cell in cells):
             return False

@@ -1,4 +1,4 @@
-"""The files that match a source's pattern, and those nearby that may be their rotations."""
+"""Lists the files that match a source's pattern, and nearby files that may be their rotations."""
 
 import fnmatch
 import glob
@@ -11,14 +11,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from headrace_services.connectors.following import names
-from headrace_services.connectors.following.marks import quiet_s
+from headrace_services.connectors.following.offsets import quiet_s
 
-Found = dict[str, os.stat_result]
+FileStats = dict[str, os.stat_result]
 _TRUSTED_AFTER_S = 2.0
-"""A folder's time is coarse, so a listing made this soon after a change may lack the next."""
+"""A folder's mtime is coarse, so a listing made this soon after a change is not cached."""
 
 
-def regular_files(paths: Iterable[str]) -> Found:
+def regular_files(paths: Iterable[str]) -> FileStats:
+    """Return the status of each of the paths that is a regular file."""
     found = {}
     for path in paths:
         with suppress(OSError):
@@ -53,7 +54,10 @@ class _Folder:
 
 
 class FolderListing:
-    """Looks for a log's rotations in its folder, in that one's subfolders, and in `olddir`."""
+    """A cached listing of the folders that a source reads.
+
+    A log's rotations are looked for in its folder, in that folder's subfolders, and in `olddir`.
+    """
 
     def __init__(self, url: str, olddir: str) -> None:
         self._pattern = str(Path(glob.escape(url), "*")) if Path(url).is_dir() else url
@@ -67,8 +71,8 @@ class FolderListing:
         """The source's path, if it names one file."""
         return None if glob.has_magic(self._pattern) else self._pattern
 
-    def matching(self) -> tuple[Found, set[str]]:
-        """The files that match, and the paths that match but may be left only as rotations."""
+    def matching(self) -> tuple[FileStats, set[str]]:
+        """Return the files that match, and the matching logs that may exist only as rotations."""
         if self.only_path:
             return regular_files([self.only_path]), {self.only_path}
         wider = self._pattern if self._pattern.endswith("*") else self._pattern + "*"
@@ -76,28 +80,28 @@ class FolderListing:
         paths = []
         logs = set()
         for path in glob.glob(wider, recursive=True):  # noqa: PTH207  # Path.glob takes hidden files.
-            home, own = os.path.split(path)
+            parent, own = os.path.split(path)
             if is_match(own):
                 paths.append(path)
                 continue
             name = names.parse(own)
             log = name.plain if name.is_ambiguous else name.log
             if is_match(log):
-                logs.add(str(Path(home, log)))
+                logs.add(str(Path(parent, log)))
         return regular_files(paths or [self._pattern]), logs
 
     def has_changed_since(self, time_ns: int) -> bool:
-        """Whether a file that matches may have been added or removed since then."""
-        home = Path(self._pattern).parent
-        if glob.has_magic(str(home)) or "**" in self._pattern:
+        """Return whether a matching file may have been added or removed since a time."""
+        parent = Path(self._pattern).parent
+        if glob.has_magic(str(parent)) or "**" in self._pattern:
             return True
         try:
-            return home.stat().st_mtime_ns > time_ns
+            return parent.stat().st_mtime_ns > time_ns
         except OSError:
             return True
 
     def refresh(self) -> None:
-        """Have folders that have changed listed again."""
+        """Begin a new listing, in which any folder that has changed is read again."""
         self._earlier = self._folders
         self._folders = {}
         self._around = {}
@@ -112,19 +116,19 @@ class FolderListing:
             self._folders[path] = folder if folder and is_current else _Folder(path)
         return self._folders[path]
 
-    def _near(self, home: str) -> list[_Folder]:
-        """The folder itself comes first."""
-        if home not in self._around:
-            paths = [home, *self._folder(home).subfolders]
+    def _near(self, parent: str) -> list[_Folder]:
+        """Return the folders in which to look for rotations, with `parent` itself first."""
+        if parent not in self._around:
+            paths = [parent, *self._folder(parent).subfolders]
             if self._olddir:
-                paths.append(os.path.normpath(Path(home, self._olddir)))
-            self._around[home] = [self._folder(path) for path in dict.fromkeys(paths)]
-        return self._around[home]
+                paths.append(os.path.normpath(Path(parent, self._olddir)))
+            self._around[parent] = [self._folder(path) for path in dict.fromkeys(paths)]
+        return self._around[parent]
 
     def rotations(self, log: str) -> set[str]:
-        """The paths that are named as the log's rotations, copies or compressed forms are."""
-        home, name = os.path.split(log)
-        own, *others = self._near(home)
+        """Return the paths that are named like rotations, copies or archives of a log."""
+        parent, name = os.path.split(log)
+        own, *others = self._near(parent)
         found = own.by_log.get(name, set()) - {log}
         for folder in others:
             if name not in folder.paths:  # Otherwise they are that file's.
@@ -135,11 +139,12 @@ class FolderListing:
         return found
 
     def with_stem(self, log: str) -> set[str]:
-        """The paths in the log's folder whose names begin as the log's does."""
-        home, name = os.path.split(log)
+        """Return the paths in the log's folder that begin with its name, up to the first dot."""
+        parent, name = os.path.split(log)
         stem = name.partition(".")[0]
-        return {path for other, path in self._folder(home).paths.items() if other.startswith(stem)}
+        return {path for other, path in self._folder(parent).paths.items() if other.startswith(stem)}
 
     def with_inode(self, log: str, inode: int) -> set[str]:
+        """Return the paths near the log that have an inode."""
         folders = self._near(os.path.split(log)[0])
         return {folder.by_inode[inode] for folder in folders if inode in folder.by_inode}

@@ -1,4 +1,4 @@
-"""How log rotation names the files that it makes."""
+"""Parses the names that log rotation gives to files."""
 
 import re
 from functools import lru_cache
@@ -16,36 +16,36 @@ _STAMP_INSIDE = re.compile(rf"(?P<stem>.+?){_STAMP}(?P<extension>{_EXTENSION})")
 _SET_ASIDE = re.compile(r"(?P<log>.+)(?:\.tmp|\.bak|\.old|~)")
 
 
-class Name(NamedTuple):
-    """A file's name, read as that of a rotation."""
+class RotationName(NamedTuple):
+    """A file name, interpreted as the name of a rotation."""
 
     plain: str
     """The name without a compressor's suffix."""
     log: str
-    """The name of the log that it would be a rotation of."""
+    """The name of the log that the file would be a rotation of."""
     is_stamped: bool = False
-    """It has a rotation's number or date."""
+    """Whether the name has a rotation's number or date."""
     number: int | None = None
     is_ambiguous: bool = False
-    """It may as well be a file in its own right, as `app.1.log` and `sales-20260301.csv` may."""
+    """Whether the file may be no rotation at all, like `app.1.log` or `sales-20260301.csv`."""
 
 
 @lru_cache(2**16)
-def parse(name: str) -> Name:
+def parse(name: str) -> RotationName:
     plain = name
     if name.endswith(_READABLE + _UNREADABLE):
         plain = name.rpartition(".")[0]
     if match := _STAMP_LAST.fullmatch(plain):
         log = match["log"]
-        return Name(plain, log, True, _number(match), is_ambiguous="." not in log)
+        return RotationName(plain, log, True, _number(match), is_ambiguous="." not in log)
     if match := _STAMP_AFTER_EXTENSION.fullmatch(plain):
-        return Name(plain, match["log"], True, _number(match), is_ambiguous=True)
+        return RotationName(plain, match["log"], True, _number(match), is_ambiguous=True)
     if match := _STAMP_INSIDE.fullmatch(plain):
         log = match["stem"] + match["extension"]
-        return Name(plain, log, True, _number(match), is_ambiguous=True)
+        return RotationName(plain, log, True, _number(match), is_ambiguous=True)
     if match := _SET_ASIDE.fullmatch(plain):
-        return Name(plain, match["log"], is_ambiguous=True)
-    return Name(plain, plain, is_ambiguous=True)
+        return RotationName(plain, match["log"], is_ambiguous=True)
+    return RotationName(plain, plain, is_ambiguous=True)
 
 
 def _number(match: re.Match[str]) -> int | None:
@@ -53,7 +53,7 @@ def _number(match: re.Match[str]) -> int | None:
 
 
 def format_suffix(name: str) -> str:
-    """The suffix that tells a file's format: `.csv` for `app.csv.2.gz`."""
+    """Return the suffix that shows a file's format, such as `.csv` for `app.csv.2.gz`."""
     parsed = parse(name)
     suffixes = (Path(text.lower()).suffix for text in (parsed.plain, parsed.log))
     return next((suffix for suffix in suffixes if suffix in _FORMATS), "")

@@ -10,9 +10,9 @@ _NUMBER = re.compile("[0-9]+")
 
 
 def targets_between(earlier: str, later: str) -> list[str] | None:
-    """The paths that are numbered or dated between two targets of a link, compressed or not.
+    """Return the paths, compressed or not, that are numbered or dated between two link targets.
 
-    Gives None if the two differ in more than their numbers, so that their order is unknown.
+    Returns None if the targets differ in more than their numbers, so that their order is unknown.
     """
     shape, first = _split(earlier)
     later_shape, last = _split(later)
@@ -28,6 +28,6 @@ def targets_between(earlier: str, later: str) -> list[str] | None:
 
 
 def _split(path: str) -> tuple[list[str], list[int]]:
-    """The text between a path's numbers, and the numbers."""
+    """Return the texts between a path's numbers, and the numbers."""
     plain = str(Path(path).with_name(names.parse(Path(path).name).plain))
     return _NUMBER.split(plain), [int(number) for number in _NUMBER.findall(plain)]
