@@ -197,7 +197,7 @@ def test_a_server_that_is_killed_writes_each_event_once(shell, name):
     assert numbers(*sorted((shell.folder / "sink").iterdir())) == list(range(27_000))
 
 
-def test_a_link_and_a_mode_outlast_a_rewrite_and_a_removed_file_comes_back(tmp_path):
+def test_a_symlink_and_a_mode_outlast_a_rewrite_and_a_removed_file_comes_back(tmp_path):
     site, real = Site(tmp_path, "link.json"), tmp_path / "real"
     (tmp_path / "link.json").symlink_to(real)
     site.deliver(numbered(0))

@@ -16,11 +16,13 @@ from support.shell import EXAMPLES, wait_until
 from support.world import document, read_lines
 
 
-def tied(shell, url, way, composition=""):
+def bound_server(shell, url, direction, composition=""):
     (shell.folder / "logs").mkdir(exist_ok=True)
     shell.write("headrace.toml", f'[connectors.far]\nurl = "{url}"')
     server = Server(shell).start()
-    server.submit(document(composition, more=f'<streams><stream name="s" {way}="far"/></streams>'))
+    server.submit(
+        document(composition, more=f'<streams><stream name="s" {direction}="far"/></streams>')
+    )
     return server
 
 
@@ -43,7 +45,7 @@ def numbers(server, at_least):
 @pytest.mark.parametrize("pattern", ["logs/app.log", "logs/app.log*", "logs"])
 @pytest.mark.parametrize("while_down", [False, True])
 def test_a_followed_file_survives_renames_truncation_and_half_a_line(shell, pattern, while_down):
-    server, log = tied(shell, pattern, "source"), shell.folder / "logs/app.log"
+    server, log = bound_server(shell, pattern, "source"), shell.folder / "logs/app.log"
     count = 0
 
     def then(upto, *steps):
@@ -81,7 +83,7 @@ def test_a_followed_file_survives_renames_truncation_and_half_a_line(shell, patt
 
 
 def test_a_file_that_was_rotated_twice_meanwhile_is_read_in_order(shell):
-    server, log = tied(shell, "logs/app.log", "source"), shell.folder / "logs/app.log"
+    server, log = bound_server(shell, "logs/app.log", "source"), shell.folder / "logs/app.log"
     add(log, lines(0))
     server.events("s", 1)
     server.process.kill()
@@ -95,7 +97,7 @@ def test_a_file_that_was_rotated_twice_meanwhile_is_read_in_order(shell):
 
 
 def test_a_folder_takes_each_format_and_a_bad_file_holds_up_no_other(shell):
-    server, folder = tied(shell, "logs/*", "source"), shell.folder / "logs"
+    server, folder = bound_server(shell, "logs/*", "source"), shell.folder / "logs"
     add(folder / "a.csv", 'Report\nn;note\n0;x\n1;"two\n')
     assert numbers(server, 1) == [0]
     add(folder / "a.csv", 'lines"\n2')
@@ -126,7 +128,9 @@ def delivered(server, count):
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.parquet"])
 def test_a_file_sink_holds_each_row_once_and_only_last_revisions(shell, name):
     stages = '<window time="t" size="1m" lateness="0s" idle="1h"><aggregate name="n">count(*)</aggregate></window>'
-    server = tied(shell, f"logs/{name}", "sink", f'<pipeline from="in" to="s">{stages}</pipeline>')
+    server = bound_server(
+        shell, f"logs/{name}", "sink", f'<pipeline from="in" to="s">{stages}</pipeline>'
+    )
     path = shell.folder / "logs" / name
     for count, minute in enumerate([0, 1, 2, 0, 3]):
         server.publish("in", [{"t": f"2026-03-01T00:0{minute}:00Z"}])
@@ -144,7 +148,7 @@ def test_a_file_sink_holds_each_row_once_and_only_last_revisions(shell, name):
 
 def test_a_sink_leaves_alone_a_file_that_it_did_not_write(shell):
     (shell.folder / "mine.csv").write_text("precious")
-    tied(shell, "mine.csv", "sink").publish("s", [{"n": 1}])
+    bound_server(shell, "mine.csv", "sink").publish("s", [{"n": 1}])
     wait_until(lambda: "did not write it" in shell("streams").stdout)
     assert (shell.folder / "mine.csv").read_text() == "precious"
 
@@ -227,7 +231,7 @@ def test_the_payments_example(shell):
 
 
 def test_a_folder_that_is_away_for_a_while_is_not_read_again(shell):
-    server, folder = tied(shell, "logs/*.jsonl", "source"), shell.folder / "logs"
+    server, folder = bound_server(shell, "logs/*.jsonl", "source"), shell.folder / "logs"
     add(folder / "a.jsonl", lines(0))
     server.events("s", 1)
     folder.rename(shell.folder / "away")

@@ -43,18 +43,18 @@ def test_what_retention_took_is_an_alert_and_is_listed_until_it_is_resolved(shel
     assert known in shell("streams").stdout
     wait_until(lambda: server.ok("GET", "/v1/alerts?name=headrace.source-gap")["alerts"])
     server.restart().settle()
-    tie = server.tie("in")
-    assert (tie["state"], tie["reason"], len(tie["gaps"])) == ("gap", None, 1)
-    assert shell("alerts", "resolve", tie["gaps"][0]["alert"]).returncode == 0
+    binding = server.tie("in")
+    assert (binding["state"], binding["reason"], len(binding["gaps"])) == ("gap", None, 1)
+    assert shell("alerts", "resolve", binding["gaps"][0]["alert"]).returncode == 0
     assert (server.tie("in")["state"], server.gaps("in")) == ("ok", [])
 
 
 def test_a_partition_that_format_1_never_read_is_read_from_0_or_is_a_gap(shell, kafka):
     """Format 1 has no offset for it, and began at the oldest message whatever the options said."""
 
-    def forget_offsets(ties):
-        as_format_1(ties)
-        ties.child(ConnectorBinding("in", "source", "far", "in").key).drop("position")
+    def forget_offsets(bindings):
+        as_format_1(bindings)
+        bindings.child(ConnectorBinding("in", "source", "far", "in").key).drop("position")
 
     kafka.prepare("in", 2)
     server = TiedServer(shell, far=(kafka.url, {"auto.offset.reset": "latest"}))

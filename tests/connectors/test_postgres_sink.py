@@ -229,7 +229,7 @@ def test_what_would_refuse_any_row_makes_the_sink_wait(db, tmp_path, grants, sai
     assert db.query("SELECT id FROM out") == [(1,)]
 
 
-def test_a_batch_that_passes_the_statement_timeout_is_halved(db, tmp_path):
+def test_a_batch_that_passes_the_statement_timeout_is_bisected(db, tmp_path):
     script(db, "CREATE TABLE out (n int PRIMARY KEY, slow text DEFAULT pg_sleep(0.02))")
     site = Site(tmp_path, f"{db.url}?statement_timeout=400")
     assert site.deliver(numbered(*range(25))) == []
@@ -364,7 +364,7 @@ def test_a_restored_backup_of_format_1_does_not_use_its_ids_again(db, tmp_path):
     assert db.query("SELECT n FROM out ORDER BY n") == [(0,), (1,), (2,)]
 
 
-def test_with_no_notes_a_batch_that_commits_just_before_a_crash_can_be_revised(
+def test_with_no_progress_table_a_batch_that_commits_just_before_a_crash_can_be_revised(
     db, tmp_path, monkeypatch
 ):
     async def crash(guard):
@@ -381,7 +381,7 @@ def test_with_no_notes_a_batch_that_commits_just_before_a_crash_can_be_revised(
     )
     site = Site(tmp_path, as_guest(db, "GRANT ALL ON out TO guest"), WINDOWS)
     site.deliver()
-    monkeypatch.setattr(RestoreGuard, "note_commit", crash)
+    monkeypatch.setattr(RestoreGuard, "record_commit", crash)
     site.deliver([reading(0, 1), reading(1, 1)], stream="in", emits=1)
     assert db.query("SELECT n::int, to_regclass('headrace_sinks') FROM out") == [(1, None)]
     assert site.deliver([reading(0, 1)], stream="in", emits=1, data="crashed") == []

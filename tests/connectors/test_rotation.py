@@ -120,7 +120,7 @@ async def test_each_line_comes_once_and_in_order_through_logrotate(follow, logs,
         await source.settle()
     writer.close()
     assert await source.numbers() == writer.numbers
-    assert (source.gaps, source.trouble) == ([], "")
+    assert (source.gaps, source.error) == ([], "")
 
 
 class Rotator:
@@ -215,7 +215,7 @@ async def test_any_order_of_writes_rotations_scans_and_crashes(follow, logs, see
         numbers.sort()
     assert [number for number in numbers if number != -1] == writer.numbers
     assert numbers.count(-1) == writer.banners
-    assert (source.gaps, source.trouble) == ([], "")
+    assert (source.gaps, source.error) == ([], "")
 
 
 def test_a_busy_log_through_logrotate_and_kills(shell):
@@ -327,10 +327,10 @@ async def test_a_writer_may_pause_in_mid_line_for_any_time(follow, logs):
     add(logs / "a.csv", "n\n1\n12")
     await source.settle(after_s=86_400)
     assert await source.numbers() == [1]
-    assert "a.csv has no line break" in source.trouble
+    assert "a.csv has no line break" in source.error
     add(logs / "a.csv", "34\n5")
     await source.settle(after_s=86_400)
-    assert (await source.numbers(), source.trouble) == ([1, 1234], "")
+    assert (await source.numbers(), source.error) == ([1, 1234], "")
     (logs / "a.csv").rename(logs / "a.csv.1")
     await source.settle(after_s=86_400)
     add(logs / "a.csv.1", "6\n7")
@@ -345,7 +345,7 @@ async def test_a_file_that_is_moved_into_place_needs_no_last_line_break(follow, 
     tick()
     (logs / "a.part").rename(logs / "a.csv")
     await source.settle(after_s=20)
-    assert (await source.numbers(), source.trouble) == ([1, 2], "")
+    assert (await source.numbers(), source.error) == ([1, 2], "")
 
 
 async def test_a_line_that_goes_on_after_it_was_taken_is_a_gap(follow, logs):
@@ -445,7 +445,7 @@ async def test_rotations_that_expire_raise_no_alarm(follow, logs):
 @pytest.mark.parametrize("url", ["logs/app.log", "logs"])
 @pytest.mark.parametrize("rotations", [0, 1, 2])
 async def test_offsets_of_format_1_go_on(follow, logs, url, rotations):
-    """That format has no marks for archives, and knows a file by a sample."""
+    """That format has no offsets for archives, and knows a file by a sample."""
     source, log = follow(url), logs / "app.log"
     add(log, lines(-1))
     logrotate(log, "create", "compress")
@@ -453,10 +453,10 @@ async def test_offsets_of_format_1_go_on(follow, logs, url, rotations):
     read = lines(*range(300)).encode()
     log.write_bytes(read)
     sample = xxhash.xxh32_intdigest(read[:1024] + read[-1024:])
-    mark = {"path": str(log), "inode": log.stat().st_ino, "size": len(read), "sample": sample}
-    mark |= {"offset": len(read), "has_grown": False}
+    offset = {"path": str(log), "inode": log.stat().st_ino, "size": len(read), "sample": sample}
+    offset |= {"offset": len(read), "has_grown": False}
     await source.start()
-    source.tree.child("files").set("0123456789abcdef", msgspec.Raw(msgspec.json.encode(mark)))
+    source.tree.child("files").set("0123456789abcdef", msgspec.Raw(msgspec.json.encode(offset)))
     await source.stop()
     for number in range(300, 300 + rotations):
         add(log, lines(number))
@@ -472,10 +472,10 @@ async def test_a_json_array_is_read_whole_under_any_name(follow, logs, name):
     source = follow()
     add(logs / name, '[\n{"n": 0},\n{"n": 1}\n]')
     await source.settle(after_s=20)
-    assert (await source.numbers(), source.trouble) == ([0, 1], "")
+    assert (await source.numbers(), source.error) == ([0, 1], "")
 
 
-async def test_a_rotation_that_is_compressed_before_it_is_read_keeps_its_place(follow, logs):
+async def test_a_rotation_that_is_compressed_before_it_is_read_keeps_its_order(follow, logs):
     source, log = follow(), logs / "app.log"
     add(log, lines(0))
     await source.settle()
@@ -487,7 +487,7 @@ async def test_a_rotation_that_is_compressed_before_it_is_read_keeps_its_place(f
     await source.start()
     source.engine.disk_is_low = lambda: True
     polling = asyncio.create_task(source.poll())
-    while not source.trouble:
+    while not source.error:
         await asyncio.sleep(0.01)
     polling.cancel()
     await asyncio.wait([polling])
@@ -566,7 +566,7 @@ async def test_a_log_that_comes_and_is_rotated_away_during_downtime_is_read(foll
         (["mon.txt", "tue.txt", "wed.txt"], [0, 1, 3], 1),
     ],
 )
-async def test_a_link_that_moves_on_twice_during_downtime(follow, logs, targets, numbers, gaps):
+async def test_a_symlink_that_moves_on_twice_during_downtime(follow, logs, targets, numbers, gaps):
     source, link = follow("logs/app.log"), logs / "app.log"
     add(logs / targets[0], lines(0))
     link.symlink_to(targets[0])
@@ -637,7 +637,7 @@ async def test_a_file_that_is_dropped_again_is_new(follow, logs, how):
     assert (await source.numbers(), source.gaps) == ([0, *expected], [])
 
 
-async def test_the_marks_of_vanished_files_are_bounded(follow, logs, monkeypatch):
+async def test_the_offsets_of_vanished_files_are_bounded(follow, logs, monkeypatch):
     monkeypatch.setattr("headrace_services.connectors.following.vanished.KEPT_MAX", 2)
     source = follow()
     for number in range(5):

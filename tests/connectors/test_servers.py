@@ -14,7 +14,7 @@ from support.world import document, read_lines
 ROUNDS, EACH = 5, 1500
 
 
-def tied(shell, url, streams, composition="", options="", more=""):
+def bound_server(shell, url, streams, composition="", options="", more=""):
     shell.write(
         "headrace.toml", f'[connectors.far]\nurl = "{url}"\noptions = {{ {options} }}\n{more}'
     )
@@ -23,7 +23,7 @@ def tied(shell, url, streams, composition="", options="", more=""):
     return server
 
 
-def tie(server):
+def binding(server):
     return server.ok("GET", "/v1/streams")["ties"][0]
 
 
@@ -43,8 +43,8 @@ def upset(turn, far, server):
 def test_a_source_loses_nothing_and_repeats_only_over_mqtt(shell, kind):
     with closing(kind()) as far:
         far.prepare("in")
-        server = tied(shell, far.url, '<stream name="in" source="far"/>')
-        wait_until(lambda: tie(server)["state"] == "ok")
+        server = bound_server(shell, far.url, '<stream name="in" source="far"/>')
+        wait_until(lambda: binding(server)["state"] == "ok")
         for turn in range(ROUNDS):
             far.send("in", [b'{"n": %d}' % n for n in range(turn * EACH, (turn + 1) * EACH)])
             upset(turn, far, server)
@@ -58,13 +58,13 @@ def test_a_source_loses_nothing_and_repeats_only_over_mqtt(shell, kind):
 def test_a_sink_loses_nothing(shell, kind):
     with closing(kind()) as far:
         kind is Postgres or far.prepare("out")
-        server = tied(shell, far.url, '<stream name="out" sink="far"/>')
+        server = bound_server(shell, far.url, '<stream name="out" sink="far"/>')
         for turn in range(ROUNDS):
             server.publish("out", [{"n": n} for n in range(turn * EACH, (turn + 1) * EACH)])
             if kind is Mosquitto:  # What it takes between its saving and its death is its own loss.
                 far.kill = lambda: (far.process.terminate(), far.process.wait())
             upset(turn, far, server)
-        wait_until(lambda: tie(server)["behind"] == 0, 90)
+        wait_until(lambda: binding(server)["behind"] == 0, 90)
         numbers = (
             [n for (n,) in far.query("SELECT n FROM out")]
             if kind is Postgres
@@ -81,8 +81,8 @@ def test_a_sink_loses_nothing(shell, kind):
 def test_a_message_is_an_object_an_array_or_a_bare_value(shell, kind, pattern, topic):
     with closing(kind()) as far:
         far.prepare(pattern, **({"retention": "workqueue"} if kind is Nats else {}))
-        server = tied(shell, far.url, f'<stream name="in" source="far" topic="{pattern}"/>')
-        wait_until(lambda: tie(server)["state"] == "ok")
+        server = bound_server(shell, far.url, f'<stream name="in" source="far" topic="{pattern}"/>')
+        wait_until(lambda: binding(server)["state"] == "ok")
         far.send(topic, [b'{\n "value": 1\n}', b"21.5", b"ON?", b"", b'[{"value": 3}, {}]'])
         assert server.events("in", 4) == [
             {"_topic": topic, "value": value} for value in (1, 21.5, 3, None)
@@ -98,7 +98,9 @@ def test_in_postgresql_a_revision_is_an_upsert_and_a_retraction_a_delete(shell):
         stages = """<window time="t" size="1m" by="k" lateness="0s"><aggregate name="n">sum(v)</aggregate></window>
             <filter where="n &lt; 10"/><emit to="copy"/>"""
         streams = '<stream name="out" sink="far" table="odd &quot;name"/><stream name="copy" sink="far" table="public.mine"/>'
-        server = tied(shell, far.url, streams, f'<pipeline from="in" to="out">{stages}</pipeline>')
+        server = bound_server(
+            shell, far.url, streams, f'<pipeline from="in" to="out">{stages}</pipeline>'
+        )
 
         def publish(minute, **values):
             server.publish(
@@ -147,7 +149,7 @@ def test_a_run_follows_a_source_until_it_is_stopped_and_goes_on_from_there(shell
 
 def test_a_connector_that_fails_says_why_until_it_is_untied(shell):
     with closing(Nats()) as far:
-        server = tied(shell, far.url, '<stream name="in" source="far"/>')
+        server = bound_server(shell, far.url, '<stream name="in" source="far"/>')
         wait_until(lambda: "no JetStream stream has the subject 'in'" in shell("streams").stdout)
         shell("untie", "in")
         assert server.restart().ok("GET", "/v1/streams")["ties"] == []
@@ -183,12 +185,12 @@ def test_a_declared_value_takes_plain_text_and_a_retained_message_comes_once(she
     with closing(Mosquitto()) as far:
         far.send("t/a", [b"ON"], retain=True)
         stream = '<stream name="in" source="far" topic="t/+"><field name="value" type="string"/></stream>'
-        server = tied(shell, far.url, stream, options='protocol = 3, client_id = "me"')
+        server = bound_server(shell, far.url, stream, options='protocol = 3, client_id = "me"')
         server.events("in", 1)
         server.process.terminate()
         server.process.wait()
         server.start()
-        wait_until(lambda: tie(server)["state"] == "ok")
+        wait_until(lambda: binding(server)["state"] == "ok")
         far.send("t/a", [b"OFF"])
         assert [event["value"] for event in server.events("in", 2)] == ["ON", "OFF"]
         second = document("", more='<streams><stream name="b" source="far"/></streams>')
@@ -200,7 +202,7 @@ def test_nats_with_large_messages_one_consumer_and_a_stream_that_is_updated(shel
         far.prepare("s.a", max_consumers=1)
         for _ in range(4):
             far.send("s.a", [b'{"t": "%b"}' % (b"x" * 500_000)] * 50)
-        server = tied(shell, far.url, '<stream name="in" source="far" topic="s.a"/>')
+        server = bound_server(shell, far.url, '<stream name="in" source="far" topic="s.a"/>')
         wait_until(lambda: server.ok("GET", "/v1/streams/in")["events"] == 200)
         assert "failing" not in server.log.read_text()
         far.restart()
@@ -216,7 +218,7 @@ def test_nats_with_large_messages_one_consumer_and_a_stream_that_is_updated(shel
         server.submit(
             document("", more='<streams><stream name="in" source="far" topic="s.*"/></streams>')
         )
-        wait_until(lambda: "spans the streams" in (tie(server)["reason"] or ""))
+        wait_until(lambda: "spans the streams" in (binding(server)["reason"] or ""))
 
 
 def test_no_table_of_a_user_s_holds_the_sink_up(shell):
@@ -229,7 +231,7 @@ def test_no_table_of_a_user_s_holds_the_sink_up(shell):
             "CREATE TRIGGER no BEFORE INSERT ON out FOR EACH ROW WHEN (new.v = 13) EXECUTE FUNCTION no()",
         ):  # fmt: skip
             far.query(sql)
-        server = tied(shell, far.url, '<stream name="out" sink="far"/>')
+        server = bound_server(shell, far.url, '<stream name="out" sink="far"/>')
         server.publish(
             "out",
             [
@@ -237,7 +239,7 @@ def test_no_table_of_a_user_s_holds_the_sink_up(shell):
                 for n, v, k in ((1, 1, 1), (2, 1, 9), (3, 13, 1), (1, 2, 1))
             ],
         )
-        wait_until(lambda: tie(server)["behind"] == 0)
+        wait_until(lambda: binding(server)["behind"] == 0)
         assert far.query("SELECT id, v FROM out") == [(1, 2)]
         assert [letter["record"]["id"] for letter in server("GET", "/v1/dead-letters").lines] == [
             2,
@@ -247,7 +249,7 @@ def test_no_table_of_a_user_s_holds_the_sink_up(shell):
 
 def test_a_source_that_fails_is_an_alert(shell):
     with closing(Mosquitto()) as far:
-        server = tied(
+        server = bound_server(
             shell, far.url, '<stream name="in" source="far"/>', more='[alerts]\nafter = "1s"'
         )
     wait_until(lambda: server.ok("GET", "/v1/alerts?name=headrace.connector-failing")["alerts"])

@@ -37,6 +37,8 @@ def certificates(folder):
 
 
 class _Daemon:
+    """A real server that runs as a child process of the test."""
+
     scheme = program = ""
     env = {}
     user = "nobody" if os.geteuid() == 0 else None  # Neither PostgreSQL nor Mosquitto stays root.
@@ -85,6 +87,8 @@ class _Daemon:
 
 
 class _MessageServer(_Daemon):
+    """A message server that a test can publish to and read from, with or without TLS."""
+
     secure_scheme = ""
 
     def __init__(self, settings="", tls=None):
@@ -115,6 +119,8 @@ class _MessageServer(_Daemon):
 
 
 class Mosquitto(_MessageServer):
+    """An MQTT server."""
+
     scheme, program = "mqtt", "mosquitto"
     secure_scheme = "mqtts"
 
@@ -171,6 +177,8 @@ class Mosquitto(_MessageServer):
 
 
 class Nats(_MessageServer):
+    """A NATS server with JetStream."""
+
     scheme, program = "nats", "nats-server"
     secure_scheme = "tls"
 
@@ -306,6 +314,8 @@ class Kafka:
 
 
 class Postgres(_Daemon):
+    """A PostgreSQL server."""
+
     scheme, program = "postgresql", "postgres"
 
     def arguments(self):
@@ -346,6 +356,8 @@ class Postgres(_Daemon):
 
 
 class Minio(_Daemon):
+    """An S3-compatible object store."""
+
     scheme, program = "http", "minio"
     # Neither it nor the AWS library may look for anything beyond this machine.
     env = {

@@ -34,11 +34,13 @@ class Clock:
 
 
 class Source:
+    """A file source that a test polls, stops and restores."""
+
     def __init__(self, folder, url, clock, **options):
         self._folder, self._clock = folder, clock
         self._connector = Connector(ConnectorConfig(url, options), folder)
         self._stack = None
-        self.trouble = ""
+        self.error = ""
         self.restored_at = None
 
     async def start(self):
@@ -48,11 +50,11 @@ class Source:
         tasks = await self._stack.enter_async_context(task_group())
         stream_writer = StreamWriter(engine, "s", await engine.load_tree("fields"), tasks)
         self.tree = await engine.load_tree("source")
-        self._link = SourceLink(
+        self._context = SourceLink(
             engine, "s", self._connector, "s", self.tree, "", stream_writer, False
         )
-        self._link.restored_at = self.restored_at
-        self._link.report = lambda trouble: setattr(self, "trouble", trouble)
+        self._context.restored_at = self.restored_at
+        self._context.report = lambda error: setattr(self, "error", error)
         self._follower = None
 
     async def stop(self):
@@ -67,7 +69,7 @@ class Source:
         """Poll once, when the files have aged that much more."""
         if not self._stack:
             await self.start()
-        self._follower = self._follower or Follower(self._link)
+        self._follower = self._follower or Follower(self._context)
         self._clock.ahead_s = after_s or 0.0
         await self._follower.poll()
 

@@ -22,7 +22,7 @@ from headrace_dscl.errors import InvalidError
 from headrace_engine.storage.keys import SourceKey
 from headrace_services.connectors.following.listing import FolderListing
 from headrace_services.connectors.following.losses import missed_by_restore
-from headrace_services.connectors.following.offsets import Gap, TrackedFile, FileOffset, version
+from headrace_services.connectors.following.offsets import FileOffset, Gap, TrackedFile, version
 from headrace_services.connectors.following.reading import ReadPass, ReadStep
 from headrace_services.connectors.following.tracker import OPEN_MAX, FileTracker
 from headrace_services.connectors.link import ConnectorError
@@ -43,8 +43,7 @@ class InitialScan(msgspec.Struct, frozen=True):
 
 
 class Follower:
-    """Polls a source's files. It scans and reads on its own thread, and commits on the event loop.
-    """
+    """Polls a source's files. It scans and reads on its own thread, and commits on the event loop."""
 
     def __init__(self, context: SourceLink) -> None:
         self._context = context
@@ -61,7 +60,11 @@ class Follower:
         self._listing = FolderListing(context.url, olddir)
         self._tracker = FileTracker(
             self._listing,
-            {key: offset for key in self._offsets.values if (offset := self._offsets.get(key, FileOffset))},
+            {
+                key: offset
+                for key in self._offsets.values
+                if (offset := self._offsets.get(key, FileOffset))
+            },
             self._initial_scan.began_ns,
             is_first=self._initial_scan is not stored_scan,
         )
@@ -122,7 +125,11 @@ class Follower:
 
     def _report_gap(self, gap: Gap) -> None:
         self._context.report_gap(
-            gap.where, gap.description, file=gap.file, offset=gap.offset, unread_bytes=gap.unread_bytes
+            gap.where,
+            gap.description,
+            file=gap.file,
+            offset=gap.offset,
+            unread_bytes=gap.unread_bytes,
         )
 
     def _account_for_restore(self) -> None:
@@ -135,7 +142,9 @@ class Follower:
         began_ns = stored_scan.began_ns if stored_scan else 0
         description = missed_by_restore(self._listing, began_ns, list(offsets.values()), gone)
         if description:
-            context.report_gap(f"restore at {context.restored_at}", description, files_gone=len(gone))
+            context.report_gap(
+                f"restore at {context.restored_at}", description, files_gone=len(gone)
+            )
         self._initial_scan = replace(self._initial_scan, restored_at=context.restored_at)
 
     def _store_offsets(self) -> None:
@@ -196,6 +205,7 @@ class Follower:
 
     async def _commit(self, file: TrackedFile, step: ReadStep) -> None:
         """Commit a step's records, offsets and gap together."""
+
         def advance_offsets(_: object = None) -> None:
             for moved, offset in step.offsets.items():
                 moved.offset = offset
@@ -210,7 +220,9 @@ class Follower:
         unit = "record" if reader.unit == "record" else "byte"
         where = f"{file.name} from {unit} {file.offset.position}, "
         await self._context.wait_for_disk_space()
-        await self._context.stream_writer.publish_read(reader, chunk.content, where, advance_offsets)
+        await self._context.stream_writer.publish_read(
+            reader, chunk.content, where, advance_offsets
+        )
 
     def close(self) -> None:
         self._thread.submit(self._tracker.close)

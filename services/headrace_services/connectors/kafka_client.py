@@ -47,7 +47,9 @@ def settings(context: Link, defaults: dict[str, Any]) -> dict[str, Any]:
 class Connection(Generic[Client]):
     """A consumer or a producer, with a thread on which its blocking calls run in order."""
 
-    def __init__(self, client_class: Callable[[dict[str, Any]], Client], config: dict[str, Any]) -> None:
+    def __init__(
+        self, client_class: Callable[[dict[str, Any]], Client], config: dict[str, Any]
+    ) -> None:
         errors: list[KafkaError] = []
 
         def remember_error(error: KafkaError) -> None:

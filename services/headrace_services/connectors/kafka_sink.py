@@ -70,8 +70,7 @@ def _deliver(producer: Producer, topic: str, records: list[_Record]) -> dict[int
 
 
 def _send(producer: Producer, topic: str, records: list[_Record]) -> dict[int, KafkaError]:
-    """Produce the records once, wait for their acknowledgements, and return the errors by offset.
-    """
+    """Produce the records once, wait for their acknowledgements, and return the errors by offset."""
     errors: dict[int, KafkaError] = {}
 
     def on_delivery(offset: int, error: KafkaError | None, message: object) -> None:

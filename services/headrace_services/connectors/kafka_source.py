@@ -189,7 +189,11 @@ def _reconcile(
         starts = {}
         for partition in sorted(oldest):
             starts[partition], finding = _resume_at(
-                offsets.get(partition, 0), oldest[partition], ends[partition], partition in refused, is_same
+                offsets.get(partition, 0),
+                oldest[partition],
+                ends[partition],
+                partition in refused,
+                is_same,
             )
             if finding and earlier is None and partition not in offsets:
                 # Format 1 has no offset for a partition from which it has read nothing.
@@ -245,7 +249,10 @@ async def _consume(
     stored = _stored_offsets(context)
 
     def as_partitions() -> list[TopicPartition]:
-        return [TopicPartition(context.target, partition, offset) for partition, offset in stored.items()]
+        return [
+            TopicPartition(context.target, partition, offset)
+            for partition, offset in stored.items()
+        ]
 
     await connection.call(consumer.assign, as_partitions())
     context.report("")

@@ -49,7 +49,12 @@ class Kind(NamedTuple):
 
 _MQTT = Kind("mqtt_sink", source="mqtt_source", sink="mqtt_sink", extra="mqtt", library="paho")
 _NATS = Kind(
-    "nats_sink", source="nats_source", sink="nats_sink", extra="nats", library="nats", has_release=True
+    "nats_sink",
+    source="nats_source",
+    sink="nats_sink",
+    extra="nats",
+    library="nats",
+    has_release=True,
 )
 _KAFKA = Kind(
     "kafka_sink", source="kafka_source", sink="kafka_sink", extra="kafka", library="confluent_kafka"

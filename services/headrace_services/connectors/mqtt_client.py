@@ -71,7 +71,7 @@ class Connection:
 
     @property
     def is_full(self) -> bool:
-        """Whether reading is paused, even of acknowledgements, until `take` empties the buffer."""
+        """Whether reading is paused, even of acknowledgements, until `take` makes room."""
         return len(self.messages) >= _BUFFERED_MAX
 
     def start(self) -> None:
@@ -179,7 +179,9 @@ class Connection:
 
 
 @asynccontextmanager
-async def connected(context: Link, client_id: str, is_persistent: bool) -> AsyncIterator[Connection]:
+async def connected(
+    context: Link, client_id: str, is_persistent: bool
+) -> AsyncIterator[Connection]:
     """Connect for the block. With `is_persistent`, the server keeps the session afterwards."""
     url = urlsplit(context.url)
     connection = Connection(context, client_id, is_persistent)

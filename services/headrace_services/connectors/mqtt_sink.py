@@ -139,7 +139,9 @@ class _Publisher:
             await self._context.engine.journal.durable()
             encodable, left_out = screen(table, takes_any_decimal=False)
             offsets = [ahead + row for row in range(table.num_rows) if row not in left_out]
-            for later, payload in zip(offsets, await self._context.messages(encodable), strict=True):
+            for later, payload in zip(
+                offsets, await self._context.messages(encodable), strict=True
+            ):
                 if len(payload) >= size:
                     continue
                 if not await self._send({later: payload}):

@@ -42,7 +42,9 @@ def _fingerprint(message: paho.MQTTMessage) -> tuple[int, int]:
 
 async def source(context: SourceLink) -> None:
     """Store the messages of the topic, and acknowledge them."""
-    client_id = str(context.options.get("client_id", context.name)).replace("{stream}", context.stream.name)
+    client_id = str(context.options.get("client_id", context.name)).replace(
+        "{stream}", context.stream.name
+    )
     subscriber = _Subscriber(context, client_id)
     async with connected(context, client_id, is_persistent=True) as connection:
         await subscriber.subscribe(connection)
@@ -93,7 +95,10 @@ class _Subscriber:
     def _report_gap(self, description: str, where: str = "") -> None:
         where = where or format_time(self._context.engine.now())
         self._context.report_gap(
-            f"{self._client_id}: {where}", description, client_id=self._client_id, topic=self._context.target
+            f"{self._client_id}: {where}",
+            description,
+            client_id=self._client_id,
+            topic=self._context.target,
         )
 
     def _check_session(self, is_resumed: bool) -> None:

@@ -42,7 +42,11 @@ async def connected(context: Link) -> AsyncIterator[tuple[Client, JetStreamConte
     try:
         # To this library, zero attempts would mean unlimited attempts.
         await client.connect(
-            servers, allow_reconnect=False, max_reconnect_attempts=1, error_cb=remember_error, **options
+            servers,
+            allow_reconnect=False,
+            max_reconnect_attempts=1,
+            error_cb=remember_error,
+            **options,
         )
         was_connected = True
         yield client, client.jetstream(timeout=WAIT_S)

@@ -72,14 +72,12 @@ class Position:
 
     @property
     def is_contiguous(self) -> bool:
-        """Whether the subject's sequences are consecutive, so that a skipped one is a lost message.
-        """
+        """Whether the subject's sequences are consecutive, so that a skipped one is a lost message."""
         return not (self._is_shared or self._is_compacted)
 
     @property
     def start_time(self) -> datetime | None:
-        """The time to resume from after a `rewind`, when sequences are unreliable. Otherwise None.
-        """
+        """The time to resume from after a `rewind`, when sequences are unreliable. Otherwise None."""
         last_time = self.coverage.last_time
         if self.sequence or last_time is None:
             return None
@@ -131,7 +129,9 @@ class Position:
         if coverage:
             is_behind = any(_is_ahead(consumer, coverage, sequence) for consumer in consumers)
         else:
-            is_behind = is_old_backup and any(_has_passed(consumer, sequence) for consumer in consumers)
+            is_behind = is_old_backup and any(
+                _has_passed(consumer, sequence) for consumer in consumers
+            )
         self.sequence = sequence
         self.coverage = coverage or Coverage(sequence)
         self._has_unknown_start = coverage is None and sequence == 0
@@ -157,16 +157,12 @@ class Position:
             self.check_retention(state, through)
 
     def _lost_interest(self, state: api.StreamState, consumers: list[api.ConsumerInfo]) -> bool:
-        """Return whether a stream with interest retention got messages while it had no consumer of
-        ours.
-        """
+        """Return whether a stream with interest retention got messages without our consumer."""
         is_by_interest = self._config.retention == api.RetentionPolicy.INTEREST
         return is_by_interest and not consumers and state.last_seq > self.coverage.through
 
     def rewind(self, state: api.StreamState) -> None:
-        """Report that the server has lost delivered messages and reuses their sequences, and go
-        back.
-        """
+        """Go back and report a gap, as the server has lost messages and reuses their sequences."""
         last_time = self.coverage.last_time
         onward = "from its start" if last_time is None else "from the time of the last one stored"
         self._report_gap(
@@ -231,7 +227,9 @@ class Position:
                 f"dropped {missing:,} of the messages {first} to {self.sequence - 1} "
                 "before they were read"
             )
-            self._report_gap(description, first, first=first, last=self.sequence - 1, missing=missing)
+            self._report_gap(
+                description, first, first=first, last=self.sequence - 1, missing=missing
+            )
         coverage.through = self.sequence
         coverage.as_of = coverage.last_time
 
@@ -247,7 +245,10 @@ class Position:
     def _report_gap(self, description: str, sequence: int, **facts: int) -> None:
         name = self._config.name
         self._context.report_gap(
-            f"{self._stream_identity} at {sequence}", f"the NATS stream {name!r} {description}", stream=name, **facts
+            f"{self._stream_identity} at {sequence}",
+            f"the NATS stream {name!r} {description}",
+            stream=name,
+            **facts,
         )
 
 

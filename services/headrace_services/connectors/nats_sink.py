@@ -37,7 +37,8 @@ async def sink(context: SinkLink) -> None:
             reasons: dict[int, str | None] = {}
             for offsets in _groups(payloads):
                 sending = (
-                    _publish(context, jetstream, limits, offset, payloads[offset]) for offset in offsets
+                    _publish(context, jetstream, limits, offset, payloads[offset])
+                    for offset in offsets
                 )
                 outcomes = await asyncio.gather(*sending, return_exceptions=True)
                 for offset, outcome in zip(offsets, outcomes, strict=True):

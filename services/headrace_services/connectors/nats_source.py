@@ -51,7 +51,9 @@ async def release(context: SourceLink) -> None:
             await _delete(jetstream, await _our_consumers(context, jetstream, stream))
 
 
-async def _our_consumers(context: Link, jetstream: JetStreamContext, stream: str) -> list[api.ConsumerInfo]:
+async def _our_consumers(
+    context: Link, jetstream: JetStreamContext, stream: str
+) -> list[api.ConsumerInfo]:
     found: list[api.ConsumerInfo] = []
     while page := await jetstream.consumers_info(stream, offset=len(found)):
         found += page
@@ -81,7 +83,7 @@ class _Consumer:
     ) -> None:
         self._context = context
         self._client = client
-        self._jet = jetstream
+        self._jetstream = jetstream
         self._position = position
         self._stream = info.config.name or ""
         self._retention = info.config.retention
@@ -116,10 +118,10 @@ class _Consumer:
         # A stream may allow only one consumer, so the old ones go first. But a stream with interest
         # retention drops its messages while it has no consumer, so there they go last.
         if self._retention != api.RetentionPolicy.INTEREST:
-            await _delete(self._jet, old)
-        await self._jet.add_consumer(self._stream, config)
+            await _delete(self._jetstream, old)
+        await self._jetstream.add_consumer(self._stream, config)
         if self._retention == api.RetentionPolicy.INTEREST:
-            await _delete(self._jet, old)
+            await _delete(self._jetstream, old)
 
     async def read(self) -> None:
         """Pull and store messages without end, with up to two pulls outstanding."""
@@ -160,8 +162,8 @@ class _Consumer:
         """Check that no messages arrive because there are none, and look for a gap meanwhile."""
         position = self._position
         asked_at = self._context.engine.now()
-        state = (await self._jet.stream_info(self._stream)).state
-        info = await self._jet.consumer_info(self._stream, self._name)
+        state = (await self._jetstream.stream_info(self._stream)).state
+        info = await self._jetstream.consumer_info(self._stream, self._name)
         delivered = info.delivered.consumer_seq if info.delivered else 0
         if not (info.num_waiting or arrived):
             raise ConnectorError("the server has dropped the request for messages")
@@ -186,7 +188,7 @@ class _Consumer:
             raise ConnectorError("a message went missing on its way, and is being fetched again")
         repeats = bisect_right(batch, position.sequence, key=stream_sequence)
         if repeats and position.is_newer(batch[repeats - 1]):
-            position.rewind((await self._jet.stream_info(self._stream)).state)
+            position.rewind((await self._jetstream.stream_info(self._stream)).state)
             position.save()
             raise ConnectorError("the stream has lost its end, and is being read from there")
         new = batch[repeats:]
@@ -222,7 +224,7 @@ class _Consumer:
         had_backlog = bool(self._previous and self._previous.metadata.num_pending)
         if len(batch) == 1 and not (had_backlog or batch[0].metadata.num_pending):
             return
-        state = (await self._jet.stream_info(self._stream)).state
+        state = (await self._jetstream.stream_info(self._stream)).state
         holes = []
         after = through
         for message in batch:

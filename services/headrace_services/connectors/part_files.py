@@ -28,8 +28,7 @@ _PART_S = 5.0
 
 
 async def write_parts(context: SinkLink, pattern: Path) -> None:
-    """Write the stream's events to parts without end. The `*` in `pattern` stands for the number.
-    """
+    """Write the stream's events to parts without end. The `*` in `pattern` stands for the number."""
     suffix = pattern.suffix.lower()
     while await context.stream.has(context.delivered, Scope()):
         start = context.delivered
@@ -66,7 +65,9 @@ async def _read(context: SinkLink, start: int, stop: int, suffix: str) -> list[T
 def _refuse_empty(context: SinkLink, batches: list[Table]) -> None:
     for events in batches:
         for offset in events[OFFSET].to_pylist():
-            context.refuse(offset, b"{}", "it has no fields, and a part without columns has no rows")
+            context.refuse(
+                offset, b"{}", "it has no fields, and a part without columns has no rows"
+            )
 
 
 def _paths(pattern: Path, offset: int) -> tuple[list[Path], Path]:

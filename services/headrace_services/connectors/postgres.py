@@ -32,7 +32,12 @@ from headrace_services.connectors.postgres_errors import (
     savepoint,
 )
 from headrace_services.connectors.postgres_restore import ALWAYS, RestoreGuard
-from headrace_services.connectors.postgres_statements import ROW_TIME, ROW_TIME_SQL, START, Statements
+from headrace_services.connectors.postgres_statements import (
+    ROW_TIME,
+    ROW_TIME_SQL,
+    START,
+    Statements,
+)
 from headrace_services.connectors.postgres_table import ID, STATEMENT_TIMEOUT, TargetTable
 from headrace_services.connectors.sink_link import OFFSET, SinkLink, row_ids
 
@@ -162,8 +167,7 @@ class _Writer:
     # Writing
 
     async def _write_or_bisect(self, rows: Table, written: list[str]) -> None:
-        """Write rows, and isolate any that fail. `written` names the columns that an update sets.
-        """
+        """Write rows, and isolate any that fail. `written` names the columns that an update sets."""
         table = self._table
         columns_before = table.columns
         try:
@@ -176,7 +180,9 @@ class _Writer:
                 for start in range(0, rows.num_rows, size):
                     await self._write_or_bisect(rows[start : start + size], written)
             elif isinstance(error, RowError):
-                fixed = [why for name, why in table.fixed_types.items() if name in _filled_columns(rows)]
+                fixed = [
+                    why for name, why in table.fixed_types.items() if name in _filled_columns(rows)
+                ]
                 self._refused[rows[OFFSET][0].as_py()] = "; ".join([str(error), *fixed])
             else:
                 raise  # Fewer rows may beat a statement timeout, but one is not to blame for it.
@@ -201,8 +207,7 @@ class _Writer:
         return conflicts
 
     async def _evolve_schema(self, rows: Table) -> None:
-        """Add and widen columns. This rolls back with the rows, so a dead letter leaves no trace.
-        """
+        """Add and widen columns. This rolls back with the rows, so a dead letter leaves no trace."""
         table = self._table
         types = {name: rows[name].type for name in _filled_columns(rows)}
         await table.add_columns(types)
@@ -267,8 +272,7 @@ class _Writer:
         return conflicts
 
     async def _run(self, statements: Statements, queries: list[str], rows: Table) -> Any:
-        """Run the queries, and return the last result. Raises `RowError` if a row caused an error.
-        """
+        """Run the queries, and return the last result. Raises `RowError` if a row caused an error."""
         parameter = await self._context.engine.work_on(rows.nbytes, statements.parameter, rows)
         try:
             async with savepoint(self._db):
@@ -328,8 +332,7 @@ def _by_columns_so_far(rows: Table, known: list[str]) -> Iterator[tuple[Table, l
 
 
 def _keeps_latest_window(rows: Table, key: list[str]) -> bool:
-    """Return whether the rows are windows, and the table holds only the latest window of each key.
-    """
+    """Return whether the rows are windows, and the table holds only the latest window of each key."""
     is_windowed = IDENTITY in rows.column_names and START in _filled_columns(rows)
     return is_windowed and key != [ID] and START not in key
 

@@ -99,8 +99,7 @@ class RestoreGuard:
         context.tree.set(SinkKey.FOREIGN, self._foreign)
 
     async def _open_progress(self) -> str | None:
-        """Create the progress table if needed. Return its name, or None if the role cannot use it.
-        """
+        """Create the progress table if needed. Return its name, or None if the role cannot use it."""
         name = f"{self._table.schema}.{PROGRESS_TABLE}"
         try:
             async with savepoint(self._db):

@@ -178,8 +178,7 @@ class TargetTable:
         return self.columns[name].has_default or self._has_triggers
 
     def column_for(self, field: str) -> str | None:
-        """Return the column for a field, or None. In a managed table the column need not exist yet.
-        """
+        """Return the column for a field, or None. In a managed table the column need not exist yet."""
         if self.is_managed:
             return column_name(field)
         if field == ID:
@@ -206,8 +205,7 @@ class TargetTable:
         return None
 
     async def add_id(self) -> str | None:
-        """Add the column `ID`. Return None if that succeeds, or the reason why it cannot be added.
-        """
+        """Add the column `ID`. Return None if that succeeds, or the reason why it cannot be added."""
         if reason := await self._try_alter(f"ALTER TABLE {self.name} ADD {ID} text"):
             return reason
         # A unique index of a partitioned table would have to include the partition key.
@@ -228,8 +226,7 @@ class TargetTable:
         self.columns = {**self.columns, **added}
 
     def wider_type(self, name: str, values: Column) -> str | None:
-        """Return the type that a column needs to hold these values too, or None if it can already.
-        """
+        """Return the type that a column needs to hold these values too, or None if it can already."""
         current = self.columns[name].type.partition("(")[0]
         wanted = _sql_type(values.type)
         if current in (wanted, "jsonb", "text"):

@@ -201,8 +201,7 @@ class SingleFile:
         return kept
 
     def _replace(self, kept: Path | None) -> None:
-        """Move the partial file into place, after renaming the old file to `kept` if that is given.
-        """
+        """Move the partial file into place, after renaming the old file to `kept` if that is given."""
         self._check_unchanged(self._path)
         stamp = _Stamp.of(self._partial)
         if kept:
@@ -281,8 +280,7 @@ class SingleFile:
         return content
 
     def _match(self, content: Content, events: Table) -> tuple[Content, int]:
-        """Extend `content` over the events that come next in the file. Return it and their count.
-        """
+        """Extend `content` over the events that come next in the file. Return it and their count."""
         count = 0
         with self._path.open("r+b") as file:
             self._check_unchanged(file.fileno())

@@ -55,8 +55,7 @@ class IdPrefix(Struct, frozen=True):
 
 
 class _Listener(Condition):
-    """Calls a function whenever a stream changes, so that the function's writes join that commit.
-    """
+    """Calls a function whenever a stream changes, so that the function's writes join that commit."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         super().__init__()

@@ -142,7 +142,9 @@ class FolderListing:
         """Return the paths in the log's folder that begin with its name, up to the first dot."""
         parent, name = os.path.split(log)
         stem = name.partition(".")[0]
-        return {path for other, path in self._folder(parent).paths.items() if other.startswith(stem)}
+        return {
+            path for other, path in self._folder(parent).paths.items() if other.startswith(stem)
+        }
 
     def with_inode(self, log: str, inode: int) -> set[str]:
         """Return the paths near the log that have an inode."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from headrace_services.connectors.following.listing import FolderListing
-from headrace_services.connectors.following.offsets import TrackedFile, Gap, FileOffset
+from headrace_services.connectors.following.offsets import FileOffset, Gap, TrackedFile
 
 _OLDDIR_HINT = "if it is rotated to another folder, name that in the connector's options.olddir"
 _NAMED_MAX = 5
@@ -19,7 +19,9 @@ class LossCheck(NamedTuple):
     """Whether the source names this log and no other file."""
     was_down: bool
 
-    def gaps(self, lost: list[TrackedFile], kept: list[TrackedFile], new: list[TrackedFile]) -> list[Gap]:
+    def gaps(
+        self, lost: list[TrackedFile], kept: list[TrackedFile], new: list[TrackedFile]
+    ) -> list[Gap]:
         """Return the gaps, given the files that a plan has lost, kept and newly found."""
         rotations = [file for file in new if not (file.is_current or file.offset.is_skipped)]
         gaps = []
@@ -42,8 +44,7 @@ class LossCheck(NamedTuple):
         return [expired[-1].gap(reason)]
 
     def _reason(self, file: TrackedFile) -> str:
-        """Describe what may have been lost with a file, or return "" if there is no sign of a loss.
-        """
+        """Describe what may have been lost with a file, or return "" if there is no sign of a loss."""
         offset = file.offset
         is_replaced = file.is_current and self.is_there
         fate = "has been truncated or replaced" if is_replaced else "is gone"
@@ -69,7 +70,10 @@ def missed_by_restore(
 
     Returns "" if everything since the backup can be read again.
     """
-    if any(offset.path == listing.only_path and offset.size and not offset.is_whole for offset in offsets):
+    if any(
+        offset.path == listing.only_path and offset.size and not offset.is_whole
+        for offset in offsets
+    ):
         return ""  # One log is followed on from its offset, and `LossCheck` knows if that fails.
     gone = [offset for offset in gone if not offset.is_skipped]
     before_backup_ns = max([began_ns, *(offset.modified_ns for offset in offsets)])

@@ -18,6 +18,9 @@ from msgspec.structs import replace
 
 from headrace_services.connectors.following.content import LogContent, sample
 
+WRITING_S = 1.0
+"""A file that has changed more recently than this may be half written."""
+
 
 class FileOffset(msgspec.Struct, frozen=True):
     """A file's read position and fingerprint. Format 1 has only the fields up to `has_grown`."""

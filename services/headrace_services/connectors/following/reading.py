@@ -18,14 +18,14 @@ from headrace_services.connectors.following import names
 from headrace_services.connectors.following.content import LogContent, sample
 from headrace_services.connectors.following.headers import CsvHeader
 from headrace_services.connectors.following.offsets import (
-    TrackedFile,
-    Gap,
+    WRITING_S,
     FileOffset,
+    Gap,
+    TrackedFile,
     quiet_s,
     untouched_s,
     version,
 )
-from headrace_services.connectors.following.plan import WRITING_S
 from headrace_services.formats.byte_source import Opened
 from headrace_services.formats.cells import looks_like_data
 from headrace_services.formats.jsonlines import BOM
@@ -48,11 +48,14 @@ class ReadStep(NamedTuple):
 
 
 class ReadPass:
-    """One pass over one file. It runs on the tracker's thread, and the caller applies the offsets.
-    """
+    """One pass over one file. It runs on the tracker's thread, and the caller applies the offsets."""
 
     def __init__(
-        self, file: TrackedFile, generations: list[TrackedFile], known: Known, last_line_after_s: float
+        self,
+        file: TrackedFile,
+        generations: list[TrackedFile],
+        known: Known,
+        last_line_after_s: float,
     ) -> None:
         """`generations` are the files of the same log, oldest first."""
         assert file.status
@@ -129,7 +132,9 @@ class ReadPass:
             return False
         return line.startswith(b"[") or bool(line_break and line.endswith((b"{", b"[", b",")))
 
-    def _reader(self, content: LogContent, offset: FileOffset, stop: int, is_growing: bool) -> Reader:
+    def _reader(
+        self, content: LogContent, offset: FileOffset, stop: int, is_growing: bool
+    ) -> Reader:
         is_at_path = not (content.codec or offset.is_unlisted)
         byte_source = Opened(
             content.stream(offset.prefix, stop),
@@ -154,7 +159,9 @@ class ReadPass:
             self._offset = replace(before, header=header)
         for chunk in reader.chunks(before.position):
             offset = self._offset
-            offset = offset.covering(content, chunk.offset - len(offset.prefix) if is_appended else stop)
+            offset = offset.covering(
+                content, chunk.offset - len(offset.prefix) if is_appended else stop
+            )
             offset = replace(
                 offset,
                 position=chunk.offset,
@@ -244,7 +251,9 @@ class ReadPass:
                     end = len(offset.prefix) + theirs.size
                     offset = replace(offset.covering(theirs, theirs.size), position=end, unread=0)
                     self._joined = {earlier: offset}
-                    self._offset = replace(self._offset, prefix=(header.text if header else b"") + half)
+                    self._offset = replace(
+                        self._offset, prefix=(header.text if header else b"") + half
+                    )
                 elif header:
                     is_rotated = names.parse(earlier.name).is_stamped
                     yield from self._inherit(header, content, is_rotated)

@@ -23,17 +23,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from headrace_services.connectors.following import names
-from headrace_services.connectors.following.listing import FolderListing, FileStats, regular_files
+from headrace_services.connectors.following.draft import ScanContext
+from headrace_services.connectors.following.listing import FileStats, FolderListing, regular_files
 from headrace_services.connectors.following.offsets import (
-    TrackedFile,
-    Gap,
     FileOffset,
+    Gap,
+    TrackedFile,
     opened,
     quiet_s,
     untouched_s,
     version,
 )
-from headrace_services.connectors.following.plan import RotationPlan, ScanContext
+from headrace_services.connectors.following.plan import RotationPlan
 from headrace_services.connectors.following.vanished import VanishedFiles
 
 IDLE_S = 60.0
@@ -227,9 +228,7 @@ class FileTracker:
         """Track again the vanished files that have returned, as after downtime. Return whether any
         has.
         """
-        files = [
-            file for log, _, paths in unsettled for file in self.vanished.reclaim(log, paths)
-        ]
+        files = [file for log, _, paths in unsettled for file in self.vanished.reclaim(log, paths)]
         for file in files:
             self.files[file.key] = file
             self._was_down = True
@@ -301,8 +300,7 @@ class FileTracker:
         return offset.path in self._matching or offset.path in self._listing.rotations(offset.log)
 
     def _due(self) -> list[TrackedFile]:
-        """Return the files to read: logs by modification time, and each log's files by generation.
-        """
+        """Return the files to read: logs by modification time, and each log's files by generation."""
         due = []
         for files in self._logs.values():
             found = [(file, file.status) for file in files if file.status]
@@ -331,7 +329,9 @@ def _by_stem(files: dict[str, TrackedFile]) -> dict[str, list[TrackedFile]]:
     found = defaultdict(list)
     for file in files.values():
         if file.is_current and file.handle is not None and file.offset.has_grown:
-            found[file.offset.path.removesuffix(file.name) + file.name.partition(".")[0]].append(file)
+            found[file.offset.path.removesuffix(file.name) + file.name.partition(".")[0]].append(
+                file
+            )
     return found
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from headrace_services.connectors.following.listing import regular_files
-from headrace_services.connectors.following.offsets import TrackedFile, FileOffset, opened
+from headrace_services.connectors.following.offsets import FileOffset, TrackedFile, opened
 from headrace_services.formats.records import InputError
 
 KEPT_S = 7 * 86_400.0
@@ -19,8 +19,7 @@ KEPT_AT_LEAST_S = 3600.0
 
 
 class VanishedFiles:
-    """Tells a file that has returned, as on a remounted share, from a new file that resembles it.
-    """
+    """Tells a file that has returned, as on a remounted share, from a new file that resembles it."""
 
     def __init__(self, offsets: dict[str, FileOffset]) -> None:
         self._offsets: dict[str, FileOffset] = {}
@@ -32,8 +31,7 @@ class VanishedFiles:
             self._keep(key, offsets[key])
 
     def add(self, file: TrackedFile) -> None:
-        """Keep the offset of a file that the scan cannot find. Call this before closing its handle.
-        """
+        """Keep the offset of a file that the scan cannot find. Call this before closing its handle."""
         is_deleted = file.handle is not None and not os.fstat(file.handle).st_nlink
         if is_deleted or not file.offset.size:
             return
@@ -57,7 +55,9 @@ class VanishedFiles:
         for key in sorted(keys):
             offset = self._offsets[key]
             if any(_is_back(offset, folder, path, status) for path, status in found.items()):
-                files.append(TrackedFile(key, replace(self._drop(key), vanished_ns=0, vanished_from="")))
+                files.append(
+                    TrackedFile(key, replace(self._drop(key), vanished_ns=0, vanished_from=""))
+                )
         return files
 
     def expire(self) -> None:
@@ -100,7 +100,9 @@ def _is_back(offset: FileOffset, folder: str, path: str, status: os.stat_result)
     is_same_inode = status.st_ino == offset.inode
     if folder == offset.vanished_from:
         # In the folder that it vanished from, a file that has been made or moved since is new.
-        was_there = is_same_inode and path == offset.path and status.st_ctime_ns < offset.vanished_ns
+        was_there = (
+            is_same_inode and path == offset.path and status.st_ctime_ns < offset.vanished_ns
+        )
         if not was_there:
             return False
     with suppress(OSError, InputError), opened(path, status) as content:
