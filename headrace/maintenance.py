@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_dscl.values import format_time
-from headrace_engine.engine import Engine
+from headrace_engine.engine import Engine, EngineOptions
 from headrace_engine.log import verification
 from headrace_engine.log.verification import Findings, Loss
 from headrace_engine.storage import Store, StoreError, backup
@@ -60,7 +60,9 @@ async def _leased(database: "Database") -> AsyncIterator[int]:
 
 
 async def _verify_and_set_aside(store: Store) -> Findings:
-    async with Engine.open(store, Broker(), VOCABULARY, check_segments=False) as engine:
+    async with Engine.open(
+        store, Broker(), VOCABULARY, EngineOptions(check_segments=False)
+    ) as engine:
         findings = await verification.verify(store)
         if findings.unknown:
             raise StoreError(
@@ -68,7 +70,7 @@ async def _verify_and_set_aside(store: Store) -> Findings:
                 "are missing; put the right database back, or move those files out of the folder"
             )
         for loss in findings.losses:
-            await verification.set_aside(engine, loss)
+            await verification.set_aside(engine.log, engine.compactor, loss)
     return findings
 
 

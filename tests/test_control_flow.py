@@ -287,7 +287,7 @@ def test_a_crash_at_any_commit_changes_no_outcome_and_no_key(tmp_path):
 
 def test_a_handler_that_never_waits_can_be_stopped(world):
     async def stop_soon(job):
-        while job.run.tally("fail").retries < 50:
+        while job.run.history.counters("fail").retries < 50:
             await asyncio.sleep(0)
         job.run.stop()
 

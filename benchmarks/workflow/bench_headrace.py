@@ -8,9 +8,9 @@ import harness
 
 import headrace
 from headrace.language import VOCABULARY
+from headrace.runtime import RuntimeOptions, open_runtime
 from headrace_broker.broker import Broker
 from headrace_dscl.network import Network
-from headrace_engine.engine import Engine
 from headrace_engine.storage.lease import Database
 from headrace_engine.storage.postgres import PostgresStore
 from headrace_engine.storage.sqlite import SqliteStore
@@ -63,11 +63,14 @@ async def opened(mode, state):
 async def engine(args, state):
     broker = Broker()
     broker.provide("steps", service)
-    async with opened(args.mode, state) as store, Engine.open(store, broker, VOCABULARY) as running:
+    async with (
+        opened(args.mode, state) as store,
+        open_runtime(store, broker, RuntimeOptions()) as runtime,
+    ):
 
         async def carry_out(text, **values):
-            run = running.create(compiled(text), values)
-            await run.go()
+            run = runtime.scheduler.create(compiled(text), values, start=True)
+            await runtime.scheduler.settled(run)
             return run.variables
 
         async def chain(n, steps, url):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import cast
 
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
@@ -50,7 +51,7 @@ class _Snapshot(Collector):
         )
         for run in node.runs.live.values():
             for activity in view(run)["activities"] if run.network.pipelines else ():
-                for name, count in activity.get("rows", {}).items():
+                for name, count in cast(dict[str, int], activity.get("rows", {})).items():
                     if name != "in_flight":
                         rows.add_metric([run.network.name, run.id, activity["id"], name], count)
         disk = GaugeMetricFamily(

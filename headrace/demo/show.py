@@ -71,7 +71,7 @@ def show() -> int:
         async def sabotage(job: Job) -> None:
             async with task_group() as tasks:
                 tasks.create_task(progress.watch(job))
-                while (calls := job.run.tally("convert").calls) < 12:
+                while (calls := job.run.history.counters("convert").calls) < 12:
                     await asyncio.sleep(0.01)
                 endpoints[0].kill()
                 print(f"Killed {urls[0]} after {calls} calls. Watch for the failover.\n")

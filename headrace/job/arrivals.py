@@ -15,21 +15,23 @@ from headrace_services.ingest.file_source import FileSource
 from headrace_services.stages.keys import inputs_of, times_us
 
 
-async def deal_out(run: Run, captures: Sequence[FileSource], columns: Mapping[str, str]) -> None:
-    await replay(run, [await _replayer(run, each, columns[each.stream]) for each in captures])
+async def replay_by_arrival(
+    run: Run, files: Sequence[FileSource], columns: Mapping[str, str]
+) -> None:
+    await replay(run, [await _replayer(run, each, columns[each.stream]) for each in files])
 
 
-async def _replayer(run: Run, capture: FileSource, column: str) -> Replayer:
-    engine, aside = run.engine, run.engine.log[capture.into]
+async def _replayer(run: Run, file: FileSource, column: str) -> Replayer:
+    engine, aside = run.engine, run.engine.log[file.into]
     parts = await aside.parts(0, offset := aside.head.size)
     try:
         rows: Table = offset and await engine.work(
             _in_order, parts, column, round(engine.now() * 1e6)
         )
     except InputError as error:
-        raise InputError(f"--arrival {capture.stream}={column}: {error}") from None
+        raise InputError(f"--arrival {file.stream}={column}: {error}") from None
 
-    target = engine.log[capture.stream]
+    target = engine.log[file.stream]
 
     async def remaining() -> AsyncIterator[Table]:
         for start in range(target.head.size, offset, BATCH_ROWS_MAX):

@@ -1,15 +1,13 @@
-"""The runs that a job's document starts. They all stay in memory until they come to rest."""
+"""The runs that a job's document starts with `<start>`."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from headrace.runtime import Runtime
 from headrace_dscl.elements.activities import Wait
-from headrace_dscl.network import Network
 from headrace_engine.runtime.change import change
 from headrace_engine.storage import RunFilter
-from headrace_engine.tasks import Scope
 from headrace_engine.workflow.lifecycle import ENDED, State
 from headrace_engine.workflow.run import Run
 
@@ -17,73 +15,66 @@ _Signals = Sequence[tuple[str, Any]]
 
 
 class Children:
-    def __init__(self, parent: Run, signals: _Signals) -> None:
-        """Each new one gets those of the signals that it can wait for."""
-        self._parent, self._signals = parent, signals
-        self.going: dict[str, Run] = {}
+    """Gives a job's child runs its signals and its changed document, and counts how they ended."""
+
+    def __init__(self, runtime: Runtime, parent: Run, signals: _Signals) -> None:
+        self._store = runtime.engine.store
+        self._scheduler = runtime.scheduler
+        self._parent = parent
+        self.unfinished: list[Run] = []
+        """The children that an earlier command has left, until `resume` makes them live."""
         self.states: Counter[State] = Counter()
         self.first_failed: Run | None = None
-        self._tasks: asyncio.TaskGroup | None = None
-        self._is_stopping = False
-        parent.engine.start = self._adopt
+        self._scheduler.new_children.add(lambda child: _send(signals, child))
+        self._scheduler.departures.add(self._note_departure)
 
-    async def take_up(self, new_signals: _Signals, network: Network) -> None:
-        """Load those that have yet to end. Raises `ConflictError` if they cannot take the document."""
-        engine = self._parent.engine
-        for record in await engine.store.runs(RunFilter(), -1):
-            if record.parent and record.state in ENDED:
-                self.states[State(record.state)] += 1
-            elif record.parent:
-                self.going[record.id] = run = await engine.load(record)
-                assert run.origin
-                if (
-                    run.network.digest != network.digest
-                    and run.origin.workflow in network.workflows
-                ):
-                    change(run, network.rooted(run.origin.workflow), {})
-                _send(new_signals, run)
+    async def load(self, new_signals: _Signals) -> None:
+        """Load the unfinished children. Raises `ConflictError` if one cannot take the document."""
+        network = self._parent.network
+        unfinished = RunFilter(states=tuple(state for state in State if state not in ENDED))
+        for record in reversed(await self._store.runs(unfinished, -1)):
+            if not record.parent:
+                continue
+            child = await self._scheduler.repository.load(record)
+            assert child.origin
+            workflow = child.origin.workflow
+            if child.network.digest != network.digest and workflow in network.workflows:
+                change(self._scheduler.environment, child, network.rooted(workflow), {})
+            _send(new_signals, child)
+            self.unfinished.append(child)
 
-    def start(self, tasks: asyncio.TaskGroup) -> None:
-        self._tasks = tasks
-        for run in reversed(self.going.values()):
-            tasks.create_task(self._carry(run))
+    def resume(self) -> None:
+        for child in self.unfinished:
+            self._scheduler.continue_run(child)
+        self.unfinished = []
 
-    def _adopt(self, run: Run) -> None:
-        assert self._tasks
-        _send(self._signals, run)
-        self.going[run.id] = run
-        self._tasks.create_task(self._carry(run))
-
-    async def _carry(self, run: Run) -> None:
-        if not self._is_stopping:
-            await run.go()
-        del self.going[run.id]
-        self.states[run.state] += 1
-        if run.fault and not self.first_failed:
-            self.first_failed = run
-        self._parent.progressed.notify_all()
-
-    def stop(self) -> None:
-        self._is_stopping = True
-        for run in self.going.values():
-            if run.state is State.RUNNING:
-                run.stop()
-
-    async def wait(self) -> None:
-        await self._parent.progressed.wait_for(lambda: not self.going, Scope())
+    async def count(self) -> None:
+        """Fill `states` from the store, which must be up to date."""
+        self.states = Counter(
+            {State(state): n for state, n in (await self._store.census()).items()}
+        )
+        self.states -= Counter([self._parent.state])
 
     @property
     def have_finished(self) -> bool:
-        return not self.going and self.states.keys() <= {State.FINISHED}
+        return self.states.keys() <= {State.FINISHED}
 
     def streams_written(self) -> set[str]:
-        networks = (
-            {run.network for run in self.going.values()} if self._parent.network.feeds else ()
-        )
+        """Return the streams that a live child may yet write to."""
+        if not self._parent.network.feeds:
+            return set()
+        networks = {run.network for run in self._scheduler.live.values() if run.origin}
         return {name for n in networks for name in n.feeds.get(n.document.composition.id, ())}
+
+    def _note_departure(self, run: Run) -> None:
+        if run.origin:
+            if run.fault and not self.first_failed:
+                self.first_failed = run
+            self._parent.progressed.notify_all()
 
 
 def _send(signals: _Signals, run: Run) -> None:
+    """Send the signals that the run can wait for."""
     for name, value in signals:
         if any(isinstance(s, Wait) and s.signal == name for s in run.network.steps.values()):
             run.signal(name, value)

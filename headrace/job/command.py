@@ -19,9 +19,9 @@ import msgspec
 import uvloop
 
 from headrace.job import progress, summary
-from headrace.job.job import Job
+from headrace.job.job import Job, open_job
 from headrace.job.options import Plan
-from headrace.language import VOCABULARY, UsageError
+from headrace.language import UsageError
 from headrace_broker.broker import Broker
 from headrace_broker.secrets import names_a_secret
 from headrace_broker.signatures import mismatches
@@ -29,7 +29,6 @@ from headrace_dscl.declare import within
 from headrace_dscl.elements.handlers import Alternative
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.errors import InvalidError
-from headrace_engine.engine import Engine
 from headrace_engine.storage import StoreError
 from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
@@ -75,9 +74,7 @@ def run(
             now = (lambda: origin + clock()) if virtual_time else time.time
             job = runner.run(
                 _carry_out(
-                    Engine.open(store, broker, VOCABULARY, now),
-                    plan,
-                    stdout,
+                    open_job(store, broker, plan, now, stdout),
                     again,
                     progress.in_virtual_time if virtual_time else watcher,
                     [partial(each.start, now, not virtual_time) for each in provisions],
@@ -181,9 +178,7 @@ def _scratch_directory() -> Path:
 
 
 async def _carry_out(
-    opening: AbstractAsyncContextManager[Engine],
-    plan: Plan,
-    stdout: int,
+    opening: AbstractAsyncContextManager[Job],
     again: str,
     watcher: Watcher,
     starts: list[Callable[[], None]],
@@ -207,8 +202,8 @@ async def _carry_out(
 
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, interrupt)
-    async with opening as engine, task_group() as tasks:
-        job = await Job.open(engine, plan, tasks, stdout)
+    async with opening as opened, task_group() as tasks:
+        job = opened
         for start in starts:
             start()
         watching = tasks.create_task(watcher(job))

@@ -1,84 +1,91 @@
-"""The alert desk under `run`. It is there only where alerts have somewhere to go, or may be retired."""
+"""Alerts under `headrace run`, which must deliver them before it exits."""
 
 import asyncio
-from typing import TYPE_CHECKING
+from typing import NamedTuple, NoReturn
 
 from headrace.job.options import Plan
-from headrace_engine.engine import Engine
+from headrace.runtime import Runtime
 from headrace_engine.stages import ALERT_HISTORY, ALERTS
-from headrace_engine.storage.keys import Owner
-
-if TYPE_CHECKING:
-    from headrace_services.alerting.manager import AlertManager
 
 PATIENCE_S = 30.0
 """How long a channel may fail, once the run has ended."""
-_LOOK_S = 0.02
+_POLL_S = 0.02
 
 
-async def open_alert_manager(
-    engine: Engine, plan: Plan, tasks: asyncio.TaskGroup
-) -> "AlertManager | None":
-    network = plan.network
-    if not (network.alerts or network.channels_named or ALERTS in engine.heads.values):
-        return None
-    return await _new_alert_manager(engine, plan, tasks)
+class Undelivered(NamedTuple):
+    """The notices that one destination has not taken."""
+
+    channel: str
+    notices: int
+    reason: str
 
 
-async def _new_alert_manager(
-    engine: Engine, plan: Plan, tasks: asyncio.TaskGroup
-) -> "AlertManager":
-    from headrace_services.alerting.manager import AlertManager
+class AlertDelivery:
+    """Runs the alert manager for a job, if its alerts have somewhere to go or may be retired."""
 
-    named = {name for _, name in plan.network.channels_named} - plan.network.channels.keys()
-    channels = plan.config.opened_channels(named)
-    engine.alert_manager = alert_manager = AlertManager(
-        engine, await engine.load_tree(Owner.ALERTS), channels, tasks
-    )
-    return alert_manager
+    def __init__(self, runtime: Runtime, plan: Plan) -> None:
+        self._runtime = runtime
+        self._engine = runtime.engine
+        self._plan = plan
+        network = plan.network
+        self._has_alerts = bool(
+            network.alerts or network.channels_named or ALERTS in self._engine.heads.values
+        )
+        self._tasks: list[asyncio.Task[NoReturn]] = []
+        self._is_delivering = False
 
+    def start(self, tasks: asyncio.TaskGroup) -> None:
+        self._is_delivering = self._has_alerts and self._has_audience()
+        if self._is_delivering:
+            self._tasks.append(tasks.create_task(self._runtime.alert_manager.run_loop()))
+        self._tasks.append(tasks.create_task(self._follow_incidents()))
 
-async def announce_incidents(engine: Engine, plan: Plan, tasks: asyncio.TaskGroup) -> None:
-    """Add the new ones to the stream `alerts`. Only a server sends its own alerts to a channel."""
-    if not engine.incidents.has_news:
-        return
-    from headrace_services.alerting.incidents import announce
-    from headrace_services.alerting.manager import AlertManager
+    async def finish(self, stopping: asyncio.Event) -> None:
+        """Deliver what is left, until a channel has failed for too long or the job is stopped."""
+        self._announce_incidents()
+        if self._is_delivering:
+            manager = self._runtime.alert_manager
+            manager.hurry()
+            while self._may_deliver_more() and not stopping.is_set():
+                await asyncio.sleep(_POLL_S)
+            await manager.close()
+            await self._engine.journal.durable()
+        for task in self._tasks:
+            task.cancel()
 
-    alert_manager = (
-        engine.alert_manager
-        if isinstance(engine.alert_manager, AlertManager)
-        else await _new_alert_manager(engine, plan, tasks)
-    )
-    announce(engine.incidents, alert_manager, ())
+    def undelivered(self) -> list[Undelivered]:
+        if not self._has_alerts:
+            return []
+        return [
+            Undelivered(destination.split()[0], len(outbox), outbox.trouble)
+            for destination, outbox in self._runtime.alert_manager.outboxes.items()
+            if len(outbox)
+        ]
 
+    def _has_audience(self) -> bool:
+        """To keep a million firing keys in memory for nobody would be a waste."""
+        network = self._plan.network
+        manager = self._runtime.alert_manager
+        read = {name for pipeline in network.pipelines for name in pipeline.streams_read()}
+        wants_history = ALERT_HISTORY in read or ALERT_HISTORY in dict(self._plan.outputs)
+        return bool(network.channels_named or manager.orders or manager.offset or wants_history)
 
-def is_needed(alert_manager: "AlertManager", plan: Plan) -> bool:
-    """To keep a million firing keys in memory for nobody would be a waste."""
-    streams = {*dict(plan.outputs), *(n for p in plan.network.pipelines for n in p.streams_read())}
-    return bool(
-        plan.network.channels_named
-        or alert_manager.orders
-        or alert_manager.offset
-        or ALERT_HISTORY in streams
-    )
-
-
-async def flush(
-    alert_manager: "AlertManager", engine: Engine, is_stopping: "asyncio.Event"
-) -> None:
-    def is_hopeful() -> bool:
-        return not alert_manager.has_caught_up or any(
-            len(outbox) and engine.now() - (outbox.failing_since or engine.now()) < PATIENCE_S
-            for outbox in alert_manager.outboxes.values()
+    def _may_deliver_more(self) -> bool:
+        manager = self._runtime.alert_manager
+        now = self._engine.now()
+        return not manager.has_caught_up or any(
+            len(outbox) and now - (outbox.failing_since or now) < PATIENCE_S
+            for outbox in manager.outboxes.values()
         )
 
-    alert_manager.hurry()
-    while is_hopeful() and not is_stopping.is_set():
-        await asyncio.sleep(_LOOK_S)
+    async def _follow_incidents(self) -> NoReturn:
+        while True:
+            await self._engine.incidents.wait_for_news()
+            self._announce_incidents()
 
+    def _announce_incidents(self) -> None:
+        """Append new incidents to the stream `alerts`. Only a server sends them to a channel."""
+        if self._engine.incidents.has_news:
+            from headrace_services.alerting.incidents import announce  # It imports Arrow.
 
-def undelivered(alert_manager: "AlertManager | None") -> list[tuple[str, int, str]]:
-    """Each destination's first word, how many, and why."""
-    outboxes = alert_manager.outboxes.items() if alert_manager else ()
-    return [(to.split()[0], len(box), box.trouble) for to, box in outboxes if len(box)]
+            announce(self._engine.incidents, self._runtime.alert_manager, ())

@@ -1,5 +1,6 @@
 """What a command gives a data directory, and whether that fits the run which is there."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,17 +10,18 @@ import msgspec
 import xxhash
 
 from headrace.job.options import Plan
-from headrace.language import VOCABULARY, UsageError
+from headrace.language import UsageError
+from headrace.runtime import Runtime, RuntimeOptions, open_runtime
 from headrace_broker.broker import Broker
 from headrace_dscl.network import fingerprint
-from headrace_engine.engine import Engine
 from headrace_engine.runtime.change import change
 from headrace_engine.storage import RunFilter, StoreError
 from headrace_engine.storage.directory import DATABASE
 from headrace_engine.storage.keys import JobKey, Owner
 from headrace_engine.storage.sqlite import SqliteStore
+from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow import reuse
-from headrace_engine.workflow.lifecycle import ConflictError, State
+from headrace_engine.workflow.lifecycle import ENDED, ConflictError, State
 from headrace_engine.workflow.run import Run
 
 ANEW = "to start afresh, use a new --data"
@@ -37,7 +39,50 @@ class Given(msgspec.Struct):
     arrivals: dict[str, str] = {}
 
 
-def take_up(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) -> None:
+async def find_or_create_run(runtime: Runtime, plan: Plan, tree: StateTree) -> tuple[Run, Given]:
+    """Return the data directory's run, changed as the plan asks, or else a new one."""
+    engine = runtime.engine
+    repository = runtime.scheduler.repository
+    digests = asyncio.gather(*(engine.work(digest_of, path) for path in plan.inputs.values()))
+    if plan.inputs:
+        _ = engine.log  # Arrow is imported while the files are read.
+    inputs = dict(zip(plan.inputs, await digests, strict=True))
+    if given := tree.get(JobKey.GIVEN, Given):
+        (record,) = await engine.store.runs(RunFilter(id=tree.get(JobKey.RUN, str)), 1)
+        run = await repository.load(record)
+        _check_inputs(run, given, plan, inputs)
+        _change_as_planned(runtime, run, given, plan)
+    elif await engine.store.runs(RunFilter(), 1):
+        raise UsageError(f"the data directory is a server's; {ANEW}")
+    else:
+        results = await results_in(plan.reuse) if plan.reuse else {}
+        run = repository.create(plan.network, plan.values)
+        reuse.give(results, run)
+        given = Given({}, {}, [], [], plan.arrivals)
+        tree.set(JobKey.RUN, run.id)
+    given.inputs |= inputs
+    given.values = plan.values
+    return run, given
+
+
+def send_new_signals(run: Run, given: Given, plan: Plan) -> list[tuple[str, Any]]:
+    """Send and return the signals that no earlier command has sent, so that none goes twice."""
+    sent = list(given.signals)
+    new = []
+    for signal in plan.signals:
+        if signal in sent:
+            sent.remove(signal)
+        else:
+            new.append(signal)
+    if run.state not in ENDED:
+        for name, value in new:
+            run.signal(name, value)
+    given.signals += new
+    return new
+
+
+def _check_inputs(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) -> None:
+    """Refuse a command for another document, or with other files, than the run began with."""
     if run.network.name != plan.network.name and plan.network.document.name:
         raise UsageError(
             f"the data directory holds a run of {run.network.name!r}, not of {plan.network.name!r}; {ANEW}"
@@ -52,6 +97,9 @@ def take_up(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) -> None:
             raise UsageError(f"the stream {name!r} has begun without an --input; {ANEW}")
     if given.arrivals != plan.arrivals:
         raise UsageError(f"--arrival has changed since this run started; {ANEW}")
+
+
+def _change_as_planned(runtime: Runtime, run: Run, given: Given, plan: Plan) -> None:
     values = {
         name: value
         for name, value in plan.values.items()
@@ -64,11 +112,12 @@ def take_up(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) -> None:
         )
     if not same or values:
         with explained():
-            change(run, plan.network, values)
+            change(runtime.scheduler.environment, run, plan.network, values)
 
 
 @contextmanager
 def explained() -> Iterator[None]:
+    """Turn a refused change into advice for the command line."""
     try:
         yield
     except ConflictError as error:
@@ -76,15 +125,19 @@ def explained() -> Iterator[None]:
 
 
 async def results_in(data: Path) -> dict[str, list[reuse.ReusableResult]]:
+    """Return the results that `--reuse` takes from another job's data directory."""
     if not (data / DATABASE).exists():
         raise UsageError(f"--reuse: {data} is no data directory")
     try:
-        async with Engine.open(SqliteStore(data), Broker(), VOCABULARY) as engine:
+        async with open_runtime(SqliteStore(data), Broker(), RuntimeOptions()) as runtime:
+            engine = runtime.engine
             if not (run_id := (await engine.load_tree(Owner.JOB)).get(JobKey.RUN, str)):
                 raise UsageError(f"--reuse: {data} is a server's; use `headrace rerun`")
             (record,) = await engine.store.runs(RunFilter(id=run_id), 1)
             return reuse.reusable(
-                await engine.load(record), await engine.store.attempts(run_id), ()
+                await runtime.scheduler.repository.load(record),
+                await engine.store.attempts(run_id),
+                (),
             )
     except StoreError as error:
         raise UsageError(f"--reuse: {error}") from None

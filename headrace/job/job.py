@@ -1,204 +1,255 @@
-"""One run, with the files that feed it and the files that it fills."""
+"""A job: what `headrace run` does, which is one run on a runtime whose inputs are files.
+
+A server runs for ever, and a job must end. So beside the run itself, a job:
+
+1. reads each `--input` into its stream, and writes each `--output` from its stream;
+2. ends a stream once nothing can append to it any more, which lets its pipelines finish;
+3. waits for child runs, sinks and alert channels, and then returns.
+
+All of its state is in the data directory, so the same command resumes a job that was stopped.
+"""
 
 import asyncio
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from headrace.job import delivery
 from headrace.job.children import Children
-from headrace.job.endings import end_streams
-from headrace.job.given import ANEW, Given, digest_of, explained, results_in, take_up
+from headrace.job.delivery import AlertDelivery
+from headrace.job.given import Given, explained, find_or_create_run, send_new_signals
 from headrace.job.options import Plan
-from headrace.language import UsageError
+from headrace.job.wiring import wire
+from headrace.runtime import Runtime, open_runtime
 from headrace.text import printable
-from headrace_dscl.errors import DocumentError
-from headrace_engine.engine import Engine
+from headrace_broker.broker import Broker
+from headrace_engine.runtime.stream_ends import end_streams
 from headrace_engine.stages import DEAD_LETTERS
-from headrace_engine.storage import RunFilter
+from headrace_engine.storage import Store
 from headrace_engine.storage.keys import JobKey, Owner
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope, task_group
-from headrace_engine.workflow import reuse
 from headrace_engine.workflow.lifecycle import ENDED, State
 from headrace_engine.workflow.run import Run
 
 if TYPE_CHECKING:
-    from headrace_services.alerting.manager import AlertManager
-    from headrace_services.connectors.manager import ConnectorManager
+    from headrace_services.connectors.bindings import ConnectorBinding
     from headrace_services.connectors.output_file import Output
     from headrace_services.ingest.file_source import FileSource
-    from headrace_services.warehouse.warehouse import Warehouse
+
+_Tasks = dict[str, asyncio.Task[None]]
+"""By stream."""
 
 
 class Job:
-    alert_manager: "AlertManager | None"
-    children: Children
+    """One run, with the files that feed it and the files that it fills. Use `open_job`."""
 
     def __init__(
-        self, engine: Engine, plan: Plan, run: Run, tree: StateTree, given: Given, stdout: int
+        self,
+        runtime: Runtime,
+        plan: Plan,
+        bindings: "list[ConnectorBinding]",
+        run: Run,
+        tree: StateTree,
+        given: Given,
+        stdout: int,
     ) -> None:
-        self.engine, self.plan, self.run, self._tree, self._given = engine, plan, run, tree, given
+        self.runtime = runtime
+        self.engine = runtime.engine
+        self.plan = plan
+        self.run = run
+        self.bindings = bindings
         self.was_finished = run.state in ENDED
+        self.children = Children(runtime, run, given.signals)
+        self.alerts = AlertDelivery(runtime, plan)
         self.first_dead_letter = ""
         self.diagnosis: dict[str, Any] = {"diagnoses": []}
-        self.trouble: Exception | None = None
-        """The `InputError` or `OutputError` that has stopped it."""
-        self.ties: ConnectorManager | None = None
-        engine.spread = self._spread
-        self._stopping, self._dealing = asyncio.Event(), set(plan.arrivals)
-        self.captures = [self._capture(name, path) for name, path in plan.inputs.items()]
+        self.file_error: Exception | None = None
+        """The `InputError` or `OutputError` that has stopped the job."""
+        self._scheduler = runtime.scheduler
+        self._tree = tree
+        self._given = given
+        self._stopping = asyncio.Event()
+        self._replaying = set(plan.arrivals)
+        """The streams whose `--arrival` replay has yet to end."""
+        self.file_sources = [self._file_source(name, path) for name, path in plan.inputs.items()]
         self.outputs = [
             self._output(name, path, stdout)
             for name, path in plan.outputs
             if not self._is_written(name, path)
         ]
 
-    # These two import Arrow, which a document of control flow alone does without.
-
-    def _capture(self, stream: str, path: str) -> "FileSource":
-        from headrace_services.ingest.file_source import FileSource
-
-        declaration = self.run.network.streams.get(stream)
-        capture = FileSource(
-            self.engine, self.run.id, stream, declaration, path, self._tree.child(JobKey.INPUTS)
-        )
-        capture.into += " (as read)" * (stream in self.plan.arrivals)
-        return capture
-
-    def _output(self, stream: str, path: str, stdout: int) -> "Output":
-        from headrace_services.connectors.output_file import Output
-
-        return Output(self.engine, stream, path, stdout)
-
-    @classmethod
-    async def open(
-        cls, engine: Engine, plan: Plan, tasks: asyncio.TaskGroup, stdout: int = 1
-    ) -> "Job":
-        """Make the run, or take up the one in the store. Raises `UsageError` if the plan is not its."""
-        digests = asyncio.gather(*(engine.work(digest_of, path) for path in plan.inputs.values()))
-        if plan.inputs:
-            _ = engine.log  # Arrow is imported while the files are read.
-        inputs = dict(zip(plan.inputs, await digests, strict=True))
-        tree, alert_manager = (
-            await engine.load_tree(Owner.JOB),
-            await delivery.open_alert_manager(engine, plan, tasks),
-        )
-        if given := tree.get(JobKey.GIVEN, Given):
-            (record,) = await engine.store.runs(RunFilter(id=tree.get(JobKey.RUN, str)), 1)
-            take_up(run := await engine.load(record), given, plan, inputs)
-        elif await engine.store.runs(RunFilter(), 1):
-            raise UsageError(f"the data directory is a server's; {ANEW}")
-        else:
-            results = await results_in(plan.reuse) if plan.reuse else {}
-            reuse.give(results, run := engine.create(plan.network, plan.values))
-            given = Given({}, {}, [], [], plan.arrivals)
-            tree.set(JobKey.RUN, run.id)
-        given.inputs |= inputs
-        given.values = plan.values
-        # The same command again sends no signal twice.
-        sent, new = list(given.signals), []
-        for signal in plan.signals:
-            sent.remove(signal) if signal in sent else new.append(signal)
-        for signal in new if run.state not in ENDED else ():
-            run.signal(*signal)
-        given.signals += new
-        tree.set(JobKey.GIVEN, given)
-        job = cls(engine, plan, run, tree, given, stdout)
-        job.alert_manager, job.children = alert_manager, Children(run, given.signals)
-        with explained():
-            await job.children.take_up(new, run.network)
-        return job
-
     @property
     def is_complete(self) -> bool:
         return (
             self.run.state is State.FINISHED
             and self.children.have_finished
-            and not (self.trouble or delivery.undelivered(self.alert_manager))
+            and not (self.file_error or self.alerts.undelivered())
         )
 
     @property
-    def runs(self) -> list[Run]:
-        """Those that are running."""
-        runs = self.run, *self.children.going.values()
-        return [run for run in runs if run.state is State.RUNNING]
-
-    def _spread(self, cause: Run, event: Literal["stop", "cancel"]) -> None:
-        for run in self.run, *self.children.going.values():
-            if run is not cause and run.state not in ENDED:
-                run.end_by(event, None)
-
-    def stop(self) -> bool:
-        """Let calls under way finish. Says whether that is news."""
-        if is_news := not self._stopping.is_set():
-            self._stopping.set()
-            self.children.stop()
-            if self.run.state is State.RUNNING:
-                self.run.stop()
-        return is_news
-
-    def _is_written(self, stream: str, path: str) -> bool:
-        return (stream, _absolute(path)) in self._given.written and (
-            path == "-" or Path(path).exists()
-        )
+    def running(self) -> list[Run]:
+        """The job's own run and its children, as far as they are running."""
+        runs = [run for run in self._scheduler.live.values() if run.state is State.RUNNING]
+        return sorted(runs, key=lambda run: run is not self.run)
 
     @property
     def dead_letters(self) -> int:
-        return (
-            self.engine.log[DEAD_LETTERS].head.size
-            if DEAD_LETTERS in self.engine.heads.values
-            else 0
-        )
+        if DEAD_LETTERS not in self.engine.heads.values:
+            return 0
+        return self.engine.log[DEAD_LETTERS].head.size
+
+    def stop(self) -> bool:
+        """Let calls under way finish, and start nothing new. Return False if it was stopping already."""
+        if self._stopping.is_set():
+            return False
+        self._stopping.set()
+        self._stop_runs()
+        return True
 
     async def go(self) -> None:
-        """Return when the run has ended or stopped, and the outputs hold all that it has committed."""
-        over = Scope()
-        async with AsyncExitStack() as stack, task_group() as tasks:
+        """Return when the runs are at rest, and the outputs hold all that they have committed."""
+        writing = Scope()
+        async with task_group() as tasks:
             for output in self.outputs:
-                tasks.create_task(self._run_loop(output.write, over))
-            sources = await self._tie(tasks)
-            readers = [tasks.create_task(self._run_loop(capture.run)) for capture in self.captures]
-            files = {c.stream: task for c, task in zip(self.captures, readers, strict=True)}
-            chores = [tasks.create_task(self._deal_out(files))] if self.plan.arrivals else []
-            if (
-                alert_manager := self.alert_manager
-                if self.alert_manager and delivery.is_needed(self.alert_manager, self.plan)
-                else None
-            ):
-                chores.append(tasks.create_task(alert_manager.run_loop()))
-            chores.append(tasks.create_task(self._follow_incidents(tasks)))
-            if not self.was_finished or self.children.going:
-                if self.run.network.asks:
-                    files |= {n: task for n, task in sources.items() if n in self.engine.finite}
-                    stack.callback((await self._open_warehouse(files)).close)
-                chores.append(tasks.create_task(self._end_streams(sources)))
-                self.children.start(tasks)
-                if not (self.run.state in ENDED or self._stopping.is_set()):
-                    await self.run.go()
-                if self.run.state is not State.FINISHED:
-                    self.children.stop()
-                await self.children.wait()
-            await delivery.announce_incidents(self.engine, self.plan, tasks)
-            if alert_manager:
-                await delivery.flush(alert_manager, self.engine, self._stopping)
-                await alert_manager.close()
-                await self.engine.journal.durable()
-            for chore in chores:
-                chore.cancel()
-            # An input that is also an output is copied whole, whether or not the run has read it.
-            copied = dict(self.plan.outputs) if self.run.state is State.FINISHED else {}
-            for capture, reader in zip(self.captures, readers, strict=True):
-                if capture.stream not in copied:
-                    reader.cancel()
-            if readers:
-                await asyncio.wait(readers)
-            if self.ties:
-                await self._untie(self.ties, sources)
-            over.halt()
+                tasks.create_task(self._guarded(partial(output.write, writing)))
+            sources = self._start_connectors(tasks)
+            readers = {
+                file.stream: self._start_source(tasks, file.stream, file.run)
+                for file in self.file_sources
+            }
+            replay = tasks.create_task(self._replay_arrivals(readers))
+            self.alerts.start(tasks)
+            await self._execute_runs(tasks, sources)
+            await self.alerts.finish(self._stopping)
+            replay.cancel()
+            await self._finish_readers(readers)
+            await self._finish_connectors(sources)
+            writing.halt()
+        await self._note_results()
+
+    async def diagnose(self) -> None:
+        """Look for the root cause, if a run has failed."""
+        if not (self.run.fault or self.children.first_failed):
+            return
+        # These import clingo.
+        from headrace_services.diagnosis.evidence import EvidenceSource
+        from headrace_services.diagnosis.root_cause import RootCauseAnalysis
+
+        analysis = RootCauseAnalysis(EvidenceSource(self.engine, self._scheduler, list))
+        await analysis.about_run(self.run)
+        self.diagnosis = await analysis.answer()
+
+    async def _execute_runs(self, tasks: asyncio.TaskGroup, sources: _Tasks) -> None:
+        ending = None
+        has_work = not self.was_finished or self.children.unfinished
+        if has_work and not self._stopping.is_set():
+            being_read = partial(self._streams_being_read, sources)
+            ending = tasks.create_task(
+                end_streams(self.run, being_read, self.children.streams_written)
+            )
+            if not self.was_finished:
+                self._scheduler.continue_run(self.run)
+            self.children.resume()
+        self.runtime.start()
+        await self._scheduler.settled(self.run)
+        if self.run.state is not State.FINISHED:
+            self._stop_runs()
+        await self._scheduler.until_idle()
+        if ending:
+            ending.cancel()
+
+    def _stop_runs(self) -> None:
+        self._scheduler.hold_back_children()
+        for run in self.running:
+            run.stop()
+
+    def _streams_being_read(self, sources: _Tasks) -> set[str]:
+        files = {file.stream for file in self.file_sources if not file.source_offset.done}
+        connected = {name for name, task in sources.items() if self.file_error or not task.done()}
+        return files | connected | self._replaying
+
+    def _start_connectors(self, tasks: asyncio.TaskGroup) -> _Tasks:
+        """Start the document's own sources and sinks, and return the tasks that await the sources."""
+        if not self.bindings:
+            return {}
+        wanted = []
+        for binding in self.bindings:
+            if binding.way == "source" and self.was_finished:
+                self.engine.inputs.mark_read(binding.stream)
+                continue
+            if binding.way == "source":
+                declaration = self.run.network.streams[binding.stream]
+                self.runtime.stream_writer(binding.stream).declare(declaration)
+            wanted.append(binding)
+        self.runtime.connector_changes.add(_report_failing)
+        connectors = self.runtime.connectors
+        connectors.declare("", wanted)
+        connectors.resume()
+        return {
+            stream: self._start_source(tasks, stream, partial(asyncio.ensure_future, task))
+            for stream, task in connectors.sources().items()
+        }
+
+    def _start_source(
+        self, tasks: asyncio.TaskGroup, stream: str, read: Callable[[], Awaitable[None]]
+    ) -> asyncio.Task[None]:
+        def note_end(_: object) -> None:
+            self.engine.inputs.mark_read(stream)
+            self.run.progressed.notify_all()
+
+        task = tasks.create_task(self._guarded(read))
+        task.add_done_callback(note_end)
+        return task
+
+    async def _replay_arrivals(self, readers: _Tasks) -> None:
+        if not self._replaying:
+            return
+        from headrace.job.arrivals import replay_by_arrival  # It imports Arrow.
+
+        await asyncio.wait([readers[name] for name in self._replaying])
+        files = [file for file in self.file_sources if file.stream in self._replaying]
+        await self._guarded(partial(replay_by_arrival, self.run, files, self.plan.arrivals))
+        if not self.file_error:
+            self._replaying.clear()
+            self.run.progressed.notify_all()
+
+    async def _finish_readers(self, readers: _Tasks) -> None:
+        # An input that is also an output is copied whole, whether or not the run has read it.
+        copied = dict(self.plan.outputs) if self.run.state is State.FINISHED else {}
+        for stream, reader in readers.items():
+            if stream not in copied:
+                reader.cancel()
+        if readers:
+            await asyncio.wait(readers.values())
+
+    async def _finish_connectors(self, sources: _Tasks) -> None:
+        if not self.bindings:
+            return
+        if self.run.state is State.FINISHED:
+            # With no pipeline to wait for them, sources go on for their sinks and outputs.
+            pipelines = self.run.network.pipelines
+            read = {name for pipeline in pipelines for name in pipeline.streams_read()}
+            await asyncio.gather(*(task for name, task in sources.items() if name not in read))
+            await self._guarded(self.runtime.connectors.flush)
+        await self.runtime.connectors.close()
+
+    async def _guarded(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Stop the job if a file cannot be read or written."""
+        from headrace_services.connectors.output_file import OutputError
+        from headrace_services.formats.records import InputError
+
+        try:
+            await work()
+        except (InputError, OutputError) as error:
+            self.file_error = self.file_error or error
+            self.stop()
+
+    async def _note_results(self) -> None:
+        await self.engine.journal.durable()
+        await self.children.count()
         if self.dead_letters:
             async for _, letters in self.engine.log[DEAD_LETTERS].scan(0, self.dead_letters, 1):
                 self.first_dead_letter = letters["reason"][0].as_py()
@@ -209,141 +260,50 @@ class Job:
             ]
             self._tree.set(JobKey.GIVEN, self._given)
 
-    async def _follow_incidents(self, tasks: asyncio.TaskGroup) -> NoReturn:
-        while True:
-            await self.engine.incidents.wait_for_news()
-            await delivery.announce_incidents(self.engine, self.plan, tasks)
+    def _is_written(self, stream: str, path: str) -> bool:
+        was_written = (stream, _absolute(path)) in self._given.written
+        return was_written and (path == "-" or Path(path).exists())
 
-    async def diagnose(self) -> None:
-        if self.run.fault or self.children.first_failed:
-            from headrace_services.diagnosis.evidence import EvidenceSource
-            from headrace_services.diagnosis.root_cause import (
-                RootCauseAnalysis,  # It imports clingo.
-            )
+    def _file_source(self, stream: str, path: str) -> "FileSource":
+        from headrace_services.ingest.file_source import FileSource  # It imports Arrow.
 
-            analysis = RootCauseAnalysis(EvidenceSource(self.engine, {self.run.id: self.run}, list))
-            await analysis.about_run(self.run)
-            self.diagnosis = await analysis.answer()
+        declaration = self.run.network.streams.get(stream)
+        offsets = self._tree.child(JobKey.INPUTS)
+        # With --arrival, the file is staged in a stream of its own, and replayed from there.
+        into = f"{stream} (as read)" if stream in self.plan.arrivals else stream
+        writer = self.runtime.stream_writer(into)
+        file = FileSource(self.engine, self.run.id, stream, declaration, path, offsets, writer)
+        file.into = into
+        return file
 
-    async def _deal_out(self, files: dict[str, asyncio.Task[None]]) -> None:
-        from headrace.job.arrivals import deal_out
+    def _output(self, stream: str, path: str, stdout: int) -> "Output":
+        from headrace_services.connectors.output_file import Output  # It imports Arrow.
 
-        await asyncio.wait([files[name] for name in self._dealing])
-        captures = [capture for capture in self.captures if capture.stream in self._dealing]
-        await self._run_loop(deal_out, self.run, captures, self.plan.arrivals)
-        if not self.trouble:
-            self._dealing.clear()
-            self.run.progressed.notify_all()
+        return Output(self.engine, stream, path, stdout)
 
-    async def _open_warehouse(self, files: dict[str, asyncio.Task[None]]) -> "Warehouse":
-        from headrace_services.warehouse.warehouse import Warehouse
 
-        async def whole(name: str, scope: Scope) -> None:
-            await self.run.progressed.wait_for(lambda: files[name].done(), scope)
-            scope.check()
+@asynccontextmanager
+async def open_job(
+    store: Store, broker: Broker, plan: Plan, now: Callable[[], float], stdout: int = 1
+) -> AsyncIterator[Job]:
+    """Create the plan's run, or load the one in the store. Raises `UsageError` if they do not fit."""
+    wiring = wire(plan, now)
+    async with open_runtime(store, broker, wiring.options) as runtime:
+        tree = await runtime.engine.load_tree(Owner.JOB)
+        run, given = await find_or_create_run(runtime, plan, tree)
+        runtime.scheduler.pin(run)
+        new_signals = send_new_signals(run, given, plan)
+        tree.set(JobKey.GIVEN, given)
+        job = Job(runtime, plan, wiring.bindings, run, tree, given, stdout)
+        with explained():
+            await job.children.load(new_signals)
+        yield job
 
-        for task in files.values():
-            task.add_done_callback(lambda _: self.run.progressed.notify_all())
-        warehouse = Warehouse(
-            self.engine, self._tree.child(JobKey.WAREHOUSE), self.plan.config.query
-        )
-        warehouse.awaited = {name: partial(whole, name) for name in files.keys() - self._dealing}
-        warehouse.expected = [*self._dealing]
-        self.engine.warehouse = warehouse
-        return warehouse
 
-    async def _tie(self, tasks: asyncio.TaskGroup) -> dict[str, asyncio.Task[None]]:
-        """Start the sources and sinks that --input and --output do not stand in for. Gives the sources."""
-        engine, plan, network = self.engine, self.plan, self.run.network
-        read = {name for pipeline in network.pipelines for name in pipeline.streams_read()}
-        read |= plan.config.tables.keys() if network.asks else set()
-        engine.tables = plan.config.opened_tables(read - plan.inputs.keys())
-        engine.replaying, engine.finite = bool(plan.arrivals), plan.inputs.keys() - self._dealing
-        if not any(stream.source or stream.sink for stream in network.streams.values()):
-            return {}
-        from headrace_services.connectors import kinds, manager
-        from headrace_services.ingest.stream_writer import StreamWriter
-
-        replaced = {"source": plan.inputs, "sink": dict(plan.outputs)}
-        wanted = [
-            tie for tie in manager.bindings_of(network) if tie.stream not in replaced[tie.way]
-        ]
-        connectors = plan.config.opened_connectors([tie.connector for tie in wanted])
-        if problems := list(manager.problems(network, wanted, connectors)):
-            raise DocumentError(network.file, problems)
-        endless = {
-            t.stream
-            for t in wanted
-            if t.way == "source" and connectors[t.connector].kind is not kinds.FILES
-        }
-        engine.live = bool(endless)
-        engine.finite = {
-            *plan.inputs,
-            *(tie.stream for tie in wanted if tie.way == "source"),
-        } - {*endless, *self._dealing}
-
-        def stream_writer(name: str) -> StreamWriter:
-            (made := StreamWriter(engine, name, self._tree.child(JobKey.FIELDS), tasks)).declare(
-                network.streams[name]
-            )
-            return made
-
-        def tell(about: dict[str, Any]) -> None:
-            if about["reason"]:
-                print(
-                    printable(
-                        f"The {about['way']} of {about['stream']!r} is failing: {about['reason']}"
-                    ),
-                    file=sys.stderr,
-                )
-
-        self.ties = manager.ConnectorManager(
-            engine,
-            self._tree.child(JobKey.CONNECTORS),
-            connectors,
-            stream_writer,
-            tell,
-            is_once=True,
-        )
-        self.ties.declare("", [tie for tie in wanted if tie.way == "sink" or not self.was_finished])
-        self.ties.resume()
-        return {
-            name: tasks.create_task(self._run_loop(lambda task: task, source))
-            for name, source in self.ties.sources().items()
-        }
-
-    async def _untie(
-        self, ties: "ConnectorManager", sources: dict[str, asyncio.Task[None]]
-    ) -> None:
-        if self.run.state is State.FINISHED:
-            # With no pipeline to wait for them, sources go on for their sinks and outputs.
-            read = {
-                name for pipeline in self.run.network.pipelines for name in pipeline.streams_read()
-            }
-            await asyncio.gather(*(task for name, task in sources.items() if name not in read))
-            await self._run_loop(ties.flush)
-        await ties.close()
-
-    async def _run_loop(self, work: Callable[..., Awaitable[None]], *args: object) -> None:
-        from headrace_services.connectors.output_file import OutputError
-        from headrace_services.formats.records import InputError
-
-        try:
-            await work(*args)
-        except (InputError, OutputError) as error:
-            self.trouble = self.trouble or error
-            self.stop()
-        self.run.progressed.notify_all()
-
-    async def _end_streams(self, sources: dict[str, asyncio.Task[None]]) -> None:
-        def being_read() -> set[str]:
-            reading = {
-                capture.stream for capture in self.captures if not capture.source_offset.done
-            }
-            reading |= {name for name, task in sources.items() if self.trouble or not task.done()}
-            return reading | self._dealing
-
-        await end_streams(self.run, being_read, self.children.streams_written)
+def _report_failing(status: dict[str, Any]) -> None:
+    if status["reason"]:
+        message = f"The {status['way']} of {status['stream']!r} is failing: {status['reason']}"
+        print(printable(message), file=sys.stderr)
 
 
 def _absolute(path: str) -> str:

@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from headrace import mocking
 from headrace.config import Config
-from headrace.job.endings import writers
 from headrace.language import UsageError
 from headrace.modules import load_service
 from headrace_broker.kit.service import Service
@@ -22,6 +21,7 @@ from headrace_dscl.elements.warehouse import Cube
 from headrace_dscl.errors import DocumentError, InvalidError, suggest
 from headrace_dscl.network import Network
 from headrace_dscl.values import from_setting
+from headrace_engine.runtime.stream_ends import writers
 from headrace_engine.stages import ALERT_HISTORY, ALERTS, BUILT_IN, DEAD_LETTERS
 
 

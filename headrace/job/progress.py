@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from headrace.job.job import Job
 from headrace.text import printable
-from headrace_engine.workflow.run import Waiting
+from headrace_engine.workflow.tracker import Waiting
 
 _TICK_S = 0.2
 _TICKS_BEFORE_NOTICE = 5
@@ -42,10 +42,10 @@ async def watch(job: Job) -> None:
             if not pipelines:
                 bars.update(
                     tasks[0],
-                    note=f"{sum(run.tally(step).calls for step in run.tallies.values):,} calls",
+                    note=f"{sum(each.calls for each in run.history.all_counters()):,} calls",
                 )
             for pipeline, task in zip(pipelines, tasks, strict=False):
-                done = rows.entered if (rows := run.tally(pipeline.id).rows) else 0
+                done = rows.entered if (rows := run.history.counters(pipeline.id).rows) else 0
                 bars.update(
                     task,
                     completed=done,
@@ -59,16 +59,18 @@ async def watch(job: Job) -> None:
 
 async def in_virtual_time(job: Job) -> None:
     """Ticking would hold the clock back. Only stop a run whose waits nothing can end any more."""
-    while not job.runs or {run.idle_until() for run in job.runs} != {math.inf}:
+    while not job.running or {run.tracker.idle_until() for run in job.running} != {math.inf}:
         await asyncio.sleep(_VIRTUAL_TICK_S)
-    print(_notice(next(iter(job.runs[0].waits))), file=sys.stderr)
+    print(_notice(next(iter(job.running[0].tracker.waits))), file=sys.stderr)
     job.stop()
 
 
 def _expected(job: Job, stream: str) -> float | None:
     """How many events a stream will have, going by how much of its file has been read."""
     head = job.engine.log[stream].head
-    share = next((capture.share_read for capture in job.captures if capture.stream == stream), None)
+    share = next(
+        (capture.share_read for capture in job.file_sources if capture.stream == stream), None
+    )
     return head.size if head.ended else head.size / share if share else None
 
 
@@ -76,7 +78,7 @@ async def _tick(job: Job, draw: Callable[[], None]) -> NoReturn:
     told, ticks = None, 0
     while True:
         draw()
-        wait = next(filter(None, (run.waiting_for for run in job.runs[:_RUNS_LOOKED_AT])), None)
+        wait = next(filter(None, (run.waiting_for for run in job.running[:_RUNS_LOOKED_AT])), None)
         ticks = ticks + 1 if wait else 0
         if wait and ticks >= _TICKS_BEFORE_NOTICE and wait[:2] != told:
             print(_notice(wait), file=sys.stderr)

@@ -1,10 +1,9 @@
 """What a person reads when a job has ended."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from headrace import diagnosis_text
-from headrace.job.delivery import undelivered
 from headrace.job.job import Job
 from headrace.left_out import left_out
 from headrace.text import aligned, printable
@@ -29,7 +28,7 @@ _CALL_COUNTS = ("calls", "failures", "retries", "failovers", "alternatives", "sk
 
 def summary(job: Job, seconds: float, again: str) -> str:
     run, about = job.run, view(job.run)
-    activities = about["activities"]
+    activities = cast(list[dict[str, Any]], about["activities"])
     stages = [
         [a["id"], *(a["rows"][count] for count in _ROW_COUNTS)] for a in activities if "rows" in a
     ]
@@ -65,11 +64,11 @@ def dead_letter_file(job: Job) -> str | None:
 
 
 def input_is_at_fault(job: Job) -> bool:
-    if job.trouble is None:
+    if job.file_error is None:
         return False
     from headrace_services.formats.records import InputError
 
-    return isinstance(job.trouble, InputError)
+    return isinstance(job.file_error, InputError)
 
 
 def _count(number: int, noun: str) -> str:
@@ -82,7 +81,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
 
 
 def _streams(job: Job, activities: list[dict[str, Any]]) -> Iterator[str]:
-    for capture in job.captures:
+    for capture in job.file_sources:
         unreadable = (
             f", and {capture.source_offset.rejected:,} set aside"
             if capture.source_offset.rejected
@@ -92,7 +91,7 @@ def _streams(job: Job, activities: list[dict[str, Any]]) -> Iterator[str]:
         if capture.source_offset.title:
             yield f"  above its header, and left out: {show(capture.source_offset.title)}"
     written = dict(job.plan.outputs)
-    for tie in job.ties.listing() if job.ties else ():
+    for tie in job.runtime.connectors.listing() if job.bindings else ():
         count = job.engine.log[tie["stream"]].head.size - (tie["behind"] or 0)
         yield f"{tie['stream']}: {_count(count, 'event')} {'from' if tie['way'] == 'source' else 'to'} {tie['connector']}"
         written[tie["stream"]] = ""
@@ -147,10 +146,10 @@ def _next_steps(job: Job, again: str) -> Iterator[str]:
         yield from _fault(child.fault)
     if job.diagnosis["diagnoses"]:
         yield from ("", *diagnosis_text.lines(job.diagnosis), "")
-    for channel, count, why in undelivered(job.alert_manager):
+    for channel, count, why in job.alerts.undelivered():
         yield f"{_count(count, 'notice')} not delivered to {channel}" + f": {why}" * bool(why)
-    if job.trouble:
-        yield str(job.trouble)
+    if job.file_error:
+        yield str(job.file_error)
     if not (job.is_complete or job.run.state is State.CANCELLED) and not input_is_at_fault(job):
         yield f"To resume: {again}"
 

@@ -80,7 +80,10 @@ class Documents:
             applied.run = latest[0].id if latest else before.run if before else None
             if same and was and latest and not network.document.schedule:
                 # The run may have been changed by hand since.
-                same = latest[0].document in (was.digest, self._engine.rulebook.amended(was).digest)
+                same = latest[0].document in (
+                    was.digest,
+                    self._runs.repository.rulebook.amended(was).digest,
+                )
             added = [step.id for step in network.activities]
             answer: dict[str, Any] = {
                 "document": name,
@@ -122,7 +125,7 @@ class Documents:
             if not (same or dry_run):
                 self._keep(network, applied)
                 if was and answer["action"] != "changed":
-                    succeed(self._engine, was, network)
+                    succeed(self._engine, self._runs.environment, was, network)
             await self._engine.journal.durable()
             due = before.due if same and before else applied.due
             return answer | {
@@ -189,18 +192,18 @@ class Documents:
             async with self._runs.hold(applied.run) as run:
                 if run.state in ENDED:
                     return None
-                changes = compare(run, network)
+                changes = compare(self._runs.environment, run, network)
                 if dry_run:
                     return changes
                 if run.id not in self._runs.live:
-                    change(run, network, values, reset)
+                    change(self._runs.environment, run, network, values, reset)
                     self._keep(network, applied)
                     if is_back and run.state is State.STOPPED:
                         self._runs.launch(run, "resume")
                     elif event := _WAY_ON.get(run.state):
                         self._runs.launch(run, event)
                     return changes
-                validate(run, network, reset)
+                validate(self._runs.environment, run, network, reset)
                 run.park(self._engine.now() + _CHANGE_S)
             # Not while holding it: it can be looked at and cancelled while its calls finish.
             await self._runs.settled(run)

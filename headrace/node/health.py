@@ -79,7 +79,7 @@ class HealthMonitor:
             message = f"{run.network.name} {run.state} at {fault.activity}: {fault}"
             if fault.warning:
                 message += f"; {fault.warning}"
-            trouble = Trouble(_RUN_FAILED, key, "critical", message, error_value(fault))
+            trouble = Trouble(_RUN_FAILED, key, "critical", message, dict(error_value(fault)))
             self._pending.set(run.id, trouble)
         elif run.state is State.WAITING and (wait := run.waiting_for) and wait.kind == "rule":
             key, message = (
@@ -172,8 +172,8 @@ class HealthMonitor:
         waits = [
             (run, wait)
             for run in runs
-            if run.drivers
-            for wait in run.waits
+            if run.tracker.pipelines
+            for wait in run.tracker.waits
             if wait.kind == "service" and wait.reason != QUEUED
         ]
         awaited = {wait.name for _, wait in waits}

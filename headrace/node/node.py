@@ -1,8 +1,6 @@
 """One Headrace with its data directory: what a server serves, and what a program embeds."""
 
 import asyncio
-import shutil
-import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +11,7 @@ from msgspec import Struct
 from headrace.config import Config
 from headrace.language import VOCABULARY
 from headrace.node.alerts import Alerts
+from headrace.node.catalog import Catalog
 from headrace.node.documents import Documents
 from headrace.node.endpoints import Endpoints
 from headrace.node.errors import RequestError, validate_name
@@ -22,27 +21,27 @@ from headrace.node.receipts import Keep, Receipts
 from headrace.node.retention import Retention
 from headrace.node.streams import Streams
 from headrace.node.why import Why
+from headrace.runtime import Runtime
 from headrace.text import Typed
 from headrace_broker.rewriting import physical
 from headrace_broker.signatures import mismatches
 from headrace_dscl.errors import DocumentError, InvalidError, Problem, suggest
 from headrace_dscl.network import Network
 from headrace_dscl.values import conform, format_time, from_setting
-from headrace_engine.engine import Engine
 from headrace_engine.runtime.change import change
-from headrace_engine.runtime.scheduler import Scheduler, UnknownError
+from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.stages import ALERTS, BUILT_IN
 from headrace_engine.storage import RunFilter
 from headrace_engine.tasks import Scope
+from headrace_engine.workflow.history import HISTORY_ATTEMPTS, AttemptEvent, attempt_event
 from headrace_engine.workflow.lifecycle import ENDED, ConflictError, Event, State
-from headrace_engine.workflow.run import HISTORY_ATTEMPTS, Run, attempt_event
-from headrace_engine.workflow.view import shown_state, view
+from headrace_engine.workflow.run import Run
+from headrace_engine.workflow.view import RunView, shown_state, view
 from headrace_services.connectors import manager
-from headrace_services.warehouse.warehouse import Warehouse
 
-_TICK_S, _SWEEP_S, _DISK_LOOK_S = 0.5, 60.0, 0.2
+_TICK_S = 0.5
+_SWEEP_S = 60.0
 _CHANGEABLE = (State.INITIALISED, State.STOPPED, State.FAILED)
-RunObject = dict[str, Any]
 
 
 class Settings(Struct, frozen=True):
@@ -52,43 +51,46 @@ class Settings(Struct, frozen=True):
 
 
 class Node:
-    endpoints: Endpoints
-    streams: Streams
-    documents: Documents
-    warehouse: Warehouse
-    retention: Retention
-    alerts: Alerts
-    watch: HealthMonitor
-    why: Why
+    """A server without its HTTP: a runtime, and all that operators can do to it. See `embed`."""
 
     def __init__(
         self,
-        engine: Engine,
+        runtime: Runtime,
         directory: Path,
         settings: Settings,
         named: Config,
-        runs: Scheduler,
+        *,
+        news: EventBus,
+        receipts: Receipts,
+        endpoints: Endpoints,
+        streams: Streams,
+        catalog: Catalog,
+        documents: Documents,
+        retention: Retention,
+        alerts: Alerts,
+        why: Why,
+        watch: HealthMonitor,
     ) -> None:
-        self.engine, self.directory, self._settings = engine, directory, settings
-        self.config, self.trying = named, asyncio.Lock()
-        self.runs, self.news, self.receipts = runs, EventBus(engine), Receipts(engine)
+        self.engine = runtime.engine
+        self.runs = runtime.scheduler
+        self.warehouse = runtime.warehouse
+        self.directory = directory
+        self.config = named
+        self.news = news
+        self.receipts = receipts
+        self.endpoints = endpoints
+        self.streams = streams
+        self.catalog = catalog
+        self.documents = documents
+        self.retention = retention
+        self.alerts = alerts
+        self.why = why
+        self.watch = watch
+        self.trying = asyncio.Lock()
         self.closing = Scope()
         """Halts when the node begins to drain, which ends whatever follows a stream."""
-        self._disk = (-1.0, False)
+        self._settings = settings
         self._validated: object = None
-        engine.live, engine.disk_is_low, engine.on_state = True, self._disk_is_low, self._tell_state
-
-    def _disk_is_low(self) -> bool:
-        if (now := time.monotonic()) > self._disk[0]:
-            self._disk = (
-                now + _DISK_LOOK_S,
-                shutil.disk_usage(self.directory).free < self._settings.reserve_bytes,
-            )
-        return self._disk[1]
-
-    def _tell_state(self, run: Run) -> None:
-        self.news.tell("run", {"id": run.id, "name": run.network.name, "state": run.state.value})
-        self.watch.note(run)
 
     def compile(self, document: str | bytes, name: str) -> Network:
         source = document.encode() if isinstance(document, str) else document
@@ -143,11 +145,6 @@ class Node:
             raise RequestError(f"the document has no workflow {workflow!r}")
         return network.rooted(workflow) if workflow else network
 
-    def declare(self, network: Network) -> None:
-        self.streams.declare(network)
-        self.warehouse.declare(network)
-        self.retention.declare(network)
-
     async def submit(
         self,
         document: str | bytes,
@@ -157,13 +154,13 @@ class Node:
         key: str | None = None,
         name: str = "document",
         wait_s: float = 0,
-    ) -> RunObject:
+    ) -> RunView:
         """Make a run, and answer as `run` does. `name` serves if the document has none."""
         network = self.compile(document, name)
         given, made = conformed(network, values or {}), []
 
         async def create(keep: Keep) -> str:
-            self.declare(network)
+            self.catalog.declare(network)
             made.append(run := self.runs.create(network, given, start))
             keep(run.id)
             return run.id
@@ -210,7 +207,7 @@ class Node:
         ]
         return answer
 
-    async def run(self, name: str, wait_s: float = 0) -> RunObject:
+    async def run(self, name: str, wait_s: float = 0) -> RunView:
         """A run by its id or its document's name, once it is at rest or `wait_s` has passed."""
         run_id = await self.runs.find(name)
         if wait_s and (rested := await self.runs.until_at_rest(run_id, wait_s)):
@@ -221,7 +218,7 @@ class Node:
         async with self.runs.hold(run_id) as run:
             return view(run)
 
-    async def command(self, name: str, event: Event) -> RunObject:
+    async def command(self, name: str, event: Event) -> RunView:
         """Start, stop, resume or cancel a run."""
         async with self.runs.hold(name) as run:
             if event == "cancel":
@@ -268,7 +265,7 @@ class Node:
         document: str | bytes | None,
         values: Mapping[str, Any],
         reset: Collection[str] = (),
-    ) -> RunObject:
+    ) -> RunView:
         async with self.runs.hold(name) as run:
             network = self.compile_for(run, document) if document else run.network
             if run.state not in _CHANGEABLE:
@@ -276,8 +273,8 @@ class Node:
                     f"cannot change a run that is {shown_state(run)}"
                     + "; stop it first" * (run.state not in ENDED)
                 )
-            change(run, network, conformed(network, values), reset)
-            self.declare(network)
+            change(self.runs.environment, run, network, conformed(network, values), reset)
+            self.catalog.declare(network)
             return view(run)
 
     async def source(self, name: str, is_physical: bool = False) -> bytes:
@@ -289,7 +286,7 @@ class Node:
 
     async def history(
         self, name: str, activity: str | None = None, limit: int = HISTORY_ATTEMPTS
-    ) -> list[dict[str, Any]]:
+    ) -> list[AttemptEvent]:
         run_id = await self.runs.find(name)
         await self.engine.journal.durable()
         records = [

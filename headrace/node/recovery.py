@@ -4,17 +4,17 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from headrace.node.errors import RequestError
-from headrace.node.node import Node, RunObject, conformed
+from headrace.node.node import Node, conformed
 from headrace_dscl.errors import suggest
 from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.storage.keys import RunKey
 from headrace_engine.workflow import checkpoints, reuse
 from headrace_engine.workflow.lifecycle import AT_REST, ConflictError, State
-from headrace_engine.workflow.view import shown_state, view
+from headrace_engine.workflow.view import RunView, shown_state, view
 from headrace_services.diagnosis.values import last_change
 
 
-async def roll_back(node: Node, name: str, checkpoint: str) -> RunObject:
+async def roll_back(node: Node, name: str, checkpoint: str) -> RunView:
     async with node.runs.hold(name) as run:
         if run.state not in (State.STOPPED, State.FAILED):
             raise ConflictError(f"cannot roll back a run that is {shown_state(run)}")
@@ -47,8 +47,8 @@ async def rerun(
         given = conformed(network, given | dict(values))
         await node.engine.journal.durable()
         results = reuse.reusable(old, await node.engine.store.attempts(old.id), again)
-        node.declare(network)
-        reuse.give(results, run := node.engine.create(network, given, old.origin))
+        node.catalog.declare(network)
+        reuse.give(results, run := node.runs.repository.create(network, given, old.origin))
         node.runs.launch(run, "start")
         return run.id
 
@@ -61,6 +61,6 @@ async def provenance(node: Node, name: str) -> dict[str, dict[str, Any]]:
 
 async def previous_document(node: Node, name: str) -> bytes:
     async with node.runs.hold(name) as run:
-        if not (changed := await last_change(run)):
+        if not (changed := await last_change(run, node.runs.repository)):
             raise UnknownError(f"the document of run {run.id} has not changed")
         return changed.source

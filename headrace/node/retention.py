@@ -76,7 +76,9 @@ class Retention:
             for record in records:
                 seen.add(record.id)
                 if (kind := (record.document, record.name)) not in reading:
-                    read = await engine.network_of(record, await engine.load_tree(record.id))
+                    read = await self._runs.repository.network_of(
+                        record, await engine.load_tree(record.id)
+                    )
                     reading[kind] = read if _reads(read, stream) else None
                 if network := reading[kind]:
                     most = min([most, *await self._positions(record.id, network, stream)])

@@ -20,7 +20,7 @@ from headrace_dscl.values import format_time, show
 from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.storage import RunFilter
 from headrace_engine.workflow.lifecycle import ConflictError, State
-from headrace_engine.workflow.rulebook import Case, Learned, Spot, conclude, grafted, tree
+from headrace_engine.workflow.rulebook import Case, Learned, Rulebook, Spot, conclude, grafted, tree
 from headrace_engine.workflow.run import Run
 
 
@@ -31,7 +31,7 @@ class NewRule(Struct, forbid_unknown_fields=True):
 
 async def describe(node: Node, name: str, activity: str | None) -> dict[str, Any]:
     async with node.runs.hold(name) as run:
-        rulebook, family = node.engine.rulebook, run.network.family
+        rulebook, family = node.runs.repository.rulebook, run.network.family
         network = rulebook.amended(run.network)
         case = await _case(run, network, activity)
         rules = tree(network, case.spot) or ()
@@ -60,7 +60,7 @@ async def describe(node: Node, name: str, activity: str | None) -> dict[str, Any
 
 async def add(node: Node, name: str, activity: str | None, new: NewRule) -> dict[str, Any]:
     async with node.runs.hold(name) as run:
-        rulebook, family = node.engine.rulebook, run.network.family
+        rulebook, family = node.runs.repository.rulebook, run.network.family
         earlier, old = rulebook.learned(family), rulebook.amended(run.network)
         case = await _case(run, old, activity)
         rule = _learned(new, case.spot)
@@ -99,7 +99,7 @@ async def add(node: Node, name: str, activity: str | None, new: NewRule) -> dict
 
 
 def forget(node: Node, document: str, rule_id: str) -> None:
-    rulebook = node.engine.rulebook
+    rulebook = node.runs.repository.rulebook
     if not (gone := [rule for rule in rulebook.learned(document) if rule.id == rule_id]):
         raise UnknownError(f"no rule with the id {rule_id!r} has been added to {document!r}")
     rulebook.drop(document, replace(gone[0].under, path=(*gone[0].under.path, gone[0].test)))
@@ -110,7 +110,7 @@ async def _case(run: Run, network: Network, activity: str | None) -> Case:
     """The newest that no rule has covered, or else the newest; as the rules now decide it."""
     cases = [
         case
-        for case in run.engine.rulebook.cases(run)
+        for case in Rulebook.cases(run)
         if activity in (None, case.spot.activity) and tree(network, case.spot) is not None
     ]
     if not cases:
@@ -166,6 +166,6 @@ async def _wake_others(node: Node, network: Network) -> None:
             with suppress(ConflictError, UnknownError):
                 async with node.runs.hold(record.id) as run:
                     if run.state is State.WAITING and any(
-                        not c.spot.path for c in node.engine.rulebook.cases(run)
+                        not c.spot.path for c in node.runs.repository.rulebook.cases(run)
                     ):
                         node.runs.launch(run, "wake")

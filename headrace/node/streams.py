@@ -11,18 +11,18 @@ import pyarrow.compute as pc
 
 from headrace.node.errors import NoRoomError, RequestError, validate_name
 from headrace.node.receipts import Receipts
+from headrace.runtime import Runtime
 from headrace_dscl.declare import within
 from headrace_dscl.elements.common import Step
 from headrace_dscl.network import Network
-from headrace_engine.engine import Engine
 from headrace_engine.rows import jsonrows, tables
-from headrace_engine.runtime.scheduler import Scheduler, UnknownError
+from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS, OF_OTHER
 from headrace_engine.storage.keys import KeyedStateOwner, RunKey, ServerKey, StepKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.lifecycle import ENDED, ConflictError
-from headrace_services.connectors.manager import ConnectorManager, bindings_of
+from headrace_services.connectors.manager import bindings_of
 from headrace_services.formats.cloudevents import Attributes
 from headrace_services.formats.records import InputError
 from headrace_services.ingest.stream_writer import CSV, LINES, Receipt, StreamWriter
@@ -35,25 +35,12 @@ _MAY_BE_APPLIED = (
 
 
 class Streams:
-    ties: ConnectorManager
-
-    def __init__(
-        self,
-        engine: Engine,
-        runs: Scheduler,
-        receipts: Receipts,
-        tree: StateTree,
-        counts: StateTree,
-        tasks: asyncio.TaskGroup,
-    ) -> None:
-        self._engine, self._runs, self._receipts, self._tree, self._tasks = (
-            engine,
-            runs,
-            receipts,
-            tree,
-            tasks,
-        )
-        self._stream_writers: dict[str, StreamWriter] = {}
+    def __init__(self, runtime: Runtime, receipts: Receipts, counts: StateTree) -> None:
+        self._engine = runtime.engine
+        self._runs = runtime.scheduler
+        self._receipts = receipts
+        self.ties = runtime.connectors
+        self.stream_writer = runtime.stream_writer
         self._settled_to = 0
         """No dead letter before this offset waits."""
         self._settling = asyncio.Lock()
@@ -65,11 +52,6 @@ class Streams:
         lost = sum(stop - start for start, stop in letters.lost)
         gone = max(letters.head.first, self._counts.get(ServerKey.SETTLED_LETTERS, int) or 0)
         return max(letters.head.size - gone - lost, 0)
-
-    def stream_writer(self, name: str) -> StreamWriter:
-        if name not in self._stream_writers:
-            self._stream_writers[name] = StreamWriter(self._engine, name, self._tree, self._tasks)
-        return self._stream_writers[name]
 
     def _stream_writer(self, name: str) -> StreamWriter:
         return self.stream_writer(_writable(name))

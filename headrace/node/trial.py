@@ -1,42 +1,33 @@
-"""Trying a document on the stored past, in an engine of its own that can reach nothing."""
+"""`headrace try`: runs a document on a replay of the stored past, in a runtime that can reach nothing."""
 
 import asyncio
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from typing import Any
 
 from headrace import mocking
-from headrace.job.endings import end_streams
-from headrace.language import VOCABULARY
 from headrace.node.errors import NoRoomError, RequestError
 from headrace.node.node import Node, conformed
+from headrace.runtime import Runtime, RuntimeOptions, open_runtime
 from headrace_broker.broker import Broker
 from headrace_dscl.network import Network
-from headrace_engine.engine import Engine
+from headrace_engine.engine import EngineOptions
+from headrace_engine.inputs import Inputs
 from headrace_engine.rows import jsonrows
+from headrace_engine.runtime.scheduler import Scheduler
+from headrace_engine.runtime.stream_ends import end_streams
 from headrace_engine.stages import ALERTS, BUILT_IN, DEAD_LETTERS
 from headrace_engine.storage.directory import scratch_folder
-from headrace_engine.storage.keys import Owner
 from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.streaming.replay import Replayer, replay
 from headrace_engine.tasks import task_group
-from headrace_engine.workflow.alerting import Retirement
+from headrace_engine.workflow.lifecycle import State
 from headrace_engine.workflow.run import Run
 from headrace_engine.workflow.view import view
-from headrace_services.warehouse.warehouse import Warehouse
 
 LIMIT_S = 600.0
-_LOOK_S = 0.2
-
-
-class _Nobody:
-    def retire(self, which: Retirement) -> None:
-        """A trial's alerts have gone nowhere."""
-
-    def notify(self, event: dict[str, Any], document: str, destinations: Sequence[str]) -> None:
-        """Nor do its notices."""
+_POLL_S = 0.2
 
 
 async def try_out(
@@ -57,75 +48,77 @@ async def try_out(
             f"a trial calls no service, and the document calls {name!r}; mock it, or try the later stages on a stream that is stored"
         )
     async with node.trying:
+        streams = _streams_to_replay(node, network)
+        inputs = Inputs(replayed=streams)
+        options = RuntimeOptions(
+            engine=EngineOptions(now=node.engine.now, inputs=inputs, tables=node.engine.tables),
+            query_limits=node.config.query,
+            sends_notices=False,
+        )
         with scratch_folder(node.directory) as folder:
-            store = SqliteStore(folder)
-            async with Engine.open(store, broker, VOCABULARY, node.engine.now) as engine:
+            async with open_runtime(SqliteStore(folder), broker, options) as runtime:
+                runtime.warehouse.adopt(node.warehouse)
+                scheduler = runtime.scheduler
                 starts = Counter[str]()
-                engine.replaying, engine.tables, engine.alert_manager = (
-                    True,
-                    node.engine.tables,
-                    _Nobody(),
-                )
-                engine.start = lambda child: starts.update([child.network.name])
-                run = engine.create(network, given)
-                with closing(
-                    Warehouse(engine, await engine.load_tree(Owner.WAREHOUSE), node.config.query)
-                ) as warehouse:
-                    warehouse.adopt(node.warehouse)
-                    engine.warehouse = warehouse
-                    replayers = await _replayers(node, run, since_s)
-                    warehouse.expected = [replayer.target.name for replayer in replayers]
-                    await _carry_out(node, run, replayers)
-                events = {replayer.target.name: replayer.target.head.size for replayer in replayers}
+                scheduler.hold_back_children()
+                scheduler.new_children.add(lambda child: starts.update([child.network.name]))
+                run = scheduler.create(network, given, start=False)
+                replayers = [await _replayer(node, runtime, name, since_s) for name in streams]
+                await _execute(node, scheduler, run, replayers)
+                events = {name: runtime.engine.log[name].head.size for name in streams}
                 return await _report(run, limit) | {"events": events, "starts": starts}
 
 
-async def _replayers(node: Node, run: Run, since_s: float | None) -> list[Replayer]:
-    """For each stream that it reads and does not itself write."""
-    network, log = run.network, node.engine.log
+def _streams_to_replay(node: Node, network: Network) -> list[str]:
+    """Return the streams that the document reads, and does not itself write."""
+    stored = node.engine.heads.values.keys()
     read = {name for pipeline in network.pipelines for name in pipeline.streams_read()}
     read -= {*node.engine.tables, *network.views}
     written = {*network.feeds.get(network.document.composition.id, ()), *BUILT_IN}
-    for name in sorted(read - written - node.engine.heads.values.keys()):
-        raise RequestError(f"the stream {name!r} has no past to try it on")
+    if unknown := read - written - stored:
+        raise RequestError(f"the stream {min(unknown)!r} has no past to try it on")
     if network.asks:
-        # Only a worker parses SQL. A stream that is dealt out in vain costs no more than time.
-        text = " ".join(
-            [network.source.decode(errors="replace"), *node.warehouse.defined().views.values()]
-        )
-        names = node.engine.heads.values
-        read |= {n for n in names if re.search(rf"(?i)(?<!\w){re.escape(n)}(?!\w)", text)}
+        # Only a worker parses SQL. A stream that is replayed in vain costs no more than time.
+        views = node.warehouse.defined().views.values()
+        text = " ".join([network.source.decode(errors="replace"), *views])
+        read |= {n for n in stored if re.search(rf"(?i)(?<!\w){re.escape(n)}(?!\w)", text)}
+    return sorted(read - written)
+
+
+async def _replayer(node: Node, trial: Runtime, name: str, since_s: float | None) -> Replayer:
+    source = node.engine.log[name]
     since_us = (node.engine.now() - since_s) * 1e6 if since_s else 0
-    replayers = []
-    for name in sorted(read - written):
-        start = await log[name].first_since(since_us)
-        stop = log[name].head.size
-        events = (table async for _, table in log[name].scan(start, stop))
-        replayers.append(Replayer(events, stop - start, run.engine.log[name]))
-    return replayers
+    start = await source.first_since(since_us)
+    stop = source.head.size
+    events = (table async for _, table in source.scan(start, stop))
+    return Replayer(events, stop - start, trial.engine.log[name])
 
 
-async def _carry_out(node: Node, run: Run, replayers: list[Replayer]) -> None:
-    async def deal() -> None:
+async def _execute(node: Node, scheduler: Scheduler, run: Run, replayers: list[Replayer]) -> None:
+    """Execute the run until it is at rest. A trial does not wait, so a run that only waits is stopped."""
+
+    async def feed() -> None:
         await replay(run, replayers)
         await end_streams(run, set, set)
 
+    scheduler.pin(run)
+    scheduler.launch(run, "start")
     async with task_group() as tasks:
-        dealing, going = tasks.create_task(deal()), tasks.create_task(run.go())
+        feeding = tasks.create_task(feed())
         deadline = asyncio.get_running_loop().time() + LIMIT_S
-        while (await asyncio.wait([going], timeout=_LOOK_S))[1]:
-            if node.engine.disk_is_low():
-                raise NoRoomError(
-                    "the disk has no room for a copy of those events; try fewer, with since"
-                )
-            if asyncio.get_running_loop().time() > deadline:
-                raise RequestError(
-                    f"the trial took over {LIMIT_S:.0f} s; try fewer events, with since"
-                )
-            if node.closing.halted or (run.idle_until() and not run.drivers):
+        while not await scheduler.until_at_rest(run.id, _POLL_S):
+            _check_limits(node, deadline)
+            only_waits = run.tracker.idle_until() and not run.tracker.pipelines
+            if (node.closing.halted or only_waits) and run.state is State.RUNNING:
                 run.stop()
-                await going
-        dealing.cancel()
+        feeding.cancel()
+
+
+def _check_limits(node: Node, deadline: float) -> None:
+    if node.engine.disk_is_low():
+        raise NoRoomError("the disk has no room for a copy of those events; try fewer, with since")
+    if asyncio.get_running_loop().time() > deadline:
+        raise RequestError(f"the trial took over {LIMIT_S:.0f} s; try fewer events, with since")
 
 
 async def _report(run: Run, limit: int) -> dict[str, Any]:

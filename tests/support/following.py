@@ -45,7 +45,7 @@ class Source:
 
     async def start(self):
         self._stack = AsyncExitStack()
-        opening = Engine.open(SqliteStore(self._folder / "data"), Broker(), VOCABULARY, time.time)
+        opening = Engine.open(SqliteStore(self._folder / "data"), Broker(), VOCABULARY)
         self.engine = engine = await self._stack.enter_async_context(opening)
         tasks = await self._stack.enter_async_context(task_group())
         stream_writer = StreamWriter(engine, "s", await engine.load_tree("fields"), tasks)

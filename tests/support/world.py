@@ -10,15 +10,13 @@ from pathlib import Path
 
 import headrace
 from headrace.job import options
-from headrace.job.job import Job
+from headrace.job.job import open_job
 from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_broker.calls import Endpoint
 from headrace_broker.endpoint_state import EndpointState
 from headrace_dscl.network import Network
-from headrace_engine.engine import Engine
 from headrace_engine.storage.sqlite import SqliteStore
-from headrace_engine.tasks import task_group
 from headrace_engine.virtual_time import VirtualTimeLoop
 from headrace_engine.workflow.view import view
 
@@ -140,11 +138,8 @@ class World:
         for number, (service, answer) in enumerate(self._scripts):
             endpoint = Scripted(self, service, f"{service}-{number}", answer)
             broker.registry.add(service, EndpointState(endpoint.address, endpoint))
-        async with (
-            Engine.open(store, broker, VOCABULARY, self.now) as engine,
-            task_group() as tasks,
-        ):
-            self.job = job = await Job.open(engine, plan, tasks)
+        async with open_job(store, broker, plan, self.now) as job:
+            self.job = job
             await asyncio.gather(job.go(), *([beside(job)] if beside else []))
         return view(job.run)
 

@@ -4,18 +4,17 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn, TypedDict
 
 import pyarrow as pa
 
+from headrace_engine.listeners import Listeners
 from headrace_engine.log import segment_files
 from headrace_engine.log.segment_files import Encoded
+from headrace_engine.log.streams import Growth, Log
 from headrace_engine.storage import BatchRecord, SegmentStoreError
 from headrace_engine.storage.checksums import DamagedError
 from headrace_engine.storage.manifest import Segment
-
-if TYPE_CHECKING:
-    from headrace_engine.log.streams import Log
 
 TAIL_ROWS, TAIL_BATCHES, TAIL_BYTES = 2**15, 128, 2**22
 """A stream's part in the store is compacted once it is past any of these."""
@@ -26,40 +25,45 @@ FAN_IN = 8
 _TICK_S, _RETRY_S = 0.5, 30.0
 
 
+class CompactionFailure(TypedDict):
+    """Why a stream could not be compacted."""
+
+    stream: str
+    reason: str
+
+
 class Compactor:
     """A failure loses nothing, so it is only told, and that stream is left alone for a while."""
 
-    def __init__(self, log: "Log") -> None:
-        self._log, self._engine, self._segments = log, log.engine, log.segments
-        self.complain: Callable[[str, str], object] = lambda stream, reason: None
+    def __init__(self, log: Log, disk_is_low: Callable[[], bool]) -> None:
+        self._log = log
+        self._segments = log.segments
+        self._disk_is_low = disk_is_low
+        self.failures: Listeners[CompactionFailure] = Listeners()
         self._lock = asyncio.Lock()
-        self._grown: dict[str, tuple[int, int]] = {}
-        """By stream: the batches and bytes since this process began, or last compacted it."""
         self._failed: dict[str, float] = {}
         self._pauses = 0
         self._unmergeable: set[str] = set()
         """The segments that have been found damaged."""
 
-    def note(self, batch: BatchRecord) -> None:
-        count, size = self._grown.get(batch.stream, (0, 0))
-        self._grown[batch.stream] = count + 1, size + len(batch.data)
-
-    def watch(self, stream: str) -> None:
-        self._grown.setdefault(stream, (0, 0))
-
     def _is_due(self, stream: str, stop: int) -> bool:
-        if self._pauses or self._engine.now() < self._failed.get(stream, 0):
+        if self._pauses or self._log.now() < self._failed.get(stream, 0):
             return False
         if self._log[stream].head.first > (end := self._segments.end(stream)):
             return True
-        count, size = self._grown.get(stream, (stop - end, 0))
-        return stop - end >= TAIL_ROWS or count >= TAIL_BATCHES or size >= TAIL_BYTES
+        # A tail from before this process may have as many batches as events.
+        growth = self._log.growth.get(stream) or Growth(batches=stop - end)
+        return (
+            stop - end >= TAIL_ROWS
+            or growth.batches >= TAIL_BATCHES
+            or growth.size_bytes >= TAIL_BYTES
+        )
 
     async def run_loop(self) -> NoReturn:
-        streams = set(self._engine.heads.values)
+        streams = set(self._log.metadata.heads.values)
         while True:
             await asyncio.sleep(_TICK_S)
-            for stream in streams | self._grown.keys():
+            for stream in streams | self._log.growth.keys():
                 await self.settle(stream)
                 if first := self._log[stream].head.first:
                     async with self._lock:
@@ -81,9 +85,9 @@ class Compactor:
     async def settle(self, stream: str) -> None:
         """Leave only a short tail of its present events in the store, if that can be done now."""
         stop = self._log[stream].head.size
-        if not self._is_due(stream, stop) or self._engine.disk_is_low():
+        if not self._is_due(stream, stop) or self._disk_is_low():
             return
-        await self._engine.journal.durable()
+        await self._log.journal.durable()
         try:
             while self._segments.end(stream) < stop:
                 if self._pauses:
@@ -91,10 +95,10 @@ class Compactor:
                 # One who gives up waiting must not leave a file under way with the lock free.
                 await asyncio.shield(self._step(stream, stop))
         except (OSError, pa.ArrowException, SegmentStoreError) as error:
-            self._failed[stream] = self._engine.now() + _RETRY_S
-            self.complain(stream, str(error))
+            self._failed[stream] = self._log.now() + _RETRY_S
+            self.failures.notify({"stream": stream, "reason": str(error)})
         else:
-            self._grown[stream] = 0, 0
+            self._log.growth[stream] = Growth()
 
     async def _step(self, stream: str, stop: int) -> None:
         async with self._lock:
@@ -111,7 +115,7 @@ class Compactor:
         new = await self._write(await asyncio.to_thread(_encode, stream, batches))
         self._segments.replace(stream, (), new)
         self._segments.move_end(stream, stop)
-        self._engine.journal.changes.trimmed[stream] = stop
+        self._log.journal.changes.trimmed[stream] = stop
 
     async def _merge(self, stream: str) -> None:
         segment_store = self._segments.segment_store
@@ -134,14 +138,14 @@ class Compactor:
     async def _write(self, encoded: list[Encoded]) -> list[Segment]:
         for segment, _ in encoded:
             self._segments.reserve(segment.file)
-        await self._engine.journal.durable()
+        await self._log.journal.durable()
         for segment, content in encoded:
             await asyncio.to_thread(self._segments.segment_store.write, segment.file, content)
         return [segment for segment, _ in encoded]
 
     async def _sweep(self) -> None:
         if garbage := self._segments.garbage:
-            await self._engine.journal.durable()
+            await self._log.journal.durable()
             with suppress(OSError):  # They stay listed, for the next time.
                 await self._segments.delete(garbage)
 

@@ -3,17 +3,18 @@
 import asyncio
 from bisect import bisect_right
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 import pyarrow as pa
 from msgspec import Struct
 
 from headrace_dscl.shapes import JSON, TEXT
+from headrace_engine.incidents import Incidents
 from headrace_engine.log import segment_files
-from headrace_engine.log.compaction import Compactor
+from headrace_engine.log.metadata import LogMetadata
 from headrace_engine.log.segments import Segments
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
@@ -25,11 +26,10 @@ from headrace_engine.storage import (
     checksums,
 )
 from headrace_engine.storage.checksums import DamagedError
+from headrace_engine.storage.journal import Journal
 from headrace_engine.storage.manifest import Segment, StreamHead
 from headrace_engine.tasks import Condition, Scope
-
-if TYPE_CHECKING:
-    from headrace_engine.engine import Engine
+from headrace_engine.workers import WorkerPool
 
 BATCH_ROWS_MAX = 2**17
 BATCH_BYTES_MAX = 8 * 2**20
@@ -49,13 +49,32 @@ class EncodedBatch(Struct, frozen=True):
         return cls(table, checksums.with_trailer(tables.pack(table)))
 
 
+class Growth(Struct):
+    """How much has been appended to a stream. The compactor decides by this when it is due."""
+
+    batches: int = 0
+    size_bytes: int = 0
+
+
 class Log:
     """The streams, and a cache of their newest batches, which is where most readers are."""
 
-    def __init__(self, engine: "Engine") -> None:
-        self.engine = engine
-        self.segments = Segments(engine.store.segments, engine.manifest, engine.segment_garbage)
-        self.compactor = Compactor(self)
+    def __init__(
+        self,
+        journal: Journal,
+        metadata: LogMetadata,
+        workers: WorkerPool,
+        incidents: Incidents,
+        now: Callable[[], float],
+    ) -> None:
+        self.journal = journal
+        self.metadata = metadata
+        self.workers = workers
+        self.now = now
+        self._incidents = incidents
+        self.segments = Segments(journal.store.segments, metadata.manifest, metadata.garbage)
+        self.growth: dict[str, Growth] = {}
+        """By stream that this process has changed: what was appended since its last compaction."""
         self._streams: WeakValueDictionary[str, Stream] = WeakValueDictionary()
         self._cached: deque[tuple[Stream, int]] = deque()
         self._cached_bytes = 0
@@ -66,7 +85,7 @@ class Log:
         return stream
 
     def append_records(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
-        self[name].append(EncodedBatch.of(tables.table_of(records, round(self.engine.now() * 1e6))))
+        self[name].append(EncodedBatch.of(tables.table_of(records, round(self.now() * 1e6))))
 
     @contextmanager
     def reading(self, stream: str) -> Iterator[None]:
@@ -77,14 +96,14 @@ class Log:
             message = f"cannot read stored events of {stream!r}: {error}"
             if isinstance(error, DamagedError):
                 key = {"stream": stream, "segment": error.part}
-                self.engine.incidents.report(SEGMENT_DAMAGED, key, f"Headrace {message}", {})
+                self._incidents.report(SEGMENT_DAMAGED, key, f"Headrace {message}", {})
             raise SegmentStoreError(message) from None
 
     async def batches(
         self, stream: str, start: int, stop: int, bytes_max: int
     ) -> list[BatchRecord]:
         """As the store gives them, with their checksums checked."""
-        found = await self.engine.store.batches(stream, start, stop, bytes_max)
+        found = await self.journal.store.batches(stream, start, stop, bytes_max)
         self._check(stream, found)
         return found
 
@@ -98,7 +117,7 @@ class Log:
         """Check the batches that are still in the store."""
         start = self.segments.end(stream)
         stop = self[stream].head.size
-        async for batches in batches_between(self.engine.store, stream, start, stop):
+        async for batches in batches_between(self.journal.store, stream, start, stop):
             self._check(stream, batches)
 
     def _check(self, stream: str, batches: list[BatchRecord]) -> None:
@@ -118,9 +137,10 @@ class Log:
 
 class Stream:
     def __init__(self, name: str, log: Log) -> None:
-        self.name, self._log, self._engine = name, log, log.engine
-        self.head = self._engine.heads.get(name, StreamHead) or StreamHead()
-        self.lost = self._engine.lost_events.get(name, list[tuple[int, int]]) or []
+        self.name = name
+        self._log = log
+        self.head = self._log.metadata.heads.get(name, StreamHead) or StreamHead()
+        self.lost = self._log.metadata.lost_events.get(name, list[tuple[int, int]]) or []
         """The ranges of offsets, in order, whose events were damaged and have been set aside."""
         self.recent: list[tuple[int, Table]] = []
         self._changed = Condition()
@@ -133,8 +153,10 @@ class Stream:
         if count := events.table.num_rows:
             start = self.head.size
             batch = BatchRecord(self.name, 0, start, start + count, events.data)
-            self._engine.journal.changes.batches.append(batch)
-            self._log.compactor.note(batch)
+            self._log.journal.changes.batches.append(batch)
+            growth = self._log.growth.setdefault(self.name, Growth())
+            growth.batches += 1
+            growth.size_bytes += len(batch.data)
             self._log.cache(self, start, events.table)
             self.head.size += count
             self._announce()
@@ -147,10 +169,10 @@ class Stream:
         if stop > self.head.first:
             self.head.first = stop
             self._announce()
-            self._log.compactor.watch(self.name)
+            self._log.growth.setdefault(self.name, Growth())  # The compactor must look at it.
 
     def _announce(self) -> None:
-        self._engine.heads.set(self.name, self.head)
+        self._log.metadata.heads.set(self.name, self.head)
         self.nudge()
 
     async def pace(self) -> None:
@@ -226,20 +248,20 @@ class Stream:
                 start,
                 stop,
             )
-        await self._engine.journal.durable()
+        await self._log.journal.durable()
         older = self._log.segments
         while start >= older.end(self.name):
             stored = await self._log.batches(self.name, start, stop, BATCH_BYTES_MAX // 4)
             if stored and stored[0].start <= start:  # Else they were compacted meanwhile.
                 parts = ((batch.start, tables.unpack(batch.data)) for batch in stored)
-                return await self._engine.work(_gather, parts, start, stop)
+                return await self._log.workers.run(_gather, parts, start, stop)
             if start >= older.end(self.name):
                 raise StoreError(f"the store lacks event {start} of {self.name!r}")
         found = [
             segment for segment in older.of(self.name) if segment.start <= start < segment.stop
         ]
         with older.holding(found), self._log.reading(self.name):
-            return await self._engine.work(
+            return await self._log.workers.run(
                 segment_files.read, older.segment_store, found, start, stop
             )
 

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from headrace_engine.engine import Engine
 from headrace_engine.log import segment_files
+from headrace_engine.log.compaction import Compactor
 from headrace_engine.log.segment_files import OFFSET
+from headrace_engine.log.streams import Log
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.storage import BatchRecord, Store, StoreError, batches_between, checksums
@@ -133,18 +134,17 @@ async def verify(store: Store) -> Findings:
     return Findings(version, len(listing.segments), batch_count, losses, inventory.unknown)
 
 
-async def set_aside(engine: Engine, loss: Loss) -> None:
+async def set_aside(log: Log, compactor: Compactor, loss: Loss) -> None:
     """Give up those events, and keep the damaged bytes. The engine must be running nothing."""
-    log = engine.log
     segment_store = log.segments.segment_store
     stream = log[loss.stream]
     parts = {damage.part for damage in loss.damage}
     segments = [segment for segment in log.segments.of(stream.name) if segment.file in parts]
-    engine.lost_events.set(stream.name, _united([*stream.lost, *loss.offsets]))
+    log.metadata.lost_events.set(stream.name, _united([*stream.lost, *loss.offsets]))
     for segment in segments:
         log.segments.unlist(stream.name, segment)
         log.segments.keep_columns(stream.name, segment)
-    await engine.journal.durable()
+    await log.journal.durable()
     for segment in segments:
         with suppress(FileNotFoundError):
             segment_store.rename(segment.file, segment.file + SET_ASIDE)
@@ -152,7 +152,7 @@ async def set_aside(engine: Engine, loss: Loss) -> None:
         return
     # The batches in the database have no gaps, so the sound ones become segments.
     start = log.segments.end(stream.name)
-    async for batches in batches_between(engine.store, stream.name, start, stream.head.size):
+    async for batches in batches_between(log.journal.store, stream.name, start, stream.head.size):
         sound = []
         for batch in batches:
             if checksums.name_of_batch(batch) in parts:
@@ -160,7 +160,7 @@ async def set_aside(engine: Engine, loss: Loss) -> None:
                 segment_store.write(file, batch.data)
             else:
                 sound.append(batch)
-        await log.compactor.move(stream.name, sound, batches[-1].stop)
+        await compactor.move(stream.name, sound, batches[-1].stop)
 
 
 def _spans_of(offsets: pa.Array) -> list[Span]:

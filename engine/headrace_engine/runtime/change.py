@@ -14,6 +14,7 @@ from headrace_engine.engine import Engine
 from headrace_engine.storage.keys import PipelineKey, RunKey, ScopeKey, StepKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow.alerting import Retirement
+from headrace_engine.workflow.context import Environment
 from headrace_engine.workflow.lifecycle import ConflictError, State
 from headrace_engine.workflow.position import PASSING, state_owner
 from headrace_engine.workflow.run import Run
@@ -45,9 +46,9 @@ class LossError(ConflictError):
     """A change would lose state, or take one step's state for another's."""
 
 
-def compare(run: Run, network: Network) -> dict[str, list[str]]:
+def compare(environment: Environment, run: Run, network: Network) -> dict[str, list[str]]:
     """By id: what a change would keep, add and remove; and whose state it would lose."""
-    network = run.engine.rulebook.amended(network)
+    network = environment.rulebook.amended(network)
     old, new = ({step.id for step in n.activities} for n in (run.network, network))
     lost = dict(_conflicts(run, network))
     return {
@@ -58,27 +59,31 @@ def compare(run: Run, network: Network) -> dict[str, list[str]]:
     }
 
 
-def validate(run: Run, network: Network, reset: Collection[str]) -> None:
+def validate(environment: Environment, run: Run, network: Network, reset: Collection[str]) -> None:
     """Raise `LossError` if a change would lose or mix up state that is not to be reset."""
     if conflicts := [
         why
-        for name, why in dict(_conflicts(run, run.engine.rulebook.amended(network))).items()
+        for name, why in dict(_conflicts(run, environment.rulebook.amended(network))).items()
         if name not in reset
     ]:
         raise LossError("; ".join(conflicts))
 
 
 def change(
-    run: Run, network: Network, values: Mapping[str, Any], reset: Collection[str] = ()
+    environment: Environment,
+    run: Run,
+    network: Network,
+    values: Mapping[str, Any],
+    reset: Collection[str] = (),
 ) -> None:
-    validate(run, network := run.engine.rulebook.amended(network), reset)
+    validate(environment, run, network := environment.rulebook.amended(network), reset)
     steps = run.network.steps
     inner = {part.id for name in reset if name in steps for part in within(steps[name], Step)}
     retired = (run.network.alerts - network.alerts) | (run.network.alerts & inner)
     for tree, step in list(_marks(run)):
-        _reset(run, tree, step, {*reset, *retired})
-    if retired and run.engine.alert_manager:
-        run.engine.alert_manager.retire(Retirement(run.id, run.network.family, frozenset(retired)))
+        _reset(environment, run, tree, step, {*reset, *retired})
+    if retired:
+        environment.alerts().retire(Retirement(run.id, run.network.family, frozenset(retired)))
     marks = list(_marks(run))
     before, after = run.network.document.declared, network.document.declared
     changed = {*values, *(name for name in after if after[name] != before.get(name))}
@@ -106,18 +111,23 @@ def change(
             )
 
 
-def succeed(engine: Engine, old: Network, new: Network) -> None:
+def succeed(engine: Engine, environment: Environment, old: Network, new: Network) -> None:
     """Later runs have a new document. The alerts that it lacks resolve, and leave no state to inherit."""
-    if (retired := old.alerts - new.alerts) and engine.alert_manager:
-        engine.alert_manager.retire(Retirement("", old.name, frozenset(retired)))
+    if retired := old.alerts - new.alerts:
+        environment.alerts().retire(Retirement("", old.name, frozenset(retired)))
         for pipeline in old.pipelines:
             for name in retired if pipeline.start == "last-run" else ():
-                _discard(engine, state_owner("", pipeline, engine.inheritance, old.name), name)
+                _discard(
+                    engine,
+                    environment,
+                    state_owner("", pipeline, environment.inheritance, old.name),
+                    name,
+                )
 
 
-def _discard(engine: Engine, owner: str, stage: str) -> None:
+def _discard(engine: Engine, environment: Environment, owner: str, stage: str) -> None:
     engine.journal.clear_keyed_state(f"{owner}{stage}\n")
-    engine.inheritance.child(owner).drop(stage)
+    environment.inheritance.child(owner).drop(stage)
 
 
 def _has_new_list(old: Step, new: Step | None, changed: set[str]) -> bool:
@@ -126,15 +136,17 @@ def _has_new_list(old: Step, new: Step | None, changed: set[str]) -> bool:
     return repr(new.over) != repr(old.over) or not changed.isdisjoint(new.over.names)
 
 
-def _reset(run: Run, tree: StateTree, step: Step, reset: Collection[str]) -> None:
+def _reset(
+    environment: Environment, run: Run, tree: StateTree, step: Step, reset: Collection[str]
+) -> None:
     if isinstance(step, Pipeline):
         owner = state_owner(run.id, step, tree.child(StepKey.INSIDE + step.id), run.network.name)
         for stage in within(step, Step):
             if stage.id in reset or step.id in reset:
-                _discard(run.engine, owner, stage.id)
-                run.tallies.drop(stage.id)
+                _discard(run.engine, environment, owner, stage.id)
+                run.history.reset_counters(stage.id)
         if step.id in reset:
-            run.engine.inheritance.drop(owner)
+            environment.inheritance.drop(owner)
     if step.id in reset:
         for prefix in _PREFIXES:
             tree.drop(prefix + step.id)
@@ -183,7 +195,7 @@ def _conflicts(run: Run, new: Network) -> Iterator[tuple[str, str]]:
             if (
                 step.keeps_state
                 and not (kept or expendable)
-                and (rows := run.tally(step.id).rows)
+                and (rows := run.history.counters(step.id).rows)
                 and rows.entered
             ):
                 yield step.id, f"the <{step.xml_name()}> {step.id!r} would lose its state"

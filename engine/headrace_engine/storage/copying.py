@@ -71,8 +71,10 @@ def _add(changes: Changes, table: str, row: Any) -> int:
             changes.attempts += attempts_of(row[0], [(row[1], row[2])])
         case "batches":
             changes.batches.append(BatchRecord(*row))
-        case _:
-            getattr(changes, table)[row[0], row[1]] = row[2]
+        case "entries":
+            changes.entries[row[0], row[1]] = row[2]
+        case "cells":
+            changes.keyed_state[row[0], row[1]] = row[2]
     return 200 + sum(len(value) for value in row if isinstance(value, bytes))
 
 

@@ -21,11 +21,14 @@ def _source(expression: Any) -> str:
 
 
 encode = msgspec.json.Encoder(enc_hook=_source).encode
+canonical = msgspec.json.Encoder(order="sorted").encode
+"""Encodes equal values as equal bytes, for digests and idempotency keys."""
 
 
 class Journal:
     def __init__(self, store: Store) -> None:
-        self._store, self._create_future = store, asyncio.get_running_loop().create_future
+        self.store = store
+        self._create_future = asyncio.get_running_loop().create_future
         self.before_commit: list[Callable[[], object]] = []
         """The last chance to add to a transaction."""
         self._changes = Changes()
@@ -87,7 +90,7 @@ class Journal:
             self._entries.clear()
             self._unstored.clear()
             self._syncing, self._next = self._next, []
-            await self._store.commit(changes)
+            await self.store.commit(changes)
             del changes
             for waiter in self._syncing:
                 if not waiter.done():

@@ -43,6 +43,8 @@ class Owner:
     APPLIED: Final = "applied"
     ORDERS: Final = "orders"
     """By run: a handler's order to stop or cancel all runs of its document."""
+    CLEAN_UPS: Final = "clean-ups"
+    """The cancelled runs whose instances and keyed state have yet to be freed."""
     TOKENS: Final = "tokens"
     JOB: Final = "job"
     """All that `headrace run` keeps beside its run."""
@@ -86,8 +88,6 @@ class JobKey:
     GIVEN: Final = "given"
     INPUTS: Final = "inputs"
     FIELDS: Final = "fields"
-    WAREHOUSE: Final = "warehouse"
-    CONNECTORS: Final = "ties"
 
 
 class AlertKey:

@@ -11,16 +11,35 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace_engine.storage import FORMAT_VERSION, Changes, Store, StoreError, checksums
-from headrace_engine.storage.keys import Owner
+from headrace_engine.storage.keys import PATH_SEPARATOR, Owner
 from headrace_engine.storage.manifest import FileName, Manifest, entry_key
 from headrace_engine.storage.segment_store import SegmentStore
 
 
 async def _from_format_1(store: Store) -> Changes:
+    changes = Changes()
+    await _add_checksums(store, changes)
+    await _move_job_state(store, changes)
+    return changes
+
+
+async def _move_job_state(store: Store, changes: Changes) -> None:
+    """Format 1 kept these under `Owner.JOB` for `headrace run`, and as owners for a server."""
+    job_entries = await store.entries(Owner.JOB)
+    for owner in Owner.FIELDS, Owner.WAREHOUSE, Owner.CONNECTORS:
+        prefix = owner + PATH_SEPARATOR
+        taken = dict(await store.entries(owner))
+        for path, value in job_entries:
+            if path.startswith(prefix):
+                changes.entries[Owner.JOB, path] = None
+                if path.removeprefix(prefix) not in taken:
+                    changes.entries[owner, path.removeprefix(prefix)] = value
+
+
+async def _add_checksums(store: Store, changes: Changes) -> None:
     """Give each segment a checksum, and list the files that merges and crashes have left over."""
     listing = await Manifest.read(store)
     files = set(await asyncio.to_thread(store.segments.files))
-    changes = Changes()
     for stream, segment in listing.segments:
         if segment.file in files:
             checksum = await asyncio.to_thread(_checksum, store.segments, segment.file)
@@ -30,7 +49,6 @@ async def _from_format_1(store: Store) -> Changes:
         name = FileName.parse(file)
         if name and name.suffix.isdigit() and int(name.suffix) < store.epoch:
             changes.entries[Owner.SEGMENT_GARBAGE, file] = b"true"
-    return changes
 
 
 def _checksum(segment_store: SegmentStore, file: str) -> str:

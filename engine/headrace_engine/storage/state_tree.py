@@ -90,3 +90,8 @@ class StateTree:
         yield self
         for child in self.children.values():
             yield from child.walk()
+
+
+async def load_tree(journal: Journal, owner: str) -> StateTree:
+    """Read all of an owner's entries from the store."""
+    return StateTree.load(journal, owner, await journal.store.entries(owner))

@@ -21,8 +21,8 @@ from headrace_engine.streaming.transaction import BatchTransaction, Flow, Pipeli
 from headrace_engine.tasks import Condition, TaskGroup
 from headrace_engine.workflow.context import Context, Frame
 from headrace_engine.workflow.counters import RowCounts
+from headrace_engine.workflow.interpreter import execute
 from headrace_engine.workflow.position import state_owner
-from headrace_engine.workflow.subworkflows import Execute
 from headrace_engine.workflow.variables import Variables
 
 BATCHES_IN_FLIGHT = 3
@@ -34,7 +34,10 @@ _REVISABLE_S = 7 * 86_400
 
 
 class PipelineDriver:
-    def __init__(self, pipeline: Pipeline, context: Context, execute: Execute) -> None:
+    def __init__(self, pipeline: Pipeline, context: Context) -> None:
+        environment = context.environment
+        self._inheritance = environment.inheritance
+        self._state_locks = environment.state_locks
         self.pipeline, self._run, self._engine = pipeline, context.run, context.run.engine
         self._tree = tree = context.tree.child(StepKey.INSIDE + pipeline.id)
         if (seen := tree.get(PipelineKey.VARIABLES, dict)) is None:
@@ -54,8 +57,8 @@ class PipelineDriver:
         )
         self._owner = state_owner(self._run.id, pipeline, tree, self._run.network.name)
         source = self._run.network.streams.get(pipeline.source)
-        if not source and self._engine.warehouse:
-            source = self._engine.warehouse.declaration(pipeline.source, context)
+        if not source and self._engine.inputs.is_live:
+            source = environment.warehouse().declaration(pipeline.source, context)
         partitions = source.partitions if source else 1
         self._assembly = OperatorChain(self._context, self._owner, execute, partitions)
         self._operators = self._assembly.chain(pipeline.stages)
@@ -64,7 +67,7 @@ class PipelineDriver:
         self._heritable = pipeline.start == "last-run"
         if (position := tree.get(PipelineKey.POSITION, Position)) is None:
             position = first_position(
-                pipeline, context, self._engine.inheritance.get(self._owner, Position)
+                pipeline, context, self._inheritance.get(self._owner, Position)
             )
             tree.set(PipelineKey.POSITION, position)
             self._clear_state()
@@ -107,8 +110,8 @@ class PipelineDriver:
         engine, position = self._engine, self._position
         if position.finished:
             return
-        latest = engine.inheritance.get(self._owner, Position)
-        if self._owner in engine.state_locks or (
+        latest = self._inheritance.get(self._owner, Position)
+        if self._owner in self._state_locks or (
             latest and max(latest.offset, self._line.head.first) != position.offset
         ):
             self._planner.abandon()
@@ -119,19 +122,19 @@ class PipelineDriver:
             )
         if self._heritable:
             self._validate_inheritance()
-        engine.state_locks.add(self._owner)
-        self._run.busy += 1
-        self._run.drivers.add(self)
+        self._state_locks.add(self._owner)
+        self._run.tracker.busy += 1
+        self._run.tracker.pipelines.add(self)
         try:
             await engine.journal.durable()
             await self._find_others()
             self._run.progressed.notify_all()
             await self._branches.run(self._feed)
         finally:
-            self._run.busy -= 1
-            self._run.drivers.remove(self)
+            self._run.tracker.busy -= 1
+            self._run.tracker.pipelines.remove(self)
             self._planner.tick_after(None)
-            engine.state_locks.remove(self._owner)
+            self._state_locks.remove(self._owner)
 
     @property
     def lag(self) -> int:
@@ -148,7 +151,7 @@ class PipelineDriver:
         return not (self._in_flight or self._planner.has_work)
 
     def _validate_inheritance(self) -> None:
-        layouts = self._engine.inheritance.child(self._owner)
+        layouts = self._inheritance.child(self._owner)
         for stage in (operator.stage for operator in self._assembly.stateful):
             layout = layout_digest(stage)
             if layouts.get(stage.id, str) not in (None, layout):
@@ -227,7 +230,7 @@ class PipelineDriver:
             self._commit(sealed, work)
         finally:
             for stage, counts in work.counts.items():
-                self._run.in_flight[stage] -= counts.entered
+                self._run.tracker.in_flight[stage] -= counts.entered
         self._commits.leave(work.number)
         self._computing -= 1
         self._landed.notify_all()
@@ -239,7 +242,7 @@ class PipelineDriver:
         self._resize(self._engine.now() - started)
         self._in_flight -= 1
         self._landed.notify_all()
-        if self._engine.replaying:
+        if self._engine.inputs.is_replaying:
             self._run.progressed.notify_all()
 
     def _resize(self, took_s: float) -> None:
@@ -288,7 +291,7 @@ class PipelineDriver:
             *work.counts.items(),
             (self.pipeline.id, RowCounts(cut.stop - cut.offset)),
         ]:
-            tally = self._run.count(step)
+            tally = self._run.history.count(step)
             tally.rows = tally.rows or RowCounts()
             tally.rows.add(counts)
         finished = cut.final and not work.unfinished
@@ -298,6 +301,6 @@ class PipelineDriver:
         self._tree.set(PipelineKey.POSITION, position)
         self._tree.drop(f"{PipelineKey.BATCH}{cut.number}")
         if self._heritable:
-            self._engine.inheritance.set(self._owner, position)
+            self._inheritance.set(self._owner, position)
         if finished:
             self._clear_state()

@@ -3,13 +3,11 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from headrace_engine.engine import Engine
 from headrace_engine.storage import KeyedStateStore
 from headrace_engine.streaming.transaction import BatchTransaction
-
-if TYPE_CHECKING:
-    from headrace_engine.engine import Engine
 
 T = TypeVar("T")
 Layer = dict[str, bytes | None]
@@ -56,7 +54,7 @@ class KeyedState:
 
 
 class StageState(KeyedState):
-    def __init__(self, engine: "Engine", owner: str) -> None:
+    def __init__(self, engine: Engine, owner: str) -> None:
         super().__init__(engine.store, owner)
         self._engine = engine
 

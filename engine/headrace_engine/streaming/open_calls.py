@@ -5,7 +5,6 @@ halved, an alternative gets the same key, and it is not sent again if a new docu
 """
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,10 +13,8 @@ from headrace_broker.faults import Fault, Outcome, outcome_after
 from headrace_engine.storage.keys import PipelineKey, StepKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.streaming.guards import Verdict
+from headrace_engine.workflow.run import Run
 from headrace_engine.workflow.sagas import OUTCOME_UNKNOWN
-
-if TYPE_CHECKING:
-    from headrace_engine.workflow.run import Run
 
 
 class OpenCall(Struct, frozen=True):
@@ -114,7 +111,7 @@ def in_flight(pipeline_place: StateTree) -> Iterator[tuple[str, OpenCall]]:
                 yield from ((stage, call) for call in stored if call)
 
 
-def report_abandoned(run: "Run") -> None:
+def report_abandoned(run: Run) -> None:
     """A cancelled run leaves its batches to the document's next run, whose calls have other keys."""
     for pipeline in run.network.pipelines:
         tree = run.tree.children.get(StepKey.INSIDE + pipeline.id)

@@ -29,7 +29,7 @@ class OperatorChain:
     def chain(self, stages: Sequence[Stage], groups: tuple[Stage, ...] = ()) -> list[Operator]:
         operators: list[Operator] = []
         for stage in stages:
-            counts = self._context.run.tally(stage.id).rows
+            counts = self._context.run.history.counters(stage.id).rows
             streak = counts.streak if counts else 0
             guards = partial(Guards, stage, groups, self._reshaped, streak, self._execute)
             inner = [] if stage.requirements else operators

@@ -6,12 +6,12 @@ single machine would have given, and the state of all partitions commits with th
 """
 
 import asyncio
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from headrace_engine.engine import Engine
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, PLACE, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State, StatefulStage
@@ -19,9 +19,6 @@ from headrace_engine.storage.keys import StateKey
 from headrace_engine.streaming.keyed_state import StageState
 from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.transaction import BatchTransaction
-
-if TYPE_CHECKING:
-    from headrace_engine.engine import Engine
 
 _Part = tuple[Batch, Column]
 """With the places that its rows had in the whole."""
@@ -39,7 +36,7 @@ def count_for(state: State, declared: int) -> int:
 
 class Partitions:
     def __init__(
-        self, engine: "Engine", stage: StatefulStage, whole: Machine, state: StageState, count: int
+        self, engine: Engine, stage: StatefulStage, whole: Machine, state: StageState, count: int
     ) -> None:
         """`whole` takes no step. It only says how to split and merge."""
         self._engine, self._stage, self._whole, self._state = engine, stage, whole, state

@@ -76,7 +76,9 @@ def first_position(pipeline: Pipeline, context: Context, inherited: Position | N
     )
     position = Position(inherited.offset, 0, inherited.now_us) if inherited else Position(offset)
     position.offset = max(position.offset, context.run.engine.log[pipeline.source].head.first)
-    position.until = size if pipeline.until == "caught-up" and context.run.engine.live else None
+    position.until = (
+        size if pipeline.until == "caught-up" and context.run.engine.inputs.is_live else None
+    )
     return position
 
 
@@ -106,7 +108,7 @@ class BatchPlanner:
         self._loop = asyncio.get_running_loop()
         self._quiet_since = self._loop.time()
         # After a restart only the stages know whether they are waiting for time to pass.
-        self._tick_due = self._engine.live and position.number > 0
+        self._tick_due = self._engine.inputs.is_live and position.number > 0
         self._timer: asyncio.TimerHandle | None = None
         self._condition = Condition()
         self._clock_steps = StepDetector(self._engine.now)
@@ -129,7 +131,8 @@ class BatchPlanner:
         """Whether it is finite, and has yet to end."""
         engine = self._engine
         return not stream.head.ended and (
-            not (engine.live or engine.replaying) or stream.name in engine.finite
+            not (engine.inputs.is_live or engine.inputs.is_replaying)
+            or stream.name in engine.inputs.bounded
         )
 
     @property
@@ -169,7 +172,7 @@ class BatchPlanner:
 
         if self._timer:
             self._timer.cancel()
-        if quiet_s is not None and self._engine.live:
+        if quiet_s is not None and self._engine.inputs.is_live:
             self._timer = self._loop.call_at(self._quiet_since + max(quiet_s, _TICK_MIN_S), tick)
 
     async def wait(self) -> float:
@@ -239,7 +242,7 @@ class BatchPlanner:
         if cut is None:
             assert clock_us is not None
             now_us = pc.max(rows[ARRIVED]).as_py() or (
-                clock_us if self._engine.live and not self.backlog else 0
+                clock_us if self._engine.inputs.is_live and not self.backlog else 0
             )
             replays = self._replays.get(self._id, list) or []
             self._replays.drop(self._id)
@@ -256,7 +259,7 @@ class BatchPlanner:
                 behind=stop < end or self._is_being_read(self._stream),
                 clock_us=clock_us,
             )
-            if self._engine.live:
+            if self._engine.inputs.is_live:
                 cut.clock_step_us = round(self._clock_steps.check() * 1e6)
                 up_since = self._clock_steps.steady_since or self._engine.up_since
                 cut.up_since_us = min(round(up_since * 1e6), clock_us)
@@ -275,11 +278,11 @@ class BatchPlanner:
                 parts.append(await stream.read(start, stop - start))
                 start += parts[-1].num_rows
             except SegmentStoreError as error:
-                if not self._engine.live:
+                if not self._engine.inputs.is_live:
                     raise
                 await self._wait_for_disk(str(error))
         return tables.concat(parts) if parts else tables.table_of([], 0), start
 
     async def _wait_for_disk(self, reason: str) -> None:
-        with self._context.run.waiting("disk", self._id, reason):
+        with self._context.waiting("disk", self._id, reason):
             await self._context.scope.sleep(_DISK_POLL_S)

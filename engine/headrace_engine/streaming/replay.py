@@ -47,7 +47,9 @@ class Replayer:
 
 async def replay(run: Run, replayers: Sequence[Replayer]) -> None:
     def is_ready() -> bool:
-        return bool(run.drivers) and all(driver.has_caught_up for driver in run.drivers)
+        return bool(run.tracker.pipelines) and all(
+            driver.has_caught_up for driver in run.tracker.pipelines
+        )
 
     while ends := [end for replayer in replayers if (end := await replayer.horizon())]:
         await run.progressed.wait_for(is_ready, Scope())

@@ -111,9 +111,8 @@ class Stateful:
             work.events.append((stream, events))
             counts.emitted += events.num_rows
         if outcome.children:
-            work.on_commit.append(
-                partial(work.context.run.start_children, stage.id, outcome.children)
-            )
+            start = work.context.environment.supervisor.start_children
+            work.on_commit.append(partial(start, work.context.run, stage.id, outcome.children))
             counts.emitted += len(outcome.children)
         if outcome.rows is None:
             counts.passed += rows.num_rows
@@ -169,7 +168,7 @@ class Stateful:
                 return await read()
             except TableError as error:
                 fault = context.locate(error.fault, stage.id, attempt)
-                if error.may_be_misnamed and not context.run.engine.live:
+                if error.may_be_misnamed and not context.run.engine.inputs.is_live:
                     # The stage default waits only for a service, and a job on files must end.
                     fault = replace(fault, service=None)
                 raise FailedError(fault) from None
@@ -197,8 +196,8 @@ class Stateful:
     async def _read_table(self, work: BatchTransaction) -> Table:
         run = work.context.run
         name = self.stage.streams_read()[0]
-        if run.engine.warehouse and name in run.network.views:
-            return await run.engine.warehouse.view(name, work.context)
+        if name in run.network.views:
+            return await work.context.environment.warehouse().view(name, work.context)
         return await read_table(run.engine, name, run.network.streams.get(name), work.context)
 
     async def _as_other(self, machine: Machine, flow: Flow, work: BatchTransaction) -> Batch:
@@ -210,8 +209,7 @@ class Stateful:
         tree, key = work.context.tree, PipelineKey.ANSWER + self.stage.id
         if (kept := tree.get(key, bytes)) is not None:
             return tables.unpack(kept)
-        warehouse = work.context.run.engine.warehouse
-        assert warehouse
+        warehouse = work.context.environment.warehouse()
         rows = await warehouse.rows(question, work.context)
         if absent := (rows.schema.metadata or {}).get(ABSENT):
             work.counts[self.stage.id].absent = msgspec.json.decode(absent)

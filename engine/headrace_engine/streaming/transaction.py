@@ -105,7 +105,11 @@ class BatchTransaction(Struct):
             cut.now_us,
             cut.final and not self.unfinished,
             self.line.heritable,
-            0 if run.engine.replaying else cut.quiet_us if run.engine.live else None,
+            0
+            if run.engine.inputs.is_replaying
+            else cut.quiet_us
+            if run.engine.inputs.is_live
+            else None,
             self.variables,
             (cut.behind, stage in cut.others and cut.others[stage][2]),
             self.line.revisable_us,
@@ -122,7 +126,7 @@ class BatchTransaction(Struct):
         return flow
 
     def enter(self, stage: str, count: int) -> RowCounts:
-        self.context.run.in_flight[stage] += count
+        self.context.run.tracker.in_flight[stage] += count
         self.counts[stage].entered += count
         return self.counts[stage]
 

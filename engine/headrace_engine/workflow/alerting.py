@@ -1,8 +1,7 @@
-"""What runs ask of the alert desk, which is a floor above."""
+"""The records that runs pass to the alert manager."""
 
 import os
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import Struct
 
@@ -30,13 +29,3 @@ def notice(
         "run": run,
         "row": row,
     }
-
-
-class Alerting(Protocol):
-    """What either method does commits with whatever else is done before the next `await`."""
-
-    def retire(self, which: Retirement) -> None:
-        """Resolve them."""
-
-    def notify(self, event: dict[str, Any], document: str, destinations: Sequence[str]) -> None:
-        """Send a `notice`."""

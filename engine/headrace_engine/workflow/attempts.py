@@ -122,7 +122,7 @@ async def guard(
                 )
         action, remainder = handlers.advance(terms, cause.later or cause, subject.circumstances())
         if action or handling:
-            run.note_step(subject.id, context.turn, handlers.words(action))
+            run.history.note_handler_step(subject.id, context.turn, handlers.words(action))
         if action is None or isinstance(action, Settle | End):
             tree.drop(key)
             if action is None:
@@ -134,9 +134,9 @@ async def guard(
         if isinstance(action, Again):
             subject.prepare_retry(action)
             wait_s = action.backoff_s * random.uniform(0.75, 1.25)
-            run.count(subject.id).retries += 1
+            run.history.count(subject.id).retries += 1
         elif isinstance(action, Divert):
-            run.count(subject.id).alternatives += 1
+            run.history.count(subject.id).alternatives += 1
         number += isinstance(action, Again | Divert)
         handling = Handling(action, remainder, run.engine.now() + wait_s, cause, number, failed_at)
         tree.set(key, handling)
@@ -153,7 +153,7 @@ async def _act(subject: Subject, handling: Handling, context: Context, outer: At
     action, latest = handling.action, handling.cause.later or handling.cause
     holding = isinstance(action, Again) and action.holding
     with (
-        context.run.waiting("service", latest.service or subject.id, latest.message)
+        context.waiting("service", latest.service or subject.id, latest.message)
         if holding
         else nullcontext()
     ):
@@ -170,9 +170,14 @@ async def _act(subject: Subject, handling: Handling, context: Context, outer: At
             outer.ruled_out,
         )
         if isinstance(action, Choose):
-            rulebook, known = context.run.engine.rulebook, effects.particulars(latest)
+            rulebook, known = context.environment.rulebook, effects.particulars(latest)
             rule = await rulebook.decide(
-                subject.id, action.rules[0].test.text, action.rules, context, known
+                subject.id,
+                action.rules[0].test.text,
+                action.rules,
+                context.run,
+                context.variables,
+                known,
             )
             assert isinstance(rule, RuleTerm | None)
             return [term for term in rule.terms if not isinstance(term, RuleTerm)] if rule else ()

@@ -48,7 +48,9 @@ async def condition(block: Condition, context: Context, execute: Execute) -> Non
 async def rules(block: Rules, context: Context, execute: Execute) -> None:
     run, body = context.run, chosen_branch(block, context.tree)
     if body is None:
-        if not (rule := await run.engine.rulebook.decide(block.id, "", block.rules, context)):
+        rulebook = context.environment.rulebook
+        rule = await rulebook.decide(block.id, "", block.rules, run, context.variables)
+        if rule is None:
             await _await_rule(block, context)
         assert isinstance(rule, Rule)
         _choose(block, body := rule.body, context)
@@ -57,8 +59,8 @@ async def rules(block: Rules, context: Context, execute: Execute) -> None:
 
 async def _await_rule(block: Rules, context: Context) -> NoReturn:
     """A run takes up new rules whenever it is woken."""
-    run, rulebook = context.run, context.run.engine.rulebook
-    with run.waiting("rule", block.id, "no rule covers this case"):
+    run, rulebook = context.run, context.environment.rulebook
+    with run.tracker.waiting("rule", block.id, "no rule covers this case"):
         external_exceptions.take(run, block.id)
         await run.signalled.wait_for(
             lambda: rulebook.amended(run.network) is not run.network, context.scope
@@ -131,6 +133,7 @@ async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
             loop.body,
             Context(
                 context.run,
+                context.environment,
                 context.scope,
                 turn,
                 context.variables,
@@ -173,6 +176,7 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
                 loop.body,
                 Context(
                     outer.run,
+                    outer.environment,
                     outer.scope,
                     turn,
                     variables,

@@ -9,9 +9,8 @@ from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.elements.activities import Activity, Invoke
 from headrace_dscl.expressions import Expression
 from headrace_dscl.values import show
-from headrace_engine.storage.keys import Owner, PhaseTag, RunKey, StepKey
+from headrace_engine.storage.keys import PhaseTag, RunKey, StepKey
 from headrace_engine.workflow.context import FIRST, Context
-from headrace_engine.workflow.risks import Risks
 
 _Work = Callable[[Context], Awaitable[None]]
 
@@ -128,10 +127,7 @@ async def vetting(
     ):
         return None
     assert isinstance(activity, Invoke)
-    if not engine.risks:
-        tree = await engine.load_tree(Owner.RISKS)
-        engine.risks = engine.risks or Risks(tree, engine.now)
-    risks = engine.risks
+    risks = context.environment.risks
 
     async def validate(member: EndpointState) -> None:
         where = {"service": activity.service, "endpoint": member.endpoint.address}

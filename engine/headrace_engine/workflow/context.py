@@ -1,30 +1,34 @@
 """Where in a run some work is, and the one way from there to a service."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
-import msgspec
 import xxhash
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from headrace_broker.broker import Route
 from headrace_broker.calls import Request
 from headrace_broker.faults import FailedError, Fault, outcome_after
-from headrace_dscl.elements.activities import Activity
+from headrace_dscl.elements.activities import Activity, Pipeline
 from headrace_dscl.elements.parameters import Parameter
 from headrace_dscl.expressions.evaluate import Lookup
+from headrace_dscl.network import Network
+from headrace_engine.storage.journal import canonical
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
+from headrace_engine.workflow.history import CallReport
+from headrace_engine.workflow.ports import AlertSink, QueryService, Supervisor
+from headrace_engine.workflow.risks import Risks
+from headrace_engine.workflow.rulebook import Rulebook
+from headrace_engine.workflow.run import Run
 from headrace_engine.workflow.variables import Variables
-
-if TYPE_CHECKING:
-    from headrace_engine.workflow.run import Run
 
 CALL_TIMEOUT_S = 30.0
 _NAP_MAX_S = 3600.0
 """Timers stand still while a machine sleeps, so a long wait looks at the wall clock this often."""
-canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 class Attempt(Struct, frozen=True):
@@ -57,8 +61,29 @@ class Frame(Struct, frozen=True):
     """The work stood here when its last process ended abruptly, so a call may be a repeat."""
 
 
+class Environment(Struct, frozen=True, kw_only=True):
+    """What all runs of one scheduler share, apart from the engine."""
+
+    supervisor: Supervisor
+    rulebook: Rulebook
+    risks: Risks
+    inheritance: StateTree
+    """The offsets and state layouts that pipelines with `start="last-run"` hand on."""
+    state_locks: set[str] = field(default_factory=set)
+    """The owners of keyed state that a running pipeline holds."""
+    alerts: Callable[[], AlertSink]
+    """Returns the alert manager, which is made on first use, as it imports Arrow."""
+    warehouse: Callable[[], QueryService]
+    """Returns the warehouse, likewise."""
+    run_pipeline: "Callable[[Pipeline, Context], Awaitable[None]]"
+    """Executes a `<pipeline>`, which is the job of the floor above."""
+
+
 class Context(Struct):
-    run: "Run"
+    """The point in a run at which an activity executes. A block derives one for its children."""
+
+    run: Run
+    environment: Environment
     scope: Scope
     tree: StateTree
     variables: Variables
@@ -66,6 +91,14 @@ class Context(Struct):
     """Where instances are looked up by name, innermost last."""
     turn: tuple[int, ...] = ()
     frame: Frame = Frame()
+
+    @property
+    def network(self) -> Network:
+        return self.run.network
+
+    def waiting(self, kind: str, name: str, reason: str = "") -> AbstractContextManager[None]:
+        """Show the run as waiting for something while the block lasts."""
+        return self.run.tracker.waiting(kind, name, reason)
 
     def framed(self, **changes: Any) -> "Context":
         return replace(self, frame=replace(self.frame, **changes))
@@ -89,7 +122,7 @@ class Context(Struct):
 
     async def sleep_until(self, moment: float, activity: str) -> None:
         while (left_s := moment - self.run.engine.now()) > 0:
-            with self.run.waiting("timer", activity), self.run.alarm(moment):
+            with self.run.tracker.waiting("timer", activity), self.run.tracker.alarm(moment):
                 await self.scope.sleep(min(max(left_s, 0.001), _NAP_MAX_S))
 
     async def parameters(
@@ -113,13 +146,13 @@ class Context(Struct):
 
     async def wait(self, service: str, reason: str, future: asyncio.Future[Any]) -> None:
         """The broker keeps a call waiting by this."""
-        self.run.busy -= 1
+        self.run.tracker.busy -= 1
         try:
-            with self.run.waiting("service", service, reason):
+            with self.run.tracker.waiting("service", service, reason):
                 await self.scope.wait(future)
             self.scope.check()
         finally:
-            self.run.busy += 1
+            self.run.tracker.busy += 1
 
     async def call(
         self,
@@ -135,12 +168,13 @@ class Context(Struct):
 
         `inputs` go in its record, and with a `signature` so does the result, for a rerun.
         """
-        run, engine = self.run, self.run.engine
-
+        run = self.run
+        engine = run.engine
+        risks = self.environment.risks
         route.avoid, route.prefer, route.patient = attempt.avoid, attempt.prefer, attempt.patient
         route.is_retry, request.attempt = attempt.is_retry, attempt.number
         route.ruled_out = attempt.ruled_out + self.frame.ruled_out
-        run.busy += 1
+        run.tracker.busy += 1
         try:
             await engine.journal.durable()
             self.scope.check()
@@ -153,13 +187,40 @@ class Context(Struct):
                 fault = self.locate(fault, activity, attempt)
                 route.endpoint = fault.endpoint
                 if fault.kind != "constraint":
-                    run.record(activity, self, attempt, route, started, fault, inputs)
-                    if engine.risks:
-                        engine.risks.learn(route, request, engine.now() - started, True)
+                    self.record(activity, attempt, route, started, fault, inputs)
+                    if risks.is_used:
+                        risks.learn(route, request, engine.now() - started, True)
                 raise FailedError(fault) from None
         finally:
-            run.busy -= 1
-        run.record(activity, self, attempt, route, started, None, inputs, signature, result)
-        if engine.risks:
-            engine.risks.learn(route, request, engine.now() - started, False)
+            run.tracker.busy -= 1
+        self.record(activity, attempt, route, started, None, inputs, signature, result)
+        if risks.is_used:
+            risks.learn(route, request, engine.now() - started, False)
         return result
+
+    def record(
+        self,
+        activity: str,
+        attempt: Attempt,
+        route: Route,
+        started: float | None,
+        fault: Fault | None,
+        inputs: bytes | None,
+        signature: str | None = None,
+        result: Any = None,
+    ) -> None:
+        """Add an attempt at this point to the run's history. A reused result has no `started`."""
+        report = CallReport(
+            activity,
+            self.turn,
+            attempt.number,
+            attempt.avoid,
+            self.frame.repeats,
+            route,
+            started,
+            fault,
+            inputs,
+            signature,
+            result,
+        )
+        self.run.history.record(report)

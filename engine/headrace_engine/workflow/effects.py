@@ -1,7 +1,8 @@
 """What a handler's terms do on the way, for activities and stages alike."""
 
-from typing import Any, Literal, NoReturn
+from typing import Annotated, Any, Literal, NoReturn, TypedDict
 
+from msgspec import Meta
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
@@ -14,23 +15,49 @@ from headrace_engine.workflow.alerting import notice
 from headrace_engine.workflow.context import Context
 
 
-def error_value(fault: Fault) -> dict[str, Any]:
-    """A fault as documents and users see it."""
-    names = (
-        "kind",
-        "activity",
-        "message",
-        "hint",
-        "turn",
-        "attempt",
-        "service",
-        "endpoint",
-        "status",
-    )
-    later = error_value(fault.later) if fault.later else None
-    value = {name: getattr(fault, name) for name in (*names, "name", "value")}
-    outcome = "unknown" if fault.outcome == "sent" else fault.outcome
-    return value | {"key": fault.key or None, "outcome": outcome or None, "later": later}
+class ErrorView(TypedDict):
+    """The first cause of a failure, as `$error` and the API show it."""
+
+    kind: str
+    activity: str | None
+    message: str
+    hint: str
+    turn: tuple[int, ...]
+    attempt: int
+    service: str | None
+    endpoint: str | None
+    status: int | None
+    name: str | None
+    value: Any
+    key: Annotated[str | None, Meta(description="The Idempotency-Key of the call that failed.")]
+    outcome: Annotated[
+        Literal["unknown", "applied"] | None,
+        Meta(description="Null if the service is known not to have applied the call."),
+    ]
+    later: "ErrorView | None"
+    """How the handler's last attempt failed."""
+
+
+def error_value(fault: Fault) -> ErrorView:
+    outcome: Literal["unknown", "applied"] | None = None
+    if fault.outcome:
+        outcome = "applied" if fault.outcome == "applied" else "unknown"
+    return {
+        "kind": fault.kind,
+        "activity": fault.activity,
+        "message": fault.message,
+        "hint": fault.hint,
+        "turn": fault.turn,
+        "attempt": fault.attempt,
+        "service": fault.service,
+        "endpoint": fault.endpoint,
+        "status": fault.status,
+        "name": fault.name,
+        "value": fault.value,
+        "key": fault.key or None,
+        "outcome": outcome,
+        "later": error_value(fault.later) if fault.later else None,
+    }
 
 
 def particulars(fault: Fault) -> dict[str, Any]:
@@ -73,7 +100,7 @@ def end(term: Ending, cause: Fault, context: Context) -> NoReturn:
         term.to if isinstance(term, Rollback) else None,
     )
     if getattr(term, "scope", "") == "all":
-        run.engine.spread(run, event)
+        context.environment.supervisor.end_siblings(run, event)
     raise HaltedError
 
 
@@ -87,6 +114,7 @@ def notify(term: Notify, activity: str, fault: Fault, context: Context) -> None:
     message = (
         fill(term.message, _known(fault, context)) or f"{run.network.name}: {activity}: {fault}"
     )
-    event = notice(activity, term.severity, message, run.engine.now(), run.id, error)
-    assert run.engine.alert_manager
-    run.engine.alert_manager.notify(event, run.network.family, run.network.destinations(term.to))
+    event = notice(activity, term.severity, message, run.engine.now(), run.id, dict(error))
+    context.environment.alerts().notify(
+        event, run.network.family, run.network.destinations(term.to)
+    )

@@ -1,6 +1,6 @@
 """Exceptions that are raised in a run from outside, until an activity takes them."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.elements.stages import Stage
@@ -8,26 +8,18 @@ from headrace_dscl.values import show, storable
 from headrace_engine.storage.keys import RunKey
 from headrace_engine.workflow.handlers import select
 from headrace_engine.workflow.lifecycle import ENDED, ConflictError
-
-if TYPE_CHECKING:
-    from headrace_engine.workflow.run import Run
+from headrace_engine.workflow.run import Raised, Run
 
 _WAITING_MAX = 1000
 
 
-class Raised(NamedTuple):
-    name: str
-    value: Any
-    target: str
-
-
-def add(run: "Run", name: str, value: Any) -> None:
+def add(run: Run, name: str, value: Any) -> None:
     """It is for the activity under way that has a handler for it, or else for any."""
     if run.state in ENDED:
         raise ConflictError(f"cannot raise an exception in a run that is {run.state}")
     if len(run.raised) >= _WAITING_MAX:
         raise ConflictError(f"{_WAITING_MAX:,} exceptions are waiting already")
-    active = {*(run.parked.active if run.parked else ()), *+run.active}
+    active = {*(run.parked.active if run.parked else ()), *+run.tracker.active}
     takers = [
         step.id
         for step in run.network.steps.values()
@@ -36,7 +28,7 @@ def add(run: "Run", name: str, value: Any) -> None:
     _keep(run, [*run.raised, Raised(name, storable(value), "".join(takers[-1:]))])
 
 
-def first_for(run: "Run", activity: str) -> Raised | None:
+def first_for(run: Run, activity: str) -> Raised | None:
     steps = run.network.steps
     for one in run.raised:
         if one.target not in steps or steps[activity] in run.network.reach(steps[one.target]):
@@ -44,7 +36,7 @@ def first_for(run: "Run", activity: str) -> Raised | None:
     return None
 
 
-def take(run: "Run", activity: str) -> None:
+def take(run: Run, activity: str) -> None:
     """Raise the first that is for this activity, if any."""
     if first := first_for(run, activity):
         _keep(run, [one for one in run.raised if one is not first])
@@ -52,7 +44,7 @@ def take(run: "Run", activity: str) -> None:
         raise FailedError(Fault("external", message, name=first.name, value=first.value))
 
 
-def pass_on(run: "Run", finished: str) -> None:
+def pass_on(run: Run, finished: str) -> None:
     if any(one.target == finished for one in run.raised):
         _keep(
             run, [one._replace(target="") if one.target == finished else one for one in run.raised]
@@ -60,6 +52,6 @@ def pass_on(run: "Run", finished: str) -> None:
         run.park(0.0)  # Whatever is waiting has to look again.
 
 
-def _keep(run: "Run", raised: list[Raised]) -> None:
+def _keep(run: Run, raised: list[Raised]) -> None:
     run.raised = raised
     run.tree.set(RunKey.RAISED, raised)

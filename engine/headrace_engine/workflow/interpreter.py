@@ -49,20 +49,20 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
     if StepKey.DONE + name in tree.values:
         return
     context.scope.check()
-    run.active[name] += 1
-    run.has_moved = True
+    run.tracker.active[name] += 1
+    run.tracker.has_moved = True
     try:
         if activity.handlers and with_handlers:
             await _handled(activity, context)
         else:
             await _attempt(activity, context, FIRST)
     finally:
-        run.active[name] -= 1
+        run.tracker.active[name] -= 1
         if run.raised and not run.scope.halted:
             external_exceptions.pass_on(run, name)
     tree.set(StepKey.DONE + name, True)
-    if tree is not run.tree and not run.tally(name).finished:
-        run.count(name).finished = True
+    if tree is not run.tree and not run.history.counters(name).finished:
+        run.history.count(name).finished = True
     if run.network.pipelines:
         run.progressed.notify_all()
     if run.raised:
@@ -85,7 +85,7 @@ async def _handled(activity: a.Activity, context: Context) -> None:
             Settled,
         ):
             if end.how != "proceed":
-                context.run.count(name).skips += 1
+                context.run.history.count(name).skips += 1
                 break
             constraints.waive(end.fault.later or end.fault, name, context)
     except FailedError:
@@ -138,7 +138,7 @@ async def _within(timeout_s: float, activity: a.Activity, context: Context) -> N
         context.tree.set(key, deadline := now + timeout_s)
     try:
         async with asyncio.timeout(deadline - now):
-            with context.run.alarm(deadline):
+            with context.run.tracker.alarm(deadline):
                 await _PERFORMERS[type(activity)](activity, context)
     except TimeoutError:
         context.tree.drop(key)
@@ -243,13 +243,13 @@ async def _query(activity: a.Query, context: Context) -> None:
 
     run = context.run
     known = context.variables.all() | context.variables.built_in()
-    assert run.engine.warehouse
-    run.busy += 1
+    warehouse = context.environment.warehouse()
+    run.tracker.busy += 1
     try:
-        rows = await run.engine.warehouse.rows(Question(activity.sql, variables=known), context)
+        rows = await warehouse.rows(Question(activity.sql, variables=known), context)
         records = await run.engine.work(jsonrows.records, rows)
     finally:
-        run.busy -= 1
+        run.tracker.busy -= 1
     for result in activity.results:
         context.variables.set(result.variable, records, Provenance(activity.id))
 
@@ -260,7 +260,7 @@ async def _wait(activity: a.Wait, context: Context) -> None:
         if (end := tree.get(StepKey.AT + activity.id, float)) is None:
             tree.set(StepKey.AT + activity.id, end := run.engine.now() + activity.seconds)
         return await context.sleep_until(end, activity.id)
-    with run.waiting("signal", activity.signal):
+    with run.tracker.waiting("signal", activity.signal):
         await run.signalled.wait_for(lambda: run.signals.get(activity.signal, list), context.scope)
     value, *later = run.signals.get(activity.signal, list) or [None]
     run.signals.set(activity.signal, later)
@@ -271,12 +271,6 @@ async def _wait(activity: a.Wait, context: Context) -> None:
 
 async def _fail(activity: a.Fail, context: Context) -> None:
     raise failed("error", activity.message)
-
-
-async def _pipeline(activity: a.Pipeline, context: Context) -> None:
-    from headrace_engine.streaming.driver import PipelineDriver  # It imports Arrow and DuckDB.
-
-    await PipelineDriver(activity, context, execute).run()
 
 
 _PERFORMERS: dict[type[a.Activity], Callable[[Any, Context], Awaitable[None]]] = {
@@ -299,5 +293,5 @@ _PERFORMERS: dict[type[a.Activity], Callable[[Any, Context], Awaitable[None]]] =
     a.Query: _query,
     a.Wait: _wait,
     a.Fail: _fail,
-    a.Pipeline: _pipeline,
+    a.Pipeline: lambda pipeline, context: context.environment.run_pipeline(pipeline, context),
 }

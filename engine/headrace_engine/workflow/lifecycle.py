@@ -41,6 +41,9 @@ TRANSITIONS: Final[Mapping[State, Mapping[Event, State]]] = {
     State.CANCELLED: {},
 }
 AT_REST: Final = (State.STOPPED, State.FINISHED, State.FAILED, State.CANCELLED)
+EXECUTING: Final = (State.RUNNING, State.STOPPING)
+"""A run in one of these states has a task, unless its process has ended abruptly."""
+STARTING_EVENTS: Final[tuple[Event, ...]] = ("start", "resume", "wake")
 ENDED: Final = (State.FINISHED, State.CANCELLED)
 
 

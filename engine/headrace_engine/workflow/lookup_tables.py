@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from headrace_broker.faults import FailedError, Kind, failed
 from headrace_dscl.elements.document import Stream
 from headrace_engine.engine import Engine
-from headrace_engine.workflow.context import Context
+from headrace_engine.workflow.ports import Requester
 
 _SLOW_S = 2.0
 
@@ -26,7 +26,7 @@ class TableError(FailedError):
 
 
 async def read_table(
-    engine: Engine, name: str, declaration: Stream | None, context: Context | None
+    engine: Engine, name: str, declaration: Stream | None, requester: Requester | None
 ) -> Any:
     """Give a table's rows, or raise `TableError`.
 
@@ -35,13 +35,13 @@ async def read_table(
     thread = ThreadPoolExecutor(1, "table")
     reading = asyncio.get_running_loop().run_in_executor(thread, engine.tables[name], declaration)
     thread.shutdown(wait=False)
-    if context is None:
+    if requester is None:
         return await reading
     try:
         done, _ = await asyncio.wait([reading], timeout=_SLOW_S)
         if done:
             return reading.result()
-        with context.run.waiting("service", name, f"the table {name!r} is being read"):
-            return await context.scope.wait(reading)
+        with requester.waiting("service", name, f"the table {name!r} is being read"):
+            return await requester.scope.wait(reading)
     finally:
         reading.cancel()

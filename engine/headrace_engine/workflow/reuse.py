@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import xxhash
@@ -14,9 +14,7 @@ from headrace_dscl.values import format_time
 from headrace_engine.storage import AttemptRecord
 from headrace_engine.storage.keys import RunKey
 from headrace_engine.workflow.context import Context
-
-if TYPE_CHECKING:
-    from headrace_engine.workflow.run import Run
+from headrace_engine.workflow.run import Run
 
 
 class ReusableResult(Struct):
@@ -30,13 +28,13 @@ def signature(activity: Invoke, inputs: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(asked.encode() + inputs)
 
 
-def withdraw(activity: str, turn: tuple[int, ...], run: "Run") -> None:
+def withdraw(activity: str, turn: tuple[int, ...], run: Run) -> None:
     """What it has done so far is being undone, so those results are no more."""
     run.tree.child(RunKey.WITHDRAWN).set(f"{'.'.join(map(str, turn))} {activity}", run.engine.now())
 
 
 def reusable(
-    old: "Run", records: Sequence[AttemptRecord], again: Collection[str]
+    old: Run, records: Sequence[AttemptRecord], again: Collection[str]
 ) -> dict[str, list[ReusableResult]]:
     """By signature. `again` are the ids of activities to call in any case, with all inside them."""
     steps, withdrawn = old.network.steps, old.tree.child(RunKey.WITHDRAWN)
@@ -64,7 +62,7 @@ def reusable(
     return {name: list(by_turn.values()) for name, by_turn in found.items()}
 
 
-def give(results: dict[str, list[ReusableResult]], run: "Run") -> None:
+def give(results: dict[str, list[ReusableResult]], run: Run) -> None:
     for name, kept in results.items():
         for one in kept:
             run.tree.child(RunKey.REUSABLE).child(name).set(one.turn, one)
@@ -82,7 +80,7 @@ def take(name: str, context: Context) -> ReusableResult | None:
     return found
 
 
-def provenance(run: "Run", records: Sequence[AttemptRecord]) -> dict[str, dict[str, Any]]:
+def provenance(run: Run, records: Sequence[AttemptRecord]) -> dict[str, dict[str, Any]]:
     """For each variable: the activity that has given it its value, from what, and where."""
     last, found = {record.activity: record for record in records if not record.fault}, {}
     for name, value in run.variables.all().items():

@@ -109,6 +109,8 @@ def _features(parameters: dict[str, Any]) -> list[int]:
 class Risks:
     def __init__(self, tree: StateTree, now: Callable[[], float]) -> None:
         self._tree, self._now = tree, now
+        self.is_used = False
+        """Whether any run has asked for `$risk`. Until then, calls do not pay for learning."""
         self._saved: dict[str, float] = {}
         self._lately: OrderedDict[tuple[str, str], _Lately] = OrderedDict()
 
@@ -120,6 +122,7 @@ class Risks:
         return lately
 
     def predict(self, service: str, member: EndpointState, request: Request) -> dict[str, float]:
+        self.is_used = True
         name = f"{service} {request.operation}"
         if not (model := self._tree.get(name, _Model)):
             self._tree.set(name, model := _Model(_Weights(), _Weights()))

@@ -6,7 +6,7 @@ version of the document a run has. So it outlasts applying the file again.
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from msgspec import Struct
@@ -17,14 +17,13 @@ from headrace_dscl.elements.handlers import RuleTerm
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.expressions import Expression
 from headrace_dscl.network import Network, digest
+from headrace_engine.engine import Engine
+from headrace_engine.storage.journal import canonical
 from headrace_engine.storage.keys import ServerKey
 from headrace_engine.storage.state_tree import StateTree
-from headrace_engine.workflow.context import Context, canonical
 from headrace_engine.workflow.handlers import siblings
-
-if TYPE_CHECKING:
-    from headrace_engine.engine import Engine
-    from headrace_engine.workflow.run import Run
+from headrace_engine.workflow.run import Run
+from headrace_engine.workflow.variables import Variables
 
 AnyRule = Rule | RuleTerm
 _ITEMS_MAX = 1000
@@ -93,7 +92,7 @@ def grafted(network: Network, rule: Learned) -> bytes | None:
 
 
 class Rulebook:
-    def __init__(self, engine: "Engine", tree: StateTree) -> None:
+    def __init__(self, engine: Engine, tree: StateTree) -> None:
         self._engine, self._tree = engine, tree
         self._amended: WeakKeyDictionary[Network, Network | None] = WeakKeyDictionary()
 
@@ -102,11 +101,12 @@ class Rulebook:
         activity: str,
         first: str,
         rules: Sequence[AnyRule],
-        context: Context,
+        run: Run,
+        variables: Variables,
         known: Mapping[str, Any] | None = None,
     ) -> AnyRule | None:
         """The case is kept with the run. The first that a rule decides is its cornerstone."""
-        run, variables, given = context.run, context.variables, dict(known or {})
+        given = dict(known or {})
 
         def lookup(name: str) -> Any:
             return given[name] if name in given else variables.get(name)
@@ -125,7 +125,7 @@ class Rulebook:
         return path[-1] if path else None
 
     @staticmethod
-    def cases(run: "Run") -> list[Case]:
+    def cases(run: Run) -> list[Case]:
         """The last of each tree, newest first."""
         return sorted(_all(run.tree.child(ServerKey.RULE_CASES)), key=lambda case: -case.time)
 

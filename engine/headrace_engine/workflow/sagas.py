@@ -164,6 +164,7 @@ async def compensate(
             # In the run's own scope, so that a failure in another branch does not cut it short.
             inner = Context(
                 run,
+                context.environment,
                 run.scope,
                 tree,
                 Variables(run, tree, own, run.variables, call),

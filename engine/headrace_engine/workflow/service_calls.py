@@ -19,10 +19,11 @@ from headrace_dscl.elements.activities import (
 )
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.values import show
+from headrace_engine.storage.journal import canonical
 from headrace_engine.storage.keys import RunKey, ScopeKey
 from headrace_engine.tasks import HaltedError
 from headrace_engine.workflow import constraints, reuse, sagas
-from headrace_engine.workflow.context import FIRST, Attempt, Context, canonical
+from headrace_engine.workflow.context import FIRST, Attempt, Context
 from headrace_engine.workflow.variables import Provenance
 
 Calling = CreateService | OnInstance
@@ -43,7 +44,8 @@ async def perform(activity: Calling, context: Context, attempt: Attempt, instead
             request.verb, request.operation = "query", activity.name
         case DestroyService():
             request.verb = "destroy"
-    inputs, run, signature = canonical(parameters), context.run, None
+    inputs = canonical(parameters)
+    signature = None
     request.key = context.key(
         activity.id, route.service, route.handle, request.operation, Raw(inputs)
     )
@@ -54,7 +56,7 @@ async def perform(activity: Calling, context: Context, attempt: Attempt, instead
     try:
         if signature and attempt.number == 1 and (kept := reuse.take(signature, context)):
             result, route.endpoint = kept.result, kept.endpoint
-            run.record(activity.id, context, attempt, route, None, None, inputs, signature, result)
+            context.record(activity.id, attempt, route, None, None, inputs, signature, result)
         else:
             request.earlier = _earlier_outcome(request.key, context)
             if activity.compensation:

@@ -1,7 +1,7 @@
 """The variables in sight of an activity, and expressions over them."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -10,12 +10,10 @@ from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.evaluate import BeyondError, Lookup
 from headrace_dscl.values import Value, conform, format_time, show
+from headrace_engine.engine import Engine
 from headrace_engine.storage.keys import ScopeKey
 from headrace_engine.storage.state_tree import StateTree
-
-if TYPE_CHECKING:
-    from headrace_engine.workflow.run import Run
-
+from headrace_engine.workflow.tracker import ActivityTracker
 
 _BRIEF_ITEMS, _BRIEF_CHARS = 20, 500
 
@@ -50,6 +48,16 @@ def makers(root: StateTree) -> dict[str, tuple[Any, Provenance | None]]:
     }
 
 
+class _Run(Protocol):
+    """What variables need of their run."""
+
+    id: str
+    started: float
+    tree: StateTree
+    engine: Engine
+    tracker: ActivityTracker
+
+
 class Variables:
     """Only what has been written is stored, so a changed document can change the rest."""
 
@@ -57,7 +65,7 @@ class Variables:
 
     def __init__(
         self,
-        run: "Run",
+        run: _Run,
         tree: StateTree,
         declared: Mapping[str, Value],
         outer: "Variables | None" = None,
@@ -159,13 +167,13 @@ class Variables:
                 *expression.named("name"),
                 *("$" + name for name in expression.named("variable")),
             ]
-            self._run.busy += 1
+            self._run.tracker.busy += 1
             try:
                 return await self._run.engine.work(
                     evaluate, expression, {name: lookup(name) for name in names}
                 )
             finally:
-                self._run.busy -= 1
+                self._run.tracker.busy -= 1
 
     async def holds(self, test: Expression, lookup: Lookup | None = None) -> bool:
         value = await self.evaluate(test, lookup)

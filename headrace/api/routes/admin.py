@@ -119,9 +119,12 @@ async def get_overview(call: Call) -> Any:
             "id": driver.pipeline.id,
             "stream": driver.pipeline.source,
         }
-        | {"read": getattr(run.tally(driver.pipeline.id).rows, "entered", 0), "lag": driver.lag}
+        | {
+            "read": getattr(run.history.counters(driver.pipeline.id).rows, "entered", 0),
+            "lag": driver.lag,
+        }
         for run in node.runs.live.values()
-        for driver in run.drivers
+        for driver in run.tracker.pipelines
     ]
     pipelines.sort(key=lambda one: (-(one["lag"] >> 10), one["run"], one["id"]))
     runs = await node.engine.store.census()

@@ -15,7 +15,7 @@ async def backup(call: Call) -> AsyncIterator[bytes]:
     engine = call.node.engine
     log = engine.log
     with scratch_folder(call.node.directory) as folder, ExitStack() as held:
-        async with log.compactor.paused():
+        async with call.node.engine.compactor.paused():
             by_stream = log.segments.by_stream()
             present = [segment for segments in by_stream.values() for segment in segments]
             held.enter_context(log.segments.holding(present))

@@ -295,7 +295,9 @@ async def list_attempts(call: Call) -> Any:
     """A run's latest calls, and its handlers' latest steps, oldest first."""
     activity, limit = call.query.activity, call.query.limit
     async with call.node.runs.hold(call.path["id"]) as run:
-        steps = [step for step in run.handler_steps() if activity in (None, step["activity"])]
+        steps = [
+            step for step in run.history.handler_steps() if activity in (None, step["activity"])
+        ]
     return {
         "attempts": await call.node.history(run.id, activity, limit),
         "handling": steps[-limit:],

@@ -5,7 +5,7 @@ How far it has read commits with all that follows from it, so each event makes i
 
 import asyncio
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import takewhile
 from pathlib import Path
@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.values import format_time
 from headrace_engine.engine import Engine
+from headrace_engine.listeners import Listeners
 from headrace_engine.log.streams import EncodedBatch
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
@@ -53,7 +54,8 @@ class AlertManager:
         self._engine, self._tree, self.channels, self._tasks = engine, tree, channels, tasks
         self._stream, self._stored = engine.log[ALERTS], tree.child(AlertKey.FIRING)
         self._condition, self._has_freed = Condition(), False
-        self.on_event: Callable[[Event], object] = bool
+        self.events: Listeners[Event] = Listeners()
+        """Told of each firing and each resolve, as it is read."""
         self.history = History(engine)
         self.silences, self._inhibitions = (
             Silences(tree.child(AlertKey.SILENCES), engine.now),
@@ -173,7 +175,7 @@ class AlertManager:
         while (offset := self.offset) < stop:
             table = await self._stream.read(offset, min(stop - offset, _EVENTS_AT_ONCE))
             for event, source in await self._engine.work_on(table.nbytes, _decoded, table):
-                self.on_event(event)
+                self.events.notify(event)
                 if event.state == "firing":
                     fresh[event.id] = self._begin(event, source)
                 elif alert := self.firing.pop(event.id, None):

@@ -1,12 +1,13 @@
 """Where evidence comes from."""
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import Struct
 
 from headrace_engine.engine import Engine
+from headrace_engine.runtime.scheduler import Scheduler
 from headrace_engine.storage import RunFilter, RunRecord
 from headrace_engine.workflow.run import Run
 
@@ -22,13 +23,13 @@ class Departure(Struct):
 
 class EvidenceSource(Struct):
     engine: Engine
-    live: Mapping[str, Run]
+    scheduler: Scheduler
     ties: Callable[[], Sequence[dict[str, Any]]]
     departures: Callable[[str], Sequence[Departure]] | None = None
     """None under `run`, where there is no server to give commands to."""
 
     async def run(self, record: RunRecord) -> Run:
-        return self.live.get(record.id) or await self.engine.load(record)
+        return self.scheduler.live.get(record.id) or await self.scheduler.repository.load(record)
 
     async def find(self, run_id: str) -> Run | None:
         records = await self.engine.store.runs(RunFilter(id=run_id), 1)

@@ -54,7 +54,7 @@ class RootCauseAnalysis:
     async def about_run(self, run: Run) -> None:
         await self.troubles(run)
         for pipeline in run.network.pipelines if run.state is State.RUNNING else ():
-            if run.active[pipeline.id]:
+            if run.tracker.active[pipeline.id]:
                 await self.upstream.starved(run, pipeline)
         children = RunFilter(parent=run.id, states=(State.FAILED, State.STOPPED))
         for record in await self.evidence.engine.store.runs(children, _CHILDREN_MAX):
@@ -74,7 +74,7 @@ class RootCauseAnalysis:
             )
             faults = [
                 *_faults(run, records),
-                *(await self.upstream.rejections(run) if run.drivers else ()),
+                *(await self.upstream.rejections(run) if run.tracker.pipelines else ()),
             ]
             for fault in faults:
                 found.append(await self.explain(run, fault, records))
@@ -89,7 +89,7 @@ class RootCauseAnalysis:
         return failure.symptom, failure.step.id
 
     def _waits(self, run: Run) -> Iterator[tuple[str, str]]:
-        for wait in [*run.waits, *filter(None, [run.parked and run.parked.waiting_for])]:
+        for wait in [*run.tracker.waits, *filter(None, [run.parked and run.parked.waiting_for])]:
             if wait.kind == "service" and is_table(self.evidence, run, wait.name):
                 symptom = self.case.saw(
                     f"{run.id} {wait.name} waits", f"{run.network.name}: {wait.name}"
@@ -141,7 +141,7 @@ class RootCauseAnalysis:
             "timeout": "ran out of time",
         }.get(fault.kind, f"failed at {step.id}" if fault.service else "failed")
         hint, check = fault.hint or "mend that", f"Look at what {step.id} was given."
-        if any(said["step"] == "compensate" for said in run.handler_steps()):
+        if any(said["step"] == "compensate" for said in run.history.handler_steps()):
             hint += (
                 ". Its earlier steps have been undone: resume to do them anew, or else cancel it"
             )
@@ -246,7 +246,9 @@ def _faults(run: Run, records: Sequence[AttemptRecord]) -> Iterator[Fault]:
 
 def _holdups(run: Run, records: Sequence[AttemptRecord]) -> Iterator[Fault]:
     """The calls that wait for a service, or whose handler is still at work."""
-    waits = {w.name: w.reason for w in run.waits if w.kind == "service" and w.reason != QUEUED}
+    waits = {
+        w.name: w.reason for w in run.tracker.waits if w.kind == "service" and w.reason != QUEUED
+    }
     for tree in run.tree.walk():
         for key in [key for key in tree.values if key.startswith(StepKey.HANDLING)]:
             if handling := tree.get(key, Handling):
@@ -254,7 +256,7 @@ def _holdups(run: Run, records: Sequence[AttemptRecord]) -> Iterator[Fault]:
     last, steps = {record.activity: record for record in records}, run.network.steps
     active: list[Step] = [
         steps[name]
-        for name in {*+run.active, *(run.parked.active if run.parked else ())}
+        for name in {*+run.tracker.active, *(run.parked.active if run.parked else ())}
         if name in steps
     ]
     active += [

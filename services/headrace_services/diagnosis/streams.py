@@ -42,12 +42,14 @@ class Upstream:
     async def _writers(self, stream: str) -> list[tuple[Run, Pipeline]]:
         """Of the runs in memory, and the newest that are not."""
         if self._runs is None:
-            self._runs = [run for run in self._evidence.live.values() if run.network.feeds]
+            self._runs = [
+                run for run in self._evidence.scheduler.live.values() if run.network.feeds
+            ]
             writes: dict[tuple[str, str], bool] = {}
             for state in State.FAILED, State.STOPPED, State.WAITING, State.INITIALISED:
                 for record in await self._engine.store.runs(RunFilter(states=(state,)), _RUNS_MAX):
                     with suppress(DocumentError):
-                        if record.id not in self._evidence.live and writes.get(
+                        if record.id not in self._evidence.scheduler.live and writes.get(
                             kind := (record.document, record.name), True
                         ):
                             run = await self._evidence.run(record)
@@ -90,7 +92,7 @@ class Upstream:
         """The symptoms that keep rows from coming out of it."""
         own = {part.id for part in within(pipeline, Step)}
         troubles = await self._analysis.troubles(run)
-        found = [s for s, step in troubles if step in own or not run.active[pipeline.id]]
+        found = [s for s, step in troubles if step in own or not run.tracker.active[pipeline.id]]
         if not found and run.state in (State.STOPPED, State.INITIALISED):
             command = "resume" if run.state is State.STOPPED else "start"
             found.append(
@@ -146,7 +148,7 @@ class Upstream:
 
     async def about_fields(self, stream: str) -> None:
         """The renamings that a running pipeline has not kept up with."""
-        for run in list(self._evidence.live.values()):
+        for run in list(self._evidence.scheduler.live.values()):
             for pipeline in (p for p in run.network.pipelines if p.source == stream):
                 await self.starved(run, pipeline)
 
@@ -167,7 +169,7 @@ class Upstream:
         )  # fmt: skip
         for run, pipeline in (await self._writers(stream))[:1]:
             suspect.run, suspect.activity = run.id, pipeline.id
-            if changed := await last_change(run):
+            if changed := await last_change(run, self._evidence.scheduler.repository):
                 suspect.explanation += f" Its writer, {run.network.name}, changed at {format_time(round(changed.time))}."
                 suspect.suggestion += f" To get the version before: {undoing(run)}" * bool(
                     self._evidence.departures
@@ -199,7 +201,7 @@ class Upstream:
         found = []
         for stage in within(run.network.document, Stage):
             if (
-                (rows := run.tally(stage.id).rows)
+                (rows := run.history.counters(stage.id).rows)
                 and rows.streak
                 and (letter := await self._letter(run, stage.id))
             ):
@@ -233,7 +235,7 @@ class Upstream:
             (failure.row,) = jsonrows.records(last)
         user = None if isinstance(stage, InvokeStage) else pipeline
         await self.suspect_fields(failure.symptom, pipeline, user, kind=failure.fault.kind)
-        for name in getattr(run.tally(stage.id).rows, "absent", None) or ():
+        for name in getattr(run.history.counters(stage.id).rows, "absent", None) or ():
             hint = suggest(name, failure.row or (), "compare it with the events")
             failure.suspect(
                 f"column {run.id} {name}", "no-such-column", 0.3, f"{stage.id} names the column {name}, which no row has had.",

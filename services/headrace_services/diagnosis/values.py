@@ -11,6 +11,7 @@ from headrace_dscl.elements.common import Step
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.values import format_time
 from headrace_engine.runtime.change import Changed, edited_steps
+from headrace_engine.runtime.repository import RunRepository
 from headrace_engine.storage import RunFilter
 from headrace_engine.storage.keys import RunKey
 from headrace_engine.workflow.lifecycle import State
@@ -96,7 +97,7 @@ def suspect_nulls(failure: Failure) -> list[str]:
             writers = (
                 s.id
                 for s in run.network.steps.values()
-                if run.tally(s.id).skips and source in written(s)
+                if run.history.counters(s.id).skips and source in written(s)
             )
             skipped = "".join(f" ({name} failed and was skipped)" for name in writers)
             failure.suspect(
@@ -108,7 +109,7 @@ def suspect_nulls(failure: Failure) -> list[str]:
     return from_parent
 
 
-async def last_change(run: Run) -> Changed | None:
+async def last_change(run: Run, repository: RunRepository) -> Changed | None:
     """Under the run itself, or else since the last one that finished."""
     engine = run.engine
     if changed := run.tree.get(RunKey.CHANGED, Changed):
@@ -117,7 +118,7 @@ async def last_change(run: Run) -> Changed | None:
     for record in await engine.store.runs(finished, 1):
         if record.document != run.network.digest:
             try:
-                old = await engine.network_of(record, await engine.load_tree(record.id))
+                old = await repository.network_of(record, await engine.load_tree(record.id))
             except DocumentError:
                 return None
             return Changed(run.started, edited_steps(old, run.network), [], old.source)
@@ -144,7 +145,7 @@ def undoing(run: Run) -> str:
 
 async def suspect_change(failure: Failure) -> None:
     run = failure.run
-    if not (changed := await last_change(run)):
+    if not (changed := await last_change(run, failure.evidence.scheduler.repository)):
         return
     known, steps = makers(run.tree), run.network.steps
     upstream, names = [failure.step], set[str]()

@@ -1,7 +1,7 @@
 """Knows the views and cubes, and hands each query's worker the rows as they are now."""
 
 import itertools
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import ExitStack, aclosing
 from functools import partial
 from typing import Any
@@ -24,9 +24,8 @@ from headrace_engine.stages import BUILT_IN
 from headrace_engine.storage import StoreError
 from headrace_engine.storage.keys import ServerKey
 from headrace_engine.storage.state_tree import StateTree
-from headrace_engine.tasks import Scope
-from headrace_engine.workflow.context import Context
 from headrace_engine.workflow.lookup_tables import TableError, read_table
+from headrace_engine.workflow.ports import Requester
 from headrace_services.formats.declared import Declared
 from headrace_services.warehouse.messages import CubePlan, Format, Limits, Request
 from headrace_services.warehouse.pool import OverdueError, Pool
@@ -61,10 +60,6 @@ class Warehouse:
     def __init__(self, engine: Engine, tree: StateTree, limits: Limits) -> None:
         self._engine, self._tree = engine, tree
         self._pool = Pool(engine.store.segments, limits)
-        self.awaited: dict[str, Callable[[Scope], Awaitable[object]]] = {}
-        """The streams that come from files, and how to wait until they have been read."""
-        self.expected: list[str] = []
-        """Streams that are sure to get events."""
         self._declared = tree.child(ServerKey.WAREHOUSE_STREAMS)
         self._tables: dict[str, tuple[Table, str]] = {}
         self._views: dict[tuple[str, str], tuple[float, Table]] = {}
@@ -92,22 +87,22 @@ class Warehouse:
         for name in other._declared.values:
             self._declared.set(name, other._declared.get(name, Stream))
 
-    def defined(self, context: Context | None = None) -> Defined:
+    def defined(self, requester: Requester | None = None) -> Defined:
         """A run sees those of its own document first."""
         found = Defined()
         documents = self._tree.get(ServerKey.WAREHOUSE_DOCUMENTS, list[tuple[str, Defined]]) or []
-        own = [Defined.of(context.run.network)] if context else []
+        own = [Defined.of(requester.network)] if requester else []
         for defined in *(defined for _, defined in documents), *own:
             found.views |= defined.views
             found.cubes |= defined.cubes
         return found
 
-    async def view(self, name: str, context: Context) -> Table:
-        key = name, context.run.network.digest
+    async def view(self, name: str, requester: Requester) -> Table:
+        key = name, requester.network.digest
         until, rows = self._views.get(key, (0.0, None))
         if self._engine.now() >= until:
             sql = f"FROM {named(name)}"
-            fresh = tables.stamped(await self.rows(Question(sql), context), 0)
+            fresh = tables.stamped(await self.rows(Question(sql), requester), 0)
             rows = rows if rows is not None and rows.equals(fresh) else fresh
             self._views = {
                 k: v for k, v in self._views.items() if v[0] + _VIEW_KEPT_S > self._engine.now()
@@ -115,12 +110,12 @@ class Warehouse:
             self._views[key] = self._engine.now() + _VIEW_FRESH_S, rows
         return rows
 
-    async def rows(self, question: Question, context: Context) -> Table:
+    async def rows(self, question: Question, requester: Requester) -> Table:
         data, text = bytearray(), question.sql + question.where
         used = {name: value for name, value in question.variables.items() if f"${name}" in text}
         question = msgspec.structs.replace(question, variables=used)
         try:
-            async with aclosing(self.answer(question, "arrow", context)) as parts:
+            async with aclosing(self.answer(question, "arrow", requester)) as parts:
                 async for part in parts:
                     data += part
                     if len(data) > ANSWER_BYTES_MAX:
@@ -134,54 +129,56 @@ class Warehouse:
         return await self._engine.work(lambda: tables.concat(_unpacked(bytes(data))))
 
     async def answer(
-        self, question: Question, form: Format, context: Context | None = None
+        self, question: Question, form: Format, requester: Requester | None = None
     ) -> AsyncGenerator[bytes, None]:
         """It sees every event that was acknowledged before it began."""
-        engine, defined = self._engine, self.defined(context)
+        engine, defined = self._engine, self.defined(requester)
         cube = defined.cubes.get(question.cube)
         if question.cube and not cube:
             hint = suggest(question.cube, defined.cubes, "declare it in <streams>")
             raise UnknownError(f"no cube is named {question.cube!r}; {hint}")
         # A stream that a document names is there before its first event is.
         expected = [
-            *self.awaited,
-            *self.expected,
+            *engine.inputs.bounded,
+            *engine.inputs.replayed,
             *self._declared.values,
             *(plan.source for plan in defined.cubes.values()),
         ]
-        expected += itertools.chain(*context.run.network.feeds.values()) if context else ()
+        expected += itertools.chain(*requester.network.feeds.values()) if requester else ()
         names = {*engine.heads.values, *engine.tables, *BUILT_IN, *expected} - defined.views.keys()
         request = Request(question, form, cube, defined.views, sorted(names))
         with ExitStack() as held:
-            supply = partial(self._sources, context, held)
+            supply = partial(self._sources, requester, held)
             async with aclosing(self._pool.answer(request, supply)) as parts:
                 async for part in parts:
                     yield part
 
     async def _sources(
-        self, context: Context | None, held: ExitStack, versions: Mapping[str, str]
+        self, requester: Requester | None, held: ExitStack, versions: Mapping[str, str]
     ) -> dict[str, object]:
         sources: dict[str, object] = {}
         for name, version in versions.items():
-            if context and name in self.awaited:
-                await self.awaited[name](context.scope)
+            if requester:
+                await self._engine.inputs.wait_until_read(name, requester.scope)
             found = await (
-                self._table(name, version, context)
+                self._table(name, version, requester)
                 if name in self._engine.tables
-                else self._stream(name, version, context, held)
+                else self._stream(name, version, requester, held)
             )
             sources |= {name: found} if found else {}
         return sources
 
-    def declaration(self, name: str, context: Context | None) -> Stream | None:
-        own = context.run.network.streams.get(name) if context else None
+    def declaration(self, name: str, requester: Requester | None) -> Stream | None:
+        own = requester.network.streams.get(name) if requester else None
         return own or self._declared.get(name, Stream)
 
-    async def _table(self, name: str, version: str, context: Context | None) -> object:
+    async def _table(self, name: str, version: str, requester: Requester | None) -> object:
         try:
-            rows = await read_table(self._engine, name, self.declaration(name, context), context)
+            rows = await read_table(
+                self._engine, name, self.declaration(name, requester), requester
+            )
         except TableError as error:
-            if context:
+            if requester:
                 raise  # A run has handlers for it.
             raise InvalidError(error.fault.message, error.fault.hint) from None
         if self._tables.get(name, (None,))[0] is not rows:
@@ -191,12 +188,12 @@ class Warehouse:
         return present, [], [(0, await self._engine.work(tables.pack, rows))], 0, None
 
     async def _stream(
-        self, name: str, version: str, context: Context | None, held: ExitStack
+        self, name: str, version: str, requester: Requester | None, held: ExitStack
     ) -> object:
         """A `Source`, unless the worker has it."""
         engine, log = self._engine, self._engine.log
-        await log.compactor.settle(name)
-        shapes = Declared().updated(self.declaration(name, context)).shapes
+        await engine.compactor.settle(name)
+        shapes = Declared().updated(self.declaration(name, requester)).shapes
         while True:
             start, files = log.segments.end(name), log.segments.of(name)
             first, stop = log[name].head.first, log[name].head.size
