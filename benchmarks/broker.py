@@ -124,15 +124,15 @@ async def newcomers(client):
 
 
 def choosing_us(count):
-    balancer, wish, calls = LoadBalancer(), Selector(), 200_000
+    balancer, selector, calls = LoadBalancer(), Selector(), 200_000
     for n in range(count):
         (target := Endpoint()).address = str(n)
         balancer.add(EndpointState(str(n), target))
     began = time.perf_counter()
     for n in range(calls):
-        member = balancer.take(wish, n)
-        balancer.succeeded(member, False, n, n + 0.001 * (1 + int(member.name) % 10))
-        balancer.release(member)
+        state = balancer.take(selector, n)
+        balancer.succeeded(state, False, n, n + 0.001 * (1 + int(state.name) % 10))
+        balancer.release(state)
     return (time.perf_counter() - began) / calls * 1e6
 
 

@@ -16,7 +16,10 @@ Words = Annotated[list[str], Meta(min_length=1)]
 
 
 class Secret(Struct, forbid_unknown_fields=True):
-    """A value from the environment, from a file or written out, which is a secret unless it says not."""
+    """A value from an environment variable, a file or literal text.
+
+    It is hidden in replies and logs unless `secret` is false.
+    """
 
     env: Annotated[str, Meta(pattern=r"^\w*$")] = ""
     file: str = ""
@@ -29,29 +32,36 @@ class Secret(Struct, forbid_unknown_fields=True):
             raise ValueError("it needs one of env, file and text")
 
     def reveal(self, folder: Path) -> str:
-        """Its value, without the prefix. Raises `InvalidError`."""
-        if self.env and not os.environ.get(self.env):
-            raise InvalidError(f"the variable {self.env} is not set", "export it")
-        try:
-            value = (
-                os.environ[self.env] if self.env else self.text or (folder / self.file).read_text()
-            )
-        except (OSError, ValueError) as error:
-            why = getattr(error, "strerror", "it is not text")
-            raise InvalidError(f"cannot read {self.file}: {why}", "look at its path") from None
-        if len(value := value.strip()) < CHARS_MIN and self.secret:
+        """Return the value, without the prefix. Raises `InvalidError`."""
+        value = self._read(folder).strip()
+        if self.secret and len(value) < CHARS_MIN:
             message = f"{self.env or self.file or 'a secret'} is too short to be hidden in replies"
             raise InvalidError(message, "if it is no secret, add secret = false")
         return value
 
+    def _read(self, folder: Path) -> str:
+        if self.text:
+            return self.text
+        if self.env:
+            if not os.environ.get(self.env):
+                raise InvalidError(f"the variable {self.env} is not set", "export it")
+            return os.environ[self.env]
+        try:
+            return (folder / self.file).read_text()
+        except (OSError, ValueError) as error:
+            why = getattr(error, "strerror", "it is not text")
+            raise InvalidError(f"cannot read {self.file}: {why}", "look at its path") from None
+
 
 class Command(Struct, forbid_unknown_fields=True):
+    """An operation that runs a program, and how to read the program's output."""
+
     command: Words
     output: Literal["text", "json"] = "text"
 
 
 class Placement(Struct, forbid_unknown_fields=True):
-    """What each of a pool's processes asks of Ray."""
+    """The Ray cluster that runs a pool's processes, and the resources that each reserves."""
 
     cpus: Annotated[float, Meta(ge=0)] = 1
     gpus: Annotated[float, Meta(ge=0)] = 0
@@ -65,6 +75,8 @@ class Placement(Struct, forbid_unknown_fields=True):
 
 
 class PoolConfig(Struct, forbid_unknown_fields=True):
+    """The command that starts a pool's processes, and the policy that says how many run."""
+
     command: Words
     policy: Literal["fixed", "slot", "load", "idle"] = "fixed"
     size: Annotated[int, Meta(ge=1, le=1000)] = 1
@@ -80,15 +92,18 @@ class PoolConfig(Struct, forbid_unknown_fields=True):
             raise ValueError('during and policy = "slot" go together')
         if self.min > self.size:
             raise ValueError("min is above size")
-        given = (SPAN, self.idle), (SPAN, self.start_within), (ZONE, self.timezone)
         try:
-            for form, text in (*given, (CRON, self.during or "* * * * *")):
-                form.parse(text)
+            SPAN.parse(self.idle)
+            SPAN.parse(self.start_within)
+            ZONE.parse(self.timezone)
+            CRON.parse(self.during or "* * * * *")
         except InvalidError as error:
             raise ValueError(f"{error.message}; {error.hint}") from None
 
 
 class ServiceConfig(Struct, forbid_unknown_fields=True):
+    """One service in `headrace.toml`: a set of commands, a WSDL, a pool, or some URLs."""
+
     url: str | Secret | Words | None = None
     wsdl: str = ""
     headers: dict[str, str | Secret] = {}
@@ -120,10 +135,12 @@ class ServiceConfig(Struct, forbid_unknown_fields=True):
 
     @property
     def routes(self) -> dict[str, str]:
+        """The REST operations, each as a method and a path."""
         return {name: text for name, text in self.operations.items() if isinstance(text, str)}
 
     @property
     def commands(self) -> dict[str, Command]:
+        """The operations that run a program."""
         return {
             name: Command(known) if isinstance(known, list) else known
             for name, known in self.operations.items()

@@ -1,14 +1,19 @@
-"""One timer for the deadlines of all calls. `asyncio.timeout` would be a tenth of a quick call's cost."""
+"""One timer for the deadlines of all calls.
+
+An `asyncio.timeout` for each call would be a tenth of a quick call's cost.
+"""
 
 import asyncio
 import math
 from typing import Any
 
 _GRAIN_S = 0.005
-"""Deadlines this close together end together, so that a flood of them is not looked through one by one."""
+"""Deadlines this close together expire together, so that a flood of them needs few scans."""
 
 
 class Deadlines:
+    """Cancels each task that is still registered when its deadline passes."""
+
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.due: dict[asyncio.Task[Any], float] = {}
@@ -16,7 +21,7 @@ class Deadlines:
         self._next = math.inf
 
     def start(self, deadline: float) -> asyncio.Task[Any]:
-        """Cancel the present task at that time, unless `stop` comes first."""
+        """Cancel the current task at `deadline`, unless `stop` is called first. Return the task."""
         task = asyncio.current_task(self.loop)
         assert task
         self.due[task] = deadline
@@ -25,17 +30,20 @@ class Deadlines:
         return task
 
     def stop(self, task: asyncio.Task[Any]) -> bool:
-        """Whether the deadline has cancelled it, and nothing else has."""
+        """Remove a task's deadline. Return whether it was cancelled by the deadline alone."""
         return self.due.pop(task, None) is None and task.uncancel() == 0
 
     def _arm(self, moment: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._next, self._timer = moment, self.loop.call_at(moment, self._expire)
+        self._next = moment
+        self._timer = self.loop.call_at(moment, self._expire)
 
     def _expire(self) -> None:
-        now, self._next = max(self.loop.time(), self._next), math.inf
-        for task in [task for task, deadline in self.due.items() if deadline <= now]:
+        now = max(self.loop.time(), self._next)
+        self._next = math.inf
+        expired = [task for task, deadline in self.due.items() if deadline <= now]
+        for task in expired:
             del self.due[task]
             task.cancel()
         if self.due:

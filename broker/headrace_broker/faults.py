@@ -1,4 +1,8 @@
-"""Why something failed."""
+"""Failures of calls and activities, and what they say about a request's outcome.
+
+`FailedError` carries a `Fault`, which exception handlers match by kind or status and which is
+stored with the run. `NeverSentError` stays inside the broker, where it causes a failover.
+"""
 
 from typing import Any, Literal
 
@@ -20,6 +24,8 @@ MESSAGE_CHARS_MAX = 2000
 
 
 class Fault(Struct, frozen=True, omit_defaults=True):
+    """The stored record of a failure: what went wrong, where, and what to try."""
+
     kind: Kind
     message: str
     hint: str = ""
@@ -30,15 +36,16 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     """This attempt reached an endpoint, and neither its success nor its failure came back."""
     activity: str | None = None
     turn: tuple[int, ...] = ()
+    """The iteration of each loop around the activity."""
     attempt: int = 1
     later: "Fault | None" = None
     """How the last attempt that a handler made after this one failed."""
     also: "tuple[Fault, ...]" = ()
-    """Those of other branches, whose calls were under way."""
+    """The faults of other parallel branches, whose calls were in flight at the time."""
     name: str | None = None
-    """Of an outside exception; or the constraint."""
+    """The name of an external exception, or the constraint that was broken."""
     value: Any = None
-    """What came with an outside exception; or the risks."""
+    """The value that came with an external exception, or a constraint's predicted risks."""
     waiver: str = ""
     """For a constraint: what `proceed` grants."""
     above: str = ""
@@ -52,7 +59,7 @@ class Fault(Struct, frozen=True, omit_defaults=True):
 
     @property
     def warning(self) -> str:
-        """What whoever reruns or repeats the work must know, if anything."""
+        """A warning for whoever repeats the work that the call may have had its effect, or ""."""
         last = self.later or self
         if not last.outcome:
             return ""
@@ -61,11 +68,12 @@ class Fault(Struct, frozen=True, omit_defaults=True):
 
 
 class FailedError(Exception):
-    """An exception of the language: handlers see it."""
+    """A failure that a document's exception handlers can catch."""
 
     def __init__(self, fault: Fault, retry_after_s: float = 0.0) -> None:
         super().__init__(str(fault))
-        self.fault, self.retry_after_s = fault, retry_after_s
+        self.fault = fault
+        self.retry_after_s = retry_after_s
 
 
 class NeverSentError(Exception):
@@ -75,37 +83,41 @@ class NeverSentError(Exception):
 def failed(
     kind: Kind, message: str, hint: str = "", status: int | None = None, retry_after_s: float = 0.0
 ) -> FailedError:
+    """Build a `FailedError`, with the message cut to a length that can be stored."""
     # A message is stored as UTF-8, which a lone surrogate from a Python service cannot be.
     text = message[:MESSAGE_CHARS_MAX].encode(errors="replace").decode()
     return FailedError(Fault(kind, text, hint, status), retry_after_s)
 
 
 def rejected(error: InvalidError) -> FailedError:
+    """Turn an error about invalid input into a `rejected` failure."""
     return failed("rejected", error.message, error.hint)
 
 
 def broken(how: str) -> FailedError:
+    """Build the failure of a connection that broke after the request may have been sent."""
     hint = "add a <retry>, if the call is safe to repeat"
     return FailedError(Fault("unavailable", f"the connection broke ({how})", hint, unanswered=True))
 
 
 def too_long(limit_bytes: int) -> FailedError:
+    """Build the failure of a reply that exceeds the size limit."""
     message = f"the reply is over {limit_bytes >> 20} MiB"
     return failed("error", message, "lower maxRows, or answer with less")
 
 
 def unanswered(error: FailedError) -> FailedError:
-    """The same failure, of an attempt that the service may have applied."""
+    """Mark a failure as one where the service may have applied the request."""
     return FailedError(replace(error.fault, unanswered=True), error.retry_after_s)
 
 
 def applied(error: FailedError) -> FailedError:
-    """The same failure, of an attempt that succeeded and whose reply cannot be used."""
+    """Mark a failure as one where the service succeeded, but its reply cannot be used."""
     return FailedError(replace(error.fault, outcome="applied"))
 
 
 def outcome_after(earlier: Outcome, fault: Fault) -> Outcome:
-    """What is known of a request once one more attempt under its key has failed.
+    """Return what is known of a request once one more attempt under its key has failed.
 
     A refusal is the service's answer to the key. An outage says nothing of earlier attempts, and
     an `error` may come from running into one that is still under way.

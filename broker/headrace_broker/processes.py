@@ -18,6 +18,7 @@ _LAST_OUTPUT_S = 0.5
 
 
 def signal_group(group: int, number: int) -> None:
+    """Send a signal to a process group, if it still exists."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(group, number)
 
@@ -40,7 +41,7 @@ async def relaying(output: asyncio.StreamReader | None, secrets: Secrets) -> Asy
 
 
 async def _relay(output: asyncio.StreamReader, secrets: Secrets) -> None:
-    """Whole lines are copied, as a secret may arrive in two reads."""
+    """Copy output to standard error in whole lines, as a secret may arrive in two reads."""
     pending = b""
     while chunk := await output.read(_CHUNK_BYTES):
         pending += chunk
@@ -59,6 +60,8 @@ def _log(data: bytes) -> None:
 
 
 class Processes:
+    """Starts child processes, and a reaper (`reaper.py`) that kills them if Headrace dies."""
+
     def __init__(self) -> None:
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", Path(__file__).with_name("reaper.py")],
@@ -69,7 +72,7 @@ class Processes:
             start_new_session=True,
         )
 
-    def _tell(self, number: int) -> None:
+    def _notify_reaper(self, number: int) -> None:
         assert self._reaper.stdin
         with suppress(BrokenPipeError):
             self._reaper.stdin.write(b"%d\n" % number)
@@ -78,16 +81,16 @@ class Processes:
     async def run(
         self, command: Sequence[str], folder: Path, env: Mapping[str, str], **streams: Any
     ) -> AsyncIterator[asyncio.subprocess.Process]:
-        """Leaving the block kills all that is left of the group."""
+        """Start a command in a new process group. Leaving the block kills what is left of it."""
         process = await asyncio.create_subprocess_exec(
             *command, cwd=folder, env=env, start_new_session=True, **streams
         )
-        self._tell(process.pid)  # A kill just before this leaves the child running.
+        self._notify_reaper(process.pid)  # A kill just before this leaves the child running.
         try:
             yield process
         finally:
             signal_group(process.pid, signal.SIGKILL)
-            self._tell(-process.pid)
+            self._notify_reaper(-process.pid)
             # Pipes that were not read to their end stay open otherwise, and there is no public way.
             process._transport.close()  # type: ignore[attr-defined]
 

@@ -1,4 +1,4 @@
-"""From a service that the operator has declared to its endpoints."""
+"""Turns a service that is declared in `headrace.toml` into endpoints or a pool."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from headrace_broker.calls import Endpoint
 from headrace_broker.config import Secret, ServiceConfig
 from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.faults import FailedError, NeverSentError
-from headrace_broker.launching import SLOTS
+from headrace_broker.launching import PLACEHOLDERS
 from headrace_broker.pools import Pool
 from headrace_broker.registry import Registry
 from headrace_broker.secrets import Secrets, names_a_secret
@@ -28,6 +28,12 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class Provision:
+    """One declared service, validated and with its secrets read, ready to be started.
+
+    Construction registers nothing, so a whole configuration can be checked before any of it takes
+    effect.
+    """
+
     def __init__(
         self,
         registry: Registry,
@@ -36,8 +42,15 @@ class Provision:
         folder: Path,
         withheld: Collection[str],
     ) -> None:
-        """Raises `InvalidError`. Paths start from `folder`, and no child sees the variables `withheld`."""
-        self._registry, self._name, self._config, self._folder = registry, name, config, folder
+        """Raise `InvalidError` if the declaration cannot be used.
+
+        Relative paths start from `folder`. No child process inherits the environment variables in
+        `withheld`.
+        """
+        self._registry = registry
+        self._name = name
+        self._config = config
+        self._folder = folder
         self._secrets: list[str] = []
         self._secret_names: list[str] = []
         self._headers = self._resolved(config.headers)
@@ -54,21 +67,26 @@ class Provision:
         self._env = self._resolved(config.env)
         self._endpoints = list(self._make_endpoints())
         if config.pool:
-            self._http_endpoint("http://127.0.0.1")
-            if {slot for word in config.pool.command for slot in templates.names(word)} - SLOTS:
+            self._http_endpoint("http://127.0.0.1")  # Only to validate the routes and `health`.
+            used = {slot for word in config.pool.command for slot in templates.names(word)}
+            if used - PLACEHOLDERS:
                 raise InvalidError(
                     "a pool's command has only {host} and {port}", "write other braces twice"
                 )
 
     def start(self, now: Callable[[], float], probing: bool = True) -> None:
+        """Register the endpoints and start the pool.
+
+        With `probing`, also start the health checks and prepare the endpoints.
+        """
         registry, name, config = self._registry, self._name, self._config
         for number, endpoint in enumerate(self._endpoints, 1):
-            member = EndpointState(
+            state = EndpointState(
                 f"config-{number}", endpoint, "configured", config.labels, config.capacity
             )
-            registry.add(name, member)
+            registry.add(name, state)
             if config.health and probing:
-                registry.probe(name, member, config.health)
+                registry.probe(name, state, config.health)
             if probing:
                 registry.spawn(_prepare(endpoint))
         if config.pool:
@@ -86,25 +104,35 @@ class Provision:
             registry.spawn(pool.run())
 
     def _resolved(self, given: Mapping[str, str | Secret]) -> dict[str, str]:
+        """Return the values of headers or variables, and remember which of them are secrets."""
         found = {}
         for name, value in given.items():
-            text = value.reveal(self._folder) if isinstance(value, Secret) else value
-            found[name] = value.prefix + text if isinstance(value, Secret) else text
-            if value.secret if isinstance(value, Secret) else names_a_secret(name):
+            if isinstance(value, Secret):
+                text = value.reveal(self._folder)
+                found[name] = value.prefix + text
+                is_secret = value.secret
+            else:
+                text = value
+                found[name] = text
+                is_secret = names_a_secret(name)
+            if is_secret:
                 # A service may echo a token without its scheme.
                 self._secrets += [text, re.sub(r"^[A-Za-z]+ ", "", text)]
                 self._secret_names.append(name)
         return found
 
     def _urls(self) -> list[str]:
+        """Return the service's URLs, and remember the keys in a URL that is a secret."""
         url = self._config.url
+        if isinstance(url, str):
+            return [url]
         if not isinstance(url, Secret):
-            return [url] if isinstance(url, str) else url or []
-        parsed = parse(text := url.prefix + url.reveal(self._folder))
-        parts = *parsed.parts, *parsed.query.values()
-        self._secrets += [
-            part for part in parts if url.secret and len(part) >= _SECRET_SEGMENT_CHARS
-        ]
+            return url or []
+        text = url.prefix + url.reveal(self._folder)
+        parsed = parse(text)
+        if url.secret:
+            parts = *parsed.parts, *parsed.query.values()
+            self._secrets += [part for part in parts if len(part) >= _SECRET_SEGMENT_CHARS]
         return [text]
 
     def _known_secrets(self) -> Secrets:
@@ -114,7 +142,7 @@ class Provision:
         is_direct = self._config.pool is not None
         site = Site(self._registry.http, url, self._headers, self._known_secrets(), is_direct)
         if self._config.health:
-            site.health_url(self._config.health)
+            site.health_url(self._config.health)  # Raises if it is neither a path nor a URL.
         return site
 
     def _http_endpoint(self, url: str) -> HttpEndpoint:
@@ -125,9 +153,13 @@ class Provision:
         config, registry = self._config, self._registry
         if config.commands:
             yield CommandEndpoint(
-                self._name, config.commands, lambda: registry.processes,
-                self._folder, self._inherited | self._env, self._known_secrets(),
-            )  # fmt: skip
+                self._name,
+                config.commands,
+                lambda: registry.processes,
+                self._folder,
+                self._inherited | self._env,
+                self._known_secrets(),
+            )
         elif config.wsdl:
             yield from self._soap_endpoints()
         else:

@@ -1,4 +1,9 @@
-"""The calls that wait for room: by priority, then run by run in turn, then as they came."""
+"""The queue of calls that wait for an endpoint with spare capacity.
+
+Calls are served by priority, then round-robin between runs, then in order of arrival. For the
+round-robin, each waiting call of a run is given the run's next round number, so a run with a
+thousand calls cannot starve a run with one.
+"""
 
 import asyncio
 import heapq
@@ -11,24 +16,32 @@ T = TypeVar("T")
 
 
 def resolve(future: asyncio.Future[None]) -> None:
+    """Complete a future, unless it is already done or cancelled."""
     if not future.done():
         future.set_result(None)
 
 
-class Ticket(NamedTuple, Generic[T]):
+class _Entry(NamedTuple, Generic[T]):
+    """One waiting call. Entries sort in the order in which they are served."""
+
     rank: int
+    """The negated priority, so that the highest comes first."""
     round: int
     number: int
-    wish: T
+    selector: T
     grant: asyncio.Future[Any]
 
 
 class Queue(Generic[T]):
-    """Calls that want much the same share a line, so one that cannot be served holds up no other kind."""
+    """A fair priority queue, divided into lanes.
+
+    Calls that can use much the same endpoints share a lane, so a call that cannot be served blocks
+    only its own lane.
+    """
 
     def __init__(self) -> None:
         self.size = 0
-        self.lines: dict[Hashable, list[Ticket[T]]] = {}
+        self.lanes: dict[Hashable, list[_Entry[T]]] = {}
         self._numbers = itertools.count()
         self._rounds: dict[int, int] = {}
         """By rank: the round being served. A run has one call in each round."""
@@ -36,42 +49,45 @@ class Queue(Generic[T]):
         """By run: its last round, and how many of its calls wait."""
 
     @contextmanager
-    def ticket(
-        self, line: Hashable, wish: T, priority: int, run: str
+    def waiting(
+        self, lane: Hashable, selector: T, priority: int, run: str
     ) -> Iterator[asyncio.Future[Any]]:
-        last, waiting = self._runs.get(run, (0, 0))
-        turn = max(last, self._rounds.get(-priority, 0)) + 1
-        self._runs[run] = turn, waiting + 1
+        """Keep a call in the queue for the length of the block. `serve` completes the future."""
+        rank = -priority
+        last_round, waiting = self._runs.get(run, (0, 0))
+        own_round = max(last_round, self._rounds.get(rank, 0)) + 1
+        self._runs[run] = own_round, waiting + 1
         grant = asyncio.get_running_loop().create_future()
-        ticket = Ticket(-priority, turn, next(self._numbers), wish, grant)
-        heapq.heappush(self.lines.setdefault(line, []), ticket)
+        entry = _Entry(rank, own_round, next(self._numbers), selector, grant)
+        heapq.heappush(self.lanes.setdefault(lane, []), entry)
         self.size += 1
         try:
             yield grant
         finally:
-            grant.cancel()
-            last, waiting = self._runs.pop(run)
+            grant.cancel()  # `first` drops the entry when it reaches the head of its lane.
+            last_round, waiting = self._runs.pop(run)
             if waiting > 1:
-                self._runs[run] = last, waiting - 1
+                self._runs[run] = last_round, waiting - 1
             self.size -= 1
             if not self.size:
-                self.lines.clear()
+                self.lanes.clear()
                 self._rounds.clear()
 
     def first(self, leaving_out: set[Hashable]) -> T | None:
-        """What the foremost call of the other lines wants."""
-        for name, line in list(self.lines.items()):
-            while line and line[0].grant.done():
-                heapq.heappop(line)
-            if not line:
-                del self.lines[name]
-        heads = [line[0] for name, line in self.lines.items() if name not in leaving_out]
-        return min(heads).wish if heads else None
+        """Return the selector of the next call to serve, ignoring the lanes in `leaving_out`."""
+        for name, lane in list(self.lanes.items()):
+            while lane and lane[0].grant.done():
+                heapq.heappop(lane)
+            if not lane:
+                del self.lanes[name]
+        heads = [lane[0] for name, lane in self.lanes.items() if name not in leaving_out]
+        return min(heads).selector if heads else None
 
-    def serve(self, name: Hashable, answer: object) -> None:
-        """Answer the call that `first` has just found."""
-        ticket = heapq.heappop(line := self.lines[name])
-        if not line:
-            del self.lines[name]
-        self._rounds[ticket.rank] = max(ticket.round, self._rounds.get(ticket.rank, 0))
-        ticket.grant.set_result(answer)
+    def serve(self, name: Hashable, result: object) -> None:
+        """Give `result` to the call at the head of a lane, which `first` has just found."""
+        lane = self.lanes[name]
+        entry = heapq.heappop(lane)
+        if not lane:
+            del self.lanes[name]
+        self._rounds[entry.rank] = max(entry.round, self._rounds.get(entry.rank, 0))
+        entry.grant.set_result(result)

@@ -11,7 +11,10 @@ import sys
 if __name__ == "__main__":
     groups: set[int] = set()
     for number in map(int, sys.stdin):
-        groups.add(number) if number > 0 else groups.discard(-number)
+        if number > 0:
+            groups.add(number)
+        else:
+            groups.discard(-number)
     for group in groups:
         with contextlib.suppress(OSError):
             os.killpg(group, signal.SIGKILL)

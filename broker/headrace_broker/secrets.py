@@ -13,7 +13,10 @@ from typing import Any
 MARK = b"[secret]"
 _MARK_TEXT = MARK.decode()
 CHARS_MIN = 4
-_WHOLE_WORD_BELOW, _ANY_CASE_FROM = 8, 16
+_WHOLE_WORD_BELOW = 8
+"""A shorter secret is hidden only where it is a whole word."""
+_ANY_CASE_FROM = 16
+"""A secret this long is hidden in any letter case."""
 _SECRET_NAME = re.compile(
     r"(x-)?auth|sig|.*(authorization|cookie|token|secret|password|passwd|credentials?|signature|key)"
 )
@@ -29,13 +32,16 @@ _WORD_END = rb"(?![A-Za-z0-9])"
 
 
 def names_a_secret(name: str) -> bool:
-    """Whether a header, a variable or a query parameter of that name holds one, even written out."""
+    """Whether the name of a header, a variable or a query parameter marks its value as a secret."""
     name = name.lower().replace("_", "-")
     return bool(_SECRET_NAME.fullmatch(name)) and not _OTHER_KEY.fullmatch(name)
 
 
 def _spellings(char: str) -> bytes:
-    """A character as itself, or as JSON, a URL or XML may write it. No two of these match the same text."""
+    """Return a pattern for a character as itself, or as JSON, a URL or XML may escape it.
+
+    No two of its alternatives match the same text.
+    """
     if char.isascii() and char.isalnum():
         return char.encode()
     utf16 = char.encode("utf-16-be").hex()
@@ -46,12 +52,12 @@ def _spellings(char: str) -> bytes:
     ]
     named = {"'": "&apos;", " ": "+"}.get(char) or html.escape(char)
     itself = (r"\\{0,3}" if char in '/"\\' else "") + re.escape(char)
-    others = f"{re.escape(named)}|" * (named != char)
+    others = f"{re.escape(named)}|" if named != char else ""
     return f"(?:(?i:{'|'.join(escapes)})|{others}{itself})".encode()
 
 
 def _forms(secret: str, is_in_data: bool) -> Iterator[tuple[str, bytes]]:
-    """Each text that gives the secret away wherever it stands, and a pattern for its spellings."""
+    """Yield each text that gives the secret away, with a pattern for its spellings."""
     spelt = b"".join(map(_spellings, secret))
     if len(secret) >= _ANY_CASE_FROM:
         yield secret, b"(?i:%b)" % spelt
@@ -69,7 +75,10 @@ def _forms(secret: str, is_in_data: bool) -> Iterator[tuple[str, bytes]]:
 
 
 class _Patterns:
-    """The patterns of some secrets, longest first, each with letters that all its matches have."""
+    """The compiled patterns of some secrets, longest first.
+
+    Each is paired with a run of letters that all its matches contain.
+    """
 
     def __init__(self, secrets: Iterable[str], is_in_data: bool) -> None:
         self.all = [
@@ -87,11 +96,12 @@ class _Patterns:
 
 
 def _letters(text: str) -> bytes:
+    """Return the longest run of ASCII letters and digits in a text, in lower case."""
     return max(re.findall(b"[a-z0-9]*", text.encode().lower()), key=len, default=b"")
 
 
 class Secrets:
-    """Some secrets, and the ways to hide them: `hide_text` for messages, `hide_in` for results."""
+    """A set of secrets to redact: with `hide_text` in messages, with `hide_in` in results."""
 
     def __init__(self, values: Iterable[str] = (), names: Iterable[str] = ()) -> None:
         """`names` are those of the headers, variables and query parameters that carry them."""
@@ -110,13 +120,14 @@ class Secrets:
         self._as_credential = re.compile(rf"({lead})(?:{ordinary})(?![A-Za-z0-9])")
 
     def hide(self, data: bytes) -> bytes:
+        """Replace the secrets in a message or a log with `MARK`."""
         return self._in_messages.hide(data)
 
     def hide_text(self, text: str) -> str:
         return self.hide(text.encode(errors="replace")).decode(errors="replace")
 
     def may_be_in(self, data: bytes) -> bool:
-        """A quick test of an encoded result. If it is false, `hide_in` would change nothing."""
+        """Test an encoded result quickly. If this is false, `hide_in` would change nothing."""
         folded = data.lower() if self.values else b""
         return any(letters in folded for letters, _ in self._in_messages.all)
 

@@ -1,4 +1,4 @@
-"""What endpoints say that they can do, and where a document asks for something else."""
+"""The signatures that endpoints declare, and the check of a document's calls against them."""
 
 from collections.abc import Callable, Collection, Iterator
 
@@ -14,14 +14,18 @@ Calling = CreateService | Invoke | InvokeStage
 
 
 class Signature(Struct, frozen=True, omit_defaults=True):
+    """The parameters that an operation takes."""
+
     required: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
     takes_any: bool = False
     arrow: bool = False
-    """It wants `rows` as a frame."""
+    """Whether it takes `rows` as a data frame, which is then sent as Arrow."""
 
     def __str__(self) -> str:
-        names = [*self.required, *(f"{name}?" for name in self.optional), *["…"] * self.takes_any]
+        names = [*self.required, *(f"{name}?" for name in self.optional)]
+        if self.takes_any:
+            names.append("…")
         return f"({', '.join(names)})"
 
     def takes(self, name: str) -> bool:
@@ -30,21 +34,27 @@ class Signature(Struct, frozen=True, omit_defaults=True):
     def mismatch(
         self, operation: str, given: Collection[str], more_to_come: bool = False
     ) -> InvalidError | None:
+        """Return the error in calling the operation with the parameters `given`, or None.
+
+        With `more_to_come`, a row's columns will be added, so no parameter counts as missing.
+        """
         unknown = [name for name in given if not self.takes(name)]
         missing = [name for name in self.required if name not in given and not more_to_come]
         if not (unknown or missing):
             return None
-        hint = (
-            suggest(unknown[0], (*self.required, *self.optional), f"leave out {unknown[0]!r}")
-            if unknown
-            else f"add the parameter {missing[0]!r}"
-        )
-        if unknown[:1] == ["rows"]:
+        if not unknown:
+            hint = f"add the parameter {missing[0]!r}"
+        elif unknown[0] == "rows":
             hint = 'name its parameter rows, as in def f(rows: pd.DataFrame); or use each="row"'
+        else:
+            known = (*self.required, *self.optional)
+            hint = suggest(unknown[0], known, f"leave out {unknown[0]!r}")
         return InvalidError(f"{operation} takes {self} but is given ({', '.join(given)})", hint)
 
 
 class Offer(Struct, frozen=True, omit_defaults=True):
+    """The interface of an endpoint: its operations, and its factory of instances if it has one."""
+
     operations: dict[str, Signature] = {}
     factory: Signature | None = None
     methods: dict[str, Signature] | None = None
@@ -52,6 +62,7 @@ class Offer(Struct, frozen=True, omit_defaults=True):
 
 
 def no_such(what: str, name: str, known: Collection[str]) -> InvalidError:
+    """Build the error for an unknown name, with a hint drawn from the known names."""
     hint = suggest(name, known, f"it has {', '.join(sorted(known)) or 'none'}")
     return InvalidError(f"there is no {what} {name!r}", hint)
 
@@ -59,7 +70,10 @@ def no_such(what: str, name: str, known: Collection[str]) -> InvalidError:
 def mismatches(
     network: Network, offers: Callable[[str, Labels], Collection[Offer | None]]
 ) -> Iterator[tuple[Calling, InvalidError]]:
-    """The calls that no endpoint of their service would take. One that says nothing might take any."""
+    """Yield each call that no endpoint of its service would accept, with the reason.
+
+    An endpoint with no offer might accept any call, and so might a service with no endpoints.
+    """
     calls = [step for step in network.steps.values() if isinstance(step, Calling)]
     makers: dict[str, list[CreateService]] = {}
     for step in calls:
@@ -68,13 +82,13 @@ def mismatches(
     for step in calls:
         by_name = step.instance_name and not isinstance(step, CreateService)
         origins: list[Calling] = [*makers.get(step.instance_name, ())] if by_name else [step]
-        found = [
-            offer
-            for origin in origins
-            for offer in (offers(origin.service, origin.labels) if origin.service else ()) or [None]
-        ]
+        found: list[Offer | None] = []
+        for origin in origins:
+            known = offers(origin.service, origin.labels) if origin.service else ()
+            found += known or [None]
         errors = (_mismatch(step, offer) if offer else None for offer in found)
-        if (error := next(errors, None)) and all(errors):
+        error = next(errors, None)
+        if error and all(errors):
             yield step, InvalidError(f"in {origins[0].service!r}, {error.message}", error.hint)
 
 
@@ -84,10 +98,12 @@ def _mismatch(step: Calling, offer: Offer) -> InvalidError | None:
         if offer.factory is None:
             return InvalidError("there is no factory", "call it with <invoke service=…>")
         return offer.factory.mismatch("the factory", given)
-    if (known := offer.operations if step.service else offer.methods) is None:
+    known = offer.operations if step.service else offer.methods
+    if known is None:
         return None
     if step.operation not in known:
         return no_such("operation", step.operation, known)
     each = step.each if isinstance(step, InvokeStage) else ""
-    given += ["rows"] * (each in ("batch", "all"))
+    if each in ("batch", "all"):
+        given.append("rows")
     return known[step.operation].mismatch(step.operation, given, more_to_come=each == "row")

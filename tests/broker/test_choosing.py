@@ -39,9 +39,9 @@ class Bench:
         self.node, self.calls = node, []
 
     def add(self, name, takes_s=0.0, fails=None, service="s", **more):
-        member = EndpointState(name, Scripted(self, name, takes_s, fails), **more)
-        self.node.engine.broker.registry.add(service, member)
-        return member
+        state = EndpointState(name, Scripted(self, name, takes_s, fails), **more)
+        self.node.engine.broker.registry.add(service, state)
+        return state
 
     async def start(self, calls=1, at_once=1, attributes="", handler="", who="", priority=0):
         handler = f"<exceptionHandler>{handler}</exceptionHandler>" * bool(handler)
@@ -206,20 +206,20 @@ async def test_an_endpoint_that_fails_at_once_does_not_draw_the_calls(bench):
 
 @on_a_bench
 async def test_with_every_endpoint_ejected_calls_go_on(bench):
-    members = [bench.add(name, 0, NeverSentError("refused")) for name in "ab"]
+    states = [bench.add(name, 0, NeverSentError("refused")) for name in "ab"]
     run = await bench.start()
     await asyncio.sleep(20)
-    members[1].endpoint.fails = None
+    states[1].endpoint.fails = None
     assert (await bench.end(run))["variables"]["xs"] == ["b"]
     assert clock() < 21
 
 
 @on_a_bench
 async def test_retry_after_holds_every_call_to_that_endpoint_and_uses_no_timeout(bench):
-    member = bench.add("a", 0, failed("unavailable", "429", retry_after_s=90))
+    state = bench.add("a", 0, failed("unavailable", "429", retry_after_s=90))
     first = await bench.start(handler="<retry>1</retry>")
     await asyncio.sleep(1)
-    member.endpoint.fails = None
+    state.endpoint.fails = None
     assert bench.report("a")["state"] == "resting"
     assert [(await bench.run())["state"], (await bench.end(first))["state"]] == ["finished"] * 2
     assert [round(call.at) for call in bench.calls] == [0, 90, 90]
@@ -251,10 +251,10 @@ async def test_a_storm_of_retries_is_slowed_and_each_is_still_made(bench):
 
 @on_a_bench
 async def test_the_retries_of_an_outage_go_out_quickly_once_it_is_over(bench):
-    member = bench.add("a", 0.01, failed("unavailable", "503"))
+    state = bench.add("a", 0.01, failed("unavailable", "503"))
     run = await bench.start(2000, 2000, handler="<retry>9</retry>")
     await asyncio.sleep(5)
-    member.endpoint.fails = None
+    state.endpoint.fails = None
     assert (await bench.end(run))["state"] == "finished"
     assert clock() < 6
 

@@ -1,4 +1,4 @@
-"""Arrow, pandas and Polars frames for the functions that ask for them. Each is imported only then."""
+"""Converts rows to and from Arrow, pandas and Polars frames. Each library is imported on demand."""
 
 import sys
 from typing import Any
@@ -8,7 +8,7 @@ _USUAL_NAMES = {"pa": "pyarrow", "pd": "pandas", "pl": "polars"}
 
 
 def wanted(annotation: Any, scope: dict[str, Any]) -> str | None:
-    """The library whose frame an annotation names, if any."""
+    """Return the library whose frame type a parameter's annotation names, or None."""
     if isinstance(annotation, str):
         prefix, _, name = annotation.rpartition(".")
         module = getattr(scope.get(prefix), "__name__", _USUAL_NAMES.get(prefix, prefix))
@@ -20,16 +20,15 @@ def wanted(annotation: Any, scope: dict[str, Any]) -> str | None:
 
 
 def convert(rows: Any, library: str) -> Any:
-    """An Arrow table, or a list of objects, as that library's frame."""
+    """Convert an Arrow table, or a list of objects, to that library's frame."""
     import pyarrow as pa
 
-    table = (
-        rows
-        if isinstance(rows, pa.Table)
-        else pa.Table.from_struct_array(pa.array(rows))
-        if rows
-        else pa.table({})
-    )
+    if isinstance(rows, pa.Table):
+        table = rows
+    elif rows:
+        table = pa.Table.from_struct_array(pa.array(rows))
+    else:
+        table = pa.table({})
     if library == "polars":
         import polars as pl
 
@@ -47,31 +46,33 @@ def convert(rows: Any, library: str) -> Any:
 
 
 def as_table(result: Any) -> Any:
-    """A frame as an Arrow table, and None for anything else."""
+    """Return a frame as an Arrow table, or None if the result is not a frame."""
     if (pd := sys.modules.get("pandas")) and isinstance(result, pd.DataFrame | pd.Series):
         return _from_pandas(result)
     if (pl := sys.modules.get("polars")) and isinstance(result, pl.DataFrame):
         return result.to_arrow()
-    return result if (pa := sys.modules.get("pyarrow")) and isinstance(result, pa.Table) else None
+    if (pa := sys.modules.get("pyarrow")) and isinstance(result, pa.Table):
+        return result
+    return None
 
 
 def _from_pandas(frame: Any) -> Any:
     import pandas as pd
     import pyarrow as pa
 
-    if is_series := isinstance(frame, pd.Series):
+    is_series = isinstance(frame, pd.Series)
+    if is_series:
         frame = frame.to_frame("value" if frame.name in (None, *frame.index.names) else frame.name)
     if frame.columns.nlevels > 1:
         frame = frame.set_axis(["_".join(filter(None, map(str, name))) for name in frame], axis=1)
-    # Numbers with no name are the places that a frame's rows had, but a series' keys.
-    is_idle = not (is_series or any(frame.index.names)) and pd.api.types.is_integer_dtype(
-        frame.index
-    )
-    frame = frame.reset_index(drop=is_idle or {*frame.index.names} <= {*frame.columns})
+    # An unnamed integer index only numbers a frame's rows, but it holds a series' keys.
+    is_meaningful = is_series or any(frame.index.names)
+    is_row_number = not is_meaningful and pd.api.types.is_integer_dtype(frame.index)
+    is_in_columns = {*frame.index.names} <= {*frame.columns}
+    frame = frame.reset_index(drop=is_row_number or is_in_columns)
     for name, kind in frame.dtypes.items():
-        # Arrow would give their codes.
-        if isinstance(
-            getattr(kind, "categories", frame[name]).dtype, pd.PeriodDtype | pd.IntervalDtype
-        ):
+        dtype = getattr(kind, "categories", frame[name]).dtype
+        # Arrow would give the internal codes of periods and intervals.
+        if isinstance(dtype, pd.PeriodDtype | pd.IntervalDtype):
             frame[name] = frame[name].astype(str).where(frame[name].notna(), None)
     return pa.Table.from_pandas(frame, preserve_index=False)

@@ -1,4 +1,8 @@
-"""The server in a host: one service, over plain HTTP and the WebSocket, for one Headrace."""
+"""The server inside `headrace host`: it serves one Python service to one Headrace.
+
+Calls arrive over the WebSocket of `wire.py`, or as plain HTTP. Both paths need the host's bearer
+token, and both run the function through the `LocalEndpoint` that would run it inside Headrace.
+"""
 
 import asyncio
 import secrets
@@ -13,7 +17,7 @@ from headrace_broker.calls import Request, Verb
 from headrace_broker.faults import FailedError, NeverSentError, applied, failed, too_long
 from headrace_broker.kit import wire
 from headrace_broker.kit.service import Service
-from headrace_broker.kit.wire import Call, Outbox, Reply
+from headrace_broker.kit.wire import Call, Reply, SendBuffer
 from headrace_broker.secrets import Secrets
 from headrace_broker.transports.http import OUTCOME_HEADER
 from headrace_broker.transports.local import LocalEndpoint
@@ -26,6 +30,8 @@ _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class _Batch:
+    """The `Rows` of a call that arrived as Arrow."""
+
     def __init__(self, table: Any) -> None:
         self.table = table
 
@@ -34,43 +40,55 @@ class _Batch:
 
 
 class Server:
-    def __init__(self, service: Service, url: str, token: str, credentials: Secrets) -> None:
+    """Answers calls to one service, and drains them before the host stops."""
+
+    def __init__(
+        self,
+        service: Service,
+        url: str,
+        token: str,
+        credentials: Secrets,
+        on_error: Callable[[str, FailedError], object] = lambda operation, error: None,
+    ) -> None:
         """`credentials` are hidden in the messages of exceptions, which Headrace stores."""
         self.credentials = credentials
         self.endpoint = LocalEndpoint(f"{url}/instances", service)
-        self.on_error: Callable[[str, FailedError], object] = lambda operation, error: None
+        self.on_error = on_error
+        """Called with the operation's name and the failure whenever a call ends in `error`."""
         self.hung_up = asyncio.Event()
         """Set when a WebSocket closes, as it does when Headrace goes down."""
         self._bearer = f"Bearer {token}".encode()
-        self._outboxes: set[Outbox[Reply]] = set()
+        self._buffers: set[SendBuffer[Reply]] = set()
         self._running = 0
         self._is_draining = False
 
     def application(self) -> web.Application:
+        """Build the aiohttp application, with its routes and its check of the token."""
+
         @web.middleware
-        async def guard(request: web.Request, handler: _Handler) -> web.StreamResponse:
+        async def authenticate(request: web.Request, handler: _Handler) -> web.StreamResponse:
             given = request.headers.get("Authorization", "").encode(errors="replace")
             if not secrets.compare_digest(given, self._bearer):
                 text = "this host takes calls only from the Headrace that it has registered with"
                 return web.Response(status=401, text=text, headers={"WWW-Authenticate": "Bearer"})
             return await handler(request)
 
-        app = web.Application(middlewares=[guard], client_max_size=wire.BODY_BYTES_MAX)
-        app.router.add_get(wire.PATH, self._converse)
-        app.router.add_post("/instances", self._plain("create"))
-        app.router.add_post("/instances/{instance}/{name}", self._plain("invoke"))
-        app.router.add_get("/instances/{instance}/sde/{name}", self._plain("query"))
-        app.router.add_delete("/instances/{instance}", self._plain("destroy"))
-        app.router.add_post("/{name}", self._plain("invoke"))
+        app = web.Application(middlewares=[authenticate], client_max_size=wire.BODY_BYTES_MAX)
+        app.router.add_get(wire.PATH, self._serve_websocket)
+        app.router.add_post("/instances", self._http_handler("create"))
+        app.router.add_post("/instances/{instance}/{name}", self._http_handler("invoke"))
+        app.router.add_get("/instances/{instance}/sde/{name}", self._http_handler("query"))
+        app.router.add_delete("/instances/{instance}", self._http_handler("destroy"))
+        app.router.add_post("/{name}", self._http_handler("invoke"))
         return app
 
     async def drain(self) -> None:
-        """Say goodbye, and return once Headrace has its answers and has hung up."""
+        """Tell Headrace to send no more calls, and wait until it has its replies and disconnects."""
         self._is_draining = True
-        for outbox in self._outboxes:
-            outbox.put(Reply(wire.GOODBYE))
+        for buffer in self._buffers:
+            buffer.put(Reply(wire.GOODBYE))
         quiet_s = 0.0
-        while self._running or (self._outboxes and quiet_s < _QUIET_S):
+        while self._running or (self._buffers and quiet_s < _QUIET_S):
             await asyncio.sleep(0.01)
             quiet_s = 0.0 if self._running else quiet_s + 0.01
 
@@ -86,14 +104,16 @@ class Server:
         finally:
             self._running -= 1
 
-    def _plain(self, verb: Verb) -> _Handler:
-        async def answer(http: web.Request) -> web.Response:
-            headers, instance = http.headers, http.match_info.get("instance")
+    def _http_handler(self, verb: Verb) -> _Handler:
+        async def handler(http: web.Request) -> web.Response:
+            headers = http.headers
+            instance = http.match_info.get("instance")
             try:
+                parameters = _decode_object(await http.read() or b"{}")
                 request = Request(
                     verb,
                     http.match_info.get("name", ""),
-                    parameters := _decode_object(await http.read() or b"{}"),
+                    parameters,
                     headers.get("Idempotency-Key") or secrets.token_hex(16),
                     headers.get("traceparent", "")[3:35],
                     # Plain HTTP does not say which parameters are only a row's columns.
@@ -107,61 +127,69 @@ class Server:
                     request, f"{self.endpoint.address}/{instance}" if instance else ""
                 )
             except FailedError as error:
-                marks = {OUTCOME_HEADER: "applied"} if error.fault.outcome == "applied" else {}
+                outcome = {OUTCOME_HEADER: "applied"} if error.fault.outcome == "applied" else {}
                 status = _STATUSES[error.fault.kind]
-                return web.Response(status=status, text=error.fault.message, headers=marks)
+                return web.Response(status=status, text=error.fault.message, headers=outcome)
             except NeverSentError as error:
                 return web.Response(status=503, text=str(error))
             body = msgspec.json.encode({"handle": result} if verb == "create" else result)
             return web.Response(body=body, content_type="application/json")
 
-        return answer
+        return handler
 
-    async def _converse(self, http: web.Request) -> web.WebSocketResponse:
+    async def _serve_websocket(self, http: web.Request) -> web.WebSocketResponse:
+        """Serve one connection, with a task for each call. Closing it cancels those tasks."""
         socket = web.WebSocketResponse(
             protocols=[wire.PROTOCOL], max_msg_size=wire.FRAME_BYTES_MAX, compress=False
         )
         await socket.prepare(http)
-        outbox: Outbox[Reply] = Outbox()
+        buffer: SendBuffer[Reply] = SendBuffer()
         tasks: dict[int, asyncio.Task[None]] = {}
 
-        async def answer(call: Call) -> None:
-            outbox.put(await self._reply(call))
+        async def respond(call: Call) -> None:
+            buffer.put(await self._reply(call))
             tasks.pop(call.id, None)
 
-        self._outboxes.add(outbox)
+        self._buffers.add(buffer)
         if self._is_draining:
-            outbox.put(Reply(wire.GOODBYE))
-        writer = asyncio.create_task(outbox.flow(socket))
+            buffer.put(Reply(wire.GOODBYE))
+        writer = asyncio.create_task(buffer.send_to(socket))
         try:
             async for frame in socket:
-                for call in wire.decode_calls(frame.data) if frame.type is WSMsgType.BINARY else ():
+                if frame.type is not WSMsgType.BINARY:
+                    continue
+                for call in wire.decode_calls(frame.data):
                     if call.verb != "cancel":
-                        tasks[call.id] = asyncio.create_task(answer(call))
+                        tasks[call.id] = asyncio.create_task(respond(call))
                     elif task := tasks.pop(call.id, None):
                         task.cancel()
         finally:
             for task in writer, *tasks.values():
                 task.cancel()
-            self._outboxes.remove(outbox)
+            self._buffers.remove(buffer)
             self.hung_up.set()
         return socket
 
     async def _reply(self, call: Call) -> Reply:
+        """Run a call, and return its result or its failure as a reply."""
         assert call.verb != "cancel"
         try:
             rows = _Batch(wire.unpack(call.arrow)) if call.arrow else None
             request = Request(
-                call.verb, call.operation, _decode_object(call.json), call.key, call.trace,
-                rows, call.columns, attempt=call.attempt,
-            )  # fmt: skip
-            result = await self._perform(request, call.handle)
-            is_table = rows and hasattr(result, "schema")
-            reply = (
-                Reply(call.id, arrow=wire.pack(result))
-                if is_table
-                else Reply(call.id, msgspec.json.encode(result))
+                call.verb,
+                call.operation,
+                _decode_object(call.json),
+                call.key,
+                call.trace,
+                rows,
+                call.columns,
+                attempt=call.attempt,
             )
+            result = await self._perform(request, call.handle)
+            if rows and hasattr(result, "schema"):
+                reply = Reply(call.id, arrow=wire.pack(result))
+            else:
+                reply = Reply(call.id, msgspec.json.encode(result))
             if wire.size_of(reply) > wire.BODY_BYTES_MAX:
                 raise applied(too_long(wire.BODY_BYTES_MAX))
         except FailedError as error:

@@ -16,8 +16,10 @@ class Unavailable(Exception):
 
 
 class Call(NamedTuple):
+    """What `current_call` tells a function about the request that it is answering."""
+
     idempotency_key: str
-    """Every repeat of this request has the same."""
+    """Every repeat of this request has the same key."""
     attempt: int
     """1, and higher for each attempt that the activity's own handler makes."""
     trace: str
@@ -27,7 +29,7 @@ CURRENT: ContextVar[tuple[str, int, str]] = ContextVar("call")
 
 
 def current_call() -> Call:
-    """The call that this function is answering."""
+    """Return the call that the current function is answering."""
     try:
         return Call(*CURRENT.get())
     except LookupError:

@@ -1,4 +1,9 @@
-"""The WebSocket between Headrace and a host. A frame is a MessagePack array of calls, or of replies."""
+"""The WebSocket protocol between Headrace and a host (`headrace host`).
+
+A frame is a MessagePack array of calls, or of replies. Many calls are in flight on one connection,
+and a reply names its call by id. The structs are encoded by position, so their fields must keep
+their order.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -29,12 +34,14 @@ class Kit(Struct, forbid_unknown_fields=True):
     """What a host says of itself when it registers."""
 
     token: str
-    """It takes only calls that bear this, and makes a new one each time that it starts."""
+    """The bearer token that the host requires. It makes a new token each time that it starts."""
     offer: Offer
     websocket: bool = True
 
 
 class Call(Struct, array_like=True, gc=False):
+    """A request on the wire, or with the verb `cancel` the cancellation of an earlier one."""
+
     id: int
     verb: Verb | Literal["cancel"]
     operation: str = ""
@@ -46,10 +53,12 @@ class Call(Struct, array_like=True, gc=False):
     json: bytes = b"{}"
     """The parameters."""
     arrow: memoryview | None = None
-    """The rows, if they are not among those."""
+    """The rows as Arrow, unless they are among the parameters."""
 
 
 class Reply(Struct, array_like=True, gc=False):
+    """The answer to a `Call`: a result as JSON or Arrow, a fault, or why the call was not run."""
+
     id: int
     json: bytes = b"null"
     arrow: memoryview | None = None
@@ -64,11 +73,12 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 def size_of(message: Call | Reply) -> int:
+    """Return the size of a message's payload in bytes."""
     return len(message.json) + len(message.arrow or b"")
 
 
 def pack(table: Any) -> memoryview:
-    """An Arrow IPC stream. Compressing it would cost more than a local network saves."""
+    """Encode a table as an Arrow IPC stream. Compression would cost more than a LAN saves."""
     import pyarrow as pa
 
     sink = pa.BufferOutputStream()
@@ -78,6 +88,7 @@ def pack(table: Any) -> memoryview:
 
 
 def unpack(data: memoryview) -> Any:
+    """Decode the Arrow IPC stream that `pack` made."""
     import pyarrow as pa
 
     # Arrow computes only on aligned memory, and a frame puts it anywhere.
@@ -87,11 +98,13 @@ def unpack(data: memoryview) -> Any:
 
 
 class Socket(Protocol):
+    """The sending side of a client's or a server's WebSocket."""
+
     async def send_bytes(self, data: bytes) -> None: ...
 
 
-class Outbox(Generic[M]):
-    """Whatever is put in during one turn of the event loop shares a frame."""
+class SendBuffer(Generic[M]):
+    """Messages that wait to be sent. Those added in one pass of the event loop share a frame."""
 
     def __init__(self) -> None:
         self.unsent: dict[int, M] = {}
@@ -101,7 +114,7 @@ class Outbox(Generic[M]):
         self.unsent[message.id] = message
         self._filled.set()
 
-    async def flow(self, socket: Socket) -> None:
+    async def send_to(self, socket: Socket) -> None:
         """Send until the connection breaks, which its reader will find."""
         with suppress(aiohttp.ClientError, ConnectionError):
             while True:
@@ -110,7 +123,8 @@ class Outbox(Generic[M]):
                 size = 0
                 for message in self.unsent.values():
                     frame.append(message)
-                    if (size := size + size_of(message) + _OVERHEAD_BYTES) >= _FRAME_BYTES:
+                    size += size_of(message) + _OVERHEAD_BYTES
+                    if size >= _FRAME_BYTES:
                         break
                 for message in frame:
                     del self.unsent[message.id]

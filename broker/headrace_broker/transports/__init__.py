@@ -1,1 +1,1 @@
-"""The ways to reach a service. Each is an `Endpoint`."""
+"""The protocols by which a service can be called. Each is a subclass of `Endpoint`."""

@@ -1,4 +1,8 @@
-"""Commands that the operator has named. There is no shell, so a parameter is only ever an argument."""
+"""The transport that runs a program for each call.
+
+The operator names the program, and no shell is involved, so a parameter is only ever an argument.
+The parameters also go to standard input as JSON, and standard output is the result.
+"""
 
 import asyncio
 import signal
@@ -24,6 +28,8 @@ _STRAGGLERS_S = 0.5
 
 
 class CommandEndpoint(Endpoint):
+    """A service whose operations are commands."""
+
     capacity: int | None = 16
     may_only_acknowledge = True
     offer: Offer
@@ -43,17 +49,24 @@ class CommandEndpoint(Endpoint):
                     f"the operation {name!r} must start with a program",
                     "name it outright, and keep parameters to its arguments",
                 )
-        self.address, self._commands = f"command://{service}", commands
-        self._processes, self._folder, self._env, self._secrets = processes, folder, env, secrets
+        self.address = f"command://{service}"
+        self._commands = commands
+        self._processes = processes
+        self._folder = folder
+        self._env = env
+        self._secrets = secrets
         slots = {
             name: dict.fromkeys(slot for word in known.command for slot in templates.names(word))
             for name, known in commands.items()
         }
-        self.offer = Offer({name: Signature((*slots[name],), (), True) for name in commands})
+        self.offer = Offer(
+            {name: Signature(tuple(slots[name]), takes_any=True) for name in commands}
+        )
 
     async def send(self, request: Request, handle: str) -> Any:
         templates.validate(request, handle, self.offer)
-        known, given = self._commands[request.operation], await request.json()
+        known = self._commands[request.operation]
+        given = await request.json()
         words = _arguments(known.command, request.parameters)
         env = {
             **self._env,
@@ -70,23 +83,24 @@ class CommandEndpoint(Endpoint):
             hint = "look at its path and permissions, and at the size of its arguments"
             raise failed("error", f"cannot run {words[0]}: {error.strerror}", hint) from None
         if status:
-            said = self._secrets.hide(errors or output).decode(errors="replace").strip()
+            detail = self._secrets.hide(errors or output).decode(errors="replace").strip()
             how = f"exit status {status}" if status > 0 else f"{signal.strsignal(-status)}"
-            message = f"{words[0]} ended with {how}: {said[100 - MESSAGE_CHARS_MAX :]}"
+            message = f"{words[0]} ended with {how}: {detail[100 - MESSAGE_CHARS_MAX :]}"
             failure = failed("error", message.removesuffix(": "), status=status)
-            # One that a signal has ended had no chance to say how far it had come.
+            # A process that a signal has ended had no chance to say how far it had come.
             raise failure if status > 0 else unanswered(failure)
         try:
             result = _result(output, known, request)
             return self._secrets.hide_in(result) if self._secrets.may_be_in(output) else result
         except (ValueError, RecursionError) as error:
-            message = f"the output is not {'UTF-8' if isinstance(error, UnicodeError) else 'JSON'} ({error})"
+            expected = "UTF-8" if isinstance(error, UnicodeError) else "JSON"
+            message = f"the output is not {expected} ({error})"
             start = self._secrets.hide(output)[:200].decode(errors="replace")
             raise applied(failed("error", f"{message}: {start}")) from None
 
 
 def _result(output: bytes, command: Command, request: Request) -> Any:
-    """In a pipeline, the output of a command that gives text is rows if it is JSON."""
+    """Decode a command's output. In a pipeline, even text output is read as JSON if it is JSON."""
     text = output.decode("utf-8-sig")
     if command.output == "json" or request.rows or request.columns:
         try:
@@ -98,12 +112,14 @@ def _result(output: bytes, command: Command, request: Request) -> Any:
 
 
 def _arguments(command: list[str], values: Mapping[str, Any]) -> list[str]:
+    """Fill in a command's placeholders, refusing text that the program would take for an option."""
     words = [templates.fill(template, values) for template in command]
-    for place, (word, template) in enumerate(zip(words, command, strict=True)):
+    for index, (word, template) in enumerate(zip(words, command, strict=True)):
         if "\0" in word:
             raise failed("rejected", f"{template} holds a NUL, which no argument can")
         is_text = any(isinstance(values[name], str) for name in templates.names(template))
-        if is_text and word[:1] == "-" != template[0] and "--" not in command[:place]:
+        looks_like_option = word.startswith("-") and not template.startswith("-")
+        if is_text and looks_like_option and "--" not in command[:index]:
             raise failed(
                 "rejected",
                 f"{template} is {word[:50]!r}, which {words[0]} would take for an option",
@@ -113,7 +129,7 @@ def _arguments(command: list[str], values: Mapping[str, Any]) -> list[str]:
 
 
 async def _communicate(process: asyncio.subprocess.Process, given: bytes) -> tuple[bytes, bytes]:
-    """All its output, and the end of its errors."""
+    """Write a process's input. Return all of its standard output and the end of its errors."""
     assert process.stdin and process.stdout
 
     async def last_errors() -> bytes:
@@ -129,12 +145,13 @@ async def _communicate(process: asyncio.subprocess.Process, given: bytes) -> tup
         process.stdin.close()
 
     async def end_stragglers() -> None:
-        """What it has left in the background would keep its output open."""
+        """Kill what the command has left in the background, which would keep its output open."""
         await process.wait()
         await asyncio.sleep(_STRAGGLERS_S)
         signal_group(process.pid, signal.SIGKILL)
 
-    errors, ending = asyncio.create_task(last_errors()), asyncio.create_task(end_stragglers())
+    errors = asyncio.create_task(last_errors())
+    ending = asyncio.create_task(end_stragglers())
     try:
         await process.stdout.readexactly(REPLY_BYTES_MAX + 1)
     except asyncio.IncompleteReadError as ended:

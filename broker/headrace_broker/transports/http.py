@@ -1,4 +1,10 @@
-"""What the transports over HTTP share: connections, credentials, failures and 202-and-poll."""
+"""What the transports over HTTP share: connections, credentials, failures and polling.
+
+All requests go through `Site.fetch`, which sorts failures by what the service may have done: a
+connection that never opened raises `NeverSentError`, and one that broke is an unanswered failure.
+`Response` maps a status to a kind of fault and hides the secrets in the body. `Site.exchange` adds
+long-running jobs: after a 202 with a Location, it polls that URL until the result is there.
+"""
 
 import asyncio
 import base64
@@ -13,6 +19,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from headrace_broker.backoff import Backoff
 from headrace_broker.calls import REPLY_BYTES_MAX, Endpoint, Request
 from headrace_broker.faults import (
     FailedError,
@@ -29,7 +36,7 @@ from headrace_broker.secrets import Secrets, names_a_secret
 from headrace_dscl.errors import InvalidError
 
 CONNECT_TIMEOUT_S = PROBE_TIMEOUT_S = 3.0
-POLL_FIRST_S, POLL_MAX_S = 0.05, 2.0
+_POLL_BACKOFF = Backoff(0.05, 2.0)
 JSON = {"Content-Type": "application/json"}
 KINDS: dict[int, Kind] = {
     **dict.fromkeys(range(400, 500), "rejected"),
@@ -41,7 +48,7 @@ OUTCOME_HEADER = "Headrace-Outcome"
 _GATEWAY_FAILURES = 502, 504
 """A gateway's connection to the service broke or timed out, perhaps after it had sent the call."""
 _REDIRECTS = 301, 302, 303, 307, 308
-_POLL_AGAIN = 202, 408, 409, 429, 502, 503, 504
+_KEEP_POLLING = 202, 408, 409, 429, 502, 503, 504
 _HINTS = {
     "rejected": "compare the operation and its parameters with what the service takes",
     "denied": "give the service the credentials that it wants",
@@ -77,15 +84,16 @@ class HttpClient:
 
 
 def retry_after_s(text: str) -> float:
-    """RFC 9110 allows seconds or a date."""
+    """Return the seconds that a Retry-After header asks for, or 0. RFC 9110 also allows a date."""
     with suppress(ValueError, OverflowError):
         date = email.utils.parsedate_tz(text.strip())
-        return max(0.0, email.utils.mktime_tz(date) - time.time() if date else float(text))
+        seconds = email.utils.mktime_tz(date) - time.time() if date else float(text)
+        return max(0.0, seconds)
     return 0.0
 
 
-class Answer(NamedTuple):
-    """An HTTP response as it came. What its methods give holds none of the site's secrets."""
+class Response(NamedTuple):
+    """A complete HTTP response. Except for `text`, its methods hide the secrets in the body."""
 
     status: int
     reason: str
@@ -103,17 +111,18 @@ class Answer(NamedTuple):
         return retry_after_s(self.headers.get("Retry-After", ""))
 
     def text(self, errors: str = "strict") -> str:
-        """The body, with its secrets. Raises `ValueError` or `LookupError`."""
+        """Decode the body, secrets included. Raises `ValueError` or `LookupError`."""
         return self.body.decode(self.charset or "utf-8", errors).removeprefix("\ufeff")
 
     def message(self) -> str:
-        """The body, for an exception."""
+        """Return the body as text for a fault's message."""
         try:
             return self.secrets.hide_text(self.text("replace")).strip()
         except (ValueError, LookupError):
             return f"{self.status}, in a charset that is not known"
 
     def failure(self) -> FailedError:
+        """Return the failure that this response stands for, by its status."""
         kind = KINDS.get(self.status, "error")
         text = self.message() or f"{self.status} {self.reason}"
         rest_s = self.retry_after_s if kind == "unavailable" else 0.0
@@ -125,7 +134,9 @@ class Answer(NamedTuple):
         return unanswered(error) if self.status in _GATEWAY_FAILURES else error
 
     def result(self) -> Any:
-        """The JSON value in the body, or its text if it is not JSON and does not claim to be."""
+        """Return the body's JSON value, or its text if it neither is nor claims to be JSON. Raises
+        `FailedError` unless the status is a success and the body can be read.
+        """
         if not self.is_success:
             raise self.failure()
         try:
@@ -151,6 +162,7 @@ class Answer(NamedTuple):
 
 
 def parse(url: str) -> URL:
+    """Parse an HTTP or HTTPS URL, or raise `InvalidError`."""
     with suppress(ValueError):
         if (parsed := URL(url)).scheme in ("http", "https") and parsed.host:
             return parsed
@@ -158,6 +170,7 @@ def parse(url: str) -> URL:
 
 
 def call_headers(request: Request) -> dict[str, str]:
+    """Return the headers that identify a call: its idempotency key, trace and attempt."""
     return {
         "Idempotency-Key": request.key,
         "traceparent": f"00-{request.trace}-{random.getrandbits(63) + 1:016x}-01",
@@ -166,7 +179,7 @@ def call_headers(request: Request) -> dict[str, str]:
 
 
 class Site:
-    """A URL and its credentials. They go to no other origin, and are hidden in what comes back."""
+    """A base URL and its credentials, which are sent to no other origin and hidden in replies."""
 
     def __init__(
         self,
@@ -177,7 +190,9 @@ class Site:
         is_direct: bool = False,
     ) -> None:
         """`is_direct` is for Headrace's own processes, which are never reached through a proxy."""
-        given, self.client, self.headers = parse(url), client, dict(headers or {})
+        given = parse(url)
+        self.client = client
+        self.headers = dict(headers or {})
         secrets = secrets or Secrets()
         in_query = {name: value for name, value in given.query.items() if names_a_secret(name)}
         hidden = [*secrets.values, *in_query.values()]
@@ -198,25 +213,30 @@ class Site:
         self.address = f"{self.url.origin()}{path}"
 
     def under(self, path: str, base: URL | None = None) -> URL:
-        """`path` is encoded already. The site's own query stays."""
+        """Append a percent-encoded path to `base` or to the site's URL, keeping the site's query."""
         base = base or self.url
         url = base.with_path(base.raw_path.rstrip("/") + path, encoded=True, keep_query=True)
         return url if base is self.url else url.update_query(self.url.query)
 
     def reveal(self, handle: str) -> URL:
-        """A handle under the address, in which a secret part of the path is hidden."""
+        """Return the real URL for a handle, restoring any secret that the address hides in its
+        path.
+        """
         real = str(self.url.with_query(None)).rstrip("/")
         is_under = handle.startswith(f"{self.address}/")
         return parse(real + handle.removeprefix(self.address) if is_under else handle)
 
-    def holds(self, url: URL) -> bool:
+    def is_same_origin(self, url: URL) -> bool:
         return (url.scheme, url.host, url.port) == (self.url.scheme, self.url.host, self.url.port)
 
     async def fetch(
         self, method: str, url: URL, headers: Mapping[str, str], body: bytes | None = None
-    ) -> Answer:
-        """One request. No redirect is followed."""
-        is_own = self.holds(url)
+    ) -> Response:
+        """Make one request, without following redirects.
+
+        Raises `NeverSentError` or `FailedError`.
+        """
+        is_own = self.is_same_origin(url)
         if self.headers and is_own:
             headers = {**headers, **self.headers}
         try:
@@ -240,62 +260,64 @@ class Site:
         reason = response.reason or ""
         if self.secrets.values:
             reason = self.secrets.hide_text(reason)
-        return Answer(
+        return Response(
             response.status, reason, response.headers, data, response.charset, self.secrets
         )
 
     async def exchange(
         self, method: str, url: URL, headers: dict[str, str], body: bytes | None
-    ) -> Answer:
-        """A request, and the polls that a 202 with a Location asks for."""
-        answer = await self.fetch(method, url, headers | JSON if body else headers, body)
-        if answer.status != 202 or "Location" not in answer.headers:
-            return answer
-        answer = await self._poll(url, headers, answer)
-        if answer.is_success:
-            return answer
-        error = answer.failure()
-        if error.fault.kind == "rejected" and answer.status not in (404, 405, 410):
+    ) -> Response:
+        """Make a request.
+
+        If it is answered by a 202 with a Location, poll for the final response.
+        """
+        response = await self.fetch(method, url, headers | JSON if body else headers, body)
+        if response.status != 202 or "Location" not in response.headers:
+            return response
+        response = await self._poll(url, headers, response)
+        if response.is_success:
+            return response
+        error = response.failure()
+        if error.fault.kind == "rejected" and response.status not in (404, 405, 410):
             raise error
         # The job was accepted, and this may be a failure of the poll alone.
         raise unanswered(error)
 
-    async def _poll(self, url: URL, headers: dict[str, str], answer: Answer) -> Answer:
+    async def _poll(self, url: URL, headers: dict[str, str], response: Response) -> Response:
         """Poll until there is a final answer. The call's timeout ends an outage that lasts."""
-        wait_s = POLL_FIRST_S
-        while answer.status in _POLL_AGAIN or answer.status in _REDIRECTS:
-            if answer.status == 202 or answer.status in _REDIRECTS:
-                url = self._poll_url(url, answer.headers.get("Location", ""))
-            await asyncio.sleep(max(answer.retry_after_s, wait_s))
-            wait_s = min(wait_s * 2, POLL_MAX_S)
+        delays = _POLL_BACKOFF.delays()
+        while response.status in _KEEP_POLLING or response.status in _REDIRECTS:
+            if response.status == 202 or response.status in _REDIRECTS:
+                url = self._poll_url(url, response.headers.get("Location", ""))
+            await asyncio.sleep(max(response.retry_after_s, next(delays)))
             try:
-                answer = await self.fetch("GET", url, headers)
+                response = await self.fetch("GET", url, headers)
             except (NeverSentError, FailedError) as error:
                 if isinstance(error, FailedError) and error.fault.kind != "unavailable":
                     raise unanswered(error) from None
-                answer = answer._replace(status=503, headers={})
-        return answer
+                response = response._replace(status=503, headers={})
+        return response
 
     def _poll_url(self, asked: URL, location: str) -> URL:
         with suppress(ValueError):
-            if self.holds(url := asked.join(URL(location))):
+            if self.is_same_origin(url := asked.join(URL(location))):
                 return url.with_user(None).update_query(self.url.query)
         message = "the job's Location points away from the service"
         raise unanswered(failed("error", message, "keep Location on the same host"))
 
     def health_url(self, health: str) -> URL:
-        """From a URL, or from a path on this site."""
+        """Return the URL of a health check that is given as a URL, or as a path on this site."""
         if not health.startswith(("/", "http://", "https://")):
             raise InvalidError("health is neither a path nor a URL", "write it like /healthz")
         return parse(f"{self.url.origin()}{health}" if health.startswith("/") else health)
 
     async def probe(self, health: str | None) -> str:
-        """What is wrong, if anything."""
+        """GET the health URL, or without one connect to the port. Return what is wrong, or ""."""
         try:
             async with asyncio.timeout(PROBE_TIMEOUT_S):
                 if health:
-                    answer = await self.fetch("GET", self.health_url(health), {})
-                    return "" if answer.status < 400 else f"{answer.status} {answer.reason}"
+                    response = await self.fetch("GET", self.health_url(health), {})
+                    return "" if response.status < 400 else f"{response.status} {response.reason}"
                 if self._proxy:
                     return ""  # Only the proxy can reach its port.
                 transport, _ = await asyncio.get_running_loop().create_connection(
@@ -310,24 +332,33 @@ class Site:
 
 
 class HttpEndpoint(Endpoint):
+    """The base class of the endpoints that are reached through a `Site`."""
+
     capacity: int | None = 256
     may_only_acknowledge = True
 
     def __init__(self, site: Site) -> None:
-        self.site, self.address = site, site.address
+        self.site = site
+        self.address = site.address
 
 
 async def _read(response: aiohttp.ClientResponse) -> bytes:
-    parts, size, content = [], 0, response.content
+    """Read a response's body, up to the limit on replies."""
+    parts = []
+    size = 0
+    content = response.content
     while not content.at_eof():
-        parts.append(part := await content.readany())
-        if (size := size + len(part)) > REPLY_BYTES_MAX:
+        part = await content.readany()
+        parts.append(part)
+        size += len(part)
+        if size > REPLY_BYTES_MAX:
             error = too_long(REPLY_BYTES_MAX)
             raise applied(error) if response.status < 300 else error
     return b"".join(parts)
 
 
 def why_not_connected(error: Exception) -> str:
+    """Describe a failure to connect, or a timeout in connecting, for a message."""
     if not isinstance(error, aiohttp.ClientConnectorError):
         return f"no connection within {CONNECT_TIMEOUT_S:.0f}s"
     if isinstance(error, aiohttp.ClientConnectorCertificateError):

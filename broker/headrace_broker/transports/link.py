@@ -1,4 +1,9 @@
-"""Services on the kit: one WebSocket to each host carries all its calls, and batches as Arrow."""
+"""The transport to `headrace host`: one WebSocket carries all calls to a host, with Arrow batches.
+
+`kit/wire.py` defines the protocol. The connection opens at the first call, and again after it
+breaks. When it breaks, a call that was still in the send buffer can fail over, and any other is
+unanswered.
+"""
 
 import asyncio
 import itertools
@@ -12,7 +17,7 @@ from msgspec.structs import replace
 from headrace_broker.calls import Endpoint, Request
 from headrace_broker.faults import FailedError, NeverSentError, applied, broken, failed
 from headrace_broker.kit import wire
-from headrace_broker.kit.wire import Call, Kit, Outbox, Reply
+from headrace_broker.kit.wire import Call, Kit, Reply, SendBuffer
 from headrace_broker.secrets import Secrets
 from headrace_broker.signatures import Offer
 from headrace_broker.transports.http import (
@@ -29,16 +34,16 @@ _CLOSE_S = 1.0
 
 
 def hosted(client: HttpClient, url: str, kit: Kit, secrets: Secrets | None = None) -> Endpoint:
-    """`secrets` are those that a pool has given the host."""
+    """Return the endpoint for a host. `secrets` are those that a pool has given the host."""
     site = Site(client, url, {"Authorization": f"Bearer {kit.token}"}, secrets, is_direct=True)
-    endpoint = Link(site) if kit.websocket else PlainEndpoint(site)
+    endpoint = WebSocketEndpoint(site) if kit.websocket else PlainEndpoint(site)
     endpoint.offer = kit.offer
     endpoint.may_only_acknowledge = False  # A function that returns no rows is at fault.
     return endpoint
 
 
-def _table(data: memoryview, secrets: Secrets) -> Any:
-    """A host's rows, without the secrets that they echo. Only a column that changes is made anew."""
+def _redacted_table(data: memoryview, secrets: Secrets) -> Any:
+    """Decode a host's rows, and hide the secrets in them. Unchanged columns are not copied."""
     import pyarrow as pa
 
     table = wire.unpack(data)
@@ -55,14 +60,19 @@ def _table(data: memoryview, secrets: Secrets) -> Any:
 
 
 class _Connection:
+    """One open WebSocket to a host, and the calls that await replies on it."""
+
     def __init__(self, socket: aiohttp.ClientWebSocketResponse[bool]) -> None:
-        self.socket, self.outbox = socket, Outbox[Call]()
+        self.socket = socket
+        self.buffer = SendBuffer[Call]()
         self.pending: dict[int, asyncio.Future[Reply]] = {}
         self.is_open = True
-        self.task = asyncio.create_task(self._carry())
+        self.task = asyncio.create_task(self._receive())
 
-    async def _carry(self) -> None:
-        writer, how = asyncio.create_task(self.outbox.flow(self.socket)), "the host closed it"
+    async def _receive(self) -> None:
+        """Deliver replies until the connection ends, and then fail the calls that are pending."""
+        writer = asyncio.create_task(self.buffer.send_to(self.socket))
+        how = "the host closed it"
         try:
             async for frame in self.socket:
                 if frame.type is not aiohttp.WSMsgType.BINARY:
@@ -79,25 +89,29 @@ class _Connection:
         finally:
             self.is_open = False
             writer.cancel()
-            for number, future in self.pending.items():
+            for call_id, future in self.pending.items():
                 if not future.done():
-                    unsent = number in self.outbox.unsent
+                    unsent = call_id in self.buffer.unsent
                     future.set_exception(NeverSentError(how) if unsent else broken(how))
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CLOSE_S):
                     await self.socket.close()
 
-    def ask(self, call: Call) -> asyncio.Future[Reply]:
-        self.outbox.put(call)
+    def send(self, call: Call) -> asyncio.Future[Reply]:
+        """Queue a call to be sent, and return the future of its reply."""
+        self.buffer.put(call)
         self.pending[call.id] = future = self.task.get_loop().create_future()
         return future
 
-    def withdraw(self, call: Call) -> None:
-        if self.pending.pop(call.id, None) and not self.outbox.unsent.pop(call.id, None):
-            self.outbox.put(Call(call.id, "cancel"))
+    def cancel(self, call: Call) -> None:
+        """Forget a pending call. If it has been sent, tell the host to cancel it."""
+        if self.pending.pop(call.id, None) and not self.buffer.unsent.pop(call.id, None):
+            self.buffer.put(Call(call.id, "cancel"))
 
 
-class Link(HttpEndpoint):
+class WebSocketEndpoint(HttpEndpoint):
+    """A host that is called over its WebSocket."""
+
     capacity = THREADS_MAX
     takes_whole_batches = True
     offer: Offer
@@ -106,7 +120,7 @@ class Link(HttpEndpoint):
         super().__init__(site)
         self._connection: _Connection | None = None
         self._connecting: asyncio.Task[_Connection | str] | None = None
-        self._numbers = itertools.count(wire.GOODBYE + 1)
+        self._call_ids = itertools.count(wire.GOODBYE + 1)
 
     async def send(self, request: Request, handle: str) -> Any:
         arrow = None
@@ -115,21 +129,32 @@ class Link(HttpEndpoint):
             signature = (known or {}).get(request.operation)
             if signature and signature.arrow:
                 arrow = await asyncio.to_thread(wire.pack, request.rows.table)
+        if request.rows and not arrow:
+            parameters = await request.json()
+        else:
+            parameters = msgspec.json.encode(request.parameters)
         call = Call(
-            next(self._numbers), request.verb, request.operation, handle, request.key,
-            request.trace, request.attempt, tuple(request.columns),
-            await request.json() if request.rows and not arrow else msgspec.json.encode(request.parameters),
+            next(self._call_ids),
+            request.verb,
+            request.operation,
+            handle,
+            request.key,
+            request.trace,
+            request.attempt,
+            tuple(request.columns),
+            parameters,
             arrow,
-        )  # fmt: skip
+        )
         if wire.size_of(call) > wire.BODY_BYTES_MAX:
             message = f"the call is over {wire.BODY_BYTES_MAX >> 20} MiB"
             raise failed("rejected", message, "lower maxRows")
         while not (self._connection and self._connection.is_open):
             await self._connect()
+        connection = self._connection
         try:
-            reply = await (connection := self._connection).ask(call)
+            reply = await connection.send(call)
         except asyncio.CancelledError:
-            connection.withdraw(call)
+            connection.cancel(call)
             raise
         secrets = self.site.secrets
         if reply.fault:
@@ -138,21 +163,24 @@ class Link(HttpEndpoint):
             raise NeverSentError(reply.never_sent)
         try:
             if reply.arrow is not None:
-                return await asyncio.to_thread(_table, reply.arrow, secrets)
+                return await asyncio.to_thread(_redacted_table, reply.arrow, secrets)
             result = msgspec.json.decode(reply.json)
             return secrets.hide_in(result) if secrets.may_be_in(reply.json) else result
         except (ValueError, OSError, RecursionError) as error:
             raise applied(failed("error", f"the reply cannot be read ({error})")) from None
 
     async def _connect(self) -> None:
-        """All the calls that come meanwhile share one try."""
+        """Connect, or raise `NeverSentError`. Calls that arrive meanwhile share the attempt."""
         if self._connecting is None or self._connecting.done():
             self._connecting = asyncio.create_task(self._open())
         outcome = await asyncio.shield(self._connecting)
-        if isinstance(outcome, str) or not outcome.is_open:
-            raise NeverSentError(outcome if isinstance(outcome, str) else "it is shutting down")
+        if isinstance(outcome, str):
+            raise NeverSentError(outcome)
+        if not outcome.is_open:
+            raise NeverSentError("it is shutting down")
 
     async def _open(self) -> _Connection | str:
+        """Return a new connection, or the reason why there is none."""
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 socket = await self.site.client.session.ws_connect(

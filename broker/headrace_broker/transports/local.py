@@ -1,4 +1,9 @@
-"""Services in this process. They see and give the same JSON values as they would over HTTP."""
+"""The transport to Python services in this process.
+
+Arguments and results are copied through JSON, so a function sees and returns the same values as it
+would over HTTP. A coroutine function runs on the event loop, and any other on a thread. A thread
+cannot be stopped, so a call that times out is abandoned and its thread runs on.
+"""
 
 import asyncio
 import inspect
@@ -20,18 +25,20 @@ from headrace_broker.signatures import Offer, Signature, no_such
 LOCAL = "local://"
 THREADS_MAX = 256
 _THREADS_EVER_MAX = 2048
-"""With those that were abandoned at their timeouts."""
+"""The limit on running threads, including those that were abandoned at their timeouts."""
 _LIBRARIES = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")
 _PLAIN = (int, bool, type(None))
 
 
 class _Function:
-    """A callable, and what its signature says."""
+    """A service's function, with the signature and the frame types read from its declaration."""
 
     def __init__(self, function: Callable[..., Any], is_unbound: bool = False) -> None:
         self.function = function
         self.is_async = inspect.iscoroutinefunction(function)
-        declared = list(inspect.signature(function).parameters.values())[is_unbound:]
+        declared = list(inspect.signature(function).parameters.values())
+        if is_unbound:
+            declared = declared[1:]  # Without `self`.
         named = [p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         scope = getattr(function, "__globals__", {})
         self.frames = {p.name: kind for p in named if (kind := frames.wanted(p.annotation, scope))}
@@ -41,14 +48,16 @@ class _Function:
             any(p.kind is p.VAR_KEYWORD for p in declared),
             "rows" in self.frames,
         )
-        self._all = {p.name for p in named}
+        self._parameter_names = {p.name for p in named}
 
     async def arguments(self, request: Request) -> dict[str, Any]:
-        """The parameters, as copies that the function is free to change."""
+        """Return a request's parameters as copies that the function is free to change."""
         given = {
             name: _copy(value) if type(value) in (list, dict) else value
             for name, value in request.parameters.items()
-            if name in self._all or self.signature.takes_any or name not in request.columns
+            if name in self._parameter_names
+            or self.signature.takes_any
+            or name not in request.columns
         }
         if request.rows:
             given["rows"] = (
@@ -57,7 +66,9 @@ class _Function:
                 else msgspec.json.decode(await request.rows.json())
             )
         name = request.operation or "the factory"
-        if given.keys() != self._all and (error := self.signature.mismatch(name, given)):
+        if given.keys() != self._parameter_names and (
+            error := self.signature.mismatch(name, given)
+        ):
             raise rejected(error)
         return given
 
@@ -69,17 +80,22 @@ class _Function:
 
 
 class _Instance:
+    """An object that a service's factory has made. Its lock lets in one call at a time."""
+
     def __init__(self, target: Any) -> None:
         self.target = target
-        self.turn = asyncio.Lock()
+        self.lock = asyncio.Lock()
 
 
 class LocalEndpoint(Endpoint):
+    """Calls the functions of a `Service`, and holds its instances."""
+
     takes_whole_batches = True
     offer: Offer
 
     def __init__(self, address: str, service: Service) -> None:
-        self.address, self._service = address, service
+        self.address = address
+        self._service = service
         self._operations = {
             name: _Function(function) for name, function in service.operations.items()
         }
@@ -115,17 +131,11 @@ class LocalEndpoint(Endpoint):
             # A function raises CancelledError of its own when it awaits a task that was cancelled.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            places = traceback.extract_tb(error.__traceback__)
-            theirs = [
-                p
-                for p in places
-                if p.filename != __file__ and not p.filename.startswith(_LIBRARIES)
-            ]
-            place = ([p for p in theirs if p.filename.endswith(".py")] or places)[-1]
-            hint = f"raised at {place.filename}:{place.lineno}"
+            hint = f"raised at {_where_raised(error)}"
             raise failed("error", f"{type(error).__name__}: {error}", hint) from error
 
     async def _call(self, function: _Function, request: Request) -> Any:
+        """Run a function, and return its result as a JSON value or, for a batch, as a table."""
         result = await self._run(function, request)
         if type(result) in _PLAIN:
             return result
@@ -144,7 +154,8 @@ class LocalEndpoint(Endpoint):
         from anyio import CapacityLimiter, to_thread
 
         def run() -> Any:
-            self._running.add(thread := threading.get_ident())
+            thread = threading.get_ident()
+            self._running.add(thread)
             try:
                 return function.run(arguments)
             finally:
@@ -154,13 +165,13 @@ class LocalEndpoint(Endpoint):
             raise Unavailable(
                 f"{_THREADS_EVER_MAX:,} of its calls are still running, long timed out"
             )
-        self._threads = self._threads or CapacityLimiter(
-            math.inf
-        )  # The broker keeps to the capacity.
+        if self._threads is None:
+            self._threads = CapacityLimiter(math.inf)  # The broker keeps to the capacity.
         result = await to_thread.run_sync(run, abandon_on_cancel=True, limiter=self._threads)
         return await result if inspect.isawaitable(result) else result
 
     async def _create(self, request: Request) -> str:
+        """Make an instance and return its handle. A repeat of the request finds the same one."""
         if self._service.make_instance is None:
             raise failed(
                 "rejected",
@@ -180,26 +191,45 @@ class LocalEndpoint(Endpoint):
             return None
         if handle not in self._instances:
             raise NeverSentError("the instance is gone")
-        instance, name = self._instances[handle], request.operation
+        instance = self._instances[handle]
+        name = request.operation
         public = [known for known in dir(instance.target) if not known.startswith("_")]
-        async with instance.turn:
-            member = getattr(instance.target, name) if name in public else None
-            if request.verb == "invoke" and callable(member):
-                return await self._call(_Function(member), request)
-            if request.verb == "query" and name in public and not callable(member):
-                return _copy(member)
+        async with instance.lock:
+            attribute = getattr(instance.target, name) if name in public else None
+            if request.verb == "invoke" and callable(attribute):
+                return await self._call(_Function(attribute), request)
+            if request.verb == "query" and name in public and not callable(attribute):
+                return _copy(attribute)
         what = "operation" if request.verb == "invoke" else "data element"
         raise rejected(no_such(what, name, public))
 
 
+def _where_raised(error: BaseException) -> str:
+    """Return the file and line of the innermost frame, preferring the service's own code."""
+    stack = traceback.extract_tb(error.__traceback__)
+    own = [
+        frame
+        for frame in stack
+        if frame.filename != __file__
+        and frame.filename.endswith(".py")
+        and not frame.filename.startswith(_LIBRARIES)
+    ]
+    innermost = (own or stack)[-1]
+    return f"{innermost.filename}:{innermost.lineno}"
+
+
 def _methods(cls: type) -> dict[str, Signature]:
-    return {
-        name: _Function(method, inspect.isfunction(inspect.getattr_static(cls, name))).signature
-        if inspect.isfunction(method) or inspect.ismethod(method)
-        else Signature(takes_any=True)
-        for name, method in inspect.getmembers(cls, callable)
-        if not name.startswith("_")
-    }
+    """Return the signatures of a class's public methods."""
+    signatures = {}
+    for name, method in inspect.getmembers(cls, callable):
+        if name.startswith("_"):
+            continue
+        if inspect.isfunction(method) or inspect.ismethod(method):
+            is_unbound = inspect.isfunction(inspect.getattr_static(cls, name))
+            signatures[name] = _Function(method, is_unbound).signature
+        else:
+            signatures[name] = Signature(takes_any=True)
+    return signatures
 
 
 def _numpy_to_python(value: Any) -> Any:

@@ -16,6 +16,8 @@ _ROUTES = {
 
 
 class PlainEndpoint(HttpEndpoint):
+    """An HTTP service that takes each operation as a POST of JSON to `/<operation>`."""
+
     async def send(self, request: Request, handle: str) -> Any:
         method, path = _ROUTES[request.verb]
         if request.operation in (".", ".."):
@@ -25,14 +27,16 @@ class PlainEndpoint(HttpEndpoint):
             base = base.with_user(None)
         url = self.site.under(path.format(quote(request.operation, safe="")), base)
         body = await request.json() if method == "POST" else None
-        answer = await self.site.exchange(method, url, call_headers(request), body)
-        if request.verb == "destroy" and answer.is_success:
+        response = await self.site.exchange(method, url, call_headers(request), body)
+        if request.verb == "destroy" and response.is_success:
             return None
-        result = answer.result()
+        result = response.result()
         if request.verb != "create":
             return result
         made = result.get("handle") if isinstance(result, dict) else None
         if not (isinstance(made, str) and made.startswith(("/", "http://", "https://"))):
             hint = 'answer {"handle": "<URL>"}'
             raise applied(failed("error", "the factory's reply has no handle", hint))
-        return (handle.rstrip("/") or self.address) + made if made.startswith("/") else made
+        if made.startswith("/"):
+            return (handle.rstrip("/") or self.address) + made
+        return made

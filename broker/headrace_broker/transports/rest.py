@@ -14,14 +14,18 @@ from headrace_broker.transports import templates
 from headrace_broker.transports.http import HttpEndpoint, Site, call_headers
 from headrace_dscl.errors import InvalidError
 
-_WITH_BODY, _WITHOUT_BODY = ("POST", "PUT", "PATCH"), ("GET", "DELETE")
+_WITH_BODY = ("POST", "PUT", "PATCH")
+_WITHOUT_BODY = ("GET", "DELETE")
 
 
 class _Operation:
+    """One REST operation: a method, and templates for the path and the query."""
+
     def __init__(self, name: str, text: str) -> None:
         method, _, target = text.strip().partition(" ")
         path, _, query = target.strip().partition("?")
-        self.method, self.query = method.upper(), parse_qsl(query, keep_blank_values=True)
+        self.method = method.upper()
+        self.query = parse_qsl(query, keep_blank_values=True)
         if self.method not in _WITH_BODY + _WITHOUT_BODY or not path.startswith("/"):
             raise InvalidError(
                 f"the operation {name!r} is not a method and a path",
@@ -46,7 +50,10 @@ class _Operation:
         return path
 
     def query_for(self, request: Request) -> Iterator[tuple[str, str]]:
-        """A null leaves its pair out, and a list repeats it."""
+        """Yield the pairs of the query string.
+
+        A null leaves its pair out, and a list repeats it.
+        """
         values = request.parameters
         pairs: list[tuple[str, Any]] = []
         for key, template in self.query:
@@ -66,6 +73,8 @@ class _Operation:
 
 
 class RestEndpoint(HttpEndpoint):
+    """An existing HTTP API, whose routes the operator has mapped to operations."""
+
     offer: Offer
 
     def __init__(self, site: Site, operations: Mapping[str, str]) -> None:
@@ -83,5 +92,5 @@ class RestEndpoint(HttpEndpoint):
         if query := urlencode(pairs, quote_via=quote):
             url = URL(f"{url}{'&' if url.query else '?'}{query}", encoded=True)
         body = await request.json(operation.named) if operation.method in _WITH_BODY else None
-        answer = await self.site.exchange(operation.method, url, call_headers(request), body)
-        return answer.result()
+        response = await self.site.exchange(operation.method, url, call_headers(request), body)
+        return response.result()

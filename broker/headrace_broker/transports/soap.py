@@ -18,7 +18,7 @@ from headrace_broker.calls import Endpoint, Request
 from headrace_broker.faults import FailedError, NeverSentError, applied, failed, rejected
 from headrace_broker.signatures import Offer, Signature, no_such
 from headrace_broker.transports import templates
-from headrace_broker.transports.http import KINDS, Answer, HttpClient, Site, call_headers, parse
+from headrace_broker.transports.http import KINDS, HttpClient, Response, Site, call_headers, parse
 from headrace_broker.transports.soap_values import for_zeep, from_zeep, strictly
 from headrace_dscl.errors import InvalidError
 
@@ -29,7 +29,7 @@ _GIVE_URL = "give the service a url in headrace.toml"
 
 
 class _Transport(zeep.Transport):  # type: ignore[misc]
-    """Loads by a function of ours, and hands a message back in place of sending it."""
+    """Keeps zeep off the network: it loads through `load`, and returns a message unsent."""
 
     def __init__(self, load: Callable[[str], bytes]) -> None:
         super().__init__()
@@ -40,12 +40,16 @@ class _Transport(zeep.Transport):  # type: ignore[misc]
 
 
 class _Port(NamedTuple):
+    """One SOAP port of a WSDL, with its zeep binding and its address."""
+
     port_type: str
     binding: Any
     url: str
 
 
 class SoapEndpoint(Endpoint):
+    """A SOAP service, whose operations are read from its WSDL before the first call."""
+
     capacity: int | None = 64
     may_only_acknowledge = True
 
@@ -53,9 +57,11 @@ class SoapEndpoint(Endpoint):
         self, service: str, wsdl: Site | Path, site: Site | None, http: HttpClient
     ) -> None:
         """Calls go to `site`, or without one to where the WSDL says."""
-        self._wsdl, self._site, self._http = wsdl, site, http
-        self._home = wsdl if isinstance(wsdl, Site) else None
-        named = site or self._home
+        self._wsdl = wsdl
+        self._site = site
+        self._http = http
+        self._wsdl_site = wsdl if isinstance(wsdl, Site) else None
+        named = site or self._wsdl_site
         self.address = named.address if named else f"soap://{service}"
         self._loading = asyncio.Lock()
         self._client: Any = None
@@ -67,18 +73,19 @@ class SoapEndpoint(Endpoint):
                 await self._load()
 
     async def _load(self) -> None:
+        """Read the WSDL on a thread, and build the offer from its ports."""
         loop = asyncio.get_running_loop()
 
         def load(location: str) -> bytes:
             if location.startswith(("http://", "https://")):
                 job = self._download(location)
                 return asyncio.run_coroutine_threadsafe(job, loop).result(_LOAD_TIMEOUT_S)
-            if self._home:
+            if self._wsdl_site:
                 raise ValueError("a WSDL from a URL may not import a file")
             return Path(location).read_bytes()
 
         def read() -> Any:
-            location = self._home.url if self._home else self._wsdl
+            location = self._wsdl_site.url if self._wsdl_site else self._wsdl
             return zeep.Client(
                 str(location), transport=_Transport(load), settings=zeep.Settings(forbid_dtd=True)
             )
@@ -94,7 +101,7 @@ class SoapEndpoint(Endpoint):
             raise NeverSentError(f"cannot get the WSDL: {str(error) or 'no answer'}") from None
         except Exception as error:
             message = f"cannot use the WSDL: {error}"
-            hidden = self._home.secrets.hide_text(message) if self._home else message
+            hidden = self._wsdl_site.secrets.hide_text(message) if self._wsdl_site else message
             raise failed("error", hidden, "look at wsdl in headrace.toml") from None
         self._ports = [
             _Port(port.binding.port_name.localname, port.binding, port.binding_options["address"])
@@ -116,40 +123,46 @@ class SoapEndpoint(Endpoint):
         self.offer = Offer(operations)
 
     async def _download(self, location: str) -> bytes:
-        site, url = self._home or Site(self._http, location), parse(location)
+        """Fetch a WSDL or a schema that it imports, following redirects within the origin."""
+        site = self._wsdl_site or Site(self._http, location)
+        url = parse(location)
         for _ in range(_REDIRECTS_MAX):
-            answer = await site.fetch("GET", url.with_user(None), {})
-            url = url.join(URL(answer.headers.get("Location", "")))
-            if not (300 <= answer.status < 400 and site.holds(url)):
+            response = await site.fetch("GET", url.with_user(None), {})
+            url = url.join(URL(response.headers.get("Location", "")))
+            if not (300 <= response.status < 400 and site.is_same_origin(url)):
                 break
-        if answer.status != 200:
-            raise answer.failure()
-        return _xml_of(answer)
+        if response.status != 200:
+            raise response.failure()
+        return _xml_of(response)
 
     def _port(self, request: Request) -> _Port:
-        ports, wanted = self._ports, request.port_type.rpartition("}")[2].rpartition(":")[2]
-        if wanted and not (ports := [port for port in ports if port.port_type == wanted]):
+        """Return the port that offers a request's operation, within its port type if it names one."""
+        wanted = request.port_type.rpartition("}")[2].rpartition(":")[2]
+        ports = [port for port in self._ports if not wanted or port.port_type == wanted]
+        if wanted and not ports:
             raise rejected(no_such("portType", wanted, {port.port_type for port in self._ports}))
-        able = [port for port in ports if request.operation in port.binding.all()]
-        if not able:
+        offering = [port for port in ports if request.operation in port.binding.all()]
+        if not offering:
             known = {name for port in ports for name in port.binding.all()}
             raise rejected(no_such(f"operation of {wanted}", request.operation, known))
-        if len(types := sorted({port.port_type for port in able})) > 1:
+        types = sorted({port.port_type for port in offering})
+        if len(types) > 1:
             message = f"{request.operation!r} is in {' and '.join(types)}"
             raise failed("rejected", message, "choose one with portType")
-        return able[0]
+        return offering[0]
 
     def _destination(self, port: _Port) -> tuple[Site, URL]:
+        """Return where to send a call. The WSDL cannot direct credentials to another origin."""
         if self._site:
             return self._site, self._site.url
         try:
             site = Site(self._http, port.url)
         except InvalidError:
             raise failed("error", "the WSDL has no address to call", _GIVE_URL) from None
-        if self._home and self._home.holds(site.url):
-            return self._home, site.url
-        if self._home and self._home.headers:
-            address = self._home.secrets.hide_text(site.address)
+        if self._wsdl_site and self._wsdl_site.is_same_origin(site.url):
+            return self._wsdl_site, site.url
+        if self._wsdl_site and self._wsdl_site.headers:
+            address = self._wsdl_site.secrets.hide_text(site.address)
             message = f"the WSDL sends calls to {address}, and the headers are not for there"
             raise failed("denied", message, _GIVE_URL)
         return site, site.url
@@ -164,12 +177,13 @@ class SoapEndpoint(Endpoint):
         values = msgspec.json.decode(await request.json(spare))
         message, headers = await asyncio.to_thread(self._write, port, request.operation, values)
         site, url = self._destination(port)
-        answer = await site.fetch("POST", url, call_headers(request) | headers, message)
-        if KINDS.get(answer.status) in ("denied", "unavailable"):
-            raise answer.failure()
-        return await asyncio.to_thread(self._read, port, request.operation, answer)
+        response = await site.fetch("POST", url, call_headers(request) | headers, message)
+        if KINDS.get(response.status) in ("denied", "unavailable"):
+            raise response.failure()
+        return await asyncio.to_thread(self._read, port, request.operation, response)
 
     def _write(self, port: _Port, operation: str, values: dict[str, Any]) -> Any:
+        """Return the SOAP envelope and the HTTP headers of a call."""
         try:
             values = for_zeep(values, getattr(port.binding.get(operation).input.body, "type", None))
             with self._client.settings(raw_response=True):
@@ -178,45 +192,48 @@ class SoapEndpoint(Endpoint):
             hint = "compare the parameters with the WSDL"
             raise failed("rejected", f"{operation} cannot take that: {error}", hint) from None
 
-    def _read(self, port: _Port, name: str, answer: Answer) -> Any:
+    def _read(self, port: _Port, name: str, response: Response) -> Any:
+        """Return the result in a SOAP response, or raise its fault."""
         operation = port.binding.get(name)
-        is_empty = answer.is_success and not answer.body.strip()
-        if is_empty and (operation.output is None or answer.status != 200):
+        is_empty = response.is_success and not response.body.strip()
+        if is_empty and (operation.output is None or response.status != 200):
             return None
-        response = requests.Response()
-        response.status_code = answer.status
-        response.headers.update(answer.headers)
+        for_reading = requests.Response()  # zeep reads only this class.
+        for_reading.status_code = response.status
+        for_reading.headers.update(response.headers)
         try:
-            response._content = _xml_of(answer)
+            for_reading._content = _xml_of(response)
             with strictly():
-                result = from_zeep(port.binding.process_reply(self._client, operation, response))
+                result = from_zeep(port.binding.process_reply(self._client, operation, for_reading))
         except zeep.exceptions.Fault as fault:
             if not fault.code:
-                raise _not_soap(answer, "it has no fault") from None
+                raise _not_soap(response, "it has no fault") from None
             code = str(fault.code).rpartition(":")[2]
-            is_ours = code.partition(".")[0] in ("Client", "Sender")
-            message = answer.secrets.hide_text(f"{code}: {fault.message}")
-            raise failed("rejected" if is_ours else "error", message, "", answer.status) from None
+            is_client_fault = code.partition(".")[0] in ("Client", "Sender")
+            message = response.secrets.hide_text(f"{code}: {fault.message}")
+            raise failed(
+                "rejected" if is_client_fault else "error", message, "", response.status
+            ) from None
         except Exception as error:
-            if answer.is_success and operation.output is None:
+            if response.is_success and operation.output is None:
                 return None  # A one-way operation has no reply to read.
-            why = answer.secrets.hide_text(str(error)).partition("\n")[0][:200]
-            raise _not_soap(answer, why) from None
-        return answer.secrets.hide_in(result) if answer.secrets.values else result
+            why = response.secrets.hide_text(str(error)).partition("\n")[0][:200]
+            raise _not_soap(response, why) from None
+        return response.secrets.hide_in(result) if response.secrets.values else result
 
 
-def _xml_of(answer: Answer) -> bytes:
-    """The body for a parser. By RFC 7303 a charset in Content-Type overrides the XML declaration."""
-    is_multipart = answer.headers.get("Content-Type", "").lower().startswith("multipart/")
-    if not answer.charset or is_multipart:
-        return answer.body
-    return _XML_DECLARATION.sub("", answer.text()).encode()
+def _xml_of(response: Response) -> bytes:
+    """Return the body for a parser. By RFC 7303, Content-Type's charset overrides the XML's."""
+    is_multipart = response.headers.get("Content-Type", "").lower().startswith("multipart/")
+    if not response.charset or is_multipart:
+        return response.body
+    return _XML_DECLARATION.sub("", response.text()).encode()
 
 
-def _not_soap(answer: Answer, why: str) -> FailedError:
-    if not answer.is_success:
-        return answer.failure()
-    message = f"the reply is not what the WSDL says ({why}): {answer.message()[:200]}"
+def _not_soap(response: Response, why: str) -> FailedError:
+    if not response.is_success:
+        return response.failure()
+    message = f"the reply is not what the WSDL says ({why}): {response.message()[:200]}"
     return applied(failed("error", message))
 
 
@@ -235,5 +252,7 @@ def _signature(operation: Any) -> Signature:
         and not (group.is_optional or part.is_optional or part.nillable)
     ]
     optional = [name for name in parts if name not in required]
-    optional += ["_soapheaders"] * bool(operation.input.header.type.elements)
-    return Signature((*required,), (*optional,), bool(kind) and not hasattr(kind, "elements"))
+    if operation.input.header.type.elements:
+        optional.append("_soapheaders")
+    takes_any = bool(kind) and not hasattr(kind, "elements")
+    return Signature(tuple(required), tuple(optional), takes_any)

@@ -1,4 +1,7 @@
-"""JSON values to and from zeep's, which left to itself sends "False" as true and reads "N/A" as null."""
+"""Converts JSON values to and from zeep's.
+
+Left to itself, zeep sends the text "False" as true, and reads a number such as "N/A" as null.
+"""
 
 import logging
 import threading
@@ -19,7 +22,7 @@ _reading = threading.local()
 
 
 def for_zeep(value: Any, kind: Any) -> Any:
-    """Raises `ValueError` for a value that is not of that schema type."""
+    """Convert a JSON value to the schema type `kind`. Raises `ValueError` if it does not fit."""
     if isinstance(value, list):
         return [for_zeep(item, kind) for item in value]
     if isinstance(value, dict):
@@ -74,6 +77,6 @@ def _plain(value: Any) -> Any:
 
 
 def from_zeep(result: Any) -> Any:
-    """A decimal that a double would round becomes text."""
+    """Convert zeep's result to a JSON value. A decimal that a double would round becomes text."""
     value = serialize_object(result.root if isinstance(result, MessagePack) else result, dict)
     return msgspec.json.decode(msgspec.json.encode(_plain(value), enc_hook=str))

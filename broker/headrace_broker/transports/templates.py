@@ -1,4 +1,4 @@
-"""Text of the operator's with `{name}` for a parameter, as in REST paths and commands."""
+"""Templates with `{name}` placeholders for parameters, as in REST paths and commands."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -15,14 +15,18 @@ _SLOT = re.compile(r"\{(\{[\w-]+\})\}|(?<!\$)\{([\w-]+)\}")
 
 
 def names(template: str) -> list[str]:
+    """Return the names of a template's placeholders, in order."""
     return [name for _, name in _SLOT.findall(template) if name]
 
 
 def as_text(value: Any) -> str:
+    """Return text as it is, and any other value as JSON."""
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def fill(template: str, values: Mapping[str, Any], escape: Callable[[str], str] = str) -> str:
+    """Replace each placeholder with its escaped value. A null or missing value is `rejected`."""
+
     def value(slot: re.Match[str]) -> str:
         if slot[2] and values.get(slot[2]) is None:
             raise failed("rejected", f"the parameter {slot[2]!r} is null", "give it a value")
@@ -32,11 +36,14 @@ def fill(template: str, values: Mapping[str, Any], escape: Callable[[str], str] 
 
 
 def validate(request: Request, handle: str, offer: Offer) -> None:
-    """Refuse all but a fitting call of a named operation."""
+    """Raise `rejected` unless the request invokes an offered operation with fitting parameters."""
     if handle or request.verb != "invoke":
         raise failed("rejected", "this service has no instances", "use <invoke service=…>")
-    if (signature := offer.operations.get(request.operation)) is None:
+    signature = offer.operations.get(request.operation)
+    if signature is None:
         raise rejected(no_such("operation", request.operation, offer.operations))
     given = [n for n in request.parameters if signature.takes(n) or n not in request.columns]
-    if error := signature.mismatch(request.operation, given + ["rows"] * bool(request.rows)):
+    if request.rows:
+        given.append("rows")
+    if error := signature.mismatch(request.operation, given):
         raise rejected(error)
