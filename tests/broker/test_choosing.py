@@ -11,6 +11,7 @@ import headrace
 from headrace_broker.calls import Endpoint
 from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.faults import NeverSentError, failed
+from headrace_broker.registry import Registry
 from headrace_engine.virtual_time import VirtualTimeLoop
 from support.world import EPOCH, document
 
@@ -275,3 +276,17 @@ async def test_replicas_fail_once_all_have_and_do_with_fewer_endpoints(bench):
     bench.add("a", 1.0, failed("error", "first")), bench.add("b", 2.0, failed("error", "second"))
     error = (await bench.run(attributes='replicas="5"'))["error"]
     assert (error["message"], error["endpoint"], round(clock())) == ("first", "a", 2)
+
+
+def test_every_listener_hears_of_a_drain_which_applies_to_later_endpoints_of_that_id():
+    registry = Registry()
+    first, second = [], []
+    registry.subscribe(lambda service, state, event: first.append(event))
+    registry.subscribe(lambda service, state, event: second.append(event))
+    registry.set_drained("s", "a", True)
+    for name in "ab":
+        registry.add("s", EndpointState(name, Scripted(None, name, 0, None)))
+    assert [registry.find("s", name).is_live for name in "ab"] == [False, True]
+    registry.set_drained("s", "a", False)
+    assert registry.find("s", "a").is_live
+    assert first == second == ["registered", "registered", "undrained"]

@@ -1,15 +1,17 @@
 """What the operator declares in headrace.toml: REST, SOAP and commands, and the secrets beside them."""
 
 import base64
-import importlib.util
 import json
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 from urllib.parse import quote
 
 import pytest
 
+from support import soap_server
 from support.server import Server
-from support.shell import is_gone, needs, wait_until
+from support.shell import Endpoint, is_gone, wait_until
 from support.world import document, read_lines
 
 KEY = "sk-live/4242+Zq"
@@ -163,10 +165,29 @@ def test_a_document_cannot_send_the_key_anywhere_but_to_the_named_operations(she
     assert rest.count == 0
 
 
-def test_a_soap_service_is_called_from_its_wsdl(shell):
-    needs(importlib.util.find_spec("spyne"), "spyne")
+@pytest.fixture
+def soap(shell):
     shell.env["KEY"] = KEY
-    soap = shell.foreign("soap")
+    log = shell.folder / "soap.log"
+    return Endpoint(shell.spawn(sys.executable, "-P", soap_server.__file__, log), log)
+
+
+@pytest.mark.parametrize(
+    ("flag", "status", "said"),
+    [("true", 200, ">false<"), ("False", 500, "Client.SchemaValidationError")],
+)
+def test_the_soap_server_validates_requests_against_its_schema(soap, flag, status, said):
+    message = f"""<s:Envelope xmlns:s="{soap_server.ENVELOPE}"><s:Body>
+        <negate xmlns="urn:billing"><flag>{flag}</flag></negate></s:Body></s:Envelope>"""
+    headers = {"X-API-Key": KEY, "Content-Type": "text/xml", "SOAPAction": '"negate"'}
+    with closing(HTTPConnection(soap.url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/", message, headers)
+        response = connection.getresponse()
+        assert response.status == status
+        assert said in response.read().decode()
+
+
+def test_a_soap_service_is_called_from_its_wsdl(shell, soap):
     shell.write(
         "headrace.toml",
         f'[services.billing]\nwsdl = "{soap.url}/?wsdl"\nheaders.X-API-Key.env = "KEY"',

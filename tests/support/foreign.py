@@ -1,4 +1,4 @@
-"""Services that know nothing of Headrace: `foreign.py rest|soap LOG`. Each wants the key in $KEY."""
+"""A REST service that knows nothing of Headrace: `foreign.py rest LOG`. It wants the key in $KEY."""
 
 import base64
 import json
@@ -8,7 +8,6 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
-from wsgiref.simple_server import WSGIRequestHandler, make_server
 
 KEY = os.environ["KEY"]
 
@@ -60,67 +59,9 @@ class Rest(BaseHTTPRequestHandler):
         pass
 
 
-def soap_server():
-    import spyne as s
-    from spyne.protocol.soap import Soap11
-    from spyne.server.wsgi import WsgiApplication
-
-    class Line(s.ComplexModel):
-        item, price = s.Unicode, s.Decimal
-
-    class Invoice(s.ComplexModel):
-        customer, total, due, items = s.Unicode, s.Decimal, s.Date, s.Array(s.Unicode)
-
-    class Billing(s.ServiceBase):
-        __port_types__ = ["Invoices"]
-
-        @s.rpc(
-            s.Unicode,
-            Line.customize(max_occurs="unbounded"),
-            s.Date,
-            _returns=Invoice,
-            _port_type="Invoices",
-        )
-        def bill(ctx, customer, lines, due):
-            if not lines:
-                raise s.Fault("Client.Empty", "nothing to bill")
-            total = sum(line.price for line in lines)
-            return Invoice(customer=customer, total=total, due=due, items=[x.item for x in lines])
-
-        @s.rpc(s.Boolean, _returns=s.Boolean, _port_type="Invoices")
-        def negate(ctx, flag):
-            return not flag
-
-    class Admin(s.ServiceBase):
-        __port_types__ = ["Admin"]
-
-        @s.rpc(_returns=s.Unicode, _port_type="Admin")
-        def crash(ctx):
-            raise s.Fault("Server", f"down for {ctx.transport.req['HTTP_X_API_KEY']}")
-
-    inner = WsgiApplication(
-        s.Application(
-            [Billing, Admin],
-            "urn:billing",
-            in_protocol=Soap11(validator="lxml"),
-            out_protocol=Soap11(),
-        )
-    )
-
-    def guarded(environ, start):
-        note(method=environ["REQUEST_METHOD"], key=environ.get("HTTP_IDEMPOTENCY_KEY"))
-        if environ.get("HTTP_X_API_KEY") == KEY:
-            return inner(environ, start)
-        start("401 Unauthorized", [])
-        return [b"who are you?"]
-
-    quiet = type("Quiet", (WSGIRequestHandler,), {"log_message": lambda *_: None})
-    return make_server("127.0.0.1", 0, guarded, handler_class=quiet)
-
-
 if __name__ == "__main__":
     log = os.open(sys.argv[2], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Rest) if sys.argv[1] == "rest" else soap_server()
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Rest)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(server.server_port, flush=True)
     sys.stdin.read()
