@@ -1,12 +1,19 @@
-"""The step of an alert on keys that fall silent.
+"""The operator of an alert with `absent`, which fires for each key that falls silent.
 
-Silence is measured on the stream's clock, as each row has left it, so batches make no difference.
-The clock runs on while a live stream is quiet, and stands still while no server is there to listen.
+Silence is measured on the stream's own clock. Each row is stamped with that clock as the row has
+left it, so batch boundaries make no difference. The clock follows the greatest time so far, runs on
+while a live stream is quiet, and stands still while no server is there to listen. The time for
+which it has stood still is kept as an offset, which converts the clock back to the time of events.
+
+One table holds the clock at each key's last row, and another holds the keys that are firing. The
+first is scanned only when its oldest entry may have been silent for the whole span. The scan also
+finds gaps that began and ended within one batch, and these fire and resolve at once.
 """
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import field
 
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Column, Table
@@ -16,206 +23,270 @@ from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
 from headrace_engine.system_clock import AHEAD_MAX_US
-from headrace_services.alerting.element import Alert
-from headrace_services.alerting.events import Turn, events, new_id, remembered
-from headrace_services.alerting.order import Order, is_outdated
+from headrace_services.alerting.events import (
+    Transition,
+    build_events,
+    new_alert_id,
+    remembered_columns,
+)
+from headrace_services.alerting.order import OrderFilter, is_outdated
+from headrace_services.alerting.rule import AlertRule
 from headrace_services.stages.keys import inputs_of, times_us
 from headrace_services.stages.watermarks import NEVER, unusable
 
-_TICKS = 10
-"""A quiet stream's clock is stored this often in a span, which is what a crash can set it back."""
+_SAVES_PER_SPAN = 10
+"""How often a quiet stream's clock is stored in one span. A crash loses the time since then."""
+_SCAN_KEYS_PER_ROW = 4
+"""Up to this many firing keys for each row, scanning them all costs less than a lookup a row."""
 
 
-class Marks(msgspec.Struct):
-    clock: int = NEVER
+class StreamClock(msgspec.Struct):
+    """The stored state of the clock on which silence is measured."""
+
+    at_last_row_us: int = field(default=NEVER, name="clock")
     quiet_us: int = 0
-    """How long it has run on since the last row."""
-    down_us: int = 0
-    """How far it is behind the rows' times, as it has stood still, or a clock has been set."""
-    oldest: int | None = None
-    """No key that is not firing was last heard before this."""
+    """How long the clock has run on since the last row."""
+    offset_us: int = field(default=0, name="down_us")
+    """How far the clock is behind the rows' times, because of downtime or a clock that was set."""
+    oldest_heard_us: int | None = field(default=None, name="oldest")
+    """Every key that is not firing was last heard at this reading of the clock, or later."""
     arrived_us: int | None = None
-    """With `time`: when the last row that counted arrived."""
-    now_us: int = NEVER
-    """Of the last step."""
+    """When the last row that counted arrived. Only a rule with `time` sets this."""
+    stepped_us: int = field(default=NEVER, name="now_us")
+    """The `Moment.now_us` of the last step."""
+
+    @property
+    def reading_us(self) -> int:
+        return self.at_last_row_us + self.quiet_us
+
+    @property
+    def has_started(self) -> bool:
+        return self.at_last_row_us > NEVER
 
 
-class Absence(Machine):
-    def __init__(self, alert: Alert, state: State) -> None:
-        self._alert, self._state, self.inputs = alert, state, inputs_of(alert.by, alert.time)
-        self._span_us = round((alert.absent or 0) * 1e6)
-        self._heard, self._firing = (
-            StateTable(state, StateTableName.ALERT_HEARD),
-            StateTable(state, StateTableName.ALERT_FIRING),
-        )
-        self._order = Order(alert, state)
-        self._marks = msgspec.json.decode(
-            state.get([StateKey.WATERMARK]).get(StateKey.WATERMARK, b"{}"), type=Marks
-        )
+class AbsenceAlert(Machine):
+    """Fires an alert for each key that has had no row for a span, and resolves it at the next."""
+
+    def __init__(self, rule: AlertRule, state: State) -> None:
+        self.inputs = inputs_of(rule.by, rule.time)
+        self._rule = rule
+        self._state = state
+        self._span_us = round(rule.absent_s * 1e6)
+        self._heard = StateTable(state, StateTableName.ALERT_HEARD)
+        self._firing = StateTable(state, StateTableName.ALERT_FIRING)
+        self._order = OrderFilter(rule, state)
+        stored = state.get([StateKey.WATERMARK]).get(StateKey.WATERMARK, b"{}")
+        self._clock = msgspec.json.decode(stored, type=StreamClock)
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
-        marks, outcome, rows = self._marks, Outcome(), None
-        if moment.now_us < marks.now_us - AHEAD_MAX_US and not self._alert.time:
+        clock = self._clock
+        outcome = Outcome()
+        if moment.now_us < clock.stepped_us - AHEAD_MAX_US and not self._rule.time:
             # The system clock has been set back.
-            marks.down_us -= marks.now_us + (moment.quiet_us or 0) - moment.now_us
-        marks.now_us = moment.now_us
-        if batch.inputs.num_rows:
-            rows = self._counted(batch, moment, outcome)
-        if not rows:
-            if marks.clock > NEVER and not self._alert.time:
-                stopped = marks.clock + marks.quiet_us + marks.down_us
-                marks.down_us += max(moment.up_since_us - stopped, 0)
-            marks.quiet_us += moment.quiet_us or 0
-        now = marks.clock + marks.quiet_us
-        made = [self._returned(rows, moment) if rows else None]
-        if marks.oldest is not None and now - marks.oldest > self._span_us:
-            made.append(self._silences(rows, now, moment))
+            clock.offset_us -= clock.stepped_us + (moment.quiet_us or 0) - moment.now_us
+        clock.stepped_us = moment.now_us
+
+        events = []
+        rows = self._signs_of_life(batch, moment, outcome) if batch.inputs.num_rows else None
+        if rows:
+            events.append(self._resolve_returned_keys(rows, moment))
+        else:
+            self._run_clock_on(moment)
+        oldest_us = clock.oldest_heard_us
+        if oldest_us is not None and clock.reading_us - oldest_us > self._span_us:
+            events.append(self._fire_for_silences(rows, moment))
         elif rows:
-            self._hear(rows.filter(columns.is_last(rows[NAME])))
-        if any(made):
-            outcome.emitted[ALERTS] = tables.concat(filter(None, made))
-        if marks.oldest is not None:
-            outcome.wake_us = min(marks.oldest + self._span_us + 1 - now, self._span_us // _TICKS)
-        self._state.put(StateKey.WATERMARK, msgspec.json.encode(marks))
+            self._record_heard(rows.filter(columns.is_last(rows[NAME])))
+        if any(events):
+            outcome.emitted[ALERTS] = tables.concat(filter(None, events))
+
+        if clock.oldest_heard_us is not None:
+            next_silence_us = clock.oldest_heard_us + self._span_us + 1 - clock.reading_us
+            outcome.wake_us = min(next_silence_us, self._span_us // _SAVES_PER_SPAN)
+        self._state.put(StateKey.WATERMARK, msgspec.json.encode(clock))
         return outcome
 
-    def _counted(self, batch: Batch, moment: Moment, outcome: Outcome) -> Table | None:
-        """The rows that are signs of life, each with its key and the clock as it has left it."""
-        outcome.refused = unusable(times_us(batch.inputs), self._alert.time)
-        is_counted = self._order.leave_out(batch, moment, outcome)
-        inputs, given = batch.inputs, remembered(self._alert, batch.rows)
-        rows = pa.table({NAME: keys_of(inputs)} | given)
+    def _run_clock_on(self, moment: Moment) -> None:
+        """Advance the clock by the time that the stream has been quiet, leaving out downtime."""
+        clock = self._clock
+        if clock.has_started and not self._rule.time:
+            stopped_us = clock.reading_us + clock.offset_us
+            clock.offset_us += max(moment.up_since_us - stopped_us, 0)
+        clock.quiet_us += moment.quiet_us or 0
+
+    def _signs_of_life(self, batch: Batch, moment: Moment, outcome: Outcome) -> Table | None:
+        """Return the rows that count, each with its key and its `clock`, and advance the clock."""
+        inputs = batch.inputs
+        outcome.refused = unusable(times_us(inputs), self._rule.time)
+        is_counted = self._order.counted_rows(batch, moment, outcome)
+        rows = pa.table({NAME: keys_of(inputs)} | remembered_columns(self._rule, batch.rows))
         if is_counted.false_count:
-            inputs, rows = inputs.filter(is_counted), rows.filter(is_counted)
+            inputs = inputs.filter(is_counted)
+            rows = rows.filter(is_counted)
         if not rows:
             return None
-        if self._alert.time:
-            clocks = self._event_clocks(inputs, moment, outcome)
-            rows = rows.append_column("clock", clocks)
-            rows = rows.filter(pc.is_valid(clocks)) if clocks.null_count else rows
-        else:
-            rows = rows.append_column("clock", self._arrival_clocks(inputs, moment))
-        if rows:
-            self._marks.clock = rows["clock"][-1].as_py()
-            self._marks.quiet_us = 0
-            if self._marks.oldest is None:
-                self._marks.oldest = rows["clock"][0].as_py()
-        return rows or None
 
-    def _arrival_clocks(self, inputs: Table, moment: Moment) -> Column:
-        marks, times = self._marks, times_us(inputs)
-        stopped = marks.clock + marks.quiet_us + marks.down_us
-        are_later = pc.greater_equal(times, moment.up_since_us)
-        times = pc.subtract(times, marks.down_us)
-        if marks.clock > NEVER and stopped < moment.up_since_us and pc.any(are_later).as_py():
-            last = pc.max(times.filter(pc.invert(are_later))).as_py() or NEVER
-            down_us = moment.up_since_us - max(stopped, last + marks.down_us)
-            times = pc.if_else(are_later, pc.subtract(times, down_us), times)
-            marks.down_us += down_us
-        return columns.whole(pc.cumulative_max(times, start=marks.clock))
+        readings = self._readings(inputs, moment, outcome)
+        rows = rows.append_column("clock", readings)
+        if readings.null_count:
+            rows = rows.filter(pc.is_valid(readings))
+        if not rows:
+            return None
 
-    def _event_clocks(self, inputs: Table, moment: Moment, outcome: Outcome) -> Column:
-        """NULL for a row that is left out. One that is more than a span behind the clock is, as its
-        key would be silent even with it."""
-        marks, times, arrivals = self._marks, times_us(inputs), columns.whole(inputs[ARRIVED])
+        self._clock.at_last_row_us = rows["clock"][-1].as_py()
+        self._clock.quiet_us = 0
+        if self._clock.oldest_heard_us is None:
+            self._clock.oldest_heard_us = rows["clock"][0].as_py()
+        return rows
+
+    def _readings(self, inputs: Table, moment: Moment, outcome: Outcome) -> Column:
+        if self._rule.time:
+            return self._readings_by_event_time(inputs, moment, outcome)
+        return self._readings_by_arrival(inputs, moment)
+
+    def _readings_by_arrival(self, inputs: Table, moment: Moment) -> Column:
+        """Return the clock after each row. Downtime before or within the batch is left out."""
+        clock = self._clock
+        arrivals = times_us(inputs)
+        stopped_us = clock.reading_us + clock.offset_us
+        is_after_restart = pc.greater_equal(arrivals, moment.up_since_us)
+        times = pc.subtract(arrivals, clock.offset_us)
+        was_down = clock.has_started and stopped_us < moment.up_since_us
+        if was_down and pc.any(is_after_restart).as_py():
+            last_before_us = pc.max(times.filter(pc.invert(is_after_restart))).as_py() or NEVER
+            downtime_us = moment.up_since_us - max(stopped_us, last_before_us + clock.offset_us)
+            times = pc.if_else(is_after_restart, pc.subtract(times, downtime_us), times)
+            clock.offset_us += downtime_us
+        return columns.whole(pc.cumulative_max(times, start=clock.at_last_row_us))
+
+    def _readings_by_event_time(self, inputs: Table, moment: Moment, outcome: Outcome) -> Column:
+        """Return the clock after each row, or NULL for a row that is left out.
+
+        A row more than a span behind the clock is left out, as its key would be silent even with it.
+        """
+        clock = self._clock
+        times = times_us(inputs)
+        arrivals = columns.whole(inputs[ARRIVED])
         limits = pc.add(arrivals, AHEAD_MAX_US)
-        is_clock_ahead = marks.clock + marks.down_us > pc.min(limits).as_py()
+        is_clock_ahead = clock.at_last_row_us + clock.offset_us > pc.min(limits).as_py()
         if is_clock_ahead or pc.greater(times, limits).true_count:
-            return self._skewed_clocks(times, arrivals, moment, outcome)
-        times = pc.subtract(times, marks.down_us)
-        clocks = pc.cumulative_max(times, start=marks.clock)
-        is_behind = pc.greater(pc.subtract(clocks, times), self._span_us)
+            return self._skewed_readings(times, arrivals, moment, outcome)
+
+        times = pc.subtract(times, clock.offset_us)
+        readings = pc.cumulative_max(times, start=clock.at_last_row_us)
+        is_behind = pc.greater(pc.subtract(readings, times), self._span_us)
         outcome.too_old += is_behind.true_count
         if is_behind.false_count:
-            marks.arrived_us = arrivals.filter(pc.invert(is_behind))[-1].as_py()
-        return pc.if_else(is_behind, None, clocks)
+            clock.arrived_us = arrivals.filter(pc.invert(is_behind))[-1].as_py()
+        return pc.if_else(is_behind, None, readings)
 
-    def _skewed_clocks(
+    def _skewed_readings(
         self, times: Column, arrivals: Column, moment: Moment, outcome: Outcome
     ) -> Column:
-        """The same where rows or the clock are ahead of the system clock.
+        """Do the job of `_readings_by_event_time` where a row or the clock is ahead of the system's.
 
-        A row that is ahead moves the clock only by the time since the last one arrived. A row that
-        shows the clock to be ahead sets it back, and every key's silence keeps its length.
+        A row that is ahead moves the clock only by the time since the last row arrived. A row that
+        shows the clock to be ahead changes the offset, so every key's silence keeps its length.
         """
-        marks, clock = self._marks, self._marks.clock
-        clocks: list[int | None] = []
+        clock = self._clock
+        reading_us = clock.at_last_row_us
+        readings: list[int | None] = []
         for time_us, arrived_us in zip(times.to_pylist(), arrivals.to_pylist(), strict=True):
-            reading_us = clock + marks.down_us
+            stream_time_us = reading_us + clock.offset_us
             if time_us > arrived_us + AHEAD_MAX_US:
-                if moment.quiet_us is None:  # A file's arrival says nothing.
+                if moment.quiet_us is None:  # The input is a file, whose arrival says nothing.
                     outcome.from_future += 1
-                    clocks.append(None)
+                    readings.append(None)
                     continue
-                passed_us = max(arrived_us - (marks.arrived_us or arrived_us), 0)
-                clock = time_us if clock == NEVER else clock + passed_us
-            elif time_us >= reading_us - self._span_us:
-                clock = max(clock, time_us - marks.down_us)
-            elif is_outdated(time_us, arrived_us, reading_us):
+                passed_us = max(arrived_us - (clock.arrived_us or arrived_us), 0)
+                reading_us = time_us if reading_us == NEVER else reading_us + passed_us
+            elif time_us >= stream_time_us - self._span_us:
+                reading_us = max(reading_us, time_us - clock.offset_us)
+            elif is_outdated(time_us, arrived_us, stream_time_us):
                 outcome.too_old += 1
-                clocks.append(None)
+                readings.append(None)
                 continue
             else:
-                marks.down_us = time_us - clock
-            marks.arrived_us = arrived_us
-            clocks.append(clock)
-        return pa.array(clocks, pa.int64())
+                clock.offset_us = time_us - reading_us
+            clock.arrived_us = arrived_us
+            readings.append(reading_us)
+        return pa.array(readings, pa.int64())
 
-    def _hear(self, rows: Table) -> None:
+    def _record_heard(self, rows: Table) -> None:
         self._heard.put(rows.append_column(AT, columns.hashes(rows[NAME])))
 
-    def _returned(self, rows: Table, moment: Moment) -> Table | None:
-        """Resolve the keys that were firing and have a row."""
-        if (suspects := self._firing.names(4 * rows.num_rows)) is not None:
-            rows = rows.filter(columns.among(rows[NAME], suspects))
-        if not (rows and (found := self._firing.find(columns.hashes(rows[NAME])))):
+    def _resolve_returned_keys(self, rows: Table, moment: Moment) -> Table | None:
+        """Resolve each key that was firing, at its first row in this batch."""
+        firing_keys = self._firing.names(_SCAN_KEYS_PER_ROW * rows.num_rows)
+        if firing_keys is not None:
+            rows = rows.filter(columns.among(rows[NAME], firing_keys))
+        if not rows:
             return None
-        self._firing.delete(found := found.filter(columns.among(found[NAME], rows[NAME])))
-        places = pc.index_in(found[NAME], columns.whole(rows[NAME]))
-        turns = [
-            Turn(alert, "resolved", clock + self._marks.down_us, place)
-            for alert, clock, place in zip(
-                *(c.to_pylist() for c in (found["id"], rows["clock"].take(places), places)),
+        found = self._firing.find(columns.hashes(rows[NAME]))
+        if not found:
+            return None
+        # Another key may have the same hash.
+        found = found.filter(columns.among(found[NAME], rows[NAME]))
+        self._firing.delete(found)
+
+        first_rows = pc.index_in(found[NAME], columns.whole(rows[NAME]))
+        transitions = [
+            Transition(alert_id, "resolved", reading_us + self._clock.offset_us, index)
+            for alert_id, reading_us, index in zip(
+                found["id"].to_pylist(),
+                rows["clock"].take(first_rows).to_pylist(),
+                first_rows.to_pylist(),
                 strict=True,
             )
         ]
-        return self._events(turns, rows, moment)
+        return self._events(transitions, rows, moment)
 
-    def _silences(self, rows: Table | None, now: int, moment: Moment) -> Table | None:
+    def _fire_for_silences(self, rows: Table | None, moment: Moment) -> Table | None:
         """Fire for each gap after a key's row, and resolve at once if a later row has ended it."""
-        heard = self._heard.everything()
-        if not (parts := [*filter(None, [heard and heard.drop_columns(AT), rows])]):
-            self._marks.oldest = None
+        clock = self._clock
+        parts = []
+        if heard := self._heard.everything():
+            parts.append(heard.drop_columns(AT))
+        if rows:
+            parts.append(rows)
+        if not parts:
+            clock.oldest_heard_us = None
             return None
-        both = tables.concat(parts)
-        clocks, earlier = columns.whole(both["clock"]), columns.earlier(both[NAME], both["clock"])
-        is_last = columns.is_last(both[NAME])
-        is_silent = pc.and_(is_last, pc.less(clocks, now - self._span_us))
-        ends = pc.indices_nonzero(
-            pc.greater(pc.subtract(clocks, clocks.take(earlier)), self._span_us)
-        )
+        history = tables.concat(parts)
+        readings = columns.whole(history["clock"])
+
+        def firing_after(index: int) -> Transition:
+            time_us = readings[index].as_py() + self._span_us + clock.offset_us
+            return Transition(new_alert_id(moment, index), "firing", time_us, index)
+
+        transitions = []
+        previous = columns.earlier(history[NAME], history["clock"])
+        gaps_us = pc.subtract(readings, readings.take(previous))
+        gap_ends = pc.indices_nonzero(pc.greater(gaps_us, self._span_us))
+        gap_starts = previous.take(gap_ends)
+        for start, end in zip(gap_starts.to_pylist(), gap_ends.to_pylist(), strict=True):
+            firing = firing_after(start)
+            resolved_us = readings[end].as_py() + clock.offset_us
+            transitions += [firing, Transition(firing.alert_id, "resolved", resolved_us, end)]
+
+        is_last = columns.is_last(history[NAME])
+        is_silent = pc.and_(is_last, pc.less(readings, clock.reading_us - self._span_us))
         silent = pc.indices_nonzero(is_silent)
-        turns, down_us = [], self._marks.down_us
-
-        def fire(place: int) -> str:
-            time_us = clocks[place].as_py() + self._span_us + down_us
-            turns.append(Turn(new_id(moment, place), "firing", time_us, place))
-            return turns[-1].id
-
-        for start, end in zip(earlier.take(ends).to_pylist(), ends.to_pylist(), strict=True):
-            alert = fire(start)
-            turns.append(Turn(alert, "resolved", clocks[end].as_py() + down_us, end))
-        if ids := [fire(place) for place in silent.to_pylist()]:
-            names = both[NAME].take(silent)
-            fired = pa.table({AT: columns.hashes(names), NAME: names, "id": ids})
+        if len(silent):
+            firings = [firing_after(index) for index in silent.to_pylist()]
+            transitions += firings
+            keys = history[NAME].take(silent)
+            ids = [firing.alert_id for firing in firings]
+            fired = pa.table({AT: columns.hashes(keys), NAME: keys, "id": ids})
             self._firing.put(fired)
             self._heard.delete(fired)
+
         is_alive = pc.and_not(is_last, is_silent)
         if rows:
-            self._hear(rows.filter(is_alive[-rows.num_rows :]))
-        self._marks.oldest = pc.min(clocks.filter(is_alive)).as_py()
-        return self._events(turns, both, moment)
+            self._record_heard(rows.filter(is_alive[-rows.num_rows :]))
+        clock.oldest_heard_us = pc.min(readings.filter(is_alive)).as_py()
+        return self._events(transitions, history, moment)
 
-    def _events(self, turns: list[Turn], rows: Table, moment: Moment) -> Table | None:
-        turns.sort(key=lambda turn: turn.time_us)
-        return events(self._alert, turns, columns.unwrap(rows), moment) if turns else None
+    def _events(self, transitions: list[Transition], rows: Table, moment: Moment) -> Table | None:
+        transitions.sort(key=lambda transition: transition.time_us)
+        return build_events(self._rule, transitions, columns.unwrap(rows), moment)

@@ -12,6 +12,7 @@ Kind = Literal["webhook", "apprise", "alertmanager"]
 
 
 def _validate(*durations: str | None) -> None:
+    """Raise `ValueError`, to which msgspec adds the setting's path, for a malformed duration."""
     try:
         for text in filter(None, durations):
             parse_duration(text)
@@ -20,7 +21,7 @@ def _validate(*durations: str | None) -> None:
 
 
 class ChannelConfig(Struct, forbid_unknown_fields=True):
-    """What is left out follows from the kind, and that from the URL."""
+    """A `[channels.NAME]` table. The kind follows from the URL, and other defaults from the kind."""
 
     url: str | Secret
     kind: Kind | None = None
@@ -37,12 +38,16 @@ class ChannelConfig(Struct, forbid_unknown_fields=True):
 
     @property
     def keys(self) -> list[str | Secret]:
+        """The secrets that a webhook is signed with."""
         return self.secret if isinstance(self.secret, list) else [self.secret]
 
 
 class OwnAlerts(Struct, frozen=True, forbid_unknown_fields=True):
+    """The `[alerts]` table: when Headrace raises alerts about its own health, and where they go."""
+
     to: str | tuple[str, ...] = ()
     after: str = "30s"
+    """How long a problem must last before its alert fires."""
     dead_letters: Annotated[int, Meta(ge=1)] = 100
 
     def __post_init__(self) -> None:

@@ -1,10 +1,12 @@
-"""The declarations of `<alert>` and `<start>`."""
+"""The declarations of `<alert>` and `<start>`.
+
+`headrace check` imports this module, so the operators, which need Arrow, are imported only when a
+pipeline runs. The classes' docstrings and the attributes' texts appear in the reference manual.
+"""
 
 import graphlib
 from collections.abc import Iterator
 from typing import Annotated
-
-from msgspec import Struct
 
 from headrace_dscl.declare import NAME, NAMES, ROW, SPAN, STRING, WORKFLOW, Attribute, Form, within
 from headrace_dscl.elements.handlers import Channels
@@ -15,23 +17,16 @@ from headrace_dscl.expressions.tree import column
 from headrace_dscl.messages import names_in
 from headrace_dscl.network import Network
 from headrace_engine.stages import ALERTS, Machine, State, StatefulStage
-
-
-class Source(Struct, frozen=True, omit_defaults=True):
-    """What the desk needs to know of an alert's rule. It travels with each event, unseen."""
-
-    document: str = ""
-    activity: str = ""
-    to: tuple[str, ...] = ()
-    inhibits: tuple[str, ...] = ()
-    heritable: bool = False
+from headrace_services.alerting.rule import AlertRule, StartRule
+from headrace_services.alerting.rule import Source as Source
 
 
 class Alert(StatefulStage, kw_only=True, tag="alert"):
     """For each key, fires when a condition holds or the key falls silent, and resolves when that
     ends. Both are events of the stream `alerts`. Rows pass on unchanged."""
 
-    raises_alerts = only_watches = True
+    raises_alerts = True
+    only_watches = True
     one_of = ("when", "absent")
     name: Annotated[str, Attribute(NAME, "The alert's name.")]
     when: Annotated[
@@ -68,7 +63,8 @@ class Alert(StatefulStage, kw_only=True, tag="alert"):
     ] = ()
     source: Source = Source()
     remembered: frozenset[str] = frozenset()
-    """The columns, in lower case, that an event needs when there is no row to go with it."""
+    """The columns, in lower case, that a key's state keeps for an event that has no row of its own.
+    They are those named by the key, by the message, and by the keys of this alert's inhibitors."""
 
     def problems(self) -> Iterator[InvalidError]:
         if self.absent and (self.clear or self.held):
@@ -77,21 +73,26 @@ class Alert(StatefulStage, kw_only=True, tag="alert"):
     def link(self, network: Network) -> Iterator[InvalidError]:
         alerts = list(within(network.document, Alert))
         self.source = Source(network.family, self.id, network.destinations(self.to), self.inhibits)
-        keys = (name for a in alerts if a is self or self.name in a.inhibits for name in a.by)
-        self.remembered = frozenset({*map(str.lower, keys), *names_in(self.message)})
-        graph = (
-            {a.name: [n for b in alerts if b.name == a.name for n in b.inhibits] for a in alerts}
-            if self.inhibits
-            else {}
-        )
+        inhibitors = [alert for alert in alerts if self.name in alert.inhibits]
+        keys = {name.lower() for alert in (self, *inhibitors) for name in alert.by}
+        self.remembered = frozenset({*keys, *names_in(self.message)})
+        if self.inhibits:
+            yield from self._inhibition_problems(alerts)
+
+    def _inhibition_problems(self, alerts: "list[Alert]") -> Iterator[InvalidError]:
+        """Check that the inhibited alerts exist, and that no alerts inhibit each other in a cycle."""
+        graph: dict[str, list[str]] = {}
+        for alert in alerts:
+            graph.setdefault(alert.name, []).extend(alert.inhibits)
         for name in {*self.inhibits} - graph.keys():
             hint = suggest(name, graph, "it can inhibit only those of its own document")
             yield InvalidError(f"no alert is named {name!r}", hint)
         try:
             graphlib.TopologicalSorter(graph).prepare()
         except graphlib.CycleError as error:
-            if error.args[1][0] == self.name:
-                message = f"these would inhibit each other: {' → '.join(error.args[1])}"
+            cycle = error.args[1]
+            if cycle[0] == self.name:  # Only one member of the cycle reports it.
+                message = f"these would inhibit each other: {' → '.join(cycle)}"
                 yield InvalidError(message, "remove one from an inhibits")
 
     def label(self) -> str:
@@ -104,12 +105,27 @@ class Alert(StatefulStage, kw_only=True, tag="alert"):
         return (ALERTS,)
 
     def machine(self, state: State) -> Machine:
-        from headrace_services.alerting import absence, condition
+        from headrace_services.alerting.absence import AbsenceAlert
+        from headrace_services.alerting.condition import ConditionAlert
 
-        return (absence.Absence if self.absent else condition.Condition)(self, state)
+        rule = AlertRule(
+            name=self.name,
+            when=self.when,
+            clear=self.clear,
+            held_s=self.held or 0,
+            absent_s=self.absent or 0,
+            by=self.by,
+            time=self.time,
+            severity=self.severity,
+            message=self.message,
+            source=self.source,
+            remembered=self.remembered,
+        )
+        return AbsenceAlert(rule, state) if self.absent else ConditionAlert(rule, state)
 
 
-def _key(text: str) -> tuple[Expression, ...]:
+def _parse_key(text: str) -> tuple[Expression, ...]:
+    """Parse the `key` of a `<start>`: one expression, or else the names of several columns."""
     try:
         return (Expression(text),)
     except InvalidError:
@@ -123,12 +139,13 @@ class Start(StatefulStage, kw_only=True, tag="start"):
     key: Annotated[
         tuple[Expression, ...],
         Attribute(
-            Form("names", _key, ()), "Columns, or one expression. Each row is new, if left out."
+            Form("names", _parse_key, ()),
+            "Columns, or one expression. Each row is new, if left out.",
         ),
     ] = ()
     parameters: Parameters = ()
     types: dict[str, str] = {}
-    """Of the workflow's variables."""
+    """The declared type of each of the workflow's variables."""
 
     @property
     def passes_rows(self) -> bool:
@@ -148,6 +165,9 @@ class Start(StatefulStage, kw_only=True, tag="start"):
         return self.key
 
     def machine(self, state: State) -> Machine:
-        from headrace_services.alerting.starting import Starting
+        from headrace_services.alerting.starting import ChildStarter
 
-        return Starting(self, state)
+        rule = StartRule(
+            workflow=self.workflow, key=self.key, parameters=self.parameters, types=self.types
+        )
+        return ChildStarter(rule, state)

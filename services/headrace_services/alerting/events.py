@@ -1,7 +1,7 @@
-"""The events of the stream `alerts`, made many at a time."""
+"""Builds the events of the stream `alerts`, a batch at a time."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -16,54 +16,63 @@ from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Moment
 from headrace_engine.streaming.state_backend import columns
-from headrace_services.alerting.element import Alert
+from headrace_services.alerting.rule import AlertRule
 
 SOURCE = tables.HIDDEN + "source"
-"""An event's `Source`, as JSON."""
-_SIMPLE = pa.string(), pa.int64(), pa.float64(), pa.bool_(), tables.TIME
+"""The hidden column that holds an event's `Source`, as JSON."""
+_SIMPLE_TYPES = pa.string(), pa.int64(), pa.float64(), pa.bool_(), tables.TIME
 
 
-class Turn(NamedTuple):
-    """A key fires or resolves."""
+class Transition(NamedTuple):
+    """One key's alert fires or resolves."""
 
-    id: str
-    state: str
+    alert_id: str
+    state: Literal["firing", "resolved"]
     time_us: int
-    place: int
-    """Of the row that goes with it."""
+    row_index: int
+    """The row that the event is to show."""
 
 
-def new_id(moment: Moment, number: int) -> str:
-    """The same when the batch is run again. After a reset, only the time tells batches apart."""
+def new_alert_id(moment: Moment, row_index: int) -> str:
+    """Return an id that is the same when the batch is run again.
+
+    The time is part of it because batch numbers repeat after a reset.
+    """
     return xxhash.xxh3_128_hexdigest(
-        f"{moment.run} {moment.name} {moment.number} {moment.now_us} {number}".encode()
+        f"{moment.run} {moment.name} {moment.number} {moment.now_us} {row_index}".encode()
     )
 
 
-def remembered(alert: Alert, rows: Table) -> dict[str, Column]:
-    """What a key's state keeps of its last row."""
-    wanted = [name for name in tables.visible(rows) if name.lower() in alert.remembered]
+def remembered_columns(rule: AlertRule, rows: Table) -> dict[str, Column]:
+    """Return the columns that a key's state keeps of its last row, wrapped by `columns.wrap`."""
+    wanted = [name for name in tables.visible(rows) if name.lower() in rule.remembered]
     return columns.wrap(rows.select(wanted))
 
 
-def events(alert: Alert, turns: Sequence[Turn], rows: Table, moment: Moment) -> Table:
-    ids, states, times_us, places = zip(*turns, strict=True)
-    count, rows = len(ids), _taken(rows, places)
+def build_events(
+    rule: AlertRule, transitions: Sequence[Transition], rows: Table, moment: Moment
+) -> Table | None:
+    """Return an event for each transition, or None if there are no transitions."""
+    if not transitions:
+        return None
+    ids, states, times_us, row_indices = zip(*transitions, strict=True)
+    count = len(transitions)
+    rows = _take(rows, row_indices)
     fields = {name: rows[name] for name in tables.visible(rows)}
-    key = {name: field_of(fields, name) for name in alert.by}
-    key = {name: pa.nulls(count) if part is None else part for name, part in key.items()}
-    times = pa.array(times_us, pa.timestamp("us")).cast(pa.string())
-    times = pc.utf8_rtrim(pc.utf8_rtrim(pc.utf8_replace_slice(times, 10, 11, "T"), "0"), ".")
-    source = replace(alert.source, heritable=moment.inherited)
+    key = {}
+    for name in rule.by:
+        values = field_of(fields, name)
+        key[name] = pa.nulls(count) if values is None else values
+    source = replace(rule.source, heritable=moment.inherited)
     return pa.table(
         {
             "id": pa.array(ids, pa.string()),
-            "name": tables.repeat(alert.name, count),
+            "name": tables.repeat(rule.name, count),
             "state": pa.array(states, pa.string()),
             "key": _objects(key, count),
-            "severity": tables.repeat(alert.severity, count),
-            "message": _messages(alert, rows),
-            "time": pc.binary_join_element_wise(times, "Z", ""),
+            "severity": tables.repeat(rule.severity, count),
+            "message": _messages(rule, rows),
+            "time": _iso_times(times_us),
             "run": tables.repeat(moment.run, count),
             "row": _objects(fields, count),
             ARRIVED: tables.repeat(moment.now_us, count),
@@ -72,27 +81,36 @@ def events(alert: Alert, turns: Sequence[Turn], rows: Table, moment: Moment) -> 
     )
 
 
-def _taken(rows: Table, places: Sequence[int]) -> Table:
-    """With one more column, as a table of none has no rows."""
-    numbers = pa.array(places, pa.int64())
-    return pa.table(
-        tables.columns_of(rows.take(numbers)) | {ARRIVED: numbers}
-        if rows.num_columns
-        else {ARRIVED: numbers}
-    )
+def _take(rows: Table, row_indices: Sequence[int]) -> Table:
+    """Return those rows with a placeholder in `ARRIVED`, because a table of no columns has no rows."""
+    indices = pa.array(row_indices, pa.int64())
+    taken = tables.columns_of(rows.take(indices)) if rows.num_columns else {}
+    return pa.table(taken | {ARRIVED: indices})
+
+
+def _iso_times(times_us: Sequence[int]) -> Column:
+    """Return the times as RFC 3339 text in UTC, with no trailing zeros in the fraction."""
+    texts = pa.array(times_us, pa.timestamp("us")).cast(pa.string())
+    texts = pc.utf8_replace_slice(texts, 10, 11, "T")
+    texts = pc.utf8_rtrim(pc.utf8_rtrim(texts, "0"), ".")
+    return pc.binary_join_element_wise(texts, "Z", "")
 
 
 def _objects(fields: dict[str, Column], count: int) -> Column:
-    are_distinct = len({*map(str.lower, fields)}) == len(fields) > 0
-    if are_distinct and all(values.type in _SIMPLE for values in fields.values()):
-        return pa.StructArray.from_arrays([*map(columns.whole, fields.values())], [*fields])
-    return tables.column_of(jsonrows.records(pa.table(fields)) if fields else [{}] * count)
+    """Return one column whose values are objects with these fields."""
+    if not fields:
+        return tables.column_of([{}] * count)
+    are_distinct = len({name.lower() for name in fields}) == len(fields)
+    if are_distinct and all(values.type in _SIMPLE_TYPES for values in fields.values()):
+        arrays = [columns.whole(values) for values in fields.values()]
+        return pa.StructArray.from_arrays(arrays, list(fields))
+    return tables.column_of(jsonrows.records(pa.table(fields)))
 
 
-def _messages(alert: Alert, rows: Table) -> Column:
-    if not alert.message:
-        why = alert.when.text if alert.when else f"nothing for {format_duration(alert.absent or 0)}"
-        return tables.repeat(f"{alert.name}: {why}", rows.num_rows)
-    named = names_in(alert.message)
-    used = rows.select([name for name in rows.column_names if name.lower() in {*named, ARRIVED}])
-    return pa.array([fill(alert.message, row) for row in jsonrows.records(used)], pa.string())
+def _messages(rule: AlertRule, rows: Table) -> Column:
+    if not rule.message:
+        reason = rule.when.text if rule.when else f"nothing for {format_duration(rule.absent_s)}"
+        return tables.repeat(f"{rule.name}: {reason}", rows.num_rows)
+    needed = {*names_in(rule.message), ARRIVED}
+    used = rows.select([name for name in rows.column_names if name.lower() in needed])
+    return pa.array([fill(rule.message, row) for row in jsonrows.records(used)], pa.string())

@@ -1,4 +1,4 @@
-"""The stream `alert_history`: all that has happened to alerts. A line commits with what it tells of."""
+"""The stream `alert_history`: an audit log of all that has happened to alerts."""
 
 import msgspec
 import pyarrow as pa
@@ -9,14 +9,33 @@ from headrace_engine.rows import tables
 from headrace_engine.stages import ALERT_HISTORY
 from headrace_services.alerting.records import Event
 
-_TEXTS = "what", "alert", "name", "document", "key", "severity", "message", "channel", "by", "note"
+
+class _Entry(msgspec.Struct, gc=False):
+    """One event of the stream. The fields after the time are its text columns."""
+
+    time_us: int
+    what: str
+    alert: str | None
+    name: str | None
+    document: str | None
+    key: bytes | None
+    severity: str | None
+    message: str | None
+    channel: str | None
+    by: str | None
+    note: str | None
 
 
 class History:
+    """Buffers entries, and appends them just before the journal's next commit.
+
+    An entry is thus committed together with the change that it describes.
+    """
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._lines: list[tuple[object, ...]] = []
-        engine.journal.before_commit.append(self._append)
+        self._entries: list[_Entry] = []
+        engine.journal.before_commit.append(self._flush)
 
     def note(
         self,
@@ -28,23 +47,30 @@ class History:
         by: str | None = None,
         note: str | None = None,
     ) -> None:
-        about: tuple[object, ...] = (None,) * 6
-        if event:
-            key = msgspec.json.encode(event.key)
-            about = event.id, event.name, document or None, key, event.severity, event.message
-        now_us = round(self._engine.now() * 1e6)
-        self._lines.append((now_us, what, *about, channel, by or None, note or None))
+        """Record that something, such as "fired" or "sent", has happened to an alert or a silence."""
+        entry = _Entry(
+            time_us=round(self._engine.now() * 1e6),
+            what=what,
+            alert=event.id if event else None,
+            name=event.name if event else None,
+            document=document or None,
+            key=msgspec.json.encode(event.key) if event else None,
+            severity=event.severity if event else None,
+            message=event.message if event else None,
+            channel=channel,
+            by=by or None,
+            note=note or None,
+        )
+        self._entries.append(entry)
 
-    def _append(self) -> None:
-        if self._lines:
-            times, *texts = zip(*self._lines, strict=True)
-            self._lines.clear()
-            columns = {
-                name: pa.array(part, pa.string()) for name, part in zip(_TEXTS, texts, strict=True)
-            }
-            columns |= {
-                "key": tables.as_json(columns["key"]),
-                tables.ARRIVED: pa.array(times, pa.int64()),
-            }
-            table = pa.table({"time": pa.array(times, tables.TIME)} | columns)
-            self._engine.log[ALERT_HISTORY].append(EncodedBatch.of(table))
+    def _flush(self) -> None:
+        if not self._entries:
+            return
+        times_us, *texts = zip(*map(msgspec.structs.astuple, self._entries), strict=True)
+        self._entries.clear()
+        columns = {"time": pa.array(times_us, tables.TIME)}
+        for name, values in zip(_Entry.__struct_fields__[1:], texts, strict=True):
+            columns[name] = pa.array(values, pa.string())
+        columns["key"] = tables.as_json(columns["key"])
+        columns[tables.ARRIVED] = pa.array(times_us, pa.int64())
+        self._engine.log[ALERT_HISTORY].append(EncodedBatch.of(pa.table(columns)))

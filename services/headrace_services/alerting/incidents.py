@@ -4,13 +4,13 @@ import msgspec
 
 from headrace_dscl.values import format_time
 from headrace_engine.incidents import Incidents
-from headrace_services.alerting.element import Source
 from headrace_services.alerting.manager import AlertManager
 from headrace_services.alerting.records import Event
+from headrace_services.alerting.rule import Source
 
 
 def announce(incidents: Incidents, alert_manager: AlertManager, channels: tuple[str, ...]) -> None:
-    """Fire each incident that has not been fired."""
+    """Fire an alert for each incident that has opened since the last call."""
     events = []
     for incident in incidents.take_news():
         event = Event(

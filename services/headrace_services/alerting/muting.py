@@ -1,4 +1,10 @@
-"""Why a firing alert is not sent: a silence, or another alert that inhibits it."""
+"""Silences and inhibitions, the two reasons why a firing alert is not sent.
+
+Both mean what they do in Prometheus Alertmanager. A silence is set by an operator, and mutes the
+alerts that match it for a period. An inhibition is declared by a rule: while that rule fires for a
+key, it mutes the alerts that it names wherever they agree with that key. A muted alert still fires
+and resolves, and is sent if it is still firing when it ceases to be muted.
+"""
 
 import os
 import re
@@ -7,9 +13,9 @@ from collections.abc import Callable
 from datetime import datetime
 from fnmatch import translate
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, TypedDict
 
-from msgspec import Meta, Struct, field, to_builtins
+from msgspec import Meta, Struct, field
 
 from headrace_dscl.declare import SPAN, ZONE
 from headrace_dscl.elements.document import CRON, turn_after
@@ -26,7 +32,35 @@ _ENDED_KEPT = 100
 _Text = Annotated[str, Meta(max_length=1000)]
 
 
+class Period(NamedTuple):
+    """A span of time, in seconds since the epoch."""
+
+    start: float
+    end: float
+
+
+ListedSilence = TypedDict(
+    "ListedSilence",
+    {
+        "id": str,
+        "match": dict[str, str | int | bool | None],
+        "for": str,
+        "starts": str | None,
+        "schedule": str | None,
+        "timezone": str,
+        "by": str,
+        "note": str,
+        "active": bool,
+        "from": str,
+        "until": str,
+    },
+)
+"""A `Silence` as the API shows it, with its id and its present or next period."""
+
+
 class Silence(Struct, forbid_unknown_fields=True):
+    """Mutes the alerts that match, once or on a schedule."""
+
     match: Annotated[
         dict[_Text, _Text | int | bool | None],
         Meta(
@@ -47,22 +81,23 @@ class Silence(Struct, forbid_unknown_fields=True):
     def start(self) -> float:
         return datetime.fromisoformat(self.starts or "").timestamp()
 
-    def span(self, now: float) -> tuple[float, float] | None:
-        """The time that it covers now or next."""
-        start, lasts_s = self.start, SPAN.parse(self.lasts)
-        if self.schedule:
-            turn = turn_after(self.schedule, self.timezone, max(now, start) - lasts_s)
-            return (max(turn, start), turn + lasts_s) if turn else None
-        return (start, start + lasts_s) if now < start + lasts_s else None
+    def period(self, now: float) -> Period | None:
+        """Return the period that is in force now, or else the next, or None if none is left."""
+        start = self.start
+        lasts_s = SPAN.parse(self.lasts)
+        if not self.schedule:
+            return Period(start, start + lasts_s) if now < start + lasts_s else None
+        begins = turn_after(self.schedule, self.timezone, max(now, start) - lasts_s)
+        return Period(max(begins, start), begins + lasts_s) if begins else None
 
     def covers(self, alert: Firing) -> bool:
         return all(
-            _fits(alert.event.label(name, alert.source.document), wanted)
+            _matches(alert.event.label(name, alert.source.document), wanted)
             for name, wanted in self.match.items()
         )
 
 
-def _fits(value: str | None, wanted: str | int | None) -> bool:
+def _matches(value: str | None, wanted: str | int | None) -> bool:
     if value is None or wanted is None:
         return value is wanted
     pattern = str(wanted).lower() if isinstance(wanted, bool) else str(wanted)
@@ -71,23 +106,28 @@ def _fits(value: str | None, wanted: str | int | None) -> bool:
 
 @lru_cache(1024)
 def _compiled(pattern: str) -> re.Pattern[str]:
+    """Compile a glob in which only `*` is special, and `**` stands for a star."""
     escaped = re.sub(r"[\[?]|\*\*", lambda found: f"[{found[0][0]}]", pattern)
     return re.compile(translate(escaped))
 
 
 class Silences:
-    """The operator's silences. One that was given no start keeps its length when the system clock is set."""
+    """Stores the silences, and tracks which are active.
+
+    A silence that was given no start keeps its remaining length when the system clock is set.
+    """
 
     def __init__(self, tree: StateTree, now: Callable[[], float]) -> None:
         self._tree = tree
         self._from_now = tree.child(AlertKey.SILENCES_FROM_NOW)
+        """The ids of the silences that were given no start."""
         self._clock_steps = StepDetector(now)
         self.active: dict[str, Silence] = {}
         self._changes_at = 0.0
         self._shift(0.0, now())
 
     def is_stale(self, now: float) -> bool:
-        """Whether `active` needs a review."""
+        """Return whether a silence may have begun or ended since the last `review`."""
         self._follow_clock(now)
         return now >= self._changes_at
 
@@ -108,17 +148,21 @@ class Silences:
         return {name: silence for name, silence in found.items() if silence}
 
     def add(self, silence: Silence, now: float) -> str:
-        """Raises `InvalidError`."""
+        """Store a silence, which takes effect at the next `review`, and return its id.
+
+        Raises `InvalidError`.
+        """
         ZONE.parse(silence.timezone)
         CRON.parse(silence.schedule or "* * * * *")
         self._follow_clock(now)
         is_from_now = not silence.starts
         silence.starts = conform(silence.starts, "dateTime") or format_time(now - 1e-3)
-        if not silence.span(now):
+        if not silence.period(now):
             raise InvalidError(
                 "that silence has ended already", "let it start later or last longer"
             )
-        self._tree.set(name := os.urandom(6).hex(), silence)
+        name = os.urandom(6).hex()
+        self._tree.set(name, silence)
         if is_from_now:
             self._from_now.set(name, True)
         return name
@@ -130,51 +174,86 @@ class Silences:
         self._from_now.drop(name)
 
     def review(self, now: float) -> None:
+        """Work out which silences are active, and delete the oldest of those that have ended."""
         self._follow_clock(now)
-        self.active, self._changes_at = {}, float("inf")
+        self.active = {}
+        self._changes_at = float("inf")
         ended = []
         for name, silence in self._all().items():
-            if not (span := silence.span(now)):
+            period = silence.period(now)
+            if not period:
                 # Or else a clock that is set back would start it again.
                 self._from_now.drop(name)
                 ended.append((silence.start, name))
-                continue
-            if is_active := span[0] <= now:
+            elif period.start <= now:
                 self.active[name] = silence
-            self._changes_at = min(self._changes_at, span[is_active])
+                self._changes_at = min(self._changes_at, period.end)
+            else:
+                self._changes_at = min(self._changes_at, period.start)
         for _, name in sorted(ended)[:-_ENDED_KEPT]:
             self.remove(name)
 
     def listing(self, now: float) -> list[dict[str, Any]]:
-        return [
-            {"id": name, **to_builtins(silence), "active": name in self.active}
-            | {"from": format_time(span[0]), "until": format_time(span[1])}
-            for name, silence in self._all().items()
-            if (span := silence.span(now))
-        ]
+        """Return the silences that are active or yet to come."""
+        listed = []
+        for name, silence in self._all().items():
+            if period := silence.period(now):
+                listed.append(dict(self._listed(name, silence, period)))
+        return listed
+
+    def _listed(self, name: str, silence: Silence, period: Period) -> ListedSilence:
+        return {
+            "id": name,
+            "match": silence.match,
+            "for": silence.lasts,
+            "starts": silence.starts,
+            "schedule": silence.schedule,
+            "timezone": silence.timezone,
+            "by": silence.by,
+            "note": silence.note,
+            "active": name in self.active,
+            "from": format_time(period.start),
+            "until": format_time(period.end),
+        }
 
     def reason(self, alert: Firing) -> str | None:
-        return next((f"silence {n}" for n, one in self.active.items() if one.covers(alert)), None)
+        """Return words that name an active silence that covers the alert, or None."""
+        for name, silence in self.active.items():
+            if silence.covers(alert):
+                return f"silence {name}"
+        return None
+
+
+_Target = tuple[str, str]
+"""A document, and the name of an alert of it that can be inhibited."""
+_Inhibitor = tuple[str, tuple[str, ...]]
+"""The name of an inhibiting alert, and the columns of its key."""
+_KeyValues = tuple[str | None, ...]
 
 
 class Inhibitions:
+    """An index of the firing alerts that inhibit others. It is rebuilt at each start."""
+
     def __init__(self) -> None:
-        self._keys: dict[
-            tuple[str, str], dict[tuple[str, tuple[str, ...]], Counter[tuple[str | None, ...]]]
-        ] = defaultdict(lambda: defaultdict(Counter))
-        """By document and inhibited name; by inhibitor and its key's columns: the keys that fire."""
+        self._firing_keys: dict[_Target, dict[_Inhibitor, Counter[_KeyValues]]] = defaultdict(
+            lambda: defaultdict(Counter)
+        )
 
     def count(self, alert: Firing, step: int) -> None:
+        """Count an alert in when it fires (`step` is 1), or out when it resolves (-1)."""
         event = alert.event
         for name in alert.source.inhibits:
-            keys = self._keys[alert.source.document, name][event.name, tuple(event.key)]
-            keys[key := tuple(map(event.column, event.key))] += step
+            keys = self._firing_keys[alert.source.document, name][event.name, tuple(event.key)]
+            key = tuple(map(event.column, event.key))
+            keys[key] += step
             if not keys[key]:
                 del keys[key]
 
     def reason(self, alert: Firing) -> str | None:
+        """Return words that name a firing alert that inhibits this alert, or None."""
         event = alert.event
-        for (name, by), keys in self._keys.get((alert.source.document, event.name), {}).items():
-            if keys and tuple(map(event.column, by)) in keys:
+        inhibitors = self._firing_keys.get((alert.source.document, event.name), {})
+        for (name, columns), keys in inhibitors.items():
+            if keys and tuple(map(event.column, columns)) in keys:
                 return f"alert {name}"
         return None

@@ -1,37 +1,46 @@
-"""Which rows say nothing about the present: those older than their key's newest, and those from the
-far future. An alert leaves them out, and passes them on like any other.
+"""Finds the rows that an alert must ignore because of their time.
 
-A row's verdict depends only on its arrival and on the rows before it, so batches make no difference.
+An alert is about the present, so it leaves out a row that is older than its key's newest row, and
+a row from the far future. Such rows still pass on to the next stage like any other. Each row gets a
+verdict, which depends only on the row's arrival and on the rows before it, so batch boundaries make
+no difference.
+
+Two kinds of time are judged separately: the time of the window that a row came from, and the
+alert's own `time` column. Both are checked with Arrow for the whole batch, and only the keys whose
+time falls somewhere are followed row by row in Python.
 """
 
-from collections.abc import Collection
-
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, REVISED, Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
-from headrace_engine.storage.keys import StateKey, StateTableName
+from headrace_engine.storage.keys import StateTableName
 from headrace_engine.streaming.observer_operator import NOTES
 from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.state_backend.columns import keys_of
-from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
+from headrace_engine.streaming.state_backend.state_table import NAME
 from headrace_engine.system_clock import AHEAD_MAX_US
-from headrace_services.alerting.element import Alert
+from headrace_services.alerting.newest_times import NewestTimes
+from headrace_services.alerting.rule import AlertRule
 from headrace_services.stages.keys import times_us
 from headrace_services.stages.watermarks import NEVER
 
-OLD, FUTURE = 1, 2
-"""The verdicts on a row that is left out. One that counts has 0."""
+# The verdicts on a row.
+_COUNTS = 0
+_TOO_OLD = 1
+_FROM_FUTURE = 2
+
 _DAY_US = 86_400_000_000
-"""No time zone puts a time further ahead."""
+"""No time zone puts a time further ahead than this."""
 _YEAR_US = 366 * _DAY_US
+_FEW_LATE_ROWS = 4
+"""If fewer than one row in this many is late, it pays to set aside the keys that have none."""
 
 
 def is_outdated(time_us: int, arrived_us: int, newest_us: int) -> bool:
-    """Whether a row is older than the newest, and that is not itself wrong.
+    """Return whether a row is older than the newest time, and that time is to be trusted.
 
     A newest time that lies ahead of the system clock yields to a row that does not. If it is less
     than a day ahead, it may only be in another time zone, and yields only to a row of the last day.
@@ -43,165 +52,175 @@ def is_outdated(time_us: int, arrived_us: int, newest_us: int) -> bool:
     return newest_us <= arrived_us + _DAY_US and time_us < arrived_us - _DAY_US
 
 
-def _is_far_ahead(time_us: int, arrived_us: int, latest_us: int) -> bool:
-    """Over a day ahead; or over a year, if the stream has never agreed with the system clock, or
-    has ceased to, as it is then the system clock that may be wrong."""
-    if NEVER < latest_us <= arrived_us + _DAY_US:
+def _is_far_ahead(time_us: int, arrived_us: int, stream_us: int) -> bool:
+    """Return whether a row's time is more than a day ahead of its arrival.
+
+    The limit is a year if the stream has never agreed with the system clock, or has ceased to,
+    because it may then be the system clock that is wrong.
+    """
+    if NEVER < stream_us <= arrived_us + _DAY_US:
         return time_us > arrived_us + _DAY_US
-    return time_us > max(arrived_us, latest_us) + _YEAR_US
+    return time_us > max(arrived_us, stream_us) + _YEAR_US
 
 
-class _NewestTimes:
-    """The newest time of each key, and of the whole stream."""
+class _TimeCheck:
+    """Gives verdicts on one kind of time, and stores the times of the rows that count."""
 
     def __init__(self, state: State, name: str) -> None:
-        self._state = state
-        self._state_table = StateTable(state, name)
-        self._cell = StateKey.LATEST_TIME + name
-        stored = state.get([self._cell]).get(self._cell, b"[%d, %d]" % (NEVER, NEVER))
-        self._latest_us, self._greatest_us = msgspec.json.decode(stored, type=tuple[int, int])
-        """The newest time, and the greatest that any key may have stored, which never falls."""
-        if self._greatest_us == NEVER and (known := self._state_table.everything()):
-            self._greatest_us = pc.max(known[AS_OF]).as_py()
+        self._newest = NewestTimes(state, name)
 
-    def judge(self, rows: Table, moment: Moment) -> Column:
-        """Return a verdict for each row, and store the times of those that count.
+    def judge(self, rows: Table, chosen: Column, verdicts: Column, moment: Moment) -> Column:
+        """Return `verdicts`, with new verdicts for the `chosen` rows.
 
-        `rows` has the columns `NAME`, `AS_OF` and `ARRIVED`, and says which are `exempt` from being
-        from the future, and which `may_be_old`.
+        `rows` has the columns `NAME`, `AS_OF` and `ARRIVED`, and two flags. A row that is `exempt`
+        is never from the future, and only a row that `may_be_old` can be too old.
         """
-        self._state_table.expire(moment.now_us)
-        is_future = self._are_future(rows)
-        places = pc.indices_nonzero(pc.invert(is_future)).cast(pa.int64())
+        if not chosen.false_count:
+            return self._judge_all(rows, moment)
+        if not chosen.true_count:
+            return verdicts
+        return pc.replace_with_mask(verdicts, chosen, self._judge_all(rows.filter(chosen), moment))
+
+    def _judge_all(self, rows: Table, moment: Moment) -> Column:
+        self._newest.expire(moment.now_us)
+        is_future = self._find_future(rows)
+        verdicts = pc.if_else(is_future, _FROM_FUTURE, _COUNTS)
+        rows = rows.append_column("index", tables.places(rows.num_rows))
         if is_future.true_count:
-            rows = rows.take(places)
-        verdicts = pc.if_else(is_future, FUTURE, 0)
+            rows = rows.filter(pc.invert(is_future))
         if not rows.num_rows:
             return verdicts
-        old, newest = self._old(rows)
-        self._greatest_us = max(self._greatest_us, pc.max(rows[AS_OF]).as_py())
+
+        too_old, corrections = self._find_too_old(rows)
         if not moment.is_last:
-            until = tables.repeat(moment.now_us + moment.revisable_us, newest.num_rows)
-            addresses = columns.hashes(newest[NAME])
-            self._state_table.put(newest.append_column(AT, addresses).append_column(UNTIL, until))
-            self._state.put(self._cell, msgspec.json.encode([self._latest_us, self._greatest_us]))
-        if old:
-            is_old = columns.among(tables.places(len(verdicts)), places.take(old))
-            verdicts = pc.if_else(is_old, OLD, verdicts)
+            # A key's last record wins, so the corrections override the rows that were outdated.
+            newest = tables.concat([rows.select([NAME, AS_OF]), corrections])
+            self._newest.record(newest, until_us=moment.now_us + moment.revisable_us)
+        if too_old:
+            is_old = columns.among(tables.places(len(verdicts)), pa.array(too_old, pa.int64()))
+            verdicts = pc.if_else(is_old, _TOO_OLD, verdicts)
         return verdicts
 
-    def _are_future(self, rows: Table) -> Column:
-        greatest_us = max(self._latest_us, pc.max(rows[AS_OF]).as_py())
+    def _find_future(self, rows: Table) -> Column:
+        """Return whether each row is from the far future, and advance the stream's newest time."""
+        stream_us = self._newest.stream_us
+        greatest_us = max(stream_us, pc.max(rows[AS_OF]).as_py())
         if greatest_us <= pc.min(rows[ARRIVED]).as_py() + _DAY_US:
-            self._latest_us = greatest_us
+            self._newest.stream_us = greatest_us
             return tables.repeat(False, rows.num_rows)
-        found = []
-        parts = (rows[name].to_pylist() for name in (AS_OF, ARRIVED, "exempt"))
-        for time_us, arrived_us, is_exempt in zip(*parts, strict=True):
-            is_far = _is_far_ahead(time_us, arrived_us, self._latest_us)
-            found.append(is_far and not is_exempt)
-            agrees_again = abs(time_us - arrived_us) <= _DAY_US < self._latest_us - arrived_us
-            if agrees_again or (time_us > self._latest_us and not is_far):
-                self._latest_us = time_us
-        return pa.array(found, pa.bool_())
 
-    def _old(self, rows: Table) -> tuple[list[int], Table]:
-        """Return the places of the rows that are outdated, and each key's newest time afterwards."""
-        seen = rows.select([NAME, AS_OF])
-        times = columns.whole(rows[AS_OF])
-        is_ordered = pc.equal(times, pc.cumulative_max(times, start=self._greatest_us))
-        if not is_ordered.false_count:
-            return [], seen.filter(columns.is_last(rows[NAME]))
-        known = self._state_table.find(columns.hashes(rows[NAME]))
-        both = tables.concat([known.select([NAME, AS_OF]), seen]) if known else seen
-        before = both[AS_OF].take(columns.earlier(both[NAME], both[AS_OF])[-rows.num_rows :])
-        # Only the keys whose time falls somewhere are followed row by row.
-        is_doubtful = columns.among(rows[NAME], rows[NAME].filter(pc.less(times, before)))
-        sure = seen.filter(pc.and_not(columns.is_last(rows[NAME]), is_doubtful))
-        doubtful = rows.select([NAME, AS_OF, ARRIVED, "may_be_old"]).append_column("before", before)
-        doubtful = doubtful.append_column("place", tables.places(rows.num_rows)).filter(is_doubtful)
-        old, newest = [], dict[str, int]()
-        for key, time_us, arrived_us, may_be_old, before_us, place in zip(
-            *(column.to_pylist() for column in doubtful.columns), strict=True
-        ):
-            newest_us = newest.setdefault(key, NEVER if before_us is None else before_us)
+        is_future = []
+        values = (rows[name].to_pylist() for name in (AS_OF, ARRIVED, "exempt"))
+        for time_us, arrived_us, is_exempt in zip(*values, strict=True):
+            is_far = _is_far_ahead(time_us, arrived_us, stream_us)
+            is_future.append(is_far and not is_exempt)
+            is_stream_ahead = stream_us - arrived_us > _DAY_US
+            agrees_again = is_stream_ahead and abs(time_us - arrived_us) <= _DAY_US
+            if agrees_again or (time_us > stream_us and not is_far):
+                stream_us = time_us
+        self._newest.stream_us = stream_us
+        return pa.array(is_future, pa.bool_())
+
+    def _find_too_old(self, rows: Table) -> tuple[list[int], Table]:
+        """Return the `index` of each row that is too old, and the newest time after the batch of
+        each key whose last row may not be its newest."""
+        too_old = []
+        newest: dict[str, int] = {}
+        values = (column.to_pylist() for column in self._rows_of_falling_keys(rows))
+        for key, time_us, arrived_us, may_be_old, index, previous_us in zip(*values, strict=True):
+            newest_us = newest.setdefault(key, NEVER if previous_us is None else previous_us)
             if not is_outdated(time_us, arrived_us, newest_us):
                 newest[key] = time_us
             elif may_be_old:
-                old.append(place)
-        followed = pa.table([list(newest), list(newest.values())], schema=seen.schema)
-        return old, tables.concat([sure, followed])
+                too_old.append(index)
+        schema = rows.select([NAME, AS_OF]).schema
+        return too_old, pa.table([list(newest), list(newest.values())], schema=schema)
+
+    def _rows_of_falling_keys(self, rows: Table) -> list[Column]:
+        """Return all rows of the keys whose time falls somewhere, as the columns that
+        `_find_too_old` reads. The last column is the key's time just before the row, if known."""
+        # A row cannot be older than its key's newest unless it is older than the stream's.
+        times = columns.whole(rows[AS_OF])
+        is_late = pc.less(times, pc.cumulative_max(times, start=self._newest.greatest_us))
+        if not is_late.true_count:
+            return []
+        if is_late.true_count * _FEW_LATE_ROWS < rows.num_rows:
+            rows = rows.filter(columns.among(rows[NAME], rows[NAME].filter(is_late)))
+
+        seen = rows.select([NAME, AS_OF])
+        history = tables.concat([*self._newest.lookup(seen), seen])
+        previous = columns.earlier(history[NAME], history[AS_OF])[-rows.num_rows :]
+        previous_us = history[AS_OF].take(previous)
+        falling_keys = rows[NAME].filter(pc.less(rows[AS_OF], previous_us))
+        rows = rows.select([NAME, AS_OF, ARRIVED, "may_be_old", "index"])
+        rows = rows.append_column("previous", previous_us)
+        return list(rows.filter(columns.among(rows[NAME], falling_keys)).columns)
 
 
-class Order:
-    """Judges the rows of one alert.
+class OrderFilter:
+    """Decides which rows count for one alert.
 
-    Of neighbouring alerts with the same `by` and `time`, the first stores the times and leaves its
-    verdicts as a note for the others.
+    Among neighbouring alerts with the same `by` and `time`, only the first stores the times. It
+    passes its verdicts to the others in a hidden column, called a note.
     """
 
-    def __init__(self, alert: Alert, state: State) -> None:
-        self._has_time = bool(alert.time)
-        self._note = f"{NOTES} order {(alert.by, alert.time)}"
-        self._by_time = _NewestTimes(state, StateTableName.ALERT_NEWEST_TIMES)
-        self._by_window = _NewestTimes(state, StateTableName.ALERT_NEWEST_WINDOWS)
+    def __init__(self, rule: AlertRule, state: State) -> None:
+        self._has_time = bool(rule.time)
+        self._note = f"{NOTES} order {(rule.by, rule.time)}"
+        self._event_times = _TimeCheck(state, StateTableName.ALERT_NEWEST_TIMES)
+        self._window_times = _TimeCheck(state, StateTableName.ALERT_NEWEST_WINDOWS)
 
-    def all_count(self, inputs: Table) -> bool:
-        """Whether it is known, with no step, that no row is left out."""
+    def keeps_all(self, inputs: Table) -> bool:
+        """Return True if it is known, without reading any state, that every row counts."""
         if self._note in inputs.column_names:
             return not pc.max(inputs[self._note]).as_py()
         return not (self._has_time or AS_OF in inputs.column_names)
 
-    def leave_out(self, batch: Batch, moment: Moment, outcome: Outcome) -> Column:
-        """Return whether each row counts, and note in the outcome how many do not."""
+    def counted_rows(self, batch: Batch, moment: Moment, outcome: Outcome) -> Column:
+        """Return whether each row counts, and add those left out to the outcome's counters.
+
+        The rows in `outcome.refused` do not count either.
+        """
         inputs = batch.inputs
-        is_counted = tables.repeat(True, inputs.num_rows)
+        is_usable = tables.repeat(True, inputs.num_rows)
         if outcome.refused:
-            is_counted = pc.invert(tables.among_places(inputs, outcome.refused))
-        if self.all_count(inputs):
-            return is_counted
+            is_usable = pc.invert(tables.among_places(inputs, outcome.refused))
+        if self.keeps_all(inputs):
+            return is_usable
+
         if self._note in inputs.column_names:
-            verdicts = pc.fill_null(columns.whole(inputs[self._note]), 0)
+            verdicts = pc.fill_null(columns.whole(inputs[self._note]), _COUNTS)
         else:
-            verdicts = self._judge(inputs, outcome.refused, moment)
+            verdicts = self._judge(inputs, is_usable, moment)
             if NOTES in batch.rows.column_names:
                 noted = batch.rows.append_column(self._note, verdicts)
                 outcome.rows = tables.without(noted, outcome.refused)
                 outcome.are_same = True
-        outcome.too_old += pc.equal(verdicts, OLD).true_count
-        outcome.from_future += pc.equal(verdicts, FUTURE).true_count
-        return pc.and_(is_counted, pc.equal(verdicts, 0))
+        outcome.too_old += pc.equal(verdicts, _TOO_OLD).true_count
+        outcome.from_future += pc.equal(verdicts, _FROM_FUTURE).true_count
+        return pc.and_(is_usable, pc.equal(verdicts, _COUNTS))
 
-    def _judge(self, inputs: Table, refused: Collection[int], moment: Moment) -> Column:
-        count = inputs.num_rows
-        no, yes = tables.repeat(False, count), tables.repeat(True, count)
-        rows = {NAME: keys_of(inputs), ARRIVED: inputs[ARRIVED]}
-        verdicts = tables.repeat(0, count)
-        is_usable = pc.invert(tables.among_places(inputs, refused)) if refused else yes
-        is_window = (
-            columns.whole(pc.is_valid(inputs[AS_OF])) if AS_OF in inputs.column_names else no
-        )
+    def _judge(self, inputs: Table, is_usable: Column, moment: Moment) -> Column:
+        """Return a verdict for each row: first by its window's time, then by the alert's `time`."""
+        none = tables.repeat(False, inputs.num_rows)
+        every = tables.repeat(True, inputs.num_rows)
+        common = {NAME: keys_of(inputs), ARRIVED: inputs[ARRIVED]}
+        verdicts = tables.repeat(_COUNTS, inputs.num_rows)
+        is_window = none
+        if AS_OF in inputs.column_names:
+            is_window = columns.whole(pc.is_valid(inputs[AS_OF]))
+
         if is_window.true_count:
-            # A first row may be about an earlier time than the last, as when a long session ends.
+            # Only a revision can be too old. A window's first row may be about an earlier time
+            # than the last window's, as when a long session ends.
             is_revision = tables.flag(inputs, REVISED)
-            rows |= {AS_OF: inputs[AS_OF], "exempt": no}
-            rows["may_be_old"] = no if is_revision is None else is_revision
+            may_be_old = none if is_revision is None else is_revision
+            rows = common | {AS_OF: inputs[AS_OF], "exempt": none, "may_be_old": may_be_old}
             chosen = pc.and_(is_window, is_usable)
-            verdicts = _judged(self._by_window, pa.table(rows), chosen, verdicts, moment)
+            verdicts = self._window_times.judge(pa.table(rows), chosen, verdicts, moment)
         if self._has_time:
-            # A window that is emitted early ends in the future.
-            rows |= {AS_OF: times_us(inputs), "exempt": is_window, "may_be_old": yes}
-            chosen = pc.and_(pc.equal(verdicts, 0), is_usable)
-            verdicts = _judged(self._by_time, pa.table(rows), chosen, verdicts, moment)
+            # Windows are exempt, because a window that is emitted early ends in the future.
+            rows = common | {AS_OF: times_us(inputs), "exempt": is_window, "may_be_old": every}
+            chosen = pc.and_(pc.equal(verdicts, _COUNTS), is_usable)
+            verdicts = self._event_times.judge(pa.table(rows), chosen, verdicts, moment)
         return verdicts
-
-
-def _judged(
-    times: _NewestTimes, rows: Table, chosen: Column, verdicts: Column, moment: Moment
-) -> Column:
-    """The verdicts, with new ones for the chosen rows."""
-    if not chosen.false_count:
-        return times.judge(rows, moment)
-    if not chosen.true_count:
-        return verdicts
-    return pc.replace_with_mask(verdicts, chosen, times.judge(rows.filter(chosen), moment))

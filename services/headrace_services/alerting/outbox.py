@@ -1,291 +1,429 @@
-"""The notices for one destination, from when they are stored until it has taken them.
+"""The durable queue of notices for one destination, and the tasks that deliver them.
 
-A subject's notices go in order, and subjects take turns. Nothing is dropped: a subject whose message
-fails waits longer each time, and so does the whole channel where it is that which fails.
+A notice is stored when it is added, and deleted only after the channel has delivered it, so
+delivery is at least once. Notices are queued by subject (one key of one rule). A subject's notices
+go in order, one message at a time, and subjects are served in rotation. At any moment a subject is
+
+    ready       in `_ready`, or in `_retrying` if a message about it has failed
+    in flight   taken by one of up to `concurrency` sender tasks
+    delayed     waiting for its timer, after a failure or because it is flapping
+
+Nothing is dropped. If the receiver is down or denies access, the whole channel backs off. If it
+refuses a message, only that message's subjects do, and they yield to all others, so that one bad
+notice blocks no other. After many failures in a row, one sender is left to probe the receiver.
+
+A notice is sent only once it is durable, and once the delivery of its subject's previous notice is
+too. Otherwise a crash could repeat a firing after its resolve.
 """
 
 import asyncio
 import itertools
-import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+from headrace_broker.backoff import Backoff
 from headrace_broker.faults import FailedError, failed
 from headrace_engine.engine import Engine
 from headrace_engine.storage.state_tree import StateTree
+from headrace_services.alerting.channels import Channel
 from headrace_services.alerting.records import Notice
 
-if TYPE_CHECKING:
-    from headrace_services.alerting.channels import Channel
-
-_REST_MAX_S, _RETRY_MAX_S, _RETRY_AFTER_MAX_S = 30.0, 300.0, 3600.0
-_FAILURES_TO_REST, _LOOK_S = 10, 0.25
-_WRITE_OFF_S = 0.05
+_CHANNEL_BACKOFF_MAX_S = 30.0
+_SUBJECT_BACKOFF_MAX_S = 300.0
+_SUBJECT_JITTER = (1.0, 1.25)
+_RETRY_AFTER_MAX_S = 3600.0
+_FAILURES_TO_PROBE = 10
+"""After this many failures in a row, messages go one at a time."""
+_POLL_S = 0.25
+"""A waiting sender looks this often whether it may go on sooner."""
+_FLUSH_DELAY_S = 0.05
 """In a storm, what is delivered within this long shares a commit."""
-_FREE_MESSAGES, _HOLD_FIRST_S, _HOLD_MAX_S, _CALM_S = 4, 60.0, 900.0, 300.0
-"""After that many messages about one subject, each next one is held for longer, until it has been calm."""
+
+_UNDAMPED_MESSAGES = 4
+_FLAP_DELAY = Backoff(first_s=60.0, max_s=900.0)
+_CALM_S = 300.0
+
+
+class _FlapDamper:
+    """Slows down the messages about a subject that keeps changing.
+
+    After `_UNDAMPED_MESSAGES` messages about a subject, each next one is delayed for longer. The
+    count starts again once the subject has needed no message for `_CALM_S`.
+    """
+
+    def __init__(self) -> None:
+        self._recent: OrderedDict[Hashable, tuple[int, float]] = OrderedDict()
+        """By subject, least recent first: how many messages it has had, and when the next may go."""
+
+    def delay_s(self, subject: Hashable, now: float) -> float:
+        """Return how long the next message about a subject must wait."""
+        if subject not in self._recent:
+            return 0.0
+        _, allowed_at = self._recent[subject]
+        return max(allowed_at - now, 0.0)
+
+    def count_message(self, subject: Hashable, now: float) -> None:
+        count, allowed_at = self._recent.pop(subject, (0, now))
+        count = count + 1 if now - allowed_at < _CALM_S else 1
+        delay_s = 0.0
+        if count >= _UNDAMPED_MESSAGES:
+            delay_s = _FLAP_DELAY.delay_s(count - _UNDAMPED_MESSAGES)
+        self._recent[subject] = count, now + delay_s
+        self._forget_calm_subjects(now)
+
+    def _forget_calm_subjects(self, now: float) -> None:
+        while self._recent:
+            _, allowed_at = next(iter(self._recent.values()))
+            if allowed_at + _CALM_S >= now:
+                break
+            self._recent.popitem(last=False)
 
 
 class _Subject:
-    __slots__ = ("epoch", "failures", "is_unsure", "name", "notices", "timer")
+    """The queued notices of one subject, and the state of their delivery."""
+
+    __slots__ = ("failures", "may_have_arrived", "name", "notices", "syncs_before", "timer")
 
     def __init__(self, name: Hashable) -> None:
-        self.name, self.failures = name, 0
-        self.is_unsure = False
-        """A message about it has gone out, and has had no answer."""
-        self.epoch = 0
-        """How many syncs had begun when it last changed."""
-        self.timer: asyncio.TimerHandle | None = None
+        self.name = name
         self.notices: deque[tuple[str, Notice]] = deque()
+        """Oldest first, each with its key in the state tree."""
+        self.failures = 0
+        """How many messages in a row have failed in a way that may be this subject's fault."""
+        self.may_have_arrived = False
+        """Whether a message about this subject has gone out, and has had no answer."""
+        self.syncs_before = 0
+        """How many syncs had begun when the subject last changed. Only a later one covers that."""
+        self.timer: asyncio.TimerHandle | None = None
+
+
+_Queues = OrderedDict[Hashable, deque[_Subject]]
+"""Subjects by the values of the channel's `group_by`. A message holds subjects of one group."""
+
+
+class Discarded(NamedTuple):
+    """A notice that was given up on."""
+
+    notice: Notice
+    may_have_arrived: bool
 
 
 class Outbox:
+    """Stores the notices for one destination, and sends them through its channel.
+
+    If there is no channel, as when the operator has removed it, the notices only wait.
+    """
+
     def __init__(
         self,
         engine: Engine,
         tree: StateTree,
-        channel: "Channel | None",
+        channel: Channel | None,
         tasks: asyncio.TaskGroup,
         on_sent: Callable[[Notice], None],
     ) -> None:
-        """Without a channel, as when the operator has removed it, its notices only wait."""
-        self._engine, self._tree, self.channel = engine, tree, channel
-        self._tasks, self._on_sent = tasks, on_sent
-        self._loop = asyncio.get_running_loop()
-        self._subjects: dict[Hashable, _Subject] = {}
-        self._ready: OrderedDict[Hashable, deque[_Subject]] = OrderedDict()
-        """By group: the subjects that are neither being sent nor held."""
-        self._refused: OrderedDict[Hashable, deque[_Subject]] = OrderedDict()
-        """The same for those that have failed by themselves. They come last, and rest by themselves."""
-        self._recent: OrderedDict[Hashable, tuple[int, float]] = OrderedDict()
-        self._refusals, self._retry_at, self._rests_until = 0, 0.0, 0.0
-        self._delivered: list[tuple[str, Notice]] = []
-        self._epoch = self._synced = 0
-        self._lanes: set[asyncio.Task[None]] = set()
-        self._next_at, self._failures, self._is_open, self._is_hurried = 0.0, 0, True, False
-        self._is_disabled = False
-        """It has answered 410, which in Standard Webhooks asks for no more requests."""
-        self.sent, self.trouble = 0, "" if channel else "it has no URL that can be used"
+        self.channel = channel
+        self.sent = 0
+        """How many notices this process has delivered."""
+        self.trouble = "" if channel else "it has no URL that can be used"
+        """Why deliveries are failing, or empty."""
         self.failing_since: float | None = None if channel else engine.now()
+
+        self._engine = engine
+        self._tree = tree
+        self._tasks = tasks
+        self._on_sent = on_sent
+        self._loop = asyncio.get_running_loop()
+        self._is_open = True
+        self._is_disabled = False
+        """Whether the receiver has answered 410, which in Standard Webhooks asks for no more."""
+
+        self._subjects: dict[Hashable, _Subject] = {}
+        self._ready: _Queues = OrderedDict()
+        self._retrying: _Queues = OrderedDict()
+        self._senders: set[asyncio.Task[None]] = set()
+        self._damper = _FlapDamper() if channel and channel.merges else None
+
+        self._next_send_at = 0.0
+        """No message goes before this. Like the other times here, it is by the event loop's clock."""
+        self._next_retry_at = 0.0
+        """No message from `_retrying` goes before this."""
+        self._outages = 0
+        """How often in a row the receiver has been down or has denied access."""
+        self._outage_backoff_until = 0.0
+        self._refusals = 0
+        """How many messages have failed in other ways since the last success."""
+
+        self._delivered: list[tuple[str, Notice]] = []
+        """The notices that have been delivered, and are still in the state tree."""
+        self._syncs_begun = 0
+        self._syncs_done = 0
+
         keys = sorted(tree.values)
         self._numbers = itertools.count(int(keys[-1], 16) + 1 if keys else 0)
-        for key, notice in [(key, tree.get(key, Notice)) for key in keys]:
+        for key in keys:
+            notice = tree.get(key, Notice)
             assert notice
-            self._queue(key, notice)
+            self._enqueue(key, notice)
 
     def __len__(self) -> int:
         return len(self._tree.values)
 
     def __iter__(self) -> Iterator[Notice]:
-        """Oldest first."""
+        """Iterate over the stored notices, oldest first."""
         return iter(self._tree.values.values())
 
     def add(self, notice: Notice) -> None:
-        if not (notice.is_reminder and notice.subject in self._subjects):
-            self._tree.set(key := f"{next(self._numbers):012x}", notice)
-            self._queue(key, notice)
+        """Store and queue a notice, unless it is a reminder and its subject has one queued."""
+        if notice.is_reminder and notice.subject in self._subjects:
+            return
+        key = f"{next(self._numbers):012x}"
+        self._tree.set(key, notice)
+        self._enqueue(key, notice)
 
-    def discard(self) -> list[tuple[Notice, bool]]:
-        """Gives each, and whether the other side may have it."""
-        self._write_off()
-        subjects = self._subjects.values()
-        notices = [(notice, s.is_unsure) for s in subjects for _, notice in s.notices]
+    def discard(self) -> list[Discarded]:
+        """Delete all undelivered notices, and return them."""
+        self._flush_delivered()
+        discarded = []
+        for subject in self._subjects.values():
+            for _, notice in subject.notices:
+                discarded.append(Discarded(notice, subject.may_have_arrived))
+            subject.notices.clear()
         for key in list(self._tree.values):
             self._tree.drop(key)
-        for subject in self._subjects.values():
-            subject.notices.clear()
         self._subjects.clear()
         self._ready.clear()
-        self._refused.clear()
-        self.trouble, self.failing_since = "", None
+        self._retrying.clear()
         self._is_disabled = False
-        return notices
+        self._mark_healthy()
+        return discarded
 
     def enable(self) -> None:
-        """Try again, if a 410 has disabled it."""
+        """Start sending again, if a 410 has disabled the channel."""
         self._is_disabled = False
         if self.channel:
-            self._staff(self.channel)
+            self._add_sender(self.channel)
 
     def hurry(self) -> None:
-        """No more will come, so there is nothing to gain by holding a subject that keeps changing."""
-        self._is_hurried = True
-        self._recent.clear()
+        """Stop damping flapping subjects. No more notices will come, so a delay gains nothing."""
+        self._damper = None
         for subject in self._subjects.values():
             if subject.timer and not subject.failures:
                 subject.timer.cancel()
-                self._release(subject)
+                self._make_ready(subject)
 
     async def close(self, limit_s: float) -> None:
-        """Messages under way get that long to finish."""
+        """Stop sending. Messages in flight get `limit_s` to finish."""
         self._is_open = False
-        if self._lanes:
-            await asyncio.wait(self._lanes, timeout=limit_s)
-        for lane in self._lanes:
-            lane.cancel()
-        self._write_off()
+        if self._senders:
+            await asyncio.wait(self._senders, timeout=limit_s)
+        for sender in self._senders:
+            sender.cancel()
+        self._flush_delivered()
         if self.channel:
             await self.channel.close()
 
-    def _queue(self, key: str, notice: Notice) -> None:
-        if is_new := (name := notice.subject) not in self._subjects:
+    def _enqueue(self, key: str, notice: Notice) -> None:
+        name = notice.subject
+        is_new = name not in self._subjects
+        if is_new:
             self._subjects[name] = _Subject(name)
-        (subject := self._subjects[name]).notices.append((key, notice))
-        subject.epoch = self._epoch
+        subject = self._subjects[name]
+        subject.notices.append((key, notice))
+        subject.syncs_before = self._syncs_begun
         if is_new:
             self._schedule(subject)
 
-    def _schedule(self, subject: _Subject, wait_s: float = 0.0) -> None:
-        if subject.name in self._recent:
-            wait_s = max(wait_s, self._recent[subject.name][1] - self._loop.time())
-        if wait_s > 0:
-            subject.timer = self._loop.call_later(wait_s, self._release, subject)
+    def _schedule(self, subject: _Subject, delay_s: float = 0.0) -> None:
+        """Make a subject ready after a delay, or later if it is flapping."""
+        if self._damper:
+            delay_s = max(delay_s, self._damper.delay_s(subject.name, self._loop.time()))
+        if delay_s > 0:
+            subject.timer = self._loop.call_later(delay_s, self._make_ready, subject)
         else:
-            self._release(subject)
+            self._make_ready(subject)
 
-    def _release(self, subject: _Subject) -> None:
+    def _make_ready(self, subject: _Subject) -> None:
         subject.timer = None
-        if not ((channel := self.channel) and subject.notices and self._is_open):
+        channel = self.channel
+        if not (channel and subject.notices and self._is_open):
             return
-        first = subject.notices[0][1]
-        group = tuple(first.event.label(name, first.document) for name in channel.group_by)
-        if not (self._ready or self._lanes):
-            self._next_at = max(self._next_at, self._loop.time() + channel.wait_s)
-        (self._refused if subject.failures else self._ready).setdefault(group, deque()).append(
-            subject
-        )
-        self._staff(channel)
+        _, first = subject.notices[0]
+        group = tuple([first.event.label(name, first.document) for name in channel.group_by])
+        is_idle = not (self._ready or self._senders)
+        if is_idle:
+            self._next_send_at = max(self._next_send_at, self._loop.time() + channel.wait_s)
+        queues = self._retrying if subject.failures else self._ready
+        if group not in queues:
+            queues[group] = deque()
+        queues[group].append(subject)
+        self._add_sender(channel)
 
-    def _staff(self, channel: "Channel") -> None:
-        if (self._ready or self._refused) and len(self._lanes) < self._width(channel):
-            self._lanes.add(self._tasks.create_task(self._lane(channel)))
+    def _add_sender(self, channel: Channel) -> None:
+        """Start one more sender task, if there is work and room for it."""
+        if (self._ready or self._retrying) and len(self._senders) < self._senders_max(channel):
+            self._senders.add(self._tasks.create_task(self._send_loop(channel)))
 
-    def _width(self, channel: "Channel") -> int:
+    def _senders_max(self, channel: Channel) -> int:
         if self._is_disabled:
             return 0
-        failures = self._failures if self._ready else self._failures + self._refusals
-        return 1 if failures >= _FAILURES_TO_REST else channel.concurrency
+        failures = self._outages
+        if not self._ready:
+            failures += self._refusals
+        return 1 if failures >= _FAILURES_TO_PROBE else channel.concurrency
 
-    async def _lane(self, channel: "Channel") -> None:
+    async def _send_loop(self, channel: Channel) -> None:
+        """Send messages until none is ready, or there are too many senders."""
         try:
-            while (
-                (queues := self._ready or self._refused)
-                and self._is_open
-                and len(self._lanes) <= self._width(channel)
-            ):
-                due = self._next_at if self._ready else max(self._next_at, self._retry_at)
-                if (wait_s := due - self._loop.time()) > 0:
-                    await asyncio.sleep(min(wait_s, _LOOK_S))
+            while self._is_open and len(self._senders) <= self._senders_max(channel):
+                if self._ready:
+                    queues = self._ready
+                    due_at = self._next_send_at
+                elif self._retrying:
+                    queues = self._retrying
+                    due_at = max(self._next_send_at, self._next_retry_at)
+                else:
+                    break
+                now = self._loop.time()
+                if due_at > now:
+                    await asyncio.sleep(min(due_at - now, _POLL_S))
                     continue
-                self._next_at = self._loop.time() + channel.every_s
-                taken = self._take(channel, queues)
-                self._staff(channel)
+                self._next_send_at = now + channel.every_s
+                taken = self._take_message(channel, queues)
+                self._add_sender(channel)
                 await self._deliver(channel, taken)
         finally:
-            self._lanes.discard(asyncio.current_task())
+            self._senders.discard(asyncio.current_task())
 
-    def _take(
-        self, channel: "Channel", queues: OrderedDict[Hashable, deque[_Subject]]
-    ) -> dict[_Subject, list[Notice]]:
+    def _take_message(self, channel: Channel, queues: _Queues) -> dict[_Subject, list[Notice]]:
+        """Take as many subjects of the next group as fit in a message, each with its notices."""
         group, waiting = queues.popitem(last=False)
-        taken, room = dict[_Subject, list[Notice]](), channel.room
+        taken: dict[_Subject, list[Notice]] = {}
+        room = channel.capacity
         # Apprise does not say whether the service is down or refuses one line.
-        is_probe = channel.merges and self._failures > _FAILURES_TO_REST
-        while waiting and room > 0 and not (is_probe and taken):
-            pending = waiting[0].notices
-            notices = [notice for _, notice in pending] if channel.merges else [pending[0][1]]
-            if (room := room - channel.weight(notices)) < 0 and taken:
+        is_probe = channel.merges and self._outages > _FAILURES_TO_PROBE
+        while waiting and room > 0:
+            queued = waiting[0].notices
+            notices = [notice for _, notice in queued] if channel.merges else [queued[0][1]]
+            room -= channel.size_of(notices)
+            if room < 0 and taken:
                 break
             taken[waiting.popleft()] = notices
+            if is_probe:
+                break
         if waiting:
             queues[group] = waiting
         return taken
 
     async def _sync(self) -> None:
-        """A notice goes out once it is durable. So must the delivery of the one before it be, or a
-        crash could repeat a firing after its resolve."""
-        self._write_off()
-        self._epoch = epoch = self._epoch + 1
+        """Wait until all notices and deliveries so far are durable."""
+        self._flush_delivered()
+        self._syncs_begun += 1
+        number = self._syncs_begun
         await self._engine.journal.durable()
-        self._synced = max(self._synced, epoch)
+        self._syncs_done = max(self._syncs_done, number)
 
-    def _write_off(self) -> None:
-        delivered, self._delivered = self._delivered, []
+    def _flush_delivered(self) -> None:
+        """Delete the delivered notices from the state tree."""
+        delivered = self._delivered
+        self._delivered = []
         for key, notice in delivered:
             self._tree.drop(key)
             self._on_sent(notice)
 
-    async def _deliver(self, channel: "Channel", taken: dict[_Subject, list[Notice]]) -> None:
-        if any(subject.epoch >= self._synced for subject in taken):
+    async def _deliver(self, channel: Channel, taken: dict[_Subject, list[Notice]]) -> None:
+        if any(subject.syncs_before >= self._syncs_done for subject in taken):
             await self._sync()
-        unsure = {subject for subject in taken if subject.is_unsure}
-        for subject in taken:
-            subject.is_unsure = True
+        never_arrived = [subject for subject in taken if not subject.may_have_arrived]
+        for subject in never_arrived:
+            subject.may_have_arrived = True
         try:
             await channel.send(list(taken.values()))
         except FailedError as error:
-            for subject in taken.keys() - unsure:
-                subject.is_unsure = error.fault.unanswered or error.fault.kind == "timeout"
-            return self._failed(channel, list(taken), error)
-        except (
-            Exception
-        ) as error:  # It would end the server at each start. Its text may hold the URL.
-            return self._failed(channel, list(taken), failed("error", type(error).__name__))
-        self._failures = self._refusals = 0
-        self._retry_at = 0.0
+            for subject in never_arrived:
+                subject.may_have_arrived = error.fault.unanswered or error.fault.kind == "timeout"
+            self._on_failure(channel, list(taken), error)
+        except Exception as error:
+            # If this were raised, it would end the server at each start. Its text may hold the URL.
+            self._on_failure(channel, list(taken), failed("error", type(error).__name__))
+        else:
+            self._on_success(taken)
+
+    def _mark_healthy(self) -> None:
+        self.trouble = ""
+        self.failing_since = None
+
+    def _on_success(self, taken: dict[_Subject, list[Notice]]) -> None:
+        self._outages = 0
+        self._refusals = 0
+        self._next_retry_at = 0.0
         if not self._is_disabled:
-            self.trouble, self.failing_since = "", None
+            self._mark_healthy()
         for subject, notices in taken.items():
             if not subject.notices:
                 continue  # They have been discarded meanwhile.
             if not self._delivered:
-                self._loop.call_later(_WRITE_OFF_S * bool(self._ready), self._write_off)
-            self._delivered += [subject.notices.popleft() for _ in notices]
-            subject.epoch = self._epoch
-            self.sent, subject.failures, subject.is_unsure = self.sent + len(notices), 0, False
-            if channel.merges and not self._is_hurried:
-                self._damp(subject.name)
+                delay_s = _FLUSH_DELAY_S if self._ready else 0.0
+                self._loop.call_later(delay_s, self._flush_delivered)
+            for _ in notices:
+                self._delivered.append(subject.notices.popleft())
+            self.sent += len(notices)
+            subject.syncs_before = self._syncs_begun
+            subject.failures = 0
+            subject.may_have_arrived = False
+            if self._damper:
+                self._damper.count_message(subject.name, self._loop.time())
             if subject.notices:
                 self._schedule(subject)
             else:
                 del self._subjects[subject.name]
-        return None
 
-    def _damp(self, name: Hashable) -> None:
-        now = self._loop.time()
-        count, until = self._recent.pop(name, (0, now))
-        count = count + 1 if now - until < _CALM_S else 1
-        hold_s = _doubled(_HOLD_FIRST_S, count - _FREE_MESSAGES, _HOLD_MAX_S)
-        self._recent[name] = count, now + hold_s * (count >= _FREE_MESSAGES)
-        while next(iter(self._recent.values()))[1] + _CALM_S < now:
-            self._recent.popitem(last=False)
-
-    def _failed(self, channel: "Channel", subjects: list[_Subject], error: FailedError) -> None:
-        now = self._loop.time()
-        if error.fault.status == HTTPStatus.GONE:
+    def _on_failure(self, channel: Channel, subjects: list[_Subject], error: FailedError) -> None:
+        fault = error.fault
+        if fault.status == HTTPStatus.GONE:
             self._is_disabled = True
-            self.trouble = f"{error.fault.message}, so it is disabled until a test or a restart"
+            self.trouble = f"{fault.message}, so it is disabled until a test or a restart"
         elif not self._is_disabled:
-            self.trouble = error.fault.message
+            self.trouble = fault.message
         self.failing_since = self.failing_since or self._engine.now()
-        rest_s = min(error.retry_after_s, _RETRY_AFTER_MAX_S)
-        if is_down := error.fault.kind in ("unavailable", "denied"):
-            self._failures += now >= self._rests_until  # Those under way together count as one.
-            rest_s = max(rest_s, _doubled(channel.backoff_s, self._failures - 1, _REST_MAX_S))
-            self._rests_until = now + rest_s
-        elif (beyond := self._refusals - _FAILURES_TO_REST) >= 0:
-            self._retry_at = now + _doubled(channel.backoff_s, beyond, _REST_MAX_S)
-        self._refusals += not is_down
-        self._next_at = max(self._next_at, now + rest_s)
+
+        retry_after_s = min(error.retry_after_s, _RETRY_AFTER_MAX_S)
+        if fault.kind in ("unavailable", "denied"):
+            self._back_off_channel(channel, subjects, retry_after_s)
+        else:
+            self._back_off_subjects(channel, subjects, retry_after_s)
+
+    def _back_off_channel(
+        self, channel: Channel, subjects: list[_Subject], retry_after_s: float
+    ) -> None:
+        """Pause all sending, as the receiver is down."""
+        now = self._loop.time()
+        if now >= self._outage_backoff_until:  # Messages that were in flight together count once.
+            self._outages += 1
+        backoff = Backoff(channel.backoff_s, _CHANNEL_BACKOFF_MAX_S)
+        self._outage_backoff_until = now + max(retry_after_s, backoff.delay_s(self._outages - 1))
+        self._next_send_at = max(self._next_send_at, self._outage_backoff_until)
+        # A probe holds one subject, which may be what the service refuses. Others go first then.
+        was_probe = channel.merges and self._outages > _FAILURES_TO_PROBE + 1
         for subject in subjects:
-            wait_s = _doubled(channel.backoff_s, subject.failures, _RETRY_MAX_S) * (not is_down)
-            subject.failures += not is_down or (
-                channel.merges and self._failures > _FAILURES_TO_REST + 1
-            )
-            self._schedule(subject, wait_s * random.uniform(1, 1.25))
+            if was_probe:
+                subject.failures += 1
+            self._schedule(subject)
 
-
-def _doubled(first_s: float, times: int, most_s: float) -> float:
-    return min(first_s * 2.0 ** min(times, 30), most_s)
+    def _back_off_subjects(
+        self, channel: Channel, subjects: list[_Subject], retry_after_s: float
+    ) -> None:
+        """Delay the subjects of a refused message, and all retries once there have been many."""
+        now = self._loop.time()
+        if self._refusals >= _FAILURES_TO_PROBE:
+            backoff = Backoff(channel.backoff_s, _CHANNEL_BACKOFF_MAX_S)
+            self._next_retry_at = now + backoff.delay_s(self._refusals - _FAILURES_TO_PROBE)
+        self._refusals += 1
+        self._next_send_at = max(self._next_send_at, now + retry_after_s)
+        backoff = Backoff(channel.backoff_s, _SUBJECT_BACKOFF_MAX_S, jitter=_SUBJECT_JITTER)
+        for subject in subjects:
+            delay_s = backoff.delay_s(subject.failures)
+            subject.failures += 1
+            self._schedule(subject, delay_s)

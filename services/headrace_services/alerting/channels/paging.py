@@ -13,7 +13,8 @@ from apprise.plugins import url_to_dict
 from apprise.plugins.jira import JIRA_API_LOOKUP, NotifyJira
 from apprise.plugins.opsgenie import OPSGENIE_API_LOOKUP, NotifyOpsgenie
 
-from headrace_services.alerting.chat import ASSET, Chat
+from headrace_services.alerting.channels.base import Message
+from headrace_services.alerting.channels.chat import ASSET, Chat
 from headrace_services.alerting.config import ChannelConfig
 from headrace_services.alerting.records import Event, Notice
 
@@ -35,7 +36,7 @@ _KEY_ARGUMENTS = {
 }
 """By plugin: the argument that takes an incident's key."""
 _PRIORITIES = {"critical": "p1", "error": "p2", "warning": "p3", "info": "p5"}
-"""Opsgenie's, by severity."""
+"""Opsgenie's priority for each severity."""
 
 
 def _plugin(service: apprise.NotifyBase) -> str:
@@ -47,7 +48,10 @@ def keeps_incidents(service: apprise.NotifyBase) -> bool:
 
 
 def _close_by_alias(service: Any, api_urls: dict[str, str], note: str) -> bool:
-    """Apprise closes only the alerts that the same object has opened, which a restart forgets."""
+    """Close an incident by its key, and return whether the service has accepted that.
+
+    Apprise closes only the alerts that the same object has opened, which a restart forgets.
+    """
     url = f"{api_urls[service.region_name]}/{service.alias}/close"
     payload = {"source": service.app_desc, "note": note}
     is_accepted, _ = service._fetch(requests.post, url, payload, {"identifierType": "alias"})
@@ -55,11 +59,15 @@ def _close_by_alias(service: Any, api_urls: dict[str, str], note: str) -> bool:
 
 
 class _OpsgenieClose(NotifyOpsgenie):  # type: ignore[no-untyped-call]
+    """Apprise's plugin for Opsgenie, changed to close the incident of its `alias`."""
+
     def send(self, body: str, *args: Any, **kwargs: Any) -> bool:
         return _close_by_alias(self, OPSGENIE_API_LOOKUP, body)
 
 
 class _JiraClose(NotifyJira):  # type: ignore[no-untyped-call]
+    """Apprise's plugin for Jira, changed to close the incident of its `alias`."""
+
     def send(self, body: str, *args: Any, **kwargs: Any) -> bool:
         return _close_by_alias(self, JIRA_API_LOOKUP, body)
 
@@ -79,15 +87,18 @@ class Pager(Chat):
         self._plugin = _plugin(service)
         self._arguments = url_to_dict(url)  # type: ignore[no-untyped-call]
 
-    def weight(self, notices: Sequence[Notice]) -> int:
-        return self.room
+    def size_of(self, notices: Sequence[Notice]) -> int:
+        return self.capacity
 
-    async def send(self, subjects: Sequence[Sequence[Notice]]) -> None:
-        ((notice,),) = subjects
-        await self._notify(self._service_for(notice.event), subjects)
+    async def send(self, message: Message) -> None:
+        ((notice,),) = message
+        await self._notify(self._service_for(notice.event), message)
 
     def _service_for(self, event: Event) -> apprise.NotifyBase:
-        """An instance of the plugin for one event. The URL overrides all but the key and a resolve."""
+        """Return an instance of the plugin that sends one event.
+
+        The URL's arguments override the defaults, but not the incident's key or a resolve's action.
+        """
         plugin: Any = type(self._service)
         arguments = self._defaults(event.severity.lower()) | self._arguments
         arguments[_KEY_ARGUMENTS[self._plugin]] = event.id
@@ -99,6 +110,7 @@ class Pager(Chat):
         return service
 
     def _defaults(self, severity: str) -> dict[str, Any]:
+        """Return keyword arguments for the plugin."""
         if self._plugin in _CLOSERS:
             # With "map", an alert of severity info would be a note on one that does not exist.
             return {"action": "new", "priority": _PRIORITIES.get(severity)}
