@@ -1,31 +1,30 @@
-"""The text of a document's parts from which stored digests are made.
+"""The canonical text of a document's parts, from which stored digests are made.
 
-Stage state is found by such a digest, and calls in flight take their keys from one. So this
-spelling is part of the stored format, and does not follow the names of classes.
+A stage's state is found by such a digest, and the idempotency keys of calls in flight are derived
+from one. This text is therefore part of the stored format. It is spelled out here so that it does
+not change when a class is renamed.
 """
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Aggregation, Node
 
 
-def spelled(value: object) -> str:
-    """Expressions, and lists and tuples of them and of Python's own values."""
+def canonical_text(value: object) -> str:
+    """Return the text of an expression, a plain Python value, or a list or tuple of those."""
     match value:
         case Expression():
-            return spelled(value.tree)
+            return canonical_text(value.tree)
         case Node():
-            return (
-                f"Node(op={value.op!r}, args={spelled(value.args)}, value={spelled(value.value)})"
-            )
+            return f"Node(op={value.op!r}, args={canonical_text(value.args)}, value={canonical_text(value.value)})"
         case Aggregation():
             return (
                 f"Aggregation(name={value.name!r}, arity={value.arity}, distinct={value.distinct}, "
                 f"order={value.order!r}, filtered={value.filtered})"
             )
         case list():
-            return f"[{', '.join(map(spelled, value))}]"
+            return f"[{', '.join(map(canonical_text, value))}]"
         case (only,) if type(value) is tuple:
-            return f"({spelled(only)},)"
+            return f"({canonical_text(only)},)"
         case tuple() if type(value) is tuple:
-            return f"({', '.join(map(spelled, value))})"
+            return f"({', '.join(map(canonical_text, value))})"
     return repr(value)

@@ -1,8 +1,14 @@
-"""How an element is declared. Reading, checking, hints, the XSD and the reference follow from it.
+"""How an element is declared. The reader, the checks, the XSD and the reference all derive from
+that.
 
 An element is a msgspec struct whose tag is its XML name. Each field is annotated with the part of
-the element that fills it: an `Attribute`, its `Text` or some `Children`. A field without a default
-is required.
+the XML that fills it: an `Attribute`, the element's `Text`, or some of its `Children`. A field
+without a default is required. A `Form` parses the text of an attribute, and the common forms are at
+the end of this module. `slots` lists a class's annotated fields for the code that interprets them.
+
+An element's docstring and the `doc` of its attributes are shown to users, in the reference and the
+XSD. Its field names go into stored digests (see `network.fingerprint`), so they must not be
+renamed.
 """
 
 import inspect
@@ -21,24 +27,27 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.values import type_named
 
 Role = Literal["reads", "writes", "control", "row", "group", "workflow"]
-"""What a value refers to: a variable read or written, a workflow, or an expression over variables
-(`control`), over a row's columns (`row`) or over a window's rows (`group`)."""
+"""How an element uses a value. The value names a variable that the element `reads` or `writes`, or
+names a `workflow`. Or it is an expression over variables (`control`), over a row's columns (`row`)
+or over a window's rows (`group`)."""
 
 
 @dataclass(frozen=True)
 class Form:
-    """What a piece of text must look like."""
+    """The syntax of an attribute or of an element's text. `parse` raises `InvalidError`."""
 
     name: str
     parse: Callable[[str], Any]
-    stand_in: Any
-    """Takes the place of a value that is wrong or missing, so that checking can go on."""
+    placeholder: Any
+    """Replaces a value that is invalid or missing, so that checking can go on."""
     role: Role | None = None
     choices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Attribute:
+    """Marks a field that is filled from an XML attribute."""
+
     form: Form
     doc: str
     name: str | None = None
@@ -47,50 +56,61 @@ class Attribute:
 
 @dataclass(frozen=True)
 class Text:
+    """Marks a field that is filled from the element's text."""
+
     form: Form
     doc: str
 
 
 @dataclass(frozen=True)
 class Children:
+    """Marks a field that is filled from the child elements of one family."""
+
     family: type
     """An element, or the base class of several."""
     one: bool = False
+    """Whether the field holds a single child. Otherwise it holds a tuple."""
 
 
 class Element(msgspec.Struct, kw_only=True, eq=False, omit_defaults=True, tag_field="element"):
+    """The base class of everything that a document can hold. Elements compare by identity."""
+
     one_of: ClassVar[tuple[str, ...]] = ()
     """Fields of which exactly one must be given."""
     line: int = 0
     order: int = 0
-    """Its number among the elements of its document, as they are written."""
+    """The element's index in document order, by which `markup.edited` finds it."""
 
     @classmethod
     def xml_name(cls) -> str:
         return str(cls.__struct_config__.tag)
 
     def problems(self) -> Iterator[InvalidError]:
-        """What is wrong with this element as a whole."""
+        """Yield the errors that involve several of this element's fields."""
         yield from ()
 
     def link(self, network: Any) -> Iterator[InvalidError]:
-        """Look up what it names elsewhere in the document's `Network`, and say what is not there."""
+        """Resolve the element's references to the rest of its `Network`, and yield any errors."""
         yield from ()
 
     def parts(self) -> "Iterator[Element]":
+        """Yield the direct child elements, field by field."""
         for slot in slots(type(self)):
             if isinstance(slot.source, Children):
                 value = getattr(self, slot.field)
-                for part in value if isinstance(value, tuple) else [value]:
-                    if isinstance(part, Element):
-                        yield part
+                children = value if isinstance(value, tuple) else (value,)
+                for child in children:
+                    if isinstance(child, Element):
+                        yield child
 
     def walk(self) -> "Iterator[Element]":
+        """Yield this element and all of its descendants, parents first."""
         yield self
         for part in self.parts():
             yield from part.walk()
 
     def references(self) -> Iterator[tuple[Role, Any]]:
+        """Yield each variable name, workflow name and expression in this element, with its role."""
         for slot in slots(type(self)):
             value = getattr(self, slot.field)
             if not isinstance(slot.source, Children) and slot.source.form.role and value:
@@ -98,8 +118,12 @@ class Element(msgspec.Struct, kw_only=True, eq=False, omit_defaults=True, tag_fi
 
 
 class Slot(NamedTuple):
+    """One declared field of an element class, and the part of the XML that fills it."""
+
     field: str
+    """The name in Python."""
     name: str
+    """The name in XML."""
     source: Attribute | Text | Children
     default: Any
 
@@ -110,10 +134,12 @@ class Slot(NamedTuple):
 
 @cache
 def slots(element: type[Element]) -> Sequence[Slot]:
+    """Return the fields of an element class that are filled from XML, inherited ones included."""
     annotations: dict[str, Any] = {}
     for base in reversed(element.__mro__):
         annotations |= inspect.get_annotations(base)
-    names, defaults = element.__struct_fields__, element.__struct_defaults__
+    names = element.__struct_fields__
+    defaults = element.__struct_defaults__
     defaults = (msgspec.NODEFAULT,) * (len(names) - len(defaults)) + defaults
     return [
         Slot(name, getattr(source, "name", None) or name.replace("_", "-"), source, default)
@@ -124,11 +150,12 @@ def slots(element: type[Element]) -> Sequence[Slot]:
 
 
 Vocabulary = Callable[[type], Mapping[str, type]]
-"""The elements of a family, by folded name."""
+"""Given a family (see `Children`), returns its element classes by their XML names in lower case."""
 E = TypeVar("E", bound=Element)
 
 
 def within(element: Element, kind: type[E]) -> Iterator[E]:
+    """Yield the elements of one class among `element` and its descendants."""
     return (part for part in element.walk() if isinstance(part, kind))
 
 
@@ -139,12 +166,15 @@ def _name(text: str) -> str:
 
 
 def _names(text: str) -> tuple[str, ...]:
+    """Parse names that are separated by spaces or commas. Backticks quote a name."""
     spans = text.split("`")
-    names = [
-        name
-        for index, span in enumerate(spans)
-        for name in ([span] if index % 2 else span.replace(",", " ").split())
-    ]
+    names = []
+    for index, span in enumerate(spans):
+        is_quoted = index % 2 == 1
+        if is_quoted:
+            names.append(span)
+        else:
+            names += span.replace(",", " ").split()
     if not names or len(spans) % 2 == 0:
         raise InvalidError(
             f"{text!r} is not a list of names", "part them by spaces; odd ones go in backticks"
@@ -155,7 +185,9 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 def _span(text: str) -> float:
-    if (seconds := parse_duration(text)) < 0.001:
+    """Parse a duration of at least a millisecond."""
+    seconds = parse_duration(text)
+    if seconds < 0.001:
         raise InvalidError(f"{text!r} is too short", "use 1ms or more")
     return seconds
 
@@ -163,7 +195,8 @@ def _span(text: str) -> float:
 def _url(text: str) -> str:
     if text.strip().startswith(("http://", "https://")):
         with suppress(ValueError):
-            if (parts := urlsplit(text.strip())).hostname and parts.port != 0:
+            parts = urlsplit(text.strip())
+            if parts.hostname and parts.port != 0:
                 return text.strip()
     raise InvalidError(f"{text!r} is not a URL", "write it like http://localhost:8000")
 
@@ -174,8 +207,8 @@ def _zone(text: str) -> str:
     try:
         return zoneinfo.ZoneInfo(text).key
     except (KeyError, ValueError, OSError):
-        places = (name for name in zoneinfo.available_timezones() if "/" in name)
-        hint = suggest(text, places, "write it like Europe/Oslo")
+        zones = (name for name in zoneinfo.available_timezones() if "/" in name)
+        hint = suggest(text, zones, "write it like Europe/Oslo")
         raise InvalidError(f"no time zone is named {text!r}", hint) from None
 
 
@@ -186,12 +219,12 @@ def _sql(text: str) -> str:
 
 
 def count(least: int, most: int = 10**9) -> Form:
+    """Return the form of a whole number from `least` to `most`."""
+
     def parse(text: str) -> int:
         digits = text.strip().removeprefix("-")
-        if (
-            not (digits.isascii() and digits.isdigit() and len(digits) < 20)
-            or not least <= int(text) <= most
-        ):
+        is_number = digits.isascii() and digits.isdigit() and len(digits) < 20
+        if not (is_number and least <= int(text) <= most):
             raise InvalidError(
                 f"{text!r} is not a fitting number", f"use a whole number from {least} to {most:,}"
             )
@@ -201,6 +234,8 @@ def count(least: int, most: int = 10**9) -> Form:
 
 
 def choice(*options: str) -> Form:
+    """Return the form of one word out of `options`, in any letter case."""
+
     def parse(text: str) -> str:
         if text.strip().lower() not in options:
             hint = suggest(text, options, f"use {' or '.join(options)}")

@@ -10,15 +10,16 @@ _PART = re.compile(rf"({_AMOUNT})\s*(ms|[wdhms])\s*")
 _ISO = re.compile(rf"p(?=.)((?:{_AMOUNT}[wd])*)(?:t((?:{_AMOUNT}[hms])+))?")
 EPOCH_UNITS = {"epoch-s": 1, "epoch-ms": 10**3, "epoch-us": 10**6, "epoch-ns": 10**9}
 COUNTED = (*EPOCH_UNITS, "spreadsheet")
-"""The formats of times that are numbers. The last counts days from the end of 1899."""
+"""The formats in which a time is a number. `spreadsheet` counts days from the end of 1899."""
 EPOCH_S = 10**8, 7_300_000_000
-"""From 1973 to 2201. A number is taken for a time in the one unit, if any, that puts it there."""
+"""The years 1973 to 2201, in epoch seconds. A number of unknown unit is read as a time in the one
+unit, if any, that puts it in this range."""
 _CHARS_MAX = 100
 _LONGEST_S = 100 * 366 * 86_400
 
 
 def parse_duration(text: str) -> float:
-    """Seconds. Months and years have no fixed length, so neither form has them."""
+    """Return a duration in seconds. Months and years are refused, as they have no fixed length."""
     parts = text.strip()
     if iso := _ISO.fullmatch(parts.lower()):
         parts = iso[1] + (iso[2] or "")
@@ -32,6 +33,7 @@ def parse_duration(text: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
+    """Write a duration in the largest unit that divides it, or else in milliseconds."""
     for unit in ("d", "h", "m", "s"):
         if seconds and seconds % _SECONDS[unit] == 0:
             return f"{seconds / _SECONDS[unit]:.0f}{unit}"

@@ -1,4 +1,4 @@
-"""The activity network as nodes and edges, and as a Mermaid flowchart."""
+"""Draws a network as nodes and edges, for the console, and as a Mermaid flowchart."""
 
 from collections.abc import Iterable
 
@@ -15,17 +15,18 @@ from headrace_dscl.elements.activities import (
     Sequence,
 )
 from headrace_dscl.elements.common import Step
-from headrace_dscl.elements.handlers import Alternative
 from headrace_dscl.elements.stages import StageCondition, StageParallel, StageSequence
-from headrace_dscl.network import Network
+from headrace_dscl.network import Network, referenced_workflow
 
 _SHAPES = {"end": ("([", "])"), "stream": ("[(", ")]"), "service": ("[/", "/]")}
 _SHAPES |= dict.fromkeys(["condition", "loop", "rules"], ("{", "}"))
 _Ends = list[tuple[str, str]]
-"""Loose ends: the node that an arrow leaves, and the arrow's label."""
+"""Edges that have no target yet, each as the key of its source node and its label."""
 
 
 class Node(Struct):
+    """A box in the chart: a step, a stream, a service, or where a workflow starts or finishes."""
+
     key: str
     name: str
     kind: str
@@ -33,20 +34,25 @@ class Node(Struct):
 
 
 class Edge(Struct, frozen=True):
+    """An arrow from one node to another, by their keys."""
+
     start: str
     end: str
     label: str
     aside: bool
-    """It is no flow of control."""
+    """Whether the edge shows something other than control flow. It is then drawn dotted."""
 
 
 class Chart(Struct):
+    """A document's activity network as a graph."""
+
     nodes: list[Node]
     edges: list[Edge]
 
 
 def chart(network: Network) -> Chart:
-    drawn = _Drawing()
+    """Return the graph of a network's root, and of the workflows in it."""
+    drawn = _ChartBuilder()
     ends = drawn.step(network.document.composition, [(drawn.node("start", "end"), "")])
     drawn.join(ends, drawn.node("finish", "end"))
     for name, workflow in network.workflows.items():
@@ -55,17 +61,22 @@ def chart(network: Network) -> Chart:
     for step in network.steps.values():
         named = [step, *(term for handler in step.handlers for term in handler.walk())]
         for part in named:
-            name = part.target if isinstance(part, Alternative) else getattr(part, "workflow", "")
-            if name:
-                target = (
-                    (f"workflow {name}", "end") if name in network.workflows else (name, "service")
+            name = referenced_workflow(part)
+            if not name:
+                continue
+            if name in network.workflows:
+                drawn.dotted(
+                    drawn.box(step), drawn.node(f"workflow {name}", "end"), part.xml_name()
                 )
-                drawn.dotted(drawn.box(step), drawn.node(*target), part.xml_name())
+            else:
+                drawn.dotted(drawn.box(step), drawn.node(name, "service"), part.xml_name())
     return Chart(list(drawn.nodes.values()), list(drawn.edges))
 
 
 def mermaid(network: Network) -> str:
-    drawn, lines = chart(network), ["flowchart TD"]
+    """Return the source of a Mermaid flowchart of the network."""
+    drawn = chart(network)
+    lines = ["flowchart TD"]
     for node in drawn.nodes:
         named = (
             f"{node.kind}: {node.name}"
@@ -76,24 +87,30 @@ def mermaid(network: Network) -> str:
         lines.append(f"  {node.key}{before}{_label(named)}{after}")
     for edge in drawn.edges:
         label = f"|{_label(edge.label)}|" if edge.label else ""
-        lines.append(f"  {edge.start} {'-.->' if edge.aside else '-->'}{label} {edge.end}")
+        arrow = "-.->" if edge.aside else "-->"
+        lines.append(f"  {edge.start} {arrow}{label} {edge.end}")
     return "\n".join(lines) + "\n"
 
 
 def _label(text: str) -> str:
-    """Text in quotes, with all that Mermaid or HTML would act on as entity codes."""
+    """Quote text, and escape every character that Mermaid or HTML would interpret."""
     return '"' + "".join(f"#{ord(c)};" if c in '"#<>&`|%$\\' else c for c in text) + '"'
 
 
-class _Drawing:
+class _ChartBuilder:
+    """Collects nodes and edges. Drawing a step takes the edges that enter it and returns those that
+    leave.
+    """
+
     def __init__(self) -> None:
         self.nodes: dict[tuple[str, str], Node] = {}
         self.edges: dict[Edge, None] = {}
 
     def node(self, name: str, kind: str, is_step: bool = False) -> str:
-        return self.nodes.setdefault(
-            (name, kind), Node(f"n{len(self.nodes)}", name, kind, is_step)
-        ).key
+        """Return the key of a node, and add the node if it is new."""
+        if (name, kind) not in self.nodes:
+            self.nodes[name, kind] = Node(f"n{len(self.nodes)}", name, kind, is_step)
+        return self.nodes[name, kind].key
 
     def box(self, step: Step) -> str:
         return self.node(step.id, step.xml_name(), True)
@@ -102,24 +119,27 @@ class _Drawing:
         return self.node(name, "stream")
 
     def join(self, ends: _Ends, to: str) -> None:
-        self.edges |= {Edge(start, to, why, False): None for start, why in ends}
+        """Connect open edges to a node."""
+        self.edges |= {Edge(start, to, label, False): None for start, label in ends}
 
-    def dotted(self, start: str, to: str, why: str) -> None:
-        self.edges[Edge(start, to, why, True)] = None
+    def dotted(self, start: str, to: str, label: str) -> None:
+        self.edges[Edge(start, to, label, True)] = None
 
     def chain(self, steps: Iterable[Step], ends: _Ends) -> _Ends:
+        """Draw steps one after another."""
         for step in steps:
             ends = self.step(step, ends)
         return ends
 
     def step(self, step: Step, ends: _Ends) -> _Ends:
+        """Draw a step with its contents, its compensation and the streams that it writes."""
         if isinstance(step, Sequence | StageSequence) and not (step.handlers or step.after):
             return self.chain(step.steps(), ends)
         box = self.box(step)
         self.join(ends, box)
-        if undo := getattr(step, "compensation", None):
-            self.dotted(box, self.box(undo), "to undo it")
-            self.chain(undo.body, [(self.box(undo), "")])
+        if compensation := getattr(step, "compensation", None):
+            self.dotted(box, self.box(compensation), "to undo it")
+            self.chain(compensation.body, [(self.box(compensation), "")])
         ends = self._inside(step, box)
         for name in step.streams_written():
             for start, _ in ends:
@@ -127,22 +147,23 @@ class _Drawing:
         return ends
 
     def _inside(self, step: Step, box: str) -> _Ends:
+        """Draw the contents of a step whose own node is `box`."""
         match step:
             case Condition() | StageCondition():
                 arms = [(when.test.text, when) for when in step.branches]
                 ends: _Ends = []
-                for why, arm in [*arms, ("otherwise", step.otherwise)]:
+                for label, arm in [*arms, ("otherwise", step.otherwise)]:
                     inner = [part for part in arm.parts() if isinstance(part, Step)] if arm else []
-                    ends += self.chain(inner, [(box, why)])
+                    ends += self.chain(inner, [(box, label)])
                 return ends
             case Rules():
-                rules = ((rule.test.text, rule.body) for rule in within(step, Rule))
-                return [end for why, body in rules for end in self.chain(body, [(box, why)])] or [
-                    (box, "")
-                ]
+                ends = []
+                for rule in within(step, Rule):
+                    ends += self.chain(rule.body, [(box, rule.test.text)])
+                return ends or [(box, "")]
             case Loop():
-                why = f"while {step.test.text}" if step.test else f"each {step.item}"
-                self.join(self.chain(step.body, [(box, why)]), box)
+                label = f"while {step.test.text}" if step.test else f"each {step.item}"
+                self.join(self.chain(step.body, [(box, label)]), box)
                 return [(box, "done")]
             case Parallel() if step.body:
                 exits = {c.id: self.step(c, [] if c.after else [(box, "")]) for c in step.body}

@@ -1,4 +1,9 @@
-"""The one XML parser: bytes to a tree of plain tags, and edits to those bytes."""
+"""The one XML parser for documents. It turns bytes into a tree of plain tags, and edits those
+bytes.
+
+Documents are untrusted input. The parser resolves no entities, fetches nothing, refuses a DOCTYPE,
+and limits size and depth.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -24,7 +29,7 @@ _SYNTAX_HINTS = {
 
 
 class Tag(Struct):
-    """An XML element with namespaces and comments gone."""
+    """An XML element without its namespaces and comments."""
 
     name: str
     attributes: list[tuple[str, str]]
@@ -32,13 +37,18 @@ class Tag(Struct):
     children: list["Tag"]
     line: int
     order: int
+    """The element's index in document order."""
 
 
 class Edit(Struct):
+    """The changes to make to one XML element."""
+
     drop: tuple[str, ...] = ()
-    """Attributes, by their names in lower case."""
+    """The attributes to remove, by their names in lower case."""
     put: dict[str, str] = {}
+    """The attributes to set."""
     text: str = ""
+    """Text that replaces all of the element's content, unless this is empty."""
     inside: bytes = b""
     """An element to add as its last child."""
     beside: bytes = b""
@@ -52,27 +62,38 @@ def _parser(keep_comments: bool = False) -> etree.XMLParser:
 
 
 def edited(source: bytes, edits: Mapping[int, Edit]) -> bytes:
-    """A document that has been parsed before, with changes to the elements of those numbers."""
+    """Apply edits, which are keyed by `Tag.order`, to a document that is known to parse."""
     root = etree.fromstring(source, _parser(keep_comments=True))
     for order, element in enumerate(list(root.iter(etree.Element))):
         if edit := edits.get(order):
-            gone = {*edit.drop, *map(str.lower, edit.put)}
-            kept = {k: v for k, v in element.items() if k.rpartition("}")[2].lower() not in gone}
-            element.attrib.clear()
-            element.attrib.update(edit.put | kept)
-            if edit.text:
-                element.text, element[:] = edit.text, []
-            for added, add in (edit.inside, element.append), (edit.beside, element.addnext):
-                if added:
-                    add(etree.fromstring(added, _parser()))
+            _apply(edit, element)
     return etree.tostring(root.getroottree(), encoding="utf-8") + b"\n"
 
 
+def _apply(edit: Edit, element: etree._Element) -> None:
+    removed = {*edit.drop, *map(str.lower, edit.put)}
+    kept = {
+        name: value
+        for name, value in element.items()
+        if name.rpartition("}")[2].lower() not in removed
+    }
+    element.attrib.clear()
+    element.attrib.update(edit.put | kept)
+    if edit.text:
+        element.text = edit.text
+        element[:] = []
+    if edit.inside:
+        element.append(etree.fromstring(edit.inside, _parser()))
+    if edit.beside:
+        element.addnext(etree.fromstring(edit.beside, _parser()))
+
+
 def render(root: Tag) -> bytes:
-    """Tags as XML. It numbers them as parsing that would."""
+    """Write tags as XML, and set each tag's `order` to what parsing that XML would give."""
 
     def element(tag: Tag) -> etree._Element:
-        tag.order, made = next(numbers), etree.Element(tag.name, dict(tag.attributes))
+        tag.order = next(numbers)
+        made = etree.Element(tag.name, dict(tag.attributes))
         made.text = tag.text if tag.text.strip() else None
         made.extend(map(element, tag.children))
         return made
@@ -82,11 +103,14 @@ def render(root: Tag) -> bytes:
 
 
 def parse(source: bytes, file: str) -> Tag:
+    """Return a document's root tag, or raise `DocumentError`. `file` names it in messages."""
+
     def refuse(line: int, message: str, hint: str) -> DocumentError:
         return DocumentError(file, [Problem(line, message, hint)])
 
-    def plain(element: etree._Element, depth: int) -> Tag:
-        line, order = element.sourceline or 1, next(numbers)
+    def to_tag(element: etree._Element, depth: int) -> Tag:
+        line = element.sourceline or 1
+        order = next(numbers)
         if depth > DEPTH_MAX:
             message = f"elements are nested more than {DEPTH_MAX} deep"
             raise refuse(line, message, "move the inner part to a <workflow>")
@@ -96,13 +120,14 @@ def parse(source: bytes, file: str) -> Tag:
             if name not in _EDITOR_NAMESPACES
         ]
         text = (element.text or "") + "".join(child.tail or "" for child in element)
-        children = [plain(child, depth + 1) for child in element]
+        children = [to_tag(child, depth + 1) for child in element]
         return Tag(str(element.tag).rpartition("}")[2], attributes, text, children, line, order)
 
     if len(source) > DOCUMENT_BYTES_MAX:
         message = f"the document is larger than {DOCUMENT_BYTES_MAX >> 20} MiB"
         raise refuse(1, message, "pass large data as a stream")
-    parser, numbers = _parser(), itertools.count()
+    parser = _parser()
+    numbers = itertools.count()
     try:
         root = etree.fromstring(source, parser)
     except etree.XMLSyntaxError as error:
@@ -113,4 +138,4 @@ def parse(source: bytes, file: str) -> Tag:
         raise refuse(first.line, f"not well-formed XML: {first.message.strip()}", hint) from None
     if root.getroottree().docinfo.doctype:
         raise refuse(1, "a DOCTYPE is not allowed", "remove it, and write entities out")
-    return plain(root, 1)
+    return to_tag(root, 1)

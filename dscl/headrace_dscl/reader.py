@@ -1,22 +1,34 @@
-"""Tags to elements, by their declarations. Reading goes on past a problem, to find them all."""
+"""Turns XML tags into elements, as their declarations direct (see `declare.py`).
+
+The reader does not stop at a problem. It records the problem, puts a placeholder where the value
+should be, and goes on, so that the author sees every problem at once.
+"""
 
 from typing import Any, TypeVar
 
 from headrace_dscl.declare import Attribute, Children, Element, Form, Text, Vocabulary, slots
-from headrace_dscl.errors import InvalidError, Problem, suggest
+from headrace_dscl.errors import InvalidError, Problem, closest, suggest
 from headrace_dscl.markup import Tag
 from headrace_dscl.values import Value, read_value, show
 from headrace_dscl.vocabulary import FAMILY_NAMES
 
 E = TypeVar("E", bound=Element)
+_WHERE_FAMILIES_GO = {
+    "activities": "outside a pipeline",
+    "stages": "in a <pipeline>",
+    "terms": "in an <exceptionHandler>",
+}
 
 
 class Reader:
-    def __init__(self, members: Vocabulary) -> None:
-        self.members = members
+    """Reads the tags of one document, and collects its problems."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
         self.problems: list[Problem] = []
 
     def read(self, tag: Tag, element: type[E]) -> E:
+        """Build an element of the given class from a tag and its descendants."""
         before = len(self.problems)
         values = self._attributes(tag, element) | self._text(tag, element)
         readable = len(self.problems) == before
@@ -33,20 +45,24 @@ class Reader:
             return form.parse(text)
         except InvalidError as error:
             self._report(tag, f"{where}: {error.message}", error.hint)
-            return form.stand_in
+            return form.placeholder
 
     def _attributes(self, tag: Tag, element: type[Element]) -> dict[str, Any]:
+        """Return the values of the fields that attributes fill."""
         declared = {
             slot.name.lower(): (slot, slot.source.form)
             for slot in slots(element)
             if isinstance(slot.source, Attribute)
         }
-        names, values, misspelt = [slot.name for slot, _ in declared.values()], {}, ""
+        names = [slot.name for slot, _ in declared.values()]
+        values: dict[str, Any] = {}
+        # An attribute that seems to be misspelt is not also reported as missing.
+        misspelt: set[str | None] = set()
         for name, text in tag.attributes:
             if name.lower() not in declared:
                 hint = suggest(name, names, f"it takes {', '.join(names) or 'none'}")
                 self._report(tag, f"<{tag.name}> has no attribute {name!r}", hint)
-                misspelt += hint if hint.endswith("?") else ""
+                misspelt.add(closest(name, names))
                 continue
             slot, form = declared[name.lower()]
             if slot.field in values:
@@ -54,13 +70,13 @@ class Reader:
             values[slot.field] = self._parse(tag, f"{name}={show(text)}", form, text)
         for slot, form in declared.values():
             if slot.required and slot.field not in values:
-                values[slot.field] = form.stand_in
-                if repr(slot.name) not in misspelt:
+                values[slot.field] = form.placeholder
+                if slot.name not in misspelt:
                     self._report(
                         tag, f"<{tag.name}> needs {slot.name}", f'add {slot.name}="{form.name}"'
                     )
         options = [slot for slot, _ in declared.values() if slot.field in element.one_of]
-        given = sum(slot.field in values or repr(slot.name) in misspelt for slot in options)
+        given = sum(slot.field in values or slot.name in misspelt for slot in options)
         if options and given != 1:
             message = (
                 f"<{tag.name}> needs exactly one of {', '.join(slot.name for slot in options)}"
@@ -69,6 +85,7 @@ class Reader:
         return values
 
     def _text(self, tag: Tag, element: type[Element]) -> dict[str, Any]:
+        """Return the value of the field that the text fills, if the element has such a field."""
         for slot in slots(element):
             if isinstance(slot.source, Text):
                 where = f"<{tag.name}> {show(tag.text.strip())}"
@@ -79,11 +96,12 @@ class Reader:
         return {}
 
     def _children(self, tag: Tag, element: type[Element]) -> dict[str, Any]:
+        """Return the values of the fields that child elements fill."""
         declared = [(s, s.source) for s in slots(element) if isinstance(s.source, Children)]
         found: dict[str, list[Any]] = {slot.field: [] for slot, _ in declared}
         for child in tag.children:
             for slot, children in declared:
-                if kind := self.members(children.family).get(child.name.lower()):
+                if kind := self.vocabulary(children.family).get(child.name.lower()):
                     if children.one and found[slot.field]:
                         self._report(
                             child, f"<{tag.name}> has a second <{child.name}>", "merge the two"
@@ -115,19 +133,15 @@ class Reader:
             return Value("json", None)
 
     def _unknown(self, parent: Tag, child: Tag, families: list[type]) -> None:
+        """Report a child that its parent cannot hold, and say where it belongs if that is known."""
         names = [
             kind.xml_name() if issubclass(kind, Element) else name
             for family in families
-            for name, kind in self.members(family).items()
+            for name, kind in self.vocabulary(family).items()
         ]
         hint = suggest(child.name, names, f"it takes {', '.join(names) or 'no elements'}")
-        homes = {
-            "activities": "outside a pipeline",
-            "stages": "in a <pipeline>",
-            "terms": "in an <exceptionHandler>",
-        }
         for family, plural in FAMILY_NAMES.items():
-            if child.name.lower() in self.members(family):
-                hint = f"it is one of the {plural}, which go {homes[plural]}"
+            if child.name.lower() in self.vocabulary(family):
+                hint = f"it is one of the {plural}, which go {_WHERE_FAMILIES_GO[plural]}"
                 break
         self._report(child, f"<{parent.name}> cannot hold <{child.name}>", hint)

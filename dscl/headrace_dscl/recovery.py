@@ -1,4 +1,9 @@
-"""Where checkpoints, rollbacks and compensation have no clear meaning."""
+"""The static checks of checkpoints, rollbacks and compensation.
+
+A checkpoint saves one position of a run, so it cannot stand in concurrent branches, a pipeline or a
+compensation. A rollback cannot go back over a pipeline, whose committed output stays. A stage's
+handler acts on rows, so it cannot change the run.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -15,11 +20,20 @@ from headrace_dscl.elements.handlers import (
 from headrace_dscl.errors import Problem, suggest
 
 Reach = Callable[[Element, bool], Iterator[Element]]
-_Keeping = Checkpoint | CheckpointTerm
+"""The type of `Network.reach`."""
+_AnyCheckpoint = Checkpoint | CheckpointTerm
 
 
 def check_recovery(document: Document, reach: Reach) -> Iterator[Problem]:
-    parts = list(document.walk())
+    """Yield a problem for each use of recovery that would have no clear meaning."""
+    checkpoints = [part for part in document.walk() if isinstance(part, _AnyCheckpoint)]
+    yield from _check_stage_handlers(document)
+    if checkpoints:
+        yield from _check_checkpoints(document, reach)
+    yield from _check_rollbacks(document, [part.name for part in checkpoints], reach)
+
+
+def _check_stage_handlers(document: Document) -> Iterator[Problem]:
     for pipeline in within(document, Pipeline):
         for part in (inner for stage in pipeline.stages for inner in stage.walk()):
             if isinstance(part, AssignTerm | Compensate | Rollback) or (
@@ -29,22 +43,32 @@ def check_recovery(document: Document, reach: Reach) -> Iterator[Problem]:
                 yield Problem(
                     part.line, message, "a stage's handler acts on rows; move it to the <pipeline>"
                 )
-    checkpoints = [part for part in parts if isinstance(part, _Keeping)]
-    for block in parts if checkpoints else ():
-        is_one_place = not (
-            isinstance(block, Parallel | Pipeline | Compensation)
-            or (isinstance(block, Loop) and block.concurrency > 1)
-        )
-        for step in (
-            () if is_one_place else getattr(block, "body", None) or getattr(block, "stages", ())
-        ):
+
+
+def _check_checkpoints(document: Document, reach: Reach) -> Iterator[Problem]:
+    for block in document.walk():
+        for step in _steps_without_one_position(block):
             for part in reach(step, False):
-                if isinstance(part, _Keeping):
+                if isinstance(part, _AnyCheckpoint):
                     message = f"inside the <{block.xml_name()}> on line {block.line}, a run has no one position to keep"
                     yield Problem(part.line, message, "put the checkpoint before or after that")
+
+
+def _steps_without_one_position(block: Element) -> tuple[Element, ...]:
+    """Return a block's steps if a run has no single position while it is in that block."""
+    if isinstance(block, Pipeline):
+        return block.stages
+    if isinstance(block, Parallel | Compensation):
+        return block.body
+    if isinstance(block, Loop) and block.concurrency > 1:
+        return block.body
+    return ()
+
+
+def _check_rollbacks(document: Document, checkpoints: list[str], reach: Reach) -> Iterator[Problem]:
     for term in within(document, Rollback):
-        if not any(part.name == term.to for part in checkpoints):
-            hint = suggest(term.to, (part.name for part in checkpoints), "add a <checkpoint>")
+        if term.to not in checkpoints:
+            hint = suggest(term.to, checkpoints, "add a <checkpoint>")
             yield Problem(term.line, f"no checkpoint is named {term.to!r}", hint)
         for pipeline in pipelines_after(term.to, document, reach):
             message = f"this would go back over the pipeline on line {pipeline.line}, and what that has committed stays"
@@ -52,7 +76,8 @@ def check_recovery(document: Document, reach: Reach) -> Iterator[Problem]:
 
 
 def pipelines_after(checkpoint: str, document: Document, reach: Reach) -> set[Pipeline]:
-    targets = [p for p in document.walk() if isinstance(p, _Keeping) and p.name == checkpoint]
+    """Return the pipelines that a rollback to this checkpoint might go back over."""
+    targets = [p for p in document.walk() if isinstance(p, _AnyCheckpoint) and p.name == checkpoint]
     found = set[Pipeline]()
     for flow in document, *document.workflows:
         handlers = flow.composition.handlers
@@ -60,5 +85,6 @@ def pipelines_after(checkpoint: str, document: Document, reach: Reach) -> set[Pi
         for step in *flow.composition.body, *handlers:
             reached = list(reach(step, False))
             is_after = is_after or any(target in reached for target in targets)
-            found |= {part for part in reached if is_after and isinstance(part, Pipeline)}
+            if is_after:
+                found |= {part for part in reached if isinstance(part, Pipeline)}
     return found

@@ -1,4 +1,9 @@
-"""The types of values as expressions see them, and the type that holds two others."""
+"""Shapes: the types of values as expressions see them, and how they are inferred from JSON.
+
+Streams have no fixed schema, so a column's shape is inferred from its values. `widen` combines two
+shapes into one that holds the values of both without loss. Where no column type can do that, as for
+a number and a text, the result is `JSON`.
+"""
 
 from collections.abc import Iterable
 from itertools import chain
@@ -15,31 +20,42 @@ STRUCT_FIELDS_MAX = 256
 """An object with more keys than this is a map, not a record: it is held as JSON."""
 NESTING_MAX = 16
 EXACT_IN_DOUBLE = 2**53
-INTEGER_MIN, INTEGER_MAX = -(2**63), 2**63 - 1
+INTEGER_MIN = -(2**63)
+INTEGER_MAX = 2**63 - 1
 
 
 class Shape(Struct, frozen=True, omit_defaults=True):
+    """The type of a value. A list has an `item` shape, and a struct has `fields`."""
+
     kind: Kind
     item: "Shape | None" = None
     fields: "tuple[tuple[str, Shape], ...]" = ()
     wide: bool = False
-    """An integer that a double would round."""
+    """Whether this is an integer that a double might round."""
 
     @property
     def holds_json(self) -> bool:
+        """Whether this shape is JSON, or has JSON at any depth."""
         inner = [self.item] if self.item else [shape for _, shape in self.fields]
         return self.kind == "json" or any(shape.holds_json for shape in inner)
 
 
-NULL, BOOLEAN, INTEGER, DOUBLE = Shape("null"), Shape("boolean"), Shape("integer"), Shape("double")
-TEXT, TIME, DATE, INTERVAL = Shape("text"), Shape("time"), Shape("date"), Shape("interval")
-JSON, OTHER = Shape("json"), Shape("other")
+NULL = Shape("null")
+BOOLEAN = Shape("boolean")
+INTEGER = Shape("integer")
+DOUBLE = Shape("double")
+TEXT = Shape("text")
+TIME = Shape("time")
+DATE = Shape("date")
+INTERVAL = Shape("interval")
+JSON = Shape("json")
+OTHER = Shape("other")
 WIDE_INTEGER = Shape("integer", wide=True)
 _SCALARS: dict[type, Shape] = {type(None): NULL, bool: BOOLEAN, float: DOUBLE, str: TEXT}
 
 
 def shape_of(value: Any, depth: int = 0) -> Shape:
-    """The narrowest shape that holds a JSON value without changing it."""
+    """Return the narrowest shape that holds a JSON value without changing it."""
     if shape := _SCALARS.get(type(value)):
         return shape
     if type(value) is int:
@@ -54,16 +70,19 @@ def shape_of(value: Any, depth: int = 0) -> Shape:
 
 
 def shape_of_all(values: Iterable[Any], depth: int = 0) -> Shape:
-    """The same for many, a column at a time."""
-    given, found = list(values), NULL
+    """Return the narrowest shape that holds all the values. For speed, it goes column by column."""
+    given = list(values)
+    found = NULL
     for kind in set(map(type, given)):
-        if not (shape := _SCALARS.get(kind)):
+        shape = _SCALARS.get(kind)
+        if shape is None:
             shape = _shape_of_alike([value for value in given if type(value) is kind], depth)
         found = widen(found, shape)
     return found
 
 
 def _shape_of_alike(values: list[Any], depth: int) -> Shape:
+    """Return the shape of values that are all integers, all lists or all objects."""
     if type(values[0]) is int:
         return widen(shape_of(min(values)), shape_of(max(values)))
     if depth >= NESTING_MAX:
@@ -77,7 +96,7 @@ def _shape_of_alike(values: list[Any], depth: int) -> Shape:
 
 
 def widen(a: Shape, b: Shape) -> Shape:
-    """The narrowest shape that holds the values of both. JSON holds anything."""
+    """Return the narrowest shape that holds the values of both shapes. JSON holds anything."""
     if a == b or b.kind == "null":
         return a
     match a.kind, b.kind:
@@ -98,6 +117,7 @@ def widen(a: Shape, b: Shape) -> Shape:
 
 
 def _struct(fields: dict[str, Shape]) -> Shape:
+    """Return a struct with these fields, or JSON if DuckDB could not hold it as a struct."""
     # DuckDB tells a struct's fields apart by their names alone, ignoring letter case.
     distinct = {name.lower() for name in fields if name.isprintable() and name}
     if not 0 < len(fields) == len(distinct) <= STRUCT_FIELDS_MAX:

@@ -1,4 +1,4 @@
-"""The types that a document can name, and the values of variables."""
+"""The XML Schema types that a document can name, and the conversion of JSON values to them."""
 
 import math
 import re
@@ -13,13 +13,17 @@ from headrace_dscl.markup import Tag
 from headrace_dscl.shapes import Shape
 
 NESTING_MAX = 100
-_TOP = shapes.INTEGER_MAX
+_INTEGER_MAX = shapes.INTEGER_MAX
 _RANGES = {
     # Integers have 64 bits here, whatever XML Schema gives `int`, `short` and `byte`.
-    **dict.fromkeys(["int", "integer", "long", "short", "byte"], (shapes.INTEGER_MIN, _TOP)),
-    **dict.fromkeys(["unsignedLong", "unsignedInt", "unsignedShort", "unsignedByte"], (0, _TOP)),
-    "nonNegativeInteger": (0, _TOP),
-    "positiveInteger": (1, _TOP),
+    **dict.fromkeys(
+        ["int", "integer", "long", "short", "byte"], (shapes.INTEGER_MIN, _INTEGER_MAX)
+    ),
+    **dict.fromkeys(
+        ["unsignedLong", "unsignedInt", "unsignedShort", "unsignedByte"], (0, _INTEGER_MAX)
+    ),
+    "nonNegativeInteger": (0, _INTEGER_MAX),
+    "positiveInteger": (1, _INTEGER_MAX),
     "nonPositiveInteger": (shapes.INTEGER_MIN, 0),
     "negativeInteger": (shapes.INTEGER_MIN, -1),
 }
@@ -37,17 +41,19 @@ TYPES: dict[str, Shape] = {
     "json": shapes.JSON,
 }
 _BY_FOLDED = {name.lower(): name for name in TYPES}
-_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
 
 
 class Value(msgspec.Struct, frozen=True):
+    """A JSON value and the name of its declared type, such as a variable's initial value."""
+
     type: str
     value: Any
 
 
 def type_named(text: str) -> str:
-    """The proper name of a type, from any letter case and with any prefix (`xsd:int`)."""
+    """Return a type's canonical name, given in any letter case and with any prefix (`xsd:int`)."""
     if name := _BY_FOLDED.get(text.strip().rpartition(":")[2].lower()):
         return name
     usual = "use int, double, string, boolean, dateTime, date or json"
@@ -55,7 +61,9 @@ def type_named(text: str) -> str:
 
 
 def conform(value: Any, type_name: str) -> Any:
-    """A JSON value as a value of that type, read from text where needed and never rounded."""
+    """Convert a JSON value to a type, parsing text if needed. Raise `InvalidError` rather than
+    round.
+    """
     kind = TYPES[type_name].kind
     if value is None or kind == "json":
         return storable(value)
@@ -71,7 +79,7 @@ def conform(value: Any, type_name: str) -> Any:
                 if float(number) == number:
                     return float(number)
             case "boolean", bool() | int() | str():
-                return _TRUTHS[str(value).strip().lower()]
+                return _BOOLEANS[str(value).strip().lower()]
             case "text", str():
                 return storable(value)
             case "text", bool() | int() | float():
@@ -86,7 +94,7 @@ def conform(value: Any, type_name: str) -> Any:
 
 
 def storable(value: Any) -> Any:
-    """The value, if it is JSON that is not nested too deeply."""
+    """Return the value, or raise `InvalidError` if it is not JSON or is nested too deeply."""
     if type(value) in (int, float, bool, type(None)):
         return value
     try:
@@ -95,11 +103,9 @@ def storable(value: Any) -> Any:
         raise InvalidError(
             f"it is not a JSON value ({error})", "pass numbers, text, lists and objects"
         ) from None
-    level = (
-        [value]
-        if type(value) is not str and text.count(b"[") + text.count(b"{") > NESTING_MAX
-        else []
-    )
+    if type(value) is str or text.count(b"[") + text.count(b"{") <= NESTING_MAX:
+        return value  # It has too few brackets to be nested too deeply.
+    level = [value]
     for _ in range(NESTING_MAX):
         level = [
             inner
@@ -113,6 +119,7 @@ def storable(value: Any) -> Any:
 
 
 def from_text(text: str, type_name: str) -> Any:
+    """Parse text as a value of a type. For the type `json`, the text must be JSON."""
     if type_name != "json":
         return conform(text, type_name)
     try:
@@ -124,7 +131,11 @@ def from_text(text: str, type_name: str) -> Any:
 
 
 def from_setting(text: str, type_name: str) -> Any:
-    """A value as people set one: with no type, what is not JSON and does not look like it is text."""
+    """Parse a value that a user has typed for a variable.
+
+    For the type `json`, text that is not JSON is kept as text, unless it starts like a list or an
+    object.
+    """
     try:
         return from_text(text, type_name)
     except InvalidError:
@@ -134,10 +145,14 @@ def from_setting(text: str, type_name: str) -> Any:
 
 
 def read_value(tag: Tag, inherited: str | None = None) -> Value:
-    """A `<value>`: text of a type, or nested elements that spell an array or an object."""
+    """Read a `<value>`: text of some type, or nested elements that spell an array or an object.
+
+    `inherited` is the item type of the enclosing array, if that declares one.
+    """
     attributes = {name.lower(): text for name, text in tag.attributes}
-    for name in attributes.keys() - {"type", "name", "arraytype"}:
-        raise InvalidError(f"<{tag.name}> has no attribute {name!r}", "did you mean 'type'?")
+    for name in attributes:
+        if name not in ("type", "name", "arraytype"):
+            raise InvalidError(f"<{tag.name}> has no attribute {name!r}", "did you mean 'type'?")
     written = attributes.get("arraytype") or attributes.get("type") or inherited
     item_type, bracket, _ = (written or "").partition("[")
     container = item_type.rpartition(":")[2].lower()
@@ -152,8 +167,8 @@ def read_value(tag: Tag, inherited: str | None = None) -> Value:
         raise InvalidError(f"<{tag.name}> has text among its items", "put each in an <item>")
     inner = [read_value(child, item_type if bracket else None).value for child in tag.children]
     names = [dict(child.attributes).get("name", child.name) for child in tag.children]
-    alike = len(set(names)) == 1 and (len(names) > 1 or names[0].lower() in ("item", "value"))
-    if array or alike:
+    has_items = len(set(names)) == 1 and (len(names) > 1 or names[0].lower() in ("item", "value"))
+    if array or has_items:
         return Value("json", inner)
     if len(set(names)) < len(names):
         raise InvalidError(f"<{tag.name}> repeats a field", "wrap the repeats in one element")
@@ -161,7 +176,7 @@ def read_value(tag: Tag, inherited: str | None = None) -> Value:
 
 
 def format_time(moment: datetime | float) -> str:
-    """RFC 3339 in UTC. A time without a zone is UTC; a number is seconds since 1970."""
+    """Write a time as RFC 3339 in UTC. A time without a zone is UTC, and a number is epoch seconds."""
     if not isinstance(moment, datetime):
         moment = datetime.fromtimestamp(moment, UTC)
     elif moment.tzinfo:
@@ -171,12 +186,13 @@ def format_time(moment: datetime | float) -> str:
 
 
 def show(value: Any, width: int = 80) -> str:
-    """A value as it goes into a message."""
+    """Return a value as JSON for a message, cut to `width` characters."""
     text = msgspec.json.encode(value).decode()
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
 def _number(value: float | str) -> float:
+    """Parse text as a finite number, exactly if it is an integer. Raise `ValueError` otherwise."""
     if not isinstance(value, str):
         return value
     number = int(value) if _INTEGER.fullmatch(value.strip()) else float(value)

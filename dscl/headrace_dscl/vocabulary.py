@@ -1,4 +1,9 @@
-"""Which elements may stand where."""
+"""Which elements may stand where.
+
+A `Children` field names a family: a base class, such as `Activity` or `Stage`, or a single element.
+The same XML name can mean a different class in each family, as `<sequence>` does. A new activity
+must be listed here. A new term goes into `AnyTerm`, and stages can come from plug-ins.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
@@ -26,20 +31,26 @@ FAMILY_NAMES: dict[type, str] = {a.Activity: "activities", s.Stage: "stages", Te
 
 
 def vocabulary(more_stages: Callable[[], Iterable[type[s.Stage]]]) -> Vocabulary:
-    """`more_stages` is called only once a pipeline has to be read."""
+    """Return the built-in vocabulary, extended by the stages that `more_stages` returns.
+
+    `more_stages` is not called until the stages are needed, so plain control flow loads no plug-in.
+    """
 
     @cache
     def members(family: type) -> Mapping[str, type]:
         if not issubclass(family, Element):
             return {"value": Value}
-        found = [*(more_stages() if family is s.Stage else ()), *_FAMILIES.get(family, [family])]
+        found: list[type[Element]] = []
+        if family is s.Stage:
+            found += more_stages()
+        found += _FAMILIES.get(family, [family])
         return {element.xml_name().lower(): element for element in found}
 
     return members
 
 
 def every_element(members: Vocabulary) -> Iterator[type[Element]]:
-    """Each element that a document can hold, outermost first."""
+    """Yield each element class that a document can hold, outermost first."""
     found: list[type[Element]] = [Document]
     for element in found:
         yield element

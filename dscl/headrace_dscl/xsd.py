@@ -1,4 +1,4 @@
-"""An XML Schema for editors, made from the declarations. `check` is stricter, and has the last word."""
+"""Generates an XML Schema for editors. It is looser than `headrace check`, which has the last word."""
 
 import inspect
 
@@ -13,6 +13,7 @@ _xs = ElementMaker(namespace=_NAMESPACE, nsmap={"xs": _NAMESPACE})
 
 
 def xsd(members: Vocabulary) -> str:
+    """Return the text of a schema for every element in the vocabulary."""
     anything = _xs.any(processContents="skip", minOccurs="0", maxOccurs="unbounded")
     schema = _xs.schema(
         *_spellings("dscl", "Document"),
@@ -28,17 +29,19 @@ def xsd(members: Vocabulary) -> str:
 
 
 def _spellings(name: str, type_name: str) -> list[etree._Element]:
-    """XML Schema cannot ignore letter case, so it gets the three usual spellings."""
+    """Declare an element in its three usual spellings, as XML Schema cannot ignore letter case."""
     names = dict.fromkeys([name, name[0].upper() + name[1:], name.upper()])
     return [_xs.element(name=spelling, type=type_name) for spelling in names]
 
 
-def _note(text: str) -> etree._Element:
+def _annotation(text: str) -> etree._Element:
     return _xs.annotation(_xs.documentation(text))
 
 
 def _complex_type(element: type[Element], members: Vocabulary) -> etree._Element:
-    children, attributes, has_text = [], [], False
+    children = []
+    attributes = []
+    has_text = False
     for slot in slots(element):
         match slot.source:
             case Children(family):
@@ -52,15 +55,17 @@ def _complex_type(element: type[Element], members: Vocabulary) -> etree._Element
                 values = (_xs.enumeration(value=option) for option in form.choices)
                 attributes.append(
                     _xs.attribute(
-                        _note(doc),
+                        _annotation(doc),
                         _xs.simpleType(_xs.restriction(*values, base="xs:string")),
                         name=slot.name,
                         use="required" if slot.required else "optional",
                     )
                 )
+    content = [_annotation(inspect.getdoc(element) or "")]
+    if children:
+        content.append(_xs.choice(*children, minOccurs="0", maxOccurs="unbounded"))
     return _xs.complexType(
-        _note(inspect.getdoc(element) or ""),
-        *([_xs.choice(*children, minOccurs="0", maxOccurs="unbounded")] if children else []),
+        *content,
         *attributes,
         name=element.__name__,
         mixed=str(has_text).lower(),

@@ -1,1 +1,1 @@
-"""The declarations of the elements, by concept."""
+"""The declarations of the built-in elements. `declare.py` explains how to read them."""

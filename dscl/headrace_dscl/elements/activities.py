@@ -33,7 +33,7 @@ from headrace_dscl.elements.common import (
     Step,
     Undoing,
     WantedLabels,
-    choosing_problems,
+    selection_problems,
 )
 from headrace_dscl.elements.parameters import Parameters, Results
 from headrace_dscl.elements.stages import Stage, Stages
@@ -42,7 +42,7 @@ from headrace_dscl.expressions import Expression
 
 
 class Activity(Step, kw_only=True):
-    """An activity is a step of a run."""
+    """The base class of the steps that a run executes, as opposed to the stages of a pipeline."""
 
     compensation: Annotated["Compensation | None", Children(Undoing, one=True)] = None
 
@@ -92,25 +92,22 @@ class Condition(Activity, kw_only=True, tag="condition"):
     otherwise: Annotated[Otherwise | None, Children(Otherwise, one=True)] = None
 
     def label(self) -> str:
-        return "-".join(
-            [
-                "condition",
-                *(name for when in self.branches[:1] for name in when.test.named("name")[:1]),
-            ]
-        )
+        names = self.branches[0].test.named("name") if self.branches else []
+        return "-".join(["condition", *names[:1]])
 
     def bodies(self) -> list[tuple[Activity, ...]]:
+        """Return the activities of every branch, with those of `otherwise` last."""
         return [*map(self.body, range(len(self.branches) + 1))]
 
     def body(self, branch: int) -> tuple[Activity, ...]:
-        """The activities of a branch, where the one after the last `when` is `otherwise`."""
+        """Return the activities of a branch. The index after the last `when` is `otherwise`."""
         if branch < len(self.branches):
             return self.branches[branch].body
         return self.otherwise.body if self.otherwise else ()
 
 
 class AnyRule(Element, kw_only=True, tag="rule"):
-    """Stands for `Rule` in its own declaration."""
+    """The family of `Rule`, which cannot name itself as a child in its own declaration."""
 
 
 class Rule(AnyRule, kw_only=True, tag="rule"):
@@ -155,10 +152,12 @@ class Loop(Activity, kw_only=True, tag="loop"):
 
     @property
     def own_variables(self) -> set[str]:
+        """The variables of which each iteration has its own copy."""
         return {self.item, self.collect} - {""}
 
     def label(self) -> str:
-        return "-".join(["loop", *(self.test.named("name")[:1] if self.test else [self.item])])
+        names = self.test.named("name") if self.test else [self.item]
+        return "-".join(["loop", *names[:1]])
 
     def problems(self) -> Iterator[InvalidError]:
         if self.over and not self.item:
@@ -185,10 +184,12 @@ class CreateService(Activity, kw_only=True, tag="createService"):
         return f"create-{self.instance_name or self.service}".rstrip("-")
 
     def problems(self) -> Iterator[InvalidError]:
-        return choosing_problems(self.service, self.labels)
+        return selection_problems(self.service, self.labels)
 
 
 class OnInstance(Activity, kw_only=True):
+    """The base class of the activities that can address an instance of a service."""
+
     one_of: ClassVar[tuple[str, ...]] = INSTANCE_FIELDS
     instance_name: InstanceName = ""
     instance_gsh: InstanceUrl = ""
@@ -196,6 +197,7 @@ class OnInstance(Activity, kw_only=True):
 
     @property
     def instance(self) -> str:
+        """A name for the instance, for use in a step's label."""
         return self.instance_name or self.instance_ref or "instance"
 
 
@@ -215,7 +217,7 @@ class Invoke(OnInstance, kw_only=True, tag="invoke"):
         return f"{self.service or self.instance}.{self.operation}"
 
     def problems(self) -> Iterator[InvalidError]:
-        return choosing_problems(self.service, self.labels, self.replicas)
+        return selection_problems(self.service, self.labels, self.replicas)
 
 
 class QuerySde(OnInstance, kw_only=True, tag="querySDE"):
@@ -317,7 +319,8 @@ class Pipeline(Activity, kw_only=True, tag="pipeline"):
             if holder and getattr(stage, "each", "") == "all":
                 message = f'each="all" would not get all rows at once after a <{holder.xml_name()}>'
                 yield InvalidError(message, "call it in a pipeline of its own")
-            holder = stage if stage.holds_rows else holder
+            if stage.holds_rows:
+                holder = stage
 
     def state_layout(self) -> object:
         return self.source, self.start == "last-run"

@@ -1,4 +1,4 @@
-"""What activities and stages share."""
+"""The base classes and the attributes that activities and stages share."""
 
 from collections.abc import Iterator
 from typing import Annotated, ClassVar
@@ -58,24 +58,35 @@ class Explain(Element, kw_only=True, tag="explain"):
 
 
 class Guarded(Element, kw_only=True):
+    """The base class of the elements that can hold handlers, `<require>` and `<explain>`."""
+
     handlers: Annotated[tuple[Handler, ...], Children(Handler)] = ()
     requirements: Annotated[tuple[Require, ...], Children(Require)] = ()
     explanations: Annotated[tuple[Explain, ...], Children(Explain)] = ()
 
     def conditions(self, *times: str) -> list[tuple[str, Expression]]:
-        """Those that are required `before`, `after` or `always`, each with that word."""
-        return [(t, getattr(r, t)) for r in self.requirements for t in times if getattr(r, t)]
+        """Return each required condition with its time, for the `times` "before", "after" or
+        "always".
+        """
+        return [
+            (time, getattr(requirement, time))
+            for requirement in self.requirements
+            for time in times
+            if getattr(requirement, time)
+        ]
 
 
 class Step(Guarded, kw_only=True):
-    """A node of the activity network."""
+    """The base class of activities and stages: an element with an id, under which its state is
+    stored.
+    """
 
     keeps_state: ClassVar[bool] = False
-    """Whether it has state beyond a run's position, which two of one id would mix up."""
+    """Whether the step has state beyond the run's position, so that its id must be unambiguous."""
     asks: ClassVar[bool] = False
-    """Whether it queries the warehouse."""
+    """Whether the step queries the warehouse."""
     raises_alerts: ClassVar[bool] = False
-    """If so it can be removed whatever its state, and that resolves them."""
+    """Whether the step raises alerts. Removing such a step is always allowed, and resolves them."""
 
     id: Annotated[
         str,
@@ -91,19 +102,21 @@ class Step(Guarded, kw_only=True):
     ] = ()
 
     def label(self) -> str:
-        """The id to use where none is given. It must not depend on the element's neighbours."""
+        """Return the id to use if none is given. It must not depend on the element's neighbours."""
         return self.xml_name()
 
     def steps(self) -> "Iterator[Step]":
-        """The steps directly inside this one, apart from its compensation."""
+        """Yield the steps directly inside this one, apart from its compensation."""
         return _steps(self)
 
     def state_layout(self) -> object:
-        """What its state depends on. A change to this would discard that state."""
+        """Return the settings that the step's state depends on. Changing them invalidates that
+        state.
+        """
         return None
 
     def cube_levels(self) -> tuple[str, tuple[str, ...]] | None:
-        """The cube that it reads, and the levels that it names."""
+        """Return the cube that the step reads and the levels that it names, or None."""
         return None
 
     def streams_read(self) -> tuple[str, ...]:
@@ -114,13 +127,17 @@ class Step(Guarded, kw_only=True):
 
 
 class Undoing(Element, kw_only=True, tag="compensation"):
-    """Stands for `Compensation`, which holds activities and so is declared after them."""
+    """The family of `Compensation`, which holds activities and so must be declared after them."""
 
 
 def _steps(element: Element) -> Iterator[Step]:
     for part in element.parts():
-        if not isinstance(part, Undoing):
-            yield from [part] if isinstance(part, Step) else _steps(part)
+        if isinstance(part, Undoing):
+            continue
+        if isinstance(part, Step):
+            yield part
+        else:
+            yield from _steps(part)
 
 
 Operation = Annotated[str, Attribute(NAME, "The operation to call.")]
@@ -144,7 +161,8 @@ Replicas = Annotated[
 ]
 
 
-def choosing_problems(service: str, labels: Labels, replicas: int = 1) -> Iterator[InvalidError]:
+def selection_problems(service: str, labels: Labels, replicas: int = 1) -> Iterator[InvalidError]:
+    """Yield an error if `labels` or `replicas` is used without a service."""
     if not service and (labels or replicas > 1):
         yield InvalidError(
             "labels and replicas choose among a service's endpoints", 'use service="…"'

@@ -42,16 +42,17 @@ def _cron(text: str) -> str:
 
 
 def turn_after(schedule: str, timezone: str, moment: float) -> float | None:
-    """The first time of a schedule after that one, in seconds since 1970."""
+    """Return the first time of a cron schedule after `moment`, in epoch seconds, or None."""
     from cronsim import CronSim
 
     # In the second pass of an hour that the clocks repeat, CronSim gives times of the first.
-    turns = CronSim(schedule, datetime.fromtimestamp(moment, ZoneInfo(timezone)))
-    return next((turn.timestamp() for turn in turns if turn.timestamp() > moment), None)
+    times = CronSim(schedule, datetime.fromtimestamp(moment, ZoneInfo(timezone)))
+    return next((time.timestamp() for time in times if time.timestamp() > moment), None)
 
 
 def _separator(text: str) -> str:
-    if (found := "\t" if text.lower() in ("tab", "\\t") else text) not in {*"\t ,;|:^~#!"}:
+    found = "\t" if text.lower() in ("tab", "\\t") else text
+    if found not in {*"\t ,;|:^~#!"}:
         raise InvalidError(f"{text!r} is no separator", 'give one sign, such as ";", or tab')
     return found
 
@@ -170,12 +171,17 @@ class Composition(Sequence, kw_only=True, tag="composition"):
 
 
 class Flow(Guarded, kw_only=True):
+    """The base class of a document and a workflow, which both have variables and a composition."""
+
     variables: Annotated[Variables | None, Children(Variables, one=True)] = None
     composition: Annotated[Composition, Children(Composition, one=True)]
 
     @property
     def declared(self) -> dict[str, Value]:
-        return {v.name: v.initial for v in (self.variables.declared if self.variables else ())}
+        """The initial value and the type of each variable, by name."""
+        if self.variables is None:
+            return {}
+        return {variable.name: variable.initial for variable in self.variables.declared}
 
 
 class Workflow(Flow, kw_only=True, tag="workflow"):

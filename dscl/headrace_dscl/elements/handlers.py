@@ -1,4 +1,4 @@
-"""Exception handlers and their terms."""
+"""Exception handlers, and the terms that they are composed of. The engine gives terms their meaning."""
 
 from typing import Annotated
 
@@ -29,7 +29,8 @@ KINDS = ("unavailable", "timeout", "denied", "rejected", "error", "constraint", 
 def _exceptions(text: str) -> tuple[str, ...]:
     names: tuple[str, ...] = NAMES.parse(text.lower())
     for name in names:
-        if name not in KINDS and not (len(name) == 3 and name.isdigit() and "300" <= name < "600"):
+        is_status = len(name) == 3 and name.isdigit() and "300" <= name < "600"
+        if name not in KINDS and not is_status:
             hint = suggest(name, KINDS, f"use a status code or one of {', '.join(KINDS)}")
             raise InvalidError(f"no exception is named {name!r}", hint)
     return names
@@ -49,7 +50,11 @@ Channels = Annotated[
 
 
 class Term(Element, kw_only=True):
-    """A term ends handled or not. Several in a row stop at the first that handles."""
+    """The base class of a handler's actions.
+
+    A term either handles the exception or does not. Terms in a row run until one of them handles
+    it.
+    """
 
 
 class Retry(Term, kw_only=True, tag="retry"):
@@ -215,6 +220,7 @@ Kinds = Annotated[
 
 
 def takes(kinds: tuple[str, ...], kind: str, status: int | None) -> bool:
+    """Whether an `on` attribute matches an exception. An empty one matches every exception."""
     return not kinds or kind in kinds or str(status) in kinds
 
 

@@ -19,6 +19,7 @@ class Parameter(Element, kw_only=True, tag="parameter"):
 
     @property
     def key(self) -> str:
+        """The name under which the parameter is passed."""
         return self.name or self.variable
 
     def problems(self) -> Iterator[InvalidError]:

@@ -1,4 +1,4 @@
-"""The stages that route rows or call services. Those that compute come from plug-ins."""
+"""The stages that route rows or call services. The stages that compute come from plug-ins."""
 
 from collections.abc import Iterator
 from typing import Annotated, ClassVar
@@ -14,7 +14,7 @@ from headrace_dscl.elements.common import (
     Replicas,
     Step,
     WantedLabels,
-    choosing_problems,
+    selection_problems,
 )
 from headrace_dscl.elements.parameters import Parameters
 from headrace_dscl.errors import InvalidError
@@ -22,14 +22,14 @@ from headrace_dscl.expressions import Expression
 
 
 class Stage(Step, kw_only=True):
-    """A stage takes rows and passes rows on."""
+    """The base class of the steps of a pipeline. A stage takes rows and passes rows on."""
 
     holds_rows: ClassVar[bool] = False
-    """What it makes of a row may come in a later batch."""
+    """Whether the stage's output for a row may come in a later batch, as a window's does."""
 
     @property
     def passes_rows(self) -> bool:
-        """Whether a bare name in its parameters is a column."""
+        """Whether a bare name in the stage's parameters is a column, and not a variable."""
         return False
 
 
@@ -81,7 +81,7 @@ class InvokeStage(Stage, kw_only=True, tag="invoke"):
         return f"{self.service or self.instance_name or 'instance'}.{self.operation}"
 
     def problems(self) -> Iterator[InvalidError]:
-        yield from choosing_problems(self.service, self.labels, self.replicas)
+        yield from selection_problems(self.service, self.labels, self.replicas)
         if self.each != "batch" and self.max_rows:
             yield InvalidError(
                 f'maxRows has no meaning with each="{self.each}"', "remove one of them"

@@ -1,4 +1,4 @@
-"""Views and cubes."""
+"""The elements that declare views and cubes."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -31,6 +31,7 @@ class Dimension(Element, kw_only=True, tag="dimension"):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of this dimension's levels, coarsest first."""
         return self.levels or tuple(self.prefix + unit for unit in UNITS)
 
     def problems(self) -> Iterator[InvalidError]:
@@ -51,13 +52,7 @@ class Measure(Element, kw_only=True, tag="measure"):
             yield InvalidError(f"{name!r} has many values in a cell", f"use one, as in max({name})")
         if outside == tree and not self.value.names:
             yield InvalidError("a measure needs an aggregate", "write it like sum(amount)")
-        if any(
-            n.op == "aggregate"
-            for a in tree.walk()
-            if a.op == "aggregate"
-            for b in a.args
-            for n in b.walk()
-        ):
+        if any(node.is_nested_aggregate() for node in tree.walk()):
             yield InvalidError("an aggregate is inside another", "put the inner one in a <view>")
         for name in self.value.named("variable"):
             yield InvalidError(
@@ -79,6 +74,7 @@ class Cube(Element, kw_only=True, tag="cube"):
 
     def problems(self) -> Iterator[InvalidError]:
         names = [name.lower() for name in (*self.levels, *(m.name for m in self.measures))]
-        for name in [name for name in names if name and names.count(name) > 1][:1]:
+        repeated = [name for name in names if name and names.count(name) > 1]
+        if repeated:
             hint = 'rename one; a second time needs a prefix, as in prefix="sent_"'
-            yield InvalidError(f"the cube has two levels or measures named {name!r}", hint)
+            yield InvalidError(f"the cube has two levels or measures named {repeated[0]!r}", hint)

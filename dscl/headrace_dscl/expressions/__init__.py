@@ -1,4 +1,9 @@
-"""One closed subset of SQL, for control flow and stages alike."""
+"""Expressions: one closed, deterministic subset of SQL, for control flow and stages alike.
+
+`parser` turns text into a tree of `Node`s, and accepts only the functions in the generated
+`catalogue`. DuckDB defines what an expression means, and `sql` translates a tree for it. `evaluate`
+is a shortcut for control flow, which computes the common cases in Python without loading DuckDB.
+"""
 
 from functools import cached_property
 
@@ -8,10 +13,12 @@ from headrace_dscl.expressions.tree import Node
 
 
 class Expression:
-    """An expression, and the text that messages show for it."""
+    """A parsed expression together with its source text."""
 
     def __init__(self, text: str, tree: Node | None = None) -> None:
-        self.source, self.text = text, " ".join(text.split())
+        self.source = text
+        self.text = " ".join(text.split())
+        """The source on one line, for messages."""
         self.tree = tree or parse(text)
 
     def __repr__(self) -> str:
@@ -19,13 +26,14 @@ class Expression:
 
     @cached_property
     def evaluate(self) -> Evaluator:
+        """The function that computes this expression in Python, or raises `BeyondError`."""
         return evaluator(self.tree)
 
     def named(self, op: str) -> list[str]:
-        """The bare names (`name`) or the `$` names (`variable`) that it uses."""
+        """Return the bare names (for `op` "name") or the `$` names (for "variable") that it uses."""
         return list(dict.fromkeys(node.value for node in self.tree.walk() if node.op == op))
 
     @cached_property
     def names(self) -> list[str]:
-        """Both kinds, without the `$`."""
+        """All the bare names and `$` names that the expression uses, without the `$`."""
         return [*self.named("name"), *self.named("variable")]

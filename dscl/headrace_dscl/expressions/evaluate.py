@@ -1,7 +1,8 @@
-"""The small evaluator: the everyday expressions of control flow, without starting DuckDB.
+"""Evaluates the common expressions of control flow in Python, so that DuckDB need not be loaded.
 
-It answers only where it is sure to agree with DuckDB. For everything else, errors included, it
-raises `BeyondError`, and the caller asks DuckDB.
+`evaluator` compiles a tree into nested closures. They return a result only where it is certain to
+equal DuckDB's. In every other case, errors included, they raise `BeyondError`, and the caller
+evaluates the expression with DuckDB.
 """
 
 import math
@@ -19,12 +20,16 @@ _RANGE_MAX = 1_000_000
 
 
 class BeyondError(Exception):
-    """Only DuckDB can tell."""
+    """The Python evaluator cannot be sure of the result, so DuckDB must compute it."""
 
 
 def evaluator(node: Node) -> Evaluator:
-    """`lookup` is asked for `$name` and `name` alike, as they are written."""
-    args, value = [evaluator(arg) for arg in node.args], node.value
+    """Compile a tree into a function that takes a `Lookup`.
+
+    The lookup is called with each name as it is written: `name` or `$name`.
+    """
+    args = [evaluator(arg) for arg in node.args]
+    value = node.value
     match node.op:
         case "literal":
             return lambda _: value
@@ -39,9 +44,9 @@ def evaluator(node: Node) -> Evaluator:
         case "struct":
             return lambda lookup: {key: arg(lookup) for key, arg in zip(value, args, strict=True)}
         case "and" | "or":
-            return lambda lookup: _connect(node.op == "or", args, lookup)
+            return lambda lookup: _and_or(node.op == "or", args, lookup)
         case "case":
-            return lambda lookup: _choose(args, lookup)
+            return lambda lookup: _case(args, lookup)
     name = value if node.op == "call" else node.op
     if name in _TAKING_NULL:
         return lambda lookup: _TAKING_NULL[name](*[arg(lookup) for arg in args])
@@ -57,7 +62,7 @@ def evaluator(node: Node) -> Evaluator:
 
 
 def field_of(value: Any, name: str) -> Any:
-    """A field by its exact name, else by any letter case; NULL if there is none."""
+    """Return an object's field by its exact name, or else in any letter case, or else None."""
     if type(value) is not dict:
         return None
     if name in value:
@@ -65,8 +70,8 @@ def field_of(value: Any, name: str) -> Any:
     return next((inner for key, inner in value.items() if key.lower() == name.lower()), None)
 
 
-def _need(sure: bool) -> None:
-    if not sure:
+def _require(is_certain: bool) -> None:
+    if not is_certain:
         raise BeyondError
 
 
@@ -76,7 +81,8 @@ def _truth(value: Any) -> bool | None:
     raise BeyondError
 
 
-def _connect(decisive: bool, args: list[Evaluator], lookup: Lookup) -> bool | None:
+def _and_or(decisive: bool, args: list[Evaluator], lookup: Lookup) -> bool | None:
+    """Evaluate AND or OR in three-valued logic. An operand equal to `decisive` settles the result."""
     result: bool | None = not decisive
     for arg in args:
         truth = _truth(arg(lookup))
@@ -87,7 +93,7 @@ def _connect(decisive: bool, args: list[Evaluator], lookup: Lookup) -> bool | No
     return result
 
 
-def _choose(args: list[Evaluator], lookup: Lookup) -> Any:
+def _case(args: list[Evaluator], lookup: Lookup) -> Any:
     for index in range(0, len(args) - 1, 2):
         if _truth(args[index](lookup)):
             return args[index + 1](lookup)
@@ -98,52 +104,57 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], boo
     def compared(a: Any, b: Any) -> bool:
         if type(a) is type(b) and type(a) in (int, float, str, bool):
             return compare(a, b)
-        _need(type(a) in _NUMBERS and type(b) in _NUMBERS)
+        _require(type(a) in _NUMBERS and type(b) in _NUMBERS)
         return compare(float(a), float(b))
 
     return compared
 
 
 def _arithmetic(
-    whole: Callable[[int, int], float], real: Callable[[float, float], float]
+    on_integers: Callable[[int, int], float], on_doubles: Callable[[float, float], float]
 ) -> Callable[[Any, Any], float | None]:
     def computed(a: Any, b: Any) -> float | None:
         try:
             if type(a) is int and type(b) is int:
-                result = whole(a, b)
-                _need(INTEGER_MIN < result <= INTEGER_MAX and INTEGER_MIN < a <= INTEGER_MAX)
+                result = on_integers(a, b)
+                _require(INTEGER_MIN < result <= INTEGER_MAX and INTEGER_MIN < a <= INTEGER_MAX)
                 return result
-            _need(type(a) in _NUMBERS and type(b) in _NUMBERS)
-            result = real(float(a), float(b))
+            _require(type(a) in _NUMBERS and type(b) in _NUMBERS)
+            result = on_doubles(float(a), float(b))
         except ZeroDivisionError:
             return None
-        _need(math.isfinite(result))
+        _require(math.isfinite(result))
         return result
 
     return computed
 
 
 def _quotient(a: int, b: int) -> int:
+    """Divide integers as SQL does, rounding toward zero."""
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
 def _remainder(a: float, b: float) -> float:
+    """Return the remainder as SQL does, with the sign of the dividend."""
     return math.copysign(abs(a) % abs(b), a)
 
 
-def _index(items: Any, place: Any) -> Any:
-    if type(items) is dict and type(place) is str:
-        return field_of(items, place)
-    _need(type(items) is list and type(place) is int)
-    return items[place - (place > 0)] if 0 < abs(place) <= len(items) else None
+def _index(items: Any, index: Any) -> Any:
+    """Return an object's field, or a list's item. Lists count from 1, or from -1 at the end."""
+    if type(items) is dict and type(index) is str:
+        return field_of(items, index)
+    _require(type(items) is list and type(index) is int)
+    if not 0 < abs(index) <= len(items):
+        return None
+    return items[index - 1] if index > 0 else items[index]
 
 
 def _range(*bounds: Any) -> list[int]:
-    _need(all(type(bound) is int and abs(bound) <= _RANGE_MAX for bound in bounds))
+    _require(all(type(bound) is int and abs(bound) <= _RANGE_MAX for bound in bounds))
     return list(range(*bounds))
 
 
-def _among(value: Any, *options: Any) -> bool | None:
+def _in(value: Any, *options: Any) -> bool | None:
     if value is None:
         return None
     if any(_equal(value, option) for option in options if option is not None):
@@ -151,34 +162,39 @@ def _among(value: Any, *options: Any) -> bool | None:
     return None if None in options else False
 
 
-def _only(types: tuple[type, ...], apply: Callable[..., Any]) -> Callable[..., Any]:
+def _for_types(types: tuple[type, ...], apply: Callable[..., Any]) -> Callable[..., Any]:
+    """Restrict a function to operands of these types, and leave the rest to DuckDB."""
+
     def applied(*values: Any) -> Any:
-        _need(all(type(value) in types and value != INTEGER_MIN for value in values))
+        _require(all(type(value) in types and value != INTEGER_MIN for value in values))
         return apply(*values)
 
     return applied
 
 
 def _ascii(apply: Callable[[str], str]) -> Callable[[Any], str]:
+    """Restrict a function to ASCII text, on which Python and DuckDB agree."""
+
     def applied(text: Any) -> str:
-        _need(type(text) is str and text.isascii())
+        _require(type(text) is str and text.isascii())
         return apply(text)
 
     return applied
 
 
 def _append(items: Any, item: Any) -> list[Any]:
-    _need(items is None or type(items) is list)
+    _require(items is None or type(items) is list)
     return [*(items or ()), item]
 
 
 _equal = _comparison(operator.eq)
 _TAKING_NULL: dict[str, Callable[..., Any]] = {
     "is": lambda a, b: a is b if a is None or b is None else _equal(a, b),
-    "in": _among,
+    "in": _in,
     "coalesce": lambda *values: next((value for value in values if value is not None), None),
     "list_append": _append,
 }
+"""The operations that handle NULL themselves, by name."""
 _STRICT: dict[tuple[str, int], Callable[..., Any]] = {
     ("=", 2): _equal,
     ("<>", 2): _comparison(operator.ne),
@@ -192,15 +208,16 @@ _STRICT: dict[tuple[str, int], Callable[..., Any]] = {
     ("/", 2): _arithmetic(lambda a, b: float(a) / float(b), operator.truediv),
     ("//", 2): _arithmetic(_quotient, operator.truediv),
     ("%", 2): _arithmetic(lambda a, b: a - b * _quotient(a, b), _remainder),
-    ("||", 2): _only((str, int), lambda a, b: f"{a}{b}"),
+    ("||", 2): _for_types((str, int), lambda a, b: f"{a}{b}"),
     ("index", 2): _index,
-    ("not", 1): _only((bool,), operator.not_),
-    ("negate", 1): _only(_NUMBERS, operator.neg),
-    ("abs", 1): _only(_NUMBERS, abs),
-    ("len", 1): _only((str, list), len),
-    ("length", 1): _only((str, list), len),
+    ("not", 1): _for_types((bool,), operator.not_),
+    ("negate", 1): _for_types(_NUMBERS, operator.neg),
+    ("abs", 1): _for_types(_NUMBERS, abs),
+    ("len", 1): _for_types((str, list), len),
+    ("length", 1): _for_types((str, list), len),
     ("lower", 1): _ascii(str.lower),
     ("upper", 1): _ascii(str.upper),
     ("range", 1): _range,
     ("range", 2): _range,
 }
+"""The operations that give NULL if any operand is NULL, by name and number of operands."""

@@ -1,4 +1,12 @@
-"""Text to tree, by precedence climbing. A word is a keyword only where a name would make no sense."""
+"""Parses an expression into a tree, by precedence climbing.
+
+`_Parser.expression` reads an operand, and then every operator that binds more tightly than its
+caller's. Syntax such as BETWEEN, IF and slices is rewritten into a few basic operations here, so
+that the evaluator and the SQL translator need not know it.
+
+Hardly any word is reserved, because columns are often called `end`, `date` or `case`. A word is a
+keyword only where a name would make no sense.
+"""
 
 import math
 import re
@@ -23,8 +31,13 @@ _TOKEN = re.compile(
     |(?P<stray>.)""",
     re.VERBOSE | re.DOTALL,
 )
-_NOT, _IS, _COMPARE, _MATCH, _NEGATE = 3, 4, 5, 6, 12
-_BINDING = {
+# An operator with a higher precedence binds more tightly.
+_NOT = 3
+_IS = 4
+_COMPARE = 5
+_MATCH = 6
+_NEGATE = 12
+_PRECEDENCE = {
     "or": 1, "and": 2, "is": _IS,
     **dict.fromkeys(["=", "==", "<>", "!=", "<", "<=", ">", ">="], _COMPARE),
     **dict.fromkeys(["not", "between", "in", "like", "ilike"], _MATCH),
@@ -33,7 +46,7 @@ _BINDING = {
 }  # fmt: skip
 _SPELLINGS = {"==": "=", "!=": "<>", "^": "**"}
 _CONSTANTS = {"null": None, "true": True, "false": False}
-_CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
+_CLOCK_WORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 _UNITS = ["year", "quarter", "month", "week", "day", "hour", "minute", "second", "millisecond", "microsecond"]  # fmt: skip
 _TYPES = {
     **dict.fromkeys(["int", "integer", "bigint", "long", "smallint"], "BIGINT"),
@@ -54,12 +67,14 @@ _STRAY_HINTS = {
 
 
 class _Token(NamedTuple):
+    """One token. `kind` is the name of the group of `_TOKEN` that matched."""
+
     kind: str
     text: str
 
     @property
     def key(self) -> str:
-        """What the grammar matches on: a sign or a folded word, never quoted text."""
+        """The text that the grammar matches: a sign, a word in lower case, or else nothing."""
         return self.text.lower() if self.kind in ("word", "sign") else ""
 
 
@@ -67,11 +82,13 @@ _END = _Token("end", "")
 
 
 def parse(text: str) -> Node:
+    """Return the tree of an expression, or raise `InvalidError`."""
     parser = _Parser(text)
     tree = parser.expression()
     if parser.next is not _END:
         raise parser.unexpected("an operator")
-    pending, seen = [(tree, 1)], 0
+    pending = [(tree, 1)]
+    seen = 0
     while pending:
         node, depth = pending.pop()
         seen += 1
@@ -87,6 +104,8 @@ def _too_large() -> InvalidError:
 
 
 class _Parser:
+    """Holds the remaining tokens of one expression, with a method for each rule of the grammar."""
+
     def __init__(self, text: str) -> None:
         self.tokens: list[_Token] = []
         for match in _TOKEN.finditer(text):
@@ -96,7 +115,7 @@ class _Parser:
                 raise InvalidError(f"unexpected {match[0]!r}", hint)
             if kind != "space":
                 self.tokens.append(_Token(kind, match[kind]))
-        self.tokens.reverse()
+        self.tokens.reverse()  # The next token is the last, so that taking it is cheap.
         self.depth = 0
 
     @property
@@ -107,7 +126,9 @@ class _Parser:
         return self.tokens.pop() if self.tokens else _END
 
     def accept(self, *keys: str) -> bool:
-        if [token.key for token in self.tokens[: -len(keys) - 1 : -1]] != list(keys):
+        """Consume the next tokens if they are exactly these, and return whether they were."""
+        upcoming = reversed(self.tokens[-len(keys) :])
+        if tuple(token.key for token in upcoming) != keys:
             return False
         del self.tokens[-len(keys) :]
         return True
@@ -121,30 +142,35 @@ class _Parser:
         hint = "expressions are SQL: text in single quotes, odd names in backticks"
         return InvalidError(f"expected {wanted}, found {found}", hint)
 
-    def expression(self, floor: int = 0) -> Node:
+    def expression(self, min_precedence: int = 0) -> Node:
+        """Parse an expression, and stop at an operator whose precedence is `min_precedence` or less."""
         self.depth += 1
         if self.depth > DEPTH_MAX:
             raise _too_large()
         left = self.operand()
-        while _BINDING.get(self.next.key, 0) > floor:
+        while _PRECEDENCE.get(self.next.key, 0) > min_precedence:
             left = self.operator(self.take().key, left)
         self.depth -= 1
         return left
 
-    def several(self, close: str, one: Callable[[], Any] | None = None) -> tuple[Any, ...]:
+    def comma_separated(
+        self, close: str, parse_item: Callable[[], Any] | None = None
+    ) -> tuple[Any, ...]:
+        """Parse items, which are expressions by default, up to and including `close`."""
         items: list[Any] = []
         while not self.accept(close):
             if items and not self.accept(","):
                 raise self.unexpected(f"',' or {close!r}")
-            items.append((one or self.expression)())
+            items.append((parse_item or self.expression)())
         return tuple(items)
 
     def operator(self, key: str, left: Node) -> Node:
+        """Parse what follows the infix or postfix operator `key`, which has been consumed."""
         match key:
             case "and" | "or":
-                operands = [left, self.expression(_BINDING[key])]
+                operands = [left, self.expression(_PRECEDENCE[key])]
                 while self.accept(key):
-                    operands.append(self.expression(_BINDING[key]))
+                    operands.append(self.expression(_PRECEDENCE[key]))
                 return Node(key, tuple(operands))
             case "not":
                 if self.next.key not in ("between", "in", "like", "ilike"):
@@ -153,38 +179,36 @@ class _Parser:
             case "is":
                 negated = self.accept("not")
                 if self.accept("distinct", "from"):
-                    negated, right = not negated, self.expression(_IS)
+                    negated = not negated
+                    right = self.expression(_IS)
                 elif self.next.key in _CONSTANTS:
                     right = literal(_CONSTANTS[self.take().key])
                 else:
                     raise self.unexpected("null, true, false or 'distinct from'")
-                return (
-                    Node("not", (Node("is", (left, right)),))
-                    if negated
-                    else Node("is", (left, right))
-                )
+                test = Node("is", (left, right))
+                return Node("not", (test,)) if negated else test
             case "between":
                 low = self.expression(_MATCH)
                 self.expect("and")
-                return Node(
-                    "and", (Node(">=", (left, low)), Node("<=", (left, self.expression(_MATCH))))
-                )
+                high = self.expression(_MATCH)
+                return Node("and", (Node(">=", (left, low)), Node("<=", (left, high))))
             case "in" if self.accept("("):
-                return Node("in", (left, *(self.several(")") or [literal(None)])))
+                return Node("in", (left, *(self.comma_separated(")") or [literal(None)])))
             case "in":
                 return Node("call", (self.expression(_MATCH), left), "list_contains")
             case "at":
                 self.expect("time", "zone")
-                return Node("call", (self.expression(_BINDING[key]), left), "timezone")
+                return Node("call", (self.expression(_PRECEDENCE[key]), left), "timezone")
             case "::":
                 return Node("cast", (left,), self.type())
             case ".":
                 return Node("field", (left,), self.name())
             case "[":
                 return self.subscript(left)
-        return Node(_SPELLINGS.get(key, key), (left, self.expression(_BINDING[key])))
+        return Node(_SPELLINGS.get(key, key), (left, self.expression(_PRECEDENCE[key])))
 
     def subscript(self, base: Node) -> Node:
+        """Parse an index, a slice or a quoted field name, after its `[`."""
         first = literal(1) if self.next.key == ":" else self.expression()
         if self.accept(":"):
             last = literal(-1) if self.next.key == "]" else self.expression()
@@ -216,27 +240,29 @@ class _Parser:
                 self.expect(")")
                 return inner
             case _, "[":
-                return Node("list", self.several("]"))
+                return Node("list", self.comma_separated("]"))
             case _, "{":
-                entries = dict(self.several("}", self.entry))
+                entries = dict(self.comma_separated("}", self.entry))
                 return Node("struct", tuple(entries.values()), tuple(entries))
             case _, "-":
                 return Node("negate", (self.expression(_NEGATE),))
         return self.expression(_NEGATE)
 
     def word(self, token: _Token) -> Node:
-        key, after = token.key, self.next
+        """Parse an operand that starts with a word. The tokens after it show if it is a keyword."""
+        key = token.key
+        after = self.next
         ends_clause = (
             after.key in ("then", "else", "end", "as", "from") and self.key_at(-2) != "when"
         )
         value_follows = after.key == "(" or not (
-            after is _END or after.kind == "sign" or after.key in _BINDING or ends_clause
+            after is _END or after.kind == "sign" or after.key in _PRECEDENCE or ends_clause
         )
         if key in _CONSTANTS:
             return literal(_CONSTANTS[key])
         if key == "not":
             return Node("not", (self.expression(_NOT),))
-        if key in _CLOCKS:
+        if key in _CLOCK_WORDS:
             raise functions.not_repeatable(key)
         if key == "select" and (value_follows or after.key == "*") and after.key != "when":
             raise InvalidError("a subquery is not allowed", "an expression sees one row")
@@ -247,7 +273,8 @@ class _Parser:
         if key == "interval" and (
             after.kind in ("number", "text", "variable") or after.key in ("(", "-")
         ):
-            amount, unit = self.operand(), self.unit_at(-1)
+            amount = self.operand()
+            unit = self.unit_at(-1)
             if not unit:
                 raise self.unexpected("a unit such as day, hour or second")
             self.take()
@@ -257,9 +284,11 @@ class _Parser:
         return Node("name", (), token.text)
 
     def key_at(self, index: int) -> str:
+        """Return the key of a token ahead: -1 is the next token, and -2 the one after it."""
         return self.tokens[index].key if len(self.tokens) >= -index else ""
 
     def unit_at(self, index: int) -> str | None:
+        """Return the unit of time that a token ahead names, or None."""
         unit = self.key_at(index).removesuffix("s")
         return unit if unit in _UNITS else None
 
@@ -276,6 +305,7 @@ class _Parser:
         return Node("case", tuple(args))
 
     def call(self, name: str) -> Node:
+        """Parse a function call, after its `(`."""
         if name in ("cast", "try_cast"):
             operand = self.expression()
             self.expect("as")
@@ -285,7 +315,8 @@ class _Parser:
         if name == "extract":
             part = literal(self.name())
             self.expect("from")
-            functions.check_call("date_part", len(args := (part, *self.several(")"))))
+            args = (part, *self.comma_separated(")"))
+            functions.check_call("date_part", len(args))
             return Node("call", args, "date_part")
         node = self.aggregate(name) if functions.is_aggregate(name) else self.scalar(name)
         if self.next.key == "over":
@@ -293,7 +324,7 @@ class _Parser:
         return node
 
     def scalar(self, name: str) -> Node:
-        args = self.several(")")
+        args = self.comma_separated(")")
         functions.check_call(name, len(args))
         if name == "if":
             return Node("case", args)
@@ -304,13 +335,17 @@ class _Parser:
         args = [] if self.accept("*") or self.next.key == ")" else [self.expression()]
         while self.accept(","):
             args.append(self.expression())
-        functions.check_call(name, arity := len(args))
+        arity = len(args)
+        functions.check_call(name, arity)
         order: list[str] = []
-        while self.accept(",") if order else self.accept("order", "by"):
+        has_sort_key = self.accept("order", "by")
+        while has_sort_key:
             args.append(self.expression())
             order.append(self.take().key.upper() if self.next.key in ("asc", "desc") else "ASC")
+            has_sort_key = self.accept(",")
         self.expect(")")
-        if filtered := self.accept("filter", "(", "where"):
+        filtered = self.accept("filter", "(", "where")
+        if filtered:
             args.append(self.expression())
             self.expect(")")
         return Node(
@@ -318,6 +353,7 @@ class _Parser:
         )
 
     def entry(self) -> tuple[str, Node]:
+        """Parse one `name: value` of a struct."""
         name = self.name()
         self.expect(":")
         return name, self.expression()
@@ -329,13 +365,14 @@ class _Parser:
         return text.replace("''", "'") if kind == "text" else text.replace("``", "`")
 
     def type(self) -> str:
+        """Parse the name of a type, and return it as DuckDB spells it."""
         written = self.name().lower()
         if written not in _TYPES:
             hint = suggest(written, _TYPES, "use int, double, text, boolean, timestamp or date")
             raise InvalidError(f"no type is named {written!r}", hint)
         sql = _TYPES[written]
         if sql == "DECIMAL" and self.accept("("):
-            sizes = self.several(")")
+            sizes = self.comma_separated(")")
             if not 0 < len(sizes) <= 2 or any(type(size.value) is not int for size in sizes):
                 raise InvalidError("a decimal's size is wrong", "write it like decimal(18, 2)")
             sql += f"({', '.join(str(size.value) for size in sizes)})"

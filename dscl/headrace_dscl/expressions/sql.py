@@ -1,8 +1,8 @@
-"""Tree to DuckDB SQL.
+"""Translates an expression's tree into DuckDB SQL.
 
-The translation follows shapes, because text stays text in a stream: where an operation needs a
-number or a time and is given text, the SQL reads it from the text. Variables become parameters,
-and columns go by the names that the caller gives them.
+The translation tracks the `Shape` of every subexpression, because text stays text in a stream.
+Where an operation needs a number or a time and is given text, the SQL casts the text. Variables
+become query parameters, and the caller supplies the SQL of each column.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,28 +22,34 @@ SQL_TYPES: dict[str, str] = {
     "time": "TIMESTAMPTZ", "date": "DATE", "interval": "INTERVAL", "json": "JSON",
 }  # fmt: skip
 _CAST_SHAPES = {sql: Shape(cast(Kind, kind)) for kind, sql in SQL_TYPES.items()}
-_NUMBERS, _TIMES, _TEXTS = ("integer", "double"), ("time", "date"), ("text", "json")
+_NUMBERS = ("integer", "double")
+_TIMES = ("time", "date")
+_TEXTS = ("text", "json")
 _SAME_SHAPE = ("coalesce", "nullif", "least", "greatest")
 _INTEGER_ARGUMENT = {"round": 1, "trunc": 1, "lpad": 1, "rpad": 1, "chr": 0, "factorial": 0}
-"""These take a 32-bit integer at that place, and DuckDB narrows nothing by itself."""
+"""The index of the argument that must be a 32-bit integer. DuckDB does not narrow a BIGINT itself."""
 
 
 class Sql(NamedTuple):
+    """A piece of SQL, and the shape of the value that it gives."""
+
     text: str
     shape: Shape
     constant: bool = False
+    """Whether it is a scalar literal or variable, and so the same for every row."""
 
 
 NOTHING = Sql("NULL", NULL)
 
 
 def quote(text: str) -> str:
+    """Return text as an SQL string. A NUL cannot stand in a literal, so it is concatenated in."""
     parts = ["'" + part.replace("'", "''") + "'" for part in text.split("\0")]
     return parts[0] if len(parts) == 1 else f"({' || chr(0) || '.join(parts)})"
 
 
 def named(name: str) -> str:
-    """An identifier. SQLite and PostgreSQL spell one the same way."""
+    """Return a quoted identifier, which is valid in DuckDB, SQLite and PostgreSQL."""
     return '"' + name.replace('"', '""') + '"'
 
 
@@ -57,14 +63,20 @@ class Translator:
     def __init__(
         self, variable: Callable[[str], Any], column: Callable[[str], Sql] | None = None
     ) -> None:
-        self._variable, self._column = variable, column
+        self._variable = variable
+        self._column = column
         self.parameters: list[Any] = []
 
     def condition(self, node: Node) -> str:
+        """Return the SQL of an expression that is used as a boolean."""
         return read_as(self.translate(node), "boolean").text
 
-    def translate(self, node: Node, timely: bool = False) -> Sql:
-        """`timely`: a time or an interval is wanted, which settles what text minus text means."""
+    def translate(self, node: Node, wants_time: bool = False) -> Sql:
+        """Return the SQL of an expression.
+
+        `wants_time` says that a time or an interval is expected. Text minus text then subtracts
+        times and not numbers.
+        """
         if self._is_variable_path(node):
             try:
                 return self._bind(evaluator(node)(self._variable))
@@ -77,34 +89,35 @@ class Translator:
                 assert self._column
                 return self._column(node.value)
             case "and" | "or":
-                return Sql(
-                    f"({f' {node.op.upper()} '.join(map(self.condition, node.args))})", BOOLEAN
-                )
+                joined = f" {node.op.upper()} ".join(map(self.condition, node.args))
+                return Sql(f"({joined})", BOOLEAN)
             case "not":
                 return Sql(f"(NOT {self.condition(node.args[0])})", BOOLEAN)
             case "=" | "<>" | "<" | "<=" | ">" | ">=" | "is" | "in":
                 return self._compare(node)
             case "case":
                 tests = [self.condition(test) for test in node.args[:-1:2]]
-                *results, last = _alike(
+                *results, last = _unify(
                     [self.translate(arg) for arg in (*node.args[1::2], node.args[-1])]
                 )
                 arms = " ".join(
                     f"WHEN {t} THEN {r.text}" for t, r in zip(tests, results, strict=True)
                 )
-                return Sql(f"CASE {arms} ELSE {last.text} END", _common([*results, last]))
+                return Sql(f"CASE {arms} ELSE {last.text} END", _common_shape([*results, last]))
             case "call":
                 return self._call(node.value, node.args)
             case "aggregate":
                 return self._aggregate(node.value, node.args)
-        return _operate(node, [self.translate(arg) for arg in node.args], timely)
+        return _operate(node, [self.translate(arg) for arg in node.args], wants_time)
 
     def _is_variable_path(self, node: Node) -> bool:
+        """Whether a node is a variable, or a fixed field or item of a variable."""
         if node.op == "field" or (node.op == "index" and node.args[1].op == "literal"):
             return self._is_variable_path(node.args[0])
         return node.op == "variable" or (node.op == "name" and self._column is None)
 
     def _bind(self, value: Any) -> Sql:
+        """Add a value to the parameters, and return the SQL that reads it."""
         if value is None:
             return NOTHING
         shape = shapes.shape_of(value)
@@ -117,12 +130,12 @@ class Translator:
         return Sql(f"from_json(CAST({slot} AS JSON), {quote(structure)})", shape)
 
     def _compare(self, node: Node) -> Sql:
-        timely = any(arg.op == "interval" or arg.value == "INTERVAL" for arg in node.args)
-        operands = [self.translate(arg, timely) for arg in node.args]
+        wants_time = any(arg.op == "interval" or arg.value == "INTERVAL" for arg in node.args)
+        operands = [self.translate(arg, wants_time) for arg in node.args]
         if node.op == "is" and operands[1] == NOTHING:
             return Sql(f"({operands[0].text} IS NULL)", BOOLEAN)
         left, *rest = (
-            sql.text for sql in _alike([_scalar(sql) for sql in operands], compared=True)
+            sql.text for sql in _unify([_unwrap_json(sql) for sql in operands], compared=True)
         )
         operator = "IS NOT DISTINCT FROM" if node.op == "is" else node.op.upper()
         return Sql(f"({left} {operator} ({', '.join(rest)}))", BOOLEAN)
@@ -130,43 +143,51 @@ class Translator:
     def _call(self, name: str, nodes: Sequence[Node]) -> Sql:
         args = [self.translate(node, name.startswith(("epoch", "date_part"))) for node in nodes]
         if name in _SAME_SHAPE:
-            args = _alike(args)
-            return Sql(f"{name}({', '.join(arg.text for arg in args)})", _common(args))
+            args = _unify(args)
+            return Sql(f"{name}({', '.join(arg.text for arg in args)})", _common_shape(args))
         if name in ("len", "length") and args[0].shape == JSON:
             text = args[0].text
             return Sql(
                 f"if(json_type({text}) = 'ARRAY', CAST(json_array_length({text}) AS BIGINT), length({text} ->> '$'))",
                 INTEGER,
             )
-        texts, gives = _resolve(name, args)
-        if (place := _INTEGER_ARGUMENT.get(name, len(texts))) < len(texts):
-            texts[place] = f"CAST({texts[place]} AS INTEGER)"
+        texts, gives = _resolve_overload(name, args)
+        index = _INTEGER_ARGUMENT.get(name)
+        if index is not None and index < len(texts):
+            texts[index] = f"CAST({texts[index]} AS INTEGER)"
         return Sql(f'"{name}"({", ".join(texts)})', gives)
 
     def _aggregate(self, call: Aggregation, nodes: Sequence[Node]) -> Sql:
-        texts, gives = _resolve(call.name, [self.translate(node) for node in nodes[: call.arity]])
-        inside = "DISTINCT " * call.distinct + ", ".join(texts)
+        texts, gives = _resolve_overload(
+            call.name, [self.translate(node) for node in nodes[: call.arity]]
+        )
+        inside = ", ".join(texts)
+        if call.distinct:
+            inside = f"DISTINCT {inside}"
         if call.order:
             keys = zip(nodes[call.arity :], call.order, strict=False)
             inside += " ORDER BY " + ", ".join(
-                f"{self.translate(key).text} {way}" for key, way in keys
+                f"{self.translate(key).text} {direction}" for key, direction in keys
             )
         where = f" FILTER (WHERE {self.condition(nodes[-1])})" if call.filtered else ""
         return Sql(f'"{call.name}"({inside}){where}', gives)
 
 
 def read_as(sql: Sql, kind: str) -> Sql:
-    """Text, or a NULL of no type, as a value of that kind. Anything else is left as it is."""
+    """Cast text, JSON or an untyped NULL to a kind. Any other value is returned as it is."""
     if sql.shape.kind not in (*_TEXTS, "null") or kind == sql.shape.kind:
         return sql
     if kind == "list" and sql.shape.kind != "text":
         return Sql(f"CAST({sql.text} AS JSON[])", Shape("list", JSON))
     if kind not in SQL_TYPES or kind == "json":
         return sql
-    return Sql(f"CAST({_scalar(sql).text} AS {SQL_TYPES[kind]})", _CAST_SHAPES[SQL_TYPES[kind]])
+    return Sql(
+        f"CAST({_unwrap_json(sql).text} AS {SQL_TYPES[kind]})", _CAST_SHAPES[SQL_TYPES[kind]]
+    )
 
 
-def _scalar(sql: Sql) -> Sql:
+def _unwrap_json(sql: Sql) -> Sql:
+    """Return a JSON value as text, without the quotes of a string. Other shapes are unchanged."""
     return Sql(f"({sql.text} ->> '$')", TEXT) if sql.shape == JSON else sql
 
 
@@ -182,6 +203,7 @@ def _literal(value: Any) -> Sql:
 
 
 def _structure(shape: Shape) -> Any:
+    """Return a shape in the notation of DuckDB's `from_json`."""
     if shape.item:
         return [_structure(shape.item)]
     if shape.fields:
@@ -189,8 +211,8 @@ def _structure(shape: Shape) -> Any:
     return SQL_TYPES.get(shape.kind, '"NULL"')
 
 
-def _alike(operands: list[Sql], compared: bool = False) -> list[Sql]:
-    """Operands that must share a type: text gives way to any other kind among them."""
+def _unify(operands: list[Sql], compared: bool = False) -> list[Sql]:
+    """Cast operands that must share a type. Text is read as whichever other kind is among them."""
     kinds = {sql.shape.kind for sql in operands} - {"null"}
     if len(kinds) < 2:
         return operands
@@ -202,35 +224,38 @@ def _alike(operands: list[Sql], compared: bool = False) -> list[Sql]:
         # As in coalesce(reading, 'unknown'): each value keeps its own kind.
         return [Sql(f"to_json({sql.text})", JSON) for sql in operands]
     other = kinds - {*_TEXTS}
-    target = (
-        "double"
-        if other & {*_NUMBERS}
-        else "time"
-        if other & {*_TIMES}
-        else min(other, default="text")
-    )
+    if other & {*_NUMBERS}:
+        target = "double"
+    elif other & {*_TIMES}:
+        target = "time"
+    else:
+        target = min(other, default="text")
     if compared and other == {"integer"}:
         # A double would round a 64-bit id, and a cast to an integer would round a fraction.
         return [Sql(f"CAST({sql.text} AS DECIMAL(38, 18))", DOUBLE) for sql in operands]
     return [read_as(sql, target) for sql in operands]
 
 
-def _common(operands: Sequence[Sql]) -> Shape:
+def _common_shape(operands: Sequence[Sql]) -> Shape:
+    """Return the shape of a result that may be any one of the operands."""
     found = {sql.shape for sql in operands} - {NULL}
     if len(found) < 2:
         return next(iter(found), NULL)
     return DOUBLE if {shape.kind for shape in found} <= {*_NUMBERS} else OTHER
 
 
-def _operate(node: Node, args: list[Sql], timely: bool) -> Sql:
+def _operate(node: Node, args: list[Sql], wants_time: bool) -> Sql:
+    """Return the SQL of an operation whose operands have been translated."""
     match node.op:
         case "field":
             return _field(args[0], node.value)
         case "index":
             return _index(args[0], args[1])
         case "list":
-            items = _alike(args)
-            return Sql(f"[{', '.join(item.text for item in items)}]", Shape("list", _common(items)))
+            items = _unify(args)
+            return Sql(
+                f"[{', '.join(item.text for item in items)}]", Shape("list", _common_shape(items))
+            )
         case "struct" if not args:
             return Sql("CAST('{}' AS JSON)", JSON)
         case "struct":
@@ -240,20 +265,19 @@ def _operate(node: Node, args: list[Sql], timely: bool) -> Sql:
                 "{" + ", ".join(f"{quote(name)}: {arg.text}" for name, arg in fields) + "}", shape
             )
         case "cast" | "try_cast":
-            operand = args[0] if node.value.endswith(("]", "JSON")) else _scalar(args[0])
-            shape = _CAST_SHAPES.get(
-                node.value, DOUBLE if node.value.endswith(("L", ")")) else OTHER
-            )
+            operand = args[0] if node.value.endswith(("]", "JSON")) else _unwrap_json(args[0])
+            is_decimal = node.value.endswith(("DECIMAL", ")"))
+            shape = _CAST_SHAPES.get(node.value, DOUBLE if is_decimal else OTHER)
             return Sql(f"{node.op.upper()}({operand.text} AS {node.value})", shape)
         case "interval":
             return Sql(
                 f"(INTERVAL 1 {node.value} * {read_as(args[0], 'double').text})", shapes.INTERVAL
             )
         case "like" | "ilike":
-            left, right = (f"CAST({_scalar(arg).text} AS VARCHAR)" for arg in args)
+            left, right = (f"CAST({_unwrap_json(arg).text} AS VARCHAR)" for arg in args)
             return Sql(f"({left} {node.op.upper()} {right})", BOOLEAN)
         case "||":
-            left, right = (_scalar(arg).text for arg in args)
+            left, right = (_unwrap_json(arg).text for arg in args)
             return Sql(f"({left} || {right})", args[0].shape if args[0].shape.item else TEXT)
         case "number":
             return read_as(args[0], "double") if args[0] != NOTHING else NOTHING
@@ -261,13 +285,13 @@ def _operate(node: Node, args: list[Sql], timely: bool) -> Sql:
             return _time(args[0])
         case "negate":
             operand = read_as(args[0], "double")
-            return Sql(f"(-{_wide(operand)})", operand.shape)
-    return _arithmetic(node.op, args[0], args[1], timely)
+            return Sql(f"(-{_as_bigint(operand)})", operand.shape)
+    return _arithmetic(node.op, args[0], args[1], wants_time)
 
 
 def _time(sql: Sql) -> Sql:
-    """Text as a time, or a number whose size shows its unit."""
-    text = _scalar(sql).text
+    """Read a value as a time. The size of a number shows its epoch unit."""
+    text = _unwrap_json(sql).text
     if sql.shape.kind not in (*_NUMBERS, *_TEXTS):
         return Sql(f"CAST({text} AS TIMESTAMPTZ)", shapes.TIME)
     number = f"TRY_CAST({text} AS {'BIGINT' if sql.shape.kind == 'integer' else 'DOUBLE'})"
@@ -280,24 +304,30 @@ def _time(sql: Sql) -> Sql:
     return Sql(f"CASE {arms} ELSE {otherwise} END", shapes.TIME)
 
 
-def _arithmetic(op: str, a: Sql, b: Sql, timely: bool) -> Sql:
+def _arithmetic(op: str, a: Sql, b: Sql, wants_time: bool) -> Sql:
     kinds = {a.shape.kind, b.shape.kind}
     if "null" in kinds and kinds <= {"null", *_NUMBERS}:
         return NOTHING
-    if op in "+-" and (kinds & {*_TIMES, "interval"} or (timely and kinds <= {*_TEXTS})):
+    if op in "+-" and (kinds & {*_TIMES, "interval"} or (wants_time and kinds <= {*_TEXTS})):
         a, b = read_as(a, "time"), read_as(b, "time")
         kinds = {a.shape.kind, b.shape.kind}
-        span = kinds in ({"time"}, {"interval"}, {"time", "date"})
-        shape = shapes.INTERVAL if span else shapes.TIME if "interval" in kinds else OTHER
+        if kinds in ({"time"}, {"interval"}, {"time", "date"}):
+            shape = shapes.INTERVAL
+        elif "interval" in kinds:
+            shape = shapes.TIME
+        else:
+            shape = OTHER
         return Sql(f"({a.text} {op} {b.text})", shape)
     a, b = read_as(a, "double"), read_as(b, "double")
     kinds = {a.shape.kind, b.shape.kind}
     shape = INTEGER if kinds == {"integer"} and op not in ("/", "**") else DOUBLE
-    return Sql(f"({_wide(a)} {op} {_wide(b)})", shapes.INTERVAL if "interval" in kinds else shape)
+    return Sql(
+        f"({_as_bigint(a)} {op} {_as_bigint(b)})", shapes.INTERVAL if "interval" in kinds else shape
+    )
 
 
-def _wide(sql: Sql) -> str:
-    """DuckDB would add two small literals in 32 bits."""
+def _as_bigint(sql: Sql) -> str:
+    """Cast an integer to 64 bits, as DuckDB would add two small literals in 32."""
     return f"CAST({sql.text} AS BIGINT)" if sql.shape.kind == "integer" else sql.text
 
 
@@ -306,31 +336,35 @@ def _field(base: Sql, name: str) -> Sql:
         return _json_part(base, quote("/" + name.replace("~", "~0").replace("/", "~1")))
     if base.shape.kind == "other":
         return Sql(f"({base.text})[{quote(name)}]", OTHER)
-    places = {key: place for place, (key, _) in enumerate(base.shape.fields)}
-    if (place := field_of(places, name)) is None:
+    indexes = {key: index for index, (key, _) in enumerate(base.shape.fields)}
+    index = field_of(indexes, name)
+    if index is None:
         return NOTHING
-    return Sql(f"struct_extract_at({base.text}, {place + 1})", base.shape.fields[place][1])
+    return Sql(f"struct_extract_at({base.text}, {index + 1})", base.shape.fields[index][1])
 
 
-def _index(base: Sql, place: Sql) -> Sql:
+def _index(base: Sql, index: Sql) -> Sql:
     if base.shape.kind == "null":
         return NOTHING
-    if place.shape.kind == "text" and base.shape.kind in ("struct", "json"):
-        pointer = f"'/' || replace(replace({place.text}, '~', '~0'), '/', '~1')"
+    if index.shape.kind == "text" and base.shape.kind in ("struct", "json"):
+        pointer = f"'/' || replace(replace({index.text}, '~', '~0'), '/', '~1')"
         return _json_part(Sql(f"to_json({base.text})", JSON), pointer)
     base = read_as(base, "list")
     shape = base.shape.item or (TEXT if base.shape == TEXT else OTHER)
-    return Sql(f"({base.text})[{place.text}]", shape)
+    return Sql(f"({base.text})[{index.text}]", shape)
 
 
 def _json_part(base: Sql, pointer: str) -> Sql:
     return Sql(f"nullif(json_extract({base.text}, {pointer}), CAST('null' AS JSON))", JSON)
 
 
-def _resolve(name: str, args: list[Sql]) -> tuple[list[str], Shape]:
-    """The arguments as the overload that needs the least reading from text takes them."""
+def _resolve_overload(name: str, args: list[Sql]) -> tuple[list[str], Shape]:
+    """Choose the overload of a function that needs the fewest casts from text.
 
-    def cost(place: int, arg: Sql, wanted: str) -> float:
+    Return the SQL of the arguments, cast for that overload, and the shape of the result.
+    """
+
+    def cost(index: int, arg: Sql, wanted: str) -> float:
         kind = arg.shape.kind
         if kind == wanted:
             return 0
@@ -345,12 +379,9 @@ def _resolve(name: str, args: list[Sql]) -> tuple[list[str], Shape]:
         preference = ["text", "time", "double"]
         if functions.is_aggregate(name):
             preference = ["text", "double", "time"]
-        return (
-            1
-            + place / 100
-            + arg.constant * 4
-            + (preference.index(wanted) if wanted in preference else 3)
-        )
+        rank = preference.index(wanted) if wanted in preference else 3
+        constant_penalty = 4 if arg.constant else 0
+        return 1 + index / 100 + constant_penalty + rank
 
     options = [
         (sum(map(cost, range(len(args)), args, takes)), takes, signature.gives)
@@ -358,14 +389,14 @@ def _resolve(name: str, args: list[Sql]) -> tuple[list[str], Shape]:
         if (takes := signature.taking(len(args))) is not None
     ]
     _, takes, gives = min(options, key=lambda option: option[0])
-    read = [
-        arg
-        if arg.shape == NULL
-        else _scalar(arg)
-        if wanted == "any" and "json" not in name
-        else read_as(arg, wanted)
-        for arg, wanted in zip(args, takes, strict=True)
-    ]
+    texts = []
+    for arg, wanted in zip(args, takes, strict=True):
+        if arg.shape == NULL:
+            texts.append(arg.text)
+        elif wanted == "any" and "json" not in name:
+            texts.append(_unwrap_json(arg).text)
+        else:
+            texts.append(read_as(arg, wanted).text)
     if gives == "list":
-        return [arg.text for arg in read], Shape("list", TEXT if set(takes) == {"text"} else OTHER)
-    return [arg.text for arg in read], OTHER if gives == "any" else Shape(cast(Kind, gives))
+        return texts, Shape("list", TEXT if set(takes) == {"text"} else OTHER)
+    return texts, OTHER if gives == "any" else Shape(cast(Kind, gives))

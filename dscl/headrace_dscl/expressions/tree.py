@@ -1,4 +1,4 @@
-"""A parsed expression."""
+"""The syntax tree of an expression."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,8 +18,9 @@ class Node(Struct, frozen=True):
     | interval | the unit |
     | aggregate | an `Aggregation` |
 
-    A `case` has the operands test, result, test, result, …, otherwise. Two have no spelling: `number`
-    reads text as a number and leaves all else as it is, and `time` reads text or a number as a time.
+    A `case` has the operands test, result, test, result, …, otherwise. Two operations have no syntax,
+    and are only built by code: `number` reads text as a number and leaves other values as they are,
+    and `time` reads text or a number as a time.
     """
 
     op: str
@@ -27,19 +28,30 @@ class Node(Struct, frozen=True):
     value: Any = None
 
     def walk(self) -> "Iterator[Node]":
+        """Yield this node and all of its descendants, parents first."""
         yield self
         for arg in self.args:
             yield from arg.walk()
 
+    def is_nested_aggregate(self) -> bool:
+        """Whether this is an aggregate with another aggregate among its operands."""
+        return self.op == "aggregate" and any(
+            inner.op == "aggregate" for arg in self.args for inner in arg.walk()
+        )
+
     def rewrite(self, change: "Callable[[Node], Node | None]") -> "Node":
-        """A copy with each outermost node that `change` has an answer for replaced."""
+        """Return a copy in which each outermost node that `change` returns a node for is replaced."""
         return change(self) or Node(
             self.op, tuple(arg.rewrite(change) for arg in self.args), self.value
         )
 
 
 class Aggregation(NamedTuple):
-    """Operands: `arity` arguments, one for each direction in `order`, then the filter if any."""
+    """Describes a call of an aggregate function.
+
+    The node's operands are `arity` arguments, then a sort key for each direction in `order`, and
+    then the condition if it is `filtered`.
+    """
 
     name: str
     arity: int
