@@ -1,4 +1,7 @@
-"""A table of the operator's in SQLite or PostgreSQL. It is held in memory, and read again now and then."""
+"""A lookup table in SQLite or PostgreSQL, which the operator names under `[tables]` in headrace.toml.
+
+The whole table is cached in memory. The first lookup after the cache has expired reads it again.
+"""
 
 import asyncio
 import sqlite3
@@ -7,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -21,42 +24,62 @@ from headrace_services.connectors.kinds import Connector
 
 ROWS_MAX = 5_000_000
 _TIMEOUT_S = 60
-Read = tuple[list[str], Sequence[Sequence[Any]]]
+
+
+class ResultSet(NamedTuple):
+    """A table as a database driver returns it."""
+
+    names: list[str]
+    records: Sequence[Sequence[Any]]
 
 
 class _ReadError(Exception):
+    """A database could not give the table."""
+
     def __init__(self, reason: str, kind: Kind = "unavailable", is_absent: bool = False) -> None:
-        """`is_absent`: no table that can be used is there, as opposed to being out of reach."""
+        """`is_absent` means that no usable table is there, as opposed to its being out of reach."""
         super().__init__(reason)
         self.kind = kind
         self.is_absent = is_absent
 
 
+class _Failure(NamedTuple):
+    """The latest read that failed, and the monotonic time at which it did."""
+
+    at: float
+    error: _ReadError
+
+
 class DatabaseTable:
-    def __init__(self, name: str, read: Callable[[], Read], fresh_s: float) -> None:
+    """A callable that returns a database table's rows. It blocks, and any thread may call it."""
+
+    def __init__(self, name: str, read: Callable[[], ResultSet], fresh_s: float) -> None:
+        """`fresh_s` is how long the result of `read` is cached."""
         self._name = name
         self._read = read
         self._fresh_s = fresh_s
         self._lock = threading.Lock()
-        self._until = 0.0
-        self._rows: Table = None
-        self._failure: tuple[float, _ReadError] | None = None
+        self._fresh_until = 0.0
+        self._rows: Table | None = None
+        self._failure: _Failure | None = None
 
     def __call__(self, declaration: object) -> Table:
-        asked = time.monotonic()
+        """Return the rows, or raise `TableError`. The database's types overrule any declaration."""
+        asked_at = time.monotonic()
         with self._lock:
-            # Those who have waited for a read that failed share its failure.
-            if self._failure and self._failure[0] > asked:
-                raise self._explained(self._failure[1])
-            if time.monotonic() >= self._until:
+            # A caller that has waited for another's read shares that read's failure.
+            if self._failure and self._failure.at > asked_at:
+                raise self._table_error(self._failure.error)
+            if time.monotonic() >= self._fresh_until:
                 try:
                     self._refresh()
                 except _ReadError as error:
-                    self._failure = time.monotonic(), error
-                    raise self._explained(error) from None
+                    self._failure = _Failure(time.monotonic(), error)
+                    raise self._table_error(error) from None
             return self._rows
 
     def _refresh(self) -> None:
+        """Read the table again. If it is unchanged, callers go on getting the same object."""
         names, records = self._read()
         if len(records) > ROWS_MAX:
             raise _ReadError(f"it has over {ROWS_MAX:,} rows", is_absent=True)
@@ -64,9 +87,9 @@ class DatabaseTable:
         rows = tables.stamped(tables.normalise(pa.table(columns, names)), 0)
         if self._rows is None or not self._rows.equals(rows):
             self._rows = rows
-        self._until = time.monotonic() + self._fresh_s
+        self._fresh_until = time.monotonic() + self._fresh_s
 
-    def _explained(self, error: _ReadError) -> TableError:
+    def _table_error(self, error: _ReadError) -> TableError:
         message = f"cannot read the table {self._name!r}: {error}"
         hint = "see [tables] in headrace.toml"
         may_be_misnamed = error.is_absent and self._rows is None
@@ -74,11 +97,14 @@ class DatabaseTable:
 
 
 def _column(values: list[Any]) -> Any:
-    """In SQLite each value has a type of its own, and PostgreSQL has types that Arrow lacks."""
+    """Make a column of values. If no plain Arrow type holds them all, treat them as JSON values.
+
+    In SQLite each value has a type of its own, and PostgreSQL has types that Arrow lacks.
+    """
     try:
-        found = pa.array(values)
-        if not isinstance(found.type, pa.BaseExtensionType):
-            return found
+        column = pa.array(values)
+        if not isinstance(column.type, pa.BaseExtensionType):
+            return column
     except (pa.ArrowException, OverflowError):
         pass
     return tables.column_of(msgspec.to_builtins(values, enc_hook=str))
@@ -89,25 +115,35 @@ def _select(table: str) -> str:
     return f"SELECT * FROM {name} LIMIT {ROWS_MAX + 1}"
 
 
-def from_sqlite(path: Path, table: str) -> Read:
+def from_sqlite(path: Path, table: str) -> ResultSet:
+    """Read a table or a view from a SQLite file, which is opened read-only."""
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             cursor = db.execute(_select(table))
-            return [about[0] for about in cursor.description], cursor.fetchall()
+            names = [column[0] for column in cursor.description]
+            return ResultSet(names, cursor.fetchall())
     except sqlite3.Error as error:
-        primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        is_locked = primary_code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
-        raise _ReadError(str(error), is_absent=not is_locked) from None
+        raise _ReadError(str(error), is_absent=not _is_locked(error)) from None
 
 
-def from_postgres(connector: Connector, table: str) -> Read:
+def _is_locked(error: sqlite3.Error) -> bool:
+    try:
+        primary_code = error.sqlite_errorcode & 0xFF
+    except AttributeError:  # An error that Python's module raises by itself has no code.
+        return False
+    return primary_code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+
+
+def from_postgres(connector: Connector, table: str) -> ResultSet:
+    """Read a table or a view from PostgreSQL. The calling thread must have no event loop."""
     import asyncpg
 
-    async def read() -> Read:
+    async def read() -> ResultSet:
         db = await asyncpg.connect(connector.url, timeout=10, command_timeout=_TIMEOUT_S)
         try:
             statement = await db.prepare(_select(table))
-            return [column.name for column in statement.get_attributes()], await statement.fetch()
+            names = [column.name for column in statement.get_attributes()]
+            return ResultSet(names, await statement.fetch())
         finally:
             db.terminate()
 

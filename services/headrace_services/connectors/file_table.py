@@ -1,9 +1,15 @@
-"""A file that the operator has named as a table. It is held in memory, and read again when it changes."""
+"""A lookup table in a file, which the operator names under `[tables]` in headrace.toml.
+
+The rows are cached in memory, and read again when the file's inode, size or time of change differs. A
+file that has only just changed may be half written, so the cached rows serve until it has settled. A
+file that is missing, empty or cut short makes the table unavailable, and lookups then wait for it.
+"""
 
 import os
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from headrace_dscl.elements.document import Stream
 from headrace_engine.rows import tables
@@ -13,86 +19,108 @@ from headrace_services.formats.byte_source import ByteSource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.jsonlines import BOM
 from headrace_services.formats.reading import reader_for
-from headrace_services.formats.records import Fields, InputError
+from headrace_services.formats.records import Fields, InputError, reason_of
 
 _SETTLE_S = 1.0
-"""A file that has changed more lately than this may be half written."""
+"""A file that has changed more recently than this may be half written."""
 
 
 class _BadRecordError(Exception):
     """A complete record cannot be read, so waiting for the rest of the file would not help."""
 
 
+class _Version(NamedTuple):
+    """What tells one state of a file from another."""
+
+    inode: int
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "_Version":
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+class _Cached(NamedTuple):
+    """The rows of one version of the file."""
+
+    version: _Version
+    rows: Table
+
+
 class FileTable:
+    """A callable that returns a file's present rows. It blocks, and any thread may call it."""
+
     def __init__(self, name: str, path: Path) -> None:
         self._name = name
         self._path = path
         self._lock = threading.Lock()
-        self._read: dict[str, tuple[object, Table]] = {}
+        self._cache: dict[str, _Cached] = {}
+        """By declaration, as documents may give one file's fields different types."""
 
     def __call__(self, declaration: Stream | None) -> Table:
+        """Return the rows, with the types that the declaration gives them, or raise `TableError`."""
         declared = Declared().updated(declaration)
-        start = f"cannot read the table {self._name!r} from {self._path.name}"
+        problem = f"cannot read the table {self._name!r} from {self._path.name}"
         with self._lock:
             try:
                 return self._rows(declared)
             except _BadRecordError as error:
-                message = f"{start}: {error}"
-                raise TableError(
-                    self._name, "error", message, "mend the file, and resume"
-                ) from None
+                hint = "mend the file, and resume"
+                raise TableError(self._name, "error", f"{problem}: {error}", hint) from None
             except (InputError, OSError) as error:
-                message = f"{start}: {getattr(error, 'strerror', None) or error}"
+                message = f"{problem}: {reason_of(error)}"
                 hint = "see the file, and [tables] in headrace.toml"
-                may_be_misnamed = not (self._read or isinstance(error, BlockingIOError))
+                is_being_written = isinstance(error, BlockingIOError)
+                may_be_misnamed = not self._cache and not is_being_written
                 raise TableError(
                     self._name, "unavailable", message, hint, may_be_misnamed
                 ) from None
 
     def _rows(self, declared: Declared) -> Table:
         status = self._path.stat()
+        version = _Version.of(status)
         unsettled_s = _SETTLE_S - abs(time.time() - status.st_mtime)
-        known = self._read.get(repr(declared))
-        if known and (known[0] == _version(status) or unsettled_s > 0):
-            return known[1]
+        cached = self._cache.get(repr(declared))
+        if cached and (cached.version == version or unsettled_s > 0):
+            return cached.rows
         time.sleep(max(unsettled_s, 0))
         try:
             rows = self._load(declared)
         finally:
-            self._check_not_written_since(status)
-        self._read[repr(declared)] = _version(status), rows
+            self._check_not_written_since(version)
+        self._cache[repr(declared)] = _Cached(version, rows)
         return rows
 
-    def _check_not_written_since(self, before: os.stat_result) -> None:
-        """A file that has been swapped for another as a whole was sound either way."""
-        after = self._path.stat()
-        if after.st_ino == before.st_ino and _version(after) != _version(before):
+    def _check_not_written_since(self, before: _Version) -> None:
+        """Raise if the file was changed in place. If it was replaced, either file was complete."""
+        after = _Version.of(self._path.stat())
+        if after.inode == before.inode and after != before:
             raise BlockingIOError("it is being written")
 
     def _load(self, declared: Declared) -> Table:
-        feed, parts = ByteSource(str(self._path)), []
+        source = ByteSource(str(self._path))
+        parts = []
         try:
-            reader = reader_for(feed, declared)
+            reader = reader_for(source, declared)
             fields: Fields = declared.shapes
             line = reader.lines_before
             for chunk in reader.chunks(0):
                 decoded = reader.decode(chunk.content, fields, 0)
-                # Without the row, a lookup would give NULL and nobody would know why.
-                for reject in decoded.rejects:
+                if decoded.rejects:
+                    # Without the row, a lookup would give NULL and nobody would know why.
+                    reject = decoded.rejects[0]
                     reason = f"{reader.unit} {line + reject.line + 1}: {reject.reason}"
                     is_cut_short = reader.unit == "line" and not chunk.content.endswith(b"\n")
                     raise InputError(reason) if is_cut_short else _BadRecordError(reason)
-                fields, line = decoded.fields, line + decoded.lines
+                fields = decoded.fields
+                line += decoded.lines
                 parts += decoded.tables
         finally:
-            feed.close()
-        if not parts and not feed.head.removeprefix(BOM).strip():
+            source.close()
+        if not parts and not source.head.removeprefix(BOM).strip():
             # A writer that has failed leaves such a file, so it does not show that there are no rows.
             raise InputError(
                 "it is empty; a table with no rows is a CSV header, or [] in a .json file"
             )
         return tables.concat(parts or [tables.table_of([], 0)])
-
-
-def _version(status: os.stat_result) -> object:
-    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,5 +1,13 @@
-"""Writes a stream to a file. The file follows from the log alone, so it is written anew on each
-start, and a crash leaves nothing to mend."""
+"""Writes a stream to a file, for `--output` and for a file sink that rewrites its file.
+
+The file follows from the stream alone, so it is written anew on each start, and a crash leaves nothing
+to repair. No row is written before it is durable.
+
+JSON Lines is written as events commit. The other formats take two passes once the stream is complete:
+a `_Survey` finds the columns, their types and the revised rows, and then the rows are written. A row
+that has been revised, such as a window's result after a late event, appears once, as its last
+revision. If revisions come after JSON Lines has been written, the file is therefore written again.
+"""
 
 import asyncio
 import gzip
@@ -19,6 +27,8 @@ from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import AS_OF, IDENTITY, RETRACTED, REVISED, Column, Table
 from headrace_engine.storage.directory import sync_directory
 from headrace_engine.tasks import HaltedError, Scope
+from headrace_services.formats.byte_source import format_suffix
+from headrace_services.formats.records import reason_of
 from headrace_services.formats.writers import CELLS, WHOLE, Writer
 
 _GATHER_S = 0.1
@@ -30,6 +40,8 @@ class OutputError(Exception):
 
 
 class Output:
+    """Writes one stream to one file or to standard output, in the format that the suffix names."""
+
     def __init__(
         self,
         engine: Engine,
@@ -40,142 +52,146 @@ class Output:
     ) -> None:
         """`stdout` is the descriptor that the path `-` stands for.
 
-        `screen` gives those of the events from an offset that `write_up_to` is to write.
+        `screen` is given a batch's offset and its events, and returns those to write. Only
+        `write_up_to` applies it to every event.
         """
+        self._engine = engine
+        self._stdout = stdout
         self._screen = screen
-        self._engine, self.stream, self.path, self._stdout = (
-            engine,
-            engine.log[stream],
-            path,
-            stdout,
-        )
-        self._suffix = Path(path.lower().removesuffix(".gz")).suffix
+        self._suffix = format_suffix(path)
+        self.stream = engine.log[stream]
+        self.path = path
         self.rows = 0
+        """How many rows have been written."""
         self.columns: list[str] = []
+        """The columns that the survey has found, once the file is written."""
 
     async def write_up_to(self, stop: int) -> None:
-        """Write the stream as it stood at that offset."""
-        with self._explained(), ExitStack() as stack:
+        """Write the stream as it stood at that offset. Raises `OutputError`."""
+        with self._as_output_error(), ExitStack() as stack:
             file, _ = await asyncio.to_thread(self._open, stack)
             survey = _Survey()
             start = self.stream.head.first
             async for offset, table in self.stream.scan(start, stop):
-                if wanted := self._screen(offset, table):
-                    survey.note(wanted, True)
+                events = self._screen(offset, table)
+                if events:
+                    survey.add(events, sample_columns=True)
             await self._engine.journal.durable()
-            await self._write_rest(file, survey, start, stop)
+            await self._write_surveyed(file, survey, start, stop)
 
     async def write(self, until: Scope) -> None:
-        """Write JSON Lines as events commit. All else waits until `until` halts: it needs every
-        column, or every revision, before its first row."""
-        with self._explained(), ExitStack() as stack:
-            file, rewindable = await asyncio.to_thread(self._open, stack)
-            lines = self._suffix not in (*CELLS, *WHOLE)
+        """Follow the stream until it ends or `until` halts, and write it all. Raises `OutputError`."""
+        with self._as_output_error(), ExitStack() as stack:
+            file, is_rewindable = await asyncio.to_thread(self._open, stack)
+            is_json_lines = self._suffix not in (*CELLS, *WHOLE)
             survey = _Survey()
-            offset = written_to = self.stream.skip_lost(0)
-            while await self._has(offset, until):
+            offset = self.stream.skip_lost(0)
+            written_to = offset
+            while await self._wait_for_event(offset, until):
                 table = await self.stream.read(offset)
-                survey.note(table, not lines)
-                following = self.stream.skip_lost(offset + table.num_rows)
+                survey.add(table, sample_columns=not is_json_lines)
+                next_offset = self.stream.skip_lost(offset + table.num_rows)
+                is_streaming = is_json_lines and written_to == offset and not survey.revisions
                 # Rows that may be revised can be shown only where they can be taken back.
-                if (
-                    lines
-                    and written_to == offset
-                    and not survey.revisions
-                    and (rewindable or IDENTITY not in table.column_names)
-                ):
-                    text = await self._engine.work(jsonrows.json_lines, table)
-                    await self._engine.journal.durable()
-                    await asyncio.to_thread(_put, file, text)
-                    self.rows += table.num_rows
-                    written_to = following
-                offset = following
+                if is_streaming and (is_rewindable or IDENTITY not in table.column_names):
+                    await self._append_lines(file, table)
+                    written_to = next_offset
+                offset = next_offset
                 if offset == self.stream.head.size:
                     with suppress(HaltedError):
                         await until.sleep(_GATHER_S)
-            if not lines or written_to < offset:
-                await self._engine.journal.durable()
-                if rewindable:
-                    file.seek(0)
-                    file.truncate()
-                    self.rows = written_to = 0
-                await self._write_rest(
-                    file, survey, max(written_to, self.stream.head.first), offset
-                )
 
-    async def _has(self, offset: int, until: Scope) -> bool:
+            if is_json_lines and written_to >= offset:
+                return
+            await self._engine.journal.durable()
+            if is_rewindable:
+                file.seek(0)
+                file.truncate()
+                self.rows = 0
+                written_to = 0
+            start = max(written_to, self.stream.head.first)
+            await self._write_surveyed(file, survey, start, offset)
+
+    async def _wait_for_event(self, offset: int, until: Scope) -> bool:
+        """Return whether there is an event at the offset. Once `until` has halted, do not wait."""
         try:
             return await self.stream.has(offset, until)
         except HaltedError:
             return offset < self.stream.head.size
 
+    async def _append_lines(self, file: BinaryIO, table: Table) -> None:
+        text = await self._engine.work(jsonrows.json_lines, table)
+        await self._engine.journal.durable()
+        await asyncio.to_thread(_write_and_flush, file, text)
+        self.rows += table.num_rows
+
     def _open(self, stack: ExitStack) -> tuple[BinaryIO, bool]:
+        """Open the file, for `stack` to sync and close. Also return whether it can be rewound."""
         if self.path == "-":
             return stack.enter_context(os.fdopen(os.dup(self._stdout), "wb")), False
         file = stack.enter_context(Path(self.path).open("wb"))  # noqa: SIM115
-        if regular := stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+        if is_regular:
             stack.callback(sync_directory, Path(self.path).resolve().parent)
             stack.callback(os.fsync, file.fileno())
             stack.callback(file.flush)
         if self.path.lower().endswith(".gz"):
-            return cast(
-                BinaryIO, stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
-            ), False
-        return file, regular
+            gzipped = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
+            return cast(BinaryIO, gzipped), False
+        return file, is_regular
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_output_error(self) -> Iterator[None]:
         try:
             yield
         except (OSError, pa.ArrowException, SqlError) as error:
-            where = "standard output" if self.path == "-" else self.path
-            raise OutputError(
-                f"cannot write {where}: {getattr(error, 'strerror', None) or error}"
-            ) from None
+            name = "standard output" if self.path == "-" else self.path
+            raise OutputError(f"cannot write {name}: {reason_of(error)}") from None
 
-    async def _write_rest(self, file: BinaryIO, survey: "_Survey", start: int, stop: int) -> None:
+    async def _write_surveyed(
+        self, file: BinaryIO, survey: "_Survey", start: int, stop: int
+    ) -> None:
+        """Write a range of offsets that the survey has covered, and end the format."""
         schema = await self._engine.work(survey.schema)
-        writer, self.columns = Writer(file, self._suffix, schema), schema.names
-        async for table in self._last_revisions(survey, start, stop):
+        writer = Writer(file, self._suffix, schema)
+        self.columns = schema.names
+        async for table in self._final_rows(survey, start, stop):
             if table.num_rows:
                 await asyncio.to_thread(writer.add, table)
                 self.rows += table.num_rows
         await asyncio.to_thread(writer.close)
 
-    async def _last_revisions(
-        self, survey: "_Survey", start: int, stop: int
-    ) -> AsyncIterator[Table]:
-        """The stream with each revised row replaced by its last revision, in its place in time."""
-        revised, last = await self._engine.work(survey.last_revisions)
+    async def _final_rows(self, survey: "_Survey", start: int, stop: int) -> AsyncIterator[Table]:
+        """Yield the events, with each revised row replaced by its last revision, in order of time."""
+        revised_identities, unwritten = await self._engine.work(survey.last_revisions)
         async for offset, events in self.stream.scan(start, stop, 2**16):
             table = self._screen(offset, events)
-            if last is not None and IDENTITY in table.column_names:
-                table = table.filter(pc.invert(pc.is_in(table[IDENTITY], revised)))
-                if (newest := pc.max(table[AS_OF]).as_py()) is not None:
-                    due = pc.less_equal(last[AS_OF], newest)
-                    table, last = (
-                        tables.concat([table, last.filter(due)]).sort_by(AS_OF),
-                        last.filter(pc.invert(due)),
-                    )
+            if unwritten is not None and IDENTITY in table.column_names:
+                table = table.filter(pc.invert(pc.is_in(table[IDENTITY], revised_identities)))
+                newest = pc.max(table[AS_OF]).as_py()
+                if newest is not None:
+                    is_due = pc.less_equal(unwritten[AS_OF], newest)
+                    table = tables.concat([table, unwritten.filter(is_due)]).sort_by(AS_OF)
+                    unwritten = unwritten.filter(pc.invert(is_due))
             yield table
-        if last is not None:
-            yield last
+        if unwritten is not None:
+            yield unwritten
 
 
-def _put(file: BinaryIO, text: bytes) -> None:
+def _write_and_flush(file: BinaryIO, text: bytes) -> None:
     file.write(text)
     file.flush()
 
 
 def _extreme_rows(values: Column) -> set[int]:
-    """The rows that hold a column's least and greatest integers and times, at any depth."""
-    arrow = values.type
-    if pa.types.is_struct(arrow):
+    """Return the rows that hold a column's least and greatest integers and times, at any depth."""
+    arrow_type = values.type
+    if pa.types.is_struct(arrow_type):
         return {row for field in values.flatten() for row in _extreme_rows(field)}
-    if pa.types.is_list(arrow):
+    if pa.types.is_list(arrow_type):
         parents = pc.list_parent_indices(values)
         return {parents[item].as_py() for item in _extreme_rows(pc.list_flatten(values))}
-    if not (pa.types.is_integer(arrow) or pa.types.is_timestamp(arrow)):
+    if not (pa.types.is_integer(arrow_type) or pa.types.is_timestamp(arrow_type)):
         return set()
     if values.null_count == len(values):
         return set()
@@ -183,35 +199,42 @@ def _extreme_rows(values: Column) -> set[int]:
 
 
 class _Survey:
-    """What must be known of a whole stream to write it."""
+    """A first pass over a stream, which finds the types of its columns and its revised rows."""
 
     def __init__(self) -> None:
         self.revisions: list[Table] = []
         self._samples: dict[Any, list[Table]] = {}
+        """Some rows of each batch, by the batch's Arrow schema."""
 
-    def note(self, table: Table, columns_too: bool) -> None:
-        if (revised := tables.flag(table, REVISED)) is not None:
-            self.revisions.append(table.filter(revised))
-        if columns_too:
+    def add(self, table: Table, sample_columns: bool) -> None:
+        """Take in the next batch. `schema` covers only those that came with `sample_columns`."""
+        is_revision = tables.flag(table, REVISED)
+        if is_revision is not None:
+            self.revisions.append(table.filter(is_revision))
+        if sample_columns:
             # A row of each schema and its extreme values show which type can hold each column.
-            places = {0}
+            rows = {0}
             for name in tables.visible(table):
-                places |= _extreme_rows(table[name])
-            self._samples.setdefault(table.schema, []).append(table.take(sorted(places)))
+                rows |= _extreme_rows(table[name])
+            self._samples.setdefault(table.schema, []).append(table.take(sorted(rows)))
 
     def schema(self) -> Any:
-        table = tables.concat(
-            [part for parts in self._samples.values() for part in parts] or [pa.table({})]
-        )
+        """Return an Arrow schema that holds every visible column of every sampled batch."""
+        samples = [sample for group in self._samples.values() for sample in group]
+        table = tables.concat(samples or [pa.table({})])
         return table.select(tables.visible(table)).schema
 
     def last_revisions(self) -> tuple[Column, Table | None]:
-        """The identities that have revisions, and the last of each that was not retracted."""
+        """Return the revised identities, and the last revision of each unless that retracts it.
+
+        Both are None if nothing has been revised.
+        """
         if not self.revisions:
             return None, None
         table = tables.concat(self.revisions)
-        places = {identity: place for place, identity in enumerate(table[IDENTITY].to_pylist())}
-        table = table.take(list(places.values()))
-        if (retracted := tables.flag(table, RETRACTED)) is not None:
-            table = table.filter(pc.invert(retracted))
-        return pa.array(list(places)), table.sort_by(AS_OF)
+        last_rows = {identity: row for row, identity in enumerate(table[IDENTITY].to_pylist())}
+        table = table.take(list(last_rows.values()))
+        is_retracted = tables.flag(table, RETRACTED)
+        if is_retracted is not None:
+            table = table.filter(pc.invert(is_retracted))
+        return pa.array(list(last_rows)), table.sort_by(AS_OF)

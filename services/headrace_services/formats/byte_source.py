@@ -1,4 +1,14 @@
-"""The bytes of an input: a file or a pipe, plain or gzipped."""
+"""The bytes of an input: a file, a pipe or a request body, plain or gzipped.
+
+A `ByteSource` is read once, from front to back, as a pipe cannot be rewound. `open` reads the start of
+the content into `head`, from which a reader tells the format and a CSV file's layout. `chunks` then
+yields the content from some offset, cut wherever the reader says that a record ends. Offsets count
+decompressed bytes. All these methods block, so callers run them on a thread.
+
+To resume from a source offset, a plain file is sought, while a gzipped file or a pipe is read again
+and its first bytes are skipped. A pipe must then give the same bytes as before. Its `digest` is stored
+with the source offset, and no chunk is yielded until the pipe has been checked against that digest.
+"""
 
 import gzip
 import io
@@ -12,45 +22,57 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from headrace_services.formats.records import Chunk, InputError
+from headrace_services.formats.records import Chunk, InputError, reason_of
 
 FIRST_CHUNK_BYTES = 2**20
 CHUNK_BYTES = 8 * 2**20
 RECORD_BYTES_MAX = 64 * 2**20
 WHOLE_BYTES_MAX = 2**30
-_SETTLE_S = 0.2
+_HEAD_PATIENCE_S = 0.2
+"""How long a pipe may be silent before its head is taken to be complete."""
+_POLL_S = 0.05
+_GZIP_MAGIC = b"\x1f\x8b"
+
+PipeDigest = tuple[int, int]
+"""How many bytes a pipe has given, and their CRC-32."""
+
+
+def format_suffix(path: str) -> str:
+    """Return the suffix that names a file's format, such as ".csv" for "A.CSV.gz"."""
+    return Path(path.lower().removesuffix(".gz")).suffix
 
 
 class _Pipe(io.RawIOBase):
-    """A pipe whose reader can be told to give up, and that must begin as it did the last time."""
+    """A pipe that another thread can abandon, and that must begin as it did when it was last read."""
 
-    def __init__(self, handle: int, earlier: tuple[int, int]) -> None:
-        self.handle, self.abandoned, self._earlier = handle, False, earlier
+    def __init__(self, handle: int, earlier: PipeDigest) -> None:
+        self._handle = handle
+        self._earlier = earlier
+        self.is_abandoned = False
         self.digest = (0, 0)
 
     def readable(self) -> bool:
         return True
 
-    def ready(self, within_s: float) -> bool:
-        return bool(select.select([self.handle], [], [], within_s)[0])
+    def is_ready(self, within_s: float) -> bool:
+        """Wait until a read would not block. Return False if the time runs out first."""
+        readable, _, _ = select.select([self._handle], [], [], within_s)
+        return bool(readable)
 
     def readinto(self, buffer: Any) -> int:
-        while not self.ready(0.05):
-            if self.abandoned:
+        while not self.is_ready(_POLL_S):
+            if self.is_abandoned:
                 raise InputError("it was not read to its end")
         size, crc = self.digest
-        view = (
-            memoryview(buffer)[: self._earlier[0] - size]
-            if size < self._earlier[0]
-            else memoryview(buffer)
-        )
-        count = os.readv(self.handle, [view])
+        earlier_size = self._earlier[0]
+        was_repeating = self.is_repeating
+        view = memoryview(buffer)
+        if was_repeating:  # Stop where the earlier digest ends, so that the two can be compared.
+            view = view[: earlier_size - size]
+        count = os.readv(self._handle, [view])
         self.digest = size + count, zlib.crc32(view[:count], crc)
-        if (
-            size < self._earlier[0]
-            and self.digest != self._earlier
-            and (not count or size + count == self._earlier[0])
-        ):
+        can_compare = was_repeating and (count == 0 or not self.is_repeating)
+        if can_compare and self.digest != self._earlier:
             raise InputError(
                 "it does not begin as it did before; give the same input, or use a new --data"
             )
@@ -58,128 +80,156 @@ class _Pipe(io.RawIOBase):
 
     @property
     def is_repeating(self) -> bool:
+        """Whether the pipe is still giving the bytes that it gave before, which are yet unchecked."""
         return self.digest[0] < self._earlier[0]
 
 
 class ByteSource:
+    """The content of a file or a pipe, decompressed if it is gzipped."""
+
     _is_growing = False
 
-    def __init__(self, path: str, earlier: tuple[int, int] = (0, 0)) -> None:
-        """`earlier` is the `digest` that a pipe had when it was last read."""
+    def __init__(self, path: str, earlier: PipeDigest = (0, 0)) -> None:
+        """`path` may be "-", for standard input. `earlier` is a pipe's `digest` from its last read."""
         self.path = path
-        self.suffix = Path(path.lower().removesuffix(".gz")).suffix
-        with explained():
-            # Not blocking, as opening a named pipe would wait for its writer.
-            self._handle = (
-                os.dup(sys.stdin.fileno())
-                if path == "-"
-                else os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-            )
-            about = os.fstat(self._handle)
-        self.size = about.st_size if stat.S_ISREG(about.st_mode) else None
-        self._pipe = None if self.size is not None else _Pipe(self._handle, earlier)
+        self.suffix = format_suffix(path)
+        with _as_input_error():
+            if path == "-":
+                self._handle = os.dup(sys.stdin.fileno())
+            else:
+                # It must not block, as opening a named pipe would wait for its writer.
+                self._handle = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            status = os.fstat(self._handle)
+        is_file = stat.S_ISREG(status.st_mode)
+        self.size = status.st_size if is_file else None
+        """The size of the file on disk, or None for a pipe."""
+        self._pipe = None if is_file else _Pipe(self._handle, earlier)
         self._bytes: io.BufferedIOBase = io.BufferedReader(
             self._pipe or io.FileIO(self._handle, closefd=False)
         )
-        self.gzipped = self._ends_in_cr = False
+        self.gzipped = False
+        self._lines_end_in_cr = False
         self.head = b""
         """The start of the content, enough to tell its format."""
 
     def open(self) -> None:
-        """Read the head. On a pipe, this blocks."""
+        """Detect gzip, and read the head."""
         assert isinstance(self._bytes, io.BufferedReader)
-        with explained():
-            self.gzipped = self._bytes.peek(2).startswith(b"\x1f\x8b")
+        with _as_input_error():
+            self.gzipped = self._bytes.peek(2).startswith(_GZIP_MAGIC)
         if self.gzipped:
             self._bytes = gzip.GzipFile(fileobj=self._bytes)
         self.extend_head()
 
     def extend_head(self, size: int = 0) -> bool:
-        self._fill(more := bytearray(), size or FIRST_CHUNK_BYTES, _SETTLE_S)
+        """Add up to `size` bytes to the head, or a first chunk's worth. Return False at the end."""
+        more = bytearray()
+        self._fill(more, size or FIRST_CHUNK_BYTES, _HEAD_PATIENCE_S)
         self.head += more
+        # Text whose lines end in a bare carriage return is given with line feeds instead.
         if b"\n" not in self.head and b"\r" in self.head.rstrip() and b"\0" not in self.head:
-            self._ends_in_cr, self.head = True, self.head.replace(b"\r", b"\n")
+            self._lines_end_in_cr = True
+            self.head = self.head.replace(b"\r", b"\n")
         return bool(more)
 
     @property
     def share_read(self) -> float | None:
+        """The fraction of the file that has been read, or None for a pipe or an empty file."""
         return os.lseek(self._handle, 0, os.SEEK_CUR) / self.size if self.size else None
 
     @property
-    def digest(self) -> tuple[int, int]:
+    def digest(self) -> PipeDigest:
+        """The digest of what a pipe has given so far. That of a file is always (0, 0)."""
         return self._pipe.digest if self._pipe else (0, 0)
 
     def abandon(self) -> None:
+        """Make a thread that is waiting for the pipe raise `InputError`."""
         if self._pipe:
-            self._pipe.abandoned = True
+            self._pipe.is_abandoned = True
 
     def close(self) -> None:
         os.close(self._handle)
 
     def _fill(self, data: bytearray, size: int, patience_s: float = 0.0) -> int:
-        """Add up to `size` bytes. From a pipe, only what has come: a quiet one holds nothing up."""
+        """Append up to `size` bytes to `data`. Return how many, which is 0 at the end.
+
+        From a plain pipe this takes only what has arrived, so that a quiet pipe holds no record up.
+        """
         before = len(data)
-        with explained():
+        with _as_input_error():
             if self._pipe and not self.gzipped:
                 while part := self._bytes.read1(min(before + size - len(data), 2**20)):
                     data += part
-                    if not self._pipe.ready(patience_s := patience_s * 0.8):
+                    patience_s *= 0.8  # A steady trickle must not be waited for without end.
+                    if not self._pipe.is_ready(patience_s):
                         break
             else:
-                # In small parts, which stay in the processor's cache on their way.
+                # Small parts stay in the processor's cache on their way.
                 while part := self._bytes.read(min(before + size - len(data), 2**18)):
                     data += part
-        if self._ends_in_cr:
+        if self._lines_end_in_cr:
             data[before:] = data[before:].replace(b"\r", b"\n")
         return len(data) - before
 
     def whole(self) -> bytearray:
+        """Return all of the content, for a format that cannot be read in parts."""
         data = bytearray(self.head)
         while self._fill(data, CHUNK_BYTES):
             if len(data) > WHOLE_BYTES_MAX:
                 raise InputError(
-                    f"it must be read whole, and is over {WHOLE_BYTES_MAX >> 30} GiB; use JSON Lines or plain Parquet"
+                    f"it must be read whole, and is over {WHOLE_BYTES_MAX >> 30} GiB; "
+                    "use JSON Lines or plain Parquet"
                 )
         return data
 
-    def chunks(self, offset: int, cut: Callable[[bytearray], int]) -> Iterator[Chunk]:
-        """The content from `offset`. `cut` says how much of some bytes is whole records."""
-        pending, reached = bytearray(self.head[offset:]), len(self.head)
-        if reached < offset and self.size and not self.gzipped:
-            reached = self._bytes.seek(offset)
-        while reached < offset and (
-            skipped := self._fill(bytearray(), min(offset - reached, CHUNK_BYTES))
-        ):
-            reached += skipped
+    def chunks(self, offset: int, whole_size: Callable[[bytearray], int]) -> Iterator[Chunk]:
+        """Yield the content from `offset` on, in chunks of whole records.
+
+        `whole_size` is given bytes that begin with a record, and says how many are whole records.
+        """
+        pending = bytearray(self.head[offset:])
+        self._skip_to(offset)
         while True:
-            if not (self._pipe and self._pipe.is_repeating) and (size := cut(pending)):
-                self._validate(pending.find(b"\n"), offset)
-                offset += size
-                whole, pending = pending, pending[size:]
-                del whole[size:]
-                yield Chunk(whole, offset)
-                del whole
             if not (self._pipe and self._pipe.is_repeating):
-                self._validate(len(pending), offset)
+                size = whole_size(pending)
+                if size:
+                    _check_record_size(pending.find(b"\n"), offset)
+                    offset += size
+                    # Only the short remainder is copied. The chunk keeps the large buffer.
+                    content = pending
+                    pending = content[size:]
+                    del content[size:]
+                    yield Chunk(content, offset)
+                    del content
+                _check_record_size(len(pending), offset)
             if not self._fill(pending, CHUNK_BYTES):
                 break
         # In a growing file, whole lines that are left over are a record with its quote still open.
         if pending and not (self._is_growing and pending.endswith(b"\n")):
             yield Chunk(pending, offset + len(pending))
 
-    @staticmethod
-    def _validate(size: int, offset: int) -> None:
-        if size > RECORD_BYTES_MAX:
-            raise InputError(f"the record at byte {offset:,} is over {RECORD_BYTES_MAX >> 20} MiB")
+    def _skip_to(self, offset: int) -> None:
+        """Pass over any content between the end of the head and `offset`."""
+        reached = len(self.head)
+        if reached < offset and self.size and not self.gzipped:
+            reached = self._bytes.seek(offset)
+        while reached < offset:
+            skipped = self._fill(bytearray(), min(offset - reached, CHUNK_BYTES))
+            if not skipped:
+                break
+            reached += skipped
 
 
 class Opened(ByteSource):
-    """An input that the caller has opened and decompressed."""
+    """A byte source over a stream that the caller has opened and decompressed, and will close."""
 
     def __init__(
         self, stream: io.BufferedReader, suffix: str, size: int, path: str, is_growing: bool
     ) -> None:
-        """`path` has the same bytes, or is "-". Of one that `is_growing`, only whole records are given."""
+        """`path` names a file with the same bytes, or is "-".
+
+        If the input `is_growing`, a last CSV record whose quote is still open is held back.
+        """
         self.path = path
         self.suffix = suffix
         self.size = size
@@ -188,24 +238,30 @@ class Opened(ByteSource):
         self._bytes = stream
         self._is_growing = is_growing
         self._pipe = None
-        self._ends_in_cr = False
+        self._lines_end_in_cr = False
 
     def open(self) -> None:
         self.extend_head()
 
 
 class Body(Opened):
-    """An input that is all there, as the body of a request is."""
+    """A byte source over bytes in memory, such as the body of a request."""
 
     def __init__(self, data: bytes, suffix: str) -> None:
-        super().__init__(io.BufferedReader(io.BytesIO(data)), suffix, len(data), "-", False)
+        stream: io.BufferedReader = io.BufferedReader(io.BytesIO(data))
+        super().__init__(stream, suffix, len(data), path="-", is_growing=False)
+
+
+def _check_record_size(size: int, offset: int) -> None:
+    if size > RECORD_BYTES_MAX:
+        raise InputError(f"the record at byte {offset:,} is over {RECORD_BYTES_MAX >> 20} MiB")
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def _as_input_error() -> Iterator[None]:
     try:
         yield
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"its gzip data is cut short or damaged ({error})") from None
     except OSError as error:
-        raise InputError(error.strerror or str(error)) from None
+        raise InputError(reason_of(error)) from None

@@ -1,4 +1,4 @@
-"""CloudEvents 1.0 over HTTP, as rows: the fields of an event's data, and its attributes as `ce_…`.
+"""Turns CloudEvents 1.0 over HTTP into rows: the fields of the data, and the attributes as `ce_…`.
 
 The HTTP binding has three modes. In structured and batched mode the body holds whole events, in
 the JSON format. In binary mode the attributes are `ce-` headers, and the body is the data.
@@ -25,6 +25,7 @@ STRUCTURED = "application/cloudevents+json"
 BATCHED = "application/cloudevents-batch+json"
 
 Attributes = Mapping[str, Any]
+"""An event's attributes by name. An extension may have any name."""
 _Row = dict[str, Any]
 
 _HEADER_PREFIX = "ce-"
@@ -40,7 +41,7 @@ _decode = msgspec.json.Decoder(float_hook=Raw).decode
 
 
 def is_binary_mode(media_type: str, headers: Mapping[str, str]) -> bool:
-    """Whether a request is one event with its attributes in `headers`, which must ignore case.
+    """Return whether a request is one event with its attributes in `headers`, which ignore case.
 
     The media type decides first, as a structured event may repeat its attributes as headers.
     """
@@ -85,11 +86,12 @@ def binary_line(attributes: Attributes, body: bytes) -> bytes:
 def structured_lines(body: bytes) -> bytes:
     """Return an event in the JSON format, or an array of them, as JSON Lines."""
     try:
-        found = _decode(body)
+        value = _decode(body)
     except _UNREADABLE as error:
         raise InputError(f"it is not a CloudEvent in JSON: {error}") from None
+    events = value if isinstance(value, list) else [value]
     rows = []
-    for number, event in enumerate(found if isinstance(found, list) else [found], 1):
+    for number, event in enumerate(events, 1):
         try:
             rows.append(_structured_row(_object(event)))
         except _UNREADABLE as error:
@@ -147,7 +149,7 @@ def _is_text(content_type: object) -> bool:
 
 
 def _row(fields: _Row, attributes: Attributes) -> _Row:
-    """Add an event's attributes to the fields of its data, and return those.
+    """Add an event's attributes to the fields of its data, and return the fields.
 
     An extension is always text, as headers have no types and its column must suit every mode.
     """
@@ -169,12 +171,12 @@ def add_attributes(decoded: Decoded, attributes: Attributes, declared: Declared)
     """Give an event's attributes to each row that has been read from its data."""
     # The content type describes the whole table, and none of its rows.
     line = _encoder.encode(_row({}, {**attributes, "datacontenttype": None})) + b"\n"
-    read = JsonLines(Body(b"", ""), declared).decode(line, decoded.fields, 0)
-    if read.rejects:
-        raise InputError(f"the CloudEvent's attributes do not fit: {read.rejects[0].reason}")
-    decoded.fields = read.fields
-    (row,) = read.tables
+    parsed = JsonLines(Body(b"", ""), declared).decode(line, decoded.fields, 0)
+    if parsed.rejects:
+        raise InputError(f"the CloudEvent's attributes do not fit: {parsed.rejects[0].reason}")
+    decoded.fields = parsed.fields
+    (row,) = parsed.tables
     row = row.select([name for name in tables.visible(row) if not row[name].null_count])
-    for place, rows in enumerate(decoded.tables):
+    for index, rows in enumerate(decoded.tables):
         repeated = row.take(tables.repeat(0, rows.num_rows))
-        decoded.tables[place] = pa.table(tables.columns_of(rows) | tables.columns_of(repeated))
+        decoded.tables[index] = pa.table(tables.columns_of(rows) | tables.columns_of(repeated))

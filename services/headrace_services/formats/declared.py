@@ -1,4 +1,4 @@
-"""What documents have said of how a stream's records are to be read."""
+"""The declared part of a stream's schema, which overrules what is inferred from its records."""
 
 from msgspec import Struct
 
@@ -8,8 +8,15 @@ from headrace_dscl.values import TYPES
 
 
 class Declared(Struct, frozen=True, omit_defaults=True):
+    """What the `<stream>` elements of documents have said about how to read a stream's records.
+
+    The fields from `missing` on are that element's attributes for CSV. Empty means not declared.
+    """
+
     types: dict[str, str] = {}
+    """By field: the name of its type, as a document spells it."""
     formats: dict[str, str] = {}
+    """By field: how its times are written."""
     missing: tuple[str, ...] = ()
     separator: str = ""
     decimal: str = ""
@@ -18,21 +25,22 @@ class Declared(Struct, frozen=True, omit_defaults=True):
     skip: int | None = None
 
     def updated(self, stream: Stream | None) -> "Declared":
-        """What a declaration leaves out stays as it was."""
+        """Return this with a further declaration applied. What that leaves out stays as it was."""
         if stream is None:
             return self
         formats = self.formats | {field.name: field.format for field in stream.fields}
         return Declared(
-            self.types | {field.name: field.type for field in stream.fields},
-            {name: form for name, form in formats.items() if form},
-            stream.missing or self.missing,
-            stream.separator or self.separator,
-            stream.decimal or self.decimal,
-            stream.dates or self.dates,
-            stream.unnamed or self.unnamed,
-            self.skip if stream.skip is None else stream.skip,
+            types=self.types | {field.name: field.type for field in stream.fields},
+            formats={name: time_format for name, time_format in formats.items() if time_format},
+            missing=stream.missing or self.missing,
+            separator=stream.separator or self.separator,
+            decimal=stream.decimal or self.decimal,
+            dates=stream.dates or self.dates,
+            unnamed=stream.unnamed or self.unnamed,
+            skip=self.skip if stream.skip is None else stream.skip,
         )
 
     @property
     def shapes(self) -> dict[str, Shape]:
+        """The declared fields, each with its type."""
         return {name: TYPES[kind] for name, kind in self.types.items()}

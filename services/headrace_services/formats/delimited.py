@@ -1,6 +1,15 @@
-"""CSV. Arrow splits a chunk into cells where all its records are regular; else the standard library does."""
+"""The reader of CSV, with any separator.
+
+When it is made, the reader infers the input's layout (`layout.py`) and dialect (`dialect.py`) from the
+first bytes. A chunk is then decoded in two steps: it is split into a table of texts, and each column
+is parsed as its field's type (`cells.py`). A row with a cell that does not fit is rejected whole.
+
+Arrow splits a chunk in which all records are regular. Any other chunk is split record by record with
+the standard library, which is slower, but tells each record's line and bytes for its dead letter.
+"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -8,15 +17,16 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from headrace_dscl import shapes
+from headrace_dscl.shapes import Shape
 from headrace_dscl.values import show
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.formats.byte_source import ByteSource
-from headrace_services.formats.cells import Cells
+from headrace_services.formats.cells import ColumnParser
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import CsvDialect
 from headrace_services.formats.jsonlines import BOM
-from headrace_services.formats.layout import Layout
+from headrace_services.formats.layout import Layout, Malformed
 from headrace_services.formats.records import (
     Chunk,
     Decoded,
@@ -28,8 +38,9 @@ from headrace_services.formats.records import (
 )
 from headrace_services.formats.times import time_hint
 
-_EVIDENCE_BYTES = 32 * 2**20
-_HOLDS = {
+_DATE_SEARCH_BYTES = 32 * 2**20
+"""How far into a file to look for a date that shows the order of day and month."""
+_KIND_NAMES = {
     "integer": "whole numbers",
     "double": "numbers",
     "time": "times",
@@ -39,50 +50,88 @@ _HOLDS = {
 }
 
 
+class _RawRecord(NamedTuple):
+    """The line in its chunk at which a record begins, and its bytes, in case it is rejected."""
+
+    line: int
+    original: bytes
+
+
 class Csv:
+    """The `Reader` of one CSV input."""
+
     unit: Unit = "line"
 
-    def __init__(self, feed: ByteSource, declared: Declared, earlier: CsvDialect) -> None:
-        self._feed, self._declared = feed, declared
-        while feed.head.count(b"\n") < 2 + (declared.skip or 0) and feed.extend_head():
-            pass
-        self.layout = layout = Layout(feed.head, len(BOM) * feed.head.startswith(BOM), declared)
-        dialect, seen = layout.dialect, 0
-        # A file of readings may take long to come to a day above 12.
-        while layout.has_dates and not declared.dates and dialect.day_first is None:
-            dialect, seen = (
-                dialect.with_dates(feed.head[max(feed.head.rfind(b"\n", 0, seen), 0) :]),
-                len(feed.head),
-            )
-            if dialect.day_first is None and not (
-                feed.size and seen < _EVIDENCE_BYTES and feed.extend_head(seen)
-            ):
+    def __init__(self, source: ByteSource, declared: Declared, earlier: CsvDialect) -> None:
+        """`source` must be open. `earlier` is the dialect of the stream's earlier CSV."""
+        self._source = source
+        self._declared = declared
+        lines_needed = (declared.skip or 0) + 2  # The header and one record.
+        while source.head.count(b"\n") < lines_needed:
+            if not source.extend_head():
                 break
-        self.dialect = dialect.settled(declared, earlier)
-        self.lines_before, self.title = self.layout.lines, self.layout.title
-        self.header = feed.head[: self.layout.start].decode(errors="replace")
+        start = len(BOM) if source.head.startswith(BOM) else 0
+        self.layout = Layout(source.head, start, declared)
+        self.dialect = self._infer_dialect().resolved(declared, earlier)
+        self.lines_before = self.layout.lines
+        self.title = self.layout.title
+        self.header = source.head[: self.layout.start].decode(errors="replace")
+
+    def _infer_dialect(self) -> CsvDialect:
+        """Add the order of day and month to the layout's dialect.
+
+        A file of readings may take long to come to a day above 12, so this doubles the head until
+        a date shows the order. It does not wait for more from a pipe.
+        """
+        source = self._source
+        dialect = self.layout.dialect
+        if self._declared.dates or not self.layout.has_dates:
+            return dialect
+        searched = 0
+        while True:
+            line_start = max(source.head.rfind(b"\n", 0, searched), 0)
+            dialect = dialect.with_date_order(source.head[line_start:])
+            searched = len(source.head)
+            if dialect.day_first is not None or not source.size or searched >= _DATE_SEARCH_BYTES:
+                return dialect
+            if not source.extend_head(searched):
+                return dialect
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
-        return self._feed.chunks(offset or self.layout.start, self.layout.grammar.cut)
+        return self._source.chunks(offset or self.layout.start, self.layout.grammar.whole_size)
 
     def decode(self, content: bytes, fields: Fields, arrived: int) -> Decoded:
+        decoded = self._decode_fast(content, fields, arrived)
+        if decoded is not None:
+            return decoded
         decoded = Decoded(fields, line_breaks(content))
-        if (texts := self._split_quickly(content)) is not None:
-            table, misfits = self._typed(texts, decoded, arrived)
-            # With a record on each line, the lines of those that do not fit are plain to see.
-            lines = bytes(content).split(b"\n") if misfits else []
-            origins = list(enumerate(line.rstrip(b"\r") for line in lines))
-        if texts is None or (misfits and texts.num_rows != decoded.lines + (content[-1:] != b"\n")):
-            decoded.fields = fields
-            texts, origins = self._split(bytes(content), decoded)
-            table, misfits = self._typed(texts, decoded, arrived)
-        decoded.rejects += [Reject(*origins[place], reason) for place, reason in misfits.items()]
+        texts, records = self._split_by_record(bytes(content), decoded)
+        for row, reason in self._parse(texts, decoded, arrived).items():
+            decoded.rejects.append(Reject(*records[row], reason))
         decoded.rejects.sort()
-        decoded.tables.append(table)
         return decoded
 
-    def _split_quickly(self, content: bytes) -> Table | None:
-        names, grammar = self.layout.names, self.layout.grammar
+    def _decode_fast(self, content: bytes, fields: Fields, arrived: int) -> Decoded | None:
+        """Decode a chunk that Arrow can split. Return None if it must be split by record."""
+        texts = self._split_with_arrow(content)
+        if texts is None:
+            return None
+        decoded = Decoded(fields, line_breaks(content))
+        misfits = self._parse(texts, decoded, arrived)
+        if misfits:
+            # A row's number gives its line only if there is exactly one record on each line.
+            line_count = decoded.lines if content.endswith(b"\n") else decoded.lines + 1
+            if texts.num_rows != line_count:
+                return None
+            lines = bytes(content).split(b"\n")
+            for row, reason in sorted(misfits.items()):
+                decoded.rejects.append(Reject(row, lines[row].rstrip(b"\r"), reason))
+        return decoded
+
+    def _split_with_arrow(self, content: bytes) -> Table | None:
+        """Return the cells as a table of texts, or None if any record is irregular."""
+        names = self.layout.names
+        grammar = self.layout.grammar
         if not grammar.suits_arrow(content):
             return None
         try:
@@ -102,95 +151,112 @@ class Csv:
             )
         except pa.ArrowInvalid:
             return None
-        if grammar.spaced:
-            texts = pa.table(
-                [_or_null(pc.utf8_ltrim(values, " ")) for values in texts.columns], names
-            )
-        if len(names) > 1 and pc.any(pc.and_(*(pc.equal(texts[n], n) for n in names[:2]))).as_py():
-            return None  # It may be the header again.
-        empty = tables.repeat(True, texts.num_rows)
-        for values in texts.columns:
-            if not pc.any(
-                empty := pc.and_(empty, pc.fill_null(pc.utf8_is_space(values), True))
-            ).as_py():
-                return texts
-        return texts.filter(pc.invert(empty))
+        if grammar.is_spaced:
+            columns = [_empty_as_null(pc.utf8_ltrim(values, " ")) for values in texts.columns]
+            texts = pa.table(columns, names)
+        if len(names) > 1:
+            first, second = (pc.equal(texts[name], name) for name in names[:2])
+            if pc.any(pc.and_(first, second)).as_py():
+                return None  # That row may be the header again.
+        return _without_blank_rows(texts)
 
-    def _split(self, content: bytes, decoded: Decoded) -> tuple[Table, list[tuple[int, bytes]]]:
-        """The cells, and the line and the bytes of each row."""
-        names, rows, origins, line = self.layout.names, [], [], 0
+    def _split_by_record(self, content: bytes, decoded: Decoded) -> tuple[Table, list[_RawRecord]]:
+        """Return the cells as a table of texts, and the record behind each row.
+
+        Malformed records are added to the rejects. Blank records and repeated headers are left out.
+        """
+        names = self.layout.names
         width = len(names)
-        least = width - next(
-            place
-            for place, name in enumerate([*reversed(names), ""])
-            if name not in self.layout.unnamed
-        )
+        # A record may leave out the unnamed columns at the end.
+        width_min = width
+        while width_min and names[width_min - 1] in self.layout.unnamed:
+            width_min -= 1
+
+        rows = []
+        records = []
+        line = 0
         for original, cells in self.layout.grammar.records(content):
-            origin = line, original.rstrip(b"\r\n")
+            record = _RawRecord(line, original.rstrip(b"\r\n"))
             line += original.count(b"\n")
-            if isinstance(cells, str):
-                decoded.rejects.append(Reject(*origin, cells))
+            if isinstance(cells, Malformed):
+                decoded.rejects.append(Reject(*record, cells.value))
             elif not any(map(str.strip, cells)) or (width > 1 and cells == names):
                 continue
-            elif len(cells) < least or any(map(str.strip, cells[width:])):
-                decoded.rejects.append(
-                    Reject(*origin, f"it has {len(cells)} cells, and the header has {least} names")
-                )
+            elif len(cells) < width_min or any(map(str.strip, cells[width:])):
+                reason = f"it has {len(cells)} cells, and the header has {width_min} names"
+                decoded.rejects.append(Reject(*record, reason))
             else:
                 rows.append(cells if len(cells) == width else (cells + [""] * width)[:width])
-                origins.append(origin)
+                records.append(record)
         columns = zip(*rows, strict=True) if rows else [()] * width
-        return pa.table(
-            [_or_null(pa.array(values, pa.string())) for values in columns], names
-        ), origins
+        arrays = [_empty_as_null(pa.array(values, pa.string())) for values in columns]
+        return pa.table(arrays, names), records
 
-    def _typed(self, texts: Table, decoded: Decoded, arrived: int) -> tuple[Table, dict[int, str]]:
-        """The rows that fit, and by their places the reasons why the others do not."""
-        columns, misfits, fields = {}, dict[int, str](), dict(decoded.fields)
+    def _parse(self, texts: Table, decoded: Decoded, arrived: int) -> dict[int, str]:
+        """Add the rows that fit, and their fields, to `decoded`. Return why each other row does not."""
+        declared = self._declared
+        fields = dict(decoded.fields)
+        columns = {}
+        misfits: dict[int, str] = {}
         for name in texts.column_names:
-            cells = Cells(name, texts[name], self._declared.missing, self.dialect)
+            parser = ColumnParser(name, texts[name], declared.missing, self.dialect)
             shape = fields.get(name, shapes.NULL)
-            shape = cells.sniff() if shape == shapes.NULL else shape
+            if shape == shapes.NULL:
+                shape = parser.infer_shape()
             if shape == shapes.NULL and name in self.layout.unnamed:
                 continue
-            values, bad = (
-                _json(texts[name])
-                if shape.kind in ("json", "list", "struct")
-                else cells.read(
-                    shape, name in self._declared.types, self._declared.formats.get(name, "")
-                )
-            )
-            columns[name], fields[name] = values, tables.shape_of(values.type)
-            for place in [] if bad is None else pc.indices_nonzero(bad).to_pylist():
-                hint = (
-                    f"; {time_hint(name)}" * (shape.kind in ("time", "date"))
-                    if name in self._declared.types
-                    else f'; to keep it, declare <field name="{name}" type="string"/>'
-                )
-                misfits.setdefault(
-                    place,
-                    f"the field {name!r} holds {_HOLDS[fields[name].kind]}, and {show(texts[name][place].as_py())} does not fit{hint}",
-                )
-        decoded.fields = fields
+            if shape.kind in ("json", "list", "struct"):
+                values, is_misfit = _parse_json(texts[name])
+            else:
+                time_format = declared.formats.get(name, "")
+                values, is_misfit = parser.parse(shape, name in declared.types, time_format)
+            columns[name] = values
+            fields[name] = tables.shape_of(values.type)
+            if is_misfit is not None:
+                for row in pc.indices_nonzero(is_misfit).to_pylist():
+                    cell = texts[name][row].as_py()
+                    misfits.setdefault(row, self._misfit_reason(name, fields[name], cell))
+
         table = stamped(columns, texts.num_rows, arrived)
         if misfits:
-            table = table.filter(
-                pc.invert(pc.is_in(tables.places(table.num_rows), pa.array(list(misfits))))
-            )
-        return table, misfits
+            is_rejected = pc.is_in(tables.places(table.num_rows), pa.array(list(misfits)))
+            table = table.filter(pc.invert(is_rejected))
+        decoded.fields = fields
+        decoded.tables.append(table)
+        return misfits
+
+    def _misfit_reason(self, name: str, shape: Shape, cell: str) -> str:
+        holds = _KIND_NAMES[shape.kind]
+        reason = f"the field {name!r} holds {holds}, and {show(cell)} does not fit"
+        if name not in self._declared.types:
+            return f'{reason}; to keep it, declare <field name="{name}" type="string"/>'
+        if shape.kind in ("time", "date"):
+            return f"{reason}; {time_hint(name)}"
+        return reason
 
 
-def _or_null(texts: Column) -> Column:
+def _empty_as_null(texts: Column) -> Column:
     return pc.if_else(pc.equal(texts, ""), None, texts)
 
 
-def _json(texts: Column) -> tuple[Column, Column]:
-    values, bad = [], []
+def _without_blank_rows(texts: Table) -> Table:
+    is_blank = tables.repeat(True, texts.num_rows)
+    for values in texts.columns:
+        is_blank = pc.and_(is_blank, pc.fill_null(pc.utf8_is_space(values), True))
+        if not pc.any(is_blank).as_py():
+            return texts
+    return texts.filter(pc.invert(is_blank))
+
+
+def _parse_json(texts: Column) -> tuple[Column, Column]:
+    """Return the cells as a column of JSON values, and a mask of the cells that are not JSON."""
+    values = []
+    is_misfit = []
     for text in texts.to_pylist():
         try:
             values.append(msgspec.json.decode((text or "").strip() or "null"))
-            bad.append(False)
+            is_misfit.append(False)
         except (ValueError, RecursionError):
             values.append(None)
-            bad.append(True)
-    return tables.column_of(values, shapes.JSON), pa.array(bad, pa.bool_())
+            is_misfit.append(True)
+    return tables.column_of(values, shapes.JSON), pa.array(is_misfit, pa.bool_())

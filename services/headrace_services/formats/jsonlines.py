@@ -1,7 +1,16 @@
-"""JSON Lines, and JSON.
+"""The readers of JSON Lines and of JSON.
 
-Arrow parses a block when told the fields, msgspec those that are JSON, and either refuses one that holds anything else. Such a block is
-halved until the rest can be read record by record, which is where the rules for fields are.
+What a record means is defined by `_RecordDecoder`, which takes one record at a time. It adds new
+fields to the schema, widens their types, and rejects a record that does not fit. That is slow, so
+`JsonLines.decode` uses it for as few records as it can:
+
+1. The fast path has Arrow parse a whole block of lines by the known fields (and msgspec, the fields
+   that hold any JSON). It gives up on a block with a new field, a value of another type, a bad line,
+   or a number that may have been rounded.
+2. If the only trouble is lines that are torn, blank or not JSON, those go to the record decoder, and
+   the rest take the fast path.
+3. Otherwise the block is halved, and each half is tried in turn. A small block goes to the record
+   decoder whole, and what is learned there lets the following blocks take the fast path again.
 """
 
 from collections.abc import Iterable, Iterator
@@ -40,239 +49,290 @@ from headrace_services.formats.times import read_times, time_hint
 
 BOM = b"\xef\xbb\xbf"
 _BY_RECORD_BYTES = 2**14
+"""A block up to this size is not halved again."""
 _BLOCK_BYTES = 2**19
 """Arrow parses fastest in blocks that fit the processor's cache."""
-_NESTED, _TIMES = ("list", "struct", "json"), ("time", "date")
+_NESTED = ("list", "struct", "json")
+_TIMES = ("time", "date")
 _decode = msgspec.json.Decoder().decode
-_skim = msgspec.json.Decoder(msgspec.Raw).decode
-_decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
+_decode_raw_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class JsonLines:
+    """The `Reader` of JSON Lines, in which each line is one object."""
+
     unit: Unit = "line"
     lines_before = 0
     title = ""
     header = ""
     dialect = None
 
-    def __init__(self, feed: ByteSource, declared: Declared) -> None:
-        self._feed, self._declared = feed, declared
-        self._counted: set[str] = set()
-        """The times that were last seen written as numbers. It is a guess, which changes no result."""
+    def __init__(self, source: ByteSource, declared: Declared) -> None:
+        self._source = source
+        self._declared = declared
+        self._numeric_times: set[str] = set()
+        """The time fields that were last seen written as numbers. This hint changes no result."""
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
-        start = offset or len(BOM) * self._feed.head.startswith(BOM)
-        return self._feed.chunks(start, lambda data: data.rfind(b"\n") + 1)
+        if offset == 0 and self._source.head.startswith(BOM):
+            offset = len(BOM)
+        return self._source.chunks(offset, lambda data: data.rfind(b"\n") + 1)
 
     def decode(self, content: bytes, fields: Fields, arrived: int) -> Decoded:
         decoded = Decoded(fields)
+        # A stack of blocks, with the first on top. Syntax is checked at most once for any line.
         pending = [(0, len(content), False)]
         while pending:
-            start, stop, sifted = pending.pop()
+            start, stop, is_syntax_checked = pending.pop()
             block = memoryview(content)[start:stop]
-            lines = line_breaks(block) + (block[-1] != ord("\n"))
-            table = self._quickly(block, lines, decoded.fields, arrived)
-            if not table and len(block) == len(content) > _BY_RECORD_BYTES:
-                table = self._without_torn(block, decoded, arrived)
-            if not (table or sifted) and len(block) <= _BLOCK_BYTES:
-                table, sifted = self._sifted(bytes(block), decoded, arrived), True
+            lines = line_breaks(block)
+            if block[-1] != ord("\n"):
+                lines += 1
+
+            table = self._decode_fast(block, lines, decoded.fields, arrived)
+            is_whole_chunk = len(block) == len(content)
+            if not table and is_whole_chunk and len(block) > _BY_RECORD_BYTES:
+                table = self._decode_around_torn_lines(block, decoded, arrived)
+            if not table and not is_syntax_checked and len(block) <= _BLOCK_BYTES:
+                table = self._decode_around_bad_syntax(bytes(block), decoded, arrived)
+                is_syntax_checked = True
+
             middle = content.find(b"\n", (start + stop) // 2, stop - 1) + 1
             if table:
                 decoded.tables.append(table)
             elif middle and len(block) > _BY_RECORD_BYTES:
-                pending += [(middle, stop, sifted), (start, middle, sifted)]
+                pending.append((middle, stop, is_syntax_checked))
+                pending.append((start, middle, is_syntax_checked))
                 continue
             else:
-                _Records(decoded, self._declared, arrived, self._counted).read(
-                    enumerate(bytes(block).split(b"\n"))
-                )
+                self._decode_by_record(enumerate(bytes(block).split(b"\n")), decoded, arrived)
             decoded.lines += lines
         return decoded
 
-    def _without_torn(self, block: memoryview, decoded: Decoded, arrived: int) -> Table | None:
-        """The block as a table, if all that is wrong with it is lines that do not end as an object does."""
+    def _decode_by_record(
+        self, lines: Iterable[tuple[int, bytes]], decoded: Decoded, arrived: int
+    ) -> None:
+        _RecordDecoder(decoded, self._declared, arrived, self._numeric_times).decode(lines)
+
+    def _decode_around_torn_lines(
+        self, block: memoryview, decoded: Decoded, arrived: int
+    ) -> Table | None:
+        """Decode a block whose only fault is lines that do not end with "}", and reject those lines.
+
+        Return None, with nothing changed, for any other block. This needs no loop over good lines.
+        """
         lines = split_lines(block)
         is_whole = pc.or_(pc.ends_with(lines, "}\n"), pc.ends_with(lines, "}\r\n"))
-        if not 0 < len(sound := lines.filter(is_whole)) < len(lines):
+        whole = lines.filter(is_whole)
+        if len(whole) in (0, len(lines)):
             return None
-        torn = pc.indices_nonzero(pc.invert(is_whole))
-        others = [line.removesuffix(b"\n") for line in lines.take(torn).to_pylist()]
-        if any(line.rstrip().endswith(b"}") for line in others):
-            return None  # It may be a record, whose place is among the rest.
-        data = memoryview(sound.buffers()[2])[: pc.sum(pc.binary_length(sound)).as_py()]
-        if table := self._quickly(data, len(sound), decoded.fields, arrived):
-            records = _Records(decoded, self._declared, arrived, self._counted)
-            records.read(zip(torn.to_pylist(), others, strict=True))
+        torn_numbers = pc.indices_nonzero(pc.invert(is_whole))
+        torn = [line.removesuffix(b"\n") for line in lines.take(torn_numbers).to_pylist()]
+        if any(line.rstrip().endswith(b"}") for line in torn):
+            return None  # That line may be a record, which must keep its order among the rest.
+        size = pc.sum(pc.binary_length(whole)).as_py()
+        data = memoryview(whole.buffers()[2])[:size]
+        table = self._decode_fast(data, len(whole), decoded.fields, arrived)
+        if table:
+            numbered = zip(torn_numbers.to_pylist(), torn, strict=True)
+            self._decode_by_record(numbered, decoded, arrived)
         return table
 
-    def _sifted(self, block: bytes, decoded: Decoded, arrived: int) -> Table | None:
-        """The block as a table, if all that is wrong with it is lines that are blank or not JSON."""
-        sound, unsound = [], []
+    def _decode_around_bad_syntax(
+        self, block: bytes, decoded: Decoded, arrived: int
+    ) -> Table | None:
+        """Decode a block whose only fault is lines that are blank or not JSON, and reject the latter.
+
+        Return None, with nothing changed, for any other block.
+        """
+        valid = []
+        invalid = []
         for number, line in enumerate(block.removesuffix(b"\n").split(b"\n")):
             try:
-                _skim(line)
-                sound.append(line)
+                _check_syntax(line)
+                valid.append(line)
             except (ValueError, RecursionError):
-                unsound.append((number, line))
-        if table := unsound and self._quickly(
-            memoryview(b"\n".join(sound)), len(sound), decoded.fields, arrived
-        ):
-            _Records(decoded, self._declared, arrived, self._counted).read(unsound)
+                invalid.append((number, line))
+        if not invalid:
+            return None
+        data = memoryview(b"\n".join(valid))
+        table = self._decode_fast(data, len(valid), decoded.fields, arrived)
+        if table:
+            self._decode_by_record(invalid, decoded, arrived)
         return table
 
-    def _quickly(self, block: memoryview, lines: int, fields: Fields, arrived: int) -> Table | None:
-        """The block as a table, if that is sure to be what reading it by record would give."""
-        loose = {name: name in self._declared.types for name, s in fields.items() if s.holds_json}
-        counted = frozenset(self._counted)
+    def _decode_fast(
+        self, block: memoryview, lines: int, fields: Fields, arrived: int
+    ) -> Table | None:
+        """Parse a block at once. Return None unless the record decoder is sure to give the same."""
+        declared = self._declared
+        json_fields = {
+            name: name in declared.types for name, shape in fields.items() if shape.holds_json
+        }
+        numeric_times = frozenset(self._numeric_times)  # Another thread may change the set.
         schema = pa.schema(
-            [
-                (
-                    name,
-                    tables.arrow_type(
-                        (DOUBLE if name in counted else TEXT) if s.kind in _TIMES else s
-                    ),
-                )
-                for name, s in fields.items()
-                if name not in loose
-            ]
+            (name, _parsed_type(shape, name in numeric_times))
+            for name, shape in fields.items()
+            if name not in json_fields
         )
         try:
-            texts = _json_columns(block, tuple(fields), loose) if loose else {}
+            json_columns = _json_columns(block, tuple(fields), json_fields) if json_fields else {}
             table = pa.json.read_json(
                 pa.BufferReader(block),
                 pa.json.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES),
                 pa.json.ParseOptions(
-                    explicit_schema=schema, unexpected_field_behavior="ignore" if loose else "error"
+                    explicit_schema=schema,
+                    # Where there are JSON fields, msgspec has refused the unknown ones.
+                    unexpected_field_behavior="ignore" if json_fields else "error",
                 ),
             )
         except (pa.ArrowException, ValueError, RecursionError):
             return None
-        counts = {*map(len, texts.values()), *[table.num_rows] * bool(schema or not texts)}
-        table = tables.columns_of(table.combine_chunks()) | texts
-        if counts != {lines} or any(
-            _may_be_rounded(table[name]) for name in fields if name not in counted
-        ):
+
+        # Both parsers pass over blank lines, and take two records from one line.
+        row_counts = {len(values) for values in json_columns.values()}
+        if schema or not json_columns:
+            row_counts.add(table.num_rows)
+        if row_counts != {lines}:
             return None
-        columns = {
-            name: read_times(table[name], s.kind, self._declared.formats.get(name, ""))
-            if s.kind in _TIMES
-            else table[name]
-            for name, s in fields.items()
-        }
-        if any(values.null_count != table[name].null_count for name, values in columns.items()):
+
+        parsed = tables.columns_of(table.combine_chunks()) | json_columns
+        if any(_may_be_rounded(parsed[name]) for name in fields if name not in numeric_times):
             return None
+        columns = {name: parsed[name] for name in fields}
+        for name, shape in fields.items():
+            if shape.kind in _TIMES:
+                columns[name] = read_times(parsed[name], shape.kind, declared.formats.get(name, ""))
+        if any(values.null_count != parsed[name].null_count for name, values in columns.items()):
+            return None  # Some value is not a time.
         return stamped(columns, lines, arrived)
 
 
 class Json(JsonLines):
-    """One array of objects, or one object."""
+    """The `Reader` of one array of objects, or one object. Its chunks are JSON Lines."""
 
     unit = "record"
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
+        records = self._records()
+        lines = []
+        size = 0
+        for index in range(offset, len(records)):
+            # In valid JSON a line break is only ever white space.
+            line = bytes(records[index]).replace(b"\n", b" ")
+            lines.append(line)
+            size += len(line)
+            if size >= CHUNK_BYTES or index + 1 == len(records):
+                yield Chunk(b"\n".join(lines), index + 1)
+                lines = []
+                size = 0
+
+    def _records(self) -> list[msgspec.Raw]:
         try:
-            records = msgspec.json.decode(self._feed.whole().removeprefix(BOM), type=msgspec.Raw)
-            items = (
-                msgspec.json.decode(records, type=list[msgspec.Raw])
-                if memoryview(records)[0] == ord("[")
-                else [records]
-            )
+            value = msgspec.json.decode(self._source.whole().removeprefix(BOM), type=msgspec.Raw)
+            if memoryview(value)[0] == ord("["):
+                return msgspec.json.decode(value, type=list[msgspec.Raw])
+            return [value]
         except (ValueError, RecursionError) as error:
             raise InputError(
-                f"it is not one JSON value: {error}; with a record on each line, it is JSON Lines (.jsonl, application/x-ndjson)"
+                f"it is not one JSON value: {error}; "
+                "with a record on each line, it is JSON Lines (.jsonl, application/x-ndjson)"
             ) from None
-        lines, size = [], 0
-        for number in range(offset, len(items)):
-            # In valid JSON a line break is only ever white space.
-            lines.append(bytes(items[number]).replace(b"\n", b" "))
-            size += len(lines[-1])
-            if size >= CHUNK_BYTES or number + 1 == len(items):
-                yield Chunk(b"\n".join(lines), number + 1)
-                lines, size = [], 0
+
+
+def _parsed_type(shape: Shape, is_numeric_time: bool) -> Any:
+    """Return the type that Arrow is to parse a field as. Times are converted afterwards."""
+    if shape.kind in _TIMES:
+        shape = DOUBLE if is_numeric_time else TEXT
+    return tables.arrow_type(shape)
 
 
 def _json_columns(
-    block: memoryview, names: tuple[str, ...], loose: dict[str, bool]
+    block: memoryview, names: tuple[str, ...], json_fields: dict[str, bool]
 ) -> dict[str, Column]:
-    """The fields that no type of Arrow's holds. One that is not declared so takes only nested values."""
-    records = _decoder(names, tuple(loose.items())).decode_lines(block)
+    """Decode the fields that no Arrow type holds. Raises `ValueError` if a record does not fit.
+
+    `json_fields` says whether each is declared. One that is not takes only lists and objects.
+    """
+    records = _struct_decoder(names, tuple(json_fields.items())).decode_lines(block)
     columns = {}
-    for name in loose:
+    for name, is_declared in json_fields.items():
         values = list(map(attrgetter(f"f{names.index(name)}"), records))
-        if loose[name]:
+        if is_declared:
             values = list(map(storable, values))
         columns[name] = tables.column_of(values, shapes.JSON)
     return columns
 
 
 @lru_cache(64)
-def _decoder(
-    names: tuple[str, ...], loose: tuple[tuple[str, bool], ...]
+def _struct_decoder(
+    names: tuple[str, ...], json_fields: tuple[tuple[str, bool], ...]
 ) -> msgspec.json.Decoder[Any]:
-    kinds = {name: Any if is_declared else dict | list | None for name, is_declared in loose}
-    fields = [(f"f{place}", kinds.get(name, msgspec.Raw), None) for place, name in enumerate(names)]
+    """Make a decoder of records with only these fields, as the attributes f0, f1 and so on."""
+    types = {name: Any if is_declared else dict | list | None for name, is_declared in json_fields}
+    attributes = {f"f{index}": name for index, name in enumerate(names)}
     record = msgspec.defstruct(
-        "Record", fields, rename={f"f{place}": name for place, name in enumerate(names)}, forbid_unknown_fields=True, gc=False
-    )  # fmt: skip
+        "Record",
+        [(attribute, types.get(name, msgspec.Raw), None) for attribute, name in attributes.items()],
+        rename=attributes,
+        forbid_unknown_fields=True,
+        gc=False,
+    )
     return msgspec.json.Decoder(record)
 
 
 def _may_be_rounded(values: Column) -> bool:
+    """Return whether a column holds, at any depth, a double that may be a rounded integer."""
     if pa.types.is_list(values.type):
         return _may_be_rounded(pc.list_flatten(values))
     if pa.types.is_struct(values.type):
         return any(map(_may_be_rounded, values.flatten()))
-    return (
-        pa.types.is_floating(values.type)
-        and (pc.max(pc.abs(values)).as_py() or 0) >= shapes.EXACT_IN_DOUBLE
-    )
+    if not pa.types.is_floating(values.type):
+        return False
+    return bool((pc.max(pc.abs(values)).as_py() or 0) >= shapes.EXACT_IN_DOUBLE)
 
 
-class _Records:
-    """Reads a block record by record, into a `Decoded`."""
+class _RecordDecoder:
+    """Decodes the lines of a block one at a time, and adds rows, rejects and fields to a `Decoded`."""
 
     def __init__(
-        self, decoded: Decoded, declared: Declared, arrived: int, counted: set[str]
+        self, decoded: Decoded, declared: Declared, arrived: int, numeric_times: set[str]
     ) -> None:
-        self._decoded, self._declared, self._arrived, self._counted = (
-            decoded,
-            declared,
-            arrived,
-            counted,
-        )
+        """`numeric_times` is the reader's hint for its fast path, which this keeps up to date."""
+        self._decoded = decoded
+        self._declared = declared
+        self._arrived = arrived
+        self._numeric_times = numeric_times
         self._records: list[dict[str, Any]] = []
+        """The accepted records that are not yet in a table."""
 
-    def read(self, lines: Iterable[tuple[int, bytes]]) -> None:
-        """Lines of the block, each with its place in it."""
-        for place, line in lines:
-            if line.strip():
-                try:
-                    self._take(line)
-                except InvalidError as error:
-                    reason = f"{error.message}; {error.hint}" if error.hint else error.message
-                    self._decoded.rejects.append(
-                        Reject(self._decoded.lines + place, line.removesuffix(b"\r"), reason)
-                    )
+    def decode(self, lines: Iterable[tuple[int, bytes]]) -> None:
+        """Decode lines, each given with its number in the block. Blank lines are passed over."""
+        for number, line in lines:
+            if not line.strip():
+                continue
+            try:
+                self._accept(line)
+            except InvalidError as error:
+                reason = f"{error.message}; {error.hint}" if error.hint else error.message
+                reject = Reject(self._decoded.lines + number, line.removesuffix(b"\r"), reason)
+                self._decoded.rejects.append(reject)
         self._flush()
 
-    def _take(self, line: bytes) -> None:
-        try:
-            record = _decode(line)
-        except (ValueError, RecursionError) as error:
-            raise InvalidError(
-                "not UTF-8 text"
-                if isinstance(error, UnicodeError)
-                else f"not JSON ({str(error).removeprefix('JSON is malformed: ')})"
-            ) from None
-        if type(record) is not dict:
-            raise InvalidError(f"{show(record)} is not a JSON object")
-        fields, changes = self._decoded.fields, {}
+    def _accept(self, line: bytes) -> None:
+        """Keep a record and learn its fields, or raise `InvalidError` and change neither."""
+        record = _decode_object(line)
+        fields = self._decoded.fields
+        changes = {}
         for name, value in record.items():
-            shape, known = shapes.shape_of(value), fields.get(name)
-            if shape != known and not (value is None and known):
-                record[name], shape = self._fit(name, value, shape, known or NULL, line)
-                if shape != known:
-                    changes[name] = shape
+            shape = shapes.shape_of(value)
+            known = fields.get(name)
+            if shape == known or (value is None and known):
+                continue
+            record[name], shape = self._fit(name, value, shape, known or NULL, line)
+            if shape != known:
+                changes[name] = shape
         if changes:
             if len(fields.keys() | changes.keys()) > FIELDS_MAX:
                 raise InvalidError(
@@ -288,70 +348,93 @@ class _Records:
     def _fit(
         self, name: str, value: Any, shape: Shape, known: Shape, line: bytes
     ) -> tuple[Any, Shape]:
-        """A value as its field holds it, and the field's shape from now on."""
+        """Fit a value of some `shape` into a field whose `known` shape differs.
+
+        Return the value as the field holds it, and the field's shape from now on.
+        """
         if name.startswith(tables.HIDDEN):
             raise InvalidError("a field's name starts with a NUL character")
         if known == TEXT and type(value) in (int, float, bool):
-            return bytes(_decode_raw(line)[name]).decode(), TEXT
+            as_written = bytes(_decode_raw_fields(line)[name]).decode()
+            return as_written, TEXT
         # Only a declaration or a CSV file makes a field a time.
         if known.kind in _TIMES:
-            return self._time(name, value, known.kind), known
+            return self._iso_time(name, value, known.kind), known
         if declared := self._declared.types.get(name):
             try:
                 return conform(value, declared), TYPES[declared]
             except InvalidError as error:
                 raise InvalidError(f"the field {name!r}: {error.message}") from None
-        declare = f'to keep it, declare <field name="{name}" type="json"/>'
+
+        hint = f'to keep it, declare <field name="{name}" type="json"/>'
         if type(value) in (int, float) and known in (NULL, INTEGER, DOUBLE):
             if shape.kind == "integer" and known != DOUBLE:
                 return value, INTEGER
             if abs(value) < 1e308 and float(value) == value:
                 return float(value), DOUBLE
             if type(value) is int:
-                raise InvalidError(f"the field {name!r} would round {show(value)}", declare)
+                raise InvalidError(f"the field {name!r} would round {show(value)}", hint)
             return value, DOUBLE
         if known == NULL or (known.kind in _NESTED and type(value) in (list, dict)):
             return value, shapes.widen(known, shape)
-        holds = (
-            "text"
-            if known == TEXT
-            else "booleans"
-            if known == BOOLEAN
-            else "nested values"
-            if known.kind in _NESTED
-            else "numbers"
-        )
         raise InvalidError(
-            f"the field {name!r} holds {holds}, and {show(value)} does not fit", declare
+            f"the field {name!r} holds {_kind_name(known)}, and {show(value)} does not fit", hint
         )
 
-    def _time(self, name: str, value: Any, kind: str) -> str:
-        form, is_number = self._declared.formats.get(name, ""), type(value) in (int, float)
-        (
-            self._counted.add
-            if is_number and (not form or form in COUNTED)
-            else self._counted.discard
-        )(name)
-        if type(value) is str and not form:
+    def _iso_time(self, name: str, value: Any, kind: str) -> str:
+        """Return the value of a time or date field as ISO 8601, or raise `InvalidError`."""
+        time_format = self._declared.formats.get(name, "")
+        is_number = type(value) in (int, float)
+        is_text = type(value) is str
+        if is_number and (not time_format or time_format in COUNTED):
+            self._numeric_times.add(name)
+        else:
+            self._numeric_times.discard(name)
+
+        if is_text and not time_format:
             with suppress(InvalidError):
                 return str(conform(value, "dateTime" if kind == "time" else "date"))
-        text = pa.array([str(value) if is_number or type(value) is str else None], pa.string())
-        if (found := read_times(text, kind, form)).null_count:
+        text = str(value) if is_number or is_text else None
+        times = read_times(pa.array([text], pa.string()), kind, time_format)
+        if times.null_count:
             raise InvalidError(
                 f"the field {name!r} holds {kind}s, and {show(value)} does not fit", time_hint(name)
             )
-        return str(found.cast(pa.string())[0].as_py())
+        return str(times.cast(pa.string())[0].as_py())
 
     def _flush(self) -> None:
-        if records := self._records:
-            columns = {}
-            for name, shape in self._decoded.fields.items():
-                values = [record.get(name) for record in records]
-                timely = shape.kind in _TIMES
-                columns[name] = (
-                    read_times(pa.array(values, pa.string()), shape.kind)
-                    if timely
-                    else tables.column_of(values, shape)
-                )
-            self._decoded.tables.append(stamped(columns, len(records), self._arrived))
-            self._records = []
+        """Make a table of the accepted records, with the fields as they are now."""
+        if not self._records:
+            return
+        columns = {}
+        for name, shape in self._decoded.fields.items():
+            values = [record.get(name) for record in self._records]
+            if shape.kind in _TIMES:
+                columns[name] = read_times(pa.array(values, pa.string()), shape.kind)
+            else:
+                columns[name] = tables.column_of(values, shape)
+        self._decoded.tables.append(stamped(columns, len(self._records), self._arrived))
+        self._records = []
+
+
+def _decode_object(line: bytes) -> dict[str, Any]:
+    try:
+        record = _decode(line)
+    except UnicodeError:
+        raise InvalidError("not UTF-8 text") from None
+    except (ValueError, RecursionError) as error:
+        detail = str(error).removeprefix("JSON is malformed: ")
+        raise InvalidError(f"not JSON ({detail})") from None
+    if type(record) is not dict:
+        raise InvalidError(f"{show(record)} is not a JSON object")
+    return record
+
+
+def _kind_name(shape: Shape) -> str:
+    if shape == TEXT:
+        return "text"
+    if shape == BOOLEAN:
+        return "booleans"
+    if shape.kind in _NESTED:
+        return "nested values"
+    return "numbers"

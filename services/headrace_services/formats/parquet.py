@@ -1,6 +1,7 @@
-"""Parquet, which brings its own types."""
+"""The reader of Parquet. A file brings its own types, so the stream learns no fields from it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -17,66 +18,71 @@ from headrace_services.formats.records import Chunk, Decoded, Fields, InputError
 
 
 class Parquet:
+    """The `Reader` of one Parquet file. Its chunks are Arrow tables, and its offsets count rows."""
+
     unit: Unit = "record"
     lines_before = 0
     title = ""
     header = ""
     dialect = None
 
-    def __init__(self, feed: ByteSource, declared: Declared) -> None:
-        self._feed, self._declared = feed, declared
+    def __init__(self, source: ByteSource, declared: Declared) -> None:
+        self._source = source
+        self._declared = declared
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
-        feed = self._feed
         try:
-            file = pa.parquet.ParquetFile(
-                pa.BufferReader(feed.whole())
-                if feed.gzipped or feed.size is None or feed.path == "-"
-                else feed.path,
-                buffer_size=2**20,
-                pre_buffer=False,
-            )
+            file = self._open()
             reached = 0
-            for group in range(file.num_row_groups):
-                about = file.metadata.row_group(group)
-                if reached + about.num_rows <= offset:
-                    reached += about.num_rows
+            for index in range(file.num_row_groups):
+                group = file.metadata.row_group(index)
+                if reached + group.num_rows <= offset:
+                    reached += group.num_rows
                     continue
-                rows = min(
-                    BATCH_ROWS_MAX // 2,
-                    max(1, about.num_rows * BATCH_BYTES_MAX // max(about.total_byte_size, 1)),
-                )
-                for batch in file.iter_batches(rows, [group], use_threads=False):
+                rows_that_fit = group.num_rows * BATCH_BYTES_MAX // max(group.total_byte_size, 1)
+                batch_rows = min(BATCH_ROWS_MAX // 2, max(1, rows_that_fit))
+                for batch in file.iter_batches(batch_rows, [index], use_threads=False):
+                    already_read = max(offset - reached, 0)
                     reached += batch.num_rows
                     if reached > offset:
-                        table = pa.table(batch).slice(max(offset - reached + batch.num_rows, 0))
-                        yield Chunk(tables.normalise(table), reached)
+                        yield Chunk(tables.normalise(pa.table(batch).slice(already_read)), reached)
         except (pa.ArrowException, OSError, ValueError) as error:
             raise InputError(f"it is not sound Parquet: {error}") from None
+
+    def _open(self) -> Any:
+        """Open the file. Parquet needs random access, so all but a plain file is read into memory."""
+        source = self._source
+        is_plain_file = not source.gzipped and source.size is not None and source.path != "-"
+        file = source.path if is_plain_file else pa.BufferReader(source.whole())
+        return pa.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
 
     def decode(self, content: Table, fields: Fields, arrived: int) -> Decoded:
         columns = {name: content[name] for name in tables.visible(content)}
         table = stamped(columns, content.num_rows, arrived)
-        others = [
+        to_convert = [
             name
             for name, kind in self._declared.types.items()
             if name in columns and columns[name].type != tables.arrow_type(TYPES[kind])
         ]
-        if not others:
+        if not to_convert:
             return Decoded(fields, table.num_rows, [table])
-        # Columns that are declared otherwise than they are stored follow the rules for JSON.
-        read = JsonLines(self._feed, self._declared).decode(
-            jsonrows.json_lines(table.select(others)), fields, arrived
-        )
-        refused = {reject.line for reject in read.rejects}
-        originals = jsonrows.records(table.take(pa.array(sorted(refused), pa.int64())))
+
+        # A column that is declared with another type than it has is converted by the rules for JSON.
+        lines = jsonrows.json_lines(table.select(to_convert))
+        converted = JsonLines(self._source, self._declared).decode(lines, fields, arrived)
+
+        # A dead letter holds the whole row, and not only the converted columns.
+        rejected_rows = {reject.line for reject in converted.rejects}
+        originals = jsonrows.records(table.take(pa.array(sorted(rejected_rows), pa.int64())))
         rejects = [
-            r._replace(original=msgspec.json.encode(row))
-            for r, row in zip(read.rejects, originals, strict=True)
+            reject._replace(original=msgspec.json.encode(original))
+            for reject, original in zip(converted.rejects, originals, strict=True)
         ]
-        table = table.take(
-            pa.array([place for place in range(table.num_rows) if place not in refused], pa.int64())
-        )
-        for name in others if read.tables else ():
-            table = tables.with_column(table, name, tables.concat(read.tables)[name])
+
+        accepted_rows = [row for row in range(table.num_rows) if row not in rejected_rows]
+        table = table.take(pa.array(accepted_rows, pa.int64()))
+        if converted.tables:
+            converted_columns = tables.concat(converted.tables)
+            for name in to_convert:
+                table = tables.with_column(table, name, converted_columns[name])
         return Decoded(fields, content.num_rows, [table], rejects)

@@ -1,4 +1,4 @@
-"""Finds the events that cannot be encoded. Only Arrow and Parquet input can bring them in."""
+"""Finds the events that cannot be encoded. Only Arrow and Parquet input can bring such events in."""
 
 from functools import lru_cache
 from typing import Any
@@ -10,13 +10,14 @@ from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Column, Table
 
-_EVERYDAY = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.null(), tables.TIME, tables.JSON)
+_COMMON = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.null(), tables.TIME, tables.JSON)
+"""The types that are known to have a JSON form."""
 
 
 def screen(events: Table, takes_any_decimal: bool) -> tuple[Table, dict[int, str]]:
-    """The events that can be encoded and, by row, why each of the others cannot.
+    """Return the events that can be encoded and, by row, why each of the others cannot.
 
-    `takes_any_decimal`: the format writes decimals itself, and not by way of JSON.
+    Set `takes_any_decimal` for a format that writes decimals itself, and not by way of JSON.
     """
     reasons: dict[int, str] = {}
     for name in tables.visible(events):
@@ -33,7 +34,7 @@ def screen(events: Table, takes_any_decimal: bool) -> tuple[Table, dict[int, str
 
 
 def describe(event: Table) -> bytes:
-    """One event as JSON. A malformed value is null, and one with no JSON form is text."""
+    """Return one event as JSON. A malformed value is null, and a value with no JSON form is text."""
     record: dict[str, Any] = {}
     for name in tables.visible(event):
         values = event[name]
@@ -47,17 +48,18 @@ def describe(event: Table) -> bytes:
 
 
 @lru_cache(256)
-def _has_json_form(arrow: Any) -> bool:
-    if arrow in _EVERYDAY:
+def _has_json_form(arrow_type: Any) -> bool:
+    if arrow_type in _COMMON:
         return True
     try:
-        jsonrows.json_column(pa.nulls(1, arrow))
+        jsonrows.json_column(pa.nulls(1, arrow_type))
     except (SqlError, ValueError, pa.ArrowException):
         return False
     return True
 
 
 def _malformed_rows(values: Column, first: int) -> list[int]:
+    """Find the malformed values by bisection. `first` is the number of the column's first row."""
     if _is_well_formed(values):
         return []
     if len(values) == 1:
