@@ -54,10 +54,10 @@ def put(path, text):
 
 
 def test_a_lookup_waits_for_postgresql_where_the_operator_sees_it(shell):
-    with closing(TlsPostgres()) as far:
-        far.query("CREATE TABLE prices AS SELECT 'a' AS item, 2 AS cost")
-        far.kill()
-        server, run = served(shell, far.url)
+    with closing(TlsPostgres()) as postgres:
+        postgres.query("CREATE TABLE prices AS SELECT 'a' AS item, 2 AS cost")
+        postgres.kill()
+        server, run = served(shell, postgres.url)
         server.publish("in", [{"item": "a"}])
         wait_for_table(server, run)
         (alert,) = server.events("alerts", 1)
@@ -66,7 +66,7 @@ def test_a_lookup_waits_for_postgresql_where_the_operator_sees_it(shell):
         assert "prices" in shell("status", run).stdout
         server.restart()
         wait_for_table(server, run)
-        far.start()
+        postgres.start()
         assert costs(server, 1) == [2]
         assert_accounted_for(server.run(run))
 
@@ -74,11 +74,15 @@ def test_a_lookup_waits_for_postgresql_where_the_operator_sees_it(shell):
 def test_a_job_on_files_ends_on_what_waiting_cannot_mend(shell):
     shell.write("in.csv", "item\na\n")
     shell.write("d.xml", document(f'<pipeline from="in" to="out">{LOOKUP.format("")}</pipeline>'))
-    with closing(TlsPostgres()) as far:
+    with closing(TlsPostgres()) as postgres:
         for url, kind, words in [
-            (far.url, "unavailable", 'relation "prices" does not exist'),
-            (far.url.replace("127.0.0.1", "localhost"), "unavailable", "certificate verify failed"),
-            (far.url.replace("//me", "//you"), "denied", '"you" does not exist'),
+            (postgres.url, "unavailable", 'relation "prices" does not exist'),
+            (
+                postgres.url.replace("127.0.0.1", "localhost"),
+                "unavailable",
+                "certificate verify failed",
+            ),
+            (postgres.url.replace("//me", "//you"), "denied", '"you" does not exist'),
         ]:
             shell.write("headrace.toml", f'tables.prices.url = "{url}"')
             error = shell.run("d.xml", "--input=in=in.csv", status=1)["error"]

@@ -123,7 +123,7 @@ def test_an_empty_batch_is_no_error(server, stream):
 
 
 @pytest.mark.parametrize(
-    ("body", "content_type", "headers", "status", "said"),
+    ("body", "content_type", "headers", "status", "message"),
     [
         ("{}", "application/json", ENVELOPE | {"subject": "%C0%A0"}, 400, "ce-subject is not"),
         ("word", "application/json", ENVELOPE, 400, "does not fit its Content-Type"),
@@ -138,8 +138,8 @@ def test_an_empty_batch_is_no_error(server, stream):
     ],
 )
 def test_a_malformed_event_is_refused_and_nothing_is_stored(
-    server, stream, body, content_type, headers, status, said
+    server, stream, body, content_type, headers, status, message
 ):
     reply = post(server, stream, body, content_type, **headers)
-    assert (reply.status, said in reply.json["detail"]) == (status, True), reply.body
+    assert (reply.status, message in reply.json["detail"]) == (status, True), reply.body
     assert server.events(stream) == []

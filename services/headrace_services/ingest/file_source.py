@@ -17,12 +17,12 @@ from msgspec import Struct
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.network import digest
 from headrace_dscl.shapes import Shape
-from headrace_engine.engine import WORKERS, Engine
-from headrace_engine.storage.keys import JobKey
+from headrace_engine.engine import Engine
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope, task_group
+from headrace_engine.workers import WORKERS
 from headrace_engine.workflow.lifecycle import ConflictError
-from headrace_services.formats.byte_source import ByteSource
+from headrace_services.formats.byte_source import ByteSource, PipeDigest
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.reading import reader_for
 from headrace_services.formats.records import InputError, Reader, Reject
@@ -44,7 +44,7 @@ class SourceOffset(Struct):
     done: bool = False
     title: str = ""
     """The text above a CSV header, which was left out."""
-    digest: tuple[int, int] = (0, 0)
+    digest: PipeDigest = (0, 0)
     """For a pipe, which cannot be looked at beforehand: how many bytes it gave, and their CRC."""
 
 
@@ -59,12 +59,11 @@ class FileSource:
         declaration: Stream | None,
         path: str,
         tree: StateTree,
-        writer: StreamWriter | None = None,
+        writer: StreamWriter,
     ) -> None:
         """`path` may be "-", for standard input. The offset is stored in `tree`, under `stream`.
 
-        `writer` is the writer of the stream `into`. It must be given if anything else may write to
-        that stream. Without it the source makes a writer of its own, whose schema is below `tree`.
+        `writer` is the one writer of the stream that gets the events.
         """
         self._engine = engine
         self._run_id = run
@@ -73,7 +72,7 @@ class FileSource:
         self._writer = writer
         self.stream = stream
         self.path = path
-        self.into = stream
+        self.into = writer.name
         """The stream that gets the events. For `--arrival` it is a staging stream, not `stream`."""
         self.source_offset = tree.get(stream, SourceOffset) or SourceOffset()
         self.share_read: float | None = None
@@ -105,6 +104,7 @@ class FileSource:
         self.source_offset.line = self.source_offset.line or reader.lines_before
         self.source_offset.title = reader.title
         chunks = reader.chunks(self.source_offset.offset)
+        self._prepare_schema()
 
         scope = Scope()
         slots = asyncio.Semaphore(0)
@@ -112,10 +112,9 @@ class FileSource:
         slots_to_free = 1 + WORKERS
         try:
             async with task_group() as tasks:
-                writer = self._prepare_writer(tasks)
                 while chunk := await loop.run_in_executor(thread, next, chunks, None):
                     origin = _ChunkOrigin(self, chunk.offset, source.digest, source.share_read)
-                    receipt = writer.submit_chunk(reader, chunk.content, origin, scope)
+                    receipt = self._writer.submit_chunk(reader, chunk.content, origin, scope)
                     del chunk  # Its memory is freed as soon as it has committed.
                     tasks.create_task(self._free_slots(receipt, slots, slots_to_free))
                     slots_to_free = 1
@@ -123,19 +122,17 @@ class FileSource:
         finally:
             scope.halt()
 
-    def _prepare_writer(self, tasks: asyncio.TaskGroup) -> StreamWriter:
-        writer = self._writer
-        if writer is None:
-            writer = StreamWriter(self._engine, self.into, self._tree.child(JobKey.FIELDS), tasks)
-        writer.adopt_fields(self.source_offset.fields)
+    def _prepare_schema(self) -> None:
+        """Give the writer the declaration, and any fields that an offset of format 1 holds."""
+        self._writer.adopt_fields(self.source_offset.fields)
         self.source_offset.fields = {}
         if self._declaration is not None:
-            writer.declare(self._declaration)
-        return writer
+            self._writer.declare(self._declaration)
 
     async def _free_slots(
         self, receipt: asyncio.Future[Receipt], slots: asyncio.Semaphore, count: int
     ) -> None:
+        """Let `count` more chunks be cut once a chunk is durable. Raise if that chunk has failed."""
         await receipt
         await self._engine.log[self.into].pace()
         for _ in range(count):
@@ -167,7 +164,7 @@ class _ChunkOrigin(Struct, frozen=True):
 
     source: FileSource
     next_offset: int
-    pipe_digest: tuple[int, int]
+    pipe_digest: PipeDigest
     share_read: float | None
 
     def dead_letter(self, reject: Reject, reader: Reader) -> DeadLetter:

@@ -30,11 +30,12 @@ from msgspec.structs import replace
 
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.shapes import Shape
-from headrace_engine.engine import SMALL_BYTES, Engine
+from headrace_engine.engine import Engine
 from headrace_engine.log.streams import EncodedBatch, dead_letters
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
+from headrace_engine.workers import SMALL_BYTES
 from headrace_engine.workflow.lifecycle import ConflictError
 from headrace_services.formats import cloudevents
 from headrace_services.formats.byte_source import CHUNK_BYTES, Body
@@ -154,7 +155,7 @@ class StreamWriter:
     ) -> None:
         """The schema is stored in `tree`, under the stream's name. `tasks` must outlive all writes."""
         self._engine = engine
-        self._name = name
+        self.name = name
         self._tree = tree
         self._tasks = tasks
         self.known = tree.get(name, Known) or Known()
@@ -174,7 +175,7 @@ class StreamWriter:
     def _set_schema(self, schema: Known) -> None:
         if schema != self.known:
             self.known = schema
-            self._tree.set(self._name, schema)
+            self._tree.set(self.name, schema)
 
     async def publish(
         self,
@@ -200,7 +201,7 @@ class StreamWriter:
         else:
             lines = await engine.work_on(len(body), body_as_lines, body, media_type)
             records = _Records(lines, "lines", attributes)
-        return await self._submit(records, _Publisher(self._name, "", on_commit))
+        return await self._submit(records, _Publisher(self.name, "", on_commit))
 
     async def publish_read(
         self,
@@ -214,7 +215,7 @@ class StreamWriter:
         The reasons of its dead letters begin with `where`. The write commits even if the caller is
         cancelled meanwhile.
         """
-        origin = _Publisher(self._name, where, on_commit)
+        origin = _Publisher(self.name, where, on_commit)
         return await self._submit(_Records(content, reader or "lines"), origin)
 
     def submit_chunk(
@@ -292,9 +293,9 @@ class StreamWriter:
     def _commit(self, group: list[_Write], result: _DecodedGroup, arrived_us: int) -> list[Receipt]:
         """Put all that follows from a group in one transaction. This must never await."""
         log = self._engine.log
-        stream = log[self._name]
+        stream = log[self.name]
         if stream.head.ended:
-            raise ConflictError(f"the stream {self._name!r} has ended")
+            raise ConflictError(f"the stream {self.name!r} has ended")
         for batch in result.batches:
             stream.append(batch)
 

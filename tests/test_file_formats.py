@@ -1,4 +1,4 @@
-"""From files to events, and back."""
+"""How the records of each file format become events, and how events become output files."""
 
 import csv
 import gzip
@@ -20,12 +20,13 @@ from support.world import World, document
 COPY = '<pipeline from="in" to="out"/>'
 
 
-def captured(world, content, name="in.jsonl", fields="", attributes=""):
+def ingested(world, content, name="in.jsonl", fields="", attributes=""):
+    """Read a file into a stream, and return its events and the dead letters."""
     world.feed("in", content, name)
     run = world.run(
         document(COPY, more=f'<streams><stream name="in" {attributes}>{fields}</stream></streams>')
     )
-    assert run["state"] == "finished", world.job.trouble
+    assert run["state"] == "finished", world.job.file_error
     return [present(row) for row in world.rows("out")], world.rows("dead_letters")
 
 
@@ -41,7 +42,7 @@ def test_text_stays_text_and_numbers_stay_exact(world):
         {"id": 2**53 + 1, "v": 0, "day": "2026-03-01", "at": "2026-03-01T12:00:00+02:00"},
         {"id": 1.5, "v": 0.5, "day": "soon", "late": True},
     ]
-    assert captured(world, rows) == (rows, [])
+    assert ingested(world, rows) == (rows, [])
 
 
 def test_what_cannot_be_read_or_does_not_fit_is_a_dead_letter_with_its_bytes(world):
@@ -55,7 +56,7 @@ def test_what_cannot_be_read_or_does_not_fit_is_a_dead_letter_with_its_bytes(wor
         b'{"s": "\xff"}',
         b"[" * 10**5,
     ]
-    rows, dead = captured(
+    rows, dead = ingested(
         world,
         b"\n".join([b'{"n": 0.5, "s": "a"}', *bad, b"", b'{"n": 2, "s": 1.50}\r', b'{"s": true}']),
     )
@@ -68,7 +69,7 @@ def test_what_cannot_be_read_or_does_not_fit_is_a_dead_letter_with_its_bytes(wor
 
 
 def test_torn_lines_among_many_keep_their_numbers(world):
-    rows, dead = captured(world, [{"i": i} if i % 97 else "{" * (i % 2) for i in range(100_000)])
+    rows, dead = ingested(world, [{"i": i} if i % 97 else "{" * (i % 2) for i in range(100_000)])
     assert [row["i"] for row in rows] == [i for i in range(100_000) if i % 97]
     assert [letter["reason"].split(":")[0] for letter in dead] == [
         f"line {i + 1}" for i in range(97, 100_000, 194)
@@ -76,12 +77,12 @@ def test_torn_lines_among_many_keep_their_numbers(world):
 
 
 def test_a_torn_first_line_does_not_make_csv_of_json_lines(world):
-    rows, dead = captured(world, ["torn", {"a": 1}], "in")
+    rows, dead = ingested(world, ["torn", {"a": 1}], "in")
     assert (rows, len(dead)) == ([{"a": 1}], 1)
 
 
 def test_a_field_first_seen_late_is_kept(world):
-    rows, _ = captured(world, [{"i": i} for i in range(150_000)] + [{"i": 0.5, "new": {"a": [1]}}])
+    rows, _ = ingested(world, [{"i": i} for i in range(150_000)] + [{"i": 0.5, "new": {"a": [1]}}])
     assert (len(rows), rows[0], rows[-1]) == (150_001, {"i": 0}, {"i": 0.5, "new": {"a": [1]}})
 
 
@@ -114,9 +115,9 @@ def test_any_records_are_kept_unchanged_or_set_aside_however_the_file_is_cut(
     tmp_path, cut, records, size
 ):
     cut(2**20)
-    rows, dead = captured(World(tmp_path), records)
+    rows, dead = ingested(World(tmp_path), records)
     cut(size)
-    cut_rows, cut_dead = captured(World(tmp_path), records)
+    cut_rows, cut_dead = ingested(World(tmp_path), records)
     assert (cut_rows, [letter["reason"] for letter in cut_dead]) == (
         rows,
         [letter["reason"] for letter in dead],
@@ -169,12 +170,12 @@ def parquet(table):
     ids=range(11),
 )
 def test_every_format_gives_the_same_events(world, name, content):
-    assert captured(world, content, name) == (CLEAN, [])
+    assert ingested(world, content, name) == (CLEAN, [])
 
 
 def test_bad_csv_records_spoil_no_others(world):
     good = "".join(f"{i},x\n" for i in range(40))
-    rows, dead = captured(
+    rows, dead = ingested(
         world, f'n,s\n1,"open\n{good}oops,x\n1,2,3\n5,5" disk\n'.encode() + b"6,\xff\n", "in.csv"
     )
     assert (len(rows), rows[-1]) == (41, {"n": 5, "s": '5" disk'})
@@ -189,7 +190,7 @@ def test_bad_csv_records_spoil_no_others(world):
 @pytest.mark.parametrize("size", [30, 45, 64])
 def test_a_quoted_line_break_survives_any_cut(world, cut, size):
     cut(size)
-    rows, dead = captured(world, "n,s\n0,z\n" + '1,"a\n,""b\n"\n' * 20, "in.csv")
+    rows, dead = ingested(world, "n,s\n0,z\n" + '1,"a\n,""b\n"\n' * 20, "in.csv")
     assert (rows[1:], dead) == ([{"n": 1, "s": 'a\n,"b\n'}] * 20, [])
 
 
@@ -210,7 +211,7 @@ LOOSE = [
     ids=range(3),
 )
 def test_declared_fields_fix_types(world, name, content):
-    rows, (letter,) = captured(world, content, name, FIELDS)
+    rows, (letter,) = ingested(world, content, name, FIELDS)
     assert rows == [{"v": 21.5, "id": "12", "at": "2026-03-01T10:00:00Z", "n": 7}]
     assert "warm" in letter["record"]
     assert "'v'" in letter["reason"]
@@ -225,7 +226,7 @@ def test_declared_fields_fix_types(world, name, content):
     ],
 )
 def test_marks_between_thousands(world, content):
-    assert captured(world, content, "in.csv")[0] == [{"n": 1000, "v": 1041.75}, {"n": 750, "v": 2}]
+    assert ingested(world, content, "in.csv")[0] == [{"n": 1000, "v": 1041.75}, {"n": 750, "v": 2}]
 
 
 @pytest.mark.parametrize(
@@ -238,14 +239,14 @@ def test_marks_between_thousands(world, content):
     ],
 )
 def test_dates_in_any_order_that_the_file_makes_plain(world, days):
-    rows, _ = captured(world, "day,at\n" + "".join(f"{day},{day} 8:10\n" for day in days), "in.csv")
+    rows, _ = ingested(world, "day,at\n" + "".join(f"{day},{day} 8:10\n" for day in days), "in.csv")
     assert rows == [{"day": day, "at": f"{day}T08:10:00Z"} for day in ("2026-03-01", "2026-03-14")]
 
 
 def refusal(world, content, name="in.csv"):
     world.feed("in", content, name)
     assert world.run(document(COPY))["state"] == "stopped"
-    return str(world.job.trouble)
+    return str(world.job.file_error)
 
 
 @pytest.mark.parametrize(
@@ -264,11 +265,11 @@ def test_what_is_ambiguous_gets_a_message_with_the_attribute_that_settles_it(
     tmp_path, content, attribute, row
 ):
     assert attribute in refusal(World(tmp_path), content)
-    assert captured(World(tmp_path), content, "in.csv", attributes=attribute)[0][0] == row
+    assert ingested(World(tmp_path), content, "in.csv", attributes=attribute)[0][0] == row
 
 
 def test_the_order_of_dates_may_show_only_far_into_a_file(world):
-    rows, _ = captured(world, "day\n" + "01/02/2026\n" * 300_000 + "13/02/2026\n", "in.csv")
+    rows, _ = ingested(world, "day\n" + "01/02/2026\n" * 300_000 + "13/02/2026\n", "in.csv")
     assert (rows[0], rows[-1]) == ({"day": "2026-02-01"}, {"day": "2026-02-13"})
 
 
@@ -282,7 +283,7 @@ def test_the_order_of_dates_may_show_only_far_into_a_file(world):
     ],
 )
 def test_headers_as_r_excel_and_people_write_them(world, content, attributes):
-    assert captured(world, content, "in.csv", attributes=attributes)[0][0].items() >= {
+    assert ingested(world, content, "in.csv", attributes=attributes)[0][0].items() >= {
         ("a b", 7),
         ("c.d", 8),
     }
@@ -298,7 +299,7 @@ SPELLINGS = [
 
 @pytest.mark.parametrize("text", SPELLINGS)
 def test_times_in_words_and_with_offsets(world, text):
-    assert captured(world, f'at\n"{text}"\n', "in.csv")[0] == [{"at": "2026-03-01T13:05:00Z"}]
+    assert ingested(world, f'at\n"{text}"\n', "in.csv")[0] == [{"at": "2026-03-01T13:05:00Z"}]
 
 
 @pytest.mark.parametrize("name", ["in.csv", "in.jsonl"])
@@ -321,7 +322,7 @@ def test_a_declared_time_is_read_by_its_format_or_its_size(world, name, value, f
         else [{"at": v} for v in values]
     )
     field = '<field name="at" type="dateTime"' + f' format="{form}"' * bool(form) + "/>"
-    rows, (letter,) = captured(world, content, name, field)
+    rows, (letter,) = ingested(world, content, name, field)
     assert rows == [{"at": "2026-03-01T13:05:00Z"}] * 3000
     assert "format=" in letter["reason"]
 
@@ -379,18 +380,18 @@ def test_decimals_and_nanoseconds_stay_exact(world):
 
 
 def test_declared_marks_for_missing(world):
-    assert captured(world, "a;b\n-200;1\n1,5;-200,0\n", "in.csv", attributes='missing="-200"')[
+    assert ingested(world, "a;b\n-200;1\n1,5;-200,0\n", "in.csv", attributes='missing="-200"')[
         0
     ] == [{"b": 1}, {"a": 1.5}]
 
 
 @pytest.mark.parametrize("name", ["in.jsonl", "in.json", "in.csv"])
 def test_an_empty_file_is_an_empty_stream(world, name):
-    assert captured(world, "", name) == ([], [])
+    assert ingested(world, "", name) == ([], [])
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "said"),
+    ("name", "content", "message"),
     [
         ("in.csv", "1,2\n3,4\n", "no header"),
         ("in.csv", "name,note\nann,hi, there\nbob,yes, no\n", "quote cells"),
@@ -402,8 +403,10 @@ def test_an_empty_file_is_an_empty_stream(world, name):
     ],
     ids=range(7),
 )
-def test_a_file_that_cannot_be_read_stops_the_run_and_names_the_cause(world, name, content, said):
-    assert said in refusal(world, content, name)
+def test_a_file_that_cannot_be_read_stops_the_run_and_names_the_cause(
+    world, name, content, message
+):
+    assert message in refusal(world, content, name)
 
 
 def test_output_formats_hold_every_column_and_keep_text_as_text(world, cut):
