@@ -1,4 +1,4 @@
-"""`headrace cluster`."""
+"""The commands that keep the nodes of a shared store running on Ray."""
 
 import os
 from collections.abc import Callable
@@ -8,20 +8,20 @@ from types import ModuleType
 from typing import Any
 
 import click
-import msgspec
 
-from headrace.cli.output import print_table
+from headrace.cli.options import json_option
+from headrace.cli.output import print_json, print_table
 from headrace.language import UsageError
 
 commands = click.Group()
-_PATH = click.Path(path_type=Path, resolve_path=True)
-_address = click.option(
-    "--address", default="auto", show_default=True, envvar="RAY_ADDRESS", help="Ray's."
+_ABSOLUTE_PATH = click.Path(path_type=Path, resolve_path=True)
+_address_option = click.option(
+    "--address", default="auto", show_default=True, envvar="RAY_ADDRESS", help="Ray's address."
 )
-_json = click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
 
 
 def _on_ray(address: str, act: Callable[[ModuleType], Any]) -> Any:
+    """Connect to Ray, and call `act` with the module that places nodes on Ray."""
     if not find_spec("ray"):
         raise UsageError("this needs: pip install 'headrace[ray]'")
     from headrace.cluster import placing
@@ -30,9 +30,9 @@ def _on_ray(address: str, act: Callable[[ModuleType], Any]) -> Any:
         return act(placing)
 
 
-def _show(nodes: list[dict[str, Any]], as_json: bool) -> None:
+def _print_nodes(nodes: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
-        print(msgspec.json.encode({"nodes": nodes}).decode())
+        print_json({"nodes": nodes})
     else:
         print_table(nodes, "name", "state", "url", "machine", "reason")
 
@@ -48,12 +48,12 @@ def cluster() -> None:
     "--data",
     required=True,
     metavar="DIR",
-    type=_PATH,
-    help="All machines share it, unless there is --segments.",
+    type=_ABSOLUTE_PATH,
+    help="A directory that all machines share, unless --segments is given.",
 )
 @click.option("--segments", metavar="DIR|URL", help="A shared folder, or s3://bucket/folder.")
 @click.option(
-    "--config", metavar="FILE", type=_PATH, help="A headrace.toml that all machines have."
+    "--config", metavar="FILE", type=_ABSOLUTE_PATH, help="A headrace.toml that all machines have."
 )
 @click.option("--nodes", type=click.IntRange(1, 100), default=3, show_default=True)
 @click.option(
@@ -61,14 +61,18 @@ def cluster() -> None:
     type=click.IntRange(1, 65_000),
     default=7411,
     show_default=True,
-    help="The first node's.",
+    help="The first node's port.",
 )
 @click.option(
-    "--cpus", type=click.FloatRange(0), default=1, show_default=True, help="What each asks Ray for."
+    "--cpus",
+    type=click.FloatRange(0),
+    default=1,
+    show_default=True,
+    help="The CPUs that each node asks Ray for.",
 )
-@_address
-@_json
-@click.argument("more", metavar="[-- OPTIONS OF SERVE]", nargs=-1)
+@_address_option
+@json_option
+@click.argument("serve_options", metavar="[-- OPTIONS OF SERVE]", nargs=-1)
 def up(
     store: str,
     data: Path,
@@ -79,30 +83,35 @@ def up(
     cpus: float,
     address: str,
     as_json: bool,
-    more: tuple[str, ...],
+    serve_options: tuple[str, ...],
 ) -> None:
-    """Start them, and wait until they answer."""
-    if not (token := os.environ.get("HEADRACE_TOKEN")):
+    """Start the nodes, and wait until they answer."""
+    token = os.environ.get("HEADRACE_TOKEN")
+    if not token:
         raise UsageError("set HEADRACE_TOKEN; it becomes the admin token of every node")
-    options = ["--data", str(data), *["--config", str(config)] * bool(config), *more]
+    options = ["--data", str(data)]
+    if config:
+        options += ["--config", str(config)]
+    options += serve_options
     env = {"HEADRACE_STORE": store, "HEADRACE_TOKEN": token}
     if segments:
         env["HEADRACE_SEGMENTS"] = segments if "://" in segments else str(Path(segments).resolve())
-    _show(_on_ray(address, lambda placing: placing.up(nodes, port, cpus, options, env)), as_json)
-
-
-@cluster.command()
-@_address
-@_json
-def status(address: str, as_json: bool) -> None:
-    """Show where each is, and which one leads."""
-    _show(_on_ray(address, lambda placing: placing.status()), as_json)
-
-
-@cluster.command()
-@_address
-def down(address: str) -> None:
-    """End them, once calls under way have finished. The store stays."""
-    print(
-        f"Ended: {', '.join(_on_ray(address, lambda placing: placing.down())) or 'there was none'}"
+    _print_nodes(
+        _on_ray(address, lambda placing: placing.up(nodes, port, cpus, options, env)), as_json
     )
+
+
+@cluster.command()
+@_address_option
+@json_option
+def status(address: str, as_json: bool) -> None:
+    """Show where each node is, and which one leads."""
+    _print_nodes(_on_ray(address, lambda placing: placing.status()), as_json)
+
+
+@cluster.command()
+@_address_option
+def down(address: str) -> None:
+    """End the nodes, once their calls in flight have finished. The store stays."""
+    ended = _on_ray(address, lambda placing: placing.down())
+    print(f"Ended: {', '.join(ended) or 'there was none'}")

@@ -35,6 +35,15 @@ mock_option = click.option(
     metavar="SERVICE.OPERATION=JSON",
     help="Make this operation always return this value.",
 )
+config_option = click.option(
+    "--config", metavar="FILE", type=PATH, help="By default, headrace.toml if there is one."
+)
+tls_cert_option = click.option(
+    "--tls-cert", metavar="FILE", type=PATH, help="A certificate chain, in PEM."
+)
+tls_key_option = click.option(
+    "--tls-key", metavar="FILE", type=PATH, help="The certificate's private key."
+)
 
 
 def parse_values(assignments: tuple[str, ...]) -> dict[str, str]:

@@ -1,124 +1,189 @@
 """The commands for services and their endpoints."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from headrace.cli.options import tls_cert_option, tls_key_option
 from headrace.cli.output import print_fields, print_table
 from headrace.cli.remote import remote
 from headrace.language import UsageError
+from headrace_dscl.declare import SPAN
 
 if TYPE_CHECKING:
     from headrace.client import Client
+    from headrace.schemas.services import Drained, Endpoint, Registered, ServiceList
 
 commands = click.Group()
 
 
-def _labels(_: object, __: object, given: tuple[str, ...]) -> dict[str, str]:
-    pairs = [text.partition("=") for text in given]
-    if not all(name and value for name, _, value in pairs):
-        raise UsageError("--label takes NAME=VALUE")
-    return {name: value for name, _, value in pairs}
+def _parse_labels(_context: object, _option: object, given: tuple[str, ...]) -> dict[str, str]:
+    labels = {}
+    for text in given:
+        name, _, value = text.partition("=")
+        if not (name and value):
+            raise UsageError("--label takes NAME=VALUE")
+        labels[name] = value
+    return labels
 
 
-label_option = click.option(
+_label_option = click.option(
     "--label",
     "labels",
     multiple=True,
     metavar="NAME=VALUE",
-    callback=_labels,
-    help="For a document to choose by.",
+    callback=_parse_labels,
+    help="A label by which a document can select the endpoint.",
 )
-capacity_option = click.option(
-    "--capacity", type=click.IntRange(1), help="The most calls at a time. 256, if left out."
+_capacity_option = click.option(
+    "--capacity", type=click.IntRange(1), help="The most calls at a time. By default, 256."
 )
-_wait = click.option(
+_wait_option = click.option(
     "--wait",
-    "limit",
+    "wait_limit",
     metavar="DURATION",
     default="30s",
     show_default=True,
-    help="How long to wait for its calls to end.",
+    help="How long to wait for the endpoint's calls to end.",
 )
+
+
+@commands.command()
+@click.argument("target", metavar="MODULE:ATTR")
+@click.option("--name", help="The logical service. By default, the name in the code.")
+@click.option("--id", help="The endpoint's id. By default, it is made from the URL.")
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default, any free port.")
+@click.option("--url", help="Where Headrace reaches the host, if that is not where it listens.")
+@_label_option
+@_capacity_option
+@click.option(
+    "--ttl",
+    "ttl_s",
+    metavar="DURATION",
+    type=SPAN.parse,
+    default="10s",
+    show_default=True,
+    help="How long each registration lasts.",
+)
+@click.option("--plain", is_flag=True, help="Have Headrace use plain HTTP, and no WebSocket.")
+@tls_cert_option
+@tls_key_option
+def host(target: str, tls_cert: Path | None, tls_key: Path | None, **options: Any) -> None:
+    """Serve a Python service, and keep it registered with HEADRACE_URL."""
+    from headrace import daemon
+    from headrace.cli import service_host
+    from headrace.modules import load_service
+
+    tls = daemon.tls_context(tls_cert, tls_key)
+    service_host.serve(load_service(target), service_host.HostOptions(**options), tls)
 
 
 @commands.command()
 @click.argument("service")
 @click.argument("url")
-@click.option("--id", "name", help="The endpoint's id. It follows from the URL, if left out.")
+@click.option("--id", "endpoint", help="The endpoint's id. By default, it is made from the URL.")
 @click.option(
-    "--ttl", metavar="DURATION", help="It lives this long, unless it is registered again."
+    "--ttl",
+    metavar="DURATION",
+    help="Remove the endpoint after this long, unless it is registered again.",
 )
-@click.option("--health", metavar="URL|PATH", help="What to probe.")
-@label_option
-@capacity_option
-@click.option("--remove", is_flag=True, help="Remove it, and wait for its calls to end.")
-@_wait
+@click.option("--health", metavar="URL|PATH", help="Where to probe the endpoint's health.")
+@_label_option
+@_capacity_option
+@click.option("--remove", is_flag=True, help="Remove the endpoint, and wait for its calls to end.")
+@_wait_option
 @remote(print_fields)
 async def register(
-    client: "Client",
+    client: Client,
     service: str,
     url: str,
-    name: str | None,
+    endpoint: str | None,
     remove: bool,
-    limit: str,
-    **more: Any,
-) -> Any:
+    wait_limit: str,
+    **registration: Any,
+) -> Registered | None:
     """Register an endpoint of a service."""
     from headrace.client import endpoint_id
 
-    name = name or endpoint_id(url)
+    endpoint = endpoint or endpoint_id(url)
     if remove:
-        return await client.request("DELETE", "services", service, "endpoints", name, wait=limit)
-    return await client.register(service, name, url, **more)
+        await client.request("DELETE", "services", service, "endpoints", endpoint, wait=wait_limit)
+        return None
+    return await client.register(service, endpoint, url, **registration)
 
 
 @commands.command()
 @click.argument("service")
-@click.argument("name", metavar="ID")
-@click.option("--undo", is_flag=True, help="Let it have calls again.")
-@_wait
+@click.argument("endpoint", metavar="ID")
+@click.option("--undo", is_flag=True, help="Let the endpoint have calls again.")
+@_wait_option
 @remote(print_fields)
-async def drain(client: "Client", service: str, name: str, undo: bool, limit: str) -> Any:
-    """Give an endpoint no new calls, and wait for those under way to end."""
-    path = "services", service, "endpoints", name, "drain"
-    return await (
-        client.request("DELETE", *path) if undo else client.request("PUT", *path, wait=limit)
+async def drain(
+    client: Client, service: str, endpoint: str, undo: bool, wait_limit: str
+) -> Drained | None:
+    """Give an endpoint no new calls, and wait for its calls in flight to end."""
+    path = "services", service, "endpoints", endpoint, "drain"
+    if undo:
+        await client.request("DELETE", *path)
+        return None
+    drained: Drained = await client.request("PUT", *path, wait=wait_limit)
+    return drained
+
+
+def _endpoint_row(endpoint: Endpoint) -> dict[str, object]:
+    latency_s = endpoint["latency_s"]
+    return {
+        **endpoint,
+        "busy": f"{endpoint['in_flight']}/{endpoint['capacity'] or '∞'}",
+        "latency": f"{latency_s * 1000:.1f}ms" if latency_s else latency_s,
+        "labels": " ".join(f"{name}={value}" for name, value in endpoint["labels"].items()),
+    }
+
+
+def _operations(service: str, endpoints: list[Endpoint]) -> str:
+    """Return the operations that any endpoint of the service offers, as text."""
+    names: list[str] = []
+    for endpoint in endpoints:
+        if endpoint["service"] == service:
+            names += endpoint["operations"] or []
+            if endpoint["factory"]:
+                names.append(f"createService{endpoint['factory']}")
+    return ", ".join(dict.fromkeys(names))
+
+
+def _print_services(response: ServiceList) -> None:
+    endpoints = response["endpoints"]
+    load = "busy", "load", "latency", "calls", "failures"
+    print_table(
+        map(_endpoint_row, endpoints), "service", "id", "url", "labels", "state", *load, "reason"
     )
 
-
-def _survey(answer: dict[str, Any]) -> None:
+    services = response["services"]
+    if not services:
+        return
     rows = [
-        row
-        | {
-            "busy": f"{row['in_flight']}/{row['capacity'] or '∞'}",
-            "latency": row["latency_s"] and f"{row['latency_s'] * 1000:.1f}ms",
-            "labels": " ".join(map("=".join, row["labels"].items())),
+        {
+            **service,
+            "service": service["name"],
+            "operations": _operations(service["name"], endpoints),
         }
-        for row in answer["endpoints"]
+        for service in services
     ]
-    counts = "busy", "load", "latency", "calls", "failures"
-    print_table(rows, "service", "id", "url", "labels", "state", *counts, "reason")
-    offered: dict[str, dict[str, None]] = {}
-    for row in rows:
-        factory = [f"createService{row['factory']}"] if row["factory"] else []
-        offered.setdefault(row["service"], {}).update(
-            dict.fromkeys((row["operations"] or []) + factory)
-        )
-    if services := answer["services"]:
-        click.echo()
-        print_table(
-            [s | {"service": s["name"], "operations": ", ".join(offered.get(s["name"], ()))} for s in services],
-            "service", "endpoints", "queued", "operations", *["note"] * any(s["note"] for s in services),
-        )  # fmt: skip
+    columns = ["service", "endpoints", "queued", "operations"]
+    if any(service["note"] for service in services):
+        columns.append("note")
+    click.echo()
+    print_table(rows, *columns)
 
 
-@commands.command()
+@commands.command("services")
 @click.argument("service", required=False)
-@remote(_survey)
-async def services(client: "Client", service: str | None) -> Any:
+@remote(_print_services)
+async def list_services(client: Client, service: str | None) -> ServiceList:
     """Show each endpoint, and why it is or is not being chosen."""
-    answer = await client.request("GET", "services", name=service)
-    if service and not answer["services"]:
+    response: ServiceList = await client.request("GET", "services", name=service)
+    if service and not response["services"]:
         raise UsageError(f"the service {service!r} has no endpoint, and no call waits for it")
-    return answer
+    return response

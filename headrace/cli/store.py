@@ -1,4 +1,4 @@
-"""The commands that open a store themselves, and the options that name one."""
+"""The commands that back up, verify and restore a store, and the options that name a store."""
 
 import sys
 from collections.abc import Coroutine
@@ -7,20 +7,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
-import msgspec
 
+from headrace.cli.options import PATH
+from headrace.cli.output import print_fields, print_json
+from headrace.cli.remote import remote
 from headrace.language import UsageError
 
 if TYPE_CHECKING:
+    from headrace.client import Client
     from headrace_engine.log.verification import Findings
     from headrace_engine.storage.lease import Database
 
 commands = click.Group()
-_PATH = click.Path(path_type=Path)
 data_option = click.option(
     "--data",
     metavar="DIR",
-    type=_PATH,
+    type=PATH,
     default="headrace-data",
     show_default=True,
     help="The data directory.",
@@ -37,12 +39,12 @@ segments_option = click.option(
     metavar="DIR|URL",
     envvar="HEADRACE_SEGMENTS",
     show_envvar=True,
-    help="With --store: a shared folder, or s3://bucket/folder, for older events. --data, if left out.",
+    help="With --store: a shared folder, or s3://bucket/folder, for older events. By default, --data.",
 )
 
 
 def database_of(store: str | None, segments: str | None, data: Path) -> "Database | None":
-    """The PostgreSQL store that the options name, if any."""
+    """Return the PostgreSQL store that the options name, or None for a SQLite store."""
     if not store:
         if segments:
             raise UsageError("--segments needs --store; a SQLite store keeps them in --data")
@@ -59,7 +61,19 @@ def database_of(store: str | None, segments: str | None, data: Path) -> "Databas
 
 
 @commands.command()
-@click.argument("path", metavar="[BACKUP|DIR]", type=_PATH, required=False)
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@remote(print_fields)
+async def backup(client: Client, file: Path) -> dict[str, object]:
+    """Copy the whole store to a file, while the server runs."""
+    from headrace.cli.downloads import save
+
+    async with client.open("GET", "backup") as response:
+        await save(response.content.iter_any(), file, mode=0o600)
+    return {"file": str(file), "bytes": file.stat().st_size}
+
+
+@commands.command()
+@click.argument("path", metavar="[BACKUP|DIR]", type=PATH, required=False)
 @data_option
 @store_option
 @segments_option
@@ -85,19 +99,20 @@ def verify(
     if path and is_backup:
         if set_aside:
             raise UsageError("a backup is never changed; use `headrace restore --set-aside`")
-        findings = _findings(maintenance.verify_backup(path))
+        findings = _run_check(maintenance.verify_backup(path))
     elif not path and (database := database_of(store, segments, data)):
-        findings = _findings(maintenance.verify_database(database, set_aside))
+        findings = _run_check(maintenance.verify_database(database, set_aside))
     else:
-        findings = _findings(maintenance.verify_directory(path or data, set_aside))
+        findings = _run_check(maintenance.verify_directory(path or data, set_aside))
     if as_json:
-        print(msgspec.json.encode(findings).decode())
+        print_json(findings)
     else:
         print(*maintenance.report(findings), _verdict(findings, set_aside, is_backup), sep="\n")
     sys.exit(1 if findings.unknown or (findings.losses and not set_aside) else 0)
 
 
 def _verdict(findings: "Findings", set_aside: bool, is_backup: bool) -> str:
+    """Return the last line of the report, which says what to do next."""
     if findings.unknown:
         return "Put the right database back, or move those files out of the folder."
     if not findings.losses:
@@ -110,7 +125,7 @@ def _verdict(findings: "Findings", set_aside: bool, is_backup: bool) -> str:
 
 
 @commands.command()
-@click.argument("file", type=_PATH)
+@click.argument("file", type=PATH)
 @data_option
 @store_option
 @segments_option
@@ -122,7 +137,7 @@ def restore(
     from headrace import maintenance
 
     database = database_of(store, segments, data)
-    findings = _findings(maintenance.restore(file, data, database, set_aside))
+    findings = _run_check(maintenance.restore(file, data, database, set_aside))
     if findings.losses:
         report = "\n".join(maintenance.report(findings))
         if not set_aside:
@@ -130,16 +145,21 @@ def restore(
                 f"{file} is damaged.\n{report}\nUse another backup, or restore the rest with --set-aside."
             )
         print(report)
-    more = " --store …" * bool(store) + " --segments …" * bool(segments)
-    print(f"Restored. Start it with: headrace serve --data {data}{more}")
+    command = f"headrace serve --data {data}"
+    if store:
+        command += " --store …"
+    if segments:
+        command += " --segments …"
+    print(f"Restored. Start it with: {command}")
 
 
-def _findings(work: "Coroutine[None, None, Findings]") -> "Findings":
+def _run_check(check: "Coroutine[None, None, Findings]") -> "Findings":
+    """Run a check of a store, and report a failure of the store as a usage error."""
     import asyncio
 
     from headrace_engine.storage import StoreError
 
     try:
-        return asyncio.run(work)
+        return asyncio.run(check)
     except (StoreError, OSError) as error:
         raise UsageError(str(error)) from None

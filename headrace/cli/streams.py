@@ -1,7 +1,6 @@
 """The commands for streams and dead letters."""
 
 import sys
-from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +13,16 @@ from headrace.language import UsageError
 
 if TYPE_CHECKING:
     from headrace.client import Client
+    from headrace.schemas.streams import Receipt, StreamList
 
 commands = click.Group()
 
 
-def _bodies(path: str, declaration: object) -> Iterator[tuple[bytes, str]]:
-    """A file as requests. The server reads the records, by what it knows of the stream."""
+def _request_bodies(path: str, declaration: object) -> Iterator[tuple[bytes, str]]:
+    """Split a file into request bodies, and yield each with its media type.
+
+    The server parses the records, by what it knows of the stream.
+    """
     from headrace_engine.rows import jsonrows
     from headrace_services.formats.byte_source import ByteSource
     from headrace_services.formats.declared import Declared
@@ -29,17 +32,16 @@ def _bodies(path: str, declaration: object) -> Iterator[tuple[bytes, str]]:
     from headrace_services.ingest import stream_writer
 
     try:
-        reader = reader_for(feed := ByteSource(path), msgspec.convert(declaration, Declared))
+        source = ByteSource(path)
+        reader = reader_for(source, msgspec.convert(declaration, Declared))
         for content, _ in reader.chunks(0):
             if isinstance(reader, Csv):
-                yield feed.head[: reader.layout.start] + content, stream_writer.CSV
+                header = source.head[: reader.layout.start]
+                yield header + content, stream_writer.CSV
+            elif isinstance(content, bytes | bytearray):
+                yield bytes(content), stream_writer.LINES
             else:
-                yield (
-                    bytes(content)
-                    if isinstance(content, bytes | bytearray)
-                    else jsonrows.json_lines(content),
-                    stream_writer.LINES,
-                )
+                yield jsonrows.json_lines(content), stream_writer.LINES
     except InputError as error:
         raise UsageError(f"cannot read {path}: {error}") from None
 
@@ -49,19 +51,19 @@ def _bodies(path: str, declaration: object) -> Iterator[tuple[bytes, str]]:
 @click.argument("file", default="-")
 @click.option("--end", is_flag=True, help="End the stream afterwards.")
 @remote(print_fields)
-async def publish(client: "Client", stream: str, file: str, end: bool) -> Any:
+async def publish(client: Client, stream: str, file: str, end: bool) -> Receipt:
     """Publish a file's events, or those on standard input."""
-    total = Counter({"accepted": 0, "rejected": 0})
+    total: Receipt = {"accepted": 0, "rejected": 0}
     declaration = await client.request("GET", "streams", stream, "declaration")
-    for body, media_type in _bodies(file, declaration):
-        total.update(
-            await client.request(
-                "POST", "streams", stream, "events", body=body, media_type=media_type
-            )
+    for body, media_type in _request_bodies(file, declaration):
+        receipt: Receipt = await client.request(
+            "POST", "streams", stream, "events", body=body, media_type=media_type
         )
+        total["accepted"] += receipt["accepted"]
+        total["rejected"] += receipt["rejected"]
     if end:
         await client.end(stream)
-    return dict(total)
+    return total
 
 
 @commands.command()
@@ -69,7 +71,7 @@ async def publish(client: "Client", stream: str, file: str, end: bool) -> Any:
 @click.option("--from", "start", type=click.IntRange(0), default=0, help="The offset to begin at.")
 @click.option("--follow", "-f", is_flag=True, help="Go on until the stream ends.")
 @remote(print)
-async def tail(client: "Client", stream: str, start: int, follow: bool) -> None:
+async def tail(client: Client, stream: str, start: int, follow: bool) -> None:
     """Print a stream's events as JSON Lines."""
     query: dict[str, Any] = {"from": start, "follow": follow or None}
     async with client.open("GET", "streams", stream, "events", **query) as response:
@@ -87,12 +89,12 @@ def _print_letters_or_counts(response: Any) -> None:
 
 @commands.command("dead-letters")
 @click.argument("action", type=click.Choice(["list", "replay", "discard"]), default="list")
-@click.option("--run", help="Only this run's.")
-@click.option("--stream", help="Only this stream's.")
-@click.option("--id", "ids", multiple=True, help="Only this one.")
+@click.option("--run", help="Only this run's dead letters.")
+@click.option("--stream", help="Only this stream's dead letters.")
+@click.option("--id", "ids", multiple=True, help="Only the dead letter with this id.")
 @remote(_print_letters_or_counts)
 async def dead_letters(
-    client: "Client", action: str, run: str | None, stream: str | None, ids: tuple[str, ...]
+    client: Client, action: str, run: str | None, stream: str | None, ids: tuple[str, ...]
 ) -> Any:
     """List, replay or discard dead letters."""
     if action == "list":
@@ -101,34 +103,37 @@ async def dead_letters(
             async for letter in client.dead_letters(run, stream)
             if not ids or letter["id"] in ids
         ]
-    where = ("POST", "dead-letters", "replay") if action == "replay" else ("DELETE", "dead-letters")
-    return await client.request(*where, run=run, stream=stream, id=ids)
-
-
-def _streams(answer: dict[str, Any]) -> None:
-    print_table(answer["streams"], "name", "events", "ended")
-    if answer["ties"]:
-        click.echo()
-        print_table(
-            answer["ties"], "stream", "way", "connector", "target", "state", "behind", "reason"
+    if action == "replay":
+        return await client.request(
+            "POST", "dead-letters", "replay", run=run, stream=stream, id=ids
         )
-    gaps = [gap for tie in answer["ties"] for gap in tie.get("gaps", ())]
+    return await client.request("DELETE", "dead-letters", run=run, stream=stream, id=ids)
+
+
+def _print_streams(response: StreamList) -> None:
+    print_table(response["streams"], "name", "events", "ended")
+    bindings = response["ties"]
+    if bindings:
+        click.echo()
+        print_table(bindings, "stream", "way", "connector", "target", "state", "behind", "reason")
+    gaps = [gap for binding in bindings for gap in binding.get("gaps", ())]
     if gaps:
         click.echo()
         print_table(gaps, "alert", "time", "message")
         click.echo("A gap is listed until `headrace alerts resolve ALERT`.")
 
 
-@commands.command()
-@remote(_streams)
-async def streams(client: "Client") -> Any:
+@commands.command("streams")
+@remote(_print_streams)
+async def list_streams(client: Client) -> StreamList:
     """List the streams, and how their sources and sinks are doing."""
-    return await client.request("GET", "streams")
+    response: StreamList = await client.request("GET", "streams")
+    return response
 
 
 @commands.command()
 @click.argument("stream")
 @remote(print_fields)
-async def untie(client: "Client", stream: str) -> Any:
+async def untie(client: Client, stream: str) -> None:
     """Stop a stream's source and sink, until a document declares them again."""
-    return await client.request("DELETE", "streams", stream, "ties")
+    await client.request("DELETE", "streams", stream, "ties")

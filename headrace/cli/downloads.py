@@ -9,7 +9,7 @@ from headrace_engine.storage.directory import DATABASE_FILES, sync_directory
 
 
 async def save(parts: AsyncIterable[bytes], file: Path, mode: int = 0o666) -> None:
-    """The file appears whole and synced, or stays as it was. No other file is touched."""
+    """Write the parts to a file, which appears whole and synced or else stays as it was."""
     if file.resolve().name in DATABASE_FILES:
         raise UsageError(f"{file.name} is the name of a store's own file; choose another")
     partial = file.with_name(f".headrace-{os.urandom(6).hex()}.partial")
