@@ -1,4 +1,4 @@
-"""What `serve` and `host` share: logs, TLS, signals and a port."""
+"""What `serve` and `host` share: logging, TLS, signals and the listening socket."""
 
 import asyncio
 import gc
@@ -16,10 +16,11 @@ import structlog
 from headrace.language import UsageError
 
 _FILES_WANTED = (10_240, 65_536)
-"""In rising order, as macOS may refuse more than the first."""
+"""Limits on open files to ask for, in rising order, as macOS may refuse all but the first."""
 
 
 def set_up() -> None:
+    """Configure logging, and tune the interpreter and its limits for a long-running process."""
     rendering = (
         structlog.dev.ConsoleRenderer()
         if sys.stderr.isatty()
@@ -42,6 +43,7 @@ def set_up() -> None:
 
 
 def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    """Return a server's TLS context, or None if neither file is given."""
     if not (certificate or key):
         return None
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -57,16 +59,20 @@ def listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=1024)
     except OSError as error:
-        why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise UsageError(f"cannot listen on {host}:{port}: {why}") from None
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise UsageError(f"cannot listen on {host}:{port}: {reason}") from None
 
 
 def url_of(host: str, port: int, tls: object) -> str:
-    return f"http{'s' * bool(tls)}://{f'[{host}]' if ':' in host else host}:{port}"
+    """Return the URL of a listener, with https if `tls` is true."""
+    scheme = "https" if tls else "http"
+    if ":" in host:
+        host = f"[{host}]"
+    return f"{scheme}://{host}:{port}"
 
 
 def ending() -> asyncio.Event:
-    """Set by the first SIGINT or SIGTERM. A second ends the process at once."""
+    """Return an event that the first SIGINT or SIGTERM sets. A second signal ends the process."""
     event = asyncio.Event()
 
     def interrupt() -> None:

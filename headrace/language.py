@@ -1,4 +1,4 @@
-"""The language with its installed stages, and documents from files."""
+"""The vocabulary of the language with its installed stages, and loading documents from files."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,6 +26,7 @@ VOCABULARY = vocabulary(_installed_stages)
 
 
 def load(path: Path) -> Network:
+    """Compile the document in a file. Raises `DocumentError` if the document is faulty."""
     try:
         with path.open("rb") as file:
             source = file.read(DOCUMENT_BYTES_MAX + 1)
@@ -35,16 +36,19 @@ def load(path: Path) -> Network:
 
 
 def paths_in(given: Iterable[Path]) -> Iterator[Path]:
-    """A folder stands for the documents in and under it."""
+    """Yield each file, and for each folder the .xml files in and under it."""
     for path in given:
-        if not (found := sorted(path.rglob("*.xml")) if path.is_dir() else [path]):
+        found = sorted(path.rglob("*.xml")) if path.is_dir() else [path]
+        if not found:
             raise UsageError(f"there is no .xml file in {path}")
         yield from found
 
 
 def named_apart(networks: list[Network]) -> list[Network]:
-    firsts: dict[str, Network] = {}
+    """Return one document of each name. Raise `UsageError` if two files use the same name."""
+    by_name: dict[str, Network] = {}
     for network in networks:
-        if (first := firsts.setdefault(network.name, network)).file != network.file:
+        first = by_name.setdefault(network.name, network)
+        if first.file != network.file:
             raise UsageError(f"{first.file} and {network.file} are both named {network.name!r}")
-    return [*firsts.values()]
+    return list(by_name.values())

@@ -1,4 +1,4 @@
-"""What `run` and `status` say of the rows that an alert has left out for their time."""
+"""What `run` and `status` print about rows that an alert stage skipped because of their time."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ _REASONS = {
 
 
 def left_out(activity: Mapping[str, Any]) -> Iterator[str]:
-    """A line for each reason. `activity` is one of the run object's."""
+    """Yield a line for each reason for which this activity of a run object skipped rows."""
     for name, reason in _REASONS.items():
         if count := activity.get(name):
             rows = "row" if count == 1 else "rows"

@@ -1,4 +1,4 @@
-"""Services whose operations always give the same answer."""
+"""Mock services, whose operations always return the same value."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,20 +9,20 @@ from headrace_dscl.values import from_text
 
 
 def services(mocks: Sequence[str]) -> dict[str, Service]:
-    """Each mock is like `service.operation=JSON`. Raises `InvalidError`."""
+    """Return services by name, from mocks like `service.operation=JSON`. Raises `InvalidError`."""
     found: dict[str, Service] = {}
     for mock in mocks:
         target, _, text = mock.partition("=")
         name, _, operation = target.rpartition(".")
         if not (name and text):
             raise InvalidError(f"{mock!r} is no mock", "write SERVICE.OPERATION=JSON")
-        answer = _answering(from_text(text, "json"))
-        found.setdefault(name, Service(name)).operations[operation] = answer
+        service = found.setdefault(name, Service(name))
+        service.operations[operation] = _always_returning(from_text(text, "json"))
     return found
 
 
-def _answering(answer: Any) -> Callable[..., Any]:
+def _always_returning(value: Any) -> Callable[..., Any]:
     async def mock(**_: Any) -> Any:
-        return answer
+        return value
 
     return mock

@@ -1,4 +1,4 @@
-"""Finding the service that `module:attr` names."""
+"""Importing the service that `module:attr` names."""
 
 import importlib
 import sys
@@ -10,13 +10,14 @@ from headrace_dscl.errors import suggest
 
 
 def load_service(target: str) -> Service:
-    """A function is a service with that one operation, and a class one with that factory."""
+    """Import a service. A function becomes a service's one operation, and a class its factory."""
     module, _, attribute = target.rpartition(":")
     if not (module and attribute.isidentifier()):
         raise UsageError(
             f"{target!r} is not of the form module:attr, as model:service is for `service` in model.py"
         )
-    if (here := str(Path.cwd())) not in sys.path:
+    here = str(Path.cwd())
+    if here not in sys.path:
         sys.path.insert(0, here)
     module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
     try:
@@ -27,7 +28,11 @@ def load_service(target: str) -> Service:
     if isinstance(found, Service):
         return found
     if not callable(found):
-        public = sorted(n for n, v in vars(loaded).items() if isinstance(v, Service) or callable(v))
+        public = sorted(
+            name
+            for name, value in vars(loaded).items()
+            if isinstance(value, Service) or callable(value)
+        )
         hint = suggest(attribute, public, f"it has {', '.join(public) or 'none'}")
         raise UsageError(f"{module} has no service or function {attribute!r}; {hint}")
     service = Service(module.rpartition(".")[2])

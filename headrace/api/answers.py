@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from headrace.api.tokens import Scope
+from headrace.schemas.server import Scope
 
 _T = TypeVar("_T")
 Omittable: TypeAlias = _T | UnsetType

@@ -1,7 +1,13 @@
-"""From a request to its route and back: tokens, limits, validation and problem objects."""
+"""The aiohttp application, which takes a request to its route's handler and the result back.
+
+Every route gets the same treatment, in `_RouteServer.serve`: check the token's scope and the size
+of the body, validate the query and the body against the route's declaration, call the handler, and
+encode or stream what it returns. A change is made durable before the response goes out. An
+exception becomes a problem response (see `problems`).
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing, nullcontext
 from typing import Any, cast
 
@@ -21,73 +27,15 @@ from headrace.node.node import Node
 from headrace_engine.tasks import HaltedError
 
 BODY_BYTES_MAX = 64 * 2**20
-_LARGE_BYTES, _LARGE_AT_ONCE = 2**16, 4
-_UPLOAD_S = 30
+_LARGE_BODY_BYTES = 2**16
+_LARGE_UPLOADS_MAX = 4
+_TRANSFER_TIMEOUT_S = 30
 _log = structlog.get_logger()
 _encode = msgspec.json.Encoder().encode
 
 
 def application(node: Node, tokens: Tokens) -> web.Application:
-    # Large bodies wait their turn unread, so a fast publisher is held back and memory is not spent.
-    turns = asyncio.Semaphore(_LARGE_AT_ONCE)
-
-    def served(route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
-        lists = {
-            field.encode_name
-            for field in msgspec.structs.fields(route.query)
-            if field.default_factory is list
-        }
-
-        async def serve(request: web.Request) -> web.StreamResponse:
-            if (refusal := _refusal(request, route, tokens)) is not None:
-                return refusal
-            large = (
-                request.can_read_body and (request.content_length or _LARGE_BYTES) >= _LARGE_BYTES
-            )
-            try:
-                async with turns if large and route.scope == "publish" else nullcontext():
-                    call = Call(
-                        node,
-                        tokens,
-                        request.match_info,
-                        _query(request, route, lists),
-                        await _body(request, route, node),
-                        request.headers,
-                        request.content_type,
-                        _token(request),
-                    )
-                    outcome = route.handler(call)
-                    if isinstance(outcome, AsyncIterator):
-                        return await _streamed(
-                            request, route, outcome, lambda: _refusal(request, route, tokens)
-                        )
-                    # A command that has begun is carried out, whether or not its caller stays.
-                    answer = await (
-                        asyncio.shield(outcome) if route.scope == "operate" else outcome
-                    )
-                if route.method != "GET" and route.scope != "publish":
-                    await node.engine.journal.durable()
-            except web.HTTPRequestEntityTooLarge:
-                return _too_large()
-            except codings.CodingError as error:
-                refusal = problems.response(415, "unsupported_encoding", str(error))
-                refusal.headers["Accept-Encoding"] = ", ".join(codings.CODECS)
-                return refusal
-            except problems.EXPECTED_ERRORS as error:
-                return problems.from_error(error)
-            except Exception:
-                _log.exception("request failed", method=route.method, route=route.path)
-                return problems.response(
-                    500, "internal_error", "a fault in Headrace; its log has the details"
-                )
-            body = (
-                None if answer is None else answer if isinstance(answer, bytes) else _encode(answer)
-            )
-            return web.Response(
-                status=route.status, body=body, headers={"Content-Type": route.answers}
-            )
-
-        return serve
+    """Return the application that serves the API's routes and the console."""
 
     async def explain_unrouted(request: web.Request) -> web.Response:
         # Without a token, a path that exists cannot be told from one that does not.
@@ -109,8 +57,9 @@ def application(node: Node, tokens: Tokens) -> web.Application:
         client_max_size=BODY_BYTES_MAX,
         handler_args={"auto_decompress": False, "logger": protocol_logger()},
     )
+    upload_slots = asyncio.Semaphore(_LARGE_UPLOADS_MAX)
     for route in ROUTES:
-        handler = served(route)
+        handler = _RouteServer(route, node, tokens, upload_slots).serve
         app.router.add_route(route.method, route.path, handler)
         if route.method == "GET":
             app.router.add_head(route.path, handler)
@@ -126,6 +75,164 @@ def problem(status: int, detail: str) -> web.Response:
     return problems.response(status, "no_leader", detail)
 
 
+class _RouteServer:
+    """Serves the requests for one route."""
+
+    def __init__(
+        self, route: Route, node: Node, tokens: Tokens, upload_slots: asyncio.Semaphore
+    ) -> None:
+        self._route = route
+        self._node = node
+        self._tokens = tokens
+        self._upload_slots = upload_slots
+        self._list_parameters = {
+            field.encode_name
+            for field in msgspec.structs.fields(route.query)
+            if field.default_factory is list
+        }
+
+    async def serve(self, request: web.Request) -> web.StreamResponse:
+        route = self._route
+        refusal = self._refusal(request)
+        if refusal is not None:
+            return refusal
+        try:
+            # A large upload waits for a slot before it is read. That holds a fast publisher back,
+            # and spends no memory on its body.
+            needs_slot = route.scope == "publish" and _may_be_large(request)
+            async with self._upload_slots if needs_slot else nullcontext():
+                call = Call(
+                    self._node,
+                    self._tokens,
+                    request.match_info,
+                    self._parse_query(request),
+                    await self._read_body(request),
+                    request.headers,
+                    request.content_type,
+                    _token(request),
+                )
+                outcome = route.handler(call)
+                if isinstance(outcome, AsyncIterator):
+                    return await self._stream(request, outcome)
+                if route.scope == "operate":
+                    # A command that has begun is carried out, whether or not its caller stays.
+                    outcome = asyncio.shield(outcome)
+                result = await outcome
+            # Publishing has already waited for its own commit.
+            if route.method != "GET" and route.scope != "publish":
+                await self._node.engine.journal.durable()
+        except web.HTTPRequestEntityTooLarge:
+            return _too_large()
+        except codings.CodingError as error:
+            refusal = problems.response(415, "unsupported_encoding", str(error))
+            refusal.headers["Accept-Encoding"] = ", ".join(codings.CODECS)
+            return refusal
+        except problems.EXPECTED_ERRORS as error:
+            return problems.from_error(error)
+        except Exception:
+            _log.exception("request failed", method=route.method, route=route.path)
+            return problems.response(
+                500, "internal_error", "a fault in Headrace; its log has the details"
+            )
+        body = result if result is None or isinstance(result, bytes) else _encode(result)
+        return web.Response(status=route.status, body=body, headers={"Content-Type": route.answers})
+
+    def _refusal(self, request: web.Request) -> web.Response | None:
+        """Return the response that refuses a request for its token or its size, if any."""
+        scope = self._route.scope
+        if scope:
+            scopes = self._tokens.scopes(_token(request))
+            if scopes is None:
+                return problems.unauthorised()
+            if scope not in scopes:
+                return problems.response(
+                    403, "forbidden", f"this needs a token with the scope {scope!r}"
+                )
+        if (request.content_length or 0) > BODY_BYTES_MAX:
+            return _too_large()
+        return None
+
+    def _parse_query(self, request: web.Request) -> Any:
+        if not request.query_string:
+            return self._route.query()
+        given = request.query
+        parameters = {
+            name: given.getall(name) if name in self._list_parameters else given[name]
+            for name in given
+        }
+        try:
+            return msgspec.convert(parameters, self._route.query, strict=False)
+        except ValueError as error:
+            raise RequestError(f"the query is wrong: {error}") from None
+
+    async def _read_body(self, request: web.Request) -> Any:
+        """Return the body, decompressed, and decoded if the route takes JSON."""
+        route = self._route
+        if route.body is None:
+            return None
+        applied = codings.parse(request.headers.getall("Content-Encoding", ()))
+        has_arrived = request.content.is_eof()
+        try:
+            async with nullcontext() if has_arrived else asyncio.timeout(_TRANSFER_TIMEOUT_S):
+                data = await request.read()
+        except TimeoutError:
+            raise RequestError(
+                f"the body took over {_TRANSFER_TIMEOUT_S} s to arrive; send it in parts"
+            ) from None
+        except (HttpProcessingError, web.RequestPayloadError) as error:
+            raise RequestError(f"the body is wrong: {error}") from None
+        if applied:
+            data = await self._node.engine.work_on(
+                len(data), codings.unpack, data, applied, BODY_BYTES_MAX
+            )
+        if not route.takes_json:
+            return data
+        try:
+            return msgspec.json.decode(data or b"null", type=route.body)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"the body is wrong: {error}") from None
+
+    async def _stream(
+        self, request: web.Request, parts: AsyncIterator[bytes | str]
+    ) -> web.StreamResponse:
+        """Send a response part by part, until it ends or the request's token is revoked."""
+        route = self._route
+        response = web.StreamResponse(
+            headers={"Content-Type": route.answers, "Cache-Control": "no-store"}
+        )
+        # A query, which is a POST, holds a worker while it is read, so its reader must keep up.
+        write_timeout_s = _TRANSFER_TIMEOUT_S if route.method == "POST" else None
+        try:
+            async with aclosing(cast(Any, parts)):
+                async for part in parts:
+                    if self._refusal(request) is not None:
+                        break
+                    if isinstance(part, str):
+                        response.content_type = part
+                        continue
+                    await response.prepare(request)
+                    if request.method == "HEAD":
+                        break  # The first part has settled the status, and the rest may never end.
+                    async with asyncio.timeout(write_timeout_s):
+                        await response.write(part)
+        except HaltedError:
+            pass  # The server is draining.
+        except Exception as error:
+            # Once the status has gone out, only a broken connection says that the rest is missing.
+            if response.prepared and request.transport:
+                _log.warning("answer broken off", route=route.path, reason=str(error))
+                request.transport.close()
+            raise
+        return response
+
+
+def _may_be_large(request: web.Request) -> bool:
+    """Return whether the request has a body that is large, or whose length is not given."""
+    if not request.can_read_body:
+        return False
+    return not request.content_length or request.content_length >= _LARGE_BODY_BYTES
+
+
 def _token(request: web.Request) -> str:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
@@ -135,87 +242,3 @@ def _too_large() -> web.Response:
     return problems.response(
         413, "body_too_large", f"the body is over {BODY_BYTES_MAX >> 20} MiB; send it in parts"
     )
-
-
-def _refusal(request: web.Request, route: Route, tokens: Tokens) -> web.Response | None:
-    if route.scope:
-        if (scopes := tokens.scopes(_token(request))) is None:
-            return problems.unauthorised()
-        if route.scope not in scopes:
-            return problems.response(
-                403, "forbidden", f"this needs a token with the scope {route.scope!r}"
-            )
-    if (request.content_length or 0) > BODY_BYTES_MAX:
-        return _too_large()
-    return None
-
-
-def _query(request: web.Request, route: Route, lists: set[str]) -> Any:
-    if not request.query_string:
-        return route.query()
-    given = request.query
-    try:
-        return msgspec.convert(
-            {name: given.getall(name) if name in lists else given[name] for name in given},
-            route.query,
-            strict=False,
-        )
-    except ValueError as error:
-        raise RequestError(f"the query is wrong: {error}") from None
-
-
-async def _body(request: web.Request, route: Route, node: Node) -> Any:
-    if route.body is None:
-        return None
-    applied = codings.parse(request.headers.getall("Content-Encoding", ()))
-    try:
-        async with nullcontext() if request.content.is_eof() else asyncio.timeout(_UPLOAD_S):
-            data = await request.read()
-    except TimeoutError:
-        raise RequestError(
-            f"the body took over {_UPLOAD_S} s to arrive; send it in parts"
-        ) from None
-    except (HttpProcessingError, web.RequestPayloadError) as error:
-        raise RequestError(f"the body is wrong: {error}") from None
-    if applied:
-        data = await node.engine.work_on(len(data), codings.unpack, data, applied, BODY_BYTES_MAX)
-    if not route.takes_json:
-        return data
-    try:
-        return msgspec.json.decode(data or b"null", type=route.body)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"the body is wrong: {error}") from None
-
-
-async def _streamed(
-    request: web.Request,
-    route: Route,
-    parts: AsyncIterator[bytes | str],
-    revoked: Callable[[], object],
-) -> web.StreamResponse:
-    response = web.StreamResponse(
-        headers={"Content-Type": route.answers, "Cache-Control": "no-store"}
-    )
-    try:
-        async with aclosing(cast(Any, parts)):
-            async for part in parts:
-                if revoked() is not None:
-                    break
-                if isinstance(part, str):
-                    response.content_type = part
-                    continue
-                await response.prepare(request)
-                if request.method == "HEAD":
-                    break  # The first part has settled the status, and the rest may have no end.
-                # A query holds a worker, so its reader may not dawdle.
-                async with asyncio.timeout(_UPLOAD_S if route.method == "POST" else None):
-                    await response.write(part)
-    except HaltedError:
-        pass  # The server is draining.
-    except Exception as error:
-        # Once the status has gone out, only a broken connection says that the rest is missing.
-        if response.prepared and request.transport:
-            _log.warning("answer broken off", route=route.path, reason=str(error))
-            request.transport.close()
-        raise
-    return response

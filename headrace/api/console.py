@@ -25,7 +25,7 @@ _HEADERS = {
 def add_console(app: web.Application) -> list[str]:
     """Add a route for each file, and return their paths."""
 
-    def serving(file: Path) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+    def handler_for(file: Path) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def serve(request: web.Request) -> web.StreamResponse:
             return web.FileResponse(
                 file, headers=_HEADERS | {"Content-Type": f"{_TYPES[file.suffix]}; charset=utf-8"}
@@ -34,8 +34,10 @@ def add_console(app: web.Application) -> list[str]:
         return serve
 
     paths = []
-    for file in (file for file in _FOLDER.rglob("*") if file.suffix in _TYPES):
+    for file in _FOLDER.rglob("*"):
+        if file.suffix not in _TYPES:
+            continue
         path = "/" if file.name == "index.html" else f"/console/{file.relative_to(_FOLDER)}"
-        app.router.add_get(path, serving(file))
+        app.router.add_get(path, handler_for(file))
         paths.append(path)
     return paths

@@ -1,4 +1,13 @@
-"""How a route is declared. Its scope check, its validation and its OpenAPI all follow from that."""
+"""How a route is declared. Its scope check, its validation and its OpenAPI all follow from that.
+
+    @route("GET", "/v1/tokens", "admin")
+    async def list_tokens(call: Call) -> TokenList:
+        return {"tokens": call.tokens.listing()}
+
+The handler's name is the `operationId`, and its docstring is the summary that users read. Its
+return annotation, a type from `headrace.schemas`, is the schema of the response, so mypy holds the
+handler to what the OpenAPI document says.
+"""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
@@ -6,8 +15,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from headrace.api.tokens import Scope, Tokens
+from headrace.api.tokens import Tokens
 from headrace.node.node import Node
+from headrace.schemas.server import Scope
 from headrace_dscl.durations import parse_duration
 from headrace_services.ingest.stream_writer import JSON
 
@@ -16,10 +26,12 @@ _WAIT_MAX_S = 3600.0
 
 
 class NoQuery(msgspec.Struct, forbid_unknown_fields=True):
-    """The base of every query, so that a misspelt parameter is an error."""
+    """The base class of every route's query parameters. A misspelt parameter is an error."""
 
 
 class Waited(NoQuery):
+    """The query of a route that can wait before it responds."""
+
     wait: Annotated[str, Meta(description="Answer once it is at rest, or after this long.")] = "0s"
 
     @property
@@ -45,6 +57,11 @@ class MediaTypeError(Exception):
 
 
 class Call(NamedTuple):
+    """What a handler is given: the server's parts, and a request that has been validated.
+
+    `query` and `body` have the types that the route declares.
+    """
+
     node: Node
     tokens: Tokens
     path: Mapping[str, str]
@@ -56,14 +73,19 @@ class Call(NamedTuple):
 
 
 Handler = Callable[[Call], Awaitable[Any] | AsyncIterator[bytes | str]]
-"""Its name is the route's `operationId`. A text before the first bytes of an answer is their media type."""
+"""A coroutine function, or for a streamed response an async generator of its parts.
+
+A generator may yield a `str` before its first bytes, to set their media type.
+"""
 
 
 class Route(NamedTuple):
+    """The declaration of one route."""
+
     method: str
     path: str
     scope: Scope | Literal["sign-in"] | None
-    """None opens it to all."""
+    """The scope that a request's token must have. With None, no token is needed."""
     handler: Handler
     query: type[NoQuery] = NoQuery
     body: Any = None
@@ -73,10 +95,14 @@ class Route(NamedTuple):
     headers: tuple[Header, ...] = ()
     status: int = 200
     answers: str = JSON
+    """The media type of the response."""
     also_answers: tuple[str, ...] = ()
     """Other media types that a request may ask for."""
     returns: Any = None
-    """The type of a JSON answer, or of each line of JSON Lines."""
+    """The type of a JSON response, or of each line of JSON Lines.
+
+    It defaults to the handler's return annotation, so only a streamed response has to give it.
+    """
 
     @property
     def takes_json(self) -> bool:
@@ -89,8 +115,13 @@ ROUTES: list[Route] = []
 def route(
     method: str, path: str, scope: Scope | Literal["sign-in"] | None, **more: Any
 ) -> Callable[[Handler], Handler]:
+    """Declare the decorated function as a route's handler. `more` are the other fields of `Route`."""
+
     def declare(handler: Handler) -> Handler:
-        ROUTES.append(Route(method, path, scope, handler, **more))
+        declared = Route(method, path, scope, handler, **more)
+        if declared.returns is None and declared.answers == JSON and declared.status != 204:
+            declared = declared._replace(returns=handler.__annotations__["return"])
+        ROUTES.append(declared)
         return handler
 
     return declare

@@ -24,6 +24,7 @@ _CONTENT_ENCODING = Header("Content-Encoding", f"How the body is compressed: {',
 
 
 def openapi(routes: Sequence[Route], version: str) -> Json:
+    """Return the OpenAPI 3.1 document of these routes."""
     types = [ProblemDetails]
     types += [route.returns for route in routes if route.returns is not None]
     types += [route.body for route in routes if route.takes_json]
@@ -96,7 +97,7 @@ def _parameters(route: Route) -> list[Json]:
 
 
 def _without_null(schema: Json) -> Json:
-    """A query string has no null: a parameter whose default is None is left out instead."""
+    """Remove null from a query parameter's schema: a client leaves such a parameter out instead."""
     if "anyOf" not in schema:
         return schema
     (given,) = (option for option in schema["anyOf"] if option != {"type": "null"})

@@ -9,6 +9,8 @@ _log = structlog.get_logger()
 
 
 class _Forwarder(logging.Handler):
+    """Passes aiohttp's log records on to structlog."""
+
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
         if isinstance(error, HttpProcessingError):
