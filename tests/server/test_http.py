@@ -1,4 +1,7 @@
-"""The server as HTTP specifies it: HEAD, 405 and content codings. And no credential in what is written."""
+"""The server as HTTP specifies it: HEAD, 405, problem codes and content codings.
+
+Also, no message or log line contains a credential.
+"""
 
 import asyncio
 import gzip
@@ -14,6 +17,8 @@ import pyarrow as pa
 import pytest
 
 import headrace
+from headrace.api import problems
+from headrace_engine.workflow.lifecycle import ConflictError
 from support.server import TOKEN, Server
 from support.shell import Shell, wait_until
 
@@ -72,6 +77,45 @@ def test_a_wrong_method_gets_405_with_allow_but_only_with_a_token(server):
                 assert (stranger.status, stranger.headers["Allow"]) == (401, None)
     for path in "/elsewhere", "/v1/%0A":
         assert [server("GET", path, token=token).status for token in (TOKEN, None)] == [404, 401]
+
+
+def test_each_kind_of_refusal_has_its_own_code(server):
+    reader = server.ok("POST", "/v1/tokens", {"scopes": ["read"]})["token"]
+    finished = server.submit("<dscl><composition/></dscl>", "wait=20s")
+    refusals = {
+        "invalid_request": server("GET", "/v1/runs?limit=many"),
+        "invalid_value": server("GET", f"/v1/runs/{finished}?wait=soon"),
+        "invalid_document": server("POST", "/v1/runs", "<dscl><invok/></dscl>"),
+        "unauthorised": server("GET", "/v1/runs", token="wrong"),
+        "forbidden": server("GET", "/v1/tokens", token=reader),
+        "not_found": server("GET", "/v1/runs/unknown"),
+        "no_such_route": server("GET", "/v1/elsewhere"),
+        "method_not_allowed": server("PATCH", "/v1/runs"),
+        "conflict": server("POST", f"/v1/runs/{finished}/start"),
+        "unsupported_media_type": server(
+            "POST", "/v1/streams/codes/events", LINES, Content_Type="image/png"
+        ),
+        "unsupported_encoding": publish(server, "codes", LINES, "compress"),
+    }
+    assert [reply.json["code"] for reply in refusals.values()] == list(refusals)
+
+
+def test_the_clients_error_has_the_code_of_the_refusal(server):
+    async def ask():
+        async with headrace.Client(server.url, TOKEN) as client:
+            await client.run("unknown")
+
+    with pytest.raises(headrace.ApiError) as raised:
+        asyncio.run(ask())
+    assert (raised.value.status, raised.value.code) == (404, "not_found")
+
+
+def test_an_exception_with_a_code_keeps_the_status_of_its_base_class():
+    class BusyError(ConflictError):
+        code = "busy"
+
+    response = problems.from_error(BusyError("try later"))
+    assert (response.status, json.loads(response.body)["code"]) == (409, "busy")
 
 
 def publish(server, stream, body, coding):
