@@ -31,8 +31,6 @@ from headrace_engine.storage.migrations import migrate
 from headrace_engine.storage.state_tree import StateTree, load_tree
 from headrace_engine.system_clock import CautiousClock
 from headrace_engine.tasks import task_group
-from headrace_engine.workers import SMALL_BYTES as SMALL_BYTES
-from headrace_engine.workers import WORKERS as WORKERS
 from headrace_engine.workers import WorkerPool
 
 if TYPE_CHECKING:

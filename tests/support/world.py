@@ -49,7 +49,7 @@ class CrashError(Exception):
     pass
 
 
-class _MortalStore(SqliteStore):
+class MortalStore(SqliteStore):
     """Dies in place of a commit. All that is only in memory goes with it."""
 
     commits_left = None
@@ -70,6 +70,7 @@ class Call:
     key: str
     body: dict
     at: float
+    verb: str
 
 
 class Scripted(Endpoint):
@@ -81,7 +82,9 @@ class Scripted(Endpoint):
         if request.rows:
             body["rows"] = json.loads(await request.rows.json())
         now = asyncio.get_running_loop().time()
-        call = Call(self.service, self.address, request.operation, request.key, body, now)
+        call = Call(
+            self.service, self.address, request.operation, request.key, body, now, request.verb
+        )
         self.world.calls.append(call)
         result = self.answer(call)
         return await result if inspect.isawaitable(result) else result
@@ -93,9 +96,9 @@ class World:
         self.calls, self.elapsed = [], 0.0
         self._scripts, self.inputs = [], {}
 
-    def serve(self, service, answer):
+    def serve(self, service, answer, address=None):
         """Add an endpoint. `answer` gets a `Call`, and gives the result or raises."""
-        self._scripts.append((service, answer))
+        self._scripts.append((service, answer, address or f"{service}-{len(self._scripts)}"))
 
     def feed(self, stream, content, name="in.jsonl"):
         if isinstance(content, list):
@@ -124,7 +127,7 @@ class World:
         ]
         inputs = [f"{stream}={path}" for stream, path in self.inputs.items()]
         # The plan only needs to see that each service is there.
-        services = [f"{name}=http://127.0.0.1" for name, _ in self._scripts]
+        services = [f"{name}=http://127.0.0.1" for name, _, _ in self._scripts]
         plan = options.plan(network, inputs=inputs, outputs=outputs, services=services, **given)
         with asyncio.Runner(loop_factory=lambda: VirtualTimeLoop(self.elapsed)) as runner:
             try:
@@ -133,10 +136,10 @@ class World:
                 self.elapsed = runner.get_loop().time()
 
     async def _go(self, plan, crash_after, beside):
-        store, broker = _MortalStore(self.folder / "data"), Broker()
+        store, broker = MortalStore(self.folder / "data"), Broker()
         store.commits_left = crash_after
-        for number, (service, answer) in enumerate(self._scripts):
-            endpoint = Scripted(self, service, f"{service}-{number}", answer)
+        for service, answer, address in self._scripts:
+            endpoint = Scripted(self, service, address, answer)
             broker.registry.add(service, EndpointState(endpoint.address, endpoint))
         async with open_job(store, broker, plan, self.now) as job:
             self.job = job
