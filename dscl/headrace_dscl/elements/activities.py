@@ -57,7 +57,7 @@ class Sequence(Activity, kw_only=True, tag="sequence"):
 
 
 class Compensation(Sequence, Undoing, kw_only=True, tag="compensation"):
-    """What undoes the enclosing activity, once that has finished."""
+    """The activities that undo the enclosing activity, once that has finished."""
 
 
 class Parallel(Activity, kw_only=True, tag="parallel"):
@@ -111,7 +111,9 @@ class AnyRule(Element, kw_only=True, tag="rule"):
 
 
 class Rule(AnyRule, kw_only=True, tag="rule"):
-    """A ripple-down rule. A sibling means else, and one inside it except. The last true one's activities run."""
+    """A ripple-down rule. The first true sibling is taken, and a rule inside it is an exception to
+    it. The activities of the innermost true rule run.
+    """
 
     test: Annotated[Expression, Attribute(CONTROL, "The condition.")]
     body: Activities = ()
@@ -119,7 +121,7 @@ class Rule(AnyRule, kw_only=True, tag="rule"):
 
 
 class Rules(Activity, kw_only=True, tag="rules"):
-    """Runs what its rules choose. With no true rule, it waits until one is added."""
+    """Runs the activities that its rules choose. If no rule is true, it waits until one is added."""
 
     rules: Annotated[tuple[Rule, ...], Children(Rule)] = ()
 
@@ -128,7 +130,7 @@ class Rules(Activity, kw_only=True, tag="rules"):
 
 
 class Checkpoint(Activity, kw_only=True, tag="checkpoint"):
-    """Keeps the position and the variables, to roll back to."""
+    """Saves the run's position and variables, so that the run can be rolled back to them."""
 
     name: Annotated[str, Attribute(NAME, "Its name.")] = "checkpoint"
 
@@ -140,14 +142,21 @@ class Loop(Activity, kw_only=True, tag="loop"):
     """Runs its children while a test is true, or once for each item of a list."""
 
     one_of = ("test", "over")
-    test: Annotated[Expression | None, Attribute(CONTROL, "Tested before each turn.", "while")] = (
-        None
-    )
+    test: Annotated[
+        Expression | None,
+        Attribute(CONTROL, "The condition, tested before each iteration.", "while"),
+    ] = None
     over: Annotated[Expression | None, Attribute(CONTROL, "The list.")] = None
-    item: Annotated[str, Attribute(NAME, "The turn's own variable that holds the item.", "as")] = ""
-    collect: Annotated[str, Attribute(NAME, "The turn's own variable to gather.")] = ""
+    item: Annotated[
+        str, Attribute(NAME, "The variable that holds the item. Each iteration has its own.", "as")
+    ] = ""
+    collect: Annotated[
+        str, Attribute(NAME, "The variable to gather. Each iteration has its own.")
+    ] = ""
     into: Annotated[str, Attribute(WRITES, "Gets the gathered values, in the list's order.")] = ""
-    concurrency: Annotated[int, Attribute(count(1, 100_000), "Turns at a time.")] = 1
+    concurrency: Annotated[
+        int, Attribute(count(1, 100_000), "How many iterations run at a time.")
+    ] = 1
     body: Activities = ()
 
     @property
@@ -169,7 +178,9 @@ class Loop(Activity, kw_only=True, tag="loop"):
 
 
 class CreateService(Activity, kw_only=True, tag="createService"):
-    """Makes an instance. One still alive when the run finishes is destroyed."""
+    """Creates an instance of a service. An instance that is still alive when the run finishes is
+    destroyed.
+    """
 
     one_of = ("service", "factory_gsh", "factory_ref")
     instance_name: Annotated[str, Attribute(NAME, "What later activities call it.")] = ""

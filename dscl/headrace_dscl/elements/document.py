@@ -104,7 +104,8 @@ class Stream(Element, kw_only=True, tag="stream"):
         Attribute(NAMES, "More marks that mean NULL in a CSV column of numbers or times."),
     ] = ()
     separator: Annotated[
-        str, Attribute(Form("character", _separator, ""), "Of CSV cells, or `tab`.")
+        str,
+        Attribute(Form("character", _separator, ""), "The character between CSV cells, or `tab`."),
     ] = ""
     decimal: Annotated[str, Attribute(choice(".", ","), "The decimal mark in CSV.")] = ""
     dates: Annotated[
@@ -131,9 +132,7 @@ class Stream(Element, kw_only=True, tag="stream"):
     ] = None
     partitions: Annotated[
         int,
-        Attribute(
-            count(1, 256), "Into how many parts, for several nodes, its stages and cubes are split."
-        ),
+        Attribute(count(1, 256), "How many partitions its stages and cubes are split into."),
     ] = 1
     key: Annotated[
         str, Attribute(NAME, "The field that splits its cubes. A stage is split by its own key.")
@@ -203,13 +202,14 @@ class Document(Flow, kw_only=True, tag="dscl"):
         str,
         Attribute(
             choice("skip", "queue", "allow"),
-            "What becomes of a turn while the last run is still going.",
+            "What happens if a scheduled run is due while the last run is still going.",
         ),
     ] = "skip"
     missed: Annotated[
         str,
         Attribute(
-            choice("once", "skip", "all"), "How many of the turns that were missed are made up for."
+            choice("once", "skip", "all"),
+            "How many of the scheduled runs that were missed are made up for.",
         ),
     ] = "once"
     streams: Annotated[Streams | None, Children(Streams, one=True)] = None

@@ -58,24 +58,26 @@ class Term(Element, kw_only=True):
 
 
 class Retry(Term, kw_only=True, tag="retry"):
-    """Tries the activity again, with its own handlers off. Handled if an attempt succeeds."""
+    """Tries the activity again, with its own handlers off. Handles the exception if an attempt succeeds."""
 
     times: Annotated[int, Text(count(0), "How many more attempts.")]
     backoff: Annotated[
         float,
-        Attribute(DURATION, "The wait before the first. It doubles, with jitter, up to a minute."),
+        Attribute(
+            DURATION, "The wait before the first retry. It doubles, with jitter, up to a minute."
+        ),
     ] = 0.0
     endpoint: Annotated[
         str,
         Attribute(
             choice("other", "same"),
-            "Prefer one that has not failed this call, or the one that has.",
+            "Whether to prefer an endpoint that has not failed this call, or the endpoint that has.",
         ),
     ] = "other"
 
 
 class Alternative(Term, kw_only=True, tag="alternative"):
-    """Gives the same inputs to something else. Handled if that succeeds."""
+    """Gives the same inputs to another workflow or service. Handles the exception if that succeeds."""
 
     target: Annotated[
         str, Text(NAME, "A workflow of this document, or else a logical service or the URL of one.")
@@ -83,19 +85,19 @@ class Alternative(Term, kw_only=True, tag="alternative"):
 
 
 class Delay(Term, kw_only=True, tag="delay"):
-    """Waits. Never handles."""
+    """Waits. Never handles the exception."""
 
     seconds: Annotated[float, Text(Form("duration", _delay, 0.0), "A bare number is milliseconds.")]
 
 
 class Terms(Term, kw_only=True, tag="sequence"):
-    """Terms in order, until one handles."""
+    """Runs its terms in order, until one handles the exception."""
 
     terms: Annotated["tuple[AnyTerm, ...]", Children(Term)] = ()
 
 
 class Repeat(Term, kw_only=True, tag="repeat"):
-    """Its terms, over again, until one handles."""
+    """Runs its terms repeatedly, until one handles the exception."""
 
     n: Annotated[
         int | None, Attribute(Form("number or forever", _times, 0), "How many times at most.")
@@ -112,7 +114,7 @@ class DeadLetter(Term, kw_only=True, tag="deadLetter"):
 
 
 class Notify(Term, kw_only=True, tag="notify"):
-    """Sends a notice of the exception. Never handles."""
+    """Sends a notice of the exception. Never handles the exception."""
 
     to: Channels
     severity: Annotated[str, Attribute(NAME, "Any word.")] = "warning"
@@ -130,7 +132,7 @@ class Proceed(Term, kw_only=True, tag="proceed"):
 
 
 class CallTerm(Term, kw_only=True, tag="call"):
-    """Runs a workflow. Never handles."""
+    """Runs a workflow. Never handles the exception."""
 
     workflow: Annotated[str, Attribute(WORKFLOW, "A workflow of this document.")]
     parameters: Parameters = ()
@@ -138,24 +140,24 @@ class CallTerm(Term, kw_only=True, tag="call"):
 
 
 class AssignTerm(Term, kw_only=True, tag="assign"):
-    """Sets a variable. Never handles."""
+    """Sets a variable. Never handles the exception."""
 
     variable: Annotated[str, Attribute(WRITES, "The variable.")]
     value: Annotated[Expression, Text(CONTROL, "Its new value.")]
 
 
 class CheckpointTerm(Term, kw_only=True, tag="checkpoint"):
-    """Keeps the position and the variables, to roll back to. Never handles."""
+    """Saves the run's position and variables for a rollback. Never handles the exception."""
 
     name: Annotated[str, Attribute(NAME, "Its name.")] = "checkpoint"
 
 
 class Migrate(Term, kw_only=True, tag="migrate"):
-    """Rules out the endpoint that was chosen, for the rest of this activity. Never handles."""
+    """Rules out the endpoint that was chosen, for the rest of this activity. Never handles the exception."""
 
 
 class Compensate(Term, kw_only=True, tag="compensate"):
-    """Runs the compensation of each finished activity inside this one, last first. Never handles."""
+    """Runs the compensation of each finished activity inside this one, last first. Never handles the exception."""
 
 
 _Scope = Annotated[str, Attribute(choice("run", "all"), "With all, every run of the document.")]
@@ -186,7 +188,9 @@ class Rollback(Term, kw_only=True, tag="rollback"):
 
 
 class RuleTerm(Term, kw_only=True, tag="rule"):
-    """A ripple-down rule. A sibling means else, and one inside it except. The last true one's terms run."""
+    """A ripple-down rule. The first true sibling is taken, and a rule inside it is an exception to
+    it. The terms of the innermost true rule run.
+    """
 
     test: Annotated[Expression, Attribute(CONTROL, "The condition.")]
     terms: Annotated["tuple[AnyTerm, ...]", Children(Term)] = ()

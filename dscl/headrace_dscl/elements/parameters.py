@@ -12,7 +12,9 @@ class Parameter(Element, kw_only=True, tag="parameter"):
     """One input, evaluated for each attempt."""
 
     one_of = ("variable", "value", "expr")
-    name: Annotated[str, Attribute(NAME, "The variable's, if left out.")] = ""
+    name: Annotated[
+        str, Attribute(NAME, "The parameter's name. The variable's name, if left out.")
+    ] = ""
     variable: Annotated[str, Attribute(READS, "Pass this variable.")] = ""
     value: Annotated[str | None, Attribute(STRING, "Pass this text.")] = None
     expr: Annotated[Expression | None, Attribute(CONTROL, "Pass this expression's value.")] = None
@@ -28,7 +30,7 @@ class Parameter(Element, kw_only=True, tag="parameter"):
 
 
 class Result(Element, kw_only=True, tag="result"):
-    """Where the answer goes."""
+    """Stores the result in a variable."""
 
     variable: Annotated[str, Attribute(WRITES, "The variable that gets it.")]
     source: Annotated[

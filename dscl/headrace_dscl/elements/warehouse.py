@@ -26,8 +26,12 @@ class Dimension(Element, kw_only=True, tag="dimension"):
     time: Annotated[
         str, Attribute(NAME, "A column of times. It gives the levels year, month, day and hour.")
     ] = ""
-    timezone: Annotated[str, Attribute(ZONE, "Whose clocks cut the time.")] = "UTC"
-    prefix: Annotated[str, Attribute(NAME, "For a second time: what its levels begin with.")] = ""
+    timezone: Annotated[str, Attribute(ZONE, "The time zone in which the levels are computed.")] = (
+        "UTC"
+    )
+    prefix: Annotated[
+        str, Attribute(NAME, "For a second time dimension: the prefix of the names of its levels.")
+    ] = ""
 
     @property
     def names(self) -> tuple[str, ...]:
