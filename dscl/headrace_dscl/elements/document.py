@@ -132,11 +132,12 @@ class Stream(Element, kw_only=True, tag="stream"):
     ] = None
     partitions: Annotated[
         int,
-        Attribute(count(1, 256), "How many partitions its stages and cubes are split into."),
+        Attribute(
+            count(1, 256),
+            "Splits each keyed stage that reads the stream into this many partitions, which run on threads.",
+        ),
     ] = 1
-    key: Annotated[
-        str, Attribute(NAME, "The field that splits its cubes. A stage is split by its own key.")
-    ] = ""
+    key: Annotated[str, Attribute(NAME, "Has no effect. A stage is split by its own key.")] = ""
     fields: Annotated[tuple[Field, ...], Children(Field)] = ()
 
     def problems(self) -> Iterator[InvalidError]:

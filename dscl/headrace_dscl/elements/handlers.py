@@ -128,7 +128,7 @@ class Notify(Term, kw_only=True, tag="notify"):
 
 
 class Proceed(Term, kw_only=True, tag="proceed"):
-    """Goes on with the activity, waiving the constraint or the outside exception this once."""
+    """Goes on with the activity, waiving the constraint or the external exception this once."""
 
 
 class CallTerm(Term, kw_only=True, tag="call"):
