@@ -65,7 +65,7 @@ def agree(tmp_path, cut, monkeypatch):
         ):
             monkeypatch.setattr(f"headrace_services.stages.{module}", 100 if cramped else 2**24)
         monkeypatch.setattr(
-            "headrace_services.stages.windows.fixed._FOLD_ROWS", 4 if cramped else 2**19
+            "headrace_services.stages.windows.fixed._EXPANDED_ROWS_MAX", 4 if cramped else 2**19
         )
         world, db = World(tmp_path), duckdb.connect()
         for name, rows in streams.items():

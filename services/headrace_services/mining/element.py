@@ -36,6 +36,7 @@ class Mine(StatefulStage, kw_only=True, tag="mine"):
         return self.using, self.of, self.time, self.by, self.target, self.clusters
 
     def _model(self) -> type[Model]:
+        """Load the algorithm that `using` names from its entry point."""
         known = entry_points(group="headrace.models")
         if self.using not in known.names:
             hint = suggest(self.using, known.names, f"use one of {', '.join(sorted(known.names))}")
@@ -61,6 +62,16 @@ class Mine(StatefulStage, kw_only=True, tag="mine"):
             yield InvalidError(f"{self.using} takes no target", "leave it out")
 
     def machine(self, state: State) -> Machine:
-        from headrace_services.mining.machine import Mining
+        from headrace_services.mining.machine import MineMachine
 
-        return Mining(self, self._model(), state)
+        return MineMachine(
+            state,
+            self._model(),
+            using=self.using,
+            of=self.of,
+            time=self.time,
+            by=self.by,
+            target=self.target,
+            clusters=self.clusters,
+            name=self.name,
+        )

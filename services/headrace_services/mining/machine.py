@@ -1,11 +1,13 @@
-"""The step of a `<mine>`.
+"""The machine of `<mine>`.
 
-A model is stored as a snapshot and the points since, so that a row does not cost a large model's size.
+Each key has a model, which is stored as a snapshot and a log of the points since. A new snapshot is
+written only once the log is long in proportion to it, so that one row does not cost the size of a
+large model. Loading a model replays its log. The models that were used last stay in a cache.
 """
 
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -20,115 +22,156 @@ from headrace_engine.rows.tables import REVISED, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateKey
 from headrace_engine.streaming.state_backend.columns import keys_of
-from headrace_services.mining.element import Mine
 from headrace_services.mining.model import Model, Point
 from headrace_services.stages.keys import inputs_of, times_us
 
-_CACHE_BYTES, _KEYS_AT_ONCE = 256 * 2**20, 256
-_BYTES_A_POINT = 1024
-"""A snapshot is due after one point for each so many bytes of the last."""
+_CACHE_BYTES = 256 * 2**20
+_KEYS_AT_ONCE = 256
+_BYTES_PER_POINT = 1024
+"""A snapshot is due once the log has one point for each so many bytes of the last snapshot."""
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class _Kept(Struct):
+class _LoadedModel(Struct):
+    """A key's model in memory, with what is known of its stored form."""
+
     model: Model
-    size: int
-    since: list[Point]
+    snapshot_bytes: int
+    log: list[Point]
+    """The points that the model has learnt since its snapshot."""
 
     @property
-    def weight(self) -> int:
-        return self.size + 2048
+    def cache_bytes(self) -> int:
+        return self.snapshot_bytes + 2048
 
 
-class Mining(Machine):
-    def __init__(self, stage: Mine, kind: type[Model], state: State) -> None:
-        more = {
-            f"x{place}": Expression(
-                f"a number from {name}", Node("cast", (column(name),), "DOUBLE")
+class MineMachine(Machine):
+    """Adds to each row the answer of its key's model. The keywords are the attributes of `<mine>`."""
+
+    def __init__(
+        self,
+        state: State,
+        algorithm: type[Model],
+        *,
+        using: str,
+        of: Sequence[str],
+        time: str,
+        by: Sequence[str],
+        target: str,
+        clusters: int,
+        name: str,
+    ) -> None:
+        features = {
+            f"x{index}": Expression(
+                f"a number from {each}", Node("cast", (column(each),), "DOUBLE")
             )
-            for place, name in enumerate(stage.of)
+            for index, each in enumerate(of)
         }
-        more |= {"y": Expression(stage.target, column(stage.target))} if stage.target else {}
-        self.inputs = inputs_of(stage.by, stage.time, **more)
-        self._stage, self._kind, self._state = stage, kind, state
-        self._decode = msgspec.msgpack.Decoder(kind).decode
-        self._cache: OrderedDict[str, _Kept] = OrderedDict()
+        labels = {"y": Expression(target, column(target))} if target else {}
+        self.inputs = inputs_of(by, time, **features, **labels)
+        self._features = list(features)
+        self._has_time = bool(time)
+        self._has_target = bool(target)
+        self._state = state
+        self._algorithm = algorithm
+        self._using = using
+        self._clusters = clusters
+        self._name = name
+        self._decode = msgspec.msgpack.Decoder(algorithm).decode
+        self._cache: OrderedDict[str, _LoadedModel] = OrderedDict()
         self._cached_bytes = 0
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
-        if not (count := batch.rows.num_rows):
+        count = batch.rows.num_rows
+        if not count:
             return Outcome()
-        points, places = self._points(batch.inputs), defaultdict(list)
-        for place, key in enumerate(keys_of(batch.inputs).to_pylist()):
-            if all(value is not None and math.isfinite(value) for value in points[place].values):
-                places[key].append(place)
+        points = self._points(batch.inputs)
+        indices_by_key = defaultdict(list)
+        for index, key in enumerate(keys_of(batch.inputs).to_pylist()):
+            if all(value is not None and math.isfinite(value) for value in points[index].values):
+                indices_by_key[key].append(index)
         flags = tables.flag(batch.rows, REVISED)
         revised = [False] * count if flags is None else flags.to_pylist()
         answers: list[Any] = [None] * count
-        keys = list(places)
+        keys = list(indices_by_key)
         try:
             for start in range(0, len(keys), _KEYS_AT_ONCE):
-                for key, kept in self._loaded(keys[start : start + _KEYS_AT_ONCE]).items():
-                    learnt: list[Point] = []
-                    for is_revised, run in groupby(places[key], revised.__getitem__):
-                        some = list(run)
-                        given = [points[place] for place in some]
-                        if is_revised:  # A model cannot unlearn the rows that these replace.
-                            copies = (self._decode(_encode(kept.model)) for _ in given)
-                            found = [
-                                copy.take([point])[0]
-                                for copy, point in zip(copies, given, strict=True)
-                            ]
-                        else:
-                            found, learnt = kept.model.take(given), learnt + given
-                        for place, answer in zip(some, found, strict=True):
-                            answers[place] = answer
-                    self._store(key, kept, learnt, _CACHE_BYTES // moment.partitions)
+                for key, loaded in self._load(keys[start : start + _KEYS_AT_ONCE]).items():
+                    indices = indices_by_key[key]
+                    learnt = self._answer(loaded.model, indices, points, revised, answers)
+                    self._store(key, loaded, learnt, _CACHE_BYTES // moment.partitions)
         except (ValueError, ArithmeticError) as error:
-            message = f"{self._stage.using} cannot take these rows: {error}"
+            message = f"{self._using} cannot take these rows: {error}"
             raise failed("error", message, "change the stage, and resume") from None
-        rows = tables.with_column(batch.rows, self._stage.name, tables.column_of(answers))
+        rows = tables.with_column(batch.rows, self._name, tables.column_of(answers))
         return Outcome(rows, are_same=True)
 
-    def _points(self, inputs: Table) -> list[Point]:
-        stage, nothing = self._stage, [None] * inputs.num_rows
-        values = (inputs[f"x{place}"].to_pylist() for place in range(len(stage.of)))
-        times = [t / 1e6 for t in times_us(inputs).to_pylist()] if stage.time else nothing
-        targets = (
-            [r["y"] for r in jsonrows.records(inputs.select(["y"]))] if stage.target else nothing
-        )
-        return list(map(Point, map(list, zip(*values, strict=True)), times, targets))
+    def _answer(
+        self,
+        model: Model,
+        indices: list[int],
+        points: list[Point],
+        revised: list[bool],
+        answers: list[Any],
+    ) -> list[Point]:
+        """Fill in `answers` for the rows `indices` of one key. Return the points that were learnt."""
+        learnt: list[Point] = []
+        for is_revised, group in groupby(indices, revised.__getitem__):
+            run = list(group)
+            given = [points[index] for index in run]
+            if is_revised:
+                # A model cannot unlearn the rows that these replace, so a copy answers for each.
+                found = [self._decode(_encode(model)).take([point])[0] for point in given]
+            else:
+                found = model.take(given)
+                learnt += given
+            for index, answer in zip(run, found, strict=True):
+                answers[index] = answer
+        return learnt
 
-    def _loaded(self, keys: Collection[str]) -> dict[str, _Kept]:
-        """They leave the cache until they are stored."""
+    def _points(self, inputs: Table) -> list[Point]:
+        features = (inputs[name].to_pylist() for name in self._features)
+        values = map(list, zip(*features, strict=True))
+        times_s: Sequence[float | None] = [None] * inputs.num_rows
+        targets: Sequence[Any] = [None] * inputs.num_rows
+        if self._has_time:
+            times_s = [time_us / 1e6 for time_us in times_us(inputs).to_pylist()]
+        if self._has_target:
+            targets = [record["y"] for record in jsonrows.records(inputs.select(["y"]))]
+        return list(map(Point, values, times_s, targets))
+
+    def _load(self, keys: Collection[str]) -> dict[str, _LoadedModel]:
+        """Return the models of some keys. They are out of the cache until `_store` puts them back."""
         found = {key: self._cache.pop(key) for key in keys if key in self._cache}
-        self._cached_bytes -= sum(kept.weight for kept in found.values())
+        self._cached_bytes -= sum(loaded.cache_bytes for loaded in found.values())
         missing = [key for key in keys if key not in found]
-        cells = self._state.get(
-            kind + key for key in missing for kind in (StateKey.MODEL, StateKey.SINCE_MODEL)
+        stored = self._state.get(
+            prefix + key for key in missing for prefix in (StateKey.MODEL, StateKey.SINCE_MODEL)
         )
         for key in missing:
-            snapshot, since = (
-                cells.get(StateKey.MODEL + key, b""),
-                cells.get(StateKey.SINCE_MODEL + key),
-            )
-            model = self._decode(snapshot) if snapshot else self._kind.new(self._stage.clusters)
-            found[key] = kept = _Kept(model, len(snapshot), [])
-            if since:
-                kept.since = msgspec.msgpack.decode(since, type=list[Point])
-                model.take(kept.since)
+            snapshot = stored.get(StateKey.MODEL + key, b"")
+            model = self._decode(snapshot) if snapshot else self._algorithm.new(self._clusters)
+            log = []
+            if StateKey.SINCE_MODEL + key in stored:
+                log = msgspec.msgpack.decode(stored[StateKey.SINCE_MODEL + key], type=list[Point])
+                model.take(log)
+            found[key] = _LoadedModel(model, len(snapshot), log)
         return found
 
-    def _store(self, key: str, kept: _Kept, points: list[Point], room: int) -> None:
-        if (len(kept.since) + len(points)) * _BYTES_A_POINT > kept.size:
-            self._state.put(StateKey.MODEL + key, snapshot := _encode(kept.model))
-            if kept.since:
+    def _store(self, key: str, loaded: _LoadedModel, learnt: list[Point], room_bytes: int) -> None:
+        """Store a model as a new snapshot or a longer log, and put it back in the cache."""
+        if (len(loaded.log) + len(learnt)) * _BYTES_PER_POINT > loaded.snapshot_bytes:
+            snapshot = _encode(loaded.model)
+            self._state.put(StateKey.MODEL + key, snapshot)
+            if loaded.log:
                 self._state.delete(StateKey.SINCE_MODEL + key)
-            kept.size, kept.since = len(snapshot), []
-        elif points:
-            kept.since += points
-            self._state.put(StateKey.SINCE_MODEL + key, _encode(kept.since))
-        self._cache[key] = kept
-        self._cached_bytes += kept.weight
-        while self._cached_bytes > room:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].weight
+            loaded.snapshot_bytes = len(snapshot)
+            loaded.log = []
+        elif learnt:
+            loaded.log += learnt
+            self._state.put(StateKey.SINCE_MODEL + key, _encode(loaded.log))
+        self._cache[key] = loaded
+        self._cached_bytes += loaded.cache_bytes
+        while self._cached_bytes > room_bytes:
+            _, evicted = self._cache.popitem(last=False)
+            self._cached_bytes -= evicted.cache_bytes

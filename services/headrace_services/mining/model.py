@@ -1,4 +1,4 @@
-"""What an algorithm is made of. A package adds one in the entry-point group `headrace.models`."""
+"""The interface of a `<mine>` algorithm. A package adds one in the entry-point group `headrace.models`."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
@@ -7,16 +7,18 @@ from msgspec import Struct
 
 
 class Point(NamedTuple):
+    """What a model is shown of one row."""
+
     values: list[float]
-    """Those of `of`. All are finite."""
+    """The values of the columns that the stage's `of` names. All are finite."""
     time_s: float | None
-    """Since 1970, if the stage has a `time`."""
+    """The event time in seconds since 1970, if the stage has a `time`."""
     target: Any
     """The JSON value of the stage's `target`, if any."""
 
 
 class Model(Struct):
-    """Its fields are all its state, and are stored as MessagePack."""
+    """An online model for one key. Its fields are all its state, and are stored as MessagePack."""
 
     takes_several: ClassVar[bool] = False
     """Whether `of` may name more than one column."""
@@ -24,11 +26,16 @@ class Model(Struct):
 
     @classmethod
     def new(cls, clusters: int) -> Self:
+        """Return a model that has learnt nothing. `clusters` is the stage's attribute of that name."""
         return cls()
 
     def take(self, points: Sequence[Point]) -> list[Any]:
-        """A JSON value for each. The same points must give the same, however they are cut up."""
+        """Answer for each point in turn with a JSON value, and then learn from that point.
+
+        The answers must not depend on how the points are divided among calls.
+        """
         return [self.take_one(point) for point in points]
 
     def take_one(self, point: Point) -> Any:
+        """Answer for one point, and then learn from it. A subclass defines this or `take`."""
         raise NotImplementedError

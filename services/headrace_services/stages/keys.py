@@ -1,4 +1,4 @@
-"""The keys and times of stateful stages."""
+"""How a stateful stage asks the engine for each row's key and event time."""
 
 from collections.abc import Sequence
 
@@ -10,15 +10,20 @@ from headrace_engine.streaming.state_backend.columns import whole
 
 
 def inputs_of(by: Sequence[str], time: str = "", **more: Expression) -> Fragment:
-    """The key's parts as `k0`, `k1` and so on, the time as `t`, and more."""
-    columns = {f"k{place}": Expression(name, column(name)) for place, name in enumerate(by)}
+    """Return the fragment that computes a machine's inputs from each row.
+
+    The key columns `by` become `k0`, `k1` and so on. The column `time`, if given, becomes `t`, and
+    a row fails if that is NULL. Each of `more` becomes a column of its own name.
+    """
+    columns = {f"k{index}": Expression(name, column(name)) for index, name in enumerate(by)}
     if time:
         columns["t"] = Expression(f"a time from {time}", Node("time", (column(time),)))
-    return Fragment(columns=columns | more, keep=(*columns, *more), required=("t",) * bool(time))
+    required = ("t",) if time else ()
+    return Fragment(columns=columns | more, keep=(*columns, *more), required=required)
 
 
 def times_us(inputs: Table) -> Column:
-    """Each row's time, from the input `t` or else its arrival."""
-    return whole(
-        inputs["t"].cast(TIME).cast("int64") if "t" in inputs.column_names else inputs[ARRIVED]
-    )
+    """Return each row's event time (the input `t`), or its arrival time if the stage has none."""
+    if "t" in inputs.column_names:
+        return whole(inputs["t"].cast(TIME).cast("int64"))
+    return whole(inputs[ARRIVED])

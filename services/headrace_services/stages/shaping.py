@@ -1,4 +1,4 @@
-"""The stages that are plain SQL."""
+"""The stateless stages, each of which is a fragment of row-wise SQL."""
 
 from typing import Annotated
 

@@ -1,6 +1,8 @@
-"""What the declarations of the stages that wait for event time share."""
+"""The attributes that the stages with a watermark share: `<window>` and `<join>`."""
 
 from typing import Annotated
+
+from msgspec import Struct
 
 from headrace_dscl.declare import DURATION, Attribute
 from headrace_engine.stages import StatefulStage
@@ -8,7 +10,20 @@ from headrace_engine.stages import StatefulStage
 WEEK_S = 7 * 86_400.0
 
 
-class Timed(StatefulStage, kw_only=True):
+class WatermarkPolicy(Struct, frozen=True):
+    """How a stage's watermark advances, and how long late rows are accepted."""
+
+    delay_s: float | None
+    """How far the watermark trails the greatest event time (`lateness`), or None for the default."""
+    idle_s: float
+    """After this long with no row, event time advances with the wall clock (`idle`)."""
+    allowed_lateness_s: float
+    """For how long, in wall time, a late row can revise a result that has closed (`retain`)."""
+
+
+class EventTimeStage(StatefulStage, kw_only=True):
+    """The base of the declarations whose machines hold rows back until the watermark passes."""
+
     holds_rows = True
     lateness: Annotated[
         float | None,
@@ -29,3 +44,6 @@ class Timed(StatefulStage, kw_only=True):
 
     def revises_for_s(self) -> float:
         return self.retain
+
+    def watermark_policy(self) -> WatermarkPolicy:
+        return WatermarkPolicy(self.lateness, self.idle, self.retain)

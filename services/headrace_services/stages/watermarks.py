@@ -1,9 +1,25 @@
-"""Event time for the stages that wait for it: how far it has come, what has closed, what has expired."""
+"""Watermarks: how far event time has come for a stage, what has closed, and what has expired.
+
+Each stage that waits for event time has a clock of its own, which is the greatest event time that
+it has seen. A time that is far ahead of its row's arrival does not move the clock. On a live stream
+that has been idle for a while, the clock runs on with the wall clock. The watermark is the clock
+minus a delay, and whatever ends at or before the watermark is closed and emitted.
+
+A result that has closed keeps its state for the allowed lateness, which is counted in wall time.
+Until then a late row revises the result. After that the state expires, and a late row becomes a
+dead letter. The end of the input closes everything, but starts no expiry, because a later run may
+go on from the same state.
+
+How far things have closed and expired is a position. Its unit is up to the stage: a window number
+for tumbling and sliding windows, and microseconds for sessions and joins.
+"""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import msgspec
 import pyarrow.compute as pc
+from msgspec import field
 from msgspec.structs import replace
 
 from headrace_dscl.durations import format_duration
@@ -15,160 +31,201 @@ from headrace_engine.storage.keys import StateKey
 from headrace_engine.streaming.state_backend.columns import EARLIEST_US, LATEST_US
 from headrace_engine.system_clock import AHEAD_MAX_US
 from headrace_services.stages.keys import times_us
-from headrace_services.stages.timing import Timed
+from headrace_services.stages.timing import WatermarkPolicy
 
 NEVER = -(2**62)
-_LIVE_LATENESS_S = 5.0
+"""A time or position before all others, which stands for "none yet"."""
+_LIVE_DELAY_S = 5.0
 _CLOCK = HIDDEN + "clock"
-_GRAINS = 16
-"""What closes within this share of `retain` expires together, at the later time."""
+_EXPIRY_STEPS = 16
+"""Expiry times are rounded up to this fraction of the allowed lateness, so that few are stored."""
+
+
+class Expiry(NamedTuple):
+    """After the wall-clock time `at_us`, everything up to `position` has expired."""
+
+    at_us: int
+    position: int
 
 
 class WatermarkState(msgspec.Struct):
-    clock: int = NEVER
+    """A stage's progress in event time, which is stored with each batch."""
+
+    clock_us: int = field(default=NEVER, name="clock")
+    """The greatest credible event time, plus the time that the stream has been idle since."""
     quiet_us: int = 0
     """How long the pipeline has waited since the last row."""
-    edge: int = NEVER
-    """All up to this has closed. It is in the stage's own measure, as are the next three."""
-    horizon: int = NEVER
-    """All up to this can no longer be revised."""
+    closed: int = field(default=NEVER, name="edge")
+    """The position up to which results have been emitted."""
+    expired: int = field(default=NEVER, name="horizon")
+    """The position up to which results can no longer be revised."""
     newest: int = NEVER
-    expiries: list[tuple[int, int]] = []
-    """When, by the wall clock, the horizon moves to where."""
-    part: int = 0
-    """At the end: how far, by the hashes of its keys, the window after the edge has been emitted."""
-    rows: int = 0
-    """How many have come."""
-    clocks: list[int] = msgspec.field(default_factory=lambda: [NEVER, NEVER])
-    """Of each stream, where there are two."""
+    """The position that must be closed for all rows so far to have been emitted."""
+    expiries: list[Expiry] = []
+    """The future moves of `expired`, in order."""
+    flushed_hash: int = field(default=0, name="part")
+    """In the final flush: the key hash below which the window after `closed` has been emitted."""
+    row_count: int = field(default=0, name="rows")
+    """How many rows have come, which gives each row a sequence number."""
+    input_clocks_us: list[int] = field(default_factory=lambda: [NEVER, NEVER], name="clocks")
+    """For a join: the greatest credible event time of each of its two inputs."""
     now_us: int = NEVER
     """The greatest reading of the system clock since it was last found to have been set back."""
     reopened: int = NEVER
-    """Up to this, what is after the edge may have closed before. In the stage's own measure."""
+    """The furthest that `closed` has been before it was moved back."""
 
 
 def unusable(times: Column, what: str) -> dict[int, str]:
-    """The places of the times that are none, each with the reason."""
+    """Return a dead-letter reason, by row index, for each time outside the supported years."""
     span = pc.min_max(times).as_py()
     if not len(times) or (span["min"] >= EARLIEST_US and span["max"] <= LATEST_US):
         return {}
-    odd = pc.or_(pc.less(times, EARLIEST_US), pc.greater(times, LATEST_US))
+    is_outside = pc.or_(pc.less(times, EARLIEST_US), pc.greater(times, LATEST_US))
     reason = (
         f"rejected: {what} is not between the years 1000 and 9900; write it year first, "
         'or declare <field … type="dateTime" format="%d/%m/%y"/>'
     )
-    return dict.fromkeys(pc.indices_nonzero(odd).to_pylist(), reason)
+    return dict.fromkeys(pc.indices_nonzero(is_outside).to_pylist(), reason)
 
 
-def credible(inputs: Table, times: Column) -> Column:
-    """The times that may move a clock."""
+def _credible(inputs: Table, times: Column) -> Column:
+    """Replace with NEVER each time that is too far ahead of its row's arrival to move a clock."""
     return pc.if_else(pc.less_equal(times, pc.add(inputs[ARRIVED], AHEAD_MAX_US)), times, NEVER)
 
 
 def with_clock(batch: Batch) -> Batch:
-    """It says how far the rows up to each have moved the clock, so that partitions all keep one time."""
-    if batch.latest_us is not None or not (inputs := batch.inputs).num_rows:
+    """Add to each row the greatest credible event time up to that row, and set `latest_us`.
+
+    This is done before a batch is split, so that all partitions keep the same clock.
+    """
+    inputs = batch.inputs
+    if batch.latest_us is not None or not inputs.num_rows:
         return batch
-    clocks = pc.cumulative_max(credible(inputs, times_us(inputs)), start=NEVER)
+    clocks = pc.cumulative_max(_credible(inputs, times_us(inputs)), start=NEVER)
     return replace(batch, inputs=inputs.append_column(_CLOCK, clocks), latest_us=clocks[-1].as_py())
 
 
 class WatermarkTracker:
-    def __init__(self, state: State, stage: Timed) -> None:
-        self._state, self._stage = state, stage
-        self.marks = msgspec.json.decode(
-            state.get([StateKey.WATERMARK]).get(StateKey.WATERMARK, b"{}"), type=WatermarkState
-        )
-        self._idle_us = round(stage.idle * 1e6)
-        self.lateness_us: int | None = None
-        """None: nothing closes before the end."""
+    """Keeps one machine's `WatermarkState`. Each step calls `begin` first and `end` last."""
+
+    def __init__(self, state: State, policy: WatermarkPolicy) -> None:
+        self._state = state
+        self._policy = policy
+        self._idle_us = round(policy.idle_s * 1e6)
+        stored = state.get([StateKey.WATERMARK]).get(StateKey.WATERMARK, b"{}")
+        self.progress = msgspec.json.decode(stored, type=WatermarkState)
+        self.delay_us: int | None = None
+        """How far the watermark trails the clock. With None, only the end of the input closes."""
 
     def begin(self, moment: Moment, batch: Batch) -> None:
-        has_rows = batch.rows.num_rows or batch.other or batch.latest_us is not None
-        marks, lateness = self.marks, self._stage.lateness
-        if lateness is None and moment.quiet_us is not None:
-            lateness = _LIVE_LATENESS_S
-        self.lateness_us = None if lateness is None else round(lateness * 1e6)
-        if moment.now_us < marks.now_us - AHEAD_MAX_US:
-            self._set_back(moment, batch)
-        marks.now_us = max(marks.now_us, moment.now_us)
-        while marks.expiries and marks.expiries[0][0] < moment.now_us:
-            marks.horizon = marks.expiries.pop(0)[1]
-        # Once no row has come for `idle`, the clock runs on at the pace of the wall clock.
-        quiet_us = marks.quiet_us + (moment.quiet_us or 0)
-        if marks.clock > NEVER:
-            marks.clock += max(quiet_us - self._idle_us, 0) - max(marks.quiet_us - self._idle_us, 0)
-        marks.quiet_us = 0 if has_rows else quiet_us
+        """Account for the wall time since the last step: apply expiries, and run an idle clock on."""
+        progress = self.progress
+        delay_s = self._policy.delay_s
+        if delay_s is None and moment.quiet_us is not None:
+            delay_s = _LIVE_DELAY_S
+        self.delay_us = None if delay_s is None else round(delay_s * 1e6)
 
-    def _set_back(self, moment: Moment, batch: Batch) -> None:
-        """The system clock has been set back. Follow it once a row's time agrees with it."""
-        marks, limit_us = self.marks, moment.now_us + AHEAD_MAX_US
-        latest = [with_clock(some).latest_us for some in (batch, batch.other) if some]
-        if not any(time_us not in (None, NEVER) for time_us in latest):
+        if moment.now_us < progress.now_us - AHEAD_MAX_US:
+            self._follow_system_clock_back(moment, batch)
+        progress.now_us = max(progress.now_us, moment.now_us)
+        while progress.expiries and progress.expiries[0].at_us < moment.now_us:
+            progress.expired = progress.expiries.pop(0).position
+
+        quiet_us = progress.quiet_us + (moment.quiet_us or 0)
+        if progress.clock_us > NEVER:
+            idle_before_us = max(progress.quiet_us - self._idle_us, 0)
+            idle_now_us = max(quiet_us - self._idle_us, 0)
+            progress.clock_us += idle_now_us - idle_before_us
+        has_rows = batch.rows.num_rows or batch.other or batch.latest_us is not None
+        progress.quiet_us = 0 if has_rows else quiet_us
+
+    def _follow_system_clock_back(self, moment: Moment, batch: Batch) -> None:
+        """Accept that the system clock has been set back, once a row's time agrees with it."""
+        latest = [with_clock(side).latest_us for side in (batch, batch.other) if side]
+        if all(time_us in (None, NEVER) for time_us in latest):
             return
-        if marks.clock > limit_us:
-            marks.clock = NEVER
-        marks.clocks = [NEVER if time_us > limit_us else time_us for time_us in marks.clocks]
-        marks.expiries.clear()
-        marks.now_us = moment.now_us
+        progress = self.progress
+        limit_us = moment.now_us + AHEAD_MAX_US
+        if progress.clock_us > limit_us:
+            progress.clock_us = NEVER
+        progress.input_clocks_us = [
+            NEVER if time_us > limit_us else time_us for time_us in progress.input_clocks_us
+        ]
+        progress.expiries.clear()
+        progress.now_us = moment.now_us
 
     @property
     def passed(self) -> int:
-        """How far the clock itself has closed. The edge is further if the end of an earlier run has
-        closed more, or the system clock has been set back."""
-        return self.marks.expiries[-1][1] if self.marks.expiries else self.marks.horizon
+        """The position that the watermark has passed.
+
+        `progress.closed` is further if the end of an earlier run closed more, or if the system
+        clock has been set back.
+        """
+        expiries = self.progress.expiries
+        return expiries[-1].position if expiries else self.progress.expired
 
     def reopen(self, moment: Moment) -> bool:
-        """Move the edge back to how far the clock has closed, and return whether it has moved."""
-        marks = self.marks
-        if moment.final or marks.edge <= self.passed:
+        """Move `progress.closed` back to what the watermark has passed. Return whether it moved."""
+        progress = self.progress
+        if moment.final or progress.closed <= self.passed:
             return False
-        marks.reopened = max(marks.reopened, marks.edge)
-        marks.edge = self.passed
+        progress.reopened = max(progress.reopened, progress.closed)
+        progress.closed = self.passed
         return True
 
     def refusals(self, times: Column, first_us: int) -> dict[int, str]:
-        """The rows that have no place. Those before `first_us` are too late."""
+        """Return a dead-letter reason, by row index, for each time that is unusable or too late.
+
+        A time is too late if it is before `first_us`.
+        """
         refused = unusable(times, "its time")
         if first_us > EARLIEST_US:
-            ago = format_duration(self._stage.retain)
-            for place in pc.indices_nonzero(pc.less(times, first_us)).to_pylist():
-                if place not in refused:
-                    when = format_time(times[place].as_py() / 1e6)
-                    refused[place] = f"rejected: the window of {when} closed more than {ago} ago"
+            ago = format_duration(self._policy.allowed_lateness_s)
+            for index in pc.indices_nonzero(pc.less(times, first_us)).to_pylist():
+                if index not in refused:
+                    when = format_time(times[index].as_py() / 1e6)
+                    refused[index] = f"rejected: the window of {when} closed more than {ago} ago"
         return refused
 
     def advance(self, batch: Batch, refused: Collection[int]) -> Column | None:
-        """Gives the clock as each row that is not refused has left it."""
-        before, batch = self.marks.clock, with_clock(batch)
-        self.marks.clock = max(before, NEVER if batch.latest_us is None else batch.latest_us)
+        """Move the clock over a batch, and return its reading after each row that is not refused."""
+        before_us = self.progress.clock_us
+        batch = with_clock(batch)
+        if batch.latest_us is not None:
+            self.progress.clock_us = max(before_us, batch.latest_us)
         if not batch.inputs.num_rows:
             return None
         clocks = tables.without(batch.inputs.select([_CLOCK]), refused)[_CLOCK]
-        return pc.max_element_wise(clocks, before)
+        return pc.max_element_wise(clocks, before_us)
 
     @property
     def watermark_us(self) -> int | None:
-        """What ends at or before this is to close."""
-        if self.lateness_us is None or self.marks.clock == NEVER:
+        """The watermark, if there is one yet. Whatever ends at or before it is due to close."""
+        if self.delay_us is None or self.progress.clock_us == NEVER:
             return None
-        return min(max(self.marks.clock - self.lateness_us, EARLIEST_US), LATEST_US)
+        return min(max(self.progress.clock_us - self.delay_us, EARLIEST_US), LATEST_US)
 
-    def end(self, edge: int, passed: int | None, moment: Moment) -> None:
-        """`passed` is how far the clock itself has closed. What only an end has closed does not expire."""
-        marks, retain_us = self.marks, round(self._stage.retain * 1e6)
-        marks.edge = edge
+    def end(self, closed: int, passed: int | None, moment: Moment) -> None:
+        """Store the progress of a step that has emitted everything up to the position `closed`.
+
+        `passed` is the position of the watermark. Only what the watermark has passed is scheduled
+        to expire, not what the end of the input alone has closed.
+        """
+        progress = self.progress
+        progress.closed = closed
         if passed is not None and passed > self.passed:
-            grain_us = retain_us // _GRAINS + 1
-            expires_us = -(-(moment.now_us + retain_us) // grain_us) * grain_us
-            if marks.expiries and marks.expiries[-1][0] == expires_us:
-                marks.expiries.pop()
-            marks.expiries.append((expires_us, passed))
-        self._state.put(StateKey.WATERMARK, msgspec.json.encode(marks))
+            allowed_us = round(self._policy.allowed_lateness_s * 1e6)
+            step_us = allowed_us // _EXPIRY_STEPS + 1
+            expires_us = -(-(moment.now_us + allowed_us) // step_us) * step_us
+            if progress.expiries and progress.expiries[-1].at_us == expires_us:
+                progress.expiries.pop()
+            progress.expiries.append(Expiry(expires_us, passed))
+        self._state.put(StateKey.WATERMARK, msgspec.json.encode(progress))
 
     def wake_us(self, end_us: int | None) -> int | None:
-        """How much more quiet it takes to close what ends then."""
-        marks = self.marks
-        if end_us is None or self.lateness_us is None or marks.clock == NEVER:
+        """Return how much longer the stream must stay quiet for the watermark to reach `end_us`."""
+        progress = self.progress
+        if end_us is None or self.delay_us is None or progress.clock_us == NEVER:
             return None
-        return max(self._idle_us - marks.quiet_us, 0) + end_us + self.lateness_us - marks.clock
+        until_idle_us = max(self._idle_us - progress.quiet_us, 0)
+        return until_idle_us + end_us + self.delay_us - progress.clock_us

@@ -1,4 +1,4 @@
-"""The declarations of those stages."""
+"""The declarations of `<dedupe>`, `<previous>`, `<lookup>`, `<join>` and `<unnest>`."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -6,29 +6,38 @@ from typing import Annotated
 from headrace_dscl.declare import DURATION, NAME, NAMES, SPAN, Attribute, Form, choice
 from headrace_dscl.errors import InvalidError
 from headrace_engine.stages import Machine, State, StatefulStage
-from headrace_services.stages.timing import WEEK_S, Timed
+from headrace_services.stages.timing import WEEK_S, EventTimeStage
 
 Pairs = tuple[tuple[str, str], ...]
+"""Column names, each on the stage's own stream and on the other. The digest of a join's state
+spells them as plain tuples, so they cannot be records."""
+_EQUALS = "\0"
+"""Stands for an `=` that is outside backticks."""
 
 
 def _pairs(text: str) -> Pairs:
-    """`a` is the column of that name on both sides, and `a=b` is `a` here and `b` there."""
-    spans = text.split("`")
-    spans[::2] = [span.replace("=", " \0 ") for span in spans[::2]]
-    words = [
-        word
-        for place, span in enumerate(spans)
-        for word in ([span] if place % 2 else span.replace(",", " ").split())
-    ]
+    """Parse a list of columns: `a` is that column on both sides, and `a=b` is `a` here and `b` there."""
+    error = InvalidError(
+        f"{text!r} is not a list of columns", 'write it like "id" or "seller=id day"'
+    )
+    if text.count("`") % 2:
+        raise error
+    words = []
+    for index, span in enumerate(text.split("`")):
+        is_quoted = index % 2
+        if is_quoted:
+            words.append(span)
+        else:
+            words += span.replace("=", f" {_EQUALS} ").replace(",", " ").split()
     pairs = []
-    while words and len(spans) % 2:
-        size = 3 if words[1:2] == ["\0"] else 1
-        pairs.append((words[0], [*words, "\0"][size - 1]))
-        del words[:size]
-    if not pairs or any("\0" in pair for pair in pairs):
-        raise InvalidError(
-            f"{text!r} is not a list of columns", 'write it like "id" or "seller=id day"'
-        )
+    while words:
+        here = there = words.pop(0)
+        if len(words) >= 2 and words[0] == _EQUALS:
+            there = words[1]
+            del words[:2]
+        pairs.append((here, there))
+    if not pairs or any(_EQUALS in pair for pair in pairs):
+        raise error
     return tuple(pairs)
 
 
@@ -72,9 +81,11 @@ class Dedupe(StatefulStage, kw_only=True, tag="dedupe"):
             yield InvalidError("time is what within counts by", 'add within="24h", or leave it out')
 
     def machine(self, state: State) -> Machine:
-        from headrace_services.stages.matching.dedupe import Deduplicating
+        from headrace_services.stages.matching.dedupe import DedupeMachine
 
-        return Deduplicating(self, state)
+        return DedupeMachine(
+            state, by=self.by, time=self.time, within_s=self.within, retain_s=self.retain
+        )
 
 
 class Previous(StatefulStage, kw_only=True, tag="previous"):
@@ -95,9 +106,9 @@ class Previous(StatefulStage, kw_only=True, tag="previous"):
         return self.of, self.by
 
     def machine(self, state: State) -> Machine:
-        from headrace_services.stages.matching.previous import Lagging
+        from headrace_services.stages.matching.previous import PreviousMachine
 
-        return Lagging(self, state)
+        return PreviousMachine(state, of=self.of, by=self.by, name=self.name)
 
 
 class Lookup(StatefulStage, kw_only=True, tag="lookup"):
@@ -118,12 +129,12 @@ class Lookup(StatefulStage, kw_only=True, tag="lookup"):
         return (self.source,)
 
     def machine(self, state: State) -> Machine:
-        from headrace_services.stages.matching.lookup import LookingUp
+        from headrace_services.stages.matching.lookup import LookupMachine
 
-        return LookingUp(self, state)
+        return LookupMachine(state, on=self.on, name=self.name)
 
 
-class Join(Timed, kw_only=True, tag="join"):
+class Join(EventTimeStage, kw_only=True, tag="join"):
     """Gives a row for each pair of a row and a partner: a row of another stream with the same key."""
 
     source: Annotated[str, Attribute(NAME, "The other stream.", "with")]
@@ -166,9 +177,17 @@ class Join(Timed, kw_only=True, tag="join"):
             )
 
     def machine(self, state: State) -> Machine:
-        from headrace_services.stages.matching.join import Joining
+        from headrace_services.stages.matching.join import JoinMachine
 
-        return Joining(self, state)
+        return JoinMachine(
+            state,
+            on=self.on,
+            time=self.times[0] if self.times else ("", ""),
+            within_s=self.within,
+            name=self.name,
+            is_left_join=self.type == "left",
+            watermark=self.watermark_policy(),
+        )
 
 
 class Unnest(StatefulStage, kw_only=True, tag="unnest"):
@@ -184,6 +203,6 @@ class Unnest(StatefulStage, kw_only=True, tag="unnest"):
         return f"unnest-{self.column}"
 
     def machine(self, state: State) -> Machine:
-        from headrace_services.stages.matching.unnest import Unnesting
+        from headrace_services.stages.matching.unnest import UnnestMachine
 
-        return Unnesting(self, state)
+        return UnnestMachine(state, of=self.column, name=self.name)

@@ -1,11 +1,25 @@
-"""The step of a join. Both sides are kept, and a pair is emitted when its second row comes.
+"""The machine of `<join>`, a symmetric interval join.
 
-In a left join, a row with no partner waits until the clock has passed it by `within`. It is then
-emitted alone, and retracted if a partner comes after all.
+The left side is the pipeline's own stream, and the right side is the other stream. Both are kept in
+state tables, addressed by time and key. A new row is looked up in the other side's table, so a pair
+is emitted when its second row comes. A row expires once the watermark has passed its time by
+`within`, and the allowed lateness is over. When an input row is revised or retracted, the pairs
+that its old version was in are retracted.
+
+In a left join, a left row with no partner also waits in a third table, which is addressed by its
+deadline: its time plus `within`. When the watermark passes the deadline, the row is emitted alone.
+That row is retracted if a late partner comes after all.
+
+A stored row has the user's columns (see `columns.wrap`), those of `_LOCATION`, and `revised` if
+the input row had the hidden column of that name. Its `UNTIL` is its deadline.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import Struct
 
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, PLACE, REVISED, Column, Table
@@ -16,222 +30,324 @@ from headrace_engine.streaming.state_backend.columns import EARLIEST_US, keys_of
 from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
 from headrace_services.stages.keys import inputs_of, times_us
-from headrace_services.stages.matching.elements import Join
-from headrace_services.stages.matching.pairing import as_column, has_key, near
+from headrace_services.stages.matching.pairing import ColumnPair, as_column, has_key, near
+from headrace_services.stages.timing import WatermarkPolicy
 from headrace_services.stages.watermarks import NEVER, WatermarkTracker, with_clock
 
 _FLUSH_BYTES = 16 * 2**20
+"""About how many bytes of waiting rows one step emits at the end of the input."""
+_SLOT_MIN_US = 1000
 _LOCATION = ("key", "t_us", "id", AS_OF, AT, NAME, UNTIL)
-"""A stored row has these, the user's columns, and `revised` as the hidden column of that name is."""
+"""The columns that it takes to find a stored row's pairs, and to delete the row."""
 
 
 class _Side:
-    def __init__(self, state: State, name: str) -> None:
-        self.rows, self.revisions = (
-            StateTable(state, name),
-            Revisions(state, f"{name} {StateTableName.REVISIONS}"),
-        )
+    """The state of one of the two inputs."""
+
+    def __init__(self, state: State, name: str, index: int) -> None:
+        self.index = index
+        self.rows = StateTable(state, name)
+        self.revisions = Revisions(state, f"{name} {StateTableName.REVISIONS}")
 
 
-class Joining(Machine):
-    def __init__(self, stage: Join, state: State) -> None:
-        times = stage.times[0] if stage.times else ("", "")
-        self.inputs, self.other_inputs = map(inputs_of, zip(*stage.on, strict=True), times)
-        self._stage, self._clock = stage, WatermarkTracker(state, stage)
-        self._within_us = None if stage.within is None else round(stage.within * 1e6)
-        self._slots = columns.Slots(None if self._within_us is None else max(self._within_us, 1000))
-        self._left, self._right = (
-            _Side(state, StateTableName.JOIN_LEFT),
-            _Side(state, StateTableName.JOIN_RIGHT),
-        )
-        self._waiting = (
-            StateTable(state, StateTableName.JOIN_WAITING) if stage.type == "left" else None
-        )
+class _Changes(Struct):
+    """What a batch does to one side."""
+
+    withdrawn: Table | None = None
+    """The locations of the stored rows that are revised or retracted."""
+    added: Table | None = None
+    """The new rows, in their stored form."""
+
+
+class _Pairs(NamedTuple):
+    """Stored rows of both sides, of which those with the same index are partners."""
+
+    left: Table
+    right: Table
+
+
+class JoinMachine(Machine):
+    """Pairs the rows of two streams that have the same key and are close in time."""
+
+    def __init__(
+        self,
+        state: State,
+        *,
+        on: Sequence[ColumnPair],
+        time: ColumnPair,
+        within_s: float | None,
+        name: str,
+        is_left_join: bool,
+        watermark: WatermarkPolicy,
+    ) -> None:
+        left_key, right_key = zip(*on, strict=True)
+        left_time, right_time = time
+        self.inputs = inputs_of(left_key, left_time)
+        self.other_inputs = inputs_of(right_key, right_time)
+        self._name = name
+        self._tracker = WatermarkTracker(state, watermark)
+        self._within_us = None if within_s is None else round(within_s * 1e6)
+        slot_us = None if self._within_us is None else max(self._within_us, _SLOT_MIN_US)
+        self._slots = columns.Slots(slot_us)
+        self._left = _Side(state, StateTableName.JOIN_LEFT, 0)
+        self._right = _Side(state, StateTableName.JOIN_RIGHT, 1)
+        self._waiting = StateTable(state, StateTableName.JOIN_WAITING) if is_left_join else None
 
     def survey(self, batch: Batch) -> Batch:
         return with_clock(batch)
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
-        clock, marks, outcome = self._clock, self._clock.marks, Outcome()
-        clock.begin(moment, batch)
-        edge_before = marks.edge
-        if clock.reopen(moment) and self._waiting:
-            # These have been emitted, and are only waiting to expire.
-            self._waiting.expire(marks.edge - 1)
-            if emitted := self._waiting.between(0, edge_before - 1 - EARLIEST_US):
-                self._waiting.delete(emitted)
-        old_left, left = self._admit(batch, 0, outcome.refused, moment)
-        old_right, right = (
-            self._admit(batch.other, 1, outcome.refused_other, moment)
-            if batch.other
-            else (None, None)
-        )
-        # A side with a backlog may yet bring older rows, so the other's time says nothing of it.
-        lagging = [
-            time for time, is_behind in zip(marks.clocks, moment.behind, strict=True) if is_behind
-        ]
-        marks.clock = max(marks.clock, min(lagging, default=max(marks.clocks)))
+        tracker = self._tracker
+        progress = tracker.progress
+        outcome = Outcome()
+        tracker.begin(moment, batch)
+        self._reopen(moment)
+        left = self._admit(batch, self._left, outcome.refused, moment)
+        right = _Changes()
+        if batch.other:
+            right = self._admit(batch.other, self._right, outcome.refused_other, moment)
+        self._advance_clock(moment)
 
-        undone = [self._pairs(old_left, self._right), _flipped(self._pairs(old_right, self._left))]
-        for side, old in (self._left, old_left), (self._right, old_right):
-            if old:
-                side.rows.delete(old)
-            side.rows.expire(marks.horizon)
-        by_right = _flipped(self._pairs(right, self._left))
-        if right:
-            self._right.rows.add(right)
-        by_left = self._pairs(left, self._right)
-        if left:
-            self._left.rows.add(left.filter(pc.is_valid(left["key"])))
-        made = [self._rows(*pair, moment) for pair in (by_right, by_left) if pair]
-        lost = [_named(*pair, moment) for pair in undone if pair]
-        edge = max(marks.edge, clock.watermark_us or NEVER)
+        undone_by_left = self._pairs_for_left(left.withdrawn)
+        undone_by_right = self._pairs_for_right(right.withdrawn)
+        for side, changes in (self._left, left), (self._right, right):
+            if changes.withdrawn:
+                side.rows.delete(changes.withdrawn)
+            side.rows.expire(progress.expired)
+
+        # In this order, a pair of two new rows is found exactly once.
+        new_by_right = self._pairs_for_right(right.added)
+        if right.added:
+            self._right.rows.add(right.added)
+        new_by_left = self._pairs_for_left(left.added)
+        if left.added:
+            self._left.rows.add(_with_key(left.added))
+
+        output = [self._output(*pairs, moment) for pairs in (new_by_right, new_by_left) if pairs]
+        retracted = [
+            _identities(*pairs, moment) for pairs in (undone_by_left, undone_by_right) if pairs
+        ]
+        closed_us = max(progress.closed, tracker.watermark_us or NEVER)
         if self._waiting:
-            bereft = undone[1] and _apart_from(undone[1][0], old_left)
-            alone = [
-                rows
-                for rows in (bereft, left and _apart_from(left, by_left and by_left[0]))
-                if rows
-            ]
-            due, edge = self._wait(alone, old_left, edge, outcome, moment)
-            made += [self._rows(due, None, moment)] if due else []
-            closed = max(marks.edge, marks.reopened)
-            found = by_right and by_right[0].filter(pc.less(by_right[0][UNTIL], closed))
-            lost += [_named(rows, None, moment) for rows in (found, old_left) if rows]
-        clock.end(edge, clock.watermark_us, moment)
-        outcome.rows = tables.concat(made or [tables.table_of([], 0)])
-        if lost:
-            gone = tables.concat(lost)
-            gone = gone.filter(columns.is_last(gone[IDENTITY]))
-            if IDENTITY in outcome.rows.column_names:
-                gone = gone.filter(pc.invert(columns.among(gone[IDENTITY], outcome.rows[IDENTITY])))
-            outcome.gone = gone or None
+            unmatched = []
+            if undone_by_right:
+                unmatched.append(_except(undone_by_right.left, left.withdrawn))
+            if left.added:
+                unmatched.append(_except(left.added, new_by_left.left if new_by_left else None))
+            alone, closed_us = self._wait(unmatched, left.withdrawn, closed_us, outcome, moment)
+            if alone:
+                output.append(self._output(alone, None, moment))
+            retracted += self._no_longer_alone(new_by_right, left.withdrawn, moment)
+
+        tracker.end(closed_us, tracker.watermark_us, moment)
+        outcome.rows = tables.concat(output or [tables.table_of([], 0)])
+        if retracted:
+            outcome.gone = _not_revised(tables.concat(retracted), outcome.rows)
         return outcome
 
-    def _admit(
-        self, batch: Batch, side: int, refused: dict[int, str], moment: Moment
-    ) -> tuple[Table | None, Table | None]:
-        """The stored rows to take back, and the new ones in that form."""
-        rows, marks, new = batch.rows, self._clock.marks, None
-        if count := rows.num_rows:
-            keys, times = keys_of(batch.inputs), times_us(batch.inputs)
-            refused |= self._clock.refusals(
-                times, NEVER if self._within_us is None else marks.horizon + 1
-            )
-            numbers = pc.multiply(pa.arange(marks.rows, marks.rows + count), moment.partitions)
-            ids = pc.add(numbers, moment.partition).cast(pa.string())
-            marks.rows += count
-            at = self._slots.address(self._slots.of(times), columns.hashes(keys))
-            own = {
-                "key": pc.if_else(has_key(batch.inputs), keys, None),
-                "t_us": times,
-                "id": ids,
-                AS_OF: times,
-                AT: at,
-            }
-            own[UNTIL] = (
-                pa.nulls(count, pa.int64())
-                if self._within_us is None
-                else pc.add(times, self._within_us)
-            )
-            if IDENTITY in rows.column_names:
-                own |= {
-                    "id": pc.coalesce(rows[IDENTITY], ids),
-                    AS_OF: pc.coalesce(rows[AS_OF], times),
-                }
-            if REVISED in rows.column_names:
-                own |= {NAME: columns.joined(own["id"], at), "revised": rows[REVISED]}
-            new = pa.table(columns.wrap(rows, [ARRIVED, PLACE]) | own)
-        if (latest_us := with_clock(batch).latest_us) is not None:
-            marks.clocks[side] = max(marks.clocks[side], latest_us)
-        notes = {name: new[name] for name in _LOCATION if name in new.column_names} if new else {}
-        # `Revisions` has addresses and names of its own.
-        notes = {f"was {name}": values for name, values in notes.items()}
-        old = (self._left, self._right)[side].revisions.swap(rows, notes, batch.gone, moment)
-        old = old and pa.table({name: old[f"was {name}"] for name in _LOCATION})
-        new = new and tables.without(new, refused)
-        return old and old.filter(pc.greater_equal(old[AT], 0)), new and (
-            new.filter(pc.is_valid(new["key"])) if side else new
-        )
+    def _reopen(self, moment: Moment) -> None:
+        """If more has closed than the watermark has passed, let new rows wait there again."""
+        progress = self._tracker.progress
+        closed_before_us = progress.closed
+        if self._tracker.reopen(moment) and self._waiting:
+            # The rows up to there have been emitted, and must not be emitted a second time.
+            self._waiting.expire(progress.closed - 1)
+            emitted = self._waiting.between(0, closed_before_us - 1 - EARLIEST_US)
+            if emitted:
+                self._waiting.delete(emitted)
 
-    def _pairs(self, rows: Table | None, others: _Side) -> tuple[Table, Table] | None:
-        found = rows and near(others.rows, self._slots, rows, self._within_us)
-        return (rows.take(found[0]), found[1]) if rows and found else None
+    def _advance_clock(self, moment: Moment) -> None:
+        # A side with a backlog may yet bring older rows, so it holds the clock back.
+        progress = self._tracker.progress
+        clocks_us = progress.input_clocks_us
+        lagging = [
+            time_us
+            for time_us, is_behind in zip(clocks_us, moment.behind, strict=True)
+            if is_behind
+        ]
+        progress.clock_us = max(progress.clock_us, min(lagging, default=max(clocks_us)))
+
+    def _admit(
+        self, batch: Batch, side: _Side, refused: dict[int, str], moment: Moment
+    ) -> _Changes:
+        """Return what a batch changes on one side, and add its dead letters to `refused`."""
+        progress = self._tracker.progress
+        added = None
+        locations = {}
+        if batch.rows.num_rows:
+            added = self._as_stored(batch, moment)
+            first_us = NEVER if self._within_us is None else progress.expired + 1
+            refused |= self._tracker.refusals(times_us(batch.inputs), first_us)
+            # The prefix keeps these apart from the addresses and names that `Revisions` has itself.
+            locations = {f"was {n}": added[n] for n in _LOCATION if n in added.column_names}
+            added = tables.without(added, refused)
+            if side is self._right:
+                added = _with_key(added)
+        latest_us = with_clock(batch).latest_us
+        if latest_us is not None:
+            clocks_us = progress.input_clocks_us
+            clocks_us[side.index] = max(clocks_us[side.index], latest_us)
+        withdrawn = side.revisions.swap(batch.rows, locations, batch.gone, moment)
+        if withdrawn:
+            withdrawn = pa.table({name: withdrawn[f"was {name}"] for name in _LOCATION})
+            withdrawn = withdrawn.filter(pc.greater_equal(withdrawn[AT], 0))
+        return _Changes(withdrawn, added)
+
+    def _as_stored(self, batch: Batch, moment: Moment) -> Table:
+        """Put a batch's rows in their stored form, each with an id that is unique over partitions."""
+        progress = self._tracker.progress
+        rows = batch.rows
+        count = rows.num_rows
+        keys = keys_of(batch.inputs)
+        times = times_us(batch.inputs)
+        numbers = pa.arange(progress.row_count, progress.row_count + count)
+        progress.row_count += count
+        ids = pc.add(pc.multiply(numbers, moment.partitions), moment.partition).cast(pa.string())
+        at = self._slots.address(self._slots.of(times), columns.hashes(keys))
+        stored = {
+            "key": pc.if_else(has_key(batch.inputs), keys, None),
+            "t_us": times,
+            "id": ids,
+            AS_OF: times,
+            AT: at,
+        }
+        if self._within_us is None:
+            stored[UNTIL] = pa.nulls(count, pa.int64())
+        else:
+            stored[UNTIL] = pc.add(times, self._within_us)
+        if IDENTITY in rows.column_names:
+            stored["id"] = pc.coalesce(rows[IDENTITY], ids)
+            stored[AS_OF] = pc.coalesce(rows[AS_OF], times)
+        if REVISED in rows.column_names:
+            stored[NAME] = columns.joined(stored["id"], at)
+            stored["revised"] = rows[REVISED]
+        return pa.table(columns.wrap(rows, [ARRIVED, PLACE]) | stored)
+
+    def _pairs_for_left(self, rows: Table | None) -> _Pairs | None:
+        """Pair some left rows with their stored partners."""
+        found = near(self._right.rows, self._slots, rows, self._within_us) if rows else None
+        return _Pairs(rows.take(found.indices), found.stored) if rows and found else None
+
+    def _pairs_for_right(self, rows: Table | None) -> _Pairs | None:
+        """Pair some right rows with their stored partners."""
+        found = near(self._left.rows, self._slots, rows, self._within_us) if rows else None
+        return _Pairs(found.stored, rows.take(found.indices)) if rows and found else None
 
     def _wait(
         self,
-        alone: list[Table],
+        unmatched: list[Table],
         withdrawn: Table | None,
-        edge: int,
+        closed_us: int,
         outcome: Outcome,
         moment: Moment,
     ) -> tuple[Table | None, int]:
-        """The rows that have waited in vain, and how far that has been settled."""
-        waiting, marks = self._waiting, self._clock.marks
+        """Make unmatched left rows wait, and take out those whose deadline is before `closed_us`.
+
+        Return the rows to emit alone, and `closed_us`, which the end of the input moves further.
+        Set `more` and `wake_us` in the outcome.
+        """
+        waiting = self._waiting
         assert waiting
+        progress = self._tracker.progress
         if withdrawn:
             waiting.delete(_by_deadline(withdrawn))
         due = []
-        for rows in alone:
-            is_late = pc.less(rows[UNTIL], marks.edge)
+        for rows in filter(None, unmatched):
+            is_late = pc.less(rows[UNTIL], progress.closed)
             late = rows.filter(is_late)
             due.append(tables.with_column(late, "revised", tables.repeat(True, late.num_rows)))
             waiting.put(_by_deadline(rows.filter(pc.invert(is_late))))
-            marks.newest = max(marks.newest, pc.max(rows[UNTIL]).as_py() + 1)
-        low = max(marks.edge - EARLIEST_US, 0)
-        if moment.final:
-            reach = waiting.reach(low, _FLUSH_BYTES)
-            edge = max(edge, marks.newest if reach is None else reach + EARLIEST_US)
-            outcome.more = edge < marks.newest
-        if ended := waiting.between(low, edge - 1 - EARLIEST_US):
-            due.append(tables.with_column(ended, AT, ended["home"]).sort_by("t_us"))
-        waiting.expire(edge - 1)
-        if moment.quiet_us is not None and (
-            first := waiting.first_from(max(edge - EARLIEST_US, 0))
-        ):
-            outcome.wake_us = self._clock.wake_us(first + EARLIEST_US + 1)
-        if not (due and (rows := tables.concat(due))):
-            return None, edge
-        matched = self._pairs(rows := rows.filter(columns.is_last(rows["id"])), self._right)
-        return _apart_from(rows, matched and matched[0]), edge
+            progress.newest = max(progress.newest, pc.max(rows[UNTIL]).as_py() + 1)
 
-    def _rows(self, left: Table, right: Table | None, moment: Moment) -> Table:
-        made = tables.columns_of(columns.unwrap(left))
-        made[self._stage.name] = (
-            as_column(columns.unwrap(right)) if right else pa.nulls(left.num_rows)
-        )
+        first_deadline = max(progress.closed - EARLIEST_US, 0)
+        if moment.final:
+            reach = waiting.reach(first_deadline, _FLUSH_BYTES)
+            closed_us = max(closed_us, progress.newest if reach is None else reach + EARLIEST_US)
+            outcome.more = closed_us < progress.newest
+        ended = waiting.between(first_deadline, closed_us - 1 - EARLIEST_US)
+        if ended:
+            due.append(tables.with_column(ended, AT, ended["home"]).sort_by("t_us"))
+        waiting.expire(closed_us - 1)
+        if moment.quiet_us is not None:
+            next_deadline = waiting.first_from(max(closed_us - EARLIEST_US, 0))
+            if next_deadline:
+                outcome.wake_us = self._tracker.wake_us(next_deadline + EARLIEST_US + 1)
+
+        candidates = tables.concat(due) if due else None
+        if not candidates:
+            return None, closed_us
+        # A row stays in the waiting table when a partner comes, so look for partners once more.
+        candidates = candidates.filter(columns.is_last(candidates["id"]))
+        matched = self._pairs_for_left(candidates)
+        return _except(candidates, matched.left if matched else None), closed_us
+
+    def _no_longer_alone(
+        self, new_by_right: _Pairs | None, withdrawn: Table | None, moment: Moment
+    ) -> list[Table]:
+        """Return retractions for the left rows that may have been emitted alone, and that now have
+        a partner or have been withdrawn."""
+        progress = self._tracker.progress
+        partnered = None
+        if new_by_right:
+            ever_closed_us = max(progress.closed, progress.reopened)
+            partnered = new_by_right.left.filter(pc.less(new_by_right.left[UNTIL], ever_closed_us))
+        return [_identities(rows, None, moment) for rows in (partnered, withdrawn) if rows]
+
+    def _output(self, left: Table, right: Table | None, moment: Moment) -> Table:
+        """Build the output rows for pairs, or for left rows alone if `right` is None."""
+        output = tables.columns_of(columns.unwrap(left))
         if right:
-            made[ARRIVED] = pc.max_element_wise(made[ARRIVED], columns.unwrap(right)[ARRIVED])
+            partners = columns.unwrap(right)
+            output[self._name] = as_column(partners)
+            output[ARRIVED] = pc.max_element_wise(output[ARRIVED], partners[ARRIVED])
+        else:
+            output[self._name] = pa.nulls(left.num_rows)
+
+        # An output row may be revised if either input row may be, or if a partner may yet come.
         flags = [
             side["revised"] for side in (left, right) if side and "revised" in side.column_names
         ]
-        flags += [] if right or moment.is_last else [tables.repeat(False, left.num_rows)]
+        if not right and not moment.is_last:
+            flags.append(tables.repeat(False, left.num_rows))
         if flags:
-            revised = pc.max_element_wise(*(flag.cast(pa.int8()) for flag in flags)).cast(
-                pa.bool_()
-            )
-            named = _named(left, right, moment)
-            made |= {
-                name: pc.if_else(pc.is_valid(revised), named[name], None)
-                for name in (IDENTITY, AS_OF)
-            }
-            made[REVISED] = revised
-        return pa.table(made)
+            greatest = pc.max_element_wise(*(flag.cast(pa.int8()) for flag in flags))
+            revised = greatest.cast(pa.bool_())
+            identities = _identities(left, right, moment)
+            for name in IDENTITY, AS_OF:
+                output[name] = pc.if_else(pc.is_valid(revised), identities[name], None)
+            output[REVISED] = revised
+        return pa.table(output)
 
 
-def _named(left: Table, right: Table | None, moment: Moment) -> Table:
+def _identities(left: Table, right: Table | None, moment: Moment) -> Table:
+    """Return the hidden columns by which later stages know each output row."""
     names = columns.joined(moment.name[:8], left["id"], right["id"] if right else "")
     return pa.table({IDENTITY: names, AS_OF: left[AS_OF]})
 
 
-def _flipped(pair: tuple[Table, Table] | None) -> tuple[Table, Table] | None:
-    return (pair[1], pair[0]) if pair else None
+def _not_revised(retracted: Table, output: Table) -> Table | None:
+    """Return the distinct retractions that no row of the step's output replaces."""
+    retracted = retracted.filter(columns.is_last(retracted[IDENTITY]))
+    if IDENTITY in output.column_names:
+        is_revised = columns.among(retracted[IDENTITY], output[IDENTITY])
+        retracted = retracted.filter(pc.invert(is_revised))
+    return retracted or None
 
 
-def _apart_from(rows: Table, others: Table | None) -> Table:
+def _with_key(rows: Table) -> Table:
+    """Drop the rows whose key has a NULL in it, which can be nobody's partner."""
+    return rows.filter(pc.is_valid(rows["key"]))
+
+
+def _except(rows: Table, others: Table | None) -> Table:
     return rows.filter(pc.invert(columns.among(rows["id"], others["id"]))) if others else rows
 
 
 def _by_deadline(rows: Table) -> Table:
-    own: dict[str, Column] = {"home": rows[AT], AT: pc.subtract(rows[UNTIL], EARLIEST_US)}
-    return pa.table(tables.columns_of(rows) | own | {NAME: columns.joined(rows["id"], rows[UNTIL])})
+    """Address left rows for the waiting table. `home` keeps their address in the left table."""
+    address: dict[str, Column] = {
+        "home": rows[AT],
+        AT: pc.subtract(rows[UNTIL], EARLIEST_US),
+        NAME: columns.joined(rows["id"], rows[UNTIL]),
+    }
+    return pa.table(tables.columns_of(rows) | address)

@@ -1,4 +1,11 @@
-"""The step of a lookup. A table is held in memory, and a stream's latest rows in the stage's state."""
+"""The machine of `<lookup>`.
+
+The other input is a table or a stream. A table comes whole, and is held in memory until its next
+version comes. Of a stream, the latest row of each key is kept in a state table. A row gets what is
+there when it passes, and is not revised when the other input changes later.
+"""
+
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,54 +19,59 @@ from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
 from headrace_services.stages.keys import inputs_of
-from headrace_services.stages.matching.elements import Lookup
-from headrace_services.stages.matching.pairing import as_column, has_key
-
-_ABOUT = (IDENTITY, AS_OF)
+from headrace_services.stages.matching.pairing import ColumnPair, as_column, has_key
 
 
-class LookingUp(Machine):
-    def __init__(self, stage: Lookup, state: State) -> None:
-        self.inputs, self.other_inputs = (inputs_of(side) for side in zip(*stage.on, strict=True))
-        self._name, self._latest, self._revisions = (
-            stage.name,
-            StateTable(state, StateTableName.LOOKUP_ROWS),
-            Revisions(state),
-        )
+class LookupMachine(Machine):
+    """Adds to each row, as the column `name`, the row of the other input that has its key."""
+
+    def __init__(self, state: State, *, on: Sequence[ColumnPair], name: str) -> None:
+        own_key, other_key = zip(*on, strict=True)
+        self.inputs = inputs_of(own_key)
+        self.other_inputs = inputs_of(other_key)
+        self._name = name
+        self._latest = StateTable(state, StateTableName.LOOKUP_ROWS)
+        self._revisions = Revisions(state)
         self._table: Table | None = None
+        """If the other input is a table: its last row of each key, sorted by address."""
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         if batch.other and batch.other.is_table:
-            rows = _keyed(batch.other)
-            self._table = (
-                rows and rows.filter(columns.is_last(rows[NAME])).sort_by(AT).combine_chunks()
-            )
+            self._replace_table(batch.other)
         elif batch.other:
-            self._take(batch.other, moment)
+            self._update_latest(batch.other, moment)
         if not batch.rows.num_rows:
             return Outcome()
         keys = keys_of(batch.inputs)
-        wanted = pc.unique(columns.hashes(keys))
-        table = self._table
-        found = (
-            table.take(columns.matches(columns.whole(table[AT]), wanted)[1])
-            if table
-            else self._latest.find(wanted)
-        )
-        values = (
-            as_column(columns.unwrap(found)).take(pc.index_in(keys, columns.whole(found[NAME])))
-            if found
-            else pa.nulls(len(keys))
-        )
+        found = self._find(pc.unique(columns.hashes(keys)))
+        if found:
+            indices = pc.index_in(keys, columns.whole(found[NAME]))
+            values = as_column(columns.unwrap(found)).take(indices)
+        else:
+            values = pa.nulls(len(keys))
         return Outcome(tables.with_column(batch.rows, self._name, values), are_same=True)
 
-    def _take(self, other: Batch, moment: Moment) -> None:
+    def _find(self, addresses: Column) -> Table | None:
+        if not self._table:
+            return self._latest.find(addresses)
+        _, indices = columns.matches(columns.whole(self._table[AT]), addresses)
+        return self._table.take(indices)
+
+    def _replace_table(self, other: Batch) -> None:
+        rows = _as_stored(other)
+        if rows:
+            rows = rows.filter(columns.is_last(rows[NAME])).sort_by(AT).combine_chunks()
+        self._table = rows
+
+    def _update_latest(self, other: Batch, moment: Moment) -> None:
         notes = {"key": keys_of(other.inputs)} if other.rows.num_rows else {}
-        if old := self._revisions.swap(other.rows, notes, other.gone, moment):
-            held = self._latest.find(columns.hashes(old["key"]))
+        withdrawn = self._revisions.swap(other.rows, notes, other.gone, moment)
+        if withdrawn:
+            held = self._latest.find(columns.hashes(withdrawn["key"]))
             if held and IDENTITY in held.column_names:
-                self._latest.delete(held.filter(columns.among(held[IDENTITY], old[IDENTITY])))
-        if not (rows := _keyed(other)):
+                self._latest.delete(held.filter(columns.among(held[IDENTITY], withdrawn[IDENTITY])))
+        rows = _as_stored(other)
+        if not rows:
             return
         if AS_OF in rows.column_names:
             # The revision of an older window is not the latest row.
@@ -68,10 +80,12 @@ class LookingUp(Machine):
         self._latest.put(rows.filter(columns.is_last(rows[NAME])))
 
 
-def _keyed(other: Batch) -> Table | None:
-    if not other.rows.num_rows:
+def _as_stored(other: Batch) -> Table | None:
+    """Address the other input's rows by key, leaving out those whose key has a NULL in it."""
+    rows = other.rows
+    if not rows.num_rows:
         return None
-    keys, rows = keys_of(other.inputs), other.rows
-    about = {name: rows[name] for name in _ABOUT if name in rows.column_names}
-    keyed = pa.table(columns.wrap(rows) | about | {NAME: keys, AT: columns.hashes(keys)})
-    return keyed.filter(has_key(other.inputs))
+    keys = keys_of(other.inputs)
+    hidden = {name: rows[name] for name in (IDENTITY, AS_OF) if name in rows.column_names}
+    stored = pa.table(columns.wrap(rows) | hidden | {NAME: keys, AT: columns.hashes(keys)})
+    return stored.filter(has_key(other.inputs))

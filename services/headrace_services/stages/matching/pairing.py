@@ -1,4 +1,6 @@
-"""Finding the stored rows that match others, and a row as one column of another."""
+"""What the matching stages share: finding stored rows by key, and nesting a row in another."""
+
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,31 +12,45 @@ from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.state_backend.columns import Slots, key_names
 from headrace_engine.streaming.state_backend.state_table import AT, StateTable
 
+ColumnPair = tuple[str, str]
+"""The name of a column in a stage's own stream, and of its counterpart in the other."""
+
+
+class Matches(NamedTuple):
+    """Pairs of a row and a stored row."""
+
+    indices: Column
+    """For each pair, the index of the row. These never fall."""
+    stored: Table
+    """For each pair, the stored row."""
+
 
 def near(
     state_table: StateTable, slots: Slots, rows: Table, distance_us: int | None
-) -> tuple[Column, Table] | None:
-    """Each pair of a row and a stored one with its `key`, whose `t_us` are at most that far apart.
-
-    Gives the rows' places, in order, and the stored row for each.
-    """
+) -> Matches | None:
+    """Find each row's stored rows that have its `key`, and a `t_us` at most `distance_us` from its own."""
     around = slots.around(rows[AT])
-    if not (stored := state_table.find(*around)):
+    stored = state_table.find(*around)
+    if not stored:
         return None
     stored = stored.sort_by(AT).combine_chunks()
-    pairs = [columns.matches(columns.whole(stored[AT]), addresses) for addresses in around]
-    here, there = (pa.concat_arrays(list(part)) for part in zip(*pairs, strict=True))
-    fits = pc.equal(rows["key"].take(here), stored["key"].take(there))
+    candidates = [columns.matches(columns.whole(stored[AT]), addresses) for addresses in around]
+    in_rows = pa.concat_arrays([indices for indices, _ in candidates])
+    in_stored = pa.concat_arrays([indices for _, indices in candidates])
+    fits = pc.equal(rows["key"].take(in_rows), stored["key"].take(in_stored))
     if distance_us is not None:
-        apart = pc.abs(pc.subtract(rows["t_us"].take(here), stored["t_us"].take(there)))
+        apart = pc.abs(pc.subtract(rows["t_us"].take(in_rows), stored["t_us"].take(in_stored)))
         fits = pc.and_(fits, pc.less_equal(apart, distance_us))
-    here, there = here.filter(fits := columns.whole(fits)), there.filter(fits)
-    order = pc.sort_indices(here)
-    return (here.take(order), stored.take(there.take(order))) if len(here) else None
+    fits = columns.whole(fits)
+    in_rows = in_rows.filter(fits)
+    if not len(in_rows):
+        return None
+    order = pc.sort_indices(in_rows)
+    return Matches(in_rows.take(order), stored.take(in_stored.filter(fits).take(order)))
 
 
 def has_key(inputs: Table) -> Column:
-    """As in SQL, a key with a NULL in it matches nothing."""
+    """Return whether each row's key is free of NULL. As in SQL, any other key matches nothing."""
     found = tables.repeat(True, inputs.num_rows)
     for name in key_names(inputs):
         found = pc.and_(found, pc.is_valid(inputs[name]))
@@ -42,7 +58,7 @@ def has_key(inputs: Table) -> Column:
 
 
 def as_column(rows: Table) -> Column:
-    """Each row as a struct; or as JSON, where DuckDB could not take that struct."""
+    """Return each row as one value: a struct, or JSON where DuckDB could not take that struct."""
     names = tables.visible(rows)
     shape = shapes.shape_of(dict.fromkeys(names))
     if shape.kind == "struct" and all(rows[name].type != tables.JSON for name in names):

@@ -1,4 +1,15 @@
-"""The step of a `<previous>`. Rows that may be revised are kept, as a revision also changes the row after."""
+"""The machine of `<previous>`, which is SQL's `lag(… IGNORE NULLS)` for each key.
+
+One state table holds each key's last value. That is all it takes for plain events, whose order is
+their order of arrival.
+
+Rows with an identity, such as those of a window, are ordered by their time instead, and may be
+revised. Revising or retracting one also changes the row after it. So a second table keeps the
+history of such rows, from which the rows that change are emitted again. Once a row without an
+identity has come, the stage goes by arrival for good, and keeps no history.
+"""
+
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,107 +25,138 @@ from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
 from headrace_services.stages.keys import inputs_of
-from headrace_services.stages.matching.elements import Previous
 
 
-class Lagging(Machine):
-    def __init__(self, stage: Previous, state: State) -> None:
-        self.inputs = inputs_of(stage.by, v=Expression(stage.of, column(stage.of)))
-        self._name, self._revisions = stage.name, Revisions(state)
-        self._last, self._history = (
-            StateTable(state, StateTableName.PREVIOUS_LAST),
-            StateTable(state, StateTableName.PREVIOUS_HISTORY),
-        )
-        self._state, self._is_by_arrival = state, bool(state.get([StateKey.BY_ARRIVAL]))
+class PreviousMachine(Machine):
+    """Adds to each row, as the column `name`, its key's last earlier value of the column `of`."""
+
+    def __init__(self, state: State, *, of: str, by: Sequence[str], name: str) -> None:
+        self.inputs = inputs_of(by, v=Expression(of, column(of)))
+        self._name = name
+        self._state = state
+        self._revisions = Revisions(state)
+        self._last = StateTable(state, StateTableName.PREVIOUS_LAST)
+        self._history = StateTable(state, StateTableName.PREVIOUS_HISTORY)
+        """Each row with its own value `v`, and the previous value `before` that it was given."""
+        self._is_by_arrival = bool(state.get([StateKey.BY_ARRIVAL]))
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
-        rows, notes, changed = batch.rows, {}, []
+        rows = batch.rows
+        notes = {}
         if rows.num_rows:
-            keys = notes["key"] = keys_of(batch.inputs)
-            new = pa.table({NAME: keys, AT: columns.hashes(keys), "v": batch.inputs["v"]})
-            known = self._last.find(new[AT])
-            both = tables.concat([known, new]) if known else new
-            before = both["v"].take(
-                columns.earlier(both[NAME], both["v"])[both.num_rows - new.num_rows :]
-            )
+            keys = keys_of(batch.inputs)
+            notes["key"] = keys
+            before = self._previous_by_arrival(keys, batch.inputs["v"])
             rows = tables.with_column(rows, self._name, before)
-            self._note_last(new)
-            if not self._is_by_arrival and (
-                IDENTITY not in rows.column_names or rows[IDENTITY].null_count
-            ):
+            lacks_identity = IDENTITY not in rows.column_names or rows[IDENTITY].null_count
+            if lacks_identity and not self._is_by_arrival:
                 self._is_by_arrival = True
                 self._state.put(StateKey.BY_ARRIVAL, b"")
         if self._is_by_arrival:
             return Outcome(rows, are_same=True)
-        if old := self._revisions.swap(rows, notes, batch.gone, moment):
-            self._history.delete(_addressed(old, old["key"], {}, moment))
-            changed.append(old["key"])
-        if rows.num_rows and IDENTITY in rows.column_names:
-            if not moment.is_last:  # Another row's revision may change any of them.
-                flags = (
-                    rows[REVISED]
-                    if REVISED in rows.column_names
-                    else pa.nulls(rows.num_rows, pa.bool_())
-                )
-                flags = pc.if_else(pc.is_valid(rows[IDENTITY]), pc.fill_null(flags, False), None)
-                rows = tables.with_column(rows, REVISED, flags)
-            kept = columns.wrap(batch.rows) | {"v": new["v"], "before": before}
+
+        changed_keys = []
+        withdrawn = self._revisions.swap(rows, notes, batch.gone, moment)
+        if withdrawn:
+            self._history.delete(_as_history(withdrawn, withdrawn["key"], {}, moment))
+            changed_keys.append(columns.whole(withdrawn["key"]))
+        if rows.num_rows:
+            if not moment.is_last:  # Another row's revision may change any of these rows.
+                rows = _marked_revisable(rows)
+            kept = columns.wrap(batch.rows) | {"v": batch.inputs["v"], "before": before}
             self._history.expire(moment.now_us)
-            self._history.add(
-                _addressed(rows, keys, kept, moment).filter(pc.is_valid(rows[IDENTITY]))
-            )
-            if (revised := tables.flag(rows, REVISED)) is not None:
-                changed.append(keys.filter(columns.whole(revised)))
-        if changed:
-            rows = self._retold(
-                rows, pc.unique(pa.concat_arrays([columns.whole(k) for k in changed])), moment
-            )
+            self._history.add(_as_history(rows, keys, kept, moment))
+            revised = tables.flag(rows, REVISED)
+            if revised is not None:
+                changed_keys.append(keys.filter(columns.whole(revised)))
+        if changed_keys:
+            corrected = self._recompute(pc.unique(pa.concat_arrays(changed_keys)), moment)
+            if corrected:
+                rows = self._with_corrections(rows, corrected, moment)
         return Outcome(rows, are_same=True)
 
-    def _note_last(self, rows: Table) -> None:
+    def _previous_by_arrival(self, keys: Column, values: Column) -> Column:
+        """Return each new row's previous value in order of arrival, and store the last values."""
+        new = pa.table({NAME: keys, AT: columns.hashes(keys), "v": values})
+        known = self._last.find(new[AT])
+        both = tables.concat([known, new]) if known else new
+        earlier = columns.earlier(both[NAME], both["v"])
+        self._store_last(new)
+        return both["v"].take(earlier[both.num_rows - new.num_rows :])
+
+    def _store_last(self, rows: Table) -> None:
         rows = rows.filter(pc.is_valid(rows["v"]))
         self._last.put(rows.filter(columns.is_last(rows[NAME])))
 
-    def _retold(self, rows: Table, keys: Column, moment: Moment) -> Table:
-        """Go through those keys' rows again in order of time: mend the batch's, and add those that change."""
-        self._last.delete(pa.table({NAME: keys, AT: (addresses := columns.hashes(keys))}))
-        if not (past := self._history.find(addresses)):
-            return rows
-        past = past.sort_by(AS_OF)
-        self._note_last(pa.table({NAME: past["key"], AT: past[AT], "v": past["v"]}))
-        earlier = columns.earlier(past["key"], past["v"])
+    def _recompute(self, keys: Column, moment: Moment) -> Table | None:
+        """Go through the history of some keys in order of time, and correct their state.
+
+        Return the rows of the history whose previous value has changed.
+        """
+        addresses = columns.hashes(keys)
+        self._last.delete(pa.table({NAME: keys, AT: addresses}))
+        history = self._history.find(addresses)
+        if not history:
+            return None
+        history = history.sort_by(AS_OF)
+        self._store_last(pa.table({NAME: history["key"], AT: history[AT], "v": history["v"]}))
+        earlier = columns.earlier(history["key"], history["v"])
         # What came before a row this old may have expired, so finding nothing says nothing.
-        unsure = pc.and_(
-            pc.is_null(earlier), pc.less(past[UNTIL], moment.now_us + moment.revisable_us // 2)
+        is_old = pc.less(history[UNTIL], moment.now_us + moment.revisable_us // 2)
+        is_unknown = pc.and_(pc.is_null(earlier), is_old)
+        before = history["v"].take(earlier)
+        differs = pc.not_equal(
+            columns.key_text([before], history.num_rows),
+            columns.key_text([history["before"]], history.num_rows),
         )
-        before = past["v"].take(earlier)
-        texts = (columns.key_text([values], past.num_rows) for values in (before, past["before"]))
-        past = tables.with_column(past, "before", before).filter(
-            pc.and_not(pc.not_equal(*texts), unsure)
-        )
-        if not past:
-            return rows
-        self._history.put(past)
+        history = tables.with_column(history, "before", before)
+        corrected = history.filter(pc.and_not(differs, is_unknown))
+        if corrected:
+            self._history.put(corrected)
+        return corrected
+
+    def _with_corrections(self, rows: Table, corrected: Table, moment: Moment) -> Table:
+        """Apply corrections to the batch's own rows, and add the other corrected rows as revisions."""
         if IDENTITY in rows.column_names and rows.num_rows:
-            places = pc.index_in(rows[IDENTITY], columns.whole(past[IDENTITY]), skip_nulls=True)
+            # Concatenating tables finds a type that suits both the corrected and the present values.
             values = tables.concat(
-                [pa.table({"v": past["before"]}), pa.table({"v": rows[self._name]})]
+                [pa.table({"v": corrected["before"]}), pa.table({"v": rows[self._name]})]
             )["v"]
-            own = pa.arange(past.num_rows, past.num_rows + rows.num_rows)
-            rows = tables.with_column(
-                rows, self._name, values.take(pc.coalesce(places.cast(pa.int64()), own))
+            of_corrected = pc.index_in(
+                rows[IDENTITY], columns.whole(corrected[IDENTITY]), skip_nulls=True
             )
-            past = past.filter(pc.invert(columns.among(past[IDENTITY], rows[IDENTITY])))
-        again = tables.columns_of(columns.unwrap(past)) | {self._name: past["before"]}
-        again |= {name: past[name] for name in (IDENTITY, AS_OF)}
-        again |= {
-            REVISED: tables.repeat(True, past.num_rows),
-            ARRIVED: tables.repeat(moment.now_us, past.num_rows),
+            of_present = pa.arange(corrected.num_rows, corrected.num_rows + rows.num_rows)
+            indices = pc.coalesce(of_corrected.cast(pa.int64()), of_present)
+            rows = tables.with_column(rows, self._name, values.take(indices))
+            is_in_batch = columns.among(corrected[IDENTITY], rows[IDENTITY])
+            corrected = corrected.filter(pc.invert(is_in_batch))
+        if not corrected:
+            return rows
+        revisions = tables.columns_of(columns.unwrap(corrected)) | {
+            self._name: corrected["before"],
+            IDENTITY: corrected[IDENTITY],
+            AS_OF: corrected[AS_OF],
+            REVISED: tables.repeat(True, corrected.num_rows),
+            ARRIVED: tables.repeat(moment.now_us, corrected.num_rows),
         }
-        return tables.concat([rows, pa.table(again)]).sort_by(AS_OF) if past else rows
+        return tables.concat([rows, pa.table(revisions)]).sort_by(AS_OF)
 
 
-def _addressed(rows: Table, keys: Column, more: dict[str, Column], moment: Moment) -> Table:
-    own = {IDENTITY: rows[IDENTITY], AS_OF: rows[AS_OF], "key": keys, AT: columns.hashes(keys)}
-    until = tables.repeat(moment.now_us + moment.revisable_us, rows.num_rows)
-    return pa.table(more | own | {NAME: columns.joined(keys, rows[IDENTITY]), UNTIL: until})
+def _marked_revisable(rows: Table) -> Table:
+    """Tell later stages that each of these rows, which all have an identity, may be revised."""
+    if REVISED in rows.column_names:
+        return tables.with_column(rows, REVISED, pc.fill_null(rows[REVISED], False))
+    return tables.with_column(rows, REVISED, tables.repeat(False, rows.num_rows))
+
+
+def _as_history(rows: Table, keys: Column, kept: dict[str, Column], moment: Moment) -> Table:
+    """Address rows for the history table, with the columns `kept`."""
+    address = {
+        IDENTITY: rows[IDENTITY],
+        AS_OF: rows[AS_OF],
+        "key": keys,
+        AT: columns.hashes(keys),
+        NAME: columns.joined(keys, rows[IDENTITY]),
+        UNTIL: tables.repeat(moment.now_us + moment.revisable_us, rows.num_rows),
+    }
+    return pa.table(kept | address)

@@ -1,4 +1,8 @@
-"""The step of an unnest. Its only state is how many elements each row that may be revised has had."""
+"""The machine of `<unnest>`.
+
+Its only state is the length of the list in each row that may be revised. When such a row is
+retracted, or revised to a shorter list, the rows of the elements that are gone are retracted.
+"""
 
 import msgspec
 import pyarrow as pa
@@ -8,56 +12,71 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import column
 from headrace_dscl.values import show
 from headrace_engine.rows import jsonrows, tables
-from headrace_engine.rows.tables import AS_OF, IDENTITY, Column
+from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_services.stages.keys import inputs_of
-from headrace_services.stages.matching.elements import Unnest
 
 
-class Unnesting(Machine):
-    def __init__(self, stage: Unnest, state: State) -> None:
-        self.inputs = inputs_of((), v=Expression(stage.column, column(stage.column)))
-        self._stage, self._revisions = stage, Revisions(state)
+class UnnestMachine(Machine):
+    """Emits a copy of each row for each element of its list in the column `of`."""
+
+    def __init__(self, state: State, *, of: str, name: str) -> None:
+        self.inputs = inputs_of((), v=Expression(of, column(of)))
+        self._of = of
+        self._name = name
+        self._revisions = Revisions(state)
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
-        rows, outcome, notes = batch.rows, Outcome(batch.rows), {}
-        if rows.num_rows:
-            sizes, elements = self._elements(columns.whole(batch.inputs["v"]), outcome)
-            places, numbers = columns.spread(tables.repeat(0, len(sizes)), sizes)
-            own = [name for name in rows.column_names if name.lower() == self._stage.column.lower()]
-            name = self._stage.name or (
-                self._stage.column if self._stage.column in own or not own else own[0]
-            )
-            # The list is left behind first, or it would be copied once for each of its elements.
-            made = (
-                rows if name not in own else tables.with_column(rows, name, pa.nulls(len(sizes)))
-            ).take(places)
-            made = tables.with_column(made, name, elements)
-            if IDENTITY in made.column_names:
-                made = tables.with_column(made, IDENTITY, columns.joined(made[IDENTITY], numbers))
-            outcome.rows, notes = made, {"size": sizes}
-        if old := self._revisions.swap(rows, notes, batch.gone, moment):
-            places, numbers = columns.spread(tables.repeat(0, old.num_rows), old["size"])
-            names = columns.joined(old[IDENTITY].take(places), numbers)
-            lost = pa.table({IDENTITY: names, AS_OF: old[AS_OF].take(places)})
-            if IDENTITY in outcome.rows.column_names:
-                lost = lost.filter(pc.invert(columns.among(names, outcome.rows[IDENTITY])))
-            outcome.gone = lost or None
+        outcome = Outcome(batch.rows)
+        notes = {}
+        if batch.rows.num_rows:
+            sizes, elements = self._flatten(columns.whole(batch.inputs["v"]), outcome.refused)
+            outcome.rows = self._expand(batch.rows, sizes, elements)
+            notes["size"] = sizes
+        withdrawn = self._revisions.swap(batch.rows, notes, batch.gone, moment)
+        if withdrawn:
+            outcome.gone = _retracted(withdrawn, outcome.rows)
         return outcome
 
-    def _elements(self, lists: Column, outcome: Outcome) -> tuple[Column, Column]:
-        """How many each row has, and all of them."""
+    def _flatten(self, lists: Column, refused: dict[int, str]) -> tuple[Column, Column]:
+        """Return the length of each list, and all their elements. Refuse a value that is no list."""
         if pa.types.is_list(lists.type):
             return pc.fill_null(pc.list_value_length(lists), 0).cast(pa.int64()), lists.flatten()
-        texts = jsonrows.json_column(lists).cast(pa.string()).to_pylist()
-        sizes, elements = [], []
-        for place, value in enumerate(text and msgspec.json.decode(text) for text in texts):
-            if value is not None and not isinstance(value, list):
-                outcome.refused[place] = (
-                    f"rejected: {self._stage.column} is {show(value)}, not a list"
-                )
-            elements += value if isinstance(value, list) else []
-            sizes.append(len(value) if isinstance(value, list) else 0)
+        sizes = []
+        elements = []
+        for index, text in enumerate(jsonrows.json_column(lists).cast(pa.string()).to_pylist()):
+            value = text and msgspec.json.decode(text)
+            if isinstance(value, list):
+                elements += value
+                sizes.append(len(value))
+                continue
+            sizes.append(0)
+            if value is not None:
+                refused[index] = f"rejected: {self._of} is {show(value)}, not a list"
         return pa.array(sizes, pa.int64()), tables.column_of(elements)
+
+    def _expand(self, rows: Table, sizes: Column, elements: Column) -> Table:
+        # The document may spell the list's column in another letter case than the rows do.
+        spellings = [name for name in rows.column_names if name.lower() == self._of.lower()]
+        list_name = self._of if self._of in spellings or not spellings else spellings[0]
+        name = self._name or list_name
+        if name in spellings:
+            # The list is dropped first, or it would be copied once for each of its elements.
+            rows = tables.with_column(rows, name, pa.nulls(len(sizes)))
+        indices, numbers = columns.spread(tables.repeat(0, len(sizes)), sizes)
+        output = tables.with_column(rows.take(indices), name, elements)
+        if IDENTITY in output.column_names:
+            output = tables.with_column(output, IDENTITY, columns.joined(output[IDENTITY], numbers))
+        return output
+
+
+def _retracted(withdrawn: Table, output: Table) -> Table | None:
+    """Return the identities of the withdrawn rows' elements that no row of `output` revises."""
+    indices, numbers = columns.spread(tables.repeat(0, withdrawn.num_rows), withdrawn["size"])
+    identities = columns.joined(withdrawn[IDENTITY].take(indices), numbers)
+    retracted = pa.table({IDENTITY: identities, AS_OF: withdrawn[AS_OF].take(indices)})
+    if IDENTITY in output.column_names:
+        retracted = retracted.filter(pc.invert(columns.among(identities, output[IDENTITY])))
+    return retracted or None

@@ -1,1 +1,1 @@
-"""Tumbling windows, with revisions."""
+"""`<window>`: tumbling, sliding and session windows, which late rows revise."""

@@ -1,4 +1,11 @@
-"""What all kinds of window share: which rows come in, and the form of those that go out."""
+"""What all kinds of window share: admitting a batch's rows, and building the output rows.
+
+An input row may itself be revised or retracted later, as the rows of an earlier window are. Such a
+row keeps its `identity` in the state. To take it back, the machine adds a tombstone: a row with the
+same identity whose `alive` is false.
+"""
+
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,91 +20,120 @@ from headrace_engine.streaming.state_backend.revisions import Revisions, revisab
 from headrace_engine.streaming.state_backend.state_table import AT
 from headrace_services.stages.keys import times_us
 from headrace_services.stages.watermarks import WatermarkTracker, with_clock
-from headrace_services.stages.windows.element import BOUNDS, Window
-from headrace_services.stages.windows.folding import Folding, is_sortable
+from headrace_services.stages.windows.aggregator import Aggregator, is_sortable
+from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
 
 FLUSH_BYTES = 16 * 2**20
-"""About how much state one of the final steps turns into rows."""
+"""About how much state one step turns into rows at the end of the input."""
 
 
-class Windows(Machine):
-    def __init__(self, window: Window, state: State) -> None:
-        self.window, self.folding, self.clock = (
-            window,
-            Folding(window),
-            WatermarkTracker(state, window),
-        )
-        self.inputs, self.outputs = self.folding.inputs, self.folding.outputs
+class Admitted(NamedTuple):
+    """What a batch adds to the windows. Each row has its key's parts, and its time in `t_us`."""
+
+    tombstones: Table | None
+    """One for each earlier row that the batch revises or retracts."""
+    rows: Table | None
+    """The inputs of the new rows that were not refused."""
+
+
+class Emitted(NamedTuple):
+    """The output for some windows."""
+
+    rows: Table
+    retracted: Table
+    """The identities of the windows that were emitted before and no longer exist."""
+
+
+class WindowMachine(Machine):
+    """The base of the machines of `<window>`. A subclass assigns rows to windows and closes them."""
+
+    def __init__(self, spec: WindowSpec, state: State) -> None:
+        self._by = spec.by
         self._revisions = Revisions(state)
+        self.aggregator = Aggregator(spec)
+        self.tracker = WatermarkTracker(state, spec.watermark)
+        self.inputs = self.aggregator.inputs
+        self.outputs = self.aggregator.outputs
 
     def survey(self, batch: Batch) -> Batch:
         needed = [name for name in tables.TRAVELLING if name in batch.rows.column_names]
         return with_clock(replace(batch, rows=batch.rows.select(needed)))
 
     def order(self, rows: Table) -> list[str]:
-        by = self.window.by
-        return [AS_OF, *(by if is_sortable(rows, by) else [IDENTITY])]
+        if is_sortable(rows, self._by):
+            return [AS_OF, *self._by]
+        return [AS_OF, IDENTITY]
 
-    def admit(
-        self, batch: Batch, first_us: int, outcome: Outcome, moment: Moment
-    ) -> tuple[Table | None, Table | None]:
-        """The earlier rows to take back, and the inputs of the new ones that have a window to go to.
+    def admit(self, batch: Batch, first_us: int, outcome: Outcome, moment: Moment) -> Admitted:
+        """Return what a batch adds to the windows, and put its dead letters in `outcome`.
 
-        Each has its time in `t_us`. One that may be revised has its `identity`, and is `alive` or not.
+        A row whose time is before `first_us` is too late, because its window has expired.
         """
-        inputs, marks, notes = batch.inputs, self.clock.marks, {}
-        if count := inputs.num_rows:
-            notes = {name: inputs[name] for name in key_names(inputs)} | {"t_us": times_us(inputs)}
-        withdrawn = self._revisions.swap(inputs, notes, batch.gone, moment)
-        if withdrawn:
-            kept = {name: withdrawn[name] for name in (*key_names(withdrawn), "t_us")}
-            kept |= {
-                "identity": withdrawn[IDENTITY],
-                "alive": tables.repeat(False, withdrawn.num_rows),
-            }
-            withdrawn = tables.without(pa.table(kept), self.clock.refusals(kept["t_us"], first_us))
+        inputs = batch.inputs
+        count = inputs.num_rows
+        location = {}
+        if count:
+            location = {name: inputs[name] for name in key_names(inputs)}
+            location["t_us"] = times_us(inputs)
+        withdrawn = self._revisions.swap(inputs, location, batch.gone, moment)
+        tombstones = self._tombstones(withdrawn, first_us) if withdrawn else None
         if not count:
-            return withdrawn, None
-        outcome.refused = self.clock.refusals(notes["t_us"], first_us)
+            return Admitted(tombstones, None)
+
+        outcome.refused = self.tracker.refusals(location["t_us"], first_us)
         rows = {name: inputs[name] for name in (*tables.visible(inputs), ARRIVED) if name != "t"}
-        rows["t_us"] = notes["t_us"]
-        if (identities := revisable(inputs)) is not None:
+        rows["t_us"] = location["t_us"]
+        identities = revisable(inputs)
+        if identities is not None:
             rows |= {"identity": identities, "alive": tables.repeat(True, count)}
-        if not self.folding.mergeable:
-            rows["seq"] = pa.arange(marks.rows, marks.rows + count)
-        marks.rows += count
-        return withdrawn, tables.without(pa.table(rows), outcome.refused)
+        progress = self.tracker.progress
+        if not self.aggregator.mergeable:
+            rows["seq"] = pa.arange(progress.row_count, progress.row_count + count)
+        progress.row_count += count
+        return Admitted(tombstones, tables.without(pa.table(rows), outcome.refused))
 
-    def rows(
-        self, found: Table, starts_us: Column, ends_us: Column, revised: Column, moment: Moment
-    ) -> tuple[Table, Table]:
-        """From what `Folding.finish` gives: the windows' rows, and those that have ceased to exist."""
-        made = {name: found[f"k{place}"] for place, name in enumerate(self.window.by)}
-        made |= {
-            name: us.cast(tables.TIME)
-            for name, us in zip(BOUNDS, (starts_us, ends_us), strict=True)
-        }
-        made |= {name: found[f"v{place}"] for place, name in enumerate(self.folding.calls.values())}
-        made |= {"revision": found["revision"], AS_OF: starts_us, REVISED: revised}
-        made[IDENTITY] = identities(found["key"], starts_us, moment)
-        table = pa.table(made | {ARRIVED: tables.repeat(moment.now_us, found.num_rows)})
-        lost = table.select([IDENTITY, AS_OF]).filter(pc.and_not(revised, found["alive"]))
-        return table.filter(found["alive"]), lost
+    def _tombstones(self, withdrawn: Table, first_us: int) -> Table:
+        tombstones = {name: withdrawn[name] for name in (*key_names(withdrawn), "t_us")}
+        tombstones["identity"] = withdrawn[IDENTITY]
+        tombstones["alive"] = tables.repeat(False, withdrawn.num_rows)
+        too_late = self.tracker.refusals(tombstones["t_us"], first_us)
+        return tables.without(pa.table(tombstones), too_late)
 
-    @staticmethod
-    def gather(made: list[tuple[Table, Table]], outcome: Outcome) -> Outcome:
-        outcome.rows = tables.concat([rows for rows, _ in made] or [tables.table_of([], 0)])
-        if lost := [gone for _, gone in made if gone]:
-            outcome.gone = tables.concat(lost)
-        return outcome
+    def emit(
+        self, results: Table, starts_us: Column, ends_us: Column, revised: Column, moment: Moment
+    ) -> Emitted:
+        """Turn the results of `Aggregator.finish` into output rows and retractions."""
+        output = {name: results[f"k{index}"] for index, name in enumerate(self._by)}
+        for name, bounds_us in zip(BOUNDS, (starts_us, ends_us), strict=True):
+            output[name] = bounds_us.cast(tables.TIME)
+        for index, name in enumerate(self.aggregator.calls.values()):
+            output[name] = results[f"v{index}"]
+        output["revision"] = results["revision"]
+        output[AS_OF] = starts_us
+        output[REVISED] = revised
+        output[IDENTITY] = window_identities(results["key"], starts_us, moment)
+        output[ARRIVED] = tables.repeat(moment.now_us, results.num_rows)
+        table = pa.table(output)
+        retracted = table.select([IDENTITY, AS_OF]).filter(pc.and_not(revised, results["alive"]))
+        return Emitted(table.filter(results["alive"]), retracted)
 
 
-def identities(keys: Column, starts_us: Column, moment: Moment) -> Column:
+def with_output(outcome: Outcome, emitted: list[Emitted]) -> Outcome:
+    """Put all that a step has emitted in its outcome, and return the outcome."""
+    outcome.rows = tables.concat([part.rows for part in emitted] or [tables.table_of([], 0)])
+    retracted = [part.retracted for part in emitted if part.retracted]
+    if retracted:
+        outcome.gone = tables.concat(retracted)
+    return outcome
+
+
+def window_identities(keys: Column, starts_us: Column, moment: Moment) -> Column:
+    """Return the identity by which later stages know each window's row when it is revised."""
     return columns.joined(moment.name[:8], starts_us, keys)
 
 
-def living(state: Table) -> Table:
-    """State in which a row that has since been taken back is no longer `alive`."""
+def apply_tombstones(state: Table) -> Table:
+    """Set `alive` to false in each row of state that has since been revised or retracted."""
     if "alive" not in state.column_names:
         return state
     alive = pc.fill_null(state["alive"].cast(pa.bool_()), True)

@@ -19,10 +19,11 @@ from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import literal
 from headrace_engine.stages import Machine, State
-from headrace_services.stages.timing import Timed
+from headrace_services.stages.timing import EventTimeStage
+from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
 
-BOUNDS = ("window_start", "window_end")
-_DEPTH_MAX = 10_000
+_OVERLAP_MAX = 10_000
+"""The most sliding windows that one row may be in."""
 
 
 class Aggregate(Element, kw_only=True, tag="aggregate"):
@@ -34,7 +35,7 @@ class Aggregate(Element, kw_only=True, tag="aggregate"):
     ]
 
 
-class Window(Timed, kw_only=True, tag="window"):
+class Window(EventTimeStage, kw_only=True, tag="window"):
     """Folds rows into one for each key and span of time. A late row revises its window."""
 
     one_of = ("size", "gap")
@@ -81,9 +82,9 @@ class Window(Timed, kw_only=True, tag="window"):
             yield InvalidError(
                 "sessions have no slide and no timezone", "use size, or leave them out"
             )
-        if self.size and self.slide and not self.size / _DEPTH_MAX <= self.slide <= self.size:
+        if self.size and self.slide and not self.size / _OVERLAP_MAX <= self.slide <= self.size:
             yield InvalidError(
-                f"slide must be from 1/{_DEPTH_MAX:,} of size to all of it", "change either"
+                f"slide must be from 1/{_OVERLAP_MAX:,} of size to all of it", "change either"
             )
         names = [*self.by, *BOUNDS, *(aggregate.name for aggregate in self.aggregates), "revision"]
         for name in dict.fromkeys(name for name in names if name and names.count(name) > 1):
@@ -101,6 +102,16 @@ class Window(Timed, kw_only=True, tag="window"):
 
     def machine(self, state: State) -> Machine:
         from headrace_services.stages.windows.fixed import FixedWindows
-        from headrace_services.stages.windows.sessions import Sessions
+        from headrace_services.stages.windows.sessions import SessionWindows
 
-        return Sessions(self, state) if self.gap else FixedWindows(self, state)
+        spec = WindowSpec(
+            time=self.time,
+            by=self.by,
+            aggregates={aggregate.name: aggregate.value for aggregate in self.aggregates},
+            size_s=self.size,
+            slide_s=self.slide,
+            gap_s=self.gap,
+            timezone=self.timezone,
+            watermark=self.watermark_policy(),
+        )
+        return SessionWindows(spec, state) if self.gap else FixedWindows(spec, state)

@@ -1,16 +1,21 @@
 """Tumbling and sliding windows, which are numbered along a grid.
 
-State is kept by pane: the rows of one key that belong to the same windows, `first` to `last`. Open
-and closed windows are the same state, so closing one writes nothing, and a late row only adds to it.
+State is kept by pane: the rows of one key that belong to the same windows, numbered `first` to
+`last`. A row is added to one pane however many windows overlap it, and a window's result is the
+merge of its panes. Panes are addressed by `last` and then by the key's hash, so closing some
+windows reads one range of the state table. Open and closed windows are the same state, so closing a
+window writes nothing, and a late row only adds a pane and emits its windows again.
 
 Whether a row is late depends only on the rows before it, and a window's revision is the number of
-its late rows. So a window's last row, revision and all, is the same however batches were cut.
+its late rows. So a window's last row, revision and all, does not depend on batch boundaries.
 
-A window may have closed before the clock passed it: at the end of an earlier run, or under a wrong
-system clock. Its revision waits for the clock, as its first row would have.
+A window may have closed before the watermark passed it: at the end of an earlier run, or under a
+wrong system clock. Its revision is deferred until the watermark passes, as its first row would
+have been.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,77 +28,131 @@ from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
 from headrace_services.stages.watermarks import NEVER
-from headrace_services.stages.windows.base import FLUSH_BYTES, Windows, living
-from headrace_services.stages.windows.element import Window
+from headrace_services.stages.windows.base import (
+    FLUSH_BYTES,
+    Emitted,
+    WindowMachine,
+    apply_tombstones,
+    with_output,
+)
 from headrace_services.stages.windows.grid import Grid
+from headrace_services.stages.windows.spec import WindowSpec
 
-_FOLD_ROWS = 2**19
+_EXPANDED_ROWS_MAX = 2**19
+"""The most rows that are made at once by copying panes for each of their windows."""
 _PANE = ("first", "last", "shut")
-"""A pane's rows came late for its windows up to `shut`."""
+"""With the key, these columns identify a pane. Its rows came late for its windows up to `shut`."""
 _REVISION = {"revision": "sum(if(w <= shut, n, 0)) - CAST(bool_and(w <= shut) AS INTEGER)"}
+"""The number of late rows, less one if all were late, since the first of those revised nothing."""
 
 
-class FixedWindows(Windows):
-    def __init__(self, window: Window, state: State) -> None:
-        super().__init__(window, state)
-        self._grid = Grid(window)
-        self._bits = self._grid.slots.bits
-        self._panes = StateTable(state, StateTableName.WINDOW_PANES, self._merge)
+class _Closing(NamedTuple):
+    """The windows that one step emits for the first time."""
+
+    panes: Table | None
+    first: int
+    closed: int
+    """The last window that is closed after the step. It is before `first` if the step emits only
+    some of that window's keys."""
+
+
+class FixedWindows(WindowMachine):
+    """The machine of a `<window>` with a `size`."""
+
+    def __init__(self, spec: WindowSpec, state: State) -> None:
+        super().__init__(spec, state)
+        self._grid = Grid(spec)
+        self._hash_bits = self._grid.slots.bits
+        self._panes = StateTable(state, StateTableName.WINDOW_PANES, self._compact)
         self._deferred = StateTable(state, StateTableName.WINDOW_DEFERRED)
 
-    def _merge(self, panes: Table) -> Table:
-        # Rows that are later for a pane have come later, and their order settles ties.
-        return self.folding.merge(panes, (AT, UNTIL, "key", *_PANE)).sort_by("shut")
+    def _compact(self, panes: Table) -> Table:
+        # Rows with a greater `shut` came later, and the order of arrival settles ties.
+        return self.aggregator.merge(panes, (AT, UNTIL, "key", *_PANE)).sort_by("shut")
+
+    def _address(self, window: int) -> int:
+        """Return the least address of the panes whose last window is this one."""
+        return window << self._hash_bits
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
-        clock, grid, marks, outcome = self.clock, self._grid, self.clock.marks, Outcome()
-        clock.begin(moment, batch)
-        self._panes.expire(marks.horizon)
-        first_us = grid.end_us(marks.horizon) if marks.horizon >= 0 else NEVER
-        withdrawn, rows = self.admit(batch, first_us, outcome, moment)
-        parts = [self._as_panes(withdrawn, None)] if withdrawn else []
-        clocks = clock.advance(batch, outcome.refused)
-        parts += [self._as_panes(rows, clocks)] if rows else []
-        before, made = marks.edge, list[tuple[Table, Table]]()
-        passed = None if clock.watermark_us is None else grid.ended(clock.watermark_us)
-        late = None
-        if parts:
-            self._panes.add(new := tables.concat(parts))
-            marks.newest = max(marks.newest, pc.max(new["last"]).as_py())
-            late = new.filter(pc.less_equal(new["first"], before))
-        reached = before if moment.final else max(clock.passed, passed or NEVER)
-        if late := self._due(late, reached):
-            made += self._revised(late, moment)
-        edge = before if passed is None else max(before, passed)
-        if moment.final:
-            closing, edge, low = self._flush(before)
-            outcome.more = edge < marks.newest
-        else:
-            closing, low = self._panes_of(before + 1, edge), before + 1
-        revised = None if moment.is_last else False
-        for part in _by_window(living(closing), low, max(edge, low)) if closing else ():
-            made.append(self._rows(part, revised, moment))
-        clock.end(edge, passed, moment)
-        if moment.quiet_us is not None:
-            deferred = self._deferred.first_from(max(reached + 1, 0) << self._bits)
-            upcoming = self._next_after(edge) if deferred is None else deferred >> self._bits
-            if upcoming is not None:
-                outcome.wake_us = clock.wake_us(grid.end_us(upcoming))
-        return self.gather(made, outcome)
+        tracker = self.tracker
+        progress = tracker.progress
+        outcome = Outcome()
+        tracker.begin(moment, batch)
+        late = self._add(batch, outcome, moment)
+        watermark_us = tracker.watermark_us
+        passed = None if watermark_us is None else self._grid.ended(watermark_us)
 
-    def _due(self, late: Table | None, reached: int) -> Table | None:
-        """Of these late panes and earlier ones, the parts in the windows up to `reached`."""
-        edge = self.clock.marks.edge
-        if reached >= edge and self._deferred.is_empty:
+        emitted: list[Emitted] = []
+        due_until = progress.closed if moment.final else max(tracker.passed, passed or NEVER)
+        to_revise = self._due_revisions(late, due_until)
+        if to_revise:
+            emitted += self._revise(to_revise, moment)
+
+        if moment.final:
+            closing = self._next_flush()
+            outcome.more = closing.closed < progress.newest
+        else:
+            first = progress.closed + 1
+            closed = progress.closed if passed is None else max(progress.closed, passed)
+            closing = _Closing(self._panes_of(first, closed), first, closed)
+        if closing.panes:
+            revised = None if moment.is_last else False
+            last = max(closing.closed, closing.first)
+            for part in _by_window(apply_tombstones(closing.panes), closing.first, last):
+                emitted.append(self._finish(part, revised, moment))
+
+        tracker.end(closing.closed, passed, moment)
+        if moment.quiet_us is not None:
+            outcome.wake_us = self._wake_us(due_until)
+        return with_output(outcome, emitted)
+
+    def _add(self, batch: Batch, outcome: Outcome, moment: Moment) -> Table | None:
+        """Store a batch as panes and advance the clock. Return the new panes of closed windows."""
+        progress = self.tracker.progress
+        self._panes.expire(progress.expired)
+        first_us = self._grid.end_us(progress.expired) if progress.expired >= 0 else NEVER
+        admitted = self.admit(batch, first_us, outcome, moment)
+        clocks = self.tracker.advance(batch, outcome.refused)
+        parts = []
+        if admitted.tombstones:
+            parts.append(self._as_panes(admitted.tombstones, None))
+        if admitted.rows:
+            parts.append(self._as_panes(admitted.rows, clocks))
+        if not parts:
+            return None
+        panes = tables.concat(parts)
+        self._panes.add(panes)
+        progress.newest = max(progress.newest, pc.max(panes["last"]).as_py())
+        return panes.filter(pc.less_equal(panes["first"], progress.closed))
+
+    def _wake_us(self, due_until: int) -> int | None:
+        """Return how much more quiet it takes for a deferred revision or the next window to be due."""
+        deferred = self._deferred.first_from(self._address(max(due_until + 1, 0)))
+        upcoming = self._next_open() if deferred is None else deferred >> self._hash_bits
+        if upcoming is None:
+            return None
+        return self.tracker.wake_us(self._grid.end_us(upcoming))
+
+    def _due_revisions(self, late: Table | None, due_until: int) -> Table | None:
+        """Return the windows to revise now, as a `key` and a range from `first` to `last`.
+
+        They are the windows up to `due_until` that these late panes, or those of earlier batches,
+        belong to. The revisions of later windows are deferred.
+        """
+        closed = self.tracker.progress.closed
+        if due_until >= closed and self._deferred.is_empty:
             return late
-        due = self._deferred.between(0, (reached + 1 << self._bits) - 1) if reached >= 0 else None
+        due = None
+        if due_until >= 0:
+            due = self._deferred.between(0, self._address(due_until + 1) - 1)
         if due:
             self._deferred.delete(due)
         if not late:
             return due
-        stops = pc.add(pc.min_element_wise(late["last"], edge), 1)
-        panes, numbers = columns.spread(late["first"], stops)
-        keys = late["key"].take(panes)
+        stops = pc.add(pc.min_element_wise(late["last"], closed), 1)
+        indices, numbers = columns.spread(late["first"], stops)
+        keys = late["key"].take(indices)
         windows = pa.table(
             {
                 "key": keys,
@@ -103,116 +162,134 @@ class FixedWindows(Windows):
                 NAME: columns.joined(numbers, keys),
             }
         )
-        is_due = pc.less_equal(numbers, reached)
+        is_due = pc.less_equal(numbers, due_until)
         self._deferred.put(windows.filter(pc.and_not(columns.is_last(windows[NAME]), is_due)))
         return tables.concat([due, windows.filter(is_due)]) if due else windows.filter(is_due)
 
     def _as_panes(self, rows: Table, clocks: Column | None) -> Table:
-        grid, marks, lateness_us = self._grid, self.clock.marks, self.clock.lateness_us
+        """Group rows into panes. `clocks` is the stage's clock as of each row."""
+        grid = self._grid
+        delay_us = self.tracker.delay_us
         first, last = grid.numbers(rows["t_us"])
-        shut = pc.max_element_wise(pc.subtract(first, 1), marks.edge)
+        shut = pc.max_element_wise(pc.subtract(first, 1), self.tracker.progress.closed)
         if (
             clocks is not None
-            and lateness_us is not None
-            and _may_be_late(rows["t_us"], clocks, lateness_us)
+            and delay_us is not None
+            and _any_behind_watermark(rows["t_us"], clocks, delay_us)
         ):
-            shut = pc.max_element_wise(shut, grid.each_ended(pc.subtract(clocks, lateness_us)))
-        # Grouping costs by its columns, and each of these is nearly always the same for all rows.
-        offsets = {
+            shut = pc.max_element_wise(shut, grid.each_ended(pc.subtract(clocks, delay_us)))
+
+        # Each column of a grouping costs time. As distances from `last`, these two are nearly
+        # always the same for all rows, and can then be left out of it.
+        distances = {
             "first": pc.subtract(last, first),
             "shut": pc.max_element_wise(pc.subtract(last, shut), 0),
         }
-        spans = {name: pc.min_max(values).as_py() for name, values in offsets.items()}
-        varying = {name: offsets[name] for name, span in spans.items() if span["min"] < span["max"]}
-        panes = self.folding.start(
-            pa.table(tables.columns_of(rows) | varying | {"last": last}), ("last", *varying)
-        )
+        spans = {name: pc.min_max(values).as_py() for name, values in distances.items()}
+        varying = {
+            name: distances[name] for name, span in spans.items() if span["min"] < span["max"]
+        }
+        assigned = pa.table(tables.columns_of(rows) | varying | {"last": last})
+        panes = self.aggregator.start(assigned, ("last", *varying))
         for name, span in spans.items():
-            panes = tables.with_column(
-                panes,
-                name,
-                pc.subtract(panes["last"], panes[name] if name in varying else span["min"]),
-            )
-        panes = panes.sort_by("shut") if "shut" in varying and self.folding.mergeable else panes
+            distance = panes[name] if name in varying else span["min"]
+            panes = tables.with_column(panes, name, pc.subtract(panes["last"], distance))
+        if "shut" in varying and self.aggregator.mergeable:
+            panes = panes.sort_by("shut")
+
         keys = keys_of(panes)
         at = grid.slots.address(panes["last"], columns.hashes(keys))
         return pa.table(tables.columns_of(panes) | {"key": keys, AT: at, UNTIL: panes["last"]})
 
-    def _next_after(self, edge: int) -> int | None:
-        """The first window after that one which may have a row."""
-        at = self._panes.first_from(max(edge + 1, 0) << self._bits)
-        return None if at is None else max((at >> self._bits) - self._grid.depth + 1, edge + 1)
-
-    def _panes_of(self, low: int, high: int) -> Table | None:
-        if low > high:
+    def _next_open(self) -> int | None:
+        """Return the first window that has not closed and may have a row."""
+        first = self.tracker.progress.closed + 1
+        at = self._panes.first_from(self._address(max(first, 0)))
+        if at is None:
             return None
-        return self._panes.between(
-            max(low, 0) << self._bits, (high + self._grid.depth << self._bits) - 1
-        )
+        return max((at >> self._hash_bits) - self._grid.overlap + 1, first)
 
-    def _flush(self, edge: int) -> tuple[Table | None, int, int]:
-        """At the end: the panes for one step, how far that closes windows, and its first window.
+    def _panes_of(self, first: int, last: int) -> Table | None:
+        """Return the panes that may belong to the windows from `first` to `last`."""
+        if first > last:
+            return None
+        stop = self._address(last + self._grid.overlap)
+        return self._panes.between(self._address(max(first, 0)), stop - 1)
 
-        A step takes what fits in memory: some windows, or some of the keys of one.
-        """
-        marks, bits, depth = self.clock.marks, self._bits, self._grid.depth
-        if (first := self._next_after(edge)) is None:
-            return None, max(edge, marks.newest), edge
-        reach = self._panes.reach((first << bits) + marks.part, FLUSH_BYTES // depth)
-        last = marks.newest if reach is None else (reach >> bits) - 1
-        if last >= first and not marks.part:
-            return self._panes_of(first, last), last, first
-        start, stop = (
-            marks.part,
-            1 << bits if reach is None or last >= first else reach - (first << bits),
-        )
-        found = [
-            self._panes.between((n << bits) + start, (n << bits) + stop - 1)
-            for n in range(first, first + depth)
-        ]
-        marks.part = stop % (1 << bits)
-        parts = [part for part in found if part]
-        return tables.concat(parts) if parts else None, first - bool(marks.part), first
+    def _next_flush(self) -> _Closing:
+        """At the end of the input, choose what fits in memory: some windows, or some keys of one."""
+        progress = self.tracker.progress
+        overlap = self._grid.overlap
+        first = self._next_open()
+        if first is None:
+            return _Closing(None, progress.closed, max(progress.closed, progress.newest))
+        start = progress.flushed_hash
+        reach = self._panes.reach(self._address(first) + start, FLUSH_BYTES // overlap)
+        last = progress.newest if reach is None else (reach >> self._hash_bits) - 1
+        if last >= first and not start:
+            return _Closing(self._panes_of(first, last), first, last)
 
-    def _revised(self, late: Table, moment: Moment) -> Iterator[tuple[Table, Table]]:
-        """The closed windows that those panes belong to."""
-        edge = self.clock.marks.edge
-        stops = pc.add(pc.min_element_wise(late["last"], edge), 1)
-        panes, numbers = columns.spread(late["first"], stops)
-        touched = pc.unique(columns.joined(numbers, late["key"].take(panes)))
-        panes, numbers = columns.spread(late["first"], pc.add(stops, self._grid.depth - 1))
-        found = self._panes.find(
-            self._grid.slots.address(numbers, columns.hashes(late["key"]).take(panes))
-        )
-        for part in _by_window(living(found), pc.min(late["first"]).as_py(), edge):
-            if part := part.filter(columns.among(columns.joined(part["w"], part["key"]), touched)):
-                yield self._rows(part, True, moment)
+        hash_count = 1 << self._hash_bits
+        stop = hash_count if reach is None or last >= first else reach - self._address(first)
+        parts = []
+        for window in range(first, first + overlap):
+            address = self._address(window)
+            part = self._panes.between(address + start, address + stop - 1)
+            if part:
+                parts.append(part)
+        progress.flushed_hash = stop % hash_count
+        closed = first - 1 if progress.flushed_hash else first
+        return _Closing(tables.concat(parts) if parts else None, first, closed)
 
-    def _rows(self, state: Table, revised: bool | None, moment: Moment) -> tuple[Table, Table]:
-        found = self.folding.finish(state, _REVISION, moment.variables)
-        flags = pa.repeat(pa.scalar(revised, pa.bool_()), found.num_rows)
-        return self.rows(found, *self._grid.bounds_us(found["w"]), flags, moment)
+    def _revise(self, late: Table, moment: Moment) -> Iterator[Emitted]:
+        """Emit again each closed window of a `key` in `late`, from its `first` to its `last`."""
+        closed = self.tracker.progress.closed
+        stops = pc.add(pc.min_element_wise(late["last"], closed), 1)
+        indices, numbers = columns.spread(late["first"], stops)
+        touched = pc.unique(columns.joined(numbers, late["key"].take(indices)))
+
+        # A window's panes are addressed by their last window, which may be a later one.
+        indices, numbers = columns.spread(late["first"], pc.add(stops, self._grid.overlap - 1))
+        key_hashes = columns.hashes(late["key"]).take(indices)
+        panes = self._panes.find(self._grid.slots.address(numbers, key_hashes))
+        for part in _by_window(apply_tombstones(panes), pc.min(late["first"]).as_py(), closed):
+            wanted = part.filter(columns.among(columns.joined(part["w"], part["key"]), touched))
+            if wanted:
+                yield self._finish(wanted, True, moment)
+
+    def _finish(self, state: Table, revised: bool | None, moment: Moment) -> Emitted:
+        """Emit the windows of this state. `revised` is None if they can never be revised."""
+        results = self.aggregator.finish(state, _REVISION, moment.variables)
+        flags = pa.repeat(pa.scalar(revised, pa.bool_()), results.num_rows)
+        starts_us, ends_us = self._grid.bounds_us(results["w"])
+        return self.emit(results, starts_us, ends_us, flags, moment)
 
 
-def _may_be_late(times: Column, clocks: Column, lateness_us: int) -> bool:
-    return bool(pc.any(pc.less(pc.add(times, lateness_us), clocks)).as_py())
+def _any_behind_watermark(times: Column, clocks: Column, delay_us: int) -> bool:
+    return bool(pc.any(pc.less(pc.add(times, delay_us), clocks)).as_py())
 
 
 def _by_window(panes: Table, low: int, high: int) -> Iterator[Table]:
-    """Each pane once for each of its windows `w` from `low` to `high`: in order, and in parts of bounded size."""
+    """Copy each pane for each of its windows from `low` to `high`, whose number becomes `w`.
+
+    The copies come in parts of bounded size, in the order of their windows.
+    """
     starts = pc.max_element_wise(panes["first"], low)
     stops = pc.add(pc.min_element_wise(panes["last"], high), 1)
     sizes = pc.max_element_wise(pc.subtract(stops, starts), 0)
-    if not (total := pc.sum(sizes).as_py()):
+    total = pc.sum(sizes).as_py()
+    if not total:
         return
     if pc.min(sizes).as_py() == 0:
         yield from _by_window(panes.filter(pc.greater(sizes, 0)), low, high)
     elif total == panes.num_rows:
         yield panes.append_column("w", starts)
-    elif total <= _FOLD_ROWS:
-        places, numbers = columns.spread(starts, stops)
-        yield panes.take(places).append_column("w", numbers)
+    elif total <= _EXPANDED_ROWS_MAX:
+        indices, numbers = columns.spread(starts, stops)
+        yield panes.take(indices).append_column("w", numbers)
     else:
-        low, high = pc.min(starts).as_py(), pc.max(stops).as_py() - 1
-        yield from _by_window(panes, low, (low + high) // 2)
-        yield from _by_window(panes, (low + high) // 2 + 1, high)
+        low = pc.min(starts).as_py()
+        high = pc.max(stops).as_py() - 1
+        middle = (low + high) // 2
+        yield from _by_window(panes, low, middle)
+        yield from _by_window(panes, middle + 1, high)

@@ -1,4 +1,4 @@
-"""Where tumbling and sliding windows lie, by their numbers."""
+"""The window assigner for tumbling and sliding windows: from times to window numbers and back."""
 
 from datetime import datetime
 from zoneinfo import ZoneInfo
@@ -8,26 +8,30 @@ import pyarrow.compute as pc
 
 from headrace_engine.rows.tables import Column
 from headrace_engine.streaming.state_backend.columns import EARLIEST_US, Slots
-from headrace_services.stages.windows.element import Window
+from headrace_services.stages.windows.spec import WindowSpec
 
 _HOUR_US = 3_600_000_000
 
 
 class Grid:
-    def __init__(self, window: Window) -> None:
-        assert window.size
-        self._size_us = round(window.size * 1e6)
-        self._slide_us = round((window.slide or window.size) * 1e6)
-        self.depth = -(-self._size_us // self._slide_us)
-        """The most windows that a row is in."""
+    """Numbers the windows in order of time, from one that is before all valid times."""
+
+    def __init__(self, spec: WindowSpec) -> None:
+        assert spec.size_s
+        self._size_us = round(spec.size_s * 1e6)
+        self._slide_us = round((spec.slide_s or spec.size_s) * 1e6)
+        self.overlap = -(-self._size_us // self._slide_us)
+        """The most windows that one row is in: 1 for tumbling windows."""
         # Arrow's division rounds towards zero, so count from a window that is before all times.
         before_all = EARLIEST_US - self._size_us - 48 * _HOUR_US
         self._origin_us = (before_all // self._slide_us - 1) * self._slide_us
-        self._zone = None if window.timezone == "UTC" else window.timezone
+        self._zone = None if spec.timezone == "UTC" else spec.timezone
         if self._zone and _HOUR_US % self._slide_us == 0:
-            # An hour that the clocks repeat is two hours, so these follow only the zone's odd minutes.
+            # An hour that daylight saving repeats must count as two. So windows that divide an
+            # hour follow UTC, shifted by the part of the zone's offset that is not whole hours.
             offset = ZoneInfo(self._zone).utcoffset(datetime(2025, 1, 1))  # noqa: DTZ001
-            self._origin_us -= round(offset.total_seconds() * 1e6) % _HOUR_US if offset else 0
+            if offset:
+                self._origin_us -= round(offset.total_seconds() * 1e6) % _HOUR_US
             self._zone = None
         self.slots = Slots(self._slide_us, self._origin_us)
 
@@ -44,22 +48,25 @@ class Grid:
         return zoned.cast(pa.int64())
 
     def numbers(self, times_us: Column) -> tuple[Column, Column]:
-        """The first and the last window that each time is in."""
-        last = self.slots.of(local := self._local(times_us))
+        """Return the numbers of the first and the last window that each time is in."""
+        local = self._local(times_us)
+        last = self.slots.of(local)
         if self._size_us % self._slide_us == 0:
-            return pc.subtract(last, self.depth - 1), last
+            return pc.subtract(last, self.overlap - 1), last
         return pc.add(self.slots.of(pc.subtract(local, self._size_us)), 1), last
 
     def each_ended(self, rising_us: Column) -> Column:
-        """The last window that has ended by each of those times."""
+        """For each of some times that never fall, return the last window that has ended by then."""
         local = self._local(pc.max_element_wise(rising_us, EARLIEST_US))
         ended = self.slots.of(pc.subtract(local, self._size_us))
         return pc.cumulative_max(ended) if self._zone else ended
 
     def ended(self, time_us: int) -> int:
+        """Return the number of the last window that has ended by this time."""
         return int(self.each_ended(pa.array([time_us]))[0].as_py())
 
     def bounds_us(self, numbers: Column) -> tuple[Column, Column]:
+        """Return the start and the end of each of these windows."""
         starts = pc.add(pc.multiply(numbers, self._slide_us), self._origin_us)
         return self._utc(starts), self._utc(pc.add(starts, self._size_us))
 

@@ -1,9 +1,16 @@
 """Session windows: a key's rows belong together while each is less than `gap` after the one before.
 
-A batch's rows are added to the open state as fragments, from `start` to `stop`, with a timer at
-each stop. When a timer is due, its key's fragments are joined up, and the sessions that have ended
-move to the closed state. A late fragment brings back the closed sessions that it touches.
+A batch's rows are added to the open state as fragments of sessions, each from `start` to `stop`,
+with an event-time timer at each stop. When a timer fires, its key's fragments are merged into
+sessions, and those that have ended are emitted and move to the closed state. A late fragment
+reopens the closed sessions that it touches, which are then revised, or retracted if their start
+has changed.
+
+If the aggregates are not mergeable, the open state holds every row. A table of outlines then keeps
+only the fragments' spans, so that a timer need not read the rows of a session that goes on.
 """
+
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,188 +22,250 @@ from headrace_engine.storage.keys import StateTableName
 from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.state_backend.columns import EARLIEST_US, keys_of
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
-from headrace_services.stages.windows.base import FLUSH_BYTES, Windows, identities, living
-from headrace_services.stages.windows.element import Window
+from headrace_services.stages.windows.base import (
+    FLUSH_BYTES,
+    Emitted,
+    WindowMachine,
+    apply_tombstones,
+    window_identities,
+    with_output,
+)
+from headrace_services.stages.windows.spec import WindowSpec
 
 _FRAGMENT = ("key", "start", "stop", "behind", "shown")
-"""One is `behind` if it may touch a closed session. `shown` is the last revision that held it, or -1."""
+"""The columns that identify a fragment. `behind` is true if it may touch a closed session. `shown`
+is the last revision that included it, or -1."""
 _FINISH = {"revision": "max(shown)", "window_stop": "max(stop)", "revised": "bool_or(behind)"}
-_TIMER_SHARE = 8
-"""A timer takes about this share of the room that its fragment does."""
+_TIMERS_PER_FRAGMENT = 8
+"""About how many timers take the room of one fragment."""
 
 
-class Sessions(Windows):
-    def __init__(self, window: Window, state: State) -> None:
-        super().__init__(window, state)
+class _Sessions(NamedTuple):
+    """For each of some spans of time, the session that it is part of."""
+
+    numbers: Column
+    starts: Column
+    stops: Column
+
+
+class SessionWindows(WindowMachine):
+    """The machine of a `<window>` with a `gap`."""
+
+    def __init__(self, spec: WindowSpec, state: State) -> None:
+        super().__init__(spec, state)
+        self._gap_us = round((spec.gap_s or 0) * 1e6)
         self._outlines = StateTable(state, StateTableName.SESSION_OUTLINES)
-        self._gap_us = round((window.gap or 0) * 1e6)
-        self._open, self._closed, self._timers = (
-            StateTable(state, n)
-            for n in (
-                StateTableName.SESSION_OPEN,
-                StateTableName.SESSION_CLOSED,
-                StateTableName.SESSION_TIMERS,
-            )
-        )
+        self._open = StateTable(state, StateTableName.SESSION_OPEN)
+        self._closed = StateTable(state, StateTableName.SESSION_CLOSED)
+        self._timers = StateTable(state, StateTableName.SESSION_TIMERS)
+        """Addressed by time since EARLIEST_US. The column `of` is the address of the timer's key."""
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
-        clock, marks, outcome = self.clock, self.clock.marks, Outcome()
-        clock.begin(moment, batch)
-        if clock.reopen(moment):
-            self._timers.expire(marks.edge)
-        self._closed.expire(marks.horizon)
-        withdrawn, rows = self.admit(batch, marks.horizon, outcome, moment)
-        before, due = marks.edge, []
-        clock.advance(batch, outcome.refused)
-        for part in filter(None, (withdrawn, rows)):
-            self._open.add(new := self._as_fragments(part))
-            if not self.folding.mergeable:
-                self._outlines.add(_outline(new))
-            marks.newest = max(marks.newest, pc.max(new["stop"]).as_py())
-            is_late = pc.less_equal(new["stop"], before)
-            due.append(new[AT].filter(is_late))
-            timers = {AT: pc.subtract(new["stop"], EARLIEST_US), UNTIL: new["stop"], "of": new[AT]}
-            self._timers.add(pa.table(timers).filter(pc.invert(is_late)))
-        edge, low = max(before, clock.watermark_us or before), max(before + 1 - EARLIEST_US, 0)
-        if moment.final:
-            reach = self._timers.reach(low, FLUSH_BYTES // _TIMER_SHARE)
-            edge = max(edge, marks.newest if reach is None else reach + EARLIEST_US)
-            outcome.more = edge < marks.newest
-        if rung := self._timers.between(low, edge - EARLIEST_US):
-            due.append(rung["of"])
-        if due and not self.folding.mergeable:
-            due = [self._ending(due, edge)]
-        fragments = self._open.find(*due) if due else None
-        made = [self._close(fragments, edge, moment)] if fragments else []
-        self._timers.expire(edge)
-        clock.end(edge, clock.watermark_us, moment)
-        if moment.quiet_us is not None:
-            first = self._timers.first_from(max(edge + 1 - EARLIEST_US, 0))
-            outcome.wake_us = clock.wake_us(None if first is None else first + EARLIEST_US)
-        return self.gather(made, outcome)
+        tracker = self.tracker
+        progress = tracker.progress
+        outcome = Outcome()
+        tracker.begin(moment, batch)
+        if tracker.reopen(moment):
+            self._timers.expire(progress.closed)
+        self._closed.expire(progress.expired)
+        admitted = self.admit(batch, progress.expired, outcome, moment)
+        tracker.advance(batch, outcome.refused)
+        # The addresses of the keys whose sessions may end or change in this step.
+        due = [self._add(rows) for rows in (admitted.tombstones, admitted.rows) if rows]
 
-    def _ending(self, due: list[Column], edge: int) -> Column:
-        """The addresses among those where a session may have ended. It spares reading a long one's rows."""
-        if not (spans := self._outlines.find(*due)):
+        closed_us = max(progress.closed, tracker.watermark_us or progress.closed)
+        first_timer = max(progress.closed + 1 - EARLIEST_US, 0)
+        if moment.final:
+            reach = self._timers.reach(first_timer, FLUSH_BYTES // _TIMERS_PER_FRAGMENT)
+            closed_us = max(closed_us, progress.newest if reach is None else reach + EARLIEST_US)
+            outcome.more = closed_us < progress.newest
+        fired = self._timers.between(first_timer, closed_us - EARLIEST_US)
+        if fired:
+            due.append(fired["of"])
+        if due and not self.aggregator.mergeable:
+            due = [self._may_have_ended(due, closed_us)]
+        fragments = self._open.find(*due) if due else None
+        emitted = [self._close(fragments, closed_us, moment)] if fragments else []
+
+        self._timers.expire(closed_us)
+        tracker.end(closed_us, tracker.watermark_us, moment)
+        if moment.quiet_us is not None:
+            next_timer = self._timers.first_from(max(closed_us + 1 - EARLIEST_US, 0))
+            if next_timer is not None:
+                outcome.wake_us = tracker.wake_us(next_timer + EARLIEST_US)
+        return with_output(outcome, emitted)
+
+    def _add(self, rows: Table) -> Column:
+        """Store rows as fragments with timers. Return the addresses of those that are due already."""
+        progress = self.tracker.progress
+        fragments = self._as_fragments(rows)
+        self._open.add(fragments)
+        if not self.aggregator.mergeable:
+            self._outlines.add(_outline(fragments))
+        stops = fragments["stop"]
+        progress.newest = max(progress.newest, pc.max(stops).as_py())
+        is_late = pc.less_equal(stops, progress.closed)
+        timers = pa.table({AT: pc.subtract(stops, EARLIEST_US), UNTIL: stops, "of": fragments[AT]})
+        self._timers.add(timers.filter(pc.invert(is_late)))
+        return fragments[AT].filter(is_late)
+
+    def _may_have_ended(self, due: list[Column], closed_us: int) -> Column:
+        """Return those of the addresses `due` at which, by the outlines, a session may have ended."""
+        spans = self._outlines.find(*due)
+        if not spans:
             return tables.places(0)
-        _, starts, stops = _sessions(spans["key"], spans["start"], spans["stop"])
-        spans = pa.table(tables.columns_of(spans) | {"start": starts, "stop": stops})
-        # One with a late fragment, or with a row that may be taken back, is always looked into.
-        is_open = pc.greater(stops, edge)
+        sessions = _sessions_of(spans)
+        spans = _with_bounds(spans, sessions)
+        is_open = pc.greater(sessions.stops, closed_us)
         ending = spans[AT].filter(pc.or_(pc.invert(is_open), spans["unsure"]))
         self._outlines.delete(spans.filter(columns.is_last(spans[NAME])))
         self._outlines.add(_outline(spans.filter(is_open)))
         return ending
 
     def _as_fragments(self, rows: Table) -> Table:
-        keys, starts, stops = keys_of(rows), rows["t_us"], pc.add(rows["t_us"], self._gap_us)
-        # A row that may be taken back may part its session, so it keeps its own time.
+        progress = self.tracker.progress
+        keys = keys_of(rows)
+        starts = rows["t_us"]
+        stops = pc.add(starts, self._gap_us)
+        # Taking a row back may split its session, so a row that may be revised keeps its own span.
         if "identity" not in rows.column_names:
             _, starts, stops = _sessions(keys, starts, stops)
-        behind = pc.less(starts, max(self.clock.marks.edge, self.clock.marks.reopened))
+        behind = pc.less(starts, max(progress.closed, progress.reopened))
         shown = tables.repeat(-1, rows.num_rows)
         for name, values in zip(_FRAGMENT, (keys, starts, stops, behind, shown), strict=True):
             rows = rows.append_column(name, values)
-        return _addressed(self.folding.start(rows, _FRAGMENT), closed=False)
+        return _as_open(self.aggregator.start(rows, _FRAGMENT))
 
-    def _close(self, fragments: Table, edge: int, moment: Moment) -> tuple[Table, Table]:
+    def _close(self, fragments: Table, closed_us: int, moment: Moment) -> Emitted:
+        """Merge all open fragments of some keys, and emit the sessions that end by `closed_us`."""
         reopened = self._reopen(fragments)
-        state = living(tables.concat([reopened, fragments]) if reopened else fragments)
+        state = apply_tombstones(tables.concat([reopened, fragments]) if reopened else fragments)
+        changed_keys = []
         if reopened:
-            groups, _, _ = _sessions(state["key"], state["start"], state["stop"])
-            state = tables.with_column(state, "shown", columns.greatest_by(state["shown"], groups))
-            state = tables.with_column(
-                state, "behind", columns.greatest_by(state["behind"], groups)
-            )
-        changed = [reopened["key"]] if reopened else []
+            changed_keys.append(reopened["key"])
+            numbers = _sessions_of(state).numbers
+            for name in "shown", "behind":
+                state = tables.with_column(state, name, columns.greatest_by(state[name], numbers))
         if "alive" in state.column_names:
-            changed.append(state["key"].filter(pc.invert(state["alive"])))
+            changed_keys.append(state["key"].filter(pc.invert(state["alive"])))
             state = state.filter(state["alive"])
-        groups, starts, stops = _sessions(state["key"], state["start"], state["stop"])
-        ended = pc.less_equal(stops, edge)
-        is_plain = "identity" not in state.column_names
-        if is_plain:
-            state = pa.table(tables.columns_of(state) | {"start": starts, "stop": stops})
-        # Joining a key's fragments up is worth a write only where that makes them fewer.
-        changed.append(
-            state["key"] if is_plain and self.folding.mergeable else state["key"].filter(ended)
-        )
-        keys = pc.unique(pa.concat_arrays([columns.whole(part) for part in changed]))
-        self._open.delete(pa.table({AT: columns.hashes(keys), NAME: keys}))
-        if rest := state.filter(pc.and_not(columns.among(state["key"], keys), ended)):
-            self._open.add(_addressed(self.folding.merge(rest, _FRAGMENT), closed=False))
 
-        shown = pc.add(columns.greatest_by(state["shown"], groups), 1)
-        state = pa.table(
-            tables.columns_of(state) | {"shown": shown, "w": starts, "end_us": stops}
-        ).filter(ended)
-        rows = tables.table_of([], 0)
-        if state:
-            state = self.folding.merge(state, (*_FRAGMENT, "w", "end_us"))
-            found = self.folding.finish(state, _FINISH, moment.variables)
-            revised = pc.if_else(found["revised"], True, None if moment.is_last else False)
-            rows, _ = self.rows(found, found["w"], found["window_stop"], revised, moment)
-            if not moment.is_last:
-                self._closed.add(_addressed(state, closed=True))
-        if not reopened:
-            return rows, rows.slice(0, 0)
-        lost = pa.table(
-            {IDENTITY: identities(reopened["key"], reopened["w"], moment), AS_OF: reopened["w"]}
-        )
-        lost = lost.filter(columns.is_last(lost[IDENTITY]))
-        return rows, lost.filter(
-            pc.invert(columns.among(lost[IDENTITY], rows[IDENTITY]))
-        ) if rows else lost
+        sessions = _sessions_of(state)
+        has_ended = pc.less_equal(sessions.stops, closed_us)
+        is_revisable = "identity" in state.column_names
+        if not is_revisable:
+            state = _with_bounds(state, sessions)
+        # Rewriting the fragments of a session that goes on pays only if that makes them fewer.
+        if self.aggregator.mergeable and not is_revisable:
+            changed_keys.append(state["key"])
+        else:
+            changed_keys.append(state["key"].filter(has_ended))
+        self._rewrite_open(changed_keys, state, has_ended)
+
+        shown = pc.add(columns.greatest_by(state["shown"], sessions.numbers), 1)
+        of_session = {"shown": shown, "w": sessions.starts, "end_us": sessions.stops}
+        ended = pa.table(tables.columns_of(state) | of_session).filter(has_ended)
+        rows = self._finish(ended, moment) if ended else tables.table_of([], 0)
+        return Emitted(rows, _retracted(reopened, rows, moment) if reopened else rows.slice(0, 0))
+
+    def _rewrite_open(self, changed_keys: list[Column], state: Table, has_ended: Column) -> None:
+        """Replace the open fragments of some keys with those in `state` that have not ended."""
+        keys = pc.unique(pa.concat_arrays([columns.whole(part) for part in changed_keys]))
+        self._open.delete(pa.table({AT: columns.hashes(keys), NAME: keys}))
+        still_open = state.filter(pc.and_not(columns.among(state["key"], keys), has_ended))
+        if still_open:
+            self._open.add(_as_open(self.aggregator.merge(still_open, _FRAGMENT)))
+
+    def _finish(self, ended: Table, moment: Moment) -> Table:
+        """Return the output rows of sessions that have ended, and add them to the closed state."""
+        ended = self.aggregator.merge(ended, (*_FRAGMENT, "w", "end_us"))
+        results = self.aggregator.finish(ended, _FINISH, moment.variables)
+        revised = pc.if_else(results["revised"], True, None if moment.is_last else False)
+        emitted = self.emit(results, results["w"], results["window_stop"], revised, moment)
+        if not moment.is_last:
+            self._closed.add(_as_closed(ended))
+        return emitted.rows
 
     def _reopen(self, fragments: Table) -> Table | None:
-        """Take out the closed sessions that those fragments touch."""
+        """Remove from the closed state the sessions that these fragments touch, and return them."""
         behind = fragments.filter(fragments["behind"])
-        if not (closed := self._closed.find(behind[AT])):
+        closed = self._closed.find(behind[AT])
+        if not closed:
             return None
         spans = closed.select(["key", "w", "end_us"]).rename_columns(["key", "start", "stop"])
-        both = pa.concat_tables([spans, behind.select(spans.column_names)])
-        groups, _, _ = _sessions(*both.columns)
-        closed = closed.filter(columns.among(groups[: closed.num_rows], groups[closed.num_rows :]))
-        self._closed.delete(closed)
-        return closed
+        numbers = _sessions_of(pa.concat_tables([spans, behind.select(spans.column_names)])).numbers
+        count = closed.num_rows
+        touched = closed.filter(columns.among(numbers[:count], numbers[count:]))
+        self._closed.delete(touched)
+        return touched
+
+
+def _retracted(reopened: Table, rows: Table, moment: Moment) -> Table:
+    """Return the identities of the reopened sessions that no row in `rows` revises."""
+    identities = window_identities(reopened["key"], reopened["w"], moment)
+    retracted = pa.table({IDENTITY: identities, AS_OF: reopened["w"]})
+    retracted = retracted.filter(columns.is_last(retracted[IDENTITY]))
+    if not rows:
+        return retracted
+    return retracted.filter(pc.invert(columns.among(retracted[IDENTITY], rows[IDENTITY])))
 
 
 def _outline(fragments: Table) -> Table:
+    """Return the distinct spans of some fragments.
+
+    A span is `unsure` if it is late or has a row that may be taken back. The outline then cannot
+    tell whether its session has ended, so the session's rows are always read.
+    """
     if "unsure" not in fragments.column_names:
         unsure = pc.or_(fragments["behind"], "identity" in fragments.column_names)
         fragments = fragments.append_column("unsure", unsure)
-    spans = fragments.select([AT, NAME, "key", "start", "stop", "unsure"])
-    return spans.filter(columns.is_last(columns.joined(*spans.columns[2:])))
+    described = ["key", "start", "stop", "unsure"]
+    spans = fragments.select([AT, NAME, *described])
+    return spans.filter(columns.is_last(columns.joined(*(spans[name] for name in described))))
 
 
-def _addressed(state: Table, closed: bool) -> Table:
-    own = {n: state[n] for n in state.column_names if closed or n not in ("w", "end_us", UNTIL)}
-    own |= {AT: columns.hashes(state["key"]), NAME: state["key"]}
-    if closed:
-        own |= {NAME: columns.joined(state["w"], state["key"]), UNTIL: state["end_us"]}
-    return pa.table(own)
+def _as_open(state: Table) -> Table:
+    """Address fragments for the open state, where all those of a key have one name."""
+    kept = {name: state[name] for name in state.column_names if name not in ("w", "end_us", UNTIL)}
+    return pa.table(kept | {AT: columns.hashes(state["key"]), NAME: state["key"]})
 
 
-def _sessions(keys: Column, starts: Column, stops: Column) -> tuple[Column, Column, Column]:
-    """For each span: a number for its session, and where that starts and stops.
+def _as_closed(state: Table) -> Table:
+    """Address fragments for the closed state, where each session has its own name and expiry."""
+    address = {
+        AT: columns.hashes(state["key"]),
+        NAME: columns.joined(state["w"], state["key"]),
+        UNTIL: state["end_us"],
+    }
+    return pa.table(tables.columns_of(state) | address)
 
-    With a key's starts and its stops each in order, a session begins wherever a start is not
-    before the stop ahead of it.
+
+def _with_bounds(spans: Table, sessions: _Sessions) -> Table:
+    """Widen each span to the whole of its session."""
+    return pa.table(tables.columns_of(spans) | {"start": sessions.starts, "stop": sessions.stops})
+
+
+def _sessions_of(spans: Table) -> _Sessions:
+    return _sessions(spans["key"], spans["start"], spans["stop"])
+
+
+def _sessions(keys: Column, starts: Column, stops: Column) -> _Sessions:
+    """Merge the spans of each key that overlap into sessions.
+
+    With a key's starts and its stops each sorted, a session begins wherever a start is not before
+    the preceding stop.
     """
     spans = pa.table({"key": columns.codes(keys), "start": starts, "stop": stops}).combine_chunks()
     if not spans:
-        return tables.places(0), starts, stops
-    by_start, by_stop = (
-        pc.sort_indices(spans, [("key", "ascending"), (name, "ascending")])
-        for name in ("start", "stop")
-    )
-    key, start = (columns.whole(spans[name]).take(by_start) for name in ("key", "start"))
+        return _Sessions(tables.places(0), starts, stops)
+    by_start = pc.sort_indices(spans, [("key", "ascending"), ("start", "ascending")])
+    by_stop = pc.sort_indices(spans, [("key", "ascending"), ("stop", "ascending")])
+    key = columns.whole(spans["key"]).take(by_start)
+    start = columns.whole(spans["start"]).take(by_start)
     stop = columns.whole(spans["stop"]).take(by_stop)
     breaks = pc.or_(pc.not_equal(key[1:], key[:-1]), pc.greater_equal(start[1:], stop[:-1]))
-    begins, ends = (
-        pa.concat_arrays(parts)
-        for parts in ([pa.array([True]), breaks], [breaks, pa.array([True])])
-    )
-    numbers = pc.subtract(pc.cumulative_sum(begins.cast(pa.int64())), 1)
-    groups = pc.scatter(numbers, by_start.cast(pa.int64()))
-    return groups, start.filter(begins).take(groups), stop.filter(ends).take(groups)
+    begins = pa.concat_arrays([pa.array([True]), breaks])
+    ends = pa.concat_arrays([breaks, pa.array([True])])
+    in_order = pc.subtract(pc.cumulative_sum(begins.cast(pa.int64())), 1)
+    numbers = pc.scatter(in_order, by_start.cast(pa.int64()))
+    return _Sessions(numbers, start.filter(begins).take(numbers), stop.filter(ends).take(numbers))
