@@ -1,8 +1,13 @@
-"""In a worker: a cube's cells, as SQL.
+"""Translates a question about a cube into SQL. This runs in a query worker.
 
-Where every measure is made of sums, counts and extremes, the worker keeps those for the finest
-cells, and each question first adds the events that have come since the last. Anything else is
-computed from the events, so it is exact too.
+A cube's finest cells are its events grouped by every level, with time cut into hours. If every
+measure is made of sums, counts and extremes (see `stages/aggregates.py`), the worker caches the
+partials of those cells in a DuckDB table. Each question first adds the events that have come since
+the last, and then rolls the cells up to the levels that it asks for.
+
+Any other question is computed from the events, so it is exact too. That includes a question whose
+`where` names a column that is no level, and any question about a view, a table, or a stream whose
+rows may be revised. The cache is only in the worker's memory.
 """
 
 from contextlib import suppress
@@ -21,115 +26,163 @@ from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.sql import NOTHING, Sql, Translator, named, quote
 from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.log.segment_files import OFFSET
+from headrace_engine.questions import Question
 from headrace_engine.rows import tables
+from headrace_services.stages.aggregates import MERGEABLE, Partial
 from headrace_services.warehouse.fence import resolve
-from headrace_services.warehouse.messages import CubePlan, Request
-from headrace_services.warehouse.relations import Relation, ours
+from headrace_services.warehouse.messages import CubePlan
+from headrace_services.warehouse.relations import Relation, internal
 
-_MERGES = {"count": "coalesce(sum({}), 0)", "sum": "sum({})", "min": "min({})", "max": "max({})"}
 _PIVOT_MAX = 1000
-_TITLES = {"year": "%Y", "month": "%Y-%m", "day": "%Y-%m-%d"}
+_TITLE_FORMATS = {"year": "%Y", "month": "%Y-%m", "day": "%Y-%m-%d"}
+_UNMERGED_SLACK = 1000
+"""A cache is merged once the rows added to it outnumber its merged cells by this many."""
 
 
-class _Kept(Struct):
-    recipe: str
-    stop: int = 0
-    cells: int = 0
-    """Since they were last merged."""
-    added: int = 0
-    fits: bool = True
+class CubeQuery(NamedTuple):
+    """The SQL that answers a question about a cube."""
+
+    sql: str
+    parameters: list[Any]
+    absent_columns: list[str]
+    """The columns that the cube names and its source lacks."""
 
 
-class _Cells(NamedTuple):
-    """How a cube's finest cells are made, and merged."""
+class _TimeLevel(NamedTuple):
+    """A level of a time dimension, such as the day in some time zone."""
+
+    zone: str
+    unit: str
+
+
+class _PartialColumn(NamedTuple):
+    """A partial that the finest cells hold, and the SQL that computes it from events."""
+
+    partial: Partial
+    from_events: str
+
+    def merge_sql(self, column_name: str) -> str:
+        sql = self.partial.merge.format_map({self.partial.name: column_name})
+        if self.partial.if_empty is None:
+            return sql
+        # A question with no levels has one row even if there is no cell.
+        return f"coalesce({sql}, {self.partial.if_empty})"
+
+
+class _RollUp(NamedTuple):
+    """A cube's measures in terms of partials, which are the columns `p0`, `p1` and so on."""
+
+    partials: list[_PartialColumn]
+    measures: dict[str, str]
+    """The SQL that computes each measure from those columns."""
+
+
+class _FinestCells(NamedTuple):
+    """Writes the SQL that computes a cube's finest cells, and merges them."""
 
     relation: Relation
     grain: list[str]
-    partials: list[tuple[str, str]]
+    """The SELECT items that the cells are grouped by."""
+    partials: list[_PartialColumn]
 
     def since(self, offset: int) -> str:
-        partials = (f"{sql} AS p{n}" for n, (_, sql) in enumerate(self.partials))
-        places = ", ".join(str(place + 1) for place in range(len(self.grain))) or "()"
-        return f"""SELECT {", ".join([*self.grain, *partials])} FROM ({self.relation.growing})
-            WHERE {ours(OFFSET)} >= {offset} GROUP BY {places}"""
+        partials = (f"{each.from_events} AS p{n}" for n, each in enumerate(self.partials))
+        groups = _ordinals(len(self.grain)) or "()"
+        return f"""SELECT {", ".join([*self.grain, *partials])} FROM ({self.relation.append_only_sql})
+            WHERE {internal(OFFSET)} >= {offset} GROUP BY {groups}"""
 
-    def merged(self, rows: str) -> str:
-        keys = [ours(f"g{n}") for n in range(len(self.grain))]
+    def merged(self, table: str) -> str:
+        keys = [_grain_column(n) for n in range(len(self.grain))]
         partials = [
-            f"CAST_TO_TYPE({_MERGES[kind].format(f'p{n}')}, any_value(p{n})) AS p{n}"
-            for n, (kind, _) in enumerate(self.partials)
+            f"CAST_TO_TYPE({each.merge_sql(f'p{n}')}, any_value(p{n})) AS p{n}"
+            for n, each in enumerate(self.partials)
         ]
         groups = ", ".join(keys) or "()"
-        return f"SELECT {', '.join([*keys, *partials])} FROM {rows} GROUP BY {groups}"
+        return f"SELECT {', '.join([*keys, *partials])} FROM {table} GROUP BY {groups}"
+
+
+class _Cache(Struct):
+    """What is known of the table that caches a cube's finest cells."""
+
+    definition: str
+    """Identifies the source and the SQL. If it changes, the table is built anew."""
+    types: str
+    """The types of the table's columns. If they change, the table is built anew too."""
+    stop: int = 0
+    """The offset after the last event that is in the table."""
+    merged_rows: int = 0
+    """How many rows the table had when it was last merged."""
+    added_rows: int = 0
+    fits: bool = True
+    """False once the table has run out of memory."""
 
 
 class Cubes:
+    """Plans the questions about cubes on one worker's connection, and keeps its caches of cells."""
+
     def __init__(self, db: duckdb.DuckDBPyConnection) -> None:
         self._db = db
-        self._kept: dict[str, _Kept] = {}
+        self._caches: dict[str, _Cache] = {}
 
     def select(
-        self, request: Request, source: str, relation: Relation | None
-    ) -> tuple[str, list[Any], list[str]]:
-        """The SQL, its parameters, and the columns that the cube names and its source lacks."""
-        question, plan, fields = request.question, request.cube, self._fields(source)
-        assert plan
-        raw = Translator(dict[str, Any]().get, lambda name: field_of(fields, name) or NOTHING)
-        finest = [raw.translate(column(name)) for name in plan.columns]
-        finest += [_hour(raw, name, zone) for name, zone, _ in plan.times]
-        grain = [f"{sql.text} AS {ours(f'g{n}')}" for n, sql in enumerate(finest)]
+        self, question: Question, plan: CubePlan, source: str, relation: Relation | None
+    ) -> CubeQuery:
+        """Return the SQL that answers a question. `relation` is None if `source` is a view."""
+        fields = self._fields(source)
+        over_events = Translator(_no_variable, lambda name: field_of(fields, name) or NOTHING)
+        finest = [over_events.translate(column(name)) for name in plan.columns]
+        finest += [_hour(over_events, name, zone) for name, zone, _ in plan.times]
+        grain = [f"{sql.text} AS {_grain_column(n)}" for n, sql in enumerate(finest)]
         levels = _levels(plan, finest)
-        by = [_level(name, levels) for name in (*question.by, *filter(None, [question.pivot]))]
-        where = Expression(question.where or "true")
-        for name in where.named("name"):
-            _level(name, levels | fields, "level or column")
-        for name in {*where.named("variable")} - question.variables.keys():
-            raise InvalidError(f"where has no value for ${name}", "write the value")
-        if any(node.op == "aggregate" for node in where.tree.walk()):
-            raise InvalidError("where picks events, so it takes no aggregate", "filter the answer")
-
+        time_levels = {
+            prefix + unit: _TimeLevel(zone, unit)
+            for _, zone, prefix in plan.times
+            for unit in UNITS
+        }
+        asked = (*question.by, question.pivot) if question.pivot else question.by
+        by = list(dict.fromkeys(_level(name, levels) for name in asked))
+        where = _checked_where(question, levels | fields)
         measures = {name: Expression(text).tree for name, text in plan.measures}
-        times = {prefix + unit: (zone, unit) for _, zone, prefix in plan.times for unit in UNITS}
-        test = where.tree.rewrite(lambda node: _as_meant(node, times))
-        used = [*plan.columns, *(name for name, _, _ in plan.times)]
-        used += [n.value for tree in measures.values() for n in tree.walk() if n.op == "name"]
-        is_fed = not relation or relation.growing is None or relation.stop
-        absent = [name for name in dict.fromkeys(used) if is_fed and not field_of(fields, name)]
-        partials = _partials(measures, raw)
-        on_levels = all(resolve(name, levels) for name in where.named("name"))
-        dicing = Translator(
+
+        roll_up = _roll_up(measures, over_events)
+        table = _cache_table(question.cube)
+        if (
+            roll_up
+            and relation
+            and relation.append_only_sql
+            and all(resolve(name, levels) for name in where.named("name"))
+            and self._refresh(table, _FinestCells(relation, grain, roll_up.partials))
+        ):
+            rows = table
+            values = roll_up.measures
+        else:
+            rows = f"(SELECT {', '.join(['*', *grain])} FROM {named(source)})"
+            values = {name: over_events.translate(tree).text for name, tree in measures.items()}
+
+        over_levels = Translator(
             lambda name: question.variables[name[1:]],
             lambda name: field_of(levels, name) or field_of(fields, name),
         )
-        by = list(dict.fromkeys(by))
-        cells = None
-        if partials and relation and relation.growing and on_levels:
-            cells = _Cells(relation, grain, partials[0])
-        table = _table(question.cube)
-        if partials and cells and self._keep(table, cells):
-            rows, values = table, partials[1]
-        else:
-            rows = f"(SELECT {', '.join(['*', *grain])} FROM {named(source)})"
-            values = {name: raw.translate(tree).text for name, tree in measures.items()}
+        test = where.tree.rewrite(lambda node: _localize_dates(node, time_levels))
         listed = [f"{levels[name].text} AS {named(name)}" for name in by]
         listed += [f"{sql} AS {named(name)}" for name, sql in values.items()]
-        places = ", ".join(str(place + 1) for place in range(len(by)))
         # The condition is inside, where no measure's name can hide a column's.
-        sql = f"SELECT {', '.join(listed)} FROM (FROM {rows} WHERE {dicing.condition(test)})"
-        sql += f" GROUP BY {places} ORDER BY {places}" * bool(by)
-        if question.pivot:
-            self._db.execute(f"CREATE OR REPLACE TABLE {ours('pivot')} AS {sql}", dicing.parameters)
-            level = _level(question.pivot, levels)
-            title = f"CAST({named(level)} AS VARCHAR)"
-            if level in times:
-                zone, unit = times[level]
-                # Hours are in UTC, as one that clocks repeat needs two titles.
-                local = f"timezone({quote(zone if unit in _TITLES else 'UTC')}, {named(level)})"
-                title = f"strftime({local}, '{_TITLES.get(unit, '%Y-%m-%dT%H:%MZ')}')"
-            return self._pivoted(by, level, f"coalesce({title}, 'null')", list(values)), [], absent
-        return sql, dicing.parameters, absent
+        sql = f"SELECT {', '.join(listed)} FROM (FROM {rows} WHERE {over_levels.condition(test)})"
+        if by:
+            sql += f" GROUP BY {_ordinals(len(by))} ORDER BY {_ordinals(len(by))}"
+
+        is_empty_stream = relation and relation.append_only_sql is not None and not relation.stop
+        absent = [] if is_empty_stream else _absent_columns(plan, measures, fields)
+        if not question.pivot:
+            return CubeQuery(sql, over_levels.parameters, absent)
+        cells = internal("pivot")
+        self._db.execute(f"CREATE OR REPLACE TABLE {cells} AS {sql}", over_levels.parameters)
+        level = _level(question.pivot, levels)
+        title = _title(level, time_levels.get(level))
+        return CubeQuery(self._pivoted(cells, by, level, title, list(values)), [], absent)
 
     def _fields(self, source: str) -> dict[str, Sql]:
+        """Return the SQL and the type of each column of a stream, view or table."""
         relation = self._db.sql(f"FROM {named(source)} LIMIT 0")
         return {
             field.name: Sql(
@@ -139,148 +192,219 @@ class Cubes:
             for field, kind in zip(relation.to_arrow_table().schema, relation.types, strict=True)
         }
 
-    def _keep(self, table: str, cells: _Cells) -> bool:
-        """Bring the finest cells up to date, if they can be kept."""
-        db, relation = self._db, cells.relation
-        kept = self._kept.get(table)
-        about = f"{relation.name}\0{relation.first}\0{cells[1:]}\0"
-        if kept and kept.stop == relation.stop and kept.recipe.startswith(about):
-            return kept.fits
-        recipe = f"{about}{db.sql(cells.since(0)).types}"
-        if not kept or kept.recipe != recipe or kept.stop > relation.stop:
-            kept = _Kept(recipe)
+    def _refresh(self, table: str, cells: _FinestCells) -> bool:
+        """Bring a table of finest cells up to date. Return False if it does not fit in memory."""
+        db = self._db
+        relation = cells.relation
+        cache = self._caches.get(table)
+        definition = repr((relation.name, relation.first, cells.grain, cells.partials))
+        if cache and cache.stop == relation.stop and cache.definition == definition:
+            return cache.fits
+        types = str(db.sql(cells.since(0)).types)
+        if (
+            not cache
+            or cache.definition != definition
+            or cache.types != types
+            or cache.stop > relation.stop
+        ):
+            cache = _Cache(definition, types)
             db.execute(f"CREATE OR REPLACE TABLE {table} AS {cells.since(0)} LIMIT 0")
-        self._kept.pop(table, None)  # After a failure it starts afresh.
+        self._caches.pop(table, None)  # After a failure below, the table is built anew.
         try:
-            if kept.fits:
-                added = db.execute(f"INSERT INTO {table} {cells.since(kept.stop)}")
-                kept.added += added.fetchall()[0][0]
-            if kept.fits and kept.added > kept.cells + 1000:
-                if kept.stop:
-                    merged = db.execute(f"CREATE OR REPLACE TABLE {table} AS {cells.merged(table)}")
-                    kept.added = merged.fetchall()[0][0]
-                kept.cells, kept.added = kept.added, 0
+            if cache.fits:
+                self._add_new_events(table, cells, cache)
         except duckdb.OutOfMemoryException:
             db.execute(f"DROP TABLE {table}")
-            kept.fits = False
-        kept.stop, self._kept[table] = relation.stop, kept
-        return kept.fits
+            cache.fits = False
+        cache.stop = relation.stop
+        self._caches[table] = cache
+        return cache.fits
 
-    def _pivoted(self, by: list[str], level: str, text: str, measures: list[str]) -> str:
-        cells = ours("pivot")
-        found = self._db.execute(
-            f"SELECT {text} FROM {cells} GROUP BY {named(level)} ORDER BY {named(level)} LIMIT {_PIVOT_MAX + 1}"
+    def _add_new_events(self, table: str, cells: _FinestCells, cache: _Cache) -> None:
+        inserted = self._db.execute(f"INSERT INTO {table} {cells.since(cache.stop)}")
+        cache.added_rows += inserted.fetchall()[0][0]
+        if cache.added_rows <= cache.merged_rows + _UNMERGED_SLACK:
+            return
+        if cache.stop:
+            merged = self._db.execute(f"CREATE OR REPLACE TABLE {table} AS {cells.merged(table)}")
+            cache.merged_rows = merged.fetchall()[0][0]
+        else:  # The first insert has each cell once.
+            cache.merged_rows = cache.added_rows
+        cache.added_rows = 0
+
+    def _pivoted(
+        self, cells: str, by: list[str], level: str, title: str, measures: list[str]
+    ) -> str:
+        """Return a SELECT from the table `cells` with a column for each value of `level` and measure."""
+        titles = self._db.execute(
+            f"SELECT {title} FROM {cells} GROUP BY {named(level)} ORDER BY {named(level)} LIMIT {_PIVOT_MAX + 1}"
         ).fetchall()
-        if len(found) > _PIVOT_MAX:
+        if len(titles) > _PIVOT_MAX:
             raise InvalidError(f"{level!r} has over {_PIVOT_MAX:,} values", "narrow it with where")
         keys = [named(name) for name in by if name != level]
         columns = [
-            f"any_value({named(name)}) FILTER ({text} = {quote(value)}) AS {named(f'{value} {name}')}"
-            for (value,) in found
+            f"any_value({named(name)}) FILTER ({title} = {quote(value)}) AS {named(f'{value} {name}')}"
+            for (value,) in titles
             for name in measures
         ]
         listed = ", ".join([*keys, *columns]) or f"NULL AS {named(level)}"
-        return (
-            f"SELECT {listed} FROM {cells}"
-            + f" GROUP BY {', '.join(keys)} ORDER BY {', '.join(keys)}" * bool(keys)
-        )
+        sql = f"SELECT {listed} FROM {cells}"
+        if keys:
+            sql += f" GROUP BY {', '.join(keys)} ORDER BY {', '.join(keys)}"
+        return sql
 
 
-def _table(cube: str) -> str:
-    return ours(f"cube {cube.encode().hex()}")  # DuckDB's names have no letter case.
+def _no_variable(name: str) -> None:
+    return None
 
 
-def _as_meant(node: Node, times: dict[str, tuple[str, str]]) -> Node | None:
-    """Beside a level of time, a date is on the cube's clocks, and a year or a month will do for one."""
+def _ordinals(count: int) -> str:
+    return ", ".join(str(index + 1) for index in range(count))
+
+
+def _grain_column(index: int) -> str:
+    return internal(f"g{index}")
+
+
+def _cache_table(cube: str) -> str:
+    return internal(f"cube {cube.encode().hex()}")  # DuckDB's names have no letter case.
+
+
+def _checked_where(question: Question, known: dict[str, Sql]) -> Expression:
+    """Parse a question's condition, and refuse it unless it uses only known names and variables."""
+    where = Expression(question.where or "true")
+    for name in where.named("name"):
+        _level(name, known, "level or column")
+    missing = {*where.named("variable")} - question.variables.keys()
+    if missing:
+        raise InvalidError(f"where has no value for ${min(missing)}", "write the value")
+    if any(node.op == "aggregate" for node in where.tree.walk()):
+        raise InvalidError("where picks events, so it takes no aggregate", "filter the answer")
+    return where
+
+
+def _absent_columns(plan: CubePlan, measures: dict[str, Node], fields: dict[str, Sql]) -> list[str]:
+    used = [*plan.columns, *(name for name, _, _ in plan.times)]
+    used += [node.value for tree in measures.values() for node in tree.walk() if node.op == "name"]
+    return [name for name in dict.fromkeys(used) if not field_of(fields, name)]
+
+
+def _title(level: str, time_level: _TimeLevel | None) -> str:
+    """Return the SQL that writes a value of a pivoted level for the name of a column."""
+    if time_level is None:
+        text = f"CAST({named(level)} AS VARCHAR)"
+    elif time_level.unit in _TITLE_FORMATS:
+        local = f"timezone({quote(time_level.zone)}, {named(level)})"
+        text = f"strftime({local}, '{_TITLE_FORMATS[time_level.unit]}')"
+    else:
+        # Hours are in UTC, as an hour that daylight saving repeats needs two titles.
+        text = f"strftime(timezone('UTC', {named(level)}), '%Y-%m-%dT%H:%MZ')"
+    return f"coalesce({text}, 'null')"
+
+
+def _localize_dates(node: Node, time_levels: dict[str, _TimeLevel]) -> Node | None:
+    """In a comparison with a time level, read each date in that level's time zone.
+
+    A year or a month stands for its first day.
+    """
     if node.op not in ("=", "<>", "<", "<=", ">", ">=", "in"):
         return None
-    if not (level := next((field_of(times, a.value) for a in node.args if a.op == "name"), None)):
+    names = [arg.value for arg in node.args if arg.op == "name"]
+    level = field_of(time_levels, names[0]) if names else None
+    if not level:
         return None
 
-    def instant(arg: Node) -> Node:
+    def localized(arg: Node) -> Node:
         if arg.op == "cast" and arg.value == "DATE" and arg.args[0].op == "literal":
             arg = arg.args[0]
         if arg.op == "literal":
             text = str(arg.value)
+            rest_of_date = {len("2026"): "-01-01", len("2026-03"): "-01"}.get(len(text), "")
             with suppress(ValueError):
-                moment = datetime.fromisoformat(text + {4: "-01-01", 7: "-01"}.get(len(text), ""))
-                return literal(
-                    moment.replace(tzinfo=moment.tzinfo or ZoneInfo(level[0])).isoformat()
-                )
+                time = datetime.fromisoformat(text + rest_of_date)
+                return literal(time.replace(tzinfo=time.tzinfo or ZoneInfo(level.zone)).isoformat())
         return arg
 
-    return Node(node.op, tuple(map(instant, node.args)))
+    return Node(node.op, tuple(map(localized, node.args)))
 
 
 def _level(name: str, levels: dict[str, Sql], what: str = "level") -> str:
+    """Return a level's name as the cube spells it, or raise if there is no such level."""
     if found := resolve(name, levels):
         return found
     hint = suggest(name, levels, f"it has {', '.join(levels) or 'none'}")
     raise InvalidError(f"the cube has no {what} {name!r}", hint)
 
 
-def _hour(raw: Translator, name: str, zone: str) -> Sql:
-    """The start of a row's hour, or NULL if it has no time. An hour that clocks repeat is two."""
-    time = f"TRY({raw.translate(Node('time', (column(name),))).text})"
+def _hour(over_events: Translator, name: str, zone: str) -> Sql:
+    """Return the SQL for the start of an event's local hour, which is NULL if it has no time.
+
+    An hour that daylight saving repeats counts as two.
+    """
+    time = f"TRY({over_events.translate(Node('time', (column(name),))).text})"
     local = f"epoch_us({time})" if zone == "UTC" else f"epoch_us(timezone({quote(zone)}, {time}))"
     past = f"({local} % 3600000000 + 3600000000) % 3600000000"
     return Sql(f"make_timestamptz(epoch_us({time}) - {past})", shapes.TIME)
 
 
 def _levels(plan: CubePlan, finest: list[Sql]) -> dict[str, Sql]:
-    levels = {name: Sql(ours(f"g{n}"), finest[n].shape) for n, name in enumerate(plan.columns)}
+    """Return the SQL that computes each level from the columns of the finest cells."""
+    levels = {name: Sql(_grain_column(n), finest[n].shape) for n, name in enumerate(plan.columns)}
     for n, (_, zone, prefix) in enumerate(plan.times, len(plan.columns)):
-        hour = ours(f"g{n}")
         for unit in UNITS:
-            cut = f"make_timestamptz(epoch_us(date_trunc('{unit}', make_timestamp(epoch_us({hour})))))"
-            if zone != "UTC":
-                cut = f"timezone({quote(zone)}, date_trunc('{unit}', timezone({quote(zone)}, {hour})))"
-            levels[prefix + unit] = Sql(hour if unit == "hour" else cut, shapes.TIME)
+            levels[prefix + unit] = Sql(_truncated(_grain_column(n), unit, zone), shapes.TIME)
     return levels
 
 
-def _partials(
-    measures: dict[str, Node], raw: Translator
-) -> tuple[list[tuple[str, str]], dict[str, str]] | None:
-    """Each partial's kind and SQL, and each measure from those. None if they do not merge."""
-    partials: list[tuple[str, str]] = []
+def _truncated(hour: str, unit: str, zone: str) -> str:
+    if unit == "hour":
+        return hour
+    if zone == "UTC":
+        return f"make_timestamptz(epoch_us(date_trunc('{unit}', make_timestamp(epoch_us({hour})))))"
+    return f"timezone({quote(zone)}, date_trunc('{unit}', timezone({quote(zone)}, {hour})))"
+
+
+def _can_roll_up(call: Node, over_events: Translator) -> bool:
+    """Return whether an aggregate call merges from partials that are each a plain function call."""
+    about = call.value
+    if about.name not in MERGEABLE or about.distinct or about.order or about.arity > 1:
+        return False
+    partials = MERGEABLE[about.name].partials
+    if not all(partial.function for partial in partials):
+        return False
+    # An average is a sum divided by a count only if it is one of numbers.
+    return len(partials) == 1 or over_events.translate(call).shape == shapes.DOUBLE
+
+
+def _roll_up(measures: dict[str, Node], over_events: Translator) -> _RollUp | None:
+    """Express the measures in terms of partials, or return None if any of them cannot be."""
+    calls = [node for tree in measures.values() for node in tree.walk() if node.op == "aggregate"]
+    if not all(_can_roll_up(call, over_events) for call in calls):
+        return None
+    partials: list[_PartialColumn] = []
     values: dict[str, Sql] = {}
 
-    def merged(call: Node, kind: str) -> str:
-        partial = (
-            kind,
-            raw.translate(Node("aggregate", call.args, call.value._replace(name=kind))).text,
-        )
-        if partial not in partials:
-            partials.append(partial)
-        return _MERGES[kind].format(f"p{partials.index(partial)}")
+    def merged(call: Node, partial: Partial) -> str:
+        partial_call = Node("aggregate", call.args, call.value._replace(name=partial.function))
+        wanted = _PartialColumn(partial, over_events.translate(partial_call).text)
+        if wanted not in partials:
+            partials.append(wanted)
+        return wanted.merge_sql(f"p{partials.index(wanted)}")
 
-    def lift(node: Node) -> Node | None:
+    def replace_call(node: Node) -> Node | None:
         if node.op != "aggregate":
             return None
-        is_mean = node.value.name in ("avg", "mean")
-        text = (
-            f"({merged(node, 'sum')} / {merged(node, 'count')})"
-            if is_mean
-            else merged(node, node.value.name)
+        aggregate = MERGEABLE[node.value.name]
+        merges = {partial.name: merged(node, partial) for partial in aggregate.partials}
+        name = str(len(values))
+        values[name] = Sql(
+            f"({aggregate.value.format(**merges)})", over_events.translate(node).shape
         )
-        values[name := str(len(values))] = Sql(text, raw.translate(node).shape)
         return column(name)
 
-    for call in (
-        node for tree in measures.values() for node in tree.walk() if node.op == "aggregate"
-    ):
-        about = call.value
-        if (
-            about.name not in (*_MERGES, "avg", "mean")
-            or about.distinct
-            or about.order
-            or about.arity > 1
-        ):
-            return None
-        if about.name in ("avg", "mean") and raw.translate(call).shape != shapes.DOUBLE:
-            return None
-    finishing = Translator(dict[str, Any]().get, values.__getitem__)
-    return partials, {
-        name: finishing.translate(tree.rewrite(lift)).text for name, tree in measures.items()
+    over_partials = Translator(_no_variable, values.__getitem__)
+    rolled_up = {
+        name: over_partials.translate(tree.rewrite(replace_call)).text
+        for name, tree in measures.items()
     }
+    return _RollUp(partials, rolled_up)

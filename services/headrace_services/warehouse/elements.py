@@ -1,4 +1,4 @@
-"""The stages that ask the warehouse."""
+"""The declarations of `<query>` and `<analyse>`, the stages that query the warehouse."""
 
 from typing import Annotated
 
@@ -20,9 +20,9 @@ class QueryStage(StatefulStage, kw_only=True, tag="query"):
     sql: Annotated[str, Text(SQL, "One SELECT. `$name` is a variable.")]
 
     def machine(self, state: State) -> Machine:
-        from headrace_services.warehouse.asking import Asking
+        from headrace_services.warehouse.machine import QueryMachine
 
-        return Asking(Question(self.sql), self.every, state)
+        return QueryMachine(Question(self.sql), self.every, state)
 
 
 class Analyse(StatefulStage, kw_only=True, tag="analyse"):
@@ -41,10 +41,12 @@ class Analyse(StatefulStage, kw_only=True, tag="analyse"):
         return "-".join(["analyse", self.cube, *self.by])
 
     def cube_levels(self) -> tuple[str, tuple[str, ...]] | None:
-        return self.cube, (*self.by, *filter(None, [self.pivot]))
+        levels = (*self.by, self.pivot) if self.pivot else self.by
+        return self.cube, levels
 
     def machine(self, state: State) -> Machine:
-        from headrace_services.warehouse.asking import Asking
+        from headrace_services.warehouse.machine import QueryMachine
 
         where = self.where.source if self.where else ""
-        return Asking(Question("", self.cube, self.by, where, self.pivot), self.every, state)
+        question = Question(cube=self.cube, by=self.by, where=where, pivot=self.pivot)
+        return QueryMachine(question, self.every, state)

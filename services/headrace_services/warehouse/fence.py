@@ -1,6 +1,8 @@
-"""Reads a user's SQL with DuckDB's own parser, and lets only one SELECT over named rows through.
+"""Validates a user's SQL: it must be one SELECT that reads only streams, views and tables.
 
-DuckDB's settings keep out every other file, but a worker may read the segments.
+DuckDB's settings keep a worker from every file but the segments. That is not enough, since a query
+must not read segment files directly, nor leave anything behind for the next query. So the SQL is
+parsed with DuckDB's own parser, and each node of the tree is checked before anything runs.
 """
 
 import re
@@ -12,92 +14,107 @@ import msgspec
 
 from headrace_dscl.errors import InvalidError, suggest
 
-_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE"}
-_FUNCTIONS = ("range", "generate_series", "unnest", "json_each", "json_tree")
-_BARRED = {"setseed", "json_serialize_plan", "write_log"}
-"""These outlast the query, or bind SQL that is not seen here."""
+_QUERY_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE"}
+_TABLE_FUNCTIONS = ("range", "generate_series", "unnest", "json_each", "json_tree")
+_BARRED_FUNCTIONS = {"setseed", "json_serialize_plan", "write_log"}
+"""These have effects that outlast the query, or bind SQL that is not checked here."""
+_LISTED_MAX = 20
 _ONE_SELECT = "a query is one SELECT"
-_NOT_OWN = re.compile(r"[./\x01]|^(duckdb|pragma|sqlite|pg)_", re.IGNORECASE)
+_UNSAFE_CTE_NAME = re.compile(r"[./\x01]|^(duckdb|pragma|sqlite|pg)_", re.IGNORECASE)
 """Where a WITH is out of scope, DuckDB would try its name as a file's, or in its catalogue."""
 
 
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+    """Yield every object in a JSON tree."""
     waiting = [tree]
     while waiting:
-        if isinstance(node := waiting.pop(), dict):
+        node = waiting.pop()
+        if isinstance(node, dict):
             yield node
-        waiting += (
-            node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-        )
+            waiting += node.values()
+        elif isinstance(node, list):
+            waiting += node
 
 
 def resolve(name: str, known: Collection[str]) -> str | None:
-    return name if name in known else next((k for k in known if k.lower() == name.lower()), None)
+    """Return the known name that matches exactly, or else one that differs only in letter case."""
+    if name in known:
+        return name
+    return next((each for each in known if each.lower() == name.lower()), None)
 
 
 def unknown(name: str, known: Collection[str]) -> InvalidError:
-    listed = (
-        f"there are {', '.join(sorted(known)[:20])}{'…' * (len(known) > 20)}"
-        if known
-        else "publish to it first"
+    """Return the error for a name that is no stream, view or table."""
+    hint = "publish to it first"
+    if known:
+        hint = f"there are {', '.join(sorted(known)[:_LISTED_MAX])}"
+        if len(known) > _LISTED_MAX:
+            hint += "…"
+    return InvalidError(f"no stream, view or table is named {name!r}", suggest(name, known, hint))
+
+
+def _parse(db: duckdb.DuckDBPyConnection, sql: str) -> Any:
+    """Return the syntax tree of a single statement, as JSON values."""
+    result = db.execute(
+        "SELECT json_serialize_sql(?, skip_null := true, skip_empty := true)", [sql]
     )
-    return InvalidError(f"no stream, view or table is named {name!r}", suggest(name, known, listed))
+    tree = msgspec.json.decode(result.fetchall()[0][0])
+    if tree.get("error_type") == "parser":
+        at = int(tree.get("position", 0))
+        raise InvalidError(tree["error_message"], f"see {sql[max(at - 20, 0) : at + 30]!r}")
+    if len(tree.get("statements", ())) != 1:
+        if "pivot" in sql.lower():
+            raise InvalidError(_ONE_SELECT, "a PIVOT needs its values, as in ON a IN (1, 2)")
+        raise InvalidError(_ONE_SELECT, "it can only read")
+    return tree
 
 
 class Select:
+    """A query that has passed validation. The constructor raises `InvalidError` for any other."""
+
     def __init__(self, db: duckdb.DuckDBPyConnection, sql: str, known: Collection[str]) -> None:
         self.reads: list[str] = []
+        """The streams, views and tables that it names, as `known` spells them."""
         self.parameters: set[str] = set()
-        text = db.execute(
-            "SELECT json_serialize_sql(?, skip_null := true, skip_empty := true)", [sql]
-        )
-        tree = msgspec.json.decode(text.fetchall()[0][0])
-        if tree.get("error_type") == "parser":
-            at = int(tree.get("position", 0))
-            raise InvalidError(tree["error_message"], f"see {sql[max(at - 20, 0) : at + 30]!r}")
-        if len(tree.get("statements", ())) != 1:
-            hint = (
-                "a PIVOT needs its values, as in ON a IN (1, 2)"
-                if "pivot" in sql.lower()
-                else "it can only read"
-            )
-            raise InvalidError(_ONE_SELECT, hint)
-        nodes = list(_nodes(tree))
-        own = [cte["key"] for node in nodes for cte in node.get("cte_map", {}).get("map", ())]
+        nodes = list(_nodes(_parse(db, sql)))
+        ctes = [cte["key"] for node in nodes for cte in node.get("cte_map", {}).get("map", ())]
         for node in nodes:
             kind = node.get("type")
-            if isinstance(kind, str) and kind.endswith("_NODE") and kind not in _NODES:
+            if isinstance(kind, str) and kind.endswith("_NODE") and kind not in _QUERY_NODES:
                 raise InvalidError(_ONE_SELECT, "it can only read")
-            if (name := node.get("function_name", "").lower()) in _BARRED:
-                raise InvalidError(f"a query cannot call {name}()", "leave it out")
+            function = node.get("function_name", "").lower()
+            if function in _BARRED_FUNCTIONS:
+                raise InvalidError(f"a query cannot call {function}()", "leave it out")
             if kind == "VALUE_PARAMETER":
                 self.parameters.add(node["identifier"])
             elif kind == "SHOW_REF" and "query" not in node:
                 raise InvalidError(_ONE_SELECT, "`headrace streams` lists the streams")
             elif kind == "TABLE_FUNCTION":
-                if (name := node["function"].get("function_name")) not in _FUNCTIONS:
-                    hint = f"name a file in [tables] of headrace.toml; FROM takes {', '.join(_FUNCTIONS)}"
-                    raise InvalidError(f"a query cannot call {name}()", hint)
+                function = node["function"].get("function_name")
+                if function not in _TABLE_FUNCTIONS:
+                    hint = f"name a file in [tables] of headrace.toml; FROM takes {', '.join(_TABLE_FUNCTIONS)}"
+                    raise InvalidError(f"a query cannot call {function}()", hint)
             elif kind == "BASE_TABLE":
-                self._read(node["qualified_name"]["path"], known, own)
+                self._check_table(node["qualified_name"]["path"], known, ctes)
 
-    def _read(self, path: list[str], known: Collection[str], own: list[str]) -> None:
-        found = resolve(name := ".".join(path), known)
+    def _check_table(self, path: list[str], known: Collection[str], ctes: list[str]) -> None:
+        name = ".".join(path)
+        found = resolve(name, known)
         if found and len(path) > 1:
             raise InvalidError(f"the name {name} needs quotes", f'write "{name}"')
         if found:
             self.reads.append(found)
-        elif not resolve(name, own) or _NOT_OWN.search(name):
+        elif not resolve(name, ctes) or _UNSAFE_CTE_NAME.search(name):
             raise unknown(name, known)
 
 
-def in_order(
+def with_dependencies(
     db: duckdb.DuckDBPyConnection,
     names: list[str],
     views: Mapping[str, str],
     known: Collection[str],
 ) -> list[str]:
-    """Those and all that they read, each after what it needs."""
+    """Return these names and all that the views among them read, each after its dependencies."""
     found: dict[str, None] = {}
 
     def visit(name: str, above: tuple[str, ...]) -> None:

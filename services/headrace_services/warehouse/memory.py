@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 
-_LOOK_S = 0.02
+_POLL_S = 0.02
 _MAXRSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
 
 
@@ -21,5 +21,5 @@ def cap(bytes_max: int) -> None:
 
 def _exit_beyond(bytes_max: int) -> None:
     while resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT_BYTES <= bytes_max:
-        time.sleep(_LOOK_S)
+        time.sleep(_POLL_S)
     os._exit(1)

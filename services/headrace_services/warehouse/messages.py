@@ -1,7 +1,11 @@
-"""What passes between the warehouse and a worker.
+"""The protocol between the warehouse and a query worker: MessagePack over a pipe.
 
-To a `Request` the worker says what it `Needs`, gets a `Source` for each, and then sends the answer
-in parts, as bytes. None ends it, and an `InvalidError`'s two texts end it at any point.
+1. The warehouse sends a `Request`.
+2. The worker replies with `Needs`: the streams and tables that the query reads.
+3. The warehouse sends a `Source` for each of those that the worker lacks in its current version.
+4. The worker sends the answer in parts, as bytes, and then None.
+
+In place of any of its messages the worker may send a `Refusal`, which ends the exchange.
 """
 
 from typing import Annotated, Literal
@@ -16,7 +20,7 @@ Format = Literal["json", "jsonl", "csv", "parquet", "arrow"]
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
-    """Of one query."""
+    """The limits on each query: `[query]` in headrace.toml."""
 
     timeout: str = "60s"
     memory_mib: Annotated[int, Meta(ge=128)] = 1024
@@ -35,28 +39,40 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class CubePlan(Struct, frozen=True):
+    """A `<cube>` as plain values, in which form it is stored and sent to a worker."""
+
     source: str
     columns: tuple[str, ...]
+    """The source's columns that are levels as they are."""
     times: tuple[tuple[str, str, str], ...]
-    """Each with its zone and its prefix."""
+    """For each time dimension: its column, its time zone, and the prefix of its levels' names."""
     measures: tuple[tuple[str, str], ...]
+    """For each measure: its name and its expression."""
     levels: tuple[str, ...]
+    """The names of all levels, including those of time."""
 
 
 class Request(Struct, frozen=True):
+    """A query for a worker to answer, with the definitions that it may refer to."""
+
     question: Question
     format: Format
     cube: CubePlan | None
     views: dict[str, str]
+    """The SQL of each view, by its name."""
     names: list[str]
-    """Of the streams and the tables."""
+    """The names of all streams and tables."""
 
 
 class Needs(Struct, frozen=True, tag=True):
+    """The streams and tables that a worker must have to answer a request."""
+
     versions: dict[str, str]
-    """By name: the version that it has, if any."""
+    """For each of them, the version that the worker has already, or the empty string."""
 
 
 class Refusal(Struct, frozen=True, tag=True):
+    """Why a query has failed. The warehouse raises it as an `InvalidError`."""
+
     message: str
     hint: str

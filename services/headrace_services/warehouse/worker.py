@@ -1,6 +1,10 @@
-"""The process that runs queries. It ends if one goes beyond its memory or its time."""
+"""The main module of a query worker, which answers one query at a time with its own DuckDB.
 
-import io
+`messages.py` describes the protocol. The limits are enforced by ending the process: SIGALRM kills
+it when a query runs beyond its timeout, and `memory.cap` bounds its memory. The pool explains
+either death to the user.
+"""
+
 import os
 import re
 import resource
@@ -8,7 +12,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import msgspec
@@ -17,26 +21,36 @@ import pyarrow as pa
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions.sql import named, quote
 from headrace_engine.questions import ABSENT
-from headrace_engine.rows import duck, jsonrows, tables
+from headrace_engine.rows import duck, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.storage.segment_store import SegmentStore
-from headrace_services.formats.writers import Writer
 from headrace_services.warehouse import fence, memory
 from headrace_services.warehouse.cubes import Cubes
-from headrace_services.warehouse.messages import Format, Limits, Needs, Refusal, Request
+from headrace_services.warehouse.encoding import encoded
+from headrace_services.warehouse.messages import Limits, Needs, Refusal, Request
 from headrace_services.warehouse.relations import Relations, Source
 
 _PART_ROWS = 2**15
 _AS_TEXT = ("UHUGEINT", "BIGNUM", "BIT", "TIME WITH TIME ZONE")
-"""Arrow would get these as something else."""
-_BESIDE_BYTES = 768 * 2**20
-"""For Python, the tails, the answer's text, and what DuckDB does not count."""
+"""These types are cast to text, as Arrow would get them as something else."""
+_OVERHEAD_BYTES = 768 * 2**20
+"""Memory for Python, the streams' tails, the encoded answer, and what DuckDB does not count."""
 _encode = msgspec.msgpack.Encoder().encode
 
 
+class _ResultColumn(NamedTuple):
+    """A column of an answer, with the name of its type in DuckDB."""
+
+    name: str
+    kind: str
+
+
 class Worker:
+    """Serves the requests that come over a pipe."""
+
     def __init__(self, pipe: Connection, segment_store: SegmentStore, limits: Limits) -> None:
-        self._pipe, self._limits = pipe, limits
+        self._pipe = pipe
+        self._limits = limits
         self._db = db = duckdb.connect(
             config=duck.SETTINGS
             | {
@@ -55,18 +69,19 @@ class Worker:
             SET enable_external_file_cache = false; SET allowed_directories = [{quote(segment_store.url_of(""))}];
             SET enable_external_access = false; SET lock_configuration = true
         """)
-        self._relations, self._cubes = Relations(db, segment_store), Cubes(db)
+        self._relations = Relations(db, segment_store)
+        self._cubes = Cubes(db)
 
     def serve(self) -> None:
         while True:
             request = msgspec.msgpack.decode(self._pipe.recv_bytes(), type=Request)
             signal.setitimer(signal.ITIMER_REAL, self._limits.timeout_s)
-            end = None
+            refusal = None
             try:
-                for part in _formatted(self._answer(request), request.format):
+                for part in encoded(self._answer(request), request.format):
                     self._pipe.send_bytes(_encode(part))
             except InvalidError as error:
-                end = Refusal(error.message, error.hint)
+                refusal = Refusal(error.message, error.hint)
             except (
                 duckdb.Error,
                 duck.SqlError,
@@ -76,15 +91,21 @@ class Worker:
                 MemoryError,
                 RecursionError,
             ) as error:
-                end = _explained(error)
-            self._pipe.send_bytes(_encode(end))
+                refusal = _explained(error)
+            self._pipe.send_bytes(_encode(refusal))
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _prepare(self, wanted: list[str], request: Request) -> None:
-        names = fence.in_order(self._db, wanted, request.views, [*request.views, *request.names])
+        """Define the views that a query reads, and those that they read, in their current versions."""
+        known = [*request.views, *request.names]
+        names = fence.with_dependencies(self._db, wanted, request.views, known)
         self._relations.make_room(names)
-        had = {name: self._relations.get(name) for name in names if name not in request.views}
-        self._pipe.send_bytes(_encode(Needs({n: r.version if r else "" for n, r in had.items()})))
+        versions = {}
+        for name in names:
+            if name not in request.views:
+                relation = self._relations.get(name)
+                versions[name] = relation.version if relation else ""
+        self._pipe.send_bytes(_encode(Needs(versions)))
         # The wait for an input to end, or for compaction, is not the query's time.
         left_s, _ = signal.setitimer(signal.ITIMER_REAL, 0)
         sources = msgspec.msgpack.decode(self._pipe.recv_bytes(), type=dict[str, Source])
@@ -97,113 +118,73 @@ class Worker:
                 self._db.execute(f"CREATE OR REPLACE VIEW {named(name)} AS {request.views[name]}")
 
     def _answer(self, request: Request) -> Iterator[Table]:
-        question, known = request.question, [*request.views, *request.names]
+        """Run a request's query, and yield its answer in at least one part."""
+        question = request.question
+        known = [*request.views, *request.names]
         parameters: Any
-        notes = None
+        metadata = None
         if request.cube:
-            if not (source := fence.resolve(request.cube.source, known)):
+            source = fence.resolve(request.cube.source, known)
+            if not source:
                 raise fence.unknown(request.cube.source, known)
             self._prepare([source], request)
-            sql, parameters, absent = self._cubes.select(
-                request, source, self._relations.get(source)
-            )
-            notes = {ABSENT: msgspec.json.encode(absent)} if absent else None
+            query = self._cubes.select(question, request.cube, source, self._relations.get(source))
+            sql = query.sql
+            parameters = query.parameters
+            if query.absent_columns:
+                metadata = {ABSENT: msgspec.json.encode(query.absent_columns)}
         else:
-            select = fence.Select(self._db, sql := question.sql, known)
-            for name in select.parameters - question.variables.keys():
-                raise InvalidError(f"the query has no value for ${name}", "give it as a variable")
+            sql = question.sql
+            select = fence.Select(self._db, sql, known)
+            missing = select.parameters - question.variables.keys()
+            if missing:
+                message = f"the query has no value for ${min(missing)}"
+                raise InvalidError(message, "give it as a variable")
             self._prepare(select.reads, request)
             parameters = {name: question.variables[name] for name in select.parameters}
+        for rows in self._run(sql, parameters):
+            yield rows.replace_schema_metadata(metadata)
+
+    def _run(self, sql: str, parameters: Any) -> Iterator[Table]:
         result = self._db.sql(sql, params=parameters or None)
-        about = list(zip(result.columns, map(str, result.types), strict=True))
-        if any(kind in _AS_TEXT for _, kind in about):
+        columns = list(map(_ResultColumn, result.columns, map(str, result.types)))
+        if any(column.kind in _AS_TEXT for column in columns):
             listed = (
-                f"#{n}" + "::VARCHAR" * (kind in _AS_TEXT) + f" AS c{n}"
-                for n, (_, kind) in enumerate(about, 1)
+                f"#{n}::VARCHAR AS c{n}" if column.kind in _AS_TEXT else f"#{n} AS c{n}"
+                for n, column in enumerate(columns, 1)
             )
             result = result.project(", ".join(listed))
-        reader, count = result.to_arrow_reader(_PART_ROWS), 0
+        reader = result.to_arrow_reader(_PART_ROWS)
+        count = 0
         for batch in reader:
-            if (count := count + len(batch)) > self._limits.rows:
+            count += len(batch)
+            if count > self._limits.rows:
                 hint = "add a LIMIT, or raise rows in [query] of headrace.toml"
                 raise InvalidError(f"the answer has over {self._limits.rows:,} rows", hint)
-            yield _plain(pa.table(batch), about).replace_schema_metadata(notes)
+            yield _normalised(pa.table(batch), columns)
         if not count:
-            yield _plain(pa.Table.from_batches([], reader.schema), about).replace_schema_metadata(
-                notes
-            )
+            yield _normalised(pa.Table.from_batches([], reader.schema), columns)
 
 
-def _plain(rows: Table, about: list[tuple[str, str]]) -> Table:
-    """In the types that streams have, and with no name twice."""
-    columns: dict[str, Any] = {}
-    for values, (name, kind) in zip(rows.columns, about, strict=True):
-        while name in columns:
+def _normalised(rows: Table, columns: list[_ResultColumn]) -> Table:
+    """Convert rows to the types that streams have, and make the names of their columns distinct."""
+    by_name: dict[str, Any] = {}
+    for values, (name, kind) in zip(rows.columns, columns, strict=True):
+        while name in by_name:
             name += "_"
         if kind == "JSON[]":
             values = duck.query("SELECT to_json(CAST(c AS JSON[])) AS j FROM t", {"c": values})["j"]
         elif kind.startswith("MAP"):
             values = duck.query("SELECT to_json(c) AS j FROM t", {"c": values})["j"]
-        columns[name] = tables.as_json(values) if kind == "JSON" else values
-    return tables.normalise(pa.table(columns))
-
-
-class _Sink(io.RawIOBase):
-    """A file that hands over what has been written so far."""
-
-    def __init__(self) -> None:
-        self._parts: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self._parts.append(bytes(data))
-        return len(self._parts[-1])
-
-    def taken(self) -> bytes:
-        parts, self._parts = self._parts, []
-        return b"".join(parts)
-
-
-def _formatted(parts: Iterator[Table], form: Format) -> Iterator[bytes]:
-    """In parts of a MiB or more, so that a short answer fails before it has begun."""
-    held = b""
-    for part in _written(parts, form):
-        if len(held) >= 2**20:
-            yield held
-            held = b""
-        held += part
-    yield held
-
-
-def _written(parts: Iterator[Table], form: Format) -> Iterator[bytes]:
-    if form == "arrow":
-        for data in map(tables.pack, parts):
-            yield len(data).to_bytes(8, "little") + data
-    elif form == "json":
-        decode = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
-        for place, rows in enumerate(parts):
-            opening = b'{"columns":%s,' % msgspec.json.encode(rows.column_names)
-            if absent := (rows.schema.metadata or {}).get(ABSENT):
-                opening += b'"absent_columns":%s,' % absent
-            opening += b'"rows":['
-            arrays = [[*row.values()] for row in decode(jsonrows.json_array(rows))]
-            yield (b"," if place else opening) + msgspec.json.encode(arrays)[1:-1]
-        yield b"]}"
-    else:
-        sink: Any = _Sink()
-        writer = None
-        for rows in parts:
-            writer = writer or Writer(sink, f".{form}", rows.schema)
-            writer.add(rows)
-            yield sink.taken()
-        assert writer
-        writer.close()
-        yield sink.taken()
+        by_name[name] = tables.as_json(values) if kind == "JSON" else values
+    return tables.normalise(pa.table(by_name))
 
 
 def _explained(error: BaseException) -> Refusal:
+    """Turn an error of DuckDB or Arrow into a message and a hint.
+
+    This matches on the error's text, as those libraries give the details in no other form.
+    """
     text = re.sub(r"^[A-Z][\w ]* Error: ", "", str(error).partition("\n\nLINE ")[0])
     if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or re.search(
         "Out of Memory|bad_alloc", str(error)
@@ -224,13 +205,13 @@ def _explained(error: BaseException) -> Refusal:
     return Refusal(message, "DESCRIBE shows a stream's columns and their types")
 
 
-def main(handle: str, given: str) -> None:
-    segment_store, limits = msgspec.json.decode(given, type=tuple[SegmentStore, Limits])
-    memory.cap(limits.memory_mib * 2**21 + _BESIDE_BYTES)
+def main(pipe_fd: str, settings: str) -> None:
+    segment_store, limits = msgspec.json.decode(settings, type=tuple[SegmentStore, Limits])
+    memory.cap(limits.memory_mib * 2**21 + _OVERHEAD_BYTES)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.nice(10)
     try:
-        Worker(Connection(int(handle)), segment_store, limits).serve()
+        Worker(Connection(int(pipe_fd)), segment_store, limits).serve()
     except (EOFError, ConnectionError):
         sys.exit()
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import AS_OF, IDENTITY, Table
+from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
 from headrace_engine.streaming.state_backend import columns

@@ -262,11 +262,11 @@ def _takes_only_numbers(call: Aggregation, index: int) -> bool:
 
 def _with_filter(call: Node, condition: Node) -> Node:
     """Add a condition to the FILTER clause of an aggregate call."""
+    args = call.args
     if call.value.filtered:
-        args = (*call.args[:-1], Node("and", (call.args[-1], condition)))
-    else:
-        args = (*call.args, condition)
-    return Node("aggregate", args, call.value._replace(filtered=True))
+        condition = Node("and", (args[-1], condition))
+        args = args[:-1]
+    return Node("aggregate", (*args, condition), call.value._replace(filtered=True))
 
 
 def _quoted(name: str) -> str:
