@@ -1,4 +1,4 @@
-"""Nodes on PostgreSQL: what more of them gain, what each part costs, and how long a fault holds work up.
+"""Nodes on PostgreSQL: throughput, the CPU time of each part, and how long a failover takes.
 
 `cluster.py READINGS`
 """
@@ -25,7 +25,9 @@ from support.nodes import Load, answers, leader, three_nodes
 from support.shell import Shell, wait_until
 
 ROUNDS = 3
-SPREAD = '<streams><stream name="readings" partitions="{}" key="sensor"/></streams><composition>'
+PARTITIONED = (
+    '<streams><stream name="readings" partitions="{}" key="sensor"/></streams><composition>'
+)
 MINE = '<dscl><composition><pipeline from="readings"><mine of="temp" by="sensor"/></pipeline></composition></dscl>'
 CHAIN = """<dscl><composition><loop over="range(10)" as="n"><invoke service="work" operation="{}"/></loop></composition></dscl>"""
 work = headrace.Service("work")
@@ -46,17 +48,20 @@ async def idle() -> None:
     pass
 
 
-def seconds_used(pids):
+def cpu_seconds(pids):
     family = [m for p in map(psutil.Process, pids) for m in (p, *p.children(recursive=True))]
     return sum(sum(member.cpu_times()[:4]) for member in family)
 
 
 async def measure(nodes, job):
-    """A job's rate, and for each of its units the µs of the leader, the standbys and PostgreSQL. No nodes: SQLite."""
+    """Return a job's rate, and the CPU µs per event or call of the leader, the standbys and PostgreSQL.
+
+    With 0 nodes, the job runs on one server with SQLite.
+    """
     async with AsyncExitStack() as stack:
         data = stack.enter_context(tempfile.TemporaryDirectory())
         postgres = stack.enter_context(closing(await asyncio.to_thread(Postgres)))
-        options = ["--store", postgres.url] * bool(nodes)
+        options = ["--store", postgres.url] if nodes else []
         clients = [
             await stack.enter_async_context(serving(data, *options)) for _ in range(nodes or 1)
         ]
@@ -68,11 +73,12 @@ async def measure(nodes, job):
             [c.process.pid for c in clients[1:]],
             [postgres.process.pid],
         )
-        before, began = [*map(seconds_used, groups)], time.perf_counter()
+        before = [*map(cpu_seconds, groups)]
+        began = time.perf_counter()
         count = await go()
         rate = count / (time.perf_counter() - began)
         return rate, *(
-            (seconds_used(pids) - used) / count * 1e6
+            (cpu_seconds(pids) - used) / count * 1e6
             for pids, used in zip(groups, before, strict=True)
         )
 
@@ -80,7 +86,7 @@ async def measure(nodes, job):
 def events(document, partitions, bodies, through=0):
     async def job(clients, stack):
         client = clients[through]
-        run = await client.submit(document.replace("<composition>", SPREAD.format(partitions)))
+        run = await client.submit(document.replace("<composition>", PARTITIONED.format(partitions)))
 
         async def go():
             await publish(client, bodies)
@@ -95,7 +101,10 @@ def events(document, partitions, bodies, through=0):
 
 
 def calls(operation, runs, lanes=100, capacity=8):
-    """Each node brings one endpoint, and takes its share of the runs."""
+    """Return a job with one endpoint for each node, whose runs are submitted through all nodes in turn.
+
+    The leader executes every run, so only the added endpoints can raise the rate.
+    """
 
     async def job(clients, stack):
         for client in clients:
@@ -120,7 +129,8 @@ def calls(operation, runs, lanes=100, capacity=8):
             assert run["state"] == "finished"
 
         async def go():
-            await in_lanes(lanes, iter(range(count := runs * len(clients))), one)
+            count = runs * len(clients)
+            await in_lanes(lanes, iter(range(count)), one)
             return count * 10
 
         return go
@@ -131,7 +141,8 @@ def calls(operation, runs, lanes=100, capacity=8):
 def faults(shell, postgres):
     nodes, wires = three_nodes(shell, postgres)
     nodes[0].register("math", shell.endpoint(), ttl="1h")
-    (load := Load(nodes)).start()
+    load = Load(nodes)
+    load.start()
     for name, fault, mend in (
         ("It is stopped", lambda node: (node.process.terminate(), node.process.wait()), lambda node: node.start("--store", node.store)),
         ("It is killed", lambda node: node.process.kill(), lambda node: node.start("--store", node.store)),
@@ -141,7 +152,8 @@ def faults(shell, postgres):
         ("PostgreSQL crashes, and starts again at once", lambda node: postgres.restart(), lambda node: None),
     ):  # fmt: skip
         load.goes_on()
-        node, began = leader(postgres, nodes), time.perf_counter()
+        node = leader(postgres, nodes)
+        began = time.perf_counter()
         fault(node)
         load.goes_on(3)
         row(name, f"{time.perf_counter() - began:.1f}")
@@ -155,12 +167,8 @@ def faults(shell, postgres):
 def main():
     bodies = bodies_of(Path(sys.argv[1]))
     few = bodies[:15]
-    print(
-        "\n| Job | Nodes | A second | Leader, µs each | Standbys | PostgreSQL |"
-        + "\n"
-        + "| --- " * 6
-        + "|"
-    )
+    print("\n| Job | Nodes | A second | Leader, µs each | Standbys | PostgreSQL |")
+    print("| --- " * 6 + "|")
     for name, nodes, job in (
         ("Window, on SQLite", 0, events(WINDOW, 1, bodies)),
         ("Window", 1, events(WINDOW, 1, bodies)),
@@ -174,16 +182,8 @@ def main():
     ):  # fmt: skip
         results = [asyncio.run(measure(nodes, job)) for _ in range(ROUNDS)]
         rate, *costs = map(statistics.median, zip(*results, strict=True))
-        row(
-            name,
-            " | ".join(
-                [
-                    f"{nodes or 1}",
-                    f"{rate:,.0f}",
-                    *(f"{cost:,.2f}" if cost < 20 else f"{cost:,.0f}" for cost in costs),
-                ]
-            ),
-        )
+        shown = [f"{cost:,.2f}" if cost < 20 else f"{cost:,.0f}" for cost in costs]
+        row(name, " | ".join([f"{nodes or 1}", f"{rate:,.0f}", *shown]))
     print("\n| What befalls the leader | Until work is acknowledged again, s |\n| --- | --- |")
     with (
         tempfile.TemporaryDirectory() as folder,

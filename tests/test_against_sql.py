@@ -16,6 +16,7 @@ from support.world import World, assert_accounted_for, document
 
 START = datetime(2026, 3, 1, tzinfo=UTC)
 EXAMPLES = settings(max_examples=25)
+# Each event is a time in seconds, a key and a value.
 events = st.lists(
     st.tuples(
         st.integers(-15, 75), st.sampled_from(["a", "a", "b", None]), st.none() | st.integers(0, 5)
@@ -23,6 +24,7 @@ events = st.lists(
     min_size=1,
     max_size=24,
 )
+# Batch size, crash points, lateness, whether memory is cramped, and the number of partitions.
 circumstances = st.tuples(
     st.integers(50, 500),
     st.lists(st.integers(1, 14), max_size=2),
@@ -33,7 +35,7 @@ circumstances = st.tuples(
 
 
 def seconds(value):
-    """Rows as both sides can be compared: times in seconds from the start, and no NULL fields."""
+    """Normalise a row for comparison: times become seconds from the start, and NULL fields go."""
     if isinstance(value, dict):
         return {k: seconds(v) for k, v in value.items() if v is not None and k != "revision"}
     if isinstance(value, list):
@@ -50,7 +52,8 @@ def in_order(rows):
 @pytest.fixture
 def agree(tmp_path, cut, monkeypatch):
     def check(circumstances, composition, sql, **streams):
-        """In `sql`, each stream is a table of `i`, `t` in seconds, `k` and `v`."""
+        """Assert that a composition gives the rows of `sql`, in which each stream is a table of
+        the index `i`, the time `t` in seconds, the key `k` and the value `v`."""
         size, crashes, lateness, cramped, partitions = circumstances
         cut(size)
         # With no room, every path to and from the disk is taken.
@@ -67,7 +70,8 @@ def agree(tmp_path, cut, monkeypatch):
         monkeypatch.setattr(
             "headrace_services.stages.windows.fixed._EXPANDED_ROWS_MAX", 4 if cramped else 2**19
         )
-        world, db = World(tmp_path), duckdb.connect()
+        world = World(tmp_path)
+        db = duckdb.connect()
         for name, rows in streams.items():
             rows = [{"i": i, "t": t, "k": k, "v": v} for i, (t, k, v) in enumerate(rows)]
             db.register(
@@ -206,7 +210,7 @@ def test_unnest(agree, circumstances, a):
 
 
 def counted(stream, kind):
-    """Rows that are revised, change their keys, are retracted and come back: as stages, and as SQL."""
+    """Return stages whose rows are revised, change keys, are retracted and come back, and their SQL."""
     spans = 'gap="6s"' if kind is sessions else 'size="10s"'
     stages = f"""<window time="t" {spans} by="k" lateness="0s"><aggregate name="n">count(*)</aggregate></window>
         <filter where="n != 2"/><derive name="odd">n % 2</derive>"""
@@ -253,7 +257,8 @@ LATER = {
 @EXAMPLES
 @given(circumstances, events, st.sampled_from([hopping, sessions]), st.booleans())
 def test_a_revised_row_counts_once_in_a_later_stage(agree, later, circumstances, a, kind, across):
-    (first, rows), (second, sql) = counted("a", kind), LATER[later]
+    first, rows = counted("a", kind)
+    second, sql = LATER[later]
     two = f'<parallel><pipeline from="a" to="mid">{first}</pipeline><pipeline from="mid" to="out">{second}</pipeline></parallel>'
     agree(circumstances, two if across else first + second, sql(rows), a=a)
 
@@ -262,14 +267,13 @@ def test_a_revised_row_counts_once_in_a_later_stage(agree, later, circumstances,
 @EXAMPLES
 @given(circumstances, events, events, st.sampled_from([hopping, sessions]))
 def test_revised_rows_count_once_on_both_sides(agree, how, circumstances, a, b, kind):
-    (left, a_rows), (right, b_rows) = counted("a", kind), counted("b", hopping)
+    left, a_rows = counted("a", kind)
+    right, b_rows = counted("b", hopping)
     stage = f'<join with="mid" on="odd" time="window_end=window_start" within="10s" type="{how}" as="other" LATE/>'
     match = "a.odd = b.odd AND abs(a.window_end - b.window_start) <= 10"
     if how == "lookup":
-        stage, match = (
-            '<lookup from="mid" on="k window_start" as="other"/>',
-            "a.k = b.k AND a.window_start = b.window_start",
-        )
+        stage = '<lookup from="mid" on="k window_start" as="other"/>'
+        match = "a.k = b.k AND a.window_start = b.window_start"
     both = f'<pipeline from="b" to="mid">{right}</pipeline><pipeline from="a" to="out">{left}{stage}</pipeline>'
     sql = f"SELECT a.*, if(b.n IS NULL, NULL, b) AS other FROM {a_rows} a {how.replace('lookup', 'left')} JOIN {b_rows} b ON {match}"
     agree(circumstances, f"<parallel>{both}</parallel>", sql, a=a, b=b)

@@ -37,7 +37,7 @@ def readings(count, keys="a"):
 
 
 @pytest.mark.parametrize(("count", "keys", "size"), [(400, "ab", 200), (4600, "a", 9000)])
-def test_answers_do_not_depend_on_cuts_crashes_or_later_rows(
+def test_answers_do_not_depend_on_batches_crashes_or_later_rows(
     tmp_path, cut, monkeypatch, count, keys, size
 ):
     rows = readings(count + 100, keys)

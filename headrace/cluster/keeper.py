@@ -1,4 +1,4 @@
-"""The Ray actor that keeps one `headrace serve` going on its machine."""
+"""The Ray actor that supervises one `headrace serve` on its machine."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import signal
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
 
 import msgspec
 import ray
@@ -14,11 +14,31 @@ import ray
 from headrace.daemon import url_of
 from headrace_broker.processes import Processes
 
-_AGAIN_S = 1.0
-_STATES = {"serving": "leading", "helping": "helping", "store lost": "starting"}
+_RESTART_DELAY_S = 1.0
+
+NodeState = Literal["unplaced", "starting", "leading", "helping", "down"]
+"""A standby is `helping`. A node is `unplaced` while its actor does not answer."""
+_STATE_AFTER_EVENT: dict[str, NodeState] = {
+    "serving": "leading",
+    "helping": "helping",
+    "store lost": "starting",
+    "store failed": "down",
+}
+
+
+class NodeReport(TypedDict):
+    """A node as `headrace cluster status` shows it. An unplaced node lacks the optional fields."""
+
+    url: NotRequired[str]
+    state: NodeState
+    pid: NotRequired[int | None]
+    reason: str | None
+    machine: NotRequired[str]
 
 
 class Keeper:
+    """Runs a node as a child process, restarts it when it exits, and reads its state from its log."""
+
     def __init__(self, port: int, options: list[str], env: dict[str, str]) -> None:
         host = ray.util.get_node_ip_address()
         self._command = [
@@ -33,16 +53,16 @@ class Keeper:
             *options,
         ]
         self._env = os.environ | env
-        self._report: dict[str, Any] = {
+        self._report: NodeReport = {
             "url": url_of(host, port, None),
             "state": "starting",
             "pid": None,
             "reason": None,
         }
         self._is_wanted = True
-        self._keeping = asyncio.ensure_future(self._keep())
+        self._supervising = asyncio.ensure_future(self._supervise())
 
-    async def _keep(self) -> None:
+    async def _supervise(self) -> None:
         with closing(Processes()) as processes:
             while self._is_wanted:
                 async with processes.run(
@@ -53,33 +73,38 @@ class Keeper:
                     limit=2**24,
                 ) as process:
                     self._report["pid"] = process.pid
-                    hearing = asyncio.create_task(self._hear(process))
+                    reading = asyncio.create_task(self._read_log(process))
                     await process.wait()
-                await hearing
-                self._report |= {"state": "down", "pid": None}
-                await asyncio.sleep(_AGAIN_S * self._is_wanted)
+                await reading
+                self._report["state"] = "down"
+                self._report["pid"] = None
+                if self._is_wanted:
+                    await asyncio.sleep(_RESTART_DELAY_S)
 
-    async def _hear(self, process: asyncio.subprocess.Process) -> None:
-        """Its log goes on to Ray's."""
+    async def _read_log(self, process: asyncio.subprocess.Process) -> None:
+        """Copy the node's log to Ray's, and update the report from it."""
         assert process.stderr
         async for line in process.stderr:
-            sys.stderr.write(text := line.decode(errors="replace"))
-            with suppress(msgspec.DecodeError):
-                said = msgspec.json.decode(line, type=dict[str, Any])
-                state = _STATES.get(said.get("event", ""))
-                if state or said.get("event") == "store failed":
-                    self._report |= {"state": state or "down", "reason": said.get("reason")}
+            text = line.decode(errors="replace")
+            sys.stderr.write(text)
+            try:
+                record = msgspec.json.decode(line, type=dict[str, Any])
+            except msgspec.DecodeError:
+                # A node that cannot start says why in plain text.
+                if self._report["state"] in ("starting", "down"):
+                    self._report["reason"] = text.strip().removeprefix("headrace: ")
                 continue
-            if self._report["state"] in ("starting", "down"):
-                self._report["reason"] = text.strip().removeprefix("headrace: ")
+            if state := _STATE_AFTER_EVENT.get(record.get("event", "")):
+                self._report["state"] = state
+                self._report["reason"] = record.get("reason")
 
-    async def report(self) -> dict[str, Any]:
-        return self._report | {"machine": ray.get_runtime_context().get_node_id()[:12]}
+    async def report(self) -> NodeReport:
+        return {**self._report, "machine": ray.get_runtime_context().get_node_id()[:12]}
 
     async def stop(self) -> None:
-        """Calls under way finish."""
+        """Stop the node gracefully, so that its calls in flight finish, and wait until it has exited."""
         self._is_wanted = False
         if pid := self._report["pid"]:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
-        await self._keeping
+        await self._supervising

@@ -1,4 +1,13 @@
-"""A node's life: it helps until the store's lease is free, and leads for as long as it keeps that."""
+"""Leader election: the life of one node of a cluster.
+
+A node starts as a standby. It polls the store's lease, relays requests to the node that holds it,
+and claims it once it is free. A claim gives the node a new epoch, and the store refuses the commits
+of any earlier epoch, which fences off a former leader.
+
+The leader runs the server and renews the lease. If a renewal or a commit fails, what the leader has
+in memory may be ahead of the store. So it replaces its own process with `exec`, and starts again as
+a standby. A takeover is therefore the same as recovery from a crash.
+"""
 
 import asyncio
 import ipaddress
@@ -26,9 +35,10 @@ from headrace_engine.storage.lease import LEASE_S, Database, Owner
 from headrace_engine.storage.postgres import PostgresStore
 from headrace_engine.storage.segment_store import SegmentStore
 
-_LOOK_S, _LOOKS_A_RENEWAL = 0.25, 4
-_AGAIN = "HEADRACE_REJOINING"
-"""In the environment of a node that has started anew: the name of its shelf."""
+_POLL_S = 0.25
+_POLLS_PER_REGISTRATION = 4
+_REJOINING = "HEADRACE_REJOINING"
+"""The environment variable in which a node that restarts itself passes on its segment store's name."""
 _BUILD = ""
 """The build that a standby registers under. Any node can take over, so all register alike."""
 _log = structlog.get_logger()
@@ -37,11 +47,12 @@ _log = structlog.get_logger()
 async def join(
     database: Database, data: Path, door: Door, url: str | None, settings: Settings
 ) -> None:
+    """Run this node, as a standby and then as the leader, until it is told to stop."""
     if not os.environ.get("HEADRACE_TOKEN"):
         raise UsageError("--store needs HEADRACE_TOKEN, the same on every node")
     if url:
         check_server_url(url, "--url")
-    # A fault in it must not wait for the day that this node takes over.
+    # A mistake in the configuration must show now, not on the day that this node takes over.
     config.read(settings.config)
     ending = daemon.ending()
     with daemon.listen(door.host, door.port) as listener:
@@ -56,14 +67,12 @@ async def join(
         except OSError as error:
             raise UsageError(f"cannot use the data directory {data}: {error.strerror}") from None
         async with aclosing(database):
-            known = os.environ.pop(_AGAIN, "")
-            segment_store = SegmentStore(database.root, known) if known else await database.open()
-            if not known:
-                await refuse_mismatch(PostgresStore(database, segment_store, -1))
-            if epoch := await _help(database, segment_store, listener, door, url, ending):
+            segment_store = await _open_segment_store(database)
+            epoch = await _stand_by(database, segment_store, listener, door, url, ending)
+            if epoch:
                 store = PostgresStore(database, segment_store, epoch)
                 standbys: list[str] = []
-                watch = asyncio.create_task(_watch(database, store, standbys, ending))
+                renewing = asyncio.create_task(_keep_lease(database, store, standbys, ending))
                 try:
                     await work(
                         data,
@@ -75,12 +84,22 @@ async def join(
                         lambda: Nodes(leader=url, helpers=[*standbys]),
                     )
                 finally:
-                    watch.cancel()
-                    await asyncio.wait([watch])
+                    renewing.cancel()
+                    await asyncio.wait([renewing])
                     await database.release(epoch)
 
 
-async def _help(
+async def _open_segment_store(database: Database) -> SegmentStore:
+    """Open and check the store, unless this node is rejoining, when the database may well be down."""
+    name = os.environ.pop(_REJOINING, "")
+    if name:
+        return SegmentStore(database.root, name)
+    segment_store = await database.open()
+    await refuse_mismatch(PostgresStore(database, segment_store, -1))
+    return segment_store
+
+
+async def _stand_by(
     database: Database,
     segment_store: SegmentStore,
     listener: socket.socket,
@@ -88,57 +107,65 @@ async def _help(
     url: str,
     ending: asyncio.Event,
 ) -> int | None:
-    """Until it has the lease, whose epoch it gives, or is to end."""
+    """Relay requests until this node wins the lease. Return its epoch, or None if told to stop first."""
     async with AsyncExitStack() as stack:
-        said: object = None
+        logged: object = None
         relay: Relay | None = None
-        owner, looks, estranged = Owner(0, None), 0, 0
+        owner = Owner(0, None)
+        polls = 0
+        polls_with_other_token = 0
         token = digest(f"{segment_store.name} {os.environ['HEADRACE_TOKEN']}".encode())
         while not ending.is_set():
             try:
                 owner = await database.owner()
                 if not owner.holder and (epoch := await database.claim(url, token)):
                     return epoch
-                # The lease may be that of a node from before the token was changed.
-                estranged = (estranged + 1) * bool(owner.holder and owner.token != token)
-                if estranged > (LEASE_S + 1) / _LOOK_S:
+                if owner.holder and owner.token != token:
+                    polls_with_other_token += 1
+                else:
+                    polls_with_other_token = 0
+                # Wait out one lease, which may be that of a node from before the token was changed.
+                if polls_with_other_token > (LEASE_S + 1) / _POLL_S:
                     raise UsageError(
                         f"{owner.holder} leads with another HEADRACE_TOKEN; to change it, stop all nodes first"
                     )
-                if relay and not estranged and not (looks := (looks + 1) % _LOOKS_A_RENEWAL):
-                    await database.offer(url, _BUILD)
-                news = {"url": url, "leader": owner.holder}
+                if relay and not polls_with_other_token:
+                    polls += 1
+                    if polls % _POLLS_PER_REGISTRATION == 0:
+                        await database.offer(url, _BUILD)
+                status = {"url": url, "leader": owner.holder}
             except StoreError as error:
-                news = {"url": url, "reason": str(error)}
-            # Until the first look, requests wait on the port: a node that starts alone refuses none.
-            relay = relay or await stack.enter_async_context(
-                Relay.serving(listener.dup(), door.tls)
-            )
-            relay.aim(owner)
-            if news != said:
-                _log.info("helping", **(said := news))
+                status = {"url": url, "reason": str(error)}
+            # Until the first poll, requests wait on the port, so a node that starts alone refuses none.
+            if relay is None:
+                relay = await stack.enter_async_context(Relay.serving(listener.dup(), door.tls))
+            relay.set_leader(owner)
+            if status != logged:
+                _log.info("helping", **status)
+                logged = status
             with suppress(ChildProcessError):
-                os.waitpid(-1, os.WNOHANG)  # The children that it had before it started anew.
-            await asyncio.sleep(_LOOK_S)
+                os.waitpid(-1, os.WNOHANG)  # Reap the children from before a restart.
+            await asyncio.sleep(_POLL_S)
     return None
 
 
-async def _watch(
+async def _keep_lease(
     database: Database, store: PostgresStore, standbys: list[str], ending: asyncio.Event
 ) -> None:
-    store.failure.add_done_callback(lambda failure: _start_anew(failure.result(), store, ending))
+    """Renew the leader's lease, and keep `standbys` up to date. Restart if the store is lost."""
+    store.failure.add_done_callback(lambda failure: _restart(failure.result(), store, ending))
     try:
-        async for leased in database.keep(store.epoch, _BUILD):
-            if sorted(leased) != standbys:
-                standbys[:] = sorted(leased)
+        async for registered in database.keep(store.epoch, _BUILD):
+            if sorted(registered) != standbys:
+                standbys[:] = sorted(registered)
                 _log.info("helpers", urls=standbys)
     except StoreError as error:
-        _start_anew(error, store, ending)
+        _restart(error, store, ending)
 
 
-def _start_anew(error: StoreError, store: PostgresStore, ending: asyncio.Event) -> NoReturn:
-    """Memory is ahead of the store, so all of it goes, as in a crash. The process keeps its id."""
+def _restart(error: StoreError, store: PostgresStore, ending: asyncio.Event) -> NoReturn:
+    """Discard all memory, which may be ahead of the store, as a crash would. The process id stays."""
     _log.error("store lost", reason=str(error))
     if ending.is_set():
         os._exit(1)
-    os.execve(sys.executable, sys.orig_argv, os.environ | {_AGAIN: store.segments.name})
+    os.execve(sys.executable, sys.orig_argv, os.environ | {_REJOINING: store.segments.name})

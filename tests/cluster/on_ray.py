@@ -1,4 +1,4 @@
-"""What test_ray.py runs inside its own network."""
+"""The scenario that test_ray.py runs inside a network namespace of its own."""
 
 import json
 import os
@@ -49,11 +49,12 @@ def scenario(shell, postgres, minio, receiver, machines):
             node for node in json.loads(result.stdout)["nodes"] if state in (None, node["state"])
         ]
 
-    def is_whole():
+    def all_are_up():
         return sorted(node["state"] for node in nodes()) == ["helping", "helping", "leading"]
 
     def at(node):
-        server.port, shell.env["HEADRACE_URL"] = urlsplit(node["url"]).port, node["url"]
+        server.port = urlsplit(node["url"]).port
+        shell.env["HEADRACE_URL"] = node["url"]
         return server
 
     def pooled():
@@ -99,12 +100,12 @@ def scenario(shell, postgres, minio, receiver, machines):
         allow_graceful=False,
     )
     wait_until(lambda: is_gone(first["pid"]) and is_gone(endpoint))
-    wait_until(is_whole, 90)
+    wait_until(all_are_up, 90)
     at(first).publish("in", [{"n": 2}])
 
     (second,) = nodes("leading")
     os.kill(second["pid"], signal.SIGKILL)
-    wait_until(is_whole)
+    wait_until(all_are_up)
     assert at(second).events("out", 2) == [{"n": 1}, {"n": 2}]
 
     last = [*nodes(), {"pid": pooled()[0]}]

@@ -22,16 +22,21 @@ COPYING = document(
 def test_nothing_is_lost_or_doubled_as_nodes_die_freeze_and_are_cut_off(postgres, minio, shell):
     shell.env["HEADRACE_SEGMENTS"] = minio.bucket
     nodes, wires = three_nodes(shell, postgres)
-    nodes[1].register("math", endpoint := shell.endpoint(), ttl="1h")
+    endpoint = shell.endpoint()
+    nodes[1].register("math", endpoint, ttl="1h")
     nodes[2].submit(COPYING)
-    (load := Load(nodes)).start()
+    load = Load(nodes)
+    load.start()
     try:
         load.goes_on(80)
-        (killed := leader(postgres, nodes)).process.kill()
+        killed = leader(postgres, nodes)
+        killed.process.kill()
         load.goes_on()
         killed.start("--store", killed.store)
+        # Freeze the leader itself, and then the next leader's link to the database.
         for process_of in (lambda node: node.process), wires.get:
-            process_of(old := leader(postgres, nodes)).send_signal(signal.SIGSTOP)
+            old = leader(postgres, nodes)
+            process_of(old).send_signal(signal.SIGSTOP)
             load.goes_on(80)
             assert leader(postgres, nodes) is not old
             process_of(old).send_signal(signal.SIGCONT)
@@ -60,7 +65,9 @@ def test_nothing_is_lost_or_doubled_as_nodes_die_freeze_and_are_cut_off(postgres
     assert "Traceback" not in "".join(node.log.read_text() for node in nodes)
 
 
-def test_a_helper_relays_a_followed_stream_and_takes_over_from_one_that_is_stopped(postgres, shell):
+def test_a_standby_relays_a_followed_stream_and_takes_over_from_one_that_is_stopped(
+    postgres, shell
+):
     first, second = (Server(shell, name).start("--store", postgres.url) for name in "ab")
     wait_until(lambda: answers(second))
     assert second("GET", "/v1/runs", token="wrong").status == 401
@@ -116,14 +123,10 @@ def test_an_installation_moves_to_postgres_and_back_and_gives_the_same_results(p
 
 
 def test_segments_on_s3_are_read_backed_up_and_waited_for(postgres, minio, shell):
-    name, rows = (
-        "A%20b*",
-        [{"n": n, "N": f"{n}", "odd": [n, "x"] if n else None} for n in range(40_000)],
-    )
-    remote, counting = (
-        ("--store", postgres.url, "--segments", minio.bucket),
-        {"sql": 'select count(*), sum(n) from "A b*"'},
-    )
+    name = "A%20b*"
+    rows = [{"n": n, "N": f"{n}", "odd": [n, "x"] if n else None} for n in range(40_000)]
+    remote = "--store", postgres.url, "--segments", minio.bucket
+    counting = {"sql": 'select count(*), sum(n) from "A b*"'}
     server = Server(shell).start("--data", "first")
     server.publish(name, rows)
     expected = server.ok("POST", "/v1/query", counting)
@@ -137,11 +140,8 @@ def test_segments_on_s3_are_read_backed_up_and_waited_for(postgres, minio, shell
     minio.start()
     assert server.run(run, "60s")["state"] == "finished"
     assert server.events("out") == rows
-    assert (
-        shell("backup", "2.tar").returncode
-        == shell("restore", "2.tar", "--data", "last").returncode
-        == 0
-    )
+    assert shell("backup", "2.tar").returncode == 0
+    assert shell("restore", "2.tar", "--data", "last").returncode == 0
     assert server.restart("--data", "last").ok("POST", "/v1/query", counting) == expected
 
     for bucket, said in (
@@ -149,11 +149,9 @@ def test_segments_on_s3_are_read_backed_up_and_waited_for(postgres, minio, shell
         ("s3://me:a-password@b", "AWS_ACCESS_KEY_ID"),
     ):
         result = shell("serve", "--port", 0, "--store", postgres.url, "--segments", bucket)
-        assert (result.returncode, said in result.stderr, "a-password" in result.stderr) == (
-            2,
-            True,
-            False,
-        )
+        assert result.returncode == 2
+        assert said in result.stderr
+        assert "a-password" not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -167,11 +165,9 @@ def test_segments_on_s3_are_read_backed_up_and_waited_for(postgres, minio, shell
 def test_a_wrong_url_is_explained_without_its_password(shell, url, said):
     shell.env["HEADRACE_TOKEN"] = "t"
     result = shell("serve", "--port", 0, "--store", url.format(port=free_port()))
-    assert (result.returncode > 0, said in result.stderr, "a-password" in result.stderr) == (
-        True,
-        True,
-        False,
-    )
+    assert result.returncode > 0
+    assert said in result.stderr
+    assert "a-password" not in result.stderr
 
 
 def test_a_node_that_could_not_take_over_is_refused_at_its_start(postgres, shell):

@@ -15,9 +15,9 @@ def test_nodes_on_ray_give_the_examples_results_and_are_replaced():
         shutil.which("postgres") and shutil.which("minio"),
         "postgres and minio; see scripts/install_servers.sh",
     )
-    can_part = shutil.which("unshare") and subprocess.call(["unshare", "-n", "true"]) == 0
-    needs(can_part and shutil.which("ip"), "ip, and the right to make a network namespace")
-    # Its sockets' paths must be short.
+    can_unshare = shutil.which("unshare") and subprocess.call(["unshare", "-n", "true"]) == 0
+    needs(can_unshare and shutil.which("ip"), "ip, and the right to make a network namespace")
+    # The paths of Ray's sockets must be short.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         env = os.environ | {

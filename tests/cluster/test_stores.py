@@ -39,7 +39,8 @@ WORDS = [
     LONG + "a",
     LONG + "b",
 ]
-RUNS, STATES = [f"r{n}" for n in range(6)], ("running", "waiting", "finished")
+RUNS = [f"r{n}" for n in range(6)]
+STATES = "running", "waiting", "finished"
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -61,14 +62,18 @@ def opened(request, tmp_path):
 
 
 class Model:
+    """What a store should hold after some random commits, as plain dicts and lists."""
+
     def __init__(self):
         self.rng = random.Random(1)
-        self.runs, self.attempts, self.entries, self.cells = {}, {}, {}, {}
-        self.batches, self.sizes = [], Counter()
+        self.runs, self.attempts, self.entries, self.keyed_state = {}, {}, {}, {}
+        self.batches = []
+        self.sizes = Counter()
 
     def change(self):
-        """Make a random transaction, and apply it here."""
-        rng, changes = self.rng, Changes(documents={"d": b"<dscl/>"})
+        """Return a random transaction, after applying it to the model."""
+        rng = self.rng
+        changes = Changes(documents={"d": b"<dscl/>"})
         for run in rng.sample(RUNS, 3):
             changes.runs[run] = RunRecord(
                 run, rng.choice(WORDS), "d", rng.choice(STATES), rng.random(), rng.choice([None, rng.random()]),
@@ -103,8 +108,8 @@ class Model:
         self.entries = {
             k: v for k, v in self.entries.items() if k[0] not in changes.dropped
         } | changes.entries
-        self.cells = {
-            k: v for k, v in self.cells.items() if not k[0].startswith((*changes.cleared,))
+        self.keyed_state = {
+            k: v for k, v in self.keyed_state.items() if not k[0].startswith((*changes.cleared,))
         } | changes.keyed_state
         self.batches = [
             b for b in self.batches + changes.batches if b.stop > changes.trimmed.get(b.stream, 0)
@@ -120,17 +125,18 @@ class Model:
             )
 
         for owner in WORDS + RUNS:
-            cells = owned(self.cells, owner)
+            state = owned(self.keyed_state, owner)
             assert sorted(await store.entries(owner)) == owned(self.entries, owner)
-            assert await store.keyed_state(owner, WORDS) == {k: v for k, v in cells if k in WORDS}
+            assert await store.keyed_state(owner, WORDS) == {k: v for k, v in state if k in WORDS}
             start, stop = sorted(self.rng.sample(WORDS, 2))
             assert (
                 await store.scan(owner, start, stop, 3)
-                == [c for c in cells if start <= c[0] < stop][:3]
+                == [c for c in state if start <= c[0] < stop][:3]
             )
             attempts = [a for a in self.attempts.values() if a.run == owner]
             assert await store.attempts(owner) == sorted(attempts, key=lambda a: a.started)
-        runs, name = sorted(self.runs.values(), reverse=True), self.rng.choice(WORDS)
+        runs = sorted(self.runs.values(), reverse=True)
+        name = self.rng.choice(WORDS)
         for wanted, fits in (
             (RunFilter(), lambda r: True),
             (RunFilter(id="r1"), lambda r: r.id == "r1"),
@@ -169,7 +175,8 @@ def test_a_store_and_its_copy_keep_what_was_committed(opened, tmp_path):
                     await model.compare(store)
         async with opened() as store:
             await store.copy_to(tmp_path / "file")
-        (copy := tmp_path / "copy").mkdir()
+        copy = tmp_path / "copy"
+        copy.mkdir()
         shutil.move(tmp_path / "file", copy / DATABASE)
         async with aclosing(SqliteStore(copy)) as store:
             await model.compare(store)

@@ -1,4 +1,4 @@
-"""Queries on a real server: what they see, their formats, their fence and their limits."""
+"""Queries on a real server: what they see, their formats, what is refused, and their limits."""
 
 import io
 import json
@@ -49,12 +49,12 @@ def filled(tmp_path_factory):
 
 def test_a_query_sees_every_acknowledged_event_through_compaction_kills_and_a_backup(server, shell):
     count = 0
-    for turn in range(12):
-        size = 20_000 if turn % 3 else 3
+    for number in range(12):
+        size = 20_000 if number % 3 else 3
         server.publish("s", [{"n": count + i} for i in range(size)])
         count += size
-        if turn % 4 == 3:
-            time.sleep(0.15 * turn / 4)
+        if number % 4 == 3:
+            time.sleep(0.15 * number / 4)
             server.restart()
         assert rows(server, "select count(*), count(distinct n), max(n) from s") == [
             [count, count, count - 1]
@@ -90,10 +90,8 @@ def test_views_and_tables_join_with_streams_and_serve_lookups(filled):
 
 
 def test_each_format_holds_the_same_rows(filled):
-    shell, sql = (
-        filled.shell,
-        "select id, town, ts::timestamptz as ts from orders join shops using (shop) order by id",
-    )
+    shell = filled.shell
+    sql = "select id, town, ts::timestamptz as ts from orders join shops using (shop) order by id"
     assert shell("query", sql + " limit 1").stdout.split() == [
         "id",
         "town",
@@ -150,7 +148,7 @@ def test_each_format_holds_the_same_rows(filled):
         ),
     ],
 )
-def test_a_wrong_or_fenced_query_is_told_why(filled, sql, said):
+def test_a_wrong_or_forbidden_query_is_told_why(filled, sql, said):
     assert re.search(said, refusal(filled, sql.replace("SEGMENT", str(segments(filled.shell)[0]))))
 
 
@@ -201,7 +199,7 @@ def test_workers_end_with_a_killed_server(server):
     wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
 
 
-def test_the_sales_example_alerts_on_a_cell_and_its_cube_can_be_turned(server, shell):
+def test_the_sales_example_alerts_on_a_cell_and_its_cube_can_be_pivoted(server, shell):
     def orders(count, country, refunded):
         return [
             {
