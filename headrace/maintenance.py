@@ -25,6 +25,7 @@ _SPANS_SHOWN = 10
 
 
 async def verify_directory(directory: Path, set_aside: bool) -> Findings:
+    """Check a SQLite store. With `set_aside`, also give up its damaged events."""
     async with aclosing(SqliteStore(directory, is_owner=False)) as store:
         if problems := await store.problems():
             raise StoreError(
@@ -37,6 +38,7 @@ async def verify_directory(directory: Path, set_aside: bool) -> Findings:
 
 
 async def verify_database(database: "Database", set_aside: bool) -> Findings:
+    """Check a PostgreSQL store. With `set_aside`, also give up its damaged events."""
     from headrace_engine.storage.postgres import PostgresStore
 
     async with aclosing(database):
@@ -49,7 +51,10 @@ async def verify_database(database: "Database", set_aside: bool) -> Findings:
 
 @asynccontextmanager
 async def _leased(database: "Database") -> AsyncIterator[int]:
-    """Gives the epoch. The lease is not renewed: if a node takes over, the commits are refused."""
+    """Hold the store's lease, and yield its epoch.
+
+    The lease is not renewed. If a node takes over, the store refuses this epoch's commits.
+    """
     epoch = await database.claim("")
     if epoch is None:
         raise StoreError("a node is serving that store; stop all nodes first")
@@ -83,7 +88,7 @@ async def verify_backup(file: Path) -> Findings:
 async def restore(
     file: Path, directory: Path, database: "Database | None", set_aside: bool
 ) -> Findings:
-    """Make a store of a backup, unless that has damage which is not to be set aside."""
+    """Make a new store from a backup. A damaged backup is restored only with `set_aside`."""
     if not database:
         backup.refuse_occupied(directory)
     make_private(directory)
@@ -92,7 +97,7 @@ async def restore(
         findings = await verify_directory(folder, set_aside)
         if findings.losses and not set_aside:
             return findings
-        # Opening it migrates it.
+        # Opening the store migrates it to the present format.
         async with Engine.open(SqliteStore(folder), Broker(), VOCABULARY) as engine:
             note_restore(engine, await engine.load_tree(Owner.CONNECTORS))
             await engine.journal.durable()
@@ -106,19 +111,19 @@ async def restore(
 
 
 def report(findings: Findings) -> Iterator[str]:
-    """What was checked and found, as lines."""
+    """Yield the lines that say what was checked and what was found."""
     yield f"Read {findings.segments:,} segments and {findings.batches:,} batches."
     if findings.format == 1:
         yield "Format 1 has no checksums, so this shows only whether they can be decoded."
     for loss in findings.losses:
         for damage in loss.damage:
             yield f"{damage.part} {damage.why}."
-        yield _cost(loss)
+        yield _describe_loss(loss)
     for file in findings.unknown:
         yield f"{file} has events that the database does not know."
 
 
-def _cost(loss: Loss) -> str:
+def _describe_loss(loss: Loss) -> str:
     if not loss.events:
         return f"That costs no event of {loss.stream!r}."
     spans = [f"{start} to {stop - 1}" for start, stop in loss.offsets[:_SPANS_SHOWN]]

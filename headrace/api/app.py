@@ -7,7 +7,7 @@ exception becomes a problem response (see `problems`).
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, nullcontext
 from typing import Any, cast
 
@@ -24,6 +24,7 @@ from headrace.api.routes import ROUTES
 from headrace.api.tokens import Tokens
 from headrace.node.errors import RequestError
 from headrace.node.node import Node
+from headrace.schemas.server import Nodes
 from headrace_engine.tasks import HaltedError
 
 BODY_BYTES_MAX = 64 * 2**20
@@ -34,7 +35,7 @@ _log = structlog.get_logger()
 _encode = msgspec.json.Encoder().encode
 
 
-def application(node: Node, tokens: Tokens) -> web.Application:
+def application(node: Node, tokens: Tokens, list_nodes: Callable[[], Nodes]) -> web.Application:
     """Return the application that serves the API's routes and the console."""
 
     async def explain_unrouted(request: web.Request) -> web.Response:
@@ -59,7 +60,7 @@ def application(node: Node, tokens: Tokens) -> web.Application:
     )
     upload_slots = asyncio.Semaphore(_LARGE_UPLOADS_MAX)
     for route in ROUTES:
-        handler = _RouteServer(route, node, tokens, upload_slots).serve
+        handler = _RouteServer(route, node, tokens, list_nodes, upload_slots).serve
         app.router.add_route(route.method, route.path, handler)
         if route.method == "GET":
             app.router.add_head(route.path, handler)
@@ -79,11 +80,17 @@ class _RouteServer:
     """Serves the requests for one route."""
 
     def __init__(
-        self, route: Route, node: Node, tokens: Tokens, upload_slots: asyncio.Semaphore
+        self,
+        route: Route,
+        node: Node,
+        tokens: Tokens,
+        list_nodes: Callable[[], Nodes],
+        upload_slots: asyncio.Semaphore,
     ) -> None:
         self._route = route
         self._node = node
         self._tokens = tokens
+        self._list_nodes = list_nodes
         self._upload_slots = upload_slots
         self._list_parameters = {
             field.encode_name
@@ -104,6 +111,7 @@ class _RouteServer:
                 call = Call(
                     self._node,
                     self._tokens,
+                    self._list_nodes,
                     request.match_info,
                     self._parse_query(request),
                     await self._read_body(request),

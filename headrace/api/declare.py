@@ -17,7 +17,7 @@ from msgspec import Meta
 
 from headrace.api.tokens import Tokens
 from headrace.node.node import Node
-from headrace.schemas.server import Scope
+from headrace.schemas.server import Nodes, Scope
 from headrace_dscl.durations import parse_duration
 from headrace_services.ingest.stream_writer import JSON
 
@@ -64,6 +64,7 @@ class Call(NamedTuple):
 
     node: Node
     tokens: Tokens
+    list_nodes: Callable[[], Nodes]
     path: Mapping[str, str]
     query: Any
     body: Any

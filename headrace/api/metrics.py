@@ -21,62 +21,90 @@ from headrace_engine.workflow.view import view
 MEDIA_TYPE = CONTENT_TYPE_LATEST
 
 
-class _Snapshot(Collector):
-    def __init__(self, node: Node, census: dict[str, int]) -> None:
-        self._node, self._census = node, census
+class _NodeCollector(Collector):
+    """Collects a node's metrics for one scrape. `runs_by_state` is read beforehand, from the store."""
+
+    def __init__(self, node: Node, runs_by_state: dict[str, int]) -> None:
+        self._node = node
+        self._runs_by_state = runs_by_state
 
     def collect(self) -> Iterator[Metric]:
-        node = self._node
+        yield self._runs()
+        yield self._stream_events()
+        yield from self._services()
+        yield self._stage_rows()
+        yield GaugeMetricFamily(
+            "headrace_disk_low",
+            "1 while the disk is down to its reserve.",
+            value=self._node.engine.disk_is_low(),
+        )
+        yield from self._alerts()
+
+    def _runs(self) -> Metric:
         runs = GaugeMetricFamily("headrace_runs", "Runs by stored state.", labels=["state"])
         for state in State:
-            runs.add_metric([state], self._census.get(state, 0))
+            runs.add_metric([state], self._runs_by_state.get(state, 0))
+        return runs
+
+    def _stream_events(self) -> Metric:
         events = CounterMetricFamily("headrace_stream_events", "Events stored.", labels=["stream"])
-        for stream in node.streams.listing():
+        for stream in self._node.streams.listing():
             events.add_metric([stream["name"]], stream["events"])
-        known = node.endpoints.listing()
+        return events
+
+    def _services(self) -> Iterator[Metric]:
+        listing = self._node.endpoints.listing()
         endpoints = GaugeMetricFamily(
             "headrace_endpoints", "Endpoints.", labels=["service", "state"]
         )
-        for pair, count in Counter((e["service"], e["state"]) for e in known["endpoints"]).items():
-            endpoints.add_metric(pair, count)
+        counts = Counter((endpoint.service, endpoint.state) for endpoint in listing["endpoints"])
+        for labels, count in counts.items():
+            endpoints.add_metric(labels, count)
+        yield endpoints
+
         queued = GaugeMetricFamily(
             "headrace_calls_queued", "Calls that wait for an endpoint.", labels=["service"]
         )
-        for service in known["services"]:
-            queued.add_metric([service["name"]], service["queued"])
+        for service in listing["services"]:
+            queued.add_metric([service.name], service.queued)
+        yield queued
+
+    def _stage_rows(self) -> Metric:
         rows = CounterMetricFamily(
             "headrace_stage_rows",
             "Rows at the stages of live runs.",
             labels=["document", "run", "stage", "count"],
         )
-        for run in node.runs.live.values():
-            for activity in view(run)["activities"] if run.network.pipelines else ():
+        for run in self._node.runs.live.values():
+            if not run.network.pipelines:
+                continue
+            for activity in view(run)["activities"]:
                 for name, count in cast(dict[str, int], activity.get("rows", {})).items():
-                    if name != "in_flight":
+                    if name != "in_flight":  # It also falls, so it is no counter.
                         rows.add_metric([run.network.name, run.id, activity["id"], name], count)
-        disk = GaugeMetricFamily(
-            "headrace_disk_low",
-            "1 while the disk is down to its reserve.",
-            value=node.engine.disk_is_low(),
-        )
-        firing = GaugeMetricFamily(
+        return rows
+
+    def _alerts(self) -> Iterator[Metric]:
+        alerts = self._node.alerts
+        yield GaugeMetricFamily(
             "headrace_alerts_firing",
             "Alerts that are firing.",
-            value=len(node.alerts.alert_manager.firing),
+            value=len(alerts.alert_manager.firing),
         )
         undelivered = GaugeMetricFamily(
             "headrace_notices_undelivered", "Notices that wait for a channel.", labels=["channel"]
         )
-        waiting: Counter[str] = Counter()
-        for channel in node.alerts.channels():
-            waiting[channel["name"]] += channel["undelivered"]
-        for name, count in waiting.items():
+        by_channel: Counter[str] = Counter()
+        for channel in alerts.channels():
+            by_channel[channel["name"]] += channel["undelivered"]
+        for name, count in by_channel.items():
             undelivered.add_metric([name], count)
-        yield from (runs, events, endpoints, queued, rows, disk, firing, undelivered)
+        yield undelivered
 
 
 async def exposition(node: Node) -> bytes:
+    """Return the metrics of the node and of its process, in Prometheus's text format."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_Snapshot(node, await node.engine.store.census()))
+    registry.register(_NodeCollector(node, await node.engine.store.census()))
     return generate_latest(registry)

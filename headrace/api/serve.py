@@ -1,4 +1,9 @@
-"""`headrace serve`: the process around a node."""
+"""What `headrace serve` does: run a node, and serve its API until SIGINT or SIGTERM.
+
+A server that is alone starts at `serve`. A node of a shared store starts in `headrace.cluster`,
+and serves from here once it leads. On a signal, the server stops taking connections, lets calls in
+flight finish, and only then closes the connections that are still open.
+"""
 
 import asyncio
 import os
@@ -16,41 +21,50 @@ import uvloop
 from aiohttp import web
 
 from headrace import daemon
-from headrace.api.answers import Nodes
 from headrace.api.app import application
-from headrace.api.routes.admin import NODES
 from headrace.api.tokens import Tokens
 from headrace.client import token_file
 from headrace.language import UsageError
 from headrace.node.embedding import embed
 from headrace.node.node import Node, Settings
+from headrace.schemas.server import Nodes
 from headrace_engine.storage import Store, StoreError
 from headrace_engine.storage.keys import Owner
 from headrace_engine.tasks import HaltedError, task_group
 
-Beside = Callable[[Node, str], Coroutine[None, None, None]]
-"""Runs while it serves, and is given the link to the console."""
-_CLOSE_S = 5.0
+Companion = Callable[[Node, str], Coroutine[None, None, None]]
+"""A task that runs while the server serves. It is given the node and a link to the console."""
+
+_CLOSE_TIMEOUT_S = 5.0
+_LOGGED_KINDS = ("endpoint", "connector", "compaction")
+_LOGGED_RUN_STATES = ("failed", "stopped", "cancelled")
 _log = structlog.get_logger()
 
 
 class Door(NamedTuple):
+    """Where a server listens, and its TLS context if it has one."""
+
     host: str
     port: int
     tls: ssl.SSLContext | None = None
 
 
-def serve(data: Path, door: Door, settings: Settings, beside: Beside | None = None) -> int:
-    async def alone() -> None:
-        with daemon.listen(door.host, door.port) as listener:
-            await work(data, door, listener, settings, daemon.ending(), beside=beside)
+def serve(data: Path, address: Door, settings: Settings, companion: Companion | None = None) -> int:
+    """Serve a SQLite store until a signal, and return the process's exit status."""
 
-    return as_process(alone())
+    async def main() -> None:
+        with daemon.listen(address.host, address.port) as listener:
+            await work(data, address, listener, settings, daemon.ending(), companion=companion)
+
+    return as_process(main())
 
 
 def as_process(main: Coroutine[None, None, None]) -> int:
+    """Set the process up, run a server's main coroutine, and return the exit status."""
     daemon.set_up()
-    pa.array([0])  # The first imports pandas, if that is installed, and would stall a request.
+    pa.array(
+        [0]
+    )  # The first array imports pandas, if that is installed, and would stall a request.
     try:
         uvloop.run(main)
     except StoreError as error:
@@ -60,36 +74,39 @@ def as_process(main: Coroutine[None, None, None]) -> int:
     return 0
 
 
+def _no_other_nodes() -> Nodes:
+    return {"leader": None, "helpers": []}
+
+
 async def work(
     data: Path,
-    door: Door,
+    address: Door,
     listener: socket.socket,
     settings: Settings,
-    ending: asyncio.Event,
+    shutdown: asyncio.Event,
     store: Store | None = None,
-    nodes: Callable[[], Nodes] | None = None,
-    beside: Beside | None = None,
+    list_nodes: Callable[[], Nodes] = _no_other_nodes,
+    companion: Companion | None = None,
 ) -> None:
-    """Be the node of a store until `ending`. `nodes` lists the nodes of a shared store."""
+    """Run the node of a store and serve its API, until `shutdown` is set."""
     async with embed(data, settings=settings, store=store) as node, task_group() as tasks:
-        NODES.set(nodes)
-        given = os.environ.get("HEADRACE_TOKEN")
-        admin = given or f"hr_{secrets.token_urlsafe(32)}"
+        given_token = os.environ.get("HEADRACE_TOKEN")
+        admin = given_token or f"hr_{secrets.token_urlsafe(32)}"
         tokens = Tokens(await node.engine.load_tree(Owner.TOKENS), admin)
         runner = web.AppRunner(
-            application(node, tokens),
+            application(node, tokens, list_nodes),
             access_log=None,
             handler_cancellation=True,
-            shutdown_timeout=_CLOSE_S,
+            shutdown_timeout=_CLOSE_TIMEOUT_S,
         )
         await runner.setup()
         try:
-            site = web.SockSite(runner, listener, ssl_context=door.tls, backlog=1024)
+            site = web.SockSite(runner, listener, ssl_context=address.tls, backlog=1024)
             await site.start()
             port = runner.addresses[0][1]
-            if not given:
+            if not given_token:
                 _leave_token(admin, port)
-            url = daemon.url_of(door.host, port, door.tls)
+            url = daemon.url_of(address.host, port, address.tls)
             link = url + tokens.link(["operate"])
             _log.info(
                 "serving",
@@ -97,13 +114,13 @@ async def work(
                 # The link signs in, so it must not reach a log that is kept.
                 console=link if sys.stderr.isatty() else "`headrace console` prints a link",
                 data=str(data),
-                token="HEADRACE_TOKEN" if given else str(token_file(port)),
+                token="HEADRACE_TOKEN" if given_token else str(token_file(port)),
             )
-            tasks.create_task(_log_news(node))
-            guests = [tasks.create_task(beside(node, link))] if beside else []
-            await ending.wait()
-            for guest in guests:
-                guest.cancel()
+            tasks.create_task(_log_events(node))
+            companion_task = tasks.create_task(companion(node, link)) if companion else None
+            await shutdown.wait()
+            if companion_task:
+                companion_task.cancel()
             _log.info("draining")
             await site.stop()
             await node.drain()
@@ -112,7 +129,7 @@ async def work(
 
 
 def _leave_token(token: str, port: int) -> None:
-    """For the same user's commands."""
+    """Write the admin token to the file in which this user's commands look for it."""
     path = token_file(port)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -122,14 +139,13 @@ def _leave_token(token: str, port: int) -> None:
         raise UsageError(f"cannot write {path}: {error.strerror}; set HEADRACE_TOKEN") from None
 
 
-async def _log_news(node: Node) -> None:
-    """What an operator acts on. Runs that merely start and finish would drown it."""
+async def _log_events(node: Node) -> None:
+    """Log the events that an operator acts on. Runs that merely start and finish would drown them."""
     try:
-        async for items in node.news.after(0, node.closing):
-            for item in items:
-                if item.kind in ("endpoint", "connector", "compaction") or (
-                    item.kind == "run" and item.data["state"] in ("failed", "stopped", "cancelled")
-                ):
-                    (_log.warning if item.data.get("reason") else _log.info)(item.kind, **item.data)
+        async for events in node.news.follow(0, node.closing):
+            for _, kind, data in events:
+                if kind in _LOGGED_KINDS or (kind == "run" and data["state"] in _LOGGED_RUN_STATES):
+                    log = _log.warning if data.get("reason") else _log.info
+                    log(kind, **data)
     except HaltedError:
         return

@@ -17,16 +17,15 @@ if TYPE_CHECKING:
         AlertList,
         Channel,
         ChannelList,
-        NewSilence,
         Notice,
         NoticeList,
         Resolved,
-        SilenceList,
-        StoredSilence,
         TestNotice,
     )
     from headrace.schemas.common import Row
+    from headrace.schemas.silences import NewSilence, SilenceList
     from headrace.schemas.streams import Discarded, StreamList
+    from headrace_services.alerting.muting import ListedSilence
 
 commands = click.Group()
 
@@ -134,7 +133,7 @@ async def history(client: Client, alert: str, limit: int) -> list[Row]:
     return newest_first[::-1]
 
 
-def _print_silences(silences: list[StoredSilence]) -> None:
+def _print_silences(silences: list[ListedSilence]) -> None:
     print_table(silences, "id", "match", "active", "from", "until", "schedule", "by", "note")
 
 
@@ -186,7 +185,7 @@ async def silence(
 
 @alerts.command()
 @remote(_print_silences)
-async def silences(client: Client) -> list[StoredSilence]:
+async def silences(client: Client) -> list[ListedSilence]:
     """List the silences."""
     response: SilenceList = await client.request("GET", "silences")
     return response["silences"]

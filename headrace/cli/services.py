@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+import msgspec
+from msgspec.structs import asdict
 
 from headrace.cli.options import tls_cert_option, tls_key_option
 from headrace.cli.output import print_fields, print_table
@@ -13,7 +15,8 @@ from headrace_dscl.declare import SPAN
 
 if TYPE_CHECKING:
     from headrace.client import Client
-    from headrace.schemas.services import Drained, Endpoint, Registered, ServiceList
+    from headrace.schemas.services import Drained, Registered
+    from headrace_broker.survey import EndpointReport
 
 commands = click.Group()
 
@@ -132,47 +135,50 @@ async def drain(
     return drained
 
 
-def _endpoint_row(endpoint: Endpoint) -> dict[str, object]:
-    latency_s = endpoint["latency_s"]
+def _endpoint_row(endpoint: EndpointReport) -> dict[str, object]:
+    latency_s = endpoint.latency_s
     return {
-        **endpoint,
-        "busy": f"{endpoint['in_flight']}/{endpoint['capacity'] or '∞'}",
+        **asdict(endpoint),
+        "busy": f"{endpoint.in_flight}/{endpoint.capacity or '∞'}",
         "latency": f"{latency_s * 1000:.1f}ms" if latency_s else latency_s,
-        "labels": " ".join(f"{name}={value}" for name, value in endpoint["labels"].items()),
+        "labels": " ".join(f"{name}={value}" for name, value in endpoint.labels.items()),
     }
 
 
-def _operations(service: str, endpoints: list[Endpoint]) -> str:
+def _operations(service: str, endpoints: list[EndpointReport]) -> str:
     """Return the operations that any endpoint of the service offers, as text."""
     names: list[str] = []
     for endpoint in endpoints:
-        if endpoint["service"] == service:
-            names += endpoint["operations"] or []
-            if endpoint["factory"]:
-                names.append(f"createService{endpoint['factory']}")
+        if endpoint.service == service:
+            names += endpoint.operations or []
+            if endpoint.factory:
+                names.append(f"createService{endpoint.factory}")
     return ", ".join(dict.fromkeys(names))
 
 
-def _print_services(response: ServiceList) -> None:
-    endpoints = response["endpoints"]
+def _print_services(response: dict[str, Any]) -> None:
+    from headrace.schemas.services import ServiceList
+
+    listing = msgspec.convert(response, ServiceList)
+    endpoints = listing["endpoints"]
     load = "busy", "load", "latency", "calls", "failures"
     print_table(
         map(_endpoint_row, endpoints), "service", "id", "url", "labels", "state", *load, "reason"
     )
 
-    services = response["services"]
+    services = listing["services"]
     if not services:
         return
     rows = [
         {
-            **service,
-            "service": service["name"],
-            "operations": _operations(service["name"], endpoints),
+            **asdict(service),
+            "service": service.name,
+            "operations": _operations(service.name, endpoints),
         }
         for service in services
     ]
     columns = ["service", "endpoints", "queued", "operations"]
-    if any(service["note"] for service in services):
+    if any(service.note for service in services):
         columns.append("note")
     click.echo()
     print_table(rows, *columns)
@@ -181,9 +187,9 @@ def _print_services(response: ServiceList) -> None:
 @commands.command("services")
 @click.argument("service", required=False)
 @remote(_print_services)
-async def list_services(client: Client, service: str | None) -> ServiceList:
+async def list_services(client: Client, service: str | None) -> dict[str, Any]:
     """Show each endpoint, and why it is or is not being chosen."""
-    response: ServiceList = await client.request("GET", "services", name=service)
+    response: dict[str, Any] = await client.request("GET", "services", name=service)
     if service and not response["services"]:
         raise UsageError(f"the service {service!r} has no endpoint, and no call waits for it")
     return response

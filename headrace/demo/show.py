@@ -17,16 +17,19 @@ from headrace.job.job import Job
 from headrace.language import load
 from headrace_engine.tasks import task_group
 
-SENSORS, MINUTES = 10, 60
+SENSORS = 10
+HOT_SENSOR = 3
+MINUTES = 60
 _HERE = Path(__file__).parent
 
 
 def _readings() -> Iterator[str]:
-    """A reading a second from each sensor. One overheats for ten minutes, and one line is torn."""
-    rng, start = random.Random(1), datetime(2026, 3, 1, 8, tzinfo=UTC)
+    """Yield a line a second for each sensor. One boiler overheats for a while, and one line is torn."""
+    rng = random.Random(1)
+    start = datetime(2026, 3, 1, 8, tzinfo=UTC)
     for second in range(MINUTES * 60):
         for sensor in range(SENSORS):
-            hot = sensor == 3 and 20 <= second // 60 < 30
+            hot = sensor == HOT_SENSOR and 20 <= second // 60 < 30
             line = json.dumps({
                 "ts": (start + timedelta(seconds=second)).isoformat(),
                 "sensor": f"boiler-{sensor}",
@@ -41,6 +44,7 @@ def _read(name: str) -> list[dict[str, Any]]:
 
 
 def start_endpoints(stack: ExitStack) -> tuple[list[subprocess.Popen[bytes]], list[str]]:
+    """Start two endpoints of the service `units`, and return their processes and their URLs."""
     endpoints = [
         stack.enter_context(
             subprocess.Popen(
@@ -57,6 +61,7 @@ def start_endpoints(stack: ExitStack) -> tuple[list[subprocess.Popen[bytes]], li
 
 
 def show() -> int:
+    """Run the demo in a temporary folder, and return the exit status."""
     with ExitStack() as stack:
         stack.enter_context(chdir(stack.enter_context(tempfile.TemporaryDirectory())))
         stack.enter_context(redirect_stderr(sys.stdout))
@@ -68,7 +73,7 @@ def show() -> int:
         endpoints, urls = start_endpoints(stack)
         print(f"Started two endpoints of the service 'units': {' and '.join(urls)}")
 
-        async def sabotage(job: Job) -> None:
+        async def kill_an_endpoint(job: Job) -> None:
             async with task_group() as tasks:
                 tasks.create_task(progress.watch(job))
                 while (calls := job.run.history.counters("convert").calls) < 12:
@@ -84,22 +89,21 @@ def show() -> int:
             outputs=outputs,
             services=[f"units={url}" for url in urls],
         )
-        if command.run(plan, Path("data"), False, 1, sabotage) not in (0, 3):
+        if command.run(plan, Path("data"), False, 1, kill_an_endpoint) not in (0, 3):
             return 1
-        return _account(lines)
+        return _report(lines)
 
 
-def _account(lines: list[str]) -> int:
+def _report(lines: list[str]) -> int:
+    """Print the alerts and dead letters. Return 0 if every reading is accounted for, and else 1."""
     print()
     for alert in _read("alerts.jsonl"):
         print(f"Alert {alert['name']} {alert['state']} at {alert['time']}: {alert['message']}")
     dead = _read("dead.jsonl")
     for letter in dead:
         print(f"Set aside as a dead letter: {letter['record']}")
-    faulty, counted = (
-        sum('"fault"' in line for line in lines),
-        sum(row["n"] for row in _read("minutes.jsonl")),
-    )
+    faulty = sum('"fault"' in line for line in lines)
+    counted = sum(row["n"] for row in _read("minutes.jsonl"))
     adds_up = counted + faulty + len(dead) == len(lines)
     print(
         f"{counted:,} counted in windows + {faulty} filtered out + {len(dead)} set aside "

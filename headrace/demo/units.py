@@ -14,6 +14,8 @@ WORK_S = 0.04
 
 
 class Units(BaseHTTPRequestHandler):
+    """Adds the temperature in Celsius to each row."""
+
     def do_POST(self) -> None:
         rows = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["rows"]
         time.sleep(WORK_S)
@@ -23,7 +25,7 @@ class Units(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(reply).encode())
 
     def log_message(self, format: str, *args: object) -> None:
-        """Quiet."""
+        """Log nothing."""
 
 
 if __name__ == "__main__":

@@ -1,9 +1,15 @@
-"""Registrations and their leases, what the operator has drained, and the URLs that a document may call."""
+"""The endpoints that register with a server, as opposed to those that headrace.toml declares.
+
+A registration adds an endpoint to the broker's registry, and is stored so that it survives a
+restart. If it has a `ttl`, it is a lease: the endpoint is removed unless it registers again in
+time. An endpoint that has a `health` URL, or no lease, is probed. The ids that an operator has
+drained are stored as well, and so are each service's last few departures, for diagnosis.
+"""
 
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -11,6 +17,7 @@ from yarl import URL
 
 from headrace.node.errors import RequestError, validate_name
 from headrace.node.event_bus import EventBus
+from headrace.schemas.services import Drained, ServiceList
 from headrace_broker import survey
 from headrace_broker.broker import Broker
 from headrace_broker.endpoint_state import EndpointState
@@ -26,15 +33,18 @@ from headrace_engine.storage.keys import ServerKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_services.diagnosis.evidence import Departure
 
-_DEPARTURES = 4
+_DEPARTURES_KEPT = 5
+_RESERVED_ID_PREFIXES = ("config-", "pool-", "given-")
 _Url = Annotated[str, Meta(max_length=2000)]
 
 
 class Registration(Struct, forbid_unknown_fields=True):
+    """Where an endpoint is, and how it is to be called."""
+
     url: _Url
-    ttl: Annotated[
-        str | None, Meta(description="It lives this long after each registration, as in 10s.")
-    ] = None
+    ttl: Annotated[str | None, Meta(description="How long the registration lasts, as in 10s.")] = (
+        None
+    )
     health: Annotated[_Url | None, Meta(description="A URL or a path to probe.")] = None
     labels: Annotated[dict[str, str | int | float | bool], Meta(max_length=100)] = {}
     capacity: Annotated[int, Meta(ge=1, le=10**6)] | None = None
@@ -44,65 +54,92 @@ class Registration(Struct, forbid_unknown_fields=True):
     kit: Annotated[Kit | None, Meta(description="What `headrace host` says of itself.")] = None
 
 
-class Endpoints:
-    def __init__(
-        self, broker: Broker, tree: StateTree, news: EventBus, allowed: Sequence[str]
-    ) -> None:
-        """Each registration in the store gets one more lease."""
-        self._registry, self._news = broker.registry, news
-        self._stored, self._drained = (
-            tree.child(ServerKey.REGISTERED_ENDPOINTS),
-            tree.child(ServerKey.DRAINED_ENDPOINTS),
+class AllowList:
+    """The URLs under which the operator lets documents call servers that are not registered."""
+
+    def __init__(self, urls: Sequence[str]) -> None:
+        self._bases = [_parsed(url) for url in urls]
+
+    def allows(self, url: str) -> bool:
+        target = _parsed(url)
+        if not target.is_absolute() or ".." in target.path.split("/"):
+            return False
+        return any(
+            (base.scheme, base.host, base.port) == (target.scheme, target.host, target.port)
+            and (target.path + "/").startswith(base.path.rstrip("/") + "/")
+            for base in self._bases
         )
+
+
+class Endpoints:
+    """Registers, removes, drains and lists endpoints. It serves the routes under /v1/services."""
+
+    def __init__(
+        self, broker: Broker, tree: StateTree, events: EventBus, allowed: Sequence[str]
+    ) -> None:
+        """Restore what is stored. Each stored registration starts a new lease."""
+        broker.open, broker.allows = True, AllowList(allowed).allows
+        self._is_allowed = broker.allows
+        self._registry = broker.registry
+        self._events = events
+        self._stored = tree.child(ServerKey.REGISTERED_ENDPOINTS)
+        self._drained = tree.child(ServerKey.DRAINED_ENDPOINTS)
         self._departed = tree.child(ServerKey.DEPARTED_ENDPOINTS)
-        self._allowed = [_parsed(url) for url in allowed]
         self._registered: dict[tuple[str, str], EndpointState] = {}
         self._leases: dict[tuple[str, str], asyncio.TimerHandle] = {}
-        broker.open, broker.allows = True, self._is_allowed
-        self._registry.drained = lambda service, name: name in self._drained.child(service).values
-        self._registry.tell = self._tell
-        for service, members in list(self._stored.children.items()):
-            for name in list(members.values):
-                if registration := members.get(name, Registration):
+
+        for service, drained in self._drained.children.items():
+            for name in drained.values:
+                self._registry.set_drained(service, name, True)
+        self._registry.subscribe(self._publish_change)
+        for service, stored in list(self._stored.children.items()):
+            for name in list(stored.values):
+                if registration := stored.get(name, Registration):
                     self.register(service, name, registration)
 
-    def _tell(self, service: str, member: EndpointState, state: str) -> None:
-        url = member.endpoint.address
-        self._news.tell(
-            "endpoint", {"service": service, "id": member.name, "url": url, "state": state}
+    def _publish_change(self, service: str, state: EndpointState, change: str) -> None:
+        url = state.endpoint.address
+        self._events.tell(
+            "endpoint", {"service": service, "id": state.name, "url": url, "state": change}
         )
 
     def register(self, service: str, name: str, registration: Registration) -> None:
-        """A renewal changes the load and the lease, and nothing of what calls have shown."""
+        """Register an endpoint, or renew its lease.
+
+        If only the load has changed, the endpoint keeps its latency and its count of failures.
+        """
         key = validate_name("service", service), validate_name("endpoint", name)
         ttl_s = None if registration.ttl is None else SPAN.parse(registration.ttl)
-        lasting, stored = replace(registration, load=None), self._stored.child(service)
-        if key not in self._registered or stored.get(name, Registration) != lasting:
-            if key not in self._registered and name.startswith(("config-", "pool-", "given-")):
-                raise RequestError(
-                    "ids that begin with config-, pool- or given- are Headrace's own"
-                )
-            member, old = self._member(name, registration), self._registered.get(key)
-            self._registry.add(service, member)
-            if old:
-                self._registry.remove(service, old, "")
+        previous = self._registered.get(key)
+        if not previous and name.startswith(_RESERVED_ID_PREFIXES):
+            raise RequestError("ids that begin with config-, pool- or given- are Headrace's own")
+
+        without_load = replace(registration, load=None)
+        stored = self._stored.child(service)
+        if not previous or stored.get(name, Registration) != without_load:
+            state = self._new_endpoint(name, registration)
+            self._registry.add(service, state)
+            if previous:
+                self._registry.remove(service, previous, "")
             if registration.health or not ttl_s:
-                self._registry.probe(service, member, registration.health)
-            self._registered[key] = member
-            stored.set(name, lasting)
+                self._registry.probe(service, state, registration.health)
+            self._registered[key] = state
+            stored.set(name, without_load)
         self._registered[key].load = registration.load
+
         if lease := self._leases.pop(key, None):
             lease.cancel()
         if ttl_s:
-            self._leases[key] = asyncio.get_running_loop().call_later(
-                ttl_s, self._remove, *key, "expired"
-            )
+            loop = asyncio.get_running_loop()
+            self._leases[key] = loop.call_later(ttl_s, self._remove, service, name, "expired")
 
-    def _member(self, name: str, registration: Registration) -> EndpointState:
-        http, kit, health = self._registry.http, registration.kit, registration.health
+    def _new_endpoint(self, name: str, registration: Registration) -> EndpointState:
+        """Check a registration, and return the endpoint that it describes."""
+        http = self._registry.http
+        kit = registration.kit
         try:
             site = Site(http, registration.url)
-            for url in parse(registration.url), site.health_url(health or "/"):
+            for url in parse(registration.url), site.health_url(registration.health or "/"):
                 if url.user is not None or any(map(names_a_secret, url.query)):
                     message = "the URL has a password or a key, and registrations are stored"
                     raise InvalidError(message, "declare the service in headrace.toml")
@@ -116,96 +153,81 @@ class Endpoints:
         )
 
     def _find(self, service: str, name: str) -> EndpointState:
-        members = {m.name: m for m in getattr(self._registry.balancers.get(service), "members", ())}
-        if name not in members:
-            hint = suggest(name, members, "`headrace services` lists them")
+        """Return an endpoint, whether it is registered or declared, or raise `UnknownError`."""
+        balancer = self._registry.balancers.get(service)
+        by_id = {state.name: state for state in balancer.members} if balancer else {}
+        if name not in by_id:
+            hint = suggest(name, by_id, "`headrace services` lists them")
             raise UnknownError(f"the service {service!r} has no endpoint {name!r}; {hint}")
-        member: EndpointState = members[name]
-        return member
+        return by_id[name]
 
     async def remove(self, service: str, name: str, wait_s: float = 0) -> None:
-        """It gets no new calls. Waits that long for those under way."""
-        member = self._registered.get((service, name)) or self._find(service, name)
-        if member.source != "registered":
+        """Remove a registered endpoint, and wait at most `wait_s` for its calls in flight."""
+        state = self._registered.get((service, name)) or self._find(service, name)
+        if state.source != "registered":
             raise RequestError(
                 f"{name!r} was not registered but declared; drain it, or edit headrace.toml"
             )
         self._remove(service, name, "removed")
-        await _idle(member, wait_s)
+        await _wait_until_idle(state, wait_s)
 
-    def _remove(self, service: str, name: str, why: str) -> None:
+    def _remove(self, service: str, name: str, reason: str) -> None:
         if lease := self._leases.pop((service, name), None):
             lease.cancel()
-        self._registry.remove(service, member := self._registered.pop((service, name)), why)
-        departure = Departure(name, member.endpoint.address, why, self._news.now())
-        self._departed.set(service, [*self.departures(service)[-_DEPARTURES:], departure])
+        state = self._registered.pop((service, name))
+        self._registry.remove(service, state, reason)
+        departure = Departure(name, state.endpoint.address, reason, self._events.now())
+        self._departed.set(service, [*self.departures(service), departure][-_DEPARTURES_KEPT:])
         self._stored.child(service).drop(name)
 
     def departures(self, service: str) -> list[Departure]:
-        """The last few, oldest first."""
+        """Return the last few endpoints that have left a service, oldest first."""
         return self._departed.get(service, list[Departure]) or []
 
-    async def drain(self, service: str, name: str, wait_s: float = 0) -> dict[str, Any]:
-        """No new calls go to an endpoint of that id, even if it registers anew, until `undrain`."""
-        member = self._find(service, name)
+    async def drain(self, service: str, name: str, wait_s: float = 0) -> Drained:
+        """Give the endpoint with this id no new calls until `undrain`, even if it registers anew."""
+        state = self._find(service, name)
         self._drained.child(service).set(name, True)
-        self._mark(service, member, True)
-        await _idle(member, wait_s)
-        return {"service": service, "id": name, "in_flight": member.in_flight}
+        self._registry.set_drained(service, name, True)
+        await _wait_until_idle(state, wait_s)
+        return {"service": service, "id": name, "in_flight": state.in_flight}
 
     def undrain(self, service: str, name: str) -> None:
-        was_drained = name in self._drained.child(service).values
+        """Let an endpoint have calls again. A drained id can be undrained while it is away."""
+        if name not in self._drained.child(service).values:
+            self._find(service, name)  # This raises if there is no such endpoint.
         self._drained.child(service).drop(name)
-        with suppress(*[UnknownError] * was_drained):
-            self._mark(service, self._find(service, name), False)
+        self._registry.set_drained(service, name, False)
 
-    def _mark(self, service: str, member: EndpointState, drained: bool) -> None:
-        member.drained, member.resting_until = drained, 0.0
-        member.readmit()
-        self._registry.balancers[service].changed()
-        self._tell(service, member, "drained" if drained else "undrained")
-
-    def listing(self, only: str | None = None) -> dict[str, list[dict[str, Any]]]:
-        """The services that have an endpoint, a pool or a call that waits."""
+    def listing(self, only: str | None = None) -> ServiceList:
+        """Return the services that have an endpoint, a pool or a waiting call, and their endpoints."""
         now = asyncio.get_running_loop().time()
-        balancers = [
-            (name, balancer)
-            for name, balancer in sorted(self._registry.balancers.items())
-            if only in (None, name)
-            and (balancer.members or balancer.demand or balancer.is_growing or balancer.absence)
-        ]
-        return {
-            "services": [survey.service_report(*pair) for pair in balancers],
-            "endpoints": [one for pair in balancers for one in survey.endpoint_reports(*pair, now)],
-        }
+        listing: ServiceList = {"services": [], "endpoints": []}
+        for name, balancer in sorted(self._registry.balancers.items()):
+            if only not in (None, name):
+                continue
+            if balancer.members or balancer.demand or balancer.is_growing or balancer.absence:
+                listing["services"].append(survey.describe_service(name, balancer))
+                listing["endpoints"] += survey.describe_endpoints(name, balancer, now)
+        return listing
 
     def allows(self, url: str) -> bool:
+        """Return whether a document may call a URL: a known endpoint's, or an allowed one."""
         return bool(self._registry.locate(url)) or self._is_allowed(url)
-
-    def _is_allowed(self, url: str) -> bool:
-        target = _parsed(url)
-        return (
-            target.is_absolute()
-            and ".." not in target.path.split("/")
-            and any(
-                (base.scheme, base.host, base.port) == (target.scheme, target.host, target.port)
-                and (target.path + "/").startswith(base.path.rstrip("/") + "/")
-                for base in self._allowed
-            )
-        )
 
     def close(self) -> None:
         for lease in self._leases.values():
             lease.cancel()
 
 
-async def _idle(member: EndpointState, limit_s: float) -> None:
+async def _wait_until_idle(state: EndpointState, limit_s: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(limit_s):
-            await member.idle()
+            await state.idle()
 
 
 def _parsed(url: str) -> URL:
+    """Parse a URL. A malformed one becomes the empty URL, which nothing allows."""
     try:
         return URL(url)
     except ValueError:

@@ -1,4 +1,6 @@
-"""What can be wrong with a request, beside a bad document, an unknown name and a conflict."""
+"""The errors of a request that the node raises. `api/problems.py` gives each its status and code."""
+
+_NAME_CHARS_MAX = 200
 
 
 class RequestError(ValueError):
@@ -10,6 +12,9 @@ class NoRoomError(Exception):
 
 
 def validate_name(what: str, name: str) -> str:
-    if not (0 < len(name) <= 200 and name.isprintable() and name == name.strip()):
-        raise RequestError(f"the name of a {what} must be 1 to 200 printable characters")
+    """Return the name, or raise `RequestError`. `what` says what it names, such as "stream"."""
+    if not (0 < len(name) <= _NAME_CHARS_MAX and name.isprintable() and name == name.strip()):
+        raise RequestError(
+            f"the name of a {what} must be 1 to {_NAME_CHARS_MAX} printable characters"
+        )
     return name

@@ -1,47 +1,73 @@
-"""What has just happened to runs, endpoints and alerts, for those who are watching."""
+"""The feed of what has just happened to runs, endpoints, connectors and alerts.
+
+It serves `GET /v1/events` and the server's log. The latest events are kept in memory only, so a
+follower that reconnects can catch up, but not across a restart. An event is handed to followers
+only once the change that it reports is durable.
+"""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from headrace_engine.engine import Engine
 from headrace_engine.tasks import Condition, Scope
 
-KEPT, _SILENCE_S = 10_000, 15.0
+_EVENTS_KEPT = 10_000
+_KEEPALIVE_S = 15.0
 
 
-class Item(NamedTuple):
+class ServerEvent(NamedTuple):
+    """One event. `kind` says what it is about, such as "run", and so which shape `data` has."""
+
     id: int
     kind: str
     data: Any
 
 
 class EventBus:
+    """Keeps the server's latest events, and hands them to any number of followers."""
+
     def __init__(self, engine: Engine) -> None:
-        self._engine, self.now = engine, engine.now
-        self._items: deque[Item] = deque(maxlen=KEPT)
+        self._engine = engine
+        self.now = engine.now
+        self._events: deque[ServerEvent] = deque(maxlen=_EVENTS_KEPT)
         self._condition = Condition()
         # Ids follow the clock, so that they go on rising after a restart.
-        self.last = round(engine.now() * 1e6)
+        self.last_id = round(engine.now() * 1e6)
 
     def tell(self, kind: str, data: object) -> None:
-        self.last = max(self.last + 1, round(self._engine.now() * 1e6))
-        self._items.append(Item(self.last, kind, data))
+        """Publish an event."""
+        self.last_id = max(self.last_id + 1, round(self._engine.now() * 1e6))
+        self._events.append(ServerEvent(self.last_id, kind, data))
         self._condition.notify_all()
 
-    async def after(self, last: int, scope: Scope) -> AsyncIterator[list[Item]]:
-        """An empty list now and then, as a proxy would cut a silent connection."""
+    async def follow(self, after_id: int, scope: Scope) -> AsyncIterator[list[ServerEvent]]:
+        """Yield the events after an id, in batches, until the scope is halted.
+
+        If nothing happens, it yields an empty batch now and then. The follower can then send a
+        keepalive, as a proxy would cut a silent connection.
+        """
+
+        def has_news() -> bool:
+            return bool(self._events) and self._events[-1].id > after_id
+
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_SILENCE_S):
-                    await self._condition.wait_for(
-                        lambda: self._items and self._items[-1].id > last,  # noqa: B023
-                        scope,
-                    )
-            items = list(takewhile(lambda item: item.id > last, reversed(self._items)))[::-1]  # noqa: B023
+                async with asyncio.timeout(_KEEPALIVE_S):
+                    await self._condition.wait_for(has_news, scope)
+            events = self._since(after_id)
             await self._engine.journal.durable()
-            yield items
-            last = items[-1].id if items else last
+            yield events
+            if events:
+                after_id = events[-1].id
+
+    def _since(self, after_id: int) -> list[ServerEvent]:
+        events = []
+        for event in reversed(self._events):
+            if event.id <= after_id:
+                break
+            events.append(event)
+        events.reverse()
+        return events

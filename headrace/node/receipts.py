@@ -1,4 +1,10 @@
-"""Answers that are kept for a day, so that a request with the same idempotency key has no effect twice."""
+"""Idempotency keys: a request that is repeated with the same key takes effect only once.
+
+The first request stores a receipt, which is a hash of its body and its response, in the same
+transaction as its effect. So after a crash there are both or neither. A repeat finds the receipt
+and gets the stored response. A second index orders the receipts by time, so that they can be
+deleted after a day.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -13,11 +19,23 @@ from headrace_engine.engine import Engine
 from headrace_engine.storage.keys import KeyedStateOwner, ServerKey
 from headrace_engine.workflow.lifecycle import ConflictError
 
-KEPT_S = 86_400
+_LIFETIME_S = 86_400
+_EXPIRED_AT_ONCE = 1000
+_OWNER = KeyedStateOwner.RECEIPTS
+
 Keep = Callable[[Any], None]
+"""Stores a request's response in the journal's open transaction."""
+
+
+class KeyReusedError(ConflictError):
+    """An idempotency key has come again, with another body."""
+
+    code = "idempotency_key_reused"
 
 
 class Receipts:
+    """The stored responses to the requests that came with an idempotency key."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -25,58 +43,61 @@ class Receipts:
     async def once(
         self, scope: str, key: str | None, body: bytes, act: Callable[[Keep], Awaitable[Any]]
     ) -> Any:
-        """What `act` keeps, which it does in the transaction of its effect; or what it kept before."""
+        """Call `act` and return its response, or for a repeated key return the stored response.
+
+        `act` is given a function, which it must call with its response in the transaction of its
+        effect. Keys in different scopes do not clash. With no key, `act` is always called.
+        """
         if key is None:
             return await act(lambda _: None)
-        name, engine = digest(f"{scope}\n{key}".encode(errors="replace")), self._engine
+        engine = self._engine
+        name = digest(f"{scope}\n{key}".encode(errors="replace"))
+        body_hash = xxhash.xxh3_128_hexdigest(body)
 
-        content = xxhash.xxh3_128_hexdigest(body)
+        def save_response(response: Any) -> None:
+            changes = engine.journal.changes.keyed_state
+            changes[_OWNER, _receipt_key(name)] = msgspec.json.encode((body_hash, response))
+            changes[_OWNER, f"{_time_key(engine.now())}/{name}"] = b""
 
-        def keep(answer: Any) -> None:
-            cells = engine.journal.changes.keyed_state
-            cells[KeyedStateOwner.RECEIPTS, f"{ServerKey.RECEIPT}{name}"] = msgspec.json.encode(
-                (content, answer)
-            )
-            cells[
-                KeyedStateOwner.RECEIPTS, f"{ServerKey.RECEIPT_BY_TIME}{engine.now():015.3f}/{name}"
-            ] = b""
-
-        async def locked() -> Any:
+        async def act_unless_repeated() -> Any:
             async with self._locks.setdefault(name, asyncio.Lock()):
-                for kept in (
-                    await engine.store.keyed_state(
-                        KeyedStateOwner.RECEIPTS, [f"{ServerKey.RECEIPT}{name}"]
+                stored = await engine.store.keyed_state(_OWNER, [_receipt_key(name)])
+                if not stored:
+                    response = await act(save_response)
+                    await engine.journal.durable()
+                    return response
+                first_body_hash, response = msgspec.json.decode(stored[_receipt_key(name)])
+                if first_body_hash != body_hash:
+                    raise KeyReusedError(
+                        "this Idempotency-Key came with another body before; use a new key"
                     )
-                ).values():
-                    earlier, answer = msgspec.json.decode(kept)
-                    if earlier != content:
-                        raise ConflictError(
-                            "this Idempotency-Key came with another body before; use a new key"
-                        )
-                    return answer
-                answer = await act(keep)
-                await engine.journal.durable()
-                return answer
+                return response
 
-        # A caller who gives up must not let go of the key before its effect is known.
-        return await asyncio.shield(locked())
+        # A caller who gives up must not release the key's lock before its effect is known.
+        return await asyncio.shield(act_unless_repeated())
 
     async def expire(self) -> None:
+        """Delete the receipts that are more than a day old."""
         engine = self._engine
-        while old := await engine.store.scan(
-            KeyedStateOwner.RECEIPTS,
-            ServerKey.RECEIPT_BY_TIME,
-            f"{ServerKey.RECEIPT_BY_TIME}{engine.expiry_clock() - KEPT_S:015.3f}",
-            1000,
-        ):
-            for key, _ in old:
-                engine.journal.changes.keyed_state.update(
-                    {
-                        (KeyedStateOwner.RECEIPTS, key): None,
-                        (
-                            KeyedStateOwner.RECEIPTS,
-                            f"{ServerKey.RECEIPT}{key.rpartition('/')[2]}",
-                        ): None,
-                    }
-                )
+        while True:
+            stop = _time_key(engine.expiry_clock() - _LIFETIME_S)
+            expired = await engine.store.scan(
+                _OWNER, ServerKey.RECEIPT_BY_TIME, stop, _EXPIRED_AT_ONCE
+            )
+            if not expired:
+                return
+            changes = engine.journal.changes.keyed_state
+            for time_key, _ in expired:
+                name = time_key.rpartition("/")[2]
+                changes[_OWNER, time_key] = None
+                changes[_OWNER, _receipt_key(name)] = None
             await engine.journal.durable()
+
+
+def _receipt_key(name: str) -> str:
+    return f"{ServerKey.RECEIPT}{name}"
+
+
+def _time_key(time: float) -> str:
+    """Return the start of a key in the index by time. Its fixed width makes keys sort by time."""
+    return f"{ServerKey.RECEIPT_BY_TIME}{time:015.3f}"

@@ -1,11 +1,16 @@
-"""`why`: for a run, an alert or a stream."""
+"""What `headrace why` asks for: the root-cause analysis of a run, an alert or a stream.
 
-from typing import Any
+The analysis itself is in `headrace_services.diagnosis`. This module finds what a name refers to,
+and chooses where the analysis starts.
+"""
+
+from typing import cast
 
 import msgspec
 from msgspec.structs import asdict
 
 from headrace.node.alerts import Alerts
+from headrace.schemas.diagnosis import Diagnoses
 from headrace_engine.runtime.scheduler import Scheduler, UnknownError
 from headrace_services.diagnosis.evidence import EvidenceSource
 from headrace_services.diagnosis.root_cause import DISK, RootCauseAnalysis
@@ -13,40 +18,47 @@ from headrace_services.diagnosis.services import outage
 
 
 class Why:
-    def __init__(self, evidence: EvidenceSource, runs: Scheduler, alerts: Alerts) -> None:
-        self.evidence, self._runs, self._alerts = evidence, runs, alerts
+    """Starts a root-cause analysis from a run, a stream or an alert, and returns its diagnoses."""
 
-    async def run(self, name: str) -> dict[str, Any]:
+    def __init__(self, evidence: EvidenceSource, runs: Scheduler, alerts: Alerts) -> None:
+        self.evidence = evidence
+        self._runs = runs
+        self._alerts = alerts
+
+    async def run(self, name: str) -> Diagnoses:
         async with self._runs.hold(name) as run:
             analysis = RootCauseAnalysis(self.evidence)
         await analysis.about_run(run)
-        return await analysis.answer()
+        return cast(Diagnoses, await analysis.answer())
 
-    async def stream(self, name: str) -> dict[str, Any]:
+    async def stream(self, name: str) -> Diagnoses:
         analysis = RootCauseAnalysis(self.evidence)
-        if not (
-            await analysis.upstream.of_stream(name) or name in self.evidence.engine.heads.values
-        ):
+        symptoms = await analysis.upstream.of_stream(name)
+        if not symptoms and name not in self.evidence.engine.heads.values:
             raise UnknownError(f"no stream is named {name!r}")
         await analysis.upstream.about_fields(name)
-        return await analysis.answer()
+        return cast(Diagnoses, await analysis.answer())
 
-    async def alert(self, name: str) -> dict[str, Any]:
-        """Of several with that name, the newest."""
+    async def alert(self, name: str) -> Diagnoses:
+        """Diagnose a firing alert. If several have this name, take the newest."""
         alert = self._alerts.find(name)[-1]
         if not alert.event.run:
             return await self.own_alert(alert.event.name, alert.event.key)
-        analysis, row = RootCauseAnalysis(self.evidence), msgspec.json.decode(alert.event.row)
-        await analysis.about_alert(asdict(alert.event) | {"row": row}, alert.source.activity)
-        return await analysis.answer()
-
-    async def own_alert(self, name: str, key: dict[str, str]) -> dict[str, Any]:
+        event = asdict(alert.event) | {"row": msgspec.json.decode(alert.event.row)}
         analysis = RootCauseAnalysis(self.evidence)
-        if run := "run" in key and await self.evidence.find(key["run"]):
+        await analysis.about_alert(event, alert.source.activity)
+        return cast(Diagnoses, await analysis.answer())
+
+    async def own_alert(self, name: str, key: dict[str, str]) -> Diagnoses:
+        """Diagnose an alert that the health monitor has raised, or is about to raise."""
+        analysis = RootCauseAnalysis(self.evidence)
+        run = await self.evidence.find(key["run"]) if "run" in key else None
+        if run:
             await analysis.troubles(run)
-        elif name.endswith("dead-letters"):
+        elif name == "headrace.dead-letters":
             await analysis.upstream.about_letters()
-        elif "service" in key or name.endswith("disk-low"):
+        elif "service" in key or name == "headrace.disk-low":
             suspect = outage(self.evidence, key["service"], []) if "service" in key else DISK
-            analysis.case.suspect(name, analysis.case.saw(name, f"the alert {name}"), suspect)
-        return await analysis.answer()
+            symptom = analysis.case.saw(name, f"the alert {name}")
+            analysis.case.suspect(name, symptom, suspect)
+        return cast(Diagnoses, await analysis.answer())

@@ -1,6 +1,6 @@
-"""The responses about alerts, silences and channels."""
+"""The responses about alerts and channels."""
 
-from typing import Annotated, Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from msgspec import Meta
 
@@ -12,7 +12,7 @@ class AlertEvent(TypedDict):
 
     id: str
     name: str
-    state: Literal["firing", "resolved", "notice"]
+    state: Annotated[str, Meta(extra_json_schema={"enum": ["firing", "resolved", "notice"]})]
     key: Row
     severity: str
     message: str
@@ -30,12 +30,15 @@ class AcknowledgedBy(TypedDict):
 
 
 class Alert(AlertEvent):
-    """An alert. If it is firing, it has `muted_by` and `acknowledged`; if not, `resolved`."""
+    """An alert. A firing alert has `muted_by`, `silence` and `acknowledged`; a past one `resolved`."""
 
     document: NotRequired[str | None]
     activity: NotRequired[str | None]
     to: NotRequired[list[str]]
     muted_by: NotRequired[str | None]
+    silence: NotRequired[
+        Annotated[str | None, Meta(description="The id of a silence that mutes it.")]
+    ]
     acknowledged: NotRequired[AcknowledgedBy | None]
     resolved: NotRequired[Time | None]
 
@@ -66,38 +69,6 @@ class Resolved(TypedDict):
     """The ids of the alerts that were resolved."""
 
     resolved: list[str]
-
-
-# The call syntax allows keys that are Python keywords.
-StoredSilence = TypedDict(
-    "StoredSilence",
-    {
-        "id": str,
-        "match": dict[str, str | int | bool | None],
-        "for": str,
-        "starts": Time,
-        "schedule": str | None,
-        "timezone": str,
-        "by": str,
-        "note": str,
-        "active": bool,
-        "from": Time,
-        "until": Time,
-    },
-)
-StoredSilence.__doc__ = "A silence. `from` and `until` are the time that it covers now or next."
-
-
-class NewSilence(StoredSilence):
-    """A silence that has just been made."""
-
-    alerts: Annotated[int, Meta(description="How many firing alerts it matches.")]
-
-
-class SilenceList(TypedDict):
-    """The silences that have yet to end."""
-
-    silences: list[StoredSilence]
 
 
 class Channel(TypedDict):

@@ -82,7 +82,15 @@ def test_a_wrong_method_gets_405_with_allow_but_only_with_a_token(server):
 def test_each_kind_of_refusal_has_its_own_code(server):
     reader = server.ok("POST", "/v1/tokens", {"scopes": ["read"]})["token"]
     finished = server.submit("<dscl><composition/></dscl>", "wait=20s")
+    server.publish("codes", [{"n": 1}], Idempotency_Key="once")
     refusals = {
+        "idempotency_key_reused": server(
+            "POST",
+            "/v1/streams/codes/events",
+            {"n": 2},
+            Content_Type="application/json",
+            Idempotency_Key="once",
+        ),
         "invalid_request": server("GET", "/v1/runs?limit=many"),
         "invalid_value": server("GET", f"/v1/runs/{finished}?wait=soon"),
         "invalid_document": server("POST", "/v1/runs", "<dscl><invok/></dscl>"),

@@ -187,6 +187,7 @@ def use_alerts(api):
     assert api("diagnose_alert", firing["id"])["diagnoses"]
     silence = api("create_silence", body={"match": {"name": "hot"}, "for": "1h"})
     assert api("list_silences")["silences"]
+    assert api("get_alert", firing["id"])["silence"] == silence["id"]
     api("delete_silence", silence["id"])
     api("test_channel", "hook")
     assert api("list_channels")["channels"][0]["oldest"]

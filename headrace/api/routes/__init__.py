@@ -1,4 +1,4 @@
-"""The routes."""
+"""The routes, by topic. Importing a module here adds its routes to `ROUTES`."""
 
 from headrace.api.declare import ROUTES
 from headrace.api.routes import admin, alerts, backup, runs, services, streams

@@ -14,11 +14,12 @@ async def backup(call: Call) -> AsyncIterator[bytes]:
     """A consistent copy of the whole store."""
     engine = call.node.engine
     log = engine.log
-    with scratch_folder(call.node.directory) as folder, ExitStack() as held:
+    with scratch_folder(call.node.directory) as folder, ExitStack() as stack:
+        # Compaction is paused, so that the copy of the database names exactly these segments.
         async with call.node.engine.compactor.paused():
             by_stream = log.segments.by_stream()
             present = [segment for segments in by_stream.values() for segment in segments]
-            held.enter_context(log.segments.holding(present))
+            stack.enter_context(log.segments.holding(present))
             await engine.journal.durable()
             await engine.store.copy_to(folder / DATABASE)
         # A backup that cannot be restored whole must not take the place of one that can.
