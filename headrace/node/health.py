@@ -56,7 +56,7 @@ class HealthIssue(NamedTuple):
     severity: str
     message: str
     row: dict[str, Any] = {}
-    fires_at_once: bool = False
+    is_sudden: bool = False
     """Whether the alert fires without waiting for `alerts.after`."""
 
     @property
@@ -152,7 +152,7 @@ class HealthMonitor:
             subject = issue.subject
             first = self._sightings[subject].first if subject in self._sightings else now
             self._sightings[subject] = _Sighting(first, now)
-            is_due = issue.fires_at_once or now - first >= self._fire_after_s
+            is_due = issue.is_sudden or now - first >= self._fire_after_s
             if is_due and subject not in self._firing_for_issues.values:
                 diagnosed = await self._with_causes(issue) if fired < _DIAGNOSES_PER_TICK else issue
                 self._fire(diagnosed, self._firing_for_issues, subject)
@@ -219,10 +219,10 @@ class HealthMonitor:
         count = self._streams.letters_waiting
         if count >= self._config.alerts.dead_letters:
             message = f"{count:,} dead letters are waiting; see `headrace dead-letters`"
-            yield HealthIssue("headrace.dead-letters", {}, "warning", message, fires_at_once=True)
+            yield HealthIssue("headrace.dead-letters", {}, "warning", message, is_sudden=True)
         if self._engine.disk_is_low():
             message = "The disk is down to its reserve, so events are refused and pipelines wait"
-            yield HealthIssue("headrace.disk-low", {}, "critical", message, fires_at_once=True)
+            yield HealthIssue("headrace.disk-low", {}, "critical", message, is_sudden=True)
         for binding in self._streams.ties.listing():
             if binding["reason"]:
                 stream = binding["stream"]
