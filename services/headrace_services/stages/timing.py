@@ -14,7 +14,7 @@ class WatermarkPolicy(Struct, frozen=True):
     """How a stage's watermark advances, and how long late rows are accepted."""
 
     delay_s: float | None
-    """How far the watermark trails the greatest event time (`lateness`), or None for the default."""
+    """How far the cutoff trails the watermark (`lateness`), or None for the default."""
     idle_s: float
     """After this long with no row, event time advances with the wall clock (`idle`)."""
     allowed_lateness_s: float
@@ -22,20 +22,21 @@ class WatermarkPolicy(Struct, frozen=True):
 
 
 class EventTimeStage(StatefulStage, kw_only=True):
-    """The base of the declarations whose machines hold rows back until the watermark passes."""
+    """The base of the declarations whose machines hold rows back until the cutoff passes."""
 
     holds_rows = True
     lateness: Annotated[
         float | None,
         Attribute(
             DURATION,
-            "How far the clock must pass an end to close it. If left out: 5 s on a live stream, and the end of a file.",
+            "How far the watermark must pass an end to close it. If left out: 5 s on a live stream, and the end of a file.",
         ),
     ] = None
     idle: Annotated[
         float,
         Attribute(
-            DURATION, "On a live stream: after this long with no row, the clock runs on by itself."
+            DURATION,
+            "On a live stream: after this long with no row, the watermark runs on by itself.",
         ),
     ] = 10.0
     retain: Annotated[

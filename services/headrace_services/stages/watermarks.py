@@ -1,9 +1,10 @@
 """Watermarks: how far event time has come for a stage, what has closed, and what has expired.
 
-Each stage that waits for event time has a clock of its own, which is the greatest event time that
-it has seen. A time that is far ahead of its row's arrival does not move the clock. On a live stream
-that has been idle for a while, the clock runs on with the wall clock. The watermark is the clock
-minus a delay, and whatever ends at or before the watermark is closed and emitted.
+Each stage that waits for event time has a watermark, which is the greatest event time that it has
+seen. A time that is far ahead of its row's arrival does not move the watermark. On a live stream
+that has been idle for a while, the watermark runs on with the wall clock. The cutoff is the
+watermark minus a delay (the attribute `lateness`, which is Flink's bound on out-of-orderness).
+Whatever ends at or before the cutoff is closed and emitted.
 
 A result that has closed keeps its state for the allowed lateness, which is counted in wall time.
 Until then a late row revises the result. After that the state expires, and a late row becomes a
@@ -36,7 +37,7 @@ from headrace_services.stages.timing import WatermarkPolicy
 NEVER = -(2**62)
 """A time or position before all others, which stands for "none yet"."""
 _LIVE_DELAY_S = 5.0
-_CLOCK = HIDDEN + "clock"
+_WATERMARK = HIDDEN + "clock"
 _EXPIRY_STEPS = 16
 """Expiry times are rounded up to this fraction of the allowed lateness, so that few are stored."""
 
@@ -51,7 +52,7 @@ class Expiry(NamedTuple):
 class WatermarkState(msgspec.Struct):
     """A stage's progress in event time, which is stored with each batch."""
 
-    clock_us: int = field(default=NEVER, name="clock")
+    watermark_us: int = field(default=NEVER, name="clock")
     """The greatest credible event time, plus the time that the stream has been idle since."""
     quiet_us: int = 0
     """How long the pipeline has waited since the last row."""
@@ -67,7 +68,7 @@ class WatermarkState(msgspec.Struct):
     """In the final flush: the key hash below which the window after `closed` has been emitted."""
     row_count: int = field(default=0, name="rows")
     """How many rows have come, which gives each row a sequence number."""
-    input_clocks_us: list[int] = field(default_factory=lambda: [NEVER, NEVER], name="clocks")
+    input_watermarks_us: list[int] = field(default_factory=lambda: [NEVER, NEVER], name="clocks")
     """For a join: the greatest credible event time of each of its two inputs."""
     now_us: int = NEVER
     """The greatest reading of the system clock since it was last found to have been set back."""
@@ -89,20 +90,22 @@ def unusable(times: Column, what: str) -> dict[int, str]:
 
 
 def _credible(inputs: Table, times: Column) -> Column:
-    """Replace with NEVER each time that is too far ahead of its row's arrival to move a clock."""
+    """Replace with NEVER each time that is too far ahead of its row's arrival to move a watermark."""
     return pc.if_else(pc.less_equal(times, pc.add(inputs[ARRIVED], AHEAD_MAX_US)), times, NEVER)
 
 
-def with_clock(batch: Batch) -> Batch:
+def with_watermarks(batch: Batch) -> Batch:
     """Add to each row the greatest credible event time up to that row, and set `latest_us`.
 
-    This is done before a batch is split, so that all partitions keep the same clock.
+    This is done before a batch is split, so that all partitions keep the same watermark.
     """
     inputs = batch.inputs
     if batch.latest_us is not None or not inputs.num_rows:
         return batch
-    clocks = pc.cumulative_max(_credible(inputs, times_us(inputs)), start=NEVER)
-    return replace(batch, inputs=inputs.append_column(_CLOCK, clocks), latest_us=clocks[-1].as_py())
+    watermarks = pc.cumulative_max(_credible(inputs, times_us(inputs)), start=NEVER)
+    return replace(
+        batch, inputs=inputs.append_column(_WATERMARK, watermarks), latest_us=watermarks[-1].as_py()
+    )
 
 
 class WatermarkTracker:
@@ -115,10 +118,10 @@ class WatermarkTracker:
         stored = state.get([StateKey.WATERMARK]).get(StateKey.WATERMARK, b"{}")
         self.progress = msgspec.json.decode(stored, type=WatermarkState)
         self.delay_us: int | None = None
-        """How far the watermark trails the clock. With None, only the end of the input closes."""
+        """How far the cutoff trails the watermark. With None, only the end of the input closes."""
 
     def begin(self, moment: Moment, batch: Batch) -> None:
-        """Account for the wall time since the last step: apply expiries, and run an idle clock on."""
+        """Account for the wall time since the last step: apply expiries, and run an idle watermark on."""
         progress = self.progress
         delay_s = self._policy.delay_s
         if delay_s is None and moment.quiet_us is not None:
@@ -132,31 +135,31 @@ class WatermarkTracker:
             progress.expired = progress.expiries.pop(0).position
 
         quiet_us = progress.quiet_us + (moment.quiet_us or 0)
-        if progress.clock_us > NEVER:
+        if progress.watermark_us > NEVER:
             idle_before_us = max(progress.quiet_us - self._idle_us, 0)
             idle_now_us = max(quiet_us - self._idle_us, 0)
-            progress.clock_us += idle_now_us - idle_before_us
+            progress.watermark_us += idle_now_us - idle_before_us
         has_rows = batch.rows.num_rows or batch.other or batch.latest_us is not None
         progress.quiet_us = 0 if has_rows else quiet_us
 
     def _follow_system_clock_back(self, moment: Moment, batch: Batch) -> None:
         """Accept that the system clock has been set back, once a row's time agrees with it."""
-        latest = [with_clock(side).latest_us for side in (batch, batch.other) if side]
+        latest = [with_watermarks(side).latest_us for side in (batch, batch.other) if side]
         if all(time_us in (None, NEVER) for time_us in latest):
             return
         progress = self.progress
         limit_us = moment.now_us + AHEAD_MAX_US
-        if progress.clock_us > limit_us:
-            progress.clock_us = NEVER
-        progress.input_clocks_us = [
-            NEVER if time_us > limit_us else time_us for time_us in progress.input_clocks_us
+        if progress.watermark_us > limit_us:
+            progress.watermark_us = NEVER
+        progress.input_watermarks_us = [
+            NEVER if time_us > limit_us else time_us for time_us in progress.input_watermarks_us
         ]
         progress.expiries.clear()
         progress.now_us = moment.now_us
 
     @property
     def passed(self) -> int:
-        """The position that the watermark has passed.
+        """The position that the cutoff has passed.
 
         `progress.closed` is further if the end of an earlier run closed more, or if the system
         clock has been set back.
@@ -165,7 +168,7 @@ class WatermarkTracker:
         return expiries[-1].position if expiries else self.progress.expired
 
     def reopen(self, moment: Moment) -> bool:
-        """Move `progress.closed` back to what the watermark has passed. Return whether it moved."""
+        """Move `progress.closed` back to what the cutoff has passed. Return whether it moved."""
         progress = self.progress
         if moment.final or progress.closed <= self.passed:
             return False
@@ -188,27 +191,27 @@ class WatermarkTracker:
         return refused
 
     def advance(self, batch: Batch, refused: Collection[int]) -> Column | None:
-        """Move the clock over a batch, and return its reading after each row that is not refused."""
-        before_us = self.progress.clock_us
-        batch = with_clock(batch)
+        """Move the watermark over a batch, and return its reading after each row that is not refused."""
+        before_us = self.progress.watermark_us
+        batch = with_watermarks(batch)
         if batch.latest_us is not None:
-            self.progress.clock_us = max(before_us, batch.latest_us)
+            self.progress.watermark_us = max(before_us, batch.latest_us)
         if not batch.inputs.num_rows:
             return None
-        clocks = tables.without(batch.inputs.select([_CLOCK]), refused)[_CLOCK]
-        return pc.max_element_wise(clocks, before_us)
+        watermarks = tables.without(batch.inputs.select([_WATERMARK]), refused)[_WATERMARK]
+        return pc.max_element_wise(watermarks, before_us)
 
     @property
-    def watermark_us(self) -> int | None:
-        """The watermark, if there is one yet. Whatever ends at or before it is due to close."""
-        if self.delay_us is None or self.progress.clock_us == NEVER:
+    def cutoff_us(self) -> int | None:
+        """The cutoff, if there is one yet. Whatever ends at or before it is due to close."""
+        if self.delay_us is None or self.progress.watermark_us == NEVER:
             return None
-        return min(max(self.progress.clock_us - self.delay_us, EARLIEST_US), LATEST_US)
+        return min(max(self.progress.watermark_us - self.delay_us, EARLIEST_US), LATEST_US)
 
     def end(self, closed: int, passed: int | None, moment: Moment) -> None:
         """Store the progress of a step that has emitted everything up to the position `closed`.
 
-        `passed` is the position of the watermark. Only what the watermark has passed is scheduled
+        `passed` is the position of the cutoff. Only what the cutoff has passed is scheduled
         to expire, not what the end of the input alone has closed.
         """
         progress = self.progress
@@ -223,9 +226,9 @@ class WatermarkTracker:
         self._state.put(StateKey.WATERMARK, msgspec.json.encode(progress))
 
     def wake_us(self, end_us: int | None) -> int | None:
-        """Return how much longer the stream must stay quiet for the watermark to reach `end_us`."""
+        """Return how much longer the stream must stay quiet for the cutoff to reach `end_us`."""
         progress = self.progress
-        if end_us is None or self.delay_us is None or progress.clock_us == NEVER:
+        if end_us is None or self.delay_us is None or progress.watermark_us == NEVER:
             return None
         until_idle_us = max(self._idle_us - progress.quiet_us, 0)
-        return until_idle_us + end_us + self.delay_us - progress.clock_us
+        return until_idle_us + end_us + self.delay_us - progress.watermark_us

@@ -2,12 +2,12 @@
 
 The left side is the pipeline's own stream, and the right side is the other stream. Both are kept in
 state tables, addressed by time and key. A new row is looked up in the other side's table, so a pair
-is emitted when its second row comes. A row expires once the watermark has passed its time by
+is emitted when its second row comes. A row expires once the cutoff has passed its time by
 `within`, and the allowed lateness is over. When an input row is revised or retracted, the pairs
 that its old version was in are retracted.
 
 In a left join, a left row with no partner also waits in a third table, which is addressed by its
-deadline: its time plus `within`. When the watermark passes the deadline, the row is emitted alone.
+deadline: its time plus `within`. When the cutoff passes the deadline, the row is emitted alone.
 That row is retracted if a late partner comes after all.
 
 A stored row has the user's columns (see `columns.wrap`), those of `_LOCATION`, and `revised` if
@@ -32,7 +32,7 @@ from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL,
 from headrace_services.stages.keys import inputs_of, times_us
 from headrace_services.stages.matching.pairing import ColumnPair, as_column, has_key, near
 from headrace_services.stages.timing import WatermarkPolicy
-from headrace_services.stages.watermarks import NEVER, WatermarkTracker, with_clock
+from headrace_services.stages.watermarks import NEVER, WatermarkTracker, with_watermarks
 
 _FLUSH_BYTES = 16 * 2**20
 """About how many bytes of waiting rows one step emits at the end of the input."""
@@ -94,7 +94,7 @@ class JoinMachine(Machine):
         self._waiting = StateTable(state, StateTableName.JOIN_WAITING) if is_left_join else None
 
     def survey(self, batch: Batch) -> Batch:
-        return with_clock(batch)
+        return with_watermarks(batch)
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         tracker = self._tracker
@@ -106,7 +106,7 @@ class JoinMachine(Machine):
         right = _Changes()
         if batch.other:
             right = self._admit(batch.other, self._right, outcome.refused_other, moment)
-        self._advance_clock(moment)
+        self._advance_watermark(moment)
 
         undone_by_left = self._pairs_for_left(left.withdrawn)
         undone_by_right = self._pairs_for_right(right.withdrawn)
@@ -127,7 +127,7 @@ class JoinMachine(Machine):
         retracted = [
             _identities(*pairs, moment) for pairs in (undone_by_left, undone_by_right) if pairs
         ]
-        closed_us = max(progress.closed, tracker.watermark_us or NEVER)
+        closed_us = max(progress.closed, tracker.cutoff_us or NEVER)
         if self._waiting:
             unmatched = []
             if undone_by_right:
@@ -139,14 +139,14 @@ class JoinMachine(Machine):
                 output.append(self._output(alone, None, moment))
             retracted += self._no_longer_alone(new_by_right, left.withdrawn, moment)
 
-        tracker.end(closed_us, tracker.watermark_us, moment)
+        tracker.end(closed_us, tracker.cutoff_us, moment)
         outcome.rows = tables.concat(output or [tables.table_of([], 0)])
         if retracted:
             outcome.gone = _not_revised(tables.concat(retracted), outcome.rows)
         return outcome
 
     def _reopen(self, moment: Moment) -> None:
-        """If more has closed than the watermark has passed, let new rows wait there again."""
+        """If more has closed than the cutoff has passed, let new rows wait there again."""
         progress = self._tracker.progress
         closed_before_us = progress.closed
         if self._tracker.reopen(moment) and self._waiting:
@@ -156,16 +156,16 @@ class JoinMachine(Machine):
             if emitted:
                 self._waiting.delete(emitted)
 
-    def _advance_clock(self, moment: Moment) -> None:
-        # A side with a backlog may yet bring older rows, so it holds the clock back.
+    def _advance_watermark(self, moment: Moment) -> None:
+        # A side with a backlog may yet bring older rows, so it holds the watermark back.
         progress = self._tracker.progress
-        clocks_us = progress.input_clocks_us
+        watermarks_us = progress.input_watermarks_us
         lagging = [
             time_us
-            for time_us, is_behind in zip(clocks_us, moment.behind, strict=True)
+            for time_us, is_behind in zip(watermarks_us, moment.behind, strict=True)
             if is_behind
         ]
-        progress.clock_us = max(progress.clock_us, min(lagging, default=max(clocks_us)))
+        progress.watermark_us = max(progress.watermark_us, min(lagging, default=max(watermarks_us)))
 
     def _admit(
         self, batch: Batch, side: _Side, refused: dict[int, str], moment: Moment
@@ -183,10 +183,10 @@ class JoinMachine(Machine):
             added = tables.without(added, refused)
             if side is self._right:
                 added = _with_key(added)
-        latest_us = with_clock(batch).latest_us
+        latest_us = with_watermarks(batch).latest_us
         if latest_us is not None:
-            clocks_us = progress.input_clocks_us
-            clocks_us[side.index] = max(clocks_us[side.index], latest_us)
+            watermarks_us = progress.input_watermarks_us
+            watermarks_us[side.index] = max(watermarks_us[side.index], latest_us)
         withdrawn = side.revisions.swap(batch.rows, locations, batch.gone, moment)
         if withdrawn:
             withdrawn = pa.table({name: withdrawn[f"was {name}"] for name in _LOCATION})

@@ -19,7 +19,7 @@ from headrace_engine.streaming.state_backend.columns import key_names
 from headrace_engine.streaming.state_backend.revisions import Revisions, revisable
 from headrace_engine.streaming.state_backend.state_table import AT
 from headrace_services.stages.keys import times_us
-from headrace_services.stages.watermarks import WatermarkTracker, with_clock
+from headrace_services.stages.watermarks import WatermarkTracker, with_watermarks
 from headrace_services.stages.windows.aggregator import Aggregator, is_sortable
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
 
@@ -57,7 +57,7 @@ class WindowMachine(Machine):
 
     def survey(self, batch: Batch) -> Batch:
         needed = [name for name in tables.TRAVELLING if name in batch.rows.column_names]
-        return with_clock(replace(batch, rows=batch.rows.select(needed)))
+        return with_watermarks(replace(batch, rows=batch.rows.select(needed)))
 
     def order(self, rows: Table) -> list[str]:
         if is_sortable(rows, self._by):

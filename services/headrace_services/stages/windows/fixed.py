@@ -9,8 +9,8 @@ window writes nothing, and a late row only adds a pane and emits its windows aga
 Whether a row is late depends only on the rows before it, and a window's revision is the number of
 its late rows. So a window's last row, revision and all, does not depend on batch boundaries.
 
-A window may have closed before the watermark passed it: at the end of an earlier run, or under a
-wrong system clock. Its revision is deferred until the watermark passes, as its first row would
+A window may have closed before the cutoff passed it: at the end of an earlier run, or under a
+wrong system clock. Its revision is deferred until the cutoff passes, as its first row would
 have been.
 """
 
@@ -80,8 +80,8 @@ class FixedWindows(WindowMachine):
         outcome = Outcome()
         tracker.begin(moment, batch)
         late = self._add(batch, outcome, moment)
-        watermark_us = tracker.watermark_us
-        passed = None if watermark_us is None else self._grid.ended(watermark_us)
+        cutoff_us = tracker.cutoff_us
+        passed = None if cutoff_us is None else self._grid.ended(cutoff_us)
 
         emitted: list[Emitted] = []
         due_until = progress.closed if moment.final else max(tracker.passed, passed or NEVER)
@@ -108,17 +108,17 @@ class FixedWindows(WindowMachine):
         return with_output(outcome, emitted)
 
     def _add(self, batch: Batch, outcome: Outcome, moment: Moment) -> Table | None:
-        """Store a batch as panes and advance the clock. Return the new panes of closed windows."""
+        """Store a batch as panes and advance the watermark. Return the new panes of closed windows."""
         progress = self.tracker.progress
         self._panes.expire(progress.expired)
         first_us = self._grid.end_us(progress.expired) if progress.expired >= 0 else NEVER
         admitted = self.admit(batch, first_us, outcome, moment)
-        clocks = self.tracker.advance(batch, outcome.refused)
+        watermarks = self.tracker.advance(batch, outcome.refused)
         parts = []
         if admitted.tombstones:
             parts.append(self._as_panes(admitted.tombstones, None))
         if admitted.rows:
-            parts.append(self._as_panes(admitted.rows, clocks))
+            parts.append(self._as_panes(admitted.rows, watermarks))
         if not parts:
             return None
         panes = tables.concat(parts)
@@ -166,18 +166,18 @@ class FixedWindows(WindowMachine):
         self._deferred.put(windows.filter(pc.and_not(columns.is_last(windows[NAME]), is_due)))
         return tables.concat([due, windows.filter(is_due)]) if due else windows.filter(is_due)
 
-    def _as_panes(self, rows: Table, clocks: Column | None) -> Table:
-        """Group rows into panes. `clocks` is the stage's clock as of each row."""
+    def _as_panes(self, rows: Table, watermarks: Column | None) -> Table:
+        """Group rows into panes. `watermarks` is the stage's watermark as of each row."""
         grid = self._grid
         delay_us = self.tracker.delay_us
         first, last = grid.numbers(rows["t_us"])
         shut = pc.max_element_wise(pc.subtract(first, 1), self.tracker.progress.closed)
         if (
-            clocks is not None
+            watermarks is not None
             and delay_us is not None
-            and _any_behind_watermark(rows["t_us"], clocks, delay_us)
+            and _any_behind_cutoff(rows["t_us"], watermarks, delay_us)
         ):
-            shut = pc.max_element_wise(shut, grid.each_ended(pc.subtract(clocks, delay_us)))
+            shut = pc.max_element_wise(shut, grid.each_ended(pc.subtract(watermarks, delay_us)))
 
         # Each column of a grouping costs time. As distances from `last`, these two are nearly
         # always the same for all rows, and can then be left out of it.
@@ -265,8 +265,8 @@ class FixedWindows(WindowMachine):
         return self.emit(results, starts_us, ends_us, flags, moment)
 
 
-def _any_behind_watermark(times: Column, clocks: Column, delay_us: int) -> bool:
-    return bool(pc.any(pc.less(pc.add(times, delay_us), clocks)).as_py())
+def _any_behind_cutoff(times: Column, watermarks: Column, delay_us: int) -> bool:
+    return bool(pc.any(pc.less(pc.add(times, delay_us), watermarks)).as_py())
 
 
 def _by_window(panes: Table, low: int, high: int) -> Iterator[Table]:

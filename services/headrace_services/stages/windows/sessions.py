@@ -73,7 +73,7 @@ class SessionWindows(WindowMachine):
         # The addresses of the keys whose sessions may end or change in this step.
         due = [self._add(rows) for rows in (admitted.tombstones, admitted.rows) if rows]
 
-        closed_us = max(progress.closed, tracker.watermark_us or progress.closed)
+        closed_us = max(progress.closed, tracker.cutoff_us or progress.closed)
         first_timer = max(progress.closed + 1 - EARLIEST_US, 0)
         if moment.final:
             reach = self._timers.reach(first_timer, FLUSH_BYTES // _TIMERS_PER_FRAGMENT)
@@ -88,7 +88,7 @@ class SessionWindows(WindowMachine):
         emitted = [self._close(fragments, closed_us, moment)] if fragments else []
 
         self._timers.expire(closed_us)
-        tracker.end(closed_us, tracker.watermark_us, moment)
+        tracker.end(closed_us, tracker.cutoff_us, moment)
         if moment.quiet_us is not None:
             next_timer = self._timers.first_from(max(closed_us + 1 - EARLIEST_US, 0))
             if next_timer is not None:
