@@ -3,7 +3,7 @@
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.messages import as_text
@@ -55,7 +55,7 @@ class Firing(Struct, gc=False, omit_defaults=True):
     source: Source
     since: float
     """When the alert manager read its event."""
-    told: dict[str, float] = {}
+    sent_to: dict[str, float] = field(default_factory=dict, name="told")
     """For each destination that the alert has been queued for: when it last was."""
     acknowledged: Acknowledgement | None = None
     is_ending: bool = False

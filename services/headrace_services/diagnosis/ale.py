@@ -1,6 +1,13 @@
-"""Hybrid ALE, the action language of Bomanson and Brik: its eight kinds of statement.
+"""Hybrid ALE, the action language of Bomanson and Brik, as a Python API.
 
-A literal is a fluent's name, or that after a minus. An outside algorithm is a function of the parameters.
+A description says how a system changes in discrete steps. A state consists of *fluents*, which are
+true or false, and *parameters*, which may have any value. A *literal* is a fluent's name, which says
+that it is true, or that name after a minus sign. At each step some *actions* occur, and their
+effects make the next state. A *trajectory* is one possible sequence of states and actions.
+
+The language is hybrid in that a statement may call an outside algorithm, which here is a Python
+function of the parameters. `Description` has a method for each of the eight kinds of statement, and
+only records them. `trajectories.py` gives them their meaning.
 """
 
 from collections import defaultdict
@@ -17,24 +24,33 @@ Update = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 
 def literals(given: Iterable[str]) -> tuple[str, ...]:
-    """One by itself is not a list of its letters."""
+    """Return literals as a tuple. A single string is one literal, not a list of letters."""
     return (given,) if isinstance(given, str) else tuple(given)
 
 
 class Guard(NamedTuple):
+    """The condition of a statement: all these literals hold, and the check, if any, passes."""
+
     literals: tuple[str, ...]
     check: Check | None
 
 
 class Law(NamedTuple):
+    """An action's effect, or a state constraint: the literal is made true if the guard holds."""
+
     literal: str
     guard: Guard
     ensures: Check | None
+    """A check that the resulting state must pass, or else the trajectory is ruled out."""
     update: Update | None = None
 
 
 class Description:
-    """Fluents and parameters keep their values unless they have a default. Fluents begin false."""
+    """A set of statements about a system.
+
+    Fluents and parameters keep their values from step to step, unless they have a default. A fluent
+    with no default begins false.
+    """
 
     def __init__(self) -> None:
         self.default_fluents: dict[str, bool] = {}
@@ -45,10 +61,11 @@ class Description:
         self.conditions: dict[str, list[tuple[str, Guard]]] = defaultdict(list)
 
     def default_fluent(self, literal: str) -> None:
-        """It holds in each state in which nothing says otherwise."""
+        """Make a literal hold in each state in which nothing says otherwise."""
         self.default_fluents[literal.removeprefix("-")] = not literal.startswith("-")
 
     def default_parameter(self, name: str, value: Any) -> None:
+        """Give a parameter this value in each state in which no update sets it."""
         self.default_parameters[name] = value
 
     def causes(
@@ -61,6 +78,7 @@ class Description:
         update: Update | None = None,
         ensures: Check | None = None,
     ) -> None:
+        """Say that an action makes a literal true in the next state, if `when` and `check` hold."""
         self.effects[action].append(Law(literal, Guard(literals(when), check), ensures, update))
 
     def holds(
@@ -71,20 +89,26 @@ class Description:
         *,
         ensures: Check | None = None,
     ) -> None:
-        """A state constraint. No fluent may depend on itself by these."""
+        """Add a state constraint: the literal is true in each state where `when` and `check` hold.
+
+        No fluent may depend on itself through state constraints.
+        """
         self.constraints.append(Law(literal, Guard(literals(when), check), ensures))
 
     def impossible(
         self, actions: Iterable[str], when: Iterable[str] = (), check: Check | None = None
     ) -> None:
-        """No two of them occur at once. Of one alone: it does not occur."""
+        """Forbid any two of these actions to occur at once, or a single action to occur at all."""
         self.exclusions.append((tuple(actions), Guard(literals(when), check)))
 
     def allow(self, action: str, when: Iterable[str] = (), check: Check | None = None) -> None:
+        """Say that an action may occur, or not, when the condition holds."""
         self.conditions[action].append(("allow", Guard(literals(when), check)))
 
     def trigger(self, action: str, when: Iterable[str] = (), check: Check | None = None) -> None:
+        """Say that an action does occur when the condition holds, unless it is inhibited."""
         self.conditions[action].append(("trigger", Guard(literals(when), check)))
 
     def inhibit(self, action: str, when: Iterable[str] = (), check: Check | None = None) -> None:
+        """Say that an action does not occur when the condition holds."""
         self.conditions[action].append(("inhibit", Guard(literals(when), check)))

@@ -30,7 +30,7 @@ class DeadLetter(NamedTuple):
     stream: str
     run: str | None
     activity: str | None
-    """The stage that failed, or None if the record was refused before it reached a stream."""
+    """The stage that failed on the record, if it was a stage."""
     reason: str
     """For a stage: the fault's kind, a colon and its message."""
     record: Any

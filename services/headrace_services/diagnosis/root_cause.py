@@ -86,6 +86,6 @@ class RootCauseAnalysis:
 def _pipeline_of_absence_alert(run: Run, activity: str) -> Pipeline | None:
     """Return the pipeline that holds this step, if the step is an alert with `absent`."""
     step = run.network.steps.get(activity)
-    if not getattr(step, "absent", None):
+    if not (step and getattr(step, "absent", None)):
         return None
     return next((pipeline for pipeline in run.network.pipelines if step in pipeline.walk()), None)
