@@ -26,10 +26,10 @@ def test_each_firing_comes_before_its_resolve_whatever_fails(shell, receiver):
 
     receiver.answer = answer
     server = serving(shell, f'[channels.ops]\nurl = "{receiver.url}"\nsecret = "{SECRET}"')
-    for turn in range(6):
-        server.publish("in", [{"k": key, "v": (turn + 1) % 2} for key in range(10)])
+    for number in range(6):
+        server.publish("in", [{"k": key, "v": (number + 1) % 2} for key in range(10)])
         time.sleep(chance.random() / 5)
-        if turn % 2:
+        if number % 2:
             server.restart()
     alerts = server.events("alerts", 60)
     wait_until(lambda: len({(a["id"], a["state"]) for a in receiver.taken()}) == 60, 60)
@@ -166,11 +166,11 @@ def test_a_429_from_chat_delays_and_merges_and_drops_nothing(shell, receiver):
 
 def test_a_value_that_hovers_sends_few_messages(shell, receiver):
     server = serving(shell, chat(receiver) + 'wait = "0s"\nevery = "0s"')
-    for turn in range(4):
-        server.publish("in", [{"k": "a", "v": 1 - turn % 2}])
-        receiver.taken(turn + 1)
-    for turn in range(56):
-        server.publish("in", [{"k": "a", "v": 1 - turn % 2}])
+    for number in range(4):
+        server.publish("in", [{"k": "a", "v": 1 - number % 2}])
+        receiver.taken(number + 1)
+    for number in range(56):
+        server.publish("in", [{"k": "a", "v": 1 - number % 2}])
     server.publish("in", [{"k": "b", "v": 1}])
     assert "b is at 1" in receiver.taken(5)[4]["text"]
     assert "k=a" not in receiver.taken()[4]["text"]

@@ -35,7 +35,7 @@ def ops(shell, receiver):
     return Server(shell).start()
 
 
-def told(receiver, count, path="/ops"):
+def received(receiver, count, path="/ops"):
     return [(a["name"], *a["key"].values(), a["state"]) for a in receiver.taken(count, path)]
 
 
@@ -46,14 +46,14 @@ def test_a_silence_holds_alerts_back_until_it_ends(ops, shell, receiver):
     ops.publish(
         "in", [{"k": k, "v": v} for k, v in [("pump1", 1), ("pump2", 1), ("pump2", 0), ("fan", 1)]]
     )
-    assert told(receiver, 1) == [("hot", "fan", "firing")]
+    assert received(receiver, 1) == [("hot", "fan", "firing")]
     assert f"muted by silence {made['id']}" in shell("alerts").stdout
     shell("alerts", "unsilence", made["id"])
-    assert told(receiver, 2)[1:] == [("hot", "pump1", "firing")]
+    assert received(receiver, 2)[1:] == [("hot", "pump1", "firing")]
 
     shell("alerts", "silence", "severity=warning", "--for=1h")
     ops.publish("in", [{"k": "fan", "v": 0}])
-    assert told(receiver, 3)[2:] == [("hot", "fan", "resolved")]
+    assert received(receiver, 3)[2:] == [("hot", "fan", "resolved")]
     assert shell("alerts", "history", "nope", "--json").stdout == "[]\n"
     lines = json.loads(shell("alerts", "history", "hot", "--json").stdout)
     assert [line["what"] for line in lines if line["key"] == {"k": "pump1"}] == [
@@ -117,11 +117,11 @@ def test_a_bad_silence_is_refused(server):
 def test_one_alert_inhibits_those_that_agree_with_its_key(ops, receiver):
     ops.submit(rules(HOT + '<alert name="dark" when="dark" by="site" inhibits="hot" to="ops"/>'))
     ops.publish("in", [{"k": 1, "v": 1, "site": "a", "dark": True}, {"k": 2, "v": 1, "site": "b"}])
-    assert (first := set(told(receiver, 2))) == {("dark", "a", "firing"), ("hot", 2, "firing")}
+    assert (first := set(received(receiver, 2))) == {("dark", "a", "firing"), ("hot", 2, "firing")}
     wait_until(lambda: not ops.ok("GET", "/v1/channels")["channels"][1]["undelivered"])
     ops.restart().publish("in", [{"site": "a", "dark": False}])
-    wait_until(lambda: len({*told(receiver, 4)}) == 4)  # A crash may repeat the last delivery.
-    assert {*told(receiver, 4)} - first == {("dark", "a", "resolved"), ("hot", 1, "firing")}
+    wait_until(lambda: len({*received(receiver, 4)}) == 4)  # A crash may repeat the last delivery.
+    assert {*received(receiver, 4)} - first == {("dark", "a", "resolved"), ("hot", 1, "firing")}
 
 
 def test_reminders_go_on_until_it_is_acknowledged(ops, shell, receiver):
@@ -144,8 +144,8 @@ def test_an_edited_rule_keeps_its_state_and_resolves_where_it_fired(ops, receive
     ops.ok("PUT", "/v1/documents/d", rules(HOT.replace("> 0", "> 5").replace("ops", "other")))
     ops.publish("in", [{"k": 1, "v": 8}, {"k": 1, "v": 3}])
     assert (
-        told(receiver, 2, "/")
-        == told(receiver, 2)
+        received(receiver, 2, "/")
+        == received(receiver, 2)
         == [("hot", 1, "firing"), ("hot", 1, "resolved")]
     )
 
@@ -164,7 +164,7 @@ def test_a_rule_that_goes_resolves_its_alerts(ops, receiver, command):
     receiver.taken(1)
     assert ops("POST", "/v1/alerts/hot/resolve").status == 409
     ops.ok(*command)
-    assert told(receiver, 2) == [("hot", 1, "firing"), ("hot", 1, "resolved")]
+    assert received(receiver, 2) == [("hot", 1, "firing"), ("hot", 1, "resolved")]
     assert ops.restart().ok("GET", "/v1/alerts")["count"] == 0
     assert len(ops.events("alerts")) == 2
 
@@ -175,7 +175,7 @@ def test_the_end_of_a_stream_is_no_recovery(ops, shell, receiver):
     ops.ok("POST", "/v1/streams/in/end")
     assert (ops.run("d", "10s")["state"], ops.ok("GET", "/v1/alerts")["count"]) == ("finished", 1)
     shell("alerts", "resolve", "hot")
-    assert told(receiver, 2)[1] == ("hot", 1, "resolved")
+    assert received(receiver, 2)[1] == ("hot", 1, "resolved")
 
 
 def test_headrace_tells_of_its_own_troubles_and_of_their_end(ops, receiver):

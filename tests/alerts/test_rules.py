@@ -24,7 +24,7 @@ def pipeline(stages, more=""):
     return document(f'<pipeline from="in">{stages}</pipeline>', more=more)
 
 
-def turns(alerts):
+def transitions(alerts):
     return [(*alert["key"].values(), alert["state"], alert["time"]) for alert in alerts]
 
 
@@ -75,7 +75,7 @@ def test_for_and_clear_whatever_the_batches_and_crashes(tmp_path, cut, steps, si
     cut(size)
     rule = '<alert name="a" when="v > 3" clear="v &lt; 2" for="2m" time="t" by="k"/>'
     world.run_crashing(pipeline(rule), crashes)
-    assert turns(world.rows("alerts")) == expected
+    assert transitions(world.rows("alerts")) == expected
     assert_paired(world.rows("alerts"))
 
 
@@ -94,7 +94,7 @@ def test_absent_whatever_the_batches_and_crashes(tmp_path, cut, steps, size, cra
         last[key] = minute
     cut(size)
     world.run_crashing(pipeline('<alert name="a" absent="4m" time="t" by="k"/>'), crashes)
-    assert sorted(turns(world.rows("alerts"))) == sorted(expected)
+    assert sorted(transitions(world.rows("alerts"))) == sorted(expected)
     assert_paired(world.rows("alerts"))
 
 
@@ -227,7 +227,7 @@ def test_the_plant_example_from_a_file(shell):
         *("--output=alerts=a.jsonl", "--mock=tickets.open=1", "--mock=tickets.close=1"),
     )
     assert shell.run(*command, '--signal=decision="ok"')["children"] == {"finished": 2}
-    assert turns(read_lines(shell.folder / "a.jsonl")) == [
+    assert transitions(read_lines(shell.folder / "a.jsonl")) == [
         ("a", "firing", at(5)),
         ("a", "resolved", at(8)),
         ("b", "firing", at(10)),

@@ -1,6 +1,7 @@
 """Rows that are out of order or from the future change no alert about the present."""
 
 import asyncio
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -27,7 +28,7 @@ def pipeline(stages, more=""):
     return document(f'<pipeline from="in" to="out" {more}>{stages}</pipeline>')
 
 
-def turns(alerts, name):
+def transitions(alerts, name):
     return sorted((a["key"]["k"], a["time"], a["state"]) for a in alerts if a["name"] == name)
 
 
@@ -94,11 +95,30 @@ def test_stray_times_whatever_the_batches_and_crashes(tmp_path, cut, steps, size
     world.feed("in", records)
     cut(size)
     world.run_crashing(pipeline(RULES), crashes)
-    assert turns(world.rows("alerts"), "hot") == sorted(hot(rows))
-    assert turns(world.rows("alerts"), "silent") == sorted(silent(rows))
+    assert transitions(world.rows("alerts"), "hot") == sorted(hot(rows))
+    assert transitions(world.rows("alerts"), "silent") == sorted(silent(rows))
     assert [(row["k"], row["t"], row["v"]) for row in world.rows("out")] == [
         (key, at(minute), value) for key, minute, value in rows
     ]
+
+
+@pytest.mark.parametrize("size", [200, 1500])
+def test_an_old_row_is_known_as_old_however_many_batches_ago_its_key_was_seen(world, cut, size):
+    """Frequent keys are found among the recent times, and rare ones among the compacted."""
+    rng = random.Random(size)
+    rows = [
+        (
+            f"k{int(rng.expovariate(0.1))}",
+            minute - rng.choice([0, 0, 2, 40, 400]),
+            rng.choice([0, 9]),
+        )
+        for minute in range(size // 2)
+    ]
+    world.feed("in", [{"k": key, "t": at(minute), "v": value} for key, minute, value in rows])
+    cut(size)
+    rule = '<alert name="hot" when="v > 3" clear="v &lt; 2" for="2m" time="t" by="k"/>'
+    world.run_crashing(pipeline(rule), [5, 9])
+    assert transitions(world.rows("alerts"), "hot") == sorted(hot(rows))
 
 
 def test_an_old_hot_row_fires_nothing_and_a_file_by_key_is_in_order(world, cut):
@@ -106,7 +126,10 @@ def test_an_old_hot_row_fires_nothing_and_a_file_by_key_is_in_order(world, cut):
     rows = [("a", 10, 0), ("a", 5, 9), ("b", 0, 9), ("b", 1, 0)]
     world.feed("in", [{"k": key, "t": at(minute), "v": value} for key, minute, value in rows])
     world.run(pipeline('<alert name="hot" when="v > 3" time="t" by="k"/>'))
-    assert turns(world.rows("alerts"), "hot") == [("b", at(0), "firing"), ("b", at(1), "resolved")]
+    assert transitions(world.rows("alerts"), "hot") == [
+        ("b", at(0), "firing"),
+        ("b", at(1), "resolved"),
+    ]
 
 
 @pytest.mark.parametrize(
