@@ -77,6 +77,8 @@ cases = st.builds("case when {} then {} else {} end".format, truths, wholes, who
 
 @settings(max_examples=600)
 @given(wholes | reals | texts | truths | cases)
+@example("case when true then big else 2.5 end")
+@example("coalesce(big, 2.5)")
 def test_the_small_evaluator_agrees_with_duckdb(text):
     expression = Expression(text)
     values = VALUES | {f"${name}": value for name, value in VALUES.items()}

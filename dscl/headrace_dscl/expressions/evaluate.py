@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace_dscl.expressions.tree import Node
-from headrace_dscl.shapes import INTEGER_MAX, INTEGER_MIN
+from headrace_dscl.shapes import EXACT_IN_DOUBLE, INTEGER_MAX, INTEGER_MIN
 
 Lookup = Callable[[str], Any]
 Evaluator = Callable[[Lookup], Any]
@@ -96,8 +96,14 @@ def _and_or(decisive: bool, args: list[Evaluator], lookup: Lookup) -> bool | Non
 def _case(args: list[Evaluator], lookup: Lookup) -> Any:
     for index in range(0, len(args) - 1, 2):
         if _truth(args[index](lookup)):
-            return args[index + 1](lookup)
-    return args[-1](lookup)
+            return _chosen(args[index + 1](lookup))
+    return _chosen(args[-1](lookup))
+
+
+def _chosen(value: Any) -> Any:
+    """Return the value of the chosen branch, unless a double in another branch would round it."""
+    _require(not (type(value) is int and EXACT_IN_DOUBLE < abs(value) <= INTEGER_MAX))
+    return value
 
 
 def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
@@ -191,7 +197,7 @@ _equal = _comparison(operator.eq)
 _TAKING_NULL: dict[str, Callable[..., Any]] = {
     "is": lambda a, b: a is b if a is None or b is None else _equal(a, b),
     "in": _in,
-    "coalesce": lambda *values: next((value for value in values if value is not None), None),
+    "coalesce": lambda *values: _chosen(next((v for v in values if v is not None), None)),
     "list_append": _append,
 }
 """The operations that handle NULL themselves, by name."""
