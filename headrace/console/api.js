@@ -2,7 +2,12 @@
 import { parse, stringify, useEffect, useRef, useState } from "./vendor/base.js";
 
 const TOKEN = "headrace token";
-const SPARING = 25; // A poll waits this many times as long as its last answer took.
+// A slow server is polled less often: the pause is this many times as long as the last response took.
+const PAUSE_PER_LATENCY = 25;
+const PAUSE_MAX_MS = 10000;
+const RETRY_MS = 1000;
+
+// The state that all pages share. `changed` is set by the app, to redraw itself.
 export const session = { scopes: null, isOffline: false, message: null, changed() {} };
 export const can = (scope) => session.scopes?.includes(scope);
 
@@ -12,22 +17,34 @@ export function update(changes) {
   }
 }
 
+// JSON.parse would round a large integer or a long decimal, so those get a slower, exact parser.
 const significant = (digits) => digits.replace(/e.*|\D/gi, "").replace(/^0+|0+$/g, "");
 function exactly(digits) {
   if (/^-?\d+$/.test(digits)) return Number.isSafeInteger(+digits) ? +digits : BigInt(digits);
   return significant(digits) === significant(`${+digits}`) ? +digits : parse(digits);
 }
-export const fromJson = (text) => (/[\d.]{16}/.test(text) ? parse(text, null, exactly) : JSON.parse(text));
+export const fromJson = (text) =>
+  /[\d.]{16}/.test(text) ? parse(text, null, exactly) : JSON.parse(text);
 export const toJson = stringify;
 
+// Returns a path with its query string. An array repeats its name, and an empty value is left out.
 export function withQuery(parts, query = {}) {
   const pairs = Object.entries(query).flatMap(([name, value]) =>
-    [value ?? []].flat().filter((one) => one !== "").map((one) => [name, one]));
-  return parts.map(encodeURIComponent).join("/") + (pairs.length ? `?${new URLSearchParams(pairs)}` : "");
+    [value ?? []]
+      .flat()
+      .filter((one) => one !== "")
+      .map((one) => [name, one]),
+  );
+  return (
+    parts.map(encodeURIComponent).join("/") + (pairs.length ? `?${new URLSearchParams(pairs)}` : "")
+  );
 }
 
+// Returns the decoded response. A refusal throws an error with the problem's fields, such as `code`.
+// If the server cannot be reached, the error has the code "offline" and the status 0.
 export async function request(method, path, { json, body, query, token } = {}) {
-  let response, text;
+  let response;
+  let text;
   try {
     response = await fetch(`v1/${withQuery(path, query)}`, {
       method,
@@ -37,13 +54,15 @@ export async function request(method, path, { json, body, query, token } = {}) {
     text = await response.text();
   } catch {
     update({ isOffline: true });
-    throw Object.assign(new Error("The server does not answer."), { status: 0 });
+    throw Object.assign(new Error("The server does not answer."), { status: 0, code: "offline" });
   }
   update({ isOffline: false });
   const type = response.headers.get("Content-Type") ?? "";
   if (response.status === 401 && !token) update({ scopes: [] });
   if (!response.ok) {
-    const problem = type.includes("problem") ? JSON.parse(text) : { detail: `The answer was ${response.status}.` };
+    const problem = type.includes("problem")
+      ? JSON.parse(text)
+      : { detail: `The answer was ${response.status}.` };
     throw Object.assign(new Error(problem.detail), problem, { status: response.status });
   }
   if (type.includes("ndjson")) return text.split("\n").filter(Boolean).map(fromJson);
@@ -67,48 +86,55 @@ export async function signOut() {
 
 export const refreshAll = () => dispatchEvent(new Event("refresh"));
 
-// Keeps asking while the page can be seen, and so finds a server that has come back. `load` is given its last answer.
+// Polls `load` while the page is visible, and returns its latest { data, error }. It goes on while the
+// server is down, and so finds a server that has come back. `load` is given its previous result.
 export function useData(load, keys, everyMs = 1000) {
   const [state, setState] = useState({});
   const latest = useRef(load);
   latest.current = load;
   const key = toJson(keys);
   useEffect(() => {
-    let timer, data, turn = 0;
-    async function ask() {
+    let timer;
+    let data;
+    let latestRequest = 0;
+    async function poll() {
       clearTimeout(timer);
-      const own = ++turn, began = performance.now();
+      const thisRequest = ++latestRequest;
+      const began = performance.now();
       let error;
       if (!document.hidden || data === undefined) {
         try {
           const answer = await latest.current(data);
-          if (own === turn) data = answer;
+          if (thisRequest === latestRequest) data = answer;
         } catch (thrown) {
           error = thrown;
         }
-        if (own !== turn) return;
-        setState({ key, data, error: error?.status === 0 ? undefined : error });
+        if (thisRequest !== latestRequest) return;
+        setState({ key, data, error: error?.code === "offline" ? undefined : error });
       }
-      const waitMs = error?.status === 0 ? 1000 : Math.max(everyMs, Math.min(SPARING * (performance.now() - began), 10000));
-      if (waitMs < Infinity) timer = setTimeout(ask, waitMs);
+      const pauseMs = Math.min(PAUSE_PER_LATENCY * (performance.now() - began), PAUSE_MAX_MS);
+      const waitMs = error?.code === "offline" ? RETRY_MS : Math.max(everyMs, pauseMs);
+      if (waitMs < Infinity) timer = setTimeout(poll, waitMs);
     }
-    ask();
-    addEventListener("refresh", ask);
+    poll();
+    addEventListener("refresh", poll);
     return () => {
-      turn++;
+      latestRequest++;
       clearTimeout(timer);
-      removeEventListener("refresh", ask);
+      removeEventListener("refresh", poll);
     };
   }, [key, everyMs]);
   return state.key === key ? state : {};
 }
 
-// How fast each of some counts has risen over the last few seconds.
+// Returns a function that gives, by name, how fast a count has risen over the last few polls, per second.
 export function useRates(counts) {
   const past = useRef([]).current;
-  if (counts && counts !== past.at(-1)?.counts) past.push({ counts, time: performance.now() / 1000 });
+  if (counts && counts !== past.at(-1)?.counts)
+    past.push({ counts, time: performance.now() / 1000 });
   if (past.length > 5) past.shift();
-  const [first, last] = [past[0], past.at(-1)];
+  const first = past[0];
+  const last = past.at(-1);
   return (name) =>
     past.length > 1 && name in first.counts && name in last.counts
       ? Math.max(last.counts[name] - first.counts[name], 0) / (last.time - first.time)

@@ -1,4 +1,4 @@
-// Signing in, and from a URL to its page.
+// The console's entry point: signing in, and routing from the URL's fragment to a page.
 import { html, render, useEffect, useErrorBoundary, useState } from "./vendor/base.js";
 import { can, post, session, signIn, signOut, update } from "./api.js";
 import { Action, Card, Field, Form, Problem, Tabs, Title } from "./parts.js";
@@ -17,10 +17,22 @@ const SECTIONS = [
   { runs: ["Runs", Runs, Run] },
   { documents: ["Documents", Documents, Document], editor: [null, Document] },
   { services: ["Services", Services] },
-  { streams: ["Streams", Streams, Stream], query: ["SQL", Query], cubes: ["Cubes", Cube], "dead-letters": ["Dead letters", DeadLetters] },
-  { alerts: ["Alerts", Alerts, Alert], silences: ["Silences", Silences], channels: ["Channels", Channels] },
+  {
+    streams: ["Streams", Streams, Stream],
+    query: ["SQL", Query],
+    cubes: ["Cubes", Cube],
+    "dead-letters": ["Dead letters", DeadLetters],
+  },
+  {
+    alerts: ["Alerts", Alerts, Alert],
+    silences: ["Silences", Silences],
+    channels: ["Channels", Channels],
+  },
 ];
-const tabsOf = (section) => Object.entries(section).map(([name, [title]]) => [name, title]).filter(([, title]) => title);
+const tabsOf = (section) =>
+  Object.entries(section)
+    .map(([name, [title]]) => [name, title])
+    .filter(([, title]) => title);
 
 function Page({ section, path, id, query }) {
   const [error] = useErrorBoundary();
@@ -30,7 +42,8 @@ function Page({ section, path, id, query }) {
     document.querySelector("h1")?.focus({ preventScroll: true });
     scrollTo(0, 0);
   }, []);
-  if (error || !List) return html`<${Title} is=${error ? "This page cannot be shown" : "There is no such page"} /><${Problem} error=${error} />`;
+  if (error || !List)
+    return html`<${Title} is=${error ? "This page cannot be shown" : "There is no such page"} /><${Problem} error=${error} />`;
   if (id && Item) return html`<${Item} id=${id} query=${query} />`;
   const tabs = tabsOf(section);
   return html`${title && html`<${Title} is=${tabs[0][1]} />`}
@@ -55,8 +68,10 @@ function decoded(part) {
 function App() {
   const [, redraw] = useState();
   session.changed = () => redraw({});
-  const [where, search] = location.hash.slice(2).split(/\?(.*)/s), [path, id] = where.split("/").map(decoded);
-  const section = SECTIONS.find((pages) => Object.hasOwn(pages, path)), { message } = session;
+  const [where, search] = location.hash.slice(2).split(/\?(.*)/s);
+  const [path, id] = where.split("/").map(decoded);
+  const section = SECTIONS.find((pages) => Object.hasOwn(pages, path));
+  const { message } = session;
   useEffect(() => {
     const timer = message && !message.isError && setTimeout(update, 6000, { message: null });
     return () => clearTimeout(timer);
@@ -75,19 +90,25 @@ function App() {
       <p>${message.words}</p><button onClick=${() => update({ message: null })}>Close</button></div>`}</div>`;
 }
 
-async function enter() {
+// Signs in with the link's code if the URL has one, and else with the stored token.
+async function startSession() {
   const code = location.hash.match(/^#sign-in=([\w-]+)$/)?.[1];
   if (code) history.replaceState(null, "", "#/");
   try {
-    const made = code && (await post(["sessions"], { token: code }).catch(() => null));
-    if (code && !made) update({ message: { words: "That link has been used, or has expired.", isError: true } });
-    await signIn(made?.token);
+    const newSession = code && (await post(["sessions"], { token: code }).catch(() => null));
+    if (code && !newSession)
+      update({ message: { words: "That link has been used, or has expired.", isError: true } });
+    await signIn(newSession?.token);
   } catch (error) {
-    error.status ? update({ scopes: [] }) : setTimeout(enter, 1000);
+    if (error.status) update({ scopes: [] });
+    else setTimeout(startSession, 1000);
   }
 }
 
-addEventListener("hashchange", () => update({ message: null }));
-addEventListener("hashchange", () => (location.hash.startsWith("#sign-in=") ? enter() : session.changed()));
-enter();
+addEventListener("hashchange", () => {
+  update({ message: null });
+  if (location.hash.startsWith("#sign-in=")) startSession();
+  else session.changed();
+});
+startSession();
 render(html`<${App} />`, document.body);

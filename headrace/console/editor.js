@@ -6,9 +6,17 @@ const THEME = {
   "&.cm-focused": { outline: "none" },
   ".cm-scroller": { fontFamily: "var(--mono)" },
   ".cm-cursor": { borderLeftColor: "var(--ink)" },
-  ".cm-gutters, .cm-tooltip, .cm-panels": { background: "var(--paper)", color: "var(--faint)", borderColor: "var(--line)" },
-  ".cm-activeLine, .cm-activeLineGutter": { background: "color-mix(in srgb, var(--ink) 4%, transparent)" },
-  ".cm-selectionBackground": { background: "color-mix(in srgb, var(--accent) 25%, transparent) !important" },
+  ".cm-gutters, .cm-tooltip, .cm-panels": {
+    background: "var(--paper)",
+    color: "var(--faint)",
+    borderColor: "var(--line)",
+  },
+  ".cm-activeLine, .cm-activeLineGutter": {
+    background: "color-mix(in srgb, var(--ink) 4%, transparent)",
+  },
+  ".cm-selectionBackground": {
+    background: "color-mix(in srgb, var(--accent) 25%, transparent) !important",
+  },
 };
 
 export function Editor({ initial, problems, onChange }) {
@@ -17,7 +25,8 @@ export function Editor({ initial, problems, onChange }) {
   useEffect(() => {
     const making = import("./vendor/codemirror.js").then((cm) => {
       if (!host.current) return null;
-      const { EditorView, tags } = cm, root = host.current.attachShadow({ mode: "open" });
+      const { EditorView, tags } = cm;
+      const root = host.current.attachShadow({ mode: "open" });
       const colours = cm.HighlightStyle.define([
         { tag: [tags.tagName, tags.angleBracket], color: "var(--accent)" },
         { tag: tags.attributeName, color: "var(--violet)" },
@@ -25,9 +34,16 @@ export function Editor({ initial, problems, onChange }) {
         { tag: tags.comment, color: "var(--faint)" },
       ]);
       const extensions = [
-        cm.basicSetup, cm.xml(), cm.lintGutter(), cm.syntaxHighlighting(colours), EditorView.theme(THEME), EditorView.lineWrapping,
+        cm.basicSetup,
+        cm.xml(),
+        cm.lintGutter(),
+        cm.syntaxHighlighting(colours),
+        EditorView.theme(THEME),
+        EditorView.lineWrapping,
         EditorView.contentAttributes.of({ "aria-label": "Document", tabindex: "0" }),
-        EditorView.updateListener.of(({ docChanged, state }) => docChanged && onChange(state.doc.toString())),
+        EditorView.updateListener.of(
+          ({ docChanged, state }) => docChanged && onChange(state.doc.toString()),
+        ),
       ];
       const view = new EditorView({ doc: initial, extensions, root, parent: root });
       setMade({ cm, view });

@@ -3,17 +3,45 @@ import { html } from "../vendor/base.js";
 import { can, get, post, request, useData } from "../api.js";
 import { Chart } from "../chart.js";
 import { Diagnosis } from "../diagnosis.js";
-import { Action, Card, Facts, Field, Form, Json, Loaded, State, Table, Time, Title, count, headline, pairs, text, to } from "../parts.js";
+import {
+  Action,
+  Card,
+  Facts,
+  Field,
+  Form,
+  Json,
+  Loaded,
+  State,
+  Table,
+  Time,
+  Title,
+  count,
+  headline,
+  pairs,
+  text,
+  to,
+} from "../parts.js";
 
 const SHOWN = 200;
 const link = (alert) => html`<a href=${to(["alerts", alert.id])}>${alert.name}</a>`;
-const Status = ({ state, muted_by, acknowledged }) => html`<${State} is=${muted_by ? "muted" : acknowledged ? "acknowledged" : state} />`;
-const Acknowledge = ({ id, acknowledged }) => !acknowledged && html`<${Action} does=${() => post(["alerts", id, "acknowledge"])}>Acknowledge<//>`;
+
+function Status({ state, muted_by, acknowledged }) {
+  if (muted_by) return html`<${State} is="muted" />`;
+  return html`<${State} is=${acknowledged ? "acknowledged" : state} />`;
+}
+
+const Acknowledge = ({ id, acknowledged }) =>
+  !acknowledged &&
+  html`<${Action} does=${() => post(["alerts", id, "acknowledge"])}>Acknowledge<//>`;
 
 export function Alerts() {
   const firing = useData(() => get(["alerts"], { limit: SHOWN }), []);
   const past = useData(() => get(["alerts"], { state: "resolved", limit: 50 }), [], 5000);
-  const columns = [["Name", link], ["Key", (alert) => pairs(alert.key), "text"], ["Message", headline, "text"]];
+  const columns = [
+    ["Name", link],
+    ["Key", (alert) => pairs(alert.key), "text"],
+    ["Message", headline, "text"],
+  ];
   return html`
     <${Card} title=${firing.data?.count > SHOWN ? `Firing: the newest ${SHOWN} of ${count(firing.data.count)}` : "Firing"}>
       <${Loaded} from=${firing}>${({ alerts }) => html`<${Table} folds label="Firing" rows=${alerts} id=${(alert) => alert.id} empty="None is firing." columns=${[
@@ -29,14 +57,30 @@ export function Alerts() {
 }
 
 export function Alert({ id }) {
-  const loaded = useData(() => get(["alerts", id]), [id], 2000), alert = loaded.data, isFiring = alert?.state === "firing";
-  const series = useData(() => get(["alerts", id, "series"]), [id], isFiring ? 10000 : Infinity).data;
-  const why = useData(() => (isFiring ? get(["alerts", id, "diagnosis"]) : null), [id, isFiring], 15000).data;
+  const loaded = useData(() => get(["alerts", id]), [id], 2000);
+  const alert = loaded.data;
+  const isFiring = alert?.state === "firing";
+  const series = useData(
+    () => get(["alerts", id, "series"]),
+    [id],
+    isFiring ? 10000 : Infinity,
+  ).data;
+  const why = useData(
+    () => (isFiring ? get(["alerts", id, "diagnosis"]) : null),
+    [id, isFiring],
+    15000,
+  ).data;
   const silence = (given) => {
     const exactly = (value) => (value === null ? null : text(value).replaceAll("*", "**"));
     const key = Object.entries(alert.key).map(([name, value]) => [`key.${name}`, exactly(value)]);
-    const match = { name: exactly(alert.name), ...(alert.document && { document: exactly(alert.document) }), ...Object.fromEntries(key) };
-    return post(["silences"], { json: { match, ...given } }).then(() => `It is silenced for ${given.for}.`);
+    const match = {
+      name: exactly(alert.name),
+      ...(alert.document && { document: exactly(alert.document) }),
+      ...Object.fromEntries(key),
+    };
+    return post(["silences"], { json: { match, ...given } }).then(
+      () => `It is silenced for ${given.for}.`,
+    );
   };
   return html`<${Title} is=${alert?.name ?? "Alert"}>
       ${alert && html`<${Status} ...${alert} />`}${isFiring && html`<div class="end"><${Acknowledge} ...${alert} /></div>`}<//>
@@ -45,7 +89,7 @@ export function Alert({ id }) {
         <p class="cause">${headline(alert)}</p>
         <${Facts} of=${[
           ["key", pairs(alert.key)], ["severity", alert.severity], ["fired", html`<${Time} at=${alert.time} />`],
-          ["resolved", alert.resolved && html`<${Time} at=${alert.resolved} />`], ["muted by", alert.muted_by?.startsWith("silence") ? html`<a href=${to(["silences"])}>${alert.muted_by}</a>` : alert.muted_by], ["channels", alert.to.join(", ")],
+          ["resolved", alert.resolved && html`<${Time} at=${alert.resolved} />`], ["muted by", alert.silence ? html`<a href=${to(["silences"])}>${alert.muted_by}</a>` : alert.muted_by], ["channels", alert.to.join(", ")],
           ["rule", alert.run && html`<a href=${to(["runs", alert.run])}>${alert.document}: ${alert.activity}</a>`],
           ["row", alert.run && html`<${Json} value=${alert.row} />`],
         ]} />
@@ -60,9 +104,18 @@ export function Alert({ id }) {
 
 export function Silences() {
   const add = ({ match, ...more }) => {
-    const labels = match.trim().split(/\s+(?=[^\s=]+=)/).map((word) => (word.includes("=") ? word.split(/=(.*)/s, 2) : ["name", word]));
-    const json = { match: Object.fromEntries(labels), ...more, timezone: Intl.DateTimeFormat().resolvedOptions().timeZone };
-    return post(["silences"], { json }).then(({ alerts }) => `It matches ${count(alerts)} that are firing.`);
+    const labels = match
+      .trim()
+      .split(/\s+(?=[^\s=]+=)/)
+      .map((word) => (word.includes("=") ? word.split(/=(.*)/s, 2) : ["name", word]));
+    const json = {
+      match: Object.fromEntries(labels),
+      ...more,
+      timezone: Intl.DateTimeFormat().resolvedOptions().timeZone,
+    };
+    return post(["silences"], { json }).then(
+      ({ alerts }) => `It matches ${count(alerts)} that are firing.`,
+    );
   };
   return html`<${Card}>
     <${Form} submit="Silence" main does=${add}>
@@ -81,7 +134,8 @@ export function Silences() {
 }
 
 export function Channels() {
-  const test = (name) => post(["channels", name, "test"]).then(() => `A notice is on its way to ${name}.`);
+  const test = (name) =>
+    post(["channels", name, "test"]).then(() => `A notice is on its way to ${name}.`);
   return html`<${Card}><${Loaded} from=${useData(() => get(["channels"]), [], 2000)}>${({ channels }) => html`
     <${Table} folds label="Channels" rows=${channels} empty="There are none. Name them in headrace.toml." columns=${[
       ["Name", (one) => one.name], ["Kind", (one) => one.kind], ["State", (one) => html`<${State} is=${one.state} />`],

@@ -3,7 +3,22 @@ import { html, useEffect, useState } from "../vendor/base.js";
 import { can, get, post, request, toJson, useData } from "../api.js";
 import { Editor } from "../editor.js";
 import { Graph } from "../graph.js";
-import { Action, Card, Facts, Field, Form, Loaded, State, Table, Time, Title, count, go, pairs, to } from "../parts.js";
+import {
+  Action,
+  Card,
+  Facts,
+  Field,
+  Form,
+  Loaded,
+  State,
+  Table,
+  Time,
+  Title,
+  count,
+  go,
+  pairs,
+  to,
+} from "../parts.js";
 
 const STARTER = `<dscl name="first">
   <composition>
@@ -16,7 +31,12 @@ const STARTER = `<dscl name="first">
 const PAUSE_MS = 250;
 
 export function Documents() {
-  const loaded = useData(() => Promise.all([get(["documents"]), get(["alerts"], { name: "headrace.no-rule", limit: 20 })]), [], 3000);
+  const loaded = useData(
+    () =>
+      Promise.all([get(["documents"]), get(["alerts"], { name: "headrace.no-rule", limit: 20 })]),
+    [],
+    3000,
+  );
   return html`<${Loaded} from=${loaded}>${([{ documents }, { alerts }]) => html`
     ${alerts.length > 0 && html`<${Card} title="Cases that wait for a rule"><${Table} label="Cases" rows=${alerts} columns=${[
       ["Run", ({ key }) => html`<a href=${to(["runs", key.run])}>${key.document}</a>`], ["Since", (alert) => html`<${Time} at=${alert.time} />`],
@@ -30,42 +50,76 @@ export function Documents() {
     <//>`}<//>`;
 }
 
-export function Document({ id, query: { run } }) {
-  const source = useData(async (known) => known ?? (id ? get(["documents", id]) : run
-    ? Promise.all([get(["runs", run, "document"]), get(["runs", run])]).then(([source, { name }]) => ({ source, name }))
-    : { source: STARTER }), [id, run], Infinity);
-  return html`<${Title} is=${id ?? source.data?.name ?? "New document"} />
-    <${Loaded} from=${source}>${(data) => html`<${Workbench} key=${run} ...${data} draft="draft ${id ?? run ?? ""}" />`}<//>`;
+// The source to edit: an applied document's, a run's, or else a first example.
+async function loadSource(id, run) {
+  if (id) return get(["documents", id]);
+  if (!run) return { source: STARTER };
+  const [source, { name }] = await Promise.all([
+    get(["runs", run, "document"]),
+    get(["runs", run]),
+  ]);
+  return { source, name };
 }
 
-const applied = (name) => get(["documents", name]).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
+export function Document({ id, query: { run } }) {
+  const source = useData((known) => known ?? loadSource(id, run), [id, run], Infinity);
+  return html`<${Title} is=${id ?? source.data?.name ?? "New document"} />
+    <${Loaded} from=${source}>${(data) => html`<${DocumentEditor} key=${run} ...${data} draft="draft ${id ?? run ?? ""}" />`}<//>`;
+}
+
+const applied = (name) =>
+  get(["documents", name]).catch((error) =>
+    error.code === "not_found" ? null : Promise.reject(error),
+  );
 
 // A draft is kept with the source that it was made from.
-function Workbench({ source, name: usual, draft }) {
-  const [kept] = useState(() => JSON.parse(sessionStorage.getItem(draft)) ?? { base: source, body: source });
-  const [body, setBody] = useState(kept.body), [checked, setChecked] = useState({}), [answered, setAnswered] = useState();
+function DocumentEditor({ source, name: defaultName, draft }) {
+  const [kept] = useState(
+    () => JSON.parse(sessionStorage.getItem(draft)) ?? { base: source, body: source },
+  );
+  const [body, setBody] = useState(kept.body);
+  const [checked, setChecked] = useState({});
+  const [answered, setAnswered] = useState();
   useEffect(() => {
-    body === kept.base ? sessionStorage.removeItem(draft) : sessionStorage.setItem(draft, JSON.stringify({ base: kept.base, body }));
+    if (body === kept.base) sessionStorage.removeItem(draft);
+    else sessionStorage.setItem(draft, JSON.stringify({ base: kept.base, body }));
     let isWanted = true;
-    const take = (answer) => isWanted && setChecked((last) => ({ ...answer, graph: answer.graph ?? last.graph, body }));
-    const check = () => post(["check"], { body, query: { name: usual } }).then(take, ({ status, message }) =>
-      status && status < 500 ? take({ problems: [{ line: 1, message, hint: "it cannot be checked" }] }) : isWanted && (timer = setTimeout(check, 1000)));
+    const take = (answer) =>
+      isWanted && setChecked((last) => ({ ...answer, graph: answer.graph ?? last.graph, body }));
+    function onError({ status, message }) {
+      const isRefusal = status && status < 500;
+      if (isRefusal) take({ problems: [{ line: 1, message, hint: "it cannot be checked" }] });
+      else if (isWanted) timer = setTimeout(check, 1000);
+    }
+    const check = () => post(["check"], { body, query: { name: defaultName } }).then(take, onError);
     let timer = setTimeout(check, checked.body === undefined ? 0 : PAUSE_MS);
     return () => {
       isWanted = false;
       clearTimeout(timer);
     };
   }, [body]);
-  const { name, problems, graph, variables = [] } = checked, isSound = checked.body === body && !problems.length;
+  const { name, problems, graph, variables = [] } = checked;
+  const isSound = checked.body === body && !problems.length;
   const outcome = answered?.body === body && answered;
-  // It keeps the values that it was applied with.
+  // Sends the draft, with the values that the applied document has for its variables.
   async function send(method, path, query) {
-    const values = Object.entries((await applied(name))?.values ?? {}).filter(([key]) => variables.includes(key));
-    return request(method, path, { body, query: { ...query, set_json: values.map(([key, value]) => `${key}=${toJson(value)}`) } });
+    const values = Object.entries((await applied(name))?.values ?? {}).filter(([key]) =>
+      variables.includes(key),
+    );
+    return request(method, path, {
+      body,
+      query: { ...query, set_json: values.map(([key, value]) => `${key}=${toJson(value)}`) },
+    });
   }
-  const opened = (run) => (sessionStorage.removeItem(draft), run ? go(["runs", run]) : go(["documents"]));
+  function leaveFor(run) {
+    sessionStorage.removeItem(draft);
+    go(run ? ["runs", run] : ["documents"]);
+  }
   async function preview() {
-    const [change, present] = await Promise.all([send("PUT", ["documents", name], { dry_run: true }), applied(name)]);
+    const [change, present] = await Promise.all([
+      send("PUT", ["documents", name], { dry_run: true }),
+      applied(name),
+    ]);
     change.isAnother = present && ![kept.base, body].includes(present.source);
     setAnswered({ body, change });
     return change;
@@ -74,13 +128,22 @@ function Workbench({ source, name: usual, draft }) {
     const { action, isAnother } = await preview();
     if (action === "unchanged") return "It is applied already. To run it again, use Run once.";
     if (action === "refused" && !reset) return "It has not been applied, as state would be lost.";
-    if (!isAnother || confirm(`The ${name} that is applied now is not the one that you began with. Replace it, and any schedule that it has?`)) {
-      opened((await send("PUT", ["documents", name], { reset })).run);
+    if (
+      !isAnother ||
+      confirm(
+        `The ${name} that is applied now is not the one that you began with. Replace it, and any schedule that it has?`,
+      )
+    ) {
+      leaveFor((await send("PUT", ["documents", name], { reset })).run);
     }
   }
-  const start = async () => opened((await send("POST", ["runs"], { name })).id);
-  const tryOut = async ({ since }) => setAnswered({ body, trial: await send("POST", ["trials"], { name, since, limit: 200 }) });
-  const discard = () => (sessionStorage.removeItem(draft), location.reload());
+  const start = async () => leaveFor((await send("POST", ["runs"], { name })).id);
+  const tryOut = async ({ since }) =>
+    setAnswered({ body, trial: await send("POST", ["trials"], { name, since, limit: 200 }) });
+  function discard() {
+    sessionStorage.removeItem(draft);
+    location.reload();
+  }
 
   return html`<div class="pair">
     <${Card}>
@@ -105,7 +168,13 @@ function Workbench({ source, name: usual, draft }) {
   </div>`;
 }
 
-const WOULD = { started: "start a run", unchanged: "do nothing", changed: "change its run", scheduled: "set its schedule", refused: "be refused" };
+const WOULD = {
+  started: "start a run",
+  unchanged: "do nothing",
+  changed: "change its run",
+  scheduled: "set its schedule",
+  refused: "be refused",
+};
 
 const Change = ({ action, kept, added, removed, lost, isAnother, apply }) => html`<${Card} title="Applying it would ${WOULD[action]}">
   ${isAnother && html`<p class="problem">It would replace another document of this name, and any schedule that that has.</p>`}
@@ -113,7 +182,16 @@ const Change = ({ action, kept, added, removed, lost, isAnother, apply }) => htm
   ${lost.length > 0 && html`<div class="row"><${Action} ask="This discards the state of ${lost.join(", ")}. Their dead letters may no longer be replayed." does=${() => apply(lost)}>Apply, and reset those<//></div>`}
 <//>`;
 
-const Trial = ({ alerts, rules, events, starts, absent_columns, dead_letters, first_dead_letter, error }) => html`<${Card} title="On the past">
+const Trial = ({
+  alerts,
+  rules,
+  events,
+  starts,
+  absent_columns,
+  dead_letters,
+  first_dead_letter,
+  error,
+}) => html`<${Card} title="On the past">
   <${Facts} of=${[
     ["events", pairs(events)], ...rules.map((rule) => [rule.name, `${count(rule.fired)} fired, ${count(rule.resolved)} resolved`]),
     ["would start", pairs(starts)], ["no row had", absent_columns.join(", ")],

@@ -7,9 +7,16 @@ import { Card, Loaded, State, Table, Time, count, headline, to } from "../parts.
 const PAST_MAX = 150;
 
 async function load() {
-  const [overview, { alerts, count, firing }, { streams }] = await Promise.all([get(["overview"]), get(["alerts"], { state: "unattended", limit: 12 }), get(["streams"])]);
+  const [overview, { alerts, count, firing }, { streams }] = await Promise.all([
+    get(["overview"]),
+    get(["alerts"], { state: "unattended", limit: 12 }),
+    get(["streams"]),
+  ]);
   const counts = Object.fromEntries([
-    ["events", streams.filter((stream) => !stream.own).reduce((sum, stream) => sum + stream.events, 0)],
+    [
+      "events",
+      streams.filter((stream) => !stream.own).reduce((sum, stream) => sum + stream.events, 0),
+    ],
     ...overview.pipelines.map((pipeline) => [pipeline.run + pipeline.id, pipeline.read]),
   ]);
   return { ...overview, alerts, firing, unattended: count, counts, time: new Date().toISOString() };
@@ -17,23 +24,37 @@ async function load() {
 
 function attention({ alerts, unattended, dead_letters, runs }) {
   const open = alerts.map((alert) => ({
-    state: alert.severity, since: alert.time, words: headline(alert), name: alert.name,
+    state: alert.severity,
+    since: alert.time,
+    words: headline(alert),
+    name: alert.name,
     href: !alert.run && alert.key.run ? to(["runs", alert.key.run]) : to(["alerts", alert.id]),
   }));
-  const more = (state, name, n, words, href) => (n ? [{ state, name, words: `${count(n)} ${words}`, href }] : []);
+  const more = (state, name, n, words, href) =>
+    n ? [{ state, name, words: `${count(n)} ${words}`, href }] : [];
   return [
     ...open,
     ...more("firing", "alerts", unattended - alerts.length, "more", to(["alerts"])),
-    ...more("stopped", "runs", runs.stopped, "stopped, until someone resumes or cancels", to(["runs"], { state: "stopped" })),
+    ...more(
+      "stopped",
+      "runs",
+      runs.stopped,
+      "stopped, until someone resumes or cancels",
+      to(["runs"], { state: "stopped" }),
+    ),
     ...more("warning", "dead letters", dead_letters, "to replay or discard", to(["dead-letters"])),
   ];
 }
 
 export function Overview() {
-  const loaded = useData(load, [], 2000), rate = useRates(loaded.data?.counts), past = useRef([]).current;
-  if (rate("events") != null && past.at(-1)?.[0] !== loaded.data?.time) past.push([loaded.data.time, Math.round(rate("events"))]);
+  const loaded = useData(load, [], 2000);
+  const rate = useRates(loaded.data?.counts);
+  const past = useRef([]).current;
+  if (rate("events") != null && past.at(-1)?.[0] !== loaded.data?.time)
+    past.push([loaded.data.time, Math.round(rate("events"))]);
   if (past.length > PAST_MAX) past.shift();
-  const tile = (title, n, href) => html`<a class="card" href=${href}><b>${count(n) || "–"}</b><span class="faint">${title}</span></a>`;
+  const tile = (title, n, href) =>
+    html`<a class="card" href=${href}><b>${count(n) || "–"}</b><span class="faint">${title}</span></a>`;
   return html`<${Loaded} from=${loaded}>${(data) => html`
     <${Card} title="Needs attention">
       <${Table} folds label="Needs attention" rows=${attention(data)} empty="Nothing needs attention." columns=${[

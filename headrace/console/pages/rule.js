@@ -6,10 +6,19 @@ import { Card, Field, Form, Json, Table } from "../parts.js";
 export function RuleCase({ run }) {
   const mayLack = run.waiting_for?.kind === "rule" || run.state === "failed";
   const hasRules = mayLack && run.has_rules;
-  const { data } = useData(() => (hasRules ? get(["runs", run.id, "case"]) : null), [run.id, hasRules], 3000);
+  const { data } = useData(
+    () => (hasRules ? get(["runs", run.id, "case"]) : null),
+    [run.id, hasRules],
+    3000,
+  );
   if (!data || data.conclusion.length) return null;
-  const rows = data.differences.length ? data.differences : Object.entries(data.case).map(([name, value]) => ({ name, case: value }));
-  const add = (json) => post(["runs", run.id, "rules"], { json, query: { activity: data.activity } }).then(() => "The rule has been added.");
+  const rows = data.differences.length
+    ? data.differences
+    : Object.entries(data.case).map(([name, value]) => ({ name, case: value }));
+  const add = (json) =>
+    post(["runs", run.id, "rules"], { json, query: { activity: data.activity } }).then(
+      () => "The rule has been added.",
+    );
   return html`<${Card} title="No rule of ${data.activity} covers this case">
     <${Table} label="The case" rows=${rows} empty="It has no variables." columns=${[
       ["Variable", (row) => row.name],

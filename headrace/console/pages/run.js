@@ -3,25 +3,49 @@ import { html } from "../vendor/base.js";
 import { can, fromJson, get, post, useData, useRates } from "../api.js";
 import { Diagnosis } from "../diagnosis.js";
 import { Graph } from "../graph.js";
-import { Action, Card, Facts, Field, Form, Json, Loaded, State, Table, Time, Title, count, go, to } from "../parts.js";
+import {
+  Action,
+  Card,
+  Facts,
+  Field,
+  Form,
+  Json,
+  Loaded,
+  State,
+  Table,
+  Time,
+  Title,
+  count,
+  go,
+  to,
+} from "../parts.js";
 import { RuleCase } from "./rule.js";
 import { RunTable } from "./runs.js";
 import { Timeline } from "./timeline.js";
 
 const COMMANDS = {
-  initialised: ["start", "cancel"], running: ["stop", "cancel"], waiting: ["stop", "cancel"], stopping: ["cancel"],
-  stopped: ["resume", "rerun", "cancel"], failed: ["resume", "rerun", "cancel"], finished: ["rerun"], cancelled: ["rerun"],
+  initialised: ["start", "cancel"],
+  running: ["stop", "cancel"],
+  waiting: ["stop", "cancel"],
+  stopping: ["cancel"],
+  stopped: ["resume", "rerun", "cancel"],
+  failed: ["resume", "rerun", "cancel"],
+  finished: ["rerun"],
+  cancelled: ["rerun"],
 };
-const FIRST = ["failed", "running", "pending", "finished"];
+const STATE_ORDER = ["failed", "running", "pending", "finished"];
 
 async function load(id) {
   const run = await get(["runs", id]);
-  const counts = Object.fromEntries(run.activities.map((one) => [one.id, one.rows?.in ?? one.read ?? one.calls]));
+  const counts = Object.fromEntries(
+    run.activities.map((one) => [one.id, one.rows?.in ?? one.read ?? one.calls]),
+  );
   return { run, counts, activities: new Map(run.activities.map((one) => [one.id, one])) };
 }
 
 export function Run({ id, query }) {
-  const loaded = useData(() => load(id), [id]), run = loaded.data?.run;
+  const loaded = useData(() => load(id), [id]);
+  const run = loaded.data?.run;
   const command = async (name) => {
     const made = await post(["runs", run.id, name]);
     if (name === "rerun") go(["runs", made.id]);
@@ -37,22 +61,46 @@ export function Run({ id, query }) {
     <${Loaded} from=${loaded}>${(data) => html`<${Details} ...${data} chosen=${query.activity} />`}<//>`;
 }
 
+// The lines under an activity's name in the graph.
+function notesOf(activity, rate) {
+  const { rows, calls, failures } = activity;
+  const speed = `${count(rate)}/s`;
+  if (rows)
+    return [`${speed} · ${count(rows.in_flight)} in flight · ${count(rows.dead_lettered)} dead`];
+  if ("read" in activity) return [`${speed} · lag ${count(activity.lag ?? 0)}`];
+  if (activity.kind === "invoke")
+    return [`${count(calls)} ${calls === 1 ? "call" : "calls"} · ${count(failures)} failed`];
+  return [];
+}
+
 function Details({ run, counts, activities, chosen }) {
-  const { id, state, waiting_for, parent } = run, isOver = ["finished", "cancelled"].includes(state), rate = useRates(counts);
+  const { id, state, waiting_for, parent } = run;
+  const isOver = ["finished", "cancelled"].includes(state);
+  const rate = useRates(counts);
   const graph = useData(() => get(["runs", id, "graph"]), [id, run.document], Infinity);
-  const why = useData(() => get(["runs", id, "diagnosis"]), [id, state, waiting_for], isOver ? Infinity : 10000).data;
-  const children = useData(() => get(["runs"], { parent: id, limit: 10 }), [id], 5000).data?.runs ?? [];
-  const causes = (why?.diagnoses[0]?.causes ?? []).filter((cause) => cause.run === id).map((cause) => cause.activity);
+  const why = useData(
+    () => get(["runs", id, "diagnosis"]),
+    [id, state, waiting_for],
+    isOver ? Infinity : 10000,
+  ).data;
+  const children =
+    useData(() => get(["runs"], { parent: id, limit: 10 }), [id], 5000).data?.runs ?? [];
+  const causes = (why?.diagnoses[0]?.causes ?? [])
+    .filter((cause) => cause.run === id)
+    .map((cause) => cause.activity);
   const link = (activity) => to(["runs", id], { activity: activity === chosen ? null : activity });
 
   function about(node) {
     const activity = node.is_step && activities.get(node.name);
     if (!activity) return { href: node.kind === "stream" ? to(["streams", node.name]) : undefined };
-    const speed = `${count(rate(activity.id) ?? 0)}/s`, { rows, calls, failures } = activity;
-    const notes = rows ? [`${speed} · ${count(rows.in_flight)} in flight · ${count(rows.dead_lettered)} dead`]
-      : "read" in activity ? [`${speed} · lag ${count(activity.lag ?? 0)}`]
-      : activity.kind === "invoke" ? [`${count(calls)} ${calls === 1 ? "call" : "calls"} · ${count(failures)} failed`] : [];
-    return { state: activity.state, notes, href: link(activity.id), isCause: causes.includes(activity.id), isChosen: chosen === activity.id };
+    const notes = notesOf(activity, rate(activity.id) ?? 0);
+    return {
+      state: activity.state,
+      notes,
+      href: link(activity.id),
+      isCause: causes.includes(activity.id),
+      isChosen: chosen === activity.id,
+    };
   }
 
   return html`
@@ -83,13 +131,24 @@ function Details({ run, counts, activities, chosen }) {
 
 function Counts({ activities, link, run }) {
   const busy = activities.filter((one) => one.rows || one.calls || one.state === "failed");
-  const rows = busy.length > 50 ? busy.toSorted((a, b) => FIRST.indexOf(a.state) - FIRST.indexOf(b.state)).slice(0, 50) : busy;
-  const column = (title, value) => busy.some(value) && [title, (one) => count(value(one)), "number"];
-  const dead = busy.some((one) => one.rows?.dead_lettered) && html`<a href=${to(["dead-letters"], { run })}>Dead letters</a>`;
-  return busy.length > 0 && html`<${Card} title=${busy.length > 50 ? "Counts, of the first 50" : "Counts"} tools=${dead}>
+  const rows =
+    busy.length > 50
+      ? busy
+          .toSorted((a, b) => STATE_ORDER.indexOf(a.state) - STATE_ORDER.indexOf(b.state))
+          .slice(0, 50)
+      : busy;
+  const column = (title, value) =>
+    busy.some(value) && [title, (one) => count(value(one)), "number"];
+  const dead =
+    busy.some((one) => one.rows?.dead_lettered) &&
+    html`<a href=${to(["dead-letters"], { run })}>Dead letters</a>`;
+  return (
+    busy.length > 0 &&
+    html`<${Card} title=${busy.length > 50 ? "Counts, of the first 50" : "Counts"} tools=${dead}>
     <${Table} label="Counts" rows=${rows} columns=${[
       ["Activity", (one) => html`<a href=${link(one.id)}>${one.id}</a>`],
       column("In", (one) => one.rows?.in), column("Out", (one) => one.rows?.out), column("Dead", (one) => one.rows?.dead_lettered),
       column("Calls", (one) => one.calls), column("Failed", (one) => one.failures), column("Retries", (one) => one.retries),
-    ]} /><//>`;
+    ]} /><//>`
+  );
 }

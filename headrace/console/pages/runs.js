@@ -14,7 +14,12 @@ export const RunTable = ({ runs, empty }) => html`<${Table} label="Runs" rows=${
 ]} />`;
 
 export function Runs({ query: { name, state, parent, before } }) {
-  const filter = { name, state, parent }, loaded = useData(() => get(["runs"], { ...filter, before, limit: 50 }), [filter, before], 2000);
+  const filter = { name, state, parent };
+  const loaded = useData(
+    () => get(["runs"], { ...filter, before, limit: 50 }),
+    [filter, before],
+    2000,
+  );
   return html`<${Card}>
     <${Form} key=${[name, state].join()} scope="read" submit="Filter" does=${(given) => go(["runs"], { parent, ...given })}>
       <${Field} label="Document" name="name" value=${name} />

@@ -4,8 +4,9 @@ import { can, get, request, useData } from "../api.js";
 import { Action, Card, Loaded, State, Table, count, pairs, seconds } from "../parts.js";
 
 function Drain({ service, id, state }) {
-  const isDrained = state.startsWith("drain");
-  const does = () => request(isDrained ? "DELETE" : "PUT", ["services", service, "endpoints", id, "drain"]);
+  const isDrained = ["draining", "drained"].includes(state);
+  const does = () =>
+    request(isDrained ? "DELETE" : "PUT", ["services", service, "endpoints", id, "drain"]);
   return html`<${Action} does=${does}>${isDrained ? "Undrain" : "Drain"}<//>`;
 }
 

@@ -7,13 +7,15 @@ const SHOWN = 100;
 
 export function Timeline({ run, chosen }) {
   const isGoing = ["running", "waiting", "stopping"].includes(run.state);
-  const loaded = useData(() => get(["runs", run.id, "attempts"], { activity: chosen, limit: SHOWN }), [run.id, isGoing, chosen], isGoing ? 2000 : run.state === "finished" ? Infinity : 10000);
+  const atRestMs = run.state === "finished" ? Infinity : 10000;
+  const load = () => get(["runs", run.id, "attempts"], { activity: chosen, limit: SHOWN });
+  const loaded = useData(load, [run.id, isGoing, chosen], isGoing ? 2000 : atRestMs);
   const choice = html`<select aria-label="Activity" value=${chosen ?? ""} onChange=${(event) => go(["runs", run.id], { activity: event.target.value })}>
     <option value="">All activities</option>${run.activities.map(({ id }) => html`<option value=${id}>${id}</option>`)}</select>`;
   return html`<${Card} title="Timeline" tools=${choice}><${Loaded} from=${loaded}>${({ attempts, handling }) => {
     const timed = (row) => ({ ...row, at: Date.parse(row.time) / 1000, order: row.time.replace("Z", "") });
     const rows = [...attempts, ...handling].map(timed).sort((a, b) => (a.order < b.order ? 1 : -1)).slice(0, SHOWN);
-    const first = rows.at(-1)?.at, span = Math.max(...rows.map((row) => row.at + (row.duration_s ?? 0) - first)) || 1;
+    const first = rows.at(-1)?.at; const span = Math.max(...rows.map((row) => row.at + (row.duration_s ?? 0) - first)) || 1;
     const bar = (row) => html`<div class="track tone-${look(row.outcome)[0]}">
       <span style=${{ left: `${(98 * (row.at - first)) / span}%`, width: `${(98 * (row.duration_s ?? 0)) / span}%` }} /></div>`;
     return html`<${Table} folds label="Timeline" rows=${rows} empty="No service has been called." columns=${[
