@@ -71,11 +71,6 @@ def application(node: Node, tokens: Tokens, list_nodes: Callable[[], Nodes]) -> 
     return app
 
 
-def problem(status: int, detail: str) -> web.Response:
-    """Return the response of a node that cannot reach the leader."""
-    return problems.response(status, "no_leader", detail)
-
-
 class _RouteServer:
     """Serves the requests for one route."""
 
