@@ -1,1 +1,10 @@
-"""Rows as Arrow tables. Everything here imports Arrow, and runs on worker threads."""
+"""Rows as Arrow tables. Everything here imports Arrow, and is meant to run on worker threads.
+
+Each module imports only those before it in this list:
+
+- `schema.py`: the types of columns.
+- `duck.py`: runs a query on some columns in DuckDB.
+- `jsonrows.py`: writes rows as JSON.
+- `tables.py`: makes, combines and stores tables, and names their hidden columns.
+- `projection.py`: evaluates a stage's expressions on a table.
+"""

@@ -1,4 +1,8 @@
-"""DuckDB, fenced: UTC, no files, no extensions, and settings that no query can change."""
+"""Runs SQL on Arrow columns in a sandboxed DuckDB.
+
+Each thread has its own in-memory database. It works in UTC, can read no files and load no
+extensions, and has settings that no query can change.
+"""
 
 import re
 import threading
@@ -10,8 +14,7 @@ import duckdb
 import pyarrow as pa
 
 from headrace_dscl.expressions.sql import SQL_TYPES, Sql
-from headrace_engine.rows import tables
-from headrace_engine.rows.tables import Column, Table
+from headrace_engine.rows.schema import JSON, TIME, Column, Table, as_json, normalise, shape_of
 
 SETTINGS: dict[str, Any] = {
     # Batches are the unit of parallel work, and one thread makes floating-point sums repeatable.
@@ -55,28 +58,27 @@ class _Session:
     def _prepare(
         self, sql: str, schema: object, *parameters: Any
     ) -> tuple[duckdb.DuckDBPyRelation, list[str]]:
-        """A query, and which of its columns are JSON. `schema` only tells queries apart."""
+        """Return a bound query and the names of its JSON columns. `schema` is only a cache key."""
         if parameters:
             # DuckDB refuses a parameter that is not used, as when it was added to a NULL.
-            slots = ", ".join(f"${place + 1}" for place in range(len(parameters)))
+            slots = ", ".join(f"${index + 1}" for index in range(len(parameters)))
             sql = f"WITH given AS (SELECT {slots}) {sql}"
         relation = self.connection.sql(sql, params=list(parameters) or None)
         types = zip(relation.columns, map(str, relation.types), strict=True)
-        json = [name for name, kind in types if re.search(r"JSON\b|^MAP", kind)]
-        if json:
-            relation = relation.project(
-                f"* REPLACE ({', '.join(f'to_json({n}) AS {n}' for n in json)})"
-            )
-        return relation, json
+        json_names = [name for name, kind in types if re.search(r"JSON\b|^MAP", kind)]
+        if json_names:
+            conversions = ", ".join(f"to_json({name}) AS {name}" for name in json_names)
+            relation = relation.project(f"* REPLACE ({conversions})")
+        return relation, json_names
 
 
 _local = threading.local()
 
 
 def reference(name: str, arrow: Any) -> Sql:
-    """The SQL for a column that goes to `query` under that name."""
-    shape = tables.shape_of(arrow)
-    if arrow == tables.JSON or (shape.kind == "time" and arrow != tables.TIME):
+    """Return the SQL for a column of that Arrow type, which is given to `query` under that name."""
+    shape = shape_of(arrow)
+    if arrow == JSON or (shape.kind == "time" and arrow != TIME):
         return Sql(f"CAST({name} AS {SQL_TYPES[shape.kind]})", shape)
     return Sql(name, shape)
 
@@ -87,26 +89,27 @@ def query(sql: str, columns: Mapping[str, Column], parameters: Sequence[Any] = (
         _local.session = _Session()
     session: _Session = _local.session
     table = session.input.table = pa.table(
-        {name: c.cast(pa.string()) if c.type == tables.JSON else c for name, c in columns.items()}
+        {name: c.cast(pa.string()) if c.type == JSON else c for name, c in columns.items()}
     )
     try:
-        relation, json = session.prepare(sql, table.schema, *parameters)
-        result = tables.normalise(relation.to_arrow_table())
+        relation, json_names = session.prepare(sql, table.schema, *parameters)
+        result = normalise(relation.to_arrow_table())
     except (
         duckdb.DataError,
         duckdb.ProgrammingError,
         duckdb.NotSupportedError,
         duckdb.OutOfMemoryException,
     ) as error:
-        raise SqlError(_first_line(str(error))) from None
+        raise SqlError(_user_message(str(error))) from None
     finally:
         del session.input.table
-    for name in json:
-        result = tables.with_column(result, name, tables.as_json(result[name]))
+    for name in json_names:
+        result = result.set_column(result.schema.get_field_index(name), name, as_json(result[name]))
     return result
 
 
-def _first_line(message: str) -> str:
+def _user_message(message: str) -> str:
+    """Reduce DuckDB's error to the part that means something to a document's author."""
     if re.search(r"cast \((BIGINT|DOUBLE) -> TIMESTAMP", message):
         return 'this number does not show its unit; declare <field … type="dateTime" format="epoch-s"/>, or epoch-ms'
     line = message.splitlines()[0].partition(" Error: ")[2] or message

@@ -1,11 +1,11 @@
-"""Expressions over rows.
+"""Evaluates filters and computed columns (`Fragment`s) on a table, and finds the rows that fail.
 
 DuckDB gets only the columns that the expressions name, and gives back only what they compute.
 The other columns stay in Arrow, untouched, so a wide row costs little and keeps its types.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -26,17 +26,19 @@ from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import Fragment
 
 _EXPLAINED_MAX = 5
-"""DuckDB names the cause for one row a query, so only this many of a batch get its words."""
+"""DuckDB names the cause for one row a query, so only this many rows of a batch get a cause."""
 
 
 class Projected(Struct):
+    """The result of applying fragments to a table."""
+
     rows: Table
     removed: list[int]
     """How many rows each fragment has filtered out."""
 
 
 def apply(fragments: Sequence[Fragment], rows: Table, variables: Mapping[str, Any]) -> Projected:
-    """Apply fragments in order, in as few queries as can be. Raises `SqlError` if any row fails."""
+    """Apply fragments in order, in as few queries as possible. Raises `SqlError` if any row fails."""
     removed: list[int] = []
     while len(removed) < len(fragments):
         query = _Query(rows, variables)
@@ -48,77 +50,94 @@ def apply(fragments: Sequence[Fragment], rows: Table, variables: Mapping[str, An
     return Projected(rows, removed)
 
 
-def absent(fragment: Fragment, names: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Given the names of the columns that go in: those that it misses, and those that come out."""
+def trace_columns(fragment: Fragment, names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Given a fragment's input columns, return those that it uses and lacks, and its output columns."""
     known = dict.fromkeys(names, True)
     used = [name for expression in fragment.expressions for name in expression.named("name")]
-    missed = [name for name in used if not field_of(known, name)]
+    absent = [name for name in used if not field_of(known, name)]
     known |= dict.fromkeys(fragment.columns, True)
-    missed += [name for name in fragment.keep or () if not field_of(known, name)]
-    return list(dict.fromkeys(missed)), list(known if fragment.keep is None else fragment.keep)
+    absent += [name for name in fragment.keep or () if not field_of(known, name)]
+    output = known if fragment.keep is None else fragment.keep
+    return list(dict.fromkeys(absent)), list(output)
 
 
-def faults(
-    fragment: Fragment, rows: Table, variables: Mapping[str, Any], quickly: bool
+def failing_rows(
+    fragment: Fragment, rows: Table, variables: Mapping[str, Any], *, quickly: bool
 ) -> dict[int, str]:
-    """The rows that a fragment fails on, by place, each with the reason. `quickly` may miss some."""
-    found: dict[int, str] = {}
-    for name, expression in [
-        *([("", fragment.where)] if fragment.where else []),
-        *fragment.columns.items(),
-    ]:
-        query = _Query(rows, variables)
-        sql = (
-            query.translator.translate(expression.tree).text
-            if name
-            else query.translator.condition(expression.tree)
-        )
-        tried = f"TRY({sql})" if name in fragment.required else f"TRY({{'v': {sql}}})"
+    """Return why a fragment fails on some rows, by their indices. `quickly` may miss some rows."""
+    parts = []
+    if fragment.where:
+        parts.append(Fragment(where=fragment.where))
+    for name, expression in fragment.columns.items():
+        required = (name,) if name in fragment.required else ()
+        parts.append(Fragment(columns={name: expression}, required=required))
+
+    reasons: dict[int, str] = {}
+    for part in parts:
         try:
-            suspects = tables.places(rows.num_rows)
-            if quickly:
-                # TRY goes row by row wherever one fails, and nearly all that fail do so in a cast.
-                lenient = re.sub(r"('[^']*')|\bCAST\(", lambda found: found[1] or "TRY_CAST(", sql)
-                suspects = pc.indices_nonzero(query.select(f"TRY({lenient}) IS NULL AS bad")["bad"])
-                query.columns.inputs = {
-                    key: values.take(suspects) for key, values in query.columns.inputs.items()
-                }
-            mask = query.select(f"{tried} IS NULL AS bad")["bad"]
-            places, whole = suspects.filter(mask.combine_chunks()).to_pylist(), ""
-        except SqlError as error:
-            places, whole = list(range(rows.num_rows)), str(error)
-        named = {column.lower() for column in expression.named("name")}
-        used = [column for column in rows.column_names if column.lower() in named]
-        samples = jsonrows.records(
-            rows.take(pa.array(places, pa.int64())).select([*used, tables.ARRIVED])
-        )
-        alone = (
-            Fragment(columns={name: expression}, required=fragment.required)
-            if name
-            else Fragment(expression)
-        )
-        for count, (place, sample) in enumerate(zip(places, samples, strict=True)):
-            cause = whole or (
-                _cause(alone, rows.slice(place, 1), variables) if count < _EXPLAINED_MAX else ""
-            )
-            values = ", ".join(
-                _describe(column, sample, rows) for column in expression.named("name")
-            )
-            found.setdefault(
-                place,
-                f"cannot compute {expression.text}"
-                + (f" where {values}" if values else "")
-                + (f": {cause}" if cause else ""),
-            )
-    return dict(sorted(found.items()))
+            indices = _failing_indices(part, rows, variables, quickly)
+            common_cause = ""
+        except SqlError as error:  # It cannot be computed for any row of these types.
+            indices = list(range(rows.num_rows))
+            common_cause = str(error)
+        for index, reason in _explain(part, rows, variables, indices, common_cause):
+            reasons.setdefault(index, reason)
+    return dict(sorted(reasons.items()))
+
+
+def _failing_indices(
+    part: Fragment, rows: Table, variables: Mapping[str, Any], quickly: bool
+) -> list[int]:
+    """Return the indices of the rows that a fragment with a single expression fails on."""
+    (expression,) = part.expressions
+    query = _Query(rows, variables)
+    tree = expression.tree
+    sql = query.translator.condition(tree) if part.where else query.translator.translate(tree).text
+    # TRY gives NULL for a failure. A struct tells that from a NULL that is allowed.
+    tried = f"TRY({sql})" if part.required else f"TRY({{'v': {sql}}})"
+    suspects = tables.places(rows.num_rows)
+    if quickly:
+        # TRY goes row by row wherever one fails, and nearly all that fail do so in a cast.
+        lenient = re.sub(r"('[^']*')|\bCAST\(", lambda found: found[1] or "TRY_CAST(", sql)
+        suspects = pc.indices_nonzero(query.select(f"TRY({lenient}) IS NULL AS bad")["bad"])
+        inputs = query.columns.inputs
+        query.columns.inputs = {key: values.take(suspects) for key, values in inputs.items()}
+    is_bad = query.select(f"{tried} IS NULL AS bad")["bad"]
+    indices: list[int] = suspects.filter(is_bad.combine_chunks()).to_pylist()
+    return indices
+
+
+def _explain(
+    part: Fragment,
+    rows: Table,
+    variables: Mapping[str, Any],
+    indices: list[int],
+    common_cause: str,
+) -> Iterator[tuple[int, str]]:
+    """Yield each index with a message that shows the expression, the row's values and the cause."""
+    (expression,) = part.expressions
+    names = expression.named("name")
+    lowered = {name.lower() for name in names}
+    used = [column for column in rows.column_names if column.lower() in lowered]
+    failed_rows = rows.take(pa.array(indices, pa.int64())).select([*used, tables.ARRIVED])
+    samples = jsonrows.records(failed_rows)
+    for count, (index, sample) in enumerate(zip(indices, samples, strict=True)):
+        message = f"cannot compute {expression.text}"
+        if names:
+            message += " where " + ", ".join(_describe(name, sample, rows) for name in names)
+        cause = common_cause
+        if not cause and count < _EXPLAINED_MAX:
+            cause = _cause(part, rows.slice(index, 1), variables)
+        if cause:
+            message += f": {cause}"
+        yield index, message
 
 
 def _describe(column: str, sample: dict[str, Any], rows: Table) -> str:
     if column.lower() in map(str.lower, sample):
         return f"{column} is {show(field_of(sample, column))}"
-    return (
-        f"there is no column {column!r} ({suggest(column, tables.visible(rows), 'so it is NULL')})"
-    )
+    hint = suggest(column, tables.visible(rows), "so it is NULL")
+    return f"there is no column {column!r} ({hint})"
 
 
 def _cause(fragment: Fragment, row: Table, variables: Mapping[str, Any]) -> str:
@@ -130,7 +149,7 @@ def _cause(fragment: Fragment, row: Table, variables: Mapping[str, Any]) -> str:
 
 
 def evaluate(expression: Expression, values: Mapping[str, Any]) -> Any:
-    """An expression of control flow, as a JSON value. `values` has each name as it is written."""
+    """Evaluate an expression of control flow to a JSON value. `values` has each name as it is written."""
     translator = Translator(values.get)
     sql = translator.translate(expression.tree).text
     try:
@@ -142,15 +161,18 @@ def evaluate(expression: Expression, values: Mapping[str, Any]) -> Any:
 
 
 class _Columns:
-    """Where each column comes from: a layer of the query, an array, or nowhere."""
+    """The columns at some point of a query that is being built."""
 
     def __init__(self, rows: Table) -> None:
         self.sources: dict[str, Sql | Column | None] = {
             name: rows[name] for name in tables.visible(rows)
         }
+        """By name: the SQL that computes the column, or its Arrow array, or None if it is all NULL."""
         self.inputs = {"n": pa.nulls(rows.num_rows)}
+        """The arrays that DuckDB must be given, by their names in the query."""
 
     def sql(self, name: str) -> Sql:
+        """Return the SQL for a column, and add the column to the inputs if it is an array."""
         source = field_of(self.sources, name)
         if isinstance(source, Sql):
             return source
@@ -163,9 +185,10 @@ class _Columns:
         return duck.reference(key, source.type)
 
     def without_sql(self, tree: Node) -> Sql | Column | None:
-        """A bare column; or text read as times, which Arrow does in a third of DuckDB's time.
+        """Evaluate an expression with no help from DuckDB, or raise `LookupError`.
 
-        Raises `LookupError` for all else.
+        That works for a bare column, and for text read as times, which Arrow does in a third of
+        DuckDB's time.
         """
         if tree.op == "name":
             return field_of(self.sources, tree.value)
@@ -183,17 +206,25 @@ class _Columns:
 
 
 class _Query:
-    """Fragments as layers of one SELECT. A filter becomes a mask that guards the layers above it,
-    so that no expression sees a row that was filtered out, and each filter's count is known."""
+    """Builds one SELECT from several fragments, and runs it.
+
+    Each expression becomes a column `v1`, `v2` and so on, in nested subqueries. A filter removes no
+    rows there. It becomes a mask that guards the later expressions, so that none of them sees a row
+    that was filtered out, and each filter's count is known.
+    """
 
     def __init__(self, rows: Table, variables: Mapping[str, Any]) -> None:
-        self._rows, self.columns = rows, _Columns(rows)
+        self._rows = rows
+        self.columns = _Columns(rows)
         self.translator = Translator(lambda name: variables.get(name[1:]), self.columns.sql)
         self._from = "t"
-        self._layers = 0
-        self._level: list[str] = []
+        self._computed_count = 0
+        self._pending: list[str] = []
+        """The computed columns that are not yet in a subquery."""
         self._masks: list[str | None] = []
+        """For each fragment: the column of its filter, if it has one."""
         self._mask: str | None = None
+        """The column of the latest filter, which is true only where all filters so far are."""
         self._required: list[str] = []
 
     def select(self, selected: str) -> Table:
@@ -201,65 +232,66 @@ class _Query:
             f"SELECT {selected} FROM {self._from}", self.columns.inputs, self.translator.parameters
         )
 
-    def _layer(self, sql: str) -> str:
-        self._layers += 1
+    def _compute(self, sql: str) -> str:
+        """Add a computed column, and return its name."""
+        self._computed_count += 1
         guarded = f"CASE WHEN {self._mask} THEN {sql} END" if self._mask else sql
-        self._level.append(f"{guarded} AS v{self._layers}")
-        return f"v{self._layers}"
+        self._pending.append(f"{guarded} AS v{self._computed_count}")
+        return f"v{self._computed_count}"
 
-    def _rise(self) -> None:
-        """Let what follows see the layers so far."""
-        if self._level:
-            self._from, self._level = f"(SELECT *, {', '.join(self._level)} FROM {self._from})", []
+    def _nest(self) -> None:
+        """Put the pending columns in a subquery, so that later expressions can use them."""
+        if self._pending:
+            self._from = f"(SELECT *, {', '.join(self._pending)} FROM {self._from})"
+            self._pending = []
 
     def _source(self, tree: Node) -> Sql | Column | None:
         try:
             return self.columns.without_sql(tree)
         except LookupError:
             sql = self.translator.translate(tree)
-            return None if sql == NOTHING else Sql(self._layer(sql.text), sql.shape)
+            return None if sql == NOTHING else Sql(self._compute(sql.text), sql.shape)
 
     def add(self, fragment: Fragment) -> bool:
         """Add a fragment, and say whether another can follow it in this query."""
         if fragment.where:
-            self._mask = self._layer(f"{self.translator.condition(fragment.where.tree)} IS TRUE")
-            self._rise()
+            self._mask = self._compute(f"{self.translator.condition(fragment.where.tree)} IS TRUE")
+            self._nest()
         self._masks.append(self._mask if fragment.where else None)
         computed = {name: self._source(e.tree) for name, e in fragment.columns.items()}
-        self._rise()
+        self._nest()
         sources = self.columns.sources | computed
-        self.columns.sources = (
-            sources
-            if fragment.keep is None
-            else {name: field_of(sources, name) for name in fragment.keep}
-        )
+        if fragment.keep is not None:
+            sources = {name: field_of(sources, name) for name in fragment.keep}
+        self.columns.sources = sources
         self._required += fragment.required
         # Only DuckDB knows the exact shape of anything but a plain value.
         return all(sql.shape.kind in SQL_TYPES for sql in computed.values() if isinstance(sql, Sql))
 
     def run(self) -> tuple[Table, list[int]]:
+        """Return the resulting rows, and how many rows each fragment has filtered out."""
         rows = self._rows
-        # Every layer is asked for, so that one fails the same whether or not it is used later.
-        layers = ", ".join(f"v{layer + 1}" for layer in range(self._layers))
-        result: Table = self.select(layers) if layers else None
-        columns = {
-            name: pa.nulls(rows.num_rows)
-            if source is None
-            else result[source.text]
-            if isinstance(source, Sql)
-            else source
-            for name, source in self.columns.sources.items()
-        }
-        table = pa.table(
-            columns
-            | {name: rows[name] for name in rows.column_names if name.startswith(tables.HIDDEN)}
-        )
-        removed, left = [], rows.num_rows
+        # Every computed column is selected, so that it fails the same whether or not it is used.
+        selected = ", ".join(f"v{number + 1}" for number in range(self._computed_count))
+        result: Table = self.select(selected) if selected else None
+        columns = {}
+        for name, source in self.columns.sources.items():
+            if source is None:
+                columns[name] = pa.nulls(rows.num_rows)
+            elif isinstance(source, Sql):
+                columns[name] = result[source.text]
+            else:
+                columns[name] = source
+        hidden = {name: rows[name] for name in rows.column_names if name.startswith(tables.HIDDEN)}
+        table = pa.table(columns | hidden)
+
+        removed = []
+        remaining = rows.num_rows
         for mask in self._masks:
-            kept = (pc.sum(result[mask]).as_py() or 0) if mask else left
-            removed.append(left - kept)
-            left = kept
-        if left < rows.num_rows:
+            kept = (pc.sum(result[mask]).as_py() or 0) if mask else remaining
+            removed.append(remaining - kept)
+            remaining = kept
+        if remaining < rows.num_rows:
             table = table.filter(result[self._mask])
         if any(table[name].null_count for name in self._required):
             raise SqlError("it is missing or NULL")

@@ -1,4 +1,14 @@
-"""Runs a pipeline: cuts its stream into batches, keeps several in flight, and commits them in order."""
+"""Executes a pipeline: plans batches, keeps several in flight, and commits them in order.
+
+One task, `_start_batches`, waits for input and for room, and starts a task for each batch. That
+task, `_run_batch`, takes the batch through the operators, waits until the batch before it has
+committed, commits, and waits for the disk. The package's docstring follows a batch in full.
+
+If a batch fails, the batches before it still commit. The failure then halts those after it, whose
+plans and recorded replies stay in the state tree for when the run is resumed.
+"""
+
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -6,301 +16,254 @@ from headrace_broker.faults import FailedError, failed
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
-from headrace_dscl.network import layout_digest
+from headrace_dscl.network import Network
 from headrace_dscl.values import Value
-from headrace_engine.log.streams import BATCH_ROWS_MAX, EncodedBatch, dead_letters
-from headrace_engine.rows import jsonrows
 from headrace_engine.rows.tables import Table
-from headrace_engine.stages import BUILT_IN, DEAD_LETTERS, OF_OTHER, StatefulStage
+from headrace_engine.stages import StatefulStage
 from headrace_engine.storage.keys import PipelineKey, StateKey, StepKey
-from headrace_engine.streaming.invoke_operator import HTTP_ROWS
+from headrace_engine.streaming.batch_size import BatchSizer
+from headrace_engine.streaming.commit import (
+    apply_commit,
+    build_commit,
+    bytes_to_encode,
+    check_commit,
+)
+from headrace_engine.streaming.inheritance import InheritedState
 from headrace_engine.streaming.operator_chain import OperatorChain
-from headrace_engine.streaming.planner import BatchPlanner, Position, first_position
-from headrace_engine.streaming.routing import Emitting, through
-from headrace_engine.streaming.transaction import BatchTransaction, Flow, PipelineState, Sequencer
-from headrace_engine.tasks import Condition, TaskGroup
+from headrace_engine.streaming.planner import BatchPlanner, Position, batch_key, first_position
+from headrace_engine.streaming.routing import run_operators
+from headrace_engine.streaming.transaction import (
+    BatchTransaction,
+    Changelog,
+    PipelineState,
+    Sequencer,
+)
+from headrace_engine.tasks import Condition, Scope, TaskGroup
 from headrace_engine.workflow.context import Context, Frame
-from headrace_engine.workflow.counters import RowCounts
-from headrace_engine.workflow.interpreter import execute
 from headrace_engine.workflow.position import state_owner
 from headrace_engine.workflow.variables import Variables
 
 BATCHES_IN_FLIGHT = 3
-_QUICK_S, _SLOW_S = 0.5, 4.0
-_ROWS_PER_LANE = 128
 _TRICKLE_ROWS = 4096
-_STARTS_MAX = 1000
-_REVISABLE_S = 7 * 86_400
+"""A backlog of fewer rows than this is not worth overlapping batches for."""
+_REVISABLE_MIN_S = 7 * 86_400
 
 
 class PipelineDriver:
+    """One execution of a `<pipeline>`, from its stored position until it ends or is halted."""
+
     def __init__(self, pipeline: Pipeline, context: Context) -> None:
-        environment = context.environment
-        self._inheritance = environment.inheritance
-        self._state_locks = environment.state_locks
-        self.pipeline, self._run, self._engine = pipeline, context.run, context.run.engine
-        self._tree = tree = context.tree.child(StepKey.INSIDE + pipeline.id)
-        if (seen := tree.get(PipelineKey.VARIABLES, dict)) is None:
-            tree.set(PipelineKey.VARIABLES, seen := context.variables.written())
-        seen = context.variables.initial() | seen
-        self._variables = {"run": context.variables.get("run")} | seen
-        self._branches = TaskGroup(context.scope)
-        variables = Variables(
-            self._run, tree, {name: Value("json", value) for name, value in seen.items()}
-        )
-        self._context = replace(
-            context,
-            scope=self._branches.scope,
-            tree=tree,
-            variables=variables,
-            frame=Frame(salt=context.frame.salt, repeats=True),
-        )
-        self._owner = state_owner(self._run.id, pipeline, tree, self._run.network.name)
-        source = self._run.network.streams.get(pipeline.source)
-        if not source and self._engine.inputs.is_live:
-            source = environment.warehouse().declaration(pipeline.source, context)
-        partitions = source.partitions if source else 1
-        self._assembly = OperatorChain(self._context, self._owner, execute, partitions)
-        self._operators = self._assembly.chain(pipeline.stages)
-        if pipeline.to:
-            self._operators.append(Emitting(None, pipeline.to, self._assembly.state(pipeline)))
-        self._heritable = pipeline.start == "last-run"
-        if (position := tree.get(PipelineKey.POSITION, Position)) is None:
-            position = first_position(
-                pipeline, context, self._inheritance.get(self._owner, Position)
-            )
-            tree.set(PipelineKey.POSITION, position)
-            self._clear_state()
-        self._position, self._planner = position, BatchPlanner(pipeline, self._context, position)
-        self._line = PipelineState(
-            self._engine.log[pipeline.source].head,
-            position.number,
-            position.until,
-            self._heritable,
-            # A second window revises its rows for as long again as the first does.
-            round(
-                2e6
-                * max(
-                    _REVISABLE_S,
-                    *(s.revises_for_s() for s in within(self._run.network.document, StatefulStage)),
-                    0,
-                )
-            ),
-        )
-        self._commits, self._landed = Sequencer(), Condition()
-        self._in_flight = self._computing = 0
-        self._makes_calls = any(within(pipeline, InvokeStage))
-        # Nothing of a batch shows until all its calls are answered, so with calls it starts small.
-        self._rows_min = self._rows_max = max(
-            (
-                stage.concurrency
-                * (_ROWS_PER_LANE if stage.each == "row" else stage.max_rows or HTTP_ROWS)
-                for stage in within(pipeline, InvokeStage)
-            ),
-            default=BATCH_ROWS_MAX,
-        )
-        # Runs are made on the event loop, which a large batch of them would hold up.
-        self._rows_top = (
-            _STARTS_MAX
-            if any(hasattr(stage, "workflow") for stage in within(pipeline, StatefulStage))
-            else BATCH_ROWS_MAX
+        """`context` is that of the block around the pipeline."""
+        self.pipeline = pipeline
+        self._run = context.run
+        self._engine = context.run.engine
+        self._tasks = TaskGroup(context.scope)
+        self._context, self._variables = _enter(pipeline, context, self._tasks.scope)
+
+        self._owner = state_owner(self._run.id, pipeline, self._context.tree, context.network.name)
+        self._inherited = InheritedState(context.environment, self._owner)
+        partitions = _declared_partitions(pipeline, context)
+        self._chain = OperatorChain(pipeline, self._context, self._owner, partitions)
+
+        self._position = self._load_position()
+        self._planner = BatchPlanner(pipeline, self._context, self._position)
+        self._sizer = BatchSizer(pipeline)
+        self._state = PipelineState(
+            source_head=self._engine.log[pipeline.source].head,
+            first_batch=self._position.number,
+            until=self._position.until,
+            is_inherited=pipeline.start == "last-run",
+            revisable_us=_revisable_us(context.network),
         )
 
+        self._makes_calls = any(within(pipeline, InvokeStage))
+        self._commit_order = Sequencer()
+        self._uncommitted = 0
+        """How many batches have started and not committed."""
+        self._in_flight = 0
+        """How many batches have started and are not yet on disk."""
+        self._batch_advanced = Condition()
+        """Notified when either of those counts falls."""
+
+    def _load_position(self) -> Position:
+        """Return the stored position. If the pipeline is only starting, store its first."""
+        tree = self._context.tree
+        position = tree.get(PipelineKey.POSITION, Position)
+        if position is None:
+            position = first_position(self.pipeline, self._context, self._inherited.position)
+            tree.set(PipelineKey.POSITION, position)
+            if self.pipeline.start != "last-run":
+                self._engine.journal.clear_keyed_state(self._owner)
+        return position
+
+    @property
+    def lag(self) -> int:
+        """How many events of its stream the pipeline has yet to commit."""
+        return self._state.end_offset - self._position.offset
+
+    @property
+    def has_caught_up(self) -> bool:
+        """Whether the pipeline has no batch in flight and no event to read."""
+        return not (self._in_flight or self._planner.has_backlog)
+
+    @property
+    def homes(self) -> dict[str, list[str | None]]:
+        """By stage: an empty text for each of its partitions."""
+        return {stage: [""] * count for stage, count in self._chain.partition_counts.items()}
+
     async def run(self) -> None:
-        engine, position = self._engine, self._position
-        if position.finished:
+        """Process batches until the input has ended. Raises `FailedError` if a batch fails."""
+        if self._position.finished:
             return
-        latest = self._inheritance.get(self._owner, Position)
-        if self._owner in self._state_locks or (
-            latest and max(latest.offset, self._line.head.first) != position.offset
-        ):
+        self._check_inherited_state()
+        tracker = self._run.tracker
+        with self._inherited.lock():
+            tracker.busy += 1
+            tracker.pipelines.add(self)
+            try:
+                await self._engine.journal.durable()
+                await self._add_side_inputs()
+                self._run.progressed.notify_all()
+                await self._tasks.run(self._start_batches)
+            finally:
+                tracker.busy -= 1
+                tracker.pipelines.remove(self)
+                self._planner.cancel_timer()
+
+    def _check_inherited_state(self) -> None:
+        if not self._inherited.is_usable_from(self._position.offset, self._state.source_head.first):
             self._planner.abandon()
             raise failed(
                 "error",
                 "another run has this pipeline's state",
                 'with start="last-run", runs take turns; resume this one once that has ended',
             )
-        if self._heritable:
-            self._validate_inheritance()
-        self._state_locks.add(self._owner)
-        self._run.tracker.busy += 1
-        self._run.tracker.pipelines.add(self)
-        try:
-            await engine.journal.durable()
-            await self._find_others()
-            self._run.progressed.notify_all()
-            await self._branches.run(self._feed)
-        finally:
-            self._run.tracker.busy -= 1
-            self._run.tracker.pipelines.remove(self)
-            self._planner.tick_after(None)
-            self._state_locks.remove(self._owner)
+        if self._state.is_inherited:
+            self._inherited.claim_layouts(operator.stage for operator in self._chain.stateful)
 
-    @property
-    def lag(self) -> int:
-        """The events that it has yet to commit."""
-        return self._line.end - self._position.offset
-
-    @property
-    def homes(self) -> dict[str, list[str | None]]:
-        """By stage: the node of each of its partitions."""
-        return {s.stage.id: s.partitions.homes for s in self._assembly.stateful if s.partitions}
-
-    @property
-    def has_caught_up(self) -> bool:
-        return not (self._in_flight or self._planner.has_work)
-
-    def _validate_inheritance(self) -> None:
-        layouts = self._inheritance.child(self._owner)
-        for stage in (operator.stage for operator in self._assembly.stateful):
-            layout = layout_digest(stage)
-            if layouts.get(stage.id, str) not in (None, layout):
-                message = (
-                    f"{stage.id!r} has changed, and cannot go on from the state of the last run"
-                )
-                raise failed(
-                    "error",
-                    message,
-                    "undo the change, or give it a new activityID to start it empty",
-                )
-            layouts.set(stage.id, layout)
-
-    async def _find_others(self) -> None:
-        for operator in self._assembly.stateful:
+    async def _add_side_inputs(self) -> None:
+        """Tell the planner of each stage's second stream, and how far the stage has read it."""
+        for operator in self._chain.stateful:
             stage = operator.stage
             for name in stage.streams_read():
-                if not (
-                    stage.looks_up and name in {*self._engine.tables, *self._run.network.views}
-                ):
-                    stored = await self._engine.store.keyed_state(
-                        operator.state.owner, [StateKey.OTHER_OFFSET]
-                    )
-                    offset = int(stored[StateKey.OTHER_OFFSET]) if stored else None
-                    self._planner.read_also(stage.id, name, offset, stage.looks_up)
-
-    def _clear_state(self) -> None:
-        if not self._heritable:
-            self._engine.journal.clear_keyed_state(self._owner)
+                is_table = name in self._engine.tables or name in self._run.network.views
+                if stage.looks_up and is_table:
+                    continue  # The operator reads a table by itself.
+                owner = operator.state.owner
+                stored = await self._engine.store.keyed_state(owner, [StateKey.OTHER_OFFSET])
+                offset = int(stored[StateKey.OTHER_OFFSET]) if stored else None
+                self._planner.add_side_input(stage.id, name, offset, is_read_first=stage.looks_up)
 
     def _has_room(self) -> bool:
-        """Batches of a trickle would only queue behind each other, unless they wait for services."""
-        trickle = self._planner.backlog < _TRICKLE_ROWS and not self._makes_calls
-        return self._in_flight < BATCHES_IN_FLIGHT and not (trickle and self._computing)
+        """Whether another batch may start."""
+        if self._in_flight >= BATCHES_IN_FLIGHT:
+            return False
+        # Tiny batches would only queue behind each other, unless they wait for services.
+        is_trickle = self._planner.backlog < _TRICKLE_ROWS and not self._makes_calls
+        return not (is_trickle and self._uncommitted)
 
-    async def _feed(self) -> None:
-        scope = self._branches.scope
+    async def _start_batches(self) -> None:
+        scope = self._tasks.scope
+        tree = self._context.tree
         while not self._position.finished:
-            quiet_s = await self._planner.wait()
-            await self._landed.wait_for(self._has_room, scope)
+            quiet_s = await self._planner.wait_for_input()
+            await self._batch_advanced.wait_for(self._has_room, scope)
             scope.check()
-            was_in_flight = f"{PipelineKey.BATCH}{self._planner.number}" in self._tree.children
-            cut, rows, others = await self._planner.cut(
-                min(self._rows_max, self._rows_top), quiet_s
-            )
-            context = replace(
-                self._context, tree=self._tree.child(f"{PipelineKey.BATCH}{cut.number}")
-            )
+
+            key = batch_key(self._planner.next_number)
+            was_in_flight = key in tree.children
+            plan, rows, side_rows = await self._planner.next_batch(self._sizer.rows_max, quiet_s)
+            context = replace(self._context, tree=tree.child(key))
             if was_in_flight:
                 context = context.framed(is_resumed=True)
-            self._in_flight += 1
-            self._computing += 1
-            flows = {stage: Flow.of(events) for stage, events in others.items()}
-            self._branches.spawn(
-                self._process,
-                rows,
-                BatchTransaction(cut, context, self._variables, self._line, flows),
-            )
-            if cut.final:
-                await self._landed.wait_for(lambda: not self._computing, scope)
+            side_inputs = {stage: Changelog.of(events) for stage, events in side_rows.items()}
+            transaction = BatchTransaction(plan, context, self._variables, self._state, side_inputs)
 
-    async def _process(self, rows: Table, work: BatchTransaction) -> None:
-        started, scope = self._engine.now(), self._branches.scope
+            self._in_flight += 1
+            self._uncommitted += 1
+            self._tasks.spawn(self._run_batch, rows, transaction)
+            if plan.final:
+                # Only its commit shows whether a stage needs yet another batch.
+                await self._batch_advanced.wait_for(lambda: not self._uncommitted, scope)
+
+    async def _run_batch(self, rows: Table, transaction: BatchTransaction) -> None:
+        started = self._engine.now()
         try:
-            try:
-                await through(self._operators, Flow.of(rows), work)
-            except FailedError:
-                self._line.failing = True
-                self._line.news.notify_all()
-                await self._commits.enter(work.number, scope)  # What came before it still commits.
-                raise
-            made = [*(events for _, events in work.events), *(dead.rows for dead in work.dead)]
-            size = sum(table.get_total_buffer_size() for table in made)
-            sealed = await self._engine.work_on(size, self._seal, work)
-            await self._commits.enter(work.number, scope)
-            self._commit(sealed, work)
+            await self._process(rows, transaction)
+            await self._commit(transaction)
         finally:
-            for stage, counts in work.counts.items():
+            for stage, counts in transaction.counts.items():
                 self._run.tracker.in_flight[stage] -= counts.entered
-        self._commits.leave(work.number)
-        self._computing -= 1
-        self._landed.notify_all()
+        self._commit_order.leave(transaction.sequence)
+        self._uncommitted -= 1
+        self._batch_advanced.notify_all()
+
         await self._engine.journal.durable()
-        for action in work.on_durable:
-            action()
-        if work.cut.number + 1 == self._planner.number and work.wakes_us:
-            self._planner.tick_after(min(work.wakes_us) / 1e6)
-        self._resize(self._engine.now() - started)
+        for update in transaction.state_updates:
+            update.state.release_oldest()
+        is_newest = transaction.plan.number + 1 == self._planner.next_number
+        if is_newest and transaction.timers_us:
+            self._planner.set_timer(min(transaction.timers_us) / 1e6)
+        self._sizer.observe(self._engine.now() - started)
         self._in_flight -= 1
-        self._landed.notify_all()
+        self._batch_advanced.notify_all()
         if self._engine.inputs.is_replaying:
             self._run.progressed.notify_all()
 
-    def _resize(self, took_s: float) -> None:
-        if took_s < _QUICK_S and self._rows_max * 2 <= BATCH_ROWS_MAX:
-            self._rows_max *= 2
-        elif took_s > _SLOW_S:
-            self._rows_max = max(self._rows_max // 2, self._rows_min)
+    async def _process(self, rows: Table, transaction: BatchTransaction) -> None:
+        try:
+            await run_operators(self._chain.operators, Changelog.of(rows), transaction)
+        except FailedError:
+            self._state.is_failing = True
+            self._state.progressed.notify_all()
+            # Raising halts all batches, so let the earlier ones commit first.
+            await self._commit_order.enter(transaction.sequence, self._tasks.scope)
+            raise
 
-    def _seal(self, work: BatchTransaction) -> list[tuple[str, EncodedBatch]]:
-        letters = [
-            {
-                "stream": self._stream_at(stage),
-                "run": self._run.id,
-                "activity": stage,
-                "reason": reason,
-                "record": record,
-                **fields,
-            }
-            for stage, rows, reasons, more in work.dead
-            for record, reason, fields in zip(jsonrows.records(rows), reasons, more, strict=True)
-        ]
-        for place, letter in enumerate(letters):
-            letter["id"] = work.context.key("dead letter", place)
-        events = [
-            *work.events,
-            *([(DEAD_LETTERS, dead_letters(letters, work.cut.now_us))] if letters else []),
-        ]
-        return [(stream, EncodedBatch.of(table)) for stream, table in events]
-
-    def _stream_at(self, stage: str) -> str:
-        if stage.endswith(OF_OTHER):
-            return self._run.network.steps[stage.removesuffix(OF_OTHER)].streams_read()[0]
-        return self.pipeline.source
-
-    def _commit(self, sealed: list[tuple[str, EncodedBatch]], work: BatchTransaction) -> None:
-        """With no `await` in here, all of it goes into one transaction."""
-        cut = work.cut
-        for stream in {stream for stream, _ in sealed} - {*BUILT_IN}:
-            if self._engine.log[stream].head.ended:
-                raise failed("error", f"the stream {stream!r} has ended", "write to another")
-        for stream, events in sealed:
-            self._engine.log[stream].append(events)
-        for action in work.on_commit:
-            action()
-        for step, counts in [
-            *work.counts.items(),
-            (self.pipeline.id, RowCounts(cut.stop - cut.offset)),
-        ]:
-            tally = self._run.history.count(step)
-            tally.rows = tally.rows or RowCounts()
-            tally.rows.add(counts)
-        finished = cut.final and not work.unfinished
-        self._position = position = Position(
-            cut.stop, cut.number + 1, cut.now_us, self._line.until, finished
+    async def _commit(self, transaction: BatchTransaction) -> None:
+        commit = await self._engine.work_on(
+            bytes_to_encode(transaction), build_commit, transaction, self.pipeline, self._owner
         )
-        self._tree.set(PipelineKey.POSITION, position)
-        self._tree.drop(f"{PipelineKey.BATCH}{cut.number}")
-        if self._heritable:
-            self._inheritance.set(self._owner, position)
-        if finished:
-            self._clear_state()
+        await self._commit_order.enter(transaction.sequence, self._tasks.scope)
+        check_commit(commit, self._engine.log)
+        apply_commit(commit, self._context)
+        self._position = commit.position
+
+
+def _enter(pipeline: Pipeline, outer: Context, scope: Scope) -> tuple[Context, dict[str, Any]]:
+    """Return the context inside a pipeline, and the variables that its expressions see.
+
+    The variables are fixed when the pipeline first starts, so that a batch which is run again
+    gives the same result.
+    """
+    tree = outer.tree.child(StepKey.INSIDE + pipeline.id)
+    written = tree.get(PipelineKey.VARIABLES, dict)
+    if written is None:
+        written = outer.variables.written()
+        tree.set(PipelineKey.VARIABLES, written)
+    values = outer.variables.initial() | written
+    declared = {name: Value("json", value) for name, value in values.items()}
+    context = replace(
+        outer,
+        scope=scope,
+        tree=tree,
+        variables=Variables(outer.run, tree, declared),
+        frame=Frame(salt=outer.frame.salt, repeats=True),
+    )
+    return context, {"run": outer.variables.get("run")} | values
+
+
+def _declared_partitions(pipeline: Pipeline, context: Context) -> int:
+    """Return the `partitions` of the pipeline's stream, which another document may have declared."""
+    source = context.network.streams.get(pipeline.source)
+    if not source and context.run.engine.inputs.is_live:
+        source = context.environment.warehouse().declaration(pipeline.source, context)
+    return source.partitions if source else 1
+
+
+def _revisable_us(network: Network) -> int:
+    """Return for how long the stages of a document must be able to take a row back."""
+    spans_s = [stage.revises_for_s() for stage in within(network.document, StatefulStage)]
+    longest_s = max([_REVISABLE_MIN_S, *spans_s])
+    # A second window revises its rows for as long again as the first does.
+    return round(2e6 * longest_s)

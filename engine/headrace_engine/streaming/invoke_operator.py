@@ -1,16 +1,21 @@
-"""The stage that calls a service.
+"""The operator of an `<invoke>` stage, which sends rows to a service.
 
-A batch goes out in pieces, each a range of its rows. A piece that fails is halved until the rows
-at fault stand alone. A piece is named by its range and its content, and its reply or verdict is
-recorded under that name. So after a crash, or a change to the document, a piece that is the same
-has the same key, and is not sent again if it was answered. One that the service may have applied
-stays whole, and keeps its key (`open_calls.py`).
+A batch goes out in pieces. A piece is a range of its rows that is sent in one call, and up to
+`concurrency` calls are under way at once. A piece that fails is halved, again and again, until the
+rows at fault stand alone. So only those rows are skipped or become dead letters.
+
+A piece is named by its range and a hash of its content. Its idempotency key comes from that name,
+and its reply or its handlers' verdict is stored under it. So after a crash, or a change to the
+document, an unchanged piece has the same key, and is not sent again if it was answered. A piece
+that the service may have applied is never halved, as that would change its key (`open_calls.py`).
+
+`sending.py` makes a single attempt, and `replies.py` turns the replies back into rows.
 """
 
 import asyncio
 from collections import deque
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 from msgspec.structs import replace
@@ -22,215 +27,275 @@ from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.storage.keys import PipelineKey
 from headrace_engine.streaming import replies
-from headrace_engine.streaming.guards import Guards, Task, Verdict
 from headrace_engine.streaming.open_calls import (
     OpenCall,
     OpenCalls,
-    call_fields,
-    reason_for,
+    dead_letter_fields,
+    dead_letter_reason,
     verdict_on_orphan,
 )
-from headrace_engine.streaming.poison_rows import PoisonRowDetector, Trial
+from headrace_engine.streaming.poison_rows import Delivery, PoisonRowDetector
+from headrace_engine.streaming.replies import RangeReply
 from headrace_engine.streaming.sending import Piece, PieceRows, Sender
-from headrace_engine.streaming.transaction import BatchTransaction, Flow, Sequencer
+from headrace_engine.streaming.stage_handlers import StageHandlers, StageTask, Verdict
+from headrace_engine.streaming.transaction import (
+    BatchTransaction,
+    Changelog,
+    Sequencer,
+    UnknownOutcome,
+)
 from headrace_engine.tasks import TaskGroup
 from headrace_engine.workflow.context import Attempt, Context
 from headrace_engine.workflow.handlers import STRIKES, Circumstances
-from headrace_engine.workflow.sagas import OUTCOME_UNKNOWN
 
 HTTP_ROWS = 1000
+"""The rows in one call, unless the stage has `maxRows` or its service takes whole batches."""
+
+_NOT_IN_REQUEST = (
+    "id", "timeout", "handlers", "requirements", "explanations",
+    "concurrency", "max_rows", "labels", "replicas", "repeatable",
+)  # fmt: skip
+"""The fields of a stage that can change without changing what it sends."""
 
 
-class Calling:
-    def __init__(self, stage: InvokeStage, guards: Guards) -> None:
-        self.stage, self.guards = stage, guards
-        self.sequencer, self.witnesses = Sequencer(), PoisonRowDetector()
-        self.calls = asyncio.Semaphore(stage.concurrency)
-        self._called = -1
+class InvokeOperator:
+    """Calls a service for each batch. It holds what the calls of successive batches share."""
+
+    def __init__(self, stage: InvokeStage, handlers: StageHandlers) -> None:
+        self.stage = stage
+        self.handlers = handlers
+        self.sequencer = Sequencer()
+        self.detector = PoisonRowDetector()
+        self.call_slots = asyncio.Semaphore(stage.concurrency)
+        self._last_called = -1
+        """The `sequence` of the newest batch that has made all its calls."""
         self._fault: Fault | None = None
+        """Why some batch has failed at this stage."""
 
-    async def process(self, flow: Flow, work: BatchTransaction) -> Flow:
-        await self.sequencer.enter(work.number, work.context.scope)
-        flow = work.with_replays(self.stage.id, flow)
-        counts = work.enter(self.stage.id, flow.rows.num_rows)
-        tree = work.context.tree.child(self.stage.id)
-        batch = _Batch(self, flow.rows, work, replace(work.context, tree=tree))
+    async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
+        await self.sequencer.enter(transaction.sequence, transaction.context.scope)
+        changelog = transaction.with_replays(self.stage.id, changelog)
+        rows = changelog.rows
+        counts = transaction.count_input(self.stage.id, rows.num_rows)
+        tree = transaction.context.tree.child(self.stage.id)
+        calls = _BatchCalls(self, rows, transaction, replace(transaction.context, tree=tree))
         try:
-            await batch.call()
-            counts.streak, self._called = self.guards.streak, max(self._called, work.number)
-            self.sequencer.leave(work.number)
-            work.line.news.notify_all()
-            if counts.streak and flow.rows.num_rows and PipelineKey.PASSED not in tree.values:
-                await self._hear_next_batch(work)
+            await calls.run()
+            counts.streak = self.handlers.streak
+            self._last_called = max(self._last_called, transaction.sequence)
+            self.sequencer.leave(transaction.sequence)
+            transaction.pipeline.progressed.notify_all()
+            if counts.streak and rows.num_rows and PipelineKey.PASSED not in tree.values:
+                await self._wait_for_next_batch(transaction)
                 tree.set(PipelineKey.PASSED, True)
         except FailedError as error:
-            batch.pardon()
+            calls.withdraw_default_verdicts()
             self._fault = error.fault
             raise
-        return flow.then(await batch.assemble()) if flow.rows.num_rows else flow
+        if not rows.num_rows:
+            return changelog
+        return changelog.with_rows(await calls.output())
 
-    async def _hear_next_batch(self, work: BatchTransaction) -> None:
-        """A batch's last rows have failed. If the next batch breaks the stage, they were not at fault."""
-        line = work.line
-        if work.cut.stop < line.end:
-            await line.news.wait_for(
-                lambda: self._called > work.number or line.failing, work.context.scope
+    async def _wait_for_next_batch(self, transaction: BatchTransaction) -> None:
+        """Hold a batch whose last rows have failed, and fail it if the next batch breaks the stage.
+
+        Those rows were then not at fault, and must not be committed as dead letters.
+        """
+        pipeline = transaction.pipeline
+        if transaction.plan.stop < pipeline.end_offset:
+            await pipeline.progressed.wait_for(
+                lambda: self._last_called > transaction.sequence or pipeline.is_failing,
+                transaction.context.scope,
             )
-        if self._fault and self._called == work.number:
+        if self._fault and self._last_called == transaction.sequence:
             raise FailedError(self._fault)
 
 
-class _Batch:
+class _Finished(NamedTuple):
+    """A piece that will be neither sent again nor halved."""
+
+    piece: Piece
+    result: Any
+    """Its reply as that is stored, or a `Verdict`."""
+
+
+class _BatchCalls:
+    """The calls of one batch at one stage: a queue of pieces, and the workers that send them."""
+
     def __init__(
-        self, owner: Calling, rows: Table, work: BatchTransaction, context: Context
+        self, operator: InvokeOperator, rows: Table, transaction: BatchTransaction, context: Context
     ) -> None:
-        self._owner, self._stage, self._guards = owner, owner.stage, owner.guards
-        self._rows, self._work, self._tree = rows, work, context.tree
-        self._branches = TaskGroup(context.scope)
-        self._context = replace(context, scope=self._branches.scope)
+        """The tree of `context` is that of this stage in this batch."""
+        self._operator = operator
+        self._stage = operator.stage
+        self._handlers = operator.handlers
+        self._rows = rows
+        self._transaction = transaction
+        self._tree = context.tree
         self._engine = context.run.engine
+        self._tasks = TaskGroup(context.scope)
+        self._context = replace(context, scope=self._tasks.scope)
+        self._open_calls = OpenCalls(self._tree, rows.num_rows)
+        self._sender = Sender(self._stage, self._handlers, self._context, self._open_calls)
+
         self._records: list[dict[str, Any]] = []
-        self._contents = self._salt = b""
-        self._todo: deque[Piece] = deque()
-        self._ends: dict[int, tuple[Piece, Any]] = {}
-        """By its start: each piece that is whole at the end, and its reply or verdict."""
-        self._lanes = 0
-        self._suspects = 0
-        self._open = OpenCalls(self._tree, rows.num_rows)
+        """With `each="row"`: the rows as JSON objects."""
+        self._row_hashes = b""
+        self._request_digest = b""
         self._orphans: list[OpenCall] = []
-        self._sender = Sender(self._stage, self._guards, self._context, self._open)
+        """Open calls from before a change to the document, which cannot be repeated."""
 
-    async def call(self) -> None:
-        if not (count := self._rows.num_rows):
+        self._queue: deque[Piece] = deque()
+        self._finished: dict[int, _Finished] = {}
+        """By the index of the piece's first row."""
+        self._workers = 0
+        self._suspects = 0
+        """How many workers are retrying a piece that may be a poison row."""
+
+    async def run(self) -> None:
+        """Send all rows, until each has a reply or a verdict."""
+        row_count = self._rows.num_rows
+        if not row_count:
             return
-        self._contents = await self._engine.work(replies.row_hashes, self._rows)
-        self._salt = self._sent_besides().encode()
+        self._row_hashes = await self._engine.work(replies.row_hashes, self._rows)
+        self._request_digest = self._digest_request().encode()
         if self._stage.repeatable != "true":
-            self._orphans = self._open.orphans(self._name)
+            self._orphans = self._open_calls.orphans(self._piece_name)
+
         if self._stage.each == "row":
-            size, self._records = 1, await self._engine.work(jsonrows.records, self._rows)
+            self._records = await self._engine.work(jsonrows.records, self._rows)
+            size = 1
         elif self._stage.each == "all":
-            if tables.IDENTITY in self._rows.column_names:
-                hint = "write them to a file, and read that"
-                raise FailedError(
-                    Fault(
-                        "error",
-                        'each="all" takes no rows that can be revised',
-                        hint,
-                        activity=self._stage.id,
-                    )
-                )
-            if self._orphans:
-                raise FailedError(verdict_on_orphan(self._orphans[0], self._stage.id).fault)
-            size = count
-        elif (size := self._tree.get(PipelineKey.CALL_SIZE, int) or 0) == 0:
-            whole = self._engine.broker.takes_whole_batches(self._stage.service, self._stage.labels)
-            self._tree.set(
-                PipelineKey.CALL_SIZE,
-                size := self._stage.max_rows or (count if whole else HTTP_ROWS),
-            )
-        self._todo.extend(Piece(start, min(start + size, count)) for start in range(0, count, size))
+            self._check_single_call()
+            size = row_count
+        else:
+            size = self._rows_per_call()
+        starts = range(0, row_count, size)
+        self._queue.extend(Piece(start, min(start + size, row_count)) for start in starts)
 
-        async def start() -> None:
-            self._staff()
+        async def start_workers() -> None:
+            self._add_workers()
 
-        await self._branches.run(start)
+        await self._tasks.run(start_workers)
 
-    def _sent_besides(self) -> str:
-        """A digest of all that goes into a request, apart from the rows."""
-        stage, values = self._stage, self._work.variables
-        expressions = [parameter.expr for parameter in stage.parameters if parameter.expr]
-        names = [name for e in expressions for name in e.names]
-        names += [parameter.variable for parameter in stage.parameters]
-        said = fingerprint(
-            stage,
-            (
-                "id",
-                "timeout",
-                "handlers",
-                "requirements",
-                "explanations",
-                "concurrency",
-                "max_rows",
-                "labels",
-                "replicas",
-                "repeatable",
-            ),
-        )
-        return self._context.key(
-            said, [values.get(name) for name in names], tables.visible(self._rows)
-        )
+    def _check_single_call(self) -> None:
+        """Raise if the rows cannot go out in the one call that `each="all"` asks for."""
+        if tables.IDENTITY in self._rows.column_names:
+            message = 'each="all" takes no rows that can be revised'
+            hint = "write them to a file, and read that"
+            raise FailedError(Fault("error", message, hint, activity=self._stage.id))
+        if self._orphans:
+            raise FailedError(verdict_on_orphan(self._orphans[0], self._stage.id).fault)
 
-    def _name(self, start: int, stop: int) -> str:
-        content = self._contents[start * replies.HASH_BYTES : stop * replies.HASH_BYTES]
-        return f"{start}-{stop} {xxhash.xxh3_128_hexdigest(self._salt + content)}"
+    def _rows_per_call(self) -> int:
+        """Return the size of the first pieces. It is stored, so that a crash changes no key."""
+        if stored := self._tree.get(PipelineKey.CALL_SIZE, int):
+            return stored
+        stage = self._stage
+        takes_all = self._engine.broker.takes_whole_batches(stage.service, stage.labels)
+        default: int = self._rows.num_rows if takes_all else HTTP_ROWS
+        size = stage.max_rows or default
+        self._tree.set(PipelineKey.CALL_SIZE, size)
+        return size
 
-    def pardon(self) -> None:
-        """The stage is at fault and not these rows, so they get another chance on resuming."""
-        for piece, end in self._ends.values():
-            if isinstance(end, Verdict) and end.how == "dead-letter-or-break":
+    def _digest_request(self) -> str:
+        """Return a digest of all that goes into a request, apart from the values of the rows."""
+        parameters = self._stage.parameters
+        names = [name for each in parameters if each.expr for name in each.expr.names]
+        names += [each.variable for each in parameters]
+        values = [self._transaction.variables.get(name) for name in names]
+        declaration = fingerprint(self._stage, _NOT_IN_REQUEST)
+        return self._context.key(declaration, values, tables.visible(self._rows))
+
+    def _piece_name(self, start: int, stop: int) -> str:
+        hashes = self._row_hashes[start * replies.HASH_BYTES : stop * replies.HASH_BYTES]
+        return f"{start}-{stop} {xxhash.xxh3_128_hexdigest(self._request_digest + hashes)}"
+
+    def withdraw_default_verdicts(self) -> None:
+        """The stage is at fault and not these rows, so give them another chance on resuming."""
+        for piece, result in self._finished.values():
+            if isinstance(result, Verdict) and result.how == "dead-letter-or-break":
                 self._tree.drop(PipelineKey.VERDICT + piece.name)
 
-    def _staff(self) -> None:
-        """Keep a lane for each call that may be under way. One held by a suspect does not count:
-        only other rows can show whether it is those rows or the service that is at fault."""
-        for _ in range(
-            min(self._stage.concurrency + self._suspects - self._lanes, len(self._todo))
-        ):
-            self._lanes += 1
-            self._branches.spawn(self._lane)
-        if self._suspects and not self._todo:
-            self._owner.sequencer.leave(self._work.number)
+    # The workers.
 
-    async def _lane(self) -> None:
-        witnesses = self._owner.witnesses
-        while self._todo and self._lanes <= self._stage.concurrency + self._suspects:
-            piece = self._todo.popleft()
-            piece.name = self._name(piece.start, piece.stop)
+    @property
+    def _workers_max(self) -> int:
+        """A worker that is held by a suspect does not count against `concurrency`, because only
+        other rows can show whether it is the suspect or the service that is at fault."""
+        return self._stage.concurrency + self._suspects
+
+    def _add_workers(self) -> None:
+        for _ in range(min(self._workers_max - self._workers, len(self._queue))):
+            self._workers += 1
+            self._tasks.spawn(self._work_through_queue)
+        if self._suspects and not self._queue:
+            # This batch has no other rows to try, so let the next batch try some.
+            self._operator.sequencer.leave(self._transaction.sequence)
+
+    async def _work_through_queue(self) -> None:
+        detector = self._operator.detector
+        while self._queue and self._workers <= self._workers_max:
+            piece = self._queue.popleft()
+            piece.name = self._piece_name(piece.start, piece.stop)
             if self._records:
                 piece.row = self._records[piece.start]
-            trial = witnesses.begin(piece.since)
-            end = await self._settle(piece, trial)
-            if not isinstance(end, Verdict):
-                trial.succeeded, self._ends[piece.start] = True, (piece, end)
-                self._guards.succeeded()
-                continue
-            witnesses.dismiss(trial)
-            if self._stage.each == "all" and end.how in ("split", "dead-letter-or-break"):
-                self._tree.drop(PipelineKey.VERDICT + piece.name)
-                raise FailedError(end.fault)  # Its parts would give other answers.
-            if piece.stop - piece.start == 1 or self._stage.each == "all" or end.outcome:
-                self._ends[piece.start] = piece, end
-                # One row may keep a whole call unanswered, but a wrong reply is wrong for them all.
-                is_applied = end.outcome == "applied"
-                self._guards.failed(end, piece.stop - piece.start if is_applied else 1)
+            delivery = detector.begin(piece.evidence_from)
+            result = await self._result_of(piece, delivery)
+            if isinstance(result, Verdict):
+                detector.dismiss(delivery)
+                self._halve_or_give_up(piece, result)
             else:
-                middle = (piece.start + piece.stop) // 2
-                for start, stop in (middle, piece.stop), (piece.start, middle):
-                    self._todo.appendleft(Piece(start, stop, parent=end, since=witnesses.count))
-                self._staff()
-        self._lanes -= 1
-        self._staff()
+                delivery.succeeded = True
+                self._finished[piece.start] = _Finished(piece, result)
+                self._handlers.record_success()
+        self._workers -= 1
+        self._add_workers()
 
-    async def _settle(self, piece: Piece, trial: Trial) -> Any:
-        """A piece's reply or verdict, from the record if it is there."""
-        tree = self._tree
-        end: Any = tree.get(PipelineKey.REPLY + piece.name, dict if self._records else bytes)
-        if end is None and (end := tree.get(PipelineKey.VERDICT + piece.name, Verdict)) is None:
-            if self._orphans and (verdict := self._beside_orphans(piece)):
-                return verdict
-            end = await self._try(piece, trial)
-            if not isinstance(end, Verdict):
-                self._open.close(piece.name)
-            elif call := self._open.get(piece.name):
-                end = replace(end, outcome=call.outcome, key=call.key)
-            prefix = PipelineKey.VERDICT if isinstance(end, Verdict) else PipelineKey.REPLY
-            tree.set(prefix + piece.name, end)
-        return end
+    def _halve_or_give_up(self, piece: Piece, verdict: Verdict) -> None:
+        is_single_call = self._stage.each == "all"
+        if is_single_call and verdict.how in ("split", "dead-letter-or-break"):
+            self._tree.drop(PipelineKey.VERDICT + piece.name)
+            raise FailedError(verdict.fault)  # Its parts would give other answers.
+        if piece.size == 1 or is_single_call or verdict.outcome:
+            self._finished[piece.start] = _Finished(piece, verdict)
+            # One row may keep a whole call unanswered, but a wrong reply is wrong for them all.
+            failed_rows = piece.size if verdict.outcome == "applied" else 1
+            self._handlers.record_failure(verdict, failed_rows)
+            return
+        middle = (piece.start + piece.stop) // 2
+        evidence_from = self._operator.detector.count
+        self._queue.appendleft(Piece(middle, piece.stop, verdict, evidence_from))
+        self._queue.appendleft(Piece(piece.start, middle, verdict, evidence_from))
+        self._add_workers()
 
-    def _beside_orphans(self, piece: Piece) -> Verdict | None:
-        """Set aside a piece that lies within an orphaned call, and halve one that overlaps it."""
-        if self._open.get(piece.name):
+    # One piece.
+
+    async def _result_of(self, piece: Piece, delivery: Delivery) -> Any:
+        """Return a piece's reply or verdict. Send the piece only if neither is stored."""
+        reply_key = PipelineKey.REPLY + piece.name
+        verdict_key = PipelineKey.VERDICT + piece.name
+        reply = self._tree.get(reply_key, dict if self._records else bytes)
+        if reply is not None:
+            return reply
+        if verdict := self._tree.get(verdict_key, Verdict):
+            return verdict
+        if self._orphans and (verdict := self._verdict_from_orphans(piece)):
+            return verdict
+
+        result = await self._deliver(piece, delivery)
+        if not isinstance(result, Verdict):
+            self._open_calls.close(piece.name)
+            self._tree.set(reply_key, result)
+            return result
+        if call := self._open_calls.get(piece.name):
+            result = replace(result, outcome=call.outcome, key=call.key)
+        self._tree.set(verdict_key, result)
+        return result
+
+    def _verdict_from_orphans(self, piece: Piece) -> Verdict | None:
+        """Give up on a piece that lies within an orphaned call, and halve one that overlaps it."""
+        if self._open_calls.get(piece.name):
             return None
         for call in self._orphans:
             if call.start < piece.stop and piece.start < call.stop:
@@ -239,95 +304,105 @@ class _Batch:
                 return verdict if is_within else replace(verdict, how="split", outcome="")
         return None
 
-    async def _try(self, piece: Piece, trial: Trial) -> Any:
-        parent = piece.parent
-        rows = (
-            None
-            if self._records
-            else PieceRows(self._rows.slice(piece.start, piece.stop - piece.start), self._context)
-        )
-        unanswered, others_succeed, suspect = 0, False, False
-        is_kept_from_alternative = False
+    def _is_indivisible(self, piece: Piece) -> bool:
+        """Whether a piece is a single row, or must stay whole because it has an open call."""
+        if piece.size == 1:
+            return True
+        return self._stage.each != "all" and self._open_calls.get(piece.name) is not None
 
-        def is_lone() -> bool:
-            is_open = self._stage.each != "all" and self._open.get(piece.name) is not None
-            return is_open or piece.stop - piece.start == 1
+    async def _deliver(self, piece: Piece, delivery: Delivery) -> Any:
+        """Send a piece under the stage's handlers, and return its reply or their verdict."""
+        parent = piece.parent_verdict
+        rows = None
+        if not self._records:
+            rows = PieceRows(self._rows.slice(piece.start, piece.size), self._context)
+        unanswered = 0
+        others_succeed = False
+        is_suspect = False
+        was_denied_alternative = False
 
         def circumstances() -> Circumstances:
-            call = self._open.get(piece.name)
-            is_applied = call is not None and call.outcome == "applied"
-            return Circumstances(is_lone(), parent is not None, others_succeed, is_applied)
+            call = self._open_calls.get(piece.name)
+            return Circumstances(
+                lone=self._is_indivisible(piece),
+                isolating=parent is not None,
+                others_succeed=others_succeed,
+                is_applied=call is not None and call.outcome == "applied",
+            )
 
-        async def send(target: str, attempt: Attempt) -> Any:
-            nonlocal unanswered, others_succeed, suspect, is_kept_from_alternative
-            if (allowed := self._sender.target_for(piece, target)) != target:
-                target = allowed
-                is_kept_from_alternative = True
+        async def send(wanted_target: str, attempt: Attempt) -> Any:
+            nonlocal unanswered, others_succeed, is_suspect, was_denied_alternative
+            target = self._sender.target_for(piece, wanted_target)
+            if target != wanted_target:
+                was_denied_alternative = True
             try:
-                async with self._owner.calls:
-                    others_succeed = self._owner.witnesses.others_succeed(trial)
+                async with self._operator.call_slots:
+                    others_succeed = self._operator.detector.others_succeed(delivery)
                     return await self._sender.attempt(piece, rows, target, attempt)
             except FailedError as error:
                 fault = self._context.locate(error.fault, self._stage.id, attempt)
-                if is_kept_from_alternative and self._open.get(piece.name):
+                if was_denied_alternative and self._open_calls.get(piece.name):
                     # Its service may never be back, and later rows can take the alternative.
                     fault = replace(fault, unanswered=True)
-                unanswered += fault.unanswered
-                if is_lone() and unanswered >= (1 if parent else STRIKES) and not suspect:
-                    suspect = True
+                if fault.unanswered:
+                    unanswered += 1
+                strikes = 1 if parent else STRIKES
+                if not is_suspect and unanswered >= strikes and self._is_indivisible(piece):
+                    is_suspect = True
                     self._suspects += 1
-                    self._staff()
+                    self._add_workers()
                 raise FailedError(fault) from None
 
         try:
-            if self._tree.values.keys() & self._guards.keys(piece.name):
-                self._sender.open_from_handler(piece)
-            elif parent and not is_lone():
-                # On the way down to the rows at fault, the same failure needs no second opinion.
+            is_being_handled = self._tree.values.keys() & self._handlers.progress_keys(piece.name)
+            if is_being_handled:
+                self._sender.reopen_released_call(piece)
+            elif parent and not self._is_indivisible(piece):
+                # A half that fails just as its parent did is halved again, with no retries.
                 try:
                     return await send("", Attempt(patient=False))
                 except FailedError as error:
-                    cause = parent.fault.later or parent.fault
-                    is_same = (error.fault.kind, error.fault.unanswered) == (
-                        cause.kind,
-                        cause.unanswered,
-                    )
-                    if is_same and not (is_lone() or self._orphans):
+                    may_halve = not (self._is_indivisible(piece) or self._orphans)
+                    if may_halve and _is_same_failure(error.fault, parent):
                         return parent
-            task = Task(piece.name, partial(send, ""), send, circumstances)
-            return await self._guards.run(task, self._context)
+            task = StageTask(piece.name, partial(send, ""), send, circumstances)
+            return await self._handlers.run(task, self._context)
         finally:
-            self._suspects -= suspect
+            if is_suspect:
+                self._suspects -= 1
 
-    def _report_unknown(self, verdict: Verdict) -> None:
-        """Raise one alert for the stage. Each dead letter has the key of its own call."""
-        run = self._context.run
-        message = (
-            f"{run.network.name}: {self._stage.id} has made dead letters of rows that its service"
-            f" may have applied, the first under the Idempotency-Key {verdict.key}"
-        )
-        key = {"run": run.id, "activity": self._stage.id}
-        self._engine.incidents.report(OUTCOME_UNKNOWN, key, message, {"call": verdict.key})
+    # The result.
 
-    async def assemble(self) -> Table:
-        work, counts = self._work, self._work.counts[self._stage.id]
-        parts: list[tuple[int, int, Any]] = []
+    async def output(self) -> Table:
+        """Return the rows that the stage passes on, and make dead letters of those given up on."""
+        transaction = self._transaction
+        stage = self._stage.id
+        passed: list[RangeReply] = []
         dead: dict[int, Verdict] = {}
-        for start in sorted(self._ends):
-            piece, end = self._ends[start]
-            if not isinstance(end, Verdict):
-                parts.append((start, piece.stop, end))
-            elif end.how != "skip":
-                dead |= dict.fromkeys(range(start, piece.stop), end)
-                if end.outcome in ("sent", "unknown"):
-                    work.on_commit.append(partial(self._report_unknown, end))
-            elif self._guards.skip(self._rows[start : piece.stop], end, work).num_rows:
-                parts.append((start, piece.stop, None))
+        for start in sorted(self._finished):
+            piece, result = self._finished[start]
+            if not isinstance(result, Verdict):
+                passed.append(RangeReply(start, piece.stop, result))
+            elif result.how == "skip":
+                rows = self._rows.slice(start, piece.size)
+                if self._handlers.skip(rows, result, transaction).num_rows:
+                    passed.append(RangeReply(start, piece.stop, None))
+            else:
+                dead |= dict.fromkeys(range(start, piece.stop), result)
+                if result.outcome in ("sent", "unknown"):
+                    transaction.unknown_outcomes.append(UnknownOutcome(stage, result.key))
         if dead:
-            reasons = [reason_for(verdict) for verdict in dead.values()]
-            calls = [call_fields(verdict) for verdict in dead.values()]
-            work.dead_letter(self._stage.id, self._rows.take(list(dead)), reasons, calls)
+            reasons = [dead_letter_reason(verdict) for verdict in dead.values()]
+            fields = [dead_letter_fields(verdict) for verdict in dead.values()]
+            transaction.dead_letter(stage, self._rows.take(list(dead)), reasons, fields)
+
+        counts = transaction.counts[stage]
         if self._records:
-            counts.passed += sum(reply is not None for _, _, reply in parts)
-            return await self._engine.work(replies.merge_rows, self._rows, self._records, parts)
-        return await self._engine.work(replies.join_batches, self._rows, parts, counts)
+            counts.passed += sum(each.reply is not None for each in passed)
+            return await self._engine.work(replies.merge_rows, self._rows, self._records, passed)
+        return await self._engine.work(replies.join_batches, self._rows, passed, counts)
+
+
+def _is_same_failure(fault: Fault, parent: Verdict) -> bool:
+    cause = parent.fault.later or parent.fault
+    return fault.kind == cause.kind and fault.unanswered == cause.unanswered

@@ -1,77 +1,82 @@
-"""The state of a stateful stage: cells on disk, under the changes of the batches in flight."""
+"""The keyed state of a stage: ordered keys and values, which commit with each batch.
+
+A stage may take its next batch before the last has committed, so the store can be behind. Each
+step's changes therefore stay in memory until they are on disk. A read looks at the current step's
+changes first, then at those of earlier steps, and only then at the store.
+"""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
-from headrace_engine.engine import Engine
 from headrace_engine.storage import KeyedStateStore
-from headrace_engine.streaming.transaction import BatchTransaction
 
 T = TypeVar("T")
-Layer = dict[str, bytes | None]
-"""What one step has changed."""
+StateChanges = dict[str, bytes | None]
+"""By key: the new value, or None if the key is deleted."""
 
 
 class KeyedState:
-    """It is made on the event loop, and used on a worker thread."""
+    """The `State` that a stateful stage is given.
+
+    It is made on the event loop. `get` and `scan` block, so they must be called on a worker thread,
+    by way of `BatchTransaction.run_with_state`.
+    """
 
     def __init__(self, store: KeyedStateStore, owner: str) -> None:
-        self.owner, self._store, self._loop = owner, store, asyncio.get_running_loop()
-        self.in_flight: deque[Layer] = deque()
-        self._seen: Layer = {}
-        self._changes: Layer = {}
+        self.owner = owner
+        """The name under which the store keeps these keys."""
+        self._store = store
+        self._loop = asyncio.get_running_loop()
+        self._unstored: deque[StateChanges] = deque()
+        """The changes of finished steps that are not yet on disk, oldest first."""
+        self._changes: StateChanges = {}
+        """The changes of the current step."""
+        self._overlay: StateChanges = {}
+        """Both of those, merged."""
 
-    def begin(self) -> None:
-        self._seen = {key: value for layer in self.in_flight for key, value in layer.items()}
+    def begin_step(self) -> None:
+        self._overlay = {key: value for step in self._unstored for key, value in step.items()}
 
-    def end(self) -> Layer:
-        changes, self._changes, self._seen = self._changes, {}, {}
+    def end_step(self) -> StateChanges:
+        """Return the step's changes. If there are any, call `release_oldest` once they are on disk."""
+        changes = self._changes
+        self._changes = {}
+        self._overlay = {}
+        if changes:
+            self._unstored.append(changes)
         return changes
 
+    def release_oldest(self) -> None:
+        """Drop the oldest step's changes from memory, as the store now has them."""
+        self._unstored.popleft()
+
     def put(self, key: str, value: bytes) -> None:
-        self._changes[key] = self._seen[key] = value
+        self._changes[key] = self._overlay[key] = value
 
     def delete(self, key: str) -> None:
-        self._changes[key] = self._seen[key] = None
+        self._changes[key] = self._overlay[key] = None
 
     def get(self, keys: Iterable[str]) -> dict[str, bytes]:
-        wanted = list(keys)
-        unseen = [key for key in wanted if key not in self._seen]
-        stored = self._wait(self._store.keyed_state(self.owner, unseen)) if unseen else {}
-        return stored | {key: value for key in wanted if (value := self._seen.get(key)) is not None}
+        found = {}
+        unchanged = []
+        for key in keys:
+            if key not in self._overlay:
+                unchanged.append(key)
+            elif (value := self._overlay[key]) is not None:
+                found[key] = value
+        if not unchanged:
+            return found
+        return self._block_on(self._store.keyed_state(self.owner, unchanged)) | found
 
     def scan(self, start: str, stop: str, limit: int = 2**31) -> list[tuple[str, bytes]]:
-        newer = {key: value for key, value in self._seen.items() if start <= key < stop}
-        deleted = sum(value is None for value in newer.values())
-        stored = self._wait(self._store.scan(self.owner, start, stop, limit + deleted))
-        cells = dict(stored) | newer
-        return [(key, value) for key in sorted(cells) if (value := cells[key]) is not None][:limit]
+        changed = {key: value for key, value in self._overlay.items() if start <= key < stop}
+        deletions = sum(value is None for value in changed.values())
+        stored = self._block_on(self._store.scan(self.owner, start, stop, limit + deletions))
+        merged = dict(stored) | changed
+        entries = [(key, value) for key in sorted(merged) if (value := merged[key]) is not None]
+        return entries[:limit]
 
-    def _wait(self, reading: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(reading, self._loop).result()
-
-
-class StageState(KeyedState):
-    def __init__(self, engine: Engine, owner: str) -> None:
-        super().__init__(engine.store, owner)
-        self._engine = engine
-
-    async def work(self, work: BatchTransaction, job: Callable[..., T], *args: Any) -> T:
-        """Run a job that uses the state. What it changes commits with the batch."""
-        self.begin()
-        result = await self._engine.work(job, *args)
-        self.keep(work, self.end())
-        return result
-
-    def keep(self, work: BatchTransaction, changes: Layer) -> None:
-        def commit() -> None:
-            self._engine.journal.changes.keyed_state.update(
-                ((self.owner, key), value) for key, value in changes.items()
-            )
-
-        if changes:
-            self.in_flight.append(changes)
-            work.on_commit.append(commit)
-            work.on_durable.append(self.in_flight.popleft)
+    def _block_on(self, read: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(read, self._loop).result()

@@ -1,6 +1,7 @@
-"""Neighbouring stages that only watch their rows. One query computes the inputs of them all.
+"""Adjacent stateful stages that pass their rows on unchanged, as alerts do.
 
-One of them may leave a note on the rows for those after it: a hidden column that goes no further.
+They all see the same rows, so one query computes the inputs of them all. One of them may also leave
+a note on the rows for those after it: a hidden column that is dropped at the end of the operator.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,70 +9,97 @@ from typing import Any
 
 import pyarrow as pa
 
+from headrace_dscl.expressions import Expression
 from headrace_engine.rows import projection, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import Fragment
-from headrace_engine.streaming.stateful_operator import Stateful
-from headrace_engine.streaming.transaction import BatchTransaction, Flow
+from headrace_engine.streaming.stateful_operator import StatefulOperator
+from headrace_engine.streaming.transaction import BatchTransaction, Changelog
 
 NOTES = tables.HIDDEN + "notes"
-"""Rows that have this column take notes, each in a column whose name begins so."""
+"""A stage may add notes to rows that have this column. The name of a note begins with this name."""
 
 
-class Watching:
+class ObserverOperator:
+    """Runs adjacent stages that have `only_watches` set, with their inputs computed together."""
+
     def __init__(self) -> None:
-        self.stages: list[Stateful] = []
-        self._plan: _Plan | None = None
+        self._observers: list[StatefulOperator] = []
+        self._query: _SharedQuery | None = None
 
-    async def process(self, flow: Flow, work: BatchTransaction) -> Flow:
-        shares, count = None, flow.rows.num_rows
-        if count and not work.cut.replays:
-            if not self._plan:
-                self._plan = _Plan([(await stage.machine(work)).inputs for stage in self.stages])
-            shares = await work.context.run.engine.work(
-                self._plan.compute, flow.rows, work.variables
-            )
-        if count and len(self.stages) > 1:
-            flow = Flow(flow.rows.append_column(NOTES, tables.repeat(True, count)), flow.gone)
-        for place, stage in enumerate(self.stages):
+    def add(self, observer: StatefulOperator) -> None:
+        self._observers.append(observer)
+
+    async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
+        row_count = changelog.rows.num_rows
+        all_inputs = None
+        if row_count and not transaction.plan.replays:
+            all_inputs = await self._compute_inputs(changelog.rows, transaction)
+        if row_count and len(self._observers) > 1:
+            marked = changelog.rows.append_column(NOTES, tables.repeat(True, row_count))
+            changelog = Changelog(marked, changelog.retractions)
+
+        for index, observer in enumerate(self._observers):
             inputs = None
-            if shares and flow.rows.num_rows == count:
-                inputs = shares[place]
-                for name in {*_notes(flow.rows)} - {NOTES}:
-                    inputs = inputs.append_column(name, flow.rows[name])
-            flow = await stage.process(flow, work, inputs)
-        return Flow(_without_notes(flow.rows), flow.gone and _without_notes(flow.gone))
+            # If an earlier stage has made dead letters, the inputs no longer match the rows.
+            if all_inputs and changelog.rows.num_rows == row_count:
+                inputs = all_inputs[index]
+                for name in _note_columns(changelog.rows):
+                    if name != NOTES:
+                        inputs = inputs.append_column(name, changelog.rows[name])
+            changelog = await observer.process(changelog, transaction, inputs)
+
+        retractions = changelog.retractions
+        if retractions:
+            retractions = _without_notes(retractions)
+        return Changelog(_without_notes(changelog.rows), retractions)
+
+    async def _compute_inputs(
+        self, rows: Table, transaction: BatchTransaction
+    ) -> list[Table] | None:
+        if not self._query:
+            machines = [await observer.machine(transaction) for observer in self._observers]
+            self._query = _SharedQuery([machine.inputs for machine in machines])
+        engine = transaction.context.run.engine
+        return await engine.work(self._query.compute, rows, transaction.variables)
 
 
-def _notes(rows: Table) -> list[str]:
+def _note_columns(rows: Table) -> list[str]:
     return [name for name in rows.column_names if name.startswith(NOTES)]
 
 
 def _without_notes(rows: Table) -> Table:
-    return rows.drop_columns(_notes(rows))
+    return rows.drop_columns(_note_columns(rows))
 
 
-class _Plan:
-    def __init__(self, inputs: Sequence[Fragment]) -> None:
-        names: dict[str, str] = {}
-        self._shares = [
-            {own: names.setdefault(repr(e), f"in{len(names)}") for own, e in each.columns.items()}
-            for each in inputs
-        ]
-        pairs = list(zip(inputs, self._shares, strict=True))
-        columns = {share[own]: e for each, share in pairs for own, e in each.columns.items()}
-        required = {share[own] for each, share in pairs for own in each.required}
-        self._whole = Fragment(None, columns, tuple(columns), tuple(required))
+class _SharedQuery:
+    """One query for the inputs of several stages, in which each distinct expression occurs once."""
+
+    def __init__(self, fragments: Sequence[Fragment]) -> None:
+        self._aliases: list[dict[str, str]] = []
+        """For each stage: the query's column for each of the stage's inputs."""
+        alias_of_expression: dict[str, str] = {}
+        columns: dict[str, Expression] = {}
+        required: list[str] = []
+        for fragment in fragments:
+            aliases = {}
+            for name, expression in fragment.columns.items():
+                unused = f"in{len(alias_of_expression)}"
+                aliases[name] = alias_of_expression.setdefault(repr(expression), unused)
+                columns[aliases[name]] = expression
+            required += [aliases[name] for name in fragment.required]
+            self._aliases.append(aliases)
+        self._fragment = Fragment(columns=columns, keep=tuple(columns), required=tuple(required))
 
     def compute(self, rows: Table, variables: Mapping[str, Any]) -> list[Table] | None:
-        """None if any row fails. Each stage then finds out for itself."""
+        """Return each stage's inputs, or None if any row fails. Each stage then computes its own."""
         try:
-            whole = tables.columns_of(projection.apply([self._whole], rows, variables).rows)
+            result = tables.columns_of(projection.apply([self._fragment], rows, variables).rows)
         except SqlError:
             return None
-        hidden = {name: values for name, values in whole.items() if name.startswith(tables.HIDDEN)}
+        hidden = {name: values for name, values in result.items() if name.startswith(tables.HIDDEN)}
         return [
-            pa.table({own: whole[name] for own, name in share.items()} | hidden)
-            for share in self._shares
+            pa.table({name: result[alias] for name, alias in aliases.items()} | hidden)
+            for aliases in self._aliases
         ]

@@ -1,92 +1,135 @@
-"""From a pipeline's stages to the operators that run them."""
+"""Builds the operators that execute a pipeline's stages.
+
+Most stages get an operator of their own. Adjacent SQL stages share one, and so do adjacent stages
+that only observe their rows. The operator of a group (a sequence, a condition or a parallel stage)
+holds a list of operators for each of its branches.
+"""
 
 from collections.abc import Sequence
-from functools import partial
 
+from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.stages import Emit, InvokeStage, Stage, StageCondition, StageParallel
 from headrace_dscl.network import layout_digest
 from headrace_engine.stages import SqlStage, StatefulStage
-from headrace_engine.streaming.constraint_operator import Requiring
-from headrace_engine.streaming.guards import Guards
-from headrace_engine.streaming.invoke_operator import Calling
-from headrace_engine.streaming.keyed_state import StageState
-from headrace_engine.streaming.observer_operator import Watching
-from headrace_engine.streaming.routing import Copying, Emitting, Grouping, Operator
-from headrace_engine.streaming.sql_operator import Fused
-from headrace_engine.streaming.stateful_operator import Stateful
+from headrace_engine.streaming.constraint_operator import ConstraintOperator
+from headrace_engine.streaming.invoke_operator import InvokeOperator
+from headrace_engine.streaming.keyed_state import KeyedState
+from headrace_engine.streaming.observer_operator import ObserverOperator
+from headrace_engine.streaming.routing import (
+    EmitOperator,
+    GroupOperator,
+    Operator,
+    ParallelOperator,
+)
+from headrace_engine.streaming.sql_operator import SqlOperator
+from headrace_engine.streaming.stage_handlers import StageHandlers
+from headrace_engine.streaming.stateful_operator import StatefulOperator
 from headrace_engine.workflow.context import Context
-from headrace_engine.workflow.subworkflows import Execute
+
+_Groups = tuple[Stage, ...]
+"""The groups around a stage, outermost first."""
 
 
 class OperatorChain:
-    def __init__(self, context: Context, owner: str, execute: Execute, partitions: int) -> None:
-        self._partitions = partitions
-        self._context, self._owner, self._execute = context, owner, execute
-        self._reshaped: frozenset[str] = frozenset()
-        self.stateful: list[Stateful] = []
+    """The operators of one pipeline."""
 
-    def chain(self, stages: Sequence[Stage], groups: tuple[Stage, ...] = ()) -> list[Operator]:
+    def __init__(self, pipeline: Pipeline, context: Context, owner: str, partitions: int) -> None:
+        """`owner` names the pipeline's state, and `partitions` is what its stream declares."""
+        self._run = context.run
+        self._owner = owner
+        self._partitions = partitions
+        self._reshaped_groups: frozenset[str] = frozenset()
+        """The groups in which some stage so far may have made new rows."""
+        self.stateful: list[StatefulOperator] = []
+        """All stateful operators, at any depth."""
+        self.operators = self._build(pipeline.stages, ())
+        """The outermost operators, in order."""
+        if pipeline.to:
+            self.operators.append(EmitOperator(None, pipeline.to, self._state(pipeline)))
+
+    @property
+    def partition_counts(self) -> dict[str, int]:
+        """By stage: how many partitions it has, if it has several."""
+        return {
+            operator.stage.id: operator.partitions.count
+            for operator in self.stateful
+            if operator.partitions
+        }
+
+    def _build(self, stages: Sequence[Stage], groups: _Groups) -> list[Operator]:
         operators: list[Operator] = []
         for stage in stages:
-            counts = self._context.run.history.counters(stage.id).rows
-            streak = counts.streak if counts else 0
-            guards = partial(Guards, stage, groups, self._reshaped, streak, self._execute)
-            inner = [] if stage.requirements else operators
-            self._add(stage, guards(), groups, inner)
             if stage.requirements:
-                operators.append(Requiring(inner[0], guards(), guards()))
-            if isinstance(stage, StatefulStage) or (
-                isinstance(stage, InvokeStage) and stage.each != "row"
-            ):
-                self._reshaped |= {group.id for group in groups}
+                operators.append(self._constrained(stage, groups))
+            else:
+                self._append(stage, groups, operators)
+            calls_by_batch = isinstance(stage, InvokeStage) and stage.each != "row"
+            if calls_by_batch or isinstance(stage, StatefulStage):
+                self._reshaped_groups |= {group.id for group in groups}
         return operators
 
-    def _add(
-        self, stage: Stage, guards: Guards, groups: tuple[Stage, ...], operators: list[Operator]
-    ) -> None:
+    def _constrained(self, stage: Stage, groups: _Groups) -> Operator:
+        alone: list[Operator] = []
+        self._append(stage, groups, alone)
+        before = self._handlers(stage, groups)
+        after = self._handlers(stage, groups)
+        return ConstraintOperator(alone[0], before, after)
+
+    def _append(self, stage: Stage, groups: _Groups, operators: list[Operator]) -> None:
+        """Add a stage to the last of the operators if they can be fused, or else add an operator."""
+        handlers = self._handlers(stage, groups)
+        last = operators[-1] if operators else None
         if isinstance(stage, SqlStage):
-            if not (operators and isinstance(fused := operators[-1], Fused)):
-                operators.append(fused := Fused())
-            fused.stages.append((stage.fragment(), guards))
-        elif isinstance(stage, StatefulStage) and stage.only_watches and not guards.levels:
-            if not (operators and isinstance(watching := operators[-1], Watching)):
-                operators.append(watching := Watching())
-            watching.stages.append(self._stateful(stage, guards))
+            if not isinstance(last, SqlOperator):
+                last = SqlOperator()
+                operators.append(last)
+            last.add(stage.fragment(), handlers)
+        elif isinstance(stage, StatefulStage) and stage.only_watches and not handlers.levels:
+            if not isinstance(last, ObserverOperator):
+                last = ObserverOperator()
+                operators.append(last)
+            last.add(self._stateful(stage, handlers))
         else:
-            operators.append(self._operator(stage, guards, groups))
+            operators.append(self._operator(stage, handlers, groups))
 
-    def state(self, step: Step) -> StageState:
-        return StageState(self._context.run.engine, keyed_state_owner(step, self._owner))
-
-    def _stateful(self, stage: StatefulStage, guards: Guards) -> Stateful:
-        self.stateful.append(Stateful(stage, guards, self.state(stage), self._partitions))
-        return self.stateful[-1]
-
-    def _operator(self, stage: Stage, guards: Guards, groups: tuple[Stage, ...]) -> Operator:
+    def _operator(self, stage: Stage, handlers: StageHandlers, groups: _Groups) -> Operator:
         inner = (*groups, stage)
         children = [child for child in stage.steps() if isinstance(child, Stage)]
         match stage:
             case StatefulStage():
-                return self._stateful(stage, guards)
+                return self._stateful(stage, handlers)
             case InvokeStage():
-                return Calling(stage, guards)
+                return InvokeOperator(stage, handlers)
             case Emit():
-                return Emitting(stage.id, stage.to, self.state(stage))
+                return EmitOperator(stage.id, stage.to, self._state(stage))
             case StageParallel():
-                return Copying(stage.id, [self.chain([child], inner) for child in children])
+                branches = [self._build([child], inner) for child in children]
+                return ParallelOperator(stage.id, branches)
             case StageCondition():
-                arms = [
-                    *(when.stages for when in stage.branches),
-                    stage.otherwise.stages if stage.otherwise else (),
-                ]
-                return Grouping(guards, [self.chain(arm, inner) for arm in arms])
-        return Grouping(guards, [self.chain(children, inner)])
+                branches = [self._build(when.stages, inner) for when in stage.branches]
+                otherwise = self._build(stage.otherwise.stages if stage.otherwise else (), inner)
+                return GroupOperator(handlers, [*branches, otherwise])
+        return GroupOperator(handlers, [self._build(children, inner)])
+
+    def _stateful(self, stage: StatefulStage, handlers: StageHandlers) -> StatefulOperator:
+        operator = StatefulOperator(stage, handlers, self._state(stage), self._partitions)
+        self.stateful.append(operator)
+        return operator
+
+    def _handlers(self, stage: Stage, groups: _Groups) -> StageHandlers:
+        counts = self._run.history.counters(stage.id).rows
+        streak = counts.streak if counts else 0
+        return StageHandlers(stage, groups, self._reshaped_groups, streak)
+
+    def _state(self, step: Step) -> KeyedState:
+        return KeyedState(self._run.engine.store, keyed_state_owner(step, self._owner))
 
 
 def keyed_state_owner(step: Step, pipeline_owner: str) -> str:
-    # A stage may have stored rows of its other stream before it has taken any of its own, and
-    # a change to it is then no conflict.
-    reads = isinstance(step, Stage) and step.streams_read()
-    layout = layout_digest(step) if reads else ""
+    """Return the name under which a step's keyed state is stored."""
+    # A stage may have stored rows of its side input before it has taken any of its own. A change to
+    # the stage is then no conflict, so the layout is part of the name and the stage starts afresh.
+    has_side_input = isinstance(step, Stage) and step.streams_read()
+    layout = layout_digest(step) if has_side_input else ""
     return f"{pipeline_owner}{step.id}\n{layout}"

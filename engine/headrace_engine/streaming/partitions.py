@@ -1,4 +1,4 @@
-"""A stateful stage whose keys are spread over partitions.
+"""A stateful stage whose keys are spread over partitions, as after Flink's `keyBy`.
 
 Each batch is split by the stage's own key. Every partition has its own machine and its own keyed
 state, and takes its step on a worker thread. Their rows are then put back in the order that a
@@ -6,6 +6,7 @@ single machine would have given, and the state of all partitions commits with th
 """
 
 import asyncio
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,18 +17,23 @@ from headrace_engine.rows import tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, PLACE, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State, StatefulStage
 from headrace_engine.storage.keys import StateKey
-from headrace_engine.streaming.keyed_state import StageState
+from headrace_engine.streaming.keyed_state import KeyedState
 from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.transaction import BatchTransaction
 
-_Part = tuple[Batch, Column]
-"""With the places that its rows had in the whole."""
+
+class _Part(NamedTuple):
+    """One partition's share of a batch."""
+
+    batch: Batch
+    indices: Column
+    """The index that each of its rows has in the whole batch."""
 
 
-def count_for(state: State, declared: int) -> int:
-    """A stage keeps the count that its state began with."""
-    if kept := state.get([StateKey.PARTITION_COUNT]):
-        return int(kept[StateKey.PARTITION_COUNT])
+def partition_count(state: State, declared: int) -> int:
+    """Return how many partitions a stage has. It keeps the count that its state began with."""
+    if stored := state.get([StateKey.PARTITION_COUNT]):
+        return int(stored[StateKey.PARTITION_COUNT])
     if declared == 1 or state.scan("", "\U0010ffff", 1):
         return 1
     state.put(StateKey.PARTITION_COUNT, b"%d" % declared)
@@ -35,96 +41,156 @@ def count_for(state: State, declared: int) -> int:
 
 
 class Partitions:
-    def __init__(
-        self, engine: Engine, stage: StatefulStage, whole: Machine, state: StageState, count: int
-    ) -> None:
-        """`whole` takes no step. It only says how to split and merge."""
-        self._engine, self._stage, self._whole, self._state = engine, stage, whole, state
-        self._states = [StageState(engine, f"{state.owner}\n{part}") for part in range(count)]
-        self._machines: list[Machine | None] = [None] * count
-        self.homes: list[str | None] = [""] * count
-        """The node of each partition, as the API reports it. The empty text is the leader itself."""
+    """Takes the step of a partitioned stage: splits the batch, steps each part, and merges."""
 
-    async def step(self, batch: Batch, moment: Moment, work: BatchTransaction) -> Outcome:
-        parts, others = await self._engine.work(self._split, batch, moment)
+    def __init__(
+        self,
+        engine: Engine,
+        stage: StatefulStage,
+        coordinator: Machine,
+        state: KeyedState,
+        count: int,
+    ) -> None:
+        """`coordinator` takes no step. It only says how to split and merge. `state` is its state."""
+        self.count = count
+        self._engine = engine
+        self._stage = stage
+        self._coordinator = coordinator
+        self._state = state
+        self._states = [KeyedState(engine.store, f"{state.owner}\n{n}") for n in range(count)]
+        self._machines: list[Machine | None] = [None] * count
+
+    async def step(self, batch: Batch, moment: Moment, transaction: BatchTransaction) -> Outcome:
+        parts, side_parts = await self._engine.work(self._split, batch, moment)
 
         def step_partition(number: int) -> Outcome:
             machine = self._machines[number] or self._stage.machine(self._states[number])
             self._machines[number] = machine
-            own = replace(parts[number][0], other=others[number][0] if others else None)
-            return machine.step(own, replace(moment, partition=number, partitions=len(parts)))
+            side_batch = side_parts[number].batch if side_parts else None
+            return machine.step(
+                replace(parts[number].batch, other=side_batch),
+                replace(moment, partition=number, partitions=self.count),
+            )
 
-        outcomes = await asyncio.gather(
-            *(state.work(work, step_partition, number) for number, state in enumerate(self._states))
+        steps = [
+            transaction.run_with_state(state, step_partition, number)
+            for number, state in enumerate(self._states)
+        ]
+        outcomes = await asyncio.gather(*steps)
+        return await transaction.run_with_state(
+            self._state, self._merge, outcomes, parts, side_parts, moment
         )
-        return await self._state.work(work, self._merge, outcomes, parts, others, moment)
 
     def _split(self, batch: Batch, moment: Moment) -> tuple[list[_Part], list[_Part]]:
-        count, whole = len(self._states), self._whole
-        places = pc.add(tables.places(batch.rows.num_rows), moment.number << 32)
-        placed = replace(batch, rows=batch.rows.append_column(PLACE, places), other=None)
-        others = _parts(whole.survey(batch.other), count) if batch.other else []
-        return _parts(whole.survey(placed), count), others
+        """Return the parts of a batch, and those of its side input if it has one."""
+        input_order = pc.add(tables.places(batch.rows.num_rows), moment.number << 32)
+        numbered = replace(batch, rows=batch.rows.append_column(PLACE, input_order), other=None)
+        side_parts = []
+        if batch.other:
+            side_parts = _split_by_key(self._coordinator.survey(batch.other), self.count)
+        return _split_by_key(self._coordinator.survey(numbered), self.count), side_parts
 
     def _merge(
-        self, outcomes: list[Outcome], parts: list[_Part], others: list[_Part], moment: Moment
+        self, outcomes: list[Outcome], parts: list[_Part], side_parts: list[_Part], moment: Moment
     ) -> Outcome:
-        merged = Outcome(are_same=all(o.are_same or o.rows is None for o in outcomes))
-        made = []
-        for part, (outcome, (batch, places)) in enumerate(zip(outcomes, parts, strict=True)):
-            merged.refused |= {places[at].as_py(): why for at, why in outcome.refused.items()}
-            for at, why in outcome.refused_other.items():
-                merged.refused_other[others[part][1][at].as_py()] = why
-            is_passing = outcome.rows is None
-            made.append(tables.without(batch.rows, outcome.refused) if is_passing else outcome.rows)
-        merged.wake_us = min((o.wake_us for o in outcomes if o.wake_us is not None), default=None)
-        merged.more = any(outcome.more for outcome in outcomes)
+        merged = Outcome(
+            are_same=all(each.are_same or each.rows is None for each in outcomes),
+            wake_us=min(
+                (each.wake_us for each in outcomes if each.wake_us is not None), default=None
+            ),
+            more=any(each.more for each in outcomes),
+        )
+        outputs = []
+        for number, (outcome, part) in enumerate(zip(outcomes, parts, strict=True)):
+            for index, reason in outcome.refused.items():
+                merged.refused[part.indices[index].as_py()] = reason
+            for index, reason in outcome.refused_other.items():
+                merged.refused_other[side_parts[number].indices[index].as_py()] = reason
+            if outcome.rows is None:
+                outputs.append(tables.without(part.batch.rows, outcome.refused))
+            else:
+                outputs.append(outcome.rows)
+
+        rows = tables.concat([*self._take_held_rows(moment), *outputs])
+        merged.gone = _merge_retractions(outcomes, rows)
+        if rows.num_rows:
+            sort_columns = self._sort_columns(rows)
+            rows = rows.sort_by([(name, "ascending") for name in sort_columns])
+            if merged.more:
+                pairs = zip(outputs, outcomes, strict=True)
+                unfinished = [output for output, outcome in pairs if outcome.more]
+                rows = self._hold_back(rows, sort_columns[0], unfinished)
+        if PLACE in rows.column_names:
+            rows = rows.drop_columns(PLACE)
+        merged.rows = rows
+        return merged
+
+    def _sort_columns(self, rows: Table) -> list[str]:
+        if names := self._coordinator.order(rows):
+            return names
+        if rows[PLACE].null_count:  # Some rows come from the stage's state, and not from the batch.
+            return [AS_OF, PLACE]
+        return [PLACE]
+
+    def _hold_back(self, rows: Table, sort_column: str, unfinished: list[Table]) -> Table:
+        """Return the sorted rows that no partition can still give an earlier row than.
+
+        The others are stored for the next step. `unfinished` has the output of each partition that
+        has more to give.
+        """
+        ready = 0
+        if all(output.num_rows for output in unfinished):
+            reached = min(pc.max(output[sort_column]).as_py() for output in unfinished)
+            ready = pc.search_sorted(rows[sort_column], pa.scalar(reached)).as_py()
+        self._state.put(StateKey.HELD_ROWS, tables.pack(rows.slice(ready)))
+        return rows.slice(0, ready)
+
+    def _take_held_rows(self, moment: Moment) -> list[Table]:
+        """Remove and return what `_hold_back` has stored, which only happens in a final batch."""
         held = self._state.get([StateKey.HELD_ROWS]) if moment.final else {}
         if held:
             self._state.delete(StateKey.HELD_ROWS)
-        rows = tables.concat([*map(tables.unpack, held.values()), *made])
-        if lost := [outcome.gone for outcome in outcomes if outcome.gone]:
-            gone = tables.concat(lost)
-            if IDENTITY in rows.column_names:  # A row may only have moved to another partition.
-                gone = gone.filter(pc.invert(columns.among(gone[IDENTITY], rows[IDENTITY])))
-            merged.gone = gone or None
-        if rows.num_rows:
-            order = self._whole.order(rows) or [AS_OF] * bool(rows[PLACE].null_count) + [PLACE]
-            rows = rows.sort_by([(name, "ascending") for name in order])
-            if merged.more:
-                unfinished = [some for some, o in zip(made, outcomes, strict=True) if o.more]
-                rows = self._hold_back(rows, order[0], unfinished)
-        merged.rows = rows.drop_columns([PLACE] * (PLACE in rows.column_names))
-        return merged
-
-    def _hold_back(self, rows: Table, by: str, unfinished: list[Table]) -> Table:
-        """Keep for a later step the rows that some partition may yet give earlier ones than."""
-        count = 0
-        if all(unfinished):
-            reached = min(pc.max(some[by]).as_py() for some in unfinished)
-            count = pc.search_sorted(rows[by], pa.scalar(reached)).as_py()
-        self._state.put(StateKey.HELD_ROWS, tables.pack(rows.slice(count)))
-        return rows.slice(0, count)
+        return [tables.unpack(data) for data in held.values()]
 
 
-def _parts(batch: Batch, count: int) -> list[_Part]:
-    rows, inputs, places = batch.rows, batch.inputs, tables.places(batch.rows.num_rows)
+def _merge_retractions(outcomes: list[Outcome], rows: Table) -> Table | None:
+    parts = [outcome.gone for outcome in outcomes if outcome.gone]
+    if not parts:
+        return None
+    retractions = tables.concat(parts)
+    if IDENTITY in rows.column_names:
+        # A row may only have moved to another partition.
+        has_moved = columns.among(retractions[IDENTITY], rows[IDENTITY])
+        retractions = retractions.filter(pc.invert(has_moved))
+    return retractions or None
+
+
+def _split_by_key(batch: Batch, count: int) -> list[_Part]:
+    rows = batch.rows
     if not rows.num_rows:
-        return [(batch, places)] * count
-    # The low bits, as a ledger's addresses are made of the high ones.
-    low = pc.bit_wise_and(columns.hashes(columns.keys_of(inputs)), 2**24 - 1)
-    homes = pc.shift_right(pc.multiply(low, count), 24)
-    order = pc.sort_indices(homes).cast(pa.int64())
-    cuts = pc.search_sorted(homes.take(order), pa.arange(0, count + 1)).to_pylist()
-    revised, found = tables.flag(rows, REVISED), []
-    for part in range(count):
-        places, gone = order[cuts[part] : cuts[part + 1]], batch.gone
-        if revised is not None:
-            # A revision may have another key than the row that it replaces.
-            left = rows.select([IDENTITY, AS_OF]).filter(
-                pc.and_(revised, pc.not_equal(homes, part))
-            )
-            gone = tables.concat([left] if gone is None else [gone.select([IDENTITY, AS_OF]), left])
-        own = replace(batch, rows=rows.take(places), inputs=inputs.take(places), gone=gone or None)
-        found.append((own, places))
-    return found
+        return [_Part(batch, tables.places(0))] * count
+    # The low bits of the hash, as a state table's addresses are made of the high ones.
+    low_bits = pc.bit_wise_and(columns.hashes(columns.keys_of(batch.inputs)), 2**24 - 1)
+    partition_of_row = pc.shift_right(pc.multiply(low_bits, count), 24)
+    order = pc.sort_indices(partition_of_row).cast(pa.int64())
+    bounds = pc.search_sorted(partition_of_row.take(order), pa.arange(0, count + 1)).to_pylist()
+    is_revised = tables.flag(rows, REVISED)
+    parts = []
+    for number in range(count):
+        indices = order[bounds[number] : bounds[number + 1]]
+        retractions = batch.gone
+        if is_revised is not None:
+            # A revision may have another key than the row that it replaces, so every other
+            # partition gets a retraction for it.
+            is_elsewhere = pc.and_(is_revised, pc.not_equal(partition_of_row, number))
+            moved = rows.select([IDENTITY, AS_OF]).filter(is_elsewhere)
+            given = [] if retractions is None else [retractions.select([IDENTITY, AS_OF])]
+            retractions = tables.concat([*given, moved])
+        share = replace(
+            batch,
+            rows=rows.take(indices),
+            inputs=batch.inputs.take(indices),
+            gone=retractions or None,
+        )
+        parts.append(_Part(share, indices))
+    return parts

@@ -1,10 +1,21 @@
-"""Where a pipeline stands in its stream, and what its next batch is."""
+"""Decides what a pipeline's next batch is, and reads its rows.
+
+A `BatchPlan` fixes everything about a batch that could otherwise differ from one execution to the
+next: its offset range in each stream, its time, and the dead letters replayed with it. The plan is
+stored in the batch's state tree before the batch is processed, like an entry in the offset log of
+Spark's Structured Streaming. After a crash the planner finds it there, and reads the same rows.
+
+The planner runs ahead of the pipeline's stored `Position`, which moves only when a batch commits.
+
+A batch may be empty. The final batch tells the stages that the input has ended, and a timer makes
+an empty batch for stages that wait for time to pass.
+"""
 
 import asyncio
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
-from msgspec import Struct
+from msgspec import Struct, field
 
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
@@ -18,262 +29,381 @@ from headrace_engine.system_clock import AHEAD_MAX_US, StepDetector
 from headrace_engine.tasks import Condition
 from headrace_engine.workflow.context import Context
 
-_TICK_MIN_S = 0.05
+_TIMER_MIN_S = 0.05
 _DISK_POLL_S = 1.0
 
 
 class Position(Struct):
+    """How far a pipeline has committed. It is stored with each batch."""
+
     offset: int = 0
+    """The offset of the next event to read."""
     number: int = 0
-    """Of the next batch."""
+    """The number of the next batch."""
     now_us: int = 0
+    """The time of the last batch."""
     until: int | None = None
-    """Where it has caught up."""
+    """The offset at which the pipeline ends, if it has `until="caught-up"`."""
     finished: bool = False
 
 
+class OffsetRange(NamedTuple):
+    """The events of a side input that belong to one batch."""
+
+    start: int
+    stop: int
+    behind: bool
+    """Whether more events were waiting, or were sure to come."""
+
+
 class BatchPlan(Struct):
-    """All that makes a batch. It is durable before any call goes out, and so is what the call sends."""
+    """Everything that defines a batch. It is on disk before any of the batch's calls goes out."""
 
     number: int
     offset: int
     stop: int
+    """The batch has the events from `offset` up to, but not including, this offset."""
     now_us: int
+    """The batch's processing time: normally when its last event arrived."""
     final: bool
+    """Whether the input has ended. A final batch has no events."""
     quiet_us: int
-    """How long the pipeline had been waiting for it."""
+    """How long the pipeline had been waiting for this batch."""
     replays: list[tuple[str, dict[str, Any]]]
-    """Dead letters, each with the stage where it goes in again."""
+    """The records of dead letters to replay, each after the id of the stage that it enters."""
     behind: bool = False
-    others: dict[str, tuple[int, int, bool]] = {}
-    """By stage: the range of its other stream, and whether more was waiting."""
+    """Whether more events were waiting, or were sure to come."""
+    side_ranges: dict[str, OffsetRange] = field(default_factory=dict, name="others")
+    """By stage: the range of its side input."""
     up_since_us: int = 0
+    """See `Moment.up_since_us`."""
     clock_us: int | None = None
-    """The system clock when it was cut."""
+    """The system clock when the batch was planned. Release 0.1.0 did not store it."""
     clock_step_us: int = 0
+    """See `Moment.clock_step_us`."""
 
 
-class Other(Struct):
-    """A stream that one stage reads beside the pipeline's own."""
+class PlannedBatch(NamedTuple):
+    """A batch that is ready to be processed."""
+
+    plan: BatchPlan
+    rows: Table
+    side_rows: dict[str, Table]
+    """By stage: the events of its side input."""
+
+
+class SideInput(Struct):
+    """A second stream that one stage reads, as a join or a lookup does."""
 
     stream: Stream
     offset: int
-    goes_first: bool
+    """The offset of the next event to read."""
+    is_read_first: bool
+    """Whether the pipeline's own stream must wait until this one has been read."""
     until: int | None = None
+    """The offset at which to stop, if the pipeline has `until="caught-up"`."""
 
     @property
     def backlog(self) -> int:
-        return (self.stream.head.size if self.until is None else self.until) - self.offset
+        end = self.stream.head.size if self.until is None else self.until
+        return end - self.offset
+
+    @property
+    def is_exhausted(self) -> bool:
+        return not self.backlog and (self.stream.head.ended or self.until is not None)
+
+
+def batch_key(number: int) -> str:
+    """Return the key of a batch's state tree within the tree of its pipeline."""
+    return f"{PipelineKey.BATCH}{number}"
 
 
 def first_position(pipeline: Pipeline, context: Context, inherited: Position | None) -> Position:
-    context.run.tree.child(RunKey.REPLAYS).child(RunKey.REPLAYS_CLOSED).drop(pipeline.id)
-    size = context.run.engine.log[pipeline.source].head.size
-    offset = (
-        size
-        if pipeline.start == "latest"
-        else context.run.tree.child(RunKey.STARTS).get(pipeline.source, int) or 0
-    )
-    position = Position(inherited.offset, 0, inherited.now_us) if inherited else Position(offset)
-    position.offset = max(position.offset, context.run.engine.log[pipeline.source].head.first)
-    position.until = (
-        size if pipeline.until == "caught-up" and context.run.engine.inputs.is_live else None
-    )
+    """Return where a pipeline starts, and let it accept replays of dead letters again."""
+    run = context.run
+    run.tree.child(RunKey.REPLAYS).child(RunKey.REPLAYS_CLOSED).drop(pipeline.id)
+    head = run.engine.log[pipeline.source].head
+    if inherited:
+        position = Position(offset=inherited.offset, now_us=inherited.now_us)
+    elif pipeline.start == "latest":
+        position = Position(offset=head.size)
+    else:
+        position = Position(offset=_start_offset(pipeline.source, context))
+    position.offset = max(position.offset, head.first)
+    if pipeline.until == "caught-up" and run.engine.inputs.is_live:
+        position.until = head.size
     return position
 
 
-def _arrived_by(clock_us: int, rows: Table, before_us: int) -> Table:
-    """A row that was stamped while the system clock ran ahead counts as arriving with the row before it."""
+def _start_offset(stream: str, context: Context) -> int:
+    """Return 0, or for a built-in stream where that stood when the run first named it."""
+    return context.run.tree.child(RunKey.STARTS).get(stream, int) or 0
+
+
+def _clamp_arrivals(rows: Table, clock_us: int, previous_us: int) -> Table:
+    """Give each row that was stamped while the system clock ran ahead the time of the row before it.
+
+    `previous_us` is the time of the previous batch, or 0 if there was none.
+    """
     limit_us = clock_us + AHEAD_MAX_US
     if not rows.num_rows or pc.max(rows[ARRIVED]).as_py() <= limit_us:
         return rows
     arrivals = pc.if_else(pc.greater(rows[ARRIVED], limit_us), None, rows[ARRIVED])
     arrivals = pc.fill_null_forward(arrivals)
-    if not before_us:
+    if not previous_us:
         arrivals = pc.fill_null_backward(arrivals)
-    return tables.with_column(rows, ARRIVED, pc.fill_null(arrivals, before_us or clock_us))
+    return tables.with_column(rows, ARRIVED, pc.fill_null(arrivals, previous_us or clock_us))
 
 
 class BatchPlanner:
+    """Divides a pipeline's input into batches. Call `wait_for_input`, and then `next_batch`."""
+
     def __init__(self, pipeline: Pipeline, context: Context, position: Position) -> None:
-        self._id, self._context, self._engine = pipeline.id, context, context.run.engine
+        self._pipeline_id = pipeline.id
+        self._context = context
+        self._engine = context.run.engine
         self._stream = self._engine.log[pipeline.source]
         self._replays = context.run.tree.child(RunKey.REPLAYS)
-        self._offset, self.number, self._now_us, self._until = (
-            position.offset,
-            position.number,
-            position.now_us,
-            position.until,
-        )
+        self._side_inputs: dict[str, SideInput] = {}
+        self._is_single_batch = any(stage.each == "all" for stage in within(pipeline, InvokeStage))
+        """Whether some stage needs all events of the stream in one batch."""
+
+        self.next_number = position.number
+        self._offset = position.offset
+        self._now_us = position.now_us
+        self._until = position.until
+
         self._loop = asyncio.get_running_loop()
+        self._input_changed = Condition()
         self._quiet_since = self._loop.time()
-        # After a restart only the stages know whether they are waiting for time to pass.
-        self._tick_due = self._engine.inputs.is_live and position.number > 0
         self._timer: asyncio.TimerHandle | None = None
-        self._condition = Condition()
+        # After a restart only the stages know whether they are waiting for time to pass.
+        self._is_timer_due = self._engine.inputs.is_live and position.number > 0
         self._clock_steps = StepDetector(self._engine.now)
-        self.others: dict[str, Other] = {}
-        self._is_whole = any(stage.each == "all" for stage in within(pipeline, InvokeStage))
-        """All its events are one batch."""
 
     @property
     def backlog(self) -> int:
+        """How many events of the pipeline's own stream are in no batch yet."""
         return self._stream.head.size - self._offset
 
-    def read_also(self, stage: str, name: str, offset: int | None, goes_first: bool) -> None:
+    @property
+    def has_backlog(self) -> bool:
+        """Whether that stream or any side input has such events."""
+        return bool(self.backlog) or self._has_side_backlog()
+
+    def add_side_input(
+        self, stage: str, name: str, offset: int | None, *, is_read_first: bool
+    ) -> None:
+        """Read the stream `name` for a stage too. `offset` is None if it has read nothing yet."""
         stream = self._engine.log[name]
         if offset is None:
-            offset = self._context.run.tree.child(RunKey.STARTS).get(name, int) or 0
+            offset = _start_offset(name, self._context)
+        offset = max(offset, stream.head.first)
         until = None if self._until is None else stream.head.size
-        self.others[stage] = Other(stream, max(offset, stream.head.first), goes_first, until)
-
-    def _is_being_read(self, stream: Stream) -> bool:
-        """Whether it is finite, and has yet to end."""
-        engine = self._engine
-        return not stream.head.ended and (
-            not (engine.inputs.is_live or engine.inputs.is_replaying)
-            or stream.name in engine.inputs.bounded
-        )
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self.backlog or any(other.backlog for other in self.others.values()))
-
-    def _is_held(self) -> bool:
-        if self._is_whole and self._until is None and not self._stream.head.ended:
-            return True
-        return any(o.goes_first and self._is_being_read(o.stream) for o in self.others.values())
-
-    def _is_over(self) -> bool:
-        head = self._stream.head
-        return (self._offset == self._until or (head.ended and self._offset == head.size)) and all(
-            other.goes_first
-            or (not other.backlog and (other.stream.head.ended or other.until is not None))
-            for other in self.others.values()
-        )
+        self._side_inputs[stage] = SideInput(stream, offset, is_read_first, until)
 
     def abandon(self) -> None:
-        """Forget the position and the batches in flight, whose replays wait for the next try."""
+        """Forget the position and the batches in flight. Their replays wait for the next execution."""
         tree = self._context.tree
         for key, batch in list(tree.children.items()):
-            if (cut := batch.get(PipelineKey.CUT, BatchPlan)) and cut.replays:
-                self._replays.set(
-                    self._id, [*(self._replays.get(self._id, list) or ()), *cut.replays]
-                )
+            plan = batch.get(PipelineKey.CUT, BatchPlan)
+            if plan and plan.replays:
+                self._replays.set(self._pipeline_id, [*self._pending_replays(), *plan.replays])
             tree.drop(key)
         tree.drop(PipelineKey.POSITION)
 
-    def tick_after(self, quiet_s: float | None) -> None:
-        """Cut an empty batch if that long passes with no other."""
+    # Waiting.
 
-        def tick() -> None:
-            self._tick_due = True
-            self._condition.notify_all()
+    def set_timer(self, quiet_s: float) -> None:
+        """On a live stream, plan an empty batch once there has been no input for that long."""
+        self.cancel_timer()
+        if self._engine.inputs.is_live:
+            due = self._quiet_since + max(quiet_s, _TIMER_MIN_S)
+            self._timer = self._loop.call_at(due, self._fire_timer)
 
+    def cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-        if quiet_s is not None and self._engine.inputs.is_live:
-            self._timer = self._loop.call_at(self._quiet_since + max(quiet_s, _TICK_MIN_S), tick)
 
-    async def wait(self) -> float:
-        """Wait until there is a batch to cut, and say how long the stream was quiet."""
-        context, began = self._context, self._loop.time()
-        self._quiet_since = began
+    def _fire_timer(self) -> None:
+        self._is_timer_due = True
+        self._input_changed.notify_all()
 
-        def ready() -> object:
-            return (
-                (self.backlog and not self._is_held())
-                or f"{PipelineKey.BATCH}{self.number}" in context.tree.children
-                or self._tick_due
-                or self._is_over()
-                or self._replays.get(self._id, list)
-                or any(other.backlog for other in self.others.values())
-            )
-
-        streams = [self._stream, *(other.stream for other in self.others.values())]
-        if not self._is_held():
+    async def wait_for_input(self) -> float:
+        """Wait until there is a reason for a batch. Return for how many seconds there was none."""
+        self._quiet_since = self._loop.time()
+        streams = [self._stream, *(side.stream for side in self._side_inputs.values())]
+        if not self._is_blocked():
             self._stream.note_reader(self._offset)
         for stream in streams:
-            stream.conditions.add(self._condition)
+            stream.conditions.add(self._input_changed)
         try:
-            await self._condition.wait_for(ready, context.scope)
+            await self._input_changed.wait_for(self._is_batch_due, self._context.scope)
         finally:
             for stream in streams:
-                stream.conditions.discard(self._condition)
-        quiet_s = self._loop.time() - began
-        self.tick_after(None)
-        self._tick_due = False
+                stream.conditions.discard(self._input_changed)
+        quiet_s = self._loop.time() - self._quiet_since
+        self.cancel_timer()
+        self._is_timer_due = False
         while self._engine.disk_is_low():
             await self._wait_for_disk("the disk is down to its reserve")
         return quiet_s
 
-    async def cut(self, rows_max: int, quiet_s: float) -> tuple[BatchPlan, Table, dict[str, Table]]:
-        """The next batch: its bounds, its rows, and by stage the rows of other streams."""
-        key, head = f"{PipelineKey.BATCH}{self.number}", self._stream.head
-        recorded = self._context.tree.children.get(key)
-        cut = recorded.get(PipelineKey.CUT, BatchPlan) if recorded else None
-        final, is_held = self._is_over(), self._is_held()
-        end = head.size if self._until is None else self._until
-        spans, others = {}, {}
-        for stage, other in self.others.items():
-            start = other.offset
-            stop = min(other.stream.skip_lost(start) + BATCH_ROWS_MAX, start + other.backlog)
-            was = cut.others.get(stage) if cut else None
-            # The record is of no use if the stage has been added or reset since.
-            fixed = was if was and was[0] == start else None
-            is_all = stop - start == other.backlog and not self._is_being_read(other.stream)
-            others[stage], other.offset = await self._read(
-                other.stream, start, fixed[1] if fixed else stop, bool(fixed)
-            )
-            spans[stage] = fixed or (start, other.offset, not is_all or other.offset < stop)
-            is_held = is_held or (other.goes_first and spans[stage][2])
-        stop = end if self._is_whole else min(self._stream.skip_lost(self._offset) + rows_max, end)
-        stop = cut.stop if cut else self._offset if is_held else stop
-        rows, stop = await self._read(self._stream, self._offset, stop, bool(cut) or self._is_whole)
-        clock_us = cut.clock_us if cut else round(self._engine.now() * 1e6)
-        before_us = self._now_us
+    def _is_batch_due(self) -> bool:
+        return bool(
+            (self.backlog and not self._is_blocked())
+            or batch_key(self.next_number) in self._context.tree.children
+            or self._is_timer_due
+            or self._is_exhausted()
+            or self._pending_replays()
+            or self._has_side_backlog()
+        )
+
+    def _has_side_backlog(self) -> bool:
+        return any(side.backlog for side in self._side_inputs.values())
+
+    def _pending_replays(self) -> list[Any]:
+        return self._replays.get(self._pipeline_id, list) or []
+
+    def _is_still_loading(self, stream: Stream) -> bool:
+        """Whether a stream is bounded, as one read from a file is, and has not yet ended."""
+        if stream.head.ended:
+            return False
+        inputs = self._engine.inputs
+        return stream.name in inputs.bounded or not (inputs.is_live or inputs.is_replaying)
+
+    def _is_blocked(self) -> bool:
+        """Whether the pipeline's own events must wait for the end of some stream."""
+        if self._is_single_batch and self._until is None and not self._stream.head.ended:
+            return True
+        return any(
+            side.is_read_first and self._is_still_loading(side.stream)
+            for side in self._side_inputs.values()
+        )
+
+    def _is_exhausted(self) -> bool:
+        """Whether every event that the pipeline must read is in some batch."""
+        head = self._stream.head
+        is_at_end = self._offset == self._until or (head.ended and self._offset == head.size)
+        return is_at_end and all(
+            side.is_read_first or side.is_exhausted for side in self._side_inputs.values()
+        )
+
+    async def _wait_for_disk(self, reason: str) -> None:
+        with self._context.waiting("disk", self._pipeline_id, reason):
+            await self._context.scope.sleep(_DISK_POLL_S)
+
+    # Planning and reading.
+
+    async def next_batch(self, rows_max: int, quiet_s: float) -> PlannedBatch:
+        """Read the next batch: by its stored plan if it has one, or else by a new plan."""
+        key = batch_key(self.next_number)
+        stored = self._context.tree.children.get(key)
+        plan = stored.get(PipelineKey.CUT, BatchPlan) if stored else None
+        # More events may come during the reads, so these are decided first.
+        is_final = self._is_exhausted()
+        is_blocked = self._is_blocked()
+        end = self._stream.head.size if self._until is None else self._until
+
+        side_ranges = {}
+        side_rows = {}
+        for stage, side in self._side_inputs.items():
+            planned = plan.side_ranges.get(stage) if plan else None
+            side_rows[stage], side_ranges[stage] = await self._read_side_input(side, planned)
+            if side.is_read_first and side_ranges[stage].behind:
+                is_blocked = True
+
+        if plan:
+            stop = plan.stop
+        elif is_blocked:
+            stop = self._offset
+        elif self._is_single_batch:
+            stop = end
+        else:
+            stop = min(self._stream.skip_lost(self._offset) + rows_max, end)
+        exactly = plan is not None or self._is_single_batch
+        rows, stop = await self._read(self._stream, self._offset, stop, exactly=exactly)
+
+        clock_us = plan.clock_us if plan else round(self._engine.now() * 1e6)
+        previous_us = self._now_us
         if clock_us is not None:
-            if before_us > clock_us + AHEAD_MAX_US:
-                before_us = clock_us  # The system clock has been set back.
-            rows = _arrived_by(clock_us, rows, before_us)
-            others = {
-                stage: _arrived_by(clock_us, some, before_us) for stage, some in others.items()
-            }
-        if cut is None:
+            if previous_us > clock_us + AHEAD_MAX_US:
+                previous_us = clock_us  # The system clock has been set back.
+            rows = _clamp_arrivals(rows, clock_us, previous_us)
+            for stage, events in side_rows.items():
+                side_rows[stage] = _clamp_arrivals(events, clock_us, previous_us)
+
+        if plan is None:
             assert clock_us is not None
-            now_us = pc.max(rows[ARRIVED]).as_py() or (
-                clock_us if self._engine.inputs.is_live and not self.backlog else 0
-            )
-            replays = self._replays.get(self._id, list) or []
-            self._replays.drop(self._id)
-            if final:
-                self._replays.child(RunKey.REPLAYS_CLOSED).set(self._id, True)
-            cut = BatchPlan(
-                number=self.number,
+            plan = BatchPlan(
+                number=self.next_number,
                 offset=self._offset,
                 stop=stop,
-                now_us=max(before_us, now_us),
-                final=final,
+                now_us=max(previous_us, self._batch_time_us(rows, clock_us)),
+                final=is_final,
                 quiet_us=round(quiet_s * 1e6),
-                replays=replays,
-                behind=stop < end or self._is_being_read(self._stream),
+                replays=self._take_replays(is_final),
+                behind=stop < end or self._is_still_loading(self._stream),
                 clock_us=clock_us,
             )
             if self._engine.inputs.is_live:
-                cut.clock_step_us = round(self._clock_steps.check() * 1e6)
-                up_since = self._clock_steps.steady_since or self._engine.up_since
-                cut.up_since_us = min(round(up_since * 1e6), clock_us)
-        cut.others = spans
-        self._context.tree.child(key).set(PipelineKey.CUT, cut)
-        self._offset, self.number, self._now_us = cut.stop, cut.number + 1, cut.now_us
-        return cut, rows, others
+                self._note_clock_steps(plan, clock_us)
+        plan.side_ranges = side_ranges
+        self._context.tree.child(key).set(PipelineKey.CUT, plan)
+
+        self.next_number = plan.number + 1
+        self._offset = plan.stop
+        self._now_us = plan.now_us
+        return PlannedBatch(plan, rows, side_rows)
+
+    def _batch_time_us(self, rows: Table, clock_us: int) -> int:
+        """Return the last arrival among the rows. With no rows, an idle live stream takes the clock."""
+        last_arrival_us: int | None = pc.max(rows[ARRIVED]).as_py()
+        if last_arrival_us:
+            return last_arrival_us
+        if self._engine.inputs.is_live and not self.backlog:
+            return clock_us
+        return 0
+
+    def _take_replays(self, is_final: bool) -> list[Any]:
+        """Remove and return the dead letters that wait. After a final batch no more are accepted."""
+        replays = self._pending_replays()
+        self._replays.drop(self._pipeline_id)
+        if is_final:
+            self._replays.child(RunKey.REPLAYS_CLOSED).set(self._pipeline_id, True)
+        return replays
+
+    def _note_clock_steps(self, plan: BatchPlan, clock_us: int) -> None:
+        plan.clock_step_us = round(self._clock_steps.check() * 1e6)
+        up_since = self._clock_steps.steady_since or self._engine.up_since
+        plan.up_since_us = min(round(up_since * 1e6), clock_us)
+
+    async def _read_side_input(
+        self, side: SideInput, planned: OffsetRange | None
+    ) -> tuple[Table, OffsetRange]:
+        start = side.offset
+        # A stored range is of no use if the stage has been added or reset since.
+        if planned and planned.start == start:
+            rows, side.offset = await self._read(side.stream, start, planned.stop, exactly=True)
+            return rows, planned
+        end = start + side.backlog
+        stop = min(side.stream.skip_lost(start) + BATCH_ROWS_MAX, end)
+        is_loading = self._is_still_loading(side.stream)
+        rows, side.offset = await self._read(side.stream, start, stop, exactly=False)
+        return rows, OffsetRange(start, side.offset, behind=is_loading or side.offset < end)
 
     async def _read(
-        self, stream: Stream, start: int, stop: int, exactly: bool
+        self, stream: Stream, start: int, stop: int, *, exactly: bool
     ) -> tuple[Table, int]:
-        """Those events, or if not `exactly` as many as make one batch; and the offset after them."""
+        """Return the events from `start` to `stop`, and the offset after them.
+
+        Unless `exactly` is set, return only as many of them as one read of the stream gives.
+        """
         parts: list[Table] = []
-        while (start := min(stream.skip_lost(start), stop)) < stop and (exactly or not parts):
+        while True:
+            start = min(stream.skip_lost(start), stop)
+            if start == stop or (parts and not exactly):
+                break
             try:
                 parts.append(await stream.read(start, stop - start))
                 start += parts[-1].num_rows
@@ -281,8 +411,5 @@ class BatchPlanner:
                 if not self._engine.inputs.is_live:
                     raise
                 await self._wait_for_disk(str(error))
-        return tables.concat(parts) if parts else tables.table_of([], 0), start
-
-    async def _wait_for_disk(self, reason: str) -> None:
-        with self._context.waiting("disk", self._id, reason):
-            await self._context.scope.sleep(_DISK_POLL_S)
+        rows = tables.concat(parts) if parts else tables.table_of([], 0)
+        return rows, start

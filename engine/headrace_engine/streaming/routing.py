@@ -1,4 +1,4 @@
-"""The stages that route rows: groups, branches and the way into a stream."""
+"""What an operator is, and the operators that route rows: into streams, branches and groups."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,176 +22,215 @@ from headrace_engine.rows.tables import (
     Table,
 )
 from headrace_engine.stages import Fragment, Moment
-from headrace_engine.streaming.guards import Guards
-from headrace_engine.streaming.keyed_state import StageState
-from headrace_engine.streaming.sql_operator import compute, note_absent
+from headrace_engine.streaming.keyed_state import KeyedState
+from headrace_engine.streaming.sql_operator import compute, note_absent_columns
+from headrace_engine.streaming.stage_handlers import StageHandlers
 from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.state_backend.revisions import Revisions, revisable
-from headrace_engine.streaming.transaction import BatchTransaction, Flow, Sequencer
+from headrace_engine.streaming.transaction import BatchTransaction, Changelog, Sequencer
 from headrace_engine.tasks import TaskGroup
 
 
 class Operator(Protocol):
-    async def process(self, flow: Flow, work: BatchTransaction) -> Flow:
-        """Take one batch. Every batch comes to every operator, even with no rows left."""
+    """Executes one stage of a pipeline, or several adjacent ones."""
+
+    async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
+        """Return the output for one batch, and add all other effects to the transaction.
+
+        Every batch comes to every operator, even with no rows left. Batches may come at the same
+        time, so an operator that needs them in order has a `Sequencer`.
+        """
 
 
-async def through(operators: Sequence[Operator], flow: Flow, work: BatchTransaction) -> Flow:
+async def run_operators(
+    operators: Sequence[Operator], changelog: Changelog, transaction: BatchTransaction
+) -> Changelog:
+    """Pass one batch through operators in turn."""
     for operator in operators:
-        flow = await operator.process(flow, work)
-    return flow
+        changelog = await operator.process(changelog, transaction)
+    return changelog
 
 
-class Emitting:
-    """The way into a stream. It knows what it has written, so that a retraction is the row that it
-    retracts, and none goes out for a row that never did."""
+class EmitOperator:
+    """Writes its input to a stream, and passes it on.
 
-    def __init__(self, stage: str | None, stream: str, state: StageState) -> None:
-        """A pipeline's own `to` is no stage."""
-        self._id, self._stream, self._state = stage, stream, state
-        self._revisions, self._sequencer = Revisions(state), Sequencer()
+    It remembers the revisable rows that it has written. So a retraction in the stream carries the
+    values of the row that it retracts, and none is written for a row that never was.
+    """
 
-    async def process(self, flow: Flow, work: BatchTransaction) -> Flow:
+    def __init__(self, stage: str | None, stream: str, state: KeyedState) -> None:
+        """`stage` is None for the pipeline's own `to`, which has no counters."""
+        self._id = stage
+        self._stream = stream
+        self._state = state
+        self._revisions = Revisions(state)
+        self._sequencer = Sequencer()
+
+    async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
+        rows = changelog.rows
         if self._id:
-            work.enter(self._id, flow.rows.num_rows).passed += flow.rows.num_rows
-        await self._sequencer.enter(work.number, work.context.scope)
-        rows = flow.rows
-        rows = rows.select(
-            [*tables.visible(rows), *(n for n in TRAVELLING if n in rows.column_names)]
-        )
-        moment = work.moment("", self._state.owner)
-        if flow.gone is not None or revisable(rows) is not None:
-            rows = await self._state.work(work, self._with_retractions, rows, flow.gone, moment)
-        self._sequencer.leave(work.number)
+            counts = transaction.count_input(self._id, rows.num_rows)
+            counts.passed += rows.num_rows
+        await self._sequencer.enter(transaction.sequence, transaction.context.scope)
+        hidden = [name for name in TRAVELLING if name in rows.column_names]
+        rows = rows.select([*tables.visible(rows), *hidden])
+        moment = transaction.moment("", self._state.owner)
+        if changelog.retractions is not None or revisable(rows) is not None:
+            rows = await transaction.run_with_state(
+                self._state, self._with_retractions, rows, changelog.retractions, moment
+            )
+        self._sequencer.leave(transaction.sequence)
         if IDENTITY in rows.column_names:
             # Two stages may send the same row to one stream, and neither's replaces the other's.
-            names = pc.binary_join_element_wise(rows[IDENTITY], moment.name[:8], "")
-            rows = tables.with_column(rows, IDENTITY, names)
+            identities = pc.binary_join_element_wise(rows[IDENTITY], moment.name[:8], "")
+            rows = tables.with_column(rows, IDENTITY, identities)
         if rows.num_rows:
-            work.events.append((self._stream, rows))
-        return flow
+            transaction.events.append((self._stream, rows))
+        return changelog
 
-    def _with_retractions(self, rows: Table, gone: Table | None, moment: Moment) -> Table:
-        old = self._revisions.swap(rows, columns.wrap(rows), gone, moment)
-        if old is None or gone is None:
+    def _with_retractions(self, rows: Table, retractions: Table | None, moment: Moment) -> Table:
+        """Remember the rows, and put before them an event for each written row that is retracted."""
+        written = self._revisions.swap(rows, columns.wrap(rows), retractions, moment)
+        if written is None or retractions is None:
             return rows
-        old = old.filter(columns.among(old[IDENTITY], gone[IDENTITY]))
-        flags = {ARRIVED: moment.now_us, REVISED: True, RETRACTED: True}
-        retractions = (
-            tables.columns_of(columns.unwrap(old))
-            | {name: old[name] for name in (IDENTITY, AS_OF)}
-            | {name: tables.repeat(value, old.num_rows) for name, value in flags.items()}
+        written = written.filter(columns.among(written[IDENTITY], retractions[IDENTITY]))
+        constants = {ARRIVED: moment.now_us, REVISED: True, RETRACTED: True}
+        events = (
+            tables.columns_of(columns.unwrap(written))
+            | {name: written[name] for name in (IDENTITY, AS_OF)}
+            | {name: tables.repeat(value, written.num_rows) for name, value in constants.items()}
         )
         # They go first, as a reader may know a row and its successor by one key of its own.
-        return tables.concat([pa.table(retractions), rows])
+        return tables.concat([pa.table(events), rows])
 
 
-class Copying:
-    """A parallel stage."""
+class ParallelOperator:
+    """A `<parallel>` stage: gives every branch the whole input, and passes that input on."""
 
     def __init__(self, stage: str, branches: Sequence[Sequence[Operator]]) -> None:
-        self._id, self._branches = stage, branches
+        self._id = stage
+        self._branches = branches
 
-    async def process(self, flow: Flow, work: BatchTransaction) -> Flow:
-        work.enter(self._id, flow.rows.num_rows).passed += flow.rows.num_rows
-        await _at_once(
-            [(branch, flow) for branch in self._branches], replace(work, skipped=defaultdict(list))
+    async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
+        counts = transaction.count_input(self._id, changelog.rows.num_rows)
+        counts.passed += changelog.rows.num_rows
+        # The output of the branches goes nowhere, and so do the rows that they skip.
+        inner = replace(transaction, skipped=defaultdict(list))
+        await _run_branches(self._branches, [changelog] * len(self._branches), inner)
+        return changelog
+
+
+async def _run_branches(
+    branches: Sequence[Sequence[Operator]],
+    inputs: Sequence[Changelog],
+    transaction: BatchTransaction,
+) -> list[Changelog]:
+    """Run branches concurrently, and return their outputs.
+
+    Their events and dead letters are added to the transaction in the order of the branches,
+    whichever finishes first.
+    """
+    tasks = TaskGroup(transaction.context.scope)
+    context = replace(transaction.context, scope=tasks.scope)
+    forks = [
+        replace(
+            transaction,
+            context=context,
+            events=[],
+            dead_rows=[],
+            unfinished_stages=list(transaction.unfinished_stages),
         )
-        return flow
-
-
-async def _at_once(
-    branches: Sequence[tuple[Sequence[Operator], Flow]], work: BatchTransaction
-) -> list[Flow]:
-    """Run branches side by side. What they add to the work is in the order of the branches."""
-    group = TaskGroup(work.context.scope)
-    context = replace(work.context, scope=group.scope)
-    shares = [
-        replace(work, context=context, events=[], dead=[], unfinished=[*work.unfinished])
         for _ in branches
     ]
-    results = [flow for _, flow in branches]
+    outputs = list(inputs)
 
-    async def run(place: int) -> None:
-        results[place] = await through(*branches[place], shares[place])
+    async def run_branch(index: int) -> None:
+        outputs[index] = await run_operators(branches[index], inputs[index], forks[index])
 
     async def start() -> None:
-        for place in range(len(branches)):
-            group.spawn(run, place)
+        for index in range(len(branches)):
+            tasks.spawn(run_branch, index)
 
-    await group.run(start)
-    for share in shares:
-        work.events += share.events
-        work.dead += share.dead
-        work.unfinished += share.unfinished
-    return results
+    await tasks.run(start)
+    for fork in forks:
+        transaction.events += fork.events
+        transaction.dead_rows += fork.dead_rows
+        transaction.unfinished_stages += fork.unfinished_stages
+    return outputs
 
 
-class Grouping:
-    """A sequence or a condition: rows part ways inside it, and rejoin in their order."""
+class GroupOperator:
+    """A `<condition>` or a `<sequence>` of stages, which is a condition with a single branch.
 
-    def __init__(self, guards: Guards, branches: Sequence[Sequence[Operator]]) -> None:
-        stage = guards.stage
-        self._id, self._guards, self._branches = stage.id, guards, branches
-        self._order = f"{tables.HIDDEN}order in {stage.id}"
+    Each row takes one branch. At the end the rows are merged in their first order, together with
+    those that the group's handler has skipped.
+    """
+
+    def __init__(self, handlers: StageHandlers, branches: Sequence[Sequence[Operator]]) -> None:
+        stage = handlers.stage
+        self._id = stage.id
+        self._handlers = handlers
+        self._branches = branches
+        self._index_column = f"{tables.HIDDEN}order in {stage.id}"
         self._sequencer = Sequencer()
-        self._choice = None
-        if isinstance(stage, StageCondition):
-            arms = [
-                part
-                for place, when in enumerate(stage.branches)
-                for part in (when.test.tree, literal(place))
-            ]
-            choice = Expression(
-                ", ".join(when.test.text for when in stage.branches),
-                Node("case", (*arms, literal(len(stage.branches)))),
-            )
-            self._choice = Fragment(columns={"branch": choice}, keep=("branch",))
+        self._selector = _branch_selector(stage) if isinstance(stage, StageCondition) else None
 
-    async def process(self, flow: Flow, work: BatchTransaction) -> Flow:
-        await self._sequencer.enter(work.number, work.context.scope)
-        flow = work.with_replays(self._id, flow)
-        counts = work.enter(self._id, flow.rows.num_rows)
-        given = Flow(
-            flow.rows.append_column(self._order, tables.places(flow.rows.num_rows)), flow.gone
-        )
-        shares, skipped = [given.rows] * len(self._branches), given.rows.slice(0, 0)
-        if self._choice and given.rows.num_rows:
-            note_absent(self._id, self._choice, tables.visible(given.rows), work)
-            rows, chosen, skipped = await compute(self._choice, given.rows, self._guards, work)
-            shares = [
-                rows.filter(pc.equal(chosen["branch"], place)) if rows.num_rows else rows
-                for place in range(len(self._branches))
-            ]
-            counts.streak = self._guards.streak
-        counts.passed += sum(share.num_rows for share in shares)
-        self._sequencer.leave(work.number)
+    async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
+        await self._sequencer.enter(transaction.sequence, transaction.context.scope)
+        changelog = transaction.with_replays(self._id, changelog)
+        row_count = changelog.rows.num_rows
+        counts = transaction.count_input(self._id, row_count)
+        indexed = changelog.rows.append_column(self._index_column, tables.places(row_count))
+        routed, unrouted = await self._route(indexed, transaction)
+        counts.passed += sum(rows.num_rows for rows in routed)
+        self._sequencer.leave(transaction.sequence)
 
-        ends = await _at_once(
-            [
-                (branch, given.then(share))
-                for branch, share in zip(self._branches, shares, strict=True)
-            ],
-            work,
-        )
-        returned = [
-            given.rows.take(rows[self._order]) if intact else rows
-            for rows, intact in work.skipped.pop(self._id, [])
-        ]
-        rows = self._in_order(tables.concat([*(end.rows for end in ends), skipped, *returned]))
-        gone = [end.gone for end in ends if end.gone is not None]
-        return Flow(rows, _still_gone(tables.concat(gone), rows) if gone else None)
+        whole = Changelog(indexed, changelog.retractions)
+        inputs = [whole.with_rows(rows) for rows in routed]
+        outputs = await _run_branches(self._branches, inputs, transaction)
 
-    def _in_order(self, rows: Table) -> Table:
-        if self._order not in rows.column_names:
-            return rows
-        return rows.sort_by(self._order).drop_columns(self._order)
+        parts = [*(output.rows for output in outputs), unrouted]
+        for skipped, match_input in transaction.skipped.pop(self._id, []):
+            # Where it can be, a skipped row is passed on as it came into the group.
+            parts.append(indexed.take(skipped[self._index_column]) if match_input else skipped)
+        rows = tables.concat(parts)
+        if self._index_column in rows.column_names:
+            rows = rows.sort_by(self._index_column).drop_columns(self._index_column)
+        retractions = [each.retractions for each in outputs if each.retractions is not None]
+        if not retractions:
+            return Changelog(rows)
+        return Changelog(rows, _net_retractions(tables.concat(retractions), rows))
+
+    async def _route(self, rows: Table, transaction: BatchTransaction) -> tuple[list[Table], Table]:
+        """Return the rows for each branch, and the rows that are skipped because a test fails."""
+        branch_count = len(self._branches)
+        if not (self._selector and rows.num_rows):
+            return [rows] * branch_count, rows.slice(0, 0)
+        note_absent_columns(self._id, self._selector, tables.visible(rows), transaction)
+        good, selected, skipped = await compute(self._selector, rows, self._handlers, transaction)
+        transaction.counts[self._id].streak = self._handlers.streak
+        if not good.num_rows:
+            return [good] * branch_count, skipped
+        routed = [good.filter(pc.equal(selected["branch"], index)) for index in range(branch_count)]
+        return routed, skipped
 
 
-def _still_gone(gone: Table, rows: Table) -> Table | None:
-    """Each branch retracts the revisions that took another. After rejoining, those are back."""
+def _branch_selector(stage: StageCondition) -> Fragment:
+    """Return SQL for the index of each row's branch. The last branch is `<otherwise>`."""
+    cases = []
+    for index, when in enumerate(stage.branches):
+        cases += [when.test.tree, literal(index)]
+    text = ", ".join(when.test.text for when in stage.branches)
+    tree = Node("case", (*cases, literal(len(stage.branches))))
+    return Fragment(columns={"branch": Expression(text, tree)}, keep=("branch",))
+
+
+def _net_retractions(retractions: Table, rows: Table) -> Table | None:
+    """Return one retraction for each identity that is not among the merged rows.
+
+    Each branch retracts the revisions that took another branch. After merging, those are back.
+    """
     present = set(rows[IDENTITY].to_pylist()) if IDENTITY in rows.column_names else set()
-    places = {
-        name: place for place, name in enumerate(gone[IDENTITY].to_pylist()) if name not in present
-    }
-    return gone.take(pa.array(list(places.values()))) if places else None
+    identities = retractions[IDENTITY].to_pylist()
+    indices = {name: index for index, name in enumerate(identities) if name not in present}
+    return retractions.take(pa.array(list(indices.values()))) if indices else None

@@ -1,4 +1,8 @@
-"""One attempt at a piece of a batch: its request, the record of its open call, and its reply."""
+"""Makes one attempt at a piece of a batch: builds the request, tracks the open call, checks the reply.
+
+The *target* of an attempt is the service or workflow that a handler has named as an alternative.
+It is the empty text for the stage's own service.
+"""
 
 from typing import Any
 
@@ -14,27 +18,27 @@ from headrace_dscl.expressions.evaluate import field_of
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.streaming import replies
-from headrace_engine.streaming.guards import Guards, Verdict
-from headrace_engine.streaming.open_calls import (
-    OpenCalls,
-)
+from headrace_engine.streaming.open_calls import OpenCalls
+from headrace_engine.streaming.stage_handlers import StageHandlers, Verdict
 from headrace_engine.tasks import HaltedError
 from headrace_engine.workflow import service_calls, subworkflows
 from headrace_engine.workflow.attempts import Handling
 from headrace_engine.workflow.context import Attempt, Context
+from headrace_engine.workflow.interpreter import execute
 
 
 class PieceRows:
-    """A piece as the broker takes it."""
+    """The rows of a piece as the broker takes them: as a table, or as JSON that is made on demand."""
 
     def __init__(self, rows: Table, context: Context) -> None:
-        self.whole, self._context, self._json = rows, context, b""
+        self.with_hidden_columns = rows
         self.table = rows.select(tables.visible(rows))
+        self._engine = context.run.engine
+        self._json = b""
 
     async def json(self) -> bytes:
-        self._json = self._json or await self._context.run.engine.work(
-            jsonrows.json_array, self.whole
-        )
+        if not self._json:
+            self._json = await self._engine.work(jsonrows.json_array, self.with_hidden_columns)
         return self._json
 
 
@@ -43,35 +47,44 @@ class Piece(Struct):
 
     start: int
     stop: int
+    parent_verdict: Verdict | None = None
+    """For a half of a piece that failed: the verdict on that piece."""
+    evidence_from: int | None = None
+    """For a half: how many deliveries the poison-row detector had seen when it was made."""
     name: str = ""
-    parent: Verdict | None = None
-    since: int | None = None
-    """For a half: how many trials there had been when it was made."""
+    """Its range and a hash of its content. It is set just before the piece is sent."""
     row: dict[str, Any] | None = None
-    """With `each="row"`, its columns."""
+    """With `each="row"`: the columns of its one row."""
     outcome: Outcome = ""
-    """For a repeatable call, which is never open: what may have become of it."""
+    """For a repeatable call, which is never open: what may have become of its attempts."""
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
 
 class Sender:
-    """Makes the calls of one batch at one stage."""
+    """Makes the attempts of one batch at one stage."""
 
     def __init__(
-        self, stage: InvokeStage, guards: Guards, context: Context, open_calls: OpenCalls
+        self, stage: InvokeStage, handlers: StageHandlers, context: Context, open_calls: OpenCalls
     ) -> None:
         self._stage = stage
-        self._guards = guards
+        self._handlers = handlers
         self._context = context
         self._engine = context.run.engine
         self._open = open_calls
         self._is_repeatable: dict[str, bool] = {}
-        """By the target of a call."""
+        """A cache for `_may_repeat`, by target."""
 
-    def open_from_handler(self, piece: Piece) -> None:
-        """Release 0.1.0 kept no open calls, but its handlers kept their faults, which have no key."""
+    def reopen_released_call(self, piece: Piece) -> None:
+        """Record an open call for a piece that release 0.1.0 left unanswered.
+
+        That release stored no open calls. But its handlers stored their faults, which have no key.
+        """
         if self._open.get(piece.name) or self._may_repeat(""):
             return
-        for name in self._guards.keys(piece.name):
+        for name in self._handlers.progress_keys(piece.name):
             handling = self._context.tree.get(name, Handling)
             faults = (handling.cause, handling.cause.later) if handling else ()
             if any(fault and fault.unanswered and not fault.key for fault in faults):
@@ -93,9 +106,9 @@ class Sender:
         return self._context.key(piece.name, route.service, route.handle)
 
     def target_for(self, piece: Piece, wanted: str) -> str:
-        """Return where an attempt may go: where it is wanted, unless that would change its key.
+        """Return the target that is wanted, or that of the piece's open call if the key would change.
 
-        A service can be given an open call's key. The calls in a workflow have keys of their own.
+        Any service can be given an open call's key, but the calls in a workflow have their own.
         """
         call = self._open.get(piece.name)
         if call is None or self._stage.repeatable == "true":
@@ -106,13 +119,18 @@ class Sender:
 
     def _is_workflow_with_calls(self, target: str) -> bool:
         network = self._context.run.network
-        parts = network.reach(network.workflows[target]) if target in network.workflows else ()
+        if target not in network.workflows:
+            return False
+        parts = network.reach(network.workflows[target])
         return any(isinstance(part, service_calls.Calling | InvokeStage) for part in parts)
 
     async def attempt(
         self, piece: Piece, rows: PieceRows | None, target: str, attempt: Attempt
     ) -> Any:
-        """One attempt, whose call is open from before it goes out until its outcome is known."""
+        """Make one attempt, and return its reply as that is stored. `rows` is None for a single row.
+
+        The call is recorded as open from before it goes out until its outcome is known.
+        """
         if self._stage.repeatable == "true":
             self._open.close(piece.name)
         call = self._open.get(piece.name)
@@ -149,44 +167,46 @@ class Sender:
         self,
         piece: Piece,
         rows: PieceRows | None,
-        alternative: str,
+        target: str,
         attempt: Attempt,
         key: str,
         earlier: Outcome,
     ) -> Any:
-        """Make the call. Gives the reply as it is recorded."""
-        stage, context = self._stage, self._context
+        """Call the service, or run the workflow. `earlier` is the outcome of earlier attempts."""
+        stage = self._stage
+        context = self._context
         row = piece.row or {}
 
         def lookup(name: str) -> Any:
-            return (
-                field_of(row, name)
-                if row and not name.startswith("$")
-                else context.variables.get(name)
-            )
+            if row and not name.startswith("$"):
+                return field_of(row, name)
+            return context.variables.get(name)
 
-        parameters = row | (given := await context.parameters(stage.parameters, lookup))
-        if alternative in context.run.network.workflows:
-            inputs = parameters | ({"rows": msgspec.json.decode(await rows.json())} if rows else {})
+        declared = await context.parameters(stage.parameters, lookup)
+        parameters = row | declared
+        if target in context.run.network.workflows:
+            if rows:
+                parameters["rows"] = msgspec.json.decode(await rows.json())
             outputs, _ = await subworkflows.instead(
-                alternative, piece.name, inputs, context, self._guards.execute
+                target, piece.name, parameters, context, execute
             )
             return await self._pack(outputs.get("rows") if rows else outputs, rows)
-        route = service_calls.route_of(stage, context, alternative)
+        route = service_calls.route_of(stage, context, target)
         request = Request(
-            "invoke",
-            stage.operation,
-            parameters,
-            key,
-            context.run.trace,
-            rows,
-            row.keys() - given.keys(),
-            stage.port_type,
+            verb="invoke",
+            operation=stage.operation,
+            parameters=parameters,
+            key=key,
+            trace=context.run.trace,
+            rows=rows,
+            columns=row.keys() - declared.keys(),
+            port_type=stage.port_type,
             earlier=earlier,
         )
-        reply = await context.call(stage.id, route, request, self._guards.timeout, attempt)
+        reply = await context.call(stage.id, route, request, self._handlers.timeout, attempt)
         assert route.member
         if isinstance(reply, str | None) and route.member.endpoint.may_only_acknowledge:
+            # A mere acknowledgement passes the rows on unchanged.
             reply = rows.table if rows else None
         try:
             return await self._pack(reply, rows)
@@ -195,5 +215,5 @@ class Sender:
 
     async def _pack(self, reply: Any, rows: PieceRows | None) -> Any:
         if rows:
-            return await self._engine.work(replies.pack_batch, reply, rows.whole)
-        return replies.fields(reply)
+            return await self._engine.work(replies.pack_batch, reply, rows.with_hidden_columns)
+        return replies.row_fields(reply)

@@ -1,7 +1,13 @@
-"""Row-wise SQL under a stage's handlers, and the stages that are nothing more."""
+"""Row-wise SQL: the operator for filters and projections, and the helpers that other operators use.
+
+A query fails as a whole if it fails on any row. So it is first tried on the whole batch, which is
+the usual and the fast case. Only if that fails are the rows at fault found, and handed to the
+stage's handlers.
+"""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
 
 import pyarrow.compute as pc
 from msgspec.structs import replace
@@ -11,145 +17,166 @@ from headrace_engine.rows import projection, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import Fragment
-from headrace_engine.streaming.guards import Guards, Task, Verdict
-from headrace_engine.streaming.transaction import BatchTransaction, Flow, Sequencer
+from headrace_engine.streaming.stage_handlers import StageHandlers, StageTask, Verdict
+from headrace_engine.streaming.transaction import BatchTransaction, Changelog, Sequencer
 from headrace_engine.workflow.context import FIRST, Attempt
 
 _HINT = "mend the data, or guard the expression with try_cast or case"
+_INPUT_INDEX = tables.HIDDEN + "place"
+"""A row's index in the stage's input, by which skipped rows are put back in order."""
+
+
+class PartialResult(NamedTuple):
+    """The result of a fragment on the rows that it can be computed on."""
+
+    good: Table
+    """Those rows."""
+    result: Table
+    bad: Table
+    """The other rows."""
+    reasons: dict[int, str]
+    """Why each of the other rows fails, by its index in the input."""
+
+
+class Computed(NamedTuple):
+    """The result of a fragment, after the stage's handlers have dealt with the rows that fail."""
+
+    good: Table
+    """The rows that it could be computed on."""
+    result: Table
+    skipped: Table
+    """The failed rows that the stage must pass on unchanged."""
+
+
+def sift(fragment: Fragment, rows: Table, variables: Mapping[str, Any]) -> PartialResult:
+    """Apply a fragment to all rows that it does not fail on."""
+
+    def apply_without(reasons: dict[int, str]) -> PartialResult:
+        good = rows
+        bad = rows.slice(0, 0)
+        if reasons:
+            is_bad = tables.among_places(rows, reasons)
+            good = rows.filter(pc.invert(is_bad))
+            bad = rows.filter(is_bad)
+        result = projection.apply([fragment], good, variables).rows if good.num_rows else good
+        return PartialResult(good, result, bad, reasons)
+
+    with suppress(SqlError):
+        return apply_without({})
+    reasons = projection.failing_rows(fragment, rows, variables, quickly=True)
+    with suppress(SqlError):
+        return apply_without(reasons)
+    return apply_without(projection.failing_rows(fragment, rows, variables, quickly=False))
 
 
 async def compute(
-    fragment: Fragment, rows: Table, guards: Guards, work: BatchTransaction
-) -> tuple[Table, Table, Table]:
-    """Apply one fragment under a stage's handlers.
-
-    Gives the rows that it could be computed on, the result for those, and the rows that a handler
-    passes on unchanged.
-    """
-    engine, none = work.context.run.engine, rows.slice(0, 0)
+    fragment: Fragment, rows: Table, handlers: StageHandlers, transaction: BatchTransaction
+) -> Computed:
+    """Apply one fragment under a stage's handlers. A row that fails is skipped or a dead letter."""
+    engine = transaction.context.run.engine
+    stage = handlers.stage.id
+    no_rows = rows.slice(0, 0)
     try:
-        good, result, bad, reasons = await engine.work(sift, fragment, rows, work.variables)
+        good, result, bad, reasons = await engine.work(sift, fragment, rows, transaction.variables)
     except SqlError as error:
-        raise FailedError(Fault("error", str(error), activity=guards.stage.id)) from None
+        raise FailedError(Fault("error", str(error), activity=stage)) from None
     if not reasons:
         if rows.num_rows:
-            guards.succeeded()
-        return rows, result, none
+            handlers.record_success()
+        return Computed(rows, result, no_rows)
 
-    verdict = await judge(next(iter(reasons.values())), guards, work)
-    guards.count_streaks(reasons, rows.num_rows, verdict)
+    verdict = await verdict_on(next(iter(reasons.values())), handlers, transaction)
+    handlers.record_batch(reasons, rows.num_rows, verdict)
     if verdict.how == "skip":
-        return good, result, guards.skip(bad, verdict, work)
-    work.dead_letter(guards.stage.id, bad, [f"rejected: {reason}" for reason in reasons.values()])
-    return good, result, none
+        return Computed(good, result, handlers.skip(bad, verdict, transaction))
+    transaction.dead_letter(stage, bad, [f"rejected: {reason}" for reason in reasons.values()])
+    return Computed(good, result, no_rows)
 
 
-def sift(
-    fragment: Fragment, rows: Table, variables: Mapping[str, Any]
-) -> tuple[Table, Table, Table, dict[int, str]]:
-    """The rows that it can be computed on, their result, the others, and by place why not."""
-    reasons: dict[int, str] = {}
-    good, bad = rows, rows.slice(0, 0)
-    for quickly in True, False, None:
-        try:
-            return (
-                good,
-                projection.apply([fragment], good, variables).rows if good.num_rows else good,
-                bad,
-                reasons,
-            )
-        except SqlError:
-            if quickly is None:
-                raise
-        reasons = projection.faults(fragment, rows, variables, quickly)
-        failing = tables.among_places(rows, reasons)
-        good, bad = rows.filter(pc.invert(failing)), rows.filter(failing)
-    raise AssertionError
-
-
-async def judge(
-    reason: str, guards: Guards, work: BatchTransaction, kind: Kind = "rejected"
+async def verdict_on(
+    reason: str, handlers: StageHandlers, transaction: BatchTransaction, kind: Kind = "rejected"
 ) -> Verdict:
-    """What the handlers make of it. SQL fails the same every time, so it is not run again."""
-    fault = work.context.locate(
-        Fault(kind, reason, _HINT) if kind == "rejected" else Fault(kind, reason, waiver="rows"),
-        guards.stage.id,
-        FIRST,
-    )
+    """Return what the handlers decide about rows that fail for this reason.
+
+    SQL fails the same way every time, so a retry does not run it again.
+    """
+    stage = handlers.stage.id
+    fault = Fault(kind, reason, _HINT) if kind == "rejected" else Fault(kind, reason, waiver="rows")
+    fault = transaction.context.locate(fault, stage, FIRST)
 
     async def fail(attempt: Attempt) -> NoReturn:
         raise FailedError(replace(fault, attempt=attempt.number))
 
-    verdict: Verdict = await guards.run(
-        Task(guards.stage.id, fail, lambda _, attempt: fail(attempt)), work.context
-    )
+    task = StageTask(stage, fail, lambda _, attempt: fail(attempt))
+    verdict: Verdict = await handlers.run(task, transaction.context)
     return verdict
 
 
-def note_absent(
-    stage: str, fragment: Fragment, names: Sequence[str], work: BatchTransaction
+def note_absent_columns(
+    stage: str, fragment: Fragment, names: Sequence[str], transaction: BatchTransaction
 ) -> list[str]:
-    """Note the columns that a stage misses among `names`, and give those that come out of it."""
-    work.counts[stage].absent, after = projection.absent(fragment, names)
-    return after
+    """Record which columns a stage uses that are not among `names`. Return its output's columns."""
+    absent, output_names = projection.trace_columns(fragment, names)
+    transaction.counts[stage].absent = absent
+    return output_names
 
 
-class Fused:
-    """Neighbouring SQL stages. They run as one query, and apart only to find which one failed."""
-
-    _PLACE = tables.HIDDEN + "place"
+class SqlOperator:
+    """Adjacent SQL stages. They run as one query, and one by one only to find which has failed."""
 
     def __init__(self) -> None:
-        self.stages: list[tuple[Fragment, Guards]] = []
+        self._stages: list[tuple[Fragment, StageHandlers]] = []
         self._sequencer = Sequencer()
 
-    async def process(self, flow: Flow, work: BatchTransaction) -> Flow:
-        await self._sequencer.enter(work.number, work.context.scope)
-        rows = flow.rows
-        if work.cut.replays:
-            for fragment, guards in self.stages:
-                rows = await self._apart(
-                    fragment, guards, work.with_replays(guards.stage.id, Flow(rows)).rows, work
-                )
+    def add(self, fragment: Fragment, handlers: StageHandlers) -> None:
+        self._stages.append((fragment, handlers))
+
+    async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
+        await self._sequencer.enter(transaction.sequence, transaction.context.scope)
+        rows = changelog.rows
+        if transaction.plan.replays:
+            # A replayed dead letter may enter at any of the stages.
+            for fragment, handlers in self._stages:
+                rows = transaction.with_replays(handlers.stage.id, Changelog(rows)).rows
+                rows = await _run_alone(fragment, handlers, rows, transaction)
         elif rows.num_rows:
             names = tables.visible(rows)
-            for fragment, guards in self.stages:
-                names = note_absent(guards.stage.id, fragment, names, work)
+            for fragment, handlers in self._stages:
+                names = note_absent_columns(handlers.stage.id, fragment, names, transaction)
             try:
-                rows = await self._together(rows, work)
+                rows = await self._run_fused(rows, transaction)
             except SqlError:
-                for fragment, guards in self.stages:
-                    rows = await self._apart(fragment, guards, rows, work)
-        self._sequencer.leave(work.number)
-        return flow.then(rows)
+                for fragment, handlers in self._stages:
+                    rows = await _run_alone(fragment, handlers, rows, transaction)
+        self._sequencer.leave(transaction.sequence)
+        return changelog.with_rows(rows)
 
-    async def _together(self, rows: Table, work: BatchTransaction) -> Table:
-        fragments = [fragment for fragment, _ in self.stages]
-        result = await work.context.run.engine.work(
-            projection.apply, fragments, rows, work.variables
-        )
-        left = rows.num_rows
-        for (_, guards), removed in zip(self.stages, result.removed, strict=True):
-            counts = work.enter(guards.stage.id, left)
-            if left:
-                guards.succeeded()
-            left -= removed
+    async def _run_fused(self, rows: Table, transaction: BatchTransaction) -> Table:
+        engine = transaction.context.run.engine
+        fragments = [fragment for fragment, _ in self._stages]
+        result = await engine.work(projection.apply, fragments, rows, transaction.variables)
+        remaining = rows.num_rows
+        for (_, handlers), removed in zip(self._stages, result.removed, strict=True):
+            counts = transaction.count_input(handlers.stage.id, remaining)
+            if remaining:
+                handlers.record_success()
+            remaining -= removed
             counts.removed += removed
-            counts.passed += left
+            counts.passed += remaining
         return result.rows
 
-    async def _apart(
-        self, fragment: Fragment, guards: Guards, rows: Table, work: BatchTransaction
-    ) -> Table:
-        counts = work.enter(guards.stage.id, rows.num_rows)
-        if not rows.num_rows:
-            return rows
-        good, result, skipped = await compute(
-            fragment, rows.append_column(self._PLACE, tables.places(rows.num_rows)), guards, work
-        )
-        counts.removed += good.num_rows - result.num_rows
-        counts.passed += result.num_rows
-        counts.streak = guards.streak
-        if skipped.num_rows:
-            result = tables.concat([result, skipped]).sort_by(self._PLACE)
-        return result.drop_columns(self._PLACE)
+
+async def _run_alone(
+    fragment: Fragment, handlers: StageHandlers, rows: Table, transaction: BatchTransaction
+) -> Table:
+    counts = transaction.count_input(handlers.stage.id, rows.num_rows)
+    if not rows.num_rows:
+        return rows
+    indexed = rows.append_column(_INPUT_INDEX, tables.places(rows.num_rows))
+    good, result, skipped = await compute(fragment, indexed, handlers, transaction)
+    counts.removed += good.num_rows - result.num_rows
+    counts.passed += result.num_rows
+    counts.streak = handlers.streak
+    if skipped.num_rows:
+        result = tables.concat([result, skipped]).sort_by(_INPUT_INDEX)
+    return result.drop_columns(_INPUT_INDEX)

@@ -1,4 +1,16 @@
-"""The stages that keep state: from a batch to a machine's step, and back."""
+"""Runs a stateful stage, such as a window or a join, on each batch.
+
+The stage's own logic is its `Machine` (`stages.py`): a deterministic step over keyed state. The
+operator does everything around that step:
+
+1. It computes the machine's `inputs` from the rows, under the stage's handlers.
+2. It fetches whatever else the step needs: the new rows of a side input, a lookup table, or the
+   answer to a query.
+3. It runs the step on a worker thread, or on several if the stage is partitioned.
+4. It adds the step's `Outcome` to the transaction, and applies the machine's `outputs` to its rows.
+
+Batches go through the first three one at a time, in order.
+"""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -21,241 +33,307 @@ from headrace_engine.stages import (
     StatefulStage,
 )
 from headrace_engine.storage.keys import PipelineKey, StateKey
-from headrace_engine.streaming.guards import Guards, Task, Verdict
-from headrace_engine.streaming.keyed_state import StageState
-from headrace_engine.streaming.partitions import Partitions, count_for
-from headrace_engine.streaming.sql_operator import compute, judge, note_absent
-from headrace_engine.streaming.transaction import BatchTransaction, Flow, Sequencer
+from headrace_engine.streaming.keyed_state import KeyedState
+from headrace_engine.streaming.partitions import Partitions, partition_count
+from headrace_engine.streaming.sql_operator import compute, note_absent_columns, verdict_on
+from headrace_engine.streaming.stage_handlers import StageHandlers, StageTask, Verdict
+from headrace_engine.streaming.transaction import (
+    BatchTransaction,
+    Changelog,
+    ChildRuns,
+    Sequencer,
+)
 from headrace_engine.workflow.context import Attempt
 from headrace_engine.workflow.lookup_tables import TableError, read_table
 
 _ASK_AGAIN_US = 5_000_000
-_PLACE = tables.HIDDEN + "place in the batch"
+"""The shortest timer of a stage whose table or query has just failed."""
+_INPUT_INDEX = tables.HIDDEN + "place in the batch"
+"""A row's index in the stage's input, by which skipped rows are put back in order."""
 
 
-class Stateful:
+class StatefulOperator:
+    """Feeds batches to the machine of one stateful stage."""
+
     def __init__(
-        self, stage: StatefulStage, guards: Guards, state: StageState, partitions: int
+        self, stage: StatefulStage, handlers: StageHandlers, state: KeyedState, partitions: int
     ) -> None:
-        self.stage, self._guards, self.state, self._declared = stage, guards, state, partitions
+        """`partitions` is what the pipeline's stream declares."""
+        self.stage = stage
+        self.state = state
         self.partitions: Partitions | None = None
-        self._other_guards = Guards(
-            replace(stage, id=stage.id + OF_OTHER), (), frozenset(), 0, guards.execute
-        )
+        """Set with the machine, if the stage has several partitions."""
+        self._declared_partitions = partitions
+        self._handlers = handlers
+        self._side_handlers = StageHandlers(replace(stage, id=stage.id + OF_OTHER))
         self._machine: Machine | None = None
         self._table: Table | None = None
+        """The lookup table that the machine was last given."""
         self._sequencer = Sequencer()
 
-    async def machine(self, work: BatchTransaction) -> Machine:
+    async def machine(self, transaction: BatchTransaction) -> Machine:
+        """Return the stage's machine. The first batch makes it, as that may change the state."""
         if not self._machine:
-            await self._sequencer.enter(work.number, work.context.scope)
-        if not self._machine:
-            stage, state = self.stage, self.state
-            count = await state.work(work, count_for, state, self._declared) if stage.splits else 1
-            self._machine = machine = await state.work(work, stage.machine, state)
+            await self._sequencer.enter(transaction.sequence, transaction.context.scope)
+        if not self._machine:  # An earlier batch may have made it meanwhile.
+            stage = self.stage
+            state = self.state
+            count = 1
+            if stage.splits:
+                declared = self._declared_partitions
+                count = await transaction.run_with_state(state, partition_count, state, declared)
+            self._machine = await transaction.run_with_state(state, stage.machine, state)
             if count > 1:
-                self.partitions = Partitions(work.context.run.engine, stage, machine, state, count)
+                engine = transaction.context.run.engine
+                self.partitions = Partitions(engine, stage, self._machine, state, count)
         return self._machine
 
     async def process(
-        self, flow: Flow, work: BatchTransaction, inputs: Table | None = None
-    ) -> Flow:
-        """`inputs` are the machine's, if they have been computed already."""
-        stage, machine = self.stage, await self.machine(work)
-        await self._sequencer.enter(work.number, work.context.scope)
-        flow = work.with_replays(stage.id, flow)
-        counts = work.enter(stage.id, flow.rows.num_rows)
-        if inputs is not None:
-            note_absent(stage.id, machine.inputs, tables.visible(flow.rows), work)
-            self._guards.succeeded()
-            if flow.gone is None and machine.ignores(inputs):
-                counts.passed += inputs.num_rows
-                self._sequencer.leave(work.number)
-                return flow
-            batch, skipped = Batch(flow.rows, inputs, flow.gone), flow.rows.slice(0, 0)
+        self, changelog: Changelog, transaction: BatchTransaction, inputs: Table | None = None
+    ) -> Changelog:
+        """`inputs` are the machine's inputs, if an `ObserverOperator` has computed them already."""
+        stage = self.stage.id
+        machine = await self.machine(transaction)
+        await self._sequencer.enter(transaction.sequence, transaction.context.scope)
+        changelog = transaction.with_replays(stage, changelog)
+        rows = changelog.rows
+        counts = transaction.count_input(stage, rows.num_rows)
+
+        if inputs is None:
+            if self._handlers.levels:  # Only a handler can skip rows.
+                rows = rows.append_column(_INPUT_INDEX, tables.places(rows.num_rows))
+            indexed = Changelog(rows, changelog.retractions)
+            batch, skipped = await _prepare(machine.inputs, indexed, self._handlers, transaction)
         else:
-            placed = flow.rows
-            if self._guards.levels:  # Rows that a handler passes on must find their way back.
-                placed = placed.append_column(_PLACE, tables.places(placed.num_rows))
-            given = Flow(placed, flow.gone)
-            batch, skipped = await _prepared(machine.inputs, given, self._guards, work)
-        counts.streak = self._guards.streak
-        moment = work.moment(stage.id, self.state.owner)
-        verdict = await self._supply(machine, batch, moment, work)
+            note_absent_columns(stage, machine.inputs, tables.visible(rows), transaction)
+            self._handlers.record_success()
+            if changelog.retractions is None and machine.ignores(inputs):
+                counts.passed += inputs.num_rows
+                self._sequencer.leave(transaction.sequence)
+                return changelog
+            batch = Batch(rows, inputs, changelog.retractions)
+            skipped = rows.slice(0, 0)
+        counts.streak = self._handlers.streak
+
+        moment = transaction.moment(stage, self.state.owner)
+        verdict = await self._fetch_side_data(machine, batch, moment, transaction)
         if verdict:
-            skipped = tables.concat([skipped, self._set_aside(batch.rows, verdict, work)])
+            skipped = tables.concat(
+                [skipped, self._apply_verdict(batch.rows, verdict, transaction)]
+            )
             batch = Batch(batch.rows.slice(0, 0), batch.inputs.slice(0, 0), batch.gone)
-        try:
-            if self.partitions:
-                outcome = await self.partitions.step(batch, moment, work)
-            else:
-                outcome = await self.state.work(work, machine.step, batch, moment)
-        except SqlError as error:
-            hint = "cast the column in a <derive> before it"
-            raise FailedError(Fault("error", str(error), hint, activity=stage.id)) from None
-        self._sequencer.leave(work.number)
+        outcome = await self._step(machine, batch, moment, transaction)
+        self._sequencer.leave(transaction.sequence)
 
         if outcome.wake_us is not None:
-            work.wakes_us.append(max(outcome.wake_us, _ASK_AGAIN_US if verdict else 0))
-        work.unfinished += [stage.id] * outcome.more
+            transaction.timers_us.append(max(outcome.wake_us, _ASK_AGAIN_US if verdict else 0))
+        if outcome.more:
+            transaction.unfinished_stages.append(stage)
+        if outcome.refused:
+            refused = await _refuse(outcome.refused, batch.rows, self._handlers, transaction)
+            skipped = tables.concat([skipped, refused])
+        if batch.other and outcome.refused_other:
+            await _refuse(outcome.refused_other, batch.other.rows, self._side_handlers, transaction)
+        self._add_effects(outcome, transaction)
+        accepted = tables.without(batch.rows, outcome.refused)
+        return await self._output(machine, changelog, accepted, skipped, outcome, transaction)
+
+    async def _step(
+        self, machine: Machine, batch: Batch, moment: Moment, transaction: BatchTransaction
+    ) -> Outcome:
+        try:
+            if self.partitions:
+                return await self.partitions.step(batch, moment, transaction)
+            return await transaction.run_with_state(self.state, machine.step, batch, moment)
+        except SqlError as error:
+            hint = "cast the column in a <derive> before it"
+            raise FailedError(Fault("error", str(error), hint, activity=self.stage.id)) from None
+
+    def _add_effects(self, outcome: Outcome, transaction: BatchTransaction) -> None:
+        counts = transaction.counts[self.stage.id]
         counts.too_old += outcome.too_old
         counts.from_future += outcome.from_future
-        rows = tables.without(batch.rows, outcome.refused)
-        if outcome.refused:
-            skipped = tables.concat(
-                [skipped, await _refuse(outcome.refused, batch.rows, self._guards, work)]
-            )
-        if batch.other and outcome.refused_other:
-            await _refuse(outcome.refused_other, batch.other.rows, self._other_guards, work)
         for stream, events in outcome.emitted.items():
-            work.events.append((stream, events))
+            transaction.events.append((stream, events))
             counts.emitted += events.num_rows
         if outcome.children:
-            start = work.context.environment.supervisor.start_children
-            work.on_commit.append(partial(start, work.context.run, stage.id, outcome.children))
+            transaction.child_runs.append(ChildRuns(self.stage.id, outcome.children))
             counts.emitted += len(outcome.children)
-        if outcome.rows is None:
-            counts.passed += rows.num_rows
-            # With nothing lost, the rows given are the same ones in their own order.
-            whole = rows.num_rows + skipped.num_rows == flow.rows.num_rows
-            return flow if whole else flow.then(_rejoined(rows, skipped))
-        same = min(rows.num_rows, outcome.rows.num_rows) * outcome.are_same
-        counts.removed += rows.num_rows - same
-        counts.added += outcome.rows.num_rows - same
-        return await self._finished(flow, outcome, skipped, work)
 
-    async def _supply(
-        self, machine: Machine, batch: Batch, moment: Moment, work: BatchTransaction
+    async def _output(
+        self,
+        machine: Machine,
+        given: Changelog,
+        accepted: Table,
+        skipped: Table,
+        outcome: Outcome,
+        transaction: BatchTransaction,
+    ) -> Changelog:
+        """Return what the stage passes on, and count it. `accepted` are the rows that the step took."""
+        counts = transaction.counts[self.stage.id]
+        rows = outcome.rows
+        if rows is None:
+            counts.passed += accepted.num_rows
+            if accepted.num_rows + skipped.num_rows == given.rows.num_rows:
+                return given  # No row is lost, and these are in order already.
+            return given.with_rows(_merge_skipped(accepted, skipped))
+
+        if outcome.are_same:
+            carried_over = min(accepted.num_rows, rows.num_rows)
+            base = given
+        else:
+            carried_over = 0
+            base = Changelog(rows, outcome.gone)
+        counts.removed += accepted.num_rows - carried_over
+        counts.added += rows.num_rows - carried_over
+        if machine.outputs and rows.num_rows:
+            computed = await compute(machine.outputs, rows, self._handlers, transaction)
+            rows = computed.result
+            skipped = tables.concat([skipped, computed.skipped])
+        counts.passed += rows.num_rows
+        return base.with_rows(_merge_skipped(rows, skipped))
+
+    # Side inputs, lookup tables and queries.
+
+    async def _fetch_side_data(
+        self, machine: Machine, batch: Batch, moment: Moment, transaction: BatchTransaction
     ) -> Verdict | None:
-        """Add to a batch its other stream's rows, its table, or the answer to its question.
+        """Add to a batch the rows of its side input or lookup table, and the answer to its query.
 
-        Gives the handlers' verdict if a table that it needs cannot be read.
+        Return the handlers' verdict if a table that the stage needs cannot be read.
         """
         stage = self.stage
-        if stage.id in work.others:
-            start, stop, _ = work.cut.others[stage.id]
+        if stage.id in transaction.side_inputs:
+            start, stop, _ = transaction.plan.side_ranges[stage.id]
             if start != stop:
                 self.state.put(StateKey.OTHER_OFFSET, b"%d" % stop)
-                batch.other = await self._as_other(machine, work.others[stage.id], work)
+                side_input = transaction.side_inputs[stage.id]
+                batch.other = await self._side_batch(machine, side_input, transaction)
         elif stage.streams_read() and batch.rows.num_rows:
-            table = await self._guarded(partial(self._read_table, work), work)
+            table = await self._read_handled(partial(self._read_table, transaction), transaction)
             if isinstance(table, Verdict):
                 return table
             if table is not self._table:
                 self._table = table
-                batch.other = await self._as_other(machine, Flow(table), work)
+                batch.other = await self._side_batch(machine, Changelog(table), transaction)
                 batch.other.is_table = True
-        if stage.asks and (question := machine.question(batch, moment)):
-            answer = await self._guarded(partial(self._ask, question, work), work)
+        question = machine.question(batch, moment) if stage.asks else None
+        if question:
+            ask = partial(self._ask, question, transaction)
+            answer = await self._read_handled(ask, transaction)
             if isinstance(answer, Verdict):
                 return answer
             batch.answer = answer
         return None
 
-    async def _guarded(
-        self, read: Callable[[], Awaitable[Table]], work: BatchTransaction
+    async def _side_batch(
+        self, machine: Machine, changelog: Changelog, transaction: BatchTransaction
+    ) -> Batch:
+        batch, _ = await _prepare(machine.other_inputs, changelog, self._side_handlers, transaction)
+        return batch
+
+    async def _read_handled(
+        self, read: Callable[[], Awaitable[Table]], transaction: BatchTransaction
     ) -> Table | Verdict:
         """Read under the stage's handlers, which treat a table as a service.
 
-        A verdict is kept with the batch, so that later stages get the same after a crash.
+        A verdict is stored with the batch, so that later stages get the same rows after a crash.
         """
-        stage, context = self.stage, work.context
-        if kept := context.tree.get(PipelineKey.NO_TABLE + stage.id, Verdict):
-            return kept
+        stage = self.stage.id
+        context = transaction.context
+        if stored := context.tree.get(PipelineKey.NO_TABLE + stage, Verdict):
+            return stored
 
-        async def attempt(attempt: Attempt) -> Table | Fault:
+        async def try_read(attempt: Attempt) -> Table | Fault:
             try:
                 return await read()
             except TableError as error:
-                fault = context.locate(error.fault, stage.id, attempt)
+                fault = context.locate(error.fault, stage, attempt)
                 if error.may_be_misnamed and not context.run.engine.inputs.is_live:
                     # The stage default waits only for a service, and a job on files must end.
                     fault = replace(fault, service=None)
                 raise FailedError(fault) from None
             except FailedError as error:
-                return replace(error.fault, activity=stage.id)  # The query is at fault.
+                # The query is at fault. Returning its fault keeps it from the handlers.
+                return replace(error.fault, activity=stage)
 
-        task = Task(PipelineKey.READING_TABLE + stage.id, attempt, lambda _, again: attempt(again))
-        result = await self._guards.run(task, context)
+        key = PipelineKey.READING_TABLE + stage
+        task = StageTask(key, try_read, lambda _, attempt: try_read(attempt))
+        result = await self._handlers.run(task, context)
         if isinstance(result, Fault):
             raise FailedError(result)
         if isinstance(result, Verdict):
             if result.how not in ("skip", "dead-letter"):
                 raise FailedError(result.fault)  # No handler was written, and no row is at fault.
-            context.tree.set(PipelineKey.NO_TABLE + stage.id, result)
+            context.tree.set(PipelineKey.NO_TABLE + stage, result)
         return result
 
-    def _set_aside(self, rows: Table, verdict: Verdict, work: BatchTransaction) -> Table:
-        """Make dead letters of rows, or give those that a handler passes on instead."""
+    def _apply_verdict(self, rows: Table, verdict: Verdict, transaction: BatchTransaction) -> Table:
+        """Skip the rows or make dead letters of them. Return those to pass on unchanged."""
         if verdict.how == "skip":
-            return self._guards.skip(rows, verdict, work)
+            return self._handlers.skip(rows, verdict, transaction)
         reason = str(verdict.fault.later or verdict.fault)
-        work.dead_letter(self.stage.id, rows, [reason] * rows.num_rows)
+        transaction.dead_letter(self.stage.id, rows, [reason] * rows.num_rows)
         return rows.slice(0, 0)
 
-    async def _read_table(self, work: BatchTransaction) -> Table:
-        run = work.context.run
+    async def _read_table(self, transaction: BatchTransaction) -> Table:
+        context = transaction.context
         name = self.stage.streams_read()[0]
-        if name in run.network.views:
-            return await work.context.environment.warehouse().view(name, work.context)
-        return await read_table(run.engine, name, run.network.streams.get(name), work.context)
+        if name in context.network.views:
+            return await context.environment.warehouse().view(name, context)
+        declaration = context.network.streams.get(name)
+        return await read_table(context.run.engine, name, declaration, context)
 
-    async def _as_other(self, machine: Machine, flow: Flow, work: BatchTransaction) -> Batch:
-        batch, _ = await _prepared(machine.other_inputs, flow, self._other_guards, work)
-        return batch
-
-    async def _ask(self, question: Question, work: BatchTransaction) -> Table:
-        """The answer is kept with the batch, so that later stages get the same after a crash."""
-        tree, key = work.context.tree, PipelineKey.ANSWER + self.stage.id
-        if (kept := tree.get(key, bytes)) is not None:
-            return tables.unpack(kept)
-        warehouse = work.context.environment.warehouse()
-        rows = await warehouse.rows(question, work.context)
+    async def _ask(self, question: Question, transaction: BatchTransaction) -> Table:
+        """Query the warehouse. The answer is stored with the batch, to be the same after a crash."""
+        context = transaction.context
+        key = PipelineKey.ANSWER + self.stage.id
+        stored = context.tree.get(key, bytes)
+        if stored is not None:
+            return tables.unpack(stored)
+        rows = await context.environment.warehouse().rows(question, context)
         if absent := (rows.schema.metadata or {}).get(ABSENT):
-            work.counts[self.stage.id].absent = msgspec.json.decode(absent)
-        tree.set(key, tables.pack(rows := rows.replace_schema_metadata()))
+            transaction.counts[self.stage.id].absent = msgspec.json.decode(absent)
+        rows = rows.replace_schema_metadata()
+        context.tree.set(key, tables.pack(rows))
         return rows
 
-    async def _finished(
-        self, given: Flow, outcome: Outcome, skipped: Table, work: BatchTransaction
-    ) -> Flow:
-        assert self._machine
-        made, result = given if outcome.are_same else Flow(outcome.rows, outcome.gone), outcome.rows
-        if self._machine.outputs and result.num_rows:
-            _, result, unfinished = await compute(self._machine.outputs, result, self._guards, work)
-            skipped = tables.concat([skipped, unfinished])
-        work.counts[self.stage.id].passed += result.num_rows
-        return made.then(_rejoined(result, skipped))
 
-
-async def _prepared(
-    inputs: Fragment, flow: Flow, guards: Guards, work: BatchTransaction
+async def _prepare(
+    inputs: Fragment, changelog: Changelog, handlers: StageHandlers, transaction: BatchTransaction
 ) -> tuple[Batch, Table]:
-    """The batch of the rows whose inputs can be computed, and the rows that a handler passes on."""
-    rows = computed = skipped = flow.rows
-    if rows.num_rows:
-        note_absent(guards.stage.id, inputs, tables.visible(rows), work)
-        rows, computed, skipped = await compute(inputs, rows, guards, work)
-    return Batch(rows, computed, flow.then(rows).gone), skipped
+    """Return a batch of the rows whose inputs can be computed, and the rows that are skipped."""
+    rows = changelog.rows
+    if not rows.num_rows:
+        return Batch(rows, rows, changelog.retractions), rows
+    note_absent_columns(handlers.stage.id, inputs, tables.visible(rows), transaction)
+    good, result, skipped = await compute(inputs, rows, handlers, transaction)
+    return Batch(good, result, changelog.with_rows(good).retractions), skipped
 
 
 async def _refuse(
-    refused: dict[int, str], rows: Table, guards: Guards, work: BatchTransaction
+    refused: dict[int, str], rows: Table, handlers: StageHandlers, transaction: BatchTransaction
 ) -> Table:
-    """Set aside the rows that a machine has no place for. Gives those that a handler passes on instead."""
-    rows, reasons = rows.take(sorted(refused)), [refused[place] for place in sorted(refused)]
-    if (
-        guards.levels
-        and (verdict := await judge(reasons[0].removeprefix("rejected: "), guards, work)).how
-        == "skip"
-    ):
-        return guards.skip(rows, verdict, work)
-    work.dead_letter(guards.stage.id, rows, reasons)
+    """Make dead letters of the rows that a machine has refused, unless a handler skips them.
+
+    Return the rows to pass on unchanged.
+    """
+    indices = sorted(refused)
+    rows = rows.take(indices)
+    reasons = [refused[index] for index in indices]
+    if handlers.levels:
+        verdict = await verdict_on(reasons[0].removeprefix("rejected: "), handlers, transaction)
+        if verdict.how == "skip":
+            return handlers.skip(rows, verdict, transaction)
+    transaction.dead_letter(handlers.stage.id, rows, reasons)
     return rows.slice(0, 0)
 
 
-def _rejoined(rows: Table, skipped: Table) -> Table:
-    both = tables.concat([rows, skipped])
-    if _PLACE not in both.column_names:
-        return both
-    return (both.sort_by(_PLACE) if skipped else both).drop_columns(_PLACE)
+def _merge_skipped(rows: Table, skipped: Table) -> Table:
+    """Put skipped rows back among the others, in the order of the stage's input."""
+    merged = tables.concat([rows, skipped])
+    if _INPUT_INDEX not in merged.column_names:
+        return merged
+    if skipped.num_rows:
+        merged = merged.sort_by(_INPUT_INDEX)
+    return merged.drop_columns(_INPUT_INDEX)

@@ -1,8 +1,12 @@
-"""One batch on its way through a pipeline, and all that will commit with it."""
+"""One batch on its way through a pipeline, and everything that will commit with it.
+
+Operators hand a `Changelog` from one to the next. All their other effects go into the batch's
+`BatchTransaction`, where nobody else sees them until `commit.py` applies them.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 import pyarrow.compute as pc
 from msgspec import Struct, field
@@ -10,145 +14,231 @@ from msgspec import Struct, field
 from headrace_dscl.network import digest
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import IDENTITY, RETRACTED, REVISED, Table
-from headrace_engine.stages import Moment
+from headrace_engine.stages import Child, Moment
 from headrace_engine.storage.manifest import StreamHead
+from headrace_engine.streaming.keyed_state import KeyedState, StateChanges
 from headrace_engine.streaming.planner import BatchPlan
 from headrace_engine.tasks import Condition, Scope
 from headrace_engine.workflow.context import Context
 from headrace_engine.workflow.counters import RowCounts
 
+T = TypeVar("T")
 
-class Flow(Struct, frozen=True):
-    """What passes from stage to stage. Retracted rows travel beside the others, unseen by SQL
-    and services, to wherever the rows that they retract have gone."""
+
+class Changelog(Struct, frozen=True):
+    """What one operator passes to the next for a batch: new or revised rows, and retractions.
+
+    SQL and services never see the retractions. These travel beside the rows, to wherever the rows
+    that they retract have gone.
+    """
 
     rows: Table
-    gone: Table | None = None
+    retractions: Table | None = None
 
     @classmethod
-    def of(cls, events: Table) -> "Flow":
-        if (retracted := tables.flag(events, RETRACTED)) is None:
+    def of(cls, events: Table) -> Self:
+        """Split the events of a stream into rows and retractions."""
+        is_retracted = tables.flag(events, RETRACTED)
+        if is_retracted is None:
             return cls(events)
         events = events.drop_columns(RETRACTED)
-        return cls(events.filter(pc.invert(retracted)), events.filter(retracted))
+        return cls(events.filter(pc.invert(is_retracted)), events.filter(is_retracted))
 
-    def then(self, rows: Table) -> "Flow":
-        """These rows in place of the present ones. A revision that is not among them retracts."""
-        if (revised := tables.flag(self.rows, REVISED)) is None:
-            return Flow(rows, self.gone)
-        lost = self.rows.filter(revised)
+    def with_rows(self, rows: Table) -> "Changelog":
+        """Replace the rows with an operator's output.
+
+        A revision that is missing from the output becomes a retraction, because its earlier version
+        may have been passed on.
+        """
+        is_revised = tables.flag(self.rows, REVISED)
+        if is_revised is None:
+            return Changelog(rows, self.retractions)
+        dropped = self.rows.filter(is_revised)
         if IDENTITY in rows.column_names:
-            lost = lost.filter(pc.invert(pc.is_in(lost[IDENTITY], rows[IDENTITY].combine_chunks())))
-        if not lost.num_rows:
-            return Flow(rows, self.gone)
-        return Flow(rows, lost if self.gone is None else tables.concat([self.gone, lost]))
+            is_kept = pc.is_in(dropped[IDENTITY], rows[IDENTITY].combine_chunks())
+            dropped = dropped.filter(pc.invert(is_kept))
+        if not dropped.num_rows:
+            return Changelog(rows, self.retractions)
+        if self.retractions is None:
+            return Changelog(rows, dropped)
+        return Changelog(rows, tables.concat([self.retractions, dropped]))
 
 
-class PipelineState(Struct):
-    """What the batches in flight know of each other."""
+class PipelineState(Struct, kw_only=True):
+    """What all batches of a running pipeline share. None of it is stored."""
 
-    head: StreamHead
-    first: int
-    """The number of the first since the pipeline was taken up."""
+    source_head: StreamHead
+    first_batch: int
+    """The number of the first batch since the pipeline started or resumed."""
     until: int | None
-    heritable: bool
+    """The offset at which the pipeline ends, if it has `until="caught-up"`."""
+    is_inherited: bool
+    """Whether the document's next run continues from this run's position and keyed state."""
     revisable_us: int
-    failing: bool = False
-    news: Condition = field(default_factory=Condition)
-    """Rings when a batch has made its calls at some stage, or has failed."""
+    """For how long after its arrival a row may be revised."""
+    is_failing: bool = False
+    """Whether some batch has failed."""
+    progressed: Condition = field(default_factory=Condition)
+    """Notified when a batch has made its calls at some stage, or has failed."""
 
     @property
-    def end(self) -> int:
-        """How far batches are sure to come."""
-        return self.head.size if self.until is None else self.until
+    def end_offset(self) -> int:
+        """The offset up to which batches are sure to come."""
+        return self.source_head.size if self.until is None else self.until
 
 
 class DeadRows(NamedTuple):
+    """Rows that have failed at a stage, and will become dead letters."""
+
     stage: str
     rows: Table
     reasons: list[str]
-    more: Sequence[Mapping[str, str]]
+    extra_fields: Sequence[Mapping[str, str]]
+    """For each row, further fields of its dead letter."""
+
+
+class SkippedRows(NamedTuple):
+    """Rows that a group's handler has skipped. They rejoin the others at the end of the group."""
+
+    rows: Table
+    match_input: bool
+    """Whether each still corresponds to one row of the group's input."""
+
+
+class StateUpdate(NamedTuple):
+    """The changes that one step has made to one keyed state."""
+
+    state: KeyedState
+    changes: StateChanges
+
+
+class ChildRuns(NamedTuple):
+    """The runs that a `<start>` stage has asked for."""
+
+    stage: str
+    children: Sequence[Child]
+
+
+class UnknownOutcome(NamedTuple):
+    """A call whose rows are dead letters, although its service may have applied them."""
+
+    stage: str
+    idempotency_key: str
 
 
 class BatchTransaction(Struct):
-    cut: BatchPlan
-    context: Context
-    variables: Mapping[str, Any]
-    line: PipelineState
-    others: Mapping[str, Flow]
-    """By stage: the rows of its other stream."""
-    unfinished: list[str] = field(default_factory=list)
-    """The stages so far that have more to give, so that this batch is not the last after all."""
-    counts: dict[str, RowCounts] = field(default_factory=lambda: defaultdict(RowCounts))
-    events: list[tuple[str, Table]] = field(default_factory=list)
-    """What to append, by stream."""
-    dead: list[DeadRows] = field(default_factory=list)
-    """By stage: rows, and a reason for each."""
-    on_commit: list[Callable[[], None]] = field(default_factory=list)
-    on_durable: list[Callable[[], object]] = field(default_factory=list)
-    skipped: dict[str, list[tuple[Table, bool]]] = field(default_factory=lambda: defaultdict(list))
-    """By group: rows that its handler has skipped, and whether they still match rows of its input."""
+    """One batch in flight: its inputs, and the effects that operators have asked for so far."""
 
-    wakes_us: list[int] = field(default_factory=list)
+    plan: BatchPlan
+    context: Context
+    """Its tree is the batch's own, and is dropped when the batch commits."""
+    variables: Mapping[str, Any]
+    pipeline: PipelineState
+    side_inputs: Mapping[str, Changelog]
+    """By stage: the new rows of its second stream."""
+
+    # What commits with the batch.
+    events: list[tuple[str, Table]] = field(default_factory=list)
+    """The events to append, each table with the name of its stream."""
+    dead_rows: list[DeadRows] = field(default_factory=list)
+    state_updates: list[StateUpdate] = field(default_factory=list)
+    child_runs: list[ChildRuns] = field(default_factory=list)
+    unknown_outcomes: list[UnknownOutcome] = field(default_factory=list)
+    counts: dict[str, RowCounts] = field(default_factory=lambda: defaultdict(RowCounts))
+    """By stage."""
+
+    # What operators tell each other and the driver.
+    unfinished_stages: list[str] = field(default_factory=list)
+    """The stages so far that have more rows to give, so that another final batch must follow."""
+    skipped: dict[str, list[SkippedRows]] = field(default_factory=lambda: defaultdict(list))
+    """By the group whose handler has skipped them."""
+    timers_us: list[int] = field(default_factory=list)
+    """The lengths of idle time after which stages want an empty batch."""
 
     @property
-    def number(self) -> int:
-        """Its turn at each turnstile."""
-        return self.cut.number - self.line.first
+    def sequence(self) -> int:
+        """The batch's number for a `Sequencer`, which counts from 0 in each execution."""
+        return self.plan.number - self.pipeline.first_batch
 
-    def moment(self, stage: str, owner: str) -> Moment:
-        cut, run = self.cut, self.context.run
+    @property
+    def is_final(self) -> bool:
+        """Whether the input has ended, and no stage so far has more rows to give."""
+        return self.plan.final and not self.unfinished_stages
+
+    def moment(self, stage: str, state_owner: str) -> Moment:
+        """Describe this batch to a stateful stage."""
+        plan = self.plan
+        run = self.context.run
+        if run.engine.inputs.is_replaying:
+            quiet_us = 0
+        elif run.engine.inputs.is_live:
+            quiet_us = plan.quiet_us
+        else:
+            quiet_us = None
+        side_range = plan.side_ranges.get(stage)
         return Moment(
-            run.id,
-            digest(owner.encode()),
-            cut.number,
-            cut.now_us,
-            cut.final and not self.unfinished,
-            self.line.heritable,
-            0
-            if run.engine.inputs.is_replaying
-            else cut.quiet_us
-            if run.engine.inputs.is_live
-            else None,
-            self.variables,
-            (cut.behind, stage in cut.others and cut.others[stage][2]),
-            self.line.revisable_us,
-            cut.up_since_us,
-            clock_step_us=cut.clock_step_us,
+            run=run.id,
+            name=digest(state_owner.encode()),
+            number=plan.number,
+            now_us=plan.now_us,
+            final=self.is_final,
+            inherited=self.pipeline.is_inherited,
+            quiet_us=quiet_us,
+            variables=self.variables,
+            behind=(plan.behind, side_range is not None and side_range.behind),
+            revisable_us=self.pipeline.revisable_us,
+            up_since_us=plan.up_since_us,
+            clock_step_us=plan.clock_step_us,
         )
 
-    def with_replays(self, stage: str, flow: Flow) -> Flow:
-        """Add the dead letters that go in again at a stage."""
-        if records := [record for name, record in self.cut.replays if name == stage]:
-            return Flow(
-                tables.concat([flow.rows, tables.table_of(records, self.cut.now_us)]), flow.gone
-            )
-        return flow
+    def with_replays(self, stage: str, changelog: Changelog) -> Changelog:
+        """Add the dead letters that are being replayed into a stage to that stage's input."""
+        records = [record for target, record in self.plan.replays if target == stage]
+        if not records:
+            return changelog
+        replayed = tables.table_of(records, self.plan.now_us)
+        return Changelog(tables.concat([changelog.rows, replayed]), changelog.retractions)
 
-    def enter(self, stage: str, count: int) -> RowCounts:
-        self.context.run.tracker.in_flight[stage] += count
-        self.counts[stage].entered += count
+    def count_input(self, stage: str, row_count: int) -> RowCounts:
+        """Count rows as having entered a stage, and return the stage's counts for this batch."""
+        self.context.run.tracker.in_flight[stage] += row_count
+        self.counts[stage].entered += row_count
         return self.counts[stage]
 
     def dead_letter(
-        self, stage: str, rows: Table, reasons: list[str], more: Sequence[Mapping[str, str]] = ()
+        self,
+        stage: str,
+        rows: Table,
+        reasons: list[str],
+        extra_fields: Sequence[Mapping[str, str]] = (),
     ) -> None:
-        """`more` has further fields for each letter."""
+        """Make a dead letter of each row, with its reason and any further fields."""
         if reasons:
-            self.dead.append(DeadRows(stage, rows, reasons, more or [{}] * len(reasons)))
+            extra_fields = extra_fields or [{}] * len(reasons)
+            self.dead_rows.append(DeadRows(stage, rows, reasons, extra_fields))
             self.counts[stage].dead += len(reasons)
+
+    async def run_with_state(self, state: KeyedState, job: Callable[..., T], *args: Any) -> T:
+        """Run a job on a worker thread. Its changes to `state` will commit with this batch."""
+        state.begin_step()
+        result = await self.context.run.engine.work(job, *args)
+        if changes := state.end_step():
+            self.state_updates.append(StateUpdate(state, changes))
+        return result
 
 
 class Sequencer:
-    """Lets batches through one at a time, in order."""
+    """Lets batches through some section of code one at a time, in the order of their `sequence`."""
 
     def __init__(self) -> None:
         self._next = 0
-        self._moved = Condition()
+        self._advanced = Condition()
 
-    async def enter(self, number: int, scope: Scope) -> None:
-        await self._moved.wait_for(lambda: self._next >= number, scope)
+    async def enter(self, sequence: int, scope: Scope) -> None:
+        """Wait until the batch before this one has left."""
+        await self._advanced.wait_for(lambda: self._next >= sequence, scope)
 
-    def leave(self, number: int) -> None:
-        self._next = max(self._next, number + 1)
-        self._moved.notify_all()
+    def leave(self, sequence: int) -> None:
+        """Let the next batch in. Leaving twice does no harm."""
+        self._next = max(self._next, sequence + 1)
+        self._advanced.notify_all()
