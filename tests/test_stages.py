@@ -37,7 +37,8 @@ def call(attributes="", handler=""):
 
 
 def handler(terms, on=""):
-    return f"""<exceptionHandler {f'on="{on}"' * bool(on)}>{terms}</exceptionHandler>"""
+    attribute = f'on="{on}"' if on else ""
+    return f"<exceptionHandler {attribute}>{terms}</exceptionHandler>"
 
 
 def echo(trouble=lambda rows, call: None):

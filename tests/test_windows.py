@@ -1,4 +1,4 @@
-"""Windows and alerts are exact, however events are ordered, cut and interrupted."""
+"""Windows and alerts are exact, however events are ordered, batched and interrupted."""
 
 import asyncio
 import itertools
@@ -327,7 +327,7 @@ def test_windows_follow_the_clocks_of_their_zone(world, cut, size, zone, day, le
 
 def test_first_and_last_go_by_time_however_it_is_spelt(world):
     times = ["2026-03-01T00:00:01.5Z", "2026-03-01T01:00:00+01:00", "2026-03-01T00:00:01Z"]
-    world.feed("in", [{"t": time, "v": place} for place, time in enumerate(times)])
+    world.feed("in", [{"t": time, "v": index} for index, time in enumerate(times)])
     world.run(pipeline(window('time="t" size="1m"', a="first(v order by t)", z="arg_max(v, t)")))
     assert [(row["a"], row["z"]) for row in world.rows("out")] == [(1, 0)]
 
@@ -345,7 +345,7 @@ def test_keys_and_extremes_are_the_same_whatever_other_rows_make_of_their_types(
     ]
 
 
-def test_rows_that_a_stateful_stage_skips_keep_their_places(world):
+def test_rows_that_a_stateful_stage_skips_keep_their_order(world):
     world.feed(
         "in", [{"t": t, "k": k} for k, t in enumerate(["never", at(1), "0001-01-01", at(2)])]
     )

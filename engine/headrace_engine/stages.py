@@ -1,7 +1,21 @@
-"""The protocol of stages that compute. It imports no Arrow, so that declarations can use it.
+"""The API for writing a stage, which the built-in stages use too.
 
-A package adds a stage by naming its declaration in the entry-point group `headrace.stages`. The
-declaration derives from `SqlStage` or `StatefulStage`. Only the engine commits.
+A package adds a stage by naming its declaration (its XML element) in the entry-point group
+`headrace.stages`. The declaration derives from one of two classes:
+
+- `SqlStage`, for a stateless filter or projection. It gives a `Fragment` of SQL.
+- `StatefulStage`, for an operator with keyed state, like a Flink process function that takes a
+  batch at a time. It gives a `Machine`, whose `step` takes a `Batch` and a `Moment`, reads and
+  writes its `State`, and returns an `Outcome`.
+
+A step commits nothing itself. The engine commits its state and its outcome together with the
+pipeline's offset. After a crash a step that had not committed is run again, so it must depend on
+nothing but its state and its arguments.
+
+Rows form a changelog: a later row may revise an earlier one, or retract it. Hidden columns, whose
+names start with a NUL, say which. A stage keeps those on the rows that it passes on.
+
+This module imports no Arrow, so that checking a document stays quick.
 """
 
 from collections.abc import Iterable, Mapping
@@ -13,183 +27,232 @@ from headrace_dscl.elements.stages import Stage
 from headrace_dscl.expressions import Expression
 from headrace_engine.questions import Question
 
-BUILT_IN = "alerts", "alert_history", "attempts", "dead_letters"
-ALERTS, ALERT_HISTORY, ATTEMPTS, DEAD_LETTERS = BUILT_IN
+ALERTS = "alerts"
+ALERT_HISTORY = "alert_history"
+ATTEMPTS = "attempts"
+DEAD_LETTERS = "dead_letters"
+BUILT_IN = ALERTS, ALERT_HISTORY, ATTEMPTS, DEAD_LETTERS
+"""The streams that Headrace writes itself."""
 OF_OTHER = " (its other input)"
-"""Added to a stage's id where the rows of its other stream are counted or set aside."""
+"""Added to a stage's id in the counters and dead letters of its side input."""
 
 
 class Fragment(Struct, frozen=True):
-    """Row-wise SQL: keep the rows `where` is true, set `columns`, then `keep` only some."""
+    """A filter and a projection in SQL, which work on each row by itself, in this order."""
 
     where: Expression | None = None
+    """Only the rows for which this is true are kept."""
     columns: Mapping[str, Expression] = field(default_factory=dict)
+    """The columns to add or replace."""
     keep: tuple[str, ...] | None = None
+    """The columns of the result. None keeps them all."""
     required: tuple[str, ...] = ()
-    """Of `columns`, those that fail a row by being NULL."""
+    """Names among `columns`. A row fails if one of these is NULL."""
 
     @property
     def expressions(self) -> list[Expression]:
-        return [*([self.where] if self.where else []), *self.columns.values()]
+        expressions = list(self.columns.values())
+        return [self.where, *expressions] if self.where else expressions
 
 
 class SqlStage(Stage, kw_only=True):
-    """A stage that is a fragment. Neighbours fuse into one query."""
+    """The declaration of a stateless stage. Adjacent ones are fused into one query."""
 
     def fragment(self) -> Fragment:
+        """Return what the stage does to each row."""
         raise TypeError(f"{type(self).__name__} must define fragment()")
 
 
 class State(Protocol):
-    """A stage's ordered keys and values, as all earlier batches have left them."""
+    """A stage's keyed state: a durable map from text to bytes, sorted by key.
 
-    def get(self, keys: Iterable[str]) -> dict[str, bytes]: ...
+    A read sees all earlier writes, whether or not they have committed yet.
+    """
+
+    def get(self, keys: Iterable[str]) -> dict[str, bytes]:
+        """Return the values of those of the keys that exist."""
 
     def scan(self, start: str, stop: str, limit: int = 2**31) -> list[tuple[str, bytes]]:
-        """The first cells with `start <= key < stop`. Keys that begin with a time serve as timers."""
+        """Return the first `limit` entries with `start <= key < stop`, in the order of their keys.
+
+        Keys that begin with a time can thus serve as timers.
+        """
 
     def put(self, key: str, value: bytes) -> None: ...
     def delete(self, key: str) -> None: ...
 
 
 class Moment(Struct, frozen=True):
-    """All that a step may know of the world. It is the same when a batch is run again."""
+    """The context of a step: its processing time, and all else that it may know beyond its rows.
+
+    It is the same when a batch is run again after a crash, which the system clock is not.
+    """
 
     run: str
+    """The id of the run."""
     name: str
-    """Names this stage in this run."""
+    """A digest of the name under which this stage's state is stored. No other stage has it."""
     number: int
-    """Of the batch."""
+    """The number of the batch."""
     now_us: int
-    """When its last event arrived. It falls only when the system clock has been set back."""
+    """The processing time, in microseconds since 1970: when the batch's last event arrived.
+    It goes backwards only when the system clock has been set back."""
     final: bool
-    """No more rows will come."""
+    """Whether the input has ended, so that no more rows will come."""
     inherited: bool
-    """A later run goes on from the state that the final batch leaves."""
+    """Whether a later run continues from the state that the final batch leaves."""
     quiet_us: int | None
-    """How long the pipeline had waited for it. None if the input is finite, where that means nothing."""
+    """How long the pipeline was idle before this batch. None if the input is bounded."""
     variables: Mapping[str, Any]
+    """The run's variables, as they were when the pipeline started."""
     behind: tuple[bool, bool]
-    """Whether more rows were waiting: in the pipeline's stream, and in the stage's other one."""
+    """Whether more rows were waiting: in the pipeline's stream, and in the stage's side input."""
     revisable_us: int
-    """For how long after it has come a row may be revised."""
+    """For how long after its arrival a row may be revised."""
     up_since_us: int = 0
-    """On a live stream: when the process that cut it began, or when the system clock was last set."""
+    """On a live stream: when the process that planned the batch started, or when the system clock
+    was last set."""
     partition: int = 0
+    """Which of the stage's partitions this is, counted from 0."""
     partitions: int = 1
-    """How many machines share the stage's keys, and its memory. This is one of them, from 0."""
+    """How many partitions share the stage's keys, and so its memory."""
     clock_step_us: int = 0
     """On a live stream: how far the system clock has been set forward since the batch before."""
 
     @property
     def is_last(self) -> bool:
-        """Nothing that this step stores will be read, unless it asks for `more`."""
+        """Whether nothing that this step stores will be read, unless its outcome sets `more`."""
         return self.final and not self.inherited
 
 
 class Batch(Struct):
-    """What a step takes. Each table is a `pyarrow.Table`."""
+    """The input of a step. Each table is a `pyarrow.Table`."""
 
     rows: Any
+    """The new and revised rows. There may be none."""
     inputs: Any
-    """What the machine's `inputs` makes of those."""
+    """The result of `Machine.inputs`, with one row for each of `rows`."""
     gone: Any = None
-    """Rows given earlier that have ceased to exist, if any."""
+    """Retractions: rows of earlier batches that have ceased to exist. None if there are none."""
     other: "Batch | None" = None
-    """New rows of the stage's other stream, if any; or all of its table, if that is new."""
+    """The side input: any new rows of the stage's second stream, or its lookup table if that has
+    changed."""
     is_table: bool = False
+    """Set in `other` if it is a whole lookup table, which replaces the one before."""
     answer: Any = None
-    """To the machine's `question`, if it had one."""
+    """The result of the query that `Machine.question` has returned, if any."""
     latest_us: int | None = None
-    """For `survey` to set: the latest time among the rows of all partitions."""
+    """The latest event time among the rows of all partitions, if `Machine.survey` sets it."""
 
 
 class Child(Struct, frozen=True):
-    """A run to start, of one of the document's workflows."""
+    """A request to start a child run of one of the document's workflows."""
 
     workflow: str
     values: Mapping[str, Any]
+    """The values of the workflow's variables, which must already have their declared types."""
     event: Mapping[str, Any]
-    """The row that has caused it."""
+    """The row that has caused the run."""
 
 
 class Outcome(Struct):
-    """What a step gives. Each table is a `pyarrow.Table`."""
+    """The output of a step. Each table is a `pyarrow.Table`."""
 
     rows: Any = None
-    """New rows, in place of those given, which then count as folded. None passes those on."""
+    """The rows to pass on. None passes on the input rows, apart from those that are refused."""
     are_same: bool = False
-    """`rows` are those given, with their hidden columns: perhaps fewer, or with other columns."""
+    """Whether `rows` are the input rows with their hidden columns, perhaps filtered or with other
+    columns. If not, the input rows count as removed, and these as added."""
     gone: Any = None
-    """Rows given earlier that have ceased to exist."""
+    """Retractions: rows that earlier steps have passed on, and that have ceased to exist."""
     refused: dict[int, str] = field(default_factory=dict)
-    """Dead letters: the places of rows given, each with its reason."""
+    """The input rows to make dead letters of: a reason for each, by its index in `Batch.rows`."""
     refused_other: dict[int, str] = field(default_factory=dict)
+    """The same for the rows of the side input."""
     emitted: dict[str, Any] = field(default_factory=dict)
-    """Events for other streams, which the declaration's `streams_written` names."""
+    """Side outputs: events by stream. The declaration's `streams_written` must name the streams."""
     children: list[Child] = field(default_factory=list)
     wake_us: int | None = None
-    """Step again, with no rows, once the stream has been quiet for this much longer."""
+    """A processing-time timer: step again, with no rows, if the stream stays idle for this long."""
     more: bool = False
-    """On a final step: it has more rows to give than fit a batch, so step again."""
+    """Set in a final step that has more rows to give than fit a batch. Another step then follows."""
     too_old: int = 0
+    """How many rows were passed on but otherwise ignored, as their time was too far back."""
     from_future: int = 0
-    """How many rows it has passed on but left out of account, for their time."""
+    """The same for rows whose time was too far ahead."""
 
 
 class Machine:
-    """The working part of a stateful stage. It may cache its state, and nothing else."""
+    """The logic of a stateful stage: what Flink calls an operator's function.
+
+    It is made anew after each restart. So it may cache what is in its `State`, and must remember
+    nothing else.
+    """
 
     inputs = Fragment(keep=())
-    """What the engine computes from each row first, under the stage's handlers."""
+    """What the engine computes from each row before the step. Rows that fail go to the handlers."""
     other_inputs = Fragment(keep=())
-    """The same for the rows of its other stream."""
+    """The same for the rows of the side input."""
     outputs: Fragment | None = None
-    """What the engine applies to the step's rows afterwards, likewise."""
+    """What the engine applies to `Outcome.rows` after the step, likewise under the handlers."""
 
     def question(self, batch: Batch, moment: Moment) -> Question | None:
-        """What to ask the warehouse before the step, if the declaration `asks`. It changes nothing."""
+        """Return a query for the warehouse to answer before the step. It must change nothing.
+
+        It is called only if the declaration has `asks` set.
+        """
         return None
 
     def ignores(self, inputs: Any) -> bool:
-        """For a stage that `only_watches`: whether its step would surely do nothing with these.
-        It runs on the event loop, and must be quick."""
+        """Whether a step would surely do nothing with these inputs, so that it can be left out.
+
+        It is called only for a stage that `only_watches`, on the event loop, and must be quick.
+        """
         return False
 
     def survey(self, batch: Batch) -> Batch:
-        """For a stage that `splits`: a whole batch, with what each part must know of the others."""
+        """Return the batch with whatever each partition must know about the whole of it.
+
+        It is called only for a stage that `splits`, before the batch is split.
+        """
         return batch
 
     def order(self, rows: Any) -> list[str]:
-        """For a stage that `splits`: the columns that sort what its partitions have given.
-        With none, the rows are as they came."""
+        """Return the columns by which to sort the merged output of a stage that `splits`.
+
+        With none, the rows are put in the order of the input.
+        """
         return []
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
-        """Take one batch, on a worker thread."""
+        """Process one batch, on a worker thread. Batches come one at a time, in order."""
         raise NotImplementedError
 
 
 class StatefulStage(Stage, kw_only=True):
-    """A stage that takes batches in order, and whose state commits with each."""
+    """The declaration of a stage with keyed state, which commits with each batch."""
 
     keeps_state = True
     looks_up: ClassVar[bool] = False
-    """What it names in `streams_read` may be a table, and is read before the pipeline's own stream."""
+    """Whether the side input that `streams_read` names is for lookups. It may then be a table, and
+    is read before the pipeline's own stream."""
 
     only_watches: ClassVar[bool] = False
-    """It passes its rows on as they are, so the inputs of such neighbours can be computed at once."""
+    """Whether it passes its rows on unchanged. One query computes the inputs of adjacent such stages."""
 
     @property
     def splits(self) -> bool:
-        """Whether its keys, the inputs `k0`, `k1` and so on, can each have a machine to themselves.
-        Such a stage asks nothing, emits nothing and starts nothing."""
+        """Whether the stage can be partitioned by its key, which is the inputs `k0`, `k1` and so on.
+
+        Each partition then has a machine of its own. Such a stage must make no query, have no side
+        output, and start no child run.
+        """
         return False
 
     def revises_for_s(self) -> float:
-        """For how long after giving a row it may revise that."""
+        """Return for how many seconds after passing a row on the stage may still revise it."""
         return 0
 
     def machine(self, state: State) -> Machine:
-        """It is made on a worker thread, each time that the pipeline is taken up."""
+        """Make the stage's machine. It is called on a worker thread when the pipeline starts or resumes."""
         raise TypeError(f"{type(self).__name__} must define machine()")

@@ -1,1 +1,6 @@
-"""State by key, as Arrow tables, that may be larger than memory."""
+"""The state backend: rows that a stateful stage keeps by key, and that may be larger than memory.
+
+A stage's `State` maps text to bytes. `state_table.py` builds a table of Arrow rows on top of that,
+which is read and written a batch at a time. `revisions.py` uses such a table to remember the rows
+that may be revised.
+"""

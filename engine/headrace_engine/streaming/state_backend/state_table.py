@@ -1,8 +1,17 @@
-"""Rows that a stage keeps, found by an address: a log-structured table in its cells.
+"""A table of Arrow rows in a stage's keyed state: a log-structured merge tree, as RocksDB is.
 
-The addresses are cut into shards, and each batch adds a sorted run to the shards that it touches,
-so a commit costs what has changed. Runs are merged now and then, a shard at a time. Only a cache
-is in memory, and all ledgers share it.
+Every row has an *address*, which the stage computes from a key's hash, a time, or both. The range
+of addresses is divided into *shards*. A shard is a list of *runs*, oldest first, and a run is an
+immutable table sorted by address, which is stored as one value of the keyed state.
+
+- A write adds a run to each shard that it touches, so a commit costs only what has changed.
+- To replace or delete rows, a later row is written that supersedes those with the same name. For a
+  deletion that row is a *tombstone*.
+- A read searches the runs that may hold its addresses, and drops what has been superseded.
+- Writes now and then merge the runs of a shard (compaction), which drops superseded and expired
+  rows for good. A shard that has grown too large is split then.
+
+Only the list of runs and a cache are in memory. All state tables share that cache.
 """
 
 import itertools
@@ -11,6 +20,7 @@ import weakref
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -22,128 +32,200 @@ from headrace_engine.stages import State
 from headrace_engine.streaming.state_backend import columns
 
 AT = "_at"
-"""A row's address, from 0 to 2**62: a hash of its key, a time, or both."""
+"""The column of a row's address, from 0 to 2**62."""
 NAME = "_name"
-"""Text by which a row can be replaced or deleted. Rows of one name must have one address."""
+"""The column of the text by which a row is replaced or deleted. Rows of one name share an address."""
 UNTIL = "_until"
-"""A number, if the row may go once `expire` has been given that one."""
-_KILLS, _VOID = "_kills", "_void"
-SHARD_BYTES, RUNS_MAX = 4 * 2**20, 8
+"""The column of a row's expiry. The row may be dropped once `expire` has been given that number."""
+_SUPERSEDES = "_kills"
+"""True for a row that supersedes all earlier rows of its name."""
+_TOMBSTONE = "_void"
+"""True for such a row that stands for a deletion."""
+
+SHARD_BYTES = 4 * 2**20
+RUNS_MAX = 8
+"""A shard is compacted when it has this many runs that are small or that overlap a new one."""
 _MERGE_BYTES = 32 * 2**20
-"""What one batch may rewrite, beyond a few times its own size. Shards fill up all at once."""
+"""What one write may rewrite, beyond a few times its own size. Shards tend to fill up all at once."""
 _FOREVER = 2**63 - 1
+_ENTRY_OVERHEAD_BYTES = 2048
+
+_CacheKey = tuple[int, str, int]
+"""The number of a state table, which part of a run it is, and the id of the run."""
+_ROWS = "rows"
+_ADDRESSES = "addresses"
 
 
 class _Cache:
-    def __init__(self, size_max: int) -> None:
-        self._room = size_max
-        self._items: OrderedDict[tuple[int, str], tuple[Table | Column, int]] = OrderedDict()
-        # A ledger is forgotten when it is collected, which may be in the midst of any of these.
+    """A least-recently-used cache of tables and columns, bounded in bytes."""
+
+    def __init__(self, bytes_max: int) -> None:
+        self._free_bytes = bytes_max
+        self._items: OrderedDict[_CacheKey, tuple[Table | Column, int]] = OrderedDict()
+        # It is reentrant because a state table's finalizer may run inside any of these methods.
         self._lock = threading.RLock()
 
-    def get(self, key: tuple[int, str]) -> Table | Column | None:
+    def get(self, key: _CacheKey) -> Table | Column | None:
         with self._lock:
             if key not in self._items:
                 return None
             self._items.move_to_end(key)
             return self._items[key][0]
 
-    def put(self, key: tuple[int, str], value: Table | Column) -> None:
+    def put(self, key: _CacheKey, value: Table | Column) -> None:
         with self._lock:
             self.drop(key)
-            self._items[key] = value, (size := value.get_total_buffer_size() + 2048)
-            self._room -= size
-            while self._room < 0:
+            size_bytes = value.get_total_buffer_size() + _ENTRY_OVERHEAD_BYTES
+            self._items[key] = value, size_bytes
+            self._free_bytes -= size_bytes
+            while self._free_bytes < 0:
                 self.drop(next(iter(self._items)))
 
-    def drop(self, key: tuple[int, str]) -> None:
+    def drop(self, key: _CacheKey) -> None:
         with self._lock:
-            self._room += self._items.pop(key, (None, 0))[1]
+            _, size_bytes = self._items.pop(key, (None, 0))
+            self._free_bytes += size_bytes
 
 
-_searched, _written = _Cache(256 * 2**20), _Cache(16 * 2**20)
-"""Most of what is written is never looked up, and must not push out what is."""
-_numbers = itertools.count()
+# There are two caches, as most of what is written is never looked up, and must not evict what is.
+_searched = _Cache(256 * 2**20)
+_written = _Cache(16 * 2**20)
+_table_numbers = itertools.count()
 
 
 class _Run(msgspec.Struct, array_like=True):
+    """The metadata of one sorted run."""
+
     id: int
     low: int
+    """Its lowest address."""
     high: int
+    """Its highest address."""
     size: int
+    """In bytes."""
     until: int
+    """When the last of its rows expires."""
     rows: int
-    kills: int
-    """How many of its rows take the place of others."""
+    superseding: int = msgspec.field(name="kills")
+    """How many of its rows supersede others."""
 
 
-def _forget(state_table: int, shards: dict[int, list[_Run]]) -> None:
-    for run, part, cache in itertools.product(
-        itertools.chain(*shards.values()), "ar", (_searched, _written)
-    ):
-        cache.drop((state_table, f"{part}{run.id}"))
+class _Span(NamedTuple):
+    """The part of a sorted column of addresses that falls in one shard."""
+
+    shard: int
+    first: int
+    stop: int
+
+
+def _evict(table_number: int, run: _Run) -> None:
+    for cache in _searched, _written:
+        cache.drop((table_number, _ROWS, run.id))
+        cache.drop((table_number, _ADDRESSES, run.id))
+
+
+def _evict_all(table_number: int, shards: dict[int, list[_Run]]) -> None:
+    for runs in shards.values():
+        for run in runs:
+            _evict(table_number, run)
 
 
 class StateTable:
+    """Rows that a stage keeps and finds by address. Each must have the column `AT`.
+
+    A read returns None, and never an empty table, if it finds no row.
+    """
+
     def __init__(
         self, state: State, name: str, merge: Callable[[Table], Table] | None = None
     ) -> None:
-        """`merge` may make fewer rows of some that have not been replaced or deleted."""
-        self._state, self._prefix, self._merge = state, f"{name}/", merge
-        self._shards: dict[int, list[_Run]] = {0: []} | {
-            int(key.rpartition("/s")[2], 16): msgspec.json.decode(value, type=list[_Run])
-            for key, value in state.scan(f"{name}/s", f"{name}/t")
-        }
+        """`merge` is applied during compaction, and may combine rows into fewer, as partial sums can be."""
+        self._state = state
+        self._name = name
+        self._merge = merge
+        self._shards: dict[int, list[_Run]] = {0: []}
+        """The runs of each shard. A shard is known by the lowest address that it covers."""
+        for key, value in state.scan(f"{name}/s", f"{name}/t"):
+            shard = int(key.rpartition("/s")[2], 16)
+            self._shards[shard] = msgspec.json.decode(value, type=list[_Run])
         self._starts = sorted(self._shards)
-        self._ids = itertools.count(
-            max((r.id for s in self._shards.values() for r in s), default=0) + 1
-        )
-        self._horizon = self._soonest = -_FOREVER
-        self._number = next(_numbers)
-        weakref.finalize(self, _forget, self._number, self._shards)
+        last_id = max((run.id for runs in self._shards.values() for run in runs), default=0)
+        self._run_ids = itertools.count(last_id + 1)
+        self._horizon = -_FOREVER
+        """What `expire` was last given."""
+        self._next_expiry = -_FOREVER
+        """No run can be dropped before this horizon."""
+        self._number = next(_table_numbers)
+        weakref.finalize(self, _evict_all, self._number, self._shards)
 
     @property
     def is_empty(self) -> bool:
         return not any(self._shards.values())
 
+    # Writing.
+
     def put(self, rows: Table) -> None:
-        """Add rows, each in place of all earlier ones of its name."""
-        self.add(tables.with_column(rows, _KILLS, tables.repeat(True, rows.num_rows)))
+        """Add rows, each in place of all earlier rows of its name."""
+        self.add(tables.with_column(rows, _SUPERSEDES, tables.repeat(True, rows.num_rows)))
 
     def delete(self, rows: Table) -> None:
-        """Delete all rows of these names."""
-        marks = rows.select([name for name in (AT, NAME, UNTIL) if name in rows.column_names])
-        self.put(marks.append_column(_VOID, tables.repeat(True, rows.num_rows)))
+        """Delete all rows that have the name of any of these."""
+        keys = rows.select([name for name in (AT, NAME, UNTIL) if name in rows.column_names])
+        self.put(keys.append_column(_TOMBSTONE, tables.repeat(True, rows.num_rows)))
 
     def add(self, rows: Table) -> None:
+        """Add rows beside those that are there."""
         if not rows.num_rows:
             return
         rows = rows.combine_chunks()
         order = pc.sort_indices(rows[AT])
-        budget = _MERGE_BYTES + 4 * rows.nbytes
-        for start, first, stop in self._spans(columns.whole(rows[AT]).take(order)):
-            runs, parts = self._shards[start], [rows.take(order[first:stop])]
-            for _ in range(self._to_merge(start, parts[0]) if budget > 0 else 0):
-                parts.insert(0, self._rows(run := runs.pop()))
-                self._erase(run)
-                budget -= run.size
-            self._tree(
-                start, self._merged(tables.concat(parts), not runs) if parts[1:] else parts[0]
-            )
+        budget_bytes = _MERGE_BYTES + 4 * rows.nbytes
+        for shard, first, stop in self._spans(columns.whole(rows[AT]).take(order)):
+            runs = self._shards[shard]
+            new = rows.take(order[first:stop])
+            merge_count = self._plan_compaction(shard, new) if budget_bytes > 0 else 0
+            if merge_count:
+                parts = [new]
+                for _ in range(merge_count):
+                    run = runs.pop()
+                    parts.insert(0, self._rows(run))
+                    self._delete_run(run)
+                    budget_bytes -= run.size
+                new = self._compact(tables.concat(parts), is_whole_shard=not runs)
+            self._store(shard, new)
 
-    def _to_merge(self, start: int, new: Table) -> int:
-        """How many of a shard's last runs to merge with new rows."""
-        runs, low, size = self._shards[start], new[AT][0].as_py(), new.nbytes
+    def expire(self, horizon: int) -> None:
+        """Let the rows go whose `UNTIL` is at most `horizon`. Reads may still find them for a while."""
+        self._horizon = horizon
+        if horizon < self._next_expiry:
+            return
+        for shard in list(self._starts):
+            runs = self._shards[shard]
+            count_before = len(runs)
+            # Oldest first, or a row might come back that a later one has superseded.
+            while runs and runs[0].until <= horizon:
+                self._delete_run(runs.pop(0))
+            if len(runs) < count_before:
+                self._save_shard(shard)
+        expiries = (runs[0].until for runs in self._shards.values() if runs)
+        self._next_expiry = min(expiries, default=_FOREVER)
+
+    def _plan_compaction(self, shard: int, new: Table) -> int:
+        """Return how many of a shard's newest runs to merge with new rows. It may add a shard."""
+        runs = self._shards[shard]
         if not runs:
             return 0
-        if 2 * (_kills(new) + sum(run.kills for run in runs[1:])) > runs[0].rows:
-            return len(runs)  # Half its rows may have been replaced.
+        low = new[AT][0].as_py()
+        size = new.nbytes
+        superseding = _count_superseding(new) + sum(run.superseding for run in runs[1:])
+        if 2 * superseding > runs[0].rows:
+            return len(runs)  # Half the rows of the oldest run may have been superseded.
         if size + sum(run.size for run in runs) > 2 * max(SHARD_BYTES, runs[0].size):
             # Where addresses rise with time, a new shard begins and the old runs stay as they are.
-            behind = next((place for place, run in enumerate(runs) if run.high >= low), len(runs))
-            if behind:
-                self._begin_shard(low)
-            return len(runs) - behind
+            untouched = next((n for n, run in enumerate(runs) if run.high >= low), len(runs))
+            if untouched:
+                self._add_shard(low)
+            return len(runs) - untouched
         count = 0
         if sum(run.high >= low or run.size < SHARD_BYTES // 32 for run in runs) >= RUNS_MAX:
             # Merging only runs of like size rewrites each row a logarithmic number of times.
@@ -152,190 +234,216 @@ class StateTable:
                 count += 1
         return count
 
-    def _begin_shard(self, start: int) -> None:
+    def _compact(self, rows: Table, *, is_whole_shard: bool) -> Table:
+        """Sort the rows of several runs, and drop those that are no longer needed.
+
+        Tombstones and expired rows must stay unless these are all rows of the shard, as they may
+        supersede rows in older runs.
+        """
+        rows = _current(rows, keep_markers=not is_whole_shard)
+        if is_whole_shard and UNTIL in rows.column_names:
+            rows = rows.filter(pc.fill_null(pc.greater(rows[UNTIL], self._horizon), True))
+        if self._merge and rows.num_rows:
+            rows = self._merge(rows)
+        return rows.sort_by(AT)
+
+    def _store(self, shard: int, rows: Table) -> None:
+        """Store sorted rows. If they are all of a shard, and many, split the shard into several."""
+        shard_count = 1 if self._shards[shard] else max(rows.nbytes // SHARD_BYTES, 1)
+        addresses = columns.whole(rows[AT])
+        for number in range(1, shard_count):
+            boundary = addresses[rows.num_rows * number // shard_count].as_py()
+            if boundary > addresses[0].as_py():
+                self._add_shard(boundary)
+        spans = self._spans(addresses) if rows.num_rows else []
+        if not spans or spans[0].shard != shard:
+            self._save_shard(shard)  # It gets no new run, but may have lost some.
+        for span in spans:
+            # `take` copies. A slice would hold on to the memory of all the rows.
+            part = rows.take(pa.arange(span.first, span.stop)) if len(spans) > 1 else rows
+            self._write_run(span.shard, part)
+
+    def _write_run(self, shard: int, rows: Table) -> None:
+        addresses = columns.whole(rows[AT])
+        never_expires = UNTIL not in rows.column_names or rows[UNTIL].null_count
+        run = _Run(
+            id=next(self._run_ids),
+            low=addresses[0].as_py(),
+            high=addresses[-1].as_py(),
+            size=rows.nbytes,
+            until=_FOREVER if never_expires else pc.max(rows[UNTIL]).as_py(),
+            rows=rows.num_rows,
+            superseding=_count_superseding(rows),
+        )
+        self._state.put(self._run_key(run), tables.pack(rows))
+        _written.put((self._number, _ROWS, run.id), rows)
+        _written.put((self._number, _ADDRESSES, run.id), addresses)
+        self._shards[shard].append(run)
+        self._next_expiry = min(self._next_expiry, run.until)
+        self._save_shard(shard)
+
+    def _delete_run(self, run: _Run) -> None:
+        self._state.delete(self._run_key(run))
+        _evict(self._number, run)
+
+    def _run_key(self, run: _Run) -> str:
+        return f"{self._name}/r{run.id}"
+
+    def _add_shard(self, start: int) -> None:
         if start not in self._shards:
             self._shards[start] = []
             self._starts.insert(bisect_right(self._starts, start), start)
 
-    def _spans(self, ordered: Column) -> list[tuple[int, int, int]]:
-        """The shards that sorted addresses fall in, each with the range of those that do."""
-        low, high = (max(bisect_right(self._starts, ordered[n].as_py()) - 1, 0) for n in (0, -1))
-        starts = self._starts[low : high + 1]
-        cuts = pc.search_sorted(ordered, pa.array(starts[1:])).to_pylist() if low < high else []
-        spans = zip(starts, [0, *cuts], [*cuts, len(ordered)], strict=True)
-        return [span for span in spans if span[1] < span[2]]
-
-    def _merged(self, rows: Table, is_all: bool) -> Table:
-        rows = _current(rows, keep_marks=not is_all)
-        if is_all and UNTIL in rows.column_names:
-            rows = rows.filter(pc.fill_null(pc.greater(rows[UNTIL], self._horizon), True))
-        return (self._merge(rows) if self._merge and rows.num_rows else rows).sort_by(AT)
-
-    def _tree(self, start: int, rows: Table) -> None:
-        """Store merged rows. If they are all of a shard, and many, it becomes several."""
-        count = 1 if self._shards[start] else max(rows.nbytes // SHARD_BYTES, 1)
-        addresses = columns.whole(rows[AT])
-        for number in range(1, count):
-            if (cut := addresses[rows.num_rows * number // count].as_py()) > addresses[0].as_py():
-                self._begin_shard(cut)
-        spans = self._spans(addresses) if rows.num_rows else []
-        if not spans or spans[0][0] != start:
-            self._record(start)
-        for shard, first, stop in spans:
-            # A slice would hold on to the memory of all the rows.
-            self._write(shard, rows.take(pa.arange(first, stop)) if spans[1:] else rows)
-
-    def _write(self, start: int, rows: Table) -> None:
-        addresses = columns.whole(rows[AT])
-        is_lasting = UNTIL not in rows.column_names or rows[UNTIL].null_count
-        until = _FOREVER if is_lasting else pc.max(rows[UNTIL]).as_py()
-        run = _Run(
-            next(self._ids),
-            addresses[0].as_py(),
-            addresses[-1].as_py(),
-            rows.nbytes,
-            until,
-            rows.num_rows,
-            _kills(rows),
-        )
-        self._state.put(f"{self._prefix}r{run.id}", tables.pack(rows))
-        _written.put((self._number, f"r{run.id}"), rows)
-        _written.put((self._number, f"a{run.id}"), addresses)
-        self._shards[start].append(run)
-        self._soonest = min(self._soonest, until)
-        self._record(start)
-
-    def _record(self, start: int) -> None:
-        if runs := self._shards[start]:
-            self._state.put(f"{self._prefix}s{start:x}", msgspec.json.encode(runs))
+    def _save_shard(self, shard: int) -> None:
+        """Store a shard's list of runs. An empty shard is removed, unless it is the first."""
+        key = f"{self._name}/s{shard:x}"
+        if runs := self._shards[shard]:
+            self._state.put(key, msgspec.json.encode(runs))
             return
-        self._state.delete(f"{self._prefix}s{start:x}")
-        if start:
-            del self._shards[start]
-            self._starts.remove(start)
+        self._state.delete(key)
+        if shard:
+            del self._shards[shard]
+            self._starts.remove(shard)
 
-    def _erase(self, run: _Run) -> None:
-        self._state.delete(f"{self._prefix}r{run.id}")
-        _forget(self._number, {0: [run]})
+    # Reading.
+
+    def find(self, *addresses: Column) -> Table | None:
+        """Return the rows at those addresses. Rows at one address are in the order of their writing."""
+        wanted = pa.concat_arrays([columns.whole(part) for part in addresses])
+        if self.is_empty or not len(wanted):
+            return None
+        ordered = pc.unique(wanted).sort()
+        parts = []
+        for shard, first, stop in self._spans(ordered):
+            low = ordered[first].as_py()
+            high = ordered[stop - 1].as_py()
+            for run in self._shards[shard]:
+                if run.low <= high and low <= run.high:
+                    stored = self._addresses(run, _searched)
+                    _, indices = columns.matches(stored, ordered[first:stop])
+                    if len(indices):
+                        parts.append(self._rows(run, _searched).take(indices))
+        return _read_result(parts)
+
+    def between(self, low: int, high: int) -> Table | None:
+        """Return the rows at all addresses from `low` to `high`, both included."""
+        if low > high:
+            return None
+        parts = []
+        for run in self._runs_between(low, high):
+            rows = self._rows(run)
+            bounds = pa.array([low, min(high, run.high) + 1])
+            first, stop = pc.search_sorted(rows[AT], bounds).to_pylist()
+            if first < stop:
+                parts.append(rows.slice(first, stop - first))
+        return _read_result(parts)
+
+    def everything(self) -> Table | None:
+        return self.between(0, _FOREVER)
+
+    def names(self, most: int) -> Column | None:
+        """Return the names of all rows, including some deleted ones, or None if they exceed `most`."""
+        runs = self._runs_between(0, _FOREVER)
+        if sum(run.rows for run in runs) > most:
+            return None
+        parts = [columns.whole(self._rows(run, _searched)[NAME]) for run in runs]
+        return pa.concat_arrays([pa.array([], pa.string()), *parts])
+
+    def first_from(self, low: int) -> int | None:
+        """Return the lowest address from `low` on that has a row, which may be a deleted one."""
+        best = _FOREVER
+        for run in self._runs_between(low, _FOREVER):
+            if low <= run.low:
+                best = min(best, run.low)
+            elif best > low:
+                addresses = self._addresses(run, _written)
+                index = pc.search_sorted(addresses, pa.scalar(low)).as_py()
+                best = min(best, addresses[index].as_py())
+        return best if best < _FOREVER else None
+
+    def reach(self, low: int, size_bytes: int) -> int | None:
+        """Return the address before which about that many bytes lie, counted from `low`.
+
+        Return None if that takes in all the rest of the table.
+        """
+        for shard in self._starts[self._shard_index(low) :]:
+            if size_bytes <= 0 and shard > low:
+                return shard
+            size_bytes -= sum(run.size for run in self._shards[shard])
+        return None
+
+    def _shard_index(self, address: int) -> int:
+        """Return the index in `_starts` of the shard that covers an address."""
+        return max(bisect_right(self._starts, address) - 1, 0)
+
+    def _spans(self, ordered: Column) -> list[_Span]:
+        """Divide sorted addresses among the shards that they fall in."""
+        lowest = self._shard_index(ordered[0].as_py())
+        highest = self._shard_index(ordered[-1].as_py())
+        shards = self._starts[lowest : highest + 1]
+        bounds = []
+        if lowest < highest:
+            bounds = pc.search_sorted(ordered, pa.array(shards[1:])).to_pylist()
+        spans = map(_Span, shards, [0, *bounds], [*bounds, len(ordered)])
+        return [span for span in spans if span.first < span.stop]
+
+    def _runs_between(self, low: int, high: int) -> list[_Run]:
+        shards = self._starts[self._shard_index(low) : bisect_right(self._starts, high)]
+        runs = (run for shard in shards for run in self._shards[shard])
+        return [run for run in runs if run.low <= high and low <= run.high]
 
     def _rows(self, run: _Run, cache: _Cache = _written) -> Table:
-        key = self._number, f"r{run.id}"
-        if (rows := _searched.get(key)) is None:
-            if (rows := _written.get(key)) is None:
-                (data,) = self._state.get([self._prefix + key[1]]).values()
+        """Return a run's rows. Unless the lookup cache has them, they are left in `cache`."""
+        key = self._number, _ROWS, run.id
+        rows = _searched.get(key)
+        if rows is None:
+            rows = _written.get(key)
+            if rows is None:
+                (data,) = self._state.get([self._run_key(run)]).values()
                 rows = tables.unpack(data)
             _written.drop(key)
             cache.put(key, rows)
         return rows
 
     def _addresses(self, run: _Run, cache: _Cache) -> Column:
-        """They are cached by themselves, as most searches find nothing."""
-        key = self._number, f"a{run.id}"
-        if (addresses := _searched.get(key)) is None:
-            if (addresses := _written.get(key)) is None:
+        """Return a run's addresses. They are cached by themselves, as most lookups find nothing."""
+        key = self._number, _ADDRESSES, run.id
+        addresses = _searched.get(key)
+        if addresses is None:
+            addresses = _written.get(key)
+            if addresses is None:
+                # Adding 0 makes a copy, which does not keep the other columns in memory.
                 addresses = pc.add(columns.whole(self._rows(run)[AT]), 0)
             _written.drop(key)
             cache.put(key, addresses)
         return addresses
 
-    def find(self, *addresses: Column) -> Table | None:
-        """The rows at those addresses. Those at one address are in the order that they were added."""
-        wanted = pa.concat_arrays([columns.whole(part) for part in addresses])
-        if self.is_empty or not len(wanted):
-            return None
-        ordered, parts = pc.unique(wanted).sort(), []
-        for start, first, stop in self._spans(ordered):
-            low, high = ordered[first].as_py(), ordered[stop - 1].as_py()
-            for run in self._shards[start]:
-                if run.low <= high and low <= run.high:
-                    _, places = columns.matches(
-                        self._addresses(run, _searched), ordered[first:stop]
-                    )
-                    parts += [self._rows(run, _searched).take(places)] if len(places) else []
-        return _found(parts)
 
-    def names(self, most: int) -> Column | None:
-        """The names of all rows, and of some that have gone. None if they are more than `most`."""
-        runs = self._runs_from(0)
-        if sum(run.rows for run in runs) > most:
-            return None
-        parts = [columns.whole(self._rows(run, _searched)[NAME]) for run in runs]
-        return pa.concat_arrays([pa.array([], pa.string()), *parts])
-
-    def everything(self) -> Table | None:
-        return self.between(0, _FOREVER)
-
-    def _runs_from(self, low: int, high: int = _FOREVER) -> list[_Run]:
-        starts = self._starts[
-            max(bisect_right(self._starts, low) - 1, 0) : bisect_right(self._starts, high)
-        ]
-        return [
-            r for start in starts for r in self._shards[start] if r.low <= high and low <= r.high
-        ]
-
-    def between(self, low: int, high: int) -> Table | None:
-        """The same for all addresses from `low` to `high`."""
-        parts = []
-        for run in self._runs_from(low, high) if low <= high else ():
-            rows, bounds = self._rows(run), pa.array([low, min(high, run.high) + 1])
-            first, stop = pc.search_sorted(rows[AT], bounds).to_pylist()
-            parts += [rows.slice(first, stop - first)] if first < stop else []
-        return _found(parts)
-
-    def first_from(self, low: int) -> int | None:
-        """The least address from there on that a row has, or has had."""
-        best = _FOREVER
-        for run in self._runs_from(low):
-            if low <= run.low:
-                best = min(best, run.low)
-            elif best > low:
-                addresses = self._addresses(run, _written)
-                best = min(
-                    best, addresses[pc.search_sorted(addresses, pa.scalar(low)).as_py()].as_py()
-                )
-        return best if best < _FOREVER else None
-
-    def reach(self, low: int, size_bytes: int) -> int | None:
-        """How far from `low` about that many bytes go. None if that takes in all the rest."""
-        for start in self._starts[max(bisect_right(self._starts, low) - 1, 0) :]:
-            if size_bytes <= 0 and start > low:
-                return start
-            size_bytes -= sum(run.size for run in self._shards[start])
-        return None
-
-    def expire(self, horizon: int) -> None:
-        """Rows whose time is up may go from now on. Until they have, they are still found."""
-        self._horizon = horizon
-        if horizon < self._soonest:
-            return
-        for start in list(self._starts):
-            runs, count = self._shards[start], len(self._shards[start])
-            # Oldest first, lest a row come back that a later one has replaced.
-            while runs and runs[0].until <= horizon:
-                self._erase(runs.pop(0))
-            if len(runs) < count:
-                self._record(start)
-        self._soonest = min(
-            (runs[0].until for runs in self._shards.values() if runs), default=_FOREVER
-        )
+def _count_superseding(rows: Table) -> int:
+    if _SUPERSEDES not in rows.column_names:
+        return 0
+    return pc.sum(rows[_SUPERSEDES]).as_py() or 0
 
 
-def _kills(rows: Table) -> int:
-    return (pc.sum(rows[_KILLS]).as_py() or 0) if _KILLS in rows.column_names else 0
-
-
-def _current(rows: Table, keep_marks: bool) -> Table:
-    if (kills := tables.flag(rows, _KILLS)) is not None:
-        places = tables.places(rows.num_rows)
-        last_kill = columns.last_by(pc.if_else(kills, places, None), columns.codes(rows[NAME]))
-        rows = rows.filter(pc.fill_null(pc.greater_equal(places, last_kill), True))
-    if keep_marks:
+def _current(rows: Table, *, keep_markers: bool) -> Table:
+    """Drop the rows that later ones supersede. Without `keep_markers`, drop the tombstones too."""
+    supersedes = tables.flag(rows, _SUPERSEDES)
+    if supersedes is not None:
+        indices = tables.places(rows.num_rows)
+        groups = columns.codes(rows[NAME])
+        last_superseding = columns.last_by(pc.if_else(supersedes, indices, None), groups)
+        rows = rows.filter(pc.fill_null(pc.greater_equal(indices, last_superseding), True))
+    if keep_markers:
         return rows
-    if (void := tables.flag(rows, _VOID)) is not None:
-        rows = rows.filter(pc.invert(void))
-    return rows.drop_columns([name for name in (_KILLS, _VOID) if name in rows.column_names])
+    is_tombstone = tables.flag(rows, _TOMBSTONE)
+    if is_tombstone is not None:
+        rows = rows.filter(pc.invert(is_tombstone))
+    markers = [name for name in (_SUPERSEDES, _TOMBSTONE) if name in rows.column_names]
+    return rows.drop_columns(markers)
 
 
-def _found(parts: list[Table]) -> Table | None:
-    rows = _current(tables.concat(parts), keep_marks=False) if parts else None
-    return rows if rows is not None and rows.num_rows else None
+def _read_result(parts: list[Table]) -> Table | None:
+    if not parts:
+        return None
+    rows = _current(tables.concat(parts), keep_markers=False)
+    return rows if rows.num_rows else None
