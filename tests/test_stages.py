@@ -257,6 +257,17 @@ def test_a_stream_ends_when_all_that_could_write_to_it_have(world):
     assert (run["state"], world.rows("out")) == ("finished", NUMBERS)
 
 
+def test_a_commit_that_is_refused_leaves_nothing_of_its_batch(world):
+    """The batch has events for a stream that is fine, a dead letter, and counts."""
+    world.serve("s", echo(lambda rows, call: world.job.run.engine.log["out"].end()))
+    stages = f'<emit activityID="copy" to="side"/><derive name="n">s * 2</derive>{call()}'
+    run = piped(world, [{"i": 0, "s": "1"}, {"i": 1, "s": "two"}], stages)
+    assert run["error"]["message"] == "the stream 'out' has ended"
+    log = world.job.run.engine.log
+    assert [log[name].head.size for name in ("side", "out", "dead_letters")] == [0, 0, 0]
+    assert activity(run, "copy")["rows"]["in"] == 0
+
+
 def test_pipelines_that_would_wait_for_each_other_are_refused(world):
     world.feed("in", NUMBERS)
     with pytest.raises(UsageError, match="never end"):
