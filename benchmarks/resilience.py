@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import headrace
-from headrace.node.recovery import rerun
 from headrace_broker.calls import Endpoint
 from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.faults import failed
@@ -155,7 +154,7 @@ async def reruns(parents):
                 affected |= more
             called.clear()
             began = time.perf_counter()
-            await node.run(await rerun(node, first["id"], document(changed).encode(), {}, ()), 60)
+            await node.rerun(first["id"], document(changed), wait_s=60)
             assert sorted(called) == sorted(affected)
             row(
                 f"A rerun with one task changed, which {len(affected) - 1} follow from",

@@ -10,7 +10,7 @@ import os
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote, urlsplit
 
 import aiohttp
@@ -21,10 +21,13 @@ from yarl import URL
 from headrace.language import UsageError
 from headrace.schemas.common import Row
 from headrace.schemas.documents import ApplyResult
-from headrace.schemas.runs import Run, RunPage, RunSummary, Signalled
 from headrace.schemas.services import Registered
 from headrace.schemas.streams import DeadLetter, Ended, QueryResult, Receipt
 from headrace.text import Typed
+
+if TYPE_CHECKING:  # These import the engine, which a client does without.
+    from headrace.schemas.runs import RunPage, RunSummary, Signalled
+    from headrace_engine.workflow.view import RunView
 
 DEFAULT_URL = "http://127.0.0.1:7411"
 
@@ -121,7 +124,8 @@ class Client:
 
     The URL and the token default to HEADRACE_URL and HEADRACE_TOKEN. A method that takes a run
     accepts the run's id or its document's name. A `key` is sent as the request's Idempotency-Key.
-    A request that the server refuses raises `ApiError`.
+    `shorten` names the streams whose retention a document may shorten, and `force` allows what
+    would double a pipeline's output. A request that the server refuses raises `ApiError`.
     """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
@@ -199,9 +203,11 @@ class Client:
         wait: str | None = None,
         key: str | None = None,
         name: str | None = None,
-    ) -> Run:
+        shorten: Collection[str] = (),
+        force: bool = False,
+    ) -> RunView:
         """Make a new run of a document. `name` names a document that has no name."""
-        run: Run = await self.request(
+        run: RunView = await self.request(
             "POST",
             "runs",
             body=document,
@@ -211,6 +217,8 @@ class Client:
             start=start,
             wait=wait,
             name=name,
+            shorten=[*shorten],
+            force=force or None,
         )
         return run
 
@@ -221,6 +229,8 @@ class Client:
         values: Mapping[str, Any] | None = None,
         *,
         reset: Collection[str] = (),
+        shorten: Collection[str] = (),
+        force: bool = False,
         dry_run: bool = False,
     ) -> ApplyResult:
         """Start or schedule the document of this name, or change its run."""
@@ -232,6 +242,8 @@ class Client:
             media_type="application/xml",
             **_value_parameters(values),
             reset=[*reset],
+            shorten=[*shorten],
+            force=force or None,
             dry_run=dry_run,
         )
         return result
@@ -243,9 +255,11 @@ class Client:
         values: Mapping[str, Any] | None = None,
         *,
         reset: Collection[str] = (),
-    ) -> Run:
+        shorten: Collection[str] = (),
+        force: bool = False,
+    ) -> RunView:
         """Give a run that is not running a new document, new values, or both."""
-        changed: Run = await self.request(
+        changed: RunView = await self.request(
             "PUT",
             "runs",
             run,
@@ -254,12 +268,39 @@ class Client:
             media_type="application/xml",
             **_value_parameters(values),
             reset=[*reset],
+            shorten=[*shorten],
+            force=force or None,
         )
         return changed
 
-    async def run(self, run: str, wait: str | None = None) -> Run:
+    async def rerun(
+        self,
+        run: str,
+        document: str | bytes | None = None,
+        values: Mapping[str, Any] | None = None,
+        *,
+        again: Collection[str] = (),
+        wait: str | None = None,
+        force: bool = False,
+    ) -> RunView:
+        """Make a new run that reuses each result whose inputs are unchanged, but those in `again`."""
+        new_run: RunView = await self.request(
+            "POST",
+            "runs",
+            run,
+            "rerun",
+            body=document,
+            media_type="application/xml",
+            **_value_parameters(values),
+            again=[*again],
+            wait=wait,
+            force=force or None,
+        )
+        return new_run
+
+    async def run(self, run: str, wait: str | None = None) -> RunView:
         """Return a run. With `wait`, first wait at most that long for it to be at rest."""
-        found: Run = await self.request("GET", "runs", run, wait=wait)
+        found: RunView = await self.request("GET", "runs", run, wait=wait)
         return found
 
     async def runs(
@@ -277,9 +318,13 @@ class Client:
             if not before:
                 return
 
-    async def command(self, run: str, command: str, wait: str | None = None) -> Run:
+    async def command(
+        self, run: str, command: str, wait: str | None = None, *, force: bool = False
+    ) -> RunView:
         """Give a run the command `start`, `stop`, `resume` or `cancel`."""
-        commanded: Run = await self.request("POST", "runs", run, command, wait=wait)
+        commanded: RunView = await self.request(
+            "POST", "runs", run, command, wait=wait, force=force or None
+        )
         return commanded
 
     async def signal(

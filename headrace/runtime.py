@@ -1,7 +1,8 @@
 """The one runtime behind `headrace run`, `try`, `embed` and `serve`.
 
-`open_runtime` assembles an engine, its scheduler and the services that runs use. The four ways of
-running Headrace differ only in the options that they pass, and in what they put around it:
+`open_runtime` assembles an engine, its catalog, its scheduler and the services that runs use. The
+four ways of running Headrace differ only in the options that they pass, and in what they put
+around it:
 
 | | Store | Inputs | Around it |
 | --- | --- | --- | --- |
@@ -26,8 +27,17 @@ from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_engine.engine import Engine, EngineOptions
 from headrace_engine.listeners import Listeners
+from headrace_engine.log.consumers import (
+    ConsumerOffset,
+    ConsumerRegistry,
+    InMemoryOffsets,
+    OffsetProvider,
+)
+from headrace_engine.runtime.catalog import Catalog
+from headrace_engine.runtime.declarations import Declarations
 from headrace_engine.runtime.repository import RunRepository
 from headrace_engine.runtime.scheduler import Scheduler, SchedulerState
+from headrace_engine.stages import ALERTS
 from headrace_engine.storage import Store
 from headrace_engine.storage.keys import Owner
 from headrace_engine.storage.state_tree import StateTree
@@ -38,13 +48,15 @@ from headrace_services.connectors.kinds import Connector
 from headrace_services.warehouse.messages import Limits
 
 if TYPE_CHECKING:
+    from headrace_engine.runtime.pipeline_runs import PipelineRuns
     from headrace_services.alerting.channels import Channel
     from headrace_services.alerting.manager import AlertManager
     from headrace_services.connectors.manager import ConnectorManager
     from headrace_services.ingest.stream_writer import StreamWriter
     from headrace_services.warehouse.warehouse import Warehouse
 
-_SERVICE_OWNERS = Owner.ALERTS, Owner.CONNECTORS, Owner.FIELDS, Owner.WAREHOUSE
+Loop = Callable[[], Coroutine[Any, Any, object]]
+_SERVICE_OWNERS = Owner.ALERTS, Owner.CATALOG, Owner.CONNECTORS, Owner.FIELDS
 
 
 class RuntimeOptions(Struct, frozen=True, kw_only=True):
@@ -71,7 +83,7 @@ class _NoNotices:
 
 
 class Runtime:
-    """An engine with its scheduler and its services. Use `open_runtime`."""
+    """An engine with its catalog, its scheduler and its services. Use `open_runtime`."""
 
     def __init__(
         self,
@@ -83,6 +95,7 @@ class Runtime:
         trees: Mapping[str, StateTree],
     ) -> None:
         self.engine = engine
+        self.catalog = Catalog(trees[Owner.CATALOG])
         self.scheduler = Scheduler(
             engine, repository, scheduler_state, tasks, self._alert_sink, lambda: self.warehouse
         )
@@ -93,13 +106,14 @@ class Runtime:
         self._trees = trees
         self._loops: list[asyncio.Task[object]] = []
         self._stream_writers: dict[str, StreamWriter] = {}
+        self.catalog.changes.add(self._update_writers)
 
     def start(self) -> None:
         """Take up what cancelled runs and handlers have left to do. Register endpoints first."""
         self.scheduler.resume_clean_ups()
         self.keep_running(self.scheduler.follow_orders)
 
-    def keep_running(self, loop: Callable[[], Coroutine[Any, Any, object]]) -> None:
+    def keep_running(self, loop: Loop) -> None:
         """Run a background loop until the runtime closes."""
         self._loops.append(self._tasks.create_task(loop()))
 
@@ -114,7 +128,7 @@ class Runtime:
     def warehouse(self) -> "Warehouse":
         from headrace_services.warehouse.warehouse import Warehouse
 
-        return Warehouse(self.engine, self._trees[Owner.WAREHOUSE], self._options.query_limits)
+        return Warehouse(self.engine, self.catalog, self._options.query_limits)
 
     @cached_property
     def connectors(self) -> "ConnectorManager":
@@ -122,12 +136,33 @@ class Runtime:
 
         return ConnectorManager(
             self.engine,
+            self.catalog,
             self._trees[Owner.CONNECTORS],
             self._options.connectors,
             self.stream_writer,
             self.connector_changes.notify,
             is_once=not self._options.follows_files,
         )
+
+    @cached_property
+    def pipeline_runs(self) -> "PipelineRuns":
+        from headrace_engine.runtime.pipeline_runs import PipelineRuns
+
+        return PipelineRuns(self.engine, self.scheduler)
+
+    @cached_property
+    def consumers(self) -> ConsumerRegistry:
+        """The registry of consumer offsets. A new kind of consumer adds its provider here."""
+        from headrace_engine.runtime.pipeline_offsets import NextRunOffsets, RunOffsets
+
+        inheritance = self.scheduler.environment.inheritance
+        providers: list[OffsetProvider] = [
+            RunOffsets(self.engine, self.pipeline_runs, inheritance),
+            NextRunOffsets(self.engine, self.catalog, inheritance),
+            InMemoryOffsets(self.connectors.sink_offsets),
+            InMemoryOffsets(self._alert_delivery_offsets),
+        ]
+        return ConsumerRegistry(self.engine.heads, providers)
 
     def stream_writer(self, stream: str) -> "StreamWriter":
         """Return the writer through which all events from outside enter a stream."""
@@ -136,7 +171,24 @@ class Runtime:
         if stream not in self._stream_writers:
             tree = self._trees[Owner.FIELDS]
             self._stream_writers[stream] = StreamWriter(self.engine, stream, tree, self._tasks)
+            self._update_writer(stream)
         return self._stream_writers[stream]
+
+    def _update_writers(self, declared: Declarations) -> None:
+        for stream in declared.streams.keys() & self._stream_writers.keys():
+            self._update_writer(stream)
+
+    def _update_writer(self, stream: str) -> None:
+        if record_format := self.catalog.record_format(stream):
+            self._stream_writers[stream].declare(record_format)
+
+    def _alert_delivery_offsets(self) -> list[ConsumerOffset]:
+        offset = self.alert_manager.offset
+        return [
+            ConsumerOffset(
+                stream=ALERTS, kind="alert-delivery", name="", offset=offset, is_running=True
+            )
+        ]
 
     def _alert_sink(self) -> AlertSink:
         return self.alert_manager if self._options.sends_notices else _NoNotices()

@@ -15,6 +15,7 @@ from headrace.cli.options import (
 )
 from headrace.cli.output import print_absent_columns, print_fields, print_table
 from headrace.cli.remote import remote
+from headrace.cli.runs import force_option, shorten_option
 from headrace.language import UsageError, load, named_apart, paths_in
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ def _print_outcomes(response: _ApplyResponse) -> None:
             continue
         details = "run", "next_turn", "added", "removed", "lost"
         print_fields({name: outcome.get(name) for name in details})
+        for stream in outcome.get("shortened", ()):
+            click.echo(f"shortens the retention of {stream['stream']}: {stream['events']:,} events")
         for note in outcome.get("notes", ()):
             click.echo(f"note: {note}")
 
@@ -66,6 +69,8 @@ def _is_refused(response: _ApplyResponse) -> bool:
 @documents_argument
 @values_option
 @reset_option
+@shorten_option
+@force_option
 @click.option("--prune", is_flag=True, help="Forget every other document, and stop its runs.")
 @click.option("--dry-run", is_flag=True, help="Only say what would happen.")
 @remote(_print_outcomes, has_failed=_is_refused)
@@ -74,6 +79,8 @@ async def apply(
     paths: tuple[Path, ...],
     values: tuple[str, ...],
     reset: tuple[str, ...],
+    shorten: tuple[str, ...],
+    force: bool,
     prune: bool,
     dry_run: bool,
 ) -> _ApplyResponse:
@@ -92,7 +99,13 @@ async def apply(
         try:
             for network in networks:
                 outcome = await client.apply(
-                    network.name, network.source, variables, reset=reset, dry_run=dry_run
+                    network.name,
+                    network.source,
+                    variables,
+                    reset=reset,
+                    shorten=shorten,
+                    force=force,
+                    dry_run=dry_run,
                 )
                 outcomes.append(outcome)
         finally:

@@ -11,13 +11,14 @@ from headrace import diagnosis_text
 from headrace.cli.options import (
     optional_document_argument,
     parse_json,
+    parse_values,
     run_argument,
     values_option,
     wait_option,
 )
 from headrace.cli.output import print_fields, print_table
 from headrace.cli.remote import remote
-from headrace.cli.runs import print_run
+from headrace.cli.runs import force_option, print_run
 from headrace.language import UsageError, load
 from headrace.text import printable
 
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
     from headrace.client import Client
     from headrace.schemas.diagnosis import Diagnoses
     from headrace.schemas.rules import RuleCase
-    from headrace.schemas.runs import Provenance, Run, Signalled, VariableSource
+    from headrace.schemas.runs import Provenance, Signalled, VariableSource
+    from headrace_engine.workflow.view import RunView
 
 commands = click.Group()
 
@@ -101,6 +103,7 @@ async def provenance(client: Client, run: str, variable: str | None) -> dict[str
     "--again", multiple=True, metavar="ID", help="Call this activity even if it could be reused."
 )
 @wait_option
+@force_option
 @remote(print_run)
 async def rerun(
     client: Client,
@@ -109,22 +112,22 @@ async def rerun(
     values: tuple[str, ...],
     again: tuple[str, ...],
     wait: str | None,
-) -> Run:
+    force: bool,
+) -> RunView:
     """Make a new run that reuses each result whose inputs are unchanged."""
     source = load(document).source if document else None
-    new_run: Run = await client.request(
-        "POST", "runs", run, "rerun", body=source, set=values, again=again, wait=wait
+    return await client.rerun(
+        run, source, parse_values(values), again=again, wait=wait, force=force
     )
-    return new_run
 
 
 @commands.command()
 @run_argument
 @click.argument("checkpoint")
 @remote(print_run)
-async def rollback(client: Client, run: str, checkpoint: str) -> Run:
+async def rollback(client: Client, run: str, checkpoint: str) -> RunView:
     """Put a stopped or failed run back to a checkpoint."""
-    rolled_back: Run = await client.request("POST", "runs", run, "rollback", to=checkpoint)
+    rolled_back: RunView = await client.request("POST", "runs", run, "rollback", to=checkpoint)
     return rolled_back
 
 

@@ -23,9 +23,18 @@ from headrace.left_out import left_out
 
 if TYPE_CHECKING:
     from headrace.client import Client
-    from headrace.schemas.runs import Activity, Attempt, AttemptList, Run, RunSummary, Signalled
+    from headrace.schemas.runs import AttemptList, RunSummary, Signalled
+    from headrace_engine.workflow.history import AttemptEvent
+    from headrace_engine.workflow.view import ActivityView, RunView
 
 commands = click.Group()
+
+shorten_option = click.option(
+    "--shorten", multiple=True, metavar="STREAM", help="Let this stream's retention be shortened."
+)
+force_option = click.option(
+    "--force", is_flag=True, help="Go ahead even if a pipeline's output would double."
+)
 
 _STOP_WAIT = "30s"
 _ACTIVITY_COUNTS = (
@@ -42,7 +51,7 @@ _ACTIVITY_COUNTS = (
 )
 
 
-def print_run(run: Run) -> None:
+def print_run(run: RunView) -> None:
     """Print a run's state, what it is waiting for, and its error."""
     wait = run["waiting_for"]
     if wait:
@@ -60,7 +69,7 @@ def print_run(run: Run) -> None:
             click.echo(f"The outcome of the call is {last['outcome']}; its key is {last['key']}.")
 
 
-def _print_run_in_full(run: Run) -> None:
+def _print_run_in_full(run: RunView) -> None:
     print_run(run)
     parent = run["parent"]
     if parent:
@@ -74,7 +83,7 @@ def _print_run_in_full(run: Run) -> None:
         print_table(rows, "variable", "value")
 
 
-def _print_activities(activities: list[Activity]) -> None:
+def _print_activities(activities: list[ActivityView]) -> None:
     """Print the activities, leaving out each count that is zero for all of them."""
     rows = [{**activity, **activity.get("rows", {})} for activity in activities]
     counts = [name for name in _ACTIVITY_COUNTS if any(row.get(name) for row in rows)]
@@ -92,14 +101,28 @@ def _print_activities(activities: list[Activity]) -> None:
 @values_option
 @wait_option
 @click.option("--no-start", is_flag=True, help="Leave the run initialised, for `start` to start.")
+@shorten_option
+@force_option
 @remote(print_run)
 async def submit(
-    client: Client, document: Path, values: tuple[str, ...], wait: str | None, no_start: bool
-) -> Run:
+    client: Client,
+    document: Path,
+    values: tuple[str, ...],
+    wait: str | None,
+    no_start: bool,
+    shorten: tuple[str, ...],
+    force: bool,
+) -> RunView:
     """Make a new run of a document."""
     network = load(document)
     return await client.submit(
-        network.source, parse_values(values), start=not no_start, wait=wait, name=network.name
+        network.source,
+        parse_values(values),
+        start=not no_start,
+        wait=wait,
+        name=network.name,
+        shorten=shorten,
+        force=force,
     )
 
 
@@ -129,12 +152,12 @@ async def list_runs(
 @run_argument
 @wait_option
 @remote(_print_run_in_full)
-async def status(client: Client, run: str, wait: str | None) -> Run:
+async def status(client: Client, run: str, wait: str | None) -> RunView:
     """Show a run, its activities and its variables."""
     return await client.run(run, wait)
 
 
-def _print_attempts(attempts: list[Attempt]) -> None:
+def _print_attempts(attempts: list[AttemptEvent]) -> None:
     print_table(attempts, "time", "activity", "turn", "attempt", "endpoint", "outcome", "message")
 
 
@@ -142,7 +165,7 @@ def _print_attempts(attempts: list[Attempt]) -> None:
 @run_argument
 @click.option("--activity", metavar="ID", help="Only this activity's calls.")
 @remote(_print_attempts)
-async def logs(client: Client, run: str, activity: str | None) -> list[Attempt]:
+async def logs(client: Client, run: str, activity: str | None) -> list[AttemptEvent]:
     """Show a run's calls, by activity and attempt."""
     response: AttemptList = await client.request("GET", "runs", run, "attempts", activity=activity)
     return response["attempts"]
@@ -162,16 +185,17 @@ async def document(client: Client, run: str, physical: bool, previous: bool) -> 
 
 @commands.command()
 @run_argument
+@force_option
 @remote(print_run)
-async def start(client: Client, run: str) -> Run:
+async def start(client: Client, run: str, force: bool) -> RunView:
     """Start a run that is initialised."""
-    return await client.command(run, "start")
+    return await client.command(run, "start", force=force)
 
 
 @commands.command()
 @run_argument
 @remote(print_run)
-async def stop(client: Client, run: str) -> Run:
+async def stop(client: Client, run: str) -> RunView:
     """Stop a run, once its calls in flight have finished."""
     return await client.command(run, "stop", _STOP_WAIT)
 
@@ -193,23 +217,28 @@ def _print_run_or_ids(response: Any) -> None:
 
 
 async def _command_one_or_all(
-    client: Client, command: str, run: str | None, state: str | None
+    client: Client, command: str, run: str | None, state: str | None, force: bool = False
 ) -> Mapping[str, object]:
     if state:
-        ids: Mapping[str, list[str]] = await client.request("POST", command, name=run, state=state)
+        ids: Mapping[str, list[str]] = await client.request(
+            "POST", command, name=run, state=state, force=force or None
+        )
         return ids
     if not run:
         raise UsageError("name a run, or give --all failed")
-    return await client.command(run, command)
+    return await client.command(run, command, force=force)
 
 
 @commands.command()
 @click.argument("run", required=False)
 @_all_option
+@force_option
 @remote(_print_run_or_ids)
-async def resume(client: Client, run: str | None, state: str | None) -> Mapping[str, object]:
+async def resume(
+    client: Client, run: str | None, state: str | None, force: bool
+) -> Mapping[str, object]:
     """Resume a stopped or failed run, or many."""
-    return await _command_one_or_all(client, "resume", run, state)
+    return await _command_one_or_all(client, "resume", run, state, force)
 
 
 @commands.command()
@@ -236,10 +265,20 @@ async def signal(client: Client, run: str, name: str, value: str) -> Signalled:
 @optional_document_argument
 @values_option
 @reset_option
+@shorten_option
+@force_option
 @remote(print_run)
 async def change(
-    client: Client, run: str, document: Path | None, values: tuple[str, ...], reset: tuple[str, ...]
-) -> Run:
+    client: Client,
+    run: str,
+    document: Path | None,
+    values: tuple[str, ...],
+    reset: tuple[str, ...],
+    shorten: tuple[str, ...],
+    force: bool,
+) -> RunView:
     """Give a stopped or failed run a new document or new values."""
     source = load(document).source if document else None
-    return await client.change(run, source, parse_values(values), reset=reset)
+    return await client.change(
+        run, source, parse_values(values), reset=reset, shorten=shorten, force=force
+    )

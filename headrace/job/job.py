@@ -25,6 +25,7 @@ from headrace.job.wiring import wire
 from headrace.runtime import Runtime, open_runtime
 from headrace.text import printable
 from headrace_broker.broker import Broker
+from headrace_engine.runtime.declarations import ConnectorBinding, Declarations, RecordFormat
 from headrace_engine.runtime.stream_ends import end_streams
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.storage import Store
@@ -35,7 +36,6 @@ from headrace_engine.workflow.lifecycle import ENDED, State
 from headrace_engine.workflow.run import Run
 
 if TYPE_CHECKING:
-    from headrace_services.connectors.bindings import ConnectorBinding
     from headrace_services.connectors.output_file import Output
     from headrace_services.ingest.file_source import FileSource
 
@@ -50,7 +50,7 @@ class Job:
         self,
         runtime: Runtime,
         plan: Plan,
-        bindings: "list[ConnectorBinding]",
+        bindings: list[ConnectorBinding],
         run: Run,
         tree: StateTree,
         given: Given,
@@ -176,18 +176,19 @@ class Job:
         if not self.bindings:
             return {}
         wanted = []
+        formats = {}
         for binding in self.bindings:
-            if binding.way == "source" and self.was_finished:
-                self.engine.inputs.mark_read(binding.stream)
-                continue
-            if binding.way == "source":
-                declaration = self.run.network.streams[binding.stream]
-                self.runtime.stream_writer(binding.stream).declare(declaration)
+            if binding.direction == "source":
+                if self.was_finished:
+                    self.engine.inputs.mark_read(binding.stream)
+                    continue
+                formats[binding.stream] = RecordFormat.of(self.run.network.streams[binding.stream])
             wanted.append(binding)
+        # A data directory has one job, so its entry needs no name.
+        self.runtime.catalog.declare("", Declarations(streams=formats, bindings=wanted))
         self.runtime.connector_changes.add(_report_failing)
         connectors = self.runtime.connectors
-        connectors.declare("", wanted)
-        connectors.resume()
+        connectors.follow_catalog()
         return {
             stream: self._start_source(tasks, stream, partial(asyncio.ensure_future, task))
             for stream, task in connectors.sources().items()

@@ -1,7 +1,6 @@
 """From the plan of a job to the options of its runtime."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -10,17 +9,16 @@ from headrace.runtime import RuntimeOptions
 from headrace_dscl.errors import DocumentError
 from headrace_engine.engine import EngineOptions
 from headrace_engine.inputs import Inputs
+from headrace_engine.runtime.declarations import ConnectorBinding, bindings_of
 from headrace_services.connectors import kinds
-
-if TYPE_CHECKING:
-    from headrace_services.connectors.bindings import ConnectorBinding
+from headrace_services.connectors.validation import binding_problems
 
 
 class Wiring(Struct, frozen=True):
     """What a job's document is connected to, beside the files on the command line."""
 
     options: RuntimeOptions
-    bindings: "list[ConnectorBinding]"
+    bindings: list[ConnectorBinding]
     """The document's sources and sinks, but for those that `--input` and `--output` replace."""
 
 
@@ -28,7 +26,7 @@ def wire(plan: Plan, now: Callable[[], float]) -> Wiring:
     """Open only what the document names, so that an unused part of headrace.toml costs nothing."""
     network = plan.network
     bindings, connectors = _bindings(plan)
-    sources = [binding for binding in bindings if binding.way == "source"]
+    sources = [binding for binding in bindings if binding.direction == "source"]
     endless = {s.stream for s in sources if connectors[s.connector].kind is not kinds.FILES}
     fed = {*plan.inputs, *(source.stream for source in sources)}
     inputs = Inputs(
@@ -55,15 +53,13 @@ def _possible_tables(plan: Plan) -> set[str]:
     return names - plan.inputs.keys()
 
 
-def _bindings(plan: Plan) -> "tuple[list[ConnectorBinding], dict[str, kinds.Connector]]":
+def _bindings(plan: Plan) -> tuple[list[ConnectorBinding], dict[str, kinds.Connector]]:
     network = plan.network
     if not any(stream.source or stream.sink for stream in network.streams.values()):
         return [], {}
-    from headrace_services.connectors import manager  # It imports Arrow.
-
     replaced = {"source": plan.inputs, "sink": dict(plan.outputs)}
-    bindings = [b for b in manager.bindings_of(network) if b.stream not in replaced[b.way]]
+    bindings = [b for b in bindings_of(network) if b.stream not in replaced[b.direction]]
     connectors = plan.config.opened_connectors([binding.connector for binding in bindings])
-    if problems := list(manager.problems(network, bindings, connectors)):
+    if problems := list(binding_problems(network, bindings, connectors)):
         raise DocumentError(network.file, problems)
     return bindings, connectors

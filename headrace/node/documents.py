@@ -1,311 +1,413 @@
-"""Documents that have been applied: each has one run at a time, or a schedule."""
+"""Applying a document: making the server match it, with one run at a time or with a schedule.
 
-import asyncio
-from collections.abc import Callable, Collection
-from contextlib import suppress
+| The document | What happens | `action` |
+| --- | --- | --- |
+| Is as before, and so is the catalog | Nothing | `unchanged` |
+| Is as before, but the catalog is not | Its declarations are restored | `changed` |
+| Has a schedule | The schedule is set; see `schedules.py` | `scheduled` |
+| Has an unfinished run | That run is changed, once its calls have finished | `changed` |
+| Has none | A run is started | `started` |
+
+A dry run takes the same path and writes nothing. Where the real command would raise an error, it
+answers `refused`.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
-from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from headrace_dscl.elements.document import Document, turn_after
-from headrace_dscl.errors import DocumentError
+from headrace.node.applied import BUSY, Applied, AppliedDocuments
+from headrace.node.catalog_updates import CatalogUpdate, CatalogUpdates
+from headrace.node.duplicates import DuplicateGuard
+from headrace.node.errors import RequestError
+from headrace.node.schedules import next_due
+from headrace.node.validation import DocumentValidator, conformed
+from headrace.runtime import Runtime
+from headrace.schemas.documents import ApplyResult, Document, DocumentSummary
+from headrace_dscl.errors import DocumentError, suggest
 from headrace_dscl.network import Network, fingerprint
 from headrace_dscl.values import format_time
-from headrace_engine.engine import Engine
-from headrace_engine.runtime.change import change, compare, succeed, validate
-from headrace_engine.runtime.scheduler import Scheduler, UnknownError
-from headrace_engine.storage import RunFilter
-from headrace_engine.storage.keys import ServerKey
-from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.runtime import change
+from headrace_engine.runtime.pipeline_runs import UNFINISHED
+from headrace_engine.runtime.scheduler import UnknownError
+from headrace_engine.storage import RunFilter, RunRecord
+from headrace_engine.storage.keys import RunKey
 from headrace_engine.workflow.lifecycle import ENDED, ConflictError, Event, State
+from headrace_engine.workflow.run import Run
 
-_ON_TIME_S = 60.0
-"""A turn that is noticed later than this was missed."""
-_OWED_MAX = 1000
-_REPEAT_S = 3 * 3600.0
-"""When the system clock is set back by less than this, the turn just taken is not taken again."""
 _CHANGE_S = 2.0
 """A run that is parked for a change goes on by itself after this, should the change not come."""
-_WAY_ON: dict[State, Event] = {
+_CONTINUING_EVENTS: dict[State, Event] = {
     State.WAITING: "wake",
     State.RUNNING: "wake",
     State.FAILED: "resume",
     State.INITIALISED: "start",
 }
-_GOING = (State.RUNNING, State.WAITING, State.STOPPING, State.STOPPED)
 
 
-class Applied(Struct):
-    source: bytes
-    values: dict[str, Any]
-    run: str | None = None
-    due: float | None = None
-    owed: int = 0
-    """Turns that wait for the last run to end."""
-    due_before: float | None = None
-    """What was due when the system clock was last set back."""
+class _Application(Struct, kw_only=True):
+    """One `apply` command, and what has been worked out about it so far."""
+
+    network: Network
+    reset: Collection[str]
+    shorten: Collection[str]
+    force: bool
+    dry_run: bool
+    update: CatalogUpdate
+    record: Applied
+    """What will be stored."""
+    previous: Applied | None
+    previous_network: Network | None
+    result: ApplyResult
+    is_refused: bool = False
+
+    @contextmanager
+    def noting_refusal(self) -> Iterator[None]:
+        """In a dry run, turn a `ConflictError` into a note."""
+        try:
+            yield
+        except ConflictError as error:
+            if not self.dry_run:
+                raise
+            self.is_refused = True
+            self.result["notes"].append(str(error))
 
 
 class Documents:
+    """Applies, lists and forgets documents."""
+
     def __init__(
-        self, engine: Engine, runs: Scheduler, tree: StateTree, declare: Callable[[Network], None]
+        self,
+        runtime: Runtime,
+        applied: AppliedDocuments,
+        validator: DocumentValidator,
+        updates: CatalogUpdates,
+        duplicates: DuplicateGuard,
     ) -> None:
-        self._engine, self._runs, self._tree = engine, runs, tree
-        self._declare, self._forgotten = declare, tree.child(ServerKey.FORGOTTEN_DOCUMENTS)
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._looked = float("inf")
-        """When it last looked for turns to take."""
+        self._engine = runtime.engine
+        self._scheduler = runtime.scheduler
+        self._catalog = runtime.catalog
+        self._connectors = runtime.connectors
+        self._pipeline_runs = runtime.pipeline_runs
+        self._applied = applied
+        self._validator = validator
+        self._updates = updates
+        self._duplicates = duplicates
 
     async def apply(
-        self, network: Network, values: dict[str, Any], reset: Collection[str], dry_run: bool
-    ) -> dict[str, Any]:
-        name = network.name
-        async with self._locks.setdefault(name, asyncio.Lock()):
-            before, applied = self._tree.get(name, Applied), Applied(network.source, values)
-            was = self._engine.compile(before.source, name) if before else None
-            old, had = (was.document, was.steps) if was else (None, {})
-            same = bool(
-                before
-                and old
-                and before.values == values
-                and fingerprint(old) == fingerprint(network.document)
-                and not reset
-            )
-            # A run of this name that was submitted is taken over, so that there are never two.
-            unfinished = RunFilter(
-                name=name, states=tuple(state for state in State if state not in ENDED)
-            )
-            latest = await self._engine.store.runs(unfinished, 1)
-            applied.run = latest[0].id if latest else before.run if before else None
-            if same and was and latest and not network.document.schedule:
-                # The run may have been changed by hand since.
-                same = latest[0].document in (
-                    was.digest,
-                    self._runs.repository.rulebook.amended(was).digest,
-                )
-            added = [step.id for step in network.activities]
-            answer: dict[str, Any] = {
-                "document": name,
-                "dry_run": dry_run,
-                "kept": [],
-                "removed": [],
-                "lost": [],
-            }
-            answer["added"] = [step for step in added if not (same or step in had)]
-            filled = {p.to for p in network.pipelines if p.start == "oldest"} & {
-                *self._engine.heads.values
-            }
-            if same:
-                answer["action"] = "unchanged"
-            elif network.document.schedule:
-                answer["action"], applied.due = (
-                    "scheduled",
-                    _turn_after(network.document, self._engine.now()),
-                )
-                if (
-                    before
-                    and old
-                    and (old.schedule, old.timezone)
-                    == (network.document.schedule, network.document.timezone)
-                ):
-                    applied.due, applied.owed = before.due, before.owed
-                    applied.due_before = before.due_before
-            elif latest and (
-                changes := await self._change(applied, network, before, reset, dry_run)
-            ):
-                answer |= changes | {
-                    "action": "refused" if {*changes["lost"]} - {*reset} else "changed"
-                }
-            else:
-                if not (before or latest):
-                    self._refuse_double(network, values)
-                answer["action"], answer["added"] = "started", added
-                applied.run = None if dry_run else self._runs.create(network, values, start=True).id
-            if not (same or dry_run):
-                self._keep(network, applied)
-                if was and answer["action"] != "changed":
-                    succeed(self._engine, self._runs.environment, was, network)
-            await self._engine.journal.durable()
-            due = before.due if same and before else applied.due
-            return answer | {
-                "run": None if network.document.schedule else applied.run,
-                "next_turn": due and format_time(due),
-                "notes": await self._notes(network, applied.run, answer["action"], filled),
-            }
+        self,
+        name: str,
+        document: str | bytes,
+        values: Mapping[str, Any] | None = None,
+        *,
+        reset: Collection[str] = (),
+        shorten: Collection[str] = (),
+        force: bool = False,
+        dry_run: bool = False,
+    ) -> ApplyResult:
+        """Make this the document of that name: start it, schedule it, or change its run.
 
-    def _refuse_double(self, network: Network, values: dict[str, Any]) -> None:
-        """A file that has been renamed would write all its rows again."""
-        said = fingerprint(network.document, ("name",))
-        for name in self._tree.values if network.pipelines and not network.document.name else ():
-            if (other := self._tree.get(name, Applied)) and other.values == values:
-                with suppress(DocumentError):
-                    if (
-                        fingerprint(self._engine.compile(other.source, name).document, ("name",))
-                        == said
-                    ):
-                        raise ConflictError(
-                            f"{network.name!r} is {name!r} under another name, and would read its streams again. "
-                            f'If it was renamed, add name="{name}"; to run both, add name="{network.name}"'
-                        )
+        `reset` names the activities whose state may be discarded, and `shorten` the streams whose
+        retention may be shortened. `force` allows what would double a pipeline's output.
+        """
+        network = self._validator.compile(document, name)
+        if network.name != name:
+            raise RequestError(f"the document is named {network.name!r}, not {name!r}")
+        record = Applied(network.source, conformed(network, values or {}))
+        async with self._applied.lock(name):
+            previous = self._applied.get(name)
+            application = _Application(
+                network=network,
+                reset=reset,
+                shorten=shorten,
+                force=force,
+                dry_run=dry_run,
+                update=self._updates.plan(network),
+                record=record,
+                previous=previous,
+                previous_network=self._engine.compile(previous.source, name) if previous else None,
+                result=_empty_result(name, dry_run),
+            )
+            await self._carry_out(application)
+        return application.result
 
-    async def _notes(
-        self, network: Network, run_id: str | None, action: str, filled: set[str]
-    ) -> list[str]:
-        """What may not be as its author expects."""
-        if action == "started" and filled:
-            return [
-                f"it reads from the oldest event, and adds to what {name!r} has already"
-                for name in sorted(filled)
-            ]
-        for run in await self._engine.store.runs(RunFilter(id=run_id or ""), 1):
-            if network.document.schedule:
-                if (
-                    action == "scheduled"
-                    and run.state in _GOING
-                    and network.document.overlap != "allow"
-                ):
+    def remove(self, name: str) -> None:
+        """Forget a document and its schedule.
+
+        Its runs go on, and a run that is stopped is resumed if the document comes back.
+        """
+        self.find(name)
+        self._applied.forget(name)
+        self._catalog.expect_no_runs(name)
+
+    def find(self, name: str) -> Document:
+        applied = self._applied.get(name)
+        if applied is None:
+            raise UnknownError(f"no document named {name!r} has been applied")
+        source = applied.source.decode(errors="replace")
+        return {"name": name, "source": source, "values": applied.values}
+
+    def listing(self) -> list[DocumentSummary]:
+        return [
+            {"name": name, "run": applied.run, "next_turn": _time(applied.due)}
+            for name, applied in sorted(self._applied.all().items())
+        ]
+
+    async def _carry_out(self, application: _Application) -> None:
+        network = application.network
+        record = application.record
+        result = application.result
+        await self._duplicates.prepare(network)
+        # A run of this name that was submitted is taken over, so that there are never two.
+        wanted = RunFilter(name=network.name, states=UNFINISHED)
+        latest = next(iter(await self._engine.store.runs(wanted, 1)), None)
+        if latest:
+            record.run = latest.id
+        elif application.previous:
+            record.run = application.previous.run
+
+        connector_notes = self._connectors.preview(
+            network.name, application.update.declared.bindings
+        )
+        result["shortened"] = self._updates.shortened(application.update)
+        with application.noting_refusal():
+            self._updates.check(application.update, application.shorten)
+
+        if self._is_as_before(application, latest):
+            self._restore_declarations(application)
+        elif network.document.schedule:
+            self._schedule(application)
+        elif not (latest and await self._change_run(application, latest.id)):
+            self._start(application, is_new=not (application.previous or latest))
+        await self._engine.journal.durable()
+
+        result["run"] = None if network.document.schedule else record.run
+        result["next_turn"] = _time(record.due)
+        result["notes"] += await self._run_notes(application)
+        result["notes"] += [*connector_notes, *self._service_notes(network)]
+        if application.is_refused:
+            result["action"] = "refused"
+
+    def _is_as_before(self, application: _Application, latest: RunRecord | None) -> bool:
+        previous = application.previous
+        before = application.previous_network
+        document = application.network.document
+        if not (previous and before) or application.reset:
+            return False
+        if previous.values != application.record.values:
+            return False
+        if fingerprint(before.document) != fingerprint(document):
+            return False
+        if latest is None or document.schedule:
+            return True
+        # The run may have been changed by hand since.
+        amended = self._scheduler.repository.rulebook.amended(before)
+        return latest.document in (before.digest, amended.digest)
+
+    def _restore_declarations(self, application: _Application) -> None:
+        application.record.due = application.previous.due if application.previous else None
+        differences = self._updates.differences(application.update)
+        if not differences:
+            return
+        application.result["action"] = "changed"
+        application.result["notes"].append(f"it declares again its {', '.join(differences)}")
+        if not application.dry_run:
+            self._updates.commit(application.update)
+
+    def _schedule(self, application: _Application) -> None:
+        document = application.network.document
+        record = application.record
+        previous = application.previous
+        before = application.previous_network
+        record.due = next_due(document, self._engine.now())
+        if previous and before:
+            old = before.document
+            if (old.schedule, old.timezone) == (document.schedule, document.timezone):
+                record.due = previous.due
+                record.owed = previous.owed
+                record.due_before = previous.due_before
+        known = before.steps if before else {}
+        added = [step.id for step in application.network.activities if step.id not in known]
+        application.result["action"] = "scheduled"
+        application.result["added"] = added
+        if not application.dry_run:
+            self._store_for_later_runs(application)
+
+    def _start(self, application: _Application, is_new: bool) -> None:
+        network = application.network
+        record = application.record
+        result = application.result
+        if is_new:
+            self._refuse_renamed(network, record.values)
+        with application.noting_refusal():
+            if not application.force:
+                self._duplicates.check(network, record.values)
+                self._refuse_reset_after_end(application)
+        result["action"] = "started"
+        result["added"] = [step.id for step in network.activities]
+        outputs = {pipeline.to for pipeline in network.pipelines if pipeline.start == "oldest"}
+        for name in sorted(outputs & self._engine.heads.values.keys()):
+            note = f"it reads from the oldest event, and adds to what {name!r} has already"
+            result["notes"].append(note)
+        record.run = None
+        if not application.dry_run:
+            # Time has passed since the first check if a run has ended while it was to be changed.
+            self._updates.check(application.update, application.shorten)
+            record.run = self._scheduler.create(network, record.values, start=True).id
+            self._store_for_later_runs(application)
+
+    def _refuse_renamed(self, network: Network, values: dict[str, Any]) -> None:
+        """A document whose file has been renamed would write all its rows again."""
+        if network.document.name or not network.pipelines:
+            return
+        content = fingerprint(network.document, ("name",))
+        for name, other in self._applied.all().items():
+            if other.values != values:
+                continue
+            with suppress(DocumentError):
+                other_document = self._engine.compile(other.source, name).document
+                if fingerprint(other_document, ("name",)) == content:
+                    raise ConflictError(
+                        f"{network.name!r} is {name!r} under another name, and would read its "
+                        f'streams again. If it was renamed, add name="{name}"; to run both, add '
+                        f'name="{network.name}"'
+                    )
+
+    def _refuse_reset_after_end(self, application: _Application) -> None:
+        """Where the last run has ended, a reset starts another, which reads its streams again."""
+        if not application.previous:
+            return
+        for pipeline in application.network.pipelines:
+            is_reset = pipeline.id in application.reset and pipeline.start == "oldest"
+            if is_reset and self._engine.log[pipeline.source].head.size:
+                raise change.RereadError(pipeline)
+
+    async def _change_run(self, application: _Application, run_id: str) -> bool:
+        """Change a run, or return False if it ends first.
+
+        A live run is parked for the change, not stopped, so that it goes on after a crash.
+        """
+        while True:
+            async with self._scheduler.hold(run_id) as run:
+                if run.state in ENDED:
+                    return False
+                self._check_change(application, run)
+                if application.dry_run:
+                    return True
+                if run.id not in self._scheduler.live:
+                    self._commit_change(application, run)
+                    return True
+                run.park(self._engine.now() + _CHANGE_S)
+            # The run is not held meanwhile, so it can be seen and cancelled while its calls finish.
+            await self._scheduler.settled(run)
+
+    def _check_change(self, application: _Application, run: Run) -> None:
+        environment = self._scheduler.environment
+        network = application.network
+        result = application.result
+        comparison = change.compare(environment, run, network)
+        result["action"] = "changed"
+        result["kept"] = comparison.kept
+        result["added"] = comparison.added
+        result["removed"] = comparison.removed
+        result["lost"] = comparison.lost
+        if not application.dry_run:
+            change.validate(environment, run, network, application.reset)
+            self._updates.check(application.update, application.shorten)
+        elif {*comparison.lost} - {*application.reset}:
+            application.is_refused = True
+        if application.force:
+            return
+        with application.noting_refusal():
+            change.refuse_rereading(environment, run, network, application.reset)
+            if self._continuing_event(run) in ("start", "resume"):
+                given = run.tree.get(RunKey.GIVEN, dict) or {}
+                self._duplicates.check(network, given | _changed_values(application), run.id)
+
+    def _commit_change(self, application: _Application, run: Run) -> None:
+        event = self._continuing_event(run)
+        values = _changed_values(application)
+        change.change(
+            self._scheduler.environment, run, application.network, values, application.reset
+        )
+        self._store(application)
+        if event:
+            self._scheduler.launch(run, event)
+        else:
+            self._pipeline_runs.update(run)
+
+    def _continuing_event(self, run: Run) -> Event | None:
+        """Return the event by which a run goes on after a change, or None if it stays stopped."""
+        if run.state is State.STOPPED and self._applied.was_forgotten(run.network.name):
+            return "resume"
+        return _CONTINUING_EVENTS.get(run.state)
+
+    def _store(self, application: _Application) -> None:
+        self._applied.put(application.network.name, application.record)
+        self._updates.commit(application.update)
+
+    def _store_for_later_runs(self, application: _Application) -> None:
+        self._store(application)
+        if before := application.previous_network:
+            change.supersede(self._engine, self._scheduler.environment, before, application.network)
+
+    async def _run_notes(self, application: _Application) -> list[str]:
+        """Return what may not be as the author expects of the document's run."""
+        document = application.network.document
+        action = application.result["action"]
+        run_id = application.record.run
+        if not run_id or action == "started":
+            return []
+        for run in await self._engine.store.runs(RunFilter(id=run_id), 1):
+            if document.schedule:
+                if action == "scheduled" and run.state in BUSY and document.overlap != "allow":
                     return [f"no turn is taken until the run {run.id} has ended"]
             elif run.state in (State.STOPPED, State.CANCELLED) or (
-                action == "unchanged" and run.state not in _GOING
+                action == "unchanged" and run.state not in BUSY
             ):
                 return [f"its run is {run.state}"]
         return []
 
-    async def _change(
-        self,
-        applied: Applied,
-        network: Network,
-        before: Applied | None,
-        reset: Collection[str],
-        dry_run: bool,
-    ) -> dict[str, list[str]] | None:
-        """Change the run that is there, unless it ends first. Parking, not stopping, survives a crash."""
-        assert applied.run
-        is_back = network.name in self._forgotten.values
-        earlier, declared = before.values if before else {}, network.document.declared
-        values = {
-            key: declared[key].value for key in earlier.keys() & declared.keys()
-        } | applied.values
-        values = {key: value for key, value in values.items() if earlier.get(key, ...) != value}
-        while True:
-            async with self._runs.hold(applied.run) as run:
-                if run.state in ENDED:
-                    return None
-                changes = compare(self._runs.environment, run, network)
-                if dry_run:
-                    return changes
-                if run.id not in self._runs.live:
-                    change(self._runs.environment, run, network, values, reset)
-                    self._keep(network, applied)
-                    if is_back and run.state is State.STOPPED:
-                        self._runs.launch(run, "resume")
-                    elif event := _WAY_ON.get(run.state):
-                        self._runs.launch(run, event)
-                    return changes
-                validate(self._runs.environment, run, network, reset)
-                run.park(self._engine.now() + _CHANGE_S)
-            # Not while holding it: it can be looked at and cancelled while its calls finish.
-            await self._runs.settled(run)
-
-    def _keep(self, network: Network, applied: Applied) -> None:
-        self._tree.set(network.name, applied)
-        self._forgotten.drop(network.name)
-        self._declare(network)
-
-    def remove(self, name: str) -> None:
-        """Forget a document and its schedule. Its runs go on, and one that is stopped is resumed if it comes back."""
-        self.find(name)
-        self._tree.drop(name)
-        self._forgotten.set(name, True)
-
-    def find(self, name: str) -> dict[str, Any]:
-        if not (applied := self._tree.get(name, Applied)):
-            raise UnknownError(f"no document named {name!r} has been applied")
-        return {
-            "name": name,
-            "source": applied.source.decode(errors="replace"),
-            "values": applied.values,
-        }
-
-    def listing(self) -> list[dict[str, Any]]:
-        found = {
-            name: applied
-            for name in sorted(self._tree.values)
-            if (applied := self._tree.get(name, Applied))
-        }
+    def _service_notes(self, network: Network) -> list[str]:
+        balancers = self._engine.broker.registry.balancers
+        known = {name for name, one in balancers.items() if one.members or one.is_growing}
         return [
-            {"name": name, "run": a.run, "next_turn": a.due and format_time(a.due)}
-            for name, a in found.items()
+            f"the service {service!r} has no endpoint, so calls will wait; "
+            + suggest(service, known, "register one")
+            for service in sorted(network.services - known)
         ]
 
-    async def take_turns(self) -> None:
-        now = self._engine.now()
-        if now < self._looked:
-            self._set_back(now)
-        self._looked = now
-        for name in list(self._tree.values):
-            applied = self._tree.get(name, Applied)
-            if applied and applied.due and (applied.owed or applied.due <= self._engine.now()):
-                async with self._locks.setdefault(name, asyncio.Lock()):
-                    busy = await self._engine.store.runs(RunFilter(name=name, states=_GOING), 1)
-                    if self._tree.get(name, Applied) is applied:
-                        with suppress(DocumentError):  # Its turns wait until it compiles again.
-                            self._take_turn(
-                                self._engine.compile(applied.source, name), applied, bool(busy)
-                            )
-                        await self._engine.journal.durable()
 
-    def _set_back(self, now: float) -> None:
-        """The system clock may have been set back: bring forward the turns that it has put off."""
-        for name in list(self._tree.values):
-            applied = self._tree.get(name, Applied)
-            if not (applied and applied.due and applied.due > now):
-                continue
-            with suppress(DocumentError):
-                document = self._engine.compile(applied.source, name).document
-                turn = _turn_after(document, now)
-                if turn is None or turn >= applied.due:
-                    continue
-                if turn - now < _REPEAT_S and _turn_after(document, turn) == applied.due:
-                    continue
-                applied.due_before = applied.due
-                applied.due = turn
-                self._tree.set(name, applied)
-
-    def _take_turn(self, network: Network, applied: Applied, busy: bool) -> None:
-        """The new run and the schedule's next turn commit together, so a turn is taken once."""
-        document, now, turns = network.document, self._engine.now(), []
-        due = applied.due
-        if _was_only_slow(document, applied, now):
-            applied.due = applied.due_before
-        while applied.due and applied.due <= now:
-            turns.append(applied.due)
-            applied.due = _turn_after(document, applied.due if len(turns) < _OWED_MAX else now)
-        on_time = bool(turns) and now - turns[-1] <= _ON_TIME_S
-        count = {"all": len(turns), "once": min(len(turns), 1), "skip": int(on_time)}[
-            document.missed
-        ]
-        owed = (
-            applied.owed
-            if busy and document.overlap == "skip"
-            else min(applied.owed + count, _OWED_MAX)
-        )
-        starting = owed if document.overlap == "allow" else 0 if busy else min(owed, 1)
-        for _ in range(starting):
-            applied.run = self._runs.create(network, applied.values, start=True).id
-        applied.owed = owed - starting
-        if starting or applied.due != due:
-            self._tree.set(network.name, applied)
+def _changed_values(application: _Application) -> dict[str, Any]:
+    """Return the values that differ from the last apply's. One that is left out has its default."""
+    earlier = application.previous.values if application.previous else {}
+    declared = application.network.document.declared
+    values = {name: declared[name].value for name in earlier.keys() & declared.keys()}
+    values |= application.record.values
+    return {
+        name: value
+        for name, value in values.items()
+        if name not in earlier or earlier[name] != value
+    }
 
 
-def _was_only_slow(document: Document, applied: Applied, now: float) -> bool:
-    """Whether the system clock has leapt to where it was set back from. No turn was missed then."""
-    if not (applied.due and applied.due_before and applied.due < applied.due_before):
-        return False
-    has_leapt = now - applied.due > _ON_TIME_S
-    return has_leapt and (_turn_after(document, now) or now) >= applied.due_before
+def _empty_result(name: str, dry_run: bool) -> ApplyResult:
+    return {
+        "document": name,
+        "dry_run": dry_run,
+        "action": "unchanged",
+        "added": [],
+        "kept": [],
+        "removed": [],
+        "lost": [],
+        "shortened": [],
+        "run": None,
+        "next_turn": None,
+        "notes": [],
+    }
 
 
-def _turn_after(document: Document, moment: float) -> float | None:
-    return turn_after(document.schedule, document.timezone, moment)
+def _time(seconds: float | None) -> str | None:
+    return format_time(seconds) if seconds else None

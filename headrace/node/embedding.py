@@ -8,28 +8,37 @@ from pathlib import Path
 
 from headrace import config
 from headrace.node.alerts import Alerts
-from headrace.node.catalog import Catalog
+from headrace.node.applied import AppliedDocuments
+from headrace.node.catalog_updates import CatalogUpdates
+from headrace.node.dead_letters import DeadLetters
 from headrace.node.disk import DiskReserve
 from headrace.node.documents import Documents
+from headrace.node.duplicates import DuplicateGuard
 from headrace.node.endpoints import Endpoints
 from headrace.node.event_bus import EventBus
 from headrace.node.health import HealthMonitor
+from headrace.node.housekeeping import Housekeeping
 from headrace.node.node import Node, Settings
 from headrace.node.receipts import Receipts
 from headrace.node.retention import Retention
+from headrace.node.run_commands import RunCommands
+from headrace.node.run_queries import RunQueries
+from headrace.node.schedules import Schedules
 from headrace.node.streams import Streams
+from headrace.node.unnamed import UnnamedDocuments
+from headrace.node.validation import DocumentValidator
 from headrace.node.why import Why
-from headrace.runtime import Runtime, RuntimeOptions, open_runtime
+from headrace.runtime import Loop, Runtime, RuntimeOptions, open_runtime
 from headrace_broker.broker import Broker
 from headrace_broker.kit.service import Service
 from headrace_engine.engine import EngineOptions
 from headrace_engine.inputs import Inputs
 from headrace_engine.runtime.parking import Parking
-from headrace_engine.stages import ALERTS
 from headrace_engine.storage import Store
 from headrace_engine.storage.directory import clear_scratch
 from headrace_engine.storage.keys import Owner
 from headrace_engine.storage.sqlite import SqliteStore
+from headrace_engine.tasks import Scope
 from headrace_engine.workflow.run import Run
 from headrace_services.diagnosis.evidence import EvidenceSource
 
@@ -62,13 +71,16 @@ async def embed(
     )
     async with open_runtime(store or SqliteStore(directory), broker, options) as runtime:
         clear_scratch(directory)
-        node = await _assemble(runtime, directory, settings, named)
+        node, loops = await _assemble(runtime, directory, settings, named)
         with closing(node.endpoints):
             for name, provider in (services or {}).items():
                 broker.provide(name, provider)
             for provision in provisions:
                 provision.start(now)
-            _start(runtime, node)
+            runtime.connectors.follow_catalog()
+            runtime.start()
+            for loop in loops:
+                runtime.keep_running(loop)
             yield node
             await node.drain()
             await runtime.alert_manager.close()
@@ -76,65 +88,77 @@ async def embed(
 
 async def _assemble(
     runtime: Runtime, directory: Path, settings: Settings, named: config.Config
-) -> Node:
+) -> tuple[Node, list[Loop]]:
+    """Make the node's parts and connect their listeners. Also return the loops to start."""
     engine = runtime.engine
     scheduler = runtime.scheduler
+    catalog = runtime.catalog
     load = engine.load_tree
-
-    def delivered(stream: str) -> list[int]:
-        offsets = list(runtime.connectors.delivered(stream))
-        if stream == ALERTS:
-            offsets.append(runtime.alert_manager.offset)
-        return offsets
-
+    draining = Scope()
     events = EventBus(engine)
     receipts = Receipts(engine)
-    streams = Streams(runtime, receipts, await load(Owner.COUNTS))
-    retention = Retention(engine, scheduler, await load(Owner.RETENTION), delivered)
-    catalog = Catalog(streams, runtime.warehouse, retention)
-    documents = Documents(engine, scheduler, await load(Owner.APPLIED), catalog.declare)
-    own_alerts = await load(Owner.OWN_ALERTS)
     endpoints = Endpoints(engine.broker, await load(Owner.ENDPOINTS), events, named.allow)
+
+    applied = AppliedDocuments(await load(Owner.APPLIED))
+    unnamed = UnnamedDocuments(catalog, await load(Owner.UNNAMED_RUNS), engine.incidents)
+    updates = CatalogUpdates(engine, catalog, unnamed)
+    await updates.complete_migration(applied)
+    validator = DocumentValidator(engine, catalog, runtime.connectors.connectors, endpoints, named)
+    duplicates = DuplicateGuard(engine, runtime.pipeline_runs)
+    queries = RunQueries(engine, scheduler)
+    streams = Streams(runtime, receipts, DeadLetters(runtime, await load(Owner.COUNTS)))
+
     alerts = Alerts(engine, runtime.alert_manager)
     evidence = EvidenceSource(engine, scheduler, runtime.connectors.listing, endpoints.departures)
     why = Why(evidence, scheduler, alerts)
-    health = HealthMonitor(scheduler, streams, alerts, why, own_alerts, named)
-    return Node(
-        runtime,
-        directory,
-        settings,
-        named,
-        news=events,
-        receipts=receipts,
-        endpoints=endpoints,
-        streams=streams,
-        catalog=catalog,
-        documents=documents,
-        retention=retention,
-        alerts=alerts,
-        why=why,
-        watch=health,
+    health = HealthMonitor(scheduler, streams, alerts, why, await load(Owner.OWN_ALERTS), named)
+    housekeeping = Housekeeping(
+        engine,
+        Schedules(engine, scheduler, applied),
+        Retention(engine, catalog, runtime.consumers, await load(Owner.RETENTION)),
+        receipts,
+        settings.retain_runs_s,
+        draining,
     )
 
+    _publish_events(runtime, events)
+    scheduler.repository.transitions.add(health.note)
+    scheduler.repository.transitions.add(unnamed.note_transition)
+    housekeeping.deletions.add(alerts.orphan)
+    housekeeping.deletions.add(unnamed.note_deleted)
 
-def _start(runtime: Runtime, node: Node) -> None:
-    """Connect the listeners, and start the loops that only a server has."""
-    events = node.news
+    node = Node(
+        runtime,
+        directory,
+        named,
+        draining,
+        validator=validator,
+        commands=RunCommands(runtime, validator, updates, duplicates, receipts, queries),
+        queries=queries,
+        documents=Documents(runtime, applied, validator, updates, duplicates),
+        streams=streams,
+        endpoints=endpoints,
+        alerts=alerts,
+        why=why,
+        news=events,
+    )
+    loops: list[Loop] = [
+        Parking(engine, scheduler).run_loop,
+        housekeeping.run_loop,
+        runtime.alert_manager.run_loop,
+        health.run_loop,
+        engine.compactor.run_loop,
+    ]
+    return node, loops
+
+
+def _publish_events(runtime: Runtime, events: EventBus) -> None:
+    """Pass what happens in the runtime on to those who watch the server."""
 
     def publish_transition(run: Run) -> None:
         events.tell("run", {"id": run.id, "name": run.network.name, "state": run.state.value})
 
-    transitions = runtime.scheduler.repository.transitions
-    transitions.add(publish_transition)
-    transitions.add(node.watch.note)
+    runtime.scheduler.repository.transitions.add(publish_transition)
     runtime.alert_manager.events.add(partial(events.tell, "alert"))
     runtime.connector_changes.add(partial(events.tell, "connector"))
     runtime.engine.compactor.failures.add(partial(events.tell, "compaction"))
-
-    runtime.connectors.resume()
-    runtime.start()
-    runtime.keep_running(Parking(runtime.engine, runtime.scheduler).run_loop)
-    runtime.keep_running(node.keep_house)
-    runtime.keep_running(runtime.alert_manager.run_loop)
-    runtime.keep_running(node.watch.run_loop)
-    runtime.keep_running(runtime.engine.compactor.run_loop)

@@ -19,6 +19,14 @@ class CheckResult(TypedDict):
     graph: NotRequired[Chart]
 
 
+class ShortenedRetention(TypedDict):
+    """A stream whose retention a document shortens."""
+
+    stream: str
+    retain_s: float
+    events: Annotated[int, Meta(description="The stored events that would expire sooner.")]
+
+
 class ApplyResult(TypedDict):
     """What applying a document did, or in a dry run would do.
 
@@ -32,6 +40,7 @@ class ApplyResult(TypedDict):
     kept: list[str]
     removed: list[str]
     lost: list[str]
+    shortened: list[ShortenedRetention]
     run: str | None
     next_turn: Time | None
     notes: list[str]

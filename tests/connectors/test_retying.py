@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from headrace_services.connectors.bindings import ConnectorBinding
+from headrace_engine.runtime.declarations import ConnectorBinding, Declarations
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
 from support.brokers import Mosquitto, Nats
 from support.shell import wait_until
@@ -161,7 +161,8 @@ def test_a_source_that_is_renamed_while_it_stores_a_batch_does_not_store_it_agai
 
         async def rename_and_store(group):
             monkeypatch.undo()
-            node.streams.ties.declare("d", [ConnectorBinding("in", "source", "near", "in")])
+            renamed = ConnectorBinding("in", "source", "near", "in")
+            node.catalog.declare("d", Declarations(bindings=[renamed]))
             await asyncio.sleep(0.3)
             return await store(group)
 

@@ -8,8 +8,8 @@ import pytest
 from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_engine.engine import Engine
+from headrace_engine.runtime.declarations import ConnectorBinding
 from headrace_engine.storage.sqlite import SqliteStore
-from headrace_services.connectors.bindings import ConnectorBinding
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
 from headrace_services.connectors.source_link import SourceLink, open_gaps
 from support.brokers import Kafka, Mosquitto, Nats

@@ -20,7 +20,7 @@ def starts_after(seconds, text=None):
         await asyncio.sleep(seconds)
         return [
             run["started"][11:16]
-            for run in reversed((await node.listing("d", None, None, 100))["runs"])
+            for run in reversed((await node.queries.listing("d", None, None, 100))["runs"])
         ]
 
     return scenario

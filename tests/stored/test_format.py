@@ -13,6 +13,9 @@ from support.world import compiled, document
 
 HERE = Path(__file__).parent
 
+MIGRATED = {"headrace_dscl.elements.document.Stream", "headrace_dscl.elements.document.Field"}
+"""The released records that a migration turns into others. test_migrated_catalog.py reads them."""
+
 
 def can_read(present, released):
     if (present["tag"], present["is_array"]) != (released["tag"], released["is_array"]):
@@ -31,7 +34,8 @@ def test_each_record_of_a_release_keeps_its_tag_and_its_fields(release):
     unreadable = [
         released
         for released in json.loads(release.read_text())
-        if not any(can_read(one, released) for one in by_class.get(released["class"], present))
+        if released["class"] not in MIGRATED
+        and not any(can_read(one, released) for one in by_class.get(released["class"], present))
     ]
     assert unreadable == []
 

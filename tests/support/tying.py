@@ -16,10 +16,9 @@ def as_format_1(ties):
     """Leave the sources only what format 1 has: a name and a position."""
     ties.drop("shared")
     ties.drop("holders")
-    for name, tree in ties.children.items():
-        if name != "documents":
-            for key in tree.values.keys() - {"name", "position"}:
-                tree.drop(key)
+    for tree in ties.children.values():
+        for key in tree.values.keys() - {"name", "position"}:
+            tree.drop(key)
 
 
 def numbered(*bounds):

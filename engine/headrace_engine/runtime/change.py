@@ -7,11 +7,17 @@ from typing import Any
 from msgspec import Struct
 
 from headrace_dscl.declare import within
-from headrace_dscl.elements.activities import Loop, Parallel, Pipeline, Sequence
+from headrace_dscl.elements.activities import Call, Loop, Parallel, Pipeline, Sequence
 from headrace_dscl.elements.common import Step
 from headrace_dscl.network import Network, fingerprint, layout_digest
 from headrace_engine.engine import Engine
-from headrace_engine.storage.keys import PipelineKey, RunKey, ScopeKey, StepKey
+from headrace_engine.storage.keys import (
+    PipelineKey,
+    RunKey,
+    ScopeKey,
+    StepKey,
+    inherited_state_owner,
+)
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow.alerting import Retirement
 from headrace_engine.workflow.context import Environment
@@ -46,17 +52,64 @@ class LossError(ConflictError):
     """A change would lose state, or take one step's state for another's."""
 
 
-def compare(environment: Environment, run: Run, network: Network) -> dict[str, list[str]]:
-    """By id: what a change would keep, add and remove; and whose state it would lose."""
+class RereadError(ConflictError):
+    """A reset would have a pipeline read its stream again, and add to its own earlier output."""
+
+    code = "output_would_double"
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        super().__init__(
+            f"the pipeline {pipeline.id!r} would read {pipeline.source!r} again, and add to all that "
+            "it has written already; reset only its stages, or give --force to do so anyway"
+        )
+
+
+class Comparison(Struct, frozen=True):
+    """The ids of the activities that a change would keep, add and remove, or lose the state of."""
+
+    kept: list[str]
+    added: list[str]
+    removed: list[str]
+    lost: list[str]
+
+
+def refuse_rereading(
+    environment: Environment, run: Run, network: Network, reset: Collection[str]
+) -> None:
+    """Raise `RereadError` if a reset would have a pipeline read the same events once more."""
+    for name in reset:
+        step = run.network.steps.get(name)
+        # The position of a pipeline is inside that of a loop or a call, but beside a plain block's.
+        if not isinstance(step, Pipeline | Loop | Call):
+            continue
+        for old in run.network.reach(step, started=False):
+            if not (isinstance(old, Pipeline) and _has_read(environment, run, old)):
+                continue
+            new = network.steps.get(old.id)
+            if not isinstance(new, Pipeline) or new.source != old.source or new.start == "latest":
+                continue
+            keeps_offset = old is not step and old.start == new.start == "last-run"
+            if not keeps_offset:
+                raise RereadError(new)
+
+
+def _has_read(environment: Environment, run: Run, pipeline: Pipeline) -> bool:
+    rows = run.history.counters(pipeline.id).rows
+    if rows and rows.entered:
+        return True
+    return inherited_state_owner(run.network.name, pipeline.id) in environment.inheritance.values
+
+
+def compare(environment: Environment, run: Run, network: Network) -> Comparison:
     network = environment.rulebook.amended(network)
     old, new = ({step.id for step in n.activities} for n in (run.network, network))
     lost = dict(_conflicts(run, network))
-    return {
-        "kept": sorted(old & new - lost.keys()),
-        "added": sorted(new - old),
-        "removed": sorted(old - new),
-        "lost": sorted(lost),
-    }
+    return Comparison(
+        kept=sorted(old & new - lost.keys()),
+        added=sorted(new - old),
+        removed=sorted(old - new),
+        lost=sorted(lost),
+    )
 
 
 def validate(environment: Environment, run: Run, network: Network, reset: Collection[str]) -> None:
@@ -111,7 +164,7 @@ def change(
             )
 
 
-def succeed(engine: Engine, environment: Environment, old: Network, new: Network) -> None:
+def supersede(engine: Engine, environment: Environment, old: Network, new: Network) -> None:
     """Later runs have a new document. The alerts that it lacks resolve, and leave no state to inherit."""
     if retired := old.alerts - new.alerts:
         environment.alerts().retire(Retirement("", old.name, frozenset(retired)))

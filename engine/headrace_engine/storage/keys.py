@@ -37,7 +37,9 @@ class Owner:
     ENDPOINTS: Final = "endpoints"
     FIELDS: Final = "fields"
     COUNTS: Final = "counts"
-    WAREHOUSE: Final = "warehouse"
+    CATALOG: Final = "catalog"
+    UNNAMED_RUNS: Final = "unnamed runs"
+    """By run: the entry in the catalog that it keeps alive, as its document has no name."""
     CONNECTORS: Final = "ties"
     RETENTION: Final = "retention"
     APPLIED: Final = "applied"
@@ -70,15 +72,40 @@ class ServerKey:
     REGISTERED_ENDPOINTS: Final = "registered"
     DRAINED_ENDPOINTS: Final = "drained"
     DEPARTED_ENDPOINTS: Final = "departed"
-    RETENTION_SPANS: Final = "wishes"
     RETENTION_MARKS: Final = "marks"
-    WAREHOUSE_STREAMS: Final = "streams"
-    WAREHOUSE_DOCUMENTS: Final = "documents"
     LEARNED_RULES: Final = "learned"
     RULE_CASES: Final = "cases"
     """Also in a run's root."""
     RECEIPT: Final = "key/"
     RECEIPT_BY_TIME: Final = "time/"
+
+
+class CatalogKey:
+    """Under `Owner.CATALOG`."""
+
+    DOCUMENTS: Final = "documents"
+    """By document: what it has declared."""
+    FORMATS: Final = "formats"
+    """By stream: how to read its records."""
+    RETENTIONS: Final = "retentions"
+    """By stream: how many seconds it keeps its events."""
+    LACKS_USAGE: Final = "lacks usage"
+    """The entries come from format 1, and do not yet say which streams are read and written."""
+    UNNAMED: Final = "\nunnamed "
+    """Before a digest: the name of an unnamed document's entry. No document can have such a name."""
+
+
+class Format1Key:
+    """Where format 1 kept what is now in the catalog. Only its migration reads these."""
+
+    WAREHOUSE: Final = "warehouse"
+    """An owner."""
+    WAREHOUSE_STREAMS: Final = "streams"
+    WAREHOUSE_DOCUMENTS: Final = "documents"
+    BINDINGS: Final = "documents"
+    """Under `Owner.CONNECTORS`."""
+    RETENTION_SPANS: Final = "wishes"
+    """Under `Owner.RETENTION`."""
 
 
 class JobKey:
@@ -259,8 +286,6 @@ class StateTableName:
 class ConnectorKey:
     """Under `Owner.CONNECTORS`, beside a branch for each `tie_key`."""
 
-    DOCUMENTS: Final = "documents"
-    """By document: its ties."""
     UNRELEASED: Final = "unreleased"
     """By branch: the ties that have ended, and still hold something on the other side."""
     RESTORED: Final = "restored"
@@ -339,6 +364,12 @@ class PhaseTag:
     BEGAN: Final = "began"
     VETTED: Final = "vetted"
     DID: Final = "did"
+
+
+def inherited_state_owner(document: str, pipeline_id: str) -> str:
+    """Return the owner of the state that a pipeline with start="last-run" hands on to later runs."""
+    name = f"{document}\n{pipeline_id}"
+    return f"{KeyedStateOwner.INHERITED}/{digest(name.encode())[:16]}/"
 
 
 def binding_key(stream: str, way: str, connector: str, target: str) -> str:

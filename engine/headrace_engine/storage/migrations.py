@@ -5,13 +5,15 @@ number. So until a step has succeeded, the store is as the earlier release left 
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from headrace_engine.storage import FORMAT_VERSION, Changes, Store, StoreError, checksums
-from headrace_engine.storage.keys import PATH_SEPARATOR, Owner
+from headrace_engine.storage.keys import PATH_SEPARATOR, CatalogKey, Format1Key, Owner
 from headrace_engine.storage.manifest import FileName, Manifest, entry_key
 from headrace_engine.storage.segment_store import SegmentStore
 
@@ -20,13 +22,14 @@ async def _from_format_1(store: Store) -> Changes:
     changes = Changes()
     await _add_checksums(store, changes)
     await _move_job_state(store, changes)
+    await _build_catalog(store, changes)
     return changes
 
 
 async def _move_job_state(store: Store, changes: Changes) -> None:
     """Format 1 kept these under `Owner.JOB` for `headrace run`, and as owners for a server."""
     job_entries = await store.entries(Owner.JOB)
-    for owner in Owner.FIELDS, Owner.WAREHOUSE, Owner.CONNECTORS:
+    for owner in Owner.FIELDS, Format1Key.WAREHOUSE, Owner.CONNECTORS:
         prefix = owner + PATH_SEPARATOR
         taken = dict(await store.entries(owner))
         for path, value in job_entries:
@@ -34,6 +37,55 @@ async def _move_job_state(store: Store, changes: Changes) -> None:
                 changes.entries[Owner.JOB, path] = None
                 if path.removeprefix(prefix) not in taken:
                     changes.entries[owner, path.removeprefix(prefix)] = value
+
+
+async def _build_catalog(store: Store, changes: Changes) -> None:
+    """Format 1 had no catalog. Connectors, retention and the warehouse each kept a part of it."""
+
+    def put(branch: str, name: str, value: object) -> None:
+        changes.entries[Owner.CATALOG, branch + PATH_SEPARATOR + name] = msgspec.json.encode(value)
+
+    async def take(owner: str, key: str) -> dict[str, Any]:
+        return await _take_entries(store, changes, owner, key)
+
+    declared: dict[str, dict[str, Any]] = defaultdict(dict)
+    for document, bindings in (await take(Owner.CONNECTORS, Format1Key.BINDINGS)).items():
+        declared[document]["bindings"] = bindings
+
+    longest_s: dict[str, float] = {}
+    for document, spans in (await take(Owner.RETENTION, Format1Key.RETENTION_SPANS)).items():
+        declared[document]["retain_s"] = spans
+        for stream, span_s in spans.items():
+            longest_s[stream] = max(span_s, longest_s.get(stream, 0))
+
+    # One list had the views and cubes of all documents, those that take precedence at its end.
+    versions = {}
+    for definitions in (await take(Format1Key.WAREHOUSE, Format1Key.WAREHOUSE_DOCUMENTS)).values():
+        for version, (document, views_and_cubes) in enumerate(definitions, 1):
+            declared[document] |= views_and_cubes
+            versions[document] = version
+
+    for document, declarations in declared.items():
+        entry = {"declarations": declarations, "version": versions.get(document, 0)}
+        put(CatalogKey.DOCUMENTS, document, entry)
+    for stream, span_s in longest_s.items():
+        put(CatalogKey.RETENTIONS, stream, span_s)
+    for stream, element in (await take(Format1Key.WAREHOUSE, Format1Key.WAREHOUSE_STREAMS)).items():
+        put(CatalogKey.FORMATS, stream, element)
+    changes.entries[Owner.CATALOG, CatalogKey.LACKS_USAGE] = b"true"
+
+
+async def _take_entries(store: Store, changes: Changes, owner: str, key: str) -> dict[str, Any]:
+    """Delete an owner's value or branch of that name, and return it decoded, by path within it."""
+    entries: dict[str, bytes | None] = dict(await store.entries(owner))
+    entries |= {path: value for (one, path), value in changes.entries.items() if one == owner}
+    taken = {}
+    for path, value in entries.items():
+        first, _, rest = path.partition(PATH_SEPARATOR)
+        if first == key and value is not None:
+            taken[rest] = msgspec.json.decode(value)
+            changes.entries[owner, path] = None
+    return taken
 
 
 async def _add_checksums(store: Store, changes: Changes) -> None:

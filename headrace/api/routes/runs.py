@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from headrace.api.declare import IDEMPOTENCY_KEY, XML, Call, NoQuery, Waited, route
-from headrace.node import recovery, rules
+from headrace.node import rules
 from headrace.node.errors import RequestError
 from headrace.node.trial import try_out
 from headrace.schemas.diagnosis import Diagnoses
@@ -16,7 +16,6 @@ from headrace.schemas.runs import (
     Cancelled,
     Provenance,
     Resumed,
-    Run,
     RunPage,
     Signalled,
     Stopped,
@@ -27,19 +26,28 @@ from headrace_dscl.errors import DocumentError
 from headrace_dscl.graph import Chart, chart
 from headrace_dscl.values import from_text
 from headrace_engine.workflow.lifecycle import Event, State
+from headrace_engine.workflow.view import RunView
 
 Settings = Annotated[list[str], Meta(description="Values of variables, each as name=value.")]
 JsonSettings = Annotated[list[str], Meta(description="The same, as name=JSON.")]
 Resets = Annotated[
     list[str], Meta(description="The ids of activities whose state may be discarded.")
 ]
+Shortens = Annotated[list[str], Meta(description="The streams whose retention may be shortened.")]
+Force = Annotated[bool, Meta(description="Go ahead even if a pipeline's output would double.")]
 
 
 class Submitted(Waited):
+    shorten: Shortens = []
+    force: Force = False
     start: bool = True
     set: Settings = []
     set_json: JsonSettings = []
-    name: Annotated[str, Meta(description="For a document that has none.")] = "document"
+    name: Annotated[str | None, Meta(description="For a document that has none.")] = None
+
+
+class Commanded(Waited):
+    force: Force = False
 
 
 class Tried(NoQuery):
@@ -55,6 +63,7 @@ class Rerun(Waited):
     set: Settings = []
     set_json: JsonSettings = []
     again: Annotated[list[str], Meta(description="Activities to call in any case.")] = []
+    force: Force = False
 
 
 class Recent(NoQuery):
@@ -80,6 +89,8 @@ class Changed(NoQuery):
     set: Settings = []
     set_json: JsonSettings = []
     reset: Resets = []
+    shorten: Shortens = []
+    force: Force = False
 
 
 class Applying(Changed):
@@ -101,6 +112,10 @@ class OfDocument(NoQuery):
 class Many(NoQuery):
     name: str | None = None
     state: Literal["failed", "stopped"] = "failed"
+
+
+class ManyResumed(Many):
+    force: Force = False
 
 
 class Shown(NoQuery):
@@ -129,9 +144,8 @@ def _values(query: Submitted | Changed | Tried | Rerun) -> dict[str, Any]:
     body=(XML,),
     status=201,
     headers=(IDEMPOTENCY_KEY,),
-    returns=Run,
 )
-async def submit_run(call: Call) -> Any:
+async def submit_run(call: Call) -> RunView:
     """Make a run of the document in the body."""
     query: Submitted = call.query
     return await call.node.submit(
@@ -141,67 +155,87 @@ async def submit_run(call: Call) -> Any:
         key=call.headers.get(IDEMPOTENCY_KEY.name),
         name=query.name,
         wait_s=query.wait_s,
+        shorten=query.shorten,
+        force=query.force,
     )
 
 
-@route("GET", "/v1/runs", "read", query=Listed, returns=RunPage)
-async def list_runs(call: Call) -> Any:
+@route("GET", "/v1/runs", "read", query=Listed)
+async def list_runs(call: Call) -> RunPage:
     """A page of runs, newest first."""
-    return await call.node.listing(
+    return await call.node.queries.listing(
         call.query.name, call.query.state, call.query.before, call.query.limit, call.query.parent
     )
 
 
-@route("POST", "/v1/resume", "operate", query=Many, returns=Resumed)
-async def resume_runs(call: Call) -> Any:
+@route("POST", "/v1/resume", "operate", query=ManyResumed)
+async def resume_runs(call: Call) -> Resumed:
     """Resume every run in a state."""
-    return {"resumed": await call.node.command_all("resume", call.query.name, (call.query.state,))}
+    query: ManyResumed = call.query
+    ids = await call.node.commands.command_all(
+        "resume", query.name, (query.state,), force=query.force
+    )
+    return {"resumed": ids}
 
 
-@route("POST", "/v1/cancel", "operate", query=Many, returns=Cancelled)
-async def cancel_runs(call: Call) -> Any:
+@route("POST", "/v1/cancel", "operate", query=Many)
+async def cancel_runs(call: Call) -> Cancelled:
     """Cancel every run in a state."""
     return {
-        "cancelled": await call.node.command_all("cancel", call.query.name, (call.query.state,))
+        "cancelled": await call.node.commands.command_all(
+            "cancel", call.query.name, (call.query.state,)
+        )
     }
 
 
-@route("POST", "/v1/stop", "operate", query=OfDocument, returns=Stopped)
-async def stop_runs(call: Call) -> Any:
+@route("POST", "/v1/stop", "operate", query=OfDocument)
+async def stop_runs(call: Call) -> Stopped:
     """Stop every run of a document."""
-    return {"stopped": await call.node.command_all("stop", call.query.name, ("running", "waiting"))}
+    return {
+        "stopped": await call.node.commands.command_all(
+            "stop", call.query.name, ("running", "waiting")
+        )
+    }
 
 
-@route("GET", "/v1/runs/{id}", "read", query=Waited, returns=Run)
-async def get_run(call: Call) -> Any:
+@route("GET", "/v1/runs/{id}", "read", query=Waited)
+async def get_run(call: Call) -> RunView:
     """A run, with its variables as they are now."""
     return await call.node.run(call.path["id"], call.query.wait_s)
 
 
-def _command(event: Event) -> None:
-    async def command(call: Call) -> Any:
-        wait_s = call.query.wait_s
-        run = await call.node.command(call.path["id"], event)
-        return await call.node.run(run["id"], wait_s) if wait_s else run
-
-    command.__name__ = f"{event}_run"
-    command.__doc__ = f"{event.title()} a run."
-    route("POST", f"/v1/runs/{{id}}/{event}", "operate", query=Waited, returns=Run)(command)
+async def _command(call: Call, event: Event, force: bool = False) -> RunView:
+    wait_s = call.query.wait_s
+    run = await call.node.command(call.path["id"], event, force=force)
+    return await call.node.run(run["id"], wait_s) if wait_s else run
 
 
-for _event in ("start", "stop", "resume", "cancel"):
-    _command(_event)
+@route("POST", "/v1/runs/{id}/start", "operate", query=Commanded)
+async def start_run(call: Call) -> RunView:
+    """Start a run."""
+    return await _command(call, "start", call.query.force)
 
 
-@route(
-    "POST",
-    "/v1/runs/{id}/signals/{name}",
-    "signal",
-    body=Any,
-    headers=(IDEMPOTENCY_KEY,),
-    returns=Signalled,
-)
-async def signal_run(call: Call) -> Any:
+@route("POST", "/v1/runs/{id}/stop", "operate", query=Waited)
+async def stop_run(call: Call) -> RunView:
+    """Stop a run."""
+    return await _command(call, "stop")
+
+
+@route("POST", "/v1/runs/{id}/resume", "operate", query=Commanded)
+async def resume_run(call: Call) -> RunView:
+    """Resume a run."""
+    return await _command(call, "resume", call.query.force)
+
+
+@route("POST", "/v1/runs/{id}/cancel", "operate", query=Waited)
+async def cancel_run(call: Call) -> RunView:
+    """Cancel a run."""
+    return await _command(call, "cancel")
+
+
+@route("POST", "/v1/runs/{id}/signals/{name}", "signal", body=Any, headers=(IDEMPOTENCY_KEY,))
+async def signal_run(call: Call) -> Signalled:
     """Send a signal, whose value is the body."""
     run_id = await call.node.signal(
         call.path["id"], call.path["name"], call.body, key=call.headers.get(IDEMPOTENCY_KEY.name)
@@ -209,15 +243,8 @@ async def signal_run(call: Call) -> Any:
     return {"run": run_id}
 
 
-@route(
-    "POST",
-    "/v1/runs/{id}/exceptions/{name}",
-    "signal",
-    body=Any,
-    headers=(IDEMPOTENCY_KEY,),
-    returns=Signalled,
-)
-async def raise_exception(call: Call) -> Any:
+@route("POST", "/v1/runs/{id}/exceptions/{name}", "signal", body=Any, headers=(IDEMPOTENCY_KEY,))
+async def raise_exception(call: Call) -> Signalled:
     """Raise an exception of the kind external, whose value is the body."""
     key = call.headers.get(IDEMPOTENCY_KEY.name)
     return {
@@ -227,10 +254,10 @@ async def raise_exception(call: Call) -> Any:
     }
 
 
-@route("POST", "/v1/runs/{id}/rollback", "operate", query=Target, returns=Run)
-async def roll_back_run(call: Call) -> Any:
+@route("POST", "/v1/runs/{id}/rollback", "operate", query=Target)
+async def roll_back_run(call: Call) -> RunView:
     """Put a stopped or failed run back to a checkpoint."""
-    return await recovery.roll_back(call.node, call.path["id"], call.query.to)
+    return await call.node.commands.roll_back(call.path["id"], call.query.to)
 
 
 @route(
@@ -241,15 +268,18 @@ async def roll_back_run(call: Call) -> Any:
     body=(XML,),
     status=201,
     body_is_optional=True,
-    returns=Run,
 )
-async def rerun(call: Call) -> Any:
+async def rerun(call: Call) -> RunView:
     """Make a new run, of the document in the body if any, that reuses each result whose inputs are unchanged."""
-    query, wait_s = call.query, call.query.wait_s
-    run_id = await recovery.rerun(
-        call.node, call.path["id"], call.body, _values(query), query.again
+    query: Rerun = call.query
+    return await call.node.rerun(
+        call.path["id"],
+        call.body,
+        _values(query),
+        again=query.again,
+        wait_s=query.wait_s,
+        force=query.force,
     )
-    return await call.node.run(run_id, wait_s)
 
 
 @route("GET", "/v1/runs/{id}/diagnosis", "read", returns=Diagnoses)
@@ -258,10 +288,10 @@ async def diagnose_run(call: Call) -> Any:
     return await call.node.why.run(call.path["id"])
 
 
-@route("GET", "/v1/runs/{id}/provenance", "read", returns=Provenance)
-async def get_provenance(call: Call) -> Any:
+@route("GET", "/v1/runs/{id}/provenance", "read")
+async def get_provenance(call: Call) -> Provenance:
     """For each variable: the activity, the inputs and the endpoint that its value came from."""
-    return {"variables": await recovery.provenance(call.node, call.path["id"])}
+    return {"variables": await call.node.queries.provenance(call.path["id"])}
 
 
 @route("GET", "/v1/runs/{id}/case", "read", query=Located, returns=RuleCase)
@@ -285,37 +315,28 @@ async def add_rule(call: Call) -> Any:
 
 
 @route("DELETE", "/v1/documents/{name}/rules/{id}", "operate", status=204)
-async def delete_rule(call: Call) -> Any:
+async def delete_rule(call: Call) -> None:
     """Take back a rule that was added. Runs that have it keep it."""
     rules.forget(call.node, call.path["name"], call.path["id"])
 
 
-@route("GET", "/v1/runs/{id}/attempts", "read", query=Recent, returns=AttemptList)
-async def list_attempts(call: Call) -> Any:
+@route("GET", "/v1/runs/{id}/attempts", "read", query=Recent)
+async def list_attempts(call: Call) -> AttemptList:
     """A run's latest calls, and its handlers' latest steps, oldest first."""
-    activity, limit = call.query.activity, call.query.limit
-    async with call.node.runs.hold(call.path["id"]) as run:
-        steps = [
-            step for step in run.history.handler_steps() if activity in (None, step["activity"])
-        ]
-    return {
-        "attempts": await call.node.history(run.id, activity, limit),
-        "handling": steps[-limit:],
-    }
+    return await call.node.queries.attempts(call.path["id"], call.query.activity, call.query.limit)
 
 
-@route("GET", "/v1/runs/{id}/graph", "read", returns=Chart)
-async def get_run_graph(call: Call) -> Any:
+@route("GET", "/v1/runs/{id}/graph", "read")
+async def get_run_graph(call: Call) -> Chart:
     """A run's activity network."""
-    async with call.node.runs.hold(call.path["id"]) as run:
-        return chart(run.network)
+    return await call.node.queries.graph(call.path["id"])
 
 
-@route("POST", "/v1/check", "read", query=Checked, body=(XML,), returns=CheckResult)
-async def check_document(call: Call) -> Any:
+@route("POST", "/v1/check", "read", query=Checked, body=(XML,))
+async def check_document(call: Call) -> CheckResult:
     """The problems of the document in the body, or else its name, variables and activity network."""
     try:
-        network = await call.node.check(call.body, call.query.name)
+        network = await call.node.validator.check(call.body, call.query.name)
     except DocumentError as error:
         return {"problems": error.problems}
     variables = list(network.document.declared)
@@ -323,40 +344,41 @@ async def check_document(call: Call) -> Any:
 
 
 @route("GET", "/v1/runs/{id}/document", "read", query=Shown, answers=XML)
-async def get_run_document(call: Call) -> Any:
+async def get_run_document(call: Call) -> bytes:
     """A run's document."""
     if call.query.previous:
-        return await recovery.previous_document(call.node, call.path["id"])
-    return await call.node.source(call.path["id"], call.query.physical)
+        return await call.node.queries.previous_document(call.path["id"])
+    return await call.node.queries.document(call.path["id"], call.query.physical)
 
 
 @route(
-    "PUT",
-    "/v1/runs/{id}/document",
-    "operate",
-    query=Changed,
-    body=(XML,),
-    body_is_optional=True,
-    returns=Run,
+    "PUT", "/v1/runs/{id}/document", "operate", query=Changed, body=(XML,), body_is_optional=True
 )
-async def change_run_document(call: Call) -> Any:
+async def change_run_document(call: Call) -> RunView:
     """Change the document, or with no body only the values, of a run that is not running."""
-    return await call.node.change(call.path["id"], call.body, _values(call.query), call.query.reset)
+    query: Changed = call.query
+    return await call.node.change(
+        call.path["id"],
+        call.body,
+        _values(query),
+        query.reset,
+        shorten=query.shorten,
+        force=query.force,
+    )
 
 
-@route(
-    "PUT",
-    "/v1/documents/{name}",
-    "operate",
-    query=Applying,
-    body=(XML,),
-    returns=ApplyResult,
-)
-async def apply_document(call: Call) -> Any:
+@route("PUT", "/v1/documents/{name}", "operate", query=Applying, body=(XML,))
+async def apply_document(call: Call) -> ApplyResult:
     """Make this the document of that name: start it, schedule it, or change its run."""
     query: Applying = call.query
     return await call.node.apply(
-        call.path["name"], call.body, _values(query), reset=query.reset, dry_run=query.dry_run
+        call.path["name"],
+        call.body,
+        _values(query),
+        reset=query.reset,
+        shorten=query.shorten,
+        force=query.force,
+        dry_run=query.dry_run,
     )
 
 
@@ -369,19 +391,19 @@ async def try_document(call: Call) -> Any:
     return await try_out(call.node, network, _values(query), since_s, query.mock, query.limit)
 
 
-@route("GET", "/v1/documents", "read", returns=DocumentList)
-async def list_documents(call: Call) -> Any:
+@route("GET", "/v1/documents", "read")
+async def list_documents(call: Call) -> DocumentList:
     """The documents that have been applied."""
     return {"documents": call.node.documents.listing()}
 
 
-@route("GET", "/v1/documents/{name}", "read", returns=Document)
-async def get_document(call: Call) -> Any:
+@route("GET", "/v1/documents/{name}", "read")
+async def get_document(call: Call) -> Document:
     """A document as it was applied, with its values."""
     return call.node.documents.find(call.path["name"])
 
 
 @route("DELETE", "/v1/documents/{name}", "operate", status=204)
-async def delete_document(call: Call) -> Any:
+async def delete_document(call: Call) -> None:
     """Forget a document and its schedule. Its runs go on."""
     call.node.documents.remove(call.path["name"])

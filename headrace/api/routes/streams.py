@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 from msgspec import Meta
@@ -10,6 +10,7 @@ from msgspec import Meta
 from headrace.api.declare import IDEMPOTENCY_KEY, Call, Header, MediaTypeError, NoQuery, route
 from headrace.schemas.diagnosis import Diagnoses
 from headrace.schemas.streams import (
+    BindingStatus,
     CubeList,
     DeadLetter,
     Discarded,
@@ -53,22 +54,24 @@ class Lettered(NoQuery):
     id: list[str] = []
 
 
-@route("GET", "/v1/streams", "read", returns=StreamList)
-async def list_streams(call: Call) -> Any:
+@route("GET", "/v1/streams", "read")
+async def list_streams(call: Call) -> StreamList:
     """The streams, and their ties to connectors."""
-    return {"streams": call.node.streams.listing(), "ties": call.node.streams.ties.listing()}
+    streams = call.node.streams
+    bindings = cast(list[BindingStatus], streams.connectors.listing())
+    return {"streams": streams.listing(), "ties": bindings}
 
 
-@route("GET", "/v1/streams/{name}", "read", returns=Stream)
-async def get_stream(call: Call) -> Any:
+@route("GET", "/v1/streams/{name}", "read")
+async def get_stream(call: Call) -> Stream:
     """A stream's size, and the fields of its latest events."""
     return await call.node.streams.describe(call.path["name"])
 
 
 @route("DELETE", "/v1/streams/{name}/ties", "operate", status=204)
-async def untie_stream(call: Call) -> Any:
+async def untie_stream(call: Call) -> None:
     """Stop a stream's source and sink, until a document declares them again."""
-    call.node.streams.ties.untie(call.path["name"])
+    call.node.streams.connectors.untie(call.path["name"])
 
 
 @route(
@@ -78,9 +81,8 @@ async def untie_stream(call: Call) -> Any:
     body=(*MEDIA_TYPES, "*/*"),
     body_is_optional=True,
     headers=(IDEMPOTENCY_KEY, *_CLOUD_EVENT_HEADERS),
-    returns=Receipt,
 )
-async def publish_events(call: Call) -> Any:
+async def publish_events(call: Call) -> Receipt:
     """Store events."""
     attributes = None
     if cloudevents.is_binary_mode(call.media_type, call.headers):
@@ -93,8 +95,8 @@ async def publish_events(call: Call) -> Any:
     )
 
 
-@route("GET", "/v1/streams/{name}/declaration", "publish", returns=Declared)
-async def get_stream_declaration(call: Call) -> Any:
+@route("GET", "/v1/streams/{name}/declaration", "publish")
+async def get_stream_declaration(call: Call) -> Declared:
     """What documents have said of how the stream's records are read."""
     return call.node.streams.stream_writer(call.path["name"]).known.declared
 
@@ -105,8 +107,8 @@ async def diagnose_stream(call: Call) -> Any:
     return await call.node.why.stream(call.path["name"])
 
 
-@route("POST", "/v1/streams/{name}/end", "publish", returns=Ended)
-async def end_stream(call: Call) -> Any:
+@route("POST", "/v1/streams/{name}/end", "publish")
+async def end_stream(call: Call) -> Ended:
     """Say that no more events will come."""
     await call.node.streams.end(call.path["name"])
     return {"name": call.path["name"], "ended": True}
@@ -182,13 +184,13 @@ class LettersWanted(Lettered):
     limit: Annotated[int, Meta(ge=1)] | None = None
 
 
-@route("GET", "/v1/cubes", "read", returns=CubeList)
-async def list_cubes(call: Call) -> Any:
+@route("GET", "/v1/cubes", "read")
+async def list_cubes(call: Call) -> CubeList:
     """The cubes, and their levels."""
     plans = call.node.warehouse.defined().cubes
     return {
         "cubes": [
-            {"name": name, "from": p.source, "levels": p.levels}
+            {"name": name, "from": p.source, "levels": list(p.levels)}
             for name, p in sorted(plans.items())
         ]
     }
@@ -205,27 +207,31 @@ async def list_cubes(call: Call) -> Any:
 async def list_dead_letters(call: Call) -> AsyncIterator[bytes]:
     """The dead letters that have been neither replayed nor discarded."""
     left = call.query.limit
-    async for letters in call.node.streams.letters(
+    async for letters in call.node.streams.dead_letters.batches(
         call.query.run, call.query.stream, call.query.id
     ):
         yield _encoder.encode_lines(letters[:left])
-        if left and (left := left - len(letters)) <= 0:
-            return
+        if left is not None:
+            left -= len(letters)
+            if left <= 0:
+                return
 
 
-@route("POST", "/v1/dead-letters/replay", "operate", query=Lettered, returns=Replayed)
-async def replay_dead_letters(call: Call) -> Any:
+@route("POST", "/v1/dead-letters/replay", "operate", query=Lettered)
+async def replay_dead_letters(call: Call) -> Replayed:
     """Send dead letters through again, from where they failed."""
-    count, skipped = await call.node.streams.settle(
-        True, call.query.run, call.query.stream, call.query.id
+    count, skipped = await call.node.streams.dead_letters.replay(
+        call.query.run, call.query.stream, call.query.id
     )
-    return {"replayed": count} | ({"skipped": skipped} if skipped else {})
+    if skipped:
+        return {"replayed": count, "skipped": skipped}
+    return {"replayed": count}
 
 
-@route("DELETE", "/v1/dead-letters", "operate", query=Lettered, returns=Discarded)
-async def discard_dead_letters(call: Call) -> Any:
+@route("DELETE", "/v1/dead-letters", "operate", query=Lettered)
+async def discard_dead_letters(call: Call) -> Discarded:
     """Discard dead letters."""
-    count, _ = await call.node.streams.settle(
-        False, call.query.run, call.query.stream, call.query.id
+    count = await call.node.streams.dead_letters.discard(
+        call.query.run, call.query.stream, call.query.id
     )
     return {"discarded": count}

@@ -11,6 +11,13 @@ BATCH_MESSAGES = 20_000
 """The largest number of messages in a batch, where a connector has no limit of its own."""
 
 
+Report = Callable[[str], None]
+
+
+def report_nothing(error: str) -> None:
+    """The `Report` of a task whose status nobody watches."""
+
+
 class ConnectorError(Exception):
     """A task has failed. The operator sees the message as it is, and the task is restarted."""
 
@@ -30,6 +37,7 @@ class Link:
         target: str,
         tree: StateTree,
         name: str,
+        report: Report,
     ) -> None:
         self.engine = engine
         self.stream = engine.log[stream]
@@ -42,7 +50,7 @@ class Link:
         """The topic, subject or table in the external system."""
         self.name = name
         """Identifies the binding to the external system. It stays the same across restarts."""
-        self.report: Callable[[str], None] = lambda error: None
+        self.report = report
         """Sets the status that the operator sees: an error message, or "" for healthy."""
 
     def tls_context(self) -> ssl.SSLContext:

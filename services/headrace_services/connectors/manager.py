@@ -1,352 +1,157 @@
-"""Which streams are tied to which connectors, and the tasks that keep each tie working."""
+"""The connector manager: keeps one task running for each connector binding in the catalog.
+
+Whenever the catalog changes, the manager compares its tasks with the catalog's bindings, cancels
+those that have ended, and starts the new ones. A task that fails is restarted with backoff, for
+ever, and its error is shown as the binding's status.
+
+A binding that ends keeps its stored offset, and goes on from there if it is declared again. A
+source that has ended may still hold something in the external system, such as a session. That is
+recorded, and released by a task of its own, even after a restart.
+"""
 
 import asyncio
 import importlib
 import os
-import random
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from fnmatch import fnmatch
-from pathlib import Path
+from functools import partial
 from types import ModuleType
 from typing import Any
 
-from headrace_dscl.errors import Problem, suggest
-from headrace_dscl.network import Network
+from msgspec import Struct, field
+
+from headrace_broker.backoff import Backoff
 from headrace_dscl.values import format_time
 from headrace_engine.engine import Engine
-from headrace_engine.stages import BUILT_IN
-from headrace_engine.storage.keys import ConnectorKey, SourceKey
+from headrace_engine.log.consumers import ConsumerOffset
+from headrace_engine.runtime.catalog import Catalog
+from headrace_engine.runtime.declarations import ConnectorBinding
+from headrace_engine.storage.keys import ConnectorKey, SinkKey, SourceKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.lifecycle import ConflictError
-from headrace_services.connectors.bindings import BindingStates, ConnectorBinding
+from headrace_services.connectors.bindings import BindingStates
 from headrace_services.connectors.kinds import FILES, Connector
-from headrace_services.connectors.link import ConnectorError, Link
+from headrace_services.connectors.link import ConnectorError, Link, Report, report_nothing
 from headrace_services.connectors.output_file import OutputError
-from headrace_services.connectors.sink_link import SinkLink, needed_from
+from headrace_services.connectors.sink_link import SinkLink
 from headrace_services.connectors.source_link import SourceLink, open_gaps
 from headrace_services.formats.records import InputError
 from headrace_services.ingest.stream_writer import StreamWriter
 
-_AGAIN_FIRST_S, _AGAIN_MAX_S = 0.1, 5.0
-_PATIENCE_S = 5.0
+_BACKOFF = Backoff(0.1, 5.0, jitter=(0.75, 1.25))
+_FLUSH_PATIENCE_S = 5.0
 _CANCEL_AGAIN_S = 1.0
+_ERROR_CHARACTERS_MAX = 500
 
 
-def bindings_of(network: Network) -> Iterator[ConnectorBinding]:
-    for stream in network.streams.values():
-        if stream.source:
-            yield ConnectorBinding(
-                stream.name, "source", stream.source, stream.topic or stream.name
-            )
-        if stream.sink:
-            yield ConnectorBinding(
-                stream.name, "sink", stream.sink, stream.table or stream.topic or stream.name
-            )
+class _Health(Struct):
+    """How a binding's task is doing."""
+
+    error: str | None = None
+    """Empty if the task is working, and None until it has tried."""
+    delays: Iterator[float] = field(default_factory=_BACKOFF.delays)
+    """The delays before its next restarts."""
 
 
-def problems(
-    network: Network,
-    ties: list[ConnectorBinding],
-    connectors: Mapping[str, Connector],
-    others: Sequence[ConnectorBinding] = (),
-) -> Iterator[Problem]:
-    """`others` are the ties of other documents."""
-    for tie in ties:
-        stream = network.streams[tie.stream]
-        if (connector := connectors.get(tie.connector)) is None:
-            hint = suggest(
-                tie.connector, connectors, f"declare [connectors.{tie.connector}] in headrace.toml"
-            )
-            yield Problem(
-                stream.line, f"the operator has named no connector {tie.connector!r}", hint
-            )
-        elif tie.way == "source" and (tie.stream in BUILT_IN or not connector.kind.source):
-            yield Problem(
-                stream.line, f"{tie.connector!r} cannot be this stream's source", "make it a sink"
-            )
-        elif tie.way == "source" and "{stream}" not in str(
-            connector.options.get("client_id", "{stream}")
-        ):
-            if any(
-                o != tie and (o.way, o.connector) == (tie.way, tie.connector)
-                for o in (*ties, *others)
-            ):
-                message = f"two sources would share the client_id of {tie.connector!r}"
-                yield Problem(stream.line, message, "put {stream} in it")
-        elif tie.way == "sink":
-            for other in (
-                other
-                for other in (*ties, *others)
-                if other != tie and other.connector in connectors
-            ):
-                if not _takes_in(connectors[other.connector], other, connector, tie):
-                    continue
-                if other.way == "sink" and connector.kind is FILES:
-                    message = f"the stream {other.stream!r} is written to the same files"
-                    yield Problem(stream.line, message, "give each a connector of its own")
-                elif other.way == "source" and tie.stream in _downstream(network, other.stream):
-                    message = f"the source of {other.stream!r} would read what this sink writes, without end"
-                    yield Problem(stream.line, message, "give the sink another topic or folder")
+class _Worker(Struct, frozen=True):
+    """The task of one binding."""
 
-
-def _takes_in(
-    wide: Connector, reading: ConnectorBinding, narrow: Connector, written: ConnectorBinding
-) -> bool:
-    """Whether one tie's pattern covers what another writes."""
-    if wide.kind is FILES is narrow.kind:
-        return fnmatch(narrow.url, wide.url) or str(Path(narrow.url).parent) == wide.url
-    pattern = re.sub(r"\\[+*]", "[^/.]*", re.sub(r"\\#|>", ".*", re.escape(reading.target)))
-    return wide.url == narrow.url and bool(re.fullmatch(pattern, written.target))
-
-
-def _downstream(network: Network, stream: str) -> list[str]:
-    found = [stream]
-    for name in found:
-        fed = (
-            out
-            for p in network.pipelines
-            if name in p.streams_read()
-            for out in network.feeds.get(p.id, ())
-        )
-        found += [out for out in dict.fromkeys(fed) if out not in found]
-    return found
-
-
-def _module(connector: Connector, tie: ConnectorBinding) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{getattr(connector.kind, tie.way)}")
-
-
-def _cancel(task: asyncio.Task[None]) -> None:
-    """Cancel a task until it ends. nats-py swallows a cancellation that comes at the wrong moment."""
-    if task.cancel():
-        task.get_loop().call_later(_CANCEL_AGAIN_S, _cancel, task)
-
-
-def _pauses() -> Iterator[float]:
-    """Exponential backoff with jitter, in seconds."""
-    pause_s = _AGAIN_FIRST_S
-    while True:
-        yield pause_s * random.uniform(0.75, 1.25)
-        pause_s = min(pause_s * 2, _AGAIN_MAX_S)
-
-
-class _Worker:
+    branch: str
+    """The name of the binding's stored state."""
+    context: Link | None
+    """None if the operator no longer names the connector."""
+    health: _Health
     task: asyncio.Task[None]
-
-    def __init__(self, branch: str, link: Link | None) -> None:
-        self.branch = branch
-        """The name of its tie's stored state."""
-        self.link = link
-        self.trouble: str | None = None
-        """None until it has tried."""
 
 
 class ConnectorManager:
+    """Runs the sources and sinks. Call `follow_catalog` once to start those that are declared."""
+
     def __init__(
         self,
         engine: Engine,
+        catalog: Catalog,
         tree: StateTree,
         connectors: Mapping[str, Connector],
         stream_writer: Callable[[str], StreamWriter],
-        tell: Callable[[dict[str, Any]], object],
+        on_status: Callable[[dict[str, Any]], object],
         is_once: bool = False,
     ) -> None:
-        """`is_once`: followed files are read as far as they go, and no further."""
-        self._engine, self._tree, self.connectors = engine, tree, connectors
-        self._stream_writer, self._tell, self._is_once = stream_writer, tell, is_once
-        self._by_document, self._workers = (
-            tree.child(ConnectorKey.DOCUMENTS),
-            dict[ConnectorBinding, _Worker](),
-        )
+        """With `is_once`, a source of files reads them as far as they go, and then ends."""
+        self._engine = engine
+        self._catalog = catalog
+        self._tree = tree
+        self.connectors = connectors
+        self._stream_writer = stream_writer
+        self._on_status = on_status
+        self._is_once = is_once
+        self._workers: dict[ConnectorBinding, _Worker] = {}
         self._unreleased = tree.child(ConnectorKey.UNRELEASED)
         self._states = BindingStates(engine, tree, connectors)
         self._releasing: dict[str, asyncio.Task[None]] = {}
         self._ending: dict[str, asyncio.Task[None]] = {}
-        """By branch: the task of the tie that last ended."""
+        """By branch: the task of the binding that last ended."""
+        catalog.changes.add(lambda _: self.follow_catalog())
 
-    def declare(self, document: str, ties: list[ConnectorBinding]) -> None:
-        """These take the place of those that the document has had."""
-        if ties != self._of(document):
-            self._by_document.set(document, ties) if ties else self._by_document.drop(document)
-            self.resume()
-
-    def has_declared(self, document: str, ties: list[ConnectorBinding]) -> bool:
-        return ties == self._of(document)
-
-    def preview(self, document: str, ties: list[ConnectorBinding]) -> list[str]:
-        """What an operator should know before those are declared."""
-        wanted = [*self.apart_from(document), *ties]
-        starts = (self._states.plan(tie, wanted) for tie in ties if tie not in self._workers)
-        return [start.note for start in starts if start.note]
-
-    def untie(self, stream: str) -> None:
-        for document in list(self._by_document.values):
-            self.declare(document, [tie for tie in self._of(document) if tie.stream != stream])
-
-    def delivered(self, stream: str) -> Iterator[int]:
-        """For each sink of a stream: the offset from which it still needs the events."""
-        for tie, worker in self._workers.items():
-            if tie.stream == stream and tie.way == "sink":
-                yield needed_from(self._tree.child(worker.branch))
-
-    def apart_from(self, document: str) -> list[ConnectorBinding]:
-        return [
-            tie for name in self._by_document.values if name != document for tie in self._of(name)
-        ]
-
-    def _of(self, document: str) -> list[ConnectorBinding]:
-        return self._by_document.get(document, list[ConnectorBinding]) or []
-
-    def resume(self) -> None:
-        """A tie that ends keeps its position, and goes on from there if it is declared again."""
-        wanted = dict.fromkeys(
-            tie for document in self._by_document.values for tie in self._of(document)
-        )
-        for tie in self._workers.keys() - wanted.keys():
-            worker = self._workers.pop(tie)
-            _cancel(worker.task)
-            self._ending[worker.branch] = worker.task
-            if worker.link:
-                worker.link.close()
-            connector = self.connectors.get(tie.connector)
-            if tie.way == "source" and connector and connector.kind.has_release:
-                self._unreleased.set(worker.branch, tie)
-        for tie in (tie for tie in wanted if tie not in self._workers):
-            branch = self._states.claim(tie, wanted)
-            self._unreleased.drop(branch)
-            if branch in self._releasing:
-                _cancel(self._releasing.pop(branch))
-            self._workers[tie] = worker = _Worker(branch, self._link(tie, branch))
-            worker.task = asyncio.create_task(
-                self._keep(tie, worker, self._ending.pop(branch, None))
-            )
+    def follow_catalog(self) -> None:
+        """Stop and start tasks so that they match the catalog's bindings."""
+        wanted = self._catalog.bindings()
+        for binding in self._workers.keys() - set(wanted):
+            self._stop(binding)
+        for binding in wanted:
+            if binding not in self._workers:
+                self._start(binding, self._states.claim(binding, wanted))
         for branch in self._unreleased.values:
             ended = self._unreleased.get(branch, ConnectorBinding)
             if ended and branch not in self._releasing:
                 self._releasing[branch] = asyncio.create_task(self._release(ended, branch))
 
-    async def _release(self, tie: ConnectorBinding, branch: str) -> None:
-        """Give up what an ended source holds on the other side, however long that is away."""
-        link = self._link(tie, branch)
-        if link is None or not self.connectors[tie.connector].kind.has_release:
-            return
-        await self._engine.journal.durable()
-        for pause_s in _pauses():
-            with suppress(Exception):  # Each client library has many of its own.
-                await _module(self.connectors[tie.connector], tie).release(link)
-                break
-            await asyncio.sleep(pause_s)
-        self._unreleased.drop(branch)
-        self._releasing.pop(branch, None)
+    def preview(self, document: str, bindings: Sequence[ConnectorBinding]) -> list[str]:
+        """Return what an operator should know before a document is given these bindings."""
+        wanted = [*self._catalog.bindings(apart_from=document), *bindings]
+        starts = (self._states.plan(one, wanted) for one in bindings if one not in self._workers)
+        return [start.note for start in starts if start.note]
 
-    def _link(self, tie: ConnectorBinding, branch: str) -> Link | None:
-        if (connector := self.connectors.get(tie.connector)) is None:
-            return None
-        tree = self._tree.child(branch)
-        name = tree.get(ConnectorKey.NAME, str)
-        if name is None:
-            name = f"headrace-{os.urandom(7).hex()}"
-            tree.set(ConnectorKey.NAME, name)
-            if tie.way == "source":
-                tree.set(SourceKey.IS_NEW, True)
-        common = self._engine, tie.stream, connector, tie.target, tree, name
-        if tie.way == "sink":
-            sizes = self._tree.get(ConnectorKey.RESTORED_SIZES, dict[str, int])
-            return SinkLink(*common, None if sizes is None else sizes.get(tie.stream, 0))
-        holder = self._states.holder(branch)
-        shared_name = holder.shared if holder else tie.connector
-        shared = self._tree.child(ConnectorKey.SHARED).child(shared_name)
-        restored_at = self._tree.get(ConnectorKey.RESTORED, float)
-        return SourceLink(
-            *common, self._stream_writer(tie.stream), self._is_once, shared, restored_at
-        )
-
-    async def _keep(
-        self, tie: ConnectorBinding, worker: _Worker, previous: asyncio.Task[None] | None
-    ) -> None:
-        """`previous` had this tie's state, and may still be storing its last offset."""
-        pauses = _pauses()
-
-        def report(trouble: str) -> None:
-            nonlocal pauses
-            if not trouble:
-                pauses = _pauses()
-            trouble = trouble and connector.secrets.hide_text(trouble)[:500]
-            if trouble != worker.trouble:
-                worker.trouble = trouble
-                self._tell(self._about(tie, worker))
-
-        if (link := worker.link) is None:
-            worker.trouble = "headrace.toml no longer names it"
-            return
-        connector, link.report = self.connectors[tie.connector], report
-        if previous:
-            await asyncio.wait([previous])
-        await self._engine.journal.durable()
-        while not (tie.way == "source" and link.stream.head.ended):
-            try:
-                if previous and isinstance(link, SourceLink):
-                    await link.drain()
-                    previous = None
-                await getattr(_module(connector, tie), tie.way)(link)
-                return
-            except InputError:
-                raise  # Only of files that are read once, where waiting would mend nothing.
-            except (ConnectorError, ConflictError) as error:
-                report(str(error))
-            except Exception as error:  # Each client library has many of its own.
-                report(f"{type(error).__name__}: {error}".removesuffix(": "))
-            await asyncio.sleep(next(pauses))
-
-    def _about(self, tie: ConnectorBinding, worker: _Worker) -> dict[str, Any]:
-        link, trouble = worker.link, worker.trouble
-        gaps = [
-            {"alert": gap.id, "time": format_time(gap.time), "message": gap.message}
-            for gap in (open_gaps(self._engine, tie.stream) if tie.way == "source" else ())
-        ]
-        if trouble:
-            state = "failing"
-        elif worker.task.done():
-            state = "ended"
-        elif trouble is None:
-            state = "connecting"
-        else:
-            state = "gap" if gaps else "ok"
-        behind = link.stream.head.size - link.delivered if isinstance(link, SinkLink) else None
-        target = None if link and self.connectors[tie.connector].kind is FILES else tie.target
-        names = {"stream": tie.stream, "way": tie.way, "connector": tie.connector, "target": target}
-        return names | {"state": state, "behind": behind, "reason": trouble or None, "gaps": gaps}
+    def untie(self, stream: str) -> None:
+        """End a stream's sources and sinks, until a document declares them again."""
+        self._catalog.unbind(stream)
 
     def listing(self) -> list[dict[str, Any]]:
-        return [self._about(tie, worker) for tie, worker in self._workers.items()]
+        """Return the status of each binding, as the API shows it."""
+        return [self._status(binding) for binding in self._workers]
+
+    def sink_offsets(self) -> Iterator[ConsumerOffset]:
+        for binding, worker in self._workers.items():
+            if binding.direction == "sink":
+                state = self._tree.child(worker.branch)
+                yield ConsumerOffset(
+                    stream=binding.stream,
+                    kind="sink",
+                    name=binding.connector,
+                    offset=state.get(SinkKey.DELIVERED, int) or 0,
+                    is_running=not worker.task.done(),
+                    rereads=SinkKey.REWRITES in state.values,
+                )
 
     def sources(self) -> dict[str, asyncio.Task[None]]:
+        """Return the task of each source, by stream."""
         return {
-            tie.stream: worker.task for tie, worker in self._workers.items() if tie.way == "source"
+            binding.stream: worker.task
+            for binding, worker in self._workers.items()
+            if binding.direction == "source"
         }
 
     async def flush(self) -> None:
         """End the sources, and return once the sinks have delivered all that there is.
 
-        Raises `OutputError` for one that goes on failing.
+        Raises `OutputError` for a sink that goes on failing.
         """
         for task in self.sources().values():
             _cancel(task)
-        for tie, worker in self._workers.items():
-            if isinstance(link := worker.link, SinkLink):
-                link.is_hurried = True
-                link.moved.notify_all()
-                while (before := link.delivered) < link.stream.head.size:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(_PATIENCE_S):
-                            await link.moved.wait_for(lambda: link.delivered > before, Scope())
-                    if worker.trouble and link.delivered == before:
-                        raise OutputError(
-                            f"cannot write {tie.stream!r} to {tie.connector!r}: {worker.trouble}"
-                        )
+        for binding, worker in self._workers.items():
+            if isinstance(worker.context, SinkLink):
+                await _flush(binding, worker.context, worker.health)
 
     async def close(self) -> None:
         tasks = [worker.task for worker in self._workers.values()]
@@ -354,3 +159,162 @@ class ConnectorManager:
         for task in tasks:
             _cancel(task)
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _start(self, binding: ConnectorBinding, branch: str) -> None:
+        self._unreleased.drop(branch)
+        if branch in self._releasing:
+            _cancel(self._releasing.pop(branch))
+        health = _Health()
+        context = self._context(binding, branch, partial(self._report, binding, health))
+        previous = self._ending.pop(branch, None)
+        task = asyncio.create_task(self._supervise(binding, context, health, previous))
+        self._workers[binding] = _Worker(branch, context, health, task)
+
+    def _stop(self, binding: ConnectorBinding) -> None:
+        worker = self._workers.pop(binding)
+        _cancel(worker.task)
+        self._ending[worker.branch] = worker.task
+        if worker.context:
+            worker.context.close()
+        connector = self.connectors.get(binding.connector)
+        if binding.direction == "source" and connector and connector.kind.has_release:
+            self._unreleased.set(worker.branch, binding)
+
+    async def _release(self, binding: ConnectorBinding, branch: str) -> None:
+        """Give up what an ended source holds in the external system, however long that is away."""
+        context = self._context(binding, branch, report_nothing)
+        if context is None or not self.connectors[binding.connector].kind.has_release:
+            return
+        await self._engine.journal.durable()
+        for delay_s in _BACKOFF.delays():
+            with suppress(Exception):  # Each client library has many exceptions of its own.
+                await self._module(binding).release(context)
+                break
+            await asyncio.sleep(delay_s)
+        self._unreleased.drop(branch)
+        self._releasing.pop(branch, None)
+
+    def _context(self, binding: ConnectorBinding, branch: str, report: Report) -> Link | None:
+        connector = self.connectors.get(binding.connector)
+        if connector is None:
+            return None
+        tree = self._tree.child(branch)
+        name = tree.get(ConnectorKey.NAME, str)
+        if name is None:
+            name = f"headrace-{os.urandom(7).hex()}"
+            tree.set(ConnectorKey.NAME, name)
+            if binding.direction == "source":
+                tree.set(SourceKey.IS_NEW, True)
+        common = self._engine, binding.stream, connector, binding.target, tree, name
+        if binding.direction == "sink":
+            sizes = self._tree.get(ConnectorKey.RESTORED_SIZES, dict[str, int])
+            restored_size = None if sizes is None else sizes.get(binding.stream, 0)
+            return SinkLink(*common, restored_size, report)
+        holder = self._states.holder(branch)
+        shared_name = holder.shared if holder else binding.connector
+        shared = self._tree.child(ConnectorKey.SHARED).child(shared_name)
+        restored_at = self._tree.get(ConnectorKey.RESTORED, float)
+        writer = self._stream_writer(binding.stream)
+        return SourceLink(*common, writer, self._is_once, shared, restored_at, report)
+
+    def _module(self, binding: ConnectorBinding) -> ModuleType:
+        """Import the module that has the binding's source or sink, with its client library."""
+        name = getattr(self.connectors[binding.connector].kind, binding.direction)
+        return importlib.import_module(f"{__package__}.{name}")
+
+    async def _supervise(
+        self,
+        binding: ConnectorBinding,
+        context: Link | None,
+        health: _Health,
+        previous: asyncio.Task[None] | None,
+    ) -> None:
+        """Run a source or a sink until it returns, restarting it whenever it fails.
+
+        `previous` is the task that last had this state. It may still be storing its last offset.
+        """
+        if context is None:
+            health.error = "headrace.toml no longer names it"
+            return
+        if previous:
+            await asyncio.wait([previous])
+        await self._engine.journal.durable()
+        while not (binding.direction == "source" and context.stream.head.ended):
+            try:
+                if previous and isinstance(context, SourceLink):
+                    await context.drain()
+                    previous = None
+                await getattr(self._module(binding), binding.direction)(context)
+                return
+            except InputError:
+                raise  # It comes only from files that are read once, where waiting mends nothing.
+            except (ConnectorError, ConflictError) as error:
+                context.report(str(error))
+            except Exception as error:  # Each client library has many exceptions of its own.
+                context.report(f"{type(error).__name__}: {error}".removesuffix(": "))
+            await asyncio.sleep(next(health.delays))
+
+    def _report(self, binding: ConnectorBinding, health: _Health, error: str) -> None:
+        if error:
+            secrets = self.connectors[binding.connector].secrets
+            error = secrets.hide_text(error)[:_ERROR_CHARACTERS_MAX]
+        else:
+            health.delays = _BACKOFF.delays()
+        if error == health.error:
+            return
+        health.error = error
+        worker = self._workers.get(binding)
+        if worker and worker.health is health:  # A cancelled task may still report.
+            self._on_status(self._status(binding))
+
+    def _status(self, binding: ConnectorBinding) -> dict[str, Any]:
+        worker = self._workers[binding]
+        context = worker.context
+        error = worker.health.error
+        gaps = open_gaps(self._engine, binding.stream) if binding.direction == "source" else []
+        if error:
+            state = "failing"
+        elif worker.task.done():
+            state = "ended"
+        elif error is None:
+            state = "connecting"
+        elif gaps:
+            state = "gap"
+        else:
+            state = "ok"
+        behind = None
+        if isinstance(context, SinkLink):
+            behind = context.stream.head.size - context.delivered
+        has_files = context is not None and self.connectors[binding.connector].kind is FILES
+        return {
+            "stream": binding.stream,
+            "way": binding.direction,
+            "connector": binding.connector,
+            "target": None if has_files else binding.target,
+            "state": state,
+            "behind": behind,
+            "reason": error or None,
+            "gaps": [
+                {"alert": gap.id, "time": format_time(gap.time), "message": gap.message}
+                for gap in gaps
+            ],
+        }
+
+
+async def _flush(binding: ConnectorBinding, sink: SinkLink, health: _Health) -> None:
+    sink.is_hurried = True
+    sink.moved.notify_all()
+    while (before := sink.delivered) < sink.stream.head.size:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FLUSH_PATIENCE_S):
+                await sink.moved.wait_for(lambda: sink.delivered > before, Scope())
+        if health.error and sink.delivered == before:
+            raise OutputError(
+                f"cannot write {binding.stream!r} to {binding.connector!r}: {health.error}"
+            )
+
+
+def _cancel(task: asyncio.Task[None]) -> None:
+    """Cancel a task until it ends. nats-py swallows a cancellation that comes at the wrong moment."""
+    if task.cancel():
+        task.get_loop().call_later(_CANCEL_AGAIN_S, _cancel, task)

@@ -29,7 +29,7 @@ from headrace_engine.storage.keys import ConnectorKey, SinkKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Condition, Scope
 from headrace_services.connectors.kinds import Connector
-from headrace_services.connectors.link import Link
+from headrace_services.connectors.link import Link, Report, report_nothing
 from headrace_services.formats import screening
 
 OFFSET = tables.HIDDEN + "offset"
@@ -81,13 +81,6 @@ def _contiguous_ranges(events: Table) -> list[Table]:
     return [events[start:stop] for start, stop in pairwise([0, *breaks, events.num_rows])]
 
 
-def needed_from(tree: StateTree) -> int:
-    """Return the lowest offset that retention must keep for the sink with this state."""
-    if SinkKey.REWRITES in tree.values:
-        return 0  # The sink may have to write its whole file again.
-    return tree.get(SinkKey.DELIVERED, int) or 0
-
-
 class SinkLink(Link):
     """The context of a sink task."""
 
@@ -100,9 +93,10 @@ class SinkLink(Link):
         tree: StateTree,
         name: str,
         restored_size: int | None = None,
+        report: Report = report_nothing,
     ) -> None:
         """`restored_size` is the stream's size when the store was first restored from a backup."""
-        super().__init__(engine, stream, connector, target, tree, name)
+        super().__init__(engine, stream, connector, target, tree, name, report)
         self.restored_at = tree.get(ConnectorKey.RESTORED, float)
         """When this sink's state was last restored from a backup."""
         self._skip_expired()

@@ -14,7 +14,7 @@ from headrace_engine.engine import Engine
 from headrace_engine.incidents import Incident
 from headrace_engine.storage.state_tree import StateTree
 from headrace_services.connectors.kinds import Connector
-from headrace_services.connectors.link import Link
+from headrace_services.connectors.link import Link, Report, report_nothing
 from headrace_services.ingest.stream_writer import StreamWriter, messages_as_lines
 
 SOURCE_GAP = "headrace.source-gap"
@@ -44,8 +44,9 @@ class SourceLink(Link):
         is_once: bool,
         shared: StateTree | None = None,
         restored_at: float | None = None,
+        report: Report = report_nothing,
     ) -> None:
-        super().__init__(engine, stream, connector, target, tree, name)
+        super().__init__(engine, stream, connector, target, tree, name, report)
         self.stream_writer = stream_writer
         self.is_once = is_once
         """Whether a file source should read the files that exist now and then return."""

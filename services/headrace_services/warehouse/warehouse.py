@@ -11,19 +11,17 @@ import pyarrow as pa
 
 from headrace_broker.faults import failed
 from headrace_dscl.elements.document import Stream
-from headrace_dscl.elements.warehouse import Cube
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.expressions.sql import named
-from headrace_dscl.network import Network
 from headrace_engine.engine import Engine
 from headrace_engine.questions import Question
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
+from headrace_engine.runtime.catalog import Catalog
+from headrace_engine.runtime.declarations import CubeDefinition, cubes_of
 from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.stages import BUILT_IN
 from headrace_engine.storage import StoreError
-from headrace_engine.storage.keys import ServerKey
-from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow.lookup_tables import TableError, read_table
 from headrace_engine.workflow.ports import Requester
 from headrace_services.formats.declared import Declared
@@ -36,65 +34,39 @@ _VIEW_FRESH_S, _VIEW_KEPT_S = 1.0, 60.0
 _TAIL_BYTES_MAX = 256 * 2**20
 
 
-class Defined(msgspec.Struct):
-    views: dict[str, str] = {}
-    cubes: dict[str, CubePlan] = {}
+class Definitions(msgspec.Struct):
+    """The views and cubes that a query can use, by name."""
 
-    @classmethod
-    def of(cls, network: Network) -> "Defined":
-        cubes = network.document.streams.cubes if network.document.streams else ()
-        return cls(network.views, {cube.name: _plan(cube) for cube in cubes})
-
-
-def _plan(cube: Cube) -> CubePlan:
-    return CubePlan(
-        cube.source,
-        tuple(name for dimension in cube.dimensions for name in dimension.levels),
-        tuple((d.time, d.timezone, d.prefix) for d in cube.dimensions if d.time),
-        tuple((measure.name, measure.value.source) for measure in cube.measures),
-        tuple(cube.levels),
-    )
+    views: dict[str, str]
+    cubes: dict[str, CubeDefinition]
 
 
 class Warehouse:
-    def __init__(self, engine: Engine, tree: StateTree, limits: Limits) -> None:
-        self._engine, self._tree = engine, tree
+    """Answers queries over streams, tables, views and cubes. It implements `QueryService`."""
+
+    def __init__(self, engine: Engine, catalog: Catalog, limits: Limits) -> None:
+        self._engine = engine
+        self._catalog = catalog
         self._pool = Pool(engine.store.segments, limits)
-        self._declared = tree.child(ServerKey.WAREHOUSE_STREAMS)
         self._tables: dict[str, tuple[Table, str]] = {}
+        """By lookup table: its rows as last read, and the version by which workers know them."""
         self._views: dict[tuple[str, str], tuple[float, Table]] = {}
+        """By view and document: until when its rows count as fresh, and those rows."""
         self._versions = itertools.count()
 
     def close(self) -> None:
         self._pool.close()
 
-    def declare(self, network: Network) -> None:
-        """A document's views and cubes replace those that it had, and any of the same names."""
-        if not (network.document.streams or self._tree.values):
-            return
-        for name, stream in network.streams.items():
-            self._declared.set(name, stream)
-        documents = self._tree.get(ServerKey.WAREHOUSE_DOCUMENTS, list[tuple[str, Defined]]) or []
-        others = [(name, defined) for name, defined in documents if name != network.name]
-        if (own := Defined.of(network)) != Defined():
-            others.append((network.name, own))
-        if others != documents:
-            self._tree.set(ServerKey.WAREHOUSE_DOCUMENTS, others)
-
     def adopt(self, other: "Warehouse") -> None:
-        """Know what another does of streams, views and cubes."""
-        self._tree.set(ServerKey.WAREHOUSE_DOCUMENTS, [("", other.defined())])
-        for name in other._declared.values:
-            self._declared.set(name, other._declared.get(name, Stream))
+        """Take over another warehouse's record formats, views and cubes."""
+        self._catalog.copy_definitions(other._catalog)
 
-    def defined(self, requester: Requester | None = None) -> Defined:
-        """A run sees those of its own document first."""
-        found = Defined()
-        documents = self._tree.get(ServerKey.WAREHOUSE_DOCUMENTS, list[tuple[str, Defined]]) or []
-        own = [Defined.of(requester.network)] if requester else []
-        for defined in *(defined for _, defined in documents), *own:
-            found.views |= defined.views
-            found.cubes |= defined.cubes
+    def defined(self, requester: Requester | None = None) -> Definitions:
+        """Return the catalog's views and cubes. Those of a requester's own document overrule them."""
+        found = Definitions(self._catalog.views(), self._catalog.cubes())
+        if requester:
+            found.views |= requester.network.views
+            found.cubes |= cubes_of(requester.network)
         return found
 
     async def view(self, name: str, requester: Requester) -> Table:
@@ -141,12 +113,13 @@ class Warehouse:
         expected = [
             *engine.inputs.bounded,
             *engine.inputs.replayed,
-            *self._declared.values,
+            *self._catalog.declared_streams(),
             *(plan.source for plan in defined.cubes.values()),
         ]
         expected += itertools.chain(*requester.network.feeds.values()) if requester else ()
         names = {*engine.heads.values, *engine.tables, *BUILT_IN, *expected} - defined.views.keys()
-        request = Request(question, form, cube, defined.views, sorted(names))
+        plan = CubePlan(**msgspec.structs.asdict(cube)) if cube else None
+        request = Request(question, form, plan, defined.views, sorted(names))
         with ExitStack() as held:
             supply = partial(self._sources, requester, held)
             async with aclosing(self._pool.answer(request, supply)) as parts:
@@ -170,7 +143,7 @@ class Warehouse:
 
     def declaration(self, name: str, requester: Requester | None) -> Stream | None:
         own = requester.network.streams.get(name) if requester else None
-        return own or self._declared.get(name, Stream)
+        return own or self._catalog.record_format(name)
 
     async def _table(self, name: str, version: str, requester: Requester | None) -> object:
         try:

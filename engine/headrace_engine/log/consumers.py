@@ -1,0 +1,88 @@
+"""The registry of consumer offsets: who reads each stream, and how far each reader has come.
+
+Every consumer commits its offset in the same transaction as its effects, so the offset is stored
+with the consumer's own state: a pipeline's in its run, and a sink's in its binding. The registry
+keeps no second copy that could disagree. Each kind of consumer has an `OffsetProvider` instead,
+and whoever needs offsets or lags, as retention does, asks the registry and sees all kinds at once.
+
+A reading has two phases. The providers first do whatever needs the store. Then all of them report
+with no `await` in between, so a caller who acts at once cannot miss a consumer that has just begun.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from headrace_engine.storage.manifest import StreamHead
+from headrace_engine.storage.state_tree import StateTree
+
+ConsumerKind = Literal["pipeline", "other-side", "next-run", "sink", "alert-delivery"]
+"""`other-side` is the second stream of a join or a lookup. `next-run` is a run that does not exist
+yet, and that will go on from where a pipeline with start="last-run" has stopped."""
+
+
+class ConsumerOffset(Struct, frozen=True, kw_only=True):
+    """Where one consumer stands in one stream."""
+
+    stream: str
+    kind: ConsumerKind
+    name: str
+    """The id of the pipeline or stage, or the name of a sink's connector."""
+    offset: int
+    """The offset of the first event that the consumer has not committed."""
+    document: str = ""
+    run: str | None = None
+    is_running: bool = False
+    until: int | None = None
+    """The offset at which the consumer will stop, if that is fixed."""
+    rereads: bool = False
+    """Whether the consumer may have to read the whole stream again."""
+
+    @property
+    def needs_from(self) -> int:
+        """The lowest offset that retention must keep for this consumer."""
+        return 0 if self.rereads else self.offset
+
+
+class OffsetProvider(Protocol):
+    """Reports the offsets of one kind of consumer."""
+
+    async def refresh(self) -> None:
+        """Read from the store whatever `offsets` needs."""
+
+    def offsets(self) -> Iterable[ConsumerOffset]:
+        """Report every consumer. An offset that is in doubt must be too low, never too high."""
+
+
+class InMemoryOffsets:
+    """The `OffsetProvider` for consumers whose offsets are always at hand."""
+
+    def __init__(self, report: Callable[[], Iterable[ConsumerOffset]]) -> None:
+        self._report = report
+
+    async def refresh(self) -> None:
+        """There is nothing to read."""
+
+    def offsets(self) -> Iterable[ConsumerOffset]:
+        return self._report()
+
+
+class ConsumerRegistry:
+    """The one place in which all consumers of all streams are seen."""
+
+    def __init__(self, heads: StateTree, providers: Sequence[OffsetProvider]) -> None:
+        self._heads = heads
+        self._providers = providers
+
+    async def offsets(self) -> list[ConsumerOffset]:
+        """Return all consumers. The list is complete until the caller's next `await`."""
+        for provider in self._providers:
+            await provider.refresh()
+        return [consumer for provider in self._providers for consumer in provider.offsets()]
+
+    def lag(self, consumer: ConsumerOffset) -> int:
+        """Return how many stored events a consumer has yet to commit."""
+        head = self._heads.get(consumer.stream, StreamHead) or StreamHead()
+        end = head.size if consumer.until is None else consumer.until
+        return max(end - max(consumer.offset, head.first), 0)
