@@ -1,14 +1,13 @@
-"""Random documents under random faults, in virtual time, against the eight promises.
+"""Random documents under random faults, in virtual time, against promises 1 to 8.
 
 `SEEDS=100-999 pytest tests/hardening/test_simulation.py` runs others. A test's name has its seed.
 """
 
 import asyncio
 import json
-import os
 import random
 from collections import Counter, defaultdict
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
 import pytest
 
@@ -17,45 +16,25 @@ from headrace.node.errors import NoRoomError
 from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.faults import NeverSentError, broken, failed
 from headrace_dscl.errors import DocumentError
-from headrace_engine.log.verification import verify
-from headrace_engine.storage import StoreError
-from headrace_engine.storage.keys import Owner
-from headrace_engine.storage.manifest import Manifest
-from headrace_engine.storage.sqlite import SqliteStore
-from headrace_engine.virtual_time import VirtualTimeLoop
 from headrace_engine.workflow.lifecycle import ConflictError
+from support.faults import FailingStore, compact_early, read_events, run_lives, seeds, set_disk_low
 from support.generating import Flow, Pipe, Saga, is_refused
 from support.world import (
     EPOCH,
-    CrashError,
     Scripted,
     assert_accounted_for,
     assert_keys_name_bodies,
     document,
 )
 
-FIRST, LAST = map(int, os.environ.get("SEEDS", "1-16").split("-"))
-LIVES, BODY = 12, 10
-
-
-class FailingStore(SqliteStore):
-    """One commit ends in a crash, a full disk or a failed sync. It may have been stored all the same."""
-
-    def __init__(self, directory, rng, is_doomed):
-        super().__init__(directory)
-        self._left = rng.randrange(rng.choice([4, 30])) if is_doomed else -1
-        self._error, self._stores = rng.choice([CrashError, StoreError]), rng.random() < 0.5
-
-    async def commit(self, changes):
-        await asyncio.sleep(0.001)  # Whatever does not wait for it goes on meanwhile.
-        self._left -= 1
-        if self._left != -1 or self._stores:
-            await super().commit(changes)
-        if self._left == -1:
-            raise self._error
+LIVES = 12
+BODY = 10
+"""How many events are published at a time."""
 
 
 class Simulation:
+    """Three generated documents, the flaky service that they call, and the checks at the end."""
+
     def __init__(self, seed, folder):
         self.rng, self.folder = random.Random(seed), folder
         self.flow, self.pipe = Flow(self.rng), Pipe(self.rng)
@@ -107,16 +86,19 @@ class Simulation:
     def applied_to(self, operation):
         return [call for call in self.applied.values() if call.operation == operation]
 
-    async def live(self, life):
-        self.is_calm, self.dead = life == LIVES, {"one"}
-        store = FailingStore(self.folder, self.rng, not self.is_calm)
+    async def live(self, is_calm):
+        self.is_calm = is_calm
+        self.dead = {"one"}
+        store = FailingStore(self.folder, self.rng)
+        if not is_calm:
+            store.fail_after(self.rng.randrange(self.rng.choice([4, 30])))
         async with headrace.embed(self.folder, now=self.now, store=store) as node:
             for name in "one", "two":
                 node.engine.broker.registry.add(
                     "s", EndpointState(name, Scripted(self, "s", name, self.answer))
                 )
             # Promise 1: what was acknowledged is there.
-            assert (await self.events(node, "in"))[: self.published] == self.pipe.events[
+            assert (await read_events(node, "in"))[: self.published] == self.pipe.events[
                 : self.published
             ]
             for run in self.runs.values():
@@ -127,16 +109,6 @@ class Simulation:
                 await asyncio.sleep(self.rng.choice([0, 0.01, 0.3, 4]))
             if self.is_calm:
                 await self.finish(node)
-
-    async def check_store(self, is_last):
-        """Wherever a crash has cut compaction short, no event is harmed and no file is left over."""
-        async with aclosing(SqliteStore(self.folder, is_owner=False)) as store:
-            findings = await verify(store)
-            garbage = dict(await store.entries(Owner.SEGMENT_GARBAGE))
-            listed = (await Manifest.read(store)).files
-            assert (findings.losses, findings.unknown) == ([], [])
-            assert set(store.segments.files()) <= listed | garbage.keys()
-            assert listed or not is_last
 
     async def feed(self, node, bodies):
         for name, made in ("flow", self.flow), ("pipe", self.pipe), ("saga", self.saga):
@@ -157,7 +129,7 @@ class Simulation:
             if what == "clock":
                 self.skew_s += rng.uniform(-120, 600)
             elif what == "disk":
-                node.engine.disk_is_low = (rng.random() < 0.5).__bool__
+                set_disk_low(node, rng.random() < 0.5)
             elif what == "endpoints":
                 self.dead = {*rng.sample(["one", "two"], rng.randint(0, 2))}
             elif what == "change" and name in self.runs:
@@ -172,13 +144,6 @@ class Simulation:
                 await node.command(self.runs[name], "resume")
             elif name in self.runs:
                 await node.command(self.runs[name], what)
-
-    async def events(self, node, stream):
-        return [
-            json.loads(line)
-            async for part in node.streams.read(stream)
-            for line in part.splitlines()
-        ]
 
     async def rested(self, node, name):
         await node.run(self.runs[name], 3600)
@@ -207,16 +172,16 @@ class Simulation:
             "finished",
         )
         # 1 and 2: each event is there once, and accounted for.
-        assert await self.events(node, "in") == self.pipe.events
+        assert await read_events(node, "in") == self.pipe.events
         assert_accounted_for(pipe)
         # 3: effects inside happen once, and a call keeps its key and its body.
         assert (
-            sorted(d["record"]["id"] for d in await self.events(node, "dead_letters"))
+            sorted(d["record"]["id"] for d in await read_events(node, "dead_letters"))
             == self.pipe.dead
         )
         alerts = [
             (a["key"]["k"], a["state"])
-            for a in await self.events(node, "alerts")
+            for a in await read_events(node, "alerts")
             if a["name"] == "high"
         ]
         assert alerts == self.pipe.alerts
@@ -234,7 +199,7 @@ class Simulation:
         assert set(rows.values()) <= {1}
         await self.check_saga(node)
         # 4: results are exact.
-        out = await self.events(node, "out")
+        out = await read_events(node, "out")
         assert {row["id"]: row["v"] for row in out} == {
             row["id"]: row["v"] for row in self.pipe.rows
         }
@@ -255,15 +220,7 @@ class Simulation:
             )
 
 
-@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
+@pytest.mark.parametrize("seed", seeds("1-16"))
 def test_the_promises_hold(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("headrace_engine.log.compaction.TAIL_ROWS", BODY)
-    monkeypatch.setattr("headrace_engine.log.compaction.FAN_IN", 3)
-    random.seed(seed)  # For jitter, and the choice of endpoints.
-    simulation, elapsed = Simulation(seed, tmp_path / "data"), 0.0
-    for life in range(LIVES + 1):
-        with asyncio.Runner(loop_factory=lambda: VirtualTimeLoop(elapsed)) as runner:  # noqa: B023
-            with suppress(*(CrashError, StoreError) * (life < LIVES)):
-                runner.run(simulation.live(life))
-            elapsed = runner.get_loop().time() + simulation.rng.choice([0, 1, 100])
-            runner.run(simulation.check_store(is_last=life == LIVES))
+    compact_early(monkeypatch, BODY)
+    run_lives(Simulation(seed, tmp_path / "data"), seed, LIVES)
