@@ -15,6 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from headrace.node.node import Node
+from headrace_engine.log.consumers import ConsumerOffset
 from headrace_engine.workflow.lifecycle import State
 from headrace_engine.workflow.view import view
 
@@ -22,15 +23,19 @@ MEDIA_TYPE = CONTENT_TYPE_LATEST
 
 
 class _NodeCollector(Collector):
-    """Collects a node's metrics for one scrape. `runs_by_state` is read beforehand, from the store."""
+    """Collects a node's metrics for one scrape. What needs the store is read beforehand."""
 
-    def __init__(self, node: Node, runs_by_state: dict[str, int]) -> None:
+    def __init__(
+        self, node: Node, runs_by_state: dict[str, int], consumers: list[ConsumerOffset]
+    ) -> None:
         self._node = node
         self._runs_by_state = runs_by_state
+        self._consumers = consumers
 
     def collect(self) -> Iterator[Metric]:
         yield self._runs()
         yield self._stream_events()
+        yield self._consumer_lag()
         yield from self._services()
         yield self._stage_rows()
         yield GaugeMetricFamily(
@@ -51,6 +56,20 @@ class _NodeCollector(Collector):
         for stream in self._node.streams.listing():
             events.add_metric([stream["name"]], stream["events"])
         return events
+
+    def _consumer_lag(self) -> Metric:
+        greatest: dict[tuple[str, ...], int] = {}
+        for consumer in self._consumers:
+            labels = consumer.stream, consumer.kind, consumer.document, consumer.name
+            greatest[labels] = max(greatest.get(labels, 0), self._node.consumers.lag(consumer))
+        gauge = GaugeMetricFamily(
+            "headrace_consumer_lag",
+            "Events that a consumer has yet to commit. Of several runs, the greatest.",
+            labels=["stream", "kind", "document", "name"],
+        )
+        for values, lag in greatest.items():
+            gauge.add_metric(values, lag)
+        return gauge
 
     def _services(self) -> Iterator[Metric]:
         listing = self._node.endpoints.listing()
@@ -106,5 +125,6 @@ async def exposition(node: Node) -> bytes:
     """Return the metrics of the node and of its process, in Prometheus's text format."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_NodeCollector(node, await node.engine.store.census()))
+    runs_by_state = await node.engine.store.census()
+    registry.register(_NodeCollector(node, runs_by_state, await node.consumers.offsets()))
     return generate_latest(registry)

@@ -237,3 +237,19 @@ def test_the_clients_error_for_an_answer_that_is_not_http_has_no_token():
     with pytest.raises(aiohttp.ClientError) as raised:
         asyncio.run(ask())
     assert "hunter2" not in repr(raised.value)
+
+
+def test_the_overview_and_the_metrics_show_a_pipelines_lag(server):
+    pipeline = '<pipeline activityID="copy" from="lagging" to="copied"/>'
+    run = server.submit(f'<dscl name="lag"><composition>{pipeline}</composition></dscl>')
+    server.publish("lagging", [{"n": 1}, {"n": 2}])
+    server.events("copied", 2)
+    assert server.ok("GET", "/v1/overview")["pipelines"] == [
+        {"run": run, "document": "lag", "id": "copy", "stream": "lagging", "read": 2, "lag": 0}
+    ]
+
+    server.ok("POST", f"/v1/runs/{run}/stop?wait=20s")
+    server.publish("lagging", [{"n": 3}, {"n": 4}, {"n": 5}])
+    assert server.ok("GET", "/v1/overview")["pipelines"] == []
+    gauge = 'headrace_consumer_lag{document="lag",kind="pipeline",name="copy",stream="lagging"} 3.0'
+    assert gauge in server("GET", "/metrics").body.decode().splitlines()

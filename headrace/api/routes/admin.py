@@ -127,19 +127,21 @@ async def get_overview(call: Call) -> Overview:
     """Runs by state, the count of dead letters, and the running pipelines that lag most."""
     node = call.node
     pipelines: list[PipelineLag] = []
-    for run in node.runs.live.values():
-        for driver in run.tracker.pipelines:
-            rows = run.history.counters(driver.pipeline.id).rows
-            pipelines.append(
-                {
-                    "run": run.id,
-                    "document": run.network.name,
-                    "id": driver.pipeline.id,
-                    "stream": driver.pipeline.source,
-                    "read": rows.entered if rows else 0,
-                    "lag": driver.lag,
-                }
-            )
+    for consumer in await node.consumers.offsets():
+        run = node.runs.live.get(consumer.run or "")
+        if not (run and consumer.kind == "pipeline" and consumer.is_running):
+            continue
+        rows = run.history.counters(consumer.name).rows
+        pipelines.append(
+            {
+                "run": run.id,
+                "document": consumer.document,
+                "id": consumer.name,
+                "stream": consumer.stream,
+                "read": rows.entered if rows else 0,
+                "lag": node.consumers.lag(consumer),
+            }
+        )
     pipelines.sort(key=lambda entry: (-(entry["lag"] // _LAG_STEP), entry["run"], entry["id"]))
     return {
         "runs": await node.engine.store.census(),
