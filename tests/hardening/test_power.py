@@ -1,4 +1,4 @@
-"""A power cut takes the page cache with it, as `kill -9` does not."""
+"""Acknowledged data survives a power cut, which loses the page cache as `kill -9` does not."""
 
 import re
 import shutil
@@ -40,7 +40,9 @@ def mounted(image, folder):
 @pytest.mark.skipif(not shutil.which("mkfs.ext4"), reason="needs mkfs.ext4")
 def test_what_was_acknowledged_is_on_the_device(shell):
     """A copy of a loop device's file has only what its file system has written out."""
-    image, disk = shell.folder / "image", shell.folder / "disk"
+    image = shell.folder / "image"
+    disk = shell.folder / "disk"
+    cut = shell.folder / "cut"
     subprocess.check_call(["mkfs.ext4", "-q", image, "64M"], stdout=subprocess.DEVNULL)
     options = "--data", disk / "new/data", "--reserve", 1
     with mounted(image, disk):
@@ -52,7 +54,7 @@ def test_what_was_acknowledged_is_on_the_device(shell):
         (disk / "unsynced").write_text("lost")
         server.process.kill()
         server.process.wait()
-        shutil.copy(image, cut := shell.folder / "cut")
+        shutil.copy(image, cut)
     with mounted(cut, disk):
         assert not (disk / "unsynced").exists() or not (disk / "unsynced").read_text()
         assert server.start(*options).run(run)["state"] == "running"
@@ -62,22 +64,24 @@ def test_what_was_acknowledged_is_on_the_device(shell):
 
 
 def calls(trace):
-    """Each system call with the path of its file, when it has returned."""
-    begun = {}
+    """Yield the name and text of each successful system call in a trace, in order of return."""
+    unfinished = {}
     for line in trace.splitlines():
         thread, text = line.split(None, 1)
         if text.endswith("<unfinished ...>"):
-            begun[thread] = text
-        elif (
-            text := begun.pop(thread, "") + text if text.startswith("<...") else text
-        ) and " = -1" not in text:
+            unfinished[thread] = text
+            continue
+        if text.startswith("<..."):
+            text = unfinished.pop(thread, "") + text
+        if " = -1" not in text:
             yield text.partition("(")[0], text
 
 
 def test_nothing_is_acknowledged_before_its_file_and_its_directory_are_synced(shell):
     """ext4 syncs a new file's directory unasked, so only the calls themselves show that we ask."""
     needs(shutil.which("strace"), "strace")
-    server, home = Server(shell), str(shell.folder / "new")
+    server = Server(shell)
+    home = str(shell.folder / "new")
     traced = "trace=/^(mkdir|rename|open|pwrite|write|send|f(data)?sync)"
     tracer = shell.spawn(
         *("strace", "-f", "-y", "--seccomp-bpf", "-o", "trace", "-e", traced),
@@ -102,7 +106,9 @@ def test_nothing_is_acknowledged_before_its_file_and_its_directory_are_synced(sh
         psutil.Process(tracer.pid).children()[0].send_signal(signal.SIGKILL)
     tracer.wait()
 
-    unsynced, made, answers = set(), set(), 0
+    unsynced = set()
+    made = set()
+    answers = 0
     for name, text in calls((shell.folder / "trace").read_text()):
         paths = [
             p

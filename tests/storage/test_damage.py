@@ -1,4 +1,4 @@
-"""A flipped bit gives an error and an alert, never another total, and `verify` says what it costs."""
+"""A flipped bit causes an error and an alert, never a wrong total, and `verify` says what is lost."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ from support.stores import (
 from support.world import document
 
 COPYING = document('<pipeline from="pay" to="copied" until="caught-up"/>')
-BUT_THE_SECOND = PAYMENTS[:SEGMENT_ROWS] + PAYMENTS[2 * SEGMENT_ROWS :]
+WITHOUT_SECOND_SEGMENT = PAYMENTS[:SEGMENT_ROWS] + PAYMENTS[2 * SEGMENT_ROWS :]
 
 
 def verify(shell, *arguments, status):
@@ -31,7 +31,7 @@ def verify(shell, *arguments, status):
     return json.loads(result.stdout)
 
 
-def cost(findings):
+def losses(findings):
     return [(loss["stream"], loss["events"], loss["offsets"]) for loss in findings["losses"]]
 
 
@@ -59,7 +59,8 @@ def test_damage_stops_its_readers_until_it_is_set_aside(shell, data, flip, lost)
     flip(data)
     server = Server(shell).start("--data", "data")
     reply = server("POST", "/v1/query", {"sql": "select sum(amount) from pay"})
-    assert (reply.status, "does not match its checksum" in reply.json["detail"]) == (503, True)
+    assert reply.status == 503
+    assert "does not match its checksum" in reply.json["detail"]
     assert "checksum" in shell("backup", "second.tar").stderr
     assert not (shell.folder / "second.tar").exists()
     run = server.submit(COPYING)
@@ -67,13 +68,13 @@ def test_damage_stops_its_readers_until_it_is_set_aside(shell, data, flip, lost)
     (alert,) = server.events("alerts", 1)
     assert (alert["name"], alert["key"]["stream"]) == ("headrace.segment-damaged", "pay")
 
-    assert cost(verify(shell, data, status=1)) == [("pay", lost[1] - lost[0], [lost])]
+    assert losses(verify(shell, data, status=1)) == [("pay", lost[1] - lost[0], [lost])]
     assert "in use" in shell("verify", data, "--set-aside").stderr
     server.stop()
-    said = shell("verify", "--data", data, "--set-aside").stdout
-    assert f"events of 'pay': offsets {lost[0]} to {lost[1] - 1}; arrived from" in said
+    output = shell("verify", "--data", data, "--set-aside").stdout
+    assert f"events of 'pay': offsets {lost[0]} to {lost[1] - 1}; arrived from" in output
     assert len([*data.glob("segments/pay/*.damaged")]) == 1
-    assert cost(verify(shell, data, status=0)) == []
+    assert losses(verify(shell, data, status=0)) == []
 
     server.start("--data", "data")
     assert server.run(run, "30s")["state"] == "finished"
@@ -104,7 +105,7 @@ def test_a_merge_gives_no_new_checksum_to_damage(shell, data):
         server.publish("pay", PAYMENTS[:SEGMENT_ROWS])
         server("POST", "/v1/query", {"sql": "from pay"})
     assert len(segment_files(data)) == 8
-    assert cost(verify(shell, data, status=1))[0][1] == SEGMENT_ROWS
+    assert losses(verify(shell, data, status=1))[0][1] == SEGMENT_ROWS
 
 
 def test_only_the_damaged_file_s_events_are_lost_where_schemas_interleave(shell):
@@ -116,7 +117,7 @@ def test_only_the_damaged_file_s_events_are_lost_where_schemas_interleave(shell)
     even = segment_files(shell.folder / "data")[0]
     last = int(even.name.split("-")[1])
     even.unlink()
-    ((_, _, offsets),) = cost(verify(shell, "data", "--set-aside", status=0))
+    ((_, _, offsets),) = losses(verify(shell, "data", "--set-aside", status=0))
     assert offsets == [[n, n + 1] for n in range(0, last + 1, 2)]
 
     server.start("--data", "data")
@@ -135,22 +136,21 @@ def flip_in_backup(shell, ending):
 def test_a_backup_with_a_damaged_segment_restores_only_by_giving_it_up(shell, data):
     assert verify(shell, "backup.tar", status=0)["segments"] == 3
     flip_in_backup(shell, ".parquet")
-    assert cost(verify(shell, "backup.tar", status=1))[0][1] == SEGMENT_ROWS
+    assert losses(verify(shell, "backup.tar", status=1))[0][1] == SEGMENT_ROWS
     refused = shell("restore", "backup.tar", "--data", "new")
-    assert (refused.returncode, "33,000 events" in refused.stderr) == (2, True)
+    assert refused.returncode == 2
+    assert "33,000 events" in refused.stderr
 
     assert "33,000 events" in shell("restore", "backup.tar", "--data", "new", "--set-aside").stdout
-    assert totals(Server(shell).start("--data", "new")) == expected_totals(BUT_THE_SECOND)
+    assert totals(Server(shell).start("--data", "new")) == expected_totals(WITHOUT_SECOND_SEGMENT)
 
 
 def test_a_backup_with_a_damaged_database_is_refused(shell, data):
     flip_in_backup(shell, "headrace.db")
     for command in ("verify", "backup.tar"), ("restore", "backup.tar", "--data", "new"):
         result = shell(*command)
-        assert (result.returncode > 0, "does not match its checksum" in result.stderr) == (
-            True,
-            True,
-        )
+        assert result.returncode > 0
+        assert "does not match its checksum" in result.stderr
     assert not (shell.folder / "new/headrace.db").exists()
 
 
@@ -162,9 +162,9 @@ def test_a_store_on_postgresql_is_checked_and_mended_alike(shell, data):
         assert shell("restore", "backup.tar", *store).returncode == 0
         shutil.move(segment_files(shell.folder / "shared")[1], shell.folder / "away")
         assert "which the database lists" in shell("serve", "--port", 0, *store).stderr
-        assert cost(verify(shell, *store, status=1))[0][1] == SEGMENT_ROWS
+        assert losses(verify(shell, *store, status=1))[0][1] == SEGMENT_ROWS
 
         verify(shell, *store, "--set-aside", status=0)
         server.start(*store)
-        assert totals(server) == expected_totals(BUT_THE_SECOND)
+        assert totals(server) == expected_totals(WITHOUT_SECOND_SEGMENT)
         assert "stop all nodes" in shell("verify", *store, "--set-aside").stderr

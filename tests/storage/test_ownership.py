@@ -26,7 +26,7 @@ from support.world import document
 
 
 def refusal(shell):
-    """Why it does not start on `data`, whose segments it must leave as they are."""
+    """Return the error with which a server refuses `data`, and check that no segment changed."""
     before = contents(shell.folder / "data/segments")
     result = shell("serve", "--port", 0, "--data", "data")
     assert result.returncode in (1, 2)
@@ -69,7 +69,8 @@ def test_commits_that_a_damaged_write_ahead_log_has_lost_are_noticed(shell, harm
         server.publish("pay", [event])
     server.process.kill()
     server.process.wait()
-    sound = (log := shell.folder / "data/headrace.db-wal").read_bytes()
+    log = shell.folder / "data/headrace.db-wal"
+    sound = log.read_bytes()
     harm(log)
     assert "lacks its last" in shell("verify", "data").stderr
     assert "lacks its last" in refusal(shell)
@@ -180,7 +181,7 @@ def test_the_sign_in_link_goes_to_a_terminal_and_to_no_log(server, shell):
 def test_the_command_to_resume_holds_no_credential(shell):
     shell.write("d.xml", document('<fail/><invoke service="s" operation="o"/>'))
     url = "http://me:hunter22@127.0.0.1:9/api?region=eu&api_key=swordfish"
-    said = shell("run", "d.xml", "--service", f"s={url}").stderr
-    assert "http://[secret]@127.0.0.1:9/api?region=eu&api_key=[secret]" in said
-    assert "hunter22" not in said
-    assert "swordfish" not in said
+    output = shell("run", "d.xml", "--service", f"s={url}").stderr
+    assert "http://[secret]@127.0.0.1:9/api?region=eu&api_key=[secret]" in output
+    assert "hunter22" not in output
+    assert "swordfish" not in output

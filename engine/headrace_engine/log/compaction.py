@@ -1,4 +1,17 @@
-"""Moves the log's batches from the store into segments, and merges small segments."""
+"""Compaction: moves each stream's tail from the database into segments, and merges small segments.
+
+Every half second, the compactor looks for streams whose tail has grown long. It moves a tail in
+steps, and a crash between any two parts of a step loses nothing and leaks no file:
+
+1. Encode some batches as files, one for each schema.
+2. Commit the names of those files as garbage.
+3. Write and sync the files.
+4. In one transaction, list the files in the manifest, unmark them as garbage, and delete the batches.
+
+Merging follows the same steps, and marks the files that it replaces as garbage. It is size-tiered, as
+in an LSM tree, so an event is rewritten only a few times. Expired segments become garbage too, and
+garbage is deleted once no reader is using it. One lock keeps all of this work in sequence.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -16,13 +29,18 @@ from headrace_engine.storage import BatchRecord, SegmentStoreError
 from headrace_engine.storage.checksums import DamagedError
 from headrace_engine.storage.manifest import Segment
 
-TAIL_ROWS, TAIL_BATCHES, TAIL_BYTES = 2**15, 128, 2**22
-"""A stream's part in the store is compacted once it is past any of these."""
+# A stream's tail is compacted once it reaches any of these three sizes.
+TAIL_ROWS = 2**15
+TAIL_BATCHES = 128
+TAIL_BYTES = 2**22
+
 _STEP_BYTES = 2**24
 _FULL_BYTES = 2**24
-"""A segment that is this large in memory is merged no more."""
+"""A segment that is this large in memory is not merged again."""
 FAN_IN = 8
-_TICK_S, _RETRY_S = 0.5, 30.0
+"""How many segments one merge combines."""
+_TICK_S = 0.5
+_RETRY_S = 30.0
 
 
 class CompactionFailure(TypedDict):
@@ -33,7 +51,10 @@ class CompactionFailure(TypedDict):
 
 
 class Compactor:
-    """A failure loses nothing, so it is only told, and that stream is left alone for a while."""
+    """Compacts the streams of one log in the background.
+
+    A failure loses nothing, so it is only reported to `failures`, and that stream is retried later.
+    """
 
     def __init__(self, log: Log, disk_is_low: Callable[[], bool]) -> None:
         self._log = log
@@ -41,40 +62,50 @@ class Compactor:
         self._disk_is_low = disk_is_low
         self.failures: Listeners[CompactionFailure] = Listeners()
         self._lock = asyncio.Lock()
-        self._failed: dict[str, float] = {}
+        self._retry_at: dict[str, float] = {}
+        """By stream whose compaction has failed: the time before which it is not tried again."""
         self._pauses = 0
         self._unmergeable: set[str] = set()
-        """The segments that have been found damaged."""
+        """The files that a merge has found damaged."""
 
     def _is_due(self, stream: str, stop: int) -> bool:
-        if self._pauses or self._log.now() < self._failed.get(stream, 0):
+        """Return whether to compact the stream's tail, which ends at the offset `stop`."""
+        if self._pauses or self._log.now() < self._retry_at.get(stream, 0):
             return False
-        if self._log[stream].head.first > (end := self._segments.end(stream)):
-            return True
-        # A tail from before this process may have as many batches as events.
-        growth = self._log.growth.get(stream) or Growth(batches=stop - end)
+        tail_start = self._segments.end(stream)
+        if self._log[stream].head.first > tail_start:
+            return True  # Expired events are deleted only from segments.
+        tail_rows = stop - tail_start
+        # A tail from before this process started may have as many batches as events.
+        growth = self._log.growth.get(stream) or Growth(batches=tail_rows)
         return (
-            stop - end >= TAIL_ROWS
+            tail_rows >= TAIL_ROWS
             or growth.batches >= TAIL_BATCHES
             or growth.size_bytes >= TAIL_BYTES
         )
 
     async def run_loop(self) -> NoReturn:
-        streams = set(self._log.metadata.heads.values)
+        """Compact, expire and delete garbage at each tick.
+
+        The first tick visits every stored stream, and later ticks only the streams that this
+        process has changed.
+        """
+        unvisited = set(self._log.metadata.heads.values)
         while True:
             await asyncio.sleep(_TICK_S)
-            for stream in streams | self._log.growth.keys():
+            for stream in unvisited | self._log.growth.keys():
                 await self.settle(stream)
-                if first := self._log[stream].head.first:
+                start_offset = self._log[stream].head.first
+                if start_offset:
                     async with self._lock:
-                        self._segments.expire(stream, first)
-            streams = set()
+                        self._segments.expire(stream, start_offset)
+            unvisited.clear()
             async with self._lock:
-                await self._sweep()
+                await self._delete_garbage()
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """The catalogue stays as it is, and nobody waits for it to change."""
+        """Keep the manifest unchanged. Meanwhile, a request to compact returns without waiting."""
         self._pauses += 1
         try:
             async with self._lock:
@@ -83,7 +114,10 @@ class Compactor:
             self._pauses -= 1
 
     async def settle(self, stream: str) -> None:
-        """Leave only a short tail of its present events in the store, if that can be done now."""
+        """Move the stream's present tail into segments, if the tail is long enough.
+
+        This does nothing while the compactor is paused or the disk is low, or soon after a failure.
+        """
         stop = self._log[stream].head.size
         if not self._is_due(stream, stop) or self._disk_is_low():
             return
@@ -92,38 +126,42 @@ class Compactor:
             while self._segments.end(stream) < stop:
                 if self._pauses:
                     return
-                # One who gives up waiting must not leave a file under way with the lock free.
+                # A cancelled caller must not release the lock while a file is being written.
                 await asyncio.shield(self._step(stream, stop))
         except (OSError, pa.ArrowException, SegmentStoreError) as error:
-            self._failed[stream] = self._log.now() + _RETRY_S
+            self._retry_at[stream] = self._log.now() + _RETRY_S
             self.failures.notify({"stream": stream, "reason": str(error)})
         else:
             self._log.growth[stream] = Growth()
 
     async def _step(self, stream: str, stop: int) -> None:
+        """Move a bounded part of the tail into segments, then merge and delete garbage."""
         async with self._lock:
-            if (start := self._segments.end(stream)) >= stop:
+            start = self._segments.end(stream)
+            if start >= stop:
                 return
             batches = await self._log.batches(stream, start, stop, _STEP_BYTES)
             await self.move(stream, batches, batches[-1].stop)
-            del batches
+            del batches  # Free their memory before the merge.
             await self._merge(stream)
-            await self._sweep()
+            await self._delete_garbage()
 
     async def move(self, stream: str, batches: list[BatchRecord], stop: int) -> None:
-        """Put segments of these batches in place of all the stream's batches before `stop`."""
-        new = await self._write(await asyncio.to_thread(_encode, stream, batches))
+        """Write these batches as segments, and delete all of the stream's batches before `stop`."""
+        encoded = await asyncio.to_thread(_encode, stream, batches)
+        new = await self._write(encoded)
         self._segments.replace(stream, (), new)
         self._segments.move_end(stream, stop)
         self._log.journal.changes.trimmed[stream] = stop
 
     async def _merge(self, stream: str) -> None:
+        """Merge the stream's small segments until no group of them qualifies."""
         segment_store = self._segments.segment_store
         head = self._log[stream].head
         while True:
-            # Merging would put off the end of what is forgotten.
+            # Merging a segment that has expired events would delay their deletion.
             kept = [s for s in self._segments.of(stream) if s.start >= head.first]
-            old = _to_merge(kept, self._unmergeable)
+            old = _choose_merge(kept, self._unmergeable)
             if not old:
                 return
             parts = (segment_files.load(segment_store, segment) for segment in old)
@@ -133,9 +171,11 @@ class Compactor:
                 except DamagedError as error:
                     self._unmergeable.add(error.part)
                     raise
-            self._segments.replace(stream, old, await self._write([merged]))
+            new = await self._write([merged])
+            self._segments.replace(stream, old, new)
 
     async def _write(self, encoded: list[Encoded]) -> list[Segment]:
+        """Write segment files, after committing their names as garbage in case of a crash."""
         for segment, _ in encoded:
             self._segments.reserve(segment.file)
         await self._log.journal.durable()
@@ -143,32 +183,37 @@ class Compactor:
             await asyncio.to_thread(self._segments.segment_store.write, segment.file, content)
         return [segment for segment, _ in encoded]
 
-    async def _sweep(self) -> None:
-        if garbage := self._segments.garbage:
+    async def _delete_garbage(self) -> None:
+        """Delete the files that are garbage, once the changes that made them so are durable."""
+        garbage = self._segments.garbage
+        if garbage:
             await self._log.journal.durable()
-            with suppress(OSError):  # They stay listed, for the next time.
+            with suppress(OSError):  # The files stay marked as garbage, for the next try.
                 await self._segments.delete(garbage)
 
 
 def _encode(stream: str, batches: list[BatchRecord]) -> list[Encoded]:
+    """Encode batches as segments, one for each schema among them."""
     groups = segment_files.by_schema((batch.start, batch.data) for batch in batches)
     return [segment_files.encode(stream, [events]) for events in groups]
 
 
-def _to_merge(present: list[Segment], damaged: set[str]) -> list[Segment]:
-    """The newest of one schema, if they are many and none outweighs the rest.
+def _choose_merge(present: list[Segment], damaged: set[str]) -> list[Segment]:
+    """Choose `FAN_IN` consecutive segments of one schema to merge, or return an empty list.
 
-    So an event is rewritten a few times at most.
+    Only the segments after the schema's last full or damaged one are candidates. A group's first
+    segment must be at most a third the size of all the later candidates together, so that an event
+    is rewritten only a few times.
     """
-    runs: dict[bytes, list[Segment]] = defaultdict(list)
+    by_schema: dict[bytes, list[Segment]] = defaultdict(list)
     for segment in present:
         if segment.size < _FULL_BYTES and segment.file not in damaged:
-            runs[segment.schema].append(segment)
+            by_schema[segment.schema].append(segment)
         else:
-            runs[segment.schema] = []
-    for run in runs.values():
-        sizes = [segment.size for segment in run]
-        for first in range(len(run) - FAN_IN + 1):
+            by_schema[segment.schema] = []
+    for candidates in by_schema.values():
+        sizes = [segment.size for segment in candidates]
+        for first in range(len(candidates) - FAN_IN + 1):
             if 3 * sizes[first] <= sum(sizes[first + 1 :]):
-                return run[first : first + FAN_IN]
+                return candidates[first : first + FAN_IN]
     return []

@@ -11,7 +11,7 @@ class LogMetadata(Struct, frozen=True):
     """The state trees that say which events each stream has, and where they are."""
 
     heads: StateTree
-    """By stream: its first offset, its size, and whether it has ended."""
+    """By stream: its log start offset and end offset, and whether it has ended."""
     manifest: StateTree
     """By stream: the segment files that hold its older events."""
     garbage: StateTree

@@ -1,9 +1,14 @@
-"""Writing and reading segments: the Parquet files that hold the older part of the log.
+"""The format of segment files, which hold the older part of the log.
 
-A file holds events of one schema with their offsets, so that they come back exactly as they were.
-The files of a stream whose events vary interleave.
+A file holds events of one schema, plus a last column with their offsets, so that the events can be
+read back exactly as they were appended. If a stream's events vary in schema, the offsets of its
+files interleave. A file is Parquet, unless its schema has a type that Parquet cannot hold. In that
+case it is an Arrow IPC stream.
+
+The functions that take a segment store block, so the engine calls them on a worker thread.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import HIDDEN, IDENTITY, Table
+from headrace_engine.rows.tables import HIDDEN, IDENTITY, Column, Table
 from headrace_engine.storage import checksums
 from headrace_engine.storage.checksums import DamagedError
 from headrace_engine.storage.manifest import Segment, new_file_name
@@ -21,7 +26,8 @@ from headrace_engine.storage.segment_store import SegmentStore
 OFFSET = HIDDEN + "offset"
 GROUP_ROWS = 2**17
 _GROUP_BYTES = 2**24
-_OURS = "_headrace_"
+_HIDDEN_PREFIX = "_headrace_"
+"""The prefix that hidden columns have in a Parquet file."""
 
 
 class Encoded(NamedTuple):
@@ -32,21 +38,27 @@ class Encoded(NamedTuple):
 
 
 def schema_of(segment: Segment) -> Any:
+    """Return the Arrow schema of a segment's events, with the column `OFFSET` last."""
     return pa.ipc.read_schema(pa.py_buffer(segment.schema))
 
 
-def _outward(name: str) -> str:
+def _parquet_name(name: str) -> str:
+    """Return the name that a column has in a Parquet file, which other tools may read."""
     if name.startswith(HIDDEN):
-        return _OURS + name[1:].replace(" ", "_")
-    return "_" * name.lstrip("_").startswith(_OURS[1:]) + name
+        return _HIDDEN_PREFIX + name.removeprefix(HIDDEN).replace(" ", "_")
+    if name.lstrip("_").startswith(_HIDDEN_PREFIX.lstrip("_")):
+        return "_" + name  # A user's column must not collide with a hidden column.
+    return name
 
 
 def _fits_parquet(events: Table) -> bool:
-    """It has no intervals, for one."""
+    """Return whether these columns can be written to Parquet and read back. Intervals cannot."""
     import pyarrow.parquet as pq
 
+    sample = events.slice(0, 1)
+    sink = pa.BufferOutputStream()
     try:
-        pq.write_table(sample := events.slice(0, 1), sink := pa.BufferOutputStream())
+        pq.write_table(sample, sink)
         pq.ParquetFile(sink.getvalue()).read(use_threads=False).cast(sample.schema)
     except (pa.ArrowException, OSError):
         return False
@@ -54,11 +66,11 @@ def _fits_parquet(events: Table) -> bool:
 
 
 def encode(stream: str, parts: Iterable[Table]) -> Encoded:
-    """The segment of events of one schema that end with `OFFSET`."""
+    """Encode tables as one segment. They must share a schema whose last column is `OFFSET`."""
     events = pa.concat_tables(parts)
-    outward = events.rename_columns([_outward(name) for name in events.column_names])
-    if _fits_parquet(outward):
-        content = _as_parquet(outward)
+    renamed = events.rename_columns([_parquet_name(name) for name in events.column_names])
+    if _fits_parquet(renamed):
+        content = _as_parquet(renamed)
         ending = ".parquet"
     else:
         content = tables.pack(events)
@@ -79,20 +91,25 @@ def encode(stream: str, parts: Iterable[Table]) -> Encoded:
 def _as_parquet(events: Table) -> bytes:
     import pyarrow.parquet as pq
 
+    rows_that_fit = _GROUP_BYTES * len(events) // events.nbytes
+    sample = events.slice(0, 4096).drop_columns(_parquet_name(OFFSET))
     sink = pa.BufferOutputStream()
     pq.write_table(
         events,
         sink,
-        row_group_size=max(min(GROUP_ROWS, _GROUP_BYTES * len(events) // events.nbytes), 1),
+        row_group_size=max(min(GROUP_ROWS, rows_that_fit), 1),
         compression="zstd",
-        use_dictionary=_repetitive(events.slice(0, 4096).drop_columns(_outward(OFFSET))),
-        column_encoding={_outward(OFFSET): "DELTA_BINARY_PACKED"},
+        use_dictionary=_repetitive_columns(sample),
+        column_encoding={_parquet_name(OFFSET): "DELTA_BINARY_PACKED"},
     )
     return bytes(sink.getvalue())
 
 
-def _repetitive(sample: Table) -> list[str]:
-    """A dictionary of values that do not repeat is costly, and then thrown away."""
+def _repetitive_columns(sample: Table) -> list[str]:
+    """Return the columns whose values repeat enough to be worth dictionary encoding.
+
+    For any other column, Parquet's writer would build a costly dictionary and then throw it away.
+    """
     return [
         name
         for name, values in tables.columns_of(sample).items()
@@ -103,7 +120,7 @@ def _repetitive(sample: Table) -> list[str]:
 
 
 def checked_bytes(segment_store: SegmentStore, segment: Segment) -> bytes:
-    """The whole file. Raises `DamagedError` if that is not what was written."""
+    """Return a file's whole content. Raise `DamagedError` if it is missing or has changed."""
     try:
         with segment_store.open(segment.file) as source:
             content: bytes = source.read()
@@ -118,11 +135,12 @@ _cached_bytes = lru_cache(2)(checked_bytes)
 
 
 def load(segment_store: SegmentStore, segment: Segment) -> Table:
-    """All its events."""
+    """Return all of a segment's events, with their offsets."""
     return _decode(segment, checked_bytes(segment_store, segment))
 
 
 def _decode(segment: Segment, content: bytes, group: int | None = None) -> Table:
+    """Decode one row group of a file, or all of them if `group` is None."""
     import pyarrow.parquet as pq
 
     schema = schema_of(segment)
@@ -134,57 +152,69 @@ def _decode(segment: Segment, content: bytes, group: int | None = None) -> Table
         events = file.read_row_groups(groups, use_threads=False)
         return events.rename_columns(schema.names).cast(schema)
     except (OSError, pa.ArrowInvalid) as error:
-        # It was damaged under format 1, before its checksum was taken.
+        # The file was damaged under format 1, before its checksum was taken.
         raise DamagedError(segment.file, f"cannot be decoded ({str(error).strip()})") from None
 
 
 @lru_cache(4)
-def _group(segment_store: SegmentStore, segment: Segment, group: int) -> Table:
+def _row_group(segment_store: SegmentStore, segment: Segment, group: int) -> Table:
     return _decode(segment, _cached_bytes(segment_store, segment), group)
 
 
 @lru_cache(256)
-def _starts(segment_store: SegmentStore, segment: Segment) -> list[int]:
-    """The first offset of each row group."""
+def _row_group_starts(segment_store: SegmentStore, segment: Segment) -> list[int]:
+    """Return the first offset of each row group. An Arrow file counts as one group."""
     import pyarrow.parquet as pq
 
     if not segment.is_parquet:
         return [segment.start]
-    about = pq.read_metadata(pa.BufferReader(_cached_bytes(segment_store, segment)))
+    metadata = pq.read_metadata(pa.BufferReader(_cached_bytes(segment_store, segment)))
     return [
-        about.row_group(group).column(about.num_columns - 1).statistics.min
-        for group in range(about.num_row_groups)
+        metadata.row_group(group).column(metadata.num_columns - 1).statistics.min
+        for group in range(metadata.num_row_groups)
     ]
 
 
 def read(
     segment_store: SegmentStore, candidates: Sequence[Segment], start: int, stop: int
 ) -> Table:
-    """Events from `start`, as many as make one batch: of one schema, and no identity twice."""
+    """Return one batch of consecutive events from `start`, ending at `stop` or earlier.
+
+    `candidates` are the segments whose range includes `start`, of which only one has that event. The
+    batch has one schema, and no identity twice.
+    """
     for segment in candidates:
-        group = sum(first <= start for first in _starts(segment_store, segment)) - 1
-        events = _group(segment_store, segment, group)
-        place = pc.search_sorted(events[OFFSET], pa.scalar(start)).as_py()
-        events = events.slice(place, stop - start)
-        wanted = pa.arange(start, start + len(events))
-        if not (events := _until(events, pc.not_equal(events[OFFSET], wanted))):
+        group = bisect_right(_row_group_starts(segment_store, segment), start) - 1
+        events = _row_group(segment_store, segment, group)
+        index = pc.search_sorted(events[OFFSET], pa.scalar(start)).as_py()
+        events = events.slice(index, stop - start)
+        consecutive = pa.arange(start, start + len(events))
+        events = _rows_before(events, pc.not_equal(events[OFFSET], consecutive))
+        if not events:
             continue
         if IDENTITY in events.column_names:
-            from headrace_engine.streaming.state_backend import columns
-
-            names = columns.whole(events[IDENTITY])
-            events = _until(events, pc.is_valid(columns.earlier(names, names)))
+            events = _rows_before(events, _is_repeat(events[IDENTITY]))
         return events.drop_columns(OFFSET)
     raise FileNotFoundError(f"no segment holds the event {start}")
 
 
-def _until(events: Table, marks: Any) -> Table:
-    first = pc.index(marks, True).as_py()
+def _is_repeat(values: Column) -> Column:
+    """Return for each value whether an earlier row has the same. A null gives null."""
+    first_rows = pc.index_in(values, value_set=values, skip_nulls=True)
+    return pc.not_equal(first_rows, pa.arange(0, len(values)))
+
+
+def _rows_before(events: Table, mask: Column) -> Table:
+    """Return the rows before the first for which `mask` is true."""
+    first = pc.index(mask, True).as_py()
     return events if first < 0 else events.slice(0, first)
 
 
 def by_schema(batches: Iterable[tuple[int, bytes]]) -> list[Table]:
-    """Stored batches, each with its first offset, as one table for each schema."""
+    """Decode stored batches, each given with its first offset, into one table for each schema.
+
+    Each table gets the column `OFFSET`.
+    """
     groups: dict[Any, list[tuple[int, Table]]] = {}
     for start, data in batches:
         events = tables.unpack(data)
@@ -194,5 +224,7 @@ def by_schema(batches: Iterable[tuple[int, bytes]]) -> list[Table]:
         events = pa.concat_tables(part for _, part in parts)
         offsets = pa.concat_arrays([pa.arange(start, start + len(part)) for start, part in parts])
         events = events.append_column(OFFSET, offsets)
-        found.append(events.combine_chunks() if len(events) < 1024 * len(parts) else events)
+        if len(events) < 1024 * len(parts):
+            events = events.combine_chunks()  # Many small chunks are slow to encode.
+        found.append(events)
     return found

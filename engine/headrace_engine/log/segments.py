@@ -1,8 +1,9 @@
-"""Which segments hold the older part of each stream, and which files may be deleted.
+"""The manifest of a running engine: which segments each stream has, and which files may be deleted.
 
-The catalogue lists the segments that count. A file is deleted only if the store lists it as
-garbage: from before it is written until the catalogue has it, and again once it is replaced or
-has expired. So a file that Headrace did not write, or that a newer copy of the database lists, stays.
+Only the files that the manifest lists are part of the log. A file is deleted only if the store marks
+it as garbage. It has that mark from before it is written until the manifest lists it, and again once
+it has been replaced or has expired. So Headrace never deletes a file that it did not write, or one
+that only a newer copy of the database lists.
 """
 
 import asyncio
@@ -28,12 +29,14 @@ _RECHECK_BYTES_MAX = 2**28
 
 
 class _Checked(NamedTuple):
+    """When a file last matched its checksum, and its `SegmentStore.stamp` at that time."""
+
     stamp: object
     time: float
 
 
 class Segments:
-    """The catalogue of a running store. Its changes commit with the journal."""
+    """Reads and changes the manifest and the garbage list. Changes commit with the journal."""
 
     def __init__(
         self, segment_store: SegmentStore, manifest: StateTree, garbage: StateTree
@@ -42,25 +45,29 @@ class Segments:
         self._manifest = manifest
         self._garbage = garbage
         self._held: Counter[str] = Counter()
+        """By file: how many readers are using it."""
         self._checked: dict[str, _Checked] = {}
 
     def of(self, stream: str) -> list[Segment]:
+        """Return a stream's segments, in order of their first offsets."""
         tree = self._manifest.child(stream)
         found = (tree.get(file, Segment) for file in tree.values)
         return sorted(filter(None, found), key=lambda segment: segment.start)
 
     def end(self, stream: str) -> int:
-        """The events before this offset are in segments, and the rest in the store."""
+        """Return the offset at which a stream's segments end and its tail in the database begins."""
         return self._manifest.get(stream, int) or 0
 
     def move_end(self, stream: str, stop: int) -> None:
+        """Record that a stream's events before `stop` are now in segments."""
         self._manifest.set(stream, stop)
 
     def reserve(self, file: str) -> None:
-        """Make this durable before the file is written, so that a crash leaves nothing behind."""
+        """Mark a new file as garbage. Commit this before writing it, so that a crash leaks no file."""
         self._garbage.set(file, True)
 
     def replace(self, stream: str, old: Iterable[Segment], new: Iterable[Segment]) -> None:
+        """List the `new` segments in place of the `old`, whose files become garbage."""
         for segment in old:
             self.unlist(stream, segment)
             self._garbage.set(segment.file, True)
@@ -69,23 +76,23 @@ class Segments:
             self._garbage.drop(segment.file)
 
     def unlist(self, stream: str, segment: Segment) -> None:
-        """Take it out of the catalogue, and leave its file."""
+        """Remove a segment from the manifest, without making its file garbage."""
         self._manifest.child(stream).drop(segment.file)
         self._checked.pop(segment.file, None)
 
-    def expire(self, stream: str, first: int) -> None:
-        """Drop those with no event from `first` on."""
-        old = [segment for segment in self.of(stream) if segment.stop <= first]
+    def expire(self, stream: str, start_offset: int) -> None:
+        """Make garbage of the segments that lie wholly before the log start offset."""
+        old = [segment for segment in self.of(stream) if segment.stop <= start_offset]
         self.replace(stream, old, ())
         for segment in old:
             self.keep_columns(stream, segment)
 
     def keep_columns(self, stream: str, segment: Segment) -> None:
-        """Queries may still name the columns of a segment that has gone."""
+        """Remember the schema of a removed segment, so that queries can still name its columns."""
         self._schemas(stream).set(digest(segment.schema), segment.schema)
 
     def forgotten(self, stream: str) -> list[Table]:
-        """Empty tables with the columns of the segments that have gone."""
+        """Return an empty table for each schema that `keep_columns` has remembered."""
         tree = self._schemas(stream)
         schemas = (pa.ipc.read_schema(pa.py_buffer(tree.get(key, bytes))) for key in tree.values)
         return [pa.Table.from_batches([], schema).drop_columns(OFFSET) for schema in schemas]
@@ -94,11 +101,12 @@ class Segments:
         return self._manifest.child(stream).child(ServerKey.FORGOTTEN_SCHEMAS)
 
     def by_stream(self) -> dict[str, list[Segment]]:
+        """Return the segments of every stream that has been compacted."""
         return {stream: self.of(stream) for stream in self._manifest.values}
 
     @contextmanager
     def holding(self, segments: Iterable[Segment]) -> Iterator[None]:
-        """Their files stay meanwhile, even if they are replaced."""
+        """Keep these segments' files from being deleted, even if they are replaced or expire."""
         files = Counter(segment.file for segment in segments)
         self._held += files
         try:
@@ -107,11 +115,11 @@ class Segments:
             self._held -= files
 
     def check_before_scan(self, segments: Sequence[Segment]) -> None:
-        """Raise `DamagedError` unless they match their checksums. It blocks.
+        """Raise `DamagedError` unless the files match their checksums. This blocks.
 
         DuckDB opens the files itself, and may read little of each. So a file is checked when it is
-        first scanned and whenever it has been written to. A disk's own decay leaves no such trace,
-        so each scan also checks a bounded amount again, the longest unchecked first.
+        first scanned, and whenever it has been written to. A disk's own decay leaves no such trace,
+        so each scan also checks a bounded number of bytes again, the longest unchecked first.
         """
         now = time.monotonic()
         unchanged = []
@@ -129,6 +137,7 @@ class Segments:
                 break
 
     def _check(self, segment: Segment, checked: _Checked) -> int:
+        """Verify a file's checksum, remember that it matched, and return the file's size."""
         self._checked.pop(segment.file, None)
         size = len(segment_files.checked_bytes(self.segment_store, segment))
         self._checked[segment.file] = checked
@@ -136,10 +145,14 @@ class Segments:
 
     @property
     def garbage(self) -> list[str]:
-        """The files that can be deleted, once the journal is durable and no file is under way."""
+        """The garbage files that no reader holds.
+
+        Delete them only once the journal is durable, and while no segment is being written.
+        """
         return [file for file in self._garbage.values if file not in self._held]
 
     async def delete(self, garbage: Iterable[str]) -> None:
+        """Delete these garbage files, and remove each from the garbage list."""
         for file in garbage:
             await asyncio.to_thread(self.segment_store.delete, file)
             self._garbage.drop(file)

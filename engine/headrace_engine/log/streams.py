@@ -1,11 +1,26 @@
-"""Streams: append-only sequences of events, stored as Arrow batches."""
+"""Streams: appending events to the log, and reading them by offset.
+
+An append does not wait. It adds a batch to the journal's next transaction, advances the stream's
+end offset, and wakes the readers. So a reader may see events that are not durable yet. That is safe,
+because the journal commits in order: nothing that a reader derives from an event can become durable
+before the event does.
+
+A read finds its events in one of three places, from the newest to the oldest:
+
+1. a cache of recent batches in memory, which all streams share and where most readers are;
+2. the tail, which is the batches that are still in the database;
+3. the segment files, to which `compaction.py` moves the tail.
+
+Offsets are dense, with one exception: the events that `verification.py` has set aside leave gaps. So
+a reader either uses `Stream.scan`, or calls `Stream.skip_lost` before `Stream.read`.
+"""
 
 import asyncio
 from bisect import bisect_right
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import pyarrow as pa
@@ -27,37 +42,54 @@ from headrace_engine.storage import (
 )
 from headrace_engine.storage.checksums import DamagedError
 from headrace_engine.storage.journal import Journal
-from headrace_engine.storage.manifest import Segment, StreamHead
+from headrace_engine.storage.manifest import Segment, Span, StreamHead
 from headrace_engine.tasks import Condition, Scope
 from headrace_engine.workers import WorkerPool
 
 BATCH_ROWS_MAX = 2**17
 BATCH_BYTES_MAX = 8 * 2**20
-_CACHE_BYTES, _CACHE_BATCHES = 24 * 2**20, 4096
+_CACHE_BYTES = 24 * 2**20
+_CACHE_BATCHES = 4096
 _READERS_GRACE_S = 0.1
 SEGMENT_DAMAGED = "headrace.segment-damaged"
+_DEAD_LETTER_COLUMNS = "id", "stream", "run", "activity", "reason", "record"
 
 
 class EncodedBatch(Struct, frozen=True):
-    """Events that are ready to append. Sealing is work for a worker thread."""
+    """Events that are ready to append: the table, and its stored form with a checksum."""
 
     table: Table
     data: bytes
 
     @classmethod
     def of(cls, table: Table) -> "EncodedBatch":
+        """Encode a table. For a large table, call this on a worker thread."""
         return cls(table, checksums.with_trailer(tables.pack(table)))
 
 
+class _Batch(NamedTuple):
+    """Consecutive events in memory, with the offset of the first."""
+
+    start: int
+    table: Table
+
+
+class _CacheSlot(NamedTuple):
+    """Accounts for one batch in a stream's `recent`, and keeps that stream in memory."""
+
+    stream: "Stream"
+    size_bytes: int
+
+
 class Growth(Struct):
-    """How much has been appended to a stream. The compactor decides by this when it is due."""
+    """How much has been appended to a stream, by which the compactor decides when it is due."""
 
     batches: int = 0
     size_bytes: int = 0
 
 
 class Log:
-    """The streams, and a cache of their newest batches, which is where most readers are."""
+    """All the streams of one engine, by name, and the cache of their newest batches."""
 
     def __init__(
         self,
@@ -76,20 +108,25 @@ class Log:
         self.growth: dict[str, Growth] = {}
         """By stream that this process has changed: what was appended since its last compaction."""
         self._streams: WeakValueDictionary[str, Stream] = WeakValueDictionary()
-        self._cached: deque[tuple[Stream, int]] = deque()
+        self._cached: deque[_CacheSlot] = deque()
+        """The cached batches of all streams, oldest first."""
         self._cached_bytes = 0
 
     def __getitem__(self, name: str) -> "Stream":
-        if (stream := self._streams.get(name)) is None:
+        """Return the stream of this name. A stream that was never written to is empty."""
+        stream = self._streams.get(name)
+        if stream is None:
             stream = self._streams[name] = Stream(name, self)
         return stream
 
     def append_records(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
-        self[name].append(EncodedBatch.of(tables.table_of(records, round(self.now() * 1e6))))
+        """Append a few Python records to a stream, as events that arrive now."""
+        arrived_us = round(self.now() * 1e6)
+        self[name].append(EncodedBatch.of(tables.table_of(records, arrived_us)))
 
     @contextmanager
     def reading(self, stream: str) -> Iterator[None]:
-        """A failure to read its stored events becomes `SegmentStoreError`, and damage raises an alert."""
+        """Turn a failure to read stored events into `SegmentStoreError`, and alert on damage."""
         try:
             yield
         except (OSError, pa.ArrowInvalid) as error:
@@ -102,19 +139,19 @@ class Log:
     async def batches(
         self, stream: str, start: int, stop: int, bytes_max: int
     ) -> list[BatchRecord]:
-        """As the store gives them, with their checksums checked."""
+        """Read batches of a stream's tail as `LogStore.batches` does, and verify their checksums."""
         found = await self.journal.store.batches(stream, start, stop, bytes_max)
         self._check(stream, found)
         return found
 
     async def check_before_scan(self, stream: str, segments: Sequence[Segment]) -> None:
-        """For those who have the files read by something that knows no checksums."""
+        """Verify segments before they are read by something that ignores checksums, such as DuckDB."""
         if segments:
             with self.reading(stream):
                 await asyncio.to_thread(self.segments.check_before_scan, segments)
 
     async def check_tail(self, stream: str) -> None:
-        """Check the batches that are still in the store."""
+        """Verify the checksums of all of a stream's batches that are still in the database."""
         start = self.segments.end(stream)
         stop = self[stream].head.size
         async for batches in batches_between(self.journal.store, stream, start, stop):
@@ -126,180 +163,213 @@ class Log:
                 checksums.check_batch(batch)
 
     def cache(self, stream: "Stream", start: int, table: Table) -> None:
-        stream.recent.append((start, table))
-        self._cached.append((stream, size := table.get_total_buffer_size()))
-        self._cached_bytes += size
+        """Cache a newly appended batch, and evict the oldest batches of any stream to make room."""
+        size_bytes = table.get_total_buffer_size()
+        stream.recent.append(_Batch(start, table))
+        self._cached.append(_CacheSlot(stream, size_bytes))
+        self._cached_bytes += size_bytes
         while self._cached_bytes > _CACHE_BYTES or len(self._cached) > _CACHE_BATCHES:
-            oldest, size = self._cached.popleft()
-            del oldest.recent[0]
-            self._cached_bytes -= size
+            oldest = self._cached.popleft()
+            del oldest.stream.recent[0]
+            self._cached_bytes -= oldest.size_bytes
 
 
 class Stream:
+    """One stream of the log. Get it with `log[name]`, so that all users share one object."""
+
     def __init__(self, name: str, log: Log) -> None:
         self.name = name
         self._log = log
         self.head = self._log.metadata.heads.get(name, StreamHead) or StreamHead()
-        self.lost = self._log.metadata.lost_events.get(name, list[tuple[int, int]]) or []
+        self.lost = self._log.metadata.lost_events.get(name, list[Span]) or []
         """The ranges of offsets, in order, whose events were damaged and have been set aside."""
-        self.recent: list[tuple[int, Table]] = []
+        self.recent: list[_Batch] = []
+        """The newest batches, in order. `Log.cache` adds and evicts them."""
         self._changed = Condition()
         self.conditions = {self._changed}
-        """All these ring when it changes. One who waits for several streams adds a bell to each."""
-        self._read_to: int | None = None
-        self._was_read = Condition()
+        """Notified of each change. A reader of several streams adds its own condition to each."""
+        self._leading_offset: int | None = None
+        """The offset of the reader that is furthest ahead, or None if there has been no reader."""
+        self._reader_advanced = Condition()
 
     def append(self, events: EncodedBatch) -> None:
-        if count := events.table.num_rows:
-            start = self.head.size
-            batch = BatchRecord(self.name, 0, start, start + count, events.data)
-            self._log.journal.changes.batches.append(batch)
-            growth = self._log.growth.setdefault(self.name, Growth())
-            growth.batches += 1
-            growth.size_bytes += len(batch.data)
-            self._log.cache(self, start, events.table)
-            self.head.size += count
-            self._announce()
+        """Append events. Readers see them at once, and they commit with the next transaction."""
+        count = events.table.num_rows
+        if not count:
+            return
+        start = self.head.size
+        batch = BatchRecord(self.name, 0, start, start + count, events.data)
+        self._log.journal.changes.batches.append(batch)
+        growth = self._log.growth.setdefault(self.name, Growth())
+        growth.batches += 1
+        growth.size_bytes += len(batch.data)
+        self._log.cache(self, start, events.table)
+        self.head.size += count
+        self._head_changed()
 
     def end(self) -> None:
+        """Mark the stream as ended: no more events will be appended."""
         self.head.ended = True
-        self._announce()
+        self._head_changed()
 
     def forget(self, stop: int) -> None:
+        """Raise the log start offset to `stop`. The compactor later deletes the expired segments."""
         if stop > self.head.first:
             self.head.first = stop
-            self._announce()
+            self._head_changed()
             self._log.growth.setdefault(self.name, Growth())  # The compactor must look at it.
 
-    def _announce(self) -> None:
+    def _head_changed(self) -> None:
+        """Store the changed head, and wake the readers."""
         self._log.metadata.heads.set(self.name, self.head)
         self.nudge()
 
     async def pace(self) -> None:
-        """Give the foremost reader a moment to take the batches before the newest.
+        """Backpressure for a writer: wait briefly until the leading reader reaches the newest batch.
 
-        A writer that runs ahead only pushes them out of the cache, to be read back from disk.
+        A writer that runs further ahead only pushes batches out of the cache, to be read back from disk.
         """
 
-        def near() -> bool:
-            return self._read_to is None or not self.recent or self._read_to >= self.recent[-1][0]
+        def reader_is_near() -> bool:
+            if self._leading_offset is None or not self.recent:
+                return True
+            return self._leading_offset >= self.recent[-1].start
 
         with suppress(TimeoutError):
             async with asyncio.timeout(_READERS_GRACE_S):
-                await self._was_read.wait_for(near, Scope())
+                await self._reader_advanced.wait_for(reader_is_near, Scope())
 
     def nudge(self) -> None:
+        """Wake every reader that is waiting for this stream, to check its condition again."""
         for condition in self.conditions:
             condition.notify_all()
 
     def note_reader(self, offset: int) -> None:
-        self._read_to = max(offset, self._read_to or 0)
-        self._was_read.notify_all()
+        """Record that a reader has reached `offset`, which may let a waiting writer go on."""
+        self._leading_offset = max(offset, self._leading_offset or 0)
+        self._reader_advanced.notify_all()
 
     async def has(self, offset: int, scope: Scope) -> bool:
-        """Wait until the event at `offset` exists, or never will."""
+        """Wait until the event at `offset` exists or the stream ends. Return whether it exists."""
         self.note_reader(offset)
         await self._changed.wait_for(lambda: offset < self.head.size or self.head.ended, scope)
         return offset < self.head.size
 
     def skip_lost(self, offset: int) -> int:
-        """The first offset from there on that has not been set aside."""
-        following = bisect_right(self.lost, offset, key=lambda span: span[0])
-        return max(offset, self.lost[following - 1][1]) if following else offset
+        """Return the first offset at or after `offset` that has not been set aside."""
+        following = bisect_right(self.lost, offset, key=lambda span: span.start)
+        if following == 0:
+            return offset
+        return max(offset, self.lost[following - 1].stop)
 
     def first_from(self, offset: int) -> int:
-        """The first offset from there on that has neither expired nor been set aside."""
+        """Return the first offset at or after `offset` that has neither expired nor been set aside."""
         return self.skip_lost(max(offset, self.head.first))
 
     async def scan(
         self, start: int, stop: int, rows_max: int = BATCH_ROWS_MAX
     ) -> AsyncIterator[tuple[int, Table]]:
-        """Those events in batches, each with its offset."""
+        """Yield the events from `start` up to `stop` in batches, each with its first offset.
+
+        Events that have been set aside are skipped.
+        """
         while (start := self.skip_lost(start)) < stop:
             table = await self.read(start, min(stop - start, rows_max))
             yield start, table
             start += table.num_rows
 
     async def parts(self, start: int, stop: int) -> list[Table]:
-        """All those events, in batches."""
+        """Return all the batches that `scan` yields, as a list."""
         return [table async for _, table in self.scan(start, stop)]
 
     async def first_since(self, since_us: float) -> int:
-        """About where the events begin that have arrived since then."""
-        low, high = self.head.first, self.head.size
+        """Return the offset of the first event that arrived at or after a time, by binary search.
+
+        The result is approximate, because arrival times are only roughly in order.
+        """
+        low = self.head.first
+        high = self.head.size
         while since_us and low < high:
             middle = (low + high) // 2
             probe = self.skip_lost(middle)
-            if probe < high and (await self.read(probe, 1))[tables.ARRIVED][0].as_py() < since_us:
+            if probe < high and await self._arrival_us(probe) < since_us:
                 low = probe + 1
             else:
                 high = middle
         return self.skip_lost(low)
 
-    async def read(self, start: int, rows_max: int = BATCH_ROWS_MAX) -> Table:
-        """Events from `start`: at least one, and as many as make one batch. See `skip_lost` first.
+    async def _arrival_us(self, offset: int) -> int:
+        event = await self.read(offset, 1)
+        return int(event[tables.ARRIVED][0].as_py())
 
-        They may not be durable yet, but they are before anything that follows from them is.
+    async def read(self, start: int, rows_max: int = BATCH_ROWS_MAX) -> Table:
+        """Return one batch of events from `start`: at least one event, and at most `rows_max`.
+
+        The event at `start` must exist, and must not have been set aside (see `skip_lost`).
         """
         stop = min(start + rows_max, self.head.size)
-        if self.recent and start >= self.recent[0][0]:
-            return _gather(
-                self.recent[bisect_right(self.recent, start, key=lambda part: part[0]) - 1 :],
-                start,
-                stop,
-            )
+        if self.recent and start >= self.recent[0].start:
+            index = bisect_right(self.recent, start, key=lambda batch: batch.start) - 1
+            return _gather(self.recent[index:], start, stop)
         await self._log.journal.durable()
-        older = self._log.segments
-        while start >= older.end(self.name):
-            stored = await self._log.batches(self.name, start, stop, BATCH_BYTES_MAX // 4)
-            if stored and stored[0].start <= start:  # Else they were compacted meanwhile.
-                parts = ((batch.start, tables.unpack(batch.data)) for batch in stored)
-                return await self._log.workers.run(_gather, parts, start, stop)
-            if start >= older.end(self.name):
-                raise StoreError(f"the store lacks event {start} of {self.name!r}")
-        found = [
-            segment for segment in older.of(self.name) if segment.start <= start < segment.stop
+        events = await self._read_tail(start, stop)
+        if events is None:
+            return await self._read_segments(start, stop)
+        return events
+
+    async def _read_tail(self, start: int, stop: int) -> Table | None:
+        """Read from the batches in the database, or return None if `start` is in a segment."""
+        segments = self._log.segments
+        if start < segments.end(self.name):
+            return None
+        stored = await self._log.batches(self.name, start, stop, BATCH_BYTES_MAX // 4)
+        if stored and stored[0].start <= start:
+            batches = (_Batch(batch.start, tables.unpack(batch.data)) for batch in stored)
+            return await self._log.workers.run(_gather, batches, start, stop)
+        if start < segments.end(self.name):
+            return None  # The batch was compacted during the read.
+        raise StoreError(f"the store lacks event {start} of {self.name!r}")
+
+    async def _read_segments(self, start: int, stop: int) -> Table:
+        segments = self._log.segments
+        candidates = [
+            segment for segment in segments.of(self.name) if segment.start <= start < segment.stop
         ]
-        with older.holding(found), self._log.reading(self.name):
+        with segments.holding(candidates), self._log.reading(self.name):
             return await self._log.workers.run(
-                segment_files.read, older.segment_store, found, start, stop
+                segment_files.read, segments.segment_store, candidates, start, stop
             )
 
 
-def _gather(parts: Iterable[tuple[int, Table]], start: int, stop: int) -> Table:
-    found: list[Table] = []
-    size = 0
-    for first, table in parts:
+def _gather(batches: Iterable[_Batch], start: int, stop: int) -> Table:
+    """Join consecutive batches into one, from `start` until `stop` or a batch that does not fit."""
+    parts: list[Table] = []
+    size_bytes = 0
+    for first, table in batches:
         # Revisions start a batch of their own, so that no batch has one identity twice.
-        if found and (
+        if parts and (
             first >= stop
-            or size >= BATCH_BYTES_MAX // 2
-            or table.schema != found[0].schema
+            or size_bytes >= BATCH_BYTES_MAX // 2
+            or table.schema != parts[0].schema
             or tables.flag(table, tables.REVISED) is not None
         ):
             break
-        found.append(table.slice(max(start - first, 0), stop - max(start, first)))
-        size += found[-1].nbytes
-    return pa.concat_tables(found)
+        part = table.slice(max(start - first, 0), stop - max(start, first))
+        parts.append(part)
+        size_bytes += part.nbytes
+    return pa.concat_tables(parts)
 
 
 def dead_letters(letters: Sequence[Mapping[str, Any]], arrived: int) -> Table:
-    """Events for the stream of dead letters. `record` is a row, or the text that could not be read."""
-    names = dict.fromkeys(
-        [
-            "id",
-            "stream",
-            "run",
-            "activity",
-            "reason",
-            "record",
-            *(n for letter in letters for n in letter),
-        ]
-    )
-    columns = {
-        name: tables.column_of(
-            [letter.get(name) for letter in letters], JSON if name == "record" else TEXT
-        )
-        for name in names
-    }
-    return pa.table(columns | {tables.ARRIVED: tables.repeat(arrived, len(letters))})
+    """Return events for the stream of dead letters, with the arrival time `arrived` in microseconds.
+
+    A letter's `record` is the rejected row, or the text that could not be parsed. Every other field
+    is text.
+    """
+    given_names = [name for letter in letters for name in letter]
+    columns = {}
+    for name in dict.fromkeys([*_DEAD_LETTER_COLUMNS, *given_names]):
+        values = [letter.get(name) for letter in letters]
+        columns[name] = tables.column_of(values, JSON if name == "record" else TEXT)
+    columns[tables.ARRIVED] = tables.repeat(arrived, len(letters))
+    return pa.table(columns)

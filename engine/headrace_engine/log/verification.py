@@ -1,4 +1,11 @@
-"""Finds the damaged parts of a store's log, works out which events they cost, and sets them aside."""
+"""`headrace verify`: finds the damaged parts of a store's log, and can set them aside.
+
+`verify` reads every segment and batch. The range of a damaged segment may include events that are in
+other, sound segments, or that have expired. So the lost offsets are the damaged ranges minus those.
+
+`set_aside` records the lost offsets as gaps, which readers skip, so that the stream can be used
+again. It deletes nothing: the damaged bytes are kept in files whose names end with `SET_ASIDE`.
+"""
 
 import asyncio
 from collections.abc import Iterable
@@ -13,41 +20,44 @@ from msgspec import Struct
 from headrace_engine.log import segment_files
 from headrace_engine.log.compaction import Compactor
 from headrace_engine.log.segment_files import OFFSET
-from headrace_engine.log.streams import Log
+from headrace_engine.log.streams import Log, Stream
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.storage import BatchRecord, Store, StoreError, batches_between, checksums
 from headrace_engine.storage.checksums import DamagedError
 from headrace_engine.storage.inventory import Inventory
 from headrace_engine.storage.keys import Owner
-from headrace_engine.storage.manifest import Manifest, Segment, new_file_name
+from headrace_engine.storage.manifest import Manifest, Segment, Span, new_file_name
 from headrace_engine.storage.segment_store import SegmentStore
 
 SET_ASIDE = ".damaged"
-"""What the name of a file that has been set aside ends with."""
-Span = tuple[int, int]
-"""Offsets from the first up to the second."""
+"""The suffix of a file that has been set aside."""
 
 
 class Damage(Struct):
+    """One damaged segment or batch, and what is wrong with it."""
+
     part: str
     """A segment's file, or the name of a batch in the database."""
     why: str
 
 
 class Loss(Struct):
-    """What the damage to one stream costs."""
+    """The damage in one stream, and the events that are lost by it."""
 
     stream: str
     damage: list[Damage]
     events: int
     offsets: list[Span]
     arrived_after: float | None
-    """When the sound events before them arrived, if there are any."""
+    """When the last sound event before the lost events arrived, if there is one."""
     arrived_before: float | None
+    """When the first sound event after the lost events arrived, if there is one."""
 
 
 class Findings(Struct):
+    """The result of verifying a store: how much was read, and what is wrong."""
+
     format: int
     segments: int
     batches: int
@@ -57,19 +67,28 @@ class Findings(Struct):
 
 
 class _SoundPart(NamedTuple):
+    """An undamaged segment or batch: its offsets, and when its events arrived, in seconds."""
+
     spans: list[Span]
     first_arrival: float
     last_arrival: float
 
 
+class _DamagedPart(NamedTuple):
+    """A damaged segment or batch, and the range of offsets that it should cover."""
+
+    damage: Damage
+    span: Span
+
+
 class _StreamCheck:
-    """What has been read of one stream."""
+    """Sorts the segments and batches of one stream into the sound and the damaged."""
 
     def __init__(self) -> None:
         self.sound: list[_SoundPart] = []
-        self.damaged: list[tuple[Damage, Span]] = []
+        self.damaged: list[_DamagedPart] = []
 
-    def note(self, events: Table, spans: list[Span]) -> None:
+    def _add_sound(self, events: Table, spans: list[Span]) -> None:
         arrivals = events[ARRIVED]
         self.sound.append(_SoundPart(spans, arrivals[0].as_py() / 1e6, arrivals[-1].as_py() / 1e6))
 
@@ -77,39 +96,46 @@ class _StreamCheck:
         try:
             events = segment_files.load(segment_store, segment)
         except DamagedError as error:
-            self.damaged.append((Damage(error.part, error.why), (segment.start, segment.stop)))
+            span = Span(segment.start, segment.stop)
+            self.damaged.append(_DamagedPart(Damage(error.part, error.why), span))
         else:
-            self.note(events, _spans_of(events[OFFSET].combine_chunks()))
+            self._add_sound(events, _spans_of(events[OFFSET].combine_chunks()))
 
     def read_batch(self, batch: BatchRecord) -> None:
-        span = batch.start, batch.stop
+        span = Span(batch.start, batch.stop)
         try:
             checksums.check_batch(batch)
-            self.note(tables.unpack(batch.data), [span])
+            self._add_sound(tables.unpack(batch.data), [span])
         except (OSError, pa.ArrowInvalid) as error:
             why = error.why if isinstance(error, DamagedError) else "cannot be decoded"
-            self.damaged.append((Damage(checksums.name_of_batch(batch), why), span))
+            self.damaged.append(_DamagedPart(Damage(checksums.name_of_batch(batch), why), span))
 
     def loss(self, stream: str, gone: list[Span]) -> Loss:
-        """`gone` are the events that have expired, or were set aside before."""
-        held = [span for part in self.sound for span in part.spans]
-        offsets = _without(_united(span for _, span in self.damaged), _united([*held, *gone]))
-        after = before = None
-        if offsets:
-            earlier = (p.last_arrival for p in self.sound if p.spans[-1][1] <= offsets[0][0])
-            later = (p.first_arrival for p in self.sound if p.spans[0][0] >= offsets[-1][1])
-            after = max(earlier, default=None)
-            before = min(later, default=None)
-        events = sum(stop - start for start, stop in offsets)
-        return Loss(stream, [damage for damage, _ in self.damaged], events, offsets, after, before)
+        """Work out what is lost. `gone` are the offsets that expired or were set aside earlier."""
+        damaged_spans = _union(part.span for part in self.damaged)
+        sound_spans = [span for part in self.sound for span in part.spans]
+        lost = _difference(damaged_spans, _union([*sound_spans, *gone]))
+        earlier: list[_SoundPart] = []
+        later: list[_SoundPart] = []
+        if lost:
+            earlier = [part for part in self.sound if part.spans[-1].stop <= lost[0].start]
+            later = [part for part in self.sound if part.spans[0].start >= lost[-1].stop]
+        return Loss(
+            stream=stream,
+            damage=[part.damage for part in self.damaged],
+            events=sum(span.stop - span.start for span in lost),
+            offsets=lost,
+            arrived_after=max((part.last_arrival for part in earlier), default=None),
+            arrived_before=min((part.first_arrival for part in later), default=None),
+        )
 
 
 async def verify(store: Store) -> Findings:
-    """Read every stored event. It changes nothing, and a server may be using the store."""
+    """Read every stored event. This changes nothing, and a server may be using the store."""
     inventory = await Inventory.take(store)
-    listing = inventory.listing
-    checks = {stream: _StreamCheck() for stream in sorted(listing.heads)}
-    for stream, segment in listing.segments:
+    manifest = inventory.manifest
+    checks = {stream: _StreamCheck() for stream in sorted(manifest.heads)}
+    for stream, segment in manifest.segments:
         try:
             await asyncio.to_thread(checks[stream].read_segment, store.segments, segment)
         except OSError as error:
@@ -117,30 +143,34 @@ async def verify(store: Store) -> Findings:
                 f"cannot read {store.segments.url_of(segment.file)}: {error}"
             ) from None
     batch_count = 0
-    for stream, head in listing.heads.items():
-        async for batches in batches_between(store, stream, listing.ends.get(stream, 0), head.size):
+    for stream, head in manifest.heads.items():
+        tail_start = manifest.ends.get(stream, 0)
+        async for batches in batches_between(store, stream, tail_start, head.size):
             batch_count += len(batches)
             for batch in batches:
                 checks[stream].read_batch(batch)
-    merged_meanwhile = listing.files - (await Manifest.read(store)).files
+    # A file that a running server has merged or expired meanwhile is missing, but is no damage.
+    removed_meanwhile = manifest.files - (await Manifest.read(store)).files
     lost_before = dict(await store.entries(Owner.LOST_EVENTS))
     losses = []
     for stream, check in checks.items():
-        check.damaged = [pair for pair in check.damaged if pair[0].part not in merged_meanwhile]
+        check.damaged = [one for one in check.damaged if one.damage.part not in removed_meanwhile]
         if check.damaged:
             gone = msgspec.json.decode(lost_before.get(stream, b"[]"), type=list[Span])
-            losses.append(check.loss(stream, [(0, listing.heads[stream].first), *gone]))
+            head = manifest.heads[stream]
+            expired = Span(0, head.first)
+            losses.append(check.loss(stream, [expired, *gone]))
     version = await store.format()
-    return Findings(version, len(listing.segments), batch_count, losses, inventory.unknown)
+    return Findings(version, len(manifest.segments), batch_count, losses, inventory.unknown)
 
 
 async def set_aside(log: Log, compactor: Compactor, loss: Loss) -> None:
-    """Give up those events, and keep the damaged bytes. The engine must be running nothing."""
+    """Give up the lost events, and keep the damaged bytes. The engine must be running nothing."""
     segment_store = log.segments.segment_store
     stream = log[loss.stream]
     parts = {damage.part for damage in loss.damage}
     segments = [segment for segment in log.segments.of(stream.name) if segment.file in parts]
-    log.metadata.lost_events.set(stream.name, _united([*stream.lost, *loss.offsets]))
+    log.metadata.lost_events.set(stream.name, _union([*stream.lost, *loss.offsets]))
     for segment in segments:
         log.segments.unlist(stream.name, segment)
         log.segments.keep_columns(stream.name, segment)
@@ -148,14 +178,23 @@ async def set_aside(log: Log, compactor: Compactor, loss: Loss) -> None:
     for segment in segments:
         with suppress(FileNotFoundError):
             segment_store.rename(segment.file, segment.file + SET_ASIDE)
-    if len(segments) == len(parts):
-        return
-    # The batches in the database have no gaps, so the sound ones become segments.
+    if len(segments) < len(parts):
+        await _set_aside_batches(log, compactor, stream, parts)
+
+
+async def _set_aside_batches(
+    log: Log, compactor: Compactor, stream: Stream, damaged: set[str]
+) -> None:
+    """Move the damaged batches of a stream's tail into files.
+
+    A tail can have no gaps, so all of its sound batches become segments.
+    """
+    segment_store = log.segments.segment_store
     start = log.segments.end(stream.name)
     async for batches in batches_between(log.journal.store, stream.name, start, stream.head.size):
         sound = []
         for batch in batches:
-            if checksums.name_of_batch(batch) in parts:
+            if checksums.name_of_batch(batch) in damaged:
                 file = new_file_name(stream.name, batch.start, batch.stop - 1, ".arrow" + SET_ASIDE)
                 segment_store.write(file, batch.data)
             else:
@@ -164,33 +203,34 @@ async def set_aside(log: Log, compactor: Compactor, loss: Loss) -> None:
 
 
 def _spans_of(offsets: pa.Array) -> list[Span]:
+    """Return ascending offsets as spans of consecutive offsets."""
     jumps = pc.not_equal(pc.subtract(offsets[1:], offsets[:-1]), 1)
     starts = [offsets[0].as_py(), *offsets[1:].filter(jumps).to_pylist()]
     lasts = [*offsets[:-1].filter(jumps).to_pylist(), offsets[-1].as_py()]
-    return [(start, last + 1) for start, last in zip(starts, lasts, strict=True)]
+    return [Span(start, last + 1) for start, last in zip(starts, lasts, strict=True)]
 
 
-def _united(spans: Iterable[Span]) -> list[Span]:
-    """The same offsets, in order, with a gap between any two spans."""
+def _union(spans: Iterable[Span]) -> list[Span]:
+    """Return the union of spans, in order, with a gap between any two."""
     found: list[Span] = []
     for start, stop in sorted(spans):
-        if found and start <= found[-1][1]:
-            found[-1] = found[-1][0], max(stop, found[-1][1])
+        if found and start <= found[-1].stop:
+            found[-1] = Span(found[-1].start, max(stop, found[-1].stop))
         elif start < stop:
-            found.append((start, stop))
+            found.append(Span(start, stop))
     return found
 
 
-def _without(spans: list[Span], holes: list[Span]) -> list[Span]:
-    """Both are as `_united` gives them."""
+def _difference(spans: list[Span], holes: list[Span]) -> list[Span]:
+    """Return the parts of `spans` that are outside `holes`. Both must be results of `_union`."""
     found = []
     for start, stop in spans:
         for hole_start, hole_stop in holes:
             if hole_start >= stop:
                 break
             if start < hole_start:
-                found.append((start, hole_start))
+                found.append(Span(start, hole_start))
             start = max(start, hole_stop)
         if start < stop:
-            found.append((start, stop))
+            found.append(Span(start, stop))
     return found

@@ -1,4 +1,22 @@
-"""All durable state, behind one narrow interface."""
+"""Durable storage: the `Store` interface, its records, and its two implementations.
+
+A store is a database plus a segment store. The database holds runs and their attempts, small
+*entries* that are loaded into memory, *keyed state* that is read on demand, and the newest batches
+of each stream. Older events are in segment files. All writing is done by one method,
+`Store.commit`, which applies a `Changes` atomically.
+
+Only one process may write. Each new writer raises the store's *epoch*, and the store refuses a
+commit under an older epoch, which fences off a writer that has been replaced.
+
+- `journal.py` collects changes in memory and commits them in groups. `state_tree.py` is the usual
+  way to make such changes.
+- `sqlite.py` is the embedded store, in the data directory that `directory.py` lays out.
+- `postgres.py` is the store of a cluster, and `lease.py` decides which node may write to it.
+- `segment_store.py` holds the segment files, `manifest.py` lists them, and `inventory.py` checks
+  that the two agree.
+- `keys.py` names everything that is stored, and `migrations.py` upgrades an older format.
+- `backup.py` and `copying.py` make and restore backups.
+"""
 
 from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
@@ -11,7 +29,7 @@ from headrace_engine.storage.segment_store import SegmentStore
 
 FORMAT_VERSION = 2
 _READ_BYTES = 2**24
-_pack = msgspec.msgpack.Encoder().encode
+_encode_msgpack = msgspec.msgpack.Encoder().encode
 
 
 class StoreError(Exception):
@@ -23,10 +41,12 @@ class SegmentStoreError(StoreError):
 
 
 class RunRecord(NamedTuple):
+    """A row of the table `runs`: what is needed to list a run without loading its state."""
+
     id: str
     name: str
     document: str
-    """The digest of its document."""
+    """The digest of the run's document."""
     state: str
     started: float
     ended: float | None
@@ -37,21 +57,33 @@ class RunRecord(NamedTuple):
 
 
 class RunFilter(NamedTuple):
+    """Selects the runs that match every field that is given."""
+
     id: str | None = None
     name: str | None = None
     states: tuple[str, ...] = ()
     before: str | None = None
-    """An id: only older runs."""
+    """A run's id. Only older runs match."""
     ended_before: float | None = None
     parent: str | None = None
 
 
+class DueRun(NamedTuple):
+    """A parked run, and the time at which it must be woken."""
+
+    id: str
+    wake: float
+
+
 class AttemptRecord(NamedTuple):
+    """One attempt of an activity, as the run's history shows it."""
+
     run: str
     slot: int
-    """A record replaces the one in its slot. Those from 0 are a ring, and those below are used once."""
+    """A record replaces the one in its slot. Slots from 0 form a ring; negative ones are used once."""
     activity: str
     turn: str
+    """The iteration numbers of the enclosing loops, joined by dots."""
     attempt: int
     endpoint: str | None
     started: float
@@ -61,102 +93,124 @@ class AttemptRecord(NamedTuple):
     service: str | None
     inputs: bytes | None
     signature: str | None
-    """The same for calls that ask the same, if a rerun may reuse its result."""
+    """Equal for calls that make the same request. It is set if a rerun may reuse the result."""
     result: bytes | None
 
 
-def packed(attempt: AttemptRecord) -> bytes:
-    return _pack(attempt[2:])
+def pack_attempt(attempt: AttemptRecord) -> bytes:
+    """Encode the fields after `run` and `slot`, which have columns of their own."""
+    return _encode_msgpack(attempt[2:])
 
 
-def attempts_of(run: str, rows: Iterable[tuple[int, bytes]]) -> list[AttemptRecord]:
-    """From slots and packed records, oldest first."""
-    found = (AttemptRecord(run, slot, *msgspec.msgpack.decode(data)) for slot, data in rows)
-    return sorted(found, key=lambda record: (record.started, abs(record.slot)))
+def unpack_attempts(run: str, rows: Iterable[tuple[int, bytes]]) -> list[AttemptRecord]:
+    """Decode rows of a slot and a packed attempt. Return the attempts, oldest first."""
+    attempts = (AttemptRecord(run, slot, *msgspec.msgpack.decode(data)) for slot, data in rows)
+    return sorted(attempts, key=lambda record: (record.started, abs(record.slot)))
 
 
 class BatchRecord(NamedTuple):
+    """The events of a stream from the offset `start` up to, but not including, `stop`."""
+
     stream: str
     partition: int
+    """Always 0, as a stream has one partition."""
     start: int
     stop: int
     data: bytes
+    """An Arrow IPC stream, followed by its checksum."""
 
 
 class Changes(Struct):
-    """One transaction. Entries and cells go by (owner, key), and None deletes one."""
+    """Everything that one transaction writes."""
 
     documents: dict[str, bytes] = field(default_factory=dict)
+    """The source text of documents, by digest."""
     runs: dict[str, RunRecord] = field(default_factory=dict)
     attempts: list[AttemptRecord] = field(default_factory=list)
     entries: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
+    """By owner and key. None deletes the entry."""
     cleared: list[str] = field(default_factory=list)
-    """Cells go if their owner begins with one of these, before `cells` is applied."""
+    """Prefixes of owners whose keyed state is deleted, before `keyed_state` is applied."""
     dropped: list[str] = field(default_factory=list)
-    """Runs that go, with their entries and attempts."""
+    """The ids of runs to delete, with their entries and attempts."""
     keyed_state: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
+    """By owner and key. None deletes the value."""
     batches: list[BatchRecord] = field(default_factory=list)
     trimmed: dict[str, int] = field(default_factory=dict)
-    """By stream: the batches up to this offset go, as segments hold them."""
+    """By stream: the offset up to which batches are deleted, because segments now hold them."""
     format: int | None = None
-    """The store's new format, if this is a migration."""
+    """The store's new format, if this transaction is a migration."""
 
 
 class RunStore(Protocol):
-    """Runs. An owner's entries are few, and are loaded together."""
+    """Reads runs, their documents and their attempts, and the entries of any owner."""
 
     async def runs(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
-        """Newest first. A negative limit is none."""
+        """Return the matching runs, newest first. A negative `limit` means no limit."""
 
-    async def sleepers(self, limit: int) -> list[tuple[str, float]]:
-        """The parked runs that are due first, and when."""
+    async def sleepers(self, limit: int) -> list[DueRun]:
+        """Return the parked runs that are due first, earliest first."""
 
     async def census(self) -> dict[str, int]:
-        """How many runs are in each state."""
+        """Return the number of runs in each state."""
 
-    async def document(self, digest: str) -> bytes: ...
-    async def entries(self, owner: str) -> list[tuple[str, bytes]]: ...
-    async def attempts(self, run: str) -> list[AttemptRecord]: ...
+    async def document(self, digest: str) -> bytes:
+        """Return the source text of a stored document."""
+
+    async def entries(self, owner: str) -> list[tuple[str, bytes]]:
+        """Return the key and value of all of an owner's entries, which are few enough for memory."""
+
+    async def attempts(self, run: str) -> list[AttemptRecord]:
+        """Return a run's stored attempts, oldest first."""
 
 
 class KeyedStateStore(Protocol):
-    """The state of stages. An owner's cells may be more than memory holds."""
+    """Reads keyed state, such as that of stages. One owner may have more than fits in memory."""
 
-    async def keyed_state(self, owner: str, keys: list[str]) -> dict[str, bytes]: ...
+    async def keyed_state(self, owner: str, keys: list[str]) -> dict[str, bytes]:
+        """Return the values of these keys. A key that has no value is left out."""
 
     async def scan(self, owner: str, start: str, stop: str, limit: int) -> list[tuple[str, bytes]]:
-        """The first cells with `start <= key < stop`, in order of code points."""
+        """Return the first keys and values with `start <= key < stop`, in order of code points."""
 
 
 class LogStore(Protocol):
+    """Reads the events of streams."""
+
     segments: SegmentStore
-    """For the older part of the log."""
+    """Where the older part of the log is kept."""
     epoch: int
-    """It rises with each owner of the store."""
+    """The fencing token under which this process commits. Each new writer has a higher epoch."""
 
     async def batches(
         self, stream: str, start: int, stop: int, bytes_max: int
     ) -> list[BatchRecord]:
-        """The batches that hold those offsets, in order, ending early once past `bytes_max`."""
+        """Return the batches that hold these offsets, in order. Stop early at `bytes_max`."""
 
 
 class Store(RunStore, KeyedStateStore, LogStore, Protocol):
+    """All that the engine needs of a database. tests/cluster/test_stores.py is its contract."""
+
     async def format(self) -> int:
-        """The number of its format, which `migrations` raises."""
+        """Return the version of the stored format, which `migrations.migrate` raises."""
 
     async def commit(self, changes: Changes) -> None:
-        """Apply all of it or none, and return once it would survive a power cut."""
+        """Apply all of the changes or none, and return once they would survive a power cut."""
 
     async def copy_to(self, file: Path) -> None:
-        """Write a consistent copy, while commits go on."""
+        """Write a consistent copy of the database as a SQLite file, while commits go on."""
 
-    async def aclose(self) -> None: ...
+    async def aclose(self) -> None:
+        """Release what the store holds open."""
 
 
 async def batches_between(
     store: LogStore, stream: str, start: int, stop: int
 ) -> AsyncIterator[list[BatchRecord]]:
-    """All the batches that hold those offsets, as many at a time as are easily held."""
-    while start < stop and (batches := await store.batches(stream, start, stop, _READ_BYTES)):
+    """Yield all the batches that hold these offsets, in lists that fit easily in memory."""
+    while start < stop:
+        batches = await store.batches(stream, start, stop, _READ_BYTES)
+        if not batches:
+            return
         yield batches
         start = batches[-1].stop

@@ -1,7 +1,7 @@
-"""A backup is a tar file of the database and the segments, laid out as in a data directory.
+"""The backup format: a tar file of the database and the segments, laid out as a data directory.
 
-Its last member, the manifest, holds the database's checksum, and the database holds those of the
-segments. In format 1 the manifest is empty.
+The tar file's last member is an end marker, which holds the checksum of the database. The database
+in turn holds the checksums of the segments. In format 1 the end marker is empty.
 """
 
 import os
@@ -21,20 +21,20 @@ from headrace_engine.storage.directory import (
 )
 from headrace_engine.storage.segment_store import SegmentStore
 
-_MANIFEST = "complete"
-"""Without a last member that is known, a tar file that is cut between members looks whole."""
+_END_MARKER = "complete"
+"""Without a known last member, a tar file that is truncated between members would look whole."""
 _CHUNK_BYTES = 2**22
 
 
 def archive(copy: Path, segment_store: SegmentStore, segments: Iterable[str]) -> Iterator[bytes]:
-    """The backup of a copy of the database, and of the segments that this lists."""
+    """Yield a backup, in chunks, of a copy of the database and of the segments that it lists."""
     with copy.open("rb") as database:
-        manifest = msgspec.json.encode({DATABASE: checksums.of_file(database)})
+        marker = msgspec.json.encode({DATABASE: checksums.of_file(database)})
     yield from _file_member(DATABASE, SegmentStore(str(copy.parent), "."), copy.name)
     for file in segments:
         yield from _file_member(f"{SEGMENTS}/{file}", segment_store, file)
-    yield from _member(_MANIFEST, len(manifest), [manifest])
-    yield bytes(2 * tarfile.BLOCKSIZE)
+    yield from _member(_END_MARKER, len(marker), [marker])
+    yield bytes(2 * tarfile.BLOCKSIZE)  # A tar file ends with two empty blocks.
 
 
 def _file_member(name: str, segment_store: SegmentStore, file: str) -> Iterator[bytes]:
@@ -43,6 +43,7 @@ def _file_member(name: str, segment_store: SegmentStore, file: str) -> Iterator[
 
 
 def _member(name: str, size: int, content: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield one member of a tar file: its header, its content, and padding to a whole block."""
     header = tarfile.TarInfo(name)
     header.size = size
     header.mode = 0o600
@@ -52,21 +53,24 @@ def _member(name: str, size: int, content: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def unpack(backup: Path, folder: Path) -> None:
-    """Make a data directory of it, in a private folder. Only the database is checked here."""
+    """Extract a backup into `folder`, which becomes a private data directory.
+
+    Only the database's checksum is checked here. `log/verification.py` checks the segments.
+    """
     not_whole = f"{backup} is cut short or damaged, or no backup"
     try:
         with tarfile.open(backup, "r:") as tar:
-            if tar.getnames()[-1:] != [_MANIFEST]:
+            if tar.getnames()[-1:] != [_END_MARKER]:
                 raise StoreError(not_whole)
             tar.extractall(folder, filter="data")
-        manifest = (folder / _MANIFEST).read_bytes()
+        marker = (folder / _END_MARKER).read_bytes()
         with (folder / DATABASE).open("rb") as database:
             expected = msgspec.json.encode({DATABASE: checksums.of_file(database)})
     except tarfile.TarError:
         raise StoreError(not_whole) from None
     except OSError as error:
         raise StoreError(f"cannot unpack {backup}: {error.strerror}") from None
-    if manifest not in (b"", expected):
+    if marker not in (b"", expected):
         raise StoreError(
             f"the database in {backup} does not match its checksum; use another backup"
         )
@@ -74,7 +78,10 @@ def unpack(backup: Path, folder: Path) -> None:
 
 
 def refuse_occupied(directory: Path) -> None:
-    """SQLite would even apply another store's write-ahead log to the restored database."""
+    """Raise `StoreError` if the directory holds any file of a store.
+
+    Even a leftover write-ahead log does harm: SQLite would apply it to the restored database.
+    """
     for name in *DATABASE_FILES, SEGMENTS:
         if (directory / name).exists():
             raise StoreError(
@@ -83,7 +90,7 @@ def refuse_occupied(directory: Path) -> None:
 
 
 def move_into(folder: Path, directory: Path) -> None:
-    """Make `directory` the data directory of the closed store in `folder`."""
+    """Move the closed store in `folder` into `directory`. The database goes last."""
     os.sync()
     if (folder / SEGMENTS).exists():
         (folder / SEGMENTS).rename(directory / SEGMENTS)

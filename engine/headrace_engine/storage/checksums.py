@@ -1,4 +1,4 @@
-"""Checksums of stored events. They find accidents, not tampering."""
+"""Checksums of batches and segment files. They detect accidental damage, not tampering."""
 
 from typing import IO
 
@@ -12,7 +12,7 @@ _CHUNK_BYTES = 2**22
 
 
 class DamagedError(OSError):
-    """Stored events are not what was written. `part` names the segment or the batch."""
+    """Stored events differ from what was written. `part` names the segment file or the batch."""
 
     def __init__(self, part: str, why: str) -> None:
         super().__init__(f"{part} {why}; run `headrace verify`")
@@ -32,11 +32,12 @@ def of_file(file: IO[bytes]) -> str:
 
 
 def with_trailer(batch: bytes) -> bytes:
-    """An Arrow stream with its checksum after its end, where Arrow's reader does not look."""
+    """Append a checksum to an Arrow IPC stream. Arrow's reader stops before it."""
     return batch + xxhash.xxh3_64_digest(batch)
 
 
 def check_batch(batch: BatchRecord) -> None:
+    """Raise `DamagedError` if a batch does not match the checksum in its trailer."""
     trailer = batch.data[-_TRAILER_BYTES:]
     if trailer == _END_OF_ARROW_STREAM:
         return  # Format 1 wrote no trailer.
@@ -45,4 +46,5 @@ def check_batch(batch: BatchRecord) -> None:
 
 
 def name_of_batch(batch: BatchRecord) -> str:
+    """Return the name by which errors and reports of damage identify a batch."""
     return f"the batch of {batch.stream!r} at offset {batch.start}"

@@ -1,8 +1,9 @@
-"""A count of the database's commits, kept outside it.
+"""A count of the SQLite database's commits, kept in a file outside the database.
 
-SQLite takes a write-ahead log that is damaged or missing for one that a crash cut short, and goes
-back to an earlier commit without a word. This count shows that. It is written after each commit and
-not synced, so it is never ahead of a sound database.
+SQLite treats a damaged or missing write-ahead log like one that a crash cut short, and silently goes
+back to an earlier commit. To detect that, each commit stores its number both in the database and in
+this file. The file is written after the commit and is not synced, so it is never ahead of a sound
+database.
 """
 
 import mmap
@@ -11,18 +12,22 @@ from contextlib import suppress
 from pathlib import Path
 
 from headrace_engine.storage.directory import COMMIT_COUNT, open_private, sync_directory
+from headrace_engine.storage.keys import Owner, ServerKey
 
+ENTRY_KEY = Owner.STORE, ServerKey.COMMIT_COUNT
+"""The entry that holds the count inside the database."""
 _BYTES = 8
 
 
 def read(directory: Path) -> int:
+    """Return the count in a data directory's file, or 0 if there is no such file."""
     with suppress(FileNotFoundError):
         return int.from_bytes((directory / COMMIT_COUNT).read_bytes()[:_BYTES], "little")
     return 0
 
 
 class CommitCount:
-    """The file, mapped into memory so that a commit costs no further system call."""
+    """Writes the count. The file is mapped into memory, so a commit costs no extra system call."""
 
     def __init__(self, directory: Path, count: int) -> None:
         self.count = count

@@ -1,4 +1,8 @@
-"""Between SQLite and PostgreSQL. A backup is always the former, so it restores to either."""
+"""Copies a store from PostgreSQL to SQLite and back.
+
+A backup always holds a SQLite database, so it can be restored to either kind of store. A copy reads
+the rows of one store, and writes them to the other as ordinary transactions of a bounded size.
+"""
 
 import sqlite3
 import tempfile
@@ -7,82 +11,115 @@ from contextlib import aclosing, closing
 from pathlib import Path
 from typing import Any
 
-from headrace_engine.storage import BatchRecord, Changes, RunRecord, StoreError, attempts_of
+from headrace_engine.storage import (
+    BatchRecord,
+    Changes,
+    RunRecord,
+    StoreError,
+    postgres_rows,
+    unpack_attempts,
+)
 from headrace_engine.storage.directory import DATABASE, SEGMENTS
 from headrace_engine.storage.lease import Database
-from headrace_engine.storage.postgres import apply, row_of
+from headrace_engine.storage.postgres_rows import ENTRY, ItemName
 from headrace_engine.storage.sqlite import SqliteStore
 
-_COPY_BYTES = 2**23
+_TRANSACTION_BYTES = 2**23
+_ROW_OVERHEAD_BYTES = 200
 
 
 async def to_sqlite(database: Database, epoch: int, file: Path) -> None:
+    """Write one snapshot of a PostgreSQL store to a SQLite file. Segments are not copied."""
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         async with (
             aclosing(SqliteStore(Path(folder))) as copy,
             database.connection() as db,
             db.transaction(isolation="repeatable_read", readonly=True),
         ):
-            changes, size = Changes(), 0
-            async for table, row in _rows(db):
-                size += _add(changes, table, row)
-                if size > _COPY_BYTES:
-                    await copy.commit(changes)
-                    changes, size = Changes(), 0
-            await copy.commit(changes)
-        with closing(sqlite3.connect(Path(folder, DATABASE))) as lite, lite:
-            lite.execute("UPDATE owner SET epoch = ?", (epoch,))
+            pending = _PendingRows()
+            async for table, row in _postgres_rows(db):
+                pending.add(table, row)
+                if pending.is_full:
+                    await copy.commit(pending.changes)
+                    pending = _PendingRows()
+            await copy.commit(pending.changes)
+        with closing(sqlite3.connect(Path(folder, DATABASE))) as sqlite, sqlite:
+            sqlite.execute("UPDATE owner SET epoch = ?", (epoch,))
         Path(folder, DATABASE).rename(file)
 
 
-async def from_sqlite(copy: Path, database: Database) -> None:
-    """Make a store of a data directory in the present format. It is there whole or not at all."""
-    with closing(sqlite3.connect(copy / DATABASE)) as lite:
+async def from_sqlite(directory: Path, database: Database) -> None:
+    """Create a PostgreSQL store from a data directory, which must be in the present format.
+
+    The copy is one transaction, so the new store appears whole or not at all.
+    """
+    with closing(sqlite3.connect(directory / DATABASE)) as sqlite:
         async with aclosing(database), database.connection() as db, db.transaction():
-            if await database.is_made(db):
+            if await database.has_store(db):
                 raise StoreError("that database holds a store already; restore into a new one")
-            segment_store = await database.make(db)
-            (epoch,) = lite.execute("SELECT epoch FROM owner").fetchone()
+            segment_store = await database.create_store(db)
+            (epoch,) = sqlite.execute("SELECT epoch FROM owner").fetchone()
             await db.execute("UPDATE headrace.owner SET epoch = $1", epoch)
-            for changes in _contents(lite):
-                await apply(db, epoch, changes)
-            for path in (copy / SEGMENTS).glob("*/*"):
+            for changes in _sqlite_contents(sqlite):
+                await postgres_rows.apply(db, epoch, changes)
+            for path in (directory / SEGMENTS).glob("*/*"):
                 segment_store.write(f"{path.parent.name}/{path.name}", path.read_bytes())
 
 
-async def _rows(db: Any) -> AsyncIterator[tuple[str, Any]]:
+class _PendingRows:
+    """Collects copied rows into a `Changes`, and estimates its size."""
+
+    def __init__(self) -> None:
+        self.changes = Changes()
+        self._size_bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._size_bytes > _TRANSACTION_BYTES
+
+    def add(self, table: str, row: Any) -> None:
+        """Add a row of one of the tables in schema.sql."""
+        match table:
+            case "documents":
+                digest, source = row
+                self.changes.documents[digest] = source
+            case "runs":
+                record = RunRecord(*row)
+                self.changes.runs[record.id] = record
+            case "attempts":
+                run, slot, packed = row
+                self.changes.attempts += unpack_attempts(run, [(slot, packed)])
+            case "batches":
+                self.changes.batches.append(BatchRecord(*row))
+            case "entries":
+                owner, key, value = row
+                self.changes.entries[owner, key] = value
+            case "cells":
+                owner, key, value = row
+                self.changes.keyed_state[owner, key] = value
+        self._size_bytes += _ROW_OVERHEAD_BYTES
+        self._size_bytes += sum(len(column) for column in row if isinstance(column, bytes))
+
+
+async def _postgres_rows(db: Any) -> AsyncIterator[tuple[str, Any]]:
+    """Yield every row of a PostgreSQL store, with the table and the columns of schema.sql."""
     for table in "documents", "runs", "attempts", "batches":
-        async for row in db.cursor(
-            f"SELECT * FROM headrace.{table}", prefetch=8 if table == "batches" else 256
-        ):
+        prefetch = 8 if table == "batches" else 256
+        async for row in db.cursor(f"SELECT * FROM headrace.{table}", prefetch=prefetch):
             yield table, row
     async for name, value in db.cursor("SELECT * FROM headrace.items", prefetch=64):
-        yield row_of(name, value)
+        item = ItemName.parse(name)
+        table = "entries" if item.kind == ENTRY else "cells"
+        yield table, (item.owner, item.key, value)
 
 
-def _add(changes: Changes, table: str, row: Any) -> int:
-    """A row of a table of schema.sql. Gives about its size."""
-    match table:
-        case "documents":
-            changes.documents[row[0]] = row[1]
-        case "runs":
-            changes.runs[row[0]] = RunRecord(*row)
-        case "attempts":
-            changes.attempts += attempts_of(row[0], [(row[1], row[2])])
-        case "batches":
-            changes.batches.append(BatchRecord(*row))
-        case "entries":
-            changes.entries[row[0], row[1]] = row[2]
-        case "cells":
-            changes.keyed_state[row[0], row[1]] = row[2]
-    return 200 + sum(len(value) for value in row if isinstance(value, bytes))
-
-
-def _contents(lite: sqlite3.Connection) -> Iterator[Changes]:
-    changes, size = Changes(), 0
+def _sqlite_contents(sqlite: sqlite3.Connection) -> Iterator[Changes]:
+    """Yield all the rows of a SQLite store, a bounded amount at a time."""
+    pending = _PendingRows()
     for table in "documents", "runs", "attempts", "entries", "cells", "batches":
-        for row in lite.execute(f"SELECT * FROM {table}"):
-            if (size := size + _add(changes, table, row)) > _COPY_BYTES:
-                yield changes
-                changes, size = Changes(), 0
-    yield changes
+        for row in sqlite.execute(f"SELECT * FROM {table}"):
+            pending.add(table, row)
+            if pending.is_full:
+                yield pending.changes
+                pending = _PendingRows()
+    yield pending.changes

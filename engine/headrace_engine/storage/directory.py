@@ -1,4 +1,4 @@
-"""The data directory: what Headrace keeps in it, and that no other user can read any of that."""
+"""The data directory: the names of Headrace's files in it, and keeping them from other users."""
 
 import os
 import shutil
@@ -15,10 +15,11 @@ SEGMENTS = "segments"
 _SCRATCH = ".headrace-scratch"
 DATABASE_FILES = (DATABASE, WRITE_AHEAD_LOG, f"{DATABASE}-shm", COMMIT_COUNT)
 _OWN_NAMES = {*DATABASE_FILES, SEGMENTS, _SCRATCH}
-_OF_OTHERS = stat.S_IRWXG | stat.S_IRWXO
+_GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def sync_directory(directory: Path) -> None:
+    """Make the creation, renaming or deletion of a directory's files survive a power cut."""
     handle = os.open(directory, os.O_RDONLY)
     try:
         os.fsync(handle)
@@ -31,44 +32,44 @@ def has_content(path: Path) -> bool:
 
 
 def open_private(path: str, flags: int) -> int:
-    """An opener for `open`, by which a new file is its owner's alone."""
+    """An opener for `open` that creates files which only their owner can read or write."""
     return os.open(path, flags, 0o600)
 
 
 def make_private(directory: Path) -> None:
-    """Make a data directory if it is not there, and close it to other users.
+    """Create a data directory if there is none, and deny other users access to it.
 
-    One that holds other things as well, such as a home or /tmp, keeps its own mode. What Headrace
-    has in it is closed all the same.
+    A directory that holds other things as well, such as a home directory or /tmp, keeps its own mode.
+    Headrace's files in it are restricted all the same.
     """
-    fresh = [folder for folder in (directory, *directory.parents) if not folder.exists()]
+    created = [folder for folder in (directory, *directory.parents) if not folder.exists()]
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for folder in fresh:
+    for folder in created:
         sync_directory(folder.parent)
     names = set(os.listdir(directory))  # noqa: PTH208  # Only the names matter.
     is_shared = directory.stat().st_mode & stat.S_ISVTX
     if names <= _OWN_NAMES and not is_shared:
         with suppress(PermissionError):  # A mounted volume often belongs to root.
-            _close_to_others(directory)
+            _restrict_to_owner(directory)
     if DATABASE in names:
         for name in names & _OWN_NAMES:
-            _close_to_others(directory / name)
+            _restrict_to_owner(directory / name)
 
 
-def _close_to_others(path: Path) -> None:
+def _restrict_to_owner(path: Path) -> None:
     mode = stat.S_IMODE(path.stat().st_mode)
-    if mode & _OF_OTHERS:
-        path.chmod(mode & ~_OF_OTHERS)
+    if mode & _GROUP_AND_OTHERS:
+        path.chmod(mode & ~_GROUP_AND_OTHERS)
 
 
 @contextmanager
 def scratch_folder(directory: Path) -> Iterator[Path]:
-    """A private folder in a data directory, which is deleted afterwards or else at the next start."""
+    """Lend a private folder in a data directory. It is deleted afterwards, or at the next start."""
     (directory / _SCRATCH).mkdir(mode=0o700, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=directory / _SCRATCH) as folder:
         yield Path(folder)
 
 
 def clear_scratch(directory: Path) -> None:
-    """Delete what a crash has left of scratch folders."""
+    """Delete any scratch folders that a crash has left behind."""
     shutil.rmtree(directory / _SCRATCH, ignore_errors=True)

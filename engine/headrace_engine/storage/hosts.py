@@ -6,31 +6,38 @@ from urllib.parse import parse_qs, urlsplit
 
 import asyncpg
 
-_OF_ONE_HOST = OSError, asyncpg.CannotConnectNowError, asyncpg.TargetServerAttributeNotMatched
+_HOST_FAILURES = OSError, asyncpg.CannotConnectNowError, asyncpg.TargetServerAttributeNotMatched
+"""The failures after which another host is worth trying."""
 
 
 class Hosts:
-    """Tries each host in turn. asyncpg would spend all its time on a first one that hangs."""
+    """The hosts of one URL, which are tried in order, each with an equal share of the time limit.
+
+    asyncpg would spend the whole limit on a first host that hangs.
+    """
 
     def __init__(self, url: str) -> None:
-        """Raises `ValueError` if that is no URL."""
+        """Raise `ValueError` if `url` cannot be parsed."""
         parts = urlsplit(url)
         credentials, at, hosts = parts.netloc.rpartition("@")
         self._urls = deque(
             url.replace(parts.netloc, credentials + at + host, 1) for host in hosts.split(",")
         )
-        self._names_a_role = "target_session_attrs" in parse_qs(parts.query)
+        self._sets_session_attrs = "target_session_attrs" in parse_qs(parts.query)
 
     async def connect(self, limit_s: float, **options: Any) -> Any:
-        """A connection to a host that takes writes. One that has failed is tried last next time."""
-        if len(self._urls) > 1 and not self._names_a_role:
+        """Connect to the first host that answers. A host that fails is tried last the next time.
+
+        Among several hosts, only one that takes writes will do, unless the URL asks otherwise.
+        """
+        if len(self._urls) > 1 and not self._sets_session_attrs:
             options["target_session_attrs"] = "read-write"
         *others, last = self._urls
-        share_s = limit_s / len(self._urls)
+        per_host_s = limit_s / len(self._urls)
         for url in others:
             try:
-                return await asyncpg.connect(url, timeout=share_s, **options)
-            except _OF_ONE_HOST:
+                return await asyncpg.connect(url, timeout=per_host_s, **options)
+            except _HOST_FAILURES:
                 self._urls.remove(url)
                 self._urls.append(url)
-        return await asyncpg.connect(last, timeout=share_s, **options)
+        return await asyncpg.connect(last, timeout=per_host_s, **options)

@@ -1,4 +1,8 @@
-"""Whether a store's database and its segments belong together."""
+"""Compares the manifest in a store's database with the files in its segment store.
+
+The two disagree if either was replaced by an older copy or by another store's. The engine then
+refuses to start, because it would lose events.
+"""
 
 import asyncio
 from typing import NamedTuple
@@ -8,15 +12,17 @@ from headrace_engine.storage.manifest import Manifest
 
 
 class Inventory(NamedTuple):
-    listing: Manifest
+    """A manifest, and how the segment store differs from it."""
+
+    manifest: Manifest
     missing: set[str]
-    """The segments that the database lists, and that are not there."""
+    """The files that the manifest lists and the segment store lacks."""
     unknown: list[str]
-    """The segments that hold events which the database lacks, and that it does not list."""
+    """The files that the manifest does not list, and that may hold the only copy of some events."""
 
     @classmethod
     async def take(cls, store: Store) -> "Inventory":
-        """It reads the database twice, so that a server may be compacting meanwhile."""
+        """List the files. The manifest is read before and after, as a server may be compacting."""
         before = await Manifest.read(store)
         try:
             present = set(await asyncio.to_thread(store.segments.files))
@@ -28,25 +34,25 @@ class Inventory(NamedTuple):
 
 
 async def refuse_mismatch(store: Store) -> None:
-    """Raise `StoreError`, with the ways to recover, unless they belong together."""
+    """Raise `StoreError`, with the ways to recover, if the database and the segments disagree."""
     inventory = await Inventory.take(store)
     where = store.segments.url_of("")
     if inventory.unknown:
         raise StoreError(
-            f"{where} has events that the database does not know, in {_some(inventory.unknown)}; "
+            f"{where} has events that the database does not know, in {_summarize(inventory.unknown)}; "
             "so the database is an older copy, or another store's. Nothing was deleted. "
             "Put the right database back, or restore a backup to a new place. To go on without "
             "those events, move the files that `headrace verify` lists out of that folder"
         )
     if inventory.missing:
         raise StoreError(
-            f"{where} lacks {_some(sorted(inventory.missing))}, which the database lists. "
+            f"{where} lacks {_summarize(sorted(inventory.missing))}, which the database lists. "
             "Nothing was deleted. Put the files back, or restore a backup to a new place. "
             "`headrace verify` says which events they held, and with --set-aside gives those up"
         )
 
 
-def _some(files: list[str]) -> str:
+def _summarize(files: list[str]) -> str:
     if len(files) == 1:
         return files[0]
     return f"{files[0]} and {len(files) - 1:,} more"

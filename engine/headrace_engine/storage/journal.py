@@ -1,7 +1,17 @@
-"""Group commit: whatever changes while one transaction syncs shares the next.
+"""The journal: write-behind with group commit.
 
-A transaction is cut only between turns of the event loop. So changes made with no `await` among
-them commit together, and commits keep the order of changes. All atomicity rests on this.
+The engine's state lives in memory. Code changes that state at once, and records each change in the
+journal without waiting. One task commits all that has been recorded as one transaction. Whatever
+changes while that transaction syncs shares the next one, so any number of writers pay for one sync.
+
+Two rules make this safe:
+
+- A transaction is closed only between iterations of the event loop. So changes with no `await`
+  among them commit together, and commits keep the order of the changes. All atomicity rests on this.
+- Before anything leaves the process, such as a call, a reply or a line of output, its sender awaits
+  `Journal.durable`. So a crash can lose only changes that nobody outside has seen.
+
+If a commit fails, memory is ahead of the store and cannot be rolled back, so the engine must stop.
 """
 
 import asyncio
@@ -15,44 +25,58 @@ from headrace_engine.storage import Changes, Store
 _DELETED = object()
 
 
-def _source(expression: Any) -> str:
-    """A handler's terms are stored with their expressions as text."""
+def _expression_source(expression: Any) -> str:
+    """Encode an expression as its source text. A handler's stored terms contain expressions."""
     return str(expression.source)
 
 
-encode = msgspec.json.Encoder(enc_hook=_source).encode
+encode = msgspec.json.Encoder(enc_hook=_expression_source).encode
+"""Encodes the value of an entry as JSON."""
 canonical = msgspec.json.Encoder(order="sorted").encode
 """Encodes equal values as equal bytes, for digests and idempotency keys."""
 
 
 class Journal:
+    """Collects changes into the next transaction, and commits one transaction after another."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self._create_future = asyncio.get_running_loop().create_future
         self.before_commit: list[Callable[[], object]] = []
-        """The last chance to add to a transaction."""
+        """Callbacks that run just before each transaction is closed, and may still add to it."""
         self._changes = Changes()
         self._entries: dict[tuple[str, str], Any] = {}
+        """The entries of the next transaction, by owner and key, not yet encoded."""
         self._unstored: set[tuple[str, str]] = set()
+        """The keys in `_entries` that the store does not have. Deleting one needs no write."""
         self._dirty = asyncio.Event()
-        self._next: list[asyncio.Future[None]] = []
-        self._syncing: list[asyncio.Future[None]] | None = None
+        self._next_waiters: list[asyncio.Future[None]] = []
+        self._syncing_waiters: list[asyncio.Future[None]] | None = None
+        """The waiters for the commit that is under way, or None between commits."""
 
     @property
     def changes(self) -> Changes:
-        """The next transaction, to add to."""
+        """The next transaction, to add to. Reading this property schedules a commit.
+
+        Do not keep it across an `await`. Set entries with `put` and `delete`.
+        """
         self._dirty.set()
         return self._changes
 
-    def put(self, key: tuple[str, str], value: Any, new: bool) -> None:
-        """Set an entry to bytes, or to anything else as JSON: as it is when the transaction is cut."""
+    def put(self, key: tuple[str, str], value: Any, is_new: bool) -> None:
+        """Set an entry. `is_new` says that the entry has no value at present.
+
+        Bytes are stored as they are. Any other value is encoded as JSON only when the transaction
+        is closed, so an entry that is set many times is encoded once.
+        """
         if not self._entries:
             self._dirty.set()
-        if new and key not in self._entries:
+        if is_new and key not in self._entries:
             self._unstored.add(key)
         self._entries[key] = value
 
     def delete(self, key: tuple[str, str]) -> None:
+        """Delete an entry. An entry that was created in this transaction never reaches the store."""
         if key in self._unstored:
             self._unstored.remove(key)
             del self._entries[key]
@@ -60,41 +84,55 @@ class Journal:
             self._entries[key] = _DELETED
             self._dirty.set()
 
-    def clear_keyed_state(self, owner: str) -> None:
-        """Delete the cells of every owner that begins so."""
+    def clear_keyed_state(self, prefix: str) -> None:
+        """Delete the keyed state, stored or pending, of every owner whose name has this prefix."""
         changes = self.changes
-        changes.cleared.append(owner)
+        changes.cleared.append(prefix)
         changes.keyed_state = {
-            key: value for key, value in changes.keyed_state.items() if not key[0].startswith(owner)
+            (owner, key): value
+            for (owner, key), value in changes.keyed_state.items()
+            if not owner.startswith(prefix)
         }
 
     async def durable(self) -> None:
         """Return once every change made so far is on disk."""
-        waiters = self._next if self._dirty.is_set() else self._syncing
+        waiters = self._next_waiters if self._dirty.is_set() else self._syncing_waiters
         if waiters is not None:
-            waiters.append(done := self._create_future())
-            await done
+            committed = self._create_future()
+            waiters.append(committed)
+            await committed
 
     async def write(self) -> NoReturn:
-        """Commit for ever. If a commit fails, memory is ahead of the disk, and all work must end."""
+        """Commit whenever there are changes. If a commit fails, this raises and all work must end."""
         while True:
             await self._dirty.wait()
-            for add in self.before_commit:
-                add()
-            self._dirty.clear()
-            changes, self._changes = self._changes, Changes()
-            changes.entries = {
-                key: None if value is _DELETED else value if type(value) is bytes else encode(value)
-                for key, value in self._entries.items()
-            }
-            self._entries.clear()
-            self._unstored.clear()
-            self._syncing, self._next = self._next, []
+            changes = self._close_transaction()
+            self._syncing_waiters = self._next_waiters
+            self._next_waiters = []
             await self.store.commit(changes)
-            del changes
-            for waiter in self._syncing:
+            del changes  # An idle journal must not keep a large transaction in memory.
+            for waiter in self._syncing_waiters:
                 if not waiter.done():
                     waiter.set_result(None)
-            self._syncing = None
-            # Let those just woken make their changes, so that they share a transaction again.
+            self._syncing_waiters = None
+            # Let the woken tasks make their changes, so that they share a transaction again.
             await asyncio.sleep(0)
+
+    def _close_transaction(self) -> Changes:
+        """Return all the changes recorded so far, and begin an empty transaction."""
+        for callback in self.before_commit:
+            callback()
+        self._dirty.clear()
+        changes = self._changes
+        self._changes = Changes()
+        entries = changes.entries = {}
+        for key, value in self._entries.items():
+            if value is _DELETED:
+                entries[key] = None
+            elif type(value) is bytes:
+                entries[key] = value
+            else:
+                entries[key] = encode(value)
+        self._entries.clear()
+        self._unstored.clear()
+        return changes

@@ -1,4 +1,9 @@
-"""What the store records of the log: each stream's head, and its segments and their names."""
+"""The manifest: what the database records about each stream's offsets and segment files.
+
+This module has the stored records, the scheme by which files are named, and `Manifest`, a snapshot
+for tools that read a store without running it. A running engine changes the same entries through
+`log/streams.py` and `log/segments.py`.
+"""
 
 import os
 import re
@@ -16,41 +21,67 @@ from headrace_engine.storage.keys import PATH_SEPARATOR, Owner
 _FILE_NAME = re.compile(r"([^/]+)/(\d{15})-(\d{15})-([0-9a-f]+)\.(?:parquet|arrow|partial)")
 
 
+class Span(NamedTuple):
+    """The offsets from `start` up to, but not including, `stop`."""
+
+    start: int
+    stop: int
+
+
 class StreamHead(Struct):
+    """The range of offsets that a stream has, and whether it can still grow."""
+
     size: int = 0
+    """The log end offset: the offset that the next event will get."""
     ended: bool = False
+    """No more events will be appended."""
     first: int = 0
-    """The events before this offset are forgotten."""
+    """The log start offset. The events before it have expired."""
 
 
 class Segment(Struct, frozen=True):
+    """The manifest's record of one segment file.
+
+    The file has events of one schema, with offsets from `start` up to `stop`. Some offsets in that
+    range may belong to events of another schema, which are in another file.
+    """
+
     file: str
-    """On the shelf."""
+    """The path within the segment store."""
     start: int
     stop: int
     size: int
-    """In memory."""
+    """The size of the events in memory, in bytes."""
     schema: bytes
-    """That of its events, and then their offsets."""
+    """The serialized Arrow schema: the columns of the events, and then a column of offsets."""
     checksum: str = ""
-    """Of the file. Format 1 has none."""
+    """The checksum of the file. Format 1 has none."""
 
     @property
     def is_parquet(self) -> bool:
         return self.file.endswith(".parquet")
 
 
+class ListedSegment(NamedTuple):
+    """A segment, with the stream that it belongs to."""
+
+    stream: str
+    segment: Segment
+
+
 class FileName(NamedTuple):
-    """The parts of a segment's path on the shelf."""
+    """The parts of a segment file's path, which is `FOLDER/START-LAST-SUFFIX.parquet`."""
 
     folder: str
     start: int
     last: int
+    """The offset of the last event."""
     suffix: str
-    """Random, so that no file is ever written over. In format 1 it is the writer's epoch."""
+    """Random, so that no file is ever overwritten. In format 1 it is the writer's epoch."""
 
     @classmethod
     def parse(cls, file: str) -> "FileName | None":
+        """Return the parts of a path, or None if it is not the name of a segment file."""
         match = _FILE_NAME.fullmatch(file)
         if match is None:
             return None
@@ -61,28 +92,34 @@ class FileName(NamedTuple):
 
 
 def folder_of(stream: str) -> str:
-    # Some file systems have short names, and no letter case.
+    """Return the folder for a stream's segments: the stream's name, if that is plain and lowercase.
+
+    Any other name is escaped, shortened and given a hash, because some file systems limit the length
+    of names or ignore letter case.
+    """
     if stream.isascii() and stream.replace("-", "_").isidentifier() and stream.islower():
         return stream
     return f"{quote(stream, '')[:80]}~{digest(stream.encode())[:12]}"
 
 
 def new_file_name(stream: str, start: int, last: int, ending: str) -> str:
+    """Return an unused path for a file of a stream's events from `start` to `last`, inclusive."""
     return f"{folder_of(stream)}/{start:015}-{last:015}-{os.urandom(6).hex()}{ending}"
 
 
 def entry_key(stream: str, segment: Segment) -> tuple[str, str]:
+    """Return the owner and the key of the entry that lists a segment."""
     return Owner.SEGMENTS, stream + PATH_SEPARATOR + segment.file
 
 
 class Manifest(NamedTuple):
-    """The log as it is committed, for those who read a store without running it."""
+    """A snapshot of the committed manifest, for tools that read a store without running it."""
 
     heads: dict[str, StreamHead]
-    segments: list[tuple[str, Segment]]
-    """Each with its stream."""
+    segments: list[ListedSegment]
+    """In order of stream, and then of first offset."""
     ends: dict[str, int]
-    """By stream: where its segments end, and its batches begin."""
+    """By stream: the offset at which its segments end and its batches in the database begin."""
 
     @classmethod
     async def read(cls, store: Store) -> "Manifest":
@@ -93,8 +130,9 @@ class Manifest(NamedTuple):
                 case [stream]:
                     ends[stream] = int(value)
                 case [stream, _]:
-                    segments.append((stream, msgspec.json.decode(value, type=Segment)))
-        segments.sort(key=lambda pair: (pair[0], pair[1].start))
+                    segment = msgspec.json.decode(value, type=Segment)
+                    segments.append(ListedSegment(stream, segment))
+        segments.sort(key=lambda listed: (listed.stream, listed.segment.start))
         stored_heads = await store.entries(Owner.STREAM_HEADS)
         heads = {name: msgspec.json.decode(value, type=StreamHead) for name, value in stored_heads}
         return cls(heads, segments, ends)
@@ -104,15 +142,19 @@ class Manifest(NamedTuple):
         return {segment.file for _, segment in self.segments}
 
     def unknown(self, files: set[str], absent: Collection[str]) -> list[str]:
-        """The unlisted segments among `files` that may hold the only copy of some events.
+        """Return the unlisted segments among `files` that may hold the only copy of some events.
 
-        They reach past the end of their stream, or overlap one of the listed files in `absent`.
+        Such a file reaches past its stream's end offset, or overlaps one of the files in `absent`,
+        which are listed but missing.
         """
-        sizes = {folder_of(stream): head.size for stream, head in self.heads.items()}
+        end_offsets = {folder_of(stream): head.size for stream, head in self.heads.items()}
         holes = [name for name in map(FileName.parse, absent) if name]
-        found = []
+        unknown = []
         for file in sorted(files - self.files):
             name = FileName.parse(file)
-            if name and (name.last >= sizes.get(name.folder, 0) or any(map(name.overlaps, holes))):
-                found.append(file)
-        return found
+            if name is None:
+                continue
+            is_past_the_end = name.last >= end_offsets.get(name.folder, 0)
+            if is_past_the_end or any(name.overlaps(hole) for hole in holes):
+                unknown.append(file)
+        return unknown

@@ -1,4 +1,14 @@
-"""The store on PostgreSQL, which only the node that holds its lease can commit to."""
+"""The store of a cluster, on PostgreSQL.
+
+Any node may read it, but only the leader may commit. The leader got its epoch with the lease
+(`lease.py`). A commit is one call of a stored procedure (`postgres.sql`), which first checks that
+this epoch is still the current one. So a leader that has been replaced is fenced off, even if it
+does not know that yet.
+
+After any failure, of a read as well as of a commit, the store commits nothing more. Otherwise an
+outage of the database could be recorded as the fault of the run that happened to meet it. The
+leader watches `PostgresStore.failure`, and restarts.
+"""
 
 import asyncio
 from pathlib import Path
@@ -8,21 +18,31 @@ from headrace_engine.storage import (
     AttemptRecord,
     BatchRecord,
     Changes,
+    DueRun,
     RunFilter,
     RunRecord,
     StoreError,
-    attempts_of,
-    packed,
+    copying,
+    unpack_attempts,
 )
 from headrace_engine.storage.lease import Database, set_format
+from headrace_engine.storage.postgres_rows import (
+    ENTRY,
+    KEYED_STATE,
+    SEPARATOR,
+    apply,
+    item_key,
+    item_name,
+)
 from headrace_engine.storage.segment_store import SegmentStore
 
-_ENTRY, _CELL, _APART = b"e", b"c", b"\xff"
-"""UTF-8 has no byte 255."""
-_READERS = 4
-_BETWEEN = """SELECT name, value FROM headrace.items
+_CONCURRENT_READS_MAX = 4
+_ITEMS_BETWEEN = """SELECT name, value FROM headrace.items
     WHERE headrace.head(name) BETWEEN headrace.head($1) AND headrace.head($2) AND name >= $1 AND name < $2
     ORDER BY headrace.head(name), name LIMIT $3"""
+"""The first $3 items with names from $1 up to $2. Only a name's head is indexed."""
+_ITEMS_NAMED = """SELECT name, value FROM unnest($1::bytea[]) AS wanted JOIN headrace.items
+    ON headrace.head(name) = headrace.head(wanted) AND headrace.tail(name) = headrace.tail(wanted)"""
 _BATCHES = """WITH RECURSIVE found (start, stop, data, size) AS (
         SELECT -1::bigint, $2::bigint, ''::bytea, 0::bigint
     UNION ALL
@@ -31,68 +51,37 @@ _BATCHES = """WITH RECURSIVE found (start, stop, data, size) AS (
             WHERE md5(stream) = md5($1) AND stream = $1 AND part = 0 AND stop > found.stop ORDER BY stop LIMIT 1
         ) AS next WHERE size = 0 OR (found.stop < $3 AND size < $4)
     ) SELECT $1, 0, start, stop, data FROM found WHERE start >= 0 ORDER BY stop"""
+"""The batches of the stream $1 from the offset $2, one by one until the offset $3 or $4 bytes."""
 
 
-def _name(kind: bytes, owner: str, key: str = "") -> bytes:
-    return b"%b%b\xff%b" % (kind, owner.encode(), key.encode())
+def _without_nul(name: str) -> str:
+    """Make a name safe to look up, as PostgreSQL's text cannot hold NUL.
 
-
-def _key(name: bytes) -> str:
-    return name.partition(_APART)[2].decode()
-
-
-def row_of(name: bytes, value: bytes) -> tuple[str, tuple[str, str, bytes]]:
-    """An item, as the table and row that it has in schema.sql."""
-    return "entries" if name[:1] == _ENTRY else "cells", (
-        name[1:].partition(_APART)[0].decode(),
-        _key(name),
-        value,
-    )
-
-
-def _text(name: str) -> str:
-    """Text there cannot hold NUL. No stream's or run's name has one, so such a name finds nothing."""
+    No stream or run has a NUL in its name, so it is right that the changed name finds nothing.
+    """
     return name.replace("\0", "\1")
 
 
-async def apply(db: Any, epoch: int, changes: Changes) -> None:
-    items = [
-        (_name(kind, *key), value)
-        for kind, values in ((_ENTRY, changes.entries), (_CELL, changes.keyed_state))
-        for key, value in values.items()
-    ]
-    await db.execute(
-        "CALL headrace.apply($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
-        epoch,
-        list(changes.documents.items()),
-        list(changes.runs.values()),
-        # One statement may not change a row twice.
-        list(
-            {attempt[:2]: (*attempt[:2], packed(attempt)) for attempt in changes.attempts}.values()
-        ),
-        [_CELL + prefix.encode() for prefix in changes.cleared]
-        + [_name(_ENTRY, run) for run in changes.dropped],
-        changes.dropped,
-        [name for name, value in items if value is None],
-        [item for item in items if item[1] is not None],
-        changes.batches,
-        list(changes.trimmed),
-        list(changes.trimmed.values()),
-    )
+def _sql_limit(limit: int) -> int | None:
+    """PostgreSQL takes NULL for no limit, where `Store` takes a negative number."""
+    return None if limit < 0 else limit
 
 
 class PostgresStore:
-    """After any failure it commits nothing more, so that no outage is ever recorded as a run's own fault."""
+    """The `Store` on PostgreSQL. The methods are described in that protocol."""
 
     def __init__(self, database: Database, segments: SegmentStore, epoch: int) -> None:
-        self._database, self.segments, self.epoch = database, segments, epoch
+        """`epoch` is the result of `Database.claim`, or -1 for a store that is only read."""
+        self._database = database
+        self.segments = segments
+        self.epoch = epoch
         self.failure: asyncio.Future[StoreError] = asyncio.get_running_loop().create_future()
-        self._readers = asyncio.Semaphore(_READERS)
+        """Resolves to the first error of a read or a commit."""
+        self._read_slots = asyncio.Semaphore(_CONCURRENT_READS_MAX)
 
-    def _note(self, error: StoreError) -> StoreError:
+    def _record_failure(self, error: StoreError) -> None:
         if not self.failure.done():
             self.failure.set_result(error)
-        return error
 
     async def commit(self, changes: Changes) -> None:
         if self.failure.done():
@@ -106,100 +95,83 @@ class PostgresStore:
                 else:
                     await apply(db, self.epoch, changes)
         except StoreError as error:
-            self._note(error)
+            self._record_failure(error)
             raise
 
     async def _read(self, sql: str, *values: object) -> list[Any]:
         async def read() -> list[Any]:
-            async with self._readers, self._database.connection() as db:
+            async with self._read_slots, self._database.connection() as db:
                 return list(await db.fetch(sql, *values))
 
         try:
-            # A reader that leaves would cost a connection.
+            # Cancelling a query would cost its connection, so let it finish if the caller leaves.
             return await asyncio.shield(read())
         except StoreError as error:
-            self._note(error)
+            self._record_failure(error)
             raise
 
     async def format(self) -> int:
-        return int((await self._read("SELECT format FROM headrace.owner"))[0][0])
+        rows = await self._read("SELECT format FROM headrace.owner")
+        return int(rows[0][0])
 
     async def runs(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
-        tests = {
+        candidates = {
             "id = {0}": wanted.id,
             "left(name, 200) = left({0}, 200) AND name = {0}": wanted.name,
             "parent = {0}": wanted.parent,
             "id < {0}": wanted.before,
             "ended < {0}": wanted.ended_before,
-            "state = ANY ({0})": [*map(str, wanted.states)] or None,
+            "state = ANY ({0})": [str(state) for state in wanted.states] or None,
         }
-        given = {
-            test: _text(v) if isinstance(v, str) else v
-            for test, v in tests.items()
-            if v is not None
-        }
-        where = " AND ".join(["true", *(test.format(f"${n}") for n, test in enumerate(given, 2))])
+        conditions = []
+        values: list[object] = [_sql_limit(limit)]
+        for condition, value in candidates.items():
+            if value is not None:
+                values.append(_without_nul(value) if isinstance(value, str) else value)
+                conditions.append(condition.format(f"${len(values)}"))
+        where = " AND ".join(conditions) or "true"
         sql = f"SELECT * FROM headrace.runs WHERE {where} ORDER BY id DESC LIMIT $1"
-        return [
-            RunRecord(*row)
-            for row in await self._read(sql, None if limit < 0 else limit, *given.values())
-        ]
+        return [RunRecord(*row) for row in await self._read(sql, *values)]
 
-    async def sleepers(self, limit: int) -> list[tuple[str, float]]:
-        sql = "SELECT id, wake FROM headrace.runs WHERE state = 'waiting' AND wake IS NOT NULL ORDER BY wake LIMIT $1"
-        return [*map(tuple, await self._read(sql, limit))]
+    async def sleepers(self, limit: int) -> list[DueRun]:
+        sql = """SELECT id, wake FROM headrace.runs
+            WHERE state = 'waiting' AND wake IS NOT NULL ORDER BY wake LIMIT $1"""
+        return [DueRun(*row) for row in await self._read(sql, limit)]
 
     async def census(self) -> dict[str, int]:
         return dict(await self._read("SELECT state, count(*) FROM headrace.runs GROUP BY state"))
 
     async def document(self, digest: str) -> bytes:
-        return bytes(
-            (await self._read("SELECT source FROM headrace.documents WHERE digest = $1", digest))[
-                0
-            ][0]
-        )
+        rows = await self._read("SELECT source FROM headrace.documents WHERE digest = $1", digest)
+        return bytes(rows[0][0])
 
     async def entries(self, owner: str) -> list[tuple[str, bytes]]:
-        rows = await self._read(_BETWEEN, first := _name(_ENTRY, owner), first + _APART, None)
-        return [(_key(name), value) for name, value in rows]
+        prefix = item_name(ENTRY, owner)
+        rows = await self._read(_ITEMS_BETWEEN, prefix, prefix + SEPARATOR, None)
+        return [(item_key(name), value) for name, value in rows]
 
     async def attempts(self, run: str) -> list[AttemptRecord]:
-        return attempts_of(
-            run,
-            await self._read(
-                "SELECT slot, record FROM headrace.attempts WHERE run = $1", _text(run)
-            ),
-        )
+        sql = "SELECT slot, record FROM headrace.attempts WHERE run = $1"
+        return unpack_attempts(run, await self._read(sql, _without_nul(run)))
 
     async def keyed_state(self, owner: str, keys: list[str]) -> dict[str, bytes]:
-        sql = """SELECT name, value FROM unnest($1::bytea[]) AS wanted JOIN headrace.items
-            ON headrace.head(name) = headrace.head(wanted) AND headrace.tail(name) = headrace.tail(wanted)"""
-        return {
-            _key(name): value
-            for name, value in await self._read(sql, [_name(_CELL, owner, key) for key in keys])
-        }
+        names = [item_name(KEYED_STATE, owner, key) for key in keys]
+        return {item_key(name): value for name, value in await self._read(_ITEMS_NAMED, names)}
 
     async def scan(self, owner: str, start: str, stop: str, limit: int) -> list[tuple[str, bytes]]:
-        rows = await self._read(
-            _BETWEEN,
-            _name(_CELL, owner, start),
-            _name(_CELL, owner, stop),
-            None if limit < 0 else limit,
-        )
-        return [(_key(name), value) for name, value in rows]
+        start_name = item_name(KEYED_STATE, owner, start)
+        stop_name = item_name(KEYED_STATE, owner, stop)
+        rows = await self._read(_ITEMS_BETWEEN, start_name, stop_name, _sql_limit(limit))
+        return [(item_key(name), value) for name, value in rows]
 
     async def batches(
         self, stream: str, start: int, stop: int, bytes_max: int
     ) -> list[BatchRecord]:
-        return [
-            BatchRecord(*row)
-            for row in await self._read(_BATCHES, _text(stream), start, stop, bytes_max)
-        ]
+        rows = await self._read(_BATCHES, _without_nul(stream), start, stop, bytes_max)
+        return [BatchRecord(*row) for row in rows]
 
     async def copy_to(self, file: Path) -> None:
-        from headrace_engine.storage.copying import to_sqlite
-
-        await to_sqlite(self._database, self.epoch, file)
+        await copying.to_sqlite(self._database, self.epoch, file)
 
     async def aclose(self) -> None:
-        """The connections are the database's."""
+        """Do nothing: the connections belong to the `Database`, which its creator closes."""

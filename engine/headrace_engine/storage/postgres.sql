@@ -1,8 +1,10 @@
--- The tables of schema.sql, which gives each one's retention, and one function that commits.
+-- The tables of the PostgreSQL store, and the procedure that commits a transaction.
+-- schema.sql says what each table holds, and when its rows are deleted.
 
 CREATE SCHEMA headrace;
 
--- One row. Whoever holds the lease has the epoch, and a commit under an older one is refused.
+-- One row: the leader's lease. Each claim raises the epoch, and a commit under an older epoch is refused.
+-- `store` is the random id in the name of the segment store.
 CREATE TABLE headrace.owner (
     format integer NOT NULL,
     store text NOT NULL,
@@ -12,7 +14,8 @@ CREATE TABLE headrace.owner (
     until timestamptz NOT NULL DEFAULT '-infinity'
 );
 
--- The other nodes' leases. Retention: an hour past their end.
+-- The standbys. `build` is empty, except in a row that a node of format 1 wrote.
+-- Retention: a row is deleted an hour after it has expired.
 CREATE TABLE headrace.helpers (url text PRIMARY KEY, build text NOT NULL, until timestamptz NOT NULL);
 
 CREATE TABLE headrace.documents (digest text COLLATE "C" PRIMARY KEY, source bytea NOT NULL);
@@ -28,15 +31,16 @@ CREATE TABLE headrace.runs (
     wake float8,
     parent text COLLATE "C"
 );
--- An index's row may be 2,704 bytes at most, and a name may be longer.
+-- An index row has at most 2,704 bytes and a name may be longer, so only a prefix is indexed.
 CREATE INDEX ON headrace.runs (left(name, 200), id);
 CREATE INDEX ON headrace.runs (parent, id) WHERE parent IS NOT NULL;
 CREATE INDEX ON headrace.runs (state, wake);
 
 CREATE TABLE headrace.attempts (run text COLLATE "C", slot bigint, record bytea NOT NULL, PRIMARY KEY (run, slot));
 
--- Entries and cells. `name` is one byte for which, the owner, the byte 255, and the key: so any text
--- fits, in order of code points. Only its first 1,024 bytes are in the index, with a hash of a longer one.
+-- Entries and keyed state. `name` is one byte for the kind, the owner, the byte 255, and the key. So any
+-- text fits, and sorts by code point. The index has a name's first 1,024 bytes (`head`), and a hash of
+-- the whole name if it is longer (`tail`).
 CREATE TABLE headrace.items (name bytea NOT NULL, value bytea);
 CREATE FUNCTION headrace.head(name bytea) RETURNS bytea IMMUTABLE LANGUAGE sql RETURN substr(name, 1, 1024);
 CREATE FUNCTION headrace.tail(name bytea) RETURNS bytea IMMUTABLE LANGUAGE sql
@@ -56,7 +60,8 @@ CREATE UNIQUE INDEX ON headrace.batches (md5(stream), part, stop);
 ALTER TABLE headrace.items ALTER value SET STORAGE EXTERNAL;
 ALTER TABLE headrace.batches ALTER data SET STORAGE EXTERNAL;
 
--- It is one statement, so a node that freezes is never in the middle of a transaction, holding locks.
+-- Applies one `Changes`, if `own_epoch` is still the current epoch. A commit is this one statement, so
+-- a node that freezes is never in the middle of a transaction, holding locks.
 CREATE PROCEDURE headrace.apply(
     own_epoch bigint, new_documents headrace.documents[], new_runs headrace.runs[],
     new_attempts headrace.attempts[], cleared bytea[], dropped text[], deleted bytea[],
@@ -113,5 +118,6 @@ BEGIN
     END LOOP;
 END $$;
 
--- With this, a change of epoch is a change of key, which is what `FOR KEY SHARE` holds off.
+-- This index makes a change of epoch a change of key, which `FOR KEY SHARE` above blocks. So a takeover
+-- waits for a commit that is under way.
 CREATE UNIQUE INDEX ON headrace.owner (epoch);

@@ -1,5 +1,6 @@
--- A node that stands by read the store's format when it started. If a newer one has migrated the
--- store since, this keeps the older from taking the lease. Nodes of format 1 have no such setting.
+-- A standby checks the store's format only when it starts. If a newer node has migrated the store since,
+-- this trigger keeps the older node from taking the lease. Each node states its format in the session
+-- setting `headrace.format`, except for nodes of format 1.
 
 CREATE OR REPLACE FUNCTION headrace.refuse_older_node() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN

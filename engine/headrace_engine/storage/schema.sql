@@ -1,13 +1,15 @@
--- Each table says what ends the life of its rows.
+-- The tables of the SQLite store. The comment on each table says when its rows are deleted.
 
--- One row. Opening the store raises the epoch, and a commit under an older one is refused.
+-- One row, for fencing. Opening the store raises the epoch, and a commit under an older epoch is refused.
 -- Retention: it does not grow.
 CREATE TABLE owner (epoch INTEGER NOT NULL);
 INSERT INTO owner VALUES (0);
 
--- Retention: until no run refers to it; pruned whenever runs are deleted.
+-- The source text of each run's document.
+-- Retention: whenever runs are deleted, so are the documents that no run refers to.
 CREATE TABLE documents (digest TEXT PRIMARY KEY, source BLOB NOT NULL);
 
+-- One row for each run: `RunRecord`.
 -- Retention: a server deletes a run some time after it has finished or was cancelled.
 CREATE TABLE runs (
     id TEXT PRIMARY KEY,
@@ -24,8 +26,10 @@ CREATE INDEX runs_by_name ON runs (name);
 CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
 CREATE INDEX runs_by_state ON runs (state, wake);
 
--- Retention: they go with their run. Failures, and calls that may have no end, share a ring.
--- `record` is MessagePack: one value binds in a fraction of the time that a dozen do.
+-- The history of attempts: `AttemptRecord`. `record` is MessagePack, because one value binds in a
+-- fraction of the time that a dozen do.
+-- Retention: attempts are deleted with their run. Failures, and calls whose number may be unbounded,
+-- share a ring of slots, in which the newest overwrites the oldest.
 CREATE TABLE attempts (
     run TEXT NOT NULL,
     slot INTEGER NOT NULL,
@@ -36,9 +40,10 @@ CREATE TABLE attempts (
 -- The tables below keep a rowid because their values can be large: without one, SQLite reads a
 -- whole value to compare its key.
 
--- Positions, variables, counts, the heads of streams and the catalogue of segments.
--- Retention: the entries of a turn, a call or a batch go when it ends; the rest go with the run.
--- An alert goes when it resolves, a notice when it is delivered, a silence when it ends.
+-- The values of state trees: runs' positions, variables and counters, streams' offsets, the manifest.
+-- Retention: the entries of a loop iteration, a call or a batch are deleted when it ends, and a run's
+-- other entries with the run. An alert is deleted when it resolves, a notification when it is
+-- delivered, and a silence when it ends.
 CREATE TABLE entries (
     owner TEXT NOT NULL,
     key TEXT NOT NULL,
@@ -46,8 +51,9 @@ CREATE TABLE entries (
     PRIMARY KEY (owner, key)
 );
 
--- Retention: the stage deletes what it no longer needs, and the rest goes when its pipeline ends.
--- Receipts for idempotency keys go after a day; marks on dead letters stay, as their stream does.
+-- Keyed state.
+-- Retention: a stage deletes what it no longer needs, and the rest is deleted when its pipeline ends.
+-- Receipts for idempotency keys are deleted after a day. Marks on dead letters stay, as their stream does.
 CREATE TABLE cells (
     owner TEXT NOT NULL,
     key TEXT NOT NULL,
@@ -55,8 +61,8 @@ CREATE TABLE cells (
     PRIMARY KEY (owner, key)
 );
 
--- The log. `data` is an Arrow IPC stream of the events from `start` up to `stop`, and a checksum.
--- Retention: until compaction has moved them to segments, where a stream keeps everything.
+-- The tail of each stream. `data` is an Arrow IPC stream of the events from `start` up to `stop`, and a checksum.
+-- Retention: a batch is deleted when compaction has moved its events to a segment.
 CREATE TABLE batches (
     stream TEXT NOT NULL,
     part INTEGER NOT NULL,

@@ -1,4 +1,4 @@
-"""Where a store's segments lie: in a folder, or in a bucket on S3. Its failures are `OSError`s."""
+"""The segment store: the local folder or the S3 prefix that holds a store's segment files."""
 
 import os
 from contextlib import suppress
@@ -12,7 +12,8 @@ S3 = "s3://"
 
 
 @cache
-def _mounted(root: str) -> tuple[Any, str]:
+def _file_system(root: str) -> tuple[Any, str]:
+    """Return Arrow's file system for a path or an S3 URL, and the root's path within it."""
     from pyarrow import ArrowInvalid, fs
 
     if not root.startswith(S3):
@@ -25,9 +26,15 @@ def _mounted(root: str) -> tuple[Any, str]:
 
 
 class SegmentStore(NamedTuple):
+    """Reads and writes whole files under `root/name`. Its methods block, and fail with `OSError`.
+
+    It is a plain value, so it can be sent to a worker process and used as the key of a cache.
+    """
+
     root: str
-    """An absolute path, or a URL."""
+    """An absolute path, or an S3 URL."""
     name: str
+    """The folder under `root`."""
 
     @property
     def is_remote(self) -> bool:
@@ -35,18 +42,22 @@ class SegmentStore(NamedTuple):
 
     @property
     def system(self) -> Any:
-        """A `pyarrow.fs.FileSystem`."""
-        return _mounted(self.root)[0]
+        """The `pyarrow.fs.FileSystem` that holds the files."""
+        return _file_system(self.root)[0]
 
     @property
     def path(self) -> str:
-        root = _mounted(self.root)[1] if self.is_remote else self.root
+        """The folder's path within `system`."""
+        root = _file_system(self.root)[1] if self.is_remote else self.root
         return f"{root}/{self.name}"
 
     def url_of(self, file: str) -> str:
-        return f"{S3 * self.is_remote}{self.path}/{file}"
+        """Return a file's absolute path or its S3 URL."""
+        scheme = S3 if self.is_remote else ""
+        return f"{scheme}{self.path}/{file}"
 
     def make(self) -> None:
+        """Create the folder."""
         if self.is_remote:
             self.system.create_dir(self.path)
         else:
@@ -59,38 +70,44 @@ class SegmentStore(NamedTuple):
         return bool(self.system.get_file_info(self.path).type.name == "Directory")
 
     def files(self) -> list[str]:
-        if not self.is_remote:  # Without Arrow, which a run of control flow never imports.
+        """Return the path of every file, relative to the folder."""
+        if not self.is_remote:  # A run of plain control flow must not have to import Arrow.
             return [f"{path.parent.name}/{path.name}" for path in Path(self.path).glob("*/*")]
         from pyarrow.fs import FileSelector
 
-        found = self.system.get_file_info(FileSelector(self.path, True, recursive=True))
-        return [one.path.removeprefix(self.path + "/") for one in found if one.is_file]
+        selector = FileSelector(self.path, allow_not_found=True, recursive=True)
+        infos = self.system.get_file_info(selector)
+        return [info.path.removeprefix(self.path + "/") for info in infos if info.is_file]
 
     def stamp(self, file: str) -> object:
-        """Changes when a local file is written to, replaced or deleted."""
+        """Return a value that changes when a local file is written, replaced or deleted.
+
+        A file on S3 always gives None.
+        """
         if self.is_remote:
             return None
         try:
-            about = Path(self.path, file).stat()
+            status = Path(self.path, file).stat()
         except FileNotFoundError:
             return None
-        return about.st_ino, about.st_size, about.st_ctime_ns
+        return status.st_ino, status.st_size, status.st_ctime_ns
 
     def open(self, file: str) -> Any:
+        """Open a file for reading, as a `pyarrow.NativeFile`."""
         return self.system.open_input_file(f"{self.path}/{file}")
 
     def rename(self, file: str, new_name: str) -> None:
         self.system.move(f"{self.path}/{file}", f"{self.path}/{new_name}")
 
     def delete(self, file: str) -> None:
-        """Delete it, or what a crash has left of it, if there is any."""
+        """Delete a file, and any partial copy that a crash has left. Neither has to exist."""
         with suppress(FileNotFoundError):
             self.system.delete_file(f"{self.path}/{file}")
         if not self.is_remote:
             _partial(Path(self.path, file)).unlink(missing_ok=True)
 
     def write(self, file: str, content: bytes) -> None:
-        """Return once it would survive a power cut."""
+        """Write a file atomically, and return once it would survive a power cut."""
         if self.is_remote:
             with self.system.open_output_stream(f"{self.path}/{file}", compression=None) as out:
                 out.write(content)
@@ -108,5 +125,5 @@ class SegmentStore(NamedTuple):
 
 
 def _partial(path: Path) -> Path:
-    """Other tools may read the segments, and must not find half a file."""
+    """Return the name that a file has while it is written, so that no reader finds half a file."""
     return path.with_suffix(".partial")

@@ -1,7 +1,19 @@
-"""A tree of durable entries. A run's position is one: each turn, call and batch has a branch."""
+"""The state tree: a tree of small durable values, which is held whole in memory.
+
+A tree has one *owner*, such as a run or the catalog. Each value in it is one entry in the store,
+whose key is the value's path from the root. Reading a value touches only memory. Setting a value
+changes memory at once and records the entry in the journal, which commits it later. So a change
+writes only the values that were set, however large the tree is.
+
+A run's position is such a tree. Each loop iteration, called workflow and batch has a branch, and
+dropping the branch deletes all of its state. A branch is not stored itself, so one that has no values
+is gone after a restart.
+
+A loaded value stays undecoded until its first `get`, because only the reader knows its type. State
+that may be too large for memory belongs in keyed state instead.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import reduce
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,22 +24,36 @@ from headrace_engine.storage.keys import PATH_SEPARATOR
 T = TypeVar("T")
 
 
-def _parsed(kind: Any, text: Any) -> Any:
-    return text if kind is object else kind(text)
+def _decode(stored: msgspec.Raw, kind: Any) -> Any:
+    if kind is bytes:
+        return bytes(stored)
+    return msgspec.json.decode(stored, type=kind, dec_hook=_decode_custom)
+
+
+def _decode_custom(kind: Any, value: Any) -> Any:
+    """Decode a type that msgspec does not know, such as an expression from its source text."""
+    return value if kind is object else kind(value)
 
 
 class StateTree:
+    """One node of a state tree: its values and its child branches, each by name."""
+
     __slots__ = ("_journal", "children", "owner", "path", "values")
 
     def __init__(self, journal: Journal, owner: str, path: str = "") -> None:
-        self._journal, self.owner, self.path = journal, owner, path
+        self._journal = journal
+        self.owner = owner
+        self.path = path
+        """The prefix of the keys of this node's entries. It is empty for the root."""
         self.values: dict[str, Any] = {}
+        """Read a value with `get`: here it may still be an undecoded `msgspec.Raw`."""
         self.children: dict[str, StateTree] = {}
 
     @classmethod
     def load(
         cls, journal: Journal, owner: str, entries: Iterable[tuple[str, bytes]]
     ) -> "StateTree":
+        """Build a tree from an owner's stored entries, and return its root."""
         root = cls(journal, owner)
         for path, value in entries:
             tree, key = root._locate(path)
@@ -35,63 +61,72 @@ class StateTree:
         return root
 
     def _locate(self, path: str) -> "tuple[StateTree, str]":
+        """Return the node that holds the value at a path, and the value's key in that node."""
         *names, key = path.split(PATH_SEPARATOR)
-        return reduce(StateTree.child, names, self), key
+        node = self
+        for name in names:
+            node = node.child(name)
+        return node, key
 
     def dump(self, wanted: Callable[[str, bool], bool]) -> dict[str, msgspec.Raw]:
-        """By path. `wanted` is asked of each name, and whether it is the root's. No value may be bytes."""
-        found = {
+        """Return a snapshot of the values as JSON, by path. No value may be bytes.
+
+        A value or a branch is included if `wanted(name, is_in_root)` is true.
+        """
+        is_root = not self.path
+        snapshot = {
             self.path + key: msgspec.Raw(encode(value))
             for key, value in self.values.items()
-            if wanted(key, not self.path)
+            if wanted(key, is_root)
         }
         for name, child in self.children.items():
-            found |= child.dump(wanted) if wanted(name, not self.path) else {}
-        return found
+            if wanted(name, is_root):
+                snapshot |= child.dump(wanted)
+        return snapshot
 
     def restore(self, dumped: Mapping[str, msgspec.Raw]) -> None:
+        """Set every value of a snapshot from `dump`. Other values stay. Call this on the root."""
         for path, value in dumped.items():
             tree, key = self._locate(path)
             tree.set(key, value)
 
     def get(self, key: str, kind: type[T]) -> T | None:
+        """Return a value, or None if there is none. A stored value is decoded as `kind` once."""
         value: Any = self.values.get(key)
         if type(value) is msgspec.Raw:
-            stored = (
-                bytes(value)
-                if kind is bytes
-                else msgspec.json.decode(value, type=kind, dec_hook=_parsed)
-            )
-            value = self.values[key] = stored
+            value = self.values[key] = _decode(value, kind)
         return value  # type: ignore[no-any-return]
 
     def set(self, key: str, value: Any) -> None:
-        """A value that is changed in place must be set again."""
+        """Set a value, to commit with the next transaction. Set it again after changing it in place."""
         self._journal.put((self.owner, self.path + key), value, key not in self.values)
         self.values[key] = value
 
     def child(self, name: str) -> "StateTree":
-        if (found := self.children.get(name)) is None:
-            found = self.children[name] = StateTree(
-                self._journal, self.owner, self.path + name + PATH_SEPARATOR
-            )
-        return found
+        """Return the branch of this name, and create it in memory if there is none."""
+        branch = self.children.get(name)
+        if branch is None:
+            branch = StateTree(self._journal, self.owner, self.path + name + PATH_SEPARATOR)
+            self.children[name] = branch
+        return branch
 
     def drop(self, key: str) -> None:
-        """Delete the value and the branch of that name, if any."""
+        """Delete the value and the whole branch of this name, where they exist."""
         if key in self.values:
             del self.values[key]
             self._journal.delete((self.owner, self.path + key))
-        if branch := self.children.pop(key, None):
+        branch = self.children.pop(key, None)
+        if branch is not None:
             for inner in [*branch.values, *branch.children]:
                 branch.drop(inner)
 
     def walk(self) -> "Iterator[StateTree]":
+        """Yield this node and every node below it, parents first."""
         yield self
         for child in self.children.values():
             yield from child.walk()
 
 
 async def load_tree(journal: Journal, owner: str) -> StateTree:
-    """Read all of an owner's entries from the store."""
+    """Read all of an owner's entries from the store, and return them as a tree."""
     return StateTree.load(journal, owner, await journal.store.entries(owner))

@@ -1,0 +1,163 @@
+"""Opening the SQLite database of a data directory: the lock, the checks, the schema and the epoch.
+
+The checks refuse a directory whose database is missing, out of date or too new. They run before any
+connection that can write is opened, because SQLite would delete the files that recovery needs.
+"""
+
+import fcntl
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from headrace_engine.storage import FORMAT_VERSION, StoreError, commit_count
+from headrace_engine.storage.directory import (
+    COMMIT_COUNT,
+    DATABASE,
+    SEGMENTS,
+    WRITE_AHEAD_LOG,
+    has_content,
+)
+from headrace_engine.storage.manifest import FileName
+from headrace_engine.storage.migrations import refuse_newer
+from headrace_engine.storage.segment_store import SegmentStore
+
+_SQLITE_MIN = (3, 27)
+"""The first version with VACUUM INTO."""
+
+
+def refuse_old_sqlite() -> None:
+    if sqlite3.sqlite_version_info < _SQLITE_MIN:
+        raise StoreError(
+            f"this Python has SQLite {sqlite3.sqlite_version}, and Headrace needs "
+            f"{'.'.join(map(str, _SQLITE_MIN))} or later"
+        )
+
+
+def refuse_lost_database(directory: Path, segment_store: SegmentStore) -> None:
+    """Raise `StoreError` if the directory has other files of a store, but no database.
+
+    A new database would look like the loss of everything, and SQLite would delete the old
+    write-ahead log.
+    """
+    if has_content(directory / DATABASE):
+        return
+    remains = []
+    if any(FileName.parse(file) for file in segment_store.files()):
+        remains.append(f"{SEGMENTS}/")
+    if has_content(directory / WRITE_AHEAD_LOG):
+        remains.append(WRITE_AHEAD_LOG)
+    if commit_count.read(directory):
+        remains.append(COMMIT_COUNT)
+    if remains:
+        raise StoreError(
+            f"{directory} has {' and '.join(remains)} of a store, but no {DATABASE}. "
+            f"Nothing was deleted. Put {DATABASE} back, or restore a backup to a new directory. "
+            "To start empty, use another directory; segments are Parquet files, which any tool reads"
+        )
+
+
+@contextmanager
+def locked(directory: Path) -> Iterator[None]:
+    """Hold the directory's exclusive lock. Raise `StoreError` if another process has it."""
+    handle = os.open(directory, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StoreError(
+                f"the data directory {directory} is in use by another Headrace process; "
+                "wait for that to end, or use another directory"
+            ) from None
+        yield
+    finally:
+        os.close(handle)
+
+
+def checked_commit_count(directory: Path) -> int:
+    """Return the database's count of commits. Raise `StoreError` if it has lost some or is too new.
+
+    The connection is read-only: closing one that can write would delete a damaged write-ahead log.
+    """
+    expected = commit_count.read(directory)
+    stored = 0
+    uri = f"{(directory / DATABASE).resolve().as_uri()}?mode=ro"
+    with closing(sqlite3.connect(uri, uri=True)) as db:
+        version = pragma(db, "user_version")
+        refuse_newer(version, directory)
+        if version:
+            sql = "SELECT value FROM entries WHERE owner = ? AND key = ?"
+            rows = db.execute(sql, commit_count.ENTRY_KEY).fetchall()
+            if rows:
+                stored = int(rows[0][0])
+    if stored < expected:
+        raise StoreError(
+            f"{directory / DATABASE} lacks its last {expected - stored:,} commits: it is an "
+            f"older copy or another store's, or {WRITE_AHEAD_LOG} is damaged or missing. Put the "
+            f"right files back, or restore a backup to a new directory. To go on without those "
+            f"commits, delete {COMMIT_COUNT}"
+        )
+    return stored
+
+
+def connect(directory: Path) -> sqlite3.Connection:
+    """Open a connection that any thread may use, and that syncs every commit."""
+    db = sqlite3.connect(
+        directory / DATABASE,
+        isolation_level=None,
+        check_same_thread=False,
+        cached_statements=256,
+    )
+    # Only with `fullfsync` does a sync reach the platter on macOS.
+    db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY")
+    return db
+
+
+def pragma(db: sqlite3.Connection, name: str) -> Any:
+    """Return the value of one of SQLite's settings or counters."""
+    return db.execute(f"PRAGMA {name}").fetchall()[0][0]
+
+
+def take_over(db: sqlite3.Connection, directory: Path) -> int:
+    """Create the schema if the database is new. Then raise the epoch, and return it."""
+    if pragma(db, "user_version") == 0:
+        if pragma(db, "schema_version"):
+            raise StoreError(f"{directory / DATABASE} is not Headrace's")
+        db.executescript(f"""
+            PRAGMA page_size = 8192;
+            PRAGMA auto_vacuum = INCREMENTAL;
+            PRAGMA journal_mode = WAL;
+            BEGIN;
+            {Path(__file__).with_name("schema.sql").read_text()}
+            PRAGMA user_version = {FORMAT_VERSION};
+            COMMIT;
+        """)
+    db.execute("PRAGMA journal_mode = WAL")  # A copy from a backup is not in this mode.
+    db.execute("UPDATE owner SET epoch = epoch + 1")
+    return int(db.execute("SELECT epoch FROM owner").fetchall()[0][0])
+
+
+@contextmanager
+def as_store_errors(directory: Path) -> Iterator[None]:
+    """Turn a failure of the file system or of SQLite into a `StoreError` that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"cannot use the data directory {directory}: {error.strerror}") from error
+    except sqlite3.Error as error:
+        raise StoreError(_describe(error, directory)) from error
+
+
+def _describe(error: sqlite3.Error, directory: Path) -> str:
+    code = getattr(error, "sqlite_errorname", "")
+    if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        return f"{directory / DATABASE} is damaged ({error}); restore a backup to a new directory"
+    problem = f"cannot use the store in {directory}"
+    hint = "free some space (or lift the file size limit), and nothing is lost"
+    if code == "SQLITE_FULL":
+        return f"{problem}: the disk is full; {hint}"
+    if code.startswith("SQLITE_IOERR"):
+        return f"{problem}: {error}, so the disk may be full; {hint}"
+    return f"{problem}: {error}"

@@ -1,0 +1,124 @@
+"""The SQLite statements that apply a `Changes`. This is the hot path of every commit.
+
+Rows are written many to a statement: `{}` in a statement stands for a list of rows.
+"""
+
+import sqlite3
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import chain
+from typing import Any
+
+from headrace_engine.storage import Changes, commit_count, pack_attempt
+from headrace_engine.storage.sqlite_open import pragma
+
+_SPARE_PAGES = 2048
+"""Free pages beyond these go back to the file system when batches have been trimmed."""
+_ROWS_PER_STATEMENT = 512
+_SMALL_ROWS = 1024
+_SMALL_BYTES = 2**16
+_UPSERT = (
+    "INSERT INTO {table} VALUES {{}} ON CONFLICT (owner, key) DO UPDATE SET value = excluded.value"
+)
+_DELETE = "DELETE FROM {table} WHERE (owner, key) IN (SELECT column1, column2 FROM (VALUES {{}}))"
+_LAST_CODE_POINT = "\U0010ffff"
+
+
+def is_small(changes: Changes) -> bool:
+    """Return whether these changes are quick enough to apply on the event loop's thread."""
+    if changes.cleared or changes.dropped or changes.trimmed:
+        return False
+    if len(changes.entries) + len(changes.keyed_state) + len(changes.attempts) > _SMALL_ROWS:
+        return False
+    values = chain(
+        changes.entries.values(),
+        changes.keyed_state.values(),
+        changes.documents.values(),
+        (batch.data for batch in changes.batches),
+        (attempt.result for attempt in changes.attempts),
+    )
+    return sum(len(value or b"") for value in values) <= _SMALL_BYTES
+
+
+def apply(db: sqlite3.Connection, changes: Changes, commit_number: int) -> None:
+    """Write the changes, and the new count of commits, in the caller's open transaction."""
+    _execute_rows(db, "INSERT OR IGNORE INTO documents VALUES {}", list(changes.documents.items()))
+    _execute_rows(db, "REPLACE INTO runs VALUES {}", list(changes.runs.values()))
+    attempts = [(one.run, one.slot, _blob(pack_attempt(one))) for one in changes.attempts]
+    _execute_rows(db, "REPLACE INTO attempts VALUES {}", attempts)
+
+    for prefix in changes.cleared:
+        sql = "DELETE FROM cells WHERE owner >= ? AND owner < ?"
+        db.execute(sql, (prefix, prefix + _LAST_CODE_POINT))
+    if changes.dropped:
+        _delete_runs(db, changes.dropped)
+
+    _write_values(db, "entries", changes.entries | {commit_count.ENTRY_KEY: b"%d" % commit_number})
+    if changes.keyed_state:
+        _write_values(db, "cells", changes.keyed_state)
+
+    _execute_rows(db, "INSERT INTO batches VALUES {}", changes.batches)
+    if changes.trimmed:
+        _trim_batches(db, changes.trimmed)
+    if changes.format:
+        db.execute(f"PRAGMA user_version = {changes.format}")
+
+
+def _delete_runs(db: sqlite3.Connection, runs: list[str]) -> None:
+    """Delete runs with their entries and attempts, and any document that no run refers to."""
+    ids = [(run,) for run in runs]
+    _execute_rows(db, "DELETE FROM runs WHERE id IN (VALUES {})", ids)
+    _execute_rows(db, "DELETE FROM entries WHERE owner IN (VALUES {})", ids)
+    _execute_rows(db, "DELETE FROM attempts WHERE run IN (VALUES {})", ids)
+    db.execute("DELETE FROM documents WHERE digest NOT IN (SELECT document FROM runs)")
+
+
+def _write_values(
+    db: sqlite3.Connection, table: str, values: Mapping[tuple[str, str], bytes | None]
+) -> None:
+    """Set values by owner and key, in the table of entries or of keyed state. None deletes."""
+    deleted = [key for key, value in values.items() if value is None]
+    _execute_rows(db, _DELETE.format(table=table), deleted)
+    written = [(*key, _blob(value)) for key, value in values.items() if value is not None]
+    _execute_rows(db, _UPSERT.format(table=table), written)
+
+
+def _trim_batches(db: sqlite3.Connection, trimmed: Mapping[str, int]) -> None:
+    """Delete compacted batches, and shrink the file if most of it is then free."""
+    for stream, stop in trimmed.items():
+        sql = "DELETE FROM batches WHERE stream = ? AND part = 0 AND stop <= ?"
+        db.execute(sql, (stream, stop))
+    free_pages = pragma(db, "freelist_count")
+    all_pages = pragma(db, "page_count")
+    # Shrinking moves the pages that are in use, so wait until they are the lesser part.
+    if free_pages > max(_SPARE_PAGES, all_pages // 2):
+        db.execute(f"PRAGMA incremental_vacuum({free_pages - _SPARE_PAGES // 2})").fetchall()
+
+
+def _execute_rows(db: sqlite3.Connection, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
+    """Execute a statement for all of these rows, many rows at a time.
+
+    `executemany` releases the GIL for each row, and beside a busy event loop it takes up to 5 ms to
+    get it back. Each chunk's size is a power of two, which keeps the prepared statements few.
+    """
+    done = 0
+    while done < len(rows):
+        largest_power_of_two = 1 << ((len(rows) - done).bit_length() - 1)
+        count = min(_ROWS_PER_STATEMENT, largest_power_of_two)
+        sql = _with_placeholders(statement, len(rows[0]), count)
+        db.execute(sql, tuple(chain.from_iterable(rows[done : done + count])))
+        done += count
+
+
+@cache
+def _with_placeholders(statement: str, column_count: int, row_count: int) -> str:
+    row = f"({','.join('?' * column_count)})"
+    return statement.format(",".join([row] * row_count))
+
+
+def _blob(value: bytes) -> bytes | bytearray:
+    """Return the value in the type that binds fastest.
+
+    For `bytes`, sqlite3 looks for an adapter, which takes longer than copying a short value.
+    """
+    return bytearray(value) if len(value) < 1024 else value
