@@ -189,25 +189,28 @@ def read(
         index = pc.search_sorted(events[OFFSET], pa.scalar(start)).as_py()
         events = events.slice(index, stop - start)
         consecutive = pa.arange(start, start + len(events))
-        events = _rows_before(events, pc.not_equal(events[OFFSET], consecutive))
+        first_gap = pc.index(pc.not_equal(events[OFFSET], consecutive), True).as_py()
+        events = _rows_before(events, first_gap)
         if not events:
             continue
         if IDENTITY in events.column_names:
-            events = _rows_before(events, _is_repeat(events[IDENTITY]))
+            events = _rows_before(events, _first_repeat(events[IDENTITY]))
         return events.drop_columns(OFFSET)
     raise FileNotFoundError(f"no segment holds the event {start}")
 
 
-def _is_repeat(values: Column) -> Column:
-    """Return for each value whether an earlier row has the same. A null gives null."""
-    first_rows = pc.index_in(values, value_set=values, skip_nulls=True)
-    return pc.not_equal(first_rows, pa.arange(0, len(values)))
+def _first_repeat(values: Column) -> int:
+    """Return the index of the first value that an earlier row has too, or -1. Nulls never repeat."""
+    array = values.combine_chunks()
+    # Codes are given out in order of first appearance, so until a repeat they count 0, 1, 2...
+    codes = array.dictionary_encode().indices
+    counted = pc.subtract(pc.cumulative_sum(pc.is_valid(array).cast(pa.int64())), 1)
+    return int(pc.index(pc.not_equal(codes, counted), True).as_py())
 
 
-def _rows_before(events: Table, mask: Column) -> Table:
-    """Return the rows before the first for which `mask` is true."""
-    first = pc.index(mask, True).as_py()
-    return events if first < 0 else events.slice(0, first)
+def _rows_before(events: Table, index: int) -> Table:
+    """Return the rows before `index`, or all of them if it is -1."""
+    return events if index < 0 else events.slice(0, index)
 
 
 def by_schema(batches: Iterable[tuple[int, bytes]]) -> list[Table]:
