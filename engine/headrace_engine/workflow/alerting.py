@@ -9,20 +9,23 @@ from headrace_dscl.values import format_time
 
 
 class Retirement(Struct, frozen=True):
-    """Alerts whose rule has gone: those of a run, or of all a document's runs."""
+    """Selects the alerts whose rule has ended: those of one run, or of all runs of a document."""
 
     run: str = ""
     document: str = ""
     activities: frozenset[str] | None = None
-    """None: all of them, but those whose state a later run inherits."""
+    """The alert stages. None selects all, except those whose state a later run inherits."""
 
 
 def notice(
     name: str, severity: str, message: str, now: float, run: str | None, row: dict[str, Any]
 ) -> dict[str, Any]:
-    """An event that has no resolve."""
-    event = {"id": os.urandom(16).hex(), "name": name, "state": "notice", "key": {}}
-    return event | {
+    """Build a one-off alert event, which is never resolved."""
+    return {
+        "id": os.urandom(16).hex(),
+        "name": name,
+        "state": "notice",
+        "key": {},
         "severity": severity,
         "message": message,
         "time": format_time(now),

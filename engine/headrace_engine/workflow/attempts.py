@@ -1,14 +1,23 @@
-"""The one attempt loop, for activities and stages alike."""
+"""The one attempt loop, for activities and stages alike.
+
+`guard` attempts its subject. After a failure it asks `handlers.advance` for the next action, stores
+that action in the run's state tree as a `HandlerProgress`, and only then carries it out. So after a
+crash the loop starts from the stored action: a backoff keeps its deadline, and no retry is added.
+
+The loop ends in one of three ways. An attempt or a fallback succeeds, and its result is returned. A
+term such as `<skip>` handles the fault, and a `Handled` is returned. Or the handler runs out of
+terms or ends the run, and an exception is raised.
+"""
 
 import asyncio
-import random
 from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from headrace_broker.backoff import jittered
 from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.elements.handlers import Effect, Handler, RuleTerm
 from headrace_engine.workflow import effects, handlers
@@ -25,33 +34,43 @@ from headrace_engine.workflow.handlers import (
     Settle,
 )
 
+_JITTER = (0.75, 1.25)
+
 
 class Subject(Protocol):
-    """What a handler guards."""
+    """What a handler guards: an activity, or a stage's work on some rows."""
 
     id: str
 
-    async def attempt(self, attempt: Attempt) -> Any: ...
-    async def alternative(self, target: str, attempt: Attempt) -> Any: ...
+    async def attempt(self, attempt: Attempt) -> Any:
+        """Do the work once, and return its result or raise `FailedError`."""
 
-    async def perform(self, term: Effect, fault: Fault) -> None: ...
+    async def alternative(self, target: str, attempt: Attempt) -> Any:
+        """Have another service, URL or workflow do the work."""
+
+    async def perform(self, term: Effect, fault: Fault) -> None:
+        """Carry out an effect of the handler, such as `<notify>`."""
 
     def prepare_retry(self, action: Again) -> None:
-        """Forget what the last attempt left."""
+        """Discard the state that the last attempt has left."""
 
-    def circumstances(self) -> Circumstances: ...
+    def circumstances(self) -> Circumstances:
+        """Return what a stage's default handler needs to know about the rows."""
 
 
 class Handling(Struct):
-    """A handler in mid-course."""
+    """The stored state of a handler that is under way."""
 
     action: Again | Divert | Pause | Perform | Choose
+    """The action that is due next, or is being carried out."""
     remainder: Remainder
     not_before: float
+    """When the backoff or the delay before the action ends."""
     cause: Fault
-    """The first fault. Its `later` is the last that says anything new."""
+    """The first fault. Its `later` is the latest fault that says anything new."""
     attempt: int
     failed_at: tuple[str, ...]
+    """The endpoints at which attempts have failed, the latest last."""
 
 
 class Settled(Struct, frozen=True):
@@ -61,128 +80,204 @@ class Settled(Struct, frozen=True):
     fault: Fault
 
 
+class _Unresolved(NamedTuple):
+    """A fault that is still unhandled, with what the handler needs to choose its next action."""
+
+    terms: Remainder
+    cause: Fault
+    attempt: int
+    failed_at: tuple[str, ...]
+
+
 async def guard(
     subject: Subject,
-    written: Sequence[Handler] | Remainder,
+    declared: Sequence[Handler] | Remainder,
     context: Context,
     key: str,
     outer: Attempt,
 ) -> Any:
-    """Attempt, and follow the handler on a failure. Gives the result or a `Settled`, or raises.
+    """Attempt the subject, and follow its handler on a failure. Return the result or a `Handled`.
 
-    `written` holds handlers to choose from, or the terms of the only one. Its progress is kept
-    under `key`.
+    `declared` holds either handlers to choose from, or the terms of the only handler. The handler's
+    progress is stored under `key`. `outer` is the attempt of an enclosing `guard`, or `FIRST`.
     """
-    tree, run = context.tree, context.run
-    handling = tree.get(key, Handling)
+    tree = context.tree
+    progress = tree.get(key, Handling)
     while True:
         try:
-            if handling is None:
-                patient = outer.patient and not handlers.has_alternative(
-                    _terms(written, "unavailable")
-                )
-                return await subject.attempt(outer if patient else replace(outer, patient=False))
-            result = await _act(subject, handling, context, outer)
-            if isinstance(handling.action, Again | Divert):
+            if progress is None:
+                if outer.patient and not handlers.has_alternative(_terms(declared, "unavailable")):
+                    return await subject.attempt(outer)
+                return await subject.attempt(replace(outer, patient=False))
+            result = await _carry_out(subject, progress, context, outer)
+            if isinstance(progress.action, Again | Divert):
                 tree.drop(key)
                 return result
-            cause, number, failed_at = handling.cause, handling.attempt, handling.failed_at
-            terms = (*(result or ()), *handling.remainder)
+            terms = (*(result or ()), *progress.remainder)
+            unresolved = _Unresolved(terms, progress.cause, progress.attempt, progress.failed_at)
         except FailedError as error:
             fault = error.fault
-            if handling and isinstance(handling.action, Perform | Choose):
-                # What follows may count on it, so the handler ends here, and a resume goes on from here.
-                raise FailedError(
-                    replace(handling.cause, later=fault.later or fault, above=fault.above)
-                ) from None
+            if progress and isinstance(progress.action, Perform | Choose):
+                # Later terms may count on this one. So the handler ends here, and its progress
+                # stays stored, for a resume to go on from.
+                cause = replace(progress.cause, later=fault.later or fault, above=fault.above)
+                raise FailedError(cause) from None
             if fault.above:
                 raise
-            latest = fault.later or fault
-            terms = handling.remainder if handling else _terms(written, fault.kind, fault.status)
-            number = max(latest.attempt, handling.attempt if handling else outer.number)
-            before = handling.failed_at if handling else outer.avoid
-            failed_at = (
-                (*(e for e in before if e != latest.endpoint), latest.endpoint)
-                if latest.endpoint
-                else before
+            unresolved = (
+                _after_later_failure(fault, progress)
+                if progress
+                else _after_first_failure(fault, declared, outer)
             )
-            cause = fault
-            if handling:
-                # That an alternative is not there says nothing about the rows or the first service.
-                silent = (
-                    isinstance(handling.action, Divert)
-                    and latest.kind == "unavailable"
-                    and not (latest.endpoint or latest.unanswered)
-                )
-                cause = replace(
-                    handling.cause,
-                    **{"hint": f"as for the alternative, {latest.message}"}
-                    if silent
-                    else {"later": replace(latest, also=())},
-                )
-        action, remainder = handlers.advance(terms, cause.later or cause, subject.circumstances())
-        if action or handling:
-            run.history.note_handler_step(subject.id, context.turn, handlers.words(action))
+
+        cause = unresolved.cause
+        latest = cause.later or cause
+        action, remainder = handlers.advance(unresolved.terms, latest, subject.circumstances())
+        if action or progress:
+            step = handlers.describe(action)
+            context.run.history.note_handler_step(subject.id, context.turn, step)
         if action is None or isinstance(action, Settle | End):
             tree.drop(key)
-            if action is None:
-                raise FailedError(cause)
-            if isinstance(action, End):
-                effects.end(action.term, cause, context)
-            return Settled(action.how, cause)
-        wait_s = action.seconds if isinstance(action, Pause) else 0.0
-        if isinstance(action, Again):
+            return _end_handler(action, cause, context)
+        progress = _schedule(action, remainder, unresolved, subject, context)
+        tree.set(key, progress)
+
+
+def _after_first_failure(
+    fault: Fault, declared: Sequence[Handler] | Remainder, outer: Attempt
+) -> _Unresolved:
+    """Select the handler, by the first fault."""
+    latest = fault.later or fault
+    return _Unresolved(
+        _terms(declared, fault.kind, fault.status),
+        fault,
+        max(latest.attempt, outer.number),
+        _with_endpoint(outer.avoid, latest.endpoint),
+    )
+
+
+def _after_later_failure(fault: Fault, progress: Handling) -> _Unresolved:
+    """Add the failure of a retry or a fallback to the first fault."""
+    latest = fault.later or fault
+    alternative_is_absent = (
+        isinstance(progress.action, Divert)
+        and latest.kind == "unavailable"
+        and not (latest.endpoint or latest.unanswered)
+    )
+    if alternative_is_absent:
+        # That says nothing about the rows or the first service, so it is only a hint.
+        cause = replace(progress.cause, hint=f"as for the alternative, {latest.message}")
+    else:
+        cause = replace(progress.cause, later=replace(latest, also=()))
+    return _Unresolved(
+        progress.remainder,
+        cause,
+        max(latest.attempt, progress.attempt),
+        _with_endpoint(progress.failed_at, latest.endpoint),
+    )
+
+
+def _with_endpoint(failed_at: tuple[str, ...], endpoint: str | None) -> tuple[str, ...]:
+    """Return the failed endpoints with this one moved or added to the end."""
+    if not endpoint:
+        return failed_at
+    return (*(other for other in failed_at if other != endpoint), endpoint)
+
+
+def _end_handler(action: Settle | End | None, cause: Fault, context: Context) -> Settled:
+    """Return how the fault was handled, or raise if it was not."""
+    if action is None:
+        raise FailedError(cause)
+    if isinstance(action, End):
+        effects.end(action.term, cause, context)
+    return Settled(action.how, cause)
+
+
+def _schedule(
+    action: Again | Divert | Pause | Perform | Choose,
+    remainder: Remainder,
+    unresolved: _Unresolved,
+    subject: Subject,
+    context: Context,
+) -> Handling:
+    """Count an action and fix when it is due. Return the progress to store."""
+    history = context.run.history
+    number = unresolved.attempt
+    wait_s = 0.0
+    match action:
+        case Again():
             subject.prepare_retry(action)
-            wait_s = action.backoff_s * random.uniform(0.75, 1.25)
-            run.history.count(subject.id).retries += 1
-        elif isinstance(action, Divert):
-            run.history.count(subject.id).alternatives += 1
-        number += isinstance(action, Again | Divert)
-        handling = Handling(action, remainder, run.engine.now() + wait_s, cause, number, failed_at)
-        tree.set(key, handling)
+            wait_s = jittered(action.backoff_s, _JITTER)
+            history.count(subject.id).retries += 1
+            number += 1
+        case Divert():
+            history.count(subject.id).alternatives += 1
+            number += 1
+        case Pause():
+            wait_s = action.seconds
+    due = context.run.engine.now() + wait_s
+    return Handling(action, remainder, due, unresolved.cause, number, unresolved.failed_at)
 
 
 def _terms(
-    written: Sequence[Handler] | Remainder, kind: str, status: int | None = None
+    declared: Sequence[Handler] | Remainder, kind: str, status: int | None = None
 ) -> Remainder:
-    own = tuple(term for term in written if not isinstance(term, Handler))
-    return own or handlers.select((h for h in written if isinstance(h, Handler)), kind, status)
+    """Return the terms that apply to an exception of this kind."""
+    if terms := tuple(term for term in declared if not isinstance(term, Handler)):
+        return terms
+    return handlers.select((each for each in declared if isinstance(each, Handler)), kind, status)
 
 
-async def _act(subject: Subject, handling: Handling, context: Context, outer: Attempt) -> Any:
-    action, latest = handling.action, handling.cause.later or handling.cause
-    holding = isinstance(action, Again) and action.holding
-    with (
-        context.waiting("service", latest.service or subject.id, latest.message)
-        if holding
-        else nullcontext()
-    ):
-        await context.sleep_until(handling.not_before, subject.id)
+async def _carry_out(subject: Subject, progress: Handling, context: Context, outer: Attempt) -> Any:
+    """Wait until the stored action is due, and carry it out.
+
+    Return the result of a retry or a fallback, the terms that rules have chosen, or else None.
+    """
+    action = progress.action
+    latest = progress.cause.later or progress.cause
+    shown_as: AbstractContextManager[None] = nullcontext()
+    if isinstance(action, Again) and action.awaits_service:
+        shown_as = context.waiting("service", latest.service or subject.id, latest.message)
+    with shown_as:
+        await context.sleep_until(progress.not_before, subject.id)
         await asyncio.sleep(0)  # Attempts that fail without waiting must not starve all else.
         context.scope.check()
-        same = isinstance(action, Again) and action.same_endpoint
-        attempt = Attempt(
-            handling.attempt,
-            handling.failed_at,
-            handling.failed_at[-1] if same and handling.failed_at else None,
-            outer.patient and not handlers.has_alternative(handling.remainder),
-            isinstance(action, Again),
-            outer.ruled_out,
-        )
-        if isinstance(action, Choose):
-            rulebook, known = context.environment.rulebook, effects.particulars(latest)
-            rule = await rulebook.decide(
-                subject.id,
-                action.rules[0].test.text,
-                action.rules,
-                context.run,
-                context.variables,
-                known,
-            )
-            assert isinstance(rule, RuleTerm | None)
-            return [term for term in rule.terms if not isinstance(term, RuleTerm)] if rule else ()
-        if isinstance(action, Perform):
-            return await subject.perform(action.term, latest)
-        if isinstance(action, Divert):
-            return await subject.alternative(action.target, attempt)
-        return await subject.attempt(attempt) if isinstance(action, Again) else None
+        match action:
+            case Again():
+                return await subject.attempt(_next_attempt(progress, outer))
+            case Divert():
+                return await subject.alternative(action.target, _next_attempt(progress, outer))
+            case Perform():
+                await subject.perform(action.term, latest)
+            case Choose():
+                return await _chosen_terms(action.rules, subject.id, latest, context)
+    return None
+
+
+def _next_attempt(progress: Handling, outer: Attempt) -> Attempt:
+    action = progress.action
+    prefer = None
+    if isinstance(action, Again) and action.same_endpoint and progress.failed_at:
+        prefer = progress.failed_at[-1]
+    return Attempt(
+        number=progress.attempt,
+        avoid=progress.failed_at,
+        prefer=prefer,
+        patient=outer.patient and not handlers.has_alternative(progress.remainder),
+        is_retry=isinstance(action, Again),
+        ruled_out=outer.ruled_out,
+    )
+
+
+async def _chosen_terms(
+    rules: Sequence[RuleTerm], activity: str, fault: Fault, context: Context
+) -> Remainder:
+    """Return the terms of the rule that covers this fault, without its nested rules."""
+    known = effects.particulars(fault)
+    rule = await context.environment.rulebook.decide(
+        activity, rules[0].test.text, rules, context.run, context.variables, known
+    )
+    if rule is None:
+        return ()
+    assert isinstance(rule, RuleTerm)
+    return tuple(term for term in rule.terms if not isinstance(term, RuleTerm))

@@ -1,4 +1,13 @@
-"""The activities that hold others."""
+"""The activities that contain other activities: sequences, conditions, rules, parallels and loops.
+
+Each function here can be entered again after a crash, and finds its position in the state tree. A
+sequence goes on after its last finished child. A condition stores the branch that it has chosen. A
+loop stores the number of its next iteration, and gives each iteration a branch of the tree, which
+is dropped when the iteration ends.
+
+The interpreter's `execute` is passed in as an argument, because the interpreter imports this
+module.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -19,12 +28,14 @@ from headrace_engine.workflow.position import chosen_branch
 from headrace_engine.workflow.subworkflows import Execute
 from headrace_engine.workflow.variables import Provenance, Variables
 
-_TURNS_PER_BREATH = 32
-"""A loop that never waits lets others run this often."""
+_ITERATIONS_PER_YIELD = 32
+"""A loop that never waits yields to the event loop this often."""
 
 
 async def sequence(body: Sequence[Activity], context: Context, execute: Execute) -> None:
-    marks, start = context.tree.values, len(body)
+    """Execute the children that follow the last finished child, in order."""
+    marks = context.tree.values
+    start = len(body)
     while start and StepKey.DONE + body[start - 1].id not in marks:
         start -= 1
     for activity in body[start:]:
@@ -33,33 +44,37 @@ async def sequence(body: Sequence[Activity], context: Context, execute: Execute)
 
 
 async def condition(block: Condition, context: Context, execute: Execute) -> None:
+    """Execute the first branch whose test holds, or the branch that was chosen before."""
     body = chosen_branch(block, context.tree)
     if body is None:
         branch = 0
-        while branch < len(block.branches) and not await context.variables.holds(
-            block.branches[branch].test
-        ):
+        for when in block.branches:
+            if await context.variables.holds(when.test):
+                break
             branch += 1
         body = block.body(branch)
-        _choose(block, body, context)
+        _store_branch(block, body, context)
     await sequence(body, context, execute)
 
 
 async def rules(block: Rules, context: Context, execute: Execute) -> None:
-    run, body = context.run, chosen_branch(block, context.tree)
+    """Execute the body of the rule that covers this case, or wait for such a rule to be added."""
+    body = chosen_branch(block, context.tree)
     if body is None:
         rulebook = context.environment.rulebook
-        rule = await rulebook.decide(block.id, "", block.rules, run, context.variables)
+        rule = await rulebook.decide(block.id, "", block.rules, context.run, context.variables)
         if rule is None:
             await _await_rule(block, context)
         assert isinstance(rule, Rule)
-        _choose(block, body := rule.body, context)
+        body = rule.body
+        _store_branch(block, body, context)
     await sequence(body, context, execute)
 
 
 async def _await_rule(block: Rules, context: Context) -> NoReturn:
-    """A run takes up new rules whenever it is woken."""
-    run, rulebook = context.run, context.environment.rulebook
+    """Wait until a rule is added, and then park the run, as a run adopts new rules on waking."""
+    run = context.run
+    rulebook = context.environment.rulebook
     with run.tracker.waiting("rule", block.id, "no rule covers this case"):
         external_exceptions.take(run, block.id)
         await run.signalled.wait_for(
@@ -69,13 +84,14 @@ async def _await_rule(block: Rules, context: Context) -> NoReturn:
     raise HaltedError
 
 
-def _choose(block: Activity, body: Sequence[Activity], context: Context) -> None:
+def _store_branch(block: Activity, body: Sequence[Activity], context: Context) -> None:
     context.tree.set(StepKey.AT + block.id, [activity.id for activity in body])
     if context.run.network.pipelines:
         context.run.progressed.notify_all()
 
 
 async def parallel(block: Parallel, context: Context, execute: Execute) -> None:
+    """Execute the children concurrently, each once the children in its `after` have finished."""
     done = {child.id for child in block.body if StepKey.DONE + child.id in context.tree.values}
     todo = [child for child in block.body if child.id not in done]
     blockers = {child.id: set(child.after) - done for child in todo}
@@ -95,17 +111,23 @@ async def parallel(block: Parallel, context: Context, execute: Execute) -> None:
                 branches.spawn(branch, follower, branches, inner.moved_on())
 
     async def start(branches: TaskGroup, inner: Context) -> None:
-        for child in [] if block.until == "first" and done else todo:
+        if block.until == "first" and done:
+            return
+        for child in todo:
             if not blockers[child.id]:
                 branches.spawn(branch, child, branches, inner)
 
-    await _together(block, context, start)
+    await _run_branches(block, context, start)
 
 
-async def _together(
+async def _run_branches(
     block: Activity, context: Context, start: Callable[[TaskGroup, Context], Awaitable[None]]
 ) -> None:
-    """Run a crew. Its failure is stored at once, lest a crash give the failed branch a second life."""
+    """Run the tasks that `start` spawns, in a task group.
+
+    A failure is stored at once, so that a crash while the other branches wind down does not give
+    the failed branch another attempt.
+    """
     key = StepKey.FAILING + block.id
     branches = TaskGroup(context.scope, lambda fault: context.tree.set(key, fault))
     try:
@@ -118,49 +140,54 @@ async def _together(
 
 
 async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
+    """Execute the body for as long as the loop's test holds."""
     assert loop.test
-    tree, at = context.tree, StepKey.AT + loop.id
-    turns, number = tree.child(StepKey.INSIDE + loop.id), tree.get(at, int) or 0
+    tree = context.tree
+    at = StepKey.AT + loop.id
+    inside = tree.child(StepKey.INSIDE + loop.id)
+    number = tree.get(at, int) or 0
     context = context.framed(repeats=True)
-    # A turn under way is past its test, which may no longer be true.
-    while turns.get(ScopeKey.BEGUN, int) == number or await context.variables.holds(loop.test):
+    # An iteration under way is past its test, which may no longer be true.
+    while inside.get(ScopeKey.BEGUN, int) == number or await context.variables.holds(loop.test):
         context.scope.check()
-        if turns.get(ScopeKey.BEGUN, int) != number:
+        if inside.get(ScopeKey.BEGUN, int) != number:
             context = context.moved_on()
-        turns.set(ScopeKey.BEGUN, number)
-        turn = turns.child(name := str(number))
-        await sequence(
-            loop.body,
-            Context(
-                context.run,
-                context.environment,
-                context.scope,
-                turn,
-                context.variables,
-                context.instances,
-                (*context.turn, number + 1),
-                context.frame,
-            ),
-            execute,
+        inside.set(ScopeKey.BEGUN, number)
+        name = str(number)
+        iteration_tree = inside.child(name)
+        inner = Context(
+            context.run,
+            context.environment,
+            context.scope,
+            iteration_tree,
+            context.variables,
+            context.instances,
+            (*context.turn, number + 1),
+            context.frame,
         )
-        turns.drop(name)
+        await sequence(loop.body, inner, execute)
+        inside.drop(name)
         number += 1
         tree.set(at, number)
-        if number % _TURNS_PER_BREATH == 0:
+        if number % _ITERATIONS_PER_YIELD == 0:
             await asyncio.sleep(0)
     tree.drop(StepKey.INSIDE + loop.id)
 
 
 async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
-    tree, at = context.tree, StepKey.AT + loop.id
+    """Execute the body once for each item of a list, with up to `concurrency` items at a time."""
+    tree = context.tree
+    at = StepKey.AT + loop.id
     inside = tree.child(StepKey.INSIDE + loop.id)
     if at not in tree.values or ScopeKey.STALE in inside.values:
-        await _take_list(loop, context)
+        await _fix_items(loop, context)
     items: list[Any] = inside.get(ScopeKey.ITEMS, list) or []
-    under_way, gathered = inside.child(ScopeKey.UNDER_WAY), inside.child(ScopeKey.GATHERED)
+    under_way = inside.child(ScopeKey.UNDER_WAY)
+    gathered = inside.child(ScopeKey.GATHERED)
+    # The workers share this iterator: first the interrupted iterations, then the new ones.
     numbers = chain(sorted(map(int, under_way.values)), range(tree.get(at, int) or 0, len(items)))
 
-    async def lane(outer: Context) -> None:
+    async def worker(outer: Context) -> None:
         for count, number in enumerate(numbers, 1):
             outer.scope.check()
             name = str(number)
@@ -168,47 +195,49 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
                 under_way.set(name, True)
                 tree.set(at, number + 1)
                 outer = outer.moved_on()
-            turn = under_way.child(name)
+            iteration_tree = under_way.child(name)
             own = {loop.collect: Value("json", None), loop.item: Value("json", items[number])}
-            variables = Variables(outer.run, turn, own, outer.variables)
-            instances = (*outer.instances, turn) if loop.concurrency > 1 else outer.instances
-            await sequence(
-                loop.body,
-                Context(
-                    outer.run,
-                    outer.environment,
-                    outer.scope,
-                    turn,
-                    variables,
-                    instances,
-                    (*outer.turn, number + 1),
-                    outer.frame,
-                ),
-                execute,
+            variables = Variables(outer.run, iteration_tree, own, outer.variables)
+            instances = outer.instances
+            if loop.concurrency > 1:
+                instances = (*instances, iteration_tree)
+            inner = Context(
+                outer.run,
+                outer.environment,
+                outer.scope,
+                iteration_tree,
+                variables,
+                instances,
+                (*outer.turn, number + 1),
+                outer.frame,
             )
+            await sequence(loop.body, inner, execute)
             if loop.collect:
                 gathered.set(name, variables.get(loop.collect))
             under_way.drop(name)
-            if count % _TURNS_PER_BREATH == 0:
+            if count % _ITERATIONS_PER_YIELD == 0:
                 await asyncio.sleep(0)
 
     async def start(branches: TaskGroup, inner: Context) -> None:
         for _ in range(min(loop.concurrency, len(items))):
-            branches.spawn(lane, inner)
+            branches.spawn(worker, inner)
 
-    await _together(loop, context, start)
+    await _run_branches(loop, context, start)
     if loop.into:
         assert loop.over
         values = [gathered.get(str(number), object) for number in range(len(items))]
-        context.variables.set(
-            loop.into, values, Provenance(loop.id, context.variables.inputs_of(loop.over))
-        )
+        provenance = Provenance(loop.id, context.variables.inputs_of(loop.over))
+        context.variables.set(loop.into, values, provenance)
     tree.drop(StepKey.INSIDE + loop.id)
     tree.drop(at)
 
 
-async def _take_list(loop: Loop, context: Context) -> None:
-    """Fix the list for the rest of the loop. A new one must agree with the turns that are done."""
+async def _fix_items(loop: Loop, context: Context) -> None:
+    """Evaluate the loop's list, and store it for the rest of the loop.
+
+    If the list is evaluated again, it must agree with the iterations that have finished. An
+    iteration under way whose item has changed starts afresh.
+    """
     assert loop.over
     found = await context.variables.evaluate(loop.over)
     if not isinstance(found, list | None):
@@ -217,13 +246,11 @@ async def _take_list(loop: Loop, context: Context) -> None:
             f"{loop.over.text} is {show(found)}, not a list",
             "loop over a list, or use while",
         )
-    inside, items = context.tree.child(StepKey.INSIDE + loop.id), found or []
-    under_way, started = (
-        inside.child(ScopeKey.UNDER_WAY),
-        (inside.get(ScopeKey.ITEMS, list) or [])[
-            : context.tree.get(StepKey.AT + loop.id, int) or 0
-        ],
-    )
+    items = found or []
+    inside = context.tree.child(StepKey.INSIDE + loop.id)
+    under_way = inside.child(ScopeKey.UNDER_WAY)
+    old_items = inside.get(ScopeKey.ITEMS, list) or []
+    started = old_items[: context.tree.get(StepKey.AT + loop.id, int) or 0]
     differing = [
         number for number, item in enumerate(started) if items[number : number + 1] != [item]
     ]

@@ -1,4 +1,7 @@
-"""A checkpoint is a copy of a run's position and variables."""
+"""Checkpoints: named copies of a run's position and variables, to which it can be rolled back.
+
+A run needs no checkpoint to survive a crash. A checkpoint is made only where the document asks.
+"""
 
 from msgspec import Raw
 
@@ -6,15 +9,21 @@ from headrace_engine.storage.keys import RunKey, ScopeKey, StepKey
 from headrace_engine.workflow.run import Run
 
 _LEFT_OUT = StepKey.ACTING, StepKey.AWAY, StepKey.DEADLINE, StepKey.HANDLING, StepKey.WAIVES
-"""So that an activity whose handler keeps one is attempted anew, and blocks have all their time again."""
+"""Without these entries, a rollback restarts handlers and timeouts from their beginning."""
 
 
 def _is_position(key: str) -> bool:
-    """The rest, such as counts, signals and what there is to compensate, has happened for good."""
+    """Return whether an entry of a run's root is rolled back.
+
+    The other entries, such as counters, signals and compensation records, describe what has
+    happened for good.
+    """
     return (":" in key or key.startswith(ScopeKey.VARIABLE)) and not key.startswith(StepKey.ACTS)
 
 
-def keep(name: str, run: Run) -> None:
+def save(name: str, run: Run) -> None:
+    """Save a checkpoint, in place of any other with this name."""
+
     def wanted(key: str, is_outermost: bool) -> bool:
         return (_is_position(key) or not is_outermost) and not key.startswith(_LEFT_OUT)
 
@@ -25,17 +34,19 @@ def keep(name: str, run: Run) -> None:
 
 
 def discard_since(record: int, run: Run) -> None:
-    """That deed is being undone, so a position in which it is done is no longer true."""
+    """Drop the checkpoints saved since this compensation record, whose work is being undone."""
     for name in names(run):
         if (run.tree.child(RunKey.COMPENSATIONS_AT_CHECKPOINTS).get(name, int) or 0) >= record:
             run.tree.child(RunKey.CHECKPOINTS).drop(name)
 
 
 def names(run: Run) -> list[str]:
-    return sorted(getattr(run.tree.children.get(RunKey.CHECKPOINTS), "values", ()))
+    saved = run.tree.children.get(RunKey.CHECKPOINTS)
+    return sorted(saved.values) if saved else []
 
 
 def restore(name: str, run: Run) -> None:
+    """Replace the run's position and variables with those of a checkpoint."""
     for key in filter(_is_position, [*run.tree.values, *run.tree.children]):
         run.tree.drop(key)
     run.tree.restore(run.tree.child(RunKey.CHECKPOINTS).get(name, dict[str, Raw]) or {})

@@ -1,4 +1,13 @@
-"""What an activity requires before, after and all along."""
+"""Checks an activity's `<require>` elements: preconditions, postconditions and invariants.
+
+A breach is a fault of the kind `constraint`. The activity's stored phase says how far it has come,
+so that a crash repeats neither a precondition that has passed nor work that is done. After a failed
+postcondition, the phase holds the id of that breach.
+
+A handler's `<proceed>` grants a waiver for one breach, and the check then passes over it. An
+invariant (`always`) is also checked whenever an activity inside its own activity ends. A
+precondition that uses `$risk` is checked later than the others, once the broker has an endpoint.
+"""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -16,34 +25,42 @@ _Work = Callable[[Context], Awaitable[None]]
 
 
 async def within(activity: Activity, context: Context, work: _Work) -> None:
-    tree, key = context.tree, StepKey.PHASE + activity.id
+    """Do an activity's work between the checks of its constraints."""
+    tree = context.tree
+    key = StepKey.PHASE + activity.id
     phase = tree.get(key, str)
     if phase not in (None, PhaseTag.BEGAN, PhaseTag.VETTED, PhaseTag.DID):
+        # A postcondition has failed. Unless that has been waived, the work is done again.
         phase = PhaseTag.DID if phase in context.run.tree.child(RunKey.WAIVED).values else None
     if phase != PhaseTag.DID:
-        await _check(activity, context, *["before"] * (phase is None), "always")
+        times = ("before", "always") if phase is None else ("always",)
+        await _check(activity, context, *times)
         tree.set(key, phase or PhaseTag.BEGAN)
-        watchers = [(activity, context)] * bool(activity.conditions("always"))
+        invariants = context.frame.invariants
+        if activity.conditions("always"):
+            invariants = (*invariants, (activity, context))
         try:
-            await work(context.framed(watchers=(*context.frame.watchers, *watchers)))
+            await work(context.framed(invariants=invariants))
         except FailedError:
             if not any(activity.steps()):  # A block is under way, and anything else begins anew.
                 tree.drop(key)
             raise
-    await _conclude(activity, context)
+    await _check_after(activity, context)
 
 
-async def instead(activity: Activity, context: Context, work: _Work) -> None:
-    """An alternative need not meet what comes before the activity, but must what comes after."""
+async def around_fallback(activity: Activity, context: Context, work: _Work) -> None:
+    """Do a fallback's work. It must meet the activity's postconditions, but not its preconditions."""
     key = StepKey.PHASE + activity.id
     if context.tree.get(key, str) != PhaseTag.DID:
         await work(context)
     if activity.requirements:
-        await _conclude(activity, context)
+        await _check_after(activity, context)
 
 
-async def _conclude(activity: Activity, context: Context) -> None:
-    context.tree.set(key := StepKey.PHASE + activity.id, PhaseTag.DID)
+async def _check_after(activity: Activity, context: Context) -> None:
+    """Check the postconditions and invariants of an activity whose work is done."""
+    key = StepKey.PHASE + activity.id
+    context.tree.set(key, PhaseTag.DID)
     try:
         await _check(activity, context, "after", "always")
     except FailedError as error:
@@ -52,27 +69,32 @@ async def _conclude(activity: Activity, context: Context) -> None:
     context.tree.drop(key)
 
 
-async def watch(context: Context) -> None:
-    """An activity has ended inside some that require something always."""
-    for activity, outer in context.frame.watchers:
+async def check_invariants(context: Context) -> None:
+    """Check the invariants of the enclosing activities, after an activity inside them has ended."""
+    for activity, outer in context.frame.invariants:
         await _check(activity, outer, "always", above=activity.id)
 
 
 def waive(fault: Fault, granter: str, context: Context) -> None:
-    """It lasts until the activity whose handler has granted it ends, so that retries do not ask for it for ever."""
+    """Waive the breach behind a fault, until the activity `granter` ends.
+
+    The waiver lasts that long so that retries do not ask for it again and again.
+    """
     if fault.waiver:
         context.run.tree.child(RunKey.WAIVED).set(fault.waiver, True)
         context.tree.child(StepKey.WAIVES + granter).set(fault.waiver, True)
 
 
 def revoke(granter: str, context: Context) -> None:
+    """Drop the waivers that the handler of the activity `granter` has granted."""
     if granted := context.tree.children.get(StepKey.WAIVES + granter):
         for waiver in granted.values:
             context.run.tree.child(RunKey.WAIVED).drop(waiver)
         context.tree.drop(StepKey.WAIVES + granter)
 
 
-def _waiver(activity: Activity, when: str, test: Expression, context: Context) -> str:
+def _waiver_id(activity: Activity, when: str, test: Expression, context: Context) -> str:
+    """Return the id of one constraint at this point of the run."""
     return f"{context.tree.path.encode().hex()} {activity.id} {when} {test.text}"
 
 
@@ -81,64 +103,74 @@ async def _check(
     context: Context,
     *times: str,
     risks: dict[str, float] | None = None,
-    **more: Any,
+    **fault_fields: Any,
 ) -> None:
-    """Those that use `$risk` are checked when that is known, and only then."""
+    """Raise `FailedError` for the first constraint of these times that is breached and not waived.
+
+    With `risks`, only the constraints that use `$risk` are checked. Without, only the others are.
+    """
     variables = context.variables
 
     def lookup(name: str) -> Any:
         return risks["risk"] if risks and name == "$risk" else variables.get(name)
 
     for when, test in activity.conditions(*times):
-        waiver, waived = (
-            _waiver(activity, when, test, context),
-            context.run.tree.child(RunKey.WAIVED),
-        )
-        if _is_risky(test, context) != bool(risks) or (
-            waiver in waived.values and when != "always"
-        ):
+        waiver = _waiver_id(activity, when, test, context)
+        waived = context.run.tree.child(RunKey.WAIVED)
+        if _uses_risk(test, context) != bool(risks):
+            continue
+        if waiver in waived.values and when != "always":
             continue
         if await variables.holds(test, lookup):
             waived.drop(waiver)  # The next breach is a new one.
         elif waiver not in waived.values:
-            values = variables.inputs_of(test) | (
-                {"$risk": round(risks["risk"], 3)} if risks else {}
+            values = variables.inputs_of(test)
+            if risks:
+                values["$risk"] = round(risks["risk"], 3)
+            message = _breach_message(when, test, values)
+            fault = Fault(
+                "constraint", message, name=when, value=risks, waiver=waiver, **fault_fields
             )
-            where = ", ".join(f"{name} is {show(value)}" for name, value in values.items())
-            message = f"{when}: {test.text} is not true" + f", where {where}" * bool(where)
-            fault = Fault("constraint", message, name=when, value=risks, waiver=waiver, **more)
-            raise FailedError(
-                context.locate(fault, activity.id, FIRST) if "above" in more else fault
-            )
+            if "above" in fault_fields:
+                fault = context.locate(fault, activity.id, FIRST)
+            raise FailedError(fault)
 
 
-def _is_risky(test: Expression, context: Context) -> bool:
+def _breach_message(when: str, test: Expression, values: dict[str, Any]) -> str:
+    message = f"{when}: {test.text} is not true"
+    if not values:
+        return message
+    where = ", ".join(f"{name} is {show(value)}" for name, value in values.items())
+    return f"{message}, where {where}"
+
+
+def _uses_risk(test: Expression, context: Context) -> bool:
     return "risk" in test.named("variable") and "risk" not in context.variables
 
 
-async def vetting(
+async def risk_check(
     activity: Activity, request: Request, context: Context
 ) -> Callable[[EndpointState], Awaitable[None]] | None:
-    """What the broker is to ask once it has chosen an endpoint, if anything."""
-    engine, key = context.run.engine, StepKey.PHASE + activity.id
+    """Return the check of `$risk` that the broker must make once it has an endpoint, if any."""
+    key = StepKey.PHASE + activity.id
     # A call that may have gone out before a crash is made again as it was.
     if context.tree.get(key, str) == PhaseTag.VETTED or not any(
-        _is_risky(test, context) for _, test in activity.conditions("before")
+        _uses_risk(test, context) for _, test in activity.conditions("before")
     ):
         return None
     assert isinstance(activity, Invoke)
     risks = context.environment.risks
 
-    async def validate(member: EndpointState) -> None:
-        where = {"service": activity.service, "endpoint": member.endpoint.address}
+    async def validate(chosen: EndpointState) -> None:
         await _check(
             activity,
             context,
             "before",
-            risks=risks.predict(activity.service, member, request),
-            **where,
+            risks=risks.predict(activity.service, chosen, request),
+            service=activity.service,
+            endpoint=chosen.endpoint.address,
         )
         context.tree.set(key, PhaseTag.VETTED)
-        await engine.journal.durable()
+        await context.run.engine.journal.durable()
 
     return validate

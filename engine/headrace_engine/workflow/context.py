@@ -1,4 +1,12 @@
-"""Where in a run some work is, and the one way from there to a service."""
+"""The context in which an activity executes, and the one path from there to a service.
+
+A `Context` is passed down through the document. It says which run the work belongs to, in which
+branch of the state tree its position is stored, and which variables it sees. A block never changes
+its own context: it derives another for its children.
+
+Every call to a service, from an activity or a stage, goes through `Context.call`. That first waits
+until the journal is durable, so a service never sees an effect of state that a crash could undo.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -27,36 +35,43 @@ from headrace_engine.workflow.run import Run
 from headrace_engine.workflow.variables import Variables
 
 CALL_TIMEOUT_S = 30.0
-_NAP_MAX_S = 3600.0
+_SLEEP_MAX_S = 3600.0
 """Timers stand still while a machine sleeps, so a long wait looks at the wall clock this often."""
 
 
 class Attempt(Struct, frozen=True):
+    """Which attempt at a call this is, and how the broker should choose its endpoint."""
+
     number: int = 1
     avoid: tuple[str, ...] = ()
+    """The endpoints at which earlier attempts have failed."""
     prefer: str | None = None
+    """The endpoint to try first, for a retry at the same endpoint."""
     patient: bool = True
-    """Whether to wait for an endpoint where none is live."""
+    """Whether to wait for an endpoint if none is live. With a fallback at hand, it does not."""
     is_retry: bool = False
     ruled_out: tuple[str, ...] = ()
+    """The endpoints that a stage's `<migrate>` has excluded."""
 
 
 FIRST = Attempt()
 
 
 class Frame(Struct, frozen=True):
-    """What the activities around some work mean for it."""
+    """What the enclosing activities impose on the work inside them."""
 
-    watchers: "tuple[tuple[Activity, Context], ...]" = ()
-    """Those that require something always."""
+    invariants: "tuple[tuple[Activity, Context], ...]" = ()
+    """The enclosing activities that have an invariant, each with its own context."""
     sagas: tuple[str, ...] = ()
-    """The keys of those that may compensate, outermost first."""
+    """The keys of the enclosing activities that may compensate, outermost first."""
     salt: str = ""
-    """Tells calls from those that have been compensated."""
+    """Goes into idempotency keys, so that work done again after its compensation has new keys."""
     ruled_out: tuple[str, ...] = ()
+    """The endpoints that a `<migrate>` of an enclosing activity has excluded."""
     repeats: bool = False
-    """There may be no end of its calls, so only the last are kept."""
+    """The work may make calls without end, so the history keeps only the latest."""
     is_undoing: bool = False
+    """The work is part of a compensation."""
     is_resumed: bool = False
     """The work stood here when its last process ended abruptly, so a call may be a repeat."""
 
@@ -86,10 +101,12 @@ class Context(Struct):
     environment: Environment
     scope: Scope
     tree: StateTree
+    """The branch of the innermost iteration or workflow, or else the run's root."""
     variables: Variables
     instances: tuple[StateTree, ...]
-    """Where instances are looked up by name, innermost last."""
+    """The branches in which service instances are looked up by name, innermost last."""
     turn: tuple[int, ...] = ()
+    """The iteration of each enclosing loop, from 1, outermost first. Users see it as `turn`."""
     frame: Frame = Frame()
 
     @property
@@ -101,51 +118,51 @@ class Context(Struct):
         return self.run.tracker.waiting(kind, name, reason)
 
     def framed(self, **changes: Any) -> "Context":
+        """Return a copy with these fields of its frame changed."""
         return replace(self, frame=replace(self.frame, **changes))
 
     def moved_on(self) -> "Context":
-        """For work that follows what this process has done, and so cannot have begun before."""
+        """Return the context for work that follows work of this process, and so is no repeat."""
         return self.framed(is_resumed=False) if self.frame.is_resumed else self
 
     def key(self, *what: object) -> str:
-        """A name for something here that is the same after a retry or a crash."""
+        """Return an idempotency key for `what` at this position. A retry or a crash keeps it."""
         text = canonical((self.run.id, self.tree.path + self.frame.salt, what))
         return xxhash.xxh3_128_hexdigest(text)
 
     def locate(self, fault: Fault, activity: str, attempt: Attempt) -> Fault:
-        """Say where a fault arose, unless it arose further in."""
-        return (
-            fault
-            if fault.activity
-            else replace(fault, activity=activity, turn=self.turn, attempt=attempt.number)
-        )
+        """Return the fault with its activity, iteration and attempt, unless it has them already."""
+        if fault.activity:
+            return fault
+        return replace(fault, activity=activity, turn=self.turn, attempt=attempt.number)
 
     async def sleep_until(self, moment: float, activity: str) -> None:
+        """Sleep until a time of the engine's clock. The run may be parked meanwhile."""
         while (left_s := moment - self.run.engine.now()) > 0:
             with self.run.tracker.waiting("timer", activity), self.run.tracker.alarm(moment):
-                await self.scope.sleep(min(max(left_s, 0.001), _NAP_MAX_S))
+                await self.scope.sleep(min(max(left_s, 0.001), _SLEEP_MAX_S))
 
     async def parameters(
         self, declared: tuple[Parameter, ...], lookup: Lookup | None = None
     ) -> dict[str, Any]:
+        """Evaluate the parameters of a call."""
         values = {}
         for parameter in declared:
             if parameter.expr:
                 values[parameter.key] = await self.variables.evaluate(parameter.expr, lookup)
+            elif parameter.variable:
+                values[parameter.key] = self.variables.get(parameter.variable)
             else:
-                values[parameter.key] = (
-                    self.variables.get(parameter.variable)
-                    if parameter.variable
-                    else parameter.value
-                )
+                values[parameter.key] = parameter.value
         return values
 
     @property
     def standing(self) -> tuple[int, str]:
+        """The run's priority and id, which decide its position in the broker's queues."""
         return self.run.network.document.priority, self.run.id
 
     async def wait(self, service: str, reason: str, future: asyncio.Future[Any]) -> None:
-        """The broker keeps a call waiting by this."""
+        """Wait on the broker's behalf, as for an endpoint. Halting the scope ends the wait."""
         self.run.tracker.busy -= 1
         try:
             with self.run.tracker.waiting("service", service, reason):
@@ -166,13 +183,17 @@ class Context(Struct):
     ) -> Any:
         """Call a service, once all that has led to this call is durable.
 
-        `inputs` go in its record, and with a `signature` so does the result, for a rerun.
+        The attempt's record keeps `inputs`. With a `signature` it also keeps the result, which a
+        rerun may reuse.
         """
         run = self.run
         engine = run.engine
         risks = self.environment.risks
-        route.avoid, route.prefer, route.patient = attempt.avoid, attempt.prefer, attempt.patient
-        route.is_retry, request.attempt = attempt.is_retry, attempt.number
+        request.attempt = attempt.number
+        route.avoid = attempt.avoid
+        route.prefer = attempt.prefer
+        route.patient = attempt.patient
+        route.is_retry = attempt.is_retry
         route.ruled_out = attempt.ruled_out + self.frame.ruled_out
         run.tracker.busy += 1
         try:
@@ -189,13 +210,13 @@ class Context(Struct):
                 if fault.kind != "constraint":
                     self.record(activity, attempt, route, started, fault, inputs)
                     if risks.is_used:
-                        risks.learn(route, request, engine.now() - started, True)
+                        risks.learn(route, request, engine.now() - started, has_failed=True)
                 raise FailedError(fault) from None
         finally:
             run.tracker.busy -= 1
         self.record(activity, attempt, route, started, None, inputs, signature, result)
         if risks.is_used:
-            risks.learn(route, request, engine.now() - started, False)
+            risks.learn(route, request, engine.now() - started, has_failed=False)
         return result
 
     def record(

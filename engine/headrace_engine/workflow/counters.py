@@ -1,10 +1,13 @@
-"""What has happened at one step, over the whole of a run."""
+"""The counters of one step, over the whole of a run."""
 
 from msgspec import Struct
 
 
 class RowCounts(Struct, omit_defaults=True):
-    """For each stage: entered + added = passed + removed + dead, once nothing is in flight."""
+    """What has become of the rows of one stage.
+
+    Once nothing is in flight, entered + added = passed + removed + dead.
+    """
 
     entered: int = 0
     added: int = 0
@@ -12,16 +15,17 @@ class RowCounts(Struct, omit_defaults=True):
     removed: int = 0
     dead: int = 0
     emitted: int = 0
-    """Events of the stage's own making, such as alerts."""
+    """How many events the stage has produced itself, such as alerts."""
     streak: int = 0
     """How many of the latest rows have failed in a row."""
     absent: list[str] | None = None
     """The columns that the stage names and that no row has had."""
     too_old: int = 0
     from_future: int = 0
-    """Of those passed: the rows that an alert has left out for their time."""
+    """These two count the passed rows that an alert has left out because of their time."""
 
     def add(self, later: "RowCounts") -> None:
+        """Add the counts of a later batch to these."""
         self.entered += later.entered
         self.added += later.added
         self.passed += later.passed
@@ -39,6 +43,8 @@ class RowCounts(Struct, omit_defaults=True):
 
 
 class Counters(Struct, omit_defaults=True):
+    """How often a step has called, failed and recovered. A stage also counts its rows."""
+
     calls: int = 0
     failures: int = 0
     retries: int = 0
@@ -47,5 +53,5 @@ class Counters(Struct, omit_defaults=True):
     skips: int = 0
     reused: int = 0
     finished: bool = False
-    """Set for a step in a loop or a workflow, whose own mark goes when that ends."""
+    """Set for a step in a loop or a workflow, whose done mark is dropped when that ends."""
     rows: RowCounts | None = None

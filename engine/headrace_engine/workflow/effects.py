@@ -1,4 +1,4 @@
-"""What a handler's terms do on the way, for activities and stages alike."""
+"""The effects of a handler's terms that activities and stages share, and the value of `$error`."""
 
 from typing import Annotated, Any, Literal, NoReturn, TypedDict
 
@@ -39,6 +39,7 @@ class ErrorView(TypedDict):
 
 
 def error_value(fault: Fault) -> ErrorView:
+    """Return a fault as `$error` and the API show it."""
     outcome: Literal["unknown", "applied"] | None = None
     if fault.outcome:
         outcome = "applied" if fault.outcome == "applied" else "unknown"
@@ -61,58 +62,62 @@ def error_value(fault: Fault) -> ErrorView:
 
 
 def particulars(fault: Fault) -> dict[str, Any]:
-    """What a handler's expressions see beside the variables."""
+    """Return `$error` and `$risk`, which a handler's expressions see beside the variables."""
     risk = fault.value["risk"] if fault.kind == "constraint" and fault.value else None
     return {"$error": error_value(fault), "$risk": risk}
 
 
 def lookup(fault: Fault, context: Context) -> Lookup:
+    """Return the function that resolves the names in a handler's expressions."""
     known = particulars(fault)
     return lambda name: known[name] if name in known else context.variables.get(name)
 
 
 def migrate(fault: Fault, key: str, context: Context) -> None:
+    """Carry out `<migrate>`: add the endpoint that has failed to those stored under `key`."""
     if fault.endpoint:
         context.tree.set(key, (*ruled_out(key, context), fault.endpoint))
 
 
 def ruled_out(key: str, context: Context) -> tuple[str, ...]:
+    """Return the endpoints that `migrate` has stored under `key`."""
     return context.tree.get(key, tuple[str, ...]) or ()
 
 
 def end(term: Ending, cause: Fault, context: Context) -> NoReturn:
+    """Carry out a term that ends a handler. `<fail>` raises the fault, and the rest halt the run."""
     run = context.run
     if isinstance(term, FailTerm):
-        said = term.message and fill(term.message, _known(cause.later or cause, context))
-        raise FailedError(replace(cause, message=f"{said}: {cause.message}") if said else cause)
-    if isinstance(term, Rollback) and term.to not in checkpoints.names(run):
-        hint = f"it could not roll back, as the checkpoint {term.to!r} was not reached, or work before it has been compensated"
-        raise FailedError(replace(cause, hint=hint))
+        prefix = term.message and fill(term.message, _message_values(cause.later or cause, context))
+        if prefix:
+            cause = replace(cause, message=f"{prefix}: {cause.message}")
+        raise FailedError(cause)
+    if isinstance(term, Rollback):
+        if term.to not in checkpoints.names(run):
+            hint = f"it could not roll back, as the checkpoint {term.to!r} was not reached, or work before it has been compensated"
+            raise FailedError(replace(cause, hint=hint))
+        run.end_by("stop", replace(cause, hint=f"a handler rolled it back to {term.to!r}"), term.to)
+        raise HaltedError
     event: Literal["stop", "cancel"] = "cancel" if isinstance(term, Cancel) else "stop"
-    did = (
-        f"rolled it back to {term.to!r}"
-        if isinstance(term, Rollback)
-        else f"has chosen to {term.xml_name()} it"
-    )
-    run.end_by(
-        event,
-        replace(cause, hint=f"a handler {did}"),
-        term.to if isinstance(term, Rollback) else None,
-    )
-    if getattr(term, "scope", "") == "all":
+    run.end_by(event, replace(cause, hint=f"a handler has chosen to {term.xml_name()} it"))
+    if term.scope == "all":
         context.environment.supervisor.end_siblings(run, event)
     raise HaltedError
 
 
-def _known(fault: Fault, context: Context) -> dict[str, Any]:
+def _message_values(fault: Fault, context: Context) -> dict[str, Any]:
+    """Return the values that a handler's message may name."""
     variables = context.variables
     return variables.all() | variables.built_in() | {"error": error_value(fault)}
 
 
 def notify(term: Notify, activity: str, fault: Fault, context: Context) -> None:
-    run, error = context.run, error_value(fault)
+    """Carry out `<notify>`: pass a notice to the alert manager."""
+    run = context.run
+    error = error_value(fault)
     message = (
-        fill(term.message, _known(fault, context)) or f"{run.network.name}: {activity}: {fault}"
+        fill(term.message, _message_values(fault, context))
+        or f"{run.network.name}: {activity}: {fault}"
     )
     event = notice(activity, term.severity, message, run.engine.now(), run.id, dict(error))
     context.environment.alerts().notify(

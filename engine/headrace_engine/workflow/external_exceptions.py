@@ -1,4 +1,4 @@
-"""Exceptions that are raised in a run from outside, until an activity takes them."""
+"""Exceptions that are raised in a run from outside. Each is stored until an activity takes it."""
 
 from typing import Any
 
@@ -14,44 +14,53 @@ _WAITING_MAX = 1000
 
 
 def add(run: Run, name: str, value: Any) -> None:
-    """It is for the activity under way that has a handler for it, or else for any."""
+    """Queue an exception for the last active step that handles it, or else for any activity."""
     if run.state in ENDED:
         raise ConflictError(f"cannot raise an exception in a run that is {run.state}")
     if len(run.raised) >= _WAITING_MAX:
         raise ConflictError(f"{_WAITING_MAX:,} exceptions are waiting already")
-    active = {*(run.parked.active if run.parked else ()), *+run.tracker.active}
+    active = {step for step, count in run.tracker.active.items() if count > 0}
+    if run.parked:
+        active.update(run.parked.active)
     takers = [
         step.id
         for step in run.network.steps.values()
         if step.id in active and not isinstance(step, Stage) and select(step.handlers, "external")
     ]
-    _keep(run, [*run.raised, Raised(name, storable(value), "".join(takers[-1:]))])
+    target = takers[-1] if takers else ""
+    _store(run, [*run.raised, Raised(name, storable(value), target)])
 
 
 def first_for(run: Run, activity: str) -> Raised | None:
+    """Return the first queued exception that this activity may take."""
     steps = run.network.steps
-    for one in run.raised:
-        if one.target not in steps or steps[activity] in run.network.reach(steps[one.target]):
-            return one
+    for raised in run.raised:
+        if raised.target not in steps or steps[activity] in run.network.reach(steps[raised.target]):
+            return raised
     return None
 
 
 def take(run: Run, activity: str) -> None:
-    """Raise the first that is for this activity, if any."""
+    """Dequeue and raise the first exception that this activity may take, if there is one."""
     if first := first_for(run, activity):
-        _keep(run, [one for one in run.raised if one is not first])
+        _store(run, [raised for raised in run.raised if raised is not first])
         message = first.name if first.value is None else f"{first.name}: {show(first.value, 200)}"
         raise FailedError(Fault("external", message, name=first.name, value=first.value))
 
 
 def pass_on(run: Run, finished: str) -> None:
-    if any(one.target == finished for one in run.raised):
-        _keep(
-            run, [one._replace(target="") if one.target == finished else one for one in run.raised]
+    """Let any activity take the exceptions that were meant for an activity that has ended."""
+    if any(raised.target == finished for raised in run.raised):
+        _store(
+            run,
+            [
+                raised._replace(target="") if raised.target == finished else raised
+                for raised in run.raised
+            ],
         )
         run.park(0.0)  # Whatever is waiting has to look again.
 
 
-def _keep(run: Run, raised: list[Raised]) -> None:
+def _store(run: Run, raised: list[Raised]) -> None:
     run.raised = raised
     run.tree.set(RunKey.RAISED, raised)

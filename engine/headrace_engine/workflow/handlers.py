@@ -1,16 +1,21 @@
-"""What a handler means: one pure function from the terms that remain to the next action.
+"""The meaning of an exception handler: a pure function from its terms to its next action.
 
-An action that succeeds ends the handler as handled, so the function is asked again only after a
-failure or a delay. The remainder is plain data: it is stored with the run's position.
+A handler is a list of terms, such as `<retry>`, `<alternative>` and `<skip>`. `advance` takes the
+terms that remain and the latest fault. It returns one action, and the terms that remain after it.
+`attempts.guard` carries the action out. A retry or a fallback that succeeds ends the handler, so
+`advance` is asked again only after a failure, a delay or an effect.
+
+Actions and remaining terms are plain data. They are stored with the run's position, so a handler
+goes on after a crash with the retries that it had left.
 """
 
 from collections.abc import Iterable
-from itertools import takewhile
 from typing import Literal, assert_never
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
+from headrace_broker.backoff import Backoff
 from headrace_broker.faults import Fault
 from headrace_dscl.declare import within
 from headrace_dscl.elements.handlers import (
@@ -42,17 +47,22 @@ from headrace_dscl.elements.handlers import (
 )
 from headrace_engine.storage.keys import ActionTag
 
-BACKOFF_MAX_S = 60.0
-HOLD_FIRST_S, HOLD_MAX_S = 0.1, 5.0
-ERROR_RETRIES, ERROR_BACKOFF_S = 3, 0.025
+_BACKOFF_MAX_S = 60.0
+"""The backoff of a `<retry>` doubles up to this, or stays as it is if it began higher."""
+_HOLD_BACKOFF = Backoff(0.1, 5.0)
+_ERROR_BACKOFF = Backoff(0.025, _BACKOFF_MAX_S)
+_ERROR_RETRIES = 3
 STRIKES = 3
+"""After this many unanswered calls, a stage suspects the rows, and no longer the service."""
 
 
 class StageDefault(Term, kw_only=True, tag="default"):
-    """The handler that every stage has, outside those written. It counts what has happened."""
+    """The handler that every stage has around its own. Its fields count the failures so far."""
 
     holds: int = 0
-    strikes: int = 0
+    """How often the stage has waited for its service to come back."""
+    unanswered: int = field(default=0, name="strikes")
+    """How many calls with these rows have gone unanswered in a way that the rows may explain."""
     errors: int = 0
 
 
@@ -60,51 +70,60 @@ Remainder = tuple[AnyTerm | StageDefault, ...]
 
 
 class Circumstances(Struct, frozen=True):
-    """What the stage default needs to know of the rows in hand."""
+    """What a stage's default handler needs to know about the rows whose call has failed."""
 
     lone: bool = False
-    """They cannot be halved: there is one, or their call may have been applied."""
+    """The rows cannot be split: there is only one, or their call may have been applied."""
     isolating: bool = False
-    """They are part of a batch that has had its retries."""
+    """The rows are part of a batch that has had its retries."""
     others_succeed: bool = False
+    """The service answers other calls, so these rows may be the cause."""
     is_applied: bool = False
     """Their call has succeeded, with a reply that cannot be used."""
 
 
 class Again(Struct, frozen=True, tag=ActionTag.AGAIN):
+    """Attempt the activity again, after a backoff."""
+
     backoff_s: float = 0.0
     same_endpoint: bool = False
-    holding: bool = False
+    awaits_service: bool = field(default=False, name="holding")
     """The stage is waiting for its service, for as long as that takes."""
 
 
 class Divert(Struct, frozen=True, tag=ActionTag.DIVERT):
+    """Fall back to another service, URL or workflow."""
+
     target: str
 
 
 class Pause(Struct, frozen=True, tag=ActionTag.PAUSE):
+    """Wait before the next term."""
+
     seconds: float
 
 
 class Settle(Struct, frozen=True):
-    """End as handled, with no result."""
+    """End the handler with the fault handled, but with no result."""
 
     how: Literal["skip", "proceed", "dead-letter", "dead-letter-or-break", "split"]
 
 
 class Perform(Struct, frozen=True, tag=ActionTag.PERFORM):
-    """Do something on the way to the next term."""
+    """Carry out an effect, such as `<notify>` or `<compensate>`, and go on to the next term."""
 
     term: Effect
 
 
 class Choose(Struct, frozen=True, tag=ActionTag.CHOOSE):
-    """Put the terms of the last true rule before those that remain."""
+    """Evaluate rules, and put the terms of their conclusion before the remaining terms."""
 
     rules: tuple[RuleTerm, ...]
 
 
 class End(Struct, frozen=True):
+    """End the handler by failing, or by suspending, cancelling or rolling back the run."""
+
     term: Ending
 
 
@@ -112,20 +131,25 @@ Action = Again | Divert | Pause | Perform | Choose | Settle | End
 
 
 def select(handlers: Iterable[Handler], kind: str, status: int | None = None) -> Remainder:
-    """The terms of the first handler that takes that exception."""
+    """Return the terms of the first handler that takes this exception, or no terms."""
     return next((h.terms for h in handlers if takes(h.on, kind, status)), ())
 
 
-def advance(terms: Remainder, latest: Fault, now: Circumstances) -> tuple[Action | None, Remainder]:
-    """The next action and what remains after it. No action: the handler has ended unhandled."""
+def advance(
+    terms: Remainder, latest: Fault, batch: Circumstances
+) -> tuple[Action | None, Remainder]:
+    """Return the next action and the terms that remain after it.
+
+    The action is None if the handler has ended without handling the fault.
+    """
     while terms:
-        term, terms = terms[0], terms[1:]
+        term = terms[0]
+        terms = terms[1:]
         match term:
             case Retry(times=times, backoff=backoff):
                 if times:
-                    rest = replace(
-                        term, times=times - 1, backoff=min(backoff * 2, max(backoff, BACKOFF_MAX_S))
-                    )
+                    policy = Backoff(backoff, max(backoff, _BACKOFF_MAX_S))
+                    rest = replace(term, times=times - 1, backoff=policy.next_s(backoff))
                     return Again(backoff, term.endpoint == "same"), (rest, *terms)
             case Alternative(target=target):
                 return Divert(target), terms
@@ -136,7 +160,7 @@ def advance(terms: Remainder, latest: Fault, now: Circumstances) -> tuple[Action
             case Suspend() | Cancel() | FailTerm() | Rollback():
                 return End(term), ()
             case RuleTerm():
-                rules = siblings((term, *terms))
+                rules = leading_rules((term, *terms))
                 return Choose(rules), terms[len(rules) - 1 :]
             case Proceed():
                 if latest.waiver or latest.kind == "external":
@@ -144,24 +168,26 @@ def advance(terms: Remainder, latest: Fault, now: Circumstances) -> tuple[Action
             case Terms(terms=inner):
                 terms = (*inner, *terms)
             case Repeat(n=n, terms=inner):
-                # Turns that do nothing are left out: there might be no end of them.
-                if n != 0 and advance(inner, latest, now)[0]:
-                    terms = (*inner, replace(term, n=n and n - 1), *terms)
+                # A body that yields no action is left out, as it could repeat for ever.
+                if n != 0 and advance(inner, latest, batch)[0]:
+                    left = None if n is None else n - 1
+                    terms = (*inner, replace(term, n=left), *terms)
             case Skip():
                 return Settle("skip"), ()
             case DeadLetter():
                 return Settle("dead-letter"), ()
             case StageDefault():
-                return _stage_default(term, latest, now)
+                return _stage_default(term, latest, batch)
             case _:
                 assert_never(term)
     return None, ()
 
 
-def words(action: Action | None) -> str:
+def describe(action: Action | None) -> str:
+    """Describe an action for the run's history."""
     match action:
         case Again():
-            return "hold, and try again" if action.holding else "retry"
+            return "hold, and try again" if action.awaits_service else "retry"
         case Divert(target=target):
             return f"alternative {target}"
         case Pause():
@@ -175,27 +201,33 @@ def words(action: Action | None) -> str:
     return "give up"
 
 
-def siblings(terms: Remainder) -> tuple[RuleTerm, ...]:
-    """The rules at the start."""
-    return tuple(takewhile(lambda term: isinstance(term, RuleTerm), terms))  # type: ignore[arg-type]
+def leading_rules(terms: Remainder) -> tuple[RuleTerm, ...]:
+    """Return the rules with which these terms begin. Together they form one tree."""
+    rules = []
+    for term in terms:
+        if not isinstance(term, RuleTerm):
+            break
+        rules.append(term)
+    return tuple(rules)
 
 
 def _stage_default(
-    term: StageDefault, latest: Fault, now: Circumstances
+    term: StageDefault, latest: Fault, batch: Circumstances
 ) -> tuple[Action | None, Remainder]:
+    """Wait out an outage, retry an error a few times, and dead-letter the rest."""
     match latest.kind:
         case "unavailable" if not latest.service and not latest.endpoint:
             return None, ()  # An instance has died with its endpoint, and will not be back.
         case "unavailable" | "timeout":
-            strikes = term.strikes + (latest.unanswered and (now.others_succeed or not now.lone))
-            if strikes >= STRIKES:
-                return Settle("dead-letter-or-break" if now.lone else "split"), ()
-            backoff_s = min(HOLD_FIRST_S * 2 ** min(term.holds, 20), HOLD_MAX_S)
-            return Again(backoff_s, holding=True), (
-                replace(term, holds=term.holds + 1, strikes=strikes),
-            )
-        case "error" if term.errors < ERROR_RETRIES and not now.is_applied:
-            backoff_s = 0.0 if now.isolating else ERROR_BACKOFF_S * 2**term.errors
+            unanswered = term.unanswered
+            if latest.unanswered and (batch.others_succeed or not batch.lone):
+                unanswered += 1
+            if unanswered >= STRIKES:
+                return Settle("dead-letter-or-break" if batch.lone else "split"), ()
+            rest = replace(term, holds=term.holds + 1, unanswered=unanswered)
+            return Again(_HOLD_BACKOFF.delay_s(term.holds), awaits_service=True), (rest,)
+        case "error" if term.errors < _ERROR_RETRIES and not batch.is_applied:
+            backoff_s = 0.0 if batch.isolating else _ERROR_BACKOFF.delay_s(term.errors)
             return Again(backoff_s), (replace(term, errors=term.errors + 1),)
         case "denied":
             return None, ()
@@ -203,6 +235,7 @@ def _stage_default(
 
 
 def has_alternative(terms: Remainder) -> bool:
+    """Return whether these terms may fall back, so that a call need not wait for an endpoint."""
     return any(
         any(within(term, Alternative))
         for term in terms

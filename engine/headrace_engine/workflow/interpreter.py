@@ -1,4 +1,15 @@
-"""Running one activity: its handlers, its timeout, and the activities that need no service."""
+"""Executes one activity, with its handlers, constraints and timeout.
+
+`execute` is the entry point for every activity, and blocks call it for their children. It returns
+at once if the activity is marked as done. Otherwise it passes through these layers, from the
+outside in, leaving out those that the activity does not need:
+
+1. `_with_handlers` runs the attempt loop of `attempts.py` on a `_GuardedActivity`.
+2. `_attempt` takes external exceptions, checks constraints, and adds the location to a fault.
+3. `_work` calls a service, or applies the timeout and looks the activity up in `_PERFORMERS`.
+
+To add a kind of activity, declare its element in `headrace_dscl`, and add it to `_PERFORMERS`.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -37,15 +48,19 @@ from headrace_engine.workflow import (
 from headrace_engine.workflow.attempts import Settled, guard
 from headrace_engine.workflow.context import FIRST, Attempt, Context
 from headrace_engine.workflow.handlers import Again, Circumstances
-from headrace_engine.workflow.position import forget
+from headrace_engine.workflow.position import reset_activity
 from headrace_engine.workflow.variables import Provenance
 
 _BLOCKS = a.Sequence | a.Parallel | a.Condition | a.Rules | a.Loop | a.Call
+_WithParameters = a.Invoke | a.CreateService | a.Call
+_WithResults = _WithParameters | a.QuerySde | a.Query | a.Wait
 
 
 async def execute(activity: a.Activity, context: Context, with_handlers: bool = True) -> None:
-    """Run an activity from where it stood, unless it is done."""
-    run, tree, name = context.run, context.tree, activity.id
+    """Execute an activity from its stored position, unless it is done."""
+    run = context.run
+    tree = context.tree
+    name = activity.id
     if StepKey.DONE + name in tree.values:
         return
     context.scope.check()
@@ -53,7 +68,7 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
     run.tracker.has_moved = True
     try:
         if activity.handlers and with_handlers:
-            await _handled(activity, context)
+            await _with_handlers(activity, context)
         else:
             await _attempt(activity, context, FIRST)
     finally:
@@ -67,12 +82,15 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
         run.progressed.notify_all()
     if run.raised:
         external_exceptions.pass_on(run, name)
-    if context.frame.watchers:
-        await constraints.watch(context)
+    if context.frame.invariants:
+        await constraints.check_invariants(context)
 
 
-async def _handled(activity: a.Activity, context: Context) -> None:
-    subject, tree, name = _Guarded(activity, context), context.tree, activity.id
+async def _with_handlers(activity: a.Activity, context: Context) -> None:
+    """Attempt an activity under its handlers. After `<proceed>`, waive the breach and go on."""
+    subject = _GuardedActivity(activity, context)
+    tree = context.tree
+    name = activity.id
     if (
         context.run.raised
         and _takes_exceptions(activity, context)
@@ -80,10 +98,10 @@ async def _handled(activity: a.Activity, context: Context) -> None:
     ):
         tree.drop(StepKey.HANDLING + name)  # An outside exception gets a handler of its own.
     try:
-        while isinstance(
-            end := await guard(subject, activity.handlers, context, StepKey.HANDLING + name, FIRST),
-            Settled,
-        ):
+        while True:
+            end = await guard(subject, activity.handlers, context, StepKey.HANDLING + name, FIRST)
+            if not isinstance(end, Settled):
+                break
             if end.how != "proceed":
                 context.run.history.count(name).skips += 1
                 break
@@ -98,44 +116,52 @@ async def _handled(activity: a.Activity, context: Context) -> None:
 
 
 def _takes_exceptions(activity: a.Activity, context: Context) -> bool:
+    """Return whether an external exception may be raised here: not in a block or a compensation."""
     return not (isinstance(activity, _BLOCKS) or context.frame.is_undoing)
 
 
 async def _attempt(activity: a.Activity, context: Context, attempt: Attempt) -> None:
+    """Make one attempt at an activity, between the checks of its constraints."""
     try:
         if context.run.raised and _takes_exceptions(activity, context):
             external_exceptions.take(context.run, activity.id)
         if activity.requirements:
             await constraints.within(activity, context, partial(_work, activity, attempt))
         elif isinstance(activity, service_calls.Calling):
-            await service_calls.perform(
-                activity, context, attempt
-            )  # The usual case, one frame sooner.
+            # This is the usual case, so it saves the call of `_work`.
+            await service_calls.perform(activity, context, attempt)
         else:
             await _work(activity, attempt, context)
         if context.run.raised and activity is context.run.network.document.composition:
             external_exceptions.take(context.run, activity.id)
     except FailedError as error:
         fault = context.locate(error.fault, activity.id, attempt)
-        raise FailedError(
-            replace(fault, above="") if fault.above == activity.id else fault
-        ) from None
+        if fault.above == activity.id:
+            # The fault has passed over the handlers inside this activity, and may be handled now.
+            fault = replace(fault, above="")
+        raise FailedError(fault) from None
 
 
 async def _work(activity: a.Activity, attempt: Attempt, context: Context) -> None:
     if isinstance(activity, service_calls.Calling):
-        return await service_calls.perform(activity, context, attempt)
+        await service_calls.perform(activity, context, attempt)
+        return
     if activity.timeout:
-        await _within(activity.timeout, activity, context)
+        await _with_timeout(activity.timeout, activity, context)
     else:
         await _PERFORMERS[type(activity)](activity, context)
-    return sagas.note(activity, context) if activity.compensation else None
+    if activity.compensation:
+        sagas.record_work(activity, context)
 
 
-async def _within(timeout_s: float, activity: a.Activity, context: Context) -> None:
-    key, now = StepKey.DEADLINE + activity.id, context.run.engine.now()
-    if (deadline := context.tree.get(key, float)) is None:
-        context.tree.set(key, deadline := now + timeout_s)
+async def _with_timeout(timeout_s: float, activity: a.Activity, context: Context) -> None:
+    """Perform an activity before its deadline, which is stored so that a restart keeps it."""
+    key = StepKey.DEADLINE + activity.id
+    now = context.run.engine.now()
+    deadline = context.tree.get(key, float)
+    if deadline is None:
+        deadline = now + timeout_s
+        context.tree.set(key, deadline)
     try:
         async with asyncio.timeout(deadline - now):
             with context.run.tracker.alarm(deadline):
@@ -150,41 +176,48 @@ async def _within(timeout_s: float, activity: a.Activity, context: Context) -> N
         raise
 
 
-class _Guarded:
-    """An activity as its own handlers see it. They are off in these attempts, by rule 6.1."""
+class _GuardedActivity:
+    """An activity as the `Subject` of its own handlers.
+
+    Those handlers do not apply again inside the attempts that they make (rule 6.1).
+    """
 
     def __init__(self, activity: a.Activity, context: Context) -> None:
-        self.id, self._activity, self._context = activity.id, activity, context
+        self.id = activity.id
+        self._activity = activity
+        self._context = context
 
     def _inside(self) -> Context:
+        """Return the context of an attempt: in the saga, if any, and without excluded endpoints."""
         context = self._context
         if self.id in context.run.network.sagas:
             context = sagas.enter(self._activity, context)
-        if away := effects.ruled_out(StepKey.AWAY + self.id, context):
-            context = context.framed(ruled_out=context.frame.ruled_out + away)
+        if ruled_out := effects.ruled_out(StepKey.AWAY + self.id, context):
+            context = context.framed(ruled_out=context.frame.ruled_out + ruled_out)
         return context
 
     async def attempt(self, attempt: Attempt) -> None:
         await _attempt(self._activity, self._inside(), attempt)
 
     async def alternative(self, target: str, attempt: Attempt) -> None:
-        activity, context = self._activity, self._inside()
+        activity = self._activity
+        context = self._inside()
 
         async def work(context: Context) -> None:
-            if target not in context.run.network.workflows and isinstance(
-                activity, service_calls.Calling
-            ):
+            is_workflow = target in context.run.network.workflows
+            if not is_workflow and isinstance(activity, service_calls.Calling):
                 await service_calls.perform(activity, context, attempt, target)
             else:
-                await _instead(target, activity, context)
+                await _fall_back_to_workflow(target, activity, context)
 
         try:
-            await constraints.instead(activity, context, work)
+            await constraints.around_fallback(activity, context, work)
         except FailedError as error:
             raise FailedError(context.locate(error.fault, self.id, attempt)) from None
 
     async def perform(self, term: Effect, fault: Fault) -> None:
-        activity, context = self._activity, self._context
+        activity = self._activity
+        context = self._context
         lookup = effects.lookup(fault, context)
         try:
             match term:
@@ -195,11 +228,11 @@ class _Guarded:
                 case AssignTerm():
                     await context.variables.assign(term.variable, term.value, self.id, lookup)
                 case CallTerm():
-                    await _act(term, self.id, context, lookup)
+                    await _call_from_handler(term, self.id, context, lookup)
                 case CheckpointTerm():
-                    checkpoints.keep(term.name, context.run)
+                    checkpoints.save(term.name, context.run)
                 case Compensate():
-                    sagas.report_unnoted(fault, context)
+                    sagas.report_unrecorded(fault, context)
                     await sagas.compensate(activity, context, execute, service_calls.ask_again)
                 case _:
                     assert_never(term)
@@ -207,39 +240,52 @@ class _Guarded:
             raise FailedError(context.locate(error.fault, self.id, FIRST)) from None
 
     def prepare_retry(self, action: Again) -> None:
-        forget(self._activity, self._context.tree, self._context.run.network)
+        reset_activity(self._activity, self._context.tree, self._context.run.network)
 
     def circumstances(self) -> Circumstances:
         return Circumstances()
 
 
-async def _act(term: CallTerm, activity: str, context: Context, lookup: Lookup) -> None:
-    """Each call of a handler has keys of its own."""
+async def _call_from_handler(
+    term: CallTerm, activity: str, context: Context, lookup: Lookup
+) -> None:
+    """Carry out a handler's `<call>`. Calls are counted, so each has its own idempotency keys."""
     count = context.tree.get(StepKey.ACTS + activity, int) or 0
-    inner = context.framed(salt=f"{context.frame.salt} {count}", watchers=(), repeats=True)
+    inner = context.framed(salt=f"{context.frame.salt} {count}", invariants=(), repeats=True)
     await subworkflows.call(term, StepKey.ACTING + activity, inner, execute, lookup)
     context.tree.set(StepKey.ACTS + activity, count + 1)
 
 
-async def _instead(workflow: str, activity: a.Activity, context: Context) -> None:
-    inputs = context.variables.all() | await context.parameters(getattr(activity, "parameters", ()))
-    outputs, makers = await subworkflows.instead(workflow, activity.id, inputs, context, execute)
-    sources = {result.variable: result.source for result in getattr(activity, "results", ())}
+async def _fall_back_to_workflow(workflow: str, activity: a.Activity, context: Context) -> None:
+    """Run a workflow in place of an activity, and set the variables that the activity writes."""
+    parameters = activity.parameters if isinstance(activity, _WithParameters) else ()
+    inputs = context.variables.all() | await context.parameters(parameters)
+    outputs, provenances = await subworkflows.instead(
+        workflow, activity.id, inputs, context, execute
+    )
+    results = activity.results if isinstance(activity, _WithResults) else ()
+    sources = {result.variable: result.source for result in results}
     for name in written(activity):
-        candidates = (sources.get(name) or name, *(["result"] if name in sources else []))
-        if source := next((found for found in candidates if found in outputs), None):
-            context.variables.set(name, outputs[source], makers[source] or Provenance(activity.id))
+        source = sources.get(name) or name
+        if source not in outputs and name in sources:
+            source = "result"
+        if source in outputs:
+            provenance = provenances[source] or Provenance(activity.id)
+            context.variables.set(name, outputs[source], provenance)
+    # If the workflow has no compensation of its own, the activity's undoes its work.
     network = context.run.network
-    if not any(isinstance(p, a.Compensation) for p in network.reach(network.workflows[workflow])):
-        sagas.note(activity, context)
+    parts = network.reach(network.workflows[workflow])
+    if not any(isinstance(part, a.Compensation) for part in parts):
+        sagas.record_work(activity, context)
 
 
 async def _checkpoint(activity: a.Checkpoint, context: Context) -> None:
-    checkpoints.keep(activity.name, context.run)
+    checkpoints.save(activity.name, context.run)
 
 
 async def _query(activity: a.Query, context: Context) -> None:
-    from headrace_engine.rows import jsonrows
+    """Run a `<query>` in the warehouse, and store its rows in the result variables."""
+    from headrace_engine.rows import jsonrows  # It imports Arrow.
 
     run = context.run
     known = context.variables.all() | context.variables.built_in()
@@ -255,18 +301,22 @@ async def _query(activity: a.Query, context: Context) -> None:
 
 
 async def _wait(activity: a.Wait, context: Context) -> None:
-    run, tree = context.run, context.tree
+    """Wait for a timer, whose end is stored, or take the next signal of a name."""
+    run = context.run
     if activity.seconds is not None:
-        if (end := tree.get(StepKey.AT + activity.id, float)) is None:
-            tree.set(StepKey.AT + activity.id, end := run.engine.now() + activity.seconds)
-        return await context.sleep_until(end, activity.id)
+        key = StepKey.AT + activity.id
+        end = context.tree.get(key, float)
+        if end is None:
+            end = run.engine.now() + activity.seconds
+            context.tree.set(key, end)
+        await context.sleep_until(end, activity.id)
+        return
     with run.tracker.waiting("signal", activity.signal):
         await run.signalled.wait_for(lambda: run.signals.get(activity.signal, list), context.scope)
     value, *later = run.signals.get(activity.signal, list) or [None]
     run.signals.set(activity.signal, later)
     for result in activity.results:
         context.variables.set(result.variable, value, Provenance(activity.id))
-    return None
 
 
 async def _fail(activity: a.Fail, context: Context) -> None:

@@ -1,4 +1,4 @@
-"""A run's life cycle."""
+"""A run's life cycle: its states, and the table of the events that move it between them."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -6,10 +6,12 @@ from typing import Final, Literal
 
 
 class State(StrEnum):
+    """The state of a run, as it is stored and as users see it."""
+
     INITIALISED = "initialised"
     RUNNING = "running"
     WAITING = "waiting"
-    """Parked: it is on disk alone until its time or a signal comes."""
+    """The run is parked: it is only on disk, until its timer ends or a signal comes."""
     STOPPING = "stopping"
     STOPPED = "stopped"
     FINISHED = "finished"
@@ -48,10 +50,11 @@ ENDED: Final = (State.FINISHED, State.CANCELLED)
 
 
 class ConflictError(Exception):
-    """The present state of things forbids what was asked."""
+    """A request is refused because of the present state of a run, a stream or the server."""
 
 
 def advance(state: State, event: Event) -> State:
+    """Return the state that follows an event, or raise `ConflictError`."""
     if event not in TRANSITIONS[state]:
         raise ConflictError(f"cannot {event} a run that is {state}")
     return TRANSITIONS[state][event]

@@ -1,4 +1,4 @@
-"""Reading the operator's tables, which can be out of reach as services can."""
+"""Reads the lookup tables that the operator has declared. Like a service, a table can be down."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,7 @@ class TableError(FailedError):
     def __init__(
         self, table: str, kind: Kind, message: str, hint: str, may_be_misnamed: bool = False
     ) -> None:
-        """`may_be_misnamed`: it is absent or unsound, and has not been read since the start."""
+        """`may_be_misnamed`: the table is absent or invalid, and this process has never read it."""
         super().__init__(replace(failed(kind, message, hint).fault, service=table))
         self.may_be_misnamed = may_be_misnamed
 
@@ -28,9 +28,9 @@ class TableError(FailedError):
 async def read_table(
     engine: Engine, name: str, declaration: Stream | None, requester: Requester | None
 ) -> Any:
-    """Give a table's rows, or raise `TableError`.
+    """Return a table's rows, or raise `TableError`. A slow read shows as a wait of the requester.
 
-    It has a thread of its own, as a database that hangs would hold up one of the engine's few.
+    The read has a thread of its own, as a database that hangs would block one of the engine's few.
     """
     thread = ThreadPoolExecutor(1, "table")
     reading = asyncio.get_running_loop().run_in_executor(thread, engine.tables[name], declaration)

@@ -1,8 +1,11 @@
-"""How a run's position is kept.
+"""How a run's position is stored, and how a part of it is reset.
 
-Each activity has entries named by a prefix and its id, in the place of the innermost turn or
-workflow around it. A sequence needs none: it goes on after its last child that is done. So the
-position is as large as the document, however long the run, and survives a change of the document.
+Each activity has entries in the state tree, named by a prefix from `StepKey` and the activity's id.
+They are in the branch of the innermost loop iteration or workflow around the activity. A sequence
+needs no cursor: it goes on after its last child that is marked as done.
+
+So the position grows with the document, and not with the length of the run. As it is keyed by ids,
+it also survives a change of the document.
 """
 
 from headrace_dscl.checks import written
@@ -22,48 +25,46 @@ PASSING = (
     StepKey.PHASE,
     StepKey.ACTING,
 )
-"""What goes when it starts afresh."""
+"""The prefixes of the entries that are always dropped when an activity is reset."""
 
 
-def forget(
+def reset_activity(
     step: Step, tree: StateTree, network: Network, renewed: frozenset[str] = frozenset()
 ) -> None:
-    """Make an activity start afresh. What a pipeline has committed happens once, so that stays.
+    """Make an activity start afresh, for a retry or after its compensation.
 
-    `renewed` are the variables that will have been set again by the time that it starts.
+    A pipeline keeps its progress, because what it has committed must happen only once. `renewed`
+    are the variables that will have been set again by the time that the activity starts.
     """
     for prefix in PASSING:
         tree.drop(prefix + step.id)
-    for target in {
-        term.target for handler in step.handlers for term in within(handler, Alternative)
-    }:
-        forget_workflow(target, f"{StepKey.INSTEAD}{target} {step.id}", tree, network)
+    targets = {term.target for handler in step.handlers for term in within(handler, Alternative)}
+    for target in targets:
+        reset_workflow(target, f"{StepKey.INSTEAD}{target} {step.id}", tree, network)
     if isinstance(step, Call):
-        forget_workflow(step.workflow, StepKey.INSIDE + step.id, tree, network)
+        reset_workflow(step.workflow, StepKey.INSIDE + step.id, tree, network)
     elif isinstance(step, Loop) and _holds_pipeline(step, network):
-        for turn in list(tree.child(StepKey.INSIDE + step.id).walk()):
+        for iteration_tree in list(tree.child(StepKey.INSIDE + step.id).walk()):
             for inner in step.body:
-                forget(inner, turn, network)
+                reset_activity(inner, iteration_tree, network)
     elif isinstance(step, Loop):
         tree.drop(StepKey.INSIDE + step.id)
-        # Unless its test starts over, the turns that follow are new ones, and need new numbers.
+        # Unless its test starts over, the iterations that follow need new numbers.
         if not step.test or renewed.intersection(step.test.names):
             tree.drop(StepKey.AT + step.id)
     elif not isinstance(step, Pipeline):
         tree.drop(StepKey.AT + step.id)
         for part in step.steps():
             tree.drop(StepKey.AWAY + part.id)
-            forget(part, tree, network, renewed)
+            reset_activity(part, tree, network, renewed)
             renewed = renewed.union(written(part))
 
 
-def forget_workflow(name: str, key: str, tree: StateTree, network: Network) -> None:
-    """The same for the workflow, if any, whose place is `key`."""
-    if key in tree.children and _holds_pipeline(
-        composition := network.workflows[name].composition, network
-    ):
+def reset_workflow(name: str, key: str, tree: StateTree, network: Network) -> None:
+    """Reset the call of a workflow whose position is in the branch `key`, if it has begun."""
+    if key in tree.children and _holds_pipeline(network.workflows[name].composition, network):
         tree.children[key].drop(ScopeKey.ENTERED)
-        forget(composition, tree.children[key], network)
+        reset_activity(network.workflows[name].composition, tree.children[key], network)
     else:
         tree.drop(key)
 
@@ -73,27 +74,32 @@ def _holds_pipeline(step: Step, network: Network) -> bool:
 
 
 def chosen_branch(condition: Condition | Rules, tree: StateTree) -> tuple[Activity, ...] | None:
-    """A branch is remembered by its activities, which outlast a change to the tests."""
+    """Return the branch that a block has chosen, or None if it has yet to choose.
+
+    A branch is stored as the ids of its activities, so the choice survives a change to the tests.
+    """
     ids = tree.get(StepKey.AT + condition.id, list)
-    bodies = condition.bodies() if ids else ()
-    return (
-        ()
-        if ids == []
-        else next((body for body in bodies if any(a.id in (ids or ()) for a in body)), None)
-    )
+    if ids is None:
+        return None
+    if not ids:
+        return ()
+    for body in condition.bodies():
+        if any(activity.id in ids for activity in body):
+            return body
+    return None
 
 
 def state_owner(run_id: str, pipeline: Pipeline, tree: StateTree, document: str) -> str:
-    """What the owners of a pipeline's cells begin with. `place` is the pipeline's own."""
+    """Return the prefix of the owners of a pipeline's keyed state. `tree` is the pipeline's branch."""
     heritable = pipeline.start == "last-run"
     name = f"{document}\n{pipeline.id}" if heritable else tree.path
     return f"{KeyedStateOwner.INHERITED if heritable else run_id}/{digest(name.encode())[:16]}/"
 
 
 def may_run(step: Step, leading: set[str], tree: StateTree, network: Network) -> bool:
-    """Whether a step of the run's own composition could still run one of some pipelines.
+    """Return whether a step of the run's own composition could still run one of some pipelines.
 
-    `leading` is what `Network.leading_to` gives for those.
+    `leading` is what `Network.leading_to` returns for those pipelines.
     """
     if step.id not in leading or StepKey.DONE + step.id in tree.values:
         return False
@@ -103,7 +109,5 @@ def may_run(step: Step, leading: set[str], tree: StateTree, network: Network) ->
     ):
         return True
     branch = chosen_branch(step, tree) if isinstance(step, Condition | Rules) else None
-    return any(
-        may_run(inner, leading, tree, network)
-        for inner in (step.steps() if branch is None else branch)
-    )
+    children = step.steps() if branch is None else branch
+    return any(may_run(child, leading, tree, network) for child in children)

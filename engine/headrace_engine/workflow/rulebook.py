@@ -21,7 +21,7 @@ from headrace_engine.engine import Engine
 from headrace_engine.storage.journal import canonical
 from headrace_engine.storage.keys import ServerKey
 from headrace_engine.storage.state_tree import StateTree
-from headrace_engine.workflow.handlers import siblings
+from headrace_engine.workflow.handlers import leading_rules
 from headrace_engine.workflow.run import Run
 from headrace_engine.workflow.variables import Variables
 
@@ -71,7 +71,7 @@ def tree(network: Network, spot: Spot) -> Sequence[AnyRule] | None:
     for part in (inner for handler in getattr(step, "handlers", ()) for inner in handler.walk()):
         for place, term in enumerate(terms := getattr(part, "terms", ())):
             if isinstance(term, RuleTerm) and term.test.text == spot.first:
-                return siblings(terms[place:])
+                return leading_rules(terms[place:])
     return None
 
 

@@ -1,130 +1,181 @@
-"""Compensation. What has finished inside an activity that may compensate is noted until that has ended."""
+"""Sagas: undoing finished work by running its compensations, newest first.
 
-from collections.abc import Awaitable, Callable
+A saga is an activity whose handler may `<compensate>`. Each activity inside it that has a
+`<compensation>` leaves a `CompensationRecord`, with the values that the compensation will need. The
+records are in the log of the outermost saga, and are dropped when that saga ends.
+
+A call is recorded before it goes out, because it may take effect and never be answered. To
+compensate such a call, the saga first repeats it with the same idempotency key, to learn its
+outcome. If the outcome stays unknown, the compensation runs all the same, and an incident is
+opened.
+
+Compensating raises the saga's generation, which goes into the idempotency keys inside it. So when
+the work is done again, services do not take it for a repeat of the work that was undone.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from headrace_broker.calls import Request, Verb
 from headrace_broker.faults import FailedError, Fault, Outcome
 from headrace_dscl.checks import written
+from headrace_dscl.declare import Element
 from headrace_dscl.elements.activities import Activity, CreateService, OnInstance
+from headrace_dscl.elements.stages import InvokeStage
+from headrace_dscl.expressions import Expression
 from headrace_dscl.network import digest
 from headrace_dscl.values import Value
 from headrace_engine.storage.keys import RunKey, ScopeKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow import checkpoints, reuse
 from headrace_engine.workflow.context import Context, Frame
-from headrace_engine.workflow.position import forget
+from headrace_engine.workflow.position import reset_activity
 from headrace_engine.workflow.subworkflows import Execute
 from headrace_engine.workflow.variables import Variables
 
-_NOBODY = "\n"
+_ABOVE_ALL_HANDLERS = "\n"
+"""As a fault's `above`, this names no activity, so no handler takes the fault."""
 OUTCOME_UNKNOWN = "headrace.outcome-unknown"
 AskAgain = Callable[[Any, Request, str, Context], Awaitable[None]]
 
 
 class CompensationRecord(Struct):
+    """Work that is done, or may have been done, with all that is needed to undo it."""
+
     number: int
+    """Its rank among the run's records. Compensations run in the reverse order."""
     activity: str
-    turn: tuple[int, ...]
+    iteration: tuple[int, ...] = field(name="turn")
     sagas: tuple[str, ...]
+    """The keys of the sagas around the activity, outermost first."""
     values: dict[str, Any]
     """The variables that its compensation uses, as they were when it finished."""
     instances: dict[str, str | None]
+    """The handles of the named instances that the activity or its compensation uses."""
     unanswered: tuple[Verb, str, dict[str, Any], str] | None
     """The verb, operation, parameters and key of a request that has no result yet."""
     outcome: Outcome = "unknown"
-    """What may have become of that request. One that a crash has cut off is like one that timed out."""
+    """What may have become of that request. A crash during the call counts as a timeout."""
     instead: str = ""
     """The alternative that it went to, if any."""
 
 
-def _key(activity: Activity, context: Context) -> str:
+def _saga_key(activity: Activity, context: Context) -> str:
     return digest(f"{context.tree.path}{activity.id}".encode())[:16]
 
 
 def enter(activity: Activity, context: Context) -> Context:
-    key, frame = _key(activity, context), context.frame
+    """Return the context for the work inside a saga."""
+    key = _saga_key(activity, context)
+    frame = context.frame
     generation = context.run.tree.child(RunKey.SAGA_GENERATIONS).get(key, int)
-    salt = f"{frame.salt} {key} {generation}" if generation else frame.salt
-    return context.framed(sagas=(*frame.sagas, key), salt=salt)
+    suffix = f"{frame.salt} {key} {generation}" if generation else frame.salt
+    return context.framed(sagas=(*frame.sagas, key), salt=suffix)
 
 
 def leave(activity: Activity, context: Context) -> None:
+    """Drop the records of a saga that has ended, unless an outer saga may still need them."""
     if not context.frame.sagas:
-        context.run.tree.child(RunKey.SAGAS).drop(_key(activity, context))
+        context.run.tree.child(RunKey.SAGAS).drop(_saga_key(activity, context))
 
 
-def note(
+def record_work(
     activity: Activity,
     context: Context,
     key: str = "",
     unanswered: Request | None = None,
     instead: str = "",
 ) -> None:
-    """It has done its work. A call goes by its key, so what a service does once is undone once."""
-    if not (activity.compensation and (sagas := context.frame.sagas)):
+    """Record an activity's work for compensation, if it has a compensation and is in a saga.
+
+    A call is recorded under its idempotency `key`, so what a service does once is undone once.
+    `unanswered` is the request of a call that has no result yet.
+    """
+    sagas = context.frame.sagas
+    if not (activity.compensation and sagas):
         return
-    variables, tree, parts = (
-        context.variables,
-        context.run.tree,
-        list(activity.compensation.walk()),
-    )
-    used = {
-        name
-        for part in parts
-        for role, value in part.references()
-        for name in ([value] if role in ("reads", "writes") else getattr(value, "names", ()))
-        if name in variables
-    }
-    # What only compensations write, such as a sum of refunds, is the run's own variable.
-    shared = written(activity.compensation).keys() - written(activity).keys()
-    values = {n: variables.get(n) for n in used if not (n in shared and variables.is_the_runs(n))}
-    values |= {ref: variables.get(ref) for ref in [getattr(activity, "instance_ref", "")] if ref}
-    named = {ScopeKey.INSTANCE + getattr(part, "instance_name", "") for part in (activity, *parts)}
-    instances = {
-        n: known.get(n, str) for known in context.instances for n in named & known.values.keys()
-    }
-    log, key = _log(context), key or context.key(activity.id, values)
-    if (before := log.get(key, CompensationRecord)) and not before.unanswered:
-        number = before.number  # It had its effect the first time.
+    parts = list(activity.compensation.walk())
+    values = _captured_values(activity, parts, context.variables)
+    instances = _captured_instances([activity, *parts], context)
+    log = _log(context)
+    key = key or context.key(activity.id, values)
+    earlier = log.get(key, CompensationRecord)
+    if earlier and not earlier.unanswered:
+        number = earlier.number  # The work took effect the first time, so it keeps that rank.
     else:
-        tree.set(
-            RunKey.COMPENSATION_COUNT,
-            number := (tree.get(RunKey.COMPENSATION_COUNT, int) or 0) + 1,
-        )
-    asked = (
-        (unanswered.verb, unanswered.operation, unanswered.parameters, key) if unanswered else None
+        number = (context.run.tree.get(RunKey.COMPENSATION_COUNT, int) or 0) + 1
+        context.run.tree.set(RunKey.COMPENSATION_COUNT, number)
+    request = None
+    if unanswered:
+        request = (unanswered.verb, unanswered.operation, unanswered.parameters, key)
+    record = CompensationRecord(
+        number, activity.id, context.turn, sagas, values, instances, request, instead=instead
     )
-    log.set(
-        key,
-        CompensationRecord(
-            number, activity.id, context.turn, sagas, values, instances, asked, instead=instead
-        ),
-    )
+    log.set(key, record)
+
+
+def _captured_values(
+    activity: Activity, parts: Sequence[Element], variables: Variables
+) -> dict[str, Any]:
+    """Return the present values of the variables that the `parts` of a compensation use."""
+    assert activity.compensation
+    used = {name for part in parts for name in _variables_named(part) if name in variables}
+    # A variable of the run that only the compensation writes, such as a sum of refunds, is shared
+    # by all compensations, and so is not copied.
+    shared = written(activity.compensation).keys() - written(activity).keys()
+    values = {
+        name: variables.get(name)
+        for name in used
+        if not (name in shared and variables.belongs_to_run(name))
+    }
+    if isinstance(activity, OnInstance) and activity.instance_ref:
+        values[activity.instance_ref] = variables.get(activity.instance_ref)
+    return values
+
+
+def _variables_named(element: Element) -> Iterator[str]:
+    for role, value in element.references():
+        if role in ("reads", "writes"):
+            yield value
+        elif isinstance(value, Expression):
+            yield from value.names
+
+
+def _captured_instances(parts: Sequence[Element], context: Context) -> dict[str, str | None]:
+    """Return the handles of the instances that these elements name. The innermost of a name wins."""
+    keys = {
+        ScopeKey.INSTANCE + part.instance_name
+        for part in parts
+        if isinstance(part, CreateService | OnInstance | InvokeStage)
+    }
+    return {
+        key: tree.get(key, str) for tree in context.instances for key in keys & tree.values.keys()
+    }
 
 
 def _log(context: Context) -> StateTree:
+    """Return the branch that holds the records of the outermost saga."""
     return context.run.tree.child(RunKey.SAGAS).child(context.frame.sagas[0])
 
 
 def begin_call(activity: Activity, request: Request, instead: str, context: Context) -> None:
-    """Note a call before it goes out, as it may have its effect and never be answered."""
+    """Record a call before it goes out, as it may take effect and never be answered."""
     if not context.frame.sagas:
         return
     record = _log(context).get(request.key, CompensationRecord)
     if record is None:
-        note(activity, context, request.key, request, instead)
+        record_work(activity, context, request.key, request, instead)
         if request.earlier == "sent":
-            request.earlier = ""  # Had it gone out before the crash, it would have been noted.
+            request.earlier = ""  # Had it gone out before the crash, it would have been recorded.
     elif record.unanswered:
         request.earlier = record.outcome
 
 
 def end_attempt(key: str, outcome: Outcome, context: Context) -> None:
-    """An attempt has given no result. The call stays noted if it may have been applied."""
+    """Note that an attempt gave no result. The call's record stays if it may have been applied."""
     if not context.frame.sagas:
         return
     log = _log(context)
@@ -140,51 +191,62 @@ def end_attempt(key: str, outcome: Outcome, context: Context) -> None:
 async def compensate(
     activity: Activity, context: Context, execute: Execute, ask_again: AskAgain
 ) -> None:
-    run, key = context.run, _key(activity, context)
-    log = _log(context.framed(sagas=(*context.frame.sagas, key)))
+    """Undo the recorded work inside a saga, newest first, and reset the saga's position."""
+    run = context.run
+    saga = _saga_key(activity, context)
+    log = _log(context.framed(sagas=(*context.frame.sagas, saga)))
     records = {
-        name: record
-        for name in list(log.values)
-        if (record := log.get(name, CompensationRecord)) and key in record.sagas
+        key: record
+        for key in list(log.values)
+        if (record := log.get(key, CompensationRecord)) and saga in record.sagas
     }
-    frame = Frame(
-        is_undoing=True, repeats=context.frame.repeats, is_resumed=context.frame.is_resumed
-    )
-    for name, record in sorted(records.items(), key=lambda pair: -pair[1].number):
-        done, tree = run.network.steps.get(record.activity), log.child(name)
-        if isinstance(done, Activity) and done.compensation:
-            own = {variable: Value("json", value) for variable, value in record.values.items()}
-            if (
-                record.unanswered
-            ):  # What its results hold is from before it, such as another turn's.
-                own |= {variable: Value("json", None) for variable in written(done)}
-            for instance in record.instances.keys() - tree.values.keys():
-                tree.set(instance, record.instances[instance])
-            call = {"key": name if isinstance(done, CreateService | OnInstance) else None}
-            # In the run's own scope, so that a failure in another branch does not cut it short.
-            inner = Context(
-                run,
-                context.environment,
-                run.scope,
-                tree,
-                Variables(run, tree, own, run.variables, call),
-                (*context.instances, tree),
-                record.turn,
-                frame,
-            )
-            reuse.withdraw(record.activity, record.turn, run)
-            checkpoints.discard_since(record.number, run)
-            try:
-                call["outcome"] = await _learn_outcome(done, record, inner, ask_again)
-                if call["outcome"] != "failed":
-                    await execute(done.compensation, inner)
-            except FailedError as error:
-                # With half of it undone, no handler may go on as if it were all there, or all gone.
-                raise FailedError(replace(error.fault, above=_NOBODY)) from None
-        log.drop(name)
+    for key, record in sorted(records.items(), key=lambda pair: -pair[1].number):
+        await _undo(key, record, log.child(key), context, execute, ask_again)
+        log.drop(key)
     generations = run.tree.child(RunKey.SAGA_GENERATIONS)
-    generations.set(key, (generations.get(key, int) or 0) + 1)
-    forget(activity, context.tree, run.network)
+    generations.set(saga, (generations.get(saga, int) or 0) + 1)
+    reset_activity(activity, context.tree, run.network)
+
+
+async def _undo(
+    key: str,
+    record: CompensationRecord,
+    tree: StateTree,
+    context: Context,
+    execute: Execute,
+    ask_again: AskAgain,
+) -> None:
+    """Run the compensation of one record. Its position is stored in `tree`."""
+    run = context.run
+    done = run.network.steps.get(record.activity)
+    if not (isinstance(done, Activity) and done.compensation):
+        return  # The document has changed since.
+    own = {variable: Value("json", value) for variable, value in record.values.items()}
+    if record.unanswered:
+        # Its result variables still hold older values, such as those of another iteration.
+        own |= {variable: Value("json", None) for variable in written(done)}
+    for instance in record.instances.keys() - tree.values.keys():
+        tree.set(instance, record.instances[instance])
+    call = {"key": key if isinstance(done, CreateService | OnInstance) else None}
+    inner = Context(
+        run,
+        context.environment,
+        run.scope,  # Not the saga's scope, which a failure in another branch would halt.
+        tree,
+        Variables(run, tree, own, run.variables, call),
+        (*context.instances, tree),
+        record.iteration,
+        Frame(is_undoing=True, repeats=context.frame.repeats, is_resumed=context.frame.is_resumed),
+    )
+    reuse.withdraw(record.activity, record.iteration, run)
+    checkpoints.discard_since(record.number, run)
+    try:
+        call["outcome"] = await _learn_outcome(done, record, inner, ask_again)
+        if call["outcome"] != "failed":
+            await execute(done.compensation, inner)
+    except FailedError as error:
+        # With half of the work undone, no handler may go on as if it were all there, or all gone.
+        raise FailedError(replace(error.fault, above=_ABOVE_ALL_HANDLERS)) from None
 
 
 async def _learn_outcome(
@@ -212,11 +274,15 @@ async def _learn_outcome(
     return "succeeded"
 
 
-def report_unnoted(fault: Fault, context: Context) -> None:
-    """Format 1 forgot a call once it had timed out, and its faults have no key to ask again by."""
+def report_unrecorded(fault: Fault, context: Context) -> None:
+    """Open an incident for a call that timed out under format 1, and so cannot be compensated.
+
+    That format kept no record of such a call, and its fault has no key to repeat it with.
+    """
     run = context.run
     activity = run.network.steps.get(fault.activity or "")
-    if fault.unanswered and not fault.key and getattr(activity, "compensation", None):
+    has_compensation = isinstance(activity, Activity) and activity.compensation
+    if fault.unanswered and not fault.key and has_compensation:
         message = (
             f"{run.network.name}: the outcome of {fault.activity} is unknown ({fault}), and it is"
             " not compensated, as release 0.1.0 kept no record of the call; ask the service"
@@ -233,6 +299,6 @@ def _report_unknown(
         f"{run.network.name}: the outcome of {record.activity} is unknown ({fault}), and its"
         f" compensation runs all the same; ask the service about the Idempotency-Key {request.key}"
     )
-    facts = {"service": fault.service, "operation": request.operation, "turn": record.turn}
+    facts = {"service": fault.service, "operation": request.operation, "turn": record.iteration}
     key = {"run": run.id, "activity": record.activity, "call": request.key}
     run.engine.incidents.report(OUTCOME_UNKNOWN, key, message, facts)

@@ -1,4 +1,12 @@
-"""The activities that call a service, and the instances that they make."""
+"""The activities that call a service, and the service instances that they create.
+
+A call's idempotency key is a hash of its position, its target and its inputs. So a retry, or a
+repeat after a crash, has the same key. An attempt that ends without a result may still have been
+applied by the service. That outcome is stored under the key, for later attempts and for sagas.
+
+The instances that a run has created are listed in its state tree, and those that it has not
+destroyed are destroyed when it ends.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -27,64 +35,99 @@ from headrace_engine.workflow.context import FIRST, Attempt, Context
 from headrace_engine.workflow.variables import Provenance
 
 Calling = CreateService | OnInstance
+"""The activities that call a service."""
+_WithParameters = Invoke | CreateService
+_WithResults = Invoke | CreateService | QuerySde
+_Replicable = Invoke | InvokeStage
 _CLEAN_UP_TIMEOUT_S = 5.0
 
 
 async def perform(activity: Calling, context: Context, attempt: Attempt, instead: str = "") -> None:
-    """Make one attempt. `instead` is a logical service or a URL to call in place of the activity's own."""
+    """Make one attempt at a call, and store its result.
+
+    `instead` is a logical service or a URL to call in place of the activity's own.
+
+    Every durable step passes through here, so the rare cases are tested before they cost a call.
+    """
     route = route_of(activity, context, instead)
-    parameters = await context.parameters(getattr(activity, "parameters", ()))
+    parameters = {}
+    if isinstance(activity, _WithParameters):
+        parameters = await context.parameters(activity.parameters)
+    inputs = canonical(parameters)
+    request = _request(activity, route, parameters, inputs, context)
+    if activity.requirements and not instead:
+        route.validate = await constraints.risk_check(activity, request, context)
+
+    signature = None
+    reused = None
+    if isinstance(activity, Invoke) and activity.service and not context.frame.is_undoing:
+        signature = reuse.signature(activity, inputs)
+        if attempt.number == 1 and RunKey.REUSABLE in context.run.tree.children:
+            reused = reuse.take(signature, context)
+
+    if reused:
+        result = reused.result
+        route.endpoint = reused.endpoint
+        context.record(activity.id, attempt, route, None, None, inputs, signature, result)
+    else:
+        request.earlier = _earlier_outcome(request.key, context)
+        if activity.compensation:
+            sagas.begin_call(activity, request, instead, context)
+        try:
+            result = await context.call(
+                activity.id, route, request, activity.timeout, attempt, inputs, signature
+            )
+        except (FailedError, HaltedError, asyncio.CancelledError) as error:
+            _store_outcome(_outcome_of(error, request, route), activity, request.key, context)
+            if not _is_destroyed_already(error, request):
+                raise
+            result = None
+        else:
+            if request.earlier:
+                context.tree.drop(ScopeKey.OUTCOME + request.key)
+
+    try:
+        _store_result(result, activity, route, context)
+    except FailedError as error:
+        _store_outcome("applied", activity, request.key, context)
+        raise FailedError(replace(error.fault, outcome="applied", key=request.key)) from None
+    if activity.compensation:
+        sagas.record_work(activity, context, request.key)
+
+
+def _request(
+    activity: Calling, route: Route, parameters: dict[str, Any], inputs: bytes, context: Context
+) -> Request:
+    """Build an activity's request, with its idempotency key. `inputs` are the encoded parameters."""
     request = Request("invoke", "", parameters, "", context.run.trace)
     match activity:
         case Invoke():
-            request.operation, request.port_type = activity.operation, activity.port_type
+            request.operation = activity.operation
+            request.port_type = activity.port_type
         case CreateService():
             request.verb = "create"
         case QuerySde():
-            request.verb, request.operation = "query", activity.name
+            request.verb = "query"
+            request.operation = activity.name
         case DestroyService():
             request.verb = "destroy"
-    inputs = canonical(parameters)
-    signature = None
     request.key = context.key(
         activity.id, route.service, route.handle, request.operation, Raw(inputs)
     )
-    if isinstance(activity, Invoke) and not context.frame.is_undoing and activity.service:
-        signature = reuse.signature(activity, inputs)
-    if activity.requirements and not instead:
-        route.validate = await constraints.vetting(activity, request, context)
-    try:
-        if signature and attempt.number == 1 and (kept := reuse.take(signature, context)):
-            result, route.endpoint = kept.result, kept.endpoint
-            context.record(activity.id, attempt, route, None, None, inputs, signature, result)
-        else:
-            request.earlier = _earlier_outcome(request.key, context)
-            if activity.compensation:
-                sagas.begin_call(activity, request, instead, context)
-            try:
-                result = await context.call(
-                    activity.id, route, request, activity.timeout, attempt, inputs, signature
-                )
-            except (FailedError, HaltedError, asyncio.CancelledError) as error:
-                _keep_outcome(_outcome_of(error, request, route), activity, request.key, context)
-                raise
-            if request.earlier:
-                context.tree.drop(ScopeKey.OUTCOME + request.key)
-    except FailedError as error:
-        # After a crash, the instance may be gone because this very call has destroyed it.
-        if request.verb != "destroy" or error.fault.status not in (404, 410):
-            raise
-        result = None
-    try:
-        _take(result, activity, route, context)
-    except FailedError as error:
-        _keep_outcome("applied", activity, request.key, context)
-        raise FailedError(replace(error.fault, outcome="applied", key=request.key)) from None
-    if activity.compensation:
-        sagas.note(activity, context, request.key)
+    return request
+
+
+def _is_destroyed_already(error: BaseException, request: Request) -> bool:
+    """Return whether a destroy found its instance gone, as when this very call ran before a crash."""
+    return (
+        request.verb == "destroy"
+        and isinstance(error, FailedError)
+        and error.fault.status in (404, 410)
+    )
 
 
 def _earlier_outcome(key: str, context: Context) -> Outcome:
+    """Return what may have become of the earlier attempts with this key."""
     if ScopeKey.OUTCOME + key in context.tree.values:
         return cast(Outcome, context.tree.get(ScopeKey.OUTCOME + key, str))
     # Storing a mark before each call would tell exactly, and cost every step two more writes.
@@ -92,7 +135,7 @@ def _earlier_outcome(key: str, context: Context) -> Outcome:
 
 
 def _outcome_of(error: BaseException, request: Request, route: Route) -> Outcome:
-    """What may have become of a request whose attempt has ended with this exception."""
+    """Return what may have become of a request whose attempt has ended with this exception."""
     if isinstance(error, FailedError):
         return error.fault.outcome
     if isinstance(error, asyncio.CancelledError) and route.member:
@@ -100,7 +143,7 @@ def _outcome_of(error: BaseException, request: Request, route: Route) -> Outcome
     return request.earlier
 
 
-def _keep_outcome(outcome: Outcome, activity: Calling, key: str, context: Context) -> None:
+def _store_outcome(outcome: Outcome, activity: Calling, key: str, context: Context) -> None:
     if outcome:
         context.tree.set(ScopeKey.OUTCOME + key, outcome)
     else:
@@ -112,13 +155,15 @@ def _keep_outcome(outcome: Outcome, activity: Calling, key: str, context: Contex
 async def ask_again(activity: Calling, request: Request, instead: str, context: Context) -> None:
     """Repeat a call that is to be compensated, to learn its outcome and its result."""
     route = route_of(activity, context, instead)
-    request.port_type = getattr(activity, "port_type", "")
+    if isinstance(activity, Invoke):
+        request.port_type = activity.port_type
     result = await context.call(activity.id, route, request, activity.timeout, FIRST)
     with suppress(FailedError):  # It has succeeded, even if its result fits no variable.
-        _take(result, activity, route, context)
+        _store_result(result, activity, route, context)
 
 
-def _take(result: Any, activity: Calling, route: Route, context: Context) -> None:
+def _store_result(result: Any, activity: Calling, route: Route, context: Context) -> None:
+    """Set the result variables, and keep the list of the run's live instances up to date."""
     if isinstance(activity, CreateService):
         context.run.tree.child(RunKey.LIVE_INSTANCES).set(
             result.encode().hex(), [activity.id, route.service]
@@ -127,15 +172,19 @@ def _take(result: Any, activity: Calling, route: Route, context: Context) -> Non
             context.instances[-1].set(ScopeKey.INSTANCE + activity.instance_name, result)
     elif isinstance(activity, DestroyService):
         context.run.tree.child(RunKey.LIVE_INSTANCES).drop(route.handle.encode().hex())
-    for target in getattr(activity, "results", ()):
-        context.variables.set(target.variable, result, Provenance(activity.id))
+    if isinstance(activity, _WithResults):
+        for target in activity.results:
+            context.variables.set(target.variable, result, Provenance(activity.id))
 
 
 def route_of(activity: Calling | InvokeStage, context: Context, instead: str = "") -> Route:
+    """Return where a call goes: to a logical service, or to the handle of an instance or a factory."""
     if instead:
         return Route(handle=instead) if "://" in instead else Route(instead)
-    if isinstance(activity, CreateService | Invoke | InvokeStage) and activity.service:
-        return Route(activity.service, activity.labels, getattr(activity, "replicas", 1))
+    if isinstance(activity, _Replicable) and activity.service:
+        return Route(activity.service, activity.labels, activity.replicas)
+    if isinstance(activity, CreateService) and activity.service:
+        return Route(activity.service, activity.labels, 1)
     if isinstance(activity, CreateService):
         address, variable = activity.factory_gsh, activity.factory_ref
     elif activity.instance_name:
@@ -163,6 +212,7 @@ def route_of(activity: Calling | InvokeStage, context: Context, instead: str = "
 
 
 def _route_to(handle: str, context: Context) -> Route:
+    """Return the route to a handle, with the service that has created it in this run, if any."""
     made = context.run.tree.child(RunKey.LIVE_INSTANCES).get(handle.encode().hex(), list)
     return Route(handle=handle, made_by=made[1] if made else None)
 
@@ -170,13 +220,12 @@ def _route_to(handle: str, context: Context) -> Route:
 async def destroy_leftovers(context: Context) -> None:
     """Destroy the instances that are still alive. One that cannot be reached has died already."""
     alive = context.run.tree.children.get(RunKey.LIVE_INSTANCES)
-    for name in list(alive.values) if alive else ():
-        assert alive
+    if alive is None:
+        return
+    for name in list(alive.values):
         request = Request("destroy", "", {}, context.key(name), context.run.trace)
-        route, (maker, _) = (
-            _route_to(bytes.fromhex(name).decode(), context),
-            alive.get(name, list) or ("", ""),
-        )
+        route = _route_to(bytes.fromhex(name).decode(), context)
+        creator, _ = alive.get(name, list) or ("", "")
         with suppress(FailedError):
-            await context.call(maker, route, request, _CLEAN_UP_TIMEOUT_S, FIRST)
+            await context.call(creator, route, request, _CLEAN_UP_TIMEOUT_S, FIRST)
         alive.drop(name)

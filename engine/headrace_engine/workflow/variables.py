@@ -1,4 +1,10 @@
-"""The variables in sight of an activity, and expressions over them."""
+"""The variables that an activity can see, and the evaluation of expressions over them.
+
+Scopes nest: an iteration of a list's loop or a compensation has its own variables, and sees those
+around it. A workflow sees only its own. Each value is stored in the branch of the scope that
+declares it, with its provenance. Expressions are evaluated in Python, and those beyond that
+evaluator in DuckDB, on a worker thread.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -15,11 +21,12 @@ from headrace_engine.storage.keys import ScopeKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow.tracker import ActivityTracker
 
-_BRIEF_ITEMS, _BRIEF_CHARS = 20, 500
+_BRIEF_ITEMS = 20
+_BRIEF_CHARS = 500
 
 
 def brief(value: Any, depth: int = 3) -> Any:
-    """The value, or enough of it to recognise, whatever its size."""
+    """Return the value, abridged to a bounded size if it is large."""
     if type(value) is str:
         return value if len(value) <= _BRIEF_CHARS else value[:_BRIEF_CHARS] + "…"
     if type(value) not in (list, dict):
@@ -32,14 +39,14 @@ def brief(value: Any, depth: int = 3) -> Any:
 
 
 class Provenance(Struct, frozen=True, array_like=True):
-    """What has given a variable its value. The inputs of a call are with its attempt."""
+    """The activity that has set a variable, and its inputs. Those of a call are in its attempt."""
 
     activity: str
     inputs: dict[str, Any] | None = None
 
 
 def makers(root: StateTree) -> dict[str, tuple[Any, Provenance | None]]:
-    """By name, each variable that has been set anywhere in a run, and what has set it. The innermost counts."""
+    """Return the value and provenance of each variable set anywhere in a run. The innermost wins."""
     return {
         key[1:]: (tree.get(key, object), tree.get(ScopeKey.WRITTEN_BY + key[1:], Provenance))
         for tree in root.walk()
@@ -59,7 +66,11 @@ class _Run(Protocol):
 
 
 class Variables:
-    """Only what has been written is stored, so a changed document can change the rest."""
+    """One scope of variables, linked to the scope around it.
+
+    Only values that have been written are stored, so a changed document can change the initial
+    values.
+    """
 
     __slots__ = ("_call", "_outer", "_run", "_tree", "declared")
 
@@ -73,58 +84,62 @@ class Variables:
     ) -> None:
         """`call` is a compensation's `$call`. A variable of that name hides it."""
         self._call = call
-        self._run, self._tree, self.declared, self._outer = run, tree, declared, outer
+        self._run = run
+        self._tree = tree
+        self._outer = outer
+        self.declared = declared
 
     def __contains__(self, name: str) -> bool:
         return name in self.declared or (self._outer is not None and name in self._outer)
 
     def get(self, name: str) -> Any:
-        """By its name, with or without the `$`."""
+        """Return a variable's value, or None if it is unknown. The name may begin with `$`."""
         name = name.removeprefix("$")
         if name in self.declared:
             key = ScopeKey.VARIABLE + name
-            return (
-                self._tree.get(key, object)
-                if key in self._tree.values
-                else self.declared[name].value
-            )
+            if key in self._tree.values:
+                return self._tree.get(key, object)
+            return self.declared[name].value
         if self._call and name == "call" and name not in self:
             return self._call
         if self._outer:
             return self._outer.get(name)
-        return (
-            {"id": self._run.id, "started": format_time(self._run.started)}
-            if name == "run"
-            else None
-        )
+        if name == "run":
+            return {"id": self._run.id, "started": format_time(self._run.started)}
+        return None
 
     def built_in(self) -> dict[str, Any]:
-        """`$run`, and in a compensation `$call`."""
+        """Return `$run`, and in a compensation also `$call`."""
         return {name: value for name in ("run", "call") if (value := self.get(name)) is not None}
 
-    def set(self, name: str, value: Any, maker: Provenance | None = None) -> None:
+    def set(self, name: str, value: Any, provenance: Provenance | None = None) -> None:
+        """Convert a value to the variable's type and store it, or raise `FailedError`."""
         if name not in self.declared:
             assert self._outer, "checking a document finds unknown variables"
-            return self._outer.set(name, value, maker)
+            self._outer.set(name, value, provenance)
+            return
         try:
             self._tree.set(ScopeKey.VARIABLE + name, conform(value, self.declared[name].type))
         except InvalidError as error:
             raise failed("rejected", f"cannot set {name!r}: {error.message}", error.hint) from None
-        # In a loop it is mostly the same, and then costs no write.
-        if self._tree.values.get(key := ScopeKey.WRITTEN_BY + name) != maker:
-            self._tree.set(key, maker) if maker else self._tree.drop(key)
-        return None
+        key = ScopeKey.WRITTEN_BY + name
+        if self._tree.values.get(key) == provenance:
+            return  # In a loop the provenance is mostly the same, and then costs no write.
+        if provenance:
+            self._tree.set(key, provenance)
+        else:
+            self._tree.drop(key)
 
-    def maker(self, name: str) -> Provenance | None:
+    def provenance(self, name: str) -> Provenance | None:
         if name in self.declared or not self._outer:
             return self._tree.get(ScopeKey.WRITTEN_BY + name, Provenance)
-        return self._outer.maker(name)
+        return self._outer.provenance(name)
 
-    def is_the_runs(self, name: str) -> bool:
-        """Whether it lasts as long as the run does."""
+    def belongs_to_run(self, name: str) -> bool:
+        """Return whether the variable is declared by the run, and so lasts as long as the run."""
         if name in self.declared:
             return self._tree is self._run.tree
-        return bool(self._outer and self._outer.is_the_runs(name))
+        return bool(self._outer and self._outer.belongs_to_run(name))
 
     async def assign(
         self, name: str, expression: Expression, activity: str, lookup: Lookup | None = None
@@ -133,18 +148,22 @@ class Variables:
         self.set(name, value, Provenance(activity, self.inputs_of(expression)))
 
     def inputs_of(self, expression: Expression) -> dict[str, Any]:
+        """Return the abridged values of the variables that an expression uses."""
         return {name: brief(self.get(name)) for name in expression.names if name in self}
 
     def reset(self) -> None:
+        """Give the variables of this scope their initial values again."""
         for name in self.declared:
             self._tree.drop(ScopeKey.VARIABLE + name)
             self._tree.drop(ScopeKey.WRITTEN_BY + name)
 
     def initial(self) -> dict[str, Any]:
+        """Return the declared value of each visible variable."""
         outer = self._outer.initial() if self._outer else {}
         return outer | {name: declared.value for name, declared in self.declared.items()}
 
     def written(self) -> dict[str, Any]:
+        """Return the visible variables that have been set."""
         outer = self._outer.written() if self._outer else {}
         own = {
             name: self.get(name)
@@ -176,6 +195,7 @@ class Variables:
                 self._run.tracker.busy -= 1
 
     async def holds(self, test: Expression, lookup: Lookup | None = None) -> bool:
+        """Return whether a test is true. Null counts as false."""
         value = await self.evaluate(test, lookup)
         try:
             return (value if type(value) is bool else conform(value, "boolean")) is True
