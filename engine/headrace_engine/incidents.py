@@ -21,7 +21,7 @@ class Incident(Struct):
     row: dict[str, Any]
     time: float
     is_announced: bool = False
-    """Its firing is in the stream `alerts`."""
+    """Whether its firing event is in the stream `alerts`."""
 
 
 class Incidents:
@@ -31,12 +31,12 @@ class Incidents:
         self._tree = tree
         self._now = now
         stored = filter(None, (tree.get(name, Incident) for name in list(tree.values)))
-        self._open = {one.id: one for one in sorted(stored, key=lambda one: one.time)}
+        self._open = {each.id: each for each in sorted(stored, key=lambda each: each.time)}
         self._by_name: dict[str, dict[object, Incident]] = defaultdict(dict)
-        """Each by its key."""
-        for one in self:
-            self._by_name[one.name][_hashable(one.key)] = one
-        self._unannounced = [one for one in self if not one.is_announced]
+        """The open incidents, by name and then by key."""
+        for incident in self:
+            self._by_name[incident.name][_hashable(incident.key)] = incident
+        self._unannounced = [incident for incident in self if not incident.is_announced]
         self._reported = Condition()
 
     def report(self, name: str, key: dict[str, str], message: str, row: dict[str, Any]) -> None:
@@ -51,20 +51,20 @@ class Incidents:
         self._reported.notify_all()
 
     @property
-    def has_news(self) -> bool:
+    def has_unannounced(self) -> bool:
         return bool(self._unannounced)
 
-    async def wait_for_news(self) -> None:
-        await self._reported.wait_for(lambda: self.has_news, Scope())
+    async def wait_for_unannounced(self) -> None:
+        await self._reported.wait_for(lambda: self.has_unannounced, Scope())
 
     def take_news(self) -> list[Incident]:
-        """Those that have not been announced. The caller does that before its next `await`."""
-        news = self._unannounced
+        """Mark the new incidents as announced. The caller announces them before its next `await`."""
+        taken = self._unannounced
         self._unannounced = []
-        for incident in news:
+        for incident in taken:
             incident.is_announced = True
             self._tree.set(incident.id, incident)
-        return news
+        return taken
 
     def close(self, incident_id: str) -> None:
         if incident := self._open.pop(incident_id, None):
@@ -72,7 +72,7 @@ class Incidents:
             del self._by_name[incident.name][_hashable(incident.key)]
 
     def named(self, name: str) -> list[Incident]:
-        """The oldest first."""
+        """Return the open incidents of this name, oldest first."""
         return list(self._by_name[name].values())
 
     def __contains__(self, incident_id: str) -> bool:

@@ -28,7 +28,8 @@ class StepDetector:
             return 0.0  # The process was paused between the readings.
         step_s = now - after - self._offset_s
         self._offset_s = now - after
-        last_check, self._checked = self._checked, after
+        last_check = self._checked
+        self._checked = after
         if abs(step_s) < _STEP_MIN_S:
             return 0.0
         self.steady_since = last_check + self._offset_s

@@ -1,4 +1,10 @@
-"""Tasks with owners, and halting: calls under way finish, waits end at once, nothing new starts."""
+"""Structured concurrency with halting, which is gentler than asyncio's cancellation.
+
+Cancelling a task would cut off a call to a service, and leave its outcome unknown. Halting a
+`Scope` does not: calls under way finish and store their results, waits end at once with a
+`HaltedError`, and nothing new starts. Code cooperates by waiting through its scope, and by calling
+`Scope.check` before it starts new work. Stopping, parking and the failure of a sibling all halt.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -19,7 +25,7 @@ class HaltedError(Exception):
 
 
 class Scope:
-    """The work that halts together."""
+    """A group of work that halts together. Halting a scope also halts the scopes inside it."""
 
     __slots__ = ("_inner", "_waits", "halted")
 
@@ -37,11 +43,12 @@ class Scope:
             scope.halt()
 
     def check(self) -> None:
+        """Raise `HaltedError` if this scope has halted."""
         if self.halted:
             raise HaltedError
 
     async def wait(self, future: asyncio.Future[T]) -> T:
-        """Wait for a future that nothing else waits for."""
+        """Wait for a future, unless the scope halts first. Nothing else may wait for that future."""
         self.check()
         self._waits.add(future)
         try:
@@ -51,8 +58,10 @@ class Scope:
             del future  # Its exception holds this frame, and the cycle would hold a whole run.
 
     async def sleep(self, seconds: float) -> None:
+        """Sleep, unless the scope halts first."""
         loop = asyncio.get_running_loop()
-        timer = loop.call_later(seconds, resolve, alarm := loop.create_future())
+        alarm = loop.create_future()
+        timer = loop.call_later(seconds, resolve, alarm)
         try:
             await self.wait(alarm)
         finally:
@@ -60,7 +69,7 @@ class Scope:
 
 
 class Condition:
-    """Wakes those who wait for something to change."""
+    """A condition variable without a lock, whose waits end when their scope halts."""
 
     __slots__ = ("_waiters",)
 
@@ -72,8 +81,10 @@ class Condition:
             resolve(waiter)
 
     async def wait_for(self, ready: Callable[[], object], scope: Scope) -> None:
+        """Return once `ready` is true. It is tested now, and after each `notify_all`."""
         while not ready():
-            self._waiters.add(waiter := asyncio.get_running_loop().create_future())
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters.add(waiter)
             try:
                 await scope.wait(waiter)
             finally:
@@ -82,7 +93,7 @@ class Condition:
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """A task group that raises its first exception bare."""
+    """An `asyncio.TaskGroup` that raises its first exception itself, not in an exception group."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group
@@ -91,16 +102,21 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 
 class TaskGroup:
-    """Jobs that run at once. The first failure halts the others, and is raised once all have ended."""
+    """Concurrent jobs in a scope of their own.
+
+    The first `FailedError` halts the other jobs, and is raised once all have ended. Later faults
+    are attached to it, in `Fault.also`. `on_failure` is told of each failure at once.
+    """
 
     def __init__(self, outer: Scope, on_failure: Callable[[Fault], None] | None = None) -> None:
         self.scope = Scope()
-        self._outer, self._on_failure = outer, on_failure
+        self._outer = outer
+        self._on_failure = on_failure
         self._tasks: set[asyncio.Task[None]] = set()
-        self._ended: FailedError | HaltedError | None = None
+        self._error: FailedError | HaltedError | None = None
 
     async def run(self, first: Callable[[], Awaitable[object]]) -> None:
-        """Run a job, and all that it and they spawn."""
+        """Run the first job, and wait for it and for all jobs that are spawned meanwhile."""
         self._outer.check()
         self._outer._inner.add(self.scope)
         try:
@@ -108,8 +124,8 @@ class TaskGroup:
                 await self._work(first, ())
         finally:
             self._outer._inner.discard(self.scope)
-        if self._ended:
-            raise self._ended
+        if self._error:
+            raise self._error
 
     def spawn(self, job: Callable[..., Awaitable[object]], *args: object) -> None:
         task = self._group.create_task(self._work(job, args))
@@ -117,6 +133,7 @@ class TaskGroup:
         task.add_done_callback(self._tasks.discard)
 
     def cancel_others(self) -> None:
+        """Cancel all spawned jobs except the calling one. This cuts off their calls."""
         for task in self._tasks - {asyncio.current_task()}:
             task.cancel()
 
@@ -125,15 +142,13 @@ class TaskGroup:
             self.scope.check()
             await job(*args)
         except HaltedError as error:
-            self._ended = self._ended or error
+            self._error = self._error or error
         except FailedError as error:
-            if isinstance(self._ended, FailedError):
-                first, others = (
-                    self._ended.fault,
-                    (replace(error.fault, also=()), *error.fault.also),
-                )
+            if isinstance(self._error, FailedError):
+                first = self._error.fault
+                others = (replace(error.fault, also=()), *error.fault.also)
                 error = FailedError(replace(first, also=(*first.also, *others)[:_FAULTS_MAX]))
-            self._ended = error
+            self._error = error
             self.scope.halt()
             if self._on_failure:
                 self._on_failure(error.fault)

@@ -1,4 +1,4 @@
-"""`--arrival`: an input is read aside, and then dealt out by the times in one of its columns."""
+"""`--arrival`: an input is read into a staging stream, and replayed in the order of a time column."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 
@@ -18,14 +18,17 @@ from headrace_services.stages.keys import inputs_of, times_us
 async def replay_by_arrival(
     run: Run, files: Sequence[FileSource], columns: Mapping[str, str]
 ) -> None:
+    """Replay the staged files into their streams. `columns` names each stream's time column."""
     await replay(run, [await _replayer(run, each, columns[each.stream]) for each in files])
 
 
 async def _replayer(run: Run, file: FileSource, column: str) -> Replayer:
-    engine, aside = run.engine, run.engine.log[file.into]
-    parts = await aside.parts(0, offset := aside.head.size)
+    engine = run.engine
+    staging = engine.log[file.into]
+    size = staging.head.size
+    parts = await staging.parts(0, size)
     try:
-        rows: Table = offset and await engine.work(
+        rows: Table = size and await engine.work(
             _in_order, parts, column, round(engine.now() * 1e6)
         )
     except InputError as error:
@@ -34,19 +37,23 @@ async def _replayer(run: Run, file: FileSource, column: str) -> Replayer:
     target = engine.log[file.stream]
 
     async def remaining() -> AsyncIterator[Table]:
-        for start in range(target.head.size, offset, BATCH_ROWS_MAX):
+        for start in range(target.head.size, size, BATCH_ROWS_MAX):
             yield rows.slice(start, BATCH_ROWS_MAX)
 
-    return Replayer(remaining(), offset, target)
+    return Replayer(remaining(), size, target)
 
 
 def _in_order(parts: list[Table], column: str, now_us: int) -> Table:
-    """A row with no time that can be read, or with one from the future, stays after the row before it."""
+    """Return the rows sorted by their arrival time.
+
+    A row whose time is unreadable or in the future stays after the row before it.
+    """
     rows = tables.concat(parts)
     _, times, _, reasons = sift(inputs_of((), column), rows, {})
     if not times:
         raise InputError(reasons[0])
-    known = pc.if_else(pc.less(known := times_us(times), now_us), known, None)
+    known = times_us(times)
+    known = pc.if_else(pc.less(known, now_us), known, None)
     places = tables.places(len(rows)).filter(pc.invert(tables.among_places(rows, reasons)))
     arrivals = pc.scatter(known, places, max_index=len(rows) - 1)
     arrivals = pc.fill_null(pc.fill_null_backward(pc.fill_null_forward(arrivals)), now_us)

@@ -1,4 +1,4 @@
-"""The process around a job: its data directory, its signals, its streams and its exit status."""
+"""The process around a job: its data directory, event loop, OS signals, output and exit status."""
 
 import asyncio
 import os
@@ -9,8 +9,8 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from headrace_broker.provision import Provision
 
 Watcher = Callable[[Job], Coroutine[None, None, None]]
+_SHOW_CURSOR = "\x1b[?25h"
+"""The progress bar hides the terminal's cursor."""
 
 
 def run(
@@ -50,71 +52,91 @@ def run(
     watcher: Watcher = progress.watch,
     virtual_time: bool = False,
 ) -> int:
-    """Carry out a plan, and give the exit status. `watcher` runs beside it until it ends."""
+    """Carry out a plan, and return the exit status. `watcher` runs beside the job until it ends."""
     if as_json and any(path == "-" for _, path in plan.outputs):
         raise UsageError(
             "--json and an output named - would share standard output; write the stream to a file"
         )
-    broker, started = Broker(), time.monotonic()
-    provisions = _provide(broker, plan, virtual_time)
+    started = time.monotonic()
+    broker = Broker()
+    provisions = _provide_services(broker, plan, virtual_time)
     directory = data or _scratch_directory()
-    again = _command_line([] if data else ["--data", str(directory)])
+    resume_command = _command_line([] if data else ["--data", str(directory)])
+    store = _open_store(directory)
+    if virtual_time:
+        watcher = progress.in_virtual_time
     try:
-        store = SqliteStore(directory)
+        with _event_loop(broker, virtual_time) as (runner, now):
+            opening = open_job(store, broker, plan, now, stdout)
+            starts = [partial(each.start, now, not virtual_time) for each in provisions]
+            job = runner.run(_carry_out(opening, resume_command, watcher, starts))
+    except StoreError as error:
+        advice = f"To go on from the last commit: {resume_command}"
+        print(f"headrace: {error}\n{advice}", file=sys.stderr)
+        return 1
+    if not data and not _needs_directory(job):
+        shutil.rmtree(directory)
+    print(summary.summary(job, time.monotonic() - started, resume_command), file=sys.stderr)
+    if as_json:
+        _write_json(job, stdout)
+    return _exit_status(job)
+
+
+def _open_store(directory: Path) -> SqliteStore:
+    try:
+        return SqliteStore(directory)
     except StoreError as error:
         raise UsageError(str(error)) from None
-    try:
-        loop = (
-            partial(VirtualTimeLoop, 0.0, broker.calls_under_way)
-            if virtual_time
-            else uvloop.new_event_loop
-        )
-        with asyncio.Runner(loop_factory=loop) as runner:
-            origin, clock = time.time(), runner.get_loop().time
-            now = (lambda: origin + clock()) if virtual_time else time.time
-            job = runner.run(
-                _carry_out(
-                    open_job(store, broker, plan, now, stdout),
-                    again,
-                    progress.in_virtual_time if virtual_time else watcher,
-                    [partial(each.start, now, not virtual_time) for each in provisions],
-                )
-            )
-    except StoreError as error:
-        print(f"headrace: {error}\nTo go on from the last commit: {again}", file=sys.stderr)
-        return 1
-    finished = job.is_complete
-    if (
-        not data
-        and (finished or job.run.state is State.CANCELLED)
-        and not (job.dead_letters and not summary.dead_letter_file(job))
-    ):
-        shutil.rmtree(directory)
-    print(summary.summary(job, time.monotonic() - started, again), file=sys.stderr)
-    if as_json:
-        with os.fdopen(stdout, "wb", closefd=False) as out:
-            out.write(
-                msgspec.json.encode(
-                    view(job.run)
-                    | {
-                        "dead_letters": job.dead_letters,
-                        "incidents": [
-                            {"name": one.name, "key": one.key, "message": one.message}
-                            for one in job.engine.incidents
-                        ],
-                        "diagnoses": job.diagnosis["diagnoses"],
-                        "children": {str(s): n for s, n in job.children.states.items()},
-                    }
-                )
-                + b"\n"
-            )
-    if finished:
+
+
+@contextmanager
+def _event_loop(
+    broker: Broker, virtual_time: bool
+) -> Iterator[tuple[asyncio.Runner, Callable[[], float]]]:
+    """Open the job's event loop, and yield its runner and the wall clock that goes with it."""
+    if not virtual_time:
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            yield runner, time.time
+        return
+    with asyncio.Runner(
+        loop_factory=partial(VirtualTimeLoop, 0.0, broker.calls_under_way)
+    ) as runner:
+        origin = time.time()
+        elapsed = runner.get_loop().time
+        yield runner, lambda: origin + elapsed()
+
+
+def _needs_directory(job: Job) -> bool:
+    """Return whether the job can be resumed, or has dead letters that are in no file."""
+    if not (job.is_complete or job.run.state is State.CANCELLED):
+        return True
+    return bool(job.dead_letters) and not summary.dead_letter_file(job)
+
+
+def _write_json(job: Job, stdout: int) -> None:
+    """Write what `--json` shows: the run object, and what else has happened in the job."""
+    result = {
+        **view(job.run),
+        "dead_letters": job.dead_letters,
+        "incidents": [
+            {"name": incident.name, "key": incident.key, "message": incident.message}
+            for incident in job.engine.incidents
+        ],
+        "diagnoses": job.diagnosis["diagnoses"],
+        "children": {str(state): count for state, count in job.children.states.items()},
+    }
+    with os.fdopen(stdout, "wb", closefd=False) as out:
+        out.write(msgspec.json.encode(result) + b"\n")
+
+
+def _exit_status(job: Job) -> int:
+    if job.is_complete:
         return 3 if job.dead_letters or any(job.engine.incidents) else 0
     return 2 if summary.input_is_at_fault(job) else 1
 
 
 def _command_line(more: list[str]) -> str:
-    """This command with more arguments. Its credentials are shown only on a terminal."""
+    """Return this command with more arguments. Its credentials are shown only on a terminal."""
     arguments = ["headrace", *sys.argv[1:], *more]
     if not sys.stderr.isatty():
         arguments = [_without_credentials(argument) for argument in arguments]
@@ -139,9 +161,10 @@ def claim_stdout() -> int:
     return stdout
 
 
-def _provide(broker: Broker, plan: Plan, virtual_time: bool) -> "list[Provision]":
+def _provide_services(broker: Broker, plan: Plan, virtual_time: bool) -> "list[Provision]":
     """Give the broker what the command line names. The rest comes from headrace.toml."""
-    network, given = plan.network, dict(plan.services)
+    network = plan.network
+    given = dict(plan.services)
     for name, provider in plan.services:
         try:
             broker.provide(name, provider)
@@ -155,16 +178,17 @@ def _provide(broker: Broker, plan: Plan, virtual_time: bool) -> "list[Provision]
     # A physical document names a declared service by its URL.
     if network.urls:
         named |= {name for name, known in plan.config.services.items() if known.url or known.wsdl}
-    for name in named.intersection(plan.config.services) - {*given} if virtual_time else ():
-        if plan.config.services[name].pool:
+    named -= given.keys()
+    for name in named.intersection(plan.config.services):
+        if virtual_time and plan.config.services[name].pool:
             raise UsageError(
                 f"--virtual-time starts no pool; give {name!r} a --mock or a --service"
             )
-    return plan.config.provisions(broker.registry, named - {*given})
+    return plan.config.provisions(broker.registry, named)
 
 
 def _scratch_directory() -> Path:
-    """A new directory that outlasts a restart, as the system's temporary ones may not."""
+    """Make a data directory that survives a reboot, which the system's temporary ones may not."""
     import platformdirs
 
     parent = platformdirs.user_state_path("headrace")
@@ -179,10 +203,11 @@ def _scratch_directory() -> Path:
 
 async def _carry_out(
     opening: AbstractAsyncContextManager[Job],
-    again: str,
+    resume_command: str,
     watcher: Watcher,
-    starts: list[Callable[[], None]],
+    starts: Sequence[Callable[[], None]],
 ) -> Job:
+    """Open and run the job. A first Ctrl-C stops it gracefully, and a second exits at once."""
     job: Job | None = None
 
     def interrupt() -> None:
@@ -193,11 +218,9 @@ async def _carry_out(
             )
         else:
             # Nothing is lost: this is no worse than a crash.
-            print(
-                "\x1b[?25h" * sys.stderr.isatty() + f"\nStopped. To resume: {again}",
-                file=sys.stderr,
-                flush=True,
-            )
+            if sys.stderr.isatty():
+                sys.stderr.write(_SHOW_CURSOR)
+            print(f"\nStopped. To resume: {resume_command}", file=sys.stderr, flush=True)
             os._exit(1)
 
     for number in signal.SIGINT, signal.SIGTERM:

@@ -63,7 +63,7 @@ class AlertDelivery:
         ]
 
     def _has_audience(self) -> bool:
-        """To keep a million firing keys in memory for nobody would be a waste."""
+        """Return whether anything uses the alerts. If not, their firing keys need not be in memory."""
         network = self._plan.network
         manager = self._runtime.alert_manager
         read = {name for pipeline in network.pipelines for name in pipeline.streams_read()}
@@ -80,12 +80,12 @@ class AlertDelivery:
 
     async def _follow_incidents(self) -> NoReturn:
         while True:
-            await self._engine.incidents.wait_for_news()
+            await self._engine.incidents.wait_for_unannounced()
             self._announce_incidents()
 
     def _announce_incidents(self) -> None:
         """Append new incidents to the stream `alerts`. Only a server sends them to a channel."""
-        if self._engine.incidents.has_news:
+        if self._engine.incidents.has_unannounced:
             from headrace_services.alerting.incidents import announce  # It imports Arrow.
 
             announce(self._engine.incidents, self._runtime.alert_manager, ())

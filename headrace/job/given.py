@@ -1,4 +1,8 @@
-"""What a command gives a data directory, and whether that fits the run which is there."""
+"""Resuming a job: what earlier commands gave a data directory, and whether this command fits that.
+
+Running the same command again resumes its run. A changed document or `--set` is applied to the run,
+and a new `--signal` is sent. A changed input file is refused.
+"""
 
 import asyncio
 from collections.abc import Iterator
@@ -24,18 +28,18 @@ from headrace_engine.workflow import reuse
 from headrace_engine.workflow.lifecycle import ENDED, ConflictError, State
 from headrace_engine.workflow.run import Run
 
-ANEW = "to start afresh, use a new --data"
+_START_AFRESH = "to start afresh, use a new --data"
 
 
 class Given(msgspec.Struct):
-    """What the command has given this data directory so far."""
+    """What the commands so far have given this data directory. It is stored there."""
 
     inputs: dict[str, str]
     """By stream: the digest of its file."""
     values: dict[str, Any]
     signals: list[tuple[str, Any]]
     written: list[tuple[str, str]]
-    """The outputs that are complete."""
+    """The stream and the path of each output that is complete."""
     arrivals: dict[str, str] = {}
 
 
@@ -43,7 +47,7 @@ async def find_or_create_run(runtime: Runtime, plan: Plan, tree: StateTree) -> t
     """Return the data directory's run, changed as the plan asks, or else a new one."""
     engine = runtime.engine
     repository = runtime.scheduler.repository
-    digests = asyncio.gather(*(engine.work(digest_of, path) for path in plan.inputs.values()))
+    digests = asyncio.gather(*(engine.work(_file_digest, path) for path in plan.inputs.values()))
     if plan.inputs:
         _ = engine.log  # Arrow is imported while the files are read.
     inputs = dict(zip(plan.inputs, await digests, strict=True))
@@ -53,9 +57,9 @@ async def find_or_create_run(runtime: Runtime, plan: Plan, tree: StateTree) -> t
         _check_inputs(run, given, plan, inputs)
         _change_as_planned(runtime, run, given, plan)
     elif await engine.store.runs(RunFilter(), 1):
-        raise UsageError(f"the data directory is a server's; {ANEW}")
+        raise UsageError(f"the data directory is a server's; {_START_AFRESH}")
     else:
-        results = await results_in(plan.reuse) if plan.reuse else {}
+        results = await _results_in(plan.reuse) if plan.reuse else {}
         run = repository.create(plan.network, plan.values)
         reuse.give(results, run)
         given = Given({}, {}, [], [], plan.arrivals)
@@ -85,21 +89,22 @@ def _check_inputs(run: Run, given: Given, plan: Plan, inputs: dict[str, str]) ->
     """Refuse a command for another document, or with other files, than the run began with."""
     if run.network.name != plan.network.name and plan.network.document.name:
         raise UsageError(
-            f"the data directory holds a run of {run.network.name!r}, not of {plan.network.name!r}; {ANEW}"
+            f"the data directory holds a run of {run.network.name!r}, not of {plan.network.name!r}; {_START_AFRESH}"
         )
     for name, digest in inputs.items():
         if given.inputs.get(name, digest) != digest:
             raise UsageError(
-                f"the input {plan.inputs[name]} has changed since this run started; {ANEW}"
+                f"the input {plan.inputs[name]} has changed since this run started; {_START_AFRESH}"
             )
     for name in inputs.keys() - given.inputs.keys():
         if name in run.engine.heads.values:
-            raise UsageError(f"the stream {name!r} has begun without an --input; {ANEW}")
+            raise UsageError(f"the stream {name!r} has begun without an --input; {_START_AFRESH}")
     if given.arrivals != plan.arrivals:
-        raise UsageError(f"--arrival has changed since this run started; {ANEW}")
+        raise UsageError(f"--arrival has changed since this run started; {_START_AFRESH}")
 
 
 def _change_as_planned(runtime: Runtime, run: Run, given: Given, plan: Plan) -> None:
+    """Apply a changed document and changed `--set` values to the run."""
     values = {
         name: value
         for name, value in plan.values.items()
@@ -108,7 +113,7 @@ def _change_as_planned(runtime: Runtime, run: Run, given: Given, plan: Plan) -> 
     same = fingerprint(run.network.document) == fingerprint(plan.network.document)
     if run.state is State.FINISHED and not (same and plan.values == given.values):
         raise UsageError(
-            f"this run has finished, and {'--set' if same else 'the document'} has changed since; {ANEW}"
+            f"this run has finished, and {'--set' if same else 'the document'} has changed since; {_START_AFRESH}"
         )
     if not same or values:
         with explained():
@@ -121,10 +126,12 @@ def explained() -> Iterator[None]:
     try:
         yield
     except ConflictError as error:
-        raise UsageError(f"the document has changed, and {error}; undo that, or {ANEW}") from None
+        raise UsageError(
+            f"the document has changed, and {error}; undo that, or {_START_AFRESH}"
+        ) from None
 
 
-async def results_in(data: Path) -> dict[str, list[reuse.ReusableResult]]:
+async def _results_in(data: Path) -> dict[str, list[reuse.ReusableResult]]:
     """Return the results that `--reuse` takes from another job's data directory."""
     if not (data / DATABASE).exists():
         raise UsageError(f"--reuse: {data} is no data directory")
@@ -143,12 +150,14 @@ async def results_in(data: Path) -> dict[str, list[reuse.ReusableResult]]:
         raise UsageError(f"--reuse: {error}") from None
 
 
-def digest_of(path: str) -> str:
+def _file_digest(path: str) -> str:
+    """Return a hash of an input file, or a constant for an input that cannot be read twice."""
     if path == "-" or not Path(path).is_file():
         return "a pipe"
     with Path(path).open("rb") as file:
         # In large parts, as this thread waits for the GIL after each while Arrow is imported.
-        digest, part = xxhash.xxh3_128(), memoryview(bytearray(2**24))
+        digest = xxhash.xxh3_128()
+        part = memoryview(bytearray(2**24))
         while size := file.readinto(part):
             digest.update(part[:size])
     return digest.hexdigest()

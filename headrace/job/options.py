@@ -1,4 +1,4 @@
-"""From the options of `headrace run` to a plan, with all that can be wrong found before it starts."""
+"""Turns the options of `headrace run` into a plan, and finds their mistakes before the job starts."""
 
 import graphlib
 import os
@@ -26,9 +26,13 @@ from headrace_engine.stages import ALERT_HISTORY, ALERTS, BUILT_IN, DEAD_LETTERS
 
 
 class Plan(Struct):
+    """The checked options of one `headrace run` command."""
+
     network: Network
     inputs: dict[str, str]
+    """By stream: the path of its file."""
     outputs: list[tuple[str, str]]
+    """Pairs of a stream and a path."""
     services: list[tuple[str, str | Service]]
     values: dict[str, Any]
     signals: list[tuple[str, Any]]
@@ -36,6 +40,7 @@ class Plan(Struct):
     arrivals: dict[str, str] = {}
     """By stream: the column that says when each event arrived."""
     reuse: Path | None = None
+    """The data directory of an earlier job, whose results are to be reused."""
 
 
 def plan(
@@ -51,12 +56,13 @@ def plan(
     mocks: Sequence[str] = (),
     arrivals: Sequence[str] = (),
 ) -> Plan:
+    """Parse and check the options, or raise `UsageError`."""
     if unknown := config.unknown_channels(network):
         raise DocumentError(network.file, unknown)
     files = _pairs("--input", "STREAM=FILE", inputs)
-    targets = _pairs("--output", "STREAM=FILE", outputs) + (
-        [(DEAD_LETTERS, dead_letters)] if dead_letters else []
-    )
+    targets = _pairs("--output", "STREAM=FILE", outputs)
+    if dead_letters:
+        targets.append((DEAD_LETTERS, dead_letters))
     providers = _pairs("--service", "NAME=URL or NAME=module:attr", services)
     replayed = dict(_pairs("--arrival", "STREAM=COLUMN", arrivals))
     try:
@@ -75,32 +81,31 @@ def plan(
     if problems:
         raise UsageError("\n  and ".join(problems))
     provided = [(name, _provider(name, where)) for name, where in providers]
-    for name in mocked.keys() & dict(providers).keys():
+    if both := mocked.keys() & dict(providers).keys():
         raise UsageError(
-            f"the service {name!r} has both --mock and --service; mock all its operations, or none"
+            f"the service {min(both)!r} has both --mock and --service; mock all its operations, or none"
         )
     provided += mocked.items()
+    settings = _pairs("--set", "NAME=VALUE", values, blank=True)
     return Plan(
-        network,
-        dict(files),
-        targets,
-        provided,
-        {
-            name: _value(network, name, text)
-            for name, text in _pairs("--set", "NAME=VALUE", values, blank=True)
-        },
-        [
+        network=network,
+        inputs=dict(files),
+        outputs=targets,
+        services=provided,
+        values={name: _value(network, name, text) for name, text in settings},
+        signals=[
             (name, _signal(network, name, text))
             for name, text in _pairs("--signal", "NAME=JSON", signals)
         ],
-        config,
-        replayed,
+        config=config,
+        arrivals=replayed,
     )
 
 
 def _pairs(
     option: str, form: str, given: Sequence[str], blank: bool = False
 ) -> list[tuple[str, str]]:
+    """Split each `NAME=VALUE` of an option. With `blank`, the value may be empty."""
     parts = [text.partition("=") for text in given]
     for name, equals, value in parts:
         if not (name and equals and (value or blank)):
@@ -116,6 +121,7 @@ def _unknown(what: str, name: str, known: Iterable[str]) -> str:
 def _stream_problems(
     network: Network, inputs: list[tuple[str, str]], outputs: list[tuple[str, str]], config: Config
 ) -> Iterator[str]:
+    """Yield what is wrong with the streams that the options and the document name."""
     given = [name for name, _ in inputs]
     sourced = {name for name, stream in network.streams.items() if stream.source}
     sunk = {name for name, stream in network.streams.items() if stream.sink}
@@ -128,23 +134,10 @@ def _stream_problems(
             yield f"--input names {name!r} twice; join the files, or pipe them to {name}=-"
         if name not in {*read, *sunk, *dict(outputs)} and not network.asks:
             yield _unknown("--input: the document reads no stream", name, read)
-    steps = (
-        step
-        for p in network.pipelines
-        for step in within(p, Step)
-        if not getattr(step, "looks_up", False)
-    )
-    only_streams = {
-        name
-        for step in steps
-        for name in ([step.source] if isinstance(step, Pipeline) else step.streams_read())
-    }
     cubed = {cube.source for cube in within(network.document, Cube) if network.asks}
-    for name in sorted(
-        (read | cubed)
-        - written
-        - {*given, *sourced, *BUILT_IN, *network.views, *(config.tables.keys() - only_streams)}
-    ):
+    tables = config.tables.keys() - _read_as_streams(network)
+    provided = {*written, *given, *sourced, *BUILT_IN, *network.views, *tables}
+    for name in sorted((read | cubed) - provided):
         yield f"nothing provides the stream {name!r}; add --input {name}=FILE"
     for name, _ in outputs:
         if name not in {*written, *given, *sourced, ALERTS, ALERT_HISTORY, DEAD_LETTERS}:
@@ -153,16 +146,32 @@ def _stream_problems(
         yield from _deadlocks(network)
 
 
+def _read_as_streams(network: Network) -> set[str]:
+    """Return the names that must be streams, as a lookup table of that name would not do."""
+    names = set()
+    for pipeline in network.pipelines:
+        for step in within(pipeline, Step):
+            if isinstance(step, Pipeline):
+                names.add(step.source)
+            elif not getattr(step, "looks_up", False):  # Only some stages of the services have it.
+                names.update(step.streams_read())
+    return names
+
+
 def _deadlocks(network: Network) -> Iterator[str]:
-    """A pipeline ends only after all that write to its stream, so none of those may wait for it."""
+    """Yield a problem if pipelines would wait for each other for ever.
+
+    A pipeline ends only after all writers of its stream, so none of those may wait for it. This
+    looks for a cycle in the graph of which start or end of an activity waits for which.
+    """
     waits: dict[tuple[str, str], set[tuple[str, str]]] = {}
 
     def visit(step: Activity) -> None:
         inner = [part for part in step.steps() if isinstance(part, Activity)]
         waits["end", step.id] = {("start", step.id), *(("end", part.id) for part in inner)}
-        for place, part in enumerate(inner):
+        for index, part in enumerate(inner):
             ordered = not isinstance(step, Parallel | Condition)
-            before = [inner[place - 1].id] if place and ordered else part.after
+            before = [inner[index - 1].id] if index and ordered else part.after
             waits["start", part.id] = {("start", step.id), *(("end", name) for name in before)}
             visit(part)
         if isinstance(step, Pipeline):
@@ -192,17 +201,12 @@ def _file_problems(inputs: list[tuple[str, str]], outputs: list[tuple[str, str]]
     taken = {_identity(Path(path)) for _, path in inputs if path != "-"}
     for path in (Path(path) for name, path in inputs if name and path != "-"):
         if path.is_dir() or not os.access(path, os.R_OK):
-            why = (
-                "it is a directory"
-                if path.is_dir()
-                else "permission denied"
-                if path.exists()
-                else "no such file"
-            )
-            yield f"cannot read {path}: {why}"
+            yield f"cannot read {path}: {_why_unreadable(path)}"
     for path in (Path(path) for _, path in outputs if path != "-"):
-        if path.is_dir() or not path.parent.is_dir():
-            yield f"cannot write {path}: {'it is a directory' if path.is_dir() else 'no such directory'}"
+        if path.is_dir():
+            yield f"cannot write {path}: it is a directory"
+        elif not path.parent.is_dir():
+            yield f"cannot write {path}: no such directory"
         elif not os.access(path if path.exists() else path.parent, os.W_OK):
             yield f"cannot write {path}: permission denied"
         elif _identity(path) in taken and not path.is_char_device():
@@ -210,7 +214,14 @@ def _file_problems(inputs: list[tuple[str, str]], outputs: list[tuple[str, str]]
         taken.add(_identity(path))
 
 
+def _why_unreadable(path: Path) -> str:
+    if path.is_dir():
+        return "it is a directory"
+    return "permission denied" if path.exists() else "no such file"
+
+
 def _identity(path: Path) -> object:
+    """Return a value that is equal for two paths of the same file."""
     return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path.resolve()
 
 

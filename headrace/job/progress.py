@@ -17,6 +17,7 @@ _VIRTUAL_TICK_S = 3600.0
 
 
 async def watch(job: Job) -> None:
+    """Show the job's progress and waits until this is cancelled."""
     await asyncio.sleep(_TICK_S)  # A quick job shows nothing, and imports nothing for it.
     if not sys.stderr.isatty():
         await _tick(job, lambda: None)
@@ -32,7 +33,8 @@ async def watch(job: Job) -> None:
     with Progress(
         *columns, console=Console(stderr=True), transient=True, auto_refresh=False
     ) as bars:
-        run, pipelines = job.run, job.run.network.pipelines
+        run = job.run
+        pipelines = run.network.pipelines
         tasks = [
             bars.add_task(name, total=None, note="")
             for name in [p.id for p in pipelines] or [run.network.name]
@@ -45,7 +47,8 @@ async def watch(job: Job) -> None:
                     note=f"{sum(each.calls for each in run.history.all_counters()):,} calls",
                 )
             for pipeline, task in zip(pipelines, tasks, strict=False):
-                done = rows.entered if (rows := run.history.counters(pipeline.id).rows) else 0
+                rows = run.history.counters(pipeline.id).rows
+                done = rows.entered if rows else 0
                 bars.update(
                     task,
                     completed=done,
@@ -58,7 +61,7 @@ async def watch(job: Job) -> None:
 
 
 async def in_virtual_time(job: Job) -> None:
-    """Ticking would hold the clock back. Only stop a run whose waits nothing can end any more."""
+    """Stop a job whose waits nothing can end any more. Frequent ticks would slow virtual time."""
     while not job.running or {run.tracker.idle_until() for run in job.running} != {math.inf}:
         await asyncio.sleep(_VIRTUAL_TICK_S)
     print(_notice(next(iter(job.running[0].tracker.waits))), file=sys.stderr)
@@ -66,23 +69,27 @@ async def in_virtual_time(job: Job) -> None:
 
 
 def _expected(job: Job, stream: str) -> float | None:
-    """How many events a stream will have, going by how much of its file has been read."""
+    """Estimate how many events a stream will have, from the share of its file that has been read."""
     head = job.engine.log[stream].head
+    if head.ended:
+        return head.size
     share = next(
-        (capture.share_read for capture in job.file_sources if capture.stream == stream), None
+        (source.share_read for source in job.file_sources if source.stream == stream), None
     )
-    return head.size if head.ended else head.size / share if share else None
+    return head.size / share if share else None
 
 
 async def _tick(job: Job, draw: Callable[[], None]) -> NoReturn:
-    told, ticks = None, 0
+    """Call `draw` at each tick, and print a notice when a new wait has lasted for some ticks."""
+    announced = None
+    ticks = 0
     while True:
         draw()
         wait = next(filter(None, (run.waiting_for for run in job.running[:_RUNS_LOOKED_AT])), None)
         ticks = ticks + 1 if wait else 0
-        if wait and ticks >= _TICKS_BEFORE_NOTICE and wait[:2] != told:
+        if wait and ticks >= _TICKS_BEFORE_NOTICE and wait[:2] != announced:
             print(_notice(wait), file=sys.stderr)
-            told = wait[:2]
+            announced = wait[:2]
         await asyncio.sleep(_TICK_S)
 
 
@@ -91,6 +98,5 @@ def _notice(wait: Waiting) -> str:
         return f"No rule of {wait.name!r} covers this case. Stop the run, add one to the document, and resume."
     if wait.kind == "signal":
         return f"Waiting for the signal {wait.name!r}. To send it, stop the run and resume with --signal {wait.name}=JSON."
-    return f"Waiting for the {wait.kind} {wait.name!r}" + (
-        f": {printable(wait.reason)}" if wait.reason else "."
-    )
+    ending = f": {printable(wait.reason)}" if wait.reason else "."
+    return f"Waiting for the {wait.kind} {wait.name!r}{ending}"

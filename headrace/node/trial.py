@@ -1,4 +1,8 @@
-"""`headrace try`: runs a document on a replay of the stored past, in a runtime that can reach nothing."""
+"""`headrace try`: runs a document on a replay of stored events, with no effect on anything.
+
+A trial opens a second runtime in a scratch folder, and replays the server's streams into it. Its
+broker can reach only mocks, it sends no notices, and its child runs are counted but not started.
+"""
 
 import asyncio
 import re
@@ -11,6 +15,8 @@ from headrace.node.errors import NoRoomError, RequestError
 from headrace.node.node import Node, conformed
 from headrace.runtime import Runtime, RuntimeOptions, open_runtime
 from headrace_broker.broker import Broker
+from headrace_dscl.elements.activities import CreateService, Invoke
+from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import Network
 from headrace_engine.engine import EngineOptions
 from headrace_engine.inputs import Inputs
@@ -38,15 +44,9 @@ async def try_out(
     mocks: Sequence[str],
     limit: int,
 ) -> dict[str, Any]:
-    broker, given = Broker(), conformed(network, values)
-    broker.allows = lambda url: False
-    for name, service in (mocked := mocking.services(mocks)).items():
-        broker.provide(name, service)
-    reached = network.reach(network.document.composition, started=False)
-    for name in sorted({getattr(part, "service", "") for part in reached} - {"", *mocked}):
-        raise RequestError(
-            f"a trial calls no service, and the document calls {name!r}; mock it, or try the later stages on a stream that is stored"
-        )
+    """Run a trial, and report what it did, with up to `limit` of its alerts."""
+    given = conformed(network, values)
+    broker = _mocked_broker(network, mocks)
     async with node.trying:
         streams = _streams_to_replay(node, network)
         inputs = Inputs(replayed=streams)
@@ -67,6 +67,25 @@ async def try_out(
                 await _execute(node, scheduler, run, replayers)
                 events = {name: runtime.engine.log[name].head.size for name in streams}
                 return await _report(run, limit) | {"events": events, "starts": starts}
+
+
+def _mocked_broker(network: Network, mocks: Sequence[str]) -> Broker:
+    """Return a broker that reaches only these mocks, or refuse a document that needs more."""
+    broker = Broker()
+    broker.allows = lambda url: False
+    mocked = mocking.services(mocks)
+    for name, service in mocked.items():
+        broker.provide(name, service)
+    reached = network.reach(network.document.composition, started=False)
+    called = {
+        part.service for part in reached if isinstance(part, Invoke | CreateService | InvokeStage)
+    }
+    if missing := called - {"", *mocked}:
+        raise RequestError(
+            f"a trial calls no service, and the document calls {min(missing)!r};"
+            " mock it, or try the later stages on a stream that is stored"
+        )
+    return broker
 
 
 def _streams_to_replay(node: Node, network: Network) -> list[str]:
@@ -122,28 +141,48 @@ def _check_limits(node: Node, deadline: float) -> None:
 
 
 async def _report(run: Run, limit: int) -> dict[str, Any]:
-    engine, listed, offset = run.engine, list[dict[str, Any]](), 0
-    stream, letters = engine.log[ALERTS], engine.log[DEAD_LETTERS]
+    alerts, counts = await _read_alerts(run, limit)
+    activities = view(run)["activities"]
+    absent = {name for activity in activities for name in activity.get("absent_columns", ())}
+    dead_letters = run.engine.log[DEAD_LETTERS]
+    first_reason = None
+    if dead_letters.head.size:
+        first_reason = (await dead_letters.read(0, 1))["reason"][0].as_py()
+    return {
+        "alerts": alerts,
+        "rules": [
+            {"name": name, "fired": count["firing"], "resolved": count["resolved"]}
+            for name, count in counts.items()
+        ],
+        "absent_columns": sorted(absent),
+        "dead_letters": dead_letters.head.size,
+        "first_dead_letter": first_reason,
+        "error": _error(run),
+    }
+
+
+async def _read_alerts(
+    run: Run, limit: int
+) -> tuple[list[dict[str, Any]], dict[str, Counter[str]]]:
+    """Return the first alert events, and the number of events of each state for each rule."""
+    stream = run.engine.log[ALERTS]
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for name in sorted(run.network.alerts):
-        counts[getattr(run.network.steps[name], "name", name)].update()
+    for stage in sorted(run.network.alerts):  # A rule that never fires is listed too.
+        counts[getattr(run.network.steps[stage], "name", stage)] = Counter()
+    alerts: list[dict[str, Any]] = []
+    offset = 0
     while offset < stream.head.size:
-        offset += len(table := await stream.read(offset))
+        table = await stream.read(offset)
+        offset += len(table)
         for row in table.group_by(["name", "state"]).aggregate([([], "count_all")]).to_pylist():
             counts[row["name"]][row["state"]] += row["count_all"]
-        listed += await engine.work(jsonrows.records, table.slice(0, limit - len(listed)))
-    stopped = "it came to a <wait>, and a trial does not wait" if run.state == "stopped" else None
-    return {
-        "alerts": listed,
-        "rules": [
-            {"name": n, "fired": c["firing"], "resolved": c["resolved"]} for n, c in counts.items()
-        ],
-        "absent_columns": sorted(
-            {n for a in view(run)["activities"] for n in a.get("absent_columns", ())}
-        ),
-        "dead_letters": letters.head.size,
-        "first_dead_letter": (await letters.read(0, 1))["reason"][0].as_py()
-        if letters.head.size
-        else None,
-        "error": f"{run.fault.activity}: {run.fault}" if run.fault else stopped,
-    }
+        alerts += await run.engine.work(jsonrows.records, table.slice(0, limit - len(alerts)))
+    return alerts, counts
+
+
+def _error(run: Run) -> str | None:
+    if run.fault:
+        return f"{run.fault.activity}: {run.fault}"
+    if run.state is State.STOPPED:
+        return "it came to a <wait>, and a trial does not wait"
+    return None

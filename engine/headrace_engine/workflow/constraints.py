@@ -20,6 +20,7 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.values import show
 from headrace_engine.storage.keys import PhaseTag, RunKey, StepKey
 from headrace_engine.workflow.context import FIRST, Context
+from headrace_engine.workflow.risks import RiskEstimate
 
 _Work = Callable[[Context], Awaitable[None]]
 
@@ -102,7 +103,7 @@ async def _check(
     activity: Activity,
     context: Context,
     *times: str,
-    risks: dict[str, float] | None = None,
+    risks: RiskEstimate | None = None,
     **fault_fields: Any,
 ) -> None:
     """Raise `FailedError` for the first constraint of these times that is breached and not waived.

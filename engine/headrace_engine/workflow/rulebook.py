@@ -1,7 +1,12 @@
-"""Ripple-down rules: deciding by them, the cases that they were made for, and those added since.
+"""Ripple-down rules: deciding by them, their cornerstone cases, and rules that operators add.
 
-A rule that an operator has added is kept beside the document's name, and is written into whichever
-version of the document a run has. So it outlasts applying the file again.
+Rules form a tree, in a `<rules>` activity or in a handler. The first true rule at each level is
+followed into its own rules, which are its exceptions, and the deepest true rule is the conclusion.
+The first case that a rule decides is kept as its cornerstone, against which later rules are
+checked.
+
+A rule that an operator has added is stored under the document's name, and is written into whichever
+version of the document a run has. So it survives applying the file again.
 """
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -13,7 +18,7 @@ from msgspec import Struct
 
 from headrace_dscl import markup
 from headrace_dscl.elements.activities import Rule, Rules
-from headrace_dscl.elements.handlers import RuleTerm
+from headrace_dscl.elements.handlers import Handler, Repeat, RuleTerm, Terms
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.expressions import Expression
 from headrace_dscl.network import Network, digest
@@ -27,20 +32,22 @@ from headrace_engine.workflow.variables import Variables
 
 AnyRule = Rule | RuleTerm
 _ITEMS_MAX = 1000
-"""A longer value is left out of a case."""
+"""A text, list or object with more items than this is left out of a case."""
 
 
 class Spot(Struct, frozen=True):
-    """A rule, or with no path a whole tree."""
+    """The address of a rule in a document, or with an empty path that of a whole tree of rules."""
 
     activity: str
     first: str
-    """In a handler: the test of the tree's first rule."""
+    """In a handler, the test of the tree's first rule, which tells its trees apart. Else empty."""
     path: tuple[str, ...]
-    """The tests that lead there."""
+    """The tests of the rules from the top of the tree down to this rule."""
 
 
 class Case(Struct):
+    """The variables for which a tree of rules was asked, and the rule that it concluded with."""
+
     spot: Spot
     values: dict[str, Any]
     run: str
@@ -48,6 +55,8 @@ class Case(Struct):
 
 
 class Learned(Struct):
+    """A rule that an operator has added to a document, below the rule or tree `under`."""
+
     id: str
     under: Spot
     test: str
@@ -57,7 +66,7 @@ class Learned(Struct):
 async def conclude(
     rules: Sequence[AnyRule], holds: Callable[[Expression], Awaitable[bool]]
 ) -> list[AnyRule]:
-    """The true rules on the way down. The last is the conclusion."""
+    """Return the true rules from the top of a tree down. The last is the conclusion."""
     for rule in rules:
         if await holds(rule.test):
             return [rule, *await conclude(rule.rules, holds)]
@@ -65,36 +74,48 @@ async def conclude(
 
 
 def tree(network: Network, spot: Spot) -> Sequence[AnyRule] | None:
+    """Return the top-level rules of the tree at this address, or None if the document has none."""
     step = network.steps.get(spot.activity)
     if not spot.first:
         return step.rules if isinstance(step, Rules) else None
-    for part in (inner for handler in getattr(step, "handlers", ()) for inner in handler.walk()):
-        for place, term in enumerate(terms := getattr(part, "terms", ())):
+    if step is None:
+        return None
+    for part in (inner for handler in step.handlers for inner in handler.walk()):
+        if not isinstance(part, Handler | Terms | Repeat | RuleTerm):
+            continue
+        for index, term in enumerate(part.terms):
             if isinstance(term, RuleTerm) and term.test.text == spot.first:
-                return leading_rules(terms[place:])
+                return leading_rules(part.terms[index:])
     return None
 
 
 def grafted(network: Network, rule: Learned) -> bytes | None:
-    """The document with the rule, unless it has that already or has no place for it."""
-    if (rules := tree(network, rule.under)) is None:
+    """Return the document's source with a rule added, or None if it has that or its parent is gone."""
+    rules = tree(network, rule.under)
+    if rules is None:
         return None
     parent: Any = network.steps[rule.under.activity]
     for test in rule.under.path:
-        if not (parent := next((one for one in rules if one.test.text == test), None)):
+        parent = next((one for one in rules if one.test.text == test), None)
+        if parent is None:
             return None
         rules = parent.rules
     if any(one.test.text == rule.test for one in rules):
         return None
     xml = rule.xml.encode()
-    at, edit = (rules[-1], markup.Edit(beside=xml)) if rules else (parent, markup.Edit(inside=xml))
-    return markup.edited(network.source, {at.order: edit})
+    if rules:
+        return markup.edited(network.source, {rules[-1].order: markup.Edit(beside=xml)})
+    return markup.edited(network.source, {parent.order: markup.Edit(inside=xml)})
 
 
 class Rulebook:
-    def __init__(self, engine: Engine, tree: StateTree) -> None:
-        self._engine, self._tree = engine, tree
+    """Decides by rules, and stores each document's cornerstone cases and learned rules."""
+
+    def __init__(self, engine: Engine, state: StateTree) -> None:
+        self._engine = engine
+        self._state = state
         self._amended: WeakKeyDictionary[Network, Network | None] = WeakKeyDictionary()
+        """The results of `amended`, with None for a document that needs no change."""
 
     async def decide(
         self,
@@ -105,7 +126,10 @@ class Rulebook:
         variables: Variables,
         known: Mapping[str, Any] | None = None,
     ) -> AnyRule | None:
-        """The case is kept with the run. The first that a rule decides is its cornerstone."""
+        """Return the rule that covers the present variables, or None, and store the case with the run.
+
+        `first` is as in `RuleAddress`. `known` holds further names for the tests, such as `$error`.
+        """
         given = dict(known or {})
 
         def lookup(name: str) -> Any:
@@ -126,37 +150,42 @@ class Rulebook:
 
     @staticmethod
     def cases(run: Run) -> list[Case]:
-        """The last of each tree, newest first."""
-        return sorted(_all(run.tree.child(ServerKey.RULE_CASES)), key=lambda case: -case.time)
+        """Return a run's latest case of each tree, newest first."""
+        return sorted(_cases_in(run.tree.child(ServerKey.RULE_CASES)), key=lambda case: -case.time)
 
     def cornerstone(self, document: str, spot: Spot) -> Case | None:
-        return self._tree.child(document).child(ServerKey.RULE_CASES).get(_key(spot), Case)
+        return self._state.child(document).child(ServerKey.RULE_CASES).get(_key(spot), Case)
 
     def cornerstones(self, document: str) -> list[Case]:
-        return _all(self._tree.child(document).child(ServerKey.RULE_CASES))
+        return _cases_in(self._state.child(document).child(ServerKey.RULE_CASES))
 
     def keep(self, document: str, case: Case) -> None:
-        self._tree.child(document).child(ServerKey.RULE_CASES).set(_key(case.spot), case)
+        """Make a case the cornerstone of its rule."""
+        self._state.child(document).child(ServerKey.RULE_CASES).set(_key(case.spot), case)
 
     def drop(self, document: str, spot: Spot) -> None:
-        self._tree.child(document).child(ServerKey.RULE_CASES).drop(_key(spot))
+        """Delete a rule's cornerstone."""
+        self._state.child(document).child(ServerKey.RULE_CASES).drop(_key(spot))
 
     def learned(self, document: str) -> list[Learned]:
-        tree = self._tree.children.get(document)
-        return (tree and tree.get(ServerKey.LEARNED_RULES, list[Learned])) or []
+        branch = self._state.children.get(document)
+        return (branch and branch.get(ServerKey.LEARNED_RULES, list[Learned])) or []
 
     def teach(self, document: str, rules: list[Learned]) -> None:
-        self._tree.child(document).set(ServerKey.LEARNED_RULES, rules)
+        """Replace a document's learned rules."""
+        self._state.child(document).set(ServerKey.LEARNED_RULES, rules)
         self._amended.clear()
 
     def amended(self, network: Network) -> Network:
-        """With the rules that have been added. It is the same one if it lacks none that fits."""
+        """Return the document with its learned rules, or the same object if none is to be added."""
         if not (learned := self.learned(network.family)):
             return network
         if network not in self._amended:
             whole = self._engine.compile(network.source, network.family)
             for rule in learned:
-                with suppress(DocumentError):  # The document has lost something that it names.
+                with suppress(
+                    DocumentError
+                ):  # The document has lost something that the rule names.
                     if source := grafted(whole, rule):
                         whole = self._engine.compile(source, network.family)
             found = whole.rooted(network.workflow) if network.workflow else whole
@@ -168,5 +197,5 @@ def _key(spot: Spot) -> str:
     return digest(canonical(spot))
 
 
-def _all(tree: StateTree) -> list[Case]:
-    return [case for key in list(tree.values) if (case := tree.get(key, Case))]
+def _cases_in(branch: StateTree) -> list[Case]:
+    return [case for key in list(branch.values) if (case := branch.get(key, Case))]
