@@ -22,12 +22,13 @@ from headrace.language import UsageError
 from headrace.schemas.common import Row
 from headrace.schemas.documents import ApplyResult
 from headrace.schemas.services import Registered
-from headrace.schemas.streams import DeadLetter, Ended, QueryResult, Receipt
+from headrace.schemas.streams import DeadLetter, Ended, QueryResult
 from headrace.text import Typed
 
 if TYPE_CHECKING:  # These import the engine, which a client does without.
     from headrace.schemas.runs import RunPage, RunSummary, Signalled
     from headrace_engine.workflow.view import RunView
+    from headrace_services.ingest.stream_writer import Receipt
 
 DEFAULT_URL = "http://127.0.0.1:7411"
 

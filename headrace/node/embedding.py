@@ -34,6 +34,7 @@ from headrace_broker.kit.service import Service
 from headrace_engine.engine import EngineOptions
 from headrace_engine.inputs import Inputs
 from headrace_engine.runtime.parking import Parking
+from headrace_engine.runtime.pipeline_offsets import report_expired
 from headrace_engine.storage import Store
 from headrace_engine.storage.directory import clear_scratch
 from headrace_engine.storage.keys import Owner
@@ -122,6 +123,7 @@ async def _assemble(
     )
 
     _publish_events(runtime, events)
+    catalog.changes.add(partial(report_expired, engine, scheduler.environment.inheritance))
     scheduler.repository.transitions.add(health.note)
     scheduler.repository.transitions.add(unnamed.note_transition)
     housekeeping.deletions.add(alerts.orphan)

@@ -128,6 +128,24 @@ def test_the_next_run_keeps_what_it_will_read_until_its_document_is_forgotten(
     on_node(tmp_path, after)
 
 
+def test_a_document_that_comes_back_reports_what_has_expired_meanwhile(tmp_path):
+    text = doc(NEXT, BRIEFLY, "d")
+
+    async def scenario(node):
+        await node.apply("d", text)
+        await node.run("d", 60)
+        node.documents.remove("d")
+        await publish(node, "in", 3)
+        assert await kept(node) == []
+        assert list(node.engine.incidents) == []
+        await node.apply("d", text)
+        (incident,) = node.engine.incidents
+        assert incident.name == "headrace.pipeline-gap"
+        assert "offsets 0 to 2 of in" in incident.message
+
+    on_node(tmp_path, scenario)
+
+
 def test_the_registry_shows_each_kind_of_consumer_with_its_lag(tmp_path):
     async def scenario(node):
         joining = f'<pipeline activityID="p" from="in">{OTHER_SIDES[1]}</pipeline>'

@@ -1,4 +1,4 @@
-"""A real server with streams that are tied to connectors."""
+"""A real server with streams that are bound to connectors."""
 
 import asyncio
 import json
@@ -12,11 +12,11 @@ from support.shell import wait_until
 from support.world import document
 
 
-def as_format_1(ties):
+def as_format_1(bindings):
     """Leave the sources only what format 1 has: a name and a position."""
-    ties.drop("shared")
-    ties.drop("holders")
-    for tree in ties.children.values():
+    bindings.drop("shared")
+    bindings.drop("holders")
+    for tree in bindings.children.values():
         for key in tree.values.keys() - {"name", "position"}:
             tree.drop(key)
 
@@ -40,23 +40,27 @@ class TiedServer(Server):
             lines += [f'options."{key}" = {json.dumps(value)}' for key, value in options.items()]
         self.shell.write("headrace.toml", "\n".join(lines))
 
-    def declare(self, way, **streams):
+    def declare(self, direction, **streams):
         """Each stream is given its connector, or its connector and its topic."""
         elements = ""
         for name, given in streams.items():
             connector, topic = (given, name) if isinstance(given, str) else given
-            elements += f'<stream name="{name}" {way}="{connector}" topic="{topic}"/>'
-        self.submit(document("", more=f"<streams>{elements}</streams>"), f"name={way}")
+            elements += f'<stream name="{name}" {direction}="{connector}" topic="{topic}"/>'
+        self.submit(document("", more=f"<streams>{elements}</streams>"), f"name={direction}")
 
     def tie(self, stream):
-        return next(tie for tie in self.ok("GET", "/v1/streams")["ties"] if tie["stream"] == stream)
+        return next(
+            binding
+            for binding in self.ok("GET", "/v1/streams")["ties"]
+            if binding["stream"] == stream
+        )
 
     def settle(self):
         """Wait until each source is connected, and each sink has delivered all."""
         wait_until(
             lambda: all(
-                tie["state"] in ("ok", "gap") and not tie["behind"]
-                for tie in self.ok("GET", "/v1/streams")["ties"]
+                binding["state"] in ("ok", "gap") and not binding["behind"]
+                for binding in self.ok("GET", "/v1/streams")["ties"]
             )
         )
 
@@ -89,7 +93,7 @@ class TiedServer(Server):
         return self.start("--data", "restored")
 
     def edit_state(self, data, edit):
-        """Change the ties' state in the data directory of a server that is stopped."""
+        """Change the bindings' state in the data directory of a server that is stopped."""
 
         async def go():
             store = SqliteStore(self.shell.folder / data)

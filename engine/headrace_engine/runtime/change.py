@@ -1,7 +1,12 @@
-"""A new document, or new values, under a run that is not running. State carries over by id."""
+"""Gives a run that is not running a new document, or new values.
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+A run has no history to replay, only a position in which each step's state is under that step's id.
+So a change swaps the document, and every step that keeps its id goes on from its state. It is
+refused where state would be lost or would pass to another step (see `conflicts.py`), unless the
+caller names those steps in `reset`, which discards their state.
+"""
+
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -9,8 +14,9 @@ from msgspec import Struct
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Call, Loop, Parallel, Pipeline, Sequence
 from headrace_dscl.elements.common import Step
-from headrace_dscl.network import Network, fingerprint, layout_digest
+from headrace_dscl.network import Network, fingerprint
 from headrace_engine.engine import Engine
+from headrace_engine.runtime.conflicts import STATE_PREFIXES, conflicts, steps_with_state
 from headrace_engine.storage.keys import (
     PipelineKey,
     RunKey,
@@ -21,11 +27,9 @@ from headrace_engine.storage.keys import (
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow.alerting import Retirement
 from headrace_engine.workflow.context import Environment
-from headrace_engine.workflow.lifecycle import ConflictError, State
-from headrace_engine.workflow.position import PASSING, state_owner
+from headrace_engine.workflow.lifecycle import ConflictError
+from headrace_engine.workflow.position import state_owner
 from headrace_engine.workflow.run import Run
-
-_PREFIXES = *PASSING, StepKey.AT, StepKey.INSIDE
 
 
 class Changed(Struct):
@@ -33,13 +37,15 @@ class Changed(Struct):
 
     time: float
     steps: list[str]
+    """The ids of the steps that it added or edited."""
     values: list[str]
+    """The names of the variables that it set, or whose declarations it changed."""
     source: bytes
-    """Of the document before it."""
+    """The document as it was before."""
 
 
 def edited_steps(old: Network, new: Network) -> list[str]:
-    """Those that are new, or that themselves say something else."""
+    """Return the ids of the steps that are new or edited. An edit to an inner step does not count."""
     inner = "id", "body", "stages", "handlers", "explanations", "compensation"
     return [
         name
@@ -102,8 +108,9 @@ def _has_read(environment: Environment, run: Run, pipeline: Pipeline) -> bool:
 
 def compare(environment: Environment, run: Run, network: Network) -> Comparison:
     network = environment.rulebook.amended(network)
-    old, new = ({step.id for step in n.activities} for n in (run.network, network))
-    lost = dict(_conflicts(run, network))
+    old = {step.id for step in run.network.activities}
+    new = {step.id for step in network.activities}
+    lost = conflicts(run, network)
     return Comparison(
         kept=sorted(old & new - lost.keys()),
         added=sorted(new - old),
@@ -114,12 +121,10 @@ def compare(environment: Environment, run: Run, network: Network) -> Comparison:
 
 def validate(environment: Environment, run: Run, network: Network, reset: Collection[str]) -> None:
     """Raise `LossError` if a change would lose or mix up state that is not to be reset."""
-    if conflicts := [
-        why
-        for name, why in dict(_conflicts(run, environment.rulebook.amended(network))).items()
-        if name not in reset
-    ]:
-        raise LossError("; ".join(conflicts))
+    found = conflicts(run, environment.rulebook.amended(network))
+    reasons = [reason for step_id, reason in found.items() if step_id not in reset]
+    if reasons:
+        raise LossError("; ".join(reasons))
 
 
 def change(
@@ -129,169 +134,99 @@ def change(
     values: Mapping[str, Any],
     reset: Collection[str] = (),
 ) -> None:
-    validate(environment, run, network := environment.rulebook.amended(network), reset)
-    steps = run.network.steps
-    inner = {part.id for name in reset if name in steps for part in within(steps[name], Step)}
-    retired = (run.network.alerts - network.alerts) | (run.network.alerts & inner)
-    for tree, step in list(_marks(run)):
+    """Change a run, or raise `LossError` and leave it as it was."""
+    network = environment.rulebook.amended(network)
+    validate(environment, run, network, reset)
+
+    retired = _retired_alerts(run.network, network, reset)
+    for tree, step in steps_with_state(run):
         _reset(environment, run, tree, step, {*reset, *retired})
     if retired:
         environment.alerts().retire(Retirement(run.id, run.network.family, frozenset(retired)))
-    marks = list(_marks(run))
-    before, after = run.network.document.declared, network.document.declared
-    changed = {*values, *(name for name in after if after[name] != before.get(name))}
-    if changed or network.digest != run.network.digest:
+
+    before = run.network.document.declared
+    after = network.document.declared
+    variables = {*values, *(name for name in after if after[name] != before.get(name))}
+    if variables or network.digest != run.network.digest:
         edits = edited_steps(run.network, network)
-        run.tree.set(
-            RunKey.CHANGED, Changed(run.engine.now(), edits, sorted(changed), run.network.source)
-        )
+        record = Changed(run.engine.now(), edits, sorted(variables), run.network.source)
+        run.tree.set(RunKey.CHANGED, record)
+
+    remaining = steps_with_state(run)
     run.adopt(network, values)
-    own = {pipeline.id for pipeline in within(network.document.composition, Pipeline)}
-    for tree, step in marks:
-        # A plain block is as far as its children are, so one that holds others starts from theirs.
-        if isinstance(step, Sequence | Parallel) and _contents(step) != _contents(
-            network.steps.get(step.id)
-        ):
-            for prefix in StepKey.DONE, StepKey.DEADLINE, StepKey.HANDLING, StepKey.FAILING:
-                tree.drop(prefix + step.id)
-        if StepKey.AT + step.id in tree.values and _has_new_list(
-            step, network.steps.get(step.id), changed
-        ):
-            tree.child(StepKey.INSIDE + step.id).set(ScopeKey.STALE, True)
-        if step.id in own and (inside := tree.children.get(StepKey.INSIDE + step.id)):
-            inside.set(
-                PipelineKey.VARIABLES, {**(inside.get(PipelineKey.VARIABLES, dict) or {}), **values}
-            )
+    own_pipelines = {pipeline.id for pipeline in within(network.document.composition, Pipeline)}
+    for tree, step in remaining:
+        _adjust_position(tree, step, network.steps.get(step.id), variables)
+        inside = tree.children.get(StepKey.INSIDE + step.id)
+        if inside and step.id in own_pipelines:
+            # A pipeline sees the variables as they were when it began, but for those set by hand.
+            seen = inside.get(PipelineKey.VARIABLES, dict) or {}
+            inside.set(PipelineKey.VARIABLES, {**seen, **values})
 
 
 def supersede(engine: Engine, environment: Environment, old: Network, new: Network) -> None:
-    """Later runs have a new document. The alerts that it lacks resolve, and leave no state to inherit."""
-    if retired := old.alerts - new.alerts:
-        environment.alerts().retire(Retirement("", old.name, frozenset(retired)))
-        for pipeline in old.pipelines:
-            for name in retired if pipeline.start == "last-run" else ():
-                _discard(
-                    engine,
-                    environment,
-                    state_owner("", pipeline, environment.inheritance, old.name),
-                    name,
-                )
+    """Give a document's later runs a new version: resolve the alerts that it lacks, and drop their state."""
+    retired = old.alerts - new.alerts
+    if not retired:
+        return
+    environment.alerts().retire(Retirement("", old.name, frozenset(retired)))
+    for pipeline in old.pipelines:
+        if pipeline.start == "last-run":
+            owner = inherited_state_owner(old.name, pipeline.id)
+            for stage_id in retired:
+                _discard_stage_state(engine, environment, owner, stage_id)
 
 
-def _discard(engine: Engine, environment: Environment, owner: str, stage: str) -> None:
-    engine.journal.clear_keyed_state(f"{owner}{stage}\n")
-    environment.inheritance.child(owner).drop(stage)
-
-
-def _has_new_list(old: Step, new: Step | None, changed: set[str]) -> bool:
-    if not (isinstance(old, Loop) and isinstance(new, Loop) and new.over):
-        return False
-    return repr(new.over) != repr(old.over) or not changed.isdisjoint(new.over.names)
+def _retired_alerts(old: Network, new: Network, reset: Collection[str]) -> set[str]:
+    """Return the ids of the alert rules that are removed, or that are reset with what holds them."""
+    reset_steps = [old.steps[step_id] for step_id in reset if step_id in old.steps]
+    within_reset = {part.id for step in reset_steps for part in within(step, Step)}
+    return (old.alerts - new.alerts) | (old.alerts & within_reset)
 
 
 def _reset(
     environment: Environment, run: Run, tree: StateTree, step: Step, reset: Collection[str]
 ) -> None:
+    """Discard the state of a step, or of its stages, as far as `reset` names them."""
     if isinstance(step, Pipeline):
         owner = state_owner(run.id, step, tree.child(StepKey.INSIDE + step.id), run.network.name)
         for stage in within(step, Step):
             if stage.id in reset or step.id in reset:
-                _discard(run.engine, environment, owner, stage.id)
+                _discard_stage_state(run.engine, environment, owner, stage.id)
                 run.history.reset_counters(stage.id)
         if step.id in reset:
             environment.inheritance.drop(owner)
     if step.id in reset:
-        for prefix in _PREFIXES:
+        for prefix in STATE_PREFIXES:
             tree.drop(prefix + step.id)
 
 
-def _marks(run: Run) -> Iterator[tuple[StateTree, Step]]:
-    """Each step that has state, and where."""
-    for tree in run.tree.walk():
-        keys = [*tree.values, *tree.children]
-        names = {key.partition(":")[2] for key in keys if key.startswith(_PREFIXES)}
-        yield from (
-            (tree, run.network.steps[name]) for name in sorted(names & run.network.steps.keys())
-        )
+def _discard_stage_state(
+    engine: Engine, environment: Environment, owner: str, stage_id: str
+) -> None:
+    engine.journal.clear_keyed_state(f"{owner}{stage_id}\n")
+    environment.inheritance.child(owner).drop(stage_id)
+
+
+def _adjust_position(tree: StateTree, old: Step, new: Step | None, variables: set[str]) -> None:
+    """Make a step's position fit its new version. `variables` are those that have changed."""
+    # A plain block is as far as its children are, so one with other children starts from theirs.
+    if isinstance(old, Sequence | Parallel) and _contents(old) != _contents(new):
+        for prefix in StepKey.DONE, StepKey.DEADLINE, StepKey.HANDLING, StepKey.FAILING:
+            tree.drop(prefix + old.id)
+    if StepKey.AT + old.id in tree.values and _has_new_list(old, new, variables):
+        tree.child(StepKey.INSIDE + old.id).set(ScopeKey.STALE, True)
+
+
+def _has_new_list(old: Step, new: Step | None, variables: set[str]) -> bool:
+    """Whether a loop's `over` has been edited, or depends on one of those variables."""
+    if not (isinstance(old, Loop) and isinstance(new, Loop) and new.over):
+        return False
+    return repr(new.over) != repr(old.over) or not variables.isdisjoint(new.over.names)
 
 
 def _contents(step: Step | None) -> set[str]:
-    return (
-        {inner.id for inner in within(step, Step) if not isinstance(inner, Sequence | Parallel)}
-        if step
-        else set()
-    )
-
-
-def _conflicts(run: Run, new: Network) -> Iterator[tuple[str, str]]:
-    moved = set(_moved(run.network, new))
-    for tree, old in _marks(run):
-        name = old.id
-        if name in moved:
-            yield (
-                name,
-                f'{name!r} would take the state of a neighbour that says much the same (give it activityID="{name}")',
-            )
-        if StepKey.DONE + name in tree.values:
-            continue
-        if isinstance(old, Loop) and not isinstance(new.steps.get(name), Loop):
-            yield (
-                name,
-                f"the loop {name!r} is under way, and would start again (keep its activityID)",
-            )
-        if isinstance(old, Pipeline):
-            yield from _dropped_calls(run, tree.child(StepKey.INSIDE + name), new)
-        for step in within(old, Step) if isinstance(old, Pipeline) else ():
-            now = new.steps.get(step.id)
-            kept = now and type(now) is type(step) and layout_digest(now) == layout_digest(step)
-            expendable = step.raises_alerts and not now
-            if (
-                step.keeps_state
-                and not (kept or expendable)
-                and (rows := run.history.counters(step.id).rows)
-                and rows.entered
-            ):
-                yield step.id, f"the <{step.xml_name()}> {step.id!r} would lose its state"
-
-
-def _dropped_calls(run: Run, tree: StateTree, new: Network) -> Iterator[tuple[str, str]]:
-    """Under another id, a stage would send rows that may have been applied with another key."""
-    from headrace_engine.streaming.open_calls import in_flight  # It imports Arrow.
-
-    for stage, call in in_flight(tree):
-        # A call that is merely under way finishes before the change is made.
-        is_under_way = call.outcome == "sent" and run.state is State.RUNNING
-        if stage not in new.steps and not is_under_way:
-            yield (
-                stage,
-                (
-                    f"{stage!r} has a call whose outcome is unknown, and its rows would go out again "
-                    f'under another key (keep activityID="{stage}")'
-                ),
-            )
-
-
-def _moved(old: Network, new: Network) -> Iterator[str]:
-    """Steps with the same label are told apart by their order, which a change can upset."""
-
-    def lookalikes(network: Network) -> dict[str, dict[str, str]]:
-        found: dict[str, dict[str, str]] = defaultdict(dict)
-        for name, step in network.steps.items():
-            if not isinstance(step, Sequence | Parallel):
-                found[name.partition("#")[0]][name] = fingerprint(
-                    step,
-                    ("id", "handlers", "timeout", "requirements", "explanations", "compensation"),
-                )
-        return found
-
-    afterwards = lookalikes(new)
-    for label, before in lookalikes(old).items():
-        after = afterwards[label]
-        said = set(after.values())
-        for name, was in before.items():
-            if (
-                max(len(before), len(after)) > 1
-                and after.get(name) != was
-                and (len(after) != len(before) or was in said)
-            ):
-                yield name
+    """Return the ids of the steps inside a block, apart from other plain blocks."""
+    if step is None:
+        return set()
+    return {inner.id for inner in within(step, Step) if not isinstance(inner, Sequence | Parallel)}

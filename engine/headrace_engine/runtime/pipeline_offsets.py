@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from headrace_engine.engine import Engine
 from headrace_engine.log.consumers import ConsumerOffset
 from headrace_engine.runtime.catalog import Catalog
-from headrace_engine.runtime.declarations import StreamInput, inputs_of
+from headrace_engine.runtime.declarations import Declarations, StreamInput, inputs_of
 from headrace_engine.runtime.pipeline_runs import OpenPipeline, PipelineRuns, RunSummary
 from headrace_engine.storage.keys import StateKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.streaming.planner import Position
 from headrace_engine.workflow.lifecycle import EXECUTING
+
+PIPELINE_GAP = "headrace.pipeline-gap"
 
 
 class RunOffsets:
@@ -108,7 +110,24 @@ class NextRunOffsets:
     def _inputs(self) -> Iterator[tuple[str, StreamInput]]:
         for document, entry in self._catalog.entries().items():
             for source in entry.inherited_inputs:
-                yield document, source
+                is_table = source.stream in self._engine.tables or source.stream in entry.views
+                if not (source.is_other_side and is_table):
+                    yield document.strip(), source
+
+
+def report_expired(engine: Engine, inheritance: StateTree, declared: Declarations) -> None:
+    """Raise an alert for each pipeline that is declared again after its unread events have expired."""
+    for source in declared.inherited_inputs:
+        position = inheritance.get(source.state_owner, Position)
+        oldest = engine.log[source.stream].head.first
+        if position and position.offset < oldest:
+            message = (
+                f"The pipeline {source.activity} will skip the offsets {position.offset} to "
+                f"{oldest - 1} of {source.stream}, which expired while no document declared it"
+            )
+            key = {"stream": source.stream, "activity": source.activity}
+            facts = {"first": position.offset, "last": oldest - 1}
+            engine.incidents.report(PIPELINE_GAP, key, message, facts)
 
 
 def _other_sides_that_may_have_moved(run: RunSummary) -> Iterator[StreamInput]:

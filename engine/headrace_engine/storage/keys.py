@@ -4,9 +4,9 @@ The values here are the stored format. A constant may be renamed freely; its val
 with a step in migrations.py. tests/stored/test_format.py holds them, and the fields of stored
 records, to those of each release.
 
-An entry has an owner and a path of names (`place.py`). A cell has an owner and a key. A name that
-ends with a colon, a slash or a space is a prefix. The text behind stored digests of a document's
-parts is in `headrace_dscl/canonical.py`, as that floor cannot import this one.
+An entry has an owner and a path of names (`state_tree.py`). A value of keyed state has an owner
+and a key. A name that ends with a colon, a slash or a space is a prefix. The text behind stored
+digests of a document's parts is in `headrace_dscl/canonical.py`, as that floor cannot import this.
 """
 
 from typing import Final
@@ -53,7 +53,7 @@ class Owner:
 
 
 class KeyedStateOwner:
-    """The owners of cells. Those of a stage begin with its run's id, or with `INHERITED`."""
+    """The owners of keyed state. Those of a stage begin with its run's id, or with `INHERITED`."""
 
     INHERITED: Final = "heir"
     RECEIPTS: Final = "receipts"
@@ -137,7 +137,7 @@ class RunKey:
 
     ORIGIN: Final = "origin"
     GIVEN: Final = "given"
-    """The values that it was submitted or changed with."""
+    """The values that the run was submitted or changed with."""
     CHANGED: Final = "changed"
     PARKED: Final = "parked"
     ENDING: Final = "ending"
@@ -151,7 +151,7 @@ class RunKey:
     CHECKPOINTS: Final = "checkpoints"
     COMPENSATIONS_AT_CHECKPOINTS: Final = "deeds at checkpoints"
     COMPENSATION_COUNT: Final = "deeds"
-    """How many activities it has noted for compensation."""
+    """How many activities the run has recorded for compensation."""
     SAGAS: Final = "sagas"
     SAGA_GENERATIONS: Final = "generations"
     WAIVED: Final = "waived"
@@ -159,21 +159,21 @@ class RunKey:
     REUSABLE: Final = "reusable"
     WITHDRAWN: Final = "withdrawn"
     STARTS: Final = "starts"
-    """Where the built-in streams stood when it began."""
+    """Where the built-in streams stood when the run began."""
     REPLAYS: Final = "replays"
     """The dead letters that each pipeline has yet to take again."""
     REPLAYS_CLOSED: Final = "\nclosed"
-    """In that branch: the pipelines that have cut their last batch."""
+    """In that branch: the pipelines that have planned their last batch."""
 
 
 class StepKey:
-    """Prefixes of an activity's id, in the branch of the innermost turn or workflow around it."""
+    """Prefixes of an activity's id, in the branch of the innermost iteration or workflow around it."""
 
     DONE: Final = "done:"
     AT: Final = "at:"
-    """How far it has come: a loop's turn, a condition's branch, a wait's end."""
+    """How far the activity has come: a loop's iteration, a condition's branch, a wait's end."""
     INSIDE: Final = "in:"
-    """The branch of a loop's turns, of a called workflow, or of a pipeline's batches."""
+    """The branch of a loop's iterations, of a called workflow, or of a pipeline's batches."""
     DEADLINE: Final = "deadline:"
     HANDLING: Final = "handling:"
     FAILING: Final = "failing:"
@@ -181,11 +181,11 @@ class StepKey:
     INSTEAD: Final = "instead:"
     """The branch of a workflow that runs as its alternative."""
     PHASE: Final = "phase:"
-    """How far it has come with its constraints."""
+    """How far the activity has come with its constraints."""
     ACTING: Final = "acting:"
     """The branch of a workflow that its handler calls."""
     ACTS: Final = "acts:"
-    """How many of those it has called."""
+    """How many workflows its handler has called."""
     AWAY: Final = "away:"
     """The endpoints that its handler has ruled out."""
     WAIVES: Final = "waives:"
@@ -193,12 +193,12 @@ class StepKey:
 
 
 class ScopeKey:
-    """In the branch of a workflow, a loop, a turn or a compensation."""
+    """In the branch of a workflow, a loop, an iteration or a compensation."""
 
     VARIABLE: Final = "$"
-    """Before its name."""
+    """Before a variable's name: its value."""
     WRITTEN_BY: Final = "by:"
-    """Before a variable's name."""
+    """Before a variable's name: the activity that last wrote it."""
     INSTANCE: Final = "instance:"
     ENTERED: Final = "entered"
     """A workflow's variables have been given their inputs."""
@@ -220,9 +220,9 @@ class PipelineKey:
 
     POSITION: Final = "position"
     VARIABLES: Final = "variables"
-    """Those that had been written when it started."""
+    """The variables that had been written when the pipeline started."""
     BATCH: Final = "batch "
-    """Before its number."""
+    """Before a batch's number: the branch of that batch."""
     CUT: Final = "cut"
     CALL_SIZE: Final = "size"
     PASSED: Final = "passed"
@@ -240,17 +240,17 @@ class PipelineKey:
 
 
 class StateKey:
-    """The keys of a stage's cells."""
+    """The keys of a stage's keyed state."""
 
     OTHER_OFFSET: Final = "other"
-    """How far it has read its other stream."""
+    """How far the stage has read its other stream."""
     PARTITION_COUNT: Final = "partitions"
     HELD_ROWS: Final = "held"
     WATERMARK: Final = "marks"
     LATEST_TIME: Final = "latest "
-    """Before a ledger's name: the newest time of any key."""
+    """Before a state table's name: the newest time of any key."""
     BY_ARRIVAL: Final = "by arrival"
-    """Some rows have had no identity, as after a left join. Those cannot be told again, so none is."""
+    """Some rows have had no identity, as after a left join. Those cannot be revised, so none is."""
     MODEL: Final = "model "
     SINCE_MODEL: Final = "since "
     QUERY_TURN: Final = "turn"
@@ -258,7 +258,7 @@ class StateKey:
 
 
 class StateTableName:
-    """The ledgers in a stage's cells. Each has the keys NAME/s… for its slots and NAME/r… for its runs."""
+    """The state tables in a stage's keyed state. Each has the keys NAME/s… for its slots and NAME/r… for its runs."""
 
     REVISIONS: Final = "revisions"
     ALERT_STATES: Final = "states"
@@ -284,22 +284,22 @@ class StateTableName:
 
 
 class ConnectorKey:
-    """Under `Owner.CONNECTORS`, beside a branch for each `tie_key`."""
+    """Under `Owner.CONNECTORS`, beside a branch for each `binding_key`."""
 
     UNRELEASED: Final = "unreleased"
-    """By branch: the ties that have ended, and still hold something on the other side."""
+    """By branch: the bindings that have ended, and still hold something on the other side."""
     RESTORED: Final = "restored"
-    """When the store was last restored from a backup. Also in the branch of each tie that it had."""
+    """When the store was last restored from a backup. Also in the branch of each binding that it had."""
     RESTORED_SIZES: Final = "restored sizes"
     """By stream: its size when the store was first restored."""
     HOLDERS: Final = "holders"
-    """By the name of a tie's branch: the tie that last used it. Format 1 has none."""
+    """By the name of a binding's branch: the binding that last used it. Format 1 has none."""
     SHARED: Final = "shared"
     """By connector: the state that its sources share."""
     MQTT_SESSIONS: Final = "sessions"
     """In that state, by client id."""
     NAME: Final = "name"
-    """In a tie's branch: its name on the other side."""
+    """In a binding's branch: its name on the other side."""
 
 
 class SourceKey:
@@ -324,11 +324,11 @@ class SinkKey:
     DELIVERED: Final = "delivered"
     """The offset of the next event to deliver."""
     REWRITES: Final = "rewrites"
-    """It may have to write the whole stream again."""
+    """The sink may have to write the whole stream again."""
     ID_PREFIXES: Final = "id prefixes"
-    """Those of the events that may yet be sent, oldest first."""
+    """The prefixes of the ids of the events that may yet be sent, oldest first."""
     ID_PREFIX_END: Final = "id prefix end"
-    """The offset up to which events have the newest."""
+    """The offset up to which events have the newest prefix."""
     SCREENED: Final = "screened"
     """The offset after the last event that was a dead letter because it cannot be encoded."""
     CLAIMED: Final = "claimed"
@@ -339,7 +339,7 @@ class SinkKey:
     FORMAT_1_FILE: Final = "file"
     """In place of `CONTENT`: the file's size and its columns."""
     COLUMNS: Final = "columns"
-    """Those that the stream has had fields for. An update leaves all others alone."""
+    """The table's columns that the stream has had fields for. An update leaves all others alone."""
     WRITERS: Final = "writers"
     """The names of this store's connections that may have made the last note in PostgreSQL."""
     NEXT_XID: Final = "next-xid"
@@ -349,7 +349,7 @@ class SinkKey:
 
 
 class ActionTag:
-    """Of what a handler in mid-course is doing. Its remaining terms are tagged by their XML names."""
+    """The tags of what a handler in mid-course is doing. Its remaining terms are tagged by their XML names."""
 
     AGAIN: Final = "Again"
     DIVERT: Final = "Divert"
@@ -372,17 +372,17 @@ def inherited_state_owner(document: str, pipeline_id: str) -> str:
     return f"{KeyedStateOwner.INHERITED}/{digest(name.encode())[:16]}/"
 
 
-def binding_key(stream: str, way: str, connector: str, target: str) -> str:
-    """Names the branch of a source or a sink. One that has ended has no other record."""
+def binding_key(stream: str, direction: str, connector: str, target: str) -> str:
+    """Return the name of a source's or a sink's branch of state, which outlasts the binding."""
     text = (
-        f"Tie(stream={_quoted(stream)}, way={_quoted(way)}, "
+        f"Tie(stream={_quoted(stream)}, way={_quoted(direction)}, "
         f"connector={_quoted(connector)}, target={_quoted(target)})"
     )
     return digest(text.encode())[:16]
 
 
 def _quoted(text: str) -> str:
-    """Text as format 1 writes it in a tie's key, which is as a Python literal."""
+    """Quote text as format 1 does in a binding's key, which is as a Python literal."""
     quote = '"' if "'" in text and '"' not in text else "'"
 
     def escaped(char: str) -> str:

@@ -1,6 +1,6 @@
 """Brings a store of an earlier format up to the present one.
 
-A step only reads, and gives its changes. They commit in one transaction with the new format's
+A step only reads, and returns its changes. They commit in one transaction with the new format's
 number. So until a step has succeeded, the store is as the earlier release left it.
 """
 

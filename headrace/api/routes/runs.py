@@ -37,7 +37,9 @@ Shortens = Annotated[list[str], Meta(description="The streams whose retention ma
 Force = Annotated[bool, Meta(description="Go ahead even if a pipeline's output would double.")]
 
 
-class Submitted(Waited):
+class SubmitQuery(Waited):
+    """The parameters of submitting a document."""
+
     shorten: Shortens = []
     force: Force = False
     start: bool = True
@@ -46,11 +48,15 @@ class Submitted(Waited):
     name: Annotated[str | None, Meta(description="For a document that has none.")] = None
 
 
-class Commanded(Waited):
+class CommandQuery(Waited):
+    """The parameters of starting or resuming a run."""
+
     force: Force = False
 
 
-class Tried(NoQuery):
+class TrialQuery(NoQuery):
+    """The parameters of a trial."""
+
     set: Settings = []
     set_json: JsonSettings = []
     name: Annotated[str, Meta(description="For a document that has none.")] = "document"
@@ -59,33 +65,45 @@ class Tried(NoQuery):
     limit: Annotated[int, Meta(ge=0, le=100_000, description="How many alerts to list.")] = 1000
 
 
-class Rerun(Waited):
+class RerunQuery(Waited):
+    """The parameters of a rerun."""
+
     set: Settings = []
     set_json: JsonSettings = []
     again: Annotated[list[str], Meta(description="Activities to call in any case.")] = []
     force: Force = False
 
 
-class Recent(NoQuery):
+class AttemptsQuery(NoQuery):
+    """The parameters of listing a run's attempts."""
+
     activity: str | None = None
     limit: Annotated[int, Meta(ge=1, le=1000)] = 1000
 
 
-class Checked(NoQuery):
+class CheckQuery(NoQuery):
+    """The parameters of checking a document."""
+
     name: Annotated[str, Meta(description="For a document that has none.")] = "document"
 
 
-class Target(NoQuery):
+class RollbackQuery(NoQuery):
+    """The parameters of a rollback."""
+
     to: Annotated[str, Meta(description="The checkpoint.")] = "checkpoint"
 
 
-class Located(NoQuery):
+class RulesQuery(NoQuery):
+    """The parameters of the routes for a run's rules."""
+
     activity: Annotated[str | None, Meta(description="Which rules, if it has come to several.")] = (
         None
     )
 
 
-class Changed(NoQuery):
+class ChangeQuery(NoQuery):
+    """The parameters of changing a run."""
+
     set: Settings = []
     set_json: JsonSettings = []
     reset: Resets = []
@@ -93,11 +111,15 @@ class Changed(NoQuery):
     force: Force = False
 
 
-class Applying(Changed):
+class ApplyQuery(ChangeQuery):
+    """The parameters of applying a document."""
+
     dry_run: bool = False
 
 
-class Listed(NoQuery):
+class RunListQuery(NoQuery):
+    """The parameters of listing runs."""
+
     name: str | None = None
     state: State | None = None
     parent: Annotated[str | None, Meta(description="Only those that this run has started.")] = None
@@ -105,49 +127,63 @@ class Listed(NoQuery):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
 
 
-class OfDocument(NoQuery):
+class StopAllQuery(NoQuery):
+    """The parameters of stopping all runs of a document."""
+
     name: str = ""
 
 
-class Many(NoQuery):
+class CommandAllQuery(NoQuery):
+    """The parameters of a command for all runs in a state."""
+
     name: str | None = None
     state: Literal["failed", "stopped"] = "failed"
 
 
-class ManyResumed(Many):
+class ResumeAllQuery(CommandAllQuery):
+    """The parameters of resuming many runs."""
+
     force: Force = False
 
 
-class Shown(NoQuery):
+class RunDocumentQuery(NoQuery):
+    """The parameters of getting a run's document."""
+
     previous: Annotated[bool, Meta(description="As it was before its last change.")] = False
     physical: Annotated[bool, Meta(description="With the endpoints that would be chosen now.")] = (
         False
     )
 
 
-def _values(query: Submitted | Changed | Tried | Rerun) -> dict[str, Any]:
-    for text in *query.set, *query.set_json:
-        if "=" not in text:
-            raise RequestError(f"set takes name=value, not {text!r}")
-    typed = {name: Typed(value) for name, _, value in (text.partition("=") for text in query.set)}
-    return typed | {
-        name: from_text(value, "json")
-        for name, _, value in (text.partition("=") for text in query.set_json)
-    }
+def _values(query: SubmitQuery | ChangeQuery | TrialQuery | RerunQuery) -> dict[str, Any]:
+    """Return the values that `set` and `set_json` give, by the name of their variable."""
+    values: dict[str, Any] = {}
+    for name, text in map(_assignment, query.set):
+        values[name] = Typed(text)
+    for name, text in map(_assignment, query.set_json):
+        values[name] = from_text(text, "json")
+    return values
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise RequestError(f"set takes name=value, not {text!r}")
+    return name, value
 
 
 @route(
     "POST",
     "/v1/runs",
     "operate",
-    query=Submitted,
+    query=SubmitQuery,
     body=(XML,),
     status=201,
     headers=(IDEMPOTENCY_KEY,),
 )
 async def submit_run(call: Call) -> RunView:
     """Make a run of the document in the body."""
-    query: Submitted = call.query
+    query: SubmitQuery = call.query
     return await call.node.submit(
         call.body,
         _values(query),
@@ -160,7 +196,7 @@ async def submit_run(call: Call) -> RunView:
     )
 
 
-@route("GET", "/v1/runs", "read", query=Listed)
+@route("GET", "/v1/runs", "read", query=RunListQuery)
 async def list_runs(call: Call) -> RunPage:
     """A page of runs, newest first."""
     return await call.node.queries.listing(
@@ -168,17 +204,17 @@ async def list_runs(call: Call) -> RunPage:
     )
 
 
-@route("POST", "/v1/resume", "operate", query=ManyResumed)
+@route("POST", "/v1/resume", "operate", query=ResumeAllQuery)
 async def resume_runs(call: Call) -> Resumed:
     """Resume every run in a state."""
-    query: ManyResumed = call.query
+    query: ResumeAllQuery = call.query
     ids = await call.node.commands.command_all(
         "resume", query.name, (query.state,), force=query.force
     )
     return {"resumed": ids}
 
 
-@route("POST", "/v1/cancel", "operate", query=Many)
+@route("POST", "/v1/cancel", "operate", query=CommandAllQuery)
 async def cancel_runs(call: Call) -> Cancelled:
     """Cancel every run in a state."""
     return {
@@ -188,7 +224,7 @@ async def cancel_runs(call: Call) -> Cancelled:
     }
 
 
-@route("POST", "/v1/stop", "operate", query=OfDocument)
+@route("POST", "/v1/stop", "operate", query=StopAllQuery)
 async def stop_runs(call: Call) -> Stopped:
     """Stop every run of a document."""
     return {
@@ -210,7 +246,7 @@ async def _command(call: Call, event: Event, force: bool = False) -> RunView:
     return await call.node.run(run["id"], wait_s) if wait_s else run
 
 
-@route("POST", "/v1/runs/{id}/start", "operate", query=Commanded)
+@route("POST", "/v1/runs/{id}/start", "operate", query=CommandQuery)
 async def start_run(call: Call) -> RunView:
     """Start a run."""
     return await _command(call, "start", call.query.force)
@@ -222,7 +258,7 @@ async def stop_run(call: Call) -> RunView:
     return await _command(call, "stop")
 
 
-@route("POST", "/v1/runs/{id}/resume", "operate", query=Commanded)
+@route("POST", "/v1/runs/{id}/resume", "operate", query=CommandQuery)
 async def resume_run(call: Call) -> RunView:
     """Resume a run."""
     return await _command(call, "resume", call.query.force)
@@ -254,7 +290,7 @@ async def raise_exception(call: Call) -> Signalled:
     }
 
 
-@route("POST", "/v1/runs/{id}/rollback", "operate", query=Target)
+@route("POST", "/v1/runs/{id}/rollback", "operate", query=RollbackQuery)
 async def roll_back_run(call: Call) -> RunView:
     """Put a stopped or failed run back to a checkpoint."""
     return await call.node.commands.roll_back(call.path["id"], call.query.to)
@@ -264,14 +300,14 @@ async def roll_back_run(call: Call) -> RunView:
     "POST",
     "/v1/runs/{id}/rerun",
     "operate",
-    query=Rerun,
+    query=RerunQuery,
     body=(XML,),
     status=201,
     body_is_optional=True,
 )
 async def rerun(call: Call) -> RunView:
     """Make a new run, of the document in the body if any, that reuses each result whose inputs are unchanged."""
-    query: Rerun = call.query
+    query: RerunQuery = call.query
     return await call.node.rerun(
         call.path["id"],
         call.body,
@@ -294,22 +330,14 @@ async def get_provenance(call: Call) -> Provenance:
     return {"variables": await call.node.queries.provenance(call.path["id"])}
 
 
-@route("GET", "/v1/runs/{id}/case", "read", query=Located, returns=RuleCase)
-async def get_case(call: Call) -> Any:
+@route("GET", "/v1/runs/{id}/case", "read", query=RulesQuery)
+async def get_case(call: Call) -> RuleCase:
     """The case that a run has put to its rules, and how it differs from the nearest cornerstone."""
     return await rules.describe(call.node, call.path["id"], call.query.activity)
 
 
-@route(
-    "POST",
-    "/v1/runs/{id}/rules",
-    "operate",
-    query=Located,
-    body=rules.NewRule,
-    status=201,
-    returns=AddedRule,
-)
-async def add_rule(call: Call) -> Any:
+@route("POST", "/v1/runs/{id}/rules", "operate", query=RulesQuery, body=rules.NewRule, status=201)
+async def add_rule(call: Call) -> AddedRule:
     """Add a rule for that case to the document, and let the run go on."""
     return await rules.add(call.node, call.path["id"], call.query.activity, call.body)
 
@@ -320,7 +348,7 @@ async def delete_rule(call: Call) -> None:
     rules.forget(call.node, call.path["name"], call.path["id"])
 
 
-@route("GET", "/v1/runs/{id}/attempts", "read", query=Recent)
+@route("GET", "/v1/runs/{id}/attempts", "read", query=AttemptsQuery)
 async def list_attempts(call: Call) -> AttemptList:
     """A run's latest calls, and its handlers' latest steps, oldest first."""
     return await call.node.queries.attempts(call.path["id"], call.query.activity, call.query.limit)
@@ -332,7 +360,7 @@ async def get_run_graph(call: Call) -> Chart:
     return await call.node.queries.graph(call.path["id"])
 
 
-@route("POST", "/v1/check", "read", query=Checked, body=(XML,))
+@route("POST", "/v1/check", "read", query=CheckQuery, body=(XML,))
 async def check_document(call: Call) -> CheckResult:
     """The problems of the document in the body, or else its name, variables and activity network."""
     try:
@@ -343,7 +371,7 @@ async def check_document(call: Call) -> CheckResult:
     return {"problems": [], "name": network.name, "variables": variables, "graph": chart(network)}
 
 
-@route("GET", "/v1/runs/{id}/document", "read", query=Shown, answers=XML)
+@route("GET", "/v1/runs/{id}/document", "read", query=RunDocumentQuery, answers=XML)
 async def get_run_document(call: Call) -> bytes:
     """A run's document."""
     if call.query.previous:
@@ -352,11 +380,16 @@ async def get_run_document(call: Call) -> bytes:
 
 
 @route(
-    "PUT", "/v1/runs/{id}/document", "operate", query=Changed, body=(XML,), body_is_optional=True
+    "PUT",
+    "/v1/runs/{id}/document",
+    "operate",
+    query=ChangeQuery,
+    body=(XML,),
+    body_is_optional=True,
 )
 async def change_run_document(call: Call) -> RunView:
     """Change the document, or with no body only the values, of a run that is not running."""
-    query: Changed = call.query
+    query: ChangeQuery = call.query
     return await call.node.change(
         call.path["id"],
         call.body,
@@ -367,10 +400,10 @@ async def change_run_document(call: Call) -> RunView:
     )
 
 
-@route("PUT", "/v1/documents/{name}", "operate", query=Applying, body=(XML,))
+@route("PUT", "/v1/documents/{name}", "operate", query=ApplyQuery, body=(XML,))
 async def apply_document(call: Call) -> ApplyResult:
     """Make this the document of that name: start it, schedule it, or change its run."""
-    query: Applying = call.query
+    query: ApplyQuery = call.query
     return await call.node.apply(
         call.path["name"],
         call.body,
@@ -382,10 +415,10 @@ async def apply_document(call: Call) -> ApplyResult:
     )
 
 
-@route("POST", "/v1/trials", "read", query=Tried, body=(XML,), returns=TrialResult)
+@route("POST", "/v1/trials", "read", query=TrialQuery, body=(XML,), returns=TrialResult)
 async def try_document(call: Call) -> Any:
     """The alerts that the document in the body would have raised on the stored past."""
-    query: Tried = call.query
+    query: TrialQuery = call.query
     network = call.node.engine.compile(call.body, query.name)
     since_s = parse_duration(query.since) if query.since else None
     return await try_out(call.node, network, _values(query), since_s, query.mock, query.limit)

@@ -16,7 +16,6 @@ from headrace.schemas.streams import (
     Discarded,
     Ended,
     QueryResult,
-    Receipt,
     Replayed,
     Stream,
     StreamList,
@@ -24,10 +23,17 @@ from headrace.schemas.streams import (
 from headrace_engine.questions import Question
 from headrace_services.formats import cloudevents
 from headrace_services.formats.declared import Declared
-from headrace_services.ingest.stream_writer import CSV, JSON, LINES, MEDIA_TYPES
+from headrace_services.ingest.stream_writer import CSV, JSON, LINES, MEDIA_TYPES, Receipt
 
-_ANSWERS = {"json": JSON, "jsonl": LINES, "csv": CSV, "parquet": "application/vnd.apache.parquet"}
-_OTHER_FORMATS = tuple(media_type for media_type in _ANSWERS.values() if media_type != JSON)
+_MEDIA_TYPES_BY_FORMAT = {
+    "json": JSON,
+    "jsonl": LINES,
+    "csv": CSV,
+    "parquet": "application/vnd.apache.parquet",
+}
+_OTHER_FORMATS = tuple(
+    media_type for media_type in _MEDIA_TYPES_BY_FORMAT.values() if media_type != JSON
+)
 _CLOUD_EVENT_HEADERS = (
     Header(
         "ce-specversion",
@@ -42,13 +48,17 @@ _CLOUD_EVENT_HEADERS = (
 _encoder = msgspec.json.Encoder()
 
 
-class Tailed(NoQuery):
+class EventsQuery(NoQuery):
+    """The parameters of reading a stream."""
+
     offset: Annotated[int, Meta(ge=0, le=2**62)] = msgspec.field(default=0, name="from")
     follow: bool = False
     limit: Annotated[int, Meta(ge=0, description="Without follow.")] | None = None
 
 
-class Lettered(NoQuery):
+class DeadLetterQuery(NoQuery):
+    """The parameters of choosing dead letters."""
+
     run: str | None = None
     stream: str | None = None
     id: list[str] = []
@@ -56,7 +66,7 @@ class Lettered(NoQuery):
 
 @route("GET", "/v1/streams", "read")
 async def list_streams(call: Call) -> StreamList:
-    """The streams, and their ties to connectors."""
+    """The streams, and their bindings to connectors."""
     streams = call.node.streams
     bindings = cast(list[BindingStatus], streams.connectors.listing())
     return {"streams": streams.listing(), "ties": bindings}
@@ -115,7 +125,12 @@ async def end_stream(call: Call) -> Ended:
 
 
 @route(
-    "GET", "/v1/streams/{name}/events", "read", query=Tailed, answers=LINES, returns=dict[str, Any]
+    "GET",
+    "/v1/streams/{name}/events",
+    "read",
+    query=EventsQuery,
+    answers=LINES,
+    returns=dict[str, Any],
 )
 def read_events(call: Call) -> AsyncIterator[bytes]:
     """A stream's events."""
@@ -127,23 +142,29 @@ def read_events(call: Call) -> AsyncIterator[bytes]:
     )
 
 
-class Asked(NoQuery):
+class AnswerQuery(NoQuery):
+    """The parameters of a query."""
+
     format: Literal["json", "jsonl", "csv", "parquet"] = "json"
 
 
 class Select(msgspec.Struct, forbid_unknown_fields=True):
+    """One SELECT, with the values of its variables."""
+
     sql: Annotated[str, Meta(max_length=2**20)]
     variables: Annotated[dict[str, Any], Meta(description="The values of `$name`.")] = {}
 
 
 class Slice(msgspec.Struct, forbid_unknown_fields=True):
+    """The levels to group a cube's cells by, a filter, and a level to spread over columns."""
+
     by: list[str] = []
     where: str | None = None
     pivot: str | None = None
 
 
 async def _answer(call: Call, question: Question) -> AsyncIterator[bytes | str]:
-    yield _ANSWERS[call.query.format]
+    yield _MEDIA_TYPES_BY_FORMAT[call.query.format]
     async with aclosing(call.node.warehouse.answer(question, call.query.format)) as parts:
         async for part in parts:
             yield part
@@ -153,7 +174,7 @@ async def _answer(call: Call, question: Question) -> AsyncIterator[bytes | str]:
     "POST",
     "/v1/query",
     "read",
-    query=Asked,
+    query=AnswerQuery,
     body=Select,
     also_answers=_OTHER_FORMATS,
     returns=QueryResult,
@@ -167,7 +188,7 @@ def run_query(call: Call) -> AsyncIterator[bytes | str]:
     "POST",
     "/v1/cubes/{name}/query",
     "read",
-    query=Asked,
+    query=AnswerQuery,
     body=Slice,
     also_answers=_OTHER_FORMATS,
     returns=QueryResult,
@@ -180,7 +201,9 @@ def query_cube(call: Call) -> AsyncIterator[bytes | str]:
     )
 
 
-class LettersWanted(Lettered):
+class DeadLetterListQuery(DeadLetterQuery):
+    """The parameters of listing dead letters."""
+
     limit: Annotated[int, Meta(ge=1)] | None = None
 
 
@@ -200,7 +223,7 @@ async def list_cubes(call: Call) -> CubeList:
     "GET",
     "/v1/dead-letters",
     "read",
-    query=LettersWanted,
+    query=DeadLetterListQuery,
     answers=LINES,
     returns=DeadLetter,
 )
@@ -217,7 +240,7 @@ async def list_dead_letters(call: Call) -> AsyncIterator[bytes]:
                 return
 
 
-@route("POST", "/v1/dead-letters/replay", "operate", query=Lettered)
+@route("POST", "/v1/dead-letters/replay", "operate", query=DeadLetterQuery)
 async def replay_dead_letters(call: Call) -> Replayed:
     """Send dead letters through again, from where they failed."""
     count, skipped = await call.node.streams.dead_letters.replay(
@@ -228,7 +251,7 @@ async def replay_dead_letters(call: Call) -> Replayed:
     return {"replayed": count}
 
 
-@route("DELETE", "/v1/dead-letters", "operate", query=Lettered)
+@route("DELETE", "/v1/dead-letters", "operate", query=DeadLetterQuery)
 async def discard_dead_letters(call: Call) -> Discarded:
     """Discard dead letters."""
     count = await call.node.streams.dead_letters.discard(

@@ -1,10 +1,16 @@
-"""Knows the views and cubes, and hands each query's worker the rows as they are now."""
+"""The server's side of a query: it resolves names, and supplies a worker process with rows.
+
+Only a worker parses SQL. It is sent the question, with the catalog's views and cubes, and replies
+with the streams and tables that it needs and the version of each that it has. For each one that is
+out of date the warehouse sends a `Source`: the segment files to scan, and the newest batches, which
+are still in the store. Those files are kept from deletion until the answer is complete.
+"""
 
 import itertools
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import ExitStack, aclosing
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -29,8 +35,9 @@ from headrace_services.warehouse.messages import CubePlan, Format, Limits, Reque
 from headrace_services.warehouse.pool import OverdueError, Pool
 
 ANSWER_BYTES_MAX = 64 * 2**20
-"""Of an answer that a run keeps."""
-_VIEW_FRESH_S, _VIEW_KEPT_S = 1.0, 60.0
+"""The size limit of an answer that a run keeps."""
+_VIEW_FRESH_S = 1.0
+_VIEW_CACHED_S = 60.0
 _TAIL_BYTES_MAX = 256 * 2**20
 
 
@@ -41,6 +48,20 @@ class Definitions(msgspec.Struct):
     cubes: dict[str, CubeDefinition]
 
 
+class _CachedView(NamedTuple):
+    """The rows of a view that a `<lookup>` has read."""
+
+    rows: Table
+    fresh_until: float
+
+
+class _CachedTable(NamedTuple):
+    """The rows of a lookup table as last read, and the version by which workers know them."""
+
+    rows: Table
+    version: str
+
+
 class Warehouse:
     """Answers queries over streams, tables, views and cubes. It implements `QueryService`."""
 
@@ -48,10 +69,9 @@ class Warehouse:
         self._engine = engine
         self._catalog = catalog
         self._pool = Pool(engine.store.segments, limits)
-        self._tables: dict[str, tuple[Table, str]] = {}
-        """By lookup table: its rows as last read, and the version by which workers know them."""
-        self._views: dict[tuple[str, str], tuple[float, Table]] = {}
-        """By view and document: until when its rows count as fresh, and those rows."""
+        self._tables: dict[str, _CachedTable] = {}
+        self._views: dict[tuple[str, str], _CachedView] = {}
+        """By the name of the view and the digest of the requester's document."""
         self._versions = itertools.count()
 
     def close(self) -> None:
@@ -70,20 +90,27 @@ class Warehouse:
         return found
 
     async def view(self, name: str, requester: Requester) -> Table:
+        """Return all rows of a view, as it lately was. It is the same table until they change."""
         key = name, requester.network.digest
-        until, rows = self._views.get(key, (0.0, None))
-        if self._engine.now() >= until:
-            sql = f"FROM {named(name)}"
-            fresh = tables.stamped(await self.rows(Question(sql), requester), 0)
-            rows = rows if rows is not None and rows.equals(fresh) else fresh
-            self._views = {
-                k: v for k, v in self._views.items() if v[0] + _VIEW_KEPT_S > self._engine.now()
-            }
-            self._views[key] = self._engine.now() + _VIEW_FRESH_S, rows
+        cached = self._views.get(key)
+        if cached and self._engine.now() < cached.fresh_until:
+            return cached.rows
+        rows = tables.stamped(await self.rows(Question(f"FROM {named(name)}"), requester), 0)
+        if cached and cached.rows.equals(rows):
+            rows = cached.rows
+        now = self._engine.now()
+        self._views = {
+            other: one
+            for other, one in self._views.items()
+            if one.fresh_until + _VIEW_CACHED_S > now
+        }
+        self._views[key] = _CachedView(rows, now + _VIEW_FRESH_S)
         return rows
 
     async def rows(self, question: Question, requester: Requester) -> Table:
-        data, text = bytearray(), question.sql + question.where
+        """Return the whole answer to a run's question, or raise `FailedError`."""
+        data = bytearray()
+        text = question.sql + question.where
         used = {name: value for name, value in question.variables.items() if f"${name}" in text}
         question = msgspec.structs.replace(question, variables=used)
         try:
@@ -103,8 +130,9 @@ class Warehouse:
     async def answer(
         self, question: Question, form: Format, requester: Requester | None = None
     ) -> AsyncGenerator[bytes, None]:
-        """It sees every event that was acknowledged before it began."""
-        engine, defined = self._engine, self.defined(requester)
+        """Yield an answer in parts. It covers every event that was acknowledged before it began."""
+        engine = self._engine
+        defined = self.defined(requester)
         cube = defined.cubes.get(question.cube)
         if question.cube and not cube:
             hint = suggest(question.cube, defined.cubes, "declare it in <streams>")
@@ -116,7 +144,8 @@ class Warehouse:
             *self._catalog.declared_streams(),
             *(plan.source for plan in defined.cubes.values()),
         ]
-        expected += itertools.chain(*requester.network.feeds.values()) if requester else ()
+        if requester:
+            expected += itertools.chain(*requester.network.feeds.values())
         names = {*engine.heads.values, *engine.tables, *BUILT_IN, *expected} - defined.views.keys()
         plan = CubePlan(**msgspec.structs.asdict(cube)) if cube else None
         request = Request(question, form, plan, defined.views, sorted(names))
@@ -129,23 +158,26 @@ class Warehouse:
     async def _sources(
         self, requester: Requester | None, held: ExitStack, versions: Mapping[str, str]
     ) -> dict[str, object]:
+        """Return a `Source` for each name of which the worker lacks the present version."""
         sources: dict[str, object] = {}
         for name, version in versions.items():
             if requester:
                 await self._engine.inputs.wait_until_read(name, requester.scope)
-            found = await (
-                self._table(name, version, requester)
-                if name in self._engine.tables
-                else self._stream(name, version, requester, held)
-            )
-            sources |= {name: found} if found else {}
+            if name in self._engine.tables:
+                found = await self._table(name, version, requester)
+            else:
+                found = await self._stream(name, version, requester, held)
+            if found:
+                sources[name] = found
         return sources
 
     def declaration(self, name: str, requester: Requester | None) -> Stream | None:
+        """Return a stream's declaration in the requester's document, or else in the catalog."""
         own = requester.network.streams.get(name) if requester else None
         return own or self._catalog.record_format(name)
 
     async def _table(self, name: str, version: str, requester: Requester | None) -> object:
+        """Return a lookup table's `Source`, or None if `version` is the present one."""
         try:
             rows = await read_table(
                 self._engine, name, self.declaration(name, requester), requester
@@ -154,37 +186,43 @@ class Warehouse:
             if requester:
                 raise  # A run has handlers for it.
             raise InvalidError(error.fault.message, error.fault.hint) from None
-        if self._tables.get(name, (None,))[0] is not rows:
-            self._tables[name] = rows, f"table {next(self._versions)}"
-        if (present := self._tables[name][1]) == version:
+        if name not in self._tables or self._tables[name].rows is not rows:
+            self._tables[name] = _CachedTable(rows, f"table {next(self._versions)}")
+        present = self._tables[name].version
+        if present == version:
             return None
         return present, [], [(0, await self._engine.work(tables.pack, rows))], 0, None
 
     async def _stream(
         self, name: str, version: str, requester: Requester | None, held: ExitStack
     ) -> object:
-        """A `Source`, unless the worker has it."""
-        engine, log = self._engine, self._engine.log
+        """Return a stream's `Source`, or None if `version` is the present one."""
+        engine = self._engine
+        log = engine.log
         await engine.compactor.settle(name)
         shapes = Declared().updated(self.declaration(name, requester)).shapes
         while True:
-            start, files = log.segments.end(name), log.segments.of(name)
-            first, stop = log[name].head.first, log[name].head.size
+            files = log.segments.of(name)
+            start = log.segments.end(name)
+            first = log[name].head.first
+            stop = log[name].head.size
             held.enter_context(log.segments.holding(files))
             await log.check_before_scan(name, files)
             present = f"{first} {start} {stop} {[segment.file for segment in files]} {shapes}"
             if present == version:
                 return None
             await engine.journal.durable()
-            if (tail := await self._tail(name, start, stop)) is not None:
+            tail = await self._tail(name, start, stop)
+            if tail is not None:
                 break
+        # Empty tables give the columns that only expired events had, or that are only declared.
         empty = log.segments.forgotten(name)
         if types := {field: tables.arrow_type(shape) for field, shape in shapes.items()}:
             empty.append(pa.Table.from_batches([], pa.schema(types)))
         return present, files, tail + [(0, tables.pack(table)) for table in empty], first, stop
 
     async def _tail(self, name: str, start: int, stop: int) -> list[tuple[int, bytes]] | None:
-        """None if it has been compacted meanwhile."""
+        """Return the batches that are not yet in segment files, or None if they have just moved."""
         if start == stop:
             return []
         batches = await self._engine.log.batches(name, start, stop, _TAIL_BYTES_MAX)
@@ -198,7 +236,9 @@ class Warehouse:
 
 
 def _unpacked(data: bytes) -> Iterator[Table]:
-    start = 0
-    while start < len(data):
-        size = int.from_bytes(data[start : start + 8], "little")
-        yield tables.unpack(data[start + 8 : (start := start + 8 + size)])
+    """Yield the tables of an answer in the format `arrow`. Each follows 8 bytes with its size."""
+    end = 0
+    while end < len(data):
+        start = end + 8
+        end = start + int.from_bytes(data[end:start], "little")
+        yield tables.unpack(data[start:end])

@@ -1,4 +1,4 @@
-"""What ties store, and how many gaps they list."""
+"""What bindings store, and how many gaps they list."""
 
 import asyncio
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""Ties that end and are declared again, under the same connector's name or another."""
+"""Bindings that end and are declared again, under the same connector's name or another."""
 
 import asyncio
 from contextlib import closing
@@ -15,7 +15,7 @@ from support.tying import numbered as messages
 from support.world import document
 
 
-def tied(**streams):
+def binding_document(**streams):
     """Each stream is given its attributes."""
     elements = "".join(f'<stream name="{name}" {more}/>' for name, more in streams.items())
     return document("", more=f"<streams>{elements}</streams>").replace("<dscl>", '<dscl name="d">')
@@ -28,7 +28,7 @@ def afresh(server):
 
 def test_a_renamed_connector_goes_on_and_one_that_cannot_be_matched_says_so(shell):
     def apply(suffix, *options):
-        text = tied(
+        text = binding_document(
             file=f'source="file{suffix}"',
             nats=f'source="nats{suffix}"',
             mqtt=f'source="mqtt{suffix}"',
@@ -77,9 +77,9 @@ def test_a_renamed_connector_goes_on_and_one_that_cannot_be_matched_says_so(shel
 
 
 def test_a_name_that_is_free_after_a_rename_does_not_share_the_old_offset(tmp_path):
-    def tie_to(connector, events):
+    def bind_to(connector, events):
         async def scenario(session):
-            await session.node.apply("d", tied(out=f'sink="{connector}"'))
+            await session.node.apply("d", binding_document(out=f'sink="{connector}"'))
             await session.deliver(events)
 
         site(scenario)
@@ -89,10 +89,10 @@ def test_a_name_that_is_free_after_a_rename_does_not_share_the_old_offset(tmp_pa
     site.make_format_1()
     config = 'connectors.near.url = "first.jsonl"\nconnectors.far.url = "{}.jsonl"'
     (tmp_path / "headrace.toml").write_text(config.format("first"))
-    tie_to("near", numbered(1))
+    bind_to("near", numbered(1))
     (tmp_path / "headrace.toml").write_text(config.format("second"))
-    tie_to("far", numbered(2))
-    tie_to("near", numbered(3))
+    bind_to("far", numbered(2))
+    bind_to("near", numbered(3))
     assert (tmp_path / "first.jsonl").read_text().split() == [f'{{"n":{n}}}' for n in range(4)]
     assert (tmp_path / "second.jsonl").read_text().split() == [f'{{"n":{n}}}' for n in range(3)]
 
@@ -116,17 +116,17 @@ def test_an_address_depends_on_where_the_data_is_and_on_no_credential(
     assert (first == second) == is_same
 
 
-def test_applying_a_document_again_ties_a_sink_which_reports_what_has_expired(tmp_path):
+def test_applying_a_document_again_binds_a_sink_which_reports_what_has_expired(tmp_path):
     async def scenario(session):
         node = session.node
         head = node.engine.log["out"].head
         await session.deliver(numbered(0, 1))
-        node.streams.ties.untie("out")
+        node.streams.connectors.untie("out")
         await session.publish(numbered(2, 3, 4))
         while head.first < 5:
             await asyncio.sleep(1)
         assert (await node.apply("d", site.document, dry_run=True))["action"] == "changed"
-        assert node.streams.ties.listing() == []
+        assert node.streams.connectors.listing() == []
         assert (await node.apply("d", site.document))["action"] == "changed"
         await session.deliver(numbered(5))
         assert (await node.apply("d", site.document))["action"] == "unchanged"
@@ -134,13 +134,13 @@ def test_applying_a_document_again_ties_a_sink_which_reports_what_has_expired(tm
         node.engine.incidents.close(incident.id)
         return incident
 
-    async def tie_a_new_sink(session):
-        await session.node.apply("d", tied(out='sink="new"'))
+    async def bind_a_new_sink(session):
+        await session.node.apply("d", binding_document(out='sink="new"'))
         await session.deliver()
         return session.incidents
 
     site = Site(tmp_path, "out.jsonl")
-    site.document = tied(out='sink="far" retain="1s"')
+    site.document = binding_document(out='sink="far" retain="1s"')
     incident = site(scenario)
     assert incident.name == "headrace.sink-gap"
     assert "skipped the offsets 2 to 4" in incident.message
@@ -148,7 +148,7 @@ def test_applying_a_document_again_ties_a_sink_which_reports_what_has_expired(tm
     (tmp_path / "headrace.toml").write_text(
         'connectors.far.url = "out.jsonl"\nconnectors.new.url = "new.jsonl"'
     )
-    assert site(tie_a_new_sink) == []
+    assert site(bind_a_new_sink) == []
 
 
 def test_a_source_that_is_renamed_while_it_stores_a_batch_does_not_store_it_again(
@@ -167,7 +167,7 @@ def test_a_source_that_is_renamed_while_it_stores_a_batch_does_not_store_it_agai
             return await store(group)
 
         monkeypatch.setattr(stream_writer, "_store", rename_and_store)
-        await node.apply("d", tied(**{"in": 'source="far"'}))
+        await node.apply("d", binding_document(**{"in": 'source="far"'}))
         await session.wait_for(lambda: session.sink["connector"] == "near")
         await session.wait_for(lambda: session.sink["state"] == "ok")
         await asyncio.to_thread(nats.send, "in", messages(1, 2))
@@ -179,7 +179,7 @@ def test_a_source_that_is_renamed_while_it_stores_a_batch_does_not_store_it_agai
         nats.prepare("in")
         nats.send("in", messages(1))
         site = Site(tmp_path, nats.url)
-        site.document = tied(other="")
+        site.document = binding_document(other="")
         config = f'connectors.far.url = "{nats.url}"\nconnectors.near.url = "{nats.url}"'
         (tmp_path / "headrace.toml").write_text(config)
         assert site(scenario) == [0, 1]
