@@ -1,4 +1,4 @@
-"""Print docs/reference.md from the declarations. `make generated` runs it."""
+"""Print docs/reference/elements.md from the declarations. `make generated` runs it."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -33,15 +33,18 @@ def reference(members: Vocabulary) -> str:
         sections[title] += _describe(element, own)
     blocks = [
         "# Element reference",
-        "`make generated` writes this page from the declarations. Every activity and stage takes:",
+        "This page lists every element and attribute of [the language](language.md). "
+        "`make generated` writes it from the declarations in the code.",
+        "Every activity and stage takes these attributes:",
         *_describe(Step, slots(Step)),
-        "An activity also holds a `<compensation>`.",
+        "An activity can also contain a `<compensation>`.",
         *(block for title, section in sections.items() for block in [f"## {title}", *section]),
     ]
     return "\n\n".join(blocks) + "\n"
 
 
 def _describe(element: type[Element], declared: Sequence[Slot]) -> Iterator[str]:
+    """Yield the table of an element's attributes, and the list of its children."""
     rows, held = [], []
     for slot in declared:
         if isinstance(slot.source, Children):
@@ -50,21 +53,27 @@ def _describe(element: type[Element], declared: Sequence[Slot]) -> Iterator[str]
             held.append(FAMILY_NAMES.get(family, f"`<{name}>`"))
         else:
             name = "its text" if isinstance(slot.source, Text) else f"`{slot.name}`"
-            need = (
-                "required"
-                if slot.required
-                else "one of these"
-                if slot.field in element.one_of
-                else slot.default or ""
-            )
-            need = format_duration(need) if isinstance(need, float) else need
-            rows.append(f"| {name} | {slot.source.form.name} | {need} | {slot.source.doc} |")
+            default = _default(element, slot)
+            rows.append(f"| {name} | {slot.source.form.name} | {default} | {slot.source.doc} |")
     if rows:
         yield "\n".join(
             ["| Attribute | Form | Default | Meaning |", "| --- | --- | --- | --- |", *rows]
         )
     if held:
-        yield f"Holds {', '.join(held)}."
+        yield f"It can contain {', '.join(held)}."
+
+
+def _default(element: type[Element], slot: Slot) -> str:
+    """Return the text of the Default column for an attribute."""
+    if slot.required:
+        return "required"
+    if slot.field in element.one_of:
+        return "one of these"
+    if not slot.default:
+        return ""
+    if isinstance(slot.default, float):
+        return format_duration(slot.default)
+    return str(slot.default)
 
 
 if __name__ == "__main__":
