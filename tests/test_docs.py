@@ -1,8 +1,9 @@
-"""The manual's examples work as they are written."""
+"""The manual's examples work as they are written, and its links lead somewhere."""
 
 import re
 import shlex
 import sys
+from collections import Counter
 from itertools import takewhile
 from pathlib import Path
 
@@ -10,11 +11,12 @@ import click
 import pytest
 
 from headrace import config
-from headrace.cli.main import main
+from headrace.cli.main import commands
 from support.shell import ROOT
 from support.world import compiled, read_lines
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL]
 
 
 def blocks(page, language):
@@ -28,7 +30,7 @@ def test_each_document_is_sound(text):
     assert len(compiled(text).steps) > 1
 
 
-@pytest.mark.parametrize("service", ["README.md", "docs/services.md"])
+@pytest.mark.parametrize("service", ["README.md", "docs/how-to/host-a-service.md"])
 def test_the_first_document_runs(shell, service):
     readme = ROOT / "README.md"
     shell.write("hourly.xml", blocks(readme, "xml")[0])
@@ -44,17 +46,21 @@ def test_the_first_document_runs(shell, service):
 
 def test_the_tutorial_prints_what_it_says(server, shell):
     shell.env["PATH"] = f"{Path(sys.executable).parent}:{shell.env['PATH']}"
-    text, printed, checked = (ROOT / "docs/tutorial.md").read_text(), "", 0
+    text = (ROOT / "docs/tutorial.md").read_text()
+    printed = ""
+    checked = 0
     for before, language, block in re.findall(
         r"((?:[^\n]+\n)+)\n```(\w+)\n(.*?)(?=```)", text, re.DOTALL
     ):
         if language == "sh":
-            printed, errors = (process := shell.spawn("sh", "-ec", block)).communicate()
+            process = shell.spawn("sh", "-ec", block)
+            printed, errors = process.communicate()
             assert process.returncode == 0, errors
         elif language == "text":
             assert block.strip() in printed
             checked += 1
         else:
+            # The paragraph before a file's content names the file in its first backticks.
             shell.write(before.split("`")[1], block)
     assert checked == 3
 
@@ -65,7 +71,8 @@ def test_the_tutorial_prints_what_it_says(server, shell):
     ids=lambda text: text[:20],
 )
 def test_each_configuration_is_sound(tmp_path, text):
-    (path := tmp_path / "headrace.toml").write_text(text)
+    path = tmp_path / "headrace.toml"
+    path.write_text(text)
     assert config.read(path).path == path
 
 
@@ -79,7 +86,7 @@ def test_each_command_that_is_shown_exists_with_its_options():
     ]
     assert len(shown) > 30
     for words in shown:
-        command = main.commands
+        command = commands
         while isinstance(command, click.Group):
             command = command.commands[words.pop(0) if words else "list"]
         given = {
@@ -90,17 +97,60 @@ def test_each_command_that_is_shown_exists_with_its_options():
         assert given <= {name for option in command.params for name in option.opts}
 
 
-def test_links_lead_somewhere():
-    links = [
-        (page, link) for page in PAGES for link in re.findall(r"\]\(([^)#]+)", page.read_text())
+def prose(page):
+    """Return a page's text without its code blocks."""
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """Return the anchors that GitHub gives a page's headings."""
+    found = set()
+    repeats = Counter()
+    for heading in re.findall(r"^#+ (.*)", prose(page), re.MULTILINE):
+        slug = re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+        found.add(f"{slug}-{repeats[slug]}" if repeats[slug] else slug)
+        repeats[slug] += 1
+    return found
+
+
+def relative_links(page):
+    """Yield the file and the anchor of each link that stays inside the repository."""
+    for link in re.findall(r"\]\(([^)\s]+)\)", prose(page)):
+        if "://" not in link:
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            yield target.resolve(), anchor
+
+
+def broken_links(page):
+    return [
+        (target, anchor)
+        for target, anchor in relative_links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
     ]
-    assert links
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_no_link_or_anchor_is_broken(page):
+    assert broken_links(page) == []
+
+
+def test_a_missing_page_and_a_missing_anchor_count_as_broken(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# It's `here`\n\n[a](#its-here) [b](page.md#gone) [c](gone.md)\n")
+    broken = [(target.name, anchor) for target, anchor in broken_links(page)]
+    assert broken == [("page.md", "gone"), ("gone.md", "")]
+
+
+def test_the_index_links_to_every_page():
+    index = ROOT / "docs/README.md"
+    linked = {target for target, _ in relative_links(index)}
+    assert {page.resolve() for page in MANUAL if page != index} <= linked
 
 
 def test_every_table_has_a_retention_rule():
     *before_each, _ = (
-        (ROOT / "engine/headrace_engine/store/schema.sql").read_text().split("CREATE TABLE")
+        (ROOT / "engine/headrace_engine/storage/schema.sql").read_text().split("CREATE TABLE")
     )
     assert len(before_each) > 5
     assert all("-- Retention: " in text for text in before_each)
