@@ -296,7 +296,7 @@ def test_a_handler_that_never_waits_can_be_stopped(world):
 
 
 @pytest.mark.parametrize("first", ["", '<assign variable="i">0</assign>'])
-def test_a_retried_loop_repeats_keys_only_for_the_turns_that_it_repeats(world, first):
+def test_a_retried_loop_repeats_keys_only_for_the_iterations_that_it_repeats(world, first):
     def third_fails(_):
         if len(world.calls) == 3:
             raise failed("error", "once")

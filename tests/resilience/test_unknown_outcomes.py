@@ -122,7 +122,7 @@ def test_an_unknown_charge_is_refunded_once_whichever_commit_a_crash_hits(tmp_pa
     assert commits > 3
 
 
-def test_an_unknown_charge_is_not_refunded_with_the_receipt_of_the_turn_before(world):
+def test_an_unknown_charge_is_not_refunded_with_the_receipt_of_the_iteration_before(world):
     payments(world, "ok hang")
     world.run(document(f'<loop over="[1, 2]" as="n">{charge()}{UNDO}</loop>', "receipt"))
     assert [(refund["outcome"], refund["receipt"]) for refund in refunds(world)] == [

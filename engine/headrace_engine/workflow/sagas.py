@@ -59,8 +59,8 @@ class CompensationRecord(Struct):
     """The verb, operation, parameters and key of a request that has no result yet."""
     outcome: Outcome = "unknown"
     """What may have become of that request. A crash during the call counts as a timeout."""
-    instead: str = ""
-    """The alternative that it went to, if any."""
+    fallback: str = field(default="", name="instead")
+    """The service or URL that the request went to in place of the activity's own, if any."""
 
 
 def _saga_key(activity: Activity, context: Context) -> str:
@@ -87,7 +87,7 @@ def record_work(
     context: Context,
     key: str = "",
     unanswered: Request | None = None,
-    instead: str = "",
+    fallback: str = "",
 ) -> None:
     """Record an activity's work for compensation, if it has a compensation and is in a saga.
 
@@ -112,7 +112,7 @@ def record_work(
     if unanswered:
         request = (unanswered.verb, unanswered.operation, unanswered.parameters, key)
     record = CompensationRecord(
-        number, activity.id, context.turn, sagas, values, instances, request, instead=instead
+        number, activity.id, context.turn, sagas, values, instances, request, fallback=fallback
     )
     log.set(key, record)
 
@@ -161,13 +161,13 @@ def _log(context: Context) -> StateTree:
     return context.run.tree.child(RunKey.SAGAS).child(context.frame.sagas[0])
 
 
-def begin_call(activity: Activity, request: Request, instead: str, context: Context) -> None:
+def begin_call(activity: Activity, request: Request, fallback: str, context: Context) -> None:
     """Record a call before it goes out, as it may take effect and never be answered."""
     if not context.frame.sagas:
         return
     record = _log(context).get(request.key, CompensationRecord)
     if record is None:
-        record_work(activity, context, request.key, request, instead)
+        record_work(activity, context, request.key, request, fallback)
         if request.earlier == "sent":
             request.earlier = ""  # Had it gone out before the crash, it would have been recorded.
     elif record.unanswered:
@@ -260,7 +260,7 @@ async def _learn_outcome(
         return "unknown"
     request = Request(*record.unanswered, context.run.trace, earlier=record.outcome)
     try:
-        await ask_again(activity, request, record.instead, context)
+        await ask_again(activity, request, record.fallback, context)
     except FailedError as error:
         # A fault with no key arose before the call, and says nothing of it.
         outcome = error.fault.outcome if error.fault.key else "unknown"

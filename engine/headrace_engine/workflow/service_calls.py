@@ -42,20 +42,22 @@ _Replicable = Invoke | InvokeStage
 _CLEAN_UP_TIMEOUT_S = 5.0
 
 
-async def perform(activity: Calling, context: Context, attempt: Attempt, instead: str = "") -> None:
+async def perform(
+    activity: Calling, context: Context, attempt: Attempt, fallback: str = ""
+) -> None:
     """Make one attempt at a call, and store its result.
 
-    `instead` is a logical service or a URL to call in place of the activity's own.
+    `fallback` is a logical service or a URL to call in place of the activity's own.
 
     Every durable step passes through here, so the rare cases are tested before they cost a call.
     """
-    route = route_of(activity, context, instead)
+    route = route_of(activity, context, fallback)
     parameters = {}
     if isinstance(activity, _WithParameters):
         parameters = await context.parameters(activity.parameters)
     inputs = canonical(parameters)
     request = _request(activity, route, parameters, inputs, context)
-    if activity.requirements and not instead:
+    if activity.requirements and not fallback:
         route.validate = await constraints.risk_check(activity, request, context)
 
     signature = None
@@ -72,7 +74,7 @@ async def perform(activity: Calling, context: Context, attempt: Attempt, instead
     else:
         request.earlier = _earlier_outcome(request.key, context)
         if activity.compensation:
-            sagas.begin_call(activity, request, instead, context)
+            sagas.begin_call(activity, request, fallback, context)
         try:
             result = await context.call(
                 activity.id, route, request, activity.timeout, attempt, inputs, signature
@@ -152,9 +154,9 @@ def _store_outcome(outcome: Outcome, activity: Calling, key: str, context: Conte
         sagas.end_attempt(key, outcome, context)
 
 
-async def ask_again(activity: Calling, request: Request, instead: str, context: Context) -> None:
+async def ask_again(activity: Calling, request: Request, fallback: str, context: Context) -> None:
     """Repeat a call that is to be compensated, to learn its outcome and its result."""
-    route = route_of(activity, context, instead)
+    route = route_of(activity, context, fallback)
     if isinstance(activity, Invoke):
         request.port_type = activity.port_type
     result = await context.call(activity.id, route, request, activity.timeout, FIRST)
@@ -177,10 +179,10 @@ def _store_result(result: Any, activity: Calling, route: Route, context: Context
             context.variables.set(target.variable, result, Provenance(activity.id))
 
 
-def route_of(activity: Calling | InvokeStage, context: Context, instead: str = "") -> Route:
+def route_of(activity: Calling | InvokeStage, context: Context, fallback: str = "") -> Route:
     """Return where a call goes: to a logical service, or to the handle of an instance or a factory."""
-    if instead:
-        return Route(handle=instead) if "://" in instead else Route(instead)
+    if fallback:
+        return Route(handle=fallback) if "://" in fallback else Route(fallback)
     if isinstance(activity, _Replicable) and activity.service:
         return Route(activity.service, activity.labels, activity.replicas)
     if isinstance(activity, CreateService) and activity.service:
