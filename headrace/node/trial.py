@@ -8,12 +8,14 @@ import asyncio
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from headrace import mocking
 from headrace.node.errors import NoRoomError, RequestError
 from headrace.node.node import Node, conformed
 from headrace.runtime import Runtime, RuntimeOptions, open_runtime
+from headrace.schemas.alerts import AlertEvent
+from headrace.schemas.documents import TrialResult
 from headrace_broker.broker import Broker
 from headrace_dscl.elements.activities import CreateService, Invoke
 from headrace_dscl.elements.stages import InvokeStage
@@ -43,7 +45,7 @@ async def try_out(
     since_s: float | None,
     mocks: Sequence[str],
     limit: int,
-) -> dict[str, Any]:
+) -> TrialResult:
     """Run a trial, and report what it did, with up to `limit` of its alerts."""
     given = conformed(network, values)
     broker = _mocked_broker(network, mocks)
@@ -66,7 +68,7 @@ async def try_out(
                 replayers = [await _replayer(node, runtime, name, since_s) for name in streams]
                 await _execute(node, scheduler, run, replayers)
                 events = {name: runtime.engine.log[name].head.size for name in streams}
-                return await _report(run, limit) | {"events": events, "starts": starts}
+                return await _report(run, limit, events, starts)
 
 
 def _mocked_broker(network: Network, mocks: Sequence[str]) -> Broker:
@@ -140,7 +142,9 @@ def _check_limits(node: Node, deadline: float) -> None:
         raise RequestError(f"the trial took over {LIMIT_S:.0f} s; try fewer events, with since")
 
 
-async def _report(run: Run, limit: int) -> dict[str, Any]:
+async def _report(
+    run: Run, limit: int, events: dict[str, int], starts: dict[str, int]
+) -> TrialResult:
     alerts, counts = await _read_alerts(run, limit)
     activities = view(run)["activities"]
     absent = {name for activity in activities for name in activity.get("absent_columns", ())}
@@ -158,25 +162,26 @@ async def _report(run: Run, limit: int) -> dict[str, Any]:
         "dead_letters": dead_letters.head.size,
         "first_dead_letter": first_reason,
         "error": _error(run),
+        "events": events,
+        "starts": starts,
     }
 
 
-async def _read_alerts(
-    run: Run, limit: int
-) -> tuple[list[dict[str, Any]], dict[str, Counter[str]]]:
+async def _read_alerts(run: Run, limit: int) -> tuple[list[AlertEvent], dict[str, Counter[str]]]:
     """Return the first alert events, and the number of events of each state for each rule."""
     stream = run.engine.log[ALERTS]
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for stage in sorted(run.network.alerts):  # A rule that never fires is listed too.
         counts[getattr(run.network.steps[stage], "name", stage)] = Counter()
-    alerts: list[dict[str, Any]] = []
+    alerts: list[AlertEvent] = []
     offset = 0
     while offset < stream.head.size:
         table = await stream.read(offset)
         offset += len(table)
         for row in table.group_by(["name", "state"]).aggregate([([], "count_all")]).to_pylist():
             counts[row["name"]][row["state"]] += row["count_all"]
-        alerts += await run.engine.work(jsonrows.records, table.slice(0, limit - len(alerts)))
+        wanted = table.slice(0, limit - len(alerts))
+        alerts += cast(list[AlertEvent], await run.engine.work(jsonrows.records, wanted))
     return alerts, counts
 
 
