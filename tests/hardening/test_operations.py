@@ -1,0 +1,143 @@
+"""Random commands of an operator under random faults, in virtual time, against promises 2 and 9.
+
+Every event is accounted for, and no apply, rerun, reset, restore or restart doubles or deletes
+data unless the command says so by name. The parts are in tests/support/operations/.
+
+`SEEDS=100-199 pytest tests/hardening/test_operations.py` runs other seeds. File sources and sinks
+pace themselves by the real clock, so a seed that fails may need a few tries to fail again.
+"""
+
+import asyncio
+import random
+from collections import Counter
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+
+import headrace
+from headrace import maintenance
+from support.faults import FailingStore, compact_early, run_lives, seeds
+from support.operations.commands import Operator, back_up
+from support.operations.invariants import check_always, check_at_rest, list_runs, stream_size
+from support.operations.model import Model
+from support.operations.outside import Files, Service, now
+
+LIVES = 12
+COMMANDS_PER_LIFE = 12
+RETAIN_RUNS_S = 90
+SETTLE_S = 200
+"""Long enough for two scheduled runs, and then for the events that they have read to expire."""
+
+MUST_HAPPEN = {
+    "apply: changed",
+}
+
+
+@dataclass
+class Backup:
+    """A backup's file, and what was known when it was begun."""
+
+    file: Path
+    model: Model
+    instances: set[str]
+    out_size: int
+
+
+class Simulation:
+    """One server's lives: commands, waits, backups and restores, with checks in between."""
+
+    def __init__(self, seed, root, seen):
+        root.mkdir()
+        self.rng = random.Random(seed)
+        self.folder = root / "data"
+        self._root = root
+        self._seen = seen
+        self._files = Files(root)
+        self._service_rng = random.Random(seed)
+        self._service = Service(self._draw_delay_s)
+        self._operator = Operator(self.rng, self._files, Model(), seen)
+        self._backup = None
+        self._restores = 0
+        self._repeatable = Counter()
+        self._runs = set()
+
+    async def live(self, is_calm):
+        if self._backup and self.rng.random() < 0.15:
+            await self._restore()
+        store = FailingStore(self.folder, self.rng)
+        if not is_calm:
+            store.fail_after(self.rng.randrange(self.rng.choice([4, 30, 300, 300])))
+        settings = headrace.Settings(self._files.config, RETAIN_RUNS_S)
+        async with headrace.embed(self.folder, settings=settings, now=now, store=store) as node:
+            self._service.register(node)
+            await self._operator.catch_up(node)
+            await self._check(node)
+            if is_calm:
+                await self._finish(node)
+                return
+            for _ in range(COMMANDS_PER_LIFE):
+                await self._step(node, store)
+
+    def _draw_delay_s(self, verb):
+        return 0 if verb == "create" else self._service_rng.choice([0, 0.1, 3])
+
+    async def _step(self, node, store):
+        if self.rng.random() < 0.08:
+            await self._back_up(node)
+        if self.rng.random() < 0.08:
+            store.fail_after(self.rng.randrange(3))  # A crash in mid-command, or just after it.
+        await self._operator.give_any_command(node)
+        await self._check(node)
+        await asyncio.sleep(self.rng.choice([0, 0.01, 1, 4, 15]))
+        await self._check(node)
+
+    async def _check(self, node):
+        model = self._operator.model
+        expired = model.expired.copy()
+        await check_always(node, model, self._files)
+        for stream in model.expired - expired:
+            self._seen[f"events of {stream} expired"] += 1
+        runs = {run["id"] for run in await list_runs(node)}
+        self._seen["runs deleted"] += len(self._runs - runs)
+        self._runs = runs
+
+    async def _finish(self, node):
+        await self._operator.put_all_to_work(node)
+        await asyncio.sleep(SETTLE_S)
+        await self._check(node)
+        await check_at_rest(node, self._operator.model, self._files, self._repeatable)
+        assert self._service.instances == set()
+
+    async def _back_up(self, node):
+        file = self._root / "backup.tar"
+        model = deepcopy(self._operator.model)
+        instances = set(self._service.instances)
+        out_size = await stream_size(node, "out")
+        await back_up(node, file)
+        self._backup = Backup(file, model, instances, out_size)
+
+    async def _restore(self):
+        """Give up the data directory, and go on from the last backup in a new one."""
+        backup = self._backup
+        self._restores += 1
+        self.folder = self._root / f"restored-{self._restores}"
+        findings = await maintenance.restore(backup.file, self.folder, None, set_aside=False)
+        assert findings.losses == []
+        self._seen["restore"] += 1
+        self._operator.go_back_to(deepcopy(backup.model))
+        self._runs = set()
+        # The restored store cannot know of the instances that were made after its backup.
+        self._service.instances &= backup.instances
+        delivered = self._files.delivered()
+        self._repeatable |= Counter({n: delivered[n] for n in delivered if n >= backup.out_size})
+
+
+def test_operating_a_server_neither_loses_nor_doubles_data(tmp_path, monkeypatch, subtests):
+    compact_early(monkeypatch, rows=10)
+    monkeypatch.setattr("headrace_services.connectors.follow.POLL_S", 1.0)
+    seen = Counter()
+    for seed in seeds("1-10"):
+        with subtests.test(seed=seed):
+            run_lives(Simulation(seed, tmp_path / str(seed), seen), seed, LIVES)
+    print(*sorted(seen.items()), sep="\n")
+    assert MUST_HAPPEN - set(+seen) == set()
