@@ -22,14 +22,39 @@ from support.operations.invariants import check_always, check_at_rest, list_runs
 from support.operations.model import Model
 from support.operations.outside import Files, Service, now
 
-LIVES = 12
-COMMANDS_PER_LIFE = 12
+DEFAULT_SEEDS = 10
+LIVES = 10
+COMMANDS_PER_LIFE = 20
 RETAIN_RUNS_S = 90
 SETTLE_S = 200
 """Long enough for two scheduled runs, and then for the events that they have read to expire."""
 
 MUST_HAPPEN = {
     "apply: changed",
+    "apply: unchanged",
+    "apply refused: retention_shortened",
+    "cancel of chore",
+    "cancel of chore.child",
+    "cancel of document",
+    "cancel of feed",
+    "dry run: refused",
+    "events of in expired",
+    "events of labels expired",
+    "repeated after a crash",
+    "rerun of chore",
+    "rerun of chore.child",
+    "rerun of feed",
+    "rerun of tally",
+    "rerun refused: already_running",
+    "reset refused: output_would_double",
+    "reset: changed",
+    "restore",
+    "resume of feed",
+    "runs deleted",
+    "shortened",
+    "stop of feed",
+    "submit refused: already_running",
+    "submit refused: retention_shortened",
 }
 
 
@@ -66,7 +91,7 @@ class Simulation:
             await self._restore()
         store = FailingStore(self.folder, self.rng)
         if not is_calm:
-            store.fail_after(self.rng.randrange(self.rng.choice([4, 30, 300, 300])))
+            store.fail_after(self.rng.randrange(self.rng.choice([4, 30, 300, 600, 600])))
         settings = headrace.Settings(self._files.config, RETAIN_RUNS_S)
         async with headrace.embed(self.folder, settings=settings, now=now, store=store) as node:
             self._service.register(node)
@@ -79,16 +104,20 @@ class Simulation:
                 await self._step(node, store)
 
     def _draw_delay_s(self, verb):
-        return 0 if verb == "create" else self._service_rng.choice([0, 0.1, 3])
+        if verb == "create":
+            return (
+                0  # See test_an_instance_that_is_being_made_at_a_cancel_is_destroyed_or_reported.
+            )
+        return self._service_rng.choice([0, 0.1, 3])
 
     async def _step(self, node, store):
-        if self.rng.random() < 0.08:
+        if self.rng.random() < 0.05:
             await self._back_up(node)
-        if self.rng.random() < 0.08:
+        if self.rng.random() < 0.05:
             store.fail_after(self.rng.randrange(3))  # A crash in mid-command, or just after it.
         await self._operator.give_any_command(node)
         await self._check(node)
-        await asyncio.sleep(self.rng.choice([0, 0.01, 1, 4, 15]))
+        await asyncio.sleep(self.rng.choice([0, 0, 0.01, 1, 1, 4, 15]))
         await self._check(node)
 
     async def _check(self, node):
@@ -128,6 +157,7 @@ class Simulation:
         self._runs = set()
         # The restored store cannot know of the instances that were made after its backup.
         self._service.instances &= backup.instances
+        # See "After a restore" in the manual, and test_lines_that_a_restore_doubles_in_a_sink_are_reported.
         delivered = self._files.delivered()
         self._repeatable |= Counter({n: delivered[n] for n in delivered if n >= backup.out_size})
 
@@ -136,8 +166,10 @@ def test_operating_a_server_neither_loses_nor_doubles_data(tmp_path, monkeypatch
     compact_early(monkeypatch, rows=10)
     monkeypatch.setattr("headrace_services.connectors.follow.POLL_S", 1.0)
     seen = Counter()
-    for seed in seeds("1-10"):
+    chosen = seeds(f"1-{DEFAULT_SEEDS}")
+    for seed in chosen:
         with subtests.test(seed=seed):
             run_lives(Simulation(seed, tmp_path / str(seed), seen), seed, LIVES)
-    print(*sorted(seen.items()), sep="\n")
-    assert MUST_HAPPEN - set(+seen) == set()
+    print(*sorted(seen.items()), sep="\n")  # Shown with -s, or on a failure.
+    if len(chosen) >= DEFAULT_SEEDS:
+        assert MUST_HAPPEN - set(+seen) == set()

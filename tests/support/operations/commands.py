@@ -17,6 +17,7 @@ from support.operations.invariants import ENDED, GOING, configuration, list_runs
 from support.operations.outside import now
 
 _RETENTIONS_S = [2, 10, 40, 86_400]
+_RUN_WEIGHTS = {"feed": 3, "tally": 2, "chore": 2}
 
 
 async def back_up(node, file):
@@ -38,7 +39,7 @@ class Operator:
         self.model = model
         self._seen = seen
         """Counts what has happened, so that the test can tell that it has tested something."""
-        self._feed_start = rng.choice(["oldest", "last-run"])
+        self._feed_start = rng.choice(["oldest", "last-run", "last-run"])
         self._serial = count()
         self._unanswered = None
         self._setup = [
@@ -70,7 +71,7 @@ class Operator:
             self.apply_again: 2,
             self.reset: 2,
             self.submit_duplicate: 2,
-            self.submit_chore: 2,
+            self.submit_chore: 3,
             self.submit_unnamed: 1,
             self.rerun: 5,
             self.move_run: 8,
@@ -157,9 +158,10 @@ class Operator:
         set_disk_low(node, self._rng.random() < 0.5)
 
     async def _would_start_from_oldest(self, node, name):
-        """Whether a command would meet a known fault, which test_known_faults.py holds.
+        """Whether a command would meet a known fault, and so is not given.
 
         A new run of a pipeline with start="oldest" is refused only while the old run is going.
+        See test_a_new_run_does_not_double_the_output_of_a_halted_one.
         """
         if name != "feed" or self._feed_start != "oldest":
             return False
@@ -186,7 +188,8 @@ class Operator:
         """Draw a document first, so that the many scheduled runs do not crowd out the others."""
         if not runs:
             return None
-        name = self._rng.choice(sorted({run["name"] for run in runs}))
+        names = sorted({run["name"] for run in runs})
+        (name,) = self._rng.choices(names, [_RUN_WEIGHTS.get(name, 1) for name in names])
         return self._rng.choice([run for run in runs if run["name"] == name])
 
     def _new_key(self):
