@@ -74,6 +74,7 @@ class Operator:
             self.submit_chore: 3,
             self.submit_unnamed: 1,
             self.rerun: 5,
+            self.stop_and_rerun_feed: 1,
             self.move_run: 8,
             self.fill_or_free_disk: 1,
         }
@@ -138,10 +139,16 @@ class Operator:
 
     async def rerun(self, node):
         run = self._draw_run(await list_runs(node, states=(*ENDED, "stopped", "failed")))
-        if run is None or await self._would_start_from_oldest(node, run["name"]):
-            return
-        if await self._send(node, "rerun", partial(node.rerun, run["id"])):
-            self._seen[f"rerun of {run['name']}"] += 1
+        if run:
+            await self._rerun(node, run)
+
+    async def stop_and_rerun_feed(self, node):
+        """The second rerun is a duplicate of the first."""
+        for run in await list_runs(node, "feed", GOING):
+            await self._send(node, "stop", partial(node.command, run["id"], "stop"))
+            await node.run(run["id"], 10)
+            await self._rerun(node, run)
+            await self._rerun(node, run)
 
     async def move_run(self, node):
         event = self._rng.choice(["stop", "resume", "resume", "cancel", "cancel"])
@@ -262,6 +269,12 @@ class Operator:
         self.model.applied[version.name] = version
         self._seen[f"{kind}: {answer['action']}"] += 1
         return answer["action"]
+
+    async def _rerun(self, node, run):
+        if await self._would_start_from_oldest(node, run["name"]):
+            return
+        if await self._send(node, "rerun", partial(node.rerun, run["id"])):
+            self._seen[f"rerun of {run['name']}"] += 1
 
     async def _submit(self, version, shorten, key, node):
         request = partial(node.submit, version.text, shorten=shorten, key=key)
