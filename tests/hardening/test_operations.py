@@ -115,6 +115,9 @@ class Simulation:
             await self._back_up(node)
         if self.rng.random() < 0.05:
             store.fail_after(self.rng.randrange(3))  # A crash in mid-command, or just after it.
+        if self.rng.random() < 0.02:
+            await self._operator.cancel_chores(node)
+            store.fail_after(0)  # A crash while their instances are being destroyed.
         await self._operator.give_any_command(node)
         await self._check(node)
         await asyncio.sleep(self.rng.choice([0, 0, 0.01, 1, 1, 4, 15]))
@@ -141,7 +144,7 @@ class Simulation:
         file = self._root / "backup.tar"
         model = deepcopy(self._operator.model)
         instances = set(self._service.instances)
-        out_size = await stream_size(node, "out")
+        out_size = stream_size(node, "out")
         await back_up(node, file)
         self._backup = Backup(file, model, instances, out_size)
 

@@ -81,6 +81,12 @@ class Operator:
         (command,) = self._rng.choices(list(weights), list(weights.values()))
         await command(node)
 
+    async def cancel_chores(self, node):
+        """Cancel each run that may hold an instance."""
+        for run in await list_runs(node, states=GOING):
+            if run["name"].startswith("chore"):
+                await self._send(node, "cancel", partial(node.command, run["id"], "cancel"))
+
     async def put_all_to_work(self, node):
         """Leave nothing stopped, and have the endless pipeline and all sources at work."""
         for run in await list_runs(node):
@@ -228,7 +234,10 @@ class Operator:
 
     async def _declare(self, node, kind, version, shorten, request):
         """Send a request that brings a document. It may shorten only the streams that it names."""
-        shortened = self.model.shortened_by(version) if self.model.declared else set()
+        is_first = (
+            not self.model.declared
+        )  # Its streams are empty, and no other document uses them.
+        shortened = set() if is_first else self.model.shortened_by(version)
         is_allowed = shortened <= set(shorten)
         if is_allowed:
             self.model.permit(version)
@@ -236,7 +245,6 @@ class Operator:
         if answer:
             assert is_allowed, f"{kind} has shortened {shortened}, and named only {shorten}"
             self._seen["shortened"] += len(shortened)
-            self.model.permit(version)
             self.model.declare(version)
         return answer
 

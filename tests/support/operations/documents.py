@@ -5,7 +5,7 @@
              labels ---' (lookup)
     jobs --[chore]--> children          left.jsonl --> left      right.jsonl --> right
 
-Three documents give `in` and `labels` a retention, and so compete for it.
+The three named documents give `in` and `labels` a retention, and so compete for it.
 """
 
 from dataclasses import dataclass

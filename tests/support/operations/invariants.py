@@ -19,7 +19,7 @@ async def list_runs(node, name=None, states=None):
     return sorted(runs, key=lambda run: run["started"])
 
 
-async def stream_size(node, stream):
+def stream_size(node, stream):
     """Return how many events a stream has ever had, expired ones included."""
     return sum(one["events"] for one in node.streams.listing() if one["name"] == stream)
 
@@ -73,8 +73,7 @@ async def _check_retention(node, model, stream, written):
     `written` has the number of each event, and a time before which it cannot have been stored.
     """
     numbers = [n for n, _ in written]
-    size = await stream_size(node, stream)
-    kept = [event["n"] for event in await read_events(node, stream)]
+    size, kept = await _read_at_one_moment(node, stream)
     expired = numbers.index(kept[0]) if kept else size
     assert size <= len(written), f"{stream} has doubled an event"
     assert kept == numbers[expired : expired + len(kept)], f"{stream} has lost or doubled an event"
@@ -83,6 +82,20 @@ async def _check_retention(node, model, stream, written):
         assert age_s >= model.shortest_s[stream], f"event {n} of {stream} has expired too soon"
     model.expired[stream] = expired
     model.shortest_s[stream] = model.retention_s[stream]
+
+
+async def _read_at_one_moment(node, stream):
+    """Return a stream's size and its events' numbers, once two readings agree.
+
+    A reader holds nothing back, so a single reading skips the events that expire meanwhile.
+    """
+    earlier = None
+    while True:
+        numbers = [event["n"] for event in await read_events(node, stream)]
+        reading = stream_size(node, stream), numbers
+        if reading == earlier:
+            return reading
+        earlier = reading
 
 
 async def _check_unnamed_sources(node, model):
@@ -106,9 +119,9 @@ async def check_at_rest(node, model, files, repeatable):
     """
     lines = range(files.count("in"))
     for stream in "out", "tallied":
-        assert await stream_size(node, stream) == len(lines), f"{stream} lacks lines"
+        assert stream_size(node, stream) == len(lines), f"{stream} lacks lines"
     for side in SIDES:
-        assert await stream_size(node, side) == files.count(side), f"{side} lacks lines"
+        assert stream_size(node, side) == files.count(side), f"{side} lacks lines"
     assert Counter(lines) <= files.delivered() <= Counter(lines) + repeatable
 
     labelled = {n for n, _ in model.labels}
