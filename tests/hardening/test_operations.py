@@ -56,6 +56,7 @@ MUST_HAPPEN = {
     "submit refused: already_running",
     "submit refused: retention_shortened",
 }
+"""What the default seeds must reach between them, or the checks would prove nothing."""
 
 
 @dataclass
@@ -92,7 +93,9 @@ class Simulation:
         store = FailingStore(self.folder, self.rng)
         if not is_calm:
             store.fail_after(self.rng.randrange(self.rng.choice([4, 30, 300, 600, 600])))
-        settings = headrace.Settings(self._files.config, RETAIN_RUNS_S)
+        # See test_a_cancelled_run_is_not_deleted_before_its_instances_are_destroyed.
+        retain_runs_s = 86_400 if self._service.instances else RETAIN_RUNS_S
+        settings = headrace.Settings(self._files.config, retain_runs_s)
         async with headrace.embed(self.folder, settings=settings, now=now, store=store) as node:
             self._service.register(node)
             await self._operator.catch_up(node)
@@ -160,7 +163,8 @@ class Simulation:
         self._runs = set()
         # The restored store cannot know of the instances that were made after its backup.
         self._service.instances &= backup.instances
-        # See "After a restore" in the manual, and test_lines_that_a_restore_doubles_in_a_sink_are_reported.
+        # The manual allows these repeats after a restore, but no incident reports them. See
+        # test_lines_that_a_restore_doubles_in_a_sink_are_reported.
         delivered = self._files.delivered()
         self._repeatable |= Counter({n: delivered[n] for n in delivered if n >= backup.out_size})
 
