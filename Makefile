@@ -20,7 +20,7 @@ lint: $(VENV)/.installed-lint
 generated: $(VENV)/.installed-lint
 	$(BIN)/python scripts/make_catalogue.py | $(BIN)/ruff format - > $(VENV)/catalogue.py
 	mv $(VENV)/catalogue.py dscl/headrace_dscl/expressions/catalogue.py
-	$(BIN)/python scripts/make_reference.py > docs/reference.md
+	$(BIN)/python scripts/make_reference.py > docs/reference/elements.md
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

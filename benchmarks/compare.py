@@ -2,7 +2,7 @@
 
     PEERS=some/dir python benchmarks/compare.py [PART...]
 
-docs/benchmarks.md names the part for each table. With none it runs them all, which takes hours.
+docs/reference/benchmarks.md names the part for each table. With none it runs them all, which takes hours.
 Run install.sh first. $TMPDIR must be on a real disk. Linux only.
 """
 

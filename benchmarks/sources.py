@@ -40,14 +40,14 @@ def ours(url, count, fill=None):
             if fill:  # MQTT keeps a backlog only for a session that it knows.
                 await node.submit(DOCUMENT)
                 await asyncio.sleep(1)
-                node.streams.ties.untie("in")
+                node.streams.connectors.untie("in")
                 await asyncio.to_thread(fill)
             await node.submit(DOCUMENT)
             head = (stream := node.engine.log["in"]).head
-            while not head.size:
+            while not head.end_offset:
                 await asyncio.sleep(0.001)
-            first, began = head.size, time.perf_counter()
-            while stream.head.size < count:
+            first, began = head.end_offset, time.perf_counter()
+            while stream.head.end_offset < count:
                 await asyncio.sleep(0.005)
             return (count - first) / (time.perf_counter() - began)
 

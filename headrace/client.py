@@ -23,7 +23,7 @@ from headrace.schemas.common import Row
 from headrace.schemas.documents import ApplyResult
 from headrace.schemas.services import Registered
 from headrace.schemas.streams import DeadLetter, Ended, QueryResult
-from headrace.text import Typed
+from headrace.text import UnparsedValue
 
 if TYPE_CHECKING:  # These import the engine, which a client does without.
     from headrace.schemas.runs import RunPage, RunSummary, Signalled
@@ -92,7 +92,7 @@ def _value_parameters(values: Mapping[str, Any] | None) -> dict[str, Any]:
     as_text = []
     as_json = []
     for name, value in (values or {}).items():
-        if isinstance(value, Typed):
+        if isinstance(value, UnparsedValue):
             as_text.append(f"{name}={value}")
         else:
             as_json.append(f"{name}={msgspec.json.encode(value).decode()}")

@@ -175,7 +175,7 @@ class Config(Struct, frozen=True):
 
         connector = Connector(ConnectorConfig(given.url), self.folder)
         name_in_database = given.table or name
-        if connector.kind.sink == "postgres":
+        if connector.kind.stored_name == "postgres":
             return database_table.DatabaseTable(
                 name, partial(database_table.from_postgres, connector, name_in_database), 60
             )

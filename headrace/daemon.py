@@ -71,7 +71,7 @@ def url_of(host: str, port: int, tls: object) -> str:
     return f"{scheme}://{host}:{port}"
 
 
-def ending() -> asyncio.Event:
+def shutdown_event() -> asyncio.Event:
     """Return an event that the first SIGINT or SIGTERM sets. A second signal ends the process."""
     event = asyncio.Event()
 

@@ -1,4 +1,4 @@
-"""Diagnosis for pipelines that run elsewhere. See docs/diagnosis.md."""
+"""Diagnosis for pipelines that run elsewhere. See docs/reference/diagnosis-library.md."""
 
 from headrace_services.diagnosis.ale import INVALID, Description
 from headrace_services.diagnosis.library import Diagnosis, Failure, Job, Model, Report

@@ -1,6 +1,6 @@
 """The vocabulary of the language with its installed stages, and loading documents from files."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from headrace_dscl.elements.stages import Stage
@@ -33,22 +33,3 @@ def load(path: Path) -> Network:
     except OSError as error:
         raise UsageError(f"cannot read the document {path}: {error.strerror}") from None
     return Network(source, str(path), VOCABULARY)
-
-
-def paths_in(given: Iterable[Path]) -> Iterator[Path]:
-    """Yield each file, and for each folder the .xml files in and under it."""
-    for path in given:
-        found = sorted(path.rglob("*.xml")) if path.is_dir() else [path]
-        if not found:
-            raise UsageError(f"there is no .xml file in {path}")
-        yield from found
-
-
-def named_apart(networks: list[Network]) -> list[Network]:
-    """Return one document of each name. Raise `UsageError` if two files use the same name."""
-    by_name: dict[str, Network] = {}
-    for network in networks:
-        first = by_name.setdefault(network.name, network)
-        if first.file != network.file:
-            raise UsageError(f"{first.file} and {network.file} are both named {network.name!r}")
-    return list(by_name.values())

@@ -45,6 +45,7 @@ from headrace_engine.tasks import task_group
 from headrace_engine.workflow.alerting import Retirement
 from headrace_engine.workflow.ports import AlertSink
 from headrace_services.connectors.kinds import Connector
+from headrace_services.connectors.status import BindingStatus
 from headrace_services.warehouse.messages import Limits
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ class Runtime:
         self.scheduler = Scheduler(
             engine, repository, scheduler_state, tasks, self._alert_sink, lambda: self.warehouse
         )
-        self.connector_changes: Listeners[dict[str, Any]] = Listeners()
+        self.connector_changes: Listeners[BindingStatus] = Listeners()
         """Told of each source or sink that has begun or ceased to fail."""
         self._options = options
         self._tasks = tasks

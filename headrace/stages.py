@@ -1,4 +1,4 @@
-"""What a stage of your own is made of. See docs/stages.md. Nothing here imports Arrow."""
+"""What a stage of your own is made of. See docs/how-to/write-a-stage.md. Nothing here imports Arrow."""
 
 from headrace_dscl.declare import (
     DURATION,

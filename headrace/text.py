@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 
-class Typed(str):
+class UnparsedValue(str):
     """A variable's value as a user typed it, which has yet to be parsed as the variable's type."""
 
 

@@ -59,7 +59,7 @@ def agree(tmp_path, cut, monkeypatch):
         # With no room, every path to and from the disk is taken.
         monkeypatch.setattr(state_table, "SHARD_BYTES", 150 if cramped else 2**22)
         monkeypatch.setattr(state_table, "RUNS_MAX", 3 if cramped else 8)
-        for name in "_searched", "_written":
+        for name in "_lookup_cache", "_write_cache":
             monkeypatch.setattr(state_table, name, state_table._Cache(0 if cramped else 2**24))
         for module in (
             "windows.fixed.FLUSH_BYTES",

@@ -133,4 +133,4 @@ def test_the_graph_follows_after_and_keeps_names_as_text(shell):
 
 def test_the_reference_page_is_up_to_date(shell):
     made, _ = shell.spawn(sys.executable, ROOT / "scripts/make_reference.py").communicate()
-    assert (ROOT / "docs/reference.md").read_text() == made
+    assert (ROOT / "docs/reference/elements.md").read_text() == made

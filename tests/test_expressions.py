@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression, catalogue
-from headrace_dscl.expressions.evaluate import BeyondError
+from headrace_dscl.expressions.evaluate import NeedsDuckDbError
 from headrace_engine.rows import projection
 from support.world import document
 
@@ -86,7 +86,7 @@ def test_the_small_evaluator_agrees_with_duckdb(text):
         for part in expression.tree.walk():
             Expression("", part).evaluate(values.get)
         small = expression.evaluate(values.get)
-    except BeyondError:
+    except NeedsDuckDbError:
         return
     assert small == projection.evaluate(expression, values)
 

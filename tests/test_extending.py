@@ -6,7 +6,9 @@ from support.world import document, read_lines
 
 
 def test_a_stage_in_a_package_of_its_own_is_checked_and_run(shell):
-    shell.install_example("docs/stages.md", "headrace.stages", "number = numbering:Number")
+    shell.install_example(
+        "docs/how-to/write-a-stage.md", "headrace.stages", "number = numbering:Number"
+    )
 
     wrong = shell(
         "check",

@@ -39,7 +39,7 @@ class Ingest:
 
     async def events(self, name="in"):
         stream = self.engine.log[name]
-        batches = stream.scan(0, stream.head.size)
+        batches = stream.scan(0, stream.head.end_offset)
         return [event async for _, batch in batches for event in jsonrows.records(batch)]
 
 

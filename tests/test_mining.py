@@ -111,7 +111,9 @@ def test_check_says_what_is_wrong(attributes, said):
 
 
 def test_the_algorithm_in_the_docs_works_from_a_package_of_its_own(shell):
-    shell.install_example("docs/mining.md", "headrace.models", "record = records:Record")
+    shell.install_example(
+        "docs/how-to/write-a-model.md", "headrace.models", "record = records:Record"
+    )
     shell.write("in.csv", "x\n1\n3\n2\n4\n")
     shell.write(
         "d.xml", document('<pipeline from="in" to="out"><mine using="record" of="x"/></pipeline>')

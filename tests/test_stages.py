@@ -264,7 +264,7 @@ def test_a_commit_that_is_refused_leaves_nothing_of_its_batch(world):
     run = piped(world, [{"i": 0, "s": "1"}, {"i": 1, "s": "two"}], stages)
     assert run["error"]["message"] == "the stream 'out' has ended"
     log = world.job.run.engine.log
-    assert [log[name].head.size for name in ("side", "out", "dead_letters")] == [0, 0, 0]
+    assert [log[name].head.end_offset for name in ("side", "out", "dead_letters")] == [0, 0, 0]
     assert activity(run, "copy")["rows"]["in"] == 0
 
 

@@ -17,7 +17,7 @@ that calls a service passes through here, so a call that succeeds at once must s
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -66,7 +66,7 @@ class Route(Struct, gc=False):
     """Addresses never to use, as `<migrate/>` has excluded them."""
     validate: Callable[[EndpointState], Awaitable[None]] | None = None
     """Called with the chosen endpoint before the request is sent. It may raise to stop the call."""
-    member: EndpointState | None = None
+    chosen: EndpointState | None = None
     """The endpoint that the request was last sent to, or the replica that answered."""
     endpoint: str | None = None
     """The address at which the call succeeded."""
@@ -78,7 +78,7 @@ class Caller(Protocol):
     """The run on whose behalf a call is made, as far as the broker needs to know it."""
 
     @property
-    def standing(self) -> tuple[int, str]:
+    def priority_and_id(self) -> tuple[int, str]:
         """The run's priority and its id, which decide its position in a queue."""
 
     async def wait(self, service: str, reason: str, future: asyncio.Future[Any]) -> None:
@@ -96,9 +96,9 @@ class Broker:
         accepts_registrations: bool = False,
     ) -> None:
         self.registry = registry or Registry()
-        self.allows = allows
+        self.allows: Final = allows
         """Whether a document may call a URL that is not at a known endpoint. By default it may."""
-        self.open = accepts_registrations
+        self._accepts_registrations = accepts_registrations
         """Whether endpoints may yet register, so that a service with none is worth waiting for."""
 
     @cached_property
@@ -112,7 +112,7 @@ class Broker:
 
     def provide(self, name: str, provider: str | Service) -> None:
         """Add an endpoint to a service: a URL, or a service in this process."""
-        number = len(self.registry.balancers[name].members) + 1
+        number = len(self.registry.balancers[name].endpoints) + 1
         endpoint = (
             self.registry.plain_endpoint(provider)
             if isinstance(provider, str)
@@ -178,9 +178,9 @@ class Broker:
         # An instance dies with its endpoint, so only a service is worth waiting for.
         if not (route.patient and route.service):
             return False
-        if balancer.members:
-            return len(_ruled_out(balancer, route)) < len(balancer.members)
-        return bool(balancer.absence) or self.open
+        if balancer.endpoints:
+            return len(_ruled_out(balancer, route)) < len(balancer.endpoints)
+        return bool(balancer.absence) or self._accepts_registrations
 
     def _find(self, route: Route, request: Request) -> tuple[LoadBalancer, EndpointState | None]:
         """Return the load balancer for a route, and the one endpoint that it must choose, if any."""
@@ -208,7 +208,7 @@ class Broker:
 def _ruled_out(balancer: LoadBalancer, route: Route) -> tuple[EndpointState, ...]:
     if not (route.ruled_out and route.service):
         return ()
-    return tuple(state for state in balancer.members if state.endpoint.address in route.ruled_out)
+    return tuple(state for state in balancer.endpoints if state.endpoint.address in route.ruled_out)
 
 
 class _Call(Struct, gc=False):
@@ -242,7 +242,7 @@ class _Call(Struct, gc=False):
             if candidates and all(state.resting_until > self.deadline for state in candidates):
                 return None
         wait = partial(caller.wait, route.service or _redacted(route.handle), QUEUED)
-        state = await balancer.enqueue(self.selector, *caller.standing, wait)
+        state = await balancer.enqueue(self.selector, *caller.priority_and_id, wait)
         self.deadline += self.clock() - began
         return state
 
@@ -254,7 +254,7 @@ class _Call(Struct, gc=False):
         if self.unreachable:
             # Nothing announces that a port has begun to take connections.
             limit_s = min(self.reconnect_s, limit_s)
-        priority, _ = caller.standing
+        priority, _ = caller.priority_and_id
         wait = partial(caller.wait, self.route.service, "it has no live endpoint")
         await self.balancer.wait_for_change(limit_s, priority, wait)
         if self.clock() + _RECONNECT_BACKOFF.first_s > self.deadline:
@@ -275,7 +275,7 @@ class _Call(Struct, gc=False):
             handle = ""  # It names the endpoint itself, and no instance.
         address = _redacted(handle) if handle else endpoint.address
         began = self.clock()
-        route.member = state
+        route.chosen = state
         creates = request.verb == "create"
         if creates:
             state.creating += 1
@@ -373,7 +373,7 @@ class _Call(Struct, gc=False):
                 errors = {task: task.exception() for task in ended}
                 for task, error in errors.items():
                     if error is None:
-                        self.route.member = started[task]
+                        self.route.chosen = started[task]
                         self.route.endpoint = started[task].endpoint.address
                         return task.result()
                     if not isinstance(error, NeverSentError):

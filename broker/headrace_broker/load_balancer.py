@@ -54,7 +54,7 @@ class LoadBalancer:
     """Holds the endpoints of one service, and assigns calls to them."""
 
     def __init__(self) -> None:
-        self.members: dict[EndpointState, None] = {}
+        self.endpoints: dict[EndpointState, None] = {}
         """An ordered set."""
         self.queue: Queue[Selector] = Queue()
         self.endpoint_waiters: dict[asyncio.Future[None], int] = {}
@@ -78,13 +78,13 @@ class LoadBalancer:
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, state: EndpointState) -> None:
-        self.members[state] = None
+        self.endpoints[state] = None
         self._try_next = state if self._cursor >= 0 else None
         self._matching.clear()
         self.changed()
 
     def remove(self, state: EndpointState) -> None:
-        del self.members[state]
+        del self.endpoints[state]
         self._try_next = None
         self._matching.clear()
         self.changed()
@@ -106,7 +106,7 @@ class LoadBalancer:
         """Return the endpoints that have all these labels. The list is cached: do not change it."""
         found = self._matching.get(labels)
         if found is None:
-            found = [state for state in self.members if _has_labels(state, labels)]
+            found = [state for state in self.endpoints if _has_labels(state, labels)]
             self._matching[labels] = found
         return found
 
@@ -116,7 +116,7 @@ class LoadBalancer:
         From worst to least bad, an endpoint may be resting, unreachable, one to avoid, or ejected.
         """
         if selector.only:
-            is_usable = selector.only in self.members and selector.only not in selector.excluded
+            is_usable = selector.only in self.endpoints and selector.only not in selector.excluded
             return [selector.only] if is_usable else []
         ranks = {
             state: (
@@ -222,7 +222,7 @@ class LoadBalancer:
         state.end()
         self.in_flight -= 1
         if self.queue.lanes:
-            self._try_next = state if state in self.members else None
+            self._try_next = state if state in self.endpoints else None
             self._dispatch(just_one=True)
 
     def is_worth_queueing(self, selector: Selector, now: float) -> bool:
@@ -232,7 +232,7 @@ class LoadBalancer:
     def _can_be_served_later(self, selector: Selector, now: float) -> bool:
         if selector.only:
             return bool(self.candidates(selector, now))
-        if self.is_growing and not self.members:
+        if self.is_growing and not self.endpoints:
             return True
         return any(
             state.is_live and state not in selector.excluded

@@ -32,8 +32,6 @@ class Registry:
 
     def __init__(self) -> None:
         self.balancers: defaultdict[str, LoadBalancer] = defaultdict(LoadBalancer)
-        self.drained: Callable[[str, str], bool] = lambda *key: key in self._drained
-        self.tell: Listener = self._notify
         self.version = 0
         """Rises whenever an endpoint comes or goes."""
         self._listeners: list[Listener] = []
@@ -78,7 +76,7 @@ class Registry:
         balancer = self.balancers.get(service)
         if balancer is None:
             return None
-        return next((state for state in balancer.members if state.name == name), None)
+        return next((state for state in balancer.endpoints if state.name == name), None)
 
     def set_drained(self, service: str, name: str, is_drained: bool) -> None:
         """Stop or resume giving new calls to the endpoint with this id.
@@ -95,17 +93,17 @@ class Registry:
             state.resting_until = 0.0
             state.readmit()
             self.balancers[service].changed()
-            self.tell(service, state, "drained" if is_drained else "undrained")
+            self._notify(service, state, "drained" if is_drained else "undrained")
 
     def add(self, service: str, state: EndpointState) -> None:
         """Add an endpoint to a service, and wake the calls that wait for one."""
         self.version += 1
-        state.drained = self.drained(service, state.name)
+        state.drained = (service, state.name) in self._drained
         self._by_address.setdefault(state.endpoint.address, []).append(
             (self.balancers[service], state)
         )
         self.balancers[service].add(state)
-        self.tell(service, state, "registered")
+        self._notify(service, state, "registered")
 
     def probe(self, service: str, state: EndpointState, health: str | None) -> None:
         """Start probing an HTTP endpoint: with a GET of `health`, or else by connecting."""
@@ -113,7 +111,7 @@ class Registry:
 
         def changed(is_up: bool) -> None:
             self.balancers[service].changed()
-            self.tell(service, state, "up" if is_up else "down")
+            self._notify(service, state, "up" if is_up else "down")
 
         self._probes[state] = self.spawn(watch(state, health, changed))
 
@@ -141,7 +139,7 @@ class Registry:
         balancer.remove(state)
         self.spawn(close())
         if why:
-            self.tell(service, state, why)
+            self._notify(service, state, why)
 
     def offers(self, service: str, labels: Labels) -> list[Offer | None]:
         """Return the offer of each endpoint with these labels, or None where it is not known."""

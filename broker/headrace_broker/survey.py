@@ -1,10 +1,9 @@
 """Reports for operators: the state of each endpoint, and why it is or is not being chosen."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import asdict
 
 from headrace_broker.endpoint_state import EndpointState, Source
 from headrace_broker.load_balancer import MARGIN, LoadBalancer, Selector
@@ -103,7 +102,7 @@ def best_endpoint(balancer: LoadBalancer, labels: Labels, now: float) -> Endpoin
 
 def absence(balancer: LoadBalancer, labels: Labels, now: float) -> str:
     """Explain why no endpoint with these labels can be called. At most three are described."""
-    if not balancer.members:
+    if not balancer.endpoints:
         return balancer.absence or "nothing provides it"
     states = balancer.matching(labels)
     if not states:
@@ -119,7 +118,7 @@ def describe_service(name: str, balancer: LoadBalancer) -> ServiceReport:
     """Report how many endpoints a service has, and how many calls are in flight or waiting."""
     return ServiceReport(
         name=name,
-        endpoints=len(balancer.members),
+        endpoints=len(balancer.endpoints),
         in_flight=balancer.in_flight,
         queued=balancer.queue.size + len(balancer.endpoint_waiters),
         note=balancer.absence or None,
@@ -130,7 +129,7 @@ def describe_endpoints(service: str, balancer: LoadBalancer, now: float) -> list
     """Report on each endpoint of a service, in order of id."""
     best = best_endpoint(balancer, (), now)
     reports = []
-    for state in sorted(balancer.members, key=lambda state: state.name):
+    for state in sorted(balancer.endpoints, key=lambda state: state.name):
         verdict = _why_unavailable(state, now)
         if verdict is None:
             reason = _why_not_preferred(state, best or state, balancer.usual_s or 0)
@@ -161,11 +160,3 @@ def _describe_endpoint(service: str, state: EndpointState, verdict: _Verdict) ->
         calls=state.calls,
         failures=state.failures,
     )
-
-
-def service_report(name: str, balancer: LoadBalancer) -> dict[str, Any]:
-    return asdict(describe_service(name, balancer))
-
-
-def endpoint_reports(name: str, balancer: LoadBalancer, now: float) -> list[dict[str, Any]]:
-    return [asdict(report) for report in describe_endpoints(name, balancer, now)]

@@ -84,7 +84,7 @@ def _check_warehouse(document: Document) -> Iterator[Problem]:
                 yield _unknown(step, f"level of {cube!r}", name, levels[cube], "add a <dimension>")
 
 
-def written(element: Element) -> dict[str, Element]:
+def variables_written(element: Element) -> dict[str, Element]:
     """Return the variables that an element or its descendants write, each with one writer.
 
     A loop's own variables are left out, and so is whatever a compensation writes.
@@ -93,7 +93,7 @@ def written(element: Element) -> dict[str, Element]:
     for part in element.parts():
         if isinstance(part, Compensation):
             continue  # Compensations run one at a time, after the activities have ended.
-        for name, writer in written(part).items():
+        for name, writer in variables_written(part).items():
             if not (isinstance(element, Loop) and name in element.own_variables):
                 found.setdefault(name, writer)
     return found | {name: element for role, name in element.references() if role == "writes"}
@@ -220,8 +220,10 @@ class _Checker:
             case Parallel():
                 yield from _check_parallel(element)
             case Loop() if element.concurrency > 1:
-                for name, writer in written(element).items():
-                    if writer is not element or any(name in written(part) for part in element.body):
+                for name, writer in variables_written(element).items():
+                    if writer is not element or any(
+                        name in variables_written(part) for part in element.body
+                    ):
                         message = f"turns that run at once would all write {name!r}"
                         yield Problem(
                             writer.line, message, f'gather it with collect="{name}" into="…"'
@@ -320,7 +322,7 @@ def _check_parallel(block: Parallel) -> Iterator[Problem]:
     in_order = sorted(enumerate(block.body), key=lambda pair: earlier[pair[1].id].bit_count())
     latest: dict[str, tuple[int, Element]] = {}
     for index, child in in_order:
-        for name, writer in written(child).items():
+        for name, writer in variables_written(child).items():
             if name in latest:
                 other_index, other = latest[name]
                 waits_for_other = earlier[child.id] & (1 << other_index)

@@ -55,7 +55,7 @@ class Network:
         self.name = document.name or file.rpartition("/")[2].removesuffix(".xml")
         self.workflow = ""
         """The workflow that this network is rooted at, or "" for the whole document."""
-        self.family = self.name
+        self.document_name = self.name
         """The document's name. It differs from `name` in a network that is rooted at a workflow."""
         self.workflows = {workflow.name: workflow for workflow in document.workflows}
         self.streams = {stream.name: stream for stream in within(document, Stream)}
@@ -121,7 +121,7 @@ class Network:
             for name in [n for n in vars(inner) if hasattr(Network, n)]:
                 delattr(inner, name)  # A cached property describes the whole document.
             inner.workflow = workflow
-            inner.name = f"{self.family}.{workflow}"
+            inner.name = f"{self.document_name}.{workflow}"
             inner.document = replace(
                 self.document, variables=flow.variables, composition=flow.composition
             )
@@ -147,7 +147,7 @@ class Network:
     @property
     def names(self) -> list[str]:
         """The names that runs of this document can have: its own, and one for each workflow."""
-        return [self.family, *(f"{self.family}.{name}" for name in self.workflows)]
+        return [self.document_name, *(f"{self.document_name}.{name}" for name in self.workflows)]
 
     def can_roll_back(self, checkpoint: str) -> bool:
         """Whether a rollback to this checkpoint would go back over no pipeline."""
@@ -181,7 +181,7 @@ class Network:
         return {name for name, step in self.steps.items() if step.raises_alerts}
 
     @cached_property
-    def feeds(self) -> dict[str, set[str]]:
+    def output_streams(self) -> dict[str, set[str]]:
         """The streams that each step can write to, by step id. Steps that write none are left out."""
         if not any(step.streams_written() for step in self.steps.values()):
             return {}
@@ -209,9 +209,9 @@ class Network:
         return {view.name: view.sql for view in within(self.document, View)}
 
     @property
-    def asks(self) -> bool:
+    def queries_warehouse(self) -> bool:
         """Whether a run may need the warehouse."""
-        return bool(self.views) or any(step.asks for step in self.steps.values())
+        return bool(self.views) or any(step.queries_warehouse for step in self.steps.values())
 
     def leading_to(self, pipelines: list[Pipeline]) -> set[str]:
         """Return the ids of the steps that can run one of these pipelines."""

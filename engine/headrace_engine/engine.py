@@ -114,7 +114,7 @@ class Engine:
                 await refuse_mismatch(store)
             await migrate(store)
             journal = Journal(store)
-            writer = tasks.create_task(journal.write())
+            writer = tasks.create_task(journal.run_loop())
             log_metadata = await LogMetadata.load(journal)
             incidents = Incidents(await load_tree(journal, Owner.INCIDENTS), options.now)
             yield cls(journal, broker, vocabulary, options, workers, log_metadata, incidents)

@@ -57,7 +57,7 @@ class Incidents:
     async def wait_for_unannounced(self) -> None:
         await self._reported.wait_for(lambda: self.has_unannounced, Scope())
 
-    def take_news(self) -> list[Incident]:
+    def take_unannounced(self) -> list[Incident]:
         """Mark the new incidents as announced. The caller announces them before its next `await`."""
         taken = self._unannounced
         self._unannounced = []

@@ -1,6 +1,6 @@
 <!-- Each payment once, with its customer and any refund within a day, scored by a model.
      On a live stream, one with no refund waits out that day.
-     docs/stages.md has the command that runs it on the made-up files beside it. -->
+     docs/reference/stages.md has the command that runs it on the made-up files beside it. -->
 <dscl name="payments">
   <composition>
     <pipeline from="payments" to="scored">

@@ -138,7 +138,9 @@ class _RouteServer:
                 500, "internal_error", "a fault in Headrace; its log has the details"
             )
         body = result if result is None or isinstance(result, bytes) else _encode(result)
-        return web.Response(status=route.status, body=body, headers={"Content-Type": route.answers})
+        return web.Response(
+            status=route.status, body=body, headers={"Content-Type": route.media_type}
+        )
 
     def _refusal(self, request: web.Request) -> web.Response | None:
         """Return the response that refuses a request for its token or its size, if any."""
@@ -201,7 +203,7 @@ class _RouteServer:
         """Send a response part by part, until it ends or the request's token is revoked."""
         route = self._route
         response = web.StreamResponse(
-            headers={"Content-Type": route.answers, "Cache-Control": "no-store"}
+            headers={"Content-Type": route.media_type, "Cache-Control": "no-store"}
         )
         # A query, which is a POST, holds a worker while it is read, so its reader must keep up.
         write_timeout_s = _TRANSFER_TIMEOUT_S if route.method == "POST" else None

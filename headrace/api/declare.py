@@ -19,17 +19,17 @@ from headrace.api.tokens import Tokens
 from headrace.node.node import Node
 from headrace.schemas.server import Nodes, Scope
 from headrace_dscl.durations import parse_duration
-from headrace_services.ingest.stream_writer import JSON
+from headrace_services.ingest.bodies import JSON
 
 XML = "application/xml"
 _WAIT_MAX_S = 3600.0
 
 
-class NoQuery(msgspec.Struct, forbid_unknown_fields=True):
+class Query(msgspec.Struct, forbid_unknown_fields=True):
     """The base class of every route's query parameters. A misspelt parameter is an error."""
 
 
-class Waited(NoQuery):
+class WaitQuery(Query):
     """The query of a route that can wait before it responds."""
 
     wait: Annotated[str, Meta(description="Answer once it is at rest, or after this long.")] = "0s"
@@ -88,16 +88,16 @@ class Route(NamedTuple):
     scope: Scope | Literal["sign-in"] | None
     """The scope that a request's token must have. With None, no token is needed."""
     handler: Handler
-    query: type[NoQuery] = NoQuery
+    query: type[Query] = Query
     body: Any = None
     """The type of a JSON body, or the media types of one that is passed on as bytes."""
     body_is_optional: bool = False
     """For a body of bytes. A JSON body is optional if its type allows null."""
     headers: tuple[Header, ...] = ()
     status: int = 200
-    answers: str = JSON
+    media_type: str = JSON
     """The media type of the response."""
-    also_answers: tuple[str, ...] = ()
+    other_media_types: tuple[str, ...] = ()
     """Other media types that a request may ask for."""
     returns: Any = None
     """The type of a JSON response, or of each line of JSON Lines.
@@ -120,7 +120,7 @@ def route(
 
     def declare(handler: Handler) -> Handler:
         declared = Route(method, path, scope, handler, **more)
-        if declared.returns is None and declared.answers == JSON and declared.status != 204:
+        if declared.returns is None and declared.media_type == JSON and declared.status != 204:
             declared = declared._replace(returns=handler.__annotations__["return"])
         ROUTES.append(declared)
         return handler

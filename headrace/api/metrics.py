@@ -125,6 +125,6 @@ async def exposition(node: Node) -> bytes:
     """Return the metrics of the node and of its process, in Prometheus's text format."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    runs_by_state = await node.engine.store.census()
+    runs_by_state = await node.engine.store.count_runs_by_state()
     registry.register(_NodeCollector(node, runs_by_state, await node.consumers.offsets()))
     return generate_latest(registry)

@@ -10,7 +10,7 @@ import msgspec
 from headrace.api.codings import CODECS
 from headrace.api.declare import Header, Route
 from headrace.schemas.problems import ProblemDetails
-from headrace_services.ingest.stream_writer import JSON, LINES
+from headrace_services.ingest.bodies import JSON, LINES
 
 Json = dict[str, Any]
 
@@ -110,11 +110,11 @@ def _response(route: Route, schema_of: dict[Any, Json]) -> Json:
     if route.status == HTTPStatus.NO_CONTENT:
         return response
     response["content"] = {}
-    for content_type in route.answers, *route.also_answers:
+    for content_type in route.media_type, *route.other_media_types:
         described: Json = {"schema": _BYTES}
         if content_type == JSON:
             described = {"schema": schema_of[route.returns]}
-        elif content_type == route.answers == LINES:
+        elif content_type == route.media_type == LINES:
             described["x-itemSchema"] = schema_of[route.returns]
         response["content"][content_type.partition(";")[0]] = described
     return response

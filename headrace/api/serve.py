@@ -41,7 +41,7 @@ _LOGGED_RUN_STATES = ("failed", "stopped", "cancelled")
 _log = structlog.get_logger()
 
 
-class Door(NamedTuple):
+class ListenAddress(NamedTuple):
     """Where a server listens, and its TLS context if it has one."""
 
     host: str
@@ -49,12 +49,16 @@ class Door(NamedTuple):
     tls: ssl.SSLContext | None = None
 
 
-def serve(data: Path, address: Door, settings: Settings, companion: Companion | None = None) -> int:
+def serve(
+    data: Path, address: ListenAddress, settings: Settings, companion: Companion | None = None
+) -> int:
     """Serve a SQLite store until a signal, and return the process's exit status."""
 
     async def main() -> None:
         with daemon.listen(address.host, address.port) as listener:
-            await work(data, address, listener, settings, daemon.ending(), companion=companion)
+            await serve_node(
+                data, address, listener, settings, daemon.shutdown_event(), companion=companion
+            )
 
     return as_process(main())
 
@@ -78,9 +82,9 @@ def _no_other_nodes() -> Nodes:
     return {"leader": None, "helpers": []}
 
 
-async def work(
+async def serve_node(
     data: Path,
-    address: Door,
+    address: ListenAddress,
     listener: socket.socket,
     settings: Settings,
     shutdown: asyncio.Event,
@@ -142,7 +146,7 @@ def _leave_token(token: str, port: int) -> None:
 async def _log_events(node: Node) -> None:
     """Log the events that an operator acts on. Runs that merely start and finish would drown them."""
     try:
-        async for events in node.news.follow(0, node.closing):
+        async for events in node.events.follow(0, node.closing):
             for _, kind, data in events:
                 if kind in _LOGGED_KINDS or (kind == "run" and data["state"] in _LOGGED_RUN_STATES):
                     log = _log.warning if data.get("reason") else _log.info

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
 
 import click
 
+from headrace.cli.document_files import document_paths, unique_by_name
 from headrace.cli.options import (
     document_argument,
     documents_argument,
@@ -16,7 +17,7 @@ from headrace.cli.options import (
 from headrace.cli.output import print_absent_columns, print_fields, print_table
 from headrace.cli.remote import remote
 from headrace.cli.runs import force_option, shorten_option
-from headrace.language import UsageError, load, named_apart, paths_in
+from headrace.language import UsageError, load
 
 if TYPE_CHECKING:
     from headrace.client import Client
@@ -88,7 +89,7 @@ async def apply(
 
     Several documents get a dry run first. If one of them is refused, none is applied.
     """
-    networks = named_apart([load(path) for path in paths_in(paths)])
+    networks = unique_by_name([load(path) for path in document_paths(paths)])
     is_single_file = len(paths) == 1 and paths[0].is_file() and not prune
     if values and not is_single_file:
         raise UsageError("--set is for one document at a time")

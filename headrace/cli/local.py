@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from headrace.cli.document_files import document_paths, unique_by_name
 from headrace.cli.options import (
     PATH,
     config_option,
@@ -13,7 +14,7 @@ from headrace.cli.options import (
     mock_option,
     values_option,
 )
-from headrace.language import VOCABULARY, UsageError, load, named_apart, paths_in
+from headrace.language import VOCABULARY, UsageError, load
 from headrace_dscl.errors import DocumentError
 
 commands = click.Group()
@@ -51,7 +52,7 @@ def check(paths: tuple[Path, ...], config: Path | None) -> None:
 
     networks = []
     has_problems = False
-    for path in paths_in(paths):
+    for path in document_paths(paths):
         try:
             network = load(path)
             networks.append(network)
@@ -63,7 +64,7 @@ def check(paths: tuple[Path, ...], config: Path | None) -> None:
             print(error, file=sys.stderr)
             has_problems = True
     if any(path.is_dir() for path in paths):
-        named_apart(networks)
+        unique_by_name(networks)
     sys.exit(2 if has_problems else 0)
 
 
@@ -130,8 +131,8 @@ def run(
     Exit status: 0 finished, 1 failed or stopped, 2 bad document or usage, 3 finished with dead
     letters or incidents.
     """
+    from headrace.cli.job import command, options
     from headrace.config import chosen, read
-    from headrace.job import command, options
 
     stdout = command.claim_stdout()
     plan = options.plan(load(document), dead_letters, read(chosen(config)), **pairs)
@@ -172,9 +173,9 @@ def schema() -> None:
 def demo(is_live: bool, port: int) -> None:
     """Run a pipeline over two endpoints, and kill one. It needs no file and no network."""
     if is_live:
-        from headrace.demo import live
+        from headrace.cli.demo import live
 
         sys.exit(live.show(port))
-    from headrace.demo.show import show
+    from headrace.cli.demo.show import show
 
     sys.exit(show())

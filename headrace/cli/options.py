@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from headrace.language import UsageError
-from headrace.text import Typed
+from headrace.text import UnparsedValue
 
 PATH = click.Path(path_type=Path)
 
@@ -53,7 +53,7 @@ def parse_values(assignments: tuple[str, ...]) -> dict[str, str]:
         name, equals, value = assignment.partition("=")
         if not equals:
             raise UsageError(f"--set takes NAME=VALUE, not {assignment!r}")
-        values[name] = Typed(value)
+        values[name] = UnparsedValue(value)
     return values
 
 

@@ -7,7 +7,7 @@ from xml.sax.saxutils import quoteattr
 import click
 import msgspec
 
-from headrace import diagnosis_text
+from headrace.cli import diagnosis_text
 from headrace.cli.options import (
     optional_document_argument,
     parse_json,
@@ -24,10 +24,10 @@ from headrace.text import printable
 
 if TYPE_CHECKING:
     from headrace.client import Client
-    from headrace.schemas.diagnosis import Diagnoses
     from headrace.schemas.rules import RuleCase
     from headrace.schemas.runs import Provenance, Signalled, VariableSource
     from headrace_engine.workflow.view import RunView
+    from headrace_services.diagnosis.answer import Diagnoses
 
 commands = click.Group()
 

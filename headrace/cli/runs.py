@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from headrace.cli.left_out import left_out
 from headrace.cli.options import (
     document_argument,
     optional_document_argument,
@@ -19,7 +20,6 @@ from headrace.cli.options import (
 from headrace.cli.output import print_absent_columns, print_fields, print_table
 from headrace.cli.remote import remote
 from headrace.language import UsageError, load
-from headrace.left_out import left_out
 
 if TYPE_CHECKING:
     from headrace.client import Client

@@ -68,11 +68,11 @@ def serve(
     from headrace.node.node import Settings
 
     settings = Settings(chosen(config), retain_runs, reserve * 2**20)
-    address = server.Door(host, port, daemon.tls_context(tls_cert, tls_key))
+    address = server.ListenAddress(host, port, daemon.tls_context(tls_cert, tls_key))
     database = database_of(store, segments, data)
     if not database:
         sys.exit(server.serve(data, address, settings))
-    from headrace.cluster.member import join
+    from headrace.cluster.election import join
 
     sys.exit(server.as_process(join(database, data, address, url, settings)))
 

@@ -106,7 +106,7 @@ def _credentials(token: str) -> Secrets:
 async def _serve_until_signalled(
     server: Server, listener: socket.socket, tls: ssl.SSLContext | None, lease: "_Lease | None"
 ) -> None:
-    shutdown = daemon.ending()
+    shutdown = daemon.shutdown_event()
     runner = web.AppRunner(server.application(), access_log=None, handler_cancellation=True)
     await runner.setup()
     try:

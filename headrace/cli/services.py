@@ -77,7 +77,7 @@ def host(target: str, tls_cert: Path | None, tls_key: Path | None, **options: An
     """Serve a Python service, and keep it registered with HEADRACE_URL."""
     from headrace import daemon
     from headrace.cli import service_host
-    from headrace.modules import load_service
+    from headrace.cli.service_import import load_service
 
     tls = daemon.tls_context(tls_cert, tls_key)
     service_host.serve(load_service(target), service_host.HostOptions(**options), tls)

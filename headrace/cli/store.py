@@ -93,7 +93,7 @@ def verify(
 
     Exit status: 0 sound or set aside, 1 damaged, 2 it cannot be checked.
     """
-    from headrace import maintenance
+    from headrace.cli import maintenance
 
     is_backup = path is not None and not path.is_dir()
     if path and is_backup:
@@ -134,7 +134,7 @@ def restore(
     file: Path, data: Path, store: str | None, segments: str | None, set_aside: bool
 ) -> None:
     """Make a new data directory, or a new PostgreSQL store, from a backup."""
-    from headrace import maintenance
+    from headrace.cli import maintenance
 
     database = database_of(store, segments, data)
     findings = _run_check(maintenance.restore(file, data, database, set_aside))

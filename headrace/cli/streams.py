@@ -13,7 +13,8 @@ from headrace.language import UsageError
 
 if TYPE_CHECKING:
     from headrace.client import Client
-    from headrace.schemas.streams import Receipt, StreamList
+    from headrace.schemas.streams import StreamList
+    from headrace_services.ingest.stream_writer import Receipt
 
 commands = click.Group()
 
@@ -29,7 +30,7 @@ def _request_bodies(path: str, declaration: object) -> Iterator[tuple[bytes, str
     from headrace_services.formats.delimited import Csv
     from headrace_services.formats.reading import reader_for
     from headrace_services.formats.records import InputError
-    from headrace_services.ingest import stream_writer
+    from headrace_services.ingest import bodies
 
     try:
         source = ByteSource(path)
@@ -37,11 +38,11 @@ def _request_bodies(path: str, declaration: object) -> Iterator[tuple[bytes, str
         for content, _ in reader.chunks(0):
             if isinstance(reader, Csv):
                 header = source.head[: reader.layout.start]
-                yield header + content, stream_writer.CSV
+                yield header + content, bodies.CSV
             elif isinstance(content, bytes | bytearray):
-                yield bytes(content), stream_writer.LINES
+                yield bytes(content), bodies.LINES
             else:
-                yield jsonrows.json_lines(content), stream_writer.LINES
+                yield jsonrows.json_lines(content), bodies.LINES
     except InputError as error:
         raise UsageError(f"cannot read {path}: {error}") from None
 

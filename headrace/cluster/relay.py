@@ -12,7 +12,7 @@ from yarl import URL
 
 from headrace.api import problems
 from headrace.api.protocol_log import protocol_logger
-from headrace_engine.storage.lease import Owner
+from headrace_engine.storage.lease import Lease
 
 _RELAYED = "Headrace-Relayed"
 """Marks a request that has been relayed once, so that two standbys cannot pass it back and forth."""
@@ -25,7 +25,7 @@ class Relay:
 
     def __init__(self, http: aiohttp.ClientSession) -> None:
         self._http = http
-        self._owner = Owner(0, None)
+        self._owner = Lease(0, None)
         self._in_flight: dict[int, web.BaseRequest] = {}
 
     @classmethod
@@ -61,7 +61,7 @@ class Relay:
             finally:
                 await runner.cleanup()
 
-    def set_leader(self, owner: Owner) -> None:
+    def set_leader(self, owner: Lease) -> None:
         """Relay to the holder of this lease from now on.
 
         A node that has lost its lease may never answer, so a change aborts the requests in flight.

@@ -113,7 +113,7 @@ class Alerts:
             self.engine.incidents.close(alert.event.id)
         return [alert.event.id for alert in alerts]
 
-    def orphan(self, runs: Collection[str]) -> None:
+    def resolve_for_deleted_runs(self, runs: Collection[str]) -> None:
         """Resolve the alerts of runs that are being deleted, unless a later run inherits them."""
         alerts = [
             alert
@@ -140,7 +140,7 @@ class Alerts:
         self.alert_manager.review()
 
     def silences(self) -> list[ListedSilence]:
-        return cast(list[ListedSilence], self.alert_manager.silences.listing(self.engine.now()))
+        return self.alert_manager.silences.listing(self.engine.now())
 
     def channels(self) -> list[Channel]:
         """Return the declared channels, and any other that still has undelivered notices."""

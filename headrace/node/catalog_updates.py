@@ -86,7 +86,7 @@ class CatalogUpdates:
         for stream, span_s in update.declared.retain_s.items():
             if span_s < self._catalog.retention_s(stream):
                 head = self._engine.log[stream].head
-                events = head.size - head.first
+                events = head.end_offset - head.start_offset
                 if events or self._other_users(update, stream):
                     found.append({"stream": stream, "retain_s": span_s, "events": events})
         return found
@@ -112,7 +112,9 @@ class CatalogUpdates:
         it would lose data just as silently.
         """
         declared = Declarations.of(network)
-        before = Declarations.of(self._engine.compile(old.network.source, old.network.family))
+        before = Declarations.of(
+            self._engine.compile(old.network.source, old.network.document_name)
+        )
         if declared.declares_same(before):
             return
         entry = self.plan_for(old, network).entry
@@ -190,4 +192,4 @@ class CatalogUpdates:
 
 
 def _has_default_name(network: Network) -> bool:
-    return not network.document.name and network.family == DEFAULT_NAME
+    return not network.document.name and network.document_name == DEFAULT_NAME

@@ -27,7 +27,7 @@ from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow.lifecycle import ENDED, ConflictError
 from headrace_engine.workflow.run import Run
 from headrace_services.formats.records import InputError
-from headrace_services.ingest.stream_writer import CSV, LINES
+from headrace_services.ingest.bodies import CSV, LINES
 
 _LETTERS_AT_ONCE = 5000
 _MAY_BE_APPLIED = (
@@ -72,8 +72,8 @@ class DeadLetters:
     def count(self) -> int:
         log = self._engine.log[DEAD_LETTERS]
         lost = sum(stop - start for start, stop in log.lost)
-        gone = max(log.head.first, self._settled_count)
-        return max(log.head.size - gone - lost, 0)
+        gone = max(log.head.start_offset, self._settled_count)
+        return max(log.head.end_offset - gone - lost, 0)
 
     @property
     def _settled_count(self) -> int:
@@ -86,7 +86,7 @@ class DeadLetters:
         engine = self._engine
         log = engine.log[DEAD_LETTERS]
         offset = self._settled_to
-        stop = log.head.size
+        stop = log.head.end_offset
         wanted = {
             "run": [await self._scheduler.find(run)] if run else [],
             "stream": [stream] if stream else [],
@@ -181,7 +181,7 @@ class DeadLetters:
             inbox = run.tree.child(RunKey.REPLAYS)
             for pipeline, added in rows.items():
                 inbox.set(pipeline.id, [*(inbox.get(pipeline.id, list) or ()), *added])
-                self._engine.log[pipeline.source].nudge()
+                self._engine.log[pipeline.source].wake_readers()
             self._settle(letters)
 
 

@@ -281,7 +281,7 @@ class Documents:
             return
         for pipeline in application.network.pipelines:
             is_reset = pipeline.id in application.reset and pipeline.start == "oldest"
-            if is_reset and self._engine.log[pipeline.source].head.size:
+            if is_reset and self._engine.log[pipeline.source].head.end_offset:
                 raise change.RereadError(pipeline)
 
     async def _change_run(self, application: _Application, run_id: str) -> bool:
@@ -372,7 +372,7 @@ class Documents:
 
     def _service_notes(self, network: Network) -> list[str]:
         balancers = self._engine.broker.registry.balancers
-        known = {name for name, one in balancers.items() if one.members or one.is_growing}
+        known = {name for name, one in balancers.items() if one.endpoints or one.is_growing}
         return [
             f"the service {service!r} has no endpoint, so calls will wait; "
             + suggest(service, known, "register one")

@@ -11,10 +11,11 @@ from headrace.node.alerts import Alerts
 from headrace.node.applied import AppliedDocuments
 from headrace.node.catalog_updates import CatalogUpdates
 from headrace.node.dead_letters import DeadLetters
+from headrace.node.diagnoser import Diagnoser
 from headrace.node.disk import DiskReserve
 from headrace.node.documents import Documents
 from headrace.node.duplicates import DuplicateGuard
-from headrace.node.endpoints import Endpoints
+from headrace.node.endpoints import AllowList, Endpoints
 from headrace.node.event_bus import EventBus
 from headrace.node.health import HealthMonitor
 from headrace.node.housekeeping import Housekeeping
@@ -27,7 +28,6 @@ from headrace.node.schedules import Schedules
 from headrace.node.streams import Streams
 from headrace.node.unnamed import UnnamedDocuments
 from headrace.node.validation import DocumentValidator
-from headrace.node.why import Why
 from headrace.runtime import Loop, Runtime, RuntimeOptions, open_runtime
 from headrace_broker.broker import Broker
 from headrace_broker.kit.service import Service
@@ -54,8 +54,8 @@ async def embed(
 ) -> AsyncIterator[Node]:
     """Run Headrace inside this program. Leaving the block lets calls under way finish."""
     directory = Path(data)
-    broker = Broker()
     named = config.read(settings.config)
+    broker = Broker(allows=AllowList(named.allow).allows, accepts_registrations=True)
     provisions = named.provisions(broker.registry, named.services)
     options = RuntimeOptions(
         connectors=named.opened_connectors(named.connectors),
@@ -98,7 +98,7 @@ async def _assemble(
     draining = Scope()
     events = EventBus(engine)
     receipts = Receipts(engine)
-    endpoints = Endpoints(engine.broker, await load(Owner.ENDPOINTS), events, named.allow)
+    endpoints = Endpoints(engine.broker, await load(Owner.ENDPOINTS), events)
 
     applied = AppliedDocuments(await load(Owner.APPLIED))
     unnamed = UnnamedDocuments(catalog, await load(Owner.UNNAMED_RUNS), engine.incidents)
@@ -111,8 +111,10 @@ async def _assemble(
 
     alerts = Alerts(engine, runtime.alert_manager)
     evidence = EvidenceSource(engine, scheduler, runtime.connectors.listing, endpoints.departures)
-    why = Why(evidence, scheduler, alerts)
-    health = HealthMonitor(scheduler, streams, alerts, why, await load(Owner.OWN_ALERTS), named)
+    diagnoser = Diagnoser(evidence, scheduler, alerts)
+    health = HealthMonitor(
+        scheduler, streams, alerts, diagnoser, await load(Owner.OWN_ALERTS), named
+    )
     housekeeping = Housekeeping(
         engine,
         Schedules(engine, scheduler, applied),
@@ -124,9 +126,9 @@ async def _assemble(
 
     _publish_events(runtime, events)
     catalog.changes.add(partial(report_expired, engine, scheduler.environment.inheritance))
-    scheduler.repository.transitions.add(health.note)
+    scheduler.repository.transitions.add(health.on_transition)
     scheduler.repository.transitions.add(unnamed.note_transition)
-    housekeeping.deletions.add(alerts.orphan)
+    housekeeping.deletions.add(alerts.resolve_for_deleted_runs)
     housekeeping.deletions.add(unnamed.note_deleted)
 
     node = Node(
@@ -141,8 +143,8 @@ async def _assemble(
         streams=streams,
         endpoints=endpoints,
         alerts=alerts,
-        why=why,
-        news=events,
+        diagnoser=diagnoser,
+        events=events,
     )
     loops: list[Loop] = [
         Parking(engine, scheduler).run_loop,
@@ -158,9 +160,9 @@ def _publish_events(runtime: Runtime, events: EventBus) -> None:
     """Pass what happens in the runtime on to those who watch the server."""
 
     def publish_transition(run: Run) -> None:
-        events.tell("run", {"id": run.id, "name": run.network.name, "state": run.state.value})
+        events.publish("run", {"id": run.id, "name": run.network.name, "state": run.state.value})
 
     runtime.scheduler.repository.transitions.add(publish_transition)
-    runtime.alert_manager.events.add(partial(events.tell, "alert"))
-    runtime.connector_changes.add(partial(events.tell, "connector"))
-    runtime.engine.compactor.failures.add(partial(events.tell, "compaction"))
+    runtime.alert_manager.events.add(partial(events.publish, "alert"))
+    runtime.connector_changes.add(partial(events.publish, "connector"))
+    runtime.engine.compactor.failures.add(partial(events.publish, "compaction"))

@@ -74,11 +74,8 @@ class AllowList:
 class Endpoints:
     """Registers, removes, drains and lists endpoints. It serves the routes under /v1/services."""
 
-    def __init__(
-        self, broker: Broker, tree: StateTree, events: EventBus, allowed: Sequence[str]
-    ) -> None:
+    def __init__(self, broker: Broker, tree: StateTree, events: EventBus) -> None:
         """Restore what is stored. Each stored registration starts a new lease."""
-        broker.open, broker.allows = True, AllowList(allowed).allows
         self._is_allowed = broker.allows
         self._registry = broker.registry
         self._events = events
@@ -99,7 +96,7 @@ class Endpoints:
 
     def _publish_change(self, service: str, state: EndpointState, change: str) -> None:
         url = state.endpoint.address
-        self._events.tell(
+        self._events.publish(
             "endpoint", {"service": service, "id": state.name, "url": url, "state": change}
         )
 
@@ -155,7 +152,7 @@ class Endpoints:
     def _find(self, service: str, name: str) -> EndpointState:
         """Return an endpoint, whether it is registered or declared, or raise `UnknownError`."""
         balancer = self._registry.balancers.get(service)
-        by_id = {state.name: state for state in balancer.members} if balancer else {}
+        by_id = {state.name: state for state in balancer.endpoints} if balancer else {}
         if name not in by_id:
             hint = suggest(name, by_id, "`headrace services` lists them")
             raise UnknownError(f"the service {service!r} has no endpoint {name!r}; {hint}")
@@ -206,7 +203,7 @@ class Endpoints:
         for name, balancer in sorted(self._registry.balancers.items()):
             if only not in (None, name):
                 continue
-            if balancer.members or balancer.demand or balancer.is_growing or balancer.absence:
+            if balancer.endpoints or balancer.demand or balancer.is_growing or balancer.absence:
                 listing["services"].append(survey.describe_service(name, balancer))
                 listing["endpoints"] += survey.describe_endpoints(name, balancer, now)
         return listing

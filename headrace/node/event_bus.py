@@ -37,7 +37,7 @@ class EventBus:
         # Ids follow the clock, so that they go on rising after a restart.
         self.last_id = round(engine.now() * 1e6)
 
-    def tell(self, kind: str, data: object) -> None:
+    def publish(self, kind: str, data: object) -> None:
         """Publish an event."""
         self.last_id = max(self.last_id + 1, round(self._engine.now() * 1e6))
         self._events.append(ServerEvent(self.last_id, kind, data))

@@ -2,7 +2,7 @@
 
 They have no `run`, so that a document's rules do not take them for the document's own alerts.
 
-There are two kinds. An alert about a run follows from a change of the run's state: `note` stores
+There are two kinds. An alert about a run follows from a change of the run's state: `on_transition` stores
 it as pending in the same transaction, so a crash cannot lose it, and the next tick fires it. The
 other kind is found by polling: once a second, `_issues` lists what is wrong at present. Such an
 issue fires once it has lasted for the configured `alerts.after`, and resolves once it has been gone
@@ -20,8 +20,8 @@ from msgspec.structs import replace
 
 from headrace.config import Config
 from headrace.node.alerts import Alerts
+from headrace.node.diagnoser import Diagnoser
 from headrace.node.streams import Streams
-from headrace.node.why import Why
 from headrace_broker.broker import QUEUED
 from headrace_broker.survey import absence
 from headrace_dscl.durations import parse_duration
@@ -33,9 +33,9 @@ from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow.effects import error_value
 from headrace_engine.workflow.lifecycle import State
 from headrace_engine.workflow.run import Run
-from headrace_services.alerting.element import Source
 from headrace_services.alerting.incidents import announce
 from headrace_services.alerting.records import Event
+from headrace_services.alerting.rule import Source
 
 _TICK_S = 1.0
 _RESOLVE_AFTER_S = 3.0
@@ -80,14 +80,14 @@ class HealthMonitor:
         runs: Scheduler,
         streams: Streams,
         alerts: Alerts,
-        why: Why,
+        diagnoser: Diagnoser,
         tree: StateTree,
         config: Config,
     ) -> None:
         self._runs = runs
         self._streams = streams
         self._alerts = alerts
-        self._why = why
+        self._diagnoser = diagnoser
         self._config = config
         self._engine = alerts.engine
         self._fire_after_s = parse_duration(config.alerts.after)
@@ -99,7 +99,7 @@ class HealthMonitor:
         """By subject: the event of the firing alert for a polled issue."""
         self._sightings: dict[str, _Sighting] = {}
 
-    def note(self, run: Run) -> None:
+    def on_transition(self, run: Run) -> None:
         """Take note of a run's new state, in the transaction that changes the state."""
         document = run.network.name
         key = {"document": document, "run": run.id}
@@ -134,7 +134,7 @@ class HealthMonitor:
             self._resolve_past_issues(now, started)
 
     async def _fire_pending(self) -> None:
-        """Fire the alerts about runs that `note` has stored."""
+        """Fire the alerts about runs that `on_transition` has stored."""
         for number, run_id in enumerate(list(self._pending.values)):
             if issue := self._pending.get(run_id, HealthIssue):
                 diagnosed = (
@@ -171,7 +171,7 @@ class HealthMonitor:
         """Return the issue with the causes of its likeliest diagnosis in its message and its row."""
         try:
             async with asyncio.timeout(_TICK_S):
-                diagnoses = (await self._why.own_alert(issue.name, issue.key))["diagnoses"]
+                diagnoses = (await self._diagnoser.own_alert(issue.name, issue.key))["diagnoses"]
         except StoreError:
             raise
         except Exception:  # The alert matters more than its diagnosis.
@@ -216,14 +216,14 @@ class HealthMonitor:
     def _issues(self) -> Iterator[HealthIssue]:
         """Yield everything that polling finds to be wrong at present."""
         yield from self._service_issues()
-        count = self._streams.letters_waiting
+        count = self._streams.dead_letters.count
         if count >= self._config.alerts.dead_letters:
             message = f"{count:,} dead letters are waiting; see `headrace dead-letters`"
             yield HealthIssue("headrace.dead-letters", {}, "warning", message, is_sudden=True)
         if self._engine.disk_is_low():
             message = "The disk is down to its reserve, so events are refused and pipelines wait"
             yield HealthIssue("headrace.disk-low", {}, "critical", message, is_sudden=True)
-        for binding in self._streams.ties.listing():
+        for binding in self._streams.connectors.listing():
             if binding["reason"]:
                 stream = binding["stream"]
                 key = {"stream": stream, "way": binding["way"], "connector": binding["connector"]}
@@ -252,7 +252,7 @@ class HealthMonitor:
             declared = self._config.services.get(name)
             if declared and declared.pool and not (balancer.demand or name in awaited):
                 continue  # A pool may have no endpoint while nothing calls it.
-            if not any(state.is_live and not state.unreachable for state in balancer.members):
+            if not any(state.is_live and not state.unreachable for state in balancer.endpoints):
                 reason = absence(balancer, (), asyncio.get_running_loop().time())
                 message = f"The service {name} has no live endpoint: {reason}"
                 yield HealthIssue(_NO_ENDPOINT, {"service": name}, "critical", message)

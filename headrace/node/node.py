@@ -20,6 +20,7 @@ from msgspec import Struct
 
 from headrace.config import Config
 from headrace.node.alerts import Alerts
+from headrace.node.diagnoser import Diagnoser
 from headrace.node.documents import Documents
 from headrace.node.endpoints import Endpoints
 from headrace.node.event_bus import EventBus
@@ -27,8 +28,6 @@ from headrace.node.run_commands import RunCommands
 from headrace.node.run_queries import RunQueries
 from headrace.node.streams import Streams
 from headrace.node.validation import DocumentValidator
-from headrace.node.validation import conformed as conformed
-from headrace.node.why import Why
 from headrace.runtime import Runtime
 from headrace_engine.tasks import Scope
 
@@ -61,8 +60,8 @@ class Node:
         streams: Streams,
         endpoints: Endpoints,
         alerts: Alerts,
-        why: Why,
-        news: EventBus,
+        diagnoser: Diagnoser,
+        events: EventBus,
     ) -> None:
         self.engine = runtime.engine
         self.runs = runtime.scheduler
@@ -80,8 +79,8 @@ class Node:
         self.streams = streams
         self.endpoints = endpoints
         self.alerts = alerts
-        self.why = why
-        self.news = news
+        self.diagnoser = diagnoser
+        self.events = events
         self.trying = asyncio.Lock()
         """Held by the one trial that may run at a time."""
 

@@ -19,15 +19,16 @@ from headrace_dscl.expressions.evaluate import field_of
 from headrace_engine.engine import Engine
 from headrace_engine.log.streams import Stream
 from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows.columns import key_text
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.stages import ALERTS
-from headrace_engine.streaming.sql_operator import sift
-from headrace_engine.streaming.state_backend.columns import key_text
+from headrace_engine.streaming.sql_operator import apply_where_possible
 from headrace_engine.workflow.run import Run
-from headrace_services.alerting.element import Alert, Source
+from headrace_services.alerting.element import Alert
 from headrace_services.alerting.events import SOURCE
 from headrace_services.alerting.manager import channel_name
+from headrace_services.alerting.rule import Source
 from headrace_services.stages.keys import inputs_of, times_us
 
 _ALERTS_SEARCHED_MAX = 100_000
@@ -44,12 +45,12 @@ class PastAlert(NamedTuple):
 
 async def _newest_first(stream: Stream) -> AsyncIterator[Table]:
     """Yield the stream's latest batches of alerts, last batch first, reading more each time."""
-    oldest = max(stream.head.first, stream.head.size - _ALERTS_SEARCHED_MAX)
-    stop = stream.head.size
+    oldest = max(stream.head.start_offset, stream.head.end_offset - _ALERTS_SEARCHED_MAX)
+    stop = stream.head.end_offset
     count = 64
     while stop > oldest:
         start = max(stop - count, oldest)
-        for part in reversed(await stream.parts(start, stop)):
+        for part in reversed(await stream.read_all(start, stop)):
             if SOURCE in part.column_names:
                 yield part
         stop = start
@@ -134,9 +135,9 @@ async def _rows_around(
 ) -> list[Table]:
     """Return the stream's rows of the alert's key that arrived around its firing."""
     stream = engine.log[stream_name]
-    middle = await stream.first_since(past.arrived_us)
-    start = max(middle - _EVENTS_EACH_SIDE_MAX, stream.head.first)
-    stop = min(middle + _EVENTS_EACH_SIDE_MAX, stream.head.size)
+    middle = await stream.offset_for_time(past.arrived_us)
+    start = max(middle - _EVENTS_EACH_SIDE_MAX, stream.head.start_offset)
+    stop = min(middle + _EVENTS_EACH_SIDE_MAX, stream.head.end_offset)
     parts = []
     async for _, part in stream.scan(start, stop):
         if columns <= {name.lower() for name in part.column_names}:
@@ -161,7 +162,7 @@ def _points(
     rows = tables.concat(parts)
     middle = pc.sum(pc.less_equal(rows[ARRIVED], arrived_us)).as_py() or 0
     nearest = rows[max(middle - _POINTS_EACH_SIDE_MAX, 0) : middle + _POINTS_EACH_SIDE_MAX]
-    rows, times, _, _ = sift(inputs_of((), time_column), nearest, {})
+    rows, times, _, _ = apply_where_possible(inputs_of((), time_column), nearest, {})
     if not rows:
         return []
     values = {

@@ -23,7 +23,7 @@ _LIFETIME_S = 86_400
 _EXPIRED_AT_ONCE = 1000
 _OWNER = KeyedStateOwner.RECEIPTS
 
-Keep = Callable[[Any], None]
+SaveResponse = Callable[[Any], None]
 """Stores a request's response in the journal's open transaction."""
 
 
@@ -41,7 +41,11 @@ class Receipts:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def once(
-        self, scope: str, key: str | None, body: bytes, act: Callable[[Keep], Awaitable[Any]]
+        self,
+        scope: str,
+        key: str | None,
+        body: bytes,
+        act: Callable[[SaveResponse], Awaitable[Any]],
     ) -> Any:
         """Call `act` and return its response, or for a repeated key return the stored response.
 

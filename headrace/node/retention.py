@@ -30,7 +30,7 @@ class Retention:
         limits = {}
         for stream, span_s in spans.items():
             old_until = self._mark(stream, span_s)
-            if old_until > self._engine.log[stream].head.first:
+            if old_until > self._engine.log[stream].head.start_offset:
                 limits[stream] = old_until
         if not limits:
             return
@@ -39,7 +39,7 @@ class Retention:
                 limits[consumer.stream] = min(limits[consumer.stream], consumer.needs_from)
         for stream, limit in limits.items():
             if self._catalog.retention_s(stream) == spans[stream]:  # Else it has just changed.
-                self._engine.log[stream].forget(limit)
+                self._engine.log[stream].expire_before(limit)
 
     def _mark(self, stream: str, span_s: float) -> int:
         """If a mark is due, make it, and return the offset before which events are old. Else 0."""
@@ -54,5 +54,5 @@ class Retention:
         cutoff = self._engine.expiry_clock() - span_s
         old_sizes = [size for time, size in marks if time <= cutoff]
         kept = marks[max(len(old_sizes) - 1, 0) :]
-        self._marks.set(stream, [*kept, (now, self._engine.log[stream].head.size)])
+        self._marks.set(stream, [*kept, (now, self._engine.log[stream].head.end_offset)])
         return old_sizes[-1] if old_sizes else 0

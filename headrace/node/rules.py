@@ -27,7 +27,15 @@ from headrace_dscl.values import format_time, show
 from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.storage import RunFilter
 from headrace_engine.workflow.lifecycle import ConflictError, State
-from headrace_engine.workflow.rulebook import Case, Learned, Rulebook, Spot, conclude, grafted, tree
+from headrace_engine.workflow.rulebook import (
+    Case,
+    LearnedRule,
+    RuleAddress,
+    Rulebook,
+    conclude,
+    rules_at,
+    source_with_rule,
+)
 from headrace_engine.workflow.run import Run
 
 
@@ -42,19 +50,19 @@ async def describe(node: Node, name: str, activity: str | None) -> RuleCase:
     """Return a run's case, and how it differs from the cornerstone of the nearest rule."""
     async with node.runs.hold(name) as run:
         rulebook = node.runs.repository.rulebook
-        document = run.network.family
+        document = run.network.document_name
         network = rulebook.amended(run.network)
         case = await _find_case(run, network, activity)
         # If no rule covers the case, the nearest rule is the last one that was tried.
-        rules = tree(network, case.spot) or ()
-        nearest = case.spot.path or tuple(rule.test.text for rule in rules[-1:])
-        cornerstone = rulebook.cornerstone(document, replace(case.spot, path=nearest))
+        rules = rules_at(network, case.address) or ()
+        nearest = case.address.path or tuple(rule.test.text for rule in rules[-1:])
+        cornerstone = rulebook.cornerstone(document, replace(case.address, path=nearest))
         described: RuleCase = {
             "run": run.id,
-            "activity": case.spot.activity,
+            "activity": case.address.activity,
             "time": format_time(case.time),
             "case": case.values,
-            "conclusion": list(case.spot.path),
+            "conclusion": list(case.address.path),
             "compared_with": list(nearest),
             "cornerstone": None,
             "differences": [],
@@ -81,25 +89,25 @@ async def add(node: Node, name: str, activity: str | None, new: NewRule) -> Adde
     """Add a rule for a run's case, and let the runs that wait for a rule go on."""
     async with node.runs.hold(name) as run:
         rulebook = node.runs.repository.rulebook
-        document = run.network.family
+        document = run.network.document_name
         earlier_rules = rulebook.learned(document)
         before = rulebook.amended(run.network)
         case = await _find_case(run, before, activity)
-        rule = _build_rule(new, case.spot)
-        source = grafted(node.engine.compile(before.source, document), rule)
+        rule = _build_rule(new, case.address)
+        source = source_with_rule(node.engine.compile(before.source, document), rule)
         if not source:
             raise ConflictError(
                 "a rule with that test is there already, and is not true for this case"
             )
         after = node.compile(source, document)
         path = await _conclusion(run, after, case)
-        if path == case.spot.path:
+        if path == case.address.path:
             raise ConflictError(f"{rule.test} is not true for this case")
 
         # A cornerstone that is this very case moves to the new rule. Any other must be unaffected.
         same_case = None
         for cornerstone in rulebook.cornerstones(document):
-            if replace(cornerstone.spot, path=()) != replace(case.spot, path=()):
+            if replace(cornerstone.address, path=()) != replace(case.address, path=()):
                 continue  # It belongs to another tree of rules.
             if cornerstone.values == case.values:
                 same_case = cornerstone
@@ -109,10 +117,10 @@ async def add(node: Node, name: str, activity: str | None, new: NewRule) -> Adde
             raise ConflictError("another rule has been added meanwhile; look at the case again")
 
         if same_case:
-            rulebook.drop(document, same_case.spot)
-        rulebook.keep(document, replace(case, spot=replace(case.spot, path=path)))
-        rulebook.teach(document, [*earlier_rules, rule])
-        if run.state is State.FAILED and not case.spot.path:
+            rulebook.drop(document, same_case.address)
+        rulebook.keep(document, replace(case, address=replace(case.address, path=path)))
+        rulebook.set_learned(document, [*earlier_rules, rule])
+        if run.state is State.FAILED and not case.address.path:
             node.runs.launch(run, "resume")
         elif run.state is State.WAITING:
             node.runs.launch(run, "wake")
@@ -133,7 +141,7 @@ async def _refuse_if_changed(
     ]
     raise ConflictError(
         "it would also change the answer for the cornerstone of "
-        f"{' / '.join(cornerstone.spot.path)}, from run {cornerstone.run}; "
+        f"{' / '.join(cornerstone.address.path)}, from run {cornerstone.run}; "
         f"tell the two apart by {', '.join(differences)}"
     )
 
@@ -146,7 +154,7 @@ def forget(node: Node, document: str, rule_id: str) -> None:
     if not rule:
         raise UnknownError(f"no rule with the id {rule_id!r} has been added to {document!r}")
     rulebook.drop(document, replace(rule.under, path=(*rule.under.path, rule.test)))
-    rulebook.teach(document, [other for other in rules if other.id != rule_id])
+    rulebook.set_learned(document, [other for other in rules if other.id != rule_id])
 
 
 async def _find_case(run: Run, network: Network, activity: str | None) -> Case:
@@ -157,13 +165,13 @@ async def _find_case(run: Run, network: Network, activity: str | None) -> Case:
     cases = [
         case
         for case in Rulebook.cases(run)
-        if activity in (None, case.spot.activity) and tree(network, case.spot) is not None
+        if activity in (None, case.address.activity) and rules_at(network, case.address) is not None
     ]
     if not cases:
         where = f" at {activity!r}" if activity else ""
         raise UnknownError(f"the run {run.id} has not come to any rules{where}")
-    case = next((case for case in cases if not case.spot.path), cases[0])
-    return replace(case, spot=replace(case.spot, path=await _conclusion(run, network, case)))
+    case = next((case for case in cases if not case.address.path), cases[0])
+    return replace(case, address=replace(case.address, path=await _conclusion(run, network, case)))
 
 
 async def _conclusion(run: Run, network: Network, case: Case) -> tuple[str, ...]:
@@ -174,7 +182,7 @@ async def _conclusion(run: Run, network: Network, case: Case) -> tuple[str, ...]
             return run.variables.get("run") | {"id": case.run}
         return case.values.get(name, case.values.get(name.removeprefix("$")))
 
-    rules = tree(network, case.spot) or ()
+    rules = rules_at(network, case.address) or ()
     try:
         path = await conclude(rules, lambda test: run.variables.holds(test, lookup))
     except FailedError as error:
@@ -182,7 +190,7 @@ async def _conclusion(run: Run, network: Network, case: Case) -> tuple[str, ...]
     return tuple(rule.test.text for rule in path)
 
 
-def _build_rule(new: NewRule, under: Spot) -> Learned:
+def _build_rule(new: NewRule, under: RuleAddress) -> LearnedRule:
     rule_id = os.urandom(3).hex()
     test = Expression(new.test)
     root = markup.parse(f"<rule>{new.then}</rule>".encode(errors="replace"), "then")
@@ -196,7 +204,7 @@ def _build_rule(new: NewRule, under: Spot) -> Learned:
         for number, tag in enumerate(_activities(root.children), 1):
             if not any(key.lower() == "activityid" for key, _ in tag.attributes):
                 tag.attributes.append(("activityID", f"rule-{rule_id}-{number}"))
-    return Learned(rule_id, under, test.text, markup.render(root).decode())
+    return LearnedRule(rule_id, under, test.text, markup.render(root).decode())
 
 
 def _activities(tags: Sequence[markup.Tag]) -> list[markup.Tag]:
@@ -222,6 +230,6 @@ async def _wake_runs_without_rule(node: Node, network: Network) -> None:
         for record in waiting:
             with suppress(ConflictError, UnknownError):
                 async with node.runs.hold(record.id) as run:
-                    lacks_rule = any(not case.spot.path for case in Rulebook.cases(run))
+                    lacks_rule = any(not case.address.path for case in Rulebook.cases(run))
                     if run.state is State.WAITING and lacks_rule:
                         node.runs.launch(run, "wake")

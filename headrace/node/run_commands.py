@@ -12,7 +12,7 @@ from typing import Any
 from headrace.node.catalog_updates import DEFAULT_NAME, CatalogUpdates
 from headrace.node.duplicates import DuplicateGuard
 from headrace.node.errors import RequestError, validate_name
-from headrace.node.receipts import Keep, Receipts
+from headrace.node.receipts import Receipts, SaveResponse
 from headrace.node.run_queries import RunQueries
 from headrace.node.validation import DocumentValidator, conformed
 from headrace.runtime import Runtime
@@ -85,7 +85,7 @@ class RunCommands:
         given = conformed(network, values or {})
         made: Run | None = None
 
-        async def create(keep: Keep) -> str:
+        async def create(save_response: SaveResponse) -> str:
             nonlocal made
             if start and not force:
                 await self._duplicates.prepare(network)
@@ -95,7 +95,7 @@ class RunCommands:
             self._updates.commit(update, made)
             if not start:
                 self._pipeline_runs.update(made)
-            keep(made.id)
+            save_response(made.id)
             return made.id
 
         run_id = await self._receipts.once(
@@ -253,10 +253,10 @@ class RunCommands:
         value: Any,
         key: str | None,
     ) -> str:
-        async def send(keep: Keep) -> str:
+        async def send(save_response: SaveResponse) -> str:
             async with self._scheduler.hold(run_name) as run:
                 deliver(run, validate_name(kind, name), value)
-                keep(run.id)
+                save_response(run.id)
                 return run.id
 
         scope = f"{kind} {run_name} {name}"

@@ -10,7 +10,7 @@ import math
 from contextlib import suppress
 
 from headrace.node.applied import BUSY, Applied, AppliedDocuments
-from headrace_dscl.elements.document import Document, turn_after
+from headrace_dscl.elements.document import Document, next_scheduled_time
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network
 from headrace_engine.engine import Engine
@@ -25,7 +25,7 @@ _REPEAT_S = 3 * 3600.0
 
 
 def next_due(document: Document, after: float) -> float | None:
-    return turn_after(document.schedule, document.timezone, after)
+    return next_scheduled_time(document.schedule, document.timezone, after)
 
 
 class Schedules:

@@ -12,7 +12,8 @@ from headrace_engine.stages import BUILT_IN
 from headrace_engine.tasks import Scope
 from headrace_services.formats.cloudevents import Attributes
 from headrace_services.formats.records import InputError
-from headrace_services.ingest.stream_writer import LINES, Receipt
+from headrace_services.ingest.bodies import LINES
+from headrace_services.ingest.stream_writer import Receipt
 
 _DESCRIBED_EVENTS = 100
 _READ_EVENTS = 2**14
@@ -27,12 +28,6 @@ class Streams:
         self.connectors = runtime.connectors
         self.dead_letters = dead_letters
         self.stream_writer = runtime.stream_writer
-        self.ties = self.connectors
-        self.letters = dead_letters.batches
-
-    @property
-    def letters_waiting(self) -> int:
-        return self.dead_letters.count
 
     async def publish(
         self,
@@ -65,16 +60,18 @@ class Streams:
     def listing(self) -> list[StreamSummary]:
         heads = {name: self._engine.log[name].head for name in sorted(self._engine.heads.values)}
         return [
-            {"name": name, "events": head.size, "ended": head.ended, "own": name in BUILT_IN}
+            {"name": name, "events": head.end_offset, "ended": head.ended, "own": name in BUILT_IN}
             for name, head in heads.items()
         ]
 
     async def describe(self, name: str) -> Stream:
         """Return a stream's size, and the fields of its latest events."""
         stream = self._engine.log[validate_name("stream", name)]
-        size = stream.head.size
+        size = stream.head.end_offset
         types = {}
-        for part in await stream.parts(max(size - _DESCRIBED_EVENTS, stream.head.first), size):
+        for part in await stream.read_all(
+            max(size - _DESCRIBED_EVENTS, stream.head.start_offset), size
+        ):
             for field in tables.visible(part):
                 types[field] = tables.shape_of(part[field].type).kind
         fields = [StreamField(name=field, type=kind) for field, kind in types.items()]
@@ -86,11 +83,11 @@ class Streams:
         """Yield JSON Lines up to the present end, or until `follow` halts or the stream ends."""
         engine = self._engine
         stream = engine.log[validate_name("stream", name)]
-        stop = stream.head.size
+        stop = stream.head.end_offset
         if limit is not None:
             stop = min(stop, stream.first_from(offset) + limit)
         yield b""  # A follower learns at once that it is following.
-        while await stream.has(offset, follow) if follow else offset < stop:
+        while await stream.wait_for_event(offset, follow) if follow else offset < stop:
             if offset < stream.first_from(offset):
                 offset = stream.first_from(offset)
                 continue

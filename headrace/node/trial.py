@@ -12,7 +12,8 @@ from typing import Any, cast
 
 from headrace import mocking
 from headrace.node.errors import NoRoomError, RequestError
-from headrace.node.node import Node, conformed
+from headrace.node.node import Node
+from headrace.node.validation import conformed
 from headrace.runtime import Runtime, RuntimeOptions, open_runtime
 from headrace.schemas.alerts import AlertEvent
 from headrace.schemas.documents import TrialResult
@@ -59,7 +60,7 @@ async def try_out(
         )
         with scratch_folder(node.directory) as folder:
             async with open_runtime(SqliteStore(folder), broker, options) as runtime:
-                runtime.warehouse.adopt(node.warehouse)
+                runtime.catalog.copy_definitions(node.catalog)
                 scheduler = runtime.scheduler
                 starts = Counter[str]()
                 scheduler.hold_back_children()
@@ -67,14 +68,13 @@ async def try_out(
                 run = scheduler.create(network, given, start=False)
                 replayers = [await _replayer(node, runtime, name, since_s) for name in streams]
                 await _execute(node, scheduler, run, replayers)
-                events = {name: runtime.engine.log[name].head.size for name in streams}
+                events = {name: runtime.engine.log[name].head.end_offset for name in streams}
                 return await _report(run, limit, events, starts)
 
 
 def _mocked_broker(network: Network, mocks: Sequence[str]) -> Broker:
     """Return a broker that reaches only these mocks, or refuse a document that needs more."""
-    broker = Broker()
-    broker.allows = lambda url: False
+    broker = Broker(allows=lambda url: False)
     mocked = mocking.services(mocks)
     for name, service in mocked.items():
         broker.provide(name, service)
@@ -95,12 +95,12 @@ def _streams_to_replay(node: Node, network: Network) -> list[str]:
     stored = node.engine.heads.values.keys()
     read = {name for pipeline in network.pipelines for name in pipeline.streams_read()}
     read -= {*node.engine.tables, *network.views}
-    written = {*network.feeds.get(network.document.composition.id, ()), *BUILT_IN}
+    written = {*network.output_streams.get(network.document.composition.id, ()), *BUILT_IN}
     if unknown := read - written - stored:
         raise RequestError(f"the stream {min(unknown)!r} has no past to try it on")
-    if network.asks:
+    if network.queries_warehouse:
         # Only a worker parses SQL. A stream that is replayed in vain costs no more than time.
-        views = node.warehouse.defined().views.values()
+        views = node.catalog.views().values()
         text = " ".join([network.source.decode(errors="replace"), *views])
         read |= {n for n in stored if re.search(rf"(?i)(?<!\w){re.escape(n)}(?!\w)", text)}
     return sorted(read - written)
@@ -109,8 +109,8 @@ def _streams_to_replay(node: Node, network: Network) -> list[str]:
 async def _replayer(node: Node, trial: Runtime, name: str, since_s: float | None) -> Replayer:
     source = node.engine.log[name]
     since_us = (node.engine.now() - since_s) * 1e6 if since_s else 0
-    start = await source.first_since(since_us)
-    stop = source.head.size
+    start = await source.offset_for_time(since_us)
+    stop = source.head.end_offset
     events = (table async for _, table in source.scan(start, stop))
     return Replayer(events, stop - start, trial.engine.log[name])
 
@@ -150,7 +150,7 @@ async def _report(
     absent = {name for activity in activities for name in activity.get("absent_columns", ())}
     dead_letters = run.engine.log[DEAD_LETTERS]
     first_reason = None
-    if dead_letters.head.size:
+    if dead_letters.head.end_offset:
         first_reason = (await dead_letters.read(0, 1))["reason"][0].as_py()
     return {
         "alerts": alerts,
@@ -159,7 +159,7 @@ async def _report(
             for name, count in counts.items()
         ],
         "absent_columns": sorted(absent),
-        "dead_letters": dead_letters.head.size,
+        "dead_letters": dead_letters.head.end_offset,
         "first_dead_letter": first_reason,
         "error": _error(run),
         "events": events,
@@ -175,7 +175,7 @@ async def _read_alerts(run: Run, limit: int) -> tuple[list[AlertEvent], dict[str
         counts[getattr(run.network.steps[stage], "name", stage)] = Counter()
     alerts: list[AlertEvent] = []
     offset = 0
-    while offset < stream.head.size:
+    while offset < stream.head.end_offset:
         table = await stream.read(offset)
         offset += len(table)
         for row in table.group_by(["name", "state"]).aggregate([([], "count_all")]).to_pylist():

@@ -7,7 +7,7 @@ from headrace.config import Config
 from headrace.language import VOCABULARY
 from headrace.node.endpoints import Endpoints
 from headrace.node.errors import RequestError, validate_name
-from headrace.text import Typed
+from headrace.text import UnparsedValue
 from headrace_broker.signatures import mismatches
 from headrace_dscl.errors import DocumentError, InvalidError, Problem, suggest
 from headrace_dscl.network import Network
@@ -59,7 +59,7 @@ class DocumentValidator:
 
     def parse_for(self, run: Run, document: str | bytes) -> Network:
         """Parse another version of a run's document. For a child too, return the whole document."""
-        family = run.network.family
+        family = run.network.document_name
         network = self.parse(document, family)
         if network.name != family:
             raise RequestError(f"the document is named {network.name!r}, and the run's {family!r}")
@@ -107,7 +107,7 @@ def conformed(network: Network, values: Mapping[str, Any]) -> dict[str, Any]:
             hint = suggest(name, declared, "declare it first")
             raise RequestError(f"the document has no variable {name!r}; {hint}")
         try:
-            if isinstance(value, Typed):
+            if isinstance(value, UnparsedValue):
                 found[name] = from_setting(str(value), declared[name].type)
             else:
                 found[name] = conform(value, declared[name].type)

@@ -1,10 +1,10 @@
 """The responses about streams, queries and dead letters."""
 
-from typing import Annotated, Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from msgspec import Meta
 
-from headrace.schemas.common import Time
+from headrace_services.connectors.status import BindingStatus
 
 
 class StreamSummary(TypedDict):
@@ -14,30 +14,6 @@ class StreamSummary(TypedDict):
     events: int
     ended: bool
     own: Annotated[bool, Meta(description="Only Headrace writes to it.")]
-
-
-class Gap(TypedDict):
-    """A point at which a source may have missed or repeated events.
-
-    It is listed until its alert is resolved.
-    """
-
-    alert: str
-    time: Time
-    message: str
-
-
-class BindingStatus(TypedDict):
-    """The binding of a stream to a connector. `behind` counts what a sink has yet to deliver."""
-
-    stream: str
-    way: Literal["source", "sink"]
-    connector: str
-    target: str | None
-    state: str
-    behind: int | None
-    reason: str | None
-    gaps: list[Gap]
 
 
 class StreamList(TypedDict):
@@ -61,13 +37,6 @@ class Stream(TypedDict):
     events: int
     ended: bool
     fields: list[StreamField]
-
-
-class Receipt(TypedDict):
-    """How many events were stored, and how many records became dead letters."""
-
-    accepted: int
-    rejected: int
 
 
 class Ended(TypedDict):

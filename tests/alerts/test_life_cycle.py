@@ -7,7 +7,7 @@ import time
 import msgspec
 import pytest
 
-from headrace.job.summary import summary
+from headrace.cli.job.summary import summary
 from headrace_services.alerting.muting import Silence
 from support.server import Server
 from support.shell import EXAMPLES, wait_until

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import pytest
+from msgspec.structs import asdict
 
 import headrace
 from headrace_broker.calls import Endpoint
@@ -67,7 +68,8 @@ class Bench:
         return Counter(call.endpoint for call in self.calls)
 
     def report(self, name):
-        return next(e for e in self.node.endpoints.listing()["endpoints"] if e["id"] == name)
+        reports = self.node.endpoints.listing()["endpoints"]
+        return next(asdict(report) for report in reports if report.id == name)
 
 
 def clock():
@@ -146,7 +148,7 @@ async def test_a_full_endpoint_serves_by_priority_then_run_by_run_and_no_timeout
     assert (await bench.node.run(runs[0]))["state"] == "running"
     assert (
         bench.report("a")["state"],
-        bench.node.endpoints.listing()["services"][0]["queued"],
+        bench.node.endpoints.listing()["services"][0].queued,
     ) == ("full", 10)
     assert [(await bench.end(run))["state"] for run in runs] == ["finished"] * 4
     order = " ".join(call.who for call in bench.calls)

@@ -20,7 +20,7 @@ from support.world import document, read_lines
 
 
 class Impatient:
-    standing = 0, "run"
+    priority_and_id = 0, "run"
 
 
 def call(config, folder=None, operation="o", earlier="", timeout_s=20):

@@ -153,9 +153,9 @@ class Model:
         ):
             assert await store.runs(wanted, -1) == [*filter(fits, runs)]
         assert await store.runs(RunFilter(), 2) == runs[:2]
-        assert await store.census() == Counter(r.state for r in runs)
+        assert await store.count_runs_by_state() == Counter(r.state for r in runs)
         due = sorted((r.wake, r.id) for r in runs if r.state == "waiting" and r.wake)
-        assert await store.sleepers(2) == [(run, wake) for wake, run in due[:2]]
+        assert await store.next_due_runs(2) == [(run, wake) for wake, run in due[:2]]
         assert await store.document("d") == b"<dscl/>"
         for stream, size in self.sizes.items():
             start = self.rng.randrange(size // 2, size)

@@ -11,9 +11,9 @@ from headrace_engine.engine import Engine
 from headrace_engine.runtime.declarations import ConnectorBinding
 from headrace_engine.storage.sqlite import SqliteStore
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
-from headrace_services.connectors.source_link import SourceLink, open_gaps
+from headrace_services.connectors.source_context import SourceTaskContext, open_gaps
 from support.brokers import Kafka, Mosquitto, Nats
-from support.tying import TiedServer, as_format_1, numbered
+from support.connected import ConnectedServer, as_format_1, numbered
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_sources_go_on_from_the_state_of_format_1_with_no_gap(shell):
         servers = {"kafka": kafka, "nats": nats, "mqtt": mqtt}
         kafka.prepare("kafka")
         nats.prepare("nats")
-        server = TiedServer(shell, **{name: far.url for name, far in servers.items()})
+        server = ConnectedServer(shell, **{name: far.url for name, far in servers.items()})
         server.declare("source", **{name: name for name in servers})
         server.settle()
         for name, far in servers.items():
@@ -59,7 +59,7 @@ def test_a_flood_of_gaps_ends_in_one_alert_for_the_rest(tmp_path):
         async with Engine.open(SqliteStore(tmp_path), Broker(), VOCABULARY) as engine:
             tree = await engine.load_tree("ties")
             connector = Connector(ConnectorConfig("in.log"), tmp_path)
-            link = SourceLink(engine, "in", connector, "in", tree, "", None, False)
+            link = SourceTaskContext(engine, "in", connector, "in", tree, "", None, False)
             for number in range(count):
                 link.report_gap(str(number), f"number {number}")
             return open_gaps(engine, "in")

@@ -118,7 +118,7 @@ def test_a_file_that_was_put_in_place_but_not_recorded_is_recognised(
             raise failures.pop()
         sync_directory(folder)
 
-    monkeypatch.setattr(f"headrace_services.connectors.{module}.sync_directory", fail_once)
+    monkeypatch.setattr(f"headrace_services.connectors.files.{module}.sync_directory", fail_once)
     site = Site(tmp_path, f"sink/{name}")
     site.deliver(numbered(0))
     failures.append(OSError("the disk has gone"))
@@ -175,7 +175,7 @@ def test_the_operator_s_lines_stay_in_place_until_the_file_is_written_anew(tmp_p
 
 def test_a_file_is_kept_if_the_stream_has_forgotten_events_that_it_holds(tmp_path):
     async def forget(session):
-        session.node.engine.log["out"].forget(1)
+        session.node.engine.log["out"].expire_before(1)
 
     site = Site(tmp_path, "sink/out.json")
     site.deliver(numbered(0, 1))

@@ -8,8 +8,8 @@ from confluent_kafka import KafkaError
 
 from headrace_services.connectors.bindings import ConnectorBinding
 from support.brokers import Kafka
+from support.connected import ConnectedServer, as_format_1, numbered
 from support.shell import wait_until
-from support.tying import TiedServer, as_format_1, numbered
 
 PRODUCE = 0
 
@@ -24,7 +24,7 @@ def test_what_retention_took_is_an_alert_and_is_listed_until_it_is_resolved(shel
     """One partition had been read from, and the other had never had a message."""
     kafka.prepare("in", 2)
     kafka.send("in", numbered(3), 0)
-    server = TiedServer(shell, far=kafka.url)
+    server = ConnectedServer(shell, far=kafka.url)
     server.declare("source", **{"in": "far"})
     server.events("in", 3)
     server.stop()
@@ -43,10 +43,10 @@ def test_what_retention_took_is_an_alert_and_is_listed_until_it_is_resolved(shel
     assert known in shell("streams").stdout
     wait_until(lambda: server.ok("GET", "/v1/alerts?name=headrace.source-gap")["alerts"])
     server.restart().settle()
-    binding = server.tie("in")
+    binding = server.binding("in")
     assert (binding["state"], binding["reason"], len(binding["gaps"])) == ("gap", None, 1)
     assert shell("alerts", "resolve", binding["gaps"][0]["alert"]).returncode == 0
-    assert (server.tie("in")["state"], server.gaps("in")) == ("ok", [])
+    assert (server.binding("in")["state"], server.gaps("in")) == ("ok", [])
 
 
 def test_a_partition_that_format_1_never_read_is_read_from_0_or_is_a_gap(shell, kafka):
@@ -57,7 +57,7 @@ def test_a_partition_that_format_1_never_read_is_read_from_0_or_is_a_gap(shell, 
         bindings.child(ConnectorBinding("in", "source", "far", "in").key).drop("position")
 
     kafka.prepare("in", 2)
-    server = TiedServer(shell, far=(kafka.url, {"auto.offset.reset": "latest"}))
+    server = ConnectedServer(shell, far=(kafka.url, {"auto.offset.reset": "latest"}))
     server.declare("source", **{"in": "far"})
     server.settle()
     server.stop()
@@ -77,7 +77,7 @@ def test_a_topic_that_is_made_anew_is_read_from_its_start(shell, kafka):
     for topic in "longer", "shorter":
         kafka.prepare(topic, 1)
         kafka.send(topic, numbered(3), 0)
-    server = TiedServer(shell, far=kafka.url)
+    server = ConnectedServer(shell, far=kafka.url)
     server.declare("source", longer="far", shorter="far")
     server.events("longer", 3)
     server.events("shorter", 3)
@@ -102,7 +102,7 @@ def test_an_offset_that_the_broker_refuses_does_not_replay_the_partition(shell, 
     fetch = 1
     kafka.prepare("in", 1)
     kafka.send("in", numbered(3), 0)
-    server = TiedServer(shell, far=kafka.url)
+    server = ConnectedServer(shell, far=kafka.url)
     server.declare("source", **{"in": "far"})
     server.events("in", 3)
     kafka.mock("push_request_errors_array", fetch, 1, [KafkaError.OFFSET_OUT_OF_RANGE])
@@ -116,7 +116,7 @@ def test_with_no_topic_id_an_offset_beyond_the_end_may_be_of_an_earlier_topic(sh
     kafka.mock("set_controller_id", -1)
     kafka.prepare("in", 1)
     kafka.send("in", numbered(3), 0)
-    server = TiedServer(shell, far=kafka.url)
+    server = ConnectedServer(shell, far=kafka.url)
     server.declare("source", **{"in": "far"})
     server.events("in", 3)
     server.ok("DELETE", "/v1/streams/in/ties")
@@ -133,7 +133,7 @@ def test_no_gap_comes_of_markers_tombstones_old_retention_or_a_restore(shell, ka
     kafka.send("in", numbered(2), 0)
     kafka.mock("partition_delete_records", "in", 0, 1)
     kafka.send("in", [*numbered(2, 3), None], 0, in_transaction=True)
-    server = TiedServer(shell, far=(kafka.url, {"group.id": "reader"}))
+    server = ConnectedServer(shell, far=(kafka.url, {"group.id": "reader"}))
     server.declare("source", **{"in": "far"})
     wait_until(lambda: kafka.committed("in") == 5)  # After the transaction's marker.
     assert shell("backup", "backup.tar").returncode == 0
@@ -149,10 +149,10 @@ def test_auto_offset_reset_says_where_to_begin_or_to_stop_at_a_gap(shell, kafka)
     kafka.prepare("in", 1)
     kafka.send("in", numbered(3), 0)
     policies = {name: (kafka.url, {"auto.offset.reset": name}) for name in ("latest", "error", "x")}
-    server = TiedServer(shell, **policies)
+    server = ConnectedServer(shell, **policies)
     server.declare("source", **{name: (name, "in") for name in policies})
     assert "must be earliest, latest or error" in server.reason("x")
-    wait_until(lambda: server.tie("latest")["state"] == "ok")
+    wait_until(lambda: server.binding("latest")["state"] == "ok")
     server.events("error", 3)
     server.stop()
     kafka.send("in", numbered(3, 6), 0)
@@ -169,7 +169,7 @@ def test_no_event_stalls_the_sink_and_each_has_a_key(shell, kafka):
     for topic in "large", "queued", "refused":
         kafka.prepare(topic, 1)
     small_queue = {"queue.buffering.max.messages": 2, "queue.buffering.max.kbytes": 1}
-    server = TiedServer(shell, far=kafka.url, tight=(kafka.url, small_queue))
+    server = ConnectedServer(shell, far=kafka.url, tight=(kafka.url, small_queue))
     server.declare("sink", large="far", queued="tight", refused="far")
     events = [{"n": n, "text": ""} for n in range(6)]
     for topic, size in ("large", 1_100_000), ("queued", 2000):

@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from support.brokers import Mosquitto
+from support.connected import ConnectedServer, numbered
 from support.shell import wait_until
-from support.tying import TiedServer, numbered
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def mosquitto():
 
 
 def test_a_lost_session_and_qos_0_are_gaps_and_a_restart_is_none(shell, mosquitto):
-    server = TiedServer(shell, five=mosquitto.url, three=(mosquitto.url, {"protocol": 3}))
+    server = ConnectedServer(shell, five=mosquitto.url, three=(mosquitto.url, {"protocol": 3}))
     server.declare("source", five=("five", "t"), three=("three", "t"), loose="five")
     server.settle()
     mosquitto.send("t", numbered(1))
@@ -45,7 +45,7 @@ def test_a_lost_session_and_qos_0_are_gaps_and_a_restart_is_none(shell, mosquitt
 
 
 def test_messages_that_are_stored_twice_are_counted_in_a_gap(shell, mosquitto):
-    server = TiedServer(shell, far=mosquitto.url)
+    server = ConnectedServer(shell, far=mosquitto.url)
     server.declare("source", t="far")
     server.settle()
     server.process.send_signal(signal.SIGSTOP)
@@ -60,7 +60,7 @@ def test_messages_that_are_stored_twice_are_counted_in_a_gap(shell, mosquitto):
 
 
 def test_a_restored_store_reports_what_the_server_will_not_send_again(shell, mosquitto):
-    server = TiedServer(shell, far=mosquitto.url)
+    server = ConnectedServer(shell, far=mosquitto.url)
     server.declare("source", t="far")
     server.settle()
     assert shell("backup", "backup.tar").returncode == 0
@@ -73,7 +73,7 @@ def test_a_restored_store_reports_what_the_server_will_not_send_again(shell, mos
 
 @pytest.mark.parametrize("protocol", [3, 5])
 def test_a_changed_topic_ends_the_old_subscription_of_a_client_id(shell, mosquitto, protocol):
-    server = TiedServer(shell, far=(mosquitto.url, {"client_id": "me", "protocol": protocol}))
+    server = ConnectedServer(shell, far=(mosquitto.url, {"client_id": "me", "protocol": protocol}))
     server.declare("source", t=("far", "old"))
     server.settle()
     server.ok("DELETE", "/v1/streams/t/ties")
@@ -103,7 +103,7 @@ def test_a_changed_topic_ends_the_old_subscription_of_a_client_id(shell, mosquit
 def test_no_event_stalls_the_sink(shell, limit, protocol):
     with closing(Mosquitto(f"{limit} 1000")) as far:
         far.prepare("out")
-        server = TiedServer(shell, far=(far.url, {"protocol": protocol}))
+        server = ConnectedServer(shell, far=(far.url, {"protocol": protocol}))
         # The first ones are too large, and in a batch of their own.
         server.publish("out", [{"n": n, "other": "x" * 2000} for n in range(2)])
         server.publish("out", [{"n": n, "text": "x" * 2000 * (n in (3, 5))} for n in range(2, 6)])
@@ -116,8 +116,8 @@ def test_no_event_stalls_the_sink(shell, limit, protocol):
 
 def test_a_server_that_takes_nothing_makes_no_dead_letters(shell):
     with closing(Mosquitto("max_qos 0")) as far:
-        server = TiedServer(shell, far=(far.url, {"protocol": 3}))
+        server = ConnectedServer(shell, far=(far.url, {"protocol": 3}))
         server.publish("out", [{"n": n, "text": "x" * (50 - n)} for n in range(3)])
         server.declare("sink", out="far")
         assert "cannot publish" in server.reason("out")
-        assert (server.tie("out")["behind"], server.refused("out")) == (3, {})
+        assert (server.binding("out")["behind"], server.refused("out")) == (3, {})

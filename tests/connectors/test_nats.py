@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 
 from support.brokers import Nats, free_port
+from support.connected import ConnectedServer, as_format_1, numbered
 from support.shell import wait_until
-from support.tying import TiedServer, as_format_1, numbered
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_what_a_stream_dropped_while_the_source_was_away_is_a_gap(shell, nats):
     nats.prepare("queue.*", max_msgs=15, retention="workqueue")
     nats.prepare("anew")
     topics = {"own": "own", "shared": "shared.a", "queue": "queue.a", "anew": "anew"}
-    server = TiedServer(shell, far=nats.url)
+    server = ConnectedServer(shell, far=nats.url)
     server.declare("source", **{name: ("far", topic) for name, topic in topics.items()})
     for name, topic in topics.items():
         nats.send(topic, numbered(3))
@@ -55,7 +55,7 @@ def test_what_a_stream_dropped_while_the_source_was_away_is_a_gap(shell, nats):
 def test_retention_that_overtakes_a_running_source_is_a_gap(shell, nats):
     nats.prepare("own", max_msgs=100)
     nats.prepare("shared.*", max_msgs=100)
-    server = TiedServer(shell, far=nats.url)
+    server = ConnectedServer(shell, far=nats.url)
     server.declare("source", own="far", shared=("far", "shared.a"))
     server.settle()
     nats.send("own", numbered(1))
@@ -82,7 +82,7 @@ def test_other_subjects_newer_values_and_earlier_losses_are_no_gap(shell, nats):
     nats.send("holes", numbered(10))
     nats.with_jetstream(lambda jet: jet.delete_msg("holes", 8))
     topics = {"shared": "shared.a", "interest": "interest.a", "latest": "latest.*"}
-    server = TiedServer(shell, far=nats.url)
+    server = ConnectedServer(shell, far=nats.url)
     server.declare("source", holes="far", **{name: ("far", t) for name, t in topics.items()})
     server.settle()
     for name in topics:
@@ -110,7 +110,7 @@ def test_a_restored_store_reads_again_what_is_kept_and_reports_what_is_not(shell
     nats.prepare("queue", retention="workqueue")
     nats.prepare("interest.*", retention="interest")
     topics = {"kept": "kept", "queue": "queue", "interest": "interest.a"}
-    server = TiedServer(shell, far=nats.url)
+    server = ConnectedServer(shell, far=nats.url)
     server.declare("source", **{name: ("far", topic) for name, topic in topics.items()})
     server.settle()
     for count in 1, 2:
@@ -133,7 +133,7 @@ def test_a_restored_store_sees_a_stream_made_anew_though_the_original_has_a_cons
     nats.prepare("anew")
     nats.prepare("interest.*", retention="interest")
     nats.prepare("unread", max_msgs=1)
-    server = TiedServer(shell, far=nats.url)
+    server = ConnectedServer(shell, far=nats.url)
     server.declare("source", anew="far", unread="far", interest=("far", "interest.a"))
     nats.send("anew", numbered(3))
     server.events("anew", 3)
@@ -167,7 +167,7 @@ def test_a_server_that_has_lost_its_last_messages_is_read_from_there(shell, nats
     nats.kill()
     shutil.copytree(nats.folder / "jetstream", shell.folder / "earlier")
     nats.start()
-    server = TiedServer(shell, far=nats.url)
+    server = ConnectedServer(shell, far=nats.url)
     server.declare("source", fewer="far", more="far")
     for name in counts:
         nats.send(name, numbered(2, 5))
@@ -197,7 +197,7 @@ def test_untie_deletes_the_consumer_among_many_even_if_the_server_is_away(shell,
         )
     )
     # The first server of the list is not there.
-    server = TiedServer(shell, far=f"nats://127.0.0.1:{free_port()},{nats.url}")
+    server = ConnectedServer(shell, far=f"nats://127.0.0.1:{free_port()},{nats.url}")
     streams = {"many": "far", "queue": "far", "interest": ("far", "interest.a")}
     server.declare("source", **streams)
     server.settle()
@@ -240,7 +240,7 @@ def test_no_event_stalls_the_sink_but_a_full_stream_is_waited_for(shell, nats):
     for name, (config, _, _) in limits.items():
         nats.prepare(name, **config)
     nats.prepare("full", max_msgs=1, discard="new")
-    server = TiedServer(shell, far=nats.url)
+    server = ConnectedServer(shell, far=nats.url)
     server.declare("sink", full="far", **dict.fromkeys(limits, "far"))
     for name, (_, size, _) in limits.items():
         server.publish(name, [{"n": n, "text": "x" * size if n == 1 else ""} for n in range(3)])

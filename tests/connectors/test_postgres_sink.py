@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 import trustme
 
-from headrace_services.connectors.postgres_restore import RestoreGuard
+from headrace_services.connectors.postgres.restore import RestoreGuard
 from support.brokers import Nats, Postgres
 from support.shell import wait_until
 from support.sinks import WINDOWS, Site, numbered, reading
@@ -423,7 +423,7 @@ def test_delivered_rows_outlast_a_crash_under_asynchronous_commit(db, tmp_path):
 
 
 def test_a_first_host_that_hangs_is_passed_over(db, tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace_services.connectors.postgres._CONNECT_S", 2)
+    monkeypatch.setattr("headrace_services.connectors.postgres.sink._CONNECT_S", 2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = db.url.replace("@", f"@127.0.0.1:{silent.getsockname()[1]},")
         Site(tmp_path, url).deliver(numbered(1))

@@ -8,10 +8,10 @@ import pytest
 from headrace_engine.runtime.declarations import ConnectorBinding, Declarations
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
 from support.brokers import Mosquitto, Nats
+from support.connected import ConnectedServer
+from support.connected import numbered as messages
 from support.shell import wait_until
 from support.sinks import Site, numbered
-from support.tying import TiedServer
-from support.tying import numbered as messages
 from support.world import document
 
 
@@ -49,7 +49,7 @@ def test_a_renamed_connector_goes_on_and_one_that_cannot_be_matched_says_so(shel
         mqtt.prepare("out")
         urls = {"file": "in.jsonl", "nats": nats.url, "mqtt": mqtt.url}
         shell.write("in.jsonl", "")
-        server = TiedServer(shell, **urls)
+        server = ConnectedServer(shell, **urls)
         apply("")
         server.settle()
         send(0)
@@ -123,7 +123,7 @@ def test_applying_a_document_again_binds_a_sink_which_reports_what_has_expired(t
         await session.deliver(numbered(0, 1))
         node.streams.connectors.untie("out")
         await session.publish(numbered(2, 3, 4))
-        while head.first < 5:
+        while head.start_offset < 5:
             await asyncio.sleep(1)
         assert (await node.apply("d", site.document, dry_run=True))["action"] == "changed"
         assert node.streams.connectors.listing() == []
@@ -172,8 +172,8 @@ def test_a_source_that_is_renamed_while_it_stores_a_batch_does_not_store_it_agai
         await session.wait_for(lambda: session.sink["state"] == "ok")
         await asyncio.to_thread(nats.send, "in", messages(1, 2))
         stream = node.engine.log["in"]
-        await session.wait_for(lambda: stream.head.size >= 2)
-        return [n for part in await stream.parts(0, 2) for n in part["n"].to_pylist()]
+        await session.wait_for(lambda: stream.head.end_offset >= 2)
+        return [n for part in await stream.read_all(0, 2) for n in part["n"].to_pylist()]
 
     with closing(Nats()) as nats:
         nats.prepare("in")

@@ -39,8 +39,8 @@ def logs(tmp_path):
 @pytest.fixture
 async def follow(tmp_path, logs, monkeypatch):
     clock, sources = Clock(), []
-    monkeypatch.setattr("headrace_services.connectors.following.offsets.time", clock)
-    monkeypatch.setattr("headrace_services.connectors.following.vanished.time", clock)
+    monkeypatch.setattr("headrace_services.connectors.files.following.offsets.time", clock)
+    monkeypatch.setattr("headrace_services.connectors.files.following.vanished.time", clock)
 
     def make(url="logs", **options):
         sources.append(Source(tmp_path, url, clock, **options))
@@ -638,7 +638,7 @@ async def test_a_file_that_is_dropped_again_is_new(follow, logs, how):
 
 
 async def test_the_offsets_of_vanished_files_are_bounded(follow, logs, monkeypatch):
-    monkeypatch.setattr("headrace_services.connectors.following.vanished.KEPT_MAX", 2)
+    monkeypatch.setattr("headrace_services.connectors.files.following.vanished.KEPT_MAX", 2)
     source = follow()
     for number in range(5):
         add(logs / f"{number}.jsonl", lines(number))

@@ -8,8 +8,8 @@ import pytest
 from headrace_dscl.errors import InvalidError
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
 from support.brokers import Kafka, Mosquitto, Nats, certificates, free_port
+from support.connected import ConnectedServer
 from support.shell import wait_until
-from support.tying import TiedServer
 
 PASSWORD = "correct-horse"
 
@@ -18,9 +18,9 @@ PASSWORD = "correct-horse"
 def test_events_go_out_and_come_back_over_tls_with_a_client_certificate(shell, kind):
     with closing(kind(tls=certificates(shell.folder))) as far:
         far.prepare("t")
-        server = TiedServer(shell, far=(far.url, far.options))
+        server = ConnectedServer(shell, far=(far.url, far.options))
         server.declare("source", back=("far", "t"))
-        wait_until(lambda: server.tie("back")["state"] == "ok")
+        wait_until(lambda: server.binding("back")["state"] == "ok")
         server.declare("sink", out=("far", "t"))
         server.publish("out", [{"n": n, "text": "x" * 100} for n in range(1000)])
 
@@ -63,7 +63,7 @@ def test_a_failing_connector_gives_its_cause_and_no_credential(shell):
             "plain": (nats.url.replace("nats://", f"tls://me:{PASSWORD}@"), "secure connection"),
             "mqtt": (mosquitto.url.replace("//", f"//me:{PASSWORD}@"), "Not authorized"),
         }
-        server = TiedServer(shell, **{name: given for name, (given, _) in connectors.items()})
+        server = ConnectedServer(shell, **{name: given for name, (given, _) in connectors.items()})
         server.declare("source", **{name: name for name in connectors})
         server.declare("sink", out="closed")
         for name, (_, cause) in connectors.items():

@@ -6,14 +6,14 @@ import pytest
 from playwright.sync_api import expect
 
 from support.brokers import Nats
-from support.tying import TiedServer, numbered
+from support.connected import ConnectedServer, numbered
 
 
 @pytest.fixture
 def server(shell):
     with closing(Nats()) as far:
         far.prepare("in", max_msgs=1)
-        server = TiedServer(shell, far=far.url)
+        server = ConnectedServer(shell, far=far.url)
         server.declare("source", **{"in": "far"})
         server.settle()
         server.ok("DELETE", "/v1/streams/in/ties")

@@ -135,6 +135,8 @@ def test_what_a_law_ensures_must_be_true_afterwards():
 
 def test_the_manuals_example_runs(shell):
     (code,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/diagnosis.md").read_text(), re.DOTALL
+        r"```python\n(.*?)```",
+        (ROOT / "docs/reference/diagnosis-library.md").read_text(),
+        re.DOTALL,
     )
     assert shell.spawn(sys.executable, "-c", code).wait() == 0

@@ -19,11 +19,11 @@ from headrace_dscl import messages
 from headrace_dscl.durations import parse_duration
 from headrace_dscl.errors import DocumentError, InvalidError
 from headrace_dscl.expressions import Expression
-from headrace_dscl.expressions.evaluate import BeyondError
+from headrace_dscl.expressions.evaluate import NeedsDuckDbError
 from headrace_dscl.graph import chart
 from headrace_dscl.network import Network
 from headrace_engine.rows import jsonrows, projection
-from headrace_services.formats.byte_source import Body
+from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.reading import decode, reader_for
 from headrace_services.formats.records import InputError
@@ -81,7 +81,7 @@ def expression(data, folder):
     values = {"a": 2, "b": 1.5, "t": "12", "o": {"f": [1]}, "$v": None}
     with suppress(InvalidError, FailedError):
         parsed = Expression(data.decode(errors="replace"))
-        with suppress(BeyondError):
+        with suppress(NeedsDuckDbError):
             return [parsed.evaluate(values.get)]
         names = [*parsed.named("name"), *("$" + name for name in parsed.named("variable"))]
         return [projection.evaluate(parsed, {name: values.get(name) for name in names})]
@@ -90,7 +90,7 @@ def expression(data, folder):
 def events(suffix):
     def read(data, folder):
         with suppress(InputError):
-            reader, fields, made = reader_for(Body(data, suffix), Declared()), {}, []
+            reader, fields, made = reader_for(MemorySource(data, suffix), Declared()), {}, []
             for chunk in reader.chunks(0):
                 decoded, sealed = decode(reader, chunk.content, fields, 0)
                 made += [jsonrows.records(part.table) for part in sealed]

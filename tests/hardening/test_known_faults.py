@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import pytest
 
-from headrace import maintenance
+from headrace.cli import maintenance
 from headrace_engine.workflow.lifecycle import ConflictError
 from support.catalog import doc, numbers, on_node, publish
 from support.operations.commands import back_up

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import headrace
-from headrace import maintenance
+from headrace.cli import maintenance
 from support.faults import FailingStore, compact_early, run_lives, seeds
 from support.operations.commands import Operator, back_up
 from support.operations.invariants import check_always, check_at_rest, list_runs, stream_size
@@ -171,7 +171,7 @@ class Simulation:
 
 def test_operating_a_server_neither_loses_nor_doubles_data(tmp_path, monkeypatch, subtests):
     compact_early(monkeypatch, rows=10)
-    monkeypatch.setattr("headrace_services.connectors.follow.POLL_S", 1.0)
+    monkeypatch.setattr("headrace_services.connectors.files.source.POLL_S", 1.0)
     seen = Counter()
     chosen = seeds(f"1-{DEFAULT_SEEDS}")
     for seed in chosen:

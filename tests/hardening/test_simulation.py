@@ -210,7 +210,7 @@ class Simulation:
         # 7: a failure is explained.
         if self.flow.is_doomed:
             assert (flow["error"]["activity"], flow["error"]["endpoint"]) == ("doomed", "two")
-            (cause, *_) = (await node.why.run(flow["id"]))["diagnoses"][0]["causes"]
+            (cause, *_) = (await node.diagnoser.run(flow["id"]))["diagnoses"][0]["causes"]
             assert cause["explanation"] and cause["suggestion"]
         # 8: it is closed.
         assert self.folder.stat().st_mode & 0o077 == 0

@@ -282,7 +282,7 @@ def test_what_check_refuses(body, said):
 
 PATTERNS = re.findall(
     r"## (.*)\n[^`]*(?:`[^`]+`[^`]*)*```xml\n([^`]*)```\n\n(.*) `(.*)`",
-    (ROOT / "docs/patterns.md").read_text(),
+    (ROOT / "docs/concepts/patterns.md").read_text(),
 )
 
 

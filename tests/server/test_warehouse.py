@@ -132,7 +132,7 @@ def test_random_cube_queries_equal_plain_sql(tmp_path, monkeypatch, seed):
                 await send(node, "s", sent[-1:])
             await crash_in_compaction(tmp_path, monkeypatch)
         async with headrace.embed(tmp_path) as node:
-            await node.engine.compactor.settle("s")
+            await node.engine.compactor.compact_if_due("s")
             await asyncio.sleep(1)
             stored = await read(node, "s")
         assert [{"v": None} | e for e in stored] == [{"v": None} | e for e in sent]
@@ -377,7 +377,7 @@ def test_a_damaged_segment_or_a_stray_file_harms_nothing_else(tmp_path):
             for turn in range(6):
                 for stream in "bad", "good":
                     await send(node, stream, [{"n": 1}] * 12)
-                    await node.engine.compactor.settle(stream)
+                    await node.engine.compactor.compact_if_due(stream)
                 if not turn:
                     next(tmp_path.glob("segments/bad/*")).write_bytes(b"PAR1")
                     (tmp_path / "segments/good/notes.txt").touch()
@@ -401,7 +401,7 @@ def test_revised_rows_are_mined_alike_live_and_from_segments(tmp_path):
             for count, t in enumerate([*range(0, 80, 10), 5, *range(80, 140, 10)]):
                 await send(node, "in", [{"t": 1_700_000_000 + t, "v": t * t % 7}])
                 live = await read(node, "live", count)
-            await node.engine.compactor.settle("sums")
+            await node.engine.compactor.compact_if_due("sums")
             assert node.engine.log.segments.end("sums") >= 12
             await node.submit(document(mining.format("later")))
             assert await read(node, "later", len(live)) == live

@@ -42,7 +42,9 @@ def test_a_release_s_data_opens_and_goes_on(tmp_path, release):
         ]
         assert node.documents.listing()[0]["next_turn"].startswith("2026-03-01T03:00")
         assert [
-            d["record"] async for some in node.streams.letters(None, None, ()) for d in some
+            d["record"]
+            async for some in node.streams.dead_letters.batches(None, None, ())
+            for d in some
         ] == ["torn"]
 
         await node.streams.publish("in", lines((4, "01:20", "a", 3)) + b"torn\n", key="once")

@@ -12,9 +12,9 @@ from headrace_engine.engine import Engine
 from headrace_engine.rows import jsonrows
 from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
-from headrace_services.connectors.follow import Follower
+from headrace_services.connectors.files.source import Follower
 from headrace_services.connectors.kinds import Connector, ConnectorConfig
-from headrace_services.connectors.source_link import SourceLink
+from headrace_services.connectors.source_context import SourceTaskContext
 from headrace_services.ingest.stream_writer import StreamWriter
 from support.shell import needs
 
@@ -50,7 +50,7 @@ class Source:
         tasks = await self._stack.enter_async_context(task_group())
         stream_writer = StreamWriter(engine, "s", await engine.load_tree("fields"), tasks)
         self.tree = await engine.load_tree("source")
-        self._context = SourceLink(
+        self._context = SourceTaskContext(
             engine, "s", self._connector, "s", self.tree, "", stream_writer, False
         )
         self._context.restored_at = self.restored_at
@@ -90,7 +90,7 @@ class Source:
     async def rows(self, stream="s"):
         await self.engine.journal.durable()
         log, found = self.engine.log[stream], []
-        while len(found) < log.head.size:
+        while len(found) < log.head.end_offset:
             found += jsonrows.records(await log.read(len(found)))
         return found
 

@@ -10,7 +10,7 @@ from contextlib import closing
 import pyarrow as pa
 
 import headrace
-from headrace import maintenance
+from headrace.cli import maintenance
 from headrace_engine.log.streams import EncodedBatch
 from headrace_engine.rows import tables
 from headrace_engine.storage import backup
@@ -39,7 +39,7 @@ class Session:
 
     @property
     def sink(self):
-        return self.node.streams.ties.listing()[0]
+        return self.node.streams.connectors.listing()[0]
 
     @property
     def incidents(self):
@@ -62,14 +62,14 @@ class Session:
     async def deliver(self, events=(), stream="out", emits=0):
         """Publish, and wait for the sink. `emits`: how many events a pipeline makes of these."""
         head = self.node.engine.log["out"].head
-        size = head.size + emits
+        size = head.end_offset + emits
         if len(events):
             await self.publish(events, stream)
-        await self.wait_for(lambda: head.size >= size and self.sink["behind"] == 0)
+        await self.wait_for(lambda: head.end_offset >= size and self.sink["behind"] == 0)
         await self.wait_for(lambda: self.sink["state"] == "ok")
 
     async def letters(self):
-        batches = self.node.streams.letters(None, None, ())
+        batches = self.node.streams.dead_letters.batches(None, None, ())
         return [letter async for batch in batches for letter in batch]
 
 

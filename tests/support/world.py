@@ -9,8 +9,8 @@ from datetime import datetime
 from pathlib import Path
 
 import headrace
-from headrace.job import options
-from headrace.job.job import open_job
+from headrace.cli.job import options
+from headrace.cli.job.job import open_job
 from headrace.language import VOCABULARY
 from headrace_broker.broker import Broker
 from headrace_broker.calls import Endpoint
@@ -120,7 +120,9 @@ class World:
     def run(self, text, *, crash_after=None, beside=None, outputs=(), **given):
         """Run or resume, and give the run object. `beside` is a coroutine function of the job."""
         network = compiled(text)
-        written = network.feeds.get(network.document.composition.id, set()) | {"dead_letters"}
+        written = network.output_streams.get(network.document.composition.id, set()) | {
+            "dead_letters"
+        }
         outputs = [
             *outputs,
             *(f"{name}={self.folder}/{name}.jsonl" for name in written if self.inputs),

@@ -261,7 +261,7 @@ class Assign(Activity, kw_only=True, tag="assign"):
 class Query(Activity, kw_only=True, tag="query"):
     """Runs a SELECT over the warehouse. The result is a list of rows."""
 
-    asks = True
+    queries_warehouse = True
     sql: Annotated[str, Text(SQL, "One SELECT. `$name` is a variable.")]
     results: Results = ()
 

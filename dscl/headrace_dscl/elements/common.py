@@ -83,7 +83,7 @@ class Step(Guarded, kw_only=True):
 
     keeps_state: ClassVar[bool] = False
     """Whether the step has state beyond the run's position, so that its id must be unambiguous."""
-    asks: ClassVar[bool] = False
+    queries_warehouse: ClassVar[bool] = False
     """Whether the step queries the warehouse."""
     raises_alerts: ClassVar[bool] = False
     """Whether the step raises alerts. Removing such a step is always allowed, and resolves them."""

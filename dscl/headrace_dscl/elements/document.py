@@ -41,7 +41,7 @@ def _cron(text: str) -> str:
     return text
 
 
-def turn_after(schedule: str, timezone: str, moment: float) -> float | None:
+def next_scheduled_time(schedule: str, timezone: str, moment: float) -> float | None:
     """Return the first time of a cron schedule after `moment`, in epoch seconds, or None."""
     from cronsim import CronSim
 

@@ -26,7 +26,7 @@ class Expression:
 
     @cached_property
     def evaluate(self) -> Evaluator:
-        """The function that computes this expression in Python, or raises `BeyondError`."""
+        """The function that computes this expression in Python, or raises `NeedsDuckDbError`."""
         return evaluator(self.tree)
 
     def named(self, op: str) -> list[str]:

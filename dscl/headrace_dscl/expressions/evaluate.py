@@ -1,7 +1,7 @@
 """Evaluates the common expressions of control flow in Python, so that DuckDB need not be loaded.
 
 `evaluator` compiles a tree into nested closures. They return a result only where it is certain to
-equal DuckDB's. In every other case, errors included, they raise `BeyondError`, and the caller
+equal DuckDB's. In every other case, errors included, they raise `NeedsDuckDbError`, and the caller
 evaluates the expression with DuckDB.
 """
 
@@ -19,7 +19,7 @@ _NUMBERS = (int, float)
 _RANGE_MAX = 1_000_000
 
 
-class BeyondError(Exception):
+class NeedsDuckDbError(Exception):
     """The Python evaluator cannot be sure of the result, so DuckDB must compute it."""
 
 
@@ -54,7 +54,7 @@ def evaluator(node: Node) -> Evaluator:
 
     def strict(lookup: Lookup) -> Any:
         if apply is None:
-            raise BeyondError
+            raise NeedsDuckDbError
         values = [arg(lookup) for arg in args]
         return None if None in values else apply(*values)
 
@@ -72,13 +72,13 @@ def field_of(value: Any, name: str) -> Any:
 
 def _require(is_certain: bool) -> None:
     if not is_certain:
-        raise BeyondError
+        raise NeedsDuckDbError
 
 
 def _truth(value: Any) -> bool | None:
     if value is None or type(value) is bool:
         return value
-    raise BeyondError
+    raise NeedsDuckDbError
 
 
 def _and_or(decisive: bool, args: list[Evaluator], lookup: Lookup) -> bool | None:

@@ -13,7 +13,7 @@ import msgspec
 from headrace_dscl import shapes
 from headrace_dscl.durations import EPOCH_S, EPOCH_UNITS
 from headrace_dscl.expressions import functions
-from headrace_dscl.expressions.evaluate import BeyondError, evaluator, field_of
+from headrace_dscl.expressions.evaluate import NeedsDuckDbError, evaluator, field_of
 from headrace_dscl.expressions.tree import Aggregation, Node
 from headrace_dscl.shapes import BOOLEAN, DOUBLE, INTEGER, JSON, NULL, OTHER, TEXT, Kind, Shape
 
@@ -80,7 +80,7 @@ class Translator:
         if self._is_variable_path(node):
             try:
                 return self._bind(evaluator(node)(self._variable))
-            except BeyondError:
+            except NeedsDuckDbError:
                 pass
         match node.op:
             case "literal":

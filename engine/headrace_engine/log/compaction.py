@@ -73,7 +73,7 @@ class Compactor:
         if self._pauses or self._log.now() < self._retry_at.get(stream, 0):
             return False
         tail_start = self._segments.end(stream)
-        if self._log[stream].head.first > tail_start:
+        if self._log[stream].head.start_offset > tail_start:
             return True  # Expired events are deleted only from segments.
         tail_rows = stop - tail_start
         # A tail from before this process started may have as many batches as events.
@@ -94,8 +94,8 @@ class Compactor:
         while True:
             await asyncio.sleep(_TICK_S)
             for stream in unvisited | self._log.growth.keys():
-                await self.settle(stream)
-                start_offset = self._log[stream].head.first
+                await self.compact_if_due(stream)
+                start_offset = self._log[stream].head.start_offset
                 if start_offset:
                     async with self._lock:
                         self._segments.expire(stream, start_offset)
@@ -113,12 +113,12 @@ class Compactor:
         finally:
             self._pauses -= 1
 
-    async def settle(self, stream: str) -> None:
+    async def compact_if_due(self, stream: str) -> None:
         """Move the stream's present tail into segments, if the tail is long enough.
 
         This does nothing while the compactor is paused or the disk is low, or soon after a failure.
         """
-        stop = self._log[stream].head.size
+        stop = self._log[stream].head.end_offset
         if not self._is_due(stream, stop) or self._disk_is_low():
             return
         await self._log.journal.durable()
@@ -160,7 +160,7 @@ class Compactor:
         head = self._log[stream].head
         while True:
             # Merging a segment that has expired events would delay their deletion.
-            kept = [s for s in self._segments.of(stream) if s.start >= head.first]
+            kept = [s for s in self._segments.of(stream) if s.start >= head.start_offset]
             old = _choose_merge(kept, self._unmergeable)
             if not old:
                 return

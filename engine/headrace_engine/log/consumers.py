@@ -84,5 +84,5 @@ class ConsumerRegistry:
     def lag(self, consumer: ConsumerOffset) -> int:
         """Return how many stored events a consumer has yet to commit."""
         head = self._heads.get(consumer.stream, StreamHead) or StreamHead()
-        end = head.size if consumer.until is None else consumer.until
-        return max(end - max(consumer.offset, head.first), 0)
+        end = head.end_offset if consumer.until is None else consumer.until
+        return max(end - max(consumer.offset, head.start_offset), 0)

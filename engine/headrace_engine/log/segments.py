@@ -91,7 +91,7 @@ class Segments:
         """Remember the schema of a removed segment, so that queries can still name its columns."""
         self._schemas(stream).set(digest(segment.schema), segment.schema)
 
-    def forgotten(self, stream: str) -> list[Table]:
+    def removed_schemas(self, stream: str) -> list[Table]:
         """Return an empty table for each schema that `keep_columns` has remembered."""
         tree = self._schemas(stream)
         schemas = (pa.ipc.read_schema(pa.py_buffer(tree.get(key, bytes))) for key in tree.values)

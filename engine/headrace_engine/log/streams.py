@@ -153,7 +153,7 @@ class Log:
     async def check_tail(self, stream: str) -> None:
         """Verify the checksums of all of a stream's batches that are still in the database."""
         start = self.segments.end(stream)
-        stop = self[stream].head.size
+        stop = self[stream].head.end_offset
         async for batches in batches_between(self.journal.store, stream, start, stop):
             self._check(stream, batches)
 
@@ -197,14 +197,14 @@ class Stream:
         count = events.table.num_rows
         if not count:
             return
-        start = self.head.size
+        start = self.head.end_offset
         batch = BatchRecord(self.name, 0, start, start + count, events.data)
         self._log.journal.changes.batches.append(batch)
         growth = self._log.growth.setdefault(self.name, Growth())
         growth.batches += 1
         growth.size_bytes += len(batch.data)
         self._log.cache(self, start, events.table)
-        self.head.size += count
+        self.head.end_offset += count
         self._head_changed()
 
     def end(self) -> None:
@@ -212,19 +212,19 @@ class Stream:
         self.head.ended = True
         self._head_changed()
 
-    def forget(self, stop: int) -> None:
+    def expire_before(self, stop: int) -> None:
         """Raise the log start offset to `stop`. The compactor later deletes the expired segments."""
-        if stop > self.head.first:
-            self.head.first = stop
+        if stop > self.head.start_offset:
+            self.head.start_offset = stop
             self._head_changed()
             self._log.growth.setdefault(self.name, Growth())  # The compactor must look at it.
 
     def _head_changed(self) -> None:
         """Store the changed head, and wake the readers."""
         self._log.metadata.heads.set(self.name, self.head)
-        self.nudge()
+        self.wake_readers()
 
-    async def pace(self) -> None:
+    async def wait_for_readers(self) -> None:
         """Backpressure for a writer: wait briefly until the leading reader reaches the newest batch.
 
         A writer that runs further ahead only pushes batches out of the cache, to be read back from disk.
@@ -239,7 +239,7 @@ class Stream:
             async with asyncio.timeout(_READERS_GRACE_S):
                 await self._reader_advanced.wait_for(reader_is_near, Scope())
 
-    def nudge(self) -> None:
+    def wake_readers(self) -> None:
         """Wake every reader that is waiting for this stream, to check its condition again."""
         for condition in self.conditions:
             condition.notify_all()
@@ -249,11 +249,13 @@ class Stream:
         self._leading_offset = max(offset, self._leading_offset or 0)
         self._reader_advanced.notify_all()
 
-    async def has(self, offset: int, scope: Scope) -> bool:
+    async def wait_for_event(self, offset: int, scope: Scope) -> bool:
         """Wait until the event at `offset` exists or the stream ends. Return whether it exists."""
         self.note_reader(offset)
-        await self._changed.wait_for(lambda: offset < self.head.size or self.head.ended, scope)
-        return offset < self.head.size
+        await self._changed.wait_for(
+            lambda: offset < self.head.end_offset or self.head.ended, scope
+        )
+        return offset < self.head.end_offset
 
     def skip_lost(self, offset: int) -> int:
         """Return the first offset at or after `offset` that has not been set aside."""
@@ -264,7 +266,7 @@ class Stream:
 
     def first_from(self, offset: int) -> int:
         """Return the first offset at or after `offset` that has neither expired nor been set aside."""
-        return self.skip_lost(max(offset, self.head.first))
+        return self.skip_lost(max(offset, self.head.start_offset))
 
     async def scan(
         self, start: int, stop: int, rows_max: int = BATCH_ROWS_MAX
@@ -278,17 +280,17 @@ class Stream:
             yield start, table
             start += table.num_rows
 
-    async def parts(self, start: int, stop: int) -> list[Table]:
+    async def read_all(self, start: int, stop: int) -> list[Table]:
         """Return all the batches that `scan` yields, as a list."""
         return [table async for _, table in self.scan(start, stop)]
 
-    async def first_since(self, since_us: float) -> int:
+    async def offset_for_time(self, since_us: float) -> int:
         """Return the offset of the first event that arrived at or after a time, by binary search.
 
         The result is approximate, because arrival times are only roughly in order.
         """
-        low = self.head.first
-        high = self.head.size
+        low = self.head.start_offset
+        high = self.head.end_offset
         while since_us and low < high:
             middle = (low + high) // 2
             probe = self.skip_lost(middle)
@@ -307,7 +309,7 @@ class Stream:
 
         The event at `start` must exist, and must not have been set aside (see `skip_lost`).
         """
-        stop = min(start + rows_max, self.head.size)
+        stop = min(start + rows_max, self.head.end_offset)
         if self.recent and start >= self.recent[0].start:
             index = bisect_right(self.recent, start, key=lambda batch: batch.start) - 1
             return _gather(self.recent[index:], start, stop)

@@ -145,7 +145,7 @@ async def verify(store: Store) -> Findings:
     batch_count = 0
     for stream, head in manifest.heads.items():
         tail_start = manifest.ends.get(stream, 0)
-        async for batches in batches_between(store, stream, tail_start, head.size):
+        async for batches in batches_between(store, stream, tail_start, head.end_offset):
             batch_count += len(batches)
             for batch in batches:
                 checks[stream].read_batch(batch)
@@ -158,7 +158,7 @@ async def verify(store: Store) -> Findings:
         if check.damaged:
             gone = msgspec.json.decode(lost_before.get(stream, b"[]"), type=list[Span])
             head = manifest.heads[stream]
-            expired = Span(0, head.first)
+            expired = Span(0, head.start_offset)
             losses.append(check.loss(stream, [expired, *gone]))
     version = await store.format()
     return Findings(version, len(manifest.segments), batch_count, losses, inventory.unknown)
@@ -191,7 +191,9 @@ async def _set_aside_batches(
     """
     segment_store = log.segments.segment_store
     start = log.segments.end(stream.name)
-    async for batches in batches_between(log.journal.store, stream.name, start, stream.head.size):
+    async for batches in batches_between(
+        log.journal.store, stream.name, start, stream.head.end_offset
+    ):
         sound = []
         for batch in batches:
             if checksums.name_of_batch(batch) in damaged:

@@ -6,5 +6,6 @@ Each module imports only those before it in this list:
 - `duck.py`: runs a query on some columns in DuckDB.
 - `jsonrows.py`: writes rows as JSON.
 - `tables.py`: makes, combines and stores tables, and names their hidden columns.
+- `columns.py`: keys, their hashes, and operations by key.
 - `projection.py`: evaluates a stage's expressions on a table.
 """

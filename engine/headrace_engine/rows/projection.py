@@ -95,7 +95,7 @@ def _failing_indices(
     sql = query.translator.condition(tree) if part.where else query.translator.translate(tree).text
     # TRY gives NULL for a failure. A struct tells that from a NULL that is allowed.
     tried = f"TRY({sql})" if part.required else f"TRY({{'v': {sql}}})"
-    suspects = tables.places(rows.num_rows)
+    suspects = tables.indices(rows.num_rows)
     if quickly:
         # TRY goes row by row wherever one fails, and nearly all that fail do so in a cast.
         lenient = re.sub(r"('[^']*')|\bCAST\(", lambda found: found[1] or "TRY_CAST(", sql)

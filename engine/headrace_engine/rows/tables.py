@@ -44,10 +44,10 @@ NULL if it is the first and will never be revised."""
 RETRACTED = HIDDEN + "retracted"
 """In a stream: true if the row with this identity has ceased to exist."""
 
-PLACE = HIDDEN + "place among the partitions"
+INPUT_ORDER = HIDDEN + "place among the partitions"
 """While a batch is split over partitions: a number that sorts rows into their order of input."""
 
-TRAVELLING = (ARRIVED, IDENTITY, AS_OF, REVISED)
+STORED_HIDDEN = (ARRIVED, IDENTITY, AS_OF, REVISED)
 """The hidden columns that go with a row into a stream."""
 
 _COMPRESS_FROM_BYTES = 2**14
@@ -99,14 +99,14 @@ def flag(table: Table, name: str) -> Column | None:
     return None
 
 
-def among_places(table: Table, wanted: Iterable[int]) -> Column:
+def index_mask(table: Table, wanted: Iterable[int]) -> Column:
     """Return a mask that is true for the rows at those indices."""
-    return pc.is_in(places(table.num_rows), pa.array(list(wanted), pa.int64()))
+    return pc.is_in(indices(table.num_rows), pa.array(list(wanted), pa.int64()))
 
 
 def without(table: Table, unwanted: Collection[int]) -> Table:
     """Return all but the rows at those indices."""
-    return table.filter(pc.invert(among_places(table, unwanted))) if unwanted else table
+    return table.filter(pc.invert(index_mask(table, unwanted))) if unwanted else table
 
 
 def with_retracted(table: Table) -> Table:
@@ -117,7 +117,7 @@ def with_retracted(table: Table) -> Table:
     return with_column(table, "retracted", is_retracted)
 
 
-def places(count: int) -> Column:
+def indices(count: int) -> Column:
     """Return the indices of that many rows: 0, 1, 2 and so on."""
     return pa.arange(0, count)
 

@@ -142,7 +142,9 @@ def change(
     for tree, step in steps_with_state(run):
         _reset(environment, run, tree, step, {*reset, *retired})
     if retired:
-        environment.alerts().retire(Retirement(run.id, run.network.family, frozenset(retired)))
+        environment.alerts().retire(
+            Retirement(run.id, run.network.document_name, frozenset(retired))
+        )
 
     before = run.network.document.declared
     after = network.document.declared

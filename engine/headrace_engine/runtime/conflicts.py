@@ -10,10 +10,10 @@ from headrace_dscl.network import Network, fingerprint, layout_digest
 from headrace_engine.storage.keys import StepKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow.lifecycle import State
-from headrace_engine.workflow.position import PASSING
+from headrace_engine.workflow.position import TRANSIENT_PREFIXES
 from headrace_engine.workflow.run import Run
 
-STATE_PREFIXES = *PASSING, StepKey.AT, StepKey.INSIDE
+STATE_PREFIXES = *TRANSIENT_PREFIXES, StepKey.AT, StepKey.INSIDE
 """The prefixes of the keys under which a step has state in its run's position."""
 _NOT_IDENTIFYING = "id", "handlers", "timeout", "requirements", "explanations", "compensation"
 

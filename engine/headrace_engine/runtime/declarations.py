@@ -117,7 +117,7 @@ class Declarations(Struct, frozen=True, omit_defaults=True):
     @classmethod
     def of(cls, network: Network) -> "Declarations":
         """Return the declarations of a whole document, not of one workflow in it."""
-        if not (network.document.streams or network.pipelines or network.feeds):
+        if not (network.document.streams or network.pipelines or network.output_streams):
             return NOTHING
         declared = network.streams
         return cls(
@@ -128,7 +128,7 @@ class Declarations(Struct, frozen=True, omit_defaults=True):
             cubes=cubes_of(network),
             inherited_inputs=list(_inherited_inputs(network)),
             reads=sorted({name for p in network.pipelines for name in p.streams_read()}),
-            writes=sorted(network.feeds.get(network.document.composition.id, ())),
+            writes=sorted(network.output_streams.get(network.document.composition.id, ())),
         )
 
     def uses(self, stream: str) -> bool:

@@ -57,7 +57,7 @@ class Parking:
             if self._next_wake > soon:
                 return
             self._next_wake = math.inf
-            first_due = await self._engine.store.sleepers(_WAKE_AT_ONCE)
+            first_due = await self._engine.store.next_due_runs(_WAKE_AT_ONCE)
             due = [run_id for run_id, wake in first_due if wake <= soon]
             await asyncio.gather(*map(self._scheduler.wake, due))
             if len(due) < len(first_due):

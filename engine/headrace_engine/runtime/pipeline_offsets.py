@@ -119,7 +119,7 @@ def report_expired(engine: Engine, inheritance: StateTree, declared: Declaration
     """Raise an alert for each pipeline that is declared again after its unread events have expired."""
     for source in declared.inherited_inputs:
         position = inheritance.get(source.state_owner, Position)
-        oldest = engine.log[source.stream].head.first
+        oldest = engine.log[source.stream].head.start_offset
         if position and position.offset < oldest:
             message = (
                 f"The pipeline {source.activity} will skip the offsets {position.offset} to "

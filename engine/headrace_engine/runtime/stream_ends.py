@@ -18,7 +18,7 @@ def writers(network: Network, stream: str) -> list[Pipeline]:
     """Return the pipelines that must end before a stream does."""
     if stream in BUILT_IN:
         return [p for p in network.pipelines if not {*p.streams_read()} & {*BUILT_IN}]
-    return [p for p in network.pipelines if stream in network.feeds.get(p.id, ())]
+    return [p for p in network.pipelines if stream in network.output_streams.get(p.id, ())]
 
 
 async def end_streams(

@@ -148,10 +148,10 @@ class RunStore(Protocol):
     async def runs(self, wanted: RunFilter, limit: int) -> list[RunRecord]:
         """Return the matching runs, newest first. A negative `limit` means no limit."""
 
-    async def sleepers(self, limit: int) -> list[DueRun]:
+    async def next_due_runs(self, limit: int) -> list[DueRun]:
         """Return the parked runs that are due first, earliest first."""
 
-    async def census(self) -> dict[str, int]:
+    async def count_runs_by_state(self) -> dict[str, int]:
         """Return the number of runs in each state."""
 
     async def document(self, digest: str) -> bytes:

@@ -102,7 +102,7 @@ class Journal:
             waiters.append(committed)
             await committed
 
-    async def write(self) -> NoReturn:
+    async def run_loop(self) -> NoReturn:
         """Commit whenever there are changes. If a commit fails, this raises and all work must end."""
         while True:
             await self._dirty.wait()

@@ -114,7 +114,6 @@ class JobKey:
     RUN: Final = "run"
     GIVEN: Final = "given"
     INPUTS: Final = "inputs"
-    FIELDS: Final = "fields"
 
 
 class AlertKey:
@@ -223,7 +222,7 @@ class PipelineKey:
     """The variables that had been written when the pipeline started."""
     BATCH: Final = "batch "
     """Before a batch's number: the branch of that batch."""
-    CUT: Final = "cut"
+    PLAN: Final = "cut"
     CALL_SIZE: Final = "size"
     PASSED: Final = "passed"
     REPLY: Final = "reply "
@@ -351,8 +350,8 @@ class SinkKey:
 class ActionTag:
     """The tags of what a handler in mid-course is doing. Its remaining terms are tagged by their XML names."""
 
-    AGAIN: Final = "Again"
-    DIVERT: Final = "Divert"
+    RETRY: Final = "Again"
+    FALLBACK: Final = "Divert"
     PAUSE: Final = "Pause"
     PERFORM: Final = "Perform"
     CHOOSE: Final = "Choose"

@@ -63,7 +63,7 @@ _REGISTER = """INSERT INTO headrace.helpers VALUES ($1, '', clock_timestamp() + 
 FAILURES = OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError
 
 
-class Owner(NamedTuple):
+class Lease(NamedTuple):
     """The state of the lease, as a node has read it."""
 
     epoch: int
@@ -215,12 +215,12 @@ class Database:
             )
         return segment_store
 
-    async def owner(self) -> Owner:
+    async def read_lease(self) -> Lease:
         """Return the present state of the lease."""
         sql = """SELECT epoch, CASE WHEN until > clock_timestamp() THEN holder END, token
             FROM headrace.owner"""
         async with self.connection(_TIMEOUT_S) as db:
-            return Owner(*await db.fetchrow(sql))
+            return Lease(*await db.fetchrow(sql))
 
     async def claim(self, url: str, token: str = "") -> int | None:
         """Take the lease and return the new epoch, or return None if the lease has not expired."""
@@ -228,12 +228,12 @@ class Database:
             epoch: int | None = await db.fetchval(_CLAIM, url, LEASE_S, token)
         return epoch
 
-    async def offer(self, url: str, build: str) -> None:
+    async def register_standby(self, url: str) -> None:
         """List a node as a standby, for as long as a lease lasts."""
         async with self.connection(_TIMEOUT_S) as db:
             await db.execute(_REGISTER, url, LEASE_S)
 
-    async def keep(self, epoch: int, build: str) -> AsyncIterator[list[str]]:
+    async def renew_lease(self, epoch: int) -> AsyncIterator[list[str]]:
         """Renew the leader's lease every second, and yield the standbys' URLs each time.
 
         Raise `StoreError` if a renewal fails, or if another node has taken over.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from headrace_dscl.network import digest
 from headrace_engine.storage import Store
@@ -31,11 +31,11 @@ class Span(NamedTuple):
 class StreamHead(Struct):
     """The range of offsets that a stream has, and whether it can still grow."""
 
-    size: int = 0
+    end_offset: int = field(default=0, name="size")
     """The log end offset: the offset that the next event will get."""
     ended: bool = False
     """No more events will be appended."""
-    first: int = 0
+    start_offset: int = field(default=0, name="first")
     """The log start offset. The events before it have expired."""
 
 
@@ -147,7 +147,7 @@ class Manifest(NamedTuple):
         Such a file reaches past its stream's end offset, or overlaps one of the files in `absent`,
         which are listed but missing.
         """
-        end_offsets = {folder_of(stream): head.size for stream, head in self.heads.items()}
+        end_offsets = {folder_of(stream): head.end_offset for stream, head in self.heads.items()}
         holes = [name for name in map(FileName.parse, absent) if name]
         unknown = []
         for file in sorted(files - self.files):

@@ -133,12 +133,12 @@ class PostgresStore:
         sql = f"SELECT * FROM headrace.runs WHERE {where} ORDER BY id DESC LIMIT $1"
         return [RunRecord(*row) for row in await self._read(sql, *values)]
 
-    async def sleepers(self, limit: int) -> list[DueRun]:
+    async def next_due_runs(self, limit: int) -> list[DueRun]:
         sql = """SELECT id, wake FROM headrace.runs
             WHERE state = 'waiting' AND wake IS NOT NULL ORDER BY wake LIMIT $1"""
         return [DueRun(*row) for row in await self._read(sql, limit)]
 
-    async def census(self) -> dict[str, int]:
+    async def count_runs_by_state(self) -> dict[str, int]:
         return dict(await self._read("SELECT state, count(*) FROM headrace.runs GROUP BY state"))
 
     async def document(self, digest: str) -> bytes:

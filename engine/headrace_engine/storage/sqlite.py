@@ -142,12 +142,12 @@ class SqliteStore:
         sql = f"SELECT * FROM runs WHERE {where} ORDER BY id DESC LIMIT ?"
         return [RunRecord(*row) for row in await self._read(list, sql, *values, limit)]
 
-    async def sleepers(self, limit: int) -> list[DueRun]:
+    async def next_due_runs(self, limit: int) -> list[DueRun]:
         sql = """SELECT id, wake FROM runs
             WHERE state = 'waiting' AND wake IS NOT NULL ORDER BY wake LIMIT ?"""
         return [DueRun(*row) for row in await self._read(list, sql, limit)]
 
-    async def census(self) -> dict[str, int]:
+    async def count_runs_by_state(self) -> dict[str, int]:
         return dict(await self._read(list, "SELECT state, count(*) FROM runs GROUP BY state"))
 
     async def copy_to(self, file: Path) -> None:

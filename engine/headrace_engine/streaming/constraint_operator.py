@@ -12,7 +12,7 @@ from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import Fragment
 from headrace_engine.streaming.routing import Operator
-from headrace_engine.streaming.sql_operator import sift, verdict_on
+from headrace_engine.streaming.sql_operator import apply_where_possible, verdict_on
 from headrace_engine.streaming.stage_handlers import StageHandlers, Verdict
 from headrace_engine.streaming.transaction import BatchTransaction, Changelog, Sequencer
 
@@ -32,7 +32,7 @@ class ConstraintOperator:
         changelog = transaction.with_replays(self._id, changelog)
         counts = transaction.counts[self._id]
         row_count = changelog.rows.num_rows
-        indexed = changelog.rows.append_column(self._index_column, tables.places(row_count))
+        indexed = changelog.rows.append_column(self._index_column, tables.indices(row_count))
 
         before = await self._preconditions.run(indexed, transaction)
         # The inner operator counts the rows that reach it.
@@ -113,10 +113,10 @@ class _Check:
         for when, test in reversed(self._conditions):
             holds = Expression(test.text, Node("and", (test.tree,)))
             fragment = Fragment(columns={"v": holds}, keep=("v",))
-            _, result, _, errors = sift(fragment, rows, variables)
+            _, result, _, errors = apply_where_possible(fragment, rows, variables)
             if result.num_rows:
-                is_computed = pc.invert(tables.among_places(rows, errors))
-                indices = tables.places(rows.num_rows).filter(is_computed)
+                is_computed = pc.invert(tables.index_mask(rows, errors))
+                indices = tables.indices(rows.num_rows).filter(is_computed)
                 is_true = pc.fill_null(result["v"].cast("bool"), False)
                 violating = indices.filter(pc.invert(is_true).combine_chunks()).to_pylist()
                 reasons |= dict.fromkeys(violating, f"{when}: {test.text} is not true")

@@ -107,9 +107,9 @@ class PipelineDriver:
         return not (self._in_flight or self._planner.has_backlog)
 
     @property
-    def homes(self) -> dict[str, list[str | None]]:
-        """By stage: an empty text for each of its partitions."""
-        return {stage: [""] * count for stage, count in self._chain.partition_counts.items()}
+    def partition_counts(self) -> dict[str, int]:
+        """By stage: how many partitions it has, if it has several."""
+        return self._chain.partition_counts
 
     async def run(self) -> None:
         """Process batches until the input has ended. Raises `FailedError` if a batch fails."""
@@ -131,7 +131,9 @@ class PipelineDriver:
                 self._planner.cancel_timer()
 
     def _check_inherited_state(self) -> None:
-        if not self._inherited.is_usable_from(self._position.offset, self._state.source_head.first):
+        if not self._inherited.is_usable_from(
+            self._position.offset, self._state.source_head.start_offset
+        ):
             self._planner.abandon()
             raise failed(
                 "error",
@@ -248,7 +250,7 @@ def _enter(pipeline: Pipeline, outer: Context, scope: Scope) -> tuple[Context, d
         scope=scope,
         tree=tree,
         variables=Variables(outer.run, tree, declared),
-        frame=Frame(salt=outer.frame.salt, repeats=True),
+        frame=Frame(key_suffix=outer.frame.key_suffix, repeats=True),
     )
     return context, {"run": outer.variables.get("run")} | values
 

@@ -46,7 +46,7 @@ from headrace_engine.streaming.transaction import (
 )
 from headrace_engine.tasks import TaskGroup
 from headrace_engine.workflow.context import Attempt, Context
-from headrace_engine.workflow.handlers import STRIKES, Circumstances
+from headrace_engine.workflow.handlers import UNANSWERED_MAX, Circumstances
 
 HTTP_ROWS = 1000
 """The rows in one call, unless the stage has `maxRows` or its service takes whole batches."""
@@ -346,7 +346,7 @@ class _BatchCalls:
                     fault = replace(fault, unanswered=True)
                 if fault.unanswered:
                     unanswered += 1
-                strikes = 1 if parent else STRIKES
+                strikes = 1 if parent else UNANSWERED_MAX
                 if not is_suspect and unanswered >= strikes and self._is_indivisible(piece):
                     is_suspect = True
                     self._suspects += 1
@@ -360,7 +360,7 @@ class _BatchCalls:
             elif parent and not self._is_indivisible(piece):
                 # A half that fails just as its parent did is halved again, with no retries.
                 try:
-                    return await send("", Attempt(patient=False))
+                    return await send("", Attempt(waits_for_endpoint=False))
                 except FailedError as error:
                     may_halve = not (self._is_indivisible(piece) or self._orphans)
                     if may_halve and _is_same_failure(error.fault, parent):

@@ -13,12 +13,11 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from headrace_engine.engine import Engine
-from headrace_engine.rows import tables
-from headrace_engine.rows.tables import AS_OF, IDENTITY, PLACE, REVISED, Column, Table
+from headrace_engine.rows import columns, tables
+from headrace_engine.rows.tables import AS_OF, IDENTITY, INPUT_ORDER, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State, StatefulStage
 from headrace_engine.storage.keys import StateKey
 from headrace_engine.streaming.keyed_state import KeyedState
-from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.transaction import BatchTransaction
 
 
@@ -83,8 +82,10 @@ class Partitions:
 
     def _split(self, batch: Batch, moment: Moment) -> tuple[list[_Part], list[_Part]]:
         """Return the parts of a batch, and those of its side input if it has one."""
-        input_order = pc.add(tables.places(batch.rows.num_rows), moment.number << 32)
-        numbered = replace(batch, rows=batch.rows.append_column(PLACE, input_order), other=None)
+        input_order = pc.add(tables.indices(batch.rows.num_rows), moment.number << 32)
+        numbered = replace(
+            batch, rows=batch.rows.append_column(INPUT_ORDER, input_order), other=None
+        )
         side_parts = []
         if batch.other:
             side_parts = _split_by_key(self._coordinator.survey(batch.other), self.count)
@@ -120,17 +121,19 @@ class Partitions:
                 pairs = zip(outputs, outcomes, strict=True)
                 unfinished = [output for output, outcome in pairs if outcome.more]
                 rows = self._hold_back(rows, sort_columns[0], unfinished)
-        if PLACE in rows.column_names:
-            rows = rows.drop_columns(PLACE)
+        if INPUT_ORDER in rows.column_names:
+            rows = rows.drop_columns(INPUT_ORDER)
         merged.rows = rows
         return merged
 
     def _sort_columns(self, rows: Table) -> list[str]:
         if names := self._coordinator.order(rows):
             return names
-        if rows[PLACE].null_count:  # Some rows come from the stage's state, and not from the batch.
-            return [AS_OF, PLACE]
-        return [PLACE]
+        if rows[
+            INPUT_ORDER
+        ].null_count:  # Some rows come from the stage's state, and not from the batch.
+            return [AS_OF, INPUT_ORDER]
+        return [INPUT_ORDER]
 
     def _hold_back(self, rows: Table, sort_column: str, unfinished: list[Table]) -> Table:
         """Return the sorted rows that no partition can still give an earlier row than.
@@ -168,7 +171,7 @@ def _merge_retractions(outcomes: list[Outcome], rows: Table) -> Table | None:
 def _split_by_key(batch: Batch, count: int) -> list[_Part]:
     rows = batch.rows
     if not rows.num_rows:
-        return [_Part(batch, tables.places(0))] * count
+        return [_Part(batch, tables.indices(0))] * count
     # The low bits of the hash, as a state table's addresses are made of the high ones.
     low_bits = pc.bit_wise_and(columns.hashes(columns.keys_of(batch.inputs)), 2**24 - 1)
     partition_of_row = pc.shift_right(pc.multiply(low_bits, count), 24)

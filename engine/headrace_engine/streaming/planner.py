@@ -105,7 +105,7 @@ class SideInput(Struct):
 
     @property
     def backlog(self) -> int:
-        end = self.stream.head.size if self.until is None else self.until
+        end = self.stream.head.end_offset if self.until is None else self.until
         return end - self.offset
 
     @property
@@ -126,12 +126,12 @@ def first_position(pipeline: Pipeline, context: Context, inherited: Position | N
     if inherited:
         position = Position(offset=inherited.offset, now_us=inherited.now_us)
     elif pipeline.start == "latest":
-        position = Position(offset=head.size)
+        position = Position(offset=head.end_offset)
     else:
         position = Position(offset=_start_offset(pipeline.source, context))
-    position.offset = max(position.offset, head.first)
+    position.offset = max(position.offset, head.start_offset)
     if pipeline.until == "caught-up" and run.engine.inputs.is_live:
-        position.until = head.size
+        position.until = head.end_offset
     return position
 
 
@@ -184,7 +184,7 @@ class BatchPlanner:
     @property
     def backlog(self) -> int:
         """How many events of the pipeline's own stream are in no batch yet."""
-        return self._stream.head.size - self._offset
+        return self._stream.head.end_offset - self._offset
 
     @property
     def has_backlog(self) -> bool:
@@ -198,15 +198,15 @@ class BatchPlanner:
         stream = self._engine.log[name]
         if offset is None:
             offset = _start_offset(name, self._context)
-        offset = max(offset, stream.head.first)
-        until = None if self._until is None else stream.head.size
+        offset = max(offset, stream.head.start_offset)
+        until = None if self._until is None else stream.head.end_offset
         self._side_inputs[stage] = SideInput(stream, offset, is_read_first, until)
 
     def abandon(self) -> None:
         """Forget the position and the batches in flight. Their replays wait for the next execution."""
         tree = self._context.tree
         for key, batch in list(tree.children.items()):
-            plan = batch.get(PipelineKey.CUT, BatchPlan)
+            plan = batch.get(PipelineKey.PLAN, BatchPlan)
             if plan and plan.replays:
                 self._replays.set(self._pipeline_id, [*self._pending_replays(), *plan.replays])
             tree.drop(key)
@@ -284,7 +284,7 @@ class BatchPlanner:
     def _is_exhausted(self) -> bool:
         """Whether every event that the pipeline must read is in some batch."""
         head = self._stream.head
-        is_at_end = self._offset == self._until or (head.ended and self._offset == head.size)
+        is_at_end = self._offset == self._until or (head.ended and self._offset == head.end_offset)
         return is_at_end and all(
             side.is_read_first or side.is_exhausted for side in self._side_inputs.values()
         )
@@ -299,11 +299,11 @@ class BatchPlanner:
         """Read the next batch: by its stored plan if it has one, or else by a new plan."""
         key = batch_key(self.next_number)
         stored = self._context.tree.children.get(key)
-        plan = stored.get(PipelineKey.CUT, BatchPlan) if stored else None
+        plan = stored.get(PipelineKey.PLAN, BatchPlan) if stored else None
         # More events may come during the reads, so these are decided first.
         is_final = self._is_exhausted()
         is_blocked = self._is_blocked()
-        end = self._stream.head.size if self._until is None else self._until
+        end = self._stream.head.end_offset if self._until is None else self._until
 
         side_ranges = {}
         side_rows = {}
@@ -349,7 +349,7 @@ class BatchPlanner:
             if self._engine.inputs.is_live:
                 self._note_clock_steps(plan, clock_us)
         plan.side_ranges = side_ranges
-        self._context.tree.child(key).set(PipelineKey.CUT, plan)
+        self._context.tree.child(key).set(PipelineKey.PLAN, plan)
 
         self.next_number = plan.number + 1
         self._offset = plan.stop

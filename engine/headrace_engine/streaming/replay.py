@@ -56,7 +56,7 @@ class Replayer:
             return
         if count := pc.sum(pc.less(self._buffer[ARRIVED], end_us)).as_py():
             # `take` copies. A mere slice would keep the whole buffer in memory.
-            events = self._buffer.slice(0, count).take(tables.places(count))
+            events = self._buffer.slice(0, count).take(tables.indices(count))
             self._target.append(EncodedBatch.of(events))
             self._buffer = self._buffer.slice(count)
 

@@ -11,21 +11,20 @@ from msgspec.structs import replace
 from headrace_dscl.elements.stages import StageCondition
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, literal
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
 from headrace_engine.rows.tables import (
     ARRIVED,
     AS_OF,
     IDENTITY,
     RETRACTED,
     REVISED,
-    TRAVELLING,
+    STORED_HIDDEN,
     Table,
 )
 from headrace_engine.stages import Fragment, Moment
 from headrace_engine.streaming.keyed_state import KeyedState
 from headrace_engine.streaming.sql_operator import compute, note_absent_columns
 from headrace_engine.streaming.stage_handlers import StageHandlers
-from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.state_backend.revisions import Revisions, revisable
 from headrace_engine.streaming.transaction import BatchTransaction, Changelog, Sequencer
 from headrace_engine.tasks import TaskGroup
@@ -72,7 +71,7 @@ class EmitOperator:
             counts = transaction.count_input(self._id, rows.num_rows)
             counts.passed += rows.num_rows
         await self._sequencer.enter(transaction.sequence, transaction.context.scope)
-        hidden = [name for name in TRAVELLING if name in rows.column_names]
+        hidden = [name for name in STORED_HIDDEN if name in rows.column_names]
         rows = rows.select([*tables.visible(rows), *hidden])
         moment = transaction.moment("", self._state.owner)
         if changelog.retractions is not None or revisable(rows) is not None:
@@ -180,7 +179,7 @@ class GroupOperator:
         changelog = transaction.with_replays(self._id, changelog)
         row_count = changelog.rows.num_rows
         counts = transaction.count_input(self._id, row_count)
-        indexed = changelog.rows.append_column(self._index_column, tables.places(row_count))
+        indexed = changelog.rows.append_column(self._index_column, tables.indices(row_count))
         routed, unrouted = await self._route(indexed, transaction)
         counts.passed += sum(rows.num_rows for rows in routed)
         self._sequencer.leave(transaction.sequence)

@@ -22,7 +22,7 @@ from headrace_engine.streaming.open_calls import OpenCalls
 from headrace_engine.streaming.stage_handlers import StageHandlers, Verdict
 from headrace_engine.tasks import HaltedError
 from headrace_engine.workflow import service_calls, subworkflows
-from headrace_engine.workflow.attempts import Handling
+from headrace_engine.workflow.attempts import HandlerProgress
 from headrace_engine.workflow.context import Attempt, Context
 from headrace_engine.workflow.interpreter import execute
 
@@ -85,7 +85,7 @@ class Sender:
         if self._open.get(piece.name) or self._may_repeat(""):
             return
         for name in self._handlers.progress_keys(piece.name):
-            handling = self._context.tree.get(name, Handling)
+            handling = self._context.tree.get(name, HandlerProgress)
             faults = (handling.cause, handling.cause.later) if handling else ()
             if any(fault and fault.unanswered and not fault.key for fault in faults):
                 key = self._key(piece, service_calls.route_of(self._stage, self._context))
@@ -187,7 +187,7 @@ class Sender:
         if target in context.run.network.workflows:
             if rows:
                 parameters["rows"] = msgspec.json.decode(await rows.json())
-            outputs, _ = await subworkflows.instead(
+            outputs, _ = await subworkflows.run_as_fallback(
                 target, piece.name, parameters, context, execute
             )
             return await self._pack(outputs.get("rows") if rows else outputs, rows)
@@ -204,8 +204,8 @@ class Sender:
             earlier=earlier,
         )
         reply = await context.call(stage.id, route, request, self._handlers.timeout, attempt)
-        assert route.member
-        if isinstance(reply, str | None) and route.member.endpoint.may_only_acknowledge:
+        assert route.chosen
+        if isinstance(reply, str | None) and route.chosen.endpoint.may_only_acknowledge:
             # A mere acknowledgement passes the rows on unchanged.
             reply = rows.table if rows else None
         try:

@@ -48,14 +48,16 @@ class Computed(NamedTuple):
     """The failed rows that the stage must pass on unchanged."""
 
 
-def sift(fragment: Fragment, rows: Table, variables: Mapping[str, Any]) -> PartialResult:
+def apply_where_possible(
+    fragment: Fragment, rows: Table, variables: Mapping[str, Any]
+) -> PartialResult:
     """Apply a fragment to all rows that it does not fail on."""
 
     def apply_without(reasons: dict[int, str]) -> PartialResult:
         good = rows
         bad = rows.slice(0, 0)
         if reasons:
-            is_bad = tables.among_places(rows, reasons)
+            is_bad = tables.index_mask(rows, reasons)
             good = rows.filter(pc.invert(is_bad))
             bad = rows.filter(is_bad)
         result = projection.apply([fragment], good, variables).rows if good.num_rows else good
@@ -77,7 +79,9 @@ async def compute(
     stage = handlers.stage.id
     no_rows = rows.slice(0, 0)
     try:
-        good, result, bad, reasons = await engine.work(sift, fragment, rows, transaction.variables)
+        good, result, bad, reasons = await engine.work(
+            apply_where_possible, fragment, rows, transaction.variables
+        )
     except SqlError as error:
         raise FailedError(Fault("error", str(error), activity=stage)) from None
     if not reasons:
@@ -172,7 +176,7 @@ async def _run_alone(
     counts = transaction.count_input(handlers.stage.id, rows.num_rows)
     if not rows.num_rows:
         return rows
-    indexed = rows.append_column(_INPUT_INDEX, tables.places(rows.num_rows))
+    indexed = rows.append_column(_INPUT_INDEX, tables.indices(rows.num_rows))
     good, result, skipped = await compute(fragment, indexed, handlers, transaction)
     counts.removed += good.num_rows - result.num_rows
     counts.passed += result.num_rows

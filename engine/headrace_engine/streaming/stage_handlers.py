@@ -21,9 +21,9 @@ from headrace_engine.rows.tables import Table
 from headrace_engine.storage.keys import PipelineKey, StepKey
 from headrace_engine.streaming.transaction import BatchTransaction, SkippedRows
 from headrace_engine.workflow import effects, subworkflows
-from headrace_engine.workflow.attempts import Settled, guard
+from headrace_engine.workflow.attempts import Handled, guard
 from headrace_engine.workflow.context import FIRST, Attempt, Context
-from headrace_engine.workflow.handlers import Again, Circumstances, StageDefault
+from headrace_engine.workflow.handlers import Circumstances, RetryAction, StageDefault
 from headrace_engine.workflow.interpreter import execute
 
 BROKEN_AFTER = 100
@@ -148,7 +148,7 @@ class _Level:
         terms = owner.handlers if owner else _DEFAULT
         key = self._handlers.progress_keys(self._task.key)[self._depth]
         result = await guard(self, terms, self._context, key, outer)
-        if isinstance(result, Settled):
+        if isinstance(result, Handled):
             return Verdict(result.how, result.fault, owner.id if owner else self.id)
         return result
 
@@ -182,7 +182,7 @@ class _Level:
             effects.notify(term, self.id, fault, context)
         context.tree.set(claim, "")
 
-    def prepare_retry(self, action: Again) -> None:
+    def prepare_retry(self, action: RetryAction) -> None:
         """Do nothing, as an attempt on rows leaves nothing to clean up."""
 
     def circumstances(self) -> Circumstances:

@@ -101,7 +101,7 @@ class StatefulOperator:
 
         if inputs is None:
             if self._handlers.levels:  # Only a handler can skip rows.
-                rows = rows.append_column(_INPUT_INDEX, tables.places(rows.num_rows))
+                rows = rows.append_column(_INPUT_INDEX, tables.indices(rows.num_rows))
             indexed = Changelog(rows, changelog.retractions)
             batch, skipped = await _prepare(machine.inputs, indexed, self._handlers, transaction)
         else:
@@ -217,7 +217,7 @@ class StatefulOperator:
                 self._table = table
                 batch.other = await self._side_batch(machine, Changelog(table), transaction)
                 batch.other.is_table = True
-        question = machine.question(batch, moment) if stage.asks else None
+        question = machine.question(batch, moment) if stage.queries_warehouse else None
         if question:
             ask = partial(self._ask, question, transaction)
             answer = await self._read_handled(ask, transaction)

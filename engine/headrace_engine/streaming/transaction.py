@@ -84,7 +84,7 @@ class PipelineState(Struct, kw_only=True):
     @property
     def end_offset(self) -> int:
         """The offset up to which batches are sure to come."""
-        return self.source_head.size if self.until is None else self.until
+        return self.source_head.end_offset if self.until is None else self.until
 
 
 class DeadRows(NamedTuple):

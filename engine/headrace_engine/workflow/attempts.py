@@ -23,15 +23,15 @@ from headrace_dscl.elements.handlers import Effect, Handler, RuleTerm
 from headrace_engine.workflow import effects, handlers
 from headrace_engine.workflow.context import Attempt, Context
 from headrace_engine.workflow.handlers import (
-    Again,
-    Choose,
     Circumstances,
-    Divert,
-    End,
-    Pause,
-    Perform,
-    Remainder,
-    Settle,
+    DelayAction,
+    EffectAction,
+    EndAction,
+    FallbackAction,
+    HandledAction,
+    RemainingTerms,
+    RetryAction,
+    RulesAction,
 )
 
 _JITTER = (0.75, 1.25)
@@ -51,19 +51,19 @@ class Subject(Protocol):
     async def perform(self, term: Effect, fault: Fault) -> None:
         """Carry out an effect of the handler, such as `<notify>`."""
 
-    def prepare_retry(self, action: Again) -> None:
+    def prepare_retry(self, action: RetryAction) -> None:
         """Discard the state that the last attempt has left."""
 
     def circumstances(self) -> Circumstances:
         """Return what a stage's default handler needs to know about the rows."""
 
 
-class Handling(Struct):
+class HandlerProgress(Struct):
     """The stored state of a handler that is under way."""
 
-    action: Again | Divert | Pause | Perform | Choose
+    action: RetryAction | FallbackAction | DelayAction | EffectAction | RulesAction
     """The action that is due next, or is being carried out."""
-    remainder: Remainder
+    remainder: RemainingTerms
     not_before: float
     """When the backoff or the delay before the action ends."""
     cause: Fault
@@ -73,7 +73,7 @@ class Handling(Struct):
     """The endpoints at which attempts have failed, the latest last."""
 
 
-class Settled(Struct, frozen=True):
+class Handled(Struct, frozen=True):
     """A handler has dealt with the fault, and there is no result."""
 
     how: str
@@ -83,7 +83,7 @@ class Settled(Struct, frozen=True):
 class _Unresolved(NamedTuple):
     """A fault that is still unhandled, with what the handler needs to choose its next action."""
 
-    terms: Remainder
+    terms: RemainingTerms
     cause: Fault
     attempt: int
     failed_at: tuple[str, ...]
@@ -91,7 +91,7 @@ class _Unresolved(NamedTuple):
 
 async def guard(
     subject: Subject,
-    declared: Sequence[Handler] | Remainder,
+    declared: Sequence[Handler] | RemainingTerms,
     context: Context,
     key: str,
     outer: Attempt,
@@ -102,22 +102,24 @@ async def guard(
     progress is stored under `key`. `outer` is the attempt of an enclosing `guard`, or `FIRST`.
     """
     tree = context.tree
-    progress = tree.get(key, Handling)
+    progress = tree.get(key, HandlerProgress)
     while True:
         try:
             if progress is None:
-                if outer.patient and not handlers.has_alternative(_terms(declared, "unavailable")):
+                if outer.waits_for_endpoint and not handlers.has_alternative(
+                    _terms(declared, "unavailable")
+                ):
                     return await subject.attempt(outer)
-                return await subject.attempt(replace(outer, patient=False))
+                return await subject.attempt(replace(outer, waits_for_endpoint=False))
             result = await _carry_out(subject, progress, context, outer)
-            if isinstance(progress.action, Again | Divert):
+            if isinstance(progress.action, RetryAction | FallbackAction):
                 tree.drop(key)
                 return result
             terms = (*(result or ()), *progress.remainder)
             unresolved = _Unresolved(terms, progress.cause, progress.attempt, progress.failed_at)
         except FailedError as error:
             fault = error.fault
-            if progress and isinstance(progress.action, Perform | Choose):
+            if progress and isinstance(progress.action, EffectAction | RulesAction):
                 # Later terms may count on this one. So the handler ends here, and its progress
                 # stays stored, for a resume to go on from.
                 cause = replace(progress.cause, later=fault.later or fault, above=fault.above)
@@ -135,8 +137,8 @@ async def guard(
         action, remainder = handlers.advance(unresolved.terms, latest, subject.circumstances())
         if action or progress:
             step = handlers.describe(action)
-            context.run.history.note_handler_step(subject.id, context.turn, step)
-        if action is None or isinstance(action, Settle | End):
+            context.run.history.note_handler_step(subject.id, context.iteration, step)
+        if action is None or isinstance(action, HandledAction | EndAction):
             tree.drop(key)
             return _end_handler(action, cause, context)
         progress = _schedule(action, remainder, unresolved, subject, context)
@@ -144,7 +146,7 @@ async def guard(
 
 
 def _after_first_failure(
-    fault: Fault, declared: Sequence[Handler] | Remainder, outer: Attempt
+    fault: Fault, declared: Sequence[Handler] | RemainingTerms, outer: Attempt
 ) -> _Unresolved:
     """Select the handler, by the first fault."""
     latest = fault.later or fault
@@ -156,11 +158,11 @@ def _after_first_failure(
     )
 
 
-def _after_later_failure(fault: Fault, progress: Handling) -> _Unresolved:
+def _after_later_failure(fault: Fault, progress: HandlerProgress) -> _Unresolved:
     """Add the failure of a retry or a fallback to the first fault."""
     latest = fault.later or fault
     alternative_is_absent = (
-        isinstance(progress.action, Divert)
+        isinstance(progress.action, FallbackAction)
         and latest.kind == "unavailable"
         and not (latest.endpoint or latest.unanswered)
     )
@@ -184,51 +186,55 @@ def _with_endpoint(failed_at: tuple[str, ...], endpoint: str | None) -> tuple[st
     return (*(other for other in failed_at if other != endpoint), endpoint)
 
 
-def _end_handler(action: Settle | End | None, cause: Fault, context: Context) -> Settled:
+def _end_handler(
+    action: HandledAction | EndAction | None, cause: Fault, context: Context
+) -> Handled:
     """Return how the fault was handled, or raise if it was not."""
     if action is None:
         raise FailedError(cause)
-    if isinstance(action, End):
+    if isinstance(action, EndAction):
         effects.end(action.term, cause, context)
-    return Settled(action.how, cause)
+    return Handled(action.how, cause)
 
 
 def _schedule(
-    action: Again | Divert | Pause | Perform | Choose,
-    remainder: Remainder,
+    action: RetryAction | FallbackAction | DelayAction | EffectAction | RulesAction,
+    remainder: RemainingTerms,
     unresolved: _Unresolved,
     subject: Subject,
     context: Context,
-) -> Handling:
+) -> HandlerProgress:
     """Count an action and fix when it is due. Return the progress to store."""
     history = context.run.history
     number = unresolved.attempt
     wait_s = 0.0
     match action:
-        case Again():
+        case RetryAction():
             subject.prepare_retry(action)
             wait_s = jittered(action.backoff_s, _JITTER)
             history.count(subject.id).retries += 1
             number += 1
-        case Divert():
+        case FallbackAction():
             history.count(subject.id).alternatives += 1
             number += 1
-        case Pause():
+        case DelayAction():
             wait_s = action.seconds
     due = context.run.engine.now() + wait_s
-    return Handling(action, remainder, due, unresolved.cause, number, unresolved.failed_at)
+    return HandlerProgress(action, remainder, due, unresolved.cause, number, unresolved.failed_at)
 
 
 def _terms(
-    declared: Sequence[Handler] | Remainder, kind: str, status: int | None = None
-) -> Remainder:
+    declared: Sequence[Handler] | RemainingTerms, kind: str, status: int | None = None
+) -> RemainingTerms:
     """Return the terms that apply to an exception of this kind."""
     if terms := tuple(term for term in declared if not isinstance(term, Handler)):
         return terms
     return handlers.select((each for each in declared if isinstance(each, Handler)), kind, status)
 
 
-async def _carry_out(subject: Subject, progress: Handling, context: Context, outer: Attempt) -> Any:
+async def _carry_out(
+    subject: Subject, progress: HandlerProgress, context: Context, outer: Attempt
+) -> Any:
     """Wait until the stored action is due, and carry it out.
 
     Return the result of a retry or a fallback, the terms that rules have chosen, or else None.
@@ -236,44 +242,45 @@ async def _carry_out(subject: Subject, progress: Handling, context: Context, out
     action = progress.action
     latest = progress.cause.later or progress.cause
     shown_as: AbstractContextManager[None] = nullcontext()
-    if isinstance(action, Again) and action.awaits_service:
+    if isinstance(action, RetryAction) and action.awaits_service:
         shown_as = context.waiting("service", latest.service or subject.id, latest.message)
     with shown_as:
         await context.sleep_until(progress.not_before, subject.id)
         await asyncio.sleep(0)  # Attempts that fail without waiting must not starve all else.
         context.scope.check()
         match action:
-            case Again():
+            case RetryAction():
                 return await subject.attempt(_next_attempt(progress, outer))
-            case Divert():
+            case FallbackAction():
                 return await subject.alternative(action.target, _next_attempt(progress, outer))
-            case Perform():
+            case EffectAction():
                 await subject.perform(action.term, latest)
-            case Choose():
+            case RulesAction():
                 return await _chosen_terms(action.rules, subject.id, latest, context)
     return None
 
 
-def _next_attempt(progress: Handling, outer: Attempt) -> Attempt:
+def _next_attempt(progress: HandlerProgress, outer: Attempt) -> Attempt:
     action = progress.action
     prefer = None
-    if isinstance(action, Again) and action.same_endpoint and progress.failed_at:
+    if isinstance(action, RetryAction) and action.same_endpoint and progress.failed_at:
         prefer = progress.failed_at[-1]
     return Attempt(
         number=progress.attempt,
         avoid=progress.failed_at,
         prefer=prefer,
-        patient=outer.patient and not handlers.has_alternative(progress.remainder),
-        is_retry=isinstance(action, Again),
+        waits_for_endpoint=outer.waits_for_endpoint
+        and not handlers.has_alternative(progress.remainder),
+        is_retry=isinstance(action, RetryAction),
         ruled_out=outer.ruled_out,
     )
 
 
 async def _chosen_terms(
     rules: Sequence[RuleTerm], activity: str, fault: Fault, context: Context
-) -> Remainder:
+) -> RemainingTerms:
     """Return the terms of the rule that covers this fault, without its nested rules."""
-    known = effects.particulars(fault)
+    known = effects.fault_variables(fault)
     rule = await context.environment.rulebook.decide(
         activity, rules[0].test.text, rules, context.run, context.variables, known
     )

@@ -162,7 +162,7 @@ async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
             iteration_tree,
             context.variables,
             context.instances,
-            (*context.turn, number + 1),
+            (*context.iteration, number + 1),
             context.frame,
         )
         await sequence(loop.body, inner, execute)
@@ -208,7 +208,7 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
                 iteration_tree,
                 variables,
                 instances,
-                (*outer.turn, number + 1),
+                (*outer.iteration, number + 1),
                 outer.frame,
             )
             await sequence(loop.body, inner, execute)

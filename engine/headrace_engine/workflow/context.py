@@ -47,7 +47,7 @@ class Attempt(Struct, frozen=True):
     """The endpoints at which earlier attempts have failed."""
     prefer: str | None = None
     """The endpoint to try first, for a retry at the same endpoint."""
-    patient: bool = True
+    waits_for_endpoint: bool = True
     """Whether to wait for an endpoint if none is live. With a fallback at hand, it does not."""
     is_retry: bool = False
     ruled_out: tuple[str, ...] = ()
@@ -64,7 +64,7 @@ class Frame(Struct, frozen=True):
     """The enclosing activities that have an invariant, each with its own context."""
     sagas: tuple[str, ...] = ()
     """The keys of the enclosing activities that may compensate, outermost first."""
-    salt: str = ""
+    key_suffix: str = ""
     """Goes into idempotency keys, so that work done again after its compensation has new keys."""
     ruled_out: tuple[str, ...] = ()
     """The endpoints that a `<migrate>` of an enclosing activity has excluded."""
@@ -105,7 +105,7 @@ class Context(Struct):
     variables: Variables
     instances: tuple[StateTree, ...]
     """The branches in which service instances are looked up by name, innermost last."""
-    turn: tuple[int, ...] = ()
+    iteration: tuple[int, ...] = ()
     """The iteration of each enclosing loop, from 1, outermost first. Users see it as `turn`."""
     frame: Frame = Frame()
 
@@ -127,14 +127,14 @@ class Context(Struct):
 
     def key(self, *what: object) -> str:
         """Return an idempotency key for `what` at this position. A retry or a crash keeps it."""
-        text = canonical((self.run.id, self.tree.path + self.frame.salt, what))
+        text = canonical((self.run.id, self.tree.path + self.frame.key_suffix, what))
         return xxhash.xxh3_128_hexdigest(text)
 
     def locate(self, fault: Fault, activity: str, attempt: Attempt) -> Fault:
         """Return the fault with its activity, iteration and attempt, unless it has them already."""
         if fault.activity:
             return fault
-        return replace(fault, activity=activity, turn=self.turn, attempt=attempt.number)
+        return replace(fault, activity=activity, turn=self.iteration, attempt=attempt.number)
 
     async def sleep_until(self, moment: float, activity: str) -> None:
         """Sleep until a time of the engine's clock. The run may be parked meanwhile."""
@@ -157,7 +157,7 @@ class Context(Struct):
         return values
 
     @property
-    def standing(self) -> tuple[int, str]:
+    def priority_and_id(self) -> tuple[int, str]:
         """The run's priority and id, which decide its position in the broker's queues."""
         return self.run.network.document.priority, self.run.id
 
@@ -192,7 +192,7 @@ class Context(Struct):
         request.attempt = attempt.number
         route.avoid = attempt.avoid
         route.prefer = attempt.prefer
-        route.patient = attempt.patient
+        route.patient = attempt.waits_for_endpoint
         route.is_retry = attempt.is_retry
         route.ruled_out = attempt.ruled_out + self.frame.ruled_out
         run.tracker.busy += 1
@@ -233,7 +233,7 @@ class Context(Struct):
         """Add an attempt at this point to the run's history. A reused result has no `started`."""
         report = CallReport(
             activity,
-            self.turn,
+            self.iteration,
             attempt.number,
             attempt.avoid,
             self.frame.repeats,

@@ -61,7 +61,7 @@ def error_value(fault: Fault) -> ErrorView:
     }
 
 
-def particulars(fault: Fault) -> dict[str, Any]:
+def fault_variables(fault: Fault) -> dict[str, Any]:
     """Return `$error` and `$risk`, which a handler's expressions see beside the variables."""
     risk = fault.value["risk"] if fault.kind == "constraint" and fault.value else None
     return {"$error": error_value(fault), "$risk": risk}
@@ -69,7 +69,7 @@ def particulars(fault: Fault) -> dict[str, Any]:
 
 def lookup(fault: Fault, context: Context) -> Lookup:
     """Return the function that resolves the names in a handler's expressions."""
-    known = particulars(fault)
+    known = fault_variables(fault)
     return lambda name: known[name] if name in known else context.variables.get(name)
 
 
@@ -121,5 +121,5 @@ def notify(term: Notify, activity: str, fault: Fault, context: Context) -> None:
     )
     event = notice(activity, term.severity, message, run.engine.now(), run.id, dict(error))
     context.environment.alerts().notify(
-        event, run.network.family, run.network.destinations(term.to)
+        event, run.network.document_name, run.network.destinations(term.to)
     )

@@ -52,7 +52,7 @@ _BACKOFF_MAX_S = 60.0
 _HOLD_BACKOFF = Backoff(0.1, 5.0)
 _ERROR_BACKOFF = Backoff(0.025, _BACKOFF_MAX_S)
 _ERROR_RETRIES = 3
-STRIKES = 3
+UNANSWERED_MAX = 3
 """After this many unanswered calls, a stage suspects the rows, and no longer the service."""
 
 
@@ -66,7 +66,7 @@ class StageDefault(Term, kw_only=True, tag="default"):
     errors: int = 0
 
 
-Remainder = tuple[AnyTerm | StageDefault, ...]
+RemainingTerms = tuple[AnyTerm | StageDefault, ...]
 
 
 class Circumstances(Struct, frozen=True):
@@ -82,7 +82,7 @@ class Circumstances(Struct, frozen=True):
     """Their call has succeeded, with a reply that cannot be used."""
 
 
-class Again(Struct, frozen=True, tag=ActionTag.AGAIN):
+class RetryAction(Struct, frozen=True, tag=ActionTag.RETRY):
     """Attempt the activity again, after a backoff."""
 
     backoff_s: float = 0.0
@@ -91,53 +91,61 @@ class Again(Struct, frozen=True, tag=ActionTag.AGAIN):
     """The stage is waiting for its service, for as long as that takes."""
 
 
-class Divert(Struct, frozen=True, tag=ActionTag.DIVERT):
+class FallbackAction(Struct, frozen=True, tag=ActionTag.FALLBACK):
     """Fall back to another service, URL or workflow."""
 
     target: str
 
 
-class Pause(Struct, frozen=True, tag=ActionTag.PAUSE):
+class DelayAction(Struct, frozen=True, tag=ActionTag.PAUSE):
     """Wait before the next term."""
 
     seconds: float
 
 
-class Settle(Struct, frozen=True):
+class HandledAction(Struct, frozen=True):
     """End the handler with the fault handled, but with no result."""
 
     how: Literal["skip", "proceed", "dead-letter", "dead-letter-or-break", "split"]
 
 
-class Perform(Struct, frozen=True, tag=ActionTag.PERFORM):
+class EffectAction(Struct, frozen=True, tag=ActionTag.PERFORM):
     """Carry out an effect, such as `<notify>` or `<compensate>`, and go on to the next term."""
 
     term: Effect
 
 
-class Choose(Struct, frozen=True, tag=ActionTag.CHOOSE):
+class RulesAction(Struct, frozen=True, tag=ActionTag.CHOOSE):
     """Evaluate rules, and put the terms of their conclusion before the remaining terms."""
 
     rules: tuple[RuleTerm, ...]
 
 
-class End(Struct, frozen=True):
+class EndAction(Struct, frozen=True):
     """End the handler by failing, or by suspending, cancelling or rolling back the run."""
 
     term: Ending
 
 
-Action = Again | Divert | Pause | Perform | Choose | Settle | End
+Action = (
+    RetryAction
+    | FallbackAction
+    | DelayAction
+    | EffectAction
+    | RulesAction
+    | HandledAction
+    | EndAction
+)
 
 
-def select(handlers: Iterable[Handler], kind: str, status: int | None = None) -> Remainder:
+def select(handlers: Iterable[Handler], kind: str, status: int | None = None) -> RemainingTerms:
     """Return the terms of the first handler that takes this exception, or no terms."""
     return next((h.terms for h in handlers if takes(h.on, kind, status)), ())
 
 
 def advance(
-    terms: Remainder, latest: Fault, batch: Circumstances
-) -> tuple[Action | None, Remainder]:
+    terms: RemainingTerms, latest: Fault, batch: Circumstances
+) -> tuple[Action | None, RemainingTerms]:
     """Return the next action and the terms that remain after it.
 
     The action is None if the handler has ended without handling the fault.
@@ -150,21 +158,21 @@ def advance(
                 if times:
                     policy = Backoff(backoff, max(backoff, _BACKOFF_MAX_S))
                     rest = replace(term, times=times - 1, backoff=policy.next_s(backoff))
-                    return Again(backoff, term.endpoint == "same"), (rest, *terms)
+                    return RetryAction(backoff, term.endpoint == "same"), (rest, *terms)
             case Alternative(target=target):
-                return Divert(target), terms
+                return FallbackAction(target), terms
             case Delay(seconds=seconds):
-                return Pause(seconds), terms
+                return DelayAction(seconds), terms
             case Notify() | CallTerm() | AssignTerm() | CheckpointTerm() | Migrate() | Compensate():
-                return Perform(term), terms
+                return EffectAction(term), terms
             case Suspend() | Cancel() | FailTerm() | Rollback():
-                return End(term), ()
+                return EndAction(term), ()
             case RuleTerm():
                 rules = leading_rules((term, *terms))
-                return Choose(rules), terms[len(rules) - 1 :]
+                return RulesAction(rules), terms[len(rules) - 1 :]
             case Proceed():
                 if latest.waiver or latest.kind == "external":
-                    return Settle("proceed"), ()
+                    return HandledAction("proceed"), ()
             case Terms(terms=inner):
                 terms = (*inner, *terms)
             case Repeat(n=n, terms=inner):
@@ -173,9 +181,9 @@ def advance(
                     left = None if n is None else n - 1
                     terms = (*inner, replace(term, n=left), *terms)
             case Skip():
-                return Settle("skip"), ()
+                return HandledAction("skip"), ()
             case DeadLetter():
-                return Settle("dead-letter"), ()
+                return HandledAction("dead-letter"), ()
             case StageDefault():
                 return _stage_default(term, latest, batch)
             case _:
@@ -186,22 +194,22 @@ def advance(
 def describe(action: Action | None) -> str:
     """Describe an action for the run's history."""
     match action:
-        case Again():
+        case RetryAction():
             return "hold, and try again" if action.awaits_service else "retry"
-        case Divert(target=target):
+        case FallbackAction(target=target):
             return f"alternative {target}"
-        case Pause():
+        case DelayAction():
             return "delay"
-        case Perform(term=term) | End(term=term):
+        case EffectAction(term=term) | EndAction(term=term):
             return term.xml_name()
-        case Choose():
+        case RulesAction():
             return "rules"
-        case Settle(how=how):
+        case HandledAction(how=how):
             return how.removesuffix("-or-break")
     return "give up"
 
 
-def leading_rules(terms: Remainder) -> tuple[RuleTerm, ...]:
+def leading_rules(terms: RemainingTerms) -> tuple[RuleTerm, ...]:
     """Return the rules with which these terms begin. Together they form one tree."""
     rules = []
     for term in terms:
@@ -213,7 +221,7 @@ def leading_rules(terms: Remainder) -> tuple[RuleTerm, ...]:
 
 def _stage_default(
     term: StageDefault, latest: Fault, batch: Circumstances
-) -> tuple[Action | None, Remainder]:
+) -> tuple[Action | None, RemainingTerms]:
     """Wait out an outage, retry an error a few times, and dead-letter the rest."""
     match latest.kind:
         case "unavailable" if not latest.service and not latest.endpoint:
@@ -222,19 +230,19 @@ def _stage_default(
             unanswered = term.unanswered
             if latest.unanswered and (batch.others_succeed or not batch.lone):
                 unanswered += 1
-            if unanswered >= STRIKES:
-                return Settle("dead-letter-or-break" if batch.lone else "split"), ()
+            if unanswered >= UNANSWERED_MAX:
+                return HandledAction("dead-letter-or-break" if batch.lone else "split"), ()
             rest = replace(term, holds=term.holds + 1, unanswered=unanswered)
-            return Again(_HOLD_BACKOFF.delay_s(term.holds), awaits_service=True), (rest,)
+            return RetryAction(_HOLD_BACKOFF.delay_s(term.holds), awaits_service=True), (rest,)
         case "error" if term.errors < _ERROR_RETRIES and not batch.is_applied:
             backoff_s = 0.0 if batch.isolating else _ERROR_BACKOFF.delay_s(term.errors)
-            return Again(backoff_s), (replace(term, errors=term.errors + 1),)
+            return RetryAction(backoff_s), (replace(term, errors=term.errors + 1),)
         case "denied":
             return None, ()
-    return Settle("dead-letter-or-break"), ()
+    return HandledAction("dead-letter-or-break"), ()
 
 
-def has_alternative(terms: Remainder) -> bool:
+def has_alternative(terms: RemainingTerms) -> bool:
     """Return whether these terms may fall back, so that a call need not wait for an endpoint."""
     return any(
         any(within(term, Alternative))

@@ -19,7 +19,7 @@ from typing import Any, assert_never
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault, failed
-from headrace_dscl.checks import written
+from headrace_dscl.checks import variables_written
 from headrace_dscl.durations import format_duration
 from headrace_dscl.elements import activities as a
 from headrace_dscl.elements.document import Composition
@@ -45,9 +45,9 @@ from headrace_engine.workflow import (
     service_calls,
     subworkflows,
 )
-from headrace_engine.workflow.attempts import Settled, guard
+from headrace_engine.workflow.attempts import Handled, guard
 from headrace_engine.workflow.context import FIRST, Attempt, Context
-from headrace_engine.workflow.handlers import Again, Circumstances
+from headrace_engine.workflow.handlers import Circumstances, RetryAction
 from headrace_engine.workflow.position import reset_activity
 from headrace_engine.workflow.variables import Provenance
 
@@ -100,7 +100,7 @@ async def _with_handlers(activity: a.Activity, context: Context) -> None:
     try:
         while True:
             end = await guard(subject, activity.handlers, context, StepKey.HANDLING + name, FIRST)
-            if not isinstance(end, Settled):
+            if not isinstance(end, Handled):
                 break
             if end.how != "proceed":
                 context.run.history.count(name).skips += 1
@@ -239,7 +239,7 @@ class _GuardedActivity:
         except FailedError as error:
             raise FailedError(context.locate(error.fault, self.id, FIRST)) from None
 
-    def prepare_retry(self, action: Again) -> None:
+    def prepare_retry(self, action: RetryAction) -> None:
         reset_activity(self._activity, self._context.tree, self._context.run.network)
 
     def circumstances(self) -> Circumstances:
@@ -251,7 +251,9 @@ async def _call_from_handler(
 ) -> None:
     """Carry out a handler's `<call>`. Calls are counted, so each has its own idempotency keys."""
     count = context.tree.get(StepKey.ACTS + activity, int) or 0
-    inner = context.framed(salt=f"{context.frame.salt} {count}", invariants=(), repeats=True)
+    inner = context.framed(
+        key_suffix=f"{context.frame.key_suffix} {count}", invariants=(), repeats=True
+    )
     await subworkflows.call(term, StepKey.ACTING + activity, inner, execute, lookup)
     context.tree.set(StepKey.ACTS + activity, count + 1)
 
@@ -260,12 +262,12 @@ async def _fall_back_to_workflow(workflow: str, activity: a.Activity, context: C
     """Run a workflow in place of an activity, and set the variables that the activity writes."""
     parameters = activity.parameters if isinstance(activity, _WithParameters) else ()
     inputs = context.variables.all() | await context.parameters(parameters)
-    outputs, provenances = await subworkflows.instead(
+    outputs, provenances = await subworkflows.run_as_fallback(
         workflow, activity.id, inputs, context, execute
     )
     results = activity.results if isinstance(activity, _WithResults) else ()
     sources = {result.variable: result.source for result in results}
-    for name in written(activity):
+    for name in variables_written(activity):
         source = sources.get(name) or name
         if source not in outputs and name in sources:
             source = "result"

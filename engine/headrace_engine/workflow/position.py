@@ -8,16 +8,16 @@ So the position grows with the document, and not with the length of the run. As 
 it also survives a change of the document.
 """
 
-from headrace_dscl.checks import written
+from headrace_dscl.checks import variables_written
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Activity, Call, Condition, Loop, Pipeline, Rules
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.handlers import Alternative
 from headrace_dscl.network import Network, digest
-from headrace_engine.storage.keys import KeyedStateOwner, ScopeKey, StepKey
+from headrace_engine.storage.keys import ScopeKey, StepKey, inherited_state_owner
 from headrace_engine.storage.state_tree import StateTree
 
-PASSING = (
+TRANSIENT_PREFIXES = (
     StepKey.DONE,
     StepKey.DEADLINE,
     StepKey.HANDLING,
@@ -36,7 +36,7 @@ def reset_activity(
     A pipeline keeps its progress, because what it has committed must happen only once. `renewed`
     are the variables that will have been set again by the time that the activity starts.
     """
-    for prefix in PASSING:
+    for prefix in TRANSIENT_PREFIXES:
         tree.drop(prefix + step.id)
     targets = {term.target for handler in step.handlers for term in within(handler, Alternative)}
     for target in targets:
@@ -57,7 +57,7 @@ def reset_activity(
         for part in step.steps():
             tree.drop(StepKey.AWAY + part.id)
             reset_activity(part, tree, network, renewed)
-            renewed = renewed.union(written(part))
+            renewed = renewed.union(variables_written(part))
 
 
 def reset_workflow(name: str, key: str, tree: StateTree, network: Network) -> None:
@@ -91,9 +91,9 @@ def chosen_branch(condition: Condition | Rules, tree: StateTree) -> tuple[Activi
 
 def state_owner(run_id: str, pipeline: Pipeline, tree: StateTree, document: str) -> str:
     """Return the prefix of the owners of a pipeline's keyed state. `tree` is the pipeline's branch."""
-    heritable = pipeline.start == "last-run"
-    name = f"{document}\n{pipeline.id}" if heritable else tree.path
-    return f"{KeyedStateOwner.INHERITED if heritable else run_id}/{digest(name.encode())[:16]}/"
+    if pipeline.start == "last-run":
+        return inherited_state_owner(document, pipeline.id)
+    return f"{run_id}/{digest(tree.path.encode())[:16]}/"
 
 
 def may_run(step: Step, leading: set[str], tree: StateTree, network: Network) -> bool:

@@ -103,7 +103,7 @@ def take(signature: str, context: Context) -> ReusableResult | None:
     candidates = kept.children.get(signature) if kept else None
     if candidates is None:
         return None
-    iteration = ".".join(map(str, context.turn))
+    iteration = ".".join(map(str, context.iteration))
     if iteration not in candidates.values and not context.frame.repeats:
         iteration = next(iter(candidates.values), iteration)
     found = candidates.get(iteration, ReusableResult)

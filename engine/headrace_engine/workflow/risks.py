@@ -178,7 +178,7 @@ class Risks:
     def learn(self, route: Route, request: Request, seconds: float, has_failed: bool) -> None:
         """Train on a finished call, if the risk of its operation has ever been asked for."""
         name = f"{route.service} {request.operation}"
-        state = route.member
+        state = route.chosen
         if not (state and route.endpoint and (model := self._tree.get(name, _Model))):
             return
         stats = self._stats_of(name, state)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from headrace_dscl import markup
 from headrace_dscl.elements.activities import Rule, Rules
@@ -35,7 +35,7 @@ _ITEMS_MAX = 1000
 """A text, list or object with more items than this is left out of a case."""
 
 
-class Spot(Struct, frozen=True):
+class RuleAddress(Struct, frozen=True):
     """The address of a rule in a document, or with an empty path that of a whole tree of rules."""
 
     activity: str
@@ -48,17 +48,17 @@ class Spot(Struct, frozen=True):
 class Case(Struct):
     """The variables for which a tree of rules was asked, and the rule that it concluded with."""
 
-    spot: Spot
+    address: RuleAddress = field(name="spot")
     values: dict[str, Any]
     run: str
     time: float
 
 
-class Learned(Struct):
+class LearnedRule(Struct):
     """A rule that an operator has added to a document, below the rule or tree `under`."""
 
     id: str
-    under: Spot
+    under: RuleAddress
     test: str
     xml: str
 
@@ -73,10 +73,10 @@ async def conclude(
     return []
 
 
-def tree(network: Network, spot: Spot) -> Sequence[AnyRule] | None:
+def rules_at(network: Network, address: RuleAddress) -> Sequence[AnyRule] | None:
     """Return the top-level rules of the tree at this address, or None if the document has none."""
-    step = network.steps.get(spot.activity)
-    if not spot.first:
+    step = network.steps.get(address.activity)
+    if not address.first:
         return step.rules if isinstance(step, Rules) else None
     if step is None:
         return None
@@ -84,14 +84,14 @@ def tree(network: Network, spot: Spot) -> Sequence[AnyRule] | None:
         if not isinstance(part, Handler | Terms | Repeat | RuleTerm):
             continue
         for index, term in enumerate(part.terms):
-            if isinstance(term, RuleTerm) and term.test.text == spot.first:
+            if isinstance(term, RuleTerm) and term.test.text == address.first:
                 return leading_rules(part.terms[index:])
     return None
 
 
-def grafted(network: Network, rule: Learned) -> bytes | None:
+def source_with_rule(network: Network, rule: LearnedRule) -> bytes | None:
     """Return the document's source with a rule added, or None if it has that or its parent is gone."""
-    rules = tree(network, rule.under)
+    rules = rules_at(network, rule.under)
     if rules is None:
         return None
     parent: Any = network.steps[rule.under.activity]
@@ -141,11 +141,11 @@ class Rulebook:
             for name, value in (variables.all() | given).items()
             if not (isinstance(value, str | list | dict) and len(value) > _ITEMS_MAX)
         }
-        spot = Spot(activity, first, tuple(rule.test.text for rule in path))
-        case = Case(spot, values, run.id, run.engine.now())
-        run.tree.child(ServerKey.RULE_CASES).set(_key(Spot(activity, first, ())), case)
-        if path and not self.cornerstone(run.network.family, spot):
-            self.keep(run.network.family, case)
+        address = RuleAddress(activity, first, tuple(rule.test.text for rule in path))
+        case = Case(address, values, run.id, run.engine.now())
+        run.tree.child(ServerKey.RULE_CASES).set(_key(RuleAddress(activity, first, ())), case)
+        if path and not self.cornerstone(run.network.document_name, address):
+            self.keep(run.network.document_name, case)
         return path[-1] if path else None
 
     @staticmethod
@@ -153,48 +153,48 @@ class Rulebook:
         """Return a run's latest case of each tree, newest first."""
         return sorted(_cases_in(run.tree.child(ServerKey.RULE_CASES)), key=lambda case: -case.time)
 
-    def cornerstone(self, document: str, spot: Spot) -> Case | None:
-        return self._state.child(document).child(ServerKey.RULE_CASES).get(_key(spot), Case)
+    def cornerstone(self, document: str, address: RuleAddress) -> Case | None:
+        return self._state.child(document).child(ServerKey.RULE_CASES).get(_key(address), Case)
 
     def cornerstones(self, document: str) -> list[Case]:
         return _cases_in(self._state.child(document).child(ServerKey.RULE_CASES))
 
     def keep(self, document: str, case: Case) -> None:
         """Make a case the cornerstone of its rule."""
-        self._state.child(document).child(ServerKey.RULE_CASES).set(_key(case.spot), case)
+        self._state.child(document).child(ServerKey.RULE_CASES).set(_key(case.address), case)
 
-    def drop(self, document: str, spot: Spot) -> None:
+    def drop(self, document: str, address: RuleAddress) -> None:
         """Delete a rule's cornerstone."""
-        self._state.child(document).child(ServerKey.RULE_CASES).drop(_key(spot))
+        self._state.child(document).child(ServerKey.RULE_CASES).drop(_key(address))
 
-    def learned(self, document: str) -> list[Learned]:
+    def learned(self, document: str) -> list[LearnedRule]:
         branch = self._state.children.get(document)
-        return (branch and branch.get(ServerKey.LEARNED_RULES, list[Learned])) or []
+        return (branch and branch.get(ServerKey.LEARNED_RULES, list[LearnedRule])) or []
 
-    def teach(self, document: str, rules: list[Learned]) -> None:
+    def set_learned(self, document: str, rules: list[LearnedRule]) -> None:
         """Replace a document's learned rules."""
         self._state.child(document).set(ServerKey.LEARNED_RULES, rules)
         self._amended.clear()
 
     def amended(self, network: Network) -> Network:
         """Return the document with its learned rules, or the same object if none is to be added."""
-        if not (learned := self.learned(network.family)):
+        if not (learned := self.learned(network.document_name)):
             return network
         if network not in self._amended:
-            whole = self._engine.compile(network.source, network.family)
+            whole = self._engine.compile(network.source, network.document_name)
             for rule in learned:
                 with suppress(
                     DocumentError
                 ):  # The document has lost something that the rule names.
-                    if source := grafted(whole, rule):
-                        whole = self._engine.compile(source, network.family)
+                    if source := source_with_rule(whole, rule):
+                        whole = self._engine.compile(source, network.document_name)
             found = whole.rooted(network.workflow) if network.workflow else whole
             self._amended[network] = None if found.digest == network.digest else found
         return self._amended[network] or network
 
 
-def _key(spot: Spot) -> str:
-    return digest(canonical(spot))
+def _key(address: RuleAddress) -> str:
+    return digest(canonical(address))
 
 
 def _cases_in(branch: StateTree) -> list[Case]:

@@ -208,7 +208,7 @@ class Run:
         """A run reads one of Headrace's own streams from where that stood when it first named it."""
         starts = self.tree.child(RunKey.STARTS)
         if stream not in starts.values:
-            starts.set(stream, self.engine.log[stream].head.size)
+            starts.set(stream, self.engine.log[stream].head.end_offset)
         if stream == ATTEMPTS:
             self._attempt_stream.enable()
 

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from headrace_broker.calls import Request, Verb
 from headrace_broker.faults import FailedError, Fault, Outcome
-from headrace_dscl.checks import written
+from headrace_dscl.checks import variables_written
 from headrace_dscl.declare import Element
 from headrace_dscl.elements.activities import Activity, CreateService, OnInstance
 from headrace_dscl.elements.stages import InvokeStage
@@ -72,8 +72,8 @@ def enter(activity: Activity, context: Context) -> Context:
     key = _saga_key(activity, context)
     frame = context.frame
     generation = context.run.tree.child(RunKey.SAGA_GENERATIONS).get(key, int)
-    suffix = f"{frame.salt} {key} {generation}" if generation else frame.salt
-    return context.framed(sagas=(*frame.sagas, key), salt=suffix)
+    suffix = f"{frame.key_suffix} {key} {generation}" if generation else frame.key_suffix
+    return context.framed(sagas=(*frame.sagas, key), key_suffix=suffix)
 
 
 def leave(activity: Activity, context: Context) -> None:
@@ -112,7 +112,7 @@ def record_work(
     if unanswered:
         request = (unanswered.verb, unanswered.operation, unanswered.parameters, key)
     record = CompensationRecord(
-        number, activity.id, context.turn, sagas, values, instances, request, fallback=fallback
+        number, activity.id, context.iteration, sagas, values, instances, request, fallback=fallback
     )
     log.set(key, record)
 
@@ -125,7 +125,7 @@ def _captured_values(
     used = {name for part in parts for name in _variables_named(part) if name in variables}
     # A variable of the run that only the compensation writes, such as a sum of refunds, is shared
     # by all compensations, and so is not copied.
-    shared = written(activity.compensation).keys() - written(activity).keys()
+    shared = variables_written(activity.compensation).keys() - variables_written(activity).keys()
     values = {
         name: variables.get(name)
         for name in used
@@ -224,7 +224,7 @@ async def _undo(
     own = {variable: Value("json", value) for variable, value in record.values.items()}
     if record.unanswered:
         # Its result variables still hold older values, such as those of another iteration.
-        own |= {variable: Value("json", None) for variable in written(done)}
+        own |= {variable: Value("json", None) for variable in variables_written(done)}
     for instance in record.instances.keys() - tree.values.keys():
         tree.set(instance, record.instances[instance])
     call = {"key": key if isinstance(done, CreateService | OnInstance) else None}

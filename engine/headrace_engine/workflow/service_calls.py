@@ -140,7 +140,7 @@ def _outcome_of(error: BaseException, request: Request, route: Route) -> Outcome
     """Return what may have become of a request whose attempt has ended with this exception."""
     if isinstance(error, FailedError):
         return error.fault.outcome
-    if isinstance(error, asyncio.CancelledError) and route.member:
+    if isinstance(error, asyncio.CancelledError) and route.chosen:
         return "unknown"
     return request.earlier
 

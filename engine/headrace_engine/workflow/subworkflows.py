@@ -60,7 +60,7 @@ def _provenance_of(parameter: Parameter, call: str, variables: Variables) -> Pro
     return variables.provenance(parameter.expr.tree.value if parameter.expr else parameter.variable)
 
 
-async def instead(
+async def run_as_fallback(
     workflow: str, activity: str, inputs: Mapping[str, Any], context: Context, execute: Execute
 ) -> tuple[dict[str, Any], dict[str, Provenance | None]]:
     """Run a workflow as an activity's fallback, with the workflow's own handlers off (rule 6.1).

@@ -36,8 +36,8 @@ class ActivePipeline(Protocol):
         """Whether it has no batch in flight and no event to read."""
 
     @property
-    def homes(self) -> dict[str, list[str | None]]:
-        """By stage: the node of each of its partitions."""
+    def partition_counts(self) -> dict[str, int]:
+        """By stage: how many partitions it has, if it has several."""
 
 
 class ActivityTracker:

@@ -14,7 +14,7 @@ from msgspec import Struct
 from headrace_broker.faults import failed
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
-from headrace_dscl.expressions.evaluate import BeyondError, Lookup
+from headrace_dscl.expressions.evaluate import Lookup, NeedsDuckDbError
 from headrace_dscl.values import Value, conform, format_time, show
 from headrace_engine.engine import Engine
 from headrace_engine.storage.keys import ScopeKey
@@ -45,7 +45,7 @@ class Provenance(Struct, frozen=True, array_like=True):
     inputs: dict[str, Any] | None = None
 
 
-def makers(root: StateTree) -> dict[str, tuple[Any, Provenance | None]]:
+def values_with_provenance(root: StateTree) -> dict[str, tuple[Any, Provenance | None]]:
     """Return the value and provenance of each variable set anywhere in a run. The innermost wins."""
     return {
         key[1:]: (tree.get(key, object), tree.get(ScopeKey.WRITTEN_BY + key[1:], Provenance))
@@ -179,7 +179,7 @@ class Variables:
         lookup = lookup or self.get
         try:
             return expression.evaluate(lookup)
-        except BeyondError:
+        except NeedsDuckDbError:
             from headrace_engine.rows.projection import evaluate
 
             names = [

@@ -167,5 +167,6 @@ def _add_stage_counts(found: ActivityView, run: Run, stage: Stage, rows: RowCoun
     found["from_future"] = rows.from_future
     found["absent_columns"] = [*(rows.absent or ()), *(other.absent or ())]
     for pipeline in run.tracker.pipelines:
-        if homes := pipeline.homes.get(stage.id):
-            found["partitions"] = list(homes)
+        if count := pipeline.partition_counts.get(stage.id):
+            # The field names the node of each partition, and the empty text is this server.
+            found["partitions"] = [""] * count

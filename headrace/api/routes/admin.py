@@ -43,7 +43,7 @@ async def list_nodes(call: Call) -> Nodes:
     return call.list_nodes()
 
 
-@route("GET", "/metrics", "read", answers=metrics.MEDIA_TYPE)
+@route("GET", "/metrics", "read", media_type=metrics.MEDIA_TYPE)
 async def get_metrics(call: Call) -> bytes:
     """Metrics, for Prometheus."""
     return await metrics.exposition(call.node)
@@ -55,14 +55,14 @@ async def get_openapi(call: Call) -> dict[str, Any]:
     return openapi(ROUTES, version("headrace"))
 
 
-@route("GET", "/v1/events", "read", answers="text/event-stream", headers=(_LAST_EVENT_ID,))
+@route("GET", "/v1/events", "read", media_type="text/event-stream", headers=(_LAST_EVENT_ID,))
 async def follow_server_events(call: Call) -> AsyncIterator[bytes]:
     """Server-sent events on runs, endpoints and alerts."""
     last_seen = call.headers.get(_LAST_EVENT_ID.name, "")
     is_id = last_seen.isascii() and last_seen.isdigit() and len(last_seen) < 20
-    after_id = int(last_seen) if is_id else call.node.news.last_id
+    after_id = int(last_seen) if is_id else call.node.events.last_id
     yield b": connected\n\n"
-    async for events in call.node.news.follow(after_id, call.node.closing):
+    async for events in call.node.events.follow(after_id, call.node.closing):
         yield b"".join(map(_encode_event, events)) or _KEEPALIVE
 
 
@@ -144,7 +144,7 @@ async def get_overview(call: Call) -> Overview:
         )
     pipelines.sort(key=lambda entry: (-(entry["lag"] // _LAG_STEP), entry["run"], entry["id"]))
     return {
-        "runs": await node.engine.store.census(),
-        "dead_letters": node.streams.letters_waiting,
+        "runs": await node.engine.store.count_runs_by_state(),
+        "dead_letters": node.streams.dead_letters.count,
         "pipelines": pipelines[:_PIPELINES_LISTED],
     }

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from headrace.api.declare import Call, NoQuery, route
+from headrace.api.declare import Call, Query, route
 from headrace.node import past_alerts
 from headrace.schemas.alerts import (
     Acknowledged,
@@ -16,14 +16,14 @@ from headrace.schemas.alerts import (
     Series,
     TestNotice,
 )
-from headrace.schemas.diagnosis import Diagnoses
 from headrace.schemas.silences import NewSilence, SilenceList
 from headrace.schemas.streams import Discarded
 from headrace_services.alerting.muting import Silence
 from headrace_services.alerting.records import Acknowledgement
+from headrace_services.diagnosis.answer import Diagnoses
 
 
-class LimitQuery(NoQuery):
+class LimitQuery(Query):
     """How many items to list."""
 
     limit: Annotated[int, Meta(ge=0, le=100_000)] = 1000
@@ -58,7 +58,7 @@ async def get_alert(call: Call) -> Alert:
 async def get_alert_series(call: Call) -> Series:
     """The values that an alert's condition looks at, around the moment that it fired."""
     past = await past_alerts.find(call.node.engine, call.path["id"])
-    run = await call.node.why.evidence.find(past.alert["run"] or "")
+    run = await call.node.diagnoser.evidence.find(past.alert["run"] or "")
     return await past_alerts.series(run, past)
 
 
@@ -84,7 +84,7 @@ async def resolve_alert(call: Call) -> Resolved:
 @route("GET", "/v1/alerts/{id}/diagnosis", "read")
 async def diagnose_alert(call: Call) -> Diagnoses:
     """What may have made an alert fire, likeliest first."""
-    return await call.node.why.alert(call.path["id"])
+    return await call.node.diagnoser.alert(call.path["id"])
 
 
 @route("POST", "/v1/silences", "operate", body=Silence, status=201)

@@ -9,7 +9,7 @@ from headrace_engine.storage.backup import archive
 from headrace_engine.storage.directory import DATABASE, scratch_folder
 
 
-@route("GET", "/v1/backup", "admin", answers="application/x-tar")
+@route("GET", "/v1/backup", "admin", media_type="application/x-tar")
 async def backup(call: Call) -> AsyncIterator[bytes]:
     """A consistent copy of the whole store."""
     engine = call.node.engine

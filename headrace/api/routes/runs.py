@@ -4,11 +4,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from headrace.api.declare import IDEMPOTENCY_KEY, XML, Call, NoQuery, Waited, route
+from headrace.api.declare import IDEMPOTENCY_KEY, XML, Call, Query, WaitQuery, route
 from headrace.node import rules
 from headrace.node.errors import RequestError
 from headrace.node.trial import try_out
-from headrace.schemas.diagnosis import Diagnoses
 from headrace.schemas.documents import ApplyResult, CheckResult, Document, DocumentList, TrialResult
 from headrace.schemas.rules import AddedRule, RuleCase
 from headrace.schemas.runs import (
@@ -20,13 +19,14 @@ from headrace.schemas.runs import (
     Signalled,
     Stopped,
 )
-from headrace.text import Typed
+from headrace.text import UnparsedValue
 from headrace_dscl.durations import parse_duration
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.graph import Chart, chart
 from headrace_dscl.values import from_text
 from headrace_engine.workflow.lifecycle import Event, State
 from headrace_engine.workflow.view import RunView
+from headrace_services.diagnosis.answer import Diagnoses
 
 Settings = Annotated[list[str], Meta(description="Values of variables, each as name=value.")]
 JsonSettings = Annotated[list[str], Meta(description="The same, as name=JSON.")]
@@ -37,7 +37,7 @@ Shortens = Annotated[list[str], Meta(description="The streams whose retention ma
 Force = Annotated[bool, Meta(description="Go ahead even if a pipeline's output would double.")]
 
 
-class SubmitQuery(Waited):
+class SubmitQuery(WaitQuery):
     """The parameters of submitting a document."""
 
     shorten: Shortens = []
@@ -48,13 +48,13 @@ class SubmitQuery(Waited):
     name: Annotated[str | None, Meta(description="For a document that has none.")] = None
 
 
-class CommandQuery(Waited):
+class CommandQuery(WaitQuery):
     """The parameters of starting or resuming a run."""
 
     force: Force = False
 
 
-class TrialQuery(NoQuery):
+class TrialQuery(Query):
     """The parameters of a trial."""
 
     set: Settings = []
@@ -65,7 +65,7 @@ class TrialQuery(NoQuery):
     limit: Annotated[int, Meta(ge=0, le=100_000, description="How many alerts to list.")] = 1000
 
 
-class RerunQuery(Waited):
+class RerunQuery(WaitQuery):
     """The parameters of a rerun."""
 
     set: Settings = []
@@ -74,26 +74,26 @@ class RerunQuery(Waited):
     force: Force = False
 
 
-class AttemptsQuery(NoQuery):
+class AttemptsQuery(Query):
     """The parameters of listing a run's attempts."""
 
     activity: str | None = None
     limit: Annotated[int, Meta(ge=1, le=1000)] = 1000
 
 
-class CheckQuery(NoQuery):
+class CheckQuery(Query):
     """The parameters of checking a document."""
 
     name: Annotated[str, Meta(description="For a document that has none.")] = "document"
 
 
-class RollbackQuery(NoQuery):
+class RollbackQuery(Query):
     """The parameters of a rollback."""
 
     to: Annotated[str, Meta(description="The checkpoint.")] = "checkpoint"
 
 
-class RulesQuery(NoQuery):
+class RulesQuery(Query):
     """The parameters of the routes for a run's rules."""
 
     activity: Annotated[str | None, Meta(description="Which rules, if it has come to several.")] = (
@@ -101,7 +101,7 @@ class RulesQuery(NoQuery):
     )
 
 
-class ChangeQuery(NoQuery):
+class ChangeQuery(Query):
     """The parameters of changing a run."""
 
     set: Settings = []
@@ -117,7 +117,7 @@ class ApplyQuery(ChangeQuery):
     dry_run: bool = False
 
 
-class RunListQuery(NoQuery):
+class RunListQuery(Query):
     """The parameters of listing runs."""
 
     name: str | None = None
@@ -127,13 +127,13 @@ class RunListQuery(NoQuery):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
 
 
-class StopAllQuery(NoQuery):
+class StopAllQuery(Query):
     """The parameters of stopping all runs of a document."""
 
     name: str = ""
 
 
-class CommandAllQuery(NoQuery):
+class CommandAllQuery(Query):
     """The parameters of a command for all runs in a state."""
 
     name: str | None = None
@@ -146,7 +146,7 @@ class ResumeAllQuery(CommandAllQuery):
     force: Force = False
 
 
-class RunDocumentQuery(NoQuery):
+class RunDocumentQuery(Query):
     """The parameters of getting a run's document."""
 
     previous: Annotated[bool, Meta(description="As it was before its last change.")] = False
@@ -159,7 +159,7 @@ def _values(query: SubmitQuery | ChangeQuery | TrialQuery | RerunQuery) -> dict[
     """Return the values that `set` and `set_json` give, by the name of their variable."""
     values: dict[str, Any] = {}
     for name, text in map(_assignment, query.set):
-        values[name] = Typed(text)
+        values[name] = UnparsedValue(text)
     for name, text in map(_assignment, query.set_json):
         values[name] = from_text(text, "json")
     return values
@@ -234,7 +234,7 @@ async def stop_runs(call: Call) -> Stopped:
     }
 
 
-@route("GET", "/v1/runs/{id}", "read", query=Waited)
+@route("GET", "/v1/runs/{id}", "read", query=WaitQuery)
 async def get_run(call: Call) -> RunView:
     """A run, with its variables as they are now."""
     return await call.node.run(call.path["id"], call.query.wait_s)
@@ -252,7 +252,7 @@ async def start_run(call: Call) -> RunView:
     return await _command(call, "start", call.query.force)
 
 
-@route("POST", "/v1/runs/{id}/stop", "operate", query=Waited)
+@route("POST", "/v1/runs/{id}/stop", "operate", query=WaitQuery)
 async def stop_run(call: Call) -> RunView:
     """Stop a run."""
     return await _command(call, "stop")
@@ -264,7 +264,7 @@ async def resume_run(call: Call) -> RunView:
     return await _command(call, "resume", call.query.force)
 
 
-@route("POST", "/v1/runs/{id}/cancel", "operate", query=Waited)
+@route("POST", "/v1/runs/{id}/cancel", "operate", query=WaitQuery)
 async def cancel_run(call: Call) -> RunView:
     """Cancel a run."""
     return await _command(call, "cancel")
@@ -321,7 +321,7 @@ async def rerun(call: Call) -> RunView:
 @route("GET", "/v1/runs/{id}/diagnosis", "read", returns=Diagnoses)
 async def diagnose_run(call: Call) -> Any:
     """What may have caused a run's trouble, likeliest first."""
-    return await call.node.why.run(call.path["id"])
+    return await call.node.diagnoser.run(call.path["id"])
 
 
 @route("GET", "/v1/runs/{id}/provenance", "read")
@@ -371,7 +371,7 @@ async def check_document(call: Call) -> CheckResult:
     return {"problems": [], "name": network.name, "variables": variables, "graph": chart(network)}
 
 
-@route("GET", "/v1/runs/{id}/document", "read", query=RunDocumentQuery, answers=XML)
+@route("GET", "/v1/runs/{id}/document", "read", query=RunDocumentQuery, media_type=XML)
 async def get_run_document(call: Call) -> bytes:
     """A run's document."""
     if call.query.previous:

@@ -1,11 +1,11 @@
 """The routes for services and their endpoints."""
 
-from headrace.api.declare import Call, NoQuery, Waited, route
+from headrace.api.declare import Call, Query, WaitQuery, route
 from headrace.node.endpoints import Registration
 from headrace.schemas.services import Drained, Registered, ServiceList
 
 
-class ServicesQuery(NoQuery):
+class ServicesQuery(Query):
     """Which service to list. With no name, all are listed."""
 
     name: str | None = None
@@ -24,13 +24,13 @@ async def register_endpoint(call: Call) -> Registered:
     return {"service": call.path["name"], "id": call.path["id"]}
 
 
-@route("DELETE", "/v1/services/{name}/endpoints/{id}", "register", query=Waited, status=204)
+@route("DELETE", "/v1/services/{name}/endpoints/{id}", "register", query=WaitQuery, status=204)
 async def remove_endpoint(call: Call) -> None:
     """Remove an endpoint. Its calls in flight may finish."""
     await call.node.endpoints.remove(call.path["name"], call.path["id"], call.query.wait_s)
 
 
-@route("PUT", "/v1/services/{name}/endpoints/{id}/drain", "operate", query=Waited)
+@route("PUT", "/v1/services/{name}/endpoints/{id}/drain", "operate", query=WaitQuery)
 async def drain_endpoint(call: Call) -> Drained:
     """Give an endpoint no new calls, even if it registers again."""
     return await call.node.endpoints.drain(call.path["name"], call.path["id"], call.query.wait_s)

@@ -2,15 +2,13 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
-from headrace.api.declare import IDEMPOTENCY_KEY, Call, Header, MediaTypeError, NoQuery, route
-from headrace.schemas.diagnosis import Diagnoses
+from headrace.api.declare import IDEMPOTENCY_KEY, Call, Header, MediaTypeError, Query, route
 from headrace.schemas.streams import (
-    BindingStatus,
     CubeList,
     DeadLetter,
     Discarded,
@@ -21,9 +19,11 @@ from headrace.schemas.streams import (
     StreamList,
 )
 from headrace_engine.questions import Question
+from headrace_services.diagnosis.answer import Diagnoses
 from headrace_services.formats import cloudevents
 from headrace_services.formats.declared import Declared
-from headrace_services.ingest.stream_writer import CSV, JSON, LINES, MEDIA_TYPES, Receipt
+from headrace_services.ingest.bodies import CSV, JSON, LINES, MEDIA_TYPES
+from headrace_services.ingest.stream_writer import Receipt
 
 _MEDIA_TYPES_BY_FORMAT = {
     "json": JSON,
@@ -48,7 +48,7 @@ _CLOUD_EVENT_HEADERS = (
 _encoder = msgspec.json.Encoder()
 
 
-class EventsQuery(NoQuery):
+class EventsQuery(Query):
     """The parameters of reading a stream."""
 
     offset: Annotated[int, Meta(ge=0, le=2**62)] = msgspec.field(default=0, name="from")
@@ -56,7 +56,7 @@ class EventsQuery(NoQuery):
     limit: Annotated[int, Meta(ge=0, description="Without follow.")] | None = None
 
 
-class DeadLetterQuery(NoQuery):
+class DeadLetterQuery(Query):
     """The parameters of choosing dead letters."""
 
     run: str | None = None
@@ -68,8 +68,7 @@ class DeadLetterQuery(NoQuery):
 async def list_streams(call: Call) -> StreamList:
     """The streams, and their bindings to connectors."""
     streams = call.node.streams
-    bindings = cast(list[BindingStatus], streams.connectors.listing())
-    return {"streams": streams.listing(), "ties": bindings}
+    return {"streams": streams.listing(), "ties": streams.connectors.listing()}
 
 
 @route("GET", "/v1/streams/{name}", "read")
@@ -108,13 +107,13 @@ async def publish_events(call: Call) -> Receipt:
 @route("GET", "/v1/streams/{name}/declaration", "publish")
 async def get_stream_declaration(call: Call) -> Declared:
     """What documents have said of how the stream's records are read."""
-    return call.node.streams.stream_writer(call.path["name"]).known.declared
+    return call.node.streams.stream_writer(call.path["name"]).schema.declared
 
 
 @route("GET", "/v1/streams/{name}/diagnosis", "read", returns=Diagnoses)
 async def diagnose_stream(call: Call) -> Any:
     """What is wrong with whatever feeds a stream, likeliest first."""
-    return await call.node.why.stream(call.path["name"])
+    return await call.node.diagnoser.stream(call.path["name"])
 
 
 @route("POST", "/v1/streams/{name}/end", "publish")
@@ -129,7 +128,7 @@ async def end_stream(call: Call) -> Ended:
     "/v1/streams/{name}/events",
     "read",
     query=EventsQuery,
-    answers=LINES,
+    media_type=LINES,
     returns=dict[str, Any],
 )
 def read_events(call: Call) -> AsyncIterator[bytes]:
@@ -142,7 +141,7 @@ def read_events(call: Call) -> AsyncIterator[bytes]:
     )
 
 
-class AnswerQuery(NoQuery):
+class AnswerQuery(Query):
     """The parameters of a query."""
 
     format: Literal["json", "jsonl", "csv", "parquet"] = "json"
@@ -176,7 +175,7 @@ async def _answer(call: Call, question: Question) -> AsyncIterator[bytes | str]:
     "read",
     query=AnswerQuery,
     body=Select,
-    also_answers=_OTHER_FORMATS,
+    other_media_types=_OTHER_FORMATS,
     returns=QueryResult,
 )
 def run_query(call: Call) -> AsyncIterator[bytes | str]:
@@ -190,7 +189,7 @@ def run_query(call: Call) -> AsyncIterator[bytes | str]:
     "read",
     query=AnswerQuery,
     body=Slice,
-    also_answers=_OTHER_FORMATS,
+    other_media_types=_OTHER_FORMATS,
     returns=QueryResult,
 )
 def query_cube(call: Call) -> AsyncIterator[bytes | str]:
@@ -210,7 +209,7 @@ class DeadLetterListQuery(DeadLetterQuery):
 @route("GET", "/v1/cubes", "read")
 async def list_cubes(call: Call) -> CubeList:
     """The cubes, and their levels."""
-    plans = call.node.warehouse.defined().cubes
+    plans = call.node.catalog.cubes()
     return {
         "cubes": [
             {"name": name, "from": p.source, "levels": list(p.levels)}
@@ -224,7 +223,7 @@ async def list_cubes(call: Call) -> CubeList:
     "/v1/dead-letters",
     "read",
     query=DeadLetterListQuery,
-    answers=LINES,
+    media_type=LINES,
     returns=DeadLetter,
 )
 async def list_dead_letters(call: Call) -> AsyncIterator[bytes]:

@@ -15,12 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import field
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
+from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateKey, StateTableName
-from headrace_engine.streaming.state_backend import columns
-from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
 from headrace_engine.system_clock import AHEAD_MAX_US
 from headrace_services.alerting.events import (
@@ -157,7 +156,7 @@ class AbsenceAlert(Machine):
             downtime_us = moment.up_since_us - max(stopped_us, last_before_us + clock.offset_us)
             times = pc.if_else(is_after_restart, pc.subtract(times, downtime_us), times)
             clock.offset_us += downtime_us
-        return columns.whole(pc.cumulative_max(times, start=clock.at_last_row_us))
+        return columns.contiguous(pc.cumulative_max(times, start=clock.at_last_row_us))
 
     def _readings_by_event_time(self, inputs: Table, moment: Moment, outcome: Outcome) -> Column:
         """Return the clock after each row, or NULL for a row that is left out.
@@ -166,7 +165,7 @@ class AbsenceAlert(Machine):
         """
         clock = self._clock
         times = times_us(inputs)
-        arrivals = columns.whole(inputs[ARRIVED])
+        arrivals = columns.contiguous(inputs[ARRIVED])
         limits = pc.add(arrivals, AHEAD_MAX_US)
         is_clock_ahead = clock.at_last_row_us + clock.offset_us > pc.min(limits).as_py()
         if is_clock_ahead or pc.greater(times, limits).true_count:
@@ -229,7 +228,7 @@ class AbsenceAlert(Machine):
         found = found.filter(columns.among(found[NAME], rows[NAME]))
         self._firing.delete(found)
 
-        first_rows = pc.index_in(found[NAME], columns.whole(rows[NAME]))
+        first_rows = pc.index_in(found[NAME], columns.contiguous(rows[NAME]))
         transitions = [
             Transition(alert_id, "resolved", reading_us + self._clock.offset_us, index)
             for alert_id, reading_us, index in zip(
@@ -253,7 +252,7 @@ class AbsenceAlert(Machine):
             clock.oldest_heard_us = None
             return None
         history = tables.concat(parts)
-        readings = columns.whole(history["clock"])
+        readings = columns.contiguous(history["clock"])
 
         def firing_after(index: int) -> Transition:
             time_us = readings[index].as_py() + self._span_us + clock.offset_us

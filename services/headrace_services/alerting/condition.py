@@ -16,12 +16,11 @@ import pyarrow.compute as pc
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
+from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import ARRIVED, IDENTITY, Column, Table
 from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
-from headrace_engine.streaming.state_backend import columns
-from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_engine.streaming.state_backend.revisions import revisable
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
 from headrace_services.alerting.events import (
@@ -122,8 +121,8 @@ class ConditionAlert(Machine):
         stored_keys = self._states.names(_SCAN_KEYS_PER_ROW * len(keys))
         if stored_keys is None:
             return tables.repeat(True, len(keys))
-        hot_keys = columns.whole(keys.filter(is_hot))
-        return columns.whole(columns.among(keys, pa.concat_arrays([stored_keys, hot_keys])))
+        hot_keys = columns.contiguous(keys.filter(is_hot))
+        return columns.contiguous(columns.among(keys, pa.concat_arrays([stored_keys, hot_keys])))
 
     def _load(self, addresses: Column) -> dict[str, _KeyState]:
         found = self._states.find(addresses)

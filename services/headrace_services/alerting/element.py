@@ -17,8 +17,7 @@ from headrace_dscl.expressions.tree import column
 from headrace_dscl.messages import names_in
 from headrace_dscl.network import Network
 from headrace_engine.stages import ALERTS, Machine, State, StatefulStage
-from headrace_services.alerting.rule import AlertRule, StartRule
-from headrace_services.alerting.rule import Source as Source
+from headrace_services.alerting.rule import AlertRule, Source, StartRule
 
 
 class Alert(StatefulStage, kw_only=True, tag="alert"):
@@ -72,7 +71,9 @@ class Alert(StatefulStage, kw_only=True, tag="alert"):
 
     def link(self, network: Network) -> Iterator[InvalidError]:
         alerts = list(within(network.document, Alert))
-        self.source = Source(network.family, self.id, network.destinations(self.to), self.inhibits)
+        self.source = Source(
+            network.document_name, self.id, network.destinations(self.to), self.inhibits
+        )
         inhibitors = [alert for alert in alerts if self.name in alert.inhibits]
         keys = {name.lower() for alert in (self, *inhibitors) for name in alert.by}
         self.remembered = frozenset({*keys, *names_in(self.message)})

@@ -12,10 +12,9 @@ from msgspec.structs import replace
 from headrace_dscl.durations import format_duration
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.messages import fill, names_in
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import columns, jsonrows, tables
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Moment
-from headrace_engine.streaming.state_backend import columns
 from headrace_services.alerting.rule import AlertRule
 
 SOURCE = tables.HIDDEN + "source"
@@ -102,7 +101,7 @@ def _objects(fields: dict[str, Column], count: int) -> Column:
         return tables.column_of([{}] * count)
     are_distinct = len({name.lower() for name in fields}) == len(fields)
     if are_distinct and all(values.type in _SIMPLE_TYPES for values in fields.values()):
-        arrays = [columns.whole(values) for values in fields.values()]
+        arrays = [columns.contiguous(values) for values in fields.values()]
         return pa.StructArray.from_arrays(arrays, list(fields))
     return tables.column_of(jsonrows.records(pa.table(fields)))
 

@@ -12,7 +12,7 @@ from headrace_services.alerting.rule import Source
 def announce(incidents: Incidents, alert_manager: AlertManager, channels: tuple[str, ...]) -> None:
     """Fire an alert for each incident that has opened since the last call."""
     events = []
-    for incident in incidents.take_news():
+    for incident in incidents.take_unannounced():
         event = Event(
             id=incident.id,
             name=incident.name,

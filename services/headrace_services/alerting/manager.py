@@ -114,13 +114,13 @@ class AlertManager:
         return self._stream.first_from(self._tree.get(AlertKey.OFFSET, int) or 0)
 
     @property
-    def orders(self) -> list[_PendingRetirement]:
+    def pending_retirements(self) -> list[_PendingRetirement]:
         """The retirements that wait until the events before them have been read, oldest first."""
         return self._tree.get(AlertKey.RETIREMENTS, list[_PendingRetirement]) or []
 
     @property
     def has_caught_up(self) -> bool:
-        return self.offset == self._stream.head.size and not self.orders
+        return self.offset == self._stream.head.end_offset and not self.pending_retirements
 
     def outbox(self, destination: str) -> Outbox:
         """Return a destination's outbox, which is made when it is first needed."""
@@ -144,7 +144,9 @@ class AlertManager:
 
     def retire(self, which: Retirement) -> None:
         """Resolve the alerts of rules that have ended, once their events so far have been read."""
-        self._tree.set(AlertKey.RETIREMENTS, [*self.orders, (self._stream.head.size, which)])
+        self._tree.set(
+            AlertKey.RETIREMENTS, [*self.pending_retirements, (self._stream.head.end_offset, which)]
+        )
         self._has_work.notify_all()
 
     def notify(self, event: dict[str, Any], document: str, destinations: Sequence[str]) -> None:
@@ -204,7 +206,7 @@ class AlertManager:
 
     async def _advance(self) -> None:
         """Apply the retirements that are due, or else read up to the next, or to the stream's end."""
-        pending = self.orders
+        pending = self.pending_retirements
         offset = self.offset
         due = [retirement for due_at, retirement in pending if due_at <= offset]
         if due:
@@ -214,7 +216,7 @@ class AlertManager:
             due_at, _ = pending[0]
             await self._read_until(due_at)
         else:
-            await self._read_until(self._stream.head.size)
+            await self._read_until(self._stream.head.end_offset)
 
     async def _read_until(self, stop: int) -> None:
         # New alerts are routed only when all has been read, as their inhibitor may come last.

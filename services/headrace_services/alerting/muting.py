@@ -13,12 +13,12 @@ from collections.abc import Callable
 from datetime import datetime
 from fnmatch import translate
 from functools import lru_cache
-from typing import Annotated, Any, NamedTuple, TypedDict
+from typing import Annotated, NamedTuple, TypedDict
 
 from msgspec import Meta, Struct, field
 
 from headrace_dscl.declare import SPAN, ZONE
-from headrace_dscl.elements.document import CRON, turn_after
+from headrace_dscl.elements.document import CRON, next_scheduled_time
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.values import conform, format_time
 from headrace_engine.runtime.scheduler import UnknownError
@@ -87,7 +87,7 @@ class Silence(Struct, forbid_unknown_fields=True):
         lasts_s = SPAN.parse(self.lasts)
         if not self.schedule:
             return Period(start, start + lasts_s) if now < start + lasts_s else None
-        begins = turn_after(self.schedule, self.timezone, max(now, start) - lasts_s)
+        begins = next_scheduled_time(self.schedule, self.timezone, max(now, start) - lasts_s)
         return Period(max(begins, start), begins + lasts_s) if begins else None
 
     def covers(self, alert: Firing) -> bool:
@@ -193,12 +193,12 @@ class Silences:
         for _, name in sorted(ended)[:-_ENDED_KEPT]:
             self.remove(name)
 
-    def listing(self, now: float) -> list[dict[str, Any]]:
+    def listing(self, now: float) -> list[ListedSilence]:
         """Return the silences that are active or yet to come."""
         listed = []
         for name, silence in self._all().items():
             if period := silence.period(now):
-                listed.append(dict(self._listed(name, silence, period)))
+                listed.append(self._listed(name, silence, period))
         return listed
 
     def _listed(self, name: str, silence: Silence, period: Period) -> ListedSilence:

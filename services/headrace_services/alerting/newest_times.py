@@ -13,11 +13,10 @@ newer than the row. In a stream that is nearly in order, lookups thus touch only
 import msgspec
 import pyarrow.compute as pc
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
 from headrace_engine.rows.tables import AS_OF, Column, Table
 from headrace_engine.stages import State
 from headrace_engine.storage.keys import StateKey
-from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
 from headrace_services.stages.watermarks import NEVER
 

@@ -13,13 +13,12 @@ time falls somewhere are followed row by row in Python.
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
+from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import ARRIVED, AS_OF, REVISED, Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
 from headrace_engine.streaming.observer_operator import NOTES
-from headrace_engine.streaming.state_backend import columns
-from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_engine.streaming.state_backend.state_table import NAME
 from headrace_engine.system_clock import AHEAD_MAX_US
 from headrace_services.alerting.newest_times import NewestTimes
@@ -85,7 +84,7 @@ class _TimeCheck:
         self._newest.expire(moment.now_us)
         is_future = self._find_future(rows)
         verdicts = pc.if_else(is_future, _FROM_FUTURE, _COUNTS)
-        rows = rows.append_column("index", tables.places(rows.num_rows))
+        rows = rows.append_column("index", tables.indices(rows.num_rows))
         if is_future.true_count:
             rows = rows.filter(pc.invert(is_future))
         if not rows.num_rows:
@@ -97,7 +96,7 @@ class _TimeCheck:
             newest = tables.concat([rows.select([NAME, AS_OF]), corrections])
             self._newest.record(newest, until_us=moment.now_us + moment.revisable_us)
         if too_old:
-            is_old = columns.among(tables.places(len(verdicts)), pa.array(too_old, pa.int64()))
+            is_old = columns.among(tables.indices(len(verdicts)), pa.array(too_old, pa.int64()))
             verdicts = pc.if_else(is_old, _TOO_OLD, verdicts)
         return verdicts
 
@@ -140,7 +139,7 @@ class _TimeCheck:
         """Return all rows of the keys whose time falls somewhere, as the columns that
         `_find_too_old` reads. The last column is the key's time just before the row, if known."""
         # A row cannot be older than its key's newest unless it is older than the stream's.
-        times = columns.whole(rows[AS_OF])
+        times = columns.contiguous(rows[AS_OF])
         is_late = pc.less(times, pc.cumulative_max(times, start=self._newest.greatest_us))
         if not is_late.true_count:
             return []
@@ -184,12 +183,12 @@ class OrderFilter:
         inputs = batch.inputs
         is_usable = tables.repeat(True, inputs.num_rows)
         if outcome.refused:
-            is_usable = pc.invert(tables.among_places(inputs, outcome.refused))
+            is_usable = pc.invert(tables.index_mask(inputs, outcome.refused))
         if self.keeps_all(inputs):
             return is_usable
 
         if self._note in inputs.column_names:
-            verdicts = pc.fill_null(columns.whole(inputs[self._note]), _COUNTS)
+            verdicts = pc.fill_null(columns.contiguous(inputs[self._note]), _COUNTS)
         else:
             verdicts = self._judge(inputs, is_usable, moment)
             if NOTES in batch.rows.column_names:
@@ -208,7 +207,7 @@ class OrderFilter:
         verdicts = tables.repeat(_COUNTS, inputs.num_rows)
         is_window = none
         if AS_OF in inputs.column_names:
-            is_window = columns.whole(pc.is_valid(inputs[AS_OF]))
+            is_window = columns.contiguous(pc.is_valid(inputs[AS_OF]))
 
         if is_window.true_count:
             # Only a revision can be too old. A window's first row may be about an earlier time

@@ -11,12 +11,11 @@ from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, literal
 from headrace_dscl.values import conform
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import columns, jsonrows, tables
+from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import Batch, Child, Fragment, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
-from headrace_engine.streaming.state_backend import columns
-from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
 from headrace_services.alerting.rule import StartRule
 
@@ -64,7 +63,7 @@ class ChildStarter(Machine):
 
     def _rows_with_new_keys(self, inputs: Table) -> Table:
         """Return the `index`, and any key, of each row whose key no earlier batch has started."""
-        rows = pa.table({"index": tables.places(inputs.num_rows)})
+        rows = pa.table({"index": tables.indices(inputs.num_rows)})
         if not self._rule.key:
             return rows
         keys = keys_of(inputs)

@@ -50,7 +50,7 @@ def note_restore(engine: Engine, tree: StateTree) -> None:
         if ConnectorKey.NAME in branch.values:
             branch.set(ConnectorKey.RESTORED, now)
     if ConnectorKey.RESTORED_SIZES not in tree.values:
-        sizes = {name: engine.log[name].head.size for name in list(engine.heads.values)}
+        sizes = {name: engine.log[name].head.end_offset for name in list(engine.heads.values)}
         tree.set(ConnectorKey.RESTORED_SIZES, sizes)
 
 
@@ -149,9 +149,9 @@ class BindingStates:
             return False
         head = self._engine.log[binding.stream].head
         if binding.direction == "source":
-            return head.size > 0
+            return head.end_offset > 0
         if connector.kind is FILES:
             return False  # It refuses a path that holds data.
         kind = connector.kind.stored_name
         is_same_kind = other.address is None or other.address.startswith(f"{kind} ")
-        return is_same_kind and (state.get(SinkKey.DELIVERED, int) or 0) > head.first
+        return is_same_kind and (state.get(SinkKey.DELIVERED, int) or 0) > head.start_offset

@@ -47,20 +47,20 @@ class Kind(NamedTuple):
     """Whether the source module has a coroutine `release`, to call when a binding has ended."""
 
 
-_MQTT = Kind("mqtt_sink", source="mqtt_source", sink="mqtt_sink", extra="mqtt", library="paho")
+_MQTT = Kind("mqtt_sink", source="mqtt.source", sink="mqtt.sink", extra="mqtt", library="paho")
 _NATS = Kind(
     "nats_sink",
-    source="nats_source",
-    sink="nats_sink",
+    source="nats.source",
+    sink="nats.sink",
     extra="nats",
     library="nats",
     has_release=True,
 )
 _KAFKA = Kind(
-    "kafka_sink", source="kafka_source", sink="kafka_sink", extra="kafka", library="confluent_kafka"
+    "kafka_sink", source="kafka.source", sink="kafka.sink", extra="kafka", library="confluent_kafka"
 )
-_POSTGRES = Kind("postgres", source=None, sink="postgres", extra="postgres", library="asyncpg")
-FILES = Kind("files", source="follow", sink="files")
+_POSTGRES = Kind("postgres", source=None, sink="postgres.sink", extra="postgres", library="asyncpg")
+FILES = Kind("files", source="files.source", sink="files.sink")
 _KINDS = {
     "mqtt": _MQTT,
     "mqtts": _MQTT,

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from types import ModuleType
-from typing import Any
 
 from msgspec import Struct, field
 
@@ -31,11 +30,12 @@ from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.lifecycle import ConflictError
 from headrace_services.connectors.bindings import BindingStates
+from headrace_services.connectors.context import ConnectorError, Report, TaskContext, report_nothing
 from headrace_services.connectors.kinds import FILES, Connector
-from headrace_services.connectors.link import ConnectorError, Link, Report, report_nothing
 from headrace_services.connectors.output_file import OutputError
-from headrace_services.connectors.sink_link import SinkLink
-from headrace_services.connectors.source_link import SourceLink, open_gaps
+from headrace_services.connectors.sink_context import SinkTaskContext
+from headrace_services.connectors.source_context import SourceTaskContext, open_gaps
+from headrace_services.connectors.status import BindingStatus
 from headrace_services.formats.records import InputError
 from headrace_services.ingest.stream_writer import StreamWriter
 
@@ -59,7 +59,7 @@ class _Worker(Struct, frozen=True):
 
     branch: str
     """The name of the binding's stored state."""
-    context: Link | None
+    context: TaskContext | None
     """None if the operator no longer names the connector."""
     health: _Health
     task: asyncio.Task[None]
@@ -75,7 +75,7 @@ class ConnectorManager:
         tree: StateTree,
         connectors: Mapping[str, Connector],
         stream_writer: Callable[[str], StreamWriter],
-        on_status: Callable[[dict[str, Any]], object],
+        on_status: Callable[[BindingStatus], object],
         is_once: bool = False,
     ) -> None:
         """With `is_once`, a source of files reads them as far as they go, and then ends."""
@@ -117,7 +117,7 @@ class ConnectorManager:
         """End a stream's sources and sinks, until a document declares them again."""
         self._catalog.unbind(stream)
 
-    def listing(self) -> list[dict[str, Any]]:
+    def listing(self) -> list[BindingStatus]:
         """Return the status of each binding, as the API shows it."""
         return [self._status(binding) for binding in self._workers]
 
@@ -150,7 +150,7 @@ class ConnectorManager:
         for task in self.sources().values():
             _cancel(task)
         for binding, worker in self._workers.items():
-            if isinstance(worker.context, SinkLink):
+            if isinstance(worker.context, SinkTaskContext):
                 await _flush(binding, worker.context, worker.health)
 
     async def close(self) -> None:
@@ -194,7 +194,9 @@ class ConnectorManager:
         self._unreleased.drop(branch)
         self._releasing.pop(branch, None)
 
-    def _context(self, binding: ConnectorBinding, branch: str, report: Report) -> Link | None:
+    def _context(
+        self, binding: ConnectorBinding, branch: str, report: Report
+    ) -> TaskContext | None:
         connector = self.connectors.get(binding.connector)
         if connector is None:
             return None
@@ -209,13 +211,13 @@ class ConnectorManager:
         if binding.direction == "sink":
             sizes = self._tree.get(ConnectorKey.RESTORED_SIZES, dict[str, int])
             restored_size = None if sizes is None else sizes.get(binding.stream, 0)
-            return SinkLink(*common, restored_size, report)
+            return SinkTaskContext(*common, restored_size, report)
         holder = self._states.holder(branch)
         shared_name = holder.shared if holder else binding.connector
         shared = self._tree.child(ConnectorKey.SHARED).child(shared_name)
         restored_at = self._tree.get(ConnectorKey.RESTORED, float)
         writer = self._stream_writer(binding.stream)
-        return SourceLink(*common, writer, self._is_once, shared, restored_at, report)
+        return SourceTaskContext(*common, writer, self._is_once, shared, restored_at, report)
 
     def _module(self, binding: ConnectorBinding) -> ModuleType:
         """Import the module that has the binding's source or sink, with its client library."""
@@ -225,7 +227,7 @@ class ConnectorManager:
     async def _supervise(
         self,
         binding: ConnectorBinding,
-        context: Link | None,
+        context: TaskContext | None,
         health: _Health,
         previous: asyncio.Task[None] | None,
     ) -> None:
@@ -241,7 +243,7 @@ class ConnectorManager:
         await self._engine.journal.durable()
         while not (binding.direction == "source" and context.stream.head.ended):
             try:
-                if previous and isinstance(context, SourceLink):
+                if previous and isinstance(context, SourceTaskContext):
                     await context.drain()
                     previous = None
                 await getattr(self._module(binding), binding.direction)(context)
@@ -267,7 +269,7 @@ class ConnectorManager:
         if worker and worker.health is health:  # A cancelled task may still report.
             self._on_status(self._status(binding))
 
-    def _status(self, binding: ConnectorBinding) -> dict[str, Any]:
+    def _status(self, binding: ConnectorBinding) -> BindingStatus:
         worker = self._workers[binding]
         context = worker.context
         error = worker.health.error
@@ -283,8 +285,8 @@ class ConnectorManager:
         else:
             state = "ok"
         behind = None
-        if isinstance(context, SinkLink):
-            behind = context.stream.head.size - context.delivered
+        if isinstance(context, SinkTaskContext):
+            behind = context.stream.head.end_offset - context.delivered
         has_files = context is not None and self.connectors[binding.connector].kind is FILES
         return {
             "stream": binding.stream,
@@ -301,10 +303,10 @@ class ConnectorManager:
         }
 
 
-async def _flush(binding: ConnectorBinding, sink: SinkLink, health: _Health) -> None:
+async def _flush(binding: ConnectorBinding, sink: SinkTaskContext, health: _Health) -> None:
     sink.is_hurried = True
     sink.moved.notify_all()
-    while (before := sink.delivered) < sink.stream.head.size:
+    while (before := sink.delivered) < sink.stream.head.end_offset:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FLUSH_PATIENCE_S):
                 await sink.moved.wait_for(lambda: sink.delivered > before, Scope())

@@ -29,7 +29,7 @@ from headrace_engine.storage.directory import sync_directory
 from headrace_engine.tasks import HaltedError, Scope
 from headrace_services.formats.byte_source import format_suffix
 from headrace_services.formats.records import reason_of
-from headrace_services.formats.writers import CELLS, WHOLE, Writer
+from headrace_services.formats.writers import DELIMITED, NOT_APPENDABLE, TableWriter
 
 _GATHER_S = 0.1
 """A file is written at most this often, as each write has a fixed cost."""
@@ -39,7 +39,7 @@ class OutputError(Exception):
     """An output cannot be written. Its rows are still in the store."""
 
 
-class Output:
+class OutputFile:
     """Writes one stream to one file or to standard output, in the format that the suffix names."""
 
     def __init__(
@@ -71,7 +71,7 @@ class Output:
         with self._as_output_error(), ExitStack() as stack:
             file, _ = await asyncio.to_thread(self._open, stack)
             survey = _Survey()
-            start = self.stream.head.first
+            start = self.stream.head.start_offset
             async for offset, table in self.stream.scan(start, stop):
                 events = self._screen(offset, table)
                 if events:
@@ -83,7 +83,7 @@ class Output:
         """Follow the stream until it ends or `until` halts, and write it all. Raises `OutputError`."""
         with self._as_output_error(), ExitStack() as stack:
             file, is_rewindable = await asyncio.to_thread(self._open, stack)
-            is_json_lines = self._suffix not in (*CELLS, *WHOLE)
+            is_json_lines = self._suffix not in (*DELIMITED, *NOT_APPENDABLE)
             survey = _Survey()
             offset = self.stream.skip_lost(0)
             written_to = offset
@@ -97,7 +97,7 @@ class Output:
                     await self._append_lines(file, table)
                     written_to = next_offset
                 offset = next_offset
-                if offset == self.stream.head.size:
+                if offset == self.stream.head.end_offset:
                     with suppress(HaltedError):
                         await until.sleep(_GATHER_S)
 
@@ -109,15 +109,15 @@ class Output:
                 file.truncate()
                 self.rows = 0
                 written_to = 0
-            start = max(written_to, self.stream.head.first)
+            start = max(written_to, self.stream.head.start_offset)
             await self._write_surveyed(file, survey, start, offset)
 
     async def _wait_for_event(self, offset: int, until: Scope) -> bool:
         """Return whether there is an event at the offset. Once `until` has halted, do not wait."""
         try:
-            return await self.stream.has(offset, until)
+            return await self.stream.wait_for_event(offset, until)
         except HaltedError:
-            return offset < self.stream.head.size
+            return offset < self.stream.head.end_offset
 
     async def _append_lines(self, file: BinaryIO, table: Table) -> None:
         text = await self._engine.work(jsonrows.json_lines, table)
@@ -153,7 +153,7 @@ class Output:
     ) -> None:
         """Write a range of offsets that the survey has covered, and end the format."""
         schema = await self._engine.work(survey.schema)
-        writer = Writer(file, self._suffix, schema)
+        writer = TableWriter(file, self._suffix, schema)
         self.columns = schema.names
         async for table in self._final_rows(survey, start, stop):
             if table.num_rows:

@@ -93,5 +93,7 @@ def _downstream(network: Network, stream: str) -> list[str]:
     for name in found:  # The list grows as it is read.
         for pipeline in network.pipelines:
             if name in pipeline.streams_read():
-                found += [fed for fed in network.feeds.get(pipeline.id, ()) if fed not in found]
+                found += [
+                    fed for fed in network.output_streams.get(pipeline.id, ()) if fed not in found
+                ]
     return found

@@ -62,7 +62,7 @@ class Failure:
         place = self.step.id
         if fault.turn:
             place += f", turn {'.'.join(map(str, fault.turn))}"
-        self.symptom = graph.saw(f"{run.id} {place}", f"{run.network.name}: {place}")
+        self.symptom = graph.add_symptom(f"{run.id} {place}", f"{run.network.name}: {place}")
 
     @cached_property
     def enclosing(self) -> list[Step]:
@@ -125,4 +125,4 @@ class Failure:
             kind=self.fault.kind,
             evidence=facts | suspect.evidence,
         )
-        self.graph.suspect(name, self.symptom, suspect, has_counter_evidence)
+        self.graph.add_suspect(name, self.symptom, suspect, has_counter_evidence)

@@ -41,18 +41,18 @@ class _Presence(NamedTuple):
 
 async def last_event(stream: Stream) -> Table | None:
     """Return a stream's last event as a table of one row, or None if the stream is empty."""
-    size = stream.head.size
-    last = await stream.parts(max(size - 1, stream.head.first), size)
+    size = stream.head.end_offset
+    last = await stream.read_all(max(size - 1, stream.head.start_offset), size)
     return last[0] if last else None
 
 
 async def sample(stream: Stream) -> list[Table]:
     """Return a stream's oldest events and its newest."""
-    first = stream.head.first
-    size = stream.head.size
+    first = stream.head.start_offset
+    size = stream.head.end_offset
     newest_from = max(size - _LAST_EVENTS, first)
-    oldest = await stream.parts(first, min(first + _FIRST_EVENTS, newest_from))
-    return oldest + await stream.parts(newest_from, size)
+    oldest = await stream.read_all(first, min(first + _FIRST_EVENTS, newest_from))
+    return oldest + await stream.read_all(newest_from, size)
 
 
 def find_missing(parts: list[Table]) -> list[MissingField]:

@@ -74,7 +74,7 @@ class CausalGraph:
         self._refuted: set[str] = set()
         """The suspects that have counter-evidence."""
 
-    def saw(self, name: str, description: str) -> str:
+    def add_symptom(self, name: str, description: str) -> str:
         """Add a symptom, and return its name."""
         self._symptoms[name] = description
         return name
@@ -90,7 +90,7 @@ class CausalGraph:
         if symptom not in upstream:
             self._reasons[symptom][reason] = None
 
-    def suspect(
+    def add_suspect(
         self, name: str, symptom: str, suspect: Suspect, has_counter_evidence: bool = False
     ) -> None:
         """Add a suspect that would explain a symptom.

@@ -17,9 +17,9 @@ from headrace_dscl.errors import DocumentError
 from headrace_engine.storage import RunFilter
 from headrace_engine.workflow.lifecycle import State
 from headrace_engine.workflow.run import Run
+from headrace_services.diagnosis.answer import Diagnoses
 from headrace_services.diagnosis.evidence import EvidenceSource
 from headrace_services.diagnosis.graph import CausalGraph, Suspect
-from headrace_services.diagnosis.runs import DISK as DISK
 from headrace_services.diagnosis.runs import RunAnalysis
 from headrace_services.diagnosis.streams import StreamAnalysis
 
@@ -31,15 +31,15 @@ class RootCauseAnalysis:
 
     def __init__(self, evidence: EvidenceSource) -> None:
         self._evidence = evidence
-        self.case = CausalGraph()
-        self._runs = RunAnalysis(evidence, self.case)
-        self.upstream = StreamAnalysis(evidence, self.case, self._runs)
+        self.graph = CausalGraph()
+        self._runs = RunAnalysis(evidence, self.graph)
+        self.streams = StreamAnalysis(evidence, self.graph, self._runs)
 
-    async def answer(self) -> dict[str, Any]:
+    async def answer(self) -> Diagnoses:
         """Return the diagnoses that explain all the symptoms found so far."""
-        return dict(await asyncio.to_thread(self.case.solve))
+        return await asyncio.to_thread(self.graph.solve)
 
-    async def troubles(self, run: Run) -> None:
+    async def about_run_alone(self, run: Run) -> None:
         """Examine a run's own failures and waits, but neither its streams nor its children."""
         await self._runs.symptoms(run)
 
@@ -49,7 +49,7 @@ class RootCauseAnalysis:
         if run.state is State.RUNNING:
             for pipeline in run.network.pipelines:
                 if run.tracker.active[pipeline.id]:
-                    await self.upstream.of_inputs(run, pipeline)
+                    await self.streams.of_inputs(run, pipeline)
         children = RunFilter(parent=run.id, states=(State.FAILED, State.STOPPED))
         for record in await self._evidence.engine.store.runs(children, _CHILDREN_MAX):
             with suppress(DocumentError):
@@ -57,7 +57,7 @@ class RootCauseAnalysis:
 
     async def about_alert(self, event: Mapping[str, Any], activity: str) -> None:
         """Examine an event of the stream `alerts`, which the stage `activity` has raised."""
-        symptom = self.case.saw(f"alert {event['id']}", f"the alert {event['name']}")
+        symptom = self.graph.add_symptom(f"alert {event['id']}", f"the alert {event['name']}")
         key = msgspec.json.encode(event["key"]).decode()
         suspect = Suspect(
             type="condition",
@@ -73,14 +73,14 @@ class RootCauseAnalysis:
         pipeline = _pipeline_of_absence_alert(run, activity) if run else None
         if run and pipeline:
             # A key may only seem silent, because of a failure on the way to the alert.
-            for reason in await self.upstream.of_pipeline(run, pipeline):
-                self.case.add_reason(symptom, reason)
+            for reason in await self.streams.of_pipeline(run, pipeline):
+                self.graph.add_reason(symptom, reason)
             await self._runs.rows.suspect_fields(symptom, pipeline, pipeline)
             last_arrival = await self._runs.rows.describe_last_arrival(pipeline.source)
             suspect.type = "silence"
             suspect.explanation = f"No event of {key} has come to {pipeline.source}. {last_arrival}"
             suspect.suggestion = f"Look at whatever publishes {key} to {pipeline.source}."
-        self.case.suspect(symptom, symptom, suspect)
+        self.graph.add_suspect(symptom, symptom, suspect)
 
 
 def _pipeline_of_absence_alert(run: Run, activity: str) -> Pipeline | None:

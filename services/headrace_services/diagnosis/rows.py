@@ -51,13 +51,13 @@ class RowAnalysis:
             (run, pipeline)
             for run in self._writing_runs
             for pipeline in run.network.pipelines
-            if stream in run.network.feeds.get(pipeline.id, ()) and run.state not in ENDED
+            if stream in run.network.output_streams.get(pipeline.id, ()) and run.state not in ENDED
         ]
 
     async def _load_writing_runs(self) -> list[Run]:
         """Return the runs that write to any stream: all in memory, and the newest of the rest."""
         live = self._evidence.scheduler.live
-        runs = [run for run in live.values() if run.network.feeds]
+        runs = [run for run in live.values() if run.network.output_streams]
         without_output = set()
         for state in State.FAILED, State.STOPPED, State.WAITING, State.INITIALISED:
             records = await self._engine.store.runs(RunFilter(states=(state,)), _RUNS_PER_STATE_MAX)
@@ -66,7 +66,7 @@ class RowAnalysis:
                     continue
                 with suppress(DocumentError):
                     run = await self._evidence.load(record)
-                    if run.network.feeds:
+                    if run.network.output_streams:
                         runs.append(run)
                     else:
                         without_output.add((record.document, record.name))
@@ -76,8 +76,8 @@ class RowAnalysis:
         """Return the latest dead letters, newest first."""
         if self._dead_letters is None:
             stream = self._engine.log[DEAD_LETTERS]
-            start = max(stream.head.first, stream.head.size - _DEAD_LETTERS_MAX)
-            parts = await stream.parts(start, stream.head.size)
+            start = max(stream.head.start_offset, stream.head.end_offset - _DEAD_LETTERS_MAX)
+            parts = await stream.read_all(start, stream.head.end_offset)
             self._dead_letters = await self._engine.work(_newest_first, parts) if parts else []
         return self._dead_letters
 
@@ -144,7 +144,7 @@ class RowAnalysis:
             suspect = await self._describe(stream, missing, kind)
             if used is None and not missing.successor and kind != "rejected":
                 suspect.chance = 0.02  # Nothing says that the service needs it.
-            self._graph.suspect(f"field {stream} {missing.name}", symptom, suspect)
+            self._graph.add_suspect(f"field {stream} {missing.name}", symptom, suspect)
             has_found = True
         return has_found
 

@@ -24,8 +24,8 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.values import format_time
 from headrace_engine.storage import AttemptRecord
 from headrace_engine.storage.keys import StepKey
-from headrace_engine.workflow.attempts import Handling
-from headrace_engine.workflow.effects import particulars
+from headrace_engine.workflow.attempts import HandlerProgress
+from headrace_engine.workflow.effects import fault_variables
 from headrace_engine.workflow.lifecycle import ENDED, State
 from headrace_engine.workflow.run import Run
 from headrace_services.diagnosis.evidence import DeadLetter, EvidenceSource
@@ -151,8 +151,8 @@ class RunAnalysis:
                 )
             else:
                 continue
-            self._graph.saw(symptom, f"{run.network.name}: {wait.name}")
-            self._graph.suspect(name, symptom, suspect)
+            self._graph.add_symptom(symptom, f"{run.network.name}: {wait.name}")
+            self._graph.add_suspect(name, symptom, suspect)
             yield RunSymptom(symptom, wait.name)
 
     async def explain(
@@ -223,7 +223,7 @@ def _faults_in_handlers(run: Run) -> Iterator[Fault]:
     """Yield each fault whose handler is still at work."""
     for tree in run.tree.walk():
         for key in [key for key in tree.values if key.startswith(StepKey.HANDLING)]:
-            if handling := tree.get(key, Handling):
+            if handling := tree.get(key, HandlerProgress):
                 yield handling.cause
 
 
@@ -262,14 +262,16 @@ async def _apply_explanations(failure: Failure) -> None:
                 check=f"See whether this is so: {explain.cause}",
                 evidence={"test": explain.test.text},
             )
-            failure.suspect_here(f"said {failure.run.network.family} {explain.order}", suspect)
+            failure.suspect_here(
+                f"said {failure.run.network.document_name} {explain.order}", suspect
+            )
     failure.authors_words = next((explain for explain in explanations if not explain.test), None)
 
 
 async def _holds(test: Expression, failure: Failure) -> bool:
     """Evaluate the test of an `<explain>`. A test that fails is false."""
     variables = failure.run.variables
-    of_fault = particulars(failure.fault)
+    of_fault = fault_variables(failure.fault)
 
     def lookup(name: str) -> Any:
         return of_fault.get(name, variables.get(name))

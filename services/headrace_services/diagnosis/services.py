@@ -30,13 +30,13 @@ def outage(
     remedy = f"Start an endpoint of {service}"
     commands = resume
     facts = {}
-    if balancer.members and not balancer.matching(labels):
+    if balancer.endpoints and not balancer.matching(labels):
         remedy = f"Register an endpoint of {service} with those labels, or change them"
-    elif drained := [state for state in balancer.members if state.drained]:
+    elif drained := [state for state in balancer.endpoints if state.drained]:
         remedy = f"If {service} may be called again"
         commands = [["drain", service, drained[0].name, "--undo"], *resume]
-    elif balancer.members:
-        failures = [state.last_failure for state in balancer.members if state.ejection_s]
+    elif balancer.endpoints:
+        failures = [state.last_failure for state in balancer.endpoints if state.ejection_s]
         why = why or "; ".join(failures)[:300]
     elif departures:
         last = departures[-1]
@@ -98,7 +98,7 @@ def suspect_service(failure: Failure) -> bool:
         return False
     if is_table(failure.evidence, failure.run, service):
         suspect = table_outage(service, fault.message, failure.run)
-        failure.graph.suspect(f"table {service}", failure.symptom, suspect)
+        failure.graph.add_suspect(f"table {service}", failure.symptom, suspect)
         return True
     if fault.kind == "constraint":
         return False
@@ -131,7 +131,7 @@ def _suspect_awaited_services(failure: Failure) -> None:
         service = getattr(step, "service", "")
         if not (service and isinstance(step, Step)):
             continue
-        if all(state.ejection_s or not state.is_live for state in balancers[service].members):
+        if all(state.ejection_s or not state.is_live for state in balancers[service].endpoints):
             _suspect_outage(failure, service, step)
 
 
@@ -173,7 +173,7 @@ def _suspect_endpoint(failure: Failure, service: str) -> None:
     """Suspect the endpoint that has failed, if the service has or has had others."""
     fault = failure.fault
     address = fault.endpoint
-    states = list(failure.evidence.engine.broker.registry.balancers[service].members)
+    states = list(failure.evidence.engine.broker.registry.balancers[service].endpoints)
     attempts = [a for a in failure.attempts if a.service == service and a.endpoint]
     others = {state.endpoint.address for state in states} | {a.endpoint for a in attempts}
     others.discard(address)

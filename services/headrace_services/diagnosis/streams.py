@@ -40,14 +40,14 @@ class StreamAnalysis:
             if status["stream"] == stream and status["way"] == "source" and status["reason"]:
                 reasons.append(self._failing_source(stream, status["connector"], status["reason"]))
         if reasons:
-            symptom = self._graph.saw(f"stream {stream}", f"the stream {stream}")
+            symptom = self._graph.add_symptom(f"stream {stream}", f"the stream {stream}")
             for reason in reasons:
                 self._graph.add_reason(symptom, reason)
             self._symptoms[stream] = [symptom]
         return self._symptoms[stream]
 
     def _failing_source(self, stream: str, connector: str, error: str) -> str:
-        symptom = self._graph.saw(f"source {stream}", f"the source {connector}")
+        symptom = self._graph.add_symptom(f"source {stream}", f"the source {connector}")
         suspect = Suspect(
             type="source-failing",
             chance=0.5,
@@ -55,7 +55,7 @@ class StreamAnalysis:
             suggestion=f"Look at [connectors.{connector}] in headrace.toml, and at what it names.",
             evidence={"error": error},
         )
-        self._graph.suspect(symptom, symptom, suspect)
+        self._graph.add_suspect(symptom, symptom, suspect)
         return symptom
 
     async def of_pipeline(self, run: Run, pipeline: Pipeline) -> list[str]:
@@ -72,7 +72,7 @@ class StreamAnalysis:
         return await self.of_inputs(run, pipeline)
 
     def _not_running(self, run: Run, pipeline: Pipeline) -> str:
-        symptom = self._graph.saw(f"{run.id} rests", f"{run.network.name}: {pipeline.id}")
+        symptom = self._graph.add_symptom(f"{run.id} rests", f"{run.network.name}: {pipeline.id}")
         command = "resume" if run.state is State.STOPPED else "start"
         suspect = Suspect(
             type="stopped",
@@ -82,7 +82,7 @@ class StreamAnalysis:
             run=run.id,
             activity=pipeline.id,
         )
-        self._graph.suspect(symptom, symptom, suspect)
+        self._graph.add_suspect(symptom, symptom, suspect)
         return symptom
 
     async def of_inputs(self, run: Run, pipeline: Pipeline) -> list[str]:
@@ -98,7 +98,7 @@ class StreamAnalysis:
         )
         if not (reasons or has_renamed_field):
             return []
-        return [self._graph.saw(symptom, f"{run.network.name}: {pipeline.id}")]
+        return [self._graph.add_symptom(symptom, f"{run.network.name}: {pipeline.id}")]
 
     async def about_fields(self, stream: str) -> None:
         """Examine the inputs of the pipelines that read a stream, to find renamed fields."""
@@ -107,7 +107,7 @@ class StreamAnalysis:
                 if pipeline.source == stream:
                     await self.of_inputs(run, pipeline)
 
-    async def about_letters(self) -> None:
+    async def about_dead_letters(self) -> None:
         """Explain the stages and streams that have made most of the latest dead letters."""
         counts: Counter[tuple[str | None, str | None, str]] = Counter()
         newest: dict[tuple[str | None, str | None, str], DeadLetter] = {}
@@ -126,7 +126,7 @@ class StreamAnalysis:
             await self._runs.explain(run, fault_of(letter, stage), attempts)
             return
         name = f"letters {letter.run} {letter.activity} {letter.stream}"
-        symptom = self._graph.saw(name, f"records of {letter.stream}")
+        symptom = self._graph.add_symptom(name, f"records of {letter.stream}")
         suspect = Suspect(
             type="bad-records",
             chance=0.5,
@@ -138,4 +138,4 @@ class StreamAnalysis:
             kind="rejected",
             evidence={"row": letter.record},
         )
-        self._graph.suspect(symptom, symptom, suspect)
+        self._graph.add_suspect(symptom, symptom, suspect)

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from headrace_dscl.checks import written
+from headrace_dscl.checks import variables_written
 from headrace_dscl.declare import Element
 from headrace_dscl.elements.common import Step
 from headrace_dscl.errors import DocumentError
@@ -15,7 +15,7 @@ from headrace_engine.storage import RunFilter
 from headrace_engine.storage.keys import RunKey
 from headrace_engine.workflow.lifecycle import State
 from headrace_engine.workflow.run import Run
-from headrace_engine.workflow.variables import Provenance, makers
+from headrace_engine.workflow.variables import Provenance, values_with_provenance
 from headrace_services.diagnosis.failure import Failure, inputs_of
 from headrace_services.diagnosis.graph import Suspect
 
@@ -60,7 +60,7 @@ def suspect_nulls(failure: Failure) -> list[str]:
     the parent run.
     """
     run = failure.run
-    assignments = makers(run.tree)
+    assignments = values_with_provenance(run.tree)
     nulls = {name for name, value in run.variables.all().items() if value is None}
     nulls -= assignments.keys()
     nulls |= {name for name, (value, _) in assignments.items() if value is None}
@@ -152,7 +152,7 @@ def _suspect_unset(failure: Failure, null: _NullInput) -> None:
     skipped = "".join(
         f" ({step.id} failed and was skipped)"
         for step in run.network.steps.values()
-        if run.history.counters(step.id).skips and null.variable in written(step)
+        if run.history.counters(step.id).skips and null.variable in variables_written(step)
     )
     suspect = Suspect(
         type="null-value",
@@ -237,13 +237,13 @@ async def suspect_change(failure: Failure) -> None:
     has_succeeded_since = not failure.pipeline and any(
         not attempt.fault and attempt.started > changed.time for attempt in failure.own_attempts
     )
-    name = f"changed {run.network.family} {changed.time}"
+    name = f"changed {run.network.document_name} {changed.time}"
     failure.suspect_elsewhere(name, suspect, has_succeeded_since)
 
 
 def _dependencies(failure: Failure) -> tuple[list[Step], set[str]]:
     """Return the failed step with all steps that feed it, and the variables that those read."""
-    assignments = makers(failure.run.tree)
+    assignments = values_with_provenance(failure.run.tree)
     steps_by_id = failure.run.network.steps
     steps = [failure.step]
     if failure.pipeline:

@@ -220,7 +220,7 @@ class ByteSource:
             reached += skipped
 
 
-class Opened(ByteSource):
+class OpenedSource(ByteSource):
     """A byte source over a stream that the caller has opened and decompressed, and will close."""
 
     def __init__(
@@ -244,7 +244,7 @@ class Opened(ByteSource):
         self.extend_head()
 
 
-class Body(Opened):
+class MemorySource(OpenedSource):
     """A byte source over bytes in memory, such as the body of a request."""
 
     def __init__(self, data: bytes, suffix: str) -> None:

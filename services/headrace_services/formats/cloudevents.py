@@ -16,7 +16,7 @@ import pyarrow as pa
 from msgspec import Raw
 
 from headrace_engine.rows import tables
-from headrace_services.formats.byte_source import Body
+from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.jsonlines import JsonLines
 from headrace_services.formats.records import Decoded, InputError
@@ -171,7 +171,7 @@ def add_attributes(decoded: Decoded, attributes: Attributes, declared: Declared)
     """Give an event's attributes to each row that has been read from its data."""
     # The content type describes the whole table, and none of its rows.
     line = _encoder.encode(_row({}, {**attributes, "datacontenttype": None})) + b"\n"
-    parsed = JsonLines(Body(b"", ""), declared).decode(line, decoded.fields, 0)
+    parsed = JsonLines(MemorySource(b"", ""), declared).decode(line, decoded.fields, 0)
     if parsed.rejects:
         raise InputError(f"the CloudEvent's attributes do not fit: {parsed.rejects[0].reason}")
     decoded.fields = parsed.fields

@@ -26,7 +26,7 @@ from headrace_services.formats.cells import ColumnParser
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import CsvDialect
 from headrace_services.formats.jsonlines import BOM
-from headrace_services.formats.layout import Layout, Malformed
+from headrace_services.formats.layout import CsvLayout, Malformed
 from headrace_services.formats.records import (
     Chunk,
     Decoded,
@@ -71,7 +71,7 @@ class Csv:
             if not source.extend_head():
                 break
         start = len(BOM) if source.head.startswith(BOM) else 0
-        self.layout = Layout(source.head, start, declared)
+        self.layout = CsvLayout(source.head, start, declared)
         self.dialect = self._infer_dialect().resolved(declared, earlier)
         self.lines_before = self.layout.lines
         self.title = self.layout.title
@@ -219,7 +219,7 @@ class Csv:
 
         table = stamped(columns, texts.num_rows, arrived)
         if misfits:
-            is_rejected = pc.is_in(tables.places(table.num_rows), pa.array(list(misfits)))
+            is_rejected = pc.is_in(tables.indices(table.num_rows), pa.array(list(misfits)))
             table = table.filter(pc.invert(is_rejected))
         decoded.fields = fields
         decoded.tables.append(table)

@@ -1,6 +1,6 @@
 """The layout of a CSV file: its separator, its header, and where its records end.
 
-`Layout` infers these from the first 200 records, unless a document declares them. The separator is the
+`CsvLayout` infers these from the first 200 records, unless a document declares them. The separator is the
 candidate under which most records have the same number of cells. The header is the first row that is
 wide enough to name the columns, and any text above it is a title. Where the sample leaves real doubt,
 an `InputError` names the attribute that settles it.
@@ -119,7 +119,7 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
-class Layout:
+class CsvLayout:
     """The structure of one CSV input, inferred from its first records."""
 
     def __init__(self, head: bytes, start: int, declared: Declared) -> None:

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from headrace_dscl.durations import COUNTED, EPOCH_S, EPOCH_UNITS
 from headrace_dscl.expressions.sql import quote
 from headrace_engine.rows import duck, tables
+from headrace_engine.rows.columns import EARLIEST_US, LATEST_US
 from headrace_engine.rows.tables import Column
-from headrace_engine.streaming.state_backend.columns import EARLIEST_US, LATEST_US
 from headrace_services.formats.records import InputError
 
 _SPREADSHEET_1970 = 25_569.0

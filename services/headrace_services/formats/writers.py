@@ -10,17 +10,17 @@ import pyarrow.compute as pc
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Column, Table
 
-CELLS = (".csv", ".tsv")
+DELIMITED = (".csv", ".tsv")
 """The delimited formats, whose header needs all columns before the first row."""
-WHOLE = (".parquet", ".json")
+NOT_APPENDABLE = (".parquet", ".json")
 """The formats that cannot be appended to once they are closed."""
-TABULAR = (*CELLS, ".parquet")
+TABULAR = (*DELIMITED, ".parquet")
 """The formats that have columns."""
 _FORMULA = r"^[=+\-@\t\r]"
 _NUMBER = r"^[+-]?[0-9.,]*([eE][+-]?[0-9]+)?$"
 
 
-class Writer:
+class TableWriter:
     """Writes tables to one open file. Any suffix that it does not know gives JSON Lines."""
 
     def __init__(self, file: BinaryIO, suffix: str, schema: Any, is_started: bool = False) -> None:
@@ -87,20 +87,20 @@ class Writer:
 def encode(table: Table, suffix: str, is_started: bool = False) -> bytes:
     """Return a table as a whole file or, with `is_started`, as the bytes to append to one."""
     buffer = io.BytesIO()
-    writer = Writer(buffer, suffix, table.select(tables.visible(table)).schema, is_started)
+    writer = TableWriter(buffer, suffix, table.select(tables.visible(table)).schema, is_started)
     writer.add(table)
     writer.close()
     return buffer.getvalue()
 
 
 def split_records(data: bytes, suffix: str) -> list[bytes]:
-    """Split CSV or JSON Lines that `Writer` has written into records, each with its line break."""
+    """Split CSV or JSON Lines that `TableWriter` has written into records, each with its line break."""
     records = []
     lines = []
     is_quoted = False
     for line in io.BytesIO(data):
         lines.append(line)
-        if suffix in CELLS and line.count(b'"') % 2:
+        if suffix in DELIMITED and line.count(b'"') % 2:
             is_quoted = not is_quoted
         if not is_quoted:
             records.append(b"".join(lines))

@@ -14,7 +14,7 @@ import pyarrow as pa
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
 from headrace_services.formats import cloudevents
-from headrace_services.formats.byte_source import Body
+from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.jsonlines import BOM, Json
 from headrace_services.formats.records import InputError, line_breaks
@@ -41,7 +41,7 @@ def body_as_lines(body: bytes, media_type: str) -> bytes:
     if media_type in _CLOUD_EVENT_TYPES:
         return cloudevents.structured_lines(body)
     if media_type == JSON:
-        source = Body(body, ".json")
+        source = MemorySource(body, ".json")
         source.open()
         return b"".join(chunk.content + b"\n" for chunk in Json(source, Declared()).chunks(0))
     if body[:1].isspace() or _MAYBE_BLANK_LINE.search(body):

@@ -134,7 +134,7 @@ class FileSource:
     ) -> None:
         """Let `count` more chunks be cut once a chunk is durable. Raise if that chunk has failed."""
         await receipt
-        await self._engine.log[self.into].pace()
+        await self._engine.log[self.into].wait_for_readers()
         for _ in range(count):
             slots.release()
 

@@ -38,19 +38,14 @@ from headrace_engine.tasks import Scope
 from headrace_engine.workers import SMALL_BYTES
 from headrace_engine.workflow.lifecycle import ConflictError
 from headrace_services.formats import cloudevents
-from headrace_services.formats.byte_source import CHUNK_BYTES, Body
+from headrace_services.formats.byte_source import CHUNK_BYTES, MemorySource
 from headrace_services.formats.cloudevents import Attributes
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import CsvDialect
 from headrace_services.formats.jsonlines import JsonLines
 from headrace_services.formats.reading import decode, reader_for
 from headrace_services.formats.records import Content, Decoded, Fields, Reader, Reject
-from headrace_services.ingest.bodies import ARROW_TYPES, TABLE_TYPES, body_as_lines
-from headrace_services.ingest.bodies import CSV as CSV
-from headrace_services.ingest.bodies import JSON as JSON
-from headrace_services.ingest.bodies import LINES as LINES
-from headrace_services.ingest.bodies import MEDIA_TYPES as MEDIA_TYPES
-from headrace_services.ingest.bodies import messages_as_lines as messages_as_lines
+from headrace_services.ingest.bodies import ARROW_TYPES, CSV, TABLE_TYPES, body_as_lines
 from headrace_services.ingest.dead_letters import DeadLetter, dead_letter_for
 
 _MERGED_BYTES = CHUNK_BYTES // 2
@@ -64,7 +59,7 @@ class Receipt(TypedDict):
     rejected: int
 
 
-class Known(Struct):
+class StreamSchema(Struct):
     """A stream's schema: what documents have declared, and what its records have shown so far.
 
     It is stored, and is replaced rather than changed, as worker threads read it.
@@ -124,7 +119,7 @@ class _Records(Struct, frozen=True):
 class _DecodedGroup(Struct, frozen=True):
     """A group of writes, decoded as one and ready to commit."""
 
-    schema: Known
+    schema: StreamSchema
     """The schema that it was decoded with. It may commit only while that is the stream's."""
     reader: Reader
     decoded: Decoded
@@ -158,23 +153,25 @@ class StreamWriter:
         self.name = name
         self._tree = tree
         self._tasks = tasks
-        self.known = tree.get(name, Known) or Known()
+        self.schema = tree.get(name, StreamSchema) or StreamSchema()
         self._queue: deque[_Write] = deque()
         self._is_draining = False
 
     def declare(self, stream: Stream) -> None:
         """Apply a document's declaration. A declared type overrules one that was learned."""
-        declared = self.known.declared.updated(stream)
-        self._set_schema(Known(self.known.fields | declared.shapes, declared, self.known.dialect))
+        declared = self.schema.declared.updated(stream)
+        self._set_schema(
+            StreamSchema(self.schema.fields | declared.shapes, declared, self.schema.dialect)
+        )
 
     def adopt_fields(self, fields: Fields) -> None:
         """Add fields that were learned elsewhere. A field that the schema has keeps its type."""
-        new = {name: shape for name, shape in fields.items() if name not in self.known.fields}
-        self._set_schema(replace(self.known, fields=self.known.fields | new))
+        new = {name: shape for name, shape in fields.items() if name not in self.schema.fields}
+        self._set_schema(replace(self.schema, fields=self.schema.fields | new))
 
-    def _set_schema(self, schema: Known) -> None:
-        if schema != self.known:
-            self.known = schema
+    def _set_schema(self, schema: StreamSchema) -> None:
+        if schema != self.schema:
+            self.schema = schema
             self._tree.set(self.name, schema)
 
     async def publish(
@@ -203,7 +200,7 @@ class StreamWriter:
             records = _Records(lines, "lines", attributes)
         return await self._submit(records, _Publisher(self.name, "", on_commit))
 
-    async def publish_read(
+    async def publish_chunk(
         self,
         reader: Reader | None,
         content: Content,
@@ -236,7 +233,7 @@ class StreamWriter:
         if not isinstance(records.reader, str):
             write.arrived_us = self._now_us()
             write.speculation = self._engine.work(
-                _try_decode, records, self.known, write.arrived_us
+                _try_decode, records, self.schema, write.arrived_us
             )
         self._queue.append(write)
         if not self._is_draining:
@@ -283,11 +280,11 @@ class StreamWriter:
         result = await first.speculation if first.speculation else None
         while not (first.scope and first.scope.halted):
             # An earlier write, or a document that is applied meanwhile, may change the schema.
-            if result and result.schema is self.known:
+            if result and result.schema is self.schema:
                 return self._commit(group, result, arrived_us)
             parts = [write.records for write in group]
             size_bytes = sum(part.size_bytes for part in parts)
-            result = await self._engine.work_on(size_bytes, _decode, parts, self.known, arrived_us)
+            result = await self._engine.work_on(size_bytes, _decode, parts, self.schema, arrived_us)
         return None
 
     def _commit(self, group: list[_Write], result: _DecodedGroup, arrived_us: int) -> list[Receipt]:
@@ -299,8 +296,8 @@ class StreamWriter:
         for batch in result.batches:
             stream.append(batch)
 
-        dialect = result.reader.dialect or self.known.dialect
-        self._set_schema(Known(dict(result.decoded.fields), self.known.declared, dialect))
+        dialect = result.reader.dialect or self.schema.dialect
+        self._set_schema(StreamSchema(dict(result.decoded.fields), self.schema.declared, dialect))
 
         first_lines = [0, *accumulate(result.line_counts[:-1])]
         rejected = [0] * len(group)
@@ -340,7 +337,7 @@ class StreamWriter:
                 future.set_result(outcome[index])
 
 
-def _try_decode(records: _Records, schema: Known, arrived_us: int) -> _DecodedGroup | None:
+def _try_decode(records: _Records, schema: StreamSchema, arrived_us: int) -> _DecodedGroup | None:
     """Decode a chunk ahead of its turn, or return None if that fails.
 
     The cause may be a schema that is out of date. Any other cause recurs in the chunk's turn.
@@ -351,15 +348,15 @@ def _try_decode(records: _Records, schema: Known, arrived_us: int) -> _DecodedGr
         return None
 
 
-def _decode(parts: list[_Records], schema: Known, arrived_us: int) -> _DecodedGroup:
+def _decode(parts: list[_Records], schema: StreamSchema, arrived_us: int) -> _DecodedGroup:
     """Decode the records of a group of writes as one. This may run on a worker thread."""
     first = parts[0]
     reader: Reader
     if first.reader == "lines":
-        reader = JsonLines(Body(b"", ""), schema.declared)
+        reader = JsonLines(MemorySource(b"", ""), schema.declared)
         content = b"".join(part.content for part in parts)
     elif first.reader == "csv":
-        reader = reader_for(Body(first.content, ".csv"), schema.declared, schema.dialect)
+        reader = reader_for(MemorySource(first.content, ".csv"), schema.declared, schema.dialect)
         content = b"".join(chunk.content for chunk in reader.chunks(0))
     else:
         reader = first.reader

@@ -18,10 +18,10 @@ from headrace_broker.faults import failed
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
 from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import REVISED, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateKey
-from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_services.mining.model import Model, Point
 from headrace_services.stages.keys import inputs_of, times_us
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
+from headrace_engine.rows.columns import contiguous
 from headrace_engine.rows.tables import ARRIVED, TIME, Column, Table
 from headrace_engine.stages import Fragment
-from headrace_engine.streaming.state_backend.columns import whole
 
 
 def inputs_of(by: Sequence[str], time: str = "", **more: Expression) -> Fragment:
@@ -25,5 +25,5 @@ def inputs_of(by: Sequence[str], time: str = "", **more: Expression) -> Fragment
 def times_us(inputs: Table) -> Column:
     """Return each row's event time (the input `t`), or its arrival time if the stage has none."""
     if "t" in inputs.column_names:
-        return whole(inputs["t"].cast(TIME).cast("int64"))
-    return whole(inputs[ARRIVED])
+        return contiguous(inputs["t"].cast(TIME).cast("int64"))
+    return contiguous(inputs[ARRIVED])

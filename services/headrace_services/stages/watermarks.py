@@ -26,10 +26,10 @@ from msgspec.structs import replace
 from headrace_dscl.durations import format_duration
 from headrace_dscl.values import format_time
 from headrace_engine.rows import tables
+from headrace_engine.rows.columns import EARLIEST_US, LATEST_US
 from headrace_engine.rows.tables import ARRIVED, HIDDEN, Column, Table
 from headrace_engine.stages import Batch, Moment, State
 from headrace_engine.storage.keys import StateKey
-from headrace_engine.streaming.state_backend.columns import EARLIEST_US, LATEST_US
 from headrace_engine.system_clock import AHEAD_MAX_US
 from headrace_services.stages.keys import times_us
 from headrace_services.stages.timing import WatermarkPolicy

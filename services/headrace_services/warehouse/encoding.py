@@ -9,7 +9,7 @@ import msgspec
 from headrace_engine.questions import ABSENT
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
-from headrace_services.formats.writers import Writer
+from headrace_services.formats.writers import TableWriter
 from headrace_services.warehouse.messages import Format
 
 _CHUNK_BYTES_MIN = 2**20
@@ -61,7 +61,7 @@ def _as_file(parts: Iterator[Table], suffix: str) -> Iterator[bytes]:
     buffer: Any = _Buffer()
     writer = None
     for rows in parts:
-        writer = writer or Writer(buffer, suffix, rows.schema)
+        writer = writer or TableWriter(buffer, suffix, rows.schema)
         writer.add(rows)
         yield buffer.drain()
     assert writer

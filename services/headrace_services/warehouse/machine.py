@@ -12,11 +12,10 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from headrace_engine.questions import Question
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import columns, jsonrows, tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateKey
-from headrace_engine.streaming.state_backend import columns
 
 _BACKLOG_EVERY_US = 60 * 10**6
 """While a backlog is worked off, the query runs only once for each so long a stretch of arrivals."""

@@ -77,10 +77,6 @@ class Warehouse:
     def close(self) -> None:
         self._pool.close()
 
-    def adopt(self, other: "Warehouse") -> None:
-        """Take over another warehouse's record formats, views and cubes."""
-        self._catalog.copy_definitions(other._catalog)
-
     def defined(self, requester: Requester | None = None) -> Definitions:
         """Return the catalog's views and cubes. Those of a requester's own document overrule them."""
         found = Definitions(self._catalog.views(), self._catalog.cubes())
@@ -145,7 +141,7 @@ class Warehouse:
             *(plan.source for plan in defined.cubes.values()),
         ]
         if requester:
-            expected += itertools.chain(*requester.network.feeds.values())
+            expected += itertools.chain(*requester.network.output_streams.values())
         names = {*engine.heads.values, *engine.tables, *BUILT_IN, *expected} - defined.views.keys()
         plan = CubePlan(**msgspec.structs.asdict(cube)) if cube else None
         request = Request(question, form, plan, defined.views, sorted(names))
@@ -199,13 +195,13 @@ class Warehouse:
         """Return a stream's `Source`, or None if `version` is the present one."""
         engine = self._engine
         log = engine.log
-        await engine.compactor.settle(name)
+        await engine.compactor.compact_if_due(name)
         shapes = Declared().updated(self.declaration(name, requester)).shapes
         while True:
             files = log.segments.of(name)
             start = log.segments.end(name)
-            first = log[name].head.first
-            stop = log[name].head.size
+            first = log[name].head.start_offset
+            stop = log[name].head.end_offset
             held.enter_context(log.segments.holding(files))
             await log.check_before_scan(name, files)
             present = f"{first} {start} {stop} {[segment.file for segment in files]} {shapes}"
@@ -216,7 +212,7 @@ class Warehouse:
             if tail is not None:
                 break
         # Empty tables give the columns that only expired events had, or that are only declared.
-        empty = log.segments.forgotten(name)
+        empty = log.segments.removed_schemas(name)
         if types := {field: tables.arrow_type(shape) for field, shape in shapes.items()}:
             empty.append(pa.Table.from_batches([], pa.schema(types)))
         return present, files, tail + [(0, tables.pack(table)) for table in empty], first, stop

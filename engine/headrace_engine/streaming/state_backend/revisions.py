@@ -9,11 +9,10 @@ from collections.abc import Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Moment, State
 from headrace_engine.storage.keys import StateTableName
-from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
 
 _SLOTS = columns.Slots(1_000_000)

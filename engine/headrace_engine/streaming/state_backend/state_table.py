@@ -26,10 +26,9 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import State
-from headrace_engine.streaming.state_backend import columns
 
 AT = "_at"
 """The column of a row's address, from 0 to 2**62."""
@@ -88,8 +87,8 @@ class _Cache:
 
 
 # There are two caches, as most of what is written is never looked up, and must not evict what is.
-_searched = _Cache(256 * 2**20)
-_written = _Cache(16 * 2**20)
+_lookup_cache = _Cache(256 * 2**20)
+_write_cache = _Cache(16 * 2**20)
 _table_numbers = itertools.count()
 
 
@@ -119,7 +118,7 @@ class _Span(NamedTuple):
 
 
 def _evict(table_number: int, run: _Run) -> None:
-    for cache in _searched, _written:
+    for cache in _lookup_cache, _write_cache:
         cache.drop((table_number, _ROWS, run.id))
         cache.drop((table_number, _ADDRESSES, run.id))
 
@@ -180,7 +179,7 @@ class StateTable:
         rows = rows.combine_chunks()
         order = pc.sort_indices(rows[AT])
         budget_bytes = _MERGE_BYTES + 4 * rows.nbytes
-        for shard, first, stop in self._spans(columns.whole(rows[AT]).take(order)):
+        for shard, first, stop in self._spans(columns.contiguous(rows[AT]).take(order)):
             runs = self._shards[shard]
             new = rows.take(order[first:stop])
             merge_count = self._plan_compaction(shard, new) if budget_bytes > 0 else 0
@@ -250,7 +249,7 @@ class StateTable:
     def _store(self, shard: int, rows: Table) -> None:
         """Store sorted rows. If they are all of a shard, and many, split the shard into several."""
         shard_count = 1 if self._shards[shard] else max(rows.nbytes // SHARD_BYTES, 1)
-        addresses = columns.whole(rows[AT])
+        addresses = columns.contiguous(rows[AT])
         for number in range(1, shard_count):
             boundary = addresses[rows.num_rows * number // shard_count].as_py()
             if boundary > addresses[0].as_py():
@@ -264,7 +263,7 @@ class StateTable:
             self._write_run(span.shard, part)
 
     def _write_run(self, shard: int, rows: Table) -> None:
-        addresses = columns.whole(rows[AT])
+        addresses = columns.contiguous(rows[AT])
         never_expires = UNTIL not in rows.column_names or rows[UNTIL].null_count
         run = _Run(
             id=next(self._run_ids),
@@ -276,8 +275,8 @@ class StateTable:
             superseding=_count_superseding(rows),
         )
         self._state.put(self._run_key(run), tables.pack(rows))
-        _written.put((self._number, _ROWS, run.id), rows)
-        _written.put((self._number, _ADDRESSES, run.id), addresses)
+        _write_cache.put((self._number, _ROWS, run.id), rows)
+        _write_cache.put((self._number, _ADDRESSES, run.id), addresses)
         self._shards[shard].append(run)
         self._next_expiry = min(self._next_expiry, run.until)
         self._save_shard(shard)
@@ -309,7 +308,7 @@ class StateTable:
 
     def find(self, *addresses: Column) -> Table | None:
         """Return the rows at those addresses. Rows at one address are in the order of their writing."""
-        wanted = pa.concat_arrays([columns.whole(part) for part in addresses])
+        wanted = pa.concat_arrays([columns.contiguous(part) for part in addresses])
         if self.is_empty or not len(wanted):
             return None
         ordered = pc.unique(wanted).sort()
@@ -319,10 +318,10 @@ class StateTable:
             high = ordered[stop - 1].as_py()
             for run in self._shards[shard]:
                 if run.low <= high and low <= run.high:
-                    stored = self._addresses(run, _searched)
+                    stored = self._addresses(run, _lookup_cache)
                     _, indices = columns.matches(stored, ordered[first:stop])
                     if len(indices):
-                        parts.append(self._rows(run, _searched).take(indices))
+                        parts.append(self._rows(run, _lookup_cache).take(indices))
         return _read_result(parts)
 
     def between(self, low: int, high: int) -> Table | None:
@@ -346,7 +345,7 @@ class StateTable:
         runs = self._runs_between(0, _FOREVER)
         if sum(run.rows for run in runs) > most:
             return None
-        parts = [columns.whole(self._rows(run, _searched)[NAME]) for run in runs]
+        parts = [columns.contiguous(self._rows(run, _lookup_cache)[NAME]) for run in runs]
         return pa.concat_arrays([pa.array([], pa.string()), *parts])
 
     def first_from(self, low: int) -> int | None:
@@ -356,7 +355,7 @@ class StateTable:
             if low <= run.low:
                 best = min(best, run.low)
             elif best > low:
-                addresses = self._addresses(run, _written)
+                addresses = self._addresses(run, _write_cache)
                 index = pc.search_sorted(addresses, pa.scalar(low)).as_py()
                 best = min(best, addresses[index].as_py())
         return best if best < _FOREVER else None
@@ -392,29 +391,29 @@ class StateTable:
         runs = (run for shard in shards for run in self._shards[shard])
         return [run for run in runs if run.low <= high and low <= run.high]
 
-    def _rows(self, run: _Run, cache: _Cache = _written) -> Table:
+    def _rows(self, run: _Run, cache: _Cache = _write_cache) -> Table:
         """Return a run's rows. Unless the lookup cache has them, they are left in `cache`."""
         key = self._number, _ROWS, run.id
-        rows = _searched.get(key)
+        rows = _lookup_cache.get(key)
         if rows is None:
-            rows = _written.get(key)
+            rows = _write_cache.get(key)
             if rows is None:
                 (data,) = self._state.get([self._run_key(run)]).values()
                 rows = tables.unpack(data)
-            _written.drop(key)
+            _write_cache.drop(key)
             cache.put(key, rows)
         return rows
 
     def _addresses(self, run: _Run, cache: _Cache) -> Column:
         """Return a run's addresses. They are cached by themselves, as most lookups find nothing."""
         key = self._number, _ADDRESSES, run.id
-        addresses = _searched.get(key)
+        addresses = _lookup_cache.get(key)
         if addresses is None:
-            addresses = _written.get(key)
+            addresses = _write_cache.get(key)
             if addresses is None:
                 # Adding 0 makes a copy, which does not keep the other columns in memory.
-                addresses = pc.add(columns.whole(self._rows(run)[AT]), 0)
-            _written.drop(key)
+                addresses = pc.add(columns.contiguous(self._rows(run)[AT]), 0)
+            _write_cache.drop(key)
             cache.put(key, addresses)
         return addresses
 
@@ -429,7 +428,7 @@ def _current(rows: Table, *, keep_markers: bool) -> Table:
     """Drop the rows that later ones supersede. Without `keep_markers`, drop the tombstones too."""
     supersedes = tables.flag(rows, _SUPERSEDES)
     if supersedes is not None:
-        indices = tables.places(rows.num_rows)
+        indices = tables.indices(rows.num_rows)
         groups = columns.codes(rows[NAME])
         last_superseding = columns.last_by(pc.if_else(supersedes, indices, None), groups)
         rows = rows.filter(pc.fill_null(pc.greater_equal(indices, last_superseding), True))

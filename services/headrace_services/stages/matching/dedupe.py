@@ -12,12 +12,11 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
+from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
-from headrace_engine.streaming.state_backend import columns
-from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_engine.streaming.state_backend.revisions import revisable
 from headrace_engine.streaming.state_backend.state_table import AT, UNTIL, StateTable
 from headrace_services.stages.keys import inputs_of, times_us
@@ -46,7 +45,7 @@ class DedupeMachine(Machine):
         keys = keys_of(inputs)
         times = times_us(inputs)
         refused = unusable(times, self._time)
-        rows = {"key": keys, "t_us": times, "index": tables.places(len(keys))}
+        rows = {"key": keys, "t_us": times, "index": tables.indices(len(keys))}
         rows[AT] = self._slots.address(self._slots.of(times), columns.hashes(keys))
         if self._within_us:
             rows[UNTIL] = pc.add(inputs[ARRIVED], self._within_us + self._retain_us)
@@ -65,19 +64,19 @@ class DedupeMachine(Machine):
                 # A revision of the row that was kept is no duplicate of it.
                 is_same = pc.equal(new["identity"].take(indices), earlier["identity"])
                 revisions.append(pc.unique(new["index"].take(indices).filter(is_same)))
-            new = new.filter(pc.invert(columns.among(tables.places(new.num_rows), indices)))
+            new = new.filter(pc.invert(columns.among(tables.indices(new.num_rows), indices)))
         new = new.take(self._firsts(new))
         self._kept.add(new.drop_columns("index"))
 
-        passing = pa.concat_arrays([*revisions, columns.whole(new["index"])]).sort()
+        passing = pa.concat_arrays([*revisions, columns.contiguous(new["index"])]).sort()
         output = batch.rows if len(passing) == len(keys) else batch.rows.take(passing)
         return Outcome(output, are_same=True, refused=refused)
 
     def _firsts(self, rows: Table) -> Column:
         """Dedupe some rows among themselves, and return the indices of those to keep."""
         groups = columns.codes(rows["key"])
-        times = columns.whole(rows["t_us"])
-        indices = tables.places(rows.num_rows)
+        times = columns.contiguous(rows["t_us"])
+        indices = tables.indices(rows.num_rows)
         first_of_key = pc.index_in(groups, groups).cast(pa.int64())
         firsts = indices.filter(pc.equal(indices, first_of_key))
         within_us = self._within_us

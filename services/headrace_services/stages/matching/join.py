@@ -21,12 +21,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from headrace_engine.rows import tables
-from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, PLACE, REVISED, Column, Table
+from headrace_engine.rows import columns, tables
+from headrace_engine.rows.columns import EARLIEST_US, keys_of
+from headrace_engine.rows.tables import (
+    ARRIVED,
+    AS_OF,
+    IDENTITY,
+    INPUT_ORDER,
+    REVISED,
+    Column,
+    Table,
+)
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
-from headrace_engine.streaming.state_backend import columns
-from headrace_engine.streaming.state_backend.columns import EARLIEST_US, keys_of
 from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
 from headrace_services.stages.keys import inputs_of, times_us
@@ -221,7 +228,7 @@ class JoinMachine(Machine):
         if REVISED in rows.column_names:
             stored[NAME] = columns.joined(stored["id"], at)
             stored["revised"] = rows[REVISED]
-        return pa.table(columns.wrap(rows, [ARRIVED, PLACE]) | stored)
+        return pa.table(columns.wrap(rows, [ARRIVED, INPUT_ORDER]) | stored)
 
     def _pairs_for_left(self, rows: Table | None) -> _Pairs | None:
         """Pair some left rows with their stored partners."""

@@ -10,12 +10,11 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
+from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
-from headrace_engine.streaming.state_backend import columns
-from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
 from headrace_services.stages.keys import inputs_of
@@ -45,7 +44,7 @@ class LookupMachine(Machine):
         keys = keys_of(batch.inputs)
         found = self._find(pc.unique(columns.hashes(keys)))
         if found:
-            indices = pc.index_in(keys, columns.whole(found[NAME]))
+            indices = pc.index_in(keys, columns.contiguous(found[NAME]))
             values = as_column(columns.unwrap(found)).take(indices)
         else:
             values = pa.nulls(len(keys))
@@ -54,7 +53,7 @@ class LookupMachine(Machine):
     def _find(self, addresses: Column) -> Table | None:
         if not self._table:
             return self._latest.find(addresses)
-        _, indices = columns.matches(columns.whole(self._table[AT]), addresses)
+        _, indices = columns.matches(columns.contiguous(self._table[AT]), addresses)
         return self._table.take(indices)
 
     def _replace_table(self, other: Batch) -> None:

@@ -6,10 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl import shapes
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import columns, jsonrows, tables
+from headrace_engine.rows.columns import Slots, key_names
 from headrace_engine.rows.tables import Column, Table
-from headrace_engine.streaming.state_backend import columns
-from headrace_engine.streaming.state_backend.columns import Slots, key_names
 from headrace_engine.streaming.state_backend.state_table import AT, StateTable
 
 ColumnPair = tuple[str, str]
@@ -34,14 +33,16 @@ def near(
     if not stored:
         return None
     stored = stored.sort_by(AT).combine_chunks()
-    candidates = [columns.matches(columns.whole(stored[AT]), addresses) for addresses in around]
+    candidates = [
+        columns.matches(columns.contiguous(stored[AT]), addresses) for addresses in around
+    ]
     in_rows = pa.concat_arrays([indices for indices, _ in candidates])
     in_stored = pa.concat_arrays([indices for _, indices in candidates])
     fits = pc.equal(rows["key"].take(in_rows), stored["key"].take(in_stored))
     if distance_us is not None:
         apart = pc.abs(pc.subtract(rows["t_us"].take(in_rows), stored["t_us"].take(in_stored)))
         fits = pc.and_(fits, pc.less_equal(apart, distance_us))
-    fits = columns.whole(fits)
+    fits = columns.contiguous(fits)
     in_rows = in_rows.filter(fits)
     if not len(in_rows):
         return None
@@ -54,7 +55,7 @@ def has_key(inputs: Table) -> Column:
     found = tables.repeat(True, inputs.num_rows)
     for name in key_names(inputs):
         found = pc.and_(found, pc.is_valid(inputs[name]))
-    return columns.whole(found)
+    return columns.contiguous(found)
 
 
 def as_column(rows: Table) -> Column:
@@ -62,6 +63,6 @@ def as_column(rows: Table) -> Column:
     names = tables.visible(rows)
     shape = shapes.shape_of(dict.fromkeys(names))
     if shape.kind == "struct" and all(rows[name].type != tables.JSON for name in names):
-        return pa.StructArray.from_arrays([columns.whole(rows[name]) for name in names], names)
+        return pa.StructArray.from_arrays([columns.contiguous(rows[name]) for name in names], names)
     lines = jsonrows.json_lines(rows).decode().split("\n")[:-1]
     return tables.as_json(pa.array(lines, pa.string()))

@@ -16,12 +16,11 @@ import pyarrow.compute as pc
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import column
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
+from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateKey, StateTableName
-from headrace_engine.streaming.state_backend import columns
-from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
 from headrace_services.stages.keys import inputs_of
@@ -59,7 +58,7 @@ class PreviousMachine(Machine):
         withdrawn = self._revisions.swap(rows, notes, batch.gone, moment)
         if withdrawn:
             self._history.delete(_as_history(withdrawn, withdrawn["key"], {}, moment))
-            changed_keys.append(columns.whole(withdrawn["key"]))
+            changed_keys.append(columns.contiguous(withdrawn["key"]))
         if rows.num_rows:
             if not moment.is_last:  # Another row's revision may change any of these rows.
                 rows = _marked_revisable(rows)
@@ -68,7 +67,7 @@ class PreviousMachine(Machine):
             self._history.add(_as_history(rows, keys, kept, moment))
             revised = tables.flag(rows, REVISED)
             if revised is not None:
-                changed_keys.append(keys.filter(columns.whole(revised)))
+                changed_keys.append(keys.filter(columns.contiguous(revised)))
         if changed_keys:
             corrected = self._recompute(pc.unique(pa.concat_arrays(changed_keys)), moment)
             if corrected:
@@ -123,7 +122,7 @@ class PreviousMachine(Machine):
                 [pa.table({"v": corrected["before"]}), pa.table({"v": rows[self._name]})]
             )["v"]
             of_corrected = pc.index_in(
-                rows[IDENTITY], columns.whole(corrected[IDENTITY]), skip_nulls=True
+                rows[IDENTITY], columns.contiguous(corrected[IDENTITY]), skip_nulls=True
             )
             of_present = pa.arange(corrected.num_rows, corrected.num_rows + rows.num_rows)
             indices = pc.coalesce(of_corrected.cast(pa.int64()), of_present)

@@ -11,10 +11,9 @@ import pyarrow.compute as pc
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import column
 from headrace_dscl.values import show
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import columns, jsonrows, tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
-from headrace_engine.streaming.state_backend import columns
 from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_services.stages.keys import inputs_of
 
@@ -32,7 +31,7 @@ class UnnestMachine(Machine):
         outcome = Outcome(batch.rows)
         notes = {}
         if batch.rows.num_rows:
-            sizes, elements = self._flatten(columns.whole(batch.inputs["v"]), outcome.refused)
+            sizes, elements = self._flatten(columns.contiguous(batch.inputs["v"]), outcome.refused)
             outcome.rows = self._expand(batch.rows, sizes, elements)
             notes["size"] = sizes
         withdrawn = self._revisions.swap(batch.rows, notes, batch.gone, moment)
@@ -65,7 +64,7 @@ class UnnestMachine(Machine):
         if name in spellings:
             # The list is dropped first, or it would be copied once for each of its elements.
             rows = tables.with_column(rows, name, pa.nulls(len(sizes)))
-        indices, numbers = columns.spread(tables.repeat(0, len(sizes)), sizes)
+        indices, numbers = columns.expand_ranges(tables.repeat(0, len(sizes)), sizes)
         output = tables.with_column(rows.take(indices), name, elements)
         if IDENTITY in output.column_names:
             output = tables.with_column(output, IDENTITY, columns.joined(output[IDENTITY], numbers))
@@ -74,7 +73,9 @@ class UnnestMachine(Machine):
 
 def _retracted(withdrawn: Table, output: Table) -> Table | None:
     """Return the identities of the withdrawn rows' elements that no row of `output` revises."""
-    indices, numbers = columns.spread(tables.repeat(0, withdrawn.num_rows), withdrawn["size"])
+    indices, numbers = columns.expand_ranges(
+        tables.repeat(0, withdrawn.num_rows), withdrawn["size"]
+    )
     identities = columns.joined(withdrawn[IDENTITY].take(indices), numbers)
     retracted = pa.table({IDENTITY: identities, AS_OF: withdrawn[AS_OF].take(indices)})
     if IDENTITY in output.column_names:

@@ -11,11 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
+from headrace_engine.rows.columns import key_names
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
-from headrace_engine.streaming.state_backend import columns
-from headrace_engine.streaming.state_backend.columns import key_names
 from headrace_engine.streaming.state_backend.revisions import Revisions, revisable
 from headrace_engine.streaming.state_backend.state_table import AT
 from headrace_services.stages.keys import times_us
@@ -56,7 +55,7 @@ class WindowMachine(Machine):
         self.outputs = self.aggregator.outputs
 
     def survey(self, batch: Batch) -> Batch:
-        needed = [name for name in tables.TRAVELLING if name in batch.rows.column_names]
+        needed = [name for name in tables.STORED_HIDDEN if name in batch.rows.column_names]
         return with_watermarks(replace(batch, rows=batch.rows.select(needed)))
 
     def order(self, rows: Table) -> list[str]:

@@ -20,12 +20,11 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
+from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
-from headrace_engine.streaming.state_backend import columns
-from headrace_engine.streaming.state_backend.columns import keys_of
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
 from headrace_services.stages.watermarks import NEVER
 from headrace_services.stages.windows.base import (
@@ -151,7 +150,7 @@ class FixedWindows(WindowMachine):
         if not late:
             return due
         stops = pc.add(pc.min_element_wise(late["last"], closed), 1)
-        indices, numbers = columns.spread(late["first"], stops)
+        indices, numbers = columns.expand_ranges(late["first"], stops)
         keys = late["key"].take(indices)
         windows = pa.table(
             {
@@ -245,11 +244,13 @@ class FixedWindows(WindowMachine):
         """Emit again each closed window of a `key` in `late`, from its `first` to its `last`."""
         closed = self.tracker.progress.closed
         stops = pc.add(pc.min_element_wise(late["last"], closed), 1)
-        indices, numbers = columns.spread(late["first"], stops)
+        indices, numbers = columns.expand_ranges(late["first"], stops)
         touched = pc.unique(columns.joined(numbers, late["key"].take(indices)))
 
         # A window's panes are addressed by their last window, which may be a later one.
-        indices, numbers = columns.spread(late["first"], pc.add(stops, self._grid.overlap - 1))
+        indices, numbers = columns.expand_ranges(
+            late["first"], pc.add(stops, self._grid.overlap - 1)
+        )
         key_hashes = columns.hashes(late["key"]).take(indices)
         panes = self._panes.find(self._grid.slots.address(numbers, key_hashes))
         for part in _by_window(apply_tombstones(panes), pc.min(late["first"]).as_py(), closed):
@@ -285,7 +286,7 @@ def _by_window(panes: Table, low: int, high: int) -> Iterator[Table]:
     elif total == panes.num_rows:
         yield panes.append_column("w", starts)
     elif total <= _EXPANDED_ROWS_MAX:
-        indices, numbers = columns.spread(starts, stops)
+        indices, numbers = columns.expand_ranges(starts, stops)
         yield panes.take(indices).append_column("w", numbers)
     else:
         low = pc.min(starts).as_py()

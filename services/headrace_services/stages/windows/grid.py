@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace_engine.rows.columns import EARLIEST_US, Slots
 from headrace_engine.rows.tables import Column
-from headrace_engine.streaming.state_backend.columns import EARLIEST_US, Slots
 from headrace_services.stages.windows.spec import WindowSpec
 
 _HOUR_US = 3_600_000_000

@@ -15,12 +15,11 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import columns, tables
+from headrace_engine.rows.columns import EARLIEST_US, keys_of
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
-from headrace_engine.streaming.state_backend import columns
-from headrace_engine.streaming.state_backend.columns import EARLIEST_US, keys_of
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
 from headrace_services.stages.windows.base import (
     FLUSH_BYTES,
@@ -113,7 +112,7 @@ class SessionWindows(WindowMachine):
         """Return those of the addresses `due` at which, by the outlines, a session may have ended."""
         spans = self._outlines.find(*due)
         if not spans:
-            return tables.places(0)
+            return tables.indices(0)
         sessions = _sessions_of(spans)
         spans = _with_bounds(spans, sessions)
         is_open = pc.greater(sessions.stops, closed_us)
@@ -170,7 +169,7 @@ class SessionWindows(WindowMachine):
 
     def _rewrite_open(self, changed_keys: list[Column], state: Table, has_ended: Column) -> None:
         """Replace the open fragments of some keys with those in `state` that have not ended."""
-        keys = pc.unique(pa.concat_arrays([columns.whole(part) for part in changed_keys]))
+        keys = pc.unique(pa.concat_arrays([columns.contiguous(part) for part in changed_keys]))
         self._open.delete(pa.table({AT: columns.hashes(keys), NAME: keys}))
         still_open = state.filter(pc.and_not(columns.among(state["key"], keys), has_ended))
         if still_open:
@@ -257,12 +256,12 @@ def _sessions(keys: Column, starts: Column, stops: Column) -> _Sessions:
     """
     spans = pa.table({"key": columns.codes(keys), "start": starts, "stop": stops}).combine_chunks()
     if not spans:
-        return _Sessions(tables.places(0), starts, stops)
+        return _Sessions(tables.indices(0), starts, stops)
     by_start = pc.sort_indices(spans, [("key", "ascending"), ("start", "ascending")])
     by_stop = pc.sort_indices(spans, [("key", "ascending"), ("stop", "ascending")])
-    key = columns.whole(spans["key"]).take(by_start)
-    start = columns.whole(spans["start"]).take(by_start)
-    stop = columns.whole(spans["stop"]).take(by_stop)
+    key = columns.contiguous(spans["key"]).take(by_start)
+    start = columns.contiguous(spans["start"]).take(by_start)
+    stop = columns.contiguous(spans["stop"]).take(by_stop)
     breaks = pc.or_(pc.not_equal(key[1:], key[:-1]), pc.greater_equal(start[1:], stop[:-1]))
     begins = pa.concat_arrays([pa.array([True]), breaks])
     ends = pa.concat_arrays([breaks, pa.array([True])])

@@ -1,0 +1,1 @@
+"""The file source, which tails files through rotation, and the file sink."""

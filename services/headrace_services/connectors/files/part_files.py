@@ -1,0 +1,136 @@
+"""A sink that writes numbered part files. A part is written once, and never replaced.
+
+A part is named after the offset of its first event. A file that already has that name was left by a
+crash, by the store that this store is a copy of, or by someone else. If the file begins with the
+events that are due, they count as delivered. Otherwise the new part gets `_1`, `_2` and so on after
+its number.
+"""
+
+import asyncio
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from headrace_engine.log.streams import BATCH_ROWS_MAX
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import Table
+from headrace_engine.storage.directory import sync_directory
+from headrace_engine.tasks import Scope
+from headrace_services.connectors.sink_context import OFFSET, SinkTaskContext
+from headrace_services.formats import writers
+
+_PART_S = 5.0
+"""How long a part gathers events, unless it is full."""
+
+
+async def write_parts(context: SinkTaskContext, pattern: Path) -> None:
+    """Write the stream's events to parts without end. The `*` in `pattern` stands for the number."""
+    suffix = pattern.suffix.lower()
+    while await context.stream.wait_for_event(context.delivered, Scope()):
+        start = context.delivered
+        if context.stream.head.end_offset - start < BATCH_ROWS_MAX:
+            await context.linger(_PART_S)
+        stop = min(context.stream.head.end_offset, start + BATCH_ROWS_MAX)
+        batches = await _read(context, start, stop, suffix)
+        await context.engine.journal.durable()
+        taken, free = _paths(pattern, start)
+        written_to = start
+        for path in taken:
+            found = await asyncio.to_thread(_written_to, path, batches, context.maybe_sent)
+            written_to = max(written_to, found)
+        if written_to > start:
+            await asyncio.to_thread(sync_directory, pattern.parent)
+            context.advance(written_to)
+            continue
+        if suffix in writers.TABULAR and not any(map(tables.visible, batches)):
+            _refuse_empty(context, batches)
+        elif batches:
+            context.maybe_sent = max(context.maybe_sent, stop)
+            await asyncio.to_thread(_write, free, batches)
+        context.advance(stop)
+
+
+async def _read(context: SinkTaskContext, start: int, stop: int, suffix: str) -> list[Table]:
+    batches = []
+    async for offset, events in context.stream.scan(start, stop):
+        if encodable := context.screen(offset, events, suffix in writers.TABULAR):
+            batches.append(encodable)
+    return batches
+
+
+def _refuse_empty(context: SinkTaskContext, batches: list[Table]) -> None:
+    for events in batches:
+        for offset in events[OFFSET].to_pylist():
+            context.refuse(
+                offset, b"{}", "it has no fields, and a part without columns has no rows"
+            )
+
+
+def _paths(pattern: Path, offset: int) -> tuple[list[Path], Path]:
+    """Return the existing parts that are named after an offset, and the next free name for it."""
+    taken: list[Path] = []
+    for count in itertools.count():
+        number = f"{offset:012d}_{count}" if count else f"{offset:012d}"
+        path = pattern.with_name(pattern.name.replace("*", number))
+        if not os.path.lexists(path):
+            break
+        taken.append(path)
+    return taken, path
+
+
+def _encode(batches: list[Table], suffix: str) -> bytes:
+    return writers.encode(tables.with_retracted(tables.concat(batches)), suffix)
+
+
+def _write(path: Path, batches: list[Table]) -> None:
+    partial = path.with_name(f".partial.{path.name}")
+    with partial.open("wb") as file:
+        file.write(_encode(batches, path.suffix.lower()))
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+    sync_directory(path.parent)
+
+
+def _written_to(path: Path, batches: list[Table], maybe_sent: int) -> int:
+    """Return the offset up to which a part holds these events, or 0 if it holds other data."""
+    suffix = path.suffix.lower()
+    try:
+        data = path.read_bytes()
+        records = _records(data, suffix)
+    except (IsADirectoryError, FileNotFoundError, ValueError):
+        return 0
+    expected = []
+    remaining = len(records)
+    for events in batches:
+        # An event that cannot have been sent is a new one, however like an old one it looks.
+        count = min(remaining, sum(offset < maybe_sent for offset in events[OFFSET].to_pylist()))
+        if count:
+            expected.append(events.slice(0, count))
+            remaining -= count
+    if not expected:
+        return 0
+    ours = _encode(expected, suffix)
+    if ours != data and _records(ours, suffix) != records[: len(records) - remaining]:
+        return 0
+    return int(expected[-1][OFFSET][-1].as_py()) + 1
+
+
+def _records(data: bytes, suffix: str) -> Any:
+    """Parse a part into rows that can be sliced and compared. Raises `ValueError` if it is
+    malformed.
+    """
+    if suffix == ".parquet":
+        import pyarrow.parquet
+
+        return pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+    if suffix in writers.DELIMITED:
+        header, *rows = writers.split_records(data, suffix)
+        return [(header, row) for row in rows]
+    if suffix == ".json":
+        return msgspec.json.decode(data, type=list[Any])
+    return msgspec.json.Decoder().decode_lines(data)

@@ -1,0 +1,1 @@
+"""The MQTT source and sink, on paho."""

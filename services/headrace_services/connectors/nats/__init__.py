@@ -1,0 +1,1 @@
+"""The NATS JetStream source and sink, on nats-py."""
