@@ -6,7 +6,7 @@ service = headrace.Service("s")
 
 
 @service.operation
-def arrow(rows: "pa.Table"):  # noqa: F821  # Activities alone need no Arrow.
+def arrow(rows: pa.Table):  # noqa: F821  # Activities alone need no Arrow.
     return rows
 
 

@@ -78,7 +78,7 @@ def _local_token(url: str) -> str:
         return ""
     try:
         return token_file(urlsplit(url).port or 0).read_text()
-    except (ValueError, OSError):
+    except ValueError, OSError:
         return ""
 
 

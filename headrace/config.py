@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from headrace_broker.provision import Provision
     from headrace_services.alerting.channels import Channel
 
-T = TypeVar("T", bound=Struct)
 DEFAULT_PATH = Path("headrace.toml")
 
 
@@ -79,7 +78,7 @@ class Config(Struct, frozen=True):
         except InvalidError as error:
             raise UsageError(f"{self.path}: {section}.{name}: {error}; {error.hint}") from None
 
-    def provisions(self, registry: Registry, names: Collection[str]) -> "list[Provision]":
+    def provisions(self, registry: Registry, names: Collection[str]) -> list[Provision]:
         """Return a provision, with its secrets read, for each of these services that is declared."""
         withheld = self._secret_variables()
         provisions = []
@@ -114,7 +113,7 @@ class Config(Struct, frozen=True):
                     connectors[name] = Connector(connector, self.folder)
         return connectors
 
-    def opened_channels(self, names: Collection[str]) -> "dict[str, Channel]":
+    def opened_channels(self, names: Collection[str]) -> dict[str, Channel]:
         """Return each of these channels that is declared, with its secrets read."""
         channels = {}
         for name, channel in self.channels.items():
@@ -207,7 +206,7 @@ def read(path: Path | None) -> Config:
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
-    def section(title: str, kind: type[T]) -> dict[str, T]:
+    def section[T: Struct](title: str, kind: type[T]) -> dict[str, T]:
         found = {}
         for name, given in getattr(sections, title).items():
             try:

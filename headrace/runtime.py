@@ -65,7 +65,7 @@ class RuntimeOptions(Struct, frozen=True, kw_only=True):
 
     engine: EngineOptions = field(default_factory=EngineOptions)
     connectors: Mapping[str, Connector] = {}
-    channels: "Mapping[str, Channel]" = {}
+    channels: Mapping[str, Channel] = {}
     query_limits: Limits = Limits()
     follows_files: bool = True
     """If false, a source of files reads them as far as they go, and then ends."""
@@ -119,20 +119,20 @@ class Runtime:
         self._loops.append(self._tasks.create_task(loop()))
 
     @cached_property
-    def alert_manager(self) -> "AlertManager":
+    def alert_manager(self) -> AlertManager:
         from headrace_services.alerting.manager import AlertManager
 
         tree = self._trees[Owner.ALERTS]
         return AlertManager(self.engine, tree, self._options.channels, self._tasks)
 
     @cached_property
-    def warehouse(self) -> "Warehouse":
+    def warehouse(self) -> Warehouse:
         from headrace_services.warehouse.warehouse import Warehouse
 
         return Warehouse(self.engine, self.catalog, self._options.query_limits)
 
     @cached_property
-    def connectors(self) -> "ConnectorManager":
+    def connectors(self) -> ConnectorManager:
         from headrace_services.connectors.manager import ConnectorManager
 
         return ConnectorManager(
@@ -146,7 +146,7 @@ class Runtime:
         )
 
     @cached_property
-    def pipeline_runs(self) -> "PipelineRuns":
+    def pipeline_runs(self) -> PipelineRuns:
         from headrace_engine.runtime.pipeline_runs import PipelineRuns
 
         return PipelineRuns(self.engine, self.scheduler)
@@ -165,7 +165,7 @@ class Runtime:
         ]
         return ConsumerRegistry(self.engine.heads, providers)
 
-    def stream_writer(self, stream: str) -> "StreamWriter":
+    def stream_writer(self, stream: str) -> StreamWriter:
         """Return the writer through which all events from outside enter a stream."""
         from headrace_services.ingest.stream_writer import StreamWriter
 

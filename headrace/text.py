@@ -15,4 +15,6 @@ def printable(text: str) -> str:
 def aligned(rows: Sequence[Sequence[str]], pad: Callable[[str, int], str]) -> list[list[str]]:
     """Pad each cell to its column's width with `pad`. The first column is always flush left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [[first.ljust(widths[0]), *map(pad, rest, widths[1:])] for first, *rest in rows]
+    return [
+        [first.ljust(widths[0]), *map(pad, rest, widths[1:], strict=False)] for first, *rest in rows
+    ]

@@ -62,7 +62,6 @@ def test_crashes_change_neither_the_learned_types_nor_the_lines_of_dead_letters(
     assert lines == [f"line {number}" for number in range(11, 60, 10)]
 
 
-@pytest.mark.asyncio
 async def test_an_offset_of_format_1_resumes_with_the_fields_that_it_holds(tmp_path):
     async with opened(tmp_path) as ingest:
         stored = b'{"offset":11,"line":1,"fields":{"v":{"kind":"text"}},"accepted":1}'
@@ -75,7 +74,6 @@ async def test_an_offset_of_format_1_resumes_with_the_fields_that_it_holds(tmp_p
         assert (source.source_offset.accepted, source.source_offset.rejected) == (2, 1)
 
 
-@pytest.mark.asyncio
 async def test_a_file_and_a_publisher_share_one_schema(tmp_path):
     async with opened(tmp_path) as ingest:
         await ingest.publish({"a": "text"})
@@ -84,7 +82,6 @@ async def test_a_file_and_a_publisher_share_one_schema(tmp_path):
         assert (await ingest.events())[1:] == [{"a": "1", "b": "text"}, {"a": "2", "b": "3"}]
 
 
-@pytest.mark.asyncio
 async def test_a_cancelled_source_leaves_the_writer_usable_and_resumes_exactly(tmp_path, cut):
     cut(40)
     records = [{"i": i} for i in range(200)]
@@ -102,7 +99,6 @@ async def test_a_cancelled_source_leaves_the_writer_usable_and_resumes_exactly(t
         assert await ingest.events() == [*records[:stop], {"i": -1}, *records[stop:]]
 
 
-@pytest.mark.asyncio
 async def test_a_file_is_not_read_into_a_stream_that_has_ended(tmp_path):
     async with opened(tmp_path) as ingest:
         ingest.engine.log["in"].end()

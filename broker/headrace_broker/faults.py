@@ -38,9 +38,9 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     turn: tuple[int, ...] = ()
     """The iteration of each loop around the activity."""
     attempt: int = 1
-    later: "Fault | None" = None
+    later: Fault | None = None
     """How the last attempt that a handler made after this one failed."""
-    also: "tuple[Fault, ...]" = ()
+    also: tuple[Fault, ...] = ()
     """The faults of other parallel branches, whose calls were in flight at the time."""
     name: str | None = None
     """The name of an external exception, or the constraint that was broken."""

@@ -10,9 +10,7 @@ import heapq
 import itertools
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, NamedTuple, TypeVar
-
-T = TypeVar("T")
+from typing import Any, NamedTuple
 
 
 def resolve(future: asyncio.Future[None]) -> None:
@@ -21,7 +19,7 @@ def resolve(future: asyncio.Future[None]) -> None:
         future.set_result(None)
 
 
-class _Entry(NamedTuple, Generic[T]):
+class _Entry[T](NamedTuple):
     """One waiting call. Entries sort in the order in which they are served."""
 
     rank: int
@@ -32,7 +30,7 @@ class _Entry(NamedTuple, Generic[T]):
     grant: asyncio.Future[Any]
 
 
-class Queue(Generic[T]):
+class Queue[T]:
     """A fair priority queue, divided into lanes.
 
     Calls that can use much the same endpoints share a lane, so a call that cannot be served blocks

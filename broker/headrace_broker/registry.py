@@ -45,13 +45,13 @@ class Registry:
     # These two are slow to import, and many a short run needs neither.
 
     @cached_property
-    def http(self) -> "HttpClient":
+    def http(self) -> HttpClient:
         from headrace_broker.transports.http import HttpClient
 
         return HttpClient()
 
     @cached_property
-    def processes(self) -> "Processes":
+    def processes(self) -> Processes:
         from headrace_broker.processes import Processes
 
         return Processes()

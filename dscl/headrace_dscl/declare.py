@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 from urllib.parse import urlsplit
 
 import msgspec
@@ -93,7 +93,7 @@ class Element(msgspec.Struct, kw_only=True, eq=False, omit_defaults=True, tag_fi
         """Resolve the element's references to the rest of its `Network`, and yield any errors."""
         yield from ()
 
-    def parts(self) -> "Iterator[Element]":
+    def parts(self) -> Iterator[Element]:
         """Yield the direct child elements, field by field."""
         for slot in slots(type(self)):
             if isinstance(slot.source, Children):
@@ -103,7 +103,7 @@ class Element(msgspec.Struct, kw_only=True, eq=False, omit_defaults=True, tag_fi
                     if isinstance(child, Element):
                         yield child
 
-    def walk(self) -> "Iterator[Element]":
+    def walk(self) -> Iterator[Element]:
         """Yield this element and all of its descendants, parents first."""
         yield self
         for part in self.parts():
@@ -151,10 +151,9 @@ def slots(element: type[Element]) -> Sequence[Slot]:
 
 Vocabulary = Callable[[type], Mapping[str, type]]
 """Given a family (see `Children`), returns its element classes by their XML names in lower case."""
-E = TypeVar("E", bound=Element)
 
 
-def within(element: Element, kind: type[E]) -> Iterator[E]:
+def within[E: Element](element: Element, kind: type[E]) -> Iterator[E]:
     """Yield the elements of one class among `element` and its descendants."""
     return (part for part in element.walk() if isinstance(part, kind))
 
@@ -206,7 +205,7 @@ def _zone(text: str) -> str:
 
     try:
         return zoneinfo.ZoneInfo(text).key
-    except (KeyError, ValueError, OSError):
+    except KeyError, ValueError, OSError:
         zones = (name for name in zoneinfo.available_timezones() if "/" in name)
         hint = suggest(text, zones, "write it like Europe/Oslo")
         raise InvalidError(f"no time zone is named {text!r}", hint) from None

@@ -34,7 +34,7 @@ class Tag(Struct):
     name: str
     attributes: list[tuple[str, str]]
     text: str
-    children: list["Tag"]
+    children: list[Tag]
     line: int
     order: int
     """The element's index in document order."""

@@ -113,7 +113,7 @@ class Network:
         """The steps that users see. A composition is left out, as it stands for its whole workflow."""
         return [step for step in self.steps.values() if not isinstance(step, Composition)]
 
-    def rooted(self, workflow: str) -> "Network":
+    def rooted(self, workflow: str) -> Network:
         """Return the network whose root is this workflow, for the runs that `<start>` creates."""
         if workflow not in self._rooted:
             flow = self.workflows[workflow]

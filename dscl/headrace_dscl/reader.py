@@ -4,7 +4,7 @@ The reader does not stop at a problem. It records the problem, puts a placeholde
 should be, and goes on, so that the author sees every problem at once.
 """
 
-from typing import Any, TypeVar
+from typing import Any
 
 from headrace_dscl.declare import Attribute, Children, Element, Form, Text, Vocabulary, slots
 from headrace_dscl.errors import InvalidError, Problem, closest, suggest
@@ -12,7 +12,6 @@ from headrace_dscl.markup import Tag
 from headrace_dscl.values import Value, read_value, show
 from headrace_dscl.vocabulary import FAMILY_NAMES
 
-E = TypeVar("E", bound=Element)
 _WHERE_FAMILIES_GO = {
     "activities": "outside a pipeline",
     "stages": "in a <pipeline>",
@@ -27,7 +26,7 @@ class Reader:
         self.vocabulary = vocabulary
         self.problems: list[Problem] = []
 
-    def read(self, tag: Tag, element: type[E]) -> E:
+    def read[E: Element](self, tag: Tag, element: type[E]) -> E:
         """Build an element of the given class from a tag and its descendants."""
         before = len(self.problems)
         values = self._attributes(tag, element) | self._text(tag, element)

@@ -28,8 +28,8 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     """The type of a value. A list has an `item` shape, and a struct has `fields`."""
 
     kind: Kind
-    item: "Shape | None" = None
-    fields: "tuple[tuple[str, Shape], ...]" = ()
+    item: Shape | None = None
+    fields: tuple[tuple[str, Shape], ...] = ()
     wide: bool = False
     """Whether this is an integer that a double might round."""
 

@@ -88,7 +88,7 @@ def conform(value: Any, type_name: str) -> Any:
                 return format_time(datetime.fromisoformat(value.strip()))
             case "date", str():
                 return date.fromisoformat(value.strip()).isoformat()
-    except (ValueError, KeyError, OverflowError):
+    except ValueError, KeyError, OverflowError:
         pass
     raise InvalidError(f"{show(value)} is not of type {type_name}", "change the value or the type")
 

@@ -101,7 +101,7 @@ class Engine:
         broker: Broker,
         vocabulary: Vocabulary,
         options: EngineOptions | None = None,
-    ) -> AsyncIterator["Engine"]:
+    ) -> AsyncIterator[Engine]:
         """Take over a store and a broker, and close both when the block ends."""
         options = options or EngineOptions()
         async with (
@@ -122,14 +122,14 @@ class Engine:
             writer.cancel()
 
     @cached_property
-    def log(self) -> "Log":
+    def log(self) -> Log:
         """The streams. The first use imports Arrow, which plain control flow does without."""
         from headrace_engine.log.streams import Log
 
         return Log(self.journal, self._log_metadata, self._workers, self.incidents, self.now)
 
     @cached_property
-    def compactor(self) -> "Compactor":
+    def compactor(self) -> Compactor:
         """Moves the log's batches into segment files. The first use imports Arrow."""
         from headrace_engine.log.compaction import Compactor
 

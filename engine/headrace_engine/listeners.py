@@ -1,12 +1,9 @@
 """The observer pattern: how a lower floor tells the floors above that something has happened."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 
-class Listeners(Generic[T]):
+class Listeners[T]:
     """Callbacks for one kind of event.
 
     They are called synchronously, in the order in which they were added. So what a listener

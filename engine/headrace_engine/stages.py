@@ -134,7 +134,7 @@ class Batch(Struct):
     """The result of `Machine.inputs`, with one row for each of `rows`."""
     gone: Any = None
     """Retractions: rows of earlier batches that have ceased to exist. None if there are none."""
-    other: "Batch | None" = None
+    other: Batch | None = None
     """The side input: any new rows of the stage's second stream, or its lookup table if that has
     changed."""
     is_table: bool = False

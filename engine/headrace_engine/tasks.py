@@ -9,14 +9,13 @@ Cancelling a task would cut off a call to a service, and leave its outcome unkno
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
 from headrace_broker.queueing import resolve
 
-T = TypeVar("T")
 _FAULTS_MAX = 100
 
 
@@ -47,7 +46,7 @@ class Scope:
         if self.halted:
             raise HaltedError
 
-    async def wait(self, future: asyncio.Future[T]) -> T:
+    async def wait[T](self, future: asyncio.Future[T]) -> T:
         """Wait for a future, unless the scope halts first. Nothing else may wait for that future."""
         self.check()
         self._waits.add(future)

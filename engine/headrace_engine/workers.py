@@ -4,9 +4,8 @@ import asyncio
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 SMALL_BYTES = 2**15
 WORKERS = max(2, min(os.cpu_count() or 1, 8))
 
@@ -17,11 +16,11 @@ class WorkerPool:
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(WORKERS, "worker")
 
-    def run(self, job: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    def run[T](self, job: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Run a job on a worker thread."""
         return asyncio.get_running_loop().run_in_executor(self._executor, job, *args)
 
-    async def run_sized(self, size_bytes: int, job: Callable[..., T], *args: Any) -> T:
+    async def run_sized[T](self, size_bytes: int, job: Callable[..., T], *args: Any) -> T:
         """Run a job whose cost follows its size. A small job runs inline, as a handover costs more."""
         if size_bytes <= SMALL_BYTES:
             return job(*args)

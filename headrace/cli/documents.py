@@ -1,7 +1,7 @@
 """The commands that try, apply, list and forget the documents on a server."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 import click
 
@@ -35,8 +35,8 @@ class _Pruned(TypedDict):
     dry_run: bool
 
 
-_Outcome: TypeAlias = "ApplyResult | _Pruned"
-_ApplyResponse: TypeAlias = "_Outcome | list[_Outcome]"
+type _Outcome = "ApplyResult | _Pruned"
+type _ApplyResponse = "_Outcome | list[_Outcome]"
 """One outcome if `apply` was given a single file, and otherwise a list."""
 
 

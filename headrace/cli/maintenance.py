@@ -37,7 +37,7 @@ async def verify_directory(directory: Path, set_aside: bool) -> Findings:
     return await _verify_and_set_aside(SqliteStore(directory))
 
 
-async def verify_database(database: "Database", set_aside: bool) -> Findings:
+async def verify_database(database: Database, set_aside: bool) -> Findings:
     """Check a PostgreSQL store. With `set_aside`, also give up its damaged events."""
     from headrace_engine.storage.postgres import PostgresStore
 
@@ -50,7 +50,7 @@ async def verify_database(database: "Database", set_aside: bool) -> Findings:
 
 
 @asynccontextmanager
-async def _leased(database: "Database") -> AsyncIterator[int]:
+async def _leased(database: Database) -> AsyncIterator[int]:
     """Hold the store's lease, and yield its epoch.
 
     The lease is not renewed. If a node takes over, the store refuses this epoch's commits.
@@ -86,7 +86,7 @@ async def verify_backup(file: Path) -> Findings:
 
 
 async def restore(
-    file: Path, directory: Path, database: "Database | None", set_aside: bool
+    file: Path, directory: Path, database: Database | None, set_aside: bool
 ) -> Findings:
     """Make a new store from a backup. A damaged backup is restored only with `set_aside`."""
     if not database:

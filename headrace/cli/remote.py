@@ -3,19 +3,17 @@
 import functools
 import sys
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from headrace.cli.options import json_option
 from headrace.cli.output import print_json
 
-T = TypeVar("T")
-
 _UNSUCCESSFUL_STATES = ("failed", "stopped", "cancelled")
 
 
-def remote(
+def remote[T](
     show: Callable[[T], None], has_failed: Callable[[T], bool] | None = None
 ) -> Callable[[Callable[..., Awaitable[T | None]]], Callable[..., None]]:
     """Make a command of a coroutine function that takes a `Client` and the command's options.
@@ -50,7 +48,7 @@ def _is_unsuccessful_run(response: object) -> bool:
     return isinstance(response, dict) and response.get("state") in _UNSUCCESSFUL_STATES
 
 
-def _call_server(action: Callable[..., Awaitable[T]], options: dict[str, Any]) -> T:
+def _call_server[T](action: Callable[..., Awaitable[T]], options: dict[str, Any]) -> T:
     """Run the action with a connected client. If a request fails, say why and exit."""
     import asyncio
 

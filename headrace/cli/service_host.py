@@ -33,7 +33,7 @@ from headrace import daemon
 from headrace.client import ApiError, Client, endpoint_id, is_loopback
 from headrace.language import UsageError
 from headrace_broker.faults import FailedError
-from headrace_broker.kit.server import Server
+from headrace_broker.host_server import Server
 from headrace_broker.kit.service import Service
 from headrace_broker.kit.wire import POOL_FILE, Kit
 from headrace_broker.secrets import Secrets, names_a_secret
@@ -104,7 +104,7 @@ def _credentials(token: str) -> Secrets:
 
 
 async def _serve_until_signalled(
-    server: Server, listener: socket.socket, tls: ssl.SSLContext | None, lease: "_Lease | None"
+    server: Server, listener: socket.socket, tls: ssl.SSLContext | None, lease: _Lease | None
 ) -> None:
     shutdown = daemon.shutdown_event()
     runner = web.AppRunner(server.application(), access_log=None, handler_cancellation=True)
@@ -204,7 +204,7 @@ class _Lease:
             return str(error)
         except aiohttp.ClientSSLError as error:
             return f"no TLS with {Client().url}: {why_not_connected(error)}"
-        except (aiohttp.ClientError, TimeoutError):
+        except aiohttp.ClientError, TimeoutError:
             return f"no answer from {Client().url}"
         return ""
 

@@ -43,7 +43,7 @@ segments_option = click.option(
 )
 
 
-def database_of(store: str | None, segments: str | None, data: Path) -> "Database | None":
+def database_of(store: str | None, segments: str | None, data: Path) -> Database | None:
     """Return the PostgreSQL store that the options name, or None for a SQLite store."""
     if not store:
         if segments:
@@ -111,7 +111,7 @@ def verify(
     sys.exit(1 if findings.unknown or (findings.losses and not set_aside) else 0)
 
 
-def _verdict(findings: "Findings", set_aside: bool, is_backup: bool) -> str:
+def _verdict(findings: Findings, set_aside: bool, is_backup: bool) -> str:
     """Return the last line of the report, which says what to do next."""
     if findings.unknown:
         return "Put the right database back, or move those files out of the folder."
@@ -153,7 +153,7 @@ def restore(
     print(f"Restored. Start it with: {command}")
 
 
-def _run_check(check: "Coroutine[None, None, Findings]") -> "Findings":
+def _run_check(check: Coroutine[None, None, Findings]) -> Findings:
     """Run a check of a store, and report a failure of the store as a usage error."""
     import asyncio
 

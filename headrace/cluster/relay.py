@@ -89,9 +89,9 @@ class Relay:
                 await response.prepare(request)
                 async for part in answer.content.iter_any():
                     await response.write(part)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+        except aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError:
             return _unavailable("the node that holds the store cannot be reached")
-        except (aiohttp.ClientError, ConnectionError):
+        except aiohttp.ClientError, ConnectionError:
             # The request may have taken effect, so the client must see what a crash would show.
             _abort(request)
         finally:

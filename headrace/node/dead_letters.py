@@ -46,7 +46,7 @@ class _Route(NamedTuple):
     is_dead_end: bool = False
 
     @classmethod
-    def of(cls, letter: DeadLetter) -> "_Route":
+    def of(cls, letter: DeadLetter) -> _Route:
         stream = letter["stream"] or ""
         activity = letter["activity"]
         if not activity:

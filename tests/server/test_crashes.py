@@ -33,7 +33,7 @@ def test_every_acknowledged_event_and_command_is_there_once(server, shell):
         while True:
             try:
                 return request(*arguments, **options)
-            except (OSError, http.client.HTTPException):
+            except OSError, http.client.HTTPException:
                 time.sleep(0.02)
 
     def publisher(who):

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
-
-F = TypeVar("F", bound=Callable[..., Any])
+from typing import Any, NamedTuple
 
 
 class Rejected(Exception):
@@ -44,12 +42,12 @@ class Service:
         self.operations: dict[str, Callable[..., Any]] = {}
         self.make_instance: Callable[..., Any] | None = None
 
-    def operation(self, function: F) -> F:
+    def operation[F: Callable[..., Any]](self, function: F) -> F:
         """Offer a function under its own name. A plain `def` runs off the event loop."""
         self.operations[function.__name__] = function
         return function
 
-    def factory(self, cls: F) -> F:
+    def factory[F: Callable[..., Any]](self, cls: F) -> F:
         """Offer instances of a class: public methods are operations, attributes are data elements."""
         if self.make_instance:
             raise ValueError(f"the service {self.name!r} has a factory already")

@@ -7,7 +7,7 @@ their order.
 
 import asyncio
 from contextlib import suppress
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol
 
 import aiohttp
 import msgspec
@@ -66,7 +66,6 @@ class Reply(Struct, array_like=True, gc=False):
     never_sent: str = ""
 
 
-M = TypeVar("M", Call, Reply)
 decode_calls = msgspec.msgpack.Decoder(list[Call]).decode
 decode_replies = msgspec.msgpack.Decoder(list[Reply]).decode
 _encode = msgspec.msgpack.Encoder().encode
@@ -103,7 +102,7 @@ class Socket(Protocol):
     async def send_bytes(self, data: bytes) -> None: ...
 
 
-class SendBuffer(Generic[M]):
+class SendBuffer[M: (Call, Reply)]:
     """Messages that wait to be sent. Those added in one pass of the event loop share a frame."""
 
     def __init__(self) -> None:

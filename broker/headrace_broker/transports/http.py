@@ -118,7 +118,7 @@ class Response(NamedTuple):
         """Return the body as text for a fault's message."""
         try:
             return self.secrets.hide_text(self.text("replace")).strip()
-        except (ValueError, LookupError):
+        except ValueError, LookupError:
             return f"{self.status}, in a charset that is not known"
 
     def failure(self) -> FailedError:

@@ -121,7 +121,7 @@ class LocalEndpoint(Endpoint):
             if request.verb != "invoke" or request.operation not in self._operations:
                 raise rejected(no_such("operation", request.operation, self._operations))
             return await self._call(self._operations[request.operation], request)
-        except (FailedError, NeverSentError):
+        except FailedError, NeverSentError:
             raise
         except Rejected as error:
             raise failed("rejected", str(error) or "the service refused the input") from None

@@ -44,7 +44,7 @@ from headrace_dscl.expressions import Expression
 class Activity(Step, kw_only=True):
     """The base class of the steps that a run executes, as opposed to the stages of a pipeline."""
 
-    compensation: Annotated["Compensation | None", Children(Undoing, one=True)] = None
+    compensation: Annotated[Compensation | None, Children(Undoing, one=True)] = None
 
 
 Activities = Annotated[tuple[Activity, ...], Children(Activity)]
@@ -117,7 +117,7 @@ class Rule(AnyRule, kw_only=True, tag="rule"):
 
     test: Annotated[Expression, Attribute(CONTROL, "The condition.")]
     body: Activities = ()
-    rules: Annotated["tuple[Rule, ...]", Children(AnyRule)] = ()
+    rules: Annotated[tuple[Rule, ...], Children(AnyRule)] = ()
 
 
 class Rules(Activity, kw_only=True, tag="rules"):

@@ -105,7 +105,7 @@ class Step(Guarded, kw_only=True):
         """Return the id to use if none is given. It must not depend on the element's neighbours."""
         return self.xml_name()
 
-    def steps(self) -> "Iterator[Step]":
+    def steps(self) -> Iterator[Step]:
         """Yield the steps directly inside this one, apart from its compensation."""
         return _steps(self)
 

@@ -93,7 +93,7 @@ class Delay(Term, kw_only=True, tag="delay"):
 class Terms(Term, kw_only=True, tag="sequence"):
     """Runs its terms in order, until one handles the exception."""
 
-    terms: Annotated["tuple[AnyTerm, ...]", Children(Term)] = ()
+    terms: Annotated[tuple[AnyTerm, ...], Children(Term)] = ()
 
 
 class Repeat(Term, kw_only=True, tag="repeat"):
@@ -102,7 +102,7 @@ class Repeat(Term, kw_only=True, tag="repeat"):
     n: Annotated[
         int | None, Attribute(Form("number or forever", _times, 0), "How many times at most.")
     ]
-    terms: Annotated["tuple[AnyTerm, ...]", Children(Term)] = ()
+    terms: Annotated[tuple[AnyTerm, ...], Children(Term)] = ()
 
 
 class Skip(Term, kw_only=True, tag="skip"):
@@ -193,10 +193,10 @@ class RuleTerm(Term, kw_only=True, tag="rule"):
     """
 
     test: Annotated[Expression, Attribute(CONTROL, "The condition.")]
-    terms: Annotated["tuple[AnyTerm, ...]", Children(Term)] = ()
+    terms: Annotated[tuple[AnyTerm, ...], Children(Term)] = ()
 
     @property
-    def rules(self) -> "tuple[RuleTerm, ...]":
+    def rules(self) -> tuple[RuleTerm, ...]:
         return tuple(term for term in self.terms if isinstance(term, RuleTerm))
 
 

@@ -384,7 +384,7 @@ def _resolve_overload(name: str, args: list[Sql]) -> tuple[list[str], Shape]:
         return 1 + index / 100 + constant_penalty + rank
 
     options = [
-        (sum(map(cost, range(len(args)), args, takes)), takes, signature.gives)
+        (sum(map(cost, range(len(args)), args, takes, strict=False)), takes, signature.gives)
         for signature in functions.signatures(name)
         if (takes := signature.taking(len(args))) is not None
     ]

@@ -24,10 +24,10 @@ class Node(Struct, frozen=True):
     """
 
     op: str
-    args: "tuple[Node, ...]" = ()
+    args: tuple[Node, ...] = ()
     value: Any = None
 
-    def walk(self) -> "Iterator[Node]":
+    def walk(self) -> Iterator[Node]:
         """Yield this node and all of its descendants, parents first."""
         yield self
         for arg in self.args:
@@ -39,7 +39,7 @@ class Node(Struct, frozen=True):
             inner.op == "aggregate" for arg in self.args for inner in arg.walk()
         )
 
-    def rewrite(self, change: "Callable[[Node], Node | None]") -> "Node":
+    def rewrite(self, change: Callable[[Node], Node | None]) -> Node:
         """Return a copy in which each outermost node that `change` returns a node for is replaced."""
         return change(self) or Node(
             self.op, tuple(arg.rewrite(change) for arg in self.args), self.value

@@ -20,7 +20,7 @@ class LogMetadata(Struct, frozen=True):
     """By stream: the ranges of offsets that were damaged and have been set aside."""
 
     @classmethod
-    async def load(cls, journal: Journal) -> "LogMetadata":
+    async def load(cls, journal: Journal) -> LogMetadata:
         return cls(
             heads=await load_tree(journal, Owner.STREAM_HEADS),
             manifest=await load_tree(journal, Owner.SEGMENTS),

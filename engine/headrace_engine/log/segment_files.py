@@ -60,7 +60,7 @@ def _fits_parquet(events: Table) -> bool:
     try:
         pq.write_table(sample, sink)
         pq.ParquetFile(sink.getvalue()).read(use_threads=False).cast(sample.schema)
-    except (pa.ArrowException, OSError):
+    except pa.ArrowException, OSError:
         return False
     return True
 

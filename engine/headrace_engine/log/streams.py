@@ -62,7 +62,7 @@ class EncodedBatch(Struct, frozen=True):
     data: bytes
 
     @classmethod
-    def of(cls, table: Table) -> "EncodedBatch":
+    def of(cls, table: Table) -> EncodedBatch:
         """Encode a table. For a large table, call this on a worker thread."""
         return cls(table, checksums.with_trailer(tables.pack(table)))
 
@@ -77,7 +77,7 @@ class _Batch(NamedTuple):
 class _CacheSlot(NamedTuple):
     """Accounts for one batch in a stream's `recent`, and keeps that stream in memory."""
 
-    stream: "Stream"
+    stream: Stream
     size_bytes: int
 
 
@@ -112,7 +112,7 @@ class Log:
         """The cached batches of all streams, oldest first."""
         self._cached_bytes = 0
 
-    def __getitem__(self, name: str) -> "Stream":
+    def __getitem__(self, name: str) -> Stream:
         """Return the stream of this name. A stream that was never written to is empty."""
         stream = self._streams.get(name)
         if stream is None:
@@ -162,7 +162,7 @@ class Log:
             for batch in batches:
                 checksums.check_batch(batch)
 
-    def cache(self, stream: "Stream", start: int, table: Table) -> None:
+    def cache(self, stream: Stream, start: int, table: Table) -> None:
         """Cache a newly appended batch, and evict the oldest batches of any stream to make room."""
         size_bytes = table.get_total_buffer_size()
         stream.recent.append(_Batch(start, table))

@@ -5,16 +5,16 @@ converts a table from elsewhere. Outside this package, these names are used by w
 """
 
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 import pyarrow as pa
 
 from headrace_dscl import shapes
 from headrace_dscl.shapes import Shape
 
-Table: TypeAlias = Any
+type Table = Any
 """A `pyarrow.Table`. An empty one is false."""
-Column: TypeAlias = Any
+type Column = Any
 """A `pyarrow.Array` or `pyarrow.ChunkedArray`."""
 
 HIDDEN = "\0"

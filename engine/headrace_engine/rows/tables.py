@@ -126,7 +126,7 @@ def widened(tables: Sequence[Table]) -> Table | None:
     """Concatenate tables by Arrow's own promotion of types. Return None if that is not possible."""
     try:
         return pa.concat_tables(tables, promote_options="permissive")
-    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
+    except pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError:
         return None
 
 

@@ -149,7 +149,7 @@ class Catalog:
         """Stop counting a document's next run among the consumers of its streams."""
         self._amend(document, replace(self.entry(document), inherited_inputs=[]))
 
-    def copy_definitions(self, other: "Catalog") -> None:
+    def copy_definitions(self, other: Catalog) -> None:
         """Take over another catalog's record formats, views and cubes, but no connector."""
         formats = {
             name: other._formats.get(name, RecordFormat) or RecordFormat()

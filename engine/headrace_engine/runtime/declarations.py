@@ -51,7 +51,7 @@ class RecordFormat(Struct, frozen=True, omit_defaults=True):
     fields: tuple[FieldType, ...] = ()
 
     @classmethod
-    def of(cls, stream: Stream) -> "RecordFormat":
+    def of(cls, stream: Stream) -> RecordFormat:
         return convert(stream, cls, from_attributes=True)
 
     def as_element(self, name: str) -> Stream:
@@ -59,7 +59,7 @@ class RecordFormat(Struct, frozen=True, omit_defaults=True):
         attributes["fields"] = tuple(Field(**asdict(one)) for one in self.fields)
         return Stream(name=name, **attributes)
 
-    def updated(self, newer: "RecordFormat") -> "RecordFormat":
+    def updated(self, newer: RecordFormat) -> RecordFormat:
         """Return this format with a later declaration applied. What that leaves out stays."""
         defaults = asdict(RecordFormat())
         stated = {name: value for name, value in asdict(newer).items() if value != defaults[name]}
@@ -80,7 +80,7 @@ class CubeDefinition(Struct, frozen=True):
     levels: tuple[str, ...]
 
     @classmethod
-    def of(cls, cube: Cube) -> "CubeDefinition":
+    def of(cls, cube: Cube) -> CubeDefinition:
         return cls(
             cube.source,
             tuple(name for dimension in cube.dimensions for name in dimension.levels),
@@ -115,7 +115,7 @@ class Declarations(Struct, frozen=True, omit_defaults=True):
     writes: list[str] = []
 
     @classmethod
-    def of(cls, network: Network) -> "Declarations":
+    def of(cls, network: Network) -> Declarations:
         """Return the declarations of a whole document, not of one workflow in it."""
         if not (network.document.streams or network.pipelines or network.output_streams):
             return NOTHING
@@ -137,7 +137,7 @@ class Declarations(Struct, frozen=True, omit_defaults=True):
         names.update(cube.source for cube in self.cubes.values())
         return stream in names
 
-    def declares_same(self, other: "Declarations") -> bool:
+    def declares_same(self, other: Declarations) -> bool:
         """Whether the two differ at most in which streams their pipelines read and write."""
         return replace(self, reads=other.reads, writes=other.writes) == other
 

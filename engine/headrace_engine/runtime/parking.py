@@ -41,7 +41,7 @@ class Parking:
     async def _recover(self) -> None:
         """Wake the runs that were executing when the last process ended."""
         orphans = await self._engine.store.runs(RunFilter(states=EXECUTING), -1)
-        for records in batched(orphans, _WAKE_AT_ONCE):
+        for records in batched(orphans, _WAKE_AT_ONCE, strict=False):
             await asyncio.gather(*(self._scheduler.wake(record.id) for record in records))
 
     def _park_idle(self) -> None:

@@ -31,7 +31,7 @@ class RunRepository:
         self._attempt_stream = AttemptStream(engine)
 
     @classmethod
-    async def open(cls, engine: Engine) -> "RunRepository":
+    async def open(cls, engine: Engine) -> RunRepository:
         return cls(engine, Rulebook(engine, await engine.load_tree(Owner.RULES)))
 
     def create(

@@ -71,7 +71,7 @@ class SchedulerState(msgspec.Struct, frozen=True):
     risks: StateTree
 
     @classmethod
-    async def load(cls, engine: Engine) -> "SchedulerState":
+    async def load(cls, engine: Engine) -> SchedulerState:
         return cls(
             orders=await engine.load_tree(Owner.ORDERS),
             clean_ups=await engine.load_tree(Owner.CLEAN_UPS),

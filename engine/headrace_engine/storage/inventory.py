@@ -21,7 +21,7 @@ class Inventory(NamedTuple):
     """The files that the manifest does not list, and that may hold the only copy of some events."""
 
     @classmethod
-    async def take(cls, store: Store) -> "Inventory":
+    async def take(cls, store: Store) -> Inventory:
         """List the files. The manifest is read before and after, as a server may be compacting."""
         before = await Manifest.read(store)
         try:

@@ -112,7 +112,7 @@ class Database:
     async def _connect(self) -> Any:
         try:
             return await self._hosts.connect(_TIMEOUT_S, server_settings=_SETTINGS)
-        except (ValueError, OverflowError):  # The message may quote a part of the password.
+        except ValueError, OverflowError:  # The message may quote a part of the password.
             raise StoreError(
                 "the store's URL is not like postgresql://user:password@host:5432/database; "
                 "percent-encode any odd character in it"

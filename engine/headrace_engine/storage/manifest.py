@@ -80,14 +80,14 @@ class FileName(NamedTuple):
     """Random, so that no file is ever overwritten. In format 1 it is the writer's epoch."""
 
     @classmethod
-    def parse(cls, file: str) -> "FileName | None":
+    def parse(cls, file: str) -> FileName | None:
         """Return the parts of a path, or None if it is not the name of a segment file."""
         match = _FILE_NAME.fullmatch(file)
         if match is None:
             return None
         return cls(match[1], int(match[2]), int(match[3]), match[4])
 
-    def overlaps(self, other: "FileName") -> bool:
+    def overlaps(self, other: FileName) -> bool:
         return self.folder == other.folder and self.start <= other.last and other.start <= self.last
 
 
@@ -122,7 +122,7 @@ class Manifest(NamedTuple):
     """By stream: the offset at which its segments end and its batches in the database begin."""
 
     @classmethod
-    async def read(cls, store: Store) -> "Manifest":
+    async def read(cls, store: Store) -> Manifest:
         segments = []
         ends = {}
         for key, value in await store.entries(Owner.SEGMENTS):

@@ -23,7 +23,7 @@ class ItemName(NamedTuple):
     key: str
 
     @classmethod
-    def parse(cls, name: bytes) -> "ItemName":
+    def parse(cls, name: bytes) -> ItemName:
         owner, _, key = name[1:].partition(SEPARATOR)
         return cls(name[:1], owner.decode(), key.decode())
 

@@ -17,7 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -37,8 +36,6 @@ from headrace_engine.storage.commit_count import CommitCount
 from headrace_engine.storage.directory import DATABASE, SEGMENTS, make_private, open_private
 from headrace_engine.storage.segment_store import SegmentStore
 from headrace_engine.storage.sqlite_open import as_store_errors
-
-T = TypeVar("T")
 
 
 class SqliteStore:
@@ -100,7 +97,9 @@ class SqliteStore:
                 raise StoreError(f"another process has taken over the store in {self._directory}")
             sqlite_write.apply(db, changes, self._commits.count + 1)
 
-    async def _read(self, collect: Callable[[sqlite3.Cursor], T], sql: str, *values: object) -> T:
+    async def _read[T](
+        self, collect: Callable[[sqlite3.Cursor], T], sql: str, *values: object
+    ) -> T:
         """Run a query on the reader's thread, and return what `collect` makes of its cursor."""
 
         def read() -> T:

@@ -14,14 +14,12 @@ that may be too large for memory belongs in keyed state instead.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from headrace_engine.storage.journal import Journal, encode
 from headrace_engine.storage.keys import PATH_SEPARATOR
-
-T = TypeVar("T")
 
 
 def _decode(stored: msgspec.Raw, kind: Any) -> Any:
@@ -50,9 +48,7 @@ class StateTree:
         self.children: dict[str, StateTree] = {}
 
     @classmethod
-    def load(
-        cls, journal: Journal, owner: str, entries: Iterable[tuple[str, bytes]]
-    ) -> "StateTree":
+    def load(cls, journal: Journal, owner: str, entries: Iterable[tuple[str, bytes]]) -> StateTree:
         """Build a tree from an owner's stored entries, and return its root."""
         root = cls(journal, owner)
         for path, value in entries:
@@ -60,7 +56,7 @@ class StateTree:
             tree.values[key] = msgspec.Raw(value)
         return root
 
-    def _locate(self, path: str) -> "tuple[StateTree, str]":
+    def _locate(self, path: str) -> tuple[StateTree, str]:
         """Return the node that holds the value at a path, and the value's key in that node."""
         *names, key = path.split(PATH_SEPARATOR)
         node = self
@@ -90,7 +86,7 @@ class StateTree:
             tree, key = self._locate(path)
             tree.set(key, value)
 
-    def get(self, key: str, kind: type[T]) -> T | None:
+    def get[T](self, key: str, kind: type[T]) -> T | None:
         """Return a value, or None if there is none. A stored value is decoded as `kind` once."""
         value: Any = self.values.get(key)
         if type(value) is msgspec.Raw:
@@ -102,7 +98,7 @@ class StateTree:
         self._journal.put((self.owner, self.path + key), value, key not in self.values)
         self.values[key] = value
 
-    def child(self, name: str) -> "StateTree":
+    def child(self, name: str) -> StateTree:
         """Return the branch of this name, and create it in memory if there is none."""
         branch = self.children.get(name)
         if branch is None:
@@ -120,7 +116,7 @@ class StateTree:
             for inner in [*branch.values, *branch.children]:
                 branch.drop(inner)
 
-    def walk(self) -> "Iterator[StateTree]":
+    def walk(self) -> Iterator[StateTree]:
         """Yield this node and every node below it, parents first."""
         yield self
         for child in self.children.values():

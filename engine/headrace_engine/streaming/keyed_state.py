@@ -8,11 +8,10 @@ changes first, then at those of earlier steps, and only then at the store.
 import asyncio
 from collections import deque
 from collections.abc import Coroutine, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from headrace_engine.storage import KeyedStateStore
 
-T = TypeVar("T")
 StateChanges = dict[str, bytes | None]
 """By key: the new value, or None if the key is deleted."""
 
@@ -78,5 +77,5 @@ class KeyedState:
         entries = [(key, value) for key in sorted(merged) if (value := merged[key]) is not None]
         return entries[:limit]
 
-    def _block_on(self, read: Coroutine[Any, Any, T]) -> T:
+    def _block_on[T](self, read: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(read, self._loop).result()

@@ -6,7 +6,7 @@ Operators hand a `Changelog` from one to the next. All their other effects go in
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import pyarrow.compute as pc
 from msgspec import Struct, field
@@ -21,8 +21,6 @@ from headrace_engine.streaming.planner import BatchPlan
 from headrace_engine.tasks import Condition, Scope
 from headrace_engine.workflow.context import Context
 from headrace_engine.workflow.counters import RowCounts
-
-T = TypeVar("T")
 
 
 class Changelog(Struct, frozen=True):
@@ -44,7 +42,7 @@ class Changelog(Struct, frozen=True):
         events = events.drop_columns(RETRACTED)
         return cls(events.filter(pc.invert(is_retracted)), events.filter(is_retracted))
 
-    def with_rows(self, rows: Table) -> "Changelog":
+    def with_rows(self, rows: Table) -> Changelog:
         """Replace the rows with an operator's output.
 
         A revision that is missing from the output becomes a retraction, because its earlier version
@@ -218,7 +216,7 @@ class BatchTransaction(Struct):
             self.dead_rows.append(DeadRows(stage, rows, reasons, extra_fields))
             self.counts[stage].dead += len(reasons)
 
-    async def run_with_state(self, state: KeyedState, job: Callable[..., T], *args: Any) -> T:
+    async def run_with_state[T](self, state: KeyedState, job: Callable[..., T], *args: Any) -> T:
         """Run a job on a worker thread. Its changes to `state` will commit with this batch."""
         state.begin_step()
         result = await self.context.run.engine.work(job, *args)

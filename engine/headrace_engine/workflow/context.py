@@ -60,7 +60,7 @@ FIRST = Attempt()
 class Frame(Struct, frozen=True):
     """What the enclosing activities impose on the work inside them."""
 
-    invariants: "tuple[tuple[Activity, Context], ...]" = ()
+    invariants: tuple[tuple[Activity, Context], ...] = ()
     """The enclosing activities that have an invariant, each with its own context."""
     sagas: tuple[str, ...] = ()
     """The keys of the enclosing activities that may compensate, outermost first."""
@@ -90,7 +90,7 @@ class Environment(Struct, frozen=True, kw_only=True):
     """Returns the alert manager, which is made on first use, as it imports Arrow."""
     warehouse: Callable[[], QueryService]
     """Returns the warehouse, likewise."""
-    run_pipeline: "Callable[[Pipeline, Context], Awaitable[None]]"
+    run_pipeline: Callable[[Pipeline, Context], Awaitable[None]]
     """Executes a `<pipeline>`, which is the job of the floor above."""
 
 
@@ -117,11 +117,11 @@ class Context(Struct):
         """Show the run as waiting for something while the block lasts."""
         return self.run.tracker.waiting(kind, name, reason)
 
-    def framed(self, **changes: Any) -> "Context":
+    def framed(self, **changes: Any) -> Context:
         """Return a copy with these fields of its frame changed."""
         return replace(self, frame=replace(self.frame, **changes))
 
-    def moved_on(self) -> "Context":
+    def moved_on(self) -> Context:
         """Return the context for work that follows work of this process, and so is no repeat."""
         return self.framed(is_resumed=False) if self.frame.is_resumed else self
 

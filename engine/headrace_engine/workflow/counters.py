@@ -24,7 +24,7 @@ class RowCounts(Struct, omit_defaults=True):
     from_future: int = 0
     """These two count the passed rows that an alert has left out because of their time."""
 
-    def add(self, later: "RowCounts") -> None:
+    def add(self, later: RowCounts) -> None:
         """Add the counts of a later batch to these."""
         self.entered += later.entered
         self.added += later.added

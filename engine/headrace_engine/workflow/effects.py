@@ -34,7 +34,7 @@ class ErrorView(TypedDict):
         Literal["unknown", "applied"] | None,
         Meta(description="Null if the service is known not to have applied the call."),
     ]
-    later: "ErrorView | None"
+    later: ErrorView | None
     """How the handler's last attempt failed."""
 
 

@@ -89,7 +89,7 @@ class Run:
         network: Network,
         tree: StateTree,
         attempt_stream: AttemptStream,
-        transitions: "Listeners[Run]",
+        transitions: Listeners[Run],
     ) -> None:
         self.engine = engine
         self.network = network

@@ -79,7 +79,7 @@ class Variables:
         run: _Run,
         tree: StateTree,
         declared: Mapping[str, Value],
-        outer: "Variables | None" = None,
+        outer: Variables | None = None,
         call: Mapping[str, Any] | None = None,
     ) -> None:
         """`call` is a compensation's `$call`. A variable of that name hides it."""

@@ -161,7 +161,7 @@ def claim_stdout() -> int:
     return stdout
 
 
-def _provide_services(broker: Broker, plan: Plan, virtual_time: bool) -> "list[Provision]":
+def _provide_services(broker: Broker, plan: Plan, virtual_time: bool) -> list[Provision]:
     """Give the broker what the command line names. The rest comes from headrace.toml."""
     network = plan.network
     given = dict(plan.services)

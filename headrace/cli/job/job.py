@@ -272,7 +272,7 @@ class Job:
         was_written = (stream, _absolute(path)) in self._given.written
         return was_written and (path == "-" or Path(path).exists())
 
-    def _file_source(self, stream: str, path: str) -> "FileSource":
+    def _file_source(self, stream: str, path: str) -> FileSource:
         from headrace_services.ingest.file_source import FileSource  # It imports Arrow.
 
         declaration = self.run.network.streams.get(stream)
@@ -280,10 +280,9 @@ class Job:
         # With --arrival, the file is staged in a stream of its own, and replayed from there.
         into = f"{stream} (as read)" if stream in self.plan.arrivals else stream
         writer = self.runtime.stream_writer(into)
-        file = FileSource(self.engine, self.run.id, stream, declaration, path, offsets, writer)
-        return file
+        return FileSource(self.engine, self.run.id, stream, declaration, path, offsets, writer)
 
-    def _output(self, stream: str, path: str, stdout: int) -> "OutputFile":
+    def _output(self, stream: str, path: str, stdout: int) -> OutputFile:
         from headrace_services.connectors.output_file import OutputFile  # It imports Arrow.
 
         return OutputFile(self.engine, stream, path, stdout)

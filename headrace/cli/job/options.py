@@ -265,5 +265,5 @@ def _signal(network: Network, name: str, text: str) -> Any:
 def _json(option: str, text: str) -> Any:
     try:
         return msgspec.json.decode(text)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise UsageError(f"{option}: {text!r} is not JSON; text goes in double quotes") from None

@@ -80,7 +80,7 @@ class Alert(StatefulStage, kw_only=True, tag="alert"):
         if self.inhibits:
             yield from self._inhibition_problems(alerts)
 
-    def _inhibition_problems(self, alerts: "list[Alert]") -> Iterator[InvalidError]:
+    def _inhibition_problems(self, alerts: list[Alert]) -> Iterator[InvalidError]:
         """Check that the inhibited alerts exist, and that no alerts inhibit each other in a cycle."""
         graph: dict[str, list[str]] = {}
         for alert in alerts:

@@ -105,7 +105,7 @@ def _column(values: list[Any]) -> Any:
         column = pa.array(values)
         if not isinstance(column.type, pa.BaseExtensionType):
             return column
-    except (pa.ArrowException, OverflowError):
+    except pa.ArrowException, OverflowError:
         pass
     return tables.column_of(msgspec.to_builtins(values, enc_hook=str))
 

@@ -37,7 +37,7 @@ class _Version(NamedTuple):
     modified_ns: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "_Version":
+    def of(cls, status: os.stat_result) -> _Version:
         return cls(status.st_ino, status.st_size, status.st_mtime_ns)
 
 

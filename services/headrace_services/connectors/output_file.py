@@ -148,9 +148,7 @@ class OutputFile:
             name = "standard output" if self.path == "-" else self.path
             raise OutputError(f"cannot write {name}: {reason_of(error)}") from None
 
-    async def _write_surveyed(
-        self, file: BinaryIO, survey: "_Survey", start: int, stop: int
-    ) -> None:
+    async def _write_surveyed(self, file: BinaryIO, survey: _Survey, start: int, stop: int) -> None:
         """Write a range of offsets that the survey has covered, and end the format."""
         schema = await self._engine.work(survey.schema)
         writer = TableWriter(file, self._suffix, schema)
@@ -161,7 +159,7 @@ class OutputFile:
                 self.rows += table.num_rows
         await asyncio.to_thread(writer.close)
 
-    async def _final_rows(self, survey: "_Survey", start: int, stop: int) -> AsyncIterator[Table]:
+    async def _final_rows(self, survey: _Survey, start: int, stop: int) -> AsyncIterator[Table]:
         """Yield the events, with each revised row replaced by its last revision, in order of time."""
         revised_identities, unwritten = await self._engine.work(survey.last_revisions)
         async for offset, events in self.stream.scan(start, stop, 2**16):

@@ -51,7 +51,7 @@ class Job:
     `finished`, `succeeded` and `failed` are literals, for use in other jobs' conditions.
     """
 
-    def __init__(self, model: "Model", name: str, prerequisites: Iterable[str]) -> None:
+    def __init__(self, model: Model, name: str, prerequisites: Iterable[str]) -> None:
         self.name = name
         self.prerequisites = literals(prerequisites)
         self.finished = f"finished({name})"

@@ -68,7 +68,7 @@ class RunAnalysis:
         self._symptoms: dict[str, list[RunSymptom]] = {}
 
     @cached_property
-    def rows(self) -> "RowAnalysis":
+    def rows(self) -> RowAnalysis:
         """The analysis of streams' events. It imports Arrow, which plain control flow never needs."""
         from headrace_services.diagnosis.rows import RowAnalysis
 

@@ -114,7 +114,7 @@ def _structured_row(event: _Row) -> _Row:
         raise ValueError("it has both data and data_base64")
     try:
         content = base64.b64decode(data_base64, validate=True)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise ValueError("its data_base64 is not base64") from None
     return _row(_fields_of_bytes(content, event.get("datacontenttype")), event)
 

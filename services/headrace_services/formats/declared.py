@@ -24,7 +24,7 @@ class Declared(Struct, frozen=True, omit_defaults=True):
     unnamed: str = ""
     skip: int | None = None
 
-    def updated(self, stream: Stream | None) -> "Declared":
+    def updated(self, stream: Stream | None) -> Declared:
         """Return this with a further declaration applied. What that leaves out stays as it was."""
         if stream is None:
             return self

@@ -256,7 +256,7 @@ def _parse_json(texts: Column) -> tuple[Column, Column]:
         try:
             values.append(msgspec.json.decode((text or "").strip() or "null"))
             is_misfit.append(False)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             values.append(None)
             is_misfit.append(True)
     return tables.column_of(values, shapes.JSON), pa.array(is_misfit, pa.bool_())

@@ -25,7 +25,7 @@ class CsvDialect(NamedTuple):
     """Whether 01/02/2026 is in February, or None if that is unknown."""
 
     @classmethod
-    def from_cells(cls, cells: Collection[str], separator: str) -> "CsvDialect":
+    def from_cells(cls, cells: Collection[str], separator: str) -> CsvDialect:
         """Infer the decimal mark from a sample. It stays unknown if the cells disagree."""
         # Where commas separate cells, a comma inside a cell is more likely in a list than a number.
         if separator == ",":
@@ -38,7 +38,7 @@ class CsvDialect(NamedTuple):
                     marks.add(mark)
         return cls(marks.pop() if len(marks) == 1 else "")
 
-    def with_date_order(self, data: bytes) -> "CsvDialect":
+    def with_date_order(self, data: bytes) -> CsvDialect:
         """Infer the order from dates with a day above 12. It is unknown if those disagree."""
         orders = set()
         for first, second, _ in set(_DATES.findall(data)):
@@ -46,7 +46,7 @@ class CsvDialect(NamedTuple):
                 orders.add(int(first) > 12)
         return self._replace(day_first=orders.pop() if len(orders) == 1 else None)
 
-    def resolved(self, declared: Declared, earlier: "CsvDialect") -> "CsvDialect":
+    def resolved(self, declared: Declared, earlier: CsvDialect) -> CsvDialect:
         """Return the dialect to use: what is declared, or else this, or else the stream's `earlier`."""
         day_first = earlier.day_first if self.day_first is None else self.day_first
         if declared.dates:

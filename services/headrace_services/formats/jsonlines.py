@@ -152,7 +152,7 @@ class JsonLines:
             try:
                 _check_syntax(line)
                 valid.append(line)
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 invalid.append((number, line))
         if not invalid:
             return None
@@ -187,7 +187,7 @@ class JsonLines:
                     unexpected_field_behavior="ignore" if json_fields else "error",
                 ),
             )
-        except (pa.ArrowException, ValueError, RecursionError):
+        except pa.ArrowException, ValueError, RecursionError:
             return None
 
         # Both parsers pass over blank lines, and take two records from one line.

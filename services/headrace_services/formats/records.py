@@ -1,7 +1,7 @@
 """The interface that every format's reader implements, and the helpers that the readers share."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,7 +17,7 @@ _LINE_FEED = ord("\n")
 
 Fields = Mapping[str, Shape]
 """A stream's fields in order, each with its type."""
-Content: TypeAlias = Any
+type Content = Any
 """The undecoded records of a chunk: bytes for a text format, and an Arrow table for Parquet."""
 Unit = Literal["line", "record"]
 

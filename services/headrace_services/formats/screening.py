@@ -53,7 +53,7 @@ def _has_json_form(arrow_type: Any) -> bool:
         return True
     try:
         jsonrows.json_column(pa.nulls(1, arrow_type))
-    except (SqlError, ValueError, pa.ArrowException):
+    except SqlError, ValueError, pa.ArrowException:
         return False
     return True
 

@@ -75,7 +75,7 @@ def _parse_iso(text: str | None) -> datetime | None:
         iso = (text or "").strip().removesuffix(" UTC").replace(" +", "+").replace(" -", "-")
         moment = datetime.fromisoformat(iso)
         return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return None
 
 

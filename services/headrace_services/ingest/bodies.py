@@ -101,7 +101,7 @@ def _message_records(payload: bytes, takes_text: bool) -> list[bytes]:
             values = msgspec.json.decode(payload, type=list[msgspec.Raw])
         else:
             values = [msgspec.json.decode(payload, type=msgspec.Raw)]
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         if takes_text and payload and not payload.startswith(b"{"):
             with suppress(UnicodeError):
                 return [msgspec.json.encode({"value": payload.decode()})]

@@ -147,7 +147,7 @@ class FileSource:
         letter["run"] = self._run_id
         return letter
 
-    def _advance(self, chunk: "_ChunkOrigin", receipt: Receipt, lines: int) -> None:
+    def _advance(self, chunk: _ChunkOrigin, receipt: Receipt, lines: int) -> None:
         """Move the source offset past a chunk, in the transaction that holds its events."""
         offset = self.source_offset
         offset.offset = chunk.next_offset

@@ -9,13 +9,13 @@ All arithmetic is element by element, so batch boundaries do not change a single
 """
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from headrace_services.mining.model import Model, Point
 
-Array: TypeAlias = Any
+type Array = Any
 HISTORY = 4000
 """How many earlier points a point is compared with."""
 _FAST = 16

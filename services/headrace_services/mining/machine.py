@@ -138,7 +138,7 @@ class MineMachine(Machine):
             times_s = [time_us / 1e6 for time_us in times_us(inputs).to_pylist()]
         if self._has_target:
             targets = [record["y"] for record in jsonrows.records(inputs.select(["y"]))]
-        return list(map(Point, values, times_s, targets))
+        return list(map(Point, values, times_s, targets, strict=False))
 
     def _load(self, keys: Collection[str]) -> dict[str, _LoadedModel]:
         """Return the models of some keys. They are out of the cache until `_store` puts them back."""

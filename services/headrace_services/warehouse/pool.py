@@ -73,7 +73,7 @@ class WorkerProcess:
             if data is not None:
                 self._pipe.send_bytes(data)
             reply: Needs | Refusal | bytes | None = _decode(self._pipe.recv_bytes())
-        except (EOFError, OSError):
+        except EOFError, OSError:
             hint = "ask for less, or raise {} in [query] of headrace.toml"
             if self._process.wait() == -signal.SIGALRM:
                 message = f"the query took over {self._limits.timeout}"
@@ -100,7 +100,7 @@ class Pool:
 
     async def answer(
         self, request: Request, supply: Callable[[Mapping[str, str]], Awaitable[dict[str, object]]]
-    ) -> AsyncGenerator[bytes, None]:
+    ) -> AsyncGenerator[bytes]:
         """Yield the parts of a query's answer.
 
         `supply` is given the versions that the worker has, and returns the sources that it lacks.

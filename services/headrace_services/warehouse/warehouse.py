@@ -125,7 +125,7 @@ class Warehouse:
 
     async def answer(
         self, question: Question, form: Format, requester: Requester | None = None
-    ) -> AsyncGenerator[bytes, None]:
+    ) -> AsyncGenerator[bytes]:
         """Yield an answer in parts. It covers every event that was acknowledged before it began."""
         engine = self._engine
         defined = self.defined(requester)

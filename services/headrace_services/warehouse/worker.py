@@ -147,7 +147,7 @@ class Worker:
 
     def _run(self, sql: str, parameters: Any) -> Iterator[Table]:
         result = self._db.sql(sql, params=parameters or None)
-        columns = list(map(_ResultColumn, result.columns, map(str, result.types)))
+        columns = list(map(_ResultColumn, result.columns, map(str, result.types), strict=True))
         if any(column.kind in _AS_TEXT for column in columns):
             listed = (
                 f"#{n}::VARCHAR AS c{n}" if column.kind in _AS_TEXT else f"#{n} AS c{n}"
@@ -212,7 +212,7 @@ def main(pipe_fd: str, settings: str) -> None:
     os.nice(10)
     try:
         Worker(Connection(int(pipe_fd)), segment_store, limits).serve()
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         sys.exit()
 
 

@@ -383,7 +383,7 @@ class StateTable:
         bounds = []
         if lowest < highest:
             bounds = pc.search_sorted(ordered, pa.array(shards[1:])).to_pylist()
-        spans = map(_Span, shards, [0, *bounds], [*bounds, len(ordered)])
+        spans = map(_Span, shards, [0, *bounds], [*bounds, len(ordered)], strict=False)
         return [span for span in spans if span.first < span.stop]
 
     def _runs_between(self, low: int, high: int) -> list[_Run]:

@@ -102,7 +102,7 @@ def _written_to(path: Path, batches: list[Table], maybe_sent: int) -> int:
     try:
         data = path.read_bytes()
         records = _records(data, suffix)
-    except (IsADirectoryError, FileNotFoundError, ValueError):
+    except IsADirectoryError, FileNotFoundError, ValueError:
         return 0
     expected = []
     remaining = len(records)

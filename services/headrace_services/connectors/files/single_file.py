@@ -46,7 +46,7 @@ class Content(Struct, frozen=True):
     missing_events: int = 0
     """How many of the stream's events were expired or lost when the file was last rewritten."""
 
-    def plus(self, data: bytes) -> "Content":
+    def plus(self, data: bytes) -> Content:
         return replace(self, size=self.size + len(data), crc32=zlib.crc32(data, self.crc32))
 
 
@@ -67,7 +67,7 @@ class _Stamp(Struct, frozen=True):
     modified_ns: int = 0
 
     @classmethod
-    def of(cls, file: Path | int) -> "_Stamp":
+    def of(cls, file: Path | int) -> _Stamp:
         try:
             status = os.stat(file)  # noqa: PTH116
         except FileNotFoundError:

@@ -6,14 +6,11 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 
 from headrace_services.connectors.context import ConnectorError, TaskContext
-
-T = TypeVar("T")
-Client = TypeVar("Client", Consumer, Producer)
 
 WAIT_S = 5.0
 _VAGUE = (KafkaError._TRANSPORT, KafkaError._TIMED_OUT, KafkaError._MSG_TIMED_OUT)
@@ -44,7 +41,7 @@ def settings(context: TaskContext, defaults: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-class Connection(Generic[Client]):
+class Connection[Client: (Consumer, Producer)]:
     """A consumer or a producer, with a thread on which its blocking calls run in order."""
 
     def __init__(
@@ -60,7 +57,7 @@ class Connection(Generic[Client]):
         self._last_error: list[KafkaError] = errors
         self._thread = ThreadPoolExecutor(1, "kafka")
 
-    async def call(self, function: Callable[..., T], *args: Any) -> T:
+    async def call[T](self, function: Callable[..., T], *args: Any) -> T:
         """Run a blocking function on the client's thread, and return its result."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
 
@@ -85,7 +82,7 @@ class Connection(Generic[Client]):
 
 
 @asynccontextmanager
-async def connected(
+async def connected[Client: (Consumer, Producer)](
     client_class: Callable[[dict[str, Any]], Client], config: dict[str, Any]
 ) -> AsyncIterator[Connection[Client]]:
     """Open a client for the block, and turn the library's exceptions into `ConnectorError`."""

@@ -47,7 +47,7 @@ class TopicIdentity(Struct, frozen=True):
     cluster_id: str | None
     topic_id: str | None
 
-    def differs_from(self, other: "TopicIdentity") -> bool:
+    def differs_from(self, other: TopicIdentity) -> bool:
         """Return whether an id that both identities have differs."""
         pairs = (self.cluster_id, other.cluster_id), (self.topic_id, other.topic_id)
         return any(ours and theirs and ours != theirs for ours, theirs in pairs)

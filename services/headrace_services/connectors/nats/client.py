@@ -52,7 +52,7 @@ async def connected(context: TaskContext) -> AsyncIterator[tuple[Client, JetStre
         yield client, client.jetstream(timeout=WAIT_S)
     except NoStreamResponseError:
         raise ConnectorError(_no_stream(context)) from None
-    except (ConnectionResetError, BrokenPipeError):
+    except ConnectionResetError, BrokenPipeError:
         if was_connected or "cert_file" in context.options:
             raise
         raise ConnectorError("the server hung up; it may want cert_file and key_file") from None

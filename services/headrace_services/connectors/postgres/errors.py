@@ -59,7 +59,7 @@ async def savepoint(db: Any) -> AsyncIterator[None]:
     await db.execute("SAVEPOINT part")
     try:
         yield
-    except (RowError, asyncpg.PostgresError):
+    except RowError, asyncpg.PostgresError:
         if not db.is_closed():
             await db.execute("ROLLBACK TO part; RELEASE part")
         raise

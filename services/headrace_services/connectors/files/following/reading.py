@@ -12,6 +12,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
+
+from headrace_services.connectors.files.following import names
 from headrace_services.connectors.files.following.content import LogContent, sample
 from headrace_services.connectors.files.following.headers import CsvHeader
 from headrace_services.connectors.files.following.offsets import (
@@ -23,9 +26,6 @@ from headrace_services.connectors.files.following.offsets import (
     untouched_s,
     version,
 )
-from msgspec.structs import replace
-
-from headrace_services.connectors.files.following import names
 from headrace_services.formats.byte_source import OpenedSource
 from headrace_services.formats.cells import looks_like_data
 from headrace_services.formats.jsonlines import BOM
@@ -71,7 +71,7 @@ class ReadPass:
         self._joined: dict[TrackedFile, FileOffset] = {}
         """The earlier file whose last line this file completes, and its offset after that line."""
 
-    def steps(self) -> Generator[ReadStep, None, None]:
+    def steps(self) -> Generator[ReadStep]:
         """Yield the steps that store all of the file's complete, unread records."""
         file = self._file
         content = LogContent(file.open())
@@ -147,7 +147,7 @@ class ReadPass:
 
     def _records(
         self, content: LogContent, stop: int, is_whole: bool, is_growing: bool
-    ) -> Generator[ReadStep, None, None]:
+    ) -> Generator[ReadStep]:
         """Yield a step for each chunk of records between the file's offset and `stop`."""
         before = self._offset
         reader = self._reader(content, before, stop, is_growing)
@@ -233,7 +233,7 @@ class ReadPass:
                 )
         return None
 
-    def _continue_earlier(self, content: LogContent) -> Generator[ReadStep, None, None]:
+    def _continue_earlier(self, content: LogContent) -> Generator[ReadStep]:
         """Carry a CSV header or a split line over from the previous generation.
 
         A writer that is unaware of a rotation writes no new header, and may be in the middle of a
@@ -266,7 +266,7 @@ class ReadPass:
 
     def _inherit(
         self, header: CsvHeader, content: LogContent, is_rotated: bool
-    ) -> Generator[ReadStep, None, None]:
+    ) -> Generator[ReadStep]:
         """Use an earlier file's header for this file, unless this file has its own."""
         head = content.read(0, _HEAD_BYTES).lstrip(b"\r\n")
         cells = header.cells(head)
@@ -280,7 +280,7 @@ class ReadPass:
             )
             yield ReadStep({}, gap=gap)
 
-    def _reread_cut_line(self, content: LogContent) -> Generator[ReadStep, None, None]:
+    def _reread_cut_line(self, content: LogContent) -> Generator[ReadStep]:
         """If a line that was stored as complete has grown since, rewind to its start and report a
         gap.
         """
@@ -311,7 +311,7 @@ def _is_object(line: bytes) -> bool:
     """Return whether a line is a JSON object, which is complete even without a line break."""
     try:
         msgspec.json.decode(line, type=dict)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
     return True
 

@@ -20,6 +20,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from headrace_services.connectors.files.following import names
 from headrace_services.connectors.files.following.draft import ScanContext
 from headrace_services.connectors.files.following.listing import (
     FileStats,
@@ -37,9 +40,6 @@ from headrace_services.connectors.files.following.offsets import (
 )
 from headrace_services.connectors.files.following.plan import RotationPlan
 from headrace_services.connectors.files.following.vanished import VanishedFiles
-from msgspec.structs import replace
-
-from headrace_services.connectors.files.following import names
 
 IDLE_S = 60.0
 """A file that no longer matches the pattern is presumed finished after this long without a change.

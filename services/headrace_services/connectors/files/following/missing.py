@@ -9,6 +9,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from headrace_services.connectors.files.following import names
 from headrace_services.connectors.files.following.content import LogContent
 from headrace_services.connectors.files.following.draft import LogDraft
 from headrace_services.connectors.files.following.listing import FileStats, regular_files
@@ -20,9 +23,6 @@ from headrace_services.connectors.files.following.offsets import (
     untouched_s,
     version,
 )
-from msgspec.structs import replace
-
-from headrace_services.connectors.files.following import names
 from headrace_services.formats.records import InputError
 
 UNLISTED_S = 60.0

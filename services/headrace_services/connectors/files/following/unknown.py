@@ -8,6 +8,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from headrace_services.connectors.files.following import names
 from headrace_services.connectors.files.following.content import sample
 from headrace_services.connectors.files.following.draft import LogDraft
 from headrace_services.connectors.files.following.offsets import (
@@ -17,9 +20,6 @@ from headrace_services.connectors.files.following.offsets import (
     opened,
     quiet_s,
 )
-from msgspec.structs import replace
-
-from headrace_services.connectors.files.following import names
 from headrace_services.formats.records import InputError
 
 
@@ -85,7 +85,7 @@ class UnknownFiles:
                 if not content.read(0, 1):
                     return  # It is empty, or only a hole has been copied so far.
             original = self._original_of(path, status)
-        except (InputError, PermissionError):
+        except InputError, PermissionError:
             original = None
             if str(Path(path).with_name(name.plain)) in self._draft.inodes.keys() - {path}:
                 return  # It is being compressed.

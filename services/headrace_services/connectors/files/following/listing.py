@@ -10,9 +10,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from headrace_services.connectors.files.following.offsets import quiet_s
-
 from headrace_services.connectors.files.following import names
+from headrace_services.connectors.files.following.offsets import quiet_s
 
 FileStats = dict[str, os.stat_result]
 _TRUSTED_AFTER_S = 2.0

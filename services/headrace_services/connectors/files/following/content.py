@@ -99,7 +99,7 @@ class LogContent:
         count = min(size, _SAMPLE_BYTES)
         return _hash_ends(self.read(0, count), self.read(size - count, count))
 
-    def is_prefix_of(self, other: "LogContent") -> bool:
+    def is_prefix_of(self, other: LogContent) -> bool:
         theirs = io.BufferedReader(_Blocks(other.blocks()))
         return all(block == theirs.read(len(block)) for block in self.blocks())
 

@@ -9,6 +9,8 @@ meanwhile, so the tracker applies a plan only if the plan `is_ready` and `still_
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from headrace_services.connectors.files.following.content import sample
 from headrace_services.connectors.files.following.draft import LogDraft, ScanContext
 from headrace_services.connectors.files.following.listing import regular_files
@@ -17,7 +19,6 @@ from headrace_services.connectors.files.following.missing import MissingFiles
 from headrace_services.connectors.files.following.offsets import Gap, TrackedFile
 from headrace_services.connectors.files.following.symlinks import targets_between
 from headrace_services.connectors.files.following.unknown import UnknownFiles
-from msgspec.structs import replace
 
 
 class RotationPlan:

@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from headrace_services.connectors.files.following import names
 from headrace_services.connectors.files.following.listing import FileStats, FolderListing
 from headrace_services.connectors.files.following.offsets import TrackedFile
-
-from headrace_services.connectors.files.following import names
 
 
 class ScanContext(NamedTuple):

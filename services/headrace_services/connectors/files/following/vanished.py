@@ -6,10 +6,10 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from headrace_services.connectors.files.following.listing import regular_files
-from headrace_services.connectors.files.following.offsets import FileOffset, TrackedFile, opened
 from msgspec.structs import replace
 
+from headrace_services.connectors.files.following.listing import regular_files
+from headrace_services.connectors.files.following.offsets import FileOffset, TrackedFile, opened
 from headrace_services.formats.records import InputError
 
 KEPT_S = 7 * 86_400.0

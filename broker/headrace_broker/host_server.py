@@ -1,6 +1,6 @@
 """The server inside `headrace host`: it serves one Python service to one Headrace.
 
-Calls arrive over the WebSocket of `wire.py`, or as plain HTTP. Both paths need the host's bearer
+Calls arrive over the WebSocket of `kit/wire.py`, or as plain HTTP. Both paths need the host's bearer
 token, and both run the function through the `LocalEndpoint` that would run it inside Headrace.
 """
 

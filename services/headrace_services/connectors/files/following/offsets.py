@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-from headrace_services.connectors.files.following.content import LogContent, sample
 from msgspec.structs import replace
+
+from headrace_services.connectors.files.following.content import LogContent, sample
 
 WRITING_S = 1.0
 """A file that has changed more recently than this may be half written."""
@@ -77,7 +78,7 @@ class FileOffset(msgspec.Struct, frozen=True):
         """Check cheaply that the open file has only been appended to."""
         return os.fstat(handle).st_size >= self.size and sample(handle, self.size) == self.sample
 
-    def covering(self, content: LogContent, stop: int) -> "FileOffset":
+    def covering(self, content: LogContent, stop: int) -> FileOffset:
         """Return this offset with a fingerprint that reaches at least to `stop` in the content."""
         checked = max(stop, self.checked)
         checksum = self.checksum
@@ -88,7 +89,7 @@ class FileOffset(msgspec.Struct, frozen=True):
             self, size=size, sample=sample(content.handle, size), checked=checked, checksum=checksum
         )
 
-    def moved_to(self, path: str, content: LogContent) -> "FileOffset":
+    def moved_to(self, path: str, content: LogContent) -> FileOffset:
         """Return this offset transferred to another file, which begins with what has been read."""
         status = os.fstat(content.handle)
         return replace(
