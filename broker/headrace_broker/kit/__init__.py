@@ -1,1 +1,1 @@
-"""Services written in Python, and the server that hosts one."""
+"""Services written in Python, and the protocol by which Headrace calls one that is hosted."""
