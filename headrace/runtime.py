@@ -6,7 +6,7 @@ around it:
 
 | | Store | Inputs | Around it |
 | --- | --- | --- | --- |
-| `run` | A data directory | Bounded files, and the document's connectors | `job/job.py` |
+| `run` | A data directory | Bounded files, and the document's connectors | `cli/job/job.py` |
 | `try` | A scratch folder | A replay of a server's streams | `node/trial.py` |
 | `embed` | A data directory | Live | `node/embedding.py` |
 | `serve` | The same, or PostgreSQL | Live | `embed`, and `api/serve.py` |

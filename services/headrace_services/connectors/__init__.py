@@ -2,7 +2,7 @@
 
 The terms are those of Kafka Connect. A connector is an external system that the operator has
 declared in headrace.toml (`kinds.py`). A binding makes a connector the source or the sink of one
-stream (`bindings.py`); the manual and the API call a binding a "tie". The `ConnectorManager`
+stream (`bindings.py`). The `ConnectorManager`
 (`manager.py`) runs one task for each binding, and restarts the task with backoff whenever it
 raises. A task reaches Headrace only through the context that it is given (`source_context.py`,
 `sink_context.py`).
