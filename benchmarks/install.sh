@@ -7,9 +7,10 @@ set -euo pipefail
 export SCARF_ANALYTICS=false DO_NOT_TRACK=1
 
 venv() {
-  local dir=$PEERS/$1
+  local dir=$PEERS/$1 python=3.11  # The peers' versions were measured on this one.
+  [ "$1" != headrace ] || python=$(cat "$(dirname "$0")/../.python-version")
   shift
-  uv venv --quiet --allow-existing --python 3.11 "$dir"
+  uv venv --quiet --allow-existing --python "$python" "$dir"
   uv pip install --quiet --compile-bytecode --python "$dir/bin/python" "$@"
 }
 

@@ -1,4 +1,4 @@
-// The service `math` of count.xml, in JavaScript, with nothing but Node 18 or later.
+// The service `math` of count.xml, in JavaScript, with nothing but Node.js 26.
 //
 //   HEADRACE_TOKEN=… node examples/math-service.mjs
 //
