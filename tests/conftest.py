@@ -1,5 +1,11 @@
+"""Fixtures that tests of every folder use, and the choice of each async test's event loop."""
+
+import asyncio
+
 import hypothesis
 import pytest
+
+from headrace_engine.virtual_time import VirtualTimeLoop
 
 pytest.register_assert_rewrite("support")
 
@@ -16,6 +22,18 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "virtual_time: run this async test on a loop whose clock jumps over every wait"
+    )
+
+
+def pytest_asyncio_loop_factories(item):
+    if item.get_closest_marker("virtual_time"):
+        return {"virtual_time": VirtualTimeLoop}
+    return {"real_time": asyncio.EventLoop}
 
 
 @pytest.fixture

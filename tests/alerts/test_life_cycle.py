@@ -7,11 +7,13 @@ import time
 import msgspec
 import pytest
 
+import headrace
 from headrace.cli.job.summary import summary
+from headrace.node.trial import try_out
 from headrace_services.alerting.muting import Silence
 from support.server import Server
 from support.shell import EXAMPLES, wait_until
-from support.world import document, live
+from support.world import document, live, open_node
 
 HOT = '<alert name="hot" when="v > 0" by="k" to="ops"/>'
 
@@ -63,8 +65,9 @@ def test_a_silence_holds_alerts_back_until_it_ends(ops, shell, receiver):
     ]
 
 
-def test_a_recurring_silence_keeps_to_its_time_zone(tmp_path):
-    async def scenario(node):
+@pytest.mark.virtual_time
+async def test_a_recurring_silence_keeps_to_its_time_zone(tmp_path):
+    async with open_node(tmp_path, "2026-03-28T20:58:30Z") as node:
         await node.submit(rules(HOT.replace(' to="ops"', "")))
         await node.streams.publish("in", b'{"k": 1, "v": 1}\n')
         night = {
@@ -78,12 +81,8 @@ def test_a_recurring_silence_keeps_to_its_time_zone(tmp_path):
         for _ in range(4):
             await asyncio.sleep(60)
             muted.append(bool(node.alerts.listing(None, 1)["alerts"][0]["muted_by"]))
-        return muted, node.alerts.silences()[0]["from"]
-
-    assert live(tmp_path, "2026-03-28T20:58:30Z", scenario) == (
-        [False, True, True, False],
-        "2026-03-29T20:00:00Z",
-    )
+        assert muted == [False, True, True, False]
+        assert node.alerts.silences()[0]["from"] == "2026-03-29T20:00:00Z"
 
 
 def test_a_silence_can_name_null_and_a_star(server, shell):
@@ -199,8 +198,6 @@ def test_a_low_disk_is_an_alert(shell):
 
 
 def test_a_trial_sees_the_past_unfold_and_changes_nothing(tmp_path):
-    from headrace.node.trial import try_out
-
     async def scenario(node):
         for minute in range(20):
             order = {"ts": "2026-03-01T00:00:00Z", "country": "NO", "city": "Oslo", "amount": 1}
@@ -211,8 +208,6 @@ def test_a_trial_sees_the_past_unfold_and_changes_nothing(tmp_path):
     live(tmp_path, "2026-03-01T00:00Z", scenario)
 
     async def main():
-        import headrace
-
         async with headrace.embed(tmp_path / "data") as node:
             network = node.engine.compile((EXAMPLES / "sales.xml").read_bytes(), "sales")
             return await try_out(node, network, {}, None, [], 10), node.streams.listing()

@@ -1,6 +1,5 @@
 """What HTTP, SOAP and commands can answer, proxies, and secrets in replies, against real servers."""
 
-import asyncio
 import base64
 import json
 
@@ -23,22 +22,18 @@ class Impatient:
     priority_and_id = 0, "run"
 
 
-def call(config, folder=None, operation="o", earlier="", timeout_s=20):
+async def call(config, folder=None, operation="o", earlier="", timeout_s=20):
     """The result of one call of a service that is declared so, or its fault."""
-
-    async def main():
-        broker = Broker()
-        declared = msgspec.convert(config, ServiceConfig)
-        Provision(broker.registry, "s", declared, folder, ()).start(float, probing=False)
-        request = Request("invoke", operation, {}, "the-key", "0" * 32, earlier=earlier)
-        try:
-            return await broker.call(Route("s", patient=False), request, timeout_s, Impatient())
-        except FailedError as error:
-            return error.fault
-        finally:
-            await broker.registry.close()
-
-    return asyncio.run(main())
+    broker = Broker()
+    declared = msgspec.convert(config, ServiceConfig)
+    Provision(broker.registry, "s", declared, folder, ()).start(float, probing=False)
+    request = Request("invoke", operation, {}, "the-key", "0" * 32, earlier=earlier)
+    try:
+        return await broker.call(Route("s", patient=False), request, timeout_s, Impatient())
+    except FailedError as error:
+        return error.fault
+    finally:
+        await broker.registry.close()
 
 
 def ending(fault):
@@ -56,8 +51,8 @@ def ending(fault):
         ("application/json; charset=utf-16", '"Zürich"'.encode("utf-16"), "Zürich"),
     ],
 )
-def test_a_reply_is_read_in_its_charset(scripted, media_type, body, result):
-    assert call({"url": scripted(reply(200, body, media_type)).url}) == result
+async def test_a_reply_is_read_in_its_charset(scripted, media_type, body, result):
+    assert await call({"url": scripted(reply(200, body, media_type)).url}) == result
 
 
 @pytest.mark.parametrize(
@@ -76,16 +71,16 @@ def test_a_reply_is_read_in_its_charset(scripted, media_type, body, result):
         (reply(500, b"x", "text/plain; charset=runes"), ("error", "")),
     ],
 )
-def test_a_failure_says_whether_the_call_may_have_been_applied(scripted, answer, expected):
+async def test_a_failure_says_whether_the_call_may_have_been_applied(scripted, answer, expected):
     server = scripted(answer)
-    assert (ending(call({"url": server.url})), len(server.seen)) == (expected, 1)
+    assert (ending(await call({"url": server.url})), len(server.seen)) == (expected, 1)
 
 
-def test_a_409_to_a_repeated_key_is_waited_out_within_the_timeout(scripted):
+async def test_a_409_to_a_repeated_key_is_waited_out_within_the_timeout(scripted):
     server = scripted(reply(409), reply(409), reply(200, b"7"))
-    assert call({"url": server.url}, earlier="unknown") == 7
+    assert await call({"url": server.url}, earlier="unknown") == 7
     assert {seen.headers["Idempotency-Key"] for seen in server.seen} == {"the-key"}
-    fault = call({"url": scripted(reply(409)).url}, earlier="unknown", timeout_s=0.3)
+    fault = await call({"url": scripted(reply(409)).url}, earlier="unknown", timeout_s=0.3)
     assert ending(fault) == ("timeout", "unknown")
 
 
@@ -102,17 +97,17 @@ ACCEPTED = reply(202, Location="/job")
         (reply(307, Location="/result"), "/result"),
     ],
 )
-def test_polling_goes_on_through_an_outage_and_a_redirect(scripted, poll, last_path):
+async def test_polling_goes_on_through_an_outage_and_a_redirect(scripted, poll, last_path):
     server = scripted(ACCEPTED, poll, reply(200, b"7"))
-    assert call({"url": server.url}) == 7
+    assert await call({"url": server.url}) == 7
     assert (server.methods, server.seen[-1].path) == (["POST", "GET", "GET"], last_path)
 
 
 @pytest.mark.parametrize(
     ("status", "outcome"), [(404, "unknown"), (401, "unknown"), (500, "unknown"), (422, "")]
 )
-def test_only_a_refusal_shows_that_an_accepted_job_has_failed(scripted, status, outcome):
-    assert ending(call({"url": scripted(ACCEPTED, reply(status)).url}))[1] == outcome
+async def test_only_a_refusal_shows_that_an_accepted_job_has_failed(scripted, status, outcome):
+    assert ending(await call({"url": scripted(ACCEPTED, reply(status)).url}))[1] == outcome
 
 
 def test_batches_go_once_to_services_that_only_acknowledge_them(shell, scripted):
@@ -135,9 +130,9 @@ def test_batches_go_once_to_services_that_only_acknowledge_them(shell, scripted)
 @pytest.mark.parametrize(
     ("line", "outcome"), [("exit 1", ""), ("kill -9 $$", "unknown"), ("echo no", "applied")]
 )
-def test_a_command_says_whether_it_may_have_been_applied(tmp_path, line, outcome):
+async def test_a_command_says_whether_it_may_have_been_applied(tmp_path, line, outcome):
     config = {"operations": {"o": {"command": ["sh", "-c", line], "output": "json"}}}
-    assert ending(call(config, tmp_path)) == ("error", outcome)
+    assert ending(await call(config, tmp_path)) == ("error", outcome)
 
 
 WSDL = """<definitions xmlns="http://schemas.xmlsoap.org/wsdl/" targetNamespace="urn:t" xmlns:t="urn:t"
@@ -161,9 +156,9 @@ ENVELOPE = """<e:Envelope xmlns:e="http://schemas.xmlsoap.org/soap/envelope/">
 DECLARED = '<?xml version="1.0" encoding="ISO-8859-1"?>' + ENVELOPE
 
 
-def soap_call(server, folder, operation):
+async def soap_call(server, folder, operation):
     (folder / "s.wsdl").write_text(WSDL.format(url=server.url))
-    return call({"wsdl": "s.wsdl"}, folder, operation)
+    return await call({"wsdl": "s.wsdl"}, folder, operation)
 
 
 @pytest.mark.parametrize(
@@ -176,29 +171,34 @@ def soap_call(server, folder, operation):
         ("ask", reply(200, DECLARED.encode(), "text/xml; charset=utf-8"), "Zürich"),
     ],
 )
-def test_soap_takes_one_way_replies_and_charsets(scripted, tmp_path, operation, answer, result):
-    assert soap_call(scripted(answer), tmp_path, operation) == result
+async def test_soap_takes_one_way_replies_and_charsets(
+    scripted, tmp_path, operation, answer, result
+):
+    assert await soap_call(scripted(answer), tmp_path, operation) == result
 
 
-def test_a_soap_reply_that_cannot_be_read_was_applied(scripted, tmp_path):
-    assert ending(soap_call(scripted(reply(200, b"OK")), tmp_path, "ask")) == ("error", "applied")
+async def test_a_soap_reply_that_cannot_be_read_was_applied(scripted, tmp_path):
+    assert ending(await soap_call(scripted(reply(200, b"OK")), tmp_path, "ask")) == (
+        "error",
+        "applied",
+    )
 
 
-def test_calls_go_through_the_proxy_with_nothing_from_netrc(scripted, monkeypatch, tmp_path):
+async def test_calls_go_through_the_proxy_with_nothing_from_netrc(scripted, monkeypatch, tmp_path):
     proxy = scripted(reply(200, b"7"), reply(403))
     (tmp_path / "netrc").write_text("default login me password from-netrc")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     for name in "HTTP_PROXY", "HTTPS_PROXY":
         monkeypatch.setenv(name, proxy.url.replace("//", "//me:for-the-proxy@"))
-    assert call({"url": "http://service.invalid"}) == 7
+    assert await call({"url": "http://service.invalid"}) == 7
     (seen,) = proxy.seen
     assert (seen.path, "Authorization" in seen.headers) == ("http://service.invalid/o", False)
     assert base64.b64decode(seen.headers["Proxy-Authorization"].split()[1]) == b"me:for-the-proxy"
-    fault = call({"url": "https://service.invalid"})
+    fault = await call({"url": "https://service.invalid"})
     assert (ending(fault), proxy.methods[-1]) == (("unavailable", ""), "CONNECT")
     assert "CONNECT with 403" in fault.message
     assert "for-the-proxy" not in fault.message
-    assert call({"url": scripted(reply(200, b"8")).url}) == 8
+    assert await call({"url": scripted(reply(200, b"8")).url}) == 8
 
 
 @pytest.mark.usefixtures("scripted")
@@ -214,10 +214,10 @@ def test_no_proxy_and_loopback_are_direct(monkeypatch):
         proxy_for(URL("http://min.invalid"))
 
 
-def through(scripted, password, value, status=200):
+async def through(scripted, password, value, status=200):
     server = scripted(reply(status, json.dumps(value).encode()))
     url = server.url.replace("//", f"//ada:{password}@")
-    return call({"url": url, "headers": {"X-Tenant": {"text": password}}})
+    return await call({"url": url, "headers": {"X-Tenant": {"text": password}}})
 
 
 @pytest.mark.parametrize(
@@ -231,8 +231,8 @@ def through(scripted, password, value, status=200):
         ("admin123", {"user": "admin1234"}),
     ],
 )
-def test_data_that_resembles_a_secret_stays_as_it_is(scripted, password, value):
-    assert through(scripted, password, value) == value
+async def test_data_that_resembles_a_secret_stays_as_it_is(scripted, password, value):
+    assert await through(scripted, password, value) == value
 
 
 @pytest.mark.parametrize(
@@ -251,10 +251,12 @@ def test_data_that_resembles_a_secret_stays_as_it_is(scripted, password, value):
         ("hunter2", {"seen": "it was hunter2"}),
     ],
 )
-def test_an_echo_of_a_secret_is_hidden(scripted, password, echo):
-    seen = json.dumps(through(scripted, password, echo))
+async def test_an_echo_of_a_secret_is_hidden(scripted, password, echo):
+    seen = json.dumps(await through(scripted, password, echo))
     assert ("[secret]" in seen, password in seen) == (True, False), seen
 
 
-def test_a_failure_loses_every_mention_of_a_secret(scripted):
-    assert through(scripted, "guest", "guest is wrong", 401).message == '"[secret] is wrong"'
+async def test_a_failure_loses_every_mention_of_a_secret(scripted):
+    assert (
+        await through(scripted, "guest", "guest is wrong", 401)
+    ).message == '"[secret] is wrong"'

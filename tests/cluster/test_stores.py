@@ -164,64 +164,51 @@ class Model:
             assert await store.batches(stream, start, start + 1, 250) == batches[:1]
 
 
-def test_a_store_and_its_copy_keep_what_was_committed(opened, tmp_path):
-    async def check():
-        model, epochs = Model(), []
-        for _ in range(3):
-            async with opened() as store:
-                epochs.append(store.epoch)
-                for _ in range(15):
-                    await store.commit(model.change())
-                    await model.compare(store)
+async def test_a_store_and_its_copy_keep_what_was_committed(opened, tmp_path):
+    model, epochs = Model(), []
+    for _ in range(3):
         async with opened() as store:
-            await store.copy_to(tmp_path / "file")
-        copy = tmp_path / "copy"
-        copy.mkdir()
-        shutil.move(tmp_path / "file", copy / DATABASE)
-        async with aclosing(SqliteStore(copy)) as store:
-            await model.compare(store)
-            assert [*epochs, store.epoch] == [1, 2, 3, 5]
-
-    asyncio.run(check())
-
-
-def test_a_commit_that_fails_leaves_nothing(opened):
-    async def check():
-        twice = [BatchRecord("s", 0, 0, 1, b"x")] * 2
-        async with opened() as store:
-            with pytest.raises(StoreError):
-                await store.commit(Changes(entries={("o", "k"): b"1"}, batches=twice))
-        async with opened() as store:
-            assert await store.entries("o") == []
-
-    asyncio.run(check())
+            epochs.append(store.epoch)
+            for _ in range(15):
+                await store.commit(model.change())
+                await model.compare(store)
+    async with opened() as store:
+        await store.copy_to(tmp_path / "file")
+    copy = tmp_path / "copy"
+    copy.mkdir()
+    shutil.move(tmp_path / "file", copy / DATABASE)
+    async with aclosing(SqliteStore(copy)) as store:
+        await model.compare(store)
+        assert [*epochs, store.epoch] == [1, 2, 3, 5]
 
 
-def test_only_the_latest_epoch_commits(postgres, tmp_path):
-    async def check():
-        async with aclosing(Database(postgres.url, tmp_path)) as database:
-            segments = await database.open()
-            (epoch,) = filter(
-                None, await asyncio.gather(*(database.claim(f"{n}") for n in range(8)))
+async def test_a_commit_that_fails_leaves_nothing(opened):
+    twice = [BatchRecord("s", 0, 0, 1, b"x")] * 2
+    async with opened() as store:
+        with pytest.raises(StoreError):
+            await store.commit(Changes(entries={("o", "k"): b"1"}, batches=twice))
+    async with opened() as store:
+        assert await store.entries("o") == []
+
+
+async def test_only_the_latest_epoch_commits(postgres, tmp_path):
+    async with aclosing(Database(postgres.url, tmp_path)) as database:
+        segments = await database.open()
+        (epoch,) = filter(None, await asyncio.gather(*(database.claim(f"{n}") for n in range(8))))
+        await database.release(epoch)
+        new = PostgresStore(database, segments, await database.claim("new"))
+        with pytest.raises(StoreError, match="taken over"):
+            await PostgresStore(database, segments, epoch).commit(
+                Changes(entries={("o", "k"): b"1"})
             )
-            await database.release(epoch)
-            new = PostgresStore(database, segments, await database.claim("new"))
-            with pytest.raises(StoreError, match="taken over"):
-                await PostgresStore(database, segments, epoch).commit(
-                    Changes(entries={("o", "k"): b"1"})
-                )
-            assert await new.entries("o") == []
-
-    asyncio.run(check())
+        assert await new.entries("o") == []
 
 
-def test_a_host_that_hangs_or_refuses_gives_way_to_the_next(postgres, tmp_path):
-    async def check(url):
+async def test_a_host_that_hangs_or_refuses_gives_way_to_the_next(postgres, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        others = f"127.0.0.1:{silent.getsockname()[1]},127.0.0.1:{free_port()}"
+        url = postgres.url.replace("@", f"@{others},")
         async with aclosing(Database(url, tmp_path)) as database:
             assert (await database.open()).exists()
         async with aclosing(Database(url, tmp_path)) as database:
             assert await database.claim("me") == 1
-
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        others = f"127.0.0.1:{silent.getsockname()[1]},127.0.0.1:{free_port()}"
-        asyncio.run(check(postgres.url.replace("@", f"@{others},")))

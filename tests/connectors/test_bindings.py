@@ -1,6 +1,5 @@
 """What bindings store, and how many gaps they list."""
 
-import asyncio
 from contextlib import closing
 
 import pytest
@@ -54,16 +53,13 @@ def test_sources_go_on_from_the_state_of_format_1_with_no_gap(shell):
             assert (server.numbers(name, 3), server.gaps(name)) == ([0, 1, 2], [])
 
 
-def test_a_flood_of_gaps_ends_in_one_alert_for_the_rest(tmp_path):
-    async def report(count):
-        async with Engine.open(SqliteStore(tmp_path), Broker(), VOCABULARY) as engine:
-            tree = await engine.load_tree("ties")
-            connector = Connector(ConnectorConfig("in.log"), tmp_path)
-            link = SourceTaskContext(engine, "in", connector, "in", tree, "", None, False)
-            for number in range(count):
-                link.report_gap(str(number), f"number {number}")
-            return open_gaps(engine, "in")
-
-    gaps = asyncio.run(report(100))
+async def test_a_flood_of_gaps_ends_in_one_alert_for_the_rest(tmp_path):
+    async with Engine.open(SqliteStore(tmp_path), Broker(), VOCABULARY) as engine:
+        tree = await engine.load_tree("ties")
+        connector = Connector(ConnectorConfig("in.log"), tmp_path)
+        context = SourceTaskContext(engine, "in", connector, "in", tree, "", None, False)
+        for number in range(100):
+            context.report_gap(str(number), f"number {number}")
+        gaps = open_gaps(engine, "in")
     assert len(gaps) == 21
     assert "number 20. There are so many gaps" in gaps[-1].message

@@ -5,10 +5,12 @@ import json
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 import headrace
 from headrace_engine.storage.sqlite import SqliteStore
 from support.shell import wait_until
-from support.world import document, live
+from support.world import document, open_node
 
 
 def test_a_reader_locks_out_no_writer(server, shell):
@@ -28,7 +30,7 @@ def test_a_costly_expression_starves_no_other_run_and_no_stop(server):
     assert server.ok("POST", f"/v1/runs/{slow}/stop")["state"] == "stopping"
 
 
-def test_cancelling_100_000_parallel_activities_is_one_small_write(tmp_path):
+async def test_cancelling_100_000_parallel_activities_is_one_small_write(tmp_path):
     written = []
 
     class Watched(SqliteStore):
@@ -36,24 +38,23 @@ def test_cancelling_100_000_parallel_activities_is_one_small_write(tmp_path):
             written.append(len(changes.entries) + len(changes.runs) + len(changes.attempts))
             await super().commit(changes)
 
-    async def scenario():
-        text = document(
-            '<loop over="range(100000)" as="i" concurrency="100000"><wait signal="go"/></loop>'
-        )
-        async with headrace.embed(tmp_path, store=Watched(tmp_path)) as node:
-            run = (await node.submit(text))["id"]
-            while sum(written) < 100_000:
-                await asyncio.sleep(0.01)
-            await node.run(run)
-            written.clear()
-            assert (await node.command(run, "cancel"))["state"] == "cancelled"
-        assert 0 < sum(written) < 10
-
-    asyncio.run(scenario())
+    text = document(
+        '<loop over="range(100000)" as="i" concurrency="100000"><wait signal="go"/></loop>'
+    )
+    async with headrace.embed(tmp_path, store=Watched(tmp_path)) as node:
+        run = (await node.submit(text))["id"]
+        while sum(written) < 100_000:
+            await asyncio.sleep(0.01)
+        await node.run(run)
+        written.clear()
+        assert (await node.command(run, "cancel"))["state"] == "cancelled"
+    assert 0 < sum(written) < 10
 
 
-def test_a_busy_or_stopped_stream_is_not_taken_for_quiet(tmp_path):
-    async def scenario(node):
+@pytest.mark.virtual_time
+async def test_a_busy_or_stopped_stream_is_not_taken_for_quiet(tmp_path):
+    async with open_node(tmp_path, "2026-03-01T00:00Z") as node:
+
         async def publish():
             await node.streams.publish("in", b'{"t": "2026-01-01T00:00:00Z"}\n')
 
@@ -71,8 +72,6 @@ def test_a_busy_or_stopped_stream_is_not_taken_for_quiet(tmp_path):
         assert (await node.streams.describe("out"))["events"] == 0
         await asyncio.sleep(30)
         assert (await node.streams.describe("out"))["events"] == 1
-
-    live(tmp_path, "2026-03-01T00:00Z", scenario)
 
 
 def test_nan_and_infinity_make_no_invalid_json_and_block_no_batch(world):

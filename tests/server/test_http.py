@@ -108,13 +108,10 @@ def test_each_kind_of_refusal_has_its_own_code(server):
     assert [reply.json["code"] for reply in refusals.values()] == list(refusals)
 
 
-def test_the_clients_error_has_the_code_of_the_refusal(server):
-    async def ask():
-        async with headrace.Client(server.url, TOKEN) as client:
+async def test_the_clients_error_has_the_code_of_the_refusal(server):
+    async with headrace.Client(server.url, TOKEN) as client:
+        with pytest.raises(headrace.ApiError) as raised:
             await client.run("unknown")
-
-    with pytest.raises(headrace.ApiError) as raised:
-        asyncio.run(ask())
     assert (raised.value.status, raised.value.code) == (404, "not_found")
 
 
@@ -222,20 +219,17 @@ def test_a_node_refuses_a_url_of_its_own_that_has_a_password(server, shell):
     assert "hunter2" not in result.stderr
 
 
-def test_the_clients_error_for_an_answer_that_is_not_http_has_no_token():
+async def test_the_clients_error_for_an_answer_that_is_not_http_has_no_token():
     async def babble(reader, writer):
         await reader.readuntil(b"\r\n\r\n")
         writer.write(b"SSH-2.0\r\n\r\n")
         writer.close()
 
-    async def ask():
-        async with await asyncio.start_server(babble, "127.0.0.1") as other:
-            url = f"http://127.0.0.1:{other.sockets[0].getsockname()[1]}"
-            async with headrace.Client(url, "hunter2") as client:
+    async with await asyncio.start_server(babble, "127.0.0.1") as other:
+        url = f"http://127.0.0.1:{other.sockets[0].getsockname()[1]}"
+        async with headrace.Client(url, "hunter2") as client:
+            with pytest.raises(aiohttp.ClientError) as raised:
                 await client.run("any")
-
-    with pytest.raises(aiohttp.ClientError) as raised:
-        asyncio.run(ask())
     assert "hunter2" not in repr(raised.value)
 
 

@@ -89,7 +89,7 @@ async def crash_in_compaction(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_random_cube_queries_equal_plain_sql(tmp_path, monkeypatch, seed):
+async def test_random_cube_queries_equal_plain_sql(tmp_path, monkeypatch, seed):
     chance, sent, db = random.Random(seed), [], duckdb.connect()
     db.execute("SET TimeZone = 'Asia/Kolkata'")
 
@@ -119,34 +119,31 @@ def test_random_cube_queries_equal_plain_sql(tmp_path, monkeypatch, seed):
             pytest.approx(list(row)) for row in wanted
         ]
 
-    async def go():
-        for life in range(2):
-            async with headrace.embed(tmp_path) as node:
-                await node.submit(document("", more=f"<streams>{CUBES}</streams>"))
-                for turn in range(life * 20, life * 20 + 20):
-                    sent.extend(events := [event(turn) for _ in range(chance.randrange(1, 15))])
-                    await send(node, "s", events)
-                    for _ in range(3 * (turn > 1)):
-                        await compare(node)
-                sent.append(event(99))
-                await send(node, "s", sent[-1:])
-            await crash_in_compaction(tmp_path, monkeypatch)
+    for life in range(2):
         async with headrace.embed(tmp_path) as node:
-            await node.engine.compactor.compact_if_due("s")
-            await asyncio.sleep(1)
-            stored = await read(node, "s")
-        assert [{"v": None} | e for e in stored] == [{"v": None} | e for e in sent]
-        files = list(tmp_path.glob("segments/s/*"))
-        offsets = duckdb.sql(
-            f"select _headrace_offset from read_parquet({[str(f) for f in files]}) order by 1"
-        ).fetchall()
-        assert offsets == [(n,) for n in range(len(offsets))]
-        assert len(files) < 12 and len(offsets) > len(sent) - 12
+            await node.submit(document("", more=f"<streams>{CUBES}</streams>"))
+            for turn in range(life * 20, life * 20 + 20):
+                sent.extend(events := [event(turn) for _ in range(chance.randrange(1, 15))])
+                await send(node, "s", events)
+                for _ in range(3 * (turn > 1)):
+                    await compare(node)
+            sent.append(event(99))
+            await send(node, "s", sent[-1:])
+        await crash_in_compaction(tmp_path, monkeypatch)
+    async with headrace.embed(tmp_path) as node:
+        await node.engine.compactor.compact_if_due("s")
+        await asyncio.sleep(1)
+        stored = await read(node, "s")
+    assert [{"v": None} | e for e in stored] == [{"v": None} | e for e in sent]
+    files = list(tmp_path.glob("segments/s/*"))
+    offsets = duckdb.sql(
+        f"select _headrace_offset from read_parquet({[str(f) for f in files]}) order by 1"
+    ).fetchall()
+    assert offsets == [(n,) for n in range(len(offsets))]
+    assert len(files) < 12 and len(offsets) > len(sent) - 12
 
-    asyncio.run(go())
 
-
-def test_events_of_every_kind_come_back_from_segments_as_they_were(tmp_path):
+async def test_events_of_every_kind_come_back_from_segments_as_they_were(tmp_path):
     kinds = [
         1,
         2.5,
@@ -160,81 +157,72 @@ def test_events_of_every_kind_come_back_from_segments_as_they_were(tmp_path):
         2**63 - 1,
     ]
 
-    async def go():
-        async with headrace.embed(tmp_path) as node:
-            for stream in "a/../B", "spans":
-                for turn in range(30):
-                    node.engine.log.append_records(
-                        stream, [{"v": kinds[turn % 10], "V": 1, "_headrace_offset": "mine"}] * 2
-                    )
-            spans = "<derive name=\"v\">timestamp '2026-01-02' - timestamp '2026-01-01'</derive>"
-            run = await node.submit(
-                document(f'<pipeline from="spans" to="odd" until="caught-up">{spans}</pipeline>'),
-                wait_s=20,
-            )
-            assert run["state"] == "finished"
-            for stream in "odd", "a/../B":
-                before = await read(node, stream)
-                assert await ask(
-                    node, f'select count(*), min(_headrace_offset) from "{stream}"'
-                ) == [[60, "mine"]]
-                assert node.engine.log.segments.end(stream) == 60
-                assert await read(node, stream) == before
-            found = await ask(node, 'select distinct v from "a/../B"')
-            assert sorted(map(json.dumps, found)) == sorted(json.dumps([kind]) for kind in kinds)
-
-    asyncio.run(go())
+    async with headrace.embed(tmp_path) as node:
+        for stream in "a/../B", "spans":
+            for turn in range(30):
+                node.engine.log.append_records(
+                    stream, [{"v": kinds[turn % 10], "V": 1, "_headrace_offset": "mine"}] * 2
+                )
+        spans = "<derive name=\"v\">timestamp '2026-01-02' - timestamp '2026-01-01'</derive>"
+        run = await node.submit(
+            document(f'<pipeline from="spans" to="odd" until="caught-up">{spans}</pipeline>'),
+            wait_s=20,
+        )
+        assert run["state"] == "finished"
+        for stream in "odd", "a/../B":
+            before = await read(node, stream)
+            assert await ask(node, f'select count(*), min(_headrace_offset) from "{stream}"') == [
+                [60, "mine"]
+            ]
+            assert node.engine.log.segments.end(stream) == 60
+            assert await read(node, stream) == before
+        found = await ask(node, 'select distinct v from "a/../B"')
+        assert sorted(map(json.dumps, found)) == sorted(json.dumps([kind]) for kind in kinds)
 
 
-def test_a_query_and_a_later_reader_count_the_last_revision_of_each_window(tmp_path):
+async def test_a_query_and_a_later_reader_count_the_last_revision_of_each_window(tmp_path):
     window = (
         '<window time="t" gap="20s" lateness="0s"><aggregate name="n">count(*)</aggregate></window>'
     )
     total = '<window size="1000d"><aggregate name="n">sum(n)</aggregate></window>'
 
-    async def go():
-        async with headrace.embed(tmp_path) as node:
-            await node.submit(document(f'<pipeline from="in" to="out">{window}</pipeline>'))
-            await send(node, "in", [{"t": 1_700_000_000 + t} for t in (0, 30, 1000)])
-            for late in range(14):
-                await read(node, "out", 2 + late)
-                await send(node, "in", [{"t": 1_700_000_000 + 15 * (late == 13)}])
-            await read(node, "out", 17)
-            assert await ask(node, "select n from out") == [[16]]
-            assert node.engine.log.segments.end("out")
-            await node.submit(
-                document(f'<pipeline from="out" to="all" until="caught-up">{total}</pipeline>'),
-                wait_s=20,
-            )
-            assert await ask(node, 'select n from "all"') == [[16]]
-
-    asyncio.run(go())
+    async with headrace.embed(tmp_path) as node:
+        await node.submit(document(f'<pipeline from="in" to="out">{window}</pipeline>'))
+        await send(node, "in", [{"t": 1_700_000_000 + t} for t in (0, 30, 1000)])
+        for late in range(14):
+            await read(node, "out", 2 + late)
+            await send(node, "in", [{"t": 1_700_000_000 + 15 * (late == 13)}])
+        await read(node, "out", 17)
+        assert await ask(node, "select n from out") == [[16]]
+        assert node.engine.log.segments.end("out")
+        await node.submit(
+            document(f'<pipeline from="out" to="all" until="caught-up">{total}</pipeline>'),
+            wait_s=20,
+        )
+        assert await ask(node, 'select n from "all"') == [[16]]
 
 
-def test_stages_answer_at_most_once_in_a_while_and_analyse_gives_only_what_changed(tmp_path):
+async def test_stages_answer_at_most_once_in_a_while_and_analyse_gives_only_what_changed(tmp_path):
     cube = '<streams><cube name="c" from="s"><dimension levels="k"/><measure name="n">count(*)</measure></cube></streams>'
     stages = """<parallel><pipeline from="s" to="cells"><analyse cube="c" by="k" where="k != $no" every="0s"/></pipeline>
         <pipeline from="s" to="counts"><query every="2s">select count(*) as n from s</query></pipeline></parallel>"""
 
-    async def go():
-        async with headrace.embed(tmp_path) as node:
-            await node.submit(document(stages, "no:string=z", cube))
-            await send(node, "s", [{"k": k} for k in "abz"])
-            await read(node, "counts", 1)
-            for turn in range(3):
-                await read(node, "cells", 2 + turn)
-                await send(node, "s", [{"k": "a"}])
-            assert [(c["k"], c["n"]) for c in await read(node, "cells", 5)] == [
-                ("a", 1),
-                ("b", 1),
-                ("a", 2),
-                ("a", 3),
-                ("a", 4),
-            ]
-            assert await ask(node, "from cells order by k") == [["a", 4], ["b", 1]]
-            assert await read(node, "counts", 2) == [{"n": 3}, {"n": 6}]
-
-    asyncio.run(go())
+    async with headrace.embed(tmp_path) as node:
+        await node.submit(document(stages, "no:string=z", cube))
+        await send(node, "s", [{"k": k} for k in "abz"])
+        await read(node, "counts", 1)
+        for turn in range(3):
+            await read(node, "cells", 2 + turn)
+            await send(node, "s", [{"k": "a"}])
+        assert [(c["k"], c["n"]) for c in await read(node, "cells", 5)] == [
+            ("a", 1),
+            ("b", 1),
+            ("a", 2),
+            ("a", 3),
+            ("a", 4),
+        ]
+        assert await ask(node, "from cells order by k") == [["a", 4], ["b", 1]]
+        assert await read(node, "counts", 2) == [{"n": 3}, {"n": 6}]
 
 
 def test_under_run_a_query_waits_for_its_files_and_a_crash_keeps_its_answer(tmp_path, cut):
@@ -263,7 +251,7 @@ def test_under_run_a_query_waits_for_its_files_and_a_crash_keeps_its_answer(tmp_
     assert_keys_name_bodies(world.calls)
 
 
-def test_retain_forgets_old_events_but_none_that_a_run_has_yet_to_read(tmp_path):
+async def test_retain_forgets_old_events_but_none_that_a_run_has_yet_to_read(tmp_path):
     clock = [1_800_000_000.0]
     kept = '<streams><stream name="s" retain="1h"/><cube name="c" from="s"><measure name="n">count(*)</measure></cube></streams>'
 
@@ -272,33 +260,30 @@ def test_retain_forgets_old_events_but_none_that_a_run_has_yet_to_read(tmp_path)
             clock[0] += 3601
             await asyncio.sleep(0.7)
 
-    async def go():
-        # Time passes, as the monotonic clock moves too. Else the system clock would have been set.
-        asyncio.get_running_loop().time = lambda: time.monotonic() + clock[0] - 1_800_000_000
-        async with headrace.embed(tmp_path, now=lambda: clock[0]) as node:
-            run = await node.submit(document('<pipeline from="s" to="out"/>', more=kept))
-            await send(node, "s", [{"n": n} for n in range(20)])
-            await read(node, "out", 20)
-            await node.command(run["id"], "stop")
-            assert (await node.run(run["id"], 20))["state"] == "stopped"
-            assert await ask(node, cube="c") == [[20]]
-            await send(node, "s", [{"n": 20}])
-            await hours_pass()
-            assert await read(node, "s") == [{"n": 20}]
-            assert await ask(node, "from s") == [[20]]
-            assert await ask(node, cube="c") == [[1]]
-            await node.command(run["id"], "resume")
-            assert len(await read(node, "out", 21)) == 21
-            await hours_pass()
-            assert not list(tmp_path.glob("segments/s/*"))
-            assert await ask(node, cube="c") == [[0]]
-            assert await ask(node, "select sum(n) from s") == [[None]]
-        async with headrace.embed(tmp_path, now=lambda: clock[0]) as node:
-            await send(node, "s", [{"n": 21}])
-            await node.submit(document('<pipeline from="s" to="new"/>', more=kept))
-            assert await read(node, "new", 1) == [{"n": 21}]
-
-    asyncio.run(go())
+    # Time passes, as the monotonic clock moves too. Else the system clock would have been set.
+    asyncio.get_running_loop().time = lambda: time.monotonic() + clock[0] - 1_800_000_000
+    async with headrace.embed(tmp_path, now=lambda: clock[0]) as node:
+        run = await node.submit(document('<pipeline from="s" to="out"/>', more=kept))
+        await send(node, "s", [{"n": n} for n in range(20)])
+        await read(node, "out", 20)
+        await node.command(run["id"], "stop")
+        assert (await node.run(run["id"], 20))["state"] == "stopped"
+        assert await ask(node, cube="c") == [[20]]
+        await send(node, "s", [{"n": 20}])
+        await hours_pass()
+        assert await read(node, "s") == [{"n": 20}]
+        assert await ask(node, "from s") == [[20]]
+        assert await ask(node, cube="c") == [[1]]
+        await node.command(run["id"], "resume")
+        assert len(await read(node, "out", 21)) == 21
+        await hours_pass()
+        assert not list(tmp_path.glob("segments/s/*"))
+        assert await ask(node, cube="c") == [[0]]
+        assert await ask(node, "select sum(n) from s") == [[None]]
+    async with headrace.embed(tmp_path, now=lambda: clock[0]) as node:
+        await send(node, "s", [{"n": 21}])
+        await node.submit(document('<pipeline from="s" to="new"/>', more=kept))
+        assert await read(node, "new", 1) == [{"n": 21}]
 
 
 def test_a_table_in_sqlite_serves_queries_and_lookups(shell):
@@ -317,7 +302,7 @@ def test_a_table_in_sqlite_serves_queries_and_lookups(shell):
     assert [row["p"]["cost"] for row in read_lines(shell.folder / "looked.jsonl")] == [2, "free"]
 
 
-def test_a_cube_goes_by_its_own_clocks_and_names_what_it_misses(tmp_path):
+async def test_a_cube_goes_by_its_own_clocks_and_names_what_it_misses(tmp_path):
     cubes = "".join(
         f"""<cube name="{name}" from="s"><dimension time="ts" timezone="Europe/Oslo"/>
         <measure name="n">sum({column})</measure></cube>"""
@@ -327,103 +312,85 @@ def test_a_cube_goes_by_its_own_clocks_and_names_what_it_misses(tmp_path):
         f'<streams><stream name="s"><field name="k" type="string"/></stream>{cubes}</streams>'
     )
 
-    async def go():
-        async with headrace.embed(tmp_path) as node:
-            await node.submit(document("", more=declared))
-        async with headrace.embed(tmp_path) as node:
-            assert await ask(node, "select k from s") == []
-            await send(
-                node, "s", [{"ts": f"2026-09-30T{hour}:30:00Z", "n": hour} for hour in (21, 22)]
-            )
-            for where in "day = '2026-10-01'", "month >= '2026-10' and year = 2026":
-                assert await ask(node, cube="c", where=where) == [[22]]
-                assert await ask(node, cube="C", where=where) == [[None]]
-            (answer,) = [
-                part
-                async for part in node.warehouse.answer(Question(cube="C", pivot="month"), "json")
-            ]
-            assert json.loads(answer) == {
-                "columns": ["2026-09 n", "2026-10 n"],
-                "absent_columns": ["m"],
-                "rows": [[None, None]],
-            }
-
-    asyncio.run(go())
+    async with headrace.embed(tmp_path) as node:
+        await node.submit(document("", more=declared))
+    async with headrace.embed(tmp_path) as node:
+        assert await ask(node, "select k from s") == []
+        await send(node, "s", [{"ts": f"2026-09-30T{hour}:30:00Z", "n": hour} for hour in (21, 22)])
+        for where in "day = '2026-10-01'", "month >= '2026-10' and year = 2026":
+            assert await ask(node, cube="c", where=where) == [[22]]
+            assert await ask(node, cube="C", where=where) == [[None]]
+        (answer,) = [
+            part async for part in node.warehouse.answer(Question(cube="C", pivot="month"), "json")
+        ]
+        assert json.loads(answer) == {
+            "columns": ["2026-09 n", "2026-10 n"],
+            "absent_columns": ["m"],
+            "rows": [[None, None]],
+        }
 
 
-def test_a_cell_that_is_no_more_is_retracted(tmp_path):
+async def test_a_cell_that_is_no_more_is_retracted(tmp_path):
     declared = """<streams><view name="v">select max(n) as top from s</view>
         <cube name="c" from="v"><dimension levels="top"/><measure name="n">count(*)</measure></cube></streams>"""
 
-    async def go():
-        async with headrace.embed(tmp_path) as node:
-            await node.submit(
-                document(
-                    '<pipeline from="s" to="out"><analyse cube="c" by="top" every="0s"/></pipeline>',
-                    more=declared,
-                )
+    async with headrace.embed(tmp_path) as node:
+        await node.submit(
+            document(
+                '<pipeline from="s" to="out"><analyse cube="c" by="top" every="0s"/></pipeline>',
+                more=declared,
             )
-            for n, count in (1, 1), (2, 3):
-                await send(node, "s", [{"n": n}])
-                await read(node, "out", count)
-            assert await ask(node, "from out") == [[2, 1]]
-
-    asyncio.run(go())
-
-
-def test_a_damaged_segment_or_a_stray_file_harms_nothing_else(tmp_path):
-    async def go():
-        async with headrace.embed(tmp_path) as node:
-            for turn in range(6):
-                for stream in "bad", "good":
-                    await send(node, stream, [{"n": 1}] * 12)
-                    await node.engine.compactor.compact_if_due(stream)
-                if not turn:
-                    next(tmp_path.glob("segments/bad/*")).write_bytes(b"PAR1")
-                    (tmp_path / "segments/good/notes.txt").touch()
-            assert await ask(node, "select sum(n) from good") == [[72]]
-            assert node.engine.log.segments.end("good") == 72
-            assert (tmp_path / "segments/good/notes.txt").exists()
-
-    asyncio.run(go())
+        )
+        for n, count in (1, 1), (2, 3):
+            await send(node, "s", [{"n": n}])
+            await read(node, "out", count)
+        assert await ask(node, "from out") == [[2, 1]]
 
 
-def test_revised_rows_are_mined_alike_live_and_from_segments(tmp_path):
+async def test_a_damaged_segment_or_a_stray_file_harms_nothing_else(tmp_path):
+    async with headrace.embed(tmp_path) as node:
+        for turn in range(6):
+            for stream in "bad", "good":
+                await send(node, stream, [{"n": 1}] * 12)
+                await node.engine.compactor.compact_if_due(stream)
+            if not turn:
+                next(tmp_path.glob("segments/bad/*")).write_bytes(b"PAR1")
+                (tmp_path / "segments/good/notes.txt").touch()
+        assert await ask(node, "select sum(n) from good") == [[72]]
+        assert node.engine.log.segments.end("good") == 72
+        assert (tmp_path / "segments/good/notes.txt").exists()
+
+
+async def test_revised_rows_are_mined_alike_live_and_from_segments(tmp_path):
     window = (
         '<window time="t" size="10s" lateness="0s"><aggregate name="v">sum(v)</aggregate></window>'
     )
     mining = '<pipeline from="sums" to="{}"><mine using="forecast" of="v"/></pipeline>'
 
-    async def go():
-        async with headrace.embed(tmp_path) as node:
-            await node.submit(document(f'<pipeline from="in" to="sums">{window}</pipeline>'))
-            await node.submit(document(mining.format("live")))
-            for count, t in enumerate([*range(0, 80, 10), 5, *range(80, 140, 10)]):
-                await send(node, "in", [{"t": 1_700_000_000 + t, "v": t * t % 7}])
-                live = await read(node, "live", count)
-            await node.engine.compactor.compact_if_due("sums")
-            assert node.engine.log.segments.end("sums") >= 12
-            await node.submit(document(mining.format("later")))
-            assert await read(node, "later", len(live)) == live
-            assert any(row["revision"] for row in live)
-
-    asyncio.run(go())
+    async with headrace.embed(tmp_path) as node:
+        await node.submit(document(f'<pipeline from="in" to="sums">{window}</pipeline>'))
+        await node.submit(document(mining.format("live")))
+        for count, t in enumerate([*range(0, 80, 10), 5, *range(80, 140, 10)]):
+            await send(node, "in", [{"t": 1_700_000_000 + t, "v": t * t % 7}])
+            live = await read(node, "live", count)
+        await node.engine.compactor.compact_if_due("sums")
+        assert node.engine.log.segments.end("sums") >= 12
+        await node.submit(document(mining.format("later")))
+        assert await read(node, "later", len(live)) == live
+        assert any(row["revision"] for row in live)
 
 
-def test_many_cells_stay_right_as_their_partials_are_merged(tmp_path):
+async def test_many_cells_stay_right_as_their_partials_are_merged(tmp_path):
     cube = """<streams><cube name="c" from="s"><dimension levels="k"/>
         <measure name="mean">avg(v)</measure><measure name="n">count(*)</measure></cube></streams>"""
 
-    async def go():
-        async with headrace.embed(tmp_path) as node:
-            await node.submit(document("", more=cube))
-            for turn in range(6):
-                await send(node, "s", [{"k": k, "v": k + 2 * turn} for k in range(1100)])
-                assert await ask(node, cube="c", by=("k",)) == [
-                    [k, k + turn, turn + 1] for k in range(1100)
-                ]
-
-    asyncio.run(go())
+    async with headrace.embed(tmp_path) as node:
+        await node.submit(document("", more=cube))
+        for turn in range(6):
+            await send(node, "s", [{"k": k, "v": k + 2 * turn} for k in range(1100)])
+            assert await ask(node, cube="c", by=("k",)) == [
+                [k, k + turn, turn + 1] for k in range(1100)
+            ]
 
 
 def test_the_sales_example_runs_from_a_file(shell):

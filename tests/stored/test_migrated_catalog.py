@@ -8,7 +8,7 @@ import pytest
 
 from headrace.node.catalog_updates import RetentionShortenedError
 from stored.make_catalog import APPLIED, NEXT
-from support.catalog import doc, numbers, on_node, sources
+from support.catalog import doc, numbers, on_node, open_catalog_node, sources
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*-catalog")), ids=lambda path: path.name)
@@ -32,8 +32,9 @@ def test_all_declarations_are_in_force(folder):
     on_node(folder, scenario)
 
 
-def test_the_readers_of_each_stream_are_known(folder):
-    async def scenario(node):
+@pytest.mark.virtual_time
+async def test_the_readers_of_each_stream_are_known(folder):
+    async with open_catalog_node(folder) as node:
         with pytest.raises(RetentionShortenedError, match="'reader'"):
             await node.submit(doc("", '<stream name="empty" retain="1h"/>'))
         await asyncio.sleep(60)
@@ -41,13 +42,10 @@ def test_the_readers_of_each_stream_are_known(folder):
         await node.submit(NEXT, wait_s=10)
         assert await numbers(node, "out") == [0, 1]
 
-    on_node(folder, scenario)
 
-
-def test_the_source_of_an_unnamed_document_outlasts_its_run(folder):
-    async def scenario(node):
+@pytest.mark.virtual_time
+async def test_the_source_of_an_unnamed_document_outlasts_its_run(folder):
+    async with open_catalog_node(folder, retain_runs_s=1) as node:
         await asyncio.sleep(10)
         assert (await node.queries.listing("document", None, None, 1))["runs"] == []
         assert sources(node) == ["in", "other"]
-
-    on_node(folder, scenario, retain_runs_s=1)

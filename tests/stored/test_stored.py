@@ -11,7 +11,7 @@ import headrace
 from headrace.api.tokens import Tokens
 from headrace_engine.questions import Question
 from stored.make import lines
-from support.world import live
+from support.world import open_node
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/headrace.db"))
 
@@ -21,14 +21,19 @@ def test_there_is_one():
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-def test_a_release_s_data_opens_and_goes_on(tmp_path, release):
+@pytest.mark.virtual_time
+async def test_a_release_s_data_opens_and_goes_on(tmp_path, release):
     shutil.copytree(release, tmp_path / "data")
     undone = []
 
+    service = headrace.Service("s")
+
+    @service.operation
     async def undo(x):
         undone.append(x)
 
-    async def scenario(node):
+    async with open_node(tmp_path, "2026-03-01T00:20Z", {"s": service}) as node:
+
         async def ask(question):
             return json.loads(
                 b"".join([part async for part in node.warehouse.answer(question, "json")])
@@ -68,6 +73,3 @@ def test_a_release_s_data_opens_and_goes_on(tmp_path, release):
         ]
         assert await ask(Question("select m from pairs")) == [[4]]
         assert await ask(Question(cube="c", by=("k",))) == [["a", 11], ["b", 10]]
-
-    (service := headrace.Service("s")).operation(undo)
-    live(tmp_path, "2026-03-01T00:20Z", scenario, {"s": service})

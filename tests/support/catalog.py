@@ -3,7 +3,9 @@
 import asyncio
 import json
 
-from support.world import document, live
+from support.world import document, live, open_node
+
+_START = "2026-03-01T00:00Z"
 
 
 def doc(composition="", streams="", name=None, variables="", more="", attributes=""):
@@ -13,13 +15,23 @@ def doc(composition="", streams="", name=None, variables="", more="", attributes
     return text.replace("<dscl>", f"<dscl{named} {attributes}>")
 
 
-def on_node(tmp_path, scenario, **settings):
-    """Run a scenario. The operator has the connectors a and b, which follow a.jsonl and b.jsonl."""
-    config = tmp_path / "headrace.toml"
+def _write_config(folder):
+    """Give the operator the connectors a and b, which follow a.jsonl and b.jsonl."""
+    config = folder / "headrace.toml"
     config.write_text('connectors.a.url = "a.jsonl"\nconnectors.b.url = "b.jsonl"')
     for name in "ab":
-        (tmp_path / f"{name}.jsonl").touch()
-    return live(tmp_path, "2026-03-01T00:00Z", scenario, config=config, **settings)
+        (folder / f"{name}.jsonl").touch()
+    return config
+
+
+def open_catalog_node(folder, **settings):
+    """Like `open_node`, with the connectors a and b."""
+    return open_node(folder, _START, config=_write_config(folder), **settings)
+
+
+def on_node(folder, scenario, **settings):
+    """Like `live`, with the connectors a and b."""
+    return live(folder, _START, scenario, config=_write_config(folder), **settings)
 
 
 async def publish(node, stream, *bounds):

@@ -178,15 +178,24 @@ def assert_keys_name_bodies(calls):
         assert bodies.setdefault(call.key, (call.service, call.body)) == (call.service, call.body)
 
 
-def live(tmp_path, start, scenario, services=None, **settings):
-    """Run a coroutine function of the node, with the clock set to `start`."""
+def open_node(folder, start, services=None, **settings):
+    """Return a context manager that runs a node whose clock is set to `start`.
+
+    The clock follows the event loop's, so mark the test `virtual_time`. This is no fixture, because
+    pytest-asyncio runs a fixture in another task, and a node that fails must interrupt the test.
+    """
+    loop = asyncio.get_running_loop()
+    origin = datetime.fromisoformat(start).timestamp() - loop.time()
+    return headrace.embed(
+        folder / "data", services, headrace.Settings(**settings), now=lambda: origin + loop.time()
+    )
+
+
+def live(folder, start, scenario, services=None, **settings):
+    """Run `scenario(node)` on a new event loop in virtual time, as one life of a process."""
 
     async def main():
-        origin, clock = datetime.fromisoformat(start).timestamp(), asyncio.get_running_loop().time
-        async with headrace.embed(
-            tmp_path / "data", services, headrace.Settings(**settings), now=lambda: origin + clock()
-        ) as node:
+        async with open_node(folder, start, services, **settings) as node:
             return await scenario(node)
 
-    with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
-        return runner.run(main())
+    return asyncio.run(main(), loop_factory=VirtualTimeLoop)
