@@ -49,8 +49,8 @@ def shell(tmp_path):
 
 
 @pytest.fixture
-def cut(monkeypatch):
-    """Sets how many bytes of a file make a batch."""
+def set_batch_bytes(monkeypatch):
+    """A function that sets how many bytes of a file make a batch."""
 
     def set_size(size):
         monkeypatch.setattr("headrace_services.formats.byte_source.FIRST_CHUNK_BYTES", size)

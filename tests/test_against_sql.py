@@ -50,12 +50,12 @@ def in_order(rows):
 
 
 @pytest.fixture
-def agree(tmp_path, cut, monkeypatch):
+def agree(tmp_path, set_batch_bytes, monkeypatch):
     def check(circumstances, composition, sql, **streams):
         """Assert that a composition gives the rows of `sql`, in which each stream is a table of
         the index `i`, the time `t` in seconds, the key `k` and the value `v`."""
         size, crashes, lateness, cramped, partitions = circumstances
-        cut(size)
+        set_batch_bytes(size)
         # With no room, every path to and from the disk is taken.
         monkeypatch.setattr(state_table, "SHARD_BYTES", 150 if cramped else 2**22)
         monkeypatch.setattr(state_table, "RUNS_MAX", 3 if cramped else 8)

@@ -48,7 +48,7 @@ def test_a_block_does_not_take_over_the_mark_of_one_that_was_removed(world):
 @pytest.mark.parametrize(
     ("items", "called"), [("[1, 3]", [1, 7, 3]), ("[1]", [1, 7]), ("[2, 3]", None)]
 )
-def test_a_loop_takes_a_mended_list_if_what_is_done_keeps_its_place(world, items, called):
+def test_a_loop_takes_a_mended_list_if_what_is_done_keeps_its_position(world, items, called):
     text = document(f'<loop over="xs" as="i">{do("o", PARAMETER)}</loop>', "xs")
     world.run(text, values=["xs=[1, 7, 3]"])
     run = world.run(text, values=[f"xs={items}"])

@@ -190,7 +190,7 @@ def test_a_typed_variable_is_never_rounded(world):
     assert (run["variables"], run["error"]["kind"]) == ({"i": 3}, "rejected")
 
 
-def test_the_error_is_the_first_cause_with_its_turn_endpoint_and_attempt(world):
+def test_the_error_is_the_first_cause_with_its_iteration_endpoint_and_attempt(world):
     def answer(call):
         if call.body == {"i": 2, "j": 1}:
             raise failed("error", "this one")
@@ -221,12 +221,12 @@ def test_a_long_loop_takes_no_more_space_than_a_short_one(tmp_path):
         )
 
     sizes = []
-    for turns in (1100, 2500):
+    for iterations in (1100, 2500):
         world = World(tmp_path)
         world.serve("s", lambda call: call.body["i"] + 1)
         step = do("next", '<parameter variable="i"/><result variable="i"/>')
         world.run(
-            document(f'<loop while="i &lt; {turns}">{step}</loop>', "i:int=0"), beside=entries
+            document(f'<loop while="i &lt; {iterations}">{step}</loop>', "i:int=0"), beside=entries
         )
     assert sizes[0] == sizes[1]
 

@@ -112,11 +112,11 @@ nested = st.recursive(
     st.integers(1, 120),
 )
 def test_any_records_are_kept_unchanged_or_set_aside_however_the_file_is_cut(
-    tmp_path, cut, records, size
+    tmp_path, set_batch_bytes, records, size
 ):
-    cut(2**20)
+    set_batch_bytes(2**20)
     rows, dead = ingested(World(tmp_path), records)
-    cut(size)
+    set_batch_bytes(size)
     cut_rows, cut_dead = ingested(World(tmp_path), records)
     assert (cut_rows, [letter["reason"] for letter in cut_dead]) == (
         rows,
@@ -188,8 +188,8 @@ def test_bad_csv_records_spoil_no_others(world):
 
 
 @pytest.mark.parametrize("size", [30, 45, 64])
-def test_a_quoted_line_break_survives_any_cut(world, cut, size):
-    cut(size)
+def test_a_quoted_line_break_survives_any_cut(world, set_batch_bytes, size):
+    set_batch_bytes(size)
     rows, dead = ingested(world, "n,s\n0,z\n" + '1,"a\n,""b\n"\n' * 20, "in.csv")
     assert (rows[1:], dead) == ([{"n": 1, "s": 'a\n,"b\n'}] * 20, [])
 
@@ -409,8 +409,8 @@ def test_a_file_that_cannot_be_read_stops_the_run_and_names_the_cause(
     assert message in refusal(world, content, name)
 
 
-def test_output_formats_hold_every_column_and_keep_text_as_text(world, cut):
-    cut(20)
+def test_output_formats_hold_every_column_and_keep_text_as_text(world, set_batch_bytes):
+    set_batch_bytes(20)
     world.feed("in", [{"n": 1}, {"n": 2.5, "s": "=1+1", "o": {"a": [1]}}, {"s": "-5"}])
     names = ["o.csv", "o.json", "o.parquet", "o.jsonl.gz"]
     stages = "<derive name=\"inf\">cast('inf' as double)</derive>"

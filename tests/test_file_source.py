@@ -51,8 +51,10 @@ async def opened(folder):
         yield Ingest(folder, engine, writer, await engine.load_tree("offsets"))
 
 
-def test_crashes_change_neither_the_learned_types_nor_the_lines_of_dead_letters(world, cut):
-    cut(60)
+def test_crashes_change_neither_the_learned_types_nor_the_lines_of_dead_letters(
+    world, set_batch_bytes
+):
+    set_batch_bytes(60)
     later = [{"i": "bad" if i % 10 == 0 else i, "code": i} for i in range(1, 60)]
     world.feed("in", [{"i": 0, "code": "text"}, *later])
     run = world.run_crashing(document('<pipeline from="in" to="out"/>'), [4] * 12)
@@ -82,8 +84,10 @@ async def test_a_file_and_a_publisher_share_one_schema(tmp_path):
         assert (await ingest.events())[1:] == [{"a": "1", "b": "text"}, {"a": "2", "b": "3"}]
 
 
-async def test_a_cancelled_source_leaves_the_writer_usable_and_resumes_exactly(tmp_path, cut):
-    cut(40)
+async def test_a_cancelled_source_leaves_the_writer_usable_and_resumes_exactly(
+    tmp_path, set_batch_bytes
+):
+    set_batch_bytes(40)
     records = [{"i": i} for i in range(200)]
     async with opened(tmp_path) as ingest:
         source = ingest.source(records)

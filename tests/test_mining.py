@@ -38,11 +38,11 @@ def readings(count, keys="a"):
 
 @pytest.mark.parametrize(("count", "keys", "size"), [(400, "ab", 200), (4600, "a", 9000)])
 def test_answers_do_not_depend_on_batches_crashes_or_later_rows(
-    tmp_path, cut, monkeypatch, count, keys, size
+    tmp_path, set_batch_bytes, monkeypatch, count, keys, size
 ):
     rows = readings(count + 100, keys)
     whole = mined(World(tmp_path), EVERY, rows)
-    cut(size)
+    set_batch_bytes(size)
     monkeypatch.setattr("headrace_services.mining.machine._CACHE_BYTES", 0)
     assert mined(World(tmp_path), EVERY, rows[:count], [9, 14, 3]) == whole[:count]
     assert len({row["score"] for row in whole}) > 5

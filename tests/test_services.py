@@ -11,7 +11,7 @@ from support.world import document, read_lines
 COUNT, INSTANCE = EXAMPLES / "count.xml", EXAMPLES / "instance.xml"
 
 
-def test_count_gives_45_over_http_with_a_key_for_each_turn_and_one_trace(shell):
+def test_count_gives_45_over_http_with_a_key_for_each_iteration_and_one_trace(shell):
     endpoint = shell.endpoint()
     assert shell.run(COUNT, "--service", f"math={endpoint.url}")["variables"]["total"] == 45
     assert len({call["key"] for call in endpoint.calls}) == 10

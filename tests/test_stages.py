@@ -224,9 +224,9 @@ def test_a_broken_stage_fails_the_run_and_resuming_loses_nothing(world, kind, ea
     [(99, "", "finished"), (100, "", "failed"), (150, "<deadLetter/>", "finished")],
 )
 def test_a_hundred_rows_in_a_row_break_a_stage_unless_told_otherwise(
-    world, cut, failing, terms, state
+    world, set_batch_bytes, failing, terms, state
 ):
-    cut(300)
+    set_batch_bytes(300)
     rows = [{"s": "1"}, *[{"s": "x"}] * failing, {"s": "2"}]
     assert piped(world, rows, f'<derive name="n">s + 1{handler(terms)}</derive>')["state"] == state
 
@@ -305,9 +305,9 @@ def test_an_outage_that_begins_among_concurrent_calls_costs_no_row(world):
     assert column(world, "i") == list(range(20))
 
 
-def test_a_crash_at_any_commit_repeats_calls_with_the_same_key_and_body(tmp_path, cut):
+def test_a_crash_at_any_commit_repeats_calls_with_the_same_key_and_body(tmp_path, set_batch_bytes):
     """The first service answers differently each time, and the second must never see that."""
-    cut(60)
+    set_batch_bytes(60)
     stages = f"""<invoke service="dice" operation="roll" maxRows="4"/>{call('each="row" concurrency="2"', handler("<retry>1</retry>"))}"""
     text = document(f'<pipeline from="in" to="out">{stages}</pipeline>')
     for commits in itertools.count():

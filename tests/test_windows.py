@@ -77,7 +77,7 @@ OTHERS = {
     st.sampled_from([MERGEABLE, MERGEABLE | OTHERS]),
 )
 def test_the_last_revisions_equal_a_plain_computation(
-    tmp_path, cut, events, size, crashes, lateness, aggregates
+    tmp_path, set_batch_bytes, events, size, crashes, lateness, aggregates
 ):
     groups, late, clock = defaultdict(list), defaultdict(list), -1000
     for second, key, value in events:
@@ -86,7 +86,7 @@ def test_the_last_revisions_equal_a_plain_computation(
         late[at(start), key].append(lateness is not None and start + 10 + lateness <= clock)
         clock = max(clock, second)
 
-    cut(size)
+    set_batch_bytes(size)
     world = World(tmp_path)
     world.feed("in", rows_of(events))
     attributes = 'time="t" size="10s" by="k"' + f' lateness="{lateness}s"' * (lateness is not None)
@@ -112,7 +112,7 @@ def test_the_last_revisions_equal_a_plain_computation(
 @settings(max_examples=60)
 @given(events, sizes, crashes, st.booleans())
 def test_a_revision_replaces_its_row_in_later_stages_and_streams(
-    tmp_path, cut, events, size, crashes, across
+    tmp_path, set_batch_bytes, events, size, crashes, across
 ):
     counts = defaultdict(int)
     for second, key, _ in events:
@@ -122,7 +122,7 @@ def test_a_revision_replaces_its_row_in_later_stages_and_streams(
         if n != 2:
             expected[at(start // 30 * 30), n % 2] += n
 
-    cut(size)
+    set_batch_bytes(size)
     world = World(tmp_path)
     world.feed("in", rows_of(events))
     first = (
@@ -144,8 +144,8 @@ def test_a_revision_replaces_its_row_in_later_stages_and_streams(
     )
 
 
-def test_a_late_event_is_emitted_again_with_a_higher_revision(world, cut):
-    cut(60)
+def test_a_late_event_is_emitted_again_with_a_higher_revision(world, set_batch_bytes):
+    set_batch_bytes(60)
     world.serve("s", lambda call: call.body["rows"])
     world.feed("in", rows_of([(1, "a", 1), (30, "a", 1), (31, "a", 1), (2, "a", 1)]))
     world.run(
@@ -190,7 +190,7 @@ def test_integers_stay_exact_in_keys_and_sums(world):
     ]
 
 
-def interrupted(world, cut, stages):
+def interrupted(world, set_batch_bytes, stages):
     """Run until the row with v = 99 is held up, and stop."""
 
     async def gate(call):
@@ -201,7 +201,7 @@ def interrupted(world, cut, stages):
         await asyncio.sleep(0.5)
         job.run.stop()
 
-    cut(60)
+    set_batch_bytes(60)
     world.serve("s", gate)
     text = pipeline('<invoke service="s" operation="o" each="row" timeout="1s"/>' + stages)
     assert world.run(text, beside=stop)["state"] == "stopped"
@@ -209,13 +209,13 @@ def interrupted(world, cut, stages):
     return text
 
 
-def test_a_change_keeps_state_where_it_can_and_is_refused_where_not(world, cut):
+def test_a_change_keeps_state_where_it_can_and_is_refused_where_not(world, set_batch_bytes):
     world.feed(
         "in", rows_of([(1, "a", 5), (15, "a", 5), (16, "a", 5), (17, "a", 99), (25, "a", 1)])
     )
     text = interrupted(
         world,
-        cut,
+        set_batch_bytes,
         window('time="t" size="10s" lateness="0s"', n="count(*)")
         + '<alert name="busy" when="n > 0"/>',
     )
@@ -229,8 +229,8 @@ def test_a_change_keeps_state_where_it_can_and_is_refused_where_not(world, cut):
     ]
 
 
-def test_an_event_later_than_retain_is_a_dead_letter(world, cut, monkeypatch):
-    cut(60)
+def test_an_event_later_than_retain_is_a_dead_letter(world, set_batch_bytes, monkeypatch):
+    set_batch_bytes(60)
     hours = itertools.count(EPOCH, 3600)
     monkeypatch.setattr(world, "now", lambda: next(hours))
     world.feed("in", rows_of([(1, "a", 1), (15, "a", 1), (16, "a", 1), (17, "a", 1), (2, "a", 1)]))
@@ -246,7 +246,9 @@ def test_an_event_later_than_retain_is_a_dead_letter(world, cut, monkeypatch):
 
 @settings(max_examples=40)
 @given(events, sizes, crashes)
-def test_alerts_fire_and_resolve_by_key_exactly_once(tmp_path, cut, events, size, crashes):
+def test_alerts_fire_and_resolve_by_key_exactly_once(
+    tmp_path, set_batch_bytes, events, size, crashes
+):
     expected, firing, newest = [], set(), {}
     for second, key, value in events:
         if second < newest.get(key, second):
@@ -256,7 +258,7 @@ def test_alerts_fire_and_resolve_by_key_exactly_once(tmp_path, cut, events, size
             firing ^= {key}
             expected.append(({"k": key}, "firing" if key in firing else "resolved", at(second)))
 
-    cut(size)
+    set_batch_bytes(size)
     world = World(tmp_path)
     world.feed("in", rows_of(events))
     world.run_crashing(pipeline('<alert name="high" when="v > 4" by="k" time="t"/>'), crashes)
@@ -269,8 +271,8 @@ def test_alerts_fire_and_resolve_by_key_exactly_once(tmp_path, cut, events, size
         assert ids.setdefault(alert["id"], alert["key"]) == alert["key"]
 
 
-def test_a_revision_of_an_older_window_changes_no_alert(world, cut):
-    cut(60)
+def test_a_revision_of_an_older_window_changes_no_alert(world, set_batch_bytes):
+    set_batch_bytes(60)
     world.feed(
         "in",
         rows_of(
@@ -287,8 +289,8 @@ def test_a_revision_of_an_older_window_changes_no_alert(world, cut):
 
 
 @pytest.mark.parametrize("aggregate", ["sum(n)", "list_sum(list(n))"])
-def test_a_stream_may_mix_rows_that_can_be_revised_with_others(world, cut, aggregate):
-    cut(60)
+def test_a_stream_may_mix_rows_that_can_be_revised_with_others(world, set_batch_bytes, aggregate):
+    set_batch_bytes(60)
     world.feed("in", rows_of([(0, "a", 1), (70, "a", 1), (71, "a", 1), (2, "a", 1)]))
     world.feed("more", [{"window_start": at(5), "n": 10}])
     first = window('time="t" size="1m" lateness="0s"', n="count(*)")
@@ -310,8 +312,8 @@ def test_a_stream_may_mix_rows_that_can_be_revised_with_others(world, cut, aggre
         ("1h", "Asia/Kolkata", "2026-10-24T18:30Z", [1] * 48),
     ],
 )
-def test_windows_follow_the_clocks_of_their_zone(world, cut, size, zone, day, lengths):
-    cut(200)
+def test_windows_follow_the_clocks_of_their_zone(world, set_batch_bytes, size, zone, day, lengths):
+    set_batch_bytes(200)
     hours = [datetime.fromisoformat(day) + timedelta(hours=n) for n in range(48)]
     world.feed("in", [{"t": hour.isoformat()} for hour in hours])
     world.run(
@@ -332,8 +334,10 @@ def test_first_and_last_go_by_time_however_it_is_spelt(world):
     assert [(row["a"], row["z"]) for row in world.rows("out")] == [(1, 0)]
 
 
-def test_keys_and_extremes_are_the_same_whatever_other_rows_make_of_their_types(world, cut):
-    cut(60)
+def test_keys_and_extremes_are_the_same_whatever_other_rows_make_of_their_types(
+    world, set_batch_bytes
+):
+    set_batch_bytes(60)
     rows = [({"a": 1}, 2**53 + 1), ({"a": 2, "b": 0.5}, 0.5), ({"a": 1}, 95.5), ({"a": 1.0}, 100)]
     world.feed("in", rows_of((1, key, value) for key, value in rows))
     world.run(

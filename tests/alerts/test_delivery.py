@@ -45,8 +45,8 @@ def test_each_firing_comes_before_its_resolve_whatever_fails(shell, receiver):
     assert (len(alerts), len(set(names.values()))) == (60, 60)
     for key in range(10):
         own = [alert for alert in alerts if alert["key"] == {"k": key}]
-        places = [own.index(post.json) for post in receiver.posts if post.json in own]
-        assert places == sorted(places)
+        positions = [own.index(post.json) for post in receiver.posts if post.json in own]
+        assert positions == sorted(positions)
 
 
 def test_retry_after_is_honoured(shell, receiver):

@@ -23,8 +23,8 @@ ROWS = [
 
 
 @pytest.mark.parametrize("size", [1, 10**6])
-def test_the_run_object_counts_them_whatever_the_batches_and_crashes(world, cut, size):
-    cut(size)
+def test_the_run_object_counts_them_whatever_the_batches_and_crashes(world, set_batch_bytes, size):
+    set_batch_bytes(size)
     world.feed("in", ROWS)
     run = world.run_crashing(RULES, [3, 3])
     for found in activity(run, "hot"), activity(run, "cold"):

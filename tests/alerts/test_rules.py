@@ -60,7 +60,9 @@ def fed(tmp_path, steps):
 
 @settings(max_examples=25)
 @given(steps=series, **cutting)
-def test_for_and_clear_whatever_the_batches_and_crashes(tmp_path, cut, steps, size, crashes):
+def test_for_and_clear_whatever_the_batches_and_crashes(
+    tmp_path, set_batch_bytes, steps, size, crashes
+):
     world, rows = fed(tmp_path, steps)
     since, firing, expected = {}, set(), []
     for key, minute, value in (row for row in rows if row[2] is not None):
@@ -72,7 +74,7 @@ def test_for_and_clear_whatever_the_batches_and_crashes(tmp_path, cut, steps, si
         elif key in firing and value < 2:
             firing.remove(key)
             expected.append((key, "resolved", at(minute)))
-    cut(size)
+    set_batch_bytes(size)
     rule = '<alert name="a" when="v > 3" clear="v &lt; 2" for="2m" time="t" by="k"/>'
     world.run_crashing(pipeline(rule), crashes)
     assert transitions(world.rows("alerts")) == expected
@@ -81,7 +83,7 @@ def test_for_and_clear_whatever_the_batches_and_crashes(tmp_path, cut, steps, si
 
 @settings(max_examples=25)
 @given(steps=series, **cutting)
-def test_absent_whatever_the_batches_and_crashes(tmp_path, cut, steps, size, crashes):
+def test_absent_whatever_the_batches_and_crashes(tmp_path, set_batch_bytes, steps, size, crashes):
     world, rows = fed(tmp_path, steps)
     last, expected = {}, []
     for key, minute, _ in rows:
@@ -92,7 +94,7 @@ def test_absent_whatever_the_batches_and_crashes(tmp_path, cut, steps, size, cra
             last[silent] = None
         expected += [(key, "resolved", at(minute))] * (last.get(key, 0) is None)
         last[key] = minute
-    cut(size)
+    set_batch_bytes(size)
     world.run_crashing(pipeline('<alert name="a" absent="4m" time="t" by="k"/>'), crashes)
     assert sorted(transitions(world.rows("alerts"))) == sorted(expected)
     assert_paired(world.rows("alerts"))
@@ -118,8 +120,8 @@ def test_a_number_is_a_condition_as_in_sql(world):
     assert [alert["state"] for alert in world.rows("alerts")] == ["firing", "resolved"]
 
 
-def test_a_retracted_row_resolves_its_alert(world, cut):
-    cut(1)
+def test_a_retracted_row_resolves_its_alert(world, set_batch_bytes):
+    set_batch_bytes(1)
     world.feed("in", [{"t": at(minute)} for minute in (0, 5, 0)])
     world.run(
         pipeline("""<window time="t" size="1m" lateness="0s"><aggregate name="n">count(*)</aggregate></window>
@@ -188,8 +190,8 @@ STARTING = pipeline(
 
 
 @pytest.mark.parametrize("crash", range(1, 12))
-def test_each_key_starts_one_run_whenever_it_crashes(world, cut, crash):
-    cut(40)
+def test_each_key_starts_one_run_whenever_it_crashes(world, set_batch_bytes, crash):
+    set_batch_bytes(40)
     world.serve("s", lambda call: None)
     world.feed(
         "in", [{"k": k, "v": v} for k, v in zip([1, 2, 1, None, 3, 3, 2], "1234x67", strict=True)]

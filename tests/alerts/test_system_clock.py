@@ -29,7 +29,7 @@ async def schedule(node, attributes):
     await node.apply("s", text)
 
 
-async def turns_taken(node):
+async def runs_started(node):
     return len(await node.engine.store.runs(RunFilter(name="s"), 2000))
 
 
@@ -43,9 +43,9 @@ def test_a_schedule_goes_on_once_a_fast_clock_is_put_right(clock, restarts):
 
     async def right(node):
         clock.wrong_s = 0
-        before = await turns_taken(node)
+        before = await runs_started(node)
         await asyncio.sleep(120)
-        return await turns_taken(node) - before
+        return await runs_started(node) - before
 
     assert (clock.run(wrong) or clock.run(right)) == 2
 
@@ -57,19 +57,19 @@ def test_a_schedule_goes_on_once_a_fast_clock_is_put_right(clock, restarts):
         pytest.param(-45, [1, 2, 4], id="the last is not taken again"),
     ],
 )
-def test_a_slow_clock_neither_stalls_a_schedule_nor_repeats_turns(clock, wrong_s, expected):
+def test_a_slow_clock_neither_stalls_a_schedule_nor_repeats_runs(clock, wrong_s, expected):
     async def scenario(node):
         await schedule(node, 'schedule="* * * * *" missed="all" overlap="allow"')
         counts = []
         for clock.wrong_s, lasts_s in (0, 40), (wrong_s, 120), (0, 60):
             await asyncio.sleep(lasts_s)
-            counts.append(await turns_taken(node))
+            counts.append(await runs_started(node))
         return counts
 
     assert clock.run(scenario) == expected
 
 
-def test_in_a_repeated_hour_the_next_turn_is_not_in_the_past(tmp_path):
+def test_in_a_repeated_hour_the_next_scheduled_time_is_not_in_the_past(tmp_path):
     night = {"schedule": "30 2 * * *", "timezone": "Europe/Oslo"}
 
     async def scenario(node):

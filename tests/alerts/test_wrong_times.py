@@ -84,7 +84,9 @@ def silent(rows):
     size=st.sampled_from([90, 400, 10**6]),
     crashes=st.lists(st.integers(1, 9), max_size=2),
 )
-def test_stray_times_whatever_the_batches_and_crashes(tmp_path, cut, steps, size, crashes):
+def test_stray_times_whatever_the_batches_and_crashes(
+    tmp_path, set_batch_bytes, steps, size, crashes
+):
     """A row on which the first rule fails is a dead letter, and the later rules do not see it."""
     world, minute, records, rows = World(tmp_path), 0, [], []
     for key, step, stray, value, is_bad in steps:
@@ -93,7 +95,7 @@ def test_stray_times_whatever_the_batches_and_crashes(tmp_path, cut, steps, size
         if not is_bad:
             rows.append((key, minute + stray, value))
     world.feed("in", records)
-    cut(size)
+    set_batch_bytes(size)
     world.run_crashing(pipeline(RULES), crashes)
     assert transitions(world.rows("alerts"), "hot") == sorted(hot(rows))
     assert transitions(world.rows("alerts"), "silent") == sorted(silent(rows))
@@ -103,7 +105,9 @@ def test_stray_times_whatever_the_batches_and_crashes(tmp_path, cut, steps, size
 
 
 @pytest.mark.parametrize("size", [200, 1500])
-def test_an_old_row_is_known_as_old_however_many_batches_ago_its_key_was_seen(world, cut, size):
+def test_an_old_row_is_known_as_old_however_many_batches_ago_its_key_was_seen(
+    world, set_batch_bytes, size
+):
     """Frequent keys are found among the recent times, and rare ones among the compacted."""
     rng = random.Random(size)
     rows = [
@@ -115,14 +119,14 @@ def test_an_old_row_is_known_as_old_however_many_batches_ago_its_key_was_seen(wo
         for minute in range(size // 2)
     ]
     world.feed("in", [{"k": key, "t": at(minute), "v": value} for key, minute, value in rows])
-    cut(size)
+    set_batch_bytes(size)
     rule = '<alert name="hot" when="v > 3" clear="v &lt; 2" for="2m" time="t" by="k"/>'
     world.run_crashing(pipeline(rule), [5, 9])
     assert transitions(world.rows("alerts"), "hot") == sorted(hot(rows))
 
 
-def test_an_old_hot_row_fires_nothing_and_a_file_by_key_is_in_order(world, cut):
-    cut(1)
+def test_an_old_hot_row_fires_nothing_and_a_file_by_key_is_in_order(world, set_batch_bytes):
+    set_batch_bytes(1)
     rows = [("a", 10, 0), ("a", 5, 9), ("b", 0, 9), ("b", 1, 0)]
     world.feed("in", [{"k": key, "t": at(minute), "v": value} for key, minute, value in rows])
     world.run(pipeline('<alert name="hot" when="v > 3" time="t" by="k"/>'))
@@ -172,8 +176,8 @@ def test_old_rows_do_not_keep_a_silent_stream_alive(tmp_path):
 
 
 @pytest.mark.parametrize("shape", ['size="1d"', 'gap="3h"'])
-def test_after_a_row_of_2099_nightly_runs_see_whole_windows(tmp_path, cut, shape):
-    cut(1)
+def test_after_a_row_of_2099_nightly_runs_see_whole_windows(tmp_path, set_batch_bytes, shape):
+    set_batch_bytes(1)
     clock = SystemClock(tmp_path, "2026-04-01T00:00Z")
     text = pipeline(
         f"""<window time="t" {shape}><aggregate name="total">sum(v)</aggregate></window>

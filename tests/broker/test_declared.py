@@ -45,7 +45,7 @@ def error(shell, composition):
 @pytest.fixture
 def rest(shell):
     shell.env["KEY"] = KEY
-    shell.write("headrace.toml", REST.format(url=(rest := shell.foreign("rest")).url))
+    shell.write("headrace.toml", REST.format(url=(rest := shell.rest_server()).url))
     return rest
 
 

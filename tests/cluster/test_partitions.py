@@ -40,8 +40,10 @@ def events(first, stop, disorder_s=0):
         '<mine using="scale" of="v" by="k"/><previous of="score" as="before"/>',
     ],
 )
-def test_rows_come_in_the_same_order_with_the_same_revisions(tmp_path, cut, monkeypatch, stages):
-    cut(20_000)
+def test_rows_come_in_the_same_order_with_the_same_revisions(
+    tmp_path, set_batch_bytes, monkeypatch, stages
+):
+    set_batch_bytes(20_000)
 
     def rows(partitions):
         world = World(tmp_path)

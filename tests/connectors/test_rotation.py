@@ -83,8 +83,8 @@ MODES = {
     "xz": ["copytruncate", *compressor("xz", ".xz")],
     "zstd": ["nocreate", *compressor("zstd", ".zst")],
     "lz4": ["create", *compressor("lz4", ".lz4")],
-    "dateext": ["create", "compress", "dateext", "dateformat -%Y%m%d{turn}"],
-    "dateext extension": ["copytruncate", "dateext", "dateformat -%Y-%m-%d-{turn}", "extension {suffix}"],
+    "dateext": ["create", "compress", "dateext", "dateformat -%Y%m%d{rotation}"],
+    "dateext extension": ["copytruncate", "dateext", "dateformat -%Y-%m-%d-{rotation}", "extension {suffix}"],
     "extension": ["create", "compress", "delaycompress", "extension {suffix}"],
     "addextension": ["create", "addextension .txt"],
     "olddir": ["create", "compress", "olddir old", "createolddir"],
@@ -101,21 +101,21 @@ async def test_each_line_comes_once_and_in_order_through_logrotate(follow, logs,
     log = logs / name
     source, writer = follow(url.format(name=name, suffix=log.suffix)), Writer(log)
 
-    def rotate(turn):
+    def rotate(rotation):
         writer.write(2)
         tick()
-        logrotate(log, *(line.format(turn=turn, suffix=log.suffix) for line in MODES[mode]))
+        logrotate(log, *(line.format(rotation=rotation, suffix=log.suffix) for line in MODES[mode]))
         writer.reopen()
 
     writer.write()
     await source.settle()
-    for turn in 1, 2:
-        rotate(turn)
+    for rotation in 1, 2:
+        rotate(rotation)
         await source.settle()
-    for turns in [3], [4, 5, 6]:
+    for rotations in [3], [4, 5, 6]:
         await source.stop()
-        for turn in turns:
-            rotate(turn)
+        for rotation in rotations:
+            rotate(rotation)
         writer.write()
         await source.settle()
     writer.close()

@@ -27,14 +27,14 @@ def binding(server):
     return server.ok("GET", "/v1/streams")["ties"][0]
 
 
-def upset(turn, far, server):
+def disrupt(round_number, far, server):
     """Kill Headrace, the other side or both, a moment after they have been given work."""
-    time.sleep(0.01 * turn)
-    if turn % 3:
+    time.sleep(0.01 * round_number)
+    if round_number % 3:
         far.kill()
-    if turn % 2 == 0:
+    if round_number % 2 == 0:
         server.restart()
-    if turn % 3:
+    if round_number % 3:
         time.sleep(0.3)
         far.start()
 
@@ -45,9 +45,12 @@ def test_a_source_loses_nothing_and_repeats_only_over_mqtt(shell, kind):
         far.prepare("in")
         server = bound_server(shell, far.url, '<stream name="in" source="far"/>')
         wait_until(lambda: binding(server)["state"] == "ok")
-        for turn in range(ROUNDS):
-            far.send("in", [b'{"n": %d}' % n for n in range(turn * EACH, (turn + 1) * EACH)])
-            upset(turn, far, server)
+        for round_number in range(ROUNDS):
+            far.send(
+                "in",
+                [b'{"n": %d}' % n for n in range(round_number * EACH, (round_number + 1) * EACH)],
+            )
+            disrupt(round_number, far, server)
         wait_until(lambda: len({event["n"] for event in server.events("in")}) == ROUNDS * EACH, 60)
         numbers = [event["n"] for event in server.events("in")]
         assert kind is Mosquitto or len(numbers) == ROUNDS * EACH
@@ -59,11 +62,13 @@ def test_a_sink_loses_nothing(shell, kind):
     with closing(kind()) as far:
         kind is Postgres or far.prepare("out")
         server = bound_server(shell, far.url, '<stream name="out" sink="far"/>')
-        for turn in range(ROUNDS):
-            server.publish("out", [{"n": n} for n in range(turn * EACH, (turn + 1) * EACH)])
+        for round_number in range(ROUNDS):
+            server.publish(
+                "out", [{"n": n} for n in range(round_number * EACH, (round_number + 1) * EACH)]
+            )
             if kind is Mosquitto:  # What it takes between its saving and its death is its own loss.
                 far.kill = lambda: (far.process.terminate(), far.process.wait())
-            upset(turn, far, server)
+            disrupt(round_number, far, server)
         wait_until(lambda: binding(server)["behind"] == 0, 90)
         numbers = (
             [n for (n,) in far.query("SELECT n FROM out")]

@@ -81,7 +81,7 @@ CASES = {
     "fail gives up": (do("bad", handler("<fail/><skip/>")), "failed", "bad", 0),
     "suspend": (do("bad", handler(BUMP + "<suspend/>")) + do("b"), "stopped", "bad", 1),
     "no true rule": (do("bad", handler(f'<rule test="$error.kind = \'timeout\'"><skip/></rule>{BUMP}')), "failed", "bad", 1),
-    "a saga of turns": (
+    "a saga of iterations": (
         f'<sequence><loop while="i &lt; 3">{undoable("a", "i")}{BUMP}</loop>{do("bad")}{UNDO}</sequence>',
         "failed", "a0 a1 a2 bad una2 una1 una0", 3,
     ),

@@ -184,7 +184,7 @@ def test_a_variable_named_call_keeps_its_meaning(world):
     assert refunds(world)[0]["key"] == 7
 
 
-def ledger(world, words, service="s"):
+def serve_rows(world, words, service="s"):
     """A service that follows the words in each call that has row 1, and answers the others."""
     answers = script(words)
 
@@ -230,7 +230,7 @@ def assert_first_batch_is_unknown(world):
 
 @pytest.mark.parametrize("words", ["hang hang hang hang ok", "hang conflict conflict ok"])
 def test_a_batch_that_is_answered_late_keeps_its_key(world, words):
-    ledger(world, words)
+    serve_rows(world, words)
     book(world)
     assert (passed(world), most_keys_of_a_row(world)) == (list(range(12)), 1)
 
@@ -249,9 +249,9 @@ def test_a_batch_that_is_answered_late_keeps_its_key(world, words):
     ],
 )
 def test_a_batch_that_stays_unanswered_is_dead_letters_and_is_never_halved(world, words, terms):
-    ledger(world, words)
-    ledger(world, "refuse", "spare")
-    ledger(world, "ok", "willing")
+    serve_rows(world, words)
+    serve_rows(world, "refuse", "spare")
+    serve_rows(world, "ok", "willing")
     book(world, "", terms and handler(terms))
     assert_first_batch_is_unknown(world)
 
@@ -259,15 +259,15 @@ def test_a_batch_that_stays_unanswered_is_dead_letters_and_is_never_halved(world
 def test_an_alternative_gets_the_key_of_a_call_that_may_have_been_applied(world):
     answers = script("break down")
     world.serve("s", lambda _: act(next(answers)))
-    ledger(world, "ok", "spare")
+    serve_rows(world, "ok", "spare")
     book(world, "", handler("<alternative>spare</alternative>"))
     assert passed(world) == list(range(12))
     assert next(call.key for call in world.calls if call.service == "spare") == world.calls[0].key
 
 
 def test_rows_that_an_alternative_may_have_applied_keep_its_key(world):
-    ledger(world, "busy ok")
-    ledger(world, "hang", "spare")
+    serve_rows(world, "busy ok")
+    serve_rows(world, "hang", "spare")
     book(world, "", handler("<alternative>spare</alternative>"))
     _, spare, again = world.calls[:3]
     assert (spare.service, again.service, again.key) == ("spare", "s", spare.key)
@@ -276,7 +276,7 @@ def test_rows_that_an_alternative_may_have_applied_keep_its_key(world):
 def test_only_later_batches_take_a_workflow_that_would_call_under_another_key(world):
     answers = script("break down")
     world.serve("s", lambda _: act(next(answers)))
-    ledger(world, "ok", "spare")
+    serve_rows(world, "ok", "spare")
     world.feed("in", [{"i": i} for i in range(12)])
     workflow = """<workflow name="w"><variables><variable name="rows"/></variables><composition>
         <invoke service="spare" operation="o"><parameter variable="rows"/></invoke></composition></workflow>"""
@@ -288,13 +288,13 @@ def test_only_later_batches_take_a_workflow_that_would_call_under_another_key(wo
 
 
 def test_skip_passes_an_unanswered_batch_on_whole(world):
-    ledger(world, "hang")
+    serve_rows(world, "hang")
     book(world, "", handler("<skip/>"))
     assert (passed(world), len(world.calls)) == (list(range(12)), 3)
 
 
 def test_a_half_that_goes_unanswered_is_not_halved_again(world):
-    ledger(world, "error error error error hang error")
+    serve_rows(world, "error error error error hang error")
     book(world)
     assert [letter["record"]["i"] for letter in world.rows("dead_letters")] == [0, 1]
 
@@ -303,7 +303,7 @@ def test_a_half_that_goes_unanswered_is_not_halved_again(world):
     ("words", "attributes"), [("hang refuse", ""), ("hang", 'repeatable="true"')]
 )
 def test_a_batch_is_halved_once_it_is_refused_or_if_it_is_repeatable(world, words, attributes):
-    ledger(world, words)
+    serve_rows(world, words)
     book(world, attributes)
     (letter,) = world.rows("dead_letters")
     assert (letter["record"], "unknown" in letter["reason"]) == ({"i": 1}, False)
@@ -325,7 +325,7 @@ def test_a_function_in_the_process_is_halved(shell):
 def test_a_batch_keeps_its_key_whichever_commit_a_crash_hits(tmp_path):
     for commits in itertools.count(1):
         world = World(tmp_path)
-        ledger(world, "hang conflict")
+        serve_rows(world, "hang conflict")
         try:
             book(world, crash_after=commits)
             break
@@ -345,21 +345,21 @@ def stop_after_a_timeout(world):
 
 
 def test_a_change_of_the_document_does_not_send_unanswered_rows_under_a_new_key(world):
-    ledger(world, "hang ok")
+    serve_rows(world, "hang ok")
     stop_after_a_timeout(world)
     book(world, "", '<parameter name="version" expr="2"/>')
     assert_first_batch_is_unknown(world)
 
 
 def test_marking_a_call_repeatable_keeps_its_key(world):
-    ledger(world, "hang ok")
+    serve_rows(world, "hang ok")
     stop_after_a_timeout(world)
     book(world, 'repeatable="true"')
     assert (passed(world), most_keys_of_a_row(world)) == (list(range(12)), 1)
 
 
 def test_a_batch_that_release_0_1_0_was_holding_is_not_halved(world):
-    ledger(world, "hang conflict")
+    serve_rows(world, "hang conflict")
     stop_after_a_timeout(world)
     with closing(sqlite3.connect(world.folder / "data" / "headrace.db")) as db, db:
         assert db.execute("DELETE FROM entries WHERE key LIKE '%open calls%'").rowcount
@@ -455,7 +455,7 @@ def test_a_409_to_a_call_beyond_the_resumed_position_is_a_refusal(world, around)
 
 
 def test_a_batch_that_a_crash_cut_off_is_not_halved_though_its_repeats_get_500(world):
-    ledger(world, "ok error")
+    serve_rows(world, "ok error")
     world.feed("in", [{"i": i} for i in range(12)])
     crash_after_first_call(world, pipeline())
     book(world)
@@ -466,7 +466,7 @@ def test_a_batch_that_a_crash_cut_off_is_not_halved_though_its_repeats_get_500(w
 
 
 def test_a_change_that_would_forget_an_unanswered_call_is_refused(world):
-    ledger(world, "hang ok")
+    serve_rows(world, "hang ok")
     stop_after_a_timeout(world)
     with pytest.raises(UsageError, match="outcome is unknown"):
         world.run(pipeline().replace('"book"', '"renamed"'))

@@ -103,7 +103,7 @@ async def test_a_key_is_forgotten_and_a_commit_does_not_rewrite_what_is_held(tmp
             return dict(db.execute("SELECT owner || key, value FROM cells"))
 
     stages = f'{stage}<filter where="false"/>'
-    async with pipeline(tmp_path, stages) as (send, seen):
+    async with pipeline(tmp_path, stages) as (send, _):
         await send("in", *({"k": k} for k in range(30_000)))
         held = keyed_state()
         await send("in", {"k": -1})

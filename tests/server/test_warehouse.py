@@ -93,10 +93,10 @@ async def test_random_cube_queries_equal_plain_sql(tmp_path, monkeypatch, seed):
     chance, sent, db = random.Random(seed), [], duckdb.connect()
     db.execute("SET TimeZone = 'Asia/Kolkata'")
 
-    def event(turn):
+    def event(step):
         ts = f"202{chance.choice('56')}-{chance.choice(['01-01', '12-31'])}T{chance.randrange(17, 20)}:{chance.randrange(60):02}:00Z"
         made = {"ts": ts, "country": chance.choice("AB"), "city": chance.choice(["x", "y", None])}
-        return made | ({"v": chance.randrange(6) + 0.5 * (turn > 9)} if turn > 1 else {})
+        return made | ({"v": chance.randrange(6) + 0.5 * (step > 9)} if step > 1 else {})
 
     async def compare(node):
         name, by = chance.choice([*MEASURES]), chance.sample([*LEVELS], chance.randrange(4))
@@ -122,10 +122,10 @@ async def test_random_cube_queries_equal_plain_sql(tmp_path, monkeypatch, seed):
     for life in range(2):
         async with headrace.embed(tmp_path) as node:
             await node.submit(document("", more=f"<streams>{CUBES}</streams>"))
-            for turn in range(life * 20, life * 20 + 20):
-                sent.extend(events := [event(turn) for _ in range(chance.randrange(1, 15))])
+            for step in range(life * 20, life * 20 + 20):
+                sent.extend(events := [event(step) for _ in range(chance.randrange(1, 15))])
                 await send(node, "s", events)
-                for _ in range(3 * (turn > 1)):
+                for _ in range(3 * (step > 1)):
                     await compare(node)
             sent.append(event(99))
             await send(node, "s", sent[-1:])
@@ -159,9 +159,9 @@ async def test_events_of_every_kind_come_back_from_segments_as_they_were(tmp_pat
 
     async with headrace.embed(tmp_path) as node:
         for stream in "a/../B", "spans":
-            for turn in range(30):
+            for step in range(30):
                 node.engine.log.append_records(
-                    stream, [{"v": kinds[turn % 10], "V": 1, "_headrace_offset": "mine"}] * 2
+                    stream, [{"v": kinds[step % 10], "V": 1, "_headrace_offset": "mine"}] * 2
                 )
         spans = "<derive name=\"v\">timestamp '2026-01-02' - timestamp '2026-01-01'</derive>"
         run = await node.submit(
@@ -211,8 +211,8 @@ async def test_stages_answer_at_most_once_in_a_while_and_analyse_gives_only_what
         await node.submit(document(stages, "no:string=z", cube))
         await send(node, "s", [{"k": k} for k in "abz"])
         await read(node, "counts", 1)
-        for turn in range(3):
-            await read(node, "cells", 2 + turn)
+        for step in range(3):
+            await read(node, "cells", 2 + step)
             await send(node, "s", [{"k": "a"}])
         assert [(c["k"], c["n"]) for c in await read(node, "cells", 5)] == [
             ("a", 1),
@@ -225,8 +225,10 @@ async def test_stages_answer_at_most_once_in_a_while_and_analyse_gives_only_what
         assert await read(node, "counts", 2) == [{"n": 3}, {"n": 6}]
 
 
-def test_under_run_a_query_waits_for_its_files_and_a_crash_keeps_its_answer(tmp_path, cut):
-    cut(200)
+def test_under_run_a_query_waits_for_its_files_and_a_crash_keeps_its_answer(
+    tmp_path, set_batch_bytes
+):
+    set_batch_bytes(200)
     text = document(
         """<query>select count(*) as n from other<result variable="found"/></query>
         <pipeline from="in" to="out"><query>select sum(a) as total, random() as r from "in"</query>
@@ -349,11 +351,11 @@ async def test_a_cell_that_is_no_more_is_retracted(tmp_path):
 
 async def test_a_damaged_segment_or_a_stray_file_harms_nothing_else(tmp_path):
     async with headrace.embed(tmp_path) as node:
-        for turn in range(6):
+        for step in range(6):
             for stream in "bad", "good":
                 await send(node, stream, [{"n": 1}] * 12)
                 await node.engine.compactor.compact_if_due(stream)
-            if not turn:
+            if not step:
                 next(tmp_path.glob("segments/bad/*")).write_bytes(b"PAR1")
                 (tmp_path / "segments/good/notes.txt").touch()
         assert await ask(node, "select sum(n) from good") == [[72]]
@@ -386,10 +388,10 @@ async def test_many_cells_stay_right_as_their_partials_are_merged(tmp_path):
 
     async with headrace.embed(tmp_path) as node:
         await node.submit(document("", more=cube))
-        for turn in range(6):
-            await send(node, "s", [{"k": k, "v": k + 2 * turn} for k in range(1100)])
+        for step in range(6):
+            await send(node, "s", [{"k": k, "v": k + 2 * step} for k in range(1100)])
             assert await ask(node, cube="c", by=("k",)) == [
-                [k, k + turn, turn + 1] for k in range(1100)
+                [k, k + step, step + 1] for k in range(1100)
             ]
 
 

@@ -96,7 +96,9 @@ def start_work(server, receiver, folder):
     wait_until(lambda: len(calls(receiver)) == len(HANDLERS) + 2)
     server.events("messages", 6)
     wait_until(
-        lambda: all(tie["behind"] in (0, None) for tie in server.ok("GET", "/v1/streams")["ties"])
+        lambda: all(
+            binding["behind"] in (0, None) for binding in server.ok("GET", "/v1/streams")["ties"]
+        )
     )
     wait_until(lambda: [*folder.glob("data/segments*/many/*.parquet")])
     time.sleep(1)

@@ -24,7 +24,7 @@ def modules():
 
 
 def _types_read(source):
-    """Those of `place.get(key, TYPE)`, and of `decode(…, type=TYPE)` where cells are written."""
+    """Yield TYPE of `tree.get(key, TYPE)`, and of `decode(…, type=TYPE)` where keyed state is put."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             if node.func.attr == "get" and len(node.args) == 2:

@@ -26,6 +26,8 @@ def numbered(*bounds):
 
 
 class ConnectedServer(Server):
+    """A started server with connectors, and ways to declare and inspect their bindings."""
+
     def __init__(self, shell, **connectors):
         """Each connector is a URL, or a URL and its options."""
         super().__init__(shell)

@@ -25,6 +25,8 @@ def is_first():
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Logs each request, and serves the operations that the examples and tests call."""
+
     def reply(self, value, status=200, **headers):
         self.send_response(status)
         for name, text in headers.items():

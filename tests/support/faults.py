@@ -55,7 +55,9 @@ class FailingStore(SqliteStore):
 
 def set_disk_low(node, is_low):
     """Make a node find its disk down to the reserve, or not."""
-    node.engine.disk_is_low = lambda: is_low
+    engine = node.engine
+    # The compactor keeps the function that the engine had when it made the compactor.
+    engine.disk_is_low = engine.compactor._disk_is_low = lambda: is_low
 
 
 def compact_early(monkeypatch, rows):

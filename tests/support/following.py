@@ -20,7 +20,7 @@ from support.shell import needs
 
 
 class Clock:
-    """The time that files' ages are measured by."""
+    """Stands in for the module `time`, so that a test can make files seem older."""
 
     def __init__(self):
         self.ahead_s = 0.0

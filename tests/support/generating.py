@@ -25,12 +25,12 @@ class Flow:
         declared = " ".join(f"{name}:int=0" for name in self.variables)
         self.text = document(body, declared).replace("<dscl>", '<dscl name="flow">')
 
-    def _block(self, depth, turns, counters):
-        """`turns` are the values that the `counters` of the loops around it take."""
+    def _block(self, depth, iterations, counters):
+        """`iterations` are the values that the `counters` of the loops around it take."""
         rng, name = self._rng, f"v{next(self._numbers)}"
 
-        def inner(count=2, turns=turns, counters=counters):
-            return "".join(self._block(depth - 1, turns, counters) for _ in range(count))
+        def inner(count=2, iterations=iterations, counters=counters):
+            return "".join(self._block(depth - 1, iterations, counters) for _ in range(count))
 
         match rng.choice(
             ["sequence", "parallel", "loop", "condition", "wait", "call"] if depth else ["call"]
@@ -39,21 +39,23 @@ class Flow:
                 return f"<{kind}>{inner(rng.randint(0, 3))}</{kind}>"
             case "loop":
                 count = rng.randint(0, 3)
-                inside = inner(1, [(*t, n) for t in turns for n in range(count)], [*counters, name])
+                inside = inner(
+                    1, [(*t, n) for t in iterations for n in range(count)], [*counters, name]
+                )
                 if rng.random() < 0.5:
                     return f'<loop activityID="{name}" over="range({count})" as="{name}">{inside}</loop>'
-                self.variables[name] = count * bool(turns)
+                self.variables[name] = count * bool(iterations)
                 step = f'<assign variable="{name}">{name} + 1</assign>'
                 loop = f'<loop activityID="{name}" while="{name} != {count}">{inside}{step}</loop>'
                 return f'<sequence><assign variable="{name}">0</assign>{loop}</sequence>'
             case "condition":
                 test = f"({' + '.join([*counters, '0'])}) % 2 = 0"
-                even, odd = ([t for t in turns if sum(t) % 2 == rest] for rest in (0, 1))
+                even, odd = ([t for t in iterations if sum(t) % 2 == rest] for rest in (0, 1))
                 return f'<condition><when test="{test}">{inner(1, even)}</when><otherwise>{inner(1, odd)}</otherwise></condition>'
             case "wait":
                 return f'<wait activityID="{name}" for="{rng.choice(["10ms", "1s", "8s"])}"/>'
-        self.variables[name] = len(turns)
-        self.calls |= {(name, turn, n) for n, turn in enumerate(turns)}
+        self.variables[name] = len(iterations)
+        self.calls |= {(name, turn, n) for n, turn in enumerate(iterations)}
         return f"""<invoke activityID="{name}" service="s" operation="next" timeout="2s">
             <parameter name="name" value="{name}"/><parameter name="turn" expr="[{", ".join(counters)}]"/>
             <parameter name="n" variable="{name}"/><result variable="{name}"/>{rng.choice(HANDLERS)}</invoke>"""

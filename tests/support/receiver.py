@@ -14,6 +14,8 @@ from support.shell import wait_until
 
 @dataclass
 class Post:
+    """One request that the receiver has got, and the status that it answered with."""
+
     path: str
     headers: dict
     body: bytes
@@ -32,6 +34,8 @@ def tls_for(authority: trustme.CA, host):
 
 
 class Receiver:
+    """An HTTP server that records each POST, and answers with what `answer(post)` returns."""
+
     def __init__(self, authority=None, tls=False):
         """As a proxy it forwards nothing: it answers for each host, with that authority's certificate."""
         self.tunnels = []
@@ -40,6 +44,8 @@ class Receiver:
         receiver = self
 
         class Handler(BaseHTTPRequestHandler):
+            """Records and answers a POST, also inside a CONNECT tunnel."""
+
             def do_CONNECT(self):
                 receiver.tunnels.append(Post(self.path, dict(self.headers), b"", time.monotonic()))
                 self.send_response(200)
@@ -67,6 +73,8 @@ class Receiver:
                 pass
 
         class Server(ThreadingHTTPServer):
+            """A server with room for a burst of connections, which ignores broken ones."""
+
             request_queue_size = 128
 
             def handle_error(self, *_):

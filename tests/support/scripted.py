@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @dataclass
 class Seen:
+    """One request that the server has received."""
+
     method: str
     path: str
     headers: dict
@@ -22,13 +24,15 @@ HANG_UP = None
 
 
 class ScriptedServer:
-    """Gives each of `replies` in turn, and then the last for ever."""
+    """An HTTP server that sends each of `replies` once, and then repeats the last."""
 
     def __init__(self, *replies, certificate=None):
         self.seen, self.replies = [], list(replies)
         owner = self
 
         class Handler(BaseHTTPRequestHandler):
+            """Records a request, and sends the next reply."""
+
             def answer(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 owner.seen.append(Seen(self.command, self.path, dict(self.headers), body))

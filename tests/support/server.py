@@ -15,6 +15,8 @@ TOKEN = "the-admin-token"
 
 @dataclass
 class Reply:
+    """An HTTP response, read whole."""
+
     status: int
     media_type: str
     body: bytes
@@ -29,6 +31,8 @@ class Reply:
 
 
 class Server:
+    """A `headrace serve` process on a free port. Call it to make an HTTP request as the admin."""
+
     def __init__(self, shell, name="server"):
         self.shell, self.log = shell, shell.folder / f"{name}.log"
         with socket.socket() as probe:

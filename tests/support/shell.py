@@ -45,6 +45,8 @@ def wait_until(ready, limit_s=30):
 
 
 class Endpoint:
+    """A service in a child process, with the log of the calls that it has received."""
+
     def __init__(self, process, log):
         self.process, self.log = process, log
         self.url = f"http://127.0.0.1:{int(process.stdout.readline())}"
@@ -59,6 +61,8 @@ class Endpoint:
 
 
 class Shell:
+    """Runs `headrace` and other programs in a test's folder, and kills them when it is closed."""
+
     def __init__(self, folder):
         self.folder, self._processes = folder, []
         self.env = os.environ | {
@@ -111,9 +115,10 @@ class Shell:
             self.spawn(sys.executable, "-P", script, log, *([dies_at] if dies_at else [])), log
         )
 
-    def foreign(self, kind):
-        log, script = self.folder / f"{kind}.log", Path(__file__).with_name("foreign.py")
-        return Endpoint(self.spawn(sys.executable, "-P", script, kind, log), log)
+    def rest_server(self):
+        log = self.folder / "rest.log"
+        script = Path(__file__).with_name("rest_server.py")
+        return Endpoint(self.spawn(sys.executable, "-P", script, log), log)
 
     def close(self):
         for process in self._processes:

@@ -32,7 +32,7 @@ def numbered(*numbers):
 
 
 class Session:
-    """What a test does with the node while it runs."""
+    """What a test does with a running node: publish, wait for the sink, and read dead letters."""
 
     def __init__(self, node):
         self.node = node
@@ -74,7 +74,11 @@ class Session:
 
 
 class Site:
-    """Runs the node once for each call, in virtual time if the sink is a file."""
+    """A data directory and a configuration, whose document binds a stream to the connector `far`.
+
+    Each call starts a node on a new event loop, runs `scenario(session)`, and stops the node.
+    Time is virtual if the sink is a file.
+    """
 
     def __init__(self, folder, url, composition="", table="out", stream="out"):
         self.folder = folder

@@ -1,4 +1,4 @@
-"""`headrace run` in this process: real files and a real store, scripted services, leaping time."""
+"""`headrace run` in this process: real files and a real store, scripted services, virtual time."""
 
 import asyncio
 import inspect
@@ -29,11 +29,8 @@ def document(composition, variables="", more=""):
     for word in variables.split():
         name, _, typed = word.partition(":")
         kind, _, value = typed.partition("=")
-        declared += (
-            f'<variable name="{name}">'
-            + f'<value type="{kind}">{value}</value>' * bool(kind)
-            + "</variable>"
-        )
+        initial = f'<value type="{kind}">{value}</value>' if kind else ""
+        declared += f'<variable name="{name}">{initial}</variable>'
     return f"<dscl><variables>{declared}</variables>{more}<composition>{composition}</composition></dscl>"
 
 
@@ -46,11 +43,11 @@ def read_lines(path):
 
 
 class CrashError(Exception):
-    pass
+    """Stands for the death of the process."""
 
 
 class MortalStore(SqliteStore):
-    """Dies in place of a commit. All that is only in memory goes with it."""
+    """A store that crashes once `commits_left` more commits have succeeded."""
 
     commits_left = None
 
@@ -64,6 +61,8 @@ class MortalStore(SqliteStore):
 
 @dataclass
 class Call:
+    """One call that a scripted endpoint has received. `at` is the event loop's time."""
+
     service: str
     endpoint: str
     operation: str
@@ -74,6 +73,8 @@ class Call:
 
 
 class Scripted(Endpoint):
+    """An endpoint that records each call in `world.calls`, and lets a function answer it."""
+
     def __init__(self, world, service, address, answer):
         self.world, self.service, self.address, self.answer = world, service, address, answer
 
@@ -91,6 +92,12 @@ class Scripted(Endpoint):
 
 
 class World:
+    """Runs a document as `headrace run` does, in a folder of its own.
+
+    Each `run` has a new event loop and the same data directory, so it resumes as a new process
+    would. Virtual time goes on from where the last run ended.
+    """
+
     def __init__(self, parent):
         self.folder = Path(tempfile.mkdtemp(dir=parent))
         self.calls, self.elapsed = [], 0.0

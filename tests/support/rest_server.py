@@ -1,4 +1,4 @@
-"""A REST service that knows nothing of Headrace: `foreign.py rest LOG`. It wants the key in $KEY."""
+"""A REST service that knows nothing of Headrace: `rest_server.py LOG`. It wants the key in $KEY."""
 
 import base64
 import json
@@ -16,7 +16,9 @@ def note(**entry):
     os.write(log, json.dumps(entry).encode() + b"\n")
 
 
-class Rest(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
+    """Logs each request, checks its key, and gives the reply that its path asks for."""
+
     def reply(self, value, status=200, **headers):
         self.send_response(status)
         for name, text in headers.items():
@@ -60,8 +62,8 @@ class Rest(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    log = os.open(sys.argv[2], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Rest)
+    log = os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(server.server_port, flush=True)
     sys.stdin.read()
