@@ -16,7 +16,14 @@ from headrace_engine.log import compaction, segment_files
 from headrace_engine.questions import Question
 from headrace_engine.storage.sqlite import SqliteStore
 from support.shell import EXAMPLES
-from support.world import CrashError, World, assert_keys_name_bodies, document, read_lines
+from support.world import (
+    CrashError,
+    World,
+    assert_keys_name_bodies,
+    document,
+    open_node,
+    read_lines,
+)
 
 MEASURES = {
     "merging": [
@@ -158,16 +165,18 @@ async def test_events_of_every_kind_come_back_from_segments_as_they_were(tmp_pat
     ]
 
     async with headrace.embed(tmp_path) as node:
-        for stream in "a/../B", "spans":
-            for step in range(30):
-                node.engine.log.append_records(
-                    stream, [{"v": kinds[step % 10], "V": 1, "_headrace_offset": "mine"}] * 2
-                )
-        spans = "<derive name=\"v\">timestamp '2026-01-02' - timestamp '2026-01-01'</derive>"
-        run = await node.submit(
-            document(f'<pipeline from="spans" to="odd" until="caught-up">{spans}</pipeline>'),
-            wait_s=20,
-        )
+        # A compaction in the middle of the writes could leave a tail that is too short to be due.
+        async with node.engine.compactor.paused():
+            for stream in "a/../B", "spans":
+                for step in range(30):
+                    node.engine.log.append_records(
+                        stream, [{"v": kinds[step % 10], "V": 1, "_headrace_offset": "mine"}] * 2
+                    )
+            spans = "<derive name=\"v\">timestamp '2026-01-02' - timestamp '2026-01-01'</derive>"
+            run = await node.submit(
+                document(f'<pipeline from="spans" to="odd" until="caught-up">{spans}</pipeline>'),
+                wait_s=20,
+            )
         assert run["state"] == "finished"
         for stream in "odd", "a/../B":
             before = await read(node, stream)
@@ -202,12 +211,13 @@ async def test_a_query_and_a_later_reader_count_the_last_revision_of_each_window
         assert await ask(node, 'select n from "all"') == [[16]]
 
 
+@pytest.mark.virtual_time
 async def test_stages_answer_at_most_once_in_a_while_and_analyse_gives_only_what_changed(tmp_path):
     cube = '<streams><cube name="c" from="s"><dimension levels="k"/><measure name="n">count(*)</measure></cube></streams>'
     stages = """<parallel><pipeline from="s" to="cells"><analyse cube="c" by="k" where="k != $no" every="0s"/></pipeline>
         <pipeline from="s" to="counts"><query every="2s">select count(*) as n from s</query></pipeline></parallel>"""
 
-    async with headrace.embed(tmp_path) as node:
+    async with open_node(tmp_path, "2026-03-01T00:00Z") as node:
         await node.submit(document(stages, "no:string=z", cube))
         await send(node, "s", [{"k": k} for k in "abz"])
         await read(node, "counts", 1)
