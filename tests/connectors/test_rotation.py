@@ -20,14 +20,8 @@ from support.server import Server
 from support.shell import needs, wait_until
 from support.world import document
 
-pytestmark = pytest.mark.anyio
 DAY_S = 86_400
 FIRST, LAST = map(int, os.environ.get("SEEDS", "1-25").split("-"))
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
 
 
 @pytest.fixture
