@@ -116,6 +116,7 @@ class CatalogUpdates:
             self._engine.compile(old.network.source, old.network.document_name)
         )
         if declared.declares_same(before):
+            self._refuse_disconnected(old, declared)
             return
         entry = self.plan_for(old, network).entry
         if parts := list(self._catalog.differences(entry, declared)):
@@ -123,6 +124,18 @@ class CatalogUpdates:
                 f"the document has other {' and '.join(parts)} than the server has, and a rerun "
                 "declares nothing; first apply the document, or submit it with --no-start"
             )
+
+    def _refuse_disconnected(self, old: Run, declared: Declarations) -> None:
+        """An unnamed document's connectors end with its runs, and a rerun would sit idle without."""
+        if old.origin or not self._is_unnamed(old):
+            return
+        in_force = self._catalog.bindings()
+        for binding in declared.bindings:
+            if binding not in in_force:
+                raise DeclarationsDifferError(
+                    f"the {binding.direction} of {binding.stream!r} has ended, and a rerun declares "
+                    "nothing; submit the document again"
+                )
 
     def note_rerun(self, old: Run, network: Network, new: Run) -> None:
         """Let a rerun of an unnamed document keep that document's entry alive, if it has one."""

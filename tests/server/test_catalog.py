@@ -150,6 +150,27 @@ def test_unnamed_documents_keep_their_own_sources_until_their_runs_are_cancelled
     assert on_node(tmp_path, cancel) == [["in", "other"], ["other"], []]
 
 
+def test_a_rerun_is_refused_if_the_source_of_its_unnamed_document_has_ended(tmp_path):
+    async def scenario(node):
+        run = await node.submit(doc(COPY, SOURCE_A))
+        await node.command(run["id"], "cancel")
+        with pytest.raises(DeclarationsDifferError, match="source of 'in' has ended"):
+            await node.rerun(run["id"])
+        await node.submit(doc(COPY, SOURCE_A))
+        assert sources(node) == ["in"]
+
+    on_node(tmp_path, scenario)
+
+
+def test_a_view_over_a_stream_protects_its_retention(tmp_path):
+    async def scenario(node):
+        await node.apply("reader", doc(streams='<view name="v">select * from "in"</view>'))
+        with pytest.raises(RetentionShortenedError, match="'reader'"):
+            await node.apply("d", keeping("2s"))
+
+    on_node(tmp_path, scenario)
+
+
 def test_an_unnamed_document_ends_with_its_last_run_and_an_alert(tmp_path):
     async def scenario(node):
         await node.submit(doc("", SOURCE_A))

@@ -48,6 +48,10 @@ class Catalog:
         self._retentions = tree.child(CatalogKey.RETENTIONS)
         self.changes: Listeners[Declarations] = Listeners()
         """Told of each entry that has just been stored, and of `NOTHING` when one has ended."""
+        in_order = sorted(self._entries.values, key=self._version)
+        self._last_version = max(map(self._version, in_order), default=0)
+        self._definers = {name: None for name in in_order if self.entry(name).defines_anything}
+        """The documents that have a binding, a view or a cube, the latest last. Most have none."""
 
     # Reading.
 
@@ -56,9 +60,8 @@ class Catalog:
         return stored.declarations if stored else NOTHING
 
     def entries(self) -> dict[str, Declarations]:
-        """Return the entries by document, the one that was declared last at the end."""
-        documents = sorted(self._entries.values, key=self._version)
-        return {document: self.entry(document) for document in documents}
+        """Return the entries by document."""
+        return {document: self.entry(document) for document in self._entries.values}
 
     def declared_streams(self) -> list[str]:
         return list(self._formats.values)
@@ -78,15 +81,16 @@ class Catalog:
 
     def bindings(self, apart_from: str | None = None) -> list[ConnectorBinding]:
         """Return each binding once. `apart_from` is a document to leave out."""
-        entries = [entry for name, entry in self.entries().items() if name != apart_from]
+        entries = [self.entry(name) for name in self._definers if name != apart_from]
         return list(dict.fromkeys(binding for entry in entries for binding in entry.bindings))
 
     def views(self) -> dict[str, str]:
         """Return the SQL of each view, by name."""
-        return {name: sql for entry in self.entries().values() for name, sql in entry.views.items()}
+        entries = map(self.entry, self._definers)
+        return {name: sql for entry in entries for name, sql in entry.views.items()}
 
     def cubes(self) -> dict[str, CubeDefinition]:
-        entries = self.entries().values()
+        entries = map(self.entry, self._definers)
         return {name: cube for entry in entries for name, cube in entry.cubes.items()}
 
     def users(self, stream: str) -> list[str]:
@@ -122,8 +126,10 @@ class Catalog:
         is_same = previous == document and earlier == declared
         if is_same and (declared is NOTHING or not any(self.differences(document, declared))):
             return
-        self._entries.drop(previous)
-        self._put(document, declared, max(map(self._version, self._entries.values), default=0) + 1)
+        self._put(previous, NOTHING, 0)
+        self._definers.pop(document, None)  # So that it becomes the latest.
+        self._last_version += 1
+        self._put(document, declared, self._last_version)
         for stream, merged in self._changed_formats(declared).items():
             self._formats.set(stream, merged)
         for stream, span_s in declared.retain_s.items():
@@ -187,6 +193,10 @@ class Catalog:
             self._entries.drop(document)
         else:
             self._entries.set(document, _Entry(declared, version))
+        if declared.defines_anything:
+            self._definers[document] = None
+        else:
+            self._definers.pop(document, None)
 
     def _version(self, document: str) -> int:
         stored = self._entries.get(document, _Entry)

@@ -1,5 +1,6 @@
 """What one document declares about streams: its entry in the catalog."""
 
+import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -135,7 +136,12 @@ class Declarations(Struct, frozen=True, omit_defaults=True):
         names = {*self.streams, *self.retain_s, *self.reads, *self.writes}
         names.update(binding.stream for binding in self.bindings)
         names.update(cube.source for cube in self.cubes.values())
-        return stream in names
+        return stream in names or any(may_read(sql, stream) for sql in self.views.values())
+
+    @property
+    def defines_anything(self) -> bool:
+        """Whether it has a binding, a view or a cube."""
+        return bool(self.bindings or self.views or self.cubes)
 
     def declares_same(self, other: Declarations) -> bool:
         """Whether the two differ at most in which streams their pipelines read and write."""
@@ -143,6 +149,11 @@ class Declarations(Struct, frozen=True, omit_defaults=True):
 
 
 NOTHING = Declarations()
+
+
+def may_read(sql: str, stream: str) -> bool:
+    """Whether a stream's name occurs in some SQL. Only a query worker can parse it to be sure."""
+    return bool(re.search(rf"(?i)(?<!\w){re.escape(stream)}(?!\w)", sql))
 
 
 def bindings_of(network: Network) -> list[ConnectorBinding]:

@@ -7,8 +7,9 @@ from typing import Any
 from headrace.runtime import Runtime
 from headrace_dscl.elements.activities import Wait
 from headrace_engine.runtime.change import change
+from headrace_engine.runtime.pipeline_runs import UNFINISHED
 from headrace_engine.storage import RunFilter
-from headrace_engine.workflow.lifecycle import ENDED, State
+from headrace_engine.workflow.lifecycle import State
 from headrace_engine.workflow.run import Run
 
 _Signals = Sequence[tuple[str, Any]]
@@ -31,7 +32,7 @@ class Children:
     async def load(self, new_signals: _Signals) -> None:
         """Load the unfinished children. Raises `ConflictError` if one cannot take the document."""
         network = self._parent.network
-        unfinished = RunFilter(states=tuple(state for state in State if state not in ENDED))
+        unfinished = RunFilter(states=UNFINISHED)
         for record in reversed(await self._store.runs(unfinished, -1)):
             if not record.parent:
                 continue

@@ -122,7 +122,7 @@ def _as_float32(series: Array, settled: int) -> tuple[Array, float]:
 
 
 def _distances(series: Array, count: int, scratch: Array) -> Array:
-    """Return the distance in each view from each of the last `count` points to its nearest precedent."""
+    """Return the distance in each view from each of the last `count` points to the nearest earlier point."""
     value, fast, step, slow, rough = series
     found = np.empty((count, 4))
     indices = np.arange(len(value))
