@@ -8,10 +8,10 @@ from headrace_engine.storage.keys import RunKey
 from headrace_engine.tasks import HaltedError, Scope
 from headrace_engine.workflow import checkpoints
 from headrace_engine.workflow.context import Context, Environment
+from headrace_engine.workflow.instances import destroy_leftovers
 from headrace_engine.workflow.interpreter import execute
 from headrace_engine.workflow.lifecycle import Event, State
 from headrace_engine.workflow.run import Ending, Run
-from headrace_engine.workflow.service_calls import destroy_leftovers
 
 
 async def execute_run(run: Run, environment: Environment) -> None:

@@ -1,11 +1,10 @@
-"""The activities that call a service, and the service instances that they create.
+"""The activities that call a service.
 
 A call's idempotency key is a hash of its position, its target and its inputs. So a retry, or a
 repeat after a crash, has the same key. An attempt that ends without a result may still have been
 applied by the service. That outcome is stored under the key, for later attempts and for sagas.
 
-The instances that a run has created are listed in its state tree, and those that it has not
-destroyed are destroyed when it ends.
+`instances.py` keeps track of the instances, so that none outlives its run.
 """
 
 import asyncio
@@ -30,7 +29,7 @@ from headrace_dscl.values import show
 from headrace_engine.storage.journal import canonical
 from headrace_engine.storage.keys import RunKey, ScopeKey
 from headrace_engine.tasks import HaltedError
-from headrace_engine.workflow import constraints, reuse, sagas
+from headrace_engine.workflow import constraints, instances, reuse, sagas
 from headrace_engine.workflow.context import FIRST, Attempt, Context
 from headrace_engine.workflow.variables import Provenance
 
@@ -39,7 +38,6 @@ Calling = CreateService | OnInstance
 _WithParameters = Invoke | CreateService
 _WithResults = Invoke | CreateService | QuerySde
 _Replicable = Invoke | InvokeStage
-_CLEAN_UP_TIMEOUT_S = 5.0
 
 
 async def perform(
@@ -75,12 +73,17 @@ async def perform(
         request.earlier = _earlier_outcome(request.key, context)
         if activity.compensation:
             sagas.begin_call(activity, request, fallback, context)
+        if request.verb == "create":
+            instances.begin_create(activity, route, request, context)
         try:
             result = await context.call(
                 activity.id, route, request, activity.timeout, attempt, inputs, signature
             )
         except (FailedError, HaltedError, asyncio.CancelledError) as error:
-            _store_outcome(_outcome_of(error, request, route), activity, request.key, context)
+            outcome = _outcome_of(error, request, route)
+            _store_outcome(outcome, activity, request.key, context)
+            if request.verb == "create" and not outcome:
+                instances.close_create(request.key, context)
             if not _is_destroyed_already(error, request):
                 raise
             result = None
@@ -89,7 +92,7 @@ async def perform(
                 context.tree.drop(ScopeKey.OUTCOME + request.key)
 
     try:
-        _store_result(result, activity, route, context)
+        _store_result(result, activity, route, request.key, context)
     except FailedError as error:
         _store_outcome("applied", activity, request.key, context)
         raise FailedError(replace(error.fault, outcome="applied", key=request.key)) from None
@@ -161,19 +164,17 @@ async def ask_again(activity: Calling, request: Request, fallback: str, context:
         request.port_type = activity.port_type
     result = await context.call(activity.id, route, request, activity.timeout, FIRST)
     with suppress(FailedError):  # It has succeeded, even if its result fits no variable.
-        _store_result(result, activity, route, context)
+        _store_result(result, activity, route, request.key, context)
 
 
-def _store_result(result: Any, activity: Calling, route: Route, context: Context) -> None:
+def _store_result(result: Any, activity: Calling, route: Route, key: str, context: Context) -> None:
     """Set the result variables, and keep the list of the run's live instances up to date."""
     if isinstance(activity, CreateService):
-        context.run.tree.child(RunKey.LIVE_INSTANCES).set(
-            result.encode().hex(), [activity.id, route.service]
-        )
+        instances.note_created(result, activity.id, route.service, key, context)
         if activity.instance_name:
             context.instances[-1].set(ScopeKey.INSTANCE + activity.instance_name, result)
     elif isinstance(activity, DestroyService):
-        context.run.tree.child(RunKey.LIVE_INSTANCES).drop(route.handle.encode().hex())
+        instances.note_destroyed(route.handle, context)
     if isinstance(activity, _WithResults):
         for target in activity.results:
             context.variables.set(target.variable, result, Provenance(activity.id))
@@ -195,7 +196,7 @@ def route_of(activity: Calling | InvokeStage, context: Context, fallback: str = 
             for tree in reversed(context.instances)
         )
         if handle := next(filter(None, found), None):
-            return _route_to(handle, context)
+            return instances.route_to(handle, context)
         raise failed(
             "error",
             f"the instance {activity.instance_name!r} has not been made",
@@ -210,24 +211,4 @@ def route_of(activity: Calling | InvokeStage, context: Context, fallback: str = 
             f"{variable!r} is {show(value)}, not a handle",
             "set it to a URL, or to the result of a <createService>",
         )
-    return _route_to(value, context)
-
-
-def _route_to(handle: str, context: Context) -> Route:
-    """Return the route to a handle, with the service that has created it in this run, if any."""
-    made = context.run.tree.child(RunKey.LIVE_INSTANCES).get(handle.encode().hex(), list)
-    return Route(handle=handle, made_by=made[1] if made else None)
-
-
-async def destroy_leftovers(context: Context) -> None:
-    """Destroy the instances that are still alive. One that cannot be reached has died already."""
-    alive = context.run.tree.children.get(RunKey.LIVE_INSTANCES)
-    if alive is None:
-        return
-    for name in list(alive.values):
-        request = Request("destroy", "", {}, context.key(name), context.run.trace)
-        route = _route_to(bytes.fromhex(name).decode(), context)
-        creator, _ = alive.get(name, list) or ("", "")
-        with suppress(FailedError):
-            await context.call(creator, route, request, _CLEAN_UP_TIMEOUT_S, FIRST)
-        alive.drop(name)
+    return instances.route_to(value, context)
