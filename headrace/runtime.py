@@ -163,7 +163,7 @@ class Runtime:
             InMemoryOffsets(self.connectors.sink_offsets),
             InMemoryOffsets(self._alert_delivery_offsets),
         ]
-        return ConsumerRegistry(self.engine.heads, providers)
+        return ConsumerRegistry(self.engine.log, providers)
 
     def stream_writer(self, stream: str) -> StreamWriter:
         """Return the writer through which all events from outside enter a stream."""

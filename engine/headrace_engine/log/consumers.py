@@ -10,12 +10,12 @@ with no `await` in between, so a caller who acts at once cannot miss a consumer 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from msgspec import Struct
 
-from headrace_engine.storage.manifest import StreamHead
-from headrace_engine.storage.state_tree import StateTree
+if TYPE_CHECKING:
+    from headrace_engine.log.streams import Log  # It imports Arrow.
 
 ConsumerKind = Literal["pipeline", "other-side", "next-run", "sink", "alert-delivery"]
 """`other-side` is the second stream of a join or a lookup. `next-run` is a run that does not exist
@@ -44,6 +44,12 @@ class ConsumerOffset(Struct, frozen=True, kw_only=True):
         """The lowest offset that retention must keep for this consumer."""
         return 0 if self.rereads else self.offset
 
+    def lag(self, log: Log) -> int:
+        """Return how many stored events the consumer has yet to commit."""
+        stream = log[self.stream]
+        end = stream.head.end_offset if self.until is None else self.until
+        return max(end - stream.first_from(self.offset), 0)
+
 
 class OffsetProvider(Protocol):
     """Reports the offsets of one kind of consumer."""
@@ -71,8 +77,8 @@ class InMemoryOffsets:
 class ConsumerRegistry:
     """The one place in which all consumers of all streams are seen."""
 
-    def __init__(self, heads: StateTree, providers: Sequence[OffsetProvider]) -> None:
-        self._heads = heads
+    def __init__(self, log: Log, providers: Sequence[OffsetProvider]) -> None:
+        self._log = log
         self._providers = providers
 
     async def offsets(self) -> list[ConsumerOffset]:
@@ -82,7 +88,4 @@ class ConsumerRegistry:
         return [consumer for provider in self._providers for consumer in provider.offsets()]
 
     def lag(self, consumer: ConsumerOffset) -> int:
-        """Return how many stored events a consumer has yet to commit."""
-        head = self._heads.get(consumer.stream, StreamHead) or StreamHead()
-        end = head.end_offset if consumer.until is None else consumer.until
-        return max(end - max(consumer.offset, head.start_offset), 0)
+        return consumer.lag(self._log)

@@ -122,17 +122,21 @@ class ConnectorManager:
         return [self._status(binding) for binding in self._workers]
 
     def sink_offsets(self) -> Iterator[ConsumerOffset]:
-        for binding, worker in self._workers.items():
+        for binding in self._workers:
             if binding.direction == "sink":
-                state = self._tree.child(worker.branch)
-                yield ConsumerOffset(
-                    stream=binding.stream,
-                    kind="sink",
-                    name=binding.connector,
-                    offset=state.get(SinkKey.DELIVERED, int) or 0,
-                    is_running=not worker.task.done(),
-                    rereads=SinkKey.REWRITES in state.values,
-                )
+                yield self._sink_offset(binding)
+
+    def _sink_offset(self, binding: ConnectorBinding) -> ConsumerOffset:
+        worker = self._workers[binding]
+        state = self._tree.child(worker.branch)
+        return ConsumerOffset(
+            stream=binding.stream,
+            kind="sink",
+            name=binding.connector,
+            offset=state.get(SinkKey.DELIVERED, int) or 0,
+            is_running=not worker.task.done(),
+            rereads=SinkKey.REWRITES in state.values,
+        )
 
     def sources(self) -> dict[str, asyncio.Task[None]]:
         """Return the task of each source, by stream."""
@@ -286,7 +290,7 @@ class ConnectorManager:
             state = "ok"
         behind = None
         if isinstance(context, SinkTaskContext):
-            behind = context.stream.head.end_offset - context.delivered
+            behind = self._sink_offset(binding).lag(self._engine.log)
         has_files = context is not None and self.connectors[binding.connector].kind is FILES
         return {
             "stream": binding.stream,

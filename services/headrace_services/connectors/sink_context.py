@@ -38,6 +38,8 @@ CONFLICT = "headrace.sink-conflict"
 """The incident of a sink that found other data at its destination, and preserved that data."""
 SINK_GAP = "headrace.sink-gap"
 """The incident of a sink whose stream expired events before the sink had delivered them."""
+SINK_REPEAT = "headrace.sink-repeat"
+"""The incident of a restored sink that may deliver again what was delivered after the backup."""
 LETTER_REFUSED = "headrace.dead-letter-refused"
 """The incident of a sink of the dead-letter stream that cannot deliver a dead letter."""
 
@@ -192,6 +194,29 @@ class SinkTaskContext(TaskContext):
         self.report("")
         self.moved.notify_all()
 
+    def report_repeats(self, evidence: str) -> None:
+        """Report that a restore may make the sink repeat events, unless that has been decided.
+
+        An event that is read or computed again cannot be told from a new one with the same fields.
+        To skip it could lose an event, so the sink delivers it and tells the operator.
+        """
+        if self.restored_at in (None, self.tree.get(SinkKey.RESTORE_CHECKED, float)):
+            return
+        self.end_restore_check()
+        stream = self.stream.name
+        message = (
+            f"The store was restored from a backup, and the sink of {stream} goes on from offset "
+            f"{self.delivered}. {evidence}, so it may repeat the events that were delivered after "
+            "the backup"
+        )
+        key = {"stream": stream, "where": f"{self.name} restored at {self.restored_at}"}
+        self.engine.incidents.report(SINK_REPEAT, key, message, {"first": self.delivered})
+
+    def end_restore_check(self) -> None:
+        """Note that the last restore has no repeats left to report."""
+        if self.restored_at not in (None, self.tree.get(SinkKey.RESTORE_CHECKED, float)):
+            self.tree.set(SinkKey.RESTORE_CHECKED, self.restored_at)
+
     async def linger(self, seconds: float) -> None:
         """Wait for more events to accumulate. A flush ends the wait early."""
         with suppress(TimeoutError):
@@ -207,6 +232,7 @@ class SinkTaskContext(TaskContext):
         while await self.stream.wait_for_event(offset := self.delivered, Scope()):
             table = await self.stream.read(offset, rows_max)
             encodable = self.screen(offset, table)
+            self.report_repeats("It cannot tell which events the destination has already")
             await self.engine.journal.durable()
             for part in _contiguous_ranges(encodable):
                 first = part[OFFSET][0].as_py()

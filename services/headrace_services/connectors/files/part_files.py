@@ -10,7 +10,7 @@ import asyncio
 import itertools
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -27,6 +27,18 @@ _PART_S = 5.0
 """How long a part gathers events, unless it is full."""
 
 
+class _Match(NamedTuple):
+    """How much of an existing part is the events that are due."""
+
+    offset: int
+    """The part holds the events up to this offset."""
+    has_more: bool
+    """Whether it holds anything else."""
+
+
+_OTHER_DATA = _Match(0, has_more=True)
+
+
 async def write_parts(context: SinkTaskContext, pattern: Path) -> None:
     """Write the stream's events to parts without end. The `*` in `pattern` stands for the number."""
     suffix = pattern.suffix.lower()
@@ -40,12 +52,15 @@ async def write_parts(context: SinkTaskContext, pattern: Path) -> None:
         taken, free = _paths(pattern, start)
         written_to = start
         for path in taken:
-            found = await asyncio.to_thread(_written_to, path, batches, context.maybe_sent)
-            written_to = max(written_to, found)
+            found = await asyncio.to_thread(_match, path, batches, context.maybe_sent)
+            written_to = max(written_to, found.offset)
+            if found.has_more:
+                context.report_repeats(f"{path} has rows that the backup does not know")
         if written_to > start:
             await asyncio.to_thread(sync_directory, pattern.parent)
             context.advance(written_to)
             continue
+        context.end_restore_check()
         if suffix in writers.TABULAR and not any(map(tables.visible, batches)):
             _refuse_empty(context, batches)
         elif batches:
@@ -96,14 +111,14 @@ def _write(path: Path, batches: list[Table]) -> None:
     sync_directory(path.parent)
 
 
-def _written_to(path: Path, batches: list[Table], maybe_sent: int) -> int:
-    """Return the offset up to which a part holds these events, or 0 if it holds other data."""
+def _match(path: Path, batches: list[Table], maybe_sent: int) -> _Match:
+    """Compare an existing part with the events that are due."""
     suffix = path.suffix.lower()
     try:
         data = path.read_bytes()
         records = _records(data, suffix)
     except IsADirectoryError, FileNotFoundError, ValueError:
-        return 0
+        return _OTHER_DATA
     expected = []
     remaining = len(records)
     for events in batches:
@@ -113,11 +128,11 @@ def _written_to(path: Path, batches: list[Table], maybe_sent: int) -> int:
             expected.append(events.slice(0, count))
             remaining -= count
     if not expected:
-        return 0
+        return _OTHER_DATA
     ours = _encode(expected, suffix)
     if ours != data and _records(ours, suffix) != records[: len(records) - remaining]:
-        return 0
-    return int(expected[-1][OFFSET][-1].as_py()) + 1
+        return _OTHER_DATA
+    return _Match(int(expected[-1][OFFSET][-1].as_py()) + 1, has_more=remaining > 0)
 
 
 def _records(data: bytes, suffix: str) -> Any:

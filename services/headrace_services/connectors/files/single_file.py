@@ -98,6 +98,7 @@ class SingleFile:
         while await context.stream.wait_for_event(context.delivered, Scope()):
             if _Stamp.of(self._path) != self._stamp:
                 await self._inspect()
+                context.end_restore_check()
                 continue
             offset = context.delivered
             events = await context.stream.read(offset)
@@ -234,6 +235,9 @@ class SingleFile:
                 self._content = None
                 return
             crc32 = await asyncio.to_thread(_crc32, self._path, size)
+            self._context.report_repeats(
+                f"{self._path} has {size - content.size:,} bytes that the backup does not know"
+            )
             content = replace(content, size=size, crc32=crc32, is_shared=True)
         self._record(content)
 

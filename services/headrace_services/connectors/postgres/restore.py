@@ -95,8 +95,11 @@ class RestoreGuard:
             elif not self._progress_table:
                 # Without a progress table, any transaction since then may be foreign.
                 self._add(ForeignSpan(max(known, oldest), now, 0))
+            else:
+                context.end_restore_check()  # No copy of the store has written anything.
         elif self._is_ours(progress):
             writers.append(progress["writer"])
+            context.end_restore_check()
         else:
             self._add(ForeignSpan(max(known or 0, oldest), now, progress["written_us"]))
         context.tree.set(SinkKey.WRITERS, writers)
