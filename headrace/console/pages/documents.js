@@ -115,26 +115,27 @@ function DocumentEditor({ source, name: defaultName, draft }) {
     sessionStorage.removeItem(draft);
     go(run ? ["runs", run] : ["documents"]);
   }
-  async function preview() {
+  // `consent` has the options that the user has confirmed so far: reset, shorten and force.
+  async function preview(consent = {}) {
     const [change, present] = await Promise.all([
-      send("PUT", ["documents", name], { dry_run: true }),
+      send("PUT", ["documents", name], { ...consent, dry_run: true }),
       applied(name),
     ]);
     change.isAnother = present && ![kept.base, body].includes(present.source);
-    setAnswered({ body, change });
+    setAnswered({ body, change: { ...change, consent } });
     return change;
   }
-  async function apply(reset) {
-    const { action, isAnother } = await preview();
+  async function apply(consent) {
+    const { action, isAnother } = await preview(consent);
     if (action === "unchanged") return "It is applied already. To run it again, use Run once.";
-    if (action === "refused" && !reset) return "It has not been applied, as state would be lost.";
+    if (action === "refused") return "It has not been applied, as it needs your consent.";
     if (
       !isAnother ||
       confirm(
         `The ${name} that is applied now is not the one that you began with. Replace it, and any schedule that it has?`,
       )
     ) {
-      leaveFor((await send("PUT", ["documents", name], { reset })).run);
+      leaveFor((await send("PUT", ["documents", name], consent)).run);
     }
   }
   const start = async () => leaveFor((await send("POST", ["runs"], { name })).id);
@@ -154,7 +155,7 @@ function DocumentEditor({ source, name: defaultName, draft }) {
       ${body !== source && html`<div class="row"><span class="faint">A draft${kept.base === source ? "" : ", of a version that has been replaced since"}.</span>
         <${Action} scope="read" ask="Discard your changes?" does=${discard}>Discard it<//></div>`}
       ${isSound && can("operate") && html`<div class="row">
-        <${Action} main does=${() => apply()}>Apply<//><${Action} does=${preview}>What would change<//><${Action} does=${start}>Run once<//>
+        <${Action} main does=${() => apply()}>Apply<//><${Action} does=${() => preview()}>What would change<//><${Action} does=${start}>Run once<//>
       </div>`}
       ${isSound && html`<${Form} scope="read" submit="Try on the past" does=${tryOut}><${Field} label="Since" name="since" value="7d" size="6" /><//>`}
     <//>
@@ -176,11 +177,29 @@ const WOULD = {
   refused: "be refused",
 };
 
-const Change = ({ action, kept, added, removed, lost, isAnother, apply }) => html`<${Card} title="Applying it would ${WOULD[action]}">
+const Change = ({ action, kept, added, removed, lost, notes, isAnother, ...rest }) => html`<${Card} title="Applying it would ${WOULD[action]}">
   ${isAnother && html`<p class="problem">It would replace another document of this name, and any schedule that that has.</p>`}
   <${Facts} of=${Object.entries({ kept, added, removed, "state lost": lost }).map(([name, ids]) => [name, ids.join(", ")])} />
-  ${lost.length > 0 && html`<div class="row"><${Action} ask="This discards the state of ${lost.join(", ")}. Their dead letters may no longer be replayed." does=${() => apply(lost)}>Apply, and reset those<//></div>`}
+  ${notes.map((note) => html`<p class=${action === "refused" ? "problem" : "faint"}>${note}</p>`)}
+  ${action === "refused" && html`<div class="row"><${Consent} lost=${lost} ...${rest} /></div>`}
 <//>`;
+
+// Asks for one consent at a time. What is still refused after a reset and a shortening needs force.
+function Consent({ lost, shortened, consent, apply }) {
+  const button = (label, ask, more) =>
+    html`<${Action} ask=${ask} does=${() => apply({ ...consent, ...more })}>${label}<//>`;
+  const streams = shortened.map(({ stream }) => stream);
+  if (lost.some((id) => !consent.reset?.includes(id))) {
+    const ask = `This discards the state of ${lost.join(", ")}. Their dead letters may no longer be replayed.`;
+    return button("Apply, and reset those", ask, { reset: lost });
+  }
+  if (streams.some((stream) => !consent.shorten?.includes(stream))) {
+    const ask = `This deletes the events of ${streams.join(", ")} that are older than the new retention.`;
+    return button("Apply, and shorten the retention", ask, { shorten: streams });
+  }
+  const ask = "This processes events a second time, and repeats their rows, alerts and calls.";
+  return button("Apply, and repeat the output", ask, { force: true });
+}
 
 const Trial = ({
   alerts,
