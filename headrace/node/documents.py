@@ -90,7 +90,6 @@ class Documents:
         self._scheduler = runtime.scheduler
         self._catalog = runtime.catalog
         self._connectors = runtime.connectors
-        self._pipeline_runs = runtime.pipeline_runs
         self._applied = applied
         self._validator = validator
         self._updates = updates
@@ -335,8 +334,6 @@ class Documents:
         self._store(application)
         if event:
             self._scheduler.launch(run, event)
-        else:
-            self._pipeline_runs.update(run)
 
     def _continuing_event(self, run: Run) -> Event | None:
         """Return the event by which a run goes on after a change, or None if it stays stopped."""

@@ -1,15 +1,36 @@
-"""Refuses to run an endless pipeline twice, which would double its output and its alerts."""
+"""Refuses to have an endless pipeline process an event twice, which would double its output.
 
-from collections.abc import Mapping
+There are two ways for that to happen: another run has the same pipeline going now, or an earlier
+run has already processed events that this one would read (see `reads.py`).
+"""
+
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from headrace.node.catalog_updates import DEFAULT_NAME
+from headrace.node.reads import (
+    CancelledReads,
+    Output,
+    Read,
+    are_same_values,
+    is_guarded,
+    is_unnamed,
+    value_digests,
+)
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.network import Network, fingerprint
 from headrace_engine.engine import Engine
-from headrace_engine.runtime.pipeline_runs import PipelineRuns
-from headrace_engine.storage.journal import canonical
+from headrace_engine.runtime.pipeline_runs import PipelineRuns, RunSummary
+from headrace_engine.storage.keys import inherited_state_owner
+from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.streaming.planner import Position
 from headrace_engine.workflow.lifecycle import ConflictError, State
+
+_REPEATS = {
+    "stream": "rows in {!r}",
+    "alert": "alerts {!r}",
+    "call": "calls of {!r}",
+    "workflow": "runs of {!r}",
+}
 
 
 class AlreadyRunningError(ConflictError):
@@ -20,7 +41,32 @@ class AlreadyRunningError(ConflictError):
     def __init__(self, run_id: str, pipeline_id: str) -> None:
         super().__init__(
             f"the run {run_id} already has the pipeline {pipeline_id!r}, with the same values, and "
-            "a second would double its output; stop or cancel that run, or give --force to have both"
+            "a second would double its output; to change that run, apply the document, or give "
+            "--force to have both"
+        )
+        self.run_id = run_id
+
+
+class AlreadyReadError(ConflictError):
+    """A pipeline would read events that another run has already made the same output from."""
+
+    code = "output_would_double"
+
+    def __init__(
+        self, pipeline: Pipeline, run_id: str, state: State, outputs: list[Output], is_new: bool
+    ) -> None:
+        ways = []
+        if state in (State.STOPPING, State.STOPPED, State.FAILED):
+            ways.append("resume that run")
+        if is_new:
+            ways.append('set start="latest"')
+            if all(output.kind == "stream" for output in outputs):
+                ways.append("write to another stream")
+        ways.append("give --force to repeat them")
+        repeats = " and ".join(_REPEATS[output.kind].format(output.name) for output in outputs)
+        super().__init__(
+            f"the pipeline {pipeline.id!r} would read events of {pipeline.source!r} that the "
+            f"{state} run {run_id} has processed, and repeat its {repeats}; {', or '.join(ways)}"
         )
         self.run_id = run_id
 
@@ -28,46 +74,110 @@ class AlreadyRunningError(ConflictError):
 class DuplicateGuard:
     """Await `prepare`. Then `check`, and start the run before the next `await`."""
 
-    def __init__(self, engine: Engine, runs: PipelineRuns) -> None:
+    def __init__(
+        self, engine: Engine, runs: PipelineRuns, cancelled: CancelledReads, inheritance: StateTree
+    ) -> None:
         self._engine = engine
         self._runs = runs
+        self._cancelled = cancelled
+        self._inheritance = inheritance
 
     async def prepare(self, network: Network) -> None:
         if network.pipelines:
             await self._runs.load()
 
     def check(self, network: Network, given: Mapping[str, Any], run_id: str | None = None) -> None:
-        """Raise `AlreadyRunningError` if a run of this document with these values is a duplicate."""
+        """Raise `ConflictError` if a run of this document with these values would double output.
+
+        `run_id` is the run, if it exists already.
+        """
         if not network.pipelines:
             return
         reached = network.reach(network.document.composition, started=False)
         endless = {p.id: p for p in reached if isinstance(p, Pipeline) and self._is_endless(p)}
         if not endless:
             return
-        values = _starting_values(network, given)
-        for other in self._runs.summaries(network.name):
-            if other.id == run_id or other.state not in (State.RUNNING, State.WAITING):
+        others = {summary.id: summary for summary in self._runs.summaries(network.name)}
+        own = others.pop(run_id, None) if run_id else None
+        for other in others.values():
+            self._refuse_running(network, given, endless, other)
+        earlier = [(State.CANCELLED, read) for read in self._cancelled.of(network.name)]
+        for other in others.values():
+            earlier += [(other.state, read) for read in self._reads_of(other)]
+        for pipeline in endless.values():
+            if is_guarded(network, pipeline):
+                self._refuse_rereading(network, given, pipeline, own, earlier)
+
+    def _refuse_running(
+        self,
+        network: Network,
+        given: Mapping[str, Any],
+        endless: Mapping[str, Pipeline],
+        other: RunSummary,
+    ) -> None:
+        if other.state not in (State.RUNNING, State.WAITING):
+            return
+        values = value_digests(network, given)
+        if not are_same_values(values, value_digests(other.network, other.given)):
+            return
+        for opened in other.pipelines:
+            own = endless.get(opened.pipeline.id)
+            if own and self._is_same(network, own, opened.pipeline):
+                raise AlreadyRunningError(other.id, own.id)
+
+    def _refuse_rereading(
+        self,
+        network: Network,
+        given: Mapping[str, Any],
+        pipeline: Pipeline,
+        own: RunSummary | None,
+        earlier: list[tuple[State, Read]],
+    ) -> None:
+        offset = self._next_offset(network, pipeline, own)
+        if offset is None:
+            return
+        planned = Read.of("", network, given, pipeline, offset)
+        # The run that has come furthest is the one to resume.
+        for state, read in sorted(earlier, key=lambda pair: -pair[1].offset):
+            outputs = planned.shared_outputs(read)
+            if outputs and read.offset > offset:
+                raise AlreadyReadError(pipeline, read.run, state, outputs, is_new=own is None)
+
+    def _next_offset(
+        self, network: Network, pipeline: Pipeline, own: RunSummary | None
+    ) -> int | None:
+        """Return the offset from which a pipeline would read, or None if it can repeat nothing."""
+        if pipeline.start == "last-run":
+            owner = inherited_state_owner(network.name, pipeline.id)
+            if self._inheritance.get(owner, Position):
+                return None
+        oldest = self._engine.log[pipeline.source].head.start_offset
+        if own and pipeline.id in own.network.steps:
+            opened = [one for one in own.pipelines if one.pipeline.id == pipeline.id]
+            if not opened:
+                return None  # The run is past it.
+            if position := opened[0].position:
+                return max(position.offset, oldest)
+        return None if pipeline.start == "latest" else oldest
+
+    def _reads_of(self, run: RunSummary) -> Iterator[Read]:
+        for opened in run.pipelines:
+            pipeline = opened.pipeline
+            if not (opened.position and is_guarded(run.network, pipeline)):
                 continue
-            theirs = _starting_values(other.network, other.given)
-            if any(values[name] != theirs[name] for name in values.keys() & theirs.keys()):
+            if run.state is State.STOPPING:  # Its batches in flight have yet to commit.
+                offset = self._engine.log[pipeline.source].head.end_offset
+            elif opened.has_read:
+                offset = opened.position.offset
+            else:
                 continue
-            for opened in other.pipelines:
-                own = endless.get(opened.pipeline.id)
-                if own and self._is_same(network, own, opened.pipeline):
-                    raise AlreadyRunningError(other.id, own.id)
+            yield Read.of(run.id, run.network, run.given, pipeline, offset)
 
     def _is_endless(self, pipeline: Pipeline) -> bool:
         return pipeline.until == "end" and not self._engine.log[pipeline.source].head.ended
 
     def _is_same(self, network: Network, own: Pipeline, other: Pipeline) -> bool:
         """An edit leaves a named document the same document, but makes an unnamed one another."""
-        if network.name == DEFAULT_NAME and not network.document.name:
+        if is_unnamed(network):
             return fingerprint(own) == fingerprint(other)
         return own.source == other.source and self._is_endless(other)
-
-
-def _starting_values(network: Network, given: Mapping[str, Any]) -> dict[str, bytes]:
-    return {
-        name: canonical(given.get(name, initial.value))
-        for name, initial in network.document.declared.items()
-    }

@@ -20,6 +20,7 @@ from headrace.node.event_bus import EventBus
 from headrace.node.health import HealthMonitor
 from headrace.node.housekeeping import Housekeeping
 from headrace.node.node import Node, Settings
+from headrace.node.reads import CancelledReads
 from headrace.node.receipts import Receipts
 from headrace.node.retention import Retention
 from headrace.node.run_commands import RunCommands
@@ -105,7 +106,10 @@ async def _assemble(
     updates = CatalogUpdates(engine, catalog, unnamed)
     await updates.complete_migration(applied)
     validator = DocumentValidator(engine, catalog, runtime.connectors.connectors, endpoints, named)
-    duplicates = DuplicateGuard(engine, runtime.pipeline_runs)
+    cancelled_reads = CancelledReads(engine, await load(Owner.CANCELLED_READS))
+    cancelled_reads.drop_expired()
+    inheritance = scheduler.environment.inheritance
+    duplicates = DuplicateGuard(engine, runtime.pipeline_runs, cancelled_reads, inheritance)
     queries = RunQueries(engine, scheduler)
     streams = Streams(runtime, receipts, DeadLetters(runtime, await load(Owner.COUNTS)))
 
@@ -117,6 +121,7 @@ async def _assemble(
     )
     housekeeping = Housekeeping(
         engine,
+        scheduler,
         Schedules(engine, scheduler, applied),
         Retention(engine, catalog, runtime.consumers, await load(Owner.RETENTION)),
         receipts,
@@ -125,9 +130,11 @@ async def _assemble(
     )
 
     _publish_events(runtime, events)
-    catalog.changes.add(partial(report_expired, engine, scheduler.environment.inheritance))
+    catalog.changes.add(partial(report_expired, engine, inheritance))
     scheduler.repository.transitions.add(health.on_transition)
     scheduler.repository.transitions.add(unnamed.note_transition)
+    scheduler.repository.transitions.add(cancelled_reads.note)
+    scheduler.departures.add(cancelled_reads.note)  # A batch may commit while it is cancelled.
     housekeeping.deletions.add(alerts.resolve_for_deleted_runs)
     housekeeping.deletions.add(unnamed.note_deleted)
 

@@ -9,6 +9,7 @@ from headrace.node.retention import Retention
 from headrace.node.schedules import Schedules
 from headrace_engine.engine import Engine
 from headrace_engine.listeners import Listeners
+from headrace_engine.runtime.scheduler import Scheduler
 from headrace_engine.storage import RunFilter
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.lifecycle import ENDED
@@ -24,6 +25,7 @@ class Housekeeping:
     def __init__(
         self,
         engine: Engine,
+        scheduler: Scheduler,
         schedules: Schedules,
         retention: Retention,
         receipts: Receipts,
@@ -31,6 +33,7 @@ class Housekeeping:
         closing: Scope,
     ) -> None:
         self._engine = engine
+        self._scheduler = scheduler
         self._schedules = schedules
         self._retention = retention
         self._receipts = receipts
@@ -57,7 +60,8 @@ class Housekeeping:
         journal = self._engine.journal
         old = RunFilter(states=ENDED, ended_before=ended_before)
         while records := await self._engine.store.runs(old, _DELETE_AT_ONCE):
-            run_ids = [record.id for record in records]
+            old = old._replace(before=records[-1].id)
+            run_ids = [one.id for one in records if not self._scheduler.is_cleaning_up(one.id)]
             journal.changes.dropped += run_ids
             journal.changes.cleared += run_ids
             self.deletions.notify(set(run_ids))

@@ -5,7 +5,7 @@
 | Job | Module |
 | --- | --- |
 | Checking documents and values | `validation.py` |
-| Making, moving and changing runs | `run_commands.py`, `duplicates.py` |
+| Making, moving and changing runs | `run_commands.py`, `duplicates.py`, `reads.py` |
 | Reading runs | `run_queries.py` |
 | Applying documents, and their schedules | `documents.py`, `applied.py`, `schedules.py` |
 | Writing a document's declarations to the catalog | `catalog_updates.py`, `unnamed.py` |

@@ -120,12 +120,16 @@ async def add(node: Node, name: str, activity: str | None, new: NewRule) -> Adde
             rulebook.drop(document, same_case.address)
         rulebook.keep(document, replace(case, address=replace(case.address, path=path)))
         rulebook.set_learned(document, [*earlier_rules, rule])
+        added: AddedRule = {"id": rule.id, "run": run.id, "xml": rule.xml}
         if run.state is State.FAILED and not case.address.path:
-            node.runs.launch(run, "resume")
+            try:
+                await node.commands.launch(run, "resume")
+            except ConflictError as refusal:
+                added["note"] = f"the run has not been resumed: {refusal}"
         elif run.state is State.WAITING:
             node.runs.launch(run, "wake")
     await _wake_runs_without_rule(node, after)
-    return {"id": rule.id, "run": run.id, "xml": rule.xml}
+    return added
 
 
 async def _refuse_if_changed(

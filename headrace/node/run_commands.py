@@ -56,7 +56,6 @@ class RunCommands:
     ) -> None:
         self._engine = runtime.engine
         self._scheduler = runtime.scheduler
-        self._pipeline_runs = runtime.pipeline_runs
         self._validator = validator
         self._updates = updates
         self._duplicates = duplicates
@@ -93,8 +92,6 @@ class RunCommands:
             self._updates.check(update, shorten)
             made = self._scheduler.create(network, given, start)
             self._updates.commit(update, made)
-            if not start:
-                self._pipeline_runs.update(made)
             save_response(made.id)
             return made.id
 
@@ -153,12 +150,16 @@ class RunCommands:
             elif event == "stop":
                 run.stop()
             else:
-                is_exempt = force or run.origin or run.network.document.schedule
-                if event in TRANSITIONS[run.state] and not is_exempt:
-                    await self._duplicates.prepare(run.network)
-                    self._duplicates.check(run.network, _given(run), run.id)
-                self._scheduler.launch(run, event)
+                await self.launch(run, event, force=force)
             return view(run)
+
+    async def launch(self, run: Run, event: Event, *, force: bool = False) -> None:
+        """Start or resume a run that the caller holds, unless that would double some output."""
+        is_exempt = force or run.origin or run.network.document.schedule
+        if event in TRANSITIONS[run.state] and not is_exempt:
+            await self._duplicates.prepare(run.network)
+            self._duplicates.check(run.network, _given(run), run.id)
+        self._scheduler.launch(run, event)
 
     async def command_all(
         self, event: Event, name: str | None, states: tuple[str, ...], *, force: bool = False
@@ -211,7 +212,6 @@ class RunCommands:
             change(self._scheduler.environment, run, network, given, reset)
             if update:
                 self._updates.commit(update, run)
-            self._pipeline_runs.update(run)
             return view(run)
 
     async def roll_back(self, name: str, checkpoint: str) -> RunView:
@@ -228,7 +228,6 @@ class RunCommands:
                     "that would go back over a pipeline, and what that has committed stays"
                 )
             checkpoints.restore(checkpoint, run)
-            self._pipeline_runs.update(run)
             return view(run)
 
     async def signal(

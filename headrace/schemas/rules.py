@@ -1,6 +1,6 @@
 """The responses about a run's rules, and the case that it put to them."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from headrace.schemas.common import Time
 
@@ -43,8 +43,12 @@ class RuleCase(TypedDict):
 
 
 class AddedRule(TypedDict):
-    """The rule that was added, and the run whose case it was added for."""
+    """The rule that was added, and the run whose case it was added for.
+
+    `note` says why a failed run has not been resumed.
+    """
 
     id: str
     run: str
     xml: str
+    note: NotRequired[str]

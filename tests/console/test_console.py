@@ -261,3 +261,25 @@ def test_the_demo_serves_a_console(page, shell):
     process.terminate()
     wait_until(lambda: process.poll() is not None)
     assert process.returncode == 0
+
+
+def test_a_refused_apply_says_why_and_asks_for_each_consent(console, server):
+    page = console
+    copy = '<composition><pipeline from="in" to="out"/></composition>'
+    run = server.submit(f'<dscl name="d">{copy}</dscl>')
+    server.publish("in", [{"n": 0}])
+    server.events("out", at_least=1)
+    server.ok("POST", f"/v1/runs/{run}/cancel")
+    link(page, "Documents").click()
+    link(page, "New document").click()
+    paste(page, f'<dscl name="d"><streams><stream name="in" retain="1h"/></streams>{copy}</dscl>')
+    expect(page.get_by_role("group", name="Activity network")).to_contain_text("in-to-out")
+    button(page, "Apply").click()
+    shows(page, "would shorten that for its 1 stored events")
+    shows(page, f"the cancelled run {run} has processed")
+    button(page, "Apply, and shorten the retention").click()
+    expect(button(page, "Apply, and repeat the output")).to_be_visible()
+    assert server.ok("GET", "/v1/documents")["documents"] == []
+    button(page, "Apply, and repeat the output").click()
+    expect(page.get_by_role("heading", name="d", exact=True)).to_be_visible()
+    assert len(server.events("out", at_least=2)) == 2

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import headrace
 from headrace.cli import maintenance
-from support.faults import FailingStore, compact_early, run_lives, seeds
+from support.faults import FailingStore, compact_early, read_events, run_lives, seeds
 from support.operations.commands import Operator, back_up
-from support.operations.invariants import check_always, check_at_rest, list_runs, stream_size
+from support.operations.invariants import check_always, check_at_rest, list_runs
 from support.operations.model import Model
 from support.operations.outside import Files, Service, now
 
@@ -46,6 +46,7 @@ MUST_HAPPEN = {
     "rerun of feed",
     "rerun of tally",
     "rerun refused: already_running",
+    "rerun refused: output_would_double",
     "reset refused: output_would_double",
     "reset: changed",
     "restore",
@@ -66,7 +67,8 @@ class Backup:
     file: Path
     model: Model
     instances: set[str]
-    out_size: int
+    copied: set[int]
+    """The lines that were in the stream `out`."""
 
 
 class Simulation:
@@ -93,9 +95,7 @@ class Simulation:
         store = FailingStore(self.folder, self.rng)
         if not is_calm:
             store.fail_after(self.rng.randrange(self.rng.choice([4, 30, 300, 600, 600])))
-        # See test_a_cancelled_run_is_not_deleted_before_its_instances_are_destroyed.
-        retain_runs_s = 86_400 if self._service.instances else RETAIN_RUNS_S
-        settings = headrace.Settings(self._files.config, retain_runs_s)
+        settings = headrace.Settings(self._files.config, RETAIN_RUNS_S)
         async with headrace.embed(self.folder, settings=settings, now=now, store=store) as node:
             self._service.register(node)
             await self._operator.catch_up(node)
@@ -107,10 +107,6 @@ class Simulation:
                 await self._step(node, store)
 
     def _draw_delay_s(self, verb):
-        if verb == "create":
-            return (
-                0  # See test_an_instance_that_is_being_made_at_a_cancel_is_destroyed_or_reported.
-            )
         return self._service_rng.choice([0, 0.1, 3])
 
     async def _step(self, node, store):
@@ -147,9 +143,9 @@ class Simulation:
         file = self._root / "backup.tar"
         model = deepcopy(self._operator.model)
         instances = set(self._service.instances)
-        out_size = stream_size(node, "out")
+        copied = {event["n"] for event in await read_events(node, "out")}
         await back_up(node, file)
-        self._backup = Backup(file, model, instances, out_size)
+        self._backup = Backup(file, model, instances, copied)
 
     async def _restore(self):
         """Give up the data directory, and go on from the last backup in a new one."""
@@ -163,10 +159,9 @@ class Simulation:
         self._runs = set()
         # The restored store cannot know of the instances that were made after its backup.
         self._service.instances &= backup.instances
-        # The manual allows these repeats after a restore, but no incident reports them. See
-        # test_lines_that_a_restore_doubles_in_a_sink_are_reported.
+        # The sink may deliver these lines again, and must then raise an incident.
         delivered = self._files.delivered()
-        self._repeatable |= Counter({n: delivered[n] for n in delivered if n >= backup.out_size})
+        self._repeatable |= Counter({n: delivered[n] for n in delivered if n not in backup.copied})
 
 
 def test_operating_a_server_neither_loses_nor_doubles_data(tmp_path, monkeypatch, subtests):

@@ -164,6 +164,7 @@ def change(
             # A pipeline sees the variables as they were when it began, but for those set by hand.
             seen = inside.get(PipelineKey.VARIABLES, dict) or {}
             inside.set(PipelineKey.VARIABLES, {**seen, **values})
+    run.save()
 
 
 def supersede(engine: Engine, environment: Environment, old: Network, new: Network) -> None:

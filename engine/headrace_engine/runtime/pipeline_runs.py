@@ -39,6 +39,8 @@ class OpenPipeline(Struct, frozen=True):
     """None if it has yet to begin."""
     state_owner: str
     """Empty if it has yet to begin and inherits no state."""
+    has_read: bool = False
+    """Whether it has committed any event in this run."""
 
 
 class RunSummary(Struct, frozen=True):
@@ -68,11 +70,10 @@ class PipelineRuns:
         self._is_loaded = False
         self._loading = asyncio.Lock()
         self._changed_while_loading: set[str] | None = None
-        scheduler.repository.transitions.add(self.update)
-        scheduler.departures.add(self.update)
+        scheduler.repository.saves.add(self._update)
+        scheduler.departures.add(self._update)
 
-    def update(self, run: Run) -> None:
-        """Note a run as it is now. Call it for a run that is made or changed without being started."""
+    def _update(self, run: Run) -> None:
         if self._changed_while_loading is not None:
             self._changed_while_loading.add(run.id)
         self.unreadable.pop(run.id, None)
@@ -136,12 +137,12 @@ def _summarise(run: Run, other_offsets: dict[str, int]) -> RunSummary:
         state=run.state,
         given=run.tree.get(RunKey.GIVEN, dict) or {},
         starts={stream: starts.get(stream, int) or 0 for stream in starts.values},
-        pipelines=[*_begun(run), *_yet_to_begin(run)],
+        pipelines=[*begun_pipelines(run), *_yet_to_begin(run)],
         other_offsets=other_offsets,
     )
 
 
-def _begun(run: Run) -> Iterator[OpenPipeline]:
+def begun_pipelines(run: Run) -> Iterator[OpenPipeline]:
     """Yield the pipelines that are under way, in any turn of a loop or any called workflow."""
     for tree in run.tree.walk():
         for pipeline in run.network.pipelines:
@@ -151,7 +152,8 @@ def _begun(run: Run) -> Iterator[OpenPipeline]:
             position = branch.get(PipelineKey.POSITION, Position)
             if position and not position.finished:
                 owner = state_owner(run.id, pipeline, branch, run.network.name)
-                yield OpenPipeline(pipeline, position, owner)
+                rows = run.history.counters(pipeline.id).rows
+                yield OpenPipeline(pipeline, position, owner, bool(rows and rows.entered))
 
 
 def _yet_to_begin(run: Run) -> Iterator[OpenPipeline]:

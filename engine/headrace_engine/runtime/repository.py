@@ -28,6 +28,8 @@ class RunRepository:
         self.rulebook = rulebook
         self.transitions: Listeners[Run] = Listeners()
         """Told of each run that has just changed its state."""
+        self.saves: Listeners[Run] = Listeners()
+        """Told of each run that has just been created, changed or rolled back, or has a new state."""
         self._attempt_stream = AttemptStream(engine)
 
     @classmethod
@@ -65,4 +67,6 @@ class RunRepository:
         return self._engine.compile(source, family).rooted(origin.workflow)
 
     def _run(self, record: RunRecord, network: Network, tree: StateTree) -> Run:
-        return Run(self._engine, record, network, tree, self._attempt_stream, self.transitions)
+        return Run(
+            self._engine, record, network, tree, self._attempt_stream, self.transitions, self.saves
+        )

@@ -297,6 +297,10 @@ class Scheduler:
             self._cleaning -= 1
             self._changed.notify_all()
 
+    def is_cleaning_up(self, run_id: str) -> bool:
+        """Whether a cancelled run has yet to free what it holds, and so must not be deleted."""
+        return run_id in self._clean_ups.values
+
     def resume_clean_ups(self) -> None:
         """Finish the clean-ups that a crash has cut short. Call it once endpoints are registered."""
         for run_id in list(self._clean_ups.values):

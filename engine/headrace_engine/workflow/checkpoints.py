@@ -50,3 +50,4 @@ def restore(name: str, run: Run) -> None:
     for key in filter(_is_position, [*run.tree.values, *run.tree.children]):
         run.tree.drop(key)
     run.tree.restore(run.tree.child(RunKey.CHECKPOINTS).get(name, dict[str, Raw]) or {})
+    run.save()

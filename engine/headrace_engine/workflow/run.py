@@ -90,6 +90,7 @@ class Run:
         tree: StateTree,
         attempt_stream: AttemptStream,
         transitions: Listeners[Run],
+        saves: Listeners[Run],
     ) -> None:
         self.engine = engine
         self.network = network
@@ -117,6 +118,7 @@ class Run:
         """Its last process ended abruptly, so the first calls that it makes may be repeats."""
         self._attempt_stream = attempt_stream
         self._transitions = transitions
+        self._saves = saves
 
     @property
     def variables(self) -> Variables:
@@ -152,7 +154,7 @@ class Run:
         if event != "park":
             self.wake = None
         self.is_parking = False
-        self._save()
+        self.save()
         self._transitions.notify(self)
 
     def stop(self) -> None:
@@ -202,7 +204,7 @@ class Run:
             for stream in pipeline.streams_read():
                 if stream in BUILT_IN:
                     self._subscribe(stream)
-        self._save()
+        self.save()
 
     def _subscribe(self, stream: str) -> None:
         """A run reads one of Headrace's own streams from where that stood when it first named it."""
@@ -212,7 +214,8 @@ class Run:
         if stream == ATTEMPTS:
             self._attempt_stream.enable()
 
-    def _save(self) -> None:
+    def save(self) -> None:
+        """Store the run's row, and tell those who keep an index of runs."""
         self.engine.journal.changes.runs[self.id] = RunRecord(
             self.id,
             self.network.name,
@@ -224,3 +227,4 @@ class Run:
             self.wake,
             self.origin.run if self.origin else None,
         )
+        self._saves.notify(self)

@@ -17,7 +17,7 @@ export function RuleCase({ run }) {
     : Object.entries(data.case).map(([name, value]) => ({ name, case: value }));
   const add = (json) =>
     post(["runs", run.id, "rules"], { json, query: { activity: data.activity } }).then(
-      () => "The rule has been added.",
+      ({ note }) => (note ? `The rule has been added, but ${note}.` : "The rule has been added."),
     );
   return html`<${Card} title="No rule of ${data.activity} covers this case">
     <${Table} label="The case" rows=${rows} empty="It has no variables." columns=${[

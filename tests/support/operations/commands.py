@@ -94,6 +94,8 @@ class Operator:
                 with suppress(ConflictError):
                     await node.run(run["id"], 10)
                     await node.command(run["id"], "resume")
+        for run in await list_runs(node, "feed", ("stopped",)):
+            await node.command(run["id"], "cancel")  # Another run has taken its place.
         await self._apply(self._draw_version("feed"), RETAINED, node)
         for side in SIDES:
             runs = {run["id"]: run["state"] for run in await list_runs(node, "document")}
@@ -130,9 +132,8 @@ class Operator:
         self._unanswered = None
 
     async def submit_duplicate(self, node):
-        if not await self._would_start_from_oldest(node, "feed"):
-            version = self.model.applied["feed"]
-            await self._insist(node, partial(self._submit, version, RETAINED, self._new_key()))
+        version = self.model.applied["feed"]
+        await self._insist(node, partial(self._submit, version, RETAINED, self._new_key()))
 
     async def submit_chore(self, node):
         version = documents.chore(self._draw_retentions(RETAINED))
@@ -163,22 +164,12 @@ class Operator:
         if run is None:
             return
         if event == "cancel" and run["name"] == "feed" and self._feed_start == "oldest":
-            return  # See `_would_start_from_oldest`: no run could take its place.
+            self.model.may_skip_lines = True
         if await self._send(node, event, partial(node.command, run["id"], event)):
             self._seen[f"{event} of {run['name']}"] += 1
 
     async def fill_or_free_disk(self, node):
         set_disk_low(node, self._rng.random() < 0.5)
-
-    async def _would_start_from_oldest(self, node, name):
-        """Whether a command would meet a known fault, and so is not given.
-
-        A new run of a pipeline with start="oldest" is refused only while the old run is going.
-        See test_a_new_run_does_not_double_the_output_of_a_halted_one.
-        """
-        if name != "feed" or self._feed_start != "oldest":
-            return False
-        return not await list_runs(node, "feed", GOING)
 
     # Drawing.
 
@@ -279,8 +270,6 @@ class Operator:
         return answer["action"]
 
     async def _rerun(self, node, run):
-        if await self._would_start_from_oldest(node, run["name"]):
-            return
         if await self._send(node, "rerun", partial(node.rerun, run["id"])):
             self._seen[f"rerun of {run['name']}"] += 1
 

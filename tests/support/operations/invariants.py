@@ -63,7 +63,10 @@ async def check_always(node, model, files):
     await _check_retention(node, model, "labels", model.labels)
     for stream in "out", "tallied", *SIDES:
         numbers = [event["n"] for event in await read_events(node, stream)]
-        assert numbers == list(range(len(numbers))), f"{stream} has lost or doubled a line"
+        if stream == "out" and model.may_skip_lines:
+            assert numbers == sorted(set(numbers)), "out has doubled a line"
+        else:
+            assert numbers == list(range(len(numbers))), f"{stream} has lost or doubled a line"
     await _check_unnamed_sources(node, model)
 
 
@@ -118,11 +121,14 @@ async def check_at_rest(node, model, files, repeatable):
     `repeatable` counts, for each line, the deliveries to the sink that a restore has undone.
     """
     lines = range(files.count("in"))
-    for stream in "out", "tallied":
-        assert stream_size(node, stream) == len(lines), f"{stream} lacks lines"
+    copied = [event["n"] for event in await read_events(node, "out")]
+    assert model.may_skip_lines or copied == list(lines), "out lacks lines"
+    assert stream_size(node, "tallied") == len(lines), "tallied lacks lines"
     for side in SIDES:
         assert stream_size(node, side) == files.count(side), f"{side} lacks lines"
-    assert Counter(lines) <= files.delivered() <= Counter(lines) + repeatable
+    assert Counter(copied) <= files.delivered() <= Counter(copied) + repeatable
+    if any(files.delivered()[n] > 1 for n in copied):
+        assert node.engine.incidents.named("headrace.sink-repeat"), "the sink repeats in silence"
 
     labelled = {n for n, _ in model.labels}
     for row in await read_events(node, "tallied"):
@@ -133,7 +139,7 @@ async def check_at_rest(node, model, files, repeatable):
     fired = [
         one["key"]["n"] for one in alerts if (one["name"], one["state"]) == ("round", "firing")
     ]
-    assert fired == list(lines[::ALERT_EVERY])
+    assert fired == [n for n in copied if n % ALERT_EVERY == 0]
     assert await read_events(node, "dead_letters") == []
 
     for stream in RETAINED:

@@ -27,6 +27,8 @@ class Model:
     """For each event of `labels`, the line that it is for and when it was published."""
     side_runs: dict[str, str] = field(default_factory=dict)
     """By stream, the run that was last submitted of the unnamed document with its source."""
+    may_skip_lines: bool = False
+    """Whether a feed with start="oldest" was cancelled, so that lines could expire unread."""
 
     def shortened_by(self, version):
         """Return the streams that a command must name in `shorten` to bring this version."""
