@@ -14,12 +14,12 @@ from support.world import document, read_lines
 ROUNDS, EACH = 5, 1500
 
 
-def bound_server(shell, url, streams, composition="", options="", more=""):
+def bound_server(shell, url, streams, composition="", options="", more="", query=""):
     shell.write(
         "headrace.toml", f'[connectors.far]\nurl = "{url}"\noptions = {{ {options} }}\n{more}'
     )
     server = Server(shell).start()
-    server.submit(document(composition, more=f"<streams>{streams}</streams>"))
+    server.submit(document(composition, more=f"<streams>{streams}</streams>"), query)
     return server
 
 
@@ -207,7 +207,8 @@ def test_nats_with_large_messages_one_consumer_and_a_stream_that_is_updated(shel
         far.prepare("s.a", max_consumers=1)
         for _ in range(4):
             far.send("s.a", [b'{"t": "%b"}' % (b"x" * 500_000)] * 50)
-        server = bound_server(shell, far.url, '<stream name="in" source="far" topic="s.a"/>')
+        stream = '<stream name="in" source="far" topic="s.a"/>'
+        server = bound_server(shell, far.url, stream, query="name=d")
         wait_until(lambda: server.ok("GET", "/v1/streams/in")["events"] == 200)
         assert "failing" not in server.log.read_text()
         far.restart()
@@ -220,9 +221,8 @@ def test_nats_with_large_messages_one_consumer_and_a_stream_that_is_updated(shel
         assert server("GET", "/v1/streams/in/events?from=200&limit=1").lines[0]["last"]
 
         far.with_jetstream(lambda jet: jet.add_stream(name="other", subjects=["s.b"]))
-        server.submit(
-            document("", more='<streams><stream name="in" source="far" topic="s.*"/></streams>')
-        )
+        wider = stream.replace("s.a", "s.*")
+        server.submit(document("", more=f"<streams>{wider}</streams>"), "name=d")
         wait_until(lambda: "spans the streams" in (binding(server)["reason"] or ""))
 
 

@@ -30,7 +30,7 @@ from headrace_services.formats.records import InputError
 from support.shell import EXAMPLES, ROOT
 
 ROUNDS = int(os.environ.get("ROUNDS", 800))
-MANUAL = "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
+MANUAL = "".join(page.read_text() for page in sorted((ROOT / "docs").rglob("*.md")))
 ODD = [
     *(c.encode() for c in "\"'`\\,;\t\n\r ()[]{}.:-+*/%$=<>&0é\0\ufeff\u0663\u2028😀"), b"\xff", b"\r\n", b"\\u0000", b"\\ud800",
     b"-1", b"1e999", b"9223372036854775808", b"9" * 400, b"null", b"NaN", b"0000-00-00", b"9999-12-31", b"",
