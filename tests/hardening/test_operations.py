@@ -14,13 +14,18 @@ from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 import headrace
 from headrace.cli import maintenance
+from headrace_engine.storage import StoreError
+from headrace_engine.virtual_time import VirtualTimeLoop
 from support.faults import FailingStore, compact_early, read_events, run_lives, seeds
 from support.operations.commands import Operator, back_up
 from support.operations.invariants import check_always, check_at_rest, list_runs
 from support.operations.model import Model
 from support.operations.outside import Files, Service, now
+from support.world import CrashError, document
 
 DEFAULT_SEEDS = 10
 LIVES = 10
@@ -175,3 +180,22 @@ def test_operating_a_server_neither_loses_nor_doubles_data(tmp_path, monkeypatch
     print(*sorted(seen.items()), sep="\n")  # Shown with -s, or on a failure.
     if len(chosen) >= DEFAULT_SEEDS:
         assert MUST_HAPPEN - set(+seen) == set()
+
+
+def test_a_failed_commit_ends_a_program_that_is_in_mid_command(tmp_path):
+    async def program():
+        store = FailingStore(tmp_path, random.Random(1))
+        async with headrace.embed(tmp_path, now=now, store=store) as node:
+            run = await node.submit(document('<wait signal="go"/>'))
+            async with node.runs.hold(run["id"]) as held:
+                store.fail_after(0)
+                held.signal("other", None)
+                await asyncio.sleep(10)
+
+    async def bounded():
+        with pytest.raises((CrashError, StoreError)):
+            async with asyncio.timeout(60) as deadline:
+                await program()
+        assert not deadline.expired()
+
+    asyncio.run(bounded(), loop_factory=VirtualTimeLoop)

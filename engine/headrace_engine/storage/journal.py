@@ -53,6 +53,7 @@ class Journal:
         self._next_waiters: list[asyncio.Future[None]] = []
         self._syncing_waiters: list[asyncio.Future[None]] | None = None
         """The waiters for the commit that is under way, or None between commits."""
+        self._has_failed = False
 
     @property
     def changes(self) -> Changes:
@@ -98,6 +99,9 @@ class Journal:
         """Return once every change made so far is on disk."""
         waiters = self._next_waiters if self._dirty.is_set() else self._syncing_waiters
         if waiters is not None:
+            if self._has_failed:
+                # All work is being cancelled, and a wait in a `finally` would hold that up for ever.
+                raise asyncio.CancelledError
             committed = self._create_future()
             waiters.append(committed)
             await committed
@@ -109,7 +113,11 @@ class Journal:
             changes = self._close_transaction()
             self._syncing_waiters = self._next_waiters
             self._next_waiters = []
-            await self.store.commit(changes)
+            try:
+                await self.store.commit(changes)
+            except BaseException:
+                self._has_failed = True
+                raise
             del changes  # An idle journal must not keep a large transaction in memory.
             for waiter in self._syncing_waiters:
                 if not waiter.done():
