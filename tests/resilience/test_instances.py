@@ -116,3 +116,21 @@ def test_the_instance_of_a_create_that_timed_out_is_destroyed_when_the_run_finis
         assert service.instances == set()
 
     live(tmp_path, START, scenario)
+
+
+@pytest.mark.parametrize("turns", range(1, 4))
+def test_a_cancel_whose_caller_goes_away_still_destroys_the_instances(tmp_path, turns):
+    service = Service(lambda verb: 0)
+
+    async def scenario(node):
+        service.register(node)
+        run = await node.submit(doc('<createService service="s"/><wait for="4s"/>'))
+        await asyncio.sleep(1)
+        command = asyncio.create_task(node.command(run["id"], "cancel"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        command.cancel()
+        await asyncio.sleep(60)
+        assert ((await node.run(run["id"]))["state"], service.instances) == ("cancelled", set())
+
+    live(tmp_path, START, scenario)

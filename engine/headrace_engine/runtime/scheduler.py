@@ -151,12 +151,10 @@ class Scheduler:
             async with self.hold(run_id) as run:
                 if run.id in self.live:
                     return
-                if run.state is State.STOPPING:
+                if run.state is State.STOPPING and not run.is_ending:
                     run.advance("halt")
-                    if run.is_ending:
-                        self.launch(run, "resume")
-                elif run.state in (State.RUNNING, State.WAITING):
-                    self.launch(run, "wake")
+                elif run.state in (*EXECUTING, State.WAITING):
+                    self.continue_run(run)
 
     def start_children(self, parent: Run, stage: str, children: Sequence[Child]) -> None:
         for child in children:
@@ -263,11 +261,15 @@ class Scheduler:
         run.advance("cancel")
         if task := self._tasks.get(run.id):
             task.cancel()
-            await asyncio.wait([task])
-            if run.id in self._tasks:  # The task was cancelled before it began.
-                self._retire_task(run)
+        # The clean-up is started before any wait, as the caller may itself be cancelled.
         self._cleaning += 1
         self._group.create_task(self._clean_up_in_background(run.id, run))
+        await self._until_abandoned(run)
+
+    async def _until_abandoned(self, run: Run) -> None:
+        await self.settled(run)
+        if run.id in self._tasks:  # The task was cancelled before it began.
+            self._retire_task(run)
 
     # What follows from a command, and is stored until it is done.
 
@@ -288,7 +290,9 @@ class Scheduler:
 
     async def _clean_up_in_background(self, run_id: str, run: Run | None) -> None:
         try:
-            await self._clean_up(run or await self._load(run_id))
+            run = run or await self._load(run_id)
+            await self._until_abandoned(run)
+            await self._clean_up(run)
         except UnknownError:
             self._clean_ups.drop(run_id)
         except ConflictError:
