@@ -207,9 +207,13 @@ async def list_documents(client: Client) -> list[DocumentSummary]:
 
 async def _stop_and_forget(client: Client, name: str) -> Stopped:
     """Stop a document's runs, then forget it. In that order, an interrupted command can be repeated."""
-    await client.request("GET", "documents", name)  # An unknown name fails before a run is stopped.
+    is_applied = any(one["name"] == name for one in await _applied_documents(client))
+    if not is_applied:
+        # It may have been submitted. An unknown name fails here, before a run is stopped.
+        await client.request("DELETE", "documents", name)
     stopped: Stopped = await client.request("POST", "stop", name=name)
-    await client.request("DELETE", "documents", name)
+    if is_applied:
+        await client.request("DELETE", "documents", name)
     return stopped
 
 

@@ -35,6 +35,7 @@ class AppliedDocuments:
         self._tree = tree
         self._forgotten = tree.child(ServerKey.FORGOTTEN_DOCUMENTS)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._scheduled = {name: one for name, one in self.all().items() if one.due}
 
     def lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
@@ -45,12 +46,21 @@ class AppliedDocuments:
     def all(self) -> dict[str, Applied]:
         return {name: applied for name in self._tree.values if (applied := self.get(name))}
 
+    def scheduled(self) -> list[tuple[str, Applied]]:
+        """Return the documents that have a next scheduled run, each after its name."""
+        return list(self._scheduled.items())
+
     def put(self, name: str, applied: Applied) -> None:
         self._tree.set(name, applied)
         self._forgotten.drop(name)
+        if applied.due:
+            self._scheduled[name] = applied
+        else:
+            self._scheduled.pop(name, None)
 
     def forget(self, name: str) -> None:
         self._tree.drop(name)
+        self._scheduled.pop(name, None)
         self._forgotten.set(name, True)
 
     def was_forgotten(self, name: str) -> bool:

@@ -12,6 +12,7 @@ A dry run takes the same path and writes nothing. Where the real command would r
 answers `refused`.
 """
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -26,25 +27,21 @@ from headrace.node.schedules import next_due
 from headrace.node.validation import DocumentValidator, conformed
 from headrace.runtime import Runtime
 from headrace.schemas.documents import ApplyResult, Document, DocumentSummary
+from headrace_dscl.durations import format_duration
 from headrace_dscl.errors import DocumentError, suggest
 from headrace_dscl.network import Network, fingerprint
 from headrace_dscl.values import format_time
 from headrace_engine.runtime import change
-from headrace_engine.runtime.pipeline_runs import UNFINISHED
+from headrace_engine.runtime.pipeline_runs import UNFINISHED, value_digests
 from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.storage import RunFilter, RunRecord
 from headrace_engine.storage.keys import RunKey
-from headrace_engine.workflow.lifecycle import ENDED, ConflictError, Event, State
+from headrace_engine.workflow.lifecycle import ENDED, ConflictError, State
 from headrace_engine.workflow.run import Run
 
 _CHANGE_S = 2.0
 """A run that is parked for a change goes on by itself after this, should the change not come."""
-_CONTINUING_EVENTS: dict[State, Event] = {
-    State.WAITING: "wake",
-    State.RUNNING: "wake",
-    State.FAILED: "resume",
-    State.INITIALISED: "start",
-}
+_GOING = (State.RUNNING, State.WAITING)
 
 
 class _Application(Struct, kw_only=True):
@@ -135,10 +132,12 @@ class Documents:
     def remove(self, name: str) -> None:
         """Forget a document and its schedule.
 
-        Its runs go on, and a run that is stopped is resumed if the document comes back.
+        Its runs go on, and a run that is stopped is resumed if the document comes back. A
+        document that was only submitted is forgotten if streams keep events for its next run.
         """
-        self.find(name)
-        self._applied.forget(name)
+        if self._applied.get(name) or not self._catalog.entry(name).inherited_inputs:
+            self.find(name)
+            self._applied.forget(name)
         self._catalog.expect_no_runs(name)
 
     def find(self, name: str) -> Document:
@@ -159,9 +158,7 @@ class Documents:
         record = application.record
         result = application.result
         await self._duplicates.prepare(network)
-        # A run of this name that was submitted is taken over, so that there are never two.
-        wanted = RunFilter(name=network.name, states=UNFINISHED)
-        latest = next(iter(await self._engine.store.runs(wanted, 1)), None)
+        latest = await self._run_to_change(application)
         if latest:
             record.run = latest.id
         elif application.previous:
@@ -171,8 +168,9 @@ class Documents:
             network.name, application.update.declared.bindings
         )
         result["shortened"] = self._updates.shortened(application.update)
+        retention_notes = self._retention_notes(application.update)
         with application.noting_refusal():
-            self._updates.check(application.update, application.shorten)
+            self._check_update(application)
 
         if self._is_as_before(application, latest):
             self._restore_declarations(application)
@@ -185,9 +183,36 @@ class Documents:
         result["run"] = None if network.document.schedule else record.run
         result["next_turn"] = _time(record.due)
         result["notes"] += await self._run_notes(application)
-        result["notes"] += [*connector_notes, *self._service_notes(network)]
+        result["notes"] += [*connector_notes, *retention_notes, *self._service_notes(network)]
         if application.is_refused:
             result["action"] = "refused"
+
+    async def _run_to_change(self, application: _Application) -> RunRecord | None:
+        """Return the document's own unfinished run, or else the newest of that name.
+
+        So a run that was submitted is taken over, and not doubled. An own run that is at rest
+        gives way to a newer run with the same values, such as its rerun.
+        """
+        store = self._engine.store
+        previous = application.previous
+        wanted = RunFilter(name=application.network.name, states=UNFINISHED)
+        newest = next(iter(await store.runs(wanted, 1)), None)
+        if not (newest and previous and previous.run) or previous.run == newest.id:
+            return newest
+        own = next(iter(await store.runs(wanted._replace(id=previous.run), 1)), None)
+        if own is None:
+            return newest
+        if own.state not in _GOING and await self._given(own) == await self._given(newest):
+            return newest
+        return own
+
+    async def _given(self, run: RunRecord) -> dict[str, Any]:
+        return (await self._engine.load_tree(run.id)).get(RunKey.GIVEN, dict) or {}
+
+    def _check_update(self, application: _Application) -> None:
+        """Check the document against the catalog, which any `await` may have seen changed."""
+        self._validator.validate(application.network, application.update.entry)
+        self._updates.check(application.update, application.shorten)
 
     def _is_as_before(self, application: _Application, latest: RunRecord | None) -> bool:
         previous = application.previous
@@ -253,7 +278,7 @@ class Documents:
         record.run = None
         if not application.dry_run:
             # Time has passed since the first check if a run has ended while it was to be changed.
-            self._updates.check(application.update, application.shorten)
+            self._check_update(application)
             record.run = self._scheduler.create(network, record.values, start=True).id
             self._store_for_later_runs(application)
 
@@ -314,32 +339,35 @@ class Documents:
         result["lost"] = comparison.lost
         if not application.dry_run:
             change.validate(environment, run, network, application.reset)
-            self._updates.check(application.update, application.shorten)
+            self._check_update(application)
         elif {*comparison.lost} - {*application.reset}:
             application.is_refused = True
         if application.force:
             return
         with application.noting_refusal():
             change.refuse_rereading(environment, run, network, application.reset)
-            if self._continuing_event(run) in ("start", "resume"):
-                given = run.tree.get(RunKey.GIVEN, dict) or {}
-                self._duplicates.check(network, given | _changed_values(application), run.id)
+            given = run.tree.get(RunKey.GIVEN, dict) or {}
+            values = given | _changed_values(application)
+            has_same_values = value_digests(network, values) == value_digests(network, given)
+            # A run that is going has been checked, or forced, with the values that it has.
+            if self._goes_on(run) and not (run.state in _GOING and has_same_values):
+                self._duplicates.check(network, values, run.id)
 
     def _commit_change(self, application: _Application, run: Run) -> None:
-        event = self._continuing_event(run)
+        goes_on = self._goes_on(run)
         values = _changed_values(application)
         change.change(
             self._scheduler.environment, run, application.network, values, application.reset
         )
         self._store(application)
-        if event:
-            self._scheduler.launch(run, event)
+        if goes_on:
+            self._scheduler.continue_run(run)
 
-    def _continuing_event(self, run: Run) -> Event | None:
-        """Return the event by which a run goes on after a change, or None if it stays stopped."""
-        if run.state is State.STOPPED and self._applied.was_forgotten(run.network.name):
-            return "resume"
-        return _CONTINUING_EVENTS.get(run.state)
+    def _goes_on(self, run: Run) -> bool:
+        """Whether a run continues after a change. One that an operator has stopped does not."""
+        if run.state is State.STOPPED:
+            return self._applied.was_forgotten(run.network.name)
+        return run.state is not State.STOPPING
 
     def _store(self, application: _Application) -> None:
         self._applied.put(application.network.name, application.record)
@@ -366,6 +394,25 @@ class Documents:
             ):
                 return [f"its run is {run.state}"]
         return []
+
+    def _retention_notes(self, update: CatalogUpdate) -> list[str]:
+        """Name the streams that a document uses with no `retain`, and that expire all the same."""
+        declared = update.declared
+        used = {*declared.streams, *declared.reads, *declared.writes}
+        notes = []
+        for stream in sorted(used - declared.retain_s.keys()):
+            span_s = self._catalog.retention_s(stream)
+            if span_s == math.inf:
+                continue
+            entries = self._catalog.entries().items()
+            givers = [name for name, entry in entries if entry.retain_s.get(stream) == span_s]
+            if givers != [update.entry]:  # Else this very update ends the retention.
+                span = format_duration(span_s)
+                notes.append(
+                    f"the stream {stream!r} keeps its events for only {span}, "
+                    "as another document has declared"
+                )
+        return notes
 
     def _service_notes(self, network: Network) -> list[str]:
         balancers = self._engine.broker.registry.balancers

@@ -5,21 +5,20 @@ run has already processed events that this one would read (see `reads.py`).
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
-from headrace.node.reads import (
-    CancelledReads,
-    Output,
-    Read,
+from headrace.node.catalog_updates import DEFAULT_NAME
+from headrace.node.reads import CancelledReads, Output, Read, is_guarded
+from headrace_dscl.elements.activities import Pipeline
+from headrace_dscl.network import Network
+from headrace_engine.engine import Engine
+from headrace_engine.runtime.pipeline_runs import (
+    PipelineRuns,
+    RunSummary,
     are_same_values,
-    is_guarded,
-    is_unnamed,
     value_digests,
 )
-from headrace_dscl.elements.activities import Pipeline
-from headrace_dscl.network import Network, fingerprint
-from headrace_engine.engine import Engine
-from headrace_engine.runtime.pipeline_runs import PipelineRuns, RunSummary
 from headrace_engine.storage.keys import inherited_state_owner
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.streaming.planner import Position
@@ -94,54 +93,60 @@ class DuplicateGuard:
         if not network.pipelines:
             return
         reached = network.reach(network.document.composition, started=False)
-        endless = {p.id: p for p in reached if isinstance(p, Pipeline) and self._is_endless(p)}
+        endless = [one for one in reached if isinstance(one, Pipeline) and self._is_endless(one)]
         if not endless:
             return
-        others = {summary.id: summary for summary in self._runs.summaries(network.name)}
-        own = others.pop(run_id, None) if run_id else None
-        for other in others.values():
-            self._refuse_running(network, given, endless, other)
-        earlier = [(State.CANCELLED, read) for read in self._cancelled.of(network.name)]
-        for other in others.values():
-            earlier += [(other.state, read) for read in self._reads_of(other)]
-        for pipeline in endless.values():
-            if is_guarded(network, pipeline):
-                self._refuse_rereading(network, given, pipeline, own, earlier)
+        own = self._runs.summary(run_id) if run_id else None
+        values = value_digests(network, given)
+        alike = self._runs.with_values(values, partial(_may_overlap, network))
+        others = [other for other in alike if other.id != run_id]
+        for pipeline in endless:
+            if others or self._cancelled.of(pipeline.source):
+                planned = Read.of("", network, given, pipeline, 0)
+                self._refuse_running(network, pipeline, planned, others)
+                self._refuse_rereading(network, pipeline, planned, own, others)
 
     def _refuse_running(
-        self,
-        network: Network,
-        given: Mapping[str, Any],
-        endless: Mapping[str, Pipeline],
-        other: RunSummary,
+        self, network: Network, pipeline: Pipeline, planned: Read, others: list[RunSummary]
     ) -> None:
-        if other.state not in (State.RUNNING, State.WAITING):
-            return
-        values = value_digests(network, given)
-        if not are_same_values(values, value_digests(other.network, other.given)):
-            return
-        for opened in other.pipelines:
-            own = endless.get(opened.pipeline.id)
-            if own and self._is_same(network, own, opened.pipeline):
-                raise AlreadyRunningError(other.id, own.id)
+        for other in others:
+            if other.state not in (State.RUNNING, State.WAITING):
+                continue
+            for opened in other.pipelines:
+                theirs = opened.pipeline
+                read = Read.of(other.id, other.network, other.given, theirs, 0)
+                if not (self._is_endless(theirs) and _is_same_job(network, planned, read)):
+                    continue
+                has_same_id = (network.name, pipeline.id) == (other.network.name, theirs.id)
+                if has_same_id or planned.shared_outputs(read):
+                    raise AlreadyRunningError(other.id, theirs.id)
 
     def _refuse_rereading(
         self,
         network: Network,
-        given: Mapping[str, Any],
         pipeline: Pipeline,
+        planned: Read,
         own: RunSummary | None,
-        earlier: list[tuple[State, Read]],
+        others: list[RunSummary],
     ) -> None:
         offset = self._next_offset(network, pipeline, own)
-        if offset is None:
+        if offset is None or not is_guarded(network, pipeline):
             return
-        planned = Read.of("", network, given, pipeline, offset)
-        # The run that has come furthest is the one to resume.
-        for state, read in sorted(earlier, key=lambda pair: -pair[1].offset):
+        earlier = [(State.CANCELLED, read) for read in self._cancelled.of(pipeline.source)]
+        for other in others:
+            earlier += [(other.state, read) for read in self._reads_of(other)]
+        repeated = [
+            (state, read)
+            for state, read in earlier
+            if read.offset > offset
+            and _is_same_job(network, planned, read)
+            and planned.shared_outputs(read)
+        ]
+        if repeated:
+            # The run that has come furthest is the one to resume.
+            state, read = max(repeated, key=lambda pair: pair[1].offset)
             outputs = planned.shared_outputs(read)
-            if outputs and read.offset > offset:
-                raise AlreadyReadError(pipeline, read.run, state, outputs, is_new=own is None)
+            raise AlreadyReadError(pipeline, read.run, state, outputs, is_new=own is None)
 
     def _next_offset(
         self, network: Network, pipeline: Pipeline, own: RunSummary | None
@@ -176,8 +181,23 @@ class DuplicateGuard:
     def _is_endless(self, pipeline: Pipeline) -> bool:
         return pipeline.until == "end" and not self._engine.log[pipeline.source].head.ended
 
-    def _is_same(self, network: Network, own: Pipeline, other: Pipeline) -> bool:
-        """An edit leaves a named document the same document, but makes an unnamed one another."""
-        if is_unnamed(network):
-            return fingerprint(own) == fingerprint(other)
-        return own.source == other.source and self._is_endless(other)
+
+def _may_overlap(network: Network, other: Network) -> bool:
+    """A quick test of whether `_is_same_job` can hold for any pipelines of two documents."""
+    if network.document.name and network.name != other.name:
+        return False
+    sources = {pipeline.source for pipeline in network.pipelines}
+    return not other.workflow and any(one.source in sources for one in other.pipelines)
+
+
+def _is_same_job(network: Network, planned: Read, other: Read) -> bool:
+    """Whether a pipeline of this document and another run's pipeline stand for the same work.
+
+    An edit leaves a named document the same document. A document with no `name` attribute is also
+    known by its pipeline's content, as it may come from a file that was copied or renamed.
+    """
+    if planned.source != other.source or not are_same_values(planned.values, other.values):
+        return False
+    if network.document.name:
+        return planned.document == other.document
+    return planned.document == other.document != DEFAULT_NAME or planned.content == other.content

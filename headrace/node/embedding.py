@@ -102,7 +102,9 @@ async def _assemble(
     endpoints = Endpoints(engine.broker, await load(Owner.ENDPOINTS), events)
 
     applied = AppliedDocuments(await load(Owner.APPLIED))
-    unnamed = UnnamedDocuments(catalog, await load(Owner.UNNAMED_RUNS), engine.incidents)
+    unnamed = UnnamedDocuments(
+        catalog, await load(Owner.UNNAMED_RUNS), engine.incidents, runtime.connectors
+    )
     updates = CatalogUpdates(engine, catalog, unnamed)
     await updates.complete_migration(applied)
     validator = DocumentValidator(engine, catalog, runtime.connectors.connectors, endpoints, named)

@@ -8,7 +8,7 @@
 | Making, moving and changing runs | `run_commands.py`, `duplicates.py`, `reads.py` |
 | Reading runs | `run_queries.py` |
 | Applying documents, and their schedules | `documents.py`, `applied.py`, `schedules.py` |
-| Writing a document's declarations to the catalog | `catalog_updates.py`, `unnamed.py` |
+| Writing a document's declarations to the catalog | `catalog_updates.py`, `unnamed.py`, `connector_use.py` |
 | Publishing and reading events | `streams.py`, `dead_letters.py` |
 | Periodic work | `housekeeping.py`, `retention.py` |
 """

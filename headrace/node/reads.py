@@ -12,14 +12,13 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.node.catalog_updates import DEFAULT_NAME
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.common import Step
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import Network, digest, fingerprint
 from headrace_engine.engine import Engine
-from headrace_engine.runtime.pipeline_runs import begun_pipelines
+from headrace_engine.runtime.pipeline_runs import begun_pipelines, value_digests
 from headrace_engine.stages import BUILT_IN
 from headrace_engine.storage.journal import canonical
 from headrace_engine.storage.keys import RunKey
@@ -40,13 +39,14 @@ class Read(Struct, frozen=True):
     """A run's pipeline has made these outputs from the events of `source` before `offset`."""
 
     run: str
+    document: str
     source: str
     offset: int
     outputs: list[Output]
     values: dict[str, str]
     """The digests of the values that the run was given, or of their defaults."""
     content: str
-    """The pipeline's fingerprint if its document is unnamed, and otherwise empty."""
+    """The pipeline's fingerprint, without its ids."""
 
     @classmethod
     def of(
@@ -59,24 +59,20 @@ class Read(Struct, frozen=True):
     ) -> Read:
         return cls(
             run=run_id,
+            document=network.name,
             source=pipeline.source,
             offset=offset,
             outputs=sorted(set(_outputs(pipeline))),
             values=value_digests(network, given),
-            content=fingerprint(pipeline) if is_unnamed(network) else "",
+            content=fingerprint(pipeline, ("id",)),
         )
 
     def shared_outputs(self, other: Read) -> list[Output]:
-        """Return what two runs of one document would both make from an event that both read."""
-        if (self.source, self.content) != (other.source, other.content):
-            return []
-        if not are_same_values(self.values, other.values):
-            return []
         return [output for output in self.outputs if output in other.outputs]
 
 
 class CancelledReads:
-    """The stored `Read`s of cancelled runs, by document."""
+    """The stored `Read`s of cancelled runs, by the stream that was read."""
 
     def __init__(self, engine: Engine, tree: StateTree) -> None:
         self._engine = engine
@@ -90,10 +86,10 @@ class CancelledReads:
         for opened in begun_pipelines(run):
             if opened.position and opened.has_read and is_guarded(run.network, opened.pipeline):
                 read = Read.of(run.id, run.network, given, opened.pipeline, opened.position.offset)
-                self._keep(self._tree.child(run.network.name), read)
+                self._keep(self._tree.child(read.source), read)
 
-    def of(self, document: str) -> list[Read]:
-        branch = self._tree.children.get(document)
+    def of(self, stream: str) -> list[Read]:
+        branch = self._tree.children.get(stream)
         return list(_stored(branch).values()) if branch else []
 
     def drop_expired(self) -> None:
@@ -118,22 +114,6 @@ def is_guarded(network: Network, pipeline: Pipeline) -> bool:
     """
     is_repeated = network.document.schedule or network.workflow
     return pipeline.until == "end" and not is_repeated and pipeline.source not in BUILT_IN
-
-
-def is_unnamed(network: Network) -> bool:
-    return network.name == DEFAULT_NAME and not network.document.name
-
-
-def value_digests(network: Network, given: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        name: digest(canonical(given.get(name, initial.value)))
-        for name, initial in network.document.declared.items()
-    }
-
-
-def are_same_values(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
-    """Compare the variables that two versions of a document both declare."""
-    return all(one[name] == other[name] for name in one.keys() & other.keys())
 
 
 def _stored(branch: StateTree) -> dict[str, Read]:

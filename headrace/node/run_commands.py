@@ -1,7 +1,8 @@
 """The commands that make, move and change runs.
 
-Each command validates first, and then makes all its changes with no `await` among them. So a
-refusal leaves nothing behind, and of two commands that race, the second sees all of the first.
+A command changes nothing until it has passed its checks, so a refusal leaves nothing behind. The
+commands on one run take turns, as each holds that run. What runs share, such as the catalog, has
+no lock: a command checks it after its last wait, and then writes with no `await` in between.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from headrace.node.catalog_updates import DEFAULT_NAME, CatalogUpdates
+from headrace.node.connector_use import refuse_ending_connectors
 from headrace.node.duplicates import DuplicateGuard
 from headrace.node.errors import RequestError, validate_name
 from headrace.node.receipts import Receipts, SaveResponse
@@ -41,8 +43,8 @@ _COMMANDS_AT_ONCE = 200
 class RunCommands:
     """Commands runs. A run is named by its id, or by its document's name for the newest.
 
-    `force` lets a command do what would double a pipeline's output. `shorten` names the streams
-    whose retention a document may shorten.
+    `force` lets a command do what would double a pipeline's output, or end another run's source
+    or sink. `shorten` names the streams whose retention a document may shorten.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class RunCommands:
     ) -> None:
         self._engine = runtime.engine
         self._scheduler = runtime.scheduler
+        self._catalog = runtime.catalog
         self._validator = validator
         self._updates = updates
         self._duplicates = duplicates
@@ -86,9 +89,13 @@ class RunCommands:
 
         async def create(save_response: SaveResponse) -> str:
             nonlocal made
-            if start and not force:
+            if not force:
                 await self._duplicates.prepare(network)
-                self._duplicates.check(network, given)
+                await refuse_ending_connectors(self._engine, self._catalog, update)
+                if start:
+                    self._duplicates.check(network, given)
+            if network.streams:  # Another document may have taken a connector meanwhile.
+                self._validator.validate(network, update.entry)
             self._updates.check(update, shorten)
             made = self._scheduler.create(network, given, start)
             self._updates.commit(update, made)

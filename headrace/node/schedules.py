@@ -42,7 +42,7 @@ class Schedules:
         if now < self._last_looked:
             self._follow_clock_back(now)
         self._last_looked = now
-        for name, applied in self._applied.all().items():
+        for name, applied in self._applied.scheduled():
             if not (applied.due and (applied.owed or applied.due <= self._engine.now())):
                 continue
             async with self._applied.lock(name):
@@ -55,7 +55,7 @@ class Schedules:
 
     def _follow_clock_back(self, now: float) -> None:
         """The system clock may have been set back: bring forward the runs that this has put off."""
-        for name, applied in self._applied.all().items():
+        for name, applied in self._applied.scheduled():
             if not (applied.due and applied.due > now):
                 continue
             with suppress(DocumentError):

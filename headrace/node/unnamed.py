@@ -18,6 +18,7 @@ from headrace_engine.storage.keys import CatalogKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow.lifecycle import State
 from headrace_engine.workflow.run import Run
+from headrace_services.connectors.manager import ConnectorManager
 
 CONNECTORS_ENDED = "headrace.connectors-ended"
 
@@ -37,7 +38,10 @@ def entry_name(network: Network) -> str:
 class UnnamedDocuments:
     """Counts the runs that hold each unnamed entry, and ends the entry with the last of them."""
 
-    def __init__(self, catalog: Catalog, tree: StateTree, incidents: Incidents) -> None:
+    def __init__(
+        self, catalog: Catalog, tree: StateTree, incidents: Incidents, connectors: ConnectorManager
+    ) -> None:
+        self._connectors = connectors
         self._catalog = catalog
         self._holds = tree
         self._incidents = incidents
@@ -67,12 +71,31 @@ class UnnamedDocuments:
     def note_transition(self, run: Run) -> None:
         hold = self._holds.get(run.id, _Hold)
         if hold and run.state is State.CANCELLED:
-            self._release(run.id)
+            self._release_cancelled(run.id)
         elif hold and run.state is State.FINISHED:
             if earlier := self._last_finished.get(hold.entry):
                 self._release(earlier)
             self._last_finished[hold.entry] = run.id
             self._holds.set(run.id, _Hold(hold.entry, has_finished=True))
+
+    def _release_cancelled(self, run_id: str) -> None:
+        """Release a run's hold, and report each sink that this ends before it has delivered all."""
+        entry = self.held_only_by(run_id)
+        has_bindings = entry and self._catalog.entry(entry).bindings
+        statuses = self._connectors.listing() if has_bindings else []
+        self._release(run_id)
+        for status in statuses:
+            stream = status["stream"]
+            sink = stream, "sink", status["connector"]
+            remaining = [(b.stream, b.direction, b.connector) for b in self._catalog.bindings()]
+            if status["behind"] and sink not in remaining:
+                message = (
+                    f"The sink of {stream} has ended with {status['behind']:,} events undelivered, "
+                    "as the last run of the unnamed document that declared it was cancelled. To "
+                    "deliver them, submit the document again with --no-start"
+                )
+                facts = {"undelivered": status["behind"]}
+                self._incidents.report(CONNECTORS_ENDED, {"stream": stream}, message, facts)
 
     def note_deleted(self, run_ids: Iterable[str]) -> None:
         """No command has asked for this, so an operator is told of each connector that it ends."""

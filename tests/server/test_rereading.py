@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from headrace.node import rules
-from headrace.node.duplicates import AlreadyReadError
+from headrace.node.duplicates import AlreadyReadError, AlreadyRunningError
+from headrace_engine.runtime.change import RereadError
 from support.catalog import doc, numbers, on_node, publish, stop
 
 
@@ -152,5 +153,68 @@ def test_a_new_rule_does_not_resume_a_duplicate(tmp_path):
         await asyncio.sleep(5)
         await publish(node, "in", 2)
         assert await numbers(node, "out") == [0, 1]
+
+    on_node(tmp_path, scenario)
+
+
+@pytest.mark.parametrize("start", ["oldest", "last-run"])
+def test_a_renamed_pipeline_is_reset_only_by_force(tmp_path, start):
+    text = copy(f'to="out" start="{start}"')
+
+    async def scenario(node):
+        await node.apply("d", text)
+        await publish(node, "in", 2)
+        with pytest.raises(RereadError):
+            await node.apply("d", text.replace('"p"', '"q"'), reset=["p"])
+        await node.apply("d", text.replace('"p"', '"q"').replace('"out"', '"new"'), reset=["p"])
+        await asyncio.sleep(5)
+        assert await numbers(node, "out") == await numbers(node, "new") == [0, 1]
+
+    on_node(tmp_path, scenario)
+
+
+@pytest.mark.parametrize(("name", "file"), [("d", None), (None, None), (None, "copied")])
+def test_another_id_or_file_name_does_not_hide_a_duplicate(tmp_path, name, file):
+    text = copy(stages='<filter where="n >= 0"/>', name=name)
+
+    async def scenario(node):
+        first = await node.submit(text)
+        await publish(node, "in", 2)
+        with pytest.raises(AlreadyRunningError):
+            await node.submit(text.replace('"p"', '"q"'), name=file)
+        await node.command(first["id"], "cancel")
+        with pytest.raises(AlreadyReadError):
+            await node.submit(text.replace('"p"', '"q"'), name=file)
+
+    on_node(tmp_path, scenario)
+
+
+def test_a_duplicate_is_found_when_a_variable_is_added_or_removed(tmp_path):
+    pipeline = '<pipeline from="in" to="out"/>'
+
+    async def scenario(node):
+        await node.submit(doc(pipeline, name="d", variables="x:int=0 y:int=0"), {"x": 1, "y": 1})
+        for variables in "x:int=0", "x:int=0 y:int=1 z:int=0":
+            with pytest.raises(AlreadyRunningError):
+                await node.submit(doc(pipeline, name="d", variables=variables), {"x": 1})
+        await node.submit(doc(pipeline, name="d", variables="x:int=0"), {"x": 2})
+
+    on_node(tmp_path, scenario)
+
+
+def test_apply_changes_its_own_run_and_not_one_with_other_values(tmp_path):
+    async def scenario(node):
+        own = (await node.apply("d", copy(), {"x": 1}))["run"]
+        await asyncio.sleep(1)
+        await node.submit(copy(), {"x": 2})
+        edited = copy(stages='<filter where="n > 0"/>')
+        assert (await node.apply("d", edited, {"x": 1}))["run"] == own
+        with pytest.raises(AlreadyRunningError):
+            await node.apply("d", edited, {"x": 2})
+        await stop(node, {"id": own})
+        assert (await node.apply("d", copy(), {"x": 1}))["run"] == own
+        await asyncio.sleep(1)
+        rerun = await node.rerun(own)
+        assert (await node.apply("d", edited, {"x": 1}))["run"] == rerun["id"]
 
     on_node(tmp_path, scenario)

@@ -6,7 +6,7 @@ refused where state would be lost or would pass to another step (see `conflicts.
 caller names those steps in `reset`, which discards their state.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -14,6 +14,7 @@ from msgspec import Struct
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Call, Loop, Parallel, Pipeline, Sequence
 from headrace_dscl.elements.common import Step
+from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import Network, fingerprint
 from headrace_engine.engine import Engine
 from headrace_engine.runtime.conflicts import STATE_PREFIXES, conflicts, steps_with_state
@@ -91,12 +92,26 @@ def refuse_rereading(
         for old in run.network.reach(step, started=False):
             if not (isinstance(old, Pipeline) and _has_read(environment, run, old)):
                 continue
-            new = network.steps.get(old.id)
-            if not isinstance(new, Pipeline) or new.source != old.source or new.start == "latest":
-                continue
-            keeps_offset = old is not step and old.start == new.start == "last-run"
-            if not keeps_offset:
-                raise RereadError(new)
+            for new in _successors(old, run.network, network):
+                is_inherited = new.id == old.id and old.start == new.start == "last-run"
+                keeps_offset = is_inherited and old is not step
+                if new.start != "latest" and not keeps_offset:
+                    raise RereadError(new)
+
+
+def _successors(old: Pipeline, before: Network, after: Network) -> Iterator[Pipeline]:
+    """Yield the pipelines that take over a pipeline's work, under its id or under a new one."""
+    for new in after.pipelines:
+        is_renamed = new.id not in before.steps and _destinations(new) & _destinations(old)
+        if new.source == old.source and (new.id == old.id or is_renamed):
+            yield new
+
+
+def _destinations(pipeline: Pipeline) -> set[tuple[str, str]]:
+    """Return the streams that a pipeline writes to, and the services that it calls."""
+    steps = within(pipeline, Step)
+    streams = {("stream", name) for step in steps for name in step.streams_written()}
+    return streams | {("service", stage.service) for stage in within(pipeline, InvokeStage)}
 
 
 def _has_read(environment: Environment, run: Run, pipeline: Pipeline) -> bool:

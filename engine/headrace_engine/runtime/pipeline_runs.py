@@ -6,7 +6,7 @@ is now. Any other run cannot move, so a summary of it is kept from when it last 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -15,11 +15,12 @@ from headrace_dscl.declare import Element
 from headrace_dscl.elements.activities import Activity, Call, Condition, Loop, Pipeline, Rules
 from headrace_dscl.elements.common import Step
 from headrace_dscl.errors import DocumentError
-from headrace_dscl.network import Network
+from headrace_dscl.network import Network, digest
 from headrace_engine.engine import Engine
 from headrace_engine.runtime.declarations import reachable_pipelines
 from headrace_engine.runtime.scheduler import Scheduler
 from headrace_engine.storage import RunFilter, RunRecord, Store
+from headrace_engine.storage.journal import canonical
 from headrace_engine.storage.keys import PipelineKey, RunKey, StepKey, inherited_state_owner
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.streaming.planner import Position
@@ -58,6 +59,14 @@ class RunSummary(Struct, frozen=True):
     """By state owner: a cache of the stored offsets of other sides. A change of the run empties it."""
 
 
+class _Version(Struct):
+    """The runs of one version of a document."""
+
+    network: Network
+    runs: dict[frozenset[tuple[str, str]], set[str]] = {}
+    """Their ids, by the items of their `value_digests`."""
+
+
 class PipelineRuns:
     """The index. Await `load` before reading it."""
 
@@ -65,6 +74,7 @@ class PipelineRuns:
         self._engine = engine
         self._scheduler = scheduler
         self._summaries: dict[str, RunSummary] = {}
+        self._versions: dict[tuple[str, str], _Version] = {}
         self.unreadable: dict[str, str] = {}
         """By id: the names of the runs whose documents no longer compile, and may read anything."""
         self._is_loaded = False
@@ -78,16 +88,55 @@ class PipelineRuns:
             self._changed_while_loading.add(run.id)
         self.unreadable.pop(run.id, None)
         if run.state in ENDED or not run.network.pipelines:
-            self._summaries.pop(run.id, None)
+            self._drop(run.id)
         else:
-            self._summaries[run.id] = _summarise(run, {})
+            self._put(run)
 
-    def summaries(self, name: str | None = None) -> Iterator[RunSummary]:
-        """Yield the runs as they are now: all of them, or those of one name."""
-        for summary in self._summaries.values():
-            if name in (None, summary.network.name):
-                live = self._scheduler.live.get(summary.id)
-                yield _summarise(live, summary.other_offsets) if live else summary
+    def _put(self, run: Run) -> None:
+        summary = _summarise(run, {})
+        earlier = self._summaries.get(run.id)
+        if not (earlier and earlier.network is run.network and earlier.given is summary.given):
+            self._drop(run.id)
+            version = self._versions.setdefault(_version_key(run.network), _Version(run.network))
+            version.runs.setdefault(_values_key(summary), set()).add(run.id)
+        self._summaries[run.id] = summary
+
+    def _drop(self, run_id: str) -> None:
+        summary = self._summaries.pop(run_id, None)
+        if summary is None:
+            return
+        runs = self._versions[_version_key(summary.network)].runs
+        key = _values_key(summary)
+        runs[key].remove(run_id)
+        if not runs[key]:
+            del runs[key]
+        if not runs:
+            del self._versions[_version_key(summary.network)]
+
+    def summary(self, run_id: str) -> RunSummary | None:
+        """Return a run as it is now, or None if it is not in the index."""
+        summary = self._summaries.get(run_id)
+        live = self._scheduler.live.get(run_id)
+        return _summarise(live, summary.other_offsets) if summary and live else summary
+
+    def summaries(self) -> Iterator[RunSummary]:
+        """Yield all the runs as they are now."""
+        return filter(None, map(self.summary, self._summaries))
+
+    def with_values(
+        self, values: Mapping[str, str], is_wanted: Callable[[Network], bool]
+    ) -> Iterator[RunSummary]:
+        """Yield the runs of the wanted documents that agree with these `value_digests`."""
+        for version in self._versions.values():
+            if not is_wanted(version.network):
+                continue
+            names = version.network.document.declared.keys()
+            if names <= values.keys():
+                keys = [frozenset((name, values[name]) for name in names)]
+            else:
+                keys = [key for key in version.runs if are_same_values(dict(key), values)]
+            for key in keys:
+                yield from filter(None, map(self.summary, sorted(version.runs.get(key, ()))))
 
     async def load(self) -> None:
         """Scan the store, unless that has been done."""
@@ -117,7 +166,7 @@ class PipelineRuns:
             if not run.network.pipelines:
                 without_pipelines.add((record.document, record.name))
             elif record.id not in changed:
-                self._summaries[run.id] = _summarise(run, {})
+                self._put(run)
 
 
 async def scan_runs(store: Store, states: tuple[str, ...] = ()) -> AsyncIterator[RunRecord]:
@@ -127,6 +176,27 @@ async def scan_runs(store: Store, states: tuple[str, ...] = ()) -> AsyncIterator
         for record in records:
             yield record
         before = records[-1].id
+
+
+def value_digests(network: Network, given: Mapping[str, Any]) -> dict[str, str]:
+    """Return a digest of each variable's given value, or else of its default."""
+    return {
+        name: digest(canonical(given.get(name, initial.value)))
+        for name, initial in network.document.declared.items()
+    }
+
+
+def are_same_values(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
+    """Compare the variables that two versions of a document both declare."""
+    return all(one[name] == other[name] for name in one.keys() & other.keys())
+
+
+def _version_key(network: Network) -> tuple[str, str]:
+    return network.name, network.digest
+
+
+def _values_key(summary: RunSummary) -> frozenset[tuple[str, str]]:
+    return frozenset(value_digests(summary.network, summary.given).items())
 
 
 def _summarise(run: Run, other_offsets: dict[str, int]) -> RunSummary:

@@ -41,7 +41,7 @@ class Owner:
     UNNAMED_RUNS: Final = "unnamed runs"
     """By run: the entry in the catalog that it keeps alive, as its document has no name."""
     CANCELLED_READS: Final = "cancelled reads"
-    """By document: how far the endless pipelines of its cancelled runs have read."""
+    """By stream: how far the endless pipelines of cancelled runs have read it."""
     CONNECTORS: Final = "ties"
     RETENTION: Final = "retention"
     APPLIED: Final = "applied"

@@ -18,9 +18,12 @@ To add a source:
    pinned in tests/stored/keys.json.
 3. Raise `ConnectorError` for a failure, and do not retry. Call `context.report("")` once connected,
    and `context.report_gap` if events may have been missed or repeated.
-4. Add a `Kind` and its URL schemes to `kinds.py`. Make the client library an extra in
-   pyproject.toml, describe the connector in the manual, and test it in tests/connectors/.
+4. Add a `Kind` and its URL schemes to `kinds.py`. A `Kind` may lack a source, but it needs a sink.
+   Its `stored_name` is any name that no other kind has. That name is stored with each binding's
+   state, so it can never change.
+5. Make the client library an extra in pyproject.toml, describe the connector in the manual, and
+   test it in tests/connectors/.
 
 To add a sink, write `SYSTEM/sink.py` with `async def sink(context: SinkTaskContext) -> None`, which
-delivers each of `context.batches(...)`, and do step 4. `nats/sink.py` is an example.
+delivers each of `context.batches(...)`, and do steps 4 and 5. `nats/sink.py` is an example.
 """

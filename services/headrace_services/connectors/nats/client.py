@@ -95,6 +95,6 @@ async def find_stream(context: TaskContext, client: Client) -> str:
         raise ConnectorError(_no_stream(context))
     if len(names) > 1:
         raise ConnectorError(
-            f"{context.target!r} spans the streams {', '.join(names)}; tie one to each"
+            f"{context.target!r} spans the streams {', '.join(names)}; give each a <stream> of its own"
         )
     return names[0]
