@@ -1,5 +1,6 @@
 """The commands that try, apply, list and forget the documents on a server."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypedDict
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from headrace.client import Client
     from headrace.schemas.documents import ApplyResult, DocumentList, DocumentSummary, TrialResult
     from headrace.schemas.runs import Stopped
+    from headrace_dscl.network import Network
 
 commands = click.Group()
 
@@ -66,6 +68,21 @@ def _is_refused(response: _ApplyResponse) -> bool:
     return any(outcome["action"] == "refused" for outcome in _outcomes(response))
 
 
+def _refuse_rival_retentions(networks: Iterable[Network]) -> None:
+    """A stream has one retention. Dry runs would miss the conflict, as each sees one document."""
+    stated: dict[str, tuple[str, float]] = {}
+    for network in networks:
+        for name, stream in network.streams.items():
+            if not stream.retain:
+                continue
+            document, retain_s = stated.setdefault(name, (network.name, stream.retain))
+            if retain_s != stream.retain:
+                raise UsageError(
+                    f"{document!r} and {network.name!r} give the stream {name!r} different "
+                    "retentions; make them the same, or give retain in only one"
+                )
+
+
 @commands.command()
 @documents_argument
 @values_option
@@ -93,6 +110,7 @@ async def apply(
     is_single_file = len(paths) == 1 and paths[0].is_file() and not prune
     if values and not is_single_file:
         raise UsageError("--set is for one document at a time")
+    _refuse_rival_retentions(networks)
     variables = parse_values(values)
 
     async def apply_each(dry_run: bool) -> list[_Outcome]:

@@ -400,3 +400,12 @@ def test_a_reset_after_the_run_has_ended_is_refused_too(tmp_path):
             await node.apply("d", text, reset=["p"])
 
     on_node(tmp_path, scenario)
+
+
+def test_a_folder_whose_documents_disagree_on_a_retention_is_not_applied(server, shell):
+    shell.write("a.xml", keeping("30d", "a"))
+    shell.write("b.xml", keeping("1d", "b"))
+    result = shell("apply", "a.xml", "b.xml")
+    assert result.returncode == 2
+    assert "different retentions" in result.stderr
+    assert server.ok("GET", "/v1/documents")["documents"] == []

@@ -141,6 +141,7 @@ class PipelineDriver:
                 'with start="last-run", runs take turns; resume this one once that has ended',
             )
         if self._state.is_inherited:
+            self._inherited.claim_source(self.pipeline)
             self._inherited.claim_layouts(operator.stage for operator in self._chain.stateful)
 
     async def _add_side_inputs(self) -> None:

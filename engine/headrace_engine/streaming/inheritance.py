@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from headrace_broker.faults import failed
+from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.network import layout_digest
 from headrace_engine.stages import StatefulStage
 from headrace_engine.streaming.planner import Position
@@ -40,6 +41,18 @@ class InheritedState:
             return False
         latest = self.position
         return latest is None or max(latest.offset, first_retained) == offset
+
+    def claim_source(self, pipeline: Pipeline) -> None:
+        """Record which stream the offset belongs to. Raise if it belongs to another."""
+        layouts = self._tree.child(self._owner)
+        recorded = layouts.get(pipeline.id, str)
+        if recorded not in (None, pipeline.source) and self.position and self.position.offset:
+            raise failed(
+                "error",
+                f"{pipeline.id!r} has its offset in {recorded!r}, and cannot go on in {pipeline.source!r}",
+                "undo the change, or give it a new activityID to read that stream from its start",
+            )
+        layouts.set(pipeline.id, pipeline.source)
 
     def claim_layouts(self, stages: Iterable[StatefulStage]) -> None:
         """Record how each stage lays out its state. Raise if an earlier run had another layout."""
