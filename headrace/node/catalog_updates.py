@@ -92,10 +92,28 @@ class CatalogUpdates:
         return found
 
     def check(self, update: CatalogUpdate, shorten: Collection[str]) -> None:
-        """Raise `RetentionShortenedError` unless `shorten` names all that `shortened` finds."""
+        """Raise a `ConflictError` if an update would take something from a stream or a document.
+
+        `shorten` must name each stream that `shortened` finds.
+        """
+        self._refuse_shared_offsets(update)
         refused = [one for one in self.shortened(update) if one["stream"] not in shorten]
         if refused:
             raise RetentionShortenedError("; ".join(self._explain(update, one) for one in refused))
+
+    def _refuse_shared_offsets(self, update: CatalogUpdate) -> None:
+        """Inherited state is kept under a document's name, and all unnamed documents have one name."""
+        own = {source.state_owner: source for source in update.declared.inherited_inputs}
+        if not (update.is_unnamed and own):
+            return
+        for name, entry in self._catalog.entries().items():
+            shared = own.keys() & {source.state_owner for source in entry.inherited_inputs}
+            if shared and name not in (update.entry, update.replacing):
+                raise ConflictError(
+                    f"{own[min(shared)].activity!r} would go on from the last run of another unnamed "
+                    "document. Give this document a name of its own; if it is a new version of the "
+                    f'other, give it name="{DEFAULT_NAME}"'
+                )
 
     def commit(self, update: CatalogUpdate, run: Run | None = None) -> None:
         """Write an update. An unnamed document's entry lasts as long as `run` and its like."""

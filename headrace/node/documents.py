@@ -34,6 +34,7 @@ from headrace_dscl.values import format_time
 from headrace_engine.runtime import change
 from headrace_engine.runtime.pipeline_runs import UNFINISHED, value_digests
 from headrace_engine.runtime.scheduler import UnknownError
+from headrace_engine.runtime.succession import Succession
 from headrace_engine.storage import RunFilter, RunRecord
 from headrace_engine.storage.keys import RunKey
 from headrace_engine.workflow.lifecycle import ENDED, ConflictError, State
@@ -175,7 +176,7 @@ class Documents:
         if self._is_as_before(application, latest):
             self._restore_declarations(application)
         elif network.document.schedule:
-            self._schedule(application)
+            self._schedule(application, has_unfinished_run=latest is not None)
         elif not (latest and await self._change_run(application, latest.id)):
             self._start(application, is_new=not (application.previous or latest))
         await self._engine.journal.durable()
@@ -240,7 +241,7 @@ class Documents:
         if not application.dry_run:
             self._updates.commit(application.update)
 
-    def _schedule(self, application: _Application) -> None:
+    def _schedule(self, application: _Application, has_unfinished_run: bool) -> None:
         document = application.network.document
         record = application.record
         previous = application.previous
@@ -256,8 +257,30 @@ class Documents:
         added = [step.id for step in application.network.activities if step.id not in known]
         application.result["action"] = "scheduled"
         application.result["added"] = added
+        application.result["removed"] = sorted(
+            step.id
+            for step in (before.activities if before else ())
+            if step.id not in application.network.steps
+        )
+        self._succeed(application, has_unfinished_run)
         if not application.dry_run:
             self._store_for_later_runs(application)
+
+    def _succeed(self, application: _Application, has_unfinished_run: bool = False) -> None:
+        """Check that later runs can go on from the state of earlier ones, and carry out the resets."""
+        before = self._catalog.entry(application.update.entry)
+        environment = self._scheduler.environment
+        succession = Succession(self._engine, environment, before, application.network)
+        application.result["lost"] = sorted(succession.lost())
+        with application.noting_refusal():
+            succession.check(application.reset, application.force)
+            if has_unfinished_run and succession.discards_state(application.reset):
+                raise ConflictError(
+                    f"the run {application.record.run} may be using that state; "
+                    "let it finish or cancel it, and then reset"
+                )
+        if not application.dry_run:
+            succession.reset(application.reset)
 
     def _start(self, application: _Application, is_new: bool) -> None:
         network = application.network
@@ -279,6 +302,8 @@ class Documents:
         if not application.dry_run:
             # Time has passed since the first check if a run has ended while it was to be changed.
             self._check_update(application)
+        self._succeed(application)
+        if not application.dry_run:
             record.run = self._scheduler.create(network, record.values, start=True).id
             self._store_for_later_runs(application)
 
@@ -388,7 +413,7 @@ class Documents:
         for run in await self._engine.store.runs(RunFilter(id=run_id), 1):
             if document.schedule:
                 if action == "scheduled" and run.state in BUSY and document.overlap != "allow":
-                    return [f"no turn is taken until the run {run.id} has ended"]
+                    return [f"no scheduled run starts until the run {run.id} has ended"]
             elif run.state in (State.STOPPED, State.CANCELLED) or (
                 action == "unchanged" and run.state not in BUSY
             ):

@@ -22,6 +22,7 @@ from headrace_dscl.errors import suggest
 from headrace_dscl.network import Network
 from headrace_engine.runtime.change import change, refuse_rereading
 from headrace_engine.runtime.scheduler import UnknownError
+from headrace_engine.runtime.succession import Succession
 from headrace_engine.storage import RunFilter
 from headrace_engine.storage.keys import RunKey
 from headrace_engine.workflow import checkpoints, reuse
@@ -97,6 +98,10 @@ class RunCommands:
             if network.streams:  # Another document may have taken a connector meanwhile.
                 self._validator.validate(network, update.entry)
             self._updates.check(update, shorten)
+            if update.declared.inherited_inputs:
+                before = self._catalog.entry(update.entry)
+                environment = self._scheduler.environment
+                Succession(self._engine, environment, before, network).check((), force)
             made = self._scheduler.create(network, given, start)
             self._updates.commit(update, made)
             save_response(made.id)

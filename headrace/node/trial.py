@@ -5,7 +5,6 @@ broker can reach only mocks, it sends no notices, and its child runs are counted
 """
 
 import asyncio
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -24,6 +23,7 @@ from headrace_dscl.network import Network
 from headrace_engine.engine import EngineOptions
 from headrace_engine.inputs import Inputs
 from headrace_engine.rows import jsonrows
+from headrace_engine.runtime.declarations import may_read
 from headrace_engine.runtime.scheduler import Scheduler
 from headrace_engine.runtime.stream_ends import end_streams
 from headrace_engine.stages import ALERTS, BUILT_IN, DEAD_LETTERS
@@ -99,10 +99,10 @@ def _streams_to_replay(node: Node, network: Network) -> list[str]:
     if unknown := read - written - stored:
         raise RequestError(f"the stream {min(unknown)!r} has no past to try it on")
     if network.queries_warehouse:
-        # Only a worker parses SQL. A stream that is replayed in vain costs no more than time.
+        # A stream that is replayed in vain costs no more than time.
         views = node.catalog.views().values()
         text = " ".join([network.source.decode(errors="replace"), *views])
-        read |= {n for n in stored if re.search(rf"(?i)(?<!\w){re.escape(n)}(?!\w)", text)}
+        read |= {name for name in stored if may_read(text, name)}
     return sorted(read - written)
 
 

@@ -56,18 +56,18 @@ def edited_steps(old: Network, new: Network) -> list[str]:
 
 
 class LossError(ConflictError):
-    """A change would lose state, or take one step's state for another's."""
+    """A change would discard a step's state, or hand it to a different step."""
 
 
 class RereadError(ConflictError):
-    """A reset would have a pipeline read its stream again, and add to its own earlier output."""
+    """A reset or a new id would have a pipeline read its stream again, and add to its own earlier output."""
 
     code = "output_would_double"
 
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__(
             f"the pipeline {pipeline.id!r} would read {pipeline.source!r} again, and add to all that "
-            "it has written already; reset only its stages, or give --force to do so anyway"
+            "it has written already; keep its activityID and reset only its stages, or give --force to do so anyway"
         )
 
 
@@ -192,7 +192,7 @@ def supersede(engine: Engine, environment: Environment, old: Network, new: Netwo
         if pipeline.start == "last-run":
             owner = inherited_state_owner(old.name, pipeline.id)
             for stage_id in retired:
-                _discard_stage_state(engine, environment, owner, stage_id)
+                discard_stage_state(engine, environment, owner, stage_id)
 
 
 def _retired_alerts(old: Network, new: Network, reset: Collection[str]) -> set[str]:
@@ -210,7 +210,7 @@ def _reset(
         owner = state_owner(run.id, step, tree.child(StepKey.INSIDE + step.id), run.network.name)
         for stage in within(step, Step):
             if stage.id in reset or step.id in reset:
-                _discard_stage_state(run.engine, environment, owner, stage.id)
+                discard_stage_state(run.engine, environment, owner, stage.id)
                 run.history.reset_counters(stage.id)
         if step.id in reset:
             environment.inheritance.drop(owner)
@@ -219,9 +219,10 @@ def _reset(
             tree.drop(prefix + step.id)
 
 
-def _discard_stage_state(
+def discard_stage_state(
     engine: Engine, environment: Environment, owner: str, stage_id: str
 ) -> None:
+    """Delete one stage's keyed state, and the record of its layout. `owner` is its pipeline's."""
     engine.journal.clear_keyed_state(f"{owner}{stage_id}\n")
     environment.inheritance.child(owner).drop(stage_id)
 

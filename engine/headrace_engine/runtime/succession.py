@@ -12,6 +12,7 @@ from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.common import Step
 from headrace_dscl.network import Network, layout_digest
 from headrace_engine.engine import Engine
+from headrace_engine.runtime.change import LossError, RereadError, discard_stage_state
 from headrace_engine.runtime.declarations import Declarations, reachable_pipelines
 from headrace_engine.storage.keys import inherited_state_owner
 from headrace_engine.workflow.alerting import Retirement
@@ -41,6 +42,18 @@ class Succession:
         }
         """The new version's pipelines that inherit, by the owner of their state."""
 
+    def check(self, reset: Collection[str], force: bool) -> None:
+        """Raise `LossError` or `RereadError`, unless `reset` and `force` consent to what follows."""
+        reasons = [
+            f"{reason} (apply it with --reset {step_id}, or give it a new activityID)"
+            for step_id, reason in self.lost().items()
+            if step_id not in reset
+        ]
+        if reasons:
+            raise LossError("; ".join(reasons))
+        if not force and (pipeline := self._rereading(reset)):
+            raise RereadError(pipeline)
+
     def lost(self) -> dict[str, str]:
         """Return, by the id of each step that cannot go on from its state, the reason in words."""
         found = {}
@@ -55,7 +68,7 @@ class Succession:
                 found[stage.id] = f"the <{stage.xml_name()}> {stage.id!r} would lose its state"
         return found
 
-    def rereading(self, reset: Collection[str]) -> Pipeline | None:
+    def _rereading(self, reset: Collection[str]) -> Pipeline | None:
         """Return a pipeline that would read again what has been read, and add to the same output."""
         dropped = self._read_before.keys() - self._pipelines.keys()
         abandoned = {self._read_before[owner].stream for owner in dropped}
@@ -68,6 +81,7 @@ class Succession:
         return None
 
     def discards_state(self, reset: Collection[str]) -> bool:
+        """Whether a reset of those steps concerns any inherited state."""
         return any(
             step.id in reset
             for owner, pipeline in self._pipelines.items()
@@ -112,11 +126,3 @@ class Succession:
         """A pipeline that writes no stream is there for its calls, which would be repeated."""
         outputs = self._network.output_streams.get(pipeline.id, ())
         return not outputs or not self._written_before.isdisjoint(outputs)
-
-
-def discard_stage_state(
-    engine: Engine, environment: Environment, owner: str, stage_id: str
-) -> None:
-    """Delete one stage's keyed state, and the record of its layout. `owner` is its pipeline's."""
-    engine.journal.clear_keyed_state(f"{owner}{stage_id}\n")
-    environment.inheritance.child(owner).drop(stage_id)
