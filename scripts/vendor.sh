@@ -6,7 +6,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 npm install --silent --ignore-scripts --no-audit --no-fund --prefix . esbuild@0.28.2 preact@11.3.0 htm@3.1.1 \
-  lossless-json@4.3.3 @dagrejs/dagre@3.1.5 uplot@1.6.32 codemirror@6.0.2 @codemirror/{lang-xml,lint,language}@6 @lezer/highlight@1
+  lossless-json@4.3.4 @dagrejs/dagre@3.1.5 uplot@1.6.32 codemirror@6.0.2 @codemirror/{lang-xml,lint,language}@6 @lezer/highlight@1
 cat > base.js <<'END'
 import { h } from "preact";
 import htm from "htm";
