@@ -1,4 +1,4 @@
-"""Fifty times `kill -9`, under publishers, pipelines and workflows."""
+"""At least fifty times `kill -9`, under publishers, pipelines and workflows."""
 
 import http.client
 import itertools
@@ -28,6 +28,7 @@ COUNT = (
 def test_every_acknowledged_event_and_command_is_there_once(server, shell):
     server.register("math", endpoint := shell.endpoint())
     watch, over = server.submit(WATCH), threading.Event()
+    acknowledged = Counter()
 
     def insist(request, *arguments, **options):
         while True:
@@ -44,12 +45,14 @@ def test_every_acknowledged_event_and_command_is_there_once(server, shell):
                 "t": f"2026-03-01T{number // 3600:02}:{number // 60 % 60:02}:{number % 60:02}Z",
             }
             insist(server.publish, "in", [event], Idempotency_Key=f"{who} {number}")
+            acknowledged[who] += 1
             yield who, number
 
     def submitter():
         for number in itertools.takewhile(lambda _: not over.wait(0.05), itertools.count()):
             run = insist(server.ok, "POST", "/v1/runs", COUNT, Idempotency_Key=str(number))["id"]
             insist(server.ok, "POST", f"/v1/runs/{run}/signals/go", Idempotency_Key="once")
+            acknowledged["runs"] += 1
             yield run
 
     rng = random.Random(1)
@@ -58,7 +61,10 @@ def test_every_acknowledged_event_and_command_is_there_once(server, shell):
             pool.submit(list, work) for work in (publisher("a"), publisher("b"), submitter())
         ]
         try:
-            for _ in range(50):
+            for kills in range(200):
+                # A busy machine gets less done between two kills, so it needs more of them.
+                if kills >= 50 and acknowledged["a"] > 100 and acknowledged["runs"] > 20:
+                    break
                 time.sleep(rng.uniform(0.02, 0.3))
                 server.restart()
         finally:
