@@ -12,14 +12,14 @@ A dry run takes the same path and writes nothing. Where the real command would r
 answers `refused`.
 """
 
-import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from msgspec import Struct
 
-from headrace.node.applied import BUSY, Applied, AppliedDocuments
+from headrace.node import apply_notes
+from headrace.node.applied import Applied, AppliedDocuments
 from headrace.node.catalog_updates import CatalogUpdate, CatalogUpdates
 from headrace.node.duplicates import DuplicateGuard
 from headrace.node.errors import RequestError
@@ -27,8 +27,7 @@ from headrace.node.schedules import next_due
 from headrace.node.validation import DocumentValidator, conformed
 from headrace.runtime import Runtime
 from headrace.schemas.documents import ApplyResult, Document, DocumentSummary
-from headrace_dscl.durations import format_duration
-from headrace_dscl.errors import DocumentError, suggest
+from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network, fingerprint
 from headrace_dscl.values import format_time
 from headrace_engine.runtime import change
@@ -169,7 +168,7 @@ class Documents:
             network.name, application.update.declared.bindings
         )
         result["shortened"] = self._updates.shortened(application.update)
-        retention_notes = self._retention_notes(application.update)
+        retention_notes = apply_notes.retention_notes(self._catalog, application.update)
         with application.noting_refusal():
             self._check_update(application)
 
@@ -183,8 +182,11 @@ class Documents:
 
         result["run"] = None if network.document.schedule else record.run
         result["next_turn"] = _time(record.due)
-        result["notes"] += await self._run_notes(application)
-        result["notes"] += [*connector_notes, *retention_notes, *self._service_notes(network)]
+        result["notes"] += await apply_notes.run_notes(
+            self._engine.store, network.document, record.run, result["action"]
+        )
+        result["notes"] += [*connector_notes, *retention_notes]
+        result["notes"] += apply_notes.service_notes(self._engine.broker, network)
         if application.is_refused:
             result["action"] = "refused"
 
@@ -402,51 +404,6 @@ class Documents:
         self._store(application)
         if before := application.previous_network:
             change.supersede(self._engine, self._scheduler.environment, before, application.network)
-
-    async def _run_notes(self, application: _Application) -> list[str]:
-        """Return what may not be as the author expects of the document's run."""
-        document = application.network.document
-        action = application.result["action"]
-        run_id = application.record.run
-        if not run_id or action == "started":
-            return []
-        for run in await self._engine.store.runs(RunFilter(id=run_id), 1):
-            if document.schedule:
-                if action == "scheduled" and run.state in BUSY and document.overlap != "allow":
-                    return [f"no scheduled run starts until the run {run.id} has ended"]
-            elif run.state in (State.STOPPED, State.CANCELLED) or (
-                action == "unchanged" and run.state not in BUSY
-            ):
-                return [f"its run is {run.state}"]
-        return []
-
-    def _retention_notes(self, update: CatalogUpdate) -> list[str]:
-        """Name the streams that a document uses with no `retain`, and that expire all the same."""
-        declared = update.declared
-        used = {*declared.streams, *declared.reads, *declared.writes}
-        notes = []
-        for stream in sorted(used - declared.retain_s.keys()):
-            span_s = self._catalog.retention_s(stream)
-            if span_s == math.inf:
-                continue
-            entries = self._catalog.entries().items()
-            givers = [name for name, entry in entries if entry.retain_s.get(stream) == span_s]
-            if givers != [update.entry]:  # Else this very update ends the retention.
-                span = format_duration(span_s)
-                notes.append(
-                    f"the stream {stream!r} keeps its events for only {span}, "
-                    "as another document has declared"
-                )
-        return notes
-
-    def _service_notes(self, network: Network) -> list[str]:
-        balancers = self._engine.broker.registry.balancers
-        known = {name for name, one in balancers.items() if one.endpoints or one.is_growing}
-        return [
-            f"the service {service!r} has no endpoint, so calls will wait; "
-            + suggest(service, known, "register one")
-            for service in sorted(network.services - known)
-        ]
 
 
 def _changed_values(application: _Application) -> dict[str, Any]:

@@ -109,7 +109,9 @@ class Simulation:
                 await asyncio.sleep(self.rng.choice([0, 0.01, 0.3, 4]))
             if self.is_calm:
                 await self.finish(node)
-                await asyncio.sleep(1)  # The compactor runs at least once, however soon the runs ended.
+                await asyncio.sleep(
+                    1
+                )  # The compactor runs at least once, however soon the runs ended.
 
     async def feed(self, node, bodies):
         for name, made in ("flow", self.flow), ("pipe", self.pipe), ("saga", self.saga):
