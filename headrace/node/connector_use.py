@@ -11,9 +11,8 @@ from headrace_dscl.errors import DocumentError
 from headrace_engine.engine import Engine
 from headrace_engine.runtime.catalog import Catalog
 from headrace_engine.runtime.declarations import ConnectorBinding, bindings_of
-from headrace_engine.runtime.pipeline_runs import UNFINISHED
 from headrace_engine.storage import RunFilter
-from headrace_engine.workflow.lifecycle import ConflictError
+from headrace_engine.workflow.lifecycle import UNFINISHED, ConflictError
 
 
 class ConnectorInUseError(ConflictError):

@@ -31,12 +31,12 @@ from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network, fingerprint
 from headrace_dscl.values import format_time
 from headrace_engine.runtime import change
-from headrace_engine.runtime.pipeline_runs import UNFINISHED, value_digests
+from headrace_engine.runtime.pipeline_runs import value_digests
 from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.runtime.succession import Succession
 from headrace_engine.storage import RunFilter, RunRecord
 from headrace_engine.storage.keys import RunKey
-from headrace_engine.workflow.lifecycle import ENDED, ConflictError, State
+from headrace_engine.workflow.lifecycle import ENDED, UNFINISHED, ConflictError, State
 from headrace_engine.workflow.run import Run
 
 _CHANGE_S = 2.0

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 import pytest
 
 import headrace
+from headrace_engine.runtime.change import LossError
 from support.world import EPOCH, document
 
 COUNT = '<aggregate name="n">count(*)</aggregate>'
@@ -127,11 +128,11 @@ async def test_what_a_last_run_leaves_neither_expires_early_nor_serves_a_changed
     async with headrace.embed(tmp_path, now=now) as node:
         for time in "2099-01-01", EPOCH, EPOCH + 600:
             await node.streams.publish("in", json.dumps({"t": str(time)}).encode())
-            run = await node.submit(text, wait_s=60)
+            run = await node.submit(text, name="d", wait_s=60)
             assert run["activities"][1]["rows"]["dead_lettered"] == 0
             await asyncio.sleep(300)
         assert b'"n":2' in b"".join([part async for part in node.streams.read("out")])
-        assert (
-            "has changed"
-            in (await node.submit(text.replace("1h", "2h"), wait_s=60))["error"]["message"]
-        )
+        changed = text.replace("1h", "2h")
+        with pytest.raises(LossError, match="would lose its state"):
+            await node.submit(changed, name="d")
+        assert "has changed" in (await node.rerun("d", changed, wait_s=60))["error"]["message"]

@@ -24,11 +24,10 @@ from headrace_engine.storage.journal import canonical
 from headrace_engine.storage.keys import PipelineKey, RunKey, StepKey, inherited_state_owner
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.streaming.planner import Position
-from headrace_engine.workflow.lifecycle import ENDED, State
+from headrace_engine.workflow.lifecycle import ENDED, UNFINISHED, State
 from headrace_engine.workflow.position import chosen_branch, state_owner
 from headrace_engine.workflow.run import Run
 
-UNFINISHED = tuple(state for state in State if state not in ENDED)
 _PAGE_RUNS = 1000
 
 

@@ -7,9 +7,8 @@ from typing import Any
 from headrace.runtime import Runtime
 from headrace_dscl.elements.activities import Wait
 from headrace_engine.runtime.change import change
-from headrace_engine.runtime.pipeline_runs import UNFINISHED
 from headrace_engine.storage import RunFilter
-from headrace_engine.workflow.lifecycle import State
+from headrace_engine.workflow.lifecycle import UNFINISHED, State
 from headrace_engine.workflow.run import Run
 
 _Signals = Sequence[tuple[str, Any]]
