@@ -36,12 +36,11 @@ from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.runtime.succession import Succession
 from headrace_engine.storage import RunFilter, RunRecord
 from headrace_engine.storage.keys import RunKey
-from headrace_engine.workflow.lifecycle import ENDED, UNFINISHED, ConflictError, State
+from headrace_engine.workflow.lifecycle import ACTIVE, ENDED, UNFINISHED, ConflictError, State
 from headrace_engine.workflow.run import Run
 
 _CHANGE_S = 2.0
 """A run that is parked for a change goes on by itself after this, should the change not come."""
-_GOING = (State.RUNNING, State.WAITING)
 
 
 class _Application(Struct, kw_only=True):
@@ -205,7 +204,7 @@ class Documents:
         own = next(iter(await store.runs(wanted._replace(id=previous.run), 1)), None)
         if own is None:
             return newest
-        if own.state not in _GOING and await self._given(own) == await self._given(newest):
+        if own.state not in ACTIVE and await self._given(own) == await self._given(newest):
             return newest
         return own
 
@@ -264,12 +263,15 @@ class Documents:
             for step in (before.activities if before else ())
             if step.id not in application.network.steps
         )
-        self._succeed(application, has_unfinished_run)
+        succession = self._check_succession(application, has_unfinished_run)
         if not application.dry_run:
+            succession.reset(application.reset)
             self._store_for_later_runs(application)
 
-    def _succeed(self, application: _Application, has_unfinished_run: bool = False) -> None:
-        """Check that later runs can go on from the state of earlier ones, and carry out the resets."""
+    def _check_succession(
+        self, application: _Application, has_unfinished_run: bool = False
+    ) -> Succession:
+        """Check that later runs can go on from the state of earlier ones. This writes nothing."""
         before = self._catalog.entry(application.update.entry)
         environment = self._scheduler.environment
         succession = Succession(self._engine, environment, before, application.network)
@@ -281,8 +283,7 @@ class Documents:
                     f"the run {application.record.run} may be using that state; "
                     "let it finish or cancel it, and then reset"
                 )
-        if not application.dry_run:
-            succession.reset(application.reset)
+        return succession
 
     def _start(self, application: _Application, is_new: bool) -> None:
         network = application.network
@@ -304,8 +305,9 @@ class Documents:
         if not application.dry_run:
             # Time has passed since the first check if a run has ended while it was to be changed.
             self._check_update(application)
-        self._succeed(application)
+        succession = self._check_succession(application)
         if not application.dry_run:
+            succession.reset(application.reset)
             record.run = self._scheduler.create(network, record.values, start=True).id
             self._store_for_later_runs(application)
 
@@ -377,7 +379,7 @@ class Documents:
             values = given | _changed_values(application)
             has_same_values = value_digests(network, values) == value_digests(network, given)
             # A run that is going has been checked, or forced, with the values that it has.
-            if self._goes_on(run) and not (run.state in _GOING and has_same_values):
+            if self._goes_on(run) and not (run.state in ACTIVE and has_same_values):
                 self._duplicates.check(network, values, run.id)
 
     def _commit_change(self, application: _Application, run: Run) -> None:

@@ -22,7 +22,7 @@ from headrace_engine.runtime.pipeline_runs import (
 from headrace_engine.storage.keys import inherited_state_owner
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.streaming.planner import Position
-from headrace_engine.workflow.lifecycle import ConflictError, State
+from headrace_engine.workflow.lifecycle import ACTIVE, ConflictError, State
 
 _REPEATS = {
     "stream": "rows in {!r}",
@@ -110,7 +110,7 @@ class DuplicateGuard:
         self, network: Network, pipeline: Pipeline, planned: Read, others: list[RunSummary]
     ) -> None:
         for other in others:
-            if other.state not in (State.RUNNING, State.WAITING):
+            if other.state not in ACTIVE:
                 continue
             for opened in other.pipelines:
                 theirs = opened.pipeline

@@ -47,6 +47,8 @@ EXECUTING: Final = (State.RUNNING, State.STOPPING)
 """A run in one of these states has a task, unless its process has ended abruptly."""
 STARTING_EVENTS: Final[tuple[Event, ...]] = ("start", "resume", "wake")
 ENDED: Final = (State.FINISHED, State.CANCELLED)
+ACTIVE: Final = (State.RUNNING, State.WAITING)
+"""A run in one of these states goes on by itself, with no command from an operator."""
 UNFINISHED: Final = tuple(state for state in State if state not in ENDED)
 
 

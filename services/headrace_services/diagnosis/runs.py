@@ -26,7 +26,7 @@ from headrace_engine.storage import AttemptRecord
 from headrace_engine.storage.keys import StepKey
 from headrace_engine.workflow.attempts import HandlerProgress
 from headrace_engine.workflow.effects import fault_variables
-from headrace_engine.workflow.lifecycle import ENDED, State
+from headrace_engine.workflow.lifecycle import ACTIVE, ENDED
 from headrace_engine.workflow.run import Run
 from headrace_services.diagnosis.evidence import DeadLetter, EvidenceSource
 from headrace_services.diagnosis.failure import Failure
@@ -85,7 +85,7 @@ class RunAnalysis:
             attempts = (await engine.store.attempts(run.id))[-_ATTEMPTS_MAX:]
 
         faults = list(_unhandled_faults(run))
-        if run.state in (State.RUNNING, State.WAITING):
+        if run.state in ACTIVE:
             faults += _faults_in_handlers(run)
             faults += self._faults_of_waiting_calls(run, attempts)
         if run.tracker.pipelines:
