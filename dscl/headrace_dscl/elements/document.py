@@ -1,5 +1,6 @@
 """A document's outline: variables, streams and workflows."""
 
+import codecs
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -48,6 +49,15 @@ def next_scheduled_time(schedule: str, timezone: str, moment: float) -> float | 
     # In the second pass of an hour that the clocks repeat, CronSim gives times of the first.
     times = CronSim(schedule, datetime.fromtimestamp(moment, ZoneInfo(timezone)))
     return next((time.timestamp() for time in times if time.timestamp() > moment), None)
+
+
+def _codec(text: str) -> str:
+    try:
+        "a".encode(text)
+    except LookupError, ValueError:
+        hint = "name one of Python's, such as cp1252, latin-1 or utf-16"
+        raise InvalidError(f"no text encoding is named {text!r}", hint) from None
+    return codecs.lookup(text).name
 
 
 def _separator(text: str) -> str:
@@ -121,6 +131,12 @@ class Stream(Element, kw_only=True, tag="stream"):
     skip: Annotated[
         int | None, Attribute(count(0, 10_000), "How many lines stand above the CSV header.")
     ] = None
+    encoding: Annotated[
+        str, Attribute(Form("codec", _codec, ""), "The codec of its text, if that is not UTF-8.")
+    ] = ""
+    timezone: Annotated[
+        str, Attribute(ZONE, "The zone of its times that have none, if that is not UTC.")
+    ] = ""
     source: Annotated[str, Attribute(NAME, "The operator's connector that feeds it.")] = ""
     sink: Annotated[str, Attribute(NAME, "The operator's connector that gets its events.")] = ""
     topic: Annotated[

@@ -10,7 +10,7 @@ from headrace_dscl.values import TYPES
 class Declared(Struct, frozen=True, omit_defaults=True):
     """What the `<stream>` elements of documents have said about how to read a stream's records.
 
-    The fields from `missing` on are that element's attributes for CSV. Empty means not declared.
+    The fields from `missing` on are that element's attributes. Empty means not declared.
     """
 
     types: dict[str, str] = {}
@@ -23,6 +23,8 @@ class Declared(Struct, frozen=True, omit_defaults=True):
     dates: str = ""
     unnamed: str = ""
     skip: int | None = None
+    encoding: str = ""
+    timezone: str = ""
 
     def updated(self, stream: Stream | None) -> Declared:
         """Return this with a further declaration applied. What that leaves out stays as it was."""
@@ -38,6 +40,8 @@ class Declared(Struct, frozen=True, omit_defaults=True):
             dates=stream.dates or self.dates,
             unnamed=stream.unnamed or self.unnamed,
             skip=self.skip if stream.skip is None else stream.skip,
+            encoding=stream.encoding or self.encoding,
+            timezone=stream.timezone or self.timezone,
         )
 
     @property
