@@ -11,8 +11,6 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from support.shell import outside_data
 from support.world import World, document
@@ -35,98 +33,6 @@ def present(value):
     if isinstance(value, dict):
         return {name: present(inner) for name, inner in value.items() if inner is not None}
     return [present(inner) for inner in value] if isinstance(value, list) else value
-
-
-def test_text_stays_text_and_numbers_stay_exact(world):
-    rows = [
-        {"id": 2**53 + 1, "v": 0, "day": "2026-03-01", "at": "2026-03-01T12:00:00+02:00"},
-        {"id": 1.5, "v": 0.5, "day": "soon", "late": True},
-    ]
-    assert ingested(world, rows) == (rows, [])
-
-
-def test_what_cannot_be_read_or_does_not_fit_is_a_dead_letter_with_its_bytes(world):
-    bad = [
-        b'{"n": ',
-        b"[1]",
-        b'{"n": "x"}',
-        b'{"n": 9007199254740993}',
-        b'{"n": NaN}',
-        b'{"s": {}}',
-        b'{"s": "\xff"}',
-        b"[" * 10**5,
-    ]
-    rows, dead = ingested(
-        world,
-        b"\n".join([b'{"n": 0.5, "s": "a"}', *bad, b"", b'{"n": 2, "s": 1.50}\r', b'{"s": true}']),
-    )
-    assert rows == [{"n": 0.5, "s": "a"}, {"n": 2, "s": "1.50"}, {"s": "true"}]
-    assert [letter["record"] for letter in dead] == [line.decode(errors="replace") for line in bad]
-    assert [letter["reason"].split(":")[0] for letter in dead] == [
-        f"line {n}" for n in range(2, 10)
-    ]
-    assert dead[6]["record_base64"] == "eyJzIjogIv8ifQ=="
-
-
-def test_torn_lines_among_many_keep_their_numbers(world):
-    rows, dead = ingested(world, [{"i": i} if i % 97 else "{" * (i % 2) for i in range(100_000)])
-    assert [row["i"] for row in rows] == [i for i in range(100_000) if i % 97]
-    assert [letter["reason"].split(":")[0] for letter in dead] == [
-        f"line {i + 1}" for i in range(97, 100_000, 194)
-    ]
-
-
-def test_a_torn_first_line_does_not_make_csv_of_json_lines(world):
-    rows, dead = ingested(world, ["torn", {"a": 1}], "in")
-    assert (rows, len(dead)) == ([{"a": 1}], 1)
-
-
-def test_a_field_first_seen_late_is_kept(world):
-    rows, _ = ingested(world, [{"i": i} for i in range(150_000)] + [{"i": 0.5, "new": {"a": [1]}}])
-    assert (len(rows), rows[0], rows[-1]) == (150_001, {"i": 0}, {"i": 0.5, "new": {"a": [1]}})
-
-
-scalars = (
-    st.none()
-    | st.booleans()
-    | st.integers(-5, 5)
-    | st.sampled_from([0.5, 2**53 + 1, 2**70, "x", "", "7", "é\n\"'"])
-)
-nested = st.recursive(
-    scalars,
-    lambda inner: (
-        st.lists(inner, max_size=2)
-        | st.dictionaries(st.sampled_from(["a", "A", "b'", ""]), inner, max_size=2)
-    ),
-    max_leaves=4,
-)
-
-
-@settings(max_examples=80)
-@given(
-    st.lists(
-        st.dictionaries(st.sampled_from(["x", "X", 'y "z']), nested, max_size=3),
-        min_size=1,
-        max_size=12,
-    ),
-    st.integers(1, 120),
-)
-def test_any_records_are_kept_unchanged_or_set_aside_however_the_file_is_cut(
-    tmp_path, set_batch_bytes, records, size
-):
-    set_batch_bytes(2**20)
-    rows, dead = ingested(World(tmp_path), records)
-    set_batch_bytes(size)
-    cut_rows, cut_dead = ingested(World(tmp_path), records)
-    assert (cut_rows, [letter["reason"] for letter in cut_dead]) == (
-        rows,
-        [letter["reason"] for letter in dead],
-    )
-    refused = {int(letter["reason"].split(":")[0].split()[1]) for letter in dead}
-    kept = [present(record) for number, record in enumerate(records, 1) if number not in refused]
-    for row, record in zip(rows, kept, strict=True):
-        assert row.keys() == record.keys()
-        assert all(row[name] in (value, json.dumps(value)) for name, value in record.items())
 
 
 CLEAN = [

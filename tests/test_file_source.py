@@ -51,37 +51,35 @@ async def opened(folder):
         yield Ingest(folder, engine, writer, await engine.load_tree("offsets"))
 
 
-def test_crashes_change_neither_the_learned_types_nor_the_lines_of_dead_letters(
-    world, set_batch_bytes
-):
+def test_crashes_change_neither_the_events_nor_the_lines_of_dead_letters(world, set_batch_bytes):
     set_batch_bytes(60)
-    later = [{"i": "bad" if i % 10 == 0 else i, "code": i} for i in range(1, 60)]
-    world.feed("in", [{"i": 0, "code": "text"}, *later])
+    records = [{"i": "odd" if i % 7 == 0 else i} if i % 10 else "{torn" for i in range(1, 60)]
+    world.feed("in", records)
     run = world.run_crashing(document('<pipeline from="in" to="out"/>'), [4] * 12)
     assert run["state"] == "finished"
-    assert world.rows("out")[1:] == [{"i": i, "code": str(i)} for i in range(1, 60) if i % 10]
+    assert world.rows("out") == [record for record in records if record != "{torn"]
     lines = [letter["reason"].partition(":")[0] for letter in world.rows("dead_letters")]
-    assert lines == [f"line {number}" for number in range(11, 60, 10)]
+    assert lines == [f"line {number}" for number in range(10, 60, 10)]
 
 
-async def test_an_offset_of_format_1_resumes_with_the_fields_that_it_holds(tmp_path):
+async def test_an_offset_of_format_1_resumes_at_its_line(tmp_path):
     async with opened(tmp_path) as ingest:
         stored = b'{"offset":11,"line":1,"fields":{"v":{"kind":"text"}},"accepted":1}'
         ingest.offsets.set("in", msgspec.Raw(stored))
-        source = ingest.source([{"v": "a"}, {"v": 2}, {"v": []}])
+        source = ingest.source([{"v": "a"}, {"v": 2}, []])
         await source.run()
-        assert await ingest.events() == [{"v": "2"}]
+        assert await ingest.events() == [{"v": 2}]
         (letter,) = await ingest.events("dead_letters")
-        assert letter["reason"].startswith("line 3: the field 'v' holds text")
+        assert letter["reason"] == "line 3: [] is not a JSON object"
         assert (source.source_offset.accepted, source.source_offset.rejected) == (2, 1)
 
 
-async def test_a_file_and_a_publisher_share_one_schema(tmp_path):
+async def test_an_event_owes_nothing_to_earlier_files_and_bodies(tmp_path):
     async with opened(tmp_path) as ingest:
         await ingest.publish({"a": "text"})
         await ingest.source([{"a": 1, "b": "text"}]).run()
-        await ingest.publish({"a": 2, "b": 3})
-        assert (await ingest.events())[1:] == [{"a": "1", "b": "text"}, {"a": "2", "b": "3"}]
+        await ingest.publish({"b": 3})
+        assert await ingest.events() == [{"a": "text"}, {"a": 1, "b": "text"}, {"b": 3}]
 
 
 async def test_a_cancelled_source_leaves_the_writer_usable_and_resumes_exactly(

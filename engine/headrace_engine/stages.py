@@ -18,7 +18,7 @@ names start with a NUL, say which. A stage keeps those on the rows that it passe
 This module imports no Arrow, so that checking a document stays quick.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct, field
@@ -248,6 +248,13 @@ class StatefulStage(Stage, kw_only=True):
         output, and start no child run.
         """
         return False
+
+    def columns_read(self) -> Collection[str] | None:
+        """Return the columns that the stage reads, if it passes no input row on and stores none.
+
+        The other fields of a pipeline's events then need not be parsed.
+        """
+        return None
 
     def revises_for_s(self) -> float:
         """Return for how many seconds after passing a row on the stage may still revise it."""

@@ -7,9 +7,12 @@ before the event does.
 
 A read finds its events in one of three places, from the newest to the oldest:
 
-1. a cache of recent batches in memory, which all streams share and where most readers are;
-2. the tail, which is the batches that are still in the database;
+1. the caches in memory (`cache.py`), which all readers share and where most of them are;
+2. the tail, which is the batches that have not been compacted (`batches.py`);
 3. the segment files, to which `compaction.py` moves the tail.
+
+A reader may say which fields it wants. The stream remembers what its readers have lately wanted, so
+that its writer parses those fields once for all of them, and may leave the others unparsed.
 
 Offsets are dense, with one exception: the events that `verification.py` has set aside leave gaps. So
 a reader either uses `Stream.scan`, or calls `Stream.skip_lost` before `Stream.read`.
@@ -17,10 +20,10 @@ a reader either uses `Stream.scan`, or calls `Stream.skip_lost` before `Stream.r
 
 import asyncio
 from bisect import bisect_right
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 from weakref import WeakValueDictionary
 
 import pyarrow as pa
@@ -28,7 +31,10 @@ from msgspec import Struct
 
 from headrace_dscl.shapes import JSON, TEXT
 from headrace_engine.incidents import Incidents
-from headrace_engine.log import segment_files
+from headrace_engine.log import batches, segment_files
+from headrace_engine.log.batches import EncodedBatch as EncodedBatch
+from headrace_engine.log.batches import Wanted
+from headrace_engine.log.cache import AppendCache, Batch, ReadCache, gather
 from headrace_engine.log.metadata import LogMetadata
 from headrace_engine.log.segments import Segments
 from headrace_engine.rows import tables
@@ -48,37 +54,10 @@ from headrace_engine.workers import WorkerPool
 
 BATCH_ROWS_MAX = 2**17
 BATCH_BYTES_MAX = 8 * 2**20
-_CACHE_BYTES = 24 * 2**20
-_CACHE_BATCHES = 4096
 _READERS_GRACE_S = 0.1
+_DEMAND_LASTS_S = 2.0
 SEGMENT_DAMAGED = "headrace.segment-damaged"
 _DEAD_LETTER_COLUMNS = "id", "stream", "run", "activity", "reason", "record"
-
-
-class EncodedBatch(Struct, frozen=True):
-    """Events that are ready to append: the table, and its stored form with a checksum."""
-
-    table: Table
-    data: bytes
-
-    @classmethod
-    def of(cls, table: Table) -> EncodedBatch:
-        """Encode a table. For a large table, call this on a worker thread."""
-        return cls(table, checksums.with_trailer(tables.pack(table)))
-
-
-class _Batch(NamedTuple):
-    """Consecutive events in memory, with the offset of the first."""
-
-    start: int
-    table: Table
-
-
-class _CacheSlot(NamedTuple):
-    """Accounts for one batch in a stream's `recent`, and keeps that stream in memory."""
-
-    stream: Stream
-    size_bytes: int
 
 
 class Growth(Struct):
@@ -89,7 +68,7 @@ class Growth(Struct):
 
 
 class Log:
-    """All the streams of one engine, by name, and the cache of their newest batches."""
+    """All the streams of one engine, by name, and the caches of their batches."""
 
     def __init__(
         self,
@@ -108,9 +87,8 @@ class Log:
         self.growth: dict[str, Growth] = {}
         """By stream that this process has changed: what was appended since its last compaction."""
         self._streams: WeakValueDictionary[str, Stream] = WeakValueDictionary()
-        self._cached: deque[_CacheSlot] = deque()
-        """The cached batches of all streams, oldest first."""
-        self._cached_bytes = 0
+        self.appended = AppendCache()
+        self.lately_read = ReadCache()
 
     def __getitem__(self, name: str) -> Stream:
         """Return the stream of this name. A stream that was never written to is empty."""
@@ -154,24 +132,13 @@ class Log:
         """Verify the checksums of all of a stream's batches that are still in the database."""
         start = self.segments.end(stream)
         stop = self[stream].head.end_offset
-        async for batches in batches_between(self.journal.store, stream, start, stop):
-            self._check(stream, batches)
+        async for found in batches_between(self.journal.store, stream, start, stop):
+            self._check(stream, found)
 
-    def _check(self, stream: str, batches: list[BatchRecord]) -> None:
+    def _check(self, stream: str, found: list[BatchRecord]) -> None:
         with self.reading(stream):
-            for batch in batches:
+            for batch in found:
                 checksums.check_batch(batch)
-
-    def cache(self, stream: Stream, start: int, table: Table) -> None:
-        """Cache a newly appended batch, and evict the oldest batches of any stream to make room."""
-        size_bytes = table.get_total_buffer_size()
-        stream.recent.append(_Batch(start, table))
-        self._cached.append(_CacheSlot(stream, size_bytes))
-        self._cached_bytes += size_bytes
-        while self._cached_bytes > _CACHE_BYTES or len(self._cached) > _CACHE_BATCHES:
-            oldest = self._cached.popleft()
-            del oldest.stream.recent[0]
-            self._cached_bytes -= oldest.size_bytes
 
 
 class Stream:
@@ -183,8 +150,9 @@ class Stream:
         self.head = self._log.metadata.heads.get(name, StreamHead) or StreamHead()
         self.lost = self._log.metadata.lost_events.get(name, list[Span]) or []
         """The ranges of offsets, in order, whose events were damaged and have been set aside."""
-        self.recent: list[_Batch] = []
-        """The newest batches, in order. `Log.cache` adds and evicts them."""
+        self._wanted_at: dict[Wanted, float] = {}
+        """When a reader has last wanted each set of fields."""
+        self._tail_lock = asyncio.Lock()
         self._changed = Condition()
         self.conditions = {self._changed}
         """Notified of each change. A reader of several streams adds its own condition to each."""
@@ -203,7 +171,7 @@ class Stream:
         growth = self._log.growth.setdefault(self.name, Growth())
         growth.batches += 1
         growth.size_bytes += len(batch.data)
-        self._log.cache(self, start, events.table)
+        self._log.appended.add(self.name, Batch(start, events.table, events.parsed))
         self.head.end_offset += count
         self._head_changed()
 
@@ -231,9 +199,10 @@ class Stream:
         """
 
         def reader_is_near() -> bool:
-            if self._leading_offset is None or not self.recent:
+            newest = self._log.appended.of(self.name)
+            if self._leading_offset is None or not newest:
                 return True
-            return self._leading_offset >= self.recent[-1].start
+            return self._leading_offset >= newest[-1].start
 
         with suppress(TimeoutError):
             async with asyncio.timeout(_READERS_GRACE_S):
@@ -248,6 +217,19 @@ class Stream:
         """Record that a reader has reached `offset`, which may let a waiting writer go on."""
         self._leading_offset = max(offset, self._leading_offset or 0)
         self._reader_advanced.notify_all()
+
+    def note_wanted(self, wanted: Wanted) -> None:
+        """Record that a reader wants these fields."""
+        self._wanted_at[wanted] = self._log.now()
+
+    @property
+    def wanted(self) -> Wanted:
+        """The fields that the stream's readers have lately wanted, or None if it has had none."""
+        since = self._log.now() - _DEMAND_LASTS_S
+        self._wanted_at = {names: at for names, at in self._wanted_at.items() if at >= since}
+        if None in self._wanted_at:
+            return None
+        return frozenset[str]().union(*filter(None, self._wanted_at)) or None
 
     async def wait_for_event(self, offset: int, scope: Scope) -> bool:
         """Wait until the event at `offset` exists or the stream ends. Return whether it exists."""
@@ -301,33 +283,44 @@ class Stream:
         return self.skip_lost(low)
 
     async def _arrival_us(self, offset: int) -> int:
-        event = await self.read(offset, 1)
+        event = await self.read(offset, 1, frozenset())
         return int(event[tables.ARRIVED][0].as_py())
 
-    async def read(self, start: int, rows_max: int = BATCH_ROWS_MAX) -> Table:
-        """Return one batch of events from `start`: at least one event, and at most `rows_max`.
+    async def read(
+        self, start: int, rows_max: int = BATCH_ROWS_MAX, wanted: Wanted = None
+    ) -> Table:
+        """Return events of one schema from `start`: at least one, and at most `rows_max`.
 
-        The event at `start` must exist, and must not have been set aside (see `skip_lost`).
+        The event at `start` must exist, and must not have been set aside (see `skip_lost`). The
+        events may lack a field that is not `wanted`, and a wanted one that is null in all of them.
         """
         stop = min(start + rows_max, self.head.end_offset)
-        if self.recent and start >= self.recent[0].start:
-            index = bisect_right(self.recent, start, key=lambda batch: batch.start) - 1
-            return _gather(self.recent[index:], start, stop)
-        await self._log.journal.durable()
-        events = await self._read_tail(start, stop)
+        self.note_wanted(wanted)
+        events = self._read_cached(start, stop, wanted)
+        if events is None and start >= self._log.segments.end(self.name):
+            await self._log.journal.durable()
+            async with self._tail_lock:  # Those who wait here often want the same batch.
+                events = await self._read_tail(start, stop, wanted)
         if events is None:
             return await self._read_segments(start, stop)
         return events
 
-    async def _read_tail(self, start: int, stop: int) -> Table | None:
-        """Read from the batches in the database, or return None if `start` is in a segment."""
+    def _read_cached(self, start: int, stop: int, wanted: Wanted) -> Table | None:
+        runs = chain([self._log.appended.of(self.name)], self._log.lately_read.of(self.name))
+        return gather(runs, start, stop, wanted, BATCH_BYTES_MAX // 2)
+
+    async def _read_tail(self, start: int, stop: int, wanted: Wanted) -> Table | None:
+        """Read from the batches in the store, or return None if `start` is in a segment."""
+        cached = self._read_cached(start, stop, wanted)
         segments = self._log.segments
-        if start < segments.end(self.name):
-            return None
+        if cached is not None or start < segments.end(self.name):
+            return cached
         stored = await self._log.batches(self.name, start, stop, BATCH_BYTES_MAX // 4)
         if stored and stored[0].start <= start:
-            batches = (_Batch(batch.start, tables.unpack(batch.data)) for batch in stored)
-            return await self._log.workers.run(_gather, batches, start, stop)
+            self.note_wanted(wanted)
+            decoded = await self._log.workers.run(_decoded, stored, self.wanted)
+            self._log.lately_read.add(self.name, decoded)
+            return self._read_cached(start, stop, wanted)
         if start < segments.end(self.name):
             return None  # The batch was compacted during the read.
         raise StoreError(f"the store lacks event {start} of {self.name!r}")
@@ -343,23 +336,15 @@ class Stream:
             )
 
 
-def _gather(batches: Iterable[_Batch], start: int, stop: int) -> Table:
-    """Join consecutive batches into one, from `start` until `stop` or a batch that does not fit."""
-    parts: list[Table] = []
-    size_bytes = 0
-    for first, table in batches:
-        # Revisions start a batch of their own, so that no batch has one identity twice.
-        if parts and (
-            first >= stop
-            or size_bytes >= BATCH_BYTES_MAX // 2
-            or table.schema != parts[0].schema
-            or tables.flag(table, tables.REVISED) is not None
-        ):
-            break
-        part = table.slice(max(start - first, 0), stop - max(start, first))
-        parts.append(part)
-        size_bytes += part.nbytes
-    return pa.concat_tables(parts)
+def _decoded(stored: Iterable[BatchRecord], wanted: Wanted) -> list[Batch]:
+    found = []
+    for record in stored:
+        parts, parsed = batches.decode(record.data, wanted)
+        start = record.start
+        for table in parts:
+            found.append(Batch(start, table, parsed))
+            start += table.num_rows
+    return found
 
 
 def dead_letters(letters: Sequence[Mapping[str, Any]], arrived: int) -> Table:

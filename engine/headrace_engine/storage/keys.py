@@ -224,6 +224,8 @@ class PipelineKey:
     POSITION: Final = "position"
     VARIABLES: Final = "variables"
     """The variables that had been written when the pipeline started."""
+    COLUMNS: Final = "columns"
+    """The columns that the pipeline has seen, and gives to the batches that lack them."""
     BATCH: Final = "batch "
     """Before a batch's number: the branch of that batch."""
     PLAN: Final = "cut"

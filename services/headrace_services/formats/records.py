@@ -9,14 +9,14 @@ from msgspec import Struct, field
 
 from headrace_dscl.shapes import Shape
 from headrace_engine.rows import tables
+from headrace_engine.rows.json_parsing import FIELDS_MAX as FIELDS_MAX
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.formats.dialect import CsvDialect
 
-FIELDS_MAX = 4096
 _LINE_FEED = ord("\n")
 
 Fields = Mapping[str, Shape]
-"""A stream's fields in order, each with its type."""
+"""The types of a stream's CSV columns, which cells do not carry. Other formats have no use for it."""
 type Content = Any
 """The undecoded records of a chunk: bytes for a text format, and an Arrow table for Parquet."""
 Unit = Literal["line", "record"]
@@ -89,24 +89,8 @@ def line_breaks(data: bytes | memoryview) -> int:
     """Count line feeds. On much data, `bytes.count` is slower than Arrow, and holds the GIL."""
     if len(data) < 2**16:
         return bytes(data).count(b"\n")
-    return int(_is_line_break(data).true_count)
-
-
-def _is_line_break(data: bytes | memoryview) -> Column:
     octets = pa.Array.from_buffers(pa.uint8(), len(data), [None, pa.py_buffer(data)])
-    return pc.equal(octets, pa.scalar(_LINE_FEED, pa.uint8()))
-
-
-def split_lines(data: memoryview) -> Column:
-    """Return the lines as a binary column, each with its line break, without copying them."""
-    ends = pc.add(pc.indices_nonzero(_is_line_break(data)).cast(pa.int64()), 1)
-    parts = [pa.array([0]), ends]
-    if data[-1] != _LINE_FEED:
-        parts.append(pa.array([len(data)]))
-    offsets = pa.concat_arrays(parts)
-    return pa.Array.from_buffers(
-        pa.large_binary(), len(offsets) - 1, [None, offsets.buffers()[1], pa.py_buffer(data)]
-    )
+    return int(pc.equal(octets, pa.scalar(_LINE_FEED, pa.uint8())).true_count)
 
 
 def reason_of(error: Exception) -> str:

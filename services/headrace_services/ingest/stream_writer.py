@@ -6,13 +6,13 @@ its events and its dead letters, store the fields that it has added to the strea
 its origin store a source offset or an idempotency key. No `await` comes between those, so the journal
 puts them in one transaction. The producer gets its receipt once that transaction is durable.
 
-Decoding is the costly part, and runs on worker threads. It is made cheap in two ways:
+Decoding (`decoding.py`) is the costly part, and runs on worker threads. It is made cheap in two ways:
 
 - Small bodies of JSON Lines that wait at the same time are decoded as one, and make one batch.
 - A chunk of a file begins to be decoded as soon as it is queued, side by side with the chunks before
-  it. That is speculative, as how a record is decoded depends on the schema, which any earlier write
-  may change. If the schema has changed when a write's turn comes, the write is decoded again. The
-  result is therefore always that of decoding the writes one after another.
+  it. That is speculative, as the schema may change meanwhile: by a declaration, or by the columns of
+  earlier CSV. If it has changed when a write's turn comes, the write is decoded again. The result is
+  therefore always that of decoding the writes one after another.
 
 A stream must have only one writer at a time, as the writer holds the schema in memory.
 """
@@ -43,10 +43,11 @@ from headrace_services.formats.cloudevents import Attributes
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import CsvDialect
 from headrace_services.formats.jsonlines import JsonLines
-from headrace_services.formats.reading import decode, reader_for
+from headrace_services.formats.reading import reader_for
 from headrace_services.formats.records import Content, Decoded, Fields, Reader, Reject
 from headrace_services.ingest.bodies import ARROW_TYPES, CSV, TABLE_TYPES, body_as_lines
 from headrace_services.ingest.dead_letters import DeadLetter, dead_letter_for
+from headrace_services.ingest.decoding import Economy, decode, encoded
 
 _MERGED_BYTES = CHUNK_BYTES // 2
 """A group of merged bodies takes no further body once it has this size."""
@@ -60,7 +61,7 @@ class Receipt(TypedDict):
 
 
 class StreamSchema(Struct):
-    """A stream's schema: what documents have declared, and what its records have shown so far.
+    """A stream's schema: what documents have declared, and what its CSV has shown so far.
 
     It is stored, and is replaced rather than changed, as worker threads read it.
     """
@@ -156,6 +157,8 @@ class StreamWriter:
         self.schema = tree.get(name, StreamSchema) or StreamSchema()
         self._queue: deque[_Write] = deque()
         self._is_draining = False
+        self._unsynced = 0
+        """How many groups have committed, and wait for the disk."""
 
     def declare(self, stream: Stream) -> None:
         """Apply a document's declaration. A declared type overrules one that was learned."""
@@ -233,13 +236,20 @@ class StreamWriter:
         if not isinstance(records.reader, str):
             write.arrived_us = self._now_us()
             write.speculation = self._engine.work(
-                _try_decode, records, self.schema, write.arrived_us
+                _try_decode, records, self.schema, write.arrived_us, self._economy()
             )
         self._queue.append(write)
         if not self._is_draining:
             self._is_draining = True
             self._tasks.create_task(self._drain())
         return write.receipt
+
+    def _economy(self) -> Economy:
+        return Economy(
+            wanted=self._engine.log[self.name].wanted,
+            will_compact=self._engine.inputs.is_live,
+            is_disk_behind=self._unsynced > 0,
+        )
 
     def _now_us(self) -> int:
         return round(self._engine.now() * 1e6)
@@ -284,7 +294,9 @@ class StreamWriter:
                 return self._commit(group, result, arrived_us)
             parts = [write.records for write in group]
             size_bytes = sum(part.size_bytes for part in parts)
-            result = await self._engine.work_on(size_bytes, _decode, parts, self.schema, arrived_us)
+            result = await self._engine.work_on(
+                size_bytes, _decode, parts, self.schema, arrived_us, self._economy()
+            )
         return None
 
     def _commit(self, group: list[_Write], result: _DecodedGroup, arrived_us: int) -> list[Receipt]:
@@ -325,7 +337,9 @@ class StreamWriter:
         self, futures: list[asyncio.Future[Receipt]], outcome: list[Receipt] | Exception | None
     ) -> None:
         """Tell the producers of a group its outcome, once that is durable."""
+        self._unsynced += 1
         await self._engine.journal.durable()
+        self._unsynced -= 1
         for index, future in enumerate(futures):
             if future.done():
                 continue  # Its producer was cancelled.
@@ -337,18 +351,22 @@ class StreamWriter:
                 future.set_result(outcome[index])
 
 
-def _try_decode(records: _Records, schema: StreamSchema, arrived_us: int) -> _DecodedGroup | None:
+def _try_decode(
+    records: _Records, schema: StreamSchema, arrived_us: int, economy: Economy
+) -> _DecodedGroup | None:
     """Decode a chunk ahead of its turn, or return None if that fails.
 
     The cause may be a schema that is out of date. Any other cause recurs in the chunk's turn.
     """
     try:
-        return _decode([records], schema, arrived_us)
+        return _decode([records], schema, arrived_us, economy)
     except Exception:
         return None
 
 
-def _decode(parts: list[_Records], schema: StreamSchema, arrived_us: int) -> _DecodedGroup:
+def _decode(
+    parts: list[_Records], schema: StreamSchema, arrived_us: int, economy: Economy
+) -> _DecodedGroup:
     """Decode the records of a group of writes as one. This may run on a worker thread."""
     first = parts[0]
     reader: Reader
@@ -364,10 +382,12 @@ def _decode(parts: list[_Records], schema: StreamSchema, arrived_us: int) -> _De
     if not content:
         return _DecodedGroup(schema, reader, Decoded(schema.fields), [], [0] * len(parts))
 
-    decoded, batches = decode(reader, content, schema.fields, arrived_us)
     if first.attributes:
+        decoded = reader.decode(content, schema.fields, arrived_us)
         cloudevents.add_attributes(decoded, first.attributes, schema.declared)
-        batches = [EncodedBatch.of(table) for table in decoded.tables]
+        batches = encoded(decoded.tables, economy)
+    else:
+        decoded, batches = decode(reader, content, schema.fields, arrived_us, economy)
     line_counts = [decoded.lines]
     if len(parts) > 1:
         line_counts = [part.content.count(b"\n") for part in parts]

@@ -1,0 +1,115 @@
+"""The stored form of a batch of events.
+
+A stored batch is an Arrow IPC stream, followed by a checksum. It has one of two forms:
+
+- Usually the stream is the table of the events.
+- A large batch of JSON of which pipelines use only some fields is stored as its text, and the other
+  fields are parsed if they are ever read. Its stream has one row, with the text and with a packed
+  table of what the text does not tell: the arrival times, and the declared fields as they were
+  converted at the time. So a later declaration does not change how the batch reads.
+"""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+import xxhash
+from msgspec import Struct
+
+from headrace_engine.rows import json_parsing, lines, tables
+from headrace_engine.rows.tables import HIDDEN, Column, Table
+from headrace_engine.storage import checksums
+
+type Wanted = frozenset[str] | None
+"""The names of the fields that a reader needs, or None for all fields."""
+
+_TEXT = HIDDEN + "json text"
+_FIXED = HIDDEN + "fixed columns"
+_LARGE_BYTES = 2**18
+
+
+def covers(present: Wanted, wanted: Wanted) -> bool:
+    """Return whether a table that was parsed for the fields `present` serves another reader."""
+    return present is None or (wanted is not None and wanted <= present)
+
+
+class EncodedBatch(Struct, frozen=True):
+    """Events that are ready to append: the table, and its stored form."""
+
+    table: Table
+    data: bytes | memoryview
+    parsed: Wanted = None
+    """The fields that were parsed for `table`."""
+
+    @classmethod
+    def of(cls, table: Table, *, compress: bool = True) -> EncodedBatch:
+        """Encode a table. For a large table, call this on a worker thread."""
+        return cls(table, _stored(table, compress))
+
+    @classmethod
+    def of_json(cls, skimmed: Skimmed, *, compress: bool) -> EncodedBatch:
+        """Encode events as their text."""
+        text = pa.table(
+            {_FIXED: [tables.pack(skimmed.fixed)], _TEXT: lines.as_one_value(skimmed.text)}
+        )
+        table = _with_fixed(skimmed.columns, skimmed.fixed)
+        return cls(table, _stored(text, compress), skimmed.parsed)
+
+
+class Skimmed(Struct, frozen=True):
+    """Lines of JSON that are known to be records, of which only some fields have been parsed."""
+
+    text: memoryview
+    parsed: frozenset[str]
+    columns: Mapping[str, Column]
+    """Those of the parsed fields that have any value."""
+    fixed: Table
+    """The declared fields and the arrival times."""
+
+
+def _stored(table: Table, compress: bool) -> bytes | memoryview:
+    """Return a table's stream and checksum. A large one is written once, to memory that is reused."""
+    if table.get_total_buffer_size() < _LARGE_BYTES:
+        return checksums.with_trailer(tables.pack(table))
+    measure = pa.MockOutputStream()
+    _write(table, measure, None)
+    room = pa.allocate_buffer(2 * measure.size())  # Compression may add a little.
+    sink = pa.FixedSizeBufferWriter(room)
+    _write(table, sink, "lz4" if compress else None)
+    view = memoryview(room).cast("B")
+    sink.write(xxhash.xxh3_64_digest(view[: sink.tell()]))
+    return view[: sink.tell()]
+
+
+def _write(table: Table, sink: object, compression: str | None) -> None:
+    options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
+    with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+        writer.write_table(table)
+
+
+def decode(data: bytes, wanted: Wanted = None) -> tuple[list[Table], Wanted]:
+    """Return the events of a stored batch in order, and which of their fields have been parsed."""
+    stored = tables.unpack(data)
+    if _TEXT not in stored.column_names:
+        return [stored], None
+    fixed = tables.unpack(stored[_FIXED][0].as_py())
+    texts = lines.split(lines.joined(stored[_TEXT].chunk(0)))
+    columns = json_parsing.parse_fields(texts, wanted) if wanted else None
+    if columns is not None:
+        return [_with_fixed(columns, fixed)], wanted
+    parts = []
+    start = 0
+    for part in json_parsing.parse(texts).tables:
+        parts.append(_with_fixed(tables.columns_of(part), fixed.slice(start, part.num_rows)))
+        start += part.num_rows
+    return parts, None
+
+
+def tables_of(data: bytes) -> list[Table]:
+    """Return the whole events of a stored batch, in order."""
+    return decode(data)[0]
+
+
+def _with_fixed(columns: Mapping[str, Column], fixed: Table) -> Table:
+    """Make a table of the declared fields, the other fields, and the hidden columns."""
+    declared = {name: fixed[name] for name in tables.visible(fixed)}
+    return pa.table(declared | dict(columns) | tables.columns_of(fixed))

@@ -1,0 +1,360 @@
+"""Parses JSON objects into tables. The result depends on nothing but the text.
+
+`parse_object` defines which lines are records, and `tables.column_of` which type a column of values
+has. Together they are the *reference*, which makes a Python object of every value and is slow. Two
+faster parsers stand in for it wherever they are sure to give the same:
+
+- `parse` gives all fields, by Arrow. That is strict about types but must be told them, so the reference
+  parses the first lines, and any block of lines that does not fit what came before it.
+- `parse_fields` gives some fields, by DuckDB, which passes over the others in a tenth of the time.
+  DuckDB would convert a value to whatever type it is asked for, so it is asked only for JSON.
+
+Stored events are parsed here whenever they are read. So what a text means must never change.
+"""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from headrace_dscl import shapes
+from headrace_dscl.errors import InvalidError
+from headrace_dscl.expressions.sql import quote
+from headrace_dscl.values import show
+from headrace_engine.rows import duck, lines, tables
+from headrace_engine.rows.tables import Column, Table
+
+FIELDS_MAX = 4096
+SHARED_FIELDS = 256
+"""A table may have this many columns however few of them one of its rows has."""
+_BYTES_PER_COLUMN = 8
+"""Beyond that, a table may have one column for so many bytes of its shortest line."""
+_FIRST_BLOCK_BYTES = 2**12
+_BLOCK_BYTES = 2**18
+"""Arrow parses fastest in blocks that fit the processor's cache."""
+_SKIMMED_LINE_BYTES = 2**14
+"""A line of this size cannot have too many fields, nor be nested too deeply to parse."""
+_NOT_STANDARD = re.compile(
+    rb"""
+    (?P<string> "(?:[^"\\]++|\\.)*+"? )
+    | (?P<nan> -?nan )
+    | (?<=[-:,\[\s]) (?P<infinite> inf(?:inity)? | [0-9]{4000,}+(?![.e]) )
+    | (?<![\[{,\s]) \s*+ , (?=\s*+[]}])
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+"""A string, or what DuckDB reads and msgspec does not."""
+
+type Record = dict[str, Any]
+
+_decode = msgspec.json.Decoder().decode
+_decode_any_number = msgspec.json.Decoder(float_hook=float).decode
+_decode_raw_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Parsed(NamedTuple):
+    """The records of some lines in order, and why each other line is none, by its index."""
+
+    tables: list[Table]
+    """Each has at least one row, even if it has no columns."""
+    reasons: dict[int, str]
+
+
+def parse_object(line: bytes) -> Record:
+    """Return the record on a line, or raise `InvalidError`.
+
+    Beyond JSON, it may have trailing commas, `Infinity`, and `NaN`, which is null.
+    """
+    try:
+        record = _decode_leniently(line)
+    except UnicodeError:
+        raise InvalidError("not UTF-8 text") from None
+    except (ValueError, RecursionError) as error:
+        detail = str(error).removeprefix("JSON is malformed: ")
+        raise InvalidError(f"not JSON ({detail})") from None
+    if type(record) is not dict:
+        raise InvalidError(f"{show(record)} is not a JSON object")
+    if len(record) > FIELDS_MAX:
+        raise InvalidError(f"it has over {FIELDS_MAX:,} fields", "nest fields whose names are data")
+    if b"\\u0000" in line and any(name.startswith(tables.HIDDEN) for name in record):
+        raise InvalidError("a field's name starts with a NUL character")
+    return record
+
+
+def _decode_leniently(line: bytes) -> Any:
+    try:
+        return _decode(line)
+    except msgspec.DecodeError as error:
+        try:
+            return _decode_any_number(_standardised(line))
+        except msgspec.DecodeError:
+            raise error from None
+
+
+def _standardised(line: bytes) -> bytes:
+    """Return a line as JSON proper, in which infinity is a number too large for a double."""
+
+    def replacement(found: re.Match[bytes]) -> bytes:
+        if found["nan"]:
+            return b"null"
+        return b"1e999" if found["infinite"] else found["string"] or b""
+
+    return _NOT_STANDARD.sub(replacement, line)
+
+
+def is_braced(texts: Column) -> Column:
+    """Return for each line whether it starts with `{` and ends with `}` and a line break.
+
+    A record cannot span two such lines, because no JSON value has `}` and then `{`.
+    """
+    ends = pc.ends_with(texts, "}\n")
+    if ends.false_count:
+        ends = pc.or_(ends, pc.ends_with(texts, "}\r\n"))
+    return pc.and_(pc.starts_with(texts, "{"), ends)
+
+
+# All fields.
+
+
+class _Run:
+    """Consecutive records that are to share a table.
+
+    Every row of a table pays for all its columns. So that a record costs what it holds, a run ends
+    where that would be far more.
+    """
+
+    def __init__(self) -> None:
+        self.parts: list[Table] = []
+        self._names: set[str] = set()
+        self._shortest_bytes = math.inf
+
+    def take(self, names: Iterable[str], shortest_bytes: int) -> bool:
+        """Extend the run by records with these fields, unless that would make it too sparse."""
+        new = set(names) - self._names
+        shortest = min(self._shortest_bytes, shortest_bytes)
+        is_first = self._shortest_bytes == math.inf
+        width = len(self._names) + len(new)
+        has_grown = new or shortest < self._shortest_bytes
+        if has_grown and not is_first and width > max(SHARED_FIELDS, shortest / _BYTES_PER_COLUMN):
+            return False
+        self._names |= new
+        self._shortest_bytes = shortest
+        return True
+
+
+class _Parser:
+    """Parses the lines of one text, block by block."""
+
+    def __init__(self) -> None:
+        self.runs = [_Run()]
+        self.reasons: dict[int, str] = {}
+        self._expected: dict[str, Any] = {}
+        """By field of the last run: the Arrow type that it has had last, other than JSON."""
+
+    def add(self, block: Column, first: int) -> None:
+        """Parse braced lines, of which the first has the index `first`."""
+        table = _parse_as(block, self._expected) if self._expected else None
+        if table is not None and self.runs[-1].take((), pc.min(pc.binary_length(block)).as_py()):
+            self.runs[-1].parts.append(table)
+            return
+        records: list[Record] = []
+        for index, line in enumerate(block.to_pylist(), first):
+            try:
+                record = parse_object(line)
+            except InvalidError as error:
+                self.reasons[index] = reason_of(error)
+                continue
+            if not self.runs[-1].take(record, len(line)):
+                self._add_records(records)
+                records = []
+                self._expected = {}
+                self.runs.append(_Run())
+                self.runs[-1].take(record, len(line))
+            records.append(record)
+        self._add_records(records)
+
+    def _add_records(self, records: list[Record]) -> None:
+        if not records:
+            return
+        names = dict.fromkeys(name for record in records for name in record)
+        columns = {
+            name: tables.column_of([record.get(name) for record in records]) for name in names
+        }
+        self.runs[-1].parts.append(_counted(columns, len(records)))
+        for name, values in columns.items():
+            known = self._expected.get(name, pa.null())
+            self._expected[name] = _next_expected(known, values.type)
+
+
+def parse(texts: Column) -> Parsed:
+    """Parse all the fields of lines that are braced (see `is_braced`)."""
+    parser = _Parser()
+    line_bytes = len(lines.joined(texts)) // max(len(texts), 1) + 1
+    start = 0
+    block_bytes = _FIRST_BLOCK_BYTES
+    while start < len(texts):
+        block = texts.slice(start, block_bytes // line_bytes + 1)
+        parser.add(block, start)
+        start += len(block)
+        block_bytes = min(block_bytes * 8, _BLOCK_BYTES)
+    whole = [tables.concat(run.parts).combine_chunks() for run in parser.runs if run.parts]
+    return Parsed([table.drop_columns(_COUNTER) for table in whole], parser.reasons)
+
+
+_COUNTER = tables.HIDDEN + "row"
+
+
+def _counted(columns: Mapping[str, Column], count: int) -> Table:
+    """Make a table that keeps its number of rows even if it has no fields."""
+    return pa.table({_COUNTER: pa.nulls(count), **columns})
+
+
+def reason_of(error: InvalidError) -> str:
+    """Return an error as the reason of a dead letter."""
+    return f"{error.message}; {error.hint}" if error.hint else error.message
+
+
+def _next_expected(known: Any, found: Any) -> Any:
+    """Return the type to expect of a field. An odd value changes nothing, as it may well be rare."""
+    if known == found or known == pa.null():
+        return found
+    wider = shapes.widen(tables.shape_of(known), tables.shape_of(found))
+    if not wider.holds_json:
+        return tables.arrow_type(wider)
+    return known if tables.shape_of(found).holds_json else found
+
+
+def _parse_as(block: Column, types: Mapping[str, Any]) -> Table | None:
+    """Parse lines whose fields all have these types, or return None."""
+    text = lines.joined(block)
+    try:
+        table = pa.json.read_json(
+            pa.BufferReader(text),
+            pa.json.ReadOptions(use_threads=False, block_size=len(text)),
+            pa.json.ParseOptions(pa.schema(types), unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)  # The parser does not check that text is UTF-8.
+    except pa.ArrowException:
+        return None
+    if table.num_rows != len(block) or not all(map(_is_exact, table.columns)):
+        return None
+    return table.add_column(0, _COUNTER, pa.nulls(len(block)))
+
+
+def _is_exact(values: Column) -> bool:
+    """Return False if, at any depth, a double is NaN or may be a rounded integer."""
+    if pa.types.is_list(values.type):
+        return _is_exact(pc.list_flatten(values))
+    if pa.types.is_struct(values.type):
+        return all(map(_is_exact, values.flatten()))
+    if not pa.types.is_floating(values.type):
+        return True
+    is_small = pc.less(pc.abs(values), float(shapes.EXACT_IN_DOUBLE))
+    return bool(pc.all(is_small, min_count=0).as_py())
+
+
+# Some fields.
+
+
+def can_skim(text: bytes | bytearray, texts: Column) -> bool:
+    """Return whether `parse_fields` would notice any line of a text that is no record."""
+    may_have_nul = b"\\" in text and b"\\u0000" in text  # One byte is far quicker to find.
+    return not may_have_nul and pc.max(pc.binary_length(texts)).as_py() <= _SKIMMED_LINE_BYTES
+
+
+def parse_fields(texts: Column, names: Collection[str]) -> dict[str, Column] | None:
+    """Parse some fields of braced lines, or return None if it takes `parse` to do so.
+
+    A field that is null in all the lines is left out.
+    """
+    ordered = tuple(sorted(names))
+    columns = _skim_by_duckdb(texts, ordered) or _skim_by_msgspec(texts, ordered)
+    if columns is None:
+        return None
+    return {name: values for name, values in columns.items() if values.null_count < len(values)}
+
+
+def _skim_by_duckdb(texts: Column, names: tuple[str, ...]) -> dict[str, Column] | None:
+    """Return None unless each line is sound and has each of the fields exactly once."""
+    structure = msgspec.json.encode(dict.fromkeys(names, "JSON")).decode()
+    selected = ", ".join(
+        f"CAST(struct_extract_at(s, {number}) AS VARCHAR) AS v{number}"
+        for number in range(1, len(names) + 1)
+    )
+    sql = f"SELECT {selected} FROM (SELECT from_json_strict(c, {quote(structure)}) AS s FROM t)"
+    try:
+        found = duck.query(sql, {"c": texts.view(pa.large_string())})
+    except duck.SqlError:
+        return None
+    return dict(zip(names, map(typed, found.columns), strict=True))
+
+
+def _skim_by_msgspec(texts: Column, names: tuple[str, ...]) -> dict[str, Column] | None:
+    """Return None unless each line is one object of JSON proper."""
+    try:
+        texts.view(pa.large_string()).validate(full=True)  # msgspec skips text without a look.
+        records = _decoder(names).decode_lines(lines.joined(texts))
+    except ValueError, RecursionError:
+        return None
+    if len(records) != len(texts):
+        return None
+    return {
+        name: tables.column_of(list(map(attrgetter(f"f{index}"), records)))
+        for index, name in enumerate(names)
+    }
+
+
+@lru_cache(64)
+def _decoder(names: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
+    """Make a decoder that gives only these fields of a record, as the attributes f0, f1 and so on."""
+    attributes = {f"f{index}": name for index, name in enumerate(names)}
+    fields = [(attribute, Any, None) for attribute in attributes]
+    return msgspec.json.Decoder(msgspec.defstruct("Record", fields, rename=attributes, gc=False))
+
+
+def as_written(texts: Column) -> list[dict[str, msgspec.Raw]]:
+    """Return the text of each field of some records, in which a number has all its digits."""
+    records = []
+    for line in texts.to_pylist():
+        try:
+            records.append(_decode_raw_fields(line))
+        except msgspec.DecodeError:
+            records.append(_decode_raw_fields(_standardised(line)))
+    return records
+
+
+def parse_value(text: bytes) -> Any:
+    """Return the value of a field that `as_written` has given."""
+    return _decode_leniently(text)
+
+
+def typed(texts: Column) -> Column:
+    """Return a column of JSON texts as the narrowest column that holds all their values."""
+    texts = texts.cast(pa.string())
+    if isinstance(texts, pa.ChunkedArray):
+        texts = texts.combine_chunks()
+    if texts.null_count == len(texts):
+        return pa.nulls(len(texts))
+    content = bytes(lines.joined(texts))
+    if content.startswith(b'"'):
+        if b"\\" not in content and not pc.starts_with(texts, '"').false_count:
+            return pc.binary_slice(texts.view(pa.binary()), 1, -1).view(pa.string())
+    elif not content.strip(b"+-.0123456789Ee"):
+        is_whole = not any(mark in content for mark in b".Ee")
+        with suppress(pa.ArrowInvalid):
+            numbers = texts.cast(pa.int64() if is_whole else pa.float64())
+            if _is_exact(numbers):
+                return numbers
+    wrapped = pc.binary_join_element_wise('{"v":', pc.fill_null(texts, "null"), "}\n", "")
+    parsed = parse(wrapped.view(pa.binary()))
+    if parsed.reasons:
+        return tables.as_json(texts)
+    return parsed.tables[0]["v"].combine_chunks()

@@ -1,0 +1,142 @@
+"""Which columns of its events a pipeline gets.
+
+Two things make those differ from the columns that a batch of events has:
+
+- **Projection pushdown.** If a pipeline ends in, or passes through, a stage that drops the columns that
+  it does not read, only the columns that are read until then are parsed and carried. A dead letter
+  must hold its whole row all the same, so its other fields are fetched when it is made.
+- **Padding.** A batch has only the fields that its events have. If the pipeline has seen a column
+  before, and names it or calls a service, a batch that lacks the column gets it as NULL. So a service
+  can rely on it, and the name never comes to mean a column in another letter case.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import astuple
+
+from headrace_dscl.declare import Element, within
+from headrace_dscl.elements.activities import Pipeline
+from headrace_dscl.elements.stages import InvokeStage
+from headrace_dscl.expressions import Expression
+from headrace_dscl.shapes import NULL, Shape
+from headrace_engine.log.batches import Wanted
+from headrace_engine.rows import tables
+from headrace_engine.rows.json_parsing import SHARED_FIELDS
+from headrace_engine.rows.tables import HIDDEN, Table
+from headrace_engine.stages import SqlStage, StatefulStage
+
+SOURCE_ROW = HIDDEN + "source row"
+"""In a batch that has been projected: the index of the row's event in the batch."""
+_TYPED_PADDING = ("boolean", "integer", "double", "text", "time", "date")
+
+
+class ColumnUse:
+    """What a pipeline's declaration shows about the columns that it uses."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._calls_services = any(within(pipeline, InvokeStage))
+        self._mentioned = {part for name in _mentions(pipeline) for part in _columns_for(name)}
+        self._read: set[str] = set()
+        """The names, as they are written, that the projected stages read from the events."""
+        self.projected_stages: set[str] = set()
+        """The ids of the stages that get rows without some of their fields."""
+        self.wanted: Wanted = None
+        """The fields to read from the stream."""
+        if self._trace(pipeline) and not self._calls_services:
+            self.wanted = frozenset(part for name in self._read for part in _columns_for(name))
+        else:
+            self.projected_stages.clear()
+
+    def _trace(self, pipeline: Pipeline) -> bool:
+        """Collect what the stages read. Return whether the other columns can reach nothing."""
+        derived: set[str] = set()
+        for stage in pipeline.stages:
+            if stage.requirements or stage.handlers:
+                return False  # A handler may pass a row on as it came.
+            self.projected_stages.add(stage.id)
+            if isinstance(stage, SqlStage):
+                fragment = stage.fragment()
+                for expression in fragment.expressions:
+                    self._note_read(expression.named("name"), derived)
+                derived |= fragment.columns.keys()
+                if fragment.keep is None:
+                    continue
+                self._note_read(fragment.keep, derived)
+                return True
+            read = stage.columns_read() if isinstance(stage, StatefulStage) else None
+            self._note_read(read or (), derived)
+            return read is not None
+        return not pipeline.to
+
+    def _note_read(self, names: Collection[str], derived: set[str]) -> None:
+        self._read |= {name for name in names if derived.isdisjoint(_columns_for(name))}
+
+    def can_project(self, present: Collection[str]) -> bool:
+        """Return whether each name that is read is one of these columns.
+
+        If not, it may mean a column in another letter case, or a message may suggest another.
+        """
+        return self.wanted is not None and all(
+            any(part in present for part in _columns_for(name)) for name in self._read
+        )
+
+    def projected(self, rows: Table) -> Table:
+        """Return the wanted and the hidden columns of a batch, and the column `SOURCE_ROW`."""
+        assert self.wanted is not None
+        kept = [name for name in rows.column_names if name in self.wanted or name[:1] == HIDDEN]
+        return rows.select(kept).append_column(SOURCE_ROW, tables.indices(rows.num_rows))
+
+    def newly_seen(self, rows: Table, seen: Mapping[str, Shape]) -> dict[str, Shape]:
+        """Return the columns of a batch that later batches are to be padded with, beyond `seen`."""
+        names = tables.visible(rows)
+        if not self._calls_services or len(seen.keys() | names) > SHARED_FIELDS:
+            names = [name for name in names if name in self._mentioned]
+        found = {}
+        for name in names:
+            if seen.get(name, NULL) == NULL:
+                shape = tables.shape_of(rows.schema.field(name).type)
+                is_typed = self._calls_services and shape.kind in _TYPED_PADDING
+                if is_typed or name not in seen:
+                    found[name] = shape if is_typed else NULL
+        return found
+
+
+def padded(rows: Table, padding: Mapping[str, Shape]) -> Table:
+    """Give a batch each of these columns that it lacks, as NULL."""
+    for name, shape in padding.items():
+        if name not in rows.column_names:
+            rows = rows.append_column(name, pa.nulls(rows.num_rows, tables.arrow_type(shape)))
+    return rows
+
+
+def with_all_fields(rows: Table, events: Table, first: int) -> Table:
+    """Return the projected rows that come from some events, with the fields that they lack.
+
+    The events are those of the batch from the index `first` on.
+    """
+    indices = pc.subtract(rows[SOURCE_ROW], first)
+    is_among = pc.and_(pc.greater_equal(indices, 0), pc.less(indices, events.num_rows))
+    whole = events.take(indices.filter(is_among))
+    return pa.table(tables.columns_of(whole) | tables.columns_of(rows.filter(is_among)))
+
+
+def _columns_for(name: str) -> list[str]:
+    """Return the columns that a name may mean: for the path `a.b`, those are `a.b` and `a`."""
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
+
+
+def _mentions(value: object) -> Iterator[str]:
+    """Yield all that may be the name of a column in an element, at any depth."""
+    match value:
+        case str():
+            yield value
+        case Expression():
+            yield from value.named("name")
+        case Element():
+            yield from _mentions(astuple(value))
+        case tuple():
+            for inner in value:
+                yield from _mentions(inner)

@@ -1,0 +1,60 @@
+"""Turns a chunk of records into batches for the log, with no more work than the stream needs.
+
+No choice that is made here changes what an event reads as.
+"""
+
+from msgspec import Struct
+
+from headrace_engine.log.batches import EncodedBatch, Wanted
+from headrace_engine.rows import tables
+from headrace_engine.rows.json_parsing import SHARED_FIELDS
+from headrace_engine.rows.tables import Table
+from headrace_services.formats.jsonlines import JsonLines
+from headrace_services.formats.records import Content, Decoded, Fields, Reader
+
+SKIM_FROM_BYTES = 2**18
+# Skimming is worth it if at most this share of the fields is wanted. It saves less on a server, whose
+# compaction parses all fields later.
+_SHARE_MAX = 0.6
+_SHARE_MAX_IF_COMPACTED = 0.1
+
+
+class Economy(Struct, frozen=True):
+    """What the stream's writer knows about the work that is worth doing."""
+
+    wanted: Wanted
+    """The fields that the stream's readers use."""
+    will_compact: bool
+    is_disk_behind: bool
+    """Whether earlier batches wait for the disk. Only then does compression save time."""
+
+
+def decode(
+    reader: Reader, content: Content, fields: Fields, arrived: int, economy: Economy
+) -> tuple[Decoded, list[EncodedBatch]]:
+    """Decode a chunk, and encode its events as batches that are ready to append."""
+    if isinstance(reader, JsonLines) and economy.wanted and len(content) >= SKIM_FROM_BYTES:
+        share_max = _SHARE_MAX_IF_COMPACTED if economy.will_compact else _SHARE_MAX
+        if found := reader.skim(content, fields, arrived, economy.wanted, share_max):
+            decoded, skimmed = found
+            return decoded, [EncodedBatch.of_json(skimmed, compress=economy.is_disk_behind)]
+    decoded = reader.decode(content, fields, arrived)
+    return decoded, encoded(decoded.tables, economy)
+
+
+def encoded(parts: list[Table], economy: Economy) -> list[EncodedBatch]:
+    """Encode tables of events as batches that are ready to append."""
+    return [EncodedBatch.of(table, compress=economy.is_disk_behind) for table in _joined(parts)]
+
+
+def _joined(parts: list[Table]) -> list[Table]:
+    """Join neighbouring tables wherever one schema of few columns holds all their values exactly."""
+    if len(parts) < 2:
+        return parts
+    names = {name for part in parts for name in part.column_names}
+    is_dense = len(names) <= max(SHARED_FIELDS, min(part.num_columns for part in parts))
+    whole = tables.widened(parts) if is_dense else None
+    if whole is not None:
+        return [whole.combine_chunks()]
+    half = len(parts) // 2
+    return _joined(parts[:half]) + _joined(parts[half:])
