@@ -2,17 +2,21 @@
 
 Streams have no fixed schema, so a column's shape is inferred from its values. `widen` combines two
 shapes into one that holds the values of both without loss. Where no column type can do that, as for
-a number and a text, the result is `JSON`.
+a number and a text, the result is `JSON`. Only that leaf is JSON: the lists and structs around it
+keep their shapes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from decimal import Decimal
 from itertools import chain
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from headrace_dscl import decimals
+
 Kind = Literal[
-    "null", "boolean", "integer", "double", "text", "time", "date", "interval",
+    "null", "boolean", "integer", "double", "decimal", "text", "time", "date", "interval",
     "list", "struct", "json", "other",
 ]  # fmt: skip
 
@@ -31,7 +35,7 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     item: Shape | None = None
     fields: tuple[tuple[str, Shape], ...] = ()
     wide: bool = False
-    """Whether this is an integer that a double might round."""
+    """Whether this is an integer that a double might round, or a decimal with extra places."""
 
     @property
     def holds_json(self) -> bool:
@@ -44,6 +48,7 @@ NULL = Shape("null")
 BOOLEAN = Shape("boolean")
 INTEGER = Shape("integer")
 DOUBLE = Shape("double")
+DECIMAL = Shape("decimal")
 TEXT = Shape("text")
 TIME = Shape("time")
 DATE = Shape("date")
@@ -62,6 +67,8 @@ def shape_of(value: Any, depth: int = 0) -> Shape:
         if abs(value) <= EXACT_IN_DOUBLE:
             return INTEGER
         return WIDE_INTEGER if INTEGER_MIN <= value <= INTEGER_MAX else JSON
+    if type(value) is Decimal:
+        return JSON if decimals.fitted(value) is None else DECIMAL
     if depth >= NESTING_MAX:
         return JSON
     if type(value) is list:
@@ -82,9 +89,11 @@ def shape_of_all(values: Iterable[Any], depth: int = 0) -> Shape:
 
 
 def _shape_of_alike(values: list[Any], depth: int) -> Shape:
-    """Return the shape of values that are all integers, all lists or all objects."""
+    """Return the shape of values that are all integers, all decimals, all lists or all objects."""
     if type(values[0]) is int:
         return widen(shape_of(min(values)), shape_of(max(values)))
+    if type(values[0]) is Decimal:
+        return JSON if JSON in map(shape_of, values) else DECIMAL
     if depth >= NESTING_MAX:
         return JSON
     if type(values[0]) is list:
@@ -106,6 +115,8 @@ def widen(a: Shape, b: Shape) -> Shape:
             return WIDE_INTEGER
         case ("integer", "double") | ("double", "integer") if not (a.wide or b.wide):
             return DOUBLE
+        case ("integer", "decimal") | ("decimal", "integer"):
+            return DECIMAL
         case "list", "list":
             return Shape("list", widen(a.item or NULL, b.item or NULL))
         case "struct", "struct":
@@ -116,10 +127,12 @@ def widen(a: Shape, b: Shape) -> Shape:
     return JSON
 
 
-def _struct(fields: dict[str, Shape]) -> Shape:
-    """Return a struct with these fields, or JSON if DuckDB could not hold it as a struct."""
+def can_be_struct(names: Collection[str]) -> bool:
+    """Whether DuckDB can hold an object with these keys as a struct."""
     # DuckDB tells a struct's fields apart by their names alone, ignoring letter case.
-    distinct = {name.lower() for name in fields if name.isprintable() and name}
-    if not 0 < len(fields) == len(distinct) <= STRUCT_FIELDS_MAX:
-        return JSON
-    return Shape("struct", fields=tuple(fields.items()))
+    distinct = {name.lower() for name in names if name.isprintable() and name}
+    return 0 < len(names) == len(distinct) <= STRUCT_FIELDS_MAX
+
+
+def _struct(fields: dict[str, Shape]) -> Shape:
+    return Shape("struct", fields=tuple(fields.items())) if can_be_struct(fields) else JSON

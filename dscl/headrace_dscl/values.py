@@ -33,8 +33,9 @@ _TEXTS = (
 )
 TYPES: dict[str, Shape] = {
     **dict.fromkeys(_RANGES, shapes.INTEGER),
-    **dict.fromkeys(["double", "float", "decimal"], shapes.DOUBLE),
+    **dict.fromkeys(["double", "float"], shapes.DOUBLE),
     **dict.fromkeys(_TEXTS.split(), shapes.TEXT),
+    "decimal": shapes.DECIMAL,
     "boolean": shapes.BOOLEAN,
     "dateTime": shapes.TIME,
     "date": shapes.DATE,
@@ -74,7 +75,7 @@ def conform(value: Any, type_name: str) -> Any:
                 low, high = _RANGES[type_name]
                 if whole == int(whole) and low <= whole <= high:
                     return int(whole)
-            case "double", int() | float() | str() if type(value) is not bool:
+            case "double" | "decimal", int() | float() | str() if type(value) is not bool:
                 number = _number(value)
                 if float(number) == number:
                     return float(number)

@@ -22,7 +22,7 @@ SQL_TYPES: dict[str, str] = {
     "time": "TIMESTAMPTZ", "date": "DATE", "interval": "INTERVAL", "json": "JSON",
 }  # fmt: skip
 _CAST_SHAPES = {sql: Shape(cast(Kind, kind)) for kind, sql in SQL_TYPES.items()}
-_NUMBERS = ("integer", "double")
+_NUMBERS = ("integer", "double", "decimal")
 _TIMES = ("time", "date")
 _TEXTS = ("text", "json")
 _SAME_SHAPE = ("coalesce", "nullif", "least", "greatest")
@@ -51,6 +51,12 @@ def quote(text: str) -> str:
 def named(name: str) -> str:
     """Return a quoted identifier, which is valid in DuckDB, SQLite and PostgreSQL."""
     return '"' + name.replace('"', '""') + '"'
+
+
+def decimal_text(sql: str) -> str:
+    """Return SQL for the digits of a decimal, without zeros at the end of its fraction."""
+    trimmed = rf"regexp_replace(CAST({sql} AS VARCHAR), '(\.\d*[1-9])0+$|\.0+$', '\1')"
+    return rf"regexp_replace({trimmed}, '^(-?)(\.|$)', '\10\2')"
 
 
 class Translator:
@@ -366,7 +372,7 @@ def _resolve_overload(name: str, args: list[Sql]) -> tuple[list[str], Shape]:
 
     def cost(index: int, arg: Sql, wanted: str) -> float:
         kind = arg.shape.kind
-        if kind == wanted:
+        if kind == wanted or (kind, wanted) == ("decimal", "double"):
             return 0
         if (
             wanted == "any"

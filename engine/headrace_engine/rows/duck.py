@@ -57,19 +57,36 @@ class _Session:
 
     def _prepare(
         self, sql: str, schema: object, *parameters: Any
-    ) -> tuple[duckdb.DuckDBPyRelation, list[str]]:
-        """Return a bound query and the names of its JSON columns. `schema` is only a cache key."""
+    ) -> tuple[duckdb.DuckDBPyRelation, dict[str, Any]]:
+        """Return a bound query and the types of its columns that hold JSON. `schema` is a cache key."""
         if parameters:
             # DuckDB refuses a parameter that is not used, as when it was added to a NULL.
             slots = ", ".join(f"${index + 1}" for index in range(len(parameters)))
             sql = f"WITH given AS (SELECT {slots}) {sql}"
         relation = self.connection.sql(sql, params=list(parameters) or None)
-        types = zip(relation.columns, map(str, relation.types), strict=True)
-        json_names = [name for name, kind in types if re.search(r"JSON\b|^MAP", kind)]
-        if json_names:
-            conversions = ", ".join(f"to_json({name}) AS {name}" for name in json_names)
+        types = dict(zip(relation.columns, relation.types, strict=True))
+        if maps := [name for name, kind in types.items() if _must_become_json(str(kind))]:
+            conversions = ", ".join(f"to_json({name}) AS {name}" for name in maps)
             relation = relation.project(f"* REPLACE ({conversions})")
-        return relation, json_names
+            types = dict(zip(relation.columns, relation.types, strict=True))
+        return relation, {name: kind for name, kind in types.items() if "JSON" in str(kind)}
+
+
+def _must_become_json(sql_type: str) -> bool:
+    """Whether a type is one that streams have no column for, and that JSON can stand for."""
+    return sql_type.startswith("MAP") or ("JSON" in sql_type and "MAP(" in sql_type)
+
+
+def with_json(arrow: Any, sql_type: Any) -> Any:
+    """Return the Arrow type of a result with its JSON leaves marked. DuckDB gives them as text."""
+    if str(sql_type) == "JSON":
+        return JSON
+    if pa.types.is_list(arrow):
+        return pa.list_(with_json(arrow.value_type, sql_type.children[0][1]))
+    if pa.types.is_struct(arrow):
+        members = zip(arrow, sql_type.children, strict=True)
+        return pa.struct([(f.name, with_json(f.type, inner)) for f, (_, inner) in members])
+    return arrow
 
 
 _local = threading.local()
@@ -92,7 +109,7 @@ def query(sql: str, columns: Mapping[str, Column], parameters: Sequence[Any] = (
         {name: c.cast(pa.string()) if c.type == JSON else c for name, c in columns.items()}
     )
     try:
-        relation, json_names = session.prepare(sql, table.schema, *parameters)
+        relation, json_types = session.prepare(sql, table.schema, *parameters)
         result = normalise(relation.to_arrow_table())
     except (
         duckdb.DataError,
@@ -103,8 +120,10 @@ def query(sql: str, columns: Mapping[str, Column], parameters: Sequence[Any] = (
         raise SqlError(_user_message(str(error))) from None
     finally:
         del session.input.table
-    for name in json_names:
-        result = result.set_column(result.schema.get_field_index(name), name, as_json(result[name]))
+    for name, sql_type in json_types.items():
+        marked = with_json(result[name].type, sql_type)
+        values = as_json(result[name]) if marked == JSON else result[name].cast(marked)
+        result = result.set_column(result.schema.get_field_index(name), name, values)
     return result
 
 

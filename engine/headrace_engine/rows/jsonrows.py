@@ -6,13 +6,13 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_dscl.expressions.sql import quote
+from headrace_dscl.expressions.sql import decimal_text, quote
 from headrace_engine.rows import duck
-from headrace_engine.rows.schema import JSON, Column, Table, visible
+from headrace_engine.rows.schema import JSON, Column, Table, as_json, visible
 
 _FEW_VALUES = 500
 """For up to this many values, starting a query takes longer than going through Python."""
-_PLAIN = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.null())
+_PLAIN = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.null(), JSON)
 
 
 def _value_sql(sql: str, arrow: Any, depth: int = 0) -> str:
@@ -26,8 +26,6 @@ def _value_sql(sql: str, arrow: Any, depth: int = 0) -> str:
             else f"make_timestamp(epoch_us({sql}))"
         )
         return f"replace(CAST({plain} AS VARCHAR), ' ', 'T') || 'Z'"
-    if pa.types.is_decimal(arrow):
-        return f"CAST({_decimal_sql(sql)} AS JSON)"
     if pa.types.is_binary(arrow) or pa.types.is_large_binary(arrow):
         return f"base64({sql})"
     if pa.types.is_list(arrow):
@@ -44,24 +42,75 @@ def _value_sql(sql: str, arrow: Any, depth: int = 0) -> str:
     return sql
 
 
-def _decimal_sql(sql: str) -> str:
-    """Return SQL for a decimal as text, with the zero before the point that JSON requires."""
-    return f"regexp_replace(CAST({sql} AS VARCHAR), '^(-?)[.]', '\\10.')"
+def _has_exact_text(arrow: Any) -> bool:
+    """Whether a type has JSON or a decimal in it, whose digits DuckDB's JSON functions would round."""
+    if pa.types.is_list(arrow) or pa.types.is_struct(arrow):
+        return any(_has_exact_text(arrow.field(index).type) for index in range(arrow.num_fields))
+    return bool(arrow == JSON or pa.types.is_decimal(arrow))
+
+
+def _text_sql(sql: str, arrow: Any, depth: int = 0) -> str:
+    """Return SQL for the JSON text of a value. It is NULL if the value is."""
+    if not _has_exact_text(arrow):
+        return f"CAST(to_json({_value_sql(sql, arrow, depth)}) AS VARCHAR)"
+    if pa.types.is_decimal(arrow):
+        return decimal_text(sql)
+    if pa.types.is_list(arrow):
+        item = f"coalesce({_text_sql(f'x{depth}', arrow.value_type, depth + 1)}, 'null')"
+        return f"'[' || array_to_string(list_transform({sql}, lambda x{depth}: {item}), ',') || ']'"
+    if pa.types.is_struct(arrow):
+        members = {
+            field.name: _text_sql(f"struct_extract_at({sql}, {number})", field.type, depth)
+            for number, field in enumerate(arrow, 1)
+        }
+        return f"CASE WHEN {sql} IS NOT NULL THEN {_object_sql(members)} END"
+    return f"CAST({sql} AS VARCHAR)"
+
+
+def _object_sql(members: dict[str, str], terminator: str = "") -> str:
+    """Return SQL for the text of an object, given SQL for the JSON text of each member."""
+    parts = [quote("{")]
+    for index, (name, text) in enumerate(members.items()):
+        separator = "," if index else ""
+        parts.append(quote(f"{separator}{msgspec.json.encode(name).decode()}:"))
+        parts.append(f"coalesce({text}, 'null')")
+    parts.append(quote("}" + terminator))
+    return f"concat({', '.join(parts)})"
 
 
 def json_column(values: Column) -> Column:
     """Convert a column of any type to JSON."""
     if values.type == JSON:
         return values
-    sql = f"SELECT to_json({_value_sql('c', values.type)}) AS j FROM t"
-    return duck.query(sql, {"c": values})["j"]
+    if len(values) <= _FEW_VALUES and _is_plain(values.type):
+        texts = (None if v is None else msgspec.json.encode(v) for v in _python_values(values))
+        whole = pa.array([None if text == b"null" else text for text in texts], pa.string())
+        return as_json(pa.chunked_array([whole]))
+    sql = f"SELECT {_text_sql('c', values.type)} AS j FROM t"
+    return as_json(duck.query(sql, {"c": values})["j"])
 
 
-def _is_plain(arrow: Any, outermost: bool = True) -> bool:
-    """Whether the Python values of an Arrow type are its JSON values."""
+def _is_plain(arrow: Any) -> bool:
+    """Whether `_python_values` gives the JSON values of an Arrow type."""
     if pa.types.is_list(arrow) or pa.types.is_struct(arrow):
-        return all(_is_plain(arrow.field(index).type, False) for index in range(arrow.num_fields))
-    return arrow in _PLAIN or (outermost and arrow == JSON)
+        return all(_is_plain(arrow.field(index).type) for index in range(arrow.num_fields))
+    return arrow in _PLAIN
+
+
+def _python_values(values: Column) -> list[Any]:
+    found: list[Any] = values.to_pylist()
+    if _has_exact_text(values.type):
+        return [_with_raw_json(value, values.type) for value in found]
+    return found
+
+
+def _with_raw_json(value: Any, arrow: Any) -> Any:
+    """Mark the JSON texts in a value, so that they are written as they are."""
+    if type(value) is list:
+        return [_with_raw_json(item, arrow.value_type) for item in value]
+    if type(value) is dict:
+        return {field.name: _with_raw_json(value[field.name], field.type) for field in arrow}
+    return msgspec.Raw(value) if value and arrow == JSON else value
 
 
 def _objects(table: Table, terminator: str) -> bytes:
@@ -78,43 +127,21 @@ def _objects_by_python(table: Table, names: list[str], terminator: str) -> bytes
     ending = terminator.encode()
     if not names:
         return b"".join(b"{}" + ending for _ in range(table.num_rows))
-    columns = []
-    for name in names:
-        values = table[name].to_pylist()
-        if table[name].type == JSON:
-            values = [msgspec.Raw(text) if text else text for text in values]
-        columns.append(values)
+    columns = [_python_values(table[name]) for name in names]
     rows = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
     return b"".join(msgspec.json.encode(row) + ending for row in rows)
 
 
 def _objects_by_sql(table: Table, names: list[str], terminator: str) -> bytes:
-    # The object is joined as text, as `json_object` would make a double of a decimal.
-    columns = {}
-    parts = [quote("{")]
-    for index, name in enumerate(names):
-        alias = f"c{index}"
-        columns[alias] = table[name]
-        separator = "," if index else ""
-        parts.append(quote(f"{separator}{msgspec.json.encode(name).decode()}:"))
-        parts.append(f"coalesce({_text_sql(alias, columns[alias].type)}, 'null')")
-    parts.append(quote("}" + terminator))
-    sql = f"SELECT concat({', '.join(parts)}) AS j FROM t"
+    columns = {f"c{index}": table[name] for index, name in enumerate(names)}
+    members = {name: _text_sql(f"c{index}", table[name].type) for index, name in enumerate(names)}
+    sql = f"SELECT {_object_sql(members, terminator)} AS j FROM t"
     texts = duck.query(sql, columns or {"c": table[0]})["j"]
     # DuckDB's chunks are fresh, so the text of each starts its buffer.
     return b"".join(
         memoryview(chunk.buffers()[2])[: pc.sum(pc.binary_length(chunk)).as_py()]
         for chunk in texts.chunks
     )
-
-
-def _text_sql(sql: str, arrow: Any) -> str:
-    """Return SQL for the JSON text of a value."""
-    if arrow == JSON:
-        return sql
-    if pa.types.is_decimal(arrow):
-        return _decimal_sql(sql)
-    return f"CAST(to_json({_value_sql(sql, arrow)}) AS VARCHAR)"
 
 
 def json_lines(table: Table) -> bytes:

@@ -4,12 +4,14 @@ Streams hold only a few Arrow types. `Shape` is the language's name for such a t
 converts a table from elsewhere. Outside this package, these names are used by way of `tables`.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from headrace_dscl import shapes
+from headrace_dscl import decimals, shapes
 from headrace_dscl.shapes import Shape
 
 type Table = Any
@@ -22,9 +24,10 @@ HIDDEN = "\0"
 
 JSON = pa.json_()
 TIME = pa.timestamp("us", "UTC")
+DECIMAL = pa.decimal128(decimals.WHOLE_DIGITS + decimals.PLACES, decimals.PLACES)
 _TYPES = {
     "null": pa.null(), "boolean": pa.bool_(), "integer": pa.int64(), "double": pa.float64(),
-    "text": pa.string(), "time": TIME, "date": pa.date32(), "json": JSON,
+    "decimal": DECIMAL, "text": pa.string(), "time": TIME, "date": pa.date32(), "json": JSON,
 }  # fmt: skip
 _SHAPES = {arrow: Shape(kind) for kind, arrow in _TYPES.items()}  # type: ignore[arg-type]
 
@@ -36,8 +39,6 @@ def visible(table: Table) -> list[str]:
 
 def arrow_type(shape: Shape) -> Any:
     """Return the Arrow type that holds values of a shape."""
-    if shape.holds_json:
-        return JSON
     if shape.item:
         return pa.list_(arrow_type(shape.item))
     if shape.fields:
@@ -55,8 +56,10 @@ def shape_of(arrow: Any) -> Shape:
         return Shape("struct", fields=tuple((field.name, shape_of(field.type)) for field in arrow))
     if pa.types.is_timestamp(arrow):
         return shapes.TIME
-    if pa.types.is_decimal(arrow) or pa.types.is_integer(arrow):
-        return shapes.INTEGER if arrow == pa.int64() else shapes.DOUBLE
+    if pa.types.is_decimal(arrow):
+        return Shape("decimal", wide=arrow.scale > decimals.PLACES)
+    if pa.types.is_integer(arrow):
+        return shapes.DECIMAL if arrow == pa.uint64() else shapes.INTEGER
     if pa.types.is_interval(arrow) or pa.types.is_duration(arrow):
         return shapes.INTERVAL
     if isinstance(arrow, pa.BaseExtensionType):
@@ -68,6 +71,30 @@ def as_json(texts: Column) -> Column:
     """Mark a column of JSON texts as JSON."""
     # Arrow aborts the process if there is no chunk to wrap.
     return JSON.wrap_array(texts if len(texts) else pa.array([], texts.type))
+
+
+def storage_type(arrow: Any) -> Any:
+    """Return a type with text in the place of JSON, at any depth. Columns cast both ways.
+
+    Some of Arrow's functions, such as `if_else` and `coalesce`, do not take JSON.
+    """
+    if pa.types.is_list(arrow):
+        return pa.list_(storage_type(arrow.value_type))
+    if pa.types.is_struct(arrow):
+        return pa.struct([(field.name, storage_type(field.type)) for field in arrow])
+    return pa.string() if arrow == JSON else arrow
+
+
+def list_column(lengths: Column, items: Column) -> Column:
+    """Make an array of lists from their lengths and all their items. A NULL length is a NULL list."""
+    ends = pc.cumulative_sum(pc.fill_null(lengths.cast(pa.int32()), 0))
+    offsets = pa.concat_arrays([pa.array([0], pa.int32()), ends])
+    return pa.ListArray.from_arrays(offsets, items, mask=lengths.is_null())
+
+
+def struct_column(members: Mapping[str, Column], is_null: Column) -> Column:
+    """Make an array of structs from an array for each member."""
+    return pa.StructArray.from_arrays(list(members.values()), list(members), mask=is_null)
 
 
 def normalise(table: Table) -> Table:

@@ -7,6 +7,7 @@ Windows and left joins make such rows. All other rows are only ever appended.
 
 import io
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -15,10 +16,12 @@ import pyarrow.compute as pc
 
 from headrace_dscl import shapes
 from headrace_dscl.shapes import Shape
+from headrace_engine.rows.uniting import unite
 
 # This module is the one that other packages import, so it exports these names as its own.
 # isort: off
 from headrace_engine.rows.schema import (
+    DECIMAL as DECIMAL,
     HIDDEN as HIDDEN,
     JSON as JSON,
     TIME as TIME,
@@ -26,8 +29,11 @@ from headrace_engine.rows.schema import (
     Table as Table,
     arrow_type as arrow_type,
     as_json as as_json,
+    list_column as list_column,
     normalise as normalise,
     shape_of as shape_of,
+    storage_type as storage_type,
+    struct_column as struct_column,
     visible as visible,
 )
 # isort: on
@@ -51,17 +57,26 @@ STORED_HIDDEN = (ARRIVED, IDENTITY, AS_OF, REVISED)
 """The hidden columns that go with a row into a stream."""
 
 _COMPRESS_FROM_BYTES = 2**14
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
 def column_of(values: Sequence[Any], shape: Shape | None = None) -> Column:
-    """Make a column of JSON values. If no other type holds them all unchanged, its type is JSON."""
+    """Make a column of JSON values. A leaf is JSON if no other type holds its values unchanged."""
     shape = shape or shapes.shape_of_all(values)
     if not shape.holds_json:
         return pa.array(values, arrow_type(shape))
-    return as_json(
-        pa.array([None if value is None else _encode(value) for value in values], pa.string())
-    )
+    if shape.item:
+        lengths = pa.array([None if value is None else len(value) for value in values], pa.int32())
+        items = [item for value in values if value for item in value]
+        return list_column(lengths, column_of(items, shape.item))
+    if shape.fields:
+        members = {
+            name: column_of([value.get(name) if value else None for value in values], inner)
+            for name, inner in shape.fields
+        }
+        return struct_column(members, pa.array([value is None for value in values], pa.bool_()))
+    texts = [None if value is None else _encode(value) for value in values]
+    return as_json(pa.array(texts, pa.string()))
 
 
 def table_of(records: Sequence[Mapping[str, Any]], arrived: int) -> Table:
@@ -131,23 +146,34 @@ def widened(tables: Sequence[Table]) -> Table | None:
 
 
 def concat(tables: Iterable[Table]) -> Table:
-    """Concatenate tables. A column whose parts have no type in common becomes JSON."""
+    """Concatenate tables. No value changes: see `uniting` for columns whose types differ."""
     given = list(tables)
     parts = [table for table in given if table.num_rows] or given[:1]
     if len(parts) == 1:
         return parts[0]
-    whole = widened(parts)
-    if whole is not None:
-        return whole
+    with suppress(pa.ArrowInvalid):
+        return pa.concat_tables(parts)
 
-    from headrace_engine.rows.jsonrows import json_column  # It imports DuckDB.
+    types: dict[str, list[Any]] = {}
+    for schema in {part.schema.serialize().to_pybytes(): part.schema for part in parts}.values():
+        for name, arrow in zip(schema.names, schema.types, strict=True):
+            known = types.setdefault(name, [])
+            if len(known) < 2 and arrow not in known and not pa.types.is_null(arrow):
+                known.append(arrow)
+    clashing = {name for name, known in types.items() if len(known) > 1}
+    if not clashing:
+        return pa.concat_tables(parts, promote_options="default")
 
-    for name in dict.fromkeys(name for part in parts for name in part.column_names):
-        holders = [index for index, part in enumerate(parts) if name in part.column_names]
-        if widened([parts[index].select([name]) for index in holders]) is None:
-            for index in holders:
-                parts[index] = with_column(parts[index], name, json_column(parts[index][name]))
-    return pa.concat_tables(parts, promote_options="permissive")
+    rests = []
+    pieces: dict[str, list[Column]] = {name: [] for name in clashing}
+    for part in parts:
+        names = part.schema.names
+        rests.append(part.select([name for name in names if name not in clashing]))
+        for name in clashing:
+            pieces[name].append(part[name] if name in names else pa.nulls(part.num_rows))
+    columns = columns_of(pa.concat_tables(rests, promote_options="default"))
+    columns |= {name: unite(pieces[name]) for name in clashing}
+    return pa.table({name: columns[name] for name in types})
 
 
 def pack(table: Table) -> bytes:
