@@ -1,23 +1,24 @@
-"""Chooses the reader for an input, and turns what a reader decodes into batches for the log."""
+"""Chooses the reader for an input."""
 
-from headrace_engine.log.streams import EncodedBatch
-from headrace_engine.rows import tables
-from headrace_engine.rows.tables import Table
-from headrace_services.formats.byte_source import ByteSource
+from headrace_services.formats.byte_source import ByteSource, MemorySource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import CsvDialect
 from headrace_services.formats.jsonlines import BOM, Json, JsonLines
-from headrace_services.formats.records import Content, Decoded, Fields, InputError, Reader
+from headrace_services.formats.records import Content, InputError, Reader
 
 _UNKNOWN_DIALECT = CsvDialect()
 
 
 def reader_for(
-    source: ByteSource, declared: Declared, earlier: CsvDialect = _UNKNOWN_DIALECT
+    source: ByteSource,
+    declared: Declared,
+    earlier: CsvDialect = _UNKNOWN_DIALECT,
+    state: bytes = b"",
 ) -> Reader:
     """Open a byte source, and choose its reader by its suffix and its first bytes.
 
-    `earlier` is the dialect of the stream's earlier CSV. This blocks on a pipe.
+    `earlier` is the dialect of the stream's earlier CSV. To resume, give the `state` of the last
+    chunk that was read. This blocks on a pipe.
     """
     source.open()
     if source.head.startswith(b"PAR1") or source.suffix == ".parquet":
@@ -49,20 +50,7 @@ def reader_for(
     return Json(source, declared) if is_one_value else JsonLines(source, declared)
 
 
-def decode(
-    reader: Reader, content: Content, fields: Fields, arrived: int
-) -> tuple[Decoded, list[EncodedBatch]]:
-    """Decode a chunk, and encode its events as batches that are ready to append."""
-    decoded = reader.decode(content, fields, arrived)
-    return decoded, [EncodedBatch.of(table) for table in _joined(decoded.tables)]
-
-
-def _joined(parts: list[Table]) -> list[Table]:
-    """Join neighbouring tables wherever one schema holds all their values exactly."""
-    if len(parts) < 2:
-        return parts
-    whole = tables.widened(parts)
-    if whole is not None:
-        return [whole.combine_chunks()]
-    half = len(parts) // 2
-    return _joined(parts[:half]) + _joined(parts[half:])
+def read_csv_body(body: bytes, declared: Declared, earlier: CsvDialect) -> tuple[Reader, Content]:
+    """Return the reader of a whole body of CSV in UTF-8, and all its records as one chunk."""
+    reader = reader_for(MemorySource(body, ".csv"), declared, earlier)
+    return reader, b"".join(chunk.content for chunk in reader.chunks(0))
