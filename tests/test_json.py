@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace_engine.log import compaction
+from headrace_engine.questions import Question
 from headrace_engine.rows import json_parsing, jsonrows, lines, tables
 from support.world import World, assert_keys_name_bodies, document, open_node
 
@@ -237,6 +238,7 @@ async def test_unparsed_fields_read_the_same_after_a_declaration_a_restart_and_c
         assert await read(node, "in") == before
     monkeypatch.setattr(compaction, "TAIL_ROWS", 1)
     async with open_node(tmp_path, "2026-03-03") as node:
-        assert await node.query('select sum(f39) as s from "in"') == [{"s": 39 * 200}]
+        answer = node.warehouse.answer(Question('select sum(f39) as s from "in"'), "jsonl")
+        assert json.loads(b"".join([part async for part in answer])) == {"s": 39 * 200}
         assert list(tmp_path.rglob("*.parquet"))
         assert await read(node, "in") == before
