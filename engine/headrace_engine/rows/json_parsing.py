@@ -76,7 +76,9 @@ def parse_object(line: bytes) -> Record:
     try:
         record = _decode_leniently(line)
     except UnicodeError:
-        raise InvalidError("not UTF-8 text") from None
+        raise InvalidError(
+            "not UTF-8 text", 'give its <stream> encoding="…", such as "cp1252"'
+        ) from None
     except (ValueError, RecursionError) as error:
         detail = str(error).removeprefix("JSON is malformed: ")
         raise InvalidError(f"not JSON ({detail})") from None

@@ -38,7 +38,6 @@ class JsonLines:
     unit: Unit = "line"
     lines_before = 0
     title = ""
-    header = ""
     dialect = None
 
     def __init__(self, source: ByteSource, declared: Declared) -> None:

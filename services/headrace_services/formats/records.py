@@ -18,7 +18,7 @@ _LINE_FEED = ord("\n")
 Fields = Mapping[str, Shape]
 """The types of a stream's CSV columns, which cells do not carry. Other formats have no use for it."""
 type Content = Any
-"""The undecoded records of a chunk: bytes for a text format, and an Arrow table for Parquet."""
+"""The undecoded records of a chunk: bytes for JSON, `CsvRecords` for CSV, and an Arrow table for Parquet."""
 Unit = Literal["line", "record"]
 
 
@@ -33,6 +33,8 @@ class Reject(NamedTuple):
     """The number of its line or record, counted from 0 within its chunk."""
     original: bytes
     reason: str
+    header: str = ""
+    """For CSV, the lines that must stand above the record for it to be read again."""
 
 
 class Decoded(Struct):
@@ -52,6 +54,10 @@ class Chunk(NamedTuple):
     content: Content
     offset: int
     """Where the next chunk starts: in bytes for JSON Lines and CSV, and otherwise in records."""
+    state: bytes = b""
+    """What `reader_for` needs to resume at `offset`: for CSV, the header that is in force there."""
+    left_out: tuple[str, ...] = ()
+    """A remark on each of the chunk's first few lines that are neither records nor a header."""
 
 
 class Reader(Protocol):
@@ -63,8 +69,6 @@ class Reader(Protocol):
     """How many lines come before the first record."""
     title: str
     """The text above a CSV header, which is left out."""
-    header: str
-    """The lines that must stand above a record for it to be read again."""
 
     @property
     def dialect(self) -> CsvDialect | None:

@@ -20,15 +20,13 @@ class DeadLetter(TypedDict):
     run: NotRequired[str]
 
 
-def dead_letter_for(
-    reject: Reject, letter_id: str, stream: str, position: str, header: str
-) -> DeadLetter:
+def dead_letter_for(reject: Reject, letter_id: str, stream: str, position: str) -> DeadLetter:
     """Make a dead letter whose reason begins with `position`, such as "line 7"."""
     text = reject.original.decode(errors="replace")
     reason = f"{position}: {reject.reason}"
     letter = DeadLetter(id=letter_id, stream=stream, reason=reason, record=text)
-    if header:
-        letter["header"] = header
+    if reject.header:
+        letter["header"] = reject.header
     if text.encode() != reject.original:
         letter["record_base64"] = base64.b64encode(reject.original).decode()
     return letter

@@ -6,8 +6,6 @@ No choice that is made here changes what an event reads as.
 from msgspec import Struct
 
 from headrace_engine.log.batches import EncodedBatch, Wanted
-from headrace_engine.rows import tables
-from headrace_engine.rows.json_parsing import SHARED_FIELDS
 from headrace_engine.rows.tables import Table
 from headrace_services.formats.jsonlines import JsonLines
 from headrace_services.formats.records import Content, Decoded, Fields, Reader
@@ -44,17 +42,4 @@ def decode(
 
 def encoded(parts: list[Table], economy: Economy) -> list[EncodedBatch]:
     """Encode tables of events as batches that are ready to append."""
-    return [EncodedBatch.of(table, compress=economy.is_disk_behind) for table in _joined(parts)]
-
-
-def _joined(parts: list[Table]) -> list[Table]:
-    """Join neighbouring tables wherever one schema of few columns holds all their values exactly."""
-    if len(parts) < 2:
-        return parts
-    names = {name for part in parts for name in part.column_names}
-    is_dense = len(names) <= max(SHARED_FIELDS, min(part.num_columns for part in parts))
-    whole = tables.widened(parts) if is_dense else None
-    if whole is not None:
-        return [whole.combine_chunks()]
-    half = len(parts) // 2
-    return _joined(parts[:half]) + _joined(parts[half:])
+    return [EncodedBatch.of(table, compress=economy.is_disk_behind) for table in parts]

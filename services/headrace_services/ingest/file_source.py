@@ -24,10 +24,13 @@ from headrace_engine.workers import WORKERS
 from headrace_engine.workflow.lifecycle import ConflictError
 from headrace_services.formats.byte_source import ByteSource, PipeDigest
 from headrace_services.formats.declared import Declared
+from headrace_services.formats.dialect import CsvDialect
 from headrace_services.formats.reading import reader_for
-from headrace_services.formats.records import InputError, Reader, Reject
+from headrace_services.formats.records import Chunk, InputError, Reader, Reject
 from headrace_services.ingest.dead_letters import DeadLetter, dead_letter_for
 from headrace_services.ingest.stream_writer import Receipt, StreamWriter
+
+_REMARKS_MAX = 5
 
 
 class SourceOffset(Struct):
@@ -46,6 +49,10 @@ class SourceOffset(Struct):
     """The text above a CSV header, which was left out."""
     digest: PipeDigest = (0, 0)
     """For a pipe, which cannot be looked at beforehand: how many bytes it gave, and their CRC."""
+    state: bytes = b""
+    """The reader's state at `offset`."""
+    left_out: tuple[str, ...] = ()
+    """Remarks on the first few lines below the header that were left out, such as a row of units."""
 
 
 class FileSource:
@@ -100,7 +107,9 @@ class FileSource:
         """Hand every remaining chunk to the writer, and return when the last one is durable."""
         loop = asyncio.get_running_loop()
         declared = Declared().updated(self._declaration)
-        reader = await loop.run_in_executor(thread, reader_for, source, declared)
+        reader = await loop.run_in_executor(
+            thread, reader_for, source, declared, CsvDialect(), self.source_offset.state
+        )
         self.source_offset.line = self.source_offset.line or reader.lines_before
         self.source_offset.title = reader.title
         chunks = reader.chunks(self.source_offset.offset)
@@ -108,12 +117,14 @@ class FileSource:
 
         scope = Scope()
         slots = asyncio.Semaphore(0)
-        # The first chunk goes alone, as the others need the fields that it finds.
+        # The first chunk goes alone, as those of CSV need the types that it finds.
         slots_to_free = 1 + WORKERS
         try:
             async with task_group() as tasks:
                 while chunk := await loop.run_in_executor(thread, next, chunks, None):
-                    origin = _ChunkOrigin(self, chunk.offset, source.digest, source.share_read)
+                    origin = _ChunkOrigin(
+                        self, chunk._replace(content=None), source.digest, source.share_read
+                    )
                     receipt = self._writer.submit_chunk(reader, chunk.content, origin, scope)
                     del chunk  # Its memory is freed as soon as it has committed.
                     tasks.create_task(self._free_slots(receipt, slots, slots_to_free))
@@ -143,27 +154,31 @@ class FileSource:
         number = self.source_offset.line + reject.line + 1
         letter_id = digest(f"{self._run_id} {self.stream} {number}".encode())
         position = f"{reader.unit} {number}"
-        letter = dead_letter_for(reject, letter_id, self.stream, position, reader.header)
+        letter = dead_letter_for(reject, letter_id, self.stream, position)
         letter["run"] = self._run_id
         return letter
 
-    def _advance(self, chunk: _ChunkOrigin, receipt: Receipt, lines: int) -> None:
+    def _advance(self, origin: _ChunkOrigin, receipt: Receipt, lines: int) -> None:
         """Move the source offset past a chunk, in the transaction that holds its events."""
         offset = self.source_offset
-        offset.offset = chunk.next_offset
-        offset.digest = chunk.pipe_digest
+        offset.offset = origin.chunk.offset
+        offset.state = origin.chunk.state
+        remarks = dict.fromkeys(offset.left_out + origin.chunk.left_out)
+        offset.left_out = tuple(remarks)[:_REMARKS_MAX]
+        offset.digest = origin.pipe_digest
         offset.line += lines
         offset.accepted += receipt["accepted"]
         offset.rejected += receipt["rejected"]
         self._tree.set(self.stream, offset)
-        self.share_read = chunk.share_read
+        self.share_read = origin.share_read
 
 
 class _ChunkOrigin(Struct, frozen=True):
     """The `Origin` of one chunk: its source, and how far that had read when it cut the chunk."""
 
     source: FileSource
-    next_offset: int
+    chunk: Chunk
+    """Without its content."""
     pipe_digest: PipeDigest
     share_read: float | None
 

@@ -43,7 +43,7 @@ from headrace_services.formats.cloudevents import Attributes
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import CsvDialect
 from headrace_services.formats.jsonlines import JsonLines
-from headrace_services.formats.reading import reader_for
+from headrace_services.formats.reading import read_csv_body
 from headrace_services.formats.records import Content, Decoded, Fields, Reader, Reject
 from headrace_services.ingest.bodies import ARROW_TYPES, CSV, TABLE_TYPES, body_as_lines
 from headrace_services.ingest.dead_letters import DeadLetter, dead_letter_for
@@ -91,7 +91,7 @@ class _Publisher(Struct):
 
     def dead_letter(self, reject: Reject, reader: Reader) -> DeadLetter:
         position = f"{self.position_prefix}record {reject.line + 1}"
-        return dead_letter_for(reject, os.urandom(16).hex(), self.stream, position, reader.header)
+        return dead_letter_for(reject, os.urandom(16).hex(), self.stream, position)
 
     def commit(self, receipt: Receipt, lines: int) -> None:
         self.on_commit(receipt)
@@ -374,8 +374,7 @@ def _decode(
         reader = JsonLines(MemorySource(b"", ""), schema.declared)
         content = b"".join(part.content for part in parts)
     elif first.reader == "csv":
-        reader = reader_for(MemorySource(first.content, ".csv"), schema.declared, schema.dialect)
-        content = b"".join(chunk.content for chunk in reader.chunks(0))
+        reader, content = read_csv_body(first.content, schema.declared, schema.dialect)
     else:
         reader = first.reader
         content = first.content
