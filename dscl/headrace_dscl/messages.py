@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any
 
-from headrace_dscl.expressions.evaluate import field_of
+from headrace_dscl.expressions import paths
 from headrace_dscl.values import show
 
 VALUE_CHARS_MAX = 1000
@@ -21,8 +21,7 @@ def names_in(template: str) -> set[str]:
     """Return the names that `fill` may look up for a template, in lower case."""
     names = set()
     for placeholder in _pieces(template)[1::2]:
-        names.add(placeholder.lower())
-        names.add(placeholder.partition(".")[0].lower())
+        names.update(paths.columns_for(placeholder.lower()))
     return names
 
 
@@ -36,12 +35,10 @@ def fill(template: str, values: Mapping[str, Any]) -> str:
     pieces = _pieces(template).copy()
     for index in range(1, len(pieces), 2):
         placeholder = pieces[index]
-        if placeholder in values:
+        if values.get(placeholder) is not None:
             pieces[index] = as_text(values[placeholder])
-            continue
-        path = placeholder.split(".")
-        if path[0].lower() in map(str.lower, values):
-            pieces[index] = as_text(reduce(field_of, path, dict(values)))
+        elif paths.can_read(placeholder, values):
+            pieces[index] = as_text(paths.value_at(dict(values), placeholder))
         else:
             pieces[index] = f"{{{placeholder}}}"
     return "".join(pieces)

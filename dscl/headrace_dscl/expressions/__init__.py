@@ -9,6 +9,7 @@ from functools import cached_property
 
 from headrace_dscl.expressions.evaluate import Evaluator, evaluator
 from headrace_dscl.expressions.parser import parse
+from headrace_dscl.expressions.paths import paths_in, text_of
 from headrace_dscl.expressions.tree import Node
 
 
@@ -32,6 +33,11 @@ class Expression:
     def named(self, op: str) -> list[str]:
         """Return the bare names (for `op` "name") or the `$` names (for "variable") that it uses."""
         return list(dict.fromkeys(node.value for node in self.tree.walk() if node.op == op))
+
+    @cached_property
+    def paths(self) -> list[str]:
+        """The bare names that it uses, each with the fields that follow it, as in `after.id`."""
+        return list(dict.fromkeys(map(text_of, paths_in(self.tree))))
 
     @cached_property
     def names(self) -> list[str]:

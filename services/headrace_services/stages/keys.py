@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
+from headrace_engine.rows import projection
 from headrace_engine.rows.columns import contiguous
 from headrace_engine.rows.tables import ARRIVED, TIME, Column, Table
 from headrace_engine.stages import Fragment
@@ -20,6 +21,13 @@ def inputs_of(by: Sequence[str], time: str = "", **more: Expression) -> Fragment
         columns["t"] = Expression(f"a time from {time}", Node("time", (column(time),)))
     required = ("t",) if time else ()
     return Fragment(columns=columns | more, keep=(*columns, *more), required=required)
+
+
+def values_at(rows: Table, names: Sequence[str]) -> dict[str, Column]:
+    """Return the values of some columns or paths, by those names. What is absent is NULL."""
+    named = {name: Expression(name, column(name)) for name in names}
+    found = projection.apply([Fragment(columns=named, keep=tuple(named))], rows, {}).rows
+    return {name: found[name] for name in names}
 
 
 def times_us(inputs: Table) -> Column:

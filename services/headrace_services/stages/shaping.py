@@ -4,6 +4,7 @@ from typing import Annotated
 
 from headrace_dscl.declare import NAME, NAMES, ROW, Attribute, Text
 from headrace_dscl.expressions import Expression
+from headrace_dscl.expressions.tree import column
 from headrace_engine.stages import Fragment, SqlStage
 
 
@@ -22,7 +23,8 @@ class Select(SqlStage, kw_only=True, tag="select"):
     columns: Annotated[tuple[str, ...], Attribute(NAMES, "The columns, in the order wanted.")]
 
     def fragment(self) -> Fragment:
-        return Fragment(keep=self.columns)
+        paths = {name: Expression(name, column(name)) for name in self.columns if "." in name}
+        return Fragment(columns=paths, keep=self.columns)
 
 
 class Derive(SqlStage, kw_only=True, tag="derive"):

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_dscl.expressions import Expression, functions
+from headrace_dscl.expressions import Expression, functions, paths
 from headrace_dscl.expressions.sql import NOTHING, Sql, Translator, read_as
 from headrace_dscl.expressions.tree import Aggregation, Node, column, literal
 from headrace_engine.rows import duck, tables
@@ -89,7 +89,7 @@ class Aggregator:
         else:
             first_sort_key = len(args)
         args = args[:first_sort_key] + [
-            Node("time", (arg,)) if arg.op == "name" and arg.value.lower() == self._time else arg
+            Node("time", (arg,)) if self._time and paths.text_of(arg).lower() == self._time else arg
             for arg in args[first_sort_key:]
         ]
         if (

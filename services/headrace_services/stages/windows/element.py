@@ -16,8 +16,8 @@ from headrace_dscl.declare import (
 )
 from headrace_dscl.durations import format_duration
 from headrace_dscl.errors import InvalidError
-from headrace_dscl.expressions import Expression
-from headrace_dscl.expressions.tree import literal
+from headrace_dscl.expressions import Expression, paths
+from headrace_dscl.expressions.tree import Node, literal
 from headrace_engine.stages import Machine, State
 from headrace_services.stages.timing import EventTimeStage
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
@@ -59,23 +59,21 @@ class Window(EventTimeStage, kw_only=True, tag="window"):
     def splits(self) -> bool:
         return bool(self.by)
 
+    def columns_read(self) -> list[str]:
+        aggregated = [path for call in self._calls() for path in Expression("", call).paths]
+        return [*filter(None, [self.time]), *self.by, *aggregated]
+
+    def _calls(self) -> list[Node]:
+        """Return the distinct aggregate calls."""
+        nodes = (node for aggregate in self.aggregates for node in aggregate.value.tree.walk())
+        return list(dict.fromkeys(node for node in nodes if node.op == "aggregate"))
+
     def label(self) -> str:
         spans = (format_duration(span) for span in (self.size, self.slide, self.gap) if span)
         return "-".join(["session" if self.gap else "window", *spans, *self.by])
 
     def state_layout(self) -> object:
-        calls = [
-            node for a in self.aggregates for node in a.value.tree.walk() if node.op == "aggregate"
-        ]
-        return (
-            self.time,
-            self.size,
-            self.slide,
-            self.gap,
-            self.timezone,
-            self.by,
-            list(dict.fromkeys(calls)),
-        )
+        return self.time, self.size, self.slide, self.gap, self.timezone, self.by, self._calls()
 
     def problems(self) -> Iterator[InvalidError]:
         if self.gap and (self.slide or self.timezone != "UTC"):
@@ -93,8 +91,8 @@ class Window(EventTimeStage, kw_only=True, tag="window"):
             outside = aggregate.value.tree.rewrite(
                 lambda node: literal(None) if node.op == "aggregate" else None
             )
-            for name in Expression("", outside).named("name"):
-                if name.lower() not in (*map(str.lower, self.by), *BOUNDS):
+            for name in Expression("", outside).paths:
+                if not paths.can_read(name, (*self.by, *BOUNDS)):
                     yield InvalidError(
                         f"in {aggregate.name!r}, {name!r} has many values in a window",
                         f"aggregate it, as in max({name}), or add it to by",
