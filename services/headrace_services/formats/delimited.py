@@ -11,7 +11,6 @@ the standard library, which is slower, but tells each record's line and bytes fo
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -27,6 +26,7 @@ from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import CsvDialect
 from headrace_services.formats.jsonlines import BOM
 from headrace_services.formats.layout import CsvLayout, Malformed
+from headrace_services.formats.quoting import Quoting
 from headrace_services.formats.records import (
     Chunk,
     Decoded,
@@ -199,19 +199,17 @@ class Csv:
         columns = {}
         misfits: dict[int, str] = {}
         for name in texts.column_names:
-            parser = ColumnParser(name, texts[name], declared.missing, self.dialect)
-            shape = fields.get(name, shapes.NULL)
-            if shape == shapes.NULL:
-                shape = parser.infer_shape()
+            parser = ColumnParser(name, texts[name], declared, self.dialect, Quoting.UNKNOWN)
+            is_misfit = None
+            if name in declared.types:
+                shape = declared.shapes[name]
+                values, is_misfit = parser.as_declared(shape)
+            else:
+                values, shape = parser.as_learned(fields.get(name, shapes.NULL))
             if shape == shapes.NULL and name in self.layout.unnamed:
                 continue
-            if shape.kind in ("json", "list", "struct"):
-                values, is_misfit = _parse_json(texts[name])
-            else:
-                time_format = declared.formats.get(name, "")
-                values, is_misfit = parser.parse(shape, name in declared.types, time_format)
             columns[name] = values
-            fields[name] = tables.shape_of(values.type)
+            fields[name] = shape
             if is_misfit is not None:
                 for row in pc.indices_nonzero(is_misfit).to_pylist():
                     cell = texts[name][row].as_py()
@@ -246,17 +244,3 @@ def _without_blank_rows(texts: Table) -> Table:
         if not pc.any(is_blank).as_py():
             return texts
     return texts.filter(pc.invert(is_blank))
-
-
-def _parse_json(texts: Column) -> tuple[Column, Column]:
-    """Return the cells as a column of JSON values, and a mask of the cells that are not JSON."""
-    values = []
-    is_misfit = []
-    for text in texts.to_pylist():
-        try:
-            values.append(msgspec.json.decode((text or "").strip() or "null"))
-            is_misfit.append(False)
-        except ValueError, RecursionError:
-            values.append(None)
-            is_misfit.append(True)
-    return tables.column_of(values, shapes.JSON), pa.array(is_misfit, pa.bool_())

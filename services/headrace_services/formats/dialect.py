@@ -9,8 +9,11 @@ from headrace_services.formats.declared import Declared
 YEAR_LAST = r"([0-9]{1,2})[./-]([0-9]{1,2})[./-]([0-9]{4})\b"
 """A date such as 01/02/2026, which may have the day or the month first."""
 _DATES = re.compile(rb"(?<![0-9./-])" + YEAR_LAST.encode())
+MINUS_SIGNS = "\u2212\u2013\ufe63\uff0d"
+"""What stands for a minus besides the hyphen: the Unicode minus, the en dash, and their like."""
 _SHOWS_DECIMAL_MARK = re.compile(
-    r"[+-]?(?:[0-9]+(?:[.,][0-9]{3})*([.,])(?:[0-9]{1,2}|[0-9]{4,})"
+    f"[+{MINUS_SIGNS}-]?"
+    r"(?:[0-9]+(?:[.,][0-9]{3})*([.,])(?:[0-9]{1,2}|[0-9]{4,})"
     r"|(?:0|[0-9]{4,}|[0-9]+(?:[.,][0-9]{3})+)([.,])[0-9]{3})"
 )
 """A number whose last mark must be the decimal mark, unless the same character also comes earlier."""
