@@ -35,7 +35,7 @@ def _request_bodies(path: str, declaration: object) -> Iterator[tuple[bytes, str
     try:
         source = ByteSource(path)
         reader = reader_for(source, msgspec.convert(declaration, Declared))
-        for content, _ in reader.chunks(0):
+        for content, *_ in reader.chunks(0):
             if isinstance(reader, Csv):
                 header = source.head[: reader.layout.start]
                 yield header + content, bodies.CSV
