@@ -148,6 +148,7 @@ TOKENS = [
 )
 def test_the_fast_parsers_agree_with_the_reference(monkeypatch, rows, form):
     monkeypatch.setattr(json_parsing, "_FIRST_BLOCK_BYTES", 1)
+    monkeypatch.setattr(json_parsing, "_WIDE_BYTES_PER_FIELD", 1)
     written = [("{" + form.format(*row) + "}\n").encode() for row in rows]
     expected = {}
     for index, line in enumerate(written):

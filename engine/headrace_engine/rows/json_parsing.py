@@ -8,6 +8,8 @@ faster parsers stand in for it wherever they are sure to give the same:
   parses the first lines, and any block of lines that does not fit what came before it.
 - `parse_fields` gives some fields, by DuckDB, which passes over the others in a tenth of the time.
   DuckDB would convert a value to whatever type it is asked for, so it is asked only for JSON.
+  It notices a repeated field only in its strict mode, which also refuses an absent one. So msgspec
+  takes its place for wide records with optional fields.
 
 Stored events are parsed here whenever they are read. So what a text means must never change.
 """
@@ -42,6 +44,8 @@ _BLOCK_BYTES = 2**18
 """Arrow parses fastest in blocks that fit the processor's cache."""
 _SKIMMED_LINE_BYTES = 2**14
 """A line of this size cannot have too many fields, nor be nested too deeply to parse."""
+_WIDE_BYTES_PER_FIELD = 128
+"""In lines with so many bytes for each wanted field, even a Python object for each is cheap."""
 _NOT_STANDARD = re.compile(
     rb"""
     (?P<string> "(?:[^"\\]++|\\.)*+"? )
@@ -278,7 +282,9 @@ def parse_fields(texts: Column, names: Collection[str]) -> dict[str, Column] | N
     A field that is null in all the lines is left out.
     """
     ordered = tuple(sorted(names))
-    columns = _skim_by_duckdb(texts, ordered) or _skim_by_msgspec(texts, ordered)
+    columns = _skim_by_duckdb(texts, ordered)
+    if columns is None and texts.nbytes >= _WIDE_BYTES_PER_FIELD * len(names) * len(texts):
+        columns = _skim_by_msgspec(texts, ordered)
     if columns is None:
         return None
     return {name: values for name, values in columns.items() if values.null_count < len(values)}

@@ -249,6 +249,8 @@ class StateKey:
 
     OTHER_OFFSET: Final = "other"
     """How far the stage has read its other stream."""
+    KEY_FORMAT: Final = "key format"
+    """Present unless the state is of format 1, whose keys have yet to be given aliases."""
     PARTITION_COUNT: Final = "partitions"
     HELD_ROWS: Final = "held"
     WATERMARK: Final = "marks"
@@ -266,6 +268,7 @@ class StateTableName:
     """The state tables in a stage's keyed state. Each has the keys NAME/s… for its slots and NAME/r… for its runs."""
 
     REVISIONS: Final = "revisions"
+    KEY_ALIASES: Final = "aliases"
     ALERT_STATES: Final = "states"
     ALERT_HEARD: Final = "heard"
     ALERT_FIRING: Final = "firing"

@@ -20,6 +20,7 @@ from headrace_dscl.declare import Element, within
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.expressions import Expression
+from headrace_dscl.expressions.paths import columns_for
 from headrace_dscl.shapes import NULL, Shape
 from headrace_engine.log.batches import Wanted
 from headrace_engine.rows import tables
@@ -37,15 +38,17 @@ class ColumnUse:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._calls_services = any(within(pipeline, InvokeStage))
-        self._mentioned = {part for name in _mentions(pipeline) for part in _columns_for(name)}
+        self._mentioned = {part for name in _mentions(pipeline) for part in columns_for(name)}
         self._read: set[str] = set()
         """The names, as they are written, that the projected stages read from the events."""
+        self._fields: set[str] = set()
+        """The fields that those names may mean."""
         self.projected_stages: set[str] = set()
         """The ids of the stages that get rows without some of their fields."""
         self.wanted: Wanted = None
         """The fields to read from the stream."""
         if self._trace(pipeline) and not self._calls_services:
-            self.wanted = frozenset(part for name in self._read for part in _columns_for(name))
+            self.wanted = frozenset(self._fields)
         else:
             self.projected_stages.clear()
 
@@ -59,7 +62,7 @@ class ColumnUse:
             if isinstance(stage, SqlStage):
                 fragment = stage.fragment()
                 for expression in fragment.expressions:
-                    self._note_read(expression.named("name"), derived)
+                    self._note_read(expression.paths, derived)
                 derived |= fragment.columns.keys()
                 if fragment.keep is None:
                     continue
@@ -71,7 +74,8 @@ class ColumnUse:
         return not pipeline.to
 
     def _note_read(self, names: Collection[str], derived: set[str]) -> None:
-        self._read |= {name for name in names if derived.isdisjoint(_columns_for(name))}
+        self._read |= {name for name in names if derived.isdisjoint(columns_for(name))}
+        self._fields |= {part for name in names for part in columns_for(name)} - derived
 
     def can_project(self, present: Collection[str]) -> bool:
         """Return whether each name that is read is one of these columns.
@@ -79,7 +83,7 @@ class ColumnUse:
         If not, it may mean a column in another letter case, or a message may suggest another.
         """
         return self.wanted is not None and all(
-            any(part in present for part in _columns_for(name)) for name in self._read
+            any(part in present for part in columns_for(name)) for name in self._read
         )
 
     def projected(self, rows: Table) -> Table:
@@ -122,19 +126,13 @@ def with_all_fields(rows: Table, events: Table, first: int) -> Table:
     return pa.table(tables.columns_of(whole) | tables.columns_of(rows.filter(is_among)))
 
 
-def _columns_for(name: str) -> list[str]:
-    """Return the columns that a name may mean: for the path `a.b`, those are `a.b` and `a`."""
-    parts = name.split(".")
-    return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
-
-
 def _mentions(value: object) -> Iterator[str]:
     """Yield all that may be the name of a column in an element, at any depth."""
     match value:
         case str():
             yield value
         case Expression():
-            yield from value.named("name")
+            yield from value.paths
         case Element():
             yield from _mentions(astuple(value))
         case tuple():
