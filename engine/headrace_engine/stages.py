@@ -210,6 +210,13 @@ class Machine:
         """
         return False
 
+    def is_in_memory(self, inputs: Any) -> bool:
+        """Whether a step with these inputs would surely not read its `State`.
+
+        A small batch is then stepped on the event loop. It is called as `ignores` is.
+        """
+        return False
+
     def survey(self, batch: Batch) -> Batch:
         """Return the batch with whatever each partition must know about the whole of it.
 

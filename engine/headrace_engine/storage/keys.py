@@ -251,6 +251,8 @@ class StateKey:
     """How far the stage has read its other stream."""
     KEY_FORMAT: Final = "key format"
     """Present unless the state is of format 1, whose keys have yet to be given aliases."""
+    ACTIVE_KEYS: Final = "active"
+    """The states of an alert's pending and firing keys, while they are few."""
     PARTITION_COUNT: Final = "partitions"
     HELD_ROWS: Final = "held"
     WATERMARK: Final = "marks"

@@ -216,10 +216,15 @@ class BatchTransaction(Struct):
             self.dead_rows.append(DeadRows(stage, rows, reasons, extra_fields))
             self.counts[stage].dead += len(reasons)
 
-    async def run_with_state[T](self, state: KeyedState, job: Callable[..., T], *args: Any) -> T:
-        """Run a job on a worker thread. Its changes to `state` will commit with this batch."""
+    async def run_with_state[T](
+        self, state: KeyedState, job: Callable[..., T], *args: Any, inline: bool = False
+    ) -> T:
+        """Run a job on a worker thread. Its changes to `state` will commit with this batch.
+
+        A short job that does not read the state may run `inline`, on the event loop.
+        """
         state.begin_step()
-        result = await self.context.run.engine.work(job, *args)
+        result = job(*args) if inline else await self.context.run.engine.work(job, *args)
         if changes := state.end_step():
             self.state_updates.append(StateUpdate(state, changes))
         return result
