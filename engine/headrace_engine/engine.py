@@ -114,12 +114,15 @@ class Engine:
                 await refuse_mismatch(store)
             await migrate(store)
             journal = Journal(store)
-            writer = tasks.create_task(journal.run_loop())
+            background = [tasks.create_task(journal.run_loop())]
+            if options.check_segments:  # Otherwise a log file may be ahead of the database.
+                background.append(tasks.create_task(store.reclaim_space()))
             log_metadata = await LogMetadata.load(journal)
             incidents = Incidents(await load_tree(journal, Owner.INCIDENTS), options.now)
             yield cls(journal, broker, vocabulary, options, workers, log_metadata, incidents)
             await journal.durable()
-            writer.cancel()
+            for task in background:
+                task.cancel()
 
     @cached_property
     def log(self) -> Log:

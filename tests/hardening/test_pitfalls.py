@@ -17,7 +17,7 @@ def test_a_reader_locks_out_no_writer(server, shell):
     server.publish("s", [{"n": 1}])
     with closing(sqlite3.connect(shell.folder / "headrace-data/headrace.db")) as reader:
         reader.execute("BEGIN")
-        assert reader.execute("SELECT count(*) FROM batches").fetchone() == (1,)
+        assert reader.execute("SELECT count(*) FROM batch_pointers").fetchone() == (1,)
         assert server.publish("s", [{"n": 2}]) == {"accepted": 1, "rejected": 0}
 
 

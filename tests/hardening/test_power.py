@@ -108,6 +108,7 @@ def test_nothing_is_acknowledged_before_its_file_and_its_directory_are_synced(sh
 
     unsynced = set()
     made = set()
+    synchronous = set()
     answers = 0
     for name, text in calls((shell.folder / "trace").read_text()):
         paths = [
@@ -123,12 +124,15 @@ def test_nothing_is_acknowledged_before_its_file_and_its_directory_are_synced(sh
         elif paths and name.endswith("sync"):
             unsynced.discard(paths[0])
         elif paths and "write" in name:
-            unsynced.add(paths[0])
+            unsynced |= {paths[0]} - synchronous
         elif paths and (
             not name.startswith("open") or ("O_CREAT" in text and paths[0] not in made)
         ):
             assert not (name.startswith("rename") and paths[0] in unsynced)
             made.add(paths[-1])
+            if "O_DSYNC" in text:
+                synchronous.add(paths[-1])
             unsynced.add(str(Path(paths[-1]).parent))
     assert answers == 5
     assert any(path.endswith(".parquet") for path in made)
+    assert any(path.endswith(".batches") for path in made)

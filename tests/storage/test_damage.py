@@ -35,12 +35,17 @@ def losses(findings):
     return [(loss["stream"], loss["events"], loss["offsets"]) for loss in findings["losses"]]
 
 
+def last_batch(data):
+    """Return the log file of the one batch in the tail, and where in it the batch is."""
+    with closing(sqlite3.connect(data / "headrace.db")) as db:
+        sql = "SELECT file, position, length FROM batch_pointers WHERE stream = 'pay'"
+        ((file, position, length),) = db.execute(sql)
+    return data / "tail" / file, position, length
+
+
 def flip_in_last_batch(data):
-    with closing(sqlite3.connect(data / "headrace.db")) as db, db:
-        (content,) = db.execute("SELECT data FROM batches WHERE stream = 'pay'").fetchone()
-        damaged = bytearray(content)
-        damaged[content.index(PAYMENTS[-1]["amount"].to_bytes(8, "little"))] ^= 1
-        db.execute("UPDATE batches SET data = ? WHERE stream = 'pay'", (damaged,))
+    file, position, length = last_batch(data)
+    flip_bit(file, position + length // 2)
 
 
 def flip_in_second_segment(data):

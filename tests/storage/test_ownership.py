@@ -26,11 +26,12 @@ from support.world import document
 
 
 def refusal(shell):
-    """Return the error with which a server refuses `data`, and check that no segment changed."""
-    before = contents(shell.folder / "data/segments")
+    """Return the error with which a server refuses `data`, and check that no event was touched."""
+    folders = shell.folder / "data/segments", shell.folder / "data/tail"
+    before = [contents(folder) for folder in folders]
     result = shell("serve", "--port", 0, "--data", "data")
     assert result.returncode in (1, 2)
-    assert contents(shell.folder / "data/segments") == before
+    assert [contents(folder) for folder in folders] == before
     return result.stderr
 
 
@@ -81,6 +82,8 @@ def test_commits_that_a_damaged_write_ahead_log_has_lost_are_noticed(shell, harm
 
 def test_an_older_copy_of_the_database_is_refused(shell, data):
     shutil.copy(data / "headrace.db", shell.folder / "older")
+    shutil.copytree(data / "tail", shell.folder / "older-tail")
+    older_files = set(data.glob("tail/*"))
     server = Server(shell).start("--data", "data")
     fill(server, data, PAYMENTS[:SEGMENT_ROWS])
     server.stop()
@@ -90,11 +93,12 @@ def test_an_older_copy_of_the_database_is_refused(shell, data):
     for _ in range(2):
         assert "has events that the database does not know" in refusal(shell)
 
-    newest = segment_files(data)[-1]
-    assert (
-        f"{newest.name} has events that the database does not know" in shell("verify", data).stdout
-    )
-    newest.rename(shell.folder / newest.name)
+    newest = [segment_files(data)[-1], *set(data.glob("tail/*")) - older_files]
+    report = shell("verify", data).stdout
+    for file in newest:
+        assert f"{file.name} has events that the database does not know" in report
+        file.rename(shell.folder / file.name)
+    shutil.copytree(shell.folder / "older-tail", data / "tail", dirs_exist_ok=True)
     assert totals(server.start("--data", "data")) == expected_totals(PAYMENTS)
 
 

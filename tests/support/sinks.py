@@ -5,7 +5,7 @@ import json
 import shutil
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import aclosing, closing
 
 import pyarrow as pa
 
@@ -15,6 +15,7 @@ from headrace_engine.log.streams import EncodedBatch
 from headrace_engine.rows import tables
 from headrace_engine.storage import backup
 from headrace_engine.storage.segment_store import SegmentStore
+from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.virtual_time import VirtualTimeLoop
 from support.brokers import free_port
 from support.world import document
@@ -131,7 +132,15 @@ class Site:
     def back_up(self):
         """Of a store that is too small to have segments."""
         data = self.folder / "data"
-        chunks = backup.archive(data / "headrace.db", SegmentStore(str(data), "."), [])
+        copy = self.folder / "backup.db"
+
+        async def copy_database():
+            async with aclosing(SqliteStore(data, is_owner=False)) as store:
+                await store.copy_to(copy)
+
+        copy.unlink(missing_ok=True)
+        asyncio.run(copy_database())
+        chunks = backup.archive(copy, SegmentStore(str(data), "."), [])
         (self.folder / "backup.tar").write_bytes(b"".join(chunks))
 
     def restore(self, name):

@@ -18,10 +18,10 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from headrace_engine.log import segment_files
+from headrace_engine.log.batches import tables_of
 from headrace_engine.log.compaction import Compactor
 from headrace_engine.log.segment_files import OFFSET
 from headrace_engine.log.streams import Log, Stream
-from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.storage import BatchRecord, Store, StoreError, batches_between, checksums
 from headrace_engine.storage.checksums import DamagedError
@@ -38,7 +38,7 @@ class Damage(Struct):
     """One damaged segment or batch, and what is wrong with it."""
 
     part: str
-    """A segment's file, or the name of a batch in the database."""
+    """A segment's file, or the name of a batch in the tail."""
     why: str
 
 
@@ -63,7 +63,7 @@ class Findings(Struct):
     batches: int
     losses: list[Loss]
     unknown: list[str]
-    """Unlisted segments with events that the database lacks."""
+    """Segments and log files with events that the database lacks."""
 
 
 class _SoundPart(NamedTuple):
@@ -88,9 +88,10 @@ class _StreamCheck:
         self.sound: list[_SoundPart] = []
         self.damaged: list[_DamagedPart] = []
 
-    def _add_sound(self, events: Table, spans: list[Span]) -> None:
-        arrivals = events[ARRIVED]
-        self.sound.append(_SoundPart(spans, arrivals[0].as_py() / 1e6, arrivals[-1].as_py() / 1e6))
+    def _add_sound(self, events: list[Table], spans: list[Span]) -> None:
+        first_arrival = events[0][ARRIVED][0].as_py() / 1e6
+        last_arrival = events[-1][ARRIVED][-1].as_py() / 1e6
+        self.sound.append(_SoundPart(spans, first_arrival, last_arrival))
 
     def read_segment(self, segment_store: SegmentStore, segment: Segment) -> None:
         try:
@@ -99,13 +100,13 @@ class _StreamCheck:
             span = Span(segment.start, segment.stop)
             self.damaged.append(_DamagedPart(Damage(error.part, error.why), span))
         else:
-            self._add_sound(events, _spans_of(events[OFFSET].combine_chunks()))
+            self._add_sound([events], _spans_of(events[OFFSET].combine_chunks()))
 
     def read_batch(self, batch: BatchRecord) -> None:
         span = Span(batch.start, batch.stop)
         try:
             checksums.check_batch(batch)
-            self._add_sound(tables.unpack(batch.data), [span])
+            self._add_sound(tables_of(batch.data), [span])
         except (OSError, pa.ArrowInvalid) as error:
             why = error.why if isinstance(error, DamagedError) else "cannot be decoded"
             self.damaged.append(_DamagedPart(Damage(checksums.name_of_batch(batch), why), span))
@@ -161,7 +162,8 @@ async def verify(store: Store) -> Findings:
             expired = Span(0, head.start_offset)
             losses.append(check.loss(stream, [expired, *gone]))
     version = await store.format()
-    return Findings(version, len(manifest.segments), batch_count, losses, inventory.unknown)
+    unknown = inventory.unknown + (await store.compare_log_files()).unknown
+    return Findings(version, len(manifest.segments), batch_count, losses, unknown)
 
 
 async def set_aside(log: Log, compactor: Compactor, loss: Loss) -> None:

@@ -1,9 +1,10 @@
 """Durable storage: the `Store` interface, its records, and its two implementations.
 
 A store is a database plus a segment store. The database holds runs and their attempts, small
-*entries* that are loaded into memory, *keyed state* that is read on demand, and the newest batches
-of each stream. Older events are in segment files. All writing is done by one method,
-`Store.commit`, which applies a `Changes` atomically.
+*entries* that are loaded into memory, *keyed state* that is read on demand, and the *tail* of each
+stream, which is its newest batches. The embedded store keeps only pointers to those, and their bytes
+in log files. Older events are in segment files. All writing is done by one method, `Store.commit`,
+which applies a `Changes` atomically.
 
 Only one process may write. Each new writer raises the store's *epoch*, and the store refuses a
 commit under an older epoch, which fences off a writer that has been replaced.
@@ -116,8 +117,17 @@ class BatchRecord(NamedTuple):
     """Always 0, as a stream has one partition."""
     start: int
     stop: int
-    data: bytes
-    """An Arrow IPC stream, followed by its checksum."""
+    data: bytes | memoryview
+    """The encoded events, followed by their checksum. Empty if the store has lost the bytes."""
+
+
+class FileMismatch(NamedTuple):
+    """How a store's files differ from what its database says of them."""
+
+    missing: list[str]
+    """The files that the database needs, and that are not there."""
+    unknown: list[str]
+    """The files with events that the database does not know. They may be the only copy."""
 
 
 class Changes(Struct):
@@ -197,8 +207,14 @@ class Store(RunStore, KeyedStateStore, LogStore, Protocol):
     async def commit(self, changes: Changes) -> None:
         """Apply all of the changes or none, and return once they would survive a power cut."""
 
+    async def reclaim_space(self) -> None:
+        """Keep freeing the space of trimmed batches until cancelled, if that takes any work."""
+
+    async def compare_log_files(self) -> FileMismatch:
+        """Check the log files, if the store has any. Paths are relative to the data directory."""
+
     async def copy_to(self, file: Path) -> None:
-        """Write a consistent copy of the database as a SQLite file, while commits go on."""
+        """Write a consistent copy of all but the segments as one SQLite file, while commits go on."""
 
     async def aclose(self) -> None:
         """Release what the store holds open."""

@@ -1,5 +1,7 @@
 """The backup format: a tar file of the database and the segments, laid out as a data directory.
 
+The database holds the tail of each stream inline, so a backup has no log files.
+
 The tar file's last member is an end marker, which holds the checksum of the database. The database
 in turn holds the checksums of the segments. In format 1 the end marker is empty.
 """
@@ -16,6 +18,7 @@ from headrace_engine.storage.directory import (
     DATABASE,
     DATABASE_FILES,
     SEGMENTS,
+    TAIL,
     make_private,
     sync_directory,
 )
@@ -82,7 +85,7 @@ def refuse_occupied(directory: Path) -> None:
 
     Even a leftover write-ahead log does harm: SQLite would apply it to the restored database.
     """
-    for name in *DATABASE_FILES, SEGMENTS:
+    for name in *DATABASE_FILES, SEGMENTS, TAIL:
         if (directory / name).exists():
             raise StoreError(
                 f"{directory} holds a store already ({name}); restore into a new directory"
@@ -92,7 +95,8 @@ def refuse_occupied(directory: Path) -> None:
 def move_into(folder: Path, directory: Path) -> None:
     """Move the closed store in `folder` into `directory`. The database goes last."""
     os.sync()
-    if (folder / SEGMENTS).exists():
-        (folder / SEGMENTS).rename(directory / SEGMENTS)
+    for name in SEGMENTS, TAIL:
+        if (folder / name).exists():
+            (folder / name).rename(directory / name)
     (folder / DATABASE).rename(directory / DATABASE)
     sync_directory(directory)

@@ -31,17 +31,36 @@ def of_file(file: IO[bytes]) -> str:
     return digest.hexdigest()
 
 
+def trailer_of(batch: bytes | memoryview) -> bytes:
+    """Return the checksum that must follow these bytes in a `BatchRecord`."""
+    return xxhash.xxh3_64_digest(batch)
+
+
 def with_trailer(batch: bytes) -> bytes:
     """Append a checksum to an Arrow IPC stream. Arrow's reader stops before it."""
-    return batch + xxhash.xxh3_64_digest(batch)
+    return batch + trailer_of(batch)
+
+
+def has_trailer(data: bytes | memoryview) -> bool:
+    """Return False for a batch of format 1, which is a bare Arrow IPC stream."""
+    return data[-_TRAILER_BYTES:] != _END_OF_ARROW_STREAM
+
+
+def require_data(batches: list[BatchRecord]) -> list[BatchRecord]:
+    """Return the batches. Raise `DamagedError` if the store could not find the bytes of one."""
+    for batch in batches:
+        if not batch.data:
+            raise DamagedError(
+                name_of_batch(batch), "is in a log file that is missing or cut short"
+            )
+    return batches
 
 
 def check_batch(batch: BatchRecord) -> None:
     """Raise `DamagedError` if a batch does not match the checksum in its trailer."""
-    trailer = batch.data[-_TRAILER_BYTES:]
-    if trailer == _END_OF_ARROW_STREAM:
-        return  # Format 1 wrote no trailer.
-    if trailer != xxhash.xxh3_64_digest(memoryview(batch.data)[:-_TRAILER_BYTES]):
+    require_data([batch])
+    data = memoryview(batch.data)
+    if has_trailer(data) and data[-_TRAILER_BYTES:] != trailer_of(data[:-_TRAILER_BYTES]):
         raise DamagedError(name_of_batch(batch), "does not match its checksum")
 
 

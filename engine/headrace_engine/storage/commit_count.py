@@ -8,6 +8,7 @@ database.
 
 import mmap
 import os
+import sqlite3
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +25,12 @@ def read(directory: Path) -> int:
     with suppress(FileNotFoundError):
         return int.from_bytes((directory / COMMIT_COUNT).read_bytes()[:_BYTES], "little")
     return 0
+
+
+def in_database(db: sqlite3.Connection) -> int:
+    """Return the count inside the database. Format 1 has none, which counts as 0."""
+    rows = db.execute("SELECT value FROM entries WHERE owner = ? AND key = ?", ENTRY_KEY).fetchall()
+    return int(rows[0][0]) if rows else 0
 
 
 class CommitCount:

@@ -17,9 +17,10 @@ from headrace_engine.storage import (
     RunRecord,
     StoreError,
     postgres_rows,
+    sqlite_tail,
     unpack_attempts,
 )
-from headrace_engine.storage.directory import DATABASE, SEGMENTS
+from headrace_engine.storage.directory import DATABASE, SEGMENTS, TAIL
 from headrace_engine.storage.lease import Database
 from headrace_engine.storage.postgres_rows import ENTRY, ItemName
 from headrace_engine.storage.sqlite import SqliteStore
@@ -43,9 +44,9 @@ async def to_sqlite(database: Database, epoch: int, file: Path) -> None:
                     await copy.commit(pending.changes)
                     pending = _PendingRows()
             await copy.commit(pending.changes)
-        with closing(sqlite3.connect(Path(folder, DATABASE))) as sqlite, sqlite:
-            sqlite.execute("UPDATE owner SET epoch = ?", (epoch,))
-        Path(folder, DATABASE).rename(file)
+            await copy.copy_to(file)
+    with closing(sqlite3.connect(file)) as sqlite, sqlite:
+        sqlite.execute("UPDATE owner SET epoch = ?", (epoch,))
 
 
 async def from_sqlite(directory: Path, database: Database) -> None:
@@ -60,7 +61,7 @@ async def from_sqlite(directory: Path, database: Database) -> None:
             segment_store = await database.create_store(db)
             (epoch,) = sqlite.execute("SELECT epoch FROM owner").fetchone()
             await db.execute("UPDATE headrace.owner SET epoch = $1", epoch)
-            for changes in _sqlite_contents(sqlite):
+            for changes in _sqlite_contents(sqlite, directory):
                 await postgres_rows.apply(db, epoch, changes)
             for path in (directory / SEGMENTS).glob("*/*"):
                 segment_store.write(f"{path.parent.name}/{path.name}", path.read_bytes())
@@ -113,13 +114,21 @@ async def _postgres_rows(db: Any) -> AsyncIterator[tuple[str, Any]]:
         yield table, (item.owner, item.key, value)
 
 
-def _sqlite_contents(sqlite: sqlite3.Connection) -> Iterator[Changes]:
-    """Yield all the rows of a SQLite store, a bounded amount at a time."""
-    pending = _PendingRows()
+def _sqlite_rows(sqlite: sqlite3.Connection, directory: Path) -> Iterator[tuple[str, Any]]:
+    """Yield every row of a SQLite store with its table, as if all batches were inline."""
     for table in "documents", "runs", "attempts", "entries", "cells", "batches":
         for row in sqlite.execute(f"SELECT * FROM {table}"):
-            pending.add(table, row)
-            if pending.is_full:
-                yield pending.changes
-                pending = _PendingRows()
+            yield table, row
+    for batch in sqlite_tail.batches_in_files(sqlite, directory / TAIL):
+        yield "batches", batch
+
+
+def _sqlite_contents(sqlite: sqlite3.Connection, directory: Path) -> Iterator[Changes]:
+    """Yield all the rows of a SQLite store, a bounded amount at a time."""
+    pending = _PendingRows()
+    for table, row in _sqlite_rows(sqlite, directory):
+        pending.add(table, row)
+        if pending.is_full:
+            yield pending.changes
+            pending = _PendingRows()
     yield pending.changes

@@ -1,13 +1,13 @@
 """Compares the manifest in a store's database with the files in its segment store.
 
-The two disagree if either was replaced by an older copy or by another store's. The engine then
-refuses to start, because it would lose events.
+The store itself compares its log files. The database and the files disagree if either was replaced
+by an older copy or by another store's. The engine then refuses to start, because it would lose events.
 """
 
 import asyncio
 from typing import NamedTuple
 
-from headrace_engine.storage import Store, StoreError
+from headrace_engine.storage import FileMismatch, Store, StoreError
 from headrace_engine.storage.manifest import Manifest
 
 
@@ -34,22 +34,28 @@ class Inventory(NamedTuple):
 
 
 async def refuse_mismatch(store: Store) -> None:
-    """Raise `StoreError`, with the ways to recover, if the database and the segments disagree."""
+    """Raise `StoreError`, with the ways to recover, if the database and the files disagree."""
     inventory = await Inventory.take(store)
-    where = store.segments.url_of("")
-    if inventory.unknown:
-        raise StoreError(
-            f"{where} has events that the database does not know, in {_summarize(inventory.unknown)}; "
-            "so the database is an older copy, or another store's. Nothing was deleted. "
-            "Put the right database back, or restore a backup to a new place. To go on without "
-            "those events, move the files that `headrace verify` lists out of that folder"
-        )
-    if inventory.missing:
-        raise StoreError(
-            f"{where} lacks {_summarize(sorted(inventory.missing))}, which the database lists. "
-            "Nothing was deleted. Put the files back, or restore a backup to a new place. "
-            "`headrace verify` says which events they held, and with --set-aside gives those up"
-        )
+    segments = FileMismatch(sorted(inventory.missing), inventory.unknown)
+    mismatches = [
+        (store.segments.url_of(""), segments),
+        (store.segments.root, await store.compare_log_files()),
+    ]
+    for where, (_, unknown) in mismatches:
+        if unknown:
+            raise StoreError(
+                f"{where} has events that the database does not know, in {_summarize(unknown)}; "
+                "so the database is an older copy, or another store's. Nothing was deleted. "
+                "Put the right database back, or restore a backup to a new place. To go on without "
+                "those events, move the files that `headrace verify` lists out of that folder"
+            )
+    for where, (missing, _) in mismatches:
+        if missing:
+            raise StoreError(
+                f"{where} lacks {_summarize(missing)}, which the database lists. "
+                "Nothing was deleted. Put the files back, or restore a backup to a new place. "
+                "`headrace verify` says which events they held, and with --set-aside gives those up"
+            )
 
 
 def _summarize(files: list[str]) -> str:

@@ -19,6 +19,7 @@ from headrace_engine.storage import (
     BatchRecord,
     Changes,
     DueRun,
+    FileMismatch,
     RunFilter,
     RunRecord,
     StoreError,
@@ -169,6 +170,12 @@ class PostgresStore:
     ) -> list[BatchRecord]:
         rows = await self._read(_BATCHES, _without_nul(stream), start, stop, bytes_max)
         return [BatchRecord(*row) for row in rows]
+
+    async def reclaim_space(self) -> None:
+        """Do nothing: PostgreSQL's autovacuum frees the space."""
+
+    async def compare_log_files(self) -> FileMismatch:
+        return FileMismatch(missing=[], unknown=[])
 
     async def copy_to(self, file: Path) -> None:
         await copying.to_sqlite(self._database, self.epoch, file)

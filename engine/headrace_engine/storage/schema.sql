@@ -61,8 +61,8 @@ CREATE TABLE cells (
     PRIMARY KEY (owner, key)
 );
 
--- The tail of each stream. `data` is an Arrow IPC stream of the events from `start` up to `stop`, and a checksum.
--- Retention: a batch is deleted when compaction has moved its events to a segment.
+-- Inline batches: `BatchRecord`. Only a backup or a store of format 1 has any.
+-- Retention: the store's writer moves them to log files, to which the tables of sqlite_tail.sql refer.
 CREATE TABLE batches (
     stream TEXT NOT NULL,
     part INTEGER NOT NULL,

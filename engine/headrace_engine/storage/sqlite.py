@@ -1,19 +1,21 @@
-"""The embedded store: one SQLite file in a data directory, beside a folder of segments.
+"""The embedded store: one SQLite file in a data directory, beside log files and segments.
 
-The database is in WAL mode and syncs every commit. It has two connections, each with a thread of
-its own: one writes and one reads, so a read never waits for a sync. A lock on the directory keeps
-other writers out. In case that lock fails to, each commit also checks that the epoch is still the
-one that this process set.
+The database is in WAL mode and syncs every commit. It holds no events, only pointers to them: a
+commit first appends its batches to a log file, and syncs that. A lock on the directory keeps other
+writers out. In case that lock fails to, each commit also checks that the epoch is still the one that
+this process set.
 
-`sqlite_open.py` has the checks that are made on opening, `sqlite_write.py` the statements of a
-commit, and `schema.sql` the tables.
+- `sqlite_open.py` has the checks that are made on opening, and `sqlite_threads.py` the threads.
+- `sqlite_write.py` has the statements of a commit, and `schema.sql` the tables.
+- `log_files.py` has the format of the log files, and `sqlite_tail.sql` the tables that refer to them.
+- `sqlite_tail.py` reads batches, `sqlite_tail_writer.py` writes them, and `log_cleaner.py` frees
+  their space.
 """
 
 import asyncio
 import os
 import sqlite3
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -21,21 +23,32 @@ from pathlib import Path
 import msgspec
 
 from headrace_engine.storage import (
+    FORMAT_VERSION,
     AttemptRecord,
     BatchRecord,
     Changes,
     DueRun,
+    FileMismatch,
     RunFilter,
     RunRecord,
+    SegmentStoreError,
     StoreError,
+    log_files,
     sqlite_open,
+    sqlite_tail,
     sqlite_write,
     unpack_attempts,
 )
+from headrace_engine.storage.checksums import DamagedError
 from headrace_engine.storage.commit_count import CommitCount
-from headrace_engine.storage.directory import DATABASE, SEGMENTS, make_private, open_private
+from headrace_engine.storage.directory import DATABASE, SEGMENTS, TAIL, make_private, open_private
+from headrace_engine.storage.log_cleaner import LogCleaner
+from headrace_engine.storage.log_files import Frame
 from headrace_engine.storage.segment_store import SegmentStore
 from headrace_engine.storage.sqlite_open import as_store_errors
+from headrace_engine.storage.sqlite_tail_writer import TailWriter
+from headrace_engine.storage.sqlite_threads import StoreThreads
+from headrace_engine.storage.sqlite_write import Writer
 
 
 class SqliteStore:
@@ -49,7 +62,10 @@ class SqliteStore:
         sqlite_open.refuse_old_sqlite()
         self._directory = directory
         self.segments = SegmentStore(str(directory.resolve()), SEGMENTS)
+        self._tail_folder = directory.resolve() / TAIL
         self.epoch = -1
+        self._deletion_lock = asyncio.Lock()
+        """While this is held, no log file is deleted."""
         with ExitStack() as stack, as_store_errors(directory):
             sqlite_open.refuse_lost_database(directory, self.segments)
             if is_owner:
@@ -60,56 +76,75 @@ class SqliteStore:
             elif not (directory / DATABASE).exists():
                 raise StoreError(f"{directory} is no data directory")
             commits = sqlite_open.checked_commit_count(directory)
-            self._writer = stack.enter_context(closing(sqlite_open.connect(directory)))
             if is_owner:
-                self.epoch = sqlite_open.take_over(self._writer, directory)
-                self._commits = stack.enter_context(closing(CommitCount(directory, commits)))
-            self._reader = stack.enter_context(closing(sqlite_open.connect(directory)))
-            self._writer_thread = stack.enter_context(ThreadPoolExecutor(1, "store-writer"))
-            self._reader_thread = stack.enter_context(ThreadPoolExecutor(1, "store-reader"))
+                self._take_over(stack, commits)
+            reader = stack.enter_context(closing(sqlite_open.connect(directory)))
+            self._threads = stack.enter_context(closing(StoreThreads(directory, reader)))
+            if is_owner:
+                self._cleaner = LogCleaner(
+                    self._tail_folder, self._tail, self._threads, self._deletion_lock
+                )
             self._resources = stack.pop_all()
 
+    def _take_over(self, stack: ExitStack, commit_count: int) -> None:
+        directory = self._directory
+        db = stack.enter_context(closing(sqlite_open.connect(directory)))
+        self.epoch = sqlite_open.take_over(db, directory)
+        commits = stack.enter_context(closing(CommitCount(directory, commit_count)))
+        self._writer = Writer(db, directory, self.epoch, commits)
+        self._tail = stack.enter_context(closing(TailWriter(self._writer, self._tail_folder)))
+        if sqlite_open.pragma(db, "user_version") == FORMAT_VERSION:
+            self._tail.move_inline_batches()
+
     async def commit(self, changes: Changes) -> None:
-        # A thread must win the GIL back after each statement, so a small transaction is quicker to
-        # write on the event loop. The sync is always left to the thread.
-        is_small = sqlite_write.is_small(changes)
-        if is_small:
-            self._write(changes)
-
-        def finish() -> None:
-            if not is_small:
-                self._write(changes)
+        async with self._threads.write_lock:
             with as_store_errors(self._directory):
-                self._writer.commit()
-            self._commits.add_one()
+                # A thread must win the GIL back after each statement, so a small transaction is
+                # quicker to write on the event loop. Whatever syncs is left to the thread.
+                needs_file = bool(changes.batches) and not self._tail.has_room
+                if needs_file or not sqlite_write.is_small(changes):
+                    job = partial(self._commit_whole, changes, needs_file)
+                else:
+                    job = partial(self._finish, self._begin(changes))
+                await asyncio.get_running_loop().run_in_executor(self._threads.writer_thread, job)
+        if changes.trimmed:
+            self._cleaner.trimmed.set()
 
-        await asyncio.get_running_loop().run_in_executor(self._writer_thread, finish)
+    def _commit_whole(self, changes: Changes, needs_file: bool) -> None:
+        if needs_file:
+            self._tail.start_file()
+        self._finish(self._begin(changes))
+        if changes.format:
+            self._tail.move_inline_batches()
 
-    def _write(self, changes: Changes) -> None:
-        """Begin a transaction, check the epoch and write the changes, without committing.
+    def _begin(self, changes: Changes) -> Frame | None:
+        """Write the changes in a new transaction. Return the frame that its pointers refer to."""
+        self._writer.begin(changes)
+        frame = self._tail.add_pointers(changes.batches) if changes.batches else None
+        self._tail.trim(changes.trimmed)
+        return frame
 
-        After a failure the store is only ever closed, which rolls the transaction back.
-        """
-        db = self._writer
-        with as_store_errors(self._directory):
-            db.execute("BEGIN IMMEDIATE")
-            if db.execute("SELECT epoch FROM owner").fetchall() != [(self.epoch,)]:
-                raise StoreError(f"another process has taken over the store in {self._directory}")
-            sqlite_write.apply(db, changes, self._commits.count + 1)
+    def _finish(self, frame: Frame | None) -> None:
+        if frame:
+            self._tail.append(frame)
+        self._writer.commit()
+
+    async def reclaim_space(self) -> None:
+        await self._cleaner.run_loop()
+
+    async def compare_log_files(self) -> FileMismatch:
+        return await self._threads.on_reader(sqlite_tail.compare_files, self._tail_folder)
 
     async def _read[T](
         self, collect: Callable[[sqlite3.Cursor], T], sql: str, *values: object
     ) -> T:
         """Run a query on the reader's thread, and return what `collect` makes of its cursor."""
 
-        def read() -> T:
-            with (
-                as_store_errors(self._directory),
-                closing(self._reader.execute(sql, values)) as cursor,
-            ):
+        def read(db: sqlite3.Connection) -> T:
+            with closing(db.execute(sql, values)) as cursor:
                 return collect(cursor)
 
-        return await asyncio.get_running_loop().run_in_executor(self._reader_thread, read)
+        return await self._threads.on_reader(read)
 
     async def format(self) -> int:
         rows = await self._read(list, "PRAGMA user_version")
@@ -151,13 +186,17 @@ class SqliteStore:
 
     async def copy_to(self, file: Path) -> None:
         def copy() -> None:
-            with (
-                as_store_errors(self._directory),
-                closing(sqlite_open.connect(self._directory)) as db,
-            ):
-                db.execute("VACUUM INTO ?", (str(file),))
+            with as_store_errors(self._directory):
+                with closing(sqlite_open.connect(self._directory)) as db:
+                    db.execute("VACUUM INTO ?", (str(file),))
+                with closing(sqlite3.connect(file, isolation_level=None)) as db:
+                    try:
+                        sqlite_tail.make_inline(db, self._tail_folder)
+                    except DamagedError as error:
+                        raise SegmentStoreError(f"cannot copy the store: {error}") from None
 
-        await asyncio.to_thread(copy)
+        async with self._deletion_lock:
+            await asyncio.to_thread(copy)
 
     async def document(self, digest: str) -> bytes:
         rows = await self._read(list, "SELECT source FROM documents WHERE digest = ?", digest)
@@ -183,19 +222,24 @@ class SqliteStore:
     async def batches(
         self, stream: str, start: int, stop: int, bytes_max: int
     ) -> list[BatchRecord]:
-        def collect(cursor: sqlite3.Cursor) -> list[BatchRecord]:
-            batches = []
-            size_bytes = 0
-            for row in cursor:
-                batch = BatchRecord(*row)
-                batches.append(batch)
-                size_bytes += len(batch.data)
-                if batch.stop >= stop or size_bytes >= bytes_max:
-                    break
-            return batches
-
-        sql = "SELECT * FROM batches WHERE stream = ? AND part = 0 AND stop > ? ORDER BY stop"
-        return await self._read(collect, sql, stream, start)
+        previous = None
+        while True:
+            pointers, inline = await self._threads.on_reader(
+                sqlite_tail.locate, stream, start, stop, bytes_max
+            )
+            if not pointers:
+                return inline
+            try:
+                batches = await self._threads.on_files(log_files.read, self._tail_folder, pointers)
+            except OSError as error:
+                raise SegmentStoreError(
+                    f"cannot read stored events of {stream!r} in {self._tail_folder}: {error}"
+                ) from None
+            # A file may have been cleaned away since it was located. If so, its pointers have changed.
+            absent = [p for p, batch in zip(pointers, batches, strict=True) if not batch.data]
+            if not absent or absent[0] == previous:
+                return sorted(inline + batches, key=lambda batch: batch.stop)
+            previous = absent[0]
 
     async def aclose(self) -> None:
         self._resources.close()

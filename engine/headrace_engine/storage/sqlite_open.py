@@ -4,6 +4,7 @@ The checks refuse a directory whose database is missing, out of date or too new.
 connection that can write is opened, because SQLite would delete the files that recovery needs.
 """
 
+import errno
 import fcntl
 import os
 import sqlite3
@@ -12,11 +13,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from headrace_engine.storage import FORMAT_VERSION, StoreError, commit_count
+from headrace_engine.storage import FORMAT_VERSION, StoreError, commit_count, log_files
 from headrace_engine.storage.directory import (
     COMMIT_COUNT,
     DATABASE,
     SEGMENTS,
+    TAIL,
     WRITE_AHEAD_LOG,
     has_content,
 )
@@ -26,6 +28,8 @@ from headrace_engine.storage.segment_store import SegmentStore
 
 _SQLITE_MIN = (3, 27)
 """The first version with VACUUM INTO."""
+_TAIL_SCHEMA = Path(__file__).with_name("sqlite_tail.sql")
+_FREE_SPACE = "free some space (or lift the file size limit), and nothing is lost"
 
 
 def refuse_old_sqlite() -> None:
@@ -47,6 +51,8 @@ def refuse_lost_database(directory: Path, segment_store: SegmentStore) -> None:
     remains = []
     if any(FileName.parse(file) for file in segment_store.files()):
         remains.append(f"{SEGMENTS}/")
+    if log_files.names_in(directory / TAIL):
+        remains.append(f"{TAIL}/")
     if has_content(directory / WRITE_AHEAD_LOG):
         remains.append(WRITE_AHEAD_LOG)
     if commit_count.read(directory):
@@ -88,10 +94,7 @@ def checked_commit_count(directory: Path) -> int:
         version = pragma(db, "user_version")
         refuse_newer(version, directory)
         if version:
-            sql = "SELECT value FROM entries WHERE owner = ? AND key = ?"
-            rows = db.execute(sql, commit_count.ENTRY_KEY).fetchall()
-            if rows:
-                stored = int(rows[0][0])
+            stored = commit_count.in_database(db)
     if stored < expected:
         raise StoreError(
             f"{directory / DATABASE} lacks its last {expected - stored:,} commits: it is an "
@@ -131,6 +134,7 @@ def take_over(db: sqlite3.Connection, directory: Path) -> int:
             PRAGMA journal_mode = WAL;
             BEGIN;
             {Path(__file__).with_name("schema.sql").read_text()}
+            {_TAIL_SCHEMA.read_text()}
             PRAGMA user_version = {FORMAT_VERSION};
             COMMIT;
         """)
@@ -139,12 +143,24 @@ def take_over(db: sqlite3.Connection, directory: Path) -> int:
     return int(db.execute("SELECT epoch FROM owner").fetchall()[0][0])
 
 
+def create_tail_tables(db: sqlite3.Connection) -> None:
+    """Add the tables that format 1 lacks, in the open transaction."""
+    # `executescript` would commit that transaction.
+    for statement in _TAIL_SCHEMA.read_text().split(";\n"):
+        db.execute(statement)
+
+
 @contextmanager
 def as_store_errors(directory: Path) -> Iterator[None]:
     """Turn a failure of the file system or of SQLite into a `StoreError` that says what to do."""
     try:
         yield
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise StoreError(
+                f"cannot use the store in {directory}: the disk is full ({error.strerror}); "
+                + _FREE_SPACE
+            ) from error
         raise StoreError(f"cannot use the data directory {directory}: {error.strerror}") from error
     except sqlite3.Error as error:
         raise StoreError(_describe(error, directory)) from error
@@ -155,9 +171,8 @@ def _describe(error: sqlite3.Error, directory: Path) -> str:
     if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
         return f"{directory / DATABASE} is damaged ({error}); restore a backup to a new directory"
     problem = f"cannot use the store in {directory}"
-    hint = "free some space (or lift the file size limit), and nothing is lost"
     if code == "SQLITE_FULL":
-        return f"{problem}: the disk is full; {hint}"
+        return f"{problem}: the disk is full; {_FREE_SPACE}"
     if code.startswith("SQLITE_IOERR"):
-        return f"{problem}: {error}, so the disk may be full; {hint}"
+        return f"{problem}: {error}, so the disk may be full; {_FREE_SPACE}"
     return f"{problem}: {error}"

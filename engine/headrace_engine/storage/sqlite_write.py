@@ -1,19 +1,22 @@
-"""The SQLite statements that apply a `Changes`. This is the hot path of every commit.
+"""Transactions, and the SQLite statements that apply a `Changes`. This is the hot path of every commit.
 
 Rows are written many to a statement: `{}` in a statement stands for a list of rows.
 """
 
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
-from headrace_engine.storage import Changes, commit_count, pack_attempt
-from headrace_engine.storage.sqlite_open import pragma
+from headrace_engine.storage import Changes, StoreError, commit_count, pack_attempt
+from headrace_engine.storage.commit_count import CommitCount
+from headrace_engine.storage.sqlite_open import create_tail_tables, pragma
 
 _SPARE_PAGES = 2048
-"""Free pages beyond these go back to the file system when batches have been trimmed."""
+"""Free pages beyond these go back to the file system when the file is shrunk."""
 _ROWS_PER_STATEMENT = 512
 _SMALL_ROWS = 1024
 _SMALL_BYTES = 2**16
@@ -24,28 +27,79 @@ _DELETE = "DELETE FROM {table} WHERE (owner, key) IN (SELECT column1, column2 FR
 _LAST_CODE_POINT = "\U0010ffff"
 
 
+class Writer:
+    """The connection that writes. Each of its transactions checks the epoch and counts as a commit.
+
+    After a failure the store is only ever closed, which rolls back any open transaction.
+    """
+
+    def __init__(
+        self, db: sqlite3.Connection, directory: Path, epoch: int, commits: CommitCount
+    ) -> None:
+        self.db = db
+        self._directory = directory
+        self._epoch = epoch
+        self._commits = commits
+
+    @property
+    def next_commit(self) -> int:
+        """The number of the open transaction, or else of the next one."""
+        return self._commits.count + 1
+
+    def check_epoch(self) -> None:
+        if self.db.execute("SELECT epoch FROM owner").fetchall() != [(self._epoch,)]:
+            raise StoreError(f"another process has taken over the store in {self._directory}")
+
+    def begin(self, changes: Changes) -> None:
+        """Begin a transaction, and write all of the changes but those to batches."""
+        self.db.execute("BEGIN IMMEDIATE")
+        self.check_epoch()
+        _apply(self.db, changes, self.next_commit)
+
+    def commit(self) -> None:
+        self.db.commit()
+        self._commits.add_one()
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        self.begin(Changes())
+        yield self.db
+        self.commit()
+
+    def shrink(self) -> None:
+        """Give free pages back to the file system, if most of the file is free."""
+        free_pages = pragma(self.db, "freelist_count")
+        all_pages = pragma(self.db, "page_count")
+        # Shrinking moves the pages that are in use, so wait until they are the lesser part.
+        if free_pages > max(_SPARE_PAGES, all_pages // 2):
+            self.db.execute(
+                f"PRAGMA incremental_vacuum({free_pages - _SPARE_PAGES // 2})"
+            ).fetchall()
+
+
 def is_small(changes: Changes) -> bool:
     """Return whether these changes are quick enough to apply on the event loop's thread."""
-    if changes.cleared or changes.dropped or changes.trimmed:
+    if changes.cleared or changes.dropped or changes.trimmed or changes.format:
         return False
-    if len(changes.entries) + len(changes.keyed_state) + len(changes.attempts) > _SMALL_ROWS:
+    row_count = len(changes.entries) + len(changes.keyed_state)
+    row_count += len(changes.attempts) + len(changes.batches)
+    if row_count > _SMALL_ROWS:
         return False
     values = chain(
         changes.entries.values(),
         changes.keyed_state.values(),
         changes.documents.values(),
-        (batch.data for batch in changes.batches),
         (attempt.result for attempt in changes.attempts),
     )
     return sum(len(value or b"") for value in values) <= _SMALL_BYTES
 
 
-def apply(db: sqlite3.Connection, changes: Changes, commit_number: int) -> None:
+def _apply(db: sqlite3.Connection, changes: Changes, commit_number: int) -> None:
     """Write the changes, and the new count of commits, in the caller's open transaction."""
-    _execute_rows(db, "INSERT OR IGNORE INTO documents VALUES {}", list(changes.documents.items()))
-    _execute_rows(db, "REPLACE INTO runs VALUES {}", list(changes.runs.values()))
+    execute_rows(db, "INSERT OR IGNORE INTO documents VALUES {}", list(changes.documents.items()))
+    execute_rows(db, "REPLACE INTO runs VALUES {}", list(changes.runs.values()))
     attempts = [(one.run, one.slot, _blob(pack_attempt(one))) for one in changes.attempts]
-    _execute_rows(db, "REPLACE INTO attempts VALUES {}", attempts)
+    execute_rows(db, "REPLACE INTO attempts VALUES {}", attempts)
 
     for prefix in changes.cleared:
         sql = "DELETE FROM cells WHERE owner >= ? AND owner < ?"
@@ -57,19 +111,17 @@ def apply(db: sqlite3.Connection, changes: Changes, commit_number: int) -> None:
     if changes.keyed_state:
         _write_values(db, "cells", changes.keyed_state)
 
-    _execute_rows(db, "INSERT INTO batches VALUES {}", changes.batches)
-    if changes.trimmed:
-        _trim_batches(db, changes.trimmed)
     if changes.format:
+        create_tail_tables(db)
         db.execute(f"PRAGMA user_version = {changes.format}")
 
 
 def _delete_runs(db: sqlite3.Connection, runs: list[str]) -> None:
     """Delete runs with their entries and attempts, and any document that no run refers to."""
     ids = [(run,) for run in runs]
-    _execute_rows(db, "DELETE FROM runs WHERE id IN (VALUES {})", ids)
-    _execute_rows(db, "DELETE FROM entries WHERE owner IN (VALUES {})", ids)
-    _execute_rows(db, "DELETE FROM attempts WHERE run IN (VALUES {})", ids)
+    execute_rows(db, "DELETE FROM runs WHERE id IN (VALUES {})", ids)
+    execute_rows(db, "DELETE FROM entries WHERE owner IN (VALUES {})", ids)
+    execute_rows(db, "DELETE FROM attempts WHERE run IN (VALUES {})", ids)
     db.execute("DELETE FROM documents WHERE digest NOT IN (SELECT document FROM runs)")
 
 
@@ -78,24 +130,12 @@ def _write_values(
 ) -> None:
     """Set values by owner and key, in the table of entries or of keyed state. None deletes."""
     deleted = [key for key, value in values.items() if value is None]
-    _execute_rows(db, _DELETE.format(table=table), deleted)
+    execute_rows(db, _DELETE.format(table=table), deleted)
     written = [(*key, _blob(value)) for key, value in values.items() if value is not None]
-    _execute_rows(db, _UPSERT.format(table=table), written)
+    execute_rows(db, _UPSERT.format(table=table), written)
 
 
-def _trim_batches(db: sqlite3.Connection, trimmed: Mapping[str, int]) -> None:
-    """Delete compacted batches, and shrink the file if most of it is then free."""
-    for stream, stop in trimmed.items():
-        sql = "DELETE FROM batches WHERE stream = ? AND part = 0 AND stop <= ?"
-        db.execute(sql, (stream, stop))
-    free_pages = pragma(db, "freelist_count")
-    all_pages = pragma(db, "page_count")
-    # Shrinking moves the pages that are in use, so wait until they are the lesser part.
-    if free_pages > max(_SPARE_PAGES, all_pages // 2):
-        db.execute(f"PRAGMA incremental_vacuum({free_pages - _SPARE_PAGES // 2})").fetchall()
-
-
-def _execute_rows(db: sqlite3.Connection, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
+def execute_rows(db: sqlite3.Connection, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
     """Execute a statement for all of these rows, many rows at a time.
 
     `executemany` releases the GIL for each row, and beside a busy event loop it takes up to 5 ms to

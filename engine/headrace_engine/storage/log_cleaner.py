@@ -1,0 +1,115 @@
+"""The log cleaner: frees the space of the batches that have left the embedded store's log files.
+
+Streams share files, so a few batches of a quiet stream can be all that is still needed of a file.
+The cleaner copies such batches to a new file, redirects their pointers, and deletes the old file.
+Commits go on while it copies.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from headrace_engine.storage import log_files, sqlite_tail
+from headrace_engine.storage.sqlite_tail import FileUsage
+from headrace_engine.storage.sqlite_tail_writer import TailWriter, write_copies
+from headrace_engine.storage.sqlite_threads import StoreThreads
+
+LINGER_S = 300.0
+"""The longest that a deleted batch stays in a file. It bounds how often a file is rewritten, too."""
+_TICK_S = 1.0
+_RETRY_S = 30.0
+_WASTE_BYTES = 2**20
+_WASTE_RATIO = 3
+
+
+class LogCleaner:
+    """Decides when to rewrite or delete each log file, and does so."""
+
+    def __init__(
+        self, folder: Path, tail: TailWriter, threads: StoreThreads, deletion_lock: asyncio.Lock
+    ) -> None:
+        self._folder = folder
+        self._tail = tail
+        self._threads = threads
+        self.trimmed = asyncio.Event()
+        """Set this when pointers have been deleted."""
+        self._deletion_lock = deletion_lock
+        self._deadlines: dict[str, float] = {}
+        """By file that has deleted batches: when it must be rewritten."""
+        self._retry_at: dict[str, float] = {}
+
+    async def run_loop(self) -> NoReturn:
+        """Clean whenever there is cause. If a transaction fails, this raises."""
+        now = asyncio.get_running_loop().time
+        previous: list[FileUsage] = []
+        linger_s = 0.0  # What an earlier process has left may have waited long enough.
+        while True:
+            self.trimmed.clear()
+            files = await self._threads.on_reader(sqlite_tail.usage)
+            wasteful = [file for file in files if self._has_waste(file)]
+            for file in wasteful:
+                self._deadlines.setdefault(file.name, now() + linger_s)
+                if self._is_due(file, file in previous, now()):
+                    await self._clean(file.name, now)
+            linger_s = LINGER_S
+            if wasteful == previous or not wasteful:
+                await self._wait_for_cause(now())
+            previous = wasteful
+            await asyncio.sleep(_TICK_S)
+
+    def _has_waste(self, file: FileUsage) -> bool:
+        """Return whether a file has deleted batches, or is what a crash has left of a new file."""
+        if file.batch_bytes:
+            return file.live_bytes < file.batch_bytes
+        return file.name != self._tail.active_file
+
+    def _is_due(self, file: FileUsage, is_unchanged: bool, now: float) -> bool:
+        if now < self._retry_at.get(file.name, -math.inf):
+            return False
+        if now >= self._deadlines[file.name]:
+            return True
+        if not file.live_bytes and file.name != self._tail.active_file:
+            return True
+        # A file that compaction is still working through will soon need no copying at all.
+        waste_bytes = file.size - file.live_bytes
+        return is_unchanged and waste_bytes >= max(_WASTE_BYTES, _WASTE_RATIO * file.live_bytes)
+
+    async def _wait_for_cause(self, now: float) -> None:
+        """Wait until pointers are deleted, or until the next deadline."""
+        deadlines = [self._retry_at.get(name, due) for name, due in self._deadlines.items()]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(deadlines) - now if deadlines else None):
+                await self.trimmed.wait()
+
+    async def _clean(self, file: str, now: Callable[[], float]) -> None:
+        try:
+            async with self._deletion_lock:
+                await self._rewrite(file)
+        except OSError:  # The disk is full, or the file is damaged. It stays as it is.
+            self._retry_at[file] = now() + _RETRY_S
+        else:
+            del self._deadlines[file]
+            self._retry_at.pop(file, None)
+
+    async def _rewrite(self, file: str) -> None:
+        """Replace a file by one that has only the batches that a pointer refers to, if any."""
+        threads = self._threads
+        await threads.on_writer(self._tail.seal, file)
+        pointers = await threads.on_reader(sqlite_tail.pointers_into, file)
+        if pointers:
+            new_file = await threads.on_writer(self._tail.list_new_file)
+            chunks = sqlite_tail.read_in_chunks(self._folder, pointers)
+            try:
+                copies = await threads.on_files(write_copies, self._folder, new_file, chunks)
+            except OSError:
+                await self._delete(new_file)
+                raise
+            await threads.on_writer(self._tail.point_to, copies)
+        await self._delete(file)
+
+    async def _delete(self, file: str) -> None:
+        await self._threads.on_files(log_files.delete, self._folder, file)
+        await self._threads.on_writer(self._tail.unlist, file)
