@@ -1,0 +1,181 @@
+"""The reader of Arrow tables, which are the bodies of requests or the chunks of a Parquet file.
+
+A table brings its own types, and `importing` converts them. A row becomes a dead letter if it has
+a malformed value, or does not fit a declared field.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from headrace_dscl.values import TYPES
+from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows.importing import ColumnTypeError, check_names, imported
+from headrace_engine.rows.tables import Column, Table
+from headrace_services.formats.byte_source import MemorySource
+from headrace_services.formats.declared import Declared
+from headrace_services.formats.jsonlines import JsonLines
+from headrace_services.formats.records import (
+    Chunk,
+    Decoded,
+    Fields,
+    InputError,
+    Reject,
+    Unit,
+    stamped,
+)
+
+_BODY_ROWS_MAX = 10_000_000
+_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
+_ROW = tables.HIDDEN + "row"
+
+type _Reasons = dict[int, str]
+"""Why some rows are rejected, by their indices."""
+
+
+def read_body(body: bytes) -> Table:
+    """Return the table in an Arrow IPC stream or file. Raises `InputError`."""
+    open_ipc = pa.ipc.open_file if body.startswith(b"ARROW1") else pa.ipc.open_stream
+    try:
+        table = open_ipc(body).read_all()
+        if table.num_rows > _BODY_ROWS_MAX:
+            raise InputError(f"it has over {_BODY_ROWS_MAX:,} rows")
+        for values in table.columns:
+            for chunk in values.chunks:
+                # Text that is not UTF-8 is the fault of its row alone.
+                _as_bytes(chunk).validate(full=True)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"it is not sound Arrow: {error}") from None
+    return table
+
+
+def _as_bytes(values: Column) -> Column:
+    return values.view(_AS_BYTES[values.type]) if values.type in _AS_BYTES else values
+
+
+class Arrow:
+    """The `Reader` whose chunks are Arrow tables, and whose offsets count rows."""
+
+    unit: Unit = "record"
+    lines_before = 0
+    title = ""
+    header = ""
+    dialect = None
+
+    def __init__(self, declared: Declared) -> None:
+        self._declared = declared
+
+    def chunks(self, offset: int) -> Iterator[Chunk]:
+        """Yield nothing, as a body is decoded whole."""
+        return iter(())
+
+    def decode(self, content: Table, fields: Fields, arrived: int) -> Decoded:
+        try:
+            check_names(content)
+            columns, reasons = _import(content)
+        except ColumnTypeError as error:
+            raise InputError(str(error)) from None
+        rejects = [Reject(row, _original(content, row), why) for row, why in reasons.items()]
+
+        count = content.num_rows
+        events = stamped({**columns, _ROW: tables.indices(count)}, count, arrived)
+        events, misfits = self._as_declared(tables.without(events, reasons))
+        decoded = Decoded(fields, count, rejects=sorted(rejects + misfits))
+        if events.num_rows:
+            decoded.tables.append(events.drop_columns(_ROW))
+        return decoded
+
+    def _as_declared(self, events: Table) -> tuple[Table, list[Reject]]:
+        """Convert the declared fields by the rules for JSON, and reject the rows that do not fit."""
+        declared = self._declared
+        columns = tables.columns_of(events)
+        types = {
+            name: kind
+            for name, kind in declared.types.items()
+            if name not in columns or not _is_surely(columns[name], kind)
+        }
+        if not types or not events.num_rows:
+            return events, []
+        # A declared format says how text or numbers spell a time.
+        formats = {
+            name: spelling
+            for name, spelling in declared.formats.items()
+            if name in columns and not pa.types.is_temporal(columns[name].type)
+        }
+        reader = JsonLines(MemorySource(b"", ""), replace(declared, types=types, formats=formats))
+        lines = jsonrows.json_lines(events.select([_ROW, *types.keys() & columns.keys()]))
+        converted = reader.decode(lines, {}, 0)
+
+        # A dead letter holds the whole row, and not only the declared fields.
+        misfits = [reject.line for reject in converted.rejects]
+        rejected = events.take(pa.array(misfits, pa.int64()))
+        originals = jsonrows.json_lines(rejected).splitlines()
+        numbered = zip(rejected[_ROW].to_pylist(), originals, converted.rejects, strict=True)
+        rejects = [Reject(row, original, reject.reason) for row, original, reject in numbered]
+
+        events = tables.without(events, misfits)
+        if converted.tables:
+            accepted = tables.concat(converted.tables)
+            for name in types:
+                events = tables.with_column(events, name, accepted[name])
+        return events, rejects
+
+
+def _is_surely(values: Column, type_name: str) -> bool:
+    """Return whether a column's type shows that all its values are of a declared type."""
+    shape = TYPES[type_name]
+    has_narrower_range = shape.kind == "integer" and type_name not in ("int", "integer", "long")
+    return values.type == tables.arrow_type(shape) and not has_narrower_range
+
+
+def _import(table: Table) -> tuple[Mapping[str, Column], _Reasons]:
+    """Convert a table's columns. A malformed value becomes NULL, and its row gets a reason."""
+    columns = {}
+    reasons: _Reasons = {}
+    for name in tables.visible(table):
+        values = table[name]
+        try:
+            columns[name] = imported(name, values)
+        except ColumnTypeError:
+            raise
+        except ValueError:
+            parts = list(_bisected(name, values, 0, reasons))
+            columns[name] = tables.concat(pa.table({name: part}) for part in parts)[name]
+    return columns, reasons
+
+
+def _bisected(name: str, values: Column, first: int, reasons: _Reasons) -> Iterator[Column]:
+    """Yield a column in converted parts. `first` is the index of its first row."""
+    try:
+        yield imported(name, values)
+    except ValueError as error:
+        if len(values) == 1:
+            reasons.setdefault(first, str(error))
+            yield pa.nulls(1)
+            return
+        half = len(values) // 2
+        # These are copies, as a slice of a list is validated with the items of all rows.
+        yield from _bisected(name, values.take(pa.arange(0, half)), first, reasons)
+        yield from _bisected(name, values.take(pa.arange(half, len(values))), first + half, reasons)
+
+
+def _original(table: Table, row: int) -> bytes:
+    """Return a row as JSON, with each malformed value as text."""
+    columns = {}
+    for name in tables.visible(table):
+        value = table[name].slice(row, 1)
+        try:
+            columns[name] = imported(name, value)
+        except ValueError:
+            columns[name] = pa.array([_malformed_text(value.combine_chunks())])
+    return jsonrows.json_lines(pa.table(columns)).rstrip()
+
+
+def _malformed_text(value: Column) -> str:
+    """Describe the one value of an array."""
+    storage = getattr(value, "storage", value)
+    with suppress(pa.ArrowException):
+        return str(storage.cast(pa.binary())[0].as_py().decode(errors="backslashreplace"))
+    return str(storage.to_string(window=100, container_window=100, skip_new_lines=True))
