@@ -6,13 +6,14 @@ become query parameters, and the caller supplies the SQL of each column.
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple, cast
 
 import msgspec
 
 from headrace_dscl import shapes
 from headrace_dscl.durations import EPOCH_S, EPOCH_UNITS
-from headrace_dscl.expressions import functions
+from headrace_dscl.expressions import functions, paths
 from headrace_dscl.expressions.evaluate import NeedsDuckDbError, evaluator, field_of
 from headrace_dscl.expressions.tree import Aggregation, Node
 from headrace_dscl.shapes import BOOLEAN, DOUBLE, INTEGER, JSON, NULL, OTHER, TEXT, Kind, Shape
@@ -88,6 +89,8 @@ class Translator:
                 return self._bind(evaluator(node)(self._variable))
             except NeedsDuckDbError:
                 pass
+        if self._column and len(parts := paths.parts_of(node)) > 1:
+            return self._path(parts)
         match node.op:
             case "literal":
                 return _literal(node.value)
@@ -121,6 +124,20 @@ class Translator:
         if node.op == "field" or (node.op == "index" and node.args[1].op == "literal"):
             return self._is_variable_path(node.args[0])
         return node.op == "variable" or (node.op == "name" and self._column is None)
+
+    def _path(self, parts: tuple[str, ...]) -> Sql:
+        """Return the SQL of a path: for each row, the first of its readings that is not NULL."""
+        assert self._column
+        readings = (
+            reduce(_field, fields, self._column(name) or NOTHING)
+            for name, fields in paths.readings(parts)
+        )
+        found = [sql for sql in readings if sql != NOTHING]
+        if len(found) < 2:
+            return next(iter(found), NOTHING)
+        if len({sql.shape for sql in found}) > 1:
+            found = [Sql(f"to_json({sql.text})", JSON) for sql in found]
+        return Sql(f"coalesce({', '.join(sql.text for sql in found)})", found[0].shape)
 
     def _bind(self, value: Any) -> Sql:
         """Add a value to the parameters, and return the SQL that reads it."""

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from headrace_broker.faults import failed
 from headrace_dscl.errors import suggest
-from headrace_dscl.expressions import Expression
+from headrace_dscl.expressions import Expression, paths
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.sql import NOTHING, SQL_TYPES, Sql, Translator
 from headrace_dscl.expressions.tree import Node
@@ -53,8 +53,7 @@ def apply(fragments: Sequence[Fragment], rows: Table, variables: Mapping[str, An
 def trace_columns(fragment: Fragment, names: Sequence[str]) -> tuple[list[str], list[str]]:
     """Given a fragment's input columns, return those that it uses and lacks, and its output columns."""
     known = dict.fromkeys(names, True)
-    used = [name for expression in fragment.expressions for name in expression.named("name")]
-    absent = [name for name in used if not field_of(known, name)]
+    absent = [name for e in fragment.expressions for name in paths.absent_names(e.tree, known)]
     known |= dict.fromkeys(fragment.columns, True)
     absent += [name for name in fragment.keep or () if not field_of(known, name)]
     output = known if fragment.keep is None else fragment.keep
@@ -116,8 +115,8 @@ def _explain(
 ) -> Iterator[tuple[int, str]]:
     """Yield each index with a message that shows the expression, the row's values and the cause."""
     (expression,) = part.expressions
-    names = expression.named("name")
-    lowered = {name.lower() for name in names}
+    names = expression.paths
+    lowered = {column for name in names for column in paths.columns_for(name.lower())}
     used = [column for column in rows.column_names if column.lower() in lowered]
     failed_rows = rows.take(pa.array(indices, pa.int64())).select([*used, tables.ARRIVED])
     samples = jsonrows.records(failed_rows)
@@ -134,8 +133,8 @@ def _explain(
 
 
 def _describe(column: str, sample: dict[str, Any], rows: Table) -> str:
-    if column.lower() in map(str.lower, sample):
-        return f"{column} is {show(field_of(sample, column))}"
+    if paths.can_read(column, sample):
+        return f"{column} is {show(paths.value_at(sample, column))}"
     hint = suggest(column, tables.visible(rows), "so it is NULL")
     return f"there is no column {column!r} ({hint})"
 
@@ -191,6 +190,9 @@ class _Columns:
         DuckDB's time.
         """
         if tree.op == "name":
+            outer = paths.columns_for(tree.value)[1:]
+            if any(field_of(self.sources, name) is not None for name in outer):
+                raise LookupError  # It may be a field of another column.
             return field_of(self.sources, tree.value)
         if tree.op == "number":
             source = self.without_sql(tree.args[0])
