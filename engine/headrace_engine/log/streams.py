@@ -22,7 +22,7 @@ import asyncio
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -52,8 +52,8 @@ from headrace_engine.storage.manifest import Segment, Span, StreamHead
 from headrace_engine.tasks import Condition, Scope
 from headrace_engine.workers import WorkerPool
 
-BATCH_ROWS_MAX = 2**17
-BATCH_BYTES_MAX = 8 * 2**20
+BATCH_ROWS_MAX = 2**18
+BATCH_BYTES_MAX = 12 * 2**20
 _READERS_GRACE_S = 0.1
 _DEMAND_LASTS_S = 2.0
 SEGMENT_DAMAGED = "headrace.segment-damaged"
@@ -208,6 +208,14 @@ class Stream:
             async with asyncio.timeout(_READERS_GRACE_S):
                 await self._reader_advanced.wait_for(reader_is_near, Scope())
 
+    def fills_batch(self, start: int) -> bool:
+        """Return whether the events from `start` on are as many as one read can give."""
+        newest = self._log.appended.of(self.name)
+        if not newest or start < newest[0].start or self.head.end_offset - start >= BATCH_ROWS_MAX:
+            return True
+        unread = takewhile(lambda batch: batch.start >= start, reversed(newest))
+        return sum(batch.table.nbytes for batch in unread) >= BATCH_BYTES_MAX
+
     def wake_readers(self) -> None:
         """Wake every reader that is waiting for this stream, to check its condition again."""
         for condition in self.conditions:
@@ -307,7 +315,7 @@ class Stream:
 
     def _read_cached(self, start: int, stop: int, wanted: Wanted) -> Table | None:
         runs = chain([self._log.appended.of(self.name)], self._log.lately_read.of(self.name))
-        return gather(runs, start, stop, wanted, BATCH_BYTES_MAX // 2)
+        return gather(runs, start, stop, wanted, BATCH_BYTES_MAX)
 
     async def _read_tail(self, start: int, stop: int, wanted: Wanted) -> Table | None:
         """Read from the batches in the store, or return None if `start` is in a segment."""

@@ -12,6 +12,7 @@ an empty batch for stages that wait for time to pass.
 """
 
 import asyncio
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
@@ -35,6 +36,8 @@ from headrace_engine.workflow.context import Context
 
 _TIMER_MIN_S = 0.05
 _DISK_POLL_S = 1.0
+_BULK_ROWS = 8192
+_LINGER_S = 0.15
 _SMALL_READ_BYTES = 2**17
 _READS_MAX = 256
 """Events of different schemas come in separate reads. A batch may join so many small ones."""
@@ -179,6 +182,7 @@ class BatchPlanner:
         self._stream = self._engine.log[pipeline.source]
         self._replays = context.run.tree.child(RunKey.REPLAYS)
         self._side_inputs: dict[str, SideInput] = {}
+        self._calls_services = any(within(pipeline, InvokeStage))
         self._is_single_batch = any(stage.each == "all" for stage in within(pipeline, InvokeStage))
         """Whether some stage needs all events of the stream in one batch."""
 
@@ -263,9 +267,27 @@ class BatchPlanner:
         quiet_s = self._loop.time() - self._quiet_since
         self.cancel_timer()
         self._is_timer_due = False
+        if self.backlog >= _BULK_ROWS and not self._calls_services:
+            await self._linger()
         while self._engine.disk_is_low():
             await self._wait_for_disk("the disk is down to its reserve")
         return quiet_s
+
+    async def _linger(self) -> None:
+        """Wait briefly for a full batch. While events come in bulk, more are likely to follow."""
+
+        def is_full() -> bool:
+            self._stream.note_reader(self._stream.head.end_offset)  # The writer must not wait.
+            is_last = self._stream.head.ended or self._until is not None
+            return is_last or self._stream.fills_batch(self._offset)
+
+        self._stream.conditions.add(self._input_changed)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LINGER_S):
+                    await self._input_changed.wait_for(is_full, self._context.scope)
+        finally:
+            self._stream.conditions.discard(self._input_changed)
 
     def _is_batch_due(self) -> bool:
         return bool(

@@ -170,7 +170,10 @@ class FixedWindows(WindowMachine):
         grid = self._grid
         delay_us = self.tracker.delay_us
         first, last = grid.numbers(rows["t_us"])
-        shut = pc.max_element_wise(pc.subtract(first, 1), self.tracker.progress.closed)
+        closed = self.tracker.progress.closed
+        shut = pc.subtract(first, 1)
+        if pc.min(shut).as_py() < closed:
+            shut = pc.max_element_wise(shut, closed)
         if (
             watermarks is not None
             and delay_us is not None
@@ -180,10 +183,9 @@ class FixedWindows(WindowMachine):
 
         # Each column of a grouping costs time. As distances from `last`, these two are nearly
         # always the same for all rows, and can then be left out of it.
-        distances = {
-            "first": pc.subtract(last, first),
-            "shut": pc.max_element_wise(pc.subtract(last, shut), 0),
-        }
+        distances = {"first": pc.subtract(last, first), "shut": pc.subtract(last, shut)}
+        if pc.min(distances["shut"]).as_py() < 0:
+            distances["shut"] = pc.max_element_wise(distances["shut"], 0)
         spans = {name: pc.min_max(values).as_py() for name, values in distances.items()}
         varying = {
             name: distances[name] for name, span in spans.items() if span["min"] < span["max"]
