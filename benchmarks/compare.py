@@ -48,48 +48,39 @@ def readings(events):
     return path
 
 
-def compare_streams(engines, events):
-    """Engines take turns, so that a slow minute of the machine falls on all of them."""
-    measure = [python("batch"), HERE / "stream/measure.py", readings(events), "--"]
-    rounds = [
-        {name: result_of(*measure, *command) for name, command in engines.items()}
-        for _ in range(ROUNDS)
-    ]
-    header(
-        f"{events:,} events", "Whole process, s", "Steady events/s", "Peak MiB", "Rows", "Sum of n"
-    )
+def window():
+    """The steady rate is the slope between two sizes, which leaves out a JVM's start and warm-up."""
+    small, large = 2_000_000, 20_000_000
+    engines = {
+        "Headrace": [HERE / "stream/run_headrace.sh"],
+        "Headrace, published to a server": [python("headrace"), HERE / "stream/run_served.py"],
+        **{
+            name.title(): [python(name), HERE / f"stream/run_{name}.py"]
+            for name in ("spark", "flink", "bytewax")
+            if python(name).exists()
+        },
+        "One DuckDB query, no recovery": [python("batch"), HERE / "stream/run_duckdb.py"],
+    }
+    results = {(name, events): [] for name in engines for events in (small, large)}
+    for _ in range(ROUNDS):  # Engines take turns, so that a slow minute falls on all of them.
+        for (name, events), found in results.items():
+            measure = [python("batch"), HERE / "stream/measure.py", readings(events), "--"]
+            found.append(result_of(*measure, *engines[name]))
+            print(name, events, found[-1], file=sys.stderr)
+            if not found[-1]["correct"]:
+                sys.exit(f"{name} gave wrong rows")
+
+    header("", f"{small:,} events, s", f"{large:,}, s", "Steady events/s", "Peak MiB")
     for name in engines:
-        results = [each[name] for each in rounds]
-        if not all(result["correct"] for result in results):
-            sys.exit(f"{name} gave wrong rows: {results}")
-        wall, steady = (
-            statistics.median(r[key] for r in results) for key in ("wall_s", "steady_per_s")
-        )
-        peak = max(result["peak_mib"] for result in results)
+        short, long = ([run["wall_s"] for run in results[name, n]] for n in (small, large))
+        slopes = [(large - small) / (b - a) for a, b in zip(short, long, strict=True)]
         row(
             name,
-            f"{wall:.2f}",
-            f"{round(steady, -3):,}",
-            f"{peak}",
-            f"{results[0]['rows']:,}",
-            f"{results[0]['sum_n']:,}",
+            f"{statistics.median(short):.1f}",
+            f"{statistics.median(long):.1f}",
+            f"{round(statistics.median(slopes), -3):,.0f}",
+            f"{max(run['peak_mib'] for run in results[name, large])}",
         )
-
-
-HEADRACE = {"Headrace": [HERE / "stream/run_headrace.sh"]}
-
-
-def window():
-    peers = {
-        name.title(): [python(name), HERE / f"stream/run_{name}.py"]
-        for name in ("bytewax", "flink", "spark")
-    }
-    floor = {"One DuckDB query, no recovery": [python("batch"), HERE / "stream/run_duckdb.py"]}
-    compare_streams(HEADRACE | peers | floor, 2_000_000)
-
-
-def scale():
-    compare_streams(HEADRACE, 20_000_000)
 
 
 def steps():
@@ -188,12 +179,15 @@ def nexmark():
 
 if __name__ == "__main__":
     others = [
-        *map(_on_readings, ("server", "broker", "stages", "sources", "mining", "alerts", "cluster"))
+        *map(
+            _on_readings,
+            ("server", "broker", "stages", "sources", "mining", "alerts", "fanout", "cluster"),
+        )
     ]
     others.append(_on_readings("warehouse", 20_000_000))
     parts = {
         part.__name__: part
-        for part in (window, scale, nexmark, steps, start, resilience, console, wide, soak, *others)
+        for part in (window, nexmark, steps, start, resilience, console, wide, soak, *others)
     }
     for name in sys.argv[1:] or parts:
         parts[name]()

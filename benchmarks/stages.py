@@ -41,9 +41,6 @@ def measure(text, source, rounds=3):
 def inputs(readings, folder):
     db = duckdb.connect()
     db.execute(f"CREATE TABLE t AS FROM read_json('{readings}', timestampformat = 'none')")
-    wide = ", ".join(
-        f"{'humidity + ' if n % 2 else 'site || '}{n} AS field_{n}" for n in range(193)
-    )
     made = {
         "CSV": ("a.csv", "FROM t"),
         "Parquet": ("a.parquet", "FROM t"),
@@ -51,7 +48,6 @@ def inputs(readings, folder):
             "text.jsonl",
             "SELECT *, if(id % 100 = 0, 'n/a', '32') AS zero FROM t",
         ),
-        "200 fields an event": ("wide.jsonl", f"SELECT *, {wide} FROM t LIMIT 60000"),
     }
     for name, sql in made.values():
         db.execute(f"COPY ({sql}) TO '{folder / name}'" + " (FORMAT json)" * name.endswith("jsonl"))
@@ -68,6 +64,21 @@ def inputs(readings, folder):
             WINDOW.replace("+ 32", "+ zero") if path.name == "text.jsonl" else WINDOW, path
         )
         row(title, f"{seconds:.2f} | {path.stat().st_size / seconds / 1e6:.0f} | {peak}")
+
+
+def wide_events(readings, folder):
+    """The window job without its test of `status` uses three fields."""
+    more = ", ".join(
+        f"{'humidity + ' if n % 2 else 'site || '}{n} AS field_{n}" for n in range(193)
+    )
+    rows = f"SELECT *, {more} FROM read_json('{readings}', timestampformat = 'none') LIMIT 500000"
+    path = folder / "wide.jsonl"
+    duckdb.execute(f"COPY ({rows}) TO '{path}' (FORMAT json)")
+    seconds, peak = measure(WINDOW.replace("status = 'ok' and ", ""), path)
+    row(
+        "500,000 events of 200 fields, of which three are used",
+        f"{seconds:.2f} | {path.stat().st_size / seconds / 1e6:.0f} | {peak}",
+    )
 
 
 def keys(readings, folder):
@@ -88,7 +99,7 @@ def keys(readings, folder):
 
 
 if __name__ == "__main__":
-    for part in inputs, keys:
+    for part in inputs, wide_events, keys:
         if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(sys.argv[1]), Path(scratch))
