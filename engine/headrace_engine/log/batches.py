@@ -12,7 +12,6 @@ A stored batch is an Arrow IPC stream, followed by a checksum. It has one of two
 from collections.abc import Mapping
 
 import pyarrow as pa
-import xxhash
 from msgspec import Struct
 
 from headrace_engine.rows import json_parsing, lines, tables
@@ -76,7 +75,7 @@ def _stored(table: Table, compress: bool) -> bytes | memoryview:
     sink = pa.FixedSizeBufferWriter(room)
     _write(table, sink, "lz4" if compress else None)
     view = memoryview(room).cast("B")
-    sink.write(xxhash.xxh3_64_digest(view[: sink.tell()]))
+    sink.write(checksums.trailer_of(view[: sink.tell()]))
     return view[: sink.tell()]
 
 

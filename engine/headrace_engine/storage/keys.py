@@ -331,6 +331,8 @@ class SourceKey:
 class SinkKey:
     """In the branch of a sink."""
 
+    PART_SCHEMA: Final = "part schema"
+    """The columns and types of the last part file, as an Arrow IPC stream with no rows."""
     DELIVERED: Final = "delivered"
     """The offset of the next event to deliver."""
     REWRITES: Final = "rewrites"

@@ -38,6 +38,7 @@ from headrace_engine.tasks import Scope
 from headrace_engine.workers import SMALL_BYTES
 from headrace_engine.workflow.lifecycle import ConflictError
 from headrace_services.formats import cloudevents
+from headrace_services.formats.arrow import Arrow, read_body
 from headrace_services.formats.byte_source import CHUNK_BYTES, MemorySource
 from headrace_services.formats.cloudevents import Attributes
 from headrace_services.formats.declared import Declared
@@ -101,7 +102,7 @@ class _Records(Struct, frozen=True):
     """Undecoded records, and how to decode them."""
 
     content: Content
-    reader: Reader | Literal["lines", "csv"]
+    reader: Reader | Literal["lines", "csv", "arrow"]
     """The reader that has cut this chunk, or the format of a whole body."""
     attributes: Attributes | None = None
     """If the records are the data of a CloudEvent, its attributes, which every row gets."""
@@ -196,8 +197,7 @@ class StreamWriter:
             line = await engine.work_on(len(body), cloudevents.binary_line, attributes, body)
             records = _Records(line, "lines")
         elif media_type in ARROW_TYPES:  # Even a small body may hold a great many rows.
-            lines = await engine.work(body_as_lines, body, media_type)
-            records = _Records(lines, "lines", attributes)
+            records = _Records(await engine.work(read_body, body), "arrow", attributes)
         else:
             lines = await engine.work_on(len(body), body_as_lines, body, media_type)
             records = _Records(lines, "lines", attributes)
@@ -375,6 +375,9 @@ def _decode(
         content = b"".join(part.content for part in parts)
     elif first.reader == "csv":
         reader, content = read_csv_body(first.content, schema.declared, schema.dialect)
+    elif first.reader == "arrow":
+        reader = Arrow(schema.declared)
+        content = first.content
     else:
         reader = first.reader
         content = first.content
