@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from headrace_dscl.errors import InvalidError, suggest
-from headrace_dscl.expressions import functions
+from headrace_dscl.expressions import functions, time_sql
 from headrace_dscl.expressions.tree import Aggregation, Node, literal
 from headrace_dscl.shapes import INTEGER_MAX
 
@@ -54,8 +54,8 @@ _TYPES = {
     **dict.fromkeys(["decimal", "numeric"], "DECIMAL"),
     **dict.fromkeys(["text", "varchar", "string"], "VARCHAR"),
     **dict.fromkeys(["boolean", "bool"], "BOOLEAN"),
-    **dict.fromkeys(["timestamp", "timestamptz", "datetime"], "TIMESTAMPTZ"),
-    **{name: name.upper() for name in ["date", "time", "interval", "json"]},
+    **dict.fromkeys(["timestamp", "datetime"], "TIMESTAMP"),
+    **{name: name.upper() for name in ["timestamptz", "date", "time", "interval", "json"]},
 }
 _STRAY_HINTS = {
     '"': "text goes in single quotes, and odd names in backticks",
@@ -95,7 +95,7 @@ def parse(text: str) -> Node:
         if depth > DEPTH_MAX or seen > NODES_MAX:
             raise _too_large()
         pending += [(arg, depth + 1) for arg in node.args]
-    return tree
+    return time_sql.settle_types(tree)
 
 
 def _too_large() -> InvalidError:
@@ -371,6 +371,10 @@ class _Parser:
             hint = suggest(written, _TYPES, "use int, double, text, boolean, timestamp or date")
             raise InvalidError(f"no type is named {written!r}", hint)
         sql = _TYPES[written]
+        if sql == "TIMESTAMP" and self.accept("with", "time", "zone"):
+            sql = "TIMESTAMPTZ"
+        elif sql == "TIMESTAMP":
+            self.accept("without", "time", "zone")
         if sql == "DECIMAL" and self.accept("("):
             sizes = self.comma_separated(")")
             if not 0 < len(sizes) <= 2 or any(type(size.value) is not int for size in sizes):

@@ -20,7 +20,7 @@ class Node(Struct, frozen=True):
 
     A `case` has the operands test, result, test, result, …, otherwise. Two operations have no syntax,
     and are only built by code: `number` reads text as a number and leaves other values as they are,
-    and `time` reads text or a number as a time.
+    and `time` reads text or a number as a time. If its value is true, it gives NULL for a refusal.
     """
 
     op: str

@@ -1,16 +1,16 @@
 """The window assigner for tumbling and sliding windows: from times to window numbers and back."""
 
-from datetime import datetime
-from zoneinfo import ZoneInfo
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace_dscl.times.zones import clock_offset_us
 from headrace_engine.rows.columns import EARLIEST_US, Slots
 from headrace_engine.rows.tables import Column
+from headrace_engine.rows.zones import ZoneClock
 from headrace_services.stages.windows.spec import WindowSpec
 
 _HOUR_US = 3_600_000_000
+_NEW_YEAR_2025_US = 1_735_689_600_000_000
 
 
 class Grid:
@@ -25,27 +25,21 @@ class Grid:
         # Arrow's division rounds towards zero, so count from a window that is before all times.
         before_all = EARLIEST_US - self._size_us - 48 * _HOUR_US
         self._origin_us = (before_all // self._slide_us - 1) * self._slide_us
-        self._zone = None if spec.timezone == "UTC" else spec.timezone
-        if self._zone and _HOUR_US % self._slide_us == 0:
+        self._clock = None if spec.timezone == "UTC" else ZoneClock(spec.timezone)
+        if self._clock and _HOUR_US % self._slide_us == 0:
             # An hour that daylight saving repeats must count as two. So windows that divide an
-            # hour follow UTC, shifted by the part of the zone's offset that is not whole hours.
-            offset = ZoneInfo(self._zone).utcoffset(datetime(2025, 1, 1))  # noqa: DTZ001
-            if offset:
-                self._origin_us -= round(offset.total_seconds() * 1e6) % _HOUR_US
-            self._zone = None
+            # hour follow only the part of the zone's offset that is not whole windows. Their
+            # numbers are stored, and count from the offset of 2025.
+            base_us = clock_offset_us(spec.timezone, _NEW_YEAR_2025_US)
+            self._origin_us -= base_us % _HOUR_US
+            self._clock = ZoneClock(spec.timezone, self._slide_us, base_us)
         self.slots = Slots(self._slide_us, self._origin_us)
 
     def _local(self, times_us: Column) -> Column:
-        if self._zone is None:
-            return times_us
-        return pc.local_timestamp(times_us.cast(pa.timestamp("us", self._zone))).cast(pa.int64())
+        return self._clock.at(times_us) if self._clock else times_us
 
     def _utc(self, local_us: Column) -> Column:
-        if self._zone is None:
-            return local_us
-        naive = local_us.cast(pa.timestamp("us"))
-        zoned = pc.assume_timezone(naive, self._zone, ambiguous="earliest", nonexistent="latest")
-        return zoned.cast(pa.int64())
+        return self._clock.reaches(local_us) if self._clock else local_us
 
     def numbers(self, times_us: Column) -> tuple[Column, Column]:
         """Return the numbers of the first and the last window that each time is in."""
@@ -58,8 +52,7 @@ class Grid:
     def each_ended(self, rising_us: Column) -> Column:
         """For each of some times that never fall, return the last window that has ended by then."""
         local = self._local(pc.max_element_wise(rising_us, EARLIEST_US))
-        ended = self.slots.of(pc.subtract(local, self._size_us))
-        return pc.cumulative_max(ended) if self._zone else ended
+        return self.slots.of(pc.subtract(local, self._size_us))
 
     def ended(self, time_us: int) -> int:
         """Return the number of the last window that has ended by this time."""
