@@ -5,14 +5,12 @@ the addresses made from those are stored, so none of them may change.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import key_parts, tables
 from headrace_engine.rows.tables import Column, Table
 
 EARLIEST_US = -30_610_224_000_000_000
@@ -20,7 +18,9 @@ LATEST_US = 250_246_627_200_000_000
 """The years 1000 and 9900, between which all times lie."""
 # In the text of a key, a NUL begins an escape. A NUL in a value is written as "\0\1".
 _NULL = "\0\2"
-_SEPARATOR = "\0\3"
+SEPARATOR = "\0\3"
+KEY = "_key"
+"""A column that a machine's inputs may have: the text of each row's key, if that is known."""
 _WRAPPED = "."
 
 
@@ -29,46 +29,18 @@ def contiguous(values: Column) -> Column:
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
 
-def _canonical(value: Any) -> Any:
-    """Undo what widening a column's type does to a value: drop NULL fields, and make 7.0 into 7."""
-    if isinstance(value, dict):
-        return {name: _canonical(inner) for name, inner in value.items() if inner is not None}
-    if isinstance(value, list):
-        return [_canonical(inner) for inner in value]
-    if isinstance(value, float) and value.is_integer() and abs(value) < 9e18:
-        return int(value)
-    return value
-
-
-def _text(values: Column) -> Column:
-    """Return the text of one part of a key."""
-    kind = values.type
-    if pa.types.is_floating(kind):
-        is_whole = pc.and_(pc.equal(values, pc.trunc(values)), pc.less(pc.abs(values), 9e18))
-        integers = pc.if_else(is_whole, values, None).cast(pa.int64(), safe=False)
-        return pc.coalesce(integers.cast(pa.string()), values.cast(pa.string()))
-    if kind == tables.JSON or pa.types.is_nested(kind) or pa.types.is_binary(kind):
-        texts = contiguous(jsonrows.json_column(values).cast(pa.string())).dictionary_encode()
-        plain = (_canonical(msgspec.json.decode(text)) for text in texts.dictionary.to_pylist())
-        distinct = [
-            value if isinstance(value, str | None) else msgspec.json.encode(value, order="sorted")
-            for value in plain
-        ]
-        return _text(pa.array(distinct, pa.string()).take(texts.indices))
-    if kind != pa.string():
-        return values.cast(pa.string())
-    chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
-    # Searching the buffers for a NUL takes a tenth of the time that escaping does, unless the column
-    # is a small slice of them.
-    fills_buffers = values.get_total_buffer_size() < 4 * values.nbytes
-    if fills_buffers and not any(b"\0" in bytes(chunk.buffers()[2] or b"") for chunk in chunks):
-        return values
-    return pc.replace_substring(values, "\0", "\0\1")
-
-
 def key_text(columns: Sequence[Column], count: int) -> Column:
-    """Return each row's key as one text. 7, 7.0 and "7" are the same key, as a field may widen so."""
-    parts = [pc.fill_null(_text(values), _NULL) for values in columns] or [tables.repeat("", count)]
+    """Return each row's key as one text, which is the same for equal values (see `key_parts`)."""
+    return _one_text([key_parts.canonical(values) for values in columns], count)
+
+
+def key_spelling(columns: Sequence[Column], count: int) -> Column:
+    """Return each row's key as one text that keeps apart the ways to write a time or a decimal."""
+    return _one_text([key_parts.spelling(values) for values in columns], count)
+
+
+def _one_text(texts: list[Column], count: int) -> Column:
+    parts = [pc.fill_null(part, _NULL) for part in texts] or [tables.repeat("", count)]
     return contiguous(parts[0] if len(parts) == 1 else joined(*parts))
 
 
@@ -79,13 +51,15 @@ def key_names(table: Table) -> list[str]:
 
 def keys_of(inputs: Table) -> Column:
     """Return the key of each row of a machine's inputs, as text."""
+    if KEY in inputs.column_names:
+        return contiguous(inputs[KEY])
     return key_text([inputs[name] for name in key_names(inputs)], inputs.num_rows)
 
 
 def joined(*parts: Column | str) -> Column:
     """Join texts or integers row by row, with a separator that no part of a key contains."""
     texts = (part if isinstance(part, str) else part.cast(pa.string()) for part in parts)
-    return pc.binary_join_element_wise(*texts, _SEPARATOR)
+    return pc.binary_join_element_wise(*texts, SEPARATOR)
 
 
 def hashes(keys: Column) -> Column:

@@ -56,14 +56,14 @@ class Partitions:
         self._stage = stage
         self._coordinator = coordinator
         self._state = state
-        self._states = [KeyedState(engine.store, f"{state.owner}\n{n}") for n in range(count)]
+        self.states = [KeyedState(engine.store, f"{state.owner}\n{n}") for n in range(count)]
         self._machines: list[Machine | None] = [None] * count
 
     async def step(self, batch: Batch, moment: Moment, transaction: BatchTransaction) -> Outcome:
         parts, side_parts = await self._engine.work(self._split, batch, moment)
 
         def step_partition(number: int) -> Outcome:
-            machine = self._machines[number] or self._stage.machine(self._states[number])
+            machine = self._machines[number] or self._stage.machine(self.states[number])
             self._machines[number] = machine
             side_batch = side_parts[number].batch if side_parts else None
             return machine.step(
@@ -73,7 +73,7 @@ class Partitions:
 
         steps = [
             transaction.run_with_state(state, step_partition, number)
-            for number, state in enumerate(self._states)
+            for number, state in enumerate(self.states)
         ]
         outcomes = await asyncio.gather(*steps)
         return await transaction.run_with_state(

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import pyarrow.compute as pc
+
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
 from headrace_engine.rows import projection
-from headrace_engine.rows.columns import contiguous
+from headrace_engine.rows.columns import KEY, contiguous, key_names, key_spelling
 from headrace_engine.rows.tables import ARRIVED, TIME, Column, Table
 from headrace_engine.stages import Fragment
 
@@ -28,6 +30,15 @@ def values_at(rows: Table, names: Sequence[str]) -> dict[str, Column]:
     named = {name: Expression(name, column(name)) for name in names}
     found = projection.apply([Fragment(columns=named, keep=tuple(named))], rows, {}).rows
     return {name: found[name] for name in names}
+
+
+def remembered_keys(rows: Table) -> Column:
+    """Return the keys of rows that a stage has stored with `KEY` and with the key's parts.
+
+    Format 1 stored only the parts, and its keys were their spelling.
+    """
+    spelt = key_spelling([rows[name] for name in key_names(rows)], rows.num_rows)
+    return pc.coalesce(rows[KEY], spelt) if KEY in rows.column_names else spelt
 
 
 def times_us(inputs: Table) -> Column:

@@ -19,7 +19,7 @@ import threading
 import weakref
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -339,6 +339,12 @@ class StateTable:
 
     def everything(self) -> Table | None:
         return self.between(0, _FOREVER)
+
+    def by_shard(self) -> Iterator[Table]:
+        """Yield all rows, in parts that fit in memory."""
+        for start, stop in itertools.pairwise([*self._starts, _FOREVER]):
+            if rows := self.between(start, stop - 1):
+                yield rows
 
     def names(self, most: int) -> Column | None:
         """Return the names of all rows, including some deleted ones, or None if they exceed `most`."""

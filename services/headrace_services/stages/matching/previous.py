@@ -105,8 +105,8 @@ class PreviousMachine(Machine):
         is_unknown = pc.and_(pc.is_null(earlier), is_old)
         before = history["v"].take(earlier)
         differs = pc.not_equal(
-            columns.key_text([before], history.num_rows),
-            columns.key_text([history["before"]], history.num_rows),
+            columns.key_spelling([before], history.num_rows),
+            columns.key_spelling([history["before"]], history.num_rows),
         )
         history = tables.with_column(history, "before", before)
         corrected = history.filter(pc.and_not(differs, is_unknown))

@@ -1,0 +1,272 @@
+"""The text of one part of a key.
+
+Equal values have one *canonical* text, whatever their type:
+
+| Value | Canonical text |
+| --- | --- |
+| A number | Its digits, with no exponent and no zeros at the end of a fraction |
+| A time, typed or in ISO 8601 | `2026-03-01 08:00:00.000000Z`, with more digits only if it has them |
+| A date, or its midnight in UTC | `2026-03-01` |
+| A UUID | In lower case |
+| An object or a list | JSON of canonical values, with sorted fields and none that is NULL |
+| Other text | Itself. So "7" is 7, but "007" is not, and "1.10" is not 1.1. |
+
+The *spelling* of a value keeps apart the ways to write a time or a decimal. Format 1 stored that.
+
+Both texts are stored, so what counts as a time here is fixed, and narrower than what a `time`
+attribute accepts: `20260301` and `2026-060` may well be ids.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace_engine.rows import decimals, jsonrows, tables
+from headrace_engine.rows.tables import Column
+
+_WHOLE_DOUBLE_MAX = 2.0**63
+_MIDNIGHT = " 00:00:00.000000Z"
+_YEAR = r"[1-9]\d{3}"
+_DAY = rf"{_YEAR}(?:-\d\d-\d\d|-W\d\d-\d|-\d{{3}}|\d{{3,4}}|W\d{{3}})"
+_CLOCK = r"(?:[Tt ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?|T\d\d(?:\d\d(?:\d\d(?:[.,]\d+)?)?)?)"
+_OFFSET = r"(?:[Zz]|[+-]\d\d(?::?\d\d)?)"
+_TIME = rf"{_DAY}{_CLOCK}{_OFFSET}?|{_YEAR}-W\d\d-\d"
+_UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_COMMON_TIME = rf"^{_YEAR}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d{{1,6}})?)?"
+_COMMON_TIMES = (
+    (_COMMON_TIME + r"(Z|[+-]\d\d(:?\d\d)?)$", tables.TIME),
+    (_COMMON_TIME + "$", pa.timestamp("us")),
+)
+"""The spellings that Arrow reads, each with the type that it reads them as."""
+_TELLTALES = b":TWABCDEF"
+"""Text has one of these bytes unless it is canonical as it stands."""
+_SHORTEST_TIME = len("2026-W09-7")
+
+_is_time = re.compile(_TIME, re.ASCII).fullmatch
+_is_uuid = re.compile(_UUID).fullmatch
+_ordinal_day = re.compile(r"(\d{4})-?(\d{3})(?=[T ])").match
+_beyond_microseconds = re.compile(r"[.,]\d{6}(\d+)").search
+_is_number = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII).fullmatch
+_decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
+
+
+def canonical(values: Column) -> Column:
+    """Return the canonical text of each value."""
+    kind = values.type
+    if kind == pa.string():
+        return _canonical_texts(values)
+    if pa.types.is_timestamp(kind):
+        return _canonical_times(values)
+    if pa.types.is_decimal(kind):
+        return decimals.texts_of(values)
+    if pa.types.is_floating(kind):
+        texts = spelling(values)
+        return _rewritten(texts, pc.match_substring(texts, "e"), _each(_canonical_json))
+    if _goes_by_json(kind):
+        return _canonical_texts(_by_json(values, _canonical_json))
+    return spelling(values)
+
+
+def spelling(values: Column) -> Column:
+    """Return the text of each value as it is written, except that 7.0 is written 7."""
+    kind = values.type
+    if pa.types.is_floating(kind):
+        is_whole = pc.and_(pc.equal(values, pc.trunc(values)), pc.less(pc.abs(values), 9e18))
+        integers = pc.if_else(is_whole, values, None).cast(pa.int64(), safe=False)
+        return pc.coalesce(integers.cast(pa.string()), values.cast(pa.string()))
+    if pa.types.is_timestamp(kind) and kind.tz == "UTC":
+        # Arrow takes thirty times as long to write a time that has a zone.
+        return pc.binary_join_element_wise(_without_zone(values).cast(pa.string()), "Z", "")
+    if _goes_by_json(kind):
+        return _escaped(_by_json(values, _json_spelling))
+    return _escaped(values) if kind == pa.string() else values.cast(pa.string())
+
+
+def may_have_synonyms(values: Column) -> bool:
+    """Return whether a column may have values that differ and yet have one canonical text."""
+    if values.type == pa.string():
+        texts = _canonical_texts(values)
+        return texts is not values and bool(pc.any(pc.not_equal(texts, values)).as_py())
+    return _goes_by_json(values.type)
+
+
+def is_text(values: Column) -> Column:
+    """Return for each value whether it is text, and not a number, a time or an object."""
+    if values.type == tables.JSON:
+        return pc.fill_null(pc.starts_with(values.cast(pa.string()), '"'), False)
+    return tables.repeat(values.type == pa.string(), len(values))
+
+
+def meanings(spelt: str) -> tuple[str, str]:
+    """Return the canonical text of a spelling if its value was text, and if it was not."""
+    as_text = _canonical_text(spelt)
+    if _is_number(spelt) or spelt.startswith(("{", "[")):
+        with suppress(msgspec.DecodeError):
+            return as_text, _canonical_json(spelt) or as_text
+    return as_text, as_text
+
+
+# Text.
+
+
+def _bytes_of(texts: Column) -> bytes | None:
+    """Return the buffer of some texts, or None if they are only a small slice of it.
+
+    Searching the buffer takes a tenth of the time that searching each text does.
+    """
+    if texts.get_total_buffer_size() >= 4 * texts.nbytes:
+        return None
+    chunks = texts.chunks if isinstance(texts, pa.ChunkedArray) else [texts]
+    return b"".join(chunk.buffers()[2] or b"" for chunk in chunks)
+
+
+def _escaped(texts: Column) -> Column:
+    """In the text of a key, a NUL begins an escape. So write a NUL in a value as two characters."""
+    return pc.replace_substring(texts, "\0", "\0\1")
+
+
+def _canonical_texts(texts: Column) -> Column:
+    data = _bytes_of(texts)
+    if data is None or b"\0" in data:
+        texts = _escaped(texts)
+    if data is not None and not any(byte in data for byte in _TELLTALES):
+        return texts
+    if (pc.max(pc.binary_length(texts)).as_py() or 0) < _SHORTEST_TIME:
+        return texts
+    may_change = pc.match_substring_regex(texts, f"^(?:{_TIME}|{_UUID})$")
+    return _rewritten(texts, may_change, _canonical_times_or_uuids)
+
+
+def _canonical_times_or_uuids(texts: Column) -> Column:
+    for pattern, kind in _COMMON_TIMES:
+        is_common = pc.match_substring_regex(texts, pattern)
+        if is_common.true_count:
+            with suppress(pa.ArrowInvalid):  # One of them is no time after all, as 30 February.
+                read = _canonical_times(texts.filter(is_common).cast(kind))
+                others = _rewritten(texts, pc.invert(is_common), _canonical_times_or_uuids)
+                return pc.replace_with_mask(others, is_common, read)
+    is_uuid = pc.match_substring_regex(texts, _UUID)
+    lowered = pc.if_else(is_uuid, pc.ascii_lower(texts), texts)
+    return _rewritten(lowered, pc.invert(is_uuid), _each(_canonical_text))
+
+
+def _canonical_text(text: str) -> str:
+    """Do for one text what `_canonical_texts` does for many."""
+    if _is_uuid(text):
+        return text.lower()
+    if not _is_time(text):
+        return text
+    written = text.upper()
+    try:
+        if ordinal := _ordinal_day(written):
+            day = date.strptime(f"{ordinal[1]} {ordinal[2]}", "%Y %j")
+            if day.year != int(ordinal[1]):
+                return text
+            written = day.isoformat() + written[ordinal.end() :]
+        time = datetime.fromisoformat(written)
+        if time.tzinfo:
+            time = time.astimezone(UTC).replace(tzinfo=None)
+    except ValueError, OverflowError:
+        return text
+    finer = _beyond_microseconds(text)
+    digits = finer[1].rstrip("0") if finer else ""
+    return f"{time.isoformat(' ', 'microseconds')}{digits}Z".removesuffix(_MIDNIGHT)
+
+
+# Times.
+
+
+def _without_zone(times: Column) -> Column:
+    return times.cast(pa.timestamp("ns" if times.type.unit == "ns" else "us"))
+
+
+def _canonical_times(times: Column) -> Column:
+    texts = _without_zone(times).cast(pa.string())
+    if times.type.unit == "ns":
+        texts = pc.replace_substring_regex(texts, r"(\.\d{6}\d*?)0*$", r"\1")
+    return pc.replace_substring(pc.binary_join_element_wise(texts, "Z", ""), _MIDNIGHT, "")
+
+
+# Values of mixed or nested types.
+
+
+def _goes_by_json(kind: Any) -> bool:
+    is_extension = isinstance(kind, pa.BaseExtensionType)
+    return bool(is_extension or pa.types.is_nested(kind) or pa.types.is_binary(kind))
+
+
+def _by_json(values: Column, convert: Callable[[str], str | None]) -> Column:
+    """Convert the JSON of each value. Arrow does that for integers and for text with no escape."""
+    texts = jsonrows.json_column(values).cast(pa.string())
+    is_simple = pc.match_substring_regex(texts, r'^(-?[1-9]\d*|"[^\\]*")$')
+    unquoted = pc.if_else(is_simple, pc.ascii_trim(texts, '"'), texts)
+    return _rewritten(unquoted, pc.invert(is_simple), _each(convert))
+
+
+def _canonical_json(text: str) -> str | None:
+    value = _decode_exactly(text)
+    if isinstance(value, str | None):
+        return value
+    return msgspec.json.encode(_normal(value, _canonical_leaf), order="sorted").decode()
+
+
+def _json_spelling(text: str) -> str | None:
+    value = msgspec.json.decode(text)
+    if isinstance(value, str | None):
+        return value
+    return msgspec.json.encode(_normal(value, _spelt_leaf), order="sorted").decode()
+
+
+def _normal(value: Any, convert_leaf: Callable[[Any], Any]) -> Any:
+    """Drop the fields that are NULL, and convert the leaves."""
+    if isinstance(value, dict):
+        present = ((name, inner) for name, inner in value.items() if inner is not None)
+        return {name: _normal(inner, convert_leaf) for name, inner in present}
+    if isinstance(value, list):
+        return [_normal(inner, convert_leaf) for inner in value]
+    return convert_leaf(value)
+
+
+def _spelt_leaf(value: Any) -> Any:
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 9e18
+    return int(value) if is_whole else value
+
+
+def _canonical_leaf(value: Any) -> Any:
+    if isinstance(value, str):
+        return _canonical_text(value)
+    if not isinstance(value, Decimal):
+        return value
+    double = float(value)
+    if double.is_integer() and abs(double) < _WHOLE_DOUBLE_MAX and Decimal(repr(double)) == value:
+        return int(double)  # Its shortest digits end in zeros that the double does not have.
+    if abs(value.adjusted()) > 400:
+        return double
+    digits = format(value, "f")
+    return msgspec.Raw(digits.rstrip("0").rstrip(".") if "." in digits else digits)
+
+
+# Rewriting some texts of a column.
+
+
+def _rewritten(texts: Column, chosen: Column, convert: Callable[[Column], Column]) -> Column:
+    """Replace the chosen texts. `convert` is given each distinct one once."""
+    if not pc.any(chosen).as_py():
+        return texts
+    if isinstance(texts, pa.ChunkedArray):
+        texts = texts.combine_chunks()
+    if isinstance(chosen, pa.ChunkedArray):
+        chosen = chosen.combine_chunks()
+    coded = texts.filter(chosen).dictionary_encode()
+    return pc.replace_with_mask(texts, chosen, convert(coded.dictionary).take(coded.indices))
+
+
+def _each(convert: Callable[[str], str | None]) -> Callable[[Column], Column]:
+    return lambda texts: pa.array(map(convert, texts.to_pylist()), pa.string())
