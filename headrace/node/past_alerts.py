@@ -15,6 +15,7 @@ from headrace.schemas import alerts as schemas
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.common import Step
+from headrace_dscl.expressions import paths
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_engine.engine import Engine
 from headrace_engine.log.streams import Stream
@@ -29,7 +30,7 @@ from headrace_services.alerting.element import Alert
 from headrace_services.alerting.events import SOURCE
 from headrace_services.alerting.manager import channel_name
 from headrace_services.alerting.rule import Source
-from headrace_services.stages.keys import inputs_of, times_us
+from headrace_services.stages.keys import inputs_of, times_us, values_at
 
 _ALERTS_SEARCHED_MAX = 100_000
 _EVENTS_EACH_SIDE_MAX = 100_000
@@ -107,14 +108,14 @@ async def series(run: Run | None, past: PastAlert) -> schemas.Series:
     if not (run and isinstance(rule, Alert) and rule.when):
         return empty
     row = alert["row"]
-    names = [name for name in rule.when.named("name") if type(field_of(row, name)) in (int, float)]
+    names = [name for name in rule.when.paths if type(paths.value_at(row, name)) in (int, float)]
     if not names:
         return empty
 
     time_column = rule.time
     if not time_column and "window_start" in row:
         time_column = "window_start"
-    columns = {name.lower() for name in (*alert["key"], *names, time_column) if name}
+    columns = {name for name in (*alert["key"], *names, time_column) if name}
     pipeline = next(pipeline for pipeline in run.network.pipelines if rule in pipeline.walk())
     for stream in _streams_of(pipeline):
         parts = await _rows_around(run.engine, stream, past, columns)
@@ -140,16 +141,16 @@ async def _rows_around(
     stop = min(middle + _EVENTS_EACH_SIDE_MAX, stream.head.end_offset)
     parts = []
     async for _, part in stream.scan(start, stop):
-        if columns <= {name.lower() for name in part.column_names}:
+        if all(paths.can_read(name, part.column_names) for name in columns):
             key = past.alert["key"]
             parts.append(await engine.work_on(part.nbytes, _rows_of_key, part, columns, key))
     return parts
 
 
 def _rows_of_key(part: Table, columns: set[str], key: dict[str, Any]) -> Table:
-    rows = part.select([name for name in part.column_names if name.lower() in (*columns, ARRIVED)])
+    rows = pa.table(values_at(part, list(columns)) | {ARRIVED: part[ARRIVED]})
     wanted = key_text([tables.column_of([value]) for value in key.values()], 1)[0]
-    keys = key_text([field_of(tables.columns_of(rows), name) for name in key], len(rows))
+    keys = key_text([rows[name] for name in key], len(rows))
     return rows.filter(pc.equal(keys, wanted))
 
 
@@ -165,8 +166,6 @@ def _points(
     rows, times, _, _ = apply_where_possible(inputs_of((), time_column), nearest, {})
     if not rows:
         return []
-    values = {
-        f"v{index}": field_of(tables.columns_of(rows), name) for index, name in enumerate(names)
-    }
+    values = {f"v{index}": rows[name] for index, name in enumerate(names)}
     points = pa.table({"t": times_us(times).cast(tables.TIME)} | values)
     return [list(point.values()) for point in jsonrows.records(points)]

@@ -4,11 +4,16 @@ Its only state is the length of the list in each row that may be revised. When s
 retracted, or revised to a shorter list, the rows of the elements that are gone are retracted.
 """
 
+from decimal import Decimal
+from typing import Any
+
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_dscl.expressions import Expression
+from headrace_dscl import shapes
+from headrace_dscl.expressions import Expression, paths
+from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.tree import column
 from headrace_dscl.values import show
 from headrace_engine.rows import columns, jsonrows, tables
@@ -16,6 +21,8 @@ from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_services.stages.keys import inputs_of
+
+_decode = msgspec.json.Decoder(float_hook=Decimal).decode
 
 
 class UnnestMachine(Machine):
@@ -64,11 +71,46 @@ class UnnestMachine(Machine):
         if name in spellings:
             # The list is dropped first, or it would be copied once for each of its elements.
             rows = tables.with_column(rows, name, pa.nulls(len(sizes)))
+        if name == list_name:
+            rows = _without_nested(rows, name)
         indices, numbers = columns.expand_ranges(tables.repeat(0, len(sizes)), sizes)
         output = tables.with_column(rows.take(indices), name, elements)
         if IDENTITY in output.column_names:
             output = tables.with_column(output, IDENTITY, columns.joined(output[IDENTITY], numbers))
         return output
+
+
+def _without_nested(rows: Table, path: str) -> Table:
+    """Set to NULL each field that a path may mean."""
+    spellings = {name: name for name in rows.column_names}
+    for outer, fields in paths.readings(tuple(path.split(".")))[1:]:
+        if name := field_of(spellings, outer):
+            cleared = _cleared(columns.contiguous(rows[name]), fields)
+            rows = tables.with_column(rows, name, cleared)
+    return rows
+
+
+def _cleared(values: Column, fields: tuple[str, ...]) -> Column:
+    """Return a column in which the field at the end of `fields` is NULL."""
+    if not fields:
+        return pa.nulls(len(values))
+    if values.type == tables.JSON:
+        decoded = (text and _decode(text) for text in values.cast(pa.string()).to_pylist())
+        return tables.column_of([_cleared_value(value, fields) for value in decoded], shapes.JSON)
+    if not pa.types.is_struct(values.type):
+        return values
+    members = dict(zip(values.type.names, values.flatten(), strict=True))
+    if name := field_of({name: name for name in members}, fields[0]):
+        members[name] = _cleared(members[name], fields[1:])
+    return tables.struct_column(members, values.is_null())
+
+
+def _cleared_value(value: Any, fields: tuple[str, ...]) -> Any:
+    if not fields:
+        return None
+    if isinstance(value, dict) and (name := field_of({name: name for name in value}, fields[0])):
+        return value | {name: _cleared_value(value[name], fields[1:])}
+    return value
 
 
 def _retracted(withdrawn: Table, output: Table) -> Table | None:
