@@ -6,11 +6,45 @@ then keep the partials in place of the rows. For any other aggregate they must r
 
 All SQL here is a template for `str.format`. `{x}` and `{y}` are the aggregate's arguments, and a
 partial's name stands for its value. Windows store those names, so they must not change.
+
+A field may hold numbers in one row and text in the next. Such values have one total order, so that
+the least of several minima is the minimum: first the numbers, by value, and then all else, by its
+text. Text that is written as JSON writes a number, such as "200" but not "007", is that number.
 """
 
 from collections.abc import Mapping
 
 from msgspec import Struct
+
+from headrace_dscl import decimals, shapes
+from headrace_dscl.expressions.sql import Sql
+
+NUMERAL = r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?"
+"""Matches the text that is ordered as a number."""
+VALUE = "v"
+"""The field of `with_order_key` that has the value."""
+
+
+def order_key(value: Sql) -> str:
+    """Return SQL for a key by which text or JSON sorts. Equal numbers tie, and NULL gives NULL."""
+    return _keyed(value, "")
+
+
+def with_order_key(value: Sql) -> str:
+    """Return SQL for a key that also holds the value, which settles ties."""
+    return _keyed(value, f", '{VALUE}': {value.text}")
+
+
+def _keyed(value: Sql, more_fields: str) -> str:
+    text = f"({value.text} ->> '$')" if value.shape == shapes.JSON else value.text
+    is_numeral = f"regexp_full_match({text}, '{NUMERAL}')"
+    # Within a struct NULL sorts last. The exact types tell apart what is one double.
+    fields = [
+        f"'n{index}': if({is_numeral}, TRY_CAST({text} AS {kind}), NULL)"
+        for index, kind in enumerate(("DOUBLE", decimals.SQL_TYPE, "HUGEINT"))
+    ]
+    fields.append(f"'text': if({is_numeral}, NULL, {text})")
+    return f"if({text} IS NULL, NULL, {{{', '.join(fields)}{more_fields}}})"
 
 
 class Partial(Struct, frozen=True):
@@ -35,6 +69,11 @@ class MergeableAggregate(Struct, frozen=True):
     def picks_row(self) -> bool:
         """Whether it returns `{x}` of the row with the least or greatest `{y}`, as `arg_min` does."""
         return any(partial.name in ("vlo", "vhi") for partial in self.partials)
+
+    @property
+    def adds_up(self) -> bool:
+        """Whether it is a sum or a mean."""
+        return _SUM in self.partials
 
 
 _COUNT = Partial("n", "count({x})", "sum({n})", function="count", if_empty="0")

@@ -9,27 +9,45 @@ State is a table with the key's parts `k0`, `k1`, …, a row count `n`, and what
 every call is mergeable (see `stages/aggregates.py`), that is their partials, each named with the
 index of its call, as in `s0`. Otherwise it is the inputs of every row, with its sequence number
 `seq`. An input row that may be revised is never merged with others, so that it can be taken back.
+
+A column may have another type in each batch, and no result depends on that: see `sums.py` for sums,
+`aggregates.order_key` for the order of values, and `row_calls.py` for the calls that need all rows.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl.expressions import Expression, functions, paths
-from headrace_dscl.expressions.sql import NOTHING, Sql, Translator, read_as
+from headrace_dscl.expressions.sql import NOTHING, read_as
 from headrace_dscl.expressions.tree import Aggregation, Node, column, literal
-from headrace_engine.rows import duck, tables
-from headrace_engine.rows.tables import ARRIVED, Table
+from headrace_dscl.shapes import EXACT_IN_DOUBLE
+from headrace_engine.rows import columns, duck, key_parts, tables
+from headrace_engine.rows.columns import KEY
+from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Fragment
-from headrace_services.stages.aggregates import MERGEABLE, SQUARES
+from headrace_services.stages.aggregates import (
+    MERGEABLE,
+    SQUARES,
+    VALUE,
+    Partial,
+    order_key,
+    with_order_key,
+)
 from headrace_services.stages.keys import inputs_of
+from headrace_services.stages.windows import sums
+from headrace_services.stages.windows.operands import column_sql, needs_order_key
+from headrace_services.stages.windows.row_calls import RowCalls, with_filter
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
 
 _SORTABLE = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.date32(), tables.TIME)
 _NUMERIC_PARTIALS = ("n", "s", "m")
+_IF_ALIVE = " FILTER (WHERE t.alive)"
+_EXTREMES = ("lo", "hi")
+_AS_WRITTEN = "written "
+"""Before the name of an input that is read as a number: the input that has its value as it came."""
 
 
 class _MergeSql(NamedTuple):
@@ -39,6 +57,14 @@ class _MergeSql(NamedTuple):
     """For each call: the SQL that merges each of its partials, by the partial's name."""
     source: str
     """What to select them from."""
+
+
+class _Value(NamedTuple):
+    """The SQL of a call's value."""
+
+    sql: str
+    integer_sql: str | None = None
+    """If the value is a double: the integer to put in its place, where that is not NULL."""
 
 
 class Aggregator:
@@ -57,6 +83,9 @@ class Aggregator:
             outputs[name] = Expression(value.text, value.tree.rewrite(self._extract_call))
             for tree, input_name in self._input_names.items():
                 inputs.setdefault(input_name, Expression(value.text, tree))
+        for tree, input_name in self._input_names.items():
+            if written := _as_written(tree):
+                inputs[_AS_WRITTEN + input_name] = Expression(inputs[input_name].text, written)
         self.inputs = inputs_of(spec.by, spec.time, **inputs)
         self.outputs = Fragment(columns=outputs, keep=(*spec.by, *BOUNDS, *outputs, "revision"))
         self._in_order = not (spec.slide_s or spec.gap_s)
@@ -138,28 +167,38 @@ class Aggregator:
     def start(self, rows: Table, group: Sequence[str]) -> Table:
         """Turn rows or tombstones into state, with partials for each key and value of `group`."""
         rows = rows.drop_columns([name for name in ("t_us", ARRIVED) if name in rows.column_names])
+        rows = _with_exact_integers(rows)
         if not self.mergeable or _are_tombstones(rows):
             return rows.append_column("n", tables.repeat(1, rows.num_rows))
         selected = ["count(*) AS n"]
         for index, call in enumerate(self.calls):
-            args = [_column_sql(rows, arg.value).text for arg in call.args] or ["*"]
-            placeholders = dict(zip(("x", "y"), args, strict=False))
-            for partial in MERGEABLE[call.value.name].partials:
-                sql = partial.from_rows.format(**placeholders)
-                selected.append(f"{sql} AS {partial.name}{index}")
-        of_revisable = [name for name in ("identity", "alive") if name in rows.column_names]
-        return _grouped(rows, [*group, *self._keys, *of_revisable], selected, "t")
+            selected += [f"{sql} AS {name}{index}" for name, sql in _start_sql(rows, call).items()]
+        group = [*group, *(name for name in ("identity", "alive") if name in rows.column_names)]
+        if KEY not in rows.column_names:
+            # Grouping by the key's parts saves making the text of each row's key.
+            state = _grouped(rows, [*group, *self._keys], selected, "t")
+            if not self._splits_a_key(state, group):
+                return _with_stored_types(state)
+            rows = rows.append_column(KEY, columns.keys_of(rows))
+        selected = [*self._key_sql(rows), *selected]
+        return _with_stored_types(_grouped(rows, [*group, KEY], selected, "t"))
+
+    def _splits_a_key(self, state: Table, group: Sequence[str]) -> bool:
+        """Return whether a group has several rows for one key, which is spelt in several ways."""
+        if not any(key_parts.may_have_synonyms(state[name]) for name in self._keys):
+            return False
+        whole = columns.key_text([state[name] for name in (*group, *self._keys)], state.num_rows)
+        return len(pc.unique(whole)) < state.num_rows
 
     def merge(self, state: Table, group: Sequence[str]) -> Table:
         """Merge state into one row for each value of `group`, or return it as it is if it cannot."""
         if not self.mergeable or "identity" in state.column_names:
             return state
-        state = self._json_as_numbers(state)
         merge = self._merge_sql(state, group)
         selected = [*self._key_sql(state), "sum(n) AS n"]
         for index, partials in enumerate(merge.partials):
             selected += [f"{sql} AS {name}{index}" for name, sql in partials.items()]
-        return _grouped(state, group, selected, merge.source)
+        return _with_stored_types(_grouped(state, group, selected, merge.source))
 
     def finish(self, state: Table, more: Mapping[str, str], variables: Mapping[str, Any]) -> Table:
         """Return one row for each window `w` and `key` in the state, sorted by those.
@@ -167,71 +206,82 @@ class Aggregator:
         A row has the key's parts, the values of the calls as `v0`, `v1`, …, a column for each SQL
         aggregate in `more`, and `alive`, which is false if all its input rows have been taken back.
         """
-        state = self._json_as_numbers(state)
         has_dead_rows = "alive" in state.column_names and not pc.all(state["alive"]).as_py()
         group = "w", "key"
         parameters: Sequence[Any] = ()
         if self.mergeable:
-            row_filter = " FILTER (WHERE t.alive)" if has_dead_rows else ""
-            merge = self._merge_sql(state, group, row_filter)
+            merge = self._merge_sql(state, group, _IF_ALIVE if has_dead_rows else "")
             source = merge.source
-            values = [
-                MERGEABLE[call.value.name].value.format(**partials)
-                for call, partials in zip(self.calls, merge.partials, strict=True)
-            ]
+            values = list(map(_value_of_partials, self.calls, merge.partials, strict=True))
         else:
             if not self._in_order and "seq" in state.column_names:
                 state = state.sort_by("seq")
-            translator = Translator(
-                lambda name: variables.get(name[1:]), lambda name: _column_sql(state, name)
-            )
-            calls = list(self.calls)
-            if has_dead_rows:
-                calls = [_with_filter(call, column("alive")) for call in calls]
+            row_calls = RowCalls(state, variables)
             source = "t"
-            values = [translator.translate(call).text for call in calls]
-            parameters = translator.parameters
+            values = [_value_of_rows(call, row_calls, has_dead_rows) for call in self.calls]
+            state = row_calls.state
+            parameters = row_calls.translator.parameters
         selected = [
             *self._key_sql(state),
             *(f"{sql} AS {name}" for name, sql in more.items()),
             "bool_or(alive) AS alive" if has_dead_rows else "true AS alive",
-            *(f"{sql} AS v{index}" for index, sql in enumerate(values)),
         ]
+        for index, value in enumerate(values):
+            selected.append(f"{value.sql} AS v{index}")
+            if value.integer_sql:
+                selected.append(f"{value.integer_sql} AS integer{index}")
         results = _grouped(state, group, selected, source, parameters)
-        # Arrow sorts in a fraction of the time that DuckDB takes to begin to.
-        by_key = self._keys if is_sortable(results, self._keys) else ["key"]
-        return results.sort_by([(name, "ascending") for name in ("w", *by_key)])
+        for index, value in enumerate(values):
+            if value.integer_sql:
+                exact = sums.with_integers(results[f"v{index}"], results[f"integer{index}"])
+                results = tables.with_column(results, f"v{index}", exact)
+        return self._sorted(results)
 
-    def _json_as_numbers(self, state: Table) -> Table:
-        """Cast to numbers the JSON columns that hold only numbers, lest they be ordered as text.
-
-        A column becomes JSON where 64-bit integers have met fractions.
-        """
-        for name in state.column_names:
-            if name in self._keys or state[name].type != tables.JSON:
-                continue
-            for kind in pa.int64(), pa.float64():
-                with suppress(pa.ArrowInvalid):
-                    numbers = state[name].cast(pa.string()).cast(kind)
-                    state = tables.with_column(state, name, numbers)
-                    break
-        return state
+    def _sorted(self, results: Table) -> Table:
+        """Sort by window and key. Numbers come before text, and then whatever else a key may be."""
+        if is_sortable(results, self._keys):
+            # Arrow sorts in a fraction of the time that DuckDB takes to begin to.
+            return results.sort_by([(name, "ascending") for name in ("w", *self._keys)])
+        order = ["w"]
+        for name in self._keys:
+            sql = column_sql(results, name)
+            if results[name].type == tables.JSON:
+                text = f"({sql.text} ->> '$')"
+                is_string = f"json_type({sql.text}) = 'VARCHAR'"
+                order += [f"if({is_string}, NULL, TRY_CAST({text} AS DOUBLE))", text]
+            elif sql != NOTHING:
+                order.append(sql.text)
+        given = {name: results[name] for name in ("w", "key", *self._keys)}
+        given["i"] = tables.indices(results.num_rows)
+        indices = duck.query(f"SELECT i FROM t ORDER BY {', '.join(order)}, key", given)["i"]
+        return results.take(indices)
 
     def _key_sql(self, state: Table) -> list[str]:
-        """Return the SQL that carries the key's parts through a grouping by `key`."""
-        return [f"first({_column_sql(state, name).text}) AS {name}" for name in self._keys]
+        """Return the SQL that carries the key's parts through a grouping by the key's text.
+
+        Of several spellings it takes the first, or the least if state is not in order of arrival.
+        """
+        choose = "first" if self._in_order else "min"
+        return [f"{choose}({column_sql(state, name).text}) AS {name}" for name in self._keys]
 
     def _merge_sql(self, state: Table, group: Sequence[str], row_filter: str = "") -> _MergeSql:
         merges = []
         means = []
         for index, call in enumerate(self.calls):
-            partials = MERGEABLE[call.value.name].partials
-            stored = {p.name: _partial_sql(state, p.name, index) for p in partials}
+            aggregate = MERGEABLE[call.value.name]
+            stored = {p.name: _partial_sql(state, p.name, index) for p in aggregate.partials}
             mean = f"mean{index}"
-            merges.append(
-                {p.name: f"({p.merge.format(**stored, mean=mean)}{row_filter})" for p in partials}
-            )
-            if SQUARES in partials:
+            merged = {}
+            for partial in aggregate.partials:
+                if aggregate.adds_up and partial.name == sums.UNSPLIT:
+                    merged |= _merged_sum(state, index, row_filter)
+                    continue
+                ordered = {name: f"{name}{index}" for name in _EXTREMES if name in stored}
+                template = f"({partial.merge}{row_filter})"
+                operands = stored | {"mean": mean}
+                merged[partial.name] = _fill(template, partial, state, operands, ordered)
+            merges.append(merged)
+            if SQUARES in aggregate.partials:
                 over = f"{row_filter} OVER (PARTITION BY {', '.join(map(_quoted, group))})"
                 means.append(f"sum({stored['s']}){over} / sum({stored['n']}){over} AS {mean}")
         if not means:
@@ -239,6 +289,103 @@ class Aggregator:
         # The window functions reorder the rows, whose order settles ties.
         listed = ", ".join(["*", *means, "row_number() OVER () AS ordinal"])
         return _MergeSql(merges, f"(SELECT {listed} FROM t ORDER BY ordinal) AS t")
+
+
+def _start_sql(rows: Table, call: Node) -> dict[str, str]:
+    """Return the SQL that computes each partial of a call from rows, by the partial's name."""
+    aggregate = MERGEABLE[call.value.name]
+    names = dict(zip(("x", "y"), (arg.value for arg in call.args), strict=False))
+    operands = {"x": "*"} | {slot: column_sql(rows, name).text for slot, name in names.items()}
+    ordered = {}
+    if any(partial.name in _EXTREMES for partial in aggregate.partials):
+        slot = "y" if aggregate.picks_row else "x"
+        ordered[slot] = names[slot]
+    started = {}
+    for partial in aggregate.partials:
+        if aggregate.adds_up and partial.name == sums.UNSPLIT:
+            started |= sums.added(sums.split(column_sql(rows, names["x"])), {}, "")
+        else:
+            started[partial.name] = _fill(partial.from_rows, partial, rows, operands, ordered)
+    return started
+
+
+def _fill(
+    template: str,
+    partial: Partial,
+    table: Table,
+    operands: Mapping[str, str],
+    ordered: Mapping[str, str],
+) -> str:
+    """Fill in a partial's SQL. `ordered` has the column of each operand that is compared."""
+    mixed = {
+        slot: column_sql(table, name)
+        for slot, name in ordered.items()
+        if needs_order_key(table, name)
+    }
+    if mixed and partial.name in _EXTREMES:
+        keyed = {slot: with_order_key(sql) for slot, sql in mixed.items()}
+        return f"({template.format_map({**operands, **keyed})}).{VALUE}"
+    return template.format_map({**operands, **{s: order_key(sql) for s, sql in mixed.items()}})
+
+
+def _merged_sum(state: Table, call_index: int, row_filter: str) -> dict[str, str]:
+    stored = {name: column_sql(state, f"{name}{call_index}") for name in sums.SPLIT_PIECES}
+    pieces = {name: sql.text for name, sql in stored.items() if sql != NOTHING}
+    unsplit = column_sql(state, f"{sums.UNSPLIT}{call_index}")
+    return sums.added(pieces, sums.split(unsplit), row_filter)
+
+
+def _value_of_partials(call: Node, partials: Mapping[str, str]) -> _Value:
+    aggregate = MERGEABLE[call.value.name]
+    if not aggregate.adds_up:
+        return _Value(aggregate.value.format(**partials))
+    pieces = {name: sql for name, sql in partials.items() if name != "n"}
+    if call.value.name == "sum":
+        return _Value(sums.total(pieces), sums.rounded_integer(pieces))
+    return _Value(sums.mean(pieces, partials["n"]))
+
+
+def _value_of_rows(call: Node, row_calls: RowCalls, has_dead_rows: bool) -> _Value:
+    about: Aggregation = call.value
+    if about.name in MERGEABLE and MERGEABLE[about.name].adds_up and not about.distinct:
+        numbers = column_sql(row_calls.state, call.args[0].value)
+        if numbers.shape.kind in sums.KINDS:
+            row_filter = _IF_ALIVE if has_dead_rows else ""
+            pieces = sums.added(sums.split(numbers), {}, row_filter)
+            return _value_of_partials(call, pieces | {"n": f"count({numbers.text}){row_filter}"})
+    return _Value(row_calls.sql(with_filter(call, column("alive")) if has_dead_rows else call))
+
+
+def _with_stored_types(state: Table) -> Table:
+    """Give the integer pieces of sums one type, as DuckDB's results have the narrowest that fits."""
+    for name in state.column_names:
+        if name.startswith(sums.INTEGER_PIECES) and state[name].type == pa.int64():
+            state = tables.with_column(state, name, state[name].cast(sums.INTEGER_TYPE))
+    return state
+
+
+def _as_written(tree: Node) -> Node | None:
+    """For an input that reads a column as a number, perhaps under a filter: return that column."""
+    if tree.op == "case":
+        tree = tree.args[1]
+    return tree.args[0] if tree.op == "number" and paths.parts_of(tree.args[0]) else None
+
+
+def _with_exact_integers(rows: Table) -> Table:
+    """Undo the rounding of large integers that were read from text or JSON as doubles."""
+    for written in [name for name in rows.column_names if name.startswith(_AS_WRITTEN)]:
+        name = written.removeprefix(_AS_WRITTEN)
+        if rows[written].type in (tables.JSON, pa.string()) and rows[name].type == pa.float64():
+            integers = _wide_integers(rows[name], rows[written])
+            rows = tables.with_column(rows, name, sums.with_integers(rows[name], integers))
+        rows = rows.drop_columns(written)
+    return rows
+
+
+def _wide_integers(doubles: Column, written: Column) -> Column:
+    is_wide = pc.greater_equal(pc.abs(doubles), float(EXACT_IN_DOUBLE))
+    texts = pc.ascii_trim(pc.if_else(is_wide, written.cast(pa.string()), None), '"')
+    return pc.if_else(pc.match_substring_regex(texts, r"^-?\d+$"), texts, None)
 
 
 def is_sortable(table: Table, names: Sequence[str]) -> bool:
@@ -260,28 +407,12 @@ def _takes_only_numbers(call: Aggregation, index: int) -> bool:
     return "double" in kinds and not kinds & {"text", "any"}
 
 
-def _with_filter(call: Node, condition: Node) -> Node:
-    """Add a condition to the FILTER clause of an aggregate call."""
-    args = call.args
-    if call.value.filtered:
-        condition = Node("and", (args[-1], condition))
-        args = args[:-1]
-    return Node("aggregate", (*args, condition), call.value._replace(filtered=True))
-
-
 def _quoted(name: str) -> str:
     return f'"{name}"'
 
 
-def _column_sql(table: Table, name: str) -> Sql:
-    """Return the SQL that reads a column, which is NULL if the column is absent or has no type."""
-    if name not in table.column_names or pa.types.is_null(table[name].type):
-        return NOTHING
-    return duck.reference(name, table[name].type)
-
-
 def _partial_sql(state: Table, name: str, call_index: int) -> str:
-    sql = _column_sql(state, f"{name}{call_index}")
+    sql = column_sql(state, f"{name}{call_index}")
     if name in _NUMERIC_PARTIALS and sql != NOTHING:
         sql = read_as(sql, "double")
     return sql.text

@@ -1,0 +1,166 @@
+"""A window's aggregates depend neither on batch boundaries nor on the types that batches have."""
+
+import json
+import math
+import random
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+
+from headrace_dscl.expressions import Expression
+from headrace_engine.rows import columns, jsonrows, projection, tables
+from headrace_services.stages.timing import WatermarkPolicy
+from headrace_services.stages.windows.aggregator import Aggregator
+from headrace_services.stages.windows.spec import WindowSpec
+from support.world import World, document
+
+WIDE = 2**53 + 1
+ROWS_KEPT = {"kept": "median(n)"}
+"""With this among them, a window keeps its rows in the place of partials."""
+
+
+def aggregate(batches, compact=False, number=float, **aggregates):
+    """Take batches of the columns `k` and `v` through an aggregator, and return each key's values."""
+    spec = WindowSpec(
+        time="",
+        by=("k",),
+        aggregates={name: Expression(text) for name, text in aggregates.items()},
+        size_s=1,
+        slide_s=None,
+        gap_s=None,
+        timezone="UTC",
+        watermark=WatermarkPolicy(None, 1, 1),
+    )
+    aggregator = Aggregator(spec)
+    parts = []
+    for batch in batches:
+        inputs = projection.apply([aggregator.inputs], batch, {}).rows
+        state = aggregator.start(inputs.append_column("w", tables.repeat(0, len(batch))), ["w"])
+        parts.append(state.append_column("key", columns.keys_of(state)))
+        if compact:
+            parts = [aggregator.merge(tables.concat(parts), ["w", "key"])]
+    results = aggregator.finish(tables.concat(parts), {}, {})
+    values = results.select([f"v{index}" for index in range(len(aggregates))])
+    lines = jsonrows.json_lines(values.rename_columns(list(aggregates))).splitlines()
+    return [json.loads(line, parse_float=number) for line in lines]
+
+
+def in_batches(values, size, keys="a"):
+    events = [{"k": keys[n % len(keys)], "v": v, "n": n} for n, v in enumerate(values)]
+    return [tables.table_of(events[n : n + size], 0) for n in range(0, len(events), size)]
+
+
+def in_every_way(values, keys="a", **aggregates):
+    """Return the one answer that all ways of batching and of keeping state give."""
+    first, *others = (
+        [
+            {name: row[name] for name in aggregates}
+            for row in aggregate(in_batches(values, size, keys), compact, **aggregates, **more)
+        ]
+        for size, compact in ((len(values), False), (1, False), (2, True))
+        for more in ({}, ROWS_KEPT)
+    )
+    assert others == [first] * len(others)
+    return first
+
+
+EXTREMES = {"lo": "min(v)", "hi": "max(v)", "at_lo": "arg_min(n, v)", "at_hi": "arg_max(n, v)"}
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([9, 10, 9.5, None], [9, 10, 0, 1]),
+        ([9, 10, "200", 30.5], [9, "200", 0, 2]),
+        (["200", "30", 1000, "999"], ["30", 1000, 1, 2]),
+        ([10, "n/a", 9, "007"], [9, "n/a", 2, 1]),
+        ([WIDE - 1, 0.5, WIDE, WIDE - 1], [0.5, WIDE, 1, 2]),
+        (["pear", "apple", None], ["apple", "pear", 1, 0]),
+    ],
+)
+def test_numbers_are_ordered_by_value_and_before_text(values, expected):
+    assert in_every_way(values, **EXTREMES) == [dict(zip(EXTREMES, expected, strict=True))]
+
+
+def test_calls_that_keep_rows_keep_each_value_as_it_came():
+    expected = {
+        "list(v)": [10, 9.5, "n/a", "10", WIDE, 9, 10],
+        "list(v order by v)": [9, 9.5, 10, "10", 10, WIDE, "n/a"],
+        "list(distinct v order by v desc)": ["n/a", WIDE, 10, 9.5, 9],
+        "list(distinct v) filter (where n > 2)": ["10", WIDE, 9],
+        "count(distinct v)": 5,
+        "first(v)": 10,
+        "arg_max(v, n % 5)": WIDE,
+        "mode(v)": 10,
+        "min(v, 2)": [9, 9.5],
+        "quantile_disc(v, 0.2)": 9.5,
+        "quantile_disc(v, [0, 1])": [9, "n/a"],
+        "string_agg(v, ' ')": f"10 9.5 n/a 10 {WIDE} 9 10",
+    }
+    calls = {f"c{index}": text for index, text in enumerate(expected)}
+    (row,) = in_every_way(expected["list(v)"], **calls)
+    assert dict(zip(expected, row.values(), strict=True)) == expected
+
+
+def test_another_key_s_values_do_not_change_a_window():
+    calls = {"all": "list(v)", "text": "string_agg(v, ' ')", "kinds": "count(distinct v)"}
+    for others in [0.5, 1.5], ["x", "y"]:
+        mine, _ = in_every_way([9, others[0], 10, others[1]], keys="ab", **calls)
+        assert mine == {"all": [9, 10], "text": "9 10", "kinds": 2}
+
+
+@pytest.mark.parametrize(
+    ("values", "total"),
+    [
+        ([1, 2.5, "200", None], 203.5),
+        ([WIDE, 2.0, "2"], WIDE + 4),
+        ([str(WIDE), 0.5, 2, -0.5], WIDE + 2),
+        ([2**63 - 1, 2**63 - 1, 1.0], 2**64 - 1),
+        ([1e300, 1e300], 2e300),
+        ([1e16, 0.1, -1e16], 0.1),
+        ([3e-30], 3e-30),
+        ([None, None], None),
+    ],
+)
+def test_a_sum_is_exact(values, total):
+    assert in_every_way(values, total="sum(v)") == [{"total": total}]
+
+
+@pytest.mark.parametrize("scale", [1e-7, 1, 1e9])
+def test_a_sum_of_doubles_is_rounded_once(scale):
+    generator = random.Random(scale)
+    values = [generator.uniform(-1, 2) * scale for _ in range(300)]
+    sums = [math.fsum(values[start::10]) for start in range(10)]
+    for size in 300, 37:
+        rows = aggregate(in_batches(values, size, "0123456789"), s="sum(v)", mean="avg(v)")
+        assert rows == [{"s": total, "mean": total / 30} for total in sums]
+
+
+@pytest.mark.parametrize("more", [{}, ROWS_KEPT])
+def test_sums_and_means_of_decimals_are_exact(more):
+    def batch(kind, *texts):
+        values = pa.array(map(Decimal, texts), kind)
+        return pa.table({"k": ["a"] * len(values), "v": values, "n": range(len(values))})
+
+    batches = [
+        batch(pa.decimal128(20, 2), "0.10", "12345678901234567.10"),
+        batch(tables.DECIMAL, "0.1"),
+    ]
+    (row,) = aggregate(batches, number=Decimal, total="sum(v)", mean="avg(v)", **more)
+    assert row["total"] == Decimal("12345678901234567.3")
+    assert row["mean"] == Decimal("4115226300411522.433333333333333333")
+
+
+@pytest.mark.parametrize("spans", ['size="1h"', 'size="2h" slide="1h"', 'gap="1h"'])
+def test_a_window_gives_one_answer_however_its_input_is_batched(tmp_path, set_batch_bytes, spans):
+    values = [9, 10, 0.1, 0.2, "200", 0.3, 30, "7"]
+    stage = f"""<window time="t" {spans} by="k"><aggregate name="hi">max(v)</aggregate>
+      <aggregate name="lo">min(v)</aggregate><aggregate name="total">sum(v)</aggregate></window>"""
+    for size in 50, 100_000:
+        set_batch_bytes(size)
+        world = World(tmp_path)
+        world.feed("in", [{"t": "2026-03-01T08:00Z", "k": 7, "v": value} for value in values])
+        world.run(document(f'<pipeline from="in" to="out">{stage}</pipeline>'))
+        found = {(row["k"], row["lo"], row["hi"], row["total"]) for row in world.rows("out")}
+        assert found == {(7, 0.1, "200", 256.6)}
