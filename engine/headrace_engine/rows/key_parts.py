@@ -106,7 +106,7 @@ def is_text(values: Column) -> Column:
 
 def meanings(spelt: str) -> tuple[str, str]:
     """Return the canonical text of a spelling if its value was text, and if it was not."""
-    as_text = _canonical_text(spelt)
+    as_text = canonical_text(spelt)
     if _is_number(spelt) or spelt.startswith(("{", "[")):
         with suppress(msgspec.DecodeError):
             return as_text, _canonical_json(spelt) or as_text
@@ -154,11 +154,11 @@ def _canonical_times_or_uuids(texts: Column) -> Column:
                 return pc.replace_with_mask(others, is_common, read)
     is_uuid = pc.match_substring_regex(texts, _UUID)
     lowered = pc.if_else(is_uuid, pc.ascii_lower(texts), texts)
-    return _rewritten(lowered, pc.invert(is_uuid), _each(_canonical_text))
+    return _rewritten(lowered, pc.invert(is_uuid), _each(canonical_text))
 
 
-def _canonical_text(text: str) -> str:
-    """Do for one text what `_canonical_texts` does for many."""
+def canonical_text(text: str) -> str:
+    """Return the canonical text of one value that is text."""
     if _is_uuid(text):
         return text.lower()
     if not _is_time(text):
@@ -241,7 +241,7 @@ def _spelt_leaf(value: Any) -> Any:
 
 def _canonical_leaf(value: Any) -> Any:
     if isinstance(value, str):
-        return _canonical_text(value)
+        return canonical_text(value)
     if not isinstance(value, Decimal):
         return value
     double = float(value)
