@@ -119,7 +119,10 @@ class Stream(Element, kw_only=True, tag="stream"):
     ] = ""
     decimal: Annotated[str, Attribute(choice(".", ","), "The decimal mark in CSV.")] = ""
     dates: Annotated[
-        str, Attribute(choice("day-first", "month-first"), "What 01/02/2026 is in CSV.")
+        str,
+        Attribute(
+            choice("day-first", "month-first"), "What 01/02/2026 is, in CSV or in a declared field."
+        ),
     ] = ""
     unnamed: Annotated[
         str,

@@ -99,7 +99,6 @@ class Written(NamedTuple):
 
     clock_us: int
     zone: Zone
-    has_time_of_day: bool
 
 
 def parse(text: str, dates: str = "") -> Written:
@@ -114,21 +113,7 @@ def parse(text: str, dates: str = "") -> Written:
     except ValueError:
         raise UnreadableTimeError("there is no such date") from None
     zone = Zone(parts.get("offset") or "", parts.get("name") or "", parts.get("tags") or "")
-    return Written(days * DAY_US + _time_of_day_us(parts), zone, bool(parts.get("hour")))
-
-
-def kind_of(text: str) -> str | None:
-    """Return "time" or "date" if a text is spelled as one, even if `parse` would refuse it.
-
-    Digits alone and partial dates give None, as they are more often something else.
-    """
-    parts = _match(text.strip())
-    if parts is None or not (parts.get("year") or parts.get("short_year")):
-        return None
-    if parts.get("hour"):
-        return "time"
-    has_day = parts.get("day") or parts.get("first")
-    return "date" if has_day and not text.strip().isdigit() else None
+    return Written(days * DAY_US + _time_of_day_us(parts), zone)
 
 
 @cache

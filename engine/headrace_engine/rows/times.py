@@ -73,6 +73,28 @@ class TimeReader(Struct, frozen=True):
         read = times.read_clock if self.as_clock else times.read_time
         return read(value, self.zone, self.dates)
 
+    def cast_iso(self, texts: Column) -> Column | None:
+        """Have Arrow cast a column that is all one form of ISO 8601. Return None for any other."""
+        sample = texts.drop_null()[:_FEW]  # A cast is slow for each value that fails.
+        if not len(sample):
+            return None
+        for unit, zone in ("us", "UTC"), ("us", None), ("ns", "UTC"), ("ns", None):
+            arrow = pa.timestamp(unit, zone)
+            try:
+                sample.cast(arrow)
+            except pa.ArrowInvalid:
+                continue
+            if self.as_clock and zone and not pc.all(pc.ends_with(texts, "Z")).as_py():
+                return None
+            if unit == "ns" and not _are_between(texts, "1700", "2200"):  # Or they overflow.
+                return None
+            with suppress(pa.ArrowInvalid):
+                found = _microseconds(texts.cast(arrow))
+                if _are_between(found, times.FIRST_US + DAY_US, times.LAST_US):
+                    return (found if zone else self.of_clocks(found)).cast(TIME)
+            return None
+        return None
+
     def refusal(self, value: object) -> str:
         """Return why a value is refused, or nothing if it is not."""
         try:
@@ -131,7 +153,7 @@ class TimeReader(Struct, frozen=True):
         return pc.coalesce(found, self._each_distinct(_unread(numbers, found)))
 
     def _from_texts(self, texts: Column) -> Column:
-        found = self._cast_all(texts)
+        found = self.cast_iso(texts)
         if found is not None:
             return found
         found = pa.nulls(len(texts), pa.int64())
@@ -152,28 +174,6 @@ class TimeReader(Struct, frozen=True):
             if texts.null_count == len(texts):
                 return found
         return pc.coalesce(found, self._by_minute(texts))
-
-    def _cast_all(self, texts: Column) -> Column | None:
-        """Have Arrow cast the column as it can the first few values. Return None if it cannot."""
-        sample = texts[:_FEW]
-        if not sample.null_count < len(sample):
-            return None
-        for unit, zone in ("us", "UTC"), ("us", None), ("ns", "UTC"), ("ns", None):
-            arrow = pa.timestamp(unit, zone)
-            try:
-                sample.cast(arrow)
-            except pa.ArrowInvalid:
-                continue
-            if self.as_clock and zone and not pc.all(pc.ends_with(texts, "Z")).as_py():
-                return None
-            if unit == "ns" and not _are_between(texts, "1700", "2200"):  # Or they overflow.
-                return None
-            with suppress(pa.ArrowInvalid):
-                found = _microseconds(texts.cast(arrow))
-                if _are_between(found, times.FIRST_US + DAY_US, times.LAST_US):
-                    return found if zone else self.of_clocks(found)
-            return None
-        return None
 
     def _by_minute(self, texts: Column) -> Column:
         is_short = pc.less_equal(pc.binary_length(texts), CHARS_MAX)

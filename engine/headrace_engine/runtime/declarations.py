@@ -47,6 +47,8 @@ class RecordFormat(Struct, frozen=True, omit_defaults=True):
     dates: str = ""
     unnamed: str = ""
     skip: int | None = None
+    encoding: str = ""
+    timezone: str = ""
     partitions: int = 1
     key: str = ""
     fields: tuple[FieldType, ...] = ()

@@ -1,37 +1,38 @@
-"""Finds and reads the dates and times among the cells of one CSV column."""
+"""Finds the dates and times among the cells of one CSV column, and gives them to the reader of times."""
 
 import re
 from contextlib import suppress
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from headrace_engine.rows.tables import TIME, Column
-from headrace_services.formats.cell_patterns import ambiguity_error, count, matches, null_unless
+from headrace_engine.rows.tables import Column
+from headrace_engine.rows.times import TimeReader
+from headrace_services.formats.cell_patterns import ambiguity_error, matches, null_unless
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import YEAR_LAST, CsvDialect
-from headrace_services.formats.times import by_formats, read_times
+from headrace_services.formats.times import read_times
 
-_EPOCH_NUMBER = r"[+-]?([0-9]+([.][0-9]*)?|[.][0-9]+)([eE][+-]?[0-9]+)?"
-_DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
-_TIME = _DATE + r"([T ][0-9]{2}:[0-9]{2}.*)?"
-_WORDY = (
-    r"(?i)([0-9]{1,2}[ -][a-z]{3,9}[ -]|[a-z]{3,9} [0-9]{1,2},? )[0-9]{4}\b.*|[0-9-]{10} .*[ap]m"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DAY = r"[0-9]{1,2}(st|nd|rd|th|\.)?"
+_NUMERIC_DATE = rf"[0-9]{{4}}[./-][0-9]{{1,2}}[./-][0-9]{{1,2}}|{YEAR_LAST}"
+_WORDY_DATE = (
+    rf"([a-z]{{3,9}}\.?,? +)?({_DAY}[ /-]?{_MONTH}|{_MONTH}[ /-] ?{_DAY}),?[ /-]?[0-9]{{1,4}}"
+    rf"|[0-9]{{4}}[ /-]{_MONTH}[ /-]{_DAY}"
 )
-"""A date or a time with the name of a month, or with AM or PM."""
-_WORDY_DAYS = ("%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y")
-_TIMES_OF_DAY = (" %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
-_ONE_DIGIT_PARTS = (
-    r"^([0-9]{4}-)([0-9]-)",
-    r"^([0-9]{4}-[0-9]{2}-)([0-9]\b)",
-    f"^({_DATE} )([0-9]:)",
-)
-"""A month, a day and an hour that need a leading zero, between the two groups."""
+_OTHER_ISO = r"[0-9]{4}-?(w[0-9]{2}-?[0-9]|[0-9]{3,4})t[0-9]{2}"
+_DATE = f"(?i:{_NUMERIC_DATE}|{_WORDY_DATE})"
+_TIME = rf"(?i:\[?({_NUMERIC_DATE}|{_WORDY_DATE}|{_OTHER_ISO}).*)"
+"""How a date or a time starts. Without a declaration, 20260301 and 2026-060 may as well be ids."""
+_DATE_ORDERS = {None: "", True: "day-first", False: "month-first"}
 
 
 def looks_like_time(cell: str) -> bool:
     """Return whether one cell is a date or a time."""
-    return bool(re.fullmatch(f"{_TIME}|{YEAR_LAST}.*", cell) or re.fullmatch(_WORDY, cell))
+    if not re.fullmatch(_TIME, cell):
+        return False
+    return cell[:4].isdigit() or not all(
+        TimeReader(dates=order).refusal(cell) for order in ("day-first", "month-first")
+    )
 
 
 class TimeCells:
@@ -39,22 +40,23 @@ class TimeCells:
 
     def __init__(self, name: str, dialect: CsvDialect, declared: Declared) -> None:
         self._name = name
-        self._day_first = dialect.day_first
+        self._dates = _DATE_ORDERS[dialect.day_first]
+        self._zone = declared.timezone
         self._is_declared = name in declared.types
         self._format = declared.formats.get(name, "")
 
     def is_like_time(self, values: Column) -> Column:
         """Return a mask of the cells that are worth reading as dates or times."""
-        return matches(values, f"[0-9]+[./-][0-9]+[./-][0-9].*|{_WORDY}")
+        return matches(values, _TIME)
 
     def cast(self, texts: Column, kind: str) -> Column | None:
         """Have Arrow convert untrimmed cells. Return None unless `read` is sure to give the same."""
         if self._format:
             return None
-        parsed_types = [pa.date32()] if kind == "date" else [TIME, pa.timestamp("us")]
-        for parsed_type in parsed_types:
-            with suppress(pa.ArrowInvalid):
-                return texts.cast(parsed_type).cast(parsed_types[0])
+        if kind == "time":
+            return TimeReader(self._zone).cast_iso(texts)
+        with suppress(pa.ArrowInvalid):
+            return texts.cast(pa.date32())
         return None
 
     def read(self, values: Column, kind: str) -> Column:
@@ -62,43 +64,18 @@ class TimeCells:
 
         Unless the field is declared, a number is no time, and a time of day does not fit a date.
         """
-        if self._format:
-            return read_times(values, kind, self._format)
-        if self._is_declared:
-            pattern = f"{_TIME}|{_EPOCH_NUMBER}"
-        elif kind == "time":
-            pattern = _TIME
-        else:
-            pattern = _DATE
-        return read_times(null_unless(self._normalised_dates(values), pattern), kind)
+        if not (self._format or self._dates):
+            self._refuse_unknown_order(values)
+        if not self._is_declared:
+            values = null_unless(values, _TIME if kind == "time" else _DATE)
+        return read_times(values, kind, self._format, self._zone, self._dates)
 
-    def _normalised_dates(self, values: Column) -> Column:
-        """Rewrite dates and times as ISO 8601. Any other text stays as it is."""
-        is_all_iso = pc.all(matches(values, _TIME)).as_py()
-        if is_all_iso and not count(pc.ends_with(values, "m", ignore_case=True)):  # AM or PM.
-            return values
-
-        rules = [(r"^([0-9]{4})[./]([0-9]{1,2})[./]([0-9]{1,2})\b", r"\1-\2-\3")]
-        if self._day_first is None:
-            year_last = values.filter(matches(values, YEAR_LAST + ".*"))
-            if len(year_last) * 2 > len(values) - values.null_count:
-                raise ambiguity_error(
-                    self._name,
-                    year_last,
-                    "may have the day or the month first",
-                    'dates="day-first" or dates="month-first"',
-                )
-        else:
-            rules.append(("^" + YEAR_LAST, r"\3-\2-\1" if self._day_first else r"\3-\1-\2"))
-        rules += [(pattern, r"\10\2") for pattern in _ONE_DIGIT_PARTS]
-        for pattern, replacement in rules:
-            values = pc.replace_substring_regex(values, pattern, replacement, max_replacements=1)
-
-        is_wordy = matches(values, _WORDY)
-        if count(is_wordy):
-            wordy = pc.if_else(is_wordy, values, None)
-            days = by_formats(wordy, [*_WORDY_DAYS]).cast(pa.date32()).cast(pa.string())
-            formats = [day + time for day in (*_WORDY_DAYS, "%Y-%m-%d") for time in _TIMES_OF_DAY]
-            times = by_formats(wordy, formats).cast(pa.string())
-            values = pc.coalesce(days, times, values)
-        return values
+    def _refuse_unknown_order(self, values: Column) -> None:
+        year_last = values.filter(matches(values, YEAR_LAST + ".*"))
+        if len(year_last) * 2 > len(values) - values.null_count:
+            raise ambiguity_error(
+                self._name,
+                year_last,
+                "may have the day or the month first",
+                'dates="day-first" or dates="month-first"',
+            )

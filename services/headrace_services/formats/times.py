@@ -56,7 +56,7 @@ def refusal(name: str, text: str, declared: Declared) -> str:
     time_format = declared.formats.get(name)
     if not time_format:
         cause = reader.refusal(text).replace("<field …", f'<field name="{name}"')
-        return cause if ";" in cause else f"{cause or 'it has a time of day'}; {time_hint(name)}"
+        return cause if ";" in cause else f"{cause or 'it is not a time'}; {time_hint(name)}"
     if _lacks_year(time_format):
         return f"its format {time_format} has no year"
     if "%Z" in time_format:
@@ -74,9 +74,8 @@ def time_hint(name: str) -> str:
     )
 
 
-def by_formats(texts: Column, formats: list[str]) -> Column:
-    """Parse each text by the first of some `strptime` formats that it fits."""
-    sql = f"CAST(try_strptime(trim(c), [{', '.join(map(quote, formats))}]) AS TIMESTAMPTZ)"
+def _strptime(texts: Column, pattern: str) -> Column:
+    sql = f"CAST(try_strptime(trim(c), {quote(pattern)}) AS TIMESTAMPTZ)"
     try:
         return duck.query(f"SELECT {sql} AS v FROM t", {"c": texts})["v"]
     except duck.SqlError as error:
@@ -115,7 +114,7 @@ def _by_pattern(texts: Column, pattern: str, reader: TimeReader) -> Column:
         return pa.nulls(len(texts), tables.TIME)
     if "%Z" in directives or ("%z" in directives and reader.as_clock):
         return reader.read(_as_iso(texts, pattern))
-    times = by_formats(texts, [pattern]).cast(pa.int64())
+    times = _strptime(texts, pattern).cast(pa.int64())
     times = pc.if_else(is_between(times, EARLIEST_US, LATEST_US), times, None)
     says_utc = re.search(r"(Z|UTC|GMT)\b", _DIRECTIVE.sub(" ", pattern))
     return (times if "%z" in directives or says_utc else reader.of_clocks(times)).cast(tables.TIME)
@@ -135,7 +134,7 @@ def _as_iso(texts: Column, pattern: str) -> Column:
     clock_pattern = "".join(
         "|" if piece in _ZONE_PATTERNS else piece for piece in _DIRECTIVE.split(pattern)
     )
-    clocks = by_formats(pc.binary_join_element_wise(*groups.values(), "|"), [clock_pattern])
+    clocks = _strptime(pc.binary_join_element_wise(*groups.values(), "|"), clock_pattern)
     return pc.binary_join_element_wise(
         clocks.cast(pa.timestamp("us")).cast(pa.string()), *zone, " "
     )
