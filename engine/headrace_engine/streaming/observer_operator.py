@@ -1,17 +1,20 @@
 """Adjacent stateful stages that pass their rows on unchanged, as alerts do.
 
-They all see the same rows, so one query computes the inputs of them all. One of them may also leave
-a note on the rows for those after it: a hidden column that is dropped at the end of the operator.
+They all see the same rows, so their inputs are computed together, and each distinct expression once.
+One of them may also leave a note on the rows for those after it: a hidden column that is dropped at
+the end of the operator.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
 
 from headrace_dscl.expressions import Expression
-from headrace_engine.rows import projection, tables
+from headrace_engine.rows import predicates, projection, tables
 from headrace_engine.rows.duck import SqlError
+from headrace_engine.rows.predicates import Kernel
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import Fragment
 from headrace_engine.streaming.stateful_operator import StatefulOperator
@@ -26,29 +29,39 @@ class ObserverOperator:
 
     def __init__(self) -> None:
         self._observers: list[StatefulOperator] = []
-        self._query: _SharedQuery | None = None
+        self._inputs: _SharedInputs | None = None
 
     def add(self, observer: StatefulOperator) -> None:
         self._observers.append(observer)
 
     async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
-        row_count = changelog.rows.num_rows
+        rows = changelog.rows
+        row_count = rows.num_rows
+        has_several = len(self._observers) > 1
+        if has_several:
+            rows = rows.combine_chunks()  # Each `take` from a column in chunks would copy it all.
         all_inputs = None
         if row_count and not transaction.plan.replays:
-            all_inputs = await self._compute_inputs(changelog.rows, transaction)
-        if row_count and len(self._observers) > 1:
-            marked = changelog.rows.append_column(NOTES, tables.repeat(True, row_count))
-            changelog = Changelog(marked, changelog.retractions)
+            all_inputs = await self._compute_inputs(rows, transaction)
+        if row_count and has_several:
+            rows = rows.append_column(NOTES, tables.repeat(True, row_count))
+        changelog = Changelog(rows, changelog.retractions)
 
+        first_event = len(transaction.events)
+        notes = {}
         for index, observer in enumerate(self._observers):
+            if changelog.rows is not rows:
+                rows = changelog.rows
+                notes = {name: rows[name] for name in _note_columns(rows) if name != NOTES}
             inputs = None
             # If an earlier stage has made dead letters, the inputs no longer match the rows.
-            if all_inputs and changelog.rows.num_rows == row_count:
+            if all_inputs and rows.num_rows == row_count:
                 inputs = all_inputs[index]
-                for name in _note_columns(changelog.rows):
-                    if name != NOTES:
-                        inputs = inputs.append_column(name, changelog.rows[name])
+                for name, note in notes.items():
+                    inputs = inputs.append_column(name, note)
             changelog = await observer.process(changelog, transaction, inputs)
+        if has_several:
+            transaction.events[first_event:] = _joined(transaction.events[first_event:])
 
         retractions = changelog.retractions
         if retractions:
@@ -58,11 +71,24 @@ class ObserverOperator:
     async def _compute_inputs(
         self, rows: Table, transaction: BatchTransaction
     ) -> list[Table] | None:
-        if not self._query:
+        if not self._inputs:
             machines = [await observer.machine(transaction) for observer in self._observers]
-            self._query = _SharedQuery([machine.inputs for machine in machines])
+            self._inputs = _SharedInputs([machine.inputs for machine in machines])
+        plan = self._inputs.plan_for(rows.schema, transaction.variables)
         engine = transaction.context.run.engine
-        return await engine.work(self._query.compute, rows, transaction.variables)
+        if plan.rest:
+            return await engine.work(plan.compute, rows, transaction.variables)
+        size_bytes = rows.get_total_buffer_size()
+        return await engine.work_on(size_bytes, plan.compute, rows, transaction.variables)
+
+
+def _joined(events: Sequence[tuple[str, Table]]) -> list[tuple[str, Table]]:
+    """Join neighbouring tables of one stream and schema, as each would be a batch in the log."""
+    groups = groupby(events, key=lambda each: (each[0], each[1].schema))
+    return [
+        (stream, pa.concat_tables(table for _, table in group).combine_chunks())
+        for (stream, _), group in groups
+    ]
 
 
 def _note_columns(rows: Table) -> list[str]:
@@ -70,36 +96,67 @@ def _note_columns(rows: Table) -> list[str]:
 
 
 def _without_notes(rows: Table) -> Table:
-    return rows.drop_columns(_note_columns(rows))
+    notes = _note_columns(rows)
+    return rows.drop_columns(notes) if notes else rows
 
 
-class _SharedQuery:
-    """One query for the inputs of several stages, in which each distinct expression occurs once."""
+class _SharedInputs:
+    """The distinct expressions among the inputs of several stages, each under an alias."""
 
     def __init__(self, fragments: Sequence[Fragment]) -> None:
-        self._aliases: list[dict[str, str]] = []
-        """For each stage: the query's column for each of the stage's inputs."""
+        self.aliases: list[dict[str, str]] = []
+        """For each stage: the alias of each of its inputs."""
+        self.expressions: dict[str, Expression] = {}
+        self.required: set[str] = set()
+        self._plan: _Plan | None = None
         alias_of_expression: dict[str, str] = {}
-        columns: dict[str, Expression] = {}
-        required: list[str] = []
         for fragment in fragments:
             aliases = {}
             for name, expression in fragment.columns.items():
                 unused = f"in{len(alias_of_expression)}"
                 aliases[name] = alias_of_expression.setdefault(repr(expression), unused)
-                columns[aliases[name]] = expression
-            required += [aliases[name] for name in fragment.required]
-            self._aliases.append(aliases)
-        self._fragment = Fragment(columns=columns, keep=tuple(columns), required=tuple(required))
+                self.expressions[aliases[name]] = expression
+            self.required.update(aliases[name] for name in fragment.required)
+            self.aliases.append(aliases)
+
+    def plan_for(self, schema: Any, variables: Mapping[str, Any]) -> _Plan:
+        if not (self._plan and self._plan.schema == schema):
+            self._plan = _Plan(self, schema, variables)
+        return self._plan
+
+
+class _Plan:
+    """How to compute shared inputs from rows of one schema: by kernels, and the rest in one query."""
+
+    def __init__(self, inputs: _SharedInputs, schema: Any, variables: Mapping[str, Any]) -> None:
+        self.schema = schema
+        self._aliases = inputs.aliases
+        self._kernels: dict[str, Kernel] = {}
+        rest = {}
+        for alias, expression in inputs.expressions.items():
+            kernel = predicates.column_for(expression.tree, schema)
+            kernel = kernel or predicates.kernel_for(expression.tree, schema, variables)
+            if kernel and alias not in inputs.required:
+                self._kernels[alias] = kernel
+            else:
+                rest[alias] = expression
+        required = tuple(inputs.required)
+        self.rest = Fragment(columns=rest, keep=tuple(rest), required=required) if rest else None
 
     def compute(self, rows: Table, variables: Mapping[str, Any]) -> list[Table] | None:
         """Return each stage's inputs, or None if any row fails. Each stage then computes its own."""
-        try:
-            result = tables.columns_of(projection.apply([self._fragment], rows, variables).rows)
-        except SqlError:
-            return None
-        hidden = {name: values for name, values in result.items() if name.startswith(tables.HIDDEN)}
+        computed = {alias: kernel(rows) for alias, kernel in self._kernels.items()}
+        if self.rest:
+            try:
+                computed |= tables.columns_of(projection.apply([self.rest], rows, variables).rows)
+            except SqlError:
+                return None
+        hidden_names = [name for name in rows.column_names if name.startswith(tables.HIDDEN)]
+        hidden = [rows[name] for name in hidden_names]
         return [
-            pa.table({name: result[alias] for name, alias in aliases.items()} | hidden)
+            pa.Table.from_arrays(
+                [*(computed[alias] for alias in aliases.values()), *hidden],
+                [*aliases, *hidden_names],
+            )
             for aliases in self._aliases
         ]

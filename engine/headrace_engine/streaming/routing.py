@@ -23,7 +23,7 @@ from headrace_engine.rows.tables import (
 )
 from headrace_engine.stages import Fragment, Moment
 from headrace_engine.streaming.keyed_state import KeyedState
-from headrace_engine.streaming.sql_operator import compute, note_absent_columns
+from headrace_engine.streaming.sql_operator import ColumnTracer, compute
 from headrace_engine.streaming.stage_handlers import StageHandlers
 from headrace_engine.streaming.state_backend.revisions import Revisions, revisable
 from headrace_engine.streaming.transaction import BatchTransaction, Changelog, Sequencer
@@ -172,6 +172,7 @@ class GroupOperator:
         self._branches = branches
         self._index_column = f"{tables.HIDDEN}order in {stage.id}"
         self._sequencer = Sequencer()
+        self._columns = ColumnTracer()
         self._selector = _branch_selector(stage) if isinstance(stage, StageCondition) else None
 
     async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
@@ -205,7 +206,7 @@ class GroupOperator:
         branch_count = len(self._branches)
         if not (self._selector and rows.num_rows):
             return [rows] * branch_count, rows.slice(0, 0)
-        note_absent_columns(self._id, self._selector, tables.visible(rows), transaction)
+        self._columns.note_absent({self._id: self._selector}, rows, transaction)
         good, selected, skipped = await compute(self._selector, rows, self._handlers, transaction)
         transaction.counts[self._id].streak = self._handlers.streak
         if not good.num_rows:

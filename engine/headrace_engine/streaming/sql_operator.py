@@ -13,9 +13,11 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault, Kind
-from headrace_engine.rows import projection, tables
+from headrace_engine.rows import predicates, projection, tables
 from headrace_engine.rows.duck import SqlError
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.predicates import Kernel
+from headrace_engine.rows.projection import Projected
+from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import Fragment
 from headrace_engine.streaming.stage_handlers import StageHandlers, StageTask, Verdict
 from headrace_engine.streaming.transaction import BatchTransaction, Changelog, Sequencer
@@ -116,21 +118,69 @@ async def verdict_on(
     return verdict
 
 
-def note_absent_columns(
-    stage: str, fragment: Fragment, names: Sequence[str], transaction: BatchTransaction
-) -> list[str]:
-    """Record which columns a stage uses that are not among `names`. Return its output's columns."""
-    absent, output_names = projection.trace_columns(fragment, names)
-    transaction.counts[stage].absent = absent
-    return output_names
+class ColumnTracer:
+    """Records which columns stages use that their rows lack. It looks again only at a new schema."""
+
+    def __init__(self) -> None:
+        self._traced: tuple[list[str], Any] | None = None
+        """The stages and the schema of the last trace."""
+        self._absent: dict[str, list[str]] = {}
+
+    def note_absent(
+        self, fragments: Mapping[str, Fragment], rows: Table, transaction: BatchTransaction
+    ) -> None:
+        """`fragments` are by stage, and each takes the output of the one before."""
+        asked = list(fragments), rows.schema
+        if asked != self._traced:
+            self._traced = asked
+            self._absent = {}
+            names = tables.visible(rows)
+            for stage, fragment in fragments.items():
+                self._absent[stage], names = projection.trace_columns(fragment, names)
+        for stage, absent in self._absent.items():
+            transaction.counts[stage].absent = absent
+
+
+def _apply_filters(kernels: Sequence[Kernel], rows: Table) -> Projected:
+    removed = []
+    for kernel in kernels:
+        kept = _selected(rows, kernel(rows))
+        removed.append(rows.num_rows - kept.num_rows)
+        rows = kept
+    return Projected(rows, removed)
+
+
+def _selected(rows: Table, mask: Column) -> Table:
+    """Return the rows for which a mask is true. If that is all, they keep their shared buffers."""
+    if sum(chunk.true_count for chunk in mask.chunks) == rows.num_rows:
+        return rows
+    return rows.filter(mask)
+
+
+def _apply_all(
+    kernels: Sequence[Kernel], rest: Sequence[Fragment], rows: Table, variables: Mapping[str, Any]
+) -> Projected:
+    """Apply some filters by their kernels, and then the other fragments."""
+    filtered = _apply_filters(kernels, rows)
+    if not filtered.rows.num_rows:
+        return Projected(filtered.rows, filtered.removed + [0] * len(rest))
+    result = projection.apply(rest, filtered.rows, variables)
+    return Projected(result.rows, filtered.removed + result.removed)
 
 
 class SqlOperator:
-    """Adjacent SQL stages. They run as one query, and one by one only to find which has failed."""
+    """Adjacent SQL stages. They run as one query, and one by one only to find which has failed.
+
+    Simple filters at the start need no query.
+    """
 
     def __init__(self) -> None:
         self._stages: list[tuple[Fragment, StageHandlers]] = []
         self._sequencer = Sequencer()
+        self._columns = ColumnTracer()
+        self._schema: Any = None
+        self._kernels: list[Kernel] = []
+        """For rows of that schema: a kernel for each of the simple filters at the start."""
 
     def add(self, fragment: Fragment, handlers: StageHandlers) -> None:
         self._stages.append((fragment, handlers))
@@ -144,9 +194,8 @@ class SqlOperator:
                 rows = transaction.with_replays(handlers.stage.id, Changelog(rows)).rows
                 rows = await _run_alone(fragment, handlers, rows, transaction)
         elif rows.num_rows:
-            names = tables.visible(rows)
-            for fragment, handlers in self._stages:
-                names = note_absent_columns(handlers.stage.id, fragment, names, transaction)
+            fragments = {handlers.stage.id: fragment for fragment, handlers in self._stages}
+            self._columns.note_absent(fragments, rows, transaction)
             try:
                 rows = await self._run_fused(rows, transaction)
             except SqlError:
@@ -155,10 +204,29 @@ class SqlOperator:
         self._sequencer.leave(transaction.sequence)
         return changelog.with_rows(rows)
 
+    def _leading_kernels(self, schema: Any, variables: Mapping[str, Any]) -> list[Kernel]:
+        if self._schema is None or schema != self._schema:
+            self._schema = schema
+            self._kernels = []
+            for fragment, _ in self._stages:
+                if not fragment.where or fragment != Fragment(where=fragment.where):
+                    break
+                kernel = predicates.kernel_for(fragment.where.tree, schema, variables)
+                if not kernel:
+                    break
+                self._kernels.append(kernel)
+        return self._kernels
+
     async def _run_fused(self, rows: Table, transaction: BatchTransaction) -> Table:
         engine = transaction.context.run.engine
-        fragments = [fragment for fragment, _ in self._stages]
-        result = await engine.work(projection.apply, fragments, rows, transaction.variables)
+        variables = transaction.variables
+        kernels = self._leading_kernels(rows.schema, variables)
+        rest = [fragment for fragment, _ in self._stages[len(kernels) :]]
+        if rest:
+            result = await engine.work(_apply_all, kernels, rest, rows, variables)
+        else:
+            size_bytes = rows.get_total_buffer_size()
+            result = await engine.work_on(size_bytes, _apply_filters, kernels, rows)
         remaining = rows.num_rows
         for (_, handlers), removed in zip(self._stages, result.removed, strict=True):
             counts = transaction.count_input(handlers.stage.id, remaining)

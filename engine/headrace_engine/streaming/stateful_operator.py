@@ -6,7 +6,8 @@ operator does everything around that step:
 1. It computes the machine's `inputs` from the rows, under the stage's handlers.
 2. It fetches whatever else the step needs: the new rows of a side input, a lookup table, or the
    answer to a query.
-3. It runs the step on a worker thread, or on several if the stage is partitioned.
+3. It runs the step on a worker thread, or on several if the stage is partitioned. A small step that
+   reads no stored state runs on the event loop.
 4. It adds the step's `Outcome` to the transaction, and applies the machine's `outputs` to its rows.
 
 Batches go through the first three one at a time, in order.
@@ -35,7 +36,7 @@ from headrace_engine.stages import (
 from headrace_engine.storage.keys import PipelineKey, StateKey
 from headrace_engine.streaming.keyed_state import KeyedState
 from headrace_engine.streaming.partitions import Partitions, partition_count
-from headrace_engine.streaming.sql_operator import compute, note_absent_columns, verdict_on
+from headrace_engine.streaming.sql_operator import ColumnTracer, compute, verdict_on
 from headrace_engine.streaming.stage_handlers import StageHandlers, StageTask, Verdict
 from headrace_engine.streaming.transaction import (
     BatchTransaction,
@@ -48,6 +49,8 @@ from headrace_engine.workflow.lookup_tables import TableError, read_table
 
 _ASK_AGAIN_US = 5_000_000
 """The shortest timer of a stage whose table or query has just failed."""
+_INLINE_ROWS = 64
+"""For up to this many rows, a handover to a worker thread costs more than a step in memory."""
 _INPUT_INDEX = tables.HIDDEN + "place in the batch"
 """A row's index in the stage's input, by which skipped rows are put back in order."""
 
@@ -70,6 +73,7 @@ class StatefulOperator:
         self._table: Table | None = None
         """The lookup table that the machine was last given."""
         self._sequencer = Sequencer()
+        self._columns = ColumnTracer()
 
     async def machine(self, transaction: BatchTransaction) -> Machine:
         """Return the stage's machine. The first batch makes it, as that may change the state."""
@@ -103,9 +107,11 @@ class StatefulOperator:
             if self._handlers.levels:  # Only a handler can skip rows.
                 rows = rows.append_column(_INPUT_INDEX, tables.indices(rows.num_rows))
             indexed = Changelog(rows, changelog.retractions)
-            batch, skipped = await _prepare(machine.inputs, indexed, self._handlers, transaction)
+            batch, skipped = await self._prepare(
+                machine.inputs, indexed, self._handlers, transaction
+            )
         else:
-            note_absent_columns(stage, machine.inputs, tables.visible(rows), transaction)
+            self._columns.note_absent({stage: machine.inputs}, rows, transaction)
             self._handlers.record_success()
             if changelog.retractions is None and machine.ignores(inputs):
                 counts.passed += inputs.num_rows
@@ -138,13 +144,32 @@ class StatefulOperator:
         accepted = tables.without(batch.rows, outcome.refused)
         return await self._output(machine, changelog, accepted, skipped, outcome, transaction)
 
+    async def _prepare(
+        self,
+        inputs: Fragment,
+        changelog: Changelog,
+        handlers: StageHandlers,
+        transaction: BatchTransaction,
+    ) -> tuple[Batch, Table]:
+        """Return a batch of the rows whose inputs can be computed, and the rows that are skipped."""
+        rows = changelog.rows
+        if not rows.num_rows:
+            return Batch(rows, rows, changelog.retractions), rows
+        self._columns.note_absent({handlers.stage.id: inputs}, rows, transaction)
+        good, result, skipped = await compute(inputs, rows, handlers, transaction)
+        return Batch(good, result, changelog.with_rows(good).retractions), skipped
+
     async def _step(
         self, machine: Machine, batch: Batch, moment: Moment, transaction: BatchTransaction
     ) -> Outcome:
         try:
             if self.partitions:
                 return await self.partitions.step(batch, moment, transaction)
-            return await transaction.run_with_state(self.state, machine.step, batch, moment)
+            is_small = 0 < batch.inputs.num_rows <= _INLINE_ROWS and not batch.gone
+            inline = is_small and machine.is_in_memory(batch.inputs)
+            return await transaction.run_with_state(
+                self.state, machine.step, batch, moment, inline=inline
+            )
         except SqlError as error:
             hint = "cast the column in a <derive> before it"
             raise FailedError(Fault("error", str(error), hint, activity=self.stage.id)) from None
@@ -229,7 +254,8 @@ class StatefulOperator:
     async def _side_batch(
         self, machine: Machine, changelog: Changelog, transaction: BatchTransaction
     ) -> Batch:
-        batch, _ = await _prepare(machine.other_inputs, changelog, self._side_handlers, transaction)
+        inputs = machine.other_inputs
+        batch, _ = await self._prepare(inputs, changelog, self._side_handlers, transaction)
         return batch
 
     async def _read_handled(
@@ -297,18 +323,6 @@ class StatefulOperator:
         rows = rows.replace_schema_metadata()
         context.tree.set(key, tables.pack(rows))
         return rows
-
-
-async def _prepare(
-    inputs: Fragment, changelog: Changelog, handlers: StageHandlers, transaction: BatchTransaction
-) -> tuple[Batch, Table]:
-    """Return a batch of the rows whose inputs can be computed, and the rows that are skipped."""
-    rows = changelog.rows
-    if not rows.num_rows:
-        return Batch(rows, rows, changelog.retractions), rows
-    note_absent_columns(handlers.stage.id, inputs, tables.visible(rows), transaction)
-    good, result, skipped = await compute(inputs, rows, handlers, transaction)
-    return Batch(good, result, changelog.with_rows(good).retractions), skipped
 
 
 async def _refuse(

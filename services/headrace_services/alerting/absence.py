@@ -16,7 +16,6 @@ import pyarrow.compute as pc
 from msgspec import field
 
 from headrace_engine.rows import columns, tables
-from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateKey, StateTableName
@@ -28,6 +27,7 @@ from headrace_services.alerting.events import (
     new_alert_id,
     remembered_columns,
 )
+from headrace_services.alerting.key_index import key_index
 from headrace_services.alerting.order import OrderFilter, is_outdated
 from headrace_services.alerting.rule import AlertRule
 from headrace_services.stages.keys import inputs_of, times_us
@@ -118,7 +118,8 @@ class AbsenceAlert(Machine):
         inputs = batch.inputs
         outcome.refused = unusable(times_us(inputs), self._rule.time)
         is_counted = self._order.counted_rows(batch, moment, outcome)
-        rows = pa.table({NAME: keys_of(inputs)} | remembered_columns(self._rule, batch.rows))
+        keys = key_index(inputs).keys
+        rows = pa.table({NAME: keys} | remembered_columns(self._rule, batch.rows))
         if is_counted.false_count:
             inputs = inputs.filter(is_counted)
             rows = rows.filter(is_counted)

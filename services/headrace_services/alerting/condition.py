@@ -7,8 +7,8 @@ A row for which the condition holds is called hot. Each key is in one of three s
     firing     since a hot row that came at least `for` after the first; the alert's id is stored too
 
 A firing key resolves at a row that is not hot and clears it, or when the hot row that its state
-rests on is retracted. Most rows belong to inactive keys and are not hot. Arrow filters those out,
-so only the rows that can change a key's state become Python objects.
+rests on is retracted. Most rows belong to inactive keys and are not hot. Only the rows of the other
+keys are looked at, and they are found in an index that rules share. So a rule costs what concerns it.
 """
 
 import pyarrow as pa
@@ -17,29 +17,24 @@ import pyarrow.compute as pc
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node
 from headrace_engine.rows import columns, tables
-from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import ARRIVED, IDENTITY, Column, Table
 from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
-from headrace_engine.storage.keys import StateTableName
 from headrace_engine.streaming.state_backend.revisions import revisable
-from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
+from headrace_services.alerting.active_keys import ActiveKeys, KeyState
 from headrace_services.alerting.events import (
     Transition,
     build_events,
     new_alert_id,
     remembered_columns,
 )
-from headrace_services.alerting.order import OrderFilter, is_outdated
+from headrace_services.alerting.key_index import KeyIndex, key_index
+from headrace_services.alerting.order import OrderFilter, is_outdated, unusable_times
 from headrace_services.alerting.rule import AlertRule
 from headrace_services.stages.keys import inputs_of, times_us
-from headrace_services.stages.watermarks import unusable
 
 _SCAN_KEYS_PER_ROW = 4
 """Up to this many stored keys for each row, scanning them all costs less than a lookup a row."""
-
-_KeyState = tuple[int | None, str | None]
-"""Since when a key has been hot, and its alert's id if it is firing."""
-_INACTIVE: _KeyState = (None, None)
+_INACTIVE = None, None
 
 
 class ConditionAlert(Machine):
@@ -54,20 +49,27 @@ class ConditionAlert(Machine):
         self.inputs = inputs_of(rule.by, rule.time, **tests)
         self._rule = rule
         self._held_us = round(rule.held_s * 1e6)
-        self._states = StateTable(state, StateTableName.ALERT_STATES)
+        self._active = ActiveKeys(state)
         self._order = OrderFilter(rule, state)
 
     def ignores(self, inputs: Table) -> bool:
         return (
-            self._states.is_empty
+            self._active.is_empty
             and self._order.keeps_all(inputs)
-            and not any(chunk.cast(pa.bool_()).true_count for chunk in inputs["hot"].chunks)
+            and not any(chunk.true_count for chunk in _is_hot(inputs).chunks)
+        )
+
+    def is_in_memory(self, inputs: Table) -> bool:
+        return (
+            self._active.is_in_memory
+            and not self._order.must_judge(inputs)
+            and IDENTITY not in inputs.column_names
         )
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         outcome = Outcome()
         if moment.clock_step_us and self._held_us and not self._rule.time:
-            self._follow_clock_step(moment.clock_step_us)
+            self._active.shift(moment.clock_step_us)  # The step must not count for `for`.
         events = []
         if batch.inputs.num_rows:
             events.append(self._process_rows(batch, moment, outcome))
@@ -77,86 +79,64 @@ class ConditionAlert(Machine):
             outcome.emitted[ALERTS] = tables.concat(filter(None, events))
         return outcome
 
-    def _follow_clock_step(self, step_us: int) -> None:
-        """Move each stored time with the system clock, so that the step does not count for `for`."""
-        if states := self._states.everything():
-            self._states.put(tables.with_column(states, "since", pc.add(states["since"], step_us)))
-
     def _process_rows(self, batch: Batch, moment: Moment, outcome: Outcome) -> Table | None:
         """Update the keys' states with the batch's rows, and return the events that result."""
         inputs = batch.inputs
-        if self.ignores(inputs):
-            return None
         if self._rule.time:
-            outcome.refused = unusable(times_us(inputs), self._rule.time)
+            outcome.refused = unusable_times(inputs, self._rule.time)
         is_counted = self._order.counted_rows(batch, moment, outcome)
-        is_hot = inputs["hot"].cast(pa.bool_())
-        if self._states.is_empty and not pc.any(is_hot).as_py():
+        hot_rows = pc.indices_nonzero(_is_hot(inputs))
+        if self._active.is_empty and not len(hot_rows):
             return None
 
-        keys = keys_of(inputs)
-        relevant = pc.indices_nonzero(pc.and_(is_counted, self._may_change_state(keys, is_hot)))
+        index = key_index(inputs)
+        relevant = self._may_change_state(index, hot_rows)
+        relevant = relevant.filter(is_counted.take(relevant))
         if not len(relevant):
             return None
-        keys = keys.take(relevant)
-        inputs = inputs.take(relevant)
-        addressed = pa.table({AT: columns.hashes(keys), NAME: keys})
-        before = self._load(addressed[AT])
+        keys = index.keys.take(relevant).to_pylist()
+        before = self._active.find(set(keys))
         after = dict(before)
-        transitions, changed = self._apply_rows(after, keys, inputs, moment)
+        transitions, changed = self._apply_rows(after, keys, inputs, relevant, moment)
         if not changed:
             return None
 
-        rows = batch.rows.take(relevant)
-        active = {key: index for key, index in changed.items() if key in after}
-        if active:
-            self._store(after, active, addressed, inputs, rows)
-        ended = [index for key, index in changed.items() if key in before and key not in after]
-        if ended:
-            self._states.delete(addressed.take(ended))
-        return build_events(self._rule, transitions, rows, moment)
+        active = {key: after[key] for key in changed if key in after}
+        ended = [key for key in changed if key in before and key not in after]
+        rests_on = self._retractable(batch, [changed[key] for key in active])
+        self._active.update(active, ended, rests_on)
+        return build_events(self._rule, transitions, batch.rows, moment)
 
-    def _may_change_state(self, keys: Column, is_hot: Column) -> Column:
-        """Return whether each row's key may have a state, or has a hot row in this batch."""
-        stored_keys = self._states.names(_SCAN_KEYS_PER_ROW * len(keys))
-        if stored_keys is None:
-            return tables.repeat(True, len(keys))
-        hot_keys = columns.contiguous(keys.filter(is_hot))
-        return columns.contiguous(columns.among(keys, pa.concat_arrays([stored_keys, hot_keys])))
+    def _may_change_state(self, index: KeyIndex, hot_rows: Column) -> Column:
+        """Return the indices of the rows whose key may have a state, or has a hot row in this batch."""
+        count = len(index.keys)
+        active_keys = self._active.keys(_SCAN_KEYS_PER_ROW * count)
+        if active_keys is None:
+            return tables.indices(count)
+        return index.rows_of(pa.concat_arrays([active_keys, index.keys.take(hot_rows)]))
 
-    def _load(self, addresses: Column) -> dict[str, _KeyState]:
-        found = self._states.find(addresses)
-        if not found:
-            return {}
-        states = zip(found["since"].to_pylist(), found["id"].to_pylist(), strict=True)
-        return dict(zip(found[NAME].to_pylist(), states, strict=True))
-
-    def _store(
-        self,
-        states: dict[str, _KeyState],
-        row_of_key: dict[str, int],
-        addressed: Table,
-        inputs: Table,
-        rows: Table,
-    ) -> None:
-        """Store the states of some keys, each with what is needed of the row that it rests on."""
-        of_rows = tables.columns_of(addressed) | remembered_columns(self._rule, rows)
-        identities = revisable(inputs)
-        if identities is not None:
-            of_rows[IDENTITY] = identities
-        stored = pa.table(of_rows).take(pa.array(row_of_key.values(), pa.int64()))
-        since, ids = zip(*(states[key] for key in row_of_key), strict=True)
-        stored = stored.append_column("since", pa.array(since, pa.int64()))
-        self._states.put(stored.append_column("id", pa.array(ids, pa.string())))
+    def _retractable(self, batch: Batch, row_indices: list[int]) -> Table | None:
+        """If the batch's rows may be retracted, return what a state must keep of each of these."""
+        identities = revisable(batch.inputs)
+        if identities is None:
+            return None
+        kept = remembered_columns(self._rule, batch.rows) | {IDENTITY: identities}
+        return pa.table(kept).take(pa.array(row_indices, pa.int64()))
 
     def _apply_rows(
-        self, states: dict[str, _KeyState], keys: Column, inputs: Table, moment: Moment
+        self,
+        states: dict[str, KeyState],
+        keys: list[str],
+        inputs: Table,
+        indices: Column,
+        moment: Moment,
     ) -> tuple[list[Transition], dict[str, int]]:
-        """Run the state machine over the rows, updating `states` in place.
+        """Run the state machine over the rows at those indices, updating `states` in place.
 
         Return the transitions, and for each key that has changed, the last row that changed it.
         """
-        hots = inputs["hot"].cast(pa.bool_()).to_pylist()
+        inputs = inputs.take(indices)
+        hots = _is_hot(inputs).to_pylist()
         clears = inputs["clear"].to_pylist() if self._rule.clear else [h is False for h in hots]
         times = times_us(inputs).to_pylist()
         arrivals = inputs[ARRIVED].to_pylist()
@@ -164,8 +144,8 @@ class ConditionAlert(Machine):
 
         transitions = []
         changed = {}
-        rows = zip(keys.to_pylist(), hots, clears, times, arrivals, strict=True)
-        for index, (key, hot, clear, time_us, arrived_us) in enumerate(rows):
+        rows = zip(indices.to_pylist(), keys, hots, clears, times, arrivals, strict=True)
+        for index, key, hot, clear, time_us, arrived_us in rows:
             previous = states.get(key, _INACTIVE)
             since_us, alert_id = previous
             if since_us is not None and time_us < since_us:
@@ -195,14 +175,18 @@ class ConditionAlert(Machine):
 
     def _retract(self, gone: Table, moment: Moment) -> Table | None:
         """End each state that rests on a retracted row, and return the resolves."""
-        states = self._states.everything()
-        if not states or IDENTITY not in states.column_names:
+        ended = self._active.retract(gone[IDENTITY])
+        if not ended:
             return None
-        ended = states.filter(columns.among(states[IDENTITY], gone[IDENTITY]))
-        self._states.delete(ended)
         transitions = [
             Transition(alert_id, "resolved", moment.now_us, index)
             for index, alert_id in enumerate(ended["id"].to_pylist())
             if alert_id
         ]
         return build_events(self._rule, transitions, columns.unwrap(ended), moment)
+
+
+def _is_hot(inputs: Table) -> Column:
+    """Return the input `hot` as booleans. It has no type if it is NULL for every row."""
+    hot = inputs["hot"]
+    return hot if hot.type == pa.bool_() else hot.cast(pa.bool_())

@@ -10,21 +10,24 @@ alert's own `time` column. Both are checked with Arrow for the whole batch, and 
 time falls somewhere are followed row by row in Python.
 """
 
+from typing import NamedTuple
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.rows import columns, tables
-from headrace_engine.rows.columns import keys_of
+from headrace_engine.rows.sharing import shared
 from headrace_engine.rows.tables import ARRIVED, AS_OF, REVISED, Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
 from headrace_engine.streaming.observer_operator import NOTES
 from headrace_engine.streaming.state_backend.state_table import NAME
 from headrace_engine.system_clock import AHEAD_MAX_US
+from headrace_services.alerting.key_index import key_index
 from headrace_services.alerting.newest_times import NewestTimes
 from headrace_services.alerting.rule import AlertRule
 from headrace_services.stages.keys import times_us
-from headrace_services.stages.watermarks import NEVER
+from headrace_services.stages.watermarks import NEVER, unusable
 
 # The verdicts on a row.
 _COUNTS = 0
@@ -49,6 +52,16 @@ def is_outdated(time_us: int, arrived_us: int, newest_us: int) -> bool:
     if newest_us <= arrived_us + AHEAD_MAX_US or time_us > arrived_us + AHEAD_MAX_US:
         return True
     return newest_us <= arrived_us + _DAY_US and time_us < arrived_us - _DAY_US
+
+
+def unusable_times(inputs: Table, column: str) -> dict[int, str]:
+    """Return a dead-letter reason, by row index, for each time outside the supported years."""
+    return dict(_unusable(inputs["t"], column))
+
+
+@shared
+def _unusable(times: Column, column: str) -> dict[int, str]:
+    return unusable(times_us(pa.table({"t": times})), column)
 
 
 def _is_far_ahead(time_us: int, arrived_us: int, stream_us: int) -> bool:
@@ -156,6 +169,24 @@ class _TimeCheck:
         return list(rows.filter(columns.among(rows[NAME], falling_keys)).columns)
 
 
+class _Tally(NamedTuple):
+    """What the verdicts on a batch come to."""
+
+    is_counted: Column
+    too_old: int
+    from_future: int
+
+
+@shared
+def _tally(verdicts: Column) -> _Tally:
+    verdicts = pc.fill_null(columns.contiguous(verdicts), _COUNTS)
+    return _Tally(
+        is_counted=pc.equal(verdicts, _COUNTS),
+        too_old=pc.equal(verdicts, _TOO_OLD).true_count,
+        from_future=pc.equal(verdicts, _FROM_FUTURE).true_count,
+    )
+
+
 class OrderFilter:
     """Decides which rows count for one alert.
 
@@ -169,11 +200,16 @@ class OrderFilter:
         self._event_times = _TimeCheck(state, StateTableName.ALERT_NEWEST_TIMES)
         self._window_times = _TimeCheck(state, StateTableName.ALERT_NEWEST_WINDOWS)
 
+    def must_judge(self, inputs: Table) -> bool:
+        """Return whether the rows have times that no earlier alert has judged. That reads state."""
+        names = inputs.column_names
+        return self._note not in names and (self._has_time or AS_OF in names)
+
     def keeps_all(self, inputs: Table) -> bool:
         """Return True if it is known, without reading any state, that every row counts."""
         if self._note in inputs.column_names:
-            return not pc.max(inputs[self._note]).as_py()
-        return not (self._has_time or AS_OF in inputs.column_names)
+            return not _tally(inputs[self._note]).is_counted.false_count
+        return not self.must_judge(inputs)
 
     def counted_rows(self, batch: Batch, moment: Moment, outcome: Outcome) -> Column:
         """Return whether each row counts, and add those left out to the outcome's counters.
@@ -184,26 +220,26 @@ class OrderFilter:
         is_usable = tables.repeat(True, inputs.num_rows)
         if outcome.refused:
             is_usable = pc.invert(tables.index_mask(inputs, outcome.refused))
-        if self.keeps_all(inputs):
-            return is_usable
-
-        if self._note in inputs.column_names:
-            verdicts = pc.fill_null(columns.contiguous(inputs[self._note]), _COUNTS)
-        else:
+        if self.must_judge(inputs):
             verdicts = self._judge(inputs, is_usable, moment)
             if NOTES in batch.rows.column_names:
                 noted = batch.rows.append_column(self._note, verdicts)
                 outcome.rows = tables.without(noted, outcome.refused)
                 outcome.are_same = True
-        outcome.too_old += pc.equal(verdicts, _TOO_OLD).true_count
-        outcome.from_future += pc.equal(verdicts, _FROM_FUTURE).true_count
-        return pc.and_(is_usable, pc.equal(verdicts, _COUNTS))
+        elif self._note in inputs.column_names:
+            verdicts = inputs[self._note]
+        else:
+            return is_usable
+        tally = _tally(verdicts)
+        outcome.too_old += tally.too_old
+        outcome.from_future += tally.from_future
+        return pc.and_(is_usable, tally.is_counted)
 
     def _judge(self, inputs: Table, is_usable: Column, moment: Moment) -> Column:
         """Return a verdict for each row: first by its window's time, then by the alert's `time`."""
         none = tables.repeat(False, inputs.num_rows)
         every = tables.repeat(True, inputs.num_rows)
-        common = {NAME: keys_of(inputs), ARRIVED: inputs[ARRIVED]}
+        common = {NAME: key_index(inputs).keys, ARRIVED: inputs[ARRIVED]}
         verdicts = tables.repeat(_COUNTS, inputs.num_rows)
         is_window = none
         if AS_OF in inputs.column_names:
