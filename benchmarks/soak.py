@@ -81,7 +81,7 @@ async def main(seconds, folder):
             figures = (
                 bodies * ROWS, runs * 10, (await client.run("soak"))["activities"][0]["lag"],
                 client.process.memory_info().rss >> 20, client.process.num_fds(),
-                megabytes(folder.glob("headrace.db*")), megabytes(folder.glob("segments/*/*.parquet")),
+                megabytes([*folder.glob("headrace.db*"), *folder.glob("tail/*")]), megabytes(folder.glob("segments/*/*.parquet")),
             )  # fmt: skip
             row(
                 f"{seconds * sample / SAMPLES / 60:.0f}",

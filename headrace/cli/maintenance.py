@@ -74,6 +74,9 @@ async def _verify_and_set_aside(store: Store) -> Findings:
                 f"nothing was set aside, as {', '.join(findings.unknown)} may hold the events that "
                 "are missing; put the right database back, or move those files out of the folder"
             )
+        for file in findings.ahead:
+            assert isinstance(store, SqliteStore)
+            await store.set_aside_end(file)
         for loss in findings.losses:
             await verification.set_aside(engine.log, engine.compactor, loss)
     return findings
@@ -119,7 +122,7 @@ def report(findings: Findings) -> Iterator[str]:
         for damage in loss.damage:
             yield f"{damage.part} {damage.why}."
         yield _describe_loss(loss)
-    for file in findings.unknown:
+    for file in findings.unknown + findings.ahead:
         yield f"{file} has events that the database does not know."
 
 

@@ -108,20 +108,23 @@ def verify(
         print_json(findings)
     else:
         print(*maintenance.report(findings), _verdict(findings, set_aside, is_backup), sep="\n")
-    sys.exit(1 if findings.unknown or (findings.losses and not set_aside) else 0)
+    needs_setting_aside = (findings.losses or findings.ahead) and not set_aside
+    sys.exit(1 if findings.unknown or needs_setting_aside else 0)
 
 
 def _verdict(findings: Findings, set_aside: bool, is_backup: bool) -> str:
     """Return the last line of the report, which says what to do next."""
     if findings.unknown:
         return "Put the right database back, or move those files out of the folder."
+    if findings.ahead and not set_aside:
+        return "Put the right database back, or give those events up with --set-aside."
     if not findings.losses:
-        return "It is sound."
+        return "Those events are set aside." if findings.ahead else "It is sound."
     if set_aside:
         return "Those events are set aside, and readers will skip them."
     if is_backup:
         return "`headrace restore --set-aside` restores the rest."
-    return "Copy a damaged segment back from a backup, or give its events up with --set-aside."
+    return "Put back a sound copy of each damaged file, or give its events up with --set-aside."
 
 
 @commands.command()

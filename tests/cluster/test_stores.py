@@ -182,6 +182,18 @@ async def test_a_store_and_its_copy_keep_what_was_committed(opened, tmp_path):
         assert [*epochs, store.epoch] == [1, 2, 3, 5]
 
 
+async def test_a_large_batch_may_be_a_view_of_other_memory(opened, tmp_path):
+    batch = BatchRecord("s", 0, 0, 1, memoryview(random.Random(1).randbytes(2**21))[7:])
+    copy = tmp_path / "copy"
+    copy.mkdir()
+    async with opened() as store:
+        await store.commit(Changes(batches=[batch]))
+        assert await store.batches("s", 0, 1, 1) == [batch]
+        await store.copy_to(copy / DATABASE)
+    async with aclosing(SqliteStore(copy)) as store:
+        assert await store.batches("s", 0, 1, 1) == [batch]
+
+
 async def test_a_commit_that_fails_leaves_nothing(opened):
     twice = [BatchRecord("s", 0, 0, 1, b"x")] * 2
     async with opened() as store:

@@ -97,6 +97,6 @@ async def _check_store(folder, needs_segments):
         findings = await verify(store)
         garbage = dict(await store.entries(Owner.SEGMENT_GARBAGE))
         listed = (await Manifest.read(store)).files
-        assert (findings.losses, findings.unknown) == ([], [])
+        assert (findings.losses, findings.unknown, findings.ahead) == ([], [], [])
         assert set(store.segments.files()) <= listed | garbage.keys()
         assert listed or not needs_segments

@@ -25,13 +25,11 @@ from headrace_engine.log.streams import Log, Stream
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.storage import BatchRecord, Store, StoreError, batches_between, checksums
 from headrace_engine.storage.checksums import DamagedError
+from headrace_engine.storage.directory import SET_ASIDE
 from headrace_engine.storage.inventory import Inventory
 from headrace_engine.storage.keys import Owner
 from headrace_engine.storage.manifest import Manifest, Segment, Span, new_file_name
 from headrace_engine.storage.segment_store import SegmentStore
-
-SET_ASIDE = ".damaged"
-"""The suffix of a file that has been set aside."""
 
 
 class Damage(Struct):
@@ -63,7 +61,9 @@ class Findings(Struct):
     batches: int
     losses: list[Loss]
     unknown: list[str]
-    """Segments and log files with events that the database lacks."""
+    """Unlisted segments and log files, with events that the database lacks."""
+    ahead: list[str]
+    """Listed log files that end with events that the database lacks."""
 
 
 class _SoundPart(NamedTuple):
@@ -162,8 +162,9 @@ async def verify(store: Store) -> Findings:
             expired = Span(0, head.start_offset)
             losses.append(check.loss(stream, [expired, *gone]))
     version = await store.format()
-    unknown = inventory.unknown + (await store.compare_log_files()).unknown
-    return Findings(version, len(manifest.segments), batch_count, losses, unknown)
+    log_files = await store.compare_log_files()
+    unknown = inventory.unknown + log_files.unknown
+    return Findings(version, len(manifest.segments), batch_count, losses, unknown, log_files.ahead)
 
 
 async def set_aside(log: Log, compactor: Compactor, loss: Loss) -> None:

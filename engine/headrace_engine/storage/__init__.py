@@ -128,6 +128,8 @@ class FileMismatch(NamedTuple):
     """The files that the database needs, and that are not there."""
     unknown: list[str]
     """The files with events that the database does not know. They may be the only copy."""
+    ahead: list[str]
+    """The log files that the database knows, but that go on past its last commit."""
 
 
 class Changes(Struct):

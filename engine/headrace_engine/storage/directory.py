@@ -13,6 +13,8 @@ WRITE_AHEAD_LOG = f"{DATABASE}-wal"
 COMMIT_COUNT = f"{DATABASE}-commits"
 SEGMENTS = "segments"
 TAIL = "tail"
+SET_ASIDE = ".damaged"
+"""The suffix of a file that has been set aside."""
 _SCRATCH = ".headrace-scratch"
 DATABASE_FILES = (DATABASE, WRITE_AHEAD_LOG, f"{DATABASE}-shm", COMMIT_COUNT)
 _OWN_NAMES = {*DATABASE_FILES, SEGMENTS, TAIL, _SCRATCH}

@@ -7,7 +7,7 @@ by an older copy or by another store's. The engine then refuses to start, becaus
 import asyncio
 from typing import NamedTuple
 
-from headrace_engine.storage import FileMismatch, Store, StoreError
+from headrace_engine.storage import Store, StoreError
 from headrace_engine.storage.manifest import Manifest
 
 
@@ -36,26 +36,34 @@ class Inventory(NamedTuple):
 async def refuse_mismatch(store: Store) -> None:
     """Raise `StoreError`, with the ways to recover, if the database and the files disagree."""
     inventory = await Inventory.take(store)
-    segments = FileMismatch(sorted(inventory.missing), inventory.unknown)
-    mismatches = [
-        (store.segments.url_of(""), segments),
-        (store.segments.root, await store.compare_log_files()),
-    ]
-    for where, (_, unknown) in mismatches:
-        if unknown:
-            raise StoreError(
-                f"{where} has events that the database does not know, in {_summarize(unknown)}; "
-                "so the database is an older copy, or another store's. Nothing was deleted. "
-                "Put the right database back, or restore a backup to a new place. To go on without "
-                "those events, move the files that `headrace verify` lists out of that folder"
-            )
-    for where, (missing, _) in mismatches:
-        if missing:
-            raise StoreError(
-                f"{where} lacks {_summarize(missing)}, which the database lists. "
-                "Nothing was deleted. Put the files back, or restore a backup to a new place. "
-                "`headrace verify` says which events they held, and with --set-aside gives those up"
-            )
+    log_files = await store.compare_log_files()
+    segments_url = store.segments.url_of("")
+    directory = store.segments.root
+    move_them = "move the files that `headrace verify` lists out of that folder"
+    _refuse_unknown(segments_url, inventory.unknown, move_them)
+    _refuse_unknown(directory, log_files.unknown, move_them)
+    _refuse_unknown(directory, log_files.ahead, "run `headrace verify --set-aside`")
+    _refuse_missing(segments_url, sorted(inventory.missing))
+    _refuse_missing(directory, log_files.missing)
+
+
+def _refuse_unknown(where: str, files: list[str], way_on: str) -> None:
+    if files:
+        raise StoreError(
+            f"{where} has events that the database does not know, in {_summarize(files)}; "
+            "so the database is an older copy, or another store's. Nothing was deleted. "
+            "Put the right database back, or restore a backup to a new place. To go on without "
+            f"those events, {way_on}"
+        )
+
+
+def _refuse_missing(where: str, files: list[str]) -> None:
+    if files:
+        raise StoreError(
+            f"{where} lacks {_summarize(files)}, which the database lists. "
+            "Nothing was deleted. Put the files back, or restore a backup to a new place. "
+            "`headrace verify` says which events they held, and with --set-aside gives those up"
+        )
 
 
 def _summarize(files: list[str]) -> str:

@@ -50,8 +50,10 @@ class LogCleaner:
             self.trimmed.clear()
             files = await self._threads.on_reader(sqlite_tail.usage)
             wasteful = [file for file in files if self._has_waste(file)]
+            self._deadlines = {
+                file.name: self._deadlines.get(file.name, now() + linger_s) for file in wasteful
+            }
             for file in wasteful:
-                self._deadlines.setdefault(file.name, now() + linger_s)
                 if self._is_due(file, file in previous, now()):
                     await self._clean(file.name, now)
             linger_s = LINGER_S
@@ -102,14 +104,7 @@ class LogCleaner:
         if pointers:
             new_file = await threads.on_writer(self._tail.list_new_file)
             chunks = sqlite_tail.read_in_chunks(self._folder, pointers)
-            try:
-                copies = await threads.on_files(write_copies, self._folder, new_file, chunks)
-            except OSError:
-                await self._delete(new_file)
-                raise
+            copies = await threads.on_files(write_copies, self._folder, new_file, chunks)
             await threads.on_writer(self._tail.point_to, copies)
-        await self._delete(file)
-
-    async def _delete(self, file: str) -> None:
-        await self._threads.on_files(log_files.delete, self._folder, file)
-        await self._threads.on_writer(self._tail.unlist, file)
+        await threads.on_files(log_files.delete, self._folder, file)
+        await threads.on_writer(self._tail.unlist, file)

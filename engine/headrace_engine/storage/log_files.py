@@ -5,7 +5,7 @@ it appends to. That write is a *frame*:
 
     header    the magic number, the commit's number, and where the index begins and ends
     batches   each as it was given, so each ends in its own checksum
-    index     JSON: the stream, offsets, position and length of each batch
+    index     JSON: the `Pointer` of each batch
     padding   zeros, up to a whole number of blocks
 
 Readers follow the database's pointers straight to a batch. The header shows whether a file is ahead
@@ -14,8 +14,8 @@ of the database, and the index lets a person salvage a file whose database is lo
 A frame never shares a block with an earlier one, and a file is written only by the process that
 created it. So a torn write cannot harm acknowledged bytes, and there is no torn end to repair.
 
-Writes bypass the page cache where the system allows it, because filling the cache costs several
-times the CPU of the write itself. Everything here blocks, and fails with `OSError`.
+Writes and large reads bypass the page cache where the system allows it, because filling the cache
+costs several times the CPU of the I/O itself. Everything here blocks, and fails with `OSError`.
 """
 
 import errno
@@ -23,6 +23,7 @@ import fcntl
 import mmap
 import os
 import re
+import shutil
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -32,7 +33,7 @@ from typing import NamedTuple
 import msgspec
 
 from headrace_engine.storage import BatchRecord
-from headrace_engine.storage.directory import open_private, sync_directory
+from headrace_engine.storage.directory import SET_ASIDE, open_private, sync_directory
 
 FILE_BYTES = 2**26
 """A file that has reached this size gets no more frames."""
@@ -52,6 +53,7 @@ _BUFFERS_PER_WRITE = 1024
 _GAP_BYTES = 2**15
 """Small batches that are at most this far apart are fetched with one read."""
 _READ_BYTES = 2**20
+"""The most that such a read fetches. A larger batch bypasses the page cache."""
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 
 
@@ -70,7 +72,7 @@ class Pointer(NamedTuple):
     def end(self) -> int:
         return self.position + self.length
 
-    def batch(self, data: bytes) -> BatchRecord:
+    def batch(self, data: bytes | memoryview) -> BatchRecord:
         return BatchRecord(self.stream, self.partition, self.start, self.stop, data)
 
 
@@ -104,15 +106,15 @@ class Frame:
         self._copied: list[bytes | memoryview] = []
         first_parts = self._copied
         for stream, partition, first, stop, data in batches:
-            view = memoryview(data).cast("B")
-            if len(view) < _IN_PLACE_BYTES:
-                self._add(view)
+            length = len(data)
+            if length < _IN_PLACE_BYTES:
+                self._add(data)
             else:
-                self._add_in_place(view)
-            position = self.end - len(view)
-            self.pointers.append(Pointer(stream, partition, first, stop, file, position, len(view)))
+                self._add_in_place(memoryview(data))
+            position = self.end - length
+            self.pointers.append(Pointer(stream, partition, first, stop, file, position, length))
         index_start = self.end
-        self._add(msgspec.json.encode([(*p[:4], p.position, p.length) for p in self.pointers]))
+        self._add(msgspec.json.encode(self.pointers))
         first_parts.insert(0, _HEADER.pack(_MAGIC, commit, index_start, self.end))
         self._add(bytes(-self.end % _BLOCK_BYTES))
         self.stretches.append(_Stretch(self._copied, memoryview(b"")))
@@ -233,13 +235,38 @@ def read(folder: Path, pointers: Sequence[Pointer]) -> list[BatchRecord]:
     batches = []
     for neighbours in _neighbours(pointers):
         first = neighbours[0]
-        content = b""
+        length = neighbours[-1].end - first.position
+        content: bytes | memoryview = b""
         with suppress(FileNotFoundError), _reading(folder / first.file) as handle:
-            content = os.pread(handle, neighbours[-1].end - first.position, first.position)
+            read_range = os.pread if length <= _READ_BYTES else _read_directly
+            content = read_range(handle, length, first.position)
         for pointer in neighbours:
             data = content[pointer.position - first.position : pointer.end - first.position]
             batches.append(pointer.batch(data if len(data) == pointer.length else b""))
     return batches
+
+
+def _read_directly(handle: int, length: int, position: int) -> bytes | memoryview:
+    """Read as `os.pread` does, but past the page cache, and into memory that Arrow's pool reuses."""
+    from pyarrow import allocate_buffer  # Not needed by plain control flow.
+
+    skipped = position % _BLOCK_BYTES
+    size = _whole_blocks(skipped + length)
+    room = allocate_buffer(size + _BLOCK_BYTES)
+    blocks = memoryview(room).cast("B")[-room.address % _BLOCK_BYTES :][:size]
+    try:
+        fcntl.fcntl(handle, fcntl.F_SETFL, _O_DIRECT)
+        count = os.preadv(handle, [blocks], position - skipped)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        fcntl.fcntl(handle, fcntl.F_SETFL, 0)
+        return os.pread(handle, length, position)
+    return blocks[skipped : min(count, skipped + length)]
+
+
+def _whole_blocks(size: int) -> int:
+    return size + -size % _BLOCK_BYTES
 
 
 def _neighbours(pointers: Sequence[Pointer]) -> list[list[Pointer]]:
@@ -267,8 +294,20 @@ def last_commit(path: Path, position: int) -> int:
             if magic != _MAGIC or not position < index_start < index_end < 2**62:
                 break
             highest = max(highest, commit)
-            position = index_end + -index_end % _BLOCK_BYTES
+            position = _whole_blocks(index_end)
     return highest
+
+
+def set_aside_end(path: Path, size: int) -> None:
+    """Keep a copy of a file under another name, and then cut the file down to `size`."""
+    with path.open("r+b") as file:
+        with open(path.with_suffix(SET_ASIDE), "wb", opener=open_private) as copy:
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            os.fsync(copy.fileno())
+        sync_directory(path.parent)
+        file.truncate(size)
+        os.fsync(file.fileno())
 
 
 def delete(folder: Path, name: str) -> None:

@@ -175,7 +175,7 @@ class PostgresStore:
         """Do nothing: PostgreSQL's autovacuum frees the space."""
 
     async def compare_log_files(self) -> FileMismatch:
-        return FileMismatch(missing=[], unknown=[])
+        return FileMismatch(missing=[], unknown=[], ahead=[])
 
     async def copy_to(self, file: Path) -> None:
         await copying.to_sqlite(self._database, self.epoch, file)

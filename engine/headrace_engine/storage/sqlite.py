@@ -135,6 +135,10 @@ class SqliteStore:
     async def compare_log_files(self) -> FileMismatch:
         return await self._threads.on_reader(sqlite_tail.compare_files, self._tail_folder)
 
+    async def set_aside_end(self, file: str) -> None:
+        """Give up the unknown events of a file in `FileMismatch.ahead`, and keep a copy of it."""
+        await self._threads.on_writer(self._tail.set_aside_end, Path(file).name)
+
     async def _read[T](
         self, collect: Callable[[sqlite3.Cursor], T], sql: str, *values: object
     ) -> T:

@@ -122,8 +122,9 @@ def compare_files(db: sqlite3.Connection, folder: Path) -> FileMismatch:
     unlisted = present - {file.name for file in after}
     unknown = {name for name in unlisted if (folder / name).exists()}
     # A crash can leave the frame of one unfinished commit, which was never acknowledged.
-    unknown |= {name for name, commit in newest.items() if commit > commits + 1}
+    ahead = {name for name, commit in newest.items() if commit > commits + 1}
     return FileMismatch(
         missing=[f"{folder.name}/{name}" for name in sorted(needed - present)],
         unknown=[f"{folder.name}/{name}" for name in sorted(unknown)],
+        ahead=[f"{folder.name}/{name}" for name in sorted(ahead)],
     )

@@ -31,11 +31,15 @@ class Copies(NamedTuple):
 def write_copies(folder: Path, file: str, chunks: Iterable[Sequence[BatchRecord]]) -> Copies:
     """Create a file whose name has been committed, with one frame for each chunk of batches."""
     pointers = []
-    with closing(Appender(folder, file)) as appender:
-        for batches in chunks:
-            frame = appender.next_frame(log_files.NO_COMMIT, batches)
-            appender.append(frame, expects_more=False)
-            pointers += frame.pointers
+    try:
+        with closing(Appender(folder, file)) as appender:
+            for batches in chunks:
+                frame = appender.next_frame(log_files.NO_COMMIT, batches)
+                appender.append(frame, expects_more=False)
+                pointers += frame.pointers
+    except OSError:
+        log_files.delete(folder, file)  # The disk may be full.
+        raise
     return Copies(file, appender.size, pointers)
 
 
@@ -120,16 +124,25 @@ class TailWriter:
         with self._writer.transaction() as db:
             db.execute("DELETE FROM log_files WHERE name = ?", (file,))
 
+    def set_aside_end(self, file: str) -> None:
+        """Give up the frames of a file that follow the last one that the database knows."""
+        sql = "SELECT size FROM log_files WHERE name = ?"
+        ((size,),) = self._writer.db.execute(sql, (file,))
+        log_files.set_aside_end(self._folder / file, size)
+
     def move_inline_batches(self) -> None:
         """Move every inline batch to a log file, with one transaction for each file."""
-        while self._writer.db.execute("SELECT 1 FROM batches LIMIT 1").fetchall():
+        while self._has_inline_batches():
             copies = write_copies(self._folder, self.list_new_file(), self._inline_chunks())
             with self._writer.transaction() as db:
                 self._insert_pointers(*copies)
                 sql = """DELETE FROM batches
                     WHERE rowid IN (SELECT rowid FROM batches ORDER BY rowid LIMIT ?)"""
                 db.execute(sql, (len(copies.pointers),))
-                self._writer.shrink()
+                self._writer.shrink(is_thorough=not self._has_inline_batches())
+
+    def _has_inline_batches(self) -> bool:
+        return bool(self._writer.db.execute("SELECT 1 FROM batches LIMIT 1").fetchall())
 
     def _inline_chunks(self) -> Iterator[list[BatchRecord]]:
         """Yield the first inline batches, enough for one file. Those of format 1 get a checksum."""

@@ -66,12 +66,14 @@ class Writer:
         yield self.db
         self.commit()
 
-    def shrink(self) -> None:
-        """Give free pages back to the file system, if most of the file is free."""
+    def shrink(self, is_thorough: bool = False) -> None:
+        """Give free pages back to the file system: all of them, or else only if they are many."""
         free_pages = pragma(self.db, "freelist_count")
         all_pages = pragma(self.db, "page_count")
+        if is_thorough:
+            self.db.execute("PRAGMA incremental_vacuum").fetchall()
         # Shrinking moves the pages that are in use, so wait until they are the lesser part.
-        if free_pages > max(_SPARE_PAGES, all_pages // 2):
+        elif free_pages > max(_SPARE_PAGES, all_pages // 2):
             self.db.execute(
                 f"PRAGMA incremental_vacuum({free_pages - _SPARE_PAGES // 2})"
             ).fetchall()
