@@ -1,11 +1,14 @@
 """Text as a column of lines, without a Python object for each line."""
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace_engine.rows.schema import Column
 
 type Text = bytes | bytearray | memoryview
+
+_LINE_FEED = ord("\n")
+_BLOCK_BYTES = 2**20
 
 
 def split(text: Text) -> Column:
@@ -13,11 +16,14 @@ def split(text: Text) -> Column:
 
     The column shares the memory of the text.
     """
-    pieces = pc.split_pattern(as_one_value(text), "\n").values
-    count = len(pieces) if pieces[-1].as_py() else len(pieces) - 1
-    # The pieces lack their line breaks, so each starts one byte later for each line before it.
-    offsets = pc.add(_offsets(pieces).slice(0, count + 1), pa.arange(0, count + 1))
-    return _binary(pc.min_element_wise(offsets, len(text)), text)
+    octets = np.frombuffer(text, np.uint8)
+    offsets = [np.zeros(1, np.int64)]
+    for start in range(0, len(octets), _BLOCK_BYTES):
+        is_line_feed = octets[start : start + _BLOCK_BYTES] == _LINE_FEED
+        offsets.append(np.flatnonzero(is_line_feed) + (start + 1))
+    if len(octets) and octets[-1] != _LINE_FEED:
+        offsets.append(np.array([len(octets)]))
+    return _binary(pa.array(np.concatenate(offsets)), text)
 
 
 def as_one_value(text: Text) -> Column:

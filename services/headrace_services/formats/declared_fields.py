@@ -15,9 +15,10 @@ import pyarrow.compute as pc
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.values import TYPES, conform, show
 from headrace_engine.rows import json_parsing, tables
+from headrace_engine.rows.decimals import decimals_of
 from headrace_engine.rows.tables import Column
 from headrace_services.formats.declared import Declared
-from headrace_services.formats.times import read_times, time_hint
+from headrace_services.formats.times import read_field, refusal
 
 type Reasons = dict[int, str]
 """Why some rows do not fit, by their indices."""
@@ -53,6 +54,8 @@ def _converted(
         return pa.nulls(len(values), tables.arrow_type(shape)), {}
     if shape.kind in ("time", "date"):
         return _times(name, values, written, declared)
+    if shape.kind == "decimal":
+        return _decimals(name, pa.array(map(_as_text, written()), pa.string()))
     if _fits(values, type_name):
         return values.cast(tables.arrow_type(shape)), {}
 
@@ -98,18 +101,23 @@ def _times(
     name: str, values: Column, written: _Written, declared: Declared
 ) -> tuple[Column, Reasons]:
     kind = TYPES[declared.types[name]].kind
-    if values.type == pa.int64():
-        values = values.cast(pa.string())
-    elif values.type != pa.string():
+    if values.type not in (pa.int64(), pa.string()):
         values = pa.array(map(_as_text, written()), pa.string())
-    times = read_times(values, kind, declared.formats.get(name, ""))
+    times = read_field(name, values, kind, declared)
     reasons = {}
     for index in _lost(values, times):
-        value = show(values[index].as_py())
-        reasons[index] = (
-            f"the field {name!r} holds {kind}s, and {value} does not fit; {time_hint(name)}"
-        )
+        value = values[index].as_py()
+        why = refusal(name, str(value), declared)
+        reasons[index] = f"the field {name!r} holds {kind}s, and {show(value)} does not fit: {why}"
     return times, reasons
+
+
+def _decimals(name: str, texts: Column) -> tuple[Column, Reasons]:
+    numbers = decimals_of(texts)
+    return numbers, {
+        index: f"the field {name!r}: {show(texts[index].as_py())} is not of type decimal"
+        for index in _lost(texts, numbers)
+    }
 
 
 def _lost(before: Column, after: Column) -> list[int]:

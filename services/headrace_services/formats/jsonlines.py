@@ -16,6 +16,7 @@ from headrace_engine.log.batches import Skimmed
 from headrace_engine.rows import json_parsing, lines, tables
 from headrace_engine.rows.tables import Column
 from headrace_services.formats import declared_fields
+from headrace_services.formats.bare_times import with_zone
 from headrace_services.formats.byte_source import CHUNK_BYTES, ByteSource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.records import (
@@ -63,7 +64,7 @@ class JsonLines:
             own.without(reasons, decoded)
             events = stamped(declared | columns | declared, table.num_rows, arrived)
             if len(reasons) < table.num_rows:
-                decoded.tables.append(tables.without(events, reasons))
+                decoded.tables.append(with_zone(tables.without(events, reasons), self._declared))
         decoded.rejects.sort()
         return decoded
 

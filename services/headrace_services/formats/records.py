@@ -4,11 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from msgspec import Struct, field
 
 from headrace_dscl.shapes import Shape
-from headrace_engine.rows import tables
+from headrace_engine.rows import lines, tables
 from headrace_engine.rows.json_parsing import FIELDS_MAX as FIELDS_MAX
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.formats.dialect import CsvDialect
@@ -90,11 +89,10 @@ def stamped(columns: Mapping[str, Column], count: int, arrived: int) -> Table:
 
 
 def line_breaks(data: bytes | memoryview) -> int:
-    """Count line feeds. On much data, `bytes.count` is slower than Arrow, and holds the GIL."""
+    """Count line feeds. On much data, `bytes.count` is slower, and holds the GIL."""
     if len(data) < 2**16:
         return bytes(data).count(b"\n")
-    octets = pa.Array.from_buffers(pa.uint8(), len(data), [None, pa.py_buffer(data)])
-    return int(pc.equal(octets, pa.scalar(_LINE_FEED, pa.uint8())).true_count)
+    return len(lines.split(data)) - (data[-1] != _LINE_FEED)
 
 
 def reason_of(error: Exception) -> str:

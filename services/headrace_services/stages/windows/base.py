@@ -17,7 +17,7 @@ from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, REVISED, Colum
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.streaming.state_backend.revisions import Revisions, revisable
 from headrace_engine.streaming.state_backend.state_table import AT
-from headrace_services.stages.keys import times_us
+from headrace_services.stages.keys import remembered_keys, times_us
 from headrace_services.stages.watermarks import WatermarkTracker, with_watermarks
 from headrace_services.stages.windows.aggregator import Aggregator, is_sortable
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
@@ -74,6 +74,8 @@ class WindowMachine(Machine):
         if count:
             location = {name: inputs[name] for name in key_names(inputs)}
             location["t_us"] = times_us(inputs)
+            if revisable(inputs) is not None:
+                location[columns.KEY] = columns.keys_of(inputs)
         withdrawn = self._revisions.swap(inputs, location, batch.gone, moment)
         tombstones = self._tombstones(withdrawn, first_us) if withdrawn else None
         if not count:
@@ -93,6 +95,7 @@ class WindowMachine(Machine):
 
     def _tombstones(self, withdrawn: Table, first_us: int) -> Table:
         tombstones = {name: withdrawn[name] for name in (*key_names(withdrawn), "t_us")}
+        tombstones[columns.KEY] = remembered_keys(withdrawn)
         tombstones["identity"] = withdrawn[IDENTITY]
         tombstones["alive"] = tables.repeat(False, withdrawn.num_rows)
         too_late = self.tracker.refusals(tombstones["t_us"], first_us)
