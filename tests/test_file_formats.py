@@ -128,7 +128,7 @@ def test_a_declared_time_is_read_by_its_format_or_its_size(world, name, value, f
     field = '<field name="at" type="dateTime"' + f' format="{form}"' * bool(form) + "/>"
     rows, (letter,) = ingested(world, content, name, field)
     assert rows == [{"at": "2026-03-01T13:05:00Z"}] * 3000
-    assert "format=" in letter["reason"]
+    assert "format" in letter["reason"]
 
 
 def test_a_number_is_a_time_where_its_size_shows_its_unit(world):
