@@ -52,7 +52,7 @@ def eager(monkeypatch):
     monkeypatch.setattr(compaction, "TAIL_ROWS", 12)
     monkeypatch.setattr(compaction, "FAN_IN", 4)
     monkeypatch.setattr(segment_files, "GROUP_ROWS", 10)
-    monkeypatch.setattr("headrace_engine.log.streams._CACHE_BYTES", 0)
+    monkeypatch.setattr("headrace_engine.log.cache._APPENDED_BYTES", 0)
 
 
 async def send(node, stream, events):
@@ -77,6 +77,13 @@ async def read(node, stream, at_least=0):
             if len(events) >= at_least:
                 return events
             await asyncio.sleep(0.02)
+
+
+def canonical(value):
+    """A null member is the same as none."""
+    if isinstance(value, dict):
+        value = {name: member for name, member in value.items() if member is not None}
+    return json.dumps(value)
 
 
 async def crash_in_compaction(folder, monkeypatch):
@@ -186,7 +193,7 @@ async def test_events_of_every_kind_come_back_from_segments_as_they_were(tmp_pat
             assert node.engine.log.segments.end(stream) == 60
             assert await read(node, stream) == before
         found = await ask(node, 'select distinct v from "a/../B"')
-        assert sorted(map(json.dumps, found)) == sorted(json.dumps([kind]) for kind in kinds)
+        assert sorted(canonical(v) for (v,) in found) == sorted(map(canonical, kinds))
 
 
 async def test_a_query_and_a_later_reader_count_the_last_revision_of_each_window(tmp_path):

@@ -3,7 +3,7 @@
 Every half second, the compactor looks for streams whose tail has grown long. It moves a tail in
 steps, and a crash between any two parts of a step loses nothing and leaks no file:
 
-1. Encode some batches as files, one for each schema.
+1. Encode some batches as files, as few as their schemas allow.
 2. Commit the names of those files as garbage.
 3. Write and sync the files.
 4. In one transaction, list the files in the manifest, unmark them as garbage, and delete the batches.
@@ -14,7 +14,6 @@ garbage is deleted once no reader is using it. One lock keeps all of this work i
 """
 
 import asyncio
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import NoReturn, TypedDict
@@ -22,7 +21,7 @@ from typing import NoReturn, TypedDict
 import pyarrow as pa
 
 from headrace_engine.listeners import Listeners
-from headrace_engine.log import segment_files
+from headrace_engine.log import segment_files, segment_layout
 from headrace_engine.log.segment_files import Encoded
 from headrace_engine.log.streams import Growth, Log
 from headrace_engine.storage import BatchRecord, SegmentStoreError
@@ -35,10 +34,12 @@ TAIL_BATCHES = 128
 TAIL_BYTES = 2**22
 
 _STEP_BYTES = 2**24
-_FULL_BYTES = 2**24
-"""A segment that is this large in memory is not merged again."""
+_FULL_BYTES = 2**22
+"""A segment that is this large in memory is not merged, so a busy stream is encoded only once."""
 FAN_IN = 8
 """How many segments one merge combines."""
+_CANDIDATES_MAX = 256
+"""How many of a stream's small segments, the newest, are considered for a merge."""
 _TICK_S = 0.5
 _RETRY_S = 30.0
 
@@ -161,13 +162,17 @@ class Compactor:
         while True:
             # Merging a segment that has expired events would delay their deletion.
             kept = [s for s in self._segments.of(stream) if s.start >= head.start_offset]
-            old = _choose_merge(kept, self._unmergeable)
+            small = [s for s in kept if s.size < _FULL_BYTES and s.file not in self._unmergeable]
+            if len(small) < FAN_IN:
+                return
+            old = await asyncio.to_thread(_choose_merge, small[-_CANDIDATES_MAX:])
             if not old:
                 return
-            parts = (segment_files.load(segment_store, segment) for segment in old)
             with self._log.reading(stream):
                 try:
-                    merged = await asyncio.to_thread(segment_files.encode, stream, parts)
+                    merged = await asyncio.to_thread(
+                        segment_files.merge, segment_store, stream, old
+                    )
                 except DamagedError as error:
                     self._unmergeable.add(error.part)
                     raise
@@ -193,25 +198,18 @@ class Compactor:
 
 
 def _encode(stream: str, batches: list[BatchRecord]) -> list[Encoded]:
-    """Encode batches as segments, one for each schema among them."""
-    groups = segment_files.by_schema((batch.start, batch.data) for batch in batches)
-    return [segment_files.encode(stream, [events]) for events in groups]
+    """Encode batches as segments, one for each group of compatible schemas among them."""
+    groups = segment_files.grouped((batch.start, batch.data) for batch in batches)
+    return [segment_files.encode(stream, events) for events in groups]
 
 
-def _choose_merge(present: list[Segment], damaged: set[str]) -> list[Segment]:
-    """Choose `FAN_IN` consecutive segments of one schema to merge, or return an empty list.
+def _choose_merge(small: list[Segment]) -> list[Segment]:
+    """Choose `FAN_IN` consecutive segments of a compatible group to merge, or return an empty list.
 
-    Only the segments after the schema's last full or damaged one are candidates. A group's first
-    segment must be at most a third the size of all the later candidates together, so that an event
-    is rewritten only a few times.
+    The first must be at most a third the size of all the group's later segments together, so that
+    an event is rewritten only a few times.
     """
-    by_schema: dict[bytes, list[Segment]] = defaultdict(list)
-    for segment in present:
-        if segment.size < _FULL_BYTES and segment.file not in damaged:
-            by_schema[segment.schema].append(segment)
-        else:
-            by_schema[segment.schema] = []
-    for candidates in by_schema.values():
+    for candidates in segment_layout.compatible_groups(small, segment_files.layout_of):
         sizes = [segment.size for segment in candidates]
         for first in range(len(candidates) - FAN_IN + 1):
             if 3 * sizes[first] <= sum(sizes[first + 1 :]):

@@ -1,29 +1,29 @@
 """The format of segment files, which hold the older part of the log.
 
-A file holds events of one schema, plus a last column with their offsets, so that the events can be
-read back exactly as they were appended. If a stream's events vary in schema, the offsets of its
-files interleave. A file is Parquet, unless its schema has a type that Parquet cannot hold. In that
-case it is an Arrow IPC stream.
+A file holds events whose schemas are compatible (see `segment_layout.py`), plus a last column with
+their offsets, so that the events can be read back exactly as they were appended. If a stream has
+events that are not compatible, the offsets of its files interleave. A file is Parquet, unless its
+schema has a type that Parquet cannot hold. In that case it is an Arrow IPC stream.
 
 The functions that take a segment store block, so the engine calls them on a worker thread.
 """
 
-from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace_engine.log import batches, segment_layout
+from headrace_engine.log.segment_layout import OFFSET as OFFSET
+from headrace_engine.log.segment_layout import SCHEMA, SCHEMA_NUMBER, Layout, read_schema
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import HIDDEN, IDENTITY, Column, Table
+from headrace_engine.rows.tables import HIDDEN, Table
 from headrace_engine.storage import checksums
 from headrace_engine.storage.checksums import DamagedError
 from headrace_engine.storage.manifest import Segment, new_file_name
 from headrace_engine.storage.segment_store import SegmentStore
 
-OFFSET = HIDDEN + "offset"
 GROUP_ROWS = 2**17
 _GROUP_BYTES = 2**24
 _HIDDEN_PREFIX = "_headrace_"
@@ -39,7 +39,12 @@ class Encoded(NamedTuple):
 
 def schema_of(segment: Segment) -> Any:
     """Return the Arrow schema of a segment's events, with the column `OFFSET` last."""
-    return pa.ipc.read_schema(pa.py_buffer(segment.schema))
+    return read_schema(segment.schema)
+
+
+def layout_of(segment: Segment) -> Layout:
+    """Return what decides which other segments this one can be merged with."""
+    return Layout.of(segment.schema, segment.wide, segment.rows or segment.stop - segment.start)
 
 
 def _parquet_name(name: str) -> str:
@@ -65,9 +70,8 @@ def _fits_parquet(events: Table) -> bool:
     return True
 
 
-def encode(stream: str, parts: Iterable[Table]) -> Encoded:
-    """Encode tables as one segment. They must share a schema whose last column is `OFFSET`."""
-    events = pa.concat_tables(parts)
+def encode(stream: str, events: Table) -> Encoded:
+    """Encode one of the tables that `grouped` gives as a segment."""
     renamed = events.rename_columns([_parquet_name(name) for name in events.column_names])
     if _fits_parquet(renamed):
         content = _as_parquet(renamed)
@@ -84,8 +88,22 @@ def encode(stream: str, parts: Iterable[Table]) -> Encoded:
         size=events.nbytes,
         schema=events.schema.serialize().to_pybytes(),
         checksum=checksums.of_bytes(content),
+        rows=len(events),
+        wide=tuple(segment_layout.wide_paths(events)),
     )
     return Encoded(segment, content)
+
+
+def merge(segment_store: SegmentStore, stream: str, segments: Iterable[Segment]) -> Encoded:
+    """Encode the events of compatible segments as one segment."""
+    parts = []
+    for segment in segments:
+        events = load(segment_store, segment)
+        if SCHEMA in events.column_names:
+            parts += segment_layout.restored(events, segment_layout.own_schemas(events))
+        else:
+            parts.append(events)
+    return encode(stream, segment_layout.widened(parts))
 
 
 def _as_parquet(events: Table) -> bytes:
@@ -93,14 +111,16 @@ def _as_parquet(events: Table) -> bytes:
 
     rows_that_fit = _GROUP_BYTES * len(events) // events.nbytes
     sample = events.slice(0, 4096).drop_columns(_parquet_name(OFFSET))
+    repetitive = _repetitive_columns(sample)
+    integers = [field.name for field in events.schema if pa.types.is_int64(field.type)]
     sink = pa.BufferOutputStream()
     pq.write_table(
         events,
         sink,
         row_group_size=max(min(GROUP_ROWS, rows_that_fit), 1),
         compression="zstd",
-        use_dictionary=_repetitive_columns(sample),
-        column_encoding={_parquet_name(OFFSET): "DELTA_BINARY_PACKED"},
+        use_dictionary=repetitive,
+        column_encoding={n: "DELTA_BINARY_PACKED" for n in integers if n not in repetitive},
     )
     return bytes(sink.getvalue())
 
@@ -131,15 +151,12 @@ def checked_bytes(segment_store: SegmentStore, segment: Segment) -> bytes:
     return content
 
 
-_cached_bytes = lru_cache(2)(checked_bytes)
-
-
 def load(segment_store: SegmentStore, segment: Segment) -> Table:
-    """Return all of a segment's events, with their offsets."""
-    return _decode(segment, checked_bytes(segment_store, segment))
+    """Return all of a segment's events, with their offsets, in the file's own schema."""
+    return decode(segment, checked_bytes(segment_store, segment))
 
 
-def _decode(segment: Segment, content: bytes, group: int | None = None) -> Table:
+def decode(segment: Segment, content: bytes, group: int | None = None) -> Table:
     """Decode one row group of a file, or all of them if `group` is None."""
     import pyarrow.parquet as pq
 
@@ -156,78 +173,66 @@ def _decode(segment: Segment, content: bytes, group: int | None = None) -> Table
         raise DamagedError(segment.file, f"cannot be decoded ({str(error).strip()})") from None
 
 
-@lru_cache(4)
-def _row_group(segment_store: SegmentStore, segment: Segment, group: int) -> Table:
-    return _decode(segment, _cached_bytes(segment_store, segment), group)
+def own_schemas(segment: Segment, content: bytes) -> dict[int, bytes]:
+    """Return the schemas of a file's events by number. It is empty if they have the file's schema."""
+    import pyarrow.parquet as pq
+
+    names = [SCHEMA_NUMBER, SCHEMA]
+    if SCHEMA not in schema_of(segment).names:
+        return {}
+    if not segment.is_parquet:
+        return segment_layout.own_schemas(decode(segment, content))
+    file = pq.ParquetFile(pa.py_buffer(content))
+    marks = file.read([_parquet_name(name) for name in names], use_threads=False)
+    return segment_layout.own_schemas(marks.rename_columns(names))
 
 
-@lru_cache(256)
-def _row_group_starts(segment_store: SegmentStore, segment: Segment) -> list[int]:
+def row_group_starts(segment: Segment, content: bytes) -> list[int]:
     """Return the first offset of each row group. An Arrow file counts as one group."""
     import pyarrow.parquet as pq
 
     if not segment.is_parquet:
         return [segment.start]
-    metadata = pq.read_metadata(pa.BufferReader(_cached_bytes(segment_store, segment)))
+    metadata = pq.read_metadata(pa.BufferReader(content))
     return [
         metadata.row_group(group).column(metadata.num_columns - 1).statistics.min
         for group in range(metadata.num_row_groups)
     ]
 
 
-def read(
-    segment_store: SegmentStore, candidates: Sequence[Segment], start: int, stop: int
-) -> Table:
-    """Return one batch of consecutive events from `start`, ending at `stop` or earlier.
-
-    `candidates` are the segments whose range includes `start`, of which only one has that event. The
-    batch has one schema, and no identity twice.
-    """
-    for segment in candidates:
-        group = bisect_right(_row_group_starts(segment_store, segment), start) - 1
-        events = _row_group(segment_store, segment, group)
-        index = pc.search_sorted(events[OFFSET], pa.scalar(start)).as_py()
-        events = events.slice(index, stop - start)
-        consecutive = pa.arange(start, start + len(events))
-        first_gap = pc.index(pc.not_equal(events[OFFSET], consecutive), True).as_py()
-        events = _rows_before(events, first_gap)
-        if not events:
-            continue
-        if IDENTITY in events.column_names:
-            events = _rows_before(events, _first_repeat(events[IDENTITY]))
-        return events.drop_columns(OFFSET)
-    raise FileNotFoundError(f"no segment holds the event {start}")
-
-
-def _first_repeat(values: Column) -> int:
-    """Return the index of the first value that an earlier row has too, or -1. Nulls never repeat."""
-    array = values.combine_chunks()
-    # Codes are given out in order of first appearance, so until a repeat they count 0, 1, 2...
-    codes = array.dictionary_encode().indices
-    counted = pc.subtract(pc.cumulative_sum(pc.is_valid(array).cast(pa.int64())), 1)
-    return int(pc.index(pc.not_equal(codes, counted), True).as_py())
-
-
-def _rows_before(events: Table, index: int) -> Table:
-    """Return the rows before `index`, or all of them if it is -1."""
-    return events if index < 0 else events.slice(0, index)
-
-
-def by_schema(batches: Iterable[tuple[int, bytes]]) -> list[Table]:
-    """Decode stored batches, each given with its first offset, into one table for each schema.
+def grouped(stored: Iterable[tuple[int, bytes]]) -> list[Table]:
+    """Decode stored batches, each given with its first offset, into a table for each file to be.
 
     Each table gets the column `OFFSET`.
     """
-    groups: dict[Any, list[tuple[int, Table]]] = {}
-    for start, data in batches:
-        events = tables.unpack(data)
-        groups.setdefault(events.schema, []).append((start, events))
-    found = []
-    for parts in groups.values():
-        events = pa.concat_tables(part for _, part in parts)
-        offsets = pa.concat_arrays([pa.arange(start, start + len(part)) for start, part in parts])
-        events = events.append_column(OFFSET, offsets)
-        if len(events) < 1024 * len(parts):
-            events = events.combine_chunks()  # Many small chunks are slow to encode.
-        found.append(events)
-    return found
+    parts: dict[bytes, list[tuple[int, Table]]] = {}
+    for start, data in stored:
+        for events in batches.tables_of(data):
+            parts.setdefault(events.schema.serialize().to_pybytes(), []).append((start, events))
+            start += len(events)
+    # The narrowest come first, so that a rare wide event finds the others in a group already.
+    of_one_schema = sorted(map(_with_offsets, parts.values()), key=lambda part: part.num_columns)
+    groups = segment_layout.compatible_groups(of_one_schema, _layout_of_events)
+    return [segment_layout.widened(group) for group in groups]
+
+
+def _with_offsets(parts: Sequence[tuple[int, Table]]) -> Table:
+    """Concatenate tables of one schema, each given with its first offset."""
+    events = pa.concat_tables(part for _, part in parts)
+    offsets = pa.concat_arrays([pa.arange(start, start + len(part)) for start, part in parts])
+    events = events.append_column(OFFSET, offsets)
+    if len(events) < 1024 * len(parts):
+        return events.combine_chunks()  # Many small chunks are slow to encode.
+    return events
+
+
+def _layout_of_events(events: Table) -> Layout:
+    schema = events.schema.serialize().to_pybytes()
+    return Layout.of(schema, segment_layout.wide_paths(events), len(events))
+
+
+def read(store: SegmentStore, candidates: Sequence[Segment], start: int, stop: int) -> Table:
+    """Return the first of the runs that `segment_reading.read` gives."""
+    from headrace_engine.log import segment_reading
+
+    return segment_reading.read(store, candidates, start, stop)[0].table

@@ -11,14 +11,14 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from headrace_dscl.network import digest
 from headrace_engine.log import segment_files
-from headrace_engine.log.segment_files import OFFSET
-from headrace_engine.rows.tables import Table
+from headrace_engine.log.segment_layout import read_schema
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import HIDDEN, Table
 from headrace_engine.storage.keys import ServerKey
 from headrace_engine.storage.manifest import Segment
 from headrace_engine.storage.segment_store import SegmentStore
@@ -26,6 +26,8 @@ from headrace_engine.storage.state_tree import StateTree
 
 _TRUSTED_S = 60.0
 _RECHECK_BYTES_MAX = 2**28
+_REMEMBERED_COLUMNS_MAX = 1024
+_REMEMBERED = "columns"
 
 
 class _Checked(NamedTuple):
@@ -88,14 +90,29 @@ class Segments:
             self.keep_columns(stream, segment)
 
     def keep_columns(self, stream: str, segment: Segment) -> None:
-        """Remember the schema of a removed segment, so that queries can still name its columns."""
-        self._schemas(stream).set(digest(segment.schema), segment.schema)
+        """Remember the columns of a removed segment, so that queries can still name them.
+
+        Only so many columns are remembered, the latest, each with the last type that it had.
+        """
+        columns: dict[str, Any] = {}
+        schemas = [table.schema for table in self.removed_schemas(stream)]
+        for schema in [*schemas, read_schema(segment.schema)]:
+            for field in schema:
+                earlier = columns.pop(field.name, pa.null())
+                columns[field.name] = earlier if pa.types.is_null(field.type) else field.type
+        visible = [(name, arrow) for name, arrow in columns.items() if not name.startswith(HIDDEN)]
+        tree = self._schemas(stream)
+        for key in tree.values.keys() - {_REMEMBERED}:  # Format 1 has an entry for each schema.
+            tree.drop(key)
+        remembered = pa.schema(visible[-_REMEMBERED_COLUMNS_MAX:])
+        tree.set(_REMEMBERED, remembered.serialize().to_pybytes())
 
     def removed_schemas(self, stream: str) -> list[Table]:
-        """Return an empty table for each schema that `keep_columns` has remembered."""
+        """Return empty tables with the columns that `keep_columns` has remembered."""
         tree = self._schemas(stream)
-        schemas = (pa.ipc.read_schema(pa.py_buffer(tree.get(key, bytes))) for key in tree.values)
-        return [pa.Table.from_batches([], schema).drop_columns(OFFSET) for schema in schemas]
+        schemas = (read_schema(tree.get(key, bytes) or b"") for key in tree.values)
+        empty = (pa.Table.from_batches([], schema) for schema in schemas)
+        return [table.select(tables.visible(table)) for table in empty]
 
     def _schemas(self, stream: str) -> StateTree:
         return self._manifest.child(stream).child(ServerKey.FORGOTTEN_SCHEMAS)

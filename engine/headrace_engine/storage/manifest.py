@@ -42,8 +42,8 @@ class StreamHead(Struct):
 class Segment(Struct, frozen=True):
     """The manifest's record of one segment file.
 
-    The file has events of one schema, with offsets from `start` up to `stop`. Some offsets in that
-    range may belong to events of another schema, which are in another file.
+    The file has events of compatible schemas, with offsets from `start` up to `stop`. Some offsets
+    in that range may belong to other events, which are in another file.
     """
 
     file: str
@@ -56,6 +56,10 @@ class Segment(Struct, frozen=True):
     """The serialized Arrow schema: the columns of the events, and then a column of offsets."""
     checksum: str = ""
     """The checksum of the file. Format 1 has none."""
+    rows: int = 0
+    """How many events it has. Format 1 does not say."""
+    wide: tuple[tuple[str, ...], ...] | None = None
+    """The paths that have an integer which a double might round. Format 1 does not say."""
 
     @property
     def is_parquet(self) -> bool:

@@ -145,7 +145,7 @@ class Relations:
                 parts.append(_Part(segment_files.schema_of(segments[0]), scan))
             else:
                 register(pa.concat_tables(segment_files.load(store, each) for each in segments))
-        for events in segment_files.by_schema(source.tail):
+        for events in segment_files.grouped(source.tail):
             register(events)
         return parts
 
