@@ -7,6 +7,7 @@ nothing of runs: `workflow/` executes a run on it, and `runtime/` decides which 
 its block lasts. If a commit fails, memory is ahead of the disk, so the block ends with `StoreError`.
 """
 
+import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -114,7 +115,7 @@ class Engine:
                 await refuse_mismatch(store)
             await migrate(store)
             journal = Journal(store)
-            background = [tasks.create_task(journal.run_loop())]
+            background: list[asyncio.Task[None]] = [tasks.create_task(journal.run_loop())]
             if options.check_segments:  # Otherwise a log file may be ahead of the database.
                 background.append(tasks.create_task(store.reclaim_space()))
             log_metadata = await LogMetadata.load(journal)

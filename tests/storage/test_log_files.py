@@ -238,6 +238,7 @@ async def test_a_crash_at_any_point_of_a_migration_loses_nothing(tmp_path, monke
             findings = await verify(store)
             assert (findings.batches, findings.losses, findings.unknown) == (len(rows), [], [])
         async with running(crashed) as store:
+            assert len(files(crashed)) == len(files(data))
             streams = dict.fromkeys(one.stream for one in expected)
             assert [one for stream in streams for one in await tail_of(store, stream)] == expected
         with closing(sqlite3.connect(crashed / "headrace.db")) as db:

@@ -185,7 +185,7 @@ class Appender:
         in_place_bytes = sum(len(stretch.in_place) for stretch in frame.stretches)
         copied_bytes = frame.end - frame.start - in_place_bytes
         staging = self._staging if copied_bytes <= _STAGING_BYTES else _aligned_zeros(copied_bytes)
-        buffers = []
+        buffers: list[memoryview] = []
         used = 0
         for copied, in_place in frame.stretches:
             first = used

@@ -106,7 +106,7 @@ class SegmentStore(NamedTuple):
         if not self.is_remote:
             _partial(Path(self.path, file)).unlink(missing_ok=True)
 
-    def write(self, file: str, content: bytes) -> None:
+    def write(self, file: str, content: bytes | memoryview) -> None:
         """Write a file atomically, and return once it would survive a power cut."""
         if self.is_remote:
             with self.system.open_output_stream(f"{self.path}/{file}", compression=None) as out:

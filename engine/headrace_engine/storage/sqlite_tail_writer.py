@@ -133,6 +133,7 @@ class TailWriter:
     def move_inline_batches(self) -> None:
         """Move every inline batch to a log file, with one transaction for each file."""
         while self._has_inline_batches():
+            self._delete_unfinished_copies()
             copies = write_copies(self._folder, self.list_new_file(), self._inline_chunks())
             with self._writer.transaction() as db:
                 self._insert_pointers(*copies)
@@ -141,25 +142,35 @@ class TailWriter:
                 db.execute(sql, (len(copies.pointers),))
                 self._writer.shrink(is_thorough=not self._has_inline_batches())
 
+    def _delete_unfinished_copies(self) -> None:
+        """Delete what an interrupted move has left, as the next attempt may need that space."""
+        sql = "SELECT name FROM log_files WHERE batch_bytes = 0"
+        for (file,) in self._writer.db.execute(sql).fetchall():
+            log_files.delete(self._folder, file)
+            self.unlist(file)
+
     def _has_inline_batches(self) -> bool:
         return bool(self._writer.db.execute("SELECT 1 FROM batches LIMIT 1").fetchall())
 
     def _inline_chunks(self) -> Iterator[list[BatchRecord]]:
         """Yield the first inline batches, enough for one file. Those of format 1 get a checksum."""
+        chunk = []
+        chunk_bytes = 0
+        file_bytes = 0
         with closing(self._writer.db.execute("SELECT * FROM batches ORDER BY rowid")) as rows:
-            for _ in range(max(1, log_files.FILE_BYTES // _FRAME_BYTES)):
-                chunk = []
-                size_bytes = 0
-                for stream, partition, start, stop, stored in rows:
-                    data = (
-                        stored if checksums.has_trailer(stored) else checksums.with_trailer(stored)
-                    )
-                    chunk.append(BatchRecord(stream, partition, start, stop, data))
-                    size_bytes += len(data)
-                    if size_bytes >= min(_FRAME_BYTES, log_files.FILE_BYTES):
-                        break
-                if chunk:
+            for stream, partition, start, stop, stored in rows:
+                data = stored if checksums.has_trailer(stored) else checksums.with_trailer(stored)
+                chunk.append(BatchRecord(stream, partition, start, stop, data))
+                chunk_bytes += len(data)
+                file_bytes += len(data)
+                if file_bytes >= log_files.FILE_BYTES:
+                    break
+                if chunk_bytes >= _FRAME_BYTES:
                     yield chunk
+                    chunk = []
+                    chunk_bytes = 0
+        if chunk:
+            yield chunk
 
     def close(self) -> None:
         if self._active:
