@@ -38,6 +38,7 @@ from headrace_engine.streaming.keyed_state import KeyedState
 from headrace_engine.streaming.partitions import Partitions, partition_count
 from headrace_engine.streaming.sql_operator import ColumnTracer, compute, verdict_on
 from headrace_engine.streaming.stage_handlers import StageHandlers, StageTask, Verdict
+from headrace_engine.streaming.state_backend.key_aliases import KeyAliases
 from headrace_engine.streaming.transaction import (
     BatchTransaction,
     Changelog,
@@ -70,6 +71,8 @@ class StatefulOperator:
         self._handlers = handlers
         self._side_handlers = StageHandlers(replace(stage, id=stage.id + OF_OTHER))
         self._machine: Machine | None = None
+        self._aliases: KeyAliases | None = None
+        """Set with the machine, if its state has keys of format 1 that are not canonical."""
         self._table: Table | None = None
         """The lookup table that the machine was last given."""
         self._sequencer = Sequencer()
@@ -86,10 +89,16 @@ class StatefulOperator:
             if stage.splits:
                 declared = self._declared_partitions
                 count = await transaction.run_with_state(state, partition_count, state, declared)
-            self._machine = await transaction.run_with_state(state, stage.machine, state)
+            machine = await transaction.run_with_state(state, stage.machine, state)
             if count > 1:
                 engine = transaction.context.run.engine
-                self.partitions = Partitions(engine, stage, self._machine, state, count)
+                self.partitions = Partitions(engine, stage, machine, state, count)
+            if "k0" in machine.inputs.columns:
+                holders = self.partitions.states if self.partitions else [state]
+                self._aliases = await transaction.run_with_state(
+                    state, KeyAliases.open, state, holders
+                )
+            self._machine = machine
         return self._machine
 
     async def process(
@@ -162,6 +171,8 @@ class StatefulOperator:
     async def _step(
         self, machine: Machine, batch: Batch, moment: Moment, transaction: BatchTransaction
     ) -> Outcome:
+        if self._aliases:
+            batch = await transaction.run_with_state(self.state, self._aliases.apply, batch)
         try:
             if self.partitions:
                 return await self.partitions.step(batch, moment, transaction)

@@ -12,7 +12,7 @@ from headrace_dscl.declare import NAME, NAMES, ROW, SPAN, STRING, WORKFLOW, Attr
 from headrace_dscl.elements.handlers import Channels
 from headrace_dscl.elements.parameters import Parameters
 from headrace_dscl.errors import InvalidError, suggest
-from headrace_dscl.expressions import Expression
+from headrace_dscl.expressions import Expression, paths
 from headrace_dscl.expressions.tree import column
 from headrace_dscl.messages import names_in
 from headrace_dscl.network import Network
@@ -75,7 +75,12 @@ class Alert(StatefulStage, kw_only=True, tag="alert"):
             network.document_name, self.id, network.destinations(self.to), self.inhibits
         )
         inhibitors = [alert for alert in alerts if self.name in alert.inhibits]
-        keys = {name.lower() for alert in (self, *inhibitors) for name in alert.by}
+        keys = {
+            column
+            for alert in (self, *inhibitors)
+            for name in alert.by
+            for column in paths.columns_for(name.lower())
+        }
         self.remembered = frozenset({*keys, *names_in(self.message)})
         if self.inhibits:
             yield from self._inhibition_problems(alerts)

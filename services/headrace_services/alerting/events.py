@@ -10,12 +10,12 @@ import xxhash
 from msgspec.structs import replace
 
 from headrace_dscl.durations import format_duration
-from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.messages import fill, names_in
 from headrace_engine.rows import columns, jsonrows, tables
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Moment
 from headrace_services.alerting.rule import AlertRule
+from headrace_services.stages.keys import values_at
 
 SOURCE = tables.HIDDEN + "source"
 """The hidden column that holds an event's `Source`, as JSON."""
@@ -58,10 +58,7 @@ def build_events(
     count = len(transitions)
     rows = _take(rows, row_indices)
     fields = {name: rows[name] for name in tables.visible(rows)}
-    key = {}
-    for name in rule.by:
-        values = field_of(fields, name)
-        key[name] = pa.nulls(count) if values is None else values
+    key = values_at(rows, rule.by)
     source = replace(rule.source, heritable=moment.inherited)
     return pa.table(
         {

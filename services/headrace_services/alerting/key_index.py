@@ -49,6 +49,8 @@ class KeyIndex:
 
 def key_index(inputs: Table) -> KeyIndex:
     """Return the index of the keys in a machine's inputs."""
+    if columns.KEY in inputs.column_names:
+        return KeyIndex(columns.keys_of(inputs))
     return _index_of(inputs.num_rows, *(inputs[name] for name in columns.key_names(inputs)))
 
 

@@ -9,7 +9,7 @@ and resolves, and is sent if it is still firing when it ceases to be muted.
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from fnmatch import translate
 from functools import lru_cache
@@ -25,7 +25,7 @@ from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.storage.keys import AlertKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.system_clock import StepDetector
-from headrace_services.alerting.records import Firing
+from headrace_services.alerting.records import Event, Firing
 
 _ENDED_KEPT = 100
 """Silences that have ended are kept for a while, as it may be the system clock that is wrong."""
@@ -244,7 +244,7 @@ class Inhibitions:
         event = alert.event
         for name in alert.source.inhibits:
             keys = self._firing_keys[alert.source.document, name][event.name, tuple(event.key)]
-            key = tuple(map(event.column, event.key))
+            key = _key_values(event, event.key)
             keys[key] += step
             if not keys[key]:
                 del keys[key]
@@ -254,6 +254,13 @@ class Inhibitions:
         event = alert.event
         inhibitors = self._firing_keys.get((alert.source.document, event.name), {})
         for (name, columns), keys in inhibitors.items():
-            if keys and tuple(map(event.column, columns)) in keys:
+            if keys and _key_values(event, columns) in keys:
                 return f"alert {name}"
         return None
+
+
+def _key_values(event: Event, names: Iterable[str]) -> _KeyValues:
+    """Return some columns of an event in the form in which keys are compared."""
+    from headrace_engine.rows.key_parts import canonical_text  # It imports Arrow.
+
+    return tuple(text and canonical_text(text) for text in map(event.column, names))

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, field
 
-from headrace_dscl.expressions.evaluate import field_of
+from headrace_dscl.expressions import paths
 from headrace_dscl.messages import as_text
 from headrace_services.alerting.rule import Source
 
@@ -33,9 +33,9 @@ class Event(Struct, gc=False):
 
     def column(self, name: str) -> str | None:
         """Return a column of the key, or else of the row, as text. 7.0 gives the same as 7."""
-        value = field_of(self.key, name)
+        value = paths.value_at(self.key, name)
         if value is None:
-            value = field_of(msgspec.json.decode(self.row), name)
+            value = paths.value_at(msgspec.json.decode(self.row), name)
         if type(value) is float and value.is_integer():
             value = int(value)
         return None if value is None else as_text(value)
