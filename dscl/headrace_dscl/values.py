@@ -2,15 +2,16 @@
 
 import math
 import re
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 
-from headrace_dscl import shapes
+from headrace_dscl import shapes, times
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.markup import Tag
 from headrace_dscl.shapes import Shape
+from headrace_dscl.times.errors import UnreadableTimeError
 
 NESTING_MAX = 100
 _INTEGER_MAX = shapes.INTEGER_MAX
@@ -85,10 +86,14 @@ def conform(value: Any, type_name: str) -> Any:
                 return storable(value)
             case "text", bool() | int() | float():
                 return msgspec.json.encode(value).decode()
-            case "time", str():
-                return format_time(datetime.fromisoformat(value.strip()))
-            case "date", str():
-                return date.fromisoformat(value.strip()).isoformat()
+            case "time", _:
+                return format_time(times.as_datetime(times.read_time(value)))
+            case "date", _:
+                return times.as_datetime(times.read_clock(value)).date().isoformat()
+    except UnreadableTimeError as error:
+        cause = str(error).partition("; ")[0]
+        hint = "write it like 2026-03-01T08:10:00+01:00"
+        raise InvalidError(f"{show(value)} is not of type {type_name}: {cause}", hint) from None
     except ValueError, KeyError, OverflowError:
         pass
     raise InvalidError(f"{show(value)} is not of type {type_name}", "change the value or the type")

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, cast
 import msgspec
 
 from headrace_dscl import shapes
-from headrace_dscl.durations import EPOCH_S, EPOCH_UNITS
-from headrace_dscl.expressions import functions, paths
+from headrace_dscl.expressions import functions, paths, time_sql
 from headrace_dscl.expressions.evaluate import NeedsDuckDbError, evaluator, field_of
 from headrace_dscl.expressions.tree import Aggregation, Node
 from headrace_dscl.shapes import BOOLEAN, DOUBLE, INTEGER, JSON, NULL, OTHER, TEXT, Kind, Shape
@@ -175,6 +174,7 @@ class Translator:
                 INTEGER,
             )
         texts, gives = _resolve_overload(name, args)
+        texts = time_sql.strptime_arguments(name, texts)
         index = _INTEGER_ARGUMENT.get(name)
         if index is not None and index < len(texts):
             texts[index] = f"CAST({texts[index]} AS INTEGER)"
@@ -202,6 +202,8 @@ def read_as(sql: Sql, kind: str) -> Sql:
         return sql
     if kind == "list" and sql.shape.kind != "text":
         return Sql(f"CAST({sql.text} AS JSON[])", Shape("list", JSON))
+    if kind in _TIMES:
+        return _as_time(sql, SQL_TYPES[kind])
     if kind not in SQL_TYPES or kind == "json":
         return sql
     return Sql(
@@ -287,6 +289,8 @@ def _operate(node: Node, args: list[Sql], wants_time: bool) -> Sql:
             return Sql(
                 "{" + ", ".join(f"{quote(name)}: {arg.text}" for name, arg in fields) + "}", shape
             )
+        case "cast" | "try_cast" if node.value in time_sql.TYPES:
+            return _as_time(args[0], node.value, is_try=node.op == "try_cast")
         case "cast" | "try_cast":
             operand = args[0] if node.value.endswith(("]", "JSON")) else _unwrap_json(args[0])
             is_decimal = node.value.endswith(("DECIMAL", ")"))
@@ -305,26 +309,17 @@ def _operate(node: Node, args: list[Sql], wants_time: bool) -> Sql:
         case "number":
             return read_as(args[0], "double") if args[0] != NOTHING else NOTHING
         case "time":
-            return _time(args[0])
+            return _as_time(args[0], "TIMESTAMPTZ", is_try=bool(node.value))
         case "negate":
             operand = read_as(args[0], "double")
             return Sql(f"(-{_as_bigint(operand)})", operand.shape)
     return _arithmetic(node.op, args[0], args[1], wants_time)
 
 
-def _time(sql: Sql) -> Sql:
-    """Read a value as a time. The size of a number shows its epoch unit."""
-    text = _unwrap_json(sql).text
-    if sql.shape.kind not in (*_NUMBERS, *_TEXTS):
-        return Sql(f"CAST({text} AS TIMESTAMPTZ)", shapes.TIME)
-    number = f"TRY_CAST({text} AS {'BIGINT' if sql.shape.kind == 'integer' else 'DOUBLE'})"
-    arms = " ".join(
-        f"WHEN {number} BETWEEN {EPOCH_S[0] * unit} AND {EPOCH_S[1] * unit} "
-        f"THEN make_timestamptz(CAST({number} * (1e6 / {unit}) AS BIGINT))"
-        for unit in EPOCH_UNITS.values()
-    )
-    otherwise = f"CAST({text} AS TIMESTAMPTZ)"
-    return Sql(f"CASE {arms} ELSE {otherwise} END", shapes.TIME)
+def _as_time(sql: Sql, sql_type: str, *, is_try: bool = False) -> Sql:
+    """Read a value as a time or a date, with the reader of times."""
+    text = time_sql.cast(sql.text, sql.shape.kind, sql_type, is_try=is_try)
+    return Sql(text, shapes.DATE if sql_type == "DATE" else shapes.TIME)
 
 
 def _arithmetic(op: str, a: Sql, b: Sql, wants_time: bool) -> Sql:

@@ -14,6 +14,7 @@ import duckdb
 import pyarrow as pa
 
 from headrace_dscl.expressions.sql import SQL_TYPES, Sql
+from headrace_engine.rows import time_functions
 from headrace_engine.rows.schema import JSON, TIME, Column, Table, as_json, normalise, shape_of
 
 SETTINGS: dict[str, Any] = {
@@ -51,6 +52,7 @@ class _Session:
     def __init__(self) -> None:
         self.connection = duckdb.connect(config=SETTINGS)
         self.connection.execute("SET TimeZone = 'UTC'; SET lock_configuration = true")
+        time_functions.register(self.connection)
         self.input = _Input()
         self.connection.register("t", self.input)
         self.prepare = lru_cache(_PREPARED_MAX, typed=True)(self._prepare)
@@ -129,8 +131,8 @@ def query(sql: str, columns: Mapping[str, Column], parameters: Sequence[Any] = (
 
 def _user_message(message: str) -> str:
     """Reduce DuckDB's error to the part that means something to a document's author."""
-    if re.search(r"cast \((BIGINT|DOUBLE) -> TIMESTAMP", message):
-        return 'this number does not show its unit; declare <field … type="dateTime" format="epoch-s"/>, or epoch-ms'
+    if refusal := time_functions.refusal_in(message):
+        return refusal
     line = message.splitlines()[0].partition(" Error: ")[2] or message
     return re.sub(
         r" when casting from source column \w+| You might need to add explicit type casts.",

@@ -49,18 +49,18 @@ def _has_exact_text(arrow: Any) -> bool:
     return bool(arrow == JSON or pa.types.is_decimal(arrow))
 
 
-def _text_sql(sql: str, arrow: Any, depth: int = 0) -> str:
+def json_text_sql(sql: str, arrow: Any, depth: int = 0) -> str:
     """Return SQL for the JSON text of a value. It is NULL if the value is."""
     if not _has_exact_text(arrow):
         return f"CAST(to_json({_value_sql(sql, arrow, depth)}) AS VARCHAR)"
     if pa.types.is_decimal(arrow):
         return decimal_text(sql)
     if pa.types.is_list(arrow):
-        item = f"coalesce({_text_sql(f'x{depth}', arrow.value_type, depth + 1)}, 'null')"
+        item = f"coalesce({json_text_sql(f'x{depth}', arrow.value_type, depth + 1)}, 'null')"
         return f"'[' || array_to_string(list_transform({sql}, lambda x{depth}: {item}), ',') || ']'"
     if pa.types.is_struct(arrow):
         members = {
-            field.name: _text_sql(f"struct_extract_at({sql}, {number})", field.type, depth)
+            field.name: json_text_sql(f"struct_extract_at({sql}, {number})", field.type, depth)
             for number, field in enumerate(arrow, 1)
         }
         return f"CASE WHEN {sql} IS NOT NULL THEN {_object_sql(members)} END"
@@ -86,7 +86,7 @@ def json_column(values: Column) -> Column:
         texts = (None if v is None else msgspec.json.encode(v) for v in _python_values(values))
         whole = pa.array([None if text == b"null" else text for text in texts], pa.string())
         return as_json(pa.chunked_array([whole]))
-    sql = f"SELECT {_text_sql('c', values.type)} AS j FROM t"
+    sql = f"SELECT {json_text_sql('c', values.type)} AS j FROM t"
     return as_json(duck.query(sql, {"c": values})["j"])
 
 
@@ -134,7 +134,9 @@ def _objects_by_python(table: Table, names: list[str], terminator: str) -> bytes
 
 def _objects_by_sql(table: Table, names: list[str], terminator: str) -> bytes:
     columns = {f"c{index}": table[name] for index, name in enumerate(names)}
-    members = {name: _text_sql(f"c{index}", table[name].type) for index, name in enumerate(names)}
+    members = {
+        name: json_text_sql(f"c{index}", table[name].type) for index, name in enumerate(names)
+    }
     sql = f"SELECT {_object_sql(members, terminator)} AS j FROM t"
     texts = duck.query(sql, columns or {"c": table[0]})["j"]
     # DuckDB's chunks are fresh, so the text of each starts its buffer.

@@ -6,7 +6,6 @@ The other columns stay in Arrow, untouched, so a wide row costs little and keeps
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +14,7 @@ from msgspec import Struct
 
 from headrace_broker.faults import failed
 from headrace_dscl.errors import suggest
-from headrace_dscl.expressions import Expression, paths
+from headrace_dscl.expressions import Expression, paths, time_sql
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.sql import NOTHING, SQL_TYPES, Sql, Translator
 from headrace_dscl.expressions.tree import Node
@@ -23,6 +22,7 @@ from headrace_dscl.values import show
 from headrace_engine.rows import duck, jsonrows, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Column, Table
+from headrace_engine.rows.times import TimeReader
 from headrace_engine.stages import Fragment
 
 _EXPLAINED_MAX = 5
@@ -98,6 +98,7 @@ def _failing_indices(
     if quickly:
         # TRY goes row by row wherever one fails, and nearly all that fail do so in a cast.
         lenient = re.sub(r"('[^']*')|\bCAST\(", lambda found: found[1] or "TRY_CAST(", sql)
+        lenient = time_sql.lenient(lenient)
         suspects = pc.indices_nonzero(query.select(f"TRY({lenient}) IS NULL AS bad")["bad"])
         inputs = query.columns.inputs
         query.columns.inputs = {key: values.take(suspects) for key, values in inputs.items()}
@@ -125,6 +126,9 @@ def _explain(
         if names:
             message += " where " + ", ".join(_describe(name, sample, rows) for name in names)
         cause = common_cause
+        if expression.tree.op == "time" and expression.tree.args[0].op == "name":
+            value = paths.value_at(sample, names[0])
+            cause = cause if value is None else TimeReader().refusal(value)
         if not cause and count < _EXPLAINED_MAX:
             cause = _cause(part, rows.slice(index, 1), variables)
         if cause:
@@ -186,8 +190,7 @@ class _Columns:
     def without_sql(self, tree: Node) -> Sql | Column | None:
         """Evaluate an expression with no help from DuckDB, or raise `LookupError`.
 
-        That works for a bare column, and for text read as times, which Arrow does in a third of
-        DuckDB's time.
+        That works for a bare column, and for one that is read as times with no refusal.
         """
         if tree.op == "name":
             outer = paths.columns_for(tree.value)[1:]
@@ -200,10 +203,10 @@ class _Columns:
                 return source
         if tree.op == "time" or (tree.op, tree.value) == ("cast", "TIMESTAMPTZ"):
             source = self.without_sql(tree.args[0])
-            if isinstance(source, pa.ChunkedArray) and source.type in (pa.string(), tables.TIME):
-                for step in tables.TIME, pa.timestamp("us"):  # All have a zone, or none has.
-                    with suppress(pa.ArrowInvalid):
-                        return source.cast(step).cast(tables.TIME)
+            if isinstance(source, pa.ChunkedArray):
+                times = TimeReader().read(source)
+                if times.null_count == source.null_count:
+                    return times
         raise LookupError
 
 
@@ -252,6 +255,8 @@ class _Query:
             return self.columns.without_sql(tree)
         except LookupError:
             sql = self.translator.translate(tree)
+            if sql.shape.kind == "time":  # To the next stage, a clock time is a time in UTC.
+                sql = sql._replace(text=f"CAST({sql.text} AS TIMESTAMPTZ)")
             return None if sql == NOTHING else Sql(self._compute(sql.text), sql.shape)
 
     def add(self, fragment: Fragment) -> bool:
