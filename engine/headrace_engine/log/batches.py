@@ -66,22 +66,21 @@ class Skimmed(Struct, frozen=True):
 
 
 def _stored(table: Table, compress: bool) -> bytes | memoryview:
-    """Return a table's stream and checksum. A large one is written once, to memory that is reused."""
-    if table.get_total_buffer_size() < _LARGE_BYTES:
+    """Return a table's stream and checksum. A large one that is not compressed is copied once."""
+    if compress or table.get_total_buffer_size() < _LARGE_BYTES:
         return checksums.with_trailer(tables.pack(table))
     measure = pa.MockOutputStream()
-    _write(table, measure, None)
-    room = pa.allocate_buffer(2 * measure.size())  # Compression may add a little.
+    _write(table, measure)
+    room = pa.allocate_buffer(measure.size() + len(checksums.trailer_of(b"")))
     sink = pa.FixedSizeBufferWriter(room)
-    _write(table, sink, "lz4" if compress else None)
+    _write(table, sink)
     view = memoryview(room).cast("B")
-    sink.write(checksums.trailer_of(view[: sink.tell()]))
-    return view[: sink.tell()]
+    sink.write(checksums.trailer_of(view[: measure.size()]))
+    return view
 
 
-def _write(table: Table, sink: object, compression: str | None) -> None:
-    options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
-    with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+def _write(table: Table, sink: object) -> None:
+    with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
 
 

@@ -53,8 +53,8 @@ from headrace_engine.tasks import Condition, Scope
 from headrace_engine.workers import WorkerPool
 
 BATCH_ROWS_MAX = 2**18
-BATCH_BYTES_MAX = 12 * 2**20
-_READERS_GRACE_S = 0.1
+BATCH_BYTES_MAX = 8 * 2**20
+_READERS_GRACE_S = 0.5
 _DEMAND_LASTS_S = 2.0
 SEGMENT_DAMAGED = "headrace.segment-damaged"
 _DEAD_LETTER_COLUMNS = "id", "stream", "run", "activity", "reason", "record"
