@@ -84,7 +84,7 @@ def _write(table: Table, sink: object) -> None:
         writer.write_table(table)
 
 
-def decode(data: bytes, wanted: Wanted = None) -> tuple[list[Table], Wanted]:
+def decode(data: bytes | memoryview, wanted: Wanted = None) -> tuple[list[Table], Wanted]:
     """Return the events of a stored batch in order, and which of their fields have been parsed."""
     stored = tables.unpack(data)
     if _TEXT not in stored.column_names:
@@ -102,7 +102,7 @@ def decode(data: bytes, wanted: Wanted = None) -> tuple[list[Table], Wanted]:
     return parts, None
 
 
-def tables_of(data: bytes) -> list[Table]:
+def tables_of(data: bytes | memoryview) -> list[Table]:
     """Return the whole events of a stored batch, in order."""
     return decode(data)[0]
 

@@ -31,7 +31,7 @@ from msgspec import Struct
 
 from headrace_dscl.shapes import JSON, TEXT
 from headrace_engine.incidents import Incidents
-from headrace_engine.log import batches, segment_files
+from headrace_engine.log import batches, segment_reading
 from headrace_engine.log.batches import EncodedBatch as EncodedBatch
 from headrace_engine.log.batches import Wanted
 from headrace_engine.log.cache import AppendCache, Batch, ReadCache, gather
@@ -129,7 +129,7 @@ class Log:
                 await asyncio.to_thread(self.segments.check_before_scan, segments)
 
     async def check_tail(self, stream: str) -> None:
-        """Verify the checksums of all of a stream's batches that are still in the database."""
+        """Verify the checksums of all of a stream's batches that are in no segment yet."""
         start = self.segments.end(stream)
         stop = self[stream].head.end_offset
         async for found in batches_between(self.journal.store, stream, start, stop):
@@ -339,9 +339,12 @@ class Stream:
             segment for segment in segments.of(self.name) if segment.start <= start < segment.stop
         ]
         with segments.holding(candidates), self._log.reading(self.name):
-            return await self._log.workers.run(
-                segment_files.read, segments.segment_store, candidates, start, stop
+            found = await self._log.workers.run(
+                segment_reading.read, segments.segment_store, candidates, start, stop
             )
+        if len(found) > 1:
+            self._log.lately_read.add(self.name, found)
+        return found[0].table
 
 
 def _decoded(stored: Iterable[BatchRecord], wanted: Wanted) -> list[Batch]:
