@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from headrace_services.ingest.stream_writer import Receipt
 
 commands = click.Group()
+_IN_UTF_8 = "; charset=utf-8"
+"""Says that a body has been converted from any encoding that its stream declares."""
 
 
 def _request_bodies(path: str, declaration: object) -> Iterator[tuple[bytes, str]]:
@@ -24,25 +26,25 @@ def _request_bodies(path: str, declaration: object) -> Iterator[tuple[bytes, str
 
     The server parses the records, by what it knows of the stream.
     """
-    from headrace_engine.rows import jsonrows
+    from headrace_engine.rows import tables
     from headrace_services.formats.byte_source import ByteSource
     from headrace_services.formats.declared import Declared
-    from headrace_services.formats.delimited import Csv
     from headrace_services.formats.reading import reader_for
     from headrace_services.formats.records import InputError
+    from headrace_services.formats.sections import CsvRecords
     from headrace_services.ingest import bodies
 
     try:
         source = ByteSource(path)
         reader = reader_for(source, msgspec.convert(declaration, Declared))
         for content, *_ in reader.chunks(0):
-            if isinstance(reader, Csv):
-                header = source.head[: reader.layout.start]
-                yield header + content, bodies.CSV
+            if isinstance(content, CsvRecords):
+                for header, _, records in content.sections:
+                    yield header.text.encode() + records, bodies.CSV + _IN_UTF_8
             elif isinstance(content, bytes | bytearray):
-                yield bytes(content), bodies.LINES
+                yield bytes(content), bodies.LINES + _IN_UTF_8
             else:
-                yield jsonrows.json_lines(content), bodies.LINES
+                yield tables.pack(content), bodies.ARROW_TYPES[0]
     except InputError as error:
         raise UsageError(f"cannot read {path}: {error}") from None
 

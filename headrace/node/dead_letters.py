@@ -27,6 +27,7 @@ from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow.lifecycle import ENDED, ConflictError
 from headrace_engine.workflow.run import Run
 from headrace_services.formats.records import InputError
+from headrace_services.formats.text_encoding import message_as_utf_8
 from headrace_services.ingest.bodies import CSV, LINES
 
 _LETTERS_AT_ONCE = 5000
@@ -161,9 +162,11 @@ class DeadLetters:
         if route.run:
             await self._send_to_stages(route.run, letters)
             return
-        body = route.csv_header.encode() + b"\n".join(map(_original_bytes, letters))
-        media_type = CSV if route.csv_header else LINES
         writer = self._stream_writer(route.stream)
+        encoding = writer.schema.declared.encoding
+        records = [_record_as_utf_8(letter, encoding) for letter in letters]
+        body = route.csv_header.encode() + b"\n".join(records)
+        media_type = CSV if route.csv_header else LINES
         await writer.publish(body, media_type, {}, lambda _: self._settle(letters))
 
     async def _send_to_stages(self, run_id: str, letters: list[DeadLetter]) -> None:
@@ -185,9 +188,10 @@ class DeadLetters:
             self._settle(letters)
 
 
-def _original_bytes(letter: DeadLetter) -> bytes:
+def _record_as_utf_8(letter: DeadLetter, encoding: str) -> bytes:
+    """Return a letter's record. Bytes that were not UTF-8 are read in the stream's present encoding."""
     if encoded := letter.get("record_base64"):
-        return base64.b64decode(encoded)
+        return message_as_utf_8(base64.b64decode(encoded), encoding)
     return cast(str, letter["record"]).encode()
 
 

@@ -12,11 +12,15 @@ from headrace_engine.stages import BUILT_IN
 from headrace_engine.tasks import Scope
 from headrace_services.formats.cloudevents import Attributes
 from headrace_services.formats.records import InputError
-from headrace_services.ingest.bodies import LINES
+from headrace_services.formats.text_encoding import to_utf_8
+from headrace_services.ingest.bodies import CSV, JSON, LINES
 from headrace_services.ingest.stream_writer import Receipt
 
 _DESCRIBED_EVENTS = 100
 _READ_EVENTS = 2**14
+
+_TEXT_TYPES = (CSV, JSON, LINES, "application/jsonl")
+"""The media types to which a declared encoding applies."""
 
 
 class Streams:
@@ -36,12 +40,19 @@ class Streams:
         media_type: str = LINES,
         key: str | None = None,
         attributes: Attributes | None = None,
+        charset: str = "",
     ) -> Receipt:
-        """Store a body's events. With `attributes`, the body is the data of a CloudEvent."""
+        """Store a body's events. With `attributes`, the body is the data of a CloudEvent.
+
+        If the stream declares an encoding, text is in that, unless it names its own `charset`.
+        """
         writer = self.stream_writer(_writable(name))
         if self._engine.disk_is_low():
             raise NoRoomError("the disk is down to its reserve; free some space, and publish again")
+        encoding = writer.schema.declared.encoding
         try:
+            if encoding and media_type in _TEXT_TYPES:
+                body = await self._engine.work_on(len(body), to_utf_8, body, charset or encoding)
             receipt: Receipt = await self._receipts.once(
                 f"stream {name}",
                 key,

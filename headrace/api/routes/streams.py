@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from email.message import Message
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -100,8 +101,15 @@ async def publish_events(call: Call) -> Receipt:
         raise MediaTypeError(f"Content-Type must be one of {', '.join(MEDIA_TYPES)}")
     key = call.headers.get(IDEMPOTENCY_KEY.name)
     return await call.node.streams.publish(
-        call.path["name"], call.body, call.media_type, key, attributes
+        call.path["name"], call.body, call.media_type, key, attributes, _charset(call)
     )
+
+
+def _charset(call: Call) -> str:
+    """Return the charset that a request's Content-Type names, or ""."""
+    message = Message()
+    message["Content-Type"] = call.headers.get("Content-Type", "")
+    return message.get_content_charset("")
 
 
 @route("GET", "/v1/streams/{name}/declaration", "publish")

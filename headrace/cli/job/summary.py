@@ -118,6 +118,7 @@ def _streams(job: Job) -> Iterator[str]:
         yield f"{source.stream}: {_count(read.accepted, 'event')} from {source.path}{set_aside}"
         if read.title:
             yield f"  above its header, and left out: {show(read.title)}"
+        yield from (f"  {remark}" for remark in read.left_out)
     written = dict(job.plan.outputs)
     bindings = job.runtime.connectors.listing() if job.bindings else []
     for binding in bindings:

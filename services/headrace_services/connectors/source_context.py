@@ -15,6 +15,7 @@ from headrace_engine.incidents import Incident
 from headrace_engine.storage.state_tree import StateTree
 from headrace_services.connectors.context import Report, TaskContext, report_nothing
 from headrace_services.connectors.kinds import Connector
+from headrace_services.formats.text_encoding import is_utf_8, message_as_utf_8
 from headrace_services.ingest.bodies import messages_as_lines
 from headrace_services.ingest.stream_writer import StreamWriter
 
@@ -94,7 +95,9 @@ class SourceTaskContext(TaskContext):
         events. `topics` is empty, or gives the topic of each message.
         """
         await self.wait_for_disk_space()
-        declares_value = "value" in self.stream_writer.schema.declared.types
-        lines = messages_as_lines(payloads, topics, declares_value)
+        declared = self.stream_writer.schema.declared
+        if not is_utf_8(declared.encoding):
+            payloads = [message_as_utf_8(payload, declared.encoding) for payload in payloads]
+        lines = messages_as_lines(payloads, topics, "value" in declared.types)
         await self.stream_writer.publish_chunk(None, lines, "", lambda receipt: on_commit())
         self.report("")

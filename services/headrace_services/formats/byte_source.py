@@ -3,7 +3,8 @@
 A `ByteSource` is read once, from front to back, as a pipe cannot be rewound. `open` reads the start of
 the content into `head`, from which a reader tells the format and a CSV file's layout. `chunks` then
 yields the content from some offset, cut wherever the reader says that a record ends. Offsets count
-decompressed bytes. All these methods block, so callers run them on a thread.
+decompressed bytes, in the input's own encoding, though the head and the chunks are in UTF-8. All these
+methods block, so callers run them on a thread.
 
 To resume from a source offset, a plain file is sought, while a gzipped file or a pipe is read again
 and its first bytes are skipped. A pipe must then give the same bytes as before. Its `digest` is stored
@@ -23,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace_services.formats.records import Chunk, InputError, reason_of
+from headrace_services.formats.text_encoding import Transcoder, is_utf_8
 
 FIRST_CHUNK_BYTES = 2**20
 CHUNK_BYTES = 8 * 2**20
@@ -87,7 +89,11 @@ class _Pipe(io.RawIOBase):
 class ByteSource:
     """The content of a file or a pipe, decompressed if it is gzipped."""
 
-    _is_growing = False
+    is_growing = False
+    """Whether more may be appended later, so that the last bytes need not end a record."""
+    _transcoder: Transcoder | None = None
+    _original_head = b""
+    """With a transcoder, the bytes that the head was converted from."""
 
     def __init__(self, path: str, earlier: PipeDigest = (0, 0)) -> None:
         """`path` may be "-", for standard input. `earlier` is a pipe's `digest` from its last read."""
@@ -121,16 +127,31 @@ class ByteSource:
             self._bytes = gzip.GzipFile(fileobj=self._bytes)
         self.extend_head()
 
+    def decode_as(self, encoding: str) -> None:
+        """Convert the head, and all that follows it, from a declared encoding to UTF-8."""
+        if is_utf_8(encoding):
+            return
+        self._transcoder = Transcoder(encoding, self.head)
+        self._original_head = self.head
+        self.head = self._transcoder.convert(self.head)
+        self._notice_carriage_returns()
+
     def extend_head(self, size: int = 0) -> bool:
         """Add up to `size` bytes to the head, or a first chunk's worth. Return False at the end."""
         more = bytearray()
-        self._fill(more, size or FIRST_CHUNK_BYTES, _HEAD_PATIENCE_S)
+        count = self._read(more, size or FIRST_CHUNK_BYTES, _HEAD_PATIENCE_S)
+        if self._transcoder:
+            self._original_head += more
+        self._convert(more, 0)
         self.head += more
-        # Text whose lines end in a bare carriage return is given with line feeds instead.
+        self._notice_carriage_returns()
+        return count > 0
+
+    def _notice_carriage_returns(self) -> None:
+        """Give text whose lines end in a bare carriage return with line feeds instead."""
         if b"\n" not in self.head and b"\r" in self.head.rstrip() and b"\0" not in self.head:
             self._lines_end_in_cr = True
             self.head = self.head.replace(b"\r", b"\n")
-        return bool(more)
 
     @property
     def share_read(self) -> float | None:
@@ -150,7 +171,21 @@ class ByteSource:
     def close(self) -> None:
         os.close(self._handle)
 
-    def _fill(self, data: bytearray, size: int, patience_s: float = 0.0) -> int:
+    def _fill(self, data: bytearray) -> bool:
+        """Append up to a chunk's worth of content to `data`. Return False at the end."""
+        before = len(data)
+        count = self._read(data, CHUNK_BYTES)
+        self._convert(data, before, is_last=not count)
+        return count > 0
+
+    def _convert(self, data: bytearray, start: int, is_last: bool = False) -> None:
+        """Turn the bytes from `start` on, which have just been read, into UTF-8 with line feeds."""
+        if self._transcoder:
+            data[start:] = self._transcoder.convert(bytes(data[start:]), is_last)
+        if self._lines_end_in_cr:
+            data[start:] = data[start:].replace(b"\r", b"\n")
+
+    def _read(self, data: bytearray, size: int, patience_s: float = 0.0) -> int:
         """Append up to `size` bytes to `data`. Return how many, which is 0 at the end.
 
         From a plain pipe this takes only what has arrived, so that a quiet pipe holds no record up.
@@ -167,14 +202,12 @@ class ByteSource:
                 # Small parts stay in the processor's cache on their way.
                 while part := self._bytes.read(min(before + size - len(data), 2**18)):
                     data += part
-        if self._lines_end_in_cr:
-            data[before:] = data[before:].replace(b"\r", b"\n")
         return len(data) - before
 
     def whole(self) -> bytearray:
         """Return all of the content, for a format that cannot be read in parts."""
         data = bytearray(self.head)
-        while self._fill(data, CHUNK_BYTES):
+        while self._fill(data):
             if len(data) > WHOLE_BYTES_MAX:
                 raise InputError(
                     f"it must be read whole, and is over {WHOLE_BYTES_MAX >> 30} GiB; "
@@ -182,42 +215,54 @@ class ByteSource:
                 )
         return data
 
-    def chunks(self, offset: int, whole_size: Callable[[bytearray], int]) -> Iterator[Chunk]:
+    def chunks(
+        self, offset: int, whole_size: Callable[[bytearray], int], start: int = 0
+    ) -> Iterator[Chunk]:
         """Yield the content from `offset` on, in chunks of whole records.
 
         `whole_size` is given bytes that begin with a record, and says how many are whole records.
+        If `offset` is 0, the first record is at `start` in the head.
         """
-        pending = bytearray(self.head[offset:])
-        self._skip_to(offset)
+        pending = self._resume(offset) if offset else bytearray(self.head[start:])
+        offset = offset or start
         while True:
             if not (self._pipe and self._pipe.is_repeating):
                 size = whole_size(pending)
                 if size:
                     _check_record_size(pending.find(b"\n"), offset)
-                    offset += size
                     # Only the short remainder is copied. The chunk keeps the large buffer.
                     content = pending
                     pending = content[size:]
                     del content[size:]
+                    offset = (
+                        self._transcoder.offset_of(pending) if self._transcoder else offset + size
+                    )
                     yield Chunk(content, offset)
                     del content
                 _check_record_size(len(pending), offset)
-            if not self._fill(pending, CHUNK_BYTES):
+            if not self._fill(pending):
                 break
-        # In a growing file, whole lines that are left over are a record with its quote still open.
-        if pending and not (self._is_growing and pending.endswith(b"\n")):
-            yield Chunk(pending, offset + len(pending))
+        # In a growing file, whole lines that are left over cannot be judged until more is written.
+        if pending and not (self.is_growing and pending.endswith(b"\n")):
+            end = self._transcoder.offset_of(b"") if self._transcoder else offset + len(pending)
+            yield Chunk(pending, end)
 
-    def _skip_to(self, offset: int) -> None:
-        """Pass over any content between the end of the head and `offset`."""
-        reached = len(self.head)
+    def _resume(self, offset: int) -> bytearray:
+        """Pass over the content before `offset`, and return the part of the head that follows it."""
+        head = self._original_head if self._transcoder else self.head
+        reached = len(head)
         if reached < offset and self.size and not self.gzipped:
             reached = self._bytes.seek(offset)
         while reached < offset:
-            skipped = self._fill(bytearray(), min(offset - reached, CHUNK_BYTES))
+            skipped = self._read(bytearray(), min(offset - reached, CHUNK_BYTES))
             if not skipped:
                 break
             reached += skipped
+        rest = bytearray(head[offset:])
+        if self._transcoder:
+            self._transcoder.restart(offset)
+            self._convert(rest, 0)
+        return rest
 
 
 class OpenedSource(ByteSource):
@@ -236,7 +281,7 @@ class OpenedSource(ByteSource):
         self.head = b""
         self.gzipped = False
         self._bytes = stream
-        self._is_growing = is_growing
+        self.is_growing = is_growing
         self._pipe = None
         self._lines_end_in_cr = False
 
@@ -250,6 +295,9 @@ class MemorySource(OpenedSource):
     def __init__(self, data: bytes, suffix: str) -> None:
         stream: io.BufferedReader = io.BufferedReader(io.BytesIO(data))
         super().__init__(stream, suffix, len(data), path="-", is_growing=False)
+
+    def decode_as(self, encoding: str) -> None:
+        """Do nothing. A body is converted when it is received, as it may name its own charset."""
 
 
 def _check_record_size(size: int, offset: int) -> None:

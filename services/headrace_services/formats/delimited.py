@@ -1,16 +1,21 @@
 """The reader of CSV, with any separator.
 
 When it is made, the reader infers the input's layout (`layout.py`) and dialect (`dialect.py`) from the
-first bytes. A chunk is then decoded in two steps: it is split into a table of texts, and each column
-is parsed as its field's type (`cells.py`). A row with a cell that does not fit is rejected whole.
+first bytes. While it cuts chunks, it divides them into sections that each have one header
+(`sections.py`). A section is then decoded in two steps: it is split into a table of texts, and each
+column is converted (`cells.py`). A row with a cell that does not fit a declared type is rejected whole.
 
-Arrow splits a chunk in which all records are regular. Any other chunk is split record by record with
-the standard library, which is slower, but tells each record's line and bytes for its dead letter.
+Arrow splits a section in which all records are regular. Any other is split record by record with the
+standard library, which is slower, but tells each record's line and bytes for its dead letter.
 """
 
+import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -24,10 +29,12 @@ from headrace_services.formats.byte_source import ByteSource
 from headrace_services.formats.cells import ColumnParser
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import CsvDialect
-from headrace_services.formats.jsonlines import BOM
-from headrace_services.formats.layout import CsvLayout, Malformed
-from headrace_services.formats.quoting import Quoting
+from headrace_services.formats.grammar import Malformed
+from headrace_services.formats.header import ANNOTATION, TOA5, Header
+from headrace_services.formats.layout import CsvLayout
+from headrace_services.formats.quoting import Quoting, with_marks
 from headrace_services.formats.records import (
+    FIELDS_MAX,
     Chunk,
     Decoded,
     Fields,
@@ -36,17 +43,19 @@ from headrace_services.formats.records import (
     line_breaks,
     stamped,
 )
+from headrace_services.formats.sections import Ahead, CsvRecords, Divider, Division, Section
 from headrace_services.formats.times import time_hint
 
+_ANNOTATIONS = re.compile(f'(?:"?(?:{ANNOTATION}|{TOA5}).*\n)*+'.encode())
 _DATE_SEARCH_BYTES = 32 * 2**20
 """How far into a file to look for a date that shows the order of day and month."""
 _KIND_NAMES = {
     "integer": "whole numbers",
     "double": "numbers",
+    "decimal": "decimals",
     "time": "times",
     "date": "dates",
     "boolean": "booleans",
-    "json": "JSON",
 }
 
 
@@ -62,20 +71,27 @@ class Csv:
 
     unit: Unit = "line"
 
-    def __init__(self, source: ByteSource, declared: Declared, earlier: CsvDialect) -> None:
-        """`source` must be open. `earlier` is the dialect of the stream's earlier CSV."""
+    def __init__(
+        self, source: ByteSource, declared: Declared, earlier: CsvDialect, state: bytes = b""
+    ) -> None:
+        """`source` must be open. For `earlier` and `state`, see `reader_for`."""
         self._source = source
         self._declared = declared
-        lines_needed = (declared.skip or 0) + 2  # The header and one record.
-        while source.head.count(b"\n") < lines_needed:
+        while _lacks_a_record(source.head, declared.skip or 0):
             if not source.extend_head():
                 break
-        start = len(BOM) if source.head.startswith(BOM) else 0
+        start = len(BOM_UTF8) if source.head.startswith(BOM_UTF8) else 0
         self.layout = CsvLayout(source.head, start, declared)
         self.dialect = self._infer_dialect().resolved(declared, earlier)
         self.lines_before = self.layout.lines
         self.title = self.layout.title
-        self.header = source.head[: self.layout.start].decode(errors="replace")
+        header = msgspec.json.decode(state, type=Header) if state else self.layout.header
+        self._divider = Divider(self.layout.grammar, header, declared)
+
+    @property
+    def header(self) -> Header:
+        """The header that is in force after the chunks that have been cut."""
+        return self._divider.header
 
     def _infer_dialect(self) -> CsvDialect:
         """Add the order of day and month to the layout's dialect.
@@ -98,42 +114,72 @@ class Csv:
                 return dialect
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
-        return self._source.chunks(offset or self.layout.start, self.layout.grammar.whole_size)
+        ahead = Ahead.APPENDS if self._source.is_growing else Ahead.MORE
+        divisions: list[Division] = []
 
-    def decode(self, content: bytes, fields: Fields, arrived: int) -> Decoded:
-        decoded = self._decode_fast(content, fields, arrived)
-        if decoded is not None:
-            return decoded
-        decoded = Decoded(fields, line_breaks(content))
-        texts, records = self._split_by_record(bytes(content), decoded)
-        for row, reason in self._parse(texts, decoded, arrived).items():
-            decoded.rejects.append(Reject(*records[row], reason))
-        decoded.rejects.sort()
+        def judged_size(data: bytearray) -> int:
+            division = self._divider.divide(data, self.layout.grammar.whole_size(data), ahead)
+            if division.size:
+                divisions.append(division)
+            return division.size
+
+        for content, end, *_ in self._source.chunks(offset, judged_size, self.layout.start):
+            if not divisions:  # These are the input's last bytes, which were held back.
+                divisions.append(self._divider.divide(content, len(content), Ahead.NOTHING))
+            division = divisions.pop()
+            state = msgspec.json.encode(self.header)
+            yield Chunk(division.records(content), end, state, tuple(division.remarks))
+            del content
+
+    def whole(self) -> CsvRecords:
+        """Return all the records as one chunk's content."""
+        content = self._source.whole()[self.layout.start :]
+        return self._divider.divide(content, len(content), Ahead.NOTHING).records(content)
+
+    def decode(self, content: CsvRecords, fields: Fields, arrived: int) -> Decoded:
+        decoded = Decoded(fields, content.lines)
+        for section in content.sections:
+            part = self._decode_fast(section, decoded.fields, arrived)
+            part = part or self._decode_by_record(section, decoded.fields, arrived)
+            decoded.fields = part.fields
+            decoded.tables += [table for table in part.tables if table.num_rows]
+            decoded.rejects += [
+                reject._replace(line=section.first_line + reject.line, header=section.header.text)
+                for reject in sorted(part.rejects)
+            ]
         return decoded
 
-    def _decode_fast(self, content: bytes, fields: Fields, arrived: int) -> Decoded | None:
-        """Decode a chunk that Arrow can split. Return None if it must be split by record."""
-        texts = self._split_with_arrow(content)
+    def _decode_fast(self, section: Section, fields: Fields, arrived: int) -> Decoded | None:
+        """Decode a section that Arrow can split. Return None if it must be split by record."""
+        header, _, content = section
+        texts = self._split_with_arrow(content, header)
         if texts is None:
             return None
-        decoded = Decoded(fields, line_breaks(content))
-        misfits = self._parse(texts, decoded, arrived)
+        decoded = Decoded(fields)
+        misfits = self._parse(texts, header, decoded, arrived)
         if misfits:
             # A row's number gives its line only if there is exactly one record on each line.
-            line_count = decoded.lines if content.endswith(b"\n") else decoded.lines + 1
-            if texts.num_rows != line_count:
+            if texts.num_rows != line_breaks(content) + (not content.endswith(b"\n")):
                 return None
             lines = bytes(content).split(b"\n")
-            for row, reason in sorted(misfits.items()):
+            for row, reason in misfits.items():
                 decoded.rejects.append(Reject(row, lines[row].rstrip(b"\r"), reason))
         return decoded
 
-    def _split_with_arrow(self, content: bytes) -> Table | None:
+    def _decode_by_record(self, section: Section, fields: Fields, arrived: int) -> Decoded:
+        decoded = Decoded(fields)
+        texts, records = self._split_by_record(section.records, section.header, decoded)
+        for row, reason in self._parse(texts, section.header, decoded, arrived).items():
+            decoded.rejects.append(Reject(*records[row], reason))
+        return decoded
+
+    def _split_with_arrow(self, content: bytes, header: Header) -> Table | None:
         """Return the cells as a table of texts, or None if any record is irregular."""
-        names = self.layout.names
+        names = list(header.names)
         grammar = self.layout.grammar
         if not grammar.suits_arrow(content):
             return None
+        content = with_marks(content, grammar.separator, header.quoting)
         try:
             texts = pa.csv.read_csv(
                 pa.BufferReader(content),
@@ -147,6 +193,7 @@ class Csv:
                     column_types=dict.fromkeys(names, pa.string()),
                     null_values=[""],
                     strings_can_be_null=True,
+                    quoted_strings_can_be_null=header.quoting is not Quoting.TEXT,
                 ),
             )
         except pa.ArrowInvalid:
@@ -154,83 +201,89 @@ class Csv:
         if grammar.is_spaced:
             columns = [_empty_as_null(pc.utf8_ltrim(values, " ")) for values in texts.columns]
             texts = pa.table(columns, names)
-        if len(names) > 1:
-            first, second = (pc.equal(texts[name], name) for name in names[:2])
-            if pc.any(pc.and_(first, second)).as_py():
-                return None  # That row may be the header again.
         return _without_blank_rows(texts)
 
-    def _split_by_record(self, content: bytes, decoded: Decoded) -> tuple[Table, list[_RawRecord]]:
+    def _split_by_record(
+        self, content: bytes, header: Header, decoded: Decoded
+    ) -> tuple[Table, list[_RawRecord]]:
         """Return the cells as a table of texts, and the record behind each row.
 
-        Malformed records are added to the rejects. Blank records and repeated headers are left out.
+        Malformed records are added to the rejects. Blank records are left out.
         """
-        names = self.layout.names
-        width = len(names)
-        # A record may leave out the unnamed columns at the end.
-        width_min = width
-        while width_min and names[width_min - 1] in self.layout.unnamed:
-            width_min -= 1
-
+        grammar = self.layout.grammar
+        width = len(header.names)
         rows = []
         records = []
         line = 0
-        for original, cells in self.layout.grammar.records(content):
+        for original in grammar.records(content):
             record = _RawRecord(line, original.rstrip(b"\r\n"))
             line += original.count(b"\n")
+            cells = grammar.cells(with_marks(original, grammar.separator, header.quoting))
             if isinstance(cells, Malformed):
                 decoded.rejects.append(Reject(*record, cells.value))
-            elif not any(map(str.strip, cells)) or (width > 1 and cells == names):
+            elif not any(cell and cell.strip() for cell in cells):
                 continue
-            elif len(cells) < width_min or any(map(str.strip, cells[width:])):
-                reason = f"it has {len(cells)} cells, and the header has {width_min} names"
-                decoded.rejects.append(Reject(*record, reason))
-            else:
-                rows.append(cells if len(cells) == width else (cells + [""] * width)[:width])
+            elif len(cells) == width or header.has_room_for([cell or "" for cell in cells]):
+                rows.append(cells if len(cells) == width else (cells + [None] * width)[:width])
                 records.append(record)
+            else:
+                reason = f"it has {len(cells)} cells, and the header has {header.width_min} names"
+                decoded.rejects.append(Reject(*record, reason))
         columns = zip(*rows, strict=True) if rows else [()] * width
-        arrays = [_empty_as_null(pa.array(values, pa.string())) for values in columns]
-        return pa.table(arrays, names), records
+        arrays = [pa.array(values, pa.string()) for values in columns]
+        if header.quoting is not Quoting.TEXT:
+            arrays = list(map(_empty_as_null, arrays))
+        return pa.table(arrays, list(header.names)), records
 
-    def _parse(self, texts: Table, decoded: Decoded, arrived: int) -> dict[int, str]:
+    def _parse(
+        self, texts: Table, header: Header, decoded: Decoded, arrived: int
+    ) -> dict[int, str]:
         """Add the rows that fit, and their fields, to `decoded`. Return why each other row does not."""
-        declared = self._declared
-        fields = dict(decoded.fields)
+        declared_shapes = self._declared.shapes
+        learned = {}
         columns = {}
         misfits: dict[int, str] = {}
-        for name in texts.column_names:
-            parser = ColumnParser(name, texts[name], declared, self.dialect, Quoting.UNKNOWN)
-            is_misfit = None
-            if name in declared.types:
-                shape = declared.shapes[name]
-                values, is_misfit = parser.as_declared(shape)
+        for name, cells in tables.columns_of(texts).items():
+            filled = (
+                pc.fill_null(cells, header.defaults[name]) if name in header.defaults else cells
+            )
+            parser = ColumnParser(name, filled, self._declared, self.dialect, header.quoting)
+            if shape := declared_shapes.get(name):
+                columns[name], is_misfit = parser.as_declared(shape)
+                for row in [] if is_misfit is None else pc.indices_nonzero(is_misfit).to_pylist():
+                    misfits.setdefault(row, _misfit_reason(name, shape, parser.texts[row].as_py()))
+            elif name in header.stated:
+                columns[name], _ = parser.as_learned(header.stated[name])
             else:
-                values, shape = parser.as_learned(fields.get(name, shapes.NULL))
-            if shape == shapes.NULL and name in self.layout.unnamed:
-                continue
-            columns[name] = values
-            fields[name] = shape
-            if is_misfit is not None:
-                for row in pc.indices_nonzero(is_misfit).to_pylist():
-                    cell = texts[name][row].as_py()
-                    misfits.setdefault(row, self._misfit_reason(name, fields[name], cell))
+                values, shape = parser.as_learned(decoded.fields.get(name, shapes.NULL))
+                if values.null_count < len(values) or name not in header.unnamed:
+                    columns[name] = values
+                    learned[name] = shape
 
         table = stamped(columns, texts.num_rows, arrived)
-        if misfits:
-            is_rejected = pc.is_in(tables.indices(table.num_rows), pa.array(list(misfits)))
-            table = table.filter(pc.invert(is_rejected))
-        decoded.fields = fields
-        decoded.tables.append(table)
+        decoded.tables.append(tables.without(table, misfits))
+        decoded.fields = _with_learned(decoded.fields, learned)
         return misfits
 
-    def _misfit_reason(self, name: str, shape: Shape, cell: str) -> str:
-        holds = _KIND_NAMES[shape.kind]
-        reason = f"the field {name!r} holds {holds}, and {show(cell)} does not fit"
-        if name not in self._declared.types:
-            return f'{reason}; to keep it, declare <field name="{name}" type="string"/>'
-        if shape.kind in ("time", "date"):
-            return f"{reason}; {time_hint(name)}"
-        return reason
+
+def _lacks_a_record(head: bytes, skip: int) -> bool:
+    """Return whether the head is too short for a header and one record."""
+    annotations = _ANNOTATIONS.match(head.removeprefix(BOM_UTF8))
+    lines_above = max(skip, annotations[0].count(b"\n") if annotations else 0)
+    return head.count(b"\n") < lines_above + 2
+
+
+def _with_learned(fields: Fields, learned: Fields) -> Fields:
+    """Add what has been learned. If that makes too many fields, forget the oldest others."""
+    excess = len(fields.keys() | learned.keys()) - FIELDS_MAX
+    others = (name for name in fields if name not in learned)
+    forgotten = set(islice(others, max(excess, 0)))
+    return {name: shape for name, shape in fields.items() if name not in forgotten} | dict(learned)
+
+
+def _misfit_reason(name: str, shape: Shape, cell: str) -> str:
+    reason = f"the field {name!r} holds {_KIND_NAMES[shape.kind]}, and {show(cell)} does not fit"
+    return f"{reason}; {time_hint(name)}" if shape.kind in ("time", "date") else reason
 
 
 def _empty_as_null(texts: Column) -> Column:

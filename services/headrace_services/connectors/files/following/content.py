@@ -12,7 +12,6 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from headrace_services.formats.byte_source import RECORD_BYTES_MAX
 from headrace_services.formats.records import InputError
 
 _BLOCK_BYTES = 2**18
@@ -102,18 +101,6 @@ class LogContent:
     def is_prefix_of(self, other: LogContent) -> bool:
         theirs = io.BufferedReader(_Blocks(other.blocks()))
         return all(block == theirs.read(len(block)) for block in self.blocks())
-
-    def last_line(self, stop: int) -> bytes:
-        """Return the bytes between the last line break before `stop`, and `stop`."""
-        count = 2**12
-        while True:
-            count = min(count, stop)
-            tail = self.read(stop - count, count)
-            if b"\n" in tail:
-                return tail.rpartition(b"\n")[2]
-            if count >= min(stop, RECORD_BYTES_MAX):
-                return tail.rpartition(b"\r")[2]
-            count *= 16
 
     def stream(self, prefix: bytes, stop: int) -> io.BufferedReader:
         """Return a file object that reads `prefix`, and then the content up to `stop`."""

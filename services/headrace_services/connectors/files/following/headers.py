@@ -3,25 +3,22 @@
 from typing import NamedTuple
 
 from headrace_services.formats.cells import looks_like_data
-from headrace_services.formats.jsonlines import BOM
-from headrace_services.formats.layout import CsvLayout
+from headrace_services.formats.grammar import Grammar
+from headrace_services.formats.header import Header
 
 
 class CsvHeader(NamedTuple):
-    """The header of a CSV file, for judging the first line of the file that follows it."""
+    """The last header of a CSV file, for judging the first line of the file that follows it."""
 
-    layout: CsvLayout
-    text: bytes
-    """All the bytes before the first record."""
-    first_record: bytes
+    grammar: Grammar
+    header: Header
+    prefix: bytes
+    """The header's text in the file's encoding, to put before the records of another file."""
 
     def cells(self, data: bytes) -> list[str]:
         """Return the cells of the first line of `data`, or [] unless it has one for each column."""
-        for _, cells in self.layout.grammar.records(data.removeprefix(BOM)):
-            if isinstance(cells, str) or len(cells) != len(self.layout.names):
-                return []
-            return [cell.strip() for cell in cells]
-        return []
+        row = next(self.grammar.rows(data), None)
+        return row.cells if row and len(row.cells) == len(self.header.names) else []
 
     def is_record(self, cells: list[str]) -> bool:
         """Return whether a line is more likely a record than a header.
@@ -31,7 +28,7 @@ class CsvHeader(NamedTuple):
         """
         if not cells:
             return False
-        names = self.layout.names
+        names = self.header.names
         if any(map(looks_like_data, cells)) and not any(map(looks_like_data, names)):
             return True
         are_mostly_names = 2 * sum(cell in names for cell in cells) > len(cells)
@@ -42,12 +39,11 @@ class CsvHeader(NamedTuple):
         """Return whether a presumed header has new names, and nothing rules out that it is a
         record.
         """
-        names = self.layout.names
+        names = self.header.names
         if all(cell in names or not cell for cell in cells):
             return False
-        values = self.cells(self.first_record)
         has_name_for_number = any(
-            cell in names and looks_like_data(value)
-            for cell, value in zip(cells, values, strict=False)
+            cell in names and kind != "text"
+            for cell, kind in zip(cells, self.header.kinds, strict=False)
         )
         return not has_name_for_number

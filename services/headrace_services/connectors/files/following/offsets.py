@@ -61,8 +61,10 @@ class FileOffset(msgspec.Struct, frozen=True):
     copy_of: str = ""
     """The key of the file that this file is a copy of."""
     header: bytes = b""
-    """The file's CSV header. Until the file is read, that of the previous one, which may be gone.
+    """The last CSV header. Until the file is read, that of the previous one, which may be gone.
     """
+    reader_state: bytes = b""
+    """What the file's reader needs to resume at `position`."""
     vanished_ns: int = 0
     """When the file was found to be gone. The offset is then kept only in case the file returns."""
     vanished_from: str = ""

@@ -26,17 +26,18 @@ from headrace_services.connectors.files.following.offsets import (
     untouched_s,
     version,
 )
+from headrace_services.connectors.files.following.text import LogText
 from headrace_services.formats.byte_source import OpenedSource
 from headrace_services.formats.cells import looks_like_data
+from headrace_services.formats.delimited import Csv
 from headrace_services.formats.jsonlines import BOM
-from headrace_services.formats.reading import reader_for
+from headrace_services.formats.reading import is_parquet, reader_for
 from headrace_services.formats.records import Chunk, InputError, Reader
 from headrace_services.ingest.stream_writer import StreamSchema
 
 SETTLED_S = 10.0
 """How long a file must be unchanged, besides a sign that its writer is done, to count as finished.
 """
-_HEAD_BYTES = 2**16
 
 
 class ReadStep(NamedTuple):
@@ -89,8 +90,9 @@ class ReadPass:
         stop = size
         if not is_whole:
             if not is_finished:
-                last_line = content.last_line(size)
-                if not _is_object(last_line):
+                text = self._text(content, self._offset)
+                last_line = text.last_line(size)
+                if not _is_object(text.to_utf_8(last_line)):
                     stop -= len(last_line)
             if self._offset.position and stop + len(self._offset.prefix) > self._offset.position:
                 yield from self._reread_cut_line(content)
@@ -107,11 +109,18 @@ class ReadPass:
         file.read_version = version(self._status)
         if not unread:
             file.finished_version = version(self._status)
-        elif not (offset.has_grown or self._later) and quiet_s(self._status) > SETTLED_S:
+        elif (
+            stop < size
+            and not (offset.has_grown or self._later)
+            and quiet_s(self._status) > SETTLED_S
+        ):
             file.error = (
                 f"the last line of {offset.path} has no line break, so it may be half written; end "
                 "it, move finished files into place, or set the connector's options.last_line_after"
             )
+
+    def _text(self, content: LogContent, offset: FileOffset) -> LogText:
+        return LogText(content, self._known.declared.encoding, offset.prefix)
 
     def _is_truncated(self, content: LogContent) -> bool:
         has_shrunk = os.fstat(content.handle).st_size < self._status.st_size
@@ -122,8 +131,9 @@ class ReadPass:
     def _is_whole(self, content: LogContent) -> bool:
         """Return whether the file's format cannot be appended to, like Parquet or a JSON array."""
         start = content.read(0, 4096)
-        if start.startswith(b"PAR1"):
+        if is_parquet(start):
             return True
+        start = self._text(content, self._offset).to_utf_8(start)
         line, line_break, _ = start.removeprefix(BOM).lstrip().partition(b"\n")
         line = line.rstrip()
         if self._suffix in (".jsonl", ".ndjson"):
@@ -143,7 +153,8 @@ class ReadPass:
             offset.path if is_at_path else "-",
             is_growing,
         )
-        return reader_for(byte_source, self._known.declared, self._known.dialect)
+        known = self._known
+        return reader_for(byte_source, known.declared, known.dialect, offset.reader_state)
 
     def _records(
         self, content: LogContent, stop: int, is_whole: bool, is_growing: bool
@@ -153,10 +164,8 @@ class ReadPass:
         reader = self._reader(content, before, stop, is_growing)
         is_appended = not (is_whole or content.codec) and reader.unit != "record"
         has_grown = bool(before.position) and self._status.st_size > before.size + before.unread
-        if not (before.position and before.header):
-            layout = getattr(reader, "layout", None)
-            header = content.stream(before.prefix, stop).read(layout.start) if layout else b""
-            self._offset = replace(before, header=header)
+        if not before.position:
+            self._offset = replace(before, header=self._header_text(reader, content))
         for chunk in reader.chunks(before.position):
             offset = self._offset
             offset = offset.covering(
@@ -165,6 +174,8 @@ class ReadPass:
             offset = replace(
                 offset,
                 position=chunk.offset,
+                reader_state=chunk.state,
+                header=self._header_text(reader, content),
                 has_grown=offset.has_grown or (is_appended and has_grown),
                 modified_ns=self._status.st_mtime_ns,
                 unread=self._status.st_size - offset.size if is_appended else max(offset.unread, 1),
@@ -177,13 +188,20 @@ class ReadPass:
             yield ReadStep({self._file: offset, **self._joined}, (reader, chunk))
             self._joined = {}
 
+    def _header_text(self, reader: Reader, content: LogContent) -> bytes:
+        """Return the CSV header that is now in force, in the file's encoding, or b"" for no CSV."""
+        if not isinstance(reader, Csv):
+            return b""
+        return self._text(content, self._offset).as_prefix(reader.header.text.encode())
+
     def _unread(self, content: LogContent, size: int, stop: int) -> int:
         """Return how many bytes belong to an incomplete record. A lone header does not count."""
         offset = self._offset
         if not offset.position:
             return size - stop
         count = max(len(offset.prefix) + size - offset.position, 0)
-        if 0 < count < 4096 and not content.read(size - count, count).strip():
+        text = self._text(content, offset)
+        if 0 < count < 4096 and not text.to_utf_8(content.read(size - count, count)).strip():
             return 0
         return count
 
@@ -194,7 +212,8 @@ class ReadPass:
         status = self._status
         next_line = self._next_line()
         if next_line:
-            half = content.last_line(content.size)
+            text = self._text(content, self._offset)
+            half = text.to_utf_8(text.last_line(content.size))
             if half and _completes(half, next_line, self._header(content, self._offset)):
                 return False
         if quiet_s(status) >= self._last_line_after_s:
@@ -216,21 +235,18 @@ class ReadPass:
         """Return the first line of the log's later files, or b"" if they have none."""
         for later in self._later:
             with suppress(PermissionError, InputError), later.opened() as content:
-                if line := _first_line(content):
+                if line := _first_line(self._text(content, later.offset)):
                     return line
         return b""
 
     def _header(self, content: LogContent, offset: FileOffset) -> CsvHeader | None:
-        """Return the file's CSV header, or None if it is not a CSV file."""
-        head = content.read(0, _HEAD_BYTES)
-        stop = head.rfind(b"\n") + 1
+        """Return the CSV header that is in force at the offset, or None for no CSV."""
+        text = self._text(content, offset)
         with suppress(InputError):
-            layout = getattr(self._reader(content, offset, stop, True), "layout", None)
-            if layout and layout.names:
-                text = offset.prefix + head
-                return CsvHeader(
-                    layout, text[: layout.start], text[layout.start :].partition(b"\n")[0]
-                )
+            reader = self._reader(content, offset, text.head_size(), True)
+            if isinstance(reader, Csv) and reader.header.names:
+                prefix = text.as_prefix(reader.header.text.encode())
+                return CsvHeader(reader.layout.grammar, reader.header, prefix)
         return None
 
     def _continue_earlier(self, content: LogContent) -> Generator[ReadStep]:
@@ -239,20 +255,22 @@ class ReadPass:
         A writer that is unaware of a rotation writes no new header, and may be in the middle of a
         line.
         """
-        line = _first_line(content)
+        line = _first_line(self._text(content, self._offset))
         for earlier in reversed(self._earlier):
             with suppress(PermissionError, InputError), earlier.opened() as theirs:
                 if not theirs.size:
                     continue
                 offset = earlier.offset
                 header = self._header(theirs, offset)
-                half = theirs.last_line(theirs.size)
-                if half and offset.unread == len(half) and _completes(half, line, header):
+                text = self._text(theirs, offset)
+                half = text.last_line(theirs.size)
+                is_unread = half and offset.unread == len(half)
+                if is_unread and _completes(text.to_utf_8(half), line, header):
                     end = len(offset.prefix) + theirs.size
                     offset = replace(offset.covering(theirs, theirs.size), position=end, unread=0)
                     self._joined = {earlier: offset}
                     self._offset = replace(
-                        self._offset, prefix=(header.text if header else b"") + half
+                        self._offset, prefix=(header.prefix if header else b"") + half
                     )
                 elif header:
                     is_rotated = names.parse(earlier.name).is_stamped
@@ -268,11 +286,13 @@ class ReadPass:
         self, header: CsvHeader, content: LogContent, is_rotated: bool
     ) -> Generator[ReadStep]:
         """Use an earlier file's header for this file, unless this file has its own."""
-        head = content.read(0, _HEAD_BYTES).lstrip(b"\r\n")
+        head = (
+            self._text(content, replace(self._offset, prefix=header.prefix)).head().lstrip(b"\r\n")
+        )
         cells = header.cells(head)
         if header.is_record(cells):
             if is_rotated or any(map(looks_like_data, cells)):
-                self._offset = replace(self._offset, prefix=header.text)
+                self._offset = replace(self._offset, prefix=header.prefix)
         elif is_rotated and b"\n" in head and header.may_be_record(cells):
             gap = self._file.gap(
                 f"the first line of {self._offset.path} was taken for a header with new names, but "
@@ -288,8 +308,9 @@ class ReadPass:
         position = offset.position - len(offset.prefix)
         if position <= 0 or content.codec:
             return
-        taken = content.last_line(position)
-        if not taken or _is_object(taken) or content.read(position, 1) in b"\r\n":
+        text = self._text(content, offset)
+        taken = text.last_line(position)
+        if not taken or _is_object(text.to_utf_8(taken)) or text.is_line_end(position):
             return
         self._offset = replace(offset, position=offset.position - len(taken))
         gap = self._file.gap(
@@ -299,18 +320,16 @@ class ReadPass:
         yield ReadStep({self._file: self._offset}, gap=gap)
 
 
-def _first_line(content: LogContent) -> bytes:
+def _first_line(text: LogText) -> bytes:
     """Return the first line with its line break, or b"" while that line is incomplete."""
-    line, line_break, _ = content.read(0, _HEAD_BYTES).partition(b"\n")
-    if line_break or len(line) == _HEAD_BYTES or _is_object(line):
-        return line + line_break
-    return b""
+    line, is_complete = text.first_line()
+    return line if is_complete or _is_object(line) else b""
 
 
 def _is_object(line: bytes) -> bool:
     """Return whether a line is a JSON object, which is complete even without a line break."""
     try:
-        msgspec.json.decode(line, type=dict)
+        msgspec.json.decode(line.removeprefix(BOM), type=dict)
     except ValueError, RecursionError:
         return False
     return True
@@ -320,5 +339,5 @@ def _completes(half: bytes, line: bytes, header: CsvHeader | None) -> bool:
     """Return whether `line`, a file's first, is the rest of `half`, the previous file's last."""
     if not header:
         return _is_object(half + line)
-    is_header = header.text.removeprefix(BOM).startswith(line.removeprefix(BOM)) and line.strip()
+    is_header = header.header.text.encode().startswith(line.removeprefix(BOM)) and line.strip()
     return not is_header and header.is_record(header.cells(half + line))

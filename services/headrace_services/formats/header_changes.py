@@ -1,0 +1,140 @@
+"""Tells a further header in a CSV input, and the title above it, from a record.
+
+A record may hold words where its neighbours hold numbers, so words alone prove nothing. A row is a
+header if it has no number or time, and either repeats names of the header in force, or begins a table
+of another shape. Only the header in force and the next few rows count, so the verdict is the same
+wherever the input is cut into chunks.
+"""
+
+import re
+from enum import Enum, auto
+
+from headrace_services.formats.cells import MISSING, looks_like_data
+from headrace_services.formats.grammar import Row
+from headrace_services.formats.header import ANNOTATION, TOA5, Header, is_annotation
+from headrace_services.formats.units import may_be_units
+
+_TIME_NAME = re.compile(
+    "(event|sample|log|local|utc)?(time|date|ts|timestamp|datetime|zeit|datum)(utc|local)?"
+)
+_ABBREVIATION_MIN = 3
+_TITLE_STARTS_MAX = 20
+
+
+class Verdict(Enum):
+    """What a row's own cells say about it."""
+
+    HEADER = auto()
+    HEADER_IF_FOLLOWED = auto()
+    """It is a header if `is_followed` by a record that fits it."""
+    OTHER = auto()
+
+
+def suspects(header: Header, separator: str) -> re.Pattern[bytes]:
+    """Return a pattern for the line break before any line that could be a header or a title.
+
+    It passes over nearly all records, so that only a few lines need a closer look.
+    """
+    sep = re.escape(separator)
+    cell = f"[^{sep}\\n]*+{sep}"
+    cell_end = f'[ "]*+(?:[{sep}\\r\\n]|\\Z)'
+    titles = [first for first, _ in header.titles[:_TITLE_STARTS_MAX]]
+    starts = [*map(re.escape, filter(None, [*titles, *header.cells[:1]])), ANNOTATION, TOA5]
+    known_start = f'(?:\ufeff)?"?(?:{"|".join(starts)}){cell_end}'
+    typed = [index for index, kind in enumerate(header.kinds) if kind != "text"]
+    if not typed:
+        names = "|".join(map(re.escape, filter(None, header.cells)))
+        known_name = f'(?:{cell}){{0,2}}?[ "]*+(?:{names}){cell_end}'
+        return re.compile(f"\\n(?={known_start}|{known_name})".encode())
+
+    digits = '[ "]*+(?:[-+.]|\u2212)?[0-9]++(?![A-Za-z_])'
+    record = f"(?:\\r?\\n)*+(?:{cell})*?{digits}"
+    if typed[0]:
+        record += f"|(?:{cell}){{{typed[0]}}}(?:NA|NULL)?{cell_end}"
+    return re.compile(f"\\n(?:(?!{record})|(?={known_start}))".encode())
+
+
+def judge(row: Row, header: Header, is_set_off: bool) -> Verdict:
+    """Judge a row under a header. If it `is_set_off`, a blank line or a title is right above it."""
+    typed = [index for index, kind in enumerate(header.kinds) if kind != "text"]
+    if row.filled == [cell for cell in header.cells if cell]:
+        return Verdict.HEADER if len(row.filled) > 1 or typed else Verdict.OTHER
+    if row.has_data:
+        return Verdict.HEADER if _has_other_numbers_for_names(row, header) else Verdict.OTHER
+    if len(set(row.filled)) * 2 <= len(row.filled):
+        return Verdict.OTHER
+
+    names = {_stem(cell) for cell in header.cells} - {""}
+    known = len({_stem(cell) for cell in row.filled} & names)
+    if known > 1 and (typed or known == len(names) or known * 2 > len(row.filled)):
+        return Verdict.HEADER
+    if not (typed and all(row.cells[1 : row.used_width])):
+        return Verdict.OTHER
+    if len(row.filled) == 1 < len(header.names):
+        is_narrowed = known and len(row.cells) == 1
+        return Verdict.HEADER_IF_FOLLOWED if is_narrowed else Verdict.OTHER
+    if _likeness(row, header, names) > 1:
+        return Verdict.HEADER
+    if not header.has_room_for(row.cells) or (is_set_off and is_doubtful(row, header)):
+        return Verdict.HEADER_IF_FOLLOWED
+    return Verdict.OTHER
+
+
+def is_followed(row: Row, following: Row) -> bool:
+    """Return whether the next row is a record, or the units, of a table with `row` as its header."""
+    return len(following.cells) == len(row.cells) and (
+        following.has_data or may_be_units(following)
+    )
+
+
+def is_doubtful(row: Row, header: Header) -> bool:
+    """Return whether a row has a different word in each of several columns of numbers or times."""
+    cells = [cell for cell, kind in zip(row.cells, header.kinds, strict=False) if kind != "text"]
+    words = {cell for cell in cells if cell.lower() not in MISSING}
+    return len(words) == len(cells) > 1 and not row.has_data
+
+
+def may_be_title(row: Row, header: Header) -> bool:
+    """Return whether a row is left out if a header follows. A record, even a torn one, is not."""
+    first = row.cells[0]
+    if is_annotation(row) or (first, len(row.filled)) in header.titles:
+        return True
+    fits = header.has_room_for(row.cells)
+    if first.startswith(("#", "sep=")) and not fits:
+        return True
+    if row.has_data or not first:
+        return False
+    if header.kinds[:1] == ("text",):
+        return not fits and " " in first
+    return not fits or len(row.filled) * 2 <= len(row.cells)
+
+
+def _likeness(row: Row, header: Header, names: set[str]) -> int:
+    """Score how much a row of words is like the header. No record is likely to reach 2."""
+    score = 0
+    for cell, name, kind in zip(row.cells, header.names, header.kinds, strict=False):
+        stem = _stem(cell)
+        if stem in names:
+            score += 1 if kind == "text" else 2
+        elif kind == "time" and _TIME_NAME.fullmatch(stem):
+            score += 2
+        elif kind != "text" and " " not in cell and _is_abbreviation(stem, _stem(name)):
+            score += 1
+    return score
+
+
+def _has_other_numbers_for_names(row: Row, header: Header) -> bool:
+    """Return whether a row is like a header such as `country,2020,2021`, but for its numbers."""
+    words = [cell for cell in header.cells if not looks_like_data(cell)]
+    has_numbers = len(words) < len(header.cells)
+    return has_numbers and all(words) and row.cells[: len(words)] == words != []
+
+
+def _stem(name: str) -> str:
+    """Return a name without letter case, punctuation or a unit in brackets."""
+    return re.sub(r"(?<=.)[(\[].*|[\W_]", "", name).casefold()
+
+
+def _is_abbreviation(one: str, other: str) -> bool:
+    short, long = sorted((one, other), key=len)
+    return len(short) >= _ABBREVIATION_MIN and long.startswith(short)

@@ -1,0 +1,249 @@
+"""Divides a CSV input into sections: runs of records that have one header.
+
+This is the one step of reading CSV that must go in order. It happens while chunks are cut, so each
+chunk carries its headers and can be decoded by itself. Lines that cannot be judged until more arrives
+are held back for the next chunk.
+"""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace_dscl.values import show
+from headrace_services.formats import header_changes, units
+from headrace_services.formats.declared import Declared
+from headrace_services.formats.grammar import Grammar, Row
+from headrace_services.formats.header import Header, is_annotation, kinds_of, quoting_of
+from headrace_services.formats.header_changes import Verdict
+from headrace_services.formats.quoting import Quoting
+from headrace_services.formats.records import line_breaks
+
+_TITLE_LINES_MAX = 50
+_UNIT_ROWS_MAX = 3
+_REMARKS_MAX = 5
+
+
+class Section(NamedTuple):
+    """Records under one header. A line among them that is left out has been made blank."""
+
+    header: Header
+    first_line: int
+    """The number of its first line, counted from 0 within its chunk."""
+    records: bytes
+
+
+class CsvRecords(Struct, frozen=True):
+    """The content of a chunk of CSV."""
+
+    sections: list[Section]
+    lines: int
+    """How many line breaks the chunk has."""
+    nbytes: int
+
+    def __bool__(self) -> bool:
+        return self.nbytes > 0
+
+
+class Span(NamedTuple):
+    """Where some records lie in a chunk."""
+
+    header: Header
+    start: int
+    stop: int
+
+
+class Division(Struct):
+    """What `Divider.divide` has found in some bytes."""
+
+    size: int
+    """How many of the bytes have been judged."""
+    spans: list[Span] = []
+    remarks: list[str] = []
+    """What the run's summary should say about lines that are neither records nor headers."""
+
+    def records(self, content: bytes) -> CsvRecords:
+        """Cut the sections out of the bytes that were judged. Neighbours with one header are joined."""
+        groups: list[tuple[Header, int, list[bytes]]] = []
+        line = 0
+        reached = 0
+        for header, start, stop in self.spans:
+            left_out = content.count(b"\n", reached, start)
+            records = content if stop - start == len(content) else content[start:stop]
+            if groups and groups[-1][0] == header:
+                groups[-1][2].extend([b"\n" * left_out, records])
+            else:
+                groups.append((header, line + left_out, [records]))
+            line += left_out + line_breaks(records)
+            reached = stop
+        sections = [
+            Section(header, first_line, parts[0] if len(parts) == 1 else b"".join(parts))
+            for header, first_line, parts in groups
+        ]
+        return CsvRecords(sections, line + content.count(b"\n", reached), len(content))
+
+    def add_span(self, header: Header, start: int, stop: int) -> None:
+        if start < stop:
+            self.spans.append(Span(header, start, stop))
+
+    def remark(self, text: str) -> None:
+        if len(self.remarks) < _REMARKS_MAX and text not in self.remarks:
+            self.remarks.append(text)
+
+
+class Ahead(Enum):
+    """What may follow the bytes at hand."""
+
+    MORE = auto()
+    NOTHING = auto()
+    APPENDS = auto()
+    """A file may grow, at any later time. So only what may be part of a header is held back."""
+
+
+class _NeedsMoreError(Exception):
+    """A row cannot be judged without the rows that follow it."""
+
+
+class Divider:
+    """Follows the headers of one input, from chunk to chunk."""
+
+    def __init__(self, grammar: Grammar, header: Header, declared: Declared) -> None:
+        self._grammar = grammar
+        self._declared = declared
+        self.header = header
+        """The header that is in force after the bytes that have been judged."""
+
+    def divide(self, data: bytes, stop: int, ahead: Ahead) -> Division:
+        """Judge the whole records before `stop`, or as many of them as can be judged yet."""
+        division = Division(stop)
+        span_start = 0
+        position = 0
+        suspects = None
+        try:
+            while position < stop:
+                if not self.header.has_records:
+                    after_units = self._pass_units(data, position, stop, ahead, division)
+                    if after_units > position:
+                        division.add_span(self.header, span_start, position)
+                        position = span_start = after_units
+                    suspects = None
+                found = self._header_at(data, position, stop, ahead)
+                if found:
+                    *above, row = found
+                    division.add_span(self.header, span_start, position)
+                    self._change_header(row, above, division)
+                    position = span_start = row.end
+                    continue
+
+                record = next(self._rows(data, position, stop), None)
+                if record is None:
+                    break
+                self._note_record(record, division)
+                if not self.header.has_records:
+                    position = record.end
+                    continue
+                suspects = suspects or header_changes.suspects(self.header, self._grammar.separator)
+                match = suspects.search(data, record.end - 1, stop)
+                position = (
+                    self._grammar.record_start(data, record.end, match.end()) if match else stop
+                )
+        except _NeedsMoreError:
+            division.size = position
+        division.add_span(self.header, span_start, division.size)
+        return division
+
+    def _rows(self, data: bytes, start: int, stop: int) -> Iterator[Row]:
+        return (row for row in self._grammar.rows(data, start, stop) if not row.is_blank)
+
+    def _pass_units(
+        self, data: bytes, start: int, stop: int, ahead: Ahead, division: Division
+    ) -> int:
+        """Return the offset after any rows of units at `start`, right under a header."""
+        found: list[Row] = []
+        record = None
+        for row in self._rows(data, start, stop):
+            is_toa5_units = self.header.is_toa5 and bool(row.cells) and not row.has_data
+            if len(found) == _UNIT_ROWS_MAX or not (is_toa5_units or units.may_be_units(row)):
+                record = row
+                break
+            found.append(row)
+        if found and not self.header.is_toa5:
+            if record is None and ahead is not Ahead.NOTHING:
+                raise _NeedsMoreError
+            if record is None or not units.is_units(found[0], record):
+                return start
+        for row in found:
+            division.remark(f"under its header, and left out: {show(' '.join(row.filled))}")
+        return found[-1].end if found else start
+
+    def _header_at(self, data: bytes, start: int, stop: int, ahead: Ahead) -> list[Row]:
+        """Return the title's rows and then the header that begin at `start`, or [] if none does."""
+        above: list[Row] = []
+        rows = self._rows(data, start, stop)
+        for row in rows:
+            if not row.cells or len(above) > _TITLE_LINES_MAX:
+                return []
+            if not is_annotation(row):
+                is_set_off = bool(above) or row.start > start
+                verdict = header_changes.judge(row, self.header, is_set_off)
+                if verdict is Verdict.HEADER or (above and is_annotation(above[-1])):
+                    return [*above, row]
+                if verdict is Verdict.HEADER_IF_FOLLOWED:
+                    following = next(self._rows(data, row.end, stop), None)
+                    if following is None and ahead is not Ahead.NOTHING:
+                        raise _NeedsMoreError
+                    if following and header_changes.is_followed(row, following):
+                        return [*above, row]
+                if not header_changes.may_be_title(row, self.header):
+                    return []
+            above.append(row)
+        if ahead is Ahead.MORE and start < stop:
+            raise _NeedsMoreError
+        if ahead is Ahead.APPENDS and any(map(is_annotation, above)):
+            raise _NeedsMoreError
+        return []
+
+    def _change_header(self, row: Row, above: list[Row], division: Division) -> None:
+        before = self.header
+        cells = row.cells
+        # A header may leave out the name of the rows' numbers.
+        if len(before.names) > len(before.cells):
+            cells = [*cells, ""] if self._declared.unnamed == "last" else ["", *cells]
+        lines = [line.original for line in above if is_annotation(line)]
+        if self._declared.skip is not None:
+            lines = [b"\n"] * self._declared.skip
+        text = b"".join([*lines, row.original]).decode().replace("\ufeff", "")
+        header = Header.of(row, cells, above, text)
+        if (header.names, header.stated, header.defaults) == (
+            before.names,
+            before.stated,
+            before.defaults,
+        ):
+            header = replace(header, text=before.text)
+        titles = header.titles or before.titles
+        self.header = replace(header, titles=titles, kinds=before.kinds, quoting=before.quoting)
+        if above:
+            title = " ".join(cell for line in above for cell in line.filled)
+            division.remark(f"above a further header, and left out: {show(title)}")
+
+    def _note_record(self, record: Row, division: Division) -> None:
+        """Learn from a header's first record, and remark on any record that looks like a header."""
+        header = self.header
+        if header.has_records:
+            if header_changes.is_doubtful(record, header):
+                words = show(" ".join(record.filled))
+                division.remark(f"taken for a record, and not for a header with new names: {words}")
+            return
+        if not header.has_room_for(record.cells):
+            return
+        if not header.is_sampled:
+            quoting = quoting_of([record], header.is_quoted)
+            # An empty cell may be a number that would have been bare.
+            if quoting in (Quoting.UNKNOWN, Quoting.ALL) and not all(record.cells):
+                quoting = header.quoting
+            header = replace(header, quoting=quoting)
+            if record.has_data or len(header.kinds) != len(header.names):
+                header = replace(header, kinds=kinds_of([record], len(header.names)))
+        self.header = replace(header, has_records=True, is_sampled=False)
