@@ -1,0 +1,105 @@
+"""Headers that change in mid-file, and the lines around a header that are not records."""
+
+import gzip
+
+import pytest
+
+from support.reading import read
+from support.world import document
+from test_file_formats import COPY
+
+INFLUX = """\
+#group,false,false,false,true
+#datatype,string,long,double,string
+#default,_result,,,
+,result,table,_value,rev
+,,0,1.5,1.10
+
+#group,false,false,false
+#datatype,string,long,string
+#default,mean,,
+,result,table,_value
+,,1,12
+"""
+TOA5 = '"TOA5","Roof","CR1000X","1"\n"RECORD","{}"\n"RN","Deg C"\n"","Avg"\n{},9.5\n'
+FIRST = "i,temp\n1,20\n2,21\n"
+ROWS = [{"i": 1, "temp": 20}, {"i": 2, "temp": 21}]
+CHANGES = {
+    "reordered": (FIRST + "temp,i\n22,3\n", [*ROWS, {"temp": 22, "i": 3}]),
+    "wider": (FIRST + "i,hum,temp\n" + "3,5,22\n" * 4, ROWS + [{"i": 3, "hum": 5, "temp": 22}] * 4),
+    "narrower": (FIRST + "temp\n22\n23\n", [*ROWS, {"temp": 22}, {"temp": 23}]),
+    "renamed": (FIRST + "i,celsius\n3,22\n", [*ROWS, {"i": 3, "celsius": 22}]),
+    "another table": (FIRST + "a,b,c\n3,x,5\n", [*ROWS, {"a": 3, "b": "x", "c": 5}]),
+    "set off": (FIRST + "\nx,y\n3,4\n", [*ROWS, {"x": 3, "y": 4}]),
+    "time renamed": (
+        "ts,v\n2026-03-01,1\nDate,level\n2026-03-02,2\n",
+        [{"ts": "2026-03-01", "v": 1}, {"Date": "2026-03-02", "level": 2}],
+    ),
+    "titles": (
+        f"Export of May\nRows,2,all\n{FIRST}\n\ufeffExport of June\nRows,1,all\ntemp,i\n22,3\n",
+        [*ROWS, {"temp": 22, "i": 3}],
+    ),
+    "all quoted": (FIRST + '\ufeff"temp","i"\r\n"22","3"\r\n', [*ROWS, {"temp": 22, "i": 3}]),
+    "only text": ("a,b\nx,y\nb,a\nz,w\n", [{"a": "x", "b": "y"}, {"b": "z", "a": "w"}]),
+    "years": ("k,2020\nx,1\nk,2021\ny,2\n", [{"k": "x", "2020": 1}, {"k": "y", "2021": 2}]),
+    "influx": (
+        INFLUX,
+        [
+            {"result": "_result", "table": 0, "_value": 1.5, "rev": "1.10"},
+            {"result": "mean", "table": 1, "_value": "12"},
+        ],
+    ),
+    "toa5": (
+        TOA5.format("AirTC", 0) + TOA5.format("SoilTC", 1),
+        [{"RECORD": 0, "AirTC": 9.5}, {"RECORD": 1, "SoilTC": 9.5}],
+    ),
+    "units": ("i,temp\n,°C\n1,20\n2,21\ni,v\n[-],m/s\n3,4\n", [*ROWS, {"i": 3, "v": 4}]),
+    "types": ("i,temp\nint,float\n1,20\n2,21\n", ROWS),
+}
+RECORDS = {
+    "words": (FIRST + "none yet,warm\n3,22\n", {"i": "none yet", "temp": "warm"}),
+    "first": ("name,temp\nbob,warm\nal,20\n", {"name": "bob", "temp": "warm"}),
+    "like a unit": ("name,mark\nbob,A\nal,5\n", {"name": "bob", "mark": "A"}),
+    "a name": ("name,temp\nal,20\nname,warm\ncy,21\n", {"name": "name", "temp": "warm"}),
+    "a name in text": ("a,b\nx,y\na,z\nv,w\n", {"a": "a", "b": "z"}),
+    "in quotes": ('i,temp\n1,20\n2,"x\ntemp,i\ny"\n3,22\n', {"i": 2, "temp": "x\ntemp,i\ny"}),
+}
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_header_is_followed_wherever_the_file_is_cut_and_resumed(set_batch_bytes, case):
+    content, rows = CHANGES[case]
+    for size in (2**20, 1, 7, 16, 50):
+        if case == "titles" and size < 50:
+            continue  # The first header is looked for in the first chunk.
+        set_batch_bytes(size)
+        found = read(content, resumes=size < 16)
+        assert (found.rows, found.rejects) == (rows, []), size
+
+
+@pytest.mark.parametrize("case", RECORDS)
+def test_a_record_of_words_is_not_taken_for_a_header_or_for_units(case):
+    content, row = RECORDS[case]
+    found = read(content)
+    assert row in found.rows
+    assert {tuple(row) for row in found.rows} == {tuple(row)}
+
+
+def test_a_torn_record_above_a_header_and_a_footer_are_set_aside():
+    found = read(FIRST + "3\ni,temp\n4,23\n5,6,7\nEnd of file\n")
+    assert found.rows == [*ROWS, {"i": 4, "temp": 23}]
+    assert found.rejects == [(4, b"3"), (7, b"5,6,7"), (8, b"End of file")]
+
+
+def test_a_crash_keeps_the_header_and_the_remarks(world, set_batch_bytes):
+    set_batch_bytes(64)
+    content = FIRST + "The second export\ntemp,i\n°C,\n" + "".join(f"7,{i}\n" for i in range(100))
+    world.feed("in", gzip.compress((content + "1,2,3\n").encode()), "in.csv.gz")
+    world.run_crashing(document(COPY), [4, 3, 3])
+    assert world.rows("out") == ROWS + [{"temp": 7, "i": i} for i in range(100)]
+    (letter,) = world.rows("dead_letters")
+    assert (letter["header"], letter["reason"][:9]) == ("temp,i\n", "line 107:")
+    assert world.job.file_sources[0].source_offset.left_out == (
+        'above a further header, and left out: "The second export"',
+        'under its header, and left out: "°C"',
+    )
