@@ -25,6 +25,7 @@ from headrace_dscl.shapes import Shape
 from headrace_dscl.values import show
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
+from headrace_services.formats.bare_times import with_zone
 from headrace_services.formats.byte_source import ByteSource
 from headrace_services.formats.cells import ColumnParser
 from headrace_services.formats.declared import Declared
@@ -44,7 +45,7 @@ from headrace_services.formats.records import (
     stamped,
 )
 from headrace_services.formats.sections import Ahead, CsvRecords, Divider, Division, Section
-from headrace_services.formats.times import time_hint
+from headrace_services.formats.times import refusal
 
 _ANNOTATIONS = re.compile(f'(?:"?(?:{ANNOTATION}|{TOA5}).*\n)*+'.encode())
 _DATE_SEARCH_BYTES = 32 * 2**20
@@ -251,7 +252,9 @@ class Csv:
             if shape := declared_shapes.get(name):
                 columns[name], is_misfit = parser.as_declared(shape)
                 for row in [] if is_misfit is None else pc.indices_nonzero(is_misfit).to_pylist():
-                    misfits.setdefault(row, _misfit_reason(name, shape, parser.texts[row].as_py()))
+                    misfits.setdefault(
+                        row, _misfit_reason(name, shape, parser.texts[row].as_py(), self._declared)
+                    )
             elif name in header.stated:
                 columns[name], _ = parser.as_learned(header.stated[name])
             else:
@@ -261,7 +264,7 @@ class Csv:
                     learned[name] = shape
 
         table = stamped(columns, texts.num_rows, arrived)
-        decoded.tables.append(tables.without(table, misfits))
+        decoded.tables.append(with_zone(tables.without(table, misfits), self._declared))
         decoded.fields = _with_learned(decoded.fields, learned)
         return misfits
 
@@ -281,9 +284,11 @@ def _with_learned(fields: Fields, learned: Fields) -> Fields:
     return {name: shape for name, shape in fields.items() if name not in forgotten} | dict(learned)
 
 
-def _misfit_reason(name: str, shape: Shape, cell: str) -> str:
+def _misfit_reason(name: str, shape: Shape, cell: str, declared: Declared) -> str:
     reason = f"the field {name!r} holds {_KIND_NAMES[shape.kind]}, and {show(cell)} does not fit"
-    return f"{reason}; {time_hint(name)}" if shape.kind in ("time", "date") else reason
+    if shape.kind in ("time", "date"):
+        return f"{reason}: {refusal(name, cell.strip(), declared)}"
+    return reason
 
 
 def _empty_as_null(texts: Column) -> Column:

@@ -85,6 +85,7 @@ class CsvLayout:
             [line for line in self.grammar.rows(head, text_start, row.start) if line.filled],
             head[text_start : self.start].decode(errors="replace"),
         )
+        records = [record for record in records if header.has_room_for(record.cells)]
         with_data = [record for record in records if record.has_data]
         self.header = replace(
             header,
@@ -191,7 +192,7 @@ def _find_header(rows: list[Row], separator: str) -> int:
     """Return the index of the first row that is wide enough to name the columns, if it does look like names."""
     usual_width, _ = _usual_width(rows)
     columns = max(row.used_width for row in rows if len(row.cells) == usual_width)
-    for index in range(len(rows)):
+    for index in range(_wide_title_rows(rows, usual_width), len(rows)):
         if _is_wide_enough(rows, index, columns):
             if _is_doubtful_header(rows, index):
                 break
@@ -201,6 +202,17 @@ def _find_header(rows: list[Row], separator: str) -> int:
         "put a line of names first, and quote cells that hold the separator; "
         'or give its <stream> separator="…" or skip="…"'
     )
+
+
+def _wide_title_rows(rows: list[Row], usual_width: int) -> int:
+    """Return how many rows of other widths stand above a plain header, and so are its title."""
+    index = next(n for n, row in enumerate(rows) if len(row.cells) == usual_width)
+    row = rows[index]
+    is_over_data = any(record.has_data for record in rows[index + 1 : index + 2])
+    is_header = usual_width > 1 and all(row.cells) and not row.has_data and is_over_data
+    # Under a header that is one name short or long, that row may be a record of words.
+    has_rival = index > 0 and not rows[index - 1].has_data and len(rows[index - 1].filled) > 1
+    return index if is_header and not has_rival else 0
 
 
 def _is_wide_enough(rows: list[Row], index: int, columns: int) -> bool:

@@ -27,7 +27,7 @@ _LABEL = re.compile(r"#? ?(units?|types?|einheit(en)?|unités?):?", re.IGNORECAS
 
 def may_be_units(row: Row) -> bool:
     """Return whether a row has no number or time, and mostly units, by its own cells."""
-    if row.has_data:
+    if row.has_data or not row.filled:
         return False
     words = [cell for cell in row.cells if cell.lower() not in MISSING]
     units = sum(bool(_UNIT.fullmatch(word)) for word in words)
