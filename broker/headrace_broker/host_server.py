@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from headrace_broker.calls import Request, Verb
 from headrace_broker.faults import FailedError, NeverSentError, applied, failed, too_long
-from headrace_broker.kit import wire
+from headrace_broker.kit import frames, wire
+from headrace_broker.kit.encoding import encode_result
 from headrace_broker.kit.service import Service
 from headrace_broker.kit.wire import Call, Reply, SendBuffer
 from headrace_broker.secrets import Secrets
@@ -36,7 +37,7 @@ class _Batch:
         self.table = table
 
     async def json(self) -> bytes:
-        return msgspec.json.encode(self.table.to_pylist())
+        return encode_result(frames.as_rows(self.table))
 
 
 class Server:

@@ -19,6 +19,7 @@ import msgspec
 from headrace_broker.calls import Endpoint, Request
 from headrace_broker.faults import FailedError, NeverSentError, applied, failed, rejected
 from headrace_broker.kit import frames
+from headrace_broker.kit.encoding import encode_result
 from headrace_broker.kit.service import CURRENT, Rejected, Service, Unavailable
 from headrace_broker.signatures import Offer, Signature, no_such
 
@@ -141,7 +142,7 @@ class LocalEndpoint(Endpoint):
             return result
         try:
             if (table := frames.as_table(result)) is not None:
-                return table if request.rows else _copy(table.to_pylist())
+                return table if request.rows else _copy(frames.as_rows(table))
             return _copy(result)
         except Exception as error:
             raise applied(failed("error", f"{type(error).__name__}: {error}")) from error
@@ -232,16 +233,5 @@ def _methods(cls: type) -> dict[str, Signature]:
     return signatures
 
 
-def _numpy_to_python(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    raise TypeError(f"the result holds a {type(value).__name__}, which is not JSON")
-
-
-_encoder = msgspec.json.Encoder(enc_hook=_numpy_to_python, decimal_format="number")
-
-
 def _copy(value: Any) -> Any:
-    return msgspec.json.decode(_encoder.encode(value))
+    return msgspec.json.decode(encode_result(value))

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace_broker.faults import failed
 from headrace_dscl.values import show
 from headrace_engine.rows import duck, tables
-from headrace_engine.rows.tables import Column, Table
+from headrace_engine.rows.importing import imported_columns
+from headrace_engine.rows.tables import Table
+from headrace_engine.streaming import reply_types
 from headrace_engine.workflow.counters import RowCounts
 
 HASH_BYTES = 8
@@ -36,11 +37,13 @@ def pack_batch(reply: Any, sent: Table) -> bytes:
     """Check the reply to several rows, and return it as it is stored: an Arrow IPC stream."""
     if isinstance(reply, pa.Table):
         try:
-            table = tables.normalise(reply)
-        except (ValueError, pa.ArrowException) as error:
+            columns = imported_columns(reply)
+        except ValueError as error:
             raise failed("error", f"the reply cannot be used: {error}") from None
+        restore = reply_types.from_frame
     elif isinstance(reply, list) and all(isinstance(row, dict) for row in reply):
-        table = tables.table_of(reply, 0)
+        columns = tables.columns_of(tables.table_of(reply, 0).drop_columns(tables.ARRIVED))
+        restore = reply_types.from_json
     else:
         raise failed(
             "error",
@@ -51,25 +54,9 @@ def pack_batch(reply: Any, sent: Table) -> bytes:
     if count != sent.num_rows and tables.IDENTITY in sent.column_names:
         message = f"the reply has {count} rows for {sent.num_rows} that can be revised"
         raise failed("error", message, "after a window, answer one row for each, in order")
-    columns = {name: table[name] for name in tables.visible(table)}
-    if isinstance(reply, pa.Table):
-        for name in columns.keys() & sent.column_names:
-            columns[name] = _restore_type(columns[name], sent[name])
+    for name in columns.keys() & sent.column_names:
+        columns[name] = restore(columns[name], sent[name])
     return tables.pack(pa.table(columns | {tables.ARRIVED: pa.nulls(count)}))
-
-
-def _restore_type(values: Column, sent: Column) -> Column:
-    """Give a column of the reply the type that it was sent with, if only the type has changed.
-
-    A data-frame library hands JSON back as plain text, and pandas a date as its midnight.
-    """
-    if (sent.type, values.type) == (tables.JSON, pa.string()):
-        known = pc.is_in(values.drop_null(), sent.cast(pa.string()).combine_chunks())
-        return tables.as_json(values) if pc.all(known, min_count=0).as_py() else values
-    if (sent.type, values.type) == (pa.date32(), tables.TIME):
-        dates = values.cast(pa.date32())
-        return dates if dates.cast(tables.TIME).equals(values) else values
-    return values
 
 
 def join_batches(rows: Table, ranges: Sequence[RangeReply], counts: RowCounts) -> Table:
@@ -121,5 +108,8 @@ def merge_rows(
             reply[name] if reply and name in reply else records[start].get(name)
             for start, _, reply in ranges
         ]
-        table = tables.with_column(table, name, tables.column_of(values))
+        column = tables.column_of(values)
+        if name in table.column_names:
+            column = reply_types.from_json(column, table[name])
+        table = tables.with_column(table, name, column)
     return table

@@ -14,7 +14,7 @@ from headrace_broker.calls import Request
 from headrace_broker.faults import FailedError, Outcome, applied, outcome_after
 from headrace_broker.transports.local import LOCAL
 from headrace_dscl.elements.stages import InvokeStage
-from headrace_dscl.expressions.evaluate import field_of
+from headrace_dscl.expressions import paths
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.streaming import replies
@@ -179,7 +179,7 @@ class Sender:
 
         def lookup(name: str) -> Any:
             if row and not name.startswith("$"):
-                return field_of(row, name)
+                return paths.named_value(row, name)
             return context.variables.get(name)
 
         declared = await context.parameters(stage.parameters, lookup)
