@@ -9,8 +9,9 @@ import ipaddress
 import os
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
+from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 from urllib.parse import quote, urlsplit
 
 import aiohttp
@@ -24,6 +25,7 @@ from headrace.schemas.documents import ApplyResult
 from headrace.schemas.services import Registered
 from headrace.schemas.streams import DeadLetter, Ended, QueryResult
 from headrace.text import UnparsedValue
+from headrace_broker.kit import frames, wire
 
 if TYPE_CHECKING:  # These import the engine, which a client does without.
     from headrace.schemas.runs import RunPage, RunSummary, Signalled
@@ -31,6 +33,25 @@ if TYPE_CHECKING:  # These import the engine, which a client does without.
     from headrace_services.ingest.stream_writer import Receipt
 
 DEFAULT_URL = "http://127.0.0.1:7411"
+
+
+class ArrowTable(Protocol):
+    """A table of Arrow, or a data frame of pandas or Polars."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
+
+
+def _as_body(events: Any) -> tuple[bytes, str]:
+    """Encode events, and name the media type. It is Arrow if JSON would round a `Decimal`."""
+    table = frames.as_table(events)
+    if table is None:
+        rows = list(events)
+        decimals: list[Decimal] = []
+        body = msgspec.json.Encoder(decimal_format=decimals.append).encode_lines(rows)
+        if not decimals:
+            return body, "application/x-ndjson; charset=utf-8"
+        table = frames.convert(msgspec.to_builtins(rows, builtin_types=[Decimal]), "pyarrow")
+    return bytes(wire.pack(table)), "application/vnd.apache.arrow.stream"
 
 
 class ApiError(Exception):
@@ -354,22 +375,14 @@ class Client:
     async def publish(
         self,
         stream: str,
-        events: Iterable[Mapping[str, Any]] | Mapping[str, Any],
+        events: Iterable[Mapping[str, Any]] | Mapping[str, Any] | ArrowTable,
         *,
         key: str | None = None,
     ) -> Receipt:
-        """Store one event or many in a stream."""
-        if isinstance(events, Mapping):
-            events = [events]
-        body = msgspec.json.Encoder().encode_lines(events)
+        """Store one event or many in a stream. A data frame keeps the types of its columns."""
+        body, media_type = _as_body([events] if isinstance(events, Mapping) else events)
         receipt: Receipt = await self.request(
-            "POST",
-            "streams",
-            stream,
-            "events",
-            body=body,
-            media_type="application/x-ndjson",
-            key=key,
+            "POST", "streams", stream, "events", body=body, media_type=media_type, key=key
         )
         return receipt
 

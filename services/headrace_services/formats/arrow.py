@@ -14,6 +14,7 @@ from headrace_dscl.values import TYPES
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.importing import ColumnTypeError, check_names, imported
 from headrace_engine.rows.tables import Column, Table
+from headrace_services.formats.bare_times import with_zone
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.jsonlines import JsonLines
@@ -74,7 +75,7 @@ class Arrow:
     def decode(self, content: Table, fields: Fields, arrived: int) -> Decoded:
         try:
             check_names(content)
-            columns, reasons = _import(content)
+            columns, reasons = _import(with_zone(content, self._declared))
         except ColumnTypeError as error:
             raise InputError(str(error)) from None
         rejects = [Reject(row, _original(content, row), why) for row, why in reasons.items()]

@@ -9,15 +9,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import msgspec
-import pyarrow as pa
 
-from headrace_engine.rows import jsonrows, tables
-from headrace_engine.rows.tables import Table
 from headrace_services.formats import cloudevents
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.jsonlines import BOM, Json
-from headrace_services.formats.records import InputError, line_breaks
+from headrace_services.formats.records import line_breaks
 
 LINES = "application/x-ndjson"
 JSON = "application/json"
@@ -29,14 +26,11 @@ _CLOUD_EVENT_TYPES = (cloudevents.STRUCTURED, cloudevents.BATCHED)
 MEDIA_TYPES = (*TABLE_TYPES, JSON, *_CLOUD_EVENT_TYPES)
 """The media types that can be published."""
 
-_ARROW_ROWS_MAX = 10_000_000
 _MAYBE_BLANK_LINE = re.compile(rb"\n\s")
 
 
 def body_as_lines(body: bytes, media_type: str) -> bytes:
-    """Return a body of any media type but CSV as JSON Lines. Raises `InputError`."""
-    if media_type in ARROW_TYPES:
-        return jsonrows.json_lines(_read_arrow(body))
+    """Return a body of any media type but CSV and Arrow as JSON Lines. Raises `InputError`."""
     body = body.removeprefix(BOM)
     if media_type in _CLOUD_EVENT_TYPES:
         return cloudevents.structured_lines(body)
@@ -49,18 +43,6 @@ def body_as_lines(body: bytes, media_type: str) -> bytes:
     if body and not body.endswith(b"\n"):
         body += b"\n"
     return body
-
-
-def _read_arrow(body: bytes) -> Table:
-    open_ipc = pa.ipc.open_file if body.startswith(b"ARROW1") else pa.ipc.open_stream
-    try:
-        table = open_ipc(body).read_all()
-        table.validate(full=True)
-        if table.num_rows > _ARROW_ROWS_MAX:
-            raise InputError(f"it has over {_ARROW_ROWS_MAX:,} rows")
-        return tables.normalise(table)
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"it is not sound Arrow: {error}") from None
 
 
 def messages_as_lines(payloads: Sequence[bytes], topics: Sequence[str], takes_text: bool) -> bytes:
