@@ -9,28 +9,32 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import pyarrow as pa
 
 from headrace_broker.faults import Kind
+from headrace_dscl.elements.document import Stream
 from headrace_dscl.expressions.sql import named
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.importing import imported_columns
+from headrace_engine.rows.tables import Column, Table
 from headrace_engine.workflow.lookup_tables import TableError
+from headrace_services.connectors.database_types import (
+    Values,
+    postgres_reading,
+    prepare_connection,
+    sqlite_column,
+)
 from headrace_services.connectors.kinds import Connector
+from headrace_services.formats.bare_times import with_zone
+from headrace_services.formats.declared import Declared
 
 ROWS_MAX = 5_000_000
 _TIMEOUT_S = 60
-
-
-class ResultSet(NamedTuple):
-    """A table as a database driver returns it."""
-
-    names: list[str]
-    records: Sequence[Sequence[Any]]
+_SQLITE_TYPES = "SELECT name, type FROM pragma_table_xinfo(?)"
 
 
 class _ReadError(Exception):
@@ -53,7 +57,7 @@ class _Failure(NamedTuple):
 class DatabaseTable:
     """A callable that returns a database table's rows. It blocks, and any thread may call it."""
 
-    def __init__(self, name: str, read: Callable[[], ResultSet], fresh_s: float) -> None:
+    def __init__(self, name: str, read: Callable[[], Table], fresh_s: float) -> None:
         """`fresh_s` is how long the result of `read` is cached."""
         self._name = name
         self._read = read
@@ -61,10 +65,13 @@ class DatabaseTable:
         self._lock = threading.Lock()
         self._fresh_until = 0.0
         self._rows: Table | None = None
+        """The rows in the database's own types."""
+        self._by_zone: dict[str, Table] = {}
+        """The rows in the types of streams, by the zone that is declared for bare times."""
         self._failure: _Failure | None = None
 
-    def __call__(self, declaration: object) -> Table:
-        """Return the rows, or raise `TableError`. The database's types overrule any declaration."""
+    def __call__(self, declaration: Stream | None) -> Table:
+        """Return the rows, or raise `TableError`. Of a declaration, only the time zone counts."""
         asked_at = time.monotonic()
         with self._lock:
             # A caller that has waited for another's read shares that read's failure.
@@ -76,17 +83,18 @@ class DatabaseTable:
                 except _ReadError as error:
                     self._failure = _Failure(time.monotonic(), error)
                     raise self._table_error(error) from None
-            return self._rows
+            zone = declaration.timezone if declaration else ""
+            if zone not in self._by_zone:
+                columns = imported_columns(with_zone(self._rows, Declared(timezone=zone)))
+                self._by_zone[zone] = tables.stamped(pa.table(columns), 0)
+            return self._by_zone[zone]
 
     def _refresh(self) -> None:
         """Read the table again. If it is unchanged, callers go on getting the same object."""
-        names, records = self._read()
-        if len(records) > ROWS_MAX:
-            raise _ReadError(f"it has over {ROWS_MAX:,} rows", is_absent=True)
-        columns = [_column([record[n] for record in records]) for n in range(len(names))]
-        rows = tables.stamped(tables.normalise(pa.table(columns, names)), 0)
+        rows = self._read()
         if self._rows is None or not self._rows.equals(rows):
             self._rows = rows
+            self._by_zone = {}
         self._fresh_until = time.monotonic() + self._fresh_s
 
     def _table_error(self, error: _ReadError) -> TableError:
@@ -96,34 +104,40 @@ class DatabaseTable:
         return TableError(self._name, error.kind, message, hint, may_be_misnamed)
 
 
-def _column(values: list[Any]) -> Any:
-    """Make a column of values. If no plain Arrow type holds them all, treat them as JSON values.
+def _table_of(
+    names: Sequence[str],
+    converters: Sequence[Callable[[Values], Column]],
+    records: Sequence[Sequence[Any]],
+) -> Table:
+    """Make a table of a driver's records, with a name and a converter for each column."""
+    if len(records) > ROWS_MAX:
+        raise _ReadError(f"it has over {ROWS_MAX:,} rows", is_absent=True)
+    columns = {}
+    for index, (name, convert) in enumerate(zip(names, converters, strict=True)):
+        try:
+            columns[name] = convert([record[index] for record in records])
+        except ValueError as error:
+            raise _ReadError(f"the column {name!r}: {error}", "error") from None
+    return pa.table(columns)
 
-    In SQLite each value has a type of its own, and PostgreSQL has types that Arrow lacks.
-    """
-    try:
-        column = pa.array(values)
-        if not isinstance(column.type, pa.BaseExtensionType):
-            return column
-    except pa.ArrowException, OverflowError:
-        pass
-    return tables.column_of(msgspec.to_builtins(values, enc_hook=str))
 
-
-def _select(table: str) -> str:
+def _select(table: str, columns: str = "*") -> str:
     name = ".".join(map(named, table.split(".", 1)))
-    return f"SELECT * FROM {name} LIMIT {ROWS_MAX + 1}"
+    return f"SELECT {columns} FROM {name} LIMIT {ROWS_MAX + 1}"
 
 
-def from_sqlite(path: Path, table: str) -> ResultSet:
+def from_sqlite(path: Path, table: str) -> Table:
     """Read a table or a view from a SQLite file, which is opened read-only."""
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             cursor = db.execute(_select(table))
             names = [column[0] for column in cursor.description]
-            return ResultSet(names, cursor.fetchall())
+            records = cursor.fetchall()
+            types = dict(db.execute(_SQLITE_TYPES, [table.split(".", 1)[-1]]))
     except sqlite3.Error as error:
         raise _ReadError(str(error), is_absent=not _is_locked(error)) from None
+    converters = [partial(sqlite_column, declared_type=types.get(name, "")) for name in names]
+    return _table_of(names, converters, records)
 
 
 def _is_locked(error: sqlite3.Error) -> bool:
@@ -134,16 +148,20 @@ def _is_locked(error: sqlite3.Error) -> bool:
     return primary_code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
 
 
-def from_postgres(connector: Connector, table: str) -> ResultSet:
+def from_postgres(connector: Connector, table: str) -> Table:
     """Read a table or a view from PostgreSQL. The calling thread must have no event loop."""
     import asyncpg
 
-    async def read() -> ResultSet:
+    async def read() -> Table:
         db = await asyncpg.connect(connector.url, timeout=10, command_timeout=_TIMEOUT_S)
         try:
-            statement = await db.prepare(_select(table))
-            names = [column.name for column in statement.get_attributes()]
-            return ResultSet(names, await statement.fetch())
+            await prepare_connection(db)
+            attributes = (await db.prepare(_select(table))).get_attributes()
+            names = [column.name for column in attributes]
+            readings = [postgres_reading(column.type.name) for column in attributes]
+            selected = [r.sql.format(named(n)) for n, r in zip(names, readings, strict=True)]
+            records = await db.fetch(_select(table, ", ".join(selected)))
+            return _table_of(names, [reading.convert for reading in readings], records)
         finally:
             db.terminate()
 
@@ -154,6 +172,7 @@ def from_postgres(connector: Connector, table: str) -> ResultSet:
         asyncpg.InterfaceError,
         asyncpg.InternalClientError,
         OSError,
+        OverflowError,
         ValueError,
     ) as error:
         reason = connector.secrets.hide_text(str(error) or "it took too long")
