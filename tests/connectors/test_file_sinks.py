@@ -242,7 +242,7 @@ def test_every_event_is_written_or_is_a_dead_letter(tmp_path, name):
 
     site = Site(tmp_path, f"sink/{name}")
     refused = [letter["record"]["n"] for letter in site.deliver(*batches)]
-    assert refused == ([4, 7] if name.endswith((".csv", ".parquet")) else [3, 4, 7])
+    assert refused == [7]
     if name.endswith(".parquet"):
         written = [
             n for f in files(site) for n in pq.ParquetFile(f).read(["n"], False)["n"].to_pylist()

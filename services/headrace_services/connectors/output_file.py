@@ -16,7 +16,7 @@ import stat
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,6 +27,7 @@ from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import AS_OF, IDENTITY, RETRACTED, REVISED, Column, Table
 from headrace_engine.storage.directory import sync_directory
 from headrace_engine.tasks import HaltedError, Scope
+from headrace_services.formats import file_schema
 from headrace_services.formats.byte_source import format_suffix
 from headrace_services.formats.records import reason_of
 from headrace_services.formats.writers import DELIMITED, NOT_APPENDABLE, TableWriter
@@ -70,12 +71,12 @@ class OutputFile:
         """Write the stream as it stood at that offset. Raises `OutputError`."""
         with self._as_output_error(), ExitStack() as stack:
             file, _ = await asyncio.to_thread(self._open, stack)
-            survey = _Survey()
+            survey = _Survey(self._suffix)
             start = self.stream.head.start_offset
             async for offset, table in self.stream.scan(start, stop):
                 events = self._screen(offset, table)
                 if events:
-                    survey.add(events, sample_columns=True)
+                    await self._engine.work_on(events.nbytes, survey.add, events)
             await self._engine.journal.durable()
             await self._write_surveyed(file, survey, start, stop)
 
@@ -84,12 +85,12 @@ class OutputFile:
         with self._as_output_error(), ExitStack() as stack:
             file, is_rewindable = await asyncio.to_thread(self._open, stack)
             is_json_lines = self._suffix not in (*DELIMITED, *NOT_APPENDABLE)
-            survey = _Survey()
+            survey = _Survey(self._suffix)
             offset = self.stream.skip_lost(0)
             written_to = offset
             while await self._wait_for_event(offset, until):
                 table = await self.stream.read(offset)
-                survey.add(table, sample_columns=not is_json_lines)
+                survey.add(table)
                 next_offset = self.stream.skip_lost(offset + table.num_rows)
                 is_streaming = is_json_lines and written_to == offset and not survey.revisions
                 # Rows that may be revised can be shown only where they can be taken back.
@@ -150,9 +151,11 @@ class OutputFile:
 
     async def _write_surveyed(self, file: BinaryIO, survey: _Survey, start: int, stop: int) -> None:
         """Write a range of offsets that the survey has covered, and end the format."""
-        schema = await self._engine.work(survey.schema)
-        writer = TableWriter(file, self._suffix, schema)
-        self.columns = schema.names
+        if survey.has_retyped and self._suffix == ".parquet":
+            async for offset, events in self.stream.scan(start, stop):
+                await self._engine.work(survey.widen, self._screen(offset, events))
+        writer = TableWriter(file, self._suffix, survey.schema)
+        self.columns = survey.schema.names
         async for table in self._final_rows(survey, start, stop):
             if table.num_rows:
                 await asyncio.to_thread(writer.add, table)
@@ -181,46 +184,33 @@ def _write_and_flush(file: BinaryIO, text: bytes) -> None:
     file.flush()
 
 
-def _extreme_rows(values: Column) -> set[int]:
-    """Return the rows that hold a column's least and greatest integers and times, at any depth."""
-    arrow_type = values.type
-    if pa.types.is_struct(arrow_type):
-        return {row for field in values.flatten() for row in _extreme_rows(field)}
-    if pa.types.is_list(arrow_type):
-        parents = pc.list_parent_indices(values)
-        return {parents[item].as_py() for item in _extreme_rows(pc.list_flatten(values))}
-    if not (pa.types.is_integer(arrow_type) or pa.types.is_timestamp(arrow_type)):
-        return set()
-    if values.null_count == len(values):
-        return set()
-    return {pc.index(values, extreme).as_py() for extreme in pc.min_max(values).values()}
-
-
 class _Survey:
-    """A first pass over a stream, which finds the types of its columns and its revised rows."""
+    """A first pass over a stream, which finds its columns and its revised rows."""
 
-    def __init__(self) -> None:
+    def __init__(self, suffix: str) -> None:
+        self._suffix = suffix
         self.revisions: list[Table] = []
-        self._samples: dict[Any, list[Table]] = {}
-        """Some rows of each batch, by the batch's Arrow schema."""
+        self.schema = file_schema.EMPTY
+        """The columns of a tabular format. Only Parquet needs their types."""
+        self.has_retyped = False
+        """Whether a column's type has changed, so that earlier values may no longer fit it."""
 
-    def add(self, table: Table, sample_columns: bool) -> None:
-        """Take in the next batch. `schema` covers only those that came with `sample_columns`."""
+    def add(self, table: Table) -> None:
+        """Take in the next batch."""
         is_revision = tables.flag(table, REVISED)
         if is_revision is not None:
             self.revisions.append(table.filter(is_revision))
-        if sample_columns:
-            # A row of each schema and its extreme values show which type can hold each column.
-            rows = {0}
-            for name in tables.visible(table):
-                rows |= _extreme_rows(table[name])
-            self._samples.setdefault(table.schema, []).append(table.take(sorted(rows)))
+        if self._suffix == ".parquet":
+            self.widen(table)
+        elif self._suffix in DELIMITED:
+            self.widen(table.slice(0, 0))
 
-    def schema(self) -> Any:
-        """Return an Arrow schema that holds every visible column of every sampled batch."""
-        samples = [sample for group in self._samples.values() for sample in group]
-        table = tables.concat(samples or [pa.table({})])
-        return table.select(tables.visible(table)).schema
+    def widen(self, table: Table) -> None:
+        before = self.schema
+        self.schema = file_schema.widened(before, table)
+        for old, new in zip(before.types, self.schema.types, strict=False):
+            if old not in (new, pa.null()):
+                self.has_retyped = True
 
     def last_revisions(self) -> tuple[Column, Table | None]:
         """Return the revised identities, and the last revision of each unless that retracts it.

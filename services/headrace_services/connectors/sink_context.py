@@ -21,9 +21,10 @@ from msgspec import Struct
 
 from headrace_dscl.network import digest
 from headrace_engine.engine import Engine
-from headrace_engine.log.streams import EncodedBatch, dead_letters
+from headrace_engine.log.streams import BATCH_ROWS_MAX, EncodedBatch, dead_letters
 from headrace_engine.rows import jsonrows, tables
-from headrace_engine.rows.tables import IDENTITY, Column, Table
+from headrace_engine.rows.json_parsing import SHARED_FIELDS
+from headrace_engine.rows.tables import IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.storage.keys import ConnectorKey, SinkKey
 from headrace_engine.storage.state_tree import StateTree
@@ -42,6 +43,9 @@ SINK_REPEAT = "headrace.sink-repeat"
 """The incident of a restored sink that may deliver again what was delivered after the backup."""
 LETTER_REFUSED = "headrace.dead-letter-refused"
 """The incident of a sink of the dead-letter stream that cannot deliver a dead letter."""
+_READ_BYTES = 2**22
+_READS_MAX = 500
+"""A batch joins at most this many reads, as those that are cached do not yield to the event loop."""
 
 
 class IdPrefix(Struct, frozen=True):
@@ -230,15 +234,40 @@ class SinkTaskContext(TaskContext):
         as delivered.
         """
         while await self.stream.wait_for_event(offset := self.delivered, Scope()):
-            table = await self.stream.read(offset, rows_max)
-            encodable = self.screen(offset, table)
+            encodable, stop = await self.read(offset, rows_max)
             self.report_repeats("It cannot tell which events the destination has already")
             await self.engine.journal.durable()
             for part in _contiguous_ranges(encodable):
                 first = part[OFFSET][0].as_py()
                 yield first, part.drop_columns(OFFSET)
                 self.advance(first + part.num_rows)
-            self.advance(offset + table.num_rows)
+            self.advance(stop)
+
+    async def read(self, offset: int, rows_max: int = BATCH_ROWS_MAX) -> tuple[Table, int]:
+        """Return screened events from an offset, and the offset after them.
+
+        The log gives events of one schema at a time. Those are joined here, so that events whose
+        fields vary do not each cost a write.
+        """
+        limit = min(offset + rows_max, self.stream.head.end_offset)
+        parts: list[Table] = []
+        names: set[str] = set()
+        size_bytes = 0
+        while (
+            offset < limit and size_bytes < _READ_BYTES and self.stream.skip_lost(offset) == offset
+        ):
+            events = await self.stream.read(offset, limit - offset)
+            is_too_sparse = len(names.union(events.column_names)) > max(len(names), SHARED_FIELDS)
+            # Revisions start a batch of their own, so that no batch has one identity twice.
+            if parts and (is_too_sparse or tables.flag(events, REVISED) is not None):
+                break
+            parts.append(self.screen(offset, events))
+            names.update(events.column_names)
+            size_bytes += events.nbytes
+            offset += events.num_rows
+            if len(parts) == _READS_MAX:
+                break
+        return await self.engine.work_on(size_bytes, tables.concat, parts), offset
 
     async def messages(self, table: Table) -> list[bytes]:
         """Encode each event as a JSON message."""
@@ -247,13 +276,13 @@ class SinkTaskContext(TaskContext):
         )
         return lines.split(b"\n")[:-1]
 
-    def screen(self, offset: int, events: Table, takes_any_decimal: bool = False) -> Table:
+    def screen(self, offset: int, events: Table) -> Table:
         """Return the events that can be encoded, with the column `OFFSET` added.
 
         Each other event becomes a dead letter, only once however often it is screened.
         """
         events = events.append_column(OFFSET, pa.arange(offset, offset + events.num_rows))
-        encodable, reasons = screening.screen(events, takes_any_decimal)
+        encodable, reasons = screening.screen(events)
         for row, reason in sorted(reasons.items()):
             if offset + row >= (self.tree.get(SinkKey.SCREENED, int) or 0):
                 self.refuse(offset + row, screening.describe(events.take([row])), reason)

@@ -1,5 +1,6 @@
-"""Finds the events that cannot be encoded. Only Arrow and Parquet input can bring such events in."""
+"""Finds the events that cannot be encoded. A stage may make them, and old stores hold some."""
 
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -8,21 +9,23 @@ import pyarrow as pa
 
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.duck import SqlError
+from headrace_engine.rows.importing import imported
 from headrace_engine.rows.tables import Column, Table
 
 _COMMON = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.null(), tables.TIME, tables.JSON)
 """The types that are known to have a JSON form."""
 
 
-def screen(events: Table, takes_any_decimal: bool) -> tuple[Table, dict[int, str]]:
-    """Return the events that can be encoded and, by row, why each of the others cannot.
-
-    Set `takes_any_decimal` for a format that writes decimals itself, and not by way of JSON.
-    """
+def screen(events: Table) -> tuple[Table, dict[int, str]]:
+    """Return the events that can be encoded and, by row, why each of the others cannot."""
     reasons: dict[int, str] = {}
     for name in tables.visible(events):
         values = events[name]
-        if _has_json_form(values.type) or (takes_any_decimal and pa.types.is_decimal(values.type)):
+        if not _has_json_form(values.type):
+            with suppress(ValueError):
+                values = imported(name, values)
+                events = tables.with_column(events, name, values)
+        if _has_json_form(values.type):
             rows = _malformed_rows(values, 0)
             reason = f"the field {name!r} is malformed, as is text that is not UTF-8"
         else:

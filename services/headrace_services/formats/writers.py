@@ -1,23 +1,24 @@
 """Encodes tables as JSON Lines, JSON, CSV, TSV or Parquet. A file's suffix names its format."""
 
 import io
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, BinaryIO
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace_engine.rows import jsonrows, tables
-from headrace_engine.rows.tables import Column, Table
+from headrace_engine.rows.tables import Table
+from headrace_services.formats import file_schema
 
-DELIMITED = (".csv", ".tsv")
+SEPARATORS = {".csv": ",", ".tsv": "\t"}
+DELIMITED = tuple(SEPARATORS)
 """The delimited formats, whose header needs all columns before the first row."""
 NOT_APPENDABLE = (".parquet", ".json")
 """The formats that cannot be appended to once they are closed."""
 TABULAR = (*DELIMITED, ".parquet")
 """The formats that have columns."""
-_FORMULA = r"^[=+\-@\t\r]"
-_NUMBER = r"^[+-]?[0-9.,]*([eE][+-]?[0-9]+)?$"
+_ROW_GROUP_ROWS = 2**16
+_ROW_GROUP_BYTES = 2**24
 
 
 class TableWriter:
@@ -29,6 +30,10 @@ class TableWriter:
         self._suffix = suffix
         self._schema = schema
         self._is_started = is_started
+        self._row_group: list[Table] = []
+        """For Parquet: the rows that are not written yet. A row group for each batch could be tiny."""
+        self._row_group_rows = 0
+        self._row_group_bytes = 0
         if suffix == ".parquet":
             import pyarrow.parquet
 
@@ -42,9 +47,9 @@ class TableWriter:
         """Write a table's rows."""
         match self._suffix:
             case ".parquet":
-                self._parquet.write_table(self._conformed(table))
+                self._add_to_row_group(file_schema.conformed(table, self._schema))
             case ".csv" | ".tsv":
-                self._add_delimited(self._conformed(table))
+                self._add_delimited(table)
             case ".json":
                 opening = b",\n" if self._is_started else b"[\n"
                 items = jsonrows.json_lines(table)[:-1].replace(b"\n", b",\n")
@@ -54,31 +59,31 @@ class TableWriter:
         self._is_started = True
 
     def _add_delimited(self, table: Table) -> None:
-        import pyarrow.csv
+        from headrace_services.formats.csv_writing import csv_bytes
 
-        names = _escape_formulas(pa.array(table.column_names, pa.string())).to_pylist()
-        cells = pa.table([_csv_column(values) for values in table.columns], names)
-        options = pyarrow.csv.WriteOptions(
-            include_header=not self._is_started,
-            delimiter="," if self._suffix == ".csv" else "\t",
-        )
-        pyarrow.csv.write_csv(cells, self._file, options)
+        given = tables.columns_of(table)
+        nulls = pa.nulls(table.num_rows)
+        cells = pa.table({name: given.get(name, nulls) for name in self._schema.names})
+        self._file.write(csv_bytes(cells, SEPARATORS[self._suffix], not self._is_started))
 
-    def _conformed(self, table: Table) -> Table:
-        """Return a table with exactly the file's columns and types. An absent column is NULL."""
-        columns = []
-        for field in self._schema:
-            is_present = field.name in table.column_names
-            values = table[field.name] if is_present else pa.nulls(table.num_rows, field.type)
-            if field.type == tables.JSON:
-                columns.append(jsonrows.json_column(values))
-            else:
-                columns.append(values.cast(field.type))
-        return pa.table(columns, schema=self._schema)
+    def _add_to_row_group(self, table: Table) -> None:
+        self._row_group.append(table)
+        self._row_group_rows += table.num_rows
+        self._row_group_bytes += table.nbytes
+        if self._row_group_rows >= _ROW_GROUP_ROWS or self._row_group_bytes >= _ROW_GROUP_BYTES:
+            self._end_row_group()
+
+    def _end_row_group(self) -> None:
+        if self._row_group:
+            self._parquet.write_table(pa.concat_tables(self._row_group))
+        self._row_group = []
+        self._row_group_rows = 0
+        self._row_group_bytes = 0
 
     def close(self) -> None:
         """Write whatever ends the format. The file itself stays open."""
         if self._suffix == ".parquet":
+            self._end_row_group()
             self._parquet.close()
         elif self._suffix == ".json":
             self._file.write(b"\n]\n" if self._is_started else b"[]\n")
@@ -93,19 +98,18 @@ def encode(table: Table, suffix: str, is_started: bool = False) -> bytes:
     return buffer.getvalue()
 
 
+def read_record(file: BinaryIO, suffix: str) -> bytes:
+    """Read one record of CSV or JSON Lines that `TableWriter` has written, with its line break."""
+    lines = [file.readline()]
+    quotes = lines[0].count(b'"')
+    while suffix in DELIMITED and quotes % 2 and lines[-1]:
+        lines.append(file.readline())
+        quotes += lines[-1].count(b'"')
+    return b"".join(lines)
+
+
 def split_records(data: bytes, suffix: str) -> list[bytes]:
-    """Split CSV or JSON Lines that `TableWriter` has written into records, each with its line break."""
-    records = []
-    lines = []
-    is_quoted = False
-    for line in io.BytesIO(data):
-        lines.append(line)
-        if suffix in DELIMITED and line.count(b'"') % 2:
-            is_quoted = not is_quoted
-        if not is_quoted:
-            records.append(b"".join(lines))
-            lines.clear()
-    return records
+    return list(iter(partial(read_record, io.BytesIO(data), suffix), b""))
 
 
 @lru_cache(256)
@@ -118,30 +122,3 @@ def _parquet_holds(arrow_type: Any) -> bool:
     except pa.ArrowNotImplementedError:
         return False
     return True
-
-
-def _csv_column(values: Column) -> Column:
-    """Prepare a column for CSV, in which times and nested values are spelt as in JSON."""
-    arrow_type = values.type
-    if pa.types.is_string(arrow_type):
-        return _escape_formulas(values)
-    if (
-        pa.types.is_integer(arrow_type)
-        or pa.types.is_floating(arrow_type)
-        or pa.types.is_boolean(arrow_type)
-        or pa.types.is_decimal(arrow_type)
-        or pa.types.is_null(arrow_type)
-    ):
-        return values
-    texts = jsonrows.json_column(values).cast(pa.string())
-    if arrow_type == tables.JSON or pa.types.is_nested(arrow_type):
-        return texts
-    return pc.utf8_trim(texts, '"')
-
-
-def _escape_formulas(texts: Column) -> Column:
-    """Put an apostrophe before any text that a spreadsheet would run as a formula."""
-    risky = pc.and_not(
-        pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _NUMBER)
-    )
-    return pc.if_else(risky, pc.binary_join_element_wise("'", texts, ""), texts)

@@ -4,24 +4,31 @@ A part is named after the offset of its first event. A file that already has tha
 crash, by the store that this store is a copy of, or by someone else. If the file begins with the
 events that are due, they count as delivered. Otherwise the new part gets `_1`, `_2` and so on after
 its number.
+
+A part has the columns of the part before it, with types that are at least as wide. So a reader that
+takes the newest part's schema can read them all.
 """
 
 import asyncio
+import io
 import itertools
 import os
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import pyarrow as pa
 
 from headrace_engine.log.streams import BATCH_ROWS_MAX
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.json_parsing import SHARED_FIELDS
+from headrace_engine.rows.tables import RETRACTED, Table
 from headrace_engine.storage.directory import sync_directory
+from headrace_engine.storage.keys import SinkKey
 from headrace_engine.tasks import Scope
+from headrace_services.connectors.files import matching
 from headrace_services.connectors.sink_context import OFFSET, SinkTaskContext
-from headrace_services.formats import writers
+from headrace_services.formats import file_schema, writers
 
 _PART_S = 5.0
 """How long a part gathers events, unless it is full."""
@@ -47,7 +54,7 @@ async def write_parts(context: SinkTaskContext, pattern: Path) -> None:
         if context.stream.head.end_offset - start < BATCH_ROWS_MAX:
             await context.linger(_PART_S)
         stop = min(context.stream.head.end_offset, start + BATCH_ROWS_MAX)
-        batches = await _read(context, start, stop, suffix)
+        batches = await _read(context, start, stop)
         await context.engine.journal.durable()
         taken, free = _paths(pattern, start)
         written_to = start
@@ -65,14 +72,18 @@ async def write_parts(context: SinkTaskContext, pattern: Path) -> None:
             _refuse_empty(context, batches)
         elif batches:
             context.maybe_sent = max(context.maybe_sent, stop)
-            await asyncio.to_thread(_write, free, batches)
+            earlier = context.tree.get(SinkKey.PART_SCHEMA, bytes)
+            schema = await asyncio.to_thread(_write, free, batches, earlier)
+            if schema != earlier:
+                context.tree.set(SinkKey.PART_SCHEMA, schema)
         context.advance(stop)
 
 
-async def _read(context: SinkTaskContext, start: int, stop: int, suffix: str) -> list[Table]:
+async def _read(context: SinkTaskContext, start: int, stop: int) -> list[Table]:
     batches = []
-    async for offset, events in context.stream.scan(start, stop):
-        if encodable := context.screen(offset, events, suffix in writers.TABULAR):
+    while (start := context.stream.skip_lost(start)) < stop:
+        encodable, start = await context.read(start, stop - start)
+        if encodable:
             batches.append(encodable)
     return batches
 
@@ -97,26 +108,51 @@ def _paths(pattern: Path, offset: int) -> tuple[list[Path], Path]:
     return taken, path
 
 
-def _encode(batches: list[Table], suffix: str) -> bytes:
-    return writers.encode(tables.with_retracted(tables.concat(batches)), suffix)
+def _encode(batches: list[Table], suffix: str, schema: Any) -> bytes:
+    """Encode a part. Only a tabular format has use for the schema."""
+    buffer = io.BytesIO()
+    writer = writers.TableWriter(buffer, suffix, schema)
+    for events in batches:
+        writer.add(events)
+    writer.close()
+    return buffer.getvalue()
 
 
-def _write(path: Path, batches: list[Table]) -> None:
+def _with_retracted(batches: list[Table]) -> list[Table]:
+    """Give all batches the column `retracted` if any has a retraction."""
+    if all(tables.flag(events, RETRACTED) is None for events in batches):
+        return batches
+    return [tables.with_retracted(tables.concat(batches))]
+
+
+def _schema_for(batches: list[Table], earlier: bytes | None) -> Any:
+    """Return a schema that holds the batches, and has the columns of the earlier part."""
+    schema = tables.unpack(earlier).schema if earlier else file_schema.EMPTY
+    if len(schema) > SHARED_FIELDS:  # The names of fields may be data, and have no end.
+        schema = file_schema.EMPTY
+    return reduce(file_schema.widened, [*batches, *batches], schema)
+
+
+def _write(path: Path, batches: list[Table], earlier: bytes | None) -> bytes | None:
+    """Write a part. Take the stored schema of the part before it, and return its own."""
+    suffix = path.suffix.lower()
+    batches = _with_retracted(batches)
+    schema = _schema_for(batches, earlier) if suffix in writers.TABULAR else file_schema.EMPTY
     partial = path.with_name(f".partial.{path.name}")
     with partial.open("wb") as file:
-        file.write(_encode(batches, path.suffix.lower()))
+        file.write(_encode(batches, suffix, schema))
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
     sync_directory(path.parent)
+    return tables.pack(pa.Table.from_batches([], schema)) if len(schema) else None
 
 
 def _match(path: Path, batches: list[Table], maybe_sent: int) -> _Match:
     """Compare an existing part with the events that are due."""
     suffix = path.suffix.lower()
     try:
-        data = path.read_bytes()
-        records = _records(data, suffix)
+        records = matching.values_in(path.read_bytes(), suffix)
     except IsADirectoryError, FileNotFoundError, ValueError:
         return _OTHER_DATA
     expected = []
@@ -129,23 +165,8 @@ def _match(path: Path, batches: list[Table], maybe_sent: int) -> _Match:
             remaining -= count
     if not expected:
         return _OTHER_DATA
-    ours = _encode(expected, suffix)
-    if ours != data and _records(ours, suffix) != records[: len(records) - remaining]:
+    due = _with_retracted(expected)
+    ours = _encode(due, suffix, _schema_for(due, None))
+    if matching.values_in(ours, suffix) != records[: len(records) - remaining]:
         return _OTHER_DATA
     return _Match(int(expected[-1][OFFSET][-1].as_py()) + 1, has_more=remaining > 0)
-
-
-def _records(data: bytes, suffix: str) -> Any:
-    """Parse a part into rows that can be sliced and compared. Raises `ValueError` if it is
-    malformed.
-    """
-    if suffix == ".parquet":
-        import pyarrow.parquet
-
-        return pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
-    if suffix in writers.DELIMITED:
-        header, *rows = writers.split_records(data, suffix)
-        return [(header, row) for row in rows]
-    if suffix == ".json":
-        return msgspec.json.decode(data, type=list[Any])
-    return msgspec.json.Decoder().decode_lines(data)

@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
 import pyarrow as pa
 from msgspec import Struct
 from msgspec.structs import replace
@@ -26,6 +25,7 @@ from headrace_engine.storage.directory import sync_directory
 from headrace_engine.storage.keys import SinkKey
 from headrace_engine.tasks import Scope
 from headrace_services.connectors.context import ConnectorError
+from headrace_services.connectors.files import matching
 from headrace_services.connectors.output_file import OutputFile
 from headrace_services.connectors.sink_context import CONFLICT, OFFSET, SinkTaskContext
 from headrace_services.formats import writers
@@ -100,12 +100,9 @@ class SingleFile:
                 await self._inspect()
                 context.end_restore_check()
                 continue
-            offset = context.delivered
-            events = await context.stream.read(offset)
-            encodable = self._screen(offset, events)
+            encodable, stop = await context.read(context.delivered)
             await context.engine.journal.durable()
             if self._content and self._can_append(self._content, encodable):
-                stop = offset + events.num_rows
                 context.maybe_sent = max(context.maybe_sent, stop)
                 self._record(await asyncio.to_thread(self._append, self._content, encodable))
                 context.advance(stop)
@@ -113,9 +110,6 @@ class SingleFile:
                 began = time.monotonic()
                 await self._rewrite()
                 await context.linger(_LINGER_FACTOR * (time.monotonic() - began))
-
-    def _screen(self, offset: int, events: Table) -> Table:
-        return self._context.screen(offset, events, self._suffix in writers.TABULAR)
 
     def _record(self, content: Content) -> None:
         self._content = content
@@ -132,9 +126,10 @@ class SingleFile:
     def _can_append(self, content: Content, events: Table) -> bool:
         if not (self._is_appendable and content.size) or tables.flag(events, REVISED) is not None:
             return False
-        return self._suffix not in writers.DELIMITED or {*tables.visible(events)} <= {
-            *content.columns
-        }
+        if self._suffix not in writers.DELIMITED:
+            return True
+        new = {*tables.visible(events)} - {*content.columns}
+        return all(events[name].null_count == events.num_rows for name in new)
 
     def _encode(self, content: Content, events: Table) -> bytes:
         if self._suffix in writers.DELIMITED:
@@ -162,7 +157,7 @@ class SingleFile:
         with suppress(FileNotFoundError):
             self._partial.chmod(self._path.stat().st_mode & 0o777 | 0o600)
         output = OutputFile(
-            context.engine, context.stream.name, str(self._partial), -1, self._screen
+            context.engine, context.stream.name, str(self._partial), -1, context.screen
         )
         await output.write_up_to(stop)
         size = self._partial.stat().st_size
@@ -277,8 +272,7 @@ class SingleFile:
         context = self._context
         while context.delivered < context.maybe_sent:
             offset = context.delivered
-            events = await context.stream.read(offset, context.maybe_sent - offset)
-            encodable = self._screen(offset, events)
+            encodable, stop = await context.read(offset, context.maybe_sent - offset)
             if not self._can_append(content, encodable):
                 break
             content, count = await asyncio.to_thread(self._match, content, encodable)
@@ -286,7 +280,7 @@ class SingleFile:
             if count < encodable.num_rows:
                 context.advance(encodable[OFFSET][count].as_py())
                 break
-            context.advance(offset + events.num_rows)
+            context.advance(stop)
         return content
 
     def _match(self, content: Content, events: Table) -> tuple[Content, int]:
@@ -296,30 +290,17 @@ class SingleFile:
             self._check_unchanged(file.fileno())
             file.seek(content.size)
             for record in writers.split_records(self._encode(content, events), self._suffix):
-                found = (
-                    file.read(len(record)) if self._suffix in writers.DELIMITED else file.readline()
-                )
+                found = writers.read_record(file, self._suffix)
                 if found and found != record and record.startswith(found):
                     _write_durably(file, record[len(found) :])  # A crash cut it short.
                     self._stamp = _Stamp.of(file.fileno())
                     found = record
-                if found != record and not self._is_same_json(found, record):
+                if not matching.is_same_line(found, record, self._suffix):
                     break
                 content = content.plus(found)
                 count += 1
             os.fsync(file.fileno())
         return content, count
-
-    def _is_same_json(self, line: bytes, record: bytes) -> bool:
-        """Compare as JSON, because small and large batches use encoders that spell values
-        differently.
-        """
-        if self._suffix in writers.DELIMITED or not line.endswith(b"\n"):
-            return False
-        try:
-            return bool(msgspec.json.decode(line) == msgspec.json.decode(record))
-        except ValueError:
-            return False
 
 
 def _write_durably(file: BinaryIO, data: bytes) -> None:

@@ -137,7 +137,7 @@ class _Publisher:
                 return False
             table = await stream.read(ahead, IN_FLIGHT_MAX)
             await self._context.engine.journal.durable()
-            encodable, left_out = screen(table, takes_any_decimal=False)
+            encodable, left_out = screen(table)
             offsets = [ahead + row for row in range(table.num_rows) if row not in left_out]
             for later, payload in zip(
                 offsets, await self._context.messages(encodable), strict=True

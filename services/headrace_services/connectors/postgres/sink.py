@@ -4,9 +4,9 @@ Each batch is one transaction. When a row makes the batch fail, the batch is bis
 until the faulty rows are isolated, and those rows become dead letters. A stream does not
 distinguish an absent field from a null field, so both get the column's default.
 
-`table.py` reads and changes the table's schema, `statements.py` builds the SQL, `errors.py` decides
-whether a row caused an error, and `restore.py` protects rows that another copy of the store has
-written.
+`table.py` reads and changes the table's schema, `column_types.py` chooses types and spells values,
+`statements.py` builds the SQL, `errors.py` decides whether a row caused an error, and `restore.py`
+protects rows that another copy of the store has written.
 """
 
 from collections.abc import Awaitable, Callable, Iterator
@@ -24,6 +24,7 @@ from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, RETRACTED, Col
 from headrace_engine.storage.hosts import Hosts
 from headrace_engine.storage.keys import SinkKey
 from headrace_services.connectors.context import BATCH_MESSAGES, ConnectorError
+from headrace_services.connectors.postgres.column_types import narrowed, sql_type, wider_type
 from headrace_services.connectors.postgres.errors import (
     RowError,
     is_row_error,
@@ -96,7 +97,7 @@ class _Writer:
                 await self._write_or_bisect(part, written)
             await self._guard.record_batch(offset + events.num_rows - 1)
         await self._guard.record_commit()
-        new = (set(tables.visible(rows)) & set(self._table.columns)) - set(known)
+        new = (set(_filled_columns(rows)) & set(self._table.columns)) - set(known)
         if new:
             context.tree.set(SinkKey.COLUMNS, [*known, *sorted(new)])
         for number, reason in sorted(self._refused.items()):
@@ -210,15 +211,14 @@ class _Writer:
     async def _evolve_schema(self, rows: Table) -> None:
         """Add and widen columns. This rolls back with the rows, so a dead letter leaves no trace."""
         table = self._table
-        types = {name: rows[name].type for name in _filled_columns(rows)}
-        await table.add_columns(types)
-        for name, arrow in types.items():
-            wider = table.wider_type(name, rows[name])
+        filled = {name: narrowed(rows[name]) for name in _filled_columns(rows)}
+        await table.add_columns({name: sql_type(values) for name, values in filled.items()})
+        for name, values in filled.items():
+            wider = wider_type(table.columns[name].type, values)
             if wider and name not in table.fixed_types:
                 async with self._guard.across_rewrite():
                     await table.change_type(name, wider)
-            # Among numbers and in JSON, PostgreSQL refuses just those values that do not fit.
-            if wider == "jsonb" and name in table.fixed_types and arrow != tables.JSON:
+            if wider and name in table.fixed_types:
                 raise RowError(f"the field {name!r} has changed its type")
 
     def _by_key(self, rows: Table) -> Iterator[tuple[list[str], Table]]:
@@ -325,9 +325,9 @@ def _by_columns_so_far(rows: Table, known: list[str]) -> Iterator[tuple[Table, l
     This keeps the effect of an update on a column independent of later events in the same batch.
     """
     starts = dict.fromkeys(known, 0)
-    for name in tables.visible(rows):
+    for name in _filled_columns(rows):
         if name not in starts:
-            starts[name] = max(pc.index(pc.is_valid(rows[name]), True).as_py(), 0)
+            starts[name] = pc.index(pc.is_valid(rows[name]), True).as_py()
     for start, stop in pairwise(sorted({0, *starts.values(), rows.num_rows})):
         yield rows[start:stop], [name for name, first in starts.items() if first <= start]
 
@@ -343,7 +343,7 @@ def _last_of_each(rows: Table, key: list[str]) -> Table:
     if _keeps_latest_window(rows, key):
         rows = rows.sort_by(START)
     return rows.filter(
-        columns.is_last(columns.key_text([rows[name] for name in key], rows.num_rows))
+        columns.is_last(columns.key_spelling([rows[name] for name in key], rows.num_rows))
     )
 
 

@@ -1,11 +1,11 @@
 """Builds the SQL of the PostgreSQL sink. Each statement takes the rows as one JSON parameter."""
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace_dscl.expressions.sql import named
-from headrace_engine.rows import columns, jsonrows, tables
+from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
+from headrace_services.connectors.postgres.column_types import spelt_for
 from headrace_services.connectors.postgres.table import TargetTable
 from headrace_services.connectors.sink_context import OFFSET
 
@@ -51,14 +51,8 @@ class Statements:
         """Encode the rows as the statements' parameter. `conflicts` needs the column `ROW_TIME`."""
         given = {}
         for index, name in enumerate(self._values):
-            values = rows[name]
-            has_point = pa.types.is_floating(values.type) or pa.types.is_decimal(values.type)
-            if has_point and self._table.columns[name].is_integer:
-                # PostgreSQL would not take 1.0 for a whole number.
-                texts = columns.key_text([values], len(values))
-                texts = pc.replace_substring_regex(texts, r"\.0+$", "")
-                values = pc.if_else(pc.is_valid(values), texts, None)
-            given[f"c{index}"] = values
+            column = self._table.columns[name]
+            given[f"c{index}"] = spelt_for(column.type, column.is_integer, rows[name])
         if ROW_TIME in rows.column_names:
             given |= {"event_offset": rows[OFFSET], "row_time_us": rows[ROW_TIME]}
         return jsonrows.json_array(pa.table(given)).decode()

@@ -5,17 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import asyncpg
-import pyarrow as pa
-import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_dscl.expressions.sql import named
 from headrace_dscl.network import digest
-from headrace_dscl.shapes import EXACT_IN_DOUBLE
-from headrace_engine.rows import tables
-from headrace_engine.rows.tables import Column
 from headrace_services.connectors.context import ConnectorError
+from headrace_services.connectors.postgres.column_types import conversion_sql
 from headrace_services.connectors.postgres.errors import RowError, is_transient, savepoint
 
 ID = "headrace_id"
@@ -30,15 +26,6 @@ _RESERVED = re.compile(r"(headrace_)*(tableoid|xmin|cmin|xmax|cmax|ctid|headrace
 _REWRITE_S = 3600
 _LIFT_TIMEOUT = f"""SELECT set_config('statement_timeout', '0', true)
 WHERE current_setting('statement_timeout') = '{STATEMENT_TIMEOUT}'"""
-_NUMBERS = {"bigint", "double precision", "numeric"}
-_TYPES = {
-    "boolean": "boolean",
-    "integer": "bigint",
-    "double": "double precision",
-    "text": "text",
-    "time": "timestamp with time zone",
-    "date": "date",
-}
 _RELATION = """
 SELECT c.oid, c.relkind::text AS kind, c.relnamespace::regnamespace::text AS schema,
     obj_description(c.oid, 'pg_class') AS comment,
@@ -88,22 +75,6 @@ def column_name(field: str) -> str:
 
 def _clipped(name: str, size: int) -> str:
     return name.encode()[:size].decode(errors="ignore")
-
-
-def _sql_type(arrow: Any) -> str:
-    if pa.types.is_decimal(arrow) or arrow == pa.uint64():
-        return "numeric"
-    return _TYPES.get(tables.shape_of(arrow).kind, "jsonb")
-
-
-def _are_whole(values: Column) -> bool:
-    """Return whether the values are floats that all represent integers exactly."""
-    if not pa.types.is_floating(values.type):
-        return False
-    fits = pc.and_(
-        pc.equal(values, pc.trunc(values)), pc.less(pc.abs(values), float(EXACT_IN_DOUBLE))
-    )
-    return bool(pc.all(fits).as_py())
 
 
 class TargetTable:
@@ -214,9 +185,9 @@ class TargetTable:
         await self.refresh()
         return None
 
-    async def add_columns(self, types: Mapping[str, Any]) -> None:
-        """Add any missing columns, given the Arrow type of each. Raises `RowError` on failure."""
-        new = {name: _sql_type(arrow) for name, arrow in types.items() if name not in self.columns}
+    async def add_columns(self, types: Mapping[str, str]) -> None:
+        """Add any missing columns, given the SQL type of each. Raises `RowError` on failure."""
+        new = {name: kind for name, kind in types.items() if name not in self.columns}
         if not new:
             return
         additions = ", ".join(f"ADD {named(name)} {kind}" for name, kind in new.items())
@@ -225,22 +196,10 @@ class TargetTable:
         added = {name: TableColumn(kind, kind == "bigint") for name, kind in new.items()}
         self.columns = {**self.columns, **added}
 
-    def wider_type(self, name: str, values: Column) -> str | None:
-        """Return the type that a column needs to hold these values too, or None if it can already."""
-        current = self.columns[name].type.partition("(")[0]
-        wanted = _sql_type(values.type)
-        if current in (wanted, "jsonb", "text"):
-            return None
-        if {current, wanted} <= _NUMBERS:
-            if current != "bigint" or _are_whole(values):
-                return None
-            return "numeric"  # It holds both 0.5 and a 64-bit id.
-        return "jsonb"
-
     async def change_type(self, name: str, kind: str) -> None:
         """Change a column's type. If that fails, as under a view, `fixed_types` gets the reason."""
         column = named(name)
-        using = f"to_jsonb({column})" if kind == "jsonb" else column
+        using = conversion_sql(column, self.columns[name].type, kind)
         statement = f"ALTER TABLE {self.name} ALTER {column} TYPE {kind} USING {using}"
         if reason := await self._try_alter(statement, _REWRITE_S):
             self.fixed_types[name] = f"the column {name!r} cannot become {kind}: {reason}"
