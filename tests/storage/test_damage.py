@@ -116,7 +116,7 @@ def test_a_merge_gives_no_new_checksum_to_damage(shell, data):
 def test_only_the_damaged_file_s_events_are_lost_where_schemas_interleave(shell):
     server = Server(shell).start("--data", "data")
     for n in range(130):
-        server.publish("pay", [{"amount": n} | ({"note": "odd"} if n % 2 else {})])
+        server.publish("pay", [{"amount": n, "note": "odd" if n % 2 else 0}])
     totals(server)
     server.stop()
     even = segment_files(shell.folder / "data")[0]
