@@ -5,9 +5,10 @@ request body. `reading.reader_for` looks at the first bytes and chooses a `Reade
 JSON Lines and JSON (`jsonlines.py`), CSV (`delimited.py`) or Parquet (`parquet.py`). The reader cuts
 the input into chunks of whole records, and decodes each chunk into tables and rejected records.
 
-Decoding takes the stream's fields as they are known so far, and returns them as they are known
-afterwards. It changes nothing else, so the stream writer can decode chunks side by side. What a
-document has declared (`declared.py`) overrules what is inferred from the records.
+Decoding changes nothing, so the stream writer can decode chunks side by side. JSON and Parquet values
+carry their types. CSV cells do not, so its reader takes the column types that the stream knows so far,
+and returns them as they are known afterwards. What a document has declared (`declared.py`) overrules
+what the records show.
 
 `writers.py` encodes tables for output files, and `screening.py` finds rows that cannot be encoded.
 """
