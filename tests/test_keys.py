@@ -130,7 +130,7 @@ def test_paths_work_in_each_stage(world, declared):
         {"after.v": 7, "before": 5, "known.name": "one", "p.note": "late"},
         {"after.v": 20, "before": None, "known.name": None, "p.note": None},
     ]
-    assert not any(each.get("rows", {}).get("absent") for each in result["activities"])
+    assert not any(each.get("absent_columns") for each in result["activities"])
 
 
 def test_later_stages_name_a_window_s_key_by_the_same_path(world):
@@ -173,4 +173,4 @@ def test_unnest_takes_a_list_out_of_an_object(world, declared):
 
 def test_a_path_whose_column_is_missing_is_reported(world):
     result = run(world, '<dedupe activityID="d" by="afetr.id"/>', CHANGES)
-    assert activity(result, "d")["rows"]["absent"] == ["afetr.id"]
+    assert activity(result, "d")["absent_columns"] == ["afetr.id"]

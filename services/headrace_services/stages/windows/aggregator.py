@@ -44,7 +44,6 @@ from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
 
 _SORTABLE = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.date32(), tables.TIME)
 _NUMERIC_PARTIALS = ("n", "s", "m")
-_IF_ALIVE = " FILTER (WHERE t.alive)"
 _EXTREMES = ("lo", "hi")
 _AS_WRITTEN = "written "
 """Before the name of an input that is read as a number: the input that has its value as it came."""
@@ -62,7 +61,10 @@ class _MergeSql(NamedTuple):
 class _Value(NamedTuple):
     """The SQL of a call's value."""
 
+    aggregates: Mapping[str, str]
+    """What to compute over a window's state, by the name of the result."""
     sql: str
+    """The value, in terms of those results."""
     integer_sql: str | None = None
     """If the value is a double: the integer to put in its place, where that is not NULL."""
 
@@ -170,9 +172,11 @@ class Aggregator:
         rows = _with_exact_integers(rows)
         if not self.mergeable or _are_tombstones(rows):
             return rows.append_column("n", tables.repeat(1, rows.num_rows))
+        rows = self._with_inputs_split(rows)
         selected = ["count(*) AS n"]
         for index, call in enumerate(self.calls):
-            selected += [f"{sql} AS {name}{index}" for name, sql in _start_sql(rows, call).items()]
+            partials = _start_sql(rows, call, index)
+            selected += [f"{sql} AS {name}{index}" for name, sql in partials.items()]
         group = [*group, *(name for name in ("identity", "alive") if name in rows.column_names)]
         if KEY not in rows.column_names:
             # Grouping by the key's parts saves making the text of each row's key.
@@ -182,6 +186,21 @@ class Aggregator:
             rows = rows.append_column(KEY, columns.keys_of(rows))
         selected = [*self._key_sql(rows), *selected]
         return _with_stored_types(_grouped(rows, [*group, KEY], selected, "t"))
+
+    def _with_inputs_split(self, rows: Table) -> Table:
+        """Add the pieces of the input of each sum and mean."""
+        for index, call in enumerate(self.calls):
+            if _adds_up(call) and call.args[0].value in rows.column_names:
+                rows = sums.with_pieces(rows, rows[call.args[0].value], str(index))
+        return rows
+
+    def _with_partials_split(self, state: Table) -> Table:
+        """Replace each partial sum of format 1 with its pieces."""
+        for index, call in enumerate(self.calls):
+            name = f"{sums.UNSPLIT}{index}"
+            if _adds_up(call) and name in state.column_names:
+                state = sums.with_pieces(state.drop_columns(name), state[name], str(index))
+        return state
 
     def _splits_a_key(self, state: Table, group: Sequence[str]) -> bool:
         """Return whether a group has several rows for one key, which is spelt in several ways."""
@@ -194,6 +213,7 @@ class Aggregator:
         """Merge state into one row for each value of `group`, or return it as it is if it cannot."""
         if not self.mergeable or "identity" in state.column_names:
             return state
+        state = self._with_partials_split(state)
         merge = self._merge_sql(state, group)
         selected = [*self._key_sql(state), "sum(n) AS n"]
         for index, partials in enumerate(merge.partials):
@@ -207,18 +227,24 @@ class Aggregator:
         aggregate in `more`, and `alive`, which is false if all its input rows have been taken back.
         """
         has_dead_rows = "alive" in state.column_names and not pc.all(state["alive"]).as_py()
+        row_filter = " FILTER (WHERE t.alive)" if has_dead_rows else ""
         group = "w", "key"
         parameters: Sequence[Any] = ()
         if self.mergeable:
-            merge = self._merge_sql(state, group, _IF_ALIVE if has_dead_rows else "")
+            state = self._with_partials_split(state)
+            merge = self._merge_sql(state, group, row_filter)
             source = merge.source
-            values = list(map(_value_of_partials, self.calls, merge.partials, strict=True))
+            pairs = enumerate(zip(self.calls, merge.partials, strict=True))
+            values = [_value_of_partials(call, index, merged) for index, (call, merged) in pairs]
         else:
             if not self._in_order and "seq" in state.column_names:
                 state = state.sort_by("seq")
-            row_calls = RowCalls(state, variables)
+            row_calls = RowCalls(self._with_inputs_split(state), variables)
             source = "t"
-            values = [_value_of_rows(call, row_calls, has_dead_rows) for call in self.calls]
+            values = [
+                _value_of_rows(call, index, row_calls, row_filter)
+                for index, call in enumerate(self.calls)
+            ]
             state = row_calls.state
             parameters = row_calls.translator.parameters
         selected = [
@@ -226,11 +252,13 @@ class Aggregator:
             *(f"{sql} AS {name}" for name, sql in more.items()),
             "bool_or(alive) AS alive" if has_dead_rows else "true AS alive",
         ]
+        final = [*map(_quoted, group), *self._keys, *more, "alive"]
         for index, value in enumerate(values):
-            selected.append(f"{value.sql} AS v{index}")
+            selected += [f"{sql} AS {name}" for name, sql in value.aggregates.items()]
+            final.append(f"{value.sql} AS v{index}")
             if value.integer_sql:
-                selected.append(f"{value.integer_sql} AS integer{index}")
-        results = _grouped(state, group, selected, source, parameters)
+                final.append(f"{value.integer_sql} AS integer{index}")
+        results = _grouped(state, group, selected, source, parameters, final)
         for index, value in enumerate(values):
             if value.integer_sql:
                 exact = sums.with_integers(results[f"v{index}"], results[f"integer{index}"])
@@ -274,7 +302,7 @@ class Aggregator:
             merged = {}
             for partial in aggregate.partials:
                 if aggregate.adds_up and partial.name == sums.UNSPLIT:
-                    merged |= _merged_sum(state, index, row_filter)
+                    merged |= sums.added(state, str(index), row_filter)
                     continue
                 ordered = {name: f"{name}{index}" for name in _EXTREMES if name in stored}
                 template = f"({partial.merge}{row_filter})"
@@ -291,7 +319,13 @@ class Aggregator:
         return _MergeSql(merges, f"(SELECT {listed} FROM t ORDER BY ordinal) AS t")
 
 
-def _start_sql(rows: Table, call: Node) -> dict[str, str]:
+def _adds_up(call: Node) -> bool:
+    """Return whether a call is a sum or a mean that `sums.py` computes."""
+    about: Aggregation = call.value
+    return about.name in MERGEABLE and MERGEABLE[about.name].adds_up and not about.distinct
+
+
+def _start_sql(rows: Table, call: Node, index: int) -> dict[str, str]:
     """Return the SQL that computes each partial of a call from rows, by the partial's name."""
     aggregate = MERGEABLE[call.value.name]
     names = dict(zip(("x", "y"), (arg.value for arg in call.args), strict=False))
@@ -303,7 +337,7 @@ def _start_sql(rows: Table, call: Node) -> dict[str, str]:
     started = {}
     for partial in aggregate.partials:
         if aggregate.adds_up and partial.name == sums.UNSPLIT:
-            started |= sums.added(sums.split(column_sql(rows, names["x"])), {}, "")
+            started |= sums.added(rows, str(index))
         else:
             started[partial.name] = _fill(partial.from_rows, partial, rows, operands, ordered)
     return started
@@ -328,32 +362,26 @@ def _fill(
     return template.format_map({**operands, **{s: order_key(sql) for s, sql in mixed.items()}})
 
 
-def _merged_sum(state: Table, call_index: int, row_filter: str) -> dict[str, str]:
-    stored = {name: column_sql(state, f"{name}{call_index}") for name in sums.SPLIT_PIECES}
-    pieces = {name: sql.text for name, sql in stored.items() if sql != NOTHING}
-    unsplit = column_sql(state, f"{sums.UNSPLIT}{call_index}")
-    return sums.added(pieces, sums.split(unsplit), row_filter)
-
-
-def _value_of_partials(call: Node, partials: Mapping[str, str]) -> _Value:
-    aggregate = MERGEABLE[call.value.name]
-    if not aggregate.adds_up:
-        return _Value(aggregate.value.format(**partials))
-    pieces = {name: sql for name, sql in partials.items() if name != "n"}
+def _value_of_partials(call: Node, index: int, merged: Mapping[str, str]) -> _Value:
+    """`merged` has the SQL that merges each of the call's partials."""
+    names = {partial: f"merged_{partial}{index}" for partial in merged}
+    aggregates = {names[partial]: sql for partial, sql in merged.items()}
+    if not _adds_up(call):
+        return _Value(aggregates, MERGEABLE[call.value.name].value.format(**names))
+    count = names.pop("n", "")
     if call.value.name == "sum":
-        return _Value(sums.total(pieces), sums.rounded_integer(pieces))
-    return _Value(sums.mean(pieces, partials["n"]))
+        return _Value(aggregates, sums.total(names), sums.rounded_integer(names))
+    return _Value(aggregates, sums.mean(names, count))
 
 
-def _value_of_rows(call: Node, row_calls: RowCalls, has_dead_rows: bool) -> _Value:
-    about: Aggregation = call.value
-    if about.name in MERGEABLE and MERGEABLE[about.name].adds_up and not about.distinct:
-        numbers = column_sql(row_calls.state, call.args[0].value)
-        if numbers.shape.kind in sums.KINDS:
-            row_filter = _IF_ALIVE if has_dead_rows else ""
-            pieces = sums.added(sums.split(numbers), {}, row_filter)
-            return _value_of_partials(call, pieces | {"n": f"count({numbers.text}){row_filter}"})
-    return _Value(row_calls.sql(with_filter(call, column("alive")) if has_dead_rows else call))
+def _value_of_rows(call: Node, index: int, row_calls: RowCalls, row_filter: str) -> _Value:
+    state = row_calls.state
+    name = call.args[0].value if _adds_up(call) else None
+    if name in state.column_names and sums.can_split(state[name]):
+        merged = sums.added(state, str(index), row_filter)
+        return _value_of_partials(call, index, merged | {"n": f"count({name}){row_filter}"})
+    sql = row_calls.sql(with_filter(call, column("alive")) if row_filter else call)
+    return _Value({f"value{index}": sql}, f"value{index}")
 
 
 def _with_stored_types(state: Table) -> Table:
@@ -424,14 +452,20 @@ def _grouped(
     selected: list[str],
     source: str,
     parameters: Sequence[Any] = (),
+    final: Sequence[str] = (),
 ) -> Table:
-    """Select the columns `group` and the aggregates `selected` from `source`, in which `table` is `t`."""
+    """Select the columns `group` and the aggregates `selected` from `source`, in which `table` is `t`.
+
+    If `final` is given, select that from the result.
+    """
     keys = [
         f"{duck.reference(_quoted(name), table[name].type).text} AS {_quoted(name)}"
         for name in group
     ]
     ordinals = ", ".join(str(index + 1) for index in range(len(group)))
     sql = f"SELECT {', '.join([*keys, *selected])} FROM {source} GROUP BY {ordinals}"
+    if final:
+        sql = f"SELECT {', '.join(final)} FROM ({sql})"
     result = duck.query(sql, tables.columns_of(table), parameters)
     # A column with no value yet has no type yet, whatever DuckDB has made of it.
     for name in result.column_names:

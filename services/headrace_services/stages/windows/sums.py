@@ -1,4 +1,4 @@
-"""SQL for sums that do not depend on the order of adding, nor on the types of the numbers.
+"""Sums that do not depend on the order of adding, nor on the types of the numbers.
 
 Adding doubles rounds, so a sum of partial sums would depend on where batches end. Instead each
 number is split into *pieces* that add up without rounding, as in fixed-point arithmetic, and only
@@ -14,10 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl import decimals
-from headrace_dscl.expressions.sql import Sql
 from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import Column
+from headrace_engine.rows.tables import Column, Table
 
 WHOLE = "sw"
 """The whole part, as an integer."""
@@ -27,57 +26,77 @@ REST = "sr"
 """What those two leave of a double."""
 UNSPLIT = "s"
 """A decimal, which adds up exactly as it is. In state of format 1, it may be any partial sum."""
-SPLIT_PIECES = (WHOLE, FRACTION, REST)
 INTEGER_PIECES = (WHOLE, FRACTION)
 INTEGER_TYPE = pa.decimal128(38, 0)
 """The type in which those are stored, whatever their size."""
-KINDS = ("boolean", "integer", "double", "decimal", "json")
-"""The kinds of column that are split."""
 
 Pieces = Mapping[str, str]
-"""The SQL of each piece that a number may have, by the piece's name."""
+"""The SQL of the sum of each piece that some numbers have, by the piece's name."""
 
 _ONE = 2**62
 _SCALE = f"CAST({_ONE} AS DOUBLE)"
 
 
-def split(number: Sql) -> Pieces:
-    """Return the pieces of each value of a column."""
-    match number.shape.kind:
+def can_split(numbers: Column) -> bool:
+    """Return whether a column has numbers or booleans, and not times or intervals."""
+    kind = tables.shape_of(numbers.type).kind
+    return kind in ("null", "boolean", "integer", "double", "decimal", "json")
+
+
+def split(numbers: Column) -> dict[str, Column]:
+    """Return the pieces of each value of a column, by their names."""
+    match tables.shape_of(numbers.type).kind:
         case "null":
             return {}
         case "boolean" | "integer":
-            return {WHOLE: number.text}
+            return {WHOLE: numbers.cast(pa.int64())}
         case "double":
-            return _split_double(number.text)
+            return _split_doubles(numbers)
         case "json":
-            text = f"({number.text} ->> '$')"
-            pieces = _split_double(f"CAST({text} AS DOUBLE)")
-            digits = rf"TRY_CAST(regexp_extract({text}, '^-?\d{{1,19}}$') AS HUGEINT)"
-            return {
-                WHOLE: f"coalesce({digits}, {pieces[WHOLE]})",
-                FRACTION: pieces[FRACTION],
-                REST: f"if({digits} IS NULL, {pieces[REST]}, 0)",
-            }
-    return {UNSPLIT: number.text}
+            return _split_texts(pc.ascii_trim(numbers.cast(pa.string()), '"'))
+    return {UNSPLIT: numbers}
 
 
-def _split_double(x: str) -> dict[str, str]:
-    whole = f"TRY_CAST(trunc({x}) AS BIGINT)"
-    scaled = f"(({x} - trunc({x})) * {_SCALE})"
-    return {
-        WHOLE: whole,
-        FRACTION: f"TRY_CAST(trunc({scaled}) AS BIGINT)",
-        REST: f"if({whole} IS NULL, {x}, ({scaled} - trunc({scaled})) / {_SCALE})",
-    }
+def _split_doubles(doubles: Column) -> dict[str, Column]:
+    is_small = pc.less(pc.abs(doubles), float(_ONE))
+    if not pc.all(is_small, min_count=0).as_py():
+        pieces = _split_doubles(pc.if_else(is_small, doubles, None))
+        return pieces | {REST: pc.if_else(is_small, pieces[REST], doubles)}
+    whole = doubles.cast(pa.int64(), safe=False)
+    scaled = pc.multiply(pc.subtract(doubles, whole.cast(pa.float64(), safe=False)), float(_ONE))
+    fraction = scaled.cast(pa.int64(), safe=False)
+    rest = pc.subtract(scaled, fraction.cast(pa.float64(), safe=False))
+    return {WHOLE: whole, FRACTION: fraction, REST: pc.multiply(rest, 1 / _ONE)}
 
 
-def added(first: Pieces, second: Pieces, row_filter: str) -> dict[str, str]:
-    """Return the aggregates that add up, over a group of rows, the pieces of two columns."""
+def _split_texts(texts: Column) -> dict[str, Column]:
+    is_integer = pc.match_substring_regex(texts, r"^-?\d{1,20}$")
+    pieces = _split_doubles(pc.if_else(is_integer, "0", texts).cast(pa.float64()))
+    integers = pc.if_else(is_integer, texts, None).cast(INTEGER_TYPE)
+    return pieces | {WHOLE: pc.coalesce(integers, pieces[WHOLE].cast(INTEGER_TYPE))}
+
+
+def with_pieces(table: Table, numbers: Column, suffix: str) -> Table:
+    """Add the pieces of some numbers to a table, as columns whose names end with the suffix.
+
+    A row that has such a piece already must have no number.
+    """
+    for piece, values in split(numbers).items():
+        name = piece + suffix
+        if name in table.column_names and not pa.types.is_null(table[name].type):
+            values = pc.coalesce(table[name], values.cast(table[name].type))
+        table = tables.with_column(table, name, values)
+    return table
+
+
+def added(table: Table, suffix: str, row_filter: str = "") -> dict[str, str]:
+    """Return the aggregates that add up the pieces that a table has under a suffix."""
+    typed = {field.name for field in table.schema if not pa.types.is_null(field.type)}
     sums = {}
-    for name in dict.fromkeys([*first, *second]):
-        terms = [f"sum({each[name]}){row_filter}" for each in (first, second) if name in each]
-        sums[name] = f"coalesce({', '.join(dict.fromkeys([' + '.join(terms), *terms]))})"
+    for piece in WHOLE, FRACTION, REST, UNSPLIT:
+        if piece + suffix in typed:
+            sql = f"sum({piece}{suffix}){row_filter}"
+            sums[piece] = f"CAST({sql} AS HUGEINT)" if piece in INTEGER_PIECES else sql
     return sums
 
 
@@ -120,9 +139,8 @@ def with_integers(doubles: Column, integers: Column) -> Column:
     return tables.column_of([double if exact is None else int(exact) for double, exact in pairs])
 
 
-def _or_zero(sums: Pieces) -> tuple[str, str, str]:
-    whole, fraction = (f"CAST(coalesce({sums.get(n, 0)}, 0) AS HUGEINT)" for n in INTEGER_PIECES)
-    return whole, fraction, f"coalesce({sums.get(REST, 0)}, 0)"
+def _or_zero(sums: Pieces) -> list[str]:
+    return [f"coalesce({sums.get(piece, 0)}, 0)" for piece in (WHOLE, FRACTION, REST)]
 
 
 def _if_any(sums: Pieces, value: str) -> str:
@@ -131,6 +149,8 @@ def _if_any(sums: Pieces, value: str) -> str:
 
 
 def _as_double(sums: Pieces) -> str:
+    if REST not in sums:
+        return f"CAST({sums[WHOLE]} AS DOUBLE)"
     whole, fraction, rest = _or_zero(sums)
     units = f"({whole} * {_ONE} + {fraction})"
     # DuckDB's cast may be one digit off, so what it has lost is added again.
