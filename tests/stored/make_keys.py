@@ -32,7 +32,7 @@ KEYED = f"""<dscl name="KIND"><streams><stream name="KIND" partitions="4"/></str
     <pipeline from="KIND" to="KIND_sessions"><window time="t" gap="1h" by="k">{SUM}</window></pipeline>
     <pipeline from="KIND" to="KIND_firsts"><dedupe by="k"/></pipeline>
     <pipeline from="KIND" to="KIND_rows">
-      <alert name="high" when="v > 5" by="k"/><alert name="silent" absent="1h" by="k"/>
+      <alert name="high" when="v > 5" by="k"/><alert name="silent" absent="30s" by="k"/>
       <previous of="v" by="k" as="last"/><mine using="scale" of="v" by="k"/>
     </pipeline>
     <pipeline from="KIND" to="KIND_pairs"><join with="KIND_asked" on="k" as="asked"/></pipeline>

@@ -49,10 +49,13 @@ async def test_each_keyed_stage_finds_its_state(tmp_path):
             await node.streams.publish(kind, lines(rows(keys, "00:20", 2) + rows(keys, "01:20", 4)))
         await asyncio.sleep(1)
         assert firing(node, "high") == []
-        await asyncio.sleep(2 * 3600)
+        await asyncio.sleep(40)
         assert len(firing(node, "silent")) == 9
 
         for kind in KEYS:
+            for stream in kind, f"{kind}_asked":
+                await node.streams.end(stream)
+            assert (await node.run(kind, 60))["state"] == "finished"
             answers = {
                 "minutes": f"select list(v order by v) from {kind}_minutes",
                 "hours": f"select list(v) from {kind}_hours",
