@@ -5,7 +5,7 @@ Equal values have one *canonical* text, whatever their type:
 | Value | Canonical text |
 | --- | --- |
 | A number | Its digits, with no exponent and no zeros at the end of a fraction |
-| A time, typed or in ISO 8601 | `2026-03-01 08:00:00.000000Z`, with more digits only if it has them |
+| A time, typed or as text | `2026-03-01 08:00:00.000000Z`, with more digits only if it has them |
 | A date, or its midnight in UTC | `2026-03-01` |
 | A UUID | In lower case |
 | An object or a list | JSON of canonical values, with sorted fields and none that is NULL |
@@ -20,7 +20,6 @@ attribute accepts: `20260301` and `2026-060` may well be ids.
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, date, datetime
 from decimal import Decimal
 from typing import Any
 
@@ -28,6 +27,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace_dscl.times import as_datetime, read_time
+from headrace_dscl.times.errors import UnreadableTimeError
 from headrace_engine.rows import decimals, jsonrows, tables
 from headrace_engine.rows.tables import Column
 
@@ -35,9 +36,11 @@ _WHOLE_DOUBLE_MAX = 2.0**63
 _MIDNIGHT = " 00:00:00.000000Z"
 _YEAR = r"[1-9]\d{3}"
 _DAY = rf"{_YEAR}(?:-\d\d-\d\d|-W\d\d-\d|-\d{{3}}|\d{{3,4}}|W\d{{3}})"
-_CLOCK = r"(?:[Tt ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?|T\d\d(?:\d\d(?:\d\d(?:[.,]\d+)?)?)?)"
-_OFFSET = r"(?:[Zz]|[+-]\d\d(?::?\d\d)?)"
-_TIME = rf"{_DAY}{_CLOCK}{_OFFSET}?|{_YEAR}-W\d\d-\d"
+_CLOCK = r"(?:[Tt ]\d\d:\d\d(?::\d\d)?|T\d\d(?:\d\d){0,2})(?:[.,]\d+)?"
+_ZONE = r"(?:[Zz]| ?(?:UTC|GMT|[+-]\d\d(?::?\d\d)?))?(?:\[[\w/+-]+\])?"
+_IN_LOGS = rf"(?:\w{{3}}, )?\d\d?[/ ]\w{{3}}[/ ]{_YEAR}[: ]\d\d:\d\d:\d\d"
+"""As a web server writes a time in its log, or as HTTP and mail do."""
+_TIME = rf"(?:{_DAY}{_CLOCK}|{_IN_LOGS}){_ZONE}|{_YEAR}-W\d\d-\d"
 _UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _COMMON_TIME = rf"^{_YEAR}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d{{1,6}})?)?"
 _COMMON_TIMES = (
@@ -51,7 +54,6 @@ _SHORTEST_TIME = len("2026-W09-7")
 
 _is_time = re.compile(_TIME, re.ASCII).fullmatch
 _is_uuid = re.compile(_UUID).fullmatch
-_ordinal_day = re.compile(r"(\d{4})-?(\d{3})(?=[T ])").match
 _beyond_microseconds = re.compile(r"[.,]\d{6}(\d+)").search
 _is_number = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII).fullmatch
 _decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
@@ -163,17 +165,9 @@ def canonical_text(text: str) -> str:
         return text.lower()
     if not _is_time(text):
         return text
-    written = text.upper()
     try:
-        if ordinal := _ordinal_day(written):
-            day = date.strptime(f"{ordinal[1]} {ordinal[2]}", "%Y %j")
-            if day.year != int(ordinal[1]):
-                return text
-            written = day.isoformat() + written[ordinal.end() :]
-        time = datetime.fromisoformat(written)
-        if time.tzinfo:
-            time = time.astimezone(UTC).replace(tzinfo=None)
-    except ValueError, OverflowError:
+        time = as_datetime(read_time(text)).replace(tzinfo=None)
+    except UnreadableTimeError:
         return text
     finer = _beyond_microseconds(text)
     digits = finer[1].rstrip("0") if finer else ""

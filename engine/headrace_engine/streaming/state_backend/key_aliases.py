@@ -117,9 +117,9 @@ def _choose_aliases(partitions: Sequence[State]) -> dict[str, _Alias]:
     if not candidates:
         return {}
 
-    texts = pa.array(candidates, pa.string())
     for found in _stored_keys(partitions):
-        for stored in _records(found, columns.among(found["key"], texts)):
+        is_canonical = pa.array(key in candidates for key in found["key"].to_pylist())
+        for stored in _records(found, is_canonical):
             candidates[stored.key].append(_Alias(stored, 0))
 
     chosen = {}

@@ -42,7 +42,15 @@ from headrace_services.stages.windows.operands import column_sql, needs_order_ke
 from headrace_services.stages.windows.row_calls import RowCalls, with_filter
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
 
-_SORTABLE = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.date32(), tables.TIME)
+_SORTABLE = (
+    pa.string(),
+    pa.int64(),
+    pa.float64(),
+    pa.bool_(),
+    pa.date32(),
+    tables.TIME,
+    tables.DECIMAL,
+)
 _NUMERIC_PARTIALS = ("n", "s", "m")
 _EXTREMES = ("lo", "hi")
 _AS_WRITTEN = "written "
@@ -266,7 +274,7 @@ class Aggregator:
         return self._sorted(results)
 
     def _sorted(self, results: Table) -> Table:
-        """Sort by window and key. Numbers come before text, and then whatever else a key may be."""
+        """Sort by window and key. In a column of JSON, numbers come first and by value."""
         if is_sortable(results, self._keys):
             # Arrow sorts in a fraction of the time that DuckDB takes to begin to.
             return results.sort_by([(name, "ascending") for name in ("w", *self._keys)])
@@ -277,7 +285,7 @@ class Aggregator:
                 text = f"({sql.text} ->> '$')"
                 is_string = f"json_type({sql.text}) = 'VARCHAR'"
                 order += [f"if({is_string}, NULL, TRY_CAST({text} AS DOUBLE))", text]
-            elif sql != NOTHING:
+            elif is_sortable(results, [name]):
                 order.append(sql.text)
         given = {name: results[name] for name in ("w", "key", *self._keys)}
         given["i"] = tables.indices(results.num_rows)
