@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 from msgspec import Struct, field
 
 from headrace_dscl.shapes import Shape
-from headrace_engine.rows import lines, tables
+from headrace_engine.rows import tables
 from headrace_engine.rows.json_parsing import FIELDS_MAX as FIELDS_MAX
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.formats.dialect import CsvDialect
@@ -92,7 +93,7 @@ def line_breaks(data: bytes | memoryview) -> int:
     """Count line feeds. On much data, `bytes.count` is slower, and holds the GIL."""
     if len(data) < 2**16:
         return bytes(data).count(b"\n")
-    return len(lines.split(data)) - (data[-1] != _LINE_FEED)
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == _LINE_FEED))
 
 
 def reason_of(error: Exception) -> str:
