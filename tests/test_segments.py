@@ -114,4 +114,4 @@ async def test_only_the_latest_columns_of_expired_events_are_remembered(tmp_path
             await store(node, [tables.table_of([{f"f{n}": n, "always": None if n else 1}], 0)])
             segments.expire("s", n + 1)
         (remembered,) = segments.removed_schemas("s")
-    assert remembered.schema == pa.schema({"f3": "int64", "f4": "int64", "always": "int64"})
+    assert remembered == pa.schema({"f3": "int64", "f4": "int64", "always": "int64"})

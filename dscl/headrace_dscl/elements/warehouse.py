@@ -22,9 +22,14 @@ class Dimension(Element, kw_only=True, tag="dimension"):
     """Levels to group a cube's cells by."""
 
     one_of = ("levels", "time")
-    levels: Annotated[tuple[str, ...], Attribute(NAMES, "Columns, the coarsest first.")] = ()
+    levels: Annotated[
+        tuple[str, ...], Attribute(NAMES, "Columns or paths, the coarsest first.")
+    ] = ()
     time: Annotated[
-        str, Attribute(NAME, "A column of times. It gives the levels year, month, day and hour.")
+        str,
+        Attribute(
+            NAME, "A column or path of times. It gives the levels year, month, day and hour."
+        ),
     ] = ""
     timezone: Annotated[str, Attribute(ZONE, "The time zone in which the levels are computed.")] = (
         "UTC"
@@ -77,7 +82,7 @@ class Cube(Element, kw_only=True, tag="cube"):
         return [name for dimension in self.dimensions for name in dimension.names]
 
     def problems(self) -> Iterator[InvalidError]:
-        names = [name.lower() for name in (*self.levels, *(m.name for m in self.measures))]
+        names = [*self.levels, *(measure.name for measure in self.measures)]
         repeated = [name for name in names if name and names.count(name) > 1]
         if repeated:
             hint = 'rename one; a second time needs a prefix, as in prefix="sent_"'

@@ -1,4 +1,4 @@
-"""Compaction: moves each stream's tail from the database into segments, and merges small segments.
+"""Compaction: moves each stream's tail from the store into segments, and merges small segments.
 
 Every half second, the compactor looks for streams whose tail has grown long. It moves a tail in
 steps, and a crash between any two parts of a step loses nothing and leaks no file:

@@ -200,7 +200,7 @@ def row_group_starts(segment: Segment, content: bytes) -> list[int]:
     ]
 
 
-def grouped(stored: Iterable[tuple[int, bytes]]) -> list[Table]:
+def grouped(stored: Iterable[tuple[int, bytes | memoryview]]) -> list[Table]:
     """Decode stored batches, each given with its first offset, into a table for each file to be.
 
     Each table gets the column `OFFSET`.
@@ -229,10 +229,3 @@ def _with_offsets(parts: Sequence[tuple[int, Table]]) -> Table:
 def _layout_of_events(events: Table) -> Layout:
     schema = events.schema.serialize().to_pybytes()
     return Layout.of(schema, segment_layout.wide_paths(events), len(events))
-
-
-def read(store: SegmentStore, candidates: Sequence[Segment], start: int, stop: int) -> Table:
-    """Return the first of the runs that `segment_reading.read` gives."""
-    from headrace_engine.log import segment_reading
-
-    return segment_reading.read(store, candidates, start, stop)[0].table

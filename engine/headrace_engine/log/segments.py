@@ -17,8 +17,7 @@ import pyarrow as pa
 
 from headrace_engine.log import segment_files
 from headrace_engine.log.segment_layout import read_schema
-from headrace_engine.rows import tables
-from headrace_engine.rows.tables import HIDDEN, Table
+from headrace_engine.rows.tables import HIDDEN
 from headrace_engine.storage.keys import ServerKey
 from headrace_engine.storage.manifest import Segment
 from headrace_engine.storage.segment_store import SegmentStore
@@ -57,7 +56,7 @@ class Segments:
         return sorted(filter(None, found), key=lambda segment: segment.start)
 
     def end(self, stream: str) -> int:
-        """Return the offset at which a stream's segments end and its tail in the database begins."""
+        """Return the offset at which a stream's segments end and its tail in the store begins."""
         return self._manifest.get(stream, int) or 0
 
     def move_end(self, stream: str, stop: int) -> None:
@@ -95,8 +94,7 @@ class Segments:
         Only so many columns are remembered, the latest, each with the last type that it had.
         """
         columns: dict[str, Any] = {}
-        schemas = [table.schema for table in self.removed_schemas(stream)]
-        for schema in [*schemas, read_schema(segment.schema)]:
+        for schema in [*self.removed_schemas(stream), read_schema(segment.schema)]:
             for field in schema:
                 earlier = columns.pop(field.name, pa.null())
                 columns[field.name] = earlier if pa.types.is_null(field.type) else field.type
@@ -107,12 +105,10 @@ class Segments:
         remembered = pa.schema(visible[-_REMEMBERED_COLUMNS_MAX:])
         tree.set(_REMEMBERED, remembered.serialize().to_pybytes())
 
-    def removed_schemas(self, stream: str) -> list[Table]:
-        """Return empty tables with the columns that `keep_columns` has remembered."""
+    def removed_schemas(self, stream: str) -> list[Any]:
+        """Return Arrow schemas with the columns that `keep_columns` has remembered."""
         tree = self._schemas(stream)
-        schemas = (read_schema(tree.get(key, bytes) or b"") for key in tree.values)
-        empty = (pa.Table.from_batches([], schema) for schema in schemas)
-        return [table.select(tables.visible(table)) for table in empty]
+        return [read_schema(tree.get(key, bytes) or b"") for key in tree.values]
 
     def _schemas(self, stream: str) -> StateTree:
         return self._manifest.child(stream).child(ServerKey.FORGOTTEN_SCHEMAS)

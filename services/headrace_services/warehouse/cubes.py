@@ -11,27 +11,34 @@ rows may be revised. The cache is only in the worker's memory.
 """
 
 from contextlib import suppress
-from datetime import datetime
 from typing import Any, NamedTuple
-from zoneinfo import ZoneInfo
 
 import duckdb
 from msgspec import Struct
 
-from headrace_dscl import shapes
+from headrace_dscl import shapes, times
 from headrace_dscl.elements.warehouse import UNITS
 from headrace_dscl.errors import InvalidError, suggest
-from headrace_dscl.expressions import Expression
+from headrace_dscl.expressions import Expression, paths
 from headrace_dscl.expressions.evaluate import field_of
-from headrace_dscl.expressions.sql import NOTHING, Sql, Translator, named, quote
+from headrace_dscl.expressions.sql import (
+    NOTHING,
+    Sql,
+    Translator,
+    decimal_text,
+    named,
+    quote,
+    read_as,
+)
 from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.log.segment_files import OFFSET
 from headrace_engine.questions import Question
-from headrace_engine.rows import tables
-from headrace_services.stages.aggregates import MERGEABLE, Partial
-from headrace_services.warehouse.fence import resolve
+from headrace_engine.rows import duck, tables
+from headrace_services.stages.aggregates import MERGEABLE, Partial, order_key
+from headrace_services.warehouse.cube_operands import CubeOperands
 from headrace_services.warehouse.messages import CubePlan
 from headrace_services.warehouse.relations import Relation, internal
+from headrace_services.warehouse.twins import marked, spelling_of, unmarked
 
 _PIVOT_MAX = 1000
 _TITLE_FORMATS = {"year": "%Y", "month": "%Y-%m", "day": "%Y-%m-%d"}
@@ -129,8 +136,9 @@ class Cubes:
     ) -> CubeQuery:
         """Return the SQL that answers a question. `relation` is None if `source` is a view."""
         fields = self._fields(source)
-        over_events = Translator(_no_variable, lambda name: field_of(fields, name) or NOTHING)
-        finest = [over_events.translate(column(name)) for name in plan.columns]
+        operands = CubeOperands(fields)
+        over_events = operands.translator
+        finest = [operands.level(name) for name in plan.columns]
         finest += [_hour(over_events, name, zone) for name, zone, _ in plan.times]
         grain = [f"{sql.text} AS {_grain_column(n)}" for n, sql in enumerate(finest)]
         levels = _levels(plan, finest)
@@ -144,13 +152,22 @@ class Cubes:
         where = _checked_where(question, levels | fields)
         measures = {name: Expression(text).tree for name, text in plan.measures}
 
+        absent = _absent_columns(plan, measures, fields)
+        measures = {name: operands.measure(tree) for name, tree in measures.items()}
+
+        def level_named(name: str) -> Sql | None:
+            is_only_a_column = name in fields and name not in levels
+            return None if is_only_a_column else levels.get(spelling_of(name, levels) or "")
+
+        conditions = [paths.text_of(path) for path in paths.paths_in(where.tree)]
+        is_on_levels = all(any(map(level_named, paths.columns_for(path))) for path in conditions)
         roll_up = _roll_up(measures, over_events)
         table = _cache_table(question.cube)
         if (
             roll_up
             and relation
             and relation.append_only_sql
-            and all(resolve(name, levels) for name in where.named("name"))
+            and is_on_levels
             and self._refresh(table, _FinestCells(relation, grain, roll_up.partials))
         ):
             rows = table
@@ -161,33 +178,33 @@ class Cubes:
 
         over_levels = Translator(
             lambda name: question.variables[name[1:]],
-            lambda name: field_of(levels, name) or field_of(fields, name),
+            lambda name: level_named(name) or (NOTHING if is_on_levels else operands.column(name)),
         )
         test = where.tree.rewrite(lambda node: _localize_dates(node, time_levels))
-        listed = [f"{levels[name].text} AS {named(name)}" for name in by]
-        listed += [f"{sql} AS {named(name)}" for name, sql in values.items()]
+        listed = [f"{levels[name].text} AS {_output(name)}" for name in by]
+        listed += [f"{sql} AS {_output(name)}" for name, sql in values.items()]
         # The condition is inside, where no measure's name can hide a column's.
         sql = f"SELECT {', '.join(listed)} FROM (FROM {rows} WHERE {over_levels.condition(test)})"
         if by:
-            sql += f" GROUP BY {_ordinals(len(by))} ORDER BY {_ordinals(len(by))}"
+            sql = f"FROM ({sql} GROUP BY {_ordinals(len(by))}) ORDER BY {_sort_keys(by, levels)}"
 
-        is_empty_stream = relation and relation.append_only_sql is not None and not relation.stop
-        absent = [] if is_empty_stream else _absent_columns(plan, measures, fields)
+        if relation and relation.append_only_sql is not None and not relation.stop:
+            absent = []  # The stream is empty.
         if not question.pivot:
             return CubeQuery(sql, over_levels.parameters, absent)
         cells = internal("pivot")
         self._db.execute(f"CREATE OR REPLACE TABLE {cells} AS {sql}", over_levels.parameters)
         level = _level(question.pivot, levels)
-        title = _title(level, time_levels.get(level))
-        return CubeQuery(self._pivoted(cells, by, level, title, list(values)), [], absent)
+        title = _title(Sql(_output(level), levels[level].shape), time_levels.get(level))
+        grouped = {name: levels[name] for name in by}
+        return CubeQuery(self._pivoted(cells, grouped, level, title, list(values)), [], absent)
 
     def _fields(self, source: str) -> dict[str, Sql]:
         """Return the SQL and the type of each column of a stream, view or table."""
         relation = self._db.sql(f"FROM {named(source)} LIMIT 0")
         return {
-            field.name: Sql(
-                named(field.name),
-                shapes.JSON if str(kind) == "JSON" else tables.shape_of(field.type),
+            unmarked(field.name): Sql(
+                named(field.name), tables.shape_of(duck.with_json(field.type, kind))
             )
             for field, kind in zip(relation.to_arrow_table().schema, relation.types, strict=True)
         }
@@ -233,25 +250,47 @@ class Cubes:
         cache.added_rows = 0
 
     def _pivoted(
-        self, cells: str, by: list[str], level: str, title: str, measures: list[str]
+        self, cells: str, by: dict[str, Sql], level: str, title: str, measures: list[str]
     ) -> str:
         """Return a SELECT from the table `cells` with a column for each value of `level` and measure."""
-        titles = self._db.execute(
-            f"SELECT {title} FROM {cells} GROUP BY {named(level)} ORDER BY {named(level)} LIMIT {_PIVOT_MAX + 1}"
-        ).fetchall()
+        distinct = f"GROUP BY {_output(level)} ORDER BY {_sort_keys([level], by)}"
+        select = f"SELECT {title} FROM {cells} {distinct} LIMIT {_PIVOT_MAX + 1}"
+        titles = self._db.execute(select).fetchall()
         if len(titles) > _PIVOT_MAX:
             raise InvalidError(f"{level!r} has over {_PIVOT_MAX:,} values", "narrow it with where")
-        keys = [named(name) for name in by if name != level]
+        others = [name for name in by if name != level]
+        keys = [_output(name) for name in others]
         columns = [
-            f"any_value({named(name)}) FILTER ({title} = {quote(value)}) AS {named(f'{value} {name}')}"
+            f"any_value({_output(name)}) FILTER ({title} = {quote(value)}) AS {_output(f'{value} {name}')}"
             for (value,) in titles
             for name in measures
         ]
         listed = ", ".join([*keys, *columns]) or f"NULL AS {named(level)}"
         sql = f"SELECT {listed} FROM {cells}"
         if keys:
-            sql += f" GROUP BY {', '.join(keys)} ORDER BY {', '.join(keys)}"
+            sql += f" GROUP BY {', '.join(keys)} ORDER BY {_sort_keys(others, by)}"
         return sql
+
+
+def columns_read(plan: CubePlan, question: Question) -> list[str]:
+    """Return the names of the source's columns that a question about a cube may read."""
+    texts = [question.where or "true", *(text for _, text in plan.measures)]
+    used = [*plan.columns, *(name for name, _, _ in plan.times)]
+    used += [
+        paths.text_of(path) for text in texts for path in paths.paths_in(Expression(text).tree)
+    ]
+    return [name for path in used for name in paths.columns_for(path)]
+
+
+def _output(name: str) -> str:
+    """Return the identifier for a column of the answer."""
+    return named(marked(name))
+
+
+def _sort_keys(names: list[str], levels: dict[str, Sql]) -> str:
+    """Return the keys that order an answer by these levels."""
+    values = [Sql(_output(name), levels[name].shape) for name in names]
+    return ", ".join(order_key(v) if v.shape == shapes.JSON else v.text for v in values)
 
 
 def _no_variable(name: str) -> None:
@@ -273,7 +312,7 @@ def _cache_table(cube: str) -> str:
 def _checked_where(question: Question, known: dict[str, Sql]) -> Expression:
     """Parse a question's condition, and refuse it unless it uses only known names and variables."""
     where = Expression(question.where or "true")
-    for name in where.named("name"):
+    for name in paths.absent_names(where.tree, known):
         _level(name, known, "level or column")
     missing = {*where.named("variable")} - question.variables.keys()
     if missing:
@@ -285,20 +324,23 @@ def _checked_where(question: Question, known: dict[str, Sql]) -> Expression:
 
 def _absent_columns(plan: CubePlan, measures: dict[str, Node], fields: dict[str, Sql]) -> list[str]:
     used = [*plan.columns, *(name for name, _, _ in plan.times)]
-    used += [node.value for tree in measures.values() for node in tree.walk() if node.op == "name"]
-    return [name for name in dict.fromkeys(used) if not field_of(fields, name)]
+    absent = [path for path in used if not paths.can_read(path, fields)]
+    absent += [name for tree in measures.values() for name in paths.absent_names(tree, fields)]
+    return list(dict.fromkeys(absent))
 
 
-def _title(level: str, time_level: _TimeLevel | None) -> str:
+def _title(level: Sql, time_level: _TimeLevel | None) -> str:
     """Return the SQL that writes a value of a pivoted level for the name of a column."""
-    if time_level is None:
-        text = f"CAST({named(level)} AS VARCHAR)"
+    if time_level is None and level.shape.kind in ("double", "decimal"):
+        text = decimal_text(level.text)  # So that 7.0 is written 7.
+    elif time_level is None:
+        text = f"CAST({read_as(level, 'text').text} AS VARCHAR)"
     elif time_level.unit in _TITLE_FORMATS:
-        local = f"timezone({quote(time_level.zone)}, {named(level)})"
+        local = f"timezone({quote(time_level.zone)}, {level.text})"
         text = f"strftime({local}, '{_TITLE_FORMATS[time_level.unit]}')"
     else:
         # Hours are in UTC, as an hour that daylight saving repeats needs two titles.
-        text = f"strftime(timezone('UTC', {named(level)}), '%Y-%m-%dT%H:%MZ')"
+        text = f"strftime(timezone('UTC', {level.text}), '%Y-%m-%dT%H:%MZ')"
     return f"coalesce({text}, 'null')"
 
 
@@ -318,11 +360,9 @@ def _localize_dates(node: Node, time_levels: dict[str, _TimeLevel]) -> Node | No
         if arg.op == "cast" and arg.value == "DATE" and arg.args[0].op == "literal":
             arg = arg.args[0]
         if arg.op == "literal":
-            text = str(arg.value)
-            rest_of_date = {len("2026"): "-01-01", len("2026-03"): "-01"}.get(len(text), "")
             with suppress(ValueError):
-                time = datetime.fromisoformat(text + rest_of_date)
-                return literal(time.replace(tzinfo=time.tzinfo or ZoneInfo(level.zone)).isoformat())
+                time = times.read_time(str(arg.value), level.zone)
+                return literal(times.as_datetime(time).isoformat())
         return arg
 
     return Node(node.op, tuple(map(localized, node.args)))
@@ -330,7 +370,7 @@ def _localize_dates(node: Node, time_levels: dict[str, _TimeLevel]) -> Node | No
 
 def _level(name: str, levels: dict[str, Sql], what: str = "level") -> str:
     """Return a level's name as the cube spells it, or raise if there is no such level."""
-    if found := resolve(name, levels):
+    if found := spelling_of(name, levels):
         return found
     hint = suggest(name, levels, f"it has {', '.join(levels) or 'none'}")
     raise InvalidError(f"the cube has no {what} {name!r}", hint)
@@ -341,7 +381,7 @@ def _hour(over_events: Translator, name: str, zone: str) -> Sql:
 
     An hour that daylight saving repeats counts as two.
     """
-    time = f"TRY({over_events.translate(Node('time', (column(name),))).text})"
+    time = f"TRY({over_events.translate(Node('time', (column(name),), True)).text})"
     local = f"epoch_us({time})" if zone == "UTC" else f"epoch_us(timezone({quote(zone)}, {time}))"
     past = f"({local} % 3600000000 + 3600000000) % 3600000000"
     return Sql(f"make_timestamptz(epoch_us({time}) - {past})", shapes.TIME)
@@ -402,7 +442,7 @@ def _roll_up(measures: dict[str, Node], over_events: Translator) -> _RollUp | No
         )
         return column(name)
 
-    over_partials = Translator(_no_variable, values.__getitem__)
+    over_partials = Translator(_no_variable, lambda name: values.get(name, NOTHING))
     rolled_up = {
         name: over_partials.translate(tree.rewrite(replace_call)).text
         for name, tree in measures.items()

@@ -6,13 +6,13 @@ parsed with DuckDB's own parser, and each node of the tree is checked before any
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import duckdb
-import msgspec
 
 from headrace_dscl.errors import InvalidError, suggest
+from headrace_services.warehouse import syntax
+from headrace_services.warehouse.syntax import Syntax, Tree
 
 _QUERY_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE"}
 _TABLE_FUNCTIONS = ("range", "generate_series", "unnest", "json_each", "json_tree")
@@ -22,18 +22,6 @@ _LISTED_MAX = 20
 _ONE_SELECT = "a query is one SELECT"
 _UNSAFE_CTE_NAME = re.compile(r"[./\x01]|^(duckdb|pragma|sqlite|pg)_", re.IGNORECASE)
 """Where a WITH is out of scope, DuckDB would try its name as a file's, or in its catalogue."""
-
-
-def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
-    """Yield every object in a JSON tree."""
-    waiting = [tree]
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, dict):
-            yield node
-            waiting += node.values()
-        elif isinstance(node, list):
-            waiting += node
 
 
 def resolve(name: str, known: Collection[str]) -> str | None:
@@ -53,12 +41,9 @@ def unknown(name: str, known: Collection[str]) -> InvalidError:
     return InvalidError(f"no stream, view or table is named {name!r}", suggest(name, known, hint))
 
 
-def _parse(db: duckdb.DuckDBPyConnection, sql: str) -> Any:
-    """Return the syntax tree of a single statement, as JSON values."""
-    result = db.execute(
-        "SELECT json_serialize_sql(?, skip_null := true, skip_empty := true)", [sql]
-    )
-    tree = msgspec.json.decode(result.fetchall()[0][0])
+def _parse(db: duckdb.DuckDBPyConnection, sql: str) -> Tree:
+    """Return the syntax tree of a single statement."""
+    tree = Syntax(db).parse(sql)
     if tree.get("error_type") == "parser":
         at = int(tree.get("position", 0))
         raise InvalidError(tree["error_message"], f"see {sql[max(at - 20, 0) : at + 30]!r}")
@@ -76,11 +61,11 @@ class Select:
         self.reads: list[str] = []
         """The streams, views and tables that it names, as `known` spells them."""
         self.parameters: set[str] = set()
-        nodes = list(_nodes(_parse(db, sql)))
-        ctes = [cte["key"] for node in nodes for cte in node.get("cte_map", {}).get("map", ())]
+        nodes = list(syntax.nodes(_parse(db, sql)))
+        ctes = [cte["key"] for node in nodes for cte in syntax.ctes_of(node)]
         for node in nodes:
             kind = node.get("type")
-            if isinstance(kind, str) and kind.endswith("_NODE") and kind not in _QUERY_NODES:
+            if syntax.is_query(node) and kind not in _QUERY_NODES:
                 raise InvalidError(_ONE_SELECT, "it can only read")
             function = node.get("function_name", "").lower()
             if function in _BARRED_FUNCTIONS:

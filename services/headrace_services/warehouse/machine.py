@@ -16,6 +16,7 @@ from headrace_engine.rows import columns, jsonrows, tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateKey
+from headrace_services.warehouse.fence import resolve
 
 _BACKLOG_EVERY_US = 60 * 10**6
 """While a backlog is worked off, the query runs only once for each so long a stretch of arrivals."""
@@ -82,8 +83,9 @@ class QueryMachine(Machine):
     def _changed_cells(self, cells: Table, moment: Moment) -> Outcome:
         """Emit the cells that are new or have changed, and retract those that no longer exist."""
         count = len(cells)
-        levels = {*map(str.lower, self._question.by)} - {self._question.pivot.lower()}
-        keys = columns.key_text(cells.columns[: len(levels)], count)
+        asked = [name for name in self._question.by if name != self._question.pivot]
+        levels = {resolve(name, cells.column_names) for name in asked} - {None}
+        keys = columns.key_spelling(cells.columns[: len(levels)], count)
         hidden = {IDENTITY: columns.joined(moment.name[:8], keys), AS_OF: tables.repeat(0, count)}
         before = self._emitted
         now = pa.table(hidden | {"hash": _row_hashes(cells)})
@@ -91,7 +93,9 @@ class QueryMachine(Machine):
         rows = tables.stamped(pa.table(tables.columns_of(cells) | hidden), moment.now_us)
         outcome = Outcome(rows)
         if before is not None:
-            outcome.rows = rows.filter(pc.invert(columns.among(now["hash"], before["hash"])))
+            has_known_values = columns.among(now["hash"], before["hash"])
+            has_known_identity = columns.among(now[IDENTITY], before[IDENTITY])
+            outcome.rows = rows.filter(pc.invert(pc.and_(has_known_values, has_known_identity)))
             gone = before.filter(pc.invert(columns.among(before[IDENTITY], now[IDENTITY])))
             outcome.gone = gone.drop_columns("hash") if gone else None
         if outcome.rows or outcome.gone:

@@ -1,11 +1,14 @@
 """Presents each stream or table to a worker's DuckDB as a view.
 
 A stream's events are in segment files, and in a tail that has not been compacted yet. These parts
-may differ in their schemas, so the view is a UNION ALL that gives each part every column. If rows
-may be revised, the view shows only the last revision of each, and leaves out retracted rows.
+may differ in their schemas, so the view is a UNION ALL that converts each column to one type (see
+`column_types.py`). If rows may be revised, the view shows only the last revision of each, and leaves
+out retracted rows. The view of a very wide stream has only the columns that the present query uses.
 """
 
 import itertools
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import duckdb
@@ -14,13 +17,21 @@ import pyarrow as pa
 from headrace_dscl.expressions.sql import named, quote
 from headrace_engine.log import segment_files
 from headrace_engine.log.segment_files import OFFSET
+from headrace_engine.log.segment_layout import read_schema
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED
+from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED, Table
 from headrace_engine.storage.manifest import Segment
 from headrace_engine.storage.segment_store import SegmentStore
+from headrace_services.warehouse import column_types
+from headrace_services.warehouse.column_types import Values
+from headrace_services.warehouse.column_use import Used
+from headrace_services.warehouse.twins import Twins
 
 _UNUSED_MAX = 16
 """How many relations a worker keeps beyond those that the present query reads."""
+_NARROW_COLUMNS = 256
+"""A view has all of a stream's columns if there are no more than these."""
+_HIDDEN_USED = OFFSET, IDENTITY, REVISED, RETRACTED
 
 
 class Source(NamedTuple):
@@ -30,47 +41,56 @@ class Source(NamedTuple):
     segments: list[Segment]
     tail: list[tuple[int, bytes]]
     """The batches that are in no segment yet, each with its offset."""
+    schemas: list[bytes]
+    """Serialized schemas with the columns that only expired events had, or that are only declared."""
     first: int
     """The offset of the first event that is retained."""
     stop: int | None
     """The offset after the last event. A table has none, as it does not only grow."""
 
 
-class Relation(NamedTuple):
-    """A view that has been defined from a `Source`."""
-
-    name: str
-    version: str
-    registered: list[str]
-    """The names under which its Arrow tables are registered with DuckDB."""
-    append_only_sql: str | None
-    """If its rows never change: a SELECT of them that includes the column `internal(OFFSET)`."""
-    first: int
-    stop: int
-
-
 class _Part(NamedTuple):
-    """Rows of one schema."""
+    """Rows of one schema: some Parquet files, or a table in memory."""
 
-    schema: Any
-    scan: str
-    """The SQL that reads them."""
+    columns: dict[str, tuple[int, Any]]
+    """The index and the type of each column, by name."""
+    files: list[str]
+    table: Table | None = None
 
     @property
-    def from_item(self) -> str:
-        """The scan with its columns named `c0`, `c1` and so on, whatever their own names are."""
-        columns = ", ".join(f"c{index}" for index in range(len(self.schema)))
-        return f"{self.scan} t({columns})"
+    def has_twins(self) -> bool:
+        return len({name.lower() for name in self.columns}) < len(self.columns)
 
 
-class _Union(NamedTuple):
-    """A SELECT of all parts of a relation."""
+class _Scan(NamedTuple):
+    """Reads parts that agree in the types of the columns that a view has."""
 
-    sql: str
-    visible: list[str]
-    """The quoted names of the user's columns."""
-    hidden: set[str]
-    """The names of the engine's columns that any part has."""
+    columns: dict[str, tuple[int, Any]]
+    """Those columns. One with the index 5 is `c5` in the scan."""
+    sql: str | None
+    """The item for a FROM clause, or None if there are no rows."""
+
+
+class Relation:
+    """A stream or table that a worker has been sent, and the view that it has of that."""
+
+    def __init__(self, name: str, source: Source, parts: list[_Part]) -> None:
+        self.name = name
+        self.version = source.version
+        self.first = source.first
+        self.stop = source.stop or 0
+        self.only_grows = source.stop is not None
+        self.parts = parts
+        names = dict.fromkeys(name for part in parts for name in part.columns)
+        self.columns = [name for name in names if not name.startswith(HIDDEN)]
+        self.shown: dict[str, str] | None = None
+        """Once there is a view: the name in DuckDB of each of its columns."""
+        self.json_columns: set[str] = set()
+        """The view's columns that have JSON at any depth, in lower case."""
+        self.registered: list[str] = []
+        """The names under which its Arrow tables are registered with DuckDB."""
+        self.append_only_sql: str | None = None
+        """If its rows never change: a SELECT of them that includes the column `internal(OFFSET)`."""
 
 
 def internal(name: str) -> str:
@@ -95,8 +115,11 @@ class Relations:
     def forget(self, name: str) -> None:
         relation = self._defined.pop(name.lower(), None)
         if relation:
-            for alias in relation.registered:
-                self._db.unregister(alias)
+            self._unregister(relation)
+
+    def _unregister(self, relation: Relation) -> None:
+        while relation.registered:
+            self._db.unregister(relation.registered.pop())
 
     def make_room(self, wanted: list[str]) -> None:
         """Forget the oldest relations that are not wanted, as each holds its tail in memory."""
@@ -104,76 +127,100 @@ class Relations:
         for name in others[:-_UNUSED_MAX]:
             self.forget(name)
 
-    def define(self, name: str, source: Source) -> None:
-        """Create or replace the view of a stream or table."""
+    def load(self, name: str, source: Source) -> None:
+        """Take a new version of a stream or table. It has no view until `define` is called."""
         self.forget(name)
-        registered: list[str] = []
-        parts = self._parts(source, registered)
-        union = _union(parts, self._clashing(parts))
-        rows = union.sql
-        if source.first:
-            rows = f"FROM ({rows}) WHERE {internal(OFFSET)} >= {source.first}"
-        only_current = _only_current(rows, union.hidden)
-        shown = ", ".join(union.visible) or "NULL AS empty"
-        self._db.execute(
-            f"CREATE OR REPLACE VIEW {named(name)} AS SELECT {shown} FROM ({rows}) e {only_current}"
-        )
-        append_only_sql = None if only_current or source.stop is None else rows
-        self._defined[name.lower()] = Relation(
-            name, source.version, registered, append_only_sql, source.first, source.stop or 0
-        )
-
-    def _parts(self, source: Source, registered: list[str]) -> list[_Part]:
-        """Return a source's parts, and add to `registered` the aliases of those held in memory."""
-        parts = []
-
-        def register(events: Any) -> None:
-            alias = f"\x01rows {next(self._numbers)}"
-            registered.append(alias)
-            columns = [c.cast(pa.string()) if c.type == tables.JSON else c for c in events.columns]
-            self._db.register(alias, pa.table(columns, [f"c{n}" for n in range(len(columns))]))
-            parts.append(_Part(events.schema, named(alias)))
-
-        by_schema: dict[bytes, list[Segment]] = {}
-        for segment in source.segments:
-            by_schema.setdefault(segment.schema, []).append(segment)
         store = self._segment_store
-        for segments in by_schema.values():
-            if segments[0].is_parquet:
-                paths = ", ".join(quote(store.url_of(segment.file)) for segment in segments)
-                scan = f"read_parquet([{paths}], hive_partitioning = false)"
-                parts.append(_Part(segment_files.schema_of(segments[0]), scan))
+        parts = []
+        for segment in source.segments:
+            if segment.is_parquet:
+                parts.append(_Part(_columns_of(segment.schema), [store.url_of(segment.file)]))
             else:
-                register(pa.concat_tables(segment_files.load(store, each) for each in segments))
-        for events in segment_files.grouped(source.tail):
-            register(events)
-        return parts
+                parts.append(_in_memory(segment_files.load(store, segment)))
+        parts += map(_in_memory, segment_files.grouped(source.tail))
+        parts += (_Part(_columns_of(schema), []) for schema in source.schemas)
+        self._defined[name.lower()] = Relation(name, source, parts)
 
-    def _clashing(self, parts: list[_Part]) -> set[str]:
-        """Return the columns for which no one type holds the values of all parts exactly."""
-        types: dict[str, set[Any]] = {}
-        for part in parts:
-            for field in part.schema:
-                types.setdefault(field.name, set()).add(field.type)
-        clashing = {name for name, kinds in types.items() if not _have_common_type(kinds)}
-        for part in parts:
-            for index, field in enumerate(part.schema):
-                becomes_double = field.type == pa.int64() and pa.float64() in types[field.name]
-                if becomes_double and self._exceeds_double(part, index):
-                    clashing.add(field.name)
-        return clashing
+    def define(self, relation: Relation, used: Used, twins: Twins) -> None:
+        """Create or replace the view of a stream or table, unless it is as a query needs it."""
+        names = relation.columns
+        if used is not None and len(names) > _NARROW_COLUMNS:
+            names = [name for name in names if name.lower() in used]
+        shown = {name: named(twins.inner_name(name)) for name in names}
+        if shown == relation.shown:
+            return
+        relation.shown = None
+        self._unregister(relation)
+        scans = list(self._scans(relation, {*shown, *_HIDDEN_USED}))
+        types = self._common_types(scans)
+        hidden = {OFFSET} | (types.keys() - shown.keys())
+        rows = _union(scans, types, shown | {name: internal(name) for name in sorted(hidden)})
+        if relation.first:
+            rows = f"FROM ({rows}) WHERE {internal(OFFSET)} >= {relation.first}"
+        only_current = _only_current(rows, hidden)
+        listed = ", ".join(shown.values()) or "NULL AS empty"
+        view = f"SELECT {listed} FROM ({rows}) e {only_current}"
+        self._db.execute(f"CREATE OR REPLACE VIEW {named(relation.name)} AS {view}")
+        relation.append_only_sql = rows if relation.only_grows and not only_current else None
+        relation.json_columns = {n.lower() for n in shown if tables.shape_of(types[n]).holds_json}
+        relation.shown = shown
 
-    def _exceeds_double(self, part: _Part, index: int) -> bool:
-        """Return whether a column has an integer so large that a double might round it."""
-        sql = f"SELECT min(c{index}) < -{2**53} OR max(c{index}) > {2**53} FROM {part.from_item}"
-        return bool(self._db.execute(sql).fetchall()[0][0])
+    def _scans(self, relation: Relation, names: set[str]) -> Iterator[_Scan]:
+        """Yield the scans that read some columns of a relation, each of as many files as it can."""
+        alike: dict[object, list[_Part]] = {}
+        for part in relation.parts:
+            columns = _among(part, names)
+            if part.files:
+                # DuckDB matches the columns of several files by name, in any letter case.
+                compared = part.columns if part.has_twins else sorted(columns)
+                key = tuple((name, str(part.columns[name][1])) for name in compared)
+                alike.setdefault(key, []).append(part)
+            elif part.table:
+                yield _Scan(columns, self._register(relation, part.table, columns))
+            else:
+                yield _Scan(columns, None)
+        for parts in alike.values():
+            files = ", ".join(quote(file) for part in parts for file in part.files)
+            aliases = ", ".join(f"c{index}" for index in range(len(parts[0].columns)))
+            sql = f"read_parquet([{files}], hive_partitioning = false) t({aliases})"
+            yield _Scan(_among(parts[0], names), sql)
+
+    def _register(
+        self, relation: Relation, events: Table, columns: dict[str, tuple[int, Any]]
+    ) -> str:
+        """Make some columns of a table known to DuckDB, and return the name for them."""
+        alias = f"\x01rows {next(self._numbers)}"
+        plain = {
+            f"c{index}": events[index].cast(tables.storage_type(arrow))
+            for index, arrow in columns.values()
+        }
+        self._db.register(alias, pa.table(plain))
+        relation.registered.append(alias)
+        return named(alias)
+
+    def _common_types(self, scans: list[_Scan]) -> dict[str, Any]:
+        values: dict[str, list[Values]] = {}
+        for scan in scans:
+            for name, (index, arrow) in scan.columns.items():
+                select = scan.sql and f"SELECT c{index} AS v FROM {scan.sql}"
+                values.setdefault(name, []).append(Values(arrow, select))
+        return {name: column_types.common_type(own, self._has_rows) for name, own in values.items()}
+
+    def _has_rows(self, select: str) -> bool:
+        return bool(self._db.execute(f"{select} LIMIT 1").fetchall())
 
 
-def _have_common_type(kinds: set[Any]) -> bool:
-    if len(kinds) == 1:
-        return True
-    empty_tables = [pa.Table.from_batches([], pa.schema({"c": kind})) for kind in kinds]
-    return tables.widened(empty_tables) is not None
+@lru_cache(1024)
+def _columns_of(schema: bytes) -> dict[str, tuple[int, Any]]:
+    return {field.name: (index, field.type) for index, field in enumerate(read_schema(schema))}
+
+
+def _in_memory(events: Table) -> _Part:
+    return _Part(_columns_of(events.schema.serialize().to_pybytes()), [], events)
+
+
+def _among(part: _Part, names: set[str]) -> dict[str, tuple[int, Any]]:
+    return {name: column for name, column in part.columns.items() if name in names}
 
 
 def _only_current(rows: str, hidden: set[str]) -> str:
@@ -198,32 +245,19 @@ def _only_current(rows: str, hidden: set[str]) -> str:
     return clauses
 
 
-def _aliases(parts: list[_Part]) -> dict[str, str]:
-    """Give each column of any part a distinct, quoted name."""
-    aliases = {}
-    taken = set()
-    for name in dict.fromkeys(field.name for part in parts for field in part.schema):
-        alias = name or "_"
-        while alias.lower() in taken:  # DuckDB's names have no letter case.
-            alias += "_"
-        taken.add(alias.lower())
-        aliases[name] = internal(name) if name.startswith(HIDDEN) else named(alias)
-    return aliases
-
-
-def _union(parts: list[_Part], clashing: set[str]) -> _Union:
-    """Unite some parts. A column that a part lacks is NULL, and a clashing column becomes JSON."""
-    aliases = _aliases(parts)
-    selects = []
-    for part in parts:
-        values = dict.fromkeys(aliases, "NULL")
-        for index, field in enumerate(part.schema):
-            if field.type == tables.JSON:
-                values[field.name] = f"CAST(c{index} AS JSON)"
-            elif field.type != pa.null():
-                values[field.name] = f"to_json(c{index})" if field.name in clashing else f"c{index}"
-        listed = ", ".join(f"{value} AS {aliases[name]}" for name, value in values.items())
-        selects.append(f"SELECT {listed} FROM {part.from_item}")
-    sql = " UNION ALL ".join(selects) or f"SELECT 0 AS {internal(OFFSET)} WHERE false"
-    visible = [alias for name, alias in aliases.items() if not name.startswith(HIDDEN)]
-    return _Union(sql, visible, {name for name in aliases if name.startswith(HIDDEN)})
+def _union(scans: list[_Scan], types: dict[str, Any], aliases: dict[str, str]) -> str:
+    """Unite some scans. A column that a scan lacks is NULL."""
+    # The first SELECT has no rows, and gives the columns their order and their types.
+    blanks = (
+        f"{column_types.null_of(types.get(name, pa.int64()))} AS {alias}"
+        for name, alias in aliases.items()
+    )
+    selects = [f"SELECT {', '.join(blanks)} WHERE false"]
+    for scan in scans:
+        if scan.sql:
+            values = (
+                f"{column_types.converted(f'c{index}', arrow, types[name])} AS {aliases[name]}"
+                for name, (index, arrow) in scan.columns.items()
+            )
+            selects.append(f"SELECT {', '.join(values)} FROM {scan.sql}")
+    return " UNION ALL BY NAME ".join(selects)

@@ -31,6 +31,7 @@ from headrace_engine.storage import StoreError
 from headrace_engine.workflow.lookup_tables import TableError, read_table
 from headrace_engine.workflow.ports import Requester
 from headrace_services.formats.declared import Declared
+from headrace_services.warehouse import built_in
 from headrace_services.warehouse.messages import CubePlan, Format, Limits, Request
 from headrace_services.warehouse.pool import OverdueError, Pool
 
@@ -187,7 +188,7 @@ class Warehouse:
         present = self._tables[name].version
         if present == version:
             return None
-        return present, [], [(0, await self._engine.work(tables.pack, rows))], 0, None
+        return present, [], [(0, await self._engine.work(tables.pack, rows))], [], 0, None
 
     async def _stream(
         self, name: str, version: str, requester: Requester | None, held: ExitStack
@@ -196,7 +197,8 @@ class Warehouse:
         engine = self._engine
         log = engine.log
         await engine.compactor.compact_if_due(name)
-        shapes = Declared().updated(self.declaration(name, requester)).shapes
+        declared = Declared().updated(self.declaration(name, requester))
+        shapes = {**built_in.COLUMNS.get(name, {}), **declared.shapes}
         while True:
             files = log.segments.of(name)
             start = log.segments.end(name)
@@ -211,11 +213,16 @@ class Warehouse:
             tail = await self._tail(name, start, stop)
             if tail is not None:
                 break
-        # Empty tables give the columns that only expired events had, or that are only declared.
-        empty = log.segments.removed_schemas(name)
-        if types := {field: tables.arrow_type(shape) for field, shape in shapes.items()}:
-            empty.append(pa.Table.from_batches([], pa.schema(types)))
-        return present, files, tail + [(0, tables.pack(table)) for table in empty], first, stop
+        schemas = log.segments.removed_schemas(name)
+        schemas.append(pa.schema({field: tables.arrow_type(s) for field, s in shapes.items()}))
+        return (
+            present,
+            files,
+            tail,
+            [each.serialize().to_pybytes() for each in schemas],
+            first,
+            stop,
+        )
 
     async def _tail(self, name: str, start: int, stop: int) -> list[tuple[int, bytes]] | None:
         """Return the batches that are not yet in segment files, or None if they have just moved."""
@@ -228,7 +235,7 @@ class Warehouse:
             return None
         if batches[-1].stop < stop:
             raise StoreError(f"too much of {name!r} waits to be compacted; the log says why")
-        return [(batch.start, batch.data) for batch in batches]
+        return [(batch.start, bytes(batch.data)) for batch in batches]
 
 
 def _unpacked(data: bytes) -> Iterator[Table]:

@@ -10,7 +10,8 @@ import re
 import resource
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -21,14 +22,19 @@ import pyarrow as pa
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions.sql import named, quote
 from headrace_engine.questions import ABSENT
-from headrace_engine.rows import duck, tables
+from headrace_engine.rows import duck, tables, time_casts, time_functions
 from headrace_engine.rows.tables import Table
 from headrace_engine.storage.segment_store import SegmentStore
 from headrace_services.warehouse import fence, memory
-from headrace_services.warehouse.cubes import Cubes
+from headrace_services.warehouse.column_types import DEFINE_CANONICAL
+from headrace_services.warehouse.column_use import columns_used
+from headrace_services.warehouse.cubes import Cubes, columns_read
 from headrace_services.warehouse.encoding import encoded
 from headrace_services.warehouse.messages import Limits, Needs, Refusal, Request
-from headrace_services.warehouse.relations import Relations, Source
+from headrace_services.warehouse.mixed_values import MixedValues
+from headrace_services.warehouse.relations import Relation, Relations, Source
+from headrace_services.warehouse.syntax import Syntax, Tree
+from headrace_services.warehouse.twins import Twins, unmarked
 
 _PART_ROWS = 2**15
 _AS_TEXT = ("UHUGEINT", "BIGNUM", "BIT", "TIME WITH TIME ZONE")
@@ -39,10 +45,21 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class _ResultColumn(NamedTuple):
-    """A column of an answer, with the name of its type in DuckDB."""
+    """A column of an answer, with its type in DuckDB."""
 
     name: str
-    kind: str
+    sql_type: Any
+
+    @property
+    def kind(self) -> str:
+        return str(self.sql_type)
+
+
+class _Context(NamedTuple):
+    """What decides how a query and its views are rewritten."""
+
+    twins: Twins
+    uses_json: bool
 
 
 class Worker:
@@ -69,6 +86,10 @@ class Worker:
             SET enable_external_file_cache = false; SET allowed_directories = [{quote(segment_store.url_of(""))}];
             SET enable_external_access = false; SET lock_configuration = true
         """)
+        db.execute(DEFINE_CANONICAL)
+        time_functions.register(db)
+        time_casts.define_macros(db)
+        self._sql = Syntax(db)
         self._relations = Relations(db, segment_store)
         self._cubes = Cubes(db)
 
@@ -81,7 +102,7 @@ class Worker:
                 for part in encoded(self._answer(request), request.format):
                     self._pipe.send_bytes(_encode(part))
             except InvalidError as error:
-                refusal = Refusal(error.message, error.hint)
+                refusal = Refusal(unmarked(error.message), error.hint)
             except (
                 duckdb.Error,
                 duck.SqlError,
@@ -95,10 +116,46 @@ class Worker:
             self._pipe.send_bytes(_encode(refusal))
             signal.setitimer(signal.ITIMER_REAL, 0)
 
-    def _prepare(self, wanted: list[str], request: Request) -> None:
-        """Define the views that a query reads, and those that they read, in their current versions."""
+    def _prepare(
+        self, wanted: list[str], request: Request, query: Tree | None, columns: list[str]
+    ) -> _Context:
+        """Define the views that are wanted, and those that they read, in their current versions.
+
+        They are for a `query`, or else for a cube that uses these `columns`.
+        """
         known = [*request.views, *request.names]
         names = fence.with_dependencies(self._db, wanted, request.views, known)
+        relations = self._load(names, request)
+        texts = {
+            name: time_casts.rewritten(self._db, request.views[name])
+            for name in names
+            if name in request.views
+        }
+        views = [self._sql.query(text) for text in texts.values()]
+        used = columns_used(query, views, columns)
+        twins = Twins([each.columns for each in relations], [query, *views] if query else views)
+        for relation in relations:
+            self._relations.define(relation, used, twins)
+        json_columns = {name for relation in relations for name in relation.json_columns}
+        context = _Context(twins, bool(json_columns if used is None else json_columns & used))
+        for (name, text), view in zip(texts.items(), views, strict=True):
+            self._relations.forget(name)
+            sql = self._rewritten(text, view, context, {})
+            self._db.execute(f"CREATE OR REPLACE VIEW {named(name)} AS {sql}")
+        return context
+
+    def _rewritten(
+        self, sql: str, query: Tree, context: _Context, variables: Mapping[str, Any]
+    ) -> str:
+        """Return the SQL to run in place of a user's, whose tree is `query`."""
+        new = deepcopy(query)
+        context.twins.mark(new, self._sql)
+        if context.uses_json:
+            MixedValues(self._db, variables).rewrite(new)
+        return sql if new == query else self._sql.sql_of_query(new)
+
+    def _load(self, names: list[str], request: Request) -> list[Relation]:
+        """Return the streams and tables among `names`, after fetching those that are out of date."""
         self._relations.make_room(names)
         versions = {}
         for name in names:
@@ -110,12 +167,9 @@ class Worker:
         left_s, _ = signal.setitimer(signal.ITIMER_REAL, 0)
         sources = msgspec.msgpack.decode(self._pipe.recv_bytes(), type=dict[str, Source])
         signal.setitimer(signal.ITIMER_REAL, left_s)
-        for name in names:
-            if name in sources:
-                self._relations.define(name, sources[name])
-            elif name in request.views:
-                self._relations.forget(name)
-                self._db.execute(f"CREATE OR REPLACE VIEW {named(name)} AS {request.views[name]}")
+        for name, source in sources.items():
+            self._relations.load(name, source)
+        return [relation for name in versions if (relation := self._relations.get(name))]
 
     def _answer(self, request: Request) -> Iterator[Table]:
         """Run a request's query, and yield its answer in at least one part."""
@@ -127,27 +181,29 @@ class Worker:
             source = fence.resolve(request.cube.source, known)
             if not source:
                 raise fence.unknown(request.cube.source, known)
-            self._prepare([source], request)
+            self._prepare([source], request, None, columns_read(request.cube, question))
             query = self._cubes.select(question, request.cube, source, self._relations.get(source))
             sql = query.sql
             parameters = query.parameters
             if query.absent_columns:
                 metadata = {ABSENT: msgspec.json.encode(query.absent_columns)}
         else:
-            sql = question.sql
-            select = fence.Select(self._db, sql, known)
+            select = fence.Select(self._db, question.sql, known)
             missing = select.parameters - question.variables.keys()
             if missing:
                 message = f"the query has no value for ${min(missing)}"
                 raise InvalidError(message, "give it as a variable")
-            self._prepare(select.reads, request)
+            sql = time_casts.rewritten(self._db, question.sql)
+            tree = self._sql.query(sql)
+            context = self._prepare(select.reads, request, tree, [])
+            sql = self._rewritten(sql, tree, context, question.variables)
             parameters = {name: question.variables[name] for name in select.parameters}
         for rows in self._run(sql, parameters):
             yield rows.replace_schema_metadata(metadata)
 
     def _run(self, sql: str, parameters: Any) -> Iterator[Table]:
         result = self._db.sql(sql, params=parameters or None)
-        columns = list(map(_ResultColumn, result.columns, map(str, result.types), strict=True))
+        columns = list(map(_ResultColumn, map(unmarked, result.columns), result.types, strict=True))
         if any(column.kind in _AS_TEXT for column in columns):
             listed = (
                 f"#{n}::VARCHAR AS c{n}" if column.kind in _AS_TEXT else f"#{n} AS c{n}"
@@ -169,14 +225,17 @@ class Worker:
 def _normalised(rows: Table, columns: list[_ResultColumn]) -> Table:
     """Convert rows to the types that streams have, and make the names of their columns distinct."""
     by_name: dict[str, Any] = {}
-    for values, (name, kind) in zip(rows.columns, columns, strict=True):
+    for values, column in zip(rows.columns, columns, strict=True):
+        name = column.name
         while name in by_name:
             name += "_"
-        if kind == "JSON[]":
-            values = duck.query("SELECT to_json(CAST(c AS JSON[])) AS j FROM t", {"c": values})["j"]
-        elif kind.startswith("MAP"):
+        if column.kind.startswith("MAP"):
             values = duck.query("SELECT to_json(c) AS j FROM t", {"c": values})["j"]
-        by_name[name] = tables.as_json(values) if kind == "JSON" else values
+        elif column.kind == "JSON":
+            values = tables.as_json(values)
+        elif "JSON" in column.kind:
+            values = values.cast(duck.with_json(values.type, column.sql_type))
+        by_name[name] = values
     return tables.normalise(pa.table(by_name))
 
 
@@ -185,7 +244,9 @@ def _explained(error: BaseException) -> Refusal:
 
     This matches on the error's text, as those libraries give the details in no other form.
     """
-    text = re.sub(r"^[A-Z][\w ]* Error: ", "", str(error).partition("\n\nLINE ")[0])
+    if refusal := time_functions.refusal_in(str(error)):
+        return Refusal(refusal, "try_cast gives NULL for such a value")
+    text = re.sub(r"^[A-Z][\w ]* Error: ", "", unmarked(str(error)).partition("\n\nLINE ")[0])
     if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or re.search(
         "Out of Memory|bad_alloc", str(error)
     ):

@@ -1,0 +1,178 @@
+"""Gives a column one type across all the parts of a stream, without changing any value.
+
+Structs are united member by member, and lists item by item. A leaf whose values have no exact type
+in common is JSON, in which equal numbers are written alike. So SQL groups 7 with 7.0.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from headrace_dscl import shapes
+from headrace_dscl.expressions.sql import SQL_TYPES, named, quote
+from headrace_engine.rows import jsonrows, tables
+
+_DIGITS_MAX = 38
+_NANOSECONDS = pa.timestamp("ns", "UTC")
+
+CANONICAL = '"\x01canonical"'
+"""A macro that writes a JSON number in one way, and turns JSON's null into NULL."""
+DEFINE_CANONICAL = rf"""
+    CREATE MACRO {CANONICAL}(j) AS CAST(CASE
+        WHEN ascii(j::VARCHAR) NOT BETWEEN 45 AND 57 THEN nullif(j::VARCHAR, 'null')
+        ELSE regexp_replace(
+            if(contains(lower(j::VARCHAR), 'e'), to_json(j::DOUBLE)::VARCHAR, j::VARCHAR),
+            '^-(0)(?:\.0+)?$|(\.\d*[1-9])0+$|\.0+$', '\1\2')
+    END AS JSON)"""
+
+
+class Values(NamedTuple):
+    """The values of a column, or of a member or item within it, in one part of a stream."""
+
+    arrow: Any
+    select: str | None
+    """A SELECT of them as the column `v`, or None if the part has no rows."""
+
+    def inside(self, arrow: Any, sql: str) -> Values:
+        return Values(arrow, self.select and f"SELECT {sql} AS v FROM ({self.select})")
+
+
+def common_type(parts: Sequence[Values], has_rows: Callable[[str], bool]) -> Any:
+    """Return the Arrow type that holds all the values. `has_rows` runs a SELECT.
+
+    A part without rows, such as a declaration, has a say only where no event has given a type.
+    """
+    typed = [part for part in parts if not pa.types.is_null(part.arrow)]
+    filled = [part for part in typed if part.select] or typed[-1:]
+    types = list(dict.fromkeys(part.arrow for part in filled))
+    if not types:
+        return pa.null()
+    if all(map(pa.types.is_list, types)):
+        lists = [part for part in typed if pa.types.is_list(part.arrow)]
+        items = [part.inside(part.arrow.value_type, "unnest(v)") for part in lists]
+        return pa.list_(common_type(items, has_rows))
+    if all(map(pa.types.is_struct, types)):
+        return _common_struct(typed, has_rows) or _common_struct(filled, has_rows) or tables.JSON
+    if len(types) == 1:
+        return types[0]
+    if all(map(pa.types.is_timestamp, types)):
+        return tables.TIME if all(arrow.unit != "ns" for arrow in types) else _NANOSECONDS
+    if all(map(_is_number, types)):
+        return _common_number(filled, has_rows)
+    return tables.JSON
+
+
+def _is_number(arrow: Any) -> bool:
+    return tables.shape_of(arrow).kind in ("integer", "double", "decimal")
+
+
+def _common_struct(parts: Sequence[Values], has_rows: Callable[[str], bool]) -> Any:
+    """Return the struct with the members of all the structs, or None if DuckDB cannot hold it."""
+    members: dict[str, list[Values]] = {}
+    for part in parts:
+        if pa.types.is_struct(part.arrow):
+            for number, field in enumerate(part.arrow, 1):
+                member = part.inside(field.type, f"struct_extract_at(v, {number})")
+                members.setdefault(field.name, []).append(member)
+    if not shapes.can_be_struct(members):
+        return None
+    return pa.struct([(name, common_type(own, has_rows)) for name, own in members.items()])
+
+
+def _common_number(parts: Sequence[Values], has_rows: Callable[[str], bool]) -> Any:
+    """Return a double or a decimal if that holds every one of the numbers, and else JSON."""
+    scales = [part.arrow.scale for part in parts if pa.types.is_decimal(part.arrow)]
+    has_doubles = any(pa.types.is_floating(part.arrow) for part in parts)
+    if has_doubles and not scales:
+        target = pa.float64()
+    elif has_doubles:
+        target = pa.decimal128(_DIGITS_MAX, max(*scales, tables.DECIMAL.scale))
+    else:
+        target = pa.decimal128(_DIGITS_MAX, max([0, *scales]))
+    for part in parts:
+        if part.arrow != target and has_rows(
+            f"FROM ({part.select}) WHERE {_misfit(part.arrow, target)}"
+        ):
+            return tables.JSON
+    return target
+
+
+def _misfit(arrow: Any, target: Any) -> str:
+    """Return a condition on `v` that is true for a number which the target type would change."""
+    if target == pa.float64():
+        return f"v < -{shapes.EXACT_IN_DOUBLE} OR v > {shapes.EXACT_IN_DOUBLE}"
+    decimal = f"TRY_CAST(v::VARCHAR AS DECIMAL({target.precision}, {target.scale}))"
+    if pa.types.is_floating(arrow):
+        return f"{decimal}::VARCHAR::DOUBLE IS DISTINCT FROM v"
+    return f"v IS NOT NULL AND {decimal} IS NULL"
+
+
+def null_of(arrow: Any) -> str:
+    """Return SQL for a NULL of a type. For an uncommon type it has none, and takes that of others."""
+    return f"CAST(NULL AS {_sql_type(arrow)})"
+
+
+def _sql_type(arrow: Any) -> str:
+    if pa.types.is_list(arrow):
+        return f"{_sql_type(arrow.value_type)}[]"
+    if pa.types.is_struct(arrow):
+        return f"STRUCT({', '.join(f'{named(f.name)} {_sql_type(f.type)}' for f in arrow)})"
+    if pa.types.is_decimal(arrow) and arrow.precision <= _DIGITS_MAX:
+        return f"DECIMAL({arrow.precision}, {arrow.scale})"
+    kind = tables.shape_of(arrow).kind
+    is_common = (
+        kind in ("integer", "double", "text", "boolean", "date", "json") or arrow == tables.TIME
+    )
+    return SQL_TYPES.get(kind, '"NULL"') if is_common else '"NULL"'
+
+
+def converted(sql: str, arrow: Any, target: Any, depth: int = 0) -> str:
+    """Return SQL that converts a value of one type to the `common_type` of its column."""
+    if pa.types.is_null(arrow):
+        return "NULL"
+    if target == tables.JSON:
+        return f"{CANONICAL}({_json_text(sql, arrow, depth)})"
+    if arrow == target and _is_read_as_it_is(arrow):
+        return sql
+    if pa.types.is_list(target):
+        item = converted(f"i{depth}", arrow.value_type, target.value_type, depth + 1)
+        return f"list_transform({sql}, lambda i{depth}: {item})"
+    if pa.types.is_struct(target):
+        members = dict.fromkeys(target.names, "NULL")
+        for number, field in enumerate(arrow, 1):
+            member = f"struct_extract_at({sql}, {number})"
+            members[field.name] = converted(member, field.type, target[field.name].type, depth)
+        listed = ", ".join(f"{quote(name)}: {value}" for name, value in members.items())
+        return f"CASE WHEN {sql} IS NOT NULL THEN {{{listed}}} END"
+    if pa.types.is_decimal(target):
+        # By way of text, so that the double 0.1 becomes the decimal 0.1.
+        return f"{sql}::VARCHAR::DECIMAL({target.precision}, {target.scale})"
+    return sql  # A UNION widens integers and times by itself.
+
+
+def _is_read_as_it_is(arrow: Any) -> bool:
+    """Return whether a type has neither JSON nor an untyped leaf."""
+    if pa.types.is_list(arrow) or pa.types.is_struct(arrow):
+        return all(_is_read_as_it_is(arrow.field(n).type) for n in range(arrow.num_fields))
+    return arrow not in (tables.JSON, pa.null())
+
+
+def _json_text(sql: str, arrow: Any, depth: int) -> str:
+    """Return SQL for the JSON of a value, which is NULL if the value is.
+
+    Null members are left out, as whether a struct has them depends on the other events of its file.
+    """
+    if pa.types.is_list(arrow):
+        item = f"coalesce({_json_text(f'i{depth}', arrow.value_type, depth + 1)}, 'null')"
+        return f"'[' || array_to_string(list_transform({sql}, lambda i{depth}: {item}), ',') || ']'"
+    if pa.types.is_struct(arrow):
+        members = []
+        for number, field in enumerate(arrow, 1):
+            key = quote(msgspec.json.encode(field.name).decode() + ":")
+            value = _json_text(f"struct_extract_at({sql}, {number})", field.type, depth)
+            members.append(f"{key} || {value}")
+        text = f"'{{' || concat_ws(',', {', '.join(members)}) || '}}'"
+        return f"CASE WHEN {sql} IS NOT NULL THEN {text} END"
+    return jsonrows.json_text_sql(sql, arrow)
