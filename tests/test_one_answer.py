@@ -16,6 +16,7 @@ import pyarrow as pa
 import pytest
 
 import headrace
+from headrace_dscl.errors import InvalidError
 from headrace_engine.log import compaction
 from headrace_engine.questions import Question
 from support import formats
@@ -214,7 +215,10 @@ class Trial:
         return [[parse(line).get(name) for name in names] for line in b"".join(parts).splitlines()]
 
     async def ask(self, question):
-        parts = [part async for part in self.node.warehouse.answer(question, "json")]
+        try:
+            parts = [part async for part in self.node.warehouse.answer(question, "json")]
+        except InvalidError as error:
+            return [error.message]
         return parse(b"".join(parts))["rows"]
 
     async def run(self, pipelines, streams=""):
