@@ -9,6 +9,8 @@ special. TEXT marks identifiers or prose, in which even 12 is text. JSON marks w
 among which a number may yet come.
 """
 
+from functools import cached_property
+
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -50,6 +52,7 @@ _ODD_SHARE = 0.05
 """So many odd cells, or a single one, say nothing about a column."""
 _STATUS_WORDS_MAX = 20
 """A column of more different words than this holds prose or names, and not statuses."""
+_SAMPLE_CELLS = 1000
 _GLANCE_CELLS = 20
 _TIME_KINDS = ("date", "time")
 _NUMBER_KINDS = ("integer", "double", "decimal")
@@ -86,7 +89,7 @@ class ColumnParser:
         column = self._cast(shape.kind)
         if column is not None:
             return column, None
-        values = self._trimmed()
+        values = self._trimmed
         column = self._read(values, shape.kind)
         is_misfit = pc.and_(pc.is_valid(values), pc.is_null(column))
         return self._without_missing(column, shape.kind), is_misfit
@@ -97,15 +100,15 @@ class ColumnParser:
             learned = shapes.NULL
         if learned == shapes.TEXT or (learned == shapes.JSON and self._are_plainly_words()):
             return self.texts, learned
+        if learned in (shapes.NULL, shapes.JSON):
+            inferred = self._infer()
+            learned = learned if inferred == shapes.NULL else inferred
         if self._is_quoted is None:
             column = self._cast(learned.kind)
             if column is not None:
                 return column, learned
 
-        values = self._trimmed()
-        if learned in (shapes.NULL, shapes.JSON):
-            inferred = self._infer(values.drop_null())
-            learned = learned if inferred == shapes.NULL else inferred
+        values = self._trimmed
         match learned.kind:
             case "null":
                 return pa.nulls(len(values)), learned
@@ -144,26 +147,31 @@ class ColumnParser:
         encoded = [jsonrows.json_column(part).cast(pa.string()) for part in filled]
         return tables.as_json(pc.coalesce(*encoded))
 
-    def _infer(self, values: Column) -> Shape:
-        """Return the type to learn from cells that are not NULL. INTEGER stands for all numbers."""
+    def _infer(self) -> Shape:
+        """Return the type to learn from the cells."""
+        values = self._trimmed.drop_null()
         if not len(values):
             return shapes.NULL
-        if count(matches(pc.utf8_lower(values), "true|false")) * 2 > len(values):
+        sample = values.take(pa.arange(0, len(values), len(values) // _SAMPLE_CELLS + 1))
+        if count(matches(pc.utf8_lower(sample), "true|false")) * 2 > len(sample):
             return shapes.BOOLEAN
-        dated = values.filter(self._times.is_like_time(values))
-        if len(dated) * 2 > len(values):
+        dated = sample.filter(self._times.is_like_time(sample))
+        if len(dated) * 2 > len(sample):
             times = self._times.read(dated, "time")
-            if (len(times) - times.null_count) * 2 > len(values):
-                return shapes.DATE
+            if (len(times) - times.null_count) * 2 > len(sample):
+                has_days = self._times.read(dated, "date").null_count == times.null_count
+                return shapes.DATE if has_days else shapes.TIME
 
         if self._is_quoted is not None:
-            values = self._bare(self._trimmed()).drop_null()
+            values = self._bare(self._trimmed).drop_null()
         normalised = self._numbers.normalised(values)
         is_number = matches(normalised, NUMBER)
         numbers = normalised.filter(is_number)
         if self._are_identifiers(values, numbers, values.filter(pc.invert(is_number))):
             return shapes.TEXT
-        return shapes.INTEGER if len(numbers) * 2 >= max(len(values), 1) else shapes.JSON
+        if len(numbers) * 2 < max(len(values), 1):
+            return shapes.JSON
+        return shapes.DOUBLE if count(pc.match_substring(numbers, ".")) else shapes.INTEGER
 
     def _are_identifiers(self, values: Column, numbers: Column, others: Column) -> bool:
         """Return whether even the cells that look like numbers are text, as among zip codes."""
@@ -185,6 +193,8 @@ class ColumnParser:
 
     def _are_plainly_words(self) -> bool:
         """Return whether a quick look shows that no cell is a number, nor most a time or a boolean."""
+        if self._is_quoted is not None and pc.all(self._is_quoted).as_py():
+            return True
         bounds = pc.min_max(self.texts).as_py()
         if bounds["min"] is None:
             return True
@@ -217,8 +227,9 @@ class ColumnParser:
         index = pc.index_in(pc.utf8_lower(values), pa.array(spellings))
         return pc.equal(pc.bit_wise_and(index, 1), 1)  # The true ones have odd indexes.
 
+    @cached_property
     def _trimmed(self) -> Column:
-        """Return the cells without the space around them, and NULL for those that mean "missing"."""
+        """The cells without the space around them, and NULL for those that mean "missing"."""
         trimmed = pc.utf8_trim_whitespace(self.texts)
         missing = pa.array([*MISSING, *(text.lower() for text in self._missing)])
         return pc.if_else(pc.is_in(pc.utf8_lower(trimmed), missing), None, trimmed)

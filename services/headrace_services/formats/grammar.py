@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from enum import StrEnum
 from functools import cached_property
 
+from headrace_services.formats.byte_patterns import occurs
 from headrace_services.formats.byte_source import RECORD_BYTES_MAX
 from headrace_services.formats.cells import looks_like_data
 from headrace_services.formats.text_encoding import NOT_UTF_8
@@ -36,6 +37,10 @@ class Grammar:
         quoted = rb'%b"(?:[^"]++|"")*+"' % cell_start
         stray_quote = rb'(?!%b)"' % cell_start
         record = rb'(?:[^"\n]++|%b(?=[%b\r\n]|\Z)|%b)*+(?:\n|\Z)' % (quoted, sep, stray_quote)
+        plain = re.escape(separator)
+        cell = rf'("([^"]|"")*"|[^"{plain}\n]*)'
+        self._plain_records = rf"^({cell}({plain}|\r?\n))*{cell}$"
+        """In RE2, the usual kind of valid records: quotes stand only around whole cells."""
         self._quoted_cell = re.compile(quoted)
         self._valid_records = re.compile(rb"(?:%b)*+" % record)
         # A quote that nothing closes properly spoils its own line, and no other.
@@ -46,16 +51,18 @@ class Grammar:
 
     def suits_arrow(self, data: bytes) -> bool:
         """Return whether Arrow, which forgives more and skips no spaces, would find the same cells."""
-        if b"\r" in data and data.count(b"\r") != data.count(b"\r\n"):
+        if b"\r" in data and occurs(r"\r([^\n]|$)", data):
             return False
         if b'"' not in data:
             return True
-        return not self.is_spaced and bool(self._valid_records.fullmatch(data))
+        if self.is_spaced:
+            return False
+        return occurs(self._plain_records, data) or bool(self._valid_records.fullmatch(data))
 
     def whole_size(self, data: bytearray) -> int:
         """Return how many bytes at the start of the data are whole records, valid or not."""
         stop = data.rfind(b"\n") + 1
-        if b'"' not in data:
+        if b'"' not in data or occurs(self._plain_records, memoryview(data)[:stop]):
             return stop
         start = 0
         while True:
@@ -70,7 +77,7 @@ class Grammar:
 
     def record_start(self, data: bytes, start: int, line_start: int) -> int:
         """Return the first start of a record from a line's start on. One starts at `start`."""
-        if line_start >= len(data) or data.find(b'"', start, line_start) < 0:
+        if data.find(b'"', start, line_start) < 0:
             return line_start
         while start < line_start:
             valid = self._valid_records.match(data, start, line_start)

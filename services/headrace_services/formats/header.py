@@ -80,6 +80,11 @@ class Header(Struct, frozen=True, omit_defaults=True):
         )
 
     @property
+    def typed(self) -> list[int]:
+        """The indices of the columns that hold numbers or times."""
+        return [index for index, kind in enumerate(self.kinds) if kind != "text"]
+
+    @property
     def width_min(self) -> int:
         """How many cells a record must have. It may leave out the unnamed columns at the end."""
         width = len(self.names)

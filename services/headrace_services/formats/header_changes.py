@@ -18,7 +18,8 @@ _TIME_NAME = re.compile(
     "(event|sample|log|local|utc)?(time|date|ts|timestamp|datetime|zeit|datum)(utc|local)?"
 )
 _ABBREVIATION_MIN = 3
-_TITLE_STARTS_MAX = 20
+_PATTERN_NAMES_MAX = 50
+_PATTERN_NAME_CHARS_MAX = 200
 
 
 class Verdict(Enum):
@@ -30,33 +31,45 @@ class Verdict(Enum):
     OTHER = auto()
 
 
-def suspects(header: Header, separator: str) -> re.Pattern[bytes]:
-    """Return a pattern for the line break before any line that could be a header or a title.
+def suspects(header: Header, separator: str) -> str:
+    """Return an RE2 pattern for the lines that could be a header or a title.
 
     It passes over nearly all records, so that only a few lines need a closer look.
     """
     sep = re.escape(separator)
-    cell = f"[^{sep}\\n]*+{sep}"
-    cell_end = f'[ "]*+(?:[{sep}\\r\\n]|\\Z)'
-    titles = [first for first, _ in header.titles[:_TITLE_STARTS_MAX]]
-    starts = [*map(re.escape, filter(None, [*titles, *header.cells[:1]])), ANNOTATION, TOA5]
-    known_start = f'(?:\ufeff)?"?(?:{"|".join(starts)}){cell_end}'
-    typed = [index for index, kind in enumerate(header.kinds) if kind != "text"]
-    if not typed:
-        names = "|".join(map(re.escape, filter(None, header.cells)))
-        known_name = f'(?:{cell}){{0,2}}?[ "]*+(?:{names}){cell_end}'
-        return re.compile(f"\\n(?={known_start}|{known_name})".encode())
+    rest = rf"[^{sep}\n]*"
+    padding = f'[{" " if separator != " " else ""}"]*'
+    cell_end = rf"{padding}({sep}|\r|$)"
+    starts = _any_of([*header.cells[:1], *(first for first, _ in header.titles), TOA5])
+    known_start = f"(\ufeff)?{padding}({starts}|{ANNOTATION}){cell_end}"
+    if not header.typed:
+        known_name = f"({rest}{sep}){{0,2}}{padding}({_any_of([*header.cells, TOA5])}){cell_end}"
+        return f"(?m)^({known_start}|{known_name})"
 
-    digits = '[ "]*+(?:[-+.]|\u2212)?[0-9]++(?![A-Za-z_])'
-    record = f"(?:\\r?\\n)*+(?:{cell})*?{digits}"
-    if typed[0]:
-        record += f"|(?:{cell}){{{typed[0]}}}(?:NA|NULL)?{cell_end}"
-    return re.compile(f"\\n(?:(?!{record})|(?={known_start}))".encode())
+    # The Unicode minus starts with the bytes E2 88.
+    word_start = rf'[^0-9 "{sep}\r\n+.\xe2-]|\xe2[^\x88]|[-+.][^0-9{sep}\n]|[0-9]+[A-Za-z_]'
+    word = f"{padding}({word_start}){rest}"
+    word_or_blank = f"({word}|{padding}-?)"
+    first_typed = header.typed[0]
+    if (
+        0 < first_typed < _PATTERN_NAMES_MAX
+    ):  # A record often has a blank there, and a header never.
+        short = f"{word}({sep}{word_or_blank}){{0,{first_typed - 1}}}"
+        words = f"({word_or_blank}{sep}){{{first_typed}}}{word}({sep}{word_or_blank})*|{short}"
+    else:
+        words = f"({padding}{sep})*{word}({sep}{word_or_blank})*"
+    return rf"(?m)^({known_start}|({words})\r?$)"
+
+
+def _any_of(names: list[str]) -> str:
+    """Return a pattern of bounded size for any of the first names."""
+    short = [name for name in names if 0 < len(name) <= _PATTERN_NAME_CHARS_MAX]
+    return "|".join(map(re.escape, short[:_PATTERN_NAMES_MAX]))
 
 
 def judge(row: Row, header: Header, is_set_off: bool) -> Verdict:
     """Judge a row under a header. If it `is_set_off`, a blank line or a title is right above it."""
-    typed = [index for index, kind in enumerate(header.kinds) if kind != "text"]
+    typed = header.typed
     if row.filled == [cell for cell in header.cells if cell]:
         return Verdict.HEADER if len(row.filled) > 1 or typed else Verdict.OTHER
     if row.has_data:

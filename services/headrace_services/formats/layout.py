@@ -131,12 +131,14 @@ def _infer_grammar(data: bytes, candidates: str) -> Grammar:
 def _sample(data: bytes, start: int, grammar: Grammar) -> list[Row]:
     """Return the first records that are neither blank nor malformed."""
     rows: list[Row] = []
+    malformed = 0
     for row in grammar.rows(data, start):
         if not rows and row.fault is Malformed.NOT_UTF_8:
             raise InputError(f"its first line is {NOT_UTF_8}")
+        malformed += row.fault is not None
         if row.filled:
             rows.append(row)
-        if len(rows) == _SAMPLE_RECORDS:
+        if _SAMPLE_RECORDS in (len(rows), malformed):
             break
     return rows
 

@@ -11,10 +11,14 @@ from functools import cache
 import pyarrow.compute as pc
 
 from headrace_engine.rows.tables import Column
+from headrace_services.formats.byte_patterns import occurs
 from headrace_services.formats.cell_patterns import count
 from headrace_services.formats.dialect import MINUS_SIGNS
 
 _MARK = "\ufdd0"
+_SMALL_BYTES = 2**12
+_MAY_NEED_MARK = r'"([^"0-9A-Za-z,;|\t\n]*[0-9][^":A-DF-Za-df-z]*|(?i:true|false))"'
+"""In RE2, a quick test for a quoted cell that may be a number or a boolean."""
 ESCAPED_FORMULA = r"'*[=+\-@\t\r]"
 """The start of text to which our own output adds an apostrophe, lest a spreadsheet run it."""
 
@@ -35,6 +39,8 @@ class Quoting(StrEnum):
 def with_marks(records: bytes, separator: str, quoting: Quoting) -> bytes:
     """Mark the quoted cells that are text only by their quotes. All quotes must be closed."""
     if quoting in (Quoting.UNKNOWN, Quoting.ALL) or b'"' not in records:
+        return records
+    if len(records) > _SMALL_BYTES and not occurs(_MAY_NEED_MARK, records):
         return records
     return _opening_quote(separator, quoting).sub(f'"{_MARK}'.encode(), records)
 

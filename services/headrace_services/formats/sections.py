@@ -5,6 +5,7 @@ chunk carries its headers and can be decoded by itself. Lines that cannot be jud
 are held back for the next chunk.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from headrace_dscl.values import show
 from headrace_services.formats import header_changes, units
+from headrace_services.formats.byte_patterns import line_starts
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.grammar import Grammar, Row
 from headrace_services.formats.header import Header, is_annotation, kinds_of, quoting_of
@@ -24,6 +26,7 @@ from headrace_services.formats.records import line_breaks
 _TITLE_LINES_MAX = 50
 _UNIT_ROWS_MAX = 3
 _REMARKS_MAX = 5
+_FIRST_WINDOW_BYTES = 2**16
 
 
 class Section(NamedTuple):
@@ -106,6 +109,52 @@ class _NeedsMoreError(Exception):
     """A row cannot be judged without the rows that follow it."""
 
 
+class _Suspects:
+    """Finds the next record in some bytes that may start a title or a header."""
+
+    def __init__(self, data: bytes, stop: int, grammar: Grammar) -> None:
+        self._data = data
+        self._stop = stop
+        self._grammar = grammar
+        self._pattern = ""
+        self._header: Header | None = None
+        self._starts: list[int] = []
+        """Where the lines that match the pattern start, and last where the search has stopped."""
+        self._window = _FIRST_WINDOW_BYTES
+
+    def next_from(self, position: int, header: Header) -> int:
+        """Return the start of the next suspect from `position` on, or of the blank lines above it."""
+        if header is not self._header:
+            self._header = header
+            pattern = header_changes.suspects(header, self._grammar.separator)
+            if pattern != self._pattern:
+                self._pattern = pattern
+                self._starts = []
+                self._window = _FIRST_WINDOW_BYTES
+        if not self._starts or self._starts[-1] <= position:
+            self._search(position)
+        found = self._starts[bisect_left(self._starts, position)]
+        while found > position:
+            line_start = max(self._data.rfind(b"\n", position, found - 1) + 1, position)
+            if self._data[line_start:found].strip():
+                break
+            found = line_start
+        if found == self._stop:
+            return found
+        return min(self._grammar.record_start(self._data, position, found), self._stop)
+
+    def _search(self, start: int) -> None:
+        """Search a window. It is small at first, as the header may soon change again."""
+        self._starts = []
+        while not self._starts and start < self._stop:
+            stop = self._data.find(b"\n", start + self._window, self._stop) + 1 or self._stop
+            found = line_starts(self._pattern, memoryview(self._data)[start:stop])
+            self._starts = [start + offset for offset in found]
+            self._window *= 8
+            start = stop
+        self._starts.append(start)
+
+
 class Divider:
     """Follows the headers of one input, from chunk to chunk."""
 
@@ -120,7 +169,7 @@ class Divider:
         division = Division(stop)
         span_start = 0
         position = 0
-        suspects = None
+        suspects = _Suspects(data, stop, self._grammar)
         try:
             while position < stop:
                 if not self.header.has_records:
@@ -128,7 +177,6 @@ class Divider:
                     if after_units > position:
                         division.add_span(self.header, span_start, position)
                         position = span_start = after_units
-                    suspects = None
                 found = self._header_at(data, position, stop, ahead)
                 if found:
                     *above, row = found
@@ -144,11 +192,7 @@ class Divider:
                 if not self.header.has_records:
                     position = record.end
                     continue
-                suspects = suspects or header_changes.suspects(self.header, self._grammar.separator)
-                match = suspects.search(data, record.end - 1, stop)
-                position = (
-                    self._grammar.record_start(data, record.end, match.end()) if match else stop
-                )
+                position = suspects.next_from(record.end, self.header)
         except _NeedsMoreError:
             division.size = position
         division.add_span(self.header, span_start, division.size)

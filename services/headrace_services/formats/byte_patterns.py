@@ -1,0 +1,28 @@
+"""Searches whole chunks with Arrow's regular expressions, which are RE2's.
+
+They look at each byte once and hold no GIL, so they are many times as fast as Python's. A pattern is
+matched byte by byte, and cannot look ahead.
+"""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace_engine.rows import lines
+
+
+def occurs(pattern: str, data: bytes | memoryview) -> bool:
+    """Return whether a pattern matches anywhere in the data."""
+    bounds = pa.array([0, len(data)], pa.int64()).buffers()[1]
+    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, bounds, pa.py_buffer(data)])
+    return bool(pc.match_substring_regex(whole, pattern)[0].as_py())
+
+
+def line_starts(pattern: str, data: memoryview) -> list[int]:
+    """Return the offset of each line in which a pattern matches. That is quick if there is none."""
+    if not data or not occurs(pattern, data):
+        return []
+    all_lines = lines.split(data)
+    lengths = pc.binary_length(all_lines)
+    starts = pc.subtract(pc.cumulative_sum(lengths), lengths)
+    found: list[int] = starts.filter(pc.match_substring_regex(all_lines, pattern)).to_pylist()
+    return found
