@@ -184,6 +184,8 @@ def test_nobody_publishes_to_a_built_in_stream(server, name):
 
 
 def test_a_csv_record_is_replayed_under_its_header(server):
+    declared = '<streams><stream name="in"><field name="v" type="int"/></stream></streams>'
+    server.submit(document("", more=declared))
     for body in ("id;v\n1;1\n", "id;v\n2;oops\n"):
         server.ok("POST", "/v1/streams/in/events", body, Content_Type="text/csv")
     server.submit(

@@ -4,7 +4,6 @@ They look at each byte once and hold no GIL, so they are many times as fast as P
 matched byte by byte, and cannot look ahead.
 """
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.rows import lines
@@ -12,9 +11,7 @@ from headrace_engine.rows import lines
 
 def occurs(pattern: str, data: bytes | memoryview) -> bool:
     """Return whether a pattern matches anywhere in the data."""
-    bounds = pa.array([0, len(data)], pa.int64()).buffers()[1]
-    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, bounds, pa.py_buffer(data)])
-    return bool(pc.match_substring_regex(whole, pattern)[0].as_py())
+    return bool(pc.match_substring_regex(lines.as_one_value(data), pattern)[0].as_py())
 
 
 def line_starts(pattern: str, data: memoryview) -> list[int]:

@@ -44,7 +44,7 @@ MISSING = (
 """The texts that mean NULL in any column that is not text, in lower case."""
 _CODE = "0[0-9]+|[+][0-9]{8,}|[0-9]{20,}|9[3-9][0-9]{17}|92[3-9][0-9]{16}"
 """An id or a code, which is text: it has leading zeros or too many digits, or is a telephone number."""
-_DOTTED_CODE = r"0[0-9]+([.][0-9]+)?|[0-9]+([.][0-9]+){2,}.*"
+_DOTTED_CODE = r"0[0-9]+([.][0-9]+)?|[0-9]+([.][0-9]+){2,}(-.*)?"
 """A code that resembles a fraction, such as 008.45 or the version 1.2.3."""
 _IDENTIFIER = r"[\pL0-9]+([-./_: ][\pL0-9]+)*"
 _QUANTITY = r"[0-9.]+ \pL+"
@@ -98,11 +98,13 @@ class ColumnParser:
         """Return the cells as what they are, and the type to try for the column's next cells."""
         if learned.kind not in _LEARNED_KINDS:
             learned = shapes.NULL
-        if learned == shapes.TEXT or (learned == shapes.JSON and self._are_plainly_words()):
-            return self.texts, learned
-        if learned in (shapes.NULL, shapes.JSON):
+        if learned == shapes.NULL:
+            learned = self._infer()
+        elif learned == shapes.JSON and not self._are_plainly_words:
             inferred = self._infer()
             learned = learned if inferred == shapes.NULL else inferred
+        if learned == shapes.TEXT or (learned == shapes.JSON and self._are_plainly_words):
+            return self.texts, learned
         if self._is_quoted is None:
             column = self._cast(learned.kind)
             if column is not None:
@@ -112,8 +114,6 @@ class ColumnParser:
         match learned.kind:
             case "null":
                 return pa.nulls(len(values)), learned
-            case "text":
-                return self.texts, learned
             case "json":
                 numbers = self._numbers.unambiguous(self._bare(values))
                 return self._mixed([], numbers, self.texts), learned
@@ -137,10 +137,19 @@ class ColumnParser:
         return self._mixed([kept], odd_values, pc.if_else(is_odd, self.texts, None)), shape
 
     def _mixed(self, parts: list[Column], values: Column, texts: Column) -> Column:
-        """Complete a column: with those of `values` that are numbers, and otherwise with `texts`."""
+        """Complete a column: with those of `values` that are numbers or booleans, or with `texts`."""
         numbers = self._read(values, "integer")
-        parts = [*parts, self._without_missing(numbers, "integer")]
-        parts.append(pc.if_else(pc.is_valid(numbers), None, texts))
+        is_read = pc.is_valid(numbers)
+        # Among bare words, "true" is one more word.
+        if parts or self._quoting is Quoting.TEXT:
+            booleans = self._read(values, "boolean")
+            is_read = pc.or_(is_read, pc.is_valid(booleans))
+            parts = [*parts, booleans]
+        parts = [
+            *parts,
+            self._without_missing(numbers, "integer"),
+            pc.if_else(is_read, None, texts),
+        ]
         filled = [part for part in parts if part.null_count < len(part)]
         if len(filled) < 2:
             return filled[0] if filled else pa.nulls(len(texts))
@@ -152,7 +161,7 @@ class ColumnParser:
         values = self._trimmed.drop_null()
         if not len(values):
             return shapes.NULL
-        sample = values.take(pa.arange(0, len(values), len(values) // _SAMPLE_CELLS + 1))
+        sample = _sample(values)
         if count(matches(pc.utf8_lower(sample), "true|false")) * 2 > len(sample):
             return shapes.BOOLEAN
         dated = sample.filter(self._times.is_like_time(sample))
@@ -164,35 +173,42 @@ class ColumnParser:
 
         if self._is_quoted is not None:
             values = self._bare(self._trimmed).drop_null()
-        normalised = self._numbers.normalised(values)
+            sample = _sample(values)
+        normalised = self._numbers.normalised(sample)
         is_number = matches(normalised, NUMBER)
         numbers = normalised.filter(is_number)
-        if self._are_identifiers(values, numbers, values.filter(pc.invert(is_number))):
+        if self._are_identifiers(values, numbers, sample.filter(pc.invert(is_number))):
             return shapes.TEXT
-        if len(numbers) * 2 < max(len(values), 1):
+        if len(numbers) * 2 < max(len(sample), 1):
             return shapes.JSON
         return shapes.DOUBLE if count(pc.match_substring(numbers, ".")) else shapes.INTEGER
 
     def _are_identifiers(self, values: Column, numbers: Column, others: Column) -> bool:
-        """Return whether even the cells that look like numbers are text, as among zip codes."""
-        odd_max = max(1, len(values) * _ODD_SHARE) if len(numbers) > len(others) else 0
+        """Return whether even the cells that look like numbers are text, as among zip codes.
+
+        `numbers` and `others` are the two parts of a sample of the `values`.
+        """
+        odd_max = (len(numbers) + len(others)) * _ODD_SHARE
+        if len(numbers) > len(others):
+            odd_max = max(odd_max, 1)
         has_fractions = bool(count(pc.match_substring(numbers, ".")))
         if not has_fractions and count(matches(values, _CODE)):
             return True
         if self._quoting is Quoting.TEXT:
             return False
         if has_fractions:
-            is_respelt = self._quoting is Quoting.ALL and _has_two_spellings(numbers)
-            return is_respelt or count(matches(values, _DOTTED_CODE)) > odd_max
+            is_respelt = self._quoting is Quoting.ALL and _has_two_spellings(values)
+            return is_respelt or count(matches(others, _DOTTED_CODE)) > odd_max
 
         with_digits = others.filter(pc.match_substring_regex(others, "[0-9]"))
         is_like_id = pc.and_not(matches(with_digits, _IDENTIFIER), matches(with_digits, _QUANTITY))
-        if count(is_like_id) > max(odd_max, len(values) * _ODD_SHARE):
+        if count(is_like_id) > odd_max:
             return True
         return len(others) > len(numbers) and pc.count_distinct(others).as_py() > _STATUS_WORDS_MAX
 
+    @cached_property
     def _are_plainly_words(self) -> bool:
-        """Return whether a quick look shows that no cell is a number, nor most a time or a boolean."""
+        """Whether a quick look shows that no cell is a number, nor most a time or a boolean."""
         if self._is_quoted is not None and pc.all(self._is_quoted).as_py():
             return True
         bounds = pc.min_max(self.texts).as_py()
@@ -203,6 +219,10 @@ class ColumnParser:
             may_be_number = matches(self._bare(self.texts), r"[^\pL]*[0-9][^\pL]*([eE].*)?")
             if count(may_be_number):
                 return False
+        if self._quoting is Quoting.TEXT and count(
+            pc.is_in(self.texts, pa.array(["true", "false"]))
+        ):
+            return False
         first_cells = self.texts.slice(0, _GLANCE_CELLS).drop_null()
         is_boolean = matches(pc.utf8_lower(first_cells), "true|false")
         return not count(pc.or_(is_boolean, self._times.is_like_time(first_cells)))
@@ -242,6 +262,11 @@ class ColumnParser:
         """Apply a declared mark such as -200 by its value, however many decimals a cell has."""
         is_missing = self._numbers.is_missing(column) if kind in _NUMBER_KINDS else None
         return column if is_missing is None else pc.if_else(is_missing, None, column)
+
+
+def _sample(values: Column) -> Column:
+    """Return some cells, evenly spaced."""
+    return values.take(pa.arange(0, len(values), len(values) // _SAMPLE_CELLS + 1))
 
 
 def _has_two_spellings(numbers: Column) -> bool:

@@ -19,6 +19,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from msgspec.structs import replace
 
 from headrace_dscl import shapes
 from headrace_dscl.shapes import Shape
@@ -139,7 +140,7 @@ class Csv:
 
     def decode(self, content: CsvRecords, fields: Fields, arrived: int) -> Decoded:
         decoded = Decoded(fields, content.lines)
-        for section in content.sections:
+        for section in map(_without_idle_quoting, content.sections):
             part = self._decode_fast(section, decoded.fields, arrived)
             part = part or self._decode_by_record(section, decoded.fields, arrived)
             decoded.fields = part.fields
@@ -267,6 +268,13 @@ class Csv:
         decoded.tables.append(with_zone(tables.without(table, misfits), self._declared))
         decoded.fields = _with_learned(decoded.fields, learned)
         return misfits
+
+
+def _without_idle_quoting(section: Section) -> Section:
+    """Spare a section that has no quotes the search for quoted cells."""
+    if section.header.quoting is Quoting.SOME and b'"' not in section.records:
+        return section._replace(header=replace(section.header, quoting=Quoting.UNKNOWN))
+    return section
 
 
 def _lacks_a_record(head: bytes, skip: int) -> bool:
