@@ -154,7 +154,8 @@ class ColumnParser:
         if len(filled) < 2:
             return filled[0] if filled else pa.nulls(len(texts))
         encoded = [jsonrows.json_column(part).cast(pa.string()) for part in filled]
-        return tables.as_json(pc.coalesce(*encoded))
+        # A whole number is written alike, whether or not a fraction has made doubles of its neighbours.
+        return tables.as_json(pc.replace_substring_regex(pc.coalesce(*encoded), r"\.0$", ""))
 
     def _infer(self) -> Shape:
         """Return the type to learn from the cells."""
