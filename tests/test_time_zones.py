@@ -133,3 +133,20 @@ def test_a_server_keeps_the_zone_and_a_new_one_leaves_stored_events_alone(shell)
     assert NOON_IN_LONDON in shell("cube", "c", "hour", "-o", "-").stdout
     refused = server("POST", "/v1/query", {"sql": f"select '{NOON} BST'::timestamptz"})
     assert "Britain or Bangladesh" in refused.json["detail"]
+
+
+def test_a_connector_and_a_lookup_table_take_their_zones(shell):
+    shell.write("shifts.csv", "starts,crew\n2026-07-01 20:00,late\n")
+    shell.write("app.jsonl", json.dumps({"t": NOON}) + "\n")
+    shell.write(
+        "headrace.toml",
+        f'[tables.shifts]\nurl = "shifts.csv"\n[connectors.log]\nurl = "file://{shell.folder}/app.jsonl"',
+    )
+    streams = """<streams>
+        <stream name="in" source="log" timezone="Europe/London"/>
+        <stream name="shifts" timezone="Asia/Tokyo"/></streams>"""
+    lookup = '<lookup from="shifts" on="t=starts" as="shift"/>'
+    server = Server(shell).start()
+    server.submit(document(f'<pipeline from="in" to="out">{lookup}</pipeline>', more=streams))
+    (event,) = server.events("out", 1)
+    assert (event["t"], event["shift"]["crew"]) == (NOON_IN_LONDON, "late")
