@@ -130,7 +130,8 @@ def test_a_server_keeps_the_zone_and_a_new_one_leaves_stored_events_alone(shell)
 
     assert [event["u"] for event in server.events("out", 5)] == [NOON_IN_LONDON] * 5
     assert query('select t::timestamp, count(*) from "in" group by all') == [[NOON_IN_LONDON, 5]]
-    assert NOON_IN_LONDON in shell("cube", "c", "hour", "-o", "-").stdout
+    cells = shell("cube", "c", "hour", "--format", "jsonl").stdout
+    assert json.loads(cells) == {"hour": NOON_IN_LONDON, "n": 5}
     refused = server("POST", "/v1/query", {"sql": f"select '{NOON} BST'::timestamptz"})
     assert "Britain or Bangladesh" in refused.json["detail"]
 
