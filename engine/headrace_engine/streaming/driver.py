@@ -12,12 +12,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from headrace_broker.faults import FailedError, failed
+from headrace_broker.faults import FailedError, Fault, failed
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import Network
 from headrace_dscl.values import Value
+from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import StatefulStage
 from headrace_engine.storage.keys import PipelineKey, StateKey, StepKey
@@ -28,10 +29,12 @@ from headrace_engine.streaming.commit import (
     bytes_to_encode,
     check_commit,
 )
+from headrace_engine.streaming.drafts import Draft, built
 from headrace_engine.streaming.inheritance import InheritedState
 from headrace_engine.streaming.operator_chain import OperatorChain
 from headrace_engine.streaming.planner import BatchPlanner, Position, batch_key, first_position
 from headrace_engine.streaming.routing import run_operators
+from headrace_engine.streaming.stateful_operator import INLINE_ROWS
 from headrace_engine.streaming.transaction import (
     BatchTransaction,
     Changelog,
@@ -216,12 +219,24 @@ class PipelineDriver:
     async def _process(self, rows: Table, transaction: BatchTransaction) -> None:
         try:
             await run_operators(self._chain.operators, Changelog.of(rows), transaction)
+            await self._build_drafts(transaction)
         except FailedError:
             self._state.is_failing = True
             self._state.progressed.notify_all()
             # Raising halts all batches, so let the earlier ones commit first.
             await self._commit_order.enter(transaction.sequence, self._tasks.scope)
             raise
+
+    async def _build_drafts(self, transaction: BatchTransaction) -> None:
+        events = transaction.events
+        row_count = sum(draft.num_rows for _, draft in events if isinstance(draft, Draft))
+        try:
+            if row_count > INLINE_ROWS:
+                transaction.events = await self._engine.work(built, events)
+            elif row_count:
+                transaction.events = built(events)
+        except SqlError as error:
+            raise FailedError(Fault("error", str(error), activity=self.pipeline.id)) from None
 
     async def _commit(self, transaction: BatchTransaction) -> None:
         for index, dead in enumerate(transaction.dead_rows):

@@ -6,7 +6,6 @@ the end of the operator.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
@@ -47,7 +46,6 @@ class ObserverOperator:
             rows = rows.append_column(NOTES, tables.repeat(True, row_count))
         changelog = Changelog(rows, changelog.retractions)
 
-        first_event = len(transaction.events)
         notes = {}
         for index, observer in enumerate(self._observers):
             if changelog.rows is not rows:
@@ -60,8 +58,6 @@ class ObserverOperator:
                 for name, note in notes.items():
                     inputs = inputs.append_column(name, note)
             changelog = await observer.process(changelog, transaction, inputs)
-        if has_several:
-            transaction.events[first_event:] = _joined(transaction.events[first_event:])
 
         retractions = changelog.retractions
         if retractions:
@@ -80,15 +76,6 @@ class ObserverOperator:
             return await engine.work(plan.compute, rows, transaction.variables)
         size_bytes = rows.get_total_buffer_size()
         return await engine.work_on(size_bytes, plan.compute, rows, transaction.variables)
-
-
-def _joined(events: Sequence[tuple[str, Table]]) -> list[tuple[str, Table]]:
-    """Join neighbouring tables of one stream and schema, as each would be a batch in the log."""
-    groups = groupby(events, key=lambda each: (each[0], each[1].schema))
-    return [
-        (stream, pa.concat_tables(table for _, table in group).combine_chunks())
-        for (stream, _), group in groups
-    ]
 
 
 def _note_columns(rows: Table) -> list[str]:

@@ -50,7 +50,7 @@ from headrace_engine.workflow.lookup_tables import TableError, read_table
 
 _ASK_AGAIN_US = 5_000_000
 """The shortest timer of a stage whose table or query has just failed."""
-_INLINE_ROWS = 64
+INLINE_ROWS = 64
 """For up to this many rows, a handover to a worker thread costs more than a step in memory."""
 _INPUT_INDEX = tables.HIDDEN + "place in the batch"
 """A row's index in the stage's input, by which skipped rows are put back in order."""
@@ -176,7 +176,7 @@ class StatefulOperator:
         try:
             if self.partitions:
                 return await self.partitions.step(batch, moment, transaction)
-            is_small = 0 < batch.inputs.num_rows <= _INLINE_ROWS and not batch.gone
+            is_small = 0 < batch.inputs.num_rows <= INLINE_ROWS and not batch.gone
             inline = is_small and machine.is_in_memory(batch.inputs)
             return await transaction.run_with_state(
                 self.state, machine.step, batch, moment, inline=inline

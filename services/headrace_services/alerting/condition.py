@@ -22,6 +22,7 @@ from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, Stat
 from headrace_engine.streaming.state_backend.revisions import revisable
 from headrace_services.alerting.active_keys import ActiveKeys, KeyState
 from headrace_services.alerting.events import (
+    AlertEvents,
     Transition,
     build_events,
     new_alert_id,
@@ -70,42 +71,42 @@ class ConditionAlert(Machine):
         outcome = Outcome()
         if moment.clock_step_us and self._held_us and not self._rule.time:
             self._active.shift(moment.clock_step_us)  # The step must not count for `for`.
-        events = []
-        if batch.inputs.num_rows:
-            events.append(self._process_rows(batch, moment, outcome))
-        if batch.gone:
-            events.append(self._retract(batch.gone, moment))
-        if any(events):
-            outcome.emitted[ALERTS] = tables.concat(filter(None, events))
+        transitions = self._process_rows(batch, moment, outcome) if batch.inputs.num_rows else []
+        resolves = self._retract(batch.gone, moment) if batch.gone else None
+        if resolves:
+            events = build_events(self._rule, transitions, batch.rows, moment)
+            outcome.emitted[ALERTS] = tables.concat(filter(None, [events, resolves]))
+        elif transitions:
+            outcome.emitted[ALERTS] = AlertEvents(self._rule, transitions, batch.rows, moment)
         return outcome
 
-    def _process_rows(self, batch: Batch, moment: Moment, outcome: Outcome) -> Table | None:
-        """Update the keys' states with the batch's rows, and return the events that result."""
+    def _process_rows(self, batch: Batch, moment: Moment, outcome: Outcome) -> list[Transition]:
+        """Update the keys' states with the batch's rows, and return the transitions."""
         inputs = batch.inputs
         if self._rule.time:
             outcome.refused = unusable_times(inputs, self._rule.time)
         is_counted = self._order.counted_rows(batch, moment, outcome)
         hot_rows = pc.indices_nonzero(_is_hot(inputs))
         if self._active.is_empty and not len(hot_rows):
-            return None
+            return []
 
         index = key_index(inputs)
         relevant = self._may_change_state(index, hot_rows)
         relevant = relevant.filter(is_counted.take(relevant))
         if not len(relevant):
-            return None
+            return []
         keys = index.keys.take(relevant).to_pylist()
         before = self._active.find(set(keys))
         after = dict(before)
         transitions, changed = self._apply_rows(after, keys, inputs, relevant, moment)
         if not changed:
-            return None
+            return []
 
         active = {key: after[key] for key in changed if key in after}
         ended = [key for key in changed if key in before and key not in after]
         rests_on = self._retractable(batch, [changed[key] for key in active])
         self._active.update(active, ended, rests_on)
-        return build_events(self._rule, transitions, batch.rows, moment)
+        return transitions
 
     def _may_change_state(self, index: KeyIndex, hot_rows: Column) -> Column:
         """Return the indices of the rows whose key may have a state, or has a hot row in this batch."""

@@ -1,6 +1,7 @@
 """Builds the events of the stream `alerts`, a batch at a time."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -14,6 +15,7 @@ from headrace_dscl.messages import fill, names_in
 from headrace_engine.rows import columns, jsonrows, tables
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Moment
+from headrace_engine.streaming.drafts import Draft
 from headrace_services.alerting.rule import AlertRule
 from headrace_services.stages.keys import values_at
 
@@ -48,33 +50,61 @@ def remembered_columns(rule: AlertRule, rows: Table) -> dict[str, Column]:
     return columns.wrap(rows.select(wanted))
 
 
+class AlertEvents(Draft):
+    """The events of one rule's transitions, each of which shows one of `rows`."""
+
+    def __init__(
+        self, rule: AlertRule, transitions: Sequence[Transition], rows: Table, moment: Moment
+    ) -> None:
+        self._rule = rule
+        self._transitions = transitions
+        self._rows = rows
+        self._moment = moment
+        self.num_rows = len(transitions)
+        self.kind = rule.by, id(rows)
+
+    @classmethod
+    def build(cls, drafts: Sequence[AlertEvents]) -> Table:
+        first = drafts[0]
+        transitions = chain.from_iterable(draft._transitions for draft in drafts)
+        ids, states, times_us, row_indices = zip(*transitions, strict=True)
+        count = len(ids)
+        rows = _take(first._rows, row_indices)
+        names: list[str] = []
+        severities: list[str] = []
+        messages: list[str] = []
+        sources: list[str] = []
+        for draft in drafts:
+            rule = draft._rule
+            source = replace(rule.source, heritable=draft._moment.inherited)
+            messages += _messages(rule, rows.slice(len(names), draft.num_rows))
+            names += [rule.name] * draft.num_rows
+            severities += [rule.severity] * draft.num_rows
+            sources += [msgspec.json.encode(source).decode()] * draft.num_rows
+        return pa.table(
+            {
+                "id": pa.array(ids, pa.string()),
+                "name": pa.array(names, pa.string()),
+                "state": pa.array(states, pa.string()),
+                "key": _objects(values_at(rows, first._rule.by), count),
+                "severity": pa.array(severities, pa.string()),
+                "message": pa.array(messages, pa.string()),
+                "time": _iso_times(times_us),
+                "run": tables.repeat(first._moment.run, count),
+                "row": _objects({name: rows[name] for name in tables.visible(rows)}, count),
+                ARRIVED: tables.repeat(first._moment.now_us, count),
+                SOURCE: pa.array(sources, pa.string()),
+            }
+        )
+
+
 def build_events(
     rule: AlertRule, transitions: Sequence[Transition], rows: Table, moment: Moment
 ) -> Table | None:
     """Return an event for each transition, or None if there are no transitions."""
     if not transitions:
         return None
-    ids, states, times_us, row_indices = zip(*transitions, strict=True)
-    count = len(transitions)
-    rows = _take(rows, row_indices)
-    fields = {name: rows[name] for name in tables.visible(rows)}
-    key = values_at(rows, rule.by)
-    source = replace(rule.source, heritable=moment.inherited)
-    return pa.table(
-        {
-            "id": pa.array(ids, pa.string()),
-            "name": tables.repeat(rule.name, count),
-            "state": pa.array(states, pa.string()),
-            "key": _objects(key, count),
-            "severity": tables.repeat(rule.severity, count),
-            "message": _messages(rule, rows),
-            "time": _iso_times(times_us),
-            "run": tables.repeat(moment.run, count),
-            "row": _objects(fields, count),
-            ARRIVED: tables.repeat(moment.now_us, count),
-            SOURCE: tables.repeat(msgspec.json.encode(source).decode(), count),
-        }
-    )
+    return AlertEvents.build([AlertEvents(rule, transitions, rows, moment)])
 
 
 def _take(rows: Table, row_indices: Sequence[int]) -> Table:
@@ -103,10 +133,10 @@ def _objects(fields: dict[str, Column], count: int) -> Column:
     return tables.column_of(jsonrows.records(pa.table(fields)))
 
 
-def _messages(rule: AlertRule, rows: Table) -> Column:
+def _messages(rule: AlertRule, rows: Table) -> list[str]:
     if not rule.message:
         reason = rule.when.text if rule.when else f"nothing for {format_duration(rule.absent_s)}"
-        return tables.repeat(f"{rule.name}: {reason}", rows.num_rows)
+        return [f"{rule.name}: {reason}"] * int(rows.num_rows)
     needed = {*names_in(rule.message), ARRIVED}
     used = rows.select([name for name in rows.column_names if name.lower() in needed])
-    return pa.array([fill(rule.message, row) for row in jsonrows.records(used)], pa.string())
+    return [fill(rule.message, row) for row in jsonrows.records(used)]

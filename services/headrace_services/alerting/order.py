@@ -233,7 +233,7 @@ class OrderFilter:
         tally = _tally(verdicts)
         outcome.too_old += tally.too_old
         outcome.from_future += tally.from_future
-        return pc.and_(is_usable, tally.is_counted)
+        return pc.and_(is_usable, tally.is_counted) if outcome.refused else tally.is_counted
 
     def _judge(self, inputs: Table, is_usable: Column, moment: Moment) -> Column:
         """Return a verdict for each row: first by its window's time, then by the alert's `time`."""
