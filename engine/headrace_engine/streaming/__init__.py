@@ -27,6 +27,7 @@ The operators are:
 - `stateful_operator.py`: windows, joins and other stages with keyed state, which they keep with the
   help of `state_backend/`. `partitions.py` spreads their keys over threads.
 - `observer_operator.py`: adjacent stateful stages, such as alerts, that pass their rows on as is.
+  `drafts.py` builds the events of them all as one table.
 - `invoke_operator.py`: calls to a service.
 - `constraint_operator.py`: the conditions that a stage requires of its rows.
 - `routing.py`: sequences, conditions, parallel branches, and writing to a stream.

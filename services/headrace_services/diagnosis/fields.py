@@ -77,7 +77,9 @@ def find_missing(parts: list[Table]) -> list[MissingField]:
             and rows[other].type == rows[name].type
         ]
         rows_needed = 1 if successors else SURE_AFTER
-        if count >= _ALWAYS * (stop - start) and rows_without >= rows_needed:
+        # A field that a few events in the middle have had is optional, and has not gone.
+        was_usual = count >= _ALWAYS * (stop - start) and (start == 0 or count >= SURE_AFTER)
+        if was_usual and rows_without >= rows_needed:
             before, after = map(_without_nulls, jsonrows.records(rows.slice(stop - 1, 2)))
             successor = successors[0] if successors else None
             since_us = rows[ARRIVED][stop].as_py()
