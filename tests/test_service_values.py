@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import runpy
+import sys
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace_engine.rows import jsonrows, tables
+from support.server import Server
 from support.shell import wait_until
 from support.world import document, open_node
 
@@ -71,7 +73,7 @@ def exactly(lines):
 
 
 @pytest.mark.virtual_time
-async def test_an_identity_function_changes_neither_values_nor_types(tmp_path):
+async def test_an_identity_function_changes_nothing(tmp_path):
     (tmp_path / "kit.py").write_text(KIT)
     services = {"kit": runpy.run_path(tmp_path / "kit.py")["service"]}
     async with open_node(tmp_path, "2026-03-01T00:00Z", services) as node:
@@ -93,11 +95,17 @@ async def test_an_identity_function_changes_neither_values_nor_types(tmp_path):
         assert reply.to_pylist() == TABLE.to_pylist(), name
 
 
-@pytest.mark.parametrize("options", [(), ("--plain",)], ids=["websocket", "http"])
-def test_a_host_hands_values_back_unchanged(shell, server, options):
+@pytest.mark.parametrize("way", ["pool", "http"])
+def test_a_host_hands_values_back_unchanged(shell, way):
+    """A pool's process is a host, and is called over its WebSocket."""
     shell.write("kit.py", KIT)
-    shell.start("host", "kit:service", *options)
-    wait_until(lambda: b"kit" in server("GET", "/v1/services").body)
+    if way == "pool":
+        command = json.dumps([sys.executable, "-m", "headrace", "host", "kit:service"])
+        shell.write("headrace.toml", f"services.kit.pool.command = {command}")
+    server = Server(shell).start()
+    if way == "http":
+        shell.start("host", "kit:service", "--plain")
+        wait_until(lambda: b"kit" in server("GET", "/v1/services").body)
     server.submit(document(f"<parallel>{pipelines(OPERATIONS)}</parallel>"))
     media_type = "application/vnd.apache.arrow.stream"
     server.ok("POST", "/v1/streams/in/events", tables.pack(TABLE), Content_Type=media_type)

@@ -14,7 +14,9 @@ from headrace.config import Config, TableConfig
 from headrace_dscl.elements.document import Stream
 from headrace_engine.rows import tables
 from support.brokers import Postgres
+from support.formats import meaning, read_file
 from support.sinks import Site
+from support.world import document
 
 MOMENT = datetime(2026, 3, 1, 8, tzinfo=UTC)
 PRICE = Decimal("12345678901234567.89")
@@ -117,6 +119,26 @@ def test_the_postgresql_sink_gives_each_type_its_column(tmp_path, postgres):
     assert [*first[:-1]] == [*row.values()]
     assert json.loads(first[-1], parse_float=Decimal) == nested
     assert (second[1], second[3]) == (7, MOMENT)
+
+
+def test_postgresql_is_not_left_to_guess_a_time(tmp_path, postgres):
+    postgres.query("CREATE TABLE mine (n int PRIMARY KEY, at timestamp)")
+    times = ["2026-03-01T09:00:00+01:00", "01/03/2026 08:00", "infinity", None, 1772352000]
+    site = Site(tmp_path, postgres.url, table="mine")
+    (letter,) = site.deliver([{"n": n, "at": at} for n, at in enumerate(times)])
+    assert letter["record"]["n"] == 1
+    found = [text for (text,) in postgres.query("SELECT at::text FROM mine ORDER BY n")]
+    assert found == ["2026-03-01 08:00:00", "infinity", None, "2026-03-01 08:00:00"]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
+def test_an_output_has_each_value_of_a_drifting_field(world, set_batch_bytes, suffix):
+    set_batch_bytes(1)
+    events = [{"n": n, "v": v} if v else {"n": n} for n, v in enumerate(DRIFTING)]
+    world.feed("in", events)
+    path = world.folder / f"copy.{suffix}"
+    world.run(document('<pipeline from="in" to="out"/>'), outputs=[f"out={path}"])
+    assert meaning(read_file(path)) == meaning(events)
 
 
 @pytest.mark.parametrize("values", [DRIFTING, DRIFTING[4:], DRIFTING[2:4], [0.5, PRICE]])

@@ -176,7 +176,7 @@ def _original(table: Table, row: int) -> bytes:
 
 def _malformed_text(value: Column) -> str:
     """Describe the one value of an array."""
-    storage = getattr(value, "storage", value)
+    storage = value.storage if isinstance(value, pa.ExtensionArray) else value
     with suppress(pa.ArrowException):
         return str(storage.cast(pa.binary())[0].as_py().decode(errors="backslashreplace"))
     return str(storage.to_string(window=100, container_window=100, skip_new_lines=True))

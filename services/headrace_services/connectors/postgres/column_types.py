@@ -7,6 +7,7 @@ decided here goes by the values.
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,6 +15,8 @@ from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows import json_parsing, jsonrows, tables
 from headrace_engine.rows.columns import contiguous
 from headrace_engine.rows.tables import Column
+from headrace_engine.rows.times import TimeReader
+from headrace_services.connectors.postgres.errors import RowError
 
 _DOUBLE = "double precision"
 _TIME = "timestamp with time zone"
@@ -95,7 +98,7 @@ def conversion_sql(column: str, old_type: str, new_type: str) -> str:
 
 
 def spelt_for(column_type: str, is_integer: bool, values: Column) -> Column:
-    """Return values whose JSON form PostgreSQL reads rightly as a type."""
+    """Return values whose JSON form PostgreSQL reads rightly as a type. Raises `RowError`."""
     arrow = values.type
     if column_type in ("json", "jsonb"):
         return values
@@ -103,11 +106,27 @@ def spelt_for(column_type: str, is_integer: bool, values: Column) -> Column:
         return pa.array([_hex(value) for value in values.to_pylist()], pa.string())
     if pa.types.is_floating(arrow):
         return _double_texts(contiguous(values))
+    if column_type.startswith("timestamp") and arrow in (pa.string(), tables.JSON):
+        return _time_texts(values)
     if arrow == tables.JSON and is_integer:
         # PostgreSQL would not take 1.0 for a whole number.
         texts = pc.replace_substring_regex(values.cast(pa.string()), r"^(-?\d+)\.0+$", r"\1")
         return tables.as_json(texts)
     return values
+
+
+def _time_texts(values: Column) -> Column:
+    """Write times in UTC. PostgreSQL would guess what `BST` or `01/03/2026` means."""
+    reader = TimeReader()
+    texts = contiguous(jsonrows.json_column(values).cast(pa.string()))
+    times = contiguous(jsonrows.json_column(reader.read(values)).cast(pa.string()))
+    is_infinite = pc.match_substring_regex(texts, '^"-?infinity"$', ignore_case=True)
+    spelt = pc.if_else(is_infinite, texts, times)
+    refused = texts.filter(spelt.is_null()).drop_null()
+    if len(refused):
+        text = refused[0].as_py()
+        raise RowError(reader.refusal(msgspec.json.decode(text)) or f"{text} is not a time")
+    return tables.as_json(spelt)
 
 
 def _hex(value: Any) -> str | None:

@@ -218,7 +218,7 @@ class _Writer:
             if wider and name not in table.fixed_types:
                 async with self._guard.across_rewrite():
                     await table.change_type(name, wider)
-            if wider and name in table.fixed_types:
+            if wider and name in table.fixed_types and table.columns[name].type != "text":
                 raise RowError(f"the field {name!r} has changed its type")
 
     def _by_key(self, rows: Table) -> Iterator[tuple[list[str], Table]]:
