@@ -42,6 +42,10 @@ DRIFTING = {
     "select v as w from s order by 1": ORDERED,
     "select s.v from s order by all": ORDERED,
     "from (select v from s) order by 1 desc limit 2": [["n/a"], [100]],
+    "select v from s group by all order by all": ORDERED[1:],
+    "select max(columns('^[nv]$')) from s": [["n/a", BIG]],
+    """with recursive r(x) as (select min(v) from s union select max(disk.used) from s, r where x < 8)
+    from r order by x""": [[7], [100], [None]],
     "select distinct v from s order by v": ORDERED[1:],
     "select v from s union select v from s order by v": ORDERED[1:],
     "select k from s order by disk.used desc nulls last limit 1": [["a"]],

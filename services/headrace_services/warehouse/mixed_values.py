@@ -34,6 +34,7 @@ _COMPARISONS = {
 _NEGATED = {"COMPARE_DISTINCT_FROM": "is", "COMPARE_NOT_IN": "in"}
 _ARITHMETIC = "+", "-", "*", "/", "//", "%", "**"
 _OF_TEXT = "||", "~~", "!~~", "~~*", "!~~*", "concat", "concat_ws", "string_agg"
+_OF_ITEMS = "list_min", "list_max", "list_sum", "list_avg", "list_sort", "list_reverse_sort"
 _FROM_TEXT = TEXT, DECIMAL
 """A cast from JSON to these would keep a string's quotes, or go by way of a double."""
 _KEY_KINDS = {"json", "text", "integer", "double", "decimal"}
@@ -91,12 +92,30 @@ class MixedValues:
 
     def _select_list(self, items: list[Tree]) -> None:
         """Rewrite the items of a SELECT, each of which keeps the name that it would have had."""
+        items[:] = [each for item in items for each in self._expanded(item)]
         for item in items:
             before = deepcopy(item)
             self._visit(item)
             if item != before and "alias" not in item and not syntax.has_star(item):
                 parts = before.get("column_names")
                 item["alias"] = parts[-1] if parts else self._sql.sql_of_expression(before)
+
+    def _expanded(self, item: Tree) -> list[Tree]:
+        """Turn an item such as `max(COLUMNS(*))` into one for each column, if any of them is JSON."""
+        stars = _stars(item)
+        if not syntax.has_star(item) or len(stars) != 1 or stars[0] is item or "alias" in item:
+            return [item]
+        is_unpacked = any(node.get("type") == "OPERATOR_UNPACK" for node in syntax.nodes(item))
+        if is_unpacked or not stars[0]["columns"] or "replace_list" in stars[0]:
+            return [item]
+        columns = self._types.expansion(stars[0])
+        if JSON not in columns.shapes:
+            return [item]
+        items = []
+        for name in columns.names:
+            items.append(deepcopy(item) | {"alias": name})
+            self._wrap(_stars(items[-1])[0], named(name))
+        return items
 
     def _visit(self, node: Any, is_extracted_from: bool = False) -> None:
         if isinstance(node, list):
@@ -137,11 +156,12 @@ class MixedValues:
     def _wrap(self, node: Tree, sql: str) -> None:
         syntax.overwrite(node, self._sql.expression(sql))
 
-    def _translated(self, op: str, operands: Sequence[Tree]) -> str:
+    def _translated(self, op: str, operands: Sequence[Tree], function: str | None = None) -> str:
         """Return the SQL that an expression has for an operation."""
         known = [self._operand(operand) for operand in operands]
         translator = Translator(lambda name: None, lambda name: known[int(name)])
-        return translator.translate(Node(op, tuple(column(str(n)) for n in range(len(known))))).text
+        args = tuple(column(str(index)) for index in range(len(known)))
+        return translator.translate(Node(op, args, function)).text
 
     def _as_sort_key(self, node: Tree) -> None:
         if self._is_json(node):
@@ -212,9 +232,13 @@ class MixedValues:
             self._as_sort_key(order["expression"])
         name = node["function_name"].lower()
         args = [argument["expression"] for argument in node.get("arguments", ())]
-        if not any(map(self._is_json, args)):
+        if not any(self._types.shape(arg).holds_json for arg in args):
             return
-        if name in _ARITHMETIC:
+        if name in _OF_ITEMS:
+            self._wrap(node, self._translated("call", args, name))
+        elif not any(map(self._is_json, args)):
+            return
+        elif name in _ARITHMETIC:
             self._wrap(node, self._translated(name if len(args) == 2 else _sign(name), args))
         elif name in ("min", "max"):
             key = self._sql.expression(order_key(self._operand(args[0])))
@@ -263,12 +287,30 @@ class MixedValues:
             sources = [f"#{n + 1}" for n in range(len(outputs.shapes))]
         else:
             sources = [named(name) for name in outputs.names]
-        for key, index in zip(keys, indices, strict=True):
+        for order, index in zip(orders, indices, strict=True):
+            key = order["expression"]
             if index is None:
                 self._visit(key)
-                self._as_sort_key(key)
             elif outputs.shapes[index] == JSON:
-                self._wrap(key, order_key(Sql(sources[index], JSON)))
+                self._wrap(key, sources[index])
+            else:
+                continue
+            if index is not None or self._is_json(key):
+                self._sort_by_key(query, order)
+
+    def _sort_by_key(self, query: Tree, order: Tree) -> None:
+        """Make an item of a query's ORDER BY, whose value is JSON, sort by that value's key."""
+        key = order["expression"]
+        value = self._sql.sql_of_expression(key)
+        self._wrap(key, order_key(Sql(f"({value})", JSON)))
+        is_group_by_all = query.get("aggregate_handling") == "FORCE_AGGREGATES"
+        if is_group_by_all and not self._types.outputs(query, [order]).names:
+            # GROUP BY ALL sorts by a group's value, but not by an expression of it.
+            self._wrap(key, order_key(Sql(f"any_value({value})", JSON)))
+
+
+def _stars(expression: Tree) -> list[Tree]:
+    return [node for node in syntax.nodes(expression) if node.get("class") == "STAR"]
 
 
 def _sign(operator: str) -> str:

@@ -15,13 +15,13 @@ _INNER = "\x01inner"
 _SHAPES = {
     "JSON": shapes.JSON, "VARCHAR": shapes.TEXT, "BOOLEAN": shapes.BOOLEAN, "DATE": shapes.DATE,
     "DOUBLE": shapes.DOUBLE, "FLOAT": shapes.DOUBLE, "INTERVAL": shapes.INTERVAL,
-    '"NULL"': shapes.NULL, "HUGEINT": shapes.DECIMAL, "UBIGINT": shapes.DECIMAL,
+    "JSON[]": Shape("list", shapes.JSON), '"NULL"': shapes.NULL, "HUGEINT": shapes.DECIMAL, "UBIGINT": shapes.DECIMAL,
 } | dict.fromkeys(("TINYINT", "SMALLINT", "INTEGER", "BIGINT"), shapes.INTEGER)  # fmt: skip
 _LITERALS = {"STRING": shapes.TEXT, "NULL_LITERAL": shapes.NULL}
 
 
 def _shape(sql_type: Any) -> Shape:
-    """Return the shape of a scalar type. Any other is `OTHER`."""
+    """Return the shape of a scalar type, or of a list of JSON. Any other is `OTHER`."""
     if sql_type.id == "decimal":
         return shapes.DECIMAL
     if sql_type.id.startswith("timestamp"):
@@ -60,7 +60,8 @@ class Scope:
 
     def define(self, name: str, query: Tree, aliases: list[str]) -> None:
         """Add an entry to the WITH clause."""
-        self.ctes.append({"key": name, "value": {"aliases": aliases, "query_node": query}})
+        value = {"aliases": aliases, "query_node": query, "materialized": "CTE_MATERIALIZE_DEFAULT"}
+        self.ctes.append({"key": name, "value": value})
 
 
 class OperandTypes:
@@ -97,13 +98,20 @@ class OperandTypes:
                 return found[-1]
         return shapes.OTHER
 
+    def expansion(self, star: Tree) -> Outputs:
+        """Return the columns that `COLUMNS(…)` stands for."""
+        *outer, own = self._scopes
+        query = syntax.select([star], own.source) | {"cte_map": {"map": own.ctes}}
+        return self._bind(query, outer)
+
     def shapes_of_query(self, query: Tree) -> list[Shape]:
         """Return the shapes of the columns of a subquery."""
         return self._bind(query, self._scopes).shapes
 
-    def outputs(self, query: Tree) -> Outputs:
-        """Return the columns of the query whose scope is the present one."""
-        return self._bind(query | {"modifiers": []}, self._scopes[:-1])
+    def outputs(self, query: Tree, orders: list[Tree] | None = None) -> Outputs:
+        """Return the columns of the query whose scope is the present one, if sorted by `orders`."""
+        modifiers = [{"type": "ORDER_MODIFIER", "orders": orders}] if orders else []
+        return self._bind(query | {"modifiers": modifiers}, self._scopes[:-1])
 
     def _bind(self, query: Tree, scopes: list[Scope]) -> Outputs:
         for scope in reversed(scopes):

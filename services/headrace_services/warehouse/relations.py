@@ -58,8 +58,9 @@ class _Part(NamedTuple):
     table: Table | None = None
 
     @property
-    def has_twins(self) -> bool:
-        return len({name.lower() for name in self.columns}) < len(self.columns)
+    def is_renamed(self) -> bool:
+        """Whether DuckDB makes up names for some of its columns, which are twins or have none."""
+        return len({name.lower() for name in self.columns if name}) < len(self.columns)
 
 
 class _Scan(NamedTuple):
@@ -171,8 +172,8 @@ class Relations:
         for part in relation.parts:
             columns = _among(part, names)
             if part.files:
-                # DuckDB matches the columns of several files by name, in any letter case.
-                compared = part.columns if part.has_twins else sorted(columns)
+                # DuckDB matches the columns of several files by the names that it has for them.
+                compared = part.columns if part.is_renamed else sorted(columns)
                 key = tuple((name, str(part.columns[name][1])) for name in compared)
                 alike.setdefault(key, []).append(part)
             elif part.table:
