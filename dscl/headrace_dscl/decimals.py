@@ -6,11 +6,16 @@ other rows of its batch.
 
 from decimal import Context, Decimal
 
+import msgspec
+
 PLACES = 18
 """The most digits after the point."""
 WHOLE_DIGITS = 20
 """The most digits before the point. Every 64-bit integer fits."""
 SQL_TYPE = f"DECIMAL({WHOLE_DIGITS + PLACES}, {PLACES})"
+
+encode = msgspec.json.Encoder(decimal_format="number").encode
+"""Encodes a value as JSON, in which a decimal is a number with all its digits."""
 
 _CONTEXT = Context(prec=WHOLE_DIGITS + PLACES)
 
@@ -23,3 +28,34 @@ def fitted(number: Decimal) -> Decimal | None:
     if shortest != number or int(shortest.as_tuple().exponent) < -PLACES:
         return None
     return Decimal(format(shortest, "f")) if shortest else Decimal(0)
+
+
+def of(number: Decimal | float) -> Decimal | None:
+    """Return a number as a decimal, or None if it does not fit. The double 0.1 gives 0.1."""
+    if isinstance(number, LongLiteral):
+        return number.exact
+    return fitted(Decimal(repr(number) if isinstance(number, float) else number))
+
+
+class LongLiteral(float):
+    """A literal with more digits than a double holds. Beside a decimal, it keeps them all."""
+
+    exact: Decimal
+
+
+def literal(text: str) -> float:
+    """Return the value of a literal that has a point or an exponent."""
+    # Python's decimals take no exponent that is longer.
+    exact = fitted(Decimal(text)) if len(text.lower().partition("e")[2]) < 10 else None
+    if exact is None or exact == of(float(text)):
+        return float(text)
+    long = LongLiteral(text)
+    long.exact = exact
+    return long
+
+
+def negated(number: Decimal | float) -> Decimal | float:
+    """Return the negative of a number, with all of its digits."""
+    if isinstance(number, LongLiteral):
+        return literal(str(number.exact.copy_negate()))
+    return number.copy_negate() if isinstance(number, Decimal) else -number

@@ -54,6 +54,8 @@ TIME = Shape("time")
 DATE = Shape("date")
 INTERVAL = Shape("interval")
 JSON = Shape("json")
+JSON_OBJECT = Shape("struct")
+"""In an expression: an object that is held as JSON, because no struct can hold it."""
 OTHER = Shape("other")
 WIDE_INTEGER = Shape("integer", wide=True)
 _SCALARS: dict[type, Shape] = {type(None): NULL, bool: BOOLEAN, float: DOUBLE, str: TEXT}

@@ -3,11 +3,12 @@
 import math
 import re
 from datetime import UTC, datetime
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 import msgspec
 
-from headrace_dscl import shapes, times
+from headrace_dscl import decimals, shapes, times
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.markup import Tag
 from headrace_dscl.shapes import Shape
@@ -58,7 +59,7 @@ def type_named(text: str) -> str:
     """Return a type's canonical name, given in any letter case and with any prefix (`xsd:int`)."""
     if name := _BY_FOLDED.get(text.strip().rpartition(":")[2].lower()):
         return name
-    usual = "use int, double, string, boolean, dateTime, date or json"
+    usual = "use int, double, decimal, string, boolean, dateTime, date or json"
     raise InvalidError(f"no type is named {text!r}", suggest(text, TYPES, usual))
 
 
@@ -71,19 +72,29 @@ def conform(value: Any, type_name: str) -> Any:
         return storable(value)
     try:
         match kind, value:
-            case "integer", int() | float() | str() if type(value) is not bool:
-                whole = value if type(value) is int else _number(value)
+            case "integer", int() | float() | Decimal() | str() if type(value) is not bool:
+                whole = value if isinstance(value, Decimal) else _number(value)
                 low, high = _RANGES[type_name]
                 if whole == int(whole) and low <= whole <= high:
                     return int(whole)
-            case "double" | "decimal", int() | float() | str() if type(value) is not bool:
+            case "decimal", int() | float() | Decimal() | str() if type(value) is not bool:
+                return _decimal(value)
+            case "double", Decimal():
+                return float(value)
+            case "double", int() | float() | str() if type(value) is not bool:
                 number = _number(value)
                 if float(number) == number:
                     return float(number)
+            case "boolean", float() | Decimal() if value in (0, 1):
+                return bool(value)
             case "boolean", bool() | int() | str():
                 return _BOOLEANS[str(value).strip().lower()]
             case "text", str():
                 return storable(value)
+            case "text", Decimal():
+                return format(value, "f")
+            case "text", float() if value.is_integer() and abs(value) <= shapes.EXACT_IN_DOUBLE:
+                return str(int(value))
             case "text", bool() | int() | float():
                 return msgspec.json.encode(value).decode()
             case "time", _:
@@ -94,7 +105,7 @@ def conform(value: Any, type_name: str) -> Any:
         cause = str(error).partition("; ")[0]
         hint = "write it like 2026-03-01T08:10:00+01:00"
         raise InvalidError(f"{show(value)} is not of type {type_name}: {cause}", hint) from None
-    except ValueError, KeyError, OverflowError:
+    except ValueError, KeyError, OverflowError, InvalidOperation:
         pass
     raise InvalidError(f"{show(value)} is not of type {type_name}", "change the value or the type")
 
@@ -193,8 +204,19 @@ def format_time(moment: datetime | float) -> str:
 
 def show(value: Any, width: int = 80) -> str:
     """Return a value as JSON for a message, cut to `width` characters."""
-    text = msgspec.json.encode(value).decode()
+    text = decimals.encode(value).decode()
     return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def _decimal(value: float | Decimal | str) -> Decimal:
+    """Convert a number or its text to a decimal. Raise `InvalidError` if it has too many digits."""
+    if isinstance(value, str):
+        _number(value)
+    exact = decimals.of(Decimal(value) if isinstance(value, str) else value)
+    if exact is None:
+        limits = f"{decimals.WHOLE_DIGITS} digits before the point and {decimals.PLACES} after it"
+        raise InvalidError(f"{show(value)} is not of type decimal", f"it may have {limits}")
+    return exact
 
 
 def _number(value: float | str) -> float:

@@ -8,10 +8,12 @@ evaluates the expression with DuckDB.
 import math
 import operator
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
+from headrace_dscl import decimals
 from headrace_dscl.expressions.tree import Node
-from headrace_dscl.shapes import EXACT_IN_DOUBLE, INTEGER_MAX, INTEGER_MIN
+from headrace_dscl.shapes import INTEGER_MAX, INTEGER_MIN
 
 Lookup = Callable[[str], Any]
 Evaluator = Callable[[Lookup], Any]
@@ -31,6 +33,8 @@ def evaluator(node: Node) -> Evaluator:
     args = [evaluator(arg) for arg in node.args]
     value = node.value
     match node.op:
+        case "literal" if isinstance(value, decimals.LongLiteral):
+            return lambda _: value.exact
         case "literal":
             return lambda _: value
         case "name":
@@ -96,22 +100,15 @@ def _and_or(decisive: bool, args: list[Evaluator], lookup: Lookup) -> bool | Non
 def _case(args: list[Evaluator], lookup: Lookup) -> Any:
     for index in range(0, len(args) - 1, 2):
         if _truth(args[index](lookup)):
-            return _chosen(args[index + 1](lookup))
-    return _chosen(args[-1](lookup))
-
-
-def _chosen(value: Any) -> Any:
-    """Return the value of the chosen branch, unless a double in another branch would round it."""
-    _require(not (type(value) is int and EXACT_IN_DOUBLE < abs(value) <= INTEGER_MAX))
-    return value
+            return args[index + 1](lookup)
+    return args[-1](lookup)
 
 
 def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
     def compared(a: Any, b: Any) -> bool:
-        if type(a) is type(b) and type(a) in (int, float, str, bool):
-            return compare(a, b)
-        _require(type(a) in _NUMBERS and type(b) in _NUMBERS)
-        return compare(float(a), float(b))
+        is_alike = type(a) is type(b) and type(a) in (str, bool)
+        _require(is_alike or (type(a) in _NUMBERS and type(b) in _NUMBERS))
+        return compare(a, b)
 
     return compared
 
@@ -197,7 +194,7 @@ _equal = _comparison(operator.eq)
 _TAKING_NULL: dict[str, Callable[..., Any]] = {
     "is": lambda a, b: a is b if a is None or b is None else _equal(a, b),
     "in": _in,
-    "coalesce": lambda *values: _chosen(next((v for v in values if v is not None), None)),
+    "coalesce": lambda *values: next((v for v in values if v is not None), None),
     "list_append": _append,
 }
 """The operations that handle NULL themselves, by name."""
@@ -212,12 +209,12 @@ _STRICT: dict[tuple[str, int], Callable[..., Any]] = {
     ("-", 2): _arithmetic(operator.sub, operator.sub),
     ("*", 2): _arithmetic(operator.mul, operator.mul),
     ("/", 2): _arithmetic(lambda a, b: float(a) / float(b), operator.truediv),
-    ("//", 2): _arithmetic(_quotient, operator.truediv),
+    ("//", 2): _arithmetic(_quotient, lambda a, b: math.modf(a / b)[1]),
     ("%", 2): _arithmetic(lambda a, b: a - b * _quotient(a, b), _remainder),
     ("||", 2): _for_types((str, int), lambda a, b: f"{a}{b}"),
     ("index", 2): _index,
     ("not", 1): _for_types((bool,), operator.not_),
-    ("negate", 1): _for_types(_NUMBERS, operator.neg),
+    ("negate", 1): _for_types((*_NUMBERS, Decimal), decimals.negated),
     ("abs", 1): _for_types(_NUMBERS, abs),
     ("len", 1): _for_types((str, list), len),
     ("length", 1): _for_types((str, list), len),

@@ -3,49 +3,54 @@
 The translation tracks the `Shape` of every subexpression, because text stays text in a stream.
 Where an operation needs a number or a time and is given text, the SQL casts the text. Variables
 become query parameters, and the caller supplies the SQL of each column.
+
+This module walks the tree. The SQL of each operation comes from `access`, `alternatives`,
+`arithmetic`, `calls` and `comparisons`.
 """
 
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from functools import reduce
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import msgspec
 
-from headrace_dscl import shapes
-from headrace_dscl.expressions import functions, paths, time_sql
-from headrace_dscl.expressions.evaluate import NeedsDuckDbError, evaluator, field_of
+from headrace_dscl import decimals, shapes
+from headrace_dscl.expressions import (
+    access,
+    alternatives,
+    arithmetic,
+    calls,
+    comparisons,
+    operands,
+    paths,
+    time_sql,
+)
+from headrace_dscl.expressions.evaluate import NeedsDuckDbError, evaluator
 from headrace_dscl.expressions.tree import Aggregation, Node
-from headrace_dscl.shapes import BOOLEAN, DOUBLE, INTEGER, JSON, NULL, OTHER, TEXT, Kind, Shape
+from headrace_dscl.shapes import BOOLEAN, DOUBLE, JSON, OTHER, TEXT, Kind, Shape
 
-SQL_TYPES: dict[str, str] = {
-    "boolean": "BOOLEAN", "integer": "BIGINT", "double": "DOUBLE", "text": "VARCHAR",
-    "time": "TIMESTAMPTZ", "date": "DATE", "interval": "INTERVAL", "json": "JSON",
-}  # fmt: skip
+# This module is the one that other packages import, so it exports these names as its own.
+# isort: off
+from headrace_dscl.expressions.operands import (
+    NOTHING as NOTHING,
+    SQL_TYPES as SQL_TYPES,
+    Sql as Sql,
+    decimal_text as decimal_text,
+    quote as quote,
+    read_as as read_as,
+)
+# isort: on
+
+COMPARISONS = ("=", "<>", "<", "<=", ">", ">=", "is", "in")
 _CAST_SHAPES = {sql: Shape(cast(Kind, kind)) for kind, sql in SQL_TYPES.items()}
-_NUMBERS = ("integer", "double", "decimal")
-_TIMES = ("time", "date")
-_TEXTS = ("text", "json")
-_SAME_SHAPE = ("coalesce", "nullif", "least", "greatest")
-_INTEGER_ARGUMENT = {"round": 1, "trunc": 1, "lpad": 1, "rpad": 1, "chr": 0, "factorial": 0}
-"""The index of the argument that must be a 32-bit integer. DuckDB does not narrow a BIGINT itself."""
+_OPERATOR_FUNCTIONS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "//", "mod": "%"}
+_TAKE_ANY_JSON = ("field", "struct", "like", "ilike", "concat_ws", "to_json", "json_object")
+"""The operations and functions whose SQL treats a value in JSON exactly as it would a typed one."""
 
 
-class Sql(NamedTuple):
-    """A piece of SQL, and the shape of the value that it gives."""
-
-    text: str
-    shape: Shape
-    constant: bool = False
-    """Whether it is a scalar literal or variable, and so the same for every row."""
-
-
-NOTHING = Sql("NULL", NULL)
-
-
-def quote(text: str) -> str:
-    """Return text as an SQL string. A NUL cannot stand in a literal, so it is concatenated in."""
-    parts = ["'" + part.replace("'", "''") + "'" for part in text.split("\0")]
-    return parts[0] if len(parts) == 1 else f"({' || chr(0) || '.join(parts)})"
+class NeedsSplitError(Exception):
+    """No one piece of SQL gives each row what it would get alone. The rows must be split by kind."""
 
 
 def named(name: str) -> str:
@@ -53,10 +58,24 @@ def named(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def decimal_text(sql: str) -> str:
-    """Return SQL for the digits of a decimal, without zeros at the end of its fraction."""
-    trimmed = rf"regexp_replace(CAST({sql} AS VARCHAR), '(\.\d*[1-9])0+$|\.0+$', '\1')"
-    return rf"regexp_replace({trimmed}, '^(-?)(\.|$)', '\10\2')"
+def operation_of(node: Node) -> str:
+    """Return the operator of a node, or the name of the function that it calls."""
+    if node.op != "call":
+        return node.op
+    name: str = node.value
+    return _OPERATOR_FUNCTIONS.get(name, name) if len(node.args) == 2 else name
+
+
+def wants_times(node: Node) -> bool:
+    """Whether a node expects its operands to be times or intervals."""
+    if node.op in COMPARISONS:
+        return any(arg.op == "interval" or arg.value == "INTERVAL" for arg in node.args)
+    return node.op == "call" and node.value.startswith(("epoch", "date_part"))
+
+
+def may_round(product: Node) -> bool:
+    """Whether a product of decimals may be rounded, as it may if a quotient in it already is."""
+    return product.value is True or any(node.op == "/" for node in product.walk())
 
 
 class Translator:
@@ -64,18 +83,26 @@ class Translator:
 
     `variable` gives a variable's value. `column` gives a bare name's SQL; without it, bare names
     are variables too.
+
+    A caller that can split its rows by kind sets `is_speculative`. Then, wherever a row's result
+    might depend on the other rows, the translation raises `NeedsSplitError` or the SQL fails.
     """
 
     def __init__(
-        self, variable: Callable[[str], Any], column: Callable[[str], Sql] | None = None
+        self,
+        variable: Callable[[str], Any],
+        column: Callable[[str], Sql] | None = None,
+        *,
+        is_speculative: bool = False,
     ) -> None:
         self._variable = variable
         self._column = column
+        self._is_speculative = is_speculative
         self.parameters: list[Any] = []
 
     def condition(self, node: Node) -> str:
         """Return the SQL of an expression that is used as a boolean."""
-        return read_as(self.translate(node), "boolean").text
+        return self.translate(Node("truth", (node,))).text
 
     def translate(self, node: Node, wants_time: bool = False) -> Sql:
         """Return the SQL of an expression.
@@ -88,35 +115,25 @@ class Translator:
                 return self._bind(evaluator(node)(self._variable))
             except NeedsDuckDbError:
                 pass
-        if self._column and len(parts := paths.parts_of(node)) > 1:
+        if self._column and (parts := paths.parts_of(node)):
             return self._path(parts)
         match node.op:
             case "literal":
                 return _literal(node.value)
-            case "name":
-                assert self._column
-                return self._column(node.value)
             case "and" | "or":
                 joined = f" {node.op.upper()} ".join(map(self.condition, node.args))
                 return Sql(f"({joined})", BOOLEAN)
             case "not":
                 return Sql(f"(NOT {self.condition(node.args[0])})", BOOLEAN)
-            case "=" | "<>" | "<" | "<=" | ">" | ">=" | "is" | "in":
-                return self._compare(node)
             case "case":
-                tests = [self.condition(test) for test in node.args[:-1:2]]
-                *results, last = _unify(
-                    [self.translate(arg) for arg in (*node.args[1::2], node.args[-1])]
-                )
-                arms = " ".join(
-                    f"WHEN {t} THEN {r.text}" for t, r in zip(tests, results, strict=True)
-                )
-                return Sql(f"CASE {arms} ELSE {last.text} END", _common_shape([*results, last]))
-            case "call":
-                return self._call(node.value, node.args)
+                return self._case(node.args)
             case "aggregate":
                 return self._aggregate(node.value, node.args)
-        return _operate(node, [self.translate(arg) for arg in node.args], wants_time)
+        operands_want_time = wants_times(node)
+        args = [self.translate(arg, operands_want_time) for arg in node.args]
+        if self._is_speculative and _needs_split(operation_of(node), args):
+            raise NeedsSplitError
+        return self._operate(node, args, wants_time)
 
     def _is_variable_path(self, node: Node) -> bool:
         """Whether a node is a variable, or a fixed field or item of a variable."""
@@ -128,14 +145,14 @@ class Translator:
         """Return the SQL of a path: for each row, the first of its readings that is not NULL."""
         assert self._column
         readings = (
-            reduce(_field, fields, self._column(name) or NOTHING)
+            reduce(access.field, fields, self._column(name) or NOTHING)
             for name, fields in paths.readings(parts)
         )
         found = [sql for sql in readings if sql != NOTHING]
         if len(found) < 2:
             return next(iter(found), NOTHING)
         if len({sql.shape for sql in found}) > 1:
-            found = [Sql(f"to_json({sql.text})", JSON) for sql in found]
+            found = [operands.as_json(sql) for sql in found]
         return Sql(f"coalesce({', '.join(sql.text for sql in found)})", found[0].shape)
 
     def _bind(self, value: Any) -> Sql:
@@ -143,45 +160,44 @@ class Translator:
         if value is None:
             return NOTHING
         shape = shapes.shape_of(value)
-        scalar = shape.kind not in ("list", "struct", "json")
-        self.parameters.append(value if scalar else msgspec.json.encode(value).decode())
-        slot = f"${len(self.parameters)}"
-        if shape.kind in SQL_TYPES:
-            return Sql(f"CAST({slot} AS {SQL_TYPES[shape.kind]})", shape, constant=True)
-        structure = msgspec.json.encode(_structure(shape)).decode()
-        return Sql(f"from_json(CAST({slot} AS JSON), {quote(structure)})", shape)
+        slot = f"${len(self.parameters) + 1}"
+        if shape.kind in ("list", "struct", "json"):
+            self.parameters.append(decimals.encode(_with_decimals_as_text(value, shape)).decode())
+            text = f"CAST({slot} AS JSON)"
+            if shape != JSON:
+                structure = msgspec.json.encode(_structure(shape)).decode()
+                text = f"from_json({text}, {quote(structure)})"
+            return Sql(text, shape)
+        self.parameters.append(_with_decimals_as_text(value, shape))
+        return Sql(f"CAST({slot} AS {SQL_TYPES[shape.kind]})", shape, value)
 
-    def _compare(self, node: Node) -> Sql:
-        wants_time = any(arg.op == "interval" or arg.value == "INTERVAL" for arg in node.args)
-        operands = [self.translate(arg, wants_time) for arg in node.args]
-        if node.op == "is" and operands[1] == NOTHING:
-            return Sql(f"({operands[0].text} IS NULL)", BOOLEAN)
-        left, *rest = (
-            sql.text for sql in _unify([_unwrap_json(sql) for sql in operands], compared=True)
+    def _unified(self, args: Sequence[Sql]) -> tuple[list[str], Shape]:
+        has_json = any(arg.kind == "json" for arg in args)
+        if self._is_speculative and has_json and alternatives.intended_kind(args):
+            raise NeedsSplitError
+        return alternatives.unified(args, checks_range=self._is_speculative)
+
+    def _case(self, nodes: Sequence[Node]) -> Sql:
+        tests = [self.condition(test) for test in nodes[:-1:2]]
+        results, shape = self._unified([self.translate(node) for node in (*nodes[1::2], nodes[-1])])
+        arms = " ".join(
+            f"WHEN {test} THEN {result}" for test, result in zip(tests, results, strict=False)
         )
-        operator = "IS NOT DISTINCT FROM" if node.op == "is" else node.op.upper()
-        return Sql(f"({left} {operator} ({', '.join(rest)}))", BOOLEAN)
+        return Sql(f"CASE {arms} ELSE {results[-1]} END", shape)
 
-    def _call(self, name: str, nodes: Sequence[Node]) -> Sql:
-        args = [self.translate(node, name.startswith(("epoch", "date_part"))) for node in nodes]
-        if name in _SAME_SHAPE:
-            args = _unify(args)
-            return Sql(f"{name}({', '.join(arg.text for arg in args)})", _common_shape(args))
-        if name in ("len", "length") and args[0].shape == JSON:
-            text = args[0].text
-            return Sql(
-                f"if(json_type({text}) = 'ARRAY', CAST(json_array_length({text}) AS BIGINT), length({text} ->> '$'))",
-                INTEGER,
-            )
-        texts, gives = _resolve_overload(name, args)
-        texts = time_sql.strptime_arguments(name, texts)
-        index = _INTEGER_ARGUMENT.get(name)
-        if index is not None and index < len(texts):
-            texts[index] = f"CAST({texts[index]} AS INTEGER)"
-        return Sql(f'"{name}"({", ".join(texts)})', gives)
+    def _extreme(self, name: str, args: list[Sql]) -> Sql:
+        """Return the SQL of `least` or `greatest`. Text beside a number is read as one."""
+        if any(arg.kind in operands.NUMBERS for arg in args):
+            args = [read_as(arg, "double") if arg.kind == "text" else arg for arg in args]
+        if any(arg.kind == "json" for arg in args):
+            return comparisons.extreme(name, [operands.as_json(arg) for arg in args])
+        texts, shape = self._unified(args)
+        if shape == JSON:
+            return comparisons.extreme(name, [Sql(text, JSON) for text in texts])
+        return Sql(f"{name}({', '.join(texts)})", shape)
 
     def _aggregate(self, call: Aggregation, nodes: Sequence[Node]) -> Sql:
-        texts, gives = _resolve_overload(
+        name, texts, gives = calls.aggregate(
             call.name, [self.translate(node) for node in nodes[: call.arity]]
         )
         inside = ", ".join(texts)
@@ -190,30 +206,125 @@ class Translator:
         if call.order:
             keys = zip(nodes[call.arity :], call.order, strict=False)
             inside += " ORDER BY " + ", ".join(
-                f"{self.translate(key).text} {direction}" for key, direction in keys
+                f"{calls.order_key(self.translate(key))} {direction}" for key, direction in keys
             )
         where = f" FILTER (WHERE {self.condition(nodes[-1])})" if call.filtered else ""
-        return Sql(f'"{call.name}"({inside}){where}', gives)
+        return Sql(f'"{name}"({inside}){where}', gives)
+
+    def _operate(self, node: Node, args: list[Sql], wants_time: bool) -> Sql:
+        """Return the SQL of an operation whose operands have been translated."""
+        match op := operation_of(node):
+            case _ if op in arithmetic.OPERATORS:
+                if arithmetic.is_about_times(op, {arg.kind for arg in args}, wants_time):
+                    return arithmetic.on_times(op, *args)
+                rounds = op == "*" and may_round(node)
+                return arithmetic.on_numbers(
+                    op, *args, may_round=rounds, checks_range=self._is_speculative
+                )
+            case "least" | "greatest":
+                return self._extreme(op, args)
+            case "coalesce":
+                texts, shape = self._unified(args)
+                return Sql(f"coalesce({', '.join(texts)})", shape)
+            case _ if node.op == "call":
+                return calls.scalar(op, args)
+            case "list":
+                texts, shape = self._unified(args)
+                return Sql(f"[{', '.join(texts)}]", Shape("list", shape))
+            case "read":
+                return alternatives.converted(
+                    args[0], node.value, checks_range=self._is_speculative
+                )
+        return _operator(node, args)
 
 
-def read_as(sql: Sql, kind: str) -> Sql:
-    """Cast text, JSON or an untyped NULL to a kind. Any other value is returned as it is."""
-    if sql.shape.kind not in (*_TEXTS, "null") or kind == sql.shape.kind:
-        return sql
-    if kind == "list" and sql.shape.kind != "text":
-        return Sql(f"CAST({sql.text} AS JSON[])", Shape("list", JSON))
-    if kind in _TIMES:
-        return _as_time(sql, SQL_TYPES[kind])
-    if kind not in SQL_TYPES or kind == "json":
-        return sql
-    return Sql(
-        f"CAST({_unwrap_json(sql).text} AS {SQL_TYPES[kind]})", _CAST_SHAPES[SQL_TYPES[kind]]
-    )
+def _needs_split(op: str, args: Sequence[Sql]) -> bool:
+    """Whether an operation's SQL might give a row another result than if it were typed alone."""
+    kinds = {arg.kind for arg in args}
+    if op in _TAKE_ANY_JSON or op in ("coalesce", "list") or (op == "is" and NOTHING in args):
+        return False
+    if op in ("concat", "||") and "text" in kinds:
+        return False
+    if op in calls.SHOWS_TYPE and "double" in kinds:
+        return True
+    if op in ("least", "greatest"):
+        # Whether text is read as a number depends on whether the number beside it is NULL.
+        varying = {arg.kind for arg in args if not arg.is_constant} - {"null"}
+        if len(kinds - {"null"}) > 1 and varying and not kinds <= {*operands.NUMBERS, "null"}:
+            return True
+    return any(JSON in (arg.shape, arg.shape.item) for arg in args)
 
 
-def _unwrap_json(sql: Sql) -> Sql:
-    """Return a JSON value as text, without the quotes of a string. Other shapes are unchanged."""
-    return Sql(f"({sql.text} ->> '$')", TEXT) if sql.shape == JSON else sql
+def _operator(node: Node, args: list[Sql]) -> Sql:
+    match node.op:
+        case "in":
+            return Sql(comparisons.among(args[0], args[1:]), BOOLEAN)
+        case op if op in COMPARISONS:
+            return Sql(comparisons.compare(op, *args), BOOLEAN)
+        case "truth" if args[0].kind == "boolean":
+            return args[0]
+        case "truth":
+            return Sql(f"CAST({operands.unwrapped(args[0]).text} AS BOOLEAN)", BOOLEAN)
+        case "field":
+            return access.field(args[0], node.value)
+        case "index":
+            return access.item(*args)
+        case "struct":
+            return _struct(dict(zip(node.value, args, strict=True)))
+        case "cast" | "try_cast":
+            return _cast(args[0], node.value, is_try=node.op == "try_cast")
+        case "interval":
+            amount = args[0] if args[0].kind == "integer" else operands.as_double(args[0])
+            return Sql(f"(INTERVAL 1 {node.value} * {amount.text})", shapes.INTERVAL)
+        case "||" if calls.are_lists(args):
+            return Sql(f"({args[0].text} || {args[1].text})", _joined_shape(args))
+        case "like" | "ilike" | "||":
+            left, right = (operands.as_text(arg).text for arg in args)
+            return Sql(f"({left} {node.op.upper()} {right})", TEXT if node.op == "||" else BOOLEAN)
+        case "number":
+            return read_as(args[0], "double") if args[0] != NOTHING else NOTHING
+        case "time":
+            return operands.as_time(args[0], "TIMESTAMPTZ", is_try=bool(node.value))
+    assert node.op == "negate", node.op
+    return arithmetic.negated(args[0])
+
+
+def _joined_shape(lists: Sequence[Sql]) -> Shape:
+    found = {sql.shape for sql in lists if sql.kind == "list"}
+    return found.pop() if len(found) == 1 else Shape("list", OTHER)
+
+
+def _struct(members: dict[str, Sql]) -> Sql:
+    if not members:
+        return Sql("CAST('{}' AS JSON)", JSON)
+    listed = ", ".join(f"{quote(name)}: {sql.text}" for name, sql in members.items())
+    fields = tuple((name, sql.shape) for name, sql in members.items())
+    return Sql(f"{{{listed}}}", Shape("struct", fields=fields))
+
+
+def _cast(operand: Sql, sql_type: str, *, is_try: bool) -> Sql:
+    if sql_type in time_sql.TYPES:
+        return operands.as_time(operand, sql_type, is_try=is_try)
+    if sql_type == "VARCHAR":
+        return operands.as_text(operand)
+    if operand.kind == "decimal" and sql_type in ("DOUBLE", "JSON"):
+        return operands.as_json(operand) if sql_type == "JSON" else operands.as_double(operand)
+    function = "TRY_CAST" if is_try else "CAST"
+    if not sql_type.endswith(("]", "JSON")):
+        operand = operands.unwrapped(operand)
+    if not sql_type.startswith("DECIMAL") or sql_type.endswith("]"):
+        sql_type = sql_type.replace("DECIMAL[", decimals.SQL_TYPE + "[")
+        return Sql(f"{function}({operand.text} AS {sql_type})", _CAST_SHAPES.get(sql_type, OTHER))
+
+    text = operand.text
+    if operand.kind == "double":
+        exact = decimals.of(operand.constant) if operand.is_constant else None
+        text = f"CAST({text} AS VARCHAR)" if exact is None else f"'{exact:f}'"
+    if sql_type == "DECIMAL":
+        return Sql(f"{function}({text} AS {decimals.SQL_TYPE})", shapes.DECIMAL)
+    scale = int(sql_type.rstrip(")").partition(",")[2] or 0)
+    shape = Shape("decimal", wide=scale > decimals.PLACES)
+    return Sql(f"{function}({text} AS {sql_type})", shape, has_own_scale=True)
 
 
 def _literal(value: Any) -> Sql:
@@ -221,10 +332,10 @@ def _literal(value: Any) -> Sql:
         case None:
             return NOTHING
         case str():
-            return Sql(quote(value), TEXT, constant=True)
+            return Sql(quote(value), TEXT, value)
         case float():
-            return Sql(f"CAST('{value!r}' AS DOUBLE)", DOUBLE, constant=True)
-    return Sql(str(value).upper(), BOOLEAN if type(value) is bool else INTEGER, constant=True)
+            return Sql(f"CAST('{value!r}' AS DOUBLE)", DOUBLE, value)
+    return Sql(str(value).upper(), shapes.shape_of(value), value)
 
 
 def _structure(shape: Shape) -> Any:
@@ -236,185 +347,14 @@ def _structure(shape: Shape) -> Any:
     return SQL_TYPES.get(shape.kind, '"NULL"')
 
 
-def _unify(operands: list[Sql], compared: bool = False) -> list[Sql]:
-    """Cast operands that must share a type. Text is read as whichever other kind is among them."""
-    kinds = {sql.shape.kind for sql in operands} - {"null"}
-    if len(kinds) < 2:
-        return operands
-    if (
-        not compared
-        and any(sql.constant and sql.shape == TEXT for sql in operands)
-        and not kinds & {*_TIMES}
-    ):
-        # As in coalesce(reading, 'unknown'): each value keeps its own kind.
-        return [Sql(f"to_json({sql.text})", JSON) for sql in operands]
-    other = kinds - {*_TEXTS}
-    if other & {*_NUMBERS}:
-        target = "double"
-    elif other & {*_TIMES}:
-        target = "time"
-    else:
-        target = min(other, default="text")
-    if compared and other == {"integer"}:
-        # A double would round a 64-bit id, and a cast to an integer would round a fraction.
-        return [Sql(f"CAST({sql.text} AS DECIMAL(38, 18))", DOUBLE) for sql in operands]
-    return [read_as(sql, target) for sql in operands]
-
-
-def _common_shape(operands: Sequence[Sql]) -> Shape:
-    """Return the shape of a result that may be any one of the operands."""
-    found = {sql.shape for sql in operands} - {NULL}
-    if len(found) < 2:
-        return next(iter(found), NULL)
-    return DOUBLE if {shape.kind for shape in found} <= {*_NUMBERS} else OTHER
-
-
-def _operate(node: Node, args: list[Sql], wants_time: bool) -> Sql:
-    """Return the SQL of an operation whose operands have been translated."""
-    match node.op:
-        case "field":
-            return _field(args[0], node.value)
-        case "index":
-            return _index(args[0], args[1])
-        case "list":
-            items = _unify(args)
-            return Sql(
-                f"[{', '.join(item.text for item in items)}]", Shape("list", _common_shape(items))
-            )
-        case "struct" if not args:
-            return Sql("CAST('{}' AS JSON)", JSON)
-        case "struct":
-            fields = list(zip(node.value, args, strict=True))
-            shape = Shape("struct", fields=tuple((name, arg.shape) for name, arg in fields))
-            return Sql(
-                "{" + ", ".join(f"{quote(name)}: {arg.text}" for name, arg in fields) + "}", shape
-            )
-        case "cast" | "try_cast" if node.value in time_sql.TYPES:
-            return _as_time(args[0], node.value, is_try=node.op == "try_cast")
-        case "cast" | "try_cast":
-            operand = args[0] if node.value.endswith(("]", "JSON")) else _unwrap_json(args[0])
-            is_decimal = node.value.endswith(("DECIMAL", ")"))
-            shape = _CAST_SHAPES.get(node.value, DOUBLE if is_decimal else OTHER)
-            return Sql(f"{node.op.upper()}({operand.text} AS {node.value})", shape)
-        case "interval":
-            return Sql(
-                f"(INTERVAL 1 {node.value} * {read_as(args[0], 'double').text})", shapes.INTERVAL
-            )
-        case "like" | "ilike":
-            left, right = (f"CAST({_unwrap_json(arg).text} AS VARCHAR)" for arg in args)
-            return Sql(f"({left} {node.op.upper()} {right})", BOOLEAN)
-        case "||":
-            left, right = (_unwrap_json(arg).text for arg in args)
-            return Sql(f"({left} || {right})", args[0].shape if args[0].shape.item else TEXT)
-        case "number":
-            return read_as(args[0], "double") if args[0] != NOTHING else NOTHING
-        case "time":
-            return _as_time(args[0], "TIMESTAMPTZ", is_try=bool(node.value))
-        case "negate":
-            operand = read_as(args[0], "double")
-            return Sql(f"(-{_as_bigint(operand)})", operand.shape)
-    return _arithmetic(node.op, args[0], args[1], wants_time)
-
-
-def _as_time(sql: Sql, sql_type: str, *, is_try: bool = False) -> Sql:
-    """Read a value as a time or a date, with the reader of times."""
-    text = time_sql.cast(sql.text, sql.shape.kind, sql_type, is_try=is_try)
-    return Sql(text, shapes.DATE if sql_type == "DATE" else shapes.TIME)
-
-
-def _arithmetic(op: str, a: Sql, b: Sql, wants_time: bool) -> Sql:
-    kinds = {a.shape.kind, b.shape.kind}
-    if "null" in kinds and kinds <= {"null", *_NUMBERS}:
-        return NOTHING
-    if op in "+-" and (kinds & {*_TIMES, "interval"} or (wants_time and kinds <= {*_TEXTS})):
-        a, b = read_as(a, "time"), read_as(b, "time")
-        kinds = {a.shape.kind, b.shape.kind}
-        if kinds in ({"time"}, {"interval"}, {"time", "date"}):
-            shape = shapes.INTERVAL
-        elif "interval" in kinds:
-            shape = shapes.TIME
-        else:
-            shape = OTHER
-        return Sql(f"({a.text} {op} {b.text})", shape)
-    a, b = read_as(a, "double"), read_as(b, "double")
-    kinds = {a.shape.kind, b.shape.kind}
-    shape = INTEGER if kinds == {"integer"} and op not in ("/", "**") else DOUBLE
-    return Sql(
-        f"({_as_bigint(a)} {op} {_as_bigint(b)})", shapes.INTERVAL if "interval" in kinds else shape
-    )
-
-
-def _as_bigint(sql: Sql) -> str:
-    """Cast an integer to 64 bits, as DuckDB would add two small literals in 32."""
-    return f"CAST({sql.text} AS BIGINT)" if sql.shape.kind == "integer" else sql.text
-
-
-def _field(base: Sql, name: str) -> Sql:
-    if base.shape.kind == "json":
-        return _json_part(base, quote("/" + name.replace("~", "~0").replace("/", "~1")))
-    if base.shape.kind == "other":
-        return Sql(f"({base.text})[{quote(name)}]", OTHER)
-    indexes = {key: index for index, (key, _) in enumerate(base.shape.fields)}
-    index = field_of(indexes, name)
-    if index is None:
-        return NOTHING
-    return Sql(f"struct_extract_at({base.text}, {index + 1})", base.shape.fields[index][1])
-
-
-def _index(base: Sql, index: Sql) -> Sql:
-    if base.shape.kind == "null":
-        return NOTHING
-    if index.shape.kind == "text" and base.shape.kind in ("struct", "json"):
-        pointer = f"'/' || replace(replace({index.text}, '~', '~0'), '/', '~1')"
-        return _json_part(Sql(f"to_json({base.text})", JSON), pointer)
-    base = read_as(base, "list")
-    shape = base.shape.item or (TEXT if base.shape == TEXT else OTHER)
-    return Sql(f"({base.text})[{index.text}]", shape)
-
-
-def _json_part(base: Sql, pointer: str) -> Sql:
-    return Sql(f"nullif(json_extract({base.text}, {pointer}), CAST('null' AS JSON))", JSON)
-
-
-def _resolve_overload(name: str, args: list[Sql]) -> tuple[list[str], Shape]:
-    """Choose the overload of a function that needs the fewest casts from text.
-
-    Return the SQL of the arguments, cast for that overload, and the shape of the result.
-    """
-
-    def cost(index: int, arg: Sql, wanted: str) -> float:
-        kind = arg.shape.kind
-        if kind == wanted or (kind, wanted) == ("decimal", "double"):
-            return 0
-        if (
-            wanted == "any"
-            or kind in ("other", "null")
-            or (kind, wanted) in (("integer", "double"), ("date", "time"))
-        ):
-            return 0.1
-        if kind not in _TEXTS:
-            return 100
-        preference = ["text", "time", "double"]
-        if functions.is_aggregate(name):
-            preference = ["text", "double", "time"]
-        rank = preference.index(wanted) if wanted in preference else 3
-        constant_penalty = 4 if arg.constant else 0
-        return 1 + index / 100 + constant_penalty + rank
-
-    options = [
-        (sum(map(cost, range(len(args)), args, takes, strict=False)), takes, signature.gives)
-        for signature in functions.signatures(name)
-        if (takes := signature.taking(len(args))) is not None
-    ]
-    _, takes, gives = min(options, key=lambda option: option[0])
-    texts = []
-    for arg, wanted in zip(args, takes, strict=True):
-        if arg.shape == NULL:
-            texts.append(arg.text)
-        elif wanted == "any" and "json" not in name:
-            texts.append(_unwrap_json(arg).text)
-        else:
-            texts.append(read_as(arg, wanted).text)
-    if gives == "list":
-        return texts, Shape("list", TEXT if set(takes) == {"text"} else OTHER)
-    return texts, OTHER if gives == "any" else Shape(cast(Kind, gives))
+def _with_decimals_as_text(value: Any, shape: Shape) -> Any:
+    """Return a value with text for its decimals, as DuckDB reads a JSON number as a double."""
+    if type(value) is Decimal and shape.kind == "decimal":
+        return format(value, "f")
+    if value and shape.item and shape.item.kind in ("decimal", "list", "struct"):
+        return [_with_decimals_as_text(item, shape.item) for item in value]
+    if value and shape.fields:
+        return {
+            name: _with_decimals_as_text(value.get(name), inner) for name, inner in shape.fields
+        }
+    return value

@@ -13,6 +13,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from headrace_dscl.expressions.operands import FAILURE
 from headrace_dscl.expressions.sql import SQL_TYPES, Sql
 from headrace_engine.rows import time_functions
 from headrace_engine.rows.schema import JSON, TIME, Column, Table, as_json, normalise, shape_of
@@ -102,8 +103,17 @@ def reference(name: str, arrow: Any) -> Sql:
     return Sql(name, shape)
 
 
-def query(sql: str, columns: Mapping[str, Column], parameters: Sequence[Any] = ()) -> Table:
-    """Run a SELECT over a table `t` of those columns. Their names are ours, never a user's."""
+def query(
+    sql: str,
+    columns: Mapping[str, Column],
+    parameters: Sequence[Any] = (),
+    *,
+    keeps_clock_times: bool = False,
+) -> Table:
+    """Run a SELECT over a table `t` of those columns. Their names are ours, never a user's.
+
+    A TIMESTAMP in the result becomes a time in UTC, unless `keeps_clock_times` is set.
+    """
     if not hasattr(_local, "session"):
         _local.session = _Session()
     session: _Session = _local.session
@@ -112,7 +122,9 @@ def query(sql: str, columns: Mapping[str, Column], parameters: Sequence[Any] = (
     )
     try:
         relation, json_types = session.prepare(sql, table.schema, *parameters)
-        result = normalise(relation.to_arrow_table())
+        result = relation.to_arrow_table()
+        if not (keeps_clock_times and pa.timestamp("us") in result.schema.types):
+            result = normalise(result)
     except (
         duckdb.DataError,
         duckdb.ProgrammingError,
@@ -133,6 +145,8 @@ def _user_message(message: str) -> str:
     """Reduce DuckDB's error to the part that means something to a document's author."""
     if refusal := time_functions.refusal_in(message):
         return refusal
+    if failure := re.search(rf"'{FAILURE}(.*)' to INT32", message):
+        return failure[1]
     line = message.splitlines()[0].partition(" Error: ")[2] or message
     return re.sub(
         r" when casting from source column \w+| You might need to add explicit type casts.",

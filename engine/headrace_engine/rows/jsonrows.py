@@ -1,11 +1,13 @@
 """Writes rows as JSON, in one way for output files, request bodies and Python services."""
 
+from decimal import Decimal
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace_dscl import decimals
 from headrace_dscl.expressions.sql import decimal_text, quote
 from headrace_engine.rows import duck
 from headrace_engine.rows.schema import JSON, Column, Table, as_json, visible
@@ -156,3 +158,25 @@ def json_array(table: Table) -> bytes:
 
 def records(table: Table) -> list[dict[str, Any]]:
     return msgspec.json.decode(json_array(table), type=list[dict[str, Any]])
+
+
+def exact_records(table: Table) -> list[dict[str, Any]]:
+    """Return the rows as `records` does, but with a `Decimal` for each decimal, at any depth."""
+    found = records(table)
+    for name in visible(table):
+        if "decimal" in str(table[name].type):
+            for record, value in zip(found, table[name].to_pylist(), strict=True):
+                record[name] = _with_decimals(record[name], value)
+    return found
+
+
+def _with_decimals(plain: Any, value: Any) -> Any:
+    """Put the decimals of an Arrow value in their places in its JSON value."""
+    if type(value) is Decimal:
+        shortest = decimals.fitted(value)
+        return value if shortest is None else shortest
+    if type(plain) is type(value) is list:
+        return list(map(_with_decimals, plain, value, strict=True))
+    if type(plain) is type(value) is dict:
+        return {name: _with_decimals(inner, value[name]) for name, inner in plain.items()}
+    return plain

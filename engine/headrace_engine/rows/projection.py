@@ -2,10 +2,13 @@
 
 DuckDB gets only the columns that the expressions name, and gives back only what they compute.
 The other columns stay in Arrow, untouched, so a wide row costs little and keeps its types.
+
+A row gets the same result whichever rows share its batch. Typed columns nearly always give that in
+one query. Where they may not, or where that query fails, `stepwise` takes over.
 """
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -14,19 +17,23 @@ from msgspec import Struct
 
 from headrace_broker.faults import failed
 from headrace_dscl.errors import suggest
-from headrace_dscl.expressions import Expression, paths, time_sql
+from headrace_dscl.expressions import Expression, paths
 from headrace_dscl.expressions.evaluate import field_of
-from headrace_dscl.expressions.sql import NOTHING, SQL_TYPES, Sql, Translator
+from headrace_dscl.expressions.sql import NOTHING, SQL_TYPES, NeedsSplitError, Sql, Translator
 from headrace_dscl.expressions.tree import Node
 from headrace_dscl.values import show
-from headrace_engine.rows import duck, jsonrows, tables
+from headrace_engine.rows import duck, jsonrows, splitting, tables
 from headrace_engine.rows.duck import SqlError
+from headrace_engine.rows.spellings import spellings_of
+from headrace_engine.rows.stepwise import Evaluator, Inputs
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.rows.times import TimeReader
 from headrace_engine.stages import Fragment
 
-_EXPLAINED_MAX = 5
-"""DuckDB names the cause for one row a query, so only this many rows of a batch get a cause."""
+_MISSING = "it is missing or NULL"
+
+type _Failures = list[tuple[Expression, dict[int, str]]]
+"""Each expression that fails, with the cause by the index of each row. A cause may be empty."""
 
 
 class Projected(Struct):
@@ -39,6 +46,21 @@ class Projected(Struct):
 
 def apply(fragments: Sequence[Fragment], rows: Table, variables: Mapping[str, Any]) -> Projected:
     """Apply fragments in order, in as few queries as possible. Raises `SqlError` if any row fails."""
+    with suppress(NeedsSplitError, SqlError):
+        return _apply_fused(fragments, rows, variables)
+    removed = []
+    for fragment in fragments:
+        result, failures = _apply_stepwise(fragment, rows, variables)
+        if failures:
+            raise SqlError(max(failures[0][1].values(), key=bool))
+        removed.append(rows.num_rows - result.num_rows)
+        rows = result
+    return Projected(rows, removed)
+
+
+def _apply_fused(
+    fragments: Sequence[Fragment], rows: Table, variables: Mapping[str, Any]
+) -> Projected:
     removed: list[int] = []
     while len(removed) < len(fragments):
         query = _Query(rows, variables)
@@ -48,6 +70,52 @@ def apply(fragments: Sequence[Fragment], rows: Table, variables: Mapping[str, An
         rows, counts = query.run()
         removed += counts
     return Projected(rows, removed)
+
+
+def _apply_stepwise(
+    fragment: Fragment, rows: Table, variables: Mapping[str, Any]
+) -> tuple[Table, _Failures]:
+    """Apply one fragment, and leave out the rows that fail."""
+    evaluator = Evaluator(lambda name: variables.get(name[1:]))
+    failures: _Failures = []
+    kept = tables.indices(rows.num_rows)
+    if fragment.where:
+        truth, causes = evaluator.holds(fragment.where.tree, _inputs(fragment.where, rows))
+        if causes:
+            failures.append((fragment.where, causes))
+        kept = splitting.true_indices(truth)
+        rows = rows.filter(truth)
+
+    count = rows.num_rows
+    columns = {name: rows[name] for name in tables.visible(rows)}
+    for name, expression in fragment.columns.items():
+        variants, causes = evaluator.evaluate(expression.tree, _inputs(expression, rows))
+        values = splitting.column_of(variants, count)
+        is_time = pa.types.is_timestamp(values.type) and not values.type.tz
+        columns[name] = values.cast(tables.TIME) if is_time else values
+        if name in fragment.required:
+            missing = splitting.true_indices(values.is_null()).to_pylist()
+            causes = dict.fromkeys(missing, _MISSING) | causes
+        if causes:
+            failures.append((expression, splitting.renumbered(causes, kept)))
+    if fragment.keep is not None:
+        known = Inputs(columns, count)
+        columns = {
+            name: splitting.column_of(evaluator.path((name,), known).variants, count)
+            for name in fragment.keep
+        }
+    hidden = {name: rows[name] for name in rows.column_names if name.startswith(tables.HIDDEN)}
+    failing = pa.array([row for _, causes in failures for row in causes], pa.int64())
+    return pa.table(columns | hidden).filter(pc.invert(pc.is_in(kept, failing))), failures
+
+
+def _inputs(expression: Expression, rows: Table) -> Inputs:
+    return Inputs({name: rows[name] for name in _used_columns(expression, rows)}, rows.num_rows)
+
+
+def _used_columns(expression: Expression, rows: Table) -> list[str]:
+    lowered = {column for path in expression.paths for column in paths.columns_for(path.lower())}
+    return [name for name in tables.visible(rows) if name.lower() in lowered]
 
 
 def trace_columns(fragment: Fragment, names: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -60,80 +128,41 @@ def trace_columns(fragment: Fragment, names: Sequence[str]) -> tuple[list[str], 
     return list(dict.fromkeys(absent)), list(output)
 
 
+def apply_where_possible(
+    fragment: Fragment, rows: Table, variables: Mapping[str, Any]
+) -> tuple[Table, dict[int, str]]:
+    """Apply a fragment to the rows that it does not fail on. Also return why each other row fails."""
+    with suppress(NeedsSplitError, SqlError):
+        return _apply_fused([fragment], rows, variables).rows, {}
+    result, failures = _apply_stepwise(fragment, rows, variables)
+    reasons: dict[int, str] = {}
+    for expression, causes in failures:
+        reasons = dict(_explain(expression, rows, causes)) | reasons
+    return result, dict(sorted(reasons.items()))
+
+
 def failing_rows(
     fragment: Fragment, rows: Table, variables: Mapping[str, Any], *, quickly: bool
 ) -> dict[int, str]:
-    """Return why a fragment fails on some rows, by their indices. `quickly` may miss some rows."""
-    parts = []
-    if fragment.where:
-        parts.append(Fragment(where=fragment.where))
-    for name, expression in fragment.columns.items():
-        required = (name,) if name in fragment.required else ()
-        parts.append(Fragment(columns={name: expression}, required=required))
-
-    reasons: dict[int, str] = {}
-    for part in parts:
-        try:
-            indices = _failing_indices(part, rows, variables, quickly)
-            common_cause = ""
-        except SqlError as error:  # It cannot be computed for any row of these types.
-            indices = list(range(rows.num_rows))
-            common_cause = str(error)
-        for index, reason in _explain(part, rows, variables, indices, common_cause):
-            reasons.setdefault(index, reason)
-    return dict(sorted(reasons.items()))
-
-
-def _failing_indices(
-    part: Fragment, rows: Table, variables: Mapping[str, Any], quickly: bool
-) -> list[int]:
-    """Return the indices of the rows that a fragment with a single expression fails on."""
-    (expression,) = part.expressions
-    query = _Query(rows, variables)
-    tree = expression.tree
-    sql = query.translator.condition(tree) if part.where else query.translator.translate(tree).text
-    # TRY gives NULL for a failure. A struct tells that from a NULL that is allowed.
-    tried = f"TRY({sql})" if part.required else f"TRY({{'v': {sql}}})"
-    suspects = tables.indices(rows.num_rows)
-    if quickly:
-        # TRY goes row by row wherever one fails, and nearly all that fail do so in a cast.
-        lenient = re.sub(r"('[^']*')|\bCAST\(", lambda found: found[1] or "TRY_CAST(", sql)
-        lenient = time_sql.lenient(lenient)
-        suspects = pc.indices_nonzero(query.select(f"TRY({lenient}) IS NULL AS bad")["bad"])
-        inputs = query.columns.inputs
-        query.columns.inputs = {key: values.take(suspects) for key, values in inputs.items()}
-    is_bad = query.select(f"{tried} IS NULL AS bad")["bad"]
-    indices: list[int] = suspects.filter(is_bad.combine_chunks()).to_pylist()
-    return indices
+    """Return why a fragment fails on some rows, by their indices."""
+    return apply_where_possible(fragment, rows, variables)[1]
 
 
 def _explain(
-    part: Fragment,
-    rows: Table,
-    variables: Mapping[str, Any],
-    indices: list[int],
-    common_cause: str,
+    expression: Expression, rows: Table, causes: dict[int, str]
 ) -> Iterator[tuple[int, str]]:
     """Yield each index with a message that shows the expression, the row's values and the cause."""
-    (expression,) = part.expressions
     names = expression.paths
-    lowered = {column for name in names for column in paths.columns_for(name.lower())}
-    used = [column for column in rows.column_names if column.lower() in lowered]
-    failed_rows = rows.take(pa.array(indices, pa.int64())).select([*used, tables.ARRIVED])
-    samples = jsonrows.records(failed_rows)
-    for count, (index, sample) in enumerate(zip(indices, samples, strict=True)):
+    used = rows.select([*_used_columns(expression, rows), tables.ARRIVED])
+    samples = jsonrows.exact_records(used.take(pa.array(list(causes), pa.int64())))
+    reads_time = expression.tree.op == "time" and expression.tree.args[0].op == "name"
+    for (index, found), sample in zip(causes.items(), samples, strict=True):
         message = f"cannot compute {expression.text}"
         if names:
             message += " where " + ", ".join(_describe(name, sample, rows) for name in names)
-        cause = common_cause
-        if expression.tree.op == "time" and expression.tree.args[0].op == "name":
-            value = paths.value_at(sample, names[0])
-            cause = cause if value is None else TimeReader().refusal(value)
-        if not cause and count < _EXPLAINED_MAX:
-            cause = _cause(part, rows.slice(index, 1), variables)
-        if cause:
-            message += f": {cause}"
-        yield index, message
+        time = paths.value_at(sample, names[0]) if reads_time else None
+        cause = found if time is None else TimeReader().refusal(time)
+        yield index, f"{message}: {cause}" if cause else message
 
 
 def _describe(column: str, sample: dict[str, Any], rows: Table) -> str:
@@ -143,24 +172,19 @@ def _describe(column: str, sample: dict[str, Any], rows: Table) -> str:
     return f"there is no column {column!r} ({hint})"
 
 
-def _cause(fragment: Fragment, row: Table, variables: Mapping[str, Any]) -> str:
-    try:
-        apply([fragment], row, variables)
-    except SqlError as error:
-        return str(error)
-    return ""
-
-
 def evaluate(expression: Expression, values: Mapping[str, Any]) -> Any:
-    """Evaluate an expression of control flow to a JSON value. `values` has each name as it is written."""
-    translator = Translator(values.get)
-    sql = translator.translate(expression.tree).text
-    try:
-        result = duck.query(f"SELECT {sql} AS v", {"c": pa.nulls(1)}, translator.parameters)
-    except SqlError as error:
+    """Evaluate an expression of control flow to a value. `values` has each name as it is written."""
+
+    def as_variable(node: Node) -> Node | None:
+        written = {"name": "", "variable": "$"}.get(node.op)
+        return None if written is None else Node("variable", (), written + node.value)
+
+    evaluator = Evaluator(lambda name: values.get(name[1:]))
+    variants, causes = evaluator.evaluate(expression.tree.rewrite(as_variable), Inputs({}, 1))
+    if causes:
         given = ", ".join(f"{name} is {show(value)}" for name, value in values.items())
-        raise failed("rejected", f"cannot compute {expression.text}: {error}", given) from None
-    return jsonrows.records(result)[0]["v"]
+        raise failed("rejected", f"cannot compute {expression.text}: {causes[0]}", given)
+    return jsonrows.exact_records(pa.table({"v": splitting.column_of(variants, 1)}))[0]["v"]
 
 
 class _Columns:
@@ -174,9 +198,15 @@ class _Columns:
         self.inputs = {"n": pa.nulls(rows.num_rows)}
         """The arrays that DuckDB must be given, by their names in the query."""
 
+    def source(self, name: str) -> Sql | Column | None:
+        found = spellings_of(name, self.sources)
+        if len(found) > 1:
+            raise NeedsSplitError
+        return self.sources[found[0]] if found else None
+
     def sql(self, name: str) -> Sql:
         """Return the SQL for a column, and add the column to the inputs if it is an array."""
-        source = field_of(self.sources, name)
+        source = self.source(name)
         if isinstance(source, Sql):
             return source
         if source is None or pa.types.is_null(source.type):
@@ -196,7 +226,7 @@ class _Columns:
             outer = paths.columns_for(tree.value)[1:]
             if any(field_of(self.sources, name) is not None for name in outer):
                 raise LookupError  # It may be a field of another column.
-            return field_of(self.sources, tree.value)
+            return self.source(tree.value)
         if tree.op == "number":
             source = self.without_sql(tree.args[0])
             if isinstance(source, pa.ChunkedArray) and source.type in (pa.int64(), pa.float64()):
@@ -221,7 +251,9 @@ class _Query:
     def __init__(self, rows: Table, variables: Mapping[str, Any]) -> None:
         self._rows = rows
         self.columns = _Columns(rows)
-        self.translator = Translator(lambda name: variables.get(name[1:]), self.columns.sql)
+        self.translator = Translator(
+            lambda name: variables.get(name[1:]), self.columns.sql, is_speculative=True
+        )
         self._from = "t"
         self._computed_count = 0
         self._pending: list[str] = []
@@ -267,10 +299,9 @@ class _Query:
         self._masks.append(self._mask if fragment.where else None)
         computed = {name: self._source(e.tree) for name, e in fragment.columns.items()}
         self._nest()
-        sources = self.columns.sources | computed
+        self.columns.sources |= computed
         if fragment.keep is not None:
-            sources = {name: field_of(sources, name) for name in fragment.keep}
-        self.columns.sources = sources
+            self.columns.sources = {name: self.columns.source(name) for name in fragment.keep}
         self._required += fragment.required
         # Only DuckDB knows the exact shape of anything but a plain value.
         return all(sql.shape.kind in SQL_TYPES for sql in computed.values() if isinstance(sql, Sql))
@@ -301,5 +332,5 @@ class _Query:
         if remaining < rows.num_rows:
             table = table.filter(result[self._mask])
         if any(table[name].null_count for name in self._required):
-            raise SqlError("it is missing or NULL")
+            raise SqlError(_MISSING)
         return table, removed

@@ -10,11 +10,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_dscl import shapes
+from headrace_dscl import decimals, shapes
 from headrace_dscl.shapes import Shape
 from headrace_engine.rows.uniting import unite
 
@@ -57,7 +56,6 @@ STORED_HIDDEN = (ARRIVED, IDENTITY, AS_OF, REVISED)
 """The hidden columns that go with a row into a stream."""
 
 _COMPRESS_FROM_BYTES = 2**14
-_encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
 def column_of(values: Sequence[Any], shape: Shape | None = None) -> Column:
@@ -75,7 +73,7 @@ def column_of(values: Sequence[Any], shape: Shape | None = None) -> Column:
             for name, inner in shape.fields
         }
         return struct_column(members, pa.array([value is None for value in values], pa.bool_()))
-    texts = [None if value is None else _encode(value) for value in values]
+    texts = [None if value is None else decimals.encode(value) for value in values]
     return as_json(pa.array(texts, pa.string()))
 
 

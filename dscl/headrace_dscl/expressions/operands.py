@@ -1,0 +1,177 @@
+"""Pieces of SQL that know the shape of their value, and the conversions between shapes.
+
+Whether 7 is held as an integer, a double or JSON depends on the other rows of its batch. So does
+whether an object has a member that is null. No conversion here shows either.
+"""
+
+from typing import Any, NamedTuple, cast
+
+from headrace_dscl import decimals, shapes
+from headrace_dscl.expressions import time_sql
+from headrace_dscl.shapes import DECIMAL, DOUBLE, EXACT_IN_DOUBLE, JSON, NULL, TEXT, Kind, Shape
+
+SQL_TYPES: dict[str, str] = {
+    "boolean": "BOOLEAN", "integer": "BIGINT", "double": "DOUBLE", "decimal": decimals.SQL_TYPE,
+    "text": "VARCHAR", "time": "TIMESTAMPTZ", "date": "DATE", "interval": "INTERVAL", "json": "JSON",
+}  # fmt: skip
+NUMBERS = frozenset({"integer", "double", "decimal"})
+TIMES = frozenset({"time", "date"})
+TEXTS = frozenset({"text", "json"})
+CONTAINERS = frozenset({"list", "struct"})
+FAILURE = "refused: "
+"""Starts the text that `failure` casts, by which its message is found in DuckDB's error."""
+
+
+class Sql(NamedTuple):
+    """A piece of SQL, and the shape of the value that it gives."""
+
+    text: str
+    shape: Shape
+    constant: Any = None
+    """Its value, if it is a scalar literal or variable, and so the same for every row."""
+    has_own_scale: bool = False
+    """Whether it is a cast such as `decimal(10, 2)`, whose text keeps its zeros."""
+    unchecked: tuple[str, str] | None = None
+    """For arithmetic within `exact_or_failure`: its own SQL, and that of its magnitude."""
+
+    @property
+    def kind(self) -> Kind:
+        return self.shape.kind
+
+    @property
+    def is_constant(self) -> bool:
+        return self.constant is not None
+
+    @property
+    def is_small_constant(self) -> bool:
+        """Whether it is a constant number below those at which doubles round integers."""
+        return isinstance(self.constant, int | float) and abs(self.constant) < EXACT_IN_DOUBLE
+
+
+NOTHING = Sql("NULL", NULL)
+
+
+def quote(text: str) -> str:
+    """Return text as an SQL string. A NUL cannot stand in a literal, so it is concatenated in."""
+    parts = ["'" + part.replace("'", "''") + "'" for part in text.split("\0")]
+    return parts[0] if len(parts) == 1 else f"({' || chr(0) || '.join(parts)})"
+
+
+def failure(message: str) -> str:
+    """Return SQL that fails for the rows that reach it. Unlike `error`, it may stand within TRY."""
+    return f"CAST({quote(FAILURE + message)} AS INTEGER)"
+
+
+def exact_or_failure(sql: str, magnitude: str) -> str:
+    """Return SQL that fails where a magnitude is such that doubles round integers."""
+    message = "a double would round this integer"
+    return f"CASE WHEN {magnitude} >= {EXACT_IN_DOUBLE} THEN {failure(message)} ELSE {sql} END"
+
+
+def let(body: str, **values: str) -> str:
+    """Return SQL that computes each value once. The body reads the value `a` as `v['a']`."""
+    members = ", ".join(f"'{name}': {sql}" for name, sql in values.items())
+    return f"list_transform([{{{members}}}], lambda v: {body})[1]"
+
+
+def read_as(sql: Sql, kind: str) -> Sql:
+    """Cast text, JSON or an untyped NULL to a kind. Any other value is returned as it is."""
+    if sql.kind not in (*TEXTS, "null") or kind == sql.kind:
+        return sql
+    if kind == "list" and sql.kind != "text":
+        return Sql(f"CAST({sql.text} AS JSON[])", Shape("list", JSON))
+    if kind in TIMES:
+        return as_time(sql, SQL_TYPES[kind])
+    if kind not in SQL_TYPES or kind == "json":
+        return sql
+    return Sql(f"CAST({unwrapped(sql).text} AS {SQL_TYPES[kind]})", Shape(cast(Kind, kind)))
+
+
+def unwrapped(sql: Sql) -> Sql:
+    """Return a JSON value as text, without the quotes of a string. Other shapes are unchanged."""
+    return Sql(f"({sql.text} ->> '$')", TEXT) if sql.shape == JSON else sql
+
+
+def as_time(sql: Sql, sql_type: str, *, is_try: bool = False) -> Sql:
+    """Read a value as a time or a date, with the reader of times."""
+    text = time_sql.cast(sql.text, sql.kind, sql_type, is_try=is_try)
+    return Sql(text, shapes.DATE if sql_type == "DATE" else shapes.TIME)
+
+
+def as_double(sql: Sql) -> Sql:
+    """Convert a number, or text, to the nearest double."""
+    if sql.kind == "double":
+        return sql
+    # DuckDB's direct cast of a decimal may miss the nearest double.
+    inner = f"CAST({sql.text} AS VARCHAR)" if sql.kind == "decimal" else unwrapped(sql).text
+    return Sql(f"CAST({inner} AS DOUBLE)", DOUBLE)
+
+
+def as_decimal(sql: Sql) -> Sql:
+    """Convert a number, or text, to a decimal. A double is taken as it is written: 0.1 is 0.1."""
+    if sql.is_constant and sql.kind in NUMBERS and (exact := decimals.of(sql.constant)) is not None:
+        return Sql(f"CAST('{exact:f}' AS {decimals.SQL_TYPE})", DECIMAL, exact)
+    inner = unwrapped(sql).text
+    if sql.kind in ("double", "other"):
+        inner = f"CAST({inner} AS VARCHAR)"
+    text = f"CAST({inner} AS {decimals.SQL_TYPE})"
+    if sql.kind == "decimal" and sql.shape.wide:
+        too_long = failure(f"a decimal has over {decimals.PLACES} digits after the point")
+        is_rounded = f"{inner} <> round({inner}, {decimals.PLACES})"
+        text = f"CASE WHEN {is_rounded} THEN {too_long} ELSE {text} END"
+    return Sql(text, DECIMAL)
+
+
+def as_integer(sql: Sql) -> Sql:
+    """Convert a whole number to an integer. A number with a fraction fails."""
+    if sql.kind not in ("double", "decimal"):
+        return read_as(sql, "integer")
+    has_fraction = f"{sql.text} <> trunc({sql.text})"
+    refusal = failure("a whole number is needed")
+    return Sql(
+        f"CASE WHEN {has_fraction} THEN {refusal} ELSE CAST({sql.text} AS BIGINT) END",
+        shapes.INTEGER,
+    )
+
+
+def decimal_text(sql: str) -> str:
+    """Return SQL for the digits of a decimal, without zeros at the end of its fraction."""
+    trimmed = rf"regexp_replace(CAST({sql} AS VARCHAR), '(\.\d*[1-9])0+$|\.0+$', '\1')"
+    return rf"regexp_replace({trimmed}, '^(-?)(\.|$)', '\10\2')"
+
+
+def as_text(sql: Sql) -> Sql:
+    """Convert any value to text. A whole number has no fraction, and a container is JSON."""
+    text = f"CAST({sql.text} AS VARCHAR)"
+    of_double = rf"regexp_replace({text}, '^-(0)\.0$|\.0$', '\1')"
+    match sql.kind:
+        case "text":
+            return sql
+        case "double":
+            text = of_double
+        case "decimal" if not sql.has_own_scale:
+            text = decimal_text(sql.text)
+        case "list" | "struct":
+            text = canonical(sql)
+        case "json":
+            own = Sql("v['j']", JSON)
+            body = f"if(json_type({own.text}) = 'VARCHAR', {unwrapped(own).text}, {canonical(own)})"
+            text = let(body, j=sql.text)
+        case "other":
+            text = f"if(typeof({sql.text}) = 'DOUBLE', {of_double}, {text})"
+    return Sql(text, TEXT)
+
+
+def as_json(sql: Sql) -> Sql:
+    """Convert any value to JSON."""
+    if sql.kind == "json":
+        return sql
+    if sql.kind == "decimal":
+        return Sql(f"CAST({decimal_text(sql.text)} AS JSON)", JSON)
+    return Sql(f"to_json({sql.text})", JSON)
+
+
+def canonical(sql: Sql) -> str:
+    """Return SQL for the one JSON text of a value: keys sorted, no null members, and 7.0 as 7."""
+    text = f"json_normalize(json_strip_nulls({as_json(sql).text}))"
+    return rf"""regexp_replace({text}, '("(?:[^"\\]|\\.)*")|-(0)\.0\b|\.0\b', '\1\2', 'g')"""

@@ -1,0 +1,458 @@
+"""Evaluates an expression one operation at a time, so that each row gets what it would get alone.
+
+A batch comes here only if its one query could not be made, or has failed: it has values of mixed
+kinds, integers that a double would round, or rows on which the expression fails. Any part of the
+expression that can still run as one query does. For each other operation, the operands are computed
+first, the rows are split by the operands' kinds, and each part gets a query with typed columns.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace_dscl import shapes
+from headrace_dscl.expressions import alternatives, arithmetic, paths, time_sql
+from headrace_dscl.expressions.sql import (
+    NOTHING,
+    NeedsSplitError,
+    Sql,
+    Translator,
+    may_round,
+    operation_of,
+    wants_times,
+)
+from headrace_dscl.expressions.tree import Node, column
+from headrace_engine.rows import duck, splitting, tables
+from headrace_engine.rows.duck import SqlError
+from headrace_engine.rows.spellings import spellings_of
+from headrace_engine.rows.splitting import Part, true_indices
+from headrace_engine.rows.tables import Column
+
+_EXPLAINED_MAX = 5
+"""DuckDB names the cause for one row a query, so only this many rows of a part get a cause."""
+_OVERFLOWING = ("+", "-", "*")
+_CONVERSIONS = ("cast", "number", "read", "time", "truth")
+"""These never give NULL for a value, unless they fail on it."""
+_NULL_IS_A_VALUE = ("is", "least", "greatest", "nullif")
+"""These look at their other operands even if one is NULL, and may then give NULL."""
+
+
+class Result(NamedTuple):
+    """The value of an expression for each of some rows."""
+
+    variants: list[Column]
+    """See `splitting`. They are all NULL for a row that fails."""
+    failures: dict[int, str]
+    """The rows that fail by their indices, each with its cause if that has been asked for."""
+
+
+class Inputs:
+    """Some rows, as the columns that an expression names."""
+
+    def __init__(self, columns: Mapping[str, Column], count: int) -> None:
+        self.columns = columns
+        self.count = count
+        self.given = {"n": pa.nulls(count)}
+        """The arrays that DuckDB must be given, by their names in a query."""
+
+    def take(self, indices: Column) -> Inputs:
+        """Return the rows at some indices, which are in order."""
+        if len(indices) == self.count:
+            return self
+        return Inputs({name: c.take(indices) for name, c in self.columns.items()}, len(indices))
+
+    def sql(self, name: str) -> Sql:
+        """Return the SQL for a column. Raise `NeedsSplitError` if rows differ in its spelling."""
+        found = spellings_of(name, self.columns)
+        if len(found) > 1:
+            raise NeedsSplitError
+        if not found or pa.types.is_null(self.columns[found[0]].type):
+            return NOTHING
+        key = f"c{list(self.columns).index(found[0])}"
+        self.given[key] = self.columns[found[0]]
+        return self._reference(key)
+
+    def _reference(self, key: str) -> Sql:
+        return duck.reference(key, self.given[key].type)
+
+
+class _Operands(Inputs):
+    """The computed operands of one operation, in columns named `0`, `1` and so on."""
+
+    def take(self, indices: Column) -> _Operands:
+        return _Operands({name: c.take(indices) for name, c in self.columns.items()}, len(indices))
+
+    def _reference(self, key: str) -> Sql:
+        values = self.given[key]
+        if pa.types.is_timestamp(values.type):
+            return Sql(key, shapes.TIME)  # It may be a clock time, on its way to `at time zone`.
+        if values.type == pa.int64() and _is_wide(values).true_count:
+            return Sql(key, shapes.WIDE_INTEGER)
+        sql = super()._reference(key)
+        if values.type == tables.JSON and _are_objects(values):
+            return sql._replace(shape=shapes.JSON_OBJECT)
+        return sql
+
+
+class _Step(NamedTuple):
+    """One operation, whose operands are constants or the columns of `_Operands`."""
+
+    node: Node
+    wants_time: bool
+    stored: frozenset[str]
+    """The operands that are fields or constants, and not computed from fields."""
+
+
+class Evaluator:
+    """Evaluates expressions with one set of variables. It is given each name with its `$`."""
+
+    def __init__(self, variable: Callable[[str], Any]) -> None:
+        self._variable = variable
+
+    def evaluate(self, node: Node, rows: Inputs, wants_time: bool = False) -> Result:
+        if not rows.count:
+            return Result([], {})
+        if parts := paths.parts_of(node):
+            return self.path(parts, rows)
+        with suppress(NeedsSplitError, SqlError):
+            return Result([self._select(node, rows, wants_time, is_speculative=True)], {})
+        match operation_of(node):
+            case "and" | "or":
+                return self._and_or(node, rows)
+            case "case":
+                return self._case(node, rows)
+            case "coalesce":
+                return self._coalesce(self._alternatives(node.args, rows), rows)
+            case "not":
+                node = Node("not", (Node("truth", node.args),))
+        return self._operation(node, rows, wants_time)
+
+    def holds(self, node: Node, rows: Inputs) -> tuple[Column, dict[int, str]]:
+        """Return a condition's value for each row, and the rows that it fails on."""
+        variants, failures = self.evaluate(Node("truth", (node,)), rows)
+        return splitting.column_of(variants, rows.count).cast(pa.bool_()), failures
+
+    def _select(self, node: Node, rows: Inputs, wants_time: bool, is_speculative: bool) -> Column:
+        translator = Translator(self._variable, rows.sql, is_speculative=is_speculative)
+        sql = translator.translate(node, wants_time)
+        if sql == NOTHING:
+            return pa.nulls(rows.count)
+        return _query(sql.text, rows, translator)
+
+    # Operations that choose which rows their operands are computed for.
+
+    def path(self, parts: tuple[str, ...], rows: Inputs) -> Result:
+        """Return for each row the first reading of a path that is not NULL."""
+        found: list[Column] = []
+        for name, fields in paths.readings(parts):
+            for spelling in spellings_of(name, rows.columns):
+                values = _contiguous(rows.columns[spelling])
+                if fields:
+                    node = reduce(lambda base, f: Node("field", (base,), f), fields, column("0"))
+                    values = self._select(node, Inputs({"0": values}, rows.count), False, False)
+                for earlier in found:
+                    values = _only(values, earlier.is_null())
+                found.append(values)
+        return Result(found, {})
+
+    def _and_or(self, node: Node, rows: Inputs) -> Result:
+        """An operand that settles a row does so even if another operand fails on that row."""
+        decisive = node.op == "or"
+        combine = pc.or_kleene if decisive else pc.and_kleene
+        truth = tables.repeat(not decisive, rows.count)
+        failures: dict[int, str] = {}
+        for arg in node.args:
+            undecided = true_indices(pc.fill_null(pc.not_equal(truth, decisive), True))
+            own, own_failures = self.holds(arg, rows.take(undecided))
+            placed = splitting.variants_of([(undecided, own)], rows.count)
+            truth = combine(truth, splitting.column_of(placed, rows.count).cast(pa.bool_()))
+            failures = splitting.renumbered(own_failures, undecided) | failures
+        unknown = set(true_indices(truth.is_null()).to_pylist()) if failures else set()
+        return Result([truth], {row: why for row, why in failures.items() if row in unknown})
+
+    def _alternatives(self, nodes: Sequence[Node], rows: Inputs) -> list[Node]:
+        """Wrap each node in the conversion that one query would give it beside the others."""
+
+        def any_spelling(name: str) -> Sql:
+            first = {key: rows.columns[key] for key in spellings_of(name, rows.columns)[:1]}
+            return Inputs(first, rows.count).sql(name)
+
+        translator = Translator(self._variable, any_spelling)
+        kind = alternatives.intended_kind([translator.translate(node) for node in nodes])
+        return [Node("read", (node,), kind) if kind else node for node in nodes]
+
+    def _case(self, node: Node, rows: Inputs) -> Result:
+        results = self._alternatives([*node.args[1::2], node.args[-1]], rows)
+        gathered = _Gathered(rows.count)
+        remaining = tables.indices(rows.count)
+        for test, result in zip(node.args[:-1:2], results, strict=False):
+            truth, failures = self.holds(test, rows.take(remaining))
+            gathered.add(remaining, Result([], failures))
+            is_chosen = pc.fill_null(truth, False)
+            chosen = remaining.filter(is_chosen)
+            gathered.add(chosen, self.evaluate(result, rows.take(chosen)))
+            remaining = remaining.filter(pc.invert(pc.or_(is_chosen, _mask(failures, len(truth)))))
+        gathered.add(remaining, self.evaluate(results[-1], rows.take(remaining)))
+        return gathered.result()
+
+    def _coalesce(self, nodes: Sequence[Node], rows: Inputs) -> Result:
+        gathered = _Gathered(rows.count)
+        remaining = tables.indices(rows.count)
+        for node in nodes:
+            result = self.evaluate(node, rows.take(remaining))
+            gathered.add(remaining, result)
+            remaining = remaining.filter(_is_null(result, len(remaining)))
+        return gathered.result()
+
+    # All other operations.
+
+    def _operation(self, node: Node, rows: Inputs, wants_time: bool) -> Result:
+        step, results = self._with_operands(node, rows, wants_time)
+        gathered = _Gathered(rows.count)
+        # An operand that has failed counts as NULL for now.
+        for indices, operands in _combinations(results, rows.count):
+            with suppress(NeedsSplitError, SqlError):
+                values = self._select(step.node, operands, wants_time, is_speculative=True)
+                gathered.add(indices, Result([values], {}))
+                continue
+            for within, typed in _split(operands, _reads_numbers(step, operands)):
+                gathered.add(indices.take(within), self._on_typed(step, typed))
+        whole = gathered.result()
+
+        failures: dict[int, str] = {}
+        for result in results.values():
+            failures = result.failures | failures
+        if not failures:
+            return whole
+        if operation_of(node) not in _NULL_IS_A_VALUE:
+            # For a row alone, DuckDB would not compute an operand beside a NULL that settles it.
+            settling = [r for name, r in results.items() if node.op != "in" or name == "0"]
+            has_null = reduce(pc.or_, (_is_null(r, rows.count) for r in settling), False)
+            for row in true_indices(pc.and_(_is_null(whole, rows.count), has_null)).to_pylist():
+                failures.pop(row, None)
+        is_sound = pc.invert(_mask(failures, rows.count))
+        return Result([_only(v, is_sound) for v in whole.variants], whole.failures | failures)
+
+    def _with_operands(
+        self, node: Node, rows: Inputs, wants_time: bool
+    ) -> tuple[_Step, dict[str, Result]]:
+        """Compute a node's operands. Return the step that reads them, and each by its name."""
+        args = []
+        results = {}
+        for index, arg in enumerate(node.args):
+            if self._is_plain_constant(arg, wants_times(node)):
+                args.append(arg)
+                continue
+            results[str(index)] = self.evaluate(arg, rows, wants_times(node))
+            operand = column(str(index))
+            has_own_scale = arg.op in ("cast", "try_cast") and arg.value.endswith(")")
+            args.append(Node("cast", (operand,), arg.value) if has_own_scale else operand)
+        value = may_round(node) if node.op == "*" else node.value
+        stored = frozenset(
+            str(index)
+            for index, arg in enumerate(node.args)
+            if paths.parts_of(arg) or not _reads_columns(arg)
+        )
+        return _Step(Node(node.op, tuple(args), value), wants_time, stored), results
+
+    def _is_plain_constant(self, node: Node, wants_time: bool) -> bool:
+        """Whether a node is the same for every row, and can stay a part of its parent's query."""
+        if node.op == "literal":
+            return True
+        if _reads_columns(node):
+            return False
+        try:
+            value = self._select(node, Inputs({}, 1), wants_time, is_speculative=True)
+        except NeedsSplitError, SqlError:
+            return False
+        if value.type == pa.int64() and node.op != "variable":
+            return not _is_wide(value).true_count
+        return not tables.shape_of(value.type).holds_json
+
+    def _on_typed(self, step: _Step, operands: _Operands) -> Result:
+        """Apply an operation to operands of one kind each, and find the rows that it fails on."""
+        try:
+            return Result([self._select(step.node, operands, step.wants_time, False)], {})
+        except SqlError as error:
+            cause = str(error)
+        everyone = tables.indices(operands.count)
+        gathered = _Gathered(operands.count)
+        try:
+            failing, values = self._partly(step, operands)
+        except SqlError:  # It cannot be computed for any row of these kinds.
+            return Result([], dict.fromkeys(range(operands.count), cause))
+        gathered.add(everyone.filter(pc.invert(pc.is_in(everyone, failing))), Result(values, {}))
+
+        is_widened = self._can_widen(step, operands.take(failing))
+        if is_widened.true_count:
+            widened = failing.filter(is_widened)
+            gathered.add(widened, self._on_typed(step, _as_doubles(operands.take(widened))))
+            failing = failing.filter(pc.invert(is_widened))
+        causes = dict.fromkeys(range(len(failing)), "")
+        for index in range(min(len(failing), _EXPLAINED_MAX)):
+            try:
+                self._select(
+                    step.node, operands.take(failing[index : index + 1]), step.wants_time, False
+                )
+            except SqlError as error:
+                causes[index] = str(error)
+        gathered.add(failing, Result([], causes))
+        return gathered.result()
+
+    def _partly(self, step: _Step, operands: _Operands) -> tuple[Column, list[Column]]:
+        """Return the indices of the rows that an operation fails on, and its values for the rest."""
+
+        def is_null(rows: _Operands, wrapper: str, *, is_lenient: bool = False) -> Column:
+            translator = Translator(self._variable, rows.sql)
+            sql = translator.translate(step.node, step.wants_time).text
+            tried = wrapper.replace("?", _lenient(sql) if is_lenient else sql)
+            return _query(f"TRY({tried}) IS NULL", rows, translator)
+
+        def failing_among(suspects: Column) -> Column:
+            # TRY gives NULL for a failure. A struct tells that from a NULL that is allowed.
+            return suspects.filter(is_null(operands.take(suspects), "{'v': ?}"))
+
+        def without(failing: Column) -> tuple[Column, list[Column]]:
+            rest = operands.take(everyone.filter(pc.invert(pc.is_in(everyone, failing))))
+            if not rest.count:
+                return failing, []
+            return failing, [self._select(step.node, rest, step.wants_time, False)]
+
+        everyone = tables.indices(operands.count)
+        with suppress(SqlError):
+            # TRY goes row by row wherever one fails, and nearly all that fail do so in a cast.
+            suspects = true_indices(is_null(operands, "?", is_lenient=True))
+            return without(suspects if step.node.op in _CONVERSIONS else failing_among(suspects))
+        return without(failing_among(everyone))
+
+    def _can_widen(self, step: _Step, operands: _Operands) -> Column:
+        """Return for each row that has overflowed 64 bits whether to compute it with doubles.
+
+        Its integers may have been doubles in the event, so it must not fail. It does only if an
+        operand is a field or a constant that a double would round.
+        """
+        translator = Translator(self._variable, operands.sql)
+        args = [translator.translate(arg) for arg in step.node.args]
+        can_widen = (
+            operation_of(step.node) in _OVERFLOWING
+            and bool(operands.columns)
+            and all(arg.kind == "integer" for arg in args)
+            and not any(arg.is_constant and not arg.is_small_constant for arg in args)
+        )
+        mask = tables.repeat(can_widen, operands.count)
+        for name in step.stored if can_widen else ():
+            mask = pc.and_not(mask, _is_wide(operands.columns[name]))
+        return mask
+
+
+class _Gathered:
+    """Collects the results for disjoint sets of rows into the result for all of them."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._parts: list[Part] = []
+        self._failures: dict[int, str] = {}
+
+    def add(self, indices: Column, result: Result) -> None:
+        for within, values in splitting.parts_of(result.variants):
+            self._parts.append((indices.take(within), values))
+        self._failures |= splitting.renumbered(result.failures, indices)
+
+    def result(self) -> Result:
+        return Result(splitting.variants_of(self._parts, self._count), self._failures)
+
+
+def _reads_columns(node: Node) -> bool:
+    return any(part.op == "name" for part in node.walk())
+
+
+def _query(sql: str, rows: Inputs, translator: Translator) -> Column:
+    found = duck.query(
+        f"SELECT {sql} AS v FROM t", rows.given, translator.parameters, keeps_clock_times=True
+    )
+    return _contiguous(found["v"])
+
+
+def _lenient(sql: str) -> str:
+    """Return SQL that gives NULL where a cast would fail."""
+    tried = re.sub(r"('[^']*')|\bCAST\(", lambda found: found[1] or "TRY_CAST(", sql)
+    return time_sql.lenient(tried)
+
+
+def _combinations(results: Mapping[str, Result], count: int) -> list[tuple[Column, _Operands]]:
+    """Group rows by which variant of each operand has their value."""
+    groups = [(tables.indices(count), dict[str, Column]())]
+    for name, (variants, _) in results.items():
+        if len(variants) < 2:
+            only = splitting.column_of(variants, count)
+            groups = [(rows, chosen | {name: only}) for rows, chosen in groups]
+            continue
+        options = [(variant.is_valid(), variant) for variant in variants]
+        options.append((_is_null(Result(variants, {}), count), pa.nulls(count)))
+        groups = [
+            (narrowed, chosen | {name: variant})
+            for rows, chosen in groups
+            for is_own, variant in options
+            if len(narrowed := rows.filter(is_own.take(rows)))
+        ]
+    return [(rows, _Operands(chosen, count).take(rows)) for rows, chosen in groups]
+
+
+def _split(operands: _Operands, reads_numbers: bool) -> Iterator[tuple[Column, _Operands]]:
+    """Group rows by the kinds of all their operands."""
+    groups = [(tables.indices(operands.count), dict[str, Column]())]
+    for name, values in operands.columns.items():
+        groups = [
+            (rows.take(within), {key: c.take(within) for key, c in typed.items()} | {name: part})
+            for rows, typed in groups
+            for within, part in splitting.split(values.take(rows), reads_numbers=reads_numbers)
+        ]
+    return ((rows, _Operands(typed, len(rows))) for rows, typed in groups)
+
+
+def _reads_numbers(step: _Step, operands: _Operands) -> bool:
+    """Whether an operation reads text as a number, which is then exact if it is an integer."""
+    op = operation_of(step.node)
+    if op not in arithmetic.ON_INTEGERS:
+        return (step.node.op, step.node.value) == ("read", "double")
+    kinds: set[str] = {tables.shape_of(values.type).kind for values in operands.columns.values()}
+    has_time_constant = any(arg.op in ("interval", "cast") for arg in step.node.args)
+    return not (has_time_constant or arithmetic.is_about_times(op, kinds, step.wants_time))
+
+
+def _as_doubles(operands: _Operands) -> _Operands:
+    doubles = {name: c.cast(pa.float64(), safe=False) for name, c in operands.columns.items()}
+    return _Operands(doubles, operands.count)
+
+
+def _are_objects(values: Column) -> bool:
+    return not pc.starts_with(values.cast(pa.string()), "{").false_count
+
+
+def _is_wide(integers: Column) -> Column:
+    limit = shapes.EXACT_IN_DOUBLE
+    return pc.or_(pc.greater(integers, limit), pc.less(integers, -limit))
+
+
+def _is_null(result: Result, count: int) -> Column:
+    """Return for each row whether its value is NULL. That of a row that fails is not."""
+    are_valid = (variant.is_valid() for variant in result.variants)
+    return pc.invert(reduce(pc.or_, are_valid, _mask(result.failures, count)))
+
+
+def _mask(failures: Mapping[int, str], count: int) -> Column:
+    return pc.is_in(tables.indices(count), pa.array(list(failures), pa.int64()))
+
+
+def _only(values: Column, mask: Column) -> Column:
+    """Return the values with NULL where the mask is false. Unlike `if_else`, it takes any type."""
+    return values.take(pc.if_else(mask, tables.indices(len(values)), None))
+
+
+def _contiguous(values: Column) -> Column:
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
