@@ -179,3 +179,19 @@ def test_decimals_are_exact(text, price, expected):
     if expected != FAILS:
         values = {"price": Decimal(price), "count": 7, "half": columns["half"][0]}
         assert projection.evaluate(Expression(text), values) == exact(expected)
+
+
+MONEY = """<dscl>
+  <variables>
+    <variable name="price"><value type="decimal">0.10</value></variable>
+    <variable name="total"><value type="decimal">0</value></variable>
+    <variable name="rows"/>
+    <variable name="report"/>
+  </variables>
+  <composition>
+    <assign variable="total">price * 3 + 99999999999999.99</assign>
+    <query>select 0.1::decimal(9, 2) as fee, $total as total<result variable="rows"/></query>
+    <wait for="1h"/>
+    <assign variable="report">{fee: rows[1].fee * 3, total: [total - 0.01]}</assign>
+  </composition>
+</dscl>"""

@@ -13,6 +13,7 @@ PLACES = 18
 WHOLE_DIGITS = 20
 """The most digits before the point. Every 64-bit integer fits."""
 SQL_TYPE = f"DECIMAL({WHOLE_DIGITS + PLACES}, {PLACES})"
+STORED_SUFFIX = "E0"
 
 encode = msgspec.json.Encoder(decimal_format="number").encode
 """Encodes a value as JSON, in which a decimal is a number with all its digits."""
@@ -59,3 +60,18 @@ def negated(number: Decimal | float) -> Decimal | float:
     if isinstance(number, LongLiteral):
         return literal(str(number.exact.copy_negate()))
     return number.copy_negate() if isinstance(number, Decimal) else -number
+
+
+def as_stored(number: Decimal) -> msgspec.Raw:
+    """Return the JSON of a decimal in stored state. It is a number, spelled as no double is."""
+    return msgspec.Raw(f"{number:f}{STORED_SUFFIX}")
+
+
+def from_stored(text: str) -> Decimal | float:
+    """Read a number of stored state that has a point or an exponent."""
+    return Decimal(text) if text.endswith(STORED_SUFFIX) else float(text)
+
+
+def as_canonical(number: Decimal) -> float | msgspec.Raw:
+    """Return the JSON of a decimal in a digest: that of the equal double, if there is one."""
+    return float(number) if of(float(number)) == number else msgspec.Raw(f"{number:f}")

@@ -32,7 +32,7 @@ _LARGE_BODY_BYTES = 2**16
 _LARGE_UPLOADS_MAX = 4
 _TRANSFER_TIMEOUT_S = 30
 _log = structlog.get_logger()
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
 def application(node: Node, tokens: Tokens, list_nodes: Callable[[], Nodes]) -> web.Application:

@@ -24,6 +24,7 @@ from headrace_dscl.expressions.tree import Node
 from headrace_dscl.values import show
 from headrace_engine.rows import duck, jsonrows, splitting, tables
 from headrace_engine.rows.duck import SqlError
+from headrace_engine.rows.sharing import shared
 from headrace_engine.rows.spellings import spellings_of
 from headrace_engine.rows.stepwise import Evaluator, Inputs
 from headrace_engine.rows.tables import Column, Table
@@ -34,6 +35,7 @@ _MISSING = "it is missing or NULL"
 
 type _Failures = list[tuple[Expression, dict[int, str]]]
 """Each expression that fails, with the cause by the index of each row. A cause may be empty."""
+_read_times = shared(TimeReader().read)
 
 
 class Projected(Struct):
@@ -234,7 +236,7 @@ class _Columns:
         if tree.op == "time" or (tree.op, tree.value) == ("cast", "TIMESTAMPTZ"):
             source = self.without_sql(tree.args[0])
             if isinstance(source, pa.ChunkedArray):
-                times = TimeReader().read(source)
+                times = _read_times(source)
                 if times.null_count == source.null_count:
                     return times
         raise LookupError

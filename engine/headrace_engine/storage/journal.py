@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from headrace_dscl import decimals
 from headrace_engine.storage import Changes, Store
 
 _DELETED = object()
@@ -30,9 +31,9 @@ def _expression_source(expression: Any) -> str:
     return str(expression.source)
 
 
-encode = msgspec.json.Encoder(enc_hook=_expression_source).encode
+encode = msgspec.json.Encoder(enc_hook=_expression_source, decimal_format=decimals.as_stored).encode
 """Encodes the value of an entry as JSON."""
-canonical = msgspec.json.Encoder(order="sorted").encode
+canonical = msgspec.json.Encoder(order="sorted", decimal_format=decimals.as_canonical).encode
 """Encodes equal values as equal bytes, for digests and idempotency keys."""
 
 

@@ -14,10 +14,12 @@ that may be too large for memory belongs in keyed state instead.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import msgspec
 
+from headrace_dscl import decimals
 from headrace_engine.storage.journal import Journal, encode
 from headrace_engine.storage.keys import PATH_SEPARATOR
 
@@ -25,7 +27,12 @@ from headrace_engine.storage.keys import PATH_SEPARATOR
 def _decode(stored: msgspec.Raw, kind: Any) -> Any:
     if kind is bytes:
         return bytes(stored)
-    return msgspec.json.decode(stored, type=kind, dec_hook=_decode_custom)
+    return _decoder(kind).decode(stored)
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind, dec_hook=_decode_custom, float_hook=decimals.from_stored)
 
 
 def _decode_custom(kind: Any, value: Any) -> Any:

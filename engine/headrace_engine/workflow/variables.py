@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from headrace_broker.faults import failed
+from headrace_dscl import decimals
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.evaluate import Lookup, NeedsDuckDbError
@@ -36,6 +37,14 @@ def brief(value: Any, depth: int = 3) -> Any:
     if type(value) is list:
         return [brief(item, depth - 1) for item in value]
     return {name: brief(item, depth - 1) for name, item in value.items()}
+
+
+def _upgraded(value: Any, declared: Value) -> Any:
+    """Return a stored value in its declared type. Release 0.1.0 stored a decimal as a double."""
+    if type(value) is not float or declared.type != "decimal":
+        return value
+    exact = decimals.of(value)
+    return value if exact is None else exact
 
 
 class Provenance(Struct, frozen=True, array_like=True):
@@ -98,7 +107,7 @@ class Variables:
         if name in self.declared:
             key = ScopeKey.VARIABLE + name
             if key in self._tree.values:
-                return self._tree.get(key, object)
+                return _upgraded(self._tree.get(key, object), self.declared[name])
             return self.declared[name].value
         if self._call and name == "call" and name not in self:
             return self._call

@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import msgspec
 import uvloop
 
 from headrace.cli.job import progress, summary
@@ -25,6 +24,7 @@ from headrace.language import UsageError
 from headrace_broker.broker import Broker
 from headrace_broker.secrets import names_a_secret
 from headrace_broker.signatures import mismatches
+from headrace_dscl import decimals
 from headrace_dscl.declare import within
 from headrace_dscl.elements.handlers import Alternative
 from headrace_dscl.elements.stages import InvokeStage
@@ -126,7 +126,7 @@ def _write_json(job: Job, stdout: int) -> None:
         "children": {str(state): count for state, count in job.children.states.items()},
     }
     with os.fdopen(stdout, "wb", closefd=False) as out:
-        out.write(msgspec.json.encode(result) + b"\n")
+        out.write(decimals.encode(result) + b"\n")
 
 
 def _exit_status(job: Job) -> int:
