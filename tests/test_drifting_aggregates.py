@@ -20,7 +20,7 @@ ROWS_KEPT = {"kept": "median(n)"}
 """With this among them, a window keeps its rows in the place of partials."""
 
 
-def aggregate(batches, compact=False, number=float, **aggregates):
+def aggregate(batches, compact=False, number=float, stored=(), **aggregates):
     """Take batches of the columns `k` and `v` through an aggregator, and return each key's values."""
     spec = WindowSpec(
         time="",
@@ -33,7 +33,7 @@ def aggregate(batches, compact=False, number=float, **aggregates):
         watermark=WatermarkPolicy(None, 1, 1),
     )
     aggregator = Aggregator(spec)
-    parts = []
+    parts = list(stored)
     for batch in batches:
         inputs = projection.apply([aggregator.inputs], batch, {}).rows
         state = aggregator.start(inputs.append_column("w", tables.repeat(0, len(batch))), ["w"])
@@ -150,6 +150,14 @@ def test_sums_and_means_of_decimals_are_exact(more):
     (row,) = aggregate(batches, number=Decimal, total="sum(v)", mean="avg(v)", **more)
     assert row["total"] == Decimal("12345678901234567.3")
     assert row["mean"] == Decimal("4115226300411522.433333333333333333")
+
+
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize(("partial", "total"), [(1.25, 3.75), (5, 7.5)])
+def test_a_sum_goes_on_from_a_partial_of_format_1(compact, partial, total):
+    pane = pa.table({"w": [0], "key": ["a"], "k0": ["a"], "n": [1], "s0": [partial]})
+    found = aggregate(in_batches([2, 0.5], 1), compact, stored=[pane], total="sum(v)")
+    assert found == [{"total": total}]
 
 
 @pytest.mark.parametrize("spans", ['size="1h"', 'size="2h" slide="1h"', 'gap="1h"'])

@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl.expressions import Expression, functions, paths
-from headrace_dscl.expressions.sql import NOTHING, read_as
+from headrace_dscl.expressions.sql import named
 from headrace_dscl.expressions.tree import Aggregation, Node, column, literal
 from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows import columns, duck, key_parts, tables
@@ -30,15 +30,10 @@ from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Fragment
 from headrace_services.stages.aggregates import (
     MERGEABLE,
-    SQUARES,
-    VALUE,
-    Partial,
-    order_key,
-    with_order_key,
 )
 from headrace_services.stages.keys import inputs_of
-from headrace_services.stages.windows import sums
-from headrace_services.stages.windows.operands import column_sql, needs_order_key
+from headrace_services.stages.windows import partials, sums
+from headrace_services.stages.windows.operands import column_sql
 from headrace_services.stages.windows.row_calls import RowCalls, with_filter
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
 
@@ -51,19 +46,8 @@ _SORTABLE = (
     tables.TIME,
     tables.DECIMAL,
 )
-_NUMERIC_PARTIALS = ("n", "s", "m")
-_EXTREMES = ("lo", "hi")
 _AS_WRITTEN = "written "
 """Before the name of an input that is read as a number: the input that has its value as it came."""
-
-
-class _MergeSql(NamedTuple):
-    """The parts of a query that merges partials."""
-
-    partials: list[dict[str, str]]
-    """For each call: the SQL that merges each of its partials, by the partial's name."""
-    source: str
-    """What to select them from."""
 
 
 class _Value(NamedTuple):
@@ -180,53 +164,38 @@ class Aggregator:
         rows = _with_exact_integers(rows)
         if not self.mergeable or _are_tombstones(rows):
             return rows.append_column("n", tables.repeat(1, rows.num_rows))
-        rows = self._with_inputs_split(rows)
+        rows = partials.with_inputs_split(self.calls, rows)
         selected = ["count(*) AS n"]
         for index, call in enumerate(self.calls):
-            partials = _start_sql(rows, call, index)
-            selected += [f"{sql} AS {name}{index}" for name, sql in partials.items()]
+            started = partials.start_sql(rows, call, index)
+            selected += [f"{sql} AS {name}{index}" for name, sql in started.items()]
         group = [*group, *(name for name in ("identity", "alive") if name in rows.column_names)]
         if KEY not in rows.column_names:
             # Grouping by the key's parts saves making the text of each row's key.
             state = _grouped(rows, [*group, *self._keys], selected, "t")
             if not self._splits_a_key(state, group):
-                return _with_stored_types(state)
+                return partials.with_stored_types(state)
             rows = rows.append_column(KEY, columns.keys_of(rows))
         selected = [*self._key_sql(rows), *selected]
-        return _with_stored_types(_grouped(rows, [*group, KEY], selected, "t"))
-
-    def _with_inputs_split(self, rows: Table) -> Table:
-        """Add the pieces of the input of each sum and mean."""
-        for index, call in enumerate(self.calls):
-            if _adds_up(call) and call.args[0].value in rows.column_names:
-                rows = sums.with_pieces(rows, rows[call.args[0].value], str(index))
-        return rows
-
-    def _with_partials_split(self, state: Table) -> Table:
-        """Replace each partial sum of format 1 with its pieces."""
-        for index, call in enumerate(self.calls):
-            name = f"{sums.UNSPLIT}{index}"
-            if _adds_up(call) and name in state.column_names:
-                state = sums.with_pieces(state.drop_columns(name), state[name], str(index))
-        return state
+        return partials.with_stored_types(_grouped(rows, [*group, KEY], selected, "t"))
 
     def _splits_a_key(self, state: Table, group: Sequence[str]) -> bool:
         """Return whether a group has several rows for one key, which is spelt in several ways."""
         if not any(key_parts.may_have_synonyms(state[name]) for name in self._keys):
             return False
         whole = columns.key_text([state[name] for name in (*group, *self._keys)], state.num_rows)
-        return len(pc.unique(whole)) < state.num_rows
+        return len(pc.unique(whole)) < len(whole)
 
     def merge(self, state: Table, group: Sequence[str]) -> Table:
         """Merge state into one row for each value of `group`, or return it as it is if it cannot."""
         if not self.mergeable or "identity" in state.column_names:
             return state
-        state = self._with_partials_split(state)
-        merge = self._merge_sql(state, group)
+        state = partials.with_partials_split(self.calls, state)
+        merge = partials.merge_sql(self.calls, state, group)
         selected = [*self._key_sql(state), "sum(n) AS n"]
-        for index, partials in enumerate(merge.partials):
-            selected += [f"{sql} AS {name}{index}" for name, sql in partials.items()]
-        return _with_stored_types(_grouped(state, group, selected, merge.source))
+        for index, merged in enumerate(merge.partials):
+            selected += [f"{sql} AS {name}{index}" for name, sql in merged.items()]
+        return partials.with_stored_types(_grouped(state, group, selected, merge.source))
 
     def finish(self, state: Table, more: Mapping[str, str], variables: Mapping[str, Any]) -> Table:
         """Return one row for each window `w` and `key` in the state, sorted by those.
@@ -239,15 +208,15 @@ class Aggregator:
         group = "w", "key"
         parameters: Sequence[Any] = ()
         if self.mergeable:
-            state = self._with_partials_split(state)
-            merge = self._merge_sql(state, group, row_filter)
+            state = partials.with_partials_split(self.calls, state)
+            merge = partials.merge_sql(self.calls, state, group, row_filter)
             source = merge.source
             pairs = enumerate(zip(self.calls, merge.partials, strict=True))
             values = [_value_of_partials(call, index, merged) for index, (call, merged) in pairs]
         else:
             if not self._in_order and "seq" in state.column_names:
                 state = state.sort_by("seq")
-            row_calls = RowCalls(self._with_inputs_split(state), variables)
+            row_calls = RowCalls(partials.with_inputs_split(self.calls, state), variables)
             source = "t"
             values = [
                 _value_of_rows(call, index, row_calls, row_filter)
@@ -260,7 +229,7 @@ class Aggregator:
             *(f"{sql} AS {name}" for name, sql in more.items()),
             "bool_or(alive) AS alive" if has_dead_rows else "true AS alive",
         ]
-        final = [*map(_quoted, group), *self._keys, *more, "alive"]
+        final = [*map(named, group), *self._keys, *more, "alive"]
         for index, value in enumerate(values):
             selected += [f"{sql} AS {name}" for name, sql in value.aggregates.items()]
             final.append(f"{value.sql} AS v{index}")
@@ -300,81 +269,12 @@ class Aggregator:
         choose = "first" if self._in_order else "min"
         return [f"{choose}({column_sql(state, name).text}) AS {name}" for name in self._keys]
 
-    def _merge_sql(self, state: Table, group: Sequence[str], row_filter: str = "") -> _MergeSql:
-        merges = []
-        means = []
-        for index, call in enumerate(self.calls):
-            aggregate = MERGEABLE[call.value.name]
-            stored = {p.name: _partial_sql(state, p.name, index) for p in aggregate.partials}
-            mean = f"mean{index}"
-            merged = {}
-            for partial in aggregate.partials:
-                if aggregate.adds_up and partial.name == sums.UNSPLIT:
-                    merged |= sums.added(state, str(index), row_filter)
-                    continue
-                ordered = {name: f"{name}{index}" for name in _EXTREMES if name in stored}
-                template = f"({partial.merge}{row_filter})"
-                operands = stored | {"mean": mean}
-                merged[partial.name] = _fill(template, partial, state, operands, ordered)
-            merges.append(merged)
-            if SQUARES in aggregate.partials:
-                over = f"{row_filter} OVER (PARTITION BY {', '.join(map(_quoted, group))})"
-                means.append(f"sum({stored['s']}){over} / sum({stored['n']}){over} AS {mean}")
-        if not means:
-            return _MergeSql(merges, "t")
-        # The window functions reorder the rows, whose order settles ties.
-        listed = ", ".join(["*", *means, "row_number() OVER () AS ordinal"])
-        return _MergeSql(merges, f"(SELECT {listed} FROM t ORDER BY ordinal) AS t")
-
-
-def _adds_up(call: Node) -> bool:
-    """Return whether a call is a sum or a mean that `sums.py` computes."""
-    about: Aggregation = call.value
-    return about.name in MERGEABLE and MERGEABLE[about.name].adds_up and not about.distinct
-
-
-def _start_sql(rows: Table, call: Node, index: int) -> dict[str, str]:
-    """Return the SQL that computes each partial of a call from rows, by the partial's name."""
-    aggregate = MERGEABLE[call.value.name]
-    names = dict(zip(("x", "y"), (arg.value for arg in call.args), strict=False))
-    operands = {"x": "*"} | {slot: column_sql(rows, name).text for slot, name in names.items()}
-    ordered = {}
-    if any(partial.name in _EXTREMES for partial in aggregate.partials):
-        slot = "y" if aggregate.picks_row else "x"
-        ordered[slot] = names[slot]
-    started = {}
-    for partial in aggregate.partials:
-        if aggregate.adds_up and partial.name == sums.UNSPLIT:
-            started |= sums.added(rows, str(index))
-        else:
-            started[partial.name] = _fill(partial.from_rows, partial, rows, operands, ordered)
-    return started
-
-
-def _fill(
-    template: str,
-    partial: Partial,
-    table: Table,
-    operands: Mapping[str, str],
-    ordered: Mapping[str, str],
-) -> str:
-    """Fill in a partial's SQL. `ordered` has the column of each operand that is compared."""
-    mixed = {
-        slot: column_sql(table, name)
-        for slot, name in ordered.items()
-        if needs_order_key(table, name)
-    }
-    if mixed and partial.name in _EXTREMES:
-        keyed = {slot: with_order_key(sql) for slot, sql in mixed.items()}
-        return f"({template.format_map({**operands, **keyed})}).{VALUE}"
-    return template.format_map({**operands, **{s: order_key(sql) for s, sql in mixed.items()}})
-
 
 def _value_of_partials(call: Node, index: int, merged: Mapping[str, str]) -> _Value:
     """`merged` has the SQL that merges each of the call's partials."""
     names = {partial: f"merged_{partial}{index}" for partial in merged}
     aggregates = {names[partial]: sql for partial, sql in merged.items()}
-    if not _adds_up(call):
+    if not partials.adds_up(call):
         return _Value(aggregates, MERGEABLE[call.value.name].value.format(**names))
     count = names.pop("n", "")
     if call.value.name == "sum":
@@ -384,20 +284,12 @@ def _value_of_partials(call: Node, index: int, merged: Mapping[str, str]) -> _Va
 
 def _value_of_rows(call: Node, index: int, row_calls: RowCalls, row_filter: str) -> _Value:
     state = row_calls.state
-    name = call.args[0].value if _adds_up(call) else None
+    name = call.args[0].value if partials.adds_up(call) else None
     if name in state.column_names and sums.can_split(state[name]):
         merged = sums.added(state, str(index), row_filter)
         return _value_of_partials(call, index, merged | {"n": f"count({name}){row_filter}"})
     sql = row_calls.sql(with_filter(call, column("alive")) if row_filter else call)
     return _Value({f"value{index}": sql}, f"value{index}")
-
-
-def _with_stored_types(state: Table) -> Table:
-    """Give the integer pieces of sums one type, as DuckDB's results have the narrowest that fits."""
-    for name in state.column_names:
-        if name.startswith(sums.INTEGER_PIECES) and state[name].type == pa.int64():
-            state = tables.with_column(state, name, state[name].cast(sums.INTEGER_TYPE))
-    return state
 
 
 def _as_written(tree: Node) -> Node | None:
@@ -443,17 +335,6 @@ def _takes_only_numbers(call: Aggregation, index: int) -> bool:
     return "double" in kinds and not kinds & {"text", "any"}
 
 
-def _quoted(name: str) -> str:
-    return f'"{name}"'
-
-
-def _partial_sql(state: Table, name: str, call_index: int) -> str:
-    sql = column_sql(state, f"{name}{call_index}")
-    if name in _NUMERIC_PARTIALS and sql != NOTHING:
-        sql = read_as(sql, "double")
-    return sql.text
-
-
 def _grouped(
     table: Table,
     group: Sequence[str],
@@ -467,8 +348,7 @@ def _grouped(
     If `final` is given, select that from the result.
     """
     keys = [
-        f"{duck.reference(_quoted(name), table[name].type).text} AS {_quoted(name)}"
-        for name in group
+        f"{duck.reference(named(name), table[name].type).text} AS {named(name)}" for name in group
     ]
     ordinals = ", ".join(str(index + 1) for index in range(len(group)))
     sql = f"SELECT {', '.join([*keys, *selected])} FROM {source} GROUP BY {ordinals}"
