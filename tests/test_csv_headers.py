@@ -4,6 +4,7 @@ import gzip
 
 import pytest
 
+from headrace_services.formats.records import InputError
 from support.reading import read
 from support.world import document
 from test_file_formats import COPY
@@ -54,6 +55,8 @@ CHANGES = {
         [{"RECORD": 0, "AirTC": 9.5}, {"RECORD": 1, "SoilTC": 9.5}],
     ),
     "units": ("i,temp\n,°C\n1,20\n2,21\ni,v\n[-],m/s\n3,4\n", [*ROWS, {"i": 3, "v": 4}]),
+    "no units": ("i,temp\n,-\n1,20\n2,21\n", ROWS),
+    "a title as wide": ("Station,Roof\ndate,v\n2026-03-01,1\n", [{"date": "2026-03-01", "v": 1}]),
     "types": ("i,temp\nint,float\n1,20\n2,21\n", ROWS),
 }
 RECORDS = {
@@ -70,7 +73,7 @@ RECORDS = {
 def test_a_header_is_followed_wherever_the_file_is_cut_and_resumed(set_batch_bytes, case):
     content, rows = CHANGES[case]
     for size in (2**20, 1, 7, 16, 50):
-        if case == "titles" and size < 50:
+        if "title" in case and size < 50:
             continue  # The first header is looked for in the first chunk.
         set_batch_bytes(size)
         found = read(content, resumes=size < 16)
@@ -89,6 +92,16 @@ def test_a_torn_record_above_a_header_and_a_footer_are_set_aside():
     found = read(FIRST + "3\ni,temp\n4,23\n5,6,7\nEnd of file\n")
     assert found.rows == [*ROWS, {"i": 4, "temp": 23}]
     assert found.rejects == [(4, b"3"), (7, b"5,6,7"), (8, b"End of file")]
+
+
+def test_a_row_of_totals_is_set_aside():
+    found = read(FIRST + "Total,41\n")
+    assert (found.rows, found.rejects) == (ROWS, [(4, b"Total,41")])
+
+
+def test_tables_with_different_separators_are_refused():
+    with pytest.raises(InputError, match="different separators"):
+        read(FIRST + "i;temp\n" + "3;22\n" * 4)
 
 
 def test_a_crash_keeps_the_header_and_the_remarks(world, set_batch_bytes):

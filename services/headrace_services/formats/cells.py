@@ -193,8 +193,9 @@ class ColumnParser:
         if len(numbers) > len(others):
             odd_max = max(odd_max, 1)
         has_fractions = bool(count(pc.match_substring(numbers, ".")))
+        has_one_width = pc.count_distinct(pc.binary_length(numbers)).as_py() <= 1
         if not has_fractions and count(matches(values, _CODE)):
-            return True
+            return has_one_width or count(matches(others, _CODE)) > odd_max
         if self._quoting is Quoting.TEXT:
             return False
         if has_fractions:
@@ -203,7 +204,11 @@ class ColumnParser:
 
         with_digits = others.filter(pc.match_substring_regex(others, "[0-9]"))
         is_like_id = pc.and_not(matches(with_digits, _IDENTIFIER), matches(with_digits, _QUANTITY))
-        if count(is_like_id) > odd_max:
+        # Error codes such as E5 stand among readings of any width.
+        ids = with_digits.filter(is_like_id)
+        if pc.count_distinct(ids).as_py() > 1 and len(ids) > (
+            odd_max if has_one_width else len(numbers)
+        ):
             return True
         return len(others) > len(numbers) and pc.count_distinct(others).as_py() > _STATUS_WORDS_MAX
 

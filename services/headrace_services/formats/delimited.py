@@ -28,10 +28,11 @@ from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.formats.bare_times import with_zone
 from headrace_services.formats.byte_source import ByteSource
+from headrace_services.formats.cell_patterns import matches
 from headrace_services.formats.cells import ColumnParser
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import CsvDialect
-from headrace_services.formats.grammar import Malformed
+from headrace_services.formats.grammar import Buffer, Malformed
 from headrace_services.formats.header import ANNOTATION, TOA5, Header
 from headrace_services.formats.layout import CsvLayout
 from headrace_services.formats.quoting import Quoting, with_marks
@@ -49,6 +50,7 @@ from headrace_services.formats.sections import Ahead, CsvRecords, Divider, Divis
 from headrace_services.formats.times import refusal
 
 _ANNOTATIONS = re.compile(f'(?:"?(?:{ANNOTATION}|{TOA5}).*\n)*+'.encode())
+_TOTAL = r"(?i)\s*((grand |sub)?totals?|sum|summe|gesamt):?\s*"
 _DATE_SEARCH_BYTES = 32 * 2**20
 """How far into a file to look for a date that shows the order of day and month."""
 _KIND_NAMES = {
@@ -175,7 +177,7 @@ class Csv:
             decoded.rejects.append(Reject(*records[row], reason))
         return decoded
 
-    def _split_with_arrow(self, content: bytes, header: Header) -> Table | None:
+    def _split_with_arrow(self, content: Buffer, header: Header) -> Table | None:
         """Return the cells as a table of texts, or None if any record is irregular."""
         names = list(header.names)
         grammar = self.layout.grammar
@@ -206,7 +208,7 @@ class Csv:
         return _without_blank_rows(texts)
 
     def _split_by_record(
-        self, content: bytes, header: Header, decoded: Decoded
+        self, content: Buffer, header: Header, decoded: Decoded
     ) -> tuple[Table, list[_RawRecord]]:
         """Return the cells as a table of texts, and the record behind each row.
 
@@ -264,6 +266,11 @@ class Csv:
                     columns[name] = values
                     learned[name] = shape
 
+        first_name = header.names[0]
+        is_guessed = learned.get(first_name, shapes.TEXT) != shapes.TEXT
+        for row in _totals(texts, header, columns[first_name]) if is_guessed else []:
+            misfits.setdefault(row, "it is a row of totals")
+
         table = stamped(columns, texts.num_rows, arrived)
         decoded.tables.append(with_zone(tables.without(table, misfits), self._declared))
         decoded.fields = _with_learned(decoded.fields, learned)
@@ -275,6 +282,15 @@ def _without_idle_quoting(section: Section) -> Section:
     if section.header.quoting is Quoting.SOME and b'"' not in section.records:
         return section._replace(header=replace(section.header, quoting=Quoting.UNKNOWN))
     return section
+
+
+def _totals(texts: Table, header: Header, first_column: Column) -> list[int]:
+    """Return the rows that begin with a word such as "Total" where records have a number or a time."""
+    has_words = first_column.type in (tables.JSON, pa.string())
+    if not has_words or 0 not in header.typed:
+        return []
+    rows: list[int] = pc.indices_nonzero(matches(texts.column(0), _TOTAL)).to_pylist()
+    return rows
 
 
 def _lacks_a_record(head: bytes, skip: int) -> bool:

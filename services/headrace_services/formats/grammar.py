@@ -12,6 +12,8 @@ from headrace_services.formats.byte_source import RECORD_BYTES_MAX
 from headrace_services.formats.cells import looks_like_data
 from headrace_services.formats.text_encoding import NOT_UTF_8
 
+type Buffer = bytes | bytearray
+
 csv.field_size_limit(max(csv.field_size_limit(), RECORD_BYTES_MAX))
 
 
@@ -49,7 +51,7 @@ class Grammar:
             rb'(?:[^"\n]++|%b|%b)*+"(?:[^"]++|"")*+\Z' % (quoted, stray_quote)
         )
 
-    def suits_arrow(self, data: bytes) -> bool:
+    def suits_arrow(self, data: Buffer) -> bool:
         """Return whether Arrow, which forgives more and skips no spaces, would find the same cells."""
         if b"\r" in data and occurs(r"\r([^\n]|$)", data):
             return False
@@ -75,7 +77,7 @@ class Grammar:
                 return valid.end()
             start = data.index(b"\n", valid.end()) + 1
 
-    def record_start(self, data: bytes, start: int, line_start: int) -> int:
+    def record_start(self, data: Buffer, start: int, line_start: int) -> int:
         """Return the first start of a record from a line's start on. One starts at `start`."""
         if data.find(b'"', start, line_start) < 0:
             return line_start
@@ -86,19 +88,19 @@ class Grammar:
                 start = record.end()
         return start
 
-    def records(self, data: bytes, start: int = 0, stop: int = 2**62) -> Iterator[bytes]:
+    def records(self, data: Buffer, start: int = 0, stop: int = 2**62) -> Iterator[bytes]:
         """Yield the bytes of each record, valid or not."""
         for match in self._record_or_line.finditer(data, start, stop):
             if match[0]:
                 yield bytes(match[0])
 
-    def rows(self, data: bytes, start: int = 0, stop: int = 2**62) -> Iterator[Row]:
+    def rows(self, data: Buffer, start: int = 0, stop: int = 2**62) -> Iterator[Row]:
         """Yield each record as a `Row`."""
         for original in self.records(data, start, stop):
             yield Row(self, original, start)
             start += len(original)
 
-    def cells(self, record: bytes) -> list[str | None] | Malformed:
+    def cells(self, record: Buffer) -> list[str | None] | Malformed:
         """Return a record's cells, with None for one that is empty and bare, or why it has none."""
         try:
             text = record.decode()

@@ -61,6 +61,13 @@ def suspects(header: Header, separator: str) -> str:
     return rf"(?m)^({known_start}|({words})\r?$)"
 
 
+def lacks_value(header: Header, separator: str) -> str:
+    """Return an RE2 pattern for the records that are suspects only as a value is marked as missing."""
+    sep = re.escape(separator)
+    before = min([*header.typed, _PATTERN_NAMES_MAX])
+    return rf"^([^{sep}]*{sep}){{{before}}}(NA|N/A|NaN|nan|NULL|null|None)({sep}|\r|\n)"
+
+
 def _any_of(names: list[str]) -> str:
     """Return a pattern of bounded size for any of the first names."""
     short = [name for name in names if 0 < len(name) <= _PATTERN_NAME_CHARS_MAX]

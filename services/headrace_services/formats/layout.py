@@ -72,6 +72,8 @@ class CsvLayout:
         is_placed = annotations or declared.skip is not None
         index = len(annotations) if is_placed else _find_header(rows, separator)
         row = rows[index]
+        if declared.skip is None:
+            _refuse_other_separator(rows[:index], row)
         self.start = row.end
         self.lines = head.count(b"\n", 0, self.start)
         self.title = " ".join(cell for line in rows[:index] for cell in line.filled)[
@@ -93,6 +95,14 @@ class CsvLayout:
             quoting=quoting_of(records, header.is_quoted),
             is_sampled=bool(with_data),
         )
+
+
+def _refuse_other_separator(title: list[Row], header: Row) -> None:
+    """Raise if the lines above a header are not a title, but the same table with another separator."""
+    for line in title[:-1]:
+        parts = {part.strip('" ') for part in re.split(f"[{_SEPARATORS}]", line.cells[0])}
+        if len(parts & set(header.filled)) > 1 and not line.cells[0].startswith("#"):
+            raise InputError("its tables have different separators; give each a file of its own")
 
 
 def _typical(records: list[Row], with_data: list[Row]) -> list[Row]:

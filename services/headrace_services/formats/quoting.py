@@ -36,7 +36,7 @@ class Quoting(StrEnum):
     """It quotes all text and leaves numbers bare. Even `""` is text."""
 
 
-def with_marks(records: bytes, separator: str, quoting: Quoting) -> bytes:
+def with_marks(records: bytes | bytearray, separator: str, quoting: Quoting) -> bytes | bytearray:
     """Mark the quoted cells that are text only by their quotes. All quotes must be closed."""
     if quoting in (Quoting.UNKNOWN, Quoting.ALL) or b'"' not in records:
         return records

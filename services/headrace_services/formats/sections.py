@@ -17,7 +17,7 @@ from headrace_dscl.values import show
 from headrace_services.formats import header_changes, units
 from headrace_services.formats.byte_patterns import line_starts
 from headrace_services.formats.declared import Declared
-from headrace_services.formats.grammar import Grammar, Row
+from headrace_services.formats.grammar import Buffer, Grammar, Row
 from headrace_services.formats.header import Header, is_annotation, kinds_of, quoting_of
 from headrace_services.formats.header_changes import Verdict
 from headrace_services.formats.quoting import Quoting
@@ -35,7 +35,7 @@ class Section(NamedTuple):
     header: Header
     first_line: int
     """The number of its first line, counted from 0 within its chunk."""
-    records: bytes
+    records: Buffer
 
 
 class CsvRecords(Struct, frozen=True):
@@ -67,9 +67,9 @@ class Division(Struct):
     remarks: list[str] = []
     """What the run's summary should say about lines that are neither records nor headers."""
 
-    def records(self, content: bytes) -> CsvRecords:
+    def records(self, content: Buffer) -> CsvRecords:
         """Cut the sections out of the bytes that were judged. Neighbours with one header are joined."""
-        groups: list[tuple[Header, int, list[bytes]]] = []
+        groups: list[tuple[Header, int, list[Buffer]]] = []
         line = 0
         reached = 0
         for header, start, stop in self.spans:
@@ -112,7 +112,7 @@ class _NeedsMoreError(Exception):
 class _Suspects:
     """Finds the next record in some bytes that may start a title or a header."""
 
-    def __init__(self, data: bytes, stop: int, grammar: Grammar) -> None:
+    def __init__(self, data: Buffer, stop: int, grammar: Grammar) -> None:
         self._data = data
         self._stop = stop
         self._grammar = grammar
@@ -132,7 +132,7 @@ class _Suspects:
                 self._starts = []
                 self._window = _FIRST_WINDOW_BYTES
         if not self._starts or self._starts[-1] <= position:
-            self._search(position)
+            self._search(position, header_changes.lacks_value(header, self._grammar.separator))
         found = self._starts[bisect_left(self._starts, position)]
         while found > position:
             line_start = max(self._data.rfind(b"\n", position, found - 1) + 1, position)
@@ -143,12 +143,12 @@ class _Suspects:
             return found
         return min(self._grammar.record_start(self._data, position, found), self._stop)
 
-    def _search(self, start: int) -> None:
+    def _search(self, start: int, unless: str) -> None:
         """Search a window. It is small at first, as the header may soon change again."""
         self._starts = []
         while not self._starts and start < self._stop:
             stop = self._data.find(b"\n", start + self._window, self._stop) + 1 or self._stop
-            found = line_starts(self._pattern, memoryview(self._data)[start:stop])
+            found = line_starts(self._pattern, unless, memoryview(self._data)[start:stop])
             self._starts = [start + offset for offset in found]
             self._window *= 8
             start = stop
@@ -164,7 +164,7 @@ class Divider:
         self.header = header
         """The header that is in force after the bytes that have been judged."""
 
-    def divide(self, data: bytes, stop: int, ahead: Ahead) -> Division:
+    def divide(self, data: Buffer, stop: int, ahead: Ahead) -> Division:
         """Judge the whole records before `stop`, or as many of them as can be judged yet."""
         division = Division(stop)
         span_start = 0
@@ -198,11 +198,11 @@ class Divider:
         division.add_span(self.header, span_start, division.size)
         return division
 
-    def _rows(self, data: bytes, start: int, stop: int) -> Iterator[Row]:
+    def _rows(self, data: Buffer, start: int, stop: int) -> Iterator[Row]:
         return (row for row in self._grammar.rows(data, start, stop) if not row.is_blank)
 
     def _pass_units(
-        self, data: bytes, start: int, stop: int, ahead: Ahead, division: Division
+        self, data: Buffer, start: int, stop: int, ahead: Ahead, division: Division
     ) -> int:
         """Return the offset after any rows of units at `start`, right under a header."""
         found: list[Row] = []
@@ -222,7 +222,7 @@ class Divider:
             division.remark(f"under its header, and left out: {show(' '.join(row.filled))}")
         return found[-1].end if found else start
 
-    def _header_at(self, data: bytes, start: int, stop: int, ahead: Ahead) -> list[Row]:
+    def _header_at(self, data: Buffer, start: int, stop: int, ahead: Ahead) -> list[Row]:
         """Return the title's rows and then the header that begin at `start`, or [] if none does."""
         above: list[Row] = []
         rows = self._rows(data, start, stop)

@@ -17,36 +17,54 @@ _SYMBOL = (
 _UNIT = re.compile(
     rf"{_SYMBOL}(?:[/·*. ]{_SYMBOL})*"
     r"|\[.*\]|\(.*\)"
-    r"|(?i:utc|gmt|iso ?8601|ts|rn|(?:yy|yyyy|mm|dd|hh|ss)(?:[-/.: T]?(?:yy|mm|dd|hh|ss|f+|z))*"
-    r"|unitless|dimensionless|avg|smp|tot|max|std"
-    r"|string|str|text|int|integer|long|float|double|number|numeric|bool|boolean"
+    r"|(?i:utc|gmt|iso ?8601|(?:yy|yyyy|mm|dd|hh|ss)(?:[-/.: T]?(?:yy|mm|dd|hh|ss|f+|z))*"
+    r"|unitless|dimensionless|avg|smp|tot|max|std)"
+)
+_TYPE = re.compile(
+    r"(?i:string|str|text|int|integer|long|float|double|number|numeric|bool|boolean"
     r"|(?:u?int|float)(?:8|16|32|64)|date|time|datetime|timestamp)"
 )
 _LABEL = re.compile(r"#? ?(units?|types?|einheit(en)?|unités?):?", re.IGNORECASE)
 
 
 def may_be_units(row: Row) -> bool:
-    """Return whether a row has no number or time, and mostly units, by its own cells."""
+    """Return whether a row has no number or time, and enough units, by its own cells."""
     if row.has_data or not row.filled:
         return False
-    words = [cell for cell in row.cells if cell.lower() not in MISSING]
-    units = sum(bool(_UNIT.fullmatch(word)) for word in words)
-    return bool(_LABEL.fullmatch(row.cells[0])) or (units > 0 and units * 2 >= len(words))
+    if _LABEL.fullmatch(row.cells[0]) or _is_dashes(row):
+        return True
+    units = _units(row)
+    return bool(units) and sum(cell in units for cell in row.cells) * 3 >= len(_words(row))
 
 
 def is_units(row: Row, record: Row) -> bool:
     """Return whether a row that `may_be_units` is one, given the first record below it.
 
-    Its units must stand over numbers or times, and it must have no other word over text.
+    Its units must stand over numbers or times, and outnumber any other words that stand over text.
     """
+    if _is_dashes(row):
+        return record.has_data
     pairs = list(zip(row.cells, record.cells, strict=False))
     if _LABEL.fullmatch(row.cells[0]):
         pairs = pairs[1:]
-    over_data = [cell for cell, value in pairs if looks_like_data(value)]
-    over_text = [cell for cell, value in pairs if value and not looks_like_data(value)]
-    words = [
-        cell for cell in over_text if cell.lower() not in MISSING and not _UNIT.fullmatch(cell)
-    ]
-    units = sum(bool(_UNIT.fullmatch(cell)) for cell in over_data)
-    # A word may label a column of text, or of times that are written in an unusual way.
-    return units > 0 and units >= 2 * len(words)
+    units = _units(row)
+    other_words = set(_words(row)) - units
+    over_data = sum(cell in units and looks_like_data(value) for cell, value in pairs)
+    over_text = sum(cell in other_words and not looks_like_data(value) for cell, value in pairs)
+    return over_data > over_text
+
+
+def _words(row: Row) -> list[str]:
+    return [cell for cell in row.cells if cell.lower() not in MISSING]
+
+
+def _units(row: Row) -> set[str]:
+    """Return the cells that are units. A type such as `date` counts only if no word is unknown."""
+    words = set(_words(row))
+    units = set(filter(_UNIT.fullmatch, words))
+    return words if all(map(_TYPE.fullmatch, words - units)) else units
+
+
+def _is_dashes(row: Row) -> bool:
+    """Return whether a row only says that its columns have no unit."""
+    return len(row.cells) > 1 and set(row.filled) == {"-"}
