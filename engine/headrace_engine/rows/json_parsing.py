@@ -99,6 +99,7 @@ def _decode_leniently(line: bytes) -> Any:
     try:
         return _decode(line)
     except msgspec.DecodeError as error:
+        line.decode()  # If it is not even UTF-8, that is the cause to give.
         try:
             return _decode_any_number(_standardised(line))
         except msgspec.DecodeError:

@@ -97,7 +97,7 @@ def _encode_dead_letters(transaction: BatchTransaction, pipeline: Pipeline) -> E
         stream = pipeline.source
         if stage.endswith(OF_OTHER):
             stream = context.network.steps[stage.removesuffix(OF_OTHER)].streams_read()[0]
-        records = jsonrows.records(rows)
+        records = jsonrows.exact_records(rows)
         for record, reason, fields in zip(records, reasons, extra_fields, strict=True):
             letter = {
                 "id": context.key("dead letter", len(letters)),
