@@ -25,6 +25,8 @@ DECLARED = """<streams>
     <cube name="whole" from="s"><measure name="k">arg_max(k, n)</measure>
       <measure name="kinds">count(distinct v)</measure><measure name="top">max(n)</measure></cube>
     <cube name="cases" from="twins"><dimension levels="t T"/><measure name="m">sum(T)</measure></cube>
+    <cube name="money" from="prices"><measure name="sum">sum(price)::text</measure>
+      <measure name="mean">(avg(price) * 4)::text</measure></cube>
     <cube name="few" from="wide"><measure name="m">sum(f7)</measure></cube>
 </streams>"""
 AFTER = {"id": 1, "ts": "2026-03-01T08:30:00Z"}
@@ -61,6 +63,11 @@ DRIFTING = {
     "select k from s where v like 'n%' and upper(v) = 'N/A' and v::text = 'n/a'": [["b"]],
     "select count(*) from s where n between 8 and 11 and n not in (1, 2)": [[2]],
     "select count(*) from s where v in (select 7.0)": [[2]],
+    "select count(*) from s where disk.used > o.x": [[1]],
+    "select count(*) from s a where exists (from s b where b.o.x > a.o.x)": [[2]],
+    "select count(*) from s where v = 7 or v <> 9": [[4]],
+    "select count(*) from s a join s b on a.v = b.n": [[3]],
+    "select max(list_max([disk.used, o.x])) from s where k = 'b'": [[20]],
     "select sum(disk.used), sum(-disk.used * 2), max(round(o.x)) from s": [[129, -258, 100]],
     "select k, max(n) as m from s group by k having m > 11 order by k": [["a", BIG], ["c", 2**53]],
     "select arg_min(k, disk.used), list(v order by v)[-2] from s": [["a", 100]],
@@ -131,6 +138,9 @@ async def test_numbers_stay_numbers_and_twins_stay_apart(tmp_path, monkeypatch, 
         with pytest.raises(InvalidError, match='may mean "Temp" or "temp"'):
             await rows(node, "select TEMP from twins")
 
+        with pytest.raises(InvalidError, match="n/a"):
+            await rows(node, "select count(*) from s where v > 10")
+
         assert await rows(node, cube="c") == [[7, 100, 5]]
         by_value = await rows(node, cube="c", by=("v",))
         assert [(row[0], row[-1]) for row in by_value] == [(7, 2), (9, 1), (100, 1), ("n/a", 1)]
@@ -163,6 +173,9 @@ async def test_decimals_wide_streams_and_empty_built_in_streams(tmp_path, monkey
             )
         assert await rows(node, "select sum(price)::text from prices") == [
             ["12345678901234569.110000000000000001"]
+        ]
+        assert await rows(node, cube="money") == [
+            ["12345678901234569.110000000000000001", "12345678901234569.11"]
         ]
 
         names = [range(start, start + 100) for start in range(0, 600, 100)]

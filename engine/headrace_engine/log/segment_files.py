@@ -113,6 +113,11 @@ def _as_parquet(events: Table) -> bytes:
     sample = events.slice(0, 4096).drop_columns(_parquet_name(OFFSET))
     repetitive = _repetitive_columns(sample)
     integers = [field.name for field in events.schema if pa.types.is_int64(field.type)]
+    # The least and the greatest of some labels are costly to find, and rule out no row group.
+    labels = {name for name in repetitive if pa.types.is_string(events[name].type)}
+    ranged = [
+        leaf for f in events.schema if f.name not in labels for leaf in _leaves(f.name, f.type)
+    ]
     sink = pa.BufferOutputStream()
     pq.write_table(
         events,
@@ -120,9 +125,17 @@ def _as_parquet(events: Table) -> bytes:
         row_group_size=max(min(GROUP_ROWS, rows_that_fit), 1),
         compression="zstd",
         use_dictionary=repetitive,
+        write_statistics=ranged,
         column_encoding={n: "DELTA_BINARY_PACKED" for n in integers if n not in repetitive},
     )
     return bytes(sink.getvalue())
+
+
+def _leaves(path: str, arrow: Any) -> list[str]:
+    """Return the Parquet paths of a column, or of its members if it is a struct."""
+    if not pa.types.is_struct(arrow):
+        return [path]
+    return [leaf for member in arrow for leaf in _leaves(f"{path}.{member.name}", member.type)]
 
 
 def _repetitive_columns(sample: Table) -> list[str]:

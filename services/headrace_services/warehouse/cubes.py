@@ -21,14 +21,13 @@ from headrace_dscl.elements.warehouse import UNITS
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.expressions import Expression, paths
 from headrace_dscl.expressions.evaluate import field_of
+from headrace_dscl.expressions.operands import as_text
 from headrace_dscl.expressions.sql import (
     NOTHING,
     Sql,
     Translator,
-    decimal_text,
     named,
     quote,
-    read_as,
 )
 from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.log.segment_files import OFFSET
@@ -331,10 +330,8 @@ def _absent_columns(plan: CubePlan, measures: dict[str, Node], fields: dict[str,
 
 def _title(level: Sql, time_level: _TimeLevel | None) -> str:
     """Return the SQL that writes a value of a pivoted level for the name of a column."""
-    if time_level is None and level.shape.kind in ("double", "decimal"):
-        text = decimal_text(level.text)  # So that 7.0 is written 7.
-    elif time_level is None:
-        text = f"CAST({read_as(level, 'text').text} AS VARCHAR)"
+    if time_level is None:
+        text = as_text(level).text
     elif time_level.unit in _TITLE_FORMATS:
         local = f"timezone({quote(time_level.zone)}, {level.text})"
         text = f"strftime({local}, '{_TITLE_FORMATS[time_level.unit]}')"

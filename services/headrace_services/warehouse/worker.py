@@ -20,6 +20,7 @@ import msgspec
 import pyarrow as pa
 
 from headrace_dscl.errors import InvalidError
+from headrace_dscl.expressions.operands import FAILURE
 from headrace_dscl.expressions.sql import named, quote
 from headrace_engine.questions import ABSENT
 from headrace_engine.rows import duck, tables, time_casts, time_functions
@@ -246,6 +247,8 @@ def _explained(error: BaseException) -> Refusal:
     """
     if refusal := time_functions.refusal_in(str(error)):
         return Refusal(refusal, "try_cast gives NULL for such a value")
+    if failure := re.search(rf"'{FAILURE}(.*)' to INT32", str(error)):
+        return Refusal(failure[1], "leave such rows out with where")
     text = re.sub(r"^[A-Z][\w ]* Error: ", "", unmarked(str(error)).partition("\n\nLINE ")[0])
     if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or re.search(
         "Out of Memory|bad_alloc", str(error)
