@@ -120,11 +120,18 @@ def test_another_key_s_values_do_not_change_a_window():
         ([1e300, 1e300], 2e300),
         ([1e16, 0.1, -1e16], 0.1),
         ([3e-30], 3e-30),
+        ([True, 2, False], 3),
+        ([2**64 + 1, WIDE, 0.5, -0.5], 2**64 + 1 + WIDE),
         ([None, None], None),
     ],
 )
 def test_a_sum_is_exact(values, total):
     assert in_every_way(values, total="sum(v)") == [{"total": total}]
+
+
+def test_a_variance_takes_large_integers_beside_fractions():
+    (row,) = aggregate(in_batches([WIDE, "0.5"], 2), spread="stddev_pop(v)")
+    assert row["spread"] == pytest.approx(WIDE / 2)
 
 
 @pytest.mark.parametrize("scale", [1e-7, 1, 1e9])

@@ -23,17 +23,15 @@ import pyarrow.compute as pc
 from headrace_dscl.expressions import Expression, functions, paths
 from headrace_dscl.expressions.sql import named
 from headrace_dscl.expressions.tree import Aggregation, Node, column, literal
-from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows import columns, duck, key_parts, tables
 from headrace_engine.rows.columns import KEY
-from headrace_engine.rows.tables import ARRIVED, Column, Table
+from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.stages import Fragment
 from headrace_services.stages.aggregates import (
     MERGEABLE,
 )
 from headrace_services.stages.keys import inputs_of
-from headrace_services.stages.windows import partials, sums
-from headrace_services.stages.windows.operands import column_sql
+from headrace_services.stages.windows import operands, partials, sums
 from headrace_services.stages.windows.row_calls import RowCalls, with_filter
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
 
@@ -77,9 +75,12 @@ class Aggregator:
             outputs[name] = Expression(value.text, value.tree.rewrite(self._extract_call))
             for tree, input_name in self._input_names.items():
                 inputs.setdefault(input_name, Expression(value.text, tree))
+        self._numeric_inputs = []
         for tree, input_name in self._input_names.items():
-            if written := _as_written(tree):
-                inputs[_AS_WRITTEN + input_name] = Expression(inputs[input_name].text, written)
+            if written := _read_as_number(tree):
+                self._numeric_inputs.append(input_name)
+                if paths.parts_of(written):
+                    inputs[_AS_WRITTEN + input_name] = Expression(inputs[input_name].text, written)
         self.inputs = inputs_of(spec.by, spec.time, **inputs)
         self.outputs = Fragment(columns=outputs, keep=(*spec.by, *BOUNDS, *outputs, "revision"))
         self._in_order = not (spec.slide_s or spec.gap_s)
@@ -161,7 +162,7 @@ class Aggregator:
     def start(self, rows: Table, group: Sequence[str]) -> Table:
         """Turn rows or tombstones into state, with partials for each key and value of `group`."""
         rows = rows.drop_columns([name for name in ("t_us", ARRIVED) if name in rows.column_names])
-        rows = _with_exact_integers(rows)
+        rows = self._with_exact_numbers(rows)
         if not self.mergeable or _are_tombstones(rows):
             return rows.append_column("n", tables.repeat(1, rows.num_rows))
         rows = partials.with_inputs_split(self.calls, rows)
@@ -178,6 +179,19 @@ class Aggregator:
             rows = rows.append_column(KEY, columns.keys_of(rows))
         selected = [*self._key_sql(rows), *selected]
         return partials.with_stored_types(_grouped(rows, [*group, KEY], selected, "t"))
+
+    def _with_exact_numbers(self, rows: Table) -> Table:
+        """Make each numeric input the same whatever type its column had in this batch."""
+        for name in self._numeric_inputs:
+            if name not in rows.column_names:
+                continue
+            numbers = operands.booleans_as_numbers(rows[name])
+            written = _AS_WRITTEN + name
+            if written in rows.column_names:
+                numbers = operands.with_exact_integers(numbers, rows[written])
+                rows = rows.drop_columns(written)
+            rows = tables.with_column(rows, name, numbers)
+        return rows
 
     def _splits_a_key(self, state: Table, group: Sequence[str]) -> bool:
         """Return whether a group has several rows for one key, which is spelt in several ways."""
@@ -249,7 +263,7 @@ class Aggregator:
             return results.sort_by([(name, "ascending") for name in ("w", *self._keys)])
         order = ["w"]
         for name in self._keys:
-            sql = column_sql(results, name)
+            sql = operands.column_sql(results, name)
             if results[name].type == tables.JSON:
                 text = f"({sql.text} ->> '$')"
                 is_string = f"json_type({sql.text}) = 'VARCHAR'"
@@ -267,7 +281,9 @@ class Aggregator:
         Of several spellings it takes the first, or the least if state is not in order of arrival.
         """
         choose = "first" if self._in_order else "min"
-        return [f"{choose}({column_sql(state, name).text}) AS {name}" for name in self._keys]
+        return [
+            f"{choose}({operands.column_sql(state, name).text}) AS {name}" for name in self._keys
+        ]
 
 
 def _value_of_partials(call: Node, index: int, merged: Mapping[str, str]) -> _Value:
@@ -292,28 +308,11 @@ def _value_of_rows(call: Node, index: int, row_calls: RowCalls, row_filter: str)
     return _Value({f"value{index}": sql}, f"value{index}")
 
 
-def _as_written(tree: Node) -> Node | None:
-    """For an input that reads a column as a number, perhaps under a filter: return that column."""
+def _read_as_number(tree: Node) -> Node | None:
+    """For an input that is read as a number, perhaps under a filter: return what it reads."""
     if tree.op == "case":
         tree = tree.args[1]
-    return tree.args[0] if tree.op == "number" and paths.parts_of(tree.args[0]) else None
-
-
-def _with_exact_integers(rows: Table) -> Table:
-    """Undo the rounding of large integers that were read from text or JSON as doubles."""
-    for written in [name for name in rows.column_names if name.startswith(_AS_WRITTEN)]:
-        name = written.removeprefix(_AS_WRITTEN)
-        if rows[written].type in (tables.JSON, pa.string()) and rows[name].type == pa.float64():
-            integers = _wide_integers(rows[name], rows[written])
-            rows = tables.with_column(rows, name, sums.with_integers(rows[name], integers))
-        rows = rows.drop_columns(written)
-    return rows
-
-
-def _wide_integers(doubles: Column, written: Column) -> Column:
-    is_wide = pc.greater_equal(pc.abs(doubles), float(EXACT_IN_DOUBLE))
-    texts = pc.ascii_trim(pc.if_else(is_wide, written.cast(pa.string()), None), '"')
-    return pc.if_else(pc.match_substring_regex(texts, r"^-?\d+$"), texts, None)
+    return tree.args[0] if tree.op == "number" else None
 
 
 def is_sortable(table: Table, names: Sequence[str]) -> bool:

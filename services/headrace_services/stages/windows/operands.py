@@ -4,9 +4,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl.expressions.sql import NOTHING, Sql
+from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows import duck, tables
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.tables import Column, Table
 from headrace_services.stages.aggregates import NUMERAL
+from headrace_services.stages.windows import sums
 
 
 def column_sql(table: Table, name: str) -> Sql:
@@ -24,3 +26,27 @@ def needs_order_key(table: Table, name: str) -> bool:
     if values.type == pa.string():
         return bool(pc.any(pc.match_substring_regex(values, f"^{NUMERAL}$")).as_py())
     return bool(values.type == tables.JSON)
+
+
+def booleans_as_numbers(values: Column) -> Column:
+    """Return a column with 1 in the place of true, and 0 in the place of false."""
+    if values.type == pa.bool_():
+        return values.cast(pa.int64())
+    if values.type != tables.JSON:
+        return values
+    texts = pc.replace_substring(values.cast(pa.string()), "true", "1")
+    return tables.as_json(pc.replace_substring(texts, "false", "0"))
+
+
+def with_exact_integers(numbers: Column, written: Column) -> Column:
+    """Undo the rounding of large integers that were read from text or JSON as doubles."""
+    if written.type not in (tables.JSON, pa.string()):
+        return numbers
+    if numbers.type == tables.JSON:
+        numbers = numbers.cast(pa.string()).cast(pa.float64())
+    if numbers.type != pa.float64():
+        return numbers
+    is_wide = pc.greater_equal(pc.abs(numbers), float(EXACT_IN_DOUBLE))
+    texts = pc.ascii_trim(pc.if_else(is_wide, written.cast(pa.string()), None), '"')
+    integers = pc.if_else(pc.match_substring_regex(texts, r"^-?\d+$"), texts, None)
+    return sums.with_integers(numbers, integers)

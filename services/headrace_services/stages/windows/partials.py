@@ -73,6 +73,8 @@ def start_sql(rows: Table, call: Node, index: int) -> dict[str, str]:
     aggregate = MERGEABLE[call.value.name]
     names = dict(zip(("x", "y"), (arg.value for arg in call.args), strict=False))
     operands = {"x": "*"} | {slot: column_sql(rows, name).text for slot, name in names.items()}
+    if SQUARES in aggregate.partials:
+        operands["x"] = read_as(column_sql(rows, names["x"]), "double").text
     ordered = {}
     if any(partial.name in _EXTREMES for partial in aggregate.partials):
         slot = "y" if aggregate.picks_row else "x"

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl import decimals
+from headrace_dscl.expressions import arithmetic
 from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
@@ -115,11 +116,8 @@ def mean(sums: Pieces, count: str) -> str:
         return "NULL"
     if UNSPLIT not in sums:
         return f"{_as_double(sums)} / {count}"
-    digits = f"CAST(CAST({_as_decimal(sums)} AS {decimals.SQL_TYPE}) AS VARCHAR)"
-    units = f"CAST(replace({digits}, '.', '') AS HUGEINT)"
-    divisor = f"CAST({count} AS HUGEINT)"
-    quotient = f"({units} + sign({units}) * ({divisor} // 2)) // {divisor}"
-    return f"CAST({quotient} AS DECIMAL(38, 0)) * .{1:0{decimals.PLACES}}"
+    operands = (f"CAST({sql} AS {decimals.SQL_TYPE})" for sql in (_as_decimal(sums), count))
+    return arithmetic.quotient(*operands)
 
 
 def rounded_integer(sums: Pieces) -> str | None:
