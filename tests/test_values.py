@@ -9,9 +9,11 @@ import duckdb
 import pyarrow as pa
 import pytest
 
+from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.sql import Sql, Translator
 from headrace_dscl.shapes import JSON
+from headrace_dscl.values import from_setting
 from headrace_engine.rows import jsonrows, projection, tables
 from headrace_engine.rows.decimals import decimals_of
 from headrace_engine.stages import Fragment
@@ -192,6 +194,29 @@ MONEY = """<dscl>
     <assign variable="total">price * 3 + 99999999999999.99</assign>
     <query>select 0.1::decimal(9, 2) as fee, $total as total<result variable="rows"/></query>
     <wait for="1h"/>
-    <assign variable="report">{fee: rows[1].fee * 3, total: [total - 0.01]}</assign>
+    <assign variable="report">{fee: rows[1].fee * 3, total: [total - 0.01], asked: rows[1].total}</assign>
   </composition>
 </dscl>"""
+
+
+@pytest.mark.parametrize("crashes", [[], [2, 2, 2]])
+def test_control_flow_keeps_decimals_exact_across_crashes(world, crashes):
+    run = world.run_crashing(MONEY, crashes, values=["price=0.20"])
+    assert run["error"] is None
+    assert run["variables"]["report"] == {
+        "fee": Decimal("0.3"),
+        "total": [Decimal("100000000000000.58")],
+        "asked": Decimal("100000000000000.59"),
+    }
+
+
+def test_a_decimal_variable_is_printed_as_a_number(shell):
+    shell.write("money.xml", MONEY.replace('<wait for="1h"/>', ""))
+    printed = shell("run", "money.xml", "--json", "--set", "price=1e-18").stdout
+    variables = json.loads(printed, parse_float=Decimal)["variables"]
+    assert variables["total"] == Decimal("99999999999999.990000000000000003")
+
+
+def test_a_decimal_variable_refuses_what_it_would_round():
+    with pytest.raises(InvalidError, match="not of type decimal"):
+        from_setting("0.1234567890123456789", "decimal")

@@ -16,7 +16,7 @@ from headrace_dscl.shapes import JSON, JSON_OBJECT, OTHER, TEXT
 def field(base: Sql, name: str) -> Sql:
     """Return the SQL of a field. It is NULL if the value is no object, or has no such field."""
     if base.shape in (JSON, JSON_OBJECT):
-        return _json_field(base, quote(name))
+        return _json_field(base, Sql(quote(name), TEXT, name))
     if base.kind == "other":
         return Sql(f"({base.text})[{quote(name)}]", OTHER)
     indexes = {key: index for index, (key, _) in enumerate(base.shape.fields)}
@@ -31,7 +31,7 @@ def item(base: Sql, index: Sql) -> Sql:
     if "null" in (base.kind, index.kind):
         return NOTHING
     if index.kind == "text" and base.kind in ("struct", "json"):
-        return _json_field(as_json(base), index.text)
+        return _json_field(as_json(base), index)
     if base.kind != "other" and index.kind != "text":
         index = as_integer(index)
     base = read_as(base, "list")
@@ -39,16 +39,16 @@ def item(base: Sql, index: Sql) -> Sql:
     return Sql(f"({base.text})[{index.text}]", shape)
 
 
-def _json_field(base: Sql, name: str) -> Sql:
+def _json_field(base: Sql, name: Sql) -> Sql:
     """Find a field as `field_of` does: by its exact name, or else in any letter case."""
 
     def member(key: str) -> str:
-        pointer = f"'/' || replace(replace({key}, '~', '~0'), '/', '~1')"
-        return f"json_extract(v['j'], {pointer})"
+        return f"json_extract(v['j'], '/' || replace(replace({key}, '~', '~0'), '/', '~1'))"
 
-    twin = "list_min(list_filter(json_keys(v['j']), lambda k: lower(k) = lower(v['k'])))"
-    found = f"coalesce({member("v['k']")}, {member(twin)})"
+    key = name.text if name.is_constant else "v['k']"
+    twin = f"list_min(list_filter(json_keys(v['j']), lambda k: lower(k) = lower({key})))"
     # A pointer would also find an item of a list by its index.
-    body = f"CASE WHEN starts_with(ltrim(v['j']), '{{') THEN {found} END"
-    value = let(body, j=base.text, k=name)
-    return Sql(let("nullif(v['j'], CAST('null' AS JSON))", j=value), JSON)
+    is_object = "starts_with(ltrim(v['j']), '{')"
+    body = f"CASE WHEN {is_object} THEN coalesce({member(key)}, {member(twin)}) END"
+    found = let(body, j=base.text, k=name.text)
+    return Sql(let("nullif(v['j'], CAST('null' AS JSON))", j=found), JSON)

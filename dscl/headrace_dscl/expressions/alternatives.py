@@ -64,7 +64,7 @@ def unified(operands: Sequence[Sql], *, checks_range: bool) -> tuple[list[str], 
 
 
 def _checked(sql: Sql) -> Sql:
-    if sql.is_small_constant:
+    if sql.is_small:
         return sql
     double = as_double(sql).text
     return Sql(exact_or_failure(double, f"abs({double})"), DOUBLE)

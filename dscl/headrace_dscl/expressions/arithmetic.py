@@ -4,6 +4,9 @@ DuckDB's decimal product adds the scales of its factors, which leaves no room be
 its quotient is a double. So both are spelled out here, with results of the one decimal type.
 """
 
+import math
+from functools import cache, partial
+
 from headrace_dscl import decimals, shapes
 from headrace_dscl.decimals import PLACES, SQL_TYPE, WHOLE_DIGITS
 from headrace_dscl.expressions.operands import (
@@ -20,11 +23,12 @@ from headrace_dscl.expressions.operands import (
     let,
     read_as,
 )
-from headrace_dscl.shapes import DECIMAL, DOUBLE, INTEGER, OTHER
+from headrace_dscl.shapes import DECIMAL, DOUBLE, EXACT_IN_DOUBLE, INTEGER, OTHER
 
 OPERATORS = ("+", "-", "*", "/", "//", "%", "**")
 ON_INTEGERS = ("+", "-", "*", "//", "%")
 """The operators that give an integer for two integers."""
+_FRACTION_TYPE = f"DECIMAL({PLACES + 1}, {PLACES})"
 
 
 def is_about_times(op: str, kinds: set[str], wants_time: bool) -> bool:
@@ -61,15 +65,17 @@ def on_numbers(op: str, a: Sql, b: Sql, *, may_round: bool, checks_range: bool) 
         return Sql(f"CASE WHEN {are_known} THEN {refusal} END", INTEGER)
     if "decimal" in kinds and op != "**" and _can_be_decimal(a) and _can_be_decimal(b):
         return _on_decimals(op, a, b, may_round)
+    measure = cache(partial(_bound, op, a, b))
     if kinds == {"integer"} and op in ON_INTEGERS:
-        return Sql(f"({_as_bigint(a)} {op} {_as_bigint(b)})", INTEGER)
+        return Sql(f"({_as_bigint(a)} {op} {_as_bigint(b)})", INTEGER, measure=measure)
 
     a, b = (as_double(sql) if sql.kind in ("decimal", "null", *TEXTS) else sql for sql in (a, b))
     if "interval" in kinds:
         return Sql(f"({_as_bigint(a)} {op} {_as_bigint(b)})", shapes.INTERVAL)
     has_double_constant = any(sql.kind == "double" and sql.is_constant for sql in (a, b))
-    if not checks_range or op not in ON_INTEGERS or has_double_constant or kinds & TIMES:
-        return Sql(_on_doubles(op, _as_bigint(a), _as_bigint(b)), DOUBLE)
+    may_be_integer = op in ON_INTEGERS and not has_double_constant and not kinds & TIMES
+    if not (checks_range and may_be_integer) or measure() < EXACT_IN_DOUBLE:
+        return Sql(_on_doubles(op, _as_bigint(a), _as_bigint(b)), DOUBLE, measure=measure)
     (left, left_size), (right, right_size) = _unchecked(a), _unchecked(b)
     text = _on_doubles(op, left, right)
     magnitude = f"({left_size} {'*' if op == '*' else '+'} {right_size})"
@@ -84,7 +90,7 @@ def negated(operand: Sql) -> Sql:
     constant = None
     if operand.is_constant and operand.kind != "boolean":
         constant = decimals.negated(operand.constant)
-    return Sql(f"(-{_as_bigint(operand)})", operand.shape, constant)
+    return Sql(f"(-{_as_bigint(operand)})", operand.shape, constant, measure=operand.measure)
 
 
 def rounded(name: str, number: Sql, places: Sql | None) -> Sql:
@@ -114,7 +120,7 @@ def quotient(a: str, b: str) -> str:
     last = f"list_reduce(CAST({steps} AS HUGEINT[][]), lambda s, base: {following}, {first})"
     digits = f"list_transform([{last}], lambda s: s[1] + if(s[2] >= abs(v['b']) - s[2], 1, 0))[1]"
     signed = let(f"{digits} * sign(v['a']) * sign(v['b'])", a=_unscaled(a), b=_unscaled(b))
-    return f"(CAST({signed} AS DECIMAL(38, 0)) * CAST('1e-{PLACES}' AS DECIMAL({PLACES + 1}, {PLACES})))"
+    return f"(CAST({signed} AS DECIMAL(38, 0)) * CAST('1e-{PLACES}' AS {_FRACTION_TYPE}))"
 
 
 def _as_bigint(sql: Sql) -> str:
@@ -125,6 +131,17 @@ def _as_bigint(sql: Sql) -> str:
 def _on_doubles(op: str, a: str, b: str) -> str:
     # DuckDB's `//` truncates only integers.
     return f"trunc({a} // {b})" if op == "//" else f"({a} {op} {b})"
+
+
+def _bound(op: str, a: Sql, b: Sql) -> float:
+    """Return a magnitude that neither an operation's result nor its operands exceed."""
+    if op in ("+", "-", "%"):
+        return a.bound + b.bound
+    if op == "*":
+        return max(a.bound, 1) * max(b.bound, 1)
+    if op in ("/", "//") and b.is_constant and 0 < b.bound < math.inf:
+        return max(a.bound, b.bound, a.bound / b.bound)
+    return math.inf
 
 
 def _unchecked(sql: Sql) -> tuple[str, str]:
@@ -148,7 +165,7 @@ def _on_decimals(op: str, a: Sql, b: Sql, may_round: bool) -> Sql:
     match op:
         case "*":
             has_double = any(sql.kind == "double" and not sql.is_constant for sql in (a, b))
-            text = _product(left, right, may_round or has_double)
+            text = _product(as_decimal(a), as_decimal(b), may_round or has_double)
         case "/":
             text = quotient(left, right)
         case "//":
@@ -158,19 +175,21 @@ def _on_decimals(op: str, a: Sql, b: Sql, may_round: bool) -> Sql:
     return Sql(text, DECIMAL)
 
 
-def _product(a: str, b: str, may_round: bool) -> str:
+def _product(a: Sql, b: Sql, may_round: bool) -> str:
     """Multiply decimals part by part. Only the product of the two fractions can be too long."""
-    left, right = (
-        f"CAST(v['{name}'] - trunc(v['{name}']) AS DECIMAL({PLACES + 1}, {PLACES}))"
-        for name in "ab"
-    )
-    fractions = f"({left} * {right})"
-    body = f"v['a'] * trunc(v['b']) + trunc(v['a']) * {right} + CAST({fractions} AS {SQL_TYPE})"
+    x = a.text if a.is_constant else "v['a']"
+    y = b.text if b.is_constant else "v['b']"
+    x_fraction, y_fraction = (f"CAST({n} - trunc({n}) AS {_FRACTION_TYPE})" for n in (x, y))
+    fractions = f"({x_fraction} * {y_fraction})"
+    product = f"{x} * trunc({y}) + trunc({x}) * {y_fraction} + CAST({fractions} AS {SQL_TYPE})"
     if not may_round:
         refusal = failure(f"the product has over {PLACES} digits after the point; round a factor")
         is_too_long = f"{fractions} <> round({fractions}, {PLACES})"
-        body = f"CASE WHEN {is_too_long} THEN {refusal} ELSE {body} END"
-    return let(body, a=a, b=b)
+        product = f"CASE WHEN {is_too_long} THEN {refusal} ELSE {product} END"
+    # Factors of half as many places, which nearly all are, take a fraction of that time.
+    x_short, y_short = (f"CAST({n} AS DECIMAL(38, {PLACES // 2}))" for n in (x, y))
+    are_short = f"CAST({x_short} AS {SQL_TYPE}) = {x} AND CAST({y_short} AS {SQL_TYPE}) = {y}"
+    return let(f"if({are_short}, {x_short} * {y_short}, {product})", a=a.text, b=b.text)
 
 
 def _unscaled(decimal: str) -> str:

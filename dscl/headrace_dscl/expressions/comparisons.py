@@ -56,7 +56,7 @@ def compare(op: str, a: Sql, b: Sql) -> str:
 def among(value: Sql, options: Sequence[Sql]) -> str:
     """Return the SQL of `in`."""
     listed = ", ".join(option.text for option in options)
-    are_small = all(option.kind in NUMBERS and option.is_small_constant for option in options)
+    are_small = all(option.kind in NUMBERS and option.is_small for option in options)
     if _are_alike([value, *options]) or (are_small and value.kind in ("integer", "double")):
         return f"({value.text} IN ({listed}))"
     if are_small and value.kind == "text":
@@ -144,7 +144,8 @@ def _numbers(op: str, a: Sql, b: Sql) -> str:
         return f"({a.text} {op} {b.text})"
     left, right = (_nearest_double(sql, is_try=op == "=") for sql in (a, b))
     test = f"({left} {op} {right})"
-    if has_decimal or not (a.is_small_constant or b.is_small_constant):
+    # A constant needs no measuring, so it is asked first.
+    if has_decimal or not (b.is_small or a.is_small):
         is_tie = f"{left} = {right}"
         if not has_decimal:
             is_tie += f" AND abs({left}) >= {EXACT_IN_DOUBLE}"

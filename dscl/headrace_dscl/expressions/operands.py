@@ -4,6 +4,8 @@ Whether 7 is held as an integer, a double or JSON depends on the other rows of i
 whether an object has a member that is null. No conversion here shows either.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 from headrace_dscl import decimals, shapes
@@ -33,6 +35,8 @@ class Sql(NamedTuple):
     """Whether it is a cast such as `decimal(10, 2)`, whose text keeps its zeros."""
     unchecked: tuple[str, str] | None = None
     """For arithmetic within `exact_or_failure`: its own SQL, and that of its magnitude."""
+    measure: Callable[[], float] | None = None
+    """For a number: finds a magnitude that no row exceeds. A check that this settles is left out."""
 
     @property
     def kind(self) -> Kind:
@@ -43,9 +47,16 @@ class Sql(NamedTuple):
         return self.constant is not None
 
     @property
-    def is_small_constant(self) -> bool:
-        """Whether it is a constant number below those at which doubles round integers."""
-        return isinstance(self.constant, int | float) and abs(self.constant) < EXACT_IN_DOUBLE
+    def bound(self) -> float:
+        """A magnitude that no row exceeds. It is infinite if none is known."""
+        if isinstance(self.constant, int | float):
+            return abs(self.constant)
+        return self.measure() if self.measure else math.inf
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is sure to be a number below those at which doubles round integers."""
+        return self.bound < EXACT_IN_DOUBLE
 
 
 NOTHING = Sql("NULL", NULL)

@@ -7,11 +7,12 @@ extensions, and has settings that no query can change.
 import re
 import threading
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace_dscl.expressions.operands import FAILURE
 from headrace_dscl.expressions.sql import SQL_TYPES, Sql
@@ -101,6 +102,23 @@ def reference(name: str, arrow: Any) -> Sql:
     if arrow == JSON or (shape.kind == "time" and arrow != TIME):
         return Sql(f"CAST({name} AS {SQL_TYPES[shape.kind]})", shape)
     return Sql(name, shape)
+
+
+def measured(sql: Sql, values: Column) -> Sql:
+    """Let the SQL for a column of numbers find their greatest magnitude, if that is asked for."""
+
+    @cache
+    def measure() -> float:
+        if sql.kind == "integer":
+            return max(abs(extreme or 0.0) for extreme in pc.min_max(values).as_py().values())
+        # Positive doubles sort as their bits do, and Arrow compares integers ten times as fast.
+        sizes = pc.abs(values)
+        bits = pa.chunked_array(
+            [c.view(pa.int64()) for c in getattr(sizes, "chunks", [sizes])], pa.int64()
+        )
+        return float(pa.array([pc.max(bits).as_py() or 0]).view(pa.float64())[0].as_py())
+
+    return sql._replace(measure=measure) if sql.kind in ("integer", "double") else sql
 
 
 def query(

@@ -217,7 +217,7 @@ class _Columns:
             (key for key, values in self.inputs.items() if values is source), f"c{len(self.inputs)}"
         )
         self.inputs[key] = source
-        return duck.reference(key, source.type)
+        return duck.measured(duck.reference(key, source.type), source)
 
     def without_sql(self, tree: Node) -> Sql | Column | None:
         """Evaluate an expression with no help from DuckDB, or raise `LookupError`.
@@ -291,7 +291,9 @@ class _Query:
             sql = self.translator.translate(tree)
             if sql.shape.kind == "time":  # To the next stage, a clock time is a time in UTC.
                 sql = sql._replace(text=f"CAST({sql.text} AS TIMESTAMPTZ)")
-            return None if sql == NOTHING else Sql(self._compute(sql.text), sql.shape)
+            if sql == NOTHING:
+                return None
+            return Sql(self._compute(sql.text), sql.shape, measure=sql.measure)
 
     def add(self, fragment: Fragment) -> bool:
         """Add a fragment, and say whether another can follow it in this query."""

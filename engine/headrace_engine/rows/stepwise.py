@@ -78,7 +78,7 @@ class Inputs:
         return self._reference(key)
 
     def _reference(self, key: str) -> Sql:
-        return duck.reference(key, self.given[key].type)
+        return duck.measured(duck.reference(key, self.given[key].type), self.given[key])
 
 
 class _Operands(Inputs):
@@ -342,7 +342,7 @@ class Evaluator:
             operation_of(step.node) in _OVERFLOWING
             and bool(operands.columns)
             and all(arg.kind == "integer" for arg in args)
-            and not any(arg.is_constant and not arg.is_small_constant for arg in args)
+            and not any(arg.is_constant and not arg.is_small for arg in args)
         )
         mask = tables.repeat(can_widen, operands.count)
         for name in step.stored if can_widen else ():
