@@ -24,6 +24,8 @@ from headrace_dscl import decimals
 from headrace_engine.storage import Changes, Store
 
 _DELETED = object()
+_READER_ITERATIONS = 4
+"""Enough to plan a batch, to process it, to route its alerts, and to queue for the sync."""
 
 
 def _expression_source(expression: Any) -> str:
@@ -111,6 +113,8 @@ class Journal:
         """Commit whenever there are changes. If a commit fails, this raises and all work must end."""
         while True:
             await self._dirty.wait()
+            if self._changes.batches:
+                await self._let_readers_follow()
             changes = self._close_transaction()
             self._syncing_waiters = self._next_waiters
             self._next_waiters = []
@@ -125,6 +129,15 @@ class Journal:
                     waiter.set_result(None)
             self._syncing_waiters = None
             # Let the woken tasks make their changes, so that they share a transaction again.
+            await asyncio.sleep(0)
+
+    async def _let_readers_follow(self) -> None:
+        """Keep a transaction that has events open for a few iterations of the event loop.
+
+        That waits for no time to pass. What readers make of a few events at once, such as an alert
+        and its notice, then shares the sync of those events, and need not wait for a second.
+        """
+        for _ in range(_READER_ITERATIONS):
             await asyncio.sleep(0)
 
     def _close_transaction(self) -> Changes:
