@@ -95,7 +95,7 @@ TWINS = {
 
 
 async def answer(node, *args, **more):
-    question = Question(*args, variables={"least": 10.5}, **more)
+    question = Question(*args, variables={"least": 10.5, "cent": Decimal("0.01")}, **more)
     parts = [part async for part in node.warehouse.answer(question, "json")]
     return json.loads(b"".join(parts))
 
@@ -173,6 +173,9 @@ async def test_decimals_wide_streams_and_empty_built_in_streams(tmp_path, monkey
             )
         assert await rows(node, "select sum(price)::text from prices") == [
             ["12345678901234569.110000000000000001"]
+        ]
+        assert await rows(node, "select (max(price) + $cent)::text from prices") == [
+            ["12345678901234567.020000000000000000"]
         ]
         assert await rows(node, cube="money") == [
             ["12345678901234569.110000000000000001", "12345678901234569.11"]

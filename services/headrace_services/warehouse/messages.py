@@ -8,9 +8,10 @@
 In place of any of its messages the worker may send a `Refusal`, which ends the exchange.
 """
 
+from decimal import Decimal
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, msgpack
 
 from headrace_dscl.durations import parse_duration
 from headrace_dscl.errors import InvalidError
@@ -76,3 +77,10 @@ class Refusal(Struct, frozen=True, tag=True):
 
     message: str
     hint: str
+
+
+# MessagePack has no decimals, so a variable that is one travels as an extension.
+encode = msgpack.Encoder(decimal_format=lambda number: msgpack.Ext(1, str(number).encode())).encode
+decode_request = msgpack.Decoder(
+    Request, ext_hook=lambda _, data: Decimal(str(data, "ascii"))
+).decode

@@ -18,7 +18,7 @@ import msgspec
 
 from headrace_dscl.errors import InvalidError
 from headrace_engine.storage.segment_store import SegmentStore
-from headrace_services.warehouse.messages import Limits, Needs, Refusal, Request
+from headrace_services.warehouse.messages import Limits, Needs, Refusal, Request, encode
 
 _QUERIES_AT_ONCE = 4
 _decode = msgspec.msgpack.Decoder(Needs | Refusal | bytes | None).decode
@@ -56,7 +56,7 @@ class WorkerProcess:
     async def exchange(self, message: object = None) -> Needs | bytes | None:
         """Send a message, if one is given, and return the worker's next. A refusal is raised."""
         try:
-            data = None if message is None else msgspec.msgpack.encode(message)
+            data = None if message is None else encode(message)
         except OverflowError:
             raise InvalidError(
                 "a variable has an integer of over 64 bits", "give it as text"

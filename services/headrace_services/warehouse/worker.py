@@ -31,7 +31,14 @@ from headrace_services.warehouse.column_types import DEFINE_CANONICAL
 from headrace_services.warehouse.column_use import columns_used
 from headrace_services.warehouse.cubes import Cubes, columns_read
 from headrace_services.warehouse.encoding import encoded
-from headrace_services.warehouse.messages import Limits, Needs, Refusal, Request
+from headrace_services.warehouse.messages import (
+    Limits,
+    Needs,
+    Refusal,
+    Request,
+    decode_request,
+    encode,
+)
 from headrace_services.warehouse.mixed_values import MixedValues
 from headrace_services.warehouse.relations import Relation, Relations, Source
 from headrace_services.warehouse.syntax import Syntax, Tree
@@ -42,7 +49,6 @@ _AS_TEXT = ("UHUGEINT", "BIGNUM", "BIT", "TIME WITH TIME ZONE")
 """These types are cast to text, as Arrow would get them as something else."""
 _OVERHEAD_BYTES = 768 * 2**20
 """Memory for Python, the streams' tails, the encoded answer, and what DuckDB does not count."""
-_encode = msgspec.msgpack.Encoder().encode
 
 
 class _ResultColumn(NamedTuple):
@@ -96,12 +102,12 @@ class Worker:
 
     def serve(self) -> None:
         while True:
-            request = msgspec.msgpack.decode(self._pipe.recv_bytes(), type=Request)
+            request = decode_request(self._pipe.recv_bytes())
             signal.setitimer(signal.ITIMER_REAL, self._limits.timeout_s)
             refusal = None
             try:
                 for part in encoded(self._answer(request), request.format):
-                    self._pipe.send_bytes(_encode(part))
+                    self._pipe.send_bytes(encode(part))
             except InvalidError as error:
                 refusal = Refusal(unmarked(error.message), error.hint)
             except (
@@ -114,7 +120,7 @@ class Worker:
                 RecursionError,
             ) as error:
                 refusal = _explained(error)
-            self._pipe.send_bytes(_encode(refusal))
+            self._pipe.send_bytes(encode(refusal))
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _prepare(
@@ -163,7 +169,7 @@ class Worker:
             if name not in request.views:
                 relation = self._relations.get(name)
                 versions[name] = relation.version if relation else ""
-        self._pipe.send_bytes(_encode(Needs(versions)))
+        self._pipe.send_bytes(encode(Needs(versions)))
         # The wait for an input to end, or for compaction, is not the query's time.
         left_s, _ = signal.setitimer(signal.ITIMER_REAL, 0)
         sources = msgspec.msgpack.decode(self._pipe.recv_bytes(), type=dict[str, Source])
