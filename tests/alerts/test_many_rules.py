@@ -72,7 +72,8 @@ def test_each_of_many_rules_fires_as_it_would_alone(tmp_path, set_batch_bytes, a
     world.feed("in", rows)
     rules = list(map(rule, limits))
     groups = rules if are_apart else ["".join(rules)]
-    text = f"<parallel>{''.join(map(pipeline, groups, range(len(groups))))}</parallel>"
+    pipelines = "".join(pipeline(stages, number) for number, stages in enumerate(groups))
+    text = f"<parallel>{pipelines}</parallel>"
     run = world.run_crashing(document(text), [4, 4])
     assert_as_expected(world.rows("alerts"), rows, limits)
     (too_old,) = {activity(run, f"r{limit}")["too_old"] for limit in limits}

@@ -12,7 +12,9 @@ from functools import wraps
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import xxhash
 
+from headrace_engine.rows import tables
 from headrace_engine.rows.schema import Column
 
 _BYTES_MAX = 16 * 2**20
@@ -63,18 +65,18 @@ def shared[*Arguments, Result](
 ) -> Callable[[*Arguments], Result]:
     """Remember the latest results of a pure function of columns and hashable values.
 
+    An argument may also be a small table, which is identified by its values and not by its buffers.
     A caller must not change the result that it gets.
     """
 
     @wraps(function)
     def remembering(*arguments: *Arguments) -> Result:
-        columns = [value for value in arguments if _is_column(value)]
-        if not all(map(_can_identify, columns)):
+        if not all(map(_can_identify, filter(_is_column, arguments))):
             return function(*arguments)
-        key = function, *(_identity(value) if _is_column(value) else value for value in arguments)
+        key = function, *map(_identity, arguments)
         entry = _results.get(key)
         if entry is None:
-            size_bytes = sum(column.get_total_buffer_size() for column in columns)
+            size_bytes = sum(map(_size_bytes, arguments))
             entry = _Entry(function(*arguments), arguments, size_bytes)
             _results.add(key, entry)
         result: Result = entry.result
@@ -95,7 +97,18 @@ def _can_identify(values: Column) -> bool:
     return isinstance(values, pa.Array) or values.num_chunks <= _CHUNKS_MAX
 
 
-def _identity(values: Column) -> Hashable:
+def _size_bytes(value: Any) -> int:
+    holds_buffers = _is_column(value) or isinstance(value, pa.Table)
+    return int(value.get_total_buffer_size()) if holds_buffers else 0
+
+
+def _identity(argument: Any) -> Hashable:
+    if isinstance(argument, pa.Table):
+        return xxhash.xxh3_128_digest(tables.pack(argument))
+    return _places(argument) if _is_column(argument) else argument
+
+
+def _places(values: Column) -> Hashable:
     is_chunked = isinstance(values, pa.ChunkedArray)
     places = [
         (chunk.offset, len(chunk), *map(_address, chunk.buffers()))

@@ -61,7 +61,8 @@ def unusable_times(inputs: Table, column: str) -> dict[int, str]:
 
 @shared
 def _unusable(times: Column, column: str) -> dict[int, str]:
-    return unusable(times_us(pa.table({"t": times})), column)
+    in_microseconds, _ = _event_times(times)
+    return unusable(in_microseconds, column)
 
 
 def _is_far_ahead(time_us: int, arrived_us: int, stream_us: int) -> bool:
@@ -108,8 +109,8 @@ class _TimeCheck:
             # A key's last record wins, so the corrections override the rows that were outdated.
             newest = tables.concat([rows.select([NAME, AS_OF]), corrections])
             self._newest.record(newest, until_us=moment.now_us + moment.revisable_us)
-        if too_old:
-            is_old = columns.among(tables.indices(len(verdicts)), pa.array(too_old, pa.int64()))
+        if len(too_old):
+            is_old = columns.among(tables.indices(len(verdicts)), too_old)
             verdicts = pc.if_else(is_old, _TOO_OLD, verdicts)
         return verdicts
 
@@ -133,40 +134,65 @@ class _TimeCheck:
         self._newest.stream_us = stream_us
         return pa.array(is_future, pa.bool_())
 
-    def _find_too_old(self, rows: Table) -> tuple[list[int], Table]:
+    def _find_too_old(self, rows: Table) -> tuple[Column, Table]:
         """Return the `index` of each row that is too old, and the newest time after the batch of
         each key whose last row may not be its newest."""
-        too_old = []
-        newest: dict[str, int] = {}
-        values = (column.to_pylist() for column in self._rows_of_falling_keys(rows))
-        for key, time_us, arrived_us, may_be_old, index, previous_us in zip(*values, strict=True):
-            newest_us = newest.setdefault(key, NEVER if previous_us is None else previous_us)
-            if not is_outdated(time_us, arrived_us, newest_us):
-                newest[key] = time_us
-            elif may_be_old:
-                too_old.append(index)
-        schema = rows.select([NAME, AS_OF]).schema
-        return too_old, pa.table([list(newest), list(newest.values())], schema=schema)
-
-    def _rows_of_falling_keys(self, rows: Table) -> list[Column]:
-        """Return all rows of the keys whose time falls somewhere, as the columns that
-        `_find_too_old` reads. The last column is the key's time just before the row, if known."""
-        # A row cannot be older than its key's newest unless it is older than the stream's.
-        times = columns.contiguous(rows[AS_OF])
-        is_late = pc.less(times, pc.cumulative_max(times, start=self._newest.greatest_us))
-        if not is_late.true_count:
-            return []
-        if is_late.true_count * _FEW_LATE_ROWS < rows.num_rows:
-            rows = rows.filter(columns.among(rows[NAME], rows[NAME].filter(is_late)))
-
         seen = rows.select([NAME, AS_OF])
-        history = tables.concat([*self._newest.lookup(seen), seen])
-        previous = columns.earlier(history[NAME], history[AS_OF])[-rows.num_rows :]
-        previous_us = history[AS_OF].take(previous)
-        falling_keys = rows[NAME].filter(pc.less(rows[AS_OF], previous_us))
-        rows = rows.select([NAME, AS_OF, ARRIVED, "may_be_old", "index"])
-        rows = rows.append_column("previous", previous_us)
-        return list(rows.filter(columns.among(rows[NAME], falling_keys)).columns)
+        stored = tables.concat([seen.schema.empty_table(), *self._newest.lookup(seen)])
+        given = (rows[name] for name in (NAME, AS_OF, ARRIVED, "may_be_old"))
+        places, newest = _outdated_rows(stored, self._newest.greatest_us, *given)
+        return rows["index"].take(places), newest
+
+
+@shared
+def _outdated_rows(
+    stored: Table, greatest_us: int, keys: Column, times: Column, arrivals: Column, flags: Column
+) -> tuple[Column, Table]:
+    """Do the job of `_find_too_old` with no state, so that pipelines whose states agree share it.
+
+    `stored` has the times from before the batch, of which none is after `greatest_us`.
+    """
+    rows = pa.table({NAME: keys, AS_OF: times, ARRIVED: arrivals, "may_be_old": flags})
+    rows = rows.append_column("place", tables.indices(rows.num_rows))
+    too_old = []
+    newest: dict[str, int] = {}
+    values = (column.to_pylist() for column in _rows_of_falling_keys(rows, stored, greatest_us))
+    for key, time_us, arrived_us, may_be_old, place, previous_us in zip(*values, strict=True):
+        newest_us = newest.setdefault(key, NEVER if previous_us is None else previous_us)
+        if not is_outdated(time_us, arrived_us, newest_us):
+            newest[key] = time_us
+        elif may_be_old:
+            too_old.append(place)
+    schema = rows.select([NAME, AS_OF]).schema
+    corrections = pa.table([list(newest), list(newest.values())], schema=schema)
+    return pa.array(too_old, pa.int64()), corrections
+
+
+def _rows_of_falling_keys(rows: Table, stored: Table, greatest_us: int) -> list[Column]:
+    """Return the columns of all rows of the keys whose time falls somewhere.
+
+    A last column is added: the key's time just before the row, if known.
+    """
+    # A row cannot be older than its key's newest unless it is older than the stream's.
+    times = columns.contiguous(rows[AS_OF])
+    is_late = pc.less(times, pc.cumulative_max(times, start=greatest_us))
+    if not is_late.true_count:
+        return []
+    if is_late.true_count * _FEW_LATE_ROWS < rows.num_rows:
+        rows = rows.filter(columns.among(rows[NAME], rows[NAME].filter(is_late)))
+
+    history = tables.concat([stored, rows.select([NAME, AS_OF])])
+    previous = columns.earlier(history[NAME], history[AS_OF])[-rows.num_rows :]
+    previous_us = history[AS_OF].take(previous)
+    falling_keys = rows[NAME].filter(pc.less(rows[AS_OF], previous_us))
+    rows = rows.append_column("previous", previous_us)
+    return list(rows.filter(columns.among(rows[NAME], falling_keys)).columns)
+
+
+@shared
+def _event_times(times: Column) -> tuple[Column, Column]:
+    """Return the input `t` in microseconds, and a flag that is true for each row."""
+    return times_us(pa.table({"t": times})), tables.repeat(True, len(times))
 
 
 class _Tally(NamedTuple):
@@ -238,7 +264,6 @@ class OrderFilter:
     def _judge(self, inputs: Table, is_usable: Column, moment: Moment) -> Column:
         """Return a verdict for each row: first by its window's time, then by the alert's `time`."""
         none = tables.repeat(False, inputs.num_rows)
-        every = tables.repeat(True, inputs.num_rows)
         common = {NAME: key_index(inputs).keys, ARRIVED: inputs[ARRIVED]}
         verdicts = tables.repeat(_COUNTS, inputs.num_rows)
         is_window = none
@@ -255,7 +280,8 @@ class OrderFilter:
             verdicts = self._window_times.judge(pa.table(rows), chosen, verdicts, moment)
         if self._has_time:
             # Windows are exempt, because a window that is emitted early ends in the future.
-            rows = common | {AS_OF: times_us(inputs), "exempt": is_window, "may_be_old": every}
+            times, every = _event_times(inputs["t"])
+            rows = common | {AS_OF: times, "exempt": is_window, "may_be_old": every}
             chosen = pc.and_(pc.equal(verdicts, _COUNTS), is_usable)
             verdicts = self._event_times.judge(pa.table(rows), chosen, verdicts, moment)
         return verdicts
