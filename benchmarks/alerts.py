@@ -69,6 +69,11 @@ async def arrived(arrivals, count):
     return arrivals[count - 1][0]
 
 
+def cpu_s(process):
+    spent = process.cpu_times()
+    return spent.user + spent.system
+
+
 async def latency(_):
     """One event in ten changes its key's alert. Each is timed from when it was due to be sent."""
     others = "".join(f'<alert name="r{n}" when="k > {n + 100}" by="k"/>' for n in range(99))
@@ -77,7 +82,7 @@ async def latency(_):
         (", with 99 more rules", RULE.replace("<alert", others + "<alert")),
     ):
         async with headrace(rule) as (client, arrivals):
-            sends, began = [], time.perf_counter()
+            sends, began, cpu_before = [], time.perf_counter(), cpu_s(client.process)
             for number in range(10_000):
                 await asyncio.sleep(max(0, (due := began + number / 1000) - time.perf_counter()))
                 event = {
@@ -92,7 +97,8 @@ async def latency(_):
             cuts = statistics.quantiles(delays[50:], n=100)
             row(
                 f"Publish to webhook, at 1,000 events a second{title}",
-                f"median {cuts[49] * 1000:.1f} ms, 99th percentile {cuts[98] * 1000:.1f} ms",
+                f"median {cuts[49] * 1000:.1f} ms, 99th percentile {cuts[98] * 1000:.1f} ms; "
+                f"the server used {(cpu_s(client.process) - cpu_before) / 10:.0%} of a core",
             )
 
 

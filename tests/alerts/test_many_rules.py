@@ -115,3 +115,11 @@ def test_a_field_that_only_a_few_events_have_has_not_gone():
 
     assert gone({20}) == gone({20, 21}) == []
     assert gone(range(20, 40)) == ["v"]
+
+
+def test_adjacent_rules_keep_their_own_keys(world):
+    world.feed("in", [{"after": {"id": 1}, "v": 1}, {"after": {"id": 2}, "V": 1}])
+    stages = '<alert name="a" when="v > 0" by="after.id"/><alert name="b" when="v > 0"/>'
+    world.run(document(pipeline(stages)))
+    found = [(alert["name"], alert["key"]) for alert in world.rows("alerts")]
+    assert found == [("a", {"after.id": 1}), ("a", {"after.id": 2}), ("b", {})]

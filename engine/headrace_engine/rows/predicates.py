@@ -48,8 +48,11 @@ def column_for(tree: Node, schema: Any) -> Kernel | None:
 
 
 def _index_of(tree: Node, schema: Any) -> int:
-    is_bare_name = tree.op == "name" and "." not in tree.value
-    return int(schema.get_field_index(tree.value)) if is_bare_name else -1
+    """Return the index of the column that a name means, or -1 if it may also mean another."""
+    if tree.op != "name" or "." in tree.value:
+        return -1
+    spellings = [name for name in schema.names if name.lower() == tree.value.lower()]
+    return int(schema.get_field_index(tree.value)) if len(spellings) == 1 else -1
 
 
 class _Compiler:

@@ -6,7 +6,6 @@ stage's handlers.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 import pyarrow.compute as pc
@@ -54,23 +53,11 @@ def apply_where_possible(
     fragment: Fragment, rows: Table, variables: Mapping[str, Any]
 ) -> PartialResult:
     """Apply a fragment to all rows that it does not fail on."""
-
-    def apply_without(reasons: dict[int, str]) -> PartialResult:
-        good = rows
-        bad = rows.slice(0, 0)
-        if reasons:
-            is_bad = tables.index_mask(rows, reasons)
-            good = rows.filter(pc.invert(is_bad))
-            bad = rows.filter(is_bad)
-        result = projection.apply([fragment], good, variables).rows if good.num_rows else good
-        return PartialResult(good, result, bad, reasons)
-
-    with suppress(SqlError):
-        return apply_without({})
-    reasons = projection.failing_rows(fragment, rows, variables, quickly=True)
-    with suppress(SqlError):
-        return apply_without(reasons)
-    return apply_without(projection.failing_rows(fragment, rows, variables, quickly=False))
+    result, reasons = projection.apply_where_possible(fragment, rows, variables)
+    if not reasons:
+        return PartialResult(rows, result, rows.slice(0, 0), reasons)
+    is_bad = tables.index_mask(rows, reasons)
+    return PartialResult(rows.filter(pc.invert(is_bad)), result, rows.filter(is_bad), reasons)
 
 
 async def compute(

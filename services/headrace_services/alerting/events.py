@@ -139,4 +139,4 @@ def _messages(rule: AlertRule, rows: Table) -> list[str]:
         return [f"{rule.name}: {reason}"] * int(rows.num_rows)
     needed = {*names_in(rule.message), ARRIVED}
     used = rows.select([name for name in rows.column_names if name.lower() in needed])
-    return [fill(rule.message, row) for row in jsonrows.records(used)]
+    return [fill(rule.message, row) for row in jsonrows.exact_records(used)]

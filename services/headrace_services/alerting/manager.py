@@ -22,6 +22,7 @@ import msgspec
 import pyarrow as pa
 from msgspec.structs import replace
 
+from headrace_dscl import decimals
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.values import format_time
 from headrace_engine.engine import Engine
@@ -151,7 +152,7 @@ class AlertManager:
 
     def notify(self, event: dict[str, Any], document: str, destinations: Sequence[str]) -> None:
         """Queue a one-off message, such as that of a `<notify>`. Nothing mutes such a message."""
-        decoded = msgspec.json.decode(msgspec.json.encode(event), type=Event)
+        decoded = msgspec.json.decode(decimals.encode(event), type=Event)
         now = self._engine.now()
         self.history.note("notice", decoded, document)
         for destination in destinations:
