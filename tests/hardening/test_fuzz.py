@@ -25,7 +25,7 @@ from headrace_dscl.network import Network
 from headrace_engine.rows import jsonrows, projection
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
-from headrace_services.formats.reading import decode, reader_for
+from headrace_services.formats.reading import reader_for
 from headrace_services.formats.records import InputError
 from support.shell import EXAMPLES, ROOT
 
@@ -43,6 +43,7 @@ extract(year from timestamp '2026-03-01 08:00' at time zone 'UTC' + interval 5 m
 {a: [1, 2.5], b: t[2:4]}.a[-1]
 coalesce(round(b, 1), abs(-a), length(upper(t)), len(range(3)))""".splitlines()
 TABLES = [
+    b'#datatype,long,string\n#default,1,\n,"a","b"\n,m,s\n,1,"1.10"\n\nNext export\nb,a\nwarm,2\n3,true\n',
     b'id,when,amount,note\n1,2026-03-01 08:00,1.5,"a, b"\n2,2026-03-02 09:00,NA,"two\nlines"\n3,2026-03-03 10:00,7,\n',
     b"Report\n\nDate;Time;Value;Ok\n13/03/2004;18.00.00;1.234,5;TRUE\n14/03/2004;19.00.00;-200;false\n;;;\n",
     b"a\tb\tc\n007\t1 Mar 2026\t12%\n008\t2 Mar 2026\t9%\n",
@@ -92,8 +93,8 @@ def events(suffix):
         with suppress(InputError):
             reader, fields, made = reader_for(MemorySource(data, suffix), Declared()), {}, []
             for chunk in reader.chunks(0):
-                decoded, sealed = decode(reader, chunk.content, fields, 0)
-                made += [jsonrows.records(part.table) for part in sealed]
+                decoded = reader.decode(chunk.content, fields, 0)
+                made += [jsonrows.records(table) for table in decoded.tables]
                 fields = decoded.fields
             return made
 

@@ -163,7 +163,7 @@ class Csv:
         misfits = self._parse(texts, header, decoded, arrived)
         if misfits:
             # A row's number gives its line only if there is exactly one record on each line.
-            if texts.num_rows != line_breaks(content) + (not content.endswith(b"\n")):
+            if texts.num_rows != line_breaks(memoryview(content)) + (not content.endswith(b"\n")):
                 return None
             lines = bytes(content).split(b"\n")
             for row, reason in misfits.items():

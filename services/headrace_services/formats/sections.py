@@ -79,7 +79,7 @@ class Division(Struct):
                 groups[-1][2].extend([b"\n" * left_out, records])
             else:
                 groups.append((header, line + left_out, [records]))
-            line += left_out + line_breaks(records)
+            line += left_out + line_breaks(memoryview(records))
             reached = stop
         sections = [
             Section(header, first_line, parts[0] if len(parts) == 1 else b"".join(parts))
