@@ -39,6 +39,7 @@ hash(a); hex(a); printf('%.1f %s', a, b); format('{}', a); repeat('x', a % 3); [
 a[1]; a[b]; a.n > b.n; a.n[1]; a['n' || '']; coalesce(a, b); coalesce(a, 0); coalesce(a, 0.5)
 coalesce(a, 'none'); coalesce(a, b) > 8; case when a is null then b else a end; [a, b]; {x: a}
 if(a > 5, a, b)::varchar; list_sum(a); list_max(a); list_sort(a); array_to_string(a, '-')
+list_reverse(a)::varchar; list_concat(a, [1]); a || [1]; contains(a, 7)
 list_contains(a, 7); json_type(a); json_keys(a); to_json(a); year(a); date '2026-03-01' + a % 9
 a + interval 1 day; interval (a % 9) hours; a - b > interval 1 hour; split_part('p-q', '-', a)
 """

@@ -35,6 +35,8 @@ _INTEGER_ARGUMENT = {
 """The index of the argument that must be a 32-bit integer. DuckDB does not narrow a BIGINT itself."""
 _ROUNDS = _names("round trunc round_even roundbankers")
 _KEEPS_DECIMAL = _names("abs ceil ceiling floor")
+_ON_VECTORS = ("_distance", "_similarity", "_product")
+_GIVES_TEXT = _names("split_part array_to_string array_to_string_comma_default list_string_agg")
 _FINDS_ITEM = _names("list_contains list_has array_contains array_has")
 _JOINS_ITEMS = _names("array_to_string array_to_string_comma_default list_string_agg")
 _PICKS_ITEM = _names(
@@ -68,7 +70,9 @@ def scalar(name: str, args: list[Sql]) -> Sql:
     index = _INTEGER_ARGUMENT.get(name)
     if index is not None and index < len(texts):
         texts[index] = f"CAST({texts[index]} AS INTEGER)"
-    if name in (*_PICKS_ITEM, "list_sum") and args[0].shape.item:
+    if name in _GIVES_TEXT:
+        gives = TEXT
+    elif name in (*_PICKS_ITEM, "list_sum") and args[0].shape.item:
         is_sum_of_others = name == "list_sum" and args[0].shape.item.kind not in NUMBERS
         gives = OTHER if is_sum_of_others else args[0].shape.item
     return Sql(f'"{name}"({", ".join(texts)})', gives)
@@ -99,7 +103,7 @@ def _special(name: str, args: list[Sql]) -> Sql | None:
         items = f"CAST(json_array_length({first.text}) AS BIGINT)"
         characters = f"length({as_text(first).text})"
         return Sql(f"if(json_type({first.text}) = 'ARRAY', {items}, {characters})", INTEGER)
-    if name in _FINDS_ITEM or (name == "contains" and first.kind == "list"):
+    if name in _FINDS_ITEM or (name == "contains" and first.kind in ("list", "null")):
         return Sql(comparisons.contains(first, args[1]), BOOLEAN)
     if name == "nullif":
         is_equal = comparisons.compare("=", first, args[1])
@@ -209,6 +213,8 @@ def _resolve_overload(name: str, args: list[Sql]) -> tuple[list[str], Shape]:
 def _argument(name: str, arg: Sql, wanted: str) -> str:
     if arg.kind == "null":
         # Without a type, DuckDB could not choose among overloads.
+        if wanted == "list":
+            return "CAST(NULL AS DOUBLE[])" if name.endswith(_ON_VECTORS) else "if(false, [], NULL)"
         return f"CAST(NULL AS {SQL_TYPES[wanted]})" if wanted in SQL_TYPES else arg.text
     if wanted == "any":
         is_read_as_text = arg.kind == "json" and functions.is_aggregate(name)

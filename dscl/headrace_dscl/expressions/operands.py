@@ -169,7 +169,10 @@ def as_text(sql: Sql) -> Sql:
             body = f"if(json_type({own.text}) = 'VARCHAR', {unwrapped(own).text}, {canonical(own)})"
             text = let(body, j=sql.text)
         case "other":
-            text = f"if(typeof({sql.text}) = 'DOUBLE', {of_double}, {text})"
+            # DuckDB settles these tests once for the query.
+            is_double = f"typeof({sql.text}) = 'DOUBLE'"
+            is_nested = f"regexp_matches(typeof({sql.text}), '^(JSON|STRUCT|TUPLE|MAP)|\\]$')"
+            text = f"if({is_double}, {of_double}, if({is_nested}, {canonical(sql)}, {text}))"
     return Sql(text, TEXT)
 
 

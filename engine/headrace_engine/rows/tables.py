@@ -184,5 +184,5 @@ def pack(table: Table) -> bytes:
     return sink.getvalue()
 
 
-def unpack(data: bytes) -> Table:
+def unpack(data: bytes | memoryview) -> Table:
     return pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
