@@ -20,7 +20,7 @@ REFUSED = re.compile(
     r"|.*(approx|reservoir|serialize|_description|uuid|random|aggr|constant_or_null).*"
     r"|now|today|age|ago|user|session_user|version|getenv|getvariable|in_search_path|format_type"
     r"|format_pg_type|get_block_size|combine|finalize|alias|stats|vector_type|lttb|repeat_row"
-    r"|sum_no_overflow|count_star|parse_duckdb_log_message|create_sort_key|switch|invoke|typeof|get_type|generate_subscripts"
+    r"|sum_no_overflow|count_star|parse_duckdb_log_message|create_sort_key|switch|invoke|typeof|get_type|generate_subscripts|regexp_split_to_table"
 )
 AGGREGATE_MACROS = {"geomean", "geometric_mean", "wavg", "weighted_avg"}
 # Forms that DuckDB's parser handles, or whose listed signature says too little.

@@ -26,7 +26,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-SHOWS_TYPE = _names("hash format printf md5_number_lower md5_number_upper")
+SHOWS_TYPE = _names("hash format printf list_histogram map hive_partition_component")
 """These would tell 7 from 7.0, so they must be given a whole number as an integer."""
 _INTEGER_ARGUMENT = {
     "round": 1, "trunc": 1, "round_even": 1, "roundbankers": 1, "lpad": 1, "rpad": 1, "chr": 0,
@@ -143,7 +143,7 @@ def _prepared(name: str, args: list[Sql]) -> list[Sql]:
         return [Sql(f"CAST({first.text} AS DOUBLE[])", Shape("list", DOUBLE)), *rest]
     if name in _INSPECTS_JSON and first.kind not in ("text", "null"):
         return [Sql(f"CAST({canonical(first)} AS JSON)", JSON), *rest]
-    if name in SHOWS_TYPE:
+    if name in ("hash", "format", "printf"):
         fractional = _fractional_arguments(name, first.constant)
         return [_shown(arg, index in fractional) for index, arg in enumerate(args)]
     return args

@@ -342,7 +342,6 @@ regexp_full_match ss>b sss>b
 regexp_matches ss>b sss>b
 regexp_replace sss>s ssss>s
 regexp_split_to_array ss>l sss>l
-regexp_split_to_table aa>a
 remap_struct aaaa>a
 repeat li>l si>s
 replace sss>s

@@ -13,6 +13,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from headrace_dscl import decimals
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.expressions import functions, time_sql
 from headrace_dscl.expressions.tree import Aggregation, Node, literal
@@ -392,4 +393,4 @@ def _number(text: str) -> int | float:
         return int(text)
     if not math.isfinite(float(text)):
         raise InvalidError(f"{text[:30]} is too large for a double", "use a smaller number")
-    return float(text)
+    return decimals.literal(text)

@@ -245,7 +245,7 @@ def _needs_split(op: str, args: Sequence[Sql]) -> bool:
         return False
     if op in ("concat", "||") and "text" in kinds:
         return False
-    if op in calls.SHOWS_TYPE and "double" in kinds:
+    if op in calls.SHOWS_TYPE and any(DOUBLE in (arg.shape, arg.shape.item) for arg in args):
         return True
     if op in ("least", "greatest"):
         # Whether text is read as a number depends on whether the number beside it is NULL.
@@ -281,6 +281,9 @@ def _operator(node: Node, args: list[Sql]) -> Sql:
         case "like" | "ilike" | "||":
             left, right = (operands.as_text(arg).text for arg in args)
             return Sql(f"({left} {node.op.upper()} {right})", TEXT if node.op == "||" else BOOLEAN)
+        case "number" if args[0].kind in operands.CONTAINERS:
+            refusal = operands.failure("a list or an object is not a number")
+            return Sql(f"CASE WHEN {args[0].text} IS NOT NULL THEN {refusal} END", shapes.INTEGER)
         case "number":
             return read_as(args[0], "double") if args[0] != NOTHING else NOTHING
         case "time":

@@ -18,9 +18,13 @@ class Node(Struct, frozen=True):
     | interval | the unit |
     | aggregate | an `Aggregation` |
 
-    A `case` has the operands test, result, test, result, …, otherwise. Two operations have no syntax,
-    and are only built by code: `number` reads text as a number and leaves other values as they are,
-    and `time` reads text or a number as a time. If its value is true, it gives NULL for a refusal.
+    A `case` has the operands test, result, test, result, …, otherwise. Some operations have no syntax,
+    and are only built by code:
+
+    - `number` reads text as a number, and refuses a list or an object.
+    - `time` reads text or a number as a time. If its value is true, it gives NULL for a refusal.
+    - `truth` reads a value as a boolean.
+    - `read` converts a result of `case` or `coalesce` to the kind that its value names.
     """
 
     op: str
