@@ -124,3 +124,12 @@ def test_a_service_that_drops_rows_and_changes_numbers_leaves_the_others_exact(w
     assert exactly((world.folder / "out.jsonl").read_text()) == [
         {"price": price} for price in (Decimal("0.25"), *prices[2::-1])
     ]
+
+
+def test_a_decimal_parameter_goes_over_http_with_all_its_digits(shell, receiver):
+    pq.write_table(pa.table({"price": LONG[:1]}), shell.folder / "in.parquet")
+    invoke = """<invoke service="kit" operation="pay" each="row">
+        <parameter name="twice" expr="price * 2"/></invoke>"""
+    shell.write("d.xml", document(f'<pipeline from="in" to="out">{invoke}</pipeline>'))
+    shell.run("d.xml", "--input", "in=in.parquet", "--service", f"kit={receiver.url}")
+    assert exactly(receiver.posts[0].body) == [{"price": LONG[0], "twice": LONG[0] * 2}]

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from headrace_broker.faults import Outcome
 from headrace_broker.signatures import Offer
+from headrace_dscl import decimals
 
 Verb = Literal["invoke", "create", "query", "destroy"]
 REPLY_BYTES_MAX = 64 * 2**20
@@ -47,9 +48,9 @@ class Request(Struct, gc=False):
     async def json(self, leaving_out: Collection[str] = ()) -> bytes:
         """Return the parameters and the rows as one JSON object."""
         if not (self.rows or leaving_out):
-            return msgspec.json.encode(self.parameters)
+            return decimals.encode(self.parameters)
         rows = {"rows": msgspec.Raw(await self.rows.json())} if self.rows else {}
-        return msgspec.json.encode(
+        return decimals.encode(
             rows | {k: v for k, v in self.parameters.items() if k not in leaving_out}
         )
 

@@ -1,5 +1,6 @@
-"""Encodes the values that Python services return as JSON."""
+"""JSON for the values that services take and return, in which a number keeps all its digits."""
 
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -16,4 +17,11 @@ def _as_builtin(value: Any) -> Any:
     raise TypeError(f"the result holds a {type(value).__name__}, which is not JSON")
 
 
+def _number(text: str) -> float | Decimal:
+    """Parse a number as a double, unless that would round it."""
+    exact = Decimal(text)
+    return float(text) if Decimal(repr(float(text))) == exact else exact
+
+
+decode_exactly = msgspec.json.Decoder(float_hook=_number).decode
 encode_result = msgspec.json.Encoder(enc_hook=_as_builtin, decimal_format="number").encode

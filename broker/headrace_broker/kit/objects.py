@@ -13,22 +13,12 @@ from numbers import Integral, Real
 from types import NoneType
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 
-from headrace_broker.kit.encoding import encode_result
+from headrace_broker.kit.encoding import decode_exactly, encode_result
 from headrace_dscl.shapes import can_be_struct
 
 _JSON = pa.json_()
-
-
-def _number(text: str) -> float | Decimal:
-    """Parse a number as a double, unless it has more digits than a double does."""
-    exact = Decimal(text)
-    return float(text) if Decimal(repr(float(text))) == exact else exact
-
-
-_decode = msgspec.json.Decoder(float_hook=_number).decode
 
 
 def has_json(arrow: Any) -> bool:
@@ -52,7 +42,7 @@ def _parsed(value: Any, arrow: Any) -> Any:
         return {field.name: _parsed(value[field.name], field.type) for field in arrow}
     if pa.types.is_list(arrow) or pa.types.is_large_list(arrow):
         return [_parsed(item, arrow.value_type) for item in value]
-    return _decode(value) if isinstance(arrow, pa.JsonType) else value
+    return decode_exactly(value) if isinstance(arrow, pa.JsonType) else value
 
 
 def rows_of(table: Any) -> list[dict[str, Any]]:

@@ -29,6 +29,7 @@ from headrace_broker.transports.http import (
 )
 from headrace_broker.transports.local import THREADS_MAX
 from headrace_broker.transports.plain import PlainEndpoint
+from headrace_dscl import decimals
 
 _CLOSE_S = 1.0
 
@@ -132,7 +133,7 @@ class WebSocketEndpoint(HttpEndpoint):
         if request.rows and not arrow:
             parameters = await request.json()
         else:
-            parameters = msgspec.json.encode(request.parameters)
+            parameters = decimals.encode(request.parameters)
         call = Call(
             next(self._call_ids),
             request.verb,

@@ -12,6 +12,7 @@ import sysconfig
 import threading
 import traceback
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -54,7 +55,7 @@ class _Function:
     async def arguments(self, request: Request) -> dict[str, Any]:
         """Return a request's parameters as copies that the function is free to change."""
         given = {
-            name: _copy(value) if type(value) in (list, dict) else value
+            name: _copy(value) if type(value) in (list, dict, Decimal) else value
             for name, value in request.parameters.items()
             if name in self._parameter_names
             or self.signature.takes_any

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import requests
 import zeep
 from anyio import to_thread
@@ -16,6 +15,7 @@ from zeep.wsdl.bindings.soap import SoapBinding
 
 from headrace_broker.calls import Endpoint, Request
 from headrace_broker.faults import FailedError, NeverSentError, applied, failed, rejected
+from headrace_broker.kit.encoding import decode_exactly
 from headrace_broker.signatures import Offer, Signature, no_such
 from headrace_broker.transports import templates
 from headrace_broker.transports.http import KINDS, HttpClient, Response, Site, call_headers, parse
@@ -174,7 +174,7 @@ class SoapEndpoint(Endpoint):
         port = self._port(request)
         signature = _signature(port.binding.get(request.operation))
         spare = [name for name in request.columns if not signature.takes(name)]
-        values = msgspec.json.decode(await request.json(spare))
+        values = decode_exactly(await request.json(spare))
         message, headers = await asyncio.to_thread(self._write, port, request.operation, values)
         site, url = self._destination(port)
         response = await site.fetch("POST", url, call_headers(request) | headers, message)

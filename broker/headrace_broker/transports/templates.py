@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
-
-import msgspec
 
 from headrace_broker.calls import Request
 from headrace_broker.faults import failed, rejected
 from headrace_broker.signatures import Offer, no_such
+from headrace_dscl import decimals
 
 _SLOT = re.compile(r"\{(\{[\w-]+\})\}|(?<!\$)\{([\w-]+)\}")
 """`{{name}}` is the text `{name}`, and `${name}` is left for a shell."""
@@ -21,7 +21,9 @@ def names(template: str) -> list[str]:
 
 def as_text(value: Any) -> str:
     """Return text as it is, and any other value as JSON."""
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    return value if isinstance(value, str) else decimals.encode(value).decode()
 
 
 def fill(template: str, values: Mapping[str, Any], escape: Callable[[str], str] = str) -> str:

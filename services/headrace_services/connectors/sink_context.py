@@ -14,11 +14,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from itertools import pairwise
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
+from headrace_broker.kit.encoding import decode_exactly
 from headrace_dscl.network import digest
 from headrace_engine.engine import Engine
 from headrace_engine.log.streams import BATCH_ROWS_MAX, EncodedBatch, dead_letters
@@ -301,7 +301,7 @@ class SinkTaskContext(TaskContext):
             "stream": self.stream.name,
             "activity": "sink",
             "reason": f"event {offset}: {reason}",
-            "record": msgspec.json.decode(record),
+            "record": decode_exactly(record),
         }
         self.engine.log[DEAD_LETTERS].append(
             EncodedBatch.of(dead_letters([letter], round(self.engine.now() * 1e6)))
