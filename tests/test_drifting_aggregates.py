@@ -179,3 +179,11 @@ def test_a_window_gives_one_answer_however_its_input_is_batched(tmp_path, set_ba
         world.run(document(f'<pipeline from="in" to="out">{stage}</pipeline>'))
         found = {(row["k"], row["lo"], row["hi"], row["total"]) for row in world.rows("out")}
         assert found == {(7, 0.1, "200", 256.6)}
+
+
+def test_a_value_that_is_no_number_is_a_dead_letter_of_a_sum(world):
+    world.feed("in", [{"v": value} for value in (1, {"a": 1}, [1], {}, "n/a", "2", None)])
+    stage = '<window size="1h"><aggregate name="total">sum(v)</aggregate></window>'
+    world.run(document(f'<pipeline from="in" to="out">{stage}</pipeline>'))
+    assert [row["total"] for row in world.rows("out")] == [3]
+    assert len(world.rows("dead_letters")) == 4
