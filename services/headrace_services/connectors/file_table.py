@@ -19,7 +19,8 @@ from headrace_services.formats.byte_source import ByteSource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.jsonlines import BOM
 from headrace_services.formats.reading import reader_for
-from headrace_services.formats.records import Fields, InputError, reason_of
+from headrace_services.formats.records import Content, Fields, InputError, reason_of
+from headrace_services.formats.sections import CsvRecords
 
 _SETTLE_S = 1.0
 """A file that has changed more recently than this may be half written."""
@@ -111,7 +112,7 @@ class FileTable:
                     # Without the row, a lookup would give NULL and nobody would know why.
                     reject = decoded.rejects[0]
                     reason = f"{reader.unit} {line + reject.line + 1}: {reject.reason}"
-                    is_cut_short = reader.unit == "line" and not chunk.content.endswith(b"\n")
+                    is_cut_short = reader.unit == "line" and not _ends_a_line(chunk.content)
                     raise InputError(reason) if is_cut_short else _BadRecordError(reason)
                 fields = decoded.fields
                 line += decoded.lines
@@ -124,3 +125,9 @@ class FileTable:
                 "it is empty; a table with no rows is a CSV header, or [] in a .json file"
             )
         return tables.concat(parts or [tables.table_of([], 0)])
+
+
+def _ends_a_line(content: Content) -> bool:
+    """Return whether the last record of a chunk of text has its line break."""
+    text = content.sections[-1].records if isinstance(content, CsvRecords) else content
+    return bool(text.endswith(b"\n"))
