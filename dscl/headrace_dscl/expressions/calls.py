@@ -17,6 +17,7 @@ from headrace_dscl.expressions.operands import (
     as_json,
     as_text,
     canonical,
+    failure,
     read_as,
 )
 from headrace_dscl.shapes import BOOLEAN, DECIMAL, DOUBLE, INTEGER, JSON, OTHER, TEXT, Kind, Shape
@@ -219,6 +220,12 @@ def _argument(name: str, arg: Sql, wanted: str) -> str:
     if wanted == "any":
         is_read_as_text = arg.kind == "json" and functions.is_aggregate(name)
         return as_text(arg).text if is_read_as_text else arg.text
+    if arg.kind == "struct" and wanted not in ("any", "json"):
+        # DuckDB would take an object that is held as JSON for text.
+        refusal = (
+            f"CASE WHEN {arg.text} IS NOT NULL THEN {failure(f'{name}() takes no object')} END"
+        )
+        return f"CAST({refusal} AS {SQL_TYPES.get(wanted, 'VARCHAR[]')})"
     if wanted == "integer":
         return as_integer(arg).text
     if wanted == "text" and arg.kind in (*NUMBERS, "boolean", "json"):

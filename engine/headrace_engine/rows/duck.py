@@ -4,7 +4,9 @@ Each thread has its own in-memory database. It works in UTC, can read no files a
 extensions, and has settings that no query can change.
 """
 
+import math
 import re
+import struct
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
@@ -30,6 +32,7 @@ SETTINGS: dict[str, Any] = {
     "ieee_floating_point_ops": False,
 }
 _PREPARED_MAX = 128
+_ALL_BUT_SIGN = 2**63 - 1
 
 
 class SqlError(Exception):
@@ -106,19 +109,20 @@ def reference(name: str, arrow: Any) -> Sql:
 
 def measured(sql: Sql, values: Column) -> Sql:
     """Let the SQL for a column of numbers find their greatest magnitude, if that is asked for."""
+    if values.type not in (pa.int64(), pa.float64()):
+        return sql
+    chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
+    return sql._replace(measure=cache(lambda: max(map(_magnitude, chunks), default=0)))
 
-    @cache
-    def measure() -> float:
-        if sql.kind == "integer":
-            return max(abs(extreme or 0.0) for extreme in pc.min_max(values).as_py().values())
-        # Positive doubles sort as their bits do, and Arrow compares integers ten times as fast.
-        sizes = pc.abs(values)
-        bits = pa.chunked_array(
-            [c.view(pa.int64()) for c in getattr(sizes, "chunks", [sizes])], pa.int64()
-        )
-        return float(pa.array([pc.max(bits).as_py() or 0]).view(pa.float64())[0].as_py())
 
-    return sql._replace(measure=measure) if sql.kind in ("integer", "double") else sql
+def _magnitude(numbers: Column) -> float:
+    if numbers.type == pa.int64():
+        return float(max(abs(end.as_py() or 0) for end in pc.min_max(numbers).values()))
+    # Doubles of one sign sort as their bits do, and Arrow compares integers ten times as fast.
+    ends = (pc.call_function("max", [numbers.view(bits)]) for bits in (pa.int64(), pa.uint64()))
+    unsigned = max((end.as_py() or 0) & _ALL_BUT_SIGN for end in ends)
+    size: float = struct.unpack("d", struct.pack("q", unsigned))[0]
+    return math.inf if math.isnan(size) else size
 
 
 def query(

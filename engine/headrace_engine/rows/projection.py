@@ -143,13 +143,6 @@ def apply_where_possible(
     return result, dict(sorted(reasons.items()))
 
 
-def failing_rows(
-    fragment: Fragment, rows: Table, variables: Mapping[str, Any], *, quickly: bool
-) -> dict[int, str]:
-    """Return why a fragment fails on some rows, by their indices."""
-    return apply_where_possible(fragment, rows, variables)[1]
-
-
 def _explain(
     expression: Expression, rows: Table, causes: dict[int, str]
 ) -> Iterator[tuple[int, str]]:

@@ -135,14 +135,6 @@ def indices(count: int) -> Column:
     return pa.arange(0, count)
 
 
-def widened(tables: Sequence[Table]) -> Table | None:
-    """Concatenate tables by Arrow's own promotion of types. Return None if that is not possible."""
-    try:
-        return pa.concat_tables(tables, promote_options="permissive")
-    except pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError:
-        return None
-
-
 def concat(tables: Iterable[Table]) -> Table:
     """Concatenate tables. No value changes: see `uniting` for columns whose types differ."""
     given = list(tables)
