@@ -74,12 +74,12 @@ EXTREMES = {"lo": "min(v)", "hi": "max(v)", "at_lo": "arg_min(n, v)", "at_hi": "
         ([9, 10, 9.5, None], [9, 10, 0, 1]),
         ([9, 10, "200", 30.5], [9, "200", 0, 2]),
         (["200", "30", 1000, "999"], ["30", 1000, 1, 2]),
-        ([10, "n/a", 9, "007"], [9, "n/a", 2, 1]),
+        ([10, "n/a", 9, "007"], [9, 10, 2, 0]),
         ([WIDE - 1, 0.5, WIDE, WIDE - 1], [0.5, WIDE, 1, 2]),
         (["pear", "apple", None], ["apple", "pear", 1, 0]),
     ],
 )
-def test_numbers_are_ordered_by_value_and_before_text(values, expected):
+def test_numbers_are_ordered_by_value_and_text_hides_no_extreme(values, expected):
     assert in_every_way(values, **EXTREMES) == [dict(zip(EXTREMES, expected, strict=True))]
 
 

@@ -39,13 +39,13 @@ EVENTS = [
 ]
 ORDERED = [[7], [7], [9], [100], ["n/a"]]
 DRIFTING = {
-    "select min(v), max(v), max(n), max(disk.used), max(o.x) from s": [[7, "n/a", BIG, 100, 100]],
+    "select min(v), max(v), max(n), max(disk.used), max(o.x) from s": [[7, 100, BIG, 100, 100]],
     "select v from s order by v": ORDERED,
     "select v as w from s order by 1": ORDERED,
     "select s.v from s order by all": ORDERED,
     "from (select v from s) order by 1 desc limit 2": [["n/a"], [100]],
     "select v from s group by all order by all": ORDERED[1:],
-    "select max(columns('^[nv]$')) from s": [["n/a", BIG]],
+    "select max(columns('^[nv]$')) from s": [[100, BIG]],
     """with recursive r(x) as (select min(v) from s union select max(disk.used) from s, r where x < 8)
     from r order by x""": [[7], [100], [None]],
     "select distinct v from s order by v": ORDERED[1:],

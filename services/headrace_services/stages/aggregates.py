@@ -10,6 +10,7 @@ partial's name stands for its value. Windows store those names, so they must not
 A field may hold numbers in one row and text in the next. Such values have one total order, so that
 the least of several minima is the minimum: first the numbers, by value, and then all else, by its
 text. Text that is written as JSON writes a number, such as "200" but not "007", is that number.
+A maximum takes the numbers last, so that a stray "n/a" hides neither extreme of some readings.
 """
 
 from collections.abc import Mapping
@@ -23,19 +24,24 @@ NUMERAL = r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?"
 """Matches the text that is ordered as a number."""
 VALUE = "v"
 """The field of `with_order_key` that has the value."""
+_MAXIMA = ("max", "arg_max", "argmax")
+"""How the names of the aggregates begin that pick the greatest."""
 
 
-def order_key(value: Sql) -> str:
-    """Return SQL for a key by which text or JSON sorts. Equal numbers tie, and NULL gives NULL."""
-    return _keyed(value, "")
+def order_key(value: Sql, function: str = "") -> str:
+    """Return SQL for a key by which text or JSON sorts. Equal numbers tie, and NULL gives NULL.
+
+    `function` is the aggregate that picks a value by the key, if any.
+    """
+    return _keyed(value, function, "")
 
 
-def with_order_key(value: Sql) -> str:
+def with_order_key(value: Sql, function: str = "") -> str:
     """Return SQL for a key that also holds the value, which settles ties."""
-    return _keyed(value, f", '{VALUE}': {value.text}")
+    return _keyed(value, function, f", '{VALUE}': {value.text}")
 
 
-def _keyed(value: Sql, more_fields: str) -> str:
+def _keyed(value: Sql, function: str, more_fields: str) -> str:
     text = f"({value.text} ->> '$')" if value.shape == shapes.JSON else value.text
     is_numeral = f"regexp_full_match({text}, '{NUMERAL}')"
     # Within a struct NULL sorts last. The exact types tell apart what is one double.
@@ -43,6 +49,8 @@ def _keyed(value: Sql, more_fields: str) -> str:
         f"'n{index}': if({is_numeral}, TRY_CAST({text} AS {kind}), NULL)"
         for index, kind in enumerate(("DOUBLE", decimals.SQL_TYPE, "HUGEINT"))
     ]
+    if function.startswith(_MAXIMA):
+        fields.insert(0, f"'is number': {is_numeral}")
     fields.append(f"'text': if({is_numeral}, NULL, {text})")
     return f"if({text} IS NULL, NULL, {{{', '.join(fields)}{more_fields}}})"
 

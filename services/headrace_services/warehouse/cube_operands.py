@@ -52,10 +52,14 @@ class CubeOperands:
         for index in sort_keys:
             key = self.translator.translate(args[index])
             if key.shape in _MAY_HOLD_NUMBERS:
-                args[index] = self._opaque(order_key(key))
+                args[index] = self._opaque(
+                    order_key(key, about.name if index < about.arity else "")
+                )
         first = self.translator.translate(args[0]) if about.arity else NOTHING
         if about.name in _BY_ORDER and first.shape in _MAY_HOLD_NUMBERS:
-            keyed = Node("aggregate", (self._opaque(with_order_key(first)), *args[1:]), about)
+            keyed = Node(
+                "aggregate", (self._opaque(with_order_key(first, about.name)), *args[1:]), about
+            )
             return self._values_of(keyed, first)
         if (
             about.name.startswith((*_BY_POSITION, *_BY_SECOND_OPERAND))

@@ -163,9 +163,9 @@ class MixedValues:
         args = tuple(column(str(index)) for index in range(len(known)))
         return translator.translate(Node(op, args, function)).text
 
-    def _as_sort_key(self, node: Tree) -> None:
+    def _as_sort_key(self, node: Tree, function: str = "") -> None:
         if self._is_json(node):
-            self._wrap(node, order_key(self._operand(node)))
+            self._wrap(node, order_key(self._operand(node), function))
 
     def _as_kind(self, node: Tree, kind: str) -> None:
         if self._is_json(node):
@@ -241,7 +241,7 @@ class MixedValues:
         elif name in _ARITHMETIC:
             self._wrap(node, self._translated(name if len(args) == 2 else _sign(name), args))
         elif name in ("min", "max"):
-            key = self._sql.expression(order_key(self._operand(args[0])))
+            key = self._sql.expression(order_key(self._operand(args[0]), name))
             node["arguments"].insert(1, {"expression": key})
             node["function_name"] = f"arg_{name}"
             node["qualified_name"] = {"path": [f"arg_{name}"]}
@@ -249,7 +249,7 @@ class MixedValues:
             keys = (with_order_key(_as_json(self._operand(arg))) for arg in args)
             self._wrap(node, f"({name}({', '.join(keys)})).{VALUE}")
         elif name.startswith(_BY_SECOND_ARGUMENT):
-            self._as_sort_key(args[1])
+            self._as_sort_key(args[1], name)
         elif name in ("quantile", "quantile_disc"):
             self._pick_by_order(node, args)
         else:

@@ -101,10 +101,12 @@ def _fill(
         for slot, name in ordered.items()
         if needs_order_key(table, name)
     }
+    function = "max" if partial.name.endswith("hi") else "min"
     if mixed and partial.name in _EXTREMES:
-        keyed = {slot: with_order_key(sql) for slot, sql in mixed.items()}
+        keyed = {slot: with_order_key(sql, function) for slot, sql in mixed.items()}
         return f"({template.format_map({**operands, **keyed})}).{VALUE}"
-    return template.format_map({**operands, **{s: order_key(sql) for s, sql in mixed.items()}})
+    keys = {slot: order_key(sql, function) for slot, sql in mixed.items()}
+    return template.format_map({**operands, **keys})
 
 
 def merge_sql(

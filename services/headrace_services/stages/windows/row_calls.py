@@ -50,7 +50,7 @@ class RowCalls:
         for index in range(about.arity, about.arity + len(about.order)):
             args[index] = self._as_sort_key(args[index])
         if about.name.startswith(_BY_SECOND_OPERAND):
-            args[1] = self._as_sort_key(args[1])
+            args[1] = self._as_sort_key(args[1], about.name)
         return self._translate(about, args)
 
     def _counts_plain_values(self, call: Node) -> bool:
@@ -63,7 +63,7 @@ class RowCalls:
     def _translate(self, about: Aggregation, args: list[Node]) -> str:
         is_keyed = about.name in _BY_ORDER and needs_order_key(self.state, args[0].value)
         if is_keyed:
-            args[0] = self._opaque(with_order_key(self._column(args[0].value)))
+            args[0] = self._opaque(with_order_key(self._column(args[0].value), about.name))
         elif about.arity and self._column(args[0].value) != NOTHING:
             args[0] = self._first_operand(about, args[0].value)
         sql = self.translator.translate(Node("aggregate", tuple(args), about)).text
@@ -111,9 +111,9 @@ class RowCalls:
         codes = columns.codes(columns.joined(state["w"], state["key"], keys))
         return pc.index_in(codes, codes).cast(pa.int64())
 
-    def _as_sort_key(self, arg: Node) -> Node:
+    def _as_sort_key(self, arg: Node, function: str = "") -> Node:
         if arg.op == "name" and needs_order_key(self.state, arg.value):
-            return self._opaque(order_key(self._column(arg.value)))
+            return self._opaque(order_key(self._column(arg.value), function))
         return arg
 
     def _opaque(self, sql: str) -> Node:
