@@ -17,6 +17,7 @@ from headrace_dscl.values import from_setting
 from headrace_engine.rows import jsonrows, projection, tables
 from headrace_engine.rows.decimals import decimals_of
 from headrace_engine.stages import Fragment
+from support.world import document
 
 ID = 2**53 + 1
 FAILS = "the row fails"
@@ -83,6 +84,8 @@ def test_a_batch_gives_each_row_what_it_gives_alone(seed):
     ("text", "values", "expected"),
     [
         ("a > 9", [10, 9, "10", 0.5, "n/a", {}, None], [True, False, True, False, FAILS, FAILS, None]),
+        ("a = 1", [True, False, None], [True, False, None]),
+        ("a in (1, 2)", [True, False, 1, "1"], [True, False, True, True]),
         ("a <> 'n/a'", [7, "n/a", True, [1]], [True, False, True, True]),
         ("a.n > a.m", [{"n": 9, "m": 10}, {"n": 10, "m": 9}, {}, 3], [False, True, None, None]),
         (f"a = {ID}", [ID, ID - 1, str(ID), str(ID - 1), 0.5], [True, False, True, False, False]),
@@ -115,9 +118,9 @@ def test_a_row_that_fails_says_why():
     }
 
 
-def test_a_name_reads_another_spelling_unless_that_is_another_field():
-    assert computed("temp + 0", [{"temp": 1}, {"Temp": 2}, {"TEMP": "3"}]) == [1, 2, 3]
-    assert computed("temp", [{"temp": 1, "Temp": 2}, {"temp": None, "Temp": 3}]) == [1, None]
+def test_a_name_reads_another_spelling_only_if_its_own_is_absent():
+    assert computed("temp + 0", [{"Temp": 2}, {"TEMP": "3"}]) == [2, 3]
+    assert computed("temp", [{"temp": 1}, {"Temp": 3}]) == [1, None]
 
 
 @pytest.mark.parametrize(
@@ -224,3 +227,11 @@ def test_a_decimal_variable_is_printed_as_a_number(shell):
 def test_a_decimal_variable_refuses_what_it_would_round():
     with pytest.raises(InvalidError, match="not of type decimal"):
         from_setting("0.1234567890123456789", "decimal")
+
+
+@pytest.mark.parametrize("batch_bytes", [10, 2**20])
+def test_a_name_that_a_pipeline_has_seen_never_reads_its_twin(world, set_batch_bytes, batch_bytes):
+    set_batch_bytes(batch_bytes)
+    world.feed("in", [{"t": 55, "T": 1}, {"T": 2}, {"t": 56}])
+    world.run(document('<pipeline from="in" to="out"><derive name="v">t + 0</derive></pipeline>'))
+    assert [row["v"] for row in world.rows("out")] == [55, None, 56]

@@ -1,31 +1,14 @@
 """Finds the columns that a name reads, given that letter case is ignored where it can be."""
 
-from collections.abc import Mapping
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.compute as pc
+from collections.abc import Collection
 
 
-def spellings_of(name: str, columns: Mapping[str, Any]) -> list[str]:
-    """Return the columns that a name reads. Each row takes the first of them that is not NULL.
+def spellings_of(name: str, columns: Collection[str]) -> list[str]:
+    """Return the column of exactly that name, or else those that differ only in letter case.
 
-    There are several only if events spell one field differently. If any row has a value under both
-    spellings, they are two fields, and the name reads only its own.
+    Each row takes the first of them that is not NULL.
     """
-    own: Any = columns.get(name)
-    if name in columns and not (_is_array(own) and 0 < own.null_count < len(own)):
+    if name in columns:
         return [name]
     lowered = name.lower()
-    others = sorted(key for key in columns if key.lower() == lowered and key != name)
-    if own is None:
-        return others
-    for other in map(columns.get, others):
-        if not _is_array(other) or pc.any(pc.and_(own.is_valid(), pc.is_valid(other))).as_py():
-            return [name]
-    return [name, *others]
-
-
-def _is_array(source: Any) -> bool:
-    """Whether a column has been computed, and is not still a part of a query."""
-    return isinstance(source, pa.Array | pa.ChunkedArray)
+    return sorted(column for column in columns if column.lower() == lowered)
