@@ -6,6 +6,7 @@ import pytest
 
 from headrace_engine.rows.tables import table_of
 from headrace_services.diagnosis.fields import find_missing
+from support.alerting import SystemClock, publish
 from support.world import World, activity, document
 
 START_S = 1_772_323_200
@@ -123,3 +124,23 @@ def test_adjacent_rules_keep_their_own_keys(world):
     world.run(document(pipeline(stages)))
     found = [(alert["name"], alert["key"]) for alert in world.rows("alerts")]
     assert found == [("a", {"after.id": 1}), ("a", {"after.id": 2}), ("b", {})]
+
+
+def test_an_alert_is_raised_and_routed_in_the_commit_of_its_event(tmp_path):
+    """A second commit would add its syncs to the time from a publish to a webhook."""
+    commits = []
+
+    async def scenario(node):
+        await node.submit(document(pipeline('<alert name="a" when="v > 0" by="k"/>')))
+        await publish(node, {"k": 1, "v": 0})
+        commit = node.engine.store.commit
+
+        async def record(changes):
+            commits.append({batch.stream for batch in changes.batches})
+            await commit(changes)
+
+        node.engine.store.commit = record
+        await publish(node, {"k": 1, "v": 1})
+
+    SystemClock(tmp_path).run(scenario)
+    assert {"in", "alerts", "alert_history"} in commits
