@@ -18,7 +18,7 @@ harness=(aiohttp uvloop psutil)
 [ $# -gt 0 ] || set -- headrace batch bytewax flink spark dbos temporal restate
 for name in "$@"; do
   case $name in
-    headrace) venv headrace --reinstall-package headrace "$(dirname "$0")/..[kafka,mine,mqtt,nats,postgres]" psutil pytest playwright ;;
+    headrace) venv headrace --reinstall-package headrace "$(dirname "$0")/..[kafka,mqtt,nats,postgres]" psutil pytest playwright ;;
     batch) venv batch duckdb==2.0.1 ;;
     bytewax) venv bytewax bytewax==0.21.1 msgspec ;;
     flink) venv flink apache-flink==2.3.0 ;;

@@ -80,6 +80,24 @@ def test_a_quiet_pipe_holds_nothing_up_and_must_begin_the_same_on_resuming(shell
     assert shell(*arguments, stdin='{"a":1}\n{"a":2}\n').stdout == '{"a":1}\n{"a":2}\n'
 
 
+def test_windows_close_when_a_pipe_falls_quiet_after_a_burst(shell):
+    window = (
+        '<window time="t" size="1m" lateness="0s"><aggregate name="n">count(*)</aggregate></window>'
+    )
+    shell.write(
+        "w.xml",
+        f'<dscl><composition><pipeline from="in" to="out">{window}</pipeline></composition></dscl>',
+    )
+    process = shell.start(
+        "run", "w.xml", "--input", "in=-", "--output", "out=out.jsonl", "--data", "d"
+    )
+    process.stdin.write('{"t":1772352000}\n' * 300_000 + '{"t":1772352060}\n')
+    process.stdin.flush()
+    out = shell.folder / "out.jsonl"
+    wait_until(lambda: out.exists() and out.read_text().endswith("\n"))
+    assert [row["n"] for row in read_lines(out)] == [300_000]
+
+
 def test_dead_letters_give_status_3_and_the_summary_says_how_to_see_them(shell):
     shell.write("in.jsonl", '{"a": 1}\n\x1b[31mtorn\n')
     result = shell("run", "copy.xml", *FILES)

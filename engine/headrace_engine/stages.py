@@ -118,6 +118,9 @@ class Moment(Struct, frozen=True):
     """How many partitions share the stage's keys, and so its memory."""
     clock_step_us: int = 0
     """On a live stream: how far the system clock has been set forward since the batch before."""
+    may_defer: bool = False
+    """Whether events come in bulk, so that output may wait for one of the next few steps. A stage
+    that lets it wait must set a timer."""
 
     @property
     def is_last(self) -> bool:

@@ -1,13 +1,13 @@
 """The entry point, which assembles the commands of each topic into `headrace`."""
 
 import gc
-import os
 import sys
 
 import click
 
 from headrace.cli import (
     alerts,
+    allocator,
     cluster,
     documents,
     local,
@@ -74,8 +74,7 @@ def commands() -> None:
 def main() -> None:
     # Start-up makes many objects and no garbage, and a busy run makes few cycles.
     gc.set_threshold(20_000, 10, 10)
-    # Arrow's own allocator holds on to about 70 MiB more in a busy pipeline, and is no faster.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    allocator.configure()
     try:
         commands(prog_name="headrace")
     except DocumentError as error:

@@ -1,15 +1,27 @@
 """Rows as Arrow tables. Everything here imports Arrow, and is meant to run on worker threads.
 
-Each module imports only those before it in this list:
+Types and tables:
 
-- `schema.py`: the types of columns.
-- `duck.py`: runs a query on some columns in DuckDB.
-- `jsonrows.py`: writes rows as JSON.
+- `schema.py`: the types of columns. `uniting.py` joins columns of different types exactly.
 - `tables.py`: makes, combines and stores tables, and names their hidden columns.
-- `lines.py`: text as a column of lines.
-- `json_parsing.py`: parses JSON objects into tables.
+- `decimals.py`, `times.py` and `zones.py`: convert columns to and from those kinds.
+
+In and out:
+
+- `json_parsing.py` parses JSON objects, which `lines.py` has cut, and `jsonrows.py` writes them.
+- `importing.py`: converts typed tables from outside.
+
+Keys:
+
+- `key_parts.py`: the one text that equal values have.
 - `columns.py`: keys, their hashes, and operations by key.
-- `projection.py`: evaluates a stage's expressions on a table.
+
+Expressions:
+
+- `projection.py`: evaluates a stage's expressions on a table. `spellings.py` finds a name's column.
+- `duck.py`: runs a query in DuckDB, to which `time_functions.py` and `time_casts.py` give our reader
+  of times.
+- `stepwise.py`: evaluates one operation at a time, on columns that `splitting.py` has split by kind.
 - `predicates.py`: computes the simplest conditions with Arrow alone.
 - `sharing.py`: lets all readers of a batch share what one of them computes from its columns.
 """

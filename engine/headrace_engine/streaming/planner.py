@@ -38,6 +38,8 @@ _TIMER_MIN_S = 0.05
 _DISK_POLL_S = 1.0
 _BULK_ROWS = 8192
 _LINGER_S = 0.15
+_DEFERRING_ROWS = 2**15
+_DEFERRING_BATCHES = 6
 _SMALL_READ_BYTES = 2**17
 _READS_MAX = 256
 """Events of different schemas come in separate reads. A batch may join so many small ones."""
@@ -93,6 +95,8 @@ class BatchPlan(Struct):
     """See `Moment.clock_step_us`."""
     padding: dict[str, Shape] = {}
     """The columns that earlier batches had and this one lacks. See `column_use.py`."""
+    may_defer: bool = False
+    """See `Moment.may_defer`."""
 
 
 class PlannedBatch(NamedTuple):
@@ -200,6 +204,7 @@ class BatchPlanner:
         self._timer: asyncio.TimerHandle | None = None
         # After a restart only the stages know whether they are waiting for time to pass.
         self._is_timer_due = self._engine.inputs.is_live and position.number > 0
+        self._has_deferred = False
         self._clock_steps = StepDetector(self._engine.now)
 
     @property
@@ -236,9 +241,12 @@ class BatchPlanner:
     # Waiting.
 
     def set_timer(self, quiet_s: float) -> None:
-        """On a live stream, plan an empty batch once there has been no input for that long."""
+        """Plan an empty batch once there has been no input for that long.
+
+        Bounded input has no use for time, so there it only releases what a stage has deferred.
+        """
         self.cancel_timer()
-        if self._engine.inputs.is_live:
+        if self._engine.inputs.is_live or self._has_deferred:
             due = self._quiet_since + max(quiet_s, _TIMER_MIN_S)
             self._timer = self._loop.call_at(due, self._fire_timer)
 
@@ -386,6 +394,7 @@ class BatchPlanner:
                 behind=stop < end or self._is_still_loading(self._stream),
                 clock_us=clock_us,
                 padding=padding,
+                may_defer=self._may_defer(stop),
             )
             if self._engine.inputs.is_live:
                 self._note_clock_steps(plan, clock_us)
@@ -395,7 +404,12 @@ class BatchPlanner:
         self.next_number = plan.number + 1
         self._offset = plan.stop
         self._now_us = plan.now_us
+        self._has_deferred = plan.may_defer
         return PlannedBatch(plan, rows, side_rows)
+
+    def _may_defer(self, stop: int) -> bool:
+        is_bulk = stop - self._offset >= _DEFERRING_ROWS and not self._engine.inputs.is_replaying
+        return is_bulk and self.next_number % _DEFERRING_BATCHES > 0
 
     def _batch_time_us(self, rows: Table, clock_us: int) -> int:
         """Return the last arrival among the rows. With no rows, an idle live stream takes the clock."""

@@ -187,6 +187,7 @@ class BatchTransaction(Struct):
             revisable_us=self.pipeline.revisable_us,
             up_since_us=plan.up_since_us,
             clock_step_us=plan.clock_step_us,
+            may_defer=plan.may_defer,
         )
 
     def with_replays(self, stage: str, changelog: Changelog) -> Changelog:

@@ -198,11 +198,21 @@ class ByteSource:
                     patience_s *= 0.8  # A steady trickle must not be waited for without end.
                     if not self._pipe.is_ready(patience_s):
                         break
+            elif self._is_large_file:
+                data.resize(before + size)
+                with memoryview(data) as view:
+                    count = self._bytes.readinto(view[before:])
+                data.resize(before + count)
             else:
                 # Small parts stay in the processor's cache on their way.
                 while part := self._bytes.read(min(before + size - len(data), 2**18)):
                     data += part
         return len(data) - before
+
+    @property
+    def _is_large_file(self) -> bool:
+        """Whether it is worth making room for a whole chunk before reading it."""
+        return (self.size or 0) > CHUNK_BYTES and not (self.gzipped or self.is_growing)
 
     def whole(self) -> bytearray:
         """Return all of the content, for a format that cannot be read in parts."""

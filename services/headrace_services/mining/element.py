@@ -44,8 +44,8 @@ class Mine(StatefulStage, kw_only=True, tag="mine"):
         try:
             model: type[Model] = known[self.using].load()
         except ModuleNotFoundError as error:
-            wanted = "'headrace[mine]'" if error.name == "numpy" else error.name
-            raise InvalidError(f"{self.using} needs an extra", f"pip install {wanted}") from None
+            message = f"{self.using} needs a package"
+            raise InvalidError(message, f"pip install {error.name}") from None
         return model
 
     def problems(self) -> Iterator[InvalidError]:

@@ -39,6 +39,7 @@ from headrace_services.stages.windows.spec import WindowSpec
 
 _EXPANDED_ROWS_MAX = 2**19
 """The most rows that are made at once by copying panes for each of their windows."""
+_DEFERRED_US = 200_000
 _PANE = ("first", "last", "shut")
 """With the key, these columns identify a pane. Its rows came late for its windows up to `shut`."""
 _REVISION = {"revision": "sum(if(w <= shut, n, 0)) - CAST(bool_and(w <= shut) AS INTEGER)"}
@@ -79,7 +80,8 @@ class FixedWindows(WindowMachine):
         outcome = Outcome()
         tracker.begin(moment, batch)
         late = self._add(batch, outcome, moment)
-        cutoff_us = tracker.cutoff_us
+        # Closing has a fixed cost. To defer it is as if this batch were part of the next.
+        cutoff_us = None if moment.may_defer else tracker.cutoff_us
         passed = None if cutoff_us is None else self._grid.ended(cutoff_us)
 
         emitted: list[Emitted] = []
@@ -102,7 +104,9 @@ class FixedWindows(WindowMachine):
                 emitted.append(self._finish(part, revised, moment))
 
         tracker.end(closing.closed, passed, moment)
-        if moment.quiet_us is not None:
+        if moment.may_defer:
+            outcome.wake_us = _DEFERRED_US
+        elif moment.quiet_us is not None:
             outcome.wake_us = self._wake_us(due_until)
         return with_output(outcome, emitted)
 

@@ -1,0 +1,24 @@
+"""Sets up the memory allocators for a process that moves buffers of megabytes between threads."""
+
+import ctypes
+import os
+import platform
+
+# The parameters of glibc's mallopt(3).
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
+
+
+def configure() -> None:
+    """Call this before Arrow is imported, and before any thread starts."""
+    # Arrow's own allocator holds on to about 70 MiB more in a busy pipeline, and is no faster.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    if platform.libc_ver()[0] != "glibc":
+        return
+    # By default each thread has its own heap, and gives a freed buffer back to the system, whose
+    # pages the next batch must then fault in again.
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_ARENA_MAX, max((os.cpu_count() or 1) // 2, 1))
+    mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+    mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
