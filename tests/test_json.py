@@ -191,6 +191,28 @@ def test_a_name_keeps_its_column_where_only_its_twin_is_present(world, set_batch
     assert ran(world, events, pipeline)[0] == [{"t": 55}, {}, {"t": 56, "other": 3}]
 
 
+@pytest.mark.parametrize("size", [10, 1500, 2**20])
+def test_a_name_means_its_twin_until_it_has_had_a_value(world, set_batch_bytes, size):
+    set_batch_bytes(size)
+    events = [event | FILLER for event in [*[{"V": 1}] * 9, {"v": 20}, {"V": 300}]]
+    window = '<window size="1d"><aggregate name="s">sum(v)</aggregate></window>'
+    world.feed("in", events)
+    world.run_crashing(document(f'<pipeline from="in" to="out">{window}</pipeline>'), [4] * 4)
+    assert [row["s"] for row in world.rows("out")] == [29]
+
+
+def test_a_byte_that_is_not_utf_8_in_an_unused_field_is_one_dead_letter(world, set_batch_bytes):
+    set_batch_bytes(1000)
+    records = [json.dumps({"i": i, "s": "cafe"} | FILLER).encode() for i in range(40)]
+    records[30] = records[30].replace(b"cafe", b"caf\xe9")
+    pipeline = '<pipeline from="in" to="out"><select columns="i"/></pipeline>'
+    rows, (letter,) = ran(world, b"\n".join(records), pipeline)
+    assert ([row["i"] for row in rows], letter["reason"][:23]) == (
+        [i for i in range(40) if i != 30],
+        "line 31: not UTF-8 text",
+    )
+
+
 def test_a_service_gets_each_column_that_it_has_had_before(world, set_batch_bytes):
     set_batch_bytes(10)
     world.serve("s", lambda call: [{"has": "note" in row} for row in call.body["rows"]])

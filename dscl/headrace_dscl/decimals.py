@@ -4,6 +4,7 @@ Every decimal has the same precision and scale, so that whether a result fits ne
 other rows of its batch.
 """
 
+import sys
 from decimal import Context, Decimal
 
 import msgspec
@@ -53,6 +54,12 @@ def literal(text: str) -> float:
     long = LongLiteral(text)
     long.exact = exact
     return long
+
+
+def from_json(text: str) -> Decimal | float:
+    """Read a JSON number that has a point or an exponent: as a decimal if a double would round it."""
+    number = literal(text) if len(text) > sys.float_info.dig else float(text)
+    return number.exact if isinstance(number, LongLiteral) else number
 
 
 def negated(number: Decimal | float) -> Decimal | float:

@@ -9,13 +9,15 @@ import asyncio
 import base64
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.runtime import Runtime
 from headrace.schemas.streams import DeadLetter
+from headrace_dscl import decimals
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.common import Step
@@ -100,7 +102,7 @@ class DeadLetters:
             for column, values in wanted.items():
                 if values:
                     table = table.filter(pc.is_in(table[column], pa.array(values)))
-            letters = cast(list[DeadLetter], await engine.work(jsonrows.records, table))
+            letters = cast(list[DeadLetter], await engine.work(jsonrows.exact_records, table))
             settled = await engine.store.keyed_state(
                 KeyedStateOwner.SETTLED_LETTERS, [letter["id"] for letter in letters]
             )
@@ -180,12 +182,21 @@ class DeadLetters:
                     raise ConflictError(
                         f"the stage {stage!r} of run {run_id} has ended; publish the records instead"
                     )
-                rows[pipelines[stage]].append((stage, letter["record"]))
+                rows[pipelines[stage]].append((stage, _row_of(letter)))
             inbox = run.tree.child(RunKey.REPLAYS)
             for pipeline, added in rows.items():
                 inbox.set(pipeline.id, [*(inbox.get(pipeline.id, list) or ()), *added])
                 self._engine.log[pipeline.source].wake_readers()
             self._settle(letters)
+
+
+def _row_of(letter: DeadLetter) -> dict[str, Any]:
+    """Return a letter's row, in which the columns that were decimals are decimals again."""
+    row = cast(dict[str, Any], letter["record"])
+    names = msgspec.json.decode(letter.get("decimals") or "[]")
+    return row | {
+        name: decimals.of(row[name]) for name in names if type(row.get(name)) in (int, float)
+    }
 
 
 def _record_as_utf_8(letter: DeadLetter, encoding: str) -> bytes:

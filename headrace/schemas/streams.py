@@ -73,6 +73,7 @@ class DeadLetter(TypedDict):
     activity: str | None
     reason: str
     record: Any
+    decimals: NotRequired[str | None]
     header: NotRequired[str | None]
     record_base64: NotRequired[str | None]
 

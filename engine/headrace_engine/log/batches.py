@@ -9,14 +9,14 @@ A stored batch is an Arrow IPC stream, followed by a checksum. It has one of two
   converted at the time. So a later declaration does not change how the batch reads.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 from msgspec import Struct
 
 from headrace_engine.rows import json_parsing, lines, tables
 from headrace_engine.rows.tables import HIDDEN, Column, Table
-from headrace_engine.storage import checksums
+from headrace_engine.storage import SegmentStoreError, checksums
 
 type Wanted = frozenset[str] | None
 """The names of the fields that a reader needs, or None for all fields."""
@@ -89,17 +89,39 @@ def decode(data: bytes | memoryview, wanted: Wanted = None) -> tuple[list[Table]
     stored = tables.unpack(data)
     if _TEXT not in stored.column_names:
         return [stored], None
-    fixed = tables.unpack(stored[_FIXED][0].as_py())
-    texts = lines.split(lines.joined(stored[_TEXT].chunk(0)))
+    texts, fixed = _parts(stored)
     columns = json_parsing.parse_fields(texts, wanted) if wanted else None
     if columns is not None:
         return [_with_fixed(columns, fixed)], wanted
+    return _parse_all(texts, fixed), None
+
+
+def pick(data: bytes | memoryview, indices: Sequence[int]) -> list[Table]:
+    """Return the whole events at some indices of a stored batch. This parses no other events."""
+    stored = tables.unpack(data)
+    if _TEXT not in stored.column_names:
+        return [stored.take(indices)]
+    texts, fixed = _parts(stored)
+    return _parse_all(texts.take(indices), fixed.take(indices))
+
+
+def _parts(stored: Table) -> tuple[Column, Table]:
+    """Return the lines of a batch that is stored as text, and its fixed columns."""
+    texts = lines.split(lines.joined(stored[_TEXT].chunk(0)))
+    return texts, tables.unpack(stored[_FIXED][0].as_py())
+
+
+def _parse_all(texts: Column, fixed: Table) -> list[Table]:
+    parsed = json_parsing.parse(texts)
+    if parsed.reasons:
+        reason = next(iter(parsed.reasons.values()))
+        raise SegmentStoreError(f"a stored event can no longer be parsed: {reason}")
     parts = []
     start = 0
-    for part in json_parsing.parse(texts).tables:
+    for part in parsed.tables:
         parts.append(_with_fixed(tables.columns_of(part), fixed.slice(start, part.num_rows)))
         start += part.num_rows
-    return parts, None
+    return parts
 
 
 def tables_of(data: bytes | memoryview) -> list[Table]:

@@ -19,7 +19,7 @@ a reader either uses `Stream.scan`, or calls `Stream.skip_lost` before `Stream.r
 """
 
 import asyncio
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, takewhile
@@ -312,6 +312,39 @@ class Stream:
         if events is None:
             return await self._read_segments(start, stop)
         return events
+
+    async def pick(self, offsets: Sequence[int]) -> list[Table]:
+        """Return the whole events at some rising offsets, without having all fields parsed for all."""
+        found: list[Table] = []
+        while offsets:
+            start = offsets[0]
+            events = self._read_cached(start, offsets[-1] + 1, None)
+            record = await self._stored_batch(start) if events is None else None
+            if record:
+                count = bisect_left(offsets, record.stop)
+                indices = [offset - record.start for offset in offsets[:count]]
+                found += await self._log.workers.run(batches.pick, record.data, indices)
+            else:
+                if events is None:
+                    events = await self._read_segments(start, offsets[-1] + 1)
+                count = bisect_left(offsets, start + events.num_rows)
+                found.append(events.take([offset - start for offset in offsets[:count]]))
+            offsets = offsets[count:]
+        return found
+
+    async def _stored_batch(self, offset: int) -> BatchRecord | None:
+        """Return the batch of the tail that has an event, or None if the event is in a segment."""
+        await self._log.journal.durable()
+        stored = await self._log.batches(self.name, offset, offset + 1, 1)
+        return stored[0] if stored and stored[0].start <= offset else None
+
+    def offset_after(self, start: int, count: int) -> int:
+        """Return the offset of the event that comes `count` events after the offset `start`."""
+        offset = start + count
+        for span in self.lost:
+            if start < span.stop and span.start <= offset:
+                offset += span.stop - max(span.start, start)
+        return offset
 
     def _read_cached(self, start: int, stop: int, wanted: Wanted) -> Table | None:
         runs = chain([self._log.appended.of(self.name)], self._log.lately_read.of(self.name))

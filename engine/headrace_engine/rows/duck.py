@@ -152,6 +152,7 @@ def query(
         duckdb.ProgrammingError,
         duckdb.NotSupportedError,
         duckdb.OutOfMemoryException,
+        UnicodeDecodeError,  # DuckDB's message has quoted input that is not UTF-8.
     ) as error:
         raise SqlError(_user_message(str(error))) from None
     finally:

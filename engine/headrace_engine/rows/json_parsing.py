@@ -32,13 +32,11 @@ from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions.sql import quote
 from headrace_dscl.values import show
 from headrace_engine.rows import duck, lines, tables
-from headrace_engine.rows.tables import Column, Table
+from headrace_engine.rows.tables import SHARED_FIELDS, Column, Table
 
 FIELDS_MAX = 4096
-SHARED_FIELDS = 256
-"""A table may have this many columns however few of them one of its rows has."""
 _BYTES_PER_COLUMN = 8
-"""Beyond that, a table may have one column for so many bytes of its shortest line."""
+"""Beyond `SHARED_FIELDS`, a table may have one column for so many bytes of its shortest line."""
 _FIRST_BLOCK_BYTES = 2**12
 _BLOCK_BYTES = 2**18
 """Arrow parses fastest in blocks that fit the processor's cache."""

@@ -160,9 +160,18 @@ def records(table: Table) -> list[dict[str, Any]]:
     return msgspec.json.decode(json_array(table), type=list[dict[str, Any]])
 
 
+_decode_exactly = msgspec.json.Decoder(float_hook=decimals.from_json).decode
+
+
 def exact_records(table: Table) -> list[dict[str, Any]]:
-    """Return the rows as `records` does, but with a `Decimal` for each decimal, at any depth."""
-    found = records(table)
+    """Return the rows as `records` does, but with a `Decimal` for each decimal, at any depth.
+
+    In a JSON column, a decimal is known only by having more digits than a double holds.
+    """
+    holds_json = any("json" in str(kind) for kind in table.schema.types)
+    found: list[dict[str, Any]] = (
+        _decode_exactly(json_array(table)) if holds_json else records(table)
+    )
     for name in visible(table):
         if "decimal" in str(table[name].type):
             for record, value in zip(found, table[name].to_pylist(), strict=True):

@@ -98,8 +98,18 @@ def _can_identify(values: Column) -> bool:
 
 
 def _size_bytes(value: Any) -> int:
-    holds_buffers = _is_column(value) or isinstance(value, pa.Table)
-    return int(value.get_total_buffer_size()) if holds_buffers else 0
+    """Return how much memory a value keeps. A column that lies within a stored batch keeps all of it."""
+    if isinstance(value, pa.Table):
+        return sum(map(_size_bytes, value.columns))
+    if not _is_column(value):
+        return 0
+    chunks = value.chunks if isinstance(value, pa.ChunkedArray) else [value]
+    roots = (_root(buffer) for chunk in chunks for buffer in chunk.buffers() if buffer is not None)
+    return sum({root.address: root.size for root in roots}.values())
+
+
+def _root(buffer: Any) -> Any:
+    return buffer if buffer.parent is None else _root(buffer.parent)
 
 
 def _identity(argument: Any) -> Hashable:

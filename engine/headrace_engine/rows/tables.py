@@ -52,6 +52,9 @@ RETRACTED = HIDDEN + "retracted"
 INPUT_ORDER = HIDDEN + "place among the partitions"
 """While a batch is split over partitions: a number that sorts rows into their order of input."""
 
+SHARED_FIELDS = 256
+"""A table may have this many columns however few of them one of its rows has."""
+
 STORED_HIDDEN = (ARRIVED, IDENTITY, AS_OF, REVISED)
 """The hidden columns that go with a row into a stream."""
 

@@ -7,9 +7,10 @@ Two things make those differ from the columns that a batch of events has:
   must hold its whole row all the same, so its other fields are fetched when it is made.
 - **Padding.** A batch has only the fields that its events have. If the pipeline has seen a column
   before, and names it or calls a service, a batch that lacks the column gets it as NULL. So a service
-  can rely on it, and the name never comes to mean a column in another letter case.
+  can rely on it, and the name no longer means a *twin*: a column in another letter case.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
 import pyarrow as pa
@@ -24,8 +25,7 @@ from headrace_dscl.expressions.paths import columns_for
 from headrace_dscl.shapes import NULL, Shape
 from headrace_engine.log.batches import Wanted
 from headrace_engine.rows import tables
-from headrace_engine.rows.json_parsing import SHARED_FIELDS
-from headrace_engine.rows.tables import HIDDEN, Table
+from headrace_engine.rows.tables import HIDDEN, SHARED_FIELDS, Column, Table
 from headrace_engine.stages import SqlStage, StatefulStage
 
 SOURCE_ROW = HIDDEN + "source row"
@@ -77,14 +77,37 @@ class ColumnUse:
         self._read |= {name for name in names if derived.isdisjoint(columns_for(name))}
         self._fields |= {part for name in names for part in columns_for(name)} - derived
 
-    def can_project(self, present: Collection[str]) -> bool:
-        """Return whether each name that is read is one of these columns.
+    def can_project(self, rows: Table, known: Collection[str]) -> bool:
+        """Return whether each name that is read is a known column, or has a value from the first row.
 
-        If not, it may mean a column in another letter case, or a message may suggest another.
+        If not, it may mean a twin in another letter case, or a message may suggest another column.
         """
+        names = set(rows.column_names)
+
+        def is_settled(column: str) -> bool:
+            return column in known or (column in names and rows[column][0].is_valid)
+
         return self.wanted is not None and all(
-            any(part in present for part in columns_for(name)) for name in self._read
+            any(map(is_settled, columns_for(name))) for name in self._read
         )
+
+    def before_first_values(
+        self, rows: Table, seen: Collection[str]
+    ) -> tuple[int, tuple[str, ...]]:
+        """Return how many rows may form a batch, and the columns that they are to be without.
+
+        A name means a twin until its own column has had a value. So a batch ends before that value.
+        """
+        names = tables.visible(rows)
+        spellings = Counter(map(str.lower, names))
+        count = rows.num_rows
+        withheld = []
+        for name in self._mentioned.intersection(names).difference(seen):
+            if spellings[name.lower()] > 1 and not rows[name][0].is_valid:
+                first = pc.index(rows[name].is_valid(), True).as_py()
+                count = min(count, first) if first > 0 else count
+                withheld.append(name)
+        return count, tuple(sorted(withheld))
 
     def projected(self, rows: Table) -> Table:
         """Return the wanted and the hidden columns of a batch, and the column `SOURCE_ROW`."""
@@ -99,6 +122,8 @@ class ColumnUse:
             names = [name for name in names if name in self._mentioned]
         found = {}
         for name in names:
+            if name in self._mentioned and rows[name].null_count == rows.num_rows:
+                continue  # The name may still mean a twin.
             if seen.get(name, NULL) == NULL:
                 shape = tables.shape_of(rows.schema.field(name).type)
                 is_typed = self._calls_services and shape.kind in _TYPED_PADDING
@@ -115,15 +140,10 @@ def padded(rows: Table, padding: Mapping[str, Shape]) -> Table:
     return rows
 
 
-def with_all_fields(rows: Table, events: Table, first: int) -> Table:
-    """Return the projected rows that come from some events, with the fields that they lack.
-
-    The events are those of the batch from the index `first` on.
-    """
-    indices = pc.subtract(rows[SOURCE_ROW], first)
-    is_among = pc.and_(pc.greater_equal(indices, 0), pc.less(indices, events.num_rows))
-    whole = events.take(indices.filter(is_among))
-    return pa.table(tables.columns_of(whole) | tables.columns_of(rows.filter(is_among)))
+def with_all_fields(rows: Table, events: Table, indices: Column) -> Table:
+    """Give projected rows the fields that they lack, from the whole events with those indices."""
+    whole = events.take(pc.index_in(rows[SOURCE_ROW], indices))
+    return pa.table(tables.columns_of(whole) | tables.columns_of(rows))
 
 
 def _mentions(value: object) -> Iterator[str]:

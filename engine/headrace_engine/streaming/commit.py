@@ -14,6 +14,8 @@ the batch's output together with the position that says it is done.
 
 from collections.abc import Mapping, Sequence
 
+import msgspec
+import pyarrow as pa
 from msgspec import Struct
 
 from headrace_broker.faults import failed
@@ -98,6 +100,8 @@ def _encode_dead_letters(transaction: BatchTransaction, pipeline: Pipeline) -> E
         if stage.endswith(OF_OTHER):
             stream = context.network.steps[stage.removesuffix(OF_OTHER)].streams_read()[0]
         records = jsonrows.exact_records(rows)
+        decimals = [field.name for field in rows.schema if pa.types.is_decimal(field.type)]
+        types = {"decimals": msgspec.json.encode(decimals).decode()} if decimals else {}
         for record, reason, fields in zip(records, reasons, extra_fields, strict=True):
             letter = {
                 "id": context.key("dead letter", len(letters)),
@@ -106,6 +110,7 @@ def _encode_dead_letters(transaction: BatchTransaction, pipeline: Pipeline) -> E
                 "activity": stage,
                 "reason": reason,
                 "record": record,
+                **types,
                 **fields,
             }
             letters.append(letter)

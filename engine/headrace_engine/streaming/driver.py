@@ -240,7 +240,9 @@ class PipelineDriver:
 
     async def _commit(self, transaction: BatchTransaction) -> None:
         for index, dead in enumerate(transaction.dead_rows):
-            rows = await self._planner.with_all_fields(dead.rows, dead.stage, transaction.plan)
+            rows = await self._planner.reader.with_all_fields(
+                dead.rows, dead.stage, transaction.plan.offset
+            )
             transaction.dead_rows[index] = dead._replace(rows=rows)
         commit = await self._engine.work_on(
             bytes_to_encode(transaction), build_commit, transaction, self.pipeline, self._owner

@@ -21,28 +21,20 @@ from msgspec import Struct, field
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
-from headrace_dscl.shapes import Shape
-from headrace_engine.log.batches import Wanted
 from headrace_engine.log.streams import BATCH_ROWS_MAX, Stream
 from headrace_engine.rows import tables
-from headrace_engine.rows.json_parsing import SHARED_FIELDS
-from headrace_engine.rows.tables import ARRIVED, IDENTITY, Table
-from headrace_engine.storage import SegmentStoreError
+from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.storage.keys import PipelineKey, RunKey
-from headrace_engine.streaming.column_use import SOURCE_ROW, ColumnUse, padded, with_all_fields
+from headrace_engine.streaming.batch_reader import BatchReader, ColumnChanges
 from headrace_engine.system_clock import AHEAD_MAX_US, StepDetector
 from headrace_engine.tasks import Condition
 from headrace_engine.workflow.context import Context
 
 _TIMER_MIN_S = 0.05
-_DISK_POLL_S = 1.0
 _BULK_ROWS = 8192
 _LINGER_S = 0.15
 _DEFERRING_ROWS = 2**15
 _DEFERRING_BATCHES = 6
-_SMALL_READ_BYTES = 2**17
-_READS_MAX = 256
-"""Events of different schemas come in separate reads. A batch may join so many small ones."""
 
 
 class Position(Struct):
@@ -93,8 +85,7 @@ class BatchPlan(Struct):
     """The system clock when the batch was planned. Release 0.1.0 did not store it."""
     clock_step_us: int = 0
     """See `Moment.clock_step_us`."""
-    padding: dict[str, Shape] = {}
-    """The columns that earlier batches had and this one lacks. See `column_use.py`."""
+    columns: ColumnChanges = ColumnChanges()
     may_defer: bool = False
     """See `Moment.may_defer`."""
 
@@ -171,11 +162,6 @@ def _clamp_arrivals(rows: Table, clock_us: int, previous_us: int) -> Table:
     return tables.with_column(rows, ARRIVED, pc.fill_null(arrivals, previous_us or clock_us))
 
 
-def _is_enough(parts: list[Table]) -> bool:
-    """Return whether some reads make a batch that is worth its fixed cost."""
-    return len(parts) >= _READS_MAX or parts[-1].nbytes >= _SMALL_READ_BYTES
-
-
 class BatchPlanner:
     """Divides a pipeline's input into batches. Call `wait_for_input`, and then `next_batch`."""
 
@@ -194,9 +180,7 @@ class BatchPlanner:
         self._offset = position.offset
         self._now_us = position.now_us
         self._until = position.until
-        self._column_use = ColumnUse(pipeline)
-        self._seen = context.tree.get(PipelineKey.COLUMNS, dict[str, Shape]) or {}
-        """The columns with which to pad batches."""
+        self.reader = BatchReader(pipeline, context, can_cut=not self._is_single_batch)
 
         self._loop = asyncio.get_running_loop()
         self._input_changed = Condition()
@@ -264,7 +248,7 @@ class BatchPlanner:
         streams = [self._stream, *(side.stream for side in self._side_inputs.values())]
         if not self._is_blocked():
             self._stream.note_reader(self._offset)
-        self._stream.note_wanted(self._column_use.wanted)
+        self._stream.note_wanted(self.reader.wanted)
         for stream in streams:
             stream.conditions.add(self._input_changed)
         try:
@@ -278,7 +262,7 @@ class BatchPlanner:
         if self.backlog >= _BULK_ROWS and not self._calls_services:
             await self._linger()
         while self._engine.disk_is_low():
-            await self._wait_for_disk("the disk is down to its reserve")
+            await self.reader.wait_for_disk("the disk is down to its reserve")
         return quiet_s
 
     async def _linger(self) -> None:
@@ -337,10 +321,6 @@ class BatchPlanner:
             side.is_read_first or side.is_exhausted for side in self._side_inputs.values()
         )
 
-    async def _wait_for_disk(self, reason: str) -> None:
-        with self._context.waiting("disk", self._pipeline_id, reason):
-            await self._context.scope.sleep(_DISK_POLL_S)
-
     # Planning and reading.
 
     async def next_batch(self, rows_max: int, quiet_s: float) -> PlannedBatch:
@@ -370,7 +350,9 @@ class BatchPlanner:
         else:
             stop = min(self._stream.skip_lost(self._offset) + rows_max, end)
         exactly = plan is not None or self._is_single_batch
-        rows, stop, padding = await self._read_own(stop, plan, exactly=exactly)
+        rows, stop, columns = await self.reader.read_own(
+            self._offset, stop, plan.columns if plan else None, exactly=exactly
+        )
 
         clock_us = plan.clock_us if plan else round(self._engine.now() * 1e6)
         previous_us = self._now_us
@@ -393,7 +375,7 @@ class BatchPlanner:
                 replays=self._take_replays(is_final),
                 behind=stop < end or self._is_still_loading(self._stream),
                 clock_us=clock_us,
-                padding=padding,
+                columns=columns,
                 may_defer=self._may_defer(stop),
             )
             if self._engine.inputs.is_live:
@@ -433,38 +415,6 @@ class BatchPlanner:
         up_since = self._clock_steps.steady_since or self._engine.up_since
         plan.up_since_us = min(round(up_since * 1e6), clock_us)
 
-    async def _read_own(
-        self, stop: int, plan: BatchPlan | None, *, exactly: bool
-    ) -> tuple[Table, int, dict[str, Shape]]:
-        """Read the pipeline's own stream. Return the rows, the offset after them, and their padding."""
-        use = self._column_use
-        known = plan.padding if plan else self._seen
-        rows, stop = await self._read(self._stream, self._offset, stop, use.wanted, exactly=exactly)
-        if not rows.num_rows:
-            return rows, stop, {}
-        if use.can_project({*rows.column_names, *known}):
-            rows = use.projected(rows)
-        elif use.wanted is not None:
-            rows, stop = await self._read(self._stream, self._offset, stop, None, exactly=exactly)
-        present = set(rows.column_names)
-        padding = {name: shape for name, shape in known.items() if name not in present}
-        if new := use.newly_seen(rows, self._seen):
-            self._seen = self._seen | new
-            self._context.tree.set(PipelineKey.COLUMNS, self._seen)
-        return padded(rows, padding), stop, padding
-
-    async def with_all_fields(self, rows: Table, stage: str, plan: BatchPlan) -> Table:
-        """Give the rows that have failed at a stage any fields that their batch was read without."""
-        if stage not in self._column_use.projected_stages or SOURCE_ROW not in rows.column_names:
-            return rows
-        parts = []
-        index = 0
-        async for _, events in self._stream.scan(plan.offset, plan.stop):
-            parts.append(with_all_fields(rows, events, index))
-            index += events.num_rows
-        replayed = rows.filter(rows[SOURCE_ROW].is_null())
-        return tables.concat([*parts, replayed])
-
     async def _read_side_input(
         self, side: SideInput, planned: OffsetRange | None
     ) -> tuple[Table, OffsetRange]:
@@ -478,32 +428,5 @@ class BatchPlanner:
         end = start + side.backlog
         stop = min(side.stream.skip_lost(start) + BATCH_ROWS_MAX, end)
         is_loading = self._is_still_loading(side.stream)
-        rows, side.offset = await self._read(side.stream, start, stop, None, exactly=False)
+        rows, side.offset = await self.reader.read(side.stream, start, stop, None, exactly=False)
         return rows, OffsetRange(start, side.offset, behind=is_loading or side.offset < end)
-
-    async def _read(
-        self, stream: Stream, start: int, stop: int, wanted: Wanted, *, exactly: bool
-    ) -> tuple[Table, int]:
-        """Return the events from `start` to `stop`, and the offset after them.
-
-        Unless `exactly` is set, return only as many of them as make a good batch.
-        """
-        parts: list[Table] = []
-        names: set[str] = set()
-        while True:
-            start = min(stream.skip_lost(start), stop)
-            if start == stop or (parts and not exactly and _is_enough(parts)):
-                break
-            try:
-                part = await stream.read(start, stop - start, wanted)
-                names.update(part.column_names)
-                if parts and not exactly and (len(names) > SHARED_FIELDS or IDENTITY in names):
-                    break  # The batch would be mostly NULL, or might have an identity twice.
-                parts.append(part)
-                start += part.num_rows
-            except SegmentStoreError as error:
-                if not self._engine.inputs.is_live:
-                    raise
-                await self._wait_for_disk(str(error))
-        rows = tables.concat(parts) if parts else tables.table_of([], 0)
-        return rows, start

@@ -130,7 +130,7 @@ def _objects(fields: dict[str, Column], count: int) -> Column:
     if are_distinct and all(values.type in _SIMPLE_TYPES for values in fields.values()):
         arrays = [columns.contiguous(values) for values in fields.values()]
         return pa.StructArray.from_arrays(arrays, list(fields))
-    return tables.column_of(jsonrows.records(pa.table(fields)))
+    return tables.column_of(jsonrows.exact_records(pa.table(fields)))
 
 
 def _messages(rule: AlertRule, rows: Table) -> list[str]:

@@ -23,8 +23,7 @@ from headrace_dscl.network import digest
 from headrace_engine.engine import Engine
 from headrace_engine.log.streams import BATCH_ROWS_MAX, EncodedBatch, dead_letters
 from headrace_engine.rows import jsonrows, tables
-from headrace_engine.rows.json_parsing import SHARED_FIELDS
-from headrace_engine.rows.tables import IDENTITY, REVISED, Column, Table
+from headrace_engine.rows.tables import IDENTITY, REVISED, SHARED_FIELDS, Column, Table
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.storage.keys import ConnectorKey, SinkKey
 from headrace_engine.storage.state_tree import StateTree

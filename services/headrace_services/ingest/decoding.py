@@ -17,7 +17,7 @@ _SHARE_MAX = 0.6
 _SHARE_MAX_IF_COMPACTED = 0.1
 
 
-class Economy(Struct, frozen=True):
+class DecodeHints(Struct, frozen=True):
     """What the stream's writer knows about the work that is worth doing."""
 
     wanted: Wanted
@@ -28,18 +28,18 @@ class Economy(Struct, frozen=True):
 
 
 def decode(
-    reader: Reader, content: Content, fields: Fields, arrived: int, economy: Economy
+    reader: Reader, content: Content, fields: Fields, arrived: int, hints: DecodeHints
 ) -> tuple[Decoded, list[EncodedBatch]]:
     """Decode a chunk, and encode its events as batches that are ready to append."""
-    if isinstance(reader, JsonLines) and economy.wanted and len(content) >= SKIM_FROM_BYTES:
-        share_max = _SHARE_MAX_IF_COMPACTED if economy.will_compact else _SHARE_MAX
-        if found := reader.skim(content, fields, arrived, economy.wanted, share_max):
+    if isinstance(reader, JsonLines) and hints.wanted and len(content) >= SKIM_FROM_BYTES:
+        share_max = _SHARE_MAX_IF_COMPACTED if hints.will_compact else _SHARE_MAX
+        if found := reader.skim(content, fields, arrived, hints.wanted, share_max):
             decoded, skimmed = found
-            return decoded, [EncodedBatch.of_json(skimmed, compress=economy.is_disk_behind)]
+            return decoded, [EncodedBatch.of_json(skimmed, compress=hints.is_disk_behind)]
     decoded = reader.decode(content, fields, arrived)
-    return decoded, encoded(decoded.tables, economy)
+    return decoded, encoded(decoded.tables, hints)
 
 
-def encoded(parts: list[Table], economy: Economy) -> list[EncodedBatch]:
+def encoded(parts: list[Table], hints: DecodeHints) -> list[EncodedBatch]:
     """Encode tables of events as batches that are ready to append."""
-    return [EncodedBatch.of(table, compress=economy.is_disk_behind) for table in parts]
+    return [EncodedBatch.of(table, compress=hints.is_disk_behind) for table in parts]

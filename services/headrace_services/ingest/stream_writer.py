@@ -48,7 +48,7 @@ from headrace_services.formats.reading import read_csv_body
 from headrace_services.formats.records import Content, Decoded, Fields, Reader, Reject
 from headrace_services.ingest.bodies import ARROW_TYPES, CSV, TABLE_TYPES, body_as_lines
 from headrace_services.ingest.dead_letters import DeadLetter, dead_letter_for
-from headrace_services.ingest.decoding import Economy, decode, encoded
+from headrace_services.ingest.decoding import DecodeHints, decode, encoded
 
 _MERGED_BYTES = CHUNK_BYTES // 2
 """A group of merged bodies takes no further body once it has this size."""
@@ -236,7 +236,7 @@ class StreamWriter:
         if not isinstance(records.reader, str):
             write.arrived_us = self._now_us()
             write.speculation = self._engine.work(
-                _try_decode, records, self.schema, write.arrived_us, self._economy()
+                _try_decode, records, self.schema, write.arrived_us, self._hints()
             )
         self._queue.append(write)
         if not self._is_draining:
@@ -244,8 +244,8 @@ class StreamWriter:
             self._tasks.create_task(self._drain())
         return write.receipt
 
-    def _economy(self) -> Economy:
-        return Economy(
+    def _hints(self) -> DecodeHints:
+        return DecodeHints(
             wanted=self._engine.log[self.name].wanted,
             will_compact=self._engine.inputs.is_live,
             is_disk_behind=self._unsynced > 0,
@@ -295,7 +295,7 @@ class StreamWriter:
             parts = [write.records for write in group]
             size_bytes = sum(part.size_bytes for part in parts)
             result = await self._engine.work_on(
-                size_bytes, _decode, parts, self.schema, arrived_us, self._economy()
+                size_bytes, _decode, parts, self.schema, arrived_us, self._hints()
             )
         return None
 
@@ -352,20 +352,20 @@ class StreamWriter:
 
 
 def _try_decode(
-    records: _Records, schema: StreamSchema, arrived_us: int, economy: Economy
+    records: _Records, schema: StreamSchema, arrived_us: int, hints: DecodeHints
 ) -> _DecodedGroup | None:
     """Decode a chunk ahead of its turn, or return None if that fails.
 
     The cause may be a schema that is out of date. Any other cause recurs in the chunk's turn.
     """
     try:
-        return _decode([records], schema, arrived_us, economy)
+        return _decode([records], schema, arrived_us, hints)
     except Exception:
         return None
 
 
 def _decode(
-    parts: list[_Records], schema: StreamSchema, arrived_us: int, economy: Economy
+    parts: list[_Records], schema: StreamSchema, arrived_us: int, hints: DecodeHints
 ) -> _DecodedGroup:
     """Decode the records of a group of writes as one. This may run on a worker thread."""
     first = parts[0]
@@ -387,9 +387,9 @@ def _decode(
     if first.attributes:
         decoded = reader.decode(content, schema.fields, arrived_us)
         cloudevents.add_attributes(decoded, first.attributes, schema.declared)
-        batches = encoded(decoded.tables, economy)
+        batches = encoded(decoded.tables, hints)
     else:
-        decoded, batches = decode(reader, content, schema.fields, arrived_us, economy)
+        decoded, batches = decode(reader, content, schema.fields, arrived_us, hints)
     line_counts = [decoded.lines]
     if len(parts) > 1:
         line_counts = [part.content.count(b"\n") for part in parts]

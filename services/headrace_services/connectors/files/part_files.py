@@ -21,8 +21,7 @@ import pyarrow as pa
 
 from headrace_engine.log.streams import BATCH_ROWS_MAX
 from headrace_engine.rows import tables
-from headrace_engine.rows.json_parsing import SHARED_FIELDS
-from headrace_engine.rows.tables import RETRACTED, Table
+from headrace_engine.rows.tables import RETRACTED, SHARED_FIELDS, Table
 from headrace_engine.storage.directory import sync_directory
 from headrace_engine.storage.keys import SinkKey
 from headrace_engine.tasks import Scope
