@@ -3,6 +3,7 @@
 import msgspec
 import pyarrow as pa
 
+from headrace_dscl import decimals
 from headrace_engine.engine import Engine
 from headrace_engine.log.streams import EncodedBatch
 from headrace_engine.rows import tables
@@ -54,7 +55,7 @@ class History:
             alert=event.id if event else None,
             name=event.name if event else None,
             document=document or None,
-            key=msgspec.json.encode(event.key) if event else None,
+            key=decimals.encode(event.key) if event else None,
             severity=event.severity if event else None,
             message=event.message if event else None,
             channel=channel,

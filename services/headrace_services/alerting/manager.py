@@ -163,7 +163,7 @@ class AlertManager:
         records = []
         sources = []
         for event, source in events:
-            records.append(msgspec.json.decode(msgspec.json.encode(event)))
+            records.append(_decode_exactly(decimals.encode(event)))
             sources.append(msgspec.json.encode(source).decode())
         if records:
             table = tables.table_of(records, round(self._engine.now() * 1e6))
@@ -374,6 +374,7 @@ def _webhook(url: str) -> Channel | None:
         return None
 
 
+_decode_exactly = msgspec.json.Decoder(float_hook=decimals.from_json).decode
 _decode_source = lru_cache(1024)(msgspec.json.Decoder(Source).decode)
 
 
@@ -384,7 +385,7 @@ def _decode_events(table: Table) -> list[tuple[Event, Source]]:
     if table[SOURCE].null_count:
         table = table.filter(table[SOURCE].is_valid())
     lines = jsonrows.json_lines(table).split(b"\n")[:-1]
-    events = map(msgspec.json.Decoder(Event).decode, lines)
+    events = map(msgspec.json.Decoder(Event, float_hook=decimals.from_json).decode, lines)
     sources = map(_decode_source, table[SOURCE].to_pylist())
     return list(zip(events, sources, strict=True))
 

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, field
 
+from headrace_dscl import decimals
 from headrace_dscl.expressions import paths
 from headrace_dscl.messages import as_text
 from headrace_services.alerting.rule import Source
@@ -88,5 +89,5 @@ class Notice(Struct, gc=False):
         Successive alerts of a key have the same subject, and each one-off message has its own.
         """
         event = self.event
-        key = event.id.encode() if event.state == "notice" else msgspec.json.encode(event.key)
+        key = event.id.encode() if event.state == "notice" else decimals.encode(event.key)
         return self.document, self.run, event.name, key

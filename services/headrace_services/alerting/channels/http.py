@@ -17,6 +17,7 @@ from yarl import URL
 from headrace_broker.faults import FailedError, broken, failed
 from headrace_broker.proxies import proxy_for
 from headrace_broker.transports.http import KINDS, retry_after_s, why_not_connected
+from headrace_dscl import decimals
 from headrace_dscl.durations import format_duration
 from headrace_dscl.messages import VALUE_CHARS_MAX
 from headrace_dscl.values import format_time
@@ -113,7 +114,7 @@ class Webhook(_HttpChannel):
 
     async def send(self, message: Message) -> None:
         ((notice,),) = message
-        body = msgspec.json.encode(notice.event)
+        body = decimals.encode(notice.event)
         if notice.is_reminder:
             body = body[:-1] + b',"reminder":true}'
         timestamp = str(int(time.time()))
