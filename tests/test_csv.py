@@ -178,6 +178,11 @@ def column(cells, **declared):
         (["10001", "02134", "94110"], ["10001", "02134", "94110"]),
         (["9", "10", "E5", "ERR7", "11"], [9, 10, "E5", "ERR7", 11]),
         (["9", "10", "007", "100"], [9, 10, "007", 100]),
+        (["10", "007", "12"], [10, "007", 12]),
+        (["10", "11", "007", "12", "008"], [10, 11, "007", 12, "008"]),
+        (["10", "11", "E5", "12", "E7"], [10, 11, "E5", 12, "E7"]),
+        (["1", str(2**64 - 1), "2.5"], [1, 2**64 - 1, 2.5]),
+        (["+4712345678", "+12125550123"], ["+4712345678", "+12125550123"]),
         (["A12", "345", "B7"], ["A12", "345", "B7"]),
         (["1.10", "1.2.3", "1.1", "2.0.1"], ["1.10", "1.2.3", "1.1", "2.0.1"]),
     ],
@@ -193,6 +198,7 @@ def test_each_cell_is_what_it_is_unless_the_column_holds_identifiers(cells, valu
         ("warm", "20", ["warm", 20]),
         ("warm", "none", ["warm", "none"]),
         ("20", "007", [20, "007"]),
+        ("007", "20", ["007", 20]),
         ("02134", "10001", ["02134", "10001"]),
         ("2026-03-01", "2026-03-01 08:00", ["2026-03-01", "2026-03-01T08:00:00Z"]),
     ],
@@ -201,6 +207,22 @@ def test_a_type_that_drifts_between_bodies_loses_no_event(first, later, values):
     before = read(f"i,v\n1,{first}\n")
     after = read(f"i,v\n2,{later}\n", fields=before.fields)
     assert [row["v"] for row in before.rows + after.rows] == values
+
+
+@pytest.mark.parametrize("size", [2**20, 2**12])
+@pytest.mark.parametrize("place", [0, 1501, 2999])
+@pytest.mark.parametrize("lowest", [0, 10, 100, 10_000])
+def test_one_code_makes_no_text_of_numbers(set_batch_bytes, size, place, lowest):
+    set_batch_bytes(size)
+    values = [lowest + n % 20 for n in range(3000)]
+    values[place] = "00007" if lowest == 10_000 else "007"
+    assert column(values) == values
+
+
+@pytest.mark.parametrize("step", [10, 50])
+def test_zip_codes_are_text(step):
+    codes = [f"{n if n % step == 1 else 10_000 + n:05}" for n in range(3000)]
+    assert column(codes) == codes
 
 
 def test_numbers_among_words_are_not_ordered_as_text(world):
@@ -251,3 +273,20 @@ def test_our_own_output_reads_back_as_it_was_written(world, suffix):
     written = world.folder / f"written.{suffix}"
     world.run(document(COPY), outputs=[f"out={written}"])
     assert json.dumps(read(written.read_bytes()).rows) == json.dumps(rows)
+
+
+@pytest.mark.parametrize("usual", [7, 2.5, True, None])
+def test_odd_values_in_our_own_output_read_back(world, usual):
+    odd = ["n/a", "", " ", "NA", "--", "-", "null", 2**64 - 1, -(10**25) - 1, 'a,"",b']
+    rows = [{"n": n} | {f"v{i}": usual for i in range(len(odd))} for n in range(400)]
+    rows[300] |= {f"v{i}": value for i, value in enumerate(odd)}
+    world.feed("in", rows)
+    written = world.folder / "written.csv"
+    world.run(document(COPY), outputs=[f"out={written}"])
+    assert read(written.read_bytes()).rows == rows
+
+
+@pytest.mark.parametrize("odd_line", ["", "1,2,3\n"], ids=["by Arrow", "by record"])
+def test_a_mark_for_missing_is_null_if_it_is_bare_or_declared(odd_line):
+    found = read('"n","v"\n1,7\n2,NA\n3,"NA"\n4,"?"\n5,\n6,""\n' + odd_line, missing=("?",))
+    assert [row.get("v") for row in found.rows] == [7, None, "NA", None, None, ""]

@@ -31,7 +31,7 @@ CHANGES = {
     "narrower": (FIRST + "temp\n22\n23\n", [*ROWS, {"temp": 22}, {"temp": 23}]),
     "renamed": (FIRST + "i,celsius\n3,22\n", [*ROWS, {"i": 3, "celsius": 22}]),
     "another table": (FIRST + "a,b,c\n3,x,5\n", [*ROWS, {"a": 3, "b": "x", "c": 5}]),
-    "set off": (FIRST + "\nx,y\n3,4\n", [*ROWS, {"x": 3, "y": 4}]),
+    "the same title": (f"Export\n{FIRST}\nExport\nx,y\n3,4\n", [*ROWS, {"x": 3, "y": 4}]),
     "time renamed": (
         "ts,v\n2026-03-01,1\nDate,level\n2026-03-02,2\n",
         [{"ts": "2026-03-01", "v": 1}, {"Date": "2026-03-02", "level": 2}],
@@ -86,6 +86,20 @@ def test_a_record_of_words_is_not_taken_for_a_header_or_for_units(case):
     found = read(content)
     assert row in found.rows
     assert {tuple(row) for row in found.rows} == {tuple(row)}
+
+
+@pytest.mark.parametrize("before", ["", "Bodo,3.5,7\nAlta,2,3\n"])
+@pytest.mark.parametrize("gap", ["", "\n", ",,\n"])
+@pytest.mark.parametrize("words", ["offline,calm", "temporary,windy", "wind,calm"])
+def test_words_after_a_gap_are_a_record(set_batch_bytes, before, gap, words):
+    for size in (2**20, 16):
+        set_batch_bytes(size)
+        found = read(f"station,temp,wind\n{before}{gap}Tromso,{words}\nMoss,4,5\n")
+        temp, wind = words.split(",")
+        assert found.rows[before.count("\n") :] == [
+            {"station": "Tromso", "temp": temp, "wind": wind},
+            {"station": "Moss", "temp": 4, "wind": 5},
+        ]
 
 
 def test_a_torn_record_above_a_header_and_a_footer_are_set_aside():

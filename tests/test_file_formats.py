@@ -42,12 +42,12 @@ CLEAN = [
         "ok": True,
         "note": 'a, "b"\nc',
     },
-    {"at": "2026-03-01T13:00:00Z", "code": "12", "v": -1, "ok": False, "note": "NA"},
+    {"at": "2026-03-01T13:00:00Z", "code": "012", "v": -1, "ok": False, "note": "NA"},
 ]
-CSV = 'at,code,n,v,ok,note\n2026-03-01 12:00:00,007,1,2.5,true,"a, ""b""\nc"\n2026-03-01T14:00:00+01:00,12,NA,-1,FALSE,NA\n'
+CSV = 'at,code,n,v,ok,note\n2026-03-01 12:00:00,007,1,2.5,true,"a, ""b""\nc"\n2026-03-01T14:00:00+01:00,012,NA,-1,FALSE,NA\n'
 EUROPEAN = (
     "Report;;;;;;\r\n;;;;;;\r\nat;code;n;v;ok;note;\r\n"
-    '2026-03-01 12:00;007;1;2,5;true;"a, ""b""\nc";\r\n;;;;;;\r\n2026-03-01 13:00;12;;-1;false;NA;\r\n'
+    '2026-03-01 12:00;007;1;2,5;true;"a, ""b""\nc";\r\n;;;;;;\r\n2026-03-01 13:00;012;;-1;false;NA;\r\n'
 )
 
 

@@ -3,7 +3,25 @@
 import pyarrow.compute as pc
 
 from headrace_engine.rows.tables import Column
+from headrace_services.formats.dialect import MINUS_SIGNS
 from headrace_services.formats.records import InputError
+
+MISSING = (
+    "",
+    "na",
+    "n/a",
+    "#n/a",
+    "nan",
+    "null",
+    "none",
+    "nil",
+    "-",
+    "--",
+    "?",
+    "\\n",
+    *MINUS_SIGNS,
+)
+"""The texts that mean NULL in any column that is not text, in lower case."""
 
 
 def matches(texts: Column, pattern: str) -> Column:

@@ -9,6 +9,7 @@ special. TEXT marks identifiers or prose, in which even 12 is text. JSON marks w
 among which a number may yet come.
 """
 
+import random
 from functools import cached_property
 
 import msgspec
@@ -19,37 +20,29 @@ from headrace_dscl import shapes
 from headrace_dscl.shapes import Shape
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Column
-from headrace_services.formats.cell_patterns import count, matches
+from headrace_services.formats.cell_patterns import MISSING, count, matches, null_unless
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import MINUS_SIGNS, CsvDialect
 from headrace_services.formats.number_cells import NUMBER, NumberCells, looks_like_number
 from headrace_services.formats.quoting import Quoting, without_marks
 from headrace_services.formats.time_cells import TimeCells, looks_like_time
 
-MISSING = (
-    "",
-    "na",
-    "n/a",
-    "#n/a",
-    "nan",
-    "null",
-    "none",
-    "nil",
-    "-",
-    "--",
-    "?",
-    "\\n",
-    *MINUS_SIGNS,
-)
-"""The texts that mean NULL in any column that is not text, in lower case."""
-_CODE = "0[0-9]+|[+][0-9]{8,}|[0-9]{20,}|9[3-9][0-9]{17}|92[3-9][0-9]{16}"
-"""An id or a code, which is text: it has leading zeros or too many digits, or is a telephone number."""
+_CODE = "0[0-9]+|[+][0-9]{8,}"
+"""Digits that are a code: they have leading zeros, or are a telephone number."""
+_LONG_ID = "[0-9]{20,}|9[3-9][0-9]{17}|92[3-9][0-9]{16}"
+"""Too many digits for an int64."""
+_LONG_INTEGER = "-?[1-9][0-9]{15,307}"
+"""A whole number that a double may round. If no other type holds it, a JSON column does."""
 _DOTTED_CODE = r"0[0-9]+([.][0-9]+)?|[0-9]+([.][0-9]+){2,}(-.*)?"
 """A code that resembles a fraction, such as 008.45 or the version 1.2.3."""
 _IDENTIFIER = r"[\pL0-9]+([-./_: ][\pL0-9]+)*"
 _QUANTITY = r"[0-9.]+ \pL+"
 _ODD_SHARE = 0.05
-"""So many odd cells, or a single one, say nothing about a column."""
+_ODD_CELLS = 3
+"""So large a share of odd cells, or so many among more numbers, say nothing about a column."""
+_POSTCODE_WIDTH_MIN = 4
+_ODD_CODES_MAX = 20
+"""More different codes than this, all as wide as the numbers, are no accident at any share."""
 _STATUS_WORDS_MAX = 20
 """A column of more different words than this holds prose or names, and not statuses."""
 _SAMPLE_CELLS = 1000
@@ -110,10 +103,11 @@ class ColumnParser:
             if column is not None:
                 return column, learned
 
-        values = self._trimmed
+        values = self._present
         match learned.kind:
             case "null":
-                return pa.nulls(len(values)), learned
+                texts = pc.if_else(pc.is_valid(values), self.texts, None)
+                return self._mixed([], self._bare(values), texts), learned
             case "json":
                 numbers = self._numbers.unambiguous(self._bare(values))
                 return self._mixed([], numbers, self.texts), learned
@@ -140,6 +134,8 @@ class ColumnParser:
         """Complete a column: with those of `values` that are numbers or booleans, or with `texts`."""
         numbers = self._read(values, "integer")
         is_read = pc.is_valid(numbers)
+        long_integers = null_unless(pc.if_else(is_read, None, values), _LONG_INTEGER)
+        is_read = pc.or_(is_read, pc.is_valid(long_integers))
         # Among bare words, "true" is one more word.
         if parts or self._quoting is Quoting.TEXT:
             booleans = self._read(values, "boolean")
@@ -148,6 +144,7 @@ class ColumnParser:
         parts = [
             *parts,
             self._without_missing(numbers, "integer"),
+            tables.as_json(long_integers),
             pc.if_else(is_read, None, texts),
         ]
         filled = [part for part in parts if part.null_count < len(part)]
@@ -189,28 +186,41 @@ class ColumnParser:
 
         `numbers` and `others` are the two parts of a sample of the `values`.
         """
-        odd_max = (len(numbers) + len(others)) * _ODD_SHARE
-        if len(numbers) > len(others):
-            odd_max = max(odd_max, 1)
         has_fractions = bool(count(pc.match_substring(numbers, ".")))
-        has_one_width = pc.count_distinct(pc.binary_length(numbers)).as_py() <= 1
-        if not has_fractions and count(matches(values, _CODE)):
-            return has_one_width or count(matches(others, _CODE)) > odd_max
+        if not has_fractions and self._are_codes(values):
+            return True
         if self._quoting is Quoting.TEXT:
             return False
+        size = len(numbers) + len(others)
         if has_fractions:
             is_respelt = self._quoting is Quoting.ALL and _has_two_spellings(values)
-            return is_respelt or count(matches(others, _DOTTED_CODE)) > odd_max
+            dotted = others.filter(matches(others, _DOTTED_CODE))
+            return is_respelt or _are_common(dotted, len(numbers), size)
 
         with_digits = others.filter(pc.match_substring_regex(others, "[0-9]"))
         is_like_id = pc.and_not(matches(with_digits, _IDENTIFIER), matches(with_digits, _QUANTITY))
         # Error codes such as E5 stand among readings of any width.
         ids = with_digits.filter(is_like_id)
-        if pc.count_distinct(ids).as_py() > 1 and len(ids) > (
-            odd_max if has_one_width else len(numbers)
-        ):
+        may_be_ids = _have_one_width(numbers) or len(ids) > len(numbers)
+        if may_be_ids and _are_common(ids, len(numbers), size):
             return True
         return len(others) > len(numbers) and pc.count_distinct(others).as_py() > _STATUS_WORDS_MAX
+
+    def _are_codes(self, values: Column) -> bool:
+        """Return whether codes such as 02134 are the rule among whole numbers."""
+        # Where all text is quoted, a bare number is a number, however long.
+        pattern = _CODE if self._quoting is Quoting.TEXT else f"{_CODE}|{_LONG_ID}"
+        codes = values.filter(matches(values, pattern))
+        if not len(codes):
+            return False
+        digits = values.filter(matches(values, "[-+]?[0-9]+"))
+        if _are_common(codes, len(digits) - len(codes), len(values)):
+            return True
+        if not _have_one_width(digits):
+            return False
+        if len(codes[0].as_py()) >= _POSTCODE_WIDTH_MIN and len(codes) > len(values) * _ODD_SHARE:
+            return True
+        return bool(pc.count_distinct(codes).as_py() > _ODD_CODES_MAX)
 
     @cached_property
     def _are_plainly_words(self) -> bool:
@@ -260,6 +270,16 @@ class ColumnParser:
         missing = pa.array([*MISSING, *(text.lower() for text in self._missing)])
         return pc.if_else(pc.is_in(pc.utf8_lower(trimmed), missing), None, trimmed)
 
+    @cached_property
+    def _present(self) -> Column:
+        """Like `_trimmed`, but a quoted "n/a" or "" is text, unless it is declared to be missing."""
+        if self._is_quoted is None:
+            return self._trimmed
+        trimmed = pc.utf8_trim_whitespace(self.texts)
+        declared = pa.array([text.lower() for text in self._missing], pa.string())
+        is_text = pc.and_not(self._is_quoted, pc.is_in(pc.utf8_lower(trimmed), declared))
+        return pc.if_else(is_text, trimmed, self._trimmed)
+
     def _bare(self, values: Column) -> Column:
         """Replace with NULL each cell whose quotes make text of it."""
         return values if self._is_quoted is None else pc.if_else(self._is_quoted, None, values)
@@ -271,8 +291,21 @@ class ColumnParser:
 
 
 def _sample(values: Column) -> Column:
-    """Return some cells, evenly spaced."""
-    return values.take(pa.arange(0, len(values), len(values) // _SAMPLE_CELLS + 1))
+    """Return some cells. Even spacing could fall in step with values that repeat."""
+    if len(values) <= _SAMPLE_CELLS:
+        return values
+    return values.take(sorted(random.Random(0).sample(range(len(values)), _SAMPLE_CELLS)))
+
+
+def _are_common(odd: Column, numbers: int, size: int) -> bool:
+    """Return whether odd cells are more than a few, among `size` cells with so many `numbers`."""
+    if len(odd) <= size * _ODD_SHARE or pc.count_distinct(odd).as_py() < 2:
+        return False
+    return len(odd) > _ODD_CELLS or len(odd) >= numbers
+
+
+def _have_one_width(texts: Column) -> bool:
+    return bool(pc.count_distinct(pc.binary_length(texts)).as_py() <= 1)
 
 
 def _has_two_spellings(numbers: Column) -> bool:

@@ -9,7 +9,8 @@ wherever the input is cut into chunks.
 import re
 from enum import Enum, auto
 
-from headrace_services.formats.cells import MISSING, looks_like_data
+from headrace_services.formats.cell_patterns import MISSING
+from headrace_services.formats.cells import looks_like_data
 from headrace_services.formats.grammar import Row
 from headrace_services.formats.header import ANNOTATION, TOA5, Header, is_annotation
 from headrace_services.formats.units import may_be_units
@@ -74,8 +75,8 @@ def _any_of(names: list[str]) -> str:
     return "|".join(map(re.escape, short[:_PATTERN_NAMES_MAX]))
 
 
-def judge(row: Row, header: Header, is_set_off: bool) -> Verdict:
-    """Judge a row under a header. If it `is_set_off`, a blank line or a title is right above it."""
+def judge(row: Row, header: Header, has_title: bool) -> Verdict:
+    """Judge a row under a header. If it `has_title`, that header's title is repeated above it."""
     typed = header.typed
     if row.filled == [cell for cell in header.cells if cell]:
         return Verdict.HEADER if len(row.filled) > 1 or typed else Verdict.OTHER
@@ -93,9 +94,9 @@ def judge(row: Row, header: Header, is_set_off: bool) -> Verdict:
     if len(row.filled) == 1 < len(header.names):
         is_narrowed = known and len(row.cells) == 1
         return Verdict.HEADER_IF_FOLLOWED if is_narrowed else Verdict.OTHER
-    if _likeness(row, header, names) > 1:
+    if _is_renamed(row, header, names):
         return Verdict.HEADER
-    if not header.has_room_for(row.cells) or (is_set_off and is_doubtful(row, header)):
+    if not header.has_room_for(row.cells) or (has_title and is_doubtful(row, header)):
         return Verdict.HEADER_IF_FOLLOWED
     return Verdict.OTHER
 
@@ -117,7 +118,7 @@ def is_doubtful(row: Row, header: Header) -> bool:
 def may_be_title(row: Row, header: Header) -> bool:
     """Return whether a row is left out if a header follows. A record, even a torn one, is not."""
     first = row.cells[0]
-    if is_annotation(row) or (first, len(row.filled)) in header.titles:
+    if is_annotation(row) or is_known_title(row, header):
         return True
     fits = header.has_room_for(row.cells)
     if first.startswith(("#", "sep=")) and not fits:
@@ -129,18 +130,27 @@ def may_be_title(row: Row, header: Header) -> bool:
     return not fits or len(row.filled) * 2 <= len(row.cells)
 
 
-def _likeness(row: Row, header: Header, names: set[str]) -> int:
-    """Score how much a row of words is like the header. No record is likely to reach 2."""
-    score = 0
+def _is_renamed(row: Row, header: Header, names: set[str]) -> bool:
+    """Return whether a row of words keeps so much of the header that it can be no record."""
+    has_name = False
+    has_abbreviation = False
     for cell, name, kind in zip(row.cells, header.names, header.kinds, strict=False):
         stem = _stem(cell)
-        if stem in names:
-            score += 1 if kind == "text" else 2
-        elif kind == "time" and _TIME_NAME.fullmatch(stem):
-            score += 2
-        elif kind != "text" and " " not in cell and _is_abbreviation(stem, _stem(name)):
-            score += 1
-    return score
+        has_name |= stem in names
+        if kind == "text":
+            continue
+        if stem in names and stem == _stem(name):
+            return True
+        if kind == "time" and _TIME_NAME.fullmatch(stem):
+            return True
+        if stem not in names and " " not in cell:
+            has_abbreviation |= _is_abbreviation(stem, _stem(name))
+    return has_name and has_abbreviation
+
+
+def is_known_title(row: Row, header: Header) -> bool:
+    """Return whether a row is like a line of the header's title."""
+    return (row.cells[0], len(row.filled)) in header.titles
 
 
 def _has_other_numbers_for_names(row: Row, header: Header) -> bool:

@@ -230,8 +230,8 @@ class Divider:
             if not row.cells or len(above) > _TITLE_LINES_MAX:
                 return []
             if not is_annotation(row):
-                is_set_off = bool(above) or row.start > start
-                verdict = header_changes.judge(row, self.header, is_set_off)
+                has_title = any(header_changes.is_known_title(line, self.header) for line in above)
+                verdict = header_changes.judge(row, self.header, has_title)
                 if verdict is Verdict.HEADER or (above and is_annotation(above[-1])):
                     return [*above, row]
                 if verdict is Verdict.HEADER_IF_FOLLOWED:
