@@ -2,7 +2,8 @@
 
 import re
 
-from headrace_services.formats.cells import MISSING, looks_like_data
+from headrace_services.formats.cell_patterns import MISSING
+from headrace_services.formats.cells import looks_like_data
 from headrace_services.formats.grammar import Row
 
 _SYMBOL = (
