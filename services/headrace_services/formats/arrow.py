@@ -8,16 +8,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import pyarrow as pa
-from msgspec.structs import replace
 
-from headrace_dscl.values import TYPES
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.importing import ColumnTypeError, check_names, imported
 from headrace_engine.rows.tables import Column, Table
+from headrace_services.formats import declared_fields
 from headrace_services.formats.bare_times import with_zone
-from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
-from headrace_services.formats.jsonlines import JsonLines
 from headrace_services.formats.records import (
     Chunk,
     Decoded,
@@ -90,45 +87,17 @@ class Arrow:
 
     def _as_declared(self, events: Table) -> tuple[Table, list[Reject]]:
         """Convert the declared fields by the rules for JSON, and reject the rows that do not fit."""
-        declared = self._declared
-        columns = tables.columns_of(events)
-        types = {
-            name: kind
-            for name, kind in declared.types.items()
-            if name not in columns or not _is_surely(columns[name], kind)
-        }
-        if not types or not events.num_rows:
+        if not events.num_rows:
             return events, []
-        # A declared format says how text or numbers spell a time.
-        formats = {
-            name: spelling
-            for name, spelling in declared.formats.items()
-            if name in columns and not pa.types.is_temporal(columns[name].type)
-        }
-        reader = JsonLines(MemorySource(b"", ""), replace(declared, types=types, formats=formats))
-        lines = jsonrows.json_lines(events.select([_ROW, *types.keys() & columns.keys()]))
-        converted = reader.decode(lines, {}, 0)
-
-        # A dead letter holds the whole row, and not only the declared fields.
-        misfits = [reject.line for reject in converted.rejects]
-        rejected = events.take(pa.array(misfits, pa.int64()))
-        originals = jsonrows.json_lines(rejected).splitlines()
-        numbered = zip(rejected[_ROW].to_pylist(), originals, converted.rejects, strict=True)
-        rejects = [Reject(row, original, reject.reason) for row, original, reject in numbered]
-
-        events = tables.without(events, misfits)
-        if converted.tables:
-            accepted = tables.concat(converted.tables)
-            for name in types:
-                events = tables.with_column(events, name, accepted[name])
-        return events, rejects
-
-
-def _is_surely(values: Column, type_name: str) -> bool:
-    """Return whether a column's type shows that all its values are of a declared type."""
-    shape = TYPES[type_name]
-    has_narrower_range = shape.kind == "integer" and type_name not in ("int", "integer", "long")
-    return values.type == tables.arrow_type(shape) and not has_narrower_range
+        converted, reasons = declared_fields.convert_table(events, self._declared)
+        misfits = sorted(reasons)
+        rejects = []
+        if misfits:
+            rejected = events.take(misfits)
+            originals = jsonrows.json_lines(rejected).splitlines()
+            numbered = zip(rejected[_ROW].to_pylist(), originals, misfits, strict=True)
+            rejects = [Reject(row, original, reasons[index]) for row, original, index in numbered]
+        return tables.without(pa.table(tables.columns_of(events) | converted), misfits), rejects
 
 
 def _import(table: Table) -> tuple[Mapping[str, Column], _Reasons]:

@@ -29,13 +29,24 @@ def with_zone(table: Table, declared: Declared) -> Table:
     if not declared.timezone:
         return table
     for index, field in enumerate(table.schema):
-        is_declared = declared.types.get(field.name, "json") != "json"
-        if is_declared and not pa.types.is_timestamp(field.type):
-            continue
-        if declared.types.get(field.name) != "date" and not field.name.startswith(tables.HIDDEN):
-            values = _converted(contiguous(table.column(index)), declared.timezone)
+        if not field.name.startswith(tables.HIDDEN):
+            values = _field(field.name, table.column(index), declared)
             table = table.set_column(index, field.name, values)
     return table
+
+
+def _field(path: str, values: Column, declared: Declared) -> Column:
+    """Convert a column or a member of one, but for what is left to a declaration."""
+    arrow = values.type
+    type_name = declared.types.get(path, "json")
+    if type_name == "date" or (type_name != "json" and not pa.types.is_timestamp(arrow)):
+        return values
+    values = contiguous(values)
+    if pa.types.is_struct(arrow) and arrow.num_fields:
+        named = zip(arrow.names, values.flatten(), strict=True)
+        members = [_field(f"{path}.{name}", member, declared) for name, member in named]
+        return pa.StructArray.from_arrays(members, arrow.names, mask=values.is_null())
+    return _converted(values, declared.timezone)
 
 
 def _converted(values: Column, zone: str) -> Column:

@@ -48,3 +48,8 @@ class Declared(Struct, frozen=True, omit_defaults=True):
     def shapes(self) -> dict[str, Shape]:
         """The declared fields, each with its type."""
         return {name: TYPES[kind] for name, kind in self.types.items()}
+
+    @property
+    def columns(self) -> list[str]:
+        """The declared fields that are no paths. Every record has these, if only as NULL."""
+        return [name for name in self.types if "." not in name]

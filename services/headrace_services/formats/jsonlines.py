@@ -62,7 +62,8 @@ class JsonLines:
             columns = tables.columns_of(table)
             declared, reasons = declared_fields.convert(columns, own.texts, self._declared)
             own.without(reasons, decoded)
-            events = stamped(declared | columns | declared, table.num_rows, arrived)
+            leading = {name: declared[name] for name in self._declared.columns}
+            events = stamped(leading | columns | declared, table.num_rows, arrived)
             if len(reasons) < table.num_rows:
                 decoded.tables.append(with_zone(tables.without(events, reasons), self._declared))
         decoded.rejects.sort()
@@ -74,10 +75,11 @@ class JsonLines:
         """Parse only the wanted and the declared fields of a chunk. The `Decoded` has no tables.
 
         Return None if those are over `share_max` of the fields, or if it takes `decode` to tell
-        which lines are records.
+        which lines are records, to apply a zone or to convert a nested field.
         """
         names = wanted | self._declared.types.keys()
-        if self._declared.timezone or len(names) > share_max * _field_count(content):
+        has_paths = len(self._declared.columns) < len(self._declared.types)
+        if has_paths or self._declared.timezone or len(names) > share_max * _field_count(content):
             return None
         decoded = Decoded(fields)
         texts = _candidates(content, decoded).texts
