@@ -132,7 +132,7 @@ def test_a_declared_time_is_read_by_its_format_or_its_size(world, name, value, f
 
 
 def test_a_number_is_a_time_where_its_size_shows_its_unit(world):
-    world.feed("in", [{"t": t} for t in (1772370300, 1772370300000, 1772370300000000, 20260301)])
+    world.feed("in", [{"t": t} for t in (1772370300, 1772370300000, 1772370300000000, 86_400)])
     window = '<window time="t" size="1m"><aggregate name="n">count(*)</aggregate></window>'
     world.run(document(f'<pipeline from="in" to="out">{window}</pipeline>'))
     assert [(row["window_start"], row["n"]) for row in world.rows("out")] == [

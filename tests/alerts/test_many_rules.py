@@ -119,7 +119,7 @@ def test_a_field_that_only_a_few_events_have_has_not_gone():
 
 
 def test_adjacent_rules_keep_their_own_keys(world):
-    world.feed("in", [{"after": {"id": 1}, "v": 1}, {"after": {"id": 2}, "V": 1}])
+    world.feed("in", [{"after": {"id": 1}, "v": 1}, {"after": {"id": 2}, "v": 1}])
     stages = '<alert name="a" when="v > 0" by="after.id"/><alert name="b" when="v > 0"/>'
     world.run(document(pipeline(stages)))
     found = [(alert["name"], alert["key"]) for alert in world.rows("alerts")]

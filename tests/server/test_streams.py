@@ -123,7 +123,7 @@ def test_dead_letters_go_in_again_where_they_failed(server):
             more=f'<streams><stream name="in">{fields}</stream></streams>',
         )
 
-    server.ok("PUT", "/v1/documents/d", text("s * 2"))
+    server.ok("PUT", "/v1/documents/d", text("s * 2", '<field name="k" type="int"/>'))
     server.publish("in", [{"s": "1", "k": 1}, {"s": "x"}, {"s": "3", "k": "odd"}])
     server.events("dead_letters", 2)
     server.ok("PUT", "/v1/documents/d", text("try_cast(s as int)", '<field name="k" type="json"/>'))

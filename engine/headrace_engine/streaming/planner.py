@@ -188,6 +188,7 @@ class BatchPlanner:
         self._timer: asyncio.TimerHandle | None = None
         # After a restart only the stages know whether they are waiting for time to pass.
         self._is_timer_due = self._engine.inputs.is_live and position.number > 0
+        self._was_bulk = False
         self._has_deferred = False
         self._clock_steps = StepDetector(self._engine.now)
 
@@ -259,14 +260,15 @@ class BatchPlanner:
         quiet_s = self._loop.time() - self._quiet_since
         self.cancel_timer()
         self._is_timer_due = False
-        if self.backlog >= _BULK_ROWS and not self._calls_services:
+        is_sustained = self._was_bulk and quiet_s < _LINGER_S
+        if is_sustained and self.backlog >= _BULK_ROWS and not self._calls_services:
             await self._linger()
         while self._engine.disk_is_low():
             await self.reader.wait_for_disk("the disk is down to its reserve")
         return quiet_s
 
     async def _linger(self) -> None:
-        """Wait briefly for a full batch. While events come in bulk, more are likely to follow."""
+        """Wait briefly for a full batch. While events keep coming in bulk, more are likely to follow."""
 
         def is_full() -> bool:
             self._stream.note_reader(self._stream.head.end_offset)  # The writer must not wait.
@@ -384,6 +386,7 @@ class BatchPlanner:
         self._context.tree.child(key).set(PipelineKey.PLAN, plan)
 
         self.next_number = plan.number + 1
+        self._was_bulk = plan.stop - plan.offset >= _BULK_ROWS
         self._offset = plan.stop
         self._now_us = plan.now_us
         self._has_deferred = plan.may_defer
