@@ -86,10 +86,10 @@ def test_nested_times_follow_their_declarations_and_the_zone(is_arrow):
         timezone="Europe/Oslo",
     )
     event = {"a": dict.fromkeys(("at", "note", "other"), "2026-01-03 09:00")}
-    if is_arrow:
-        decoded = Arrow(declared).decode(pa.Table.from_pylist([event]), {}, 0)
-    else:
-        decoded = decode(declared, json.dumps(event))
+    table = pa.Table.from_pylist([event])
+    decoded = (
+        Arrow(declared).decode(table, {}, 0) if is_arrow else decode(declared, json.dumps(event))
+    )
     assert decoded.tables[0]["a"].type["at"].type == tables.TIME
     assert events(decoded)[0]["a"] == {
         "at": "2026-03-01T08:00:00Z",
