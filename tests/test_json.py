@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from headrace_engine.log import compaction
 from headrace_engine.questions import Question
 from headrace_engine.rows import json_parsing, jsonrows, lines, tables
+from support.faults import skim_early
 from support.world import World, assert_keys_name_bodies, document, open_node
 
 COPY = '<pipeline from="in" to="out"/>'
@@ -20,8 +21,7 @@ FILLER = {f"f{n}": n for n in range(40)}
 
 @pytest.fixture(autouse=True)
 def skim_small_chunks(monkeypatch):
-    monkeypatch.setattr("headrace_services.ingest.decoding.SKIM_FROM_BYTES", 0)
-    monkeypatch.setattr("headrace_services.formats.jsonlines._SAMPLE_BYTES", 0)
+    skim_early(monkeypatch)
 
 
 def present(value):

@@ -17,7 +17,15 @@ from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.faults import NeverSentError, broken, failed
 from headrace_dscl.errors import DocumentError
 from headrace_engine.workflow.lifecycle import ConflictError
-from support.faults import FailingStore, compact_early, read_events, run_lives, seeds, set_disk_low
+from support.faults import (
+    FailingStore,
+    compact_early,
+    read_events,
+    run_lives,
+    seeds,
+    set_disk_low,
+    skim_early,
+)
 from support.generating import Flow, Pipe, Saga, is_refused
 from support.world import (
     EPOCH,
@@ -47,6 +55,7 @@ class Simulation:
         self.calls, self.answered = [], Counter()
         self.runs, self.published, self.changes = {}, 0, 0
         self.skew_s, self.is_calm, self.dead = 0.0, False, set()
+        self.lines_read = []
 
     def now(self):
         return EPOCH + self.skew_s + asyncio.get_running_loop().time()
@@ -98,7 +107,7 @@ class Simulation:
                     "s", EndpointState(name, Scripted(self, "s", name, self.answer))
                 )
             # Promise 1: what was acknowledged is there.
-            assert (await read_events(node, "in"))[: self.published] == self.pipe.events[
+            assert (await self.stored_events(node))[: self.published] == self.pipe.events[
                 : self.published
             ]
             for run in self.runs.values():
@@ -112,6 +121,14 @@ class Simulation:
                 await asyncio.sleep(
                     1
                 )  # The compactor runs at least once, however soon the runs ended.
+
+    async def stored_events(self, node):
+        """Return the published events without their nulls, and check that each reads as it has before."""
+        lines = [line async for part in node.streams.read("in") for line in part.splitlines()]
+        assert lines[: len(self.lines_read)] == self.lines_read
+        self.lines_read = lines
+        events = map(json.loads, lines)
+        return [{name: v for name, v in event.items() if v is not None} for event in events]
 
     async def feed(self, node, bodies):
         for name, made in ("flow", self.flow), ("pipe", self.pipe), ("saga", self.saga):
@@ -175,7 +192,7 @@ class Simulation:
             "finished",
         )
         # 1 and 2: each event is there once, and accounted for.
-        assert await read_events(node, "in") == self.pipe.events
+        assert await self.stored_events(node) == self.pipe.events
         assert_accounted_for(pipe)
         # 3: effects inside happen once, and a call keeps its key and its body.
         assert (
@@ -226,4 +243,5 @@ class Simulation:
 @pytest.mark.parametrize("seed", seeds("1-16"))
 def test_the_promises_hold(tmp_path, monkeypatch, seed):
     compact_early(monkeypatch, BODY)
+    skim_early(monkeypatch)
     run_lives(Simulation(seed, tmp_path / "data"), seed, LIVES)

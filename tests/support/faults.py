@@ -66,6 +66,13 @@ def compact_early(monkeypatch, rows):
     monkeypatch.setattr("headrace_engine.log.compaction.FAN_IN", 3)
 
 
+def skim_early(monkeypatch):
+    """Make even small batches of JSON be stored as text, if their readers do not use every field."""
+    monkeypatch.setattr("headrace_services.ingest.decoding.SKIM_FROM_BYTES", 0)
+    monkeypatch.setattr("headrace_services.ingest.decoding._SHARE_MAX_IF_COMPACTED", 1)
+    monkeypatch.setattr("headrace_services.formats.jsonlines._SAMPLE_BYTES", 0)
+
+
 async def read_events(node, stream):
     return [
         json.loads(line) async for part in node.streams.read(stream) for line in part.splitlines()

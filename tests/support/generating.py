@@ -13,6 +13,9 @@ HANDLERS = [
 ]
 
 
+_ODD_FIELDS = [{}, {"note": 1}, {"note": "n/a"}, {}, {"note": {"a": 2**53 + 1}}, {"more": [0.5]}]
+
+
 class Flow:
     """Control flow whose every call is told apart by its parameters. The service answers `n + 1`."""
 
@@ -94,6 +97,10 @@ class Pipe:
             {"id": n, "k": rng.choice("abcd"), "v": rng.randrange(10), "t": 1_700_000_000 + n - rng.choice([0, 0, 3, 40])}
             for n in range(count)
         ]  # fmt: skip
+        for event in self.events:
+            # Types drift and fields come and go, so batches and segments vary in their schemas.
+            event["v"] = float(event["v"]) if event["id"] % 17 == 0 else event["v"]
+            event |= _ODD_FIELDS[event["id"] // 5 % len(_ODD_FIELDS)]
         self.rows, self.dead, self.alerts = self.events, [], []
         kinds = [self._filter, self._dedupe, self._previous, self._invoke, self._alert]
         kinds = rng.sample(kinds, rng.randint(1, 5)) + [self._window] * (rng.random() < 0.7)

@@ -27,7 +27,8 @@ from headrace_services.formats.records import Chunk, InputError, reason_of
 from headrace_services.formats.text_encoding import Transcoder, is_utf_8
 
 FIRST_CHUNK_BYTES = 2**20
-CHUNK_BYTES = 8 * 2**20
+CHUNK_BYTES = 5 * 2**20
+"""A larger chunk takes more memory and saves no time."""
 RECORD_BYTES_MAX = 64 * 2**20
 WHOLE_BYTES_MAX = 2**30
 _HEAD_PATIENCE_S = 0.2
