@@ -40,7 +40,7 @@ _CLOCK = r"(?:[Tt ]\d\d:\d\d(?::\d\d)?|T\d\d(?:\d\d){0,2})(?:[.,]\d+)?"
 _ZONE = r"(?:[Zz]| ?(?:UTC|GMT|[+-]\d\d(?::?\d\d)?))?(?:\[[\w/+-]+\])?"
 _IN_LOGS = rf"(?:\w{{3}}, )?\d\d?[/ ]\w{{3}}[/ ]{_YEAR}[: ]\d\d:\d\d:\d\d"
 """As a web server writes a time in its log, or as HTTP and mail do."""
-_TIME = rf"(?:{_DAY}{_CLOCK}|{_IN_LOGS}){_ZONE}|{_YEAR}-W\d\d-\d"
+TIME_PATTERN = rf"(?:{_DAY}{_CLOCK}|{_IN_LOGS}){_ZONE}|{_YEAR}-W\d\d-\d"
 _UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _COMMON_TIME = rf"^{_YEAR}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d{{1,6}})?)?"
 _COMMON_TIMES = (
@@ -52,7 +52,7 @@ _TELLTALES = b":TWABCDEF"
 """Text has one of these bytes unless it is canonical as it stands."""
 _SHORTEST_TIME = len("2026-W09-7")
 
-_is_time = re.compile(_TIME, re.ASCII).fullmatch
+_is_time = re.compile(TIME_PATTERN, re.ASCII).fullmatch
 _is_uuid = re.compile(_UUID).fullmatch
 _beyond_microseconds = re.compile(r"[.,]\d{6}(\d+)").search
 _is_number = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII).fullmatch
@@ -142,7 +142,7 @@ def _canonical_texts(texts: Column) -> Column:
         return texts
     if (pc.max(pc.binary_length(texts)).as_py() or 0) < _SHORTEST_TIME:
         return texts
-    may_change = pc.match_substring_regex(texts, f"^(?:{_TIME}|{_UUID})$")
+    may_change = pc.match_substring_regex(texts, f"^(?:{TIME_PATTERN}|{_UUID})$")
     return _rewritten(texts, may_change, _canonical_times_or_uuids)
 
 

@@ -2,6 +2,7 @@
 
 Structs are united member by member, and lists item by item. A leaf whose values have no exact type
 in common is JSON, in which equal numbers are written alike. So SQL groups 7 with 7.0.
+Beside typed times, text that spells a time is that time.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,9 +14,12 @@ import pyarrow as pa
 from headrace_dscl import shapes
 from headrace_dscl.expressions.sql import SQL_TYPES, named, quote
 from headrace_engine.rows import jsonrows, tables
+from headrace_services.warehouse import mixed_times
 
 _DIGITS_MAX = 38
 _NANOSECONDS = pa.timestamp("ns", "UTC")
+_JSON_WITH_TIMES = pa.json_(pa.large_string())
+"""Stands for JSON in which each time is written in UTC. Its storage type only sets it apart."""
 
 CANONICAL = '"\x01canonical"'
 """A macro that writes a JSON number in one way, and turns JSON's null into NULL."""
@@ -61,7 +65,24 @@ def common_type(parts: Sequence[Values], has_rows: Callable[[str], bool]) -> Any
         return tables.TIME if all(arrow.unit != "ns" for arrow in types) else _NANOSECONDS
     if all(map(_is_number, types)):
         return _common_number(filled, has_rows)
+    if any(map(pa.types.is_timestamp, types)):
+        are_times = all(_has_only_times(part, has_rows) for part in filled)
+        return tables.TIME if are_times else _JSON_WITH_TIMES
     return tables.JSON
+
+
+def _has_only_times(part: Values, has_rows: Callable[[str], bool]) -> bool:
+    if part.arrow != pa.string():
+        return bool(part.arrow == tables.TIME)
+    is_other = f"v IS NOT NULL AND {mixed_times.exact_instant('v')} IS NULL"
+    return not has_rows(f"FROM ({part.select}) WHERE {is_other}")
+
+
+def leaf_kinds(arrow: Any) -> set[str]:
+    """Return the kinds of the scalars in a `common_type`, at any depth."""
+    if pa.types.is_list(arrow) or pa.types.is_struct(arrow):
+        return {kind for n in range(arrow.num_fields) for kind in leaf_kinds(arrow.field(n).type)}
+    return {"json" if arrow == _JSON_WITH_TIMES else tables.shape_of(arrow).kind}
 
 
 def _is_number(arrow: Any) -> bool:
@@ -121,7 +142,7 @@ def _sql_type(arrow: Any) -> str:
         return f"STRUCT({', '.join(f'{named(f.name)} {_sql_type(f.type)}' for f in arrow)})"
     if pa.types.is_decimal(arrow) and arrow.precision <= _DIGITS_MAX:
         return f"DECIMAL({arrow.precision}, {arrow.scale})"
-    kind = tables.shape_of(arrow).kind
+    (kind,) = leaf_kinds(arrow)
     is_common = (
         kind in ("integer", "double", "text", "boolean", "date", "json") or arrow == tables.TIME
     )
@@ -134,6 +155,10 @@ def converted(sql: str, arrow: Any, target: Any, depth: int = 0) -> str:
         return "NULL"
     if target == tables.JSON:
         return f"{CANONICAL}({_json_text(sql, arrow, depth)})"
+    if target == _JSON_WITH_TIMES:
+        return mixed_times.in_utc(converted(sql, arrow, tables.JSON, depth))
+    if (arrow, target) == (pa.string(), tables.TIME):
+        return mixed_times.instant(sql)
     if arrow == target and _is_read_as_it_is(arrow):
         return sql
     if pa.types.is_list(target):

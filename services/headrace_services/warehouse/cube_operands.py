@@ -1,10 +1,17 @@
 """A cube's levels and measures as SQL that groups and orders values as a window does."""
 
+import duckdb
+from duckdb.func import PythonUDFType
+
 from headrace_dscl import shapes
-from headrace_dscl.expressions.sql import NOTHING, SQL_TYPES, Sql, Translator
-from headrace_dscl.expressions.tree import Node, column
-from headrace_services.stages.aggregates import NUMERAL, VALUE, order_key, with_order_key
+from headrace_dscl.expressions.sql import COMPARISONS, NOTHING, SQL_TYPES, Sql, Translator
+from headrace_dscl.expressions.tree import Node, column, literal
+from headrace_engine.rows import key_parts
+from headrace_services.stages.aggregates import NUMERAL, VALUE
+from headrace_services.warehouse import mixed_numbers
 from headrace_services.warehouse.column_types import CANONICAL
+from headrace_services.warehouse.mixed_numbers import TOTAL, ExactTranslator
+from headrace_services.warehouse.mixed_times import is_time, order_key, with_order_key
 from headrace_services.warehouse.twins import spelling_of
 
 _MAY_HOLD_NUMBERS = shapes.TEXT, shapes.JSON
@@ -15,13 +22,44 @@ _BY_POSITION = "first", "last", "any_value", "arbitrary", "list", "array_agg", "
 """These give some of their operand's values too."""
 
 
+def define_key_text(db: duckdb.DuckDBPyConnection) -> None:
+    """Define the function that `cell_key` calls."""
+    text = duckdb.sqltype("VARCHAR")
+    db.create_function(
+        "key_text", lambda texts: key_parts.canonical(texts), [text], text, type=PythonUDFType.ARROW
+    )
+
+
+def cell_key(level: Sql) -> str | None:
+    """Return SQL that all spellings of a level's value share, or None if its type has only one."""
+    if level.shape == shapes.JSON:
+        text = f"key_text({level.text} ->> '$')"
+        return f"if(json_type({level.text}) = 'VARCHAR', to_json({text}), {level.text})"
+    return f"key_text({level.text})" if level.shape == shapes.TEXT else None
+
+
+def with_times_read(node: Node, translator: Translator) -> Node | None:
+    """If a node compares JSON with constants that spell times, make it compare times."""
+    if node.op not in COMPARISONS or node.op == "is":
+        return None
+    others = [arg for arg in node.args if not (arg.op == "literal" and is_time(arg.value))]
+    if len(others) != 1 or translator.translate(others[0]).shape != shapes.JSON:
+        return None
+    test = Node(node.op, tuple(Node("time", (arg,), True) for arg in node.args))
+    if node.op not in ("=", "<>", "in"):
+        return test
+    is_null = Node("is", (others[0], literal(None)))
+    otherwise = Node("case", (is_null, literal(None), literal(node.op == "<>")))
+    return Node("call", (test, otherwise), "coalesce")
+
+
 class CubeOperands:
     """Translates expressions over the columns of a cube's source."""
 
     def __init__(self, fields: dict[str, Sql]) -> None:
         self._fields = fields
         self._added: dict[str, Sql] = {}
-        self.translator = Translator(lambda name: None, self.column)
+        self.translator = ExactTranslator(lambda name: None, self.column)
 
     def column(self, name: str) -> Sql:
         """Return the SQL of a column, which is NULL if no event has had it."""
@@ -40,7 +78,8 @@ class CubeOperands:
         return Sql(f"if({is_number}, {text}::JSON, {CANONICAL}({value.text}))", shapes.JSON)
 
     def measure(self, tree: Node) -> Node:
-        """Return a measure in which no aggregate orders numbers as text."""
+        """Return a measure in which no aggregate orders numbers as text, or rounds an integer."""
+        tree = tree.rewrite(lambda node: with_times_read(node, self.translator))
         return tree.rewrite(lambda node: self._call(node) if node.op == "aggregate" else None)
 
     def _call(self, call: Node) -> Node:
@@ -56,6 +95,10 @@ class CubeOperands:
                     order_key(key, about.name if index < about.arity else "")
                 )
         first = self.translator.translate(args[0]) if about.arity else NOTHING
+        if about.name == "sum" and first.shape == shapes.JSON:
+            parts = mixed_numbers.integers(first), mixed_numbers.fractions(first)
+            sums = (Node("aggregate", (self._opaque(part), *args[1:]), about) for part in parts)
+            return Node(TOTAL, tuple(sums))
         if about.name in _BY_ORDER and first.shape in _MAY_HOLD_NUMBERS:
             keyed = Node(
                 "aggregate", (self._opaque(with_order_key(first, about.name)), *args[1:]), about

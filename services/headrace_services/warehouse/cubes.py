@@ -33,9 +33,11 @@ from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.log.segment_files import OFFSET
 from headrace_engine.questions import Question
 from headrace_engine.rows import duck, tables
-from headrace_services.stages.aggregates import MERGEABLE, Partial, order_key
-from headrace_services.warehouse.cube_operands import CubeOperands
+from headrace_services.stages.aggregates import MERGEABLE, Partial
+from headrace_services.warehouse.cube_operands import CubeOperands, cell_key, with_times_read
 from headrace_services.warehouse.messages import CubePlan
+from headrace_services.warehouse.mixed_numbers import ExactTranslator
+from headrace_services.warehouse.mixed_times import order_key
 from headrace_services.warehouse.relations import Relation, internal
 from headrace_services.warehouse.twins import marked, spelling_of, unmarked
 
@@ -119,8 +121,8 @@ class _Cache(Struct):
     merged_rows: int = 0
     """How many rows the table had when it was last merged."""
     added_rows: int = 0
-    fits: bool = True
-    """False once the table has run out of memory."""
+    is_usable: bool = True
+    """False once the table has run out of memory, or an event has made a measure fail."""
 
 
 class Cubes:
@@ -175,17 +177,24 @@ class Cubes:
             rows = f"(SELECT {', '.join(['*', *grain])} FROM {named(source)})"
             values = {name: over_events.translate(tree).text for name, tree in measures.items()}
 
-        over_levels = Translator(
-            lambda name: question.variables[name[1:]],
-            lambda name: level_named(name) or (NOTHING if is_on_levels else operands.column(name)),
-        )
+        def translator() -> Translator:
+            return ExactTranslator(
+                lambda name: question.variables[name[1:]],
+                lambda name: (
+                    level_named(name) or (NOTHING if is_on_levels else operands.column(name))
+                ),
+            )
+
+        over_levels = translator()
         test = where.tree.rewrite(lambda node: _localize_dates(node, time_levels))
-        listed = [f"{levels[name].text} AS {_output(name)}" for name in by]
+        test = test.rewrite(lambda node: with_times_read(node, translator()))
+        listed = [f"{_shown(levels[name])} AS {_output(name)}" for name in by]
         listed += [f"{sql} AS {_output(name)}" for name, sql in values.items()]
         # The condition is inside, where no measure's name can hide a column's.
         sql = f"SELECT {', '.join(listed)} FROM (FROM {rows} WHERE {over_levels.condition(test)})"
         if by:
-            sql = f"FROM ({sql} GROUP BY {_ordinals(len(by))}) ORDER BY {_sort_keys(by, levels)}"
+            keys = (cell_key(levels[name]) or str(n) for n, name in enumerate(by, 1))
+            sql = f"FROM ({sql} GROUP BY {', '.join(keys)}) ORDER BY {_sort_keys(by, levels)}"
 
         if relation and relation.append_only_sql is not None and not relation.stop:
             absent = []  # The stream is empty.
@@ -209,13 +218,13 @@ class Cubes:
         }
 
     def _refresh(self, table: str, cells: _FinestCells) -> bool:
-        """Bring a table of finest cells up to date. Return False if it does not fit in memory."""
+        """Bring a table of finest cells up to date. Return False if the events must be scanned."""
         db = self._db
         relation = cells.relation
         cache = self._caches.get(table)
         definition = repr((relation.name, relation.first, cells.grain, cells.partials))
         if cache and cache.stop == relation.stop and cache.definition == definition:
-            return cache.fits
+            return cache.is_usable
         types = str(db.sql(cells.since(0)).types)
         if (
             not cache
@@ -227,14 +236,15 @@ class Cubes:
             db.execute(f"CREATE OR REPLACE TABLE {table} AS {cells.since(0)} LIMIT 0")
         self._caches.pop(table, None)  # After a failure below, the table is built anew.
         try:
-            if cache.fits:
+            if cache.is_usable:
                 self._add_new_events(table, cells, cache)
-        except duckdb.OutOfMemoryException:
+        except duckdb.OutOfMemoryException, duckdb.DataError, duckdb.InvalidInputException:
+            # A scan fails only if `where` lets the event at fault through.
             db.execute(f"DROP TABLE {table}")
-            cache.fits = False
+            cache.is_usable = False
         cache.stop = relation.stop
         self._caches[table] = cache
-        return cache.fits
+        return cache.is_usable
 
     def _add_new_events(self, table: str, cells: _FinestCells, cache: _Cache) -> None:
         inserted = self._db.execute(f"INSERT INTO {table} {cells.since(cache.stop)}")
@@ -284,6 +294,15 @@ def columns_read(plan: CubePlan, question: Question) -> list[str]:
 def _output(name: str) -> str:
     """Return the identifier for a column of the answer."""
     return named(marked(name))
+
+
+def _shown(level: Sql) -> str:
+    """Return the SQL of a level in an answer. Of a value's spellings, every row shows the same."""
+    key = cell_key(level)
+    if key is None:
+        return level.text
+    least = f"min(min({level.text})) OVER (PARTITION BY {key})"
+    return f"CAST({least} AS JSON)" if level.shape == shapes.JSON else least
 
 
 def _sort_keys(names: list[str], levels: dict[str, Sql]) -> str:
@@ -439,7 +458,7 @@ def _roll_up(measures: dict[str, Node], over_events: Translator) -> _RollUp | No
         )
         return column(name)
 
-    over_partials = Translator(_no_variable, lambda name: values.get(name, NOTHING))
+    over_partials = ExactTranslator(_no_variable, lambda name: values.get(name, NOTHING))
     rolled_up = {
         name: over_partials.translate(tree.rewrite(replace_call)).text
         for name, tree in measures.items()

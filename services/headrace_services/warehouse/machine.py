@@ -80,13 +80,21 @@ class QueryMachine(Machine):
             self._state.put(StateKey.QUERY_TURN, msgspec.json.encode(schedule))
         return outcome
 
+    def _identities(self, levels: list[Column], count: int, prefix: str) -> Column:
+        """Return each cell's identity. One that format 1 emitted keeps the spelling that it has."""
+        canonical = columns.joined(prefix, columns.key_text(levels, count))
+        if self._emitted is None:
+            return canonical
+        spelt = columns.joined(prefix, columns.key_spelling(levels, count))
+        return pc.if_else(columns.among(spelt, self._emitted[IDENTITY]), spelt, canonical)
+
     def _changed_cells(self, cells: Table, moment: Moment) -> Outcome:
         """Emit the cells that are new or have changed, and retract those that no longer exist."""
         count = len(cells)
         asked = [name for name in self._question.by if name != self._question.pivot]
         levels = {resolve(name, cells.column_names) for name in asked} - {None}
-        keys = columns.key_spelling(cells.columns[: len(levels)], count)
-        hidden = {IDENTITY: columns.joined(moment.name[:8], keys), AS_OF: tables.repeat(0, count)}
+        identities = self._identities(cells.columns[: len(levels)], count, moment.name[:8])
+        hidden = {IDENTITY: identities, AS_OF: tables.repeat(0, count)}
         before = self._emitted
         now = pa.table(hidden | {"hash": _row_hashes(cells)})
         hidden[REVISED] = tables.repeat(before is not None, count)

@@ -1,9 +1,10 @@
-"""Rewrites a query so that JSON values mean in it what they mean in an expression.
+"""Rewrites a query so that JSON values and decimals mean in it what they mean in an expression.
 
 A field whose type drifts is a column of JSON, which DuckDB would order and compare as text. Its
 VARIANT is no help, as that puts every double above every integer and keeps 7 apart from 7.0. So
 each operation on JSON is replaced by what the translator of expressions writes for it, and each sort
-key by `aggregates.order_key`. Operations on other types are left as they are.
+key by `mixed_times.order_key`. So is arithmetic on decimals, where DuckDB's own would overflow or
+give a double. Operations on other types are left as they are.
 
 The tree is rewritten in place, from the leaves up. DuckDB's binder tells the type of an operand,
 when it is given a SELECT of that operand within the same FROM and WITH clauses.
@@ -16,13 +17,16 @@ from typing import Any
 import duckdb
 
 from headrace_dscl.errors import InvalidError
-from headrace_dscl.expressions import functions
+from headrace_dscl.expressions import arithmetic, functions
+from headrace_dscl.expressions.operands import NUMBERS, TEXTS, TIMES, as_time, unwrapped
 from headrace_dscl.expressions.sql import Sql, Translator, named, read_as
 from headrace_dscl.expressions.tree import Node, column
 from headrace_dscl.shapes import DECIMAL, JSON, OTHER, TEXT
-from headrace_services.stages.aggregates import VALUE, order_key, with_order_key
-from headrace_services.warehouse import syntax
+from headrace_services.stages.aggregates import VALUE
+from headrace_services.warehouse import mixed_numbers, mixed_times, syntax
 from headrace_services.warehouse.column_types import CANONICAL
+from headrace_services.warehouse.mixed_numbers import KEEP_INTEGERS, TOTAL, ExactTranslator
+from headrace_services.warehouse.mixed_times import order_key, with_order_key
 from headrace_services.warehouse.operand_types import OperandTypes
 from headrace_services.warehouse.syntax import Syntax, Tree
 
@@ -35,7 +39,7 @@ _NEGATED = {"COMPARE_DISTINCT_FROM": "is", "COMPARE_NOT_IN": "in"}
 _ARITHMETIC = "+", "-", "*", "/", "//", "%", "**"
 _OF_TEXT = "||", "~~", "!~~", "~~*", "!~~*", "concat", "concat_ws", "string_agg"
 _OF_ITEMS = "list_min", "list_max", "list_sum", "list_avg", "list_sort", "list_reverse_sort"
-_FROM_TEXT = TEXT, DECIMAL
+_FROM_TEXT = "text", "decimal"
 """A cast from JSON to these would keep a string's quotes, or go by way of a double."""
 _KEY_KINDS = {"json", "text", "integer", "double", "decimal"}
 _BY_SECOND_ARGUMENT = "arg_min", "arg_max", "argmin", "argmax", "min_by", "max_by"
@@ -44,7 +48,12 @@ _BY_SECOND_ARGUMENT = "arg_min", "arg_max", "argmin", "argmax", "min_by", "max_b
 class MixedValues:
     """Rewrites one query, whose streams and views have been defined."""
 
-    def __init__(self, db: duckdb.DuckDBPyConnection, variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self, db: duckdb.DuckDBPyConnection, variables: Mapping[str, Any], has_long_integers: bool
+    ) -> None:
+        """Arithmetic on JSON gives doubles, unless `has_long_integers` says that they would round."""
+        self._variables = variables
+        self._has_long_integers = has_long_integers
         self._sql = Syntax(db)
         self._types = OperandTypes(db, variables)
         self._tables: set[str] = set()
@@ -150,18 +159,34 @@ class MixedValues:
     def _is_json(self, node: Tree) -> bool:
         return self._types.shape(node) == JSON
 
+    def _kind(self, node: Tree) -> str:
+        return self._types.shape(node).kind
+
+    def _is_decimal(self, node: Tree) -> bool:
+        """Return whether an operand is a decimal from the data. DuckDB takes 1.5 for one too."""
+        is_data = any("column_names" in inner for inner in syntax.nodes(node))
+        return is_data and self._types.shape(node) == DECIMAL
+
+    def _is_time(self, node: Tree) -> bool:
+        """Return whether an operand is a time, or a constant that spells one."""
+        constant = node.get("literal", {}).get("text")
+        if node["class"] == "PARAMETER":
+            constant = self._variables.get(node["identifier"])
+        return mixed_times.is_time(constant) or self._kind(node) in TIMES
+
     def _operand(self, node: Tree) -> Sql:
         return Sql(f"({self._sql.sql_of_expression(node)})", self._types.shape(node))
 
     def _wrap(self, node: Tree, sql: str) -> None:
         syntax.overwrite(node, self._sql.expression(sql))
 
-    def _translated(self, op: str, operands: Sequence[Tree], function: str | None = None) -> str:
+    def _translated(self, op: str, operands: Sequence[Tree], value: object = None) -> str:
         """Return the SQL that an expression has for an operation."""
         known = [self._operand(operand) for operand in operands]
-        translator = Translator(lambda name: None, lambda name: known[int(name)])
+        translating = ExactTranslator if self._has_long_integers else Translator
+        translator = translating(lambda name: None, lambda name: known[int(name)])
         args = tuple(column(str(index)) for index in range(len(known)))
-        return translator.translate(Node(op, args, function)).text
+        return translator.translate(Node(op, args, value)).text
 
     def _as_sort_key(self, node: Tree, function: str = "") -> None:
         if self._is_json(node):
@@ -182,13 +207,13 @@ class MixedValues:
             case "OPERATOR" if node["type"] in _COMPARISONS | _NEGATED:
                 self._compare(node, node["children"])
             case "BETWEEN" if any(self._is_json(node[key]) for key in ("input", "lower", "upper")):
-                lower = self._translated(">=", [node["input"], node["lower"]])
-                upper = self._translated("<=", [node["input"], node["upper"]])
+                lower = self._comparison(">=", [node["input"], node["lower"]])
+                upper = self._comparison("<=", [node["input"], node["upper"]])
                 self._wrap(node, f"({lower} AND {upper})")
             case "CASE":
                 results = [check["then_expr"] for check in node["case_checks"]]
                 self._unify([*results, node["else_expr"]])
-            case "CAST" if self._is_json(node["child"]) and self._types.shape(node) in _FROM_TEXT:
+            case "CAST" if self._is_json(node["child"]) and self._kind(node) in _FROM_TEXT:
                 self._as_kind(node["child"], "text")
             case "SUBQUERY" if node["subquery_type"] == "ANY":
                 self._compare_with_rows(node)
@@ -204,8 +229,31 @@ class MixedValues:
         if op == "=" and not has_constant and kinds <= _KEY_KINDS:
             sql = " = ".join(_key_text(self._operand(operand)) for operand in operands)
         else:
-            sql = self._translated(op, operands)
+            sql = self._comparison(op, operands)
         self._wrap(node, f"(NOT {sql})" if node["type"] in _NEGATED else sql)
+
+    def _comparison(self, op: str, operands: list[Tree]) -> str:
+        """Return the SQL of a comparison. What is no time is neither before nor after a time."""
+        if not any(map(self._is_time, operands)):
+            sql = self._translated(op, operands)
+            if op in ("=", "<>", "is", "in") or not {*map(self._kind, operands)} <= TEXTS:
+                return sql
+            left, right = (mixed_times.instant(unwrapped(self._operand(o)).text) for o in operands)
+            return f"coalesce({left} {op} {right}, {sql})"
+        if op == "in":
+            tests = (self._comparison("=", [operands[0], option]) for option in operands[1:])
+            return f"({' OR '.join(tests)})"
+        a, b = map(self._operand, operands)
+        left, right = (
+            as_time(each, "TIMESTAMPTZ", is_try=True).text if each.kind in TEXTS else each.text
+            for each in (a, b)
+        )
+        if op == "is":
+            return f"coalesce({left} = {right}, {a.text} IS NULL AND {b.text} IS NULL)"
+        if op in ("=", "<>"):
+            are_known = f"{a.text} IS NOT NULL AND {b.text} IS NOT NULL"
+            return f"coalesce({left} {op} {right}, if({are_known}, {op == '<>'}, NULL))"
+        return f"({left} {op} {right})"
 
     def _compare_with_rows(self, node: Tree) -> None:
         """Rewrite `x IN (SELECT …)` or `x > ANY (SELECT …)` to compare keys."""
@@ -233,6 +281,7 @@ class MixedValues:
         name = node["function_name"].lower()
         args = [argument["expression"] for argument in node.get("arguments", ())]
         if not any(self._types.shape(arg).holds_json for arg in args):
+            self._call_on_decimals(node, name, args)
             return
         if name in _OF_ITEMS:
             self._wrap(node, self._translated("call", args, name))
@@ -240,6 +289,13 @@ class MixedValues:
             return
         elif name in _ARITHMETIC:
             self._wrap(node, self._translated(name if len(args) == 2 else _sign(name), args))
+        elif self._has_long_integers and name in KEEP_INTEGERS and len(args) == 1:
+            self._wrap(node, self._translated("call", args, name))
+        elif self._has_long_integers and name == "sum":
+            value = self._operand(args[0])
+            parts = mixed_numbers.integers(value), mixed_numbers.fractions(value)
+            sums = [_called(node, "sum", self._sql.expression(part)) for part in parts]
+            self._wrap(node, self._translated(TOTAL, sums))
         elif name in ("min", "max"):
             key = self._sql.expression(order_key(self._operand(args[0]), name))
             node["arguments"].insert(1, {"expression": key})
@@ -256,6 +312,22 @@ class MixedValues:
             for arg, kind in zip(args, _kinds_taken(name, len(args)), strict=True):
                 if kind:
                     self._as_kind(arg, kind)
+
+    def _call_on_decimals(self, node: Tree, name: str, args: list[Tree]) -> None:
+        if not any(map(self._is_decimal, args)):
+            return
+        kinds = {self._kind(arg) for arg in args}
+        if name in ("avg", "mean"):
+            parts = [_called(node, function, args[0]) for function in ("sum", "count")]
+            self._wrap(node, self._translated("/", parts))
+        elif name == "round" and len(args) == 2 and self._kind(args[0]) == "decimal":
+            if any("column_names" in inner for inner in syntax.nodes(args[1])):
+                self._wrap(node, self._translated("call", args, name))
+        elif name in arithmetic.OPERATORS and len(args) == 2 and kinds <= NUMBERS:
+            is_exact_already = name in ("+", "-") and "double" not in kinds
+            if not is_exact_already:
+                # A factor may be a quotient from a subquery, so a product may always be rounded.
+                self._wrap(node, self._translated(name, args, True))
 
     def _pick_by_order(self, call: Tree, args: list[Tree]) -> None:
         self._wrap(args[0], with_order_key(self._operand(args[0])))
@@ -313,6 +385,12 @@ def _stars(expression: Tree) -> list[Tree]:
     return [node for node in syntax.nodes(expression) if node.get("class") == "STAR"]
 
 
+def _called(call: Tree, function: str, argument: Tree) -> Tree:
+    """Return a call of another aggregate, with the same FILTER, DISTINCT and OVER."""
+    names = {"function_name": function, "qualified_name": {"path": [function]}}
+    return call | names | {"arguments": [{"expression": argument}]}
+
+
 def _sign(operator: str) -> str:
     return "negate" if operator == "-" else "number"
 
@@ -323,7 +401,7 @@ def _as_json(value: Sql) -> Sql:
 
 def _key_text(value: Sql) -> str:
     """Return SQL for a text that equal values share. Unlike a comparison, a join can hash that."""
-    return read_as(_as_json(value), "text").text
+    return unwrapped(Sql(mixed_times.in_utc(_as_json(value).text), JSON)).text
 
 
 def _sort_key(value: Sql) -> str:

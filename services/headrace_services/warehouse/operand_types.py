@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 import duckdb
 
-from headrace_dscl import shapes
+from headrace_dscl import decimals, shapes
 from headrace_dscl.shapes import Shape
 from headrace_services.warehouse import syntax
 from headrace_services.warehouse.syntax import Syntax, Tree
 
 _INNER = "\x01inner"
+_OTHER_DECIMAL = Shape("decimal", wide=True)
+"""An exact number that may have more digits than a `decimal`, before the point or after it."""
 _SHAPES = {
     "JSON": shapes.JSON, "VARCHAR": shapes.TEXT, "BOOLEAN": shapes.BOOLEAN, "DATE": shapes.DATE,
     "DOUBLE": shapes.DOUBLE, "FLOAT": shapes.DOUBLE, "INTERVAL": shapes.INTERVAL,
-    "JSON[]": Shape("list", shapes.JSON), '"NULL"': shapes.NULL, "HUGEINT": shapes.DECIMAL, "UBIGINT": shapes.DECIMAL,
+    "JSON[]": Shape("list", shapes.JSON), '"NULL"': shapes.NULL, "HUGEINT": _OTHER_DECIMAL, "UBIGINT": _OTHER_DECIMAL,
 } | dict.fromkeys(("TINYINT", "SMALLINT", "INTEGER", "BIGINT"), shapes.INTEGER)  # fmt: skip
 _LITERALS = {"STRING": shapes.TEXT, "NULL_LITERAL": shapes.NULL}
 
@@ -23,7 +25,8 @@ _LITERALS = {"STRING": shapes.TEXT, "NULL_LITERAL": shapes.NULL}
 def _shape(sql_type: Any) -> Shape:
     """Return the shape of a scalar type, or of a list of JSON. Any other is `OTHER`."""
     if sql_type.id == "decimal":
-        return shapes.DECIMAL
+        scale = dict(sql_type.children)["scale"]
+        return shapes.DECIMAL if 0 < scale <= decimals.PLACES else _OTHER_DECIMAL
     if sql_type.id.startswith("timestamp"):
         return shapes.TIME
     return _SHAPES.get(str(sql_type), shapes.OTHER)

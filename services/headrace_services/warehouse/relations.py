@@ -86,12 +86,20 @@ class Relation:
         self.columns = [name for name in names if not name.startswith(HIDDEN)]
         self.shown: dict[str, str] | None = None
         """Once there is a view: the name in DuckDB of each of its columns."""
-        self.json_columns: set[str] = set()
-        """The view's columns that have JSON at any depth, in lower case."""
+        self.kinds: dict[str, set[str]] = {}
+        """The kinds of the scalars in each of the view's columns."""
         self.registered: list[str] = []
         """The names under which its Arrow tables are registered with DuckDB."""
         self.append_only_sql: str | None = None
         """If its rows never change: a SELECT of them that includes the column `internal(OFFSET)`."""
+
+    def columns_with(self, kind: str, used: Used) -> list[str]:
+        """Return the identifiers of the columns in use that have scalars of a kind."""
+        return [
+            identifier
+            for name, identifier in (self.shown or {}).items()
+            if kind in self.kinds[name] and (used is None or name.lower() in used)
+        ]
 
 
 def internal(name: str) -> str:
@@ -163,8 +171,17 @@ class Relations:
         view = f"SELECT {listed} FROM ({rows}) e {only_current}"
         self._db.execute(f"CREATE OR REPLACE VIEW {named(relation.name)} AS {view}")
         relation.append_only_sql = rows if relation.only_grows and not only_current else None
-        relation.json_columns = {n.lower() for n in shown if tables.shape_of(types[n]).holds_json}
+        relation.kinds = {name: column_types.leaf_kinds(types[name]) for name in shown}
         relation.shown = shown
+
+    def has_long_integers(self, relation: Relation, used: Used) -> bool:
+        """Return whether the JSON in use may have an integer that a double would round."""
+        tests = [
+            rf"regexp_matches({column}::VARCHAR, '(^|[^.\d])\d{{16}}')"
+            for column in relation.columns_with("json", used)
+        ]
+        select = f"FROM {named(relation.name)} WHERE {' OR '.join(tests)}"
+        return bool(tests) and self._has_rows(select)
 
     def _scans(self, relation: Relation, names: set[str]) -> Iterator[_Scan]:
         """Yield the scans that read some columns of a relation, each of as many files as it can."""

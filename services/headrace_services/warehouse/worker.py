@@ -29,6 +29,7 @@ from headrace_engine.storage.segment_store import SegmentStore
 from headrace_services.warehouse import fence, memory
 from headrace_services.warehouse.column_types import DEFINE_CANONICAL
 from headrace_services.warehouse.column_use import columns_used
+from headrace_services.warehouse.cube_operands import define_key_text
 from headrace_services.warehouse.cubes import Cubes, columns_read
 from headrace_services.warehouse.encoding import encoded
 from headrace_services.warehouse.messages import (
@@ -67,6 +68,8 @@ class _Context(NamedTuple):
 
     twins: Twins
     uses_json: bool
+    uses_decimals: bool
+    has_long_integers: bool
 
 
 class Worker:
@@ -95,6 +98,7 @@ class Worker:
         """)
         db.execute(DEFINE_CANONICAL)
         time_functions.register(db)
+        define_key_text(db)
         time_casts.define_macros(db)
         self._sql = Syntax(db)
         self._relations = Relations(db, segment_store)
@@ -143,8 +147,13 @@ class Worker:
         twins = Twins([each.columns for each in relations], [query, *views] if query else views)
         for relation in relations:
             self._relations.define(relation, used, twins)
-        json_columns = {name for relation in relations for name in relation.json_columns}
-        context = _Context(twins, bool(json_columns if used is None else json_columns & used))
+        has_sql = bool(query or views)
+        context = _Context(
+            twins,
+            any(each.columns_with("json", used) for each in relations),
+            any(each.columns_with("decimal", used) for each in relations),
+            has_sql and any(self._relations.has_long_integers(each, used) for each in relations),
+        )
         for (name, text), view in zip(texts.items(), views, strict=True):
             self._relations.forget(name)
             sql = self._rewritten(text, view, context, {})
@@ -157,8 +166,8 @@ class Worker:
         """Return the SQL to run in place of a user's, whose tree is `query`."""
         new = deepcopy(query)
         context.twins.mark(new, self._sql)
-        if context.uses_json:
-            MixedValues(self._db, variables).rewrite(new)
+        if context.uses_json or context.uses_decimals:
+            MixedValues(self._db, variables, context.has_long_integers).rewrite(new)
         return sql if new == query else self._sql.sql_of_query(new)
 
     def _load(self, names: list[str], request: Request) -> list[Relation]:

@@ -1,0 +1,65 @@
+"""The SQL of arithmetic on JSON numbers that keeps integers exact beside fractions.
+
+A result is JSON too: an integer if its operands are, and otherwise a double.
+"""
+
+from collections.abc import Sequence
+
+from headrace_dscl.expressions.arithmetic import ON_INTEGERS
+from headrace_dscl.expressions.operands import Sql, as_double, let, unwrapped
+from headrace_dscl.expressions.sql import Translator, operation_of
+from headrace_dscl.expressions.tree import Node
+from headrace_dscl.shapes import DOUBLE, JSON, TEXT
+from headrace_services.warehouse.column_types import CANONICAL
+
+TOTAL = "total"
+"""The operation that adds the sum of some `integers` to the sum of the `fractions` beside them."""
+KEEP_INTEGERS = "abs", "round", "trunc", "floor", "ceil", "ceiling"
+"""With one argument, these functions give an integer for an integer."""
+
+
+def integers(value: Sql) -> str:
+    """Return SQL for a value if it is an integer, and else NULL."""
+    text = f"CAST({unwrapped(value).text} AS VARCHAR)"
+    return rf"if(regexp_full_match({text}, '-?\d{{1,20}}'), TRY_CAST({text} AS HUGEINT), NULL)"
+
+
+def fractions(value: Sql) -> str:
+    """Return SQL for a value as a double, unless it is one of the `integers`."""
+    return f"if({integers(value)} IS NULL, {as_double(value).text}, NULL)"
+
+
+class ExactTranslator(Translator):
+    """Translates expressions over rows that cannot be split by kind, as a stage's can."""
+
+    def _operate(self, node: Node, args: list[Sql], wants_time: bool) -> Sql:
+        op = operation_of(node)
+        if op == TOTAL:
+            whole = "if(v['rest'] IS NULL, v['whole'], NULL)"
+            either = _either(whole, "v['rest'] + coalesce(v['whole'], 0)")
+            return Sql(let(either, whole=args[0].text, rest=args[1].text), JSON)
+        if wants_time or not _may_give_integer(op, args):
+            return super()._operate(node, args, wants_time)
+        names = "ab"[: len(args)]
+        texts = [Sql(f"v['{name}']", TEXT) for name in names]
+        doubles = [Sql(as_double(text).text, DOUBLE) for text in texts]
+        inexact = super()._operate(node, doubles, wants_time).text
+        either = _either(_on_integers(op, [*map(integers, texts)]), inexact)
+        values = (f"CAST({unwrapped(arg).text} AS VARCHAR)" for arg in args)
+        return Sql(let(either, **dict(zip(names, values, strict=True))), JSON)
+
+
+def _may_give_integer(op: str, args: Sequence[Sql]) -> bool:
+    kinds = {arg.kind for arg in args}
+    operations = ON_INTEGERS if len(args) == 2 else ("negate", *KEEP_INTEGERS)
+    return op in operations and "json" in kinds and kinds <= {"json", "integer"}
+
+
+def _on_integers(op: str, operands: Sequence[str]) -> str:
+    if op in ON_INTEGERS:
+        return f"TRY({f' {op} '.join(operands)})"
+    return {"negate": "-{}", "abs": "abs({})"}.get(op, "{}").format(*operands)
+
+
+def _either(integer: str, double: str) -> str:
+    return f"coalesce(CAST({integer} AS VARCHAR)::JSON, {CANONICAL}(to_json({double})))"
