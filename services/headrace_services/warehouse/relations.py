@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import duckdb
 import pyarrow as pa
 
+from headrace_dscl.expressions.paths import readings
 from headrace_dscl.expressions.sql import named, quote
 from headrace_engine.log import segment_files
 from headrace_engine.log.segment_files import OFFSET
@@ -42,11 +43,13 @@ class Source(NamedTuple):
     tail: list[tuple[int, bytes]]
     """The batches that are in no segment yet, each with its offset."""
     schemas: list[bytes]
-    """Serialized schemas with the columns that only expired events had, or that are only declared."""
+    """Serialized schemas with the columns that only expired events had."""
     first: int
     """The offset of the first event that is retained."""
     stop: int | None
     """The offset after the last event. A table has none, as it does not only grow."""
+    declared: bytes = b""
+    """A serialized schema with the declared fields, whose names may be paths."""
 
 
 class _Part(NamedTuple):
@@ -148,6 +151,7 @@ class Relations:
                 parts.append(_in_memory(segment_files.load(store, segment)))
         parts += map(_in_memory, segment_files.grouped(source.tail))
         parts += (_Part(_columns_of(schema), []) for schema in source.schemas)
+        parts += _declared_parts(source.declared, {name for part in parts for name in part.columns})
         self._defined[name.lower()] = Relation(name, source, parts)
 
     def define(self, relation: Relation, used: Used, twins: Twins) -> None:
@@ -231,6 +235,22 @@ class Relations:
 @lru_cache(1024)
 def _columns_of(schema: bytes) -> dict[str, tuple[int, Any]]:
     return {field.name: (index, field.type) for index, field in enumerate(read_schema(schema))}
+
+
+def _declared_parts(schema: bytes, present: set[str]) -> list[_Part]:
+    """Return parts without rows that have the declared fields.
+
+    A path is read in the ways that the `present` columns allow, or in every way if they allow none.
+    """
+    parts = []
+    for field in read_schema(schema) if schema else ():
+        ways = readings(tuple(field.name.split(".")))
+        for column, names in [way for way in ways if way.column in present] or ways:
+            arrow = field.type
+            for name in reversed(names):
+                arrow = pa.struct({name: arrow})
+            parts.append(_Part({column: (0, arrow)}, []))
+    return parts
 
 
 def _in_memory(events: Table) -> _Part:

@@ -214,7 +214,7 @@ class Warehouse:
             if tail is not None:
                 break
         schemas = log.segments.removed_schemas(name)
-        schemas.append(pa.schema({field: tables.arrow_type(s) for field, s in shapes.items()}))
+        fields = pa.schema({field: tables.arrow_type(s) for field, s in shapes.items()})
         return (
             present,
             files,
@@ -222,6 +222,7 @@ class Warehouse:
             [each.serialize().to_pybytes() for each in schemas],
             first,
             stop,
+            fields.serialize().to_pybytes(),
         )
 
     async def _tail(self, name: str, start: int, stop: int) -> list[tuple[int, bytes]] | None:
