@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from headrace_engine.log import compaction
 from headrace_engine.questions import Question
-from headrace_engine.rows import json_parsing, jsonrows, lines, tables
+from headrace_engine.rows import json_parsing, json_skimming, jsonrows, lines, tables
 from support.faults import skim_early
 from support.world import World, assert_keys_name_bodies, document, open_node
 
@@ -147,8 +147,9 @@ TOKENS = [
     st.sampled_from(['"a":{},"b":{},"c":{}', '"a":{},"c":{},"a":{}', '"b":{}, "a":{},"c":{},']),
 )
 def test_the_fast_parsers_agree_with_the_reference(monkeypatch, rows, form):
+    monkeypatch.setattr(json_skimming, "_SAMPLE_LINES", 1)
     monkeypatch.setattr(json_parsing, "_FIRST_BLOCK_BYTES", 1)
-    monkeypatch.setattr(json_parsing, "_WIDE_BYTES_PER_FIELD", 1)
+    monkeypatch.setattr(json_skimming, "_WIDE_BYTES_PER_FIELD", 1)
     written = [("{" + form.format(*row) + "}\n").encode() for row in rows]
     expected = {}
     for index, line in enumerate(written):
@@ -160,7 +161,7 @@ def test_the_fast_parsers_agree_with_the_reference(monkeypatch, rows, form):
 
     parsed = json_parsing.parse(texts)
     assert {*range(len(rows))} - parsed.reasons.keys() == expected.keys()
-    skimmed = json_parsing.parse_fields(texts, ["a", "b"])
+    skimmed = json_skimming.parse_fields(texts, ["a", "b"])
     assert skimmed is None or not parsed.reasons
     for name in "ab":
         values = [record.get(name) for record in expected.values()]

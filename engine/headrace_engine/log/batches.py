@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 from msgspec import Struct
 
-from headrace_engine.rows import json_parsing, lines, tables
+from headrace_engine.rows import json_parsing, json_skimming, lines, tables
 from headrace_engine.rows.tables import HIDDEN, Column, Table
 from headrace_engine.storage import SegmentStoreError, checksums
 
@@ -90,7 +90,7 @@ def decode(data: bytes | memoryview, wanted: Wanted = None) -> tuple[list[Table]
     if _TEXT not in stored.column_names:
         return [stored], None
     texts, fixed = _parts(stored)
-    columns = json_parsing.parse_fields(texts, wanted) if wanted else None
+    columns = json_skimming.parse_fields(texts, wanted) if wanted else None
     if columns is not None:
         return [_with_fixed(columns, fixed)], wanted
     return _parse_all(texts, fixed), None

@@ -8,7 +8,8 @@ Types and tables:
 
 In and out:
 
-- `json_parsing.py` parses JSON objects, which `lines.py` has cut, and `jsonrows.py` writes them.
+- `json_parsing.py` parses JSON objects, which `lines.py` has cut, and `json_skimming.py` only some
+  of their fields. `jsonrows.py` writes them.
 - `importing.py`: converts typed tables from outside.
 
 Keys:

@@ -1,25 +1,20 @@
 """Parses JSON objects into tables. The result depends on nothing but the text.
 
 `parse_object` defines which lines are records, and `tables.column_of` which type a column of values
-has. Together they are the *reference*, which makes a Python object of every value and is slow. Two
-faster parsers stand in for it wherever they are sure to give the same:
+has. Together they are the *reference*, which makes a Python object of every value and is slow. Faster
+parsers stand in for it wherever they are sure to give the same.
 
-- `parse` gives all fields, by Arrow. That is strict about types but must be told them, so the reference
-  parses the first lines, and any block of lines that does not fit what came before it.
-- `parse_fields` gives some fields, by DuckDB, which passes over the others in a tenth of the time.
-  DuckDB would convert a value to whatever type it is asked for, so it is asked only for JSON.
-  It notices a repeated field only in its strict mode, which also refuses an absent one. So msgspec
-  takes its place for wide records with optional fields.
+`parse` gives all fields, by Arrow. That is strict about types but must be told them, so the reference
+parses the first lines, and any block of lines that does not fit what came before it.
+`json_skimming.py` gives only some fields.
 
 Stored events are parsed here whenever they are read. So what a text means must never change.
 """
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -29,9 +24,8 @@ import pyarrow.json
 
 from headrace_dscl import shapes
 from headrace_dscl.errors import InvalidError
-from headrace_dscl.expressions.sql import quote
 from headrace_dscl.values import show
-from headrace_engine.rows import duck, lines, tables
+from headrace_engine.rows import lines, tables
 from headrace_engine.rows.tables import SHARED_FIELDS, Column, Table
 
 FIELDS_MAX = 4096
@@ -40,10 +34,6 @@ _BYTES_PER_COLUMN = 8
 _FIRST_BLOCK_BYTES = 2**12
 _BLOCK_BYTES = 2**18
 """Arrow parses fastest in blocks that fit the processor's cache."""
-_SKIMMED_LINE_BYTES = 2**14
-"""A line of this size cannot have too many fields, nor be nested too deeply to parse."""
-_WIDE_BYTES_PER_FIELD = 128
-"""In lines with so many bytes for each wanted field, even a Python object for each is cheap."""
 _NOT_STANDARD = re.compile(
     rb"""
     (?P<string> "(?:[^"\\]++|\\.)*+"? )
@@ -266,65 +256,7 @@ def _is_exact(values: Column) -> bool:
     return bool(pc.all(is_small, min_count=0).as_py())
 
 
-# Some fields.
-
-
-def can_skim(text: bytes | bytearray, texts: Column) -> bool:
-    """Return whether `parse_fields` would notice any line of a text that is no record."""
-    may_have_nul = b"\\" in text and b"\\u0000" in text  # One byte is far quicker to find.
-    return not may_have_nul and pc.max(pc.binary_length(texts)).as_py() <= _SKIMMED_LINE_BYTES
-
-
-def parse_fields(texts: Column, names: Collection[str]) -> dict[str, Column] | None:
-    """Parse some fields of braced lines, or return None if it takes `parse` to do so.
-
-    A field that is null in all the lines is left out.
-    """
-    ordered = tuple(sorted(names))
-    columns = _skim_by_duckdb(texts, ordered)
-    if columns is None and texts.nbytes >= _WIDE_BYTES_PER_FIELD * len(names) * len(texts):
-        columns = _skim_by_msgspec(texts, ordered)
-    if columns is None:
-        return None
-    return {name: values for name, values in columns.items() if values.null_count < len(values)}
-
-
-def _skim_by_duckdb(texts: Column, names: tuple[str, ...]) -> dict[str, Column] | None:
-    """Return None unless each line is sound and has each of the fields exactly once."""
-    structure = msgspec.json.encode(dict.fromkeys(names, "JSON")).decode()
-    selected = ", ".join(
-        f"CAST(struct_extract_at(s, {number}) AS VARCHAR) AS v{number}"
-        for number in range(1, len(names) + 1)
-    )
-    sql = f"SELECT {selected} FROM (SELECT from_json_strict(c, {quote(structure)}) AS s FROM t)"
-    try:
-        found = duck.query(sql, {"c": texts.view(pa.large_string())})
-    except duck.SqlError:
-        return None
-    return dict(zip(names, map(typed, found.columns), strict=True))
-
-
-def _skim_by_msgspec(texts: Column, names: tuple[str, ...]) -> dict[str, Column] | None:
-    """Return None unless each line is one object of JSON proper."""
-    try:
-        texts.view(pa.large_string()).validate(full=True)  # msgspec skips text without a look.
-        records = _decoder(names).decode_lines(lines.joined(texts))
-    except ValueError, RecursionError:
-        return None
-    if len(records) != len(texts):
-        return None
-    return {
-        name: tables.column_of(list(map(attrgetter(f"f{index}"), records)))
-        for index, name in enumerate(names)
-    }
-
-
-@lru_cache(64)
-def _decoder(names: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
-    """Make a decoder that gives only these fields of a record, as the attributes f0, f1 and so on."""
-    attributes = {f"f{index}": name for index, name in enumerate(names)}
-    fields = [(attribute, Any, None) for attribute in attributes]
-    return msgspec.json.Decoder(msgspec.defstruct("Record", fields, rename=attributes, gc=False))
+# Single values.
 
 
 def as_written(texts: Column) -> list[dict[str, msgspec.Raw]]:

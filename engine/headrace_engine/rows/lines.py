@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from headrace_engine.rows.schema import Column
 
@@ -37,6 +38,13 @@ def joined(lines: Column) -> memoryview:
         return memoryview(b"")
     offsets = _offsets(lines)
     return memoryview(lines.buffers()[2])[offsets[0].as_py() : offsets[-1].as_py()].cast("B")
+
+
+def end_bytes(values: Column) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """Return the first and the last byte of each value of an array. For an empty one, they are any."""
+    data = np.frombuffer(values.buffers()[2] or b"\0", np.uint8)
+    offsets = _offsets(values).to_numpy()
+    return data.take(offsets[:-1], mode="clip"), data.take(offsets[1:] - 1, mode="clip")
 
 
 def _offsets(values: Column) -> Column:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from headrace_dscl.errors import InvalidError
 from headrace_engine.log.batches import Skimmed
-from headrace_engine.rows import json_parsing, lines, tables
+from headrace_engine.rows import json_parsing, json_skimming, lines, tables
 from headrace_engine.rows.tables import Column
 from headrace_services.formats import declared_fields
 from headrace_services.formats.bare_times import with_zone
@@ -83,9 +83,9 @@ class JsonLines:
             return None
         decoded = Decoded(fields)
         texts = _candidates(content, decoded).texts
-        if not len(texts) or not json_parsing.can_skim(content, texts):
+        if not len(texts) or not json_skimming.can_skim(content, texts):
             return None
-        columns = json_parsing.parse_fields(texts, names)
+        columns = json_skimming.parse_fields(texts, names)
         if columns is None:
             return None
         declared, reasons = declared_fields.convert(columns, texts, self._declared)
