@@ -13,8 +13,10 @@ Stored events are parsed here whenever they are read. So what a text means must 
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -24,6 +26,7 @@ import pyarrow.json
 
 from headrace_dscl import shapes
 from headrace_dscl.errors import InvalidError
+from headrace_dscl.shapes import Shape
 from headrace_dscl.values import show
 from headrace_engine.rows import lines, tables
 from headrace_engine.rows.tables import SHARED_FIELDS, Column, Table
@@ -151,8 +154,8 @@ class _Parser:
     def __init__(self) -> None:
         self.runs = [_Run()]
         self.reasons: dict[int, str] = {}
-        self._expected: dict[str, Any] = {}
-        """By field of the last run: the Arrow type that it has had last, other than JSON."""
+        self._expected: dict[str, Shape] = {}
+        """By field of the last run: a shape that holds all its values so far."""
 
     def add(self, block: Column, first: int) -> None:
         """Parse braced lines, of which the first has the index `first`."""
@@ -185,8 +188,8 @@ class _Parser:
         }
         self.runs[-1].parts.append(_counted(columns, len(records)))
         for name, values in columns.items():
-            known = self._expected.get(name, pa.null())
-            self._expected[name] = _next_expected(known, values.type)
+            known = self._expected.get(name, shapes.NULL)
+            self._expected[name] = shapes.widen(known, tables.shape_of(values.type))
 
 
 def parse(texts: Column) -> Parsed:
@@ -217,31 +220,58 @@ def reason_of(error: InvalidError) -> str:
     return f"{error.message}; {error.hint}" if error.hint else error.message
 
 
-def _next_expected(known: Any, found: Any) -> Any:
-    """Return the type to expect of a field. An odd value changes nothing, as it may well be rare."""
-    if known == found or known == pa.null():
-        return found
-    wider = shapes.widen(tables.shape_of(known), tables.shape_of(found))
-    if not wider.holds_json:
-        return tables.arrow_type(wider)
-    return known if tables.shape_of(found).holds_json else found
+def _parse_as(block: Column, expected: Mapping[str, Shape]) -> Table | None:
+    """Parse lines whose fields all have these shapes, or return None.
 
-
-def _parse_as(block: Column, types: Mapping[str, Any]) -> Table | None:
-    """Parse lines whose fields all have these types, or return None."""
+    Arrow has no type for a field that holds JSON, so those are left to msgspec.
+    """
     text = lines.joined(block)
+    types = {name: tables.arrow_type(s) for name, s in expected.items() if not s.holds_json}
+    mixed = [name for name in expected if name not in types]
     try:
         table = pa.json.read_json(
             pa.BufferReader(text),
             pa.json.ReadOptions(use_threads=False, block_size=len(text)),
-            pa.json.ParseOptions(pa.schema(types), unexpected_field_behavior="error"),
+            pa.json.ParseOptions(
+                pa.schema(types), unexpected_field_behavior="ignore" if mixed else "error"
+            ),
         )
         table.validate(full=True)  # The parser does not check that text is UTF-8.
-    except pa.ArrowException:
+        others = fields_of(block, mixed, allowed=types) if mixed else {}
+    except pa.ArrowException, ValueError, RecursionError:
         return None
     if table.num_rows != len(block) or not all(map(_is_exact, table.columns)):
         return None
-    return table.add_column(0, _COUNTER, pa.nulls(len(block)))
+    columns = tables.columns_of(table) | others
+    return _counted({name: columns[name] for name in expected}, len(block))
+
+
+def fields_of(
+    texts: Column, names: Collection[str], allowed: Collection[str] | None = None
+) -> dict[str, Column]:
+    """Parse some fields of braced lines by msgspec, which makes no object of any other value.
+
+    Raises `ValueError` unless each line is one object of JSON proper, whose other fields are `allowed`.
+    """
+    decoder = _decoder(tuple(names), None if allowed is None else tuple(allowed))
+    records = decoder.decode_lines(lines.joined(texts))
+    if len(records) != len(texts):
+        raise ValueError("a line has several objects")
+    return {
+        name: tables.column_of(list(map(attrgetter(f"f{index}"), records)))
+        for index, name in enumerate(names)
+    }
+
+
+@lru_cache(64)
+def _decoder(names: tuple[str, ...], allowed: tuple[str, ...] | None) -> msgspec.json.Decoder[Any]:
+    """Make a decoder that gives some fields of a record as the attributes f0, f1 and so on."""
+    attributes = {f"f{index}": name for index, name in enumerate(names + (allowed or ()))}
+    fields = [(f, Any if name in names else msgspec.Raw, None) for f, name in attributes.items()]
+    record = msgspec.defstruct(
+        "Record", fields, rename=attributes, forbid_unknown_fields=allowed is not None, gc=False
+    )
+    return msgspec.json.Decoder(record)
 
 
 def _is_exact(values: Column) -> bool:

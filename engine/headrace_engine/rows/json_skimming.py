@@ -11,9 +11,6 @@ parse them. Two of its habits need guards:
 
 import re
 from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache
-from operator import attrgetter
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -22,8 +19,8 @@ import pyarrow.compute as pc
 
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions.sql import quote
-from headrace_engine.rows import duck, lines, tables
-from headrace_engine.rows.json_parsing import parse_object, typed
+from headrace_engine.rows import duck, lines
+from headrace_engine.rows.json_parsing import fields_of, parse_object, typed
 from headrace_engine.rows.tables import Column
 
 _SKIMMED_LINE_BYTES = 2**14
@@ -107,20 +104,6 @@ def _skim_by_msgspec(texts: Column, names: tuple[str, ...]) -> dict[str, Column]
     """Return None unless each line is one object of JSON proper."""
     try:
         texts.view(pa.large_string()).validate(full=True)  # msgspec skips text without a look.
-        records = _decoder(names).decode_lines(lines.joined(texts))
+        return fields_of(texts, names)
     except ValueError, RecursionError:
         return None
-    if len(records) != len(texts):
-        return None
-    return {
-        name: tables.column_of(list(map(attrgetter(f"f{index}"), records)))
-        for index, name in enumerate(names)
-    }
-
-
-@lru_cache(64)
-def _decoder(names: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
-    """Make a decoder that gives only these fields of a record, as the attributes f0, f1 and so on."""
-    attributes = {f"f{index}": name for index, name in enumerate(names)}
-    fields = [(attribute, Any, None) for attribute in attributes]
-    return msgspec.json.Decoder(msgspec.defstruct("Record", fields, rename=attributes, gc=False))

@@ -32,6 +32,8 @@ from headrace_engine.workflow.context import Context
 
 _TIMER_MIN_S = 0.05
 _BULK_ROWS = 8192
+_LOADED_BULK_ROWS = 512
+"""The same for a file or a pipe, of which a chunk of wide events has few."""
 _LINGER_S = 0.15
 _DEFERRING_ROWS = 2**15
 _DEFERRING_BATCHES = 6
@@ -261,11 +263,16 @@ class BatchPlanner:
         self.cancel_timer()
         self._is_timer_due = False
         is_sustained = self._was_bulk and quiet_s < _LINGER_S
-        if is_sustained and self.backlog >= _BULK_ROWS and not self._calls_services:
+        if is_sustained and self._is_bulk(self.backlog) and not self._calls_services:
             await self._linger()
         while self._engine.disk_is_low():
             await self.reader.wait_for_disk("the disk is down to its reserve")
         return quiet_s
+
+    def _is_bulk(self, count: int) -> bool:
+        """Whether so many events at once show that throughput matters more than delay."""
+        is_loading = self._is_still_loading(self._stream)
+        return count >= (_LOADED_BULK_ROWS if is_loading else _BULK_ROWS)
 
     async def _linger(self) -> None:
         """Wait briefly for a full batch. While events keep coming in bulk, more are likely to follow."""
@@ -386,7 +393,7 @@ class BatchPlanner:
         self._context.tree.child(key).set(PipelineKey.PLAN, plan)
 
         self.next_number = plan.number + 1
-        self._was_bulk = plan.stop - plan.offset >= _BULK_ROWS
+        self._was_bulk = self._is_bulk(plan.stop - plan.offset)
         self._offset = plan.stop
         self._now_us = plan.now_us
         self._has_deferred = plan.may_defer
