@@ -35,7 +35,7 @@ FIELDS_MAX = 4096
 _BYTES_PER_COLUMN = 8
 """Beyond `SHARED_FIELDS`, a table may have one column for so many bytes of its shortest line."""
 _FIRST_BLOCK_BYTES = 2**12
-_BLOCK_BYTES = 2**18
+_BLOCK_BYTES = 2**19
 """Arrow parses fastest in blocks that fit the processor's cache."""
 _NOT_STANDARD = re.compile(
     rb"""

@@ -9,10 +9,10 @@ puts them in one transaction. The producer gets its receipt once that transactio
 Decoding (`decoding.py`) is the costly part, and runs on worker threads. It is made cheap in two ways:
 
 - Small bodies of JSON Lines that wait at the same time are decoded as one, and make one batch.
-- A chunk of a file begins to be decoded as soon as it is queued, side by side with the chunks before
-  it. That is speculative, as the schema may change meanwhile: by a declaration, or by the columns of
-  earlier CSV. If it has changed when a write's turn comes, the write is decoded again. The result is
-  therefore always that of decoding the writes one after another.
+- A chunk of a file, or a large body, begins to be decoded as soon as it is queued, side by side with
+  those before it. That is speculative, as the schema may change meanwhile: by a declaration, or by the
+  columns of earlier CSV. If it has changed when a write's turn comes, the write is decoded again. The
+  result is therefore always that of decoding the writes one after another.
 
 A stream must have only one writer at a time, as the writer holds the schema in memory.
 """
@@ -50,6 +50,7 @@ from headrace_services.ingest.bodies import ARROW_TYPES, CSV, TABLE_TYPES, body_
 from headrace_services.ingest.dead_letters import DeadLetter, dead_letter_for
 from headrace_services.ingest.decoding import DecodeHints, decode, encoded
 
+_LARGE_BODY_BYTES = 2**19
 _MERGED_BYTES = CHUNK_BYTES // 2
 """A group of merged bodies takes no further body once it has this size."""
 
@@ -115,7 +116,12 @@ class _Records(Struct, frozen=True):
 
     @property
     def is_mergeable(self) -> bool:
-        return self.reader == "lines" and not self.attributes
+        return self.reader == "lines" and not self.attributes and not self.is_chunk
+
+    @property
+    def is_chunk(self) -> bool:
+        """Whether a reader has cut it from a file, or it is as worth decoding ahead of its turn."""
+        return not isinstance(self.reader, str) or self.size_bytes >= _LARGE_BODY_BYTES
 
 
 class _DecodedGroup(Struct, frozen=True):
@@ -139,7 +145,7 @@ class _Write(Struct):
     scope: Scope | None = None
     """See `StreamWriter.submit_chunk`."""
     arrived_us: int | None = None
-    """The arrival time of a chunk's events. A body's is the time at which its turn comes."""
+    """The arrival time of a chunk's events. A small body's is the time at which its turn comes."""
     speculation: asyncio.Future[_DecodedGroup | None] | None = None
     """A chunk's decoding, begun when it was queued."""
 
@@ -233,7 +239,7 @@ class StreamWriter:
         self, records: _Records, origin: Origin, scope: Scope | None = None
     ) -> asyncio.Future[Receipt]:
         write = _Write(records, origin, asyncio.get_running_loop().create_future(), scope)
-        if not isinstance(records.reader, str):
+        if records.is_chunk:
             write.arrived_us = self._now_us()
             write.speculation = self._engine.work(
                 _try_decode, records, self.schema, write.arrived_us, self._hints()
