@@ -5,7 +5,6 @@ an upsert: a later row with the same identity *revises* it, or *retracts* it if 
 Windows and left joins make such rows. All other rows are only ever appended.
 """
 
-import io
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -173,10 +172,10 @@ def pack(table: Table) -> bytes:
     """Encode a table as it is stored: an Arrow IPC stream."""
     compression = "lz4" if table.nbytes >= _COMPRESS_FROM_BYTES else None
     options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
-    sink = io.BytesIO()
+    sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
         writer.write_table(table)
-    return sink.getvalue()
+    return bytes(sink.getvalue())
 
 
 def unpack(data: bytes | memoryview) -> Table:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from email.message import Message
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -101,14 +102,20 @@ async def publish_events(call: Call) -> Receipt:
         raise MediaTypeError(f"Content-Type must be one of {', '.join(MEDIA_TYPES)}")
     key = call.headers.get(IDEMPOTENCY_KEY.name)
     return await call.node.streams.publish(
-        call.path["name"], call.body, call.media_type, key, attributes, _charset(call)
+        call.path["name"],
+        call.body,
+        call.media_type,
+        key,
+        attributes,
+        _charset(call.headers.get("Content-Type", "")),
     )
 
 
-def _charset(call: Call) -> str:
-    """Return the charset that a request's Content-Type names, or ""."""
+@lru_cache(64)
+def _charset(content_type: str) -> str:
+    """Return the charset that a Content-Type names, or ""."""
     message = Message()
-    message["Content-Type"] = call.headers.get("Content-Type", "")
+    message["Content-Type"] = content_type
     return message.get_content_charset("")
 
 
