@@ -3,7 +3,8 @@
 The publisher is this process, so it shares the machine's cores with the server.
 """
 
-import json
+import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import uvloop
 from common import arguments
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
-from server import WINDOW, publish, serving
+from server import COMMAND, TOKEN, WINDOW, publish, serving
 
 
 async def main(args):
@@ -23,8 +24,13 @@ async def main(args):
         read = (await client.run(run, "60s"))["activities"][0]["read"]
         # A query first has the tail of its stream compacted.
         assert await client.query("select count(*) as n from readings") == [{"n": read}]
-        rows = await client.query("from minutes")
-    (args.rows / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        env = os.environ | {
+            "HEADRACE_URL": f"http://127.0.0.1:{client.port}",
+            "HEADRACE_TOKEN": TOKEN,
+        }
+        command = COMMAND, "query", "from minutes", "-o", args.rows / "rows.jsonl"
+        query = await asyncio.create_subprocess_exec(*command, env=env)
+        assert await query.wait() == 0
 
 
 if __name__ == "__main__":
