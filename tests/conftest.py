@@ -62,7 +62,6 @@ def set_batch_bytes(monkeypatch):
         monkeypatch.setattr("headrace_services.formats.byte_source.FIRST_CHUNK_BYTES", size)
         monkeypatch.setattr("headrace_services.formats.byte_source.CHUNK_BYTES", size)
         monkeypatch.setattr("headrace_engine.log.streams.BATCH_BYTES_MAX", size)
-        monkeypatch.setattr("headrace_engine.streaming.batch_reader._SMALL_READ_BYTES", size)
 
     return set_size
 

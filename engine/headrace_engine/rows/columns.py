@@ -154,6 +154,18 @@ def greatest_by(values: Column, groups: Column) -> Column:
     return pc.scatter(last_by(values.take(order), groups.take(order)), order.cast(pa.int64()))
 
 
+def running_max(values: Column, groups: Column) -> Column:
+    """Return for each row the greatest value of its group so far. `groups` are from `codes`."""
+    # Numbered by group and then by value, all of a group's rows exceed those of the groups before it.
+    by_value = pc.sort_indices(
+        pa.table([groups, values], ["g", "v"]), [("g", "ascending"), ("v", "ascending")]
+    )
+    numbers = pc.inverse_permutation(by_value.cast(pa.int64()))
+    by_group = pc.sort_indices(groups).cast(pa.int64())
+    greatest = pc.scatter(pc.cumulative_max(numbers.take(by_group)), by_group)
+    return values.take(by_value.take(greatest))
+
+
 def earlier(keys: Column, values: Column) -> Column:
     """Return for each row the index of the last earlier row with the same key and a value, or NULL."""
     groups = codes(keys)

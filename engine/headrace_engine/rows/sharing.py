@@ -6,7 +6,7 @@ from being freed. A remembered result keeps them.
 """
 
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import Any, NamedTuple
@@ -19,6 +19,9 @@ from headrace_engine.rows.schema import Column
 
 _BYTES_MAX = 16 * 2**20
 """How much memory the remembered arguments may hold. Their results are of a like size."""
+_POPULAR_BYTES_MAX = 96 * 2**20
+"""The same while any result is popular, as many readers are then spread over several batches."""
+_POPULAR_HITS = 4
 _RESULTS_MAX = 256
 _CHUNKS_MAX = 64
 
@@ -37,6 +40,7 @@ class _Results:
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._size_bytes = 0
+        self._hits: Counter[Hashable] = Counter()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> _Entry | None:
@@ -44,6 +48,7 @@ class _Results:
             entry = self._entries.get(key)
             if entry:
                 self._entries.move_to_end(key)
+                self._hits[key] += 1
             return entry
 
     def add(self, key: Hashable, entry: _Entry) -> None:
@@ -52,8 +57,11 @@ class _Results:
                 return  # Another thread has computed it meanwhile.
             self._entries[key] = entry
             self._size_bytes += entry.size_bytes
-            while self._size_bytes > _BYTES_MAX or len(self._entries) > _RESULTS_MAX:
-                _, oldest = self._entries.popitem(last=False)
+            is_popular = max(self._hits.values(), default=0) >= _POPULAR_HITS
+            bytes_max = _POPULAR_BYTES_MAX if is_popular else _BYTES_MAX
+            while self._size_bytes > bytes_max or len(self._entries) > _RESULTS_MAX:
+                evicted, oldest = self._entries.popitem(last=False)
+                del self._hits[evicted]
                 self._size_bytes -= oldest.size_bytes
 
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.shapes import Shape
+from headrace_engine.log import streams
 from headrace_engine.log.batches import Wanted
 from headrace_engine.log.streams import Stream
 from headrace_engine.rows import tables
@@ -19,9 +20,10 @@ from headrace_engine.streaming.column_use import SOURCE_ROW, ColumnUse, padded, 
 from headrace_engine.workflow.context import Context
 
 _DISK_POLL_S = 1.0
-_SMALL_READ_BYTES = 2**17
+_FULL = 0.75
+"""A batch that has this share of the most bytes takes no further read."""
 _READS_MAX = 256
-"""Events of different schemas come in separate reads. A batch may join so many small ones."""
+"""Events of different schemas come in separate reads. A batch may join so many."""
 
 
 class ColumnChanges(Struct, frozen=True, omit_defaults=True):
@@ -107,9 +109,11 @@ class BatchReader:
         """
         parts: list[Table] = []
         names: set[str] = set()
+        size_bytes = 0
         while True:
             start = min(stream.skip_lost(start), stop)
-            if start == stop or (parts and not exactly and _is_enough(parts)):
+            is_enough = len(parts) >= _READS_MAX or size_bytes >= streams.BATCH_BYTES_MAX * _FULL
+            if start == stop or (is_enough and not exactly):
                 break
             part = await self._when_readable(partial(stream.read, start, stop - start, wanted))
             names.update(part.column_names)
@@ -117,6 +121,7 @@ class BatchReader:
                 break  # The batch would be mostly NULL, or might have an identity twice.
             parts.append(part)
             start += part.num_rows
+            size_bytes += part.nbytes
         rows = tables.concat(parts) if parts else tables.table_of([], 0)
         return rows, start
 
@@ -134,8 +139,3 @@ class BatchReader:
         """Pause for a moment, and meanwhile show the pipeline as waiting for this reason."""
         with self._context.waiting("disk", self._pipeline_id, reason):
             await self._context.scope.sleep(_DISK_POLL_S)
-
-
-def _is_enough(parts: list[Table]) -> bool:
-    """Return whether some reads make a batch that is worth its fixed cost."""
-    return len(parts) >= _READS_MAX or parts[-1].nbytes >= _SMALL_READ_BYTES

@@ -1,9 +1,9 @@
 """Stored state that answers one question: what is the newest time that each key has had?
 
 Every row updates its key's time, but only a row that comes out of order needs to read it. So the
-structure is built for cheap writes, like an LSM tree. A batch's keys and times are appended as they
-are, as one entry of a short log. When the log is full it is compacted into a `StateTable`, and only
-then are the keys deduplicated, hashed and sorted.
+structure is built for cheap writes, like an LSM tree. A batch's keys and times are appended
+as one entry of a short log. When the log is full it is compacted into a `StateTable`, and only then
+are the keys hashed and sorted.
 
 Each log entry records the greatest time stored up to and including that entry. A lookup for a row
 whose time is at least that great skips the entry and all that is older, as nothing there can be

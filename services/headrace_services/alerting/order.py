@@ -107,7 +107,7 @@ class _TimeCheck:
         too_old, corrections = self._find_too_old(rows)
         if not moment.is_last:
             # A key's last record wins, so the corrections override the rows that were outdated.
-            newest = tables.concat([rows.select([NAME, AS_OF]), corrections])
+            newest = tables.concat([_last_of_each_key(rows[NAME], rows[AS_OF]), corrections])
             self._newest.record(newest, until_us=moment.now_us + moment.revisable_us)
         if len(too_old):
             is_old = columns.among(tables.indices(len(verdicts)), too_old)
@@ -145,6 +145,11 @@ class _TimeCheck:
 
 
 @shared
+def _last_of_each_key(keys: Column, times: Column) -> Table:
+    return pa.table({NAME: keys, AS_OF: times}).filter(columns.is_last(keys))
+
+
+@shared
 def _outdated_rows(
     stored: Table, greatest_us: int, keys: Column, times: Column, arrivals: Column, flags: Column
 ) -> tuple[Column, Table]:
@@ -154,9 +159,16 @@ def _outdated_rows(
     """
     rows = pa.table({NAME: keys, AS_OF: times, ARRIVED: arrivals, "may_be_old": flags})
     rows = rows.append_column("place", tables.indices(rows.num_rows))
+    falling = _rows_of_falling_keys(rows, stored, greatest_us)
+    if (
+        falling
+        and max(greatest_us, pc.max(times).as_py()) <= pc.min(arrivals).as_py() + AHEAD_MAX_US
+    ):
+        return _behind_their_keys(*map(columns.contiguous, falling))
+
     too_old = []
     newest: dict[str, int] = {}
-    values = (column.to_pylist() for column in _rows_of_falling_keys(rows, stored, greatest_us))
+    values = (column.to_pylist() for column in falling)
     for key, time_us, arrived_us, may_be_old, place, previous_us in zip(*values, strict=True):
         newest_us = newest.setdefault(key, NEVER if previous_us is None else previous_us)
         if not is_outdated(time_us, arrived_us, newest_us):
@@ -166,6 +178,15 @@ def _outdated_rows(
     schema = rows.select([NAME, AS_OF]).schema
     corrections = pa.table([list(newest), list(newest.values())], schema=schema)
     return pa.array(too_old, pa.int64()), corrections
+
+
+def _behind_their_keys(
+    keys: Column, times: Column, arrivals: Column, flags: Column, places: Column, previous: Column
+) -> tuple[Column, Table]:
+    """Do the job of `_outdated_rows` where no time is ahead of the clock, so that all are trusted."""
+    newest = columns.running_max(pc.max_element_wise(times, previous), columns.codes(keys))
+    too_old = places.filter(pc.and_(pc.less(times, newest), flags))
+    return too_old, pa.table({NAME: keys, AS_OF: newest}).filter(columns.is_last(keys))
 
 
 def _rows_of_falling_keys(rows: Table, stored: Table, greatest_us: int) -> list[Column]:
