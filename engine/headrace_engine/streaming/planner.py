@@ -431,7 +431,7 @@ class BatchPlanner:
         start = side.offset
         # A stored range is of no use if the stage has been added or reset since.
         if planned and planned.start == start:
-            rows, side.offset = await self._read(
+            rows, side.offset = await self.reader.read(
                 side.stream, start, planned.stop, None, exactly=True
             )
             return rows, planned
