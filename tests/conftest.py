@@ -1,7 +1,6 @@
 """Fixtures that tests of every folder use, and the choice of each async test's event loop."""
 
 import asyncio
-import os
 
 import hypothesis
 import pytest
@@ -35,11 +34,6 @@ def pytest_asyncio_loop_factories(item):
     if item.get_closest_marker("virtual_time"):
         return {"virtual_time": VirtualTimeLoop}
     return {"real_time": asyncio.EventLoop}
-
-
-def pytest_xdist_auto_num_workers():
-    """Many tests wait for servers and leases, so there is work for one more than there are cores."""
-    return os.process_cpu_count() + 1
 
 
 @pytest.fixture
