@@ -26,7 +26,6 @@ def test_decimals_that_are_one_double_fire_two_alerts(server):
     wait_until(lambda: len(firing()) == 2)
     assert firing() == LONG
     server.restart()
-    wait_until(firing)
     assert firing() == LONG
 
 

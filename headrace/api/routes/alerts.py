@@ -42,7 +42,9 @@ async def list_alerts(call: Call) -> AlertList:
     query: AlertsQuery = call.query
     if query.state == "resolved":
         return {"alerts": await past_alerts.resolved(call.node.engine, query.name, query.limit)}
-    return call.node.alerts.listing(query.name, query.limit, query.state == "unattended")
+    listing = call.node.alerts.listing(query.name, query.limit, query.state == "unattended")
+    await call.node.engine.journal.durable()  # An alert that has been shown must survive a crash.
+    return listing
 
 
 @route("GET", "/v1/alerts/{id}", "read")
