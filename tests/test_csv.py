@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pytest
 
-from headrace_services.formats.records import FIELDS_MAX
+from headrace_engine.rows.json_parsing import FIELDS_MAX
 from support.reading import read
 from support.shell import outside_data
 from support.world import World, document

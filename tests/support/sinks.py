@@ -11,7 +11,7 @@ import pyarrow as pa
 
 import headrace
 from headrace.cli import maintenance
-from headrace_engine.log.streams import EncodedBatch
+from headrace_engine.log.batches import EncodedBatch
 from headrace_engine.rows import tables
 from headrace_engine.storage import backup
 from headrace_engine.storage.segment_store import SegmentStore

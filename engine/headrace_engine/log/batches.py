@@ -71,7 +71,7 @@ def _stored(table: Table, compress: bool) -> bytes | memoryview:
         return checksums.with_trailer(tables.pack(table))
     measure = pa.MockOutputStream()
     _write(table, measure)
-    room = pa.allocate_buffer(measure.size() + len(checksums.trailer_of(b"")))
+    room = pa.allocate_buffer(measure.size() + checksums.TRAILER_BYTES)
     sink = pa.FixedSizeBufferWriter(room)
     _write(table, sink)
     view = memoryview(room).cast("B")

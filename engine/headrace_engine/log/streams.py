@@ -32,8 +32,7 @@ from msgspec import Struct
 from headrace_dscl.shapes import JSON, TEXT
 from headrace_engine.incidents import Incidents
 from headrace_engine.log import batches, segment_reading
-from headrace_engine.log.batches import EncodedBatch as EncodedBatch
-from headrace_engine.log.batches import Wanted
+from headrace_engine.log.batches import EncodedBatch, Wanted
 from headrace_engine.log.cache import AppendCache, Batch, ReadCache, gather
 from headrace_engine.log.metadata import LogMetadata
 from headrace_engine.log.segments import Segments

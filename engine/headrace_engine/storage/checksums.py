@@ -6,7 +6,7 @@ import xxhash
 
 from headrace_engine.storage import BatchRecord
 
-_TRAILER_BYTES = 8
+TRAILER_BYTES = 8
 _END_OF_ARROW_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 _CHUNK_BYTES = 2**22
 
@@ -43,7 +43,7 @@ def with_trailer(batch: bytes) -> bytes:
 
 def has_trailer(data: bytes | memoryview) -> bool:
     """Return False for a batch of format 1, which is a bare Arrow IPC stream."""
-    return data[-_TRAILER_BYTES:] != _END_OF_ARROW_STREAM
+    return data[-TRAILER_BYTES:] != _END_OF_ARROW_STREAM
 
 
 def require_data(batches: list[BatchRecord]) -> list[BatchRecord]:
@@ -60,7 +60,7 @@ def check_batch(batch: BatchRecord) -> None:
     """Raise `DamagedError` if a batch does not match the checksum in its trailer."""
     require_data([batch])
     data = memoryview(batch.data)
-    if has_trailer(data) and data[-_TRAILER_BYTES:] != trailer_of(data[:-_TRAILER_BYTES]):
+    if has_trailer(data) and data[-TRAILER_BYTES:] != trailer_of(data[:-TRAILER_BYTES]):
         raise DamagedError(name_of_batch(batch), "does not match its checksum")
 
 

@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator, Sequence
 
 import pyarrow.compute as pc
 
-from headrace_engine.log.streams import EncodedBatch, Stream
+from headrace_engine.log.batches import EncodedBatch
+from headrace_engine.log.streams import Stream
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.tasks import Scope

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from headrace_dscl import decimals
 from headrace_engine.engine import Engine
-from headrace_engine.log.streams import EncodedBatch
+from headrace_engine.log.batches import EncodedBatch
 from headrace_engine.rows import tables
 from headrace_engine.stages import ALERT_HISTORY
 from headrace_services.alerting.records import Event

@@ -27,7 +27,7 @@ from headrace_dscl.errors import InvalidError
 from headrace_dscl.values import format_time
 from headrace_engine.engine import Engine
 from headrace_engine.listeners import Listeners
-from headrace_engine.log.streams import EncodedBatch
+from headrace_engine.log.batches import EncodedBatch
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import ALERTS

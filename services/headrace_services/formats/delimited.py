@@ -25,6 +25,7 @@ from headrace_dscl import shapes
 from headrace_dscl.shapes import Shape
 from headrace_dscl.values import show
 from headrace_engine.rows import tables
+from headrace_engine.rows.json_parsing import FIELDS_MAX
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.formats.bare_times import with_zone
 from headrace_services.formats.byte_source import ByteSource
@@ -37,7 +38,6 @@ from headrace_services.formats.header import ANNOTATION, TOA5, Header
 from headrace_services.formats.layout import CsvLayout
 from headrace_services.formats.quoting import Quoting, with_marks
 from headrace_services.formats.records import (
-    FIELDS_MAX,
     Chunk,
     Decoded,
     Fields,

@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from headrace_dscl import shapes
 from headrace_dscl.shapes import Shape
+from headrace_engine.rows.json_parsing import FIELDS_MAX
 from headrace_services.formats.grammar import Row
 from headrace_services.formats.number_cells import looks_like_number
 from headrace_services.formats.quoting import Quoting
-from headrace_services.formats.records import FIELDS_MAX, InputError
+from headrace_services.formats.records import InputError
 from headrace_services.formats.time_cells import looks_like_time
 
 CellKind = Literal["time", "number", "text"]

@@ -9,7 +9,6 @@ from msgspec import Struct, field
 
 from headrace_dscl.shapes import Shape
 from headrace_engine.rows import tables
-from headrace_engine.rows.json_parsing import FIELDS_MAX as FIELDS_MAX
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.formats.dialect import CsvDialect
 
