@@ -420,11 +420,8 @@ def test_a_server_refunds_a_charge_that_a_host_never_answers_and_raises_an_alert
 
 
 def crash_after_first_call(world, text):
-    for commits in itertools.count():
-        with pytest.raises(CrashError):
-            world.run(text, crash_after=commits)
-        if world.calls:
-            return
+    with pytest.raises(CrashError):
+        world.run(text, crash_when=lambda: world.calls)
 
 
 def test_a_charge_that_a_crash_cut_off_is_refunded_though_its_repeats_get_500(world):

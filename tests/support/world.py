@@ -47,12 +47,13 @@ class CrashError(Exception):
 
 
 class MortalStore(SqliteStore):
-    """A store that crashes once `commits_left` more commits have succeeded."""
+    """A store that crashes once `commits_left` more commits have succeeded, or `is_doomed()`."""
 
     commits_left = None
+    is_doomed = None
 
     async def commit(self, changes):
-        if self.commits_left == 0:
+        if self.commits_left == 0 or (self.is_doomed and self.is_doomed()):
             raise CrashError
         if self.commits_left:
             self.commits_left -= 1
@@ -124,8 +125,11 @@ class World:
     def operations(self):
         return [call.operation for call in self.calls]
 
-    def run(self, text, *, crash_after=None, beside=None, outputs=(), **given):
-        """Run or resume, and give the run object. `beside` is a coroutine function of the job."""
+    def run(self, text, *, crash_after=None, crash_when=None, beside=None, outputs=(), **given):
+        """Run or resume, and give the run object. `beside` is a coroutine function of the job.
+
+        It crashes after `crash_after` commits, or at the first commit for which `crash_when()` holds.
+        """
         network = compiled(text)
         written = network.output_streams.get(network.document.composition.id, set()) | {
             "dead_letters"
@@ -140,13 +144,14 @@ class World:
         plan = options.plan(network, inputs=inputs, outputs=outputs, services=services, **given)
         with asyncio.Runner(loop_factory=lambda: VirtualTimeLoop(self.elapsed)) as runner:
             try:
-                return runner.run(self._go(plan, crash_after, beside))
+                return runner.run(self._go(plan, crash_after, crash_when, beside))
             finally:
                 self.elapsed = runner.get_loop().time()
 
-    async def _go(self, plan, crash_after, beside):
+    async def _go(self, plan, crash_after, crash_when, beside):
         store, broker = MortalStore(self.folder / "data"), Broker()
         store.commits_left = crash_after
+        store.is_doomed = crash_when
         for service, answer, address in self._scripts:
             endpoint = Scripted(self, service, address, answer)
             broker.registry.add(service, EndpointState(endpoint.address, endpoint))
