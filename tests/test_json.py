@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 
 import pyarrow as pa
 import pytest
@@ -169,6 +170,73 @@ def test_the_fast_parsers_agree_with_the_reference(monkeypatch, rows, form):
             right = type_and_values(tables.column_of(values))
             assert type_and_values(parsed.tables[0][name]) == right
             assert skimmed is None or type_and_values(skimmed[name]) == right
+
+
+ALMOST_SCALARS = [
+    *(
+        "-",
+        "-01",
+        "00",
+        "0x1F",
+        ".5",
+        "-.5",
+        "1.e3",
+        "1e",
+        "0e1",
+        "0.5",
+        "-0.5E+1",
+        "1_0",
+        " 1",
+        "1 ",
+    ),
+    *('"', '"a""b"', '"a" ', '"a":1', '"a\\"', '"\\":"', '": "', "false", "truer", "nul", "nulls"),
+    *('1,"v":2', '1,"v" :2', "1}", "{", "[" * 16 + "]" * 16, '"\udcff"'),
+]
+LAYOUTS = [
+    '{"a":%s,"b":%s}\n',
+    '{"a": %s, "b": %s}\r\n',
+    '{"b":%s,"a":%s}\n',
+    '{"a":%s,"c":%s}\n',
+    '{"a":{"x":%s},"b":%s}\n',
+    '{"a":{"x":%s,"b":%s}}\n',
+    '{"a":%s,"b":%s,"c":1}\n',
+    '{"a":%s,"b":0,"v":%s}\n',
+    '{"a":[%s,%s]}\n',
+    '{"a\\":0":%s,":é":%s}\n',
+]
+
+
+def test_lines_that_are_cut_by_their_layout_read_as_the_reference_reads_them(monkeypatch):
+    monkeypatch.setattr(json_parsing, "_SAMPLE_LINES", 1)
+    draw = random.Random(1)
+    for _ in range(1200):
+        tokens = [draw.choice(TOKENS[:19]), *draw.sample(TOKENS + ALMOST_SCALARS, 2)]
+        layouts = draw.choices(LAYOUTS, k=3)
+        written = [
+            draw.choices(layouts, [8, 1, 1])[0] % tuple(draw.choices(tokens, [8, 2, 1], k=2))
+            for _ in range(draw.randint(1, 6))
+        ]
+        texts = lines.split("".join(written).encode(errors="surrogateescape"))
+        expected, reasons = [], set()
+        for index, line in enumerate(texts.to_pylist()):
+            try:
+                expected.append(json_parsing.parse_object(line))
+            except json_parsing.InvalidError:
+                reasons.add(index)
+
+        parsed = json_parsing.parse(texts)
+        assert parsed.reasons.keys() == reasons, written
+        if expected:
+            right = tables.table_of(expected, 0).drop_columns(tables.ARRIVED)
+            (table,) = parsed.tables
+            assert table.schema == right.schema, written
+            assert present(jsonrows.records(table)) == present(jsonrows.records(right)), written
+
+
+def test_a_line_with_a_key_too_many_is_not_made_up_for_by_one_with_too_few(world):
+    usual = [{"a": n, "b": n} for n in range(300)]
+    events = [*usual, {"a": 1, "b": 2, "v": 3}, {"a": 4}, *usual]
+    assert ran(world, events) == (events, [])
 
 
 def type_and_values(values):

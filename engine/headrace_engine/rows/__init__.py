@@ -9,7 +9,7 @@ Types and tables:
 In and out:
 
 - `json_parsing.py` parses JSON objects, which `lines.py` has cut, and `json_skimming.py` only some
-  of their fields. `jsonrows.py` writes them.
+  of their fields. `json_layout.py` and `json_scalars.py` are its fast path. `jsonrows.py` writes them.
 - `importing.py`: converts typed tables from outside.
 
 Keys:

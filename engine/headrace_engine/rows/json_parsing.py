@@ -4,9 +4,10 @@
 has. Together they are the *reference*, which makes a Python object of every value and is slow. Faster
 parsers stand in for it wherever they are sure to give the same.
 
-`parse` gives all fields, by Arrow. That is strict about types but must be told them, so the reference
-parses the first lines, and any block of lines that does not fit what came before it.
-`json_skimming.py` gives only some fields.
+`parse` gives all fields. Where most lines have the same keys, `json_layout.py` finds their values and
+`json_scalars.py` converts them. Other lines go to Arrow. That is strict about types but must be told
+them, so the reference parses the first lines, and any block of lines that does not fit what came
+before it. `json_skimming.py` gives only some fields.
 
 Stored events are parsed here whenever they are read. So what a text means must never change.
 """
@@ -14,12 +15,12 @@ Stored events are parsed here whenever they are read. So what a text means must 
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
@@ -28,7 +29,9 @@ from headrace_dscl import shapes
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.shapes import Shape
 from headrace_dscl.values import show
-from headrace_engine.rows import lines, tables
+from headrace_engine.rows import json_scalars, lines, tables
+from headrace_engine.rows.json_layout import Layout, Values
+from headrace_engine.rows.lines import Mask, Spans
 from headrace_engine.rows.tables import SHARED_FIELDS, Column, Table
 
 FIELDS_MAX = 4096
@@ -37,6 +40,9 @@ _BYTES_PER_COLUMN = 8
 _FIRST_BLOCK_BYTES = 2**12
 _BLOCK_BYTES = 2**19
 """Arrow parses fastest in blocks that fit the processor's cache."""
+_SAMPLE_LINES = 256
+"""Fewer lines than these are not worth a layout."""
+_LAYOUT_SHARE_MIN = 0.4
 _NOT_STANDARD = re.compile(
     rb"""
     (?P<string> "(?:[^"\\]++|\\.)*+"? )
@@ -194,6 +200,71 @@ class _Parser:
 
 def parse(texts: Column) -> Parsed:
     """Parse all the fields of lines that are braced (see `is_braced`)."""
+    return _parse_by_layout(texts) or _parse_in_blocks(texts)
+
+
+def common_layout(texts: Column) -> Layout | None:
+    """Return the layout of the first line, if there are many lines and most seem to have it."""
+    if len(texts) < _SAMPLE_LINES:
+        return None
+    line = texts[0].as_py()
+    try:
+        first = parse_object(line)
+    except InvalidError:
+        return None
+    if not first or any(shapes.shape_of(value).holds_json for value in first.values()):
+        return None
+    layout = Layout(first, line)
+    fits, _ = layout.find_values(texts.slice(0, _SAMPLE_LINES))
+    return layout if fits[0] and fits.mean() >= _LAYOUT_SHARE_MIN else None
+
+
+def _parse_by_layout(texts: Column) -> Parsed | None:
+    """Parse the lines that are like the first by their layout, and then the others."""
+    layout = common_layout(texts)
+    if layout is None:
+        return None
+    fits, values = layout.find_values(texts)
+    if fits.mean() < _LAYOUT_SHARE_MIN:
+        return None
+    try:
+        lines.as_one_value(lines.joined(texts)).view(pa.large_string()).validate(full=True)
+        alike = pa.table({name: _column_at(found) for name, found in values.items()})
+    except pa.ArrowInvalid, InvalidError:
+        return None
+    # Each leaf was typed as if it stood at the top, and so may have passed the limit.
+    if max(map(_depth, alike.schema.types)) > shapes.NESTING_MAX:
+        return None
+    if fits.all():
+        return Parsed([alike], {})
+    return _with_others(alike, texts, fits)
+
+
+def _with_others(alike: Table, texts: Column, fits: Mask) -> Parsed | None:
+    """Add the lines that do not fit a layout, unless the table would become too sparse."""
+    numbers = np.flatnonzero(~fits)
+    others = parse(texts.take(numbers))
+    whole = tables.concat([alike, *others.tables])
+    has_empty_table = any(not table.num_columns for table in others.tables)
+    if whole.num_columns > SHARED_FIELDS or has_empty_table:
+        return None
+    taken = np.concatenate([np.flatnonzero(fits), np.delete(numbers, list(others.reasons))])
+    reasons = {numbers.item(index): reason for index, reason in others.reasons.items()}
+    return Parsed([whole.take(taken.argsort(kind="stable")).combine_chunks()], reasons)
+
+
+def _column_at(values: Spans | Values) -> Column:
+    """Return the column of a field. Raise `InvalidError` if any of its texts is not a value."""
+    if not isinstance(values, Spans):
+        return pa.StructArray.from_arrays(list(map(_column_at, values.values())), list(values))
+    return _parse_values(values, json_scalars.is_literal_null(values))
+
+
+def _depth(arrow: Any) -> int:
+    return max((1 + _depth(arrow.field(i).type) for i in range(arrow.num_fields)), default=0)
+
+
+def _parse_in_blocks(texts: Column) -> Parsed:
     parser = _Parser()
     line_bytes = len(lines.joined(texts)) // max(len(texts), 1) + 1
     start = 0
@@ -240,7 +311,7 @@ def _parse_as(block: Column, expected: Mapping[str, Shape]) -> Table | None:
         others = fields_of(block, mixed, allowed=types) if mixed else {}
     except pa.ArrowException, ValueError, RecursionError:
         return None
-    if table.num_rows != len(block) or not all(map(_is_exact, table.columns)):
+    if table.num_rows != len(block) or not all(map(json_scalars.is_exact, table.columns)):
         return None
     columns = tables.columns_of(table) | others
     return _counted({name: columns[name] for name in expected}, len(block))
@@ -274,18 +345,6 @@ def _decoder(names: tuple[str, ...], allowed: tuple[str, ...] | None) -> msgspec
     return msgspec.json.Decoder(record)
 
 
-def _is_exact(values: Column) -> bool:
-    """Return False if, at any depth, a double is NaN or may be a rounded integer."""
-    if pa.types.is_list(values.type):
-        return _is_exact(pc.list_flatten(values))
-    if pa.types.is_struct(values.type):
-        return all(map(_is_exact, values.flatten()))
-    if not pa.types.is_floating(values.type):
-        return True
-    is_small = pc.less(pc.abs(values), float(shapes.EXACT_IN_DOUBLE))
-    return bool(pc.all(is_small, min_count=0).as_py())
-
-
 # Single values.
 
 
@@ -310,20 +369,20 @@ def typed(texts: Column) -> Column:
     texts = texts.cast(pa.string())
     if isinstance(texts, pa.ChunkedArray):
         texts = texts.combine_chunks()
-    if texts.null_count == len(texts):
-        return pa.nulls(len(texts))
-    content = bytes(lines.joined(texts))
-    if content.startswith(b'"'):
-        if b"\\" not in content and not pc.starts_with(texts, '"').false_count:
-            return pc.binary_slice(texts.view(pa.binary()), 1, -1).view(pa.string())
-    elif not content.strip(b"+-.0123456789Ee"):
-        is_whole = not any(mark in content for mark in b".Ee")
-        with suppress(pa.ArrowInvalid):
-            numbers = texts.cast(pa.int64() if is_whole else pa.float64())
-            if _is_exact(numbers):
-                return numbers
-    wrapped = pc.binary_join_element_wise('{"v":', pc.fill_null(texts, "null"), "}\n", "")
-    parsed = parse(wrapped.view(pa.binary()))
-    if parsed.reasons:
+    try:
+        return _parse_values(Spans.of(texts), texts.is_null().to_numpy(zero_copy_only=False))
+    except InvalidError:
         return tables.as_json(texts)
+
+
+def _parse_values(spans: Spans, is_null: Mask) -> Column:
+    """Like `typed`, but raise `InvalidError` if any text is not a value."""
+    scalars = json_scalars.column_of(spans, is_null)
+    if scalars is not None:
+        return scalars
+    texts = pc.fill_null(spans.copied(is_null), "null")
+    wrapped = pc.binary_join_element_wise('{"v":', texts, "}\n", "")
+    parsed = _parse_in_blocks(wrapped.view(pa.binary()))
+    if parsed.reasons:
+        raise InvalidError("a value is not JSON")
     return parsed.tables[0]["v"].combine_chunks()

@@ -19,8 +19,9 @@ import pyarrow.compute as pc
 
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions.sql import quote
-from headrace_engine.rows import duck, lines
+from headrace_engine.rows import duck
 from headrace_engine.rows.json_parsing import fields_of, parse_object, typed
+from headrace_engine.rows.lines import Spans
 from headrace_engine.rows.tables import Column
 
 _SKIMMED_LINE_BYTES = 2**14
@@ -93,8 +94,9 @@ def _extract(texts: Column, names: Sequence[str], as_text: Collection[str]) -> d
 def _is_surely_text(values: Column) -> bool:
     """Return False if any value may be the text that DuckDB has made of a number or the like."""
     for chunk in values.chunks:
-        firsts, lasts = lines.end_bytes(chunk)
-        doubtful = chunk.filter(pa.array(_MAY_START[firsts] & _MAY_END[lasts]))
+        spans = Spans.of(chunk)
+        is_doubtful = _MAY_START[spans.first_bytes()] & _MAY_END[spans.last_bytes()]
+        doubtful = chunk.filter(pa.array(is_doubtful))
         if pc.any(pc.match_substring_regex(doubtful, _OTHER_JSON)).as_py():
             return False
     return True

@@ -1,4 +1,7 @@
-"""Text as a column of lines, without a Python object for each line."""
+"""Text as a column of lines or of other parts, without a Python object for each."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -7,9 +10,60 @@ from numpy.typing import NDArray
 from headrace_engine.rows.schema import Column
 
 type Text = bytes | bytearray | memoryview
+type Octets = NDArray[np.uint8]
+type Positions = NDArray[np.int64]
+type Mask = NDArray[np.bool_]
 
 _LINE_FEED = ord("\n")
-_BLOCK_BYTES = 2**20
+_BLOCK_BYTES = 2**18
+"""A block and its mask fit the processor's cache."""
+
+
+class Spans(NamedTuple):
+    """Parts of a text, in order and not overlapping."""
+
+    text: memoryview
+    starts: Positions
+    stops: Positions
+
+    @classmethod
+    def of(cls, values: Column) -> Spans:
+        """Return the spans of the values of a binary or text array."""
+        found = bounds(values)
+        return cls(joined(values), found[:-1], found[1:])
+
+    def first_bytes(self) -> Octets:
+        """Return the first byte of each part. For an empty one, it is any."""
+        return np.frombuffer(self.text or b"\0", np.uint8).take(self.starts, mode="clip")
+
+    def last_bytes(self) -> Octets:
+        """Return the last byte of each part. For an empty one, it is any."""
+        return np.frombuffer(self.text or b"\0", np.uint8).take(self.stops - 1, mode="clip")
+
+    def inner(self) -> Spans:
+        """Return the parts without their first and last bytes."""
+        return Spans(self.text, self.starts + 1, self.stops - 1)
+
+    def copied(self, is_null: Mask | None = None) -> Column:
+        """Return the parts as a text column. One that `is_null` may have any bounds."""
+        offsets = np.empty(2 * len(self.starts), np.int32)
+        offsets[0::2] = self.starts
+        offsets[1::2] = self.stops
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self.text)]
+        parts_and_gaps = pa.Array.from_buffers(pa.string(), len(offsets) - 1, buffers)
+        evens = np.arange(0, len(offsets), 2, dtype=np.int32)
+        has_nulls = is_null is not None and is_null.any()
+        return parts_and_gaps.take(pa.array(evens, mask=is_null if has_nulls else None))
+
+
+def positions(text: Text, test: Callable[[Octets], Mask], overlap: int = 0) -> Positions:
+    """Return where a test holds. For each byte, the test may look at `overlap` further bytes."""
+    octets = np.frombuffer(text, np.uint8)
+    found = [np.zeros(0, np.int64)]
+    for start in range(0, len(octets), _BLOCK_BYTES):
+        found.append(test(octets[start : start + _BLOCK_BYTES + overlap]).nonzero()[0])
+        found[-1] += start
+    return np.concatenate(found)
 
 
 def split(text: Text) -> Column:
@@ -17,13 +71,9 @@ def split(text: Text) -> Column:
 
     The column shares the memory of the text.
     """
-    octets = np.frombuffer(text, np.uint8)
-    offsets = [np.zeros(1, np.int64)]
-    for start in range(0, len(octets), _BLOCK_BYTES):
-        is_line_feed = octets[start : start + _BLOCK_BYTES] == _LINE_FEED
-        offsets.append(np.flatnonzero(is_line_feed) + (start + 1))
-    if len(octets) and octets[-1] != _LINE_FEED:
-        offsets.append(np.array([len(octets)]))
+    offsets = [np.zeros(1, np.int64), positions(text, lambda block: block == _LINE_FEED) + 1]
+    if len(text) and text[-1] != _LINE_FEED:
+        offsets.append(np.array([len(text)]))
     return _binary(pa.array(np.concatenate(offsets)), text)
 
 
@@ -40,11 +90,10 @@ def joined(lines: Column) -> memoryview:
     return memoryview(lines.buffers()[2])[offsets[0].as_py() : offsets[-1].as_py()].cast("B")
 
 
-def end_bytes(values: Column) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """Return the first and the last byte of each value of an array. For an empty one, they are any."""
-    data = np.frombuffer(values.buffers()[2] or b"\0", np.uint8)
-    offsets = _offsets(values).to_numpy()
-    return data.take(offsets[:-1], mode="clip"), data.take(offsets[1:] - 1, mode="clip")
+def bounds(values: Column) -> Positions:
+    """Return where each value of an array starts in `joined`, and lastly where they end."""
+    offsets: Positions = _offsets(values).to_numpy().astype(np.int64, copy=False)
+    return offsets - offsets.item(0)
 
 
 def _offsets(values: Column) -> Column:

@@ -4,12 +4,12 @@ The result has exactly one record on each line and no blank line. The writer can
 several bodies as one, and still tell by counting lines which body a rejected record came from.
 """
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 
 import msgspec
 
+from headrace_engine.rows.lines import Mask, Octets, positions
 from headrace_services.formats import cloudevents
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
@@ -26,8 +26,6 @@ _CLOUD_EVENT_TYPES = (cloudevents.STRUCTURED, cloudevents.BATCHED)
 MEDIA_TYPES = (*TABLE_TYPES, JSON, *_CLOUD_EVENT_TYPES)
 """The media types that can be published."""
 
-_MAYBE_BLANK_LINE = re.compile(rb"\n\s")
-
 
 def body_as_lines(body: bytes, media_type: str) -> bytes:
     """Return a body of any media type but CSV and Arrow as JSON Lines. Raises `InputError`."""
@@ -38,11 +36,15 @@ def body_as_lines(body: bytes, media_type: str) -> bytes:
         source = MemorySource(body, ".json")
         source.open()
         return b"".join(chunk.content + b"\n" for chunk in Json(source, Declared()).chunks(0))
-    if body[:1].isspace() or _MAYBE_BLANK_LINE.search(body):
+    if body[:1].isspace() or len(positions(body, _may_precede_blank_line, overlap=1)):
         body = b"\n".join(line for line in body.split(b"\n") if line.strip())
     if body and not body.endswith(b"\n"):
         body += b"\n"
     return body
+
+
+def _may_precede_blank_line(block: Octets) -> Mask:
+    return (block[:-1] == ord("\n")) & (block[1:] <= ord(" "))
 
 
 def messages_as_lines(payloads: Sequence[bytes], topics: Sequence[str], takes_text: bool) -> bytes:
