@@ -10,6 +10,7 @@ from headrace.schemas.streams import Stream, StreamField, StreamSummary
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.stages import BUILT_IN
 from headrace_engine.tasks import Scope
+from headrace_engine.workflow.lifecycle import ConflictError
 from headrace_services.formats.cloudevents import Attributes
 from headrace_services.formats.records import InputError
 from headrace_services.formats.text_encoding import to_utf_8
@@ -21,6 +22,16 @@ _READ_EVENTS = 2**14
 
 _TEXT_TYPES = (CSV, JSON, LINES, "application/jsonl")
 """The media types to which a declared encoding applies."""
+
+
+class ExpiredError(ConflictError):
+    """Retention has overtaken a reader, whose events would otherwise have a gap."""
+
+    def __init__(self, stream: str, offset: int, start_offset: int) -> None:
+        super().__init__(
+            f"the events of {stream!r} from offset {offset} have expired during the read;"
+            f" read on from offset {start_offset}"
+        )
 
 
 class Streams:
@@ -91,20 +102,24 @@ class Streams:
     async def read(
         self, name: str, offset: int = 0, follow: Scope | None = None, limit: int | None = None
     ) -> AsyncIterator[bytes]:
-        """Yield JSON Lines up to the present end, or until `follow` halts or the stream ends."""
+        """Yield JSON Lines up to the present end, or until `follow` halts or the stream ends.
+
+        The read begins at the first retained event. If later ones expire before it has reached them,
+        it raises `ExpiredError`.
+        """
         engine = self._engine
         stream = engine.log[validate_name("stream", name)]
+        offset = stream.first_from(offset)
         stop = stream.head.end_offset
         if limit is not None:
-            stop = min(stop, stream.first_from(offset) + limit)
+            stop = min(stop, stream.offset_after(offset, limit))
         yield b""  # A follower learns at once that it is following.
         while await stream.wait_for_event(offset, follow) if follow else offset < stop:
-            if offset < stream.first_from(offset):
-                offset = stream.first_from(offset)
-                continue
+            if offset < stream.head.start_offset:
+                raise ExpiredError(name, offset, stream.head.start_offset)
             count = _READ_EVENTS if follow else min(stop - offset, _READ_EVENTS)
             table = await stream.read(offset, count)
-            offset += table.num_rows
+            offset = stream.skip_lost(offset + table.num_rows)
             table = tables.with_retracted(table)
             lines = await engine.work_on(table.get_total_buffer_size(), jsonrows.json_lines, table)
             await engine.journal.durable()
