@@ -13,5 +13,6 @@ log start offset, and the segments before that offset are then deleted.
 - `segment_files.py` encodes and decodes the files, and `segment_layout.py` says which events share one.
 - `segment_reading.py` reads events back from the files by offset.
 - `metadata.py` loads the state trees that all of these use.
+- `dead_letters.py` lays out the events of the stream of that name.
 - `verification.py` finds damaged events, and sets them aside.
 """

@@ -21,7 +21,8 @@ from msgspec import Struct
 from headrace_broker.faults import failed
 from headrace_dscl.elements.activities import Pipeline
 from headrace_engine.log.batches import EncodedBatch
-from headrace_engine.log.streams import Log, dead_letters
+from headrace_engine.log.dead_letters import dead_letters
+from headrace_engine.log.streams import Log
 from headrace_engine.rows import jsonrows
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS, OF_OTHER
 from headrace_engine.storage.keys import PipelineKey

@@ -22,7 +22,8 @@ from headrace_broker.kit.encoding import decode_exactly
 from headrace_dscl.network import digest
 from headrace_engine.engine import Engine
 from headrace_engine.log.batches import EncodedBatch
-from headrace_engine.log.streams import BATCH_ROWS_MAX, dead_letters
+from headrace_engine.log.dead_letters import dead_letters
+from headrace_engine.log.streams import BATCH_ROWS_MAX
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.tables import IDENTITY, REVISED, SHARED_FIELDS, Column, Table
 from headrace_engine.stages import DEAD_LETTERS
