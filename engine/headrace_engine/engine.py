@@ -12,7 +12,7 @@ import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
@@ -21,7 +21,7 @@ from headrace_broker.broker import Broker
 from headrace_dscl.declare import Vocabulary
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.network import Network, digest
-from headrace_engine.incidents import Incidents
+from headrace_engine.incidents import SEGMENT_DAMAGED, Incidents
 from headrace_engine.inputs import Inputs
 from headrace_engine.log.metadata import LogMetadata
 from headrace_engine.storage import Store
@@ -116,10 +116,11 @@ class Engine:
             await migrate(store)
             journal = Journal(store)
             background: list[asyncio.Task[None]] = [tasks.create_task(journal.run_loop())]
-            if options.check_segments:  # Otherwise a log file may be ahead of the database.
-                background.append(tasks.create_task(store.reclaim_space()))
             log_metadata = await LogMetadata.load(journal)
             incidents = Incidents(await load_tree(journal, Owner.INCIDENTS), options.now)
+            if options.check_segments:  # Otherwise a log file may be ahead of the database.
+                on_damage = partial(_report_damaged_log_file, incidents)
+                background.append(tasks.create_task(store.reclaim_space(on_damage)))
             yield cls(journal, broker, vocabulary, options, workers, log_metadata, incidents)
             await journal.durable()
             for task in background:
@@ -161,3 +162,8 @@ async def _closing_endpoints(broker: Broker) -> AsyncIterator[None]:
         yield
     finally:
         await broker.registry.close()
+
+
+def _report_damaged_log_file(incidents: Incidents, file: str, problem: str) -> None:
+    message = f"Headrace cannot free the space of {file}: {problem}"
+    incidents.report(SEGMENT_DAMAGED, {"segment": file}, message, {})

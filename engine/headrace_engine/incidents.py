@@ -10,6 +10,9 @@ from msgspec import Struct
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Condition, Scope
 
+SEGMENT_DAMAGED = "headrace.segment-damaged"
+"""Both the readers of the log and the log cleaner report this."""
+
 
 class Incident(Struct):
     """One of Headrace's own alerts, which fires until an operator resolves it."""

@@ -54,7 +54,7 @@ async def running(data):
     async with aclosing(SqliteStore(data)) as store, asyncio.TaskGroup() as tasks:
         await refuse_mismatch(store)
         await migrate(store)
-        cleaner = tasks.create_task(store.reclaim_space())
+        cleaner = tasks.create_task(store.reclaim_space(lambda *damage: pytest.fail(str(damage))))
         yield store
         cleaner.cancel()
 

@@ -19,7 +19,7 @@ commit under an older epoch, which fences off a writer that has been replaced.
 - `backup.py` and `copying.py` make and restore backups.
 """
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -209,8 +209,11 @@ class Store(RunStore, KeyedStateStore, LogStore, Protocol):
     async def commit(self, changes: Changes) -> None:
         """Apply all of the changes or none, and return once they would survive a power cut."""
 
-    async def reclaim_space(self) -> None:
-        """Keep freeing the space of trimmed batches until cancelled, if that takes any work."""
+    async def reclaim_space(self, on_damage: Callable[[str, str], None]) -> None:
+        """Keep freeing the space of trimmed batches until cancelled, if that takes any work.
+
+        If a damaged file prevents that, `on_damage` is given its path, and what is wrong with it.
+        """
 
     async def compare_log_files(self) -> FileMismatch:
         """Check the log files, if the store has any. Paths are relative to the data directory."""

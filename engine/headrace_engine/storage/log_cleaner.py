@@ -3,6 +3,9 @@
 Streams share files, so a few batches of a quiet stream can be all that is still needed of a file.
 The cleaner copies such batches to a new file, redirects their pointers, and deletes the old file.
 Commits go on while it copies.
+
+A file that lacks some of its batches cannot be copied. The cleaner reports that once, keeps the file,
+and tries again only when fewer of its batches are needed.
 """
 
 import asyncio
@@ -13,6 +16,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from headrace_engine.storage import log_files, sqlite_tail
+from headrace_engine.storage.checksums import DamagedError
 from headrace_engine.storage.sqlite_tail import FileUsage
 from headrace_engine.storage.sqlite_tail_writer import TailWriter, write_copies
 from headrace_engine.storage.sqlite_threads import StoreThreads
@@ -40,22 +44,31 @@ class LogCleaner:
         self._deadlines: dict[str, float] = {}
         """By file that has deleted batches: when it must be rewritten."""
         self._retry_at: dict[str, float] = {}
+        self._damaged: dict[str, FileUsage] = {}
+        """By damaged file: its usage when it last failed to be copied."""
 
-    async def run_loop(self) -> NoReturn:
-        """Clean whenever there is cause. If a transaction fails, this raises."""
+    async def run_loop(self, on_damage: Callable[[str, str], None]) -> NoReturn:
+        """Clean whenever there is cause. If a transaction fails, this raises.
+
+        `on_damage` is given a damaged file's path in the data directory, and what is wrong with it.
+        """
         now = asyncio.get_running_loop().time
         previous: list[FileUsage] = []
         linger_s = 0.0  # What an earlier process has left may have waited long enough.
         while True:
             self.trimmed.clear()
             files = await self._threads.on_reader(sqlite_tail.usage)
-            wasteful = [file for file in files if self._has_waste(file)]
+            wasteful = [
+                file
+                for file in files
+                if self._has_waste(file) and file != self._damaged.get(file.name)
+            ]
             self._deadlines = {
                 file.name: self._deadlines.get(file.name, now() + linger_s) for file in wasteful
             }
             for file in wasteful:
                 if self._is_due(file, file in previous, now()):
-                    await self._clean(file.name, now)
+                    await self._clean(file, now, on_damage)
             linger_s = LINGER_S
             if wasteful == previous or not wasteful:
                 await self._wait_for_cause(now())
@@ -86,15 +99,21 @@ class LogCleaner:
             async with asyncio.timeout(min(deadlines) - now if deadlines else None):
                 await self.trimmed.wait()
 
-    async def _clean(self, file: str, now: Callable[[], float]) -> None:
+    async def _clean(
+        self, file: FileUsage, now: Callable[[], float], on_damage: Callable[[str, str], None]
+    ) -> None:
         try:
             async with self._deletion_lock:
-                await self._rewrite(file)
-        except OSError:  # The disk is full, or the file is damaged. It stays as it is.
-            self._retry_at[file] = now() + _RETRY_S
-        else:
-            del self._deadlines[file]
-            self._retry_at.pop(file, None)
+                await self._rewrite(file.name)
+        except DamagedError as error:
+            if file.name not in self._damaged:
+                on_damage(f"{self._folder.name}/{file.name}", str(error))
+            self._damaged[file.name] = file
+        except OSError:  # The disk may be full. The file stays as it is.
+            self._retry_at[file.name] = now() + _RETRY_S
+            return
+        del self._deadlines[file.name]
+        self._retry_at.pop(file.name, None)
 
     async def _rewrite(self, file: str) -> None:
         """Replace a file by one that has only the batches that a pointer refers to, if any."""

@@ -11,6 +11,7 @@ leader watches `PostgresStore.failure`, and restarts.
 """
 
 import asyncio
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -171,7 +172,7 @@ class PostgresStore:
         rows = await self._read(_BATCHES, _without_nul(stream), start, stop, bytes_max)
         return [BatchRecord(*row) for row in rows]
 
-    async def reclaim_space(self) -> None:
+    async def reclaim_space(self, on_damage: Callable[[str, str], None]) -> None:
         """Do nothing: PostgreSQL's autovacuum frees the space."""
 
     async def compare_log_files(self) -> FileMismatch:

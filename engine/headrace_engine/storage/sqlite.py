@@ -129,8 +129,8 @@ class SqliteStore:
             self._tail.append(frame)
         self._writer.commit()
 
-    async def reclaim_space(self) -> None:
-        await self._cleaner.run_loop()
+    async def reclaim_space(self, on_damage: Callable[[str, str], None]) -> None:
+        await self._cleaner.run_loop(on_damage)
 
     async def compare_log_files(self) -> FileMismatch:
         return await self._threads.on_reader(sqlite_tail.compare_files, self._tail_folder)
