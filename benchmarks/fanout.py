@@ -31,11 +31,22 @@ def rule(number):
     return f'<alert name="r{number}" when="temp > {limit}" by="sensor" time="ts"/>'
 
 
+def own_window(number):
+    """No two of these have the same size, key and aggregates."""
+    size = ("10s", "30s", "1m", "5m", "1h")[number % 5]
+    key = ("sensor", "site", "status", "site status")[number // 5 % 4]
+    values = ("avg(temp)", "max(temp)", "sum(humidity)", "min(humidity)", "stddev(temp)")
+    return f"""<window time="ts" size="{size}" by="{key}" lateness="5s">
+      <aggregate name="n">count(*)</aggregate>
+      <aggregate name="value">{values[number // 20]}</aggregate></window>"""
+
+
 CASES = {
     "Each writes one sensor's events": sensor,
     "Each writes one site's hot events": site,
     "Each has a window over one sensor": lambda number: sensor(number) + WINDOW,
     "Each has a window over all events": lambda _: WINDOW,
+    "Each has a different window over all events": own_window,
     "Each has an alert rule": rule,
 }
 
