@@ -215,11 +215,20 @@ class Network:
 
     def leading_to(self, pipelines: list[Pipeline]) -> set[str]:
         """Return the ids of the steps that can run one of these pipelines."""
-        return {
-            name
-            for name, step in self.steps.items()
-            if any(part in pipelines for part in self.reach(step))
-        }
+        wanted = set(pipelines)
+        return {name for name, step in self.steps.items() if wanted & self._reached[step]}
+
+    @cached_property
+    def _reached(self) -> dict[Step, set[Element]]:
+        return {step: set(self.reach(step)) for step in self.steps.values()}
+
+    def elements[E: Element](self, kind: type[E]) -> list[E]:
+        """Return the document's elements of one class, without walking it anew."""
+        return [part for part in self._elements if isinstance(part, kind)]
+
+    @cached_property
+    def _elements(self) -> list[Element]:
+        return list(self.document.walk())
 
     @cached_property
     def urls(self) -> list[tuple[int, str]]:

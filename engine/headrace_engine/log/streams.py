@@ -7,7 +7,7 @@ before the event does.
 
 A read finds its events in one of three places, from the newest to the oldest:
 
-1. the caches in memory (`cache.py`), which all readers share and where most of them are;
+1. the caches in memory (`cache.py`, `shared_scan.py`), which all readers share;
 2. the tail, which is the batches that have not been compacted (`batches.py`);
 3. the segment files, to which `compaction.py` moves the tail.
 
@@ -36,6 +36,7 @@ from headrace_engine.log.batches import EncodedBatch, Wanted
 from headrace_engine.log.cache import AppendCache, Batch, ReadCache, gather
 from headrace_engine.log.metadata import LogMetadata
 from headrace_engine.log.segments import Segments
+from headrace_engine.log.shared_scan import SharedScan
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.storage import (
@@ -158,6 +159,7 @@ class Stream:
         self._leading_offset: int | None = None
         """The offset of the reader that is furthest ahead, or None if there has been no reader."""
         self._reader_advanced = Condition()
+        self.shared_scan = SharedScan()
 
     def append(self, events: EncodedBatch) -> None:
         """Append events. Readers see them at once, and they commit with the next transaction."""
@@ -170,7 +172,9 @@ class Stream:
         growth = self._log.growth.setdefault(self.name, Growth())
         growth.batches += 1
         growth.size_bytes += len(batch.data)
-        self._log.appended.add(self.name, Batch(start, events.table, events.parsed))
+        in_memory = Batch(start, events.table, events.parsed)
+        self._log.appended.add(self.name, in_memory)
+        self.shared_scan.add(in_memory)
         self.head.end_offset += count
         self._head_changed()
 
@@ -198,22 +202,31 @@ class Stream:
         """
 
         def reader_is_near() -> bool:
-            newest = self._log.appended.of(self.name)
+            newest = self._newest()
             if self._leading_offset is None or not newest:
                 return True
             return self._leading_offset >= newest[-1].start
 
+        # Many readers take longer for a batch, and their batches are larger.
+        grace_s = _READERS_GRACE_S * self.shared_scan.scale**2
         with suppress(TimeoutError):
-            async with asyncio.timeout(_READERS_GRACE_S):
+            async with asyncio.timeout(grace_s):
                 await self._reader_advanced.wait_for(reader_is_near, Scope())
 
     def fills_batch(self, start: int) -> bool:
-        """Return whether the events from `start` on are as many as one read can give."""
-        newest = self._log.appended.of(self.name)
-        if not newest or start < newest[0].start or self.head.end_offset - start >= BATCH_ROWS_MAX:
+        """Return whether the events from `start` on are as many as a pipeline takes in one batch."""
+        newest = self._newest()
+        if not newest or start < newest[0].start or self.shared_scan.boundary_after(start):
+            return True
+        scale = self.shared_scan.scale_at(start)
+        if self.head.end_offset - start >= BATCH_ROWS_MAX * scale:
             return True
         unread = takewhile(lambda batch: batch.start >= start, reversed(newest))
-        return sum(batch.table.nbytes for batch in unread) >= BATCH_BYTES_MAX
+        return sum(batch.table.nbytes for batch in unread) >= BATCH_BYTES_MAX * scale
+
+    def _newest(self) -> Sequence[Batch]:
+        """Return the newest batches, as far back as they are in memory."""
+        return max(self._log.appended.of(self.name), self.shared_scan.batches, key=len)
 
     def wake_readers(self) -> None:
         """Wake every reader that is waiting for this stream, to check its condition again."""
@@ -346,7 +359,7 @@ class Stream:
         return offset
 
     def _read_cached(self, start: int, stop: int, wanted: Wanted) -> Table | None:
-        runs = chain([self._log.appended.of(self.name)], self._log.lately_read.of(self.name))
+        runs = chain([self._newest()], self._log.lately_read.of(self.name))
         return gather(runs, start, stop, wanted, BATCH_BYTES_MAX)
 
     async def _read_tail(self, start: int, stop: int, wanted: Wanted) -> Table | None:

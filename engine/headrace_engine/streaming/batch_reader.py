@@ -21,7 +21,7 @@ from headrace_engine.workflow.context import Context
 
 _DISK_POLL_S = 1.0
 _FULL = 0.75
-"""A batch that has this share of the most bytes takes no further read."""
+"""A batch takes no further read once it has this share of the last one that would fit."""
 _READS_MAX = 256
 """Events of different schemas come in separate reads. A batch may join so many."""
 
@@ -110,9 +110,10 @@ class BatchReader:
         parts: list[Table] = []
         names: set[str] = set()
         size_bytes = 0
+        bytes_max = streams.BATCH_BYTES_MAX * (stream.shared_scan.scale_at(start) - 1 + _FULL)
         while True:
             start = min(stream.skip_lost(start), stop)
-            is_enough = len(parts) >= _READS_MAX or size_bytes >= streams.BATCH_BYTES_MAX * _FULL
+            is_enough = len(parts) >= _READS_MAX or size_bytes >= bytes_max
             if start == stop or (is_enough and not exactly):
                 break
             part = await self._when_readable(partial(stream.read, start, stop - start, wanted))

@@ -28,6 +28,8 @@ class BatchSizer:
         self._target = self._floor
         starts_runs = any(hasattr(stage, "workflow") for stage in within(pipeline, StatefulStage))
         self._ceiling = _CHILD_RUNS_MAX if starts_runs else BATCH_ROWS_MAX
+        self.is_unlimited = not (starts_runs or any(within(pipeline, InvokeStage)))
+        """Whether the pipeline gains by batches that are as large as memory allows."""
 
     @property
     def rows_max(self) -> int:

@@ -8,6 +8,7 @@ If a batch fails, the batches before it still commit. The failure then halts tho
 plans and recorded replies stay in the state tree for when the run is resumed.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 from msgspec.structs import replace
@@ -120,7 +121,8 @@ class PipelineDriver:
             return
         self._check_inherited_state()
         tracker = self._run.tracker
-        with self._inherited.lock():
+        scan = self._planner.sharing_scan() if self._sizer.is_unlimited else nullcontext()
+        with self._inherited.lock(), scan:
             tracker.busy += 1
             tracker.pipelines.add(self)
             try:
@@ -166,7 +168,9 @@ class PipelineDriver:
             return False
         # Tiny batches would only queue behind each other, unless they wait for services.
         is_trickle = self._planner.backlog < _TRICKLE_ROWS and not self._makes_calls
-        return not (is_trickle and self._uncommitted)
+        # Many pipelines keep the workers busy as it is, and their batches are large.
+        is_serial = is_trickle or self._planner.is_one_of_many
+        return not (is_serial and self._uncommitted)
 
     async def _start_batches(self) -> None:
         scope = self._tasks.scope
@@ -286,7 +290,7 @@ def _declared_partitions(pipeline: Pipeline, context: Context) -> int:
 
 def _revisable_us(network: Network) -> int:
     """Return for how long the stages of a document must be able to take a row back."""
-    spans_s = [stage.revises_for_s() for stage in within(network.document, StatefulStage)]
+    spans_s = [stage.revises_for_s() for stage in network.elements(StatefulStage)]
     longest_s = max([_REVISABLE_MIN_S, *spans_s])
     # A second window revises its rows for as long again as the first does.
     return round(2e6 * longest_s)

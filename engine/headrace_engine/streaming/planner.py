@@ -12,7 +12,8 @@ an empty batch for stages that wait for time to pass.
 """
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
@@ -21,6 +22,7 @@ from msgspec import Struct, field
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
+from headrace_engine.log.shared_scan import SharedScan
 from headrace_engine.log.streams import BATCH_ROWS_MAX, Stream
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import ARRIVED, Table
@@ -193,6 +195,23 @@ class BatchPlanner:
         self._was_bulk = False
         self._has_deferred = False
         self._clock_steps = StepDetector(self._engine.now)
+        self._scan = SharedScan()
+        """The scan that the pipeline is part of. It is alone in one until it joins the stream's."""
+
+    @contextmanager
+    def sharing_scan(self) -> Iterator[None]:
+        """Read in the same batches as the other pipelines on the stream that do this."""
+        self._scan = self._stream.shared_scan
+        self._scan.advance(self, self._offset)
+        try:
+            yield
+        finally:
+            self._scan.leave(self)
+
+    @property
+    def is_one_of_many(self) -> bool:
+        """Whether so many pipelines share the scan that their batches are larger than usual."""
+        return self._scan.scale > 1
 
     @property
     def backlog(self) -> int:
@@ -285,7 +304,7 @@ class BatchPlanner:
         self._stream.conditions.add(self._input_changed)
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_LINGER_S):
+                async with asyncio.timeout(_LINGER_S * self._scan.scale):
                     await self._input_changed.wait_for(is_full, self._context.scope)
         finally:
             self._stream.conditions.discard(self._input_changed)
@@ -357,7 +376,9 @@ class BatchPlanner:
         elif self._is_single_batch:
             stop = end
         else:
-            stop = min(self._stream.skip_lost(self._offset) + rows_max, end)
+            start = self._stream.skip_lost(self._offset)
+            stop = min(start + rows_max * self._scan.scale_at(start), end)
+            stop = min(stop, self._scan.boundary_after(start) or stop)
         exactly = plan is not None or self._is_single_batch
         rows, stop, columns = await self.reader.read_own(
             self._offset, stop, plan.columns if plan else None, exactly=exactly
@@ -394,7 +415,10 @@ class BatchPlanner:
 
         self.next_number = plan.number + 1
         self._was_bulk = self._is_bulk(plan.stop - plan.offset)
+        if plan.stop - plan.offset >= _BULK_ROWS:
+            self._scan.add_boundary(plan.stop)
         self._offset = plan.stop
+        self._scan.advance(self, self._offset)
         self._now_us = plan.now_us
         self._has_deferred = plan.may_defer
         return PlannedBatch(plan, rows, side_rows)

@@ -8,7 +8,7 @@ import graphlib
 from collections.abc import Iterator
 from typing import Annotated
 
-from headrace_dscl.declare import NAME, NAMES, ROW, SPAN, STRING, WORKFLOW, Attribute, Form, within
+from headrace_dscl.declare import NAME, NAMES, ROW, SPAN, STRING, WORKFLOW, Attribute, Form
 from headrace_dscl.elements.handlers import Channels
 from headrace_dscl.elements.parameters import Parameters
 from headrace_dscl.errors import InvalidError, suggest
@@ -70,7 +70,7 @@ class Alert(StatefulStage, kw_only=True, tag="alert"):
             yield InvalidError("clear and for go with when", "remove them, or use when")
 
     def link(self, network: Network) -> Iterator[InvalidError]:
-        alerts = list(within(network.document, Alert))
+        alerts = network.elements(Alert)
         self.source = Source(
             network.document_name, self.id, network.destinations(self.to), self.inhibits
         )

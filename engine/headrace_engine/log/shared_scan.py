@@ -1,0 +1,82 @@
+"""Lets many pipelines read one stream in the same large batches, as a database's shared scan does.
+
+A batch has a fixed cost for each pipeline, but its events are in memory only once. So the more
+pipelines read a stream in bulk, the larger their batches should be. They should also end at the same
+offsets, because pipelines can share a result only if they have the same rows (`rows/sharing.py`).
+
+Nothing here is stored, and no reader waits for another. One that falls too far behind reads from the
+store, in batches of the usual size.
+"""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+
+from headrace_engine.log.cache import Batch
+
+_READERS_PER_SCALE = 8
+_SCALE_MAX = 4
+_HELD_BYTES_PER_SCALE = 24 * 2**20
+_HELD_BATCHES = 4096
+_BOUNDARIES = 16
+
+
+class SharedScan:
+    """The pipelines that are reading one stream, and the appended batches that some have yet to read."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[Hashable, int] = {}
+        self._held: list[Batch] = []
+        self._held_bytes = 0
+        self._boundaries: deque[int] = deque(maxlen=_BOUNDARIES)
+        """The offsets at which the latest large batches end, in order."""
+
+    @property
+    def scale(self) -> int:
+        """How many times the usual size a batch may be, for this many readers."""
+        return min(max(len(self._offsets) // _READERS_PER_SCALE, 1), _SCALE_MAX)
+
+    def scale_at(self, offset: int) -> int:
+        """Return the same for a batch that starts at an offset. Only held events are shared."""
+        return self.scale if self._held and self._held[0].start <= offset else 1
+
+    @property
+    def batches(self) -> Sequence[Batch]:
+        """The held batches. They are consecutive, and end where the stream does."""
+        return self._held
+
+    def add(self, batch: Batch) -> None:
+        """Hold a batch that has just been appended, if the readers are many."""
+        if self.scale > 1 or self._held:
+            self._held.append(batch)
+            self._held_bytes += batch.table.get_total_buffer_size()
+            self._release()
+
+    def advance(self, reader: Hashable, offset: int) -> None:
+        """Record the offset of a reader's next event. A new reader joins the scan."""
+        self._offsets[reader] = offset
+        self._release()
+
+    def leave(self, reader: Hashable) -> None:
+        self._offsets.pop(reader, None)
+        self._release()
+
+    def add_boundary(self, offset: int) -> None:
+        """Record where a reader has ended a large batch, for the others to end theirs."""
+        if len(self._offsets) > 1 and self.boundary_after(offset - 1) is None:
+            self._boundaries.append(offset)
+
+    def boundary_after(self, offset: int) -> int | None:
+        """Return where a batch that starts at this offset should end, if another reader has decided."""
+        return next((stop for stop in self._boundaries if stop > offset), None)
+
+    def _release(self) -> None:
+        """Drop the batches that all have read, and the oldest of those for which there is no room."""
+        bytes_max = self.scale * _HELD_BYTES_PER_SCALE
+        while self._held:
+            start, table, _ = self._held[0]
+            has_room = self._held_bytes <= bytes_max and len(self._held) <= _HELD_BATCHES
+            stop = start + table.num_rows
+            if has_room and self._offsets and min(self._offsets.values()) < stop:
+                return
+            del self._held[0]
+            self._held_bytes -= table.get_total_buffer_size()
