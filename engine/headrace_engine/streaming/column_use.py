@@ -12,6 +12,7 @@ Two things make those differ from the columns that a batch of events has:
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -31,6 +32,8 @@ from headrace_engine.stages import SqlStage, StatefulStage
 SOURCE_ROW = HIDDEN + "source row"
 """In a batch that has been projected: the index of the row's event in the batch."""
 _TYPED_PADDING = ("boolean", "integer", "double", "text", "time", "date")
+_indices = lru_cache(maxsize=2)(tables.indices)
+"""The pipelines of one stream have batches of the same size."""
 
 
 class ColumnUse:
@@ -113,7 +116,7 @@ class ColumnUse:
         """Return the wanted and the hidden columns of a batch, and the column `SOURCE_ROW`."""
         assert self.wanted is not None
         kept = [name for name in rows.column_names if name in self.wanted or name[:1] == HIDDEN]
-        return rows.select(kept).append_column(SOURCE_ROW, tables.indices(rows.num_rows))
+        return rows.select(kept).append_column(SOURCE_ROW, _indices(rows.num_rows))
 
     def newly_seen(self, rows: Table, seen: Mapping[str, Shape]) -> dict[str, Shape]:
         """Return the columns of a batch that later batches are to be padded with, beyond `seen`."""

@@ -25,7 +25,8 @@ from headrace_dscl.elements.stages import InvokeStage
 from headrace_engine.log.shared_scan import SharedScan
 from headrace_engine.log.streams import BATCH_ROWS_MAX, Stream
 from headrace_engine.rows import tables
-from headrace_engine.rows.tables import ARRIVED, Table
+from headrace_engine.rows.sharing import shared
+from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.storage.keys import PipelineKey, RunKey
 from headrace_engine.streaming.batch_reader import BatchReader, ColumnChanges
 from headrace_engine.system_clock import AHEAD_MAX_US, StepDetector
@@ -151,13 +152,18 @@ def _start_offset(stream: str, context: Context) -> int:
     return context.run.tree.child(RunKey.STARTS).get(stream, int) or 0
 
 
+@shared
+def _last_arrival_us(arrivals: Column) -> int:
+    return pc.max(arrivals).as_py() or 0
+
+
 def _clamp_arrivals(rows: Table, clock_us: int, previous_us: int) -> Table:
     """Give each row that was stamped while the system clock ran ahead the time of the row before it.
 
     `previous_us` is the time of the previous batch, or 0 if there was none.
     """
     limit_us = clock_us + AHEAD_MAX_US
-    if not rows.num_rows or pc.max(rows[ARRIVED]).as_py() <= limit_us:
+    if not rows.num_rows or _last_arrival_us(rows[ARRIVED]) <= limit_us:
         return rows
     arrivals = pc.if_else(pc.greater(rows[ARRIVED], limit_us), None, rows[ARRIVED])
     arrivals = pc.fill_null_forward(arrivals)
@@ -281,7 +287,7 @@ class BatchPlanner:
         quiet_s = self._loop.time() - self._quiet_since
         self.cancel_timer()
         self._is_timer_due = False
-        is_sustained = self._was_bulk and quiet_s < _LINGER_S
+        is_sustained = self._was_bulk and quiet_s < self._linger_s
         if is_sustained and self._is_bulk(self.backlog) and not self._calls_services:
             await self._linger()
         while self._engine.disk_is_low():
@@ -292,6 +298,10 @@ class BatchPlanner:
         """Whether so many events at once show that throughput matters more than delay."""
         is_loading = self._is_still_loading(self._stream)
         return count >= (_LOADED_BULK_ROWS if is_loading else _BULK_ROWS)
+
+    @property
+    def _linger_s(self) -> float:
+        return _LINGER_S * self._scan.scale
 
     async def _linger(self) -> None:
         """Wait briefly for a full batch. While events keep coming in bulk, more are likely to follow."""
@@ -304,7 +314,7 @@ class BatchPlanner:
         self._stream.conditions.add(self._input_changed)
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_LINGER_S * self._scan.scale):
+                async with asyncio.timeout(self._linger_s):
                     await self._input_changed.wait_for(is_full, self._context.scope)
         finally:
             self._stream.conditions.discard(self._input_changed)
@@ -429,8 +439,7 @@ class BatchPlanner:
 
     def _batch_time_us(self, rows: Table, clock_us: int) -> int:
         """Return the last arrival among the rows. With no rows, an idle live stream takes the clock."""
-        last_arrival_us: int | None = pc.max(rows[ARRIVED]).as_py()
-        if last_arrival_us:
+        if last_arrival_us := _last_arrival_us(rows[ARRIVED]):
             return last_arrival_us
         if self._engine.inputs.is_live and not self.backlog:
             return clock_us

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.rows import columns, tables
-from headrace_engine.rows.sharing import shared
+from headrace_engine.rows.sharing import ByValue, shared
 from headrace_engine.rows.tables import ARRIVED, AS_OF, REVISED, Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
@@ -140,7 +140,7 @@ class _TimeCheck:
         seen = rows.select([NAME, AS_OF])
         stored = tables.concat([seen.schema.empty_table(), *self._newest.lookup(seen)])
         given = (rows[name] for name in (NAME, AS_OF, ARRIVED, "may_be_old"))
-        places, newest = _outdated_rows(stored, self._newest.greatest_us, *given)
+        places, newest = _outdated_rows(ByValue(stored), self._newest.greatest_us, *given)
         return rows["index"].take(places), newest
 
 
@@ -151,7 +151,7 @@ def _last_of_each_key(keys: Column, times: Column) -> Table:
 
 @shared
 def _outdated_rows(
-    stored: Table, greatest_us: int, keys: Column, times: Column, arrivals: Column, flags: Column
+    stored: ByValue, greatest_us: int, keys: Column, times: Column, arrivals: Column, flags: Column
 ) -> tuple[Column, Table]:
     """Do the job of `_find_too_old` with no state, so that pipelines whose states agree share it.
 
@@ -159,7 +159,7 @@ def _outdated_rows(
     """
     rows = pa.table({NAME: keys, AS_OF: times, ARRIVED: arrivals, "may_be_old": flags})
     rows = rows.append_column("place", tables.indices(rows.num_rows))
-    falling = _rows_of_falling_keys(rows, stored, greatest_us)
+    falling = _rows_of_falling_keys(rows, stored.table, greatest_us)
     if (
         falling
         and max(greatest_us, pc.max(times).as_py()) <= pc.min(arrivals).as_py() + AHEAD_MAX_US

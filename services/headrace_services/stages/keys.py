@@ -8,6 +8,7 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
 from headrace_engine.rows import projection
 from headrace_engine.rows.columns import KEY, contiguous, key_names, key_spelling
+from headrace_engine.rows.sharing import shared
 from headrace_engine.rows.tables import ARRIVED, TIME, Column, Table
 from headrace_engine.stages import Fragment
 
@@ -44,5 +45,10 @@ def remembered_keys(rows: Table) -> Column:
 def times_us(inputs: Table) -> Column:
     """Return each row's event time (the input `t`), or its arrival time if the stage has none."""
     if "t" in inputs.column_names:
-        return contiguous(inputs["t"].cast(TIME).cast("int64"))
-    return contiguous(inputs[ARRIVED])
+        return _microseconds(inputs["t"])
+    return _microseconds(inputs[ARRIVED])
+
+
+@shared
+def _microseconds(times: Column) -> Column:
+    return contiguous(times.cast(TIME).cast("int64"))

@@ -27,7 +27,8 @@ from headrace_dscl.durations import format_duration
 from headrace_dscl.values import format_time
 from headrace_engine.rows import tables
 from headrace_engine.rows.columns import EARLIEST_US, LATEST_US
-from headrace_engine.rows.tables import ARRIVED, HIDDEN, Column, Table
+from headrace_engine.rows.sharing import shared
+from headrace_engine.rows.tables import ARRIVED, HIDDEN, Column
 from headrace_engine.stages import Batch, Moment, State
 from headrace_engine.storage.keys import StateKey
 from headrace_engine.system_clock import AHEAD_MAX_US
@@ -76,10 +77,22 @@ class WatermarkState(msgspec.Struct):
     """The furthest that `closed` has been before it was moved back."""
 
 
+class Span(NamedTuple):
+    """The extremes of some times."""
+
+    least: int
+    greatest: int
+
+
+@shared
+def span_of(times: Column) -> Span:
+    return Span(*pc.min_max(times).as_py().values())
+
+
 def unusable(times: Column, what: str) -> dict[int, str]:
     """Return a dead-letter reason, by row index, for each time outside the supported years."""
-    span = pc.min_max(times).as_py()
-    if not len(times) or (span["min"] >= EARLIEST_US and span["max"] <= LATEST_US):
+    span = span_of(times)
+    if not len(times) or (span.least >= EARLIEST_US and span.greatest <= LATEST_US):
         return {}
     is_outside = pc.or_(pc.less(times, EARLIEST_US), pc.greater(times, LATEST_US))
     reason = (
@@ -89,9 +102,16 @@ def unusable(times: Column, what: str) -> dict[int, str]:
     return dict.fromkeys(pc.indices_nonzero(is_outside).to_pylist(), reason)
 
 
-def _credible(inputs: Table, times: Column) -> Column:
-    """Replace with NEVER each time that is too far ahead of its row's arrival to move a watermark."""
-    return pc.if_else(pc.less_equal(times, pc.add(inputs[ARRIVED], AHEAD_MAX_US)), times, NEVER)
+@shared
+def _greatest_credible(times: Column, arrivals: Column) -> Column:
+    """Return the running maximum of the times that are not too far ahead of their row's arrival."""
+    is_credible = pc.less_equal(times, pc.add(arrivals, AHEAD_MAX_US))
+    return pc.cumulative_max(pc.if_else(is_credible, times, NEVER), start=NEVER)
+
+
+@shared
+def _at_least(watermarks: Column, least_us: int) -> Column:
+    return pc.max_element_wise(watermarks, least_us)
 
 
 def with_watermarks(batch: Batch) -> Batch:
@@ -102,7 +122,7 @@ def with_watermarks(batch: Batch) -> Batch:
     inputs = batch.inputs
     if batch.latest_us is not None or not inputs.num_rows:
         return batch
-    watermarks = pc.cumulative_max(_credible(inputs, times_us(inputs)), start=NEVER)
+    watermarks = _greatest_credible(times_us(inputs), inputs[ARRIVED])
     return replace(
         batch, inputs=inputs.append_column(_WATERMARK, watermarks), latest_us=watermarks[-1].as_py()
     )
@@ -199,7 +219,7 @@ class WatermarkTracker:
         if not batch.inputs.num_rows:
             return None
         watermarks = tables.without(batch.inputs.select([_WATERMARK]), refused)[_WATERMARK]
-        return pc.max_element_wise(watermarks, before_us)
+        return _at_least(watermarks, before_us)
 
     @property
     def cutoff_us(self) -> int | None:

@@ -21,11 +21,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.rows import columns, tables
-from headrace_engine.rows.columns import keys_of
-from headrace_engine.rows.tables import Column, Table
+from headrace_engine.rows.tables import Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
-from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
+from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
 from headrace_services.stages.watermarks import NEVER
 from headrace_services.stages.windows.base import (
     FLUSH_BYTES,
@@ -34,16 +33,12 @@ from headrace_services.stages.windows.base import (
     apply_tombstones,
     with_output,
 )
-from headrace_services.stages.windows.grid import Grid
+from headrace_services.stages.windows.panes import Panes
 from headrace_services.stages.windows.spec import WindowSpec
 
 _EXPANDED_ROWS_MAX = 2**19
 """The most rows that are made at once by copying panes for each of their windows."""
 _DEFERRED_US = 200_000
-_PANE = ("first", "last", "shut")
-"""With the key, these columns identify a pane. Its rows came late for its windows up to `shut`."""
-_REVISION = {"revision": "sum(if(w <= shut, n, 0)) - CAST(bool_and(w <= shut) AS INTEGER)"}
-"""The number of late rows, less one if all were late, since the first of those revised nothing."""
 
 
 class _Closing(NamedTuple):
@@ -61,14 +56,11 @@ class FixedWindows(WindowMachine):
 
     def __init__(self, spec: WindowSpec, state: State) -> None:
         super().__init__(spec, state)
-        self._grid = Grid(spec)
+        self._window = Panes.of(spec, self.aggregator)
+        self._grid = self._window.grid
         self._hash_bits = self._grid.slots.bits
-        self._panes = StateTable(state, StateTableName.WINDOW_PANES, self._compact)
+        self._panes = StateTable(state, StateTableName.WINDOW_PANES, self._window.merge)
         self._deferred = StateTable(state, StateTableName.WINDOW_DEFERRED)
-
-    def _compact(self, panes: Table) -> Table:
-        # Rows with a greater `shut` came later, and the order of arrival settles ties.
-        return self.aggregator.merge(panes, (AT, UNTIL, "key", *_PANE)).sort_by("shut")
 
     def _address(self, window: int) -> int:
         """Return the least address of the panes whose last window is this one."""
@@ -117,11 +109,12 @@ class FixedWindows(WindowMachine):
         first_us = self._grid.end_us(progress.expired) if progress.expired >= 0 else NEVER
         admitted = self.admit(batch, first_us, outcome, moment)
         watermarks = self.tracker.advance(batch, outcome.refused)
+        delay_us = self.tracker.delay_us
         parts = []
         if admitted.tombstones:
-            parts.append(self._as_panes(admitted.tombstones, None))
+            parts.append(self._window.start(admitted.tombstones, None, delay_us, progress.closed))
         if admitted.rows:
-            parts.append(self._as_panes(admitted.rows, watermarks))
+            parts.append(self._window.start(admitted.rows, watermarks, delay_us, progress.closed))
         if not parts:
             return None
         panes = tables.concat(parts)
@@ -168,43 +161,6 @@ class FixedWindows(WindowMachine):
         is_due = pc.less_equal(numbers, due_until)
         self._deferred.put(windows.filter(pc.and_not(columns.is_last(windows[NAME]), is_due)))
         return tables.concat([due, windows.filter(is_due)]) if due else windows.filter(is_due)
-
-    def _as_panes(self, rows: Table, watermarks: Column | None) -> Table:
-        """Group rows into panes. `watermarks` is the stage's watermark as of each row."""
-        grid = self._grid
-        delay_us = self.tracker.delay_us
-        first, last = grid.numbers(rows["t_us"])
-        closed = self.tracker.progress.closed
-        shut = pc.subtract(first, 1)
-        if pc.min(shut).as_py() < closed:
-            shut = pc.max_element_wise(shut, closed)
-        if (
-            watermarks is not None
-            and delay_us is not None
-            and _any_behind_cutoff(rows["t_us"], watermarks, delay_us)
-        ):
-            shut = pc.max_element_wise(shut, grid.each_ended(pc.subtract(watermarks, delay_us)))
-
-        # Each column of a grouping costs time. As distances from `last`, these two are nearly
-        # always the same for all rows, and can then be left out of it.
-        distances = {"first": pc.subtract(last, first), "shut": pc.subtract(last, shut)}
-        if pc.min(distances["shut"]).as_py() < 0:
-            distances["shut"] = pc.max_element_wise(distances["shut"], 0)
-        spans = {name: pc.min_max(values).as_py() for name, values in distances.items()}
-        varying = {
-            name: distances[name] for name, span in spans.items() if span["min"] < span["max"]
-        }
-        assigned = pa.table(tables.columns_of(rows) | varying | {"last": last})
-        panes = self.aggregator.start(assigned, ("last", *varying))
-        for name, span in spans.items():
-            distance = panes[name] if name in varying else span["min"]
-            panes = tables.with_column(panes, name, pc.subtract(panes["last"], distance))
-        if "shut" in varying and self.aggregator.mergeable:
-            panes = panes.sort_by("shut")
-
-        keys = keys_of(panes)
-        at = grid.slots.address(panes["last"], columns.hashes(keys))
-        return pa.table(tables.columns_of(panes) | {"key": keys, AT: at, UNTIL: panes["last"]})
 
     def _next_open(self) -> int | None:
         """Return the first window that has not closed and may have a row."""
@@ -266,14 +222,10 @@ class FixedWindows(WindowMachine):
 
     def _finish(self, state: Table, revised: bool | None, moment: Moment) -> Emitted:
         """Emit the windows of this state. `revised` is None if they can never be revised."""
-        results = self.aggregator.finish(state, _REVISION, moment.variables)
+        results = self._window.finish(state, moment.variables)
         flags = pa.repeat(pa.scalar(revised, pa.bool_()), results.num_rows)
         starts_us, ends_us = self._grid.bounds_us(results["w"])
         return self.emit(results, starts_us, ends_us, flags, moment)
-
-
-def _any_behind_cutoff(times: Column, watermarks: Column, delay_us: int) -> bool:
-    return bool(pc.any(pc.less(pc.add(times, delay_us), watermarks)).as_py())
 
 
 def _by_window(panes: Table, low: int, high: int) -> Iterator[Table]:

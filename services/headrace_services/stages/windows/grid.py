@@ -34,6 +34,13 @@ class Grid:
             self._origin_us -= base_us % _HOUR_US
             self._clock = ZoneClock(spec.timezone, self._slide_us, base_us)
         self.slots = Slots(self._slide_us, self._origin_us)
+        self._definition = self._size_us, self._slide_us, spec.timezone
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Grid) and self._definition == other._definition
+
+    def __hash__(self) -> int:
+        return hash(self._definition)
 
     def _local(self, times_us: Column) -> Column:
         return self._clock.at(times_us) if self._clock else times_us
