@@ -1,5 +1,6 @@
 """Equal values are equal keys, and a path names a column wherever one is named."""
 
+import random
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from uuid import UUID
@@ -7,8 +8,9 @@ from uuid import UUID
 import pyarrow as pa
 import pytest
 
-from headrace_engine.rows import columns, jsonrows, tables
+from headrace_engine.rows import columns, jsonrows, key_parts, tables
 from support.world import World, activity, document
+from test_times import VALUES, mutated
 
 EIGHT = datetime(2026, 3, 1, 8, tzinfo=UTC)
 ID = UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
@@ -28,12 +30,20 @@ EQUAL_VALUES = [
         "01/Mar/2026:09:00:00 +0100",
         "Sun, 01 Mar 2026 08:00:00 GMT",
         "2026-W09-7T08:00Z",
+        "2026/03/01 08:00:00",
+        "[01/Mar/2026:09:00:00 +0100]",
+        "Sun Mar  1 09:00:00 CET 2026",
+        "Sunday, 01-Mar-26 08:00:00 GMT",
+        "2026-03-01 09:00:00 +0100 CET m=+0.250000001",
+        "Sun Mar 01 2026 09:00:00 GMT+0100 (Central European Standard Time)",
+        "March 1, 2026 8:00\u202fAM",
     ],
     [
         pa.scalar(int(EIGHT.timestamp()) * 10**9 + 100, pa.timestamp("ns", "UTC")),
         "2026-03-01T08:00:00.0000001Z",
     ],
     [date(2026, 3, 1), EIGHT.replace(hour=0), "2026-03-01", "2026-W09-7", "2026-02-28T24:00Z"],
+    [date(2026, 3, 2), "2 Mar 2026", "2026/03/02", "02MAR2026"],
     [7, 7.0, Decimal("7.00"), pa.scalar(7, tables.DECIMAL), pa.scalar(7, pa.uint64()), "7"],
     [1.5, Decimal("1.50"), "1.5"],
     [0, 0.0, -0.0, pa.scalar(0, tables.DECIMAL)],
@@ -45,6 +55,10 @@ EQUAL_VALUES = [
     [pa.scalar(ID.bytes, pa.uuid()), str(ID), str(ID).upper()],
     [{"at": EIGHT, "n": 7.0, "none": None}, {"n": Decimal("7.00"), "at": "2026-03-01T09:00+01"}],
     *([text] for text in ("007", "7.00", "1.50", "1e21", "20260301", "2026-060", "a", "A", "")),
+    *([text] for text in ("2026.3.1", "2026-3-1", "2026W097", "2026060 08", "1772352000", "2026")),
+    *([f"2026-03-01T08:00Z{rest}"] for rest in (" web", " (retry)", "[worker1]", " ")),
+    *([text] for text in ("2026-03-01T07:00-1", "2026-03-01T07-01", "1234/5/6", "1234/05/06")),
+    ["2026-03-01 08:00 BST"],
     ["2026-02-30T08:00Z"],
     ["2026-02-30T08:00:00Z"],
     [None],
@@ -73,6 +87,13 @@ def test_a_value_s_key_does_not_depend_on_the_rest_of_its_column():
         assert keys(whole) == [keys(part)[0] for part in chosen]
     as_json = [keys(jsonrows.json_column(part)) for part in parts]
     assert as_json == [keys(part) for part in parts]
+
+
+def test_a_text_has_the_same_key_alone_and_in_a_column():
+    rng = random.Random(1)
+    texts = [value for value in VALUES if isinstance(value, str)]
+    texts += [mutated(rng, text) for text in texts * 10]
+    assert keys(pa.array(texts)) == [key_parts.canonical_text(text) for text in texts]
 
 
 def run(world, stages, events, more=""):

@@ -13,6 +13,8 @@ from headrace_dscl.times.zones import AMBIGUOUS
 READ_TIME = "read_time"
 READ_CLOCK = "read_clock"
 """Each has a twin with the prefix `try_`, which gives NULL where this one fails."""
+EVIDENT_TIME = "evident_time"
+"""Gives NULL for text that may be something other than a time."""
 FIX_ZONES = "zones_as_offsets"
 TYPES = ("TIMESTAMPTZ", "TIMESTAMP", "DATE")
 """The types that `cast` converts to. A TIMESTAMP is a clock time, and occurs only within `at time zone`."""

@@ -1,7 +1,7 @@
 """The one reader of times, for a single value. It needs neither Arrow nor DuckDB.
 
 `spellings` finds the clock time and the zone in a text, `numbers` reads epoch numbers, and `zones`
-turns a zone into an offset. This module joins them. Columns are read by
+turns a zone into an offset. This module joins them. `evident` tells times from ids. Columns are read by
 `headrace_engine.rows.times`, which has shortcuts for common spellings and otherwise calls this.
 
 A time is a count of microseconds since 1970. A *clock time* is the same count for what a wall clock
@@ -10,7 +10,7 @@ shows, as if that clock were in UTC.
 
 from datetime import UTC, datetime, timedelta
 
-from headrace_dscl.times import numbers, spellings, zones
+from headrace_dscl.times import evident, numbers, spellings, zones
 from headrace_dscl.times.errors import UnreadableTimeError
 
 FIRST_US = -62_135_596_800_000_000
@@ -35,6 +35,16 @@ def read_clock(value: object, zone: str = "", dates: str = "") -> int:
     if isinstance(found, int):
         return found + zones.offset_at_us(zone or "UTC", found)
     return _in_range(found.clock_us)
+
+
+def evident_time(text: str) -> int | None:
+    """Return the time of a text that can be nothing else, or None. A bare time is in UTC."""
+    if not evident.is_evident(text):
+        return None
+    try:
+        return read_time(text)
+    except UnreadableTimeError:
+        return None
 
 
 def as_datetime(time_us: int) -> datetime:

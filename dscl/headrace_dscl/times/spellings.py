@@ -44,7 +44,7 @@ _NAME = r"(?![ap]m\b)(?:[a-z]{1,5}|[a-z]+(?:/[\w+-]+){1,2})"
 _ZONE = (
     rf"(?: ?(?P<offset>z|(?:gmt|utc?)?{_OFFSET}))?"
     rf"(?: ?(?P<name>{_NAME})| {_OFFSET})??"
-    r"(?: \([^()]*\))?"  # JavaScript and mail add the zone's name as a comment.
+    r"(?: \((?P<comment>[^()]*)\))?"  # JavaScript and mail add the zone's name.
     r"(?P<tags>(?:\[[^\[\]]+\])*)"
     r"(?: m=[+-][\d.]+)?"  # Go adds its monotonic clock.
 )
@@ -80,8 +80,13 @@ _SPELLINGS = (
     # 01/03/2026 08:10
     rf"(?P<first>\d\d?)(?P<mark>[-/.])(?P<next>\d\d?)(?P=mark){_YEAR}{_AND_TIME}",
 )
+START = (
+    r"(?i:\[?(?:\+?\d{4}|(?:\d\d?\D{0,3})?"
+    rf"(?:{'|'.join(name for name in (*_MONTHS, *_WEEKDAYS) if len(name) == 3)})))"
+)
+"""How each spelling starts, but for 01/03/2026. This is quicker to compile than `outline`."""
 
-type _Parts = Mapping[str, str | None]
+type Parts = Mapping[str, str | None]
 
 
 class Zone(NamedTuple):
@@ -103,7 +108,7 @@ class Written(NamedTuple):
 
 def parse(text: str, dates: str = "") -> Written:
     """Split a text into its clock time and its zone. `dates` says what 01/02/2026 is."""
-    parts = _match(text)
+    parts = match(text)
     if parts is None:
         raise UnreadableTimeError("it is not a known spelling of a time")
     try:
@@ -121,7 +126,20 @@ def _patterns() -> list[re.Pattern[str]]:
     return [re.compile(spelling, re.IGNORECASE | re.ASCII) for spelling in _SPELLINGS]
 
 
-def _match(text: str) -> _Parts | None:
+@cache
+def outline() -> str:
+    """Return a pattern for RE2 that matches every spelling, and little else.
+
+    It is the grammar without what RE2 lacks, so a column can be sifted before the reader is called.
+    """
+    pattern = "|".join(_SPELLINGS).replace("(?P=mark)", "[-/.]?")
+    pattern = re.sub(r"\(\?[=!][^()]*\)", "", pattern)
+    pattern = re.sub(r"\(\?P<\w+>", "(?:", pattern)
+    return rf"(?i)^\[?(?:{pattern})\]?$|[{''.join(map(chr, _PLAIN))}]"
+
+
+def match(text: str) -> Parts | None:
+    """Return the parts of a text by the names of their groups, or None if it has no known spelling."""
     if len(text) > CHARS_MAX:
         return None
     if not text.isascii():
@@ -134,7 +152,7 @@ def _match(text: str) -> _Parts | None:
     return None
 
 
-def _date(parts: _Parts, dates: str) -> date:
+def _date(parts: Parts, dates: str) -> date:
     month_text = (parts.get("month") or "1").lower()
     month = _MONTHS.get(month_text) or int(month_text)
     day = int(parts.get("day") or 1)
@@ -170,7 +188,7 @@ def _by_weekday(short_year: int, month: int, day: int, weekday: str) -> date:
     raise UnreadableTimeError("its year has two digits, and its weekday shows no century")
 
 
-def _time_of_day_us(parts: _Parts) -> int:
+def _time_of_day_us(parts: Parts) -> int:
     hour = int(parts.get("hour") or 0)
     minute = int(parts.get("minute") or 0)
     second = int(parts.get("second") or 0)
@@ -188,7 +206,7 @@ def _time_of_day_us(parts: _Parts) -> int:
     return total_us
 
 
-def _fraction_us(parts: _Parts) -> int:
+def _fraction_us(parts: Parts) -> int:
     """Return the fraction of the last unit that is written, without what is below a microsecond."""
     digits = parts.get("fraction")
     if not digits:

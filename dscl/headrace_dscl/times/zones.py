@@ -75,6 +75,10 @@ def clock_offset_us(zone: str, clock_us: int) -> int:
     return min(_offset_of(clock), _offset_of(clock.replace(fold=1)))
 
 
+def is_abbreviation(name: str) -> bool:
+    return any(name.upper() in known for known in (_HOURS, _PLACES, AMBIGUOUS))
+
+
 def with_offsets(text: str) -> str:
     """Replace each known abbreviation in a text, as in GMT-0800 for PST. Raise if it is ambiguous."""
 

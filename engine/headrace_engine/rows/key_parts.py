@@ -13,8 +13,7 @@ Equal values have one *canonical* text, whatever their type:
 
 The *spelling* of a value keeps apart the ways to write a time or a decimal. Format 1 stored that.
 
-Both texts are stored, so what counts as a time here is fixed, and narrower than what a `time`
-attribute accepts: `20260301` and `2026-060` may well be ids.
+Both texts are stored, so they must not change. Text counts as a time only if it is `times.evident`.
 """
 
 import re
@@ -27,34 +26,20 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_dscl.times import as_datetime, read_time
-from headrace_dscl.times.errors import UnreadableTimeError
+from headrace_dscl.times import as_datetime, evident, evident_time, spellings
 from headrace_engine.rows import decimals, jsonrows, tables
 from headrace_engine.rows.tables import Column
+from headrace_engine.rows.times import evident_times
 
 _WHOLE_DOUBLE_MAX = 2.0**63
 _MIDNIGHT = " 00:00:00.000000Z"
-_YEAR = r"[1-9]\d{3}"
-_DAY = rf"{_YEAR}(?:-\d\d-\d\d|-W\d\d-\d|-\d{{3}}|\d{{3,4}}|W\d{{3}})"
-_CLOCK = r"(?:[Tt ]\d\d:\d\d(?::\d\d)?|T\d\d(?:\d\d){0,2})(?:[.,]\d+)?"
-_ZONE = r"(?:[Zz]| ?(?:UTC|GMT|[+-]\d\d(?::?\d\d)?))?(?:\[[\w/+-]+\])?"
-_IN_LOGS = rf"(?:\w{{3}}, )?\d\d?[/ ]\w{{3}}[/ ]{_YEAR}[: ]\d\d:\d\d:\d\d"
-"""As a web server writes a time in its log, or as HTTP and mail do."""
-TIME_PATTERN = rf"(?:{_DAY}{_CLOCK}|{_IN_LOGS}){_ZONE}|{_YEAR}-W\d\d-\d"
 _UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
-_COMMON_TIME = rf"^{_YEAR}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d{{1,6}})?)?"
-_COMMON_TIMES = (
-    (_COMMON_TIME + r"(Z|[+-]\d\d(:?\d\d)?)$", tables.TIME),
-    (_COMMON_TIME + "$", pa.timestamp("us")),
-)
-"""The spellings that Arrow reads, each with the type that it reads them as."""
-_TELLTALES = b":TWABCDEF"
+_TELLTALES = {*evident.MARKS.encode(), *b"ABCDEF"}
 """Text has one of these bytes unless it is canonical as it stands."""
-_SHORTEST_TIME = len("2026-W09-7")
+_SHORTEST_TIME = len("1Mar2026")
 
-_is_time = re.compile(TIME_PATTERN, re.ASCII).fullmatch
 _is_uuid = re.compile(_UUID).fullmatch
-_beyond_microseconds = re.compile(r"[.,]\d{6}(\d+)").search
+_beyond_microseconds = re.compile(evident.BEYOND_MICROSECONDS).search
 _is_number = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII).fullmatch
 _decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
 
@@ -142,35 +127,35 @@ def _canonical_texts(texts: Column) -> Column:
         return texts
     if (pc.max(pc.binary_length(texts)).as_py() or 0) < _SHORTEST_TIME:
         return texts
-    may_change = pc.match_substring_regex(texts, f"^(?:{TIME_PATTERN}|{_UUID})$")
+    may_change = pc.match_substring_regex(texts, f"^(?:{spellings.START}|{_UUID}$)")
     return _rewritten(texts, may_change, _canonical_times_or_uuids)
 
 
 def _canonical_times_or_uuids(texts: Column) -> Column:
-    for pattern, kind in _COMMON_TIMES:
-        is_common = pc.match_substring_regex(texts, pattern)
-        if is_common.true_count:
-            with suppress(pa.ArrowInvalid):  # One of them is no time after all, as 30 February.
-                read = _canonical_times(texts.filter(is_common).cast(kind))
-                others = _rewritten(texts, pc.invert(is_common), _canonical_times_or_uuids)
-                return pc.replace_with_mask(others, is_common, read)
-    is_uuid = pc.match_substring_regex(texts, _UUID)
+    is_uuid = pc.match_substring_regex(texts, f"^{_UUID}$")
     lowered = pc.if_else(is_uuid, pc.ascii_lower(texts), texts)
-    return _rewritten(lowered, pc.invert(is_uuid), _each(canonical_text))
+    return _rewritten(lowered, pc.invert(is_uuid), _canonical_if_times)
+
+
+def _canonical_if_times(texts: Column) -> Column:
+    times = evident_times(texts)
+    if times.null_count == len(times):
+        return texts
+    is_finer = pc.match_substring_regex(texts, evident.BEYOND_MICROSECONDS)
+    texts = pc.if_else(is_finer, texts, pc.coalesce(_canonical_times(times), texts))
+    return _rewritten(texts, is_finer, _each(canonical_text))
 
 
 def canonical_text(text: str) -> str:
     """Return the canonical text of one value that is text."""
     if _is_uuid(text):
         return text.lower()
-    if not _is_time(text):
+    time_us = evident_time(text)
+    if time_us is None:
         return text
-    try:
-        time = as_datetime(read_time(text)).replace(tzinfo=None)
-    except UnreadableTimeError:
-        return text
+    time = as_datetime(time_us).replace(tzinfo=None)
     finer = _beyond_microseconds(text)
-    digits = finer[1].rstrip("0") if finer else ""
+    digits = finer["digits"] if finer else ""
     return f"{time.isoformat(' ', 'microseconds')}{digits}Z".removesuffix(_MIDNIGHT)
 
 

@@ -13,7 +13,7 @@ from headrace_dscl.times import zones
 from headrace_dscl.times.errors import UnreadableTimeError
 from headrace_dscl.values import show
 from headrace_engine.rows.schema import Column
-from headrace_engine.rows.times import TimeReader
+from headrace_engine.rows.times import TimeReader, evident_times
 
 _REFUSAL = re.compile(rf"{UnreadableTimeError.__name__}: (.*)")
 
@@ -25,6 +25,7 @@ def register(connection: duckdb.DuckDBPyConnection) -> None:
         gives = "TIMESTAMP" if as_clock else "TIMESTAMPTZ"
         _define(connection, name, _strictly(reader), gives)
         _define(connection, f"try_{name}", reader.read, gives)
+    _define(connection, time_sql.EVIDENT_TIME, evident_times, "TIMESTAMPTZ")
     _define(connection, time_sql.FIX_ZONES, _with_fixed_zones, "VARCHAR")
 
 

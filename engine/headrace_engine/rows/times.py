@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from headrace_dscl import times
 from headrace_dscl.durations import EPOCH_S, EPOCH_UNITS
+from headrace_dscl.times import spellings
 from headrace_dscl.times.errors import UnreadableTimeError
 from headrace_dscl.times.numbers import COMPACT
 from headrace_dscl.times.spellings import CHARS_MAX, DAY_US
@@ -25,6 +26,8 @@ from headrace_engine.rows.schema import JSON, TIME, Column
 
 _FEW = 8
 """For this many values, the shortcuts cost more than they save."""
+_WORTH_SIFTING = 200
+"""Compiling `spellings.outline` takes as long as reading this many texts."""
 _ISO_DATE = (
     r"(1[7-9]|2[01])\d\d-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
     r"|(0[13578]|1[02])-31)"
@@ -33,6 +36,7 @@ _ISO_CLOCK = r"[T ]([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,9})?)?"
 _ISO_ZONED = rf"^{_ISO_DATE}{_ISO_CLOCK}(Z|[+-][01]\d(:?[0-5]\d)?)$"
 _ISO_BARE = rf"^{_ISO_DATE}({_ISO_CLOCK})?$"
 """These two match only what Arrow can cast to nanoseconds."""
+_ISO_SHORTCUTS = (_ISO_ZONED, pa.timestamp("ns", "UTC")), (_ISO_BARE, pa.timestamp("ns"))
 _INTEGER = r"^([1-9]\d{8,17}|[1-8]\d{18})$"
 _FRACTIONAL = r"^[1-9]\d{8,14}\.\d{1,20}$"
 _SECONDS = (
@@ -157,23 +161,23 @@ class TimeReader(Struct, frozen=True):
         if found is not None:
             return found
         found = pa.nulls(len(texts), pa.int64())
-        shortcuts = (
-            (_ISO_ZONED, pa.timestamp("ns", "UTC")),
-            (_ISO_BARE, pa.timestamp("ns")),
-            (_INTEGER, pa.int64()),
-            (_FRACTIONAL, pa.float64()),
-        )
-        for pattern, arrow in shortcuts:
+        for pattern, arrow in *_ISO_SHORTCUTS, (_INTEGER, pa.int64()), (_FRACTIONAL, pa.float64()):
             if self.as_clock and pattern == _ISO_ZONED:
                 continue
-            fits = pc.match_substring_regex(texts, pattern)
-            if pc.any(fits).as_py():
-                typed = pc.if_else(fits, texts, None).cast(arrow)
-                found = pc.coalesce(found, self.read(typed).cast(pa.int64()))
-                texts = pc.if_else(fits, None, texts)
+            found, texts = self._cast_matching(texts, pattern, arrow, found)
             if texts.null_count == len(texts):
                 return found
         return pc.coalesce(found, self._by_minute(texts))
+
+    def _cast_matching(
+        self, texts: Column, pattern: str, arrow: pa.DataType, found: Column
+    ) -> tuple[Column, Column]:
+        """Read the texts that match as a type. Return `found` with their times, and the other texts."""
+        fits = pc.match_substring_regex(texts, pattern)
+        if not pc.any(fits).as_py():
+            return found, texts
+        typed = pc.if_else(fits, texts, None).cast(arrow)
+        return pc.coalesce(found, self.read(typed).cast(pa.int64())), pc.if_else(fits, None, texts)
 
     def _by_minute(self, texts: Column) -> Column:
         is_short = pc.less_equal(pc.binary_length(texts), CHARS_MAX)
@@ -183,6 +187,31 @@ class TimeReader(Struct, frozen=True):
         micros = pc.binary_slice(pc.ascii_rpad(fraction, 6, "0").cast(pa.binary()), 0, 6)
         past_us = pc.add(pc.multiply(seconds.cast(pa.int64()), 10**6), micros.cast(pa.int64()))
         return pc.add(self._each_distinct(pc.coalesce(minutes, texts)), pc.fill_null(past_us, 0))
+
+
+class _EvidentReader(TimeReader, frozen=True):
+    """Reads text like `TimeReader`, but refuses what is not `evident`."""
+
+    def read_one(self, value: object) -> int:
+        found = times.evident_time(value) if isinstance(value, str) else None
+        if found is None:
+            raise UnreadableTimeError("it may be something other than a time")
+        return found
+
+    def _from_texts(self, texts: Column) -> Column:
+        found = pa.nulls(len(texts), pa.int64())
+        for pattern, arrow in _ISO_SHORTCUTS:
+            found, texts = self._cast_matching(texts, pattern, arrow, found)
+            if texts.null_count == len(texts):
+                return found
+        if len(texts) - texts.null_count > _WORTH_SIFTING:
+            texts = pc.if_else(pc.match_substring_regex(texts, spellings.outline()), texts, None)
+        return pc.coalesce(found, self._by_minute(texts))
+
+
+def evident_times(texts: Column) -> Column:
+    """Return the time of each text that can be nothing else, and NULL for all others."""
+    return _EvidentReader().read(texts.cast(pa.string()))
 
 
 def as_dates(clocks: Column) -> Column:

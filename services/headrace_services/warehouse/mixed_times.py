@@ -1,30 +1,27 @@
 """The SQL by which times that are held as text or JSON compare and sort as instants."""
 
-import re
-
 from headrace_dscl import shapes
 from headrace_dscl.expressions.operands import Sql, let, quote, unwrapped
-from headrace_engine.rows import key_parts
+from headrace_dscl.expressions.time_sql import EVIDENT_TIME
+from headrace_dscl.times import evident, evident_time, spellings
 from headrace_services.stages import aggregates
-
-_SPELLINGS = rf"{key_parts.TIME_PATTERN}|[1-9]\d{{3}}-\d\d-\d\d"
-_BEYOND_MICROSECONDS = r"[.,]\d{6}0*[1-9]"
 
 
 def is_time(value: object) -> bool:
     """Return whether a constant is text that spells a time or a date, as a key has it."""
-    return isinstance(value, str) and bool(re.fullmatch(_SPELLINGS, value))
+    return isinstance(value, str) and evident_time(value) is not None
 
 
 def instant(text: str) -> str:
     """Return SQL for the time that a text spells, which is NULL if it spells none."""
-    is_spelled = f"regexp_full_match({text}, {quote(_SPELLINGS)})"
-    return f"if({is_spelled}, try_read_time_as_timestamptz({text}), NULL)"
+    is_worth_reading = f"regexp_matches({text}, {quote('^' + spellings.START)})"
+    return f"if({is_worth_reading}, {EVIDENT_TIME}({text}), NULL)"
 
 
 def exact_instant(text: str) -> str:
     """Like `instant`, but NULL too for a time that has more digits than DuckDB keeps."""
-    return f"if(regexp_matches({text}, '{_BEYOND_MICROSECONDS}'), NULL, {instant(text)})"
+    is_finer = f"regexp_matches({text}, {quote(evident.BEYOND_MICROSECONDS)})"
+    return f"if({is_finer}, NULL, {instant(text)})"
 
 
 def in_utc(json: str) -> str:
