@@ -148,9 +148,8 @@ TOKENS = [
     st.sampled_from(['"a":{},"b":{},"c":{}', '"a":{},"c":{},"a":{}', '"b":{}, "a":{},"c":{},']),
 )
 def test_the_fast_parsers_agree_with_the_reference(monkeypatch, rows, form):
-    monkeypatch.setattr(json_skimming, "_SAMPLE_LINES", 1)
     monkeypatch.setattr(json_parsing, "_FIRST_BLOCK_BYTES", 1)
-    monkeypatch.setattr(json_skimming, "_WIDE_BYTES_PER_FIELD", 1)
+    monkeypatch.setattr(json_skimming, "_BLOCK_LINES", 2)
     written = [("{" + form.format(*row) + "}\n").encode() for row in rows]
     expected = {}
     for index, line in enumerate(written):

@@ -69,6 +69,7 @@ def compact_early(monkeypatch, rows):
 def skim_early(monkeypatch):
     """Make even small batches of JSON be stored as text, if their readers do not use every field."""
     monkeypatch.setattr("headrace_services.ingest.decoding.SKIM_FROM_BYTES", 0)
+    monkeypatch.setattr("headrace_services.ingest.decoding._SHARE_MAX", 1)
     monkeypatch.setattr("headrace_services.ingest.decoding._SHARE_MAX_IF_COMPACTED", 1)
     monkeypatch.setattr("headrace_services.formats.jsonlines._SAMPLE_BYTES", 0)
 

@@ -53,6 +53,11 @@ class EncodedBatch(Struct, frozen=True):
         table = _with_fixed(skimmed.columns, skimmed.fixed)
         return cls(table, _stored(text, compress), skimmed.parsed)
 
+    def narrowed(self, wanted: frozenset[str]) -> EncodedBatch:
+        """Keep only some fields in memory. A reader of the others gets them from the store."""
+        kept = [name for name in self.table.column_names if name in wanted or name[:1] == HIDDEN]
+        return EncodedBatch(self.table.select(kept), self.data, wanted)
+
 
 class Skimmed(Struct, frozen=True):
     """Lines of JSON that are known to be records, of which only some fields have been parsed."""

@@ -36,15 +36,21 @@ def body_as_lines(body: bytes, media_type: str) -> bytes:
         source = MemorySource(body, ".json")
         source.open()
         return b"".join(chunk.content + b"\n" for chunk in Json(source, Declared()).chunks(0))
-    if body[:1].isspace() or len(positions(body, _may_precede_blank_line, overlap=1)):
+    if body[:1].isspace() or _may_have_blank_line(body):
         body = b"\n".join(line for line in body.split(b"\n") if line.strip())
     if body and not body.endswith(b"\n"):
         body += b"\n"
     return body
 
 
-def _may_precede_blank_line(block: Octets) -> Mask:
-    return (block[:-1] == ord("\n")) & (block[1:] <= ord(" "))
+def _may_have_blank_line(body: bytes) -> bool:
+    """Return whether white space follows any line break."""
+
+    def test(block: Octets) -> Mask:
+        return (block[:-1] == ord("\n")) & (block[1:] <= ord(" "))
+
+    has_several_lines = body.find(b"\n", 0, -1) >= 0
+    return has_several_lines and len(positions(body, test, overlap=1)) > 0
 
 
 def messages_as_lines(payloads: Sequence[bytes], topics: Sequence[str], takes_text: bool) -> bytes:

@@ -13,7 +13,7 @@ from headrace_services.formats.records import Content, Decoded, Fields, Reader
 SKIM_FROM_BYTES = 2**18
 # Skimming is worth it if at most this share of the fields is wanted. It saves less on a server, whose
 # compaction parses all fields later.
-_SHARE_MAX = 0.6
+_SHARE_MAX = 0.25
 _SHARE_MAX_IF_COMPACTED = 0.1
 
 
@@ -31,13 +31,16 @@ def decode(
     reader: Reader, content: Content, fields: Fields, arrived: int, hints: DecodeHints
 ) -> tuple[Decoded, list[EncodedBatch]]:
     """Decode a chunk, and encode its events as batches that are ready to append."""
-    if isinstance(reader, JsonLines) and hints.wanted and len(content) >= SKIM_FROM_BYTES:
+    wanted = hints.wanted if len(content) >= SKIM_FROM_BYTES else None
+    if isinstance(reader, JsonLines) and wanted:
         share_max = _SHARE_MAX_IF_COMPACTED if hints.will_compact else _SHARE_MAX
-        if found := reader.skim(content, fields, arrived, hints.wanted, share_max):
+        if found := reader.skim(content, fields, arrived, wanted, share_max):
             decoded, skimmed = found
             return decoded, [EncodedBatch.of_json(skimmed, compress=hints.is_disk_behind)]
     decoded = reader.decode(content, fields, arrived)
-    return decoded, encoded(decoded.tables, hints)
+    batches = encoded(decoded.tables, hints)
+    decoded.tables.clear()
+    return decoded, [batch.narrowed(wanted) for batch in batches] if wanted else batches
 
 
 def encoded(parts: list[Table], hints: DecodeHints) -> list[EncodedBatch]:
