@@ -206,8 +206,8 @@ class Machine:
         """
         return None
 
-    def ignores(self, inputs: Any) -> bool:
-        """Whether a step would surely do nothing with these inputs, so that it can be left out.
+    def ignores(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether a step would surely do nothing with these input columns, so that it can be left out.
 
         It is called only for a stage that `only_watches`, on the event loop, and must be quick.
         """
@@ -216,7 +216,7 @@ class Machine:
     def is_in_memory(self, inputs: Any) -> bool:
         """Whether a step with these inputs would surely not read its `State`.
 
-        A small batch is then stepped on the event loop. It is called as `ignores` is.
+        A small batch is then stepped on the event loop. This too must be quick.
         """
         return False
 

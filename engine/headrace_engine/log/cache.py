@@ -111,16 +111,20 @@ def _joined(
     parts: list[Table] = []
     size_bytes = 0
     for first, table, parsed in batches:
+        if parts and first >= stop:
+            break
+        if parts:
+            size_bytes += parts[-1].nbytes  # This is slow, so it is left out for the last part.
         # Revisions start a batch of their own, so that no batch has one identity twice.
         if parts and (
-            first >= stop
-            or size_bytes >= bytes_max
+            size_bytes >= bytes_max
             or not covers(parsed, wanted)
             or table.schema != parts[0].schema
             or tables.flag(table, tables.REVISED) is not None
         ):
             break
-        part = table.slice(max(start - first, 0), stop - max(start, first))
-        parts.append(part)
-        size_bytes += part.nbytes
+        if start <= first and first + table.num_rows <= stop:
+            parts.append(table)
+        else:
+            parts.append(table.slice(max(start - first, 0), stop - max(start, first)))
     return parts[0] if len(parts) == 1 else pa.concat_tables(parts)

@@ -20,7 +20,14 @@ from headrace_engine.rows.schema import Column, Table
 
 type Kernel = Callable[[Table], Column]
 
-_COMPARISONS = {"=": "equal", "<>": "not_equal", "<": "less", "<=": "less_equal"}
+_COMPARISONS = {
+    "=": "equal",
+    "<>": "not_equal",
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+}
 # In DuckDB, NaN is greater than any number. In Arrow it is neither greater nor less.
 _OPPOSITES = {">": "<=", ">=": "<"}
 _CONNECTIVES = {"and": "and_kleene", "or": "or_kleene"}
@@ -72,8 +79,6 @@ class _Compiler:
                 return self._is_null(column)
             case "in", (column, *listed) if len(listed) <= _LISTED_MAX:
                 return _connected("or", [self._compared("=", column, item) for item in listed])
-            case op, (column, constant) if op in _OPPOSITES:
-                return _negated(self._compared(_OPPOSITES[op], column, constant))
             case op, (column, constant) if op in _COMPARISONS:
                 return self._compared(op, column, constant)
         index, kind = self._column(tree)
@@ -87,12 +92,14 @@ class _Compiler:
 
     def _compared(self, op: str, column: Node, constant: Node) -> Kernel:
         index, kind = self._column(column)
+        if kind == pa.float64() and op in _OPPOSITES:
+            return _negated(self._compared(_OPPOSITES[op], column, constant))
         value = self._constant(constant)
         if kind == pa.null():
             return lambda rows: rows.column(index).cast(pa.bool_())
         scalar = _as_scalar(value, kind)
-        function = _COMPARISONS[op]
-        return lambda rows: pc.call_function(function, [rows.column(index), scalar])
+        compare = pc.get_function(_COMPARISONS[op]).call
+        return lambda rows: compare([rows.column(index), scalar])
 
     def _column(self, tree: Node) -> tuple[int, Any]:
         """Return the index and the type of a plain column that is named in its own letter case."""

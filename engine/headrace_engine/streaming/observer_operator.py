@@ -14,13 +14,15 @@ from headrace_dscl.expressions import Expression
 from headrace_engine.rows import predicates, projection, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.predicates import Kernel
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import Fragment
 from headrace_engine.streaming.stateful_operator import StatefulOperator
 from headrace_engine.streaming.transaction import BatchTransaction, Changelog
 
 NOTES = tables.HIDDEN + "notes"
 """A stage may add notes to rows that have this column. The name of a note begins with this name."""
+
+type _Columns = dict[str, Column]
 
 
 class ObserverOperator:
@@ -54,9 +56,11 @@ class ObserverOperator:
             inputs = None
             # If an earlier stage has made dead letters, the inputs no longer match the rows.
             if all_inputs and rows.num_rows == row_count:
-                inputs = all_inputs[index]
-                for name, note in notes.items():
-                    inputs = inputs.append_column(name, note)
+                columns = all_inputs[index] | notes
+                has_only_rows = changelog.retractions is None
+                if has_only_rows and await observer.pass_if_ignored(columns, rows, transaction):
+                    continue
+                inputs = pa.Table.from_arrays(list(columns.values()), list(columns))
             changelog = await observer.process(changelog, transaction, inputs)
 
         retractions = changelog.retractions
@@ -66,7 +70,7 @@ class ObserverOperator:
 
     async def _compute_inputs(
         self, rows: Table, transaction: BatchTransaction
-    ) -> list[Table] | None:
+    ) -> list[_Columns] | None:
         if not self._inputs:
             machines = [await observer.machine(transaction) for observer in self._observers]
             self._inputs = _SharedInputs([machine.inputs for machine in machines])
@@ -130,7 +134,7 @@ class _Plan:
         required = tuple(inputs.required)
         self.rest = Fragment(columns=rest, keep=tuple(rest), required=required) if rest else None
 
-    def compute(self, rows: Table, variables: Mapping[str, Any]) -> list[Table] | None:
+    def compute(self, rows: Table, variables: Mapping[str, Any]) -> list[_Columns] | None:
         """Return each stage's inputs, or None if any row fails. Each stage then computes its own."""
         computed = {alias: kernel(rows) for alias, kernel in self._kernels.items()}
         if self.rest:
@@ -138,12 +142,8 @@ class _Plan:
                 computed |= tables.columns_of(projection.apply([self.rest], rows, variables).rows)
             except SqlError:
                 return None
-        hidden_names = [name for name in rows.column_names if name.startswith(tables.HIDDEN)]
-        hidden = [rows[name] for name in hidden_names]
+        hidden = {name: rows[name] for name in rows.column_names if name.startswith(tables.HIDDEN)}
         return [
-            pa.Table.from_arrays(
-                [*(computed[alias] for alias in aliases.values()), *hidden],
-                [*aliases, *hidden_names],
-            )
+            {name: computed[alias] for name, alias in aliases.items()} | hidden
             for aliases in self._aliases
         ]

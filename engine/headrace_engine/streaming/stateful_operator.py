@@ -13,7 +13,7 @@ operator does everything around that step:
 Batches go through the first three one at a time, in order.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 import msgspec
@@ -23,7 +23,7 @@ from headrace_broker.faults import FailedError, Fault
 from headrace_engine.questions import ABSENT, Question
 from headrace_engine.rows import tables
 from headrace_engine.rows.duck import SqlError
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import (
     OF_OTHER,
     Batch,
@@ -101,6 +101,22 @@ class StatefulOperator:
             self._machine = machine
         return self._machine
 
+    async def pass_if_ignored(
+        self, inputs: Mapping[str, Column], rows: Table, transaction: BatchTransaction
+    ) -> bool:
+        """Return whether the machine ignores these inputs. If so, the batch has passed this stage."""
+        machine = await self.machine(transaction)
+        sequence = transaction.sequence
+        await self._sequencer.enter(sequence, transaction.context.scope)
+        if not machine.ignores(inputs):
+            return False
+        stage = self.stage.id
+        self._columns.note_absent({stage: machine.inputs}, rows, transaction)
+        self._handlers.record_success()
+        transaction.count_input(stage, rows.num_rows).passed += rows.num_rows
+        self._sequencer.leave(sequence)
+        return True
+
     async def process(
         self, changelog: Changelog, transaction: BatchTransaction, inputs: Table | None = None
     ) -> Changelog:
@@ -122,10 +138,6 @@ class StatefulOperator:
         else:
             self._columns.note_absent({stage: machine.inputs}, rows, transaction)
             self._handlers.record_success()
-            if changelog.retractions is None and machine.ignores(inputs):
-                counts.passed += inputs.num_rows
-                self._sequencer.leave(transaction.sequence)
-                return changelog
             batch = Batch(rows, inputs, changelog.retractions)
             skipped = rows.slice(0, 0)
         counts.streak = self._handlers.streak

@@ -11,6 +11,8 @@ rests on is retracted. Most rows belong to inactive keys and are not hot. Only t
 keys are looked at, and they are found in an index that rules share. So a rule costs what concerns it.
 """
 
+from collections.abc import Mapping, Sequence
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -35,6 +37,8 @@ from headrace_services.stages.keys import inputs_of, times_us
 
 _SCAN_KEYS_PER_ROW = 4
 """Up to this many stored keys for each row, scanning them all costs less than a lookup a row."""
+_FEW_ROWS = 64
+"""Following so many rows one by one costs less than finding those that matter."""
 _INACTIVE = None, None
 
 
@@ -53,18 +57,19 @@ class ConditionAlert(Machine):
         self._active = ActiveKeys(state)
         self._order = OrderFilter(rule, state)
 
-    def ignores(self, inputs: Table) -> bool:
+    def ignores(self, inputs: Mapping[str, Column]) -> bool:
         return (
             self._active.is_empty
             and self._order.keeps_all(inputs)
-            and not any(chunk.true_count for chunk in _is_hot(inputs).chunks)
+            and not _has_true(inputs["hot"])
         )
 
     def is_in_memory(self, inputs: Table) -> bool:
+        names = inputs.column_names
         return (
             self._active.is_in_memory
-            and not self._order.must_judge(inputs)
-            and IDENTITY not in inputs.column_names
+            and not self._order.must_judge(names)
+            and IDENTITY not in names
         )
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
@@ -86,19 +91,15 @@ class ConditionAlert(Machine):
         if self._rule.time:
             outcome.refused = unusable_times(inputs, self._rule.time)
         is_counted = self._order.counted_rows(batch, moment, outcome)
-        hot_rows = pc.indices_nonzero(_is_hot(inputs))
-        if self._active.is_empty and not len(hot_rows):
+        if self._active.is_empty and not _has_true(inputs["hot"]):
             return []
 
-        index = key_index(inputs)
-        relevant = self._may_change_state(index, hot_rows)
-        relevant = relevant.filter(is_counted.take(relevant))
-        if not len(relevant):
+        indices, keys, relevant = self._relevant_rows(inputs, is_counted)
+        if not indices:
             return []
-        keys = index.keys.take(relevant).to_pylist()
         before = self._active.find(set(keys))
         after = dict(before)
-        transitions, changed = self._apply_rows(after, keys, inputs, relevant, moment)
+        transitions, changed = self._apply_rows(after, keys, relevant, indices, moment)
         if not changed:
             return []
 
@@ -107,6 +108,17 @@ class ConditionAlert(Machine):
         rests_on = self._retractable(batch, [changed[key] for key in active])
         self._active.update(active, ended, rests_on)
         return transitions
+
+    def _relevant_rows(
+        self, inputs: Table, is_counted: Column
+    ) -> tuple[Sequence[int], list[str], Table]:
+        """Return the indices, keys and inputs of rows that count, with all that may change a state."""
+        if inputs.num_rows <= _FEW_ROWS and not is_counted.false_count:
+            return range(inputs.num_rows), columns.keys_of(inputs).to_pylist(), inputs
+        index = key_index(inputs)
+        found = self._may_change_state(index, pc.indices_nonzero(_is_hot(inputs)))
+        found = found.filter(is_counted.take(found))
+        return found.to_pylist(), index.keys.take(found).to_pylist(), inputs.take(found)
 
     def _may_change_state(self, index: KeyIndex, hot_rows: Column) -> Column:
         """Return the indices of the rows whose key may have a state, or has a hot row in this batch."""
@@ -129,14 +141,13 @@ class ConditionAlert(Machine):
         states: dict[str, KeyState],
         keys: list[str],
         inputs: Table,
-        indices: Column,
+        indices: Sequence[int],
         moment: Moment,
     ) -> tuple[list[Transition], dict[str, int]]:
-        """Run the state machine over the rows at those indices, updating `states` in place.
+        """Run the state machine over some rows of a batch, updating `states` in place.
 
         Return the transitions, and for each key that has changed, the last row that changed it.
         """
-        inputs = inputs.take(indices)
         hots = _is_hot(inputs).to_pylist()
         clears = inputs["clear"].to_pylist() if self._rule.clear else [h is False for h in hots]
         times = times_us(inputs).to_pylist()
@@ -145,7 +156,7 @@ class ConditionAlert(Machine):
 
         transitions = []
         changed = {}
-        rows = zip(indices.to_pylist(), keys, hots, clears, times, arrivals, strict=True)
+        rows = zip(indices, keys, hots, clears, times, arrivals, strict=True)
         for index, key, hot, clear, time_us, arrived_us in rows:
             previous = states.get(key, _INACTIVE)
             since_us, alert_id = previous
@@ -185,6 +196,11 @@ class ConditionAlert(Machine):
             if alert_id
         ]
         return build_events(self._rule, transitions, columns.unwrap(ended), moment)
+
+
+def _has_true(values: Column) -> bool:
+    """Return whether a condition holds for any row. It has no type if it is NULL for every row."""
+    return values.null_count < len(values) and any(chunk.true_count for chunk in values.chunks)
 
 
 def _is_hot(inputs: Table) -> Column:

@@ -10,6 +10,7 @@ alert's own `time` column. Both are checked with Arrow for the whole batch, and 
 time falls somewhere are followed row by row in Python.
 """
 
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -247,14 +248,16 @@ class OrderFilter:
         self._event_times = _TimeCheck(state, StateTableName.ALERT_NEWEST_TIMES)
         self._window_times = _TimeCheck(state, StateTableName.ALERT_NEWEST_WINDOWS)
 
-    def must_judge(self, inputs: Table) -> bool:
-        """Return whether the rows have times that no earlier alert has judged. That reads state."""
-        names = inputs.column_names
+    def must_judge(self, names: Collection[str]) -> bool:
+        """Return whether inputs of these names have times that no earlier alert has judged.
+
+        Judging reads state.
+        """
         return self._note not in names and (self._has_time or AS_OF in names)
 
-    def keeps_all(self, inputs: Table) -> bool:
+    def keeps_all(self, inputs: Mapping[str, Column]) -> bool:
         """Return True if it is known, without reading any state, that every row counts."""
-        if self._note in inputs.column_names:
+        if self._note in inputs:
             return not _tally(inputs[self._note]).is_counted.false_count
         return not self.must_judge(inputs)
 
@@ -267,7 +270,7 @@ class OrderFilter:
         is_usable = tables.repeat(True, inputs.num_rows)
         if outcome.refused:
             is_usable = pc.invert(tables.index_mask(inputs, outcome.refused))
-        if self.must_judge(inputs):
+        if self.must_judge(inputs.column_names):
             verdicts = self._judge(inputs, is_usable, moment)
             if NOTES in batch.rows.column_names:
                 noted = batch.rows.append_column(self._note, verdicts)
