@@ -40,7 +40,9 @@ def key_spelling(columns: Sequence[Column], count: int) -> Column:
 
 
 def _one_text(texts: list[Column], count: int) -> Column:
-    parts = [pc.fill_null(part, _NULL) for part in texts] or [tables.repeat("", count)]
+    if not texts:
+        return tables.repeat("", count)
+    parts = [pc.fill_null(part, _NULL) if part.null_count else part for part in texts]
     return contiguous(parts[0] if len(parts) == 1 else joined(*parts))
 
 

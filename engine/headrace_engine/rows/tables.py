@@ -58,6 +58,8 @@ STORED_HIDDEN = (ARRIVED, IDENTITY, AS_OF, REVISED)
 """The hidden columns that go with a row into a stream."""
 
 _COMPRESS_FROM_BYTES = 2**14
+_PLAIN_IPC = pa.ipc.IpcWriteOptions(use_threads=False)
+_COMPRESSED_IPC = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 
 
 def column_of(values: Sequence[Any], shape: Shape | None = None) -> Column:
@@ -170,8 +172,10 @@ def concat(tables: Iterable[Table]) -> Table:
 
 def pack(table: Table) -> bytes:
     """Encode a table as it is stored: an Arrow IPC stream."""
-    compression = "lz4" if table.nbytes >= _COMPRESS_FROM_BYTES else None
-    options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
+    options = _PLAIN_IPC
+    # The first size is an upper bound of the second, and far quicker to find.
+    if table.get_total_buffer_size() >= _COMPRESS_FROM_BYTES and table.nbytes >= _COMPRESS_FROM_BYTES:
+        options = _COMPRESSED_IPC
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
         writer.write_table(table)

@@ -5,8 +5,8 @@ from itertools import chain
 from typing import Literal, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 from msgspec.structs import replace
 
@@ -108,18 +108,19 @@ def build_events(
 
 
 def _take(rows: Table, row_indices: Sequence[int]) -> Table:
-    """Return those rows with a placeholder in `ARRIVED`, because a table of no columns has no rows."""
+    """Return those rows with at least the column `ARRIVED`, because a table of no columns has no rows."""
+    if not rows.num_columns:
+        return pa.table({ARRIVED: pa.nulls(len(row_indices))})
+    if len(row_indices) == 1 and ARRIVED in rows.column_names:
+        return rows.slice(row_indices[0], 1)  # The usual case, and far quicker than `take`.
     indices = pa.array(row_indices, pa.int64())
-    taken = tables.columns_of(rows.take(indices)) if rows.num_columns else {}
-    return pa.table(taken | {ARRIVED: indices})
+    return tables.with_column(rows.take(indices), ARRIVED, indices)
 
 
 def _iso_times(times_us: Sequence[int]) -> Column:
     """Return the times as RFC 3339 text in UTC, with no trailing zeros in the fraction."""
-    texts = pa.array(times_us, pa.timestamp("us")).cast(pa.string())
-    texts = pc.utf8_replace_slice(texts, 10, 11, "T")
-    texts = pc.utf8_rtrim(pc.utf8_rtrim(texts, "0"), ".")
-    return pc.binary_join_element_wise(texts, "Z", "")
+    texts = np.datetime_as_string(np.array(times_us, "datetime64[us]")).tolist()
+    return pa.array([text.rstrip("0").rstrip(".") + "Z" for text in texts], pa.string())
 
 
 def _objects(fields: dict[str, Column], count: int) -> Column:

@@ -224,7 +224,8 @@ class AlertManager:
         unrouted: dict[str, Firing] = {}
         while (offset := self.offset) < stop:
             table = await self._stream.read(offset, min(stop - offset, _EVENTS_AT_ONCE))
-            for event, source in await self._engine.work_on(table.nbytes, _decode_events, table):
+            size_bytes = table.get_total_buffer_size()
+            for event, source in await self._engine.work_on(size_bytes, _decode_events, table):
                 self.events.notify(event)
                 if event.state == "firing":
                     unrouted[event.id] = self._on_firing(event, source)
