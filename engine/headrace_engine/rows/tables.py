@@ -174,7 +174,10 @@ def pack(table: Table) -> bytes:
     """Encode a table as it is stored: an Arrow IPC stream."""
     options = _PLAIN_IPC
     # The first size is an upper bound of the second, and far quicker to find.
-    if table.get_total_buffer_size() >= _COMPRESS_FROM_BYTES and table.nbytes >= _COMPRESS_FROM_BYTES:
+    if (
+        table.get_total_buffer_size() >= _COMPRESS_FROM_BYTES
+        and table.nbytes >= _COMPRESS_FROM_BYTES
+    ):
         options = _COMPRESSED_IPC
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema, options=options) as writer:

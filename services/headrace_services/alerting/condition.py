@@ -59,9 +59,7 @@ class ConditionAlert(Machine):
 
     def ignores(self, inputs: Mapping[str, Column]) -> bool:
         return (
-            self._active.is_empty
-            and self._order.keeps_all(inputs)
-            and not _has_true(inputs["hot"])
+            self._active.is_empty and self._order.keeps_all(inputs) and not _has_true(inputs["hot"])
         )
 
     def is_in_memory(self, inputs: Table) -> bool:

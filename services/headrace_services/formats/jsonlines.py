@@ -4,6 +4,7 @@ What a line means is defined in `headrace_engine.rows.json_parsing`, and depends
 A reader adds what is particular to input: blank and torn lines, declared fields, and line numbers.
 """
 
+import io
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ from headrace_services.formats.records import (
 )
 
 BOM = b"\xef\xbb\xbf"
+_SHORT_BYTES = 2**11
+"""Up to this size, looking at each line takes less time than starting Arrow's kernels."""
 _SAMPLE_BYTES = 2**12
 _LAYOUT_SAMPLE_BYTES = 2**17
 _FIELDS_CHEAP_BY_LAYOUT = 12
@@ -158,8 +161,16 @@ class _Lines(NamedTuple):
 def _candidates(content: bytes, decoded: Decoded) -> _Lines:
     """Return the lines that may be records, all braced, and count and reject the others.
 
-    Only the lines that are not braced are looked at one by one. Blank ones are passed over.
+    In all but a short text, only the lines that are not braced are looked at one by one.
     """
+    if len(content) <= _SHORT_BYTES:
+        given = io.BytesIO(content).readlines()
+        decoded.lines = len(given)
+        found = [_trimmed(number, line, decoded) for number, line in enumerate(given)]
+        numbers = [number for number, line in enumerate(found) if line]
+        kept = pa.array(list(filter(None, found)), pa.large_binary())
+        return _Lines(kept, pa.array(numbers, pa.int64()))
+
     texts = lines.split(content)
     decoded.lines = len(texts)
     is_braced = json_parsing.is_braced(texts)
@@ -168,16 +179,21 @@ def _candidates(content: bytes, decoded: Decoded) -> _Lines:
 
     is_odd = pc.invert(is_braced)
     numbers = pc.indices_nonzero(is_odd).to_pylist()
-    trimmed: list[bytes | None] = []
-    for number, line in zip(numbers, texts.filter(is_odd).to_pylist(), strict=True):
-        record = line.strip(b" \t\r\n")
-        is_candidate = record.startswith(b"{") and record.endswith(b"}")
-        trimmed.append(record + b"\n" if is_candidate else None)
-        if not is_candidate and record.strip():
-            original = _without_line_break(line)
-            decoded.rejects.append(Reject(number, original, _why_no_record(original)))
+    odd_lines = zip(numbers, texts.filter(is_odd).to_pylist(), strict=True)
+    trimmed = [_trimmed(number, line, decoded) for number, line in odd_lines]
     texts = pc.replace_with_mask(texts, is_odd, pa.array(trimmed, texts.type))
     return _Lines(texts.drop_null(), pc.indices_nonzero(texts.is_valid()))
+
+
+def _trimmed(number: int, line: bytes, decoded: Decoded) -> bytes | None:
+    """Return a line in its braced form. If it has none, reject it, unless it is blank."""
+    record = line.strip(b" \t\r\n")
+    if record.startswith(b"{") and record.endswith(b"}"):
+        return record + b"\n"
+    if record.strip():
+        original = _without_line_break(line)
+        decoded.rejects.append(Reject(number, original, _why_no_record(original)))
+    return None
 
 
 def _why_no_record(line: bytes) -> str:
