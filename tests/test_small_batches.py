@@ -40,8 +40,8 @@ def test_rules_give_the_same_alerts_and_counts_row_by_row_as_in_one_batch(
         world.feed("in", rows)
         run = world.run(document(f'<pipeline from="in">{rules}</pipeline>'))
         for limit in limits:
-            counts = activity(run, f"r{limit}")
-            assert (counts["entered"], counts["passed"]) == (80, 80)
+            counts = activity(run, f"r{limit}")["rows"]
+            assert (counts["in"], counts["out"]) == (80, 80)
         return sorted((a["row"]["n"], a["name"], a["state"]) for a in world.rows("alerts"))
 
     row_by_row = alerts(1)
