@@ -203,7 +203,7 @@ def parse(texts: Column) -> Parsed:
     return _parse_by_layout(texts) or _parse_in_blocks(texts)
 
 
-def common_layout(texts: Column) -> Layout | None:
+def _common_layout(texts: Column) -> Layout | None:
     """Return the layout of the first line, if there are many lines and most seem to have it."""
     if len(texts) < _SAMPLE_LINES:
         return None
@@ -221,7 +221,7 @@ def common_layout(texts: Column) -> Layout | None:
 
 def _parse_by_layout(texts: Column) -> Parsed | None:
     """Parse the lines that are like the first by their layout, and then the others."""
-    layout = common_layout(texts)
+    layout = _common_layout(texts)
     if layout is None:
         return None
     fits, values = layout.find_values(texts)

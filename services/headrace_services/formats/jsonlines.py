@@ -34,9 +34,6 @@ BOM = b"\xef\xbb\xbf"
 _SHORT_BYTES = 2**11
 """Up to this size, looking at each line takes less time than starting Arrow's kernels."""
 _SAMPLE_BYTES = 2**12
-_LAYOUT_SAMPLE_BYTES = 2**17
-_FIELDS_CHEAP_BY_LAYOUT = 12
-"""Parsing so many fields by their layout is no slower than skimming a few."""
 
 
 class JsonLines:
@@ -80,16 +77,12 @@ class JsonLines:
     ) -> tuple[Decoded, Skimmed] | None:
         """Parse only the wanted and the declared fields of a chunk. The `Decoded` has no tables.
 
-        Return None if that would save little, or if it takes `decode` to tell which lines are
-        records, to apply a zone or to convert a nested field.
+        Return None if those are over `share_max` of the fields, or if it takes `decode` to tell
+        which lines are records, to apply a zone or to convert a nested field.
         """
         names = wanted | self._declared.types.keys()
         has_paths = len(self._declared.columns) < len(self._declared.types)
-        if (
-            has_paths
-            or self._declared.timezone
-            or not _is_worth_skimming(content, names, share_max)
-        ):
+        if has_paths or self._declared.timezone or len(names) > share_max * _field_count(content):
             return None
         decoded = Decoded(fields)
         texts = _candidates(content, decoded).texts
@@ -206,17 +199,6 @@ def _why_no_record(line: bytes) -> str:
 
 def _without_line_break(line: bytes) -> bytes:
     return line.removesuffix(b"\n").removesuffix(b"\r")
-
-
-def _is_worth_skimming(content: bytes, names: frozenset[str], share_max: float) -> bool:
-    """Return whether the names are at most `share_max` of the fields, and the others cost much."""
-    count = _field_count(content)
-    if len(names) > share_max * count:
-        return False
-    if count > _FIELDS_CHEAP_BY_LAYOUT:
-        return True
-    head = lines.split(memoryview(content)[:_LAYOUT_SAMPLE_BYTES])
-    return json_parsing.common_layout(head) is None
 
 
 def _field_count(content: bytes) -> int:
