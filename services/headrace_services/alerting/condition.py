@@ -170,7 +170,8 @@ class ConditionAlert(Machine):
                     alert_id = new_alert_id(moment, index)
                     transitions.append(Transition(alert_id, "firing", time_us, index))
             elif alert_id and clear and not hot:
-                transitions.append(Transition(alert_id, "resolved", time_us, index))
+                ids = alert_id.split()  # Format 1 may have fired for several spellings of the key.
+                transitions += [Transition(each, "resolved", time_us, index) for each in ids]
                 since_us, alert_id = _INACTIVE
             elif hot is False and not alert_id:
                 since_us = None
@@ -190,8 +191,8 @@ class ConditionAlert(Machine):
             return None
         transitions = [
             Transition(alert_id, "resolved", moment.now_us, index)
-            for index, alert_id in enumerate(ended["id"].to_pylist())
-            if alert_id
+            for index, ids in enumerate(ended["id"].to_pylist())
+            for alert_id in (ids or "").split()
         ]
         return build_events(self._rule, transitions, columns.unwrap(ended), moment)
 
