@@ -115,12 +115,17 @@ def _with_raw_json(value: Any, arrow: Any) -> Any:
     return msgspec.Raw(value) if value and arrow == JSON else value
 
 
+def is_quicker_in_python(table: Table) -> bool:
+    is_small = table.num_rows * len(visible(table)) <= _FEW_VALUES
+    return is_small and all(map(_is_plain, table.schema.types))
+
+
 def _objects(table: Table, terminator: str) -> bytes:
     """Return each row's visible columns as a JSON object, followed by the terminator."""
     if not table.num_rows:
         return b""
     names = visible(table)
-    if table.num_rows * len(names) <= _FEW_VALUES and all(map(_is_plain, table.schema.types)):
+    if is_quicker_in_python(table):
         return _objects_by_python(table, names, terminator)
     return _objects_by_sql(table, names, terminator)
 

@@ -1,0 +1,239 @@
+"""Keeps absent fields apart from null fields, although the rows of a table share its columns.
+
+A row is *padded* with NULL for the fields and members that only other rows have. Such a row has a
+mark (see `null_marks.py`) in the hidden column `MARK`, which lists its own nulls. In a row without a
+mark, every null is its own. So a table needs no such column unless its events differ in their fields.
+
+Expressions ignore marks. `event_json.py` and the PostgreSQL sink read them.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace_engine.rows import null_marks, tables
+from headrace_engine.rows.null_marks import Entry, Kind, Path
+from headrace_engine.rows.tables import Column, Table
+
+type Sources = Mapping[str, tuple[str, ...] | None]
+"""For each of some columns: the path that it copies, or None if it is computed."""
+
+MARK = tables.HIDDEN + "nulls"
+
+ALL_IMPLIED = Entry(Kind.IMPLIED_WITHIN, ()).text
+"""The mark of a row of which it is not known which nulls are padding."""
+_MAY_HAVE_NULL = r"(?i):\s*(null|-?nan|-?inf|[-.0-9]+e\+?[0-9]{3})"
+_decode = msgspec.json.Decoder(float_hook=float).decode
+
+
+# Making marks.
+
+
+def of_lines(table: Table, texts: Column, parse: Callable[[bytes], dict[str, Any]]) -> Table:
+    """Mark a table that has been parsed from these lines, unless it cannot have any padding."""
+    if not may_be_padded(table):
+        return table
+    names = tables.visible(table)
+
+    def mark_of(line: bytes) -> str:
+        record = parse(line)
+        own = {name: record[name] for name in names if name in record}
+        return null_marks.text_of(null_marks.explicit_nulls(own))
+
+    is_suspect = pc.match_substring_regex(texts, _MAY_HAVE_NULL)
+    return table.append_column(MARK, _for_some(texts, is_suspect, mark_of))
+
+
+def may_be_padded(table: Table) -> bool:
+    """Return whether a table has a null field or member."""
+    columns = (table[name] for name in tables.visible(table))
+    return any(values.null_count or has_null_member(values) for values in columns)
+
+
+def has_null_member(values: Column) -> bool:
+    """Return whether an object within a column may have a null member."""
+    if pa.types.is_list(values.type):
+        return has_null_member(pc.list_flatten(values))
+    if pa.types.is_struct(values.type):
+        return any(
+            member.null_count > values.null_count or has_null_member(member)
+            for member in values.flatten()
+        )
+    if values.type == tables.JSON:
+        return bool(pc.any(pc.match_substring(values.cast(pa.string()), "null")).as_py())
+    return False
+
+
+def marked(table: Table) -> Table:
+    """Give each row a mark that has none. Do so before a table gains padding."""
+    known = table[MARK] if MARK in table.column_names else None
+    if known is not None and not known.null_count:
+        return table
+    marks = _own_nulls(table, tables.visible(table))
+    return tables.with_column(table, MARK, marks if known is None else pc.coalesce(known, marks))
+
+
+def _own_nulls(table: Table, names: Iterable[str]) -> Column:
+    """Return marks that list all the nulls of some columns."""
+    blank = tables.repeat("", table.num_rows)
+    pieces = [piece for name in names for piece in _entries((name,), table[name], None)]
+    return pc.binary_join_element_wise(*pieces, "") if pieces else blank
+
+
+def _entries(path: Path, values: Column, parents: Column | None) -> Iterator[Column]:
+    """Yield columns of entries, or of empty text, for the nulls at and within a path."""
+    if values.null_count > (0 if parents is None else parents.null_count):
+        is_null = values.is_null()
+        is_own = is_null if parents is None else pc.and_(is_null, parents.is_valid())
+        yield pc.if_else(is_own, Entry(Kind.EXPLICIT, path).text, "")
+    if pa.types.is_struct(values.type):
+        for name, member in zip(values.type.names, values.flatten(), strict=True):
+            yield from _entries((*path, name), member, values)
+    elif pa.types.is_floating(values.type):
+        if pc.any(is_infinite := pc.is_inf(values).fill_null(False)).as_py():
+            yield pc.if_else(is_infinite, Entry(Kind.EXPLICIT, path).text, "")
+    elif has_null_member(values):
+        from headrace_engine.rows.jsonrows import json_column  # It imports DuckDB.
+
+        def entries_in(text: str) -> str:
+            return null_marks.text_of(null_marks.explicit_nulls(_decode(text), path))
+
+        texts = json_column(values).cast(pa.string()).combine_chunks()
+        yield _for_some(texts, pc.match_substring(texts, "null").fill_null(False), entries_in)
+
+
+def _for_some(texts: Column, is_chosen: Column, function: Callable[[Any], str]) -> Column:
+    """Return a function's result for the chosen texts, and empty text for the others."""
+    results = pa.array(map(function, texts.filter(is_chosen).to_pylist()), pa.string())
+    return pc.replace_with_mask(tables.repeat("", len(texts)), is_chosen, results)
+
+
+def concat(parts: Iterable[Table]) -> Table:
+    """Concatenate tables of events as `tables.concat` does, and mark the rows that this pads."""
+    given = list(parts)
+    given = [part for part in given if part.num_rows] or given
+    if all(part.schema == given[0].schema for part in given[1:]):
+        return tables.concat(given)
+    schemas = [part.schema.serialize().to_pybytes() for part in given]
+    paths = {key: _paths(part) for key, part in dict(zip(schemas, given, strict=True)).items()}
+    count = len(set().union(*paths.values()))
+    return tables.concat(
+        marked(part) if len(paths[key]) < count else part
+        for key, part in zip(schemas, given, strict=True)
+    )
+
+
+def _paths(table: Table) -> set[Path]:
+    """Return the paths of a table's fields and their members. All items have the index 0."""
+
+    def within(path: Path, arrow: Any) -> Iterator[Path]:
+        if pa.types.is_list(arrow):
+            yield from within((*path, 0), arrow.value_type)
+        elif pa.types.is_struct(arrow):
+            for member in arrow:
+                yield (*path, member.name)
+                yield from within((*path, member.name), member.type)
+
+    fields = [field for field in table.schema if not field.name.startswith(tables.HIDDEN)]
+    return set(within((), pa.struct(fields)))
+
+
+# Changing marks along with their rows.
+
+
+def implied(table: Table, names: Collection[str]) -> Table:
+    """Have some fields written even where they are absent. Call this before adding their columns."""
+    if not set(names) <= set(table.column_names):
+        table = marked(table)
+    added = [Entry(Kind.IMPLIED, (name,)) for name in names]
+    return _rewritten(table, lambda entries: [*entries, *added]) if added else table
+
+
+def assigned(table: Table, assignments: Sequence[Sources]) -> Table:
+    """Change the marks for columns that are about to be set, by one assignment after another."""
+    known = _paths(table)
+    for sources in assignments:
+        if any(source is not None and source not in known for source in sources.values()):
+            table = marked(table)
+        table = _rewritten(table, partial(_after_assignment, sources))
+        known |= {(name,) for name in sources}
+    return table
+
+
+def _after_assignment(sources: Sources, entries: list[Entry]) -> Iterator[Entry]:
+    yield from (entry for entry in entries if not entry.path or entry.path[0] not in sources)
+    for name, source in sources.items():
+        if source is None:
+            yield from (Entry(Kind.EXPLICIT, (name,)), Entry(Kind.IMPLIED_WITHIN, (name,)))
+            continue
+        yield Entry(Kind.IMPLIED, (name,))
+        wanted = [step.lower() for step in source]
+        for kind, path in entries:
+            steps = [str(step).lower() for step in path]
+            covers_source = kind is Kind.IMPLIED_WITHIN and wanted[: len(steps)] == steps
+            if covers_source or steps[: len(wanted)] == wanted:
+                yield Entry(kind, (name, *path[len(wanted) :]))
+
+
+def _rewritten(table: Table, change: Callable[[list[Entry]], Iterable[Entry]]) -> Table:
+    """Change each distinct mark."""
+    if MARK not in table.column_names:
+        return table
+    coded = table[MARK].combine_chunks().dictionary_encode()
+    changed = [
+        null_marks.text_of(change(sorted(null_marks.entries_of(mark), key=str)))
+        for mark in coded.dictionary.to_pylist()
+    ]
+    return tables.with_column(table, MARK, pa.array(changed, pa.string()).take(coded.indices))
+
+
+def with_marks_column(table: Table) -> Table:
+    """Give a table the column `MARK`, by which `after_stage` tells if a stage passes its rows on."""
+    if MARK in table.column_names:
+        return table
+    return table.append_column(MARK, pa.nulls(table.num_rows, pa.string()))
+
+
+def after_stage(output: Table, given: Collection[str]) -> Table:
+    """Mark the output of a stage that knows nothing of marks. `given` are its input's columns.
+
+    Of the columns that it has added, and of all columns if it has made new rows, it is not known
+    which nulls are padding. Those are implied.
+    """
+    names = tables.visible(output)
+    if MARK not in output.column_names:
+        if not any(output[name].null_count for name in names):
+            return output
+        return output.append_column(MARK, tables.repeat(ALL_IMPLIED, output.num_rows))
+    added = [name for name in names if name not in given]
+    has_marks = output[MARK].null_count < output.num_rows
+    if not has_marks and not any(output[name].null_count for name in added):
+        return unmarked(output)
+    marks = marked(output.drop_columns(added))[MARK]
+    entries = null_marks.text_of(Entry(Kind.IMPLIED_WITHIN, (name,)) for name in added)
+    return tables.with_column(output, MARK, pc.binary_join_element_wise(marks, entries, ""))
+
+
+def tidied(table: Table) -> Table:
+    """Drop the marks of a table that has no nulls for them to tell apart."""
+    return unmarked(table) if MARK in table.column_names and not may_be_padded(table) else table
+
+
+def unmarked(table: Table) -> Table:
+    return table.drop_columns(MARK) if MARK in table.column_names else table
+
+
+# Reading marks.
+
+
+def is_explicit_null(table: Table, name: str) -> Column:
+    """Return for each row whether it has a field, and that is null."""
+    is_null = table[name].is_null()
+    if MARK not in table.column_names:
+        return is_null
+    is_listed = pc.match_substring(table[MARK], Entry(Kind.EXPLICIT, (name,)).text)
+    return pc.and_(is_null, is_listed.fill_null(True))
