@@ -11,7 +11,7 @@ from headrace_engine.rows.schema import Column
 
 type Text = bytes | bytearray | memoryview
 type Octets = NDArray[np.uint8]
-type Positions = NDArray[np.int64]
+type Positions = NDArray[np.int32]
 type Mask = NDArray[np.bool_]
 
 _LINE_FEED = ord("\n")
@@ -59,10 +59,10 @@ class Spans(NamedTuple):
 def positions(text: Text, test: Callable[[Octets], Mask], overlap: int = 0) -> Positions:
     """Return where a test holds. For each byte, the test may look at `overlap` further bytes."""
     octets = np.frombuffer(text, np.uint8)
-    found = [np.zeros(0, np.int64)]
+    found = [np.zeros(0, np.int32)]
     for start in range(0, len(octets), _BLOCK_BYTES):
-        found.append(test(octets[start : start + _BLOCK_BYTES + overlap]).nonzero()[0])
-        found[-1] += start
+        (in_block,) = test(octets[start : start + _BLOCK_BYTES + overlap]).nonzero()
+        found.append(np.add(in_block, start, dtype=np.int32, casting="unsafe"))
     return np.concatenate(found)
 
 
@@ -92,7 +92,7 @@ def joined(lines: Column) -> memoryview:
 
 def bounds(values: Column) -> Positions:
     """Return where each value of an array starts in `joined`, and lastly where they end."""
-    offsets: Positions = _offsets(values).to_numpy().astype(np.int64, copy=False)
+    offsets: Positions = _offsets(values).to_numpy().astype(np.int32, copy=False)
     return offsets - offsets.item(0)
 
 

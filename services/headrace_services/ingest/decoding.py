@@ -31,16 +31,19 @@ def decode(
     reader: Reader, content: Content, fields: Fields, arrived: int, hints: DecodeHints
 ) -> tuple[Decoded, list[EncodedBatch]]:
     """Decode a chunk, and encode its events as batches that are ready to append."""
-    wanted = hints.wanted if len(content) >= SKIM_FROM_BYTES else None
-    if isinstance(reader, JsonLines) and wanted:
+    if isinstance(reader, JsonLines) and hints.wanted and len(content) >= SKIM_FROM_BYTES:
         share_max = _SHARE_MAX_IF_COMPACTED if hints.will_compact else _SHARE_MAX
-        if found := reader.skim(content, fields, arrived, wanted, share_max):
+        if found := reader.skim(content, fields, arrived, hints.wanted, share_max):
             decoded, skimmed = found
             return decoded, [EncodedBatch.of_json(skimmed, compress=hints.is_disk_behind)]
     decoded = reader.decode(content, fields, arrived)
-    batches = encoded(decoded.tables, hints)
-    decoded.tables.clear()
-    return decoded, [batch.narrowed(wanted) for batch in batches] if wanted else batches
+    batches = [_narrowed(batch, hints.wanted) for batch in encoded(decoded.tables, hints)]
+    decoded.tables.clear()  # This frees the columns that are not wanted.
+    return decoded, batches
+
+
+def _narrowed(batch: EncodedBatch, wanted: Wanted) -> EncodedBatch:
+    return batch.narrowed(wanted) if wanted and len(batch.data) >= SKIM_FROM_BYTES else batch
 
 
 def encoded(parts: list[Table], hints: DecodeHints) -> list[EncodedBatch]:
