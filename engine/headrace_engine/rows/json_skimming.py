@@ -5,11 +5,14 @@ Python object of each wanted value, so this pays only if those are few.
 """
 
 from collections.abc import Collection
+from functools import lru_cache
+from typing import Any, TypedDict
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import lines, tables
+from headrace_engine.rows import absence, lines, tables
 from headrace_engine.rows.json_parsing import fields_of
 from headrace_engine.rows.tables import Column
 
@@ -28,7 +31,7 @@ def can_skim(text: bytes | bytearray, texts: Column) -> bool:
 def parse_fields(texts: Column, names: Collection[str]) -> dict[str, Column] | None:
     """Parse some fields of braced lines, or return None unless each is one object of JSON proper.
 
-    A field that is null in all the lines is left out.
+    A field that is null in all the lines is left out. The columns may include `absence.MARK`.
     """
     ordered = sorted(names)
     try:
@@ -40,5 +43,13 @@ def parse_fields(texts: Column, names: Collection[str]) -> dict[str, Column] | N
         ]
     except ValueError, RecursionError:
         return None
-    columns = tables.columns_of(tables.concat(blocks).combine_chunks())
+    parse = msgspec.json.Decoder(_some_fields(tuple(ordered))).decode
+    table = absence.of_lines(tables.concat(blocks).combine_chunks(), texts, parse)
+    columns = tables.columns_of(table)
     return {name: values for name, values in columns.items() if values.null_count < len(values)}
+
+
+@lru_cache(64)
+def _some_fields(names: tuple[str, ...]) -> Any:
+    """Return the type of a record that has those of these fields that its line has."""
+    return TypedDict("Record", dict.fromkeys(names, Any), total=False)  # type: ignore[operator]
