@@ -58,6 +58,7 @@ JSON_OBJECT = Shape("struct")
 """In an expression: an object that is held as JSON, because no struct can hold it."""
 OTHER = Shape("other")
 WIDE_INTEGER = Shape("integer", wide=True)
+_NUMBERS: tuple[Kind, ...] = "integer", "double", "decimal"
 _SCALARS: dict[type, Shape] = {type(None): NULL, bool: BOOLEAN, float: DOUBLE, str: TEXT}
 
 
@@ -106,19 +107,28 @@ def _shape_of_alike(values: list[Any], depth: int) -> Shape:
     return _struct({n: shape_of_all([value.get(n) for value in values], depth + 1) for n in names})
 
 
+def widest_number(kinds: Collection[Kind]) -> Kind | None:
+    """Return the kind in which numbers of all these kinds are held, or None if some are no numbers.
+
+    Not every number fits it: a double rounds a wide integer, and a decimal has only so many digits.
+    """
+    if not all(kind in _NUMBERS for kind in kinds):
+        return None
+    return max(kinds, key=_NUMBERS.index)
+
+
 def widen(a: Shape, b: Shape) -> Shape:
-    """Return the narrowest shape that holds the values of both shapes. JSON holds anything."""
+    """Return the narrowest shape that holds the values of both shapes. JSON holds anything.
+
+    This sees no values, so it gives JSON wherever one might not fit. `rows/uniting.py` looks first.
+    """
     if a == b or b.kind == "null":
         return a
+    if number := widest_number((a.kind, b.kind)):
+        return _widened_number(number, a, b)
     match a.kind, b.kind:
         case "null", _:
             return b
-        case "integer", "integer":
-            return WIDE_INTEGER
-        case ("integer", "double") | ("double", "integer") if not (a.wide or b.wide):
-            return DOUBLE
-        case ("integer", "decimal") | ("decimal", "integer"):
-            return DECIMAL
         case "list", "list":
             return Shape("list", widen(a.item or NULL, b.item or NULL))
         case "struct", "struct":
@@ -127,6 +137,14 @@ def widen(a: Shape, b: Shape) -> Shape:
                 fields[name] = widen(fields.get(name, NULL), shape)
             return _struct(fields)
     return JSON
+
+
+def _widened_number(kind: Kind, a: Shape, b: Shape) -> Shape:
+    if kind == "integer":
+        return WIDE_INTEGER
+    if kind == "double":
+        return JSON if a.wide or b.wide else DOUBLE
+    return DECIMAL if "integer" in (a.kind, b.kind) else JSON
 
 
 def can_be_struct(names: Collection[str]) -> bool:

@@ -2,6 +2,8 @@
 
 Structs are united member by member, and lists item by item. Leaves that have no exact type in
 common become JSON. So the values never depend on the order in which parts were joined.
+
+`common_leaf_type` is the rule for leaves. Queries follow it too, though they convert in SQL.
 """
 
 from collections.abc import Sequence
@@ -14,7 +16,9 @@ import pyarrow.compute as pc
 
 from headrace_dscl import shapes
 from headrace_engine.rows.decimals import decimals_of
-from headrace_engine.rows.schema import DECIMAL, Column, list_column, struct_column
+from headrace_engine.rows.schema import DECIMAL, Column, list_column, shape_of, struct_column
+
+_DIGITS_MAX = 38
 
 
 def unite(parts: Sequence[Column]) -> Column:
@@ -53,7 +57,7 @@ def _unite_arrays(arrays: list[Column]) -> Column:
         if shapes.can_be_struct(names):
             return _unite_structs([_typed_nulls(array, types[0]) for array in arrays], names)
     with suppress(pa.ArrowInvalid, pa.ArrowTypeError):
-        if common := _common_type(types):
+        if common := common_leaf_type(types):
             return pa.concat_arrays([_exactly(array, common) for array in arrays])
 
     from headrace_engine.rows.jsonrows import json_column  # It imports DuckDB.
@@ -75,12 +79,22 @@ def _unite_structs(structs: list[Column], names: list[str]) -> Column:
     return struct_column(members, pa.concat_arrays([struct.is_null() for struct in structs]))
 
 
-def _common_type(types: list[Any]) -> Any | None:
-    """Return the type that may hold leaves of all these types, or None if only JSON can."""
-    if all(map(_is_number, types)):
-        if any(map(pa.types.is_decimal, types)):
-            return DECIMAL
-        return pa.float64() if any(map(pa.types.is_floating, types)) else pa.int64()
+def common_leaf_type(types: Sequence[Any]) -> Any | None:
+    """Return the type for leaves of all these types, or None if only JSON can hold them.
+
+    The caller must still check that this type changes no value, and use JSON if it would.
+    """
+    kinds = {shape_of(arrow).kind for arrow in types}
+    match shapes.widest_number(kinds):
+        case "integer":
+            return pa.int64()
+        case "double":
+            return pa.float64()
+        case "decimal":
+            scales = [arrow.scale for arrow in types if pa.types.is_decimal(arrow)]
+            least = DECIMAL.scale if "double" in kinds else 0
+            scale = max([least, *scales])
+            return pa.decimal128(_DIGITS_MAX, scale) if scale <= _DIGITS_MAX else None
     for is_of_family in pa.types.is_timestamp, pa.types.is_time, pa.types.is_duration:
         if all(map(is_of_family, types)):
             schemas = [pa.schema([("value", arrow)]) for arrow in types]
@@ -88,18 +102,16 @@ def _common_type(types: list[Any]) -> Any | None:
     return None
 
 
-def _is_number(arrow: Any) -> bool:
-    return bool(
-        pa.types.is_integer(arrow) or pa.types.is_floating(arrow) or pa.types.is_decimal(arrow)
-    )
-
-
 def _exactly(array: Column, arrow: Any) -> Column:
     """Cast an array, or raise `ArrowInvalid` if a value would change."""
-    if arrow != DECIMAL or array.type == DECIMAL:
+    if not pa.types.is_decimal(arrow):
+        return array.cast(arrow)
+    if pa.types.is_integer(array.type):
+        return array.cast(pa.decimal128(_DIGITS_MAX, 0)).cast(arrow)
+    if not pa.types.is_floating(array.type):
         return array.cast(arrow)
     # By way of text, so that the double 0.1 becomes the decimal 0.1.
     decimals = decimals_of(array.cast(pa.string()))
     if decimals.null_count > array.null_count:
         raise pa.ArrowInvalid("a number has too many digits for a decimal")
-    return decimals
+    return decimals.cast(arrow)
