@@ -1,16 +1,23 @@
-"""Which values other than numbers a window's aggregates take for numbers."""
+"""All aggregates take the same values for numbers."""
 
-from support.world import document
+import pytest
 
-WINDOW = """<pipeline from="in" to="out"><window time="ts" size="1h" by="k">
-  <aggregate name="total">sum(v)</aggregate><aggregate name="hi">max(v)</aggregate>
-</window></pipeline>"""
+from support.aggregating import in_every_way
 
 
-def test_a_sum_converts_values_that_a_maximum_passes_over(world):
-    others = ["200", "007", "1_000", True]
-    rows = [{"ts": 1772352000, "k": k, "v": v} for k, own in enumerate(others) for v in (0, own)]
-    world.feed("in", rows, "in.jsonl")
-    world.run(document(WINDOW))
-    found = [(row["total"], float(row["hi"])) for row in world.rows("out")]
-    assert found == [(200, 200), (7, 0), (1000, 0), (1, 0)]
+@pytest.mark.parametrize(
+    ("other", "number"),
+    [("200", 200), ("007", 7), ("1_000", 1000), (" +7. ", 7), (".5", 0.5), (True, 1)],
+)
+def test_what_a_sum_takes_for_a_number_is_ordered_as_that_number(other, number):
+    calls = {"total": "sum(v)", "hi": "max(v)", "at_hi": "arg_max(n, v)"}
+    assert in_every_way([0, other], **calls) == [{"total": number, "hi": other, "at_hi": 1}]
+
+
+def test_codes_with_leading_zeros_are_ordered_with_those_without():
+    found = in_every_way(["100", "007", "099"], lo="min(v)", all="list(v order by v)")
+    assert found == [{"lo": "007", "all": ["007", "099", "100"]}]
+
+
+def test_words_are_no_numbers():
+    assert in_every_way([2, "true", "Nan", "inf"], lo="min(v)", hi="max(v)") == [{"lo": 2, "hi": 2}]

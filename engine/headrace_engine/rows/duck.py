@@ -111,8 +111,13 @@ def measured(sql: Sql, values: Column) -> Sql:
     """Let the SQL for a column of numbers find their greatest magnitude, if that is asked for."""
     if values.type not in (pa.int64(), pa.float64()):
         return sql
-    chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
-    return sql._replace(measure=cache(lambda: max(map(_magnitude, chunks), default=0)))
+    return sql._replace(measure=cache(lambda: magnitude(values)))
+
+
+def magnitude(numbers: Column) -> float:
+    """Return the greatest magnitude of some integers or doubles. That of a NaN is infinite."""
+    chunks = numbers.chunks if isinstance(numbers, pa.ChunkedArray) else [numbers]
+    return max(map(_magnitude, chunks), default=0)
 
 
 def _magnitude(numbers: Column) -> float:

@@ -9,7 +9,7 @@ partial's name stands for its value. Windows store those names, so they must not
 
 A field may hold numbers in one row and text in the next. Such values have one total order, so that
 the least of several minima is the minimum: first the numbers, by value, and then all else, by its
-text. Text that is written as JSON writes a number, such as "200" but not "007", is that number.
+text. Whatever a sum takes for a number is that number: text such as "200" or "007", and a boolean.
 A maximum takes the numbers last, so that a stray "n/a" hides neither extreme of some readings.
 """
 
@@ -18,10 +18,14 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from headrace_dscl import decimals, shapes
-from headrace_dscl.expressions.sql import Sql
+from headrace_dscl.expressions import functions
+from headrace_dscl.expressions.operands import Sql, unwrapped
 
 NUMERAL = r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?"
-"""Matches the text that is ordered as a number."""
+"""Matches a number as JSON writes it."""
+_DIGITS = r"\d+(_\d+)*"
+NUMBER_TEXT = rf"\s*[+-]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})([eE][+-]?{_DIGITS})?\s*"
+"""Matches the text that is ordered as a number: the digits that an expression reads as one."""
 VALUE = "v"
 """The field of `with_order_key` that has the value."""
 _MAXIMA = ("max", "arg_max", "argmax")
@@ -41,9 +45,37 @@ def with_order_key(value: Sql, function: str = "") -> str:
     return _keyed(value, function, f", '{VALUE}': {value.text}")
 
 
+def comparable_text(value: Sql) -> str:
+    """Return SQL for the text by which text or JSON is ordered."""
+    return unwrapped(booleans_as_numbers(value)).text
+
+
+def takes_only_numbers(function: str, index: int) -> bool:
+    """Return whether a function is an aggregate whose argument takes numbers but not text."""
+    if not functions.is_aggregate(function):
+        return False
+    kinds = {
+        signature.takes[index]
+        for signature in functions.signatures(function)
+        if index < len(signature.takes)
+    }
+    return "double" in kinds and not kinds & {"text", "any"}
+
+
+def booleans_as_numbers(value: Sql) -> Sql:
+    """Return an aggregate's operand with 1 in the place of true, and 0 in the place of false."""
+    if value.shape == shapes.BOOLEAN:
+        return Sql(f"CAST({value.text} AS BIGINT)", shapes.INTEGER)
+    if value.shape != shapes.JSON:
+        return value
+    text = f"CAST({value.text} AS VARCHAR)"
+    number = f"CASE {text} WHEN 'true' THEN '1' WHEN 'false' THEN '0' ELSE {text} END"
+    return Sql(f"CAST({number} AS JSON)", shapes.JSON)
+
+
 def _keyed(value: Sql, function: str, more_fields: str) -> str:
-    text = f"({value.text} ->> '$')" if value.shape == shapes.JSON else value.text
-    is_numeral = f"regexp_full_match({text}, '{NUMERAL}')"
+    text = comparable_text(value)
+    is_numeral = f"regexp_full_match({text}, '{NUMBER_TEXT}')"
     # Within a struct NULL sorts last. The exact types tell apart what is one double.
     fields = [
         f"'n{index}': if({is_numeral}, TRY_CAST({text} AS {kind}), NULL)"
@@ -78,23 +110,12 @@ class MergeableAggregate(Struct, frozen=True):
         """Whether it returns `{x}` of the row with the least or greatest `{y}`, as `arg_min` does."""
         return any(partial.name in ("vlo", "vhi") for partial in self.partials)
 
-    @property
-    def adds_up(self) -> bool:
-        """Whether it is a sum or a mean."""
-        return _SUM in self.partials
-
 
 _COUNT = Partial("n", "count({x})", "sum({n})", function="count", if_empty="0")
 _SUM = Partial("s", "sum({x})", "sum({s})", function="sum")
 _MIN = Partial("lo", "min({x})", "min({lo})", function="min")
 _MAX = Partial("hi", "max({x})", "max({hi})", function="max")
 
-SQUARES = Partial("m", "var_pop({x}) * count({x})", "sum({m} + {n} * ({s} / {n} - {mean}) ** 2)")
-"""The sum of squared distances from the mean. A merge adds the squared distances of the subsets'
-means from `{mean}`, the mean of all rows, which the caller must supply."""
-_MOMENTS = (_COUNT, Partial("s", "sum(CAST({x} AS DOUBLE))", _SUM.merge), SQUARES)
-_SAMPLE_VARIANCE = "if({n} > 1, {m} / ({n} - 1), NULL)"
-_POPULATION_VARIANCE = "{m} / {n}"
 _Y_IF_X_IS_KNOWN = "if({x} IS NULL, NULL, {y})"
 
 
@@ -114,10 +135,6 @@ _BY_SYNONYMS = {
     ("min",): MergeableAggregate((_MIN,), "{lo}"),
     ("max",): MergeableAggregate((_MAX,), "{hi}"),
     ("avg", "mean"): MergeableAggregate((_COUNT, _SUM), "{s} / {n}"),
-    ("var_samp", "variance"): MergeableAggregate(_MOMENTS, _SAMPLE_VARIANCE),
-    ("stddev_samp", "stddev"): MergeableAggregate(_MOMENTS, f"sqrt({_SAMPLE_VARIANCE})"),
-    ("var_pop",): MergeableAggregate(_MOMENTS, _POPULATION_VARIANCE),
-    ("stddev_pop",): MergeableAggregate(_MOMENTS, f"sqrt({_POPULATION_VARIANCE})"),
     ("arg_min", "argmin", "min_by"): _arg_min("arg_min", _Y_IF_X_IS_KNOWN),
     ("arg_max", "argmax", "max_by"): _arg_max("arg_max", _Y_IF_X_IS_KNOWN),
     ("arg_min_null",): _arg_min("arg_min_null", "{y}"),

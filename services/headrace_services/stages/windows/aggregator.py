@@ -6,7 +6,7 @@ What surrounds the calls becomes the machine's outputs, which the engine compute
 So a row or a window whose expression fails goes to the stage's handlers.
 
 State is a table with the key's parts `k0`, `k1`, …, a row count `n`, and what the calls need. If
-every call is mergeable (see `stages/aggregates.py`), that is their partials, each named with the
+every call is mergeable (see `partials.py`), that is their partials, each named with the
 index of its call, as in `s0`. Otherwise it is the inputs of every row, with its sequence number
 `seq`. An input row that may be revised is never merged with others, so that it can be taken back.
 
@@ -20,20 +20,20 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_dscl.expressions import Expression, functions, paths
+from headrace_dscl.expressions import Expression, paths
 from headrace_dscl.expressions.sql import named
 from headrace_dscl.expressions.tree import Aggregation, Node, column, literal
 from headrace_engine.rows import columns, duck, key_parts, tables
 from headrace_engine.rows.columns import KEY
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.stages import Fragment
-from headrace_services.stages.aggregates import (
-    MERGEABLE,
-)
+from headrace_services.stages.aggregates import takes_only_numbers
 from headrace_services.stages.keys import inputs_of
 from headrace_services.stages.windows import operands, partials, sums
+from headrace_services.stages.windows.partials import MERGEABLE, SUMMING
 from headrace_services.stages.windows.row_calls import RowCalls, with_filter
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
+from headrace_services.stages.windows.totals import COUNT, Total
 
 _SORTABLE = (
     pa.string(),
@@ -53,10 +53,8 @@ class _Value(NamedTuple):
 
     aggregates: Mapping[str, str]
     """What to compute over a window's state, by the name of the result."""
-    sql: str
+    total: Total
     """The value, in terms of those results."""
-    integer_sql: str | None = None
-    """If the value is a double: the integer to put in its place, where that is not NULL."""
 
 
 class Aggregator:
@@ -144,7 +142,7 @@ class Aggregator:
             if index and is_constant:
                 extracted.append(arg)
                 continue
-            if _takes_only_numbers(call, index) and arg.op != "time":
+            if index < call.arity and takes_only_numbers(call.name, index) and arg.op != "time":
                 arg = Node("number", (arg,))
             if condition:
                 arg = Node("case", (condition, arg, literal(None)))
@@ -173,12 +171,12 @@ class Aggregator:
         group = [*group, *(name for name in ("identity", "alive") if name in rows.column_names)]
         if KEY not in rows.column_names:
             # Grouping by the key's parts saves making the text of each row's key.
-            state = _grouped(rows, [*group, *self._keys], selected, "t")
+            state = _grouped(rows, [*group, *self._keys], selected)
             if not self._splits_a_key(state, group):
-                return partials.with_stored_types(state)
+                return sums.with_stored_types(state)
             rows = rows.append_column(KEY, columns.keys_of(rows))
         selected = [*self._key_sql(rows), *selected]
-        return partials.with_stored_types(_grouped(rows, [*group, KEY], selected, "t"))
+        return sums.with_stored_types(_grouped(rows, [*group, KEY], selected))
 
     def _with_exact_numbers(self, rows: Table) -> Table:
         """Make each numeric input the same whatever type its column had in this batch."""
@@ -205,11 +203,11 @@ class Aggregator:
         if not self.mergeable or "identity" in state.column_names:
             return state
         state = partials.with_partials_split(self.calls, state)
-        merge = partials.merge_sql(self.calls, state, group)
         selected = [*self._key_sql(state), "sum(n) AS n"]
-        for index, merged in enumerate(merge.partials):
+        for index, call in enumerate(self.calls):
+            merged = partials.merge_sql(state, call, index)
             selected += [f"{sql} AS {name}{index}" for name, sql in merged.items()]
-        return partials.with_stored_types(_grouped(state, group, selected, merge.source))
+        return sums.with_stored_types(_grouped(state, group, selected))
 
     def finish(self, state: Table, more: Mapping[str, str], variables: Mapping[str, Any]) -> Table:
         """Return one row for each window `w` and `key` in the state, sorted by those.
@@ -223,15 +221,14 @@ class Aggregator:
         parameters: Sequence[Any] = ()
         if self.mergeable:
             state = partials.with_partials_split(self.calls, state)
-            merge = partials.merge_sql(self.calls, state, group, row_filter)
-            source = merge.source
-            pairs = enumerate(zip(self.calls, merge.partials, strict=True))
-            values = [_value_of_partials(call, index, merged) for index, (call, merged) in pairs]
+            values = [
+                _value_of_partials(call, index, partials.merge_sql(state, call, index, row_filter))
+                for index, call in enumerate(self.calls)
+            ]
         else:
             if not self._in_order and "seq" in state.column_names:
                 state = state.sort_by("seq")
             row_calls = RowCalls(partials.with_inputs_split(self.calls, state), variables)
-            source = "t"
             values = [
                 _value_of_rows(call, index, row_calls, row_filter)
                 for index, call in enumerate(self.calls)
@@ -246,13 +243,13 @@ class Aggregator:
         final = [*map(named, group), *self._keys, *more, "alive"]
         for index, value in enumerate(values):
             selected += [f"{sql} AS {name}" for name, sql in value.aggregates.items()]
-            final.append(f"{value.sql} AS v{index}")
-            if value.integer_sql:
-                final.append(f"{value.integer_sql} AS integer{index}")
-        results = _grouped(state, group, selected, source, parameters, final)
+            final.append(f"{value.total.sql} AS v{index}")
+            if value.total.sums_sql:
+                final.append(f"{value.total.sums_sql} AS sums{index}")
+        results = _grouped(state, group, selected, parameters, final)
         for index, value in enumerate(values):
-            if value.integer_sql:
-                exact = sums.with_integers(results[f"v{index}"], results[f"integer{index}"])
+            if value.total.sums_sql:
+                exact = value.total.completed(results[f"v{index}"], results[f"sums{index}"])
                 results = tables.with_column(results, f"v{index}", exact)
         return self._sorted(results)
 
@@ -290,22 +287,21 @@ def _value_of_partials(call: Node, index: int, merged: Mapping[str, str]) -> _Va
     """`merged` has the SQL that merges each of the call's partials."""
     names = {partial: f"merged_{partial}{index}" for partial in merged}
     aggregates = {names[partial]: sql for partial, sql in merged.items()}
-    if not partials.adds_up(call):
-        return _Value(aggregates, MERGEABLE[call.value.name].value.format(**names))
-    count = names.pop("n", "")
-    if call.value.name == "sum":
-        return _Value(aggregates, sums.total(names), sums.rounded_integer(names))
-    return _Value(aggregates, sums.mean(names, count))
+    if call.value.name in SUMMING:
+        return _Value(aggregates, SUMMING[call.value.name].total(names))
+    return _Value(aggregates, Total(MERGEABLE[call.value.name].value.format(**names)))
 
 
 def _value_of_rows(call: Node, index: int, row_calls: RowCalls, row_filter: str) -> _Value:
-    state = row_calls.state
-    name = call.args[0].value if partials.adds_up(call) else None
-    if name in state.column_names and sums.can_split(state[name]):
-        merged = sums.added(state, str(index), row_filter)
-        return _value_of_partials(call, index, merged | {"n": f"count({name}){row_filter}"})
-    sql = row_calls.sql(with_filter(call, column("alive")) if row_filter else call)
-    return _Value({f"value{index}": sql}, f"value{index}")
+    if call.value.name not in SUMMING or call.args[0].value not in row_calls.state.column_names:
+        sql = row_calls.sql(with_filter(call, column("alive")) if row_filter else call)
+        return _Value({f"value{index}": sql}, Total(f"value{index}"))
+    if call.value.distinct:
+        is_first = row_calls.mark_distinct(call)
+        row_filter = f" FILTER (WHERE {is_first}{' AND t.alive' if row_filter else ''})"
+    merged = sums.added(row_calls.state, str(index), row_filter)
+    merged[COUNT] = f"count({call.args[0].value}){row_filter}"
+    return _value_of_partials(call, index, merged)
 
 
 def _read_as_number(tree: Node) -> Node | None:
@@ -324,25 +320,14 @@ def _are_tombstones(rows: Table) -> bool:
     return "identity" in rows.column_names and not pc.any(rows["alive"]).as_py()
 
 
-def _takes_only_numbers(call: Aggregation, index: int) -> bool:
-    """Return whether an argument of an aggregate function takes numbers but not text."""
-    kinds = {
-        signature.takes[index]
-        for signature in functions.signatures(call.name)
-        if index < min(call.arity, len(signature.takes))
-    }
-    return "double" in kinds and not kinds & {"text", "any"}
-
-
 def _grouped(
     table: Table,
     group: Sequence[str],
     selected: list[str],
-    source: str,
     parameters: Sequence[Any] = (),
     final: Sequence[str] = (),
 ) -> Table:
-    """Select the columns `group` and the aggregates `selected` from `source`, in which `table` is `t`.
+    """Select the columns `group` and the aggregates `selected` from a table.
 
     If `final` is given, select that from the result.
     """
@@ -350,7 +335,7 @@ def _grouped(
         f"{duck.reference(named(name), table[name].type).text} AS {named(name)}" for name in group
     ]
     ordinals = ", ".join(str(index + 1) for index in range(len(group)))
-    sql = f"SELECT {', '.join([*keys, *selected])} FROM {source} GROUP BY {ordinals}"
+    sql = f"SELECT {', '.join([*keys, *selected])} FROM t GROUP BY {ordinals}"
     if final:
         sql = f"SELECT {', '.join(final)} FROM ({sql})"
     result = duck.query(sql, tables.columns_of(table), parameters)

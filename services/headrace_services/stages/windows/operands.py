@@ -7,8 +7,7 @@ from headrace_dscl.expressions.sql import NOTHING, Sql
 from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows import duck, tables
 from headrace_engine.rows.tables import Column, Table
-from headrace_services.stages.aggregates import NUMERAL
-from headrace_services.stages.windows import sums
+from headrace_services.stages.aggregates import NUMBER_TEXT
 
 
 def column_sql(table: Table, name: str) -> Sql:
@@ -24,7 +23,7 @@ def needs_order_key(table: Table, name: str) -> bool:
         return False
     values = table[name]
     if values.type == pa.string():
-        return bool(pc.any(pc.match_substring_regex(values, f"^{NUMERAL}$")).as_py())
+        return bool(pc.any(pc.match_substring_regex(values, f"^{NUMBER_TEXT}$")).as_py())
     return bool(values.type == tables.JSON)
 
 
@@ -49,4 +48,7 @@ def with_exact_integers(numbers: Column, written: Column) -> Column:
     is_wide = pc.greater_equal(pc.abs(numbers), float(EXACT_IN_DOUBLE))
     texts = pc.ascii_trim(pc.if_else(is_wide, written.cast(pa.string()), None), '"')
     integers = pc.if_else(pc.match_substring_regex(texts, r"^-?\d+$"), texts, None)
-    return sums.with_integers(numbers, integers)
+    if integers.null_count == len(integers):
+        return numbers
+    pairs = zip(numbers.to_pylist(), integers.to_pylist(), strict=True)
+    return tables.column_of([double if exact is None else int(exact) for double, exact in pairs])

@@ -1,71 +1,76 @@
 """The SQL that computes the partials of a window's aggregate calls, and that merges them.
 
-It fills in the templates of `stages/aggregates.py` for the types that a table's columns have. A sum
-has the pieces of `sums.py` in the place of one partial.
+It fills in the templates of `stages/aggregates.py` for the types that a table's columns have. A sum,
+a mean or a variance has the pieces of `sums.py` in the place of a partial sum.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-import pyarrow as pa
-
-from headrace_dscl.expressions.sql import NOTHING, named, read_as
-from headrace_dscl.expressions.tree import Aggregation, Node
-from headrace_engine.rows import tables
-from headrace_engine.rows.tables import Table
-from headrace_services.stages.aggregates import (
-    MERGEABLE,
-    SQUARES,
-    VALUE,
-    Partial,
-    order_key,
-    with_order_key,
-)
-from headrace_services.stages.windows import sums
+from headrace_dscl.expressions.sql import NOTHING, read_as
+from headrace_dscl.expressions.tree import Node
+from headrace_engine.rows.tables import Column, Table
+from headrace_services.stages import aggregates
+from headrace_services.stages.aggregates import VALUE, Partial, order_key, with_order_key
+from headrace_services.stages.windows import sums, totals
 from headrace_services.stages.windows.operands import column_sql, needs_order_key
 
-_NUMERIC_PARTIALS = ("n", "s", "m")
 _EXTREMES = ("lo", "hi")
+_DISTANCES = "m"
+"""A partial of a variance in format 1."""
 
 
-class MergeSql(NamedTuple):
-    """The parts of a query that merges partials."""
+class Summing(NamedTuple):
+    """An aggregate function whose value comes from exact sums."""
 
-    partials: list[dict[str, str]]
-    """For each call: the SQL that merges each of its partials, by the partial's name."""
-    source: str
-    """What to select them from."""
+    split: Callable[[Column], sums.Pieces]
+    total: Callable[[totals.SumsSql], totals.Total]
+
+
+def _variance(*, of_sample: bool, is_root: bool) -> Summing:
+    total = functools.partial(totals.variance, of_sample=of_sample, is_root=is_root)
+    return Summing(sums.for_variance, total)
+
+
+SUMMING: Mapping[str, Summing] = {
+    "sum": Summing(sums.for_sum, totals.total),
+    "avg": Summing(sums.for_mean, totals.mean),
+    "mean": Summing(sums.for_mean, totals.mean),
+    "variance": _variance(of_sample=True, is_root=False),
+    "var_samp": _variance(of_sample=True, is_root=False),
+    "var_pop": _variance(of_sample=False, is_root=False),
+    "stddev": _variance(of_sample=True, is_root=True),
+    "stddev_samp": _variance(of_sample=True, is_root=True),
+    "stddev_pop": _variance(of_sample=False, is_root=True),
+}
+MERGEABLE = dict.fromkeys(SUMMING, aggregates.MERGEABLE["avg"]) | dict(aggregates.MERGEABLE)
+"""What a window can merge. Like a mean, a variance keeps a count and the pieces of a sum."""
 
 
 def with_inputs_split(calls: Iterable[Node], rows: Table) -> Table:
-    """Add the pieces of the input of each sum and mean."""
+    """Add the pieces of the input of each call that needs sums."""
     for index, call in enumerate(calls):
-        if adds_up(call) and call.args[0].value in rows.column_names:
-            rows = sums.with_pieces(rows, rows[call.args[0].value], str(index))
+        if call.value.name in SUMMING and call.args[0].value in rows.column_names:
+            pieces = SUMMING[call.value.name].split(rows[call.args[0].value])
+            rows = sums.with_pieces(rows, pieces, str(index))
     return rows
 
 
 def with_partials_split(calls: Iterable[Node], state: Table) -> Table:
-    """Replace each partial sum of format 1 with its pieces."""
+    """Replace each partial sum or variance of format 1 with its pieces."""
     for index, call in enumerate(calls):
-        name = f"{sums.UNSPLIT}{index}"
-        if adds_up(call) and name in state.column_names:
-            state = sums.with_pieces(state.drop_columns(name), state[name], str(index))
+        total = f"{sums.UNSPLIT}{index}"
+        distances = f"{_DISTANCES}{index}"
+        if call.value.name not in SUMMING or total not in state.column_names:
+            continue
+        if distances in state.column_names:
+            counts = state[f"{totals.COUNT}{index}"]
+            pieces = sums.of_moments(counts, state[total], state[distances])
+        else:
+            pieces = sums.for_sum(state[total])
+        state = sums.with_pieces(state.drop_columns(total), pieces, str(index))
     return state
-
-
-def with_stored_types(state: Table) -> Table:
-    """Give the integer pieces of sums one type, as DuckDB's results have the narrowest that fits."""
-    for name in state.column_names:
-        if name.startswith(sums.INTEGER_PIECES) and state[name].type == pa.int64():
-            state = tables.with_column(state, name, state[name].cast(sums.INTEGER_TYPE))
-    return state
-
-
-def adds_up(call: Node) -> bool:
-    """Return whether a call is a sum or a mean that `sums.py` computes."""
-    about: Aggregation = call.value
-    return about.name in MERGEABLE and MERGEABLE[about.name].adds_up and not about.distinct
 
 
 def start_sql(rows: Table, call: Node, index: int) -> dict[str, str]:
@@ -73,15 +78,13 @@ def start_sql(rows: Table, call: Node, index: int) -> dict[str, str]:
     aggregate = MERGEABLE[call.value.name]
     names = dict(zip(("x", "y"), (arg.value for arg in call.args), strict=False))
     operands = {"x": "*"} | {slot: column_sql(rows, name).text for slot, name in names.items()}
-    if SQUARES in aggregate.partials:
-        operands["x"] = read_as(column_sql(rows, names["x"]), "double").text
     ordered = {}
     if any(partial.name in _EXTREMES for partial in aggregate.partials):
         slot = "y" if aggregate.picks_row else "x"
         ordered[slot] = names[slot]
     started: dict[str, str] = {}
     for partial in aggregate.partials:
-        if aggregate.adds_up and partial.name == sums.UNSPLIT:
+        if partial.name == sums.UNSPLIT:
             started |= sums.added(rows, str(index))
         else:
             started[partial.name] = _fill(partial.from_rows, partial, rows, operands, ordered)
@@ -109,37 +112,23 @@ def _fill(
     return template.format_map({**operands, **keys})
 
 
-def merge_sql(
-    calls: Iterable[Node], state: Table, group: Sequence[str], row_filter: str = ""
-) -> MergeSql:
-    merges = []
-    means = []
-    for index, call in enumerate(calls):
-        aggregate = MERGEABLE[call.value.name]
-        stored = {p.name: _partial_sql(state, p.name, index) for p in aggregate.partials}
-        mean = f"mean{index}"
-        merged: dict[str, str] = {}
-        for partial in aggregate.partials:
-            if aggregate.adds_up and partial.name == sums.UNSPLIT:
-                merged |= sums.added(state, str(index), row_filter)
-                continue
-            ordered = {name: f"{name}{index}" for name in _EXTREMES if name in stored}
+def merge_sql(state: Table, call: Node, index: int, row_filter: str = "") -> dict[str, str]:
+    """Return the SQL that merges each partial of a call, by the partial's name."""
+    aggregate = MERGEABLE[call.value.name]
+    stored = {p.name: _partial_sql(state, p.name, index) for p in aggregate.partials}
+    ordered = {name: f"{name}{index}" for name in _EXTREMES if name in stored}
+    merged: dict[str, str] = {}
+    for partial in aggregate.partials:
+        if partial.name == sums.UNSPLIT:
+            merged |= sums.added(state, str(index), row_filter)
+        else:
             template = f"({partial.merge}{row_filter})"
-            operands = stored | {"mean": mean}
-            merged[partial.name] = _fill(template, partial, state, operands, ordered)
-        merges.append(merged)
-        if SQUARES in aggregate.partials:
-            over = f"{row_filter} OVER (PARTITION BY {', '.join(map(named, group))})"
-            means.append(f"sum({stored['s']}){over} / sum({stored['n']}){over} AS {mean}")
-    if not means:
-        return MergeSql(merges, "t")
-    # The window functions reorder the rows, whose order settles ties.
-    listed = ", ".join(["*", *means, "row_number() OVER () AS ordinal"])
-    return MergeSql(merges, f"(SELECT {listed} FROM t ORDER BY ordinal) AS t")
+            merged[partial.name] = _fill(template, partial, state, stored, ordered)
+    return merged
 
 
 def _partial_sql(state: Table, name: str, call_index: int) -> str:
     sql = column_sql(state, f"{name}{call_index}")
-    if name in _NUMERIC_PARTIALS and sql != NOTHING:
+    if name == totals.COUNT and sql != NOTHING:
         sql = read_as(sql, "double")
     return sql.text

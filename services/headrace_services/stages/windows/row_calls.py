@@ -95,13 +95,17 @@ class RowCalls:
 
     def _without_distinct(self, call: Node) -> Node:
         """Turn DISTINCT into a filter that keeps the first of the equal rows in each window."""
+        plain = Node(call.op, call.args, call.value._replace(distinct=False))
+        return with_filter(plain, column(self.mark_distinct(call)))
+
+    def mark_distinct(self, call: Node) -> str:
+        """Add a column that is true for the first of a call's equal rows, and return its name."""
         about: Aggregation = call.value
         condition = call.args[-1:] if about.filtered else ()
         operands = [*call.args[: about.arity], *condition]
         names = [node.value for arg in operands for node in arg.walk() if node.op == "name"]
         is_first = pc.equal(self._first_equal(names), tables.indices(self.state.num_rows))
-        plain = Node(call.op, call.args, about._replace(distinct=False))
-        return with_filter(plain, column(self._add(is_first)))
+        return self._add(is_first)
 
     def _first_equal(self, names: list[str]) -> Column:
         """Return for each row the first row of its window that is equal to it in these columns."""

@@ -1,88 +1,162 @@
-"""Sums that do not depend on the order of adding, nor on the types of the numbers.
+"""The partials of sums, means and variances, which add up without rounding.
 
-Adding doubles rounds, so a sum of partial sums would depend on where batches end. Instead each
-number is split into *pieces* that add up without rounding, as in fixed-point arithmetic, and only
-the total is rounded. An integer splits the same whether its column has integers, doubles or JSON.
-
-What is left of a double after its whole part and its fraction is added as a double. That is exact
-too, unless the numbers are beyond 1e18 or nearer to zero than about 1e-12.
+Adding doubles rounds, so a sum of partial sums would depend on where batches end. Instead each value
+is split into *pieces*, most of which are the limbs of `fixed_point.py`. Each piece is a column of a
+window's state, and `totals.py` rounds only what they add up to. An integer splits the same whether
+its column has integers, doubles or JSON.
 """
 
+import math
 from collections.abc import Mapping
+from fractions import Fraction
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_dscl import decimals
-from headrace_dscl.expressions import arithmetic
-from headrace_dscl.shapes import EXACT_IN_DOUBLE
-from headrace_engine.rows import tables
+from headrace_engine.rows import duck, tables
 from headrace_engine.rows.tables import Column, Table
+from headrace_services.stages.windows import fixed_point
 
-WHOLE = "sw"
-"""The whole part, as an integer."""
-FRACTION = "sf"
-"""The fraction, as an integer count of 2**-62."""
-REST = "sr"
-"""What those two leave of a double."""
+
+class Limb(NamedTuple):
+    """A piece that is a limb of the numbers (power 1), or of their squares (power 2)."""
+
+    power: int
+    place: int
+
+    @property
+    def name(self) -> str:
+        return f"{_INTEGER}{self.power}{'p' if self.place >= 0 else 'm'}{abs(self.place)}_"
+
+
+_INTEGER = "sum_"
+"""Starts the name of each piece that is an integer."""
+_PLACE_MAX = 40
+LIMBS: Mapping[str, Limb] = {
+    Limb(power, place).name: Limb(power, place)
+    for power in (1, 2)
+    for place in range(-_PLACE_MAX, _PLACE_MAX)
+}
+WHOLE = Limb(1, 0).name
+FRACTION = Limb(1, -1).name
+"""Every double has this piece, and no integer has."""
+INSTANT = _INTEGER + "instant"
+CLOCK_TIME = _INTEGER + "clock"
+INTERVAL = _INTEGER + "interval"
+"""This and the two before it are microseconds."""
+NOT_FINITE = "not_finite"
+"""An infinity or a NaN. Those give one sum in any order."""
 UNSPLIT = "s"
 """A decimal, which adds up exactly as it is. In state of format 1, it may be any partial sum."""
-INTEGER_PIECES = (WHOLE, FRACTION)
-INTEGER_TYPE = pa.decimal128(38, 0)
-"""The type in which those are stored, whatever their size."""
+_PIECES = frozenset({*LIMBS, INSTANT, CLOCK_TIME, INTERVAL, NOT_FINITE, UNSPLIT})
+_INTEGER_TYPE = pa.decimal128(38, 0)
 
-Pieces = Mapping[str, str]
-"""The SQL of the sum of each piece that some numbers have, by the piece's name."""
-
-_ONE = 2**62
-_SCALE = f"CAST({_ONE} AS DOUBLE)"
+type Pieces = dict[str, Column]
+"""The pieces of each value of a column, by their names."""
 
 
-def can_split(numbers: Column) -> bool:
-    """Return whether a column has numbers or booleans, and not times or intervals."""
-    kind = tables.shape_of(numbers.type).kind
-    return kind in ("null", "boolean", "integer", "double", "decimal", "json")
-
-
-def split(numbers: Column) -> dict[str, Column]:
-    """Return the pieces of each value of a column, by their names."""
-    match tables.shape_of(numbers.type).kind:
+def for_sum(values: Column) -> Pieces:
+    match tables.shape_of(values.type).kind:
         case "null":
             return {}
         case "boolean" | "integer":
-            return {WHOLE: numbers.cast(pa.int64())}
+            return {WHOLE: values.cast(pa.int64())}
         case "double":
-            return _split_doubles(numbers)
+            return _of_doubles(values)
         case "json":
-            return _split_texts(pc.ascii_trim(numbers.cast(pa.string()), '"'))
-    return {UNSPLIT: numbers}
+            return _of_texts(_texts(values))
+    return {UNSPLIT: values}
 
 
-def _split_doubles(doubles: Column) -> dict[str, Column]:
-    is_small = pc.less(pc.abs(doubles), float(_ONE))
-    if not pc.all(is_small, min_count=0).as_py():
-        pieces = _split_doubles(pc.if_else(is_small, doubles, None))
-        return pieces | {REST: pc.if_else(is_small, pieces[REST], doubles)}
-    whole = doubles.cast(pa.int64(), safe=False)
-    scaled = pc.multiply(pc.subtract(doubles, whole.cast(pa.float64(), safe=False)), float(_ONE))
-    fraction = scaled.cast(pa.int64(), safe=False)
-    rest = pc.subtract(scaled, fraction.cast(pa.float64(), safe=False))
-    return {WHOLE: whole, FRACTION: fraction, REST: pc.multiply(rest, 1 / _ONE)}
+def for_mean(values: Column) -> Pieces:
+    """Like `for_sum`, but times and intervals have a mean too."""
+    kind = tables.shape_of(values.type).kind
+    if kind in ("time", "date"):
+        piece = INSTANT
+    elif kind == "interval":
+        piece = INTERVAL
+    elif pa.types.is_time(values.type):
+        piece = CLOCK_TIME
+    else:
+        return for_sum(values)
+    return {piece: duck.query("SELECT epoch_us(v) AS us FROM t", {"v": values})["us"]}
 
 
-def _split_texts(texts: Column) -> dict[str, Column]:
+def for_variance(values: Column) -> Pieces:
+    """Return the pieces of some numbers and of their squares. Each counts as its nearest double."""
+    match tables.shape_of(values.type).kind:
+        case "null":
+            return {}
+        case "boolean" | "integer" | "double":
+            doubles = values.cast(pa.float64(), safe=False)
+        case "decimal" | "json":
+            doubles = _texts(values).cast(pa.float64())
+        case _:
+            raise duck.SqlError(f"a variance needs numbers, and not values of type {values.type}")
+    return _of_doubles(doubles, with_squares=True)
+
+
+def _texts(values: Column) -> Column:
+    return pc.ascii_trim(values.cast(pa.string()), '"')
+
+
+def _of_doubles(doubles: Column, *, with_squares: bool = False) -> Pieces:
+    magnitude = duck.magnitude(doubles)
+    if not math.isfinite(magnitude):
+        is_finite = pc.is_finite(doubles)
+        pieces = _of_doubles(pc.if_else(is_finite, doubles, 0.0), with_squares=with_squares)
+        return pieces | {NOT_FINITE: pc.if_else(is_finite, None, doubles)}
+    by_power = {1: fixed_point.split(doubles, magnitude)}
+    if with_squares:
+        by_power[2] = fixed_point.split_squares(doubles, magnitude)
+    return {
+        Limb(power, place).name: limb
+        for power, limbs in by_power.items()
+        for place, limb in limbs.items()
+    }
+
+
+def _of_texts(texts: Column) -> Pieces:
     is_integer = pc.match_substring_regex(texts, r"^-?\d{1,20}$")
-    pieces = _split_doubles(pc.if_else(is_integer, "0", texts).cast(pa.float64()))
-    integers = pc.if_else(is_integer, texts, None).cast(INTEGER_TYPE)
-    return pieces | {WHOLE: pc.coalesce(integers, pieces[WHOLE].cast(INTEGER_TYPE))}
+    pieces = _of_doubles(pc.if_else(is_integer, "0", texts).cast(pa.float64()))
+    integers = pc.if_else(is_integer, texts, None).cast(_INTEGER_TYPE)
+    return pieces | {WHOLE: pc.coalesce(integers, pieces[WHOLE].cast(_INTEGER_TYPE))}
 
 
-def with_pieces(table: Table, numbers: Column, suffix: str) -> Table:
-    """Add the pieces of some numbers to a table, as columns whose names end with the suffix.
+def of_moments(counts: Column, totals: Column, distances: Column) -> Pieces:
+    """Return the pieces of variances of format 1, which kept the sum of squared distances from the mean."""
+    rows: list[dict[str, float]] = []
+    for count, total, distance in zip(
+        counts.to_pylist(), totals.to_pylist(), distances.to_pylist(), strict=True
+    ):
+        rows.append({} if distance is None else _of_one_moment(int(count), total, distance))
+    return {
+        name: pa.array(
+            [row.get(name) for row in rows], pa.float64() if name == NOT_FINITE else pa.int64()
+        )
+        for name in dict.fromkeys(name for row in rows for name in row)
+    }
 
-    A row that has such a piece already must have no number.
+
+def _of_one_moment(count: int, total: float, distance: float) -> dict[str, float]:
+    if not (math.isfinite(total) and math.isfinite(distance)):
+        return {NOT_FINITE: math.nan}
+    mean = Fraction(total / count)
+    by_power = {1: count * mean, 2: count * mean * mean + Fraction(distance)}
+    return {WHOLE: 0} | {
+        Limb(power, place).name: limb
+        for power, number in by_power.items()
+        for place, limb in fixed_point.limbs_of(number).items()
+    }
+
+
+def with_pieces(table: Table, pieces: Pieces, suffix: str) -> Table:
+    """Add pieces to a table, as columns whose names end with the suffix.
+
+    A row that has such a piece already must have NULL in `pieces`.
     """
-    for piece, values in split(numbers).items():
+    for piece, values in pieces.items():
         name = piece + suffix
         if name in table.column_names and not pa.types.is_null(table[name].type):
             values = pc.coalesce(table[name], values.cast(table[name].type))
@@ -92,76 +166,18 @@ def with_pieces(table: Table, numbers: Column, suffix: str) -> Table:
 
 def added(table: Table, suffix: str, row_filter: str = "") -> dict[str, str]:
     """Return the aggregates that add up the pieces that a table has under a suffix."""
-    typed = {field.name for field in table.schema if not pa.types.is_null(field.type)}
     sums = {}
-    for piece in WHOLE, FRACTION, REST, UNSPLIT:
-        if piece + suffix in typed:
-            sql = f"sum({piece}{suffix}){row_filter}"
-            sums[piece] = f"CAST({sql} AS HUGEINT)" if piece in INTEGER_PIECES else sql
+    for field in table.schema:
+        piece = field.name.removesuffix(suffix)
+        if piece in _PIECES and piece != field.name and not pa.types.is_null(field.type):
+            sql = f"sum({field.name}){row_filter}"
+            sums[piece] = f"CAST({sql} AS HUGEINT)" if piece.startswith(_INTEGER) else sql
     return sums
 
 
-def total(sums: Pieces) -> str:
-    """Return the sum: a decimal if any number is, or else a double if any is, or else an integer."""
-    if not sums:
-        return "NULL"
-    if UNSPLIT in sums:
-        return _as_decimal(sums)
-    return _as_double(sums) if REST in sums else sums[WHOLE]
-
-
-def mean(sums: Pieces, count: str) -> str:
-    """Return the sum divided by a count. For decimals that is a decimal, rounded half away from 0."""
-    if not sums:
-        return "NULL"
-    if UNSPLIT not in sums:
-        return f"{_as_double(sums)} / {count}"
-    operands = (f"CAST({sql} AS {decimals.SQL_TYPE})" for sql in (_as_decimal(sums), count))
-    return arithmetic.quotient(*operands)
-
-
-def rounded_integer(sums: Pieces) -> str | None:
-    """Return the sum where it is an integer that `total` may round, or None if `total` never does."""
-    if REST not in sums or UNSPLIT in sums:
-        return None
-    whole, fraction, rest = _or_zero(sums)
-    is_wide = f"abs({whole}) > {EXACT_IN_DOUBLE} AND {fraction} = 0 AND {rest} = 0"
-    return f"if({is_wide}, {whole}, NULL)"
-
-
-def with_integers(doubles: Column, integers: Column) -> Column:
-    """Return some doubles, with the integer in place of each for which there is one."""
-    if not pc.any(pc.is_valid(integers)).as_py():
-        return doubles
-    pairs = zip(doubles.to_pylist(), integers.to_pylist(), strict=True)
-    return tables.column_of([double if exact is None else int(exact) for double, exact in pairs])
-
-
-def _or_zero(sums: Pieces) -> list[str]:
-    return [f"coalesce({sums.get(piece, 0)}, 0)" for piece in (WHOLE, FRACTION, REST)]
-
-
-def _if_any(sums: Pieces, value: str) -> str:
-    has_value = " OR ".join(f"{sql} IS NOT NULL" for sql in sums.values())
-    return f"(CASE WHEN {has_value} THEN {value} END)"
-
-
-def _as_double(sums: Pieces) -> str:
-    if REST not in sums:
-        return f"CAST({sums[WHOLE]} AS DOUBLE)"
-    whole, fraction, rest = _or_zero(sums)
-    units = f"({whole} * {_ONE} + {fraction})"
-    # DuckDB's cast may be one digit off, so what it has lost is added again.
-    high = f"CAST({units} AS DOUBLE)"
-    low = f"CAST({units} - CAST({high} AS HUGEINT) AS DOUBLE)"
-    exact = f"{high} / {_SCALE} + ({low} / {_SCALE} + {rest})"
-    huge = f"CAST({whole} AS DOUBLE) + ({fraction} / {_SCALE} + {rest})"
-    return _if_any(sums, f"if(abs({whole}) < {4 * _ONE}, {exact}, {huge})")
-
-
-def _as_decimal(sums: Pieces) -> str:
-    if len(sums) == 1:
-        return sums[UNSPLIT]
-    whole, fraction, rest = _or_zero(sums)
-    terms = (f"coalesce({sums[UNSPLIT]}, 0)", whole, f"{fraction} / {_SCALE} + {rest}")
-    return _if_any(sums, " + ".join(f"CAST({term} AS {decimals.SQL_TYPE})" for term in terms))
+def with_stored_types(state: Table) -> Table:
+    """Give the integer pieces one type, as DuckDB's results have the narrowest that fits."""
+    for name in state.column_names:
+        if name.startswith(_INTEGER) and state[name].type == pa.int64():
+            state = tables.with_column(state, name, state[name].cast(_INTEGER_TYPE))
+    return state
