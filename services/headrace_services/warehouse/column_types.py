@@ -14,7 +14,7 @@ import pyarrow as pa
 from headrace_dscl import shapes
 from headrace_dscl.expressions.sql import SQL_TYPES, named, quote
 from headrace_engine.rows import jsonrows, tables
-from headrace_services.warehouse import mixed_times
+from headrace_services.warehouse.mixed import times
 
 _DIGITS_MAX = 38
 _NANOSECONDS = pa.timestamp("ns", "UTC")
@@ -74,7 +74,7 @@ def common_type(parts: Sequence[Values], has_rows: Callable[[str], bool]) -> Any
 def _has_only_times(part: Values, has_rows: Callable[[str], bool]) -> bool:
     if part.arrow != pa.string():
         return bool(part.arrow == tables.TIME)
-    is_other = f"v IS NOT NULL AND {mixed_times.exact_instant('v')} IS NULL"
+    is_other = f"v IS NOT NULL AND {times.exact_instant('v')} IS NULL"
     return not has_rows(f"FROM ({part.select}) WHERE {is_other}")
 
 
@@ -156,9 +156,9 @@ def converted(sql: str, arrow: Any, target: Any, depth: int = 0) -> str:
     if target == tables.JSON:
         return f"{CANONICAL}({_json_text(sql, arrow, depth)})"
     if target == _JSON_WITH_TIMES:
-        return mixed_times.in_utc(converted(sql, arrow, tables.JSON, depth))
+        return times.in_utc(converted(sql, arrow, tables.JSON, depth))
     if (arrow, target) == (pa.string(), tables.TIME):
-        return mixed_times.instant(sql)
+        return times.instant(sql)
     if arrow == target and _is_read_as_it_is(arrow):
         return sql
     if pa.types.is_list(target):

@@ -64,4 +64,5 @@ def _is_plain_star(item: Tree) -> bool:
 
 
 def _names_in(node: Tree) -> list[str]:
-    return [*node.get("column_names", ()), *node.get("using_columns", ())]
+    receiver = node.get("qualified_name", {}).get("path", [])[:-1]  # As in `name.upper()`.
+    return [*receiver, *node.get("column_names", ()), *node.get("using_columns", ())]

@@ -8,10 +8,11 @@ from headrace_dscl.expressions.sql import COMPARISONS, NOTHING, SQL_TYPES, Sql, 
 from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.rows import key_parts
 from headrace_services.stages.aggregates import NUMERAL, VALUE
-from headrace_services.warehouse import mixed_numbers
 from headrace_services.warehouse.column_types import CANONICAL
-from headrace_services.warehouse.mixed_numbers import TOTAL, ExactTranslator
-from headrace_services.warehouse.mixed_times import is_time, order_key, with_order_key
+from headrace_services.warehouse.mixed import numbers
+from headrace_services.warehouse.mixed.numbers import TOTAL, ExactTranslator
+from headrace_services.warehouse.mixed.order import order_key, with_order_key
+from headrace_services.warehouse.mixed.times import is_time
 from headrace_services.warehouse.twins import spelling_of
 
 _MAY_HOLD_NUMBERS = shapes.TEXT, shapes.JSON
@@ -96,7 +97,7 @@ class CubeOperands:
                 )
         first = self.translator.translate(args[0]) if about.arity else NOTHING
         if about.name == "sum" and first.shape == shapes.JSON:
-            parts = mixed_numbers.integers(first), mixed_numbers.fractions(first)
+            parts = numbers.integers(first), numbers.fractions(first)
             sums = (Node("aggregate", (self._opaque(part), *args[1:]), about) for part in parts)
             return Node(TOTAL, tuple(sums))
         if about.name in _BY_ORDER and first.shape in _MAY_HOLD_NUMBERS:

@@ -36,8 +36,8 @@ from headrace_engine.rows import duck, tables
 from headrace_services.stages.aggregates import MERGEABLE, Partial
 from headrace_services.warehouse.cube_operands import CubeOperands, cell_key, with_times_read
 from headrace_services.warehouse.messages import CubePlan
-from headrace_services.warehouse.mixed_numbers import ExactTranslator
-from headrace_services.warehouse.mixed_times import order_key
+from headrace_services.warehouse.mixed.numbers import ExactTranslator
+from headrace_services.warehouse.mixed.order import order_key
 from headrace_services.warehouse.relations import Relation, internal
 from headrace_services.warehouse.twins import marked, spelling_of, unmarked
 

@@ -178,15 +178,6 @@ class Relations:
         relation.kinds = {name: column_types.leaf_kinds(types[name]) for name in shown}
         relation.shown = shown
 
-    def has_long_integers(self, relation: Relation, used: Used) -> bool:
-        """Return whether the JSON in use may have an integer that a double would round."""
-        tests = [
-            rf"regexp_matches({column}::VARCHAR, '(^|[^.\d])\d{{16}}')"
-            for column in relation.columns_with("json", used)
-        ]
-        select = f"FROM {named(relation.name)} WHERE {' OR '.join(tests)}"
-        return bool(tests) and self._has_rows(select)
-
     def _scans(self, relation: Relation, names: set[str]) -> Iterator[_Scan]:
         """Yield the scans that read some columns of a relation, each of as many files as it can."""
         alike: dict[object, list[_Part]] = {}

@@ -38,6 +38,20 @@ def has_star(expression: Any) -> bool:
     return expression.get("class") == "STAR" or has_star([*expression.values()])
 
 
+def names_column(expression: Tree) -> bool:
+    return any("column_names" in node for node in nodes(expression))
+
+
+def arguments_of(call: Tree) -> list[Tree]:
+    return [argument["expression"] for argument in call.get("arguments", ())]
+
+
+def operands_of(expression: Tree) -> list[Tree]:
+    """Return the expressions that an operator has directly below it."""
+    below = [each for v in expression.values() for each in (v if isinstance(v, list) else [v])]
+    return [each for each in below if isinstance(each, dict) and "class" in each]
+
+
 def ctes_of(query: Tree) -> list[Tree]:
     """Return the entries of a query's WITH clause."""
     return list(query.get("cte_map", {}).get("map", ()))

@@ -18,21 +18,24 @@ from typing import Any, NamedTuple
 import duckdb
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions.operands import FAILURE
 from headrace_dscl.expressions.sql import named, quote
+from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.questions import ABSENT
 from headrace_engine.rows import duck, tables, time_casts, time_functions
 from headrace_engine.rows.tables import Table
 from headrace_engine.storage.segment_store import SegmentStore
-from headrace_services.warehouse import fence, memory
+from headrace_services.warehouse import fence, memory, syntax
 from headrace_services.warehouse.column_types import DEFINE_CANONICAL
 from headrace_services.warehouse.column_use import columns_used
 from headrace_services.warehouse.cube_operands import define_key_text
 from headrace_services.warehouse.cubes import Cubes, columns_read
 from headrace_services.warehouse.encoding import encoded
 from headrace_services.warehouse.messages import (
+    CubePlan,
     Limits,
     Needs,
     Refusal,
@@ -40,7 +43,9 @@ from headrace_services.warehouse.messages import (
     decode_request,
     encode,
 )
-from headrace_services.warehouse.mixed_values import MixedValues
+from headrace_services.warehouse.mixed.calls import ROUNDING
+from headrace_services.warehouse.mixed.operand_types import makes_json
+from headrace_services.warehouse.mixed.walk import MixedValues
 from headrace_services.warehouse.relations import Relation, Relations, Source
 from headrace_services.warehouse.syntax import Syntax, Tree
 from headrace_services.warehouse.twins import Twins, unmarked
@@ -66,10 +71,22 @@ class _ResultColumn(NamedTuple):
 class _Context(NamedTuple):
     """What decides how a query and its views are rewritten."""
 
+    views: dict[str, str]
+    """The SQL of each view that is read, after that of the views which it reads."""
     twins: Twins
     uses_json: bool
     uses_decimals: bool
-    has_long_integers: bool
+    may_round: bool
+    """Whether there is arithmetic, and a column of doubles, some of which may stand for integers."""
+    has_exact_doubles: bool = False
+
+
+class _Trial(NamedTuple):
+    """What a query has given with DuckDB's own arithmetic on doubles."""
+
+    has_long_doubles: bool
+    whole_answer: Table | None
+    """The answer, if it came in one part."""
 
 
 class Worker:
@@ -144,30 +161,35 @@ class Worker:
         }
         views = [self._sql.query(text) for text in texts.values()]
         used = columns_used(query, views, columns)
-        twins = Twins([each.columns for each in relations], [query, *views] if query else views)
+        trees = [query, *views] if query else views
+        twins = Twins([each.columns for each in relations], trees)
         for relation in relations:
             self._relations.define(relation, used, twins)
-        has_sql = bool(query or views)
-        context = _Context(
-            twins,
-            any(each.columns_with("json", used) for each in relations),
-            any(each.columns_with("decimal", used) for each in relations),
-            has_sql and any(self._relations.has_long_integers(each, used) for each in relations),
-        )
-        for (name, text), view in zip(texts.items(), views, strict=True):
-            self._relations.forget(name)
-            sql = self._rewritten(text, view, context, {})
-            self._db.execute(f"CREATE OR REPLACE VIEW {named(name)} AS {sql}")
+        called = {node.get("function_name", "").lower() for node in syntax.nodes(trees)}
+
+        def uses(kind: str) -> bool:
+            return any(each.columns_with(kind, used) for each in relations)
+
+        uses_json = uses("json") or makes_json(trees)
+        may_round = uses("double") and bool(called & ROUNDING)
+        context = _Context(texts, twins, uses_json, uses("decimal"), may_round)
+        self._define_views(context)
         return context
 
-    def _rewritten(
-        self, sql: str, query: Tree, context: _Context, variables: Mapping[str, Any]
-    ) -> str:
-        """Return the SQL to run in place of a user's, whose tree is `query`."""
+    def _define_views(self, context: _Context) -> None:
+        for name, text in context.views.items():
+            self._relations.forget(name)
+            sql = self._rewritten(text, context, {})
+            self._db.execute(f"CREATE OR REPLACE VIEW {named(name)} AS {sql}")
+
+    def _rewritten(self, sql: str, context: _Context, variables: Mapping[str, Any]) -> str:
+        """Return the SQL to run in place of a user's."""
+        query = self._sql.query(sql)
         new = deepcopy(query)
         context.twins.mark(new, self._sql)
-        if context.uses_json or context.uses_decimals:
-            MixedValues(self._db, variables, context.has_long_integers).rewrite(new)
+        if context.uses_json or context.uses_decimals or context.has_exact_doubles:
+            walk = MixedValues(self._db, variables, context.has_exact_doubles)
+            walk.rewrite(new, context.uses_json)
         return sql if new == query else self._sql.sql_of_query(new)
 
     def _load(self, names: list[str], request: Request) -> list[Relation]:
@@ -189,33 +211,45 @@ class Worker:
 
     def _answer(self, request: Request) -> Iterator[Table]:
         """Run a request's query, and yield its answer in at least one part."""
-        question = request.question
         known = [*request.views, *request.names]
-        parameters: Any
-        metadata = None
         if request.cube:
-            source = fence.resolve(request.cube.source, known)
-            if not source:
-                raise fence.unknown(request.cube.source, known)
-            self._prepare([source], request, None, columns_read(request.cube, question))
-            query = self._cubes.select(question, request.cube, source, self._relations.get(source))
-            sql = query.sql
-            parameters = query.parameters
-            if query.absent_columns:
-                metadata = {ABSENT: msgspec.json.encode(query.absent_columns)}
-        else:
-            select = fence.Select(self._db, question.sql, known)
-            missing = select.parameters - question.variables.keys()
-            if missing:
-                message = f"the query has no value for ${min(missing)}"
-                raise InvalidError(message, "give it as a variable")
-            sql = time_casts.rewritten(self._db, question.sql)
-            tree = self._sql.query(sql)
-            context = self._prepare(select.reads, request, tree, [])
-            sql = self._rewritten(sql, tree, context, question.variables)
-            parameters = {name: question.variables[name] for name in select.parameters}
-        for rows in self._run(sql, parameters):
+            return self._answer_cube(request, request.cube, known)
+        return self._answer_select(request, known)
+
+    def _answer_cube(self, request: Request, cube: CubePlan, known: list[str]) -> Iterator[Table]:
+        question = request.question
+        source = fence.resolve(cube.source, known)
+        if not source:
+            raise fence.unknown(cube.source, known)
+        self._prepare([source], request, None, columns_read(cube, question))
+        query = self._cubes.select(question, cube, source, self._relations.get(source))
+        metadata = None
+        if query.absent_columns:
+            metadata = {ABSENT: msgspec.json.encode(query.absent_columns)}
+        for rows in self._run(query.sql, query.parameters):
             yield rows.replace_schema_metadata(metadata)
+
+    def _answer_select(self, request: Request, known: list[str]) -> Iterator[Table]:
+        variables = request.question.variables
+        select = fence.Select(self._db, request.question.sql, known)
+        missing = select.parameters - variables.keys()
+        if missing:
+            message = f"the query has no value for ${min(missing)}"
+            raise InvalidError(message, "give it as a variable")
+        parameters = {name: variables[name] for name in select.parameters}
+        written = time_casts.rewritten(self._db, request.question.sql)
+        context = self._prepare(select.reads, request, self._sql.query(written), [])
+        sql = self._rewritten(written, context, variables)
+        if context.may_round:
+            # Exact arithmetic is slow, so it is used only if the answer on doubles shows a need.
+            trial = _tried(self._run(sql, parameters))
+            if trial.has_long_doubles:
+                context = context._replace(has_exact_doubles=True)
+                self._define_views(context)
+                sql = self._rewritten(written, context, variables)
+            elif trial.whole_answer is not None:
+                return iter([trial.whole_answer])
+        return self._run(sql, parameters)
 
     def _run(self, sql: str, parameters: Any) -> Iterator[Table]:
         result = self._db.sql(sql, params=parameters or None)
@@ -236,6 +270,27 @@ class Worker:
             yield _normalised(pa.table(batch), columns)
         if not count:
             yield _normalised(pa.Table.from_batches([], reader.schema), columns)
+
+
+def _tried(parts: Iterator[Table]) -> _Trial:
+    """Look through an answer, without holding more than one part of it."""
+    whole_answer = None
+    for index, rows in enumerate(parts):
+        if _has_long_doubles(rows):
+            return _Trial(True, None)
+        whole_answer = None if index else rows
+    return _Trial(False, whole_answer)
+
+
+def _has_long_doubles(rows: Table) -> bool:
+    """Return whether an answer has a double that may be a 64-bit integer, rounded."""
+    sizes = (pc.abs(column) for column in rows.columns if column.type == pa.float64())
+    return any(
+        pc.any(
+            pc.and_(pc.greater_equal(size, float(EXACT_IN_DOUBLE)), pc.less_equal(size, 2.0**64))
+        ).as_py()
+        for size in sizes
+    )
 
 
 def _normalised(rows: Table, columns: list[_ResultColumn]) -> Table:

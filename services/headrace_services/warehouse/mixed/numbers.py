@@ -15,7 +15,7 @@ from headrace_services.warehouse.column_types import CANONICAL
 TOTAL = "total"
 """The operation that adds the sum of some `integers` to the sum of the `fractions` beside them."""
 KEEP_INTEGERS = "abs", "round", "trunc", "floor", "ceil", "ceiling"
-"""With one argument, these functions give an integer for an integer."""
+"""These functions give an integer for an integer."""
 
 
 def integers(value: Sql) -> str:
@@ -51,13 +51,15 @@ class ExactTranslator(Translator):
 
 def _may_give_integer(op: str, args: Sequence[Sql]) -> bool:
     kinds = {arg.kind for arg in args}
-    operations = ON_INTEGERS if len(args) == 2 else ("negate", *KEEP_INTEGERS)
+    operations = (*KEEP_INTEGERS, *(ON_INTEGERS if len(args) == 2 else ("negate", "number")))
     return op in operations and "json" in kinds and kinds <= {"json", "integer"}
 
 
 def _on_integers(op: str, operands: Sequence[str]) -> str:
     if op in ON_INTEGERS:
         return f"TRY({f' {op} '.join(operands)})"
+    if len(operands) == 2:
+        return f"TRY({op}({operands[0]}, CAST({operands[1]} AS INTEGER)))"
     return {"negate": "-{}", "abs": "abs({})"}.get(op, "{}").format(*operands)
 
 

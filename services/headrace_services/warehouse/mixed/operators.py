@@ -1,0 +1,150 @@
+"""Rewrites or refuses the operations on mixed values that are no calls: comparisons, above all."""
+
+from headrace_dscl.expressions.operands import TEXTS, TIMES, Sql, as_time, canonical, unwrapped
+from headrace_dscl.shapes import JSON, TEXT
+from headrace_services.warehouse import syntax
+from headrace_services.warehouse.mixed import times
+from headrace_services.warehouse.mixed.editor import Editor, as_json, key_text, translated
+from headrace_services.warehouse.mixed.operand_types import UNKNOWN
+from headrace_services.warehouse.mixed.order import order_key, tokens
+from headrace_services.warehouse.syntax import Tree
+
+_COMPARISONS = {
+    "COMPARE_EQUAL": "=", "COMPARE_NOTEQUAL": "<>", "COMPARE_LESSTHAN": "<",
+    "COMPARE_GREATERTHAN": ">", "COMPARE_LESSTHANOREQUALTO": "<=",
+    "COMPARE_GREATERTHANOREQUALTO": ">=", "COMPARE_NOT_DISTINCT_FROM": "is", "COMPARE_IN": "in",
+}  # fmt: skip
+_NEGATED = {"COMPARE_DISTINCT_FROM": "is", "COMPARE_NOT_IN": "in"}
+_EQUALITIES = "=", "<>", "is", "in"
+_FROM_TEXT = "text", "decimal"
+"""A cast from JSON to these would keep a string's quotes, or go by way of a double."""
+_KEY_KINDS = {"json", "text", "integer", "double", "decimal"}
+_NO_SCALARS = {"list", "struct", "other"}
+_PASSING_ON = {
+    "OPERATOR_IS_NULL", "OPERATOR_IS_NOT_NULL", "OPERATOR_NOT", "OPERATOR_TRY", "OPERATOR_UNPACK",
+    "CONJUNCTION_AND", "CONJUNCTION_OR", "GROUPING_FUNCTION", "OPERATOR_CAST", "SUBQUERY",
+}  # fmt: skip
+"""The types of the nodes that are right on JSON as they are."""
+
+
+def rewrite(editor: Editor, node: Tree) -> None:
+    """Rewrite an expression whose operands have been rewritten."""
+    match node["class"], node["type"]:
+        case "COMPARISON", _:
+            _compare(editor, node, [node["left"], node["right"]])
+        case "OPERATOR", "COMPARE_IN" | "COMPARE_NOT_IN":
+            _compare(editor, node, node["children"])
+        case "OPERATOR", "OPERATOR_COALESCE" | "ARRAY_CONSTRUCTOR":
+            editor.unify(node.get("children", []))
+        case "OPERATOR", "ARRAY_SLICE" if editor.shape(node["children"][0]).kind == "list":
+            pass
+        case "BETWEEN", _:
+            _between(editor, node)
+        case "CASE", _:
+            results = [check["then_expr"] for check in node["case_checks"]]
+            editor.unify([*results, node["else_expr"]])
+        case "CAST", _ if editor.is_json(node["child"]) and editor.shape(node).kind in _FROM_TEXT:
+            editor.read_as(node["child"], "text")
+        case "SUBQUERY", _ if node["subquery_type"] == "ANY":
+            _compare_with_rows(editor, node)
+        case _, kind if kind not in _PASSING_ON:
+            editor.refuse(kind.lower().replace("_", " "), syntax.operands_of(node))
+
+
+def _compare(editor: Editor, node: Tree, operands: list[Tree]) -> None:
+    op = (_COMPARISONS | _NEGATED)[node["type"]]
+    if not _needs_rewriting(editor, op, operands):
+        return
+    kinds = {editor.shape(operand).kind for operand in operands}
+    has_constant = any(operand["class"] in ("CONSTANT", "PARAMETER") for operand in operands)
+    if kinds & _NO_SCALARS:
+        texts = [editor.operand(operand) for operand in operands]
+        sql = translated(op, [Sql(canonical(text), TEXT) for text in texts])
+    elif op == "=" and not has_constant and kinds <= _KEY_KINDS:
+        sql = " = ".join(key_text(editor.operand(operand)) for operand in operands)
+    else:
+        sql = _comparison(editor, op, operands)
+    editor.replace(node, f"(NOT {sql})" if node["type"] in _NEGATED else sql)
+
+
+def _between(editor: Editor, node: Tree) -> None:
+    value, lower, upper = node["input"], node["lower"], node["upper"]
+    if _needs_rewriting(editor, "between", [value, lower, upper]):
+        is_above = _comparison(editor, ">=", [value, lower])
+        is_below = _comparison(editor, "<=", [value, upper])
+        editor.replace(node, f"({is_above} AND {is_below})")
+
+
+def _needs_rewriting(editor: Editor, op: str, operands: list[Tree]) -> bool:
+    """Return whether a comparison has JSON. Refuse one that would order it within a container."""
+    shapes = [editor.shape(operand) for operand in operands]
+    if UNKNOWN in shapes:
+        editor.refuse(op, [node for node in operands if editor.shape(node) == UNKNOWN])
+        return False
+    if op not in _EQUALITIES and {shape.kind for shape in shapes} & _NO_SCALARS:
+        editor.refuse(op, operands)
+    return any(shape.holds_json for shape in shapes)
+
+
+def _is_time(editor: Editor, node: Tree) -> bool:
+    """Return whether an operand is a time, or a constant that spells one."""
+    constant = node.get("literal", {}).get("text")
+    if node["class"] == "PARAMETER":
+        constant = editor.variables.get(node["identifier"])
+    return times.is_time(constant) or editor.shape(node).kind in TIMES
+
+
+def _comparison(editor: Editor, op: str, operands: list[Tree]) -> str:
+    """Return the SQL of a comparison of scalars, or of JSON."""
+    values = [editor.operand(operand) for operand in operands]
+    if any(_is_time(editor, operand) for operand in operands):
+        if op != "in":
+            return _time_comparison(op, *values)
+        tests = (_comparison(editor, "=", [operands[0], option]) for option in operands[1:])
+        return f"({' OR '.join(tests)})"
+    sql = translated(op, values)
+    if op in _EQUALITIES or not {value.kind for value in values} <= TEXTS:
+        return sql
+    tests_first = [f" {op} ".join(times.instant(unwrapped(value).text) for value in values)]
+    if all(value.shape == JSON for value in values):
+        tests_first.append(f" {op} ".join(tokens(value.text) for value in values))
+    return f"coalesce({', '.join(tests_first)}, {sql})"
+
+
+def _time_comparison(op: str, a: Sql, b: Sql) -> str:
+    """What is no time is unequal to a time, and neither before nor after it."""
+    left, right = (
+        as_time(each, "TIMESTAMPTZ", is_try=True).text if each.kind in TEXTS else each.text
+        for each in (a, b)
+    )
+    if op == "is":
+        return f"coalesce({left} = {right}, {a.text} IS NULL AND {b.text} IS NULL)"
+    if op in ("=", "<>"):
+        are_known = f"{a.text} IS NOT NULL AND {b.text} IS NOT NULL"
+        return f"coalesce({left} {op} {right}, if({are_known}, {op == '<>'}, NULL))"
+    return f"({left} {op} {right})"
+
+
+def _compare_with_rows(editor: Editor, node: Tree) -> None:
+    """Rewrite `x IN (SELECT …)` or `x > ANY (SELECT …)` to compare keys."""
+    rows = node["subquery"]
+    value = editor.operand(node["child"])
+    found = editor.types.outputs_of(rows["node"]).shapes or [UNKNOWN]
+    shapes = [value.shape, *found]
+    if not any(shape.holds_json for shape in shapes):
+        return
+    if len(found) > 1 or any(shape.kind in _NO_SCALARS for shape in shapes):
+        hint = "compare one column at a time, with exists or a join"
+        editor.refuse("a comparison with a subquery", [node["child"]], hint)
+        for shape in found:
+            editor.refuse_shapes("a comparison", {"this subquery": shape}, hint)
+        return
+    is_equality = node["comparison_type"] in ("COMPARE_EQUAL", "COMPARE_NOTEQUAL")
+    key_of = key_text if is_equality else _sort_key
+    editor.replace(node["child"], key_of(value))
+    key = editor.sql.expression(key_of(Sql("#1", found[0])))
+    rows["node"] = syntax.select([key], syntax.subquery(rows["node"]))
+
+
+def _sort_key(value: Sql) -> str:
+    return order_key(as_json(value))

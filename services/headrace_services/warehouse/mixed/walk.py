@@ -1,0 +1,185 @@
+"""The walk over a query's tree, which rewrites it in place from the leaves up."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+import duckdb
+
+from headrace_dscl.expressions.sql import named
+from headrace_services.warehouse import syntax
+from headrace_services.warehouse.column_types import CANONICAL
+from headrace_services.warehouse.mixed import calls, clauses, operators
+from headrace_services.warehouse.mixed.editor import Editor
+from headrace_services.warehouse.mixed.operand_types import UNKNOWN
+from headrace_services.warehouse.syntax import Tree
+
+
+class MixedValues:
+    """Rewrites one query, whose streams and views have been defined."""
+
+    def __init__(
+        self, db: duckdb.DuckDBPyConnection, variables: Mapping[str, Any], has_exact_doubles: bool
+    ) -> None:
+        """With `has_exact_doubles`, arithmetic takes the whole numbers among doubles as integers."""
+        self._has_exact_doubles = has_exact_doubles
+        self._editor = Editor(db, variables)
+        self._types = self._editor.types
+        self._tables: set[str] = set()
+
+    def rewrite(self, query: Tree, uses_json: bool) -> None:
+        """Rewrite a query, or raise `InvalidError`."""
+        self._tables = {name.lower() for name in syntax.table_names(query)}
+        self._query(query)
+        # If the query cannot be bound as a whole either, running it gives the better message.
+        if uses_json and self._editor.doubts and self._types.outputs_of(query).names:
+            raise self._editor.doubts[0]
+
+    def _query(self, query: Tree) -> None:
+        with self._types.scope() as scope:
+            for cte in syntax.ctes_of(query):
+                self._query(cte["value"]["query_node"])
+                scope.ctes.append(cte)
+            if query["type"] == "SELECT_NODE":
+                self._table(query["from_table"])
+                scope.enter(query)
+                self._select_list(query.get("select_list", []))
+                for clause in "where_clause", "group_expressions", "having", "qualify":
+                    self._visit(query.get(clause))
+            elif query["type"] == "RECURSIVE_CTE_NODE":
+                self._query(query["left"])
+                scope.define(query["cte_name"], query["left"], query.get("aliases", []))
+                self._query(query["right"])
+            else:
+                self._visit(query.get("children"))
+                clauses.check_set_operation(self._editor, query)
+            for modifier in query.get("modifiers", ()):
+                self._visit(modifier.get("distinct_on_targets"))
+            clauses.order_by(self._editor, query, self._visit)
+
+    def _table(self, table: Tree) -> None:
+        if table["type"] == "JOIN":
+            self._table(table["left"])
+            with self._types.scope(table["left"]):
+                self._table(table["right"])
+            with self._types.scope(syntax.cross_join(table["left"], table["right"])):
+                self._visit([table.get("condition"), table.get("ranking_expression")])
+                if "ranking_expression" in table:
+                    self._editor.refuse("nearest", [table["ranking_expression"]])
+            clauses.check_join(self._editor, table)
+        elif table["type"] == "PIVOT":
+            self._table(table["source"])
+            with self._types.scope(table["source"]):
+                self._visit(table.get("aggregates"))
+                for pivot in table.get("pivots", ()):
+                    for expression in pivot.get("pivot_expressions", ()):
+                        self._visit(expression)
+                        self._editor.read_as(expression, "text")
+        else:
+            self._visit([*table.values()])
+            if table.get("show_type") == "SUMMARY":
+                clauses.summarize(self._editor, table)
+
+    def _select_list(self, items: list[Tree]) -> None:
+        """Rewrite the items of a SELECT, each of which keeps the name that it would have had."""
+        items[:] = [each for item in items for each in self._expanded(item)]
+        for item in items:
+            before = deepcopy(item)
+            self._visit(item)
+            if item != before and "alias" not in item and not syntax.has_star(item):
+                parts = before.get("column_names")
+                item["alias"] = parts[-1] if parts else self._editor.sql.sql_of_expression(before)
+
+    def _expanded(self, item: Tree) -> list[Tree]:
+        """Turn an item such as `max(COLUMNS(*))` into one for each column, if any holds JSON."""
+        stars = _stars(item)
+        if not syntax.has_star(item) or len(stars) != 1 or stars[0] is item or "alias" in item:
+            return [item]
+        is_unpacked = any(node.get("type") == "OPERATOR_UNPACK" for node in syntax.nodes(item))
+        if is_unpacked or not stars[0]["columns"] or "replace_list" in stars[0]:
+            return [item]
+        columns = self._types.expansion(stars[0])
+        if not any(shape.holds_json for shape in columns.shapes):
+            return [item]
+        items = []
+        for name in columns.names:
+            items.append(deepcopy(item) | {"alias": name})
+            self._editor.replace(_stars(items[-1])[0], named(name))
+        return items
+
+    def _visit(self, node: Any, is_extracted_from: bool = False) -> None:
+        if isinstance(node, list):
+            for each in node:
+                self._visit(each)
+        elif isinstance(node, dict) and syntax.is_query(node):
+            self._query(node)
+        elif isinstance(node, dict) and "class" in node:
+            self._expression(node, is_extracted_from)
+        elif isinstance(node, dict):
+            self._visit([*node.values()])
+
+    def _expression(self, node: Tree, is_extracted_from: bool) -> None:
+        editor = self._editor
+        if node["class"] in ("STAR", "TYPE"):
+            self._visit(node.get("replace_list"))
+            return
+        is_call = node["class"] in ("FUNCTION", "WINDOW")
+        if is_call:
+            self._take_receiver(node)
+            if self._call_with_lambda(node):
+                return
+        base = self._extracts_from(node)
+        for inner in node.values():
+            for each in inner if isinstance(inner, list) else [inner]:
+                self._visit(each, each is base)
+        if base is not None:
+            if not is_extracted_from and editor.is_json(node):
+                editor.replace(node, f"{CANONICAL}({editor.operand(node).text})")
+        elif is_call:
+            calls.rewrite(editor, node, self._has_exact_doubles)
+        else:
+            operators.rewrite(editor, node)
+
+    def _take_receiver(self, call: Tree) -> None:
+        """Turn `v.f(x)` into `f(v, x)`, if `v` is a column and no schema."""
+        *path, name = call.get("qualified_name", {}).get("path", [""])
+        if not path:
+            return
+        receiver = self._editor.sql.expression(".".join(map(named, path)))
+        if self._editor.shape(receiver) != UNKNOWN:
+            call["arguments"] = [{"expression": receiver}, *call.get("arguments", ())]
+            call["qualified_name"] = {"path": [name]}
+            call.pop("schema", None)
+            call.pop("catalog", None)
+
+    def _call_with_lambda(self, call: Tree) -> bool:
+        """If a call applies a lambda to the items of a list, rewrite it and return True."""
+        args = syntax.arguments_of(call)
+        if len(args) < 2 or args[1].get("syntax_type") != "LAMBDA_KEYWORD":
+            return False
+        items, function, *others = args
+        self._visit([items, *others])
+        self._editor.read_as(items, "list")
+        name = call["function_name"].lower()
+        is_per_item = name in calls.MAPPING | calls.FILTERING
+        with self._types.lambda_over(items, function, 1 if is_per_item else 2):
+            self._visit(function["expr"])
+            if not is_per_item:  # The type of what it accumulates is not known.
+                self._editor.refuse(f"{name}()", [items, *others, function["expr"]])
+        return True
+
+    def _extracts_from(self, node: Tree) -> Tree | None:
+        """If a node takes a member or an item, return what it takes that from."""
+        if node.get("type") in ("STRUCT_EXTRACT", "ARRAY_EXTRACT"):
+            return node["children"][0]  # type: ignore[no-any-return]
+        if node.get("syntax_type") == "SINGLE_ARROW":
+            return node["lhs"]  # type: ignore[no-any-return]
+        if node.get("function_name") == "json_extract":
+            return node
+        parts = node.get("column_names", ())
+        is_qualified = bool(parts) and parts[0].lower() in self._tables
+        return node if len(parts) > (2 if is_qualified else 1) else None
+
+
+def _stars(expression: Tree) -> list[Tree]:
+    return [node for node in syntax.nodes(expression) if node.get("class") == "STAR"]
