@@ -40,15 +40,17 @@ def item(base: Sql, index: Sql) -> Sql:
 
 
 def _json_field(base: Sql, name: Sql) -> Sql:
-    """Find a field as `field_of` does: by its exact name, or else in any letter case."""
+    """Find a field as `member_of` does: the first that is not null, by name or in any case."""
 
     def member(key: str) -> str:
-        return f"json_extract(v['j'], '/' || replace(replace({key}, '~', '~0'), '/', '~1'))"
+        found = f"json_extract(v['j'], '/' || replace(replace({key}, '~', '~0'), '/', '~1'))"
+        return f"nullif({found}, CAST('null' AS JSON))"
 
     key = name.text if name.is_constant else "v['k']"
-    twin = f"list_min(list_filter(json_keys(v['j']), lambda k: lower(k) = lower({key})))"
+    twins = f"list_sort(list_filter(json_keys(v['j']), lambda k: lower(k) = lower({key})))"
+    values = f"list_transform({twins}, lambda k: {member('k')})"
+    twin = f"list_filter({values}, lambda m: m IS NOT NULL)[1]"
     # A pointer would also find an item of a list by its index.
     is_object = "starts_with(ltrim(v['j']), '{')"
-    body = f"CASE WHEN {is_object} THEN coalesce({member(key)}, {member(twin)}) END"
-    found = let(body, j=base.text, k=name.text)
-    return Sql(let("nullif(v['j'], CAST('null' AS JSON))", j=found), JSON)
+    body = f"CASE WHEN {is_object} THEN coalesce({member(key)}, {twin}) END"
+    return Sql(let(body, j=base.text, k=name.text), JSON)

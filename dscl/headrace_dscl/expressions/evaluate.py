@@ -42,7 +42,7 @@ def evaluator(node: Node) -> Evaluator:
         case "variable":
             return lambda lookup: lookup("$" + value)
         case "field":
-            return lambda lookup: field_of(args[0](lookup), value)
+            return lambda lookup: member_of(args[0](lookup), value)
         case "list":
             return lambda lookup: [arg(lookup) for arg in args]
         case "struct":
@@ -63,6 +63,19 @@ def evaluator(node: Node) -> Evaluator:
         return None if None in values else apply(*values)
 
     return strict
+
+
+def member_of(value: Any, name: str) -> Any:
+    """Return an object's member by its exact name, or else the first in any letter case, or None.
+
+    A null member counts as absent. In a batch, it may be there only because other objects have it.
+    """
+    if type(value) is not dict:
+        return None
+    if value.get(name) is not None:
+        return value[name]
+    twins = [key for key in value if key.lower() == name.lower() and value[key] is not None]
+    return value[min(twins)] if twins else None
 
 
 def field_of(value: Any, name: str) -> Any:
@@ -145,7 +158,7 @@ def _remainder(a: float, b: float) -> float:
 def _index(items: Any, index: Any) -> Any:
     """Return an object's field, or a list's item. Lists count from 1, or from -1 at the end."""
     if type(items) is dict and type(index) is str:
-        return field_of(items, index)
+        return member_of(items, index)
     _require(type(items) is list and type(index) is int)
     if not 0 < abs(index) <= len(items):
         return None

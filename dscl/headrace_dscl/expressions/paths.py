@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from functools import reduce
 from typing import Any, NamedTuple
 
-from headrace_dscl.expressions.evaluate import field_of
+from headrace_dscl.expressions.evaluate import field_of, member_of
 from headrace_dscl.expressions.tree import Node
 
 
@@ -69,7 +69,7 @@ def absent_names(tree: Node, columns: Collection[str]) -> list[str]:
 def value_at(row: dict[str, Any], path: str) -> Any:
     """Return the value of a path in one row, or None if it has none."""
     for column, fields in readings(tuple(path.split("."))):
-        value = reduce(field_of, fields, field_of(row, column))
+        value = reduce(member_of, fields, field_of(row, column))
         if value is not None:
             return value
     return None
