@@ -16,7 +16,7 @@ from headrace_dscl.errors import InvalidError
 from headrace_engine.log.batches import Skimmed
 from headrace_engine.rows import json_parsing, json_skimming, lines, tables
 from headrace_engine.rows.tables import Column
-from headrace_services.formats import declared_fields
+from headrace_services.formats import declared_fields, json_arrays
 from headrace_services.formats.bare_times import with_zone
 from headrace_services.formats.byte_source import CHUNK_BYTES, ByteSource
 from headrace_services.formats.declared import Declared
@@ -108,7 +108,7 @@ class Json(JsonLines):
         lines = []
         size = 0
         for index in range(offset, len(records)):
-            # In valid JSON a line break is only ever white space.
+            # A line break is never within a string.
             line = bytes(records[index]).replace(b"\n", b" ")
             lines.append(line)
             size += len(line)
@@ -117,12 +117,9 @@ class Json(JsonLines):
                 lines = []
                 size = 0
 
-    def _records(self) -> list[msgspec.Raw]:
+    def _records(self) -> list[bytes] | list[msgspec.Raw]:
         try:
-            value = msgspec.json.decode(self._source.whole().removeprefix(BOM), type=msgspec.Raw)
-            if memoryview(value)[0] == ord("["):
-                return msgspec.json.decode(value, type=list[msgspec.Raw])
-            return [value]
+            return json_arrays.records_in(self._source.whole().removeprefix(BOM))
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"it is not one JSON value: {error}; "
