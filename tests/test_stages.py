@@ -102,7 +102,7 @@ def test_branches_rejoin_in_order_and_parallel_passes_its_input_on(world):
         </condition>
         <parallel><sequence><filter where="i > 3"/><emit to="big"/></sequence><select columns="i"/></parallel>""",
     )
-    assert [(row["i"], row["seen"], row["one"]) for row in world.rows("out")] == [
+    assert [(row["i"], row.get("seen"), row.get("one")) for row in world.rows("out")] == [
         (i, i % 3 == 0 or None, i % 3 == 1 or None) for i in range(6)
     ]
     assert (column(world, "i", "ones"), column(world, "i", "big")) == ([1, 4], [4, 5])
@@ -112,7 +112,7 @@ def test_a_group_skips_a_row_as_it_came_in(world):
     world.serve("s", refusing("rejected", [1]))
     stages = f"""<sequence><derive name="a">1</derive>{call('each="row"')}<derive name="b">2</derive>{handler("<skip/>")}</sequence>"""
     piped(world, NUMBERS[:3], stages)
-    assert [(row["i"], row["a"], row["b"]) for row in world.rows("out")] == [
+    assert [(row["i"], row.get("a"), row.get("b")) for row in world.rows("out")] == [
         (0, 1, 2),
         (1, None, None),
         (2, 1, 2),

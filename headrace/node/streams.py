@@ -7,7 +7,7 @@ from headrace.node.errors import NoRoomError, RequestError, validate_name
 from headrace.node.receipts import Receipts
 from headrace.runtime import Runtime
 from headrace.schemas.streams import Stream, StreamField, StreamSummary
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import event_json, tables
 from headrace_engine.stages import BUILT_IN
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.lifecycle import ConflictError
@@ -121,7 +121,9 @@ class Streams:
             table = await stream.read(offset, count)
             offset = stream.skip_lost(offset + table.num_rows)
             table = tables.with_retracted(table)
-            lines = await engine.work_on(table.get_total_buffer_size(), jsonrows.json_lines, table)
+            lines = await engine.work_on(
+                table.get_total_buffer_size(), event_json.json_lines, table
+            )
             await engine.journal.durable()
             yield lines
 

@@ -76,7 +76,7 @@ def test_any_table_gets_its_defaults_and_nothing_twice(db, tmp_path, kind):
     script(db, TABLES[kind])
     site = Site(tmp_path, db.url)
     site.deliver([{"id": 1}])
-    site.hold_back([{"id": 2, "v": "paid", "next": 9}, {"id": 3}, {"id": 4, "v": None}], db.url)
+    site.hold_back([{"id": 2, "v": "paid", "next": 9}, {"id": 3}, {"id": 4}], db.url)
     site.copy("crashed")
     assert site.deliver() == site.deliver(data="crashed") == []
     assert db.query("SELECT id, v::text FROM out ORDER BY id") == [
@@ -94,6 +94,35 @@ def test_an_update_resets_only_the_columns_that_the_stream_has_had(db, tmp_path,
     events = [{"id": 1}, {"id": 2, "v": "paid"}, {"id": 3}]
     Site(tmp_path, db.url).deliver(*([events] if together else [[event] for event in events]))
     assert db.query("SELECT v FROM out ORDER BY id") == [("old",), ("paid",), ("new",)]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("stream", ["in", "out"])
+def test_a_null_field_is_null_and_an_absent_one_gets_the_default(db, tmp_path, stream, together):
+    script(
+        db,
+        """CREATE TABLE out (id int PRIMARY KEY, v text DEFAULT 'new', o jsonb,
+            n int NOT NULL DEFAULT 0); INSERT INTO out (id, v) VALUES (1, 'old')""",
+    )
+    events = [
+        {"id": 1, "v": None},
+        {"id": 2, "v": "paid", "o": {"a": 1, "b": None}},
+        {"id": 3, "o": {"c": 2}},
+        {"id": 4, "v": None},
+        {"id": 5, "n": None},
+        {"id": 6},
+    ]
+    select = '<pipeline from="in" to="out"><select columns="id v o n"/></pipeline>'
+    site = Site(tmp_path, db.url, select)
+    batches = [events] if together else [[event] for event in events]
+    assert refused(site.deliver(*batches, stream=stream, emits=len(batches[0]))) == [5]
+    assert db.query("SELECT id, v, o::text FROM out ORDER BY id") == [
+        (1, None, None),
+        (2, "paid", '{"a": 1, "b": null}'),
+        (3, "new", '{"c": 2}'),
+        (4, None, None),
+        (6, "new", None),
+    ]
 
 
 def test_an_absent_key_gets_its_default_or_makes_a_dead_letter(db, tmp_path):

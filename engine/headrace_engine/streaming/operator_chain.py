@@ -19,6 +19,7 @@ from headrace_engine.streaming.observer_operator import ObserverOperator
 from headrace_engine.streaming.routing import (
     EmitOperator,
     GroupOperator,
+    MarkingOperator,
     Operator,
     ParallelOperator,
 )
@@ -98,9 +99,10 @@ class OperatorChain:
         children = [child for child in stage.steps() if isinstance(child, Stage)]
         match stage:
             case StatefulStage():
-                return self._stateful(stage, handlers)
+                return MarkingOperator(self._stateful(stage, handlers), may_keep_rows=True)
             case InvokeStage():
-                return InvokeOperator(stage, handlers)
+                invoke = InvokeOperator(stage, handlers)
+                return MarkingOperator(invoke, may_keep_rows=stage.each == "row")
             case Emit():
                 return EmitOperator(stage.id, stage.to, self._state(stage))
             case StageParallel():

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from headrace_dscl.elements.stages import StageCondition
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, literal
-from headrace_engine.rows import columns, tables
+from headrace_engine.rows import absence, columns, tables
 from headrace_engine.rows.tables import (
     ARRIVED,
     AS_OF,
@@ -50,6 +50,22 @@ async def run_operators(
     return changelog
 
 
+class MarkingOperator:
+    """Keeps the marks of absent fields (see `absence.py`) right across a stage that ignores them."""
+
+    def __init__(self, inner: Operator, *, may_keep_rows: bool) -> None:
+        """`may_keep_rows` is false if the stage's rows are new even where they have hidden columns."""
+        self._inner = inner
+        self._may_keep_rows = may_keep_rows
+
+    async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
+        prepare = absence.with_marks_column if self._may_keep_rows else absence.unmarked
+        given = prepare(changelog.rows)
+        output = await self._inner.process(Changelog(given, changelog.retractions), transaction)
+        rows = absence.after_stage(output.rows, set(given.column_names))
+        return Changelog(rows, output.retractions)
+
+
 class EmitOperator:
     """Writes its input to a stream, and passes it on.
 
@@ -71,8 +87,8 @@ class EmitOperator:
             counts = transaction.count_input(self._id, rows.num_rows)
             counts.passed += rows.num_rows
         await self._sequencer.enter(transaction.sequence, transaction.context.scope)
-        hidden = [name for name in STORED_HIDDEN if name in rows.column_names]
-        rows = rows.select([*tables.visible(rows), *hidden])
+        hidden = [name for name in (*STORED_HIDDEN, absence.MARK) if name in rows.column_names]
+        rows = absence.tidied(rows.select([*tables.visible(rows), *hidden]))
         moment = transaction.moment("", self._state.owner)
         if changelog.retractions is not None or revisable(rows) is not None:
             rows = await transaction.run_with_state(
@@ -193,7 +209,7 @@ class GroupOperator:
         for skipped, match_input in transaction.skipped.pop(self._id, []):
             # Where it can be, a skipped row is passed on as it came into the group.
             parts.append(indexed.take(skipped[self._index_column]) if match_input else skipped)
-        rows = tables.concat(parts)
+        rows = absence.concat(parts)
         if self._index_column in rows.column_names:
             rows = rows.sort_by(self._index_column).drop_columns(self._index_column)
         retractions = [each.retractions for each in outputs if each.retractions is not None]

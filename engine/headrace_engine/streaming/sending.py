@@ -15,7 +15,7 @@ from headrace_broker.faults import FailedError, Outcome, applied, outcome_after
 from headrace_broker.transports.local import LOCAL
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.expressions import paths
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import event_json, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.streaming import replies
 from headrace_engine.streaming.open_calls import OpenCalls
@@ -38,7 +38,7 @@ class PieceRows:
 
     async def json(self) -> bytes:
         if not self._json:
-            self._json = await self._engine.work(jsonrows.json_array, self.with_hidden_columns)
+            self._json = await self._engine.work(event_json.json_array, self.with_hidden_columns)
         return self._json
 
 

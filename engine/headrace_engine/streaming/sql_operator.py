@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault, Kind
-from headrace_engine.rows import predicates, projection, tables
+from headrace_dscl.expressions import paths
+from headrace_engine.rows import absence, predicates, projection, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.predicates import Kernel
 from headrace_engine.rows.projection import Projected
@@ -144,6 +145,16 @@ def _selected(rows: Table, mask: Column) -> Table:
     return rows.filter(mask)
 
 
+def _with_marks_after(fragments: Sequence[Fragment], rows: Table) -> Table:
+    """Give rows the marks (see `absence.py`) that will be right once the fragments are applied."""
+    assignments: list[absence.Sources] = []
+    for fragment in fragments:
+        columns = fragment.columns
+        assignments.append({name: paths.parts_of(e.tree) or None for name, e in columns.items()})
+        assignments.append({name: (name,) for name in fragment.keep or ()})
+    return absence.assigned(rows, list(filter(None, assignments)))
+
+
 def _apply_all(
     kernels: Sequence[Kernel], rest: Sequence[Fragment], rows: Table, variables: Mapping[str, Any]
 ) -> Projected:
@@ -151,7 +162,7 @@ def _apply_all(
     filtered = _apply_filters(kernels, rows)
     if not filtered.rows.num_rows:
         return Projected(filtered.rows, filtered.removed + [0] * len(rest))
-    result = projection.apply(rest, filtered.rows, variables)
+    result = projection.apply(rest, _with_marks_after(rest, filtered.rows), variables)
     return Projected(result.rows, filtered.removed + result.removed)
 
 
@@ -231,6 +242,7 @@ async def _run_alone(
     counts = transaction.count_input(handlers.stage.id, rows.num_rows)
     if not rows.num_rows:
         return rows
+    rows = _with_marks_after([fragment], rows)
     indexed = rows.append_column(_INPUT_INDEX, tables.indices(rows.num_rows))
     good, result, skipped = await compute(fragment, indexed, handlers, transaction)
     counts.removed += good.num_rows - result.num_rows

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import event_json, tables
 from headrace_engine.rows.tables import Table
 from headrace_services.formats import file_schema
 
@@ -52,16 +52,16 @@ class TableWriter:
                 self._add_delimited(table)
             case ".json":
                 opening = b",\n" if self._is_started else b"[\n"
-                items = jsonrows.json_lines(table)[:-1].replace(b"\n", b",\n")
+                items = event_json.json_lines(table)[:-1].replace(b"\n", b",\n")
                 self._file.write(opening + items)
             case _:
-                self._file.write(jsonrows.json_lines(table))
+                self._file.write(event_json.json_lines(table))
         self._is_started = True
 
     def _add_delimited(self, table: Table) -> None:
         from headrace_services.formats.csv_writing import csv_bytes
 
-        given = tables.columns_of(table)
+        given = tables.columns_of(event_json.without_nested_padding(table))
         nulls = pa.nulls(table.num_rows)
         cells = pa.table({name: given.get(name, nulls) for name in self._schema.names})
         self._file.write(csv_bytes(cells, SEPARATORS[self._suffix], not self._is_started))

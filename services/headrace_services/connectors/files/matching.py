@@ -1,8 +1,7 @@
 """Tells whether records that a file sink finds are the events that are due.
 
-One event may be spelt in several ways, by the events that it shares a batch with: a field that it
-lacks may be written as null, and 7 as 7.0. After a restart the batches may be others, so records are
-compared by value.
+One event may be spelt in several ways: its fields are in the order of its batch, and release 0.1.0
+wrote null for a field that it lacks, and 7.0 for 7. So records are compared by value.
 """
 
 import csv

@@ -1,8 +1,8 @@
 """The PostgreSQL sink. Every write is an upsert, so a repeat after a crash changes nothing.
 
 Each batch is one transaction. When a row makes the batch fail, the batch is bisected in savepoints
-until the faulty rows are isolated, and those rows become dead letters. A stream does not
-distinguish an absent field from a null field, so both get the column's default.
+until the faulty rows are isolated, and those rows become dead letters. An absent field gets
+the column's default, and a null field is NULL.
 
 `table.py` reads and changes the table's schema, `column_types.py` chooses types and spells values,
 `statements.py` builds the SQL, `errors.py` decides whether a row caused an error, and `restore.py`
@@ -19,7 +19,7 @@ import asyncpg
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import columns, jsonrows, tables
+from headrace_engine.rows import absence, columns, event_json, jsonrows, tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, RETRACTED, Column, Table
 from headrace_engine.storage.hosts import Hosts
 from headrace_engine.storage.keys import SinkKey
@@ -51,6 +51,8 @@ SET CONSTRAINTS ALL IMMEDIATE; -- Or no row could be blamed.
 SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off';
 SELECT set_config('lock_timeout', '10s', true) WHERE current_setting('lock_timeout') = '0';
 SELECT set_config('statement_timeout', '{STATEMENT_TIMEOUT}', true) WHERE current_setting('statement_timeout') = '0'"""
+_IS_NULL = tables.HIDDEN + "is null: "
+"""Starts the name of a hidden column that tells in which rows a column is to be set to NULL."""
 _PROTECTED = (
     "it would change a row that was written after this store's backup, or by another copy of it"
 )
@@ -97,11 +99,11 @@ class _Writer:
                 await self._write_or_bisect(part, written)
             await self._guard.record_batch(offset + events.num_rows - 1)
         await self._guard.record_commit()
-        new = (set(_filled_columns(rows)) & set(self._table.columns)) - set(known)
+        new = (set(_given_columns(rows)) & set(self._table.columns)) - set(known)
         if new:
             context.tree.set(SinkKey.COLUMNS, [*known, *sorted(new)])
         for number, reason in sorted(self._refused.items()):
-            context.refuse(number, jsonrows.json_lines(events.slice(number - offset, 1)), reason)
+            context.refuse(number, event_json.json_lines(events.slice(number - offset, 1)), reason)
 
     def _refuse(self, rows: Table, unwanted: Column, reason: str) -> Table:
         """Make dead letters of the `unwanted` rows, and return the other rows."""
@@ -114,6 +116,7 @@ class _Writer:
 
     def _as_rows(self, offset: int, events: Table) -> Table:
         """Rename the events' fields to the table's columns, and add `ID` and the hidden columns."""
+        events = event_json.without_nested_padding(events)
         count = events.num_rows
         found: dict[str, Column] = {}
         left_out = []
@@ -134,8 +137,22 @@ class _Writer:
         for name in ARRIVED, IDENTITY, AS_OF, RETRACTED:
             if name in events.column_names:
                 found[name] = events[name]
+        found |= self._explicit_nulls(events)
         rows = pa.table(found | {OFFSET: pa.arange(offset, offset + count)})
         return self._refuse(rows, is_lost, f"the table {self._table.name} has none of its fields")
+
+    def _explicit_nulls(self, events: Table) -> dict[str, Column]:
+        """Return the `_IS_NULL` columns. A key or an identity that is null is left to the table."""
+        table = self._table
+        found: dict[str, Column] = {}
+        for field in tables.visible(events):
+            name = table.column_for(field)
+            if name is None or name not in table.columns or not events[field].null_count:
+                continue
+            if name not in (ID, *table.primary_key) and not table.columns[name].is_identity:
+                is_null = absence.is_explicit_null(events, field)
+                found[_IS_NULL + name] = pc.or_(is_null, found.get(_IS_NULL + name, False))
+        return found
 
     def _has_primary_key(self, rows: Table) -> Column:
         key = self._table.primary_key
@@ -235,10 +252,10 @@ class _Writer:
             yield [ID], keyless
 
     def _by_absent_defaults(self, rows: Table) -> Iterator[Table]:
-        """Yield groups in which each column that has a default is null in all rows or in none."""
+        """Yield groups in which each column that has a default is given by all rows or by none."""
         absences = [
-            pc.is_null(rows[name])
-            for name in _filled_columns(rows)
+            pc.invert(_is_given(rows, name))
+            for name in _given_columns(rows)
             if self._table.columns[name].has_default and rows[name].null_count
         ]
         if not absences:
@@ -253,7 +270,7 @@ class _Writer:
     ) -> list[int]:
         """Upsert or delete rows that have the same key columns. Return the offsets of conflicts."""
         keeps_latest_window = _keeps_latest_window(rows, key)
-        given = _filled_columns(rows)
+        given = _given_columns(rows)
         if is_delete:
             given = [*key, START] if keeps_latest_window else key
         absent = sorted(({*written} & {*self._table.columns}) - {*given, ID})
@@ -306,6 +323,15 @@ def _filled_columns(rows: Table) -> list[str]:
     return [name for name in tables.visible(rows) if rows[name].null_count < rows.num_rows]
 
 
+def _is_given(rows: Table, name: str) -> Column:
+    """Return for each row whether it has a value for a column, or an explicit null."""
+    return reduce(pc.or_, _existing(rows, [_IS_NULL + name]), pc.is_valid(rows[name]))
+
+
+def _given_columns(rows: Table) -> list[str]:
+    return [name for name in tables.visible(rows) if pc.any(_is_given(rows, name)).as_py()]
+
+
 def _existing(rows: Table, names: list[str]) -> list[Column]:
     return [rows[name] for name in names if name in rows.column_names]
 
@@ -320,14 +346,14 @@ def _coalesce(first: Column, second: Column) -> Column:
 
 
 def _by_columns_so_far(rows: Table, known: list[str]) -> Iterator[tuple[Table, list[str]]]:
-    """Split the rows where a new column has its first value. Yield each part with its columns.
+    """Split the rows where a new column is first given. Yield each part with its columns.
 
     This keeps the effect of an update on a column independent of later events in the same batch.
     """
     starts = dict.fromkeys(known, 0)
-    for name in _filled_columns(rows):
+    for name in _given_columns(rows):
         if name not in starts:
-            starts[name] = pc.index(pc.is_valid(rows[name]), True).as_py()
+            starts[name] = pc.index(_is_given(rows, name), True).as_py()
     for start, stop in pairwise(sorted({0, *starts.values(), rows.num_rows})):
         yield rows[start:stop], [name for name, first in starts.items() if first <= start]
 

@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from headrace_dscl.expressions.sql import named
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import event_json, tables
 from headrace_engine.rows.tables import Table
 from headrace_services.connectors.postgres.column_types import spelt_for
 from headrace_services.connectors.postgres.table import TargetTable
@@ -55,7 +55,7 @@ class Statements:
             given[f"c{index}"] = spelt_for(column.type, column.is_integer, rows[name])
         if ROW_TIME in rows.column_names:
             given |= {"event_offset": rows[OFFSET], "row_time_us": rows[ROW_TIME]}
-        return jsonrows.json_array(pa.table(given)).decode()
+        return event_json.json_array(pa.table(given)).decode()
 
     def _matches(self, names: list[str]) -> str:
         return " AND ".join(f"t.{named(name)} = {self._values[name]}" for name in names)

@@ -1,0 +1,166 @@
+"""An event is written with the fields that it has, whichever events share its batch."""
+
+import json
+import random
+
+import pyarrow as pa
+import pytest
+
+from headrace_engine.log import batches, segment_layout
+from headrace_engine.rows import absence, event_json, json_parsing, lines, tables
+from headrace_services.formats import writers
+from headrace_services.formats.byte_source import MemorySource
+from headrace_services.formats.declared import Declared
+from headrace_services.formats.jsonlines import JsonLines
+from support.world import document
+
+EVENTS = [
+    {"id": 1, "t": 20, "o": {"a": 1}, "l": [{"p": 1}, {"q": None}]},
+    {"id": 2, "t": 20.5, "x": None, "o": {"a": None, "b": 2.5}},
+    {"id": 3, "x": "null", "o": None, "l": []},
+    {"id": 4, "o": {"b": 2}},
+    {"id": 5},
+]
+
+
+def text_of(events):
+    return "".join(json.dumps(event) + "\n" for event in events).encode()
+
+
+def parsed(events):
+    return json_parsing.parse(lines.split(text_of(events))).tables
+
+
+def spelt(events):
+    """Unlike the events themselves, these tell 20 from 20.0."""
+    return [json.dumps(event, sort_keys=True) for event in events]
+
+
+def written(*parts):
+    text = b"".join(map(event_json.json_lines, parts))
+    return spelt(map(json.loads, text.splitlines()))
+
+
+def some_value(rng, depth):
+    kind = rng.randrange(6 if depth else 4)
+    if kind == 4:
+        return [some_value(rng, depth - 1) for _ in range(rng.randrange(3))]
+    if kind == 5:
+        return some_object(rng, depth - 1)
+    return [None, 7, 0.5, '":null,1.0'][kind]
+
+
+def some_object(rng, depth):
+    return {name: some_value(rng, depth) for name in rng.sample('abA"', rng.randrange(4))}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_events_are_written_as_they_came_however_they_are_joined(seed):
+    rng = random.Random(seed)
+    kinds = [{"id": 0} | some_object(rng, 2) for _ in range(rng.choice([2, 4, 20]))]
+    if seed % 2:
+        kinds = rng.sample(EVENTS, 3)
+    # Many lines like the first are parsed by their layout, and many rows are written by SQL.
+    events = [kinds[0], *rng.choices(kinds, [len(kinds)] + [1] * (len(kinds) - 1), k=299)]
+    assert written(*parsed(events)) == spelt(events)
+    assert written(*parsed(events[:9])) == spelt(events[:9])
+    groups = [[kind] for kind in kinds] + [events[:150], events[150:]]
+    joined = absence.concat(table for group in groups for table in parsed(group))
+    assert written(joined) == spelt(kinds + events)
+
+
+def test_objects_within_lines_of_one_layout_keep_their_members():
+    events = [{"l": [{"p": 1}], "o": None}, {"l": [{"q": None}], "o": {"a": 1}}] * 150
+    events.append({"l": [], "o": {"b": 2}})
+    assert written(*parsed(events)) == spelt(events)
+
+
+def test_events_with_the_same_fields_need_no_marks():
+    for event in {"a": 1, "o": {"b": 2}}, {"a": None, "o": {"b": None}}:
+        (table,) = parsed([event] * 300)
+        assert table.column_names == ["a", "o"]
+
+
+@pytest.mark.parametrize("count", [1, 300])
+def test_infinity_and_nan_are_written_as_null(count):
+    text = b'{"a":Infinity}\n{"a":NaN}\n{"b":1}\n' * count
+    (table,) = json_parsing.parse(lines.split(text)).tables
+    assert written(table) == spelt([{"a": None}, {"a": None}, {"b": 1}] * count)
+
+
+def test_a_segment_keeps_the_marks():
+    parts = [*parsed(EVENTS[:2]), *parsed(EVENTS[2:4]), *parsed(EVENTS[4:])]
+    offsets = [[0, 1], [2, 3], [4]]
+    numbered = [
+        part.append_column(segment_layout.OFFSET, pa.array(own))
+        for part, own in zip(parts, offsets, strict=True)
+    ]
+    whole = segment_layout.widened(numbered)
+    assert written(*segment_layout.restored(whole, segment_layout.own_schemas(whole))) == spelt(
+        EVENTS
+    )
+
+
+def test_a_table_without_marks_is_written_with_all_its_nulls():
+    """Release 0.1.0 stored such tables, and CSV and Parquet give them."""
+    assert written(tables.table_of([{"a": 1}, {"b": 2}], 0)) == spelt(
+        [{"a": 1, "b": None}, {"a": None, "b": 2}]
+    )
+
+
+def test_an_object_in_a_cell_has_its_own_members():
+    (table,) = parsed([{"o": {"a": 1}}, {"o": {"b": None}}, {"n": 1}])
+    assert writers.encode(table, ".csv").splitlines()[1:] == [
+        b'"{""a"":1}",',
+        b'"{""b"":null}",',
+        b",1",
+    ]
+
+
+def member(event, name):
+    return (event.get("o") or {}).get(name)
+
+
+STAGES = {
+    '<filter where="id > 0 or t > 0"/>': lambda event: event,
+    '<dedupe by="id" within="1h"/>': lambda event: event,
+    '<derive name="x">t * 2</derive>': lambda e: e | {"x": {1: 40, 2: 41}.get(e["id"])},
+    '<derive name="c">o</derive>': lambda e: e | {"c": e.get("o")},
+    '<derive name="c">{a: o.a}</derive>': lambda e: e | {"c": {"a": member(e, "a")}},
+    '<select columns="x o o.b"/>': lambda e: {
+        "x": e.get("x"),
+        "o": e.get("o"),
+        "o.b": member(e, "b"),
+    },
+    """<condition><when test="id = 1"><derive name="y">1</derive></when></condition>""": lambda e: (
+        e | {"y": 1} if e["id"] == 1 else e
+    ),
+    '<invoke service="s" operation="f" each="row"/>': lambda e: e | {"reply": None},
+}
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_pipeline_passes_on_the_fields_that_an_event_has(world, stage):
+    world.serve("s", lambda call: {"reply": None})
+    world.feed("in", EVENTS)
+    world.run(document(f'<pipeline from="in" to="out">{stage}</pipeline>'))
+    assert spelt(world.rows("out")) == spelt(map(STAGES[stage], EVENTS))
+
+
+def test_a_service_gets_every_column_and_whole_numbers(world):
+    world.serve("s", lambda call: call.body["rows"])
+    world.feed("in", [{"t": 20}, {"t": 20.5, "x": 1}])
+    world.run(document('<pipeline from="in"><invoke service="s" operation="f"/></pipeline>'))
+    (call,) = world.calls
+    assert spelt(call.body["rows"]) == spelt([{"t": 20, "x": None}, {"t": 20.5, "x": 1}])
+
+
+def test_a_batch_that_is_stored_as_text_reads_the_same():
+    reader = JsonLines(MemorySource(b"", ""), Declared(types={"x": "string"}))
+    _, skimmed = reader.skim(text_of(EVENTS * 30), {}, 0, frozenset({"id", "o"}), 99)
+    batch = batches.EncodedBatch.of_json(skimmed, compress=False)
+    expected = [{"x": None} | event for event in EVENTS * 30]
+    assert written(*batches.tables_of(batch.data)) == spelt(expected)
+    assert written(batch.table) == spelt(
+        {name: event[name] for name in event.keys() & {"id", "o", "x"}} for event in expected
+    )
