@@ -12,7 +12,11 @@ from support.world import document
 
 BIG = 2**53 + 1
 ROOT = 94906267  # Its square is odd, and above 2^53.
-VIEWS = '<streams><view name="squares">select g, d * d as square from doubles</view></streams>'
+VIEWS = """<streams>
+    <view name="squares">select g, d * d as square from doubles</view>
+    <cube name="c" from="doubles"><dimension levels="g"/>
+      <measure name="total">sum(d)</measure><measure name="mean">avg(d)</measure></cube>
+</streams>"""
 STREAMS = {
     "s": [
         {"i": 1, "v": 10, "o": {"x": 10}, "l": [10, 9, BIG, 0.5], "j": [10], "w": ROOT, "f": 9.0},
@@ -87,10 +91,10 @@ async def node(tmp_path):
         yield node
 
 
-async def outcome(node, sql):
+async def outcome(node, *args, **more):
     """Return a query's rows, or the text of its refusal."""
     try:
-        parts = [part async for part in node.warehouse.answer(Question(sql), "json")]
+        parts = [part async for part in node.warehouse.answer(Question(*args, **more), "json")]
     except InvalidError as error:
         return f"{error.message}; {error.hint}"
     return json.loads(b"".join(parts))["rows"]
@@ -101,3 +105,8 @@ async def test_mixed_values_are_never_ordered_as_text_or_rounded(node):
     wrong = [sql for sql, rows in RIGHT.items() if found[sql] != rows]
     wrong += [sql for sql, text in REFUSED.items() if not re.search(text, str(found[sql]))]
     assert not wrong, "\n".join(f"{sql}: {found[sql]}" for sql in wrong)
+
+
+async def test_a_fraction_in_another_cell_rounds_no_sum(node):
+    cells = await outcome(node, cube="c", by=("g",))
+    assert cells == [["a", BIG, BIG / 2], ["b", 0.5, 0.5], ["c", ROOT, ROOT]]

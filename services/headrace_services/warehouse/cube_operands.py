@@ -4,12 +4,14 @@ import duckdb
 from duckdb.func import PythonUDFType
 
 from headrace_dscl import shapes
+from headrace_dscl.expressions import paths
 from headrace_dscl.expressions.sql import COMPARISONS, NOTHING, SQL_TYPES, Sql, Translator
 from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.rows import key_parts
 from headrace_services.stages.aggregates import NUMERAL, VALUE
 from headrace_services.warehouse.column_types import CANONICAL
 from headrace_services.warehouse.mixed import numbers
+from headrace_services.warehouse.mixed.editor import as_json
 from headrace_services.warehouse.mixed.numbers import TOTAL, ExactTranslator
 from headrace_services.warehouse.mixed.order import order_key, with_order_key
 from headrace_services.warehouse.mixed.times import is_time
@@ -83,6 +85,21 @@ class CubeOperands:
         tree = tree.rewrite(lambda node: with_times_read(node, self.translator))
         return tree.rewrite(lambda node: self._call(node) if node.op == "aggregate" else None)
 
+    def with_exact_doubles(self, tree: Node) -> Node:
+        """Return a measure that reads its columns of doubles as JSON, whose integers stay exact."""
+
+        def as_mixed(node: Node) -> Node | None:
+            if not paths.parts_of(node):
+                return None
+            value = self.translator.translate(node)
+            return (
+                self._opaque(as_json(value).text, shapes.JSON)
+                if value.shape == shapes.DOUBLE
+                else node
+            )
+
+        return tree.rewrite(as_mixed)
+
     def _call(self, call: Node) -> Node:
         about = call.value
         args = list(call.args)
@@ -123,8 +140,8 @@ class CubeOperands:
             return self._opaque(f"list_transform({keys}, lambda keyed: keyed.{VALUE})")
         return Node("cast", (Node("field", (keyed,), VALUE),), SQL_TYPES[operand.shape.kind])
 
-    def _opaque(self, sql: str) -> Node:
+    def _opaque(self, sql: str, shape: shapes.Shape = shapes.OTHER) -> Node:
         """Return an operand that the translator passes on as it is."""
         name = f"\x01operand {len(self._added)}"
-        self._added[name] = Sql(sql, shapes.OTHER)
+        self._added[name] = Sql(sql, shape)
         return column(name)

@@ -62,9 +62,17 @@ class Cubes:
         self._caches = CellCaches(db)
 
     def select(
-        self, question: Question, plan: CubePlan, source: str, relation: Relation | None
+        self,
+        question: Question,
+        plan: CubePlan,
+        source: str,
+        relation: Relation | None,
+        has_exact_doubles: bool,
     ) -> CubeQuery:
-        """Return the SQL that answers a question. `relation` is None if `source` is a view."""
+        """Return the SQL that answers a question. `relation` is None if `source` is a view.
+
+        With `has_exact_doubles`, the measures take the whole numbers among doubles as integers.
+        """
         fields = self._fields(source)
         operands = CubeOperands(fields)
         over_events = operands.translator
@@ -81,6 +89,8 @@ class Cubes:
         measures = {name: Expression(text).tree for name, text in plan.measures}
 
         absent = _absent_columns(plan, measures, fields)
+        if has_exact_doubles:
+            measures = {name: operands.with_exact_doubles(tree) for name, tree in measures.items()}
         measures = {name: operands.measure(tree) for name, tree in measures.items()}
 
         def level_named(name: str) -> Sql | None:
@@ -89,7 +99,7 @@ class Cubes:
 
         conditions = [paths.text_of(path) for path in paths.paths_in(where.tree)]
         is_on_levels = all(any(map(level_named, paths.columns_for(path))) for path in conditions)
-        roll_up = roll_up_of(measures, over_events)
+        roll_up = None if has_exact_doubles else roll_up_of(measures, over_events)
         table = cache_table(question.cube)
         if (
             roll_up

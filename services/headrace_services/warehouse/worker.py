@@ -10,7 +10,7 @@ import re
 import resource
 import signal
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -171,7 +171,7 @@ class Worker:
             return any(each.columns_with(kind, used) for each in relations)
 
         uses_json = uses("json") or makes_json(trees)
-        may_round = uses("double") and bool(called & ROUNDING)
+        may_round = uses("double") and bool(request.cube or called & ROUNDING)
         context = _Context(texts, twins, uses_json, uses("decimal"), may_round)
         self._define_views(context)
         return context
@@ -221,13 +221,18 @@ class Worker:
         source = fence.resolve(cube.source, known)
         if not source:
             raise fence.unknown(cube.source, known)
-        self._prepare([source], request, None, columns_read(cube, question))
-        query = self._cubes.select(question, cube, source, self._relations.get(source))
-        metadata = None
-        if query.absent_columns:
-            metadata = {ABSENT: msgspec.json.encode(query.absent_columns)}
-        for rows in self._run(query.sql, query.parameters):
-            yield rows.replace_schema_metadata(metadata)
+        context = self._prepare([source], request, None, columns_read(cube, question))
+
+        def run(context: _Context) -> Iterator[Table]:
+            relation = self._relations.get(source)
+            query = self._cubes.select(question, cube, source, relation, context.has_exact_doubles)
+            metadata = None
+            if query.absent_columns:
+                metadata = {ABSENT: msgspec.json.encode(query.absent_columns)}
+            for rows in self._run(query.sql, query.parameters):
+                yield rows.replace_schema_metadata(metadata)
+
+        return self._unrounded(run, context)
 
     def _answer_select(self, request: Request, known: list[str]) -> Iterator[Table]:
         variables = request.question.variables
@@ -239,17 +244,24 @@ class Worker:
         parameters = {name: variables[name] for name in select.parameters}
         written = time_casts.rewritten(self._db, request.question.sql)
         context = self._prepare(select.reads, request, self._sql.query(written), [])
-        sql = self._rewritten(written, context, variables)
+
+        def run(context: _Context) -> Iterator[Table]:
+            return self._run(self._rewritten(written, context, variables), parameters)
+
+        return self._unrounded(run, context)
+
+    def _unrounded(
+        self, run: Callable[[_Context], Iterator[Table]], context: _Context
+    ) -> Iterator[Table]:
+        """Return an answer. Exact arithmetic is slow, so it is used only if one on doubles shows a need."""
         if context.may_round:
-            # Exact arithmetic is slow, so it is used only if the answer on doubles shows a need.
-            trial = _tried(self._run(sql, parameters))
+            trial = _tried(run(context))
+            if trial.whole_answer is not None:
+                return iter([trial.whole_answer])
             if trial.has_long_doubles:
                 context = context._replace(has_exact_doubles=True)
                 self._define_views(context)
-                sql = self._rewritten(written, context, variables)
-            elif trial.whole_answer is not None:
-                return iter([trial.whole_answer])
-        return self._run(sql, parameters)
+        return run(context)
 
     def _run(self, sql: str, parameters: Any) -> Iterator[Table]:
         result = self._db.sql(sql, params=parameters or None)
