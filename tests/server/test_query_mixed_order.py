@@ -53,6 +53,7 @@ RIGHT = {
     "select 9 in l, 1 in j, l[2:2] || [3] from s where i = 1": [[True, False, [9, 3]]],
     "select count(*) over (order by w * 2 range 3 preceding) from s where i < 4 order by i": [[1], [1], [2]],
     "select max(v), (select count(*) from s b where b.i < max(a.i)) from s a": [[10, 5]],
+    "select max(i::text::json), max((i * 2)::json) from s": [[6, 12]],
     "select v.max() from s": [[10]],
     "select max(t -> 'x') from s": [[10]],
     "select count(distinct coalesce(v, 9.0)) from s": [[3]],
@@ -110,3 +111,10 @@ async def test_mixed_values_are_never_ordered_as_text_or_rounded(node):
 async def test_a_fraction_in_another_cell_rounds_no_sum(node):
     cells = await outcome(node, cube="c", by=("g",))
     assert cells == [["a", BIG, BIG / 2], ["b", 0.5, 0.5], ["c", ROOT, ROOT]]
+
+
+async def test_a_long_answer_is_whole_and_exact_to_its_last_row(node):
+    sql = "select d * n from doubles, range(40000) t(n) where g = 'b' order by n"
+    assert await outcome(node, sql) == [[n / 2] for n in range(40000)]
+    last = f"select d * if(n = 39999, {ROOT}, 1) from doubles, range(40000) t(n) where g = 'c' order by n"
+    assert await outcome(node, last) == [[ROOT]] * 39999 + [[ROOT**2]]

@@ -1,8 +1,8 @@
 """Gives a column one type across all the parts of a stream, without changing any value.
 
-Structs are united member by member, and lists item by item. A leaf whose values have no exact type
-in common is JSON, in which equal numbers are written alike. So SQL groups 7 with 7.0.
-Beside typed times, text that spells a time is that time.
+Structs are united member by member, and lists item by item. A leaf has the type that
+`rows/uniting.py` names, or else is JSON, in which equal numbers are written alike. So SQL groups 7
+with 7.0. Beside typed times, text that spells a time is that time.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,23 +13,14 @@ import pyarrow as pa
 
 from headrace_dscl import shapes
 from headrace_dscl.expressions.sql import SQL_TYPES, named, quote
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import jsonrows, tables, uniting
 from headrace_services.warehouse.mixed import times
+from headrace_services.warehouse.mixed.numbers import CANONICAL
 
 _DIGITS_MAX = 38
 _NANOSECONDS = pa.timestamp("ns", "UTC")
 _JSON_WITH_TIMES = pa.json_(pa.large_string())
 """Stands for JSON in which each time is written in UTC. Its storage type only sets it apart."""
-
-CANONICAL = '"\x01canonical"'
-"""A macro that writes a JSON number in one way, and turns JSON's null into NULL."""
-DEFINE_CANONICAL = rf"""
-    CREATE MACRO {CANONICAL}(j) AS CAST(CASE
-        WHEN ascii(j::VARCHAR) NOT BETWEEN 45 AND 57 THEN nullif(j::VARCHAR, 'null')
-        ELSE regexp_replace(
-            if(contains(lower(j::VARCHAR), 'e'), to_json(j::DOUBLE)::VARCHAR, j::VARCHAR),
-            '^-(0)(?:\.0+)?$|(\.\d*[1-9])0+$|\.0+$', '\1\2')
-    END AS JSON)"""
 
 
 class Values(NamedTuple):
@@ -61,10 +52,9 @@ def common_type(parts: Sequence[Values], has_rows: Callable[[str], bool]) -> Any
         return _common_struct(typed, has_rows) or _common_struct(filled, has_rows) or tables.JSON
     if len(types) == 1:
         return types[0]
-    if all(map(pa.types.is_timestamp, types)):
-        return tables.TIME if all(arrow.unit != "ns" for arrow in types) else _NANOSECONDS
-    if all(map(_is_number, types)):
-        return _common_number(filled, has_rows)
+    target = uniting.common_leaf_type(types)
+    if target is not None and not any(_is_changed(part, target, has_rows) for part in filled):
+        return target
     if any(map(pa.types.is_timestamp, types)):
         are_times = all(_has_only_times(part, has_rows) for part in filled)
         return tables.TIME if are_times else _JSON_WITH_TIMES
@@ -85,10 +75,6 @@ def leaf_kinds(arrow: Any) -> set[str]:
     return {"json" if arrow == _JSON_WITH_TIMES else tables.shape_of(arrow).kind}
 
 
-def _is_number(arrow: Any) -> bool:
-    return tables.shape_of(arrow).kind in ("integer", "double", "decimal")
-
-
 def _common_struct(parts: Sequence[Values], has_rows: Callable[[str], bool]) -> Any:
     """Return the struct with the members of all the structs, or None if DuckDB cannot hold it."""
     members: dict[str, list[Values]] = {}
@@ -102,28 +88,19 @@ def _common_struct(parts: Sequence[Values], has_rows: Callable[[str], bool]) -> 
     return pa.struct([(name, common_type(own, has_rows)) for name, own in members.items()])
 
 
-def _common_number(parts: Sequence[Values], has_rows: Callable[[str], bool]) -> Any:
-    """Return a double or a decimal if that holds every one of the numbers, and else JSON."""
-    scales = [part.arrow.scale for part in parts if pa.types.is_decimal(part.arrow)]
-    has_doubles = any(pa.types.is_floating(part.arrow) for part in parts)
-    if has_doubles and not scales:
-        target = pa.float64()
-    elif has_doubles:
-        target = pa.decimal128(_DIGITS_MAX, max(*scales, tables.DECIMAL.scale))
-    else:
-        target = pa.decimal128(_DIGITS_MAX, max([0, *scales]))
-    for part in parts:
-        if part.arrow != target and has_rows(
-            f"FROM ({part.select}) WHERE {_misfit(part.arrow, target)}"
-        ):
-            return tables.JSON
-    return target
+def _is_changed(part: Values, target: Any, has_rows: Callable[[str], bool]) -> bool:
+    misfit = part.arrow != target and _misfit(part.arrow, target)
+    return bool(misfit and has_rows(f"FROM ({part.select}) WHERE {misfit}"))
 
 
-def _misfit(arrow: Any, target: Any) -> str:
-    """Return a condition on `v` that is true for a number which the target type would change."""
+def _misfit(arrow: Any, target: Any) -> str | None:
+    """Return a condition on `v` that is true for a value which the target type would change."""
+    if target == _NANOSECONDS:
+        return f"abs(epoch_us(v)) > {shapes.INTEGER_MAX // 1000}"
     if target == pa.float64():
         return f"v < -{shapes.EXACT_IN_DOUBLE} OR v > {shapes.EXACT_IN_DOUBLE}"
+    if not pa.types.is_decimal(target):
+        return None
     decimal = f"TRY_CAST(v::VARCHAR AS DECIMAL({target.precision}, {target.scale}))"
     if pa.types.is_floating(arrow):
         return f"{decimal}::VARCHAR::DOUBLE IS DISTINCT FROM v"

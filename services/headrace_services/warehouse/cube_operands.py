@@ -8,11 +8,15 @@ from headrace_dscl.expressions import paths
 from headrace_dscl.expressions.sql import COMPARISONS, NOTHING, SQL_TYPES, Sql, Translator
 from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.rows import key_parts
-from headrace_services.stages.aggregates import NUMERAL, VALUE
-from headrace_services.warehouse.column_types import CANONICAL
+from headrace_services.stages.aggregates import (
+    NUMERAL,
+    VALUE,
+    booleans_as_numbers,
+    takes_only_numbers,
+)
 from headrace_services.warehouse.mixed import numbers
 from headrace_services.warehouse.mixed.editor import as_json
-from headrace_services.warehouse.mixed.numbers import TOTAL, ExactTranslator
+from headrace_services.warehouse.mixed.numbers import CANONICAL, TOTAL, ExactTranslator
 from headrace_services.warehouse.mixed.order import order_key, with_order_key
 from headrace_services.warehouse.mixed.times import is_time
 from headrace_services.warehouse.twins import spelling_of
@@ -112,6 +116,11 @@ class CubeOperands:
                 args[index] = self._opaque(
                     order_key(key, about.name if index < about.arity else "")
                 )
+        for index, arg in enumerate(args[: about.arity]):
+            if takes_only_numbers(about.name, index):
+                operand = self.translator.translate(arg)
+                if (number := booleans_as_numbers(operand)) != operand:
+                    args[index] = self._opaque(number.text, number.shape)
         first = self.translator.translate(args[0]) if about.arity else NOTHING
         if about.name == "sum" and first.shape == shapes.JSON:
             parts = numbers.integers(first), numbers.fractions(first)

@@ -6,7 +6,6 @@ either death to the user.
 """
 
 import os
-import re
 import resource
 import signal
 import sys
@@ -18,18 +17,14 @@ from typing import Any, NamedTuple
 import duckdb
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace_dscl.errors import InvalidError
-from headrace_dscl.expressions.operands import FAILURE
 from headrace_dscl.expressions.sql import named, quote
-from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.questions import ABSENT
 from headrace_engine.rows import duck, tables, time_casts, time_functions
 from headrace_engine.rows.tables import Table
 from headrace_engine.storage.segment_store import SegmentStore
 from headrace_services.warehouse import fence, memory, syntax
-from headrace_services.warehouse.column_types import DEFINE_CANONICAL
 from headrace_services.warehouse.column_use import columns_used
 from headrace_services.warehouse.cube_operands import define_key_text
 from headrace_services.warehouse.cubes import Cubes, columns_read
@@ -44,9 +39,12 @@ from headrace_services.warehouse.messages import (
     encode,
 )
 from headrace_services.warehouse.mixed.calls import ROUNDING
+from headrace_services.warehouse.mixed.numbers import DEFINE_CANONICAL
 from headrace_services.warehouse.mixed.operand_types import makes_json
 from headrace_services.warehouse.mixed.walk import MixedValues
+from headrace_services.warehouse.refusals import explained
 from headrace_services.warehouse.relations import Relation, Relations, Source
+from headrace_services.warehouse.rounding import tried
 from headrace_services.warehouse.syntax import Syntax, Tree
 from headrace_services.warehouse.twins import Twins, unmarked
 
@@ -79,14 +77,6 @@ class _Context(NamedTuple):
     may_round: bool
     """Whether there is arithmetic, and a column of doubles, some of which may stand for integers."""
     has_exact_doubles: bool = False
-
-
-class _Trial(NamedTuple):
-    """What a query has given with DuckDB's own arithmetic on doubles."""
-
-    has_long_doubles: bool
-    whole_answer: Table | None
-    """The answer, if it came in one part."""
 
 
 class Worker:
@@ -140,7 +130,7 @@ class Worker:
                 MemoryError,
                 RecursionError,
             ) as error:
-                refusal = _explained(error)
+                refusal = explained(error)
             self._pipe.send_bytes(encode(refusal))
             signal.setitimer(signal.ITIMER_REAL, 0)
 
@@ -255,7 +245,7 @@ class Worker:
     ) -> Iterator[Table]:
         """Return an answer. Exact arithmetic is slow, so it is used only if one on doubles shows a need."""
         if context.may_round:
-            trial = _tried(run(context))
+            trial = tried(run(context))
             if trial.whole_answer is not None:
                 return iter([trial.whole_answer])
             if trial.has_long_doubles:
@@ -284,27 +274,6 @@ class Worker:
             yield _normalised(pa.Table.from_batches([], reader.schema), columns)
 
 
-def _tried(parts: Iterator[Table]) -> _Trial:
-    """Look through an answer, without holding more than one part of it."""
-    whole_answer = None
-    for index, rows in enumerate(parts):
-        if _has_long_doubles(rows):
-            return _Trial(True, None)
-        whole_answer = None if index else rows
-    return _Trial(False, whole_answer)
-
-
-def _has_long_doubles(rows: Table) -> bool:
-    """Return whether an answer has a double that may be a 64-bit integer, rounded."""
-    sizes = (pc.abs(column) for column in rows.columns if column.type == pa.float64())
-    return any(
-        pc.any(
-            pc.and_(pc.greater_equal(size, float(EXACT_IN_DOUBLE)), pc.less_equal(size, 2.0**64))
-        ).as_py()
-        for size in sizes
-    )
-
-
 def _normalised(rows: Table, columns: list[_ResultColumn]) -> Table:
     """Convert rows to the types that streams have, and make the names of their columns distinct."""
     by_name: dict[str, Any] = {}
@@ -320,35 +289,6 @@ def _normalised(rows: Table, columns: list[_ResultColumn]) -> Table:
             values = values.cast(duck.with_json(values.type, column.sql_type))
         by_name[name] = values
     return tables.normalise(pa.table(by_name))
-
-
-def _explained(error: BaseException) -> Refusal:
-    """Turn an error of DuckDB or Arrow into a message and a hint.
-
-    This matches on the error's text, as those libraries give the details in no other form.
-    """
-    if refusal := time_functions.refusal_in(str(error)):
-        return Refusal(refusal, "try_cast gives NULL for such a value")
-    if failure := re.search(rf"'{FAILURE}(.*)' to INT32", str(error)):
-        return Refusal(failure[1], "leave such rows out with where")
-    text = re.sub(r"^[A-Z][\w ]* Error: ", "", unmarked(str(error)).partition("\n\nLINE ")[0])
-    if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or re.search(
-        "Out of Memory|bad_alloc", str(error)
-    ):
-        return Refusal(
-            "the query needs more memory than it may have",
-            "ask for less, or raise memory_mib in [query] of headrace.toml",
-        )
-    if isinstance(error, RecursionError):
-        return Refusal("the query is nested too deeply", "make it flatter")
-    message, _, more = text.strip().partition("\n")
-    if found := re.search(r"Candidate bindings: (.*)|Did you mean (.*)\?", more):
-        return Refusal(message, f"did you mean {found[1] or found[2]}?")
-    if "VARCHAR" in message:
-        return Refusal(message, "text stays text, so cast it, as in ts::timestamptz or n::double")
-    if isinstance(error, pa.ArrowException):
-        return Refusal(message, "cast that column to text")
-    return Refusal(message, "DESCRIBE shows a stream's columns and their types")
 
 
 def main(pipe_fd: str, settings: str) -> None:

@@ -4,7 +4,7 @@ from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import arithmetic, functions
 from headrace_dscl.expressions.operands import NUMBERS, Sql, as_text, let
 from headrace_dscl.shapes import DECIMAL, JSON, OTHER, TEXT
-from headrace_services.stages.aggregates import VALUE
+from headrace_services.stages.aggregates import VALUE, booleans_as_numbers, takes_only_numbers
 from headrace_services.warehouse import syntax
 from headrace_services.warehouse.mixed import numbers
 from headrace_services.warehouse.mixed.editor import Editor, as_json, translated
@@ -71,6 +71,9 @@ def rewrite(editor: Editor, call: Tree, has_exact_doubles: bool) -> None:
     if name in ROUNDING and (has_exact_doubles or any(map(editor.is_json, args))):
         for arg in filter(editor.is_double_from_data, args):
             editor.replace(arg, as_json(editor.operand(arg)).text)
+    for index, arg in enumerate(args):
+        if takes_only_numbers(name, index) and editor.is_json(arg):
+            editor.replace(arg, booleans_as_numbers(editor.operand(arg)).text)
     if name in _OF_ITEMS and args:
         editor.read_as(args[0], "list")
 

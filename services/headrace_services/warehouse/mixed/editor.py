@@ -11,9 +11,8 @@ from headrace_dscl.expressions.sql import Sql, read_as
 from headrace_dscl.expressions.tree import Node, column
 from headrace_dscl.shapes import DOUBLE, JSON, Shape
 from headrace_services.warehouse import syntax
-from headrace_services.warehouse.column_types import CANONICAL
 from headrace_services.warehouse.mixed import times
-from headrace_services.warehouse.mixed.numbers import ExactTranslator
+from headrace_services.warehouse.mixed.numbers import CANONICAL, ExactTranslator
 from headrace_services.warehouse.mixed.operand_types import UNKNOWN, OperandTypes
 from headrace_services.warehouse.mixed.order import has_order_key, order_key
 from headrace_services.warehouse.syntax import Syntax, Tree

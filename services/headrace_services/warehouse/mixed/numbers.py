@@ -10,8 +10,16 @@ from headrace_dscl.expressions.operands import Sql, as_double, let, unwrapped
 from headrace_dscl.expressions.sql import Translator, operation_of
 from headrace_dscl.expressions.tree import Node
 from headrace_dscl.shapes import DOUBLE, JSON, TEXT
-from headrace_services.warehouse.column_types import CANONICAL
 
+CANONICAL = '"\x01canonical"'
+"""A macro that writes a JSON number in one way, and turns JSON's null into NULL."""
+DEFINE_CANONICAL = rf"""
+    CREATE MACRO {CANONICAL}(j) AS CAST(CASE
+        WHEN ascii(j::VARCHAR) NOT BETWEEN 45 AND 57 THEN nullif(j::VARCHAR, 'null')
+        ELSE regexp_replace(
+            if(contains(lower(j::VARCHAR), 'e'), to_json(j::DOUBLE)::VARCHAR, j::VARCHAR),
+            '^-(0)(?:\.0+)?$|(\.\d*[1-9])0+$|\.0+$', '\1\2')
+    END AS JSON)"""
 TOTAL = "total"
 """The operation that adds the sum of some `integers` to the sum of the `fractions` beside them."""
 KEEP_INTEGERS = "abs", "round", "trunc", "floor", "ceil", "ceiling"

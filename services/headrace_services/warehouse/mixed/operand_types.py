@@ -53,7 +53,7 @@ def makes_json(trees: Iterable[Tree]) -> bool:
     """Return whether a query may make JSON of typed values, as `o -> 'x'` does."""
     return any(
         node.get("syntax_type") == "SINGLE_ARROW"
-        or "json" in node.get("function_name", node.get("type_name", "")).lower()
+        or "json" in (node.get("function_name", "") + node.get("type_name", "")).lower()
         for node in syntax.nodes([*trees])
     )
 
@@ -147,7 +147,12 @@ class OperandTypes:
         aliased = [item for item in own.items if item.get("alias", "").lower() in names]
         by_all = {"aggregate_handling": "FORCE_AGGREGATES"}
         # An alias counts only if no column has its name.
-        attempts = ([], {}), (aliased, by_all), (own.items, by_all), (own.items, own.grouping)
+        attempts: list[tuple[list[Tree], Tree]] = [
+            ([], {}),
+            (aliased, by_all),
+            (own.items, by_all),
+            (own.items, own.grouping),
+        ]
         for earlier, grouping in attempts:
             query = syntax.select([*earlier, expression], own.source) | grouping
             query["cte_map"] = {"map": own.ctes}

@@ -65,7 +65,7 @@ def _key_at_any_depth(value: Sql, function: str) -> str:
 def _json_key(json: str, function: str) -> str:
     own = Sql("v['j']", JSON)
     text = unwrapped(own).text
-    scalar = f"coalesce(epoch_us({instant(text)})::VARCHAR, {text})"
+    scalar = f"coalesce(epoch_us({instant(text)})::VARCHAR, {aggregates.comparable_text(own)})"
     first = f"if({_is_container(own.text)}, left({text}, 1), {scalar})"
     key = aggregates.order_key(Sql("v['s']", TEXT), function)
     keys = f"if(v['s'] IS NULL, NULL, row({key}, v['tokens']))"

@@ -8,9 +8,9 @@ import duckdb
 
 from headrace_dscl.expressions.sql import named
 from headrace_services.warehouse import syntax
-from headrace_services.warehouse.column_types import CANONICAL
 from headrace_services.warehouse.mixed import calls, clauses, operators
 from headrace_services.warehouse.mixed.editor import Editor
+from headrace_services.warehouse.mixed.numbers import CANONICAL
 from headrace_services.warehouse.mixed.operand_types import UNKNOWN
 from headrace_services.warehouse.syntax import Tree
 
