@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace_engine.streaming.state_backend import state_table
+from headrace_engine.streaming.state_backend import run_cache, state_table
 from support.world import World, assert_accounted_for, document
 
 START = datetime(2026, 3, 1, tzinfo=UTC)
@@ -60,7 +60,7 @@ def agree(tmp_path, set_batch_bytes, monkeypatch):
         monkeypatch.setattr(state_table, "SHARD_BYTES", 150 if cramped else 2**22)
         monkeypatch.setattr(state_table, "RUNS_MAX", 3 if cramped else 8)
         for name in "_lookup_cache", "_write_cache":
-            monkeypatch.setattr(state_table, name, state_table._Cache(0 if cramped else 2**24))
+            monkeypatch.setattr(run_cache, name, run_cache._Cache(0 if cramped else 2**24))
         for module in (
             "windows.fixed.FLUSH_BYTES",
             "windows.sessions.FLUSH_BYTES",

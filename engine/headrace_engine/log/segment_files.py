@@ -218,11 +218,12 @@ def grouped(stored: Iterable[tuple[int, bytes | memoryview]]) -> list[Table]:
 
     Each table gets the column `OFFSET`.
     """
-    parts: dict[bytes, list[tuple[int, Table]]] = {}
+    decoded = []
     for start, data in stored:
         for events in batches.tables_of(data):
-            parts.setdefault(events.schema.serialize().to_pybytes(), []).append((start, events))
+            decoded.append((start, events))
             start += len(events)
+    parts = segment_layout.by_schema(decoded, lambda part: part[1])
     # The narrowest come first, so that a rare wide event finds the others in a group already.
     of_one_schema = sorted(map(_with_offsets, parts.values()), key=lambda part: part.num_columns)
     groups = segment_layout.compatible_groups(of_one_schema, _layout_of_events)

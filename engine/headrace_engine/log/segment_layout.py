@@ -148,17 +148,18 @@ def compatible_groups[T](items: Iterable[T], layout_of: Callable[[T], Layout]) -
     return [group.items for group in groups]
 
 
-def by_schema(parts: Iterable[Table]) -> dict[bytes, list[Table]]:
-    """Sort tables by their serialized schemas, which are much quicker to hash than the schemas."""
-    found: dict[bytes, list[Table]] = {}
-    for part in parts:
-        found.setdefault(part.schema.serialize().to_pybytes(), []).append(part)
+def by_schema[T](items: Iterable[T], table_of: Callable[[T], Table]) -> dict[bytes, list[T]]:
+    """Sort items by their tables' serialized schemas, which are much quicker to hash than schemas."""
+    found: dict[bytes, list[T]] = {}
+    for item in items:
+        found.setdefault(table_of(item).schema.serialize().to_pybytes(), []).append(item)
     return found
 
 
 def widened(parts: Sequence[Table]) -> Table:
     """Make one table, in order of `OFFSET`, of compatible tables whose last column that is."""
-    groups = {schema: pa.concat_tables(alike) for schema, alike in by_schema(parts).items()}
+    alike = by_schema(parts, lambda part: part)
+    groups = {schema: pa.concat_tables(own) for schema, own in alike.items()}
     if len(groups) == 1:
         (events,) = groups.values()
         return _in_order(events)

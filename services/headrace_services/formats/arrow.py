@@ -22,7 +22,7 @@ from headrace_services.formats.records import (
     InputError,
     Reject,
     Unit,
-    stamped,
+    event_table,
 )
 
 _BODY_ROWS_MAX = 10_000_000
@@ -78,7 +78,7 @@ class Arrow:
         rejects = [Reject(row, _original(content, row), why) for row, why in reasons.items()]
 
         count = content.num_rows
-        events = stamped({**columns, _ROW: tables.indices(count)}, count, arrived)
+        events = event_table({**columns, _ROW: tables.indices(count)}, count, arrived)
         events, misfits = self._as_declared(tables.without(events, reasons))
         decoded = Decoded(fields, count, rejects=sorted(rejects + misfits))
         if events.num_rows:

@@ -43,8 +43,8 @@ from headrace_services.formats.records import (
     Fields,
     Reject,
     Unit,
+    event_table,
     line_breaks,
-    stamped,
 )
 from headrace_services.formats.sections import Ahead, CsvRecords, Divider, Division, Section
 from headrace_services.formats.times import refusal
@@ -271,7 +271,7 @@ class Csv:
         for row in _totals(texts, header, columns[first_name]) if is_guessed else []:
             misfits.setdefault(row, "it is a row of totals")
 
-        table = stamped(columns, texts.num_rows, arrived)
+        table = event_table(columns, texts.num_rows, arrived)
         decoded.tables.append(with_zone(tables.without(table, misfits), self._declared))
         decoded.fields = _with_learned(decoded.fields, learned)
         return misfits

@@ -27,7 +27,7 @@ from headrace_services.formats.records import (
     InputError,
     Reject,
     Unit,
-    stamped,
+    event_table,
 )
 
 BOM = b"\xef\xbb\xbf"
@@ -66,7 +66,7 @@ class JsonLines:
             declared, reasons = declared_fields.convert(columns, own.texts, self._declared)
             own.without(reasons, decoded)
             leading = {name: declared[name] for name in self._declared.columns}
-            events = stamped(leading | columns | declared, table.num_rows, arrived)
+            events = event_table(leading | columns | declared, table.num_rows, arrived)
             if len(reasons) < table.num_rows:
                 decoded.tables.append(with_zone(tables.without(events, reasons), self._declared))
         decoded.rejects.sort()
@@ -94,7 +94,7 @@ class JsonLines:
         declared, reasons = declared_fields.convert(columns, texts, self._declared)
         if reasons:
             return None
-        fixed = stamped(declared, len(texts), arrived)
+        fixed = event_table(declared, len(texts), arrived)
         return decoded, Skimmed(lines.joined(texts), names, columns, fixed)
 
 

@@ -83,7 +83,7 @@ class Reader(Protocol):
         """
 
 
-def stamped(columns: Mapping[str, Column], count: int, arrived: int) -> Table:
+def event_table(columns: Mapping[str, Column], count: int, arrived: int) -> Table:
     """Make a table of `count` rows from these columns and the hidden column of arrival times."""
     return pa.table({**columns, tables.ARRIVED: tables.repeat(arrived, count)})
 

@@ -11,14 +11,12 @@ immutable table sorted by address, which is stored as one value of the keyed sta
 - Writes now and then merge the runs of a shard (compaction), which drops superseded and expired
   rows for good. A shard that has grown too large is split then.
 
-Only the list of runs and a cache are in memory. All state tables share that cache.
+Only the list of runs and a cache (`run_cache.py`) are in memory.
 """
 
 import itertools
-import threading
 import weakref
 from bisect import bisect_right
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -29,6 +27,7 @@ import pyarrow.compute as pc
 from headrace_engine.rows import columns, tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import State
+from headrace_engine.streaming.state_backend.run_cache import ADDRESSES, ROWS, RunCache
 
 AT = "_at"
 """The column of a row's address, from 0 to 2**62."""
@@ -47,49 +46,6 @@ RUNS_MAX = 8
 _MERGE_BYTES = 32 * 2**20
 """What one write may rewrite, beyond a few times its own size. Shards tend to fill up all at once."""
 _FOREVER = 2**63 - 1
-_ENTRY_OVERHEAD_BYTES = 2048
-
-_CacheKey = tuple[int, str, int]
-"""The number of a state table, which part of a run it is, and the id of the run."""
-_ROWS = "rows"
-_ADDRESSES = "addresses"
-
-
-class _Cache:
-    """A least-recently-used cache of tables and columns, bounded in bytes."""
-
-    def __init__(self, bytes_max: int) -> None:
-        self._free_bytes = bytes_max
-        self._items: OrderedDict[_CacheKey, tuple[Table | Column, int]] = OrderedDict()
-        # It is reentrant because a state table's finalizer may run inside any of these methods.
-        self._lock = threading.RLock()
-
-    def get(self, key: _CacheKey) -> Table | Column | None:
-        with self._lock:
-            if key not in self._items:
-                return None
-            self._items.move_to_end(key)
-            return self._items[key][0]
-
-    def put(self, key: _CacheKey, value: Table | Column) -> None:
-        with self._lock:
-            self.drop(key)
-            size_bytes = value.get_total_buffer_size() + _ENTRY_OVERHEAD_BYTES
-            self._items[key] = value, size_bytes
-            self._free_bytes -= size_bytes
-            while self._free_bytes < 0:
-                self.drop(next(iter(self._items)))
-
-    def drop(self, key: _CacheKey) -> None:
-        with self._lock:
-            _, size_bytes = self._items.pop(key, (None, 0))
-            self._free_bytes += size_bytes
-
-
-# There are two caches, as most of what is written is never looked up, and must not evict what is.
-_lookup_cache = _Cache(256 * 2**20)
-_write_cache = _Cache(16 * 2**20)
-_table_numbers = itertools.count()
 
 
 class _Run(msgspec.Struct, array_like=True):
@@ -117,16 +73,10 @@ class _Span(NamedTuple):
     stop: int
 
 
-def _evict(table_number: int, run: _Run) -> None:
-    for cache in _lookup_cache, _write_cache:
-        cache.drop((table_number, _ROWS, run.id))
-        cache.drop((table_number, _ADDRESSES, run.id))
-
-
-def _evict_all(table_number: int, shards: dict[int, list[_Run]]) -> None:
+def _evict_all(cache: RunCache, shards: dict[int, list[_Run]]) -> None:
     for runs in shards.values():
         for run in runs:
-            _evict(table_number, run)
+            cache.evict(run.id)
 
 
 class StateTable:
@@ -154,8 +104,8 @@ class StateTable:
         """What `expire` was last given."""
         self._next_expiry = -_FOREVER
         """No run can be dropped before this horizon."""
-        self._number = next(_table_numbers)
-        weakref.finalize(self, _evict_all, self._number, self._shards)
+        self._cache = RunCache()
+        weakref.finalize(self, _evict_all, self._cache, self._shards)
 
     @property
     def is_empty(self) -> bool:
@@ -275,15 +225,15 @@ class StateTable:
             superseding=_count_superseding(rows),
         )
         self._state.put(self._run_key(run), tables.pack(rows))
-        _write_cache.put((self._number, _ROWS, run.id), rows)
-        _write_cache.put((self._number, _ADDRESSES, run.id), addresses)
+        self._cache.put(ROWS, run.id, rows)
+        self._cache.put(ADDRESSES, run.id, addresses)
         self._shards[shard].append(run)
         self._next_expiry = min(self._next_expiry, run.until)
         self._save_shard(shard)
 
     def _delete_run(self, run: _Run) -> None:
         self._state.delete(self._run_key(run))
-        _evict(self._number, run)
+        self._cache.evict(run.id)
 
     def _run_key(self, run: _Run) -> str:
         return f"{self._name}/r{run.id}"
@@ -318,10 +268,10 @@ class StateTable:
             high = ordered[stop - 1].as_py()
             for run in self._shards[shard]:
                 if run.low <= high and low <= run.high:
-                    stored = self._addresses(run, _lookup_cache)
+                    stored = self._addresses(run, is_lookup=True)
                     _, indices = columns.matches(stored, ordered[first:stop])
                     if len(indices):
-                        parts.append(self._rows(run, _lookup_cache).take(indices))
+                        parts.append(self._rows(run, is_lookup=True).take(indices))
         return _read_result(parts)
 
     def between(self, low: int, high: int) -> Table | None:
@@ -351,7 +301,7 @@ class StateTable:
         runs = self._runs_between(0, _FOREVER)
         if sum(run.rows for run in runs) > most:
             return None
-        parts = [columns.contiguous(self._rows(run, _lookup_cache)[NAME]) for run in runs]
+        parts = [columns.contiguous(self._rows(run, is_lookup=True)[NAME]) for run in runs]
         return pa.concat_arrays([pa.array([], pa.string()), *parts])
 
     def first_from(self, low: int) -> int | None:
@@ -361,7 +311,7 @@ class StateTable:
             if low <= run.low:
                 best = min(best, run.low)
             elif best > low:
-                addresses = self._addresses(run, _write_cache)
+                addresses = self._addresses(run)
                 index = pc.search_sorted(addresses, pa.scalar(low)).as_py()
                 best = min(best, addresses[index].as_py())
         return best if best < _FOREVER else None
@@ -397,31 +347,21 @@ class StateTable:
         runs = (run for shard in shards for run in self._shards[shard])
         return [run for run in runs if run.low <= high and low <= run.high]
 
-    def _rows(self, run: _Run, cache: _Cache = _write_cache) -> Table:
-        """Return a run's rows. Unless the lookup cache has them, they are left in `cache`."""
-        key = self._number, _ROWS, run.id
-        rows = _lookup_cache.get(key)
-        if rows is None:
-            rows = _write_cache.get(key)
-            if rows is None:
-                (data,) = self._state.get([self._run_key(run)]).values()
-                rows = tables.unpack(data)
-            _write_cache.drop(key)
-            cache.put(key, rows)
-        return rows
+    def _rows(self, run: _Run, *, is_lookup: bool = False) -> Table:
+        def load() -> Table:
+            (data,) = self._state.get([self._run_key(run)]).values()
+            return tables.unpack(data)
 
-    def _addresses(self, run: _Run, cache: _Cache) -> Column:
+        return self._cache.get(ROWS, run.id, load, is_lookup=is_lookup)
+
+    def _addresses(self, run: _Run, *, is_lookup: bool = False) -> Column:
         """Return a run's addresses. They are cached by themselves, as most lookups find nothing."""
-        key = self._number, _ADDRESSES, run.id
-        addresses = _lookup_cache.get(key)
-        if addresses is None:
-            addresses = _write_cache.get(key)
-            if addresses is None:
-                # Adding 0 makes a copy, which does not keep the other columns in memory.
-                addresses = pc.add(columns.contiguous(self._rows(run)[AT]), 0)
-            _write_cache.drop(key)
-            cache.put(key, addresses)
-        return addresses
+
+        def load() -> Column:
+            # Adding 0 makes a copy, which does not keep the other columns in memory.
+            return pc.add(columns.contiguous(self._rows(run)[AT]), 0)
+
+        return self._cache.get(ADDRESSES, run.id, load, is_lookup=is_lookup)
 
 
 def _count_superseding(rows: Table) -> int:
