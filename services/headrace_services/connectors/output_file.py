@@ -207,7 +207,7 @@ class _Survey:
 
     def widen(self, table: Table) -> None:
         before = self.schema
-        self.schema = file_schema.widened(before, table)
+        self.schema = file_schema.extended(before, table)
         for old, new in zip(before.types, self.schema.types, strict=False):
             if old not in (new, pa.null()):
                 self.has_retyped = True

@@ -11,11 +11,11 @@ from headrace_engine.rows.uniting import unite
 EMPTY = pa.schema([])
 
 
-def widened(schema: Any, table: Table) -> Any:
+def extended(schema: Any, table: Table) -> Any:
     """Return a schema that also has a table's visible columns, and holds their values exactly.
 
     A wider type may not hold every earlier value, as a double does not hold every integer. So if a
-    type has changed, widen the schema by the earlier tables once more.
+    type has changed, extend the schema by the earlier tables once more.
     """
     types = dict(zip(schema.names, schema.types, strict=True))
     for name in tables.visible(table):
@@ -24,7 +24,7 @@ def widened(schema: Any, table: Table) -> Any:
 
 
 def conformed(table: Table, schema: Any) -> Table:
-    """Return a table with exactly the columns of a schema that was widened for it."""
+    """Return a table with exactly the columns of a schema that was extended for it."""
     given = tables.columns_of(table)
     nulls = pa.nulls(table.num_rows)
     columns = [_united(field.type, given.get(field.name, nulls)) for field in schema]

@@ -129,7 +129,7 @@ def _schema_for(batches: list[Table], earlier: bytes | None) -> Any:
     schema = tables.unpack(earlier).schema if earlier else file_schema.EMPTY
     if len(schema) > SHARED_FIELDS:  # The names of fields may be data, and have no end.
         schema = file_schema.EMPTY
-    return reduce(file_schema.widened, [*batches, *batches], schema)
+    return reduce(file_schema.extended, [*batches, *batches], schema)
 
 
 def _write(path: Path, batches: list[Table], earlier: bytes | None) -> bytes | None:
