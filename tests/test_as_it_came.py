@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from headrace_engine.log import batches, segment_layout
-from headrace_engine.rows import absence, event_json, json_parsing, lines, tables
+from headrace_engine.rows import absence, event_json, json_parsing, json_skimming, lines, tables
 from headrace_services.formats import writers
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
@@ -99,6 +99,14 @@ def test_a_segment_keeps_the_marks():
     assert written(*segment_layout.restored(whole, segment_layout.own_schemas(whole))) == spelt(
         EVENTS
     )
+
+
+@pytest.mark.parametrize("last", [{"a": None}, {}])
+def test_skimmed_fields_are_marked_only_if_one_is_absent(last):
+    events = [{"a": 1}, {"a": None}, last]
+    table = pa.table(json_skimming.parse_fields(lines.split(text_of(events)), ["a"]))
+    assert written(table) == spelt(events)
+    assert (absence.MARK in table.column_names) == (not last)
 
 
 def test_a_table_without_marks_is_written_with_all_its_nulls():

@@ -41,7 +41,7 @@ def script(db, sql):
 
 
 def refused(letters, field="id"):
-    return [letter["record"][field] for letter in letters]
+    return [letter["record"].get(field) for letter in letters]
 
 
 def as_guest(db, grants):

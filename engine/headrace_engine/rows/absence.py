@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.rows import null_marks, tables
-from headrace_engine.rows.null_marks import Entry, Kind, Path
+from headrace_engine.rows.null_marks import WRITTEN_AS_NULL, Entry, Kind, Path
 from headrace_engine.rows.tables import Column, Table
 
 type Sources = Mapping[str, tuple[str, ...] | None]
@@ -27,6 +27,7 @@ MARK = tables.HIDDEN + "nulls"
 ALL_IMPLIED = Entry(Kind.IMPLIED_WITHIN, ()).text
 """The mark of a row of which it is not known which nulls are padding."""
 _MAY_HAVE_NULL = r"(?i):\s*(null|-?nan|-?inf|[-.0-9]+e\+?[0-9]{3})"
+_NESTED = ("struct", "list", "json")
 _decode = msgspec.json.Decoder(float_hook=float).decode
 
 
@@ -38,11 +39,15 @@ def of_lines(table: Table, texts: Column, parse: Callable[[bytes], dict[str, Any
     if not may_be_padded(table):
         return table
     names = tables.visible(table)
+    entries = [(name, Entry(Kind.EXPLICIT, (name,)).text) for name in names]
+    nested = [name for name in names if tables.shape_of(table[name].type).kind in _NESTED]
 
     def mark_of(line: bytes) -> str:
-        record = parse(line)
-        own = {name: record[name] for name in names if name in record}
-        return null_marks.text_of(null_marks.explicit_nulls(own))
+        get = parse(line).get
+        mark = "".join([text for name, text in entries if get(name, "") in WRITTEN_AS_NULL])
+        for name in nested:
+            mark += null_marks.text_of(null_marks.explicit_nulls(get(name), (name,)))
+        return mark
 
     is_suspect = pc.match_substring_regex(texts, _MAY_HAVE_NULL)
     return table.append_column(MARK, _for_some(texts, is_suspect, mark_of))

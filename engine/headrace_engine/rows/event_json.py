@@ -6,7 +6,7 @@ out. An integer becomes a double beside a fraction, so every whole double is wri
 `_corrected` defines the result for one event. SQL gives the same for nearly all rows of a large table.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -19,6 +19,7 @@ from headrace_engine.rows.absence import ALL_IMPLIED, MARK, has_null_member, unm
 from headrace_engine.rows.null_marks import Entry, Kind
 from headrace_engine.rows.tables import Column, Table
 
+_ALWAYS = "true"
 _WHOLE_DOUBLE = r"\.0\b"
 _NESTED_ENTRY = '",'
 
@@ -38,7 +39,7 @@ def json_lines(events: Table) -> bytes:
     has_json = any(map(_has_json, events.schema.types))
     if is_marked or has_json:
         texts = _with_corrections(texts, marks, has_json)
-    return bytes(lines.joined(texts))
+    return b"".join(map(lines.joined, texts.chunks))
 
 
 def json_array(rows: Table) -> bytes:
@@ -73,7 +74,7 @@ def _number(text: str) -> int | msgspec.Raw:
 _decode = msgspec.json.Decoder(float_hook=_number).decode
 
 
-def _corrected(line: bytes, mark: str | None) -> bytes:
+def _corrected(line: bytes | str, mark: str | None) -> bytes:
     record = _decode(line)
     if mark is not None:
         null_marks.remove_padding(record, mark)
@@ -86,7 +87,7 @@ def _with_corrections(texts: Column, marks: Column, has_json: bool) -> Column:
     is_doubtful = pc.and_(is_doubtful.fill_null(False), pc.match_substring(texts, "null"))
     if has_json:
         is_doubtful = pc.or_(is_doubtful, pc.match_substring_regex(texts, _WHOLE_DOUBLE))
-    mask = pa.chunked_array([is_doubtful]).combine_chunks()
+    mask = is_doubtful.combine_chunks()
     doubtful = (texts.filter(mask).to_pylist(), marks.filter(mask).to_pylist())
     corrected = pa.array(map(_corrected, *doubtful, strict=True), texts.type)
     return pc.replace_with_mask(texts, mask, corrected)
@@ -97,7 +98,7 @@ def _by_sql(events: Table, marks: Column, is_marked: bool) -> Column:
 
     def is_listed(*texts: str) -> str:
         if not is_marked:
-            return "true"
+            return _ALWAYS
         tests = (f"contains(m, {quote(text)})" for text in (ALL_IMPLIED, *texts))
         return f"(m IS NULL OR {' OR '.join(tests)})"
 
@@ -108,9 +109,9 @@ def _by_sql(events: Table, marks: Column, is_marked: bool) -> Column:
         path = null_marks.path_text((name,))
         nested = (path.removesuffix("]\n") + ",", Entry(Kind.IMPLIED_WITHIN, (name,)).text)
         value = _value_sql(f"c{index}", events[name].type, is_listed(*nested))
-        members.append(_member_sql(name, value, is_listed(path)))
-    sql = f"SELECT {_object_sql(members)} || chr(10) AS j FROM t"
-    return duck.query(sql, columns)["j"].cast(pa.large_binary()).combine_chunks()
+        members.append(_Member(name, value, is_listed(path)))
+    sql = f"SELECT {_object_sql(members, '\n')} AS j FROM t"
+    return duck.query(sql, columns)["j"]
 
 
 def _value_sql(sql: str, arrow: Any, has_nulls: str, depth: int = 0) -> str:
@@ -123,7 +124,7 @@ def _value_sql(sql: str, arrow: Any, has_nulls: str, depth: int = 0) -> str:
         members = []
         for number, field in enumerate(arrow, 1):
             value = _value_sql(f"struct_extract_at({sql}, {number})", field.type, has_nulls, depth)
-            members.append(_member_sql(field.name, value, has_nulls))
+            members.append(_Member(field.name, value, has_nulls))
         return f"CASE WHEN {sql} IS NOT NULL THEN {_object_sql(members)} END"
     text = jsonrows.json_text_sql(sql, arrow, depth)
     if pa.types.is_floating(arrow):
@@ -132,11 +133,21 @@ def _value_sql(sql: str, arrow: Any, has_nulls: str, depth: int = 0) -> str:
     return text
 
 
-def _member_sql(name: str, value: str, has_null: str) -> str:
-    """Return SQL for a name and its value. It is NULL if the member is to be left out."""
-    label = quote(msgspec.json.encode(name).decode() + ":")
-    return f"{label} || coalesce({value}, CASE WHEN {has_null} THEN 'null' END)"
+class _Member(NamedTuple):
+    """SQL for one member of an object."""
+
+    name: str
+    text: str
+    has_null: str
+    """The condition for writing it if it is null."""
 
 
-def _object_sql(members: list[str]) -> str:
-    return f"concat('{{', concat_ws(',', {', '.join(members or ['NULL'])}), '}}')"
+def _object_sql(members: list[_Member], terminator: str = "") -> str:
+    if all(member.has_null == _ALWAYS for member in members):
+        return jsonrows.object_sql({name: text for name, text, _ in members}, terminator)
+    pairs = (
+        f"{quote(msgspec.json.encode(name).decode() + ':')} "
+        f"|| coalesce({text}, CASE WHEN {has_null} THEN 'null' END)"
+        for name, text, has_null in members
+    )
+    return f"concat('{{', concat_ws(',', {', '.join(pairs)}), {quote('}' + terminator)})"

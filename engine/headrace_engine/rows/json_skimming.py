@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from headrace_engine.rows import absence, lines, tables
 from headrace_engine.rows.json_parsing import fields_of
-from headrace_engine.rows.tables import Column
+from headrace_engine.rows.tables import Column, Table
 
 _SKIMMED_LINE_BYTES = 2**14
 """A line of this size cannot have too many fields, nor be nested too deeply to parse."""
@@ -43,10 +43,35 @@ def parse_fields(texts: Column, names: Collection[str]) -> dict[str, Column] | N
         ]
     except ValueError, RecursionError:
         return None
-    parse = msgspec.json.Decoder(_some_fields(tuple(ordered))).decode
-    table = absence.of_lines(tables.concat(blocks).combine_chunks(), texts, parse)
+    table = tables.concat(blocks).combine_chunks()
+    if _needs_marks(table, texts):
+        table = absence.of_lines(
+            table, texts, msgspec.json.Decoder(_some_fields(tuple(ordered))).decode
+        )
     columns = tables.columns_of(table)
     return {name: values for name, values in columns.items() if values.null_count < len(values)}
+
+
+def _needs_marks(table: Table, texts: Column) -> bool:
+    """Return False if all the nulls of a table are explicit, and no column of it is to be left out."""
+    names = tuple(name for name in table.column_names if table[name].null_count)
+    is_left_out = any(table[name].null_count == len(table) for name in names)
+    if is_left_out or any(map(absence.has_null_member, table.columns)):
+        return True
+    if names:
+        try:
+            msgspec.json.Decoder(_all_fields(names)).decode_lines(lines.joined(texts))
+        except msgspec.ValidationError:
+            return True
+    return False
+
+
+@lru_cache(64)
+def _all_fields(names: tuple[str, ...]) -> Any:
+    """Return the type of a record that must have all these fields."""
+    attributes = {f"f{index}": name for index, name in enumerate(names)}
+    fields = [(attribute, msgspec.Raw) for attribute in attributes]
+    return msgspec.defstruct("Record", fields, rename=attributes, gc=False)
 
 
 @lru_cache(64)

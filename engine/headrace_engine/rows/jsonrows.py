@@ -65,11 +65,11 @@ def json_text_sql(sql: str, arrow: Any, depth: int = 0) -> str:
             field.name: json_text_sql(f"struct_extract_at({sql}, {number})", field.type, depth)
             for number, field in enumerate(arrow, 1)
         }
-        return f"CASE WHEN {sql} IS NOT NULL THEN {_object_sql(members)} END"
+        return f"CASE WHEN {sql} IS NOT NULL THEN {object_sql(members)} END"
     return f"CAST({sql} AS VARCHAR)"
 
 
-def _object_sql(members: dict[str, str], terminator: str = "") -> str:
+def object_sql(members: dict[str, str], terminator: str = "") -> str:
     """Return SQL for the text of an object, given SQL for the JSON text of each member."""
     parts = [quote("{")]
     for index, (name, text) in enumerate(members.items()):
@@ -144,7 +144,7 @@ def _objects_by_sql(table: Table, names: list[str], terminator: str) -> bytes:
     members = {
         name: json_text_sql(f"c{index}", table[name].type) for index, name in enumerate(names)
     }
-    sql = f"SELECT {_object_sql(members, terminator)} AS j FROM t"
+    sql = f"SELECT {object_sql(members, terminator)} AS j FROM t"
     texts = duck.query(sql, columns or {"c": table[0]})["j"]
     # DuckDB's chunks are fresh, so the text of each starts its buffer.
     return b"".join(

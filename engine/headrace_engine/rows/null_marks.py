@@ -15,7 +15,7 @@ import msgspec
 type Path = tuple[str | int, ...]
 """The names of members and the indices of items that lead from an event to a value."""
 
-_WRITTEN_AS_NULL = (None, math.inf, -math.inf)
+WRITTEN_AS_NULL = (None, math.inf, -math.inf)
 
 
 class Kind(StrEnum):
@@ -55,7 +55,7 @@ def entries_of(mark: str) -> frozenset[Entry]:
     return frozenset(Entry(Kind(line[0]), tuple(msgspec.json.decode(line[1:]))) for line in lines)
 
 
-def explicit_nulls(value: Any, path: Path = ()) -> Iterator[Entry]:
+def explicit_nulls(value: Any, path: Path) -> Iterator[Entry]:
     """Yield an entry for each null member within a JSON value, which is at that path.
 
     Infinity counts, as it is written as null.
@@ -64,7 +64,7 @@ def explicit_nulls(value: Any, path: Path = ()) -> Iterator[Entry]:
     while pending:
         path, value = pending.pop()
         for step, inner in _steps(value):
-            if inner in _WRITTEN_AS_NULL and type(step) is str:
+            if inner in WRITTEN_AS_NULL and type(step) is str:
                 yield Entry(Kind.EXPLICIT, (*path, step))
             elif type(inner) in (dict, list):
                 pending.append(((*path, step), inner))
