@@ -15,10 +15,19 @@ class WorkerPool:
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(WORKERS, "worker")
+        self._unfinished: set[asyncio.Future[Any]] = set()
+
+    @property
+    def is_saturated(self) -> bool:
+        """Whether a new job would have to wait behind several others."""
+        return len(self._unfinished) > 3 * WORKERS
 
     def run[T](self, job: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Run a job on a worker thread."""
-        return asyncio.get_running_loop().run_in_executor(self._executor, job, *args)
+        future = asyncio.get_running_loop().run_in_executor(self._executor, job, *args)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
 
     async def run_sized[T](self, size_bytes: int, job: Callable[..., T], *args: Any) -> T:
         """Run a job whose cost follows its size. A small job runs inline, as a handover costs more."""

@@ -1,19 +1,20 @@
 """Lets many pipelines read one stream in the same large batches, as a database's shared scan does.
 
-A batch has a fixed cost for each pipeline, but its events are in memory only once. So the more
-pipelines read a stream in bulk, the larger their batches should be. They should also end at the same
-offsets, because pipelines can share a result only if they have the same rows (`rows/sharing.py`).
+A batch has a fixed cost for each pipeline and each stateful stage, but its events are in memory only
+once. So the more of those read a stream in bulk, the larger the batches should be. They should also
+end at the same offsets, as only the same rows let pipelines share a result (`rows/sharing.py`).
 
 Nothing here is stored, and no reader waits for another. One that falls too far behind reads from the
 store, in batches of the usual size.
 """
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 from headrace_engine.log.cache import Batch
 
-_READERS_PER_SCALE = 8
+_WEIGHT_PER_SCALE = 8
 _SCALE_MAX = 4
 _HELD_BYTES_PER_SCALE = 24 * 2**20
 _HELD_BATCHES = 4096
@@ -25,6 +26,7 @@ class SharedScan:
 
     def __init__(self) -> None:
         self._offsets: dict[Hashable, int] = {}
+        self._weight = 0
         self._held: list[Batch] = []
         self._held_bytes = 0
         self._boundaries: deque[int] = deque(maxlen=_BOUNDARIES)
@@ -32,8 +34,13 @@ class SharedScan:
 
     @property
     def scale(self) -> int:
-        """How many times the usual size a batch may be, for this many readers."""
-        return min(max(len(self._offsets) // _READERS_PER_SCALE, 1), _SCALE_MAX)
+        """How many times the usual size a batch may be, for the weight of these readers."""
+        return min(max(self._weight // _WEIGHT_PER_SCALE, 1), _SCALE_MAX)
+
+    @property
+    def has_many_readers(self) -> bool:
+        """Whether there are enough readers to keep the workers busy with one batch each."""
+        return len(self._offsets) >= 2 * _WEIGHT_PER_SCALE
 
     def scale_at(self, offset: int) -> int:
         """Return the same for a batch that starts at an offset. Only held events are shared."""
@@ -51,13 +58,21 @@ class SharedScan:
             self._held_bytes += batch.table.get_total_buffer_size()
             self._release()
 
-    def advance(self, reader: Hashable, offset: int) -> None:
-        """Record the offset of a reader's next event. A new reader joins the scan."""
+    @contextmanager
+    def reading(self, reader: Hashable, offset: int, weight: int) -> Iterator[None]:
+        """Count a reader for as long as it reads. `weight` is how many fixed costs its batch has."""
         self._offsets[reader] = offset
-        self._release()
+        self._weight += weight
+        try:
+            yield
+        finally:
+            del self._offsets[reader]
+            self._weight -= weight
+            self._release()
 
-    def leave(self, reader: Hashable) -> None:
-        self._offsets.pop(reader, None)
+    def advance(self, reader: Hashable, offset: int) -> None:
+        """Record the offset of a reader's next event."""
+        self._offsets[reader] = offset
         self._release()
 
     def add_boundary(self, offset: int) -> None:

@@ -29,11 +29,11 @@ from weakref import WeakValueDictionary
 import pyarrow as pa
 from msgspec import Struct
 
-from headrace_dscl.shapes import JSON, TEXT
-from headrace_engine.incidents import Incidents
+from headrace_engine.incidents import SEGMENT_DAMAGED, Incidents
 from headrace_engine.log import batches, segment_reading
 from headrace_engine.log.batches import EncodedBatch, Wanted
 from headrace_engine.log.cache import AppendCache, Batch, ReadCache, gather
+from headrace_engine.log.dead_letters import dead_letters as dead_letters
 from headrace_engine.log.metadata import LogMetadata
 from headrace_engine.log.segments import Segments
 from headrace_engine.log.shared_scan import SharedScan
@@ -56,8 +56,6 @@ BATCH_ROWS_MAX = 2**18
 BATCH_BYTES_MAX = 8 * 2**20
 _READERS_GRACE_S = 0.5
 _DEMAND_LASTS_S = 2.0
-SEGMENT_DAMAGED = "headrace.segment-damaged"
-_DEAD_LETTER_COLUMNS = "id", "stream", "run", "activity", "reason", "record"
 
 
 class Growth(Struct):
@@ -160,6 +158,8 @@ class Stream:
         """The offset of the reader that is furthest ahead, or None if there has been no reader."""
         self._reader_advanced = Condition()
         self.shared_scan = SharedScan()
+        self._measured_span = 0, 0
+        self._measured_bytes = 0
 
     def append(self, events: EncodedBatch) -> None:
         """Append events. Readers see them at once, and they commit with the next transaction."""
@@ -221,8 +221,12 @@ class Stream:
         scale = self.shared_scan.scale_at(start)
         if self.head.end_offset - start >= BATCH_ROWS_MAX * scale:
             return True
-        unread = takewhile(lambda batch: batch.start >= start, reversed(newest))
-        return sum(batch.table.nbytes for batch in unread) >= BATCH_BYTES_MAX * scale
+        span = start, self.head.end_offset
+        if span != self._measured_span:  # Many readers ask about the same events.
+            unread = takewhile(lambda batch: batch.start >= start, reversed(newest))
+            self._measured_bytes = sum(batch.table.nbytes for batch in unread)
+            self._measured_span = span
+        return self._measured_bytes >= BATCH_BYTES_MAX * scale
 
     def _newest(self) -> Sequence[Batch]:
         """Return the newest batches, as far back as they are in memory."""
@@ -401,18 +405,3 @@ def _decoded(stored: Iterable[BatchRecord], wanted: Wanted) -> list[Batch]:
             found.append(Batch(start, table, parsed))
             start += table.num_rows
     return found
-
-
-def dead_letters(letters: Sequence[Mapping[str, Any]], arrived: int) -> Table:
-    """Return events for the stream of dead letters, with the arrival time `arrived` in microseconds.
-
-    A letter's `record` is the rejected row, or the text that could not be parsed. Every other field
-    is text.
-    """
-    given_names = [name for letter in letters for name in letter]
-    columns = {}
-    for name in dict.fromkeys([*_DEAD_LETTER_COLUMNS, *given_names]):
-        values = [letter.get(name) for letter in letters]
-        columns[name] = tables.column_of(values, JSON if name == "record" else TEXT)
-    columns[tables.ARRIVED] = tables.repeat(arrived, len(letters))
-    return pa.table(columns)

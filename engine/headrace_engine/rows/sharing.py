@@ -33,6 +33,10 @@ class ByValue(Struct, frozen=True):
     table: Table
 
 
+class Holder:
+    """The base of a result that keeps columns in its attributes, so that their memory is counted."""
+
+
 class _Entry(Struct):
     """A result, with the arguments whose buffers identify it."""
 
@@ -166,6 +170,8 @@ def _roots(value: Any) -> Iterator[Any]:
                 yield from (_root(buffer) for buffer in chunk.buffers() if buffer is not None)
         case pa.Table():
             yield from _roots(tuple(value.columns))
+        case Holder():
+            yield from _roots(tuple(vars(value).values()))
         case tuple():
             for item in value:
                 yield from _roots(item)

@@ -121,7 +121,8 @@ class PipelineDriver:
             return
         self._check_inherited_state()
         tracker = self._run.tracker
-        scan = self._planner.sharing_scan() if self._sizer.is_unlimited else nullcontext()
+        weight = max(len(self._chain.stateful), 1)
+        scan = self._planner.sharing_scan(weight) if self._sizer.is_unlimited else nullcontext()
         with self._inherited.lock(), scan:
             tracker.busy += 1
             tracker.pipelines.add(self)

@@ -38,6 +38,7 @@ _BULK_ROWS = 8192
 _LOADED_BULK_ROWS = 512
 """The same for a file or a pipe, of which a chunk of wide events has few."""
 _LINGER_S = 0.15
+_LINGERS_MAX = 16
 _DEFERRING_ROWS = 2**15
 _DEFERRING_BATCHES = 6
 
@@ -205,19 +206,16 @@ class BatchPlanner:
         """The scan that the pipeline is part of. It is alone in one until it joins the stream's."""
 
     @contextmanager
-    def sharing_scan(self) -> Iterator[None]:
+    def sharing_scan(self, weight: int) -> Iterator[None]:
         """Read in the same batches as the other pipelines on the stream that do this."""
         self._scan = self._stream.shared_scan
-        self._scan.advance(self, self._offset)
-        try:
+        with self._scan.reading(self, self._offset, weight):
             yield
-        finally:
-            self._scan.leave(self)
 
     @property
     def is_one_of_many(self) -> bool:
-        """Whether so many pipelines share the scan that their batches are larger than usual."""
-        return self._scan.scale > 1
+        """Whether so many pipelines share the scan that they keep the workers busy."""
+        return self._scan.has_many_readers
 
     @property
     def backlog(self) -> int:
@@ -287,7 +285,9 @@ class BatchPlanner:
         quiet_s = self._loop.time() - self._quiet_since
         self.cancel_timer()
         self._is_timer_due = False
-        is_sustained = self._was_bulk and quiet_s < self._linger_s
+        # Many pipelines may themselves have kept the stream's writer from the workers.
+        gap_max_s = self._linger_s * (_LINGERS_MAX if self.is_one_of_many else 1)
+        is_sustained = self._was_bulk and quiet_s < gap_max_s
         if is_sustained and self._is_bulk(self.backlog) and not self._calls_services:
             await self._linger()
         while self._engine.disk_is_low():
@@ -301,7 +301,12 @@ class BatchPlanner:
 
     @property
     def _linger_s(self) -> float:
-        return _LINGER_S * self._scan.scale
+        """How long to wait for more events. Many pipelines wait longer for those of a file."""
+        return _LINGER_S * (self._scan.scale if self._is_still_loading(self._stream) else 1)
+
+    def _is_contended(self) -> bool:
+        """Whether the pipelines of the scan keep the workers busy, so that a batch would only queue."""
+        return self.is_one_of_many and self._engine.log.workers.is_saturated
 
     async def _linger(self) -> None:
         """Wait briefly for a full batch. While events keep coming in bulk, more are likely to follow."""
@@ -313,9 +318,13 @@ class BatchPlanner:
 
         self._stream.conditions.add(self._input_changed)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._linger_s):
-                    await self._input_changed.wait_for(is_full, self._context.scope)
+            for _ in range(_LINGERS_MAX):
+                was_contended = self._is_contended()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._linger_s):
+                        await self._input_changed.wait_for(is_full, self._context.scope)
+                if is_full() or not (was_contended or self._is_contended()):
+                    break
         finally:
             self._stream.conditions.discard(self._input_changed)
 

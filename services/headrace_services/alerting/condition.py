@@ -7,18 +7,19 @@ A row for which the condition holds is called hot. Each key is in one of three s
     firing     since a hot row that came at least `for` after the first; the alert's id is stored too
 
 A firing key resolves at a row that is not hot and clears it, or when the hot row that its state
-rests on is retracted. Most rows belong to inactive keys and are not hot. Only the rows of the other
-keys are looked at, and they are found in an index that rules share. So a rule costs what concerns it.
+rests on is retracted. Most rows belong to inactive keys and are not hot. Those change nothing and
+are not looked at. The others are found in an index that rules share, so a rule costs what concerns it.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node
-from headrace_engine.rows import columns, tables
+from headrace_engine.rows import columns, tables, taking
 from headrace_engine.rows.tables import ARRIVED, IDENTITY, Column, Table
 from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
 from headrace_engine.streaming.state_backend.revisions import revisable
@@ -30,7 +31,7 @@ from headrace_services.alerting.events import (
     new_alert_id,
     remembered_columns,
 )
-from headrace_services.alerting.key_index import KeyIndex, key_index
+from headrace_services.alerting.key_index import KeyIndex, batch_keys, key_index
 from headrace_services.alerting.order import OrderFilter, is_outdated, unusable_times
 from headrace_services.alerting.rule import AlertRule
 from headrace_services.stages.keys import inputs_of, times_us
@@ -39,7 +40,20 @@ _SCAN_KEYS_PER_ROW = 4
 """Up to this many stored keys for each row, scanning them all costs less than a lookup a row."""
 _FEW_ROWS = 64
 """Following so many rows one by one costs less than finding those that matter."""
+_LOOKAHEAD = 4
 _INACTIVE = None, None
+
+
+class _Result(NamedTuple):
+    """What the state machine has made of some rows."""
+
+    before: dict[str, KeyState]
+    after: dict[str, KeyState]
+    changed: dict[str, int]
+    """For each key whose state has changed, the last row that changed it."""
+    transitions: list[Transition]
+    left_active: list[int]
+    """The rows after which their key was active, so that its next row matters."""
 
 
 class ConditionAlert(Machine):
@@ -92,39 +106,38 @@ class ConditionAlert(Machine):
         if self._active.is_empty and not _has_true(inputs["hot"]):
             return []
 
-        indices, keys, relevant = self._relevant_rows(inputs, is_counted)
-        if not indices:
-            return []
-        before = self._active.find(set(keys))
-        after = dict(before)
-        transitions, changed = self._apply_rows(after, keys, relevant, indices, moment)
-        if not changed:
-            return []
-
-        active = {key: after[key] for key in changed if key in after}
-        ended = [key for key in changed if key in before and key not in after]
-        rests_on = self._retractable(batch, [changed[key] for key in active])
-        self._active.update(active, ended, rests_on)
-        return transitions
-
-    def _relevant_rows(
-        self, inputs: Table, is_counted: Column
-    ) -> tuple[Sequence[int], list[str], Table]:
-        """Return the indices, keys and inputs of rows that count, with all that may change a state."""
         if inputs.num_rows <= _FEW_ROWS and not is_counted.false_count:
-            return range(inputs.num_rows), columns.keys_of(inputs).to_pylist(), inputs
-        index = key_index(inputs)
-        found = self._may_change_state(index, pc.indices_nonzero(_is_hot(inputs)))
-        found = found.filter(is_counted.take(found))
-        return found.to_pylist(), index.keys.take(found).to_pylist(), inputs.take(found)
+            keys = columns.keys_of(inputs).to_pylist()
+            result = self._apply_rows(keys, inputs, range(inputs.num_rows), moment)
+        else:
+            result = self._apply_relevant_rows(inputs, is_counted, moment)
 
-    def _may_change_state(self, index: KeyIndex, hot_rows: Column) -> Column:
-        """Return the indices of the rows whose key may have a state, or has a hot row in this batch."""
-        count = len(index.keys)
-        active_keys = self._active.keys(_SCAN_KEYS_PER_ROW * count)
-        if active_keys is None:
-            return tables.indices(count)
-        return index.rows_of(pa.concat_arrays([active_keys, index.keys.take(hot_rows)]))
+        before, after, changed = result.before, result.after, result.changed
+        if changed:
+            active = {key: after[key] for key in changed if key in after}
+            ended = [key for key in changed if key in before and key not in after]
+            rests_on = self._retractable(batch, [changed[key] for key in active])
+            self._active.update(active, ended, rests_on)
+        return result.transitions
+
+    def _apply_relevant_rows(self, inputs: Table, is_counted: Column, moment: Moment) -> _Result:
+        """Run the state machine over the rows that count and are hot, or whose key is active."""
+        keys = batch_keys(inputs)
+
+        def apply(rows: Column) -> _Result:
+            own_keys = keys.take(rows).to_pylist()
+            return self._apply_rows(own_keys, taking.take(inputs, rows), rows.to_pylist(), moment)
+
+        active_keys = self._active.keys(_SCAN_KEYS_PER_ROW * len(keys))
+        if active_keys is None or len(keys) <= _FEW_ROWS or not is_counted.true_count:
+            return apply(pc.indices_nonzero(is_counted))
+
+        index = key_index(keys, is_counted)
+        rows = _likely_rows(inputs, is_counted, index, index.first_rows(active_keys))
+        result = apply(rows)
+        needed = index.next_rows(pa.array(result.left_active, pa.int64()))
+        missed = needed.filter(pc.invert(columns.among(needed, rows)))
+        return apply(_union(rows, index.rows_like(missed))) if len(missed) else result
 
     def _retractable(self, batch: Batch, row_indices: list[int]) -> Table | None:
         """If the batch's rows may be retracted, return what a state must keep of each of these."""
@@ -135,17 +148,11 @@ class ConditionAlert(Machine):
         return pa.table(kept).take(pa.array(row_indices, pa.int64()))
 
     def _apply_rows(
-        self,
-        states: dict[str, KeyState],
-        keys: list[str],
-        inputs: Table,
-        indices: Sequence[int],
-        moment: Moment,
-    ) -> tuple[list[Transition], dict[str, int]]:
-        """Run the state machine over some rows of a batch, updating `states` in place.
-
-        Return the transitions, and for each key that has changed, the last row that changed it.
-        """
+        self, keys: list[str], inputs: Table, indices: Sequence[int], moment: Moment
+    ) -> _Result:
+        """Run the state machine over some rows of a batch. Nothing is stored."""
+        before = self._active.find(set(keys)) if keys else {}
+        states = dict(before)
         hots = _is_hot(inputs).to_pylist()
         clears = inputs["clear"].to_pylist() if self._rule.clear else [h is False for h in hots]
         times = times_us(inputs).to_pylist()
@@ -154,6 +161,7 @@ class ConditionAlert(Machine):
 
         transitions = []
         changed = {}
+        left_active = []
         rows = zip(indices, keys, hots, clears, times, arrivals, strict=True)
         for index, key, hot, clear, time_us, arrived_us in rows:
             previous = states.get(key, _INACTIVE)
@@ -161,6 +169,7 @@ class ConditionAlert(Machine):
             if since_us is not None and time_us < since_us:
                 # A state may outlive its key's newest time, as when rules are reordered.
                 if self._rule.time and is_outdated(time_us, arrived_us, since_us):
+                    left_active.append(index)
                     continue
                 since_us = time_us
             if hot and not alert_id:
@@ -182,7 +191,9 @@ class ConditionAlert(Machine):
                     del states[key]
                 else:
                     states[key] = since_us, alert_id
-        return transitions, changed
+            if since_us is not None:
+                left_active.append(index)
+        return _Result(before, states, changed, transitions, left_active)
 
     def _retract(self, gone: Table, moment: Moment) -> Table | None:
         """End each state that rests on a retracted row, and return the resolves."""
@@ -195,6 +206,26 @@ class ConditionAlert(Machine):
             for alert_id in (ids or "").split()
         ]
         return build_events(self._rule, transitions, columns.unwrap(ended), moment)
+
+
+def _likely_rows(inputs: Table, is_counted: Column, index: KeyIndex, first_rows: Column) -> Column:
+    """Return the hot rows and `first_rows`, and after each the next few of its key until one clears."""
+    is_hot = columns.contiguous(_is_hot(inputs))
+    clears = pc.invert(is_hot)
+    if "clear" in inputs.column_names:
+        clears = pc.and_(clears, columns.contiguous(inputs["clear"]).cast(pa.bool_()))
+    hot_rows = pc.indices_nonzero(pc.and_(is_hot, is_counted)).cast(pa.int64())
+    found = [pa.concat_arrays([hot_rows, first_rows])]
+    for _ in range(_LOOKAHEAD):
+        unsettled = found[-1].filter(pc.invert(clears.take(found[-1])).fill_null(True))
+        if not len(unsettled):
+            break
+        found.append(index.next_rows(unsettled))
+    return _union(*found)
+
+
+def _union(*rows: Column) -> Column:
+    return pc.unique(pa.concat_arrays(rows)).sort()
 
 
 def _has_true(values: Column) -> bool:

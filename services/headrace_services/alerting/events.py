@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from headrace_dscl.durations import format_duration
 from headrace_dscl.messages import fill, names_in
-from headrace_engine.rows import columns, jsonrows, tables
+from headrace_engine.rows import columns, jsonrows, tables, taking
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Moment
 from headrace_engine.streaming.drafts import Draft
@@ -114,7 +114,7 @@ def _take(rows: Table, row_indices: Sequence[int]) -> Table:
     if len(row_indices) == 1 and ARRIVED in rows.column_names:
         return rows.slice(row_indices[0], 1)  # The usual case, and far quicker than `take`.
     indices = pa.array(row_indices, pa.int64())
-    return tables.with_column(rows.take(indices), ARRIVED, indices)
+    return tables.with_column(taking.take(rows, indices), ARRIVED, indices)
 
 
 def _iso_times(times_us: Sequence[int]) -> Column:

@@ -14,11 +14,12 @@ import msgspec
 import pyarrow.compute as pc
 
 from headrace_engine.rows import columns, tables
+from headrace_engine.rows.sharing import shared
 from headrace_engine.rows.tables import AS_OF, Column, Table
 from headrace_engine.stages import State
 from headrace_engine.storage.keys import StateKey
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
-from headrace_services.stages.watermarks import NEVER
+from headrace_services.stages.watermarks import NEVER, span_of
 
 _LOG_ENTRIES_MAX = 16
 _LOG_BYTES_MAX = 16 * 2**20
@@ -74,12 +75,15 @@ class NewestTimes:
         """
         found = []
         bounds_us = [entry.greatest_us for entry in self._log]
-        keys = _keys_before(rows, bounds_us[0] if bounds_us else self.greatest_us)
-        if len(keys) and (compacted := self._table.find(columns.hashes(keys))):
-            found.append(compacted.select([NAME, AS_OF]))
+        oldest_us = span_of(rows[AS_OF]).least
+        table_bound_us = bounds_us[0] if bounds_us else self.greatest_us
+        if oldest_us < table_bound_us:
+            keys = _keys_before(rows, table_bound_us)
+            if compacted := self._table.find(columns.hashes(keys)):
+                found.append(compacted.select([NAME, AS_OF]))
         for bound_us, logged in zip(bounds_us, self._log_rows, strict=True):
-            keys = _keys_before(rows, bound_us)
-            if len(keys):
+            if oldest_us < bound_us:
+                keys = _keys_before(rows, bound_us)
                 found.append(logged.filter(columns.among(logged[NAME], keys)))
         return found
 
@@ -123,6 +127,7 @@ class NewestTimes:
         return f"{self._manifest_key}/{index}"
 
 
+@shared
 def _keys_before(rows: Table, time_us: int) -> Column:
     """Return the keys of the rows that are older than a time."""
     return rows[NAME].filter(pc.less(rows[AS_OF], time_us))

@@ -11,6 +11,7 @@ time falls somewhere are followed row by row in Python.
 """
 
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -24,11 +25,11 @@ from headrace_engine.storage.keys import StateTableName
 from headrace_engine.streaming.observer_operator import NOTES
 from headrace_engine.streaming.state_backend.state_table import NAME
 from headrace_engine.system_clock import AHEAD_MAX_US
-from headrace_services.alerting.key_index import key_index
+from headrace_services.alerting.key_index import batch_keys, encoded
 from headrace_services.alerting.newest_times import NewestTimes
 from headrace_services.alerting.rule import AlertRule
 from headrace_services.stages.keys import times_us
-from headrace_services.stages.watermarks import NEVER, unusable
+from headrace_services.stages.watermarks import NEVER, span_of, unusable
 
 # The verdicts on a row.
 _COUNTS = 0
@@ -40,6 +41,8 @@ _DAY_US = 86_400_000_000
 _YEAR_US = 366 * _DAY_US
 _FEW_LATE_ROWS = 4
 """If fewer than one row in this many is late, it pays to set aside the keys that have none."""
+_repeated = lru_cache(maxsize=8, typed=True)(tables.repeat)
+"""Rules share a result only if they compute it from the same buffers, constant columns included."""
 
 
 def is_outdated(time_us: int, arrived_us: int, newest_us: int) -> bool:
@@ -98,30 +101,25 @@ class _TimeCheck:
     def _judge_all(self, rows: Table, moment: Moment) -> Column:
         self._newest.expire(moment.now_us)
         is_future = self._find_future(rows)
-        verdicts = pc.if_else(is_future, _FROM_FUTURE, _COUNTS)
-        rows = rows.append_column("index", tables.indices(rows.num_rows))
         if is_future.true_count:
             rows = rows.filter(pc.invert(is_future))
         if not rows.num_rows:
-            return verdicts
+            return _repeated(_FROM_FUTURE, len(is_future))
 
         too_old, corrections = self._find_too_old(rows)
         if not moment.is_last:
             # A key's last record wins, so the corrections override the rows that were outdated.
             newest = tables.concat([_last_of_each_key(rows[NAME], rows[AS_OF]), corrections])
             self._newest.record(newest, until_us=moment.now_us + moment.revisable_us)
-        if len(too_old):
-            is_old = columns.among(tables.indices(len(verdicts)), too_old)
-            verdicts = pc.if_else(is_old, _TOO_OLD, verdicts)
-        return verdicts
+        return _verdicts(is_future, too_old)
 
     def _find_future(self, rows: Table) -> Column:
         """Return whether each row is from the far future, and advance the stream's newest time."""
         stream_us = self._newest.stream_us
-        greatest_us = max(stream_us, pc.max(rows[AS_OF]).as_py())
-        if greatest_us <= pc.min(rows[ARRIVED]).as_py() + _DAY_US:
+        greatest_us = max(stream_us, span_of(rows[AS_OF]).greatest)
+        if greatest_us <= span_of(rows[ARRIVED]).least + _DAY_US:
             self._newest.stream_us = greatest_us
-            return tables.repeat(False, rows.num_rows)
+            return _repeated(False, rows.num_rows)
 
         is_future = []
         values = (rows[name].to_pylist() for name in (AS_OF, ARRIVED, "exempt"))
@@ -136,18 +134,30 @@ class _TimeCheck:
         return pa.array(is_future, pa.bool_())
 
     def _find_too_old(self, rows: Table) -> tuple[Column, Table]:
-        """Return the `index` of each row that is too old, and the newest time after the batch of
+        """Return the index of each row that is too old, and the newest time after the batch of
         each key whose last row may not be its newest."""
         seen = rows.select([NAME, AS_OF])
         stored = tables.concat([seen.schema.empty_table(), *self._newest.lookup(seen)])
         given = (rows[name] for name in (NAME, AS_OF, ARRIVED, "may_be_old"))
-        places, newest = _outdated_rows(ByValue(stored), self._newest.greatest_us, *given)
-        return rows["index"].take(places), newest
+        return _outdated_rows(ByValue(stored), self._newest.greatest_us, *given)
+
+
+@shared
+def _verdicts(is_future: Column, too_old: Column) -> Column:
+    """`too_old` has indices among the rows that are not from the future."""
+    verdicts = pc.if_else(is_future, _FROM_FUTURE, _COUNTS)
+    if not len(too_old):
+        return verdicts
+    indices = pc.indices_nonzero(pc.invert(is_future)).take(too_old).cast(pa.int64())
+    old = pc.scatter(tables.repeat(_TOO_OLD, len(indices)), indices, max_index=len(verdicts) - 1)
+    return pc.coalesce(old, verdicts)
 
 
 @shared
 def _last_of_each_key(keys: Column, times: Column) -> Table:
-    return pa.table({NAME: keys, AS_OF: times}).filter(columns.is_last(keys))
+    indices = tables.indices(len(keys))
+    is_last = pc.equal(indices, columns.last_by(indices, encoded(keys).indices))
+    return pa.table({NAME: keys, AS_OF: times}).filter(is_last)
 
 
 @shared
@@ -267,7 +277,7 @@ class OrderFilter:
         The rows in `outcome.refused` do not count either.
         """
         inputs = batch.inputs
-        is_usable = tables.repeat(True, inputs.num_rows)
+        is_usable = _repeated(True, inputs.num_rows)
         if outcome.refused:
             is_usable = pc.invert(tables.index_mask(inputs, outcome.refused))
         if self.must_judge(inputs.column_names):
@@ -287,9 +297,9 @@ class OrderFilter:
 
     def _judge(self, inputs: Table, is_usable: Column, moment: Moment) -> Column:
         """Return a verdict for each row: first by its window's time, then by the alert's `time`."""
-        none = tables.repeat(False, inputs.num_rows)
-        common = {NAME: key_index(inputs).keys, ARRIVED: inputs[ARRIVED]}
-        verdicts = tables.repeat(_COUNTS, inputs.num_rows)
+        none = _repeated(False, inputs.num_rows)
+        common = {NAME: batch_keys(inputs), ARRIVED: inputs[ARRIVED]}
+        verdicts = _repeated(_COUNTS, inputs.num_rows)
         is_window = none
         if AS_OF in inputs.column_names:
             is_window = columns.contiguous(pc.is_valid(inputs[AS_OF]))
@@ -306,6 +316,6 @@ class OrderFilter:
             # Windows are exempt, because a window that is emitted early ends in the future.
             times, every = _event_times(inputs["t"])
             rows = common | {AS_OF: times, "exempt": is_window, "may_be_old": every}
-            chosen = pc.and_(pc.equal(verdicts, _COUNTS), is_usable)
+            chosen = pc.and_(_tally(verdicts).is_counted, is_usable)
             verdicts = self._event_times.judge(pa.table(rows), chosen, verdicts, moment)
         return verdicts

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
-from headrace_engine.rows import projection
+from headrace_engine.rows import predicates, projection
 from headrace_engine.rows.columns import KEY, contiguous, key_names, key_spelling
 from headrace_engine.rows.sharing import shared
 from headrace_engine.rows.tables import ARRIVED, TIME, Column, Table
@@ -28,6 +28,10 @@ def inputs_of(by: Sequence[str], time: str = "", **more: Expression) -> Fragment
 
 def values_at(rows: Table, names: Sequence[str]) -> dict[str, Column]:
     """Return the values of some columns or paths, by those names. What is absent is NULL."""
+    pickers = {name: predicates.column_for(column(name), rows.schema) for name in names}
+    plain = {name: pick(rows) for name, pick in pickers.items() if pick}
+    if len(plain) == len(pickers):
+        return plain
     named = {name: Expression(name, column(name)) for name in names}
     found = projection.apply([Fragment(columns=named, keep=tuple(named))], rows, {}).rows
     return {name: found[name] for name in names}
