@@ -12,7 +12,7 @@ from headrace_dscl.shapes import Shape
 from headrace_engine.log import streams
 from headrace_engine.log.batches import Wanted
 from headrace_engine.log.streams import Stream
-from headrace_engine.rows import tables
+from headrace_engine.rows import absence, tables
 from headrace_engine.rows.tables import IDENTITY, SHARED_FIELDS, Table
 from headrace_engine.storage import SegmentStoreError
 from headrace_engine.storage.keys import PipelineKey
@@ -123,7 +123,7 @@ class BatchReader:
             parts.append(part)
             start += part.num_rows
             size_bytes += part.nbytes
-        rows = tables.concat(parts) if parts else tables.table_of([], 0)
+        rows = absence.concat(parts) if parts else tables.table_of([], 0)
         return rows, start
 
     async def _when_readable[T](self, read: Callable[[], Awaitable[T]]) -> T:

@@ -25,7 +25,7 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.paths import columns_for
 from headrace_dscl.shapes import NULL, Shape
 from headrace_engine.log.batches import Wanted
-from headrace_engine.rows import tables
+from headrace_engine.rows import absence, tables
 from headrace_engine.rows.tables import HIDDEN, SHARED_FIELDS, Column, Table
 from headrace_engine.stages import SqlStage, StatefulStage
 
@@ -137,6 +137,8 @@ class ColumnUse:
 
 def padded(rows: Table, padding: Mapping[str, Shape]) -> Table:
     """Give a batch each of these columns that it lacks, as NULL."""
+    if padding:
+        rows = absence.marked(rows)
     for name, shape in padding.items():
         if name not in rows.column_names:
             rows = rows.append_column(name, pa.nulls(rows.num_rows, tables.arrow_type(shape)))
