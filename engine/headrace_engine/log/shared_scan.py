@@ -38,6 +38,11 @@ class SharedScan:
         return min(max(self._weight // _WEIGHT_PER_SCALE, 1), _SCALE_MAX)
 
     @property
+    def slowdown(self) -> int:
+        """About how many times longer than usual a batch takes: it is larger, and has more readers."""
+        return self.scale**2
+
+    @property
     def has_many_readers(self) -> bool:
         """Whether there are enough readers to keep the workers busy with one batch each."""
         return len(self._offsets) >= 2 * _WEIGHT_PER_SCALE

@@ -207,8 +207,7 @@ class Stream:
                 return True
             return self._leading_offset >= newest[-1].start
 
-        # Many readers take longer for a batch, and their batches are larger.
-        grace_s = _READERS_GRACE_S * self.shared_scan.scale**2
+        grace_s = _READERS_GRACE_S * self.shared_scan.slowdown
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 await self._reader_advanced.wait_for(reader_is_near, Scope())
@@ -249,7 +248,7 @@ class Stream:
     @property
     def wanted(self) -> Wanted:
         """The fields that the stream's readers have lately wanted, or None if it has had none."""
-        since = self._log.now() - _DEMAND_LASTS_S
+        since = self._log.now() - _DEMAND_LASTS_S * self.shared_scan.slowdown
         self._wanted_at = {names: at for names, at in self._wanted_at.items() if at >= since}
         if None in self._wanted_at:
             return None

@@ -13,10 +13,17 @@ from headrace_engine.log import streams
 from headrace_engine.log.batches import Wanted
 from headrace_engine.log.streams import Stream
 from headrace_engine.rows import absence, tables
+from headrace_engine.rows.sharing import shared
 from headrace_engine.rows.tables import IDENTITY, SHARED_FIELDS, Table
 from headrace_engine.storage import SegmentStoreError
 from headrace_engine.storage.keys import PipelineKey
-from headrace_engine.streaming.column_use import SOURCE_ROW, ColumnUse, padded, with_all_fields
+from headrace_engine.streaming.column_use import (
+    SOURCE_ROW,
+    ColumnUse,
+    only,
+    padded,
+    with_all_fields,
+)
 from headrace_engine.workflow.context import Context
 
 _DISK_POLL_S = 1.0
@@ -42,6 +49,24 @@ class OwnRows(NamedTuple):
     stop: int
     """The offset after them."""
     columns: ColumnChanges
+
+
+def _joined(parts: list[Table], wanted: Wanted) -> Table:
+    """Make one table of some reads, which may have been parsed for different fields."""
+    if not parts:
+        return tables.table_of([], 0)
+    if wanted is not None and not _are_alike(parts):
+        parts = [only(part, wanted) for part in parts]
+    return tables.concat(parts) if _are_alike(parts) else _united(*parts)
+
+
+def _are_alike(parts: list[Table]) -> bool:
+    return all(part.schema == parts[0].schema for part in parts[1:])
+
+
+@shared
+def _united(*parts: Table) -> Table:
+    return absence.concat(parts)
 
 
 class BatchReader:
@@ -123,8 +148,7 @@ class BatchReader:
             parts.append(part)
             start += part.num_rows
             size_bytes += part.nbytes
-        rows = absence.concat(parts) if parts else tables.table_of([], 0)
-        return rows, start
+        return _joined(parts, wanted), start
 
     async def _when_readable[T](self, read: Callable[[], Awaitable[T]]) -> T:
         """Read stored events. On a live stream, wait for as long as that fails."""
