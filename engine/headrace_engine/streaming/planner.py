@@ -304,12 +304,11 @@ class BatchPlanner:
         """How long to wait for more events. Many pipelines wait longer for those of a file."""
         return _LINGER_S * (self._scan.scale if self._is_still_loading(self._stream) else 1)
 
-    def _is_contended(self) -> bool:
-        """Whether the pipelines of the scan keep the workers busy, so that a batch would only queue."""
-        return self.is_one_of_many and self._engine.log.workers.is_saturated
-
     async def _linger(self) -> None:
-        """Wait briefly for a full batch. While events keep coming in bulk, more are likely to follow."""
+        """Wait briefly for a full batch. While events keep coming in bulk, more are likely to follow.
+
+        Wait on while many pipelines keep the workers busy, as a batch would only queue for them.
+        """
 
         def is_full() -> bool:
             self._stream.note_reader(self._stream.head.end_offset)  # The writer must not wait.
@@ -318,13 +317,15 @@ class BatchPlanner:
 
         self._stream.conditions.add(self._input_changed)
         try:
+            was_contended = self.is_one_of_many  # They are about to run the batch before.
             for _ in range(_LINGERS_MAX):
-                was_contended = self._is_contended()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._linger_s):
                         await self._input_changed.wait_for(is_full, self._context.scope)
-                if is_full() or not (was_contended or self._is_contended()):
+                is_contended = self.is_one_of_many and self._engine.log.workers.is_saturated
+                if is_full() or not (was_contended or is_contended):
                     break
+                was_contended = is_contended
         finally:
             self._stream.conditions.discard(self._input_changed)
 
