@@ -283,8 +283,6 @@ class BatchPlanner:
             for stream in streams:
                 stream.conditions.discard(self._input_changed)
         quiet_s = self._loop.time() - self._quiet_since
-        self.cancel_timer()
-        self._is_timer_due = False
         # Many pipelines may themselves have kept the stream's writer from the workers.
         gap_max_s = self._linger_s * (_LINGERS_MAX if self.is_one_of_many else 1)
         is_sustained = self._was_bulk and quiet_s < gap_max_s
@@ -433,6 +431,9 @@ class BatchPlanner:
         plan.side_ranges = side_ranges
         self._context.tree.child(key).set(PipelineKey.PLAN, plan)
 
+        # This batch does the job of any timer that the one before it has set.
+        self.cancel_timer()
+        self._is_timer_due = False
         self.next_number = plan.number + 1
         self._was_bulk = self._is_bulk(plan.stop - plan.offset)
         if plan.stop - plan.offset >= _BULK_ROWS:
