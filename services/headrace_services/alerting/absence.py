@@ -27,7 +27,7 @@ from headrace_services.alerting.events import (
     new_alert_id,
     remembered_columns,
 )
-from headrace_services.alerting.key_index import batch_keys
+from headrace_services.alerting.key_index import key_index
 from headrace_services.alerting.order import OrderFilter, is_outdated
 from headrace_services.alerting.rule import AlertRule
 from headrace_services.stages.keys import inputs_of, times_us
@@ -118,7 +118,7 @@ class AbsenceAlert(Machine):
         inputs = batch.inputs
         outcome.refused = unusable(times_us(inputs), self._rule.time)
         is_counted = self._order.counted_rows(batch, moment, outcome)
-        keys = batch_keys(inputs)
+        keys = key_index(inputs).keys
         rows = pa.table({NAME: keys} | remembered_columns(self._rule, batch.rows))
         if is_counted.false_count:
             inputs = inputs.filter(is_counted)

@@ -31,7 +31,7 @@ from headrace_services.alerting.events import (
     new_alert_id,
     remembered_columns,
 )
-from headrace_services.alerting.key_index import KeyIndex, batch_keys, key_index
+from headrace_services.alerting.key_index import KeyIndex, batch_keys, index_of
 from headrace_services.alerting.order import OrderFilter, is_outdated, unusable_times
 from headrace_services.alerting.rule import AlertRule
 from headrace_services.stages.keys import inputs_of, times_us
@@ -132,7 +132,7 @@ class ConditionAlert(Machine):
         if active_keys is None or len(keys) <= _FEW_ROWS or not is_counted.true_count:
             return apply(pc.indices_nonzero(is_counted))
 
-        index = key_index(keys, is_counted)
+        index = index_of(keys, is_counted)
         rows = _likely_rows(inputs, is_counted, index, index.first_rows(active_keys))
         result = apply(rows)
         needed = index.next_rows(pa.array(result.left_active, pa.int64()))

@@ -1,5 +1,7 @@
 """The keys of one batch, which all rules with the same `by` share."""
 
+from types import SimpleNamespace
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -82,5 +84,9 @@ class KeyIndex(Holder):
 
 
 @shared
-def key_index(keys: Column, is_counted: Column) -> KeyIndex:
+def index_of(keys: Column, is_counted: Column) -> KeyIndex:
     return KeyIndex(keys, is_counted)
+
+
+def key_index(inputs: Table) -> SimpleNamespace:
+    return SimpleNamespace(keys=batch_keys(inputs))
