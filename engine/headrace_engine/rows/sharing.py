@@ -25,6 +25,7 @@ _POPULAR_BYTES_MAX = 128 * 2**20
 _POPULAR_HITS = 4
 _RESULTS_MAX = 1024
 _CHUNKS_MAX = 256
+_LONG_ROWS = 4096
 
 
 class ByValue(Struct, frozen=True):
@@ -126,6 +127,12 @@ def shared[*Arguments, Result](
     return remembering
 
 
+def shared_if_long[Result](function: Callable[[Column], Result]) -> Callable[[Column], Result]:
+    """Like `shared`, for a function that takes less time on a short column than remembering would."""
+    remembering = shared(function)
+    return lambda values: (function if len(values) < _LONG_ROWS else remembering)(values)
+
+
 class _NoIdentityError(Exception):
     """A column has too many chunks, or is nested and has further offsets that are not looked at."""
 
@@ -170,8 +177,10 @@ def _roots(value: Any) -> Iterator[Any]:
                 yield from (_root(buffer) for buffer in chunk.buffers() if buffer is not None)
         case pa.Table():
             yield from _roots(tuple(value.columns))
+        case dict():
+            yield from _roots(tuple(value.values()))
         case Holder():
-            yield from _roots(tuple(vars(value).values()))
+            yield from _roots(vars(value))
         case tuple():
             for item in value:
                 yield from _roots(item)

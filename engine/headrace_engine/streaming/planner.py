@@ -25,7 +25,7 @@ from headrace_dscl.elements.stages import InvokeStage
 from headrace_engine.log.shared_scan import SharedScan
 from headrace_engine.log.streams import BATCH_ROWS_MAX, Stream
 from headrace_engine.rows import tables
-from headrace_engine.rows.sharing import shared
+from headrace_engine.rows.sharing import shared_if_long
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.storage.keys import PipelineKey, RunKey
 from headrace_engine.streaming.batch_reader import BatchReader, ColumnChanges
@@ -153,7 +153,7 @@ def _start_offset(stream: str, context: Context) -> int:
     return context.run.tree.child(RunKey.STARTS).get(stream, int) or 0
 
 
-@shared
+@shared_if_long
 def _last_arrival_us(arrivals: Column) -> int:
     return pc.max(arrivals).as_py() or 0
 

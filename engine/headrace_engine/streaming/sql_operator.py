@@ -26,6 +26,7 @@ from headrace_engine.workflow.context import FIRST, Attempt
 _HINT = "mend the data, or guard the expression with try_cast or case"
 _INPUT_INDEX = tables.HIDDEN + "place"
 """A row's index in the stage's input, by which skipped rows are put back in order."""
+_FEW_ROWS = 2**15
 
 
 class PartialResult(NamedTuple):
@@ -142,7 +143,9 @@ def _selected(rows: Table, mask: Column) -> Table:
     """Return the rows for which a mask is true. If that is all, they keep their shared buffers."""
     if sum(chunk.true_count for chunk in mask.chunks) == rows.num_rows:
         return rows
-    return rows.filter(mask)
+    kept = rows.filter(mask)
+    # Each chunk has a fixed cost in all that follows, which outweighs copying a few rows.
+    return kept.combine_chunks() if kept.num_rows <= _FEW_ROWS else kept
 
 
 def _with_marks_after(fragments: Sequence[Fragment], rows: Table) -> Table:

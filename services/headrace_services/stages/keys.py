@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
 from headrace_engine.rows import predicates, projection
 from headrace_engine.rows.columns import KEY, contiguous, key_names, key_spelling
-from headrace_engine.rows.sharing import shared
+from headrace_engine.rows.sharing import shared_if_long
 from headrace_engine.rows.tables import ARRIVED, TIME, Column, Table
 from headrace_engine.stages import Fragment
 
@@ -53,6 +54,9 @@ def times_us(inputs: Table) -> Column:
     return _microseconds(inputs[ARRIVED])
 
 
-@shared
+@shared_if_long
 def _microseconds(times: Column) -> Column:
-    return contiguous(times.cast(TIME).cast("int64"))
+    if times.type != pa.int64():
+        times = times.cast(TIME).cast(pa.int64())
+    # A single chunk keeps its buffers, by which later results are shared.
+    return times.chunk(0) if times.num_chunks == 1 else contiguous(times)

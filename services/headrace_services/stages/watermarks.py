@@ -27,7 +27,7 @@ from headrace_dscl.durations import format_duration
 from headrace_dscl.values import format_time
 from headrace_engine.rows import tables
 from headrace_engine.rows.columns import EARLIEST_US, LATEST_US
-from headrace_engine.rows.sharing import shared
+from headrace_engine.rows.sharing import shared, shared_if_long
 from headrace_engine.rows.tables import ARRIVED, HIDDEN, Column
 from headrace_engine.stages import Batch, Moment, State
 from headrace_engine.storage.keys import StateKey
@@ -84,7 +84,7 @@ class Span(NamedTuple):
     greatest: int
 
 
-@shared
+@shared_if_long
 def span_of(times: Column) -> Span:
     return Span(*pc.min_max(times).as_py().values())
 
