@@ -2,6 +2,7 @@
 
 import random
 
+from support.alerting import SystemClock, events_of, publish
 from support.world import World, activity, document
 
 
@@ -47,3 +48,29 @@ def test_rules_give_the_same_alerts_and_counts_row_by_row_as_in_one_batch(
     row_by_row = alerts(1)
     assert {name for _, name, _ in row_by_row} == {"r4", "r8"}
     assert row_by_row == alerts(10**6)
+
+
+class SlowMachine(SystemClock):
+    """A clock on which all work takes time."""
+
+    def now(self):
+        self.wrong_s += 0.001
+        return super().now()
+
+
+def test_a_trickle_into_many_rules_is_processed_in_fewer_batches_than_it_came_in(tmp_path):
+    rules = "".join(f'<alert name="r{n}" when="v > {n}"/>' for n in range(40))
+    appended = []
+
+    async def scenario(node):
+        await node.submit(document(f'<pipeline from="in">{rules}</pipeline>'))
+        await publish(node, {"v": 0})
+        for n in range(1, 21):
+            await publish(node, {"v": n % 2}, then_s=0)
+        appended.append(node.engine.log.growth["alerts"].batches)
+        await publish(node, {"v": 0})
+        return await events_of(node)
+
+    alerts = SlowMachine(tmp_path).run(scenario)
+    assert [alert["state"] for alert in alerts] == ["firing", "resolved"] * 10
+    assert appended[0] < 10

@@ -8,6 +8,7 @@ If a batch fails, the batches before it still commit. The failure then halts tho
 plans and recorded replies stay in the state tree for when the run is resumed.
 """
 
+import asyncio
 from contextlib import nullcontext
 from typing import Any
 
@@ -50,6 +51,8 @@ from headrace_engine.workflow.variables import Variables
 BATCHES_IN_FLIGHT = 3
 _TRICKLE_ROWS = 4096
 """A backlog of fewer rows than this is not worth overlapping batches for."""
+_MANY_STAGES = 32
+_REST_MAX_S = 0.1
 _REVISABLE_MIN_S = 7 * 86_400
 
 
@@ -81,6 +84,10 @@ class PipelineDriver:
         )
 
         self._makes_calls = any(within(pipeline, InvokeStage))
+        has_many_stages = len(list(within(pipeline, StatefulStage))) >= _MANY_STAGES
+        self._rests = has_many_stages and self._engine.inputs.is_live and not self._makes_calls
+        self._loop = asyncio.get_running_loop()
+        self._rest_until = 0.0
         self._commit_order = Sequencer()
         self._uncommitted = 0
         """How many batches have started and not committed."""
@@ -173,12 +180,25 @@ class PipelineDriver:
         is_serial = is_trickle or self._planner.is_one_of_many
         return not (is_serial and self._uncommitted)
 
+    async def _rest(self, scope: Scope) -> None:
+        """Once the last batch is on disk, wait for as long as it took to process.
+
+        With many stages, a batch is costly however few its rows. If one came before every commit,
+        then a key's notices, which go out one for each commit, could queue without bound.
+        """
+        await self._batch_advanced.wait_for(lambda: not self._in_flight, scope)
+        left_s = self._rest_until - self._loop.time()
+        if left_s > 0:
+            await scope.sleep(left_s)
+
     async def _start_batches(self) -> None:
         scope = self._tasks.scope
         tree = self._context.tree
         while not self._position.finished:
             quiet_s = await self._planner.wait_for_input()
             await self._batch_advanced.wait_for(self._has_room, scope)
+            if self._rests and self._planner.backlog < _TRICKLE_ROWS:
+                await self._rest(scope)
             scope.check()
 
             key = batch_key(self._planner.next_number)
@@ -209,7 +229,9 @@ class PipelineDriver:
         self._uncommitted -= 1
         self._batch_advanced.notify_all()
 
+        processed_s = self._engine.now() - started
         await self._engine.journal.durable()
+        self._rest_until = self._loop.time() + min(processed_s, _REST_MAX_S)
         for update in transaction.state_updates:
             update.state.release_oldest()
         is_newest = transaction.plan.number + 1 == self._planner.next_number

@@ -32,7 +32,7 @@ from headrace_dscl.elements.document import Stream
 from headrace_dscl.shapes import Shape
 from headrace_engine.engine import Engine
 from headrace_engine.log.batches import EncodedBatch
-from headrace_engine.log.streams import dead_letters
+from headrace_engine.log.dead_letters import dead_letters
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
