@@ -59,7 +59,7 @@ async def _newest_first(stream: Stream) -> AsyncIterator[Table]:
 
 
 def _events(part: Table) -> list[schemas.Alert]:
-    return cast(list[schemas.Alert], jsonrows.exact_records(part))
+    return cast(list[schemas.Alert], jsonrows.records(part))
 
 
 async def resolved(engine: Engine, name: str | None, limit: int) -> list[schemas.Alert]:

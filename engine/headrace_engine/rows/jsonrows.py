@@ -161,27 +161,25 @@ def json_array(table: Table) -> bytes:
     return b"[" + _objects(table, ",")[:-1] + b"]"
 
 
-def records(table: Table) -> list[dict[str, Any]]:
-    return msgspec.json.decode(json_array(table), type=list[dict[str, Any]])
-
-
 _decode_exactly = msgspec.json.Decoder(float_hook=decimals.from_json).decode
 
 
-def exact_records(table: Table) -> list[dict[str, Any]]:
-    """Return the rows as `records` does, but with a `Decimal` for each decimal, at any depth.
+def records(table: Table) -> list[dict[str, Any]]:
+    """Return the rows as JSON values, but with a `Decimal` for each decimal, at any depth.
 
     In a JSON column, a decimal is known only by having more digits than a double holds.
     """
     holds_json = any("json" in str(kind) for kind in table.schema.types)
-    found: list[dict[str, Any]] = (
-        _decode_exactly(json_array(table)) if holds_json else records(table)
-    )
+    decode = _decode_exactly if holds_json else msgspec.json.decode
+    found: list[dict[str, Any]] = decode(json_array(table))
     for name in visible(table):
         if "decimal" in str(table[name].type):
             for record, value in zip(found, table[name].to_pylist(), strict=True):
                 record[name] = _with_decimals(record[name], value)
     return found
+
+
+exact_records = records
 
 
 def _with_decimals(plain: Any, value: Any) -> Any:

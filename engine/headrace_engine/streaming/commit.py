@@ -101,7 +101,7 @@ def _encode_dead_letters(transaction: BatchTransaction, pipeline: Pipeline) -> E
         stream = pipeline.source
         if stage.endswith(OF_OTHER):
             stream = context.network.steps[stage.removesuffix(OF_OTHER)].streams_read()[0]
-        records = jsonrows.exact_records(rows)
+        records = jsonrows.records(rows)
         decimals = [field.name for field in rows.schema if pa.types.is_decimal(field.type)]
         types = {"decimals": msgspec.json.encode(decimals).decode()} if decimals else {}
         for record, reason, fields in zip(records, reasons, extra_fields, strict=True):

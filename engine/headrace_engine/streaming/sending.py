@@ -6,7 +6,6 @@ It is the empty text for the stage's own service.
 
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from headrace_broker.broker import Route
@@ -15,7 +14,7 @@ from headrace_broker.faults import FailedError, Outcome, applied, outcome_after
 from headrace_broker.transports.local import LOCAL
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.expressions import paths
-from headrace_engine.rows import event_json, tables
+from headrace_engine.rows import event_json, jsonrows, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.streaming import replies
 from headrace_engine.streaming.open_calls import OpenCalls
@@ -186,7 +185,9 @@ class Sender:
         parameters = row | declared
         if target in context.run.network.workflows:
             if rows:
-                parameters["rows"] = msgspec.json.decode(await rows.json())
+                parameters["rows"] = await self._engine.work(
+                    jsonrows.records, rows.with_hidden_columns
+                )
             outputs, _ = await subworkflows.run_as_fallback(
                 target, piece.name, parameters, context, execute
             )

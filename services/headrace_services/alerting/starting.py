@@ -43,8 +43,8 @@ class ChildStarter(Machine):
         new = self._rows_with_new_keys(batch.inputs)
         indices = new["index"].to_pylist()
         keys = new[NAME].to_pylist() if self._rule.key else indices
-        inputs = jsonrows.exact_records(batch.inputs.take(new["index"]))
-        rows = jsonrows.exact_records(batch.rows.take(new["index"]))
+        inputs = jsonrows.records(batch.inputs.take(new["index"]))
+        rows = jsonrows.records(batch.rows.take(new["index"]))
 
         started: dict[object, int] = {}
         for number, (key, row_inputs, row) in enumerate(zip(keys, inputs, rows, strict=True)):

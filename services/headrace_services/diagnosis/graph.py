@@ -12,6 +12,7 @@ suspects that fit, smallest and likeliest first.
 
 import graphlib
 from collections import defaultdict
+from decimal import Decimal
 from typing import Any, Literal
 
 from msgspec import Struct, to_builtins
@@ -140,7 +141,7 @@ class CausalGraph:
 
     def _cause(self, name: str) -> Cause:
         suspect = self._suspects[name]
-        evidence = to_builtins(suspect.evidence)
+        evidence = to_builtins(suspect.evidence, builtin_types=(Decimal,))
         brought_down = self._downstream(name)
         unlisted = len(brought_down) - _LISTED_MAX
         if unlisted > 0:

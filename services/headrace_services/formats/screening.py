@@ -4,9 +4,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 
+from headrace_dscl import decimals
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.importing import imported
@@ -47,7 +47,7 @@ def describe(event: Table) -> bytes:
             record |= jsonrows.records(event.select([name]))[0]
         else:
             record[name] = str(values[0])
-    return msgspec.json.encode(record)
+    return decimals.encode(record)
 
 
 @lru_cache(256)

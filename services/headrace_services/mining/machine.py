@@ -137,7 +137,9 @@ class MineMachine(Machine):
         if self._has_time:
             times_s = [time_us / 1e6 for time_us in times_us(inputs).to_pylist()]
         if self._has_target:
-            targets = [record["y"] for record in jsonrows.records(inputs.select(["y"]))]
+            # A model is stored as plain JSON, which has no decimals.
+            labelled = msgspec.json.decode(jsonrows.json_array(inputs.select(["y"])))
+            targets = [record["y"] for record in labelled]
         return list(map(Point, values, times_s, targets, strict=False))
 
     def _load(self, keys: Collection[str]) -> dict[str, _LoadedModel]:
