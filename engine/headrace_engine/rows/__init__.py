@@ -22,6 +22,7 @@ Keys:
 Expressions:
 
 - `projection.py`: evaluates a stage's expressions on a table. `spellings.py` finds a name's column.
+- `decimal_paths.py`: has them read a decimal within JSON as a decimal.
 - `duck.py`: runs a query in DuckDB, to which `time_functions.py` and `time_casts.py` give our reader
   of times.
 - `stepwise.py`: evaluates one operation at a time, on columns that `splitting.py` has split by kind.

@@ -15,7 +15,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import null_marks, tables
+from headrace_engine.rows import decimal_paths, null_marks, tables
 from headrace_engine.rows.null_marks import WRITTEN_AS_NULL, Entry, Kind, Path
 from headrace_engine.rows.tables import Column, Table
 
@@ -124,12 +124,14 @@ def concat(parts: Iterable[Table]) -> Table:
     if all(part.schema == given[0].schema for part in given[1:]):
         return tables.concat(given)
     schemas = [part.schema.serialize().to_pybytes() for part in given]
-    paths = {key: _paths(part) for key, part in dict(zip(schemas, given, strict=True)).items()}
+    distinct = dict(zip(schemas, given, strict=True))
+    paths = {key: _paths(part) for key, part in distinct.items()}
     count = len(set().union(*paths.values()))
-    return tables.concat(
+    whole = tables.concat(
         marked(part) if len(paths[key]) < count else part
         for key, part in zip(schemas, given, strict=True)
     )
+    return decimal_paths.with_hints(whole, distinct.values())
 
 
 def _paths(table: Table) -> set[Path]:
