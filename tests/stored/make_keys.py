@@ -38,9 +38,16 @@ KEYED = f"""<dscl name="KIND"><streams><stream name="KIND" partitions="4"/></str
     <pipeline from="KIND" to="KIND_pairs"><join with="KIND_asked" on="k" as="asked"/></pipeline>
     <pipeline from="KIND_asked" to="KIND_found"><lookup from="KIND" on="k" as="found"/></pipeline>
   </parallel></composition></dscl>"""
-LOOKALIKES = """<dscl name="lookalikes"><composition><pipeline from="ids" to="new_ids">
-  <alert name="twice" when="v > 5" by="k"/><dedupe by="k"/></pipeline></composition></dscl>"""
+LOOKALIKES = """<dscl name="lookalikes"><composition><parallel>
+  <pipeline from="ids" to="new_ids"><alert name="twice" when="v > 5" by="k"/><dedupe by="k"/></pipeline>
+  <pipeline from="ids"><derive name="k">(v / 2)::decimal(9, 2)</derive>
+    <alert name="cast" when="t like '%00:10Z'" by="k"/></pipeline>
+  <pipeline from="ids" to="prices"><derive name="price">(v / 2)::decimal(9, 2)</derive></pipeline>
+  <pipeline from="prices"><alert name="dear" when="v > 5" by="price"/></pipeline>
+  <pipeline from="beats"><alert name="quiet" absent="1m" by="k" time="t"/></pipeline>
+</parallel></composition></dscl>"""
 ONE_TIME = ["2026-02-01T08:00Z", "2026-02-01T09:00+01:00"]
+ALIVE = ["2026-02-02T08:00Z", "2026-02-02T09:00+01:00"]
 
 
 def rows(keys, time, v):
@@ -65,6 +72,8 @@ async def make(folder):
     async with headrace.embed(folder, {}, now=lambda: MADE) as node:
         await node.apply("lookalikes", LOOKALIKES)
         await node.streams.publish("ids", lines(rows(["1.10", *ONE_TIME], "00:10", 9)))
+        beats = rows(ONE_TIME, "00:10", 0) + rows(ALIVE, "09:50", 0)
+        await node.streams.publish("beats", lines(beats))
         for kind, keys in KEYS.items():
             await node.apply(kind, KEYED.replace("KIND", kind))
             await publish(node, kind, rows(keys, "00:10", 1) + rows(keys, "01:10", 9))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from headrace_engine.questions import Question
-from stored.make_keys import KEYS, ONE_TIME, lines, rows
+from stored.make_keys import ALIVE, KEYS, ONE_TIME, lines, rows
 from support.world import open_node
 
 STORE = Path(__file__).with_name("0.1.0-keys") / "data"
@@ -28,7 +28,7 @@ async def ask(node, sql):
 
 def firing(node, name):
     return [
-        alert["key"]["k"]
+        alert["key"].get("k")
         for alert in node.alerts.listing(None, 99)["alerts"]
         if alert["name"] == name
     ]
@@ -80,10 +80,46 @@ async def test_each_keyed_stage_finds_its_state(tmp_path):
                 "found": [9] * 3,
             }, kind
 
-        # Text that only looks like a decimal stays apart, and each spelling's alert can resolve.
-        assert len(firing(node, "twice")) == 3
-        await node.streams.publish("ids", lines(rows(["1.1", "2026-02-01 08:00:00"], "00:20", 0)))
-        await node.streams.publish("ids", lines(rows(ONE_TIME, "00:20", 0)))
+
+@pytest.mark.virtual_time
+async def test_a_stored_text_is_not_the_number_that_it_looks_like(tmp_path):
+    shutil.copytree(STORE, tmp_path / "data")
+    async with open_node(tmp_path, "2026-03-01T00:11Z") as node:
+        await node.streams.publish("ids", lines(rows([1.1], "00:20", 0)))
         await asyncio.sleep(1)
-        assert firing(node, "twice") == ["1.10"]
-        assert await ask(node, "select k from new_ids where v = 0") == [["1.1"]]
+        assert "1.10" in firing(node, "twice")
+        assert await ask(node, "select count(*) from new_ids where v = 0") == [[1]]
+        await node.streams.publish("ids", lines(rows(["1.10"], "00:20", 0)))
+        await asyncio.sleep(1)
+        assert "1.10" not in firing(node, "twice")
+
+
+@pytest.mark.virtual_time
+async def test_a_stored_decimal_is_that_number(tmp_path):
+    shutil.copytree(STORE, tmp_path / "data")
+    async with open_node(tmp_path, "2026-03-01T00:11Z") as node:
+        assert len(firing(node, "dear")) == len(firing(node, "cast")) == 1
+        await node.streams.publish("prices", lines([{"price": 4.5, "v": 0}]))
+        await asyncio.sleep(1)
+        assert firing(node, "dear") == []
+        await node.streams.publish("ids", lines(rows(["a"], "00:20", 9)))
+        await asyncio.sleep(1)
+        assert firing(node, "cast") == []
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("spelling", [ONE_TIME[0], "2026-02-01 08:00:00"])
+async def test_one_row_resolves_the_alerts_of_all_spellings_of_its_key(tmp_path, spelling):
+    shutil.copytree(STORE, tmp_path / "data")
+    async with open_node(tmp_path, "2026-03-01T00:10:01Z") as node:
+        assert (len(firing(node, "twice")), len(firing(node, "quiet"))) == (3, 2)
+        await node.streams.publish("ids", lines(rows(["a"], "00:20", 0)))
+        await node.streams.publish("beats", lines(rows(ALIVE[:1], "10:00", 0)))
+        await asyncio.sleep(1)
+
+    async with open_node(tmp_path, "2026-03-01T00:10:03Z") as node:
+        await node.streams.publish("ids", lines(rows([spelling], "00:20", 0)))
+        for time in "10:30", "11:10":  # The other spelling of ALIVE would now be silent.
+            await node.streams.publish("beats", lines(rows([spelling, ALIVE[0]], time, 0)))
+        await asyncio.sleep(1)
+        assert (firing(node, "twice"), firing(node, "quiet")) == (["1.10"], [])

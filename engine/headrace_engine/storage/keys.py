@@ -110,6 +110,13 @@ class Format1Key:
     """Under `Owner.RETENTION`."""
 
 
+class Format1State:
+    """The owners of keyed state in which the migration notes what format 1 knew."""
+
+    TEXT_FIELDS: Final = "\ntext fields"
+    """Has a key for each path that was text in any stream."""
+
+
 class JobKey:
     """Under `Owner.JOB`."""
 

@@ -6,14 +6,21 @@ number. So until a step has succeeded, the store is as the earlier release left 
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from headrace_engine.storage import FORMAT_VERSION, Changes, Store, StoreError, checksums
-from headrace_engine.storage.keys import PATH_SEPARATOR, CatalogKey, Format1Key, Owner
+from headrace_engine.storage.keys import (
+    PATH_SEPARATOR,
+    CatalogKey,
+    Format1Key,
+    Format1State,
+    JobKey,
+    Owner,
+)
 from headrace_engine.storage.manifest import FileName, Manifest, entry_key
 from headrace_engine.storage.segment_store import SegmentStore
 
@@ -21,9 +28,28 @@ from headrace_engine.storage.segment_store import SegmentStore
 async def _from_format_1(store: Store) -> Changes:
     changes = Changes()
     await _add_checksums(store, changes)
+    await _note_text_fields(store, changes)
     await _move_job_state(store, changes)
     await _build_catalog(store, changes)
     return changes
+
+
+async def _note_text_fields(store: Store, changes: Changes) -> None:
+    """Format 1 gave each field one type. Only that tells a stored key "1.10" from a decimal's."""
+    schemas = [value for _, value in await store.entries(Owner.FIELDS)]
+    for path, value in await store.entries(Owner.JOB):
+        if path.partition(PATH_SEPARATOR)[0] in (Owner.FIELDS, JobKey.INPUTS):
+            schemas.append(value)
+    for schema in schemas:
+        for path in _text_paths(msgspec.json.decode(schema).get("fields", {}).items()):
+            changes.keyed_state[Format1State.TEXT_FIELDS, path] = b"true"
+
+
+def _text_paths(fields: Iterable[tuple[str, Any]]) -> Iterator[str]:
+    for name, shape in fields:
+        if shape.get("kind") == "text":
+            yield name.lower()
+        yield from (f"{name.lower()}.{path}" for path in _text_paths(shape.get("fields", ())))
 
 
 async def _move_job_state(store: Store, changes: Changes) -> None:

@@ -69,6 +69,10 @@ class KeyedState:
             return found
         return self._block_on(self._store.keyed_state(self.owner, unchanged)) | found
 
+    def get_shared(self, owner: str, keys: list[str]) -> dict[str, bytes]:
+        """Read the keyed state of an owner that is no stage, and never changes."""
+        return self._block_on(self._store.keyed_state(owner, keys))
+
     def scan(self, start: str, stop: str, limit: int = 2**31) -> list[tuple[str, bytes]]:
         changed = {key: value for key, value in self._overlay.items() if start <= key < stop}
         deletions = sum(value is None for value in changed.values())

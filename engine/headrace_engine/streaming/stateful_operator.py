@@ -96,7 +96,7 @@ class StatefulOperator:
             if "k0" in machine.inputs.columns:
                 holders = self.partitions.states if self.partitions else [state]
                 self._aliases = await transaction.run_with_state(
-                    state, KeyAliases.open, state, holders
+                    state, KeyAliases.open, state, holders, machine.inputs
                 )
             self._machine = machine
         return self._machine

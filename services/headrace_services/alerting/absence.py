@@ -21,13 +21,14 @@ from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, Stat
 from headrace_engine.storage.keys import StateKey, StateTableName
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
 from headrace_engine.system_clock import AHEAD_MAX_US
+from headrace_services.alerting import format_1
 from headrace_services.alerting.events import (
     Transition,
     build_events,
     new_alert_id,
     remembered_columns,
 )
-from headrace_services.alerting.key_index import key_index
+from headrace_services.alerting.key_index import batch_keys
 from headrace_services.alerting.order import OrderFilter, is_outdated
 from headrace_services.alerting.rule import AlertRule
 from headrace_services.stages.keys import inputs_of, times_us
@@ -73,6 +74,7 @@ class AbsenceAlert(Machine):
         self._span_us = round(rule.absent_s * 1e6)
         self._heard = StateTable(state, StateTableName.ALERT_HEARD)
         self._firing = StateTable(state, StateTableName.ALERT_FIRING)
+        format_1.unite_absences(state, self._heard, self._firing)
         self._order = OrderFilter(rule, state)
         stored = state.get([StateKey.WATERMARK]).get(StateKey.WATERMARK, b"{}")
         self._clock = msgspec.json.decode(stored, type=StreamClock)
@@ -118,7 +120,7 @@ class AbsenceAlert(Machine):
         inputs = batch.inputs
         outcome.refused = unusable(times_us(inputs), self._rule.time)
         is_counted = self._order.counted_rows(batch, moment, outcome)
-        keys = key_index(inputs).keys
+        keys = batch_keys(inputs)
         rows = pa.table({NAME: keys} | remembered_columns(self._rule, batch.rows))
         if is_counted.false_count:
             inputs = inputs.filter(is_counted)

@@ -17,11 +17,12 @@ from headrace_engine.rows.tables import IDENTITY, Column, Table
 from headrace_engine.stages import State
 from headrace_engine.storage.keys import StateKey, StateTableName
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
+from headrace_services.alerting import format_1
 
 FEW_KEYS = 512
 
 type KeyState = tuple[int, str | None]
-"""Since when a key has been hot, and its alert's id if it is firing."""
+"""Since when a key has been hot, and its alert's id if it is firing. See `format_1` for several."""
 
 
 class ActiveKeys:
@@ -30,6 +31,7 @@ class ActiveKeys:
     def __init__(self, state: State) -> None:
         self._state = state
         self._many = StateTable(state, StateTableName.ALERT_STATES)
+        format_1.unite_conditions(state, self._many)
         stored = state.get([StateKey.ACTIVE_KEYS]).get(StateKey.ACTIVE_KEYS, b"{}")
         self._few = msgspec.json.decode(stored, type=dict[str, KeyState])
 

@@ -6,8 +6,10 @@ key's partition, and it is part of the identities of rows that streams and sinks
 
 So the state stays as it is. When a stage first opens it, each stored key that is not canonical
 becomes the *alias* of its canonical text, and from then on every row with that value gets the alias
-as its key. If a value was stored in several spellings, one is chosen. An alert keeps them all, each
-for the rows that spell it so, as it could otherwise never resolve the others.
+as its key. If a value was stored in several spellings, one is chosen.
+
+A stored "1.10" may have been a decimal, which is 1.1 now, or text, which is not. It counts as text if
+format 1 had a text field of the key's name.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,10 +20,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from headrace_dscl.times import evident
 from headrace_engine.rows import columns, key_parts, tables
 from headrace_engine.rows.tables import Column, Table
-from headrace_engine.stages import Batch, State
-from headrace_engine.storage.keys import StateKey, StateTableName
+from headrace_engine.stages import Batch, Fragment, State
+from headrace_engine.storage.keys import Format1State, StateKey, StateTableName
+from headrace_engine.streaming.keyed_state import KeyedState
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
 
 _KEY_COLUMNS = {
@@ -42,8 +46,7 @@ _KEY_COLUMNS = {
     StateTableName.SESSION_OPEN: "key",
 }
 """The column of each state table that has keys. A spelling in a later table is preferred."""
-_ALERT_TABLES = StateTableName.ALERT_HEARD, StateTableName.ALERT_FIRING, StateTableName.ALERT_STATES
-_MAY_NOT_BE_CANONICAL = r"[:TWA-F{[]|\de[+-]?\d|\.\d*0(\x00|$)"
+_MAY_NOT_BE_CANONICAL = rf"[{evident.MARKS}A-F{{[]|\de[+-]?\d|\.\d*0(\x00|$)"
 _MODELS_AT_ONCE = 256
 
 
@@ -53,7 +56,6 @@ class _Stored(NamedTuple):
     rank: tuple[int, int]
     """The number of its table and its address there. The greatest is preferred."""
     key: str
-    is_of_alert: bool
 
 
 class _Alias(NamedTuple):
@@ -71,12 +73,15 @@ class KeyAliases:
         self._table = table
 
     @classmethod
-    def open(cls, state: State, partitions: Sequence[State]) -> KeyAliases | None:
+    def open(
+        cls, state: KeyedState, partitions: Sequence[State], inputs: Fragment
+    ) -> KeyAliases | None:
         """Return a stage's aliases, or None if it needs none. `partitions` hold its keys."""
         table = StateTable(state, StateTableName.KEY_ALIASES)
         if not state.get([StateKey.KEY_FORMAT]):
             used = [each for each in partitions if each.scan("", "\U0010ffff", 1)]
-            table.add(_as_rows(_choose_aliases(used)))
+            if used:
+                table.add(_as_rows(_choose_aliases(used, _text_parts(state, inputs))))
             state.put(StateKey.KEY_FORMAT, b"2")
         return None if table.is_empty else cls(table)
 
@@ -105,7 +110,16 @@ class KeyAliases:
         return columns.contiguous(aliases)
 
 
-def _choose_aliases(partitions: Sequence[State]) -> dict[str, _Alias]:
+def _text_parts(state: KeyedState, inputs: Fragment) -> int:
+    """Return a bit for each part of the key that format 1 has known as text."""
+    paths: list[str] = []
+    while part := inputs.columns.get(f"k{len(paths)}"):
+        paths.append(part.text.lower())
+    known = state.get_shared(Format1State.TEXT_FIELDS, paths)
+    return sum(1 << index for index, path in enumerate(paths) if path in known)
+
+
+def _choose_aliases(partitions: Sequence[State], text_parts: int) -> dict[str, _Alias]:
     """Return the alias for each text that needs one."""
     candidates: dict[str, list[_Alias]] = {}
     for found in _stored_keys(partitions):
@@ -113,7 +127,9 @@ def _choose_aliases(partitions: Sequence[State]) -> dict[str, _Alias]:
             found, pc.match_substring_regex(found["key"], _MAY_NOT_BE_CANONICAL)
         ):
             for text, not_text in _canonical_texts(stored.key):
-                candidates.setdefault(text, []).append(_Alias(stored, not_text))
+                # A cast may have made a decimal of the text. Such a row is found by its spelling.
+                name = stored.key if not_text & text_parts else text
+                candidates.setdefault(name, []).append(_Alias(stored, not_text))
     if not candidates:
         return {}
 
@@ -124,16 +140,10 @@ def _choose_aliases(partitions: Sequence[State]) -> dict[str, _Alias]:
 
     chosen = {}
     for text, rivals in candidates.items():
-        chosen[text] = max(rivals, key=lambda alias: alias.stored.rank)
-    for rivals in candidates.values():
-        of_alerts = {alias.stored.key: alias.stored for alias in rivals if alias.stored.is_of_alert}
-        if len(of_alerts) > 1:
-            chosen |= {key: _Alias(stored, 0) for key, stored in of_alerts.items()}
-    return {
-        text: alias
-        for text, alias in chosen.items()
-        if alias.stored.key != text or alias.stored.is_of_alert
-    }
+        alias = max(rivals, key=lambda rival: rival.stored.rank)
+        if alias.stored.key != text or alias.not_text:
+            chosen[text] = alias
+    return chosen
 
 
 def _canonical_texts(key: str) -> Iterator[tuple[str, int]]:
@@ -149,23 +159,18 @@ def _canonical_texts(key: str) -> Iterator[tuple[str, int]]:
 
 
 def _stored_keys(partitions: Sequence[State]) -> Iterator[Table]:
-    """Yield all stored keys, some at a time, as `key`, `table`, `at` and `is_of_alert`."""
+    """Yield all stored keys, some at a time, as `key`, `table` and `at`."""
     for state in partitions:
         for number, (name, column) in enumerate(_KEY_COLUMNS.items()):
             for rows in StateTable(state, name).by_shard():
-                yield _found(rows[column], number, rows[AT], name in _ALERT_TABLES)
+                yield _found(rows[column], number, rows[AT])
         for keys in _model_keys(state):
-            yield _found(pa.array(keys, pa.string()), 0, tables.repeat(0, len(keys)), False)
+            yield _found(pa.array(keys, pa.string()), 0, tables.repeat(0, len(keys)))
 
 
-def _found(keys: Column, table: int, addresses: Column, is_of_alert: bool) -> Table:
-    found = {
-        "key": keys.cast(pa.string()),
-        "table": tables.repeat(table, len(keys)),
-        "at": addresses,
-        "is_of_alert": tables.repeat(is_of_alert, len(keys)),
-    }
-    return pa.table(found)
+def _found(keys: Column, table: int, addresses: Column) -> Table:
+    numbers = tables.repeat(table, len(keys))
+    return pa.table({"key": keys.cast(pa.string()), "table": numbers, "at": addresses})
 
 
 def _model_keys(state: State) -> Iterator[list[str]]:
@@ -180,8 +185,8 @@ def _records(found: Table, wanted: Column) -> Iterator[_Stored]:
     """Yield each of the wanted keys once, with its greatest address."""
     found = found.filter(wanted).sort_by("at")
     distinct = found.filter(columns.is_last(found["key"]))
-    for key, table, at, is_of_alert in zip(*distinct.to_pydict().values(), strict=True):
-        yield _Stored((table, at), key, is_of_alert)
+    for key, table, at in zip(*distinct.to_pydict().values(), strict=True):
+        yield _Stored((table, at), key)
 
 
 def _as_rows(aliases: dict[str, _Alias]) -> Table:
