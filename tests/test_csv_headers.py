@@ -32,6 +32,19 @@ CHANGES = {
     "renamed": (FIRST + "i,celsius\n3,22\n", [*ROWS, {"i": 3, "celsius": 22}]),
     "another table": (FIRST + "a,b,c\n3,x,5\n", [*ROWS, {"a": 3, "b": "x", "c": 5}]),
     "the same title": (f"Export\n{FIRST}\nExport\nx,y\n3,4\n", [*ROWS, {"x": 3, "y": 4}]),
+    "all renamed": (FIRST + "x,y\n3,4\n", [*ROWS, {"x": 3, "y": 4}]),
+    "all renamed, with a time": (
+        "ts,k,v\n2026-03-01,a,1\nwann,wer,wert\n2026-03-02,b,2\n",
+        [{"ts": "2026-03-01", "k": "a", "v": 1}, {"wann": "2026-03-02", "wer": "b", "wert": 2}],
+    ),
+    "common names": (
+        "k,v\na,1\ndevice,reading\nb,2\n",
+        [{"k": "a", "v": 1}, {"device": "b", "reading": 2}],
+    ),
+    "renamed and reordered": (
+        "k,v\na,1\nwert,wer\n2,b\n",
+        [{"k": "a", "v": 1}, {"wert": 2, "wer": "b"}],
+    ),
     "time renamed": (
         "ts,v\n2026-03-01,1\nDate,level\n2026-03-02,2\n",
         [{"ts": "2026-03-01", "v": 1}, {"Date": "2026-03-02", "level": 2}],
@@ -90,7 +103,7 @@ def test_a_record_of_words_is_not_taken_for_a_header_or_for_units(case):
 
 @pytest.mark.parametrize("before", ["", "Bodo,3.5,7\nAlta,2,3\n"])
 @pytest.mark.parametrize("gap", ["", "\n", ",,\n"])
-@pytest.mark.parametrize("words", ["offline,calm", "temporary,windy", "wind,calm"])
+@pytest.mark.parametrize("words", ["offline,calm", "temporary,calm", "wind,calm"])
 def test_words_after_a_gap_are_a_record(set_batch_bytes, before, gap, words):
     for size in (2**20, 16):
         set_batch_bytes(size)
@@ -100,6 +113,21 @@ def test_words_after_a_gap_are_a_record(set_batch_bytes, before, gap, words):
             {"station": "Tromso", "temp": temp, "wind": wind},
             {"station": "Moss", "temp": 4, "wind": 5},
         ]
+
+
+@pytest.mark.parametrize("size", [2**20, 16])
+def test_words_that_may_be_new_names_are_refused_until_a_field_is_declared(set_batch_bytes, size):
+    set_batch_bytes(size)
+    content = "station,temp,wind\nBodo,3,7\nOrt,Grad,Knoten\nMoss,4,5\n"
+    with pytest.raises(InputError, match=r"Ort,Grad,Knoten.* may be a header with new names"):
+        read(content)
+    as_header = read(content, types={"Grad": "int"})
+    assert as_header.rows[1:] == [{"Ort": "Moss", "Grad": 4, "Knoten": 5}]
+    as_record = read(content, types={"temp": "json", "wind": "json"})
+    assert as_record.rows[1:] == [
+        {"station": "Ort", "temp": "Grad", "wind": "Knoten"},
+        {"station": "Moss", "temp": 4, "wind": 5},
+    ]
 
 
 def test_a_torn_record_above_a_header_and_a_footer_are_set_aside():

@@ -1,14 +1,15 @@
 """Tells a further header in a CSV input, and the title above it, from a record.
 
-A record may hold words where its neighbours hold numbers, so words alone prove nothing. A row is a
-header if it has no number or time, and either repeats names of the header in force, or begins a table
-of another shape. Only the header in force and the next few rows count, so the verdict is the same
-wherever the input is cut into chunks.
+A record may hold words where its neighbours hold numbers, so a word alone proves nothing. A row is a
+header if it has no number or time, and repeats names of the header in force, begins a table of another
+shape, or has new names throughout. Only the header in force and the next few rows count, so the
+verdict is the same wherever the input is cut into chunks.
 """
 
 import re
 from enum import Enum, auto
 
+from headrace_services.formats import new_names
 from headrace_services.formats.cell_patterns import MISSING
 from headrace_services.formats.cells import looks_like_data
 from headrace_services.formats.grammar import Row
@@ -29,6 +30,8 @@ class Verdict(Enum):
     HEADER = auto()
     HEADER_IF_FOLLOWED = auto()
     """It is a header if `is_followed` by a record that fits it."""
+    NEW_NAMES_IF_FOLLOWED = auto()
+    """If it `is_followed` so, `new_names.is_header` decides."""
     OTHER = auto()
 
 
@@ -98,7 +101,7 @@ def judge(row: Row, header: Header, has_title: bool) -> Verdict:
         return Verdict.HEADER
     if not header.has_room_for(row.cells) or (has_title and is_doubtful(row, header)):
         return Verdict.HEADER_IF_FOLLOWED
-    return Verdict.OTHER
+    return Verdict.NEW_NAMES_IF_FOLLOWED if new_names.may_be_header(row, header) else Verdict.OTHER
 
 
 def is_followed(row: Row, following: Row) -> bool:

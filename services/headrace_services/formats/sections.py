@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_dscl.values import show
-from headrace_services.formats import header_changes, units
+from headrace_services.formats import header_changes, new_names, units
 from headrace_services.formats.byte_patterns import line_starts
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.grammar import Buffer, Grammar, Row
@@ -234,11 +234,11 @@ class Divider:
                 verdict = header_changes.judge(row, self.header, has_title)
                 if verdict is Verdict.HEADER or (above and is_annotation(above[-1])):
                     return [*above, row]
-                if verdict is Verdict.HEADER_IF_FOLLOWED:
+                if verdict is not Verdict.OTHER:
                     following = next(self._rows(data, row.end, stop), None)
                     if following is None and ahead is not Ahead.NOTHING:
                         raise _NeedsMoreError
-                    if following and header_changes.is_followed(row, following):
+                    if following and self._is_confirmed(verdict, row, following):
                         return [*above, row]
                 if not header_changes.may_be_title(row, self.header):
                     return []
@@ -248,6 +248,14 @@ class Divider:
         if ahead is Ahead.APPENDS and any(map(is_annotation, above)):
             raise _NeedsMoreError
         return []
+
+    def _is_confirmed(self, verdict: Verdict, row: Row, following: Row) -> bool:
+        """Return whether the next row shows that a row is a header."""
+        if not header_changes.is_followed(row, following):
+            return False
+        if verdict is Verdict.HEADER_IF_FOLLOWED:
+            return True
+        return new_names.is_header(row, following, self.header, self._declared)
 
     def _change_header(self, row: Row, above: list[Row], division: Division) -> None:
         before = self.header
