@@ -1,9 +1,10 @@
 """The SQL of comparisons. Numbers compare by their exact values, whichever types hold them.
 
 Text beside a number, a boolean or a time is read as one. Text that is no number is unequal to every
-number, and has no order among them.
+number, and has no order among them. A constant such as '007' may be an id: see `equals_stored`.
 """
 
+import re
 from collections.abc import Sequence
 
 from headrace_dscl import decimals
@@ -26,6 +27,7 @@ from headrace_dscl.expressions.operands import (
 from headrace_dscl.shapes import EXACT_IN_DOUBLE, INTEGER, JSON
 
 _UNKNOWN = "CAST(NULL AS BOOLEAN)"
+_is_numeral = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?").fullmatch
 
 
 def compare(op: str, a: Sql, b: Sql) -> str:
@@ -51,6 +53,22 @@ def compare(op: str, a: Sql, b: Sql) -> str:
         return _false_if_unknown(tried, a, b)
     target = "time" if kinds & TIMES else min(kinds - TEXTS)
     return f"({read_as(a, target).text} {op} {read_as(b, target).text})"
+
+
+def is_code(sql: Sql) -> bool:
+    """Return whether a constant is text with digits, as '007' or '+47', that no number is written as."""
+    text = sql.constant
+    return isinstance(text, str) and any(map(str.isdigit, text)) and not _is_numeral(text)
+
+
+def equals_stored(op: str, a: Sql, b: Sql) -> str:
+    """Like `compare`, for a test of equality in which neither side asks for a number.
+
+    A code then equals only text, as in a key.
+    """
+    if is_code(a) or is_code(b):
+        a, b = (as_text(sql) if sql.kind in (*NUMBERS, "json") else sql for sql in (a, b))
+    return compare(op, a, b)
 
 
 def among(value: Sql, options: Sequence[Sql]) -> str:

@@ -78,6 +78,24 @@ def may_round(product: Node) -> bool:
     return product.value is True or any(node.op == "/" for node in product.walk())
 
 
+def asks_for_numbers(comparison: Node) -> bool:
+    """Whether a comparison reads any text as a number, as `hour(t) = '07'` does.
+
+    A test of equality does not if it has nothing but fields, variables and text.
+    """
+    if comparison.value is True or comparison.op not in ("=", "<>", "is", "in"):
+        return True
+    return not all(map(_is_stored_or_text, comparison.args))
+
+
+def _is_stored_or_text(node: Node) -> bool:
+    if node.op in ("field", "index"):
+        return _is_stored_or_text(node.args[0])
+    if node.op == "literal":
+        return isinstance(node.value, str | None)
+    return node.op in ("name", "variable")
+
+
 class Translator:
     """Translates the expressions of one query, and collects its parameters.
 
@@ -257,6 +275,11 @@ def _needs_split(op: str, args: Sequence[Sql]) -> bool:
 
 def _operator(node: Node, args: list[Sql]) -> Sql:
     match node.op:
+        case "in" if _lists_codes(args) and not asks_for_numbers(node):
+            tests = (comparisons.equals_stored("=", args[0], option) for option in args[1:])
+            return Sql(f"({' OR '.join(tests)})", BOOLEAN)
+        case "=" | "<>" | "is" if not asks_for_numbers(node):
+            return Sql(comparisons.equals_stored(node.op, *args), BOOLEAN)
         case "in":
             return Sql(comparisons.among(args[0], args[1:]), BOOLEAN)
         case op if op in COMPARISONS:
@@ -290,6 +313,11 @@ def _operator(node: Node, args: list[Sql]) -> Sql:
             return operands.as_time(args[0], "TIMESTAMPTZ", is_try=bool(node.value))
     assert node.op == "negate", node.op
     return arithmetic.negated(args[0])
+
+
+def _lists_codes(args: Sequence[Sql]) -> bool:
+    """Whether an `in` has a code, and something other than text to compare it with."""
+    return any(map(comparisons.is_code, args)) and any(arg.kind != "text" for arg in args)
 
 
 def _joined_shape(lists: Sequence[Sql]) -> Shape:

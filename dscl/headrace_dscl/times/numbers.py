@@ -17,8 +17,8 @@ COMPACT = {
 }
 """By format, the numbers that are refused if they spell a date and a time of day.
 
-The first range is also epoch seconds from June 2032 to December 2034, so it is kept narrow. The
-second is also epoch milliseconds in 1976. The others could be read, but without a declaration
+The first range is also epoch seconds from June 2032 to December 2034, so it is kept narrow, and
+`by_arrival` settles most of it. The second is also epoch milliseconds in 1976. The others could be read, but without a declaration
 nothing tells them from ids when a stream gives bare times their zone.
 """
 _YEARS = range(1900, 2100)
@@ -58,6 +58,22 @@ def parse(number: float) -> int | spellings.Written:
         return whole * scale + round((number - whole) * scale)
     advice = _DECLARE.format("epoch-s")
     raise UnreadableTimeError(f"this number does not show its unit; {advice}, or epoch-ms")
+
+
+def by_arrival(value: object, arrived_us: int) -> int | None:
+    """Read digits that may be epoch seconds or `%Y%m%d%H` by when their event arrived, or return None.
+
+    They are seconds if that reading, and not the other, is within a day of the arrival.
+    """
+    if isinstance(value, str) and is_number(value.strip()):
+        value = float(value)
+    if not isinstance(value, int | float) or abs(value * 10**6 - arrived_us) > spellings.DAY_US:
+        return None
+    digits = str(int(value))
+    if int(value) not in COMPACT["%Y%m%d%H"] or not _spells_time(digits):
+        return None
+    as_written_us = spellings.parse(f"{digits[:8]}T{digits[8:]}").clock_us
+    return int(value) * 10**6 if abs(as_written_us - arrived_us) > spellings.DAY_US else None
 
 
 def _unit(number: float) -> str | None:

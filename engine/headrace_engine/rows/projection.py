@@ -28,7 +28,7 @@ from headrace_engine.rows.sharing import shared
 from headrace_engine.rows.spellings import spellings_of
 from headrace_engine.rows.stepwise import Evaluator, Inputs
 from headrace_engine.rows.tables import Column, Table
-from headrace_engine.rows.times import TimeReader
+from headrace_engine.rows.times import TimeReader, times_by_arrival
 from headrace_engine.stages import Fragment
 
 _MISSING = "it is missing or NULL"
@@ -93,6 +93,8 @@ def _apply_stepwise(
     for name, expression in fragment.columns.items():
         variants, causes = evaluator.evaluate(expression.tree, _inputs(expression, rows))
         values = splitting.column_of(variants, count)
+        if causes and expression.tree.op == "time":
+            values, causes = _read_by_arrival(expression, rows, evaluator, values, causes)
         is_time = pa.types.is_timestamp(values.type) and not values.type.tz
         columns[name] = values.cast(tables.TIME) if is_time else values
         if name in fragment.required:
@@ -109,6 +111,22 @@ def _apply_stepwise(
     hidden = {name: rows[name] for name in rows.column_names if name.startswith(tables.HIDDEN)}
     failing = pa.array([row for _, causes in failures for row in causes], pa.int64())
     return pa.table(columns | hidden).filter(pc.invert(pc.is_in(kept, failing))), failures
+
+
+def _read_by_arrival(
+    time: Expression, rows: Table, evaluator: Evaluator, times: Column, causes: dict[int, str]
+) -> tuple[Column, dict[int, str]]:
+    """Fill in the refused times that their events' arrival settles. Return those still refused too."""
+    indices = pa.array(sorted(causes), pa.int64())
+    refused = rows.take(indices)
+    written = evaluator.evaluate(time.tree.args[0], _inputs(time, refused)).variants
+    found = times_by_arrival(splitting.column_of(written, len(indices)), refused[tables.ARRIVED])
+    settled = set(indices.filter(found.is_valid()).to_pylist())
+    if not settled:
+        return times, causes
+    placed = pc.scatter(found, indices, max_index=len(times) - 1)
+    remaining = {row: cause for row, cause in causes.items() if row not in settled}
+    return pc.coalesce(times.cast(tables.TIME), placed), remaining
 
 
 def _inputs(expression: Expression, rows: Table) -> Inputs:

@@ -18,10 +18,12 @@ import pyarrow.compute as pc
 from headrace_dscl import shapes
 from headrace_dscl.expressions import alternatives, arithmetic, paths, time_sql
 from headrace_dscl.expressions.sql import (
+    COMPARISONS,
     NOTHING,
     NeedsSplitError,
     Sql,
     Translator,
+    asks_for_numbers,
     may_round,
     operation_of,
     wants_times,
@@ -252,13 +254,12 @@ class Evaluator:
             operand = column(str(index))
             has_own_scale = arg.op in ("cast", "try_cast") and arg.value.endswith(")")
             args.append(Node("cast", (operand,), arg.value) if has_own_scale else operand)
-        value = may_round(node) if node.op == "*" else node.value
         stored = frozenset(
             str(index)
             for index, arg in enumerate(node.args)
             if paths.parts_of(arg) or not _reads_columns(arg)
         )
-        return _Step(Node(node.op, tuple(args), value), wants_time, stored), results
+        return _Step(Node(node.op, tuple(args), _step_value(node)), wants_time, stored), results
 
     def _is_plain_constant(self, node: Node, wants_time: bool) -> bool:
         """Whether a node is the same for every row, and can stay a part of its parent's query."""
@@ -365,6 +366,13 @@ class _Gathered:
 
     def result(self) -> Result:
         return Result(splitting.variants_of(self._parts, self._count), self._failures)
+
+
+def _step_value(node: Node) -> Any:
+    """Return the value of a node's step, which holds what its operands no longer show."""
+    if node.op == "*":
+        return may_round(node)
+    return asks_for_numbers(node) if node.op in COMPARISONS else node.value
 
 
 def _reads_columns(node: Node) -> bool:

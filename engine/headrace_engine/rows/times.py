@@ -19,7 +19,7 @@ from headrace_dscl import times
 from headrace_dscl.durations import EPOCH_S, EPOCH_UNITS
 from headrace_dscl.times import spellings
 from headrace_dscl.times.errors import UnreadableTimeError
-from headrace_dscl.times.numbers import COMPACT
+from headrace_dscl.times.numbers import COMPACT, by_arrival
 from headrace_dscl.times.spellings import CHARS_MAX, DAY_US
 from headrace_engine.rows import zones
 from headrace_engine.rows.schema import JSON, TIME, Column
@@ -212,6 +212,15 @@ class _EvidentReader(TimeReader, frozen=True):
 def evident_times(texts: Column) -> Column:
     """Return the time of each text that can be nothing else, and NULL for all others."""
     return _EvidentReader().read(texts.cast(pa.string()))
+
+
+def times_by_arrival(refused: Column, arrivals_us: Column) -> Column:
+    """Return the time of each refused value that `by_arrival` settles, and NULL for all others."""
+    values = scalar_texts(refused) if refused.type == JSON else refused
+    if pa.types.is_decimal(values.type):
+        values = values.cast(pa.string())
+    found = map(by_arrival, values.to_pylist(), arrivals_us.to_pylist(), strict=True)
+    return pa.array(found, pa.int64()).cast(TIME)
 
 
 def as_dates(clocks: Column) -> Column:
