@@ -82,6 +82,23 @@ def test_windows_that_differ_in_one_respect_share_no_wrong_result(
         assert found == expected_windows(rows, **window)
 
 
+@pytest.mark.parametrize(
+    ("keys", "counts"),
+    [
+        (["a", None, "", "a"], [1500, 1500, 3000]),
+        (["a", "2026-03-01T08:00:00Z", "2026-03-01T09:00:00+01:00", "b"], [1500, 1500, 3000]),
+    ],
+)
+def test_a_large_batch_has_the_keys_of_a_small_one(tmp_path, keys, counts):
+    world = World(tmp_path)
+    world.feed("in", [{"t": START_S, "k": key, "j": 7} for key in keys * 1500])
+    window = '<window time="t" size="1m" by="k j"><aggregate name="n">count(*)</aggregate></window>'
+    world.run(document(f'<pipeline from="in" to="out">{window}</pipeline>'))
+    rows = world.rows("out")
+    assert sorted(row["n"] for row in rows) == counts
+    assert {row["k"] for row in rows} <= set(keys)
+
+
 def expected_transitions(rows, held_s, clear_below):
     since, firing = {}, set()
     for row in rows:

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from headrace_engine.rows import columns
 from headrace_engine.rows.sharing import Holder, shared
 from headrace_engine.rows.tables import Column, Table
+from headrace_services.stages.keys import encoded
 
 _SCANS_BEFORE_SORTING = 4
 _SORTED_FROM_KEYS = 4096
@@ -25,12 +26,6 @@ def batch_keys(inputs: Table) -> Column:
 @shared
 def _key_text(count: int, *parts: Column) -> Column:
     return columns.key_text(parts, count)
-
-
-@shared
-def encoded(keys: Column) -> Column:
-    """Return the keys as a dictionary of the distinct ones, and a code for each row."""
-    return columns.contiguous(keys).dictionary_encode()
 
 
 class KeyIndex(Holder):

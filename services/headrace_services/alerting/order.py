@@ -25,10 +25,10 @@ from headrace_engine.storage.keys import StateTableName
 from headrace_engine.streaming.observer_operator import NOTES
 from headrace_engine.streaming.state_backend.state_table import NAME
 from headrace_engine.system_clock import AHEAD_MAX_US
-from headrace_services.alerting.key_index import batch_keys, encoded
+from headrace_services.alerting.key_index import batch_keys
 from headrace_services.alerting.newest_times import NewestTimes
 from headrace_services.alerting.rule import AlertRule
-from headrace_services.stages.keys import times_us
+from headrace_services.stages.keys import encoded, times_us
 from headrace_services.stages.watermarks import NEVER, span_of, unusable
 
 # The verdicts on a row.

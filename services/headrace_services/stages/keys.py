@@ -9,7 +9,7 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
 from headrace_engine.rows import predicates, projection
 from headrace_engine.rows.columns import KEY, contiguous, key_names, key_spelling
-from headrace_engine.rows.sharing import shared_if_long
+from headrace_engine.rows.sharing import shared, shared_if_long
 from headrace_engine.rows.tables import ARRIVED, TIME, Column, Table
 from headrace_engine.stages import Fragment
 
@@ -45,6 +45,12 @@ def remembered_keys(rows: Table) -> Column:
     """
     spelt = key_spelling([rows[name] for name in key_names(rows)], rows.num_rows)
     return pc.coalesce(rows[KEY], spelt) if KEY in rows.column_names else spelt
+
+
+@shared
+def encoded(keys: Column) -> Column:
+    """Return the keys as a dictionary of the distinct ones, and a code for each row."""
+    return contiguous(keys).dictionary_encode()
 
 
 def times_us(inputs: Table) -> Column:

@@ -5,21 +5,24 @@ with the same grid assign rows to panes once. Those that also have the same keys
 compute the panes once, and their values too while their states agree.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import columns, tables
+from headrace_engine.rows import columns, key_parts, tables
+from headrace_engine.rows.columns import KEY
 from headrace_engine.rows.sharing import ByValue, shared
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.streaming.state_backend.state_table import AT, UNTIL
+from headrace_services.stages.keys import encoded
 from headrace_services.stages.windows.aggregator import Aggregator
 from headrace_services.stages.windows.grid import Grid
 from headrace_services.stages.windows.spec import WindowSpec
 
+_CODED_FROM_ROWS = 4096
 _PANE = ("first", "last", "shut")
 """With the key, these columns identify a pane. Its rows came late for its windows up to `shut`."""
 _REVISION = {"revision": "sum(if(w <= shut, n, 0)) - CAST(bool_and(w <= shut) AS INTEGER)"}
@@ -105,7 +108,7 @@ def _start(
     window: Panes, rows: Table, varying: Table, constant: tuple[tuple[str, int], ...]
 ) -> Table:
     assigned = pa.table(tables.columns_of(rows) | tables.columns_of(varying))
-    panes = window.aggregator.start(assigned, varying.column_names)
+    panes = _grouped_by_codes(window.aggregator, assigned, varying.column_names)
     distances = tables.columns_of(panes) | dict(constant)
     for name in "first", "shut":
         panes = tables.with_column(panes, name, pc.subtract(panes["last"], distances[name]))
@@ -115,6 +118,28 @@ def _start(
     keys = columns.keys_of(panes)
     at = window.grid.slots.address(panes["last"], columns.hashes(keys))
     return pa.table(tables.columns_of(panes) | {"key": keys, AT: at, UNTIL: panes["last"]})
+
+
+def _grouped_by_codes(aggregator: Aggregator, rows: Table, group: Sequence[str]) -> Table:
+    """Do as `Aggregator.start`. DuckDB groups by integers three times as fast as by text."""
+    if rows.num_rows < _CODED_FROM_ROWS or not aggregator.mergeable or KEY in rows.column_names:
+        return aggregator.start(rows, group)
+    dictionaries = {}
+    for name in columns.key_names(rows):
+        if rows[name].type == pa.string():
+            coded = encoded(rows[name])
+            if key_parts.may_have_synonyms(coded.dictionary):
+                return aggregator.start(rows, group)
+            dictionaries[name] = coded
+        elif rows[name].type != pa.int64():
+            return aggregator.start(rows, group)
+    for name, coded in dictionaries.items():
+        rows = tables.with_column(rows, name, coded.indices)
+    state = aggregator.start(rows, group)
+    for name, coded in dictionaries.items():
+        if not pa.types.is_null(state[name].type):
+            state = tables.with_column(state, name, coded.dictionary.take(state[name]))
+    return state
 
 
 @shared
