@@ -84,7 +84,7 @@ def limbs_of(number: Fraction) -> dict[int, int]:
     """Return the limbs of one number, whose denominator is a power of two."""
     lowest = -math.ceil(number.denominator.bit_length() / LIMB_BITS)
     units = int(abs(number) * BASE**-lowest)
-    limbs = {}
+    limbs: dict[int, int] = {}
     while units:
         units, limb = divmod(units, BASE)
         limbs[lowest + len(limbs)] = limb if number > 0 else -limb
