@@ -26,6 +26,7 @@ Expressions:
 - `duck.py`: runs a query in DuckDB, to which `time_functions.py` and `time_casts.py` give our reader
   of times.
 - `stepwise.py`: evaluates one operation at a time, on columns that `splitting.py` has split by kind.
+  `row_sets.py` has its operands and results.
 - `predicates.py`: computes the simplest conditions with Arrow alone.
 - `sharing.py`: lets all readers of a batch share what one of them computes from its columns.
 """

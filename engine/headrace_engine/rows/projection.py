@@ -24,9 +24,10 @@ from headrace_dscl.expressions.tree import Node
 from headrace_dscl.values import show
 from headrace_engine.rows import duck, jsonrows, splitting, tables
 from headrace_engine.rows.duck import SqlError
+from headrace_engine.rows.row_sets import Inputs
 from headrace_engine.rows.sharing import shared
 from headrace_engine.rows.spellings import spellings_of
-from headrace_engine.rows.stepwise import Evaluator, Inputs
+from headrace_engine.rows.stepwise import Evaluator
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.rows.times import TimeReader, times_by_arrival
 from headrace_engine.stages import Fragment

@@ -7,7 +7,7 @@ first, the rows are split by the operands' kinds, and each part gets a query wit
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple
@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_dscl import shapes
 from headrace_dscl.expressions import alternatives, arithmetic, paths, time_sql
 from headrace_dscl.expressions.sql import (
     COMPARISONS,
@@ -31,8 +30,20 @@ from headrace_dscl.expressions.sql import (
 from headrace_dscl.expressions.tree import Node, column
 from headrace_engine.rows import duck, splitting, tables
 from headrace_engine.rows.duck import SqlError
+from headrace_engine.rows.row_sets import (
+    Gathered,
+    Inputs,
+    Operands,
+    Result,
+    as_doubles,
+    by_kinds,
+    by_variants,
+    failure_mask,
+    is_wide,
+    null_mask,
+)
 from headrace_engine.rows.spellings import spellings_of
-from headrace_engine.rows.splitting import Part, true_indices
+from headrace_engine.rows.splitting import true_indices
 from headrace_engine.rows.tables import Column
 
 _EXPLAINED_MAX = 5
@@ -44,65 +55,8 @@ _NULL_IS_A_VALUE = ("is", "least", "greatest", "nullif")
 """These look at their other operands even if one is NULL, and may then give NULL."""
 
 
-class Result(NamedTuple):
-    """The value of an expression for each of some rows."""
-
-    variants: list[Column]
-    """See `splitting`. They are all NULL for a row that fails."""
-    failures: dict[int, str]
-    """The rows that fail by their indices, each with its cause if that has been asked for."""
-
-
-class Inputs:
-    """Some rows, as the columns that an expression names."""
-
-    def __init__(self, columns: Mapping[str, Column], count: int) -> None:
-        self.columns = columns
-        self.count = count
-        self.given = {"n": pa.nulls(count)}
-        """The arrays that DuckDB must be given, by their names in a query."""
-
-    def take(self, indices: Column) -> Inputs:
-        """Return the rows at some indices, which are in order."""
-        if len(indices) == self.count:
-            return self
-        return Inputs({name: c.take(indices) for name, c in self.columns.items()}, len(indices))
-
-    def sql(self, name: str) -> Sql:
-        """Return the SQL for a column. Raise `NeedsSplitError` if rows differ in its spelling."""
-        found = spellings_of(name, self.columns)
-        if len(found) > 1:
-            raise NeedsSplitError
-        if not found or pa.types.is_null(self.columns[found[0]].type):
-            return NOTHING
-        key = f"c{list(self.columns).index(found[0])}"
-        self.given[key] = self.columns[found[0]]
-        return self._reference(key)
-
-    def _reference(self, key: str) -> Sql:
-        return duck.measured(duck.reference(key, self.given[key].type), self.given[key])
-
-
-class _Operands(Inputs):
-    """The computed operands of one operation, in columns named `0`, `1` and so on."""
-
-    def take(self, indices: Column) -> _Operands:
-        return _Operands({name: c.take(indices) for name, c in self.columns.items()}, len(indices))
-
-    def _reference(self, key: str) -> Sql:
-        values = self.given[key]
-        if pa.types.is_timestamp(values.type):
-            return Sql(key, shapes.TIME)  # It may be a clock time, on its way to `at time zone`.
-        if values.type == pa.int64() and _is_wide(values).true_count:
-            return Sql(key, shapes.WIDE_INTEGER)
-        sql = super()._reference(key)
-        if values.type == tables.JSON and _are_objects(values):
-            return sql._replace(shape=shapes.JSON_OBJECT)
-        return sql
-
-
 class _Step(NamedTuple):
-    """One operation, whose operands are constants or the columns of `_Operands`."""
+    """One operation, whose operands are constants or the columns of `Operands`."""
 
     node: Node
     wants_time: bool
@@ -190,7 +144,7 @@ class Evaluator:
 
     def _case(self, node: Node, rows: Inputs) -> Result:
         results = self._alternatives([*node.args[1::2], node.args[-1]], rows)
-        gathered = _Gathered(rows.count)
+        gathered = Gathered(rows.count)
         remaining = tables.indices(rows.count)
         for test, result in zip(node.args[:-1:2], results, strict=False):
             truth, failures = self.holds(test, rows.take(remaining))
@@ -198,31 +152,33 @@ class Evaluator:
             is_chosen = pc.fill_null(truth, False)
             chosen = remaining.filter(is_chosen)
             gathered.add(chosen, self.evaluate(result, rows.take(chosen)))
-            remaining = remaining.filter(pc.invert(pc.or_(is_chosen, _mask(failures, len(truth)))))
+            remaining = remaining.filter(
+                pc.invert(pc.or_(is_chosen, failure_mask(failures, len(truth))))
+            )
         gathered.add(remaining, self.evaluate(results[-1], rows.take(remaining)))
         return gathered.result()
 
     def _coalesce(self, nodes: Sequence[Node], rows: Inputs) -> Result:
-        gathered = _Gathered(rows.count)
+        gathered = Gathered(rows.count)
         remaining = tables.indices(rows.count)
         for node in nodes:
             result = self.evaluate(node, rows.take(remaining))
             gathered.add(remaining, result)
-            remaining = remaining.filter(_is_null(result, len(remaining)))
+            remaining = remaining.filter(null_mask(result, len(remaining)))
         return gathered.result()
 
     # All other operations.
 
     def _operation(self, node: Node, rows: Inputs, wants_time: bool) -> Result:
         step, results = self._with_operands(node, rows, wants_time)
-        gathered = _Gathered(rows.count)
+        gathered = Gathered(rows.count)
         # An operand that has failed counts as NULL for now.
-        for indices, operands in _combinations(results, rows.count):
+        for indices, operands in by_variants(results, rows.count):
             with suppress(NeedsSplitError, SqlError):
                 values = self._select(step.node, operands, wants_time, is_speculative=True)
                 gathered.add(indices, Result([values], {}))
                 continue
-            for within, typed in _split(operands, _reads_numbers(step, operands)):
+            for within, typed in by_kinds(operands, _reads_numbers(step, operands)):
                 gathered.add(indices.take(within), self._on_typed(step, typed))
         whole = gathered.result()
 
@@ -234,10 +190,10 @@ class Evaluator:
         if operation_of(node) not in _NULL_IS_A_VALUE:
             # For a row alone, DuckDB would not compute an operand beside a NULL that settles it.
             settling = [r for name, r in results.items() if node.op != "in" or name == "0"]
-            has_null = reduce(pc.or_, (_is_null(r, rows.count) for r in settling), False)
-            for row in true_indices(pc.and_(_is_null(whole, rows.count), has_null)).to_pylist():
+            has_null = reduce(pc.or_, (null_mask(r, rows.count) for r in settling), False)
+            for row in true_indices(pc.and_(null_mask(whole, rows.count), has_null)).to_pylist():
                 failures.pop(row, None)
-        is_sound = pc.invert(_mask(failures, rows.count))
+        is_sound = pc.invert(failure_mask(failures, rows.count))
         return Result([_only(v, is_sound) for v in whole.variants], whole.failures | failures)
 
     def _with_operands(
@@ -272,17 +228,17 @@ class Evaluator:
         except NeedsSplitError, SqlError:
             return False
         if value.type == pa.int64() and node.op != "variable":
-            return not _is_wide(value).true_count
+            return not is_wide(value).true_count
         return not tables.shape_of(value.type).holds_json
 
-    def _on_typed(self, step: _Step, operands: _Operands) -> Result:
+    def _on_typed(self, step: _Step, operands: Operands) -> Result:
         """Apply an operation to operands of one kind each, and find the rows that it fails on."""
         try:
             return Result([self._select(step.node, operands, step.wants_time, False)], {})
         except SqlError as error:
             cause = str(error)
         everyone = tables.indices(operands.count)
-        gathered = _Gathered(operands.count)
+        gathered = Gathered(operands.count)
         try:
             failing, values = self._partly(step, operands)
         except SqlError:  # It cannot be computed for any row of these kinds.
@@ -292,7 +248,7 @@ class Evaluator:
         is_widened = self._can_widen(step, operands.take(failing))
         if is_widened.true_count:
             widened = failing.filter(is_widened)
-            gathered.add(widened, self._on_typed(step, _as_doubles(operands.take(widened))))
+            gathered.add(widened, self._on_typed(step, as_doubles(operands.take(widened))))
             failing = failing.filter(pc.invert(is_widened))
         causes = dict.fromkeys(range(len(failing)), "")
         for index in range(min(len(failing), _EXPLAINED_MAX)):
@@ -305,10 +261,10 @@ class Evaluator:
         gathered.add(failing, Result([], causes))
         return gathered.result()
 
-    def _partly(self, step: _Step, operands: _Operands) -> tuple[Column, list[Column]]:
+    def _partly(self, step: _Step, operands: Operands) -> tuple[Column, list[Column]]:
         """Return the indices of the rows that an operation fails on, and its values for the rest."""
 
-        def is_null(rows: _Operands, wrapper: str, *, is_lenient: bool = False) -> Column:
+        def is_null(rows: Operands, wrapper: str, *, is_lenient: bool = False) -> Column:
             translator = Translator(self._variable, rows.sql)
             sql = translator.translate(step.node, step.wants_time).text
             tried = wrapper.replace("?", _lenient(sql) if is_lenient else sql)
@@ -331,7 +287,7 @@ class Evaluator:
             return without(suspects if step.node.op in _CONVERSIONS else failing_among(suspects))
         return without(failing_among(everyone))
 
-    def _can_widen(self, step: _Step, operands: _Operands) -> Column:
+    def _can_widen(self, step: _Step, operands: Operands) -> Column:
         """Return for each row that has overflowed 64 bits whether to compute it with doubles.
 
         Its integers may have been doubles in the event, so it must not fail. It does only if an
@@ -347,25 +303,8 @@ class Evaluator:
         )
         mask = tables.repeat(can_widen, operands.count)
         for name in step.stored if can_widen else ():
-            mask = pc.and_not(mask, _is_wide(operands.columns[name]))
+            mask = pc.and_not(mask, is_wide(operands.columns[name]))
         return mask
-
-
-class _Gathered:
-    """Collects the results for disjoint sets of rows into the result for all of them."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._parts: list[Part] = []
-        self._failures: dict[int, str] = {}
-
-    def add(self, indices: Column, result: Result) -> None:
-        for within, values in splitting.parts_of(result.variants):
-            self._parts.append((indices.take(within), values))
-        self._failures |= splitting.renumbered(result.failures, indices)
-
-    def result(self) -> Result:
-        return Result(splitting.variants_of(self._parts, self._count), self._failures)
 
 
 def _step_value(node: Node) -> Any:
@@ -392,38 +331,7 @@ def _lenient(sql: str) -> str:
     return time_sql.lenient(tried)
 
 
-def _combinations(results: Mapping[str, Result], count: int) -> list[tuple[Column, _Operands]]:
-    """Group rows by which variant of each operand has their value."""
-    groups = [(tables.indices(count), dict[str, Column]())]
-    for name, (variants, _) in results.items():
-        if len(variants) < 2:
-            only = splitting.column_of(variants, count)
-            groups = [(rows, chosen | {name: only}) for rows, chosen in groups]
-            continue
-        options = [(variant.is_valid(), variant) for variant in variants]
-        options.append((_is_null(Result(variants, {}), count), pa.nulls(count)))
-        groups = [
-            (narrowed, chosen | {name: variant})
-            for rows, chosen in groups
-            for is_own, variant in options
-            if len(narrowed := rows.filter(is_own.take(rows)))
-        ]
-    return [(rows, _Operands(chosen, count).take(rows)) for rows, chosen in groups]
-
-
-def _split(operands: _Operands, reads_numbers: bool) -> Iterator[tuple[Column, _Operands]]:
-    """Group rows by the kinds of all their operands."""
-    groups = [(tables.indices(operands.count), dict[str, Column]())]
-    for name, values in operands.columns.items():
-        groups = [
-            (rows.take(within), {key: c.take(within) for key, c in typed.items()} | {name: part})
-            for rows, typed in groups
-            for within, part in splitting.split(values.take(rows), reads_numbers=reads_numbers)
-        ]
-    return ((rows, _Operands(typed, len(rows))) for rows, typed in groups)
-
-
-def _reads_numbers(step: _Step, operands: _Operands) -> bool:
+def _reads_numbers(step: _Step, operands: Operands) -> bool:
     """Whether an operation reads text as a number, which is then exact if it is an integer."""
     op = operation_of(step.node)
     if op not in arithmetic.ON_INTEGERS:
@@ -431,30 +339,6 @@ def _reads_numbers(step: _Step, operands: _Operands) -> bool:
     kinds: set[str] = {tables.shape_of(values.type).kind for values in operands.columns.values()}
     has_time_constant = any(arg.op in ("interval", "cast") for arg in step.node.args)
     return not (has_time_constant or arithmetic.is_about_times(op, kinds, step.wants_time))
-
-
-def _as_doubles(operands: _Operands) -> _Operands:
-    doubles = {name: c.cast(pa.float64(), safe=False) for name, c in operands.columns.items()}
-    return _Operands(doubles, operands.count)
-
-
-def _are_objects(values: Column) -> bool:
-    return not pc.starts_with(values.cast(pa.string()), "{").false_count
-
-
-def _is_wide(integers: Column) -> Column:
-    limit = shapes.EXACT_IN_DOUBLE
-    return pc.or_(pc.greater(integers, limit), pc.less(integers, -limit))
-
-
-def _is_null(result: Result, count: int) -> Column:
-    """Return for each row whether its value is NULL. That of a row that fails is not."""
-    are_valid = (variant.is_valid() for variant in result.variants)
-    return pc.invert(reduce(pc.or_, are_valid, _mask(result.failures, count)))
-
-
-def _mask(failures: Mapping[int, str], count: int) -> Column:
-    return pc.is_in(tables.indices(count), pa.array(list(failures), pa.int64()))
 
 
 def _only(values: Column, mask: Column) -> Column:
