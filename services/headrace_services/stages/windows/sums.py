@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.rows import duck, tables
+from headrace_engine.rows.sharing import shared_if_long
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.stages.windows import fixed_point
 
@@ -56,6 +57,7 @@ type Pieces = dict[str, Column]
 """The pieces of each value of a column, by their names."""
 
 
+@shared_if_long
 def for_sum(values: Column) -> Pieces:
     match tables.shape_of(values.type).kind:
         case "null":
@@ -83,6 +85,7 @@ def for_mean(values: Column) -> Pieces:
     return {piece: duck.query("SELECT epoch_us(v) AS us FROM t", {"v": values})["us"]}
 
 
+@shared_if_long
 def for_variance(values: Column) -> Pieces:
     """Return the pieces of some numbers and of their squares. Each counts as its nearest double."""
     match tables.shape_of(values.type).kind:
