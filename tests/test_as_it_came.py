@@ -3,11 +3,11 @@
 import json
 import random
 
-import pyarrow as pa
 import pytest
 
-from headrace_engine.log import batches, segment_layout
-from headrace_engine.rows import absence, event_json, json_parsing, json_skimming, lines, tables
+import headrace
+from headrace_engine.log import batches, compaction
+from headrace_engine.rows import absence, event_json, json_parsing, lines, tables
 from headrace_services.formats import writers
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
@@ -88,25 +88,24 @@ def test_infinity_and_nan_are_written_as_null(count):
     assert written(table) == spelt([{"a": None}, {"a": None}, {"b": 1}] * count)
 
 
-def test_a_segment_keeps_the_marks():
-    parts = [*parsed(EVENTS[:2]), *parsed(EVENTS[2:4]), *parsed(EVENTS[4:])]
-    offsets = [[0, 1], [2, 3], [4]]
-    numbered = [
-        part.append_column(segment_layout.OFFSET, pa.array(own))
-        for part, own in zip(parts, offsets, strict=True)
-    ]
-    whole = segment_layout.widened(numbered)
-    assert written(*segment_layout.restored(whole, segment_layout.own_schemas(whole))) == spelt(
-        EVENTS
-    )
+async def test_the_api_gives_the_same_before_and_after_compaction(tmp_path, monkeypatch):
+    monkeypatch.setattr(compaction, "TAIL_ROWS", 1)
+    monkeypatch.setattr("headrace_engine.log.cache._APPENDED_BYTES", 0)
+    streams = '<streams><stream name="s"><field name="m.n" type="decimal"/></stream></streams>'
+    groups = [EVENTS[:2], EVENTS[2:4], EVENTS[4:], [{"m": {"n": 0.1}}, {"m": "gone"}]]
+    async with headrace.embed(tmp_path) as node:
 
+        async def read():
+            text = b"".join([part async for part in node.streams.read("s")])
+            return spelt(map(json.loads, text.splitlines()))
 
-@pytest.mark.parametrize("last", [{"a": None}, {}])
-def test_skimmed_fields_are_marked_only_if_one_is_absent(last):
-    events = [{"a": 1}, {"a": None}, last]
-    table = pa.table(json_skimming.parse_fields(lines.split(text_of(events)), ["a"]))
-    assert written(table) == spelt(events)
-    assert (absence.MARK in table.column_names) == (not last)
+        await node.submit(document("", more=streams))
+        for group in groups:
+            await node.streams.publish("s", text_of(group))
+        before = await read()
+        await node.engine.compactor.compact_if_due("s")
+        assert node.engine.log.segments.end("s") == len(before)
+        assert await read() == before == spelt(event for group in groups for event in group)
 
 
 def test_a_table_without_marks_is_written_with_all_its_nulls():
