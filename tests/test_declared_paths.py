@@ -8,7 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from headrace_engine.rows import jsonrows, tables
+from headrace_dscl.expressions import Expression
+from headrace_engine.rows import absence, jsonrows, projection, tables
+from headrace_engine.stages import Fragment
 from headrace_services.formats.arrow import Arrow
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
@@ -116,3 +118,29 @@ def test_a_window_sums_a_nested_decimal_exactly(world, name, other):
     world.feed("in", file.getvalue() if name == "in.parquet" else rows, name)
     world.run(document(SUM, more=STREAMS))
     assert [row["total"] for row in world.rows("out")] == [0.3]
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_a_nested_decimal_is_exact_beside_a_parent_that_is_no_object(together):
+    given = [{"amt": "0.1"}, "gone", {"amt": 0.2}, [1], {"amt": LONG}]
+    rows = [json.dumps({"ts": "2026-03-01T00:00:00Z", "after": after}) for after in given]
+    chunks = [rows] if together else [[row] for row in rows]
+    whole = absence.concat(table for chunk in chunks for table in decode(AMOUNT, *chunk).tables)
+    triple = Fragment(columns={"v": Expression("after.amt * 3")})
+    result = projection.apply([triple], whole, {}).rows
+    assert tables.visible(result) == ["ts", "after", "v"]
+    values = result["v"].to_pylist()
+    assert values == [Decimal("0.3"), None, Decimal("0.6"), None, Decimal(LONG) * 3]
+
+    replaced = Fragment(columns={"after": Expression("{amt: 'text'}")})
+    read = Fragment(columns={"v": Expression("after.amt")})
+    assert projection.apply([replaced, read], whole, {}).rows["v"].to_pylist() == ["text"] * 5
+
+
+def test_a_derived_stream_sums_it_exactly(world):
+    given = [{"amt": "0.1"}, "gone", {"amt": 0.2}, {"amt": LONG}]
+    world.feed("in", [{"ts": "2026-03-01T00:00:00Z", "after": after} for after in given])
+    copy = """<pipeline from="in" to="mid"><filter where="ts is not null"/></pipeline>"""
+    total = SUM.replace('from="in"', 'from="mid"')
+    world.run(document(f"<parallel>{copy}{total}</parallel>", more=STREAMS))
+    assert '"total":12345678901234568.191' in (world.folder / "out.jsonl").read_text()

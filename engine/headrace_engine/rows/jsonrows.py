@@ -179,9 +179,6 @@ def records(table: Table) -> list[dict[str, Any]]:
     return found
 
 
-exact_records = records
-
-
 def _with_decimals(plain: Any, value: Any) -> Any:
     """Put the decimals of an Arrow value in their places in its JSON value."""
     if type(value) is Decimal:

@@ -22,7 +22,7 @@ from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.sql import NOTHING, SQL_TYPES, NeedsSplitError, Sql, Translator
 from headrace_dscl.expressions.tree import Node
 from headrace_dscl.values import show
-from headrace_engine.rows import duck, jsonrows, splitting, tables
+from headrace_engine.rows import decimal_paths, duck, jsonrows, splitting, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.row_sets import Inputs
 from headrace_engine.rows.sharing import shared
@@ -49,6 +49,7 @@ class Projected(Struct):
 
 def apply(fragments: Sequence[Fragment], rows: Table, variables: Mapping[str, Any]) -> Projected:
     """Apply fragments in order, in as few queries as possible. Raises `SqlError` if any row fails."""
+    fragments, rows = decimal_paths.with_casts(fragments, rows)
     with suppress(NeedsSplitError, SqlError):
         return _apply_fused(fragments, rows, variables)
     removed = []
@@ -153,6 +154,7 @@ def apply_where_possible(
     fragment: Fragment, rows: Table, variables: Mapping[str, Any]
 ) -> tuple[Table, dict[int, str]]:
     """Apply a fragment to the rows that it does not fail on. Also return why each other row fails."""
+    (fragment,), rows = decimal_paths.with_casts([fragment], rows)
     with suppress(NeedsSplitError, SqlError):
         return _apply_fused([fragment], rows, variables).rows, {}
     result, failures = _apply_stepwise(fragment, rows, variables)
@@ -168,7 +170,7 @@ def _explain(
     """Yield each index with a message that shows the expression, the row's values and the cause."""
     names = expression.paths
     used = rows.select([*_used_columns(expression, rows), tables.ARRIVED])
-    samples = jsonrows.exact_records(used.take(pa.array(list(causes), pa.int64())))
+    samples = jsonrows.records(used.take(pa.array(list(causes), pa.int64())))
     reads_time = expression.tree.op == "time" and expression.tree.args[0].op == "name"
     for (index, found), sample in zip(causes.items(), samples, strict=True):
         message = f"cannot compute {expression.text}"
@@ -198,7 +200,7 @@ def evaluate(expression: Expression, values: Mapping[str, Any]) -> Any:
     if causes:
         given = ", ".join(f"{name} is {show(value)}" for name, value in values.items())
         raise failed("rejected", f"cannot compute {expression.text}: {causes[0]}", given)
-    return jsonrows.exact_records(pa.table({"v": splitting.column_of(variants, 1)}))[0]["v"]
+    return jsonrows.records(pa.table({"v": splitting.column_of(variants, 1)}))[0]["v"]
 
 
 class _Columns:
