@@ -206,7 +206,7 @@ LAYOUTS = [
 
 
 def test_lines_that_are_cut_by_their_layout_read_as_the_reference_reads_them(monkeypatch):
-    monkeypatch.setattr(json_parsing, "_SAMPLE_LINES", 1)
+    monkeypatch.setattr(json_parsing, "_LAYOUT_FROM_LINES", 1)
     draw = random.Random(1)
     for _ in range(1200):
         tokens = [draw.choice(TOKENS[:19]), *draw.sample(TOKENS + ALMOST_SCALARS, 2)]
@@ -233,7 +233,7 @@ def test_lines_that_are_cut_by_their_layout_read_as_the_reference_reads_them(mon
 
 
 def test_a_line_with_a_key_too_many_is_not_made_up_for_by_one_with_too_few(world):
-    usual = [{"a": n, "b": n} for n in range(300)]
+    usual = [{"a": n, "b": n} for n in range(600)]
     events = [*usual, {"a": 1, "b": 2, "v": 3}, {"a": 4}, *usual]
     assert ran(world, events) == (events, [])
 

@@ -40,8 +40,9 @@ _BYTES_PER_COLUMN = 8
 _FIRST_BLOCK_BYTES = 2**12
 _BLOCK_BYTES = 2**19
 """Arrow parses fastest in blocks that fit the processor's cache."""
-_SAMPLE_LINES = 256
-"""Fewer lines than these are not worth a layout."""
+_LAYOUT_FROM_LINES = 1024
+"""Fewer lines do not repay the fixed cost of cutting each field."""
+_SAMPLE_LINES = 64
 _LAYOUT_SHARE_MIN = 0.4
 _NOT_STANDARD = re.compile(
     rb"""
@@ -215,7 +216,7 @@ def _with_marks(parsed: Parsed, texts: Column) -> Parsed:
 
 def _common_layout(texts: Column) -> Layout | None:
     """Return the layout of the first line, if there are many lines and most seem to have it."""
-    if len(texts) < _SAMPLE_LINES:
+    if len(texts) < _LAYOUT_FROM_LINES:
         return None
     line = texts[0].as_py()
     try:

@@ -71,10 +71,10 @@ def split(text: Text) -> Column:
 
     The column shares the memory of the text.
     """
-    offsets = [np.zeros(1, np.int64), positions(text, lambda block: block == _LINE_FEED) + 1]
+    stops = positions(text, lambda block: block == _LINE_FEED) + 1
     if len(text) and text[-1] != _LINE_FEED:
-        offsets.append(np.array([len(text)]))
-    return _binary(pa.array(np.concatenate(offsets)), text)
+        stops = np.append(stops, len(text))
+    return _binary(pa.array(np.concatenate([[0], stops], dtype=np.int64)), text)
 
 
 def as_one_value(text: Text) -> Column:
