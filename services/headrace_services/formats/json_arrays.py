@@ -15,9 +15,9 @@ _TO_BRACKET_OR_COMMA = re.compile(rb'(?:[^"\[\]{},]++|%b)*+([\[\]{},])' % _STRIN
 _SPACE = b" \t\r\n"
 
 
-def records_in(text: bytes) -> list[bytes] | list[msgspec.Raw]:
+def records_in(content: bytes | bytearray) -> list[bytes] | list[msgspec.Raw]:
     """Return the items of an array, or else the one value. Raises `ValueError` or `RecursionError`."""
-    text = text.strip(_SPACE)
+    text = bytes(content).strip(_SPACE)
     is_array = text.startswith(b"[")
     try:
         if is_array:
