@@ -158,7 +158,7 @@ def _places(values: Column) -> Hashable:
     if pa.types.is_nested(kind) or pa.types.is_dictionary(kind) or len(chunks) > _CHUNKS_MAX:
         raise _NoIdentityError
     places = [(chunk.offset, len(chunk), *map(_address, chunk.buffers())) for chunk in chunks]
-    return kind, type(values), *places
+    return kind, isinstance(values, pa.ChunkedArray), *places
 
 
 def _chunks(values: Column) -> list[Column]:
