@@ -16,6 +16,7 @@ START_S = 1_772_323_200
 AGGREGATES = {
     "sum(v)": sum,
     "max(v)": max,
+    "min(v)": min,
     "sum(v + 1)": lambda values: sum(values) + len(values),
     "count(distinct v)": lambda values: len(set(values)),
 }

@@ -33,7 +33,6 @@ from headrace_engine.incidents import SEGMENT_DAMAGED, Incidents
 from headrace_engine.log import batches, segment_reading
 from headrace_engine.log.batches import EncodedBatch, Wanted
 from headrace_engine.log.cache import AppendCache, Batch, ReadCache, gather
-from headrace_engine.log.dead_letters import dead_letters as dead_letters
 from headrace_engine.log.metadata import LogMetadata
 from headrace_engine.log.segments import Segments
 from headrace_engine.log.shared_scan import SharedScan

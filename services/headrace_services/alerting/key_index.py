@@ -1,7 +1,5 @@
 """The keys of one batch, which all rules with the same `by` share."""
 
-from types import SimpleNamespace
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -81,7 +79,3 @@ class KeyIndex(Holder):
 @shared
 def index_of(keys: Column, is_counted: Column) -> KeyIndex:
     return KeyIndex(keys, is_counted)
-
-
-def key_index(inputs: Table) -> SimpleNamespace:
-    return SimpleNamespace(keys=batch_keys(inputs))
