@@ -42,8 +42,8 @@ CHANGES = {
         [{"k": "a", "v": 1}, {"device": "b", "reading": 2}],
     ),
     "renamed and reordered": (
-        "k,v\na,1\nwert,wer\n2,b\n",
-        [{"k": "a", "v": 1}, {"wert": 2, "wer": "b"}],
+        "k,v\na,1\nwert,wer\n" + "2,b\n" * 3,
+        [{"k": "a", "v": 1}] + [{"wert": 2, "wer": "b"}] * 3,
     ),
     "time renamed": (
         "ts,v\n2026-03-01,1\nDate,level\n2026-03-02,2\n",
@@ -127,6 +127,14 @@ def test_words_that_may_be_new_names_are_refused_until_a_field_is_declared(set_b
     assert as_record.rows[1:] == [
         {"station": "Ort", "temp": "Grad", "wind": "Knoten"},
         {"station": "Moss", "temp": 4, "wind": 5},
+    ]
+
+
+def test_one_word_among_numbers_is_a_record_that_the_summary_quotes():
+    found = read("k,v\nal,1\nbob,absent\ncy,2\n")
+    assert found.rows[1:] == [{"k": "bob", "v": "absent"}, {"k": "cy", "v": 2}]
+    assert found.remarks == [
+        'taken for a record, and not for a header with new names: "bob absent"'
     ]
 
 

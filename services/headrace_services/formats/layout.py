@@ -8,10 +8,11 @@ an `InputError` names the attribute that settles it. Further headers are left to
 
 import re
 from collections import Counter
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from msgspec.structs import replace
 
+from headrace_services.formats.cell_patterns import MISSING
 from headrace_services.formats.cells import looks_like_data
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import YEAR_LAST, CsvDialect
@@ -106,8 +107,19 @@ def _refuse_other_separator(title: list[Row], header: Row) -> None:
 
 
 def _typical(records: list[Row], with_data: list[Row]) -> list[Row]:
-    """Return the records that show what the columns hold. Rows of units and titles do not."""
-    return (with_data if len(with_data) * 5 > len(records) else records)[:_TYPED_RECORDS]
+    """Return the records that show what the columns hold. Rows of units and titles do not.
+
+    Nor do the records below a row of different words, which may be another header.
+    """
+    if len(with_data) * 5 <= len(records):
+        return records[:_TYPED_RECORDS]
+    from_first = dropwhile(lambda row: not row.has_data, records)
+    table = takewhile(lambda row: row.has_data or not _has_different_words(row), from_first)
+    return [row for row in table if row.has_data][:_TYPED_RECORDS]
+
+
+def _has_different_words(row: Row) -> bool:
+    return len({cell for cell in row.cells if cell.lower() not in MISSING}) == len(row.cells) > 1
 
 
 def _skip_preamble(head: bytes, start: int, skip: int | None) -> tuple[int, str]:

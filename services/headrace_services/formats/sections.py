@@ -284,7 +284,8 @@ class Divider:
         """Learn from a header's first record, and remark on any record that looks like a header."""
         header = self.header
         if header.has_records:
-            if header_changes.is_doubtful(record, header):
+            has_new_names = not record.has_data and new_names.may_be_header(record, header)
+            if has_new_names or header_changes.is_doubtful(record, header):
                 words = show(" ".join(record.filled))
                 division.remark(f"taken for a record, and not for a header with new names: {words}")
             return
