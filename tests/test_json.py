@@ -238,6 +238,13 @@ def test_a_line_with_a_key_too_many_is_not_made_up_for_by_one_with_too_few(world
     assert ran(world, events) == (events, [])
 
 
+@pytest.mark.parametrize("value", ["1,", "1 , ", "null,", '"x",'])
+def test_a_doubled_comma_is_refused_among_many_lines_as_among_few(value):
+    for count in (1, 1100):
+        written = '{"a":1,"b":2}\n' * count + f'{{"a":{value},"b":2}}\n'
+        assert json_parsing.parse(lines.split(written.encode())).reasons.keys() == {count}
+
+
 def type_and_values(values):
     return values.type, present(jsonrows.records(pa.table({"v": values})))
 

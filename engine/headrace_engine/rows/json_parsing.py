@@ -401,7 +401,8 @@ def _parse_values(spans: Spans, is_null: Mask) -> Column:
     if scalars is not None:
         return scalars
     texts = pc.fill_null(spans.copied(is_null), "null")
-    wrapped = pc.binary_join_element_wise('{"v":', texts, "}\n", "")
+    # Without a member after it, a text such as `1,` would pass for having a trailing comma.
+    wrapped = pc.binary_join_element_wise('{"v":', texts, ',"end":0}\n', "")
     parsed = _parse_in_blocks(wrapped.view(pa.binary()))
     if parsed.reasons:
         raise InvalidError("a value is not JSON")
