@@ -41,6 +41,10 @@ CHANGES = {
         "k,v\na,1\ndevice,reading\nb,2\n",
         [{"k": "a", "v": 1}, {"device": "b", "reading": 2}],
     ),
+    "common names in phrases": (
+        "k,v\na,1\nSensor ID,Wind (m/s)\nb,2\n",
+        [{"k": "a", "v": 1}, {"Sensor ID": "b", "Wind (m/s)": 2}],
+    ),
     "renamed and reordered": (
         "k,v\na,1\nwert,wer\n" + "2,b\n" * 3,
         [{"k": "a", "v": 1}] + [{"wert": 2, "wer": "b"}] * 3,
@@ -75,6 +79,14 @@ CHANGES = {
 RECORDS = {
     "words": (FIRST + "none yet,warm\n3,22\n", {"i": "none yet", "temp": "warm"}),
     "first": ("name,temp\nbob,warm\nal,20\n", {"name": "bob", "temp": "warm"}),
+    "a state like a name": (
+        "site,cm\nOslo,3\nCentral Station,no reading\nMoss,4\n",
+        {"site": "Central Station", "cm": "no reading"},
+    ),
+    "a name and a state": (
+        "what,v\nwind,3\npressure,invalid value\nrain,4\n",
+        {"what": "pressure", "v": "invalid value"},
+    ),
     "like a unit": ("name,mark\nbob,A\nal,5\n", {"name": "bob", "mark": "A"}),
     "a name": ("name,temp\nal,20\nname,warm\ncy,21\n", {"name": "name", "temp": "warm"}),
     "a name in text": ("a,b\nx,y\na,z\nv,w\n", {"a": "a", "b": "z"}),
@@ -128,6 +140,12 @@ def test_words_that_may_be_new_names_are_refused_until_a_field_is_declared(set_b
         {"station": "Ort", "temp": "Grad", "wind": "Knoten"},
         {"station": "Moss", "temp": 4, "wind": 5},
     ]
+
+
+@pytest.mark.parametrize("words", ["Bo (US),absent (ill)", "Main product,market price"])
+def test_phrases_that_only_resemble_names_make_no_header(words):
+    with pytest.raises(InputError, match="may be a header with new names"):
+        read(f"k,v\na,1\n{words}\nb,2\n")
 
 
 def test_one_word_among_numbers_is_a_record_that_the_summary_quotes():

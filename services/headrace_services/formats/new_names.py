@@ -14,19 +14,23 @@ from headrace_services.formats.header import Header, kinds_of
 from headrace_services.formats.records import InputError
 
 _STATE = re.compile(
-    r"(?i)^(no|not|none|too|out of|below|above) |^(error|err|fault|timeout)\W*\d*$"
+    r"(?i)^(no|not|none|too|out of|below|above|bad|invalid|missing|unknown) "
+    r"|^(error|err|fault|timeout)\W*\d*$"
     r"|^(off|on)(line)?$|^(ok|bad|fail(ed|ure)?|invalid|unknown|unavailable|missing|pending|tbd"
     r"|broken|idle|stopped|closed|calm|dry|trace|warm|cold|hot|overflow|inf(inity)?|true|false"
     r"|yes|no|(sub)?total|sum)$"
 )
 """What a record says in place of a value."""
-_NAME = re.compile(
-    r"(?i)^(\w+[_ ])?(id|key|name|label|code|type|kind|category|sensor|device|station|site|host"
-    r"|city|country|region|location|customer|user|product|item|value|reading|amount|price|count"
-    r"|quantity|qty|score|level|speed|temp|temperature|humidity|pressure|time|date|timestamp)$"
-    r"|^\w[\w ]*[(\[][^\d].*[)\]]$"
+_COMMON = (
+    "(id|key|name|label|code|type|kind|category|sensor|device|station|site|host"
+    "|city|country|region|location|customer|user|product|item|value|reading|amount|price|count"
+    "|quantity|qty|score|level|speed|temp|temperature|humidity|pressure|time|date|timestamp)"
 )
-"""What columns are commonly called, or any name with a unit in brackets."""
+_UNIT = r"[(\[][^\d].*[)\]]"
+_NAME = re.compile(rf"(?i)(\w+_|{_COMMON} )?{_COMMON}( ?{_UNIT})?")
+"""What columns are commonly called, such as `device`, `Sensor ID` or `Level (m)`."""
+_PHRASE = re.compile(rf"(?i)\w+ {_COMMON}|\w[\w ]*{_UNIT}")
+"""What may be a name, as `Wind Speed` and `Wind (m/s)` are, or a value: `Mexico City`, `Lund (SE)`."""
 
 
 def may_be_header(row: Row, header: Header) -> bool:
@@ -46,13 +50,14 @@ def is_header(row: Row, following: Row, header: Header, declared: Declared) -> b
     names = [header.names[index] for index in header.typed]
     if any(word in declared.types for word in words):
         return True
-    if _has_names(row) or _kinds_change_places(following, header):
+    has_sure_name = any(map(_NAME.fullmatch, row.filled))
+    if (has_sure_name and _has_names(row)) or _kinds_change_places(following, header):
         return True
     if len(words) > 1 and ("time" in header.kinds or len(words) >= len(row.filled)):
         return True  # As a record it would have no time, or nothing at all that fits.
     if all(name in declared.types for name in names):
         return False
-    if len(words) == 1 and not any(map(_NAME.match, row.filled)):
+    if len(words) == 1 and not any(map(_may_be_name, row.filled)):
         return False  # One word among numbers is common, and nothing else speaks for a header.
     raise InputError(
         f"the row {show(','.join(row.cells))} may be a header with new names, or a record with "
@@ -66,8 +71,12 @@ def _typed_cells(row: Row, header: Header) -> list[str]:
 
 
 def _has_names(row: Row) -> bool:
-    """Return whether most of a row's cells are common names of columns."""
-    return sum(bool(_NAME.match(cell)) for cell in row.filled) * 2 > len(row.filled)
+    """Return whether most of a row's cells may be names of columns."""
+    return sum(map(_may_be_name, row.filled)) * 2 > len(row.filled)
+
+
+def _may_be_name(cell: str) -> bool:
+    return bool(_NAME.fullmatch(cell) or (_PHRASE.fullmatch(cell) and not _STATE.search(cell)))
 
 
 def _kinds_change_places(record: Row, header: Header) -> bool:
