@@ -1,18 +1,20 @@
 """An event is written with the fields that it has, whichever events share its batch."""
 
+import asyncio
 import json
 import random
 
 import pytest
 
 import headrace
+from headrace.node import past_alerts
 from headrace_engine.log import batches, compaction
 from headrace_engine.rows import absence, event_json, json_parsing, lines, tables
 from headrace_services.formats import writers
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.jsonlines import JsonLines
-from support.world import document
+from support.world import document, open_node
 
 EVENTS = [
     {"id": 1, "t": 20, "o": {"a": 1}, "l": [{"p": 1}, {"q": None}]},
@@ -152,6 +154,42 @@ def test_a_pipeline_passes_on_the_fields_that_an_event_has(world, stage):
     world.feed("in", EVENTS)
     world.run(document(f'<pipeline from="in" to="out">{stage}</pipeline>'))
     assert spelt(world.rows("out")) == spelt(map(STAGES[stage], EVENTS))
+
+
+async def rows_of(node, stream):
+    await asyncio.sleep(1)  # In virtual time, this lets all work finish.
+    text = b"".join([part async for part in node.streams.read(stream)])
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@pytest.mark.virtual_time
+async def test_an_alert_shows_its_event_as_it_came(tmp_path):
+    rule = '<alert name="a" when="id > 0" by="id"/>'
+    async with open_node(tmp_path, "2026-03-01T00:00Z") as node:
+        await node.submit(document(f'<pipeline from="in">{rule}</pipeline>'))
+        await node.streams.publish("in", text_of(EVENTS))
+        stored = await rows_of(node, "alerts")
+        firing = node.alerts.listing(None, 9)["alerts"][::-1]
+        past = [(await past_alerts.find(node.engine, alert["id"])).alert for alert in stored]
+    assert spelt(alert["row"] for alert in stored) == spelt(EVENTS)
+    assert spelt(json.loads(bytes(alert["row"])) for alert in firing) == spelt(EVENTS)
+    assert [alert["row"] for alert in past] == EVENTS
+
+
+@pytest.mark.virtual_time
+async def test_a_replayed_dead_letter_adds_no_field_to_the_events_beside_it(tmp_path):
+    stage = '<filter where="v::int > 0"/>'
+    async with open_node(tmp_path, "2026-03-01T00:00Z") as node:
+        text = document(f'<pipeline from="in" to="out">{stage}</pipeline>')
+        run = await node.submit(text)
+        await node.streams.publish("in", text_of([{"v": "x", "note": 1}]))
+        await asyncio.sleep(1)
+        await node.command(run["id"], "stop")
+        await asyncio.sleep(1)
+        assert await node.streams.dead_letters.replay(None, None, ()) == (1, 0)
+        await node.streams.publish("in", text_of([{"v": 1}]))
+        await node.command(run["id"], "resume")
+        assert await rows_of(node, "out") == [{"v": 1}]
 
 
 def test_a_service_gets_every_column_and_whole_numbers(world):

@@ -19,7 +19,7 @@ from headrace_dscl.expressions import paths
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_engine.engine import Engine
 from headrace_engine.log.streams import Stream
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import event_json, jsonrows, tables
 from headrace_engine.rows.columns import key_text
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.runtime.scheduler import UnknownError
@@ -59,7 +59,7 @@ async def _newest_first(stream: Stream) -> AsyncIterator[Table]:
 
 
 def _events(part: Table) -> list[schemas.Alert]:
-    return cast(list[schemas.Alert], jsonrows.records(part))
+    return cast(list[schemas.Alert], event_json.records(part))
 
 
 async def resolved(engine: Engine, name: str | None, limit: int) -> list[schemas.Alert]:

@@ -186,6 +186,19 @@ def _after_assignment(sources: Sources, entries: list[Entry]) -> Iterator[Entry]
                 yield Entry(kind, (name, *path[len(wanted) :]))
 
 
+def marks_within(rows: Table, name: str, implied_names: Iterable[str]) -> Column:
+    """Return the marks of new events, whose field `name` is one of these rows as an object.
+
+    Every null within their fields `implied_names` is written.
+    """
+    others = [Entry(Kind.IMPLIED_WITHIN, (other,)) for other in implied_names]
+
+    def nested(entries: list[Entry]) -> list[Entry]:
+        return [*others, *(Entry(kind, (name, *path)) for kind, path in entries)]
+
+    return _rewritten(marked(rows), nested)[MARK]
+
+
 def _rewritten(table: Table, change: Callable[[list[Entry]], Iterable[Entry]]) -> Table:
     """Change each distinct mark."""
     if MARK not in table.column_names:

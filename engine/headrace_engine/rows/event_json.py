@@ -42,6 +42,16 @@ def json_lines(events: Table) -> bytes:
     return b"".join(map(lines.joined, texts.chunks))
 
 
+def records(events: Table) -> list[dict[str, Any]]:
+    """Like `jsonrows.records`, but each event has only its own fields."""
+    found = jsonrows.records(events)
+    if MARK in events.column_names:
+        for record, mark in zip(found, events[MARK].to_pylist(), strict=True):
+            if mark is not None:
+                null_marks.remove_padding(record, mark)
+    return found
+
+
 def json_array(rows: Table) -> bytes:
     """Return an array of objects that all have every column, as a service can rely on."""
     text = json_lines(unmarked(rows))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from headrace_dscl.durations import format_duration
 from headrace_dscl.messages import fill, names_in
-from headrace_engine.rows import columns, jsonrows, tables, taking
+from headrace_engine.rows import absence, columns, jsonrows, tables, taking
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Moment
 from headrace_engine.streaming.drafts import Draft
@@ -81,7 +81,7 @@ class AlertEvents(Draft):
             names += [rule.name] * draft.num_rows
             severities += [rule.severity] * draft.num_rows
             sources += [msgspec.json.encode(source).decode()] * draft.num_rows
-        return pa.table(
+        events = pa.table(
             {
                 "id": pa.array(ids, pa.string()),
                 "name": pa.array(names, pa.string()),
@@ -96,6 +96,9 @@ class AlertEvents(Draft):
                 SOURCE: pa.array(sources, pa.string()),
             }
         )
+        if absence.may_be_padded(events):
+            return events.append_column(absence.MARK, absence.marks_within(rows, "row", ["key"]))
+        return events
 
 
 def build_events(

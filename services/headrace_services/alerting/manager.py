@@ -28,7 +28,7 @@ from headrace_dscl.values import format_time
 from headrace_engine.engine import Engine
 from headrace_engine.listeners import Listeners
 from headrace_engine.log.batches import EncodedBatch
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import event_json, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import ALERTS
 from headrace_engine.storage.keys import AlertKey
@@ -385,7 +385,7 @@ def _decode_events(table: Table) -> list[tuple[Event, Source]]:
         return []
     if table[SOURCE].null_count:
         table = table.filter(table[SOURCE].is_valid())
-    lines = jsonrows.json_lines(table).split(b"\n")[:-1]
+    lines = event_json.json_lines(table).split(b"\n")[:-1]
     events = map(msgspec.json.Decoder(Event, float_hook=decimals.from_json).decode, lines)
     sources = map(_decode_source, table[SOURCE].to_pylist())
     return list(zip(events, sources, strict=True))
