@@ -25,6 +25,11 @@ EVENTS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def parse_hundreds_of_lines_by_layout(monkeypatch):
+    monkeypatch.setattr(json_parsing, "_LAYOUT_FROM_LINES", 100)
+
+
 def text_of(events):
     return "".join(json.dumps(event) + "\n" for event in events).encode()
 
