@@ -25,8 +25,8 @@ from headrace_engine.storage.manifest import Segment
 from headrace_engine.storage.segment_store import SegmentStore
 from headrace_services.warehouse import column_types
 from headrace_services.warehouse.column_types import Values
-from headrace_services.warehouse.column_use import Used
 from headrace_services.warehouse.twins import Twins
+from headrace_services.warehouse.used_columns import Used
 
 _UNUSED_MAX = 16
 """How many relations a worker keeps beyond those that the present query reads."""

@@ -25,7 +25,6 @@ from headrace_engine.rows import duck, tables, time_casts, time_functions
 from headrace_engine.rows.tables import Table
 from headrace_engine.storage.segment_store import SegmentStore
 from headrace_services.warehouse import fence, memory, syntax
-from headrace_services.warehouse.column_use import columns_used
 from headrace_services.warehouse.cube_operands import define_key_text
 from headrace_services.warehouse.cubes import Cubes, columns_read
 from headrace_services.warehouse.encoding import encoded
@@ -47,6 +46,7 @@ from headrace_services.warehouse.relations import Relation, Relations, Source
 from headrace_services.warehouse.rounding import tried
 from headrace_services.warehouse.syntax import Syntax, Tree
 from headrace_services.warehouse.twins import Twins, unmarked
+from headrace_services.warehouse.used_columns import columns_used
 
 _PART_ROWS = 2**15
 _AS_TEXT = ("UHUGEINT", "BIGNUM", "BIT", "TIME WITH TIME ZONE")
