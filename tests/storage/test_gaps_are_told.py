@@ -1,12 +1,14 @@
 """A damaged log file, or events that expire under a reader, never go unmentioned."""
 
 import asyncio
+import errno
 import json
 import os
 
 import pytest
 
 from headrace.cli import maintenance
+from headrace_engine.storage import log_files
 from headrace_engine.storage.log_cleaner import LINGER_S
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.lifecycle import ConflictError
@@ -47,6 +49,30 @@ async def test_the_cleaner_reports_a_damaged_file_once_and_cleans_the_others(tmp
         await asyncio.sleep(10)
         assert not damaged.exists()
         assert await read_events(node, "kept") == [{"n": 1}]
+
+
+@pytest.mark.parametrize(("number", "reports"), [(errno.EIO, 1), (errno.ENOSPC, 0)])
+async def test_the_cleaner_reports_a_lasting_io_error_and_keeps_trying(
+    tmp_path, monkeypatch, number, reports
+):
+    def fail(*_):
+        raise OSError(number, os.strerror(number))
+
+    async with open_node(tmp_path, START) as node:
+        await node.streams.publish("busy", b'{"n": 0}\n')
+    (file,) = tmp_path.glob("data/tail/*.batches")
+
+    async with open_node(tmp_path, START) as node:
+        engine = node.engine
+        with monkeypatch.context() as patch:
+            patch.setattr(log_files, "delete", fail)
+            await engine.compactor.move("busy", await engine.log.batches("busy", 0, 1, 2**20), 1)
+            await asyncio.sleep(LINGER_S + 100)
+        found = [(each.name, each.key) for each in engine.incidents]
+        assert found == [("headrace.segment-damaged", {"segment": f"tail/{file.name}"})] * reports
+        assert all(os.strerror(number) in each.message for each in engine.incidents)
+        await asyncio.sleep(100)
+        assert not file.exists()
 
 
 @pytest.mark.parametrize("follows", [False, True])

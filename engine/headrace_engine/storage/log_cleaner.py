@@ -5,11 +5,13 @@ The cleaner copies such batches to a new file, redirects their pointers, and del
 Commits go on while it copies.
 
 A file that lacks some of its batches cannot be copied. The cleaner reports that once, keeps the file,
-and tries again only when fewer of its batches are needed.
+and tries again only when fewer of its batches are needed. After an I/O error it keeps trying, and
+reports the file once if the error persists, unless the disk is only full.
 """
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +19,7 @@ from typing import NoReturn
 
 from headrace_engine.storage import log_files, sqlite_tail
 from headrace_engine.storage.checksums import DamagedError
+from headrace_engine.storage.sqlite_open import DISK_FULL
 from headrace_engine.storage.sqlite_tail import FileUsage
 from headrace_engine.storage.sqlite_tail_writer import TailWriter, write_copies
 from headrace_engine.storage.sqlite_threads import StoreThreads
@@ -25,6 +28,7 @@ LINGER_S = 300.0
 """The longest that a deleted batch stays in a file. It bounds how often a file is rewritten, too."""
 _TICK_S = 1.0
 _RETRY_S = 30.0
+_FAILURES_TO_REPORT = 3
 _WASTE_BYTES = 2**20
 _WASTE_RATIO = 3
 
@@ -44,6 +48,8 @@ class LogCleaner:
         self._deadlines: dict[str, float] = {}
         """By file that has deleted batches: when it must be rewritten."""
         self._retry_at: dict[str, float] = {}
+        self._failures = Counter[str]()
+        """By file: how many tries in a row have met an I/O error other than a full disk."""
         self._damaged: dict[str, FileUsage] = {}
         """By damaged file: its usage when it last failed to be copied."""
 
@@ -102,18 +108,24 @@ class LogCleaner:
     async def _clean(
         self, file: FileUsage, now: Callable[[], float], on_damage: Callable[[str, str], None]
     ) -> None:
+        path = f"{self._folder.name}/{file.name}"
         try:
             async with self._deletion_lock:
                 await self._rewrite(file.name)
         except DamagedError as error:
             if file.name not in self._damaged:
-                on_damage(f"{self._folder.name}/{file.name}", str(error))
+                on_damage(path, str(error))
             self._damaged[file.name] = file
-        except OSError:  # The disk may be full. The file stays as it is.
+        except OSError as error:  # The file stays as it is.
+            if error.errno not in DISK_FULL:
+                self._failures[file.name] += 1
+                if self._failures[file.name] == _FAILURES_TO_REPORT:
+                    on_damage(path, str(error))
             self._retry_at[file.name] = now() + _RETRY_S
             return
         del self._deadlines[file.name]
         self._retry_at.pop(file.name, None)
+        self._failures.pop(file.name, None)
 
     async def _rewrite(self, file: str) -> None:
         """Replace a file by one that has only the batches that a pointer refers to, if any."""

@@ -29,6 +29,8 @@ from headrace_engine.storage.segment_store import SegmentStore
 _SQLITE_MIN = (3, 27)
 """The first version with VACUUM INTO."""
 _TAIL_SCHEMA = Path(__file__).with_name("sqlite_tail.sql")
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The error numbers of a write that has no room."""
 _FREE_SPACE = "free some space (or lift the file size limit), and nothing is lost"
 
 
@@ -156,7 +158,7 @@ def as_store_errors(directory: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in DISK_FULL:
             raise StoreError(
                 f"cannot use the store in {directory}: the disk is full ({error.strerror}); "
                 + _FREE_SPACE
