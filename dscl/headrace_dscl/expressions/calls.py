@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import cast
 
-from headrace_dscl.expressions import arithmetic, comparisons, functions, time_sql
+from headrace_dscl.expressions import arithmetic, comparisons, functions, ordering, time_sql
 from headrace_dscl.expressions.operands import (
     NOTHING,
     NUMBERS,
@@ -106,6 +106,8 @@ def _special(name: str, args: list[Sql]) -> Sql | None:
         return Sql(f"if(json_type({first.text}) = 'ARRAY', {items}, {characters})", INTEGER)
     if name in _FINDS_ITEM or (name == "contains" and first.kind in ("list", "null")):
         return Sql(comparisons.contains(first, args[1]), BOOLEAN)
+    if name in ordering.OF_ITEMS and first.shape.item and ordering.needs_key(first.shape):
+        return ordering.of_items(name, first, args[1:])
     if name == "nullif":
         is_equal = comparisons.compare("=", first, args[1])
         return Sql(f"CASE WHEN {is_equal} THEN NULL ELSE {first.text} END", first.shape)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 from headrace_dscl import decimals
+from headrace_dscl.expressions import ordering
 from headrace_dscl.expressions.operands import (
     CONTAINERS,
     NOTHING,
@@ -127,17 +128,24 @@ def _false_if_unknown(test: str, *operands: Sql) -> str:
 
 def _containers(op: str, a: Sql, b: Sql) -> str:
     if op != "=":
-        if a.kind == b.kind == "list" and not (a.shape.holds_json or b.shape.holds_json):
+        is_one_type = a.shape == b.shape and not ordering.needs_key(a.shape)
+        if is_one_type or all(sql.shape.item and sql.shape.item.kind in NUMBERS for sql in (a, b)):
             return f"({a.text} {op} {b.text})"
-        refusal = failure("an object, or a list beside another kind of value, has no order")
-        return f"CASE WHEN {a.text} IS NOT NULL AND {b.text} IS NOT NULL THEN {refusal} = 0 END"
+        refusal = failure("a list or an object has no order beside another kind of value")
+        are_known = f"{a.text} IS NOT NULL AND {b.text} IS NOT NULL"
+        return f"coalesce({_by_keys(op, a, b)}, CASE WHEN {are_known} THEN {refusal} = 0 END)"
     if a.shape == b.shape and a.shape.item and _are_alike([Sql("", a.shape.item)]):
         return f"({a.text} = {b.text})"
     return f"({canonical(a)} = {canonical(b)})"
 
 
+def _by_keys(op: str, a: Sql, b: Sql) -> str:
+    """Order two lists or objects. The result is NULL if either is some other value."""
+    return f"({ordering.container_key(a)} {op} {ordering.container_key(b)})"
+
+
 def _json(op: str, a: Sql, b: Sql) -> str:
-    """Compare JSON with JSON or text: as numbers if either is one, and otherwise as text."""
+    """Compare JSON with JSON or text: as numbers if either is one, or as containers, or as text."""
     left, right = Sql("v['a']", a.shape), Sql("v['b']", b.shape)
     has_number = " OR ".join(
         f"json_type({sql.text}) IN ('BIGINT', 'UBIGINT', 'DOUBLE')"
@@ -146,6 +154,8 @@ def _json(op: str, a: Sql, b: Sql) -> str:
     )
     as_numbers = _numbers(op, unwrapped(left), unwrapped(right))
     as_texts = f"{as_text(left).text} {op} {as_text(right).text}"
+    if op != "=" and a.kind == b.kind == "json":
+        as_texts = f"coalesce({_by_keys(op, left, right)}, {as_texts})"
     return let(f"if({has_number}, {as_numbers}, {as_texts})", a=a.text, b=b.text)
 
 

@@ -23,6 +23,7 @@ from headrace_dscl.expressions import (
     calls,
     comparisons,
     operands,
+    ordering,
     paths,
     time_sql,
 )
@@ -207,7 +208,7 @@ class Translator:
         """Return the SQL of `least` or `greatest`. Text beside a number is read as one."""
         if any(arg.kind in operands.NUMBERS for arg in args):
             args = [read_as(arg, "double") if arg.kind == "text" else arg for arg in args]
-        if any(arg.kind == "json" for arg in args):
+        if any(arg.kind == "json" or ordering.needs_key(arg.shape) for arg in args):
             return comparisons.extreme(name, [operands.as_json(arg) for arg in args])
         texts, shape = self._unified(args)
         if shape == JSON:
@@ -270,6 +271,8 @@ def _needs_split(op: str, args: Sequence[Sql]) -> bool:
         varying = {arg.kind for arg in args if not arg.is_constant} - {"null"}
         if len(kinds - {"null"}) > 1 and varying and not kinds <= {*operands.NUMBERS, "null"}:
             return True
+    if op in (*COMPARISONS, "least", "greatest", *ordering.OF_ITEMS):
+        return any(arg.shape.holds_json for arg in args)
     return any(JSON in (arg.shape, arg.shape.item) for arg in args)
 
 

@@ -7,47 +7,17 @@ then keep the partials in place of the rows. For any other aggregate they must r
 All SQL here is a template for `str.format`. `{x}` and `{y}` are the aggregate's arguments, and a
 partial's name stands for its value. Windows store those names, so they must not change.
 
-A field may hold numbers in one row and text in the next. Such values have one total order, so that
-the least of several minima is the minimum: first the numbers, by value, and then all else, by its
-text. Whatever a sum takes for a number is that number: text such as "200" or "007", and a boolean.
-A maximum takes the numbers last, so that a stray "n/a" hides neither extreme of some readings.
+Values of mixed kinds are compared by `ordering.order_key`.
 """
 
 from collections.abc import Mapping
 
 from msgspec import Struct
 
-from headrace_dscl import decimals, shapes
 from headrace_dscl.expressions import functions
-from headrace_dscl.expressions.operands import Sql, unwrapped
 
 NUMERAL = r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?"
 """Matches a number as JSON writes it."""
-_DIGITS = r"\d+(_\d+)*"
-NUMBER_TEXT = rf"\s*[+-]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})([eE][+-]?{_DIGITS})?\s*"
-"""Matches the text that is ordered as a number: the digits that an expression reads as one."""
-VALUE = "v"
-"""The field of `with_order_key` that has the value."""
-_MAXIMA = ("max", "arg_max", "argmax")
-"""How the names of the aggregates begin that pick the greatest."""
-
-
-def order_key(value: Sql, function: str = "") -> str:
-    """Return SQL for a key by which text or JSON sorts. Equal numbers tie, and NULL gives NULL.
-
-    `function` is the aggregate that picks a value by the key, if any.
-    """
-    return _keyed(value, function, "")
-
-
-def with_order_key(value: Sql, function: str = "") -> str:
-    """Return SQL for a key that also holds the value, which settles ties."""
-    return _keyed(value, function, f", '{VALUE}': {value.text}")
-
-
-def comparable_text(value: Sql) -> str:
-    """Return SQL for the text by which text or JSON is ordered."""
-    return unwrapped(booleans_as_numbers(value)).text
 
 
 def takes_only_numbers(function: str, index: int) -> bool:
@@ -60,31 +30,6 @@ def takes_only_numbers(function: str, index: int) -> bool:
         if index < len(signature.takes)
     }
     return "double" in kinds and not kinds & {"text", "any"}
-
-
-def booleans_as_numbers(value: Sql) -> Sql:
-    """Return an aggregate's operand with 1 in the place of true, and 0 in the place of false."""
-    if value.shape == shapes.BOOLEAN:
-        return Sql(f"CAST({value.text} AS BIGINT)", shapes.INTEGER)
-    if value.shape != shapes.JSON:
-        return value
-    text = f"CAST({value.text} AS VARCHAR)"
-    number = f"CASE {text} WHEN 'true' THEN '1' WHEN 'false' THEN '0' ELSE {text} END"
-    return Sql(f"CAST({number} AS JSON)", shapes.JSON)
-
-
-def _keyed(value: Sql, function: str, more_fields: str) -> str:
-    text = comparable_text(value)
-    is_numeral = f"regexp_full_match({text}, '{NUMBER_TEXT}')"
-    # Within a struct NULL sorts last. The exact types tell apart what is one double.
-    fields = [
-        f"'n{index}': if({is_numeral}, TRY_CAST({text} AS {kind}), NULL)"
-        for index, kind in enumerate(("DOUBLE", decimals.SQL_TYPE, "HUGEINT"))
-    ]
-    if function.startswith(_MAXIMA):
-        fields.insert(0, f"'is number': {is_numeral}")
-    fields.append(f"'text': if({is_numeral}, NULL, {text})")
-    return f"if({text} IS NULL, NULL, {{{', '.join(fields)}{more_fields}}})"
 
 
 class Partial(Struct, frozen=True):

@@ -5,15 +5,11 @@ from duckdb.func import PythonUDFType
 
 from headrace_dscl import shapes
 from headrace_dscl.expressions import paths
+from headrace_dscl.expressions.ordering import VALUE, booleans_as_numbers
 from headrace_dscl.expressions.sql import COMPARISONS, NOTHING, SQL_TYPES, Sql, Translator
 from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.rows import key_parts
-from headrace_services.stages.aggregates import (
-    NUMERAL,
-    VALUE,
-    booleans_as_numbers,
-    takes_only_numbers,
-)
+from headrace_services.stages.aggregates import NUMERAL, takes_only_numbers
 from headrace_services.warehouse.mixed import numbers
 from headrace_services.warehouse.mixed.editor import as_json
 from headrace_services.warehouse.mixed.numbers import CANONICAL, TOTAL, ExactTranslator

@@ -11,7 +11,7 @@ index of its call, as in `s0`. Otherwise it is the inputs of every row, with its
 `seq`. An input row that may be revised is never merged with others, so that it can be taken back.
 
 A column may have another type in each batch, and no result depends on that: see `sums.py` for sums,
-`aggregates.order_key` for the order of values, and `row_calls.py` for the calls that need all rows.
+`ordering.order_key` for the order of values, and `row_calls.py` for the calls that need all rows.
 """
 
 from collections.abc import Mapping, Sequence

@@ -3,11 +3,12 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace_dscl.expressions.operands import CONTAINERS
+from headrace_dscl.expressions.ordering import NUMBER_TEXT
 from headrace_dscl.expressions.sql import NOTHING, Sql
 from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows import duck, tables
 from headrace_engine.rows.tables import Column, Table
-from headrace_services.stages.aggregates import NUMBER_TEXT
 
 
 def column_sql(table: Table, name: str) -> Sql:
@@ -18,13 +19,13 @@ def column_sql(table: Table, name: str) -> Sql:
 
 
 def needs_order_key(table: Table, name: str) -> bool:
-    """Return whether SQL would order a column as text although it may have numbers."""
+    """Return whether SQL might order a column's values otherwise than in a column of JSON."""
     if name not in table.column_names:
         return False
     values = table[name]
     if values.type == pa.string():
         return bool(pc.any(pc.match_substring_regex(values, f"^{NUMBER_TEXT}$")).as_py())
-    return bool(values.type == tables.JSON)
+    return tables.shape_of(values.type).kind in ("json", *CONTAINERS)
 
 
 def booleans_as_numbers(values: Column) -> Column:

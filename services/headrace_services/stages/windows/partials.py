@@ -8,11 +8,12 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from headrace_dscl.expressions.ordering import VALUE, order_key, with_order_key
 from headrace_dscl.expressions.sql import NOTHING, read_as
 from headrace_dscl.expressions.tree import Node
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.stages import aggregates
-from headrace_services.stages.aggregates import VALUE, Partial, order_key, with_order_key
+from headrace_services.stages.aggregates import Partial
 from headrace_services.stages.windows import sums, totals
 from headrace_services.stages.windows.operands import column_sql, needs_order_key
 

@@ -2,7 +2,7 @@
 
 A column of state has the type that suits all its rows, of whichever windows and batches. So a call
 must give the same for a window whether its operand has numbers, text or JSON. To that end values
-are ordered by `aggregates.order_key`, and are equal if they are equal as keys.
+are ordered by `ordering.order_key`, and are equal if they are equal as keys.
 """
 
 from collections.abc import Mapping
@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl import shapes
+from headrace_dscl.expressions.ordering import VALUE, order_key, with_order_key
 from headrace_dscl.expressions.sql import NOTHING, Sql, Translator
 from headrace_dscl.expressions.tree import Aggregation, Node, column
 from headrace_engine.rows import columns, key_parts, tables
 from headrace_engine.rows.tables import Column, Table
-from headrace_services.stages.aggregates import VALUE, order_key, with_order_key
 from headrace_services.stages.windows.operands import column_sql, needs_order_key
 
 _BY_ORDER = ("min", "max", "quantile", "quantile_disc")

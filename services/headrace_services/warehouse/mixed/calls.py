@@ -3,8 +3,9 @@
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import arithmetic, functions
 from headrace_dscl.expressions.operands import NUMBERS, Sql, as_text, let
+from headrace_dscl.expressions.ordering import VALUE, booleans_as_numbers
 from headrace_dscl.shapes import DECIMAL, JSON, OTHER, TEXT
-from headrace_services.stages.aggregates import VALUE, booleans_as_numbers, takes_only_numbers
+from headrace_services.stages.aggregates import takes_only_numbers
 from headrace_services.warehouse import syntax
 from headrace_services.warehouse.mixed import numbers
 from headrace_services.warehouse.mixed.editor import Editor, as_json, translated

@@ -1,12 +1,12 @@
 """Rewrites or refuses the operations on mixed values that are no calls: comparisons, above all."""
 
 from headrace_dscl.expressions.operands import TEXTS, TIMES, Sql, as_time, canonical, unwrapped
-from headrace_dscl.shapes import JSON, TEXT
+from headrace_dscl.shapes import TEXT
 from headrace_services.warehouse import syntax
 from headrace_services.warehouse.mixed import times
 from headrace_services.warehouse.mixed.editor import Editor, as_json, key_text, translated
 from headrace_services.warehouse.mixed.operand_types import UNKNOWN
-from headrace_services.warehouse.mixed.order import order_key, tokens
+from headrace_services.warehouse.mixed.order import order_key
 from headrace_services.warehouse.syntax import Tree
 
 _COMPARISONS = {
@@ -105,10 +105,8 @@ def _comparison(editor: Editor, op: str, operands: list[Tree]) -> str:
     sql = translated(op, values)
     if op in _EQUALITIES or not {value.kind for value in values} <= TEXTS:
         return sql
-    tests_first = [f" {op} ".join(times.instant(unwrapped(value).text) for value in values)]
-    if all(value.shape == JSON for value in values):
-        tests_first.append(f" {op} ".join(tokens(value.text) for value in values))
-    return f"coalesce({', '.join(tests_first)}, {sql})"
+    as_times = f" {op} ".join(times.instant(unwrapped(value).text) for value in values)
+    return f"coalesce({as_times}, {sql})"
 
 
 def _time_comparison(op: str, a: Sql, b: Sql) -> str:
