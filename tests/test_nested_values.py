@@ -58,12 +58,13 @@ def test_values_survive_however_their_tables_are_joined(seed):
     [
         (7, 0.5, pa.float64()),
         (2**53 + 1, 0.5, tables.JSON),
-        (Decimal("1.5"), Decimal("99999999999999.999"), tables.DECIMAL),
-        (Decimal("1.5"), 2**62, tables.DECIMAL),
+        (Decimal("1.5"), Decimal("99999999999999.999"), pa.decimal128(38, 3)),
+        (Decimal("1.5"), 2**62, pa.decimal128(38, 1)),
         (Decimal("99999999999999.99"), 0.1, tables.DECIMAL),
         (Decimal("99999999999999.99"), 1e-30, tables.JSON),
         (Decimal("99999999999999.99"), "n/a", tables.JSON),
-        (Decimal("0.00"), Decimal("1e-30"), tables.JSON),
+        (Decimal("0.00"), Decimal("1e-30"), pa.decimal128(38, 30)),
+        (Decimal("99999999999999.99"), Decimal("1e-30"), tables.JSON),
     ],
 )
 def test_numbers_of_two_types_are_joined_exactly(first, second, arrow):

@@ -90,7 +90,8 @@ def test_a_message_is_an_object_an_array_or_a_bare_value(shell, kind, pattern, t
         wait_until(lambda: binding(server)["state"] == "ok")
         far.send(topic, [b'{\n "value": 1\n}', b"21.5", b"ON?", b"", b'[{"value": 3}, {}]'])
         assert server.events("in", 4) == [
-            {"_topic": topic, "value": value} for value in (1, 21.5, 3, None)
+            *({"_topic": topic, "value": value} for value in (1, 21.5, 3)),
+            {"_topic": topic},
         ]
         assert [letter["record"] for letter in server("GET", "/v1/dead-letters").lines] == ["ON?"]
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from headrace.node.streams import ExpiredError
 from support.faults import read_events
 from support.operations.documents import ALERT_EVERY, RETAINED, SIDES
 from support.operations.outside import now
@@ -90,11 +91,14 @@ async def _check_retention(node, model, stream, written):
 async def _read_at_one_moment(node, stream):
     """Return a stream's size and its events' numbers, once two readings agree.
 
-    A reader holds nothing back, so a single reading skips the events that expire meanwhile.
+    A reader holds nothing back, so a reading breaks off if retention overtakes it.
     """
     earlier = None
     while True:
-        numbers = [event["n"] for event in await read_events(node, stream)]
+        try:
+            numbers = [event["n"] for event in await read_events(node, stream)]
+        except ExpiredError:
+            continue
         reading = stream_size(node, stream), numbers
         if reading == earlier:
             return reading
