@@ -333,7 +333,7 @@ def _given_columns(rows: Table) -> list[str]:
 
 
 def _existing(rows: Table, names: list[str]) -> list[Column]:
-    return [rows[name] for name in names if name in rows.column_names]
+    return [rows[name] for name in names if rows.schema.get_field_index(name) >= 0]
 
 
 def _any_valid(found: list[Column], count: int) -> Column:
