@@ -12,10 +12,11 @@ _M_ARENA_MAX = -8
 
 def configure() -> None:
     """Call this before Arrow is imported, and before any thread starts."""
-    # Arrow's own allocator holds on to about 70 MiB more in a busy pipeline, and is no faster.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     if platform.libc_ver()[0] != "glibc":
         return
+    # In a busy pipeline, Arrow's default pool holds on to about 40 MiB more, and glibc's fragments.
+    if platform.machine() == "x86_64":  # Arrow's wheels for ARM have no jemalloc.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "jemalloc")
     # By default each thread has its own heap, and gives a freed buffer back to the system, whose
     # pages the next batch must then fault in again.
     mallopt = ctypes.CDLL(None).mallopt

@@ -15,7 +15,7 @@ from headrace_engine.log.batches import Wanted, covers
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
 
-_APPENDED_BYTES = 28 * 2**20
+_APPENDED_BYTES = 20 * 2**20
 _APPENDED_BATCHES = 4096
 _READ_BYTES = 24 * 2**20
 _READS = 64

@@ -23,6 +23,13 @@ from headrace_services.warehouse.messages import Limits, Needs, Refusal, Request
 _QUERIES_AT_ONCE = 4
 _decode = msgspec.msgpack.Decoder(Needs | Refusal | bytes | None).decode
 
+_FRUGAL_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+}
+"""A library's idle threads and an allocator's reserves count toward a worker's limit on memory."""
+
 
 class OverdueError(InvalidError):
     """A query has run beyond its timeout."""
@@ -43,8 +50,7 @@ class WorkerProcess:
                 [sys.executable, "-P", "-m", "headrace_services.warehouse.worker", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                # Each idle thread of a library counts toward the limit on memory.
-                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | _FRUGAL_ENVIRONMENT,
                 pass_fds=[child_end.fileno()],
                 start_new_session=True,  # Ctrl-C is for its parent to act on.
             )
