@@ -1,7 +1,7 @@
 """The SQL of comparisons. Numbers compare by their exact values, whichever types hold them.
 
 Text beside a number, a boolean or a time is read as one. Text that is no number is unequal to every
-number, and has no order among them. A constant such as '007' may be an id: see `equals_stored`.
+number, and has no order among them. But text such as '007' may be an id: see `equals_stored`.
 """
 
 import re
@@ -29,6 +29,8 @@ from headrace_dscl.shapes import EXACT_IN_DOUBLE, INTEGER, JSON
 
 _UNKNOWN = "CAST(NULL AS BOOLEAN)"
 _is_numeral = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?").fullmatch
+_NUMERAL_OF_KEY = r"0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d*[1-9]"
+_JSON_NUMBERS = "('BIGINT', 'UBIGINT', 'DOUBLE')"
 
 
 def compare(op: str, a: Sql, b: Sql) -> str:
@@ -65,11 +67,40 @@ def is_code(sql: Sql) -> bool:
 def equals_stored(op: str, a: Sql, b: Sql) -> str:
     """Like `compare`, for a test of equality in which neither side asks for a number.
 
-    A code then equals only text, as in a key.
+    A code then equals only text, and two fields are equal only if they are one key.
     """
+    if are_unlike_fields(a, b):
+        equal = _one_key(a, b)
+        if op == "is":
+            return f"coalesce({equal}, {a.text} IS NULL AND {b.text} IS NULL)"
+        return equal if op == "=" else f"(NOT {equal})"
     if is_code(a) or is_code(b):
         a, b = (as_text(sql) if sql.kind in (*NUMBERS, "json") else sql for sql in (a, b))
     return compare(op, a, b)
+
+
+def are_unlike_fields(a: Sql, b: Sql) -> bool:
+    """Return whether neither is a constant, and `compare` might read one as the other's kind."""
+    kinds = {a.kind, b.kind}
+    if a.is_constant or b.is_constant or not kinds <= {*NUMBERS, *TEXTS, "boolean"}:
+        return False
+    return not kinds <= NUMBERS and (len(kinds) > 1 or "json" in kinds)
+
+
+def _one_key(a: Sql, b: Sql) -> str:
+    if "boolean" in (a.kind, b.kind):
+        return f"({as_text(a).text} = {as_text(b).text})"
+    tests = " AND ".join(_is_number_in_key(sql) for sql in (a, b) if sql.kind in TEXTS)
+    if a.kind in TEXTS and b.kind in TEXTS:
+        tests = f"{tests} OR {as_text(a).text} = {as_text(b).text}"
+    else:
+        tests = f"{tests} OR {a.text} IS NULL OR {b.text} IS NULL"
+    return f"({compare('=', a, b)} AND ({tests}))"
+
+
+def _is_number_in_key(sql: Sql) -> str:
+    test = f"regexp_full_match({unwrapped(sql).text}, '{_NUMERAL_OF_KEY}')"
+    return f"(json_type({sql.text}) IN {_JSON_NUMBERS} OR {test})" if sql.kind == "json" else test
 
 
 def among(value: Sql, options: Sequence[Sql]) -> str:
@@ -148,9 +179,7 @@ def _json(op: str, a: Sql, b: Sql) -> str:
     """Compare JSON with JSON or text: as numbers if either is one, or as containers, or as text."""
     left, right = Sql("v['a']", a.shape), Sql("v['b']", b.shape)
     has_number = " OR ".join(
-        f"json_type({sql.text}) IN ('BIGINT', 'UBIGINT', 'DOUBLE')"
-        for sql in (left, right)
-        if sql.kind == "json"
+        f"json_type({sql.text}) IN {_JSON_NUMBERS}" for sql in (left, right) if sql.kind == "json"
     )
     as_numbers = _numbers(op, unwrapped(left), unwrapped(right))
     as_texts = f"{as_text(left).text} {op} {as_text(right).text}"

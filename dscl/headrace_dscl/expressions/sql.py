@@ -278,7 +278,7 @@ def _needs_split(op: str, args: Sequence[Sql]) -> bool:
 
 def _operator(node: Node, args: list[Sql]) -> Sql:
     match node.op:
-        case "in" if _lists_codes(args) and not asks_for_numbers(node):
+        case "in" if may_misread(args) and not asks_for_numbers(node):
             tests = (comparisons.equals_stored("=", args[0], option) for option in args[1:])
             return Sql(f"({' OR '.join(tests)})", BOOLEAN)
         case "=" | "<>" | "is" if not asks_for_numbers(node):
@@ -318,8 +318,10 @@ def _operator(node: Node, args: list[Sql]) -> Sql:
     return arithmetic.negated(args[0])
 
 
-def _lists_codes(args: Sequence[Sql]) -> bool:
-    """Whether an `in` has a code, and something other than text to compare it with."""
+def may_misread(args: Sequence[Sql]) -> bool:
+    """Whether a plain test of the first operand against the others might take "007" for 7."""
+    if any(comparisons.are_unlike_fields(args[0], option) for option in args[1:]):
+        return True
     return any(map(comparisons.is_code, args)) and any(arg.kind != "text" for arg in args)
 
 

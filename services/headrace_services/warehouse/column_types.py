@@ -1,7 +1,7 @@
 """Gives a column one type across all the parts of a stream, without changing any value.
 
 Structs are united member by member, and lists item by item. A leaf has the type that
-`rows/uniting.py` names, or else is JSON, in which equal numbers are written alike. So SQL groups 7
+`rows/uniting.py` names, or else is JSON, in which equal values are written alike. So SQL groups 7
 with 7.0. Beside typed times, text that spells a time is that time.
 """
 
@@ -15,7 +15,7 @@ from headrace_dscl import shapes
 from headrace_dscl.expressions.sql import SQL_TYPES, named, quote
 from headrace_engine.rows import jsonrows, tables, uniting
 from headrace_services.warehouse.mixed import times
-from headrace_services.warehouse.mixed.numbers import CANONICAL
+from headrace_services.warehouse.mixed.numbers import CANONICAL, CANONICAL_VALUE
 
 _DIGITS_MAX = 38
 _NANOSECONDS = pa.timestamp("ns", "UTC")
@@ -131,7 +131,8 @@ def converted(sql: str, arrow: Any, target: Any, depth: int = 0) -> str:
     if pa.types.is_null(arrow):
         return "NULL"
     if target == tables.JSON:
-        return f"{CANONICAL}({_json_text(sql, arrow, depth)})"
+        may_nest = arrow == tables.JSON or pa.types.is_nested(arrow)
+        return f"{CANONICAL_VALUE if may_nest else CANONICAL}({_json_text(sql, arrow, depth)})"
     if target == _JSON_WITH_TIMES:
         return times.in_utc(converted(sql, arrow, tables.JSON, depth))
     if (arrow, target) == (pa.string(), tables.TIME):

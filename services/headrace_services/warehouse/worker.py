@@ -38,8 +38,9 @@ from headrace_services.warehouse.messages import (
     encode,
 )
 from headrace_services.warehouse.mixed.calls import ROUNDING
-from headrace_services.warehouse.mixed.numbers import DEFINE_CANONICAL
+from headrace_services.warehouse.mixed.numbers import DEFINE_CANONICAL, finite
 from headrace_services.warehouse.mixed.operand_types import makes_json
+from headrace_services.warehouse.mixed.operators import may_compare_kinds
 from headrace_services.warehouse.mixed.walk import MixedValues
 from headrace_services.warehouse.refusals import explained
 from headrace_services.warehouse.relations import Relation, Relations, Source
@@ -177,7 +178,8 @@ class Worker:
         query = self._sql.query(sql)
         new = deepcopy(query)
         context.twins.mark(new, self._sql)
-        if context.uses_json or context.uses_decimals or context.has_exact_doubles:
+        needs_types = context.uses_json or context.uses_decimals or context.has_exact_doubles
+        if needs_types or may_compare_kinds(new, variables):
             walk = MixedValues(self._db, variables, context.has_exact_doubles)
             walk.rewrite(new, context.uses_json)
         return sql if new == query else self._sql.sql_of_query(new)
@@ -256,9 +258,11 @@ class Worker:
     def _run(self, sql: str, parameters: Any) -> Iterator[Table]:
         result = self._db.sql(sql, params=parameters or None)
         columns = list(map(_ResultColumn, map(unmarked, result.columns), result.types, strict=True))
-        if any(column.kind in _AS_TEXT for column in columns):
+        if any(column.kind in _AS_TEXT or "JSON" in column.kind for column in columns):
             listed = (
-                f"#{n}::VARCHAR AS c{n}" if column.kind in _AS_TEXT else f"#{n} AS c{n}"
+                f"#{n}::VARCHAR AS c{n}"
+                if column.kind in _AS_TEXT
+                else f"{finite(f'#{n}', column.sql_type)} AS c{n}"
                 for n, column in enumerate(columns, 1)
             )
             result = result.project(", ".join(listed))

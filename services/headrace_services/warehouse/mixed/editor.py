@@ -76,10 +76,13 @@ class Editor:
                 if self.shape(node).kind in ("text", "double", "decimal"):
                     self.replace(node, as_json(self.operand(node)).text)
 
+    def original(self, node: Tree) -> Tree:
+        """Return a node as it was before it was replaced."""
+        return self._written.get(id(node), (node, node))[1]
+
     def written(self, node: Tree) -> str:
         """Return an operand as the user wrote it, for a message."""
-        _, original = self._written.get(id(node), (node, node))
-        text = self.sql.sql_of_expression(original)
+        text = self.sql.sql_of_expression(self.original(node))
         return text if len(text) <= _SHOWN_CHARACTERS else "its operand"
 
     def refuse(self, operation: str, operands: Sequence[Tree], hint: str = "") -> None:

@@ -4,26 +4,56 @@ A result is JSON too: an integer if its operands are, and otherwise a double.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from headrace_dscl.expressions.arithmetic import ON_INTEGERS
-from headrace_dscl.expressions.operands import Sql, as_double, let, unwrapped
+from headrace_dscl.expressions.operands import Sql, as_double, canonical, let, quote, unwrapped
 from headrace_dscl.expressions.sql import Translator, operation_of
 from headrace_dscl.expressions.tree import Node
 from headrace_dscl.shapes import DOUBLE, JSON, TEXT
 
 CANONICAL = '"\x01canonical"'
 """A macro that writes a JSON number in one way, and turns JSON's null into NULL."""
+CANONICAL_VALUE = '"\x01canonical value"'
+"""Like `CANONICAL`, but it also gives a list or an object the text that expressions compare."""
+_TOKEN = r'"(?:[^"\\]|\\.)*"|[-+.\deE]+|[^-"\d]+'
+# DuckDB would round a long decimal to a double, so that passes through it as a marked string.
+_WITH_DECIMALS_MARKED = rf"""array_to_string(list_transform(
+    regexp_extract_all(j::VARCHAR, '{_TOKEN}'),
+    lambda token: if(regexp_full_match(token, '-?\d+\.\d\d+'), '"\u0001' || rtrim(rtrim(token, '0'), '.') || '"', token)
+), '')"""
 DEFINE_CANONICAL = rf"""
     CREATE MACRO {CANONICAL}(j) AS CAST(CASE
         WHEN ascii(j::VARCHAR) NOT BETWEEN 45 AND 57 THEN nullif(j::VARCHAR, 'null')
         ELSE regexp_replace(
             if(contains(lower(j::VARCHAR), 'e'), to_json(j::DOUBLE)::VARCHAR, j::VARCHAR),
             '^-(0)(?:\.0+)?$|(\.\d*[1-9])0+$|\.0+$', '\1\2')
-    END AS JSON)"""
+    END AS JSON);
+    CREATE MACRO {CANONICAL_VALUE}(j) AS CASE
+        WHEN ascii(j::VARCHAR) NOT IN (ascii('['), ascii('{{')) THEN {CANONICAL}(j)
+        WHEN regexp_matches(j::VARCHAR, '[\d.]{{17}}') AND '\u0001' NOT IN j::VARCHAR THEN regexp_replace(
+            {canonical(Sql(_WITH_DECIMALS_MARKED, JSON))}, '"\\u0001(-?[\d.]+)"', '\1', 'g')::JSON
+        ELSE {canonical(Sql("j::JSON", JSON))}::JSON
+    END"""
 TOTAL = "total"
 """The operation that adds the sum of some `integers` to the sum of the `fractions` beside them."""
 KEEP_INTEGERS = "abs", "round", "trunc", "floor", "ceil", "ceiling"
 """These functions give an integer for an integer."""
+
+
+def finite(sql: str, sql_type: Any) -> str:
+    """Return SQL for a value without the `Infinity` and `NaN` that arithmetic leaves in its JSON."""
+    if str(sql_type) == "JSON":
+        return f"if({sql}::VARCHAR IN ('Infinity', '-Infinity', 'NaN'), NULL, {sql})"
+    if "JSON" not in str(sql_type) or sql_type.id not in ("list", "struct"):
+        return sql
+    if sql_type.id == "list":
+        return f"list_transform({sql}, lambda item: {finite('item', sql_type.child)})"
+    members = (
+        f"{quote(name)}: {finite(f'struct_extract_at({sql}, {number})', member)}"
+        for number, (name, member) in enumerate(sql_type.children, 1)
+    )
+    return f"if({sql} IS NULL, NULL, {{{', '.join(members)}}})"
 
 
 def integers(value: Sql) -> str:

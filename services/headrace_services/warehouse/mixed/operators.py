@@ -1,6 +1,19 @@
 """Rewrites or refuses the operations on mixed values that are no calls: comparisons, above all."""
 
-from headrace_dscl.expressions.operands import TEXTS, TIMES, Sql, as_time, canonical, unwrapped
+from collections.abc import Mapping
+from typing import Any
+
+from headrace_dscl.expressions.comparisons import is_code
+from headrace_dscl.expressions.operands import (
+    NUMBERS,
+    TEXTS,
+    TIMES,
+    Sql,
+    as_time,
+    canonical,
+    unwrapped,
+)
+from headrace_dscl.expressions.sql import may_misread
 from headrace_dscl.shapes import TEXT
 from headrace_services.warehouse import syntax
 from headrace_services.warehouse.mixed import times
@@ -18,13 +31,26 @@ _NEGATED = {"COMPARE_DISTINCT_FROM": "is", "COMPARE_NOT_IN": "in"}
 _EQUALITIES = "=", "<>", "is", "in"
 _FROM_TEXT = "text", "decimal"
 """A cast from JSON to these would keep a string's quotes, or go by way of a double."""
-_KEY_KINDS = {"json", "text", "integer", "double", "decimal"}
+_KEY_KINDS = {"json", "text", "integer", "double", "decimal", "boolean"}
 _NO_SCALARS = {"list", "struct", "other"}
 _PASSING_ON = {
     "OPERATOR_IS_NULL", "OPERATOR_IS_NOT_NULL", "OPERATOR_NOT", "OPERATOR_TRY", "OPERATOR_UNPACK",
     "CONJUNCTION_AND", "CONJUNCTION_OR", "GROUPING_FUNCTION", "OPERATOR_CAST", "SUBQUERY",
 }  # fmt: skip
 """The types of the nodes that are right on JSON as they are."""
+
+
+def may_compare_kinds(query: Tree, variables: Mapping[str, Any]) -> bool:
+    """Return whether a query tests a field for equality with a field, or with a code such as '007'."""
+    for node in syntax.nodes(query):
+        if (_COMPARISONS | _NEGATED).get(str(node.get("type"))) in _EQUALITIES:
+            operands = syntax.operands_of(node)
+            fields = sum(map(_is_field, operands))
+            constants = (_constant(operand, variables) for operand in operands)
+            codes = [c for c in constants if is_code(Sql("", TEXT, c)) and not times.is_time(c)]
+            if fields > 1 or (fields and codes):
+                return True
+    return False
 
 
 def rewrite(editor: Editor, node: Tree) -> None:
@@ -76,33 +102,74 @@ def _between(editor: Editor, node: Tree) -> None:
 
 
 def _needs_rewriting(editor: Editor, op: str, operands: list[Tree]) -> bool:
-    """Return whether a comparison has JSON. Refuse one that would order it within a container."""
+    """Return whether a comparison has JSON, or may take "007" for 7.
+
+    Refuse one that would order JSON within a container.
+    """
     shapes = [editor.shape(operand) for operand in operands]
     if UNKNOWN in shapes:
         editor.refuse(op, [node for node in operands if editor.shape(node) == UNKNOWN])
         return False
     if op not in _EQUALITIES and {shape.kind for shape in shapes} & _NO_SCALARS:
         editor.refuse(op, operands)
-    return any(shape.holds_json for shape in shapes)
+    if any(shape.holds_json for shape in shapes):
+        return True
+    kinds = {shape.kind for shape in shapes}
+    if not kinds <= {*NUMBERS, "text", "boolean", "null"} or _asks_for_numbers(
+        editor, op, operands
+    ):
+        return False
+    return may_misread(_values(editor, operands))
+
+
+def _is_field(node: Tree) -> bool:
+    """Return whether an operand is a column, or a member or an item of one."""
+    if node["type"] in ("STRUCT_EXTRACT", "ARRAY_EXTRACT"):
+        return _is_field(node["children"][0])
+    if node.get("syntax_type") == "SINGLE_ARROW":
+        return _is_field(node["lhs"])
+    return bool(node["class"] == "COLUMN_REF")
+
+
+def _constant(node: Tree, variables: Mapping[str, Any]) -> Any:
+    """Return the value of a variable or of a text literal. For any other operand it is None."""
+    if node["class"] == "PARAMETER":
+        return variables.get(node["identifier"])
+    literal = node.get("literal", {})
+    return literal.get("text") if literal.get("kind") == "STRING" else None
+
+
+def _values(editor: Editor, operands: list[Tree]) -> list[Sql]:
+    return [
+        editor.operand(node)._replace(constant=_constant(node, editor.variables))
+        for node in operands
+    ]
+
+
+def _asks_for_numbers(editor: Editor, op: str, operands: list[Tree]) -> bool:
+    """Like `sql.asks_for_numbers`, for the operands in a query."""
+    return op not in _EQUALITIES or not all(
+        _is_field(editor.original(node))
+        or _constant(node, editor.variables) is not None
+        or editor.shape(node).kind == "null"
+        for node in operands
+    )
 
 
 def _is_time(editor: Editor, node: Tree) -> bool:
     """Return whether an operand is a time, or a constant that spells one."""
-    constant = node.get("literal", {}).get("text")
-    if node["class"] == "PARAMETER":
-        constant = editor.variables.get(node["identifier"])
-    return times.is_time(constant) or editor.shape(node).kind in TIMES
+    return times.is_time(_constant(node, editor.variables)) or editor.shape(node).kind in TIMES
 
 
 def _comparison(editor: Editor, op: str, operands: list[Tree]) -> str:
     """Return the SQL of a comparison of scalars, or of JSON."""
-    values = [editor.operand(operand) for operand in operands]
+    values = _values(editor, operands)
     if any(_is_time(editor, operand) for operand in operands):
         if op != "in":
             return _time_comparison(op, *values)
         tests = (_comparison(editor, "=", [operands[0], option]) for option in operands[1:])
         return f"({' OR '.join(tests)})"
-    sql = translated(op, values)
+    sql = translated(op, values, _asks_for_numbers(editor, op, operands))
     if op in _EQUALITIES or not {value.kind for value in values} <= TEXTS:
         return sql
     as_times = f" {op} ".join(times.instant(unwrapped(value).text) for value in values)

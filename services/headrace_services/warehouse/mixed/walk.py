@@ -10,8 +10,8 @@ from headrace_dscl.expressions.sql import named
 from headrace_services.warehouse import syntax
 from headrace_services.warehouse.mixed import calls, clauses, operators
 from headrace_services.warehouse.mixed.editor import Editor
-from headrace_services.warehouse.mixed.numbers import CANONICAL
-from headrace_services.warehouse.mixed.operand_types import UNKNOWN
+from headrace_services.warehouse.mixed.numbers import CANONICAL, CANONICAL_VALUE
+from headrace_services.warehouse.mixed.operand_types import UNKNOWN, makes_json
 from headrace_services.warehouse.syntax import Tree
 
 
@@ -134,7 +134,9 @@ class MixedValues:
                 self._visit(each, each is base)
         if base is not None:
             if not is_extracted_from and editor.is_json(node):
-                editor.replace(node, f"{CANONICAL}({editor.operand(node).text})")
+                # A part of a stored value is canonical already, but the query may have made this one.
+                macro = CANONICAL_VALUE if makes_json([node]) else CANONICAL
+                editor.replace(node, f"{macro}({editor.operand(node).text})")
         elif is_call:
             calls.rewrite(editor, node, self._has_exact_doubles)
         else:
