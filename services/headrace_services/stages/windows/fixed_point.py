@@ -13,6 +13,7 @@ from itertools import count
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace_engine.rows import duck
 from headrace_engine.rows.tables import Column
 
 LIMB_BITS = 62
@@ -59,7 +60,7 @@ def split_squares(doubles: Column, magnitude: float) -> Limbs:
     for shift, is_chosen in by_shift.items():
         shifted = pc.multiply(pc.if_else(is_chosen, sizes, 0.0), 2.0 ** (-LIMB_BITS * shift))
         squares = _squares(shifted, pc.max(shifted).as_py())
-        limbs = _added(limbs, {place + 2 * shift: limb for place, limb in squares.items()})
+        limbs = added(limbs, {place + 2 * shift: limb for place, limb in squares.items()})
     return limbs
 
 
@@ -73,10 +74,33 @@ def _squares(sizes: Column, magnitude: float) -> Limbs:
     lost = pc.add(lost, pc.multiply(pc.add(high, high), low))
     lost = pc.add(lost, pc.multiply(low, low))
     greatest = magnitude * magnitude
-    return _added(split(rounded, greatest), split(lost, math.ulp(greatest)))
+    return added(split(rounded, greatest), split(lost, math.ulp(greatest)))
 
 
-def _added(a: Limbs, b: Limbs) -> Limbs:
+def split_integers(integers: Column) -> dict[int, Limbs]:
+    """Return the limbs of integers of up to 38 digits (power 1), and of their squares (power 2)."""
+    places = range(3)
+    steps = ["CAST(v AS HUGEINT) AS number", "CAST(0 AS HUGEINT) AS c0"]
+    steps += [f"(abs(number) >> {LIMB_BITS * p}) & {BASE - 1} AS a{p}" for p in places]
+    limbs = {(1, p): f"a{p} * sign(number)" for p in places}
+    for place in range(2 * len(places) - 1):
+        products = " + ".join(f"a{p} * a{place - p}" for p in places if place - p in places)
+        steps += [f"c{place} + {products} AS s{place}", f"s{place} >> {LIMB_BITS} AS c{place + 1}"]
+        limbs[2, place] = f"s{place} & {BASE - 1}"
+    source = "t"
+    for step in steps:
+        source = f"(SELECT *, {step} FROM {source})"
+    selected = ", ".join(f"CAST({sql} AS BIGINT) AS l{p}_{q}" for (p, q), sql in limbs.items())
+    results = duck.query(f"SELECT {selected} FROM {source}", {"v": integers})
+    by_power: dict[int, Limbs] = {1: {}, 2: {}}
+    for (power, place), limb in zip(limbs, results.columns, strict=True):
+        if not place or pc.any(pc.not_equal(limb, 0)).as_py():
+            by_power[power][place] = limb
+    return by_power
+
+
+def added[Key](a: dict[Key, Column], b: dict[Key, Column]) -> dict[Key, Column]:
+    """Add up the limbs that two columns of numbers have at the same place."""
     return a | b | {place: pc.add(a[place], b[place]) for place in a.keys() & b.keys()}
 
 

@@ -9,12 +9,14 @@ its column has integers, doubles or JSON.
 import math
 from collections.abc import Mapping
 from fractions import Fraction
+from itertools import product, starmap
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import duck, tables
+from headrace_dscl.shapes import EXACT_IN_DOUBLE
+from headrace_engine.rows import columns, duck, tables
 from headrace_engine.rows.sharing import shared_if_long
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.stages.windows import fixed_point
@@ -25,20 +27,25 @@ class Limb(NamedTuple):
 
     power: int
     place: int
+    scale: int = 0
+    """For a variance of decimals: the numbers have been multiplied by 10 to this power."""
 
     @property
     def name(self) -> str:
-        return f"{_INTEGER}{self.power}{'p' if self.place >= 0 else 'm'}{abs(self.place)}_"
+        place = f"{'p' if self.place >= 0 else 'm'}{abs(self.place)}"
+        scale = f"e{self.scale}" if self.scale else ""
+        return f"{_INTEGER}{self.power}{place}{scale}_"
 
 
 _INTEGER = "sum_"
 """Starts the name of each piece that is an integer."""
 _PLACE_MAX = 40
-LIMBS: Mapping[str, Limb] = {
-    Limb(power, place).name: Limb(power, place)
-    for power in (1, 2)
-    for place in range(-_PLACE_MAX, _PLACE_MAX)
-}
+_DIGITS_MAX = 38
+_LIMBS = (
+    *starmap(Limb, product((1, 2), range(-_PLACE_MAX, _PLACE_MAX))),
+    *starmap(Limb, product((1, 2), range(5), range(1, _DIGITS_MAX + 1))),
+)
+LIMBS: Mapping[str, Limb] = {limb.name: limb for limb in _LIMBS}
 WHOLE = Limb(1, 0).name
 FRACTION = Limb(1, -1).name
 """Every double has this piece, and no integer has."""
@@ -51,7 +58,9 @@ NOT_FINITE = "not_finite"
 UNSPLIT = "s"
 """A decimal, which adds up exactly as it is. In state of format 1, it may be any partial sum."""
 _PIECES = frozenset({*LIMBS, INSTANT, CLOCK_TIME, INTERVAL, NOT_FINITE, UNSPLIT})
-_INTEGER_TYPE = pa.decimal128(38, 0)
+_INTEGER_TYPE = pa.decimal128(_DIGITS_MAX, 0)
+_INTEGER_TEXT = r"^-?\d{1,28}$"
+"""An integer that is taken exactly. The other digits of `_INTEGER_TYPE` leave room for its sums."""
 
 type Pieces = dict[str, Column]
 """The pieces of each value of a column, by their names."""
@@ -87,17 +96,25 @@ def for_mean(values: Column) -> Pieces:
 
 @shared_if_long
 def for_variance(values: Column) -> Pieces:
-    """Return the pieces of some numbers and of their squares. Each counts as its nearest double."""
+    """Return the pieces of some numbers and of their squares."""
     match tables.shape_of(values.type).kind:
         case "null":
             return {}
-        case "boolean" | "integer" | "double":
+        case "double":
+            return _of_doubles(values.cast(pa.float64()), with_squares=True)
+        case "boolean" | "integer":
             doubles = values.cast(pa.float64(), safe=False)
-        case "decimal" | "json":
-            doubles = _texts(values).cast(pa.float64())
-        case _:
-            raise duck.SqlError(f"a variance needs numbers, and not values of type {values.type}")
-    return _of_doubles(doubles, with_squares=True)
+            if duck.magnitude(doubles) < EXACT_IN_DOUBLE:
+                return _of_doubles(doubles, with_squares=True)
+            return _named(fixed_point.split_integers(values))
+        case "decimal":
+            units = columns.contiguous(values).view(_INTEGER_TYPE)
+            return _named(fixed_point.split_integers(units), values.type.scale)
+        case "json":
+            integers, doubles = _integers_and_doubles(_texts(values))
+            of_integers = _named(fixed_point.split_integers(integers))
+            return fixed_point.added(of_integers, _of_doubles(doubles, with_squares=True))
+    raise duck.SqlError(f"a variance needs numbers, and not values of type {values.type}")
 
 
 def _texts(values: Column) -> Column:
@@ -113,18 +130,29 @@ def _of_doubles(doubles: Column, *, with_squares: bool = False) -> Pieces:
     by_power = {1: fixed_point.split(doubles, magnitude)}
     if with_squares:
         by_power[2] = fixed_point.split_squares(doubles, magnitude)
+    return _named(by_power)
+
+
+def _named(by_power: Mapping[int, fixed_point.Limbs], scale: int = 0) -> Pieces:
     return {
-        Limb(power, place).name: limb
+        Limb(power, place, scale).name: limb
         for power, limbs in by_power.items()
         for place, limb in limbs.items()
     }
 
 
 def _of_texts(texts: Column) -> Pieces:
-    is_integer = pc.match_substring_regex(texts, r"^-?\d{1,20}$")
-    pieces = _of_doubles(pc.if_else(is_integer, "0", texts).cast(pa.float64()))
-    integers = pc.if_else(is_integer, texts, None).cast(_INTEGER_TYPE)
-    return pieces | {WHOLE: pc.coalesce(integers, pieces[WHOLE].cast(_INTEGER_TYPE))}
+    integers, doubles = _integers_and_doubles(texts)
+    pieces = _of_doubles(doubles)
+    wholes = pieces[WHOLE].cast(_INTEGER_TYPE)
+    return pieces | {WHOLE: pc.if_else(pc.equal(doubles, 0.0), integers, wholes)}
+
+
+def _integers_and_doubles(texts: Column) -> tuple[Column, Column]:
+    """Read numbers into two columns. Each is in one of them, and has 0 in the other."""
+    is_integer = pc.match_substring_regex(texts, _INTEGER_TEXT)
+    integers = pc.if_else(is_integer, texts, "0").cast(_INTEGER_TYPE)
+    return integers, pc.if_else(is_integer, "0", texts).cast(pa.float64())
 
 
 def of_moments(counts: Column, totals: Column, distances: Column) -> Pieces:

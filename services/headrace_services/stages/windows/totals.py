@@ -165,9 +165,13 @@ def _as_double(given: SumsSql) -> str:
     return f"(({high} + {low}) / {_SCALE})"
 
 
-def _limbs(given: Sums, power: int) -> dict[int, int]:
+def _limbs(given: Sums, power: int, scale: int = 0) -> dict[int, int]:
     found = ((LIMBS.get(piece), value) for piece, value in given.items())
-    return {limb.place: value for limb, value in found if limb and limb.power == power}
+    return {
+        limb.place: value
+        for limb, value in found
+        if limb and (limb.power, limb.scale) == (power, scale)
+    }
 
 
 def _total(given: Sums) -> Decimal | float:
@@ -202,12 +206,23 @@ def _as_decimal(number: Decimal) -> Decimal | float:
     return _DECIMALS.quantize(number, Decimal(1).scaleb(-decimals.PLACES))
 
 
+def _sum_of_powers(given: Sums, power: int) -> tuple[int, int]:
+    """Return the sum of the numbers or of their squares, as a numerator and a denominator."""
+    numerator, denominator = 0, 1
+    for scale in {LIMBS[piece].scale for piece in given if piece in LIMBS}:
+        units, one = fixed_point.joined(_limbs(given, power, scale))
+        one *= 10 ** (scale * power)
+        numerator = numerator * one + units * denominator
+        denominator *= one
+    return numerator, denominator
+
+
 def _variance(given: Sums, *, of_sample: bool, is_root: bool) -> float:
     if NOT_FINITE in given:
         return math.nan
     count = given[COUNT]
-    units, one = fixed_point.joined(_limbs(given, 1))
-    square_units, square_one = fixed_point.joined(_limbs(given, 2))
+    units, one = _sum_of_powers(given, 1)
+    square_units, square_one = _sum_of_powers(given, 2)
     numerator = count * square_units * one * one - units * units * square_one
     denominator = count * (count - 1 if of_sample else count) * one * one * square_one
     return (fixed_point.root if is_root else fixed_point.quotient)(numerator, denominator)
