@@ -150,6 +150,8 @@ STAGES = {
         e | {"y": 1} if e["id"] == 1 else e
     ),
     '<invoke service="s" operation="f" each="row"/>': lambda e: e | {"reply": None},
+    '<join with="twin" on="id" as="r"/>': lambda e: e | {"r": e},
+    '<join with="twin" on="id" as="o"/>': lambda e: e | {"o": e},
 }
 
 
@@ -157,8 +159,54 @@ STAGES = {
 def test_a_pipeline_passes_on_the_fields_that_an_event_has(world, stage):
     world.serve("s", lambda call: {"reply": None})
     world.feed("in", EVENTS)
+    if "twin" in stage:
+        world.feed("twin", EVENTS)
     world.run(document(f'<pipeline from="in" to="out">{stage}</pipeline>'))
     assert spelt(world.rows("out")) == spelt(map(STAGES[stage], EVENTS))
+
+
+@pytest.mark.parametrize("beside", [[], [{"l": "no list"}]])
+def test_an_unnested_item_has_its_own_members(world, beside):
+    items = [{"p": 1}, {"q": None, "m": [{"a": None}, {"b": 1}]}, None, {"q": 2}]
+    events = [{"l": items[:3], "x": None}, {"l": items[3:]}]
+    world.feed("in", events + beside)
+    pipelines = """<parallel>
+        <pipeline from="in" to="kept"><unnest column="l" as="e"/></pipeline>
+        <pipeline from="in" to="replaced"><unnest column="l"/></pipeline>
+    </parallel>"""
+    world.run(document(pipelines))
+    for stream, name in ("kept", "e"), ("replaced", "l"):
+        expected = [event | {name: item} for event in events for item in event["l"]]
+        assert spelt(world.rows(stream)) == spelt(expected)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda rows: rows,
+        lambda rows: rows[::-1],
+        lambda rows: [row | {"reply": None} for row in rows[1:]],
+    ],
+)
+def test_a_row_that_a_batch_service_leaves_unchanged_keeps_its_fields(world, answer):
+    world.serve("s", lambda call: answer(call.body["rows"]))
+    world.feed("in", EVENTS)
+    stage = '<invoke service="s" operation="f"/>'
+    world.run(document(f'<pipeline from="in" to="out">{stage}</pipeline>'))
+    assert spelt(world.rows("out")) == spelt(answer(EVENTS))
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        "<filter where=\"(id || 'x')::int > 0\"/>",
+        '<window time="id" size="1h"><aggregate name="s">sum(id || \'x\')</aggregate></window>',
+    ],
+)
+def test_a_dead_letter_has_its_event_as_it_came(world, stage):
+    world.feed("in", EVENTS)
+    world.run(document(f'<pipeline from="in" to="out">{stage}</pipeline>'))
+    assert spelt(letter["record"] for letter in world.rows("dead_letters")) == spelt(EVENTS)
 
 
 async def rows_of(node, stream):

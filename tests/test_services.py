@@ -161,10 +161,9 @@ def test_a_function_gets_rows_as_its_annotation_asks(shell, name):
         "--output",
         "out=out.jsonl",
     )
-    padding = {} if name == "row" else {"s": None, "o": None}
     assert read_lines(shell.folder / "out.jsonl") == [
         {"id": 2**53 + 1, "v": 1.5, "s": "a", "o": {"x": [1]}, "twice": 3},
-        {"id": None, "v": 2, "twice": 4} | padding,
+        {"id": None, "v": 2, "twice": 4},
     ]
 
 

@@ -247,6 +247,9 @@ class StatefulStage(Stage, kw_only=True):
     """Whether the side input that `streams_read` names is for lookups. It may then be a table, and
     is read before the pipeline's own stream."""
 
+    marks_absence: ClassVar[bool] = False
+    """Whether its machine tells the absent fields of its output from null (see `rows/absence.py`)."""
+
     only_watches: ClassVar[bool] = False
     """Whether it passes its rows on unchanged. One query computes the inputs of adjacent such stages."""
 

@@ -7,8 +7,9 @@ mark, every null is its own. So a table needs no such column unless its events d
 Expressions ignore marks. `event_json.py` and the PostgreSQL sink read them.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -51,6 +52,15 @@ def of_lines(table: Table, texts: Column, parse: Callable[[bytes], dict[str, Any
 
     is_suspect = pc.match_substring_regex(texts, _MAY_HAVE_NULL)
     return table.append_column(MARK, _for_some(texts, is_suspect, mark_of))
+
+
+def table_of(records: Sequence[Mapping[str, Any]], arrived: int) -> Table:
+    """Make a table of events as `tables.table_of` does, and mark the rows that this pads."""
+    table = tables.table_of(records, arrived)
+    if not may_be_padded(table):
+        return table
+    marks = [null_marks.text_of(null_marks.explicit_nulls(record, ())) for record in records]
+    return table.append_column(MARK, pa.array(marks, pa.string()))
 
 
 def may_be_padded(table: Table) -> bool:
@@ -199,6 +209,72 @@ def marks_within(rows: Table, name: str, implied_names: Iterable[str]) -> Column
     return _rewritten(marked(rows), nested)[MARK]
 
 
+def marks_of_pairs(left: Table, name: str, right: Table | None) -> Column:
+    """Return the marks of rows that get the rows of `right` as their field `name`, or else null."""
+
+    def others(entries: list[Entry]) -> list[Entry]:
+        return [*(e for e in entries if e.path[:1] != (name,)), Entry(Kind.IMPLIED, (name,))]
+
+    marks = _rewritten(marked(left), others)[MARK]
+    return marks if right is None else _joined(marks, marks_within(right, name, ()))
+
+
+def marks_of_items(rows: Table, source: str, name: str, sizes: Column, indices: Column) -> Column:
+    """Return the marks of copies of rows, each with one item of its list as the field `name`.
+
+    `source` is the lists' dotted path, `sizes` has their lengths, and `indices` each copy's row.
+    """
+    wanted = source.lower()
+    own = Entry(Kind.EXPLICIT, (name,))
+    within = Entry(Kind.IMPLIED_WITHIN, (name,))
+
+    def dotted(path: Path) -> str:
+        return ".".join(map(str, path)).lower()
+
+    def of_every_copy(entries: list[Entry]) -> Iterator[Entry]:
+        yield own
+        for entry in entries:
+            if entry.kind is Kind.IMPLIED_WITHIN and f"{wanted}.".startswith(
+                f"{dotted(entry.path)}."
+            ):
+                yield within
+            is_cleared = name.lower() == wanted and dotted(entry.path).startswith(f"{wanted}.")
+            if entry.path[:1] != (name,) and not is_cleared:
+                yield entry
+
+    @cache
+    def by_item(mark: str) -> dict[int, str]:
+        found: dict[int, str] = defaultdict(str)
+        for kind, path in sorted(null_marks.entries_of(mark), key=str):
+            depth = next((i for i, step in enumerate(path) if type(step) is int), 0)
+            if depth and dotted(path[:depth]) == wanted:
+                found[int(path[depth])] += Entry(kind, (name, *path[depth + 1 :])).text
+        return found
+
+    rows = marked(rows)
+    marks = _rewritten(rows, of_every_copy)[MARK].take(indices)
+    if not any(map(by_item, pc.unique(rows[MARK]).to_pylist())):
+        return marks
+    lists = zip(map(by_item, rows[MARK].to_pylist()), sizes.to_pylist(), strict=True)
+    items = [found.get(number, "") for found, size in lists for number in range(size)]
+    return _joined(marks, pa.array(items, pa.string()))
+
+
+def completed(rows: Table, whole: Table) -> Table:
+    """Give rows the columns that they lack from `whole`, which has a row for each of them."""
+    lacking = set(tables.visible(whole)).difference(rows.column_names)
+
+    def of_lacking(entries: list[Entry]) -> list[Entry]:
+        return [entry for entry in entries if not entry.path or entry.path[0] in lacking]
+
+    marks = _joined(marked(rows)[MARK], _rewritten(marked(whole), of_lacking)[MARK])
+    return pa.table(tables.columns_of(whole) | tables.columns_of(rows) | {MARK: marks})
+
+
+def _joined(marks: Column, more: Column | str) -> Column:
+    return pc.binary_join_element_wise(marks, more, "")
+
+
 def _rewritten(table: Table, change: Callable[[list[Entry]], Iterable[Entry]]) -> Table:
     """Change each distinct mark."""
     if MARK not in table.column_names:
@@ -235,7 +311,7 @@ def after_stage(output: Table, given: Collection[str]) -> Table:
         return unmarked(output)
     marks = marked(output.drop_columns(added))[MARK]
     entries = null_marks.text_of(Entry(Kind.IMPLIED_WITHIN, (name,)) for name in added)
-    return tables.with_column(output, MARK, pc.binary_join_element_wise(marks, entries, ""))
+    return tables.with_column(output, MARK, _joined(marks, entries))
 
 
 def tidied(table: Table) -> Table:

@@ -123,7 +123,7 @@ class BatchReader:
         if not offsets:
             return rows  # They are all replayed dead letters.
         events = await self._when_readable(partial(self._stream.pick, offsets))
-        return with_all_fields(rows, tables.concat(events), indices)
+        return with_all_fields(rows, absence.concat(events), indices)
 
     async def read(
         self, stream: Stream, start: int, stop: int, wanted: Wanted, *, exactly: bool

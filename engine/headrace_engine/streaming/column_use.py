@@ -152,7 +152,7 @@ def padded(rows: Table, padding: Mapping[str, Shape]) -> Table:
 def with_all_fields(rows: Table, events: Table, indices: Column) -> Table:
     """Give projected rows the fields that they lack, from the whole events with those indices."""
     whole = events.take(pc.index_in(rows[SOURCE_ROW], indices))
-    return pa.table(tables.columns_of(whole) | tables.columns_of(rows))
+    return absence.completed(rows, whole)
 
 
 def _mentions(value: object) -> Iterator[str]:

@@ -23,7 +23,7 @@ from headrace_dscl.elements.activities import Pipeline
 from headrace_engine.log.batches import EncodedBatch
 from headrace_engine.log.dead_letters import dead_letters
 from headrace_engine.log.streams import Log
-from headrace_engine.rows import jsonrows
+from headrace_engine.rows import event_json
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS, OF_OTHER
 from headrace_engine.storage.keys import PipelineKey
 from headrace_engine.streaming.keyed_state import StateChanges
@@ -101,7 +101,7 @@ def _encode_dead_letters(transaction: BatchTransaction, pipeline: Pipeline) -> E
         stream = pipeline.source
         if stage.endswith(OF_OTHER):
             stream = context.network.steps[stage.removesuffix(OF_OTHER)].streams_read()[0]
-        records = jsonrows.records(rows)
+        records = event_json.records(rows)
         decimals = [field.name for field in rows.schema if pa.types.is_decimal(field.type)]
         types = {"decimals": msgspec.json.encode(decimals).decode()} if decimals else {}
         for record, reason, fields in zip(records, reasons, extra_fields, strict=True):

@@ -99,10 +99,11 @@ class OperatorChain:
         children = [child for child in stage.steps() if isinstance(child, Stage)]
         match stage:
             case StatefulStage():
-                return MarkingOperator(self._stateful(stage, handlers), may_keep_rows=True)
+                stateful = self._stateful(stage, handlers)
+                return stateful if stage.marks_absence else MarkingOperator(stateful)
             case InvokeStage():
                 invoke = InvokeOperator(stage, handlers)
-                return MarkingOperator(invoke, may_keep_rows=stage.each == "row")
+                return MarkingOperator(invoke) if stage.each == "row" else invoke
             case Emit():
                 return EmitOperator(stage.id, stage.to, self._state(stage))
             case StageParallel():

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace_broker.faults import failed
 from headrace_dscl.values import show
-from headrace_engine.rows import duck, tables
+from headrace_engine.rows import absence, duck, event_json, lines, tables
 from headrace_engine.rows.importing import imported_columns
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.tables import Column, Table
 from headrace_engine.streaming import reply_types
 from headrace_engine.workflow.counters import RowCounts
 
@@ -68,7 +69,7 @@ def join_batches(rows: Table, ranges: Sequence[RangeReply], counts: RowCounts) -
             parts.append(sent)
             continue
         received = tables.unpack(reply)
-        hidden = sent.drop_columns(tables.visible(sent))
+        hidden = absence.unmarked(sent).drop_columns(tables.visible(sent))
         if received.num_rows != sent.num_rows:
             # The rows cannot be paired, so all take the hidden values of the first that was sent.
             hidden = hidden.take(tables.repeat(0, received.num_rows))
@@ -77,8 +78,37 @@ def join_batches(rows: Table, ranges: Sequence[RangeReply], counts: RowCounts) -
         counts.passed += received.num_rows
         counts.added += max(received.num_rows - sent.num_rows, 0)
         counts.removed += max(sent.num_rows - received.num_rows, 0)
-        parts.append(received)
-    return tables.concat(parts or [rows.slice(0, 0)])
+        parts.append(_with_marks(received, sent))
+    return absence.concat(parts or [rows.slice(0, 0)])
+
+
+def _with_marks(received: Table, sent: Table) -> Table:
+    """Give each row that has come back unchanged, but for added or dropped fields, its mark.
+
+    A service is sent every column, so of any other row it is not known which nulls are padding.
+    """
+    if not absence.may_be_padded(received):
+        return received
+    shared = [name for name in tables.visible(sent) if name in received.column_names]
+    marks = tables.repeat(absence.ALL_IMPLIED, received.num_rows)
+    if shared:
+        origins = _origins(received.select(shared), sent.select(shared))
+        marks = pc.coalesce(absence.marked(sent)[absence.MARK].take(origins), marks)
+    return absence.after_stage(received.append_column(absence.MARK, marks), shared)
+
+
+def _origins(received: Table, sent: Table) -> Column:
+    """Return for each row the index of an equal row that was sent: its own, if that is one."""
+    own = tables.indices(received.num_rows)
+    if received.equals(sent):
+        return own
+    texts, originals = (lines.split(event_json.json_lines(rows)) for rows in (received, sent))
+    first = pc.index_in(texts, originals).cast(own.type)
+    return (
+        pc.if_else(pc.equal(texts, originals), own, first)
+        if len(texts) == len(originals)
+        else first
+    )
 
 
 def row_fields(reply: Any) -> dict[str, Any]:

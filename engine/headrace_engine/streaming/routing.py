@@ -53,14 +53,11 @@ async def run_operators(
 class MarkingOperator:
     """Keeps the marks of absent fields (see `absence.py`) right across a stage that ignores them."""
 
-    def __init__(self, inner: Operator, *, may_keep_rows: bool) -> None:
-        """`may_keep_rows` is false if the stage's rows are new even where they have hidden columns."""
+    def __init__(self, inner: Operator) -> None:
         self._inner = inner
-        self._may_keep_rows = may_keep_rows
 
     async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
-        prepare = absence.with_marks_column if self._may_keep_rows else absence.unmarked
-        given = prepare(changelog.rows)
+        given = absence.with_marks_column(changelog.rows)
         output = await self._inner.process(Changelog(given, changelog.retractions), transaction)
         rows = absence.after_stage(output.rows, set(given.column_names))
         return Changelog(rows, output.retractions)

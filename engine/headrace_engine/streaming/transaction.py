@@ -195,7 +195,7 @@ class BatchTransaction(Struct):
         records = [record for target, record in self.plan.replays if target == stage]
         if not records:
             return changelog
-        replayed = tables.table_of(records, self.plan.now_us)
+        replayed = absence.table_of(records, self.plan.now_us)
         return Changelog(absence.concat([changelog.rows, replayed]), changelog.retractions)
 
     def count_input(self, stage: str, row_count: int) -> RowCounts:

@@ -137,6 +137,7 @@ class Lookup(StatefulStage, kw_only=True, tag="lookup"):
 class Join(EventTimeStage, kw_only=True, tag="join"):
     """Gives a row for each pair of a row and a partner: a row of another stream with the same key."""
 
+    marks_absence = True
     source: Annotated[str, Attribute(NAME, "The other stream.", "with")]
     on: _On
     times: Annotated[
@@ -194,6 +195,7 @@ class Unnest(StatefulStage, kw_only=True, tag="unnest"):
     """Gives a row for each element of a list, and none for NULL or an empty list."""
 
     keeps_state = False
+    marks_absence = True
     column: Annotated[str, Attribute(NAME, "The list.")]
     name: Annotated[
         str, Attribute(NAME, "The column for the element. The list's own, if left out.", "as")

@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from headrace_engine.rows import columns, tables
+from headrace_engine.rows import absence, columns, tables
 from headrace_engine.rows.columns import EARLIEST_US, keys_of
 from headrace_engine.rows.tables import (
     ARRIVED,
@@ -228,7 +228,9 @@ class JoinMachine(Machine):
         if REVISED in rows.column_names:
             stored[NAME] = columns.joined(stored["id"], at)
             stored["revised"] = rows[REVISED]
-        return pa.table(columns.wrap(rows, [ARRIVED, INPUT_ORDER]) | stored)
+        return pa.table(
+            columns.wrap(absence.marked(rows), [ARRIVED, INPUT_ORDER, absence.MARK]) | stored
+        )
 
     def _pairs_for_left(self, rows: Table | None) -> _Pairs | None:
         """Pair some left rows with their stored partners."""
@@ -302,9 +304,11 @@ class JoinMachine(Machine):
 
     def _output(self, left: Table, right: Table | None, moment: Moment) -> Table:
         """Build the output rows for pairs, or for left rows alone if `right` is None."""
-        output = tables.columns_of(columns.unwrap(left))
-        if right:
-            partners = columns.unwrap(right)
+        rows = _unwrapped(left)
+        partners = _unwrapped(right) if right else None
+        output = tables.columns_of(rows)
+        output[absence.MARK] = absence.marks_of_pairs(rows, self._name, partners)
+        if partners:
             output[self._name] = as_column(partners)
             output[ARRIVED] = pc.max_element_wise(output[ARRIVED], partners[ARRIVED])
         else:
@@ -324,6 +328,12 @@ class JoinMachine(Machine):
                 output[name] = pc.if_else(pc.is_valid(revised), identities[name], None)
             output[REVISED] = revised
         return pa.table(output)
+
+
+def _unwrapped(stored: Table) -> Table:
+    """Return stored rows as they came. Those of format 1 have no marks, and may have been padded."""
+    rows = absence.with_marks_column(columns.unwrap(stored))
+    return tables.with_column(rows, absence.MARK, rows[absence.MARK].fill_null(absence.ALL_IMPLIED))
 
 
 def _identities(left: Table, right: Table | None, moment: Moment) -> Table:

@@ -16,7 +16,7 @@ from headrace_dscl.expressions import Expression, paths
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.tree import column
 from headrace_dscl.values import show
-from headrace_engine.rows import columns, jsonrows, tables
+from headrace_engine.rows import absence, columns, jsonrows, tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.streaming.state_backend.revisions import Revisions
@@ -68,13 +68,16 @@ class UnnestMachine(Machine):
         spellings = [name for name in rows.column_names if name.lower() == self._of.lower()]
         list_name = self._of if self._of in spellings or not spellings else spellings[0]
         name = self._name or list_name
+        indices, numbers = columns.expand_ranges(tables.repeat(0, len(sizes)), sizes)
+        marks = absence.marks_of_items(rows, self._of, name, sizes, indices)
+        rows = absence.unmarked(rows)
         if name in spellings:
             # The list is dropped first, or it would be copied once for each of its elements.
             rows = tables.with_column(rows, name, pa.nulls(len(sizes)))
         if name == list_name:
             rows = _without_nested(rows, name)
-        indices, numbers = columns.expand_ranges(tables.repeat(0, len(sizes)), sizes)
         output = tables.with_column(rows.take(indices), name, elements)
+        output = output.append_column(absence.MARK, marks)
         if IDENTITY in output.column_names:
             output = tables.with_column(output, IDENTITY, columns.joined(output[IDENTITY], numbers))
         return output
