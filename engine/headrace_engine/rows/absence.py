@@ -109,8 +109,8 @@ def _entries(path: Path, values: Column, parents: Column | None) -> Iterator[Col
         for name, member in zip(values.type.names, values.flatten(), strict=True):
             yield from _entries((*path, name), member, values)
     elif pa.types.is_floating(values.type):
-        if pc.any(is_infinite := pc.is_inf(values).fill_null(False)).as_py():
-            yield pc.if_else(is_infinite, Entry(Kind.EXPLICIT, path).text, "")
+        if pc.any(is_not_finite := pc.invert(pc.is_finite(values)).fill_null(False)).as_py():
+            yield pc.if_else(is_not_finite, Entry(Kind.EXPLICIT, path).text, "")
     elif has_null_member(values):
         from headrace_engine.rows.jsonrows import json_column  # It imports DuckDB.
 
