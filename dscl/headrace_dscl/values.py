@@ -15,6 +15,8 @@ from headrace_dscl.shapes import Shape
 from headrace_dscl.times.errors import UnreadableTimeError
 
 NESTING_MAX = 100
+VALUE_BYTES_MAX = 64 * 2**20
+"""The size, as JSON, of the value of a variable, a signal or an exception."""
 _INTEGER_MAX = shapes.INTEGER_MAX
 _RANGES = {
     # Integers have 64 bits here, whatever XML Schema gives `int`, `short` and `byte`.
@@ -111,28 +113,40 @@ def conform(value: Any, type_name: str) -> Any:
 
 
 def storable(value: Any) -> Any:
-    """Return the value, or raise `InvalidError` if it is not JSON or is nested too deeply."""
+    """Return the value, or raise `InvalidError` if it is not JSON, too large or too deep."""
     if type(value) in (int, float, bool, type(None)):
         return value
+    if type(value) is str and len(value) > VALUE_BYTES_MAX:
+        raise _too_large()  # Encoding would only make a copy of it.
     try:
         text = msgspec.json.encode(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidError(
             f"it is not a JSON value ({error})", "pass numbers, text, lists and objects"
         ) from None
+    if len(text) > VALUE_BYTES_MAX:
+        raise _too_large()
     if type(value) is str or text.count(b"[") + text.count(b"{") <= NESTING_MAX:
         return value  # It has too few brackets to be nested too deeply.
-    level = [value]
+    level = {id(value): value}
     for _ in range(NESTING_MAX):
-        level = [
-            inner
-            for outer in level
+        # A value such as `[a, a]` holds one object many times, and that is visited once.
+        level = {
+            id(inner): inner
+            for outer in level.values()
             for inner in (outer.values() if type(outer) is dict else outer)
             if type(inner) in (list, dict)
-        ]
+        }
         if not level:
             return value
     raise InvalidError(f"it is nested more than {NESTING_MAX} deep", "flatten it")
+
+
+def _too_large() -> InvalidError:
+    return InvalidError(
+        f"it is over the limit of {VALUE_BYTES_MAX // 2**20} MiB for a value, as JSON",
+        "keep large data in a stream or a file, and only its name in the value",
+    )
 
 
 def from_text(text: str, type_name: str) -> Any:
