@@ -9,6 +9,7 @@ from pathlib import Path
 from headrace import config
 from headrace.node.alerts import Alerts
 from headrace.node.applied import AppliedDocuments
+from headrace.node.background import supervise
 from headrace.node.catalog_updates import CatalogUpdates
 from headrace.node.dead_letters import DeadLetters
 from headrace.node.diagnoser import Diagnoser
@@ -80,9 +81,9 @@ async def embed(
             for provision in provisions:
                 provision.start(now)
             runtime.connectors.follow_catalog()
-            runtime.start()
-            for loop in loops:
-                runtime.keep_running(loop)
+            runtime.scheduler.resume_clean_ups()
+            for name, loop in loops.items():
+                runtime.keep_running(partial(supervise, name, loop, runtime.engine.incidents))
             yield node
             await node.drain()
             await runtime.alert_manager.close()
@@ -90,8 +91,8 @@ async def embed(
 
 async def _assemble(
     runtime: Runtime, directory: Path, settings: Settings, named: config.Config
-) -> tuple[Node, list[Loop]]:
-    """Make the node's parts and connect their listeners. Also return the loops to start."""
+) -> tuple[Node, dict[str, Loop]]:
+    """Make the node's parts and connect their listeners. Also return the loops, by name."""
     engine = runtime.engine
     scheduler = runtime.scheduler
     catalog = runtime.catalog
@@ -155,13 +156,17 @@ async def _assemble(
         diagnoser=diagnoser,
         events=events,
     )
-    loops: list[Loop] = [
-        Parking(engine, scheduler).run_loop,
-        housekeeping.run_loop,
-        runtime.alert_manager.run_loop,
-        health.run_loop,
-        engine.compactor.run_loop,
-    ]
+    loops: dict[str, Loop] = {
+        "orders": scheduler.follow_orders,
+        "parking": Parking(engine, scheduler).run_loop,
+        "schedules": housekeeping.start_scheduled_runs,
+        "retention": housekeeping.expire_events,
+        "receipts": housekeeping.expire_receipts,
+        "run-deletion": housekeeping.delete_runs,
+        "alerts": runtime.alert_manager.run_loop,
+        "health": health.run_loop,
+        "compaction": engine.compactor.run_loop,
+    }
     return node, loops
 
 

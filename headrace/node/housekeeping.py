@@ -1,7 +1,8 @@
-"""The loop that does a server's periodic work: schedules, retention, and deleting old runs."""
+"""The loops that do a server's periodic work: schedules, retention, and deleting old runs."""
 
 import asyncio
 import math
+from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 from headrace.node.receipts import Receipts
@@ -20,7 +21,7 @@ _DELETE_AT_ONCE = 500
 
 
 class Housekeeping:
-    """Runs the periodic work. Once `closing` has halted, it starts no run and expires no event."""
+    """A loop for each periodic job. Once `closing` has halted, no run starts and no event expires."""
 
     def __init__(
         self,
@@ -42,18 +43,31 @@ class Housekeeping:
         self.deletions: Listeners[set[str]] = Listeners()
         """Told the ids of the runs that are being deleted."""
 
-    async def run_loop(self) -> NoReturn:
+    async def start_scheduled_runs(self) -> None:
+        while not self._closing.halted:
+            await self._schedules.start_due_runs()
+            await asyncio.sleep(_TICK_S)
+
+    async def expire_events(self) -> None:
+        while not self._closing.halted:
+            await self._retention.sweep()
+            await asyncio.sleep(_TICK_S)
+
+    async def expire_receipts(self) -> NoReturn:
+        await self._now_and_then(lambda _: self._receipts.expire())
+
+    async def delete_runs(self) -> NoReturn:
+        await self._now_and_then(lambda now: self._delete_runs(now - self._retain_runs_s))
+
+    async def _now_and_then(self, job: Callable[[float], Awaitable[None]]) -> NoReturn:
+        """Do a job at intervals of the expiry clock, and give it that clock's time."""
         interval_s = min(_DELETE_EVERY_S, self._retain_runs_s)
-        last_deleted = -math.inf
+        last = -math.inf
         while True:
-            if not self._closing.halted:
-                await self._schedules.start_due_runs()
-                await self._retention.sweep()
             now = self._engine.expiry_clock()
-            if abs(now - last_deleted) >= interval_s:  # The clock may have been set back.
-                last_deleted = now
-                await self._receipts.expire()
-                await self._delete_runs(ended_before=now - self._retain_runs_s)
+            if abs(now - last) >= interval_s:  # The clock may have been set back.
+                last = now
+                await job(now)
             await asyncio.sleep(_TICK_S)
 
     async def _delete_runs(self, ended_before: float) -> None:

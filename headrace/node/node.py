@@ -10,7 +10,7 @@
 | Applying documents, and their schedules | `documents.py`, `applied.py`, `schedules.py` |
 | Writing a document's declarations to the catalog | `catalog_updates.py`, `unnamed.py`, `connector_use.py` |
 | Publishing and reading events | `streams.py`, `dead_letters.py` |
-| Periodic work | `housekeeping.py`, `retention.py` |
+| Periodic work, and restarting a loop that fails | `housekeeping.py`, `retention.py`, `background.py` |
 """
 
 import asyncio

@@ -33,7 +33,7 @@ from headrace_engine.rows.tables import Table
 from headrace_engine.stages import ALERTS
 from headrace_engine.storage.keys import AlertKey
 from headrace_engine.storage.state_tree import StateTree
-from headrace_engine.tasks import Condition, Scope
+from headrace_engine.tasks import Condition, Scope, task_group
 from headrace_engine.workflow.alerting import Retirement
 from headrace_services.alerting.channels import Channel, open_channel
 from headrace_services.alerting.config import ChannelConfig
@@ -192,15 +192,13 @@ class AlertManager:
         return self.silences.reason(alert) or self._inhibitions.reason(alert)
 
     async def run_loop(self) -> NoReturn:
-        """Consume the stream, and run the timer, until cancelled."""
+        """Consume the stream, and run the timer, until cancelled or either fails."""
         self._stream.conditions.add(self._has_work)
-        timer = self._tasks.create_task(self._run_timer())
-        try:
+        async with task_group() as tasks:
+            tasks.create_task(self._run_timer())
             while True:
                 await self._has_work.wait_for(lambda: not self.has_caught_up, Scope())
                 await self._advance()
-        finally:
-            timer.cancel()
 
     async def close(self) -> None:
         await asyncio.gather(*(outbox.close(_CLOSE_S) for outbox in self.outboxes.values()))
@@ -222,18 +220,22 @@ class AlertManager:
     async def _read_until(self, stop: int) -> None:
         # New alerts are routed only when all has been read, as their inhibitor may come last.
         unrouted: dict[str, Firing] = {}
-        while (offset := self.offset) < stop:
-            table = await self._stream.read(offset, min(stop - offset, _EVENTS_AT_ONCE))
-            size_bytes = table.get_total_buffer_size()
-            for event, source in await self._engine.work_on(size_bytes, _decode_events, table):
-                self.events.notify(event)
-                if event.state == "firing":
-                    unrouted[event.id] = self._on_firing(event, source)
-                elif alert := self.firing.pop(event.id, None):
-                    if unrouted.pop(event.id, None):
-                        self._route(alert)
-                    self._on_resolve(alert, event)
-            self._tree.set(AlertKey.OFFSET, offset + table.num_rows)
+        try:
+            while (offset := self.offset) < stop:
+                table = await self._stream.read(offset, min(stop - offset, _EVENTS_AT_ONCE))
+                size_bytes = table.get_total_buffer_size()
+                for event, source in await self._engine.work_on(size_bytes, _decode_events, table):
+                    self.events.notify(event)
+                    if event.state == "firing":
+                        unrouted[event.id] = self._on_firing(event, source)
+                    elif alert := self.firing.pop(event.id, None):
+                        if unrouted.pop(event.id, None):
+                            self._route(alert)
+                        self._on_resolve(alert, event)
+                self._tree.set(AlertKey.OFFSET, offset + table.num_rows)
+        except Exception:
+            self._held |= unrouted  # The loop reviews these when it is started again.
+            raise
         for count, alert in enumerate(unrouted.values(), 1):
             self._route(alert)
             if count % _EVENTS_AT_ONCE == 0:
