@@ -1,6 +1,7 @@
 """What `serve` and `host` share: logging, TLS, signals and the listening socket."""
 
 import asyncio
+import faulthandler
 import gc
 import os
 import resource
@@ -8,13 +9,18 @@ import signal
 import socket
 import ssl
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import structlog
 
 from headrace.language import UsageError
 
+SHUTDOWN_MAX_S = 25.0
+"""How long a server may take to exit after a signal, or after its last call has ended."""
 _FILES_WANTED = (10_240, 65_536)
 """Limits on open files to ask for, in rising order, as macOS may refuse all but the first."""
 
@@ -83,3 +89,31 @@ def shutdown_event() -> asyncio.Event:
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, interrupt)
     return event
+
+
+def set_exit_deadline() -> None:
+    """Unless it exits in time, have the process print its threads' stacks and end as in a crash.
+
+    Calling this again moves the deadline. Its timer needs neither the event loop nor the GIL.
+    """
+    faulthandler.dump_traceback_later(SHUTDOWN_MAX_S, exit=True)
+
+
+def set_exit_deadline_on_signal() -> None:
+    """Make the signals of `shutdown_event` set the deadline, even while the event loop is stuck."""
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, partial(_with_exit_deadline, signal.getsignal(number)))
+        signal.siginterrupt(number, False)
+
+
+def _with_exit_deadline(handler: Any, *arguments: object) -> None:
+    set_exit_deadline()
+    handler(*arguments)
+
+
+async def postpone_exit_while(is_busy: Callable[[], object]) -> None:
+    """Keep moving the deadline for as long as there is work that may finish. Cancel this to end it."""
+    while True:
+        if is_busy():
+            set_exit_deadline()
+        await asyncio.sleep(SHUTDOWN_MAX_S / 25)

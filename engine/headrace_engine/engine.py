@@ -37,6 +37,7 @@ from headrace_engine.workers import WorkerPool
 if TYPE_CHECKING:
     from headrace_engine.log.compaction import Compactor
     from headrace_engine.log.streams import Log
+    from headrace_engine.sandbox import Sandbox
 
 _NETWORKS_KEPT = 256
 TableReader = Callable[[Stream | None], Any]
@@ -132,6 +133,13 @@ class Engine:
         from headrace_engine.log.streams import Log
 
         return Log(self.journal, self._log_metadata, self._workers, self.incidents, self.now)
+
+    @cached_property
+    def sandbox(self) -> Sandbox:
+        """Computes the expressions that may run away. The first use imports multiprocessing."""
+        from headrace_engine.sandbox import Sandbox
+
+        return Sandbox()
 
     @cached_property
     def compactor(self) -> Compactor:

@@ -2,7 +2,8 @@
 
 A server that is alone starts at `serve`. A node of a shared store starts in `headrace.cluster`,
 and serves from here once it leads. On a signal, the server stops taking connections, lets calls in
-flight finish, and only then closes the connections that are still open.
+flight finish, and only then closes the connections that are still open. If it is stuck with
+no call in flight, a deadline ends it.
 """
 
 import asyncio
@@ -93,6 +94,7 @@ async def serve_node(
     companion: Companion | None = None,
 ) -> None:
     """Run the node of a store and serve its API, until `shutdown` is set."""
+    daemon.set_exit_deadline_on_signal()
     async with embed(data, settings=settings, store=store) as node, task_group() as tasks:
         given_token = os.environ.get("HEADRACE_TOKEN")
         admin = given_token or f"hr_{secrets.token_urlsafe(32)}"
@@ -127,7 +129,10 @@ async def serve_node(
                 companion_task.cancel()
             _log.info("draining")
             await site.stop()
+            calls = node.engine.broker.calls_under_way
+            postponing = tasks.create_task(daemon.postpone_exit_while(calls))
             await node.drain()
+            postponing.cancel()
         finally:
             await runner.cleanup()
 

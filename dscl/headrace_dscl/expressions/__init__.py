@@ -3,10 +3,12 @@
 `parser` turns text into a tree of `Node`s, and accepts only the functions in the generated
 `catalogue`. DuckDB defines what an expression means, and `sql` translates a tree for it. `evaluate`
 is a shortcut for control flow, which computes the common cases in Python without loading DuckDB.
+`cost` says which expressions cannot run away.
 """
 
 from functools import cached_property
 
+from headrace_dscl.expressions.cost import size_of
 from headrace_dscl.expressions.evaluate import Evaluator, evaluator
 from headrace_dscl.expressions.parser import parse
 from headrace_dscl.expressions.paths import paths_in, text_of
@@ -24,6 +26,14 @@ class Expression:
 
     def __repr__(self) -> str:
         return repr(self.tree)
+
+    def __reduce__(self) -> tuple[type[Expression], tuple[str, Node]]:
+        return Expression, (self.source, self.tree)  # `evaluate` cannot be pickled.
+
+    @cached_property
+    def is_linear(self) -> bool:
+        """Whether its time and memory are known to be linear in its input. See `cost`."""
+        return size_of(self.tree, {}) is not None
 
     @cached_property
     def evaluate(self) -> Evaluator:

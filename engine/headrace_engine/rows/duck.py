@@ -1,4 +1,4 @@
-"""Runs SQL on Arrow columns in a sandboxed DuckDB.
+"""Runs SQL on Arrow columns in a locked-down DuckDB.
 
 Each thread has its own in-memory database. It works in UTC, can read no files and load no
 extensions, and has settings that no query can change.
@@ -152,11 +152,13 @@ def query(
         result = relation.to_arrow_table()
         if not (keeps_clock_times and pa.timestamp("us") in result.schema.types):
             result = normalise(result)
+    except duckdb.OutOfMemoryException as error:
+        # It is no `SqlError`, which would be blamed on the rows.
+        raise MemoryError(_user_message(str(error))) from None
     except (
         duckdb.DataError,
         duckdb.ProgrammingError,
         duckdb.NotSupportedError,
-        duckdb.OutOfMemoryException,
         UnicodeDecodeError,  # DuckDB's message has quoted input that is not UTF-8.
     ) as error:
         raise SqlError(_user_message(str(error))) from None

@@ -22,7 +22,7 @@ from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.sql import NOTHING, SQL_TYPES, NeedsSplitError, Sql, Translator
 from headrace_dscl.expressions.tree import Node
 from headrace_dscl.values import show
-from headrace_engine.rows import decimal_paths, duck, jsonrows, splitting, tables
+from headrace_engine.rows import decimal_paths, duck, jsonrows, splitting, tables, value_sizes
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.row_sets import Inputs
 from headrace_engine.rows.sharing import shared
@@ -97,6 +97,8 @@ def _apply_stepwise(
         values = splitting.column_of(variants, count)
         if causes and expression.tree.op == "time":
             values, causes = _read_by_arrival(expression, rows, evaluator, values, causes)
+        if not paths.parts_of(expression.tree):
+            causes = value_sizes.too_large(values) | causes
         is_time = pa.types.is_timestamp(values.type) and not values.type.tz
         columns[name] = values.cast(tables.TIME) if is_time else values
         if name in fragment.required:
@@ -197,10 +199,12 @@ def evaluate(expression: Expression, values: Mapping[str, Any]) -> Any:
 
     evaluator = Evaluator(lambda name: values.get(name[1:]))
     variants, causes = evaluator.evaluate(expression.tree.rewrite(as_variable), Inputs({}, 1))
+    result = splitting.column_of(variants, 1)
+    causes = causes or value_sizes.too_large(result)
     if causes:
         given = ", ".join(f"{name} is {show(value)}" for name, value in values.items())
         raise failed("rejected", f"cannot compute {expression.text}: {causes[0]}", given)
-    return jsonrows.records(pa.table({"v": splitting.column_of(variants, 1)}))[0]["v"]
+    return jsonrows.records(pa.table({"v": result}))[0]["v"]
 
 
 class _Columns:
@@ -281,9 +285,12 @@ class _Query:
         self._required: list[str] = []
 
     def select(self, selected: str) -> Table:
-        return duck.query(
+        result = duck.query(
             f"SELECT {selected} FROM {self._from}", self.columns.inputs, self.translator.parameters
         )
+        if any(map(value_sizes.too_large, result.columns)):
+            raise SqlError("a result is too large")
+        return result
 
     def _compute(self, sql: str) -> str:
         """Add a computed column, and return its name."""

@@ -74,6 +74,8 @@ class ObserverOperator:
         if not self._inputs:
             machines = [await observer.machine(transaction) for observer in self._observers]
             self._inputs = _SharedInputs([machine.inputs for machine in machines])
+        if not self._inputs.are_linear:
+            return None  # Each stage computes its own, in the sandbox if need be.
         plan = self._inputs.plan_for(rows.schema, transaction.variables)
         engine = transaction.context.run.engine
         if plan.rest:
@@ -109,6 +111,7 @@ class _SharedInputs:
                 self.expressions[aliases[name]] = expression
             self.required.update(aliases[name] for name in fragment.required)
             self.aliases.append(aliases)
+        self.are_linear = all(each.is_linear for each in self.expressions.values())
 
     def plan_for(self, schema: Any, variables: Mapping[str, Any]) -> _Plan:
         if not (self._plan and self._plan.schema == schema):

@@ -2,18 +2,19 @@
 
 A query fails as a whole if it fails on any row. So it is first tried on the whole batch, which is
 the usual and the fast case. Only if that fails are the rows at fault found, and handed to the
-stage's handlers.
+stage's handlers. A stage whose expressions may run away is computed by itself, in the sandbox.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault, Kind
-from headrace_dscl.expressions import paths
-from headrace_engine.rows import absence, predicates, projection, tables
+from headrace_dscl.expressions import cost, paths
+from headrace_engine.rows import absence, predicates, projection, sandboxed, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.predicates import Kernel
 from headrace_engine.rows.projection import Projected
@@ -56,6 +57,11 @@ def apply_where_possible(
 ) -> PartialResult:
     """Apply a fragment to all rows that it does not fail on."""
     result, reasons = projection.apply_where_possible(fragment, rows, variables)
+    return _partial_result(rows, [result], reasons)
+
+
+def _partial_result(rows: Table, pieces: Sequence[Table], reasons: dict[int, str]) -> PartialResult:
+    result = tables.concat(pieces) if pieces else rows.slice(0, 0)
     if not reasons:
         return PartialResult(rows, result, rows.slice(0, 0), reasons)
     is_bad = tables.index_mask(rows, reasons)
@@ -63,16 +69,30 @@ def apply_where_possible(
 
 
 async def compute(
-    fragment: Fragment, rows: Table, handlers: StageHandlers, transaction: BatchTransaction
+    fragment: Fragment,
+    rows: Table,
+    handlers: StageHandlers,
+    transaction: BatchTransaction,
+    *,
+    needs_sandbox: bool = False,
 ) -> Computed:
-    """Apply one fragment under a stage's handlers. A row that fails is skipped or a dead letter."""
+    """Apply one fragment under a stage's handlers. A row that fails is skipped or a dead letter.
+
+    `needs_sandbox` asks for the sandbox even if the fragment's own expressions are linear.
+    """
     engine = transaction.context.run.engine
     stage = handlers.stage.id
+    variables = transaction.variables
     no_rows = rows.slice(0, 0)
     try:
-        good, result, bad, reasons = await engine.work(
-            apply_where_possible, fragment, rows, transaction.variables
-        )
+        if needs_sandbox or not all(each.is_linear for each in fragment.expressions):
+            pieces, reasons = await sandboxed.apply_where_possible(
+                engine.sandbox, transaction.context.scope, fragment, rows, variables
+            )
+            computing = engine.work(_partial_result, rows, pieces, reasons)
+        else:
+            computing = engine.work(apply_where_possible, fragment, rows, variables)
+        good, result, bad, reasons = await computing
     except SqlError as error:
         raise FailedError(Fault("error", str(error), activity=stage)) from None
     if not reasons:
@@ -172,7 +192,7 @@ def _apply_all(
 class SqlOperator:
     """Adjacent SQL stages. They run as one query, and one by one only to find which has failed.
 
-    Simple filters at the start need no query.
+    Simple filters at the start need no query. If any stage needs the sandbox, all run one by one.
     """
 
     def __init__(self) -> None:
@@ -182,9 +202,19 @@ class SqlOperator:
         self._schema: Any = None
         self._kernels: list[Kernel] = []
         """For rows of that schema: a kernel for each of the simple filters at the start."""
+        self._sizes: dict[str, cost.Size | None] = {}
+        """The estimated size of each column that the stages compute."""
+        self._sandboxed: set[str] = set()
+        """The stages that are not linear in the first one's input."""
 
     def add(self, fragment: Fragment, handlers: StageHandlers) -> None:
         self._stages.append((fragment, handlers))
+        if any(cost.size_of(each.tree, self._sizes) is None for each in fragment.expressions):
+            self._sandboxed.add(handlers.stage.id)
+        self._sizes |= {
+            name.lower(): cost.size_of(each.tree, self._sizes)
+            for name, each in fragment.columns.items()
+        }
 
     async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
         await self._sequencer.enter(transaction.sequence, transaction.context.scope)
@@ -193,17 +223,21 @@ class SqlOperator:
             # A replayed dead letter may enter at any of the stages.
             for fragment, handlers in self._stages:
                 rows = transaction.with_replays(handlers.stage.id, Changelog(rows)).rows
-                rows = await _run_alone(fragment, handlers, rows, transaction)
+                rows = await self._run_alone(fragment, handlers, rows, transaction)
         elif rows.num_rows:
             fragments = {handlers.stage.id: fragment for fragment, handlers in self._stages}
             self._columns.note_absent(fragments, rows, transaction)
-            try:
-                rows = await self._run_fused(rows, transaction)
-            except SqlError:
-                for fragment, handlers in self._stages:
-                    rows = await _run_alone(fragment, handlers, rows, transaction)
+            rows = await self._run_all(rows, transaction)
         self._sequencer.leave(transaction.sequence)
         return changelog.with_rows(rows)
+
+    async def _run_all(self, rows: Table, transaction: BatchTransaction) -> Table:
+        if not self._sandboxed:
+            with suppress(SqlError):
+                return await self._run_fused(rows, transaction)
+        for fragment, handlers in self._stages:
+            rows = await self._run_alone(fragment, handlers, rows, transaction)
+        return rows
 
     def _leading_kernels(self, schema: Any, variables: Mapping[str, Any]) -> list[Kernel]:
         if self._schema is None or schema != self._schema:
@@ -238,19 +272,25 @@ class SqlOperator:
             counts.passed += remaining
         return result.rows
 
-
-async def _run_alone(
-    fragment: Fragment, handlers: StageHandlers, rows: Table, transaction: BatchTransaction
-) -> Table:
-    counts = transaction.count_input(handlers.stage.id, rows.num_rows)
-    if not rows.num_rows:
-        return rows
-    rows = _with_marks_after([fragment], rows)
-    indexed = rows.append_column(_INPUT_INDEX, tables.indices(rows.num_rows))
-    good, result, skipped = await compute(fragment, indexed, handlers, transaction)
-    counts.removed += good.num_rows - result.num_rows
-    counts.passed += result.num_rows
-    counts.streak = handlers.streak
-    if skipped.num_rows:
-        result = tables.concat([result, skipped]).sort_by(_INPUT_INDEX)
-    return result.drop_columns(_INPUT_INDEX)
+    async def _run_alone(
+        self,
+        fragment: Fragment,
+        handlers: StageHandlers,
+        rows: Table,
+        transaction: BatchTransaction,
+    ) -> Table:
+        counts = transaction.count_input(handlers.stage.id, rows.num_rows)
+        if not rows.num_rows:
+            return rows
+        rows = _with_marks_after([fragment], rows)
+        indexed = rows.append_column(_INPUT_INDEX, tables.indices(rows.num_rows))
+        needs_sandbox = handlers.stage.id in self._sandboxed
+        good, result, skipped = await compute(
+            fragment, indexed, handlers, transaction, needs_sandbox=needs_sandbox
+        )
+        counts.removed += good.num_rows - result.num_rows
+        counts.passed += result.num_rows
+        counts.streak = handlers.streak
+        if skipped.num_rows:
+            result = tables.concat([result, skipped]).sort_by(_INPUT_INDEX)
+        return result.drop_columns(_INPUT_INDEX)

@@ -1,12 +1,11 @@
 """The main module of a query worker, which answers one query at a time with its own DuckDB.
 
 `messages.py` describes the protocol. The limits are enforced by ending the process: SIGALRM kills
-it when a query runs beyond its timeout, and `memory.cap` bounds its memory. The pool explains
+it when a query runs beyond its timeout, and `confine` bounds its memory. The pool explains
 either death to the user.
 """
 
 import os
-import resource
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -20,11 +19,12 @@ import pyarrow as pa
 
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions.sql import named, quote
+from headrace_engine.processes import confine
 from headrace_engine.questions import ABSENT
 from headrace_engine.rows import duck, tables, time_casts, time_functions
 from headrace_engine.rows.tables import Table
 from headrace_engine.storage.segment_store import SegmentStore
-from headrace_services.warehouse import fence, memory, syntax
+from headrace_services.warehouse import fence, syntax
 from headrace_services.warehouse.cube_operands import define_key_text
 from headrace_services.warehouse.cubes import Cubes, columns_read
 from headrace_services.warehouse.encoding import encoded
@@ -297,9 +297,7 @@ def _normalised(rows: Table, columns: list[_ResultColumn]) -> Table:
 
 def main(pipe_fd: str, settings: str) -> None:
     segment_store, limits = msgspec.json.decode(settings, type=tuple[SegmentStore, Limits])
-    memory.cap(limits.memory_mib * 2**21 + _OVERHEAD_BYTES)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os.nice(10)
+    confine(limits.memory_mib * 2**21 + _OVERHEAD_BYTES)
     try:
         Worker(Connection(int(pipe_fd)), segment_store, limits).serve()
     except EOFError, ConnectionError:

@@ -1,0 +1,186 @@
+"""Tells the expressions whose time and memory are linear in the size of a row from all others.
+
+Only the first may be computed in the server's own process. The rule is closed: an operation counts
+as linear only if it is listed here. Some are listed only with small literals as their other
+arguments, as `repeat(s, 3)` is linear and `repeat(s, n)` is not. Linear operations can still
+multiply when they are nested, so the size of each result is estimated, and must stay small.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from headrace_dscl.expressions.tree import Node
+
+type Size = Mapping[str, float]
+"""An estimate of a value's size: how many copies it may hold of each column or variable."""
+
+_CONSTANT = ""
+"""In a `Size`: the part that is the same for every row, in units of `_UNIT_BYTES`."""
+_UNIT_BYTES = 256
+_COPIES_MAX = 16
+_PATTERN_CHARS_MAX = 256
+_NESTED_CALLS_MAX = 8
+"""The SQL of some calls repeats their arguments, so its length can be exponential in their depth."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_GIVE_LITTLE = _names("""
+    and or not is in = <> < <= > >= + - * / // % ** negate interval number time truth
+    abs acos acosh ascii asin asinh atan atan2 atanh bit_count bit_length cbrt ceil ceiling century
+    char_length character_length chr cos cosh cot date_add date_diff date_part date_sub date_trunc
+    datediff datepart datesub datetrunc day dayname dayofmonth dayofweek dayofyear days_in_month
+    decade degrees divide ends_with epoch epoch_ms epoch_ns epoch_us even exp fdiv floor fmod
+    format_bytes gcd hamming hash hour isfinite isinf isnan isodow isoyear json_valid julian last_day
+    lcm len length ln log log10 log2 make_date make_time make_timestamp make_timestamp_ms
+    make_timestamp_ns make_timestamptz md5 microsecond millisecond minute mod month monthname
+    multiply octet_length ord pi pow power prefix quarter radians round round_even second sha1 sha256
+    sign sin sinh sqrt starts_with strlen subtract suffix tan tanh time_bucket timezone to_days
+    to_hours to_microseconds to_milliseconds to_minutes to_months to_seconds to_timestamp to_weeks
+    to_years trunc unicode week weekday weekofyear xor year yearweek
+    array_contains array_has array_length array_position list_avg list_bool_and list_bool_or
+    list_contains list_cosine_distance list_cosine_similarity list_count list_distance
+    list_dot_product list_has list_indexof list_inner_product list_position list_product
+    list_stddev_pop list_stddev_samp list_sum list_var_pop list_var_samp
+""")
+"""These read their operands once, and give a number, a time or the like."""
+_GIVE_A_PART = _names("""
+    case coalesce field greatest index least nullif read
+    array_extract array_slice lcase left list_distinct list_element list_extract list_first list_last
+    list_max list_median list_min list_reverse list_reverse_sort list_slice list_sort lower ltrim
+    reverse right rtrim strip_accents struct_extract substr substring trim ucase upper url_decode
+""")
+"""These give about as much as their largest operand, at most."""
+_COPIES = {
+    **dict.fromkeys(_names("|| concat array_append array_concat flatten"), 1),
+    **dict.fromkeys(_names("list_append list_concat list_prepend cast try_cast"), 1),
+    # Quotes within these are escaped when they become text.
+    **dict.fromkeys(_names("list struct list_value json_array json_object"), 1.5),
+    **dict.fromkeys(_names("base64 encode hex to_base64 to_hex to_json"), 2),
+    "url_encode": 3,
+}
+"""These give up to so many copies of all their operands."""
+_COPIES_BY_PATTERN = {
+    **dict.fromkeys(_names("contains instr position strpos like ilike strftime"), 0),
+    **dict.fromkeys(_names("regexp_full_match regexp_matches strptime try_strptime"), 0),
+    **dict.fromkeys(_names("json_array_length json_exists json_type"), 0),
+    **dict.fromkeys(_names("json_extract json_extract_string json_keys json_value"), 1),
+    **dict.fromkeys(_names("regexp_extract split_part"), 1),
+    **dict.fromkeys(_names("split str_split string_split string_to_array"), 4),
+}
+"""These are linear if their second operand is a plain pattern, and give so many copies of the first."""
+
+
+class _NotLinearError(Exception):
+    """An operation is not known to be linear."""
+
+
+def size_of(tree: Node, columns: Mapping[str, Size | None]) -> Size | None:
+    """Return the size of an expression's result, or None if it is not known to be linear.
+
+    `columns` has the sizes of the columns that earlier expressions have computed, in lower case.
+    """
+    try:
+        return _checked(_size(tree, columns, 0))
+    except _NotLinearError:
+        return None
+
+
+def _require(is_linear: object) -> None:
+    if not is_linear:
+        raise _NotLinearError
+
+
+def _checked(size: Size) -> Size:
+    _require(all(copies <= _COPIES_MAX for copies in size.values()))
+    return size
+
+
+def _size(node: Node, columns: Mapping[str, Size | None], calls_around: int) -> Size:
+    match node.op:
+        case "literal":
+            return _bytes(len(node.value)) if isinstance(node.value, str) else {}
+        case "name":
+            size = columns.get(node.value.lower(), {node.value.lower(): 1})
+            # What is not linear may already be as large as a result can be.
+            return {node.value.lower(): _COPIES_MAX / 2} if size is None else size
+        case "variable":
+            return {"$" + node.value: 1}
+    is_call = node.op == "call"
+    _require(calls_around + is_call <= _NESTED_CALLS_MAX)
+    name = node.value if is_call else node.op
+    sizes = [_size(arg, columns, calls_around + is_call) for arg in node.args]
+    if name in _GIVE_LITTLE:
+        return {}
+    if name in _GIVE_A_PART:
+        return {key: max(each.get(key, 0) for each in sizes) for size in sizes for key in size}
+    if name in _COPIES:
+        return _total(sizes, _COPIES[name])
+    if name in _COPIES_BY_PATTERN:
+        if node.args[1:]:
+            _require(_is_plain_pattern(name, _text(node.args[1])))
+        return _total(sizes[:1], _COPIES_BY_PATTERN[name])
+    return _size_by_literals(name, node.args, sizes)
+
+
+def _size_by_literals(name: str, args: Sequence[Node], sizes: Sequence[Size]) -> Size:
+    """Return the size of a call whose literal arguments say how much it gives."""
+    match name, args:
+        case "range" | "generate_series", _:
+            return _total([_bytes(8 * sum(abs(_integer(arg)) for arg in args))])
+        case "repeat", [_, count]:
+            return _total(sizes[:1], max(_integer(count), 0))
+        case "lpad" | "rpad", [_, width, _]:
+            return _total([_bytes(max(_integer(width), 0))])
+        case "replace", [_, old, new]:
+            return _total(sizes[:1], max(1, len(_text(new)) / max(1, len(_text(old)))))
+        case "regexp_replace", [_, pattern, new]:  # With no options, it replaces one match.
+            _require(_is_plain_pattern(name, _text(pattern)))
+            return _total(sizes, 1 + _text(new).count("\\"))
+        case "array_to_string", [_, separator]:
+            return _total(sizes[:1], 1 + len(_text(separator)))
+        case "concat_ws", [_, *items]:
+            return _total([*sizes[1:], *[sizes[0]] * len(items)])
+        case "format" | "printf", [template, *_]:
+            # A width may be large, or be taken from an argument. A numbered field may be repeated.
+            _require(
+                not re.search(r"[%{][^a-zA-Z}]*(\d{3}|[*{])|\{[^}]*(\d{3}|\{)", _text(template))
+            )
+            return _total(sizes, max(1, len(re.findall(r"\{\w|\d\$", _text(template)))))
+    raise _NotLinearError
+
+
+def _is_plain_pattern(name: str, pattern: str) -> bool:
+    """Whether a search for a pattern takes one pass over the text, at a modest cost."""
+    if name in ("like", "ilike"):
+        return pattern.rstrip("%").count("%") <= 1  # Each further one may backtrack.
+    if name.startswith("regexp"):
+        return math.prod(int(count) or 1 for count in re.findall(r"(\d+),?\}", pattern)) <= 1000
+    return not (name.startswith("json") and re.search(r"\.\.|\*\*", pattern))
+
+
+def _text(node: Node) -> str:
+    value: Any = node.value
+    _require(node.op == "literal" and isinstance(value, str) and len(value) <= _PATTERN_CHARS_MAX)
+    return str(value)
+
+
+def _integer(node: Node) -> int:
+    _require(node.op == "literal" and isinstance(node.value, int))
+    return int(node.value)
+
+
+def _bytes(count: int) -> Size:
+    return {_CONSTANT: count / _UNIT_BYTES}
+
+
+def _total(sizes: Iterable[Size], copies: float = 1) -> Size:
+    total: dict[str, float] = {}
+    for size in sizes:
+        for key, own in size.items():
+            total[key] = total.get(key, 0) + own * copies
+    return _checked(total)

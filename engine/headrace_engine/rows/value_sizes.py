@@ -1,0 +1,45 @@
+"""The limit on the size of an expression's result, and how a column's values are measured."""
+
+from functools import reduce
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace_engine.rows.tables import Column
+
+RESULT_BYTES_MAX = 64 * 2**20
+"""As much as a whole record may have."""
+
+
+def too_large(values: Column) -> dict[int, str]:
+    """Return the indices of the results that pass the limit, each with the cause to report."""
+    cause = f"its result has over {RESULT_BYTES_MAX >> 20} MiB, the limit on size"
+    return dict.fromkeys(larger_than(values, RESULT_BYTES_MAX), cause)
+
+
+def larger_than(values: Column, bytes_max: int) -> list[int]:
+    """Return the indices of the values that have more bytes than that."""
+    if values.get_total_buffer_size() <= bytes_max:
+        return []
+    found: list[int] = pc.indices_nonzero(pc.greater(_sizes(values), bytes_max)).to_pylist()
+    return found
+
+
+def _sizes(values: Column) -> Column:
+    """Return the bytes of each value: those of its text, and 8 for a number or the like."""
+    if isinstance(values, pa.ChunkedArray):
+        return pa.chunked_array(map(_sizes, values.chunks), pa.int64()).combine_chunks()
+    if isinstance(values, pa.ExtensionArray):
+        return _sizes(values.storage)
+    if pa.types.is_string(values.type) or pa.types.is_binary(values.type):
+        return pc.binary_length(values).fill_null(0).cast(pa.int64())
+    if pa.types.is_struct(values.type):
+        return reduce(pc.add, map(_sizes, values.flatten()), pa.repeat(0, len(values)))
+    if pa.types.is_list(values.type):
+        lengths = pc.list_value_length(values).fill_null(0).cast(pa.int64())
+        if pa.types.is_primitive(values.type.value_type):
+            return pc.multiply(lengths, 8)
+        before = pa.concat_arrays([pa.array([0]), pc.cumulative_sum(_sizes(values.flatten()))])
+        ends = pc.cumulative_sum(lengths)
+        return pc.subtract(before.take(ends), before.take(pc.subtract(ends, lengths)))
+    return pa.repeat(8, len(values))
