@@ -18,7 +18,8 @@ from typing import Any, cast
 from msgspec import Struct
 
 from headrace_broker.endpoint_state import EndpointState, moving_average
-from headrace_broker.queueing import Queue, resolve
+from headrace_broker.pacing import Flow
+from headrace_broker.queueing import Queue
 from headrace_dscl.elements.common import Labels
 
 Wait = Callable[[asyncio.Future[Any]], Awaitable[Any]]
@@ -59,6 +60,8 @@ class LoadBalancer:
         self.queue: Queue[Selector] = Queue()
         self.endpoint_waiters: dict[asyncio.Future[None], int] = {}
         """The calls that wait for any endpoint to be live, with their priorities."""
+        self._flow = Flow(f"balancer {id(self)}")
+        """Paces the waking of those calls."""
         self.in_flight = 0
         self.peak = 0
         """The highest demand since the service's pool last read and reset this."""
@@ -92,10 +95,8 @@ class LoadBalancer:
     def changed(self) -> None:
         """Wake the waiting calls, highest priority first, as an endpoint's state has changed."""
         self._dispatch()
-        for waiter in sorted(
-            self.endpoint_waiters, key=lambda waiter: -self.endpoint_waiters[waiter]
-        ):
-            resolve(waiter)
+        if waiters := self.endpoint_waiters:
+            self._flow.wake(sorted(waiters, key=waiters.__getitem__, reverse=True))
 
     @property
     def demand(self) -> int:
@@ -260,7 +261,7 @@ class LoadBalancer:
         loop = asyncio.get_running_loop()
         waiter = loop.create_future()
         self.endpoint_waiters[waiter] = priority
-        timer = loop.call_later(limit_s, resolve, waiter)
+        timer = loop.call_later(limit_s, self._flow.wake, (waiter,))
         try:
             await wait(waiter)
         finally:

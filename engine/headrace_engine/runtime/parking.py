@@ -5,6 +5,7 @@ import math
 from itertools import batched
 from typing import NoReturn
 
+from headrace_broker.pacing import in_slices
 from headrace_engine.engine import Engine
 from headrace_engine.runtime.scheduler import Scheduler
 from headrace_engine.storage import RunFilter
@@ -28,9 +29,10 @@ class Parking:
         scheduler.departures.add(self._note_wake)
 
     async def run_loop(self) -> NoReturn:
+        self._next_wake = 0.0  # The loop is started again after a failure.
         await self._recover()
         while True:
-            self._park_idle()
+            await self._park_idle()
             await self._wake_due()
             await asyncio.sleep(SWEEP_S)
 
@@ -44,8 +46,8 @@ class Parking:
         for records in batched(orphans, _WAKE_AT_ONCE, strict=False):
             await asyncio.gather(*(self._scheduler.wake(record.id) for record in records))
 
-    def _park_idle(self) -> None:
-        for run in self._scheduler.live.values():
+    async def _park_idle(self) -> None:
+        async for run in in_slices(list(self._scheduler.live.values())):
             wake = run.tracker.idle_until()
             if wake and wake > self._engine.now() + _PARK_FROM_S:
                 run.park(wake)

@@ -13,12 +13,14 @@ runs of its document.
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from itertools import islice
 from typing import Any, Literal, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
 import msgspec
 
 from headrace_broker.faults import Fault
+from headrace_broker.pacing import SLICE, in_slices
 from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network
@@ -174,7 +176,7 @@ class Scheduler:
             await execute_run(run, self.environment)
             if run.state is State.CANCELLED:
                 await self._clean_up(run)
-            await self._engine.journal.durable()
+            await self._engine.journal.durable(run.tracker.flow.queue)
         finally:
             if self._tasks.get(run.id) is asyncio.current_task():
                 self._retire_task(run)
@@ -376,13 +378,13 @@ class Scheduler:
     async def drain(self) -> None:
         """Park all live runs, letting their calls finish. They go on when the store is next opened."""
         self.is_draining = True
-        for run in self.live.values():
+        async for run in in_slices(list(self.live.values())):
             run.park(0.0)
         for watchers in self._watchers.values():
             for watcher in watchers:
                 _answer(watcher, None)
         while self._tasks:
-            await asyncio.wait(list(self._tasks.values()))
+            await asyncio.wait(list(islice(self._tasks.values(), SLICE)))
 
 
 def _is_leaving(run: Run) -> bool:

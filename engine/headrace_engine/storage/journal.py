@@ -11,19 +11,28 @@ Two rules make this safe:
 - Before anything leaves the process, such as a call, a reply or a line of output, its sender awaits
   `Journal.durable`. So a crash can lose only changes that nobody outside has seen.
 
+Waiters are woken through the pacer. While the next transaction is large, the pacer's queues wait for
+it to be closed. That backpressure keeps each commit short, however large a burst is.
+
 If a commit fails, memory is ahead of the store and cannot be rolled back, so the engine must stop.
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import msgspec
 
+from headrace_broker.pacing import pacer
+from headrace_broker.queueing import resolve
 from headrace_dscl import decimals
 from headrace_engine.storage import Changes, Store
 
 _DELETED = object()
+_Waiters = defaultdict[str, list[asyncio.Future[None]]]
+"""By the pacer's queue through which they are woken."""
+LARGE_TRANSACTION_ROWS = 4096
 _READER_ITERATIONS = 4
 """Enough to plan a batch, to process it, to route its alerts, and to queue for the sync."""
 
@@ -53,8 +62,9 @@ class Journal:
         self._unstored: set[tuple[str, str]] = set()
         """The keys in `_entries` that the store does not have. Deleting one needs no write."""
         self._dirty = asyncio.Event()
-        self._next_waiters: list[asyncio.Future[None]] = []
-        self._syncing_waiters: list[asyncio.Future[None]] | None = None
+        self._pacer = pacer()
+        self._next_waiters: _Waiters = defaultdict(list)
+        self._syncing_waiters: _Waiters | None = None
         """The waiters for the commit that is under way, or None between commits."""
         self._has_failed = False
 
@@ -98,35 +108,47 @@ class Journal:
             if not owner.startswith(prefix)
         }
 
-    async def durable(self) -> None:
-        """Return once every change made so far is on disk."""
+    async def durable(self, queue: str = "") -> None:
+        """Return once every change made so far is on disk. Work that comes in bursts names its queue."""
         waiters = self._next_waiters if self._dirty.is_set() else self._syncing_waiters
         if waiters is not None:
             if self._has_failed:
                 # All work is being cancelled, and a wait in a `finally` would hold that up for ever.
                 raise asyncio.CancelledError
             committed = self._create_future()
-            waiters.append(committed)
+            waiters[queue].append(committed)
             await committed
 
     async def run_loop(self) -> NoReturn:
         """Commit whenever there are changes. If a commit fails, this raises and all work must end."""
+        self._pacer.brakes.append(self._is_large)
+        try:
+            await self._commit_forever()
+        finally:
+            self._pacer.brakes.remove(self._is_large)
+            self._pacer.release_brake()
+
+    def _is_large(self) -> bool:
+        rows = len(self._entries) + len(self._changes.attempts) + len(self._changes.runs)
+        return rows >= LARGE_TRANSACTION_ROWS
+
+    async def _commit_forever(self) -> NoReturn:
         while True:
             await self._dirty.wait()
             if self._changes.batches:
                 await self._let_readers_follow()
             changes = self._close_transaction()
             self._syncing_waiters = self._next_waiters
-            self._next_waiters = []
+            self._next_waiters = defaultdict(list)
+            self._pacer.release_brake()
             try:
                 await self.store.commit(changes)
             except BaseException:
                 self._has_failed = True
                 raise
             del changes  # An idle journal must not keep a large transaction in memory.
-            for waiter in self._syncing_waiters:
-                if not waiter.done():
-                    waiter.set_result(None)
+            for queue, waiters in self._syncing_waiters.items():
+                self._pacer.run(queue, map(resolve, waiters))
             self._syncing_waiters = None
             # Let the woken tasks make their changes, so that they share a transaction again.
             await asyncio.sleep(0)

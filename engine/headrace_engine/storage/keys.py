@@ -168,6 +168,8 @@ class RunKey:
     """By idempotency key: each create that may have made an instance, and has given no handle."""
     REUSABLE: Final = "reusable"
     WITHDRAWN: Final = "withdrawn"
+    CHILDREN_DUE: Final = "children due"
+    """The child runs that committed batches have asked for, and that are yet to be created."""
     STARTS: Final = "starts"
     """Where the built-in streams stood when the run began."""
     REPLAYS: Final = "replays"

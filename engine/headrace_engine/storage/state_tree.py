@@ -13,12 +13,13 @@ A loaded value stays undecoded until its first `get`, because only the reader kn
 that may be too large for memory belongs in keyed state instead.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
 import msgspec
 
+from headrace_broker.pacing import in_slices
 from headrace_dscl import decimals
 from headrace_engine.storage.journal import Journal, encode
 from headrace_engine.storage.keys import PATH_SEPARATOR
@@ -53,15 +54,6 @@ class StateTree:
         self.values: dict[str, Any] = {}
         """Read a value with `get`: here it may still be an undecoded `msgspec.Raw`."""
         self.children: dict[str, StateTree] = {}
-
-    @classmethod
-    def load(cls, journal: Journal, owner: str, entries: Iterable[tuple[str, bytes]]) -> StateTree:
-        """Build a tree from an owner's stored entries, and return its root."""
-        root = cls(journal, owner)
-        for path, value in entries:
-            tree, key = root._locate(path)
-            tree.values[key] = msgspec.Raw(value)
-        return root
 
     def _locate(self, path: str) -> tuple[StateTree, str]:
         """Return the node that holds the value at a path, and the value's key in that node."""
@@ -120,8 +112,17 @@ class StateTree:
             self._journal.delete((self.owner, self.path + key))
         branch = self.children.pop(key, None)
         if branch is not None:
-            for inner in [*branch.values, *branch.children]:
-                branch.drop(inner)
+            branch._clear()
+
+    def _clear(self) -> None:
+        """Delete all values and branches. It is quick, as a loop may have left 100,000 of them."""
+        delete = self._journal.delete
+        for key in self.values:
+            delete((self.owner, self.path + key))
+        for branch in self.children.values():
+            branch._clear()
+        self.values.clear()
+        self.children.clear()
 
     def walk(self) -> Iterator[StateTree]:
         """Yield this node and every node below it, parents first."""
@@ -132,4 +133,8 @@ class StateTree:
 
 async def load_tree(journal: Journal, owner: str) -> StateTree:
     """Read all of an owner's entries from the store, and return them as a tree."""
-    return StateTree.load(journal, owner, await journal.store.entries(owner))
+    root = StateTree(journal, owner)
+    async for path, value in in_slices(await journal.store.entries(owner)):
+        tree, key = root._locate(path)
+        tree.values[key] = msgspec.Raw(value)
+    return root

@@ -9,7 +9,6 @@ term such as `<skip>` handles the fault, and a `Handled` is returned. Or the han
 terms or ends the run, and an exception is raised.
 """
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
@@ -246,7 +245,7 @@ async def _carry_out(
         shown_as = context.waiting("service", latest.service or subject.id, latest.message)
     with shown_as:
         await context.sleep_until(progress.not_before, subject.id)
-        await asyncio.sleep(0)  # Attempts that fail without waiting must not starve all else.
+        await context.scope.flow.pause()  # Attempts that fail at once must not starve all else.
         context.scope.check()
         match action:
             case RetryAction():

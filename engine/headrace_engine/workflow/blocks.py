@@ -9,7 +9,6 @@ The interpreter's `execute` is passed in as an argument, because the interpreter
 module.
 """
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import chain
@@ -18,6 +17,7 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault, failed
+from headrace_broker.pacing import in_slices, is_time_to_pause
 from headrace_dscl.elements.activities import Activity, Condition, Loop, Parallel, Rule, Rules
 from headrace_dscl.values import Value, show
 from headrace_engine.storage.keys import ScopeKey, StepKey
@@ -27,9 +27,6 @@ from headrace_engine.workflow.context import Context
 from headrace_engine.workflow.position import chosen_branch
 from headrace_engine.workflow.subworkflows import Execute
 from headrace_engine.workflow.variables import Provenance, Variables
-
-_ITERATIONS_PER_YIELD = 32
-"""A loop that never waits yields to the event loop this often."""
 
 
 async def sequence(body: Sequence[Activity], context: Context, execute: Execute) -> None:
@@ -169,8 +166,8 @@ async def loop_while(loop: Loop, context: Context, execute: Execute) -> None:
         inside.drop(name)
         number += 1
         tree.set(at, number)
-        if number % _ITERATIONS_PER_YIELD == 0:
-            await asyncio.sleep(0)
+        if is_time_to_pause():
+            await context.scope.flow.pause()
     tree.drop(StepKey.INSIDE + loop.id)
 
 
@@ -188,7 +185,7 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
     numbers = chain(sorted(map(int, under_way.values)), range(tree.get(at, int) or 0, len(items)))
 
     async def worker(outer: Context) -> None:
-        for count, number in enumerate(numbers, 1):
+        for number in numbers:
             outer.scope.check()
             name = str(number)
             if name not in under_way.values:
@@ -215,17 +212,16 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
             if loop.collect:
                 gathered.set(name, variables.get(loop.collect))
             under_way.drop(name)
-            if count % _ITERATIONS_PER_YIELD == 0:
-                await asyncio.sleep(0)
+            if is_time_to_pause():
+                await outer.scope.flow.pause()
 
     async def start(branches: TaskGroup, inner: Context) -> None:
-        for _ in range(min(loop.concurrency, len(items))):
-            branches.spawn(worker, inner)
+        await branches.spawn_many(min(loop.concurrency, len(items)), worker, inner)
 
     await _run_branches(loop, context, start)
     if loop.into:
         assert loop.over
-        values = [gathered.get(str(number), object) for number in range(len(items))]
+        values = [gathered.get(str(n), object) async for n in in_slices(range(len(items)))]
         provenance = Provenance(loop.id, context.variables.inputs_of(loop.over))
         context.variables.set(loop.into, values, provenance)
     tree.drop(StepKey.INSIDE + loop.id)

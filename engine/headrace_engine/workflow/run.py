@@ -21,6 +21,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from headrace_broker.faults import Fault
+from headrace_broker.pacing import Flow
 from headrace_dscl.network import Network
 from headrace_dscl.values import storable
 from headrace_engine.engine import Engine
@@ -108,8 +109,8 @@ class Run:
         self.trace = self.id.rjust(32, "0")
         """The W3C trace id of its calls."""
         self.history = RunHistory(engine, self.id, tree, attempt_stream)
-        self.tracker = ActivityTracker()
-        self.scope = Scope()
+        self.tracker = ActivityTracker(Flow(network.name))
+        self.scope = Scope(self.tracker.flow)
         self.signalled = Condition()
         self.progressed = Condition()
         """Notified when a step that could write to a stream ends or chooses a branch."""
@@ -148,7 +149,7 @@ class Run:
         """Move to the next state of the life cycle, or raise `ConflictError`."""
         self.state = advance(self.state, event)
         if event in STARTING_EVENTS:
-            self.scope = Scope()
+            self.scope = Scope(self.tracker.flow)
             self.fault = None
             self.tracker.has_moved = True
         if event != "park":

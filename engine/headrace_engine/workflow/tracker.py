@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from headrace_broker.broker import QUEUED
+from headrace_broker.pacing import Flow
 from headrace_dscl.elements.activities import Pipeline
 
 _PARKABLE = ("timer", "signal", "rule")
@@ -43,7 +44,8 @@ class ActivePipeline(Protocol):
 class ActivityTracker:
     """Tracks a run's work and waits, for `headrace status` and for deciding when to park it."""
 
-    def __init__(self) -> None:
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
         self.active: Counter[str] = Counter()
         """By activity: how many executions of it are under way."""
         self.in_flight: Counter[str] = Counter()
@@ -54,7 +56,7 @@ class ActivityTracker:
         self.waits: Counter[Waiting] = Counter()
         self.has_moved = True
         """Whether the run has done any work since `idle_until` was last called."""
-        self._alarms: list[float] = []
+        self._alarms: dict[object, float] = {}
 
     @contextmanager
     def waiting(self, kind: str, name: str, reason: str = "") -> Iterator[None]:
@@ -71,24 +73,26 @@ class ActivityTracker:
     @contextmanager
     def alarm(self, moment: float) -> Iterator[None]:
         """While the block lasts, the run must be awake at that time, for a timer or a deadline."""
-        self._alarms.append(moment)
+        key = object()
+        self._alarms[key] = moment
         try:
             yield
         finally:
-            self._alarms.remove(moment)
+            del self._alarms[key]
 
     def idle_until(self) -> float | None:
         """Return when to wake the run if it can be parked, or None if it has worked since the last call.
 
         The time is infinite if only a signal or a new rule can end its waits.
         """
-        has_moved = self.has_moved
-        self.has_moved = False
+        is_queued = self.flow.pending > 0
+        has_moved = self.has_moved or is_queued
+        self.has_moved = is_queued  # A task that the pacer has just woken may not have run yet.
         if has_moved or self.busy or not self.waits:
             return None
         if any(wait.kind not in _PARKABLE for wait in self.waits):
             return None
-        return min(self._alarms, default=math.inf)
+        return min(self._alarms.values(), default=math.inf)
 
     @property
     def main_wait(self) -> Waiting | None:
