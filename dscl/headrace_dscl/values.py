@@ -70,7 +70,7 @@ def conform(value: Any, type_name: str) -> Any:
     round.
     """
     kind = TYPES[type_name].kind
-    if value is None or kind == "json":
+    if value is None or kind == "json" or (kind == "text" and isinstance(value, str)):
         return storable(value)
     try:
         match kind, value:
@@ -91,8 +91,6 @@ def conform(value: Any, type_name: str) -> Any:
                 return bool(value)
             case "boolean", bool() | int() | str():
                 return _BOOLEANS[str(value).strip().lower()]
-            case "text", str():
-                return storable(value)
             case "text", Decimal():
                 return format(value, "f")
             case "text", float() if value.is_integer() and abs(value) <= shapes.EXACT_IN_DOUBLE:

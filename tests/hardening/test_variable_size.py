@@ -10,7 +10,7 @@ DOUBLING = """<dscl name="d"><variables>
   <variable name="big"><value type="json">{start}</value></variable>
   <variable name="n"><value type="int">0</value></variable>
 </variables><composition><loop while="n &lt; 30">
-  <assign variable="big" value="{double}"/><assign variable="n" value="n + 1"/>
+  <assign variable="big">{double}</assign><assign variable="n">n + 1</assign>
 </loop></composition></dscl>"""
 
 
@@ -43,7 +43,7 @@ async def test_a_variable_that_keeps_doubling_fails_its_run(
 async def test_a_larger_value_that_is_stored_already_still_loads(tmp_path, monkeypatch):
     text = DOUBLING.format(start='"x"', double="big || big").replace("30", "12")
     text = text.replace(
-        "</loop>", '</loop><wait signal="go"/><assign variable="n" value="len(big)"/>'
+        "</loop>", '</loop><wait signal="go"/><assign variable="n">len(big)</assign>'
     )
     async with open_node(tmp_path, "2026-03-01T00:00Z") as node:
         await node.apply("d", text)
