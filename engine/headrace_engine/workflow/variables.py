@@ -3,7 +3,7 @@
 Scopes nest: an iteration of a list's loop or a compensation has its own variables, and sees those
 around it. A workflow sees only its own. Each value is stored in the branch of the scope that
 declares it, with its provenance. Expressions are evaluated in Python, and those beyond that
-evaluator in DuckDB, on a worker thread.
+evaluator in DuckDB (`evaluation.py`).
 """
 
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ from headrace_dscl.values import Value, conform, format_time, show
 from headrace_engine.engine import Engine
 from headrace_engine.storage.keys import ScopeKey
 from headrace_engine.storage.state_tree import StateTree
+from headrace_engine.tasks import Scope
 from headrace_engine.workflow.tracker import ActivityTracker
 
 _BRIEF_ITEMS = 20
@@ -71,6 +72,7 @@ class _Run(Protocol):
     started: float
     tree: StateTree
     engine: Engine
+    scope: Scope
     tracker: ActivityTracker
 
 
@@ -189,7 +191,7 @@ class Variables:
         try:
             return expression.evaluate(lookup)
         except NeedsDuckDbError:
-            from headrace_engine.rows.projection import evaluate
+            from headrace_engine.workflow.evaluation import evaluate
 
             names = [
                 *expression.named("name"),
@@ -197,9 +199,8 @@ class Variables:
             ]
             self._run.tracker.busy += 1
             try:
-                return await self._run.engine.work(
-                    evaluate, expression, {name: lookup(name) for name in names}
-                )
+                values = {name: lookup(name) for name in names}
+                return await evaluate(self._run.engine, self._run.scope, expression, values)
             finally:
                 self._run.tracker.busy -= 1
 
