@@ -156,6 +156,10 @@ def soak():
     subprocess.run([python("headrace"), HERE / "soak.py"], check=True)
 
 
+def abuse():
+    subprocess.run([python("headrace"), HERE / "abuse.py"], check=True)
+
+
 def resilience():
     data = HERE.parent.parent / "shared/data/wfcommons"
     subprocess.run(
@@ -187,7 +191,7 @@ if __name__ == "__main__":
     others.append(_on_readings("warehouse", 20_000_000))
     parts = {
         part.__name__: part
-        for part in (window, nexmark, steps, start, resilience, console, wide, soak, *others)
+        for part in (window, nexmark, steps, start, resilience, console, wide, soak, *others, abuse)
     }
     for name in sys.argv[1:] or parts:
         parts[name]()
