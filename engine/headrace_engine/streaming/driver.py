@@ -20,6 +20,7 @@ from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import Network
 from headrace_dscl.values import Value
+from headrace_engine.fair_queue import Account
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import StatefulStage
@@ -44,6 +45,7 @@ from headrace_engine.streaming.transaction import (
     Sequencer,
 )
 from headrace_engine.tasks import Condition, Scope, TaskGroup
+from headrace_engine.workers import ACCOUNT
 from headrace_engine.workflow.context import Context, Frame
 from headrace_engine.workflow.position import state_owner
 from headrace_engine.workflow.variables import Variables
@@ -130,7 +132,7 @@ class PipelineDriver:
         tracker = self._run.tracker
         weight = max(len(self._chain.stateful), 1)
         scan = self._planner.sharing_scan(weight) if self._sizer.is_unlimited else nullcontext()
-        with self._inherited.lock(), scan:
+        with self._inherited.lock(), scan, ACCOUNT.set(Account()):
             tracker.busy += 1
             tracker.pipelines.add(self)
             try:

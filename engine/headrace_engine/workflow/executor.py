@@ -3,9 +3,11 @@
 import traceback
 
 from headrace_broker.faults import FailedError, Fault
+from headrace_engine.fair_queue import Account
 from headrace_engine.storage import StoreError
 from headrace_engine.storage.keys import RunKey
 from headrace_engine.tasks import HaltedError, Scope
+from headrace_engine.workers import ACCOUNT
 from headrace_engine.workflow import checkpoints
 from headrace_engine.workflow.context import Context, Environment
 from headrace_engine.workflow.instances import destroy_leftovers
@@ -16,6 +18,7 @@ from headrace_engine.workflow.run import Ending, Run
 
 async def execute_run(run: Run, environment: Environment) -> None:
     """Execute a run from its position until it ends, fails, stops or is parked."""
+    ACCOUNT.set(Account())
     event: Event = "halt"
     if not run.is_ending:
         event = await _execute_composition(run, environment)

@@ -22,12 +22,14 @@ from msgspec import Struct, field
 from headrace_broker.backoff import Backoff
 from headrace_dscl.values import format_time
 from headrace_engine.engine import Engine
+from headrace_engine.fair_queue import Account
 from headrace_engine.log.consumers import ConsumerOffset
 from headrace_engine.runtime.catalog import Catalog
 from headrace_engine.runtime.declarations import ConnectorBinding
 from headrace_engine.storage.keys import ConnectorKey, SinkKey, SourceKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
+from headrace_engine.workers import ACCOUNT
 from headrace_engine.workflow.lifecycle import ConflictError
 from headrace_services.connectors.bindings import BindingStates
 from headrace_services.connectors.context import ConnectorError, Report, TaskContext, report_nothing
@@ -242,6 +244,7 @@ class ConnectorManager:
         if context is None:
             health.error = "headrace.toml no longer names it"
             return
+        ACCOUNT.set(Account())
         if previous:
             await asyncio.wait([previous])
         await self._engine.journal.durable()
