@@ -1,13 +1,13 @@
 """The operator of an `<invoke>` stage, which sends rows to a service.
 
 A batch goes out in pieces. A piece is a range of its rows that is sent in one call, and up to
-`concurrency` calls are under way at once. A piece that fails is halved, again and again, until the
-rows at fault stand alone. So only those rows are skipped or become dead letters.
+`concurrency` calls are under way at once. A piece that fails is split (`splitting.py`), again and
+again, until the rows at fault stand alone. So only those rows are skipped or become dead letters.
 
 A piece is named by its range and a hash of its content. Its idempotency key comes from that name,
 and its reply or its handlers' verdict is stored under it. So after a crash, or a change to the
 document, an unchanged piece has the same key, and is not sent again if it was answered. A piece
-that the service may have applied is never halved, as that would change its key (`open_calls.py`).
+that the service may have applied is never split, as that would change its key (`open_calls.py`).
 
 `sending.py` makes a single attempt, and `replies.py` turns the replies back into rows.
 """
@@ -15,6 +15,7 @@ that the service may have applied is never halved, as that would change its key 
 import asyncio
 from collections import deque
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import xxhash
@@ -37,6 +38,7 @@ from headrace_engine.streaming.open_calls import (
 from headrace_engine.streaming.poison_rows import Delivery, PoisonRowDetector
 from headrace_engine.streaming.replies import RangeReply
 from headrace_engine.streaming.sending import Piece, PieceRows, Sender
+from headrace_engine.streaming.splitting import FailureRate
 from headrace_engine.streaming.stage_handlers import StageHandlers, StageTask, Verdict
 from headrace_engine.streaming.transaction import (
     BatchTransaction,
@@ -112,7 +114,7 @@ class InvokeOperator:
 
 
 class _Finished(NamedTuple):
-    """A piece that will be neither sent again nor halved."""
+    """A piece that will be neither sent again nor split."""
 
     piece: Piece
     result: Any
@@ -148,6 +150,7 @@ class _BatchCalls:
         self._queue: deque[Piece] = deque()
         self._finished: dict[int, _Finished] = {}
         """By the index of the piece's first row."""
+        self._failure_rate = FailureRate()
         self._workers = 0
         self._suspects = 0
         """How many workers are retrying a piece that may be a poison row."""
@@ -244,15 +247,16 @@ class _BatchCalls:
             result = await self._result_of(piece, delivery)
             if isinstance(result, Verdict):
                 detector.dismiss(delivery)
-                self._halve_or_give_up(piece, result)
+                self._split_or_give_up(piece, result)
             else:
                 delivery.succeeded = True
                 self._finished[piece.start] = _Finished(piece, result)
                 self._handlers.record_success()
+                self._failure_rate.record_success(piece.size)
         self._workers -= 1
         self._add_workers()
 
-    def _halve_or_give_up(self, piece: Piece, verdict: Verdict) -> None:
+    def _split_or_give_up(self, piece: Piece, verdict: Verdict) -> None:
         is_single_call = self._stage.each == "all"
         if is_single_call and verdict.how in ("split", "dead-letter-or-break"):
             self._tree.drop(PipelineKey.VERDICT + piece.name)
@@ -262,11 +266,13 @@ class _BatchCalls:
             # One row may keep a whole call unanswered, but a wrong reply is wrong for them all.
             failed_rows = piece.size if verdict.outcome == "applied" else 1
             self._handlers.record_failure(verdict, failed_rows)
+            self._failure_rate.record_failed_row()
             return
-        middle = (piece.start + piece.stop) // 2
+        self._sender.splits += 1
+        cuts = [piece.start + piece.size * n // verdict.parts for n in range(verdict.parts + 1)]
         evidence_from = self._operator.detector.count
-        self._queue.appendleft(Piece(middle, piece.stop, verdict, evidence_from))
-        self._queue.appendleft(Piece(piece.start, middle, verdict, evidence_from))
+        parts = [Piece(start, stop, verdict, evidence_from) for start, stop in pairwise(cuts)]
+        self._queue.extendleft(reversed(parts))
         self._add_workers()
 
     # One piece.
@@ -290,6 +296,7 @@ class _BatchCalls:
             return result
         if call := self._open_calls.get(piece.name):
             result = replace(result, outcome=call.outcome, key=call.key)
+        result = replace(result, parts=self._failure_rate.parts_for(piece.size))
         self._tree.set(verdict_key, result)
         return result
 
@@ -358,12 +365,12 @@ class _BatchCalls:
             if is_being_handled:
                 self._sender.reopen_released_call(piece)
             elif parent and not self._is_indivisible(piece):
-                # A half that fails just as its parent did is halved again, with no retries.
+                # A part that fails just as its parent did is split again, with no retries.
                 try:
                     return await send("", Attempt(waits_for_endpoint=False))
                 except FailedError as error:
-                    may_halve = not (self._is_indivisible(piece) or self._orphans)
-                    if may_halve and _is_same_failure(error.fault, parent):
+                    may_split = not (self._is_indivisible(piece) or self._orphans)
+                    if may_split and _is_same_failure(error.fault, parent):
                         return parent
             task = StageTask(piece.name, partial(send, ""), send, circumstances)
             return await self._handlers.run(task, self._context)

@@ -2,10 +2,18 @@
 
 The *target* of an attempt is the service or workflow that a handler has named as an alternative.
 It is the empty text for the stage's own service.
+
+Finding the rows at fault in a batch takes several calls for each of them, so the calls for a split
+piece are kept cheap. Small ones are encoded on the event loop. And if the target needs no record of
+open calls, they wait for the disk only until the split is stored, as their keys depend on no more.
 """
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import pyarrow as pa
 from msgspec import Struct
 
 from headrace_broker.broker import Route
@@ -20,10 +28,14 @@ from headrace_engine.streaming import replies
 from headrace_engine.streaming.open_calls import OpenCalls
 from headrace_engine.streaming.stage_handlers import StageHandlers, Verdict
 from headrace_engine.tasks import HaltedError
+from headrace_engine.workers import SMALL_BYTES
 from headrace_engine.workflow import service_calls, subworkflows
 from headrace_engine.workflow.attempts import HandlerProgress
 from headrace_engine.workflow.context import Attempt, Context
 from headrace_engine.workflow.interpreter import execute
+
+_INLINE_VALUES = 256
+"""With this few values, rows take less time to encode than to hand to a thread."""
 
 
 class PieceRows:
@@ -34,11 +46,32 @@ class PieceRows:
         self.table = rows.select(tables.visible(rows))
         self._engine = context.run.engine
         self._json = b""
+        is_few = rows.num_rows * rows.num_columns <= _INLINE_VALUES
+        self._is_small = is_few and rows.nbytes <= SMALL_BYTES
 
     async def json(self) -> bytes:
         if not self._json:
-            self._json = await self._engine.work(event_json.json_array, self.with_hidden_columns)
+            self._json = await self._work(self._is_small, event_json.json_array)
         return self._json
+
+    async def pack_reply(self, reply: Any) -> bytes:
+        """Check the reply to these rows, and return it as it is stored."""
+        is_small = self._is_small and _count_values(reply) <= _INLINE_VALUES
+        return await self._work(is_small, partial(replies.pack_batch, reply))
+
+    async def _work(self, is_inline: bool, job: Callable[[Table], bytes]) -> bytes:
+        if is_inline:
+            return job(self.with_hidden_columns)
+        return await self._engine.work(job, self.with_hidden_columns)
+
+
+def _count_values(reply: Any) -> float:
+    """Return how many values a reply has, without looking at all of a long one."""
+    if isinstance(reply, pa.Table):
+        return int(reply.num_rows * reply.num_columns)
+    if isinstance(reply, list) and len(reply) <= _INLINE_VALUES:
+        return sum(len(row) for row in reply if isinstance(row, dict))
+    return math.inf
 
 
 class Piece(Struct):
@@ -47,9 +80,9 @@ class Piece(Struct):
     start: int
     stop: int
     parent_verdict: Verdict | None = None
-    """For a half of a piece that failed: the verdict on that piece."""
+    """For a part of a piece that failed: the verdict on that piece."""
     evidence_from: int | None = None
-    """For a half: how many deliveries the poison-row detector had seen when it was made."""
+    """For a part: how many deliveries the poison-row detector had seen when it was made."""
     name: str = ""
     """Its range and a hash of its content. It is set just before the piece is sent."""
     row: dict[str, Any] | None = None
@@ -75,6 +108,9 @@ class Sender:
         self._open = open_calls
         self._is_repeatable: dict[str, bool] = {}
         """A cache for `_may_repeat`, by target."""
+        self.splits = 0
+        """How many pieces have been split. Their parts' keys depend on their stored verdicts."""
+        self._durable_splits = 0
 
     def reopen_released_call(self, piece: Piece) -> None:
         """Record an open call for a piece that release 0.1.0 left unanswered.
@@ -204,7 +240,12 @@ class Sender:
             port_type=stage.port_type,
             earlier=earlier,
         )
-        reply = await context.call(stage.id, route, request, self._handlers.timeout, attempt)
+        is_key_durable = self._depends_only_on_splits(piece, target, attempt)
+        if is_key_durable:
+            await self._sync_splits()
+        reply = await context.call(
+            stage.id, route, request, self._handlers.timeout, attempt, is_key_durable=is_key_durable
+        )
         assert route.chosen
         if isinstance(reply, str | None) and route.chosen.endpoint.may_only_acknowledge:
             # A mere acknowledgement passes the rows on unchanged.
@@ -214,7 +255,22 @@ class Sender:
         except FailedError as error:
             raise applied(error) from None
 
+    def _depends_only_on_splits(self, piece: Piece, target: str, attempt: Attempt) -> bool:
+        """Whether this attempt needs neither an open call nor a declared handler's progress stored."""
+        if piece.parent_verdict is None or self._open.get(piece.name):
+            return False
+        if attempt.number > 1 and self._handlers.levels:
+            return False
+        return self._may_repeat(target)
+
+    async def _sync_splits(self) -> None:
+        """Wait until no crash can undo a split, and send a part's rows again under its parent's key."""
+        splits = self.splits
+        if self._durable_splits < splits:
+            await self._engine.journal.durable()
+            self._durable_splits = max(self._durable_splits, splits)
+
     async def _pack(self, reply: Any, rows: PieceRows | None) -> Any:
         if rows:
-            return await self._engine.work(replies.pack_batch, reply, rows.with_hidden_columns)
+            return await rows.pack_reply(reply)
         return replies.row_fields(reply)

@@ -44,6 +44,8 @@ class Verdict(Struct, frozen=True):
     """If it is set, the service may have applied the rows, so they stay together."""
     key: str = ""
     """The idempotency key under which the service may have applied them."""
+    parts: int = 2
+    """If the rows are split, into how many parts. The parts' keys depend on it."""
 
 
 class StageTask(Struct):

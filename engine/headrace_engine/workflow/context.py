@@ -180,11 +180,14 @@ class Context(Struct):
         attempt: Attempt,
         inputs: bytes | None = None,
         signature: str | None = None,
+        *,
+        is_key_durable: bool = False,
     ) -> Any:
         """Call a service, once all that has led to this call is durable.
 
         The attempt's record keeps `inputs`. With a `signature` it also keeps the result, which a
-        rerun may reuse.
+        rerun may reuse. `is_key_durable` says that a crash now would only repeat this call under
+        the same key, so that it need not wait for the disk.
         """
         run = self.run
         engine = run.engine
@@ -197,7 +200,10 @@ class Context(Struct):
         route.ruled_out = attempt.ruled_out + self.frame.ruled_out
         run.tracker.busy += 1
         try:
-            await engine.journal.durable()
+            if is_key_durable:
+                await asyncio.sleep(0)  # A function that never waits must not hold the event loop.
+            else:
+                await engine.journal.durable()
             self.scope.check()
             started = engine.now()
             try:
