@@ -18,6 +18,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from headrace_broker.computing import marked
 from headrace_engine.fair_queue import Account, FairQueue, Grant
 
 SMALL_BYTES = 2**15
@@ -65,7 +66,7 @@ class WorkerPool:
 
     def run[T](self, job: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Run a job on a worker thread. If the future is cancelled first, the job never starts."""
-        call = partial(job, *args)
+        call = partial(marked(job), *args)
         future = self._unfinished[call] = asyncio.get_running_loop().create_future()
         with self._lock:
             self._queue.add(call, ACCOUNT.get() or self._common_account)

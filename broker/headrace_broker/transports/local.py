@@ -18,6 +18,7 @@ from typing import Any
 import msgspec
 
 from headrace_broker.calls import Endpoint, Request
+from headrace_broker.computing import marked
 from headrace_broker.faults import FailedError, NeverSentError, applied, failed, rejected
 from headrace_broker.kit import frames
 from headrace_broker.kit.encoding import encode_result
@@ -169,7 +170,9 @@ class LocalEndpoint(Endpoint):
             )
         if self._threads is None:
             self._threads = CapacityLimiter(math.inf)  # The broker keeps to the capacity.
-        result = await to_thread.run_sync(run, abandon_on_cancel=True, limiter=self._threads)
+        result = await to_thread.run_sync(
+            marked(run), abandon_on_cancel=True, limiter=self._threads
+        )
         return await result if inspect.isawaitable(result) else result
 
     async def _create(self, request: Request) -> str:

@@ -10,6 +10,7 @@ plans and recorded replies stay in the state tree for when the run is resumed.
 
 import asyncio
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -35,7 +36,13 @@ from headrace_engine.streaming.commit import (
 from headrace_engine.streaming.drafts import Draft, built
 from headrace_engine.streaming.inheritance import InheritedState
 from headrace_engine.streaming.operator_chain import OperatorChain
-from headrace_engine.streaming.planner import BatchPlanner, Position, batch_key, first_position
+from headrace_engine.streaming.planner import (
+    BatchPlan,
+    BatchPlanner,
+    Position,
+    batch_key,
+    first_position,
+)
 from headrace_engine.streaming.routing import run_operators
 from headrace_engine.streaming.stateful_operator import INLINE_ROWS
 from headrace_engine.streaming.transaction import (
@@ -46,8 +53,10 @@ from headrace_engine.streaming.transaction import (
 )
 from headrace_engine.tasks import Condition, Scope, TaskGroup
 from headrace_engine.workers import ACCOUNT
+from headrace_engine.workflow import child_runs
 from headrace_engine.workflow.context import Context, Frame
 from headrace_engine.workflow.position import state_owner
+from headrace_engine.workflow.quarantine import Work
 from headrace_engine.workflow.variables import Variables
 
 BATCHES_IN_FLIGHT = 3
@@ -222,8 +231,9 @@ class PipelineDriver:
     async def _run_batch(self, rows: Table, transaction: BatchTransaction) -> None:
         started = self._engine.now()
         try:
-            await self._process(rows, transaction)
-            await self._commit(transaction)
+            job = partial(self._process_and_commit, rows, transaction)
+            guard = self._context.environment.crash_guard
+            await (guard.watch(self._work_of(transaction.plan), job) if guard else job())
         finally:
             for stage, counts in transaction.counts.items():
                 self._run.tracker.in_flight[stage] -= counts.entered
@@ -244,6 +254,16 @@ class PipelineDriver:
         self._batch_advanced.notify_all()
         if self._engine.inputs.is_replaying:
             self._run.progressed.notify_all()
+
+    def _work_of(self, plan: BatchPlan) -> Work:
+        pipeline = self.pipeline
+        path = self._context.tree.path
+        offsets = range(plan.offset, plan.stop)
+        return Work(self._run, self._tasks.scope, pipeline.id, path, offsets, pipeline.source)
+
+    async def _process_and_commit(self, rows: Table, transaction: BatchTransaction) -> None:
+        await self._process(rows, transaction)
+        await self._commit(transaction)
 
     async def _process(self, rows: Table, transaction: BatchTransaction) -> None:
         try:
@@ -280,6 +300,8 @@ class PipelineDriver:
         check_commit(commit, self._engine.log)
         apply_commit(commit, self._context)
         self._position = commit.position
+        if commit.child_runs:
+            await child_runs.start_due(self._run, self._context.environment.supervisor)
 
 
 def _enter(pipeline: Pipeline, outer: Context, scope: Scope) -> tuple[Context, dict[str, Any]]:

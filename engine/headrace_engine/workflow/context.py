@@ -29,6 +29,7 @@ from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.history import CallReport
 from headrace_engine.workflow.ports import AlertSink, QueryService, Supervisor
+from headrace_engine.workflow.quarantine import CrashGuard
 from headrace_engine.workflow.risks import Risks
 from headrace_engine.workflow.rulebook import Rulebook
 from headrace_engine.workflow.run import Run
@@ -92,6 +93,8 @@ class Environment(Struct, frozen=True, kw_only=True):
     """Returns the warehouse, likewise."""
     run_pipeline: Callable[[Pipeline, Context], Awaitable[None]]
     """Executes a `<pipeline>`, which is the job of the floor above."""
+    crash_guard: CrashGuard | None = None
+    """A server has one, as it starts the same work again after a crash."""
 
 
 class Context(Struct):
@@ -203,7 +206,7 @@ class Context(Struct):
             if is_key_durable:
                 await asyncio.sleep(0)  # A function that never waits must not hold the event loop.
             else:
-                await engine.journal.durable()
+                await engine.journal.durable(self.scope.flow.queue)
             self.scope.check()
             started = engine.now()
             try:

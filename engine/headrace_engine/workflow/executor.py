@@ -8,7 +8,7 @@ from headrace_engine.storage import StoreError
 from headrace_engine.storage.keys import RunKey
 from headrace_engine.tasks import HaltedError, Scope
 from headrace_engine.workers import ACCOUNT
-from headrace_engine.workflow import checkpoints
+from headrace_engine.workflow import checkpoints, child_runs
 from headrace_engine.workflow.context import Context, Environment
 from headrace_engine.workflow.instances import destroy_leftovers
 from headrace_engine.workflow.interpreter import execute
@@ -32,6 +32,7 @@ async def execute_run(run: Run, environment: Environment) -> None:
 async def clean_up(run: Run, environment: Environment) -> None:
     """Free what a cancelled run holds: its keyed state and its instances. It is safe to repeat."""
     run.engine.journal.clear_keyed_state(run.id)
+    await child_runs.start_due(run, environment.supervisor)
     run.scope = Scope()
     await destroy_leftovers(_root_context(run, environment))
 
@@ -43,7 +44,9 @@ async def _execute_composition(run: Run, environment: Environment) -> Event:
             run.adopt(amended, {})
         context = _root_context(run, environment).framed(is_resumed=run.was_interrupted)
         run.was_interrupted = False
+        await child_runs.start_due(run, environment.supervisor)
         await execute(run.network.document.composition, context)
+        await child_runs.start_due(run, environment.supervisor)
         await destroy_leftovers(_root_context(run, environment))
         return "finish"
     except HaltedError:
