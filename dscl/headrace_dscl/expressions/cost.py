@@ -42,12 +42,17 @@ _GIVE_LITTLE = _names("""
     sign sin sinh sqrt starts_with strlen subtract suffix tan tanh time_bucket timezone to_days
     to_hours to_microseconds to_milliseconds to_minutes to_months to_seconds to_timestamp to_weeks
     to_years trunc unicode week weekday weekofyear xor year yearweek
-    array_contains array_has array_length array_position list_avg list_bool_and list_bool_or
-    list_contains list_cosine_distance list_cosine_similarity list_count list_distance
-    list_dot_product list_has list_indexof list_inner_product list_position list_product
-    list_stddev_pop list_stddev_samp list_sum list_var_pop list_var_samp
+    array_length list_avg list_bool_and list_bool_or list_cosine_distance list_cosine_similarity
+    list_count list_distance list_dot_product list_product list_stddev_pop list_stddev_samp list_sum
+    list_var_pop list_var_samp
 """)
 """These read their operands once, and give a number, a time or the like."""
+_ZONE_OPERAND = {("timezone", 2): 0, ("time_bucket", 3): 2, ("make_timestamptz", 7): 6}
+"""By name and arity: the index of a zone's name. An unknown name is compared with all known ones."""
+_FIND_AN_ITEM = _names(
+    "array_contains array_has array_position list_contains list_has list_indexof list_position"
+)
+"""These may convert the value that they look for once for each item, so one operand must be small."""
 _GIVE_A_PART = _names("""
     case coalesce field greatest index least nullif read
     array_extract array_slice lcase left list_distinct list_element list_extract list_first list_last
@@ -100,6 +105,10 @@ def _checked(size: Size) -> Size:
     return size
 
 
+def _is_small(size: Size) -> bool:
+    return size.keys() <= {_CONSTANT}
+
+
 def _size(node: Node, columns: Mapping[str, Size | None], calls_around: int) -> Size:
     match node.op:
         case "literal":
@@ -114,6 +123,13 @@ def _size(node: Node, columns: Mapping[str, Size | None], calls_around: int) -> 
     _require(calls_around + is_call <= _NESTED_CALLS_MAX)
     name = node.value if is_call else node.op
     sizes = [_size(arg, columns, calls_around + is_call) for arg in node.args]
+    if (name, len(sizes)) in _ZONE_OPERAND:
+        _require(_is_small(sizes[_ZONE_OPERAND[name, len(sizes)]]))
+    if name in ("cast", "try_cast"):
+        _require(not node.value.startswith("TIMESTAMPTZ["))  # DuckDB would look up each zone.
+    if name in _FIND_AN_ITEM:
+        _require(any(map(_is_small, sizes)))
+        return {}
     if name in _GIVE_LITTLE:
         return {}
     if name in _GIVE_A_PART:
@@ -158,6 +174,8 @@ def _is_plain_pattern(name: str, pattern: str) -> bool:
     """Whether a search for a pattern takes one pass over the text, at a modest cost."""
     if name in ("like", "ilike"):
         return pattern.rstrip("%").count("%") <= 1  # Each further one may backtrack.
+    if name.endswith("strptime"):
+        return "%Z" not in pattern  # See `_ZONE_OPERAND`.
     if name.startswith("regexp"):
         return math.prod(int(count) or 1 for count in re.findall(r"(\d+),?\}", pattern)) <= 1000
     return not (name.startswith("json") and re.search(r"\.\.|\*\*", pattern))
