@@ -112,6 +112,7 @@ async def test_only_the_latest_columns_of_expired_events_are_remembered(tmp_path
         segments = node.engine.log.segments
         for n in range(5):
             await store(node, [tables.table_of([{f"f{n}": n, "always": None if n else 1}], 0)])
-            segments.expire("s", n + 1)
+            for segment in segments.expired("s", n + 1):
+                segments.expire("s", segment)
         (remembered,) = segments.removed_schemas("s")
     assert remembered == pa.schema({"f3": "int64", "f4": "int64", "always": "int64"})

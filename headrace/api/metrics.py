@@ -15,6 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from headrace.node.node import Node
+from headrace.schemas.streams import RetentionHold
 from headrace_engine.log.consumers import ConsumerOffset
 from headrace_engine.workflow.lifecycle import State
 from headrace_engine.workflow.view import view
@@ -26,16 +27,22 @@ class _NodeCollector(Collector):
     """Collects a node's metrics for one scrape. What needs the store is read beforehand."""
 
     def __init__(
-        self, node: Node, runs_by_state: dict[str, int], consumers: list[ConsumerOffset]
+        self,
+        node: Node,
+        runs_by_state: dict[str, int],
+        consumers: list[ConsumerOffset],
+        holds: list[RetentionHold],
     ) -> None:
         self._node = node
         self._runs_by_state = runs_by_state
         self._consumers = consumers
+        self._holds = holds
 
     def collect(self) -> Iterator[Metric]:
         yield self._runs()
         yield self._stream_events()
         yield self._consumer_lag()
+        yield self._held_bytes()
         yield from self._services()
         yield self._stage_rows()
         yield GaugeMetricFamily(
@@ -69,6 +76,17 @@ class _NodeCollector(Collector):
         )
         for values, lag in greatest.items():
             gauge.add_metric(values, lag)
+        return gauge
+
+    def _held_bytes(self) -> Metric:
+        gauge = GaugeMetricFamily(
+            "headrace_retention_held_bytes",
+            "Bytes of events past their retention that are kept for a failed or stopped run.",
+            labels=["stream", "document", "run", "state"],
+        )
+        for hold in self._holds:
+            labels = hold["stream"], hold["document"], hold["run"], hold["state"]
+            gauge.add_metric(labels, hold["bytes"])
         return gauge
 
     def _services(self) -> Iterator[Metric]:
@@ -126,5 +144,6 @@ async def exposition(node: Node) -> bytes:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     runs_by_state = await node.engine.store.count_runs_by_state()
-    registry.register(_NodeCollector(node, runs_by_state, await node.consumers.offsets()))
+    holds = await node.streams.holds.listing()
+    registry.register(_NodeCollector(node, runs_by_state, await node.consumers.offsets(), holds))
     return generate_latest(registry)

@@ -124,12 +124,17 @@ def _print_streams(response: StreamList) -> None:
         click.echo()
         print_table(gaps, "alert", "time", "message")
         click.echo("A gap is listed until `headrace alerts resolve ALERT`.")
+    holds = response.get("holds")  # A server of release 0.1.0 does not say.
+    if holds:
+        click.echo()
+        print_table(holds, "stream", "run", "document", "state", "events", "bytes")
+        click.echo("These runs keep events past their retention. Resume them, or cancel them.")
 
 
 @commands.command("streams")
 @remote(_print_streams)
 async def list_streams(client: Client) -> StreamList:
-    """List the streams, and how their sources and sinks are doing."""
+    """List the streams, their sources and sinks, and what holds retention back."""
     response: StreamList = await client.request("GET", "streams")
     return response
 

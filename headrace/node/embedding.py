@@ -19,12 +19,14 @@ from headrace.node.duplicates import DuplicateGuard
 from headrace.node.endpoints import AllowList, Endpoints
 from headrace.node.event_bus import EventBus
 from headrace.node.health import HealthMonitor
+from headrace.node.holds import RetentionHolds
 from headrace.node.housekeeping import Housekeeping
 from headrace.node.node import Node, Settings
 from headrace.node.reads import CancelledReads
 from headrace.node.receipts import Receipts
 from headrace.node.retention import Retention
 from headrace.node.run_commands import RunCommands
+from headrace.node.run_deletion import RunDeletion
 from headrace.node.run_queries import RunQueries
 from headrace.node.schedules import Schedules
 from headrace.node.streams import Streams
@@ -114,7 +116,9 @@ async def _assemble(
     inheritance = scheduler.environment.inheritance
     duplicates = DuplicateGuard(engine, runtime.pipeline_runs, cancelled_reads, inheritance)
     queries = RunQueries(engine, scheduler)
-    streams = Streams(runtime, receipts, DeadLetters(runtime, await load(Owner.COUNTS)))
+    retention = Retention(engine, catalog, runtime.consumers, await load(Owner.RETENTION))
+    holds = RetentionHolds(engine, retention, runtime.consumers)
+    streams = Streams(runtime, receipts, DeadLetters(runtime, await load(Owner.COUNTS)), holds)
 
     alerts = Alerts(engine, runtime.alert_manager)
     evidence = EvidenceSource(engine, scheduler, runtime.connectors.listing, endpoints.departures)
@@ -122,11 +126,12 @@ async def _assemble(
     health = HealthMonitor(
         scheduler, streams, alerts, diagnoser, await load(Owner.OWN_ALERTS), named
     )
+    run_deletion = RunDeletion(engine, scheduler)
     housekeeping = Housekeeping(
         engine,
-        scheduler,
+        run_deletion,
         Schedules(engine, scheduler, applied),
-        Retention(engine, catalog, runtime.consumers, await load(Owner.RETENTION)),
+        retention,
         receipts,
         settings.retain_runs_s,
         draining,
@@ -138,8 +143,8 @@ async def _assemble(
     scheduler.repository.transitions.add(unnamed.note_transition)
     scheduler.repository.transitions.add(cancelled_reads.note)
     scheduler.departures.add(cancelled_reads.note)  # A batch may commit while it is cancelled.
-    housekeeping.deletions.add(alerts.resolve_for_deleted_runs)
-    housekeeping.deletions.add(unnamed.note_deleted)
+    run_deletion.deletions.add(alerts.resolve_for_deleted_runs)
+    run_deletion.deletions.add(unnamed.note_deleted)
 
     node = Node(
         runtime,

@@ -19,6 +19,7 @@ import structlog
 from msgspec.structs import replace
 
 from headrace.config import Config
+from headrace.node import holds
 from headrace.node.alerts import Alerts
 from headrace.node.diagnoser import Diagnoser
 from headrace.node.streams import Streams
@@ -46,6 +47,7 @@ _CAUSES_IN_MESSAGE = 2
 _RUN_FAILED = "headrace.run-failed"
 _STAGE_WAITING = "headrace.stage-waiting"
 _NO_ENDPOINT = "headrace.no-endpoint"
+_DISK_LOW = "headrace.disk-low"
 
 
 class HealthIssue(NamedTuple):
@@ -154,6 +156,8 @@ class HealthMonitor:
             self._sightings[subject] = _Sighting(first, now)
             is_due = issue.is_sudden or now - first >= self._fire_after_s
             if is_due and subject not in self._firing_for_issues.values:
+                if issue.name == _DISK_LOW:
+                    issue = await self._with_holds(issue)
                 diagnosed = await self._with_causes(issue) if fired < _DIAGNOSES_PER_TICK else issue
                 self._fire(diagnosed, self._firing_for_issues, subject)
                 fired += 1
@@ -166,6 +170,14 @@ class HealthMonitor:
             if now - last_seen >= _RESOLVE_AFTER_S:
                 self._sightings.pop(subject, None)
                 self._resolve(self._firing_for_issues, subject)
+
+    async def _with_holds(self, issue: HealthIssue) -> HealthIssue:
+        """Return the issue with the runs that hold retention back, if any do."""
+        found = await self._streams.holds.listing()
+        if not found:
+            return issue
+        message = f"{issue.message}. {holds.summary(found)}"
+        return issue._replace(message=message, row=issue.row | {"holds": found})
 
     async def _with_causes(self, issue: HealthIssue) -> HealthIssue:
         """Return the issue with the causes of its likeliest diagnosis in its message and its row."""
@@ -222,7 +234,7 @@ class HealthMonitor:
             yield HealthIssue("headrace.dead-letters", {}, "warning", message, is_sudden=True)
         if self._engine.disk_is_low():
             message = "The disk is down to its reserve, so events are refused and pipelines wait"
-            yield HealthIssue("headrace.disk-low", {}, "critical", message, is_sudden=True)
+            yield HealthIssue(_DISK_LOW, {}, "critical", message, is_sudden=True)
         for binding in self._streams.connectors.listing():
             if binding["reason"]:
                 stream = binding["stream"]

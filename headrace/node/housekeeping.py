@@ -7,17 +7,13 @@ from typing import NoReturn
 
 from headrace.node.receipts import Receipts
 from headrace.node.retention import Retention
+from headrace.node.run_deletion import RunDeletion
 from headrace.node.schedules import Schedules
 from headrace_engine.engine import Engine
-from headrace_engine.listeners import Listeners
-from headrace_engine.runtime.scheduler import Scheduler
-from headrace_engine.storage import RunFilter
 from headrace_engine.tasks import Scope
-from headrace_engine.workflow.lifecycle import ENDED
 
 _TICK_S = 0.5
 _DELETE_EVERY_S = 60.0
-_DELETE_AT_ONCE = 500
 
 
 class Housekeeping:
@@ -26,7 +22,7 @@ class Housekeeping:
     def __init__(
         self,
         engine: Engine,
-        scheduler: Scheduler,
+        run_deletion: RunDeletion,
         schedules: Schedules,
         retention: Retention,
         receipts: Receipts,
@@ -34,14 +30,12 @@ class Housekeeping:
         closing: Scope,
     ) -> None:
         self._engine = engine
-        self._scheduler = scheduler
+        self._run_deletion = run_deletion
         self._schedules = schedules
         self._retention = retention
         self._receipts = receipts
         self._retain_runs_s = retain_runs_s
         self._closing = closing
-        self.deletions: Listeners[set[str]] = Listeners()
-        """Told the ids of the runs that are being deleted."""
 
     async def start_scheduled_runs(self) -> None:
         while not self._closing.halted:
@@ -57,7 +51,7 @@ class Housekeeping:
         await self._now_and_then(lambda _: self._receipts.expire())
 
     async def delete_runs(self) -> NoReturn:
-        await self._now_and_then(lambda now: self._delete_runs(now - self._retain_runs_s))
+        await self._now_and_then(lambda now: self._run_deletion.delete(now - self._retain_runs_s))
 
     async def _now_and_then(self, job: Callable[[float], Awaitable[None]]) -> NoReturn:
         """Do a job at intervals of the expiry clock, and give it that clock's time."""
@@ -69,14 +63,3 @@ class Housekeeping:
                 last = now
                 await job(now)
             await asyncio.sleep(_TICK_S)
-
-    async def _delete_runs(self, ended_before: float) -> None:
-        journal = self._engine.journal
-        old = RunFilter(states=ENDED, ended_before=ended_before)
-        while records := await self._engine.store.runs(old, _DELETE_AT_ONCE):
-            old = old._replace(before=records[-1].id)
-            run_ids = [one.id for one in records if not self._scheduler.is_cleaning_up(one.id)]
-            journal.changes.dropped += run_ids
-            journal.changes.cleared += run_ids
-            self.deletions.notify(set(run_ids))
-            await journal.durable()

@@ -5,6 +5,9 @@ cause. So each stream's size is noted at intervals. Once such a *mark* is older 
 retention, so are all the events before it.
 """
 
+import math
+from collections.abc import Iterable
+
 from headrace_engine.engine import Engine
 from headrace_engine.log.consumers import ConsumerRegistry
 from headrace_engine.runtime.catalog import Catalog
@@ -12,6 +15,8 @@ from headrace_engine.storage.keys import ServerKey
 from headrace_engine.storage.state_tree import StateTree
 
 _MARKS_PER_SPAN = 24
+_RECHECK_S = 10.0
+"""How soon old events expire after the last consumer that needed them has moved on or gone."""
 
 
 class Retention:
@@ -24,14 +29,17 @@ class Retention:
         self._catalog = catalog
         self._consumers = consumers
         self._marks = tree.child(ServerKey.RETENTION_MARKS)
+        self._last_check = -math.inf
 
     async def sweep(self) -> None:
         spans = self._catalog.retentions()
-        limits = {}
-        for stream, span_s in spans.items():
-            old_until = self._mark(stream, span_s)
-            if old_until > self._engine.log[stream].head.start_offset:
-                limits[stream] = old_until
+        marked = [stream for stream, span_s in spans.items() if self._mark_if_due(stream, span_s)]
+        now = self._engine.now()
+        if abs(now - self._last_check) >= _RECHECK_S:
+            self._last_check = now
+            limits = self.overdue()
+        else:
+            limits = self._overdue_among(marked)
         if not limits:
             return
         for consumer in await self._consumers.offsets():
@@ -41,8 +49,26 @@ class Retention:
             if self._catalog.retention_s(stream) == spans[stream]:  # Else it has just changed.
                 self._engine.log[stream].expire_before(limit)
 
-    def _mark(self, stream: str, span_s: float) -> int:
-        """If a mark is due, make it, and return the offset before which events are old. Else 0."""
+    def overdue(self) -> dict[str, int]:
+        """By stream that still has events past its retention: the offset at which those end."""
+        return self._overdue_among(self._catalog.retentions())
+
+    def _overdue_among(self, streams: Iterable[str]) -> dict[str, int]:
+        spans = self._catalog.retentions()
+        overdue = {}
+        for stream in streams:
+            old_sizes = self._old_sizes(stream, spans[stream])
+            if old_sizes and old_sizes[-1] > self._engine.log[stream].head.start_offset:
+                overdue[stream] = old_sizes[-1]
+        return overdue
+
+    def _old_sizes(self, stream: str, span_s: float) -> list[int]:
+        """Return the sizes of the marks that are older than the retention."""
+        cutoff = self._engine.expiry_clock() - span_s
+        marks = self._marks.get(stream, list[tuple[float, int]]) or []
+        return [size for time, size in marks if time <= cutoff]
+
+    def _mark_if_due(self, stream: str, span_s: float) -> bool:
         now = self._engine.now()
         marks = self._marks.get(stream, list[tuple[float, int]]) or []
         # Marks from while the system clock was fast would hold retention up until it got there.
@@ -50,9 +76,7 @@ class Retention:
             marks = [(min(time, now), size) for time, size in marks]
             self._marks.set(stream, marks)
         if marks and now - marks[-1][0] < span_s / _MARKS_PER_SPAN:
-            return 0
-        cutoff = self._engine.expiry_clock() - span_s
-        old_sizes = [size for time, size in marks if time <= cutoff]
-        kept = marks[max(len(old_sizes) - 1, 0) :]
+            return False
+        kept = marks[max(len(self._old_sizes(stream, span_s)) - 1, 0) :]
         self._marks.set(stream, [*kept, (now, self._engine.log[stream].head.end_offset)])
-        return old_sizes[-1] if old_sizes else 0
+        return True

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 from headrace.node.dead_letters import DeadLetters
 from headrace.node.errors import NoRoomError, RequestError, validate_name
+from headrace.node.holds import RetentionHolds
 from headrace.node.receipts import Receipts
 from headrace.runtime import Runtime
 from headrace.schemas.streams import Stream, StreamField, StreamSummary
@@ -37,11 +38,14 @@ class ExpiredError(ConflictError):
 class Streams:
     """A server's streams, with their connectors and their dead letters."""
 
-    def __init__(self, runtime: Runtime, receipts: Receipts, dead_letters: DeadLetters) -> None:
+    def __init__(
+        self, runtime: Runtime, receipts: Receipts, dead_letters: DeadLetters, holds: RetentionHolds
+    ) -> None:
         self._engine = runtime.engine
         self._receipts = receipts
         self.connectors = runtime.connectors
         self.dead_letters = dead_letters
+        self.holds = holds
         self.stream_writer = runtime.stream_writer
 
     async def publish(
@@ -87,7 +91,7 @@ class Streams:
         ]
 
     async def describe(self, name: str) -> Stream:
-        """Return a stream's size, and the fields of its latest events."""
+        """Return a stream's size, the fields of its latest events, and what holds its retention back."""
         stream = self._engine.log[validate_name("stream", name)]
         size = stream.head.end_offset
         types = {}
@@ -97,7 +101,13 @@ class Streams:
             for field in tables.visible(part):
                 types[field] = tables.shape_of(part[field].type).kind
         fields = [StreamField(name=field, type=kind) for field, kind in types.items()]
-        return {"name": name, "events": size, "ended": stream.head.ended, "fields": fields}
+        return {
+            "name": name,
+            "events": size,
+            "ended": stream.head.ended,
+            "fields": fields,
+            "holds": await self.holds.listing(name),
+        }
 
     async def read(
         self, name: str, offset: int = 0, follow: Scope | None = None, limit: int | None = None

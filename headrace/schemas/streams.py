@@ -16,11 +16,23 @@ class StreamSummary(TypedDict):
     own: Annotated[bool, Meta(description="Only Headrace writes to it.")]
 
 
+class RetentionHold(TypedDict):
+    """A run that needs an operator, and the events past their retention that are kept for it."""
+
+    stream: str
+    run: str
+    document: str
+    state: Annotated[str, Meta(description="failed, stopped, initialised or unreadable.")]
+    events: int
+    bytes: Annotated[int, Meta(description="About how much storage those events take.")]
+
+
 class StreamList(TypedDict):
-    """The streams, and their bindings to connectors."""
+    """The streams, their bindings to connectors, and the runs that hold their retention back."""
 
     streams: list[StreamSummary]
     ties: list[BindingStatus]
+    holds: list[RetentionHold]
 
 
 class StreamField(TypedDict):
@@ -31,12 +43,13 @@ class StreamField(TypedDict):
 
 
 class Stream(TypedDict):
-    """A stream's size, and the fields of its latest events."""
+    """A stream's size, the fields of its latest events, and the runs that hold its retention back."""
 
     name: str
     events: int
     ended: bool
     fields: list[StreamField]
+    holds: list[RetentionHold]
 
 
 class Ended(TypedDict):

@@ -21,6 +21,7 @@ from headrace_engine.storage import (
 from headrace_engine.storage.directory import DATABASE
 from headrace_engine.storage.lease import Database
 from headrace_engine.storage.postgres import PostgresStore
+from headrace_engine.storage.purging import DELETED, UnusedDocuments
 from headrace_engine.storage.sqlite import SqliteStore
 from support.brokers import free_port
 
@@ -91,7 +92,6 @@ class Model:
                 key = rng.choice(WORDS + RUNS), rng.choice([*WORDS, "a\0b"])
                 values[key] = rng.choice([None, b"", rng.randbytes(9), rng.randbytes(9000)])
         changes.cleared = rng.sample(WORDS[1:], rng.random() < 0.3)
-        changes.dropped = rng.sample(RUNS, rng.random() < 0.3)
         for stream in rng.choices(["s", LONG], k=3):
             start = self.sizes[stream]
             self.sizes[stream] += rng.randint(1, 5)
@@ -100,14 +100,9 @@ class Model:
             )
         changes.trimmed = {"s": self.sizes["s"] // 2}
 
-        self.runs = {
-            k: v for k, v in (self.runs | changes.runs).items() if k not in changes.dropped
-        }
+        self.runs |= changes.runs
         self.attempts |= {attempt[:2]: attempt for attempt in changes.attempts}
-        self.attempts = {k: v for k, v in self.attempts.items() if k[0] not in changes.dropped}
-        self.entries = {
-            k: v for k, v in self.entries.items() if k[0] not in changes.dropped
-        } | changes.entries
+        self.entries |= changes.entries
         self.keyed_state = {
             k: v for k, v in self.keyed_state.items() if not k[0].startswith((*changes.cleared,))
         } | changes.keyed_state
@@ -115,6 +110,20 @@ class Model:
             b for b in self.batches + changes.batches if b.stop > changes.trimmed.get(b.stream, 0)
         ]
         return changes
+
+    async def delete_some_runs(self, store):
+        runs = self.rng.sample(RUNS, self.rng.randint(0, 2))
+        await store.hide_runs(runs)
+        self.runs = {k: v for k, v in self.runs.items() if k not in runs}
+        assert await store.runs(RunFilter(), -1) == sorted(self.runs.values(), reverse=True)
+        assert await store.count_runs_by_state() == Counter(r.state for r in self.runs.values())
+        await store.purge_runs(runs)
+        await store.purge_documents()
+        await store.shrink(is_urgent=True)
+        assert await store.runs(RunFilter(states=(DELETED,)), -1) == []
+        self.attempts = {k: v for k, v in self.attempts.items() if k[0] not in runs}
+        self.entries = {k: v for k, v in self.entries.items() if k[0] not in runs}
+        self.keyed_state = {k: v for k, v in self.keyed_state.items() if k[0] not in runs}
 
     async def compare(self, store):
         def owned(values, owner):
@@ -162,15 +171,18 @@ class Model:
             batches = [b for b in self.batches if b.stream == stream and b.stop > start]
             assert await store.batches(stream, start, size, 250) == batches[:3]
             assert await store.batches(stream, start, start + 1, 250) == batches[:1]
+            assert await store.batch_bytes(stream, start, size - 1) == 100 * (len(batches) - 1)
 
 
-async def test_a_store_and_its_copy_keep_what_was_committed(opened, tmp_path):
+async def test_a_store_and_its_copy_keep_what_was_committed(opened, tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace_engine.storage.purging.STEP_ROWS", 3)
     model, epochs = Model(), []
     for _ in range(3):
         async with opened() as store:
             epochs.append(store.epoch)
             for _ in range(15):
                 await store.commit(model.change())
+                await model.delete_some_runs(store)
                 await model.compare(store)
     async with opened() as store:
         await store.copy_to(tmp_path / "file")
@@ -192,6 +204,29 @@ async def test_a_large_batch_may_be_a_view_of_other_memory(opened, tmp_path):
         await store.copy_to(copy / DATABASE)
     async with aclosing(SqliteStore(copy)) as store:
         assert await store.batches("s", 0, 1, 1) == [batch]
+
+
+async def test_a_document_is_deleted_unless_a_run_has_it_or_gets_it_during_the_search(
+    opened, monkeypatch
+):
+    def run_of(digest):
+        record = RunRecord(digest, "n", digest, "running", 0, None, None)
+        return Changes(documents={digest: b"text"}, runs={digest: record})
+
+    search = UnusedDocuments.search
+
+    async def search_and_commit(*arguments, **options):
+        await search(*arguments, **options)
+        await store.commit(run_of("late"))
+
+    monkeypatch.setattr(UnusedDocuments, "search", search_and_commit)
+    async with opened() as store:
+        await store.commit(run_of("used"))
+        await store.commit(Changes(documents={"late": b"text", "unused": b"text"}))
+        await store.purge_documents()
+        assert await store.document("used") == await store.document("late") == b"text"
+        with pytest.raises(IndexError):
+            await store.document("unused")
 
 
 async def test_a_commit_that_fails_leaves_nothing(opened):

@@ -11,12 +11,16 @@ steps, and a crash between any two parts of a step loses nothing and leaks no fi
 Merging follows the same steps, and marks the files that it replaces as garbage. It is size-tiered, as
 in an LSM tree, so an event is rewritten only a few times. Expired segments become garbage too, and
 garbage is deleted once no reader is using it. One lock keeps all of this work in sequence.
+
+While the disk is low, no file is written, but expiry goes on: a batch whose events have all expired
+is deleted straight from the tail.
 """
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import NoReturn, TypedDict
+from itertools import batched
+from typing import Any, NoReturn, TypedDict
 
 import pyarrow as pa
 
@@ -40,6 +44,8 @@ FAN_IN = 8
 """How many segments one merge combines."""
 _CANDIDATES_MAX = 256
 """How many of a stream's small segments, the newest, are considered for a merge."""
+_EXPIRED_PER_COMMIT = 256
+"""How many expired segments leave the manifest in one transaction."""
 _TICK_S = 0.5
 _RETRY_S = 30.0
 
@@ -71,11 +77,9 @@ class Compactor:
 
     def _is_due(self, stream: str, stop: int) -> bool:
         """Return whether to compact the stream's tail, which ends at the offset `stop`."""
-        if self._pauses or self._log.now() < self._retry_at.get(stream, 0):
-            return False
         tail_start = self._segments.end(stream)
         if self._log[stream].head.start_offset > tail_start:
-            return True  # Expired events are deleted only from segments.
+            return True  # A batch that has partly expired must not stay in the tail for ever.
         tail_rows = stop - tail_start
         # A tail from before this process started may have as many batches as events.
         growth = self._log.growth.get(stream) or Growth(batches=tail_rows)
@@ -96,10 +100,7 @@ class Compactor:
             await asyncio.sleep(_TICK_S)
             for stream in unvisited | self._log.growth.keys():
                 await self.compact_if_due(stream)
-                start_offset = self._log[stream].head.start_offset
-                if start_offset:
-                    async with self._lock:
-                        self._segments.expire(stream, start_offset)
+                await self._expire_segments(stream)
             unvisited.clear()
             async with self._lock:
                 await self._delete_garbage()
@@ -117,15 +118,20 @@ class Compactor:
     async def compact_if_due(self, stream: str) -> None:
         """Move the stream's present tail into segments, if the tail is long enough.
 
-        This does nothing while the compactor is paused or the disk is low, or soon after a failure.
+        Expired batches are deleted first, and while the disk is low, that is all. This does nothing
+        while the compactor is paused, or soon after a failure.
         """
+        if self._pauses or self._log.now() < self._retry_at.get(stream, 0):
+            return
         stop = self._log[stream].head.end_offset
-        if not self._is_due(stream, stop) or self._disk_is_low():
+        if not self._is_due(stream, stop):
             return
         await self._log.journal.durable()
         try:
+            while not self._pauses and await self._delete_expired_batches(stream):
+                await self._log.journal.durable()
             while self._segments.end(stream) < stop:
-                if self._pauses:
+                if self._pauses or self._disk_is_low():
                     return
                 # A cancelled caller must not release the lock while a file is being written.
                 await asyncio.shield(self._step(stream, stop))
@@ -134,6 +140,35 @@ class Compactor:
             self.failures.notify({"stream": stream, "reason": str(error)})
         else:
             self._log.growth[stream] = Growth()
+
+    async def _delete_expired_batches(self, stream: str) -> bool:
+        """Delete a bounded part of the tail that has wholly expired. Return whether there was any."""
+        stop = self._log[stream].head.start_offset
+        if stop <= self._segments.end(stream):
+            return False
+        async with self._lock:
+            start = self._segments.end(stream)
+            if not await self._log.journal.store.batch_bytes(stream, start, stop):
+                return False
+            batches = await self._log.batches(stream, start, stop, _STEP_BYTES)
+            expired = [batch for batch in batches if batch.stop <= stop]
+            for schema in await asyncio.to_thread(_schemas, expired):
+                self._segments.keep_schema(stream, schema)
+                await asyncio.sleep(0)
+            self._trim(stream, expired[-1].stop)
+            return True
+
+    async def _expire_segments(self, stream: str) -> None:
+        start_offset = self._log[stream].head.start_offset
+        if not start_offset:
+            return
+        async with self._lock:
+            expired = self._segments.expired(stream, start_offset)
+            for segments in batched(expired, _EXPIRED_PER_COMMIT, strict=False):
+                for segment in segments:
+                    self._segments.expire(stream, segment)
+                    await asyncio.sleep(0)
+                await self._log.journal.durable()
 
     async def _step(self, stream: str, stop: int) -> None:
         """Move a bounded part of the tail into segments, then merge and delete garbage."""
@@ -152,6 +187,9 @@ class Compactor:
         encoded = await asyncio.to_thread(_encode, stream, batches)
         new = await self._write(encoded)
         self._segments.replace(stream, (), new)
+        self._trim(stream, stop)
+
+    def _trim(self, stream: str, stop: int) -> None:
         self._segments.move_end(stream, stop)
         self._log.journal.changes.trimmed[stream] = stop
 
@@ -201,6 +239,12 @@ def _encode(stream: str, batches: list[BatchRecord]) -> list[Encoded]:
     """Encode batches as segments, one for each group of compatible schemas among them."""
     groups = segment_files.grouped((batch.start, batch.data) for batch in batches)
     return [segment_files.encode(stream, events) for events in groups]
+
+
+def _schemas(batches: list[BatchRecord]) -> list[Any]:
+    """Return the Arrow schemas that the segments of these batches would have."""
+    groups = segment_files.grouped((batch.start, batch.data) for batch in batches)
+    return [events.schema for events in groups]
 
 
 def _choose_merge(small: list[Segment]) -> list[Segment]:

@@ -34,6 +34,8 @@ class ConsumerOffset(Struct, frozen=True, kw_only=True):
     document: str = ""
     run: str | None = None
     is_running: bool = False
+    idle_state: str = ""
+    """The state of its run, if that reads no further until an operator acts. Otherwise empty."""
     until: int | None = None
     """The offset at which the consumer will stop, if that is fixed."""
     rereads: bool = False

@@ -90,6 +90,7 @@ def encode(stream: str, events: Table) -> Encoded:
         checksum=checksums.of_bytes(content),
         rows=len(events),
         wide=tuple(segment_layout.wide_paths(events)),
+        file_bytes=len(content),
     )
     return Encoded(segment, content)
 

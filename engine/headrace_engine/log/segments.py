@@ -81,20 +81,26 @@ class Segments:
         self._manifest.child(stream).drop(segment.file)
         self._checked.pop(segment.file, None)
 
-    def expire(self, stream: str, start_offset: int) -> None:
-        """Make garbage of the segments that lie wholly before the log start offset."""
-        old = [segment for segment in self.of(stream) if segment.stop <= start_offset]
-        self.replace(stream, old, ())
-        for segment in old:
-            self.keep_columns(stream, segment)
+    def expired(self, stream: str, start_offset: int) -> list[Segment]:
+        """Return the segments that lie wholly before the log start offset."""
+        return [segment for segment in self.of(stream) if segment.stop <= start_offset]
+
+    def expire(self, stream: str, segment: Segment) -> None:
+        """Make garbage of a segment whose events have all expired."""
+        self.replace(stream, [segment], ())
+        self.keep_columns(stream, segment)
 
     def keep_columns(self, stream: str, segment: Segment) -> None:
-        """Remember the columns of a removed segment, so that queries can still name them.
+        """Remember the columns of a removed segment."""
+        self.keep_schema(stream, read_schema(segment.schema))
+
+    def keep_schema(self, stream: str, removed: Any) -> None:
+        """Remember the columns of removed events, so that queries can still name them.
 
         Only so many columns are remembered, the latest, each with the last type that it had.
         """
         columns: dict[str, Any] = {}
-        for schema in [*self.removed_schemas(stream), read_schema(segment.schema)]:
+        for schema in [*self.removed_schemas(stream), removed]:
             for field in schema:
                 earlier = columns.pop(field.name, pa.null())
                 columns[field.name] = earlier if pa.types.is_null(field.type) else field.type

@@ -15,9 +15,10 @@ from headrace_engine.runtime.pipeline_runs import OpenPipeline, PipelineRuns, Ru
 from headrace_engine.storage.keys import StateKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.streaming.planner import Position
-from headrace_engine.workflow.lifecycle import EXECUTING
+from headrace_engine.workflow.lifecycle import EXECUTING, State
 
 PIPELINE_GAP = "headrace.pipeline-gap"
+_IDLE = State.INITIALISED, State.STOPPED, State.FAILED
 
 
 class RunOffsets:
@@ -46,7 +47,13 @@ class RunOffsets:
         for run_id, name in self._runs.unreadable.items():
             for stream in self._engine.heads.values:
                 yield ConsumerOffset(
-                    stream=stream, kind="pipeline", name="", offset=0, document=name, run=run_id
+                    stream=stream,
+                    kind="pipeline",
+                    name="",
+                    offset=0,
+                    document=name,
+                    run=run_id,
+                    idle_state="unreadable",
                 )
 
     def _of_pipeline(self, run: RunSummary, opened: OpenPipeline) -> Iterator[ConsumerOffset]:
@@ -73,6 +80,7 @@ class RunOffsets:
                 document=run.network.name,
                 run=run.id,
                 is_running=position is not None and run.state in EXECUTING,
+                idle_state=run.state.value if run.state in _IDLE else "",
                 until=position.until if position and not source.is_other_side else None,
             )
 

@@ -3,8 +3,8 @@
 A store is a database plus a segment store. The database holds runs and their attempts, small
 *entries* that are loaded into memory, *keyed state* that is read on demand, and the *tail* of each
 stream, which is its newest batches. The embedded store keeps only pointers to those, and their bytes
-in log files. Older events are in segment files. All writing is done by one method, `Store.commit`,
-which applies a `Changes` atomically.
+in log files. Older events are in segment files. The engine's state is written by one method,
+`Store.commit`, which applies a `Changes` atomically.
 
 Only one process may write. Each new writer raises the store's *epoch*, and the store refuses a
 commit under an older epoch, which fences off a writer that has been replaced.
@@ -15,6 +15,7 @@ commit under an older epoch, which fences off a writer that has been replaced.
 - `postgres.py` is the store of a cluster, and `lease.py` decides which node may write to it.
 - `segment_store.py` holds the segment files, `manifest.py` lists them, and `inventory.py` checks
   that the two agree.
+- `purging.py` says how runs are deleted.
 - `keys.py` names everything that is stored, and `migrations.py` upgrades an older format.
 - `backup.py` and `copying.py` make and restore backups.
 """
@@ -41,6 +42,10 @@ class SegmentStoreError(StoreError):
     """Some stored events cannot be read just now. The rest of the store may be sound."""
 
 
+class StoreFullError(StoreError):
+    """The disk had no room for a step of deleting. That step was rolled back, and the store goes on."""
+
+
 class RunRecord(NamedTuple):
     """A row of the table `runs`: what is needed to list a run without loading its state."""
 
@@ -58,7 +63,7 @@ class RunRecord(NamedTuple):
 
 
 class RunFilter(NamedTuple):
-    """Selects the runs that match every field that is given."""
+    """Selects the runs that match every field that is given. Only `states` selects hidden runs."""
 
     id: str | None = None
     name: str | None = None
@@ -143,13 +148,11 @@ class Changes(Struct):
     """By owner and key. None deletes the entry."""
     cleared: list[str] = field(default_factory=list)
     """Prefixes of owners whose keyed state is deleted, before `keyed_state` is applied."""
-    dropped: list[str] = field(default_factory=list)
-    """The ids of runs to delete, with their entries and attempts."""
     keyed_state: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
     """By owner and key. None deletes the value."""
     batches: list[BatchRecord] = field(default_factory=list)
     trimmed: dict[str, int] = field(default_factory=dict)
-    """By stream: the offset up to which batches are deleted, because segments now hold them."""
+    """By stream: the offset up to which batches are deleted, as they are in segments or have expired."""
     format: int | None = None
     """The store's new format, if this transaction is a migration."""
 
@@ -199,6 +202,9 @@ class LogStore(Protocol):
     ) -> list[BatchRecord]:
         """Return the batches that hold these offsets, in order. Stop early at `bytes_max`."""
 
+    async def batch_bytes(self, stream: str, start: int, stop: int) -> int:
+        """Return the stored size of the batches that end after `start`, and no later than `stop`."""
+
 
 class Store(RunStore, KeyedStateStore, LogStore, Protocol):
     """All that the engine needs of a database. tests/cluster/test_stores.py is its contract."""
@@ -208,6 +214,22 @@ class Store(RunStore, KeyedStateStore, LogStore, Protocol):
 
     async def commit(self, changes: Changes) -> None:
         """Apply all of the changes or none, and return once they would survive a power cut."""
+
+    async def hide_runs(self, run_ids: list[str]) -> None:
+        """Begin to delete runs that nothing will write to again.
+
+        This and the next three methods work in small transactions between the commits. Call one at
+        a time. They may raise `StoreFullError`, and can be called again after that.
+        """
+
+    async def purge_runs(self, run_ids: list[str]) -> None:
+        """Delete hidden runs, with their attempts, entries and keyed state."""
+
+    async def purge_documents(self) -> None:
+        """Delete the documents that no run refers to."""
+
+    async def shrink(self, is_urgent: bool) -> None:
+        """Give the database's free space back: all of it if urgent, or else if there is much."""
 
     async def reclaim_space(self, on_damage: Callable[[str, str], None]) -> None:
         """Keep freeing the space of trimmed batches until cancelled, if that takes any work.

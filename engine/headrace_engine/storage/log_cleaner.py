@@ -10,7 +10,9 @@ reports the file once if the error persists, unless the disk is only full.
 """
 
 import asyncio
+import errno
 import math
+import shutil
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,6 +33,8 @@ _RETRY_S = 30.0
 _FAILURES_TO_REPORT = 3
 _WASTE_BYTES = 2**20
 _WASTE_RATIO = 3
+_ROOM_FOR_COMMITS_BYTES = 2**23
+"""A copy waits unless it leaves this much of the disk free, as a commit that fails ends the server."""
 
 
 class LogCleaner:
@@ -133,6 +137,9 @@ class LogCleaner:
         await threads.on_writer(self._tail.seal, file)
         pointers = await threads.on_reader(sqlite_tail.pointers_into, file)
         if pointers:
+            needed_bytes = sum(pointer.length for pointer in pointers) + _ROOM_FOR_COMMITS_BYTES
+            if shutil.disk_usage(self._folder).free < needed_bytes:
+                raise OSError(errno.ENOSPC, "no room for a copy")
             new_file = await threads.on_writer(self._tail.list_new_file)
             chunks = sqlite_tail.read_in_chunks(self._folder, pointers)
             copies = await threads.on_files(write_copies, self._folder, new_file, chunks)

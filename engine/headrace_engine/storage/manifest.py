@@ -60,6 +60,8 @@ class Segment(Struct, frozen=True):
     """How many events it has. Format 1 does not say."""
     wide: tuple[tuple[str, ...], ...] | None = None
     """The paths that have an integer which a double might round. Format 1 does not say."""
+    file_bytes: int = 0
+    """The size of the file. The migration from format 1 fills it in."""
 
     @property
     def is_parquet(self) -> bool:

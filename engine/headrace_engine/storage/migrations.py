@@ -21,7 +21,7 @@ from headrace_engine.storage.keys import (
     JobKey,
     Owner,
 )
-from headrace_engine.storage.manifest import FileName, Manifest, entry_key
+from headrace_engine.storage.manifest import FileName, Manifest, Segment, entry_key
 from headrace_engine.storage.segment_store import SegmentStore
 
 
@@ -120,18 +120,18 @@ async def _add_checksums(store: Store, changes: Changes) -> None:
     files = set(await asyncio.to_thread(store.segments.files))
     for stream, segment in listing.segments:
         if segment.file in files:
-            checksum = await asyncio.to_thread(_checksum, store.segments, segment.file)
-            with_checksum = replace(segment, checksum=checksum)
-            changes.entries[entry_key(stream, segment)] = msgspec.json.encode(with_checksum)
+            measured = await asyncio.to_thread(_measured, store.segments, segment)
+            changes.entries[entry_key(stream, segment)] = msgspec.json.encode(measured)
     for file in files - listing.files - set(listing.unknown(files, listing.files - files)):
         name = FileName.parse(file)
         if name and name.suffix.isdigit() and int(name.suffix) < store.epoch:
             changes.entries[Owner.SEGMENT_GARBAGE, file] = b"true"
 
 
-def _checksum(segment_store: SegmentStore, file: str) -> str:
-    with segment_store.open(file) as source:
-        return checksums.of_file(source)
+def _measured(segment_store: SegmentStore, segment: Segment) -> Segment:
+    """Return a segment's record with the checksum and the size of its file."""
+    with segment_store.open(segment.file) as source:
+        return replace(segment, file_bytes=source.size(), checksum=checksums.of_file(source))
 
 
 _STEPS: Mapping[int, Callable[[Store], Awaitable[Changes]]] = {1: _from_format_1}

@@ -25,6 +25,8 @@ from headrace_engine.storage import (
     RunRecord,
     StoreError,
     copying,
+    postgres_purge,
+    purging,
     unpack_attempts,
 )
 from headrace_engine.storage.lease import Database, set_format
@@ -36,6 +38,7 @@ from headrace_engine.storage.postgres_rows import (
     item_key,
     item_name,
 )
+from headrace_engine.storage.purging import DELETED, UnusedDocuments
 from headrace_engine.storage.segment_store import SegmentStore
 
 _CONCURRENT_READS_MAX = 4
@@ -80,6 +83,9 @@ class PostgresStore:
         self.failure: asyncio.Future[StoreError] = asyncio.get_running_loop().create_future()
         """Resolves to the first error of a read or a commit."""
         self._read_slots = asyncio.Semaphore(_CONCURRENT_READS_MAX)
+        self._unused_documents = UnusedDocuments()
+        self._documents_lock = asyncio.Lock()
+        """Keeps a commit and the deletion of documents apart."""
 
     def _record_failure(self, error: StoreError) -> None:
         if not self.failure.done():
@@ -89,16 +95,52 @@ class PostgresStore:
         if self.failure.done():
             raise self.failure.result()
         try:
-            async with self._database.connection() as db:
+            async with self._documents_lock, self._database.connection() as db:
                 if changes.format:
                     async with db.transaction():
                         await apply(db, self.epoch, changes)
                         await set_format(db, changes.format)
                 else:
                     await apply(db, self.epoch, changes)
+                self._unused_documents.spare(changes.documents)
         except StoreError as error:
             self._record_failure(error)
             raise
+
+    async def hide_runs(self, run_ids: list[str]) -> None:
+        await self._write(postgres_purge.HIDE_RUNS, run_ids)
+
+    async def purge_runs(self, run_ids: list[str]) -> None:
+        prefixes = [item_name(ENTRY, run) for run in run_ids]
+        prefixes += [KEYED_STATE + run.encode() for run in run_ids]
+        bounds = purging.STEP_ROWS, purging.STEP_BYTES
+        while await self._write(postgres_purge.DELETE_ATTEMPTS, run_ids, *bounds):
+            pass
+        while await self._write(postgres_purge.DELETE_ITEMS, prefixes, *bounds):
+            pass
+        await self._write(postgres_purge.DELETE_RUNS, run_ids)
+
+    async def purge_documents(self) -> None:
+        await self._unused_documents.search(self._read, schema="headrace.")
+        while self._unused_documents:
+            async with self._documents_lock:
+                digests = self._unused_documents.take_step()
+                await self._write(postgres_purge.DELETE_DOCUMENTS, digests)
+
+    async def shrink(self, is_urgent: bool) -> None:
+        """Do nothing: PostgreSQL's autovacuum makes the space reusable."""
+
+    async def _write(self, sql: str, *values: object) -> int:
+        """Execute a statement of `postgres_purge.py`, and return how many rows it has changed."""
+        if self.failure.done():
+            raise self.failure.result()
+        try:
+            async with self._database.connection() as db:
+                status = await db.execute(sql, self.epoch, *values)
+        except StoreError as error:
+            self._record_failure(error)
+            raise
+        return int(status.split()[-1])
 
     async def _read(self, sql: str, *values: object) -> list[Any]:
         async def read() -> list[Any]:
@@ -124,6 +166,7 @@ class PostgresStore:
             "id < {0}": wanted.before,
             "ended < {0}": wanted.ended_before,
             "state = ANY ({0})": [str(state) for state in wanted.states] or None,
+            "state != {0}": None if wanted.states else DELETED,
         }
         conditions = []
         values: list[object] = [_sql_limit(limit)]
@@ -131,7 +174,7 @@ class PostgresStore:
             if value is not None:
                 values.append(_without_nul(value) if isinstance(value, str) else value)
                 conditions.append(condition.format(f"${len(values)}"))
-        where = " AND ".join(conditions) or "true"
+        where = " AND ".join(conditions)
         sql = f"SELECT * FROM headrace.runs WHERE {where} ORDER BY id DESC LIMIT $1"
         return [RunRecord(*row) for row in await self._read(sql, *values)]
 
@@ -141,7 +184,8 @@ class PostgresStore:
         return [DueRun(*row) for row in await self._read(sql, limit)]
 
     async def count_runs_by_state(self) -> dict[str, int]:
-        return dict(await self._read("SELECT state, count(*) FROM headrace.runs GROUP BY state"))
+        sql = "SELECT state, count(*) FROM headrace.runs WHERE state != $1 GROUP BY state"
+        return dict(await self._read(sql, DELETED))
 
     async def document(self, digest: str) -> bytes:
         rows = await self._read("SELECT source FROM headrace.documents WHERE digest = $1", digest)
@@ -171,6 +215,12 @@ class PostgresStore:
     ) -> list[BatchRecord]:
         rows = await self._read(_BATCHES, _without_nul(stream), start, stop, bytes_max)
         return [BatchRecord(*row) for row in rows]
+
+    async def batch_bytes(self, stream: str, start: int, stop: int) -> int:
+        sql = """SELECT coalesce(sum(length(data)), 0) FROM headrace.batches
+            WHERE md5(stream) = md5($1) AND stream = $1 AND part = 0 AND stop > $2 AND stop <= $3"""
+        rows = await self._read(sql, _without_nul(stream), start, stop)
+        return int(rows[0][0])
 
     async def reclaim_space(self, on_damage: Callable[[str, str], None]) -> None:
         """Do nothing: PostgreSQL's autovacuum frees the space."""

@@ -62,6 +62,7 @@ ALTER TABLE headrace.batches ALTER data SET STORAGE EXTERNAL;
 
 -- Applies one `Changes`, if `own_epoch` is still the current epoch. A commit is this one statement, so
 -- a node that freezes is never in the middle of a transaction, holding locks.
+-- `dropped` is always empty. It is there because a store of format 1 keeps its procedure, which takes it.
 CREATE PROCEDURE headrace.apply(
     own_epoch bigint, new_documents headrace.documents[], new_runs headrace.runs[],
     new_attempts headrace.attempts[], cleared bytea[], dropped text[], deleted bytea[],
@@ -96,11 +97,6 @@ BEGIN
         WHERE headrace.head(name) BETWEEN headrace.head(prefix) AND headrace.head(prefix || '\xffff'::bytea)
             AND substr(name, 1, length(prefix)) = prefix;
     END LOOP;
-    IF dropped <> '{}' THEN
-        DELETE FROM headrace.runs WHERE id = ANY (dropped);
-        DELETE FROM headrace.attempts WHERE run = ANY (dropped);
-        DELETE FROM headrace.documents WHERE digest NOT IN (SELECT DISTINCT document FROM headrace.runs);
-    END IF;
     IF deleted <> '{}' THEN
         DELETE FROM headrace.items USING unnest(deleted) AS gone
         WHERE headrace.head(name) = headrace.head(gone) AND headrace.tail(name) = headrace.tail(gone);

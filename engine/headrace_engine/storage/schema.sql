@@ -10,7 +10,8 @@ INSERT INTO owner VALUES (0);
 CREATE TABLE documents (digest TEXT PRIMARY KEY, source BLOB NOT NULL);
 
 -- One row for each run: `RunRecord`.
--- Retention: a server deletes a run some time after it has finished or was cancelled.
+-- Retention: a server deletes a run some time after it has finished or was cancelled. While it deletes
+-- the run's other rows, this one has the state 'deleted'.
 CREATE TABLE runs (
     id TEXT PRIMARY KEY,
     name TEXT NOT NULL,

@@ -7,6 +7,7 @@ this process set.
 
 - `sqlite_open.py` has the checks that are made on opening, and `sqlite_threads.py` the threads.
 - `sqlite_write.py` has the statements of a commit, and `schema.sql` the tables.
+- `sqlite_purge.py` deletes runs, and shrinks the database.
 - `log_files.py` has the format of the log files, and `sqlite_tail.sql` the tables that refer to them.
 - `sqlite_tail.py` reads batches, `sqlite_tail_writer.py` writes them, and `log_cleaner.py` frees
   their space.
@@ -19,6 +20,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -41,11 +43,20 @@ from headrace_engine.storage import (
 )
 from headrace_engine.storage.checksums import DamagedError
 from headrace_engine.storage.commit_count import CommitCount
-from headrace_engine.storage.directory import DATABASE, SEGMENTS, TAIL, make_private, open_private
+from headrace_engine.storage.directory import (
+    DATABASE,
+    SEGMENTS,
+    TAIL,
+    WRITE_AHEAD_LOG,
+    make_private,
+    open_private,
+)
 from headrace_engine.storage.log_cleaner import LogCleaner
 from headrace_engine.storage.log_files import Frame
+from headrace_engine.storage.purging import DELETED
 from headrace_engine.storage.segment_store import SegmentStore
 from headrace_engine.storage.sqlite_open import as_store_errors
+from headrace_engine.storage.sqlite_purge import Purger
 from headrace_engine.storage.sqlite_tail_writer import TailWriter
 from headrace_engine.storage.sqlite_threads import StoreThreads
 from headrace_engine.storage.sqlite_write import Writer
@@ -84,6 +95,7 @@ class SqliteStore:
                 self._cleaner = LogCleaner(
                     self._tail_folder, self._tail, self._threads, self._deletion_lock
                 )
+                self._purger = Purger(self._writer, self._threads)
             self._resources = stack.pop_all()
 
     def _take_over(self, stack: ExitStack, commit_count: int) -> None:
@@ -107,6 +119,8 @@ class SqliteStore:
                 else:
                     job = partial(self._finish, self._begin(changes))
                 await asyncio.get_running_loop().run_in_executor(self._threads.writer_thread, job)
+            if changes.documents:
+                self._purger.unused_documents.spare(changes.documents)
         if changes.trimmed:
             self._cleaner.trimmed.set()
 
@@ -128,6 +142,30 @@ class SqliteStore:
         if frame:
             self._tail.append(frame)
         self._writer.commit()
+
+    async def hide_runs(self, run_ids: list[str]) -> None:
+        await self._purger.hide_runs(run_ids)
+
+    async def purge_runs(self, run_ids: list[str]) -> None:
+        await self._purger.purge_runs(run_ids)
+
+    async def purge_documents(self) -> None:
+        await self._purger.unused_documents.search(self._read_whole_table)
+        await self._purger.delete_unused_documents()
+
+    async def shrink(self, is_urgent: bool) -> None:
+        wal_bytes = (self._directory / WRITE_AHEAD_LOG).stat().st_size
+        await self._purger.shrink(is_urgent, wal_bytes)
+
+    async def _read_whole_table(self, sql: str) -> list[Any]:
+        """Run a long query on a connection of its own, so that other reads do not wait for it."""
+
+        def read() -> list[Any]:
+            with closing(sqlite_open.connect(self._directory)) as db:
+                return db.execute(sql).fetchall()
+
+        with as_store_errors(self._directory):
+            return await self._threads.on_files(read)
 
     async def reclaim_space(self, on_damage: Callable[[str, str], None]) -> None:
         await self._cleaner.run_loop(on_damage)
@@ -176,7 +214,9 @@ class SqliteStore:
         if wanted.states:
             conditions.append(f"state IN ({','.join('?' * len(wanted.states))})")
             values.extend(str(state) for state in wanted.states)
-        where = " AND ".join(conditions) or "true"
+        else:
+            conditions.append(f"state != '{DELETED}'")
+        where = " AND ".join(conditions)
         sql = f"SELECT * FROM runs WHERE {where} ORDER BY id DESC LIMIT ?"
         return [RunRecord(*row) for row in await self._read(list, sql, *values, limit)]
 
@@ -186,7 +226,8 @@ class SqliteStore:
         return [DueRun(*row) for row in await self._read(list, sql, limit)]
 
     async def count_runs_by_state(self) -> dict[str, int]:
-        return dict(await self._read(list, "SELECT state, count(*) FROM runs GROUP BY state"))
+        sql = "SELECT state, count(*) FROM runs WHERE state != ? GROUP BY state"
+        return dict(await self._read(list, sql, DELETED))
 
     async def copy_to(self, file: Path) -> None:
         def copy() -> None:
@@ -244,6 +285,12 @@ class SqliteStore:
             if not absent or absent[0] == previous:
                 return sorted(inline + batches, key=lambda batch: batch.stop)
             previous = absent[0]
+
+    async def batch_bytes(self, stream: str, start: int, stop: int) -> int:
+        sql = """SELECT total(length) FROM batch_pointers
+            WHERE stream = ? AND part = 0 AND stop > ? AND stop <= ?"""
+        rows = await self._read(list, sql, stream, start, stop)
+        return int(rows[0][0])
 
     async def aclose(self) -> None:
         self._resources.close()

@@ -117,6 +117,9 @@ def connect(directory: Path) -> sqlite3.Connection:
     )
     # Only with `fullfsync` does a sync reach the platter on macOS.
     db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY")
+    # Some builds, such as Debian's, fill each freed page with zeros unless told otherwise. To delete
+    # a value would then take as much space in the write-ahead log as the value has.
+    db.executescript("PRAGMA secure_delete = FAST")
     return db
 
 

@@ -101,8 +101,6 @@ class TailWriter:
         for stream, stop in trimmed.items():
             sql = "DELETE FROM batch_pointers WHERE stream = ? AND part = 0 AND stop <= ?"
             self._writer.db.execute(sql, (stream, stop))
-        if trimmed:
-            self._writer.shrink()
 
     def seal(self, file: str) -> None:
         """Make sure that this process is still the writer, and appends no more to this file."""

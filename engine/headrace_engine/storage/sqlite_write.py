@@ -15,8 +15,8 @@ from headrace_engine.storage import Changes, StoreError, commit_count, pack_atte
 from headrace_engine.storage.commit_count import CommitCount
 from headrace_engine.storage.sqlite_open import create_tail_tables, pragma
 
-_SPARE_PAGES = 2048
-"""Free pages beyond these go back to the file system when the file is shrunk."""
+SPARE_PAGES = 2048
+"""This many free pages are no reason to shrink the file."""
 _ROWS_PER_STATEMENT = 512
 _SMALL_ROWS = 1024
 _SMALL_BYTES = 2**16
@@ -24,13 +24,13 @@ _UPSERT = (
     "INSERT INTO {table} VALUES {{}} ON CONFLICT (owner, key) DO UPDATE SET value = excluded.value"
 )
 _DELETE = "DELETE FROM {table} WHERE (owner, key) IN (SELECT column1, column2 FROM (VALUES {{}}))"
-_LAST_CODE_POINT = "\U0010ffff"
+LAST_CODE_POINT = "\U0010ffff"
 
 
 class Writer:
     """The connection that writes. Each of its transactions checks the epoch and counts as a commit.
 
-    After a failure the store is only ever closed, which rolls back any open transaction.
+    After a failed commit the store is only ever closed, which rolls back any open transaction.
     """
 
     def __init__(
@@ -73,15 +73,15 @@ class Writer:
         if is_thorough:
             self.db.execute("PRAGMA incremental_vacuum").fetchall()
         # Shrinking moves the pages that are in use, so wait until they are the lesser part.
-        elif free_pages > max(_SPARE_PAGES, all_pages // 2):
+        elif free_pages > max(SPARE_PAGES, all_pages // 2):
             self.db.execute(
-                f"PRAGMA incremental_vacuum({free_pages - _SPARE_PAGES // 2})"
+                f"PRAGMA incremental_vacuum({free_pages - SPARE_PAGES // 2})"
             ).fetchall()
 
 
 def is_small(changes: Changes) -> bool:
     """Return whether these changes are quick enough to apply on the event loop's thread."""
-    if changes.cleared or changes.dropped or changes.trimmed or changes.format:
+    if changes.cleared or changes.trimmed or changes.format:
         return False
     row_count = len(changes.entries) + len(changes.keyed_state)
     row_count += len(changes.attempts) + len(changes.batches)
@@ -105,9 +105,7 @@ def _apply(db: sqlite3.Connection, changes: Changes, commit_number: int) -> None
 
     for prefix in changes.cleared:
         sql = "DELETE FROM cells WHERE owner >= ? AND owner < ?"
-        db.execute(sql, (prefix, prefix + _LAST_CODE_POINT))
-    if changes.dropped:
-        _delete_runs(db, changes.dropped)
+        db.execute(sql, (prefix, prefix + LAST_CODE_POINT))
 
     _write_values(db, "entries", changes.entries | {commit_count.ENTRY_KEY: b"%d" % commit_number})
     if changes.keyed_state:
@@ -116,15 +114,6 @@ def _apply(db: sqlite3.Connection, changes: Changes, commit_number: int) -> None
     if changes.format:
         create_tail_tables(db)
         db.execute(f"PRAGMA user_version = {changes.format}")
-
-
-def _delete_runs(db: sqlite3.Connection, runs: list[str]) -> None:
-    """Delete runs with their entries and attempts, and any document that no run refers to."""
-    ids = [(run,) for run in runs]
-    execute_rows(db, "DELETE FROM runs WHERE id IN (VALUES {})", ids)
-    execute_rows(db, "DELETE FROM entries WHERE owner IN (VALUES {})", ids)
-    execute_rows(db, "DELETE FROM attempts WHERE run IN (VALUES {})", ids)
-    db.execute("DELETE FROM documents WHERE digest NOT IN (SELECT document FROM runs)")
 
 
 def _write_values(

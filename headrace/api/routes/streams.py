@@ -70,7 +70,8 @@ class DeadLetterQuery(Query):
 async def list_streams(call: Call) -> StreamList:
     """The streams, and their bindings to connectors."""
     streams = call.node.streams
-    return {"streams": streams.listing(), "ties": streams.connectors.listing()}
+    holds = await streams.holds.listing()
+    return {"streams": streams.listing(), "ties": streams.connectors.listing(), "holds": holds}
 
 
 @route("GET", "/v1/streams/{name}", "read")
