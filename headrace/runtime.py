@@ -44,6 +44,7 @@ from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import task_group
 from headrace_engine.workflow.alerting import Retirement
 from headrace_engine.workflow.ports import AlertSink
+from headrace_engine.workflow.quarantine import CrashGuard
 from headrace_services.connectors.kinds import Connector
 from headrace_services.connectors.status import BindingStatus
 from headrace_services.warehouse.messages import Limits
@@ -71,6 +72,7 @@ class RuntimeOptions(Struct, frozen=True, kw_only=True):
     """If false, a source of files reads them as far as they go, and then ends."""
     sends_notices: bool = True
     """If false, alerts are only appended to their stream, and `<notify>` does nothing."""
+    crash_guard: CrashGuard | None = None
 
 
 class _NoNotices:
@@ -98,7 +100,13 @@ class Runtime:
         self.engine = engine
         self.catalog = Catalog(trees[Owner.CATALOG])
         self.scheduler = Scheduler(
-            engine, repository, scheduler_state, tasks, self._alert_sink, lambda: self.warehouse
+            engine,
+            repository,
+            scheduler_state,
+            tasks,
+            self._alert_sink,
+            lambda: self.warehouse,
+            options.crash_guard,
         )
         self.connector_changes: Listeners[BindingStatus] = Listeners()
         """Told of each source or sink that has begun or ceased to fail."""
@@ -110,7 +118,10 @@ class Runtime:
         self.catalog.changes.add(self._update_writers)
 
     def start(self) -> None:
-        """Take up what cancelled runs and handlers have left to do. Register endpoints first."""
+        """Take up what cancelled runs and handlers have left to do. Register endpoints first.
+
+        A node does the same by itself, so that it can supervise the loop.
+        """
         self.scheduler.resume_clean_ups()
         self.keep_running(self.scheduler.follow_orders)
 

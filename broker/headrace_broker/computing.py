@@ -10,7 +10,6 @@ the transport to in-process functions sets them too.
 
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -45,36 +44,37 @@ class Marks:
         """Say whether the marked threads are blocked. That holds until another is marked."""
         self._slots[_IS_IDLE] = is_idle
 
-    async def run[T](self, key: int, job: Coroutine[Any, Any, T]) -> T:
-        """Await a job, and mark each of its steps. Its tasks and threads can inherit the key."""
-        token = _CURRENT.set((self, key))
-        try:
-            return await self._step_through(key, job)
-        finally:
-            with suppress(ValueError):  # The garbage collector closes a coroutine in any context.
-                _CURRENT.reset(token)
-
     @types.coroutine
-    def _step_through[T](self, key: int, job: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
-        """Do what `await job` does, with the mark set whenever the job's code runs."""
+    def run[T](self, key: int, job: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+        """Do what `await job` does, with the mark set whenever the job's code runs.
+
+        The tasks and threads that the job starts can inherit the key.
+        """
         slots = self._slots
+        outer_work = _CURRENT.get()
+        _CURRENT.set((self, key))
         resume: Callable[[Any], Any] = job.send
         value: Any = None
         while True:
-            outer = slots[_LOOP]
+            outer_key = slots[_LOOP]
             slots[_LOOP] = key
             try:
                 value = resume(value)
             except StopIteration as end:
+                _CURRENT.set(outer_work)
                 return end.value  # type: ignore[no-any-return]
             except BaseException:
+                _CURRENT.set(outer_work)
                 del value  # It may be this exception, whose traceback holds this frame.
                 raise
             finally:
-                slots[_LOOP] = outer
+                slots[_LOOP] = outer_key
             try:
                 value = yield value
                 resume = job.send
+            except GeneratorExit:  # The garbage collector closes a coroutine in any context.
+                job.close()
+                raise
             except BaseException as error:
                 value = error
                 resume = job.throw

@@ -28,7 +28,7 @@ from headrace.language import UsageError
 from headrace.node.node import Settings
 from headrace.schemas.server import Nodes
 from headrace_dscl.network import digest
-from headrace_engine.storage import StoreError
+from headrace_engine.storage import StoreError, crash_file
 from headrace_engine.storage.directory import make_private
 from headrace_engine.storage.inventory import refuse_mismatch
 from headrace_engine.storage.lease import LEASE_S, Database, Lease
@@ -70,7 +70,9 @@ async def join(
             if epoch:
                 store = PostgresStore(database, segment_store, epoch)
                 standbys: list[str] = []
-                renewing = asyncio.create_task(_keep_lease(database, store, standbys, shutdown))
+                renewing = asyncio.create_task(
+                    _keep_lease(database, store, data, standbys, shutdown)
+                )
                 try:
                     await serve_node(
                         data,
@@ -148,22 +150,31 @@ async def _stand_by(
 
 
 async def _keep_lease(
-    database: Database, store: PostgresStore, standbys: list[str], shutdown: asyncio.Event
+    database: Database,
+    store: PostgresStore,
+    data: Path,
+    standbys: list[str],
+    shutdown: asyncio.Event,
 ) -> None:
     """Renew the leader's lease, and keep `standbys` up to date. Restart if the store is lost."""
-    store.failure.add_done_callback(lambda failure: _restart(failure.result(), store, shutdown))
+    store.failure.add_done_callback(
+        lambda failure: _restart(failure.result(), store, data, shutdown)
+    )
     try:
         async for registered in database.renew_lease(store.epoch):
             if sorted(registered) != standbys:
                 standbys[:] = sorted(registered)
                 _log.info("helpers", urls=standbys)
     except StoreError as error:
-        _restart(error, store, shutdown)
+        _restart(error, store, data, shutdown)
 
 
-def _restart(error: StoreError, store: PostgresStore, shutdown: asyncio.Event) -> NoReturn:
+def _restart(
+    error: StoreError, store: PostgresStore, data: Path, shutdown: asyncio.Event
+) -> NoReturn:
     """Discard all memory, which may be ahead of the store, as a crash would. The process id stays."""
     _log.error("store lost", reason=str(error))
+    crash_file.discard(data)
     if shutdown.is_set():
         os._exit(1)
     os.execve(sys.executable, sys.orig_argv, os.environ | {_REJOINING: store.segments.name})

@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from headrace import config
 from headrace.node.alerts import Alerts
 from headrace.node.applied import AppliedDocuments
@@ -44,6 +46,7 @@ from headrace_engine.storage.directory import clear_scratch
 from headrace_engine.storage.keys import Owner
 from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.tasks import Scope
+from headrace_engine.workflow.quarantine import CrashGuard
 from headrace_engine.workflow.run import Run
 from headrace_services.diagnosis.evidence import EvidenceSource
 
@@ -74,7 +77,9 @@ async def embed(
             check_segments=store is None,
         ),
     )
-    async with open_runtime(store or SqliteStore(directory), broker, options) as runtime:
+    async with _open_guarded(
+        directory, store or SqliteStore(directory), broker, options
+    ) as runtime:
         clear_scratch(directory)
         node, loops = await _assemble(runtime, directory, settings, named)
         with closing(node.endpoints):
@@ -89,6 +94,19 @@ async def embed(
             yield node
             await node.drain()
             await runtime.alert_manager.close()
+
+
+@asynccontextmanager
+async def _open_guarded(
+    directory: Path, store: Store, broker: Broker, options: RuntimeOptions
+) -> AsyncIterator[Runtime]:
+    """Open a runtime with a crash guard. Any way out of the block, even an error, is no crash."""
+    with closing(CrashGuard(directory)) as guard:
+        async with open_runtime(store, broker, replace(options, crash_guard=guard)) as runtime:
+            try:
+                yield runtime
+            finally:
+                guard.close()  # Closing the runtime may take long, and be cut short.
 
 
 async def _assemble(

@@ -46,6 +46,7 @@ from headrace_engine.workflow.lifecycle import (
     State,
 )
 from headrace_engine.workflow.ports import AlertSink, QueryService
+from headrace_engine.workflow.quarantine import CrashGuard
 from headrace_engine.workflow.risks import Risks
 from headrace_engine.workflow.run import Origin, Run
 
@@ -93,6 +94,7 @@ class Scheduler:
         tasks: asyncio.TaskGroup,
         alerts: Callable[[], AlertSink],
         warehouse: Callable[[], QueryService],
+        crash_guard: CrashGuard | None = None,
     ) -> None:
         self._engine = engine
         self._group = tasks
@@ -107,6 +109,7 @@ class Scheduler:
             alerts=alerts,
             warehouse=warehouse,
             run_pipeline=_run_pipeline,
+            crash_guard=crash_guard,
         )
         self.live: dict[str, Run] = {}
         self.new_children: Listeners[Run] = Listeners()

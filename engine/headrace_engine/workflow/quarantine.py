@@ -13,10 +13,10 @@ that other work has made inconclusive does that wait, during the next trial.
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 import xxhash
@@ -41,7 +41,7 @@ _IDLE_LOAD = 0.1
 Job = Callable[[], Coroutine[Any, Any, None]]
 
 
-class Work(NamedTuple):
+class Work(msgspec.Struct, frozen=True):
     """A batch or an activity, as it is known again after a restart."""
 
     run: Run
@@ -57,7 +57,8 @@ class Work(NamedTuple):
     def key(self) -> int:
         """A number other than 0. A batch whose plan was lost begins at the same offset again."""
         start = self.offsets.start if self.offsets else ""
-        return xxhash.xxh3_64_intdigest(f"{self.run.id} {self.path}{self.activity} {start}") | 1
+        name = f"{self.run.id} {self.path}{self.activity} {start}"
+        return xxhash.xxh3_64_intdigest(name.encode()) | 1
 
 
 class CrashGuard:
@@ -65,9 +66,11 @@ class CrashGuard:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
+        self._is_closed = False
         self._evidence = Evidence()
         remains = crash_file.read(directory)
         self.follows_death = remains is not None
+        """Whether the last process died suddenly, and this one has not yet lived for long."""
         if remains:
             with suppress(msgspec.DecodeError):  # A power cut can leave anything in the file.
                 self._evidence = msgspec.msgpack.decode(remains.notes, type=Evidence)
@@ -88,10 +91,12 @@ class CrashGuard:
 
     def close(self) -> None:
         """From now on, the end of the process is no evidence against any work."""
-        self._stable.cancel()
-        crash_file.discard(self._directory)
+        if not self._is_closed:  # Later on, the file may be that of the next process.
+            self._is_closed = True
+            self._stable.cancel()
+            crash_file.discard(self._directory)
 
-    def watch(self, work: Work, job: Job) -> Coroutine[Any, Any, None]:
+    def watch(self, work: Work, job: Job) -> Awaitable[None]:
         """Do the work by awaiting `job`. Raises `HaltedError` if it has stopped the run instead."""
         key = work.key
         if key in self._evidence.suspects:
@@ -104,6 +109,7 @@ class CrashGuard:
         self._file.write_notes(msgspec.msgpack.encode(self._evidence))
 
     def _note_stable(self) -> None:
+        self.follows_death = False
         self._evidence.has_unexplained_death = False
         self._save()
 
