@@ -8,29 +8,26 @@ exception becomes a problem response (see `problems`).
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing
 from typing import Any, cast
 
 import msgspec
 import structlog
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 
-from headrace.api import codings, problems
+from headrace.api import codings, problems, uploads
 from headrace.api.console import add_console
 from headrace.api.declare import Call, Route
 from headrace.api.protocol_log import protocol_logger
 from headrace.api.routes import ROUTES
 from headrace.api.tokens import Tokens
+from headrace.api.uploads import BODY_BYTES_MAX, TRANSFER_TIMEOUT_S
 from headrace.node.errors import RequestError
 from headrace.node.node import Node
 from headrace.schemas.server import Nodes
 from headrace_engine.tasks import HaltedError
+from headrace_services.ingest.budget import ByteBudget, Reservation
 
-BODY_BYTES_MAX = 64 * 2**20
-_LARGE_BODY_BYTES = 2**16
-_LARGE_UPLOADS_MAX = 4
-_TRANSFER_TIMEOUT_S = 30
 _log = structlog.get_logger()
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
@@ -54,13 +51,10 @@ def application(node: Node, tokens: Tokens, list_nodes: Callable[[], Nodes]) -> 
             "there is nothing at this path; GET /v1/openapi.json lists the routes",
         )
 
-    app = web.Application(
-        client_max_size=BODY_BYTES_MAX,
-        handler_args={"auto_decompress": False, "logger": protocol_logger()},
-    )
-    upload_slots = asyncio.Semaphore(_LARGE_UPLOADS_MAX)
+    app = web.Application(handler_args={"auto_decompress": False, "logger": protocol_logger()})
+    budget = ByteBudget(uploads.BUDGET_BYTES)
     for route in ROUTES:
-        handler = _RouteServer(route, node, tokens, list_nodes, upload_slots).serve
+        handler = _RouteServer(route, node, tokens, list_nodes, budget).serve
         app.router.add_route(route.method, route.path, handler)
         if route.method == "GET":
             app.router.add_head(route.path, handler)
@@ -80,13 +74,13 @@ class _RouteServer:
         node: Node,
         tokens: Tokens,
         list_nodes: Callable[[], Nodes],
-        upload_slots: asyncio.Semaphore,
+        budget: ByteBudget,
     ) -> None:
         self._route = route
         self._node = node
         self._tokens = tokens
         self._list_nodes = list_nodes
-        self._upload_slots = upload_slots
+        self._budget = budget
         self._list_parameters = {
             field.encode_name
             for field in msgspec.structs.fields(route.query)
@@ -99,27 +93,27 @@ class _RouteServer:
         if refusal is not None:
             return refusal
         try:
-            # A large upload waits for a slot before it is read. That holds a fast publisher back,
-            # and spends no memory on its body.
-            needs_slot = route.scope == "publish" and _may_be_large(request)
-            async with self._upload_slots if needs_slot else nullcontext():
+            with uploads.reservation_for(request, self._budget) as reservation:
                 call = Call(
                     self._node,
                     self._tokens,
                     self._list_nodes,
                     request.match_info,
                     self._parse_query(request),
-                    await self._read_body(request),
+                    await self._read_body(request, reservation),
                     request.headers,
                     request.content_type,
                     _token(request),
                 )
                 outcome = route.handler(call)
                 if isinstance(outcome, AsyncIterator):
+                    reservation.settle(0)  # A reader may take any time.
                     return await self._stream(request, outcome)
                 if route.scope == "operate":
                     # A command that has begun is carried out, whether or not its caller stays.
                     outcome = asyncio.shield(outcome)
+                if route.scope == "publish":
+                    outcome = reservation.covering(outcome)
                 result = await outcome
             # Publishing has already waited for its own commit.
             if route.method != "GET" and route.scope != "publish":
@@ -170,26 +164,12 @@ class _RouteServer:
         except ValueError as error:
             raise RequestError(f"the query is wrong: {error}") from None
 
-    async def _read_body(self, request: web.Request) -> Any:
+    async def _read_body(self, request: web.Request, reservation: Reservation) -> Any:
         """Return the body, decompressed, and decoded if the route takes JSON."""
         route = self._route
         if route.body is None:
             return None
-        applied = codings.parse(request.headers.getall("Content-Encoding", ()))
-        has_arrived = request.content.is_eof()
-        try:
-            async with nullcontext() if has_arrived else asyncio.timeout(_TRANSFER_TIMEOUT_S):
-                data = await request.read()
-        except TimeoutError:
-            raise RequestError(
-                f"the body took over {_TRANSFER_TIMEOUT_S} s to arrive; send it in parts"
-            ) from None
-        except (HttpProcessingError, web.RequestPayloadError) as error:
-            raise RequestError(f"the body is wrong: {error}") from None
-        if applied:
-            data = await self._node.engine.work_on(
-                len(data), codings.unpack, data, applied, BODY_BYTES_MAX
-            )
+        data = await uploads.read(request, reservation, self._node.engine)
         if not route.takes_json:
             return data
         try:
@@ -206,7 +186,7 @@ class _RouteServer:
             headers={"Content-Type": route.media_type, "Cache-Control": "no-store"}
         )
         # A query, which is a POST, holds a worker while it is read, so its reader must keep up.
-        write_timeout_s = _TRANSFER_TIMEOUT_S if route.method == "POST" else None
+        write_timeout_s = TRANSFER_TIMEOUT_S if route.method == "POST" else None
         try:
             async with aclosing(cast(Any, parts)):
                 async for part in parts:
@@ -229,13 +209,6 @@ class _RouteServer:
                 request.transport.close()
             raise
         return response
-
-
-def _may_be_large(request: web.Request) -> bool:
-    """Return whether the request has a body that is large, or whose length is not given."""
-    if not request.can_read_body:
-        return False
-    return not request.content_length or request.content_length >= _LARGE_BODY_BYTES
 
 
 def _token(request: web.Request) -> str:

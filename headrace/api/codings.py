@@ -4,6 +4,7 @@ aiohttp's own unpacking is off: it passes on a body whose coding it does not kno
 that was cut short for the whole.
 """
 
+import io
 from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
@@ -38,14 +39,14 @@ def parse(header_values: Iterable[str]) -> list[str]:
 def unpack(body: bytes, codings: Sequence[str], bytes_max: int) -> bytes:
     """Undo the codings. It stops as soon as the result is over `bytes_max`."""
     for coding in reversed(codings):
-        unpacked = bytearray()
+        unpacked = io.BytesIO()
         try:
             with pa.CompressedInputStream(pa.BufferReader(body), CODECS[coding]) as stream:
                 while part := stream.read(_PART_BYTES):
-                    unpacked += part
-                    if len(unpacked) > bytes_max:
+                    unpacked.write(part)
+                    if unpacked.tell() > bytes_max:
                         raise web.HTTPRequestEntityTooLarge(bytes_max)
         except OSError as error:
             raise RequestError(f"the body is not sound {coding}: {error}") from None
-        body = bytes(unpacked)
+        body = unpacked.getvalue()
     return body

@@ -47,7 +47,14 @@ def _redacted_table(data: memoryview, secrets: Secrets) -> Any:
     """Decode a host's rows, and hide the secrets in them. Unchanged columns are not copied."""
     import pyarrow as pa
 
+    from headrace_broker.kit import ipc_size
+    from headrace_broker.kit.unpacked_size import REPLY_BYTES_MAX, TooLargeError, measure
+
+    if ipc_size.exceeds(data, REPLY_BYTES_MAX):
+        raise TooLargeError(REPLY_BYTES_MAX)
     table = wire.unpack(data)
+    table.validate()
+    measure(table, REPLY_BYTES_MAX)
     if not (secrets.values and secrets.may_be_in(bytes(data))):
         return table
     for index, field in enumerate(table.schema):

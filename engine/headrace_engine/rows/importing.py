@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl import shapes
-from headrace_engine.rows import duck
+from headrace_engine.rows import duck, json_nesting
 from headrace_engine.rows.columns import contiguous
 from headrace_engine.rows.decimals import texts_of
 from headrace_engine.rows.jsonrows import json_column
@@ -160,6 +160,8 @@ def _from_extension(values: Column) -> Column:
 def _from_json(texts: Column) -> Column:
     """Check JSON texts and put each on one line, since outputs copy them as they are."""
     coded = texts.dictionary_encode()
+    if json_nesting.too_deep(coded.dictionary, depth=1):
+        raise ValueError(json_nesting.REASON)
     compact = [msgspec.json.format(text, indent=-1) for text in coded.dictionary.to_pylist()]
     distinct = pa.array([None if text == "null" else text for text in compact], pa.string())
     return as_json(distinct.take(coded.indices))

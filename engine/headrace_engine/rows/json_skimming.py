@@ -17,7 +17,7 @@ from headrace_engine.rows.json_parsing import fields_of
 from headrace_engine.rows.tables import Column, Table
 
 _SKIMMED_LINE_BYTES = 2**14
-"""A line of this size cannot have too many fields, nor be nested too deeply to parse."""
+"""A line of this size cannot have too many fields."""
 _BLOCK_LINES = 4096
 """msgspec holds the GIL for a whole block."""
 

@@ -9,6 +9,8 @@ from contextlib import suppress
 
 import pyarrow as pa
 
+from headrace_broker.kit import ipc_size, unpacked_size
+from headrace_broker.kit.unpacked_size import TooLargeError
 from headrace_engine.rows import jsonrows, tables
 from headrace_engine.rows.importing import ColumnTypeError, check_names, imported
 from headrace_engine.rows.tables import Column, Table
@@ -16,6 +18,7 @@ from headrace_services.formats import declared_fields
 from headrace_services.formats.bare_times import with_zone
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.records import (
+    PIECE_RECORDS_MAX,
     Chunk,
     Decoded,
     Fields,
@@ -33,20 +36,31 @@ type _Reasons = dict[int, str]
 """Why some rows are rejected, by their indices."""
 
 
-def read_body(body: bytes) -> Table:
-    """Return the table in an Arrow IPC stream or file. Raises `InputError`."""
-    open_ipc = pa.ipc.open_file if body.startswith(b"ARROW1") else pa.ipc.open_stream
+def read_body(body: bytes, bytes_max: int) -> tuple[Table, int]:
+    """Return the table in an Arrow IPC stream or file, and its unpacked size.
+
+    Raises `TooLargeError` rather than take more than `bytes_max`, and otherwise `InputError`.
+    """
+    open_ipc = pa.ipc.open_file if body.startswith(ipc_size.FILE_MAGIC) else pa.ipc.open_stream
     try:
+        if ipc_size.exceeds(body, bytes_max):
+            raise TooLargeError(bytes_max)
         table = open_ipc(body).read_all()
         if table.num_rows > _BODY_ROWS_MAX:
             raise InputError(f"it has over {_BODY_ROWS_MAX:,} rows")
+        table.validate()
+        # Full validation takes time in proportion to the unpacked size.
+        size_bytes = unpacked_size.measure(table, bytes_max)
         for values in table.columns:
             for chunk in values.chunks:
                 # Text that is not UTF-8 is the fault of its row alone.
                 _as_bytes(chunk).validate(full=True)
+    except TooLargeError:
+        raise
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(f"it is not sound Arrow: {error}") from None
-    return table
+    # A dictionary may have far more than its rows use.
+    return table, max(size_bytes, min(table.get_total_buffer_size(), bytes_max))
 
 
 def _as_bytes(values: Column) -> Column:
@@ -66,8 +80,12 @@ class Arrow:
         self._declared = declared
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
-        """Yield nothing, as a body is decoded whole."""
+        """Yield nothing, as a body is one chunk."""
         return iter(())
+
+    def pieces(self, content: Table) -> Iterator[Table]:
+        for start in range(0, content.num_rows, PIECE_RECORDS_MAX):
+            yield content.slice(start, min(PIECE_RECORDS_MAX, content.num_rows - start))
 
     def decode(self, content: Table, fields: Fields, arrived: int) -> Decoded:
         try:

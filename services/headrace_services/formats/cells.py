@@ -18,7 +18,8 @@ import pyarrow.compute as pc
 
 from headrace_dscl import shapes
 from headrace_dscl.shapes import Shape
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import json_nesting, jsonrows, tables
+from headrace_engine.rows.columns import contiguous
 from headrace_engine.rows.tables import Column
 from headrace_services.formats.cell_patterns import MISSING, count, matches, null_unless
 from headrace_services.formats.declared import Declared
@@ -77,8 +78,7 @@ class ColumnParser:
         if shape == shapes.TEXT:
             return self.texts, None
         if shape.kind in ("json", "list", "struct"):
-            values = [_json_or_text(text) for text in self.texts.to_pylist()]
-            return tables.column_of(values, shapes.JSON), None
+            return _as_json(self.texts)
         column = self._cast(shape.kind)
         if column is not None:
             return column, None
@@ -314,8 +314,20 @@ def _has_two_spellings(numbers: Column) -> bool:
     return bool(pc.count_distinct(pc.ascii_rtrim(spellings, "0")).as_py() < len(spellings))
 
 
+def _as_json(cells: Column) -> tuple[Column, Column | None]:
+    """Return cells as JSON values, and a mask of any that are nested too deeply."""
+    cells = contiguous(cells)
+    too_deep = json_nesting.too_deep(cells, depth=1)
+    is_misfit = None
+    if too_deep:
+        is_misfit = pc.is_in(tables.indices(len(cells)), pa.array(too_deep))
+        cells = pc.if_else(is_misfit, None, cells)
+    values = [_json_or_text(text) for text in cells.to_pylist()]
+    return tables.column_of(values, shapes.JSON), is_misfit
+
+
 def _json_or_text(text: str | None) -> object:
     try:
         return msgspec.json.decode((text or "").strip() or "null")
-    except ValueError, RecursionError:
+    except ValueError:
         return text

@@ -15,7 +15,8 @@ import msgspec
 import pyarrow as pa
 from msgspec import Raw
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import json_nesting, tables
+from headrace_services.formats import json_arrays
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.jsonlines import JsonLines
@@ -28,11 +29,13 @@ Attributes = Mapping[str, Any]
 """An event's attributes by name. An extension may have any name."""
 _Row = dict[str, Any]
 
+_ENVELOPE = -1
+"""The data of an event lies one level deeper than in its row."""
 _HEADER_PREFIX = "ce-"
 _CORE_COLUMNS = {name: f"ce_{name}" for name in ("id", "source", "type", "subject", "time")}
 _QUOTED_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _CHARSET = re.compile(r';\s*charset="?([^";\s]+)', re.IGNORECASE)
-_UNREADABLE = (ValueError, LookupError, RecursionError)
+_UNREADABLE = (ValueError, LookupError)
 """What bad JSON, bad base64, bad text and an unknown charset raise."""
 
 _encoder = msgspec.json.Encoder()
@@ -76,7 +79,7 @@ def binary_line(attributes: Attributes, body: bytes) -> bytes:
         if "datacontenttype" not in attributes:
             # JSON is the default of the JSON format, and some SDKs leave it unsaid in this mode too.
             with suppress(*_UNREADABLE):
-                return _encoder.encode(_row(_object(_decode(body)), attributes)) + b"\n"
+                return _encoder.encode(_row(_object(_data(body)), attributes)) + b"\n"
         fields = _fields_of_bytes(body, attributes.get("datacontenttype"))
         return _encoder.encode(_row(fields, attributes)) + b"\n"
     except _UNREADABLE as error:
@@ -86,17 +89,41 @@ def binary_line(attributes: Attributes, body: bytes) -> bytes:
 def structured_lines(body: bytes) -> bytes:
     """Return an event in the JSON format, or an array of them, as JSON Lines."""
     try:
-        value = _decode(body)
+        value = _events(body)
     except _UNREADABLE as error:
         raise InputError(f"it is not a CloudEvent in JSON: {error}") from None
     events = value if isinstance(value, list) else [value]
-    rows = []
+    rows: list[_Row | Raw] = []
     for number, event in enumerate(events, 1):
         try:
-            rows.append(_structured_row(_object(event)))
+            rows.append(event if _is_too_deep(event) else _structured_row(_object(event)))
         except _UNREADABLE as error:
             raise InputError(f"event {number} is not a CloudEvent: {error}") from None
     return _encoder.encode_lines(rows)
+
+
+def _events(body: bytes) -> Any:
+    """Decode events. One that is too deep stays a text, which becomes a dead letter."""
+    if not json_nesting.is_too_deep(body, _ENVELOPE):
+        return _decode(body)
+    texts = map(bytes, json_arrays.records_in(body))
+    return [
+        _on_one_line(text) if json_nesting.is_too_deep(text, _ENVELOPE) else _decode(text)
+        for text in texts
+    ]
+
+
+def _is_too_deep(event: Any) -> bool:
+    return isinstance(event, Raw) and json_nesting.is_too_deep(bytes(event))
+
+
+def _data(text: bytes) -> Any:
+    """Decode an event's data. If it is too deep it stays a text, and its row is a dead letter."""
+    return {"data": _on_one_line(text)} if json_nesting.is_too_deep(text) else _decode(text)
+
+
+def _on_one_line(text: bytes) -> Raw:
+    return Raw(text.replace(b"\n", b" "))
 
 
 def _object(value: Any) -> _Row:
@@ -129,7 +156,7 @@ def _fields_of_bytes(data: bytes, content_type: object) -> _Row:
     named = _CHARSET.search(str(content_type))
     charset = named[1] if named else "utf-8"
     if _is_json(content_type):
-        return _fields_of_json(_decode(data.decode(charset).removeprefix("\ufeff")))
+        return _fields_of_json(_data(data.decode(charset).removeprefix("\ufeff").encode()))
     if _is_text(content_type):
         return {"data": data.decode(charset)}
     return {"data_base64": base64.b64encode(data).decode()}

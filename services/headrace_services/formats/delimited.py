@@ -24,7 +24,7 @@ from msgspec.structs import replace
 from headrace_dscl import shapes
 from headrace_dscl.shapes import Shape
 from headrace_dscl.values import show
-from headrace_engine.rows import tables
+from headrace_engine.rows import json_nesting, tables
 from headrace_engine.rows.json_parsing import FIELDS_MAX
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.formats.bare_times import with_zone
@@ -38,6 +38,8 @@ from headrace_services.formats.header import ANNOTATION, TOA5, Header
 from headrace_services.formats.layout import CsvLayout
 from headrace_services.formats.quoting import Quoting, with_marks
 from headrace_services.formats.records import (
+    PIECE_BYTES,
+    PIECE_RECORDS_MAX,
     Chunk,
     Decoded,
     Fields,
@@ -53,6 +55,8 @@ _ANNOTATIONS = re.compile(f'(?:"?(?:{ANNOTATION}|{TOA5}).*\n)*+'.encode())
 _TOTAL = r"(?i)\s*((grand |sub)?totals?|sum|summe|gesamt):?\s*"
 _DATE_SEARCH_BYTES = 32 * 2**20
 """How far into a file to look for a date that shows the order of day and month."""
+_PIECE_LINES_MAX = 2 * PIECE_RECORDS_MAX
+"""Lines of CSV are short, and a column's type is inferred better from more of them."""
 _KIND_NAMES = {
     "integer": "whole numbers",
     "double": "numbers",
@@ -139,6 +143,31 @@ class Csv:
         """Return all the records as one chunk's content."""
         content = self._source.whole()[self.layout.start :]
         return self._divider.divide(content, len(content), Ahead.NOTHING).records(content)
+
+    def pieces(self, content: CsvRecords) -> Iterator[CsvRecords]:
+        if content.lines <= _PIECE_LINES_MAX:
+            yield content
+            return
+        reached = 0
+        for header, line, records in content.sections:
+            for part in self._parts(records):
+                stop = line + line_breaks(memoryview(part))
+                yield CsvRecords([Section(header, line - reached, part)], stop - reached, len(part))
+                line = reached = stop
+        if reached < content.lines:
+            yield CsvRecords([], content.lines - reached, 0)
+
+    def _parts(self, records: Buffer) -> Iterator[Buffer]:
+        """Cut some records into runs of whole records, each of about as many lines as a piece."""
+        start = 0
+        while start < len(records):
+            size = PIECE_BYTES
+            while line_breaks(memoryview(records)[start : start + size]) > _PIECE_LINES_MAX:
+                size //= 2
+            line_start = records.find(b"\n", start + size) + 1 or len(records)
+            stop = self.layout.grammar.record_start(records, start, line_start)
+            yield records[start:stop]
+            start = stop
 
     def decode(self, content: CsvRecords, fields: Fields, arrived: int) -> Decoded:
         decoded = Decoded(fields, content.lines)
@@ -233,8 +262,8 @@ class Csv:
             else:
                 reason = f"it has {len(cells)} cells, and the header has {header.width_min} names"
                 decoded.rejects.append(Reject(*record, reason))
-        columns = zip(*rows, strict=True) if rows else [()] * width
-        arrays = [pa.array(values, pa.string()) for values in columns]
+        # Unlike `zip`, a comprehension lets other threads have the GIL.
+        arrays = [pa.array([row[index] for row in rows], pa.string()) for index in range(width)]
         if header.quoting is not Quoting.TEXT:
             arrays = list(map(_empty_as_null, arrays))
         return pa.table(arrays, list(header.names)), records
@@ -309,6 +338,8 @@ def _with_learned(fields: Fields, learned: Fields) -> Fields:
 
 
 def _misfit_reason(name: str, shape: Shape, cell: str, declared: Declared) -> str:
+    if shape.kind not in _KIND_NAMES:  # Any other cell fits JSON, if only as text.
+        return f"the field {name!r}: {json_nesting.REASON}"
     reason = f"the field {name!r} holds {_KIND_NAMES[shape.kind]}, and {show(cell)} does not fit"
     if shape.kind in ("time", "date"):
         return f"{reason}: {refusal(name, cell.strip(), declared)}"

@@ -7,7 +7,7 @@ import re
 
 import msgspec
 
-from headrace_engine.rows import json_parsing
+from headrace_engine.rows import json_nesting, json_parsing
 
 _STRING = rb'"(?:[^"\\\n]++|\\.)*+"'
 _TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|%b)*+([\[\]{}])' % _STRING)
@@ -16,21 +16,23 @@ _SPACE = b" \t\r\n"
 
 
 def records_in(content: bytes | bytearray) -> list[bytes] | list[msgspec.Raw]:
-    """Return the items of an array, or else the one value. Raises `ValueError` or `RecursionError`."""
+    """Return the items of an array, or else the one value. Raises `ValueError`."""
     text = bytes(content).strip(_SPACE)
     is_array = text.startswith(b"[")
     try:
         if is_array:
             return msgspec.json.decode(text, type=list[msgspec.Raw])
         return [msgspec.json.decode(text, type=msgspec.Raw)]
-    except ValueError, RecursionError:
-        if not is_array:
-            json_parsing.parse_value(text)
-            return [text]
-        items = _items_by_brackets(text)
-        if items is None:
-            raise
-        return items
+    except (ValueError, RecursionError) as error:
+        items = _items_by_brackets(text) if is_array else None
+        if items is not None:
+            return items
+        if json_nesting.is_too_deep(text):
+            return [text]  # It becomes a dead letter.
+        if is_array:
+            raise ValueError(str(error)) from None
+        json_parsing.parse_value(text)
+        return [text]
 
 
 def _items_by_brackets(text: bytes) -> list[bytes] | None:

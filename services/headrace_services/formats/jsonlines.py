@@ -14,19 +14,22 @@ import pyarrow.compute as pc
 
 from headrace_dscl.errors import InvalidError
 from headrace_engine.log.batches import Skimmed
-from headrace_engine.rows import absence, json_parsing, json_skimming, lines, tables
+from headrace_engine.rows import absence, json_nesting, json_parsing, json_skimming, lines, tables
 from headrace_engine.rows.tables import Column
 from headrace_services.formats import declared_fields, json_arrays
 from headrace_services.formats.bare_times import with_zone
 from headrace_services.formats.byte_source import CHUNK_BYTES, ByteSource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.records import (
+    PIECE_BYTES,
+    PIECE_RECORDS_MAX,
     Chunk,
     Decoded,
     Fields,
     InputError,
     Reject,
     Unit,
+    blocks_of_lines,
     event_table,
 )
 
@@ -34,6 +37,17 @@ BOM = b"\xef\xbb\xbf"
 _SHORT_BYTES = 2**11
 """Up to this size, looking at each line takes less time than starting Arrow's kernels."""
 _SAMPLE_BYTES = 2**12
+
+
+class SplitText(NamedTuple):
+    """A piece of JSON Lines whose line breaks have been found."""
+
+    text: bytes
+    texts: Column | None
+    """Its lines, or None if they have not been looked for."""
+
+    def lines(self) -> Column:
+        return lines.split(self.text) if self.texts is None else self.texts
 
 
 class JsonLines:
@@ -53,9 +67,23 @@ class JsonLines:
             offset = len(BOM)
         return self._source.chunks(offset, lambda data: data.rfind(b"\n") + 1)
 
-    def decode(self, content: bytes, fields: Fields, arrived: int) -> Decoded:
+    def pieces(self, content: bytes) -> Iterator[SplitText]:
+        if len(content) <= _SHORT_BYTES:
+            yield SplitText(content, None)
+            return
+        for block in blocks_of_lines(content, PIECE_BYTES):
+            texts = lines.split(block)
+            if len(texts) <= PIECE_RECORDS_MAX:
+                yield SplitText(block, texts)
+                continue
+            for start in range(0, len(texts), PIECE_RECORDS_MAX):
+                part = texts.slice(start, PIECE_RECORDS_MAX)
+                yield SplitText(bytes(lines.joined(part)), part)
+
+    def decode(self, content: bytes | SplitText, fields: Fields, arrived: int) -> Decoded:
         decoded = Decoded(fields)
-        candidates = _candidates(content, decoded)
+        piece = content if isinstance(content, SplitText) else SplitText(content, None)
+        candidates = _candidates(piece, decoded)
         parsed = json_parsing.parse(candidates.texts)
         records = candidates.without(parsed.reasons, decoded)
         start = 0
@@ -73,19 +101,25 @@ class JsonLines:
         return decoded
 
     def skim(
-        self, content: bytes, fields: Fields, arrived: int, wanted: frozenset[str], share_max: float
+        self,
+        piece: SplitText,
+        fields: Fields,
+        arrived: int,
+        wanted: frozenset[str],
+        share_max: float,
     ) -> tuple[Decoded, Skimmed] | None:
         """Parse only the wanted and the declared fields of a chunk. The `Decoded` has no tables.
 
         Return None if those are over `share_max` of the fields, or if it takes `decode` to tell
         which lines are records, to apply a zone or to convert a nested field.
         """
+        content = piece.text
         names = wanted | self._declared.types.keys()
         has_paths = len(self._declared.columns) < len(self._declared.types)
         if has_paths or self._declared.timezone or len(names) > share_max * _field_count(content):
             return None
         decoded = Decoded(fields)
-        texts = _candidates(content, decoded).texts
+        texts = _candidates(piece, decoded).texts
         if not len(texts) or not json_skimming.can_skim(content, texts):
             return None
         columns = json_skimming.parse_fields(texts, names)
@@ -94,6 +128,7 @@ class JsonLines:
         declared, reasons = declared_fields.convert(columns, texts, self._declared)
         if reasons:
             return None
+        decoded.rejects.sort()
         fixed = event_table(declared, len(texts), arrived)
         return decoded, Skimmed(lines.joined(texts), names, columns, fixed)
 
@@ -120,7 +155,7 @@ class Json(JsonLines):
     def _records(self) -> list[bytes] | list[msgspec.Raw]:
         try:
             return json_arrays.records_in(self._source.whole().removeprefix(BOM))
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise InputError(
                 f"it is not one JSON value: {error}; "
                 "with a record on each line, it is JSON Lines (.jsonl, application/x-ndjson)"
@@ -148,20 +183,29 @@ class _Lines(NamedTuple):
         return _Lines(*(values.combine_chunks() for values in kept.columns))
 
 
-def _candidates(content: bytes, decoded: Decoded) -> _Lines:
+def _candidates(piece: SplitText, decoded: Decoded) -> _Lines:
+    """Return the lines that a parser may be given, and count and reject the others."""
+    braced = _braced(piece, decoded)
+    if len(piece.text) <= _SHORT_BYTES and not json_nesting.may_be_too_deep(piece.text):
+        return braced
+    too_deep = json_nesting.too_deep(braced.texts)
+    return braced.without(dict.fromkeys(too_deep, json_nesting.REASON), decoded)
+
+
+def _braced(piece: SplitText, decoded: Decoded) -> _Lines:
     """Return the lines that may be records, all braced, and count and reject the others.
 
     In all but a short text, only the lines that are not braced are looked at one by one.
     """
-    if len(content) <= _SHORT_BYTES:
-        given = io.BytesIO(content).readlines()
+    if len(piece.text) <= _SHORT_BYTES:
+        given = io.BytesIO(piece.text).readlines()
         decoded.lines = len(given)
         found = [_trimmed(number, line, decoded) for number, line in enumerate(given)]
         numbers = [number for number, line in enumerate(found) if line]
         kept = pa.array(list(filter(None, found)), pa.large_binary())
         return _Lines(kept, pa.array(numbers, pa.int64()))
 
-    texts = lines.split(content)
+    texts = piece.lines()
     decoded.lines = len(texts)
     is_braced = json_parsing.is_braced(texts)
     if not is_braced.false_count:
@@ -187,6 +231,8 @@ def _trimmed(number: int, line: bytes, decoded: Decoded) -> bytes | None:
 
 
 def _why_no_record(line: bytes) -> str:
+    if json_nesting.is_too_deep(line):
+        return json_nesting.REASON
     try:
         json_parsing.parse_object(line)
     except InvalidError as error:

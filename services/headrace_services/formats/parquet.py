@@ -1,16 +1,23 @@
 """The reader of Parquet. It cuts a file into Arrow tables, which `arrow.py` decodes."""
 
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from headrace_engine.log.streams import BATCH_BYTES_MAX, BATCH_ROWS_MAX
+from headrace_broker.kit.unpacked_size import TooLargeError, measure, row_sizes
+from headrace_engine.log.streams import BATCH_BYTES_MAX
+from headrace_services.formats import parquet_sizes
 from headrace_services.formats.arrow import Arrow
-from headrace_services.formats.byte_source import ByteSource
+from headrace_services.formats.byte_source import RECORD_BYTES_MAX, WHOLE_BYTES_MAX, ByteSource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.records import Chunk, InputError
+
+_UNCUT_BYTES_MAX = 4 * BATCH_BYTES_MAX
 
 
 class Parquet(Arrow):
@@ -22,20 +29,8 @@ class Parquet(Arrow):
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
         try:
-            file = self._open()
-            reached = 0
-            for index in range(file.num_row_groups):
-                group = file.metadata.row_group(index)
-                if reached + group.num_rows <= offset:
-                    reached += group.num_rows
-                    continue
-                rows_that_fit = group.num_rows * BATCH_BYTES_MAX // max(group.total_byte_size, 1)
-                batch_rows = min(BATCH_ROWS_MAX // 2, max(1, rows_that_fit))
-                for batch in file.iter_batches(batch_rows, [index], use_threads=False):
-                    already_read = max(offset - reached, 0)
-                    reached += batch.num_rows
-                    if reached > offset:
-                        yield Chunk(pa.table(batch).slice(already_read), reached)
+            with self._open() as data:
+                yield from _chunks(data, offset)
         except (pa.ArrowException, OSError, ValueError) as error:
             raise InputError(f"it is not sound Parquet: {error}") from None
 
@@ -43,5 +38,52 @@ class Parquet(Arrow):
         """Open the file. Parquet needs random access, so all but a plain file is read into memory."""
         source = self._source
         is_plain_file = not source.gzipped and source.size is not None and source.path != "-"
-        file = source.path if is_plain_file else pa.BufferReader(source.whole())
-        return pa.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        return pa.OSFile(source.path) if is_plain_file else pa.BufferReader(source.whole())
+
+
+def _chunks(data: Any, offset: int) -> Iterator[Chunk]:
+    metadata = pa.parquet.ParquetFile(data).metadata
+
+    @lru_cache(3)
+    def opened(*dictionaries: int) -> Any:
+        return pa.parquet.ParquetFile(
+            data,
+            metadata=metadata,
+            read_dictionary=dictionaries,
+            buffer_size=2**20,
+            pre_buffer=False,
+        )
+
+    texts = parquet_sizes.text_columns(metadata)
+    reached = 0
+    for index in range(metadata.num_row_groups):
+        count = metadata.row_group(index).num_rows
+        if not count or reached + count <= offset:
+            reached += count
+            continue
+        batch_rows, dictionaries = parquet_sizes.plan(opened(), opened(*texts), index)
+        for batch in opened(*dictionaries).iter_batches(batch_rows, [index], use_threads=False):
+            for part in _bounded(batch):
+                already_read = max(offset - reached, 0)
+                reached += part.num_rows
+                if reached > offset:
+                    yield Chunk(pa.table(part).slice(already_read), reached)
+
+
+def _bounded(batch: Any) -> Iterator[Any]:
+    """Cut a batch whose dictionaries stand for too much into parts of about the usual size."""
+    try:
+        measure(pa.table(batch), _UNCUT_BYTES_MAX)
+    except TooLargeError:
+        yield from _cut(batch)
+    else:
+        yield batch
+
+
+def _cut(batch: Any) -> Iterator[Any]:
+    sizes = row_sizes(batch, WHOLE_BYTES_MAX)
+    if sizes.max() > RECORD_BYTES_MAX:
+        raise parquet_sizes.record_too_large()
+    _, starts = np.unique(sizes.cumsum() // BATCH_BYTES_MAX, return_index=True)
+    for start, stop in pairwise([*starts.tolist(), batch.num_rows]):
+        yield batch.slice(start, stop - start)

@@ -12,6 +12,8 @@ from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.formats.dialect import CsvDialect
 
+PIECE_RECORDS_MAX = 2**17
+PIECE_BYTES = 8 * 2**20
 _LINE_FEED = ord("\n")
 
 Fields = Mapping[str, Shape]
@@ -76,6 +78,13 @@ class Reader(Protocol):
     def chunks(self, offset: int) -> Iterator[Chunk]:
         """Yield the chunks from 0 or from an earlier chunk's `offset`. This blocks on the input."""
 
+    def pieces(self, content: Content) -> Iterator[Content]:
+        """Cut a chunk or a body into parts that `decode` takes one after another.
+
+        Decoding may make Python objects for each record, so a part has a bounded number of them. A
+        chunk of ordinary records is one part.
+        """
+
     def decode(self, content: Content, fields: Fields, arrived: int) -> Decoded:
         """Decode a chunk, and stamp its rows with the arrival time, which is in microseconds.
 
@@ -93,6 +102,18 @@ def line_breaks(data: bytes | memoryview) -> int:
     if len(data) < 2**16:
         return bytes(data).count(b"\n")
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == _LINE_FEED))
+
+
+def blocks_of_lines(text: bytes, size_bytes: int) -> Iterator[bytes]:
+    """Cut a text at the first line break after each `size_bytes`. A shorter one is not copied."""
+    if len(text) <= size_bytes:
+        yield text
+        return
+    start = 0
+    while start < len(text):
+        stop = text.find(b"\n", start + size_bytes) + 1 or len(text)
+        yield text[start:stop]
+        start = stop
 
 
 def reason_of(error: Exception) -> str:

@@ -9,12 +9,13 @@ from contextlib import suppress
 
 import msgspec
 
+from headrace_engine.rows import json_nesting
 from headrace_engine.rows.lines import Mask, Octets, positions
-from headrace_services.formats import cloudevents
+from headrace_services.formats import cloudevents, json_arrays
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.jsonlines import BOM, Json
-from headrace_services.formats.records import line_breaks
+from headrace_services.formats.records import blocks_of_lines, line_breaks
 
 LINES = "application/x-ndjson"
 JSON = "application/json"
@@ -25,6 +26,8 @@ TABLE_TYPES = (LINES, "application/jsonl", CSV, *ARROW_TYPES)
 _CLOUD_EVENT_TYPES = (cloudevents.STRUCTURED, cloudevents.BATCHED)
 MEDIA_TYPES = (*TABLE_TYPES, JSON, *_CLOUD_EVENT_TYPES)
 """The media types that can be published."""
+_BLOCK_BYTES = 2**17
+"""Splitting holds the GIL, and makes an object of each line."""
 
 
 def body_as_lines(body: bytes, media_type: str) -> bytes:
@@ -37,10 +40,14 @@ def body_as_lines(body: bytes, media_type: str) -> bytes:
         source.open()
         return b"".join(chunk.content + b"\n" for chunk in Json(source, Declared()).chunks(0))
     if body[:1].isspace() or _may_have_blank_line(body):
-        body = b"\n".join(line for line in body.split(b"\n") if line.strip())
+        body = b"".join(map(_without_blank_lines, blocks_of_lines(body, _BLOCK_BYTES)))
     if body and not body.endswith(b"\n"):
         body += b"\n"
     return body
+
+
+def _without_blank_lines(text: bytes) -> bytes:
+    return b"".join([line + b"\n" for line in text.split(b"\n") if line.strip()])
 
 
 def _may_have_blank_line(body: bytes) -> bool:
@@ -86,8 +93,11 @@ def _message_records(payload: bytes, takes_text: bool) -> list[bytes]:
     payload = payload.strip()
     if payload.startswith(b"{") and b"\n" not in payload:
         return [payload]
+    values: Sequence[bytes | msgspec.Raw]
     try:
-        if payload.startswith(b"["):
+        if payload.startswith(b"[") and json_nesting.is_too_deep(payload):
+            values = json_arrays.records_in(payload)
+        elif payload.startswith(b"["):
             values = msgspec.json.decode(payload, type=list[msgspec.Raw])
         else:
             values = [msgspec.json.decode(payload, type=msgspec.Raw)]

@@ -30,8 +30,8 @@ class DecodeHints(Struct, frozen=True):
 def decode(
     reader: Reader, content: Content, fields: Fields, arrived: int, hints: DecodeHints
 ) -> tuple[Decoded, list[EncodedBatch]]:
-    """Decode a chunk, and encode its events as batches that are ready to append."""
-    if isinstance(reader, JsonLines) and hints.wanted and len(content) >= SKIM_FROM_BYTES:
+    """Decode one of a reader's pieces, and encode its events as batches that are ready to append."""
+    if isinstance(reader, JsonLines) and hints.wanted and len(content.text) >= SKIM_FROM_BYTES:
         share_max = _SHARE_MAX_IF_COMPACTED if hints.will_compact else _SHARE_MAX
         if found := reader.skim(content, fields, arrived, hints.wanted, share_max):
             decoded, skimmed = found

@@ -6,7 +6,8 @@ its events and its dead letters, store the fields that it has added to the strea
 its origin store a source offset or an idempotency key. No `await` comes between those, so the journal
 puts them in one transaction. The producer gets its receipt once that transaction is durable.
 
-Decoding (`decoding.py`) is the costly part, and runs on worker threads. It is made cheap in two ways:
+Decoding (`group_decoder.py`), with the making of dead letters, is the costly part, and runs on worker
+threads. It is made cheap in two ways:
 
 - Small bodies of JSON Lines that wait at the same time are decoded as one, and make one batch.
 - A chunk of a file, or a large body, begins to be decoded as soon as it is queued, side by side with
@@ -19,41 +20,36 @@ A stream must have only one writer at a time, as the writer holds the schema in 
 
 import asyncio
 import os
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
-from itertools import accumulate
-from typing import Literal, Protocol, TypedDict
+from functools import partial
+from typing import Protocol, TypedDict
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from headrace_dscl.elements.document import Stream
-from headrace_dscl.shapes import Shape
 from headrace_engine.engine import Engine
-from headrace_engine.log.batches import EncodedBatch
-from headrace_engine.log.dead_letters import dead_letters
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
 from headrace_engine.workers import SMALL_BYTES
 from headrace_engine.workflow.lifecycle import ConflictError
 from headrace_services.formats import cloudevents
-from headrace_services.formats.arrow import Arrow, read_body
-from headrace_services.formats.byte_source import CHUNK_BYTES, MemorySource
+from headrace_services.formats.byte_source import CHUNK_BYTES
 from headrace_services.formats.cloudevents import Attributes
-from headrace_services.formats.declared import Declared
-from headrace_services.formats.dialect import CsvDialect
-from headrace_services.formats.jsonlines import JsonLines
-from headrace_services.formats.reading import read_csv_body
-from headrace_services.formats.records import Content, Decoded, Fields, Reader, Reject
+from headrace_services.formats.records import Content, Fields, Reader, Reject
+from headrace_services.ingest.arrow_bodies import ArrowBodies
 from headrace_services.ingest.bodies import ARROW_TYPES, CSV, TABLE_TYPES, body_as_lines
 from headrace_services.ingest.dead_letters import DeadLetter, dead_letter_for
-from headrace_services.ingest.decoding import DecodeHints, decode, encoded
+from headrace_services.ingest.decoding import DecodeHints
+from headrace_services.ingest.group_decoder import BodyFormat, GroupDecoder, Records, StreamSchema
 
 _LARGE_BODY_BYTES = 2**19
 _MERGED_BYTES = CHUNK_BYTES // 2
 """A group of merged bodies takes no further body once it has this size."""
+_INLINE_LINES_MAX = 1000
+"""Even if all are rejected, so many lines take little enough time to decode on the event loop."""
 
 
 class Receipt(TypedDict):
@@ -63,23 +59,14 @@ class Receipt(TypedDict):
     rejected: int
 
 
-class StreamSchema(Struct):
-    """A stream's schema: what documents have declared, and what its CSV has shown so far.
-
-    It is stored, and is replaced rather than changed, as worker threads read it.
-    """
-
-    fields: dict[str, Shape] = {}
-    declared: Declared = Declared()
-    dialect: CsvDialect = field(default_factory=CsvDialect, name="habits")
-    """The dialect of the stream's earlier CSV, for a body that is too small to show its own."""
-
-
 class Origin(Protocol):
-    """Where a write came from. The writer calls these methods inside the write's transaction."""
+    """Where a write came from. The writer calls it only when all earlier writes have committed."""
 
     def dead_letter(self, reject: Reject, reader: Reader) -> DeadLetter:
-        """Make the dead letter of a record. `reject.line` counts from the start of this write."""
+        """Make the dead letter of a record. `reject.line` counts from the start of this write.
+
+        This runs on a worker thread, and must change nothing, as the write may yet be dropped.
+        """
 
     def commit(self, receipt: Receipt, lines: int) -> None:
         """Store whatever must commit with the write, which spans so many lines or records."""
@@ -91,63 +78,28 @@ class _Publisher(Struct):
     stream: str
     position_prefix: str
     on_commit: Callable[[Receipt], None]
+    id_prefix: str = field(default_factory=lambda: os.urandom(12).hex())
+    """Ids that differ only in their line take far less room than random ones."""
 
     def dead_letter(self, reject: Reject, reader: Reader) -> DeadLetter:
         position = f"{self.position_prefix}record {reject.line + 1}"
-        return dead_letter_for(reject, os.urandom(16).hex(), self.stream, position)
+        return dead_letter_for(reject, f"{self.id_prefix}{reject.line:08x}", self.stream, position)
 
     def commit(self, receipt: Receipt, lines: int) -> None:
         self.on_commit(receipt)
 
 
-class _Records(Struct, frozen=True):
-    """Undecoded records, and how to decode them."""
-
-    content: Content
-    reader: Reader | Literal["lines", "csv", "arrow"]
-    """The reader that has cut this chunk, or the format of a whole body."""
-    attributes: Attributes | None = None
-    """If the records are the data of a CloudEvent, its attributes, which every row gets."""
-
-    @property
-    def size_bytes(self) -> int:
-        if isinstance(self.content, bytes | bytearray):
-            return len(self.content)
-        return int(self.content.nbytes)
-
-    @property
-    def is_mergeable(self) -> bool:
-        return self.reader == "lines" and not self.attributes and not self.is_chunk
-
-    @property
-    def is_chunk(self) -> bool:
-        """Whether a reader has cut it from a file, or it is as worth decoding ahead of its turn."""
-        return not isinstance(self.reader, str) or self.size_bytes >= _LARGE_BODY_BYTES
-
-
-class _DecodedGroup(Struct, frozen=True):
-    """A group of writes, decoded as one and ready to commit."""
-
-    schema: StreamSchema
-    """The schema that it was decoded with. It may commit only while that is the stream's."""
-    reader: Reader
-    decoded: Decoded
-    batches: list[EncodedBatch]
-    line_counts: list[int]
-    """How many lines or records each write has."""
-
-
 class _Write(Struct):
     """An entry in the writer's queue."""
 
-    records: _Records
+    records: Records
     origin: Origin
     receipt: asyncio.Future[Receipt]
     scope: Scope | None = None
     """See `StreamWriter.submit_chunk`."""
     arrived_us: int | None = None
     """The arrival time of a chunk's events. A small body's is the time at which its turn comes."""
-    speculation: asyncio.Future[_DecodedGroup | None] | None = None
+    speculation: asyncio.Future[GroupDecoder | None] | None = None
     """A chunk's decoding, begun when it was queued."""
 
 
@@ -155,9 +107,18 @@ class StreamWriter:
     """Decodes and commits everything that is written to one stream, in order, and owns its schema."""
 
     def __init__(
-        self, engine: Engine, name: str, tree: StateTree, tasks: asyncio.TaskGroup
+        self,
+        engine: Engine,
+        name: str,
+        tree: StateTree,
+        tasks: asyncio.TaskGroup,
+        arrow_bodies: ArrowBodies | None = None,
     ) -> None:
-        """The schema is stored in `tree`, under the stream's name. `tasks` must outlive all writes."""
+        """The schema is stored in `tree`, under the stream's name. `tasks` must outlive all writes.
+
+        Writers that are given the same `arrow_bodies` share its budget of memory.
+        """
+        self._arrow_bodies = arrow_bodies or ArrowBodies()
         self._engine = engine
         self.name = name
         self._tree = tree
@@ -198,17 +159,21 @@ class StreamWriter:
         if the body cannot be read at all, and `ConflictError` if the stream has ended.
         """
         engine = self._engine
+        origin = _Publisher(self.name, "", on_commit)
+
+        def submit(content: Content, size_bytes: int, kind: BodyFormat) -> asyncio.Future[Receipt]:
+            records = Records(content, size_bytes, kind, attributes, can_be_refused=True)
+            return self._submit(records, origin)
+
         if media_type == CSV:
-            records = _Records(body, "csv", attributes)
-        elif attributes and media_type not in TABLE_TYPES:
+            return await submit(body, len(body), "csv")
+        if media_type in ARROW_TYPES:
+            return await self._arrow_bodies.store(engine, body, partial(submit, kind="arrow"))
+        if attributes and media_type not in TABLE_TYPES:
             line = await engine.work_on(len(body), cloudevents.binary_line, attributes, body)
-            records = _Records(line, "lines")
-        elif media_type in ARROW_TYPES:  # Even a small body may hold a great many rows.
-            records = _Records(await engine.work(read_body, body), "arrow", attributes)
-        else:
-            lines = await engine.work_on(len(body), body_as_lines, body, media_type)
-            records = _Records(lines, "lines", attributes)
-        return await self._submit(records, _Publisher(self.name, "", on_commit))
+            return await self._submit(Records(line, len(line), "lines"), origin)
+        lines = await engine.work_on(len(body), body_as_lines, body, media_type)
+        return await submit(lines, len(lines), "lines")
 
     async def publish_chunk(
         self,
@@ -223,7 +188,7 @@ class StreamWriter:
         cancelled meanwhile.
         """
         origin = _Publisher(self.name, where, on_commit)
-        return await self._submit(_Records(content, reader or "lines"), origin)
+        return await self._submit(Records(content, _size_of(content), reader or "lines"), origin)
 
     def submit_chunk(
         self, reader: Reader, content: Content, origin: Origin, scope: Scope
@@ -234,22 +199,26 @@ class StreamWriter:
         that has halted, its chunks are dropped and their futures cancelled. A chunk that fails halts
         the scope, so that no later chunk moves the source offset past it.
         """
-        return self._submit(_Records(content, reader), origin, scope)
+        return self._submit(Records(content, _size_of(content), reader), origin, scope)
 
     def _submit(
-        self, records: _Records, origin: Origin, scope: Scope | None = None
+        self, records: Records, origin: Origin, scope: Scope | None = None
     ) -> asyncio.Future[Receipt]:
         write = _Write(records, origin, asyncio.get_running_loop().create_future(), scope)
-        if records.is_chunk:
+        if _is_chunk(records):
             write.arrived_us = self._now_us()
-            write.speculation = self._engine.work(
-                _try_decode, records, self.schema, write.arrived_us, self._hints()
-            )
+            decoder = self._decoder([write], write.arrived_us)
+            write.speculation = self._engine.work(decoder.speculate)
         self._queue.append(write)
         if not self._is_draining:
             self._is_draining = True
             self._tasks.create_task(self._drain())
         return write.receipt
+
+    def _decoder(self, group: list[_Write], arrived_us: int) -> GroupDecoder:
+        parts = [write.records for write in group]
+        letter_makers = [write.origin.dead_letter for write in group]
+        return GroupDecoder(parts, letter_makers, self.schema, arrived_us, self._hints())
 
     def _hints(self) -> DecodeHints:
         return DecodeHints(
@@ -282,9 +251,9 @@ class StreamWriter:
         """Dequeue the next write and any that can be merged with it. Also return their size."""
         group = [self._queue.popleft()]
         size_bytes = group[0].records.size_bytes
-        if group[0].records.is_mergeable:
+        if _is_mergeable(group[0].records):
             while (
-                self._queue and self._queue[0].records.is_mergeable and size_bytes < _MERGED_BYTES
+                self._queue and _is_mergeable(self._queue[0].records) and size_bytes < _MERGED_BYTES
             ):
                 group.append(self._queue.popleft())
                 size_bytes += len(group[-1].records.content)
@@ -297,16 +266,17 @@ class StreamWriter:
         result = await first.speculation if first.speculation else None
         while not (first.scope and first.scope.halted):
             # An earlier write, or a document that is applied meanwhile, may change the schema.
-            if result and result.schema is self.schema:
-                return self._commit(group, result, arrived_us)
-            parts = [write.records for write in group]
-            size_bytes = sum(part.size_bytes for part in parts)
-            result = await self._engine.work_on(
-                size_bytes, _decode, parts, self.schema, arrived_us, self._hints()
-            )
+            if result is None or result.schema is not self.schema:
+                result = self._decoder(group, arrived_us)
+            if result.is_done:
+                return self._commit(group, result)
+            if _is_quick(group):
+                result.step()
+            else:
+                await self._engine.work(result.step)
         return None
 
-    def _commit(self, group: list[_Write], result: _DecodedGroup, arrived_us: int) -> list[Receipt]:
+    def _commit(self, group: list[_Write], result: GroupDecoder) -> list[Receipt]:
         """Put all that follows from a group in one transaction. This must never await."""
         log = self._engine.log
         stream = log[self.name]
@@ -316,19 +286,12 @@ class StreamWriter:
             stream.append(batch)
 
         dialect = result.reader.dialect or self.schema.dialect
-        self._set_schema(StreamSchema(dict(result.decoded.fields), self.schema.declared, dialect))
+        self._set_schema(StreamSchema(dict(result.fields), self.schema.declared, dialect))
 
-        first_lines = [0, *accumulate(result.line_counts[:-1])]
-        rejected = [0] * len(group)
-        letters = []
-        for reject in result.decoded.rejects:
-            index = bisect_right(first_lines, reject.line) - 1
-            rejected[index] += 1
-            within_write = reject._replace(line=reject.line - first_lines[index])
-            letters.append(group[index].origin.dead_letter(within_write, result.reader))
-        if letters:
-            log[DEAD_LETTERS].append(EncodedBatch.of(dead_letters(letters, arrived_us)))
+        for batch in result.letters:
+            log[DEAD_LETTERS].append(batch)
 
+        rejected = result.rejected
         if len(group) == 1:  # Its lines may be blank, or be parts of one CSV record.
             accepted = [sum(batch.table.num_rows for batch in result.batches)]
         else:
@@ -358,46 +321,24 @@ class StreamWriter:
                 future.set_result(outcome[index])
 
 
-def _try_decode(
-    records: _Records, schema: StreamSchema, arrived_us: int, hints: DecodeHints
-) -> _DecodedGroup | None:
-    """Decode a chunk ahead of its turn, or return None if that fails.
-
-    The cause may be a schema that is out of date. Any other cause recurs in the chunk's turn.
-    """
-    try:
-        return _decode([records], schema, arrived_us, hints)
-    except Exception:
-        return None
+def _size_of(content: Content) -> int:
+    return len(content) if isinstance(content, bytes | bytearray) else int(content.nbytes)
 
 
-def _decode(
-    parts: list[_Records], schema: StreamSchema, arrived_us: int, hints: DecodeHints
-) -> _DecodedGroup:
-    """Decode the records of a group of writes as one. This may run on a worker thread."""
-    first = parts[0]
-    reader: Reader
-    if first.reader == "lines":
-        reader = JsonLines(MemorySource(b"", ""), schema.declared)
-        content = b"".join(part.content for part in parts)
-    elif first.reader == "csv":
-        reader, content = read_csv_body(first.content, schema.declared, schema.dialect)
-    elif first.reader == "arrow":
-        reader = Arrow(schema.declared)
-        content = first.content
-    else:
-        reader = first.reader
-        content = first.content
-    if not content:
-        return _DecodedGroup(schema, reader, Decoded(schema.fields), [], [0] * len(parts))
+def _is_chunk(records: Records) -> bool:
+    """Return whether a reader has cut it from a file, or it is as worth decoding ahead of its turn."""
+    return not isinstance(records.reader, str) or records.size_bytes >= _LARGE_BODY_BYTES
 
-    if first.attributes:
-        decoded = reader.decode(content, schema.fields, arrived_us)
-        cloudevents.add_attributes(decoded, first.attributes, schema.declared)
-        batches = encoded(decoded.tables, hints)
-    else:
-        decoded, batches = decode(reader, content, schema.fields, arrived_us, hints)
-    line_counts = [decoded.lines]
-    if len(parts) > 1:
-        line_counts = [part.content.count(b"\n") for part in parts]
-    return _DecodedGroup(schema, reader, decoded, batches, line_counts)
+
+def _is_mergeable(records: Records) -> bool:
+    return records.reader == "lines" and not records.attributes and not _is_chunk(records)
+
+
+def _is_quick(group: list[_Write]) -> bool:
+    """Return whether a group is so small that handing it to a worker thread would cost more."""
+    parts = [write.records for write in group]
+    if parts[0].reader not in ("lines", "csv"):
+        return False
+    if sum(part.size_bytes for part in parts) > SMALL_BYTES:
+        return False
+    return sum(part.content.count(b"\n") for part in parts) <= _INLINE_LINES_MAX

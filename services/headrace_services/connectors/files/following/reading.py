@@ -33,7 +33,7 @@ from headrace_services.formats.delimited import Csv
 from headrace_services.formats.jsonlines import BOM
 from headrace_services.formats.reading import is_parquet, reader_for
 from headrace_services.formats.records import Chunk, InputError, Reader
-from headrace_services.ingest.stream_writer import StreamSchema
+from headrace_services.ingest.group_decoder import StreamSchema
 
 SETTLED_S = 10.0
 """How long a file must be unchanged, besides a sign that its writer is done, to count as finished.

@@ -1,0 +1,68 @@
+"""A budget of bytes that requests share, and that gives backpressure without deadlock.
+
+A request declares the most that it may come to hold, and is charged only for the bytes that it
+takes. It may take bytes only while all that it may still need is free, as in Dijkstra's banker's
+algorithm. So the request that took last can always finish, and then the one before it. A request
+that has taken little holds little, however slow it is and however much it has declared.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any, Self
+
+
+class ByteBudget:
+    """Counts the bytes that its reservations hold."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self.free_bytes = size_bytes
+        self._released = asyncio.Event()
+
+    async def wait_for(self, size_bytes: int) -> None:
+        """Return once so many bytes are free."""
+        while self.free_bytes < size_bytes:
+            self._released.clear()
+            await self._released.wait()
+
+    def release(self, size_bytes: int) -> None:
+        self.free_bytes += size_bytes
+        self._released.set()
+
+
+class Reservation:
+    """One request's share of a budget. As a context manager, it releases that at the end."""
+
+    def __init__(self, budget: ByteBudget, bytes_max: int) -> None:
+        """`bytes_max` is the most that will be taken in all. It must fit the budget."""
+        self._budget = budget
+        self._needed_bytes = bytes_max
+        self.held_bytes = 0
+        self._work: asyncio.Future[Any] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._work and not self._work.done():
+            self._work.add_done_callback(lambda _: self.settle(0))
+        elif self.held_bytes:
+            self.settle(0)
+
+    async def take(self, size_bytes: int) -> None:
+        """Wait until the budget has room, and hold so many more bytes."""
+        await self._budget.wait_for(self._needed_bytes)
+        self._budget.free_bytes -= size_bytes
+        self._needed_bytes -= size_bytes
+        self.held_bytes += size_bytes
+
+    def settle(self, size_bytes: int) -> None:
+        """Hold only so many bytes. Nothing may be taken afterwards."""
+        self._budget.release(self.held_bytes - size_bytes)
+        self.held_bytes = size_bytes
+
+    def covering[T](self, work: Awaitable[T]) -> Awaitable[T]:
+        """Keep the bytes held until `work` ends, as it goes on using them if its caller leaves."""
+        if not self.held_bytes:
+            return work
+        self._work = asyncio.ensure_future(work)
+        return asyncio.shield(self._work)
