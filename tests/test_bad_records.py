@@ -8,6 +8,8 @@ import pytest
 
 from headrace_engine.rows import json_nesting, lines, tables
 from headrace_services.formats import arrow, cloudevents, delimited, jsonlines
+from headrace_services.formats.byte_source import MemorySource
+from headrace_services.formats.declared import Declared
 from headrace_services.ingest import dead_letters, group_decoder
 from headrace_services.ingest.bodies import ARROW_TYPES, CSV, JSON, LINES, messages_as_lines
 from support.world import document, open_node
@@ -136,6 +138,20 @@ def test_the_deepest_record_passes_a_pipeline_and_a_query_and_is_written_out(ser
     assert rows.count([json.loads(value(99))]) == 2
 
 
+@pytest.mark.parametrize("depth", [100, 101])
+@pytest.mark.parametrize("is_skimmed", [False, True])
+def test_a_field_that_no_pipeline_uses_has_the_same_limit(depth, is_skimmed):
+    usual = json.dumps({f"field{n}": n for n in range(40)}) + "\n"
+    text = (usual * 20 + '{"k":' * depth + "1" + "}" * depth + "\n").encode()
+    reader = jsonlines.JsonLines(MemorySource(b"", ""), Declared())
+    (piece,) = reader.pieces(text)
+    if is_skimmed:
+        decoded, _ = reader.skim(piece, {}, 0, frozenset(["field1"]), 1)
+    else:
+        decoded = reader.decode(piece, {}, 0)
+    assert [reject.line for reject in decoded.rejects] == [20] * (depth - 100)
+
+
 def test_only_brackets_outside_strings_count_and_a_torn_line_affects_no_other():
     texts = [
         json.dumps({"a": "[" * 200}),
@@ -145,4 +161,4 @@ def test_only_brackets_outside_strings_count_and_a_torn_line_affects_no_other():
         '{"a":"\\\\","b":' + value(100) + "}",
         record(100),
     ]
-    assert json_nesting.too_deep(lines.split("\n".join(texts).encode())) == [4]
+    assert json_nesting.too_deep(lines.split("\n".join([*texts, ""]).encode())) == [4]

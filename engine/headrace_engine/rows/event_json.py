@@ -129,7 +129,7 @@ def _value_sql(sql: str, arrow: Any, has_nulls: str, depth: int = 0) -> str:
     if pa.types.is_list(arrow):
         item = f"x{depth}"
         text = f"coalesce({_value_sql(item, arrow.value_type, has_nulls, depth + 1)}, 'null')"
-        return f"'[' || array_to_string(list_transform({sql}, lambda {item}: {text}), ',') || ']'"
+        return jsonrows.array_sql(sql, item, text)
     if pa.types.is_struct(arrow):
         members = []
         for number, field in enumerate(arrow, 1):

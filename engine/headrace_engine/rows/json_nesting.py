@@ -13,6 +13,7 @@ from headrace_engine.rows.schema import Column
 
 REASON = f"it is nested more than {NESTING_MAX} deep; flatten it, or send that part as text"
 _SHORT_BYTES = 2**12
+_BLOCK_BYTES = 2**18
 _CASE_BIT = 0x20
 """The one bit in which a square bracket differs from a brace."""
 
@@ -29,6 +30,26 @@ def is_too_deep(text: bytes, depth: int = 0) -> bool:
     return may_be_too_deep(text, depth) and bool(_are_too_deep([text], depth)[0])
 
 
+def are_surely_shallow(text: bytes, records: Column) -> bool:
+    """Return True if a glance shows that no record is too deep. They are the braced lines of `text`.
+
+    This is all that short records, and flat ones, have to pay.
+    """
+    if len(text) <= _SHORT_BYTES:
+        return not may_be_too_deep(text)
+    if not len(records) or np.diff(lines.bounds(records)).max() <= 2 * NESTING_MAX:
+        return True
+    if b"[" in text:
+        return False
+    octets = np.frombuffer(text, np.uint8)
+    inner_objects = -len(records)
+    for start in range(0, len(octets), _BLOCK_BYTES):
+        inner_objects += int(np.count_nonzero(octets[start : start + _BLOCK_BYTES] == ord("{")))
+        if inner_objects >= NESTING_MAX:
+            return False
+    return True
+
+
 def too_deep(texts: Column, depth: int = 0) -> list[int]:
     """Return the indices of the texts that are too deep, if they stand within `depth` objects."""
     allowed = NESTING_MAX - depth
@@ -36,8 +57,6 @@ def too_deep(texts: Column, depth: int = 0) -> list[int]:
     if len(text) <= _SHORT_BYTES and not may_be_too_deep(bytes(text), depth):
         return []
     bounds = lines.bounds(texts)
-    if np.diff(bounds).max() <= allowed:
-        return []
     counts = np.diff(lines.positions(text, _opens).searchsorted(bounds))
     suspects = np.flatnonzero(counts > allowed)
     if not len(suspects):

@@ -5,7 +5,7 @@ Python object of each wanted value, so this pays only if those are few.
 """
 
 from collections.abc import Collection
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, TypedDict
 
 import msgspec
@@ -59,8 +59,10 @@ def _needs_marks(table: Table, texts: Column) -> bool:
     if is_left_out or any(map(absence.has_null_member, table.columns)):
         return True
     if names:
+        has_null = reduce(pc.or_, (table[name].is_null() for name in names))
+        with_nulls = lines.joined(texts.filter(has_null.combine_chunks()))
         try:
-            msgspec.json.Decoder(_all_fields(names)).decode_lines(lines.joined(texts))
+            msgspec.json.Decoder(_all_fields(names)).decode_lines(with_nulls)
         except msgspec.ValidationError:
             return True
     return False

@@ -59,7 +59,7 @@ def json_text_sql(sql: str, arrow: Any, depth: int = 0) -> str:
         return decimal_text(sql)
     if pa.types.is_list(arrow):
         item = f"coalesce({json_text_sql(f'x{depth}', arrow.value_type, depth + 1)}, 'null')"
-        return f"'[' || array_to_string(list_transform({sql}, lambda x{depth}: {item}), ',') || ']'"
+        return array_sql(sql, f"x{depth}", item)
     if pa.types.is_struct(arrow):
         members = {
             field.name: json_text_sql(f"struct_extract_at({sql}, {number})", field.type, depth)
@@ -67,6 +67,13 @@ def json_text_sql(sql: str, arrow: Any, depth: int = 0) -> str:
         }
         return f"CASE WHEN {sql} IS NOT NULL THEN {object_sql(members)} END"
     return f"CAST({sql} AS VARCHAR)"
+
+
+def array_sql(sql: str, variable: str, item: str) -> str:
+    """Return SQL for the text of a list, given SQL for the JSON text of the item `variable`."""
+    # The macro `array_to_string` repeats its argument, which in nested lists grows exponentially.
+    items = f"list_aggr(list_transform({sql}, lambda {variable}: {item}), 'string_agg', ',')"
+    return f"CASE WHEN {sql} IS NOT NULL THEN concat('[', {items}, ']') END"
 
 
 def object_sql(members: dict[str, str], terminator: str = "") -> str:

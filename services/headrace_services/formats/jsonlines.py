@@ -186,7 +186,7 @@ class _Lines(NamedTuple):
 def _candidates(piece: SplitText, decoded: Decoded) -> _Lines:
     """Return the lines that a parser may be given, and count and reject the others."""
     braced = _braced(piece, decoded)
-    if len(piece.text) <= _SHORT_BYTES and not json_nesting.may_be_too_deep(piece.text):
+    if json_nesting.are_surely_shallow(piece.text, braced.texts):
         return braced
     too_deep = json_nesting.too_deep(braced.texts)
     return braced.without(dict.fromkeys(too_deep, json_nesting.REASON), decoded)

@@ -169,7 +169,7 @@ def _json_text(sql: str, arrow: Any, depth: int) -> str:
     """
     if pa.types.is_list(arrow):
         item = f"coalesce({_json_text(f'i{depth}', arrow.value_type, depth + 1)}, 'null')"
-        return f"'[' || array_to_string(list_transform({sql}, lambda i{depth}: {item}), ',') || ']'"
+        return jsonrows.array_sql(sql, f"i{depth}", item)
     if pa.types.is_struct(arrow):
         members = []
         for number, field in enumerate(arrow, 1):
