@@ -50,6 +50,10 @@ class SplitText(NamedTuple):
         return lines.split(self.text) if self.texts is None else self.texts
 
 
+def _as_piece(content: bytes | SplitText) -> SplitText:
+    return content if isinstance(content, SplitText) else SplitText(content, None)
+
+
 class JsonLines:
     """The `Reader` of JSON Lines, in which each line is one object."""
 
@@ -82,8 +86,7 @@ class JsonLines:
 
     def decode(self, content: bytes | SplitText, fields: Fields, arrived: int) -> Decoded:
         decoded = Decoded(fields)
-        piece = content if isinstance(content, SplitText) else SplitText(content, None)
-        candidates = _candidates(piece, decoded)
+        candidates = _candidates(_as_piece(content), decoded)
         parsed = json_parsing.parse(candidates.texts)
         records = candidates.without(parsed.reasons, decoded)
         start = 0
@@ -102,7 +105,7 @@ class JsonLines:
 
     def skim(
         self,
-        piece: SplitText,
+        content: bytes | SplitText,
         fields: Fields,
         arrived: int,
         wanted: frozenset[str],
@@ -113,14 +116,18 @@ class JsonLines:
         Return None if those are over `share_max` of the fields, or if it takes `decode` to tell
         which lines are records, to apply a zone or to convert a nested field.
         """
-        content = piece.text
+        piece = _as_piece(content)
         names = wanted | self._declared.types.keys()
         has_paths = len(self._declared.columns) < len(self._declared.types)
-        if has_paths or self._declared.timezone or len(names) > share_max * _field_count(content):
+        if (
+            has_paths
+            or self._declared.timezone
+            or len(names) > share_max * _field_count(piece.text)
+        ):
             return None
         decoded = Decoded(fields)
         texts = _candidates(piece, decoded).texts
-        if not len(texts) or not json_skimming.can_skim(content, texts):
+        if not len(texts) or not json_skimming.can_skim(piece.text, texts):
             return None
         columns = json_skimming.parse_fields(texts, names)
         if columns is None:

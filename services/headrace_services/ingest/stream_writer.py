@@ -30,10 +30,11 @@ from msgspec.structs import replace
 
 from headrace_dscl.elements.document import Stream
 from headrace_engine.engine import Engine
+from headrace_engine.fair_queue import Account
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
-from headrace_engine.workers import SMALL_BYTES
+from headrace_engine.workers import ACCOUNT, SMALL_BYTES
 from headrace_engine.workflow.lifecycle import ConflictError
 from headrace_services.formats import cloudevents
 from headrace_services.formats.byte_source import CHUNK_BYTES
@@ -126,6 +127,7 @@ class StreamWriter:
         self.schema = tree.get(name, StreamSchema) or StreamSchema()
         self._queue: deque[_Write] = deque()
         self._is_draining = False
+        self._account = Account()
         self._unsynced = 0
         """How many groups have committed, and wait for the disk."""
 
@@ -158,6 +160,7 @@ class StreamWriter:
         With `attributes`, the body is the data of a CloudEvent in binary mode. Raises `InputError`
         if the body cannot be read at all, and `ConflictError` if the stream has ended.
         """
+        ACCOUNT.set(self._account)
         engine = self._engine
         origin = _Publisher(self.name, "", on_commit)
 
@@ -204,6 +207,7 @@ class StreamWriter:
     def _submit(
         self, records: Records, origin: Origin, scope: Scope | None = None
     ) -> asyncio.Future[Receipt]:
+        ACCOUNT.set(self._account)
         write = _Write(records, origin, asyncio.get_running_loop().create_future(), scope)
         if _is_chunk(records):
             write.arrived_us = self._now_us()
