@@ -35,7 +35,7 @@ from headrace_engine.streaming.open_calls import (
     dead_letter_reason,
     verdict_on_orphan,
 )
-from headrace_engine.streaming.poison_rows import Delivery, PoisonRowDetector
+from headrace_engine.streaming.poison_rows import Delivery, PoisonRowDetector, RowRetryBudget
 from headrace_engine.streaming.replies import RangeReply
 from headrace_engine.streaming.sending import Piece, PieceRows, Sender
 from headrace_engine.streaming.splitting import FailureRate
@@ -68,6 +68,7 @@ class InvokeOperator:
         self.handlers = handlers
         self.sequencer = Sequencer()
         self.detector = PoisonRowDetector()
+        self.row_retries = RowRetryBudget()
         self.call_slots = asyncio.Semaphore(stage.concurrency)
         self._last_called = -1
         """The `sequence` of the newest batch that has made all its calls."""
@@ -252,6 +253,7 @@ class _BatchCalls:
                 delivery.succeeded = True
                 self._finished[piece.start] = _Finished(piece, result)
                 self._handlers.record_success()
+                self._operator.row_retries.record_success()
                 self._failure_rate.record_success(piece.size)
         self._workers -= 1
         self._add_workers()
@@ -327,6 +329,7 @@ class _BatchCalls:
         others_succeed = False
         is_suspect = False
         was_denied_alternative = False
+        was_refused = False
 
         def circumstances() -> Circumstances:
             call = self._open_calls.get(piece.name)
@@ -338,7 +341,9 @@ class _BatchCalls:
             )
 
         async def send(wanted_target: str, attempt: Attempt) -> Any:
-            nonlocal unanswered, others_succeed, is_suspect, was_denied_alternative
+            nonlocal unanswered, others_succeed, is_suspect, was_denied_alternative, was_refused
+            if attempt.is_retry and was_refused and self._operator.row_retries.take():
+                attempt = replace(attempt, is_retry=False)  # The service's budget is not charged.
             target = self._sender.target_for(piece, wanted_target)
             if target != wanted_target:
                 was_denied_alternative = True
@@ -351,6 +356,7 @@ class _BatchCalls:
                 if was_denied_alternative and self._open_calls.get(piece.name):
                     # Its service may never be back, and later rows can take the alternative.
                     fault = replace(fault, unanswered=True)
+                was_refused = fault.kind in ("error", "rejected") and not fault.unanswered
                 if fault.unanswered:
                     unanswered += 1
                 strikes = 1 if parent else UNANSWERED_MAX

@@ -1,7 +1,8 @@
 """Tells rows that hang a service (poison rows) from an outage of that service.
 
 One unanswered call looks the same in both cases. Only other calls can show the difference: if they
-succeed meanwhile, the service is up, and the rows are at fault.
+succeed meanwhile, the service is up, and the rows are at fault. The same goes for rows that
+make a service answer with an error.
 """
 
 from collections import deque
@@ -9,6 +10,8 @@ from collections import deque
 from msgspec import Struct
 
 _REMEMBERED = 16
+ROW_RETRIES_PER_SUCCESS = 30
+ROW_RETRIES_MAX = 300
 
 
 class Delivery(Struct, eq=False):
@@ -44,3 +47,25 @@ class PoisonRowDetector:
         """Whether the latest other delivery is recent and has succeeded. In an outage it has not."""
         last = next((other for other in reversed(self._latest) if other is not delivery), None)
         return last is not None and last.succeeded and last.number >= delivery.evidence_from
+
+
+class RowRetryBudget:
+    """A stage's own budget for retrying calls that its service has answered with an error.
+
+    While the stage's other calls succeed, such errors are the rows' fault. Retrying them from the
+    service's retry budget would be slow, and would leave nothing for its other callers. Only
+    successes fill this budget, so in an outage it runs out and the service's applies.
+    """
+
+    def __init__(self) -> None:
+        self._left = 0
+
+    def record_success(self) -> None:
+        self._left = min(self._left + ROW_RETRIES_PER_SUCCESS, ROW_RETRIES_MAX)
+
+    def take(self) -> bool:
+        """Pay for one retry, if that is possible."""
+        if not self._left:
+            return False
+        self._left -= 1
+        return True
