@@ -28,6 +28,11 @@ def hints_in(table: Table) -> list[str]:
     return [name for name in table.column_names if name.startswith(_PREFIX)]
 
 
+def paths_of(name: str, arrow: Any) -> list[str]:
+    """Return the paths of the decimals that a column has, or the path that it is a hint for."""
+    return [name.removeprefix(_PREFIX)] if name.startswith(_PREFIX) else [*_decimals(name, arrow)]
+
+
 def hint(path: str, name: str, outer: Column) -> dict[str, Column]:
     """Return the hint for a path of decimals, unless the column that holds them has their type."""
     is_typed = path in _decimals(name, outer.type)

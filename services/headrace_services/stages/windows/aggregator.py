@@ -29,7 +29,7 @@ from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.stages import Fragment
 from headrace_services.stages.aggregates import takes_only_numbers
 from headrace_services.stages.keys import inputs_of
-from headrace_services.stages.windows import operands, partials, sums
+from headrace_services.stages.windows import kept_decimals, operands, partials, sums
 from headrace_services.stages.windows.partials import MERGEABLE, SUMMING
 from headrace_services.stages.windows.row_calls import RowCalls, with_filter
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
@@ -162,6 +162,7 @@ class Aggregator:
         rows = rows.drop_columns([name for name in ("t_us", ARRIVED) if name in rows.column_names])
         rows = self._with_exact_numbers(rows)
         if not self.mergeable or _are_tombstones(rows):
+            rows = kept_decimals.set_apart(rows, self._numeric_inputs)
             return rows.append_column("n", tables.repeat(1, rows.num_rows))
         rows = partials.with_inputs_split(self.calls, rows)
         selected = ["count(*) AS n"]
@@ -228,7 +229,8 @@ class Aggregator:
         else:
             if not self._in_order and "seq" in state.column_names:
                 state = state.sort_by("seq")
-            row_calls = RowCalls(partials.with_inputs_split(self.calls, state), variables)
+            state = partials.with_inputs_split(self.calls, state)
+            row_calls = RowCalls(kept_decimals.rejoined(state, self._numeric_inputs), variables)
             values = [
                 _value_of_rows(call, index, row_calls, row_filter)
                 for index, call in enumerate(self.calls)

@@ -14,7 +14,7 @@ from headrace_dscl.expressions.tree import Node
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.stages import aggregates
 from headrace_services.stages.aggregates import Partial
-from headrace_services.stages.windows import sums, totals
+from headrace_services.stages.windows import kept_decimals, sums, totals
 from headrace_services.stages.windows.operands import column_sql, needs_order_key
 
 _EXTREMES = ("lo", "hi")
@@ -52,9 +52,9 @@ MERGEABLE = dict.fromkeys(SUMMING, aggregates.MERGEABLE["avg"]) | dict(aggregate
 def with_inputs_split(calls: Iterable[Node], rows: Table) -> Table:
     """Add the pieces of the input of each call that needs sums."""
     for index, call in enumerate(calls):
-        if call.value.name in SUMMING and call.args[0].value in rows.column_names:
-            pieces = SUMMING[call.value.name].split(rows[call.args[0].value])
-            rows = sums.with_pieces(rows, pieces, str(index))
+        if call.value.name in SUMMING:
+            for values in kept_decimals.columns_of(rows, call.args[0].value):
+                rows = sums.with_pieces(rows, SUMMING[call.value.name].split(values), str(index))
     return rows
 
 

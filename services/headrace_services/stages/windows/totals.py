@@ -5,6 +5,7 @@ variance, is computed with Python's integers, once for each window.
 """
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import partial
@@ -27,6 +28,8 @@ COUNT = "n"
 _SCALE = f"CAST({fixed_point.BASE} AS DOUBLE)"
 _WHOLE_MAX = 2**42
 """Up to this whole part, two doubles hold a sum with its fraction exactly."""
+_NOISE_ULPS = 2
+"""How far a sum of doubles of one sign may be from the sum of what was written, in its last bit."""
 _DAY_US = 86_400_000_000
 _NEAREST = "CAST({us} // {n} + if({us} % {n} > {n} // 2, 1, 0) AS BIGINT)"
 _DAYS = f"CAST({{us}} // {{n}} // {_DAY_US} AS INTEGER)"
@@ -185,8 +188,20 @@ def _total(given: Sums) -> Decimal | float:
     if units % one == 0 and not has_huge_double:
         number = units // one
     if UNSPLIT in given:
-        return _as_decimal(_DECIMALS.add(given[UNSPLIT], Decimal(repr(number))))
+        return _as_decimal(_DECIMALS.add(given[UNSPLIT], _as_written(number)))
     return number
+
+
+def _as_written(number: float) -> Decimal:
+    """Return a sum of doubles as a decimal, without the noise of their binary fractions.
+
+    So the doubles 0.1 and 0.2 add 0.3 to a sum of decimals, as they do in a query.
+    """
+    if math.isfinite(number) and not number.is_integer():
+        short = f"{number:.{sys.float_info.dig}g}"
+        if abs(float(short) - number) <= _NOISE_ULPS * math.ulp(number):
+            return Decimal(short)
+    return Decimal(repr(number))
 
 
 def _mean(given: Sums) -> Decimal | float:
