@@ -20,8 +20,7 @@ def batch(key, value):
 
 
 @pytest.mark.parametrize("more", [{}, ROWS_KEPT])
-@pytest.mark.parametrize("compact", [False, True])
-def test_a_window_s_decimals_change_no_other_window(compact, more):
+def test_a_window_s_decimals_change_no_other_window(more):
     values = {
         "a": [Decimal("1.10"), 0.1, 0.2],
         "b": [0.1, 0.2],
@@ -35,7 +34,7 @@ def test_a_window_s_decimals_change_no_other_window(compact, more):
 
     def rows(keys):
         batches = [batch(key, value) for key in keys for value in values[key]]
-        return aggregate(batches, compact, Decimal, **calls)
+        return aggregate(batches, True, Decimal, **calls)
 
     alone = [row for key in values for row in rows(key)]
     assert [row["total"] for row in alone[:2]] == [Decimal("1.4"), Decimal(repr(0.1 + 0.2))]

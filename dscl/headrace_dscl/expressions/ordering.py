@@ -19,6 +19,8 @@ from headrace_dscl.shapes import BOOLEAN, INTEGER, JSON, OTHER, Shape
 _DIGITS = r"\d+(_\d+)*"
 NUMBER_TEXT = rf"\s*[+-]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})([eE][+-]?{_DIGITS})?\s*"
 """Matches the text that is ordered as a number: the digits that an expression reads as one."""
+NOT_FINITE = "('Infinity', '-Infinity', 'NaN')"
+"""SQL for what arithmetic may leave in JSON, without quotes. These are numbers too."""
 VALUE = "v"
 """The field of `with_order_key` that has the value."""
 _MAXIMA = ("max", "arg_max", "argmax")
@@ -61,6 +63,8 @@ def _keyed(value: Sql, function: str, more_fields: str) -> str:
         value = as_json(value)
     text = unwrapped(booleans_as_numbers(value)).text
     is_numeral = f"regexp_full_match({text}, '{NUMBER_TEXT}')"
+    if value.shape == JSON:
+        is_numeral = f"({is_numeral} OR CAST({value.text} AS VARCHAR) IN {NOT_FINITE})"
     # Within a struct NULL sorts last. The exact types tell apart what is one double.
     fields = [
         f"'n{index}': if({is_numeral}, TRY_CAST({text} AS {kind}), NULL)"

@@ -1,5 +1,8 @@
 """A cube's levels and measures as SQL that groups and orders values as a window does."""
 
+from collections.abc import Callable
+from typing import Any
+
 import duckdb
 from duckdb.func import PythonUDFType
 
@@ -11,6 +14,7 @@ from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.rows import key_parts
 from headrace_services.stages.aggregates import NUMERAL, takes_only_numbers
 from headrace_services.warehouse.mixed import numbers
+from headrace_services.warehouse.mixed.decimal_members import IsDecimal, decimal_at
 from headrace_services.warehouse.mixed.editor import as_json
 from headrace_services.warehouse.mixed.numbers import CANONICAL, TOTAL, ExactTranslator
 from headrace_services.warehouse.mixed.order import order_key, with_order_key
@@ -56,13 +60,32 @@ def with_times_read(node: Node, translator: Translator) -> Node | None:
     return Node("call", (test, otherwise), "coalesce")
 
 
+class CubeTranslator(ExactTranslator):
+    """Translates a cube's expressions, in which the path of a decimal within JSON is a decimal."""
+
+    def __init__(
+        self, variable: Callable[[str], Any], column: Callable[[str], Sql], is_decimal: IsDecimal
+    ) -> None:
+        super().__init__(variable, column)
+        self._is_decimal = is_decimal
+
+    def _path(self, parts: tuple[str, ...]) -> Sql:
+        assert self._column
+        value = super()._path(parts)
+        if value.shape != shapes.JSON or len(parts) == 1 or not self._is_decimal(".".join(parts)):
+            return value
+        readings = [(self._column(name), fields) for name, fields in paths.readings(parts)]
+        exact = (decimal_at(outer, fields).text for outer, fields in readings if outer != NOTHING)
+        return Sql(f"coalesce({', '.join(exact)})", shapes.DECIMAL)
+
+
 class CubeOperands:
     """Translates expressions over the columns of a cube's source."""
 
-    def __init__(self, fields: dict[str, Sql]) -> None:
+    def __init__(self, fields: dict[str, Sql], is_decimal: IsDecimal) -> None:
         self._fields = fields
         self._added: dict[str, Sql] = {}
-        self.translator = ExactTranslator(lambda name: None, self.column)
+        self.translator = CubeTranslator(lambda name: None, self.column, is_decimal)
 
     def column(self, name: str) -> Sql:
         """Return the SQL of a column, which is NULL if no event has had it."""

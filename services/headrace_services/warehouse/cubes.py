@@ -35,9 +35,14 @@ from headrace_services.warehouse.cube_levels import (
     localize_dates,
     title_of,
 )
-from headrace_services.warehouse.cube_operands import CubeOperands, cell_key, with_times_read
+from headrace_services.warehouse.cube_operands import (
+    CubeOperands,
+    CubeTranslator,
+    cell_key,
+    with_times_read,
+)
 from headrace_services.warehouse.messages import CubePlan
-from headrace_services.warehouse.mixed.numbers import ExactTranslator
+from headrace_services.warehouse.mixed.decimal_members import IsDecimal
 from headrace_services.warehouse.mixed.order import order_key
 from headrace_services.warehouse.relations import Relation, internal
 from headrace_services.warehouse.twins import marked, spelling_of, unmarked
@@ -67,6 +72,7 @@ class Cubes:
         plan: CubePlan,
         source: str,
         relation: Relation | None,
+        is_decimal: IsDecimal,
         has_exact_doubles: bool,
     ) -> CubeQuery:
         """Return the SQL that answers a question. `relation` is None if `source` is a view.
@@ -74,7 +80,7 @@ class Cubes:
         With `has_exact_doubles`, the measures take the whole numbers among doubles as integers.
         """
         fields = self._fields(source)
-        operands = CubeOperands(fields)
+        operands = CubeOperands(fields, is_decimal)
         over_events = operands.translator
         finest = [operands.level(name) for name in plan.columns]
         finest += [hour_of(over_events, name, zone) for name, zone, _ in plan.times]
@@ -115,11 +121,12 @@ class Cubes:
             values = {name: over_events.translate(tree).text for name, tree in measures.items()}
 
         def translator() -> Translator:
-            return ExactTranslator(
+            return CubeTranslator(
                 lambda name: question.variables[name[1:]],
                 lambda name: (
                     level_named(name) or (NOTHING if is_on_levels else operands.column(name))
                 ),
+                is_decimal,
             )
 
         over_levels = translator()

@@ -7,24 +7,26 @@ out retracted rows. The view of a very wide stream has only the columns that the
 """
 
 import itertools
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import duckdb
 import pyarrow as pa
 
 from headrace_dscl.expressions.paths import readings
-from headrace_dscl.expressions.sql import named, quote
+from headrace_dscl.expressions.sql import Sql, named, quote
+from headrace_dscl.shapes import JSON
 from headrace_engine.log import segment_files
 from headrace_engine.log.segment_files import OFFSET
 from headrace_engine.log.segment_layout import read_schema
-from headrace_engine.rows import tables
+from headrace_engine.rows import decimal_paths, tables
 from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED, Table
 from headrace_engine.storage.manifest import Segment
 from headrace_engine.storage.segment_store import SegmentStore
 from headrace_services.warehouse import column_types
 from headrace_services.warehouse.column_types import Values
+from headrace_services.warehouse.mixed.decimal_members import is_no_decimal
 from headrace_services.warehouse.twins import Twins
 from headrace_services.warehouse.used_columns import Used
 
@@ -91,10 +93,18 @@ class Relation:
         """Once there is a view: the name in DuckDB of each of its columns."""
         self.kinds: dict[str, set[str]] = {}
         """The kinds of the scalars in each of the view's columns."""
+        self.has_only_decimals: dict[str, bool] = {}
+        """By the path in lower case, for each path that has been checked."""
         self.registered: list[str] = []
         """The names under which its Arrow tables are registered with DuckDB."""
         self.append_only_sql: str | None = None
         """If its rows never change: a SELECT of them that includes the column `internal(OFFSET)`."""
+
+    @cached_property
+    def decimal_paths(self) -> set[str]:
+        """The paths, in lower case, that are declared as decimals or are decimals in some events."""
+        columns = {(name, arrow) for p in self.parts for name, (_, arrow) in p.columns.items()}
+        return {path.lower() for column in columns for path in decimal_paths.paths_of(*column)}
 
     def columns_with(self, kind: str, used: Used) -> list[str]:
         """Return the identifiers of the columns in use that have scalars of a kind."""
@@ -177,6 +187,25 @@ class Relations:
         relation.append_only_sql = rows if relation.only_grows and not only_current else None
         relation.kinds = {name: column_types.leaf_kinds(types[name]) for name in shown}
         relation.shown = shown
+
+    def is_decimal(self, relations: Sequence[Relation], path: str) -> bool:
+        """Return whether some of these views have decimals at a path, and none has what is no decimal."""
+        path = path.lower()
+        return any(path in each.decimal_paths for each in relations) and all(
+            self._has_only_decimals(each, path) for each in relations
+        )
+
+    def _has_only_decimals(self, relation: Relation, path: str) -> bool:
+        first, *fields = path.split(".")
+        misfits = [
+            is_no_decimal(Sql(f"{identifier}::JSON", JSON), fields)
+            for name, identifier in (relation.shown or {}).items()
+            if name.lower() == first and "json" in relation.kinds[name]
+        ]
+        if misfits and path not in relation.has_only_decimals:
+            select = f"SELECT 1 FROM {named(relation.name)} WHERE {' OR '.join(misfits)}"
+            relation.has_only_decimals[path] = not self._has_rows(select)
+        return relation.has_only_decimals.get(path, True)
 
     def _scans(self, relation: Relation, names: set[str]) -> Iterator[_Scan]:
         """Yield the scans that read some columns of a relation, each of as many files as it can."""

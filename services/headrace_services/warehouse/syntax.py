@@ -38,6 +38,11 @@ def has_star(expression: Any) -> bool:
     return expression.get("class") == "STAR" or has_star([*expression.values()])
 
 
+def joins_by_names(node: Tree) -> bool:
+    """Return whether a node is a join by USING, or a natural join."""
+    return "using_columns" in node or node.get("ref_type") == "NATURAL"
+
+
 def names_column(expression: Tree) -> bool:
     return any("column_names" in node for node in nodes(expression))
 

@@ -10,6 +10,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ from headrace_services.warehouse.messages import (
     encode,
 )
 from headrace_services.warehouse.mixed.calls import ROUNDING
+from headrace_services.warehouse.mixed.decimal_members import IsDecimal
 from headrace_services.warehouse.mixed.numbers import DEFINE_CANONICAL, finite
 from headrace_services.warehouse.mixed.operand_types import makes_json
 from headrace_services.warehouse.mixed.operators import may_compare_kinds
@@ -75,6 +77,7 @@ class _Context(NamedTuple):
     twins: Twins
     uses_json: bool
     uses_decimals: bool
+    is_decimal: IsDecimal
     may_round: bool
     """Whether there is arithmetic, and a column of doubles, some of which may stand for integers."""
     has_exact_doubles: bool = False
@@ -163,7 +166,8 @@ class Worker:
 
         uses_json = uses("json") or makes_json(trees)
         may_round = uses("double") and bool(request.cube or called & ROUNDING)
-        context = _Context(texts, twins, uses_json, uses("decimal"), may_round)
+        is_decimal = partial(self._relations.is_decimal, relations)
+        context = _Context(texts, twins, uses_json, uses("decimal"), is_decimal, may_round)
         self._define_views(context)
         return context
 
@@ -180,7 +184,7 @@ class Worker:
         context.twins.mark(new, self._sql)
         needs_types = context.uses_json or context.uses_decimals or context.has_exact_doubles
         if needs_types or may_compare_kinds(new, variables):
-            walk = MixedValues(self._db, variables, context.has_exact_doubles)
+            walk = MixedValues(self._db, variables, context.is_decimal, context.has_exact_doubles)
             walk.rewrite(new, context.uses_json)
         return sql if new == query else self._sql.sql_of_query(new)
 
@@ -217,7 +221,9 @@ class Worker:
 
         def run(context: _Context) -> Iterator[Table]:
             relation = self._relations.get(source)
-            query = self._cubes.select(question, cube, source, relation, context.has_exact_doubles)
+            query = self._cubes.select(
+                question, cube, source, relation, context.is_decimal, context.has_exact_doubles
+            )
             metadata = None
             if query.absent_columns:
                 metadata = {ABSENT: msgspec.json.encode(query.absent_columns)}

@@ -5,10 +5,12 @@ That is ORDER BY, SUMMARIZE, a join by USING, and a set operation.
 
 from collections.abc import Callable, Mapping, Sequence
 
+from headrace_dscl.expressions.comparisons import are_unlike_fields
 from headrace_dscl.expressions.operands import Sql, as_text, quote
 from headrace_dscl.expressions.sql import named
 from headrace_dscl.shapes import INTEGER, JSON, NULL, Shape
 from headrace_services.warehouse import syntax
+from headrace_services.warehouse.mixed import using
 from headrace_services.warehouse.mixed.editor import Editor
 from headrace_services.warehouse.mixed.operand_types import UNKNOWN, Outputs
 from headrace_services.warehouse.mixed.order import has_order_key, order_key
@@ -101,14 +103,13 @@ def summarize(editor: Editor, show: Tree) -> None:
     syntax.overwrite(show, syntax.subquery(editor.sql.query(select)))
 
 
-def check_join(editor: Editor, join: Tree) -> None:
-    """Refuse a join that matches or orders mixed values by the names of their columns."""
-    if "using_columns" not in join and join.get("ref_type") != "NATURAL":
-        return
-    left, right = (
-        _by_name(editor.types.outputs_of(syntax.select([syntax.star()], join[side])))
+def join_by_names(editor: Editor, select: Tree, join: Tree) -> None:
+    """Refuse a join by USING or a natural join on mixed values, and rewrite one on unlike kinds."""
+    sides = [
+        editor.types.outputs_of(syntax.select([syntax.star()], join[side]))
         for side in ("left", "right")
-    )
+    ]
+    left, right = map(_by_name, sides)
     shared = [name for name in left if name in right]
     names = [name.lower() for name in join.get("using_columns", shared)]
     pairs = {name: (left.get(name, UNKNOWN), right.get(name, UNKNOWN)) for name in names}
@@ -117,6 +118,14 @@ def check_join(editor: Editor, join: Tree) -> None:
         for shape in pairs[last]:
             editor.refuse_shapes("asof join", {last: shape})
     _check_matching(editor, "using", pairs, "join with on, as in on a.id = b.id")
+    unlike = [name for name, shapes in pairs.items() if _are_unlike(*shapes)]
+    if unlike and set(names) <= set(shared):
+        spellings = {name.lower(): name for name in sides[1].names}
+        using.rewrite(editor, select, join, [spellings[name] for name in names], unlike[0])
+
+
+def _are_unlike(a: Shape, b: Shape) -> bool:
+    return JSON not in (a, b) and are_unlike_fields(Sql("", a), Sql("", b))
 
 
 def check_set_operation(editor: Editor, query: Tree) -> None:

@@ -1,5 +1,6 @@
 """Reads and replaces the expressions in a query's tree."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,6 +37,11 @@ class Editor:
         """The refusals of operands that cannot be bound, which may just be misspelled."""
         self._written: dict[int, tuple[Tree, Tree]] = {}
         """By the id of a replaced node: that node, and what the user had written there."""
+        self._numbers = itertools.count()
+
+    def hidden_name(self) -> str:
+        """Return a new name for a column or a table, which the user's query does not have."""
+        return f"\x01hidden {next(self._numbers)}"
 
     def shape(self, node: Tree) -> Shape:
         return self.types.shape(node)

@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace_dscl.expressions.arithmetic import ON_INTEGERS
 from headrace_dscl.expressions.operands import Sql, as_double, canonical, let, quote, unwrapped
+from headrace_dscl.expressions.ordering import NOT_FINITE
 from headrace_dscl.expressions.sql import Translator, operation_of
 from headrace_dscl.expressions.tree import Node
 from headrace_dscl.shapes import DOUBLE, JSON, TEXT
@@ -20,7 +21,7 @@ _TOKEN = r'"(?:[^"\\]|\\.)*"|[-+.\deE]+|[^-"\d]+'
 # DuckDB would round a long decimal to a double, so that passes through it as a marked string.
 _WITH_DECIMALS_MARKED = rf"""array_to_string(list_transform(
     regexp_extract_all(j::VARCHAR, '{_TOKEN}'),
-    lambda token: if(regexp_full_match(token, '-?\d+\.\d\d+'), '"\u0001' || rtrim(rtrim(token, '0'), '.') || '"', token)
+    lambda token: if(regexp_full_match(token, '-?\d+\.(\d\d+|[1-9])'), '"\u0001' || rtrim(rtrim(token, '0'), '.') || '"', token)
 ), '')"""
 DEFINE_CANONICAL = rf"""
     CREATE MACRO {CANONICAL}(j) AS CAST(CASE
@@ -44,7 +45,7 @@ KEEP_INTEGERS = "abs", "round", "trunc", "floor", "ceil", "ceiling"
 def finite(sql: str, sql_type: Any) -> str:
     """Return SQL for a value without the `Infinity` and `NaN` that arithmetic leaves in its JSON."""
     if str(sql_type) == "JSON":
-        return f"if({sql}::VARCHAR IN ('Infinity', '-Infinity', 'NaN'), NULL, {sql})"
+        return f"if({sql}::VARCHAR IN {NOT_FINITE}, NULL, {sql})"
     if "JSON" not in str(sql_type) or sql_type.id not in ("list", "struct"):
         return sql
     if sql_type.id == "list":

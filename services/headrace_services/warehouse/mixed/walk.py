@@ -9,6 +9,7 @@ import duckdb
 from headrace_dscl.expressions.sql import named
 from headrace_services.warehouse import syntax
 from headrace_services.warehouse.mixed import calls, clauses, operators
+from headrace_services.warehouse.mixed.decimal_members import IsDecimal, decimal_at
 from headrace_services.warehouse.mixed.editor import Editor
 from headrace_services.warehouse.mixed.numbers import CANONICAL, CANONICAL_VALUE
 from headrace_services.warehouse.mixed.operand_types import UNKNOWN, makes_json
@@ -19,10 +20,15 @@ class MixedValues:
     """Rewrites one query, whose streams and views have been defined."""
 
     def __init__(
-        self, db: duckdb.DuckDBPyConnection, variables: Mapping[str, Any], has_exact_doubles: bool
+        self,
+        db: duckdb.DuckDBPyConnection,
+        variables: Mapping[str, Any],
+        is_decimal: IsDecimal,
+        has_exact_doubles: bool,
     ) -> None:
         """With `has_exact_doubles`, arithmetic takes the whole numbers among doubles as integers."""
         self._has_exact_doubles = has_exact_doubles
+        self._is_decimal = is_decimal
         self._editor = Editor(db, variables)
         self._types = self._editor.types
         self._tables: set[str] = set()
@@ -41,7 +47,7 @@ class MixedValues:
                 self._query(cte["value"]["query_node"])
                 scope.ctes.append(cte)
             if query["type"] == "SELECT_NODE":
-                self._table(query["from_table"])
+                self._table(query["from_table"], query)
                 scope.enter(query)
                 self._select_list(query.get("select_list", []))
                 for clause in "where_clause", "group_expressions", "having", "qualify":
@@ -57,18 +63,19 @@ class MixedValues:
                 self._visit(modifier.get("distinct_on_targets"))
             clauses.order_by(self._editor, query, self._visit)
 
-    def _table(self, table: Tree) -> None:
+    def _table(self, table: Tree, select: Tree) -> None:
         if table["type"] == "JOIN":
-            self._table(table["left"])
+            self._table(table["left"], select)
             with self._types.scope(table["left"]):
-                self._table(table["right"])
+                self._table(table["right"], select)
+            if syntax.joins_by_names(table):
+                clauses.join_by_names(self._editor, select, table)
             with self._types.scope(syntax.cross_join(table["left"], table["right"])):
                 self._visit([table.get("condition"), table.get("ranking_expression")])
                 if "ranking_expression" in table:
                     self._editor.refuse("nearest", [table["ranking_expression"]])
-            clauses.check_join(self._editor, table)
         elif table["type"] == "PIVOT":
-            self._table(table["source"])
+            self._table(table["source"], select)
             with self._types.scope(table["source"]):
                 self._visit(table.get("aggregates"))
                 for pivot in table.get("pivots", ()):
@@ -129,6 +136,8 @@ class MixedValues:
             if self._call_with_lambda(node):
                 return
         base = self._extracts_from(node)
+        if base is not None and not is_extracted_from and self._read_decimal(node):
+            return
         for inner in node.values():
             for each in inner if isinstance(inner, list) else [inner]:
                 self._visit(each, each is base)
@@ -141,6 +150,19 @@ class MixedValues:
             calls.rewrite(editor, node, self._has_exact_doubles)
         else:
             operators.rewrite(editor, node)
+
+    def _read_decimal(self, node: Tree) -> bool:
+        """If a node is the path of a decimal within JSON, rewrite it and return True."""
+        parts = _path_of(node)
+        start = 1 if parts and parts[0].lower() in self._tables else 0
+        # A table may have the name of a column, so the first part may be either.
+        for first in range(start, -1, -1):
+            path = parts[first:]
+            if len(path) > 1 and self._is_decimal(".".join(path)) and self._editor.is_json(node):
+                column = self._editor.sql.expression(".".join(map(named, parts[: first + 1])))
+                self._editor.replace(node, decimal_at(self._editor.operand(column), path[1:]).text)
+                return True
+        return False
 
     def _take_receiver(self, call: Tree) -> None:
         """Turn `v.f(x)` into `f(v, x)`, if `v` is a column and no schema."""
@@ -181,6 +203,16 @@ class MixedValues:
         parts = node.get("column_names", ())
         is_qualified = bool(parts) and parts[0].lower() in self._tables
         return node if len(parts) > (2 if is_qualified else 1) else None
+
+
+def _path_of(node: Tree) -> list[str]:
+    """Return the names in a path such as `s.after.amount` or `after['amount']`, or else none."""
+    if node.get("type") not in ("STRUCT_EXTRACT", "ARRAY_EXTRACT"):
+        return list(node.get("column_names", ()))
+    outer, key = node["children"]
+    literal = key.get("literal", {})
+    path = _path_of(outer)
+    return [*path, literal["text"]] if path and literal.get("kind") == "STRING" else []
 
 
 def _stars(expression: Tree) -> list[Tree]:
