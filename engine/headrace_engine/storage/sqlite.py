@@ -157,12 +157,12 @@ class SqliteStore:
         wal_bytes = (self._directory / WRITE_AHEAD_LOG).stat().st_size
         await self._purger.shrink(is_urgent, wal_bytes)
 
-    async def _read_whole_table(self, sql: str) -> list[Any]:
+    async def _read_whole_table(self, sql: str, *values: object) -> list[Any]:
         """Run a long query on a connection of its own, so that other reads do not wait for it."""
 
         def read() -> list[Any]:
             with closing(sqlite_open.connect(self._directory)) as db:
-                return db.execute(sql).fetchall()
+                return db.execute(sql, values).fetchall()
 
         with as_store_errors(self._directory):
             return await self._threads.on_files(read)
@@ -211,14 +211,18 @@ class SqliteStore:
             if value is not None:
                 conditions.append(condition)
                 values.append(value)
+        is_scan = wanted.ended_before is not None
         if wanted.states:
-            conditions.append(f"state IN ({','.join('?' * len(wanted.states))})")
+            # The plus rules out the index on states, by which each page would visit every ended run.
+            column = "+state" if is_scan else "state"
+            conditions.append(f"{column} IN ({','.join('?' * len(wanted.states))})")
             values.extend(str(state) for state in wanted.states)
         else:
             conditions.append(f"state != '{DELETED}'")
         where = " AND ".join(conditions)
         sql = f"SELECT * FROM runs WHERE {where} ORDER BY id DESC LIMIT ?"
-        return [RunRecord(*row) for row in await self._read(list, sql, *values, limit)]
+        read = self._read_whole_table if is_scan else partial(self._read, list)
+        return [RunRecord(*row) for row in await read(sql, *values, limit)]
 
     async def next_due_runs(self, limit: int) -> list[DueRun]:
         sql = """SELECT id, wake FROM runs
