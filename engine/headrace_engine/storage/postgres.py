@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from headrace_broker.pacing import in_slices
 from headrace_engine.storage import (
     AttemptRecord,
     BatchRecord,
@@ -176,7 +177,7 @@ class PostgresStore:
                 conditions.append(condition.format(f"${len(values)}"))
         where = " AND ".join(conditions)
         sql = f"SELECT * FROM headrace.runs WHERE {where} ORDER BY id DESC LIMIT $1"
-        return [RunRecord(*row) for row in await self._read(sql, *values)]
+        return [RunRecord(*row) async for row in in_slices(await self._read(sql, *values))]
 
     async def next_due_runs(self, limit: int) -> list[DueRun]:
         sql = """SELECT id, wake FROM headrace.runs
@@ -194,7 +195,7 @@ class PostgresStore:
     async def entries(self, owner: str) -> list[tuple[str, bytes]]:
         prefix = item_name(ENTRY, owner)
         rows = await self._read(_ITEMS_BETWEEN, prefix, prefix + SEPARATOR, None)
-        return [(item_key(name), value) for name, value in rows]
+        return [(item_key(name), value) async for name, value in in_slices(rows)]
 
     async def attempts(self, run: str) -> list[AttemptRecord]:
         sql = "SELECT slot, record FROM headrace.attempts WHERE run = $1"

@@ -6,6 +6,7 @@ then its owner, a separator and its key. Names are bytes because PostgreSQL's te
 
 from typing import Any, NamedTuple
 
+from headrace_broker.pacing import in_slices
 from headrace_engine.storage import Changes, pack_attempt
 
 ENTRY = b"e"
@@ -43,7 +44,7 @@ async def apply(db: Any, epoch: int, changes: Changes) -> None:
     deleted_names = []
     new_items = []
     for kind, values in (ENTRY, changes.entries), (KEYED_STATE, changes.keyed_state):
-        for (owner, key), value in values.items():
+        async for (owner, key), value in in_slices(values.items()):
             name = item_name(kind, owner, key)
             if value is None:
                 deleted_names.append(name)
