@@ -78,12 +78,11 @@ class WorkerProcess:
 
 
 def confine(memory_bytes_max: int) -> None:
-    """In a worker: cap its memory, lower its priority, and make it end when the server does."""
+    """In a worker: cap its memory, and make it end when the server does."""
     # A service manager signals all processes at once, and the server is the one to end its workers.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os.nice(10)
     with suppress(OSError):
         # If the machine or the container runs out of memory, Linux kills this before the server.
         Path("/proc/self/oom_score_adj").write_text("1000")

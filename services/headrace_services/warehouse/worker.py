@@ -304,6 +304,7 @@ def _normalised(rows: Table, columns: list[_ResultColumn]) -> Table:
 def main(pipe_fd: str, settings: str) -> None:
     segment_store, limits = msgspec.json.decode(settings, type=tuple[SegmentStore, Limits])
     confine(limits.memory_mib * 2**21 + _OVERHEAD_BYTES)
+    os.nice(10)
     try:
         Worker(Connection(int(pipe_fd)), segment_store, limits).serve()
     except EOFError, ConnectionError:
