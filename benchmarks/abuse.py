@@ -52,7 +52,9 @@ PIPELINE = document(
 )
 WORKFLOW = document(
     "innocent-workflow",
-    """<invoke service="s" operation="one" result="reply"><parameter name="v" variable="n"/></invoke>
+    """<invoke service="s" operation="one">
+         <parameter name="v" variable="n"/><result variable="reply"/>
+       </invoke>
        <assign variable="n">reply.w + 1</assign>""",
     '<variables><variable name="n"/><variable name="reply"/></variables>',
 )
@@ -71,8 +73,8 @@ class Container:
         self._family = set()
         command = [COMMAND, "serve", f"--data={folder}/data", f"--port={port}", *options]
         self._process = psutil.Popen(
-            [*command, "--service=s=echoes:service", "--service=picky=abuses:picky"],
-            cwd=HERE,
+            command,
+            cwd=folder,
             env=os.environ | {"HEADRACE_TOKEN": TOKEN, "XDG_STATE_HOME": folder},
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -204,6 +206,21 @@ async def apply_once_up(client, server):
             await asyncio.sleep(0.05)
 
 
+@contextlib.asynccontextmanager
+async def hosted_service(client):
+    """Host the service beside the server, and outside its limit on memory."""
+    env = os.environ | {"HEADRACE_TOKEN": TOKEN, "HEADRACE_URL": client.url}
+    command = [COMMAND, "host", "abuses:service"]
+    with subprocess.Popen(command, cwd=HERE, env=env, stderr=subprocess.DEVNULL) as host:
+        try:
+            while not (await client.request("GET", "services"))["endpoints"]:
+                assert host.poll() is None, "the service did not start"
+                await asyncio.sleep(0.05)
+            yield
+        finally:
+            host.kill()
+
+
 async def run_abuse(name, server, folder):
     """Return whether the abuser got what it is due, and what it got."""
     command = [sys.executable, HERE / "abuses.py", name, server.url, f"{folder}/data"]
@@ -219,8 +236,10 @@ async def measure(name, server, folder):
     async with (
         headrace.Client(server.url, TOKEN) as publisher,
         headrace.Client(server.url, TOKEN) as submitter,
+        contextlib.AsyncExitStack() as stack,
     ):
         await apply_once_up(publisher, server)
+        await stack.enter_async_context(hosted_service(submitter))
         pipeline = InnocentPipeline(publisher)
         innocents = pipeline, InnocentWorkflow(submitter)
         following = asyncio.create_task(pipeline.follow())

@@ -22,10 +22,16 @@ CASES = {}
 OPTIONS = {"retention": ["--retain-runs=5s"]}
 """By case: further options for its server."""
 
-picky = headrace.Service("picky")
+service = headrace.Service("s")
+"""The innocent workflow and the failing pipeline call the same service."""
 
 
-@picky.operation
+@service.operation
+async def one(v):
+    return {"w": v}
+
+
+@service.operation
 def even(rows):
     if any(row["n"] % 2 for row in rows):
         raise ValueError("n is odd")
@@ -192,12 +198,12 @@ async def busy_pipelines(client, _):
 @case
 async def failing_function(client, _):
     """A function raises on every second row."""
-    await start_pipeline(client, '<invoke service="picky" operation="even"/>')
+    await start_pipeline(client, '<invoke service="s" operation="even"/>')
     began = time.monotonic()
-    await client.publish("abused", [{"n": n} for n in range(4000)])
-    passed, dead = await wait_for_events(client, ["abuser", "dead_letters"], 4000)
-    rate = 4000 / (time.monotonic() - began)
-    return passed == dead == 2000, f"{dead:,} dead letters, at {rate:,.0f} rows a second"
+    await client.publish("abused", [{"n": n} for n in range(2000)])
+    passed, dead = await wait_for_events(client, ["abuser", "dead_letters"], 2000)
+    rate = 2000 / (time.monotonic() - began)
+    return passed == dead == 1000, f"{dead:,} dead letters, at {rate:,.0f} rows a second"
 
 
 @case
