@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_broker.faults import failed
+from headrace_broker.kit import unpacked_size
 from headrace_dscl.values import show
 from headrace_engine.rows import absence, duck, event_json, lines, tables
 from headrace_engine.rows.importing import imported_columns
@@ -38,6 +39,7 @@ def pack_batch(reply: Any, sent: Table) -> bytes:
     """Check the reply to several rows, and return it as it is stored: an Arrow IPC stream."""
     if isinstance(reply, pa.Table):
         try:
+            unpacked_size.measure(reply, unpacked_size.REPLY_BYTES_MAX)
             columns = imported_columns(reply)
         except ValueError as error:
             raise failed("error", f"the reply cannot be used: {error}") from None

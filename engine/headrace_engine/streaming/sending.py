@@ -8,7 +8,6 @@ piece are kept cheap. Small ones are encoded on the event loop. And if the targe
 open calls, they wait for the disk only until the split is stored, as their keys depend on no more.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -46,8 +45,7 @@ class PieceRows:
         self.table = rows.select(tables.visible(rows))
         self._engine = context.run.engine
         self._json = b""
-        is_few = rows.num_rows * rows.num_columns <= _INLINE_VALUES
-        self._is_small = is_few and rows.nbytes <= SMALL_BYTES
+        self._is_small = _is_small_table(rows)
 
     async def json(self) -> bytes:
         if not self._json:
@@ -56,7 +54,7 @@ class PieceRows:
 
     async def pack_reply(self, reply: Any) -> bytes:
         """Check the reply to these rows, and return it as it is stored."""
-        is_small = self._is_small and _count_values(reply) <= _INLINE_VALUES
+        is_small = self._is_small and _is_small_reply(reply)
         return await self._work(is_small, partial(replies.pack_batch, reply))
 
     async def _work(self, is_inline: bool, job: Callable[[Table], bytes]) -> bytes:
@@ -65,13 +63,20 @@ class PieceRows:
         return await self._engine.work(job, self.with_hidden_columns)
 
 
-def _count_values(reply: Any) -> float:
-    """Return how many values a reply has, without looking at all of a long one."""
+def _is_small_table(table: Table) -> bool:
+    is_few = table.num_rows * table.num_columns <= _INLINE_VALUES
+    return bool(is_few and table.nbytes <= SMALL_BYTES)
+
+
+def _is_small_reply(reply: Any) -> bool:
+    """Whether a reply is small and flat. Nested values of a frame may unpack to any size."""
     if isinstance(reply, pa.Table):
-        return int(reply.num_rows * reply.num_columns)
-    if isinstance(reply, list) and len(reply) <= _INLINE_VALUES:
-        return sum(len(row) for row in reply if isinstance(row, dict))
-    return math.inf
+        return _is_small_table(reply) and not any(kind.num_fields for kind in reply.schema.types)
+    if not isinstance(reply, list) or len(reply) > _INLINE_VALUES:
+        return False
+    values = [value for row in reply if isinstance(row, dict) for value in row.values()]
+    is_flat = not any(isinstance(value, list | dict) for value in values[:_INLINE_VALUES])
+    return is_flat and len(values) <= _INLINE_VALUES
 
 
 class Piece(Struct):
