@@ -21,7 +21,7 @@ from headrace_broker.queueing import resolve
 
 SLICE = 128
 """The steps that one iteration takes at once, and the steps that it takes from the queues."""
-_SCAN_SLICE = 2048
+_SCAN_SLICE = 512
 Steps = Iterator[object]
 """Each `next` does a small piece of work, and must not raise."""
 _END = object()
@@ -118,7 +118,7 @@ class Flow:
 
     def wake(self, futures: Iterable[asyncio.Future[None]]) -> None:
         """Complete these futures at the pacer's pace."""
-        self.run(map(resolve, futures))
+        self.run(map(resolve, snapshot(futures)))
 
     async def complete(self, steps: Steps) -> None:
         """Take steps at the pacer's pace, and wait for the last. Cancelling drops the rest."""
@@ -147,8 +147,18 @@ class Flow:
             self.pending -= 1
 
 
+def snapshot[T](items: Iterable[T]) -> Iterator[T]:
+    """Return an iterator over the present items, which lets go of each as it yields it.
+
+    A list would keep each finished task and its frames, and then free all of them in one step.
+    """
+    left = list(items)
+    left.reverse()
+    return (left.pop() for _ in range(len(left)))
+
+
 async def in_slices[T](items: Iterable[T]) -> AsyncIterator[T]:
-    """Yield items that take microseconds each, and let the event loop iterate after every few thousand."""
+    """Yield items that take microseconds each, and let the event loop iterate after every few hundred."""
     for number, item in enumerate(items, 1):
         yield item
         if number % _SCAN_SLICE == 0:

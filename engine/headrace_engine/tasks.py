@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from headrace_broker.computing import marked_task
 from headrace_broker.faults import FailedError, Fault
-from headrace_broker.pacing import Flow
+from headrace_broker.pacing import Flow, snapshot
 from headrace_broker.queueing import resolve
 
 _FAULTS_MAX = 100
@@ -45,7 +45,7 @@ class Scope:
         waits: list[asyncio.Future[Any]] = []
         self._mark_halted(waits)
         if waits:
-            self.flow.run(map(_interrupt, waits))
+            self.flow.run(map(_interrupt, snapshot(waits)))
 
     def _mark_halted(self, waits: list[asyncio.Future[Any]]) -> None:
         """Mark this scope and those inside it, and add their waits to the list."""
@@ -67,9 +67,13 @@ class Scope:
         self._waits[future] = None
         try:
             return await future
+        except HaltedError as error:
+            # The callers' frames hold the future, and so its exception. With a traceback that would
+            # be a cycle, which keeps every halted task in memory.
+            error.__traceback__ = None
+            raise HaltedError from None
         finally:
             del self._waits[future]
-            del future  # Its exception holds this frame, and the cycle would hold a whole run.
 
     async def sleep(self, seconds: float) -> None:
         """Sleep, unless the scope halts first."""
@@ -101,7 +105,7 @@ class Condition:
             notified = self._waiters
             self._waiters = {}
             for flow, waiters in notified.items():
-                flow.wake(list(waiters))
+                flow.wake(waiters)
 
     async def wait_for(self, ready: Callable[[], object], scope: Scope) -> None:
         """Return once `ready` is true. It is tested now, and after each `notify_all`."""
@@ -204,7 +208,7 @@ class TaskGroup:
         is_cancellation = isinstance(cause, asyncio.CancelledError)
         if self._abort_cause is None:
             self._abort_cause = cause
-            self.scope.flow.run(task.cancel() for task in list(self._tasks))
+            self.scope.flow.run(task.cancel() for task in snapshot(self._tasks))
             if is_cancellation:
                 self.scope._mark_halted([])  # The cancellations end the waits.
             else:

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import weakref
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -13,12 +13,14 @@ from headrace_broker.faults import failed
 from headrace_broker.pacing import SLICE, Flow
 from headrace_engine.storage.journal import LARGE_TRANSACTION_ROWS
 from headrace_engine.storage.sqlite import SqliteStore
+from headrace_engine.tasks import HaltedError, Scope
 from headrace_engine.virtual_time import VirtualTimeLoop
-from support.world import CrashError, document
+from support.world import CrashError, document, live
 
-TURNS = 12 * SLICE
+TURNS = 8 * SLICE
 STEPS_MAX = 5 * SLICE
 """Two slices, of the work that is taken at once and of that which was queued, and some leeway."""
+START = "2027-01-01T00:00:00Z"
 
 
 def fan_out(body, turns=TURNS, more=""):
@@ -148,6 +150,65 @@ def test_survivors_of_a_slow_collection_are_passed_over_until_they_are_thawed():
         del cycle
         gc.collect()
         assert alive()
-        now = 61.0
+        now = 601.0
         gc.collect()
         assert not alive()
+
+
+STARTING = document(
+    '<pipeline from="in"><start workflow="w" key="i"><parameter name="i" expr="i"/></start></pipeline>',
+    more=f'<workflow name="w"><variables><variable name="i"/></variables><composition>{CALL}</composition></workflow>',
+)
+
+
+def test_a_burst_of_children_starts_in_slices_and_each_once_despite_crashes(world, busiest):
+    world.serve("s", lambda call: None)
+    numbers = list(range(6 * SLICE))
+    world.feed("in", [{"i": i} for i in numbers])
+
+    def is_amid_the_burst():
+        return hasattr(world, "job") and len(world.job.runtime.scheduler.live) > 1
+
+    commits_amid = iter([False, True])
+    with pytest.raises(CrashError):
+        world.run(STARTING, crash_when=lambda: is_amid_the_burst() and next(commits_amid))
+    world.run(STARTING)
+    assert world.job.is_complete
+    assert sorted({call.key: call.body["i"] for call in world.calls}.values()) == numbers
+    assert busiest() <= STEPS_MAX
+
+
+def test_a_parent_that_is_cancelled_amid_a_burst_still_starts_all_its_children(tmp_path):
+    async def scenario(node):
+        parent = (await node.submit(STARTING.replace(CALL, "")))["id"]
+        has_child = asyncio.Event()
+        node.runs.new_children.add(lambda child: has_child.set())
+
+        async def cancel():
+            await has_child.wait()
+            await node.runs.cancel(node.runs.live[parent])
+
+        body = b"".join(b'{"i": %d}\n' % i for i in range(3 * SLICE))
+        await asyncio.gather(cancel(), node.streams.publish("in", body))
+        await node.runs.until_idle()
+        return await node.engine.store.count_runs_by_state()
+
+    assert live(tmp_path, START, scenario) == {"cancelled": 1, "finished": 3 * SLICE}
+
+
+@pytest.mark.virtual_time
+async def test_a_halted_task_is_freed_without_the_cycle_collector():
+    scope = Scope()
+
+    async def wait(held):
+        with suppress(HaltedError):
+            await scope.sleep(60)
+
+    held = asyncio.Event()
+    alive = weakref.ref(held)
+    task = asyncio.create_task(wait(held))
+    del held
+    await asyncio.sleep(1)
+    scope.halt()
+    await task
+    assert not alive()

@@ -5,7 +5,7 @@ import math
 from itertools import batched
 from typing import NoReturn
 
-from headrace_broker.pacing import in_slices
+from headrace_broker.pacing import in_slices, snapshot
 from headrace_engine.engine import Engine
 from headrace_engine.runtime.scheduler import Scheduler
 from headrace_engine.storage import RunFilter
@@ -47,7 +47,7 @@ class Parking:
             await asyncio.gather(*(self._scheduler.wake(record.id) for record in records))
 
     async def _park_idle(self) -> None:
-        async for run in in_slices(list(self._scheduler.live.values())):
+        async for run in in_slices(snapshot(self._scheduler.live.values())):
             wake = run.tracker.idle_until()
             if wake and wake > self._engine.now() + _PARK_FROM_S:
                 run.park(wake)

@@ -95,8 +95,9 @@ class Journal:
             self._unstored.remove(key)
             del self._entries[key]
         else:
+            if not self._entries:
+                self._dirty.set()
             self._entries[key] = _DELETED
-            self._dirty.set()
 
     def clear_keyed_state(self, prefix: str) -> None:
         """Delete the keyed state, stored or pending, of every owner whose name has this prefix."""

@@ -29,9 +29,13 @@ from headrace_engine.storage.keys import PipelineKey
 from headrace_engine.streaming.keyed_state import StateChanges
 from headrace_engine.streaming.open_calls import report_unknown_outcome
 from headrace_engine.streaming.planner import Position, batch_key
-from headrace_engine.streaming.transaction import BatchTransaction, ChildRuns, UnknownOutcome
+from headrace_engine.streaming.transaction import BatchTransaction, UnknownOutcome
+from headrace_engine.workflow import child_runs
 from headrace_engine.workflow.context import Context
 from headrace_engine.workflow.counters import RowCounts
+
+_CHILD_BYTES = 1024
+"""A guess at the encoded size of a child run, with its event."""
 
 
 class BatchCommit(Struct, frozen=True, kw_only=True):
@@ -43,7 +47,8 @@ class BatchCommit(Struct, frozen=True, kw_only=True):
     dead_letters: EncodedBatch | None
     keyed_state: Mapping[str, StateChanges]
     """By owner."""
-    child_runs: Sequence[ChildRuns]
+    child_runs: Sequence[msgspec.Raw]
+    """The child runs to create, in the parts of `workflow/child_runs.py`."""
     unknown_outcomes: Sequence[UnknownOutcome]
     """The calls to report as incidents."""
     counts: Mapping[str, RowCounts]
@@ -60,7 +65,8 @@ def bytes_to_encode(transaction: BatchTransaction) -> int:
     """Return a measure of how much work `build_commit` will be."""
     event_bytes = sum(events.get_total_buffer_size() for _, events in transaction.events)
     dead_bytes = sum(dead.rows.get_total_buffer_size() for dead in transaction.dead_rows)
-    return int(event_bytes + dead_bytes)
+    child_bytes = _CHILD_BYTES * sum(len(children) for _, children in transaction.child_runs)
+    return int(event_bytes + dead_bytes + child_bytes)
 
 
 def build_commit(
@@ -79,7 +85,11 @@ def build_commit(
         events=events,
         dead_letters=_encode_dead_letters(transaction, pipeline),
         keyed_state=keyed_state,
-        child_runs=transaction.child_runs,
+        child_runs=[
+            part
+            for stage, children in transaction.child_runs
+            for part in child_runs.encode_parts(stage, children)
+        ],
         unknown_outcomes=transaction.unknown_outcomes,
         counts={**transaction.counts, pipeline.id: RowCounts(entered=plan.stop - plan.offset)},
         position=Position(
@@ -143,8 +153,8 @@ def apply_commit(commit: BatchCommit, context: Context) -> None:
         entries = (((owner, key), value) for key, value in changes.items())
         engine.journal.changes.keyed_state.update(entries)
 
-    for stage, children in commit.child_runs:
-        context.environment.supervisor.start_children(run, stage, children)
+    if commit.child_runs:
+        child_runs.add(run, commit.child_runs)
     for stage, idempotency_key in commit.unknown_outcomes:
         report_unknown_outcome(run, stage, idempotency_key)
 
