@@ -1,11 +1,12 @@
 """The file in which a process leaves evidence of what it was computing when it died.
 
-It is no part of the store: it belongs to one node, is never synced, and is not in a backup. A
-process deletes it at any end that it sees coming, which it can do even when commits fail. So a file
-that is found at a start shows a sudden death. `workflow/quarantine.py` explains its use.
+It is no part of the store: it belongs to one node, need not survive a power cut, and is in no
+backup. A process deletes it at any end that it sees coming, which it can do even when commits fail.
+So a file that is found at a start shows a sudden death. `workflow/quarantine.py` explains its use.
 """
 
 import mmap
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -51,8 +52,10 @@ class CrashFile:
         discard(directory)
         try:
             with open(directory / CRASH_FILE, "xb+", opener=open_private) as file:
-                file.write(bytes(_FILE_BYTES))  # A sparse file could fault on a full disk.
+                # Without blocks of its own, a mapped file would fault on a full disk.
+                file.write(bytes(_FILE_BYTES))
                 file.flush()
+                os.fsync(file.fileno())
                 self._memory = mmap.mmap(file.fileno(), _FILE_BYTES)
         except OSError:  # A server must start on a full disk. It then leaves no evidence.
             self._memory = mmap.mmap(-1, _FILE_BYTES)
