@@ -2,7 +2,6 @@
 
 import asyncio
 import faulthandler
-import gc
 import os
 import resource
 import signal
@@ -17,6 +16,7 @@ from typing import Any
 
 import structlog
 
+from headrace import collector
 from headrace.language import UsageError
 
 SHUTDOWN_MAX_S = 25.0
@@ -44,8 +44,7 @@ def set_up() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
     # A worker takes the GIL back after each call into Arrow, and would wait 5 ms for a busy loop.
     sys.setswitchinterval(0.0002)
-    gc.freeze()
-    gc.set_threshold(10_000, 3, 3)
+    collector.limit_pauses()
 
 
 def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
