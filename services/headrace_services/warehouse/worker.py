@@ -43,6 +43,7 @@ from headrace_services.warehouse.mixed.decimal_members import IsDecimal
 from headrace_services.warehouse.mixed.numbers import DEFINE_CANONICAL, finite
 from headrace_services.warehouse.mixed.operand_types import makes_json
 from headrace_services.warehouse.mixed.operators import may_compare_kinds
+from headrace_services.warehouse.mixed.using import Kinds, may_join_kinds
 from headrace_services.warehouse.mixed.walk import MixedValues
 from headrace_services.warehouse.refusals import explained
 from headrace_services.warehouse.relations import Relation, Relations, Source
@@ -78,6 +79,7 @@ class _Context(NamedTuple):
     uses_json: bool
     uses_decimals: bool
     is_decimal: IsDecimal
+    kinds: Kinds
     may_round: bool
     """Whether there is arithmetic, and a column of doubles, some of which may stand for integers."""
     has_exact_doubles: bool = False
@@ -167,7 +169,8 @@ class Worker:
         uses_json = uses("json") or makes_json(trees)
         may_round = uses("double") and bool(request.cube or called & ROUNDING)
         is_decimal = partial(self._relations.is_decimal, relations)
-        context = _Context(texts, twins, uses_json, uses("decimal"), is_decimal, may_round)
+        kinds = {each.name.lower(): each.kinds for each in relations}
+        context = _Context(texts, twins, uses_json, uses("decimal"), is_decimal, kinds, may_round)
         self._define_views(context)
         return context
 
@@ -183,7 +186,7 @@ class Worker:
         new = deepcopy(query)
         context.twins.mark(new, self._sql)
         needs_types = context.uses_json or context.uses_decimals or context.has_exact_doubles
-        if needs_types or may_compare_kinds(new, variables):
+        if needs_types or may_compare_kinds(new, variables) or may_join_kinds(new, context.kinds):
             walk = MixedValues(self._db, variables, context.is_decimal, context.has_exact_doubles)
             walk.rewrite(new, context.uses_json)
         return sql if new == query else self._sql.sql_of_query(new)

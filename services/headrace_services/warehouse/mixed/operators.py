@@ -43,8 +43,6 @@ _PASSING_ON = {
 def may_compare_kinds(query: Tree, variables: Mapping[str, Any]) -> bool:
     """Return whether a query tests a field for equality with a field, or with a code such as '007'."""
     for node in syntax.nodes(query):
-        if syntax.joins_by_names(node):
-            return True
         if (_COMPARISONS | _NEGATED).get(str(node.get("type"))) in _EQUALITIES:
             operands = syntax.operands_of(node)
             fields = sum(map(_is_field, operands))

@@ -4,17 +4,49 @@ Such a cast takes "007" for 7, and fails on "n/a". The right side's columns get 
 that a bare name still means the left side's column. The rest of the SELECT is changed to suit.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from headrace_dscl.errors import InvalidError
+from headrace_dscl.expressions.operands import NUMBERS
 from headrace_dscl.expressions.sql import named
 from headrace_services.warehouse import syntax
 from headrace_services.warehouse.mixed.editor import Editor
 from headrace_services.warehouse.syntax import Tree
+from headrace_services.warehouse.twins import unmarked
 
 _SHOWING_RIGHT = "INNER", "LEFT"
 _HIDING_RIGHT = "SEMI", "ANTI"
+
+type Kinds = Mapping[str, Mapping[str, set[str]]]
+"""The kinds of the scalars in each column of each stream or table, whose name is in lower case."""
+
+
+def may_join_kinds(query: Tree, kinds: Kinds) -> bool:
+    """Return whether a query may need `rewrite`. This is quick, as it has DuckDB bind nothing."""
+    nodes = list(syntax.nodes(query))
+    ctes = {cte["key"].lower() for node in nodes for cte in syntax.ctes_of(node)}
+    stored = {name: columns for name, columns in kinds.items() if name not in ctes}
+    for join in filter(syntax.joins_by_names, nodes):
+        found: dict[str, set[str]] = {}
+        for table in _tables(join):
+            is_named = table["type"] == "BASE_TABLE"
+            columns = stored.get(table["table_name"].lower()) if is_named else None
+            if columns is None or "column_name_alias" in table:
+                return True
+            for name, own in columns.items():
+                found.setdefault(name.lower(), set()).update(own)
+        names = map(unmarked, join.get("using_columns", found))
+        shared = (found.get(name.lower(), set()) for name in names)
+        if any(len(each) > 1 and not each <= NUMBERS for each in shared):
+            return True
+    return False
+
+
+def _tables(source: Tree) -> list[Tree]:
+    if source["type"] != "JOIN":
+        return [source]
+    return [*_tables(source["left"]), *_tables(source["right"])]
 
 
 def rewrite(editor: Editor, select: Tree, join: Tree, names: Sequence[str], unlike: str) -> None:
