@@ -125,17 +125,22 @@ async def test_every_format_takes_a_record_at_the_limit_and_rejects_a_deeper_one
         assert all(TOO_DEEP in letter["reason"] for letter in await events(node, "dead_letters"))
 
 
-def test_the_deepest_record_passes_a_pipeline_and_a_query_and_is_written_out(server):
+def test_the_deepest_records_pass_a_pipeline_and_a_query_and_are_written_out(server):
     server.submit(
         document('<pipeline from="s" to="out"><filter where="v is not null"/></pipeline>')
     )
-    usual = ['{"v":1}'] * 1100
-    receipt = server.publish("s", [*usual, record(100), record(101)])
+    deep = [json.loads(text) for text in (value(99), "[" * 99 + "1" + "]" * 99)]
+    typed = json.loads("[" * 30 + "1.5" + "]" * 30)
+    receipt = server.publish("s", [*[{"v": 1}] * 1100, {"v": deep[0]}, record(101)])
     assert receipt == {"accepted": 1101, "rejected": 1}
-    assert server.publish("s", [record(100)])["accepted"] == 1
-    assert server.events("out", 1102)[-2:] == [json.loads(record(100))] * 2
+    for each in deep:
+        server.publish("s", [{"v": each}])
+    body = tables.pack(pa.table({"v": [typed]}))
+    server.ok("POST", "/v1/streams/s/events", body, Content_Type=ARROW_TYPES[0])
+    expected = [1] * 1100 + [deep[0], *deep, typed]
+    assert [event["v"] for event in server.events("out", len(expected))] == expected
     rows = server.ok("POST", "/v1/query", {"sql": "select v from s"})["rows"]
-    assert rows.count([json.loads(value(99))]) == 2
+    assert sorted(map(json.dumps, rows)) == sorted(json.dumps([each]) for each in expected)
 
 
 @pytest.mark.parametrize("depth", [100, 101])

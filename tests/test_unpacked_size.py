@@ -9,11 +9,12 @@ import pytest
 
 from headrace_broker.kit import ipc_size
 from headrace_broker.kit.unpacked_size import TooLargeError, measure, row_sizes
+from headrace_services.formats import arrow
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.reading import reader_for
 from headrace_services.formats.records import InputError
-from headrace_services.ingest import arrow_bodies
+from headrace_services.ingest import arrow_bodies, group_decoder
 from support.world import open_node
 
 ARROW = "application/vnd.apache.arrow.stream"
@@ -114,6 +115,8 @@ def test_each_delta_counts_as_a_copy_of_its_dictionary():
 @pytest.mark.virtual_time
 async def test_a_body_is_stored_up_to_the_limit_and_refused_beyond_it(tmp_path, monkeypatch):
     monkeypatch.setattr(arrow_bodies, "UNPACKED_BYTES_MAX", 4 * MIB)
+    monkeypatch.setattr(arrow, "PIECE_BYTES", MIB)
+    monkeypatch.setattr(group_decoder, "_KEPT_BYTES_MAX", MIB)
     async with open_node(tmp_path, "2026-03-01T00:00Z") as node:
         for make in ENCODINGS.values():
             fits, too_large = (pa.table({"v": make(count)}) for count in (4000, 4300))
@@ -121,6 +124,8 @@ async def test_a_body_is_stored_up_to_the_limit_and_refused_beyond_it(tmp_path, 
                 await node.streams.publish("s", ipc(too_large, compression="zstd"), ARROW)
             receipt = await node.streams.publish("s", ipc(fits, compression="zstd"), ARROW)
             assert receipt == {"accepted": len(fits), "rejected": 0}
+        first = b"".join([part async for part in node.streams.read("s", limit=4000)])
+        assert first == f'{{"v":"{TEXT}"}}\n'.encode() * 4000
 
 
 def parquet_chunks(table, offset=0, **options):

@@ -23,6 +23,8 @@ Kind = Literal[
 STRUCT_FIELDS_MAX = 256
 """An object with more keys than this is a map, not a record: it is held as JSON."""
 NESTING_MAX = 16
+LIST_NESTING_MAX = 8
+"""What lies deeper is held as JSON. The cost of binding SQL doubles with each lambda in a lambda."""
 EXACT_IN_DOUBLE = 2**53
 INTEGER_MIN = -(2**63)
 INTEGER_MAX = 2**63 - 1
@@ -62,8 +64,11 @@ _NUMBERS: tuple[Kind, ...] = "integer", "double", "decimal"
 _SCALARS: dict[type, Shape] = {type(None): NULL, bool: BOOLEAN, float: DOUBLE, str: TEXT}
 
 
-def shape_of(value: Any, depth: int = 0) -> Shape:
-    """Return the narrowest shape that holds a JSON value without changing it."""
+def shape_of(value: Any, depth: int = 0, lists: int = 0) -> Shape:
+    """Return the narrowest shape that holds a JSON value without changing it.
+
+    It lies within `depth` lists and objects, of which `lists` are lists.
+    """
     if shape := _SCALARS.get(type(value)):
         return shape
     if type(value) is int:
@@ -75,23 +80,23 @@ def shape_of(value: Any, depth: int = 0) -> Shape:
     if depth >= NESTING_MAX:
         return JSON
     if type(value) is list:
-        return Shape("list", shape_of_all(value, depth + 1))
-    return _struct({name: shape_of(inner, depth + 1) for name, inner in value.items()})
+        return _list(value, depth, lists)
+    return _struct({name: shape_of(inner, depth + 1, lists) for name, inner in value.items()})
 
 
-def shape_of_all(values: Iterable[Any], depth: int = 0) -> Shape:
+def shape_of_all(values: Iterable[Any], depth: int = 0, lists: int = 0) -> Shape:
     """Return the narrowest shape that holds all the values. For speed, it goes column by column."""
     given = list(values)
     found = NULL
     for kind in set(map(type, given)):
         shape = _SCALARS.get(kind)
         if shape is None:
-            shape = _shape_of_alike([value for value in given if type(value) is kind], depth)
+            shape = _shape_of_alike([value for value in given if type(value) is kind], depth, lists)
         found = widen(found, shape)
     return found
 
 
-def _shape_of_alike(values: list[Any], depth: int) -> Shape:
+def _shape_of_alike(values: list[Any], depth: int, lists: int) -> Shape:
     """Return the shape of values that are all integers, all decimals, all lists or all objects."""
     if type(values[0]) is int:
         return widen(shape_of(min(values)), shape_of(max(values)))
@@ -100,11 +105,19 @@ def _shape_of_alike(values: list[Any], depth: int) -> Shape:
     if depth >= NESTING_MAX:
         return JSON
     if type(values[0]) is list:
-        return Shape("list", shape_of_all(chain.from_iterable(values), depth + 1))
+        return _list(chain.from_iterable(values), depth, lists)
     names = dict.fromkeys(chain.from_iterable(values))
     if len(names) > STRUCT_FIELDS_MAX or not all(values):
         return JSON
-    return _struct({n: shape_of_all([value.get(n) for value in values], depth + 1) for n in names})
+    return _struct(
+        {n: shape_of_all([value.get(n) for value in values], depth + 1, lists) for n in names}
+    )
+
+
+def _list(items: Iterable[Any], depth: int, lists: int) -> Shape:
+    if lists >= LIST_NESTING_MAX:
+        return JSON
+    return Shape("list", shape_of_all(items, depth + 1, lists + 1))
 
 
 def widest_number(kinds: Collection[Kind]) -> Kind | None:

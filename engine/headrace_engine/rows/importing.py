@@ -90,12 +90,20 @@ def _converted(values: Column) -> Column:
     if pa.types.is_map(arrow):
         return _from_maps(values)
     if isinstance(arrow, _LISTS):
-        return list_column(pc.list_value_length(values), _converted(values.flatten()))
+        items = _converted(values.flatten())
+        if _list_nesting(items.type) >= shapes.LIST_NESTING_MAX:
+            items = contiguous(json_column(items))
+        return list_column(pc.list_value_length(values), items)
     if pa.types.is_struct(arrow):
         return _from_structs(values)
     if pa.types.is_union(arrow):
         raise pa.ArrowTypeError("a union")
     return _from_scalars(values)
+
+
+def _list_nesting(arrow: Any) -> int:
+    inner = (_list_nesting(arrow.field(index).type) for index in range(arrow.num_fields))
+    return int(pa.types.is_list(arrow)) + max(inner, default=0)
 
 
 def _from_scalars(values: Column) -> Column:

@@ -18,6 +18,7 @@ from headrace_services.formats import declared_fields
 from headrace_services.formats.bare_times import with_zone
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.records import (
+    PIECE_BYTES,
     PIECE_RECORDS_MAX,
     Chunk,
     Decoded,
@@ -76,16 +77,18 @@ class Arrow:
     header = ""
     dialect = None
 
-    def __init__(self, declared: Declared) -> None:
+    def __init__(self, declared: Declared, row_bytes: int = 0) -> None:
+        """`row_bytes` is the mean unpacked size of a row, if no reader has cut the table by size."""
         self._declared = declared
+        self._piece_rows = min(PIECE_RECORDS_MAX, 1 + PIECE_BYTES // max(row_bytes, 1))
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
         """Yield nothing, as a body is one chunk."""
         return iter(())
 
     def pieces(self, content: Table) -> Iterator[Table]:
-        for start in range(0, content.num_rows, PIECE_RECORDS_MAX):
-            yield content.slice(start, min(PIECE_RECORDS_MAX, content.num_rows - start))
+        for start in range(0, content.num_rows, self._piece_rows):
+            yield content.slice(start, min(self._piece_rows, content.num_rows - start))
 
     def decode(self, content: Table, fields: Fields, arrived: int) -> Decoded:
         try:

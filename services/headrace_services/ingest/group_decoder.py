@@ -6,7 +6,7 @@ thread or the GIL, do not grow with its size.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Literal
 
@@ -29,6 +29,8 @@ from headrace_services.ingest.decoding import DecodeHints, decode, encoded
 BODY_REJECTS_MAX = 5_000_000
 BODY_LETTER_BYTES_MAX = 256 * 2**20
 _REJECTS_AHEAD_MAX = 2**12
+_KEPT_BYTES_MAX = 64 * 2**20
+"""A larger write is kept only in its stored form, as no cache would hold its tables."""
 
 type BodyFormat = Literal["lines", "csv", "arrow"]
 type LetterMaker = Callable[[Reject, Reader], DeadLetter]
@@ -68,7 +70,7 @@ class GroupDecoder:
     def __init__(
         self,
         parts: list[Records],
-        letter_makers: list[LetterMaker],
+        letter_makers: Sequence[LetterMaker],
         schema: StreamSchema,
         arrived_us: int,
         hints: DecodeHints,
@@ -129,7 +131,7 @@ class GroupDecoder:
         elif first.reader == "csv":
             self.reader, content = read_csv_body(content, declared, self.schema.dialect)
         elif first.reader == "arrow":
-            self.reader = Arrow(declared)
+            self.reader = Arrow(declared, first.size_bytes // max(content.num_rows, 1))
         else:
             self.reader = first.reader
         if len(self._parts) > 1:
@@ -151,6 +153,8 @@ class GroupDecoder:
             decoded, batches = decode(
                 self.reader, piece, self.fields, self._arrived_us, self._hints
             )
+        if self._parts[0].size_bytes > _KEPT_BYTES_MAX:
+            batches = [batch.narrowed(frozenset()) for batch in batches]
         self.batches += batches
         self.fields = decoded.fields
         self._rejects = decoded.rejects
