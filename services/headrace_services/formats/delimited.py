@@ -13,6 +13,7 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
@@ -176,10 +177,12 @@ class Csv:
             part = part or self._decode_by_record(section, decoded.fields, arrived)
             decoded.fields = part.fields
             decoded.tables += [table for table in part.tables if table.num_rows]
-            decoded.rejects += [
-                reject._replace(line=section.first_line + reject.line, header=section.header.text)
-                for reject in sorted(part.rejects)
-            ]
+            # One at a time, as many at once would double their memory, and hold the GIL when freed.
+            part.rejects.sort(key=attrgetter("line"), reverse=True)
+            while part.rejects:
+                line, original, reason, _ = part.rejects.pop()
+                line += section.first_line
+                decoded.rejects.append(Reject(line, original, reason, section.header.text))
         return decoded
 
     def _decode_fast(self, section: Section, fields: Fields, arrived: int) -> Decoded | None:
