@@ -7,8 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from headrace_broker.faults import FailedError
 from headrace_broker.kit import ipc_size
 from headrace_broker.kit.unpacked_size import TooLargeError, measure, row_sizes
+from headrace_engine.streaming import replies
 from headrace_services.formats import arrow
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
@@ -126,6 +128,13 @@ async def test_a_body_is_stored_up_to_the_limit_and_refused_beyond_it(tmp_path, 
             assert receipt == {"accepted": len(fits), "rejected": 0}
         first = b"".join([part async for part in node.streams.read("s", limit=4000)])
         assert first == f'{{"v":"{TEXT}"}}\n'.encode() * 4000
+
+
+def test_a_services_frame_that_unpacks_to_too_much_is_refused():
+    reply = pa.table({"v": one_list(runs(600_000))})
+    with pytest.raises(FailedError, match="over 512 MiB when unpacked"):
+        replies.pack_batch(reply, pa.table({"n": [1]}))
+    assert replies.pack_batch(pa.table({"v": one_list(runs(600))}), pa.table({"n": [1]}))
 
 
 def parquet_chunks(table, offset=0, **options):
