@@ -4,4 +4,7 @@ Every event from outside goes through the stream's `StreamWriter` (`stream_write
 it and commits it. Three kinds of producer write there: publishers, whose request bodies `bodies.py`
 turns into JSON Lines; connectors, with messages or chunks of followed files; and `file_source.py`,
 the bounded source behind `--input`. The formats themselves are in `headrace_services.formats`.
+
+`group_decoder.py` decodes in pieces of bounded size. `budget.py` and `arrow_bodies.py` bound the
+memory that bodies take together.
 """
