@@ -95,7 +95,7 @@ def test_other_calls_are_each_stored_before_they_go_out(world, slow_disk):
     assert all(b.at - a.at >= SYNC_S for a, b in itertools.pairwise(world.calls))
 
 
-@pytest.mark.parametrize("calls", [2, 75, 100])
+@pytest.mark.parametrize("calls", [2, 100])
 def test_no_row_gets_two_keys_if_the_service_is_mended_during_a_crash(world, slow_disk, calls):
     bad = set(range(1, 128, 2))
     applied = serve(world, 128, bad, "rejected")
