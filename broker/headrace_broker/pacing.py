@@ -128,7 +128,7 @@ class Flow:
         def until_done() -> Steps:
             try:
                 while not done.done() and context.run(next, steps, _END) is not _END:
-                    yield
+                    yield None
             except Exception as error:
                 done.set_exception(error)
             resolve(done)

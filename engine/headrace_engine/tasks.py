@@ -11,14 +11,13 @@ Everything here that starts or wakes tasks does so through the pacer (`headrace_
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
 from headrace_broker.computing import marked_task
 from headrace_broker.faults import FailedError, Fault
-from headrace_broker.pacing import Flow, snapshot
+from headrace_broker.pacing import Flow, Steps, snapshot
 from headrace_broker.queueing import resolve
 
 _FAULTS_MAX = 100
@@ -185,10 +184,14 @@ class TaskGroup:
         self, count: int, job: Callable[..., Awaitable[object]], *args: object
     ) -> None:
         """Spawn a job many times, at the pacer's pace."""
-        scope = self.scope
-        numbers = takewhile(lambda _: not scope.halted, range(count))
-        await scope.flow.complete(self.spawn(job, *args) for _ in numbers)
-        scope.check()
+
+        def steps() -> Steps:
+            for _ in range(count):
+                self.scope.check()
+                self.spawn(job, *args)
+                yield None
+
+        await self.scope.flow.complete(steps())
 
     def cancel_others(self) -> None:
         """Cancel all spawned jobs except the calling one, at once. This cuts off their calls."""
