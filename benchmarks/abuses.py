@@ -225,9 +225,12 @@ async def child_runs(client, _):
     await start_pipeline(client, '<start workflow="child" key="n"/>', declarations=workflow)
     await client.publish("abused", [{"n": n} for n in range(10_000)])
     await wait_for_events(client, ["abuser"], 10_000)
-    while await anext(client.runs("abuser.child", "running"), None):
-        await asyncio.sleep(0.2)
-    finished = len([run async for run in client.runs("abuser.child", "finished")])
+    # A batch's children are created just after its commit, so none may be running yet.
+    end = time.monotonic() + 30
+    finished = 0
+    while finished < 10_000 and time.monotonic() < end:
+        await asyncio.sleep(1)
+        finished = len([run async for run in client.runs("abuser.child", "finished")])
     return finished == 10_000, f"{finished:,} finished runs"
 
 
