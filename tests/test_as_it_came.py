@@ -9,7 +9,7 @@ import pytest
 import headrace
 from headrace.node import past_alerts
 from headrace_engine.log import batches, compaction
-from headrace_engine.rows import absence, event_json, json_parsing, lines, tables
+from headrace_engine.rows import event_json, json_parsing, lines, null_padding, tables
 from headrace_services.formats import writers
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
@@ -72,7 +72,7 @@ def test_any_events_are_written_as_they_came_however_they_are_joined(seed):
     assert written(*parsed(events)) == spelt(events)
     assert written(*parsed(events[:9])) == spelt(events[:9])
     groups = [[kind] for kind in kinds] + [events[:150], events[150:]]
-    joined = absence.concat(table for group in groups for table in parsed(group))
+    joined = null_padding.concat(table for group in groups for table in parsed(group))
     assert written(joined) == spelt(kinds + events)
 
 

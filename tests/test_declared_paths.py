@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace_dscl.expressions import Expression
-from headrace_engine.rows import absence, jsonrows, projection, tables
+from headrace_engine.rows import jsonrows, null_padding, projection, tables
 from headrace_engine.stages import Fragment
 from headrace_services.formats.arrow import Arrow
 from headrace_services.formats.byte_source import MemorySource
@@ -125,7 +125,9 @@ def test_a_nested_decimal_is_exact_beside_a_parent_that_is_no_object(together):
     given = [{"amt": "0.1"}, "gone", {"amt": 0.2}, [1], {"amt": LONG}]
     rows = [json.dumps({"ts": "2026-03-01T00:00:00Z", "after": after}) for after in given]
     chunks = [rows] if together else [[row] for row in rows]
-    whole = absence.concat(table for chunk in chunks for table in decode(AMOUNT, *chunk).tables)
+    whole = null_padding.concat(
+        table for chunk in chunks for table in decode(AMOUNT, *chunk).tables
+    )
     triple = Fragment(columns={"v": Expression("after.amt * 3")})
     result = projection.apply([triple], whole, {}).rows
     assert tables.visible(result) == ["ts", "after", "v"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from headrace_engine.log import compaction
 from headrace_engine.questions import Question
-from headrace_engine.rows import absence, json_parsing, json_skimming, jsonrows, lines, tables
+from headrace_engine.rows import json_parsing, json_skimming, jsonrows, lines, null_padding, tables
 from support.faults import skim_early
 from support.world import World, assert_keys_name_bodies, document, open_node
 
@@ -228,7 +228,7 @@ def test_lines_that_are_cut_by_their_layout_read_as_the_reference_reads_them(mon
         if expected:
             right = tables.table_of(expected, 0).drop_columns(tables.ARRIVED)
             (table,) = parsed.tables
-            assert absence.unmarked(table).schema == right.schema, written
+            assert null_padding.unmarked(table).schema == right.schema, written
             assert present(jsonrows.records(table)) == present(jsonrows.records(right)), written
 
 

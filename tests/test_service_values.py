@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from headrace_engine.rows import absence, jsonrows, tables
+from headrace_engine.rows import jsonrows, null_padding, tables
 from support.server import Server
 from support.shell import wait_until
 from support.world import document, open_node
@@ -85,7 +85,7 @@ async def test_an_identity_function_changes_nothing(tmp_path):
             while not log.head.end_offset:
                 assert not node.engine.log["dead_letters"].head.end_offset
                 await asyncio.sleep(0.1)
-            replies[name] = absence.unmarked(await log.read(0)).drop_columns(tables.ARRIVED)
+            replies[name] = null_padding.unmarked(await log.read(0)).drop_columns(tables.ARRIVED)
     assert jsonrows.records(replies.pop("kinds")) == [
         {"kind": "dict", "new": {}},
         {"kind": "str", "new": True},

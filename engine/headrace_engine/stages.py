@@ -248,7 +248,7 @@ class StatefulStage(Stage, kw_only=True):
     is read before the pipeline's own stream."""
 
     marks_absence: ClassVar[bool] = False
-    """Whether its machine tells the absent fields of its output from null (see `rows/absence.py`)."""
+    """Whether its machine tells the absent fields of its output from null (see `rows/null_padding.py`)."""
 
     only_watches: ClassVar[bool] = False
     """Whether it passes its rows on unchanged. One query computes the inputs of adjacent such stages."""

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 from msgspec import Struct
 
-from headrace_engine.rows import absence, json_parsing, json_skimming, lines, tables
+from headrace_engine.rows import json_parsing, json_skimming, lines, null_padding, tables
 from headrace_engine.rows.tables import HIDDEN, Column, Table
 from headrace_engine.storage import SegmentStoreError, checksums
 
@@ -137,5 +137,7 @@ def tables_of(data: bytes | memoryview) -> list[Table]:
 def _with_fixed(columns: Mapping[str, Column], fixed: Table) -> Table:
     """Make a table of the declared fields, the other fields, and the hidden columns."""
     declared = {name: fixed[name] for name in tables.visible(fixed)}
-    parsed = absence.implied(pa.table({**columns, tables.ARRIVED: fixed[tables.ARRIVED]}), declared)
+    parsed = null_padding.implied(
+        pa.table({**columns, tables.ARRIVED: fixed[tables.ARRIVED]}), declared
+    )
     return pa.table(declared | tables.columns_of(parsed) | tables.columns_of(fixed))

@@ -11,7 +11,7 @@ In and out:
 - `json_parsing.py` parses JSON objects, which `lines.py` has cut, and `json_skimming.py` only some
   of their fields. `json_layout.py` and `json_scalars.py` are its fast path. `jsonrows.py` writes them.
 - `event_json.py`: writes events for readers outside, with only the fields that each has.
-- `absence.py`: tells absent fields from null fields, by the marks of `null_marks.py`.
+- `null_padding.py`: tells absent fields from null fields, by the marks of `null_marks.py`.
 - `importing.py`: converts typed tables from outside.
 
 Keys:

@@ -1,6 +1,6 @@
 """Writes events as JSON for readers outside, so that none depends on the others of its batch.
 
-A table widens its events in two ways, and both are undone here. Padding (see `absence.py`) is left
+A table widens its events in two ways, and both are undone here. Padding (see `null_padding.py`) is left
 out. An integer becomes a double beside a fraction, so every whole double is written as an integer.
 
 `_corrected` defines the result for one event. SQL gives the same for nearly all rows of a large table.
@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from headrace_dscl.expressions.sql import quote
 from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows import duck, jsonrows, lines, null_marks, tables
-from headrace_engine.rows.absence import ALL_IMPLIED, MARK, has_null_member, unmarked
 from headrace_engine.rows.null_marks import Entry, Kind
+from headrace_engine.rows.null_padding import ALL_IMPLIED, MARK, has_null_member, unmarked
 from headrace_engine.rows.tables import Column, Table
 
 _ALWAYS = "true"

@@ -29,7 +29,7 @@ from headrace_dscl import shapes
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.shapes import Shape
 from headrace_dscl.values import show
-from headrace_engine.rows import absence, json_scalars, lines, tables
+from headrace_engine.rows import json_scalars, lines, null_padding, tables
 from headrace_engine.rows.json_layout import Layout, Values
 from headrace_engine.rows.lines import Mask, Spans
 from headrace_engine.rows.tables import SHARED_FIELDS, Column, Table
@@ -200,7 +200,7 @@ class _Parser:
 
 
 def parse(texts: Column) -> Parsed:
-    """Parse all the fields of lines that are braced (see `is_braced`). See also `absence.py`."""
+    """Parse all the fields of lines that are braced (see `is_braced`). See also `null_padding.py`."""
     return _parse_by_layout(texts) or _with_marks(_parse_in_blocks(texts), texts)
 
 
@@ -209,7 +209,7 @@ def _with_marks(parsed: Parsed, texts: Column) -> Parsed:
         texts = texts.take(np.delete(np.arange(len(texts)), list(parsed.reasons)))
     marked = []
     for table in parsed.tables:
-        marked.append(absence.of_lines(table, texts[: table.num_rows], parse_object))
+        marked.append(null_padding.of_lines(table, texts[: table.num_rows], parse_object))
         texts = texts[table.num_rows :]
     return Parsed(marked, parsed.reasons)
 
@@ -247,7 +247,7 @@ def _parse_by_layout(texts: Column) -> Parsed | None:
     if max(map(_depth, alike.schema.types)) > shapes.NESTING_MAX:
         return None
     if any(_is_padded_within(found, alike[name]) for name, found in values.items()):
-        alike = absence.of_lines(alike, texts.filter(fits), parse_object)
+        alike = null_padding.of_lines(alike, texts.filter(fits), parse_object)
     if fits.all():
         return Parsed([alike], {})
     return _with_others(alike, texts, fits)
@@ -257,7 +257,7 @@ def _with_others(alike: Table, texts: Column, fits: Mask) -> Parsed | None:
     """Add the lines that do not fit a layout, unless the table would become too sparse."""
     numbers = np.flatnonzero(~fits)
     others = parse(texts.take(numbers))
-    whole = absence.concat([alike, *others.tables])
+    whole = null_padding.concat([alike, *others.tables])
     has_empty_table = any(not table.num_columns for table in others.tables)
     if whole.num_columns > SHARED_FIELDS or has_empty_table:
         return None
@@ -276,7 +276,7 @@ def _column_at(values: Spans | Values) -> Column:
 def _is_padded_within(values: Spans | Values, column: Column) -> bool:
     """Return whether objects that a layout does not look into may differ in their members."""
     if isinstance(values, Spans):
-        return absence.has_null_member(column)
+        return null_padding.has_null_member(column)
     return any(map(_is_padded_within, values.values(), column.flatten(), strict=True))
 
 

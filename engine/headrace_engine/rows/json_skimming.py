@@ -12,7 +12,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import absence, lines, tables
+from headrace_engine.rows import lines, null_padding, tables
 from headrace_engine.rows.json_parsing import fields_of
 from headrace_engine.rows.tables import Column, Table
 
@@ -31,7 +31,7 @@ def can_skim(text: bytes | bytearray, texts: Column) -> bool:
 def parse_fields(texts: Column, names: Collection[str]) -> dict[str, Column] | None:
     """Parse some fields of braced lines, or return None unless each is one object of JSON proper.
 
-    A field that is null in all the lines is left out. The columns may include `absence.MARK`.
+    A field that is null in all the lines is left out. The columns may include `null_padding.MARK`.
     """
     ordered = sorted(names)
     try:
@@ -45,7 +45,7 @@ def parse_fields(texts: Column, names: Collection[str]) -> dict[str, Column] | N
         return None
     table = tables.concat(blocks).combine_chunks()
     if _needs_marks(table, texts):
-        table = absence.of_lines(
+        table = null_padding.of_lines(
             table, texts, msgspec.json.Decoder(_some_fields(tuple(ordered))).decode
         )
     columns = tables.columns_of(table)
@@ -56,7 +56,7 @@ def _needs_marks(table: Table, texts: Column) -> bool:
     """Return False if all the nulls of a table are explicit, and no column of it is to be left out."""
     names = tuple(name for name in table.column_names if table[name].null_count)
     is_left_out = any(table[name].null_count == len(table) for name in names)
-    if is_left_out or any(map(absence.has_null_member, table.columns)):
+    if is_left_out or any(map(null_padding.has_null_member, table.columns)):
         return True
     if names:
         has_null = reduce(pc.or_, (table[name].is_null() for name in names))

@@ -12,7 +12,7 @@ from headrace_dscl.shapes import Shape
 from headrace_engine.log import streams
 from headrace_engine.log.batches import Wanted
 from headrace_engine.log.streams import Stream
-from headrace_engine.rows import absence, tables
+from headrace_engine.rows import null_padding, tables
 from headrace_engine.rows.sharing import shared
 from headrace_engine.rows.tables import IDENTITY, SHARED_FIELDS, Table
 from headrace_engine.storage import SegmentStoreError
@@ -67,7 +67,7 @@ def _are_alike(parts: list[Table]) -> bool:
 
 @shared
 def _united(*parts: Table) -> Table:
-    return absence.concat(parts)
+    return null_padding.concat(parts)
 
 
 class BatchReader:
@@ -124,7 +124,7 @@ class BatchReader:
         if not offsets:
             return rows  # They are all replayed dead letters.
         events = await self._when_readable(partial(self._stream.pick, offsets))
-        return with_all_fields(rows, absence.concat(events), indices)
+        return with_all_fields(rows, null_padding.concat(events), indices)
 
     async def read(
         self, stream: Stream, start: int, stop: int, wanted: Wanted, *, exactly: bool

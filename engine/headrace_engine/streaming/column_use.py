@@ -25,7 +25,7 @@ from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.paths import columns_for
 from headrace_dscl.shapes import NULL, Shape
 from headrace_engine.log.batches import Wanted
-from headrace_engine.rows import absence, tables
+from headrace_engine.rows import null_padding, tables
 from headrace_engine.rows.tables import HIDDEN, SHARED_FIELDS, Column, Table
 from headrace_engine.stages import SqlStage, StatefulStage
 
@@ -142,7 +142,7 @@ def only(rows: Table, fields: Collection[str]) -> Table:
 def padded(rows: Table, padding: Mapping[str, Shape]) -> Table:
     """Give a batch each of these columns that it lacks, as NULL."""
     if padding:
-        rows = absence.marked(rows)
+        rows = null_padding.marked(rows)
     for name, shape in padding.items():
         if name not in rows.column_names:
             rows = rows.append_column(name, pa.nulls(rows.num_rows, tables.arrow_type(shape)))
@@ -152,7 +152,7 @@ def padded(rows: Table, padding: Mapping[str, Shape]) -> Table:
 def with_all_fields(rows: Table, events: Table, indices: Column) -> Table:
     """Give projected rows the fields that they lack, from the whole events with those indices."""
     whole = events.take(pc.index_in(rows[SOURCE_ROW], indices))
-    return absence.completed(rows, whole)
+    return null_padding.completed(rows, whole)
 
 
 def _mentions(value: object) -> Iterator[str]:

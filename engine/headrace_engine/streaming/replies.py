@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from headrace_broker.faults import failed
 from headrace_broker.kit import unpacked_size
 from headrace_dscl.values import show
-from headrace_engine.rows import absence, duck, event_json, lines, tables
+from headrace_engine.rows import duck, event_json, lines, null_padding, tables
 from headrace_engine.rows.importing import imported_columns
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.streaming import reply_types
@@ -71,7 +71,7 @@ def join_batches(rows: Table, ranges: Sequence[RangeReply], counts: RowCounts) -
             parts.append(sent)
             continue
         received = tables.unpack(reply)
-        hidden = absence.unmarked(sent).drop_columns(tables.visible(sent))
+        hidden = null_padding.unmarked(sent).drop_columns(tables.visible(sent))
         if received.num_rows != sent.num_rows:
             # The rows cannot be paired, so all take the hidden values of the first that was sent.
             hidden = hidden.take(tables.repeat(0, received.num_rows))
@@ -81,7 +81,7 @@ def join_batches(rows: Table, ranges: Sequence[RangeReply], counts: RowCounts) -
         counts.added += max(received.num_rows - sent.num_rows, 0)
         counts.removed += max(sent.num_rows - received.num_rows, 0)
         parts.append(_with_marks(received, sent))
-    return absence.concat(parts or [rows.slice(0, 0)])
+    return null_padding.concat(parts or [rows.slice(0, 0)])
 
 
 def _with_marks(received: Table, sent: Table) -> Table:
@@ -89,14 +89,14 @@ def _with_marks(received: Table, sent: Table) -> Table:
 
     A service is sent every column, so of any other row it is not known which nulls are padding.
     """
-    if not absence.may_be_padded(received):
+    if not null_padding.may_be_padded(received):
         return received
     shared = [name for name in tables.visible(sent) if name in received.column_names]
-    marks = tables.repeat(absence.ALL_IMPLIED, received.num_rows)
+    marks = tables.repeat(null_padding.ALL_IMPLIED, received.num_rows)
     if shared:
         origins = _origins(received.select(shared), sent.select(shared))
-        marks = pc.coalesce(absence.marked(sent)[absence.MARK].take(origins), marks)
-    return absence.after_stage(received.append_column(absence.MARK, marks), shared)
+        marks = pc.coalesce(null_padding.marked(sent)[null_padding.MARK].take(origins), marks)
+    return null_padding.after_stage(received.append_column(null_padding.MARK, marks), shared)
 
 
 def _origins(received: Table, sent: Table) -> Column:

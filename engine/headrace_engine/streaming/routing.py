@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from headrace_dscl.elements.stages import StageCondition
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, literal
-from headrace_engine.rows import absence, columns, decimal_paths, tables
+from headrace_engine.rows import columns, decimal_paths, null_padding, tables
 from headrace_engine.rows.tables import (
     ARRIVED,
     AS_OF,
@@ -51,15 +51,15 @@ async def run_operators(
 
 
 class MarkingOperator:
-    """Keeps the marks of absent fields (see `absence.py`) right across a stage that ignores them."""
+    """Keeps the marks of absent fields (see `null_padding.py`) right across a stage that ignores them."""
 
     def __init__(self, inner: Operator) -> None:
         self._inner = inner
 
     async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
-        given = absence.with_marks_column(changelog.rows)
+        given = null_padding.with_marks_column(changelog.rows)
         output = await self._inner.process(Changelog(given, changelog.retractions), transaction)
-        rows = absence.after_stage(output.rows, set(given.column_names))
+        rows = null_padding.after_stage(output.rows, set(given.column_names))
         return Changelog(rows, output.retractions)
 
 
@@ -84,9 +84,9 @@ class EmitOperator:
             counts = transaction.count_input(self._id, rows.num_rows)
             counts.passed += rows.num_rows
         await self._sequencer.enter(transaction.sequence, transaction.context.scope)
-        hidden = [name for name in (*STORED_HIDDEN, absence.MARK) if name in rows.column_names]
+        hidden = [name for name in (*STORED_HIDDEN, null_padding.MARK) if name in rows.column_names]
         hidden += decimal_paths.hints_in(rows)
-        rows = absence.tidied(rows.select([*tables.visible(rows), *hidden]))
+        rows = null_padding.tidied(rows.select([*tables.visible(rows), *hidden]))
         moment = transaction.moment("", self._state.owner)
         if changelog.retractions is not None or revisable(rows) is not None:
             rows = await transaction.run_with_state(
@@ -207,7 +207,7 @@ class GroupOperator:
         for skipped, match_input in transaction.skipped.pop(self._id, []):
             # Where it can be, a skipped row is passed on as it came into the group.
             parts.append(indexed.take(skipped[self._index_column]) if match_input else skipped)
-        rows = absence.concat(parts)
+        rows = null_padding.concat(parts)
         if self._index_column in rows.column_names:
             rows = rows.sort_by(self._index_column).drop_columns(self._index_column)
         retractions = [each.retractions for each in outputs if each.retractions is not None]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault, Kind
 from headrace_dscl.expressions import cost, paths
-from headrace_engine.rows import absence, predicates, projection, sandboxed, tables
+from headrace_engine.rows import null_padding, predicates, projection, sandboxed, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.predicates import Kernel
 from headrace_engine.rows.projection import Projected
@@ -169,13 +169,13 @@ def _selected(rows: Table, mask: Column) -> Table:
 
 
 def _with_marks_after(fragments: Sequence[Fragment], rows: Table) -> Table:
-    """Give rows the marks (see `absence.py`) that will be right once the fragments are applied."""
-    assignments: list[absence.Sources] = []
+    """Give rows the marks (see `null_padding.py`) that will be right once the fragments are applied."""
+    assignments: list[null_padding.Sources] = []
     for fragment in fragments:
         columns = fragment.columns
         assignments.append({name: paths.parts_of(e.tree) or None for name, e in columns.items()})
         assignments.append({name: (name,) for name in fragment.keep or ()})
-    return absence.assigned(rows, list(filter(None, assignments)))
+    return null_padding.assigned(rows, list(filter(None, assignments)))
 
 
 def _apply_all(

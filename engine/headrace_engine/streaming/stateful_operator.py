@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault
 from headrace_engine.questions import ABSENT, Question
-from headrace_engine.rows import absence, tables
+from headrace_engine.rows import null_padding, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import (
@@ -368,7 +368,7 @@ async def _refuse(
 
 def _merge_skipped(rows: Table, skipped: Table) -> Table:
     """Put skipped rows back among the others, in the order of the stage's input."""
-    merged = absence.concat([rows, skipped])
+    merged = null_padding.concat([rows, skipped])
     if _INPUT_INDEX not in merged.column_names:
         return merged
     if skipped.num_rows:

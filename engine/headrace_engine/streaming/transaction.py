@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from msgspec import Struct, field
 
 from headrace_dscl.network import digest
-from headrace_engine.rows import absence, tables
+from headrace_engine.rows import null_padding, tables
 from headrace_engine.rows.tables import IDENTITY, RETRACTED, REVISED, Table
 from headrace_engine.stages import Child, Moment
 from headrace_engine.storage.manifest import StreamHead
@@ -195,8 +195,8 @@ class BatchTransaction(Struct):
         records = [record for target, record in self.plan.replays if target == stage]
         if not records:
             return changelog
-        replayed = absence.table_of(records, self.plan.now_us)
-        return Changelog(absence.concat([changelog.rows, replayed]), changelog.retractions)
+        replayed = null_padding.table_of(records, self.plan.now_us)
+        return Changelog(null_padding.concat([changelog.rows, replayed]), changelog.retractions)
 
     def count_input(self, stage: str, row_count: int) -> RowCounts:
         """Count rows as having entered a stage, and return the stage's counts for this batch."""

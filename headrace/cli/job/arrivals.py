@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 import pyarrow.compute as pc
 
 from headrace_engine.log.streams import BATCH_ROWS_MAX
-from headrace_engine.rows import absence, tables
+from headrace_engine.rows import null_padding, tables
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.streaming.replay import Replayer, replay
 from headrace_engine.streaming.sql_operator import apply_where_possible
@@ -48,7 +48,7 @@ def _in_order(parts: list[Table], column: str, now_us: int) -> Table:
 
     A row whose time is unreadable or in the future stays after the row before it.
     """
-    rows = absence.concat(parts)
+    rows = null_padding.concat(parts)
     _, times, _, reasons = apply_where_possible(inputs_of((), column), rows, {})
     if not times:
         raise InputError(reasons[0])

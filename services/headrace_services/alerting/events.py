@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from headrace_dscl.durations import format_duration
 from headrace_dscl.messages import fill, names_in
-from headrace_engine.rows import absence, columns, jsonrows, tables, taking
+from headrace_engine.rows import columns, jsonrows, null_padding, tables, taking
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import Moment
 from headrace_engine.streaming.drafts import Draft
@@ -96,8 +96,10 @@ class AlertEvents(Draft):
                 SOURCE: pa.array(sources, pa.string()),
             }
         )
-        if absence.may_be_padded(events):
-            return events.append_column(absence.MARK, absence.marks_within(rows, "row", ["key"]))
+        if null_padding.may_be_padded(events):
+            return events.append_column(
+                null_padding.MARK, null_padding.marks_within(rows, "row", ["key"])
+            )
         return events
 
 

@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.engine import Engine
-from headrace_engine.rows import absence, event_json, tables
+from headrace_engine.rows import event_json, null_padding, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import AS_OF, IDENTITY, RETRACTED, REVISED, Column, Table
 from headrace_engine.storage.directory import sync_directory
@@ -172,7 +172,7 @@ class OutputFile:
                 newest = pc.max(table[AS_OF]).as_py()
                 if newest is not None:
                     is_due = pc.less_equal(unwritten[AS_OF], newest)
-                    table = absence.concat([table, unwritten.filter(is_due)]).sort_by(AS_OF)
+                    table = null_padding.concat([table, unwritten.filter(is_due)]).sort_by(AS_OF)
                     unwritten = unwritten.filter(pc.invert(is_due))
             yield table
         if unwritten is not None:
@@ -219,7 +219,7 @@ class _Survey:
         """
         if not self.revisions:
             return None, None
-        table = absence.concat(self.revisions)
+        table = null_padding.concat(self.revisions)
         last_rows = {identity: row for row, identity in enumerate(table[IDENTITY].to_pylist())}
         table = table.take(list(last_rows.values()))
         is_retracted = tables.flag(table, RETRACTED)

@@ -24,7 +24,7 @@ from headrace_engine.engine import Engine
 from headrace_engine.log.batches import EncodedBatch
 from headrace_engine.log.dead_letters import dead_letters
 from headrace_engine.log.streams import BATCH_ROWS_MAX
-from headrace_engine.rows import absence, event_json, tables
+from headrace_engine.rows import event_json, null_padding, tables
 from headrace_engine.rows.tables import IDENTITY, REVISED, SHARED_FIELDS, Column, Table
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.storage.keys import ConnectorKey, SinkKey
@@ -268,7 +268,7 @@ class SinkTaskContext(TaskContext):
             offset += events.num_rows
             if len(parts) == _READS_MAX:
                 break
-        return await self.engine.work_on(size_bytes, absence.concat, parts), offset
+        return await self.engine.work_on(size_bytes, null_padding.concat, parts), offset
 
     async def messages(self, table: Table) -> list[bytes]:
         """Encode each event as a JSON message."""

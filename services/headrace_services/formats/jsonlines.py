@@ -14,7 +14,14 @@ import pyarrow.compute as pc
 
 from headrace_dscl.errors import InvalidError
 from headrace_engine.log.batches import Skimmed
-from headrace_engine.rows import absence, json_nesting, json_parsing, json_skimming, lines, tables
+from headrace_engine.rows import (
+    json_nesting,
+    json_parsing,
+    json_skimming,
+    lines,
+    null_padding,
+    tables,
+)
 from headrace_engine.rows.tables import Column
 from headrace_services.formats import declared_fields, json_arrays
 from headrace_services.formats.bare_times import with_zone
@@ -93,7 +100,7 @@ class JsonLines:
         for table in parsed.tables:
             own = records.slice(start, table.num_rows)
             start += table.num_rows
-            columns = tables.columns_of(absence.implied(table, self._declared.columns))
+            columns = tables.columns_of(null_padding.implied(table, self._declared.columns))
             declared, reasons = declared_fields.convert(columns, own.texts, self._declared)
             own.without(reasons, decoded)
             leading = {name: declared[name] for name in self._declared.columns}

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from headrace_engine.log.streams import BATCH_ROWS_MAX
-from headrace_engine.rows import absence, tables
+from headrace_engine.rows import null_padding, tables
 from headrace_engine.rows.tables import RETRACTED, SHARED_FIELDS, Table
 from headrace_engine.storage.directory import sync_directory
 from headrace_engine.storage.keys import SinkKey
@@ -121,7 +121,7 @@ def _with_retracted(batches: list[Table]) -> list[Table]:
     """Give all batches the column `retracted` if any has a retraction."""
     if all(tables.flag(events, RETRACTED) is None for events in batches):
         return batches
-    return [tables.with_retracted(absence.concat(batches))]
+    return [tables.with_retracted(null_padding.concat(batches))]
 
 
 def _schema_for(batches: list[Table], earlier: bytes | None) -> Any:

@@ -19,7 +19,7 @@ import asyncpg
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import absence, columns, event_json, jsonrows, tables
+from headrace_engine.rows import columns, event_json, jsonrows, null_padding, tables
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, RETRACTED, Column, Table
 from headrace_engine.storage.hosts import Hosts
 from headrace_engine.storage.keys import SinkKey
@@ -150,7 +150,7 @@ class _Writer:
             if name is None or name not in table.columns or not events[field].null_count:
                 continue
             if name not in (ID, *table.primary_key) and not table.columns[name].is_identity:
-                is_null = absence.is_explicit_null(events, field)
+                is_null = null_padding.is_explicit_null(events, field)
                 found[_IS_NULL + name] = pc.or_(is_null, found.get(_IS_NULL + name, False))
         return found
 

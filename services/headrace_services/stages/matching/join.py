@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from headrace_engine.rows import absence, columns, tables
+from headrace_engine.rows import columns, null_padding, tables
 from headrace_engine.rows.columns import EARLIEST_US, keys_of
 from headrace_engine.rows.tables import (
     ARRIVED,
@@ -229,7 +229,8 @@ class JoinMachine(Machine):
             stored[NAME] = columns.joined(stored["id"], at)
             stored["revised"] = rows[REVISED]
         return pa.table(
-            columns.wrap(absence.marked(rows), [ARRIVED, INPUT_ORDER, absence.MARK]) | stored
+            columns.wrap(null_padding.marked(rows), [ARRIVED, INPUT_ORDER, null_padding.MARK])
+            | stored
         )
 
     def _pairs_for_left(self, rows: Table | None) -> _Pairs | None:
@@ -307,7 +308,7 @@ class JoinMachine(Machine):
         rows = _unwrapped(left)
         partners = _unwrapped(right) if right else None
         output = tables.columns_of(rows)
-        output[absence.MARK] = absence.marks_of_pairs(rows, self._name, partners)
+        output[null_padding.MARK] = null_padding.marks_of_pairs(rows, self._name, partners)
         if partners:
             output[self._name] = as_column(partners)
             output[ARRIVED] = pc.max_element_wise(output[ARRIVED], partners[ARRIVED])
@@ -332,8 +333,10 @@ class JoinMachine(Machine):
 
 def _unwrapped(stored: Table) -> Table:
     """Return stored rows as they came. Those of format 1 have no marks, and may have been padded."""
-    rows = absence.with_marks_column(columns.unwrap(stored))
-    return tables.with_column(rows, absence.MARK, rows[absence.MARK].fill_null(absence.ALL_IMPLIED))
+    rows = null_padding.with_marks_column(columns.unwrap(stored))
+    return tables.with_column(
+        rows, null_padding.MARK, rows[null_padding.MARK].fill_null(null_padding.ALL_IMPLIED)
+    )
 
 
 def _identities(left: Table, right: Table | None, moment: Moment) -> Table:

@@ -16,7 +16,7 @@ from headrace_dscl.expressions import Expression, paths
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.tree import column
 from headrace_dscl.values import show
-from headrace_engine.rows import absence, columns, jsonrows, tables
+from headrace_engine.rows import columns, jsonrows, null_padding, tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.streaming.state_backend.revisions import Revisions
@@ -69,15 +69,15 @@ class UnnestMachine(Machine):
         list_name = self._of if self._of in spellings or not spellings else spellings[0]
         name = self._name or list_name
         indices, numbers = columns.expand_ranges(tables.repeat(0, len(sizes)), sizes)
-        marks = absence.marks_of_items(rows, self._of, name, sizes, indices)
-        rows = absence.unmarked(rows)
+        marks = null_padding.marks_of_items(rows, self._of, name, sizes, indices)
+        rows = null_padding.unmarked(rows)
         if name in spellings:
             # The list is dropped first, or it would be copied once for each of its elements.
             rows = tables.with_column(rows, name, pa.nulls(len(sizes)))
         if name == list_name:
             rows = _without_nested(rows, name)
         output = tables.with_column(rows.take(indices), name, elements)
-        output = output.append_column(absence.MARK, marks)
+        output = output.append_column(null_padding.MARK, marks)
         if IDENTITY in output.column_names:
             output = tables.with_column(output, IDENTITY, columns.joined(output[IDENTITY], numbers))
         return output
