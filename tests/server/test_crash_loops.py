@@ -158,6 +158,12 @@ def calling(name, operation):
     return named(name, f'<invoke activityID="a" service="s" operation="{operation}"/>')
 
 
+@pytest.fixture(autouse=True)
+def clock_waits_for_threads(monkeypatch):
+    """Virtual time stands still for the loop's own threads, but would run past those of anyio."""
+    monkeypatch.setattr("anyio.to_thread.run_sync", lambda job, **_: asyncio.to_thread(job))
+
+
 @pytest.mark.parametrize("operation", ["die", "die_on_a_thread", "die_later"])
 def test_a_function_that_kills_the_process_twice_stops_its_run_alone(tmp_path, operation):
     host = Host(tmp_path)
