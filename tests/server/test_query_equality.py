@@ -1,6 +1,5 @@
 """Queries and expressions agree on which values are equal, however the events were published."""
 
-import json
 from decimal import Decimal
 
 import pyarrow as pa
@@ -9,9 +8,9 @@ import pytest
 import headrace
 from headrace_dscl.expressions import Expression
 from headrace_engine.log.batches import EncodedBatch
-from headrace_engine.questions import Question
 from headrace_engine.rows import projection, tables
 from headrace_engine.stages import Fragment
+from support.queries import exact_answer
 from support.world import document
 
 CUBE = """<streams><cube name="c" from="s"><dimension levels="v"/>
@@ -44,8 +43,7 @@ async def node(tmp_path):
 
 
 async def rows(node, *args, **more):
-    parts = [part async for part in node.warehouse.answer(Question(*args, **more), "json")]
-    return json.loads(b"".join(parts), parse_float=Decimal)["rows"]
+    return (await exact_answer(node, *args, **more))["rows"]
 
 
 def publish(node, name, events, is_one_body=True):

@@ -1,13 +1,12 @@
 """Joins by `using`, decimals within JSON, and overflows mean in a query what they mean elsewhere."""
 
-import json
 from decimal import Decimal
 
 import pytest
 
 import headrace
 from headrace_dscl.errors import InvalidError
-from headrace_engine.questions import Question
+from support.queries import exact_answer
 from support.world import document
 
 LONG = Decimal("12345678901234567.5")
@@ -27,13 +26,8 @@ async def node(tmp_path):
         yield node
 
 
-async def ask(node, *args, **more):
-    parts = [part async for part in node.warehouse.answer(Question(*args, **more), "json")]
-    return json.loads(b"".join(parts), parse_float=Decimal)
-
-
 async def rows(node, *args, **more):
-    return (await ask(node, *args, **more))["rows"]
+    return (await exact_answer(node, *args, **more))["rows"]
 
 
 async def test_using_matches_text_with_numbers_as_on_does(node):
@@ -54,7 +48,7 @@ async def test_using_matches_text_with_numbers_as_on_does(node):
     }  # fmt: skip
     for sql, expected in answers.items():
         assert await rows(node, sql) == expected, sql
-    answer = await ask(node, "select n.k, t.i, n.* from t join n using (k)")
+    answer = await exact_answer(node, "select n.k, t.i, n.* from t join n using (k)")
     assert answer == {"columns": ["K", "i", "j", "K_"], "rows": [[7, 1, 70, 7]]}
     for query in "from t right", "from t full", "select n from t":
         with pytest.raises(InvalidError, match="cannot match k by using"):

@@ -55,8 +55,7 @@ class EncodedBatch(Struct, frozen=True):
 
     def narrowed(self, wanted: frozenset[str]) -> EncodedBatch:
         """Keep only some fields in memory. A reader of the others gets them from the store."""
-        kept = [name for name in self.table.column_names if name in wanted or name[:1] == HIDDEN]
-        return EncodedBatch(self.table.select(kept), self.data, wanted)
+        return EncodedBatch(tables.with_only(self.table, wanted), self.data, wanted)
 
 
 class Skimmed(Struct, frozen=True):

@@ -239,7 +239,7 @@ def _parse_by_layout(texts: Column) -> Parsed | None:
     if fits.mean() < _LAYOUT_SHARE_MIN:
         return None
     try:
-        lines.as_one_value(lines.joined(texts)).view(pa.large_string()).validate(full=True)
+        lines.check_utf_8(texts)
         alike = pa.table({name: _column_at(found) for name, found in values.items()})
     except pa.ArrowInvalid, InvalidError:
         return None

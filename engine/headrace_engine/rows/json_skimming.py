@@ -36,7 +36,7 @@ def parse_fields(texts: Column, names: Collection[str]) -> dict[str, Column] | N
     ordered = sorted(names)
     try:
         # msgspec does not check the encoding of what it passes over.
-        lines.as_one_value(lines.joined(texts)).view(pa.large_string()).validate(full=True)
+        lines.check_utf_8(texts)
         blocks = [
             pa.table(fields_of(texts.slice(start, _BLOCK_LINES), ordered))
             for start in range(0, len(texts), _BLOCK_LINES)

@@ -90,6 +90,11 @@ def joined(lines: Column) -> memoryview:
     return memoryview(lines.buffers()[2])[offsets[0].as_py() : offsets[-1].as_py()].cast("B")
 
 
+def check_utf_8(lines: Column) -> None:
+    """Raise `ArrowInvalid` unless the lines are UTF-8. One look at them all is the quickest."""
+    as_one_value(joined(lines)).view(pa.large_string()).validate(full=True)
+
+
 def bounds(values: Column) -> Positions:
     """Return where each value of an array starts in `joined`, and lastly where they end."""
     offsets: Positions = _offsets(values).to_numpy().astype(np.int32, copy=False)

@@ -103,6 +103,11 @@ def columns_of(table: Table) -> dict[str, Column]:
     return dict(zip(table.column_names, table.columns, strict=True))
 
 
+def with_only(rows: Table, fields: Collection[str]) -> Table:
+    """Return those of the fields that the rows have, and the hidden columns."""
+    return rows.select([name for name in rows.column_names if name in fields or name[:1] == HIDDEN])
+
+
 def with_column(table: Table, name: str, values: Column) -> Table:
     """Replace the column of that name, or add it."""
     index = table.schema.get_field_index(name)

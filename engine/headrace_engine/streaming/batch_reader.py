@@ -20,7 +20,6 @@ from headrace_engine.storage.keys import PipelineKey
 from headrace_engine.streaming.column_use import (
     SOURCE_ROW,
     ColumnUse,
-    only,
     padded,
     with_all_fields,
 )
@@ -57,7 +56,7 @@ def _joined(parts: list[Table], wanted: Wanted) -> Table:
     if not parts:
         return tables.table_of([], 0)
     if wanted is not None and not _are_alike(parts):
-        parts = [only(part, wanted) for part in parts]
+        parts = [tables.with_only(part, wanted) for part in parts]
     return tables.concat(parts) if _are_alike(parts) else _united(*parts)
 
 

@@ -115,7 +115,9 @@ class ColumnUse:
     def projected(self, rows: Table) -> Table:
         """Return the wanted and the hidden columns of a batch, and the column `SOURCE_ROW`."""
         assert self.wanted is not None
-        return only(rows, self.wanted).append_column(SOURCE_ROW, _indices(rows.num_rows))
+        return tables.with_only(rows, self.wanted).append_column(
+            SOURCE_ROW, _indices(rows.num_rows)
+        )
 
     def newly_seen(self, rows: Table, seen: Mapping[str, Shape]) -> dict[str, Shape]:
         """Return the columns of a batch that later batches are to be padded with, beyond `seen`."""
@@ -132,11 +134,6 @@ class ColumnUse:
                 if is_typed or name not in seen:
                     found[name] = shape if is_typed else NULL
         return found
-
-
-def only(rows: Table, fields: Collection[str]) -> Table:
-    """Return those of the fields that the rows have, and the hidden columns."""
-    return rows.select([name for name in rows.column_names if name in fields or name[:1] == HIDDEN])
 
 
 def padded(rows: Table, padding: Mapping[str, Shape]) -> Table:
