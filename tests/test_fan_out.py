@@ -57,7 +57,7 @@ def expected_windows(rows, *, size, slide, by, lateness, value, least):
 def test_windows_that_differ_in_one_respect_share_no_wrong_result(
     tmp_path, set_batch_bytes, monkeypatch
 ):
-    monkeypatch.setattr("headrace_engine.streaming.planner._BULK_ROWS", 20)
+    monkeypatch.setattr("headrace_engine.streaming.input_cursor._BULK_ROWS", 20)
     chance = random.Random(1)
     rows = [
         {

@@ -3,9 +3,10 @@
 A `<pipeline>` reads a stream in batches, as Spark's Structured Streaming does. `PipelineDriver`
 (`driver.py`) keeps a few batches in flight. This is the life of one batch:
 
-1. **Plan.** `BatchPlanner` (`planner.py`) waits for events and fixes the batch's offset range and
-   its time in a `BatchPlan`. `batch_size.py` says how many rows it may take, and `batch_reader.py` reads
-   them. The plan is stored in the run's state tree, so after a crash the same batch is read again.
+1. **Plan.** `InputWaiter` (`input_waiter.py`) waits for events beyond the pipeline's cursor
+   (`input_cursor.py`). `BatchPlanner` (`planner.py`) fixes the batch's offset range and its time in a
+   `BatchPlan`. `batch_size.py` says how many rows it may take, and `batch_reader.py` reads them. The
+   plan is stored in the run's state tree, so after a crash the same batch is read again.
 2. **Process.** The rows pass through the operators that `operator_chain.py` has built from the
    pipeline's stages. Each operator takes batches in order, so that different batches can be at
    different operators at the same time. An operator changes nothing that others can see. It adds

@@ -35,6 +35,7 @@ from headrace_engine.streaming.commit import (
 )
 from headrace_engine.streaming.drafts import Draft, built
 from headrace_engine.streaming.inheritance import InheritedState
+from headrace_engine.streaming.input_waiter import InputWaiter
 from headrace_engine.streaming.operator_chain import OperatorChain
 from headrace_engine.streaming.planner import (
     BatchPlan,
@@ -85,6 +86,8 @@ class PipelineDriver:
 
         self._position = self._load_position()
         self._planner = BatchPlanner(pipeline, self._context, self._position)
+        self._cursor = self._planner.cursor
+        self._waiter = InputWaiter(pipeline, self._context, self._planner)
         self._sizer = BatchSizer(pipeline)
         self._state = PipelineState(
             source_head=self._engine.log[pipeline.source].head,
@@ -126,7 +129,7 @@ class PipelineDriver:
     @property
     def has_caught_up(self) -> bool:
         """Whether the pipeline has no batch in flight and no event to read."""
-        return not (self._in_flight or self._planner.has_backlog)
+        return not (self._in_flight or self._cursor.has_backlog)
 
     @property
     def partition_counts(self) -> dict[str, int]:
@@ -140,7 +143,7 @@ class PipelineDriver:
         self._check_inherited_state()
         tracker = self._run.tracker
         weight = max(len(self._chain.stateful), 1)
-        scan = self._planner.sharing_scan(weight) if self._sizer.is_unlimited else nullcontext()
+        scan = self._cursor.sharing_scan(weight) if self._sizer.is_unlimited else nullcontext()
         with self._inherited.lock(), scan, ACCOUNT.set(Account()):
             tracker.busy += 1
             tracker.pipelines.add(self)
@@ -152,7 +155,7 @@ class PipelineDriver:
             finally:
                 tracker.busy -= 1
                 tracker.pipelines.remove(self)
-                self._planner.cancel_timer()
+                self._waiter.cancel_timer()
 
     def _check_inherited_state(self) -> None:
         if not self._inherited.is_usable_from(
@@ -186,9 +189,9 @@ class PipelineDriver:
         if self._in_flight >= BATCHES_IN_FLIGHT:
             return False
         # Tiny batches would only queue behind each other, unless they wait for services.
-        is_trickle = self._planner.backlog < _TRICKLE_ROWS and not self._makes_calls
+        is_trickle = self._cursor.backlog < _TRICKLE_ROWS and not self._makes_calls
         # Many pipelines keep the workers busy as it is, and their batches are large.
-        is_serial = is_trickle or self._planner.is_one_of_many
+        is_serial = is_trickle or self._cursor.is_one_of_many
         return not (is_serial and self._uncommitted)
 
     async def _rest(self, scope: Scope) -> None:
@@ -206,15 +209,16 @@ class PipelineDriver:
         scope = self._tasks.scope
         tree = self._context.tree
         while not self._position.finished:
-            quiet_s = await self._planner.wait_for_input()
+            quiet_s = await self._waiter.wait()
             await self._batch_advanced.wait_for(self._has_room, scope)
-            if self._rests and self._planner.backlog < _TRICKLE_ROWS:
+            if self._rests and self._cursor.backlog < _TRICKLE_ROWS:
                 await self._rest(scope)
             scope.check()
 
             key = batch_key(self._planner.next_number)
             was_in_flight = key in tree.children
             plan, rows, side_rows = await self._planner.next_batch(self._sizer.rows_max, quiet_s)
+            self._waiter.note_batch(plan)
             context = replace(self._context, tree=tree.child(key))
             if was_in_flight:
                 context = context.framed(is_resumed=True)
@@ -248,7 +252,7 @@ class PipelineDriver:
             update.state.release_oldest()
         is_newest = transaction.plan.number + 1 == self._planner.next_number
         if is_newest and transaction.timers_us:
-            self._planner.set_timer(min(transaction.timers_us) / 1e6)
+            self._waiter.set_timer(min(transaction.timers_us) / 1e6)
         self._sizer.observe(self._engine.now() - started)
         self._in_flight -= 1
         self._batch_advanced.notify_all()
