@@ -72,7 +72,7 @@ def test_any_events_are_written_as_they_came_however_they_are_joined(seed):
     assert written(*parsed(events)) == spelt(events)
     assert written(*parsed(events[:9])) == spelt(events[:9])
     groups = [[kind] for kind in kinds] + [events[:150], events[150:]]
-    joined = null_padding.concat(table for group in groups for table in parsed(group))
+    joined = null_padding.concat_events(table for group in groups for table in parsed(group))
     assert written(joined) == spelt(kinds + events)
 
 

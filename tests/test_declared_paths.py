@@ -33,7 +33,7 @@ def decode(declared, *lines):
 
 
 def events(decoded):
-    lines = jsonrows.json_lines(tables.concat(decoded.tables)).splitlines()
+    lines = jsonrows.padded_lines(tables.concat_unmarked(decoded.tables)).splitlines()
     return [json.loads(line, parse_float=Decimal) for line in lines]
 
 
@@ -125,7 +125,7 @@ def test_a_nested_decimal_is_exact_beside_a_parent_that_is_no_object(together):
     given = [{"amt": "0.1"}, "gone", {"amt": 0.2}, [1], {"amt": LONG}]
     rows = [json.dumps({"ts": "2026-03-01T00:00:00Z", "after": after}) for after in given]
     chunks = [rows] if together else [[row] for row in rows]
-    whole = null_padding.concat(
+    whole = null_padding.concat_events(
         table for chunk in chunks for table in decode(AMOUNT, *chunk).tables
     )
     triple = Fragment(columns={"v": Expression("after.amt * 3")})

@@ -119,7 +119,7 @@ START = datetime(2026, 3, 1, 8, tzinfo=UTC)
 @pytest.mark.parametrize("more", [{}, ROWS_KEPT])
 def test_the_mean_of_times_is_that_of_a_query(values, more):
     whole = typed(values)
-    expected = jsonrows.json_lines(duck.query("SELECT avg(v) AS mean FROM t", {"v": whole["v"]}))
+    expected = jsonrows.padded_lines(duck.query("SELECT avg(v) AS mean FROM t", {"v": whole["v"]}))
     (row,) = aggregate([whole[:1], whole[1:]], True, mean="avg(v)", **more)
     assert {"mean": row["mean"]} == json.loads(expected)
 

@@ -40,7 +40,7 @@ class Ingest:
     async def events(self, name="in"):
         stream = self.engine.log[name]
         batches = stream.scan(0, stream.head.end_offset)
-        return [event async for _, batch in batches for event in jsonrows.records(batch)]
+        return [event async for _, batch in batches for event in jsonrows.padded_records(batch)]
 
 
 @asynccontextmanager

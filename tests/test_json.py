@@ -229,7 +229,9 @@ def test_lines_that_are_cut_by_their_layout_read_as_the_reference_reads_them(mon
             right = tables.table_of(expected, 0).drop_columns(tables.ARRIVED)
             (table,) = parsed.tables
             assert null_padding.unmarked(table).schema == right.schema, written
-            assert present(jsonrows.records(table)) == present(jsonrows.records(right)), written
+            assert present(jsonrows.padded_records(table)) == present(
+                jsonrows.padded_records(right)
+            ), written
 
 
 def test_a_line_with_a_key_too_many_is_not_made_up_for_by_one_with_too_few(world):
@@ -246,7 +248,7 @@ def test_a_doubled_comma_is_refused_among_many_lines_as_among_few(value):
 
 
 def type_and_values(values):
-    return values.type, present(jsonrows.records(pa.table({"v": values})))
+    return values.type, present(jsonrows.padded_records(pa.table({"v": values})))
 
 
 def test_a_pipeline_that_uses_few_fields_gives_whole_dead_letters(world, set_batch_bytes):

@@ -83,7 +83,7 @@ def test_equal_values_have_one_key_and_no_others_have_it():
 def test_a_value_s_key_does_not_depend_on_the_rest_of_its_column():
     parts = [column(value) for values in EQUAL_VALUES for value in values]
     for chosen in parts, [part for part in parts if part.type == pa.string()]:
-        whole = tables.concat(pa.table({"k": part}) for part in chosen)["k"]
+        whole = tables.concat_unmarked(pa.table({"k": part}) for part in chosen)["k"]
         assert keys(whole) == [keys(part)[0] for part in chosen]
     as_json = [keys(jsonrows.json_column(part)) for part in parts]
     assert as_json == [keys(part) for part in parts]

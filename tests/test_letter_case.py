@@ -18,16 +18,18 @@ EXPECTED = [1, None, 2, None, 3, 4, 6, 8]
 
 def computed(text, table):
     fragment = Fragment(columns={"v": Expression(text)})
-    return [row["v"] for row in jsonrows.records(projection.apply([fragment], table, {}).rows)]
+    return [
+        row["v"] for row in jsonrows.padded_records(projection.apply([fragment], table, {}).rows)
+    ]
 
 
 @pytest.mark.parametrize("text", ["o.temp", "o['temp']", "o.temp + 0", "o['te' || k]"])
 def test_a_member_is_the_first_spelling_that_is_not_null(text):
     parts = [tables.table_of([{"o": o, "k": "mp"} for o in batch], 0) for batch in BATCHES]
     assert [value for part in parts for value in computed(text, part)] == EXPECTED
-    assert computed(text, tables.concat(parts)) == EXPECTED
+    assert computed(text, tables.concat_unmarked(parts)) == EXPECTED
     padded = tables.table_of([{"o": {"temp": None}, "k": "mp"}, {"o": {"temp": 0}}], 0)
-    mixed = tables.concat([padded[:1], parts[0], tables.table_of([{"o": "text"}], 0)])
+    mixed = tables.concat_unmarked([padded[:1], parts[0], tables.table_of([{"o": "text"}], 0)])
     assert computed(text, mixed) == [None, 1, None, None]
 
 

@@ -28,7 +28,7 @@ def without_nulls(value):
 
 
 def written(table):
-    return without_nulls(json.loads(jsonrows.json_array(table), parse_float=Decimal))
+    return without_nulls(json.loads(jsonrows.padded_array(table), parse_float=Decimal))
 
 
 def test_only_the_leaf_that_needs_json_holds_it():
@@ -47,10 +47,14 @@ def test_values_survive_however_their_tables_are_joined(seed):
     expected = without_nulls(json.loads(json.dumps(events), parse_float=Decimal))
     parts = [tables.table_of([event], 0) for event in events]
     cut = rng.randrange(1, 8)
-    halves = [tables.concat(parts[:cut]), tables.concat(parts[cut:])]
-    for whole in tables.table_of(events, 0), tables.concat(parts), tables.concat(halves):
+    halves = [tables.concat_unmarked(parts[:cut]), tables.concat_unmarked(parts[cut:])]
+    for whole in (
+        tables.table_of(events, 0),
+        tables.concat_unmarked(parts),
+        tables.concat_unmarked(halves),
+    ):
         assert written(whole) == expected
-    assert written(tables.concat([whole[1:]] * 80)) == expected[1:] * 80
+    assert written(tables.concat_unmarked([whole[1:]] * 80)) == expected[1:] * 80
 
 
 @pytest.mark.parametrize(
@@ -68,7 +72,7 @@ def test_values_survive_however_their_tables_are_joined(seed):
     ],
 )
 def test_numbers_of_two_types_are_joined_exactly(first, second, arrow):
-    whole = tables.concat(pa.table({"v": [{"n": [value]}]}) for value in (first, second))
+    whole = tables.concat_unmarked(pa.table({"v": [{"n": [value]}]}) for value in (first, second))
     assert whole["v"].type == pa.struct({"n": pa.list_(arrow)})
     exact = [Decimal(repr(v)) if isinstance(v, float) else v for v in (first, second)]
     assert written(whole) == [{"v": {"n": [value]}} for value in exact]

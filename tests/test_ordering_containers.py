@@ -35,7 +35,7 @@ def test_a_window_sorts_lists_by_their_items():
 def evaluated(text, pairs):
     rows = tables.table_of([{"x": x, "y": y} for x, y in pairs], 0)
     result = projection.apply([Fragment(columns={"r": Expression(text)}, keep=("r",))], rows, {})
-    return [json.loads(line)["r"] for line in jsonrows.json_lines(result.rows).splitlines()]
+    return [json.loads(line)["r"] for line in jsonrows.padded_lines(result.rows).splitlines()]
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ async def test_an_identity_function_changes_nothing(tmp_path):
                 assert not node.engine.log["dead_letters"].head.end_offset
                 await asyncio.sleep(0.1)
             replies[name] = null_padding.unmarked(await log.read(0)).drop_columns(tables.ARRIVED)
-    assert jsonrows.records(replies.pop("kinds")) == [
+    assert jsonrows.padded_records(replies.pop("kinds")) == [
         {"kind": "dict", "new": {}},
         {"kind": "str", "new": True},
         {"kind": "int", "new": 1.5},
@@ -112,7 +112,7 @@ def test_a_host_hands_values_back_unchanged(shell, way):
     for name in OPERATIONS:
         server.events(name, 3)
         lines = server("GET", f"/v1/streams/{name}/events").body
-        assert exactly(lines) == exactly(jsonrows.json_lines(TABLE)), name
+        assert exactly(lines) == exactly(jsonrows.padded_lines(TABLE)), name
 
 
 def test_a_service_that_drops_rows_and_changes_numbers_leaves_the_others_exact(world):

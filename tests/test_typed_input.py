@@ -57,7 +57,7 @@ STORED = [
 
 async def stored(node, stream):
     log = node.engine.log[stream]
-    table = tables.concat(await log.read_all(0, log.head.end_offset))
+    table = tables.concat_unmarked(await log.read_all(0, log.head.end_offset))
     return table.select(tables.visible(table)).to_pylist()
 
 

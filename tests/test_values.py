@@ -58,7 +58,7 @@ def computed(text, rows):
     table = rows if isinstance(rows, pa.Table) else tables.table_of(rows, 0)
     fragment = Fragment(columns={"v": Expression(text)})
     result, reasons = projection.apply_where_possible(fragment, table, {})
-    written = json.loads(jsonrows.json_array(result), parse_float=Decimal)
+    written = json.loads(jsonrows.padded_array(result), parse_float=Decimal)
     values = (plain(record["v"]) for record in written)
     return [FAILS if index in reasons else next(values) for index in range(len(table))]
 

@@ -55,7 +55,7 @@ def _read_sample(file: Path) -> Table:
         raise UsageError(f"cannot read {file}: {error}") from None
     if not parts:
         raise UsageError(f"{file} has no record to learn from")
-    return tables.concat(parts)
+    return tables.concat_unmarked(parts)
 
 
 def _stages(sample: Table) -> list[str]:

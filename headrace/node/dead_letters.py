@@ -102,7 +102,7 @@ class DeadLetters:
             for column, values in wanted.items():
                 if values:
                     table = table.filter(pc.is_in(table[column], pa.array(values)))
-            letters = cast(list[DeadLetter], await engine.work(jsonrows.records, table))
+            letters = cast(list[DeadLetter], await engine.work(jsonrows.padded_records, table))
             settled = await engine.store.keyed_state(
                 KeyedStateOwner.SETTLED_LETTERS, [letter["id"] for letter in letters]
             )

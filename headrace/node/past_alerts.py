@@ -160,7 +160,7 @@ def _points(
     """Return the rows nearest to the arrival, each as its time and then its values of `names`."""
     if not parts:
         return []
-    rows = tables.concat(parts)
+    rows = tables.concat_unmarked(parts)
     middle = pc.sum(pc.less_equal(rows[ARRIVED], arrived_us)).as_py() or 0
     nearest = rows[max(middle - _POINTS_EACH_SIDE_MAX, 0) : middle + _POINTS_EACH_SIDE_MAX]
     rows, times, _, _ = apply_where_possible(inputs_of((), time_column), nearest, {})
@@ -168,4 +168,4 @@ def _points(
         return []
     values = {f"v{index}": rows[name] for index, name in enumerate(names)}
     points = pa.table({"t": times_us(times).cast(tables.TIME)} | values)
-    return [list(point.values()) for point in jsonrows.records(points)]
+    return [list(point.values()) for point in jsonrows.padded_records(points)]

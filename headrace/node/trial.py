@@ -22,7 +22,7 @@ from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import Network
 from headrace_engine.engine import EngineOptions
 from headrace_engine.inputs import Inputs
-from headrace_engine.rows import jsonrows
+from headrace_engine.rows import event_json
 from headrace_engine.runtime.declarations import may_read
 from headrace_engine.runtime.scheduler import Scheduler
 from headrace_engine.runtime.stream_ends import end_streams
@@ -181,7 +181,7 @@ async def _read_alerts(run: Run, limit: int) -> tuple[list[AlertEvent], dict[str
         for row in table.group_by(["name", "state"]).aggregate([([], "count_all")]).to_pylist():
             counts[row["name"]][row["state"]] += row["count_all"]
         wanted = table.slice(0, limit - len(alerts))
-        alerts += cast(list[AlertEvent], await run.engine.work(jsonrows.records, wanted))
+        alerts += cast(list[AlertEvent], await run.engine.work(event_json.records, wanted))
     return alerts, counts
 
 

@@ -164,7 +164,7 @@ def test_parquet_has_the_columns_so_far_in_types_that_hold_every_value(tmp_path,
     assert Site(tmp_path, f"sink/{name}").deliver(*batches) == []
     files = sorted((tmp_path / "sink").iterdir())
     assert pq.read_schema(files[-1]).names == ["id", "x", "o", "price"]
-    table = tables.concat(pq.ParquetFile(file).read() for file in files)
+    table = tables.concat_unmarked(pq.ParquetFile(file).read() for file in files)
     assert table["id"].to_pylist() == [str(2**53 + 1), "0.5", None, None]
     assert table["x"].to_pylist() == [7, 0.5, None, None]
     assert table["o"].to_pylist()[:2] == [{"a": "1", "b": None}, {"a": '"one"', "b": 2}]

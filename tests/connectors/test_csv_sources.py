@@ -79,4 +79,4 @@ def test_a_lookup_table_has_the_rows_of_each_header(tmp_path):
     path.write_text("item,cost\né,1\ncost,item\n2,ü\n", "utf-16")
     os.utime(path, (0, 0))
     rows = FileTable("prices", path)(declaration("utf-16"))
-    assert jsonrows.records(rows) == [{"item": "é", "cost": 1}, {"item": "ü", "cost": 2}]
+    assert jsonrows.padded_records(rows) == [{"item": "é", "cost": 1}, {"item": "ü", "cost": 2}]

@@ -94,7 +94,7 @@ def events(suffix):
             reader, fields, made = reader_for(MemorySource(data, suffix), Declared()), {}, []
             for chunk in reader.chunks(0):
                 decoded = reader.decode(chunk.content, fields, 0)
-                made += [jsonrows.records(table) for table in decoded.tables]
+                made += [jsonrows.padded_records(table) for table in decoded.tables]
                 fields = decoded.fields
             return made
 

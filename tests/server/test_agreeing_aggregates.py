@@ -48,8 +48,8 @@ async def test_a_query_unites_types_as_a_batch_does(tmp_path):
             batches = [tables.stamped(pa.table({"v": part}), 0) for part in parts]
             for batch in batches:
                 node.engine.log[name].append(EncodedBatch.of(batch))
-            united = tables.concat(batches).select(["v"])
-            lines = jsonrows.json_lines(united).splitlines()
+            united = tables.concat_unmarked(batches).select(["v"])
+            lines = jsonrows.padded_lines(united).splitlines()
             is_json = united["v"].type == tables.JSON
             expected = [[json.loads(line, parse_float=Decimal)["v"], is_json] for line in lines]
             assert await rows(node, f"select v, typeof(v) = 'JSON' from {name}") == expected, name

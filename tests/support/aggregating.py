@@ -32,10 +32,10 @@ def aggregate(batches, compact=False, number=float, stored=(), **aggregates):
         state = aggregator.start(inputs.append_column("w", tables.repeat(0, len(batch))), ["w"])
         parts.append(state.append_column("key", columns.keys_of(state)))
         if compact:
-            parts = [aggregator.merge(tables.concat(parts), ["w", "key"])]
-    results = aggregator.finish(tables.concat(parts), {}, {})
+            parts = [aggregator.merge(tables.concat_unmarked(parts), ["w", "key"])]
+    results = aggregator.finish(tables.concat_unmarked(parts), {}, {})
     values = results.select([f"v{index}" for index in range(len(aggregates))])
-    lines = jsonrows.json_lines(values.rename_columns(list(aggregates))).splitlines()
+    lines = jsonrows.padded_lines(values.rename_columns(list(aggregates))).splitlines()
     return [json.loads(line, parse_float=number) for line in lines]
 
 

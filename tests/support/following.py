@@ -91,7 +91,7 @@ class Source:
         await self.engine.journal.durable()
         log, found = self.engine.log[stream], []
         while len(found) < log.head.end_offset:
-            found += jsonrows.records(await log.read(len(found)))
+            found += jsonrows.padded_records(await log.read(len(found)))
         return found
 
     async def numbers(self):

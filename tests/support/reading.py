@@ -34,7 +34,9 @@ def read(content, name="in.csv", fields=None, resumes=False, **declared):
                 for chunk in reader.chunks(offset):
                     decoded = reader.decode(chunk.content, found.fields, 0)
                     found.fields = decoded.fields
-                    found.rows += [row for part in decoded.tables for row in jsonrows.records(part)]
+                    found.rows += [
+                        row for part in decoded.tables for row in jsonrows.padded_records(part)
+                    ]
                     found.rejects += [(line + r.line + 1, r.original) for r in decoded.rejects]
                     found.remarks += chunk.left_out
                     offset, state, line = chunk.offset, chunk.state, line + decoded.lines

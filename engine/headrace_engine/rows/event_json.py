@@ -31,7 +31,7 @@ def json_lines(events: Table) -> bytes:
     is_marked = MARK in events.column_names
     marks = events[MARK] if is_marked else pa.nulls(events.num_rows, pa.string())
     if jsonrows.is_quicker_in_python(events):
-        text = jsonrows.json_lines(events)
+        text = jsonrows.padded_lines(events)
         if not is_marked and b".0" not in text:
             return text
         return b"".join(map(_corrected, text.splitlines(), marks.to_pylist(), strict=True))
@@ -43,8 +43,8 @@ def json_lines(events: Table) -> bytes:
 
 
 def records(events: Table) -> list[dict[str, Any]]:
-    """Like `jsonrows.records`, but each event has only its own fields."""
-    found = jsonrows.records(events)
+    """Like `jsonrows.padded_records`, but each event has only its own fields."""
+    found = jsonrows.padded_records(events)
     if MARK in events.column_names:
         for record, mark in zip(found, events[MARK].to_pylist(), strict=True):
             if mark is not None:

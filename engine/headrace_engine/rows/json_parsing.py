@@ -257,7 +257,7 @@ def _with_others(alike: Table, texts: Column, fits: Mask) -> Parsed | None:
     """Add the lines that do not fit a layout, unless the table would become too sparse."""
     numbers = np.flatnonzero(~fits)
     others = parse(texts.take(numbers))
-    whole = null_padding.concat([alike, *others.tables])
+    whole = null_padding.concat_events([alike, *others.tables])
     has_empty_table = any(not table.num_columns for table in others.tables)
     if whole.num_columns > SHARED_FIELDS or has_empty_table:
         return None
@@ -294,7 +294,7 @@ def _parse_in_blocks(texts: Column) -> Parsed:
         parser.add(block, start)
         start += len(block)
         block_bytes = min(block_bytes * 8, _BLOCK_BYTES)
-    whole = [tables.concat(run.parts).combine_chunks() for run in parser.runs if run.parts]
+    whole = [tables.concat_unmarked(run.parts).combine_chunks() for run in parser.runs if run.parts]
     return Parsed([table.drop_columns(_COUNTER) for table in whole], parser.reasons)
 
 

@@ -43,7 +43,7 @@ def parse_fields(texts: Column, names: Collection[str]) -> dict[str, Column] | N
         ]
     except ValueError, RecursionError:
         return None
-    table = tables.concat(blocks).combine_chunks()
+    table = tables.concat_unmarked(blocks).combine_chunks()
     if _needs_marks(table, texts):
         table = null_padding.of_lines(
             table, texts, msgspec.json.Decoder(_some_fields(tuple(ordered))).decode

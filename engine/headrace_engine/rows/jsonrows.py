@@ -1,4 +1,8 @@
-"""Writes rows as JSON, in one way for output files, request bodies and Python services."""
+"""Writes values and tables as JSON.
+
+The `padded_` functions give each row every column and member of its table, as suits the answer to a
+query. An event that a user will see goes through `event_json.py`, which leaves that padding out.
+"""
 
 from decimal import Decimal
 from typing import Any
@@ -160,25 +164,25 @@ def _objects_by_sql(table: Table, names: list[str], terminator: str) -> bytes:
     )
 
 
-def json_lines(table: Table) -> bytes:
+def padded_lines(table: Table) -> bytes:
     return _objects(table, "\n")
 
 
-def json_array(table: Table) -> bytes:
+def padded_array(table: Table) -> bytes:
     return b"[" + _objects(table, ",")[:-1] + b"]"
 
 
 _decode_exactly = msgspec.json.Decoder(float_hook=decimals.from_json).decode
 
 
-def records(table: Table) -> list[dict[str, Any]]:
+def padded_records(table: Table) -> list[dict[str, Any]]:
     """Return the rows as JSON values, but with a `Decimal` for each decimal, at any depth.
 
     In a JSON column, a decimal is known only by having more digits than a double holds.
     """
     holds_json = any("json" in str(kind) for kind in table.schema.types)
     decode = _decode_exactly if holds_json else msgspec.json.decode
-    found: list[dict[str, Any]] = decode(json_array(table))
+    found: list[dict[str, Any]] = decode(padded_array(table))
     for name in visible(table):
         if "decimal" in str(table[name].type):
             for record, value in zip(found, table[name].to_pylist(), strict=True):

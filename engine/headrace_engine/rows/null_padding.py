@@ -127,17 +127,17 @@ def _for_some(texts: Column, is_chosen: Column, function: Callable[[Any], str]) 
     return pc.replace_with_mask(tables.repeat("", len(texts)), is_chosen, results)
 
 
-def concat(parts: Iterable[Table]) -> Table:
-    """Concatenate tables of events as `tables.concat` does, and mark the rows that this pads."""
+def concat_events(parts: Iterable[Table]) -> Table:
+    """Concatenate tables of events, and mark the rows that this pads."""
     given = list(parts)
     given = [part for part in given if part.num_rows] or given
     if all(part.schema == given[0].schema for part in given[1:]):
-        return tables.concat(given)
+        return tables.concat_unmarked(given)
     schemas = [part.schema.serialize().to_pybytes() for part in given]
     distinct = dict(zip(schemas, given, strict=True))
     paths = {key: _paths(part) for key, part in distinct.items()}
     count = len(set().union(*paths.values()))
-    whole = tables.concat(
+    whole = tables.concat_unmarked(
         marked(part) if len(paths[key]) < count else part
         for key, part in zip(schemas, given, strict=True)
     )

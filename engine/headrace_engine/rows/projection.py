@@ -172,7 +172,7 @@ def _explain(
     """Yield each index with a message that shows the expression, the row's values and the cause."""
     names = expression.paths
     used = rows.select([*_used_columns(expression, rows), tables.ARRIVED])
-    samples = jsonrows.records(used.take(pa.array(list(causes), pa.int64())))
+    samples = jsonrows.padded_records(used.take(pa.array(list(causes), pa.int64())))
     reads_time = expression.tree.op == "time" and expression.tree.args[0].op == "name"
     for (index, found), sample in zip(causes.items(), samples, strict=True):
         message = f"cannot compute {expression.text}"
@@ -204,7 +204,7 @@ def evaluate(expression: Expression, values: Mapping[str, Any]) -> Any:
     if causes:
         given = ", ".join(f"{name} is {show(value)}" for name, value in values.items())
         raise failed("rejected", f"cannot compute {expression.text}: {causes[0]}", given)
-    return jsonrows.records(pa.table({"v": result}))[0]["v"]
+    return jsonrows.padded_records(pa.table({"v": result}))[0]["v"]
 
 
 class _Columns:

@@ -144,8 +144,11 @@ def indices(count: int) -> Column:
     return pa.arange(0, count)
 
 
-def concat(tables: Iterable[Table]) -> Table:
-    """Concatenate tables. No value changes: see `uniting` for columns whose types differ."""
+def concat_unmarked(tables: Iterable[Table]) -> Table:
+    """Concatenate tables. No value changes: see `uniting` for columns whose types differ.
+
+    Nothing records which nulls this adds. For events, use `null_padding.concat_events`.
+    """
     given = list(tables)
     parts = [table for table in given if table.num_rows] or given[:1]
     if len(parts) == 1:

@@ -57,7 +57,7 @@ def _joined(parts: list[Table], wanted: Wanted) -> Table:
         return tables.table_of([], 0)
     if wanted is not None and not _are_alike(parts):
         parts = [tables.with_only(part, wanted) for part in parts]
-    return tables.concat(parts) if _are_alike(parts) else _united(*parts)
+    return tables.concat_unmarked(parts) if _are_alike(parts) else _united(*parts)
 
 
 def _are_alike(parts: list[Table]) -> bool:
@@ -66,7 +66,7 @@ def _are_alike(parts: list[Table]) -> bool:
 
 @shared
 def _united(*parts: Table) -> Table:
-    return null_padding.concat(parts)
+    return null_padding.concat_events(parts)
 
 
 class BatchReader:
@@ -123,7 +123,7 @@ class BatchReader:
         if not offsets:
             return rows  # They are all replayed dead letters.
         events = await self._when_readable(partial(self._stream.pick, offsets))
-        return with_all_fields(rows, null_padding.concat(events), indices)
+        return with_all_fields(rows, null_padding.concat_events(events), indices)
 
     async def read(
         self, stream: Stream, start: int, stop: int, wanted: Wanted, *, exactly: bool

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node
-from headrace_engine.rows import tables
+from headrace_engine.rows import null_padding, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import Fragment
 from headrace_engine.streaming.routing import Operator
@@ -45,7 +45,7 @@ class ConstraintOperator:
 
         after = await self._postconditions.run(output.rows, transaction)
         counts.passed -= output.rows.num_rows - after.passed.num_rows
-        rows = tables.concat([after.passed, before.skipped, after.skipped])
+        rows = null_padding.concat_events([after.passed, before.skipped, after.skipped])
         if self._index_column in rows.column_names:
             if before.skipped.num_rows or after.skipped.num_rows:
                 rows = rows.sort_by(self._index_column)

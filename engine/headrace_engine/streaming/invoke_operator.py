@@ -167,7 +167,7 @@ class _BatchCalls:
             self._orphans = self._open_calls.orphans(self._piece_name)
 
         if self._stage.each == "row":
-            self._records = await self._engine.work(jsonrows.records, self._rows)
+            self._records = await self._engine.work(jsonrows.padded_records, self._rows)
             size = 1
         elif self._stage.each == "all":
             self._check_single_call()

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from headrace_engine.engine import Engine
-from headrace_engine.rows import columns, tables
+from headrace_engine.rows import columns, null_padding, tables
 from headrace_engine.rows.tables import AS_OF, IDENTITY, INPUT_ORDER, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State, StatefulStage
 from headrace_engine.storage.keys import StateKey
@@ -112,7 +112,7 @@ class Partitions:
             else:
                 outputs.append(outcome.rows)
 
-        rows = tables.concat([*self._take_held_rows(moment), *outputs])
+        rows = null_padding.concat_events([*self._take_held_rows(moment), *outputs])
         merged.gone = _merge_retractions(outcomes, rows)
         if rows.num_rows:
             sort_columns = self._sort_columns(rows)
@@ -160,7 +160,7 @@ def _merge_retractions(outcomes: list[Outcome], rows: Table) -> Table | None:
     parts = [outcome.gone for outcome in outcomes if outcome.gone]
     if not parts:
         return None
-    retractions = tables.concat(parts)
+    retractions = tables.concat_unmarked(parts)
     if IDENTITY in rows.column_names:
         # A row may only have moved to another partition.
         has_moved = columns.among(retractions[IDENTITY], rows[IDENTITY])
@@ -188,7 +188,7 @@ def _split_by_key(batch: Batch, count: int) -> list[_Part]:
             is_elsewhere = pc.and_(is_revised, pc.not_equal(partition_of_row, number))
             moved = rows.select([IDENTITY, AS_OF]).filter(is_elsewhere)
             given = [] if retractions is None else [retractions.select([IDENTITY, AS_OF])]
-            retractions = tables.concat([*given, moved])
+            retractions = tables.concat_unmarked([*given, moved])
         share = replace(
             batch,
             rows=rows.take(indices),

@@ -81,7 +81,7 @@ def join_batches(rows: Table, ranges: Sequence[RangeReply], counts: RowCounts) -
         counts.added += max(received.num_rows - sent.num_rows, 0)
         counts.removed += max(sent.num_rows - received.num_rows, 0)
         parts.append(_with_marks(received, sent))
-    return null_padding.concat(parts or [rows.slice(0, 0)])
+    return null_padding.concat_events(parts or [rows.slice(0, 0)])
 
 
 def _with_marks(received: Table, sent: Table) -> Table:

@@ -103,7 +103,8 @@ class EmitOperator:
 
     def _with_retractions(self, rows: Table, retractions: Table | None, moment: Moment) -> Table:
         """Remember the rows, and put before them an event for each written row that is retracted."""
-        written = self._revisions.swap(rows, columns.wrap(rows), retractions, moment)
+        kept = columns.wrap(null_padding.marked(rows), [null_padding.MARK])
+        written = self._revisions.swap(rows, kept, retractions, moment)
         if written is None or retractions is None:
             return rows
         written = written.filter(columns.among(written[IDENTITY], retractions[IDENTITY]))
@@ -114,7 +115,7 @@ class EmitOperator:
             | {name: tables.repeat(value, written.num_rows) for name, value in constants.items()}
         )
         # They go first, as a reader may know a row and its successor by one key of its own.
-        return tables.concat([pa.table(events), rows])
+        return null_padding.concat_events([pa.table(events), rows])
 
 
 class ParallelOperator:
@@ -207,13 +208,13 @@ class GroupOperator:
         for skipped, match_input in transaction.skipped.pop(self._id, []):
             # Where it can be, a skipped row is passed on as it came into the group.
             parts.append(indexed.take(skipped[self._index_column]) if match_input else skipped)
-        rows = null_padding.concat(parts)
+        rows = null_padding.concat_events(parts)
         if self._index_column in rows.column_names:
             rows = rows.sort_by(self._index_column).drop_columns(self._index_column)
         retractions = [each.retractions for each in outputs if each.retractions is not None]
         if not retractions:
             return Changelog(rows)
-        return Changelog(rows, _net_retractions(tables.concat(retractions), rows))
+        return Changelog(rows, _net_retractions(tables.concat_unmarked(retractions), rows))
 
     async def _route(self, rows: Table, transaction: BatchTransaction) -> tuple[list[Table], Table]:
         """Return the rows for each branch, and the rows that are skipped because a test fails."""

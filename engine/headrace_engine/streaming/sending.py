@@ -227,7 +227,7 @@ class Sender:
         if target in context.run.network.workflows:
             if rows:
                 parameters["rows"] = await self._engine.work(
-                    jsonrows.records, rows.with_hidden_columns
+                    jsonrows.padded_records, rows.with_hidden_columns
                 )
             outputs, _ = await subworkflows.run_as_fallback(
                 target, piece.name, parameters, context, execute

@@ -61,7 +61,7 @@ def apply_where_possible(
 
 
 def _partial_result(rows: Table, pieces: Sequence[Table], reasons: dict[int, str]) -> PartialResult:
-    result = tables.concat(pieces) if pieces else rows.slice(0, 0)
+    result = null_padding.concat_events(pieces) if pieces else rows.slice(0, 0)
     if not reasons:
         return PartialResult(rows, result, rows.slice(0, 0), reasons)
     is_bad = tables.index_mask(rows, reasons)
@@ -292,5 +292,5 @@ class SqlOperator:
         counts.passed += result.num_rows
         counts.streak = handlers.streak
         if skipped.num_rows:
-            result = tables.concat([result, skipped]).sort_by(_INPUT_INDEX)
+            result = null_padding.concat_events([result, skipped]).sort_by(_INPUT_INDEX)
         return result.drop_columns(_INPUT_INDEX)

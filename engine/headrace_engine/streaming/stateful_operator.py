@@ -145,7 +145,7 @@ class StatefulOperator:
         moment = transaction.moment(stage, self.state.owner)
         verdict = await self._fetch_side_data(machine, batch, moment, transaction)
         if verdict:
-            skipped = tables.concat(
+            skipped = null_padding.concat_events(
                 [skipped, self._apply_verdict(batch.rows, verdict, transaction)]
             )
             batch = Batch(batch.rows.slice(0, 0), batch.inputs.slice(0, 0), batch.gone)
@@ -158,7 +158,7 @@ class StatefulOperator:
             transaction.unfinished_stages.append(stage)
         if outcome.refused:
             refused = await _refuse(outcome.refused, batch.rows, self._handlers, transaction)
-            skipped = tables.concat([skipped, refused])
+            skipped = null_padding.concat_events([skipped, refused])
         if batch.other and outcome.refused_other:
             await _refuse(outcome.refused_other, batch.other.rows, self._side_handlers, transaction)
         self._add_effects(outcome, transaction)
@@ -237,7 +237,7 @@ class StatefulOperator:
         if machine.outputs and rows.num_rows:
             computed = await compute(machine.outputs, rows, self._handlers, transaction)
             rows = computed.result
-            skipped = tables.concat([skipped, computed.skipped])
+            skipped = null_padding.concat_events([skipped, computed.skipped])
         counts.passed += rows.num_rows
         return base.with_rows(_merge_skipped(rows, skipped))
 
@@ -368,7 +368,7 @@ async def _refuse(
 
 def _merge_skipped(rows: Table, skipped: Table) -> Table:
     """Put skipped rows back among the others, in the order of the stage's input."""
-    merged = null_padding.concat([rows, skipped])
+    merged = null_padding.concat_events([rows, skipped])
     if _INPUT_INDEX not in merged.column_names:
         return merged
     if skipped.num_rows:

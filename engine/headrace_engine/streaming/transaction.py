@@ -59,7 +59,7 @@ class Changelog(Struct, frozen=True):
             return Changelog(rows, self.retractions)
         if self.retractions is None:
             return Changelog(rows, dropped)
-        return Changelog(rows, tables.concat([self.retractions, dropped]))
+        return Changelog(rows, tables.concat_unmarked([self.retractions, dropped]))
 
 
 class PipelineState(Struct, kw_only=True):
@@ -196,7 +196,9 @@ class BatchTransaction(Struct):
         if not records:
             return changelog
         replayed = null_padding.table_of(records, self.plan.now_us)
-        return Changelog(null_padding.concat([changelog.rows, replayed]), changelog.retractions)
+        return Changelog(
+            null_padding.concat_events([changelog.rows, replayed]), changelog.retractions
+        )
 
     def count_input(self, stage: str, row_count: int) -> RowCounts:
         """Count rows as having entered a stage, and return the stage's counts for this batch."""

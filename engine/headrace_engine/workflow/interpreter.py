@@ -315,7 +315,7 @@ async def _query(activity: a.Query, context: Context) -> None:
     run.tracker.busy += 1
     try:
         rows = await warehouse.rows(Question(activity.sql, variables=known), context)
-        records = await run.engine.work(jsonrows.records, rows)
+        records = await run.engine.work(jsonrows.padded_records, rows)
     finally:
         run.tracker.busy -= 1
     for result in activity.results:

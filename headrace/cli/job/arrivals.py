@@ -48,7 +48,7 @@ def _in_order(parts: list[Table], column: str, now_us: int) -> Table:
 
     A row whose time is unreadable or in the future stays after the row before it.
     """
-    rows = null_padding.concat(parts)
+    rows = null_padding.concat_events(parts)
     _, times, _, reasons = apply_where_possible(inputs_of((), column), rows, {})
     if not times:
         raise InputError(reasons[0])

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import field
 
-from headrace_engine.rows import columns, tables
+from headrace_engine.rows import columns, null_padding, tables
 from headrace_engine.rows.tables import ARRIVED, Column, Table
 from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateKey, StateTableName
@@ -99,7 +99,7 @@ class AbsenceAlert(Machine):
         elif rows:
             self._record_heard(rows.filter(columns.is_last(rows[NAME])))
         if any(events):
-            outcome.emitted[ALERTS] = tables.concat(filter(None, events))
+            outcome.emitted[ALERTS] = null_padding.concat_events(filter(None, events))
 
         if clock.oldest_heard_us is not None:
             next_silence_us = clock.oldest_heard_us + self._span_us + 1 - clock.reading_us
@@ -254,7 +254,7 @@ class AbsenceAlert(Machine):
         if not parts:
             clock.oldest_heard_us = None
             return None
-        history = tables.concat(parts)
+        history = tables.concat_unmarked(parts)
         readings = columns.contiguous(history["clock"])
 
         def firing_after(index: int) -> Transition:

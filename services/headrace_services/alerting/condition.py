@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node
-from headrace_engine.rows import columns, tables, taking
+from headrace_engine.rows import columns, null_padding, taking
 from headrace_engine.rows.tables import ARRIVED, IDENTITY, Column, Table
 from headrace_engine.stages import ALERTS, Batch, Machine, Moment, Outcome, State
 from headrace_engine.streaming.state_backend.revisions import revisable
@@ -92,7 +92,7 @@ class ConditionAlert(Machine):
         resolves = self._retract(batch.gone, moment) if batch.gone else None
         if resolves:
             events = build_events(self._rule, transitions, batch.rows, moment)
-            outcome.emitted[ALERTS] = tables.concat(filter(None, [events, resolves]))
+            outcome.emitted[ALERTS] = null_padding.concat_events(filter(None, [events, resolves]))
         elif transitions:
             outcome.emitted[ALERTS] = AlertEvents(self._rule, transitions, batch.rows, moment)
         return outcome

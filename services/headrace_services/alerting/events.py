@@ -136,7 +136,7 @@ def _objects(fields: dict[str, Column], count: int) -> Column:
     if are_distinct and all(values.type in _SIMPLE_TYPES for values in fields.values()):
         arrays = [columns.contiguous(values) for values in fields.values()]
         return pa.StructArray.from_arrays(arrays, list(fields))
-    return tables.column_of(jsonrows.records(pa.table(fields)))
+    return tables.column_of(jsonrows.padded_records(pa.table(fields)))
 
 
 def _messages(rule: AlertRule, rows: Table) -> list[str]:
@@ -145,4 +145,4 @@ def _messages(rule: AlertRule, rows: Table) -> list[str]:
         return [f"{rule.name}: {reason}"] * int(rows.num_rows)
     needed = {*names_in(rule.message), ARRIVED}
     used = rows.select([name for name in rows.column_names if name.lower() in needed])
-    return [fill(rule.message, row) for row in jsonrows.records(used)]
+    return [fill(rule.message, row) for row in jsonrows.padded_records(used)]

@@ -43,7 +43,7 @@ def _rivals(state: State, *stored: StateTable) -> Iterator[Table]:
     """Yield the rows of each key that is stored in several spellings."""
     if all(table.is_empty for table in stored) or state.get([StateKey.KEY_FORMAT]):
         return
-    rows = tables.concat(filter(None, (table.everything() for table in stored)))
+    rows = tables.concat_unmarked(filter(None, (table.everything() for table in stored)))
     if not rows:
         return
     by_key: dict[tuple[str, ...], list[int]] = defaultdict(list)

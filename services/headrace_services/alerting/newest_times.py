@@ -107,7 +107,7 @@ class NewestTimes:
 
     def _compact(self) -> None:
         """Move the last time of each key from the log to the table."""
-        rows = tables.concat(
+        rows = tables.concat_unmarked(
             logged.append_column(UNTIL, tables.repeat(entry.until_us, logged.num_rows))
             for entry, logged in zip(self._log, self._log_rows, strict=True)
         )

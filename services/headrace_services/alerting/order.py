@@ -109,7 +109,9 @@ class _TimeCheck:
         too_old, corrections = self._find_too_old(rows)
         if not moment.is_last:
             # A key's last record wins, so the corrections override the rows that were outdated.
-            newest = tables.concat([_last_of_each_key(rows[NAME], rows[AS_OF]), corrections])
+            newest = tables.concat_unmarked(
+                [_last_of_each_key(rows[NAME], rows[AS_OF]), corrections]
+            )
             self._newest.record(newest, until_us=moment.now_us + moment.revisable_us)
         return _verdicts(is_future, too_old)
 
@@ -137,7 +139,7 @@ class _TimeCheck:
         """Return the index of each row that is too old, and the newest time after the batch of
         each key whose last row may not be its newest."""
         seen = rows.select([NAME, AS_OF])
-        stored = tables.concat([seen.schema.empty_table(), *self._newest.lookup(seen)])
+        stored = tables.concat_unmarked([seen.schema.empty_table(), *self._newest.lookup(seen)])
         given = (rows[name] for name in (NAME, AS_OF, ARRIVED, "may_be_old"))
         return _outdated_rows(ByValue(stored), self._newest.greatest_us, *given)
 
@@ -213,7 +215,7 @@ def _rows_of_falling_keys(rows: Table, stored: Table, greatest_us: int) -> list[
     if is_late.true_count * _FEW_LATE_ROWS < rows.num_rows:
         rows = rows.filter(columns.among(rows[NAME], rows[NAME].filter(is_late)))
 
-    history = tables.concat([stored, rows.select([NAME, AS_OF])])
+    history = tables.concat_unmarked([stored, rows.select([NAME, AS_OF])])
     previous = columns.earlier(history[NAME], history[AS_OF])[-rows.num_rows :]
     previous_us = history[AS_OF].take(previous)
     falling_keys = rows[NAME].filter(pc.less(rows[AS_OF], previous_us))

@@ -11,7 +11,7 @@ from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, literal
 from headrace_dscl.values import conform
-from headrace_engine.rows import columns, jsonrows, tables
+from headrace_engine.rows import columns, event_json, jsonrows, tables
 from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import Table
 from headrace_engine.stages import Batch, Child, Fragment, Machine, Moment, Outcome, State
@@ -43,8 +43,8 @@ class ChildStarter(Machine):
         new = self._rows_with_new_keys(batch.inputs)
         indices = new["index"].to_pylist()
         keys = new[NAME].to_pylist() if self._rule.key else indices
-        inputs = jsonrows.records(batch.inputs.take(new["index"]))
-        rows = jsonrows.records(batch.rows.take(new["index"]))
+        inputs = jsonrows.padded_records(batch.inputs.take(new["index"]))
+        rows = event_json.records(batch.rows.take(new["index"]))
 
         started: dict[object, int] = {}
         for number, (key, row_inputs, row) in enumerate(zip(keys, inputs, rows, strict=True)):

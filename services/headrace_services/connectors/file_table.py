@@ -124,7 +124,7 @@ class FileTable:
             raise InputError(
                 "it is empty; a table with no rows is a CSV header, or [] in a .json file"
             )
-        return tables.concat(parts or [tables.table_of([], 0)])
+        return tables.concat_unmarked(parts or [tables.table_of([], 0)])
 
 
 def _ends_a_line(content: Content) -> bool:

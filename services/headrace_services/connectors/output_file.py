@@ -172,7 +172,9 @@ class OutputFile:
                 newest = pc.max(table[AS_OF]).as_py()
                 if newest is not None:
                     is_due = pc.less_equal(unwritten[AS_OF], newest)
-                    table = null_padding.concat([table, unwritten.filter(is_due)]).sort_by(AS_OF)
+                    table = null_padding.concat_events([table, unwritten.filter(is_due)]).sort_by(
+                        AS_OF
+                    )
                     unwritten = unwritten.filter(pc.invert(is_due))
             yield table
         if unwritten is not None:
@@ -219,7 +221,7 @@ class _Survey:
         """
         if not self.revisions:
             return None, None
-        table = null_padding.concat(self.revisions)
+        table = null_padding.concat_events(self.revisions)
         last_rows = {identity: row for row, identity in enumerate(table[IDENTITY].to_pylist())}
         table = table.take(list(last_rows.values()))
         is_retracted = tables.flag(table, RETRACTED)

@@ -268,7 +268,7 @@ class SinkTaskContext(TaskContext):
             offset += events.num_rows
             if len(parts) == _READS_MAX:
                 break
-        return await self.engine.work_on(size_bytes, null_padding.concat, parts), offset
+        return await self.engine.work_on(size_bytes, null_padding.concat_events, parts), offset
 
     async def messages(self, table: Table) -> list[bytes]:
         """Encode each event as a JSON message."""

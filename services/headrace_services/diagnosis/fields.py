@@ -59,7 +59,7 @@ def find_missing(parts: list[Table]) -> list[MissingField]:
     """Return the fields that have gone from a `sample`."""
     if not parts:
         return []
-    rows = tables.concat(parts)
+    rows = tables.concat_unmarked(parts)
     presences = {}
     for name in tables.visible(rows):
         indices = pc.indices_nonzero(pc.is_valid(rows[name]).combine_chunks())
@@ -80,7 +80,7 @@ def find_missing(parts: list[Table]) -> list[MissingField]:
         # A field that a few events in the middle have had is optional, and has not gone.
         was_usual = count >= _ALWAYS * (stop - start) and (start == 0 or count >= SURE_AFTER)
         if was_usual and rows_without >= rows_needed:
-            before, after = map(_without_nulls, jsonrows.records(rows.slice(stop - 1, 2)))
+            before, after = map(_without_nulls, jsonrows.padded_records(rows.slice(stop - 1, 2)))
             successor = successors[0] if successors else None
             since_us = rows[ARRIVED][stop].as_py()
             found.append(MissingField(name, successor, count, since_us, before, after))

@@ -13,7 +13,7 @@ from headrace_dscl.elements.activities import Pipeline
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.errors import DocumentError, suggest
 from headrace_dscl.values import format_time
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import event_json, null_padding
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.stages import BUILT_IN, DEAD_LETTERS
 from headrace_engine.storage import RunFilter
@@ -101,7 +101,7 @@ class RowAnalysis:
         if letter := await self.last_dead_letter(run, stage.id):
             failure.row = letter.record
         elif last := await fields.last_event(self._engine.log[pipeline.source]):
-            (failure.row,) = jsonrows.records(last)
+            (failure.row,) = event_json.records(last)
         # A service is given whole rows, so it may need any field.
         reader = None if isinstance(stage, InvokeStage) else pipeline
         await self.suspect_fields(failure.symptom, pipeline, reader, kind=failure.fault.kind)
@@ -201,7 +201,7 @@ def _depends_on(names: set[str], missing: MissingField) -> bool:
 
 
 def _newest_first(parts: list[Table]) -> list[DeadLetter]:
-    records = jsonrows.records(tables.concat(parts))
+    records = event_json.records(null_padding.concat_events(parts))
     return [
         DeadLetter(row["stream"], row["run"], row["activity"], row["reason"], row["record"])
         for row in reversed(records)

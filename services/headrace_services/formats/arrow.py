@@ -115,7 +115,7 @@ class Arrow:
         rejects = []
         if misfits:
             rejected = events.take(misfits)
-            originals = jsonrows.json_lines(rejected).splitlines()
+            originals = jsonrows.padded_lines(rejected).splitlines()
             numbered = zip(rejected[_ROW].to_pylist(), originals, misfits, strict=True)
             rejects = [Reject(row, original, reasons[index]) for row, original, index in numbered]
         return tables.without(pa.table(tables.columns_of(events) | converted), misfits), rejects
@@ -133,7 +133,7 @@ def _import(table: Table) -> tuple[Mapping[str, Column], _Reasons]:
             raise
         except ValueError:
             parts = list(_bisected(name, values, 0, reasons))
-            columns[name] = tables.concat(pa.table({name: part}) for part in parts)[name]
+            columns[name] = tables.concat_unmarked(pa.table({name: part}) for part in parts)[name]
     return columns, reasons
 
 
@@ -161,7 +161,7 @@ def _original(table: Table, row: int) -> bytes:
             columns[name] = imported(name, value)
         except ValueError:
             columns[name] = pa.array([_malformed_text(value.combine_chunks())])
-    return jsonrows.json_lines(pa.table(columns)).rstrip()
+    return jsonrows.padded_lines(pa.table(columns)).rstrip()
 
 
 def _malformed_text(value: Column) -> str:

@@ -44,7 +44,7 @@ def describe(event: Table) -> bytes:
         if not _is_well_formed(values):
             record[name] = None
         elif _has_json_form(values.type):
-            record |= jsonrows.records(event.select([name]))[0]
+            record |= jsonrows.padded_records(event.select([name]))[0]
         else:
             record[name] = str(values[0])
     return decimals.encode(record)

@@ -138,7 +138,7 @@ class MineMachine(Machine):
             times_s = [time_us / 1e6 for time_us in times_us(inputs).to_pylist()]
         if self._has_target:
             # A model is stored as plain JSON, which has no decimals.
-            labelled = msgspec.json.decode(jsonrows.json_array(inputs.select(["y"])))
+            labelled = msgspec.json.decode(jsonrows.padded_array(inputs.select(["y"])))
             targets = [record["y"] for record in labelled]
         return list(map(Point, values, times_s, targets, strict=False))
 

@@ -44,7 +44,7 @@ def _as_arrow(parts: Iterator[Table]) -> Iterator[bytes]:
 def _as_json(parts: Iterator[Table]) -> Iterator[bytes]:
     decode = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
     for index, rows in enumerate(parts):
-        arrays = [[*row.values()] for row in decode(jsonrows.json_array(rows))]
+        arrays = [[*row.values()] for row in decode(jsonrows.padded_array(rows))]
         before = b"," if index else _json_opening(rows)
         yield before + msgspec.json.encode(arrays)[1:-1]
     yield b"]}"

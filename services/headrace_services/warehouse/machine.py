@@ -120,5 +120,5 @@ def _row_hashes(cells: Table) -> Column:
             texts = [None if value is None else f"{value:.12g}" for value in values.to_pylist()]
             values = pa.array(texts, pa.string())
         rounded.append(values)
-    lines = jsonrows.json_lines(pa.table(rounded, cells.column_names)).splitlines()
+    lines = jsonrows.padded_lines(pa.table(rounded, cells.column_names)).splitlines()
     return columns.hashes(pa.array(lines, pa.string()))

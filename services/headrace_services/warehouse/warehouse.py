@@ -122,7 +122,7 @@ class Warehouse:
             raise failed(kind, error.message, error.hint) from None
         except (UnknownError, StoreError) as error:
             raise failed("error", str(error)) from None
-        return await self._engine.work(lambda: tables.concat(_unpacked(bytes(data))))
+        return await self._engine.work(lambda: tables.concat_unmarked(_unpacked(bytes(data))))
 
     async def answer(
         self, question: Question, form: Format, requester: Requester | None = None

@@ -83,7 +83,7 @@ def _find_superseded(table: StateTable, rows: Table, retractions: Table | None) 
         keys.append(rows.select([IDENTITY, AS_OF]).filter(is_revised))
     if not keys:
         return None
-    wanted = _entries(tables.concat(keys), {})
+    wanted = _entries(tables.concat_unmarked(keys), {})
     found = table.find(wanted[AT])
     if not found:
         return None

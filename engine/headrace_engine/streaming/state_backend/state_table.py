@@ -140,7 +140,7 @@ class StateTable:
                     parts.insert(0, self._rows(run))
                     self._delete_run(run)
                     budget_bytes -= run.size
-                new = self._compact(tables.concat(parts), is_whole_shard=not runs)
+                new = self._compact(tables.concat_unmarked(parts), is_whole_shard=not runs)
             self._store(shard, new)
 
     def expire(self, horizon: int) -> None:
@@ -390,5 +390,5 @@ def _current(rows: Table, *, keep_markers: bool) -> Table:
 def _read_result(parts: list[Table]) -> Table | None:
     if not parts:
         return None
-    rows = _current(tables.concat(parts), keep_markers=False)
+    rows = _current(tables.concat_unmarked(parts), keep_markers=False)
     return rows if rows.num_rows else None

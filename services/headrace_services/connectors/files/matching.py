@@ -57,7 +57,7 @@ def _parquet_records(data: bytes) -> list[Any]:
     events, reasons = screening.screen(tables.stamped(table, 0))
     if reasons:
         raise ValueError("it has values that a sink does not write")
-    return list(_decoder.decode_lines(jsonrows.json_lines(events)))
+    return list(_decoder.decode_lines(jsonrows.padded_lines(events)))
 
 
 def _cells(record: bytes, suffix: str) -> list[Any]:

@@ -121,7 +121,7 @@ def _with_retracted(batches: list[Table]) -> list[Table]:
     """Give all batches the column `retracted` if any has a retraction."""
     if all(tables.flag(events, RETRACTED) is None for events in batches):
         return batches
-    return [tables.with_retracted(null_padding.concat(batches))]
+    return [tables.with_retracted(null_padding.concat_events(batches))]
 
 
 def _schema_for(batches: list[Table], earlier: bytes | None) -> Any:

@@ -147,9 +147,9 @@ class JoinMachine(Machine):
             retracted += self._no_longer_alone(new_by_right, left.withdrawn, moment)
 
         tracker.end(closed_us, tracker.cutoff_us, moment)
-        outcome.rows = tables.concat(output or [tables.table_of([], 0)])
+        outcome.rows = tables.concat_unmarked(output or [tables.table_of([], 0)])
         if retracted:
-            outcome.gone = _not_revised(tables.concat(retracted), outcome.rows)
+            outcome.gone = _not_revised(tables.concat_unmarked(retracted), outcome.rows)
         return outcome
 
     def _reopen(self, moment: Moment) -> None:
@@ -283,7 +283,7 @@ class JoinMachine(Machine):
             if next_deadline:
                 outcome.wake_us = self._tracker.wake_us(next_deadline + EARLIEST_US + 1)
 
-        candidates = tables.concat(due) if due else None
+        candidates = tables.concat_unmarked(due) if due else None
         if not candidates:
             return None, closed_us
         # A row stays in the waiting table when a partner comes, so look for partners once more.

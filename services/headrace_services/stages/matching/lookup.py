@@ -75,7 +75,7 @@ class LookupMachine(Machine):
         if AS_OF in rows.column_names:
             # The revision of an older window is not the latest row.
             held = self._latest.find(rows[AT])
-            rows = tables.concat([held, rows] if held else [rows]).sort_by(AS_OF)
+            rows = tables.concat_unmarked([held, rows] if held else [rows]).sort_by(AS_OF)
         self._latest.put(rows.filter(columns.is_last(rows[NAME])))
 
 

@@ -78,7 +78,7 @@ class PreviousMachine(Machine):
         """Return each new row's previous value in order of arrival, and store the last values."""
         new = pa.table({NAME: keys, AT: columns.hashes(keys), "v": values})
         known = self._last.find(new[AT])
-        both = tables.concat([known, new]) if known else new
+        both = tables.concat_unmarked([known, new]) if known else new
         earlier = columns.earlier(both[NAME], both["v"])
         self._store_last(new)
         return both["v"].take(earlier[both.num_rows - new.num_rows :])
@@ -118,7 +118,7 @@ class PreviousMachine(Machine):
         """Apply corrections to the batch's own rows, and add the other corrected rows as revisions."""
         if IDENTITY in rows.column_names and rows.num_rows:
             # Concatenating tables finds a type that suits both the corrected and the present values.
-            values = tables.concat(
+            values = tables.concat_unmarked(
                 [pa.table({"v": corrected["before"]}), pa.table({"v": rows[self._name]})]
             )["v"]
             of_corrected = pc.index_in(
@@ -138,7 +138,7 @@ class PreviousMachine(Machine):
             REVISED: tables.repeat(True, corrected.num_rows),
             ARRIVED: tables.repeat(moment.now_us, corrected.num_rows),
         }
-        return tables.concat([rows, pa.table(revisions)]).sort_by(AS_OF)
+        return tables.concat_unmarked([rows, pa.table(revisions)]).sort_by(AS_OF)
 
 
 def _marked_revisable(rows: Table) -> Table:

@@ -122,10 +122,12 @@ class WindowMachine(Machine):
 
 def with_output(outcome: Outcome, emitted: list[Emitted]) -> Outcome:
     """Put all that a step has emitted in its outcome, and return the outcome."""
-    outcome.rows = tables.concat([part.rows for part in emitted] or [tables.table_of([], 0)])
+    outcome.rows = tables.concat_unmarked(
+        [part.rows for part in emitted] or [tables.table_of([], 0)]
+    )
     retracted = [part.retracted for part in emitted if part.retracted]
     if retracted:
-        outcome.gone = tables.concat(retracted)
+        outcome.gone = tables.concat_unmarked(retracted)
     return outcome
 
 

@@ -117,7 +117,7 @@ class FixedWindows(WindowMachine):
             parts.append(self._window.start(admitted.rows, watermarks, delay_us, progress.closed))
         if not parts:
             return None
-        panes = tables.concat(parts)
+        panes = tables.concat_unmarked(parts)
         self._panes.add(panes)
         progress.newest = max(progress.newest, pc.max(panes["last"]).as_py())
         return panes.filter(pc.less_equal(panes["first"], progress.closed))
@@ -160,7 +160,9 @@ class FixedWindows(WindowMachine):
         )
         is_due = pc.less_equal(numbers, due_until)
         self._deferred.put(windows.filter(pc.and_not(columns.is_last(windows[NAME]), is_due)))
-        return tables.concat([due, windows.filter(is_due)]) if due else windows.filter(is_due)
+        return (
+            tables.concat_unmarked([due, windows.filter(is_due)]) if due else windows.filter(is_due)
+        )
 
     def _next_open(self) -> int | None:
         """Return the first window that has not closed and may have a row."""
@@ -200,7 +202,7 @@ class FixedWindows(WindowMachine):
                 parts.append(part)
         progress.flushed_hash = stop % hash_count
         closed = first - 1 if progress.flushed_hash else first
-        return _Closing(tables.concat(parts) if parts else None, first, closed)
+        return _Closing(tables.concat_unmarked(parts) if parts else None, first, closed)
 
     def _revise(self, late: Table, moment: Moment) -> Iterator[Emitted]:
         """Emit again each closed window of a `key` in `late`, from its `first` to its `last`."""

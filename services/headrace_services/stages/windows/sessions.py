@@ -138,7 +138,9 @@ class SessionWindows(WindowMachine):
     def _close(self, fragments: Table, closed_us: int, moment: Moment) -> Emitted:
         """Merge all open fragments of some keys, and emit the sessions that end by `closed_us`."""
         reopened = self._reopen(fragments)
-        state = apply_tombstones(tables.concat([reopened, fragments]) if reopened else fragments)
+        state = apply_tombstones(
+            tables.concat_unmarked([reopened, fragments]) if reopened else fragments
+        )
         changed_keys = []
         if reopened:
             changed_keys.append(reopened["key"])
