@@ -46,6 +46,11 @@ def _one_text(texts: list[Column], count: int) -> Column:
     return contiguous(parts[0] if len(parts) == 1 else joined(*parts))
 
 
+def key_parts_in(key: str) -> list[str | None]:
+    """Return the text of each part of a key, or None for a NULL."""
+    return [None if part == _NULL else part.replace("\0\1", "\0") for part in key.split(SEPARATOR)]
+
+
 def key_names(table: Table) -> list[str]:
     """Return the names of the columns that make up a key: `k0`, `k1` and so on."""
     return [name for name in table.column_names if name[0] == "k" and name[1:].isdigit()]

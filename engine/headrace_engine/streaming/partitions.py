@@ -168,13 +168,18 @@ def _merge_retractions(outcomes: list[Outcome], rows: Table) -> Table | None:
     return retractions or None
 
 
+def partitions_of(keys: Column, count: int) -> Column:
+    """Return the number of each key's partition."""
+    # The low bits of the hash, as a state table's addresses are made of the high ones.
+    low_bits = pc.bit_wise_and(columns.hashes(keys), 2**24 - 1)
+    return pc.shift_right(pc.multiply(low_bits, count), 24)
+
+
 def _split_by_key(batch: Batch, count: int) -> list[_Part]:
     rows = batch.rows
     if not rows.num_rows:
         return [_Part(batch, tables.indices(0))] * count
-    # The low bits of the hash, as a state table's addresses are made of the high ones.
-    low_bits = pc.bit_wise_and(columns.hashes(columns.keys_of(batch.inputs)), 2**24 - 1)
-    partition_of_row = pc.shift_right(pc.multiply(low_bits, count), 24)
+    partition_of_row = partitions_of(columns.keys_of(batch.inputs), count)
     order = pc.sort_indices(partition_of_row).cast(pa.int64())
     bounds = pc.search_sorted(partition_of_row.take(order), pa.arange(0, count + 1)).to_pylist()
     is_revised = tables.flag(rows, REVISED)

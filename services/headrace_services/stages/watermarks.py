@@ -77,6 +77,15 @@ class WatermarkState(msgspec.Struct):
     """The furthest that `closed` has been before it was moved back."""
 
 
+def load_progress(state: State) -> WatermarkState:
+    stored = state.get([StateKey.WATERMARK]).get(StateKey.WATERMARK, b"{}")
+    return msgspec.json.decode(stored, type=WatermarkState)
+
+
+def save_progress(state: State, progress: WatermarkState) -> None:
+    state.put(StateKey.WATERMARK, msgspec.json.encode(progress))
+
+
 class Span(NamedTuple):
     """The extremes of some times."""
 
@@ -135,8 +144,7 @@ class WatermarkTracker:
         self._state = state
         self._policy = policy
         self._idle_us = round(policy.idle_s * 1e6)
-        stored = state.get([StateKey.WATERMARK]).get(StateKey.WATERMARK, b"{}")
-        self.progress = msgspec.json.decode(stored, type=WatermarkState)
+        self.progress = load_progress(state)
         self.delay_us: int | None = None
         """How far the cutoff trails the watermark. With None, only the end of the input closes."""
 
@@ -243,7 +251,7 @@ class WatermarkTracker:
             if progress.expiries and progress.expiries[-1].at_us == expires_us:
                 progress.expiries.pop()
             progress.expiries.append(Expiry(expires_us, passed))
-        self._state.put(StateKey.WATERMARK, msgspec.json.encode(progress))
+        save_progress(self._state, progress)
 
     def wake_us(self, end_us: int | None) -> int | None:
         """Return how much longer the stream must stay quiet for the cutoff to reach `end_us`."""

@@ -6,13 +6,14 @@ key's partition, and it is part of the identities of rows that streams and sinks
 
 So the state stays as it is. When a stage first opens it, each stored key that is not canonical
 becomes the *alias* of its canonical text, and from then on every row with that value gets the alias
-as its key. If a value was stored in several spellings, one is chosen.
+as its key. If a value was stored in several spellings, one is chosen, and `key_migration.py` moves
+the state of the others to it.
 
 A stored "1.10" may have been a decimal, which is 1.1 now, or text, which is not. It counts as text if
 format 1 had a text field of the key's name.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -69,21 +70,34 @@ class _Alias(NamedTuple):
 class KeyAliases:
     """Gives the rows of a batch the keys under which their state was stored."""
 
-    def __init__(self, table: StateTable) -> None:
+    def __init__(self, table: StateTable, rivals: Iterable[str]) -> None:
         self._table = table
+        self.rivals = pa.array(rivals, pa.string())
+        """The stored keys that may share their value with another. Only the first opening has any."""
 
     @classmethod
     def open(
-        cls, state: KeyedState, partitions: Sequence[State], inputs: Fragment
+        cls,
+        state: KeyedState,
+        partitions: Sequence[State],
+        inputs: Fragment,
+        is_united: bool = False,
     ) -> KeyAliases | None:
-        """Return a stage's aliases, or None if it needs none. `partitions` hold its keys."""
+        """Return a stage's aliases, or None if it needs none. `partitions` hold its keys.
+
+        `is_united` says that the state of all spellings will move to the one that is chosen.
+        """
+        rivals: set[str] = set()
         table = StateTable(state, StateTableName.KEY_ALIASES)
         if not state.get([StateKey.KEY_FORMAT]):
             used = [each for each in partitions if each.scan("", "\U0010ffff", 1)]
             if used:
-                table.add(_as_rows(_choose_aliases(used, _text_parts(state, inputs))))
+                candidates = _candidates(used, _text_parts(state, inputs))
+                table.add(_as_rows(_choose_aliases(candidates, is_united)))
+                spellings = ({each.stored.key for each in same} for same in candidates.values())
+                rivals = {key for keys in spellings if len(keys) > 1 for key in keys}
             state.put(StateKey.KEY_FORMAT, b"2")
-        return None if table.is_empty else cls(table)
+        return None if table.is_empty and not rivals else cls(table, rivals)
 
     def apply(self, batch: Batch) -> Batch:
         """Return the batch with the column `columns.KEY` in its inputs and in its side input's."""
@@ -91,13 +105,16 @@ class KeyAliases:
         inputs = batch.inputs
         if inputs.num_rows:
             parts = [inputs[name] for name in columns.key_names(inputs)]
-            keys = columns.key_text(parts, inputs.num_rows)
-            spelt = columns.key_spelling(parts, inputs.num_rows)
-            keys = pc.coalesce(self._find(spelt, parts), self._find(keys, parts), keys)
-            inputs = tables.with_column(inputs, columns.KEY, keys)
+            inputs = tables.with_column(inputs, columns.KEY, self.of(parts))
         return replace(batch, inputs=inputs, other=other)
 
-    def _find(self, keys: Column, parts: list[Column]) -> Column:
+    def of(self, parts: Sequence[Column]) -> Column:
+        """Return the key of each row that has these key parts."""
+        keys = columns.key_text(parts, len(parts[0]))
+        spelt = columns.key_spelling(parts, len(parts[0]))
+        return pc.coalesce(self._find(spelt, parts), self._find(keys, parts), keys)
+
+    def _find(self, keys: Column, parts: Sequence[Column]) -> Column:
         """Return the alias of each key, or NULL."""
         found = self._table.find(columns.hashes(keys))
         if not found:
@@ -119,8 +136,8 @@ def _text_parts(state: KeyedState, inputs: Fragment) -> int:
     return sum(1 << index for index, path in enumerate(paths) if path in known)
 
 
-def _choose_aliases(partitions: Sequence[State], text_parts: int) -> dict[str, _Alias]:
-    """Return the alias for each text that needs one."""
+def _candidates(partitions: Sequence[State], text_parts: int) -> dict[str, list[_Alias]]:
+    """Return the stored keys that may stand for each text, unless that is only the text itself."""
     candidates: dict[str, list[_Alias]] = {}
     for found in _stored_keys(partitions):
         for stored in _records(
@@ -137,10 +154,16 @@ def _choose_aliases(partitions: Sequence[State], text_parts: int) -> dict[str, _
         is_canonical = pa.array(key in candidates for key in found["key"].to_pylist())
         for stored in _records(found, is_canonical):
             candidates[stored.key].append(_Alias(stored, 0))
+    return candidates
 
+
+def _choose_aliases(candidates: dict[str, list[_Alias]], is_united: bool) -> dict[str, _Alias]:
+    """Return the alias for each text that needs one."""
     chosen = {}
     for text, rivals in candidates.items():
-        alias = max(rivals, key=lambda rival: rival.stored.rank)
+        # A spelling that text can have too keeps the text "1.5" with the number.
+        for_all = [rival for rival in rivals if is_united and not rival.not_text]
+        alias = max(for_all or rivals, key=lambda rival: rival.stored.rank)
         if alias.stored.key != text or alias.not_text:
             chosen[text] = alias
     return chosen

@@ -143,6 +143,20 @@ class StateTable:
                 new = self._compact(tables.concat_unmarked(parts), is_whole_shard=not runs)
             self._store(shard, new)
 
+    def extract(self, choose: Callable[[Table], Column]) -> Table | None:
+        """Remove and return the rows for which `choose` gives true. This reads the whole table."""
+        parts = []
+        for shard in list(self._starts):
+            runs = self._shards[shard]
+            rows = _read_result([self._rows(run) for run in runs])
+            if not rows or not pc.any(is_chosen := choose(rows)).as_py():
+                continue
+            parts.append(rows.filter(is_chosen))
+            while runs:
+                self._delete_run(runs.pop())
+            self._store(shard, rows.filter(pc.invert(is_chosen)).sort_by(AT))
+        return tables.concat_unmarked(parts) if parts else None
+
     def expire(self, horizon: int) -> None:
         """Let the rows go whose `UNTIL` is at most `horizon`. Reads may still find them for a while."""
         self._horizon = horizon

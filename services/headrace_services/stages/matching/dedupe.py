@@ -20,6 +20,7 @@ from headrace_engine.storage.keys import StateTableName
 from headrace_engine.streaming.state_backend.revisions import revisable
 from headrace_engine.streaming.state_backend.state_table import AT, UNTIL, StateTable
 from headrace_services.stages.keys import inputs_of, times_us
+from headrace_services.stages.matching.key_migration import DedupeMigration
 from headrace_services.stages.matching.pairing import near
 from headrace_services.stages.watermarks import unusable
 
@@ -37,6 +38,7 @@ class DedupeMachine(Machine):
         self._retain_us = round(retain_s * 1e6) if time else 0
         self._slots = columns.Slots(self._within_us)
         self._kept = StateTable(state, StateTableName.DEDUPE_KEYS)
+        self.key_migration = DedupeMigration(self._slots)
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         inputs = batch.inputs

@@ -37,6 +37,7 @@ from headrace_engine.storage.keys import StateTableName
 from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
 from headrace_services.stages.keys import inputs_of, times_us
+from headrace_services.stages.matching.key_migration import JoinMigration, UnitedPairs
 from headrace_services.stages.matching.pairing import ColumnPair, as_column, has_key, near
 from headrace_services.stages.timing import WatermarkPolicy
 from headrace_services.stages.watermarks import NEVER, WatermarkTracker, with_watermarks
@@ -99,6 +100,8 @@ class JoinMachine(Machine):
         self._left = _Side(state, StateTableName.JOIN_LEFT, 0)
         self._right = _Side(state, StateTableName.JOIN_RIGHT, 1)
         self._waiting = StateTable(state, StateTableName.JOIN_WAITING) if is_left_join else None
+        self._united = UnitedPairs(state)
+        self.key_migration = JoinMigration((left_key, right_key), self._slots, self._within_us)
 
     def survey(self, batch: Batch) -> Batch:
         return with_watermarks(batch)
@@ -124,6 +127,8 @@ class JoinMachine(Machine):
 
         # In this order, a pair of two new rows is found exactly once.
         new_by_right = self._pairs_for_right(right.added)
+        if united := self._united.after(new_by_right, (left.withdrawn, right.withdrawn)):
+            new_by_right = _Pairs(*united)
         if right.added:
             self._right.rows.add(right.added)
         new_by_left = self._pairs_for_left(left.added)

@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.rows import columns, tables
-from headrace_engine.rows.tables import Table
+from headrace_engine.rows.tables import AS_OF, IDENTITY, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
@@ -31,8 +31,10 @@ from headrace_services.stages.windows.base import (
     Emitted,
     WindowMachine,
     apply_tombstones,
+    window_identities,
     with_output,
 )
+from headrace_services.stages.windows.key_migration import FormerKeys, PaneMigration
 from headrace_services.stages.windows.panes import Panes
 from headrace_services.stages.windows.spec import WindowSpec
 
@@ -61,6 +63,8 @@ class FixedWindows(WindowMachine):
         self._hash_bits = self._grid.slots.bits
         self._panes = StateTable(state, StateTableName.WINDOW_PANES, self._window.merge)
         self._deferred = StateTable(state, StateTableName.WINDOW_DEFERRED)
+        self._former_keys = FormerKeys(state, self._grid)
+        self.key_migration = PaneMigration(self._grid)
 
     def _address(self, window: int) -> int:
         """Return the least address of the panes whose last window is this one."""
@@ -106,6 +110,7 @@ class FixedWindows(WindowMachine):
         """Store a batch as panes and advance the watermark. Return the new panes of closed windows."""
         progress = self.tracker.progress
         self._panes.expire(progress.expired)
+        self._former_keys.expire(progress.expired)
         first_us = self._grid.end_us(progress.expired) if progress.expired >= 0 else NEVER
         admitted = self.admit(batch, first_us, outcome, moment)
         watermarks = self.tracker.advance(batch, outcome.refused)
@@ -227,7 +232,16 @@ class FixedWindows(WindowMachine):
         results = self._window.finish(state, moment.variables)
         flags = pa.repeat(pa.scalar(revised, pa.bool_()), results.num_rows)
         starts_us, ends_us = self._grid.bounds_us(results["w"])
-        return self.emit(results, starts_us, ends_us, flags, moment)
+        emitted = self.emit(results, starts_us, ends_us, flags, moment)
+        former = self._former_keys.take(results["key"], results["w"])
+        if not former:
+            return emitted
+        keys, numbers = former
+        starts_us, _ = self._grid.bounds_us(numbers)
+        replaced = {IDENTITY: window_identities(keys, starts_us, moment), AS_OF: starts_us}
+        return Emitted(
+            emitted.rows, tables.concat_unmarked([emitted.retracted, pa.table(replaced)])
+        )
 
 
 def _by_window(panes: Table, low: int, high: int) -> Iterator[Table]:

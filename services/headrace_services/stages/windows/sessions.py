@@ -20,6 +20,7 @@ from headrace_engine.rows.columns import EARLIEST_US, keys_of
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
+from headrace_engine.streaming.state_backend.key_migration import FORMER_KEY
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
 from headrace_services.stages.windows.base import (
     FLUSH_BYTES,
@@ -29,6 +30,7 @@ from headrace_services.stages.windows.base import (
     window_identities,
     with_output,
 )
+from headrace_services.stages.windows.key_migration import SessionMigration
 from headrace_services.stages.windows.spec import WindowSpec
 
 _FRAGMENT = ("key", "start", "stop", "behind", "shown")
@@ -58,6 +60,7 @@ class SessionWindows(WindowMachine):
         self._closed = StateTable(state, StateTableName.SESSION_CLOSED)
         self._timers = StateTable(state, StateTableName.SESSION_TIMERS)
         """Addressed by time since EARLIEST_US. The column `of` is the address of the timer's key."""
+        self.key_migration = SessionMigration(has_outlines=not self.aggregator.mergeable)
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         tracker = self.tracker
@@ -141,6 +144,8 @@ class SessionWindows(WindowMachine):
         state = apply_tombstones(
             tables.concat_unmarked([reopened, fragments]) if reopened else fragments
         )
+        if FORMER_KEY in state.column_names:
+            state = state.drop_columns(FORMER_KEY)
         changed_keys = []
         if reopened:
             changed_keys.append(reopened["key"])
@@ -203,7 +208,10 @@ class SessionWindows(WindowMachine):
 
 def _retracted(reopened: Table, rows: Table, moment: Moment) -> Table:
     """Return the identities of the reopened sessions that no row in `rows` revises."""
-    identities = window_identities(reopened["key"], reopened["w"], moment)
+    keys = reopened["key"]
+    if FORMER_KEY in reopened.column_names:
+        keys = pc.coalesce(reopened[FORMER_KEY].cast(pa.string()), keys)
+    identities = window_identities(keys, reopened["w"], moment)
     retracted = pa.table({IDENTITY: identities, AS_OF: reopened["w"]})
     retracted = retracted.filter(columns.is_last(retracted[IDENTITY]))
     if not rows:
