@@ -1,11 +1,17 @@
 """Fixtures that tests of every folder use, and the choice of each async test's event loop."""
 
 import asyncio
+import gc
 
 import hypothesis
 import pytest
 
+from headrace.cli import allocator
 from headrace_engine.virtual_time import VirtualTimeLoop
+
+# The engine runs in this process too, so it is set up as the command's is.
+allocator.configure()
+gc.set_threshold(20_000, 10, 10)
 
 pytest.register_assert_rewrite("support")
 
@@ -28,6 +34,10 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "virtual_time: run this async test on a loop whose clock jumps over every wait"
     )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Modules and tests last for the whole session.
 
 
 def pytest_asyncio_loop_factories(item):

@@ -67,9 +67,7 @@ def serve(
 def as_process(main: Coroutine[None, None, None]) -> int:
     """Set the process up, run a server's main coroutine, and return the exit status."""
     daemon.set_up()
-    pa.array(
-        [0]
-    )  # The first array imports pandas, if that is installed, and would stall a request.
+    pa.array([0])  # The first array may import pandas, which would stall a request.
     try:
         uvloop.run(main)
     except StoreError as error:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from headrace.cli import start_up
 from headrace.cli.document_files import document_paths, unique_by_name
 from headrace.cli.options import (
     PATH,
@@ -134,6 +135,8 @@ def run(
     from headrace.cli.job import command, options
     from headrace.config import chosen, read
 
+    if all("://" in provider for provider in pairs["services"]):
+        start_up.hide_pandas()
     stdout = command.claim_stdout()
     plan = options.plan(load(document), dead_letters, read(chosen(config)), **pairs)
     plan.reuse = reuse

@@ -16,6 +16,7 @@ from headrace.cli import (
     runs,
     server,
     services,
+    start_up,
     store,
     streams,
 )
@@ -34,6 +35,9 @@ _SECTIONS = {
     "Backups": [store.commands],
 }
 """The headings of `headrace --help`, each with the groups whose commands it lists."""
+
+_MAY_USE_PANDAS = ("run", "host", "cluster")
+"""The commands that import a user's services, or Ray."""
 
 _SUMMARY_CHARS_MAX = 200  # Click would cut a summary at the end of the line; this wraps it instead.
 
@@ -64,11 +68,14 @@ class _SectionedGroup(click.Group):
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="headrace")
-def commands() -> None:
+@click.pass_context
+def commands(ctx: click.Context) -> None:
     """Durable workflows over event streams and over services that come and go.
 
     A command that calls a server finds it at HEADRACE_URL, or else on port 7411 of this machine.
     """
+    if ctx.invoked_subcommand not in _MAY_USE_PANDAS:
+        start_up.hide_pandas()
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from xml.sax.saxutils import quoteattr
 
 import click
 import msgspec
@@ -200,6 +199,8 @@ async def rule(
     if not test:
         return await client.request("GET", "runs", run, "case", activity=activity)
     if workflow:
+        from xml.sax.saxutils import quoteattr  # It imports urllib and ssl.
+
         then = f"<call workflow={quoteattr(workflow)}/>{then}"
     body = msgspec.json.encode({"test": test, "then": then})
     return await client.request("POST", "runs", run, "rules", body=body, activity=activity)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
+from headrace.cli import start_up
 from headrace.cli.options import config_option, tls_cert_option, tls_key_option
 from headrace.cli.output import print_fields, print_table
 from headrace.cli.remote import remote
@@ -62,6 +63,7 @@ def serve(
     url: str | None,
 ) -> None:
     """Serve the HTTP API, and keep runs going."""
+    start_up.import_structlog()
     from headrace import daemon
     from headrace.api import serve as server
     from headrace.config import chosen

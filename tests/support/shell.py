@@ -69,6 +69,7 @@ class Shell:
             "XDG_STATE_HOME": str(folder / "state"),
             "HOME": str(folder),
             "PYTHONPATH": str(ROOT),
+            "SSL_CERT_FILE": os.devnull,  # Or importing aiohttp parses every public authority's.
         }
 
     def write(self, name, content):

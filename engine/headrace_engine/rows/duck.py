@@ -1,13 +1,12 @@
 """Runs SQL on Arrow columns in a locked-down DuckDB.
 
-Each thread has its own in-memory database. It works in UTC, can read no files and load no
-extensions, and has settings that no query can change.
+Each query borrows an in-memory database from a pool, and has it to itself. The database works in
+UTC, can read no files and load no extensions, and has settings that no query can change.
 """
 
 import math
 import re
 import struct
-import threading
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -52,7 +51,7 @@ class _Input:
 
 
 class _Session:
-    """A thread's own database. Reusing a bound query halves the fixed cost of a batch."""
+    """A database and its bound queries. Reusing a bound query halves the fixed cost of a batch."""
 
     def __init__(self) -> None:
         self.connection = duckdb.connect(config=SETTINGS)
@@ -96,7 +95,15 @@ def with_json(arrow: Any, sql_type: Any) -> Any:
     return arrow
 
 
-_local = threading.local()
+_idle: list[_Session] = []
+"""Opening a session takes 20 ms, so there are only as many as queries have ever run at once."""
+
+
+def _borrow() -> _Session:
+    try:
+        return _idle.pop()
+    except IndexError:
+        return _Session()
 
 
 def reference(name: str, arrow: Any) -> Sql:
@@ -141,12 +148,11 @@ def query(
 
     A TIMESTAMP in the result becomes a time in UTC, unless `keeps_clock_times` is set.
     """
-    if not hasattr(_local, "session"):
-        _local.session = _Session()
-    session: _Session = _local.session
-    table = session.input.table = pa.table(
+    table = pa.table(
         {name: c.cast(pa.string()) if c.type == JSON else c for name, c in columns.items()}
     )
+    session = _borrow()
+    session.input.table = table
     try:
         relation, json_types = session.prepare(sql, table.schema, *parameters)
         result = relation.to_arrow_table()
@@ -164,6 +170,7 @@ def query(
         raise SqlError(_user_message(str(error))) from None
     finally:
         del session.input.table
+        _idle.append(session)
     for name, sql_type in json_types.items():
         marked = with_json(result[name].type, sql_type)
         values = as_json(result[name]) if marked == JSON else result[name].cast(marked)

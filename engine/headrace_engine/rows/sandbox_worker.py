@@ -9,18 +9,11 @@ import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
+from headrace_broker.hiding import Hidden
 from headrace_dscl.expressions import Expression
 from headrace_engine.processes import confine
 from headrace_engine.rows import projection
 from headrace_engine.sandbox import Done
-
-
-class _WithoutPandas:
-    """Hides pandas. Arrow imports it if it is installed, which doubles the time to start."""
-
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name, name=name)
 
 
 def _serve(pipe: Connection) -> None:
@@ -45,7 +38,7 @@ def _outcome(job: Callable[[], object], time_s: float) -> Done[object] | Excepti
 
 
 def main(pipe_fd: str, memory_bytes_max: str) -> None:
-    sys.meta_path.insert(0, _WithoutPandas())
+    Hidden("pandas").install()
     projection.evaluate(Expression("1 + 1"), {})  # No job should pay for opening DuckDB.
     confine(int(memory_bytes_max))
     pipe = Connection(int(pipe_fd))

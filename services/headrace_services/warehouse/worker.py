@@ -18,6 +18,7 @@ import duckdb
 import msgspec
 import pyarrow as pa
 
+from headrace_broker.hiding import Hidden
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions.sql import named, quote
 from headrace_engine.processes import confine
@@ -305,6 +306,7 @@ def _normalised(rows: Table, columns: list[_ResultColumn]) -> Table:
 
 
 def main(pipe_fd: str, settings: str) -> None:
+    Hidden("pandas").install()
     segment_store, limits = msgspec.json.decode(settings, type=tuple[SegmentStore, Limits])
     confine(limits.memory_mib * 2**21 + _OVERHEAD_BYTES)
     os.nice(10)
