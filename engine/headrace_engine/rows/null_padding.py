@@ -16,7 +16,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import decimal_paths, null_marks, tables
+from headrace_engine.rows import null_marks, tables
 from headrace_engine.rows.null_marks import WRITTEN_AS_NULL, Entry, Kind, Path
 from headrace_engine.rows.tables import Column, Table
 
@@ -137,11 +137,10 @@ def concat_events(parts: Iterable[Table]) -> Table:
     distinct = dict(zip(schemas, given, strict=True))
     paths = {key: _paths(part) for key, part in distinct.items()}
     count = len(set().union(*paths.values()))
-    whole = tables.concat_unmarked(
+    return tables.concat_unmarked(
         marked(part) if len(paths[key]) < count else part
         for key, part in zip(schemas, given, strict=True)
     )
-    return decimal_paths.with_hints(whole, distinct.values())
 
 
 def _paths(table: Table) -> set[Path]:
