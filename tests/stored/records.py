@@ -29,7 +29,7 @@ def _types_read(source):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             if node.func.attr == "get" and len(node.args) == 2:
                 yield node.args[1]
-            elif node.func.attr == "decode" and "_state.put(" in source:
+            elif node.func.attr == "decode" and "state.put(" in source:
                 yield from (keyword.value for keyword in node.keywords if keyword.arg == "type")
 
 
