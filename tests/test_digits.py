@@ -1,13 +1,16 @@
 """Digits that can be read in two ways: an id or a number, and epoch seconds or a date."""
 
 from datetime import datetime
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
 
 from headrace_dscl.expressions import Expression
+from headrace_dscl.times import numbers
 from headrace_engine.rows import projection, tables
 from headrace_engine.stages import Fragment
+from headrace_services.formats.times import read_times
 from headrace_services.stages.keys import inputs_of
 
 
@@ -71,9 +74,29 @@ def test_a_live_sensor_loses_no_epoch_seconds_that_spell_a_date(spell):
 @pytest.mark.parametrize(
     ("digits", "arrived"),
     [
-        (2026030108, "2026-03-01T08:00Z"),
-        (2026030108, "2034-03-20T08:00Z"),
+        (2026030108, "2034-03-14T10:09Z"),
+        (2026030108, "2040-01-01T00:00Z"),
         (2034061608, "2034-06-16T08:30Z"),  # Both readings are of that day.
+    ],
+)
+def test_seconds_whose_time_has_come_are_read(digits, arrived):
+    assert event_times([digits], arrived) == ([digits], [])
+
+
+def test_a_cast_and_a_declared_field_read_seconds_whose_time_has_come(monkeypatch):
+    seconds = list(range(2026030100, 2026030130))
+    assert read_times(pa.array(seconds), "time").null_count == 25  # The hours 0 to 24.
+    monkeypatch.setattr(numbers, "time", SimpleNamespace(time=lambda: seconds[0]))
+    assert read_times(pa.array(seconds), "time").cast(pa.int64())[8].as_py() == seconds[8] * 10**6
+    fragment = Fragment(columns={"s": Expression("epoch(t::timestamp)")})
+    assert projection.apply([fragment], table("t", seconds), {}).rows["s"].to_pylist() == seconds
+
+
+@pytest.mark.parametrize(
+    ("digits", "arrived"),
+    [
+        (2026030108, "2026-03-01T08:00Z"),
+        (2026030108, "2034-03-14T10:08Z"),  # The seconds are just over a day ahead.
     ],
 )
 def test_digits_that_their_arrival_does_not_settle_are_refused(digits, arrived):

@@ -28,7 +28,7 @@ from headrace_engine.storage import Store
 from headrace_engine.storage.inventory import refuse_mismatch
 from headrace_engine.storage.journal import Journal
 from headrace_engine.storage.keys import Owner
-from headrace_engine.storage.migrations import migrate
+from headrace_engine.storage.migrations import format_1_until_us, migrate
 from headrace_engine.storage.state_tree import StateTree, load_tree
 from headrace_engine.system_clock import CautiousClock
 from headrace_engine.tasks import task_group
@@ -74,6 +74,7 @@ class Engine:
         workers: WorkerPool,
         log_metadata: LogMetadata,
         incidents: Incidents,
+        format_1_until_us: int | None,
     ) -> None:
         self.journal = journal
         self.store = journal.store
@@ -81,6 +82,8 @@ class Engine:
         self.incidents = incidents
         self.heads = log_metadata.heads
         """By stream: its `StreamHead`. Unlike `log`, this is there without importing Arrow."""
+        self.format_1_until_us = format_1_until_us
+        """Events that arrived until then were stored by format 1, and keep its reading of times."""
         self.now = options.now
         self.inputs = options.inputs
         self.tables = options.tables
@@ -115,6 +118,7 @@ class Engine:
             if options.check_segments:
                 await refuse_mismatch(store)
             await migrate(store)
+            until_us = await format_1_until_us(store)
             journal = Journal(store)
             background: list[asyncio.Task[None]] = [tasks.create_task(journal.run_loop())]
             log_metadata = await LogMetadata.load(journal)
@@ -122,7 +126,9 @@ class Engine:
             if options.check_segments:  # Otherwise a log file may be ahead of the database.
                 on_damage = partial(_report_damaged_log_file, incidents)
                 background.append(tasks.create_task(store.reclaim_space(on_damage)))
-            yield cls(journal, broker, vocabulary, options, workers, log_metadata, incidents)
+            yield cls(
+                journal, broker, vocabulary, options, workers, log_metadata, incidents, until_us
+            )
             await journal.durable()
             for task in background:
                 task.cancel()

@@ -15,6 +15,8 @@ import headrace
 
 MADE = datetime.fromisoformat("2026-03-01T00:10Z").timestamp()
 SPELLINGS = ["2026-01-01 00:00:00", "2026-01-01T00:00:00Z", "2026-01-01T01:00+01:00"]
+DIGITS = [2026030108, 2026030160]
+"""Epoch seconds of 2034. The first also spells a date and an hour."""
 PARTITIONS = {"one": 1, "four": 4}
 SUM = '<aggregate name="v">sum(v)</aggregate>'
 ALL = '<aggregate name="v">list_sum(list(v))</aggregate>'
@@ -60,6 +62,7 @@ async def make(folder):
             await node.streams.publish(f"{name}_asked", lines([row(0, "00:15", 1, price=1.5)]))
             await asyncio.sleep(1)
             await node.streams.publish(name, lines(events))
+        await node.streams.publish("digits", lines({"t": digits} for digits in DIGITS))
         await asyncio.sleep(3)
     with closing(sqlite3.connect(folder / "headrace.db")) as db:
         db.execute("VACUUM")

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from contextlib import suppress
 from datetime import datetime
 
@@ -17,9 +18,9 @@ COMPACT = {
 }
 """By format, the numbers that are refused if they spell a date and a time of day.
 
-The first range is also epoch seconds from June 2032 to December 2034, so it is kept narrow, and
-`by_arrival` settles most of it. The second is also epoch milliseconds in 1976. The others could be read, but without a declaration
-nothing tells them from ids when a stream gives bare times their zone.
+The first range is also epoch seconds from June 2032 to December 2034, and is refused only while that
+reading lies ahead: see `_have_come`. The second is also epoch milliseconds in 1976. The others could
+be read, but without a declaration nothing tells them from ids when a stream gives bare times their zone.
 """
 _YEARS = range(1900, 2100)
 _NUMBER = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
@@ -46,7 +47,8 @@ def parse(number: float) -> int | spellings.Written:
         number = int(number)
     unit = _unit(number)
     if isinstance(number, int):
-        _refuse_compact(number, unit)
+        if not _have_come(number, time.time()):
+            _refuse_compact(number, unit)
         if unit:
             return number * 10**6 // EPOCH_UNITS[unit]
         if number // 10**4 in _YEARS:
@@ -60,20 +62,28 @@ def parse(number: float) -> int | spellings.Written:
     raise UnreadableTimeError(f"this number does not show its unit; {advice}, or epoch-ms")
 
 
-def by_arrival(value: object, arrived_us: int) -> int | None:
-    """Read digits that may be epoch seconds or `%Y%m%d%H` by when their event arrived, or return None.
+def by_arrival(value: object, arrived_us: int, format_1_until_us: int | None) -> int | None:
+    """Read refused digits as a count since 1970 if their event's arrival says so, or return None.
 
-    They are seconds if that reading, and not the other, is within a day of the arrival.
+    It does if those seconds had come by then, or if format 1 stored the event, which read them so.
     """
     if isinstance(value, str) and is_number(value.strip()):
         value = float(value)
-    if not isinstance(value, int | float) or abs(value * 10**6 - arrived_us) > spellings.DAY_US:
+    if not isinstance(value, int | float) or not (unit := _unit(value)):
         return None
-    digits = str(int(value))
-    if int(value) not in COMPACT["%Y%m%d%H"] or not _spells_time(digits):
-        return None
-    as_written_us = spellings.parse(f"{digits[:8]}T{digits[8:]}").clock_us
-    return int(value) * 10**6 if abs(as_written_us - arrived_us) > spellings.DAY_US else None
+    is_of_format_1 = format_1_until_us is not None and arrived_us <= format_1_until_us
+    if is_of_format_1 or _have_come(int(value), arrived_us / 10**6):
+        return int(value) * 10**6 // EPOCH_UNITS[unit]
+    return None
+
+
+def _have_come(number: int, now_s: float) -> bool:
+    """Return whether ten digits are epoch seconds that are at most a day ahead.
+
+    Every stream of epoch seconds brings such digits when their time comes. Before that they are more
+    likely a date and an hour. The clock thus only ever ends a refusal, and never changes a reading.
+    """
+    return number in COMPACT["%Y%m%d%H"] and number <= now_s + spellings.DAY_US / 10**6
 
 
 def _unit(number: float) -> str | None:

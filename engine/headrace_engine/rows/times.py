@@ -22,8 +22,10 @@ from headrace_dscl.times.errors import UnreadableTimeError
 from headrace_dscl.times.numbers import COMPACT, by_arrival
 from headrace_dscl.times.spellings import CHARS_MAX, DAY_US
 from headrace_engine.rows import zones
-from headrace_engine.rows.schema import JSON, TIME, Column
+from headrace_engine.rows.schema import HIDDEN, JSON, TIME, Column
 
+FORMAT_1_UNTIL = HIDDEN + "format 1 until"
+"""Among a pipeline's variables: `Engine.format_1_until_us`, if the store has been migrated."""
 _FEW = 8
 """For this many values, the shortcuts cost more than they save."""
 _WORTH_SIFTING = 200
@@ -214,12 +216,15 @@ def evident_times(texts: Column) -> Column:
     return _EvidentReader().read(texts.cast(pa.string()))
 
 
-def times_by_arrival(refused: Column, arrivals_us: Column) -> Column:
+def times_by_arrival(
+    refused: Column, arrivals_us: Column, format_1_until_us: int | None = None
+) -> Column:
     """Return the time of each refused value that `by_arrival` settles, and NULL for all others."""
     values = scalar_texts(refused) if refused.type == JSON else refused
     if pa.types.is_decimal(values.type):
         values = values.cast(pa.string())
-    found = map(by_arrival, values.to_pylist(), arrivals_us.to_pylist(), strict=True)
+    rows = zip(values.to_pylist(), arrivals_us.to_pylist(), strict=True)
+    found = [by_arrival(value, arrived_us, format_1_until_us) for value, arrived_us in rows]
     return pa.array(found, pa.int64()).cast(TIME)
 
 

@@ -67,6 +67,8 @@ class ServerKey:
 
     COMMIT_COUNT: Final = "commits"
     """Under `Owner.STORE`, in SQLite."""
+    FORMAT_1_UNTIL: Final = "format 1 until"
+    """Under `Owner.STORE`: when the store was migrated from format 1, in microseconds since 1970."""
     FORGOTTEN_SCHEMAS: Final = "forgotten schemas"
     """In a stream's branch of `Owner.SEGMENTS`, beside an entry for each file."""
     FORGOTTEN_DOCUMENTS: Final = "\nforgotten"

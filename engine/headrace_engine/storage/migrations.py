@@ -5,6 +5,7 @@ number. So until a step has succeeded, the store is as the earlier release left 
 """
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -20,6 +21,7 @@ from headrace_engine.storage.keys import (
     Format1State,
     JobKey,
     Owner,
+    ServerKey,
 )
 from headrace_engine.storage.manifest import FileName, Manifest, Segment, entry_key
 from headrace_engine.storage.segment_store import SegmentStore
@@ -31,7 +33,14 @@ async def _from_format_1(store: Store) -> Changes:
     await _note_text_fields(store, changes)
     await _move_job_state(store, changes)
     await _build_catalog(store, changes)
+    changes.entries[Owner.STORE, ServerKey.FORMAT_1_UNTIL] = b"%d" % (time.time_ns() // 1000)
     return changes
+
+
+async def format_1_until_us(store: Store) -> int | None:
+    """Return the time until which a store had format 1, or None if it never had."""
+    stored = dict(await store.entries(Owner.STORE)).get(ServerKey.FORMAT_1_UNTIL)
+    return int(stored) if stored else None
 
 
 async def _note_text_fields(store: Store, changes: Changes) -> None:
