@@ -22,12 +22,13 @@ from headrace_broker.kit.wire import Call, Reply, SendBuffer
 from headrace_broker.secrets import Secrets
 from headrace_broker.transports.http import OUTCOME_HEADER
 from headrace_broker.transports.local import LocalEndpoint
+from headrace_dscl import decimals
 
 _STATUSES = {"rejected": 422, "denied": 403, "unavailable": 503, "timeout": 504, "error": 500}
 _QUIET_S = 5.0
 """How long a draining host with nothing to do waits for Headrace to hang up."""
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+_decode_object = msgspec.json.Decoder(dict[str, Any], float_hook=decimals.as_double).decode
 
 
 class _Batch:
@@ -133,7 +134,7 @@ class Server:
                 return web.Response(status=status, text=error.fault.message, headers=outcome)
             except NeverSentError as error:
                 return web.Response(status=503, text=str(error))
-            body = msgspec.json.encode({"handle": result} if verb == "create" else result)
+            body = encode_result({"handle": result} if verb == "create" else result)
             return web.Response(body=body, content_type="application/json")
 
         return handler
@@ -190,7 +191,8 @@ class Server:
             if rows and hasattr(result, "schema"):
                 reply = Reply(call.id, arrow=wire.pack(result))
             else:
-                reply = Reply(call.id, msgspec.json.encode(result))
+                encoded = encode_result(result)
+                reply = Reply(call.id, encoded)
             if wire.size_of(reply) > wire.BODY_BYTES_MAX:
                 raise applied(too_long(wire.BODY_BYTES_MAX))
         except FailedError as error:

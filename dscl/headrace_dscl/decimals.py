@@ -14,7 +14,8 @@ PLACES = 18
 WHOLE_DIGITS = 20
 """The most digits before the point. Every 64-bit integer fits."""
 SQL_TYPE = f"DECIMAL({WHOLE_DIGITS + PLACES}, {PLACES})"
-STORED_SUFFIX = "E0"
+TAG = "E-00"
+"""Ends the digits of a decimal in JSON that stays within Headrace. No double is written so."""
 
 encode = msgspec.json.Encoder(decimal_format="number").encode
 """Encodes a value as JSON, in which a decimal is a number with all its digits."""
@@ -56,9 +57,17 @@ def literal(text: str) -> float:
     return long
 
 
+def as_double(text: str) -> float:
+    """Read a JSON number as a double, which is a `LongLiteral` if that has rounded it."""
+    double = float(text)
+    return double if len(text) <= sys.float_info.dig or repr(double) == text else literal(text)
+
+
 def from_json(text: str) -> Decimal | float:
-    """Read a JSON number that has a point or an exponent: as a decimal if a double would round it."""
-    number = literal(text) if len(text) > sys.float_info.dig else float(text)
+    """Read a JSON number with a point or an exponent: as a decimal if it is tagged or a double rounds it."""
+    if text.endswith(TAG):
+        return Decimal(text)
+    number = as_double(text)
     return number.exact if isinstance(number, LongLiteral) else number
 
 
@@ -71,12 +80,16 @@ def negated(number: Decimal | float) -> Decimal | float:
 
 def as_stored(number: Decimal) -> msgspec.Raw:
     """Return the JSON of a decimal in stored state. It is a number, spelled as no double is."""
-    return msgspec.Raw(f"{number:f}{STORED_SUFFIX}")
+    return msgspec.Raw(f"{number:f}{TAG}")
 
 
 def from_stored(text: str) -> Decimal | float:
     """Read a number of stored state that has a point or an exponent."""
-    return Decimal(text) if text.endswith(STORED_SUFFIX) else float(text)
+    return Decimal(text) if text.endswith(TAG) else float(text)
+
+
+encode_tagged = msgspec.json.Encoder(decimal_format=as_stored).encode
+decode_tagged = msgspec.json.Decoder(float_hook=from_stored).decode
 
 
 def as_canonical(number: Decimal) -> float | msgspec.Raw:

@@ -42,8 +42,12 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     @property
     def holds_json(self) -> bool:
         """Whether this shape is JSON, or has JSON at any depth."""
+        return self.holds("json")
+
+    def holds(self, kind: Kind) -> bool:
+        """Return whether this shape is of a kind, or has that kind at any depth."""
         inner = [self.item] if self.item else [shape for _, shape in self.fields]
-        return self.kind == "json" or any(shape.holds_json for shape in inner)
+        return self.kind == kind or any(shape.holds(kind) for shape in inner)
 
 
 NULL = Shape("null")

@@ -12,11 +12,10 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any
 
-import msgspec
-
 from headrace_broker.calls import REPLY_BYTES_MAX, Endpoint, Request
 from headrace_broker.config import Command
 from headrace_broker.faults import MESSAGE_CHARS_MAX, applied, failed, too_long, unanswered
+from headrace_broker.kit.encoding import decode_reply
 from headrace_broker.processes import Processes, signal_group
 from headrace_broker.secrets import Secrets
 from headrace_broker.signatures import Offer, Signature
@@ -104,7 +103,7 @@ def _result(output: bytes, command: Command, request: Request) -> Any:
     text = output.decode("utf-8-sig")
     if command.output == "json" or request.rows or request.columns:
         try:
-            return msgspec.json.decode(text) if text.strip() else None
+            return decode_reply(text) if text.strip() else None
         except ValueError:
             if command.output == "json" or text.lstrip().startswith(("{", "[")):
                 raise

@@ -16,7 +16,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import aiohttp
-import msgspec
 from yarl import URL
 
 from headrace_broker.backoff import Backoff
@@ -31,6 +30,7 @@ from headrace_broker.faults import (
     too_long,
     unanswered,
 )
+from headrace_broker.kit.encoding import decode_reply
 from headrace_broker.proxies import proxy_for
 from headrace_broker.secrets import Secrets, names_a_secret
 from headrace_dscl.errors import InvalidError
@@ -144,7 +144,7 @@ class Response(NamedTuple):
         except (ValueError, LookupError) as error:
             raise self._unusable(f"text ({error})", "name its charset in Content-Type") from None
         try:
-            return self._hidden(msgspec.json.decode(text) if text.strip() else None, text)
+            return self._hidden(decode_reply(text) if text.strip() else None, text)
         except (ValueError, RecursionError) as error:
             media_type = self.headers.get("Content-Type", "").partition(";")[0].strip().lower()
             if media_type.endswith(("/json", "+json")) or isinstance(error, RecursionError):

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from headrace_broker.calls import Endpoint, Request
 from headrace_broker.faults import FailedError, NeverSentError, applied, broken, failed
 from headrace_broker.kit import wire
+from headrace_broker.kit.encoding import decode_result
 from headrace_broker.kit.wire import Call, Kit, Reply, SendBuffer
 from headrace_broker.secrets import Secrets
 from headrace_broker.signatures import Offer
@@ -172,7 +173,7 @@ class WebSocketEndpoint(HttpEndpoint):
         try:
             if reply.arrow is not None:
                 return await asyncio.to_thread(_redacted_table, reply.arrow, secrets)
-            result = msgspec.json.decode(reply.json)
+            result = decode_result(reply.json)
             return secrets.hide_in(result) if secrets.may_be_in(reply.json) else result
         except (ValueError, OSError, RecursionError) as error:
             raise applied(failed("error", f"the reply cannot be read ({error})")) from None

@@ -15,13 +15,11 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-import msgspec
-
 from headrace_broker.calls import Endpoint, Request
 from headrace_broker.computing import marked
 from headrace_broker.faults import FailedError, NeverSentError, applied, failed, rejected
 from headrace_broker.kit import frames
-from headrace_broker.kit.encoding import encode_result
+from headrace_broker.kit.encoding import decode_arguments, decode_result, encode_result
 from headrace_broker.kit.service import CURRENT, Rejected, Service, Unavailable
 from headrace_broker.signatures import Offer, Signature, no_such
 
@@ -56,7 +54,9 @@ class _Function:
     async def arguments(self, request: Request) -> dict[str, Any]:
         """Return a request's parameters as copies that the function is free to change."""
         given = {
-            name: _copy(value) if type(value) in (list, dict, Decimal) else value
+            name: decode_arguments(encode_result(value))
+            if type(value) in (list, dict, Decimal)
+            else value
             for name, value in request.parameters.items()
             if name in self._parameter_names
             or self.signature.takes_any
@@ -66,7 +66,7 @@ class _Function:
             given["rows"] = (
                 request.rows.table
                 if self.signature.arrow
-                else msgspec.json.decode(await request.rows.json())
+                else decode_arguments(await request.rows.json())
             )
         name = request.operation or "the factory"
         if given.keys() != self._parameter_names and (
@@ -238,4 +238,4 @@ def _methods(cls: type) -> dict[str, Signature]:
 
 
 def _copy(value: Any) -> Any:
-    return msgspec.json.decode(encode_result(value))
+    return decode_result(encode_result(value))

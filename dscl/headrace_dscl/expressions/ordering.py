@@ -62,6 +62,9 @@ def _keyed(value: Sql, function: str, more_fields: str) -> str:
     if value.kind in CONTAINERS:
         value = as_json(value)
     text = unwrapped(booleans_as_numbers(value)).text
+    if value.shape == JSON:  # DuckDB would round a decimal as it unwraps it.
+        raw = f"CAST({value.text} AS VARCHAR)"
+        text = f"if(ends_with({raw}, '{decimals.TAG}'), {raw}, {text})"
     is_numeral = f"regexp_full_match({text}, '{NUMBER_TEXT}')"
     if value.shape == JSON:
         is_numeral = f"({is_numeral} OR CAST({value.text} AS VARCHAR) IN {NOT_FINITE})"

@@ -194,7 +194,14 @@ class Translator:
         has_json = any(arg.kind == "json" for arg in args)
         if self._is_speculative and has_json and alternatives.intended_kind(args):
             raise NeedsSplitError
-        return alternatives.unified(args, checks_range=self._is_speculative)
+        texts, shape = alternatives.unified(args, checks_range=self._is_speculative)
+        if (
+            self._is_speculative
+            and shape.holds_json
+            and any(a.shape.holds("decimal") for a in args)
+        ):
+            raise NeedsSplitError  # Decimals would become plain JSON numbers.
+        return texts, shape
 
     def _case(self, nodes: Sequence[Node]) -> Sql:
         tests = [self.condition(test) for test in nodes[:-1:2]]

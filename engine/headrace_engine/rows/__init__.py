@@ -24,7 +24,7 @@ Expressions:
 - `projection.py`: evaluates a stage's expressions on a table. `spellings.py` finds a name's column.
 - `sandboxed.py`: does that in the sandbox, whose processes run `sandbox_worker.py`.
 - `value_sizes.py`: the limit on the size of a result.
-- `decimal_paths.py`: has them read a decimal within JSON as a decimal.
+- `json_decimals.py`: keeps a decimal within JSON a decimal.
 - `duck.py`: runs a query in DuckDB, to which `time_functions.py` and `time_casts.py` give our reader
   of times.
 - `stepwise.py`: evaluates one operation at a time, on columns that `splitting.py` has split by kind.

@@ -2,9 +2,11 @@
 
 The `padded_` functions give each row every column and member of its table, as suits the answer to a
 query. An event that a user will see goes through `event_json.py`, which leaves that padding out.
+
+With `tags`, a decimal is written so that it can be told from a double (see `json_decimals.py`).
 """
 
-from decimal import Decimal
+import re
 from typing import Any
 
 import msgspec
@@ -13,11 +15,13 @@ import pyarrow.compute as pc
 
 from headrace_dscl import decimals
 from headrace_dscl.expressions.sql import decimal_text, quote
-from headrace_engine.rows import duck
+from headrace_engine.rows import duck, json_decimals
 from headrace_engine.rows.schema import JSON, Column, Table, as_json, visible
 
 _FEW_VALUES = 500
 """For up to this many values, starting a query takes longer than going through Python."""
+_TAG = decimals.TAG.encode()
+_STRING_OR_TAG = re.compile(json_decimals.STRING_OR_TAG.encode())
 _PLAIN = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.null(), JSON)
 
 
@@ -55,22 +59,28 @@ def _has_exact_text(arrow: Any) -> bool:
     return bool(arrow == JSON or pa.types.is_decimal(arrow))
 
 
-def json_text_sql(sql: str, arrow: Any, depth: int = 0) -> str:
+def json_text_sql(sql: str, arrow: Any, depth: int = 0, *, tags: bool = False) -> str:
     """Return SQL for the JSON text of a value. It is NULL if the value is."""
     if not _has_exact_text(arrow):
         return f"CAST(to_json({_value_sql(sql, arrow, depth)}) AS VARCHAR)"
     if pa.types.is_decimal(arrow):
-        return decimal_text(sql)
+        return f"({decimal_text(sql)} || '{decimals.TAG}')" if tags else decimal_text(sql)
     if pa.types.is_list(arrow):
-        item = f"coalesce({json_text_sql(f'x{depth}', arrow.value_type, depth + 1)}, 'null')"
-        return array_sql(sql, f"x{depth}", item)
+        item = json_text_sql(f"x{depth}", arrow.value_type, depth + 1, tags=tags)
+        return array_sql(sql, f"x{depth}", f"coalesce({item}, 'null')")
     if pa.types.is_struct(arrow):
         members = {
-            field.name: json_text_sql(f"struct_extract_at({sql}, {number})", field.type, depth)
+            field.name: json_text_sql(
+                f"struct_extract_at({sql}, {number})", field.type, depth, tags=tags
+            )
             for number, field in enumerate(arrow, 1)
         }
         return f"CASE WHEN {sql} IS NOT NULL THEN {object_sql(members)} END"
-    return f"CAST({sql} AS VARCHAR)"
+    text = f"CAST({sql} AS VARCHAR)"
+    if tags:
+        return text
+    untagged = rf"regexp_replace({text}, {quote(json_decimals.STRING_OR_TAG)}, '\1', 'g')"
+    return f"if(contains({text}, '{decimals.TAG}'), {untagged}, {text})"
 
 
 def array_sql(sql: str, variable: str, item: str) -> str:
@@ -91,15 +101,17 @@ def object_sql(members: dict[str, str], terminator: str = "") -> str:
     return f"concat({', '.join(parts)})"
 
 
-def json_column(values: Column) -> Column:
+def json_column(values: Column, *, tags: bool = False) -> Column:
     """Convert a column of any type to JSON."""
+    if not tags:
+        values = json_decimals.untagged(values)
     if values.type == JSON:
         return values
     if len(values) <= _FEW_VALUES and _is_plain(values.type):
         texts = (None if v is None else msgspec.json.encode(v) for v in _python_values(values))
         whole = pa.array([None if text == b"null" else text for text in texts], pa.string())
         return as_json(pa.chunked_array([whole]))
-    sql = f"SELECT {json_text_sql('c', values.type)} AS j FROM t"
+    sql = f"SELECT {json_text_sql('c', values.type, tags=tags)} AS j FROM t"
     return as_json(duck.query(sql, {"c": values})["j"])
 
 
@@ -131,14 +143,15 @@ def is_quicker_in_python(table: Table) -> bool:
     return is_small and all(map(_is_plain, table.schema.types))
 
 
-def _objects(table: Table, terminator: str) -> bytes:
+def _objects(table: Table, terminator: str, tags: bool) -> bytes:
     """Return each row's visible columns as a JSON object, followed by the terminator."""
     if not table.num_rows:
         return b""
     names = visible(table)
     if is_quicker_in_python(table):
-        return _objects_by_python(table, names, terminator)
-    return _objects_by_sql(table, names, terminator)
+        text = _objects_by_python(table, names, terminator)
+        return text if tags or _TAG not in text else _STRING_OR_TAG.sub(rb"\1", text)
+    return _objects_by_sql(table, names, terminator, tags)
 
 
 def _objects_by_python(table: Table, names: list[str], terminator: str) -> bytes:
@@ -150,10 +163,11 @@ def _objects_by_python(table: Table, names: list[str], terminator: str) -> bytes
     return b"".join(msgspec.json.encode(row) + ending for row in rows)
 
 
-def _objects_by_sql(table: Table, names: list[str], terminator: str) -> bytes:
+def _objects_by_sql(table: Table, names: list[str], terminator: str, tags: bool) -> bytes:
     columns = {f"c{index}": table[name] for index, name in enumerate(names)}
     members = {
-        name: json_text_sql(f"c{index}", table[name].type) for index, name in enumerate(names)
+        name: json_text_sql(f"c{index}", table[name].type, tags=tags)
+        for index, name in enumerate(names)
     }
     sql = f"SELECT {object_sql(members, terminator)} AS j FROM t"
     texts = duck.query(sql, columns or {"c": table[0]})["j"]
@@ -164,12 +178,12 @@ def _objects_by_sql(table: Table, names: list[str], terminator: str) -> bytes:
     )
 
 
-def padded_lines(table: Table) -> bytes:
-    return _objects(table, "\n")
+def padded_lines(table: Table, *, tags: bool = False) -> bytes:
+    return _objects(table, "\n", tags)
 
 
-def padded_array(table: Table) -> bytes:
-    return b"[" + _objects(table, ",")[:-1] + b"]"
+def padded_array(table: Table, *, tags: bool = False) -> bytes:
+    return b"[" + _objects(table, ",", tags)[:-1] + b"]"
 
 
 _decode_exactly = msgspec.json.Decoder(float_hook=decimals.from_json).decode
@@ -178,25 +192,9 @@ _decode_exactly = msgspec.json.Decoder(float_hook=decimals.from_json).decode
 def padded_records(table: Table) -> list[dict[str, Any]]:
     """Return the rows as JSON values, but with a `Decimal` for each decimal, at any depth.
 
-    In a JSON column, a decimal is known only by having more digits than a double holds.
+    So is a number in a JSON column that has more digits than a double holds.
     """
-    holds_json = any("json" in str(kind) for kind in table.schema.types)
-    decode = _decode_exactly if holds_json else msgspec.json.decode
-    found: list[dict[str, Any]] = decode(padded_array(table))
-    for name in visible(table):
-        if "decimal" in str(table[name].type):
-            for record, value in zip(found, table[name].to_pylist(), strict=True):
-                record[name] = _with_decimals(record[name], value)
+    is_exact = any(map(_has_exact_text, table.schema.types))
+    decode = _decode_exactly if is_exact else msgspec.json.decode
+    found: list[dict[str, Any]] = decode(padded_array(table, tags=True))
     return found
-
-
-def _with_decimals(plain: Any, value: Any) -> Any:
-    """Put the decimals of an Arrow value in their places in its JSON value."""
-    if type(value) is Decimal:
-        shortest = decimals.fitted(value)
-        return value if shortest is None else shortest
-    if type(plain) is type(value) is list:
-        return list(map(_with_decimals, plain, value, strict=True))
-    if type(plain) is type(value) is dict:
-        return {name: _with_decimals(inner, value[name]) for name, inner in plain.items()}
-    return plain

@@ -22,7 +22,7 @@ from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.sql import NOTHING, SQL_TYPES, NeedsSplitError, Sql, Translator
 from headrace_dscl.expressions.tree import Node
 from headrace_dscl.values import show
-from headrace_engine.rows import decimal_paths, duck, jsonrows, splitting, tables, value_sizes
+from headrace_engine.rows import duck, json_decimals, jsonrows, splitting, tables, value_sizes
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.row_sets import Inputs
 from headrace_engine.rows.sharing import shared
@@ -49,7 +49,6 @@ class Projected(Struct):
 
 def apply(fragments: Sequence[Fragment], rows: Table, variables: Mapping[str, Any]) -> Projected:
     """Apply fragments in order, in as few queries as possible. Raises `SqlError` if any row fails."""
-    fragments, rows = decimal_paths.with_casts(fragments, rows)
     with suppress(NeedsSplitError, SqlError):
         return _apply_fused(fragments, rows, variables)
     removed = []
@@ -156,7 +155,6 @@ def apply_where_possible(
     fragment: Fragment, rows: Table, variables: Mapping[str, Any]
 ) -> tuple[Table, dict[int, str]]:
     """Apply a fragment to the rows that it does not fail on. Also return why each other row fails."""
-    (fragment,), rows = decimal_paths.with_casts([fragment], rows)
     with suppress(NeedsSplitError, SqlError):
         return _apply_fused([fragment], rows, variables).rows, {}
     result, failures = _apply_stepwise(fragment, rows, variables)
@@ -231,6 +229,8 @@ class _Columns:
             return source
         if source is None or pa.types.is_null(source.type):
             return NOTHING
+        if json_decimals.has_tags(source):
+            raise NeedsSplitError
         key = next(
             (key for key, values in self.inputs.items() if values is source), f"c{len(self.inputs)}"
         )

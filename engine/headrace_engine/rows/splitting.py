@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace_dscl import decimals
 from headrace_dscl.shapes import EXACT_IN_DOUBLE
-from headrace_engine.rows import json_parsing, tables
+from headrace_engine.rows import json_decimals, json_parsing, tables
 from headrace_engine.rows.tables import Column
 from headrace_engine.rows.uniting import unite
 
@@ -116,13 +117,24 @@ def _split_json(texts: Column, reads_numbers: bool) -> Iterator[Part]:
     kinds = pc.if_else(pc.equal(texts, "{}"), "empty", kinds)
     kinds = pc.if_else(pc.match_substring_regex(texts, _LONG_INTEGER), "long", kinds)
     kinds = pc.if_else(_is_integer(texts), "integer", kinds)
+    has_tag = pc.and_(pc.match_substring(texts, decimals.TAG), pc.not_equal(starts, '"'))
+    kinds = pc.if_else(has_tag, pc.binary_join_element_wise(kinds, "tagged", " "), kinds)
     for rows in _groups(kinds):
-        typed = json_parsing.typed(texts.take(rows))
+        read = _with_decimals if has_tag[rows[0].as_py()].as_py() else json_parsing.typed
+        typed = read(texts.take(rows))
         if typed.type == tables.JSON:
             yield rows, typed
             continue
         for within, part in split(typed, reads_numbers=reads_numbers):
             yield rows.take(within), part
+
+
+def _with_decimals(texts: Column) -> Column:
+    """Parse JSON texts of one kind that have tags."""
+    variants = json_decimals.apart(tables.as_json(texts))
+    if len(variants) == 1 and variants[0].type != tables.JSON:
+        return variants[0]
+    return tables.column_of(list(map(decimals.decode_tagged, texts.to_pylist())))
 
 
 def _split_lists(lists: Column) -> Iterator[Part]:

@@ -28,7 +28,7 @@ from headrace_dscl.expressions.sql import (
     wants_times,
 )
 from headrace_dscl.expressions.tree import Node, column
-from headrace_engine.rows import duck, splitting, tables
+from headrace_engine.rows import duck, json_decimals, splitting, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.row_sets import (
     Gathered,
@@ -75,6 +75,29 @@ class Evaluator:
             return Result([], {})
         if parts := paths.parts_of(node):
             return self.path(parts, rows)
+        if not _has_tags(rows):
+            return self._computed(node, rows, wants_time)
+
+        # The rows in which a path leads to a decimal get it in a column of that type.
+        names: dict[tuple[str, ...], str] = {}
+
+        def as_operand(part: Node) -> Node | None:
+            parts = paths.parts_of(part)
+            return column(names.setdefault(parts, str(len(names)))) if parts else None
+
+        node = node.rewrite(as_operand)
+        results = {name: self._decimals_apart(parts, rows) for parts, name in names.items()}
+        gathered = Gathered(rows.count)
+        for indices, typed in by_variants(results, rows.count):
+            own = Inputs(typed.columns, typed.count)
+            gathered.add(indices, self._computed(node, own, wants_time))
+        return gathered.result()
+
+    def _decimals_apart(self, parts: tuple[str, ...], rows: Inputs) -> Result:
+        values = splitting.column_of(self.path(parts, rows).variants, rows.count)
+        return Result(json_decimals.apart(values), {})
+
+    def _computed(self, node: Node, rows: Inputs, wants_time: bool) -> Result:
         with suppress(NeedsSplitError, SqlError):
             return Result([self._select(node, rows, wants_time, is_speculative=True)], {})
         match operation_of(node):
@@ -94,6 +117,8 @@ class Evaluator:
         return splitting.column_of(variants, rows.count).cast(pa.bool_()), failures
 
     def _select(self, node: Node, rows: Inputs, wants_time: bool, is_speculative: bool) -> Column:
+        if is_speculative and _has_tags(rows):
+            raise NeedsSplitError
         translator = Translator(self._variable, rows.sql, is_speculative=is_speculative)
         sql = translator.translate(node, wants_time)
         if sql == NOTHING:
@@ -110,7 +135,8 @@ class Evaluator:
                 values = _contiguous(rows.columns[spelling])
                 if fields:
                     node = reduce(lambda base, f: Node("field", (base,), f), fields, column("0"))
-                    values = self._select(node, Inputs({"0": values}, rows.count), False, False)
+                    outer = Inputs({"0": json_decimals.as_strings(values)}, rows.count)
+                    values = json_decimals.from_strings(self._select(node, outer, False, False))
                 for earlier in found:
                     values = _only(values, earlier.is_null())
                 found.append(values)
@@ -312,6 +338,10 @@ def _step_value(node: Node) -> Any:
     if node.op == "*":
         return may_round(node)
     return asks_for_numbers(node) if node.op in COMPARISONS else node.value
+
+
+def _has_tags(rows: Inputs) -> bool:
+    return any(map(json_decimals.has_tags, rows.columns.values()))
 
 
 def _reads_columns(node: Node) -> bool:

@@ -65,7 +65,9 @@ _COMPRESSED_IPC = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 def column_of(values: Sequence[Any], shape: Shape | None = None) -> Column:
     """Make a column of JSON values. A leaf is JSON if no other type holds its values unchanged."""
     shape = shape or shapes.shape_of_all(values)
-    if not shape.holds_json:
+    if shape == shapes.DECIMAL and int in map(type, values):
+        shape = shapes.JSON
+    if shape == shapes.DECIMAL or not (shape.holds_json or shape.holds("decimal")):
         return pa.array(values, arrow_type(shape))
     if shape.item:
         lengths = pa.array([None if value is None else len(value) for value in values], pa.int32())
@@ -77,7 +79,7 @@ def column_of(values: Sequence[Any], shape: Shape | None = None) -> Column:
             for name, inner in shape.fields
         }
         return struct_column(members, pa.array([value is None for value in values], pa.bool_()))
-    texts = [None if value is None else decimals.encode(value) for value in values]
+    texts = [None if value is None else decimals.encode_tagged(value) for value in values]
     return as_json(pa.array(texts, pa.string()))
 
 

@@ -3,7 +3,10 @@
 Structs are united member by member, and lists item by item. Leaves that have no exact type in
 common become JSON. So the values never depend on the order in which parts were joined.
 
-`common_leaf_type` is the rule for leaves. Queries follow it too, though they convert in SQL.
+Decimals beside other numbers become JSON too, in which they are tagged (see `json_decimals.py`).
+As decimals, those other numbers would give other results in arithmetic than they do alone.
+
+`common_leaf_type` is the rule for leaves that are only written or queried, where decimals hold both.
 """
 
 from collections.abc import Sequence
@@ -21,14 +24,17 @@ from headrace_engine.rows.schema import DECIMAL, Column, list_column, shape_of, 
 _DIGITS_MAX = 38
 
 
-def unite(parts: Sequence[Column]) -> Column:
-    """Return one array of the values of all the parts, in order."""
+def unite(parts: Sequence[Column], *, keeps_kinds: bool = True) -> Column:
+    """Return one array of the values of all the parts, in order.
+
+    Without `keeps_kinds`, numbers beside decimals become decimals, and no tag is added.
+    """
     by_type: dict[Any, list[int]] = {}
     for index, part in enumerate(parts):
         by_type.setdefault(part.type, []).append(index)
     # Each type is converted once, however many parts have it.
     groups = [_joined([parts[index] for index in indices]) for indices in by_type.values()]
-    whole = _unite_arrays(groups)
+    whole = _unite_arrays(groups, keeps_kinds)
     if len(groups) in (1, len(parts)):
         return whole
     order = [index for indices in by_type.values() for index in indices]
@@ -42,7 +48,7 @@ def _joined(parts: Sequence[Column]) -> Column:
     return pa.concat_arrays(chunks) if chunks else pa.nulls(0, parts[0].type)
 
 
-def _unite_arrays(arrays: list[Column]) -> Column:
+def _unite_arrays(arrays: list[Column], keeps_kinds: bool) -> Column:
     if len(arrays) == 1:
         return arrays[0]
     types = [array.type for array in arrays if not pa.types.is_null(array.type)]
@@ -51,29 +57,36 @@ def _unite_arrays(arrays: list[Column]) -> Column:
     if all(map(pa.types.is_list, types)):
         lists = [_typed_nulls(array, types[0]) for array in arrays]
         lengths = pa.concat_arrays([pc.list_value_length(array) for array in lists])
-        return list_column(lengths, unite([array.flatten() for array in lists]))
+        return list_column(
+            lengths, unite([array.flatten() for array in lists], keeps_kinds=keeps_kinds)
+        )
     if all(map(pa.types.is_struct, types)):
         names = list(dict.fromkeys(name for arrow in types for name in arrow.names))
         if shapes.can_be_struct(names):
-            return _unite_structs([_typed_nulls(array, types[0]) for array in arrays], names)
+            structs = [_typed_nulls(array, types[0]) for array in arrays]
+            return _unite_structs(structs, names, keeps_kinds)
+    changes_kinds = len(set(map(pa.types.is_decimal, types))) > 1
     with suppress(pa.ArrowInvalid, pa.ArrowTypeError):
-        if common := common_leaf_type(types):
+        if not (keeps_kinds and changes_kinds) and (common := common_leaf_type(types)):
             return pa.concat_arrays([_exactly(array, common) for array in arrays])
 
     from headrace_engine.rows.jsonrows import json_column  # It imports DuckDB.
 
-    return _joined([json_column(array) for array in arrays])
+    return _joined([json_column(array, tags=keeps_kinds) for array in arrays])
 
 
 def _typed_nulls(array: Column, arrow: Any) -> Column:
     return pa.nulls(len(array), arrow) if pa.types.is_null(array.type) else array
 
 
-def _unite_structs(structs: list[Column], names: list[str]) -> Column:
+def _unite_structs(structs: list[Column], names: list[str], keeps_kinds: bool) -> Column:
     flattened = [dict(zip(s.type.names, s.flatten(), strict=True)) for s in structs]
     blanks = [pa.nulls(len(struct)) for struct in structs]
     members = {
-        name: unite([own.get(name, blank) for own, blank in zip(flattened, blanks, strict=True)])
+        name: unite(
+            [own.get(name, blank) for own, blank in zip(flattened, blanks, strict=True)],
+            keeps_kinds=keeps_kinds,
+        )
         for name in names
     }
     return struct_column(members, pa.concat_arrays([struct.is_null() for struct in structs]))

@@ -23,7 +23,6 @@ from headrace_engine.streaming.column_use import (
     padded,
     with_all_fields,
 )
-from headrace_engine.streaming.decimal_changes import DecimalChanges
 from headrace_engine.workflow.context import Context
 
 _DISK_POLL_S = 1.0
@@ -134,7 +133,6 @@ class BatchReader:
         """
         parts: list[Table] = []
         names: set[str] = set()
-        decimals = DecimalChanges()
         size_bytes = 0
         bytes_max = streams.BATCH_BYTES_MAX * (stream.shared_scan.scale_at(start) - 1 + _FULL)
         while True:
@@ -146,8 +144,6 @@ class BatchReader:
             names.update(part.column_names)
             if parts and not exactly and (len(names) > SHARED_FIELDS or IDENTITY in names):
                 break  # The batch would be mostly NULL, or might have an identity twice.
-            if not exactly and not decimals.admits(part):
-                break
             parts.append(part)
             start += part.num_rows
             size_bytes += part.nbytes

@@ -5,19 +5,24 @@ the reply is compared, leaf by leaf, with the column of that name as the service
 that has come back unchanged is replaced by the value that was sent.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from decimal import Decimal
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_broker.kit.frames import as_durations
-from headrace_engine.rows import jsonrows, tables
+from headrace_dscl import decimals
+from headrace_engine.rows import json_decimals, jsonrows, splitting, tables
 from headrace_engine.rows.columns import contiguous
 from headrace_engine.rows.decimals import decimals_of, texts_of
 from headrace_engine.rows.schema import list_column, struct_column
 from headrace_engine.rows.tables import Column
 from headrace_engine.rows.uniting import unite
+
+_NUMBERS = (int, float, Decimal)
 
 type _LeafRule = Callable[[Column, Column], Column]
 """Takes the values that were received and those that were sent, and restores the former."""
@@ -34,7 +39,11 @@ def from_frame(received: Column, sent: Column) -> Column:
 
 
 def _restored(received: Column, sent: Column, rule: _LeafRule) -> Column:
-    if received.type == sent.type or received.null_count == len(received):
+    if received.null_count == len(received):
+        return received
+    if sent.type == tables.JSON and json_decimals.has_tags(sent):
+        return _with_decimals(received, sent)
+    if received.type == sent.type and not json_decimals.has_tags(sent):
         return received
     received = contiguous(received)
     sent = contiguous(sent)
@@ -90,10 +99,18 @@ def _as_decimals(received: Column, sent: Column) -> Column:
     ):
         return received
     texts = _json_texts(received)
-    decimals = decimals_of(texts)
-    rest = decimals if decimals.null_count == received.null_count else received
-    # A whole number has all its digits in JSON.
-    is_double = pc.match_substring_regex(texts, r"^-?\d+[.eE]")
+    exact = decimals_of(texts)
+    others = contiguous(received).take(
+        pc.if_else(exact.is_null(), tables.indices(len(exact)), None)
+    )
+    rest = (
+        exact
+        if exact.null_count == received.null_count
+        else splitting.column_of([exact, others], len(exact))
+    )
+    # A whole number has all its digits in JSON, and so has what has come back as a decimal.
+    is_decimal = json_decimals.is_decimal(_json_texts(received, tags=True))
+    is_double = pc.and_not(pc.match_substring_regex(texts, r"^-?\d+[.eE]"), is_decimal)
     doubles = pc.if_else(is_double, texts, None).cast(pa.float64())
     origins = _origins(doubles, texts_of(sent).cast(pa.float64()), sent)
     own = pa.arange(len(sent), len(sent) + len(received))
@@ -116,5 +133,48 @@ def _origins(doubles: Column, seen: Column, sent: Column) -> Column:
     return pc.if_else(is_in_place, tables.indices(len(seen)), origins)
 
 
-def _json_texts(values: Column) -> Column:
-    return contiguous(jsonrows.json_column(values).cast(pa.string()))
+def _with_decimals(received: Column, sent: Column) -> Column:
+    """Restore a mixed column that was sent with decimals in it.
+
+    A number is a decimal if it was sent as one. So is a new number in the place of a decimal.
+    """
+    values, originals = (
+        [text and decimals.decode_tagged(text) for text in _json_texts(each, tags=True).to_pylist()]
+        for each in (received, sent)
+    )
+    numbers = list(_numbers(originals))
+    known = {float(number): number for number in numbers}
+    known |= {float(number): number for number in numbers if type(number) is Decimal}
+
+    def restored(value: Any, original: Any) -> Any:
+        if type(value) is dict:
+            members = original if type(original) is dict else {}
+            return {name: restored(inner, members.get(name)) for name, inner in value.items()}
+        if type(value) is list:
+            is_paired = type(original) is list and len(original) == len(value)
+            return list(map(restored, value, original if is_paired else [None] * len(value)))
+        if type(value) not in (int, float) or abs(value) >= 10**decimals.WHOLE_DIGITS:
+            return value
+        if type(original) not in _NUMBERS or float(original) != float(value):
+            original = known.get(float(value), original)
+        if type(original) is not Decimal:
+            return value
+        if type(value) is float and float(original) == value:
+            return original
+        exact = decimals.of(value)
+        return value if exact is None else exact
+
+    return tables.column_of(restored(values, originals))
+
+
+def _numbers(value: Any) -> Iterator[Any]:
+    """Yield the numbers within a value that are small enough to be decimals."""
+    if type(value) in (list, dict):
+        for inner in value.values() if type(value) is dict else value:
+            yield from _numbers(inner)
+    elif type(value) in _NUMBERS and abs(value) < 10**decimals.WHOLE_DIGITS:
+        yield value
+
+
+def _json_texts(values: Column, *, tags: bool = False) -> Column:
+    return contiguous(jsonrows.json_column(values, tags=tags).cast(pa.string()))

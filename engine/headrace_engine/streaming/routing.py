@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from headrace_dscl.elements.stages import StageCondition
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, literal
-from headrace_engine.rows import columns, decimal_paths, null_padding, tables
+from headrace_engine.rows import columns, null_padding, tables
 from headrace_engine.rows.tables import (
     ARRIVED,
     AS_OF,
@@ -85,7 +85,6 @@ class EmitOperator:
             counts.passed += rows.num_rows
         await self._sequencer.enter(transaction.sequence, transaction.context.scope)
         hidden = [name for name in (*STORED_HIDDEN, null_padding.MARK) if name in rows.column_names]
-        hidden += decimal_paths.hints_in(rows)
         rows = null_padding.tidied(rows.select([*tables.visible(rows), *hidden]))
         moment = transaction.moment("", self._state.owner)
         if changelog.retractions is not None or revisable(rows) is not None:

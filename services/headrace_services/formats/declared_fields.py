@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions.paths import Reading, readings
 from headrace_dscl.values import TYPES, conform, show
-from headrace_engine.rows import decimal_paths, json_parsing, tables
+from headrace_engine.rows import json_parsing, tables
 from headrace_engine.rows.decimals import decimals_of
 from headrace_engine.rows.jsonrows import json_column
 from headrace_engine.rows.tables import Column, Table
@@ -79,8 +79,6 @@ def _convert_all(
             if found:
                 converted[reading.column], misfits = found
                 reasons = misfits | reasons
-            if found and reading.fields and TYPES[declared.types[name]].kind == "decimal":
-                converted |= decimal_paths.hint(name, reading.column, converted[reading.column])
     return converted, reasons
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import json_decimals, tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.rows.uniting import unite
 
@@ -33,6 +33,7 @@ def conformed(table: Table, schema: Any) -> Table:
 
 def _united(arrow: Any, values: Column) -> Column:
     """Return the values in a type that holds both them and those of another type."""
+    values = json_decimals.as_typed(values)
     if arrow in (values.type, pa.null()):
         return values
-    return unite([pa.nulls(1, arrow), values]).slice(1)
+    return unite([pa.nulls(1, arrow), values], keeps_kinds=False).slice(1)

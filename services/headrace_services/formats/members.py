@@ -19,9 +19,9 @@ type Texts = list[bytes | None]
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-def texts_of(values: Column) -> Texts:
+def texts_of(values: Column, *, tags: bool = False) -> Texts:
     """Return the values of a column of any type as JSON."""
-    texts: Texts = json_column(values).cast(pa.string()).cast(pa.binary()).to_pylist()
+    texts: Texts = json_column(values, tags=tags).cast(pa.string()).cast(pa.binary()).to_pylist()
     return texts
 
 
@@ -34,7 +34,7 @@ def member_texts(texts: Texts, name: str) -> Texts:
 def as_structs(values: Column, name: str) -> Column:
     """Make structs, with a member of that name, of objects that are JSON because one is empty.
 
-    A member of a struct keeps its type, whereas JSON has no decimals or times.
+    A member of a struct keeps its type, whereas JSON has no times.
     """
     if values.type != tables.JSON:
         return values
@@ -65,8 +65,8 @@ def with_member(values: Column, name: str, replacement: Column) -> Column:
     if pa.types.is_struct(values.type):
         members = _struct_members(values) | {name: contiguous(replacement)}
         return tables.struct_column(members, contiguous(values.is_null()))
-    texts = texts_of(values)
-    for row, new in enumerate(texts_of(replacement)):
+    texts = texts_of(values, tags=True)
+    for row, new in enumerate(texts_of(replacement, tags=True)):
         if new is not None:
             texts[row] = msgspec.json.encode(_members(texts[row]) | {name: Raw(new)})
     return tables.as_json(pa.array(texts, pa.string()))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 import pyarrow as pa
 
-from headrace_dscl import shapes
+from headrace_dscl import decimals, shapes
 from headrace_dscl.expressions.sql import SQL_TYPES, named, quote
 from headrace_engine.rows import jsonrows, tables, uniting
 from headrace_services.warehouse.mixed import times
@@ -50,6 +50,8 @@ def common_type(parts: Sequence[Values], has_rows: Callable[[str], bool]) -> Any
         return pa.list_(common_type(items, has_rows))
     if all(map(pa.types.is_struct, types)):
         return _common_struct(typed, has_rows) or _common_struct(filled, has_rows) or tables.JSON
+    if exact := _type_for_tagged(filled, has_rows):
+        return exact
     if len(types) == 1:
         return types[0]
     target = uniting.common_leaf_type(types)
@@ -59,6 +61,17 @@ def common_type(parts: Sequence[Values], has_rows: Callable[[str], bool]) -> Any
         are_times = all(_has_only_times(part, has_rows) for part in filled)
         return tables.TIME if are_times else _JSON_WITH_TIMES
     return tables.JSON
+
+
+def _type_for_tagged(parts: Sequence[Values], has_rows: Callable[[str], bool]) -> Any:
+    """Return a type of decimals if some JSON has tagged decimals, and all the values fit that type."""
+    mixed = [part for part in parts if part.arrow == tables.JSON and part.select]
+    types = [tables.DECIMAL if part in mixed else part.arrow for part in parts]
+    target = uniting.common_leaf_type(types) if mixed else None
+    if target is None or any(_is_changed(part, target, has_rows) for part in parts if part.select):
+        return None
+    is_tagged = f"ends_with(v::VARCHAR, '{decimals.TAG}')"
+    return target if any(has_rows(f"FROM ({p.select}) WHERE {is_tagged}") for p in mixed) else None
 
 
 def _has_only_times(part: Values, has_rows: Callable[[str], bool]) -> bool:
@@ -104,6 +117,9 @@ def _misfit(arrow: Any, target: Any) -> str | None:
     decimal = f"TRY_CAST(v::VARCHAR AS DECIMAL({target.precision}, {target.scale}))"
     if pa.types.is_floating(arrow):
         return f"{decimal}::VARCHAR::DOUBLE IS DISTINCT FROM v"
+    if arrow == tables.JSON:
+        is_same = f"{decimal}::VARCHAR::DOUBLE = TRY_CAST(v::VARCHAR AS DOUBLE)"
+        return f"v IS NOT NULL AND ({is_same}) IS NOT TRUE"
     return f"v IS NOT NULL AND {decimal} IS NULL"
 
 

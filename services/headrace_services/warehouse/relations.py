@@ -20,13 +20,13 @@ from headrace_dscl.shapes import JSON
 from headrace_engine.log import segment_files
 from headrace_engine.log.segment_files import OFFSET
 from headrace_engine.log.segment_layout import read_schema
-from headrace_engine.rows import decimal_paths, tables
+from headrace_engine.rows import json_decimals, tables
 from headrace_engine.rows.tables import HIDDEN, IDENTITY, RETRACTED, REVISED, Table
 from headrace_engine.storage.manifest import Segment
 from headrace_engine.storage.segment_store import SegmentStore
 from headrace_services.warehouse import column_types
 from headrace_services.warehouse.column_types import Values
-from headrace_services.warehouse.mixed.decimal_members import is_no_decimal
+from headrace_services.warehouse.mixed.decimal_members import has_tagged_member, is_no_decimal
 from headrace_services.warehouse.twins import Twins
 from headrace_services.warehouse.used_columns import Used
 
@@ -95,6 +95,10 @@ class Relation:
         """The kinds of the scalars in each of the view's columns."""
         self.has_only_decimals: dict[str, bool] = {}
         """By the path in lower case, for each path that has been checked."""
+        self.has_tags: dict[str, bool] = {}
+        """Likewise: whether the path may lead to a tagged decimal within JSON."""
+        self.scans: list[_Scan] = []
+        """What its view reads."""
         self.registered: list[str] = []
         """The names under which its Arrow tables are registered with DuckDB."""
         self.append_only_sql: str | None = None
@@ -104,7 +108,7 @@ class Relation:
     def decimal_paths(self) -> set[str]:
         """The paths, in lower case, that are declared as decimals or are decimals in some events."""
         columns = {(name, arrow) for p in self.parts for name, (_, arrow) in p.columns.items()}
-        return {path.lower() for column in columns for path in decimal_paths.paths_of(*column)}
+        return {path.lower() for column in columns for path in _decimal_paths(*column)}
 
     def columns_with(self, kind: str, used: Used) -> list[str]:
         """Return the identifiers of the columns in use that have scalars of a kind."""
@@ -186,14 +190,28 @@ class Relations:
         self._db.execute(f"CREATE OR REPLACE VIEW {named(relation.name)} AS {view}")
         relation.append_only_sql = rows if relation.only_grows and not only_current else None
         relation.kinds = {name: column_types.leaf_kinds(types[name]) for name in shown}
+        relation.scans = scans
         relation.shown = shown
 
     def is_decimal(self, relations: Sequence[Relation], path: str) -> bool:
         """Return whether some of these views have decimals at a path, and none has what is no decimal."""
         path = path.lower()
-        return any(path in each.decimal_paths for each in relations) and all(
-            self._has_only_decimals(each, path) for each in relations
+        has_any = any(
+            path in each.decimal_paths or self._has_tags(each, path) for each in relations
         )
+        return has_any and all(self._has_only_decimals(each, path) for each in relations)
+
+    def _has_tags(self, relation: Relation, path: str) -> bool:
+        first, *fields = path.split(".")
+        selects = [
+            f"FROM {scan.sql} WHERE {has_tagged_member(f'c{index}', fields[-1])}"
+            for scan in relation.scans
+            for name, (index, arrow) in scan.columns.items()
+            if fields and scan.sql and name.lower() == first and json_decimals.holds_json(arrow)
+        ]
+        if selects and path not in relation.has_tags:
+            relation.has_tags[path] = any(map(self._has_rows, selects))
+        return relation.has_tags.get(path, False)
 
     def _has_only_decimals(self, relation: Relation, path: str) -> bool:
         first, *fields = path.split(".")
@@ -255,6 +273,14 @@ class Relations:
 @lru_cache(1024)
 def _columns_of(schema: bytes) -> dict[str, tuple[int, Any]]:
     return {field.name: (index, field.type) for index, field in enumerate(read_schema(schema))}
+
+
+def _decimal_paths(path: str, arrow: Any) -> Iterator[str]:
+    if pa.types.is_decimal(arrow):
+        yield path
+    elif pa.types.is_struct(arrow):
+        for member in arrow:
+            yield from _decimal_paths(f"{path}.{member.name}", member.type)
 
 
 def _declared_parts(schema: bytes, present: set[str]) -> list[_Part]:

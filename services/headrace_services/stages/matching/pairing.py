@@ -64,5 +64,5 @@ def as_column(rows: Table) -> Column:
     shape = shapes.shape_of(dict.fromkeys(names))
     if shape.kind == "struct" and all(rows[name].type != tables.JSON for name in names):
         return pa.StructArray.from_arrays([columns.contiguous(rows[name]) for name in names], names)
-    lines = jsonrows.padded_lines(rows).decode().split("\n")[:-1]
+    lines = jsonrows.padded_lines(rows, tags=True).decode().split("\n")[:-1]
     return tables.as_json(pa.array(lines, pa.string()))

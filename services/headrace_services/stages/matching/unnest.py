@@ -4,14 +4,13 @@ Its only state is the length of the list in each row that may be revised. When s
 retracted, or revised to a shorter list, the rows of the elements that are gone are retracted.
 """
 
-from decimal import Decimal
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_dscl import shapes
+from headrace_dscl import decimals, shapes
 from headrace_dscl.expressions import Expression, paths
 from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.tree import column
@@ -22,7 +21,7 @@ from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_services.stages.keys import inputs_of
 
-_decode = msgspec.json.Decoder(float_hook=Decimal).decode
+_decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 
 
 class UnnestMachine(Machine):
@@ -52,8 +51,9 @@ class UnnestMachine(Machine):
             return pc.fill_null(pc.list_value_length(lists), 0).cast(pa.int64()), lists.flatten()
         sizes = []
         elements = []
-        for index, text in enumerate(jsonrows.json_column(lists).cast(pa.string()).to_pylist()):
-            value = text and msgspec.json.decode(text)
+        texts = jsonrows.json_column(lists, tags=True).cast(pa.string())
+        for index, text in enumerate(texts.to_pylist()):
+            value = text and decimals.decode_tagged(text)
             if isinstance(value, list):
                 elements += value
                 sizes.append(len(value))

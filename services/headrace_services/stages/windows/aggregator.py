@@ -23,13 +23,13 @@ import pyarrow.compute as pc
 from headrace_dscl.expressions import Expression, paths
 from headrace_dscl.expressions.sql import named
 from headrace_dscl.expressions.tree import Aggregation, Node, column, literal
-from headrace_engine.rows import columns, duck, key_parts, tables
+from headrace_engine.rows import columns, duck, json_decimals, key_parts, splitting, tables
 from headrace_engine.rows.columns import KEY
 from headrace_engine.rows.tables import ARRIVED, Table
 from headrace_engine.stages import Fragment
 from headrace_services.stages.aggregates import takes_only_numbers
 from headrace_services.stages.keys import inputs_of
-from headrace_services.stages.windows import kept_decimals, operands, partials, sums
+from headrace_services.stages.windows import operands, partials, sums
 from headrace_services.stages.windows.partials import MERGEABLE, SUMMING
 from headrace_services.stages.windows.row_calls import RowCalls, with_filter
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
@@ -162,7 +162,6 @@ class Aggregator:
         rows = rows.drop_columns([name for name in ("t_us", ARRIVED) if name in rows.column_names])
         rows = self._with_exact_numbers(rows)
         if not self.mergeable or _are_tombstones(rows):
-            rows = kept_decimals.set_apart(rows, self._numeric_inputs)
             return rows.append_column("n", tables.repeat(1, rows.num_rows))
         rows = partials.with_inputs_split(self.calls, rows)
         selected = ["count(*) AS n"]
@@ -184,11 +183,13 @@ class Aggregator:
         for name in self._numeric_inputs:
             if name not in rows.column_names:
                 continue
-            numbers = operands.booleans_as_numbers(rows[name])
+            numbers, *decimals = json_decimals.apart(rows[name])
+            numbers = operands.booleans_as_numbers(numbers)
             written = _AS_WRITTEN + name
             if written in rows.column_names:
                 numbers = operands.with_exact_integers(numbers, rows[written])
                 rows = rows.drop_columns(written)
+            numbers = splitting.column_of([numbers, *decimals], rows.num_rows)
             rows = tables.with_column(rows, name, numbers)
         return rows
 
@@ -216,6 +217,15 @@ class Aggregator:
         A row has the key's parts, the values of the calls as `v0`, `v1`, …, a column for each SQL
         aggregate in `more`, and `alive`, which is false if all its input rows have been taken back.
         """
+        parts = [state]
+        if not self.mergeable:
+            for name in self._input_names.values():
+                parts = [alike for part in parts for alike in operands.by_decimals(part, name)]
+        return self._sorted(
+            tables.concat_unmarked(self._values(part, more, variables) for part in parts)
+        )
+
+    def _values(self, state: Table, more: Mapping[str, str], variables: Mapping[str, Any]) -> Table:
         has_dead_rows = "alive" in state.column_names and not pc.all(state["alive"]).as_py()
         row_filter = " FILTER (WHERE t.alive)" if has_dead_rows else ""
         group = "w", "key"
@@ -230,7 +240,7 @@ class Aggregator:
             if not self._in_order and "seq" in state.column_names:
                 state = state.sort_by("seq")
             state = partials.with_inputs_split(self.calls, state)
-            row_calls = RowCalls(kept_decimals.rejoined(state, self._numeric_inputs), variables)
+            row_calls = RowCalls(state, variables)
             values = [
                 _value_of_rows(call, index, row_calls, row_filter)
                 for index, call in enumerate(self.calls)
@@ -253,7 +263,7 @@ class Aggregator:
             if value.total.sums_sql:
                 exact = value.total.completed(results[f"v{index}"], results[f"sums{index}"])
                 results = tables.with_column(results, f"v{index}", exact)
-        return self._sorted(results)
+        return results
 
     def _sorted(self, results: Table) -> Table:
         """Sort by window and key. In a column of JSON, numbers come first and by value."""

@@ -7,7 +7,7 @@ from headrace_dscl.expressions.operands import CONTAINERS
 from headrace_dscl.expressions.ordering import NUMBER_TEXT
 from headrace_dscl.expressions.sql import NOTHING, Sql
 from headrace_dscl.shapes import EXACT_IN_DOUBLE
-from headrace_engine.rows import duck, tables
+from headrace_engine.rows import columns, duck, json_decimals, tables
 from headrace_engine.rows.tables import Column, Table
 
 
@@ -26,6 +26,25 @@ def needs_order_key(table: Table, name: str) -> bool:
     if values.type == pa.string():
         return bool(pc.any(pc.match_substring_regex(values, f"^{NUMBER_TEXT}$")).as_py())
     return tables.shape_of(values.type).kind in ("json", *CONTAINERS)
+
+
+def by_decimals(state: Table, name: str) -> list[Table]:
+    """Divide the rows of state so that the windows with only decimals in a column have it in that type."""
+    if name not in state.column_names:
+        return [state]
+    *others, decimals = json_decimals.apart(state[name])
+    if not pa.types.is_decimal(decimals.type):
+        return [state]
+    typed = tables.with_column(state, name, decimals)
+    if not others:
+        return [typed]
+    windows = columns.joined(state["w"], state["key"])
+    is_counted = others[0].is_valid()
+    if "alive" in state.column_names:
+        is_counted = pc.and_(is_counted, pc.fill_null(state["alive"], True))
+    has_others = columns.among(windows, windows.filter(is_counted))
+    parts = typed.filter(pc.invert(has_others)), state.filter(has_others)
+    return [part for part in parts if part.num_rows]
 
 
 def booleans_as_numbers(values: Column) -> Column:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from headrace_dscl.expressions.ordering import VALUE, order_key, with_order_key
 from headrace_dscl.expressions.sql import NOTHING, read_as
 from headrace_dscl.expressions.tree import Node
+from headrace_engine.rows import json_decimals
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.stages import aggregates
 from headrace_services.stages.aggregates import Partial
-from headrace_services.stages.windows import kept_decimals, sums, totals
+from headrace_services.stages.windows import sums, totals
 from headrace_services.stages.windows.operands import column_sql, needs_order_key
 
 _EXTREMES = ("lo", "hi")
@@ -52,8 +53,8 @@ MERGEABLE = dict.fromkeys(SUMMING, aggregates.MERGEABLE["avg"]) | dict(aggregate
 def with_inputs_split(calls: Iterable[Node], rows: Table) -> Table:
     """Add the pieces of the input of each call that needs sums."""
     for index, call in enumerate(calls):
-        if call.value.name in SUMMING:
-            for values in kept_decimals.columns_of(rows, call.args[0].value):
+        if call.value.name in SUMMING and call.args[0].value in rows.column_names:
+            for values in json_decimals.apart(rows[call.args[0].value]):
                 rows = sums.with_pieces(rows, SUMMING[call.value.name].split(values), str(index))
     return rows
 
@@ -69,7 +70,9 @@ def with_partials_split(calls: Iterable[Node], state: Table) -> Table:
             counts = state[f"{totals.COUNT}{index}"]
             pieces = sums.of_moments(counts, state[total], state[distances])
         else:
-            pieces = sums.for_sum(state[total])
+            pieces = {}
+            for values in json_decimals.apart(state[total]):
+                pieces |= sums.for_sum(values)
         state = sums.with_pieces(state.drop_columns(total), pieces, str(index))
     return state
 

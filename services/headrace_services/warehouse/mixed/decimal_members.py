@@ -1,8 +1,6 @@
-"""Reads a decimal such as `after.amount` with all its digits, where the object around it is JSON.
+"""Reads a decimal such as `after.amount` with all its digits, where the object around it is JSON."""
 
-`rows/decimal_paths.py` does the same for stages.
-"""
-
+import re
 from collections.abc import Callable, Sequence
 from functools import reduce
 
@@ -30,6 +28,12 @@ def is_no_decimal(value: Sql, fields: Sequence[str]) -> str:
     is_same = f"{decimal}::VARCHAR::DOUBLE = TRY_CAST({digits} AS DOUBLE)"
     is_text = f"starts_with(to_json({member})::VARCHAR, '\"')"
     return f"{member} IS NOT NULL AND ({is_text} OR ({is_same}) IS NOT TRUE)"
+
+
+def has_tagged_member(sql: str, name: str) -> str:
+    """Return a condition that is true where a stored value has a tagged decimal in a member of a name."""
+    pattern = rf'(?i)"{re.escape(name)}\\?":-?[\d.]+{decimals.TAG}'
+    return f"regexp_matches(CAST({sql} AS VARCHAR), {quote(pattern)})"
 
 
 def _digits_at(value: Sql, fields: Sequence[str]) -> str:
