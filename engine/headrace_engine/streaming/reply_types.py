@@ -152,7 +152,8 @@ def _with_decimals(received: Column, sent: Column) -> Column:
             return {name: restored(inner, members.get(name)) for name, inner in value.items()}
         if type(value) is list:
             is_paired = type(original) is list and len(original) == len(value)
-            return list(map(restored, value, original if is_paired else [None] * len(value)))
+            items = original if is_paired else [None] * len(value)
+            return list(map(restored, value, items, strict=True))
         if type(value) not in (int, float) or abs(value) >= 10**decimals.WHOLE_DIGITS:
             return value
         if type(original) not in _NUMBERS or float(original) != float(value):
