@@ -62,6 +62,9 @@ class _Function:
             or self.signature.takes_any
             or name not in request.columns
         }
+        for name in self.signature.required:
+            if name in request.columns:
+                given.setdefault(name, None)
         if request.rows:
             given["rows"] = (
                 request.rows.table

@@ -12,6 +12,7 @@ In and out:
   of their fields. `json_layout.py` and `json_scalars.py` are its fast path. `jsonrows.py` writes them.
 - `event_json.py`: writes events for readers outside, with only the fields that each has.
 - `null_padding.py`: tells absent fields from null fields, by the marks of `null_marks.py`.
+  `object_tags.py` and `computed_objects.py` do so within objects that stages pick or compute.
 - `importing.py`: converts typed tables from outside.
 
 Keys:
