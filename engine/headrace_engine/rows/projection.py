@@ -29,7 +29,7 @@ from headrace_engine.rows.sharing import shared
 from headrace_engine.rows.spellings import spellings_of
 from headrace_engine.rows.stepwise import Evaluator
 from headrace_engine.rows.tables import Column, Table
-from headrace_engine.rows.times import TimeReader, times_by_arrival
+from headrace_engine.rows.times import FORMAT_1_UNTIL, TimeReader, times_by_arrival
 from headrace_engine.stages import Fragment
 
 _MISSING = "it is missing or NULL"
@@ -95,7 +95,8 @@ def _apply_stepwise(
         variants, causes = evaluator.evaluate(expression.tree, _inputs(expression, rows))
         values = splitting.column_of(variants, count)
         if causes and expression.tree.op == "time":
-            values, causes = _read_by_arrival(expression, rows, evaluator, values, causes)
+            until_us = variables.get(FORMAT_1_UNTIL)
+            values, causes = _read_by_arrival(expression, rows, evaluator, values, causes, until_us)
         if not paths.parts_of(expression.tree):
             causes = value_sizes.too_large(values) | causes
         is_time = pa.types.is_timestamp(values.type) and not values.type.tz
@@ -117,13 +118,19 @@ def _apply_stepwise(
 
 
 def _read_by_arrival(
-    time: Expression, rows: Table, evaluator: Evaluator, times: Column, causes: dict[int, str]
+    time: Expression,
+    rows: Table,
+    evaluator: Evaluator,
+    times: Column,
+    causes: dict[int, str],
+    format_1_until_us: int | None,
 ) -> tuple[Column, dict[int, str]]:
     """Fill in the refused times that their events' arrival settles. Return those still refused too."""
     indices = pa.array(sorted(causes), pa.int64())
     refused = rows.take(indices)
     written = evaluator.evaluate(time.tree.args[0], _inputs(time, refused)).variants
-    found = times_by_arrival(splitting.column_of(written, len(indices)), refused[tables.ARRIVED])
+    digits = splitting.column_of(written, len(indices))
+    found = times_by_arrival(digits, refused[tables.ARRIVED], format_1_until_us)
     settled = set(indices.filter(found.is_valid()).to_pylist())
     if not settled:
         return times, causes
