@@ -32,18 +32,26 @@ CHANGES = {
     "renamed": (FIRST + "i,celsius\n3,22\n", [*ROWS, {"i": 3, "celsius": 22}]),
     "another table": (FIRST + "a,b,c\n3,x,5\n", [*ROWS, {"a": 3, "b": "x", "c": 5}]),
     "the same title": (f"Export\n{FIRST}\nExport\nx,y\n3,4\n", [*ROWS, {"x": 3, "y": 4}]),
-    "all renamed": (FIRST + "x,y\n3,4\n", [*ROWS, {"x": 3, "y": 4}]),
+    "a byte-order mark": (FIRST + "\ufeffx,y\n3,4\n", [*ROWS, {"x": 3, "y": 4}]),
     "all renamed, with a time": (
         "ts,k,v\n2026-03-01,a,1\nwann,wer,wert\n2026-03-02,b,2\n",
         [{"ts": "2026-03-01", "k": "a", "v": 1}, {"wann": "2026-03-02", "wer": "b", "wert": 2}],
     ),
-    "common names": (
-        "k,v\na,1\ndevice,reading\nb,2\n",
-        [{"k": "a", "v": 1}, {"device": "b", "reading": 2}],
+    "a byte-order mark among text": (
+        "a,b\nx,y\nv,w\n\ufeffc,d\nz,u\n",
+        [{"a": "x", "b": "y"}, {"a": "v", "b": "w"}, {"c": "z", "d": "u"}],
     ),
-    "common names in phrases": (
-        "k,v\na,1\nSensor ID,Wind (m/s)\nb,2\n",
-        [{"k": "a", "v": 1}, {"Sensor ID": "b", "Wind (m/s)": 2}],
+    "one name in its place": (
+        "k,v\na,1\nk,high\nb,2\n",
+        [{"k": "a", "v": 1}, {"k": "b", "high": 2}],
+    ),
+    "earlier names": (
+        FIRST + "a,b,c\n3,4,5\nx,temp,i\n6,7,8\n",
+        [*ROWS, {"a": 3, "b": 4, "c": 5}, {"x": 6, "temp": 7, "i": 8}],
+    ),
+    "names like states": (
+        "ts,v\n2026-03-01,1\non,error\n2026-03-02,2\n",
+        [{"ts": "2026-03-01", "v": 1}, {"on": "2026-03-02", "error": 2}],
     ),
     "renamed and reordered": (
         "k,v\na,1\nwert,wer\n" + "2,b\n" * 3,
@@ -73,22 +81,30 @@ CHANGES = {
     ),
     "units": ("i,temp\n,°C\n1,20\n2,21\ni,v\n[-],m/s\n3,4\n", [*ROWS, {"i": 3, "v": 4}]),
     "no units": ("i,temp\n,-\n1,20\n2,21\n", ROWS),
-    "a title as wide": ("Station,Roof\ndate,v\n2026-03-01,1\n", [{"date": "2026-03-01", "v": 1}]),
     "types": ("i,temp\nint,float\n1,20\n2,21\n", ROWS),
 }
 RECORDS = {
-    "words": (FIRST + "none yet,warm\n3,22\n", {"i": "none yet", "temp": "warm"}),
-    "first": ("name,temp\nbob,warm\nal,20\n", {"name": "bob", "temp": "warm"}),
-    "a state like a name": (
-        "site,cm\nOslo,3\nCentral Station,no reading\nMoss,4\n",
-        {"site": "Central Station", "cm": "no reading"},
+    "known above": ("k,v\npressure,1\nb,2\npressure,high\nc,3\n", {"k": "pressure", "v": "high"}),
+    "known below": ("k,v\na,1\ndevice,level\nb,2\ndevice,3", {"k": "device", "v": "level"}),
+    "known in quotes": (
+        'k,j,v\r\n"a,b","x y",1\r\nc,"x y",low\r\nd,e,2\r\n',
+        {"k": "c", "j": "x y", "v": "low"},
     ),
-    "a name and a state": (
-        "what,v\nwind,3\npressure,invalid value\nrain,4\n",
-        {"what": "pressure", "v": "invalid value"},
+    "known but for digits": ("k,v\nS01,1\nS02,kaputt\nS03,3\n", {"k": "S02", "v": "kaputt"}),
+    "a word twice": ("k,v\na,1\nb,away\nc,2\nd,away\ne,3\n", {"k": "b", "v": "away"}),
+    "a word among numbers": (FIRST + "low,high\n3,22\n4,high\n", {"i": "low", "temp": "high"}),
+    "known without a time": (
+        "ts,k,v\n2026-03-01,a,1\nlost,a,off\n2026-03-02,b,2\n",
+        {"ts": "lost", "k": "a", "v": "off"},
     ),
-    "like a unit": ("name,mark\nbob,A\nal,5\n", {"name": "bob", "mark": "A"}),
-    "a name": ("name,temp\nal,20\nname,warm\ncy,21\n", {"name": "name", "temp": "warm"}),
+    "missing": ("k,v\na,1\nb,n/a\nc,2\n", {"k": "b", "v": None}),
+    "no name": ("k,v\nb,1\n10.0.0.1,down\nc,2\n", {"k": "10.0.0.1", "v": "down"}),
+    "last": ("k,v\na,1\nb,away\n", {"k": "b", "v": "away"}),
+    "last of its table": ("k,v\na,1\nb,away\nk,v\nc,2\n", {"k": "b", "v": "away"}),
+    "first": ("name,temp\nbob,warm\nal,20\nbob,21\n", {"name": "bob", "temp": "warm"}),
+    "like a unit": ("name,mark\nbob,A\nal,5\nbob,4\n", {"name": "bob", "mark": "A"}),
+    "like two units": ("line,v\nA,max\nB,5\nA,4\n", {"line": "A", "v": "max"}),
+    "a name": ("name,temp\nname,20\nname,warm\ncy,21\n", {"name": "name", "temp": "warm"}),
     "a name in text": ("a,b\nx,y\na,z\nv,w\n", {"a": "a", "b": "z"}),
     "in quotes": ('i,temp\n1,20\n2,"x\ntemp,i\ny"\n3,22\n', {"i": 2, "temp": "x\ntemp,i\ny"}),
 }
@@ -106,11 +122,13 @@ def test_a_header_is_followed_wherever_the_file_is_cut_and_resumed(set_batch_byt
 
 
 @pytest.mark.parametrize("case", RECORDS)
-def test_a_record_of_words_is_not_taken_for_a_header_or_for_units(case):
+def test_a_record_of_words_is_not_taken_for_a_header_or_for_units(set_batch_bytes, case):
     content, row = RECORDS[case]
-    found = read(content)
-    assert row in found.rows
-    assert {tuple(row) for row in found.rows} == {tuple(row)}
+    for size in (2**20, 1, 16):
+        set_batch_bytes(size)
+        found = read(content, resumes=size == 1)
+        assert row in found.rows, size
+        assert {tuple(row) for row in found.rows} == {tuple(row)}
 
 
 @pytest.mark.parametrize("before", ["", "Bodo,3.5,7\nAlta,2,3\n"])
@@ -119,11 +137,11 @@ def test_a_record_of_words_is_not_taken_for_a_header_or_for_units(case):
 def test_words_after_a_gap_are_a_record(set_batch_bytes, before, gap, words):
     for size in (2**20, 16):
         set_batch_bytes(size)
-        found = read(f"station,temp,wind\n{before}{gap}Tromso,{words}\nMoss,4,5\n")
+        found = read(f"station,temp,wind\n{before}{gap}Tromso,{words}\nTromso,4,5\n")
         temp, wind = words.split(",")
         assert found.rows[before.count("\n") :] == [
             {"station": "Tromso", "temp": temp, "wind": wind},
-            {"station": "Moss", "temp": 4, "wind": 5},
+            {"station": "Tromso", "temp": 4, "wind": 5},
         ]
 
 
@@ -142,18 +160,45 @@ def test_words_that_may_be_new_names_are_refused_until_a_field_is_declared(set_b
     ]
 
 
-@pytest.mark.parametrize("words", ["Bo (US),absent (ill)", "Main product,market price"])
-def test_phrases_that_only_resemble_names_make_no_header(words):
-    with pytest.raises(InputError, match="may be a header with new names"):
-        read(f"k,v\na,1\n{words}\nb,2\n")
+AMBIGUOUS = [
+    "k,v\na,1\nfoo,bar\nb,2\n",
+    "k,v\na,1\n\ndevice,reading\nb,2\n",
+    "k,v\na,1\nbob,offline\nb,2\n",
+    "k,v\na,1\nfoo,bar\nb,2\nfoo,bar\nc,3\n",
+    "k,v\na,1\nfoo,bar\nb,n/a\nc,3\n",
+    "k,v\na,1\nfoo,bar\ntorn\nc,3\n",
+    "k,v\na,1\nv,bar\nc,3\n",
+    FIRST + "low,high\n3,22\n",
+]
 
 
-def test_one_word_among_numbers_is_a_record_that_the_summary_quotes():
-    found = read("k,v\nal,1\nbob,absent\ncy,2\n")
-    assert found.rows[1:] == [{"k": "bob", "v": "absent"}, {"k": "cy", "v": 2}]
-    assert found.remarks == [
-        'taken for a record, and not for a header with new names: "bob absent"'
-    ]
+@pytest.mark.parametrize("content", AMBIGUOUS)
+def test_what_words_mean_settles_nothing(set_batch_bytes, content):
+    for size in (2**20, 1, 16):
+        set_batch_bytes(size)
+        with pytest.raises(InputError, match="may be a header with new names"):
+            read(content, resumes=size == 1)
+
+
+def test_a_title_as_wide_as_the_table_is_refused_until_it_is_skipped():
+    content = "Station,Roof\ndate,v\n2026-03-01,1\n"
+    with pytest.raises(InputError, match='skip="…"'):
+        read(content)
+    assert read(content, skip=1).rows == [{"date": "2026-03-01", "v": 1}]
+
+
+def test_a_declared_mark_for_a_missing_value_makes_a_record():
+    found = read("k,v\nal,1\nbob,absent\ncy,2\n", missing=("absent",))
+    assert found.rows[1:] == [{"k": "bob", "v": None}, {"k": "cy", "v": 2}]
+
+
+@pytest.mark.parametrize("layout", ["{gap}bob,1\n{gap}{gap}bob,away\nx,2\n", "bob,away\n{gap}bob,1\n"])
+def test_a_cell_is_looked_for_in_the_first_mebibyte_and_the_next(layout):
+    line = "x" * 1021 + ",1\n"
+    found = read("k,v\nx,0\n" + layout.format(gap=line * 1023))
+    assert {"k": "bob", "v": "away"} in found.rows
+    with pytest.raises(InputError, match="bob,away"):
+        read("k,v\nx,0\n" + layout.format(gap=line * 1024))
 
 
 def test_a_torn_record_above_a_header_and_a_footer_are_set_aside():

@@ -35,6 +35,17 @@ def append(path, data):
     tick()
 
 
+async def test_a_log_waits_at_an_ambiguous_row_until_a_later_one_settles_it(source, tmp_path):
+    log = tmp_path / "logs/app.csv"
+    append(log, b"k,n\na,1\nb,away\nc,2\n")
+    await source.settle()
+    assert [row["k"] for row in await source.rows()] == ["a"]
+    assert "may be a header with new names" in source.error
+    append(log, b"b,3\n")
+    await source.settle()
+    assert [row["n"] for row in await source.rows()] == [1, "away", 2, 3]
+
+
 @pytest.mark.parametrize(
     ("encoding", "codec", "mark"),
     [("utf-8", "utf-8", ""), ("cp1252", "cp1252", ""), ("utf-16", "utf-16-be", "\ufeff")],

@@ -37,6 +37,7 @@ from headrace_services.formats.dialect import CsvDialect
 from headrace_services.formats.grammar import Buffer, Malformed
 from headrace_services.formats.header import ANNOTATION, TOA5, Header
 from headrace_services.formats.layout import CsvLayout
+from headrace_services.formats.new_names import SEARCH_BYTES
 from headrace_services.formats.quoting import Quoting, with_marks
 from headrace_services.formats.records import (
     PIECE_BYTES,
@@ -44,6 +45,7 @@ from headrace_services.formats.records import (
     Chunk,
     Decoded,
     Fields,
+    InputError,
     Reject,
     Unit,
     event_table,
@@ -125,6 +127,7 @@ class Csv:
     def chunks(self, offset: int) -> Iterator[Chunk]:
         ahead = Ahead.APPENDS if self._source.is_growing else Ahead.MORE
         divisions: list[Division] = []
+        self._divider.opening = self._opening(offset or self.layout.start)
 
         def judged_size(data: bytearray) -> int:
             division = self._divider.divide(data, self.layout.grammar.whole_size(data), ahead)
@@ -139,10 +142,20 @@ class Csv:
             state = msgspec.json.encode(self.header)
             yield Chunk(division.records(content), end, state, tuple(division.remarks))
             del content
+        if self._divider.doubt:  # A growing file is read no further until that is settled.
+            raise InputError(self._divider.doubt)
+
+    def _opening(self, offset: int) -> bytes:
+        """Return the start of the input, as far as it lies before `offset` and is searched."""
+        size = min(offset, SEARCH_BYTES)
+        while len(self._source.head) < size and self._source.extend_head():
+            pass
+        return self._source.head[:size]
 
     def whole(self) -> CsvRecords:
         """Return all the records as one chunk's content."""
         content = self._source.whole()[self.layout.start :]
+        self._divider.opening = self._opening(self.layout.start)
         return self._divider.divide(content, len(content), Ahead.NOTHING).records(content)
 
     def pieces(self, content: CsvRecords) -> Iterator[CsvRecords]:

@@ -145,6 +145,11 @@ class Row:
         return any(map(looks_like_data, self.filled))
 
     @property
+    def has_byte_order_mark(self) -> bool:
+        """Whether it begins with the mark that shows where one file was joined to another."""
+        return self.original.startswith(BOM_UTF8)
+
+    @property
     def used_width(self) -> int:
         """The number of cells up to the last that is filled."""
         return max((number for number, cell in enumerate(self.cells, 1) if cell), default=0)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace_dscl import shapes
 from headrace_dscl.shapes import Shape
@@ -21,6 +22,7 @@ TOA5 = "TOA5"
 """The first cell of a Campbell Scientific logger's file, on the line above the header."""
 ANNOTATION = "#(?:group|datatype|default)"
 """The first cell of each line that InfluxDB writes above a header."""
+_EARLIER_NAMES_MAX = 200
 _INFLUX_TYPES = {
     "string": shapes.TEXT, "tag": shapes.TEXT, "measurement": shapes.TEXT,
     "double": shapes.DOUBLE, "long": shapes.INTEGER, "boolean": shapes.BOOLEAN,
@@ -38,6 +40,8 @@ class Header(Struct, frozen=True, omit_defaults=True):
     """The names of the columns, all different."""
     unnamed: frozenset[str] = frozenset()
     """The names that were made up for columns whose header cell is blank."""
+    earlier_names: tuple[str, ...] = ()
+    """The `stem` of each name that only earlier headers of the input have, latest first."""
     is_quoted: bool = False
     """Whether all the names are in quotes."""
     titles: tuple[tuple[str, int], ...] = ()
@@ -86,6 +90,23 @@ class Header(Struct, frozen=True, omit_defaults=True):
         return [index for index, kind in enumerate(self.kinds) if kind != "text"]
 
     @property
+    def known_names(self) -> list[str]:
+        """The `stem` of each of its names, and of earlier headers' names."""
+        return [name for name in (*map(stem, self.cells), *self.earlier_names) if name]
+
+    def after(self, before: Header) -> Header:
+        """Return this header with what it takes over from the one before it."""
+        own = set(self.known_names)
+        earlier = [name for name in dict.fromkeys(before.known_names) if name not in own]
+        return replace(
+            self,
+            earlier_names=tuple(earlier[:_EARLIER_NAMES_MAX]),
+            titles=self.titles or before.titles,
+            kinds=before.kinds,
+            quoting=before.quoting,
+        )
+
+    @property
     def width_min(self) -> int:
         """How many cells a record must have. It may leave out the unnamed columns at the end."""
         width = len(self.names)
@@ -101,6 +122,11 @@ class Header(Struct, frozen=True, omit_defaults=True):
 def is_annotation(row: Row) -> bool:
     """Return whether a row is one of InfluxDB's, or the first line of a TOA5 file."""
     return row.cells[0] == TOA5 or bool(re.match(rf"{ANNOTATION}($| )", row.cells[0]))
+
+
+def stem(name: str) -> str:
+    """Return a name without letter case, punctuation or a unit in brackets."""
+    return re.sub(r"(?<=.)[(\[].*|[\W_]", "", name).casefold()
 
 
 def kinds_of(records: Sequence[Row], width: int) -> tuple[CellKind, ...]:

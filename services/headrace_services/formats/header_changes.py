@@ -1,25 +1,22 @@
 """Tells a further header in a CSV input, and the title above it, from a record.
 
 A record may hold words where its neighbours hold numbers, so a word alone proves nothing. A row is a
-header if it has no number or time, and repeats names of the header in force, begins a table of another
-shape, or has new names throughout. Only the header in force and the next few rows count, so the
-verdict is the same wherever the input is cut into chunks.
+header if it has no number or time, and repeats names of a header or begins a table of another width.
+If only its words tell it from a record, `new_names.py` weighs the rows around it.
 """
 
 import re
 from enum import Enum, auto
 
-from headrace_services.formats import new_names
 from headrace_services.formats.cell_patterns import MISSING
 from headrace_services.formats.cells import looks_like_data
 from headrace_services.formats.grammar import Row
-from headrace_services.formats.header import ANNOTATION, TOA5, Header, is_annotation
+from headrace_services.formats.header import ANNOTATION, TOA5, Header, is_annotation, stem
 from headrace_services.formats.units import may_be_units
 
-_TIME_NAME = re.compile(
-    "(event|sample|log|local|utc)?(time|date|ts|timestamp|datetime|zeit|datum)(utc|local)?"
-)
-_ABBREVIATION_MIN = 3
+_WORD_START = r'[^0-9 "{sep}\r\n+.\xe2-]|\xe2[^\x88]|[-+.][^0-9{sep}\n]|[0-9]+[A-Za-z_]'
+"""The bytes that a name may begin with. The Unicode minus starts with E2 88."""
+_NAME_START = re.compile(_WORD_START.format(sep="").encode())
 _PATTERN_NAMES_MAX = 50
 _PATTERN_NAME_CHARS_MAX = 200
 
@@ -30,8 +27,8 @@ class Verdict(Enum):
     HEADER = auto()
     HEADER_IF_FOLLOWED = auto()
     """It is a header if `is_followed` by a record that fits it."""
-    NEW_NAMES_IF_FOLLOWED = auto()
-    """If it `is_followed` so, `new_names.is_header` decides."""
+    NEW_NAMES = auto()
+    """It is a header with new names, or a record with words in place of its numbers and times."""
     OTHER = auto()
 
 
@@ -45,14 +42,12 @@ def suspects(header: Header, separator: str) -> str:
     padding = f'[{" " if separator != " " else ""}"]*'
     cell_end = rf"{padding}({sep}|\r|$)"
     starts = _any_of([*header.cells[:1], *(first for first, _ in header.titles), TOA5])
-    known_start = f"(\ufeff)?{padding}({starts}|{ANNOTATION}){cell_end}"
+    known_start = f"\ufeff|{padding}({starts}|{ANNOTATION}){cell_end}"
     if not header.typed:
         known_name = f"({rest}{sep}){{0,2}}{padding}({_any_of([*header.cells, TOA5])}){cell_end}"
         return f"(?m)^({known_start}|{known_name})"
 
-    # The Unicode minus starts with the bytes E2 88.
-    word_start = rf'[^0-9 "{sep}\r\n+.\xe2-]|\xe2[^\x88]|[-+.][^0-9{sep}\n]|[0-9]+[A-Za-z_]'
-    word = f"{padding}({word_start}){rest}"
+    word = f"{padding}({_WORD_START.format(sep=sep)}){rest}"
     word_or_blank = f"({word}|{padding}-?)"
     first_typed = header.typed[0]
     if (
@@ -78,8 +73,8 @@ def _any_of(names: list[str]) -> str:
     return "|".join(map(re.escape, short[:_PATTERN_NAMES_MAX]))
 
 
-def judge(row: Row, header: Header, has_title: bool) -> Verdict:
-    """Judge a row under a header. If it `has_title`, that header's title is repeated above it."""
+def judge(row: Row, header: Header, missing: tuple[str, ...]) -> Verdict:
+    """Judge a row under a header. `missing` has the stream's own marks for a missing value."""
     typed = header.typed
     if row.filled == [cell for cell in header.cells if cell]:
         return Verdict.HEADER if len(row.filled) > 1 or typed else Verdict.OTHER
@@ -88,20 +83,23 @@ def judge(row: Row, header: Header, has_title: bool) -> Verdict:
     if len(set(row.filled)) * 2 <= len(row.filled):
         return Verdict.OTHER
 
-    names = {_stem(cell) for cell in header.cells} - {""}
-    known = len({_stem(cell) for cell in row.filled} & names)
-    if known > 1 and (typed or known == len(names) or known * 2 > len(row.filled)):
+    stems = set(map(stem, row.filled))
+    names = set(map(stem, header.cells)) - {""}
+    known = len(stems.intersection(header.known_names))
+    if known > 1 and (typed or names <= stems or known * 2 > len(row.filled)):
         return Verdict.HEADER
-    if not (typed and all(row.cells[1 : row.used_width])):
+    if not all(row.cells[1 : row.used_width]):
         return Verdict.OTHER
+    if not typed:
+        is_joined = row.has_byte_order_mark and len(row.filled) >= header.width_min
+        return Verdict.HEADER if is_joined else Verdict.OTHER
     if len(row.filled) == 1 < len(header.names):
         is_narrowed = known and len(row.cells) == 1
         return Verdict.HEADER_IF_FOLLOWED if is_narrowed else Verdict.OTHER
-    if _is_renamed(row, header, names):
-        return Verdict.HEADER
-    if not header.has_room_for(row.cells) or (has_title and is_doubtful(row, header)):
-        return Verdict.HEADER_IF_FOLLOWED
-    return Verdict.NEW_NAMES_IF_FOLLOWED if new_names.may_be_header(row, header) else Verdict.OTHER
+    if not header.has_room_for(row.cells):
+        has_own_name = any(stem(cell) == stem(name) for cell, name in _typed_cells(row, header))
+        return Verdict.HEADER if has_own_name else Verdict.HEADER_IF_FOLLOWED
+    return Verdict.NEW_NAMES if _may_be_names(row, header, missing) else Verdict.OTHER
 
 
 def is_followed(row: Row, following: Row) -> bool:
@@ -109,13 +107,6 @@ def is_followed(row: Row, following: Row) -> bool:
     return len(following.cells) == len(row.cells) and (
         following.has_data or may_be_units(following)
     )
-
-
-def is_doubtful(row: Row, header: Header) -> bool:
-    """Return whether a row has a different word in each of several columns of numbers or times."""
-    cells = [cell for cell, kind in zip(row.cells, header.kinds, strict=False) if kind != "text"]
-    words = {cell for cell in cells if cell.lower() not in MISSING}
-    return len(words) == len(cells) > 1 and not row.has_data
 
 
 def may_be_title(row: Row, header: Header) -> bool:
@@ -133,22 +124,20 @@ def may_be_title(row: Row, header: Header) -> bool:
     return not fits or len(row.filled) * 2 <= len(row.cells)
 
 
-def _is_renamed(row: Row, header: Header, names: set[str]) -> bool:
-    """Return whether a row of words keeps so much of the header that it can be no record."""
-    has_name = False
-    has_abbreviation = False
-    for cell, name, kind in zip(row.cells, header.names, header.kinds, strict=False):
-        stem = _stem(cell)
-        has_name |= stem in names
-        if kind == "text":
-            continue
-        if stem in names and stem == _stem(name):
-            return True
-        if kind == "time" and _TIME_NAME.fullmatch(stem):
-            return True
-        if stem not in names and " " not in cell:
-            has_abbreviation |= _is_abbreviation(stem, _stem(name))
-    return has_name and has_abbreviation
+def _may_be_names(row: Row, header: Header, missing: tuple[str, ...]) -> bool:
+    """Return whether a row's cells are different words, with one for each number or time."""
+    words = [cell for cell, _ in _typed_cells(row, header)]
+    if len(words) < len(header.typed) or len(set(row.filled)) < max(len(row.filled), 2):
+        return False
+    if any(word.lower() in MISSING or word in missing for word in words):
+        return False
+    return all(_NAME_START.match(cell.encode()) for cell in row.filled)
+
+
+def _typed_cells(row: Row, header: Header) -> list[tuple[str, str]]:
+    """Return each cell in a column of numbers or times, with the name of that column."""
+    columns = zip(row.cells, header.names, header.kinds, strict=False)
+    return [(cell, name) for cell, name, kind in columns if kind != "text"]
 
 
 def is_known_title(row: Row, header: Header) -> bool:
@@ -161,13 +150,3 @@ def _has_other_numbers_for_names(row: Row, header: Header) -> bool:
     words = [cell for cell in header.cells if not looks_like_data(cell)]
     has_numbers = len(words) < len(header.cells)
     return has_numbers and all(words) and row.cells[: len(words)] == words != []
-
-
-def _stem(name: str) -> str:
-    """Return a name without letter case, punctuation or a unit in brackets."""
-    return re.sub(r"(?<=.)[(\[].*|[\W_]", "", name).casefold()
-
-
-def _is_abbreviation(one: str, other: str) -> bool:
-    short, long = sorted((one, other), key=len)
-    return len(short) >= _ABBREVIATION_MIN and long.startswith(short)

@@ -1,86 +1,103 @@
-"""Judges a CSV row that has words in all its columns of numbers or times, and data below it.
+"""Judges a CSV row of words that has the width of the header in force, and at most one of its names.
 
-It may be a header whose names have all changed, or a record such as `Tromso,offline,calm`. Taking
-one for the other puts values under the wrong names, so a row that shows neither is refused.
+It may be a header with new names, or a record such as `Tromso,offline,calm`. Taking one for the other
+puts values under the wrong names. So only the input's structure and the stream's declarations count,
+never what a word means, and a row that they leave open is refused.
 """
 
 import re
+from collections.abc import Iterator
 
 from headrace_dscl.values import show
-from headrace_services.formats.cell_patterns import MISSING
 from headrace_services.formats.declared import Declared
-from headrace_services.formats.grammar import Row
-from headrace_services.formats.header import Header, kinds_of
+from headrace_services.formats.grammar import Buffer, Grammar, Row
+from headrace_services.formats.header import Header, kinds_of, stem
+from headrace_services.formats.header_changes import is_known_title
 from headrace_services.formats.records import InputError
 
-_STATE = re.compile(
-    r"(?i)^(no|not|none|too|out of|below|above|bad|invalid|missing|unknown) "
-    r"|^(error|err|fault|timeout)\W*\d*$"
-    r"|^(off|on)(line)?$|^(ok|bad|fail(ed|ure)?|invalid|unknown|unavailable|missing|pending|tbd"
-    r"|broken|idle|stopped|closed|calm|dry|trace|warm|cold|hot|overflow|inf(inity)?|true|false"
-    r"|yes|no|(sub)?total|sum)$"
-)
-"""What a record says in place of a value."""
-_COMMON = (
-    "(id|key|name|label|code|type|kind|category|sensor|device|station|site|host"
-    "|city|country|region|location|customer|user|product|item|value|reading|amount|price|count"
-    "|quantity|qty|score|level|speed|temp|temperature|humidity|pressure|time|date|timestamp)"
-)
-_UNIT = r"[(\[][^\d].*[)\]]"
-_NAME = re.compile(rf"(?i)(\w+_|{_COMMON} )?{_COMMON}( ?{_UNIT})?")
-"""What columns are commonly called, such as `device`, `Sensor ID` or `Level (m)`."""
-_PHRASE = re.compile(rf"(?i)\w+ {_COMMON}|\w[\w ]*{_UNIT}")
-"""What may be a name, as `Wind Speed` and `Wind (m/s)` are, or a value: `Mexico City`, `Lund (SE)`."""
+SEARCH_BYTES = 2**20
+"""How much of an input's start, and of what follows a row, is searched for that row's cells."""
+_SEARCH_COLUMNS_MAX = 50
 
 
-def may_be_header(row: Row, header: Header) -> bool:
-    """Return whether a row with no data has a different word in each cell, and none for a state."""
-    if not header.has_records or len(set(row.filled)) < max(row.used_width - 1, 2):
-        return False
-    words = _typed_cells(row, header)
-    if len(set(words)) < len(header.typed) or any(word.lower() in MISSING for word in words):
-        return False
-    # A header may well have a column `total` or `error`, but then its other cells are names.
-    return _has_names(row) or not any(map(_STATE.search, words))
+class AmbiguousRowError(InputError):
+    """A row may be a header or a record, for all that has been read so far."""
+
+    def __init__(self, row: Row, header: Header) -> None:
+        columns = ", ".join(header.names[index] for index in header.typed)
+        word = row.cells[header.typed[0]]
+        advice = (
+            f'for a header, declare <field name="{word}" type="…"/> in its <stream>; '
+            f'for a record, give its <stream> missing="{word}", '
+            'or declare those columns, as type="json" to keep the words'
+        )
+        if not header.has_records:
+            advice += '; if the lines above it are a title, give its <stream> skip="…"'
+        super().__init__(
+            f"the row {show(','.join(row.cells))} may be a header with new names, "
+            f"or a record with words in {columns}; {advice}"
+        )
 
 
-def is_header(row: Row, following: Row, header: Header, declared: Declared) -> bool:
-    """Judge a row that `may_be_header`. Raise `InputError` if it can be read in both ways."""
-    words = _typed_cells(row, header)
-    names = [header.names[index] for index in header.typed]
-    if any(word in declared.types for word in words):
+def has_header_sign(row: Row, above: list[Row], header: Header, declared: Declared) -> bool:
+    """Return whether a row, or the title `above` it, shows a header without the rows below."""
+    if any(line.has_byte_order_mark or is_known_title(line, header) for line in above):
         return True
-    has_sure_name = any(map(_NAME.fullmatch, row.filled))
-    if (has_sure_name and _has_names(row)) or _kinds_change_places(following, header):
-        return True
-    if len(words) > 1 and ("time" in header.kinds or len(words) >= len(row.filled)):
-        return True  # As a record it would have no time, or nothing at all that fits.
-    if all(name in declared.types for name in names):
-        return False
-    if len(words) == 1 and not any(map(_may_be_name, row.filled)):
-        return False  # One word among numbers is common, and nothing else speaks for a header.
-    raise InputError(
-        f"the row {show(','.join(row.cells))} may be a header with new names, or a record with "
-        f'words in {", ".join(names)}; for a header, declare <field name="{words[0]}" type="…"/> '
-        f'in its <stream>, and for a record, declare those columns, as type="json" to keep the words'
-    )
+    # Right under a header, a row without a time may as well describe the columns.
+    lacks_time = header.has_records and header.kinds[0] == "time" and len(header.typed) > 1
+    return lacks_time or row.has_byte_order_mark or _has_name(row, header, declared)
 
 
-def _typed_cells(row: Row, header: Header) -> list[str]:
-    return [row.cells[index] for index in header.typed if index < len(row.cells)]
-
-
-def _has_names(row: Row) -> bool:
-    """Return whether most of a row's cells may be names of columns."""
-    return sum(map(_may_be_name, row.filled)) * 2 > len(row.filled)
-
-
-def _may_be_name(cell: str) -> bool:
-    return bool(_NAME.fullmatch(cell) or (_PHRASE.fullmatch(cell) and not _STATE.search(cell)))
-
-
-def _kinds_change_places(record: Row, header: Header) -> bool:
+def kinds_change_places(record: Row, header: Header) -> bool:
     """Return whether a record has data where there was text, and text where there was data."""
     kinds = zip(record.cells, header.kinds, kinds_of([record], len(header.kinds)), strict=False)
     changes = {(old == "text", new == "text") for cell, old, new in kinds if cell}
     return {(True, False), (False, True)} <= changes
+
+
+def is_declared_record(header: Header, declared: Declared) -> bool:
+    """Return whether the stream says what becomes of a word in each column of numbers or times."""
+    return all(header.names[index] in declared.types for index in header.typed)
+
+
+def occurs_in(text: Buffer, row: Row, header: Header, grammar: Grammar) -> bool:
+    """Return whether another record in `text` has one of the row's cells in the same column.
+
+    A row without data may be a header itself, so it counts only for a word in place of a number or a
+    time that is no header's name.
+    """
+    names = header.known_names
+    words = [index for index in header.typed if stem(row.cells[index]) not in names]
+    for other in _similar_rows(text, row, grammar):
+        if len(other.cells) != len(row.cells) or other.cells == row.cells:
+            continue
+        if other.has_data or any(other.cells[index] == row.cells[index] for index in words):
+            return True
+    return False
+
+
+def _similar_rows(text: Buffer, row: Row, grammar: Grammar) -> Iterator[Row]:
+    """Yield the lines that have a cell of the row in its column. Digits may differ, as in `S004`."""
+    sep = re.escape(grammar.separator).encode()
+    any_cell = rb'(?> *"[^"\n]*"|)[^%b\n]*+%b' % (sep, sep)
+    choices = []
+    for index, cell in enumerate(row.cells[:_SEARCH_COLUMNS_MAX]):
+        if cell:
+            form = b"[0-9]++".join(map(re.escape, re.split(b"[0-9]+", cell.encode())))
+            choices.append(rb'(?:%b){%d}[ "]*+%b' % (any_cell, index, form))
+    pattern = rb'(?m)^(?:%b)[ "]*+(?![^%b\r\n]).*\n?' % (b"|".join(choices), sep)
+    for line in re.finditer(pattern, text):
+        yield Row(grammar, bytes(line[0]), line.start())
+
+
+def _has_name(row: Row, header: Header, declared: Declared) -> bool:
+    """Return whether a cell is the name of its own column, or a declared field that has no column."""
+    for cell, name, kind in zip(row.cells, header.names, header.kinds, strict=False):
+        if cell in declared.types and cell not in header.names:
+            return True
+        if cell.casefold() == name.casefold():
+            return True
+        # Among text, `Station (north)` may well be a value of the column `station`.
+        if kind != "text" and stem(cell) == stem(name) != "":
+            return True
+    return False

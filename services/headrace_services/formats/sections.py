@@ -8,6 +8,7 @@ are held back for the next chunk.
 from bisect import bisect_left
 from collections.abc import Iterator
 from enum import Enum, auto
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -20,6 +21,7 @@ from headrace_services.formats.declared import Declared
 from headrace_services.formats.grammar import Buffer, Grammar, Row
 from headrace_services.formats.header import Header, is_annotation, kinds_of, quoting_of
 from headrace_services.formats.header_changes import Verdict
+from headrace_services.formats.new_names import SEARCH_BYTES, AmbiguousRowError
 from headrace_services.formats.quoting import Quoting
 from headrace_services.formats.records import line_breaks
 
@@ -163,6 +165,10 @@ class Divider:
         self._declared = declared
         self.header = header
         """The header that is in force after the bytes that have been judged."""
+        self.opening = b""
+        """The start of the input, up to `SEARCH_BYTES` of it, as far as it has been judged."""
+        self.doubt = ""
+        """Why the last division stopped early, if only further records can settle a row."""
 
     def divide(self, data: Buffer, stop: int, ahead: Ahead) -> Division:
         """Judge the whole records before `stop`, or as many of them as can be judged yet."""
@@ -170,6 +176,7 @@ class Divider:
         span_start = 0
         position = 0
         suspects = _Suspects(data, stop, self._grammar)
+        self.doubt = ""
         try:
             while position < stop:
                 if not self.header.has_records:
@@ -195,6 +202,13 @@ class Divider:
                 position = suspects.next_from(record.end, self.header)
         except _NeedsMoreError:
             division.size = position
+        except AmbiguousRowError as error:
+            # The records above the row are passed on first.
+            if ahead is Ahead.NOTHING or (position == 0 and stop > 2 * SEARCH_BYTES):
+                raise
+            self.doubt = str(error)
+            division.size = position
+        self.opening += data[: min(division.size, SEARCH_BYTES - len(self.opening))]
         division.add_span(self.header, span_start, division.size)
         return division
 
@@ -230,16 +244,15 @@ class Divider:
             if not row.cells or len(above) > _TITLE_LINES_MAX:
                 return []
             if not is_annotation(row):
-                has_title = any(header_changes.is_known_title(line, self.header) for line in above)
-                verdict = header_changes.judge(row, self.header, has_title)
+                verdict = self._judge(row)
                 if verdict is Verdict.HEADER or (above and is_annotation(above[-1])):
                     return [*above, row]
-                if verdict is not Verdict.OTHER:
-                    following = next(self._rows(data, row.end, stop), None)
-                    if following is None and ahead is not Ahead.NOTHING:
-                        raise _NeedsMoreError
-                    if following and self._is_confirmed(verdict, row, following):
+                if verdict is Verdict.HEADER_IF_FOLLOWED:
+                    following = next(self._rows_below(row, data, stop, ahead), None)
+                    if following and header_changes.is_followed(row, following):
                         return [*above, row]
+                if verdict is Verdict.NEW_NAMES and self._is_header(row, above, data, stop, ahead):
+                    return [*above, row]
                 if not header_changes.may_be_title(row, self.header):
                     return []
             above.append(row)
@@ -249,13 +262,49 @@ class Divider:
             raise _NeedsMoreError
         return []
 
-    def _is_confirmed(self, verdict: Verdict, row: Row, following: Row) -> bool:
-        """Return whether the next row shows that a row is a header."""
-        if not header_changes.is_followed(row, following):
+    def _judge(self, row: Row) -> Verdict:
+        return header_changes.judge(row, self.header, self._declared.missing)
+
+    def _rows_below(self, row: Row, data: Buffer, stop: int, ahead: Ahead) -> Iterator[Row]:
+        yield from self._rows(data, row.end, stop)
+        if ahead is not Ahead.NOTHING:
+            raise _NeedsMoreError
+
+    def _is_header(self, row: Row, above: list[Row], data: Buffer, stop: int, ahead: Ahead) -> bool:
+        """Judge a row that may have new names. Raise if it can be read in both ways."""
+        header = self.header
+
+        def occurs_above() -> bool:
+            opening = self.opening + data[: min(row.start, SEARCH_BYTES - len(self.opening))]
+            return new_names.occurs_in(opening, row, header, self._grammar)
+
+        if new_names.has_header_sign(row, above, header, self._declared):
+            return not occurs_above()
+        try:
+            following = self._first_record(row, data, stop, ahead)
+        except _NeedsMoreError:
+            if occurs_above():
+                return False
+            raise
+        if following is None:
+            return False  # No value can come under a wrong name.
+        if new_names.kinds_change_places(following, header):
+            return not occurs_above()
+        if new_names.is_declared_record(header, self._declared):
             return False
-        if verdict is Verdict.HEADER_IF_FOLLOWED:
-            return True
-        return new_names.is_header(row, following, self.header, self._declared)
+        below = data[row.end : min(row.end + SEARCH_BYTES, stop)]
+        if new_names.occurs_in(below, row, header, self._grammar) or occurs_above():
+            return False
+        raise AmbiguousRowError(row, header)
+
+    def _first_record(self, row: Row, data: Buffer, stop: int, ahead: Ahead) -> Row | None:
+        """Return the first record that a row would have as a header."""
+        for below in islice(self._rows_below(row, data, stop, ahead), _TITLE_LINES_MAX):
+            if below.cells and self._judge(below) is Verdict.HEADER:
+                return None
+            if len(below.cells) == len(row.cells):
+                return below
+        return None
 
     def _change_header(self, row: Row, above: list[Row], division: Division) -> None:
         before = self.header
@@ -274,8 +323,7 @@ class Divider:
             before.defaults,
         ):
             header = replace(header, text=before.text)
-        titles = header.titles or before.titles
-        self.header = replace(header, titles=titles, kinds=before.kinds, quoting=before.quoting)
+        self.header = header.after(before)
         if above:
             title = " ".join(cell for line in above for cell in line.filled)
             division.remark(f"above a further header, and left out: {show(title)}")
@@ -284,8 +332,7 @@ class Divider:
         """Learn from a header's first record, and remark on any record that looks like a header."""
         header = self.header
         if header.has_records:
-            has_new_names = not record.has_data and new_names.may_be_header(record, header)
-            if has_new_names or header_changes.is_doubtful(record, header):
+            if record.cells and self._judge(record) is Verdict.NEW_NAMES:
                 words = show(" ".join(record.filled))
                 division.remark(f"taken for a record, and not for a header with new names: {words}")
             return

@@ -21,6 +21,7 @@ _UNIT = re.compile(
     r"|(?i:utc|gmt|iso ?8601|(?:yy|yyyy|mm|dd|hh|ss)(?:[-/.: T]?(?:yy|mm|dd|hh|ss|f+|z))*"
     r"|unitless|dimensionless|avg|smp|tot|max|std)"
 )
+_BARE_SYMBOL = re.compile(_SYMBOL)
 _TYPE = re.compile(
     r"(?i:string|str|text|int|integer|long|float|double|number|numeric|bool|boolean"
     r"|(?:u?int|float)(?:8|16|32|64)|date|time|datetime|timestamp)"
@@ -50,9 +51,15 @@ def is_units(row: Row, record: Row) -> bool:
         pairs = pairs[1:]
     units = _units(row)
     other_words = set(_words(row)) - units
+    # Text has no unit, so `A` or `m` over text is a value like any other word.
+    other_words |= {cell for cell, value in pairs if _BARE_SYMBOL.fullmatch(cell) and _is_word(value)}
     over_data = sum(cell in units and looks_like_data(value) for cell, value in pairs)
     over_text = sum(cell in other_words and not looks_like_data(value) for cell, value in pairs)
     return over_data > over_text
+
+
+def _is_word(cell: str) -> bool:
+    return cell[:1].isalpha() and cell.lower() not in MISSING
 
 
 def _words(row: Row) -> list[str]:
