@@ -98,6 +98,9 @@ RECORDS = {
         {"ts": "lost", "k": "a", "v": "off"},
     ),
     "missing": ("k,v\na,1\nb,n/a\nc,2\n", {"k": "b", "v": None}),
+    "a bound": ("k,v\na,1\nb,<0.5\nc,2\n", {"k": "b", "v": "<0.5"}),
+    "infinity": ("k,v\na,1\nb,inf\nc,2\n", {"k": "b", "v": "inf"}),
+    "a spreadsheet's error": ("k,v\na,1\nb,#DIV/0!\nc,2\n", {"k": "b", "v": "#DIV/0!"}),
     "no name": ("k,v\nb,1\n10.0.0.1,down\nc,2\n", {"k": "10.0.0.1", "v": "down"}),
     "last": ("k,v\na,1\nb,away\n", {"k": "b", "v": "away"}),
     "last of its table": ("k,v\na,1\nb,away\nk,v\nc,2\n", {"k": "b", "v": "away"}),
@@ -192,7 +195,9 @@ def test_a_declared_mark_for_a_missing_value_makes_a_record():
     assert found.rows[1:] == [{"k": "bob", "v": None}, {"k": "cy", "v": 2}]
 
 
-@pytest.mark.parametrize("layout", ["{gap}bob,1\n{gap}{gap}bob,away\nx,2\n", "bob,away\n{gap}bob,1\n"])
+@pytest.mark.parametrize(
+    "layout", ["{gap}bob,1\n{gap}{gap}bob,away\nx,2\n", "bob,away\n{gap}bob,1\n"]
+)
 def test_a_cell_is_looked_for_in_the_first_mebibyte_and_the_next(layout):
     line = "x" * 1021 + ",1\n"
     found = read("k,v\nx,0\n" + layout.format(gap=line * 1023))

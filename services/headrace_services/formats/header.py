@@ -22,7 +22,6 @@ TOA5 = "TOA5"
 """The first cell of a Campbell Scientific logger's file, on the line above the header."""
 ANNOTATION = "#(?:group|datatype|default)"
 """The first cell of each line that InfluxDB writes above a header."""
-_EARLIER_NAMES_MAX = 200
 _INFLUX_TYPES = {
     "string": shapes.TEXT, "tag": shapes.TEXT, "measurement": shapes.TEXT,
     "double": shapes.DOUBLE, "long": shapes.INTEGER, "boolean": shapes.BOOLEAN,
@@ -100,7 +99,7 @@ class Header(Struct, frozen=True, omit_defaults=True):
         earlier = [name for name in dict.fromkeys(before.known_names) if name not in own]
         return replace(
             self,
-            earlier_names=tuple(earlier[:_EARLIER_NAMES_MAX]),
+            earlier_names=tuple(earlier[:FIELDS_MAX]),
             titles=self.titles or before.titles,
             kinds=before.kinds,
             quoting=before.quoting,

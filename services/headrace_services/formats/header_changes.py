@@ -17,6 +17,8 @@ from headrace_services.formats.units import may_be_units
 _WORD_START = r'[^0-9 "{sep}\r\n+.\xe2-]|\xe2[^\x88]|[-+.][^0-9{sep}\n]|[0-9]+[A-Za-z_]'
 """The bytes that a name may begin with. The Unicode minus starts with E2 88."""
 _NAME_START = re.compile(_WORD_START.format(sep="").encode())
+_FAILED_NUMBER = re.compile(r"\W*\d[\W\d]*|[-+]?(?i:inf|infinity)|#[A-Z/0]+[!?]")
+"""Digits with signs and no letter, as in `<0.5`, a float's infinity, or a spreadsheet's error."""
 _PATTERN_NAMES_MAX = 50
 _PATTERN_NAME_CHARS_MAX = 200
 
@@ -130,6 +132,8 @@ def _may_be_names(row: Row, header: Header, missing: tuple[str, ...]) -> bool:
     if len(words) < len(header.typed) or len(set(row.filled)) < max(len(row.filled), 2):
         return False
     if any(word.lower() in MISSING or word in missing for word in words):
+        return False
+    if any(map(_FAILED_NUMBER.fullmatch, words)):
         return False
     return all(_NAME_START.match(cell.encode()) for cell in row.filled)
 

@@ -17,7 +17,6 @@ from headrace_services.formats.records import InputError
 
 SEARCH_BYTES = 2**20
 """How much of an input's start, and of what follows a row, is searched for that row's cells."""
-_SEARCH_COLUMNS_MAX = 50
 
 
 class AmbiguousRowError(InputError):
@@ -81,7 +80,7 @@ def _similar_rows(text: Buffer, row: Row, grammar: Grammar) -> Iterator[Row]:
     sep = re.escape(grammar.separator).encode()
     any_cell = rb'(?> *"[^"\n]*"|)[^%b\n]*+%b' % (sep, sep)
     choices = []
-    for index, cell in enumerate(row.cells[:_SEARCH_COLUMNS_MAX]):
+    for index, cell in enumerate(row.cells):
         if cell:
             form = b"[0-9]++".join(map(re.escape, re.split(b"[0-9]+", cell.encode())))
             choices.append(rb'(?:%b){%d}[ "]*+%b' % (any_cell, index, form))

@@ -52,7 +52,9 @@ def is_units(row: Row, record: Row) -> bool:
     units = _units(row)
     other_words = set(_words(row)) - units
     # Text has no unit, so `A` or `m` over text is a value like any other word.
-    other_words |= {cell for cell, value in pairs if _BARE_SYMBOL.fullmatch(cell) and _is_word(value)}
+    other_words |= {
+        cell for cell, value in pairs if _BARE_SYMBOL.fullmatch(cell) and _is_word(value)
+    }
     over_data = sum(cell in units and looks_like_data(value) for cell, value in pairs)
     over_text = sum(cell in other_words and not looks_like_data(value) for cell, value in pairs)
     return over_data > over_text
