@@ -6,17 +6,19 @@ never what a word means, and a row that they leave open is refused.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from headrace_dscl.values import show
 from headrace_services.formats.declared import Declared
-from headrace_services.formats.grammar import Buffer, Grammar, Row
+from headrace_services.formats.grammar import Grammar, Row
 from headrace_services.formats.header import Header, kinds_of, stem
 from headrace_services.formats.header_changes import is_known_title
 from headrace_services.formats.records import InputError
 
 SEARCH_BYTES = 2**20
 """How much of an input's start, and of what follows a row, is searched for that row's cells."""
+_NEARBY_BYTES = 2**14
 
 
 class AmbiguousRowError(InputError):
@@ -59,7 +61,7 @@ def is_declared_record(header: Header, declared: Declared) -> bool:
     return all(header.names[index] in declared.types for index in header.typed)
 
 
-def occurs_in(text: Buffer, row: Row, header: Header, grammar: Grammar) -> bool:
+def occurs_in(text: memoryview, row: Row, header: Header, grammar: Grammar) -> bool:
     """Return whether another record in `text` has one of the row's cells in the same column.
 
     A row without data may be a header itself, so it counts only for a word in place of a number or a
@@ -67,7 +69,9 @@ def occurs_in(text: Buffer, row: Row, header: Header, grammar: Grammar) -> bool:
     """
     names = header.known_names
     words = [index for index in header.typed if stem(row.cells[index]) not in names]
-    for other in _similar_rows(text, row, grammar):
+    # A frequent word is found nearby, and by a pattern that `re` has compiled already.
+    nearby = _similar_rows(text[:_NEARBY_BYTES], row, header.typed, grammar)
+    for other in chain(nearby, _similar_rows(text, row, range(len(row.cells)), grammar)):
         if len(other.cells) != len(row.cells) or other.cells == row.cells:
             continue
         if other.has_data or any(other.cells[index] == row.cells[index] for index in words):
@@ -75,13 +79,15 @@ def occurs_in(text: Buffer, row: Row, header: Header, grammar: Grammar) -> bool:
     return False
 
 
-def _similar_rows(text: Buffer, row: Row, grammar: Grammar) -> Iterator[Row]:
-    """Yield the lines that have a cell of the row in its column. Digits may differ, as in `S004`."""
+def _similar_rows(
+    text: memoryview, row: Row, columns: Iterable[int], grammar: Grammar
+) -> Iterator[Row]:
+    """Yield the lines that match the row in one of some columns. Digits may differ, as in `S004`."""
     sep = re.escape(grammar.separator).encode()
     any_cell = rb'(?> *"[^"\n]*"|)[^%b\n]*+%b' % (sep, sep)
     choices = []
-    for index, cell in enumerate(row.cells):
-        if cell:
+    for index in columns:
+        if cell := row.cells[index]:
             form = b"[0-9]++".join(map(re.escape, re.split(b"[0-9]+", cell.encode())))
             choices.append(rb'(?:%b){%d}[ "]*+%b' % (any_cell, index, form))
     pattern = rb'(?m)^(?:%b)[ "]*+(?![^%b\r\n]).*\n?' % (b"|".join(choices), sep)

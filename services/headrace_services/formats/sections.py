@@ -276,7 +276,7 @@ class Divider:
 
         def occurs_above() -> bool:
             opening = self.opening + data[: min(row.start, SEARCH_BYTES - len(self.opening))]
-            return new_names.occurs_in(opening, row, header, self._grammar)
+            return new_names.occurs_in(memoryview(opening), row, header, self._grammar)
 
         if new_names.has_header_sign(row, above, header, self._declared):
             return not occurs_above()
@@ -292,7 +292,7 @@ class Divider:
             return not occurs_above()
         if new_names.is_declared_record(header, self._declared):
             return False
-        below = data[row.end : min(row.end + SEARCH_BYTES, stop)]
+        below = memoryview(data)[row.end : min(row.end + SEARCH_BYTES, stop)]
         if new_names.occurs_in(below, row, header, self._grammar) or occurs_above():
             return False
         raise AmbiguousRowError(row, header)
