@@ -34,6 +34,21 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "virtual_time: run this async test on a loop whose clock jumps over every wait"
     )
+    config.addinivalue_line(
+        "markers", "long: this test takes half a minute or more, so start it early"
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Put the long tests first in each worker's share, so that no worker is left alone with one."""
+    workers = getattr(config, "workerinput", {}).get("workercount", 1)
+    rest, ordered = list(items), []
+    for workers_left in range(workers, 0, -1):  # As xdist's worksteal deals them out.
+        size = len(rest) // workers_left
+        ordered += sorted(rest[:size], key=lambda item: not item.get_closest_marker("long"))
+        del rest[:size]
+    items[:] = ordered
 
 
 def pytest_collection_finish():

@@ -276,6 +276,7 @@ class Trial:
         await self.check_sinks(when)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "1"))))
 async def test_every_way_in_and_out_gives_one_answer(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(compaction, "TAIL_ROWS", 1)

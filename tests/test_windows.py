@@ -68,6 +68,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.long
 @settings(max_examples=60)
 @given(
     events,
@@ -109,6 +110,7 @@ def test_the_last_revisions_equal_a_plain_computation(
         assert row["revision"] == sum(late[group]) - all(late[group])
 
 
+@pytest.mark.long
 @settings(max_examples=60)
 @given(events, sizes, crashes, st.booleans())
 def test_a_revision_replaces_its_row_in_later_stages_and_streams(

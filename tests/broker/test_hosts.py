@@ -308,6 +308,7 @@ def test_a_rolling_redeploy_fails_no_call(server, options):
     assert sorted(endpoints(server)) == ["new-3", "new-4", "new-5"]
 
 
+@pytest.mark.long
 def test_no_run_fails_in_a_minute_of_kills_freezes_restarts_and_redeploys(server):
     rng, hosts = random.Random(4), {name: host(server, name, "--ttl", "2s") for name in "abc"}
 

@@ -19,6 +19,7 @@ COPYING = document(
 )
 
 
+@pytest.mark.long
 def test_nothing_is_lost_or_doubled_as_nodes_die_freeze_and_are_cut_off(postgres, minio, shell):
     shell.env["HEADRACE_SEGMENTS"] = minio.bucket
     nodes, wires = three_nodes(shell, postgres)

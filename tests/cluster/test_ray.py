@@ -7,9 +7,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from support.shell import needs
 
 
+@pytest.mark.long
 def test_nodes_on_ray_give_the_examples_results_and_are_replaced():
     needs(
         shutil.which("postgres") and shutil.which("minio"),

@@ -169,6 +169,7 @@ class Simulation:
         self._repeatable |= Counter({n: delivered[n] for n in delivered if n not in backup.copied})
 
 
+@pytest.mark.long
 def test_operating_a_server_neither_loses_nor_doubles_data(tmp_path, monkeypatch, subtests):
     compact_early(monkeypatch, rows=10)
     monkeypatch.setattr("headrace_services.connectors.files.source.POLL_S", 1.0)

@@ -8,6 +8,8 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from support.shell import EXAMPLES
 from support.world import assert_accounted_for, document
 
@@ -25,6 +27,7 @@ COUNT = (
 )
 
 
+@pytest.mark.long
 def test_every_acknowledged_event_and_command_is_there_once(server, shell):
     server.register("math", endpoint := shell.endpoint())
     watch, over = server.submit(WATCH), threading.Event()
