@@ -24,6 +24,7 @@ from headrace_dscl.values import Value
 from headrace_engine.fair_queue import Account
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.tables import Table
+from headrace_engine.rows.times import FORMAT_1_UNTIL
 from headrace_engine.stages import StatefulStage
 from headrace_engine.storage.keys import PipelineKey, StateKey, StepKey
 from headrace_engine.streaming.batch_size import BatchSizer
@@ -328,6 +329,8 @@ def _enter(pipeline: Pipeline, outer: Context, scope: Scope) -> tuple[Context, d
         variables=Variables(outer.run, tree, declared),
         frame=Frame(key_suffix=outer.frame.key_suffix, repeats=True),
     )
+    if until_us := outer.run.engine.format_1_until_us:
+        values |= {FORMAT_1_UNTIL: until_us}
     return context, {"run": outer.variables.get("run")} | values
 
 
