@@ -245,12 +245,12 @@ async def test_a_replayed_dead_letter_adds_no_field_to_the_events_beside_it(tmp_
         assert await rows_of(node, "out") == [{"v": 1}]
 
 
-def test_a_service_gets_every_column_and_whole_numbers(world):
+def test_a_service_gets_each_rows_own_fields_and_whole_numbers(world):
     world.serve("s", lambda call: call.body["rows"])
     world.feed("in", [{"t": 20}, {"t": 20.5, "x": 1}])
     world.run(document('<pipeline from="in"><invoke service="s" operation="f"/></pipeline>'))
     (call,) = world.calls
-    assert spelt(call.body["rows"]) == spelt([{"t": 20, "x": None}, {"t": 20.5, "x": 1}])
+    assert spelt(call.body["rows"]) == spelt([{"t": 20}, {"t": 20.5, "x": 1}])
 
 
 def test_a_batch_that_is_stored_as_text_reads_the_same():

@@ -290,13 +290,13 @@ def test_a_byte_that_is_not_utf_8_in_an_unused_field_is_one_dead_letter(world, s
     )
 
 
-def test_a_service_gets_each_column_that_it_has_had_before(world, set_batch_bytes):
+def test_a_service_gets_no_field_from_an_earlier_batch(world, set_batch_bytes):
     set_batch_bytes(10)
     world.serve("s", lambda call: [{"has": "note" in row} for row in call.body["rows"]])
     world.feed("in", [{"i": 0}, {"i": 1, "note": "x"}, *({"i": i} for i in range(2, 12))])
     pipeline = '<pipeline from="in" to="out"><invoke service="s" operation="f"/></pipeline>'
     world.run_crashing(document(pipeline), [4] * 8)
-    assert [row["has"] for row in world.rows("out")][1:] == [True] * 11
+    assert [row["has"] for row in world.rows("out")] == [False, True] + [False] * 10
     assert_keys_name_bodies(world.calls)
 
 

@@ -39,7 +39,10 @@ class Request(Struct, gc=False):
     rows: Rows | None = None
     """A stage's batch, which is sent as the parameter `rows`."""
     columns: Collection[str] = ()
-    """The parameters that come from a row's columns. An operation need not accept them."""
+    """The parameters that come from a row's columns. An operation need not accept them.
+
+    One that this row lacks is not among `parameters`. It is null to an operation that requires it.
+    """
     port_type: str = ""
     attempt: int = 1
     earlier: Outcome = ""

@@ -196,6 +196,8 @@ class Machine:
     """What the engine computes from each row before the step. Rows that fail go to the handlers."""
     other_inputs = Fragment(keep=())
     """The same for the rows of the side input."""
+    tagged_inputs: tuple[str, ...] = ()
+    """For built-in stages: the inputs whose objects reach the output. See `rows/object_tags.py`."""
     outputs: Fragment | None = None
     """What the engine applies to `Outcome.rows` after the step, likewise under the handlers."""
 

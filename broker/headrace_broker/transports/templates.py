@@ -45,6 +45,7 @@ def validate(request: Request, handle: str, offer: Offer) -> None:
     if signature is None:
         raise rejected(no_such("operation", request.operation, offer.operations))
     given = [n for n in request.parameters if signature.takes(n) or n not in request.columns]
+    given += [name for name in signature.required if name in request.columns and name not in given]
     if request.rows:
         given.append("rows")
     if error := signature.mismatch(request.operation, given):

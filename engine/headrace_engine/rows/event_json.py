@@ -16,7 +16,7 @@ from headrace_dscl.expressions.sql import quote
 from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows import duck, jsonrows, lines, null_marks, tables
 from headrace_engine.rows.null_marks import Entry, Kind
-from headrace_engine.rows.null_padding import ALL_IMPLIED, MARK, has_null_member, unmarked
+from headrace_engine.rows.null_padding import ALL_IMPLIED, MARK, has_null_member
 from headrace_engine.rows.tables import Column, Table
 
 _ALWAYS = "true"
@@ -52,9 +52,9 @@ def records(events: Table) -> list[dict[str, Any]]:
     return found
 
 
-def json_array(rows: Table) -> bytes:
-    """Return an array of objects that all have every column, as a service can rely on."""
-    text = json_lines(unmarked(rows))
+def json_array(events: Table) -> bytes:
+    """Return an array of the events, each with only the fields that it has."""
+    text = json_lines(events)
     return b"[" + text[:-1].replace(b"\n", b",") + b"]"
 
 

@@ -209,9 +209,15 @@ def _with_marks(parsed: Parsed, texts: Column) -> Parsed:
         texts = texts.take(np.delete(np.arange(len(texts)), list(parsed.reasons)))
     marked = []
     for table in parsed.tables:
-        marked.append(null_padding.of_lines(table, texts[: table.num_rows], parse_object))
+        marked.append(_marked(table, texts[: table.num_rows]))
         texts = texts[table.num_rows :]
     return Parsed(marked, parsed.reasons)
+
+
+def _marked(table: Table, texts: Column) -> Table:
+    return null_padding.of_lines(
+        table, texts, lambda chosen: map(parse_object, texts.filter(chosen).to_pylist())
+    )
 
 
 def _common_layout(texts: Column) -> Layout | None:
@@ -247,7 +253,7 @@ def _parse_by_layout(texts: Column) -> Parsed | None:
     if max(map(_depth, alike.schema.types)) > shapes.NESTING_MAX:
         return None
     if any(_is_padded_within(found, alike[name]) for name, found in values.items()):
-        alike = null_padding.of_lines(alike, texts.filter(fits), parse_object)
+        alike = _marked(alike, texts.filter(fits))
     if fits.all():
         return Parsed([alike], {})
     return _with_others(alike, texts, fits)
@@ -328,7 +334,8 @@ def _parse_as(block: Column, expected: Mapping[str, Shape]) -> Table | None:
             ),
         )
         table.validate(full=True)  # The parser does not check that text is UTF-8.
-        others = fields_of(block, mixed, allowed=types) if mixed else {}
+        fields = fields_of(block, mixed, allowed=types) if mixed else {}
+        others = {name: field.column for name, field in fields.items()}
     except pa.ArrowException, ValueError, RecursionError:
         return None
     if table.num_rows != len(block) or not all(map(json_scalars.is_exact, table.columns)):
@@ -337,9 +344,25 @@ def _parse_as(block: Column, expected: Mapping[str, Shape]) -> Table | None:
     return _counted({name: columns[name] for name in expected}, len(block))
 
 
+class Field(NamedTuple):
+    """One field of some lines."""
+
+    values: list[Any]
+    """Its value in each line, or `msgspec.UNSET` where a line lacks it."""
+    column: Column
+    is_in_every_line: bool
+
+    @classmethod
+    def of(cls, values: list[Any]) -> Field:
+        if msgspec.UnsetType not in set(map(type, values)):
+            return cls(values, tables.column_of(values), True)
+        padded = [None if value is msgspec.UNSET else value for value in values]
+        return cls(values, tables.column_of(padded), False)
+
+
 def fields_of(
     texts: Column, names: Collection[str], allowed: Collection[str] | None = None
-) -> dict[str, Column]:
+) -> dict[str, Field]:
     """Parse some fields of braced lines by msgspec, which makes no object of any other value.
 
     Raises `ValueError` unless each line is one object of JSON proper, whose other fields are `allowed`.
@@ -349,7 +372,7 @@ def fields_of(
     if len(records) != len(texts):
         raise ValueError("a line has several objects")
     return {
-        name: tables.column_of(list(map(attrgetter(f"f{index}"), records)))
+        name: Field.of(list(map(attrgetter(f"f{index}"), records)))
         for index, name in enumerate(names)
     }
 
@@ -358,7 +381,9 @@ def fields_of(
 def _decoder(names: tuple[str, ...], allowed: tuple[str, ...] | None) -> msgspec.json.Decoder[Any]:
     """Make a decoder that gives some fields of a record as the attributes f0, f1 and so on."""
     attributes = {f"f{index}": name for index, name in enumerate(names + (allowed or ()))}
-    fields = [(f, Any if name in names else msgspec.Raw, None) for f, name in attributes.items()]
+    fields = [
+        (f, Any if name in names else msgspec.Raw, msgspec.UNSET) for f, name in attributes.items()
+    ]
     record = msgspec.defstruct(
         "Record", fields, rename=attributes, forbid_unknown_fields=allowed is not None, gc=False
     )

@@ -4,11 +4,9 @@ msgspec checks a whole line and passes over the other fields at about a nanoseco
 Python object of each wanted value, so this pays only if those are few.
 """
 
-from collections.abc import Collection
-from functools import lru_cache, reduce
-from typing import Any, TypedDict
+from collections.abc import Collection, Iterator
+from typing import Any
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -38,45 +36,27 @@ def parse_fields(texts: Column, names: Collection[str]) -> dict[str, Column] | N
         # msgspec does not check the encoding of what it passes over.
         lines.check_utf_8(texts)
         blocks = [
-            pa.table(fields_of(texts.slice(start, _BLOCK_LINES), ordered))
+            _parse_block(texts.slice(start, _BLOCK_LINES), ordered)
             for start in range(0, len(texts), _BLOCK_LINES)
         ]
     except ValueError, RecursionError:
         return None
-    table = tables.concat_unmarked(blocks).combine_chunks()
-    if _needs_marks(table, texts):
-        table = null_padding.of_lines(
-            table, texts, msgspec.json.Decoder(_some_fields(tuple(ordered))).decode
-        )
-    columns = tables.columns_of(table)
-    return {name: values for name, values in columns.items() if values.null_count < len(values)}
+    table = null_padding.concat_events(blocks).combine_chunks()
+    left_out = [name for name in ordered if table[name].null_count == len(table)]
+    if left_out:  # Only the marks will show where such a field is null, and not absent.
+        table = null_padding.marked(table).drop_columns(left_out)
+    return tables.columns_of(table)
 
 
-def _needs_marks(table: Table, texts: Column) -> bool:
-    """Return False if all the nulls of a table are explicit, and no column of it is to be left out."""
-    names = tuple(name for name in table.column_names if table[name].null_count)
-    is_left_out = any(table[name].null_count == len(table) for name in names)
-    if is_left_out or any(map(null_padding.has_null_member, table.columns)):
-        return True
-    if names:
-        has_null = reduce(pc.or_, (table[name].is_null() for name in names))
-        with_nulls = lines.joined(texts.filter(has_null.combine_chunks()))
-        try:
-            msgspec.json.Decoder(_all_fields(names)).decode_lines(with_nulls)
-        except msgspec.ValidationError:
-            return True
-    return False
+def _parse_block(texts: Column, names: list[str]) -> Table:
+    fields = fields_of(texts, names)
+    table = pa.table({name: field.column for name, field in fields.items()})
+    lacks_fields = not all(field.is_in_every_line for field in fields.values())
+    if not lacks_fields and not any(map(null_padding.has_null_member, table.columns)):
+        return table
 
+    def records(is_chosen: Column) -> Iterator[dict[str, Any]]:
+        for index in pc.indices_nonzero(is_chosen).to_pylist():
+            yield {name: field.values[index] for name, field in fields.items()}
 
-@lru_cache(64)
-def _all_fields(names: tuple[str, ...]) -> Any:
-    """Return the type of a record that must have all these fields."""
-    attributes = {f"f{index}": name for index, name in enumerate(names)}
-    fields = [(attribute, msgspec.Raw) for attribute in attributes]
-    return msgspec.defstruct("Record", fields, rename=attributes, gc=False)
-
-
-@lru_cache(64)
-def _some_fields(names: tuple[str, ...]) -> Any:
-    """Return the type of a record that has those of these fields that its line has."""
-    return TypedDict("Record", dict.fromkeys(names, Any), total=False)  # type: ignore[operator]
+    return null_padding.of_lines(table, texts, records)

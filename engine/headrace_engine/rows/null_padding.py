@@ -35,23 +35,28 @@ _decode = msgspec.json.Decoder(float_hook=float).decode
 # Making marks.
 
 
-def of_lines(table: Table, texts: Column, parse: Callable[[bytes], dict[str, Any]]) -> Table:
-    """Mark a table that has been parsed from these lines, unless it cannot have any padding."""
+def of_lines(
+    table: Table, texts: Column, records: Callable[[Column], Iterable[Mapping[str, Any]]]
+) -> Table:
+    """Mark a table that has been parsed from these lines, unless it cannot have any padding.
+
+    `records` gives the records of the lines that a mask selects.
+    """
     if not may_be_padded(table):
         return table
     names = tables.visible(table)
     entries = [(name, Entry(Kind.EXPLICIT, (name,)).text) for name in names]
     nested = [name for name in names if tables.shape_of(table[name].type).kind in _NESTED]
 
-    def mark_of(line: bytes) -> str:
-        get = parse(line).get
+    def mark_of(record: Mapping[str, Any]) -> str:
+        get = record.get
         mark = "".join([text for name, text in entries if get(name, "") in WRITTEN_AS_NULL])
         for name in nested:
             mark += null_marks.text_of(null_marks.explicit_nulls(get(name), (name,)))
         return mark
 
     is_suspect = pc.match_substring_regex(texts, _MAY_HAVE_NULL)
-    return table.append_column(MARK, _for_some(texts, is_suspect, mark_of))
+    return table.append_column(MARK, _placed(map(mark_of, records(is_suspect)), is_suspect))
 
 
 def table_of(records: Sequence[Mapping[str, Any]], arrived: int) -> Table:
@@ -59,8 +64,12 @@ def table_of(records: Sequence[Mapping[str, Any]], arrived: int) -> Table:
     table = tables.table_of(records, arrived)
     if not may_be_padded(table):
         return table
-    marks = [null_marks.text_of(null_marks.explicit_nulls(record, ())) for record in records]
-    return table.append_column(MARK, pa.array(marks, pa.string()))
+    return table.append_column(MARK, marks_of_records(records))
+
+
+def marks_of_records(records: Iterable[Mapping[str, Any]]) -> Column:
+    marks = (null_marks.text_of(null_marks.explicit_nulls(record, ())) for record in records)
+    return pa.array(marks, pa.string())
 
 
 def may_be_padded(table: Table) -> bool:
@@ -118,13 +127,14 @@ def _entries(path: Path, values: Column, parents: Column | None) -> Iterator[Col
             return null_marks.text_of(null_marks.explicit_nulls(_decode(text), path))
 
         texts = json_column(values).cast(pa.string()).combine_chunks()
-        yield _for_some(texts, pc.match_substring(texts, "null").fill_null(False), entries_in)
+        has_null = pc.match_substring(texts, "null").fill_null(False)
+        yield _placed(map(entries_in, texts.filter(has_null).to_pylist()), has_null)
 
 
-def _for_some(texts: Column, is_chosen: Column, function: Callable[[Any], str]) -> Column:
-    """Return a function's result for the chosen texts, and empty text for the others."""
-    results = pa.array(map(function, texts.filter(is_chosen).to_pylist()), pa.string())
-    return pc.replace_with_mask(tables.repeat("", len(texts)), is_chosen, results)
+def _placed(marks: Iterable[str], is_chosen: Column) -> Column:
+    """Return a column with these marks in the chosen rows, and empty text in the others."""
+    blank = tables.repeat("", len(is_chosen))
+    return pc.replace_with_mask(blank, is_chosen, pa.array(marks, pa.string()))
 
 
 def concat_events(parts: Iterable[Table]) -> Table:
@@ -170,7 +180,10 @@ def implied(table: Table, names: Collection[str]) -> Table:
 
 
 def assigned(table: Table, assignments: Sequence[Sources]) -> Table:
-    """Change the marks for columns that are about to be set, by one assignment after another."""
+    """Change the marks for columns that are about to be set, by one assignment after another.
+
+    Call `settled` once they are.
+    """
     known = _paths(table)
     for sources in assignments:
         if any(source is not None and source not in known for source in sources.values()):
@@ -193,6 +206,50 @@ def _after_assignment(sources: Sources, entries: list[Entry]) -> Iterator[Entry]
             covers_source = kind is Kind.IMPLIED_WITHIN and wanted[: len(steps)] == steps
             if covers_source or steps[: len(wanted)] == wanted:
                 yield Entry(kind, (name, *path[len(wanted) :]))
+
+
+def settled(table: Table) -> Table:
+    """List the null members of computed objects, so that padding which they get later stands out.
+
+    `assigned` cannot do that, as it comes before they are computed.
+    """
+    if MARK not in table.column_names:
+        return table
+    for name in tables.visible(table):
+        values = table[name]
+        if tables.shape_of(values.type).kind not in _NESTED:
+            continue
+        within = Entry(Kind.IMPLIED_WITHIN, (name,)).text
+        is_open = pc.match_substring(table[MARK], within)
+        if pc.any(is_open).as_py():
+            rest = pc.replace_substring(table[MARK], within, Entry(Kind.IMPLIED, (name,)).text)
+            listed = pc.binary_join_element_wise(rest, *_entries((name,), values, values), "")
+            table = tables.with_column(table, MARK, pc.if_else(is_open, listed, table[MARK]))
+    return table
+
+
+def with_entries(table: Table, entries: Mapping[str, Column]) -> Table:
+    """Replace all that the marks say about some columns. `entries` has the new text for each."""
+
+    def of_others(given: list[Entry]) -> list[Entry]:
+        return [entry for entry in given if not entry.path or entry.path[0] not in entries]
+
+    others = _rewritten(marked(table.drop_columns(list(entries))), of_others)[MARK]
+    marks = pc.binary_join_element_wise(others, *entries.values(), "")
+    return tables.with_column(table, MARK, marks)
+
+
+def with_implied_fields(table: Table) -> Table:
+    """Have every field written, and none as an explicit null. Members of objects stay as they are."""
+    if not may_be_padded(table):
+        return unmarked(table)
+    fields = [Entry(Kind.IMPLIED, (name,)) for name in tables.visible(table)]
+
+    def changed(entries: list[Entry]) -> list[Entry]:
+        within = [e for e in entries if len(e.path) > 1 or e.kind is Kind.IMPLIED_WITHIN]
+        return [*fields, *within]
+
+    return _rewritten(marked(table), changed)
 
 
 def marks_within(rows: Table, name: str, implied_names: Iterable[str]) -> Column:
@@ -293,6 +350,12 @@ def with_marks_column(table: Table) -> Table:
     return table.append_column(MARK, pa.nulls(table.num_rows, pa.string()))
 
 
+def from_state(rows: Table) -> Table:
+    """Mark rows that a stage has stored. Those of format 1 have no marks, and may have been padded."""
+    rows = with_marks_column(rows)
+    return tables.with_column(rows, MARK, rows[MARK].fill_null(ALL_IMPLIED))
+
+
 def after_stage(output: Table, given: Collection[str]) -> Table:
     """Mark the output of a stage that knows nothing of marks. `given` are its input's columns.
 
@@ -323,6 +386,28 @@ def unmarked(table: Table) -> Table:
 
 
 # Reading marks.
+
+
+def with_own_fields(table: Table, known: Collection[str] = ()) -> Table:
+    """Return only the fields that some row has, in the order in which they first occur.
+
+    The fields that are `known` are not looked for, and come first.
+    """
+    names = tables.visible(table)
+    if MARK not in table.column_names:
+        return table.select(names)
+
+    def first_row(name: str) -> int:
+        is_written = pc.or_(
+            pc.match_substring(table[MARK], null_marks.path_text((name,))),
+            pc.match_substring(table[MARK], ALL_IMPLIED),
+        )
+        has_field = pc.or_(table[name].is_valid(), is_written.fill_null(True))
+        return int(pc.index(has_field, True).as_py())
+
+    firsts = {name: first_row(name) for name in names if name not in known}
+    found = sorted((name for name, row in firsts.items() if row >= 0), key=firsts.__getitem__)
+    return table.select([*(name for name in names if name in known), *found])
 
 
 def is_explicit_null(table: Table, name: str) -> Column:

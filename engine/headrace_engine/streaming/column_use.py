@@ -6,8 +6,8 @@ Two things make those differ from the columns that a batch of events has:
   it does not read, only the columns that are read until then are parsed and carried. A dead letter
   must hold its whole row all the same, so its other fields are fetched when it is made.
 - **Padding.** A batch has only the fields that its events have. If the pipeline has seen a column
-  before, and names it or calls a service, a batch that lacks the column gets it as NULL. So a service
-  can rely on it, and the name no longer means a *twin*: a column in another letter case.
+  before, and names it or calls a service, a batch that lacks the column gets it as NULL. So a service's
+  frame has it, and the name no longer means a *twin*: a column in another letter case.
 """
 
 from collections import Counter

@@ -24,7 +24,7 @@ from msgspec.structs import replace
 from headrace_broker.faults import FailedError, Fault
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import fingerprint
-from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows import event_json, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.storage.keys import PipelineKey
 from headrace_engine.streaming import replies
@@ -139,7 +139,9 @@ class _BatchCalls:
         self._tasks = TaskGroup(context.scope)
         self._context = replace(context, scope=self._tasks.scope)
         self._open_calls = OpenCalls(self._tree, rows.num_rows)
-        self._sender = Sender(self._stage, self._handlers, self._context, self._open_calls)
+        self._sender = Sender(
+            self._stage, self._handlers, self._context, self._open_calls, tables.visible(rows)
+        )
 
         self._records: list[dict[str, Any]] = []
         """With `each="row"`: the rows as JSON objects."""
@@ -167,7 +169,7 @@ class _BatchCalls:
             self._orphans = self._open_calls.orphans(self._piece_name)
 
         if self._stage.each == "row":
-            self._records = await self._engine.work(jsonrows.padded_records, self._rows)
+            self._records = await self._engine.work(event_json.records, self._rows)
             size = 1
         elif self._stage.each == "all":
             self._check_single_call()

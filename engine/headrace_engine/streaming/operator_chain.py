@@ -102,8 +102,7 @@ class OperatorChain:
                 stateful = self._stateful(stage, handlers)
                 return stateful if stage.marks_absence else MarkingOperator(stateful)
             case InvokeStage():
-                invoke = InvokeOperator(stage, handlers)
-                return MarkingOperator(invoke) if stage.each == "row" else invoke
+                return InvokeOperator(stage, handlers)
             case Emit():
                 return EmitOperator(stage.id, stage.to, self._state(stage))
             case StageParallel():

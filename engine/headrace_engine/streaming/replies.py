@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace_broker.faults import failed
 from headrace_broker.kit import unpacked_size
 from headrace_dscl.values import show
-from headrace_engine.rows import duck, event_json, lines, null_padding, tables
+from headrace_engine.rows import duck, null_padding, tables
 from headrace_engine.rows.importing import imported_columns
-from headrace_engine.rows.tables import Column, Table
-from headrace_engine.streaming import reply_types
+from headrace_engine.rows.tables import Table
+from headrace_engine.streaming import reply_marks, reply_types
 from headrace_engine.workflow.counters import RowCounts
 
 HASH_BYTES = 8
@@ -45,7 +44,7 @@ def pack_batch(reply: Any, sent: Table) -> bytes:
             raise failed("error", f"the reply cannot be used: {error}") from None
         restore = reply_types.from_frame
     elif isinstance(reply, list) and all(isinstance(row, dict) for row in reply):
-        columns = tables.columns_of(tables.table_of(reply, 0).drop_columns(tables.ARRIVED))
+        columns = tables.columns_of(null_padding.table_of(reply, 0).drop_columns(tables.ARRIVED))
         restore = reply_types.from_json
     else:
         raise failed(
@@ -57,7 +56,7 @@ def pack_batch(reply: Any, sent: Table) -> bytes:
     if count != sent.num_rows and tables.IDENTITY in sent.column_names:
         message = f"the reply has {count} rows for {sent.num_rows} that can be revised"
         raise failed("error", message, "after a window, answer one row for each, in order")
-    for name in columns.keys() & sent.column_names:
+    for name in columns.keys() & tables.visible(sent):
         columns[name] = restore(columns[name], sent[name])
     return tables.pack(pa.table(columns | {tables.ARRIVED: pa.nulls(count)}))
 
@@ -80,37 +79,8 @@ def join_batches(rows: Table, ranges: Sequence[RangeReply], counts: RowCounts) -
         counts.passed += received.num_rows
         counts.added += max(received.num_rows - sent.num_rows, 0)
         counts.removed += max(sent.num_rows - received.num_rows, 0)
-        parts.append(_with_marks(received, sent))
+        parts.append(reply_marks.with_marks(received, sent))
     return null_padding.concat_events(parts or [rows.slice(0, 0)])
-
-
-def _with_marks(received: Table, sent: Table) -> Table:
-    """Give each row that has come back unchanged, but for added or dropped fields, its mark.
-
-    A service is sent every column, so of any other row it is not known which nulls are padding.
-    """
-    if not null_padding.may_be_padded(received):
-        return received
-    shared = [name for name in tables.visible(sent) if name in received.column_names]
-    marks = tables.repeat(null_padding.ALL_IMPLIED, received.num_rows)
-    if shared:
-        origins = _origins(received.select(shared), sent.select(shared))
-        marks = pc.coalesce(null_padding.marked(sent)[null_padding.MARK].take(origins), marks)
-    return null_padding.after_stage(received.append_column(null_padding.MARK, marks), shared)
-
-
-def _origins(received: Table, sent: Table) -> Column:
-    """Return for each row the index of an equal row that was sent: its own, if that is one."""
-    own = tables.indices(received.num_rows)
-    if received.equals(sent):
-        return own
-    texts, originals = (lines.split(event_json.json_lines(rows)) for rows in (received, sent))
-    first = pc.index_in(texts, originals).cast(own.type)
-    return (
-        pc.if_else(pc.equal(texts, originals), own, first)
-        if len(texts) == len(originals)
-        else first
-    )
 
 
 def row_fields(reply: Any) -> dict[str, Any]:
@@ -131,7 +101,8 @@ def merge_rows(
 
     `records` are all of `rows` as JSON objects. A row keeps its value of a field that its reply lacks.
     """
-    table = rows.take(pa.array([each.start for each in ranges], pa.int64()))
+    starts = pa.array([each.start for each in ranges], pa.int64())
+    table = rows.take(starts)
     names = dict.fromkeys(name for each in ranges if each.reply for name in each.reply)
     for name in names:
         if name.startswith(tables.HIDDEN):
@@ -144,4 +115,8 @@ def merge_rows(
         if name in table.column_names:
             column = reply_types.from_json(column, table[name])
         table = tables.with_column(table, name, column)
-    return table
+    if not null_padding.may_be_padded(table):
+        return null_padding.unmarked(table)
+    merged = (records[start] | (reply or {}) for start, _, reply in ranges)
+    table = tables.with_column(table, null_padding.MARK, null_padding.marks_of_records(merged))
+    return reply_marks.with_marks(table, rows, starts)

@@ -8,7 +8,7 @@ piece are kept cheap. Small ones are encoded on the event loop. And if the targe
 open calls, they wait for the disk only until the split is stored, as their keys depend on no more.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from headrace_broker.faults import FailedError, Outcome, applied, outcome_after
 from headrace_broker.transports.local import LOCAL
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.expressions import paths
-from headrace_engine.rows import event_json, jsonrows, tables
+from headrace_engine.rows import event_json, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.streaming import replies
 from headrace_engine.streaming.open_calls import OpenCalls
@@ -91,7 +91,7 @@ class Piece(Struct):
     name: str = ""
     """Its range and a hash of its content. It is set just before the piece is sent."""
     row: dict[str, Any] | None = None
-    """With `each="row"`: the columns of its one row."""
+    """With `each="row"`: the fields of its one row."""
     outcome: Outcome = ""
     """For a repeatable call, which is never open: what may have become of its attempts."""
 
@@ -104,8 +104,15 @@ class Sender:
     """Makes the attempts of one batch at one stage."""
 
     def __init__(
-        self, stage: InvokeStage, handlers: StageHandlers, context: Context, open_calls: OpenCalls
+        self,
+        stage: InvokeStage,
+        handlers: StageHandlers,
+        context: Context,
+        open_calls: OpenCalls,
+        columns: Collection[str],
     ) -> None:
+        """`columns` are those of the batch."""
+        self._columns = frozenset(columns)
         self._stage = stage
         self._handlers = handlers
         self._context = context
@@ -218,7 +225,7 @@ class Sender:
         row = piece.row or {}
 
         def lookup(name: str) -> Any:
-            if row and not name.startswith("$"):
+            if piece.row is not None and not name.startswith("$"):
                 return paths.named_value(row, name)
             return context.variables.get(name)
 
@@ -227,8 +234,10 @@ class Sender:
         if target in context.run.network.workflows:
             if rows:
                 parameters["rows"] = await self._engine.work(
-                    jsonrows.padded_records, rows.with_hidden_columns
+                    event_json.records, rows.with_hidden_columns
                 )
+            else:
+                parameters = dict.fromkeys(sorted(self._columns)) | parameters
             outputs, _ = await subworkflows.run_as_fallback(
                 target, piece.name, parameters, context, execute
             )
@@ -241,7 +250,7 @@ class Sender:
             key=key,
             trace=context.run.trace,
             rows=rows,
-            columns=row.keys() - declared.keys(),
+            columns=() if rows else self._columns - declared.keys(),
             port_type=stage.port_type,
             earlier=earlier,
         )

@@ -5,7 +5,7 @@ the usual and the fast case. Only if that fails are the rows at fault found, and
 stage's handlers. A stage whose expressions may run away is computed by itself, in the sandbox.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,7 +14,14 @@ from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault, Kind
 from headrace_dscl.expressions import cost, paths
-from headrace_engine.rows import null_padding, predicates, projection, sandboxed, tables
+from headrace_engine.rows import (
+    computed_objects,
+    null_padding,
+    predicates,
+    projection,
+    sandboxed,
+    tables,
+)
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.predicates import Kernel
 from headrace_engine.rows.projection import Projected
@@ -27,6 +34,7 @@ from headrace_engine.workflow.context import FIRST, Attempt
 _HINT = "mend the data, or guard the expression with try_cast or case"
 _INPUT_INDEX = tables.HIDDEN + "place"
 """A row's index in the stage's input, by which skipped rows are put back in order."""
+_ROW = tables.HIDDEN + "row computed from"
 _FEW_ROWS = 2**15
 
 
@@ -68,6 +76,19 @@ def _partial_result(rows: Table, pieces: Sequence[Table], reasons: dict[int, str
     return PartialResult(rows.filter(pc.invert(is_bad)), result, rows.filter(is_bad), reasons)
 
 
+async def _evaluate(
+    fragment: Fragment, rows: Table, transaction: BatchTransaction, needs_sandbox: bool
+) -> PartialResult:
+    engine = transaction.context.run.engine
+    variables = transaction.variables
+    if not needs_sandbox and all(each.is_linear for each in fragment.expressions):
+        return await engine.work(apply_where_possible, fragment, rows, variables)
+    pieces, reasons = await sandboxed.apply_where_possible(
+        engine.sandbox, transaction.context.scope, fragment, rows, variables
+    )
+    return await engine.work(_partial_result, rows, pieces, reasons)
+
+
 async def compute(
     fragment: Fragment,
     rows: Table,
@@ -80,19 +101,10 @@ async def compute(
 
     `needs_sandbox` asks for the sandbox even if the fragment's own expressions are linear.
     """
-    engine = transaction.context.run.engine
     stage = handlers.stage.id
-    variables = transaction.variables
     no_rows = rows.slice(0, 0)
     try:
-        if needs_sandbox or not all(each.is_linear for each in fragment.expressions):
-            pieces, reasons = await sandboxed.apply_where_possible(
-                engine.sandbox, transaction.context.scope, fragment, rows, variables
-            )
-            computing = engine.work(_partial_result, rows, pieces, reasons)
-        else:
-            computing = engine.work(apply_where_possible, fragment, rows, variables)
-        good, result, bad, reasons = await computing
+        good, result, bad, reasons = await _evaluate(fragment, rows, transaction, needs_sandbox)
     except SqlError as error:
         raise FailedError(Fault("error", str(error), activity=stage)) from None
     if not reasons:
@@ -106,6 +118,61 @@ async def compute(
         return Computed(good, result, handlers.skip(bad, verdict, transaction))
     transaction.dead_letter(stage, bad, [f"rejected: {reason}" for reason in reasons.values()])
     return Computed(good, result, no_rows)
+
+
+async def compute_events(
+    fragment: Fragment,
+    rows: Table,
+    handlers: StageHandlers,
+    transaction: BatchTransaction,
+    *,
+    needs_sandbox: bool = False,
+) -> Computed:
+    """Like `compute`, for a result that is passed on: its marks (see `null_padding.py`) are right."""
+    engine = transaction.context.run.engine
+    marked = _with_marks_after([fragment], rows)
+    indexed = tables.with_column(marked, _ROW, tables.indices(rows.num_rows))
+    good, result, skipped = await compute(
+        fragment, indexed, handlers, transaction, needs_sandbox=needs_sandbox
+    )
+    if names := computed_objects.doubtful_columns([fragment], rows, result):
+        sources = rows.take(result[_ROW])
+        tagged = await _with_tags(fragment, names, sources, transaction, needs_sandbox)
+        if tagged:
+            result = await engine.work(computed_objects.with_marks, result, tagged)
+    if null_padding.MARK in result.column_names:
+        result = await engine.work_on(result.get_total_buffer_size(), null_padding.settled, result)
+    as_they_came = rows.take(skipped[_ROW]) if skipped.num_rows else rows.slice(0, 0)
+    return Computed(good.drop_columns(_ROW), result.drop_columns(_ROW), as_they_came)
+
+
+async def with_tagged_objects(
+    fragment: Fragment, names: Collection[str], computed: Computed, transaction: BatchTransaction
+) -> Table:
+    """Return a fragment's result with tags (see `object_tags.py`) in the objects of some columns."""
+    good, result, _ = computed
+    names = [name for name in names if result and null_padding.has_null_member(result[name])]
+    tagged = await _with_tags(fragment, names, good, transaction, False) if names else None
+    if not tagged:
+        return result
+    engine = transaction.context.run.engine
+    return await engine.work(computed_objects.with_tags, fragment, result, tagged)
+
+
+async def _with_tags(
+    fragment: Fragment,
+    names: Collection[str],
+    rows: Table,
+    transaction: BatchTransaction,
+    needs_sandbox: bool,
+) -> Table | None:
+    """Compute some columns again with tags, or return None if the tags make a row fail."""
+    engine = transaction.context.run.engine
+    tagging, rows = await engine.work(computed_objects.tagging, fragment, names, rows)
+    with suppress(SqlError):
+        outcome = await _evaluate(tagging, rows, transaction, needs_sandbox)
+        return None if outcome.reasons else outcome.result
+    return None
 
 
 async def verdict_on(
@@ -178,6 +245,10 @@ def _with_marks_after(fragments: Sequence[Fragment], rows: Table) -> Table:
     return null_padding.assigned(rows, list(filter(None, assignments)))
 
 
+class _NotTogetherError(Exception):
+    """The stages must run one by one, to find the own nulls of the objects that they compute."""
+
+
 def _apply_all(
     kernels: Sequence[Kernel], rest: Sequence[Fragment], rows: Table, variables: Mapping[str, Any]
 ) -> Projected:
@@ -186,7 +257,9 @@ def _apply_all(
     if not filtered.rows.num_rows:
         return Projected(filtered.rows, filtered.removed + [0] * len(rest))
     result = projection.apply(rest, _with_marks_after(rest, filtered.rows), variables)
-    return Projected(result.rows, filtered.removed + result.removed)
+    if computed_objects.doubtful_columns(rest, rows, result.rows):
+        raise _NotTogetherError
+    return Projected(null_padding.settled(result.rows), filtered.removed + result.removed)
 
 
 class SqlOperator:
@@ -233,7 +306,7 @@ class SqlOperator:
 
     async def _run_all(self, rows: Table, transaction: BatchTransaction) -> Table:
         if not self._sandboxed:
-            with suppress(SqlError):
+            with suppress(SqlError, _NotTogetherError):
                 return await self._run_fused(rows, transaction)
         for fragment, handlers in self._stages:
             rows = await self._run_alone(fragment, handlers, rows, transaction)
@@ -282,10 +355,9 @@ class SqlOperator:
         counts = transaction.count_input(handlers.stage.id, rows.num_rows)
         if not rows.num_rows:
             return rows
-        rows = _with_marks_after([fragment], rows)
         indexed = rows.append_column(_INPUT_INDEX, tables.indices(rows.num_rows))
         needs_sandbox = handlers.stage.id in self._sandboxed
-        good, result, skipped = await compute(
+        good, result, skipped = await compute_events(
             fragment, indexed, handlers, transaction, needs_sandbox=needs_sandbox
         )
         counts.removed += good.num_rows - result.num_rows

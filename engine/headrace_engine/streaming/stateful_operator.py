@@ -13,7 +13,7 @@ operator does everything around that step:
 Batches go through the first three one at a time, in order.
 """
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import partial
 
 import msgspec
@@ -36,7 +36,13 @@ from headrace_engine.stages import (
 from headrace_engine.storage.keys import PipelineKey, StateKey
 from headrace_engine.streaming.keyed_state import KeyedState
 from headrace_engine.streaming.partitions import Partitions, partition_count
-from headrace_engine.streaming.sql_operator import ColumnTracer, compute, verdict_on
+from headrace_engine.streaming.sql_operator import (
+    ColumnTracer,
+    compute,
+    compute_events,
+    verdict_on,
+    with_tagged_objects,
+)
 from headrace_engine.streaming.stage_handlers import StageHandlers, StageTask, Verdict
 from headrace_engine.streaming.state_backend.key_aliases import KeyAliases
 from headrace_engine.streaming.transaction import (
@@ -133,7 +139,7 @@ class StatefulOperator:
                 rows = rows.append_column(_INPUT_INDEX, tables.indices(rows.num_rows))
             indexed = Changelog(rows, changelog.retractions)
             batch, skipped = await self._prepare(
-                machine.inputs, indexed, self._handlers, transaction
+                machine.inputs, indexed, self._handlers, transaction, machine.tagged_inputs
             )
         else:
             self._columns.note_absent({stage: machine.inputs}, rows, transaction)
@@ -171,13 +177,16 @@ class StatefulOperator:
         changelog: Changelog,
         handlers: StageHandlers,
         transaction: BatchTransaction,
+        tagged: Collection[str] = (),
     ) -> tuple[Batch, Table]:
         """Return a batch of the rows whose inputs can be computed, and the rows that are skipped."""
         rows = changelog.rows
         if not rows.num_rows:
             return Batch(rows, rows, changelog.retractions), rows
         self._columns.note_absent({handlers.stage.id: inputs}, rows, transaction)
-        good, result, skipped = await compute(inputs, rows, handlers, transaction)
+        computed = await compute(inputs, rows, handlers, transaction)
+        good, _, skipped = computed
+        result = await with_tagged_objects(inputs, tagged, computed, transaction)
         return Batch(good, result, changelog.with_rows(good).retractions), skipped
 
     async def _step(
@@ -235,8 +244,10 @@ class StatefulOperator:
         counts.removed += accepted.num_rows - carried_over
         counts.added += rows.num_rows - carried_over
         if machine.outputs and rows.num_rows:
-            computed = await compute(machine.outputs, rows, self._handlers, transaction)
+            computed = await compute_events(machine.outputs, rows, self._handlers, transaction)
             rows = computed.result
+            if not outcome.are_same:
+                rows = null_padding.with_implied_fields(rows)
             skipped = null_padding.concat_events([skipped, computed.skipped])
         counts.passed += rows.num_rows
         return base.with_rows(_merge_skipped(rows, skipped))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace_dscl.elements.document import Stream
-from headrace_engine.rows import tables
+from headrace_engine.rows import null_padding, tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.workflow.lookup_tables import TableError
 from headrace_services.formats.byte_source import ByteSource
@@ -124,7 +124,7 @@ class FileTable:
             raise InputError(
                 "it is empty; a table with no rows is a CSV header, or [] in a .json file"
             )
-        return tables.concat_unmarked(parts or [tables.table_of([], 0)])
+        return null_padding.concat_events(parts or [tables.table_of([], 0)])
 
 
 def _ends_a_line(content: Content) -> bool:

@@ -30,7 +30,7 @@ from headrace_engine.tasks import HaltedError, Scope
 from headrace_services.formats import file_schema
 from headrace_services.formats.byte_source import format_suffix
 from headrace_services.formats.records import reason_of
-from headrace_services.formats.writers import DELIMITED, NOT_APPENDABLE, TableWriter
+from headrace_services.formats.writers import DELIMITED, NOT_APPENDABLE, TABULAR, TableWriter
 
 _GATHER_S = 0.1
 """A file is written at most this often, as each write has a fixed cost."""
@@ -202,14 +202,15 @@ class _Survey:
         is_revision = tables.flag(table, REVISED)
         if is_revision is not None:
             self.revisions.append(table.filter(is_revision))
-        if self._suffix == ".parquet":
+        if self._suffix in TABULAR:
             self.widen(table)
-        elif self._suffix in DELIMITED:
-            self.widen(table.slice(0, 0))
 
     def widen(self, table: Table) -> None:
         before = self.schema
-        self.schema = file_schema.extended(before, table)
+        fields = null_padding.with_own_fields(table, set(before.names))
+        if self._suffix in DELIMITED:
+            fields = fields.slice(0, 0)
+        self.schema = file_schema.extended(before, fields)
         for old, new in zip(before.types, self.schema.types, strict=False):
             if old not in (new, pa.null()):
                 self.has_retyped = True

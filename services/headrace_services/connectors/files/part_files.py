@@ -67,7 +67,7 @@ async def write_parts(context: SinkTaskContext, pattern: Path) -> None:
             context.advance(written_to)
             continue
         context.end_restore_check()
-        if suffix in writers.TABULAR and not any(map(tables.visible, batches)):
+        if suffix in writers.TABULAR and not any(map(_has_fields, batches)):
             _refuse_empty(context, batches)
         elif batches:
             context.maybe_sent = max(context.maybe_sent, stop)
@@ -85,6 +85,10 @@ async def _read(context: SinkTaskContext, start: int, stop: int) -> list[Table]:
         if encodable:
             batches.append(encodable)
     return batches
+
+
+def _has_fields(events: Table) -> bool:
+    return bool(null_padding.with_own_fields(events).num_columns)
 
 
 def _refuse_empty(context: SinkTaskContext, batches: list[Table]) -> None:
@@ -129,7 +133,8 @@ def _schema_for(batches: list[Table], earlier: bytes | None) -> Any:
     schema = tables.unpack(earlier).schema if earlier else file_schema.EMPTY
     if len(schema) > SHARED_FIELDS:  # The names of fields may be data, and have no end.
         schema = file_schema.EMPTY
-    return reduce(file_schema.extended, [*batches, *batches], schema)
+    fields = [null_padding.with_own_fields(events) for events in batches]
+    return reduce(file_schema.extended, [*fields, *fields], schema)
 
 
 def _write(path: Path, batches: list[Table], earlier: bytes | None) -> bytes | None:

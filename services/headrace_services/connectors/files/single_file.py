@@ -19,7 +19,7 @@ import pyarrow as pa
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace_engine.rows import tables
+from headrace_engine.rows import event_json, null_padding, tables
 from headrace_engine.rows.tables import REVISED, Table
 from headrace_engine.storage.directory import sync_directory
 from headrace_engine.storage.keys import SinkKey
@@ -128,13 +128,13 @@ class SingleFile:
             return False
         if self._suffix not in writers.DELIMITED:
             return True
-        new = {*tables.visible(events)} - {*content.columns}
-        return all(events[name].null_count == events.num_rows for name in new)
+        known = set(content.columns)
+        return known.issuperset(null_padding.with_own_fields(events, known).column_names)
 
     def _encode(self, content: Content, events: Table) -> bytes:
         if self._suffix in writers.DELIMITED:
             nulls = pa.nulls(events.num_rows)
-            given = tables.columns_of(events)
+            given = tables.columns_of(event_json.without_nested_padding(events))
             events = pa.table({name: given.get(name, nulls) for name in content.columns})
         return writers.encode(events, self._suffix, is_started=True)
 

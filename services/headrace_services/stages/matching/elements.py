@@ -91,6 +91,7 @@ class Dedupe(StatefulStage, kw_only=True, tag="dedupe"):
 class Previous(StatefulStage, kw_only=True, tag="previous"):
     """Adds the key's last earlier value that was not NULL."""
 
+    marks_absence = True
     of: Annotated[str, Attribute(NAME, "The column.")]
     by: _By = ()
     name: Annotated[str, Attribute(NAME, "The column to add.", "as")]
@@ -115,6 +116,7 @@ class Lookup(StatefulStage, kw_only=True, tag="lookup"):
     """Adds the matching row of a table, or the latest of a stream; NULL if there is none."""
 
     looks_up = True
+    marks_absence = True
     source: Annotated[str, Attribute(NAME, "A table of the operator's, or else a stream.", "from")]
     on: _On
     name: Annotated[str, Attribute(NAME, "The column to add.", "as")]

@@ -38,7 +38,12 @@ from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
 from headrace_services.stages.keys import inputs_of, times_us
 from headrace_services.stages.matching.key_migration import JoinMigration, UnitedPairs
-from headrace_services.stages.matching.pairing import ColumnPair, as_column, has_key, near
+from headrace_services.stages.matching.pairing import (
+    ColumnPair,
+    as_column,
+    has_key,
+    near,
+)
 from headrace_services.stages.timing import WatermarkPolicy
 from headrace_services.stages.watermarks import NEVER, WatermarkTracker, with_watermarks
 
@@ -310,8 +315,8 @@ class JoinMachine(Machine):
 
     def _output(self, left: Table, right: Table | None, moment: Moment) -> Table:
         """Build the output rows for pairs, or for left rows alone if `right` is None."""
-        rows = _unwrapped(left)
-        partners = _unwrapped(right) if right else None
+        rows = null_padding.from_state(columns.unwrap(left))
+        partners = null_padding.from_state(columns.unwrap(right)) if right else None
         output = tables.columns_of(rows)
         output[null_padding.MARK] = null_padding.marks_of_pairs(rows, self._name, partners)
         if partners:
@@ -334,14 +339,6 @@ class JoinMachine(Machine):
                 output[name] = pc.if_else(pc.is_valid(revised), identities[name], None)
             output[REVISED] = revised
         return pa.table(output)
-
-
-def _unwrapped(stored: Table) -> Table:
-    """Return stored rows as they came. Those of format 1 have no marks, and may have been padded."""
-    rows = null_padding.with_marks_column(columns.unwrap(stored))
-    return tables.with_column(
-        rows, null_padding.MARK, rows[null_padding.MARK].fill_null(null_padding.ALL_IMPLIED)
-    )
 
 
 def _identities(left: Table, right: Table | None, moment: Moment) -> Table:

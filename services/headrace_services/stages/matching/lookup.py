@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import columns, tables
+from headrace_engine.rows import columns, null_padding, tables
 from headrace_engine.rows.columns import keys_of
+from headrace_engine.rows.null_marks import Entry, Kind
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
@@ -29,6 +30,7 @@ class LookupMachine(Machine):
         self.inputs = inputs_of(own_key)
         self.other_inputs = inputs_of(other_key)
         self._name = name
+        self._entry = Entry(Kind.IMPLIED, (name,)).text
         self._latest = StateTable(state, StateTableName.LOOKUP_ROWS)
         self._revisions = Revisions(state)
         self._table: Table | None = None
@@ -43,12 +45,20 @@ class LookupMachine(Machine):
             return Outcome()
         keys = keys_of(batch.inputs)
         found = self._find(pc.unique(columns.hashes(keys)))
+        values = pa.nulls(len(keys))
+        within = tables.repeat("", len(keys))
         if found:
             indices = pc.index_in(keys, columns.contiguous(found[NAME]))
-            values = as_column(columns.unwrap(found)).take(indices)
-        else:
-            values = pa.nulls(len(keys))
-        return Outcome(tables.with_column(batch.rows, self._name, values), are_same=True)
+            partners = null_padding.from_state(columns.unwrap(found))
+            values = as_column(partners).take(indices)
+            if null_padding.may_be_padded(partners):
+                marks = null_padding.marks_within(partners, self._name, ())
+                within = marks.take(indices).fill_null("")
+        rows = tables.with_column(batch.rows, self._name, values)
+        if null_padding.may_be_padded(rows):
+            entries = pc.binary_join_element_wise(self._entry, within, "")
+            rows = null_padding.with_entries(rows, {self._name: entries})
+        return Outcome(rows, are_same=True)
 
     def _find(self, addresses: Column) -> Table | None:
         if not self._table:
@@ -86,5 +96,6 @@ def _as_stored(other: Batch) -> Table | None:
         return None
     keys = keys_of(other.inputs)
     hidden = {name: rows[name] for name in (IDENTITY, AS_OF) if name in rows.column_names}
-    stored = pa.table(columns.wrap(rows) | hidden | {NAME: keys, AT: columns.hashes(keys)})
+    fields = columns.wrap(null_padding.marked(rows), [null_padding.MARK])
+    stored = pa.table(fields | hidden | {NAME: keys, AT: columns.hashes(keys)})
     return stored.filter(has_key(other.inputs))

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import column
-from headrace_engine.rows import columns, tables
+from headrace_engine.rows import columns, null_padding, object_tags, tables
 from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
@@ -28,6 +28,8 @@ from headrace_services.stages.keys import inputs_of
 
 class PreviousMachine(Machine):
     """Adds to each row, as the column `name`, its key's last earlier value of the column `of`."""
+
+    tagged_inputs = ("v",)
 
     def __init__(self, state: State, *, of: str, by: Sequence[str], name: str) -> None:
         self.inputs = inputs_of(by, v=Expression(of, column(of)))
@@ -52,7 +54,7 @@ class PreviousMachine(Machine):
                 self._is_by_arrival = True
                 self._state.put(StateKey.BY_ARRIVAL, b"")
         if self._is_by_arrival:
-            return Outcome(rows, are_same=True)
+            return self._outcome(rows)
 
         changed_keys = []
         withdrawn = self._revisions.swap(rows, notes, batch.gone, moment)
@@ -62,7 +64,10 @@ class PreviousMachine(Machine):
         if rows.num_rows:
             if not moment.is_last:  # Another row's revision may change any of these rows.
                 rows = _marked_revisable(rows)
-            kept = columns.wrap(batch.rows) | {"v": batch.inputs["v"], "before": before}
+            kept = columns.wrap(null_padding.marked(batch.rows), [null_padding.MARK]) | {
+                "v": batch.inputs["v"],
+                "before": before,
+            }
             self._history.expire(moment.now_us)
             self._history.add(_as_history(rows, keys, kept, moment))
             revised = tables.flag(rows, REVISED)
@@ -72,7 +77,10 @@ class PreviousMachine(Machine):
             corrected = self._recompute(pc.unique(pa.concat_arrays(changed_keys)), moment)
             if corrected:
                 rows = self._with_corrections(rows, corrected, moment)
-        return Outcome(rows, are_same=True)
+        return self._outcome(rows)
+
+    def _outcome(self, rows: Table) -> Outcome:
+        return Outcome(object_tags.without_tags(rows, [self._name]), are_same=True)
 
     def _previous_by_arrival(self, keys: Column, values: Column) -> Column:
         """Return each new row's previous value in order of arrival, and store the last values."""
@@ -138,7 +146,7 @@ class PreviousMachine(Machine):
             REVISED: tables.repeat(True, corrected.num_rows),
             ARRIVED: tables.repeat(moment.now_us, corrected.num_rows),
         }
-        return tables.concat_unmarked([rows, pa.table(revisions)]).sort_by(AS_OF)
+        return null_padding.concat_events([rows, pa.table(revisions)]).sort_by(AS_OF)
 
 
 def _marked_revisable(rows: Table) -> Table:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from headrace_engine.rows import columns, tables
+from headrace_engine.rows import columns, object_tags, tables
 from headrace_engine.rows.columns import key_names
 from headrace_engine.rows.tables import ARRIVED, AS_OF, IDENTITY, REVISED, Column, Table
 from headrace_engine.stages import Batch, Machine, Moment, Outcome, State
@@ -20,6 +20,7 @@ from headrace_engine.streaming.state_backend.state_table import AT
 from headrace_services.stages.keys import remembered_keys, times_us
 from headrace_services.stages.watermarks import WatermarkTracker, with_watermarks
 from headrace_services.stages.windows.aggregator import Aggregator, is_sortable
+from headrace_services.stages.windows.carrying import carried_inputs
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
 
 FLUSH_BYTES = 16 * 2**20
@@ -52,6 +53,7 @@ class WindowMachine(Machine):
         self.aggregator = Aggregator(spec)
         self.tracker = WatermarkTracker(state, spec.watermark)
         self.inputs = self.aggregator.inputs
+        self.tagged_inputs = carried_inputs(self.aggregator.calls)
         self.outputs = self.aggregator.outputs
 
     def survey(self, batch: Batch) -> Batch:
@@ -122,9 +124,8 @@ class WindowMachine(Machine):
 
 def with_output(outcome: Outcome, emitted: list[Emitted]) -> Outcome:
     """Put all that a step has emitted in its outcome, and return the outcome."""
-    outcome.rows = tables.concat_unmarked(
-        [part.rows for part in emitted] or [tables.table_of([], 0)]
-    )
+    rows = tables.concat_unmarked([part.rows for part in emitted] or [tables.table_of([], 0)])
+    outcome.rows = object_tags.without_tags(rows, tables.visible(rows))
     retracted = [part.retracted for part in emitted if part.retracted]
     if retracted:
         outcome.gone = tables.concat_unmarked(retracted)

@@ -39,6 +39,7 @@ class Window(EventTimeStage, kw_only=True, tag="window"):
     """Folds rows into one for each key and span of time. A late row revises its window."""
 
     one_of = ("size", "gap")
+    marks_absence = True
     time: Annotated[
         str, Attribute(NAME, "The column with the event's time. Its arrival, if left out.")
     ] = ""
