@@ -65,6 +65,7 @@ BATCHES_IN_FLIGHT = 3
 _TRICKLE_ROWS = 4096
 """A backlog of fewer rows than this is not worth overlapping batches for."""
 _MANY_STAGES = 32
+"""With so many stateful stages, even a batch of one row holds the event loop for milliseconds."""
 _REST_MAX_S = 0.1
 _REVISABLE_MIN_S = 7 * 86_400
 
@@ -198,8 +199,12 @@ class PipelineDriver:
     async def _rest(self, scope: Scope) -> None:
         """Once the last batch is on disk, wait for as long as it took to process.
 
-        With many stages, a batch is costly however few its rows. If one came before every commit,
-        then a key's notices, which go out one for each commit, could queue without bound.
+        This keeps tiny batches to about half of the event loop's time. They would otherwise fill
+        it, as each finds the few events that came during the one before, and every commit would
+        wait for a batch. That starves work which needs a commit for each of its steps. The notices
+        of one alert key do, as nothing else keeps them in order across a crash.
+
+        Throughput does not suffer: the next batch is larger, and costs about the same.
         """
         await self._batch_advanced.wait_for(lambda: not self._in_flight, scope)
         left_s = self._rest_until - self._loop.time()

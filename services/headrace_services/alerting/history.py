@@ -27,6 +27,11 @@ class _Entry(msgspec.Struct, gc=False):
     note: str | None
 
 
+_ENTRY_TYPE = pa.struct(
+    [("time", tables.TIME), *((name, pa.string()) for name in _Entry.__struct_fields__[1:])]
+)
+
+
 class History:
     """Buffers entries, and appends them just before the journal's next commit.
 
@@ -67,11 +72,9 @@ class History:
     def _flush(self) -> None:
         if not self._entries:
             return
-        times_us, *texts = zip(*map(msgspec.structs.astuple, self._entries), strict=True)
+        entries = pa.array(list(map(msgspec.structs.astuple, self._entries)), _ENTRY_TYPE)
         self._entries.clear()
-        columns = {"time": pa.array(times_us, tables.TIME)}
-        for name, values in zip(_Entry.__struct_fields__[1:], texts, strict=True):
-            columns[name] = pa.array(values, pa.string())
+        columns = dict(zip(_ENTRY_TYPE.names, entries.flatten(), strict=True))
         columns["key"] = tables.as_json(columns["key"])
-        columns[tables.ARRIVED] = pa.array(times_us, pa.int64())
+        columns[tables.ARRIVED] = columns["time"].view(pa.int64())
         self._engine.log[ALERT_HISTORY].append(EncodedBatch.of(pa.table(columns)))

@@ -13,7 +13,8 @@ refuses a message, only that message's subjects do, and they yield to all others
 notice blocks no other. After many failures in a row, one sender is left to probe the receiver.
 
 A notice is sent only once it is durable, and once the delivery of its subject's previous notice is
-too. Otherwise a crash could repeat a firing after its resolve.
+too. Otherwise a crash could repeat a firing after its resolve. So a subject gets at most one message
+for each commit, and one that changes more often than that falls behind, unless its channel merges.
 """
 
 import asyncio
