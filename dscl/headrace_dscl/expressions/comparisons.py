@@ -25,7 +25,7 @@ from headrace_dscl.expressions.operands import (
     read_as,
     unwrapped,
 )
-from headrace_dscl.shapes import EXACT_IN_DOUBLE, INTEGER, JSON
+from headrace_dscl.shapes import EXACT_IN_DOUBLE, JSON
 
 _UNKNOWN = "CAST(NULL AS BOOLEAN)"
 _is_numeral = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?").fullmatch
@@ -48,9 +48,9 @@ def compare(op: str, a: Sql, b: Sql) -> str:
         return _containers(op, a, b)
     if kinds <= TEXTS:
         return _json(op, a, b)
-    a, b = unwrapped(a), unwrapped(b)
     if kinds & NUMBERS and kinds <= {*NUMBERS, *TEXTS, "boolean"}:
-        return _numbers(op, _boolean_as_number(a), _boolean_as_number(b))
+        return _numbers(op, _beside_number(a), _beside_number(b))
+    a, b = unwrapped(a), unwrapped(b)
     if op == "=" and "boolean" in kinds and kinds & TEXTS:
         tried = f"TRY_CAST({a.text} AS BOOLEAN) = TRY_CAST({b.text} AS BOOLEAN)"
         return _false_if_unknown(tried, a, b)
@@ -181,15 +181,16 @@ def _json(op: str, a: Sql, b: Sql) -> str:
     has_number = " OR ".join(
         f"json_type({sql.text}) IN {_JSON_NUMBERS}" for sql in (left, right) if sql.kind == "json"
     )
-    as_numbers = _numbers(op, unwrapped(left), unwrapped(right))
+    as_numbers = _numbers(op, _beside_number(left), _beside_number(right))
     as_texts = f"{as_text(left).text} {op} {as_text(right).text}"
     if op != "=" and a.kind == b.kind == "json":
         as_texts = f"coalesce({_by_keys(op, left, right)}, {as_texts})"
     return let(f"if({has_number}, {as_numbers}, {as_texts})", a=a.text, b=b.text)
 
 
-def _boolean_as_number(sql: Sql) -> Sql:
-    return Sql(f"CAST({sql.text} AS BIGINT)", INTEGER) if sql.kind == "boolean" else sql
+def _beside_number(sql: Sql) -> Sql:
+    """Return an operand as a number or as text. A boolean is 1 or 0."""
+    return unwrapped(ordering.booleans_as_numbers(sql))
 
 
 def _numbers(op: str, a: Sql, b: Sql) -> str:

@@ -39,7 +39,7 @@ from headrace_services.warehouse.messages import (
     decode_request,
     encode,
 )
-from headrace_services.warehouse.mixed.calls import ROUNDING
+from headrace_services.warehouse.mixed.calls import ROUNDING, divides_to_whole
 from headrace_services.warehouse.mixed.decimal_members import IsDecimal
 from headrace_services.warehouse.mixed.numbers import DEFINE_CANONICAL, finite
 from headrace_services.warehouse.mixed.operand_types import makes_json
@@ -187,6 +187,7 @@ class Worker:
         new = deepcopy(query)
         context.twins.mark(new, self._sql)
         needs_types = context.uses_json or context.uses_decimals or context.has_exact_doubles
+        needs_types = needs_types or divides_to_whole(new)
         if needs_types or may_compare_kinds(new, variables) or may_join_kinds(new, context.kinds):
             walk = MixedValues(self._db, variables, context.is_decimal, context.has_exact_doubles)
             walk.rewrite(new, context.uses_json)

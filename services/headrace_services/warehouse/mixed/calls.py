@@ -79,7 +79,7 @@ def rewrite(editor: Editor, call: Tree, has_exact_doubles: bool) -> None:
         editor.read_as(args[0], "list")
 
     if not any(map(editor.holds_json, args)):
-        _on_decimals(editor, call, name, args)
+        _on_typed_numbers(editor, call, name, args)
     elif name in _PASSING_ON or "json" in name:
         editor.unify(_alternatives(name, args))
     elif not all(has_order_key(editor.shape(arg)) for arg in args):
@@ -193,6 +193,20 @@ def _of_items(name: str, items: Sql, options: list[Sql]) -> str:
         if name in _SORTING:
             body = f"list_select({own.text}, {body})"
     return let(body, l=items.text)
+
+
+def divides_to_whole(query: Tree) -> bool:
+    """Return whether a query has `//`, which is rewritten on doubles."""
+    return any(node.get("function_name") == "//" for node in syntax.nodes(query))
+
+
+def _on_typed_numbers(editor: Editor, call: Tree, name: str, args: list[Tree]) -> None:
+    kinds = {editor.shape(arg).kind for arg in args} if name == "//" else set()
+    if "double" in kinds and kinds <= NUMBERS:
+        # DuckDB would keep the fraction, also for integers that are doubles for another row's sake.
+        editor.replace(call, translated(name, [editor.operand(arg) for arg in args]))
+    else:
+        _on_decimals(editor, call, name, args)
 
 
 def _on_decimals(editor: Editor, call: Tree, name: str, args: list[Tree]) -> None:

@@ -1,6 +1,7 @@
 """Rewrites or refuses the operations on mixed values that are no calls: comparisons, above all."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from headrace_dscl.expressions.comparisons import is_code
@@ -71,10 +72,24 @@ def rewrite(editor: Editor, node: Tree) -> None:
             editor.unify([*results, node["else_expr"]])
         case "CAST", _ if editor.is_json(node["child"]) and editor.shape(node).kind in _FROM_TEXT:
             editor.read_as(node["child"], "text")
+        case "CAST", _ if editor.is_json(node["child"]) and editor.shape(node).kind in NUMBERS:
+            _cast_to_number(editor, node)
         case "SUBQUERY", _ if node["subquery_type"] == "ANY":
             _compare_with_rows(editor, node)
         case _, kind if kind not in _PASSING_ON:
             editor.refuse(kind.lower().replace("_", " "), syntax.operands_of(node))
+
+
+def _cast_to_number(editor: Editor, cast: Tree) -> None:
+    """Cast a JSON string as text. DuckDB would take "007" for no number, as JSON has none such."""
+    is_text = f"json_type({editor.operand(cast['child']).text}) = 'VARCHAR'"
+    of_text = deepcopy(cast)
+    syntax.overwrite(
+        of_text["child"], editor.sql.expression(unwrapped(editor.operand(cast["child"])).text)
+    )
+    editor.replace(
+        cast, f"if({is_text}, {editor.operand(of_text).text}, {editor.operand(cast).text})"
+    )
 
 
 def _compare(editor: Editor, node: Tree, operands: list[Tree]) -> None:
@@ -87,10 +102,21 @@ def _compare(editor: Editor, node: Tree, operands: list[Tree]) -> None:
         texts = [editor.operand(operand) for operand in operands]
         sql = translated(op, [Sql(canonical(text), TEXT) for text in texts])
     elif op == "=" and not has_constant and kinds <= _KEY_KINDS:
-        sql = " = ".join(key_text(editor.operand(operand)) for operand in operands)
+        values = [editor.operand(operand) for operand in operands]
+        sql = " = ".join(map(key_text, values))
+        if _asks_for_numbers(editor, op, operands):
+            may_be_equal = " = ".join(map(_loose_key, values))
+            sql = f"({may_be_equal} AND ({sql} OR {_comparison(editor, op, operands)}))"
     else:
         sql = _comparison(editor, op, operands)
     editor.replace(node, f"(NOT {sql})" if node["type"] in _NEGATED else sql)
+
+
+def _loose_key(value: Sql) -> str:
+    """Return SQL for a text that "007", 7 and all else share that may be equal. A join hashes it."""
+    text = unwrapped(as_json(value)).text
+    number = f"coalesce(TRY_CAST({text} AS DOUBLE), TRY_CAST({text} AS BOOLEAN)::DOUBLE)"
+    return f"coalesce(CAST({number} + 0 AS VARCHAR), {key_text(value)})"
 
 
 def _between(editor: Editor, node: Tree) -> None:
