@@ -216,9 +216,7 @@ def evident_times(texts: Column) -> Column:
     return _EvidentReader().read(texts.cast(pa.string()))
 
 
-def times_by_arrival(
-    refused: Column, arrivals_us: Column, format_1_until_us: int | None = None
-) -> Column:
+def times_by_arrival(refused: Column, arrivals_us: Column, format_1_until_us: int | None) -> Column:
     """Return the time of each refused value that `by_arrival` settles, and NULL for all others."""
     values = scalar_texts(refused) if refused.type == JSON else refused
     if pa.types.is_decimal(values.type):

@@ -45,6 +45,7 @@ from headrace_engine.streaming.sql_operator import (
 )
 from headrace_engine.streaming.stage_handlers import StageHandlers, StageTask, Verdict
 from headrace_engine.streaming.state_backend.key_aliases import KeyAliases
+from headrace_engine.streaming.state_backend.key_migration import open_aliases
 from headrace_engine.streaming.transaction import (
     BatchTransaction,
     Changelog,
@@ -101,9 +102,9 @@ class StatefulOperator:
                 self.partitions = Partitions(engine, stage, machine, state, count)
             if "k0" in machine.inputs.columns:
                 holders = self.partitions.states if self.partitions else [state]
-                self._aliases = await transaction.run_with_state(
-                    state, KeyAliases.open, state, holders, machine.inputs
-                )
+                self._aliases = await open_aliases(machine, state, holders, transaction)
+                if self._aliases and len(self._aliases.rivals):  # Its state may have changed.
+                    machine = await transaction.run_with_state(state, stage.machine, state)
             self._machine = machine
         return self._machine
 

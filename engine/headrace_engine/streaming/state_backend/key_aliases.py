@@ -81,7 +81,7 @@ class KeyAliases:
         state: KeyedState,
         partitions: Sequence[State],
         inputs: Fragment,
-        is_united: bool = False,
+        is_united: bool,
     ) -> KeyAliases | None:
         """Return a stage's aliases, or None if it needs none. `partitions` hold its keys.
 
