@@ -11,9 +11,12 @@ import pytest
 
 import headrace
 from headrace_broker.kit.encoding import decode_reply
+from headrace_dscl.expressions import Expression
 from headrace_engine.log.batches import EncodedBatch
-from headrace_engine.rows import tables
+from headrace_engine.rows import jsonrows, projection, tables
+from headrace_engine.stages import Fragment
 from headrace_engine.streaming.batch_size import BatchSizer
+from support.aggregating import aggregate_table
 from support.queries import exact_answer
 from support.world import document
 
@@ -110,6 +113,23 @@ async def test_results_are_the_same_in_any_batches(tmp_path, monkeypatch):
         for row, third in zip(rows, thirds, strict=True):
             is_decimal = row["kind"] == "decimal"
             assert (round(row["third"], 10) if is_decimal else row["third"]) == third, name
+
+
+def test_a_sum_beyond_64_bits_makes_no_decimal_of_another():
+    sums = aggregate_table(
+        [pa.table({"k": [*"aab"], "v": [2**63 - 1, 2**63 - 1, 1]})], total="sum(v)"
+    )
+    thirds = Fragment(columns={"third": Expression("total / 3")})
+    rows = jsonrows.padded_records(projection.apply([thirds], sums, {}).rows)
+    assert [row["total"] for row in rows] == [2**64 - 2, 1]
+    assert rows[1]["third"] == 1 / 3
+
+
+@pytest.mark.parametrize("text", ["coalesce(v, 'none') * 3", "[v, 'none'][1] * 3"])
+def test_a_decimal_beside_text_stays_exact(text):
+    rows = pa.table({"v": [Decimal("0.1"), LONG]})
+    result = projection.apply([Fragment(columns={"r": Expression(text)})], rows, {}).rows
+    assert result["r"].to_pylist() == [Decimal("0.3"), LONG * 3]
 
 
 async def test_a_declared_path_stays_exact_after_a_rename_and_a_join(tmp_path):

@@ -15,6 +15,11 @@ ROWS_KEPT = {"kept": "median(n)"}
 
 def aggregate(batches, compact=False, number=float, stored=(), **aggregates):
     """Take batches of the columns `k` and `v` through an aggregator, and return each key's values."""
+    lines = jsonrows.padded_lines(aggregate_table(batches, compact, stored, **aggregates))
+    return [json.loads(line, parse_float=number) for line in lines.splitlines()]
+
+
+def aggregate_table(batches, compact=False, stored=(), **aggregates):
     spec = WindowSpec(
         time="",
         by=("k",),
@@ -35,8 +40,7 @@ def aggregate(batches, compact=False, number=float, stored=(), **aggregates):
             parts = [aggregator.merge(tables.concat_unmarked(parts), ["w", "key"])]
     results = aggregator.finish(tables.concat_unmarked(parts), {}, {})
     values = results.select([f"v{index}" for index in range(len(aggregates))])
-    lines = jsonrows.padded_lines(values.rename_columns(list(aggregates))).splitlines()
-    return [json.loads(line, parse_float=number) for line in lines]
+    return values.rename_columns(list(aggregates))
 
 
 def in_batches(values, size, keys="a"):

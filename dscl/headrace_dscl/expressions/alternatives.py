@@ -8,7 +8,7 @@ a field that is null in one row has a kind only if other rows of the batch give 
 from collections.abc import Sequence
 from functools import reduce
 
-from headrace_dscl import shapes
+from headrace_dscl import decimals, shapes
 from headrace_dscl.expressions.operands import (
     NUMBERS,
     TIMES,
@@ -16,6 +16,7 @@ from headrace_dscl.expressions.operands import (
     as_decimal,
     as_double,
     as_json,
+    decimal_text,
     exact_or_failure,
     read_as,
 )
@@ -57,10 +58,16 @@ def unified(operands: Sequence[Sql], *, checks_range: bool) -> tuple[list[str], 
     operands = [converted(sql, kind, checks_range=checks_range) for sql in operands]
     shape = _common_shape({sql.shape for sql in operands} - {NULL})
     if shape == JSON:
-        operands = [as_json(sql) for sql in operands]
+        operands = [_as_tagged_json(sql) for sql in operands]
     elif shape == DOUBLE and checks_range:
         operands = [_checked(sql) if sql.kind == "integer" else sql for sql in operands]
     return [sql.text for sql in operands], shape
+
+
+def _as_tagged_json(sql: Sql) -> Sql:
+    if sql.kind != "decimal":
+        return as_json(sql)
+    return Sql(f"CAST({decimal_text(sql.text)} || '{decimals.TAG}' AS JSON)", JSON)
 
 
 def _checked(sql: Sql) -> Sql:

@@ -154,6 +154,8 @@ def _with_decimals(received: Column, sent: Column) -> Column:
             is_paired = type(original) is list and len(original) == len(value)
             items = original if is_paired else [None] * len(value)
             return list(map(restored, value, items, strict=True))
+        if type(value) is Decimal and type(original) is int and value == original:
+            return original  # A frame has one type for both.
         if type(value) not in (int, float) or abs(value) >= 10**decimals.WHOLE_DIGITS:
             return value
         if type(original) not in _NUMBERS or float(original) != float(value):

@@ -33,7 +33,7 @@ from headrace_services.stages.windows import operands, partials, sums
 from headrace_services.stages.windows.partials import MERGEABLE, SUMMING
 from headrace_services.stages.windows.row_calls import RowCalls, with_filter
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
-from headrace_services.stages.windows.totals import COUNT, Total
+from headrace_services.stages.windows.totals import COUNT, Total, with_integers
 
 _SORTABLE = (
     pa.string(),
@@ -262,6 +262,9 @@ class Aggregator:
         for index, value in enumerate(values):
             if value.total.sums_sql:
                 exact = value.total.completed(results[f"v{index}"], results[f"sums{index}"])
+                results = tables.with_column(results, f"v{index}", exact)
+            elif value.total.is_whole:
+                exact = with_integers(results[f"v{index}"])
                 results = tables.with_column(results, f"v{index}", exact)
         return results
 

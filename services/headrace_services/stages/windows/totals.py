@@ -17,8 +17,9 @@ import pyarrow.compute as pc
 from headrace_dscl import decimals
 from headrace_dscl.expressions import arithmetic
 from headrace_dscl.expressions.operands import let
-from headrace_dscl.shapes import EXACT_IN_DOUBLE
-from headrace_engine.rows import jsonrows, tables
+from headrace_dscl.shapes import EXACT_IN_DOUBLE, INTEGER_MAX, INTEGER_MIN
+from headrace_engine.rows import jsonrows, splitting, tables
+from headrace_engine.rows.columns import contiguous
 from headrace_engine.rows.tables import Column
 from headrace_engine.rows.uniting import unite
 from headrace_services.stages.windows import fixed_point, sums
@@ -56,6 +57,8 @@ class Total(NamedTuple):
     """A struct of the sums for each window in which `sql` does not hold, and NULL for the others."""
     compute: Callable[[Sums], Any] | None = None
     """Gives the value from such a struct."""
+    is_whole: bool = False
+    """Whether `sql` is a sum of integers, which comes as decimals if any window exceeds 64 bits."""
 
     def completed(self, values: Column, structs: Column) -> Column:
         """Return the results of `sql`, with a computed value for each result of `sums_sql`."""
@@ -78,6 +81,19 @@ class Total(NamedTuple):
         return unite([others, tables.column_of(computed)]).take(places)
 
 
+def with_integers(wholes: Column) -> Column:
+    """Return sums of integers, of which only those beyond 64 bits are decimals."""
+    if not pa.types.is_decimal(wholes.type):
+        return wholes
+    wholes = contiguous(wholes)
+    lowest, highest = (pa.scalar(bound, wholes.type) for bound in (INTEGER_MIN, INTEGER_MAX))
+    fits = pc.and_(pc.greater_equal(wholes, lowest), pc.less_equal(wholes, highest))
+    variants = pc.if_else(fits, wholes, None).cast(pa.int64()), pc.if_else(fits, None, wholes)
+    return splitting.column_of(
+        [each for each in variants if each.null_count < len(each)], len(wholes)
+    )
+
+
 def _numbers(piece: str, values: Column) -> list[Any]:
     if piece in (UNSPLIT, NOT_FINITE):
         return list(values.to_pylist())
@@ -89,7 +105,7 @@ def total(given: SumsSql) -> Total:
     if UNSPLIT in given:
         return _unless(_beside_decimals(given), given[UNSPLIT], given, _total)
     if given.keys() <= {WHOLE, COUNT}:
-        return Total(given.get(WHOLE, "NULL"))
+        return Total(given.get(WHOLE, "NULL"), is_whole=True)
     return _unless(_is_unusual(given), _as_double(given), given, _total)
 
 
