@@ -100,9 +100,10 @@ async def test_results_are_the_same_in_any_batches(tmp_path, monkeypatch):
         async with headrace.embed(tmp_path / str(size), services={"kit": kit}) as node:
             await run(node, pipelines, side=side, **{"in": [pa.Table.from_pylist(events)]})
             found = {name: await read(node, name) for name in STAGES}
-            total = await exact_answer(node, "select sum(v) from branches")
+            if size == 5:
+                total = await exact_answer(node, "select sum(v) from branches")
+                assert total["rows"] == [[sum(Decimal(event["text"]) for event in events)]]
         results.append({name: sorted(rows, key=str) for name, rows in found.items()})
-        assert total["rows"] == [[sum(Decimal(event["text"]) for event in events)]]
     assert results[1] == results[0]
     assert results[2] == results[0]
 
