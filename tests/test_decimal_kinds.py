@@ -126,6 +126,12 @@ def test_a_sum_beyond_64_bits_makes_no_decimal_of_another():
     assert rows[1]["third"] == 1 / 3
 
 
+@pytest.mark.parametrize("last", [Decimal(7), 7.0])
+def test_a_window_writes_decimals_as_text_with_their_own_digits(last):
+    batches = [pa.table({"k": ["a"], "v": [value]}) for value in (LONG, Decimal("0.10"), last)]
+    assert aggregate_table(batches, all="string_agg(v)")["all"].to_pylist() == [f"{LONG},0.1,7"]
+
+
 @pytest.mark.parametrize("text", ["coalesce(v, 'none') * 3", "[v, 'none'][1] * 3"])
 def test_a_decimal_beside_text_stays_exact(text):
     rows = pa.table({"v": [Decimal("0.1"), LONG]})

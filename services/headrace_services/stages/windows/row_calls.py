@@ -15,7 +15,7 @@ from headrace_dscl import shapes
 from headrace_dscl.expressions.ordering import VALUE, order_key, with_order_key
 from headrace_dscl.expressions.sql import NOTHING, Sql, Translator
 from headrace_dscl.expressions.tree import Aggregation, Node, column
-from headrace_engine.rows import columns, key_parts, tables
+from headrace_engine.rows import columns, decimals, json_decimals, key_parts, tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.stages.windows.operands import column_sql, needs_order_key
 
@@ -87,8 +87,8 @@ class RowCalls:
             name = self._add(values)
         is_json = values.type == tables.JSON
         if about.name in _OF_TEXT and (about.arity == 1 or about.name != "histogram"):
-            if is_json or pa.types.is_floating(values.type):
-                name = self._add(key_parts.spelling(values))  # So that 7.0 is written 7.
+            if is_json or pa.types.is_floating(values.type) or pa.types.is_decimal(values.type):
+                name = self._add(pc.coalesce(*map(_texts, json_decimals.apart(values))))
         elif is_json and about.name.startswith((*_BY_POSITION, *_BY_SECOND_OPERAND)):
             return self._opaque(self._column(name).text)
         return column(name)
@@ -130,6 +130,12 @@ class RowCalls:
         name = f"added{self.state.num_columns}"
         self.state = self.state.append_column(name, values)
         return name
+
+
+def _texts(values: Column) -> Column:
+    """Write values as a cast to text does, so that 7.0 is written 7."""
+    is_decimal = pa.types.is_decimal(values.type)
+    return decimals.texts_of(values) if is_decimal else key_parts.spelling(values)
 
 
 def with_filter(call: Node, condition: Node) -> Node:
