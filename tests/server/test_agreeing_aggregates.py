@@ -10,6 +10,7 @@ import headrace
 from headrace_engine.log.batches import EncodedBatch
 from headrace_engine.questions import Question
 from headrace_engine.rows import jsonrows, tables
+from headrace_engine.rows.uniting import unite
 from support.aggregating import in_every_way
 from support.world import document
 
@@ -34,7 +35,7 @@ async def test_aggregates_take_the_same_values_for_numbers(tmp_path):
         assert await rows(node, cube="c") == [expected]
 
 
-async def test_a_query_unites_types_as_a_batch_does(tmp_path):
+async def test_a_query_unites_types_as_a_file_does(tmp_path):
     nanoseconds = pa.array([1_772_352_000_000_000_001], pa.timestamp("ns", "UTC"))
     cases = {
         "long": [pa.array([Decimal(10**24 + 1)]), pa.array([2])],
@@ -48,7 +49,7 @@ async def test_a_query_unites_types_as_a_batch_does(tmp_path):
             batches = [tables.stamped(pa.table({"v": part}), 0) for part in parts]
             for batch in batches:
                 node.engine.log[name].append(EncodedBatch.of(batch))
-            united = tables.concat_unmarked(batches).select(["v"])
+            united = pa.table({"v": unite(parts, keeps_kinds=False)})
             lines = jsonrows.padded_lines(united).splitlines()
             is_json = united["v"].type == tables.JSON
             expected = [[json.loads(line, parse_float=Decimal)["v"], is_json] for line in lines]
