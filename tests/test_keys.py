@@ -52,6 +52,12 @@ EQUAL_VALUES = [
     [12345678901.5, Decimal("12345678901.50")],
     [2**60, float(2**60)],
     [2**60 + 1, Decimal(2**60 + 1)],
+    [
+        pa.scalar(90 * 10**6, pa.duration("us")),
+        pa.scalar(90 * 10**9, pa.duration("ns")),
+        pa.scalar((0, 0, 90 * 10**9), pa.month_day_nano_interval()),
+        "00:01:30",
+    ],
     [pa.scalar(ID.bytes, pa.uuid()), str(ID), str(ID).upper()],
     [{"at": EIGHT, "n": 7.0, "none": None}, {"n": Decimal("7.00"), "at": "2026-03-01T09:00+01"}],
     *([text] for text in ("007", "7.00", "1.50", "1e21", "20260301", "2026-060", "a", "A", "")),
@@ -87,6 +93,10 @@ def test_a_value_s_key_does_not_depend_on_the_rest_of_its_column():
         assert keys(whole) == [keys(part)[0] for part in chosen]
     as_json = [keys(jsonrows.json_column(part)) for part in parts]
     assert as_json == [keys(part) for part in parts]
+
+
+def test_durations_that_differ_by_a_nanosecond_are_different_keys():
+    assert len(set(keys(pa.array([-1, 0, 1, 2], pa.duration("ns"))))) == 4
 
 
 def test_a_text_has_the_same_key_alone_and_in_a_column():

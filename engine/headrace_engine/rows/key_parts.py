@@ -7,6 +7,7 @@ Equal values have one *canonical* text, whatever their type:
 | A number | Its digits, with no exponent and no zeros at the end of a fraction |
 | A time, typed or as text | `2026-03-01 08:00:00.000000Z`, with more digits only if it has them |
 | A date, or its midnight in UTC | `2026-03-01` |
+| A duration | As JSON has it, such as `48:00:01.5`, and then any nanoseconds |
 | A UUID | In lower case |
 | An object or a list | JSON of canonical values, with sorted fields and none that is NULL |
 | Other text | Itself. So "7" is 7, but "007" is not, and "1.10" is not 1.1. |
@@ -51,6 +52,8 @@ def canonical(values: Column) -> Column:
         return _canonical_texts(values)
     if pa.types.is_timestamp(kind):
         return _canonical_times(values)
+    if pa.types.is_duration(kind):
+        return _canonical_durations(values)
     if pa.types.is_decimal(kind):
         return decimals.texts_of(values)
     if pa.types.is_floating(kind):
@@ -173,12 +176,22 @@ def _canonical_times(times: Column) -> Column:
     return pc.replace_substring(pc.binary_join_element_wise(texts, "Z", ""), _MIDNIGHT, "")
 
 
+def _canonical_durations(durations: Column) -> Column:
+    texts = _by_json(durations, _canonical_json)
+    if durations.type.unit != "ns":
+        return texts
+    whole = durations.cast(pa.duration("us"), safe=False)
+    rest_ns = pc.subtract(durations, whole).cast(pa.int64())
+    finer = pc.binary_join_element_wise(texts, rest_ns.cast(pa.string()), " ")
+    return pc.if_else(pc.equal(rest_ns, 0), texts, finer)
+
+
 # Values of mixed or nested types.
 
 
 def _goes_by_json(kind: Any) -> bool:
-    is_extension = isinstance(kind, pa.BaseExtensionType)
-    return bool(is_extension or pa.types.is_nested(kind) or pa.types.is_binary(kind))
+    has_no_cast_to_text = pa.types.is_nested, pa.types.is_binary, pa.types.is_interval
+    return isinstance(kind, pa.BaseExtensionType) or any(test(kind) for test in has_no_cast_to_text)
 
 
 def _by_json(values: Column, convert: Callable[[str], str | None]) -> Column:
