@@ -29,6 +29,7 @@ from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.faults import FailedError, Fault, NeverSentError, failed, rejected
 from headrace_broker.kit.service import Service
 from headrace_broker.load_balancer import LoadBalancer, Selector
+from headrace_broker.memory.budget import MemoryBudget
 from headrace_broker.registry import Registry
 from headrace_broker.survey import absence
 from headrace_broker.transports.local import LOCAL, LocalEndpoint
@@ -94,7 +95,10 @@ class Broker:
         *,
         allows: Callable[[str], bool] = bool,
         accepts_registrations: bool = False,
+        memory: MemoryBudget | None = None,
     ) -> None:
+        self.memory = memory or MemoryBudget()
+        """The budget that replies share with all else. An engine uses that of its broker."""
         self.registry = registry or Registry()
         self.allows: Final = allows
         """Whether a document may call a URL that is not at a known endpoint. By default it may."""

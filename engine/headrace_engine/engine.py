@@ -79,6 +79,7 @@ class Engine:
         self.journal = journal
         self.store = journal.store
         self.broker = broker
+        self.memory = broker.memory
         self.incidents = incidents
         self.heads = log_metadata.heads
         """By stream: its `StreamHead`. Unlike `log`, this is there without importing Arrow."""
@@ -120,6 +121,7 @@ class Engine:
             await migrate(store)
             until_us = await format_1_until_us(store)
             journal = Journal(store)
+            journal.before_commit.append(broker.memory.is_short)
             background: list[asyncio.Task[None]] = [tasks.create_task(journal.run_loop())]
             log_metadata = await LogMetadata.load(journal)
             incidents = Incidents(await load_tree(journal, Owner.INCIDENTS), options.now)

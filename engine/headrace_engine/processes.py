@@ -20,6 +20,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from headrace_broker.memory import usage
+
 _POLL_S = 0.02
 _MAXRSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
 _FRUGAL_ENVIRONMENT = {
@@ -55,6 +57,7 @@ class WorkerProcess:
                 pass_fds=[child_end.fileno()],
                 start_new_session=True,  # Ctrl-C is for its parent to act on.
             )
+        usage.worker_pids.add(self._process.pid)
 
     @property
     def is_alive(self) -> bool:
@@ -71,6 +74,7 @@ class WorkerProcess:
             raise DiedError(self._process.wait()) from None
 
     def kill(self) -> None:
+        usage.worker_pids.discard(self._process.pid)
         self._process.kill()
         self._thread.submit(self._process.communicate)
         self._thread.submit(self._pipe.close)

@@ -25,8 +25,8 @@ from headrace.api.uploads import BODY_BYTES_MAX, TRANSFER_TIMEOUT_S
 from headrace.node.errors import RequestError
 from headrace.node.node import Node
 from headrace.schemas.server import Nodes
+from headrace_broker.memory.reservations import Reservation
 from headrace_engine.tasks import HaltedError
-from headrace_services.ingest.budget import ByteBudget, Reservation
 
 _log = structlog.get_logger()
 _encode = msgspec.json.Encoder(decimal_format="number").encode
@@ -52,9 +52,8 @@ def application(node: Node, tokens: Tokens, list_nodes: Callable[[], Nodes]) -> 
         )
 
     app = web.Application(handler_args={"auto_decompress": False, "logger": protocol_logger()})
-    budget = ByteBudget(uploads.BUDGET_BYTES)
     for route in ROUTES:
-        handler = _RouteServer(route, node, tokens, list_nodes, budget).serve
+        handler = _RouteServer(route, node, tokens, list_nodes).serve
         app.router.add_route(route.method, route.path, handler)
         if route.method == "GET":
             app.router.add_head(route.path, handler)
@@ -74,13 +73,11 @@ class _RouteServer:
         node: Node,
         tokens: Tokens,
         list_nodes: Callable[[], Nodes],
-        budget: ByteBudget,
     ) -> None:
         self._route = route
         self._node = node
         self._tokens = tokens
         self._list_nodes = list_nodes
-        self._budget = budget
         self._list_parameters = {
             field.encode_name
             for field in msgspec.structs.fields(route.query)
@@ -93,7 +90,9 @@ class _RouteServer:
         if refusal is not None:
             return refusal
         try:
-            with uploads.reservation_for(request, self._budget) as reservation:
+            with uploads.reservation_for(
+                request, self._node.engine.memory.transfers
+            ) as reservation:
                 call = Call(
                     self._node,
                     self._tokens,

@@ -13,22 +13,21 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from headrace.api import codings
 from headrace.node.errors import RequestError
+from headrace_broker.memory.reservations import Pool, Reservation
 from headrace_engine.engine import Engine
-from headrace_services.ingest.budget import ByteBudget, Reservation
 
 BODY_BYTES_MAX = 64 * 2**20
-BUDGET_BYTES = 256 * 2**20
 TRANSFER_TIMEOUT_S = 30
 _SMALL_BYTES = 2**16
 """This is less than what aiohttp buffers for a connection anyway."""
 
 
-def reservation_for(request: web.Request, budget: ByteBudget) -> Reservation:
+def reservation_for(request: web.Request, pool: Pool) -> Reservation:
     """Return a reservation that holds nothing yet, and has room for a body and its unpacking."""
     bytes_max = request.content_length or BODY_BYTES_MAX
     if "Content-Encoding" in request.headers:
         bytes_max += BODY_BYTES_MAX
-    return Reservation(budget, bytes_max)
+    return Reservation(pool, bytes_max)
 
 
 async def read(request: web.Request, reservation: Reservation, engine: Engine) -> bytes:

@@ -38,6 +38,12 @@ mock_option = click.option(
 config_option = click.option(
     "--config", metavar="FILE", type=PATH, help="By default, headrace.toml if there is one."
 )
+memory_option = click.option(
+    "--memory",
+    metavar="MIB",
+    type=click.IntRange(512),
+    help="Memory to keep within, worker processes included. By default, the container's or the machine's.",
+)
 tls_cert_option = click.option(
     "--tls-cert", metavar="FILE", type=PATH, help="A certificate chain, in PEM."
 )

@@ -8,7 +8,7 @@ import click
 import msgspec
 
 from headrace.cli import start_up
-from headrace.cli.options import config_option, tls_cert_option, tls_key_option
+from headrace.cli.options import config_option, memory_option, tls_cert_option, tls_key_option
 from headrace.cli.output import print_fields, print_table
 from headrace.cli.remote import remote
 from headrace.cli.store import data_option, database_of, segments_option, store_option
@@ -44,6 +44,7 @@ commands = click.Group()
     show_default=True,
     help="Disk space that publishing leaves free.",
 )
+@memory_option
 @store_option
 @segments_option
 @click.option(
@@ -58,6 +59,7 @@ def serve(
     tls_key: Path | None,
     retain_runs: float,
     reserve: int,
+    memory: int | None,
     store: str | None,
     segments: str | None,
     url: str | None,
@@ -69,7 +71,7 @@ def serve(
     from headrace.config import chosen
     from headrace.node.node import Settings
 
-    settings = Settings(chosen(config), retain_runs, reserve * 2**20)
+    settings = Settings(chosen(config), retain_runs, reserve * 2**20, memory and memory * 2**20)
     address = server.ListenAddress(host, port, daemon.tls_context(tls_cert, tls_key))
     database = database_of(store, segments, data)
     if not database:

@@ -37,6 +37,7 @@ from headrace.node.validation import DocumentValidator
 from headrace.runtime import Loop, Runtime, RuntimeOptions, open_runtime
 from headrace_broker.broker import Broker
 from headrace_broker.kit.service import Service
+from headrace_broker.memory.budget import MemoryBudget
 from headrace_engine.engine import EngineOptions
 from headrace_engine.inputs import Inputs
 from headrace_engine.runtime.parking import Parking
@@ -62,7 +63,11 @@ async def embed(
     """Run Headrace inside this program. Leaving the block lets calls under way finish."""
     directory = Path(data)
     named = config.read(settings.config)
-    broker = Broker(allows=AllowList(named.allow).allows, accepts_registrations=True)
+    broker = Broker(
+        allows=AllowList(named.allow).allows,
+        accepts_registrations=True,
+        memory=MemoryBudget(settings.memory_bytes),
+    )
     provisions = named.provisions(broker.registry, named.services)
     options = RuntimeOptions(
         connectors=named.opened_connectors(named.connectors),

@@ -41,6 +41,8 @@ class Settings(Struct, frozen=True):
     """How long finished and cancelled runs are kept."""
     reserve_bytes: int = 256 * 2**20
     """The free disk space below which no more events are accepted."""
+    memory_bytes: int | None = None
+    """The memory to keep within. By default it is the control group's limit, or the machine's."""
 
 
 class Node:

@@ -8,7 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from headrace_services.ingest.budget import ByteBudget, Reservation
+from headrace_broker.memory.budget import MemoryBudget
+from headrace_broker.memory.reservations import Reservation
 from support.server import TOKEN
 
 LINES = "application/x-ndjson"
@@ -42,28 +43,28 @@ def test_stalled_uploads_hold_up_no_other_publisher(server):
 @pytest.mark.virtual_time
 async def test_uploads_that_together_exceed_the_budget_all_finish_within_it():
     draw = random.Random(1)
-    budget = ByteBudget(100)
-    free = []
+    pool = MemoryBudget(400).transfers
+    held = []
 
     async def upload(size):
-        with Reservation(budget, draw.choice([size, 60])) as reservation:
+        with Reservation(pool, draw.choice([size, 60])) as reservation:
             for _ in range(size):
                 await reservation.take(1)
-                free.append(budget.free_bytes)
+                held.append(pool.held_bytes)
                 await asyncio.sleep(draw.random())
 
     async with asyncio.timeout(10_000):
         await asyncio.gather(*(upload(draw.randint(1, 60)) for _ in range(40)))
-    assert 0 <= min(free) < 10
-    assert budget.free_bytes == 100
+    assert 90 < max(held) <= pool.size_bytes == 100
+    assert pool.held_bytes == 0
 
 
 @pytest.mark.virtual_time
 async def test_a_body_counts_until_it_is_stored_even_if_its_sender_has_left():
-    budget = ByteBudget(100)
+    pool = MemoryBudget(400).transfers
 
     async def request():
-        with Reservation(budget, 60) as reservation:
+        with Reservation(pool, 60) as reservation:
             await reservation.take(60)
             await reservation.covering(asyncio.sleep(10))
 
@@ -71,6 +72,6 @@ async def test_a_body_counts_until_it_is_stored_even_if_its_sender_has_left():
     await asyncio.sleep(1)
     task.cancel()
     await asyncio.sleep(1)
-    assert budget.free_bytes == 40
+    assert pool.held_bytes == 60
     await asyncio.sleep(10)
-    assert budget.free_bytes == 100
+    assert pool.held_bytes == 0

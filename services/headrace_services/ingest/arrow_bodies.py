@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from headrace_broker.kit.unpacked_size import TooLargeError
+from headrace_broker.memory.reservations import Pool, Reservation
 from headrace_engine.engine import Engine
 from headrace_engine.rows.tables import Table
 from headrace_services.formats.arrow import read_body
 from headrace_services.formats.records import InputError
-from headrace_services.ingest.budget import ByteBudget, Reservation
 
 UNPACKED_BYTES_MAX = 256 * 2**20
 _FREE_GROWTH = 2
@@ -23,7 +23,7 @@ class ArrowBodies:
     """
 
     def __init__(self) -> None:
-        self._budget = ByteBudget(UNPACKED_BYTES_MAX * 3 // 2)
+        self._budget = Pool(UNPACKED_BYTES_MAX * 3 // 2, bool)
 
     async def store[T](
         self, engine: Engine, body: bytes, submit: Callable[[Table, int], Awaitable[T]]

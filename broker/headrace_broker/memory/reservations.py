@@ -1,40 +1,46 @@
-"""A budget of bytes that requests share, and that gives backpressure without deadlock.
+"""A pool of bytes that requests share, and that gives backpressure without deadlock.
 
 A request declares the most that it may come to hold, and is charged only for the bytes that it
 takes. It may take bytes only while all that it may still need is free, as in Dijkstra's banker's
 algorithm. So the request that took last can always finish, and then the one before it. A request
 that has taken little holds little, however slow it is and however much it has declared.
+
+A task must not wait for a second reservation in a pool while it holds one.
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 
-class ByteBudget:
-    """Counts the bytes that its reservations hold."""
+class Pool:
+    """A share of the memory budget. It counts the bytes that its reservations hold."""
 
-    def __init__(self, size_bytes: int) -> None:
-        self.free_bytes = size_bytes
+    def __init__(self, size_bytes: int, is_short: Callable[[], bool]) -> None:
+        self.size_bytes = size_bytes
+        self.held_bytes = 0
+        self._is_short = is_short
         self._released = asyncio.Event()
 
-    async def wait_for(self, size_bytes: int) -> None:
-        """Return once so many bytes are free."""
-        while self.free_bytes < size_bytes:
+    async def take(self, size_bytes: int, needed_bytes: int) -> None:
+        """Hold so many bytes more, once `needed_bytes` are free."""
+        while self.size_bytes - self.held_bytes < needed_bytes:
             self._released.clear()
             await self._released.wait()
+        self.held_bytes += size_bytes
+        self._is_short()  # Caches give way before the bytes are used.
 
     def release(self, size_bytes: int) -> None:
-        self.free_bytes += size_bytes
+        self.held_bytes -= size_bytes
         self._released.set()
 
 
 class Reservation:
-    """One request's share of a budget. As a context manager, it releases that at the end."""
+    """One request's share of a pool. As a context manager, it releases that at the end."""
 
-    def __init__(self, budget: ByteBudget, bytes_max: int) -> None:
-        """`bytes_max` is the most that will be taken in all. It must fit the budget."""
-        self._budget = budget
+    def __init__(self, pool: Pool, bytes_max: int) -> None:
+        """`bytes_max` is the most that will be taken. One larger than the pool has it alone."""
+        self._pool = pool
         self._needed_bytes = bytes_max
         self.held_bytes = 0
         self._work: asyncio.Future[Any] | None = None
@@ -49,15 +55,15 @@ class Reservation:
             self.settle(0)
 
     async def take(self, size_bytes: int) -> None:
-        """Wait until the budget has room, and hold so many more bytes."""
-        await self._budget.wait_for(self._needed_bytes)
-        self._budget.free_bytes -= size_bytes
+        """Wait until the pool has room, and hold so many more bytes."""
+        rest_of_pool = self._pool.size_bytes - self.held_bytes
+        await self._pool.take(size_bytes, min(self._needed_bytes, rest_of_pool))
         self._needed_bytes -= size_bytes
         self.held_bytes += size_bytes
 
     def settle(self, size_bytes: int) -> None:
         """Hold only so many bytes. Nothing may be taken afterwards."""
-        self._budget.release(self.held_bytes - size_bytes)
+        self._pool.release(self.held_bytes - size_bytes)
         self.held_bytes = size_bytes
 
     def covering[T](self, work: Awaitable[T]) -> Awaitable[T]:
