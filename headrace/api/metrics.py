@@ -50,7 +50,19 @@ class _NodeCollector(Collector):
             "1 while the disk is down to its reserve.",
             value=self._node.engine.disk_is_low(),
         )
+        yield from self._memory()
         yield from self._alerts()
+
+    def _memory(self) -> Iterator[Metric]:
+        memory = self._node.engine.memory
+        yield GaugeMetricFamily(
+            "headrace_memory_used_bytes",
+            "Memory of the server and its worker processes.",
+            value=memory.used_bytes,
+        )
+        yield GaugeMetricFamily(
+            "headrace_memory_limit_bytes", "The budget of memory.", value=memory.limit_bytes
+        )
 
     def _runs(self) -> Metric:
         runs = GaugeMetricFamily("headrace_runs", "Runs by stored state.", labels=["state"])

@@ -12,6 +12,7 @@ from headrace.cli.options import (
     config_option,
     document_argument,
     documents_argument,
+    memory_option,
     mock_option,
     values_option,
 )
@@ -116,6 +117,7 @@ def check(paths: tuple[Path, ...], config: Path | None) -> None:
     help="An earlier run's --data: reuse each result whose inputs are unchanged.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the run object on standard output.")
+@memory_option
 @config_option
 def run(
     document: Path,
@@ -125,6 +127,7 @@ def run(
     reuse: Path | None,
     as_json: bool,
     virtual_time: bool,
+    memory: int | None,
     **pairs: tuple[str, ...],
 ) -> None:
     """Run a document to its end.
@@ -140,6 +143,7 @@ def run(
     stdout = command.claim_stdout()
     plan = options.plan(load(document), dead_letters, read(chosen(config)), **pairs)
     plan.reuse = reuse
+    plan.memory_bytes = memory and memory * 2**20
     sys.exit(command.run(plan, data, as_json, stdout, virtual_time=virtual_time))
 
 

@@ -75,7 +75,7 @@ class _Sighting(NamedTuple):
 
 
 class HealthMonitor:
-    """Watches runs, services, connectors, channels and the disk, and raises alerts about them."""
+    """Watches runs, services, connectors, channels, memory and the disk, and raises alerts about them."""
 
     def __init__(
         self,
@@ -235,6 +235,13 @@ class HealthMonitor:
         if self._engine.disk_is_low():
             message = "The disk is down to its reserve, so events are refused and pipelines wait"
             yield HealthIssue(_DISK_LOW, {}, "critical", message, is_sudden=True)
+        memory = self._engine.memory
+        if memory.is_short():
+            message = (
+                f"Memory is short: {memory.used_bytes >> 20:,} of {memory.limit_bytes >> 20:,} MiB "
+                "are in use, so sources, large uploads and new runs wait"
+            )
+            yield HealthIssue("headrace.memory-short", {}, "critical", message)
         for binding in self._streams.connectors.listing():
             if binding["reason"]:
                 stream = binding["stream"]

@@ -17,6 +17,7 @@ from headrace.runtime import Runtime, RuntimeOptions, open_runtime
 from headrace.schemas.alerts import AlertEvent
 from headrace.schemas.documents import TrialResult
 from headrace_broker.broker import Broker
+from headrace_broker.memory.budget import MemoryBudget
 from headrace_dscl.elements.activities import CreateService, Invoke
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import Network
@@ -49,7 +50,7 @@ async def try_out(
 ) -> TrialResult:
     """Run a trial, and report what it did, with up to `limit` of its alerts."""
     given = conformed(network, values)
-    broker = _mocked_broker(network, mocks)
+    broker = _mocked_broker(network, mocks, node.engine.memory)
     async with node.trying:
         streams = _streams_to_replay(node, network)
         inputs = Inputs(replayed=streams)
@@ -72,9 +73,9 @@ async def try_out(
                 return await _report(run, limit, events, starts)
 
 
-def _mocked_broker(network: Network, mocks: Sequence[str]) -> Broker:
+def _mocked_broker(network: Network, mocks: Sequence[str], memory: MemoryBudget) -> Broker:
     """Return a broker that reaches only these mocks, or refuse a document that needs more."""
-    broker = Broker(allows=lambda url: False)
+    broker = Broker(allows=lambda url: False, memory=memory)
     mocked = mocking.services(mocks)
     for name, service in mocked.items():
         broker.provide(name, service)

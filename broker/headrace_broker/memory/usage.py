@@ -6,8 +6,6 @@ These are facts about the process, so all the engines in one process share them.
 from typing import Protocol
 from weakref import WeakSet
 
-import psutil
-
 
 class Reclaimable(Protocol):
     """Holds memory only to save time, as a cache, an idle worker or an allocator does."""
@@ -36,6 +34,8 @@ def worker_bytes() -> int:
 
 def _private_bytes(pid: int | None) -> int:
     """Return resident memory less the pages of files, which the kernel drops before it kills."""
+    import psutil  # The client's commands import this module, and never measure.
+
     try:
         memory = psutil.Process(pid).memory_info()
     except psutil.NoSuchProcess:

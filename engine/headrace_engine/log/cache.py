@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from headrace_broker.memory import usage
 from headrace_engine.log.batches import Wanted, covers
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
@@ -76,6 +77,10 @@ class ReadCache:
 
     def __init__(self) -> None:
         self._reads: deque[_Read] = deque(maxlen=_READS)
+        usage.reclaimables.add(self)
+
+    def reclaim(self) -> None:
+        self._reads.clear()
 
     def of(self, stream: str) -> Iterator[Sequence[Batch]]:
         """Yield the batches of each read of a stream."""

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
+from headrace_broker.memory import usage
 from headrace_engine.log.cache import Batch
 
 _WEIGHT_PER_SCALE = 8
@@ -59,9 +60,14 @@ class SharedScan:
     def add(self, batch: Batch) -> None:
         """Hold a batch that has just been appended, if the readers are many."""
         if self.scale > 1 or self._held:
+            usage.reclaimables.add(self)
             self._held.append(batch)
             self._held_bytes += batch.table.get_total_buffer_size()
             self._release()
+
+    def reclaim(self) -> None:
+        self._held = []
+        self._held_bytes = 0
 
     @contextmanager
     def reading(self, reader: Hashable, offset: int, weight: int) -> Iterator[None]:

@@ -16,6 +16,7 @@ import pyarrow as pa
 import xxhash
 from msgspec import Struct
 
+from headrace_broker.memory import usage
 from headrace_engine.rows.schema import Column, Table
 
 _BYTES_MAX = 16 * 2**20
@@ -58,6 +59,7 @@ class _Results:
         self._size_bytes = 0
         self._popular_count = 0
         self._lock = threading.Lock()
+        usage.reclaimables.add(self)
 
     def get(self, key: Hashable) -> _Entry | None:
         with self._lock:
@@ -82,6 +84,11 @@ class _Results:
             while self._is_overfull():
                 self._evict_oldest()
             return entry
+
+    def reclaim(self) -> None:
+        with self._lock:
+            while self._entries:
+                self._evict_oldest()
 
     def _is_overfull(self) -> bool:
         bytes_max = _POPULAR_BYTES_MAX if self._popular_count else _BYTES_MAX

@@ -22,6 +22,7 @@ from headrace.cli.job.job import Job, open_job
 from headrace.cli.job.options import Plan
 from headrace.language import UsageError
 from headrace_broker.broker import Broker
+from headrace_broker.memory.budget import MemoryBudget
 from headrace_broker.secrets import names_a_secret
 from headrace_broker.signatures import mismatches
 from headrace_dscl import decimals
@@ -58,7 +59,7 @@ def run(
             "--json and an output named - would share standard output; write the stream to a file"
         )
     started = time.monotonic()
-    broker = Broker()
+    broker = Broker(memory=MemoryBudget(plan.memory_bytes))
     provisions = _provide_services(broker, plan, virtual_time)
     directory = data or _scratch_directory()
     resume_command = _command_line([] if data else ["--data", str(directory)])

@@ -41,6 +41,7 @@ class Plan(Struct):
     """By stream: the column that says when each event arrived."""
     reuse: Path | None = None
     """The data directory of an earlier job, whose results are to be reused."""
+    memory_bytes: int | None = None
 
 
 def plan(

@@ -77,8 +77,9 @@ class SourceTaskContext(TaskContext):
         """Wait until the events that a cancelled task handed over are stored, with their offset."""
         await self.stream_writer.publish_chunk(None, b"", "", lambda receipt: None)
 
-    async def wait_for_disk_space(self) -> None:
-        """Apply backpressure: wait for as long as the disk is down to its reserve."""
+    async def wait_for_room(self) -> None:
+        """Apply backpressure: wait for as long as memory is short, or the disk is down to its reserve."""
+        await self.engine.memory.wait_for_room()
         while self.engine.disk_is_low():
             self.report("the disk is down to its reserve")
             await asyncio.sleep(_DISK_POLL_S)
@@ -94,7 +95,7 @@ class SourceTaskContext(TaskContext):
         State that `on_commit` sets, such as the source's offset, commits atomically with the
         events. `topics` is empty, or gives the topic of each message.
         """
-        await self.wait_for_disk_space()
+        await self.wait_for_room()
         declared = self.stream_writer.schema.declared
         if not is_utf_8(declared.encoding):
             payloads = [message_as_utf_8(payload, declared.encoding) for payload in payloads]

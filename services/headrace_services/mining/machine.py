@@ -6,7 +6,7 @@ large model. Loading a model replays its log. The models that were used last sta
 """
 
 import math
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any
@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from headrace_broker.faults import failed
+from headrace_broker.memory.cache import SizedCache
 from headrace_dscl.expressions import Expression
 from headrace_dscl.expressions.tree import Node, column
 from headrace_engine.rows import jsonrows, tables
@@ -78,8 +79,7 @@ class MineMachine(Machine):
         self._clusters = clusters
         self._name = name
         self._decode = msgspec.msgpack.Decoder(algorithm).decode
-        self._cache: OrderedDict[str, _LoadedModel] = OrderedDict()
-        self._cached_bytes = 0
+        self._cache = SizedCache[str, _LoadedModel](_CACHE_BYTES)
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         count = batch.rows.num_rows
@@ -94,12 +94,13 @@ class MineMachine(Machine):
         revised = [False] * count if flags is None else flags.to_pylist()
         answers: list[Any] = [None] * count
         keys = list(indices_by_key)
+        self._cache.bytes_max = _CACHE_BYTES // moment.partitions
         try:
             for start in range(0, len(keys), _KEYS_AT_ONCE):
                 for key, loaded in self._load(keys[start : start + _KEYS_AT_ONCE]).items():
                     indices = indices_by_key[key]
                     learnt = self._answer(loaded.model, indices, points, revised, answers)
-                    self._store(key, loaded, learnt, _CACHE_BYTES // moment.partitions)
+                    self._store(key, loaded, learnt)
         except (ValueError, ArithmeticError) as error:
             message = f"{self._using} cannot take these rows: {error}"
             raise failed("error", message, "change the stage, and resume") from None
@@ -144,8 +145,7 @@ class MineMachine(Machine):
 
     def _load(self, keys: Collection[str]) -> dict[str, _LoadedModel]:
         """Return the models of some keys. They are out of the cache until `_store` puts them back."""
-        found = {key: self._cache.pop(key) for key in keys if key in self._cache}
-        self._cached_bytes -= sum(loaded.cache_bytes for loaded in found.values())
+        found = {key: loaded for key in keys if (loaded := self._cache.pop(key))}
         missing = [key for key in keys if key not in found]
         stored = self._state.get(
             prefix + key for key in missing for prefix in (StateKey.MODEL, StateKey.SINCE_MODEL)
@@ -160,7 +160,7 @@ class MineMachine(Machine):
             found[key] = _LoadedModel(model, len(snapshot), log)
         return found
 
-    def _store(self, key: str, loaded: _LoadedModel, learnt: list[Point], room_bytes: int) -> None:
+    def _store(self, key: str, loaded: _LoadedModel, learnt: list[Point]) -> None:
         """Store a model as a new snapshot or a longer log, and put it back in the cache."""
         if (len(loaded.log) + len(learnt)) * _BYTES_PER_POINT > loaded.snapshot_bytes:
             snapshot = _encode(loaded.model)
@@ -172,8 +172,4 @@ class MineMachine(Machine):
         elif learnt:
             loaded.log += learnt
             self._state.put(StateKey.SINCE_MODEL + key, _encode(loaded.log))
-        self._cache[key] = loaded
-        self._cached_bytes += loaded.cache_bytes
-        while self._cached_bytes > room_bytes:
-            _, evicted = self._cache.popitem(last=False)
-            self._cached_bytes -= evicted.cache_bytes
+        self._cache.put(key, loaded, loaded.cache_bytes)

@@ -1,10 +1,9 @@
 """Keeps in memory the runs that state tables have lately written or searched."""
 
 import itertools
-import threading
-from collections import OrderedDict
 from collections.abc import Callable
 
+from headrace_broker.memory.cache import SizedCache
 from headrace_engine.rows.tables import Column, Table
 
 _ENTRY_OVERHEAD_BYTES = 2048
@@ -15,40 +14,9 @@ ROWS = "rows"
 ADDRESSES = "addresses"
 
 
-class _Cache:
-    """A least-recently-used cache of tables and columns, bounded in bytes."""
-
-    def __init__(self, bytes_max: int) -> None:
-        self._free_bytes = bytes_max
-        self._items: OrderedDict[_CacheKey, tuple[Table | Column, int]] = OrderedDict()
-        # It is reentrant because a state table's finalizer may run inside any of these methods.
-        self._lock = threading.RLock()
-
-    def get(self, key: _CacheKey) -> Table | Column | None:
-        with self._lock:
-            if key not in self._items:
-                return None
-            self._items.move_to_end(key)
-            return self._items[key][0]
-
-    def put(self, key: _CacheKey, value: Table | Column) -> None:
-        with self._lock:
-            self.drop(key)
-            size_bytes = value.get_total_buffer_size() + _ENTRY_OVERHEAD_BYTES
-            self._items[key] = value, size_bytes
-            self._free_bytes -= size_bytes
-            while self._free_bytes < 0:
-                self.drop(next(iter(self._items)))
-
-    def drop(self, key: _CacheKey) -> None:
-        with self._lock:
-            _, size_bytes = self._items.pop(key, (None, 0))
-            self._free_bytes += size_bytes
-
-
 # There are two caches, as most of what is written is never looked up, and must not evict what is.
-_lookup_cache = _Cache(256 * 2**20)
-_write_cache = _Cache(16 * 2**20)
+_lookup_cache = SizedCache[_CacheKey, Table | Column](256 * 2**20)
+_write_cache = SizedCache[_CacheKey, Table | Column](16 * 2**20)
 _table_numbers = itertools.count()
 
 
@@ -60,7 +28,7 @@ class RunCache:
 
     def put(self, part: str, run_id: int, value: Table | Column) -> None:
         """Keep a part of a run that has just been written."""
-        _write_cache.put((self._number, part, run_id), value)
+        _write_cache.put((self._number, part, run_id), value, _size_bytes(value))
 
     def get(
         self, part: str, run_id: int, load: Callable[[], Table | Column], *, is_lookup: bool
@@ -72,11 +40,15 @@ class RunCache:
             value = _write_cache.get(key)
             if value is None:
                 value = load()
-            _write_cache.drop(key)
-            (_lookup_cache if is_lookup else _write_cache).put(key, value)
+            _write_cache.pop(key)
+            (_lookup_cache if is_lookup else _write_cache).put(key, value, _size_bytes(value))
         return value
 
     def evict(self, run_id: int) -> None:
         for cache in _lookup_cache, _write_cache:
-            cache.drop((self._number, ROWS, run_id))
-            cache.drop((self._number, ADDRESSES, run_id))
+            cache.pop((self._number, ROWS, run_id))
+            cache.pop((self._number, ADDRESSES, run_id))
+
+
+def _size_bytes(value: Table | Column) -> int:
+    return int(value.get_total_buffer_size()) + _ENTRY_OVERHEAD_BYTES

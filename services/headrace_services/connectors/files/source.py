@@ -224,7 +224,7 @@ class Follower:
         reader, chunk = step.records
         unit = "record" if reader.unit == "record" else "byte"
         where = f"{file.name} from {unit} {file.offset.position}, "
-        await self._context.wait_for_disk_space()
+        await self._context.wait_for_room()
         await self._context.stream_writer.publish_chunk(
             reader, chunk.content, where, advance_offsets
         )

@@ -51,7 +51,7 @@ async def source(context: SourceTaskContext) -> None:
         context.report("")
         while True:
             await connection.wait_for(lambda: connection.messages)
-            await context.wait_for_disk_space()
+            await context.wait_for_room()
             storing = asyncio.create_task(subscriber.store(connection))
             try:
                 await asyncio.shield(storing)
