@@ -7,7 +7,7 @@ at a steady rate. The server is killed if its processes together pass 1 GiB, as 
 case passes if the innocent lose nothing, their 99th percentile is under 250 ms, the abuser gets the
 answer that it is due, and SIGTERM then ends the server. The exit status is 1 if any case fails.
 
-The abuses are in abuses.py. They run in a process of their own, so as not to delay the measuring.
+The abuses are in abuses/. They run in a process of their own, so as not to delay the measuring.
 $HEADRACE_COMMAND names another build to measure. Linux only.
 """
 
@@ -28,7 +28,8 @@ from pathlib import Path
 import aiohttp
 import psutil
 import uvloop
-from abuses import CASES, OPTIONS, TOKEN, document
+from abuses import gather_cases
+from abuses.kit import TOKEN, document
 
 import headrace
 
@@ -71,7 +72,8 @@ class Container:
         self.peak_mib = 0
         self.was_killed = False
         self._family = set()
-        command = [COMMAND, "serve", f"--data={folder}/data", f"--port={port}", *options]
+        command = [COMMAND, "serve", f"--data={folder}/data", f"--port={port}"]
+        command += [f"--memory={MEMORY_MAX_MIB}", *options]
         self._process = psutil.Popen(
             command,
             cwd=folder,
@@ -210,7 +212,7 @@ async def apply_once_up(client, server):
 async def hosted_service(client):
     """Host the service beside the server, and outside its limit on memory."""
     env = os.environ | {"HEADRACE_TOKEN": TOKEN, "HEADRACE_URL": client.url}
-    command = [COMMAND, "host", "abuses:service"]
+    command = [COMMAND, "host", "abuses.kit:service"]
     with subprocess.Popen(command, cwd=HERE, env=env, stderr=subprocess.DEVNULL) as host:
         try:
             while not (await client.request("GET", "services"))["endpoints"]:
@@ -223,8 +225,8 @@ async def hosted_service(client):
 
 async def run_abuse(name, server, folder):
     """Return whether the abuser got what it is due, and what it got."""
-    command = [sys.executable, HERE / "abuses.py", name, server.url, f"{folder}/data"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as abuser:
+    command = [sys.executable, "-m", "abuses", name, server.url, f"{folder}/data"]
+    with subprocess.Popen(command, cwd=HERE, stdout=subprocess.PIPE) as abuser:
         if not await until(lambda: abuser.poll() is not None, ABUSE_MAX_S):
             abuser.kill()
             return False, f"no answer in {ABUSE_MAX_S} s"
@@ -283,16 +285,17 @@ def row(*cells):
 
 
 def main(names):
-    if unknown := set(names) - set(CASES):
-        sys.exit(f"no case is named {', '.join(sorted(unknown))}; there are {', '.join(CASES)}")
+    cases = gather_cases()
+    if unknown := set(names) - set(cases):
+        sys.exit(f"no case is named {', '.join(sorted(unknown))}; there are {', '.join(cases)}")
     titles = "Abuse", "Lost", "Pipeline p99, ms", "Workflow p99, ms", "Peak MiB", "The abuser got"
     print()
     row(*titles, "Result")
     row(*["---"] * (len(titles) + 1))
     passed = []
-    for name in names or CASES:
+    for name in names or cases:
         with tempfile.TemporaryDirectory() as folder:
-            server = Container(folder, OPTIONS.get(name, ()))
+            server = Container(folder, getattr(cases[name], "server_options", ()))
             try:
                 passed.append(uvloop.run(measure(name, server, folder)))
             finally:
