@@ -2,7 +2,8 @@
 
 Usage: `stalls.py [--count N] [CASE...]`. A stall is the CPU time that the loop's thread spends between
 two iterations, so it does not depend on what else the machine runs. The column "collector" is the
-longest pause for garbage collection, on any thread.
+longest pause for garbage collection, on any thread. The column "innocent run" is the CPU time that the
+whole process spends, at most, while a workflow of one call goes from its submission to its end.
 """
 
 import argparse
@@ -18,12 +19,16 @@ import uvloop
 import headrace
 from headrace import daemon
 
+INNOCENT = """<dscl name="innocent"><composition>
+    <invoke service="echo" operation="echo"><parameter name="n" value="1"/></invoke>
+</composition></dscl>"""
+
 
 class Meter:
     """Records the longest iteration of the event loop, and the longest garbage collection."""
 
     def __init__(self):
-        self.stall_s = self.collector_s = self._collecting_since = 0.0
+        self.stall_s = self.collector_s = self.innocent_s = self._collecting_since = 0.0
 
     def on_collection(self, phase, _details):
         if phase == "start":
@@ -36,6 +41,14 @@ class Meter:
             before = time.thread_time()
             await asyncio.sleep(0.001)
             self.stall_s = max(self.stall_s, time.thread_time() - before)
+
+    async def keep_submitting(self, node):
+        while True:
+            before = time.process_time()
+            run = await node.submit(INNOCENT)
+            await node.runs.until_at_rest(run["id"], 60)
+            self.innocent_s = max(self.innocent_s, time.process_time() - before)
+            await asyncio.sleep(0.1)
 
 
 def document(composition, more=""):
@@ -94,7 +107,7 @@ async def restarting(open_node, count):
         run_id = (await waiting_turns(node, count, '<wait for="1h"/>')).id
     async with open_node() as node:
         await node.runs.wake(run_id)
-        await until(lambda: not node.runs.live)
+        await until(lambda: run_id not in node.runs.live)
 
 
 async def children(open_node, count):
@@ -132,7 +145,9 @@ async def measure(case, count, folder):
             folder, {"echo": ECHO}, now=lambda: time.time() + ahead_s
         ) as node:
             watching = asyncio.create_task(meter.watch())
+            submitting = asyncio.create_task(meter.keep_submitting(node))
             yield node
+            submitting.cancel()
         watching.cancel()
 
     gc.callbacks.append(meter.on_collection)
@@ -140,8 +155,9 @@ async def measure(case, count, folder):
     await case(open_node, count)
     cpu_s = time.process_time() - began
     gc.callbacks.remove(meter.on_collection)
-    stall_ms, collector_ms = 1000 * meter.stall_s, 1000 * meter.collector_s
-    print(f"| {case.__name__} | {stall_ms:.0f} ms | {collector_ms:.0f} ms | {cpu_s:.1f} s |")
+    longest = meter.stall_s, meter.collector_s, meter.innocent_s
+    cells = " | ".join(f"{1000 * seconds:.0f} ms" for seconds in longest)
+    print(f"| {case.__name__} | {cells} | {cpu_s:.1f} s |")
 
 
 def main():
@@ -152,7 +168,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         uvloop.run(measure(timers, 10, Path(folder)))  # Imports are a part of start-up.
     daemon.set_up()
-    print("| Case | Longest stall | Collector | CPU time |\n| --- | --- | --- | --- |")
+    print("| Case | Longest stall | Collector | Innocent run | CPU time |")
+    print("| --- | --- | --- | --- | --- |")
     for name in arguments.cases or CASES:
         with tempfile.TemporaryDirectory() as folder:
             uvloop.run(measure(CASES[name], arguments.count, Path(folder)))
