@@ -146,6 +146,8 @@ class Changes(Struct):
     attempts: list[AttemptRecord] = field(default_factory=list)
     entries: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
     """By owner and key. None deletes the entry."""
+    dropped: list[tuple[str, str]] = field(default_factory=list)
+    """Owners and prefixes of keys whose entries are deleted, before `entries` is applied."""
     cleared: list[str] = field(default_factory=list)
     """Prefixes of owners whose keyed state is deleted, before `keyed_state` is applied."""
     keyed_state: dict[tuple[str, str], bytes | None] = field(default_factory=dict)

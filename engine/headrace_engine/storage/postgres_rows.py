@@ -56,6 +56,7 @@ async def apply(db: Any, epoch: int, changes: Changes) -> None:
     new_attempts = [(one.run, one.slot, pack_attempt(one)) for one in latest_attempts.values()]
 
     cleared_prefixes = [KEYED_STATE + prefix.encode() for prefix in changes.cleared]
+    cleared_prefixes += [item_name(ENTRY, owner, prefix) for owner, prefix in changes.dropped]
 
     await db.execute(
         "CALL headrace.apply($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
