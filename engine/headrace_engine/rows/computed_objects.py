@@ -5,7 +5,8 @@ evaluated once more, on objects that are tagged (see `object_tags.py`). That res
 so a tag can never change a value.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from headrace_dscl.expressions import Expression, paths
 from headrace_dscl.expressions.tree import Node, literal
@@ -30,6 +31,8 @@ def doubtful_columns(fragments: Sequence[Fragment], rows: Table, result: Table) 
             if path := paths.text_of(expression.tree):
                 is_computed = paths.can_read(path, computed)
             else:
+                # The objects within one variable may be padded for each other.
+                reads_objects = reads_objects or _has_variable(expression.tree)
                 is_computed = reads_objects or _combines_literals(expression.tree)
             if is_computed:
                 computed.add(name)
@@ -43,6 +46,10 @@ def doubtful_columns(fragments: Sequence[Fragment], rows: Table, result: Table) 
 def _literals(tree: Node) -> set[tuple[str, ...]]:
     """Return the members' names of each object that is written out in an expression."""
     return {tuple(node.value) for node in tree.walk() if node.op == "struct"}
+
+
+def _has_variable(tree: Node) -> bool:
+    return any(node.op == "variable" for node in tree.walk())
 
 
 def _combines_literals(tree: Node) -> bool:
@@ -68,6 +75,23 @@ def _with_tagged_literals(node: Node) -> Node:
         return Node(node.op, args, node.value)
     tag = Node("list", tuple(map(literal, node.value)))
     return Node("struct", (*args, tag), (*node.value, TAG))
+
+
+def tagged_variables(fragment: Fragment, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the variables, with tags in those that a fragment reads. Every null there is its own."""
+    nodes = (node for each in fragment.expressions for node in each.tree.walk())
+    read = {node.value for node in nodes if node.op == "variable"}
+    return {name: _tagged(value) if name in read else value for name, value in variables.items()}
+
+
+def _tagged(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_tagged, value))
+    if type(value) is not dict:
+        return value
+    members = {name: _tagged(inner) for name, inner in value.items()}
+    nulls = [name for name, inner in value.items() if inner is None]
+    return members | {TAG: nulls} if nulls else members
 
 
 def with_marks(result: Table, tagged: Table) -> Table:

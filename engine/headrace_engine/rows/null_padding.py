@@ -364,9 +364,12 @@ def after_stage(output: Table, given: Collection[str]) -> Table:
     """
     names = tables.visible(output)
     if MARK not in output.column_names:
-        if not any(output[name].null_count for name in names):
+        # Each is named, so that fields which these rows are padded with later stand out.
+        with_nulls = [n for n in names if output[n].null_count or has_null_member(output[n])]
+        if not any(output[name].null_count for name in with_nulls):
             return output
-        return output.append_column(MARK, tables.repeat(ALL_IMPLIED, output.num_rows))
+        mark = null_marks.text_of(Entry(Kind.IMPLIED_WITHIN, (name,)) for name in with_nulls)
+        return settled(output.append_column(MARK, tables.repeat(mark, output.num_rows)))
     added = [name for name in names if name not in given]
     has_marks = output[MARK].null_count < output.num_rows
     if not has_marks and not any(output[name].null_count for name in added):
