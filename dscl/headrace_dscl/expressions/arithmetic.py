@@ -57,6 +57,9 @@ def on_numbers(op: str, a: Sql, b: Sql, *, may_round: bool, checks_range: bool) 
     might stand for integers, and give another result than those would.
     """
     kinds = {a.kind, b.kind}
+    if kinds == {"null", "decimal"} and op != "**":
+        # Beside a null of a number's type, it would be a decimal too.
+        return Sql(f"CAST(NULL AS {SQL_TYPE})", DECIMAL)
     if "null" in kinds and "interval" not in kinds:
         return NOTHING
     if kinds & {"boolean", *CONTAINERS}:

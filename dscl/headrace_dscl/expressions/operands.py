@@ -5,6 +5,7 @@ whether an object has a member that is null. No conversion here shows either.
 """
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -22,6 +23,10 @@ TEXTS = frozenset({"text", "json"})
 CONTAINERS = frozenset({"list", "struct"})
 FAILURE = "refused: "
 """Starts the text that `failure` casts, by which its message is found in DuckDB's error."""
+_STRING = r'"(?:[^"\\]|\\.)*"'
+"""Matches a string of JSON."""
+_MARK = "\ufdd0decimal "
+"""Starts a string that stands for a number. Unicode reserves its first character for such use."""
 
 
 class Sql(NamedTuple):
@@ -187,5 +192,47 @@ def as_json(sql: Sql) -> Sql:
 
 def canonical(sql: Sql) -> str:
     """Return SQL for the one JSON text of a value: keys sorted, no null members, and 7.0 as 7."""
-    text = f"json_normalize(json_strip_nulls({as_json(sql).text}))"
-    return rf"""regexp_replace({text}, '("(?:[^"\\]|\\.)*")|-(0)\.0\b|\.0\b', '\1\2', 'g')"""
+    if sql.shape.holds("decimal"):
+        return _with_all_digits(_json_text(sql), f"(?:{decimals.TAG})?")
+    if sql.kind in CONTAINERS and sql.shape.holds_json:
+        own = Sql("v['j']", sql.shape)
+        has_tags = f"contains(CAST({own.text} AS VARCHAR), '{decimals.TAG}')"
+        exact = _with_all_digits(_json_text(own), decimals.TAG)
+        return let(f"if({has_tags}, {exact}, {_normalized(as_json(own).text)})", j=sql.text)
+    return _normalized(as_json(sql).text)
+
+
+def _json_text(sql: Sql) -> str:
+    """Return SQL for the text of a value's JSON. `to_json` would round the numbers of JSON within it."""
+    shape = sql.shape
+    if shape.kind not in CONTAINERS or not shape.holds_json:
+        return f"CAST({as_json(sql).text} AS VARCHAR)"
+    if shape.item:
+        item = f"coalesce({_json_text(Sql('item', shape.item))}, 'null')"
+        items = f"list_transform({sql.text}, lambda item: {item})"
+        return f"('[' || array_to_string({items}, ',') || ']')"
+    members = []
+    for number, (name, inner) in enumerate(shape.fields, 1):
+        value = _json_text(Sql(f"struct_extract_at({sql.text}, {number})", inner))
+        key = quote(decimals.encode(name).decode() + ":")
+        members.append(f"{key} || coalesce({value}, 'null')")
+    return f"if({sql.text} IS NULL, NULL, '{{' || {" || ',' || ".join(members)} || '}}')"
+
+
+def _normalized(json: str) -> str:
+    text = f"json_normalize(json_strip_nulls({json}))"
+    return rf"""regexp_replace({text}, '({_STRING})|-(0)\.0\b|\.0\b', '\1\2', 'g')"""
+
+
+def _with_all_digits(json: str, ending: str) -> str:
+    """Like `_normalized`, for JSON in which the numbers that match this ending are decimals.
+
+    DuckDB would round a long one to a double, so that passes through it as a marked string.
+    """
+    digits = decimal_text(f"replace(token, '{decimals.TAG}', '')")
+    is_decimal = rf"regexp_full_match(token, '-?\d+(\.\d+)?{ending}')"
+    is_long = f"length(ltrim(replace({digits}, '.', ''), '-0')) > {sys.float_info.dig}"
+    marked = f"if({is_decimal} AND {is_long}, '\"{_MARK}' || {digits} || '\"', token)"
+    tokens = rf"""regexp_extract_all({json}, '{_STRING}|[-+.\deE]+|[^-"\d]+')"""
+    text = _normalized(f"array_to_string(list_transform({tokens}, lambda token: {marked}), '')")
+    return rf"""regexp_replace({text}, '"{_MARK}(-?[\d.]+)"', '\1', 'g')"""

@@ -22,7 +22,15 @@ from headrace_dscl.expressions.evaluate import field_of
 from headrace_dscl.expressions.sql import NOTHING, SQL_TYPES, NeedsSplitError, Sql, Translator
 from headrace_dscl.expressions.tree import Node
 from headrace_dscl.values import show
-from headrace_engine.rows import duck, json_decimals, jsonrows, splitting, tables, value_sizes
+from headrace_engine.rows import (
+    duck,
+    json_decimals,
+    jsonrows,
+    null_decimals,
+    splitting,
+    tables,
+    value_sizes,
+)
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.row_sets import Inputs
 from headrace_engine.rows.sharing import shared
@@ -278,9 +286,8 @@ class _Query:
     def __init__(self, rows: Table, variables: Mapping[str, Any]) -> None:
         self._rows = rows
         self.columns = _Columns(rows)
-        self.translator = Translator(
-            lambda name: variables.get(name[1:]), self.columns.sql, is_speculative=True
-        )
+        self._variable = lambda name: variables.get(name[1:])
+        self.translator = Translator(self._variable, self.columns.sql, is_speculative=True)
         self._from = "t"
         self._computed_count = 0
         self._pending: list[str] = []
@@ -323,8 +330,24 @@ class _Query:
                 return None
             return Sql(self._compute(sql.text), sql.shape, measure=sql.measure)
 
+    def _is_settled(self, path: Node) -> bool:
+        """Return whether the nulls at a path are sure to have the type that they should."""
+        is_declared = null_decimals.is_declared(path, self._variable)
+        shape = self.translator.translate(path).shape
+        if is_declared == shape.holds("decimal"):
+            return True
+        with suppress(LookupError):
+            values = self.columns.without_sql(path)
+            return isinstance(values, pa.ChunkedArray) and null_decimals.is_settled(
+                values, is_declared
+            )
+        return False
+
     def add(self, fragment: Fragment) -> bool:
         """Add a fragment, and say whether another can follow it in this query."""
+        for expression in fragment.expressions:
+            if not all(map(self._is_settled, null_decimals.deciding_paths(expression.tree))):
+                raise NeedsSplitError
         if fragment.where:
             self._mask = self._compute(f"{self.translator.condition(fragment.where.tree)} IS TRUE")
             self._nest()

@@ -28,7 +28,8 @@ from headrace_dscl.expressions.sql import (
     wants_times,
 )
 from headrace_dscl.expressions.tree import Node, column
-from headrace_engine.rows import duck, json_decimals, splitting, tables
+from headrace_dscl.shapes import DECIMAL
+from headrace_engine.rows import duck, json_decimals, null_decimals, splitting, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.row_sets import (
     Gathered,
@@ -70,7 +71,24 @@ class Evaluator:
     def __init__(self, variable: Callable[[str], Any]) -> None:
         self._variable = variable
 
-    def evaluate(self, node: Node, rows: Inputs, wants_time: bool = False) -> Result:
+    def evaluate(self, node: Node, rows: Inputs) -> Result:
+        """Evaluate a whole expression, on rows split as `null_decimals.py` says."""
+        deciding = list(null_decimals.deciding_paths(node))
+        if not deciding or not rows.count:
+            return self._evaluate(node, rows)
+        node, names = _with_paths_as_operands(node)
+        declared = {
+            names[paths.parts_of(path)]: null_decimals.is_declared(path, self._variable)
+            for path in deciding
+        }
+        results = {name: self._decimals_apart(parts, rows) for parts, name in names.items()}
+        gathered = Gathered(rows.count)
+        for indices, typed in by_variants(results, rows.count):
+            for within, own in null_decimals.settled(typed.columns, typed.count, declared):
+                gathered.add(indices.take(within), self._evaluate(node, Inputs(own, len(within))))
+        return gathered.result()
+
+    def _evaluate(self, node: Node, rows: Inputs, wants_time: bool = False) -> Result:
         if not rows.count:
             return Result([], {})
         if parts := paths.parts_of(node):
@@ -79,13 +97,7 @@ class Evaluator:
             return self._computed(node, rows, wants_time)
 
         # The rows in which a path leads to a decimal get it in a column of that type.
-        names: dict[tuple[str, ...], str] = {}
-
-        def as_operand(part: Node) -> Node | None:
-            parts = paths.parts_of(part)
-            return column(names.setdefault(parts, str(len(names)))) if parts else None
-
-        node = node.rewrite(as_operand)
+        node, names = _with_paths_as_operands(node)
         results = {name: self._decimals_apart(parts, rows) for parts, name in names.items()}
         gathered = Gathered(rows.count)
         for indices, typed in by_variants(results, rows.count):
@@ -113,8 +125,10 @@ class Evaluator:
 
     def holds(self, node: Node, rows: Inputs) -> tuple[Column, dict[int, str]]:
         """Return a condition's value for each row, and the rows that it fails on."""
-        variants, failures = self.evaluate(Node("truth", (node,)), rows)
-        return splitting.column_of(variants, rows.count).cast(pa.bool_()), failures
+        return _as_truth(self.evaluate(Node("truth", (node,)), rows), rows.count)
+
+    def _holds(self, node: Node, rows: Inputs) -> tuple[Column, dict[int, str]]:
+        return _as_truth(self._evaluate(Node("truth", (node,)), rows), rows.count)
 
     def _select(self, node: Node, rows: Inputs, wants_time: bool, is_speculative: bool) -> Column:
         if is_speculative and _has_tags(rows):
@@ -150,7 +164,7 @@ class Evaluator:
         failures: dict[int, str] = {}
         for arg in node.args:
             undecided = true_indices(pc.fill_null(pc.not_equal(truth, decisive), True))
-            own, own_failures = self.holds(arg, rows.take(undecided))
+            own, own_failures = self._holds(arg, rows.take(undecided))
             placed = splitting.variants_of([(undecided, own)], rows.count)
             truth = combine(truth, splitting.column_of(placed, rows.count).cast(pa.bool_()))
             failures = splitting.renumbered(own_failures, undecided) | failures
@@ -159,36 +173,39 @@ class Evaluator:
 
     def _alternatives(self, nodes: Sequence[Node], rows: Inputs) -> list[Node]:
         """Wrap each node in the conversion that one query would give it beside the others."""
+        kind = alternatives.intended_kind([self._translated(node, rows) for node in nodes])
+        return [Node("read", (node,), kind) if kind else node for node in nodes]
+
+    def _translated(self, node: Node, rows: Inputs) -> Sql:
+        """Return the SQL of a node, for its shape."""
 
         def any_spelling(name: str) -> Sql:
             first = {key: rows.columns[key] for key in spellings_of(name, rows.columns)[:1]}
             return Inputs(first, rows.count).sql(name)
 
-        translator = Translator(self._variable, any_spelling)
-        kind = alternatives.intended_kind([translator.translate(node) for node in nodes])
-        return [Node("read", (node,), kind) if kind else node for node in nodes]
+        return Translator(self._variable, any_spelling).translate(node)
 
     def _case(self, node: Node, rows: Inputs) -> Result:
         results = self._alternatives([*node.args[1::2], node.args[-1]], rows)
         gathered = Gathered(rows.count)
         remaining = tables.indices(rows.count)
         for test, result in zip(node.args[:-1:2], results, strict=False):
-            truth, failures = self.holds(test, rows.take(remaining))
+            truth, failures = self._holds(test, rows.take(remaining))
             gathered.add(remaining, Result([], failures))
             is_chosen = pc.fill_null(truth, False)
             chosen = remaining.filter(is_chosen)
-            gathered.add(chosen, self.evaluate(result, rows.take(chosen)))
+            gathered.add(chosen, self._evaluate(result, rows.take(chosen)))
             remaining = remaining.filter(
                 pc.invert(pc.or_(is_chosen, failure_mask(failures, len(truth))))
             )
-        gathered.add(remaining, self.evaluate(results[-1], rows.take(remaining)))
+        gathered.add(remaining, self._evaluate(results[-1], rows.take(remaining)))
         return gathered.result()
 
     def _coalesce(self, nodes: Sequence[Node], rows: Inputs) -> Result:
         gathered = Gathered(rows.count)
         remaining = tables.indices(rows.count)
         for node in nodes:
-            result = self.evaluate(node, rows.take(remaining))
+            result = self._evaluate(node, rows.take(remaining))
             gathered.add(remaining, result)
             remaining = remaining.filter(null_mask(result, len(remaining)))
         return gathered.result()
@@ -228,14 +245,19 @@ class Evaluator:
         """Compute a node's operands. Return the step that reads them, and each by its name."""
         args = []
         results = {}
+        unites_types = operation_of(node) in null_decimals.SIDE_BY_SIDE
         for index, arg in enumerate(node.args):
             if self._is_plain_constant(arg, wants_times(node)):
                 args.append(arg)
                 continue
-            results[str(index)] = self.evaluate(arg, rows, wants_times(node))
+            results[str(index)] = self._evaluate(arg, rows, wants_times(node))
             operand = column(str(index))
             has_own_scale = arg.op in ("cast", "try_cast") and arg.value.endswith(")")
-            args.append(Node("cast", (operand,), arg.value) if has_own_scale else operand)
+            if has_own_scale:
+                operand = Node("cast", (operand,), arg.value)
+            elif unites_types and self._translated(arg, rows).shape == DECIMAL:
+                operand = Node("cast", (operand,), "DECIMAL")  # Its null has that type too.
+            args.append(operand)
         stored = frozenset(
             str(index)
             for index, arg in enumerate(node.args)
@@ -331,6 +353,21 @@ class Evaluator:
         for name in step.stored if can_widen else ():
             mask = pc.and_not(mask, is_wide(operands.columns[name]))
         return mask
+
+
+def _with_paths_as_operands(node: Node) -> tuple[Node, dict[tuple[str, ...], str]]:
+    """Replace each path by a column of its own. Also return those columns' names, by path."""
+    names: dict[tuple[str, ...], str] = {}
+
+    def as_operand(part: Node) -> Node | None:
+        parts = paths.parts_of(part)
+        return column(names.setdefault(parts, str(len(names)))) if parts else None
+
+    return node.rewrite(as_operand), names
+
+
+def _as_truth(result: Result, count: int) -> tuple[Column, dict[int, str]]:
+    return splitting.column_of(result.variants, count).cast(pa.bool_()), result.failures
 
 
 def _step_value(node: Node) -> Any:
