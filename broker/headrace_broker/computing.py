@@ -4,28 +4,19 @@ A mark is one integer in a buffer that the caller has mapped from a file. Settin
 call, and the kernel keeps it however the process dies. Work is marked only while its code runs, on
 the event loop or on a thread, and never while it awaits something.
 
-`headrace_engine/workflow/quarantine.py` decides what the marks mean. They are on this floor because
-the transport to in-process functions sets them too.
+`headrace_engine/crashes/` decides what the marks mean. They are on this floor because the
+transport to in-process functions sets them too.
 """
 
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 MARKS_BYTES = 4096
 _LOOP = 0
-_IS_IDLE = 1
-_FIRST_THREAD = 2
-
-
-class Snapshot(NamedTuple):
-    """What the marks say at one instant."""
-
-    keys: frozenset[int]
-    """The keys of the work whose code is running."""
-    is_idle: bool
-    """Whether all of that was last seen blocked on its threads, as in reading from a socket."""
+_FIRST_THREAD = 1
 
 
 class Marks:
@@ -35,14 +26,9 @@ class Marks:
         self._slots = buffer.cast("Q")
         self._free = list(range(_FIRST_THREAD, len(self._slots)))
 
-    def snapshot(self) -> Snapshot:
-        slots = self._slots
-        keys = frozenset([slots[_LOOP], *slots[_FIRST_THREAD:]]) - {0}
-        return Snapshot(keys, bool(slots[_IS_IDLE]) and not slots[_LOOP])
-
-    def note_idle(self, is_idle: bool) -> None:
-        """Say whether the marked threads are blocked. That holds until another is marked."""
-        self._slots[_IS_IDLE] = is_idle
+    def computing(self) -> frozenset[int]:
+        """Return the keys of the work whose code is running."""
+        return frozenset(self._slots) - {0}
 
     @types.coroutine
     def run[T](self, key: int, job: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
@@ -90,7 +76,6 @@ class Marks:
             if slot is None:
                 return job(*args, **kwargs)
             self._slots[slot] = key
-            self._slots[_IS_IDLE] = False
             try:
                 return job(*args, **kwargs)
             finally:
@@ -112,6 +97,13 @@ def marked[**P, T](job: Callable[P, T]) -> Callable[P, T]:
     return marks.on_thread(key, job)
 
 
+class MarkingExecutor(ThreadPoolExecutor):
+    """Threads on which each job counts as part of the work that has submitted it."""
+
+    def submit[**P, T](self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return super().submit(marked(fn), *args, **kwargs)
+
+
 def marked_task[T](job: Awaitable[T]) -> Awaitable[T]:
     """Return the body of a task, which counts as part of the work that has started it, if any."""
     work = _CURRENT.get()
@@ -119,6 +111,11 @@ def marked_task[T](job: Awaitable[T]) -> Awaitable[T]:
         return job
     marks, key = work
     return marks.run(key, _awaiting(job))
+
+
+async def as_marked_task[T](job: Awaitable[T]) -> T:
+    """Like `marked_task`, for `create_task`, which takes only a coroutine."""
+    return await marked_task(job)
 
 
 async def _awaiting[T](job: Awaitable[T]) -> T:

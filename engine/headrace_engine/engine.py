@@ -21,6 +21,9 @@ from headrace_broker.broker import Broker
 from headrace_dscl.declare import Vocabulary
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.network import Network, digest
+from headrace_engine.crashes.background import Background
+from headrace_engine.crashes.guard import CrashGuard
+from headrace_engine.crashes.record import CrashRecord
 from headrace_engine.incidents import SEGMENT_DAMAGED, Incidents
 from headrace_engine.inputs import Inputs
 from headrace_engine.log.metadata import LogMetadata
@@ -60,6 +63,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     """While it is true, sources, pipelines and compaction wait."""
     check_segments: bool = True
     """Whether to refuse a store whose segment files do not match its database."""
+    crash_record: CrashRecord | None = None
+    """A server has one, as it starts the same work again after a crash."""
 
 
 class Engine:
@@ -81,6 +86,8 @@ class Engine:
         self.broker = broker
         self.memory = broker.memory
         self.incidents = incidents
+        self.crash_guard = CrashGuard(options.crash_record, incidents, journal, options.now)
+        self.background = Background(incidents, self.crash_guard)
         self.heads = log_metadata.heads
         """By stream: its `StreamHead`. Unlike `log`, this is there without importing Arrow."""
         self.format_1_until_us = format_1_until_us
@@ -125,12 +132,14 @@ class Engine:
             background: list[asyncio.Task[None]] = [tasks.create_task(journal.run_loop())]
             log_metadata = await LogMetadata.load(journal)
             incidents = Incidents(await load_tree(journal, Owner.INCIDENTS), options.now)
-            if options.check_segments:  # Otherwise a log file may be ahead of the database.
-                on_damage = partial(_report_damaged_log_file, incidents)
-                background.append(tasks.create_task(store.reclaim_space(on_damage)))
-            yield cls(
+            engine = cls(
                 journal, broker, vocabulary, options, workers, log_metadata, incidents, until_us
             )
+            if options.check_segments:  # Otherwise a log file may be ahead of the database.
+                clean = partial(store.reclaim_space, partial(_report_damaged_log_file, incidents))
+                supervised = engine.background.supervise("log-cleaner", clean)
+                background.append(tasks.create_task(supervised))
+            yield engine
             await journal.durable()
             for task in background:
                 task.cancel()
@@ -154,7 +163,7 @@ class Engine:
         """Moves the log's batches into segment files. The first use imports Arrow."""
         from headrace_engine.log.compaction import Compactor
 
-        return Compactor(self.log, self.disk_is_low)
+        return Compactor(self.log, self.disk_is_low, self.crash_guard)
 
     async def load_tree(self, owner: str) -> StateTree:
         """Read an owner's entries from the store. Keep one tree for each owner in memory."""

@@ -53,6 +53,16 @@ class Incidents:
         self._unannounced.append(incident)
         self._reported.notify_all()
 
+    def report_or_revise(
+        self, name: str, key: dict[str, str], message: str, row: dict[str, Any]
+    ) -> None:
+        """Like `report`, but an incident that is open gets this message and row, with no new alert."""
+        self.report(name, key, message, row)
+        incident = self._by_name[name][_hashable(key)]
+        incident.message = message
+        incident.row = row
+        self._tree.set(incident.id, incident)
+
     @property
     def has_unannounced(self) -> bool:
         return bool(self._unannounced)

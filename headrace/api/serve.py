@@ -29,6 +29,7 @@ from headrace.language import UsageError
 from headrace.node.embedding import embed
 from headrace.node.node import Node, Settings
 from headrace.schemas.server import Nodes
+from headrace_broker.computing import MarkingExecutor
 from headrace_engine.storage import Store, StoreError
 from headrace_engine.storage.keys import Owner
 from headrace_engine.tasks import HaltedError, task_group
@@ -93,6 +94,8 @@ async def serve_node(
 ) -> None:
     """Run the node of a store and serve its API, until `shutdown` is set."""
     daemon.set_exit_deadline_on_signal()
+    # So that the crash guard knows whose work each `asyncio.to_thread` is.
+    asyncio.get_running_loop().set_default_executor(MarkingExecutor(thread_name_prefix="asyncio"))
     async with embed(data, settings=settings, store=store) as node, task_group() as tasks:
         given_token = os.environ.get("HEADRACE_TOKEN")
         admin = given_token or f"hr_{secrets.token_urlsafe(32)}"
@@ -120,7 +123,7 @@ async def serve_node(
                 data=str(data),
                 token="HEADRACE_TOKEN" if given_token else str(token_file(port)),
             )
-            tasks.create_task(_log_events(node))
+            tasks.create_task(node.engine.background.restart("logging", lambda: _log_events(node)))
             companion_task = tasks.create_task(companion(node, link)) if companion else None
             await shutdown.wait()
             if companion_task:

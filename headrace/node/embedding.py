@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 
+import structlog
 from msgspec.structs import replace
 
 from headrace import config
 from headrace.node.alerts import Alerts
 from headrace.node.applied import AppliedDocuments
-from headrace.node.background import supervise
 from headrace.node.catalog_updates import CatalogUpdates
 from headrace.node.dead_letters import DeadLetters
 from headrace.node.diagnoser import Diagnoser
@@ -23,6 +23,7 @@ from headrace.node.event_bus import EventBus
 from headrace.node.health import HealthMonitor
 from headrace.node.holds import RetentionHolds
 from headrace.node.housekeeping import Housekeeping
+from headrace.node.isolation import IsolationTimer
 from headrace.node.node import Node, Settings
 from headrace.node.reads import CancelledReads
 from headrace.node.receipts import Receipts
@@ -38,6 +39,8 @@ from headrace.runtime import Loop, Runtime, RuntimeOptions, open_runtime
 from headrace_broker.broker import Broker
 from headrace_broker.kit.service import Service
 from headrace_broker.memory.budget import MemoryBudget
+from headrace_engine.crashes.background import TaskFailure
+from headrace_engine.crashes.record import CrashRecord
 from headrace_engine.engine import EngineOptions
 from headrace_engine.inputs import Inputs
 from headrace_engine.runtime.parking import Parking
@@ -47,7 +50,6 @@ from headrace_engine.storage.directory import clear_scratch
 from headrace_engine.storage.keys import Owner
 from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.tasks import Scope
-from headrace_engine.workflow.quarantine import CrashGuard
 from headrace_engine.workflow.run import Run
 from headrace_services.diagnosis.evidence import EvidenceSource
 
@@ -94,8 +96,10 @@ async def embed(
                 provision.start(now)
             runtime.connectors.follow_catalog()
             runtime.scheduler.resume_clean_ups()
+            background = runtime.engine.background
+            background.failures.add(_log_failure)
             for name, loop in loops.items():
-                runtime.keep_running(partial(supervise, name, loop, runtime.engine.incidents))
+                runtime.keep_running(partial(background.supervise, name, loop))
             yield node
             await node.drain()
             await runtime.alert_manager.close()
@@ -105,13 +109,20 @@ async def embed(
 async def _open_guarded(
     directory: Path, store: Store, broker: Broker, options: RuntimeOptions
 ) -> AsyncIterator[Runtime]:
-    """Open a runtime with a crash guard. Any way out of the block, even an error, is no crash."""
-    with closing(CrashGuard(directory)) as guard:
-        async with open_runtime(store, broker, replace(options, crash_guard=guard)) as runtime:
+    """Open a runtime with a crash record. Any way out of the block, even an error, is no crash."""
+    with closing(CrashRecord(directory)) as record:
+        options = replace(options, engine=replace(options.engine, crash_record=record))
+        async with open_runtime(store, broker, options) as runtime:
             try:
                 yield runtime
             finally:
-                guard.close()  # Closing the runtime may take long, and be cut short.
+                record.close()  # Closing the runtime may take long, and be cut short.
+
+
+def _log_failure(failure: TaskFailure) -> None:
+    structlog.get_logger().error(
+        "task failed", task=failure.task, retry_in_s=failure.retry_in_s, exc_info=failure.error
+    )
 
 
 async def _assemble(
@@ -193,6 +204,7 @@ async def _assemble(
         "run-deletion": housekeeping.delete_runs,
         "alerts": runtime.alert_manager.run_loop,
         "health": health.run_loop,
+        "isolation": IsolationTimer(engine, alerts, node.commands).run_loop,
         "compaction": engine.compactor.run_loop,
     }
     return node, loops

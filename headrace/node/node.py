@@ -10,7 +10,7 @@
 | Applying documents, and their schedules | `documents.py`, `applied.py`, `schedules.py` |
 | Writing a document's declarations to the catalog | `catalog_updates.py`, `unnamed.py`, `connector_use.py` |
 | Publishing and reading events | `streams.py`, `dead_letters.py` |
-| Periodic work, and restarting a loop that fails | `housekeeping.py`, `retention.py`, `run_deletion.py`, `holds.py`, `background.py` |
+| Periodic work | `housekeeping.py`, `retention.py`, `run_deletion.py`, `holds.py`, `isolation.py` |
 """
 
 import asyncio
@@ -101,6 +101,6 @@ class Node:
     async def drain(self) -> None:
         """Start nothing new, and return once the calls under way have finished."""
         self.closing.halt()
-        if crash_guard := self.runs.environment.crash_guard:
-            crash_guard.close()  # Whoever has asked for the end may soon kill the process.
+        if crash_record := self.engine.crash_guard.record:
+            crash_record.close()  # Whoever has asked for the end may soon kill the process.
         await self.runs.drain()

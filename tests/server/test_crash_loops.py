@@ -1,23 +1,19 @@
 """Work that kills the process is isolated. Work that only happens to be there is not."""
 
 import asyncio
-import mmap
+import pkgutil
 import random
-import threading
 from contextlib import suppress
 
 import pytest
 
-import headrace
-from headrace_broker.computing import MARKS_BYTES, Marks, Snapshot
-from headrace_engine.storage import StoreError
+from headrace_engine.crashes.suspects import FIRST_ISOLATION_S, MOVES_MAX, Evidence
 from headrace_engine.storage.directory import CRASH_FILE
-from headrace_engine.virtual_time import VirtualTimeLoop
-from headrace_engine.workflow.suspects import Evidence
-from support.faults import FailingStore
+from support.dying import Host
+from support.faults import compact_early
 from support.server import Server
 from support.shell import wait_until
-from support.world import CrashError, document
+from support.world import document, read_lines
 
 FRAGILE = '''
 import os, signal
@@ -83,82 +79,14 @@ def test_a_batch_that_kills_the_server_twice_is_isolated_and_can_be_resumed(shel
     assert server.events("out", 3) == [{"n": 1}, {"n": -1}, {"n": 2}]
 
 
-class Host:
-    """Runs one life of a node after another in virtual time, with a service that can end them.
-
-    A death is a commit that fails, after which the crash file is put back as it was at the death.
-    """
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.deaths = 0
-        self.is_foreseen = False
-        self.service = service = headrace.Service("s")
-
-        @service.operation
-        async def die():
-            self.die()
-
-        @service.operation
-        def die_on_a_thread():
-            self.die()
-
-        @service.operation
-        async def hang():
-            await asyncio.sleep(20)
-
-        @service.operation
-        async def die_later():
-            await asyncio.sleep(15)
-            self.die()
-
-    def die(self):
-        with self._lock:
-            if self._remains is None:
-                self._remains = (self.folder / CRASH_FILE).read_bytes()
-                self._store.die()
-
-    def live(self, *documents, for_s=300):
-        """Return the runs by name, and the incidents. Return None if the process has died."""
-        self._remains = None
-        self._lock = threading.Lock()
-        with suppress(StoreError, CrashError):
-            return asyncio.run(self._live(documents, for_s), loop_factory=VirtualTimeLoop)
-        self.deaths += 1
-        if not self.is_foreseen:
-            (self.folder / CRASH_FILE).write_bytes(self._remains)
-        return None
-
-    def live_until_stable(self, *documents):
-        outcome = self.live(*documents)
-        while outcome is None:
-            assert self.deaths < 10, "a crash loop"
-            outcome = self.live()
-        return outcome
-
-    async def _live(self, documents, for_s):
-        self._store = DyingStore(self.folder, random.Random(0))
-        async with headrace.embed(self.folder, {"s": self.service}, store=self._store) as node:
-            await asyncio.gather(*map(node.submit, documents))
-            await asyncio.sleep(for_s)
-            if for_s < 300:
-                self.die()
-                raise CrashError
-            runs = (await node.queries.listing(None, None, None, 100))["runs"]
-            return {run["name"]: run["state"] for run in runs}, list(node.engine.incidents)
-
-
-class DyingStore(FailingStore):
-    def die(self):
-        self._stores_last_commit = False
-        self.fail_after(0)
-
-
 def calling(name, operation):
     return named(name, f'<invoke activityID="a" service="s" operation="{operation}"/>')
 
 
-@pytest.fixture(autouse=True)
+pytestmark = pytest.mark.usefixtures("clock_waits_for_threads")
+
+
+@pytest.fixture
 def clock_waits_for_threads(monkeypatch):
     """Virtual time stands still for the loop's own threads, but would run past those of anyio."""
     monkeypatch.setattr("anyio.to_thread.run_sync", lambda job, **_: asyncio.to_thread(job))
@@ -181,9 +109,9 @@ def test_two_runs_that_each_kill_the_process_are_both_stopped(tmp_path):
 
 def test_a_run_that_waits_through_many_deaths_is_not_blamed(tmp_path):
     host = Host(tmp_path)
-    host.live(calling("good", "hang"), for_s=5)
+    host.live(calling("good", "hang"), for_s=5, is_killed=True)
     for _ in range(6):
-        host.live(for_s=5)
+        host.live(for_s=5, is_killed=True)
     assert host.live() == ({"good": "finished"}, [])
 
 
@@ -201,59 +129,111 @@ def test_a_garbled_crash_file_does_not_prevent_a_start(tmp_path):
     assert host.live(calling("good", "hang")) == ({"good": "finished"}, [])
 
 
-def deaths_until_guilty(computing, evidence):
-    for count in range(1, 10):
-        evidence.add_death(computing)
-        if evidence.suspects[1].is_guilty:
-            return count
-        evidence.suspects[1].is_on_trial = True
-    return None
-
-
-@pytest.mark.parametrize(
-    ("keys", "is_idle", "has_died_before", "deaths"),
-    [
-        ({1}, False, False, 2),
-        ({1}, False, True, 3),
-        ({1, 3}, False, False, 5),
-        ({1}, True, False, 5),
-    ],
-)
-def test_weaker_evidence_takes_more_deaths(keys, is_idle, has_died_before, deaths):
-    evidence = Evidence(has_unexplained_death=has_died_before)
-    assert deaths_until_guilty(Snapshot(frozenset(keys), is_idle), evidence) == deaths
+def test_other_work_that_is_computing_does_not_delay_the_isolation():
+    evidence = Evidence()
+    evidence.add_death({1, 3})
+    evidence.suspects[1].is_on_trial = True
+    evidence.add_death({1, 3, 5})
+    assert [key for key, suspect in evidence.suspects.items() if suspect.is_guilty] == [1]
 
 
 def test_deaths_before_its_trial_never_count_against_a_suspect():
     evidence = Evidence()
     for _ in range(100):
-        evidence.add_death(Snapshot(frozenset({1}), False))
+        evidence.add_death({1})
     assert not evidence.suspects[1].is_guilty
-    evidence.add_death(Snapshot(frozenset(), False))
-    assert not evidence.suspects
 
 
-def test_after_an_inconclusive_trial_other_runs_wait_for_the_next(tmp_path):
+def test_work_that_moves_between_its_deaths_is_forgiven_only_so_often():
+    evidence = Evidence()
+    verdicts = []
+    for position in range(MOVES_MAX + 2):
+        evidence.add_death({1})
+        suspect = evidence.suspects[1]
+        suspect.note_position(position)
+        verdicts.append(suspect.is_guilty)
+        suspect.is_on_trial = True
+    assert verdicts == [False] * (MOVES_MAX + 1) + [True]
+
+
+def test_an_innocent_that_is_isolated_goes_on_by_itself(tmp_path):
     host = Host(tmp_path)
-    ticks = []
+    host.live_until_stable(calling("unlucky", "die"))
+    host.is_armed = False
+    assert host.live(for_s=5)[0] == {"unlucky": "stopped"}  # A clean stop ends no isolation.
+    assert host.live() == ({"unlucky": "finished"}, [])
 
-    @host.service.operation
-    async def tick():
-        ticks.append(asyncio.get_running_loop().time())
-        await asyncio.sleep(3)
 
-    @host.service.operation
-    async def die_in_company():
-        await asyncio.sleep(5)
-        if host.deaths == 1:
-            with (tmp_path / CRASH_FILE).open("r+b") as file:  # Another thread is busy.
-                Marks(memoryview(mmap.mmap(file.fileno(), MARKS_BYTES))).on_thread(3, host.die)()
-        host.die()
+def test_fatal_work_is_tried_ever_more_rarely(tmp_path):
+    host = Host(tmp_path)
+    host.live_until_stable(calling("bad", "die"))
+    for deaths, isolation_s in (3, 30 * FIRST_ISOLATION_S), (4, 900 * FIRST_ISOLATION_S):
+        assert host.live() is None
+        runs, (incident,) = host.live(for_s=5)
+        assert (runs, host.deaths) == ({"bad": "stopped"}, deaths)
+        assert incident.row["until"] - host.now == pytest.approx(isolation_s, abs=10)
+        host.now += isolation_s
 
-    call = '<invoke service="s" operation="tick"/>'
-    host.live(calling("bad", "die_in_company"), named("good", call * 9))
-    host.live()
-    ticks.clear()
-    host.live()
-    assert not [at for at in ticks if 2 < round(at) < 7]  # The trial lasts from 2 s to 7 s.
-    assert host.live()[0] == {"good": "finished", "bad": "stopped"}
+
+def test_a_run_whose_alert_is_resolved_stays_stopped(tmp_path):
+    host = Host(tmp_path)
+    host.live_until_stable(calling("bad", "die"))
+
+    async def resolve(node):
+        await node.alerts.resolve("headrace.crash-loop")
+
+    assert host.live(for_s=2 * FIRST_ISOLATION_S, first=resolve) == ({"bad": "stopped"}, [])
+
+
+EVERY_KIND = """<dscl name="d">
+  <streams><stream name="in" source="lines"/><stream name="out" sink="copy"/></streams>
+  <variables><variable name="v"/></variables>
+  <composition>
+    <wait for="1s"/><assign variable="v">1</assign>
+    <pipeline from="in" to="out"><lookup from="t" on="n" as="found"/></pipeline>
+  </composition>
+</dscl>"""
+CONFIG = """
+connectors.lines.url = "lines.jsonl"
+connectors.copy.url = "copy.jsonl"
+tables.t.url = "t.jsonl"
+"""
+
+
+@pytest.mark.parametrize(
+    ("fatal", "key"),
+    [
+        ("headrace_services.ingest.group_decoder:GroupDecoder.step", {"way": "source"}),
+        ("headrace_services.connectors.files.single_file:SingleFile._encode", {"way": "sink"}),
+        ("headrace_engine.log.compaction:_encode", {"stream": "in"}),
+        ("headrace_services.connectors.file_table:FileTable.__call__", {"table": "t"}),
+        ("headrace_engine.workflow.variables:Variables.set", {"activity": "composition"}),
+        ("headrace_engine.runtime.repository:RunRepository.network_of", {"document": "d"}),
+        ("headrace.node.retention:Retention.sweep", {"task": "retention"}),
+    ],
+)
+def test_each_kind_of_work_is_isolated_after_two_deaths(tmp_path, monkeypatch, fatal, key):
+    compact_early(monkeypatch, rows=1 if "stream" in key else 100)
+    monkeypatch.setattr("headrace_services.connectors.files.source.POLL_S", 1.0)
+    (tmp_path / "headrace.toml").write_text(CONFIG)
+    (tmp_path / "t.jsonl").write_text('{"n": 1}\n')
+    host = Host(tmp_path / "data", tmp_path / "headrace.toml")
+    host.live(EVERY_KIND, for_s=0)
+    (tmp_path / "lines.jsonl").write_text('{"n": 1}\n')
+    function = pkgutil.resolve_name(fatal)
+
+    def die_and_call(*args, **kwargs):
+        if "stream" not in key or args[0] == key["stream"]:
+            host.die()
+        return function(*args, **kwargs)
+
+    monkeypatch.setattr(fatal.replace(":", "."), die_and_call)
+    _, (incident,) = host.live_until_stable(for_s=8)
+    assert host.deaths == 2
+    assert key.items() <= incident.key.items()
+    assert "died 2 times" in incident.message
+
+    host.is_armed = False
+    host.now += FIRST_ISOLATION_S
+    assert host.live(for_s=10)[1] == []
+    assert [row["n"] for row in read_lines(tmp_path / "copy.jsonl")] == [1]

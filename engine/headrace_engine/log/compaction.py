@@ -19,11 +19,15 @@ is deleted straight from the tail.
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from itertools import batched
 from typing import Any, NoReturn, TypedDict
 
 import pyarrow as pa
 
+from headrace_broker.computing import as_marked_task
+from headrace_engine.crashes.guard import CrashGuard, IsolatedError
+from headrace_engine.crashes.work import NamedWork
 from headrace_engine.listeners import Listeners
 from headrace_engine.log import segment_files, segment_layout
 from headrace_engine.log.segment_files import Encoded
@@ -63,7 +67,8 @@ class Compactor:
     A failure loses nothing, so it is only reported to `failures`, and that stream is retried later.
     """
 
-    def __init__(self, log: Log, disk_is_low: Callable[[], bool]) -> None:
+    def __init__(self, log: Log, disk_is_low: Callable[[], bool], crash_guard: CrashGuard) -> None:
+        self._crash_guard = crash_guard
         self._log = log
         self._segments = log.segments
         self._disk_is_low = disk_is_low
@@ -127,19 +132,26 @@ class Compactor:
         if not self._is_due(stream, stop):
             return
         await self._log.journal.durable()
+        subject = {"task": "compaction", "stream": stream}
+        position = partial(self._segments.end, stream)
+        work = NamedWork(subject, f"the compaction of the stream {stream}", position)
         try:
-            while not self._pauses and await self._delete_expired_batches(stream):
-                await self._log.journal.durable()
-            while self._segments.end(stream) < stop:
-                if self._pauses or self._disk_is_low():
-                    return
-                # A cancelled caller must not release the lock while a file is being written.
-                await asyncio.shield(self._step(stream, stop))
+            await self._crash_guard.watch(work, partial(self._compact, stream, stop))
+        except IsolatedError:
+            self._log.growth.setdefault(stream, Growth(batches=TAIL_BATCHES))  # It stays due.
         except (OSError, pa.ArrowException, SegmentStoreError) as error:
             self._retry_at[stream] = self._log.now() + _RETRY_S
             self.failures.notify({"stream": stream, "reason": str(error)})
-        else:
-            self._log.growth[stream] = Growth()
+
+    async def _compact(self, stream: str, stop: int) -> None:
+        while not self._pauses and await self._delete_expired_batches(stream):
+            await self._log.journal.durable()
+        while self._segments.end(stream) < stop:
+            if self._pauses or self._disk_is_low():
+                return
+            # A cancelled caller must not release the lock while a file is being written.
+            await asyncio.shield(as_marked_task(self._step(stream, stop)))
+        self._log.growth[stream] = Growth()
 
     async def _delete_expired_batches(self, stream: str) -> bool:
         """Delete a bounded part of the tail that has wholly expired. Return whether there was any."""

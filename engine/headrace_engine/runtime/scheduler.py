@@ -13,22 +13,22 @@ runs of its document.
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
 import msgspec
 
-from headrace_broker.faults import Fault
 from headrace_broker.pacing import SLICE, in_slices
 from headrace_dscl.elements.activities import Pipeline
-from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network
 from headrace_engine.engine import Engine
 from headrace_engine.listeners import Listeners
+from headrace_engine.runtime.loading import load_run
 from headrace_engine.runtime.repository import RunRepository
 from headrace_engine.stages import Child
-from headrace_engine.storage import RunFilter, RunRecord
+from headrace_engine.storage import RunFilter
 from headrace_engine.storage.keys import Owner
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Condition, Scope
@@ -109,7 +109,7 @@ class Scheduler:
             alerts=alerts,
             warehouse=warehouse,
             run_pipeline=_run_pipeline,
-            crash_guard=crash_guard,
+            crash_guard=engine.crash_guard if engine.crash_guard.record else None,
         )
         self.live: dict[str, Run] = {}
         self.new_children: Listeners[Run] = Listeners()
@@ -230,21 +230,7 @@ class Scheduler:
         records = await self._engine.store.runs(RunFilter(id=run_id), 1)
         if not records:
             raise UnknownError(f"the run {run_id} has been deleted")
-        try:
-            return await self.repository.load(records[0])
-        except DocumentError as error:
-            await self._fail_unloadable(records[0], error)
-            raise ConflictError(
-                f"the document of run {run_id} no longer compiles: {error}"
-            ) from None
-
-    async def _fail_unloadable(self, record: RunRecord, error: DocumentError) -> None:
-        """A stage's package may have been removed. The run can be resumed once that is back."""
-        if record.state in (*EXECUTING, State.WAITING):
-            fault = msgspec.json.encode(Fault("error", str(error), activity="composition"))
-            failed = record._replace(state=State.FAILED.value, fault=fault, wake=None)
-            self._engine.journal.changes.runs[record.id] = failed
-            await self._engine.journal.durable()
+        return await load_run(self._engine, self.repository, records[0])
 
     # Commands, for a run that is held.
 
@@ -290,10 +276,19 @@ class Scheduler:
             report_abandoned(run)
 
     async def _clean_up(self, run: Run) -> None:
-        await clean_up(run, self.environment)
+        job = partial(clean_up, run, self.environment)
+        await self._engine.background.supervise(f"clean-up of {run.id}", job)
         self._clean_ups.drop(run.id)
 
     async def _clean_up_in_background(self, run_id: str, run: Run | None) -> None:
+        try:
+            job = partial(self._load_and_clean_up, run_id, run)
+            await self._engine.background.restart(f"clean-up of {run_id}", job)
+        finally:
+            self._cleaning -= 1
+            self._changed.notify_all()
+
+    async def _load_and_clean_up(self, run_id: str, run: Run | None) -> None:
         try:
             run = run or await self._load(run_id)
             await self._until_abandoned(run)
@@ -301,10 +296,7 @@ class Scheduler:
         except UnknownError:
             self._clean_ups.drop(run_id)
         except ConflictError:
-            pass  # Its document does not compile just now. The next start tries again.
-        finally:
-            self._cleaning -= 1
-            self._changed.notify_all()
+            pass  # It cannot be loaded just now. The next start tries again.
 
     def is_cleaning_up(self, run_id: str) -> bool:
         """Whether a cancelled run has yet to free what it holds, and so must not be deleted."""

@@ -2,7 +2,7 @@
 
 It is no part of the store: it belongs to one node, need not survive a power cut, and is in no
 backup. A process deletes it at any end that it sees coming, which it can do even when commits fail.
-So a file that is found at a start shows a sudden death. `workflow/quarantine.py` explains its use.
+So a file that is found at a start shows a sudden death. `crashes/guard.py` explains its use.
 """
 
 import mmap
@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace_broker.computing import MARKS_BYTES, Marks, Snapshot
+from headrace_broker.computing import MARKS_BYTES, Marks
 from headrace_engine.storage.directory import CRASH_FILE, open_private
 
 _FILE_BYTES = 2**15
@@ -22,7 +22,7 @@ _NOTES_START = MARKS_BYTES + _LENGTH_BYTES
 class Remains(NamedTuple):
     """What a process has left in its crash file."""
 
-    computing: Snapshot
+    computing: frozenset[int]
     notes: bytes
 
 
@@ -36,7 +36,7 @@ def read(directory: Path) -> Remains | None:
         return None
     length = int.from_bytes(content[MARKS_BYTES:_NOTES_START], "little")
     marks = Marks(memoryview(content)[:MARKS_BYTES])
-    return Remains(marks.snapshot(), content[_NOTES_START : _NOTES_START + length])
+    return Remains(marks.computing(), content[_NOTES_START : _NOTES_START + length])
 
 
 def discard(directory: Path) -> None:

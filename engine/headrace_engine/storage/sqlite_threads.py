@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from headrace_broker.computing import MarkingExecutor
 from headrace_engine.storage.sqlite_open import as_store_errors
 
 
@@ -22,8 +23,8 @@ class StoreThreads:
         self.write_lock = asyncio.Lock()
         """Held by whoever uses the connection that writes."""
         self.writer_thread = ThreadPoolExecutor(1, "store-writer")
-        self._reader_thread = ThreadPoolExecutor(1, "store-reader")
-        self._file_threads = ThreadPoolExecutor(2, "store-files")
+        self._reader_thread = MarkingExecutor(1, "store-reader")
+        self._file_threads = MarkingExecutor(2, "store-files")
 
     async def on_reader[T](self, job: Callable[..., T], *args: Any) -> T:
         """Call `job` with the connection that reads, and `args`. It fails with `StoreError`."""

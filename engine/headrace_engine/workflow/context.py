@@ -24,12 +24,12 @@ from headrace_dscl.elements.activities import Activity, Pipeline
 from headrace_dscl.elements.parameters import Parameter
 from headrace_dscl.expressions.evaluate import Lookup
 from headrace_dscl.network import Network
+from headrace_engine.crashes.guard import CrashGuard
 from headrace_engine.storage.journal import canonical
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.history import CallReport
 from headrace_engine.workflow.ports import AlertSink, QueryService, Supervisor
-from headrace_engine.workflow.quarantine import CrashGuard
 from headrace_engine.workflow.risks import Risks
 from headrace_engine.workflow.rulebook import Rulebook
 from headrace_engine.workflow.run import Run

@@ -1,6 +1,7 @@
 """Takes a running run through its activities, and turns the result into its next state."""
 
 import traceback
+from functools import partial
 
 from headrace_broker.faults import FailedError, Fault
 from headrace_engine.fair_queue import Account
@@ -13,6 +14,7 @@ from headrace_engine.workflow.context import Context, Environment
 from headrace_engine.workflow.instances import destroy_leftovers
 from headrace_engine.workflow.interpreter import execute
 from headrace_engine.workflow.lifecycle import Event, State
+from headrace_engine.workflow.quarantine import WholeRun
 from headrace_engine.workflow.run import Ending, Run
 
 
@@ -44,10 +46,7 @@ async def _execute_composition(run: Run, environment: Environment) -> Event:
             run.adopt(amended, {})
         context = _root_context(run, environment).framed(is_resumed=run.was_interrupted)
         run.was_interrupted = False
-        await child_runs.start_due(run, environment.supervisor)
-        await execute(run.network.document.composition, context)
-        await child_runs.start_due(run, environment.supervisor)
-        await destroy_leftovers(_root_context(run, environment))
+        await run.engine.crash_guard.watch(WholeRun(run), partial(_execute_to_end, context))
         return "finish"
     except HaltedError:
         return "halt" if run.state is State.STOPPING else "park"
@@ -58,6 +57,15 @@ async def _execute_composition(run: Run, environment: Environment) -> Event:
     except Exception as error:  # One run's fault must not end the others.
         run.fault = _internal_fault(error)
     return "fail"
+
+
+async def _execute_to_end(context: Context) -> None:
+    run = context.run
+    environment = context.environment
+    await child_runs.start_due(run, environment.supervisor)
+    await execute(run.network.document.composition, context)
+    await child_runs.start_due(run, environment.supervisor)
+    await destroy_leftovers(_root_context(run, environment))
 
 
 def _apply_ending(run: Run, ending: Ending) -> Event:

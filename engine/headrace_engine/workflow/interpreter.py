@@ -4,7 +4,7 @@
 at once if the activity is marked as done. Otherwise it passes through these layers, from the
 outside in, leaving out those that the activity does not need:
 
-1. On a server, the `CrashGuard` of `quarantine.py` marks a call or a query while it computes.
+1. On a server, the `CrashGuard` (`crashes/guard.py`) marks a call or a query while it computes.
 2. `_with_handlers` runs the attempt loop of `attempts.py` on a `_GuardedActivity`.
 3. `_attempt` takes external exceptions, checks constraints, and adds the location to a fault.
 4. `_work` calls a service, or applies the timeout and looks the activity up in `_PERFORMERS`.
@@ -50,13 +50,13 @@ from headrace_engine.workflow.attempts import Handled, guard
 from headrace_engine.workflow.context import FIRST, Attempt, Context
 from headrace_engine.workflow.handlers import Circumstances, RetryAction
 from headrace_engine.workflow.position import reset_activity
-from headrace_engine.workflow.quarantine import CrashGuard, Work
+from headrace_engine.workflow.quarantine import Work
 from headrace_engine.workflow.variables import Provenance
 
 _BLOCKS = a.Sequence | a.Parallel | a.Condition | a.Rules | a.Loop | a.Call
 _WithParameters = a.Invoke | a.CreateService | a.Call
 _WithResults = _WithParameters | a.QuerySde | a.Query | a.Wait
-_ALWAYS_WATCHED = service_calls.Calling | a.Query
+_WATCHED = service_calls.Calling | a.Query
 
 
 async def execute(activity: a.Activity, context: Context, with_handlers: bool = True) -> None:
@@ -71,7 +71,7 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
     run.tracker.has_moved = True
     try:
         crash_guard = context.environment.crash_guard
-        if crash_guard and _is_watched(activity, crash_guard):
+        if crash_guard and isinstance(activity, _WATCHED):
             work = Work(run, context.scope, name, tree.path)
             await crash_guard.watch(work, partial(_begin, activity, context, with_handlers))
         else:
@@ -89,13 +89,6 @@ async def execute(activity: a.Activity, context: Context, with_handlers: bool = 
         external_exceptions.pass_on(run, name)
     if context.frame.invariants:
         await constraints.check_invariants(context)
-
-
-def _is_watched(activity: a.Activity, crash_guard: CrashGuard) -> bool:
-    """An assignment is so quick that watching would slow it, so that is done only after a death."""
-    if type(activity) is a.Assign:
-        return crash_guard.follows_death
-    return isinstance(activity, _ALWAYS_WATCHED)
 
 
 def _begin(

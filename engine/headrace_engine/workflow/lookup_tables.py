@@ -1,13 +1,16 @@
 """Reads the lookup tables that the operator has declared. Like a service, a table can be down."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
+from headrace_broker.computing import MarkingExecutor
 from headrace_broker.faults import FailedError, Kind, failed
 from headrace_dscl.elements.document import Stream
+from headrace_engine.crashes.guard import IsolatedError
+from headrace_engine.crashes.work import NamedWork
 from headrace_engine.engine import Engine
 from headrace_engine.workflow.ports import Requester
 
@@ -28,11 +31,20 @@ class TableError(FailedError):
 async def read_table(
     engine: Engine, name: str, declaration: Stream | None, requester: Requester | None
 ) -> Any:
-    """Return a table's rows, or raise `TableError`. A slow read shows as a wait of the requester.
+    """Return a table's rows, or raise `TableError`. A slow read shows as a wait of the requester."""
+    work = NamedWork({"table": name}, f"loading the table {name}")
+    read = partial(_read, engine, name, declaration, requester)
+    try:
+        return await engine.crash_guard.watch(work, read)
+    except IsolatedError as error:
+        raise TableError(name, "unavailable", str(error), "mend the table") from None
 
-    The read has a thread of its own, as a database that hangs would block one of the engine's few.
-    """
-    thread = ThreadPoolExecutor(1, "table")
+
+async def _read(
+    engine: Engine, name: str, declaration: Stream | None, requester: Requester | None
+) -> Any:
+    """The read has a thread of its own, as a database that hangs would block one of the engine's."""
+    thread = MarkingExecutor(1, "table")
     reading = asyncio.get_running_loop().run_in_executor(thread, engine.tables[name], declaration)
     thread.shutdown(wait=False)
     if requester is None:

@@ -21,6 +21,8 @@ from msgspec import Struct, field
 
 from headrace_broker.backoff import Backoff
 from headrace_dscl.values import format_time
+from headrace_engine.crashes.guard import IsolatedError
+from headrace_engine.crashes.work import NamedWork
 from headrace_engine.engine import Engine
 from headrace_engine.fair_queue import Account
 from headrace_engine.log.consumers import ConsumerOffset
@@ -253,11 +255,12 @@ class ConnectorManager:
                 if previous and isinstance(context, SourceTaskContext):
                     await context.drain()
                     previous = None
-                await getattr(self._module(binding), binding.direction)(context)
+                job = partial(getattr(self._module(binding), binding.direction), context)
+                await self._engine.crash_guard.watch(_work_of(binding, context), job)
                 return
             except InputError:
                 raise  # It comes only from files that are read once, where waiting mends nothing.
-            except (ConnectorError, ConflictError) as error:
+            except (ConnectorError, ConflictError, IsolatedError) as error:
                 context.report(str(error))
             except Exception as error:  # Each client library has many exceptions of its own.
                 context.report(f"{type(error).__name__}: {error}".removesuffix(": "))
@@ -308,6 +311,19 @@ class ConnectorManager:
                 for gap in gaps
             ],
         }
+
+
+def _work_of(binding: ConnectorBinding, context: TaskContext) -> NamedWork:
+    """Return a source or a sink as the crash guard sees it."""
+
+    def position() -> int:
+        if isinstance(context, SinkTaskContext):
+            return context.delivered
+        return context.stream.head.end_offset
+
+    subject = {"stream": binding.stream, "way": binding.direction, "connector": binding.connector}
+    description = f"the {binding.direction} of {binding.stream} ({binding.connector})"
+    return NamedWork(subject, description, position)
 
 
 async def _flush(binding: ConnectorBinding, sink: SinkTaskContext, health: _Health) -> None:
