@@ -81,7 +81,7 @@ class Writer:
 
 def is_small(changes: Changes) -> bool:
     """Return whether these changes are quick enough to apply on the event loop's thread."""
-    if changes.cleared or changes.trimmed or changes.format:
+    if changes.cleared or changes.dropped or changes.trimmed or changes.format:
         return False
     row_count = len(changes.entries) + len(changes.keyed_state)
     row_count += len(changes.attempts) + len(changes.batches)
@@ -106,6 +106,9 @@ def _apply(db: sqlite3.Connection, changes: Changes, commit_number: int) -> None
     for prefix in changes.cleared:
         sql = "DELETE FROM cells WHERE owner >= ? AND owner < ?"
         db.execute(sql, (prefix, prefix + LAST_CODE_POINT))
+    for owner, prefix in changes.dropped:
+        sql = "DELETE FROM entries WHERE owner = ? AND key >= ? AND key < ?"
+        db.execute(sql, (owner, prefix, prefix + LAST_CODE_POINT))
 
     _write_values(db, "entries", changes.entries | {commit_count.ENTRY_KEY: b"%d" % commit_number})
     if changes.keyed_state:
