@@ -69,6 +69,9 @@ class State(Protocol):
     A read sees all earlier writes, whether or not they have committed yet.
     """
 
+    read_bytes_max: int
+    """The most that a step should have in memory at once. It is a share of the memory budget."""
+
     def get(self, keys: Iterable[str]) -> dict[str, bytes]:
         """Return the values of those of the keys that exist."""
 
@@ -178,7 +181,8 @@ class Outcome(Struct):
     wake_us: int | None = None
     """A processing-time timer: step again, with no rows, if the stream stays idle for this long."""
     more: bool = False
-    """Set in a final step that has more rows to give than fit a batch. Another step then follows."""
+    """Set if there are more rows to give than fit a batch. Another step then follows at once, and the
+    pipeline reads no further events meanwhile. Batches that it has read already may still come."""
     too_old: int = 0
     """How many rows were passed on but otherwise ignored, as their time was too far back."""
     from_future: int = 0

@@ -131,7 +131,7 @@ class PipelineDriver:
     @property
     def has_caught_up(self) -> bool:
         """Whether the pipeline has no batch in flight and no event to read."""
-        return not (self._in_flight or self._cursor.has_backlog)
+        return not (self._in_flight or self._cursor.has_backlog or self._planner.is_draining)
 
     @property
     def partition_counts(self) -> dict[str, int]:
@@ -234,7 +234,7 @@ class PipelineDriver:
             self._in_flight += 1
             self._uncommitted += 1
             self._tasks.spawn(self._run_batch, rows, transaction)
-            if plan.final:
+            if plan.final or self._planner.is_draining:
                 # Only its commit shows whether a stage needs yet another batch.
                 await self._batch_advanced.wait_for(lambda: not self._uncommitted, scope)
 
@@ -310,6 +310,9 @@ class PipelineDriver:
         check_commit(commit, self._engine.log)
         apply_commit(commit, self._context)
         self._position = commit.position
+        self._planner.is_draining = bool(transaction.unfinished_stages)
+        if self._planner.is_draining:
+            self._waiter.wake()
         if commit.child_runs:
             await child_runs.start_due(self._run, self._context.environment.supervisor)
 

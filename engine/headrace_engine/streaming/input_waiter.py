@@ -79,6 +79,10 @@ class InputWaiter:
             due = self._quiet_since + max(quiet_s, _TIMER_MIN_S)
             self._timer = self._loop.call_at(due, self._fire_timer)
 
+    def wake(self) -> None:
+        """Ask the planner again whether it has work."""
+        self._input_changed.notify_all()
+
     def cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()

@@ -10,10 +10,12 @@ from collections import deque
 from collections.abc import Coroutine, Iterable
 from typing import Any
 
-from headrace_engine.storage import KeyedStateStore
+from headrace_engine.engine import Engine
 
 StateChanges = dict[str, bytes | None]
 """By key: the new value, or None if the key is deleted."""
+READ_SHARE = 0.2
+"""The share of the memory budget that one read may return. Aggregating it takes thrice that."""
 
 
 class KeyedState:
@@ -23,10 +25,11 @@ class KeyedState:
     by way of `BatchTransaction.run_with_state`.
     """
 
-    def __init__(self, store: KeyedStateStore, owner: str) -> None:
+    def __init__(self, engine: Engine, owner: str) -> None:
         self.owner = owner
         """The name under which the store keeps these keys."""
-        self._store = store
+        self.read_bytes_max = int(engine.memory.limit_bytes * READ_SHARE)
+        self._store = engine.store
         self._loop = asyncio.get_running_loop()
         self._unstored: deque[StateChanges] = deque()
         """The changes of finished steps that are not yet on disk, oldest first."""

@@ -125,7 +125,7 @@ class OperatorChain:
         return StageHandlers(stage, groups, self._reshaped_groups, streak)
 
     def _state(self, step: Step) -> KeyedState:
-        return KeyedState(self._run.engine.store, keyed_state_owner(step, self._owner))
+        return KeyedState(self._run.engine, keyed_state_owner(step, self._owner))
 
 
 def keyed_state_owner(step: Step, pipeline_owner: str) -> str:

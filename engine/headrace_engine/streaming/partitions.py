@@ -20,6 +20,9 @@ from headrace_engine.storage.keys import StateKey
 from headrace_engine.streaming.keyed_state import KeyedState
 from headrace_engine.streaming.transaction import BatchTransaction
 
+_HELD_BYTES_MAX = 32 * 2**20
+"""Rows are held back to keep them in order, but no more than this."""
+
 
 class _Part(NamedTuple):
     """One partition's share of a batch."""
@@ -56,8 +59,9 @@ class Partitions:
         self._stage = stage
         self._coordinator = coordinator
         self._state = state
-        self.states = [KeyedState(engine.store, f"{state.owner}\n{n}") for n in range(count)]
+        self.states = [KeyedState(engine, f"{state.owner}\n{n}") for n in range(count)]
         self._machines: list[Machine | None] = [None] * count
+        self._may_hold_rows = True
 
     async def step(self, batch: Batch, moment: Moment, transaction: BatchTransaction) -> Outcome:
         parts, side_parts = await self._engine.work(self._split, batch, moment)
@@ -77,7 +81,7 @@ class Partitions:
         ]
         outcomes = await asyncio.gather(*steps)
         return await transaction.run_with_state(
-            self._state, self._merge, outcomes, parts, side_parts, moment
+            self._state, self._merge, outcomes, parts, side_parts
         )
 
     def _split(self, batch: Batch, moment: Moment) -> tuple[list[_Part], list[_Part]]:
@@ -92,7 +96,7 @@ class Partitions:
         return _split_by_key(self._coordinator.survey(numbered), self.count), side_parts
 
     def _merge(
-        self, outcomes: list[Outcome], parts: list[_Part], side_parts: list[_Part], moment: Moment
+        self, outcomes: list[Outcome], parts: list[_Part], side_parts: list[_Part]
     ) -> Outcome:
         merged = Outcome(
             are_same=all(each.are_same or each.rows is None for each in outcomes),
@@ -112,8 +116,10 @@ class Partitions:
             else:
                 outputs.append(outcome.rows)
 
-        rows = null_padding.concat_events([*self._take_held_rows(moment), *outputs])
+        rows = null_padding.concat_events(outputs)
         merged.gone = _merge_retractions(outcomes, rows)
+        if held := self._take_held_rows():
+            rows = null_padding.concat_events([_not_superseded(held, rows, merged.gone), rows])
         if rows.num_rows:
             sort_columns = self._sort_columns(rows)
             rows = rows.sort_by([(name, "ascending") for name in sort_columns])
@@ -141,19 +147,38 @@ class Partitions:
         The others are stored for the next step. `unfinished` has the output of each partition that
         has more to give.
         """
-        ready = 0
+        reached = None
         if all(output.num_rows for output in unfinished):
-            reached = min(pc.max(output[sort_column]).as_py() for output in unfinished)
-            ready = pc.search_sorted(rows[sort_column], pa.scalar(reached)).as_py()
-        self._state.put(StateKey.HELD_ROWS, tables.pack(rows.slice(ready)))
-        return rows.slice(0, ready)
+            reached = pa.scalar(min(pc.max(output[sort_column]).as_py() for output in unfinished))
+        # Failing that, let the rows go that are level with the slowest partition, and then all.
+        for side in "left", "right":
+            ready = 0
+            if reached is not None:
+                ready = pc.search_sorted(rows[sort_column], reached, side=side).as_py()
+            held = rows.slice(ready)
+            if held.nbytes <= _HELD_BYTES_MAX:
+                self._state.put(StateKey.HELD_ROWS, tables.pack(held))
+                self._may_hold_rows = True
+                return rows.slice(0, ready)
+        return rows
 
-    def _take_held_rows(self, moment: Moment) -> list[Table]:
-        """Remove and return what `_hold_back` has stored, which only happens in a final batch."""
-        held = self._state.get([StateKey.HELD_ROWS]) if moment.final else {}
-        if held:
-            self._state.delete(StateKey.HELD_ROWS)
-        return [tables.unpack(data) for data in held.values()]
+    def _take_held_rows(self) -> Table | None:
+        """Remove and return what `_hold_back` has stored."""
+        held = self._state.get([StateKey.HELD_ROWS]) if self._may_hold_rows else {}
+        self._may_hold_rows = False
+        if not held:
+            return None
+        self._state.delete(StateKey.HELD_ROWS)
+        return tables.unpack(held[StateKey.HELD_ROWS])
+
+
+def _not_superseded(held: Table, rows: Table, retractions: Table | None) -> Table:
+    """Drop the held rows that have been revised or retracted meanwhile."""
+    for later in rows, retractions:
+        if later and IDENTITY in later.column_names and IDENTITY in held.column_names:
+            is_superseded = columns.among(held[IDENTITY], later[IDENTITY].drop_null())
+            held = held.filter(pc.invert(is_superseded))
+    return held
 
 
 def _merge_retractions(outcomes: list[Outcome], rows: Table) -> Table | None:

@@ -6,7 +6,8 @@ stored in the batch's state tree before the batch is processed, like an entry in
 Spark's Structured Streaming. After a crash the planner finds it there, and reads the same rows.
 
 A batch may be empty. The final batch tells the stages that the input has ended, and a timer makes
-an empty batch for stages that wait for time to pass. `input_waiter.py` decides when to plan.
+an empty batch for stages that wait for time to pass. So does a stage that has more rows to give, which
+is how it holds the input back. `input_waiter.py` decides when to plan.
 """
 
 from typing import Any, NamedTuple
@@ -147,6 +148,8 @@ class BatchPlanner:
         self._engine = context.run.engine
         self._replays = context.run.tree.child(RunKey.REPLAYS)
         self.next_number = position.number
+        self.is_draining = False
+        """Whether some stage had more rows to give after the batch that committed last."""
         self._now_us = position.now_us
         self._clock_steps = StepDetector(self._engine.now)
         self.cursor = InputCursor(pipeline, self._engine, position.offset, position.until)
@@ -175,12 +178,13 @@ class BatchPlanner:
 
     @property
     def has_work(self) -> bool:
-        """Whether there are events to read, dead letters to replay, a stored plan, or a final batch."""
+        """Whether there is a reason for a batch, other than a timer."""
         cursor = self.cursor
         return bool(
             (cursor.backlog and not cursor.is_blocked)
             or batch_key(self.next_number) in self._context.tree.children
             or cursor.is_exhausted
+            or self.is_draining
             or self._pending_replays()
             or cursor.has_side_backlog
         )
@@ -196,7 +200,7 @@ class BatchPlanner:
         plan = stored.get(PipelineKey.PLAN, BatchPlan) if stored else None
         # More events may come during the reads, so these are decided first.
         is_final = cursor.is_exhausted
-        is_blocked = cursor.is_blocked
+        is_blocked = cursor.is_blocked or self.is_draining
         end = cursor.stream.head.end_offset if cursor.until is None else cursor.until
 
         side_ranges = {}

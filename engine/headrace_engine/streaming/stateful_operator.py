@@ -46,6 +46,7 @@ from headrace_engine.streaming.sql_operator import (
 from headrace_engine.streaming.stage_handlers import StageHandlers, StageTask, Verdict
 from headrace_engine.streaming.state_backend.key_aliases import KeyAliases
 from headrace_engine.streaming.state_backend.key_migration import open_aliases
+from headrace_engine.streaming.state_backend.state_table import StateTooLargeError
 from headrace_engine.streaming.transaction import (
     BatchTransaction,
     Changelog,
@@ -205,6 +206,9 @@ class StatefulOperator:
             )
         except SqlError as error:
             hint = "cast the column in a <derive> before it"
+            raise FailedError(Fault("error", str(error), hint, activity=self.stage.id)) from None
+        except StateTooLargeError as error:
+            hint = "resume with more --memory, or keep fewer rows for one key"
             raise FailedError(Fault("error", str(error), hint, activity=self.stage.id)) from None
 
     def _add_effects(self, outcome: Outcome, transaction: BatchTransaction) -> None:

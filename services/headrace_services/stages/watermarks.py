@@ -66,7 +66,8 @@ class WatermarkState(msgspec.Struct):
     expiries: list[Expiry] = []
     """The future moves of `expired`, in order."""
     flushed_hash: int = field(default=0, name="part")
-    """In the final flush: the key hash below which the window after `closed` has been emitted."""
+    """If one position has too many results for a step: the hash below which they have been emitted.
+    That position is the first that has not closed."""
     row_count: int = field(default=0, name="rows")
     """How many rows have come, which gives each row a sequence number."""
     input_watermarks_us: list[int] = field(default_factory=lambda: [NEVER, NEVER], name="clocks")
@@ -200,7 +201,8 @@ class WatermarkTracker:
         progress = self.progress
         if moment.final or progress.closed <= self.passed:
             return False
-        progress.reopened = max(progress.reopened, progress.closed)
+        progress.reopened = max(progress.reopened, progress.closed + bool(progress.flushed_hash))
+        progress.flushed_hash = 0
         progress.closed = self.passed
         return True
 
@@ -240,10 +242,12 @@ class WatermarkTracker:
         """Store the progress of a step that has emitted everything up to the position `closed`.
 
         `passed` is the position of the cutoff. Only what the cutoff has passed is scheduled
-        to expire, not what the end of the input alone has closed.
+        to expire, not what the end of the input alone has closed, nor what is yet to be emitted.
         """
         progress = self.progress
         progress.closed = closed
+        if passed is not None:
+            passed = min(passed, closed)
         if passed is not None and passed > self.passed:
             allowed_us = round(self._policy.allowed_lateness_s * 1e6)
             step_us = allowed_us // _EXPIRY_STEPS + 1

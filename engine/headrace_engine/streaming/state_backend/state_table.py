@@ -11,13 +11,16 @@ immutable table sorted by address, which is stored as one value of the keyed sta
 - Writes now and then merge the runs of a shard (compaction), which drops superseded and expired
   rows for good. A shard that has grown too large is split then.
 
-Only the list of runs and a cache (`run_cache.py`) are in memory.
+Only the list of runs and a cache (`run_cache.py`) are in memory. The rows at one address cannot be
+split among shards, so a shard may grow without bound. Compaction then leaves its older runs as they
+are, and a read that would return more than `State.read_bytes_max` raises.
 """
 
 import itertools
 import weakref
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -45,7 +48,20 @@ RUNS_MAX = 8
 """A shard is compacted when it has this many runs that are small or that overlap a new one."""
 _MERGE_BYTES = 32 * 2**20
 """What one write may rewrite, beyond a few times its own size. Shards tend to fill up all at once."""
+_COMPACTION_BYTES_MAX = 32 * 2**20
+"""The most that one compaction reads."""
 _FOREVER = 2**63 - 1
+
+
+class StateTooLargeError(Exception):
+    """A step needs more of its state at once than the memory budget allows."""
+
+
+class Extent(NamedTuple):
+    """How much some runs hold, including rows that have been superseded."""
+
+    row_count: int
+    size_bytes: int
 
 
 class _Run(msgspec.Struct, array_like=True):
@@ -132,6 +148,8 @@ class StateTable:
         for shard, first, stop in self._spans(columns.contiguous(rows[AT]).take(order)):
             runs = self._shards[shard]
             new = rows.take(order[first:stop])
+            if _TOMBSTONE in new.column_names and _is_oversized(runs):
+                self._drop_deleted(shard, new)
             merge_count = self._plan_compaction(shard, new) if budget_bytes > 0 else 0
             if merge_count:
                 parts = [new]
@@ -181,21 +199,44 @@ class StateTable:
         low = new[AT][0].as_py()
         size = new.nbytes
         superseding = _count_superseding(new) + sum(run.superseding for run in runs[1:])
-        if 2 * superseding > runs[0].rows:
+        can_merge_all = not _is_oversized(runs)
+        if can_merge_all and 2 * superseding > runs[0].rows:
             return len(runs)  # Half the rows of the oldest run may have been superseded.
         if size + sum(run.size for run in runs) > 2 * max(SHARD_BYTES, runs[0].size):
             # Where addresses rise with time, a new shard begins and the old runs stay as they are.
             untouched = next((n for n, run in enumerate(runs) if run.high >= low), len(runs))
-            if untouched:
-                self._add_shard(low)
-            return len(runs) - untouched
+            if not _is_oversized(runs[untouched:]):
+                if untouched:
+                    self._add_shard(low)
+                return len(runs) - untouched
         count = 0
         if sum(run.high >= low or run.size < SHARD_BYTES // 32 for run in runs) >= RUNS_MAX:
             # Merging only runs of like size rewrites each row a logarithmic number of times.
-            while count < len(runs) and (count < 3 or runs[-1 - count].size <= 2 * size):
-                size += runs[-1 - count].size
+            for run in reversed(runs):
+                is_alike = run.size <= 2 * size or (can_merge_all and count < 3)
+                if not is_alike or _is_oversized(runs[-1 - count :]):
+                    break
+                size += run.size
                 count += 1
         return count
+
+    def _drop_deleted(self, shard: int, tombstones: Table) -> None:
+        """Rewrite a shard's runs one at a time, without the rows that these delete."""
+        runs = self._shards[shard]
+        names = tombstones[NAME].filter(tombstones[_TOMBSTONE])
+        older = runs.copy()
+        runs.clear()
+        for run in older:
+            rows = self._rows(run)
+            kept = rows
+            if NAME in rows.column_names:
+                kept = rows.filter(pc.invert(columns.among(rows[NAME], names)))
+            if kept.num_rows == rows.num_rows:
+                runs.append(run)
+                continue
+            self._delete_run(run)
+            if kept:
+                self._write_run(shard, kept)
 
     def _compact(self, rows: Table, *, is_whole_shard: bool) -> Table:
         """Sort the rows of several runs, and drop those that are no longer needed.
@@ -276,7 +317,9 @@ class StateTable:
         if self.is_empty or not len(wanted):
             return None
         ordered = pc.unique(wanted).sort()
-        parts = []
+        return self._collect(self._found(ordered))
+
+    def _found(self, ordered: Column) -> Iterator[Table]:
         for shard, first, stop in self._spans(ordered):
             low = ordered[first].as_py()
             high = ordered[stop - 1].as_py()
@@ -285,21 +328,70 @@ class StateTable:
                     stored = self._addresses(run, is_lookup=True)
                     _, indices = columns.matches(stored, ordered[first:stop])
                     if len(indices):
-                        parts.append(self._rows(run, is_lookup=True).take(indices))
-        return _read_result(parts)
+                        yield self._rows(run, is_lookup=True).take(indices)
 
-    def between(self, low: int, high: int) -> Table | None:
-        """Return the rows at all addresses from `low` to `high`, both included."""
-        if low > high:
-            return None
-        parts = []
-        for run in self._runs_between(low, high):
-            rows = self._rows(run)
-            bounds = pa.array([low, min(high, run.high) + 1])
-            first, stop = pc.search_sorted(rows[AT], bounds).to_pylist()
-            if first < stop:
-                parts.append(rows.slice(first, stop - first))
-        return _read_result(parts)
+    def between(
+        self, low: int, high: int, choose: Callable[[Table], Column] | None = None
+    ) -> Table | None:
+        """Return the rows at all addresses from `low` to `high`, both included.
+
+        `choose` filters each run as it is read. It must treat the rows of one name alike.
+        """
+        parts = (self._slice(run, low, high) for run in self._runs_between(low, high))
+        if choose:
+            parts = (part.filter(choose(part)) for part in parts if part)
+        return self._collect(parts)
+
+    def in_ranges(self, lows: range, width: int) -> Table | None:
+        """Return the rows in several ranges of addresses, each of which is `width` wide."""
+
+        def parts() -> Iterator[Table]:
+            for run in self._runs_between(lows[0], lows[-1] + width - 1):
+                near = lows[bisect_left(lows, run.low - width + 1) : bisect_right(lows, run.high)]
+                if near:
+                    rows = self._rows(run)
+                    bounds = pa.arange(near.start, near[-1] + 1, near.step)
+                    starts = pc.search_sorted(rows[AT], bounds)
+                    stops = pc.search_sorted(rows[AT], pc.add(bounds, width))
+                    yield rows.take(columns.expand_ranges(starts, stops)[1])
+
+        return self._collect(parts())
+
+    def runs(self, low: int, high: int) -> Iterator[tuple[int, Callable[[], Table]]]:
+        """Yield, in order, the lowest address of each run in a range and a reader of its part of that.
+
+        The rows include tombstones, and those that have been superseded.
+        """
+        for run in sorted(self._runs_between(low, high), key=lambda run: run.low):
+            yield run.low, partial(self._slice, run, low, high)
+
+    def extent(self, low: int = 0, high: int = _FOREVER) -> Extent:
+        """Measure the runs that may have rows from `low` to `high`, without reading them."""
+        runs = self._runs_between(low, high)
+        return Extent(sum(run.rows for run in runs), sum(run.size for run in runs))
+
+    def _slice(self, run: _Run, low: int, high: int) -> Table:
+        rows = self._rows(run)
+        bounds = pa.array([low, min(high, run.high) + 1])
+        first, stop = pc.search_sorted(rows[AT], bounds).to_pylist()
+        return rows.slice(first, stop - first)
+
+    def _collect(self, parts: Iterable[Table]) -> Table | None:
+        """Join the parts of a read, oldest first. Raise before they outgrow the limit."""
+        bytes_max = self._state.read_bytes_max
+        found = []
+        size_bytes = 0
+        for part in filter(None, parts):
+            found.append(part)
+            size_bytes += part.get_total_buffer_size()  # This is quick, but counts a slice's run.
+            if size_bytes > bytes_max:
+                size_bytes = sum(each.nbytes for each in found)
+            if size_bytes > bytes_max:
+                raise StateTooLargeError(
+                    f"the stage needs over {bytes_max // 2**20:,} MiB of its stored rows at once, "
+                    "which is the limit: a fifth of --memory"
+                )
+        return _read_result(found)
 
     def everything(self) -> Table | None:
         return self.between(0, _FOREVER)
@@ -338,7 +430,7 @@ class StateTable:
         for shard in self._starts[self._shard_index(low) :]:
             if size_bytes <= 0 and shard > low:
                 return shard
-            size_bytes -= sum(run.size for run in self._shards[shard])
+            size_bytes -= sum(run.size for run in self._shards[shard] if run.high >= low)
         return None
 
     def _shard_index(self, address: int) -> int:
@@ -357,6 +449,8 @@ class StateTable:
         return [span for span in spans if span.first < span.stop]
 
     def _runs_between(self, low: int, high: int) -> list[_Run]:
+        if low > high:
+            return []
         shards = self._starts[self._shard_index(low) : bisect_right(self._starts, high)]
         runs = (run for shard in shards for run in self._shards[shard])
         return [run for run in runs if run.low <= high and low <= run.high]
@@ -376,6 +470,10 @@ class StateTable:
             return pc.add(columns.contiguous(self._rows(run)[AT]), 0)
 
         return self._cache.get(ADDRESSES, run.id, load, is_lookup=is_lookup)
+
+
+def _is_oversized(runs: list[_Run]) -> bool:
+    return sum(run.size for run in runs) > _COMPACTION_BYTES_MAX
 
 
 def _count_superseding(rows: Table) -> int:

@@ -44,11 +44,12 @@ from headrace_services.stages.matching.pairing import (
     has_key,
     near,
 )
+from headrace_services.stages.timers import Fired, Frontier, fire
 from headrace_services.stages.timing import WatermarkPolicy
 from headrace_services.stages.watermarks import NEVER, WatermarkTracker, with_watermarks
 
 _FLUSH_BYTES = 16 * 2**20
-"""About how many bytes of waiting rows one step emits at the end of the input."""
+"""About how many bytes of waiting rows one step emits."""
 _SLOT_MIN_US = 1000
 _LOCATION = ("key", "t_us", "id", AS_OF, AT, NAME, UNTIL)
 """The columns that it takes to find a stored row's pairs, and to delete the row."""
@@ -165,13 +166,17 @@ class JoinMachine(Machine):
     def _reopen(self, moment: Moment) -> None:
         """If more has closed than the cutoff has passed, let new rows wait there again."""
         progress = self._tracker.progress
-        closed_before_us = progress.closed
+        before = Frontier(progress.closed, progress.flushed_hash)
         if self._tracker.reopen(moment) and self._waiting:
             # The rows up to there have been emitted, and must not be emitted a second time.
             self._waiting.expire(progress.closed - 1)
-            emitted = self._waiting.between(0, closed_before_us - 1 - EARLIEST_US)
-            if emitted:
-                self._waiting.delete(emitted)
+            fired = Fired(None, Frontier(progress.closed), more=True)
+            while fired.more:
+                stop_us = before.position + bool(before.hash)
+                fired = fire(self._waiting, _hashes, fired.frontier, stop_us, _FLUSH_BYTES)
+                if timers := fired.timers:
+                    is_emitted = before.has_passed(timers[UNTIL], _hashes(timers))
+                    self._waiting.delete(timers.filter(is_emitted))
 
     def _advance_watermark(self, moment: Moment) -> None:
         # A side with a backlog may yet bring older rows, so it holds the watermark back.
@@ -263,7 +268,8 @@ class JoinMachine(Machine):
     ) -> tuple[Table | None, int]:
         """Make unmatched left rows wait, and take out those whose deadline is before `closed_us`.
 
-        Return the rows to emit alone, and `closed_us`, which the end of the input moves further.
+        Return the rows to emit alone, and `closed_us`, which the end of the input moves further,
+        and too many rows less far.
         Set `more` and `wake_us` in the outcome.
         """
         waiting = self._waiting
@@ -272,19 +278,20 @@ class JoinMachine(Machine):
         if withdrawn:
             waiting.delete(_by_deadline(withdrawn))
         due = []
+        start = Frontier(progress.closed, progress.flushed_hash)
         for rows in filter(None, unmatched):
-            is_late = pc.less(rows[UNTIL], progress.closed)
+            hashes = _hashes(_by_deadline(rows)) if start.hash else None
+            is_late = start.has_passed(rows[UNTIL], hashes)
             late = rows.filter(is_late)
             due.append(tables.with_column(late, "revised", tables.repeat(True, late.num_rows)))
             waiting.put(_by_deadline(rows.filter(pc.invert(is_late))))
             progress.newest = max(progress.newest, pc.max(rows[UNTIL]).as_py() + 1)
 
-        first_deadline = max(progress.closed - EARLIEST_US, 0)
         if moment.final:
-            reach = waiting.reach(first_deadline, _FLUSH_BYTES)
-            closed_us = max(closed_us, progress.newest if reach is None else reach + EARLIEST_US)
-            outcome.more = closed_us < progress.newest
-        ended = waiting.between(first_deadline, closed_us - 1 - EARLIEST_US)
+            closed_us = max(closed_us, progress.newest)
+        size_bytes = _FLUSH_BYTES // moment.partitions
+        ended, frontier, outcome.more = fire(waiting, _hashes, start, closed_us, size_bytes)
+        closed_us, progress.flushed_hash = frontier
         if ended:
             due.append(tables.with_column(ended, AT, ended["home"]).sort_by("t_us"))
         waiting.expire(closed_us - 1)
@@ -309,7 +316,7 @@ class JoinMachine(Machine):
         progress = self._tracker.progress
         partnered = None
         if new_by_right:
-            ever_closed_us = max(progress.closed, progress.reopened)
+            ever_closed_us = max(progress.closed + bool(progress.flushed_hash), progress.reopened)
             partnered = new_by_right.left.filter(pc.less(new_by_right.left[UNTIL], ever_closed_us))
         return [_identities(rows, None, moment) for rows in (partnered, withdrawn) if rows]
 
@@ -363,6 +370,10 @@ def _with_key(rows: Table) -> Table:
 
 def _except(rows: Table, others: Table | None) -> Table:
     return rows.filter(pc.invert(columns.among(rows["id"], others["id"]))) if others else rows
+
+
+def _hashes(waiting: Table) -> Column:
+    return columns.hashes(waiting[NAME])
 
 
 def _by_deadline(rows: Table) -> Table:

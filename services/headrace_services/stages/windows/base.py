@@ -24,7 +24,7 @@ from headrace_services.stages.windows.carrying import carried_inputs
 from headrace_services.stages.windows.spec import BOUNDS, WindowSpec
 
 FLUSH_BYTES = 16 * 2**20
-"""About how much state one step turns into rows at the end of the input."""
+"""About how much state one step turns into rows. What else is due follows in further steps."""
 
 
 class Admitted(NamedTuple):

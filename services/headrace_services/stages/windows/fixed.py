@@ -9,6 +9,9 @@ window writes nothing, and a late row only adds a pane and emits its windows aga
 Whether a row is late depends only on the rows before it, and a window's revision is the number of
 its late rows. So a window's last row, revision and all, does not depend on batch boundaries.
 
+A step closes only as much as fits in memory: some windows, or a range of the hashes of one window's
+keys. For a key that has been emitted, that window counts as closed.
+
 A window may have closed before the cutoff passed it: at the end of an earlier run, or under a
 wrong system clock. Its revision is deferred until the cutoff passes, as its first row would
 have been.
@@ -48,9 +51,9 @@ class _Closing(NamedTuple):
 
     panes: Table | None
     first: int
-    closed: int
-    """The last window that is closed after the step. It is before `first` if the step emits only
-    some of that window's keys."""
+    last: int
+    flushed_hash: int = 0
+    """Unless it is 0, there is one window, and the step emits only its keys below this hash."""
 
 
 class FixedWindows(WindowMachine):
@@ -77,37 +80,39 @@ class FixedWindows(WindowMachine):
         tracker.begin(moment, batch)
         late = self._add(batch, outcome, moment)
         # Closing has a fixed cost. To defer it is as if this batch were part of the next.
-        cutoff_us = None if moment.may_defer else tracker.cutoff_us
+        is_deferred = moment.may_defer and not progress.flushed_hash
+        cutoff_us = None if is_deferred else tracker.cutoff_us
         passed = None if cutoff_us is None else self._grid.ended(cutoff_us)
 
         emitted: list[Emitted] = []
-        due_until = progress.closed if moment.final else max(tracker.passed, passed or NEVER)
+        due_until = self._last_begun if moment.final else max(tracker.passed, passed or NEVER)
         to_revise = self._due_revisions(late, due_until)
         if to_revise:
             emitted += self._revise(to_revise, moment)
 
-        if moment.final:
-            closing = self._next_flush()
-            outcome.more = closing.closed < progress.newest
-        else:
-            first = progress.closed + 1
-            closed = progress.closed if passed is None else max(progress.closed, passed)
-            closing = _Closing(self._panes_of(first, closed), first, closed)
-        if closing.panes:
-            revised = None if moment.is_last else False
-            last = max(closing.closed, closing.first)
-            for part in _by_window(apply_tombstones(closing.panes), closing.first, last):
-                emitted.append(self._finish(part, revised, moment))
+        last_due = max(self._last_begun, progress.newest if moment.final else passed or NEVER)
+        if last_due > progress.closed:
+            emitted += self._close(self._next_closing(last_due, moment), moment)
+            outcome.more = progress.closed < last_due
 
-        tracker.end(closing.closed, passed, moment)
-        if moment.may_defer:
+        tracker.end(progress.closed, passed, moment)
+        if is_deferred:
             outcome.wake_us = _DEFERRED_US
         elif moment.quiet_us is not None:
             outcome.wake_us = self._wake_us(due_until)
         return with_output(outcome, emitted)
 
+    @property
+    def _last_begun(self) -> int:
+        """The last window that has been emitted for all keys, or for some."""
+        progress = self.tracker.progress
+        return progress.closed + bool(progress.flushed_hash)
+
     def _add(self, batch: Batch, outcome: Outcome, moment: Moment) -> Table | None:
-        """Store a batch as panes and advance the watermark. Return the new panes of closed windows."""
+        """Store a batch as panes and advance the watermark.
+
+        Return the closed windows that have new panes, as a `key` and a range from `first` to `last`.
+        """
         progress = self.tracker.progress
         self._panes.expire(progress.expired)
         self._former_keys.expire(progress.expired)
@@ -117,15 +122,22 @@ class FixedWindows(WindowMachine):
         delay_us = self.tracker.delay_us
         parts = []
         if admitted.tombstones:
-            parts.append(self._window.start(admitted.tombstones, None, delay_us, progress.closed))
+            parts.append(self._window.start(admitted.tombstones, None, delay_us, self._last_begun))
         if admitted.rows:
-            parts.append(self._window.start(admitted.rows, watermarks, delay_us, progress.closed))
+            parts.append(self._window.start(admitted.rows, watermarks, delay_us, self._last_begun))
         if not parts:
             return None
         panes = tables.concat_unmarked(parts)
         self._panes.add(panes)
         progress.newest = max(progress.newest, pc.max(panes["last"]).as_py())
-        return panes.filter(pc.less_equal(panes["first"], progress.closed))
+        late = panes.filter(pc.less_equal(panes["first"], self._last_begun))
+        if not late:
+            return None
+        hashes = pc.bit_wise_and(late[AT], self._address(1) - 1)
+        closed = pc.add(pc.less(hashes, progress.flushed_hash).cast(pa.int64()), progress.closed)
+        last = pc.min_element_wise(late["last"], closed)
+        ranges = pa.table({"key": late["key"], "first": late["first"], "last": last})
+        return ranges.filter(pc.less_equal(late["first"], last))
 
     def _wake_us(self, due_until: int) -> int | None:
         """Return how much more quiet it takes for a deferred revision or the next window to be due."""
@@ -138,11 +150,10 @@ class FixedWindows(WindowMachine):
     def _due_revisions(self, late: Table | None, due_until: int) -> Table | None:
         """Return the windows to revise now, as a `key` and a range from `first` to `last`.
 
-        They are the windows up to `due_until` that these late panes, or those of earlier batches,
-        belong to. The revisions of later windows are deferred.
+        They are the windows up to `due_until` among these late ones, and those of earlier
+        batches. The revisions of later windows are deferred.
         """
-        closed = self.tracker.progress.closed
-        if due_until >= closed and self._deferred.is_empty:
+        if due_until >= self._last_begun and self._deferred.is_empty:
             return late
         due = None
         if due_until >= 0:
@@ -151,8 +162,7 @@ class FixedWindows(WindowMachine):
             self._deferred.delete(due)
         if not late:
             return due
-        stops = pc.add(pc.min_element_wise(late["last"], closed), 1)
-        indices, numbers = columns.expand_ranges(late["first"], stops)
+        indices, numbers = columns.expand_ranges(late["first"], pc.add(late["last"], 1))
         keys = late["key"].take(indices)
         windows = pa.table(
             {
@@ -177,42 +187,48 @@ class FixedWindows(WindowMachine):
             return None
         return max((at >> self._hash_bits) - self._grid.overlap + 1, first)
 
-    def _panes_of(self, first: int, last: int) -> Table | None:
-        """Return the panes that may belong to the windows from `first` to `last`."""
-        if first > last:
-            return None
-        stop = self._address(last + self._grid.overlap)
-        return self._panes.between(self._address(max(first, 0)), stop - 1)
-
-    def _next_flush(self) -> _Closing:
-        """At the end of the input, choose what fits in memory: some windows, or some keys of one."""
-        progress = self.tracker.progress
+    def _next_closing(self, last_due: int, moment: Moment) -> _Closing:
+        """Choose what fits in memory of the windows up to `last_due`: some, or some keys of one."""
         overlap = self._grid.overlap
         first = self._next_open()
-        if first is None:
-            return _Closing(None, progress.closed, max(progress.closed, progress.newest))
-        start = progress.flushed_hash
-        reach = self._panes.reach(self._address(first) + start, FLUSH_BYTES // overlap)
-        last = progress.newest if reach is None else (reach >> self._hash_bits) - 1
+        if first is None or first > last_due:
+            return _Closing(None, last_due, last_due)
+        start = self.tracker.progress.flushed_hash
+        budget_bytes = FLUSH_BYTES // moment.partitions
+        reach = self._panes.reach(self._address(first), budget_bytes)
+        last = last_due if reach is None else min(last_due, (reach >> self._hash_bits) - overlap)
         if last >= first and not start:
-            return _Closing(self._panes_of(first, last), first, last)
+            panes = self._panes.between(self._address(first), self._address(last + overlap) - 1)
+            return _Closing(panes, first, last)
 
-        hash_count = 1 << self._hash_bits
-        stop = hash_count if reach is None or last >= first else reach - self._address(first)
-        parts = []
-        for window in range(first, first + overlap):
-            address = self._address(window)
-            part = self._panes.between(address + start, address + stop - 1)
-            if part:
-                parts.append(part)
-        progress.flushed_hash = stop % hash_count
-        closed = first - 1 if progress.flushed_hash else first
-        return _Closing(tables.concat_unmarked(parts) if parts else None, first, closed)
+        hash_count = self._address(1)
+        slots = range(self._address(first), self._address(first + overlap), hash_count)
+        size_bytes = self._panes.extent(slots.start, slots.stop - 1).size_bytes
+        width = min(hash_count * budget_bytes // max(size_bytes, 1) + 1, hash_count - start)
+        panes = self._panes.in_ranges(range(slots.start + start, slots.stop, hash_count), width)
+        return _Closing(panes, first, first, (start + width) % hash_count)
+
+    def _close(self, closing: _Closing, moment: Moment) -> list[Emitted]:
+        """Emit windows until they fill a batch, as few panes may make many, and note how far that was."""
+        progress = self.tracker.progress
+        progress.flushed_hash = closing.flushed_hash
+        progress.closed = closing.last - bool(closing.flushed_hash)
+        emitted: list[Emitted] = []
+        if not closing.panes:
+            return emitted
+        revised = None if moment.is_last else False
+        size_bytes = 0
+        for part in _by_window(apply_tombstones(closing.panes), closing.first, closing.last):
+            if size_bytes >= FLUSH_BYTES // moment.partitions:
+                progress.closed = pc.min(part["w"]).as_py() - 1
+                break
+            emitted.append(self._finish(part, revised, moment))
+            size_bytes += emitted[-1].rows.get_total_buffer_size()
+        return emitted
 
     def _revise(self, late: Table, moment: Moment) -> Iterator[Emitted]:
         """Emit again each closed window of a `key` in `late`, from its `first` to its `last`."""
-        closed = self.tracker.progress.closed
-        stops = pc.add(pc.min_element_wise(late["last"], closed), 1)
+        stops = pc.add(late["last"], 1)
         indices, numbers = columns.expand_ranges(late["first"], stops)
         touched = pc.unique(columns.joined(numbers, late["key"].take(indices)))
 
@@ -222,7 +238,8 @@ class FixedWindows(WindowMachine):
         )
         key_hashes = columns.hashes(late["key"]).take(indices)
         panes = self._panes.find(self._grid.slots.address(numbers, key_hashes))
-        for part in _by_window(apply_tombstones(panes), pc.min(late["first"]).as_py(), closed):
+        first = pc.min(late["first"]).as_py()
+        for part in _by_window(apply_tombstones(panes), first, pc.max(late["last"]).as_py()):
             wanted = part.filter(columns.among(columns.joined(part["w"], part["key"]), touched))
             if wanted:
                 yield self._finish(wanted, True, moment)

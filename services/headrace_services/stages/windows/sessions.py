@@ -4,12 +4,13 @@ A batch's rows are added to the open state as fragments of sessions, each from `
 with an event-time timer at each stop. When a timer fires, its key's fragments are merged into
 sessions, and those that have ended are emitted and move to the closed state. A late fragment
 reopens the closed sessions that it touches, which are then revised, or retracted if their start
-has changed.
+has changed. A step fires only as many timers as fit in memory (`timers.py`).
 
 If the aggregates are not mergeable, the open state holds every row. A table of outlines then keeps
 only the fragments' spans, so that a timer need not read the rows of a session that goes on.
 """
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -22,6 +23,8 @@ from headrace_engine.stages import Batch, Moment, Outcome, State
 from headrace_engine.storage.keys import StateTableName
 from headrace_engine.streaming.state_backend.key_migration import FORMER_KEY
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, UNTIL, StateTable
+from headrace_services.stages.timers import Fired, Frontier, fire
+from headrace_services.stages.watermarks import NEVER
 from headrace_services.stages.windows.base import (
     FLUSH_BYTES,
     Emitted,
@@ -37,8 +40,6 @@ _FRAGMENT = ("key", "start", "stop", "behind", "shown")
 """The columns that identify a fragment. `behind` is true if it may touch a closed session. `shown`
 is the last revision that included it, or -1."""
 _FINISH = {"revision": "max(shown)", "window_stop": "max(stop)", "revised": "bool_or(behind)"}
-_TIMERS_PER_FRAGMENT = 8
-"""About how many timers take the room of one fragment."""
 
 
 class _Sessions(NamedTuple):
@@ -75,20 +76,16 @@ class SessionWindows(WindowMachine):
         # The addresses of the keys whose sessions may end or change in this step.
         due = [self._add(rows) for rows in (admitted.tombstones, admitted.rows) if rows]
 
-        closed_us = max(progress.closed, tracker.cutoff_us or progress.closed)
-        first_timer = max(progress.closed + 1 - EARLIEST_US, 0)
-        if moment.final:
-            reach = self._timers.reach(first_timer, FLUSH_BYTES // _TIMERS_PER_FRAGMENT)
-            closed_us = max(closed_us, progress.newest if reach is None else reach + EARLIEST_US)
-            outcome.more = closed_us < progress.newest
-        fired = self._timers.between(first_timer, closed_us - EARLIEST_US)
-        if fired:
-            due.append(fired["of"])
+        timers, frontier, outcome.more = self._fire_timers(moment)
+        if timers:
+            due.append(timers["of"])
         if due and not self.aggregator.mergeable:
-            due = [self._may_have_ended(due, closed_us)]
+            due = [self._may_have_ended(due, frontier)]
         fragments = self._open.find(*due) if due else None
-        emitted = [self._close(fragments, closed_us, moment)] if fragments else []
+        emitted = [self._close(fragments, frontier, moment)] if fragments else []
 
+        closed_us = frontier.position - 1
+        progress.flushed_hash = frontier.hash
         self._timers.expire(closed_us)
         tracker.end(closed_us, tracker.cutoff_us, moment)
         if moment.quiet_us is not None:
@@ -96,6 +93,21 @@ class SessionWindows(WindowMachine):
             if next_timer is not None:
                 outcome.wake_us = tracker.wake_us(next_timer + EARLIEST_US)
         return with_output(outcome, emitted)
+
+    @property
+    def _frontier(self) -> Frontier:
+        """How far sessions have ended, by their stop and their key's hash."""
+        progress = self.tracker.progress
+        return Frontier(progress.closed + 1, progress.flushed_hash)
+
+    def _fire_timers(self, moment: Moment) -> Fired:
+        """Fire as many of the due timers as stand for about `FLUSH_BYTES` of open fragments."""
+        due_us = self.tracker.cutoff_us or NEVER
+        if moment.final:
+            due_us = max(due_us, self.tracker.progress.newest)
+        share = self._timers.extent().size_bytes / max(self._open.extent().size_bytes, 1)
+        size_bytes = int(FLUSH_BYTES * min(share, 1)) // moment.partitions
+        return fire(self._timers, itemgetter("of"), self._frontier, due_us + 1, size_bytes)
 
     def _add(self, rows: Table) -> Column:
         """Store rows as fragments with timers. Return the addresses of those that are due already."""
@@ -106,19 +118,19 @@ class SessionWindows(WindowMachine):
             self._outlines.add(_outline(fragments))
         stops = fragments["stop"]
         progress.newest = max(progress.newest, pc.max(stops).as_py())
-        is_late = pc.less_equal(stops, progress.closed)
+        is_late = self._frontier.has_passed(stops, fragments[AT])
         timers = pa.table({AT: pc.subtract(stops, EARLIEST_US), UNTIL: stops, "of": fragments[AT]})
         self._timers.add(timers.filter(pc.invert(is_late)))
         return fragments[AT].filter(is_late)
 
-    def _may_have_ended(self, due: list[Column], closed_us: int) -> Column:
+    def _may_have_ended(self, due: list[Column], frontier: Frontier) -> Column:
         """Return those of the addresses `due` at which, by the outlines, a session may have ended."""
         spans = self._outlines.find(*due)
         if not spans:
             return tables.indices(0)
         sessions = _sessions_of(spans)
         spans = _with_bounds(spans, sessions)
-        is_open = pc.greater(sessions.stops, closed_us)
+        is_open = pc.invert(frontier.has_passed(sessions.stops, spans[AT]))
         ending = spans[AT].filter(pc.or_(pc.invert(is_open), spans["unsure"]))
         self._outlines.delete(spans.filter(columns.is_last(spans[NAME])))
         self._outlines.add(_outline(spans.filter(is_open)))
@@ -132,14 +144,15 @@ class SessionWindows(WindowMachine):
         # Taking a row back may split its session, so a row that may be revised keeps its own span.
         if "identity" not in rows.column_names:
             _, starts, stops = _sessions(keys, starts, stops)
-        behind = pc.less(starts, max(progress.closed, progress.reopened))
+        closed_us = progress.closed + bool(progress.flushed_hash)
+        behind = pc.less(starts, max(closed_us, progress.reopened))
         shown = tables.repeat(-1, rows.num_rows)
         for name, values in zip(_FRAGMENT, (keys, starts, stops, behind, shown), strict=True):
             rows = rows.append_column(name, values)
         return _as_open(self.aggregator.start(rows, _FRAGMENT))
 
-    def _close(self, fragments: Table, closed_us: int, moment: Moment) -> Emitted:
-        """Merge all open fragments of some keys, and emit the sessions that end by `closed_us`."""
+    def _close(self, fragments: Table, frontier: Frontier, moment: Moment) -> Emitted:
+        """Merge all open fragments of some keys, and emit the sessions that `frontier` has passed."""
         reopened = self._reopen(fragments)
         state = apply_tombstones(
             tables.concat_unmarked([reopened, fragments]) if reopened else fragments
@@ -157,7 +170,7 @@ class SessionWindows(WindowMachine):
             state = state.filter(state["alive"])
 
         sessions = _sessions_of(state)
-        has_ended = pc.less_equal(sessions.stops, closed_us)
+        has_ended = frontier.has_passed(sessions.stops, state[AT])
         is_revisable = "identity" in state.column_names
         if not is_revisable:
             state = _with_bounds(state, sessions)
