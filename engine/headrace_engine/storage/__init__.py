@@ -137,6 +137,14 @@ class FileMismatch(NamedTuple):
     """The log files that the database knows, but that go on past its last commit."""
 
 
+class ValueSize(NamedTuple):
+    """One value of keyed state, without its content."""
+
+    owner: str
+    key: str
+    size_bytes: int
+
+
 class Changes(Struct):
     """Everything that one transaction writes."""
 
@@ -189,6 +197,9 @@ class KeyedStateStore(Protocol):
 
     async def scan(self, owner: str, start: str, stop: str, limit: int) -> list[tuple[str, bytes]]:
         """Return the first keys and values with `start <= key < stop`, in order of code points."""
+
+    async def value_sizes(self, prefixes: list[str], limit: int) -> list[ValueSize]:
+        """Return up to `limit` of the values of the owners whose names have these prefixes."""
 
 
 class LogStore(Protocol):

@@ -25,6 +25,7 @@ from headrace_engine.storage import (
     RunFilter,
     RunRecord,
     StoreError,
+    ValueSize,
     copying,
     postgres_purge,
     purging,
@@ -35,6 +36,7 @@ from headrace_engine.storage.postgres_rows import (
     ENTRY,
     KEYED_STATE,
     SEPARATOR,
+    ItemName,
     apply,
     item_key,
     item_name,
@@ -49,6 +51,13 @@ _ITEMS_BETWEEN = """SELECT name, value FROM headrace.items
 """The first $3 items with names from $1 up to $2. Only a name's head is indexed."""
 _ITEMS_NAMED = """SELECT name, value FROM unnest($1::bytea[]) AS wanted JOIN headrace.items
     ON headrace.head(name) = headrace.head(wanted) AND headrace.tail(name) = headrace.tail(wanted)"""
+_SIZES = r"""SELECT found.* FROM unnest($1::bytea[]) AS prefix, LATERAL (
+        SELECT name, length(value) FROM headrace.items
+        WHERE headrace.head(name) BETWEEN headrace.head(prefix) AND headrace.head(prefix || '\xffff'::bytea)
+            AND substr(name, 1, length(prefix)) = prefix
+        ORDER BY headrace.head(name) LIMIT $2
+    ) AS found LIMIT $2"""
+"""The name and the size of up to $2 items whose names have the prefixes $1."""
 _BATCHES = """WITH RECURSIVE found (start, stop, data, size) AS (
         SELECT -1::bigint, $2::bigint, ''::bytea, 0::bigint
     UNION ALL
@@ -210,6 +219,11 @@ class PostgresStore:
         stop_name = item_name(KEYED_STATE, owner, stop)
         rows = await self._read(_ITEMS_BETWEEN, start_name, stop_name, _sql_limit(limit))
         return [(item_key(name), value) for name, value in rows]
+
+    async def value_sizes(self, prefixes: list[str], limit: int) -> list[ValueSize]:
+        rows = await self._read(_SIZES, [KEYED_STATE + each.encode() for each in prefixes], limit)
+        items = ((ItemName.parse(name), size) for name, size in rows)
+        return [ValueSize(name.owner, name.key, size) for name, size in items]
 
     async def batches(
         self, stream: str, start: int, stop: int, bytes_max: int

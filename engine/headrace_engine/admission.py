@@ -1,0 +1,88 @@
+"""Bounds the input of all pipelines' batches in flight, together, by a share of the memory budget.
+
+A batch is charged for its events from before they are read until it is on disk. While the share is
+used up, batches wait, and are admitted by weighted fair queueing: a small one passes large ones, but
+only by the difference in size, so none starves. A tiny batch is not counted, and never waits.
+
+A batch may wait for a service for days. So whenever no batch has finished for a while, the oldest
+is written off. Its memory is then only measured, like all else that the budget does not count.
+"""
+
+import asyncio
+import heapq
+import itertools
+from typing import NamedTuple
+
+from headrace_engine.tasks import Scope
+
+BATCH_SHARE = 1 / 16
+"""A batch comes to several times its input, with its output and its changes to keyed state."""
+TINY_BYTES = 2**17
+STALLED_S = 1.0
+
+type Ticket = asyncio.Future[None]
+"""Stands for one batch, and is done once that has been admitted."""
+
+
+class _Waiter(NamedTuple):
+    """A batch in the queue. The least goes first."""
+
+    finish: int
+    """The queue's virtual time when the batch came, plus its size."""
+    number: int
+    size_bytes: int
+    ticket: Ticket
+
+
+class BatchAdmission:
+    """Decides when each batch of an engine's pipelines may be read."""
+
+    def __init__(self, memory_bytes: int) -> None:
+        self._free_bytes = int(memory_bytes * BATCH_SHARE)
+        """The batch that was admitted last may take this below zero."""
+        self._charges: dict[Ticket, int] = {}
+        """The size of each admitted batch, oldest first."""
+        self._queue: list[_Waiter] = []
+        self._numbers = itertools.count()
+        self._virtual_time = 0
+        self._stall_timer: asyncio.TimerHandle | None = None
+
+    async def admit(self, size_bytes: int, scope: Scope) -> Ticket | None:
+        """Wait until a batch of about this size may start. `release` its ticket, if it gets one."""
+        if size_bytes <= TINY_BYTES:
+            return None
+        ticket = asyncio.get_running_loop().create_future()
+        finish = self._virtual_time + size_bytes
+        heapq.heappush(self._queue, _Waiter(finish, next(self._numbers), size_bytes, ticket))
+        self._admit_waiters()
+        try:
+            await scope.wait(ticket)
+        except BaseException:
+            ticket.cancel()
+            self.release(ticket)
+            raise
+        return ticket
+
+    def release(self, ticket: Ticket | None) -> None:
+        """Stop counting a batch. To do so twice does no harm."""
+        if ticket not in self._charges:
+            return
+        self._free_bytes += self._charges.pop(ticket)
+        if self._stall_timer:
+            self._stall_timer.cancel()
+            self._stall_timer = None
+        self._admit_waiters()
+
+    def _admit_waiters(self) -> None:
+        while self._queue and self._free_bytes > 0:
+            finish, _, size_bytes, ticket = heapq.heappop(self._queue)
+            if not ticket.done():
+                self._virtual_time = max(self._virtual_time, finish - size_bytes)
+                self._virtual_time += size_bytes // (len(self._queue) + 1)
+                self._charges[ticket] = size_bytes
+                self._free_bytes -= size_bytes
+                ticket.set_result(None)
+        if self._queue and not self._stall_timer:
+            oldest = next(iter(self._charges))
+            loop = asyncio.get_running_loop()
+            self._stall_timer = loop.call_later(STALLED_S, self.release, oldest)
