@@ -4,8 +4,8 @@ A batch is charged for its events from before they are read until it is on disk.
 used up, batches wait, and are admitted by weighted fair queueing: a small one passes large ones, but
 only by the difference in size, so none starves. A tiny batch is not counted, and never waits.
 
-A batch may wait for a service for days. So whenever no batch has finished for a while, the oldest
-is written off. Its memory is then only measured, like all else that the budget does not count.
+A batch may wait for a service for days. So the oldest is written off whenever no batch has finished
+for a while, or many have overtaken it. Its memory is then only measured, as that of caches is.
 """
 
 import asyncio
@@ -19,6 +19,7 @@ BATCH_SHARE = 1 / 16
 """A batch comes to several times its input, with its output and its changes to keyed state."""
 TINY_BYTES = 2**17
 STALLED_S = 1.0
+_OVERTAKEN_MAX = 64
 
 type Ticket = asyncio.Future[None]
 """Stands for one batch, and is done once that has been admitted."""
@@ -34,14 +35,23 @@ class _Waiter(NamedTuple):
     ticket: Ticket
 
 
+class _Charge(NamedTuple):
+    """An admitted batch."""
+
+    size_bytes: int
+    finished_before: int
+    """How many batches had finished when it was admitted."""
+
+
 class BatchAdmission:
     """Decides when each batch of an engine's pipelines may be read."""
 
     def __init__(self, memory_bytes: int) -> None:
         self._free_bytes = int(memory_bytes * BATCH_SHARE)
         """The batch that was admitted last may take this below zero."""
-        self._charges: dict[Ticket, int] = {}
-        """The size of each admitted batch, oldest first."""
+        self._charges: dict[Ticket, _Charge] = {}
+        """Oldest first."""
+        self._finished = 0
         self._queue: list[_Waiter] = []
         self._numbers = itertools.count()
         self._virtual_time = 0
@@ -67,7 +77,12 @@ class BatchAdmission:
         """Stop counting a batch. To do so twice does no harm."""
         if ticket not in self._charges:
             return
-        self._free_bytes += self._charges.pop(ticket)
+        self._free_bytes += self._charges.pop(ticket).size_bytes
+        self._finished += 1
+        if self._charges:
+            oldest, charge = next(iter(self._charges.items()))
+            if self._finished - charge.finished_before > _OVERTAKEN_MAX + len(self._charges):
+                self._free_bytes += self._charges.pop(oldest).size_bytes
         if self._stall_timer:
             self._stall_timer.cancel()
             self._stall_timer = None
@@ -79,7 +94,7 @@ class BatchAdmission:
             if not ticket.done():
                 self._virtual_time = max(self._virtual_time, finish - size_bytes)
                 self._virtual_time += size_bytes // (len(self._queue) + 1)
-                self._charges[ticket] = size_bytes
+                self._charges[ticket] = _Charge(size_bytes, self._finished)
                 self._free_bytes -= size_bytes
                 ticket.set_result(None)
         if self._queue and not self._stall_timer:

@@ -18,11 +18,13 @@ from msgspec.structs import replace
 from headrace_broker.faults import FailedError, Fault, failed
 from headrace_dscl.declare import within
 from headrace_dscl.elements.activities import Pipeline
+from headrace_dscl.elements.document import Stream
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import Network
 from headrace_dscl.values import Value
 from headrace_engine.fair_queue import Account
 from headrace_engine.rows.duck import SqlError
+from headrace_engine.rows.null_decimals import DECLARED_DECIMALS
 from headrace_engine.rows.tables import Table
 from headrace_engine.rows.times import FORMAT_1_UNTIL
 from headrace_engine.stages import StatefulStage
@@ -337,17 +339,26 @@ def _enter(pipeline: Pipeline, outer: Context, scope: Scope) -> tuple[Context, d
         variables=Variables(outer.run, tree, declared),
         frame=Frame(key_suffix=outer.frame.key_suffix, repeats=True),
     )
+    source = _declaration(pipeline, outer)
+    fields = source.fields if source else ()
+    if decimals := [field.name.lower() for field in fields if field.type == "decimal"]:
+        values |= {DECLARED_DECIMALS: decimals}
     if until_us := outer.run.engine.format_1_until_us:
         values |= {FORMAT_1_UNTIL: until_us}
     return context, {"run": outer.variables.get("run")} | values
 
 
 def _declared_partitions(pipeline: Pipeline, context: Context) -> int:
-    """Return the `partitions` of the pipeline's stream, which another document may have declared."""
+    source = _declaration(pipeline, context)
+    return source.partitions if source else 1
+
+
+def _declaration(pipeline: Pipeline, context: Context) -> Stream | None:
+    """Return the declaration of the pipeline's stream, which another document may have made."""
     source = context.network.streams.get(pipeline.source)
     if not source and context.run.engine.inputs.is_live:
         source = context.environment.warehouse().declaration(pipeline.source, context)
-    return source.partitions if source else 1
+    return source
 
 
 def _revisable_us(network: Network) -> int:
