@@ -6,9 +6,8 @@ tombstone goes last, so whatever a crash leaves is found again. Until then nothi
 state under that prefix: a pipeline that has been reset waits before its first batch.
 """
 
-from collections.abc import Iterable
 from itertools import accumulate
-from typing import NoReturn, Self
+from typing import NoReturn
 
 from headrace_engine.storage import Changes, ValueSize, purging
 from headrace_engine.storage.journal import Journal
@@ -19,17 +18,17 @@ from headrace_engine.tasks import Condition, Scope
 class StateCleaner:
     """Takes over the clearing of large keyed state from the journal. `run_loop` does the work."""
 
-    def __init__(self, journal: Journal, prefixes: Iterable[str]) -> None:
+    def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._prefixes = dict.fromkeys(prefixes)
+        self._prefixes: dict[str, None] = {}
         """Those that have a tombstone, oldest first."""
         self._changed = Condition()
         journal.before_clearing.append(self._defer_if_large)
 
-    @classmethod
-    async def load(cls, journal: Journal) -> Self:
-        tombstones = await journal.store.entries(Owner.CLEARED_STATE)
-        return cls(journal, (prefix for prefix, _ in tombstones))
+    async def load(self) -> None:
+        """Read the tombstones that an earlier process has left."""
+        for prefix, _ in await self._journal.store.entries(Owner.CLEARED_STATE):
+            self._prefixes[prefix] = None
 
     async def wait_until_cleared(self, prefix: str, scope: Scope) -> None:
         """Wait until the state under a prefix may be used. Await `Journal.durable` first."""
