@@ -124,12 +124,12 @@ def test_stopping_a_run_kills_its_worker(world, monkeypatch):
     monkeypatch.setattr(sandbox, "SHORT_TIME_S", 0.001)
     monkeypatch.setattr(sandbox, "TIME_MAX_S", 600)
     long_tries = []
-    run_job = sandbox._run
+    run_job = sandbox.Sandbox._run
 
-    def noting(job, time_s):
-        if time_s == 600:
+    def noting(self, job, scope, is_long):
+        if is_long:
             long_tries.append(job)
-        return run_job(job, time_s)
+        return run_job(self, job, scope, is_long)
 
     def is_computing():
         with suppress(psutil.NoSuchProcess):
@@ -143,7 +143,7 @@ def test_stopping_a_run_kills_its_worker(world, monkeypatch):
         await asyncio.to_thread(wait_until, lambda: long_tries and is_computing())
         job.stop()
 
-    monkeypatch.setattr(sandbox, "_run", noting)
+    monkeypatch.setattr(sandbox.Sandbox, "_run", noting)
     world.feed("in", [ENDLESS])
     run = world.run(pipeline('<derive name="d">levenshtein(a, b)</derive>'), beside=stop)
     assert run["state"] == "stopped"

@@ -25,14 +25,14 @@ def reclaim() -> None:
 
 
 def own_bytes() -> int:
-    return _private_bytes(None)
+    return private_bytes(None)
 
 
 def worker_bytes() -> int:
-    return sum(map(_private_bytes, list(worker_pids)))
+    return sum(map(private_bytes, list(worker_pids)))
 
 
-def _private_bytes(pid: int | None) -> int:
+def private_bytes(pid: int | None) -> int:
     """Return resident memory less the pages of files, which the kernel drops before it kills."""
     import psutil  # The client's commands import this module, and never measure.
 

@@ -3,24 +3,23 @@
 It replies with the job's result or its exception. If it passes a limit it ends, with no reply.
 """
 
-import os
 import signal
 import sys
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 
 from headrace_broker.hiding import Hidden
 from headrace_dscl.expressions import Expression
-from headrace_engine.processes import confine
+from headrace_engine.confinement import Confinement
 from headrace_engine.rows import projection
 from headrace_engine.sandbox import Done
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(confinement: Confinement) -> None:
+    pipe = confinement.pipe
     while True:
-        job, time_s = pipe.recv()
-        pipe.send(_outcome(job, time_s))
-        del job
+        time_s, allowance_bytes = pipe.recv()
+        confinement.limit_memory(allowance_bytes)
+        pipe.send(_outcome(pipe.recv(), time_s))
 
 
 def _outcome(job: Callable[[], object], time_s: float) -> Done[object] | Exception:
@@ -37,16 +36,15 @@ def _outcome(job: Callable[[], object], time_s: float) -> Done[object] | Excepti
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def main(pipe_fd: str, memory_bytes_max: str) -> None:
+def main(pipe_fd: str, folder: str) -> None:
     Hidden("pandas").install()
     projection.evaluate(Expression("1 + 1"), {})  # No job should pay for opening DuckDB.
-    confine(int(memory_bytes_max))
-    pipe = Connection(int(pipe_fd))
+    confinement = Confinement(pipe_fd, folder)
     try:
-        pipe.send_bytes(b"ready")
-        _serve(pipe)
+        confinement.report_ready()
+        _serve(confinement)
     except EOFError, ConnectionError, MemoryError:
-        os._exit(1)
+        confinement.exit()
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """The protocol between the warehouse and a query worker: MessagePack over a pipe.
 
-1. The warehouse sends a `Request`.
+1. The warehouse sends an `Allowance`, and then a `Request`.
 2. The worker replies with `Needs`: the streams and tables that the query reads.
 3. The warehouse sends a `Source` for each of those that the worker lacks in its current version.
+   Or it sends None to withdraw the request, and the answer has no parts.
 4. The worker sends the answer in parts, as bytes, and then None.
 
 In place of any of its messages the worker may send a `Refusal`, which ends the exchange.
@@ -53,6 +54,13 @@ class CubePlan(Struct, frozen=True):
     """The names of all levels, including those of time."""
 
 
+class Allowance(Struct, frozen=True):
+    """What a worker may use for one query."""
+
+    memory_bytes: int
+    spill_bytes: int
+
+
 class Request(Struct, frozen=True):
     """A query for a worker to answer, with the definitions that it may refer to."""
 
@@ -77,6 +85,8 @@ class Refusal(Struct, frozen=True, tag=True):
 
     message: str
     hint: str
+    lacks: Literal["memory", "disk"] | None = None
+    """What it has run out of, if that is why. The warehouse then words the error."""
 
 
 # MessagePack has no decimals, so a variable that is one travels as an extension.

@@ -1,24 +1,32 @@
-"""The pool of query workers.
+"""Runs queries on worker processes, so that one that takes too much memory or time harms no other.
 
-Queries run in other processes, so that one that takes too much memory or time cannot harm the
-server. A worker is started when it is first needed, and is reused, with its caches, by later
-queries. A worker whose query is abandoned midway is killed.
+A query's first try (`process_pool.py`) cannot spill, and nothing of its answer is passed on until
+all has come. So if it needs more memory or time, or has a large answer, it can be started again as a
+long job. A worker is reused, with its caches, by later queries. One whose query is abandoned is killed.
 """
 
-import asyncio
 import signal
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+import time
+from collections.abc import AsyncGenerator, Hashable, Mapping
+from contextlib import aclosing, nullcontext
 from functools import partial
 from multiprocessing.connection import Connection
+from typing import Protocol
 
 import msgspec
 
 from headrace_dscl.errors import InvalidError
-from headrace_engine.processes import DiedError, WorkerProcess
+from headrace_engine.process_pool import Lease, ProcessPool
+from headrace_engine.processes import DiedError, WorkerKind, idle_workers
 from headrace_engine.storage.segment_store import SegmentStore
-from headrace_services.warehouse.messages import Limits, Needs, Refusal, Request, encode
+from headrace_engine.storage.spilling import SpillSpace, has_spilled
+from headrace_services.warehouse.messages import Allowance, Limits, Needs, Refusal, Request, encode
 
-_QUERIES_AT_ONCE = 4
+SHORT_TIME_S = 1.0
+FIRST_TRY_ANSWER_BYTES = 4 * 2**20
+_OVERHEAD_BYTES = 768 * 2**20
+"""Memory for Python, the streams' tails, the encoded answer, and what DuckDB does not count."""
+_CHECK_EVERY_S = 0.1
 _decode = msgspec.msgpack.Decoder(Needs | Refusal | bytes | None).decode
 
 
@@ -26,85 +34,199 @@ class OverdueError(InvalidError):
     """A query has run beyond its timeout."""
 
 
-class QueryWorker:
-    """The server's side of the protocol with one worker."""
+class DiskFullError(InvalidError):
+    """A query has no more room to spill. It may succeed when the disk has more."""
 
-    def __init__(self, segment_store: SegmentStore, limits: Limits) -> None:
-        self._limits = limits
+
+class OutgrownError(InvalidError):
+    """A query needs more than its try allows. After a first try, that is no failure yet."""
+
+
+class Supplier(Protocol):
+    """Provides the streams and tables of one query."""
+
+    def is_ready(self, versions: Mapping[str, str]) -> bool:
+        """Return whether these can be supplied without waiting for an input to end."""
+
+    async def wait_until_ready(self) -> None:
+        """Wait for those that were last asked about."""
+
+    async def sources(self, versions: Mapping[str, str], allowance_bytes: int) -> dict[str, object]:
+        """Return a `Source` for each name of which the worker lacks the present version."""
+
+
+class _NotReadyError(Exception):
+    """A query must wait for an input. It holds no worker meanwhile, as the input may need one."""
+
+
+class Pool:
+    """The workers of one warehouse."""
+
+    def __init__(
+        self,
+        processes: ProcessPool,
+        segment_store: SegmentStore,
+        limits: Limits,
+        space: SpillSpace | None,
+    ) -> None:
+        self.processes = processes
+        self.limits = limits
+        self.space = space
+        self.bytes_max = limits.memory_mib * 2**21 + _OVERHEAD_BYTES
         settings = msgspec.json.encode((segment_store, limits))
-        self.process = WorkerProcess("headrace_services.warehouse.worker", settings)
-        self.is_idle = True
-        """Whether it is between queries, and can take another."""
+        scratch = space.folder if space else None
+        self._kind = WorkerKind("headrace_services.warehouse.worker", (settings,), scratch)
 
-    async def exchange(self, message: object = None) -> Needs | bytes | None:
-        """Send a message, if one is given, and return the worker's next. A refusal is raised."""
+    async def answer(
+        self, request: Request, supplier: Supplier, client: Hashable
+    ) -> AsyncGenerator[bytes]:
+        """Yield the parts of a query's answer."""
         try:
-            data = None if message is None else encode(message)
+            data = encode(request)
         except OverflowError:
-            raise InvalidError(
-                "a variable has an integer of over 64 bits", "give it as text"
-            ) from None
-        self.is_idle = False
+            message = "a variable has an integer of over 64 bits"
+            raise InvalidError(message, "give it as text") from None
+        short_answer = await self._try_first(data, supplier, client)
+        if short_answer is not None:
+            while short_answer:
+                yield short_answer.pop(0)
+            return
+        async with aclosing(self._run(data, supplier, client, is_long=True)) as parts:
+            async for part in parts:
+                yield part
+
+    async def _try_first(
+        self, request: bytes, supplier: Supplier, client: Hashable
+    ) -> list[bytes] | None:
+        """Return the whole answer, or None if the query is a long job."""
+        answer = []
         try:
-            reply = await self.process.exchange(partial(_talk, data))
+            async with aclosing(self._run(request, supplier, client, is_long=False)) as parts:
+                async for part in parts:
+                    answer.append(part)
+                    if sum(map(len, answer)) > FIRST_TRY_ANSWER_BYTES:
+                        return None
+        except OutgrownError:
+            return None
+        return answer
+
+    async def _run(
+        self, request: bytes, supplier: Supplier, client: Hashable, is_long: bool
+    ) -> AsyncGenerator[bytes]:
+        while True:
+            try:
+                async with self.processes.lease(
+                    self._kind, self.bytes_max, is_long, client
+                ) as lease:
+                    with self.space.quota() if self.space and is_long else nullcontext(0) as quota:
+                        query = _Try(self, lease, is_long)
+                        part = await query.begin(request, supplier, quota)
+                        while part is not None:
+                            yield part
+                            part = await query.next_part()
+                return
+            except _NotReadyError:
+                await supplier.wait_until_ready()
+
+    def close(self) -> None:
+        idle_workers.discard(self._kind)
+
+
+class _Try:
+    """The server's side of the protocol (`messages.py`), for one try of one query."""
+
+    def __init__(self, pool: Pool, lease: Lease, is_long: bool) -> None:
+        self._pool = pool
+        self._lease = lease
+        self._is_long = is_long
+        self._short_until = time.monotonic() + SHORT_TIME_S
+
+    async def begin(self, request: bytes, supplier: Supplier, spill_bytes: int) -> bytes | None:
+        """Send the query and its sources, and return the first part of the answer."""
+        memory_bytes = self._lease.allowance_bytes
+        needs = await self._exchange([encode(Allowance(memory_bytes, spill_bytes)), request])
+        assert isinstance(needs, Needs)
+        if not supplier.is_ready(needs.versions):
+            await self._exchange([encode(None)])
+            raise _NotReadyError
+        try:
+            messages = [encode(await supplier.sources(needs.versions, memory_bytes))]
+        except Exception:
+            await self._exchange([encode(None)])
+            raise
+        part = await self._exchange(messages)
+        assert not isinstance(part, Needs)
+        return part
+
+    async def next_part(self) -> bytes | None:
+        part = await self._exchange([])
+        assert not isinstance(part, Needs)
+        return part
+
+    async def _exchange(self, messages: list[bytes]) -> Needs | bytes | None:
+        """Send some messages, and return the worker's next. A refusal is raised."""
+        worker = self._lease.worker
+        try:
+            while not (received := await worker.exchange(partial(_talk, messages))):
+                self._check_time()
+                self._check_disk()
         except DiedError as death:
-            raise self._explained(death) from None
-        self.is_idle = reply is None or isinstance(reply, Refusal)
+            raise self._death(death) from None
+        reply: Needs | Refusal | bytes | None = _decode(received)
+        if isinstance(reply, Refusal) and reply.lacks:
+            raise self._shortage(reply)
+        if reply is None or isinstance(reply, Refusal):
+            self._lease.is_reusable = not (self._is_long and has_spilled(worker.folder))
+        else:
+            self._check_disk()
         if isinstance(reply, Refusal):
             raise InvalidError(reply.message, reply.hint)
         return reply
 
-    def _explained(self, death: DiedError) -> InvalidError:
-        hint = "ask for less, or raise {} in [query] of headrace.toml"
+    def _check_time(self) -> None:
+        is_late = not self._is_long and time.monotonic() > self._short_until
+        if is_late and not self._pool.processes.may_overstay(self._lease):
+            raise OutgrownError("the query needs more time", "")
+
+    def _check_disk(self) -> None:
+        """Give up the spill files if the disk has filled with other data since the query began."""
+        space = self._pool.space
+        is_full = self._is_long and space and space.free_bytes() < 0
+        if is_full and has_spilled(self._lease.worker.folder):
+            raise _disk_full()
+
+    def _shortage(self, refusal: Refusal) -> InvalidError:
+        if refusal.lacks == "disk" and self._is_long and self._pool.space:
+            return _disk_full()
+        return self._outgrown("the query needs more memory than it may have")
+
+    def _death(self, death: DiedError) -> InvalidError:
         if death.status == -signal.SIGALRM:
-            message = f"the query took over {self._limits.timeout}"
-            return OverdueError(message, hint.format("timeout"))
-        message = "the query's process died, most likely for want of memory"
-        return InvalidError(message, hint.format("memory_mib"))
-
-
-def _talk(data: bytes | None, pipe: Connection) -> Needs | Refusal | bytes | None:
-    if data is not None:
-        pipe.send_bytes(data)
-    reply: Needs | Refusal | bytes | None = _decode(pipe.recv_bytes())
-    return reply
-
-
-class Pool:
-    """Runs each query on an idle or a new worker, a limited number of queries at a time."""
-
-    def __init__(self, segment_store: SegmentStore, limits: Limits) -> None:
-        self._segment_store = segment_store
-        self._limits = limits
-        self._slots = asyncio.Semaphore(_QUERIES_AT_ONCE)
-        self._idle: list[QueryWorker] = []
-
-    async def answer(
-        self, request: Request, supply: Callable[[Mapping[str, str]], Awaitable[dict[str, object]]]
-    ) -> AsyncGenerator[bytes]:
-        """Yield the parts of a query's answer.
-
-        `supply` is given the versions that the worker has, and returns the sources that it lacks.
-        """
-        async with self._slots:
-            while self._idle and not self._idle[-1].process.is_alive:
-                self._idle.pop().process.kill()
-            worker = (
-                self._idle.pop() if self._idle else QueryWorker(self._segment_store, self._limits)
+            message = f"the query took over {self._pool.limits.timeout}"
+            return OverdueError(
+                message, "ask for less, or raise timeout in [query] of headrace.toml"
             )
-            try:
-                needs = await worker.exchange(request)
-                assert isinstance(needs, Needs)
-                part = await worker.exchange(await supply(needs.versions))
-                while isinstance(part, bytes):
-                    yield part
-                    part = await worker.exchange()
-            finally:
-                if worker.is_idle:
-                    self._idle.append(worker)
-                else:
-                    worker.process.kill()
+        return self._outgrown("the query's process died, most likely for want of memory")
 
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().process.kill()
+    def _outgrown(self, message: str) -> OutgrownError:
+        allowance_bytes = self._lease.allowance_bytes
+        settings = "memory_mib in [query] of headrace.toml"
+        if allowance_bytes < self._pool.bytes_max:
+            settings = f"--memory, of which a query may have {allowance_bytes >> 20:,} MiB"
+            if self._pool.limits.memory_mib * 2**20 < allowance_bytes:
+                settings += ", and memory_mib in [query] of headrace.toml"
+        return OutgrownError(message, f"ask for less, or raise {settings}")
+
+
+def _talk(messages: list[bytes], pipe: Connection) -> bytes | None:
+    """Send the messages, which are then dropped, and return the reply if it comes soon."""
+    while messages:
+        pipe.send_bytes(messages.pop(0))
+    return pipe.recv_bytes() if pipe.poll(_CHECK_EVERY_S) else None
+
+
+def _disk_full() -> DiskFullError:
+    return DiskFullError(
+        "the query does not fit in memory, and the disk has too little room for the rest",
+        "ask for less, or free some space; a query may use half of what is free beyond the reserve",
+    )

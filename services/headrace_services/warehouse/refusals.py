@@ -23,13 +23,12 @@ def explained(error: BaseException) -> Refusal:
     if failure := re.search(rf"'{FAILURE}(.*)' to INT32", str(error)):
         return Refusal(failure[1], "leave such rows out with where")
     text = re.sub(r"^[A-Z][\w ]* Error: ", "", unmarked(str(error)).partition("\n\nLINE ")[0])
+    if re.search("failed to offload data block|No space left on device", str(error)):
+        return Refusal(text, "", "disk")
     if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or re.search(
-        "Out of Memory|bad_alloc", str(error)
+        "Out of Memory|bad_alloc|MemoryError|Allocation error|Cannot allocate memory", str(error)
     ):
-        return Refusal(
-            "the query needs more memory than it may have",
-            "ask for less, or raise memory_mib in [query] of headrace.toml",
-        )
+        return Refusal(text, "", "memory")
     if isinstance(error, RecursionError):
         return Refusal("the query is nested too deeply", "make it flatter")
     message, _, more = text.strip().partition("\n")

@@ -7,7 +7,7 @@ out retracted rows. The view of a very wide stream has only the columns that the
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ class Source(NamedTuple):
 
     version: str
     segments: list[Segment]
-    tail: list[tuple[int, bytes]]
+    tail: list[tuple[int, memoryview]]
     """The batches that are in no segment yet, each with its offset."""
     schemas: list[bytes]
     """Serialized schemas with the columns that only expired events had."""
@@ -87,6 +87,7 @@ class Relation:
         self.stop = source.stop or 0
         self.only_grows = source.stop is not None
         self.parts = parts
+        self.size_bytes = sum(part.table.get_total_buffer_size() for part in parts if part.table)
         names = dict.fromkeys(name for part in parts for name in part.columns)
         self.columns = [name for name in names if not name.startswith(HIDDEN)]
         self.shown: dict[str, str] | None = None
@@ -147,11 +148,15 @@ class Relations:
         while relation.registered:
             self._db.unregister(relation.registered.pop())
 
-    def make_room(self, wanted: list[str]) -> None:
+    def make_room(self, wanted: list[str], unused_bytes_max: int) -> None:
         """Forget the oldest relations that are not wanted, as each holds its tail in memory."""
-        others = [found.name for found in self._defined.values() if found.name not in wanted]
-        for name in others[:-_UNUSED_MAX]:
-            self.forget(name)
+        others = [found for found in self._defined.values() if found.name not in wanted]
+        while len(others) > _UNUSED_MAX or _size_bytes(others) > unused_bytes_max:
+            self.forget(others.pop(0).name)
+
+    def size_bytes(self) -> int:
+        """Return the size of the rows that are in memory."""
+        return _size_bytes(self._defined.values())
 
     def load(self, name: str, source: Source) -> None:
         """Take a new version of a stream or table. It has no view until `define` is called."""
@@ -268,6 +273,10 @@ class Relations:
 
     def _has_rows(self, select: str) -> bool:
         return bool(self._db.execute(f"{select} LIMIT 1").fetchall())
+
+
+def _size_bytes(relations: Iterable[Relation]) -> int:
+    return sum(relation.size_bytes for relation in relations)
 
 
 @lru_cache(1024)

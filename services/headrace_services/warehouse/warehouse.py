@@ -1,25 +1,24 @@
 """The server's side of a query: it resolves names, and supplies a worker process with rows.
 
 Only a worker parses SQL. It is sent the question, with the catalog's views and cubes, and replies
-with the streams and tables that it needs and the version of each that it has. For each one that is
-out of date the warehouse sends a `Source`: the segment files to scan, and the newest batches, which
-are still in the store. Those files are kept from deletion until the answer is complete.
+with the streams and tables that it needs and the version of each that it has. `sources.py` supplies
+those that are out of date.
 """
 
 import itertools
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
-import pyarrow as pa
 
 from headrace_broker.faults import failed
 from headrace_dscl.elements.document import Stream
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.expressions.sql import named
 from headrace_engine.engine import Engine
+from headrace_engine.process_pool import ProcessPool, unless_halted
 from headrace_engine.questions import Question
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
@@ -28,18 +27,18 @@ from headrace_engine.runtime.declarations import CubeDefinition, cubes_of
 from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.stages import BUILT_IN
 from headrace_engine.storage import StoreError
-from headrace_engine.workflow.lookup_tables import TableError, read_table
 from headrace_engine.workflow.ports import Requester
-from headrace_services.formats.declared import Declared
-from headrace_services.warehouse import built_in
 from headrace_services.warehouse.messages import CubePlan, Format, Limits, Request
-from headrace_services.warehouse.pool import OverdueError, Pool
+from headrace_services.warehouse.pool import DiskFullError, OverdueError, Pool
+from headrace_services.warehouse.sources import BacklogError, Sources, TableVersions
+from headrace_services.warehouse.spool import spooled
 
 ANSWER_BYTES_MAX = 64 * 2**20
-"""The size limit of an answer that a run keeps."""
+"""The size limit of an answer that a run keeps, as it is stored."""
+ANSWER_UNPACKED_SHARE = 1 / 8
+"""Its limit in memory, as a share of the budget."""
 _VIEW_FRESH_S = 1.0
 _VIEW_CACHED_S = 60.0
-_TAIL_BYTES_MAX = 256 * 2**20
 
 
 class Definitions(msgspec.Struct):
@@ -56,24 +55,16 @@ class _CachedView(NamedTuple):
     fresh_until: float
 
 
-class _CachedTable(NamedTuple):
-    """The rows of a lookup table as last read, and the version by which workers know them."""
-
-    rows: Table
-    version: str
-
-
 class Warehouse:
     """Answers queries over streams, tables, views and cubes. It implements `QueryService`."""
 
     def __init__(self, engine: Engine, catalog: Catalog, limits: Limits) -> None:
         self._engine = engine
         self._catalog = catalog
-        self._pool = Pool(engine.store.segments, limits)
-        self._tables: dict[str, _CachedTable] = {}
+        self._pool = Pool(ProcessPool(engine.memory.workers), engine.store.segments, limits, None)
+        self._table_versions = TableVersions()
         self._views: dict[tuple[str, str], _CachedView] = {}
         """By the name of the view and the digest of the requester's document."""
-        self._versions = itertools.count()
 
     def close(self) -> None:
         self._pool.close()
@@ -106,26 +97,49 @@ class Warehouse:
 
     async def rows(self, question: Question, requester: Requester) -> Table:
         """Return the whole answer to a run's question, or raise `FailedError`."""
-        data = bytearray()
         text = question.sql + question.where
         used = {name: value for name, value in question.variables.items() if f"${name}" in text}
         question = msgspec.structs.replace(question, variables=used)
         try:
-            async with aclosing(self.answer(question, "arrow", requester)) as parts:
-                async for part in parts:
-                    data += part
-                    if len(data) > ANSWER_BYTES_MAX:
-                        message = f"the answer is over {ANSWER_BYTES_MAX >> 20} MiB"
-                        raise InvalidError(message, "add a LIMIT, or ask for fewer columns")
+            pieces = await unless_halted(requester.scope, self._pieces(question, requester))
+        except (DiskFullError, BacklogError) as error:
+            raise failed("error", error.message, error.hint) from None
         except InvalidError as error:
             kind: Any = "timeout" if isinstance(error, OverdueError) else "rejected"
             raise failed(kind, error.message, error.hint) from None
         except (UnknownError, StoreError) as error:
             raise failed("error", str(error)) from None
-        return await self._engine.work(lambda: tables.concat_unmarked(_unpacked(bytes(data))))
+        return await self._engine.work(tables.concat_unmarked, pieces)
 
-    async def answer(
-        self, question: Question, form: Format, requester: Requester | None = None
+    async def _pieces(self, question: Question, requester: Requester) -> list[Table]:
+        """Return the answer to a run's question. Its size is checked as each part is unpacked."""
+        unpacked_bytes_max = int(self._engine.memory.limit_bytes * ANSWER_UNPACKED_SHARE)
+        hint = "add a LIMIT, or ask for fewer columns"
+        pieces = []
+        packed_bytes = 0
+        unpacked_bytes = 0
+        async with aclosing(self._parts(question, "arrow", requester, None)) as parts:
+            async for part in parts:
+                packed_bytes += len(part)
+                if packed_bytes > ANSWER_BYTES_MAX:
+                    raise InvalidError(f"the answer is over {ANSWER_BYTES_MAX >> 20} MiB", hint)
+                more = await self._engine.work(_unpacked, part)
+                unpacked_bytes += sum(piece.nbytes for piece in more)
+                if unpacked_bytes > unpacked_bytes_max:
+                    message = f"the answer is over {unpacked_bytes_max >> 20:,} MiB unpacked"
+                    raise InvalidError(message, f"{hint}, or raise --memory")
+                pieces += more
+        return pieces
+
+    def answer(self, question: Question, form: Format, client: str = "") -> AsyncGenerator[bytes]:
+        """Yield the answer to a client's question in parts. Clients take fair turns."""
+        parts = self._parts(question, form, None, client)
+        if self._pool.space is None:
+            return parts
+        return spooled(parts, self._pool.space, self._pool.limits.timeout_s)
+
+    async def _parts(
+        self, question: Question, form: Format, requester: Requester | None, client: str | None
     ) -> AsyncGenerator[bytes]:
         """Yield an answer in parts. It covers every event that was acknowledged before it began."""
         engine = self._engine
@@ -147,102 +161,25 @@ class Warehouse:
         plan = CubePlan(**msgspec.structs.asdict(cube)) if cube else None
         request = Request(question, form, plan, defined.views, sorted(names))
         with ExitStack() as held:
-            supply = partial(self._sources, requester, held)
-            async with aclosing(self._pool.answer(request, supply)) as parts:
+            declaration = partial(self.declaration, requester=requester)
+            sources = Sources(engine, requester, declaration, self._table_versions, held)
+            async with aclosing(self._pool.answer(request, sources, client)) as parts:
                 async for part in parts:
                     yield part
-
-    async def _sources(
-        self, requester: Requester | None, held: ExitStack, versions: Mapping[str, str]
-    ) -> dict[str, object]:
-        """Return a `Source` for each name of which the worker lacks the present version."""
-        sources: dict[str, object] = {}
-        for name, version in versions.items():
-            if requester:
-                await self._engine.inputs.wait_until_read(name, requester.scope)
-            if name in self._engine.tables:
-                found = await self._table(name, version, requester)
-            else:
-                found = await self._stream(name, version, requester, held)
-            if found:
-                sources[name] = found
-        return sources
 
     def declaration(self, name: str, requester: Requester | None) -> Stream | None:
         """Return a stream's declaration in the requester's document, or else in the catalog."""
         own = requester.network.streams.get(name) if requester else None
         return own or self._catalog.record_format(name)
 
-    async def _table(self, name: str, version: str, requester: Requester | None) -> object:
-        """Return a lookup table's `Source`, or None if `version` is the present one."""
-        try:
-            rows = await read_table(
-                self._engine, name, self.declaration(name, requester), requester
-            )
-        except TableError as error:
-            if requester:
-                raise  # A run has handlers for it.
-            raise InvalidError(error.fault.message, error.fault.hint) from None
-        if name not in self._tables or self._tables[name].rows is not rows:
-            self._tables[name] = _CachedTable(rows, f"table {next(self._versions)}")
-        present = self._tables[name].version
-        if present == version:
-            return None
-        return present, [], [(0, await self._engine.work(tables.pack, rows))], [], 0, None
 
-    async def _stream(
-        self, name: str, version: str, requester: Requester | None, held: ExitStack
-    ) -> object:
-        """Return a stream's `Source`, or None if `version` is the present one."""
-        engine = self._engine
-        log = engine.log
-        await engine.compactor.compact_if_due(name)
-        declared = Declared().updated(self.declaration(name, requester))
-        shapes = {**built_in.COLUMNS.get(name, {}), **declared.shapes}
-        while True:
-            files = log.segments.of(name)
-            start = log.segments.end(name)
-            first = log[name].head.start_offset
-            stop = log[name].head.end_offset
-            held.enter_context(log.segments.holding(files))
-            await log.check_before_scan(name, files)
-            present = f"{first} {start} {stop} {[segment.file for segment in files]} {shapes}"
-            if present == version:
-                return None
-            await engine.journal.durable()
-            tail = await self._tail(name, start, stop)
-            if tail is not None:
-                break
-        schemas = log.segments.removed_schemas(name)
-        fields = pa.schema({field: tables.arrow_type(s) for field, s in shapes.items()})
-        return (
-            present,
-            files,
-            tail,
-            [each.serialize().to_pybytes() for each in schemas],
-            first,
-            stop,
-            fields.serialize().to_pybytes(),
-        )
-
-    async def _tail(self, name: str, start: int, stop: int) -> list[tuple[int, bytes]] | None:
-        """Return the batches that are not yet in segment files, or None if they have just moved."""
-        if start == stop:
-            return []
-        batches = await self._engine.log.batches(name, start, stop, _TAIL_BYTES_MAX)
-        if not batches or batches[0].start > start:
-            if start == self._engine.log.segments.end(name):
-                raise StoreError(f"the store lacks event {start} of {name!r}")
-            return None
-        if batches[-1].stop < stop:
-            raise StoreError(f"too much of {name!r} waits to be compacted; the log says why")
-        return [(batch.start, bytes(batch.data)) for batch in batches]
-
-
-def _unpacked(data: bytes) -> Iterator[Table]:
-    """Yield the tables of an answer in the format `arrow`. Each follows 8 bytes with its size."""
+def _unpacked(chunk: bytes) -> list[Table]:
+    """Return the tables in a part of an answer in the format `arrow`. Each follows its size."""
+    data = memoryview(chunk)
+    found = []
     end = 0
     while end < len(data):
         start = end + 8
         end = start + int.from_bytes(data[end:start], "little")
-        yield tables.unpack(data[start:end])
+        found.append(tables.unpack(data[start:end]))
+    return found

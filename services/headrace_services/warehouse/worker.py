@@ -1,7 +1,7 @@
 """The main module of a query worker, which answers one query at a time with its own DuckDB.
 
 `messages.py` describes the protocol. The limits are enforced by ending the process: SIGALRM kills
-it when a query runs beyond its timeout, and `confine` bounds its memory. The pool explains
+it when a query runs beyond its timeout, and `resources.py` bounds its memory. The pool explains
 either death to the user.
 """
 
@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import duckdb
@@ -21,7 +20,7 @@ import pyarrow as pa
 from headrace_broker.hiding import Hidden
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions.sql import named, quote
-from headrace_engine.processes import confine
+from headrace_engine.confinement import Confinement
 from headrace_engine.questions import ABSENT
 from headrace_engine.rows import duck, tables, time_casts, time_functions
 from headrace_engine.rows.tables import Table
@@ -31,6 +30,7 @@ from headrace_services.warehouse.cube_operands import define_key_text
 from headrace_services.warehouse.cubes import Cubes, columns_read
 from headrace_services.warehouse.encoding import encoded
 from headrace_services.warehouse.messages import (
+    Allowance,
     CubePlan,
     Limits,
     Needs,
@@ -48,16 +48,19 @@ from headrace_services.warehouse.mixed.using import Kinds, may_join_kinds
 from headrace_services.warehouse.mixed.walk import MixedValues
 from headrace_services.warehouse.refusals import explained
 from headrace_services.warehouse.relations import Relation, Relations, Source
+from headrace_services.warehouse.resources import ADJUSTABLE, Resources
 from headrace_services.warehouse.rounding import tried
 from headrace_services.warehouse.syntax import Syntax, Tree
 from headrace_services.warehouse.twins import Twins, unmarked
 from headrace_services.warehouse.used_columns import columns_used
 
-_PART_ROWS = 2**15
+_decode_sources = msgspec.msgpack.Decoder(dict[str, Source] | None).decode
 _AS_TEXT = ("UHUGEINT", "BIGNUM", "BIT", "TIME WITH TIME ZONE")
 """These types are cast to text, as Arrow would get them as something else."""
-_OVERHEAD_BYTES = 768 * 2**20
-"""Memory for Python, the streams' tails, the encoded answer, and what DuckDB does not count."""
+
+
+class _WithdrawnError(Exception):
+    """The warehouse no longer wants an answer to the present request."""
 
 
 class _ResultColumn(NamedTuple):
@@ -89,18 +92,14 @@ class _Context(NamedTuple):
 class Worker:
     """Serves the requests that come over a pipe."""
 
-    def __init__(self, pipe: Connection, segment_store: SegmentStore, limits: Limits) -> None:
-        self._pipe = pipe
+    def __init__(
+        self, confinement: Confinement, folder: str, segment_store: SegmentStore, limits: Limits
+    ) -> None:
+        self._pipe = confinement.pipe
         self._limits = limits
-        self._db = db = duckdb.connect(
-            config=duck.SETTINGS
-            | {
-                "threads": min(os.cpu_count() or 1, 8),
-                "memory_limit": f"{limits.memory_mib}MiB",
-                "temp_directory": "",
-                "enable_external_access": True,
-            }
-        )
+        settings = {"temp_directory": folder, "enable_external_access": True}
+        self._db = db = duckdb.connect(config=duck.SETTINGS | settings)
+        self._resources = Resources(db, confinement, folder, limits)
         if segment_store.is_remote:
             from fsspec.implementations.arrow import ArrowFSWrapper
 
@@ -108,6 +107,7 @@ class Worker:
         db.execute(f"""
             SET TimeZone = 'UTC'; SET parquet_metadata_cache = true; SET enable_progress_bar = false;
             SET enable_external_file_cache = false; SET allowed_directories = [{quote(segment_store.url_of(""))}];
+            SET allowed_configs = {ADJUSTABLE};
             SET enable_external_access = false; SET lock_configuration = true
         """)
         db.execute(DEFINE_CANONICAL)
@@ -120,12 +120,15 @@ class Worker:
 
     def serve(self) -> None:
         while True:
+            self._resources.allow(msgspec.msgpack.decode(self._pipe.recv_bytes(), type=Allowance))
             request = decode_request(self._pipe.recv_bytes())
             signal.setitimer(signal.ITIMER_REAL, self._limits.timeout_s)
             refusal = None
             try:
                 for part in encoded(self._answer(request), request.format):
                     self._pipe.send_bytes(encode(part))
+            except _WithdrawnError:
+                pass
             except InvalidError as error:
                 refusal = Refusal(unmarked(error.message), error.hint)
             except (
@@ -195,19 +198,22 @@ class Worker:
 
     def _load(self, names: list[str], request: Request) -> list[Relation]:
         """Return the streams and tables among `names`, after fetching those that are out of date."""
-        self._relations.make_room(names)
+        self._relations.make_room(names, self._resources.cache_bytes)
         versions = {}
         for name in names:
             if name not in request.views:
                 relation = self._relations.get(name)
                 versions[name] = relation.version if relation else ""
         self._pipe.send_bytes(encode(Needs(versions)))
-        # The wait for an input to end, or for compaction, is not the query's time.
+        # The wait for compaction is not the query's time.
         left_s, _ = signal.setitimer(signal.ITIMER_REAL, 0)
-        sources = msgspec.msgpack.decode(self._pipe.recv_bytes(), type=dict[str, Source])
+        sources = _decode_sources(self._pipe.recv_bytes())
         signal.setitimer(signal.ITIMER_REAL, left_s)
-        for name, source in sources.items():
-            self._relations.load(name, source)
+        if sources is None:
+            raise _WithdrawnError
+        while sources:
+            self._relations.load(*sources.popitem())
+        self._resources.give_rest_to_duckdb(self._relations.size_bytes())
         return [relation for name in versions if (relation := self._relations.get(name))]
 
     def _answer(self, request: Request) -> Iterator[Table]:
@@ -277,7 +283,7 @@ class Worker:
                 for n, column in enumerate(columns, 1)
             )
             result = result.project(", ".join(listed))
-        reader = result.to_arrow_reader(_PART_ROWS)
+        reader = result.to_arrow_reader(self._resources.part_rows)
         count = 0
         for batch in reader:
             count += len(batch)
@@ -306,15 +312,17 @@ def _normalised(rows: Table, columns: list[_ResultColumn]) -> Table:
     return tables.normalise(pa.table(by_name))
 
 
-def main(pipe_fd: str, settings: str) -> None:
+def main(pipe_fd: str, folder: str, settings: str) -> None:
     Hidden("pandas").install()
     segment_store, limits = msgspec.json.decode(settings, type=tuple[SegmentStore, Limits])
-    confine(limits.memory_mib * 2**21 + _OVERHEAD_BYTES)
-    os.nice(10)
+    os.nice(5)
+    confinement = Confinement(pipe_fd, folder)
     try:
-        Worker(Connection(int(pipe_fd)), segment_store, limits).serve()
-    except EOFError, ConnectionError:
-        sys.exit()
+        worker = Worker(confinement, folder, segment_store, limits)
+        confinement.report_ready()
+        worker.serve()
+    except EOFError, ConnectionError, MemoryError:
+        confinement.exit()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,162 @@
+"""Supplies a query's worker with the streams and tables that it lacks.
+
+For each it sends a `Source`: the segment files to scan, and the newest batches, which are still in
+the store. The files are kept from deletion until the answer is complete.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from headrace_dscl.elements.document import Stream
+from headrace_dscl.errors import InvalidError
+from headrace_engine.engine import Engine
+from headrace_engine.rows import tables
+from headrace_engine.rows.tables import Table
+from headrace_engine.storage import StoreError
+from headrace_engine.workflow.lookup_tables import TableError, read_table
+from headrace_engine.workflow.ports import Requester
+from headrace_services.formats.declared import Declared
+from headrace_services.warehouse import built_in
+from headrace_services.warehouse.pool import OutgrownError
+
+TAIL_BYTES_MAX = 256 * 2**20
+TAIL_SHARE = 1 / 4
+"""How much of a query's allowance of memory its tails may have, as they are stored."""
+
+
+class TableVersions:
+    """Numbers the contents of lookup tables, so that a worker can say which it has."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, _Version] = {}
+        self._numbers = itertools.count()
+
+    def of(self, name: str, rows: Table) -> str:
+        if name not in self._latest or self._latest[name].rows() is not rows:
+            self._latest[name] = _Version(weakref.ref(rows), f"table {next(self._numbers)}")
+        return self._latest[name].text
+
+
+class _Version(NamedTuple):
+    """The rows of a table as last read, which are not kept in memory for this, and their version."""
+
+    rows: Callable[[], Table | None]
+    text: str
+
+
+class Sources:
+    """The `Supplier` of one query."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        requester: Requester | None,
+        declaration: Callable[[str], Stream | None],
+        table_versions: TableVersions,
+        held: ExitStack,
+    ) -> None:
+        self._engine = engine
+        self._requester = requester
+        self._declaration = declaration
+        self._table_versions = table_versions
+        self._held = held
+        self._unread: list[str] = []
+        self._room_bytes = 0
+        """What the tails that are still to be read may have."""
+
+    def is_ready(self, versions: Mapping[str, str]) -> bool:
+        self._unread = [name for name in versions if not self._engine.inputs.is_read(name)]
+        return not (self._requester and self._unread)
+
+    async def wait_until_ready(self) -> None:
+        assert self._requester
+        for name in self._unread:
+            await self._engine.inputs.wait_until_read(name, self._requester.scope)
+
+    async def sources(self, versions: Mapping[str, str], allowance_bytes: int) -> dict[str, object]:
+        self._room_bytes = int(allowance_bytes * TAIL_SHARE)
+        sources: dict[str, object] = {}
+        for name, version in versions.items():
+            if name in self._engine.tables:
+                found = await self._table(name, version)
+            else:
+                found = await self._stream(name, version)
+            if found:
+                sources[name] = found
+        return sources
+
+    async def _table(self, name: str, version: str) -> object:
+        """Return a lookup table's `Source`, or None if `version` is the present one."""
+        try:
+            rows = await read_table(self._engine, name, self._declaration(name), self._requester)
+        except TableError as error:
+            if self._requester:
+                raise  # A run has handlers for it.
+            raise InvalidError(error.fault.message, error.fault.hint) from None
+        present = self._table_versions.of(name, rows)
+        if present == version:
+            return None
+        return present, [], [(0, await self._engine.work(tables.pack, rows))], [], 0, None
+
+    async def _stream(self, name: str, version: str) -> object:
+        """Return a stream's `Source`, or None if `version` is the present one."""
+        engine = self._engine
+        log = engine.log
+        acknowledged = log[name].head.end_offset
+        await engine.compactor.compact_if_due(name)
+        declared = Declared().updated(self._declaration(name))
+        shapes = {**built_in.COLUMNS.get(name, {}), **declared.shapes}
+        while True:
+            files = log.segments.of(name)
+            start = log.segments.end(name)
+            first = log[name].head.start_offset
+            # What has come during compaction is left out, as there is no bound on it.
+            stop = max(start, acknowledged) if first <= acknowledged else log[name].head.end_offset
+            self._held.enter_context(log.segments.holding(files))
+            await log.check_before_scan(name, files)
+            present = f"{first} {start} {stop} {[segment.file for segment in files]} {shapes}"
+            if present == version:
+                return None
+            await engine.journal.durable()
+            tail = await self._tail(name, start, stop)
+            if tail is not None:
+                break
+        schemas = log.segments.removed_schemas(name)
+        fields = pa.schema({field: tables.arrow_type(s) for field, s in shapes.items()})
+        return (
+            present,
+            files,
+            tail,
+            [each.serialize().to_pybytes() for each in schemas],
+            first,
+            stop,
+            fields.serialize().to_pybytes(),
+        )
+
+    async def _tail(
+        self, name: str, start: int, stop: int
+    ) -> list[tuple[int, bytes | memoryview]] | None:
+        """Return the batches that are not yet in segment files, or None if they have just moved."""
+        if start == stop:
+            return []
+        bytes_max = min(max(self._room_bytes, 1), TAIL_BYTES_MAX)
+        batches = await self._engine.log.batches(name, start, stop, bytes_max)
+        if not batches or batches[0].start > start:
+            if start == self._engine.log.segments.end(name):
+                raise StoreError(f"the store lacks event {start} of {name!r}")
+            return None
+        if batches[-1].stop < stop:
+            raise BacklogError(
+                f"too much of {name!r} waits to be compacted", "the log says why; or raise --memory"
+            )
+        self._room_bytes -= sum(len(batch.data) for batch in batches)
+        return [(batch.start, batch.data) for batch in batches]
+
+
+class BacklogError(OutgrownError):
+    """A stream's tail is too long for a worker. The query may succeed after compaction."""
