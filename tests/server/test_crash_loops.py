@@ -203,8 +203,8 @@ tables.t.url = "t.jsonl"
 @pytest.mark.parametrize(
     ("fatal", "key"),
     [
-        ("headrace_services.ingest.group_decoder:GroupDecoder.step", {"way": "source"}),
-        ("headrace_services.connectors.files.single_file:SingleFile._encode", {"way": "sink"}),
+        ("headrace_services.ingest.group_decoder:GroupDecoder.speculate", {"way": "source"}),
+        ("headrace_services.connectors.files.single_file:SingleFile._render", {"way": "sink"}),
         ("headrace_engine.log.compaction:_encode", {"stream": "in"}),
         ("headrace_services.connectors.file_table:FileTable.__call__", {"table": "t"}),
         ("headrace_engine.workflow.variables:Variables.set", {"activity": "composition"}),

@@ -10,13 +10,13 @@ import asyncio
 import math
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from headrace_broker.computing import MarkingExecutor
 from headrace_dscl.durations import parse_duration
 from headrace_dscl.errors import InvalidError
 from headrace_engine.storage.keys import SourceKey
@@ -76,7 +76,7 @@ class Follower:
         self._offsets_at_start = {key: file.offset for key, file in self._tracker.files.items()}
         self._stored_keys = set(self._offsets_at_start)
         """The keys of the stored offsets of tracked files, which excludes vanished files."""
-        self._thread = ThreadPoolExecutor(1, "follow")
+        self._thread = MarkingExecutor(1, "follow")
         self._call = partial(asyncio.get_running_loop().run_in_executor, self._thread)
 
     def _options(self) -> tuple[str, float]:
