@@ -101,6 +101,18 @@ async def cancelling(open_node, count):
             await node.runs.cancel(held)
 
 
+async def stopping(open_node, count):
+    """A run is stopped while all of its turns wait, and is then resumed."""
+    async with open_node() as node:
+        run = await waiting_turns(node, count, '<wait for="1h"/>')
+        async with node.runs.hold(run.id) as held:
+            held.stop()
+        await node.runs.settled(run)
+        async with node.runs.hold(run.id) as run:
+            node.runs.continue_run(run)
+        await until(lambda: run.tracker.waits.total() == count)
+
+
 async def restarting(open_node, count):
     """The server stops while all turns wait. The next resumes them, and then parks the run."""
     async with open_node() as node:
@@ -127,7 +139,9 @@ async def until_runs(node, state, count):
         await asyncio.sleep(0.5)
 
 
-CASES = {case.__name__: case for case in (timers, calls, cancelling, restarting, children)}
+CASES = {
+    case.__name__: case for case in (timers, calls, cancelling, stopping, restarting, children)
+}
 ECHO = headrace.Service("echo")
 
 

@@ -9,6 +9,7 @@ from abuses.kit import (
     post,
     start_pipeline,
     wait_for_events,
+    with_variable,
 )
 
 
@@ -61,3 +62,26 @@ async def child_runs(client, _):
         await asyncio.sleep(1)
         finished = len([run async for run in client.runs("abuser.child", "finished")])
     return finished == 10_000, f"{finished:,} finished runs"
+
+
+@case
+async def stopped_turns(client, _):
+    """A run with 100,000 waiting iterations is stopped, resumed and cancelled."""
+    loop = """<loop over="range(100000)" as="i" concurrency="100000">
+        <condition><when test="i = 99999"><assign variable="v">1</assign></when></condition>
+        <wait for="1h"/></loop>"""
+    run = await client.submit(with_variable("abuser", loop))
+    while not (await client.run(run["id"]))["variables"]["v"]:
+        await asyncio.sleep(0.2)
+    await client.command(run["id"], "stop")
+    await until_state(client, run, "stopped")
+    await client.command(run["id"], "resume")
+    await asyncio.sleep(3)
+    await client.command(run["id"], "cancel")
+    await until_state(client, run, "cancelled")
+    return True, "A run that was stopped, resumed and cancelled"
+
+
+async def until_state(client, run, state):
+    while (await client.run(run["id"]))["state"] != state:
+        await asyncio.sleep(0.5)

@@ -18,7 +18,7 @@ from typing import Any, cast
 from msgspec import Struct
 
 from headrace_broker.endpoint_state import EndpointState, moving_average
-from headrace_broker.pacing import Flow
+from headrace_broker.pacing import QUEUED_SLICE, Flow, Steps
 from headrace_broker.queueing import Queue
 from headrace_dscl.elements.common import Labels
 
@@ -271,8 +271,17 @@ class LoadBalancer:
     def _dispatch(self, just_one: bool = False) -> None:
         """Give endpoints to queued calls.
 
-        With `just_one`, only one call has ended since the queue was last served.
+        With `just_one`, only one call has ended since the queue was last served. If many calls can
+        go on, as when the last endpoint goes, the rest of them are woken at the pacer's pace.
         """
+        for served, _ in enumerate(self._serve_calls(just_one), 1):
+            if served == QUEUED_SLICE:
+                if not self._flow.pending:
+                    self._flow.run(self._serve_calls(just_one=False))
+                return
+
+    def _serve_calls(self, just_one: bool) -> Steps:
+        """Give an endpoint, or the news that there is none, to one queued call in each step."""
         blocked: set[Hashable] = set()
         while self.queue.lanes and (selector := self.queue.first(blocked)):
             now = asyncio.get_running_loop().time()
@@ -282,8 +291,10 @@ class LoadBalancer:
                     return
             elif self._can_be_served_later(selector, now):
                 blocked.add(selector.lane)
+                continue
             else:
                 self.queue.serve(selector.lane, None)
+            yield None
 
     def _schedule_dispatch(self) -> None:
         """Keep serving the queue on a timer, as time alone ends ejections and refills the budget."""

@@ -20,7 +20,10 @@ from weakref import WeakKeyDictionary
 from headrace_broker.queueing import resolve
 
 SLICE = 128
-"""The steps that one iteration takes at once, and the steps that it takes from the queues."""
+"""The steps that one iteration takes at once. Ordinary work fits in this, and is never queued."""
+QUEUED_SLICE = 32
+"""The steps that one iteration takes from the queues. A request from outside needs some twenty
+iterations, so this sets its latency during a burst."""
 _SCAN_SLICE = 512
 Steps = Iterator[object]
 """Each `next` does a small piece of work, and must not raise."""
@@ -71,7 +74,7 @@ class Pacer:
         self.repeats = 0
         if not self._queues or any(brake() for brake in self.brakes):
             return
-        steps_left = SLICE
+        steps_left = QUEUED_SLICE
         while self._queues and steps_left:
             name = next(iter(self._queues))
             queue = self._queues[name]

@@ -92,6 +92,7 @@ class Model:
                 key = rng.choice(WORDS + RUNS), rng.choice([*WORDS, "a\0b"])
                 values[key] = rng.choice([None, b"", rng.randbytes(9), rng.randbytes(9000)])
         changes.cleared = rng.sample(WORDS[1:], rng.random() < 0.3)
+        changes.dropped = [(rng.choice(WORDS + RUNS), rng.choice(WORDS[1:])) for _ in range(3)]
         for stream in rng.choices(["s", LONG], k=3):
             start = self.sizes[stream]
             self.sizes[stream] += rng.randint(1, 5)
@@ -102,7 +103,11 @@ class Model:
 
         self.runs |= changes.runs
         self.attempts |= {attempt[:2]: attempt for attempt in changes.attempts}
-        self.entries |= changes.entries
+        self.entries = {
+            (owner, key): value
+            for (owner, key), value in self.entries.items()
+            if not any(owner == one and key.startswith(prefix) for one, prefix in changes.dropped)
+        } | changes.entries
         self.keyed_state = {
             k: v for k, v in self.keyed_state.items() if not k[0].startswith((*changes.cleared,))
         } | changes.keyed_state

@@ -1,32 +1,29 @@
 """The transport to Python services in this process.
 
 Arguments and results are copied through JSON, so a function sees and returns the same values as it
-would over HTTP. A coroutine function runs on the event loop, and any other on a thread. A thread
-cannot be stopped, so a call that times out is abandoned and its thread runs on.
+would over HTTP. A coroutine function runs on the event loop, and any other on a thread
+(`function_threads.py`).
 """
 
 import asyncio
 import inspect
-import math
 import sysconfig
-import threading
 import traceback
 from collections.abc import Callable
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from headrace_broker.calls import Endpoint, Request
-from headrace_broker.computing import marked
 from headrace_broker.faults import FailedError, NeverSentError, applied, failed, rejected
 from headrace_broker.kit import frames
 from headrace_broker.kit.encoding import decode_arguments, decode_result, encode_result
 from headrace_broker.kit.service import CURRENT, Rejected, Service, Unavailable
 from headrace_broker.signatures import Offer, Signature, no_such
+from headrace_broker.transports.function_threads import FunctionThreads
 
 LOCAL = "local://"
 THREADS_MAX = 256
-_THREADS_EVER_MAX = 2048
-"""The limit on running threads, including those that were abandoned at their timeouts."""
 _LIBRARIES = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")
 _PLAIN = (int, bool, type(None))
 
@@ -114,8 +111,7 @@ class LocalEndpoint(Endpoint):
         if maker or not all(function.is_async for function in self._operations.values()):
             self.capacity = THREADS_MAX
         self._instances: dict[str, _Instance] = {}
-        self._threads: Any = None
-        self._running: set[int] = set()
+        self._threads = FunctionThreads(interrupts_abandoned=address.startswith(LOCAL))
 
     async def send(self, request: Request, handle: str) -> Any:
         CURRENT.set((request.key, request.attempt, request.trace))
@@ -156,26 +152,7 @@ class LocalEndpoint(Endpoint):
         arguments = await function.arguments(request)
         if function.is_async:
             return await function.run(arguments)
-        # anyio's threads are daemons: a function that never returns cannot hold up the exit.
-        from anyio import CapacityLimiter, to_thread
-
-        def run() -> Any:
-            thread = threading.get_ident()
-            self._running.add(thread)
-            try:
-                return function.run(arguments)
-            finally:
-                self._running.remove(thread)
-
-        if len(self._running) >= _THREADS_EVER_MAX:
-            raise Unavailable(
-                f"{_THREADS_EVER_MAX:,} of its calls are still running, long timed out"
-            )
-        if self._threads is None:
-            self._threads = CapacityLimiter(math.inf)  # The broker keeps to the capacity.
-        result = await to_thread.run_sync(
-            marked(run), abandon_on_cancel=True, limiter=self._threads
-        )
+        result = await self._threads.run(request.operation, partial(function.run, arguments))
         return await result if inspect.isawaitable(result) else result
 
     async def _create(self, request: Request) -> str:

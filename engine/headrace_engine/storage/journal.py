@@ -19,7 +19,7 @@ If a commit fails, memory is ahead of the store and cannot be rolled back, so th
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
 import msgspec
@@ -32,7 +32,7 @@ from headrace_engine.storage import Changes, Store
 _DELETED = object()
 _Waiters = defaultdict[str, list[asyncio.Future[None]]]
 """By the pacer's queue through which they are woken."""
-LARGE_TRANSACTION_ROWS = 4096
+LARGE_TRANSACTION_ROWS = 1024
 _READER_ITERATIONS = 4
 """Enough to plan a batch, to process it, to route its alerts, and to queue for the sync."""
 
@@ -48,6 +48,10 @@ canonical = msgspec.json.Encoder(order="sorted", decimal_format=decimals.as_cano
 """Encodes equal values as equal bytes, for digests and idempotency keys."""
 
 
+def _waiter_count(item: tuple[str, list[asyncio.Future[None]]]) -> int:
+    return len(item[1])
+
+
 class Journal:
     """Collects changes into the next transaction, and commits one transaction after another."""
 
@@ -56,6 +60,8 @@ class Journal:
         self._create_future = asyncio.get_running_loop().create_future
         self.before_commit: list[Callable[[], object]] = []
         """Callbacks that run just before each transaction is closed, and may still add to it."""
+        self.before_clearing: list[Callable[[Changes], Awaitable[None]]] = []
+        """Callbacks that may amend a closed transaction which clears keyed state."""
         self._changes = Changes()
         self._entries: dict[tuple[str, str], Any] = {}
         """The entries of the next transaction, by owner and key, not yet encoded."""
@@ -98,6 +104,14 @@ class Journal:
             if not self._entries:
                 self._dirty.set()
             self._entries[key] = _DELETED
+
+    def delete_prefix(self, owner: str, prefix: str) -> None:
+        """Delete all of an owner's entries, stored or pending, whose keys have this prefix."""
+        self.changes.dropped.append((owner, prefix))
+        pending = [key for key in self._entries if key[0] == owner and key[1].startswith(prefix)]
+        for key in pending:
+            del self._entries[key]
+        self._unstored.difference_update(pending)
 
     def clear_keyed_state(self, prefix: str) -> None:
         """Delete the keyed state, stored or pending, of every owner whose name has this prefix."""
@@ -143,12 +157,16 @@ class Journal:
             self._next_waiters = defaultdict(list)
             self._pacer.release_brake()
             try:
+                if changes.cleared:
+                    for amend in self.before_clearing:
+                        await amend(changes)
                 await self.store.commit(changes)
             except BaseException:
                 self._has_failed = True
                 raise
             del changes  # An idle journal must not keep a large transaction in memory.
-            for queue, waiters in self._syncing_waiters.items():
+            # The shortest lists go first, so that a burst does not use up the room for them.
+            for queue, waiters in sorted(self._syncing_waiters.items(), key=_waiter_count):
                 self._pacer.run(queue, map(resolve, waiters))
             self._syncing_waiters = None
             # Let the woken tasks make their changes, so that they share a transaction again.

@@ -19,10 +19,14 @@ from typing import Any
 
 import msgspec
 
-from headrace_broker.pacing import in_slices
+from headrace_broker.pacing import Steps, in_slices, pacer
 from headrace_dscl import decimals
 from headrace_engine.storage.journal import Journal, encode
 from headrace_engine.storage.keys import PATH_SEPARATOR
+
+LARGE_BRANCH_ITEMS = 1024
+"""A branch with more values and branches is deleted by its prefix, and freed at the pacer's pace."""
+_FREED_PER_STEP = 64
 
 
 def _decode(stored: msgspec.Raw, kind: Any) -> Any:
@@ -111,24 +115,58 @@ class StateTree:
             del self.values[key]
             self._journal.delete((self.owner, self.path + key))
         branch = self.children.pop(key, None)
-        if branch is not None:
-            branch._clear()
+        if branch is not None and branch._clear(LARGE_BRANCH_ITEMS) < 0:
+            self._journal.delete_prefix(self.owner, branch.path)
+            pacer().defer(self.owner, _free(branch))
 
-    def _clear(self) -> None:
-        """Delete all values and branches. It is quick, as a loop may have left 100,000 of them."""
+    def _clear(self, items_left: int) -> int:
+        """Delete values and branches one by one, and return how many more may be deleted so.
+
+        A negative result says that there are too many, and that some are left.
+        """
+        items_left -= len(self.values) + len(self.children)
+        if items_left < 0:
+            return items_left
         delete = self._journal.delete
         for key in self.values:
             delete((self.owner, self.path + key))
-        for branch in self.children.values():
-            branch._clear()
         self.values.clear()
+        for branch in self.children.values():
+            items_left = branch._clear(items_left)
+            if items_left < 0:
+                return items_left
         self.children.clear()
+        return items_left
 
     def walk(self) -> Iterator[StateTree]:
         """Yield this node and every node below it, parents first."""
         yield self
         for child in self.children.values():
             yield from child.walk()
+
+
+def _free(branch: StateTree) -> Steps:
+    """Empty a dropped branch, and return the steps that free what it held in memory."""
+    held: list[dict[str, Any]] = []
+
+    def take_from(node: StateTree) -> None:
+        held.extend((node.values, node.children))
+        node.values = {}
+        node.children = {}
+
+    def steps() -> Steps:
+        while held:
+            items = held[-1]
+            if len(items) <= _FREED_PER_STEP:
+                held.pop()
+            for _ in range(min(len(items), _FREED_PER_STEP)):
+                _, item = items.popitem()
+                if type(item) is StateTree:
+                    take_from(item)
+            yield None
+
+    take_from(branch)
+    return steps()
 
 
 async def load_tree(journal: Journal, owner: str) -> StateTree:
