@@ -9,10 +9,12 @@ if TYPE_CHECKING:
     from headrace.client import ApiError, Client
     from headrace.node.embedding import embed
     from headrace.node.node import Settings
+    from headrace_broker.memory.transfers import MemoryShortError
 
 __all__ = [
     "ApiError",
     "Client",
+    "MemoryShortError",
     "Rejected",
     "Service",
     "Settings",
@@ -23,6 +25,7 @@ __all__ = [
 _SLOW_TO_IMPORT = {
     "ApiError": "headrace.client",
     "Client": "headrace.client",
+    "MemoryShortError": "headrace_broker.memory.transfers",
     "Settings": "headrace.node.node",
     "embed": "headrace.node.embedding",
 }

@@ -4,9 +4,12 @@
 for the routes that programs use most, and return the dictionaries that `headrace.schemas` defines.
 """
 
+import asyncio
 import io
 import ipaddress
 import os
+import random
+import time
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
 from decimal import Decimal
@@ -33,6 +36,7 @@ if TYPE_CHECKING:  # These import the engine, which a client does without.
     from headrace_services.ingest.stream_writer import Receipt
 
 DEFAULT_URL = "http://127.0.0.1:7411"
+_SHORTAGE_PATIENCE_S = 60.0
 
 
 class ArrowTable(Protocol):
@@ -148,6 +152,7 @@ class Client:
     accepts the run's id or its document's name. A `key` is sent as the request's Idempotency-Key.
     `shorten` names the streams whose retention a document may shorten, and `force` allows what
     would double a pipeline's output. A request that the server refuses raises `ApiError`.
+    One that is refused because the server's memory is short is first repeated for a minute.
     """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
@@ -184,17 +189,28 @@ class Client:
         headers = {"Content-Type": media_type}
         if key:
             headers["Idempotency-Key"] = key
+        give_up_at = time.monotonic() + _SHORTAGE_PATIENCE_S
+        while True:
+            async with await self._send(method, url, body, headers) as response:
+                if response.status < 300:
+                    yield response
+                    return
+                error = ApiError(response.status, await self._read_problem(response))
+            if error.code != "memory_short" or time.monotonic() >= give_up_at:
+                raise error
+            # The request has had no effect. Jitter keeps refused clients from returning together.
+            await asyncio.sleep(int(response.headers.get("Retry-After", 1)) * random.uniform(1, 2))
+
+    async def _send(
+        self, method: str, url: URL, body: bytes | str | None, headers: dict[str, str]
+    ) -> aiohttp.ClientResponse:
         try:
-            response = await self._session.request(
+            return await self._session.request(
                 method, url, data=_payload(body), headers=headers, allow_redirects=False
             )
         except aiohttp.ClientResponseError:
             # The repr of that error has the request's headers, and so the token.
             raise aiohttp.ClientConnectionError("its answer is not HTTP") from None
-        async with response:
-            if response.status >= 300:
-                raise ApiError(response.status, await self._read_problem(response))
-            yield response
 
     async def _read_problem(self, response: aiohttp.ClientResponse) -> dict[str, Any]:
         if response.content_type != "application/problem+json":

@@ -54,7 +54,6 @@ if TYPE_CHECKING:
     from headrace_services.alerting.channels import Channel
     from headrace_services.alerting.manager import AlertManager
     from headrace_services.connectors.manager import ConnectorManager
-    from headrace_services.ingest.arrow_bodies import ArrowBodies
     from headrace_services.ingest.stream_writer import StreamWriter
     from headrace_services.warehouse.warehouse import Warehouse
 
@@ -116,7 +115,6 @@ class Runtime:
         self._trees = trees
         self._loops: list[asyncio.Task[object]] = []
         self._stream_writers: dict[str, StreamWriter] = {}
-        self._arrow_bodies: ArrowBodies | None = None
         self.catalog.changes.add(self._update_writers)
 
     def start(self) -> None:
@@ -180,15 +178,11 @@ class Runtime:
 
     def stream_writer(self, stream: str) -> StreamWriter:
         """Return the writer through which all events from outside enter a stream."""
-        from headrace_services.ingest.arrow_bodies import ArrowBodies
         from headrace_services.ingest.stream_writer import StreamWriter
 
         if stream not in self._stream_writers:
             tree = self._trees[Owner.FIELDS]
-            self._arrow_bodies = self._arrow_bodies or ArrowBodies()
-            self._stream_writers[stream] = StreamWriter(
-                self.engine, stream, tree, self._tasks, self._arrow_bodies
-            )
+            self._stream_writers[stream] = StreamWriter(self.engine, stream, tree, self._tasks)
             self._update_writer(stream)
         return self._stream_writers[stream]
 

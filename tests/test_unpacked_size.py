@@ -16,7 +16,7 @@ from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.reading import reader_for
 from headrace_services.formats.records import InputError
-from headrace_services.ingest import arrow_bodies, group_decoder
+from headrace_services.ingest import body_memory, group_decoder
 from support.world import open_node
 
 ARROW = "application/vnd.apache.arrow.stream"
@@ -116,7 +116,7 @@ def test_each_delta_counts_as_a_copy_of_its_dictionary():
 
 @pytest.mark.virtual_time
 async def test_a_body_is_stored_up_to_the_limit_and_refused_beyond_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrow_bodies, "UNPACKED_BYTES_MAX", 4 * MIB)
+    monkeypatch.setattr(body_memory, "UNPACKED_BYTES_MAX", 4 * MIB)
     monkeypatch.setattr(arrow, "PIECE_BYTES", MIB)
     monkeypatch.setattr(group_decoder, "_KEPT_BYTES_MAX", MIB)
     async with open_node(tmp_path, "2026-03-01T00:00Z") as node:

@@ -97,9 +97,9 @@ class Broker:
         accepts_registrations: bool = False,
         memory: MemoryBudget | None = None,
     ) -> None:
-        self.memory = memory or MemoryBudget()
+        self.registry = registry or Registry(memory)
+        self.memory = self.registry.memory
         """The budget that replies share with all else. An engine uses that of its broker."""
-        self.registry = registry or Registry()
         self.allows: Final = allows
         """Whether a document may call a URL that is not at a known endpoint. By default it may."""
         self._accepts_registrations = accepts_registrations
@@ -107,8 +107,7 @@ class Broker:
 
     @cached_property
     def deadlines(self) -> Deadlines:
-        """The timer for all calls. It is created at first use, as it needs a running loop."""
-        return Deadlines()
+        return self.registry.deadlines
 
     def calls_under_way(self) -> int:
         """Return how many requests have been sent and await their replies."""
@@ -291,6 +290,8 @@ class _Call(Struct, gc=False):
                 else:
                     result = await endpoint.send(request, handle)
             finally:
+                # A wait for memory has put the deadline off, and is not the endpoint's latency.
+                began += self.deadlines.due.get(task, self.deadline) - self.deadline
                 if self.deadlines.stop(task):
                     raise FailedError(self._timed_out())
         except FailedError as error:

@@ -5,6 +5,8 @@ An `asyncio.timeout` for each call would be a tenth of a quick call's cost.
 
 import asyncio
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _GRAIN_S = 0.005
@@ -33,6 +35,20 @@ class Deadlines:
         """Remove a task's deadline. Return whether it was cancelled by the deadline alone."""
         return self.due.pop(task, None) is None and task.uncancel() == 0
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Put the current task's deadline off by the time that the block takes, if it has one."""
+        task = asyncio.current_task(self.loop)
+        if task is None or task not in self.due:
+            yield
+            return
+        left_s = self.due[task] - self.loop.time()
+        self.due[task] = math.inf
+        try:
+            yield
+        finally:
+            self.start(self.loop.time() + left_s)
+
     def _arm(self, moment: float) -> None:
         if self._timer:
             self._timer.cancel()
@@ -46,5 +62,6 @@ class Deadlines:
         for task in expired:
             del self.due[task]
             task.cancel()
-        if self.due:
-            self._arm(max(min(self.due.values()), now + _GRAIN_S))
+        earliest = min(self.due.values(), default=math.inf)
+        if earliest < math.inf:
+            self._arm(max(earliest, now + _GRAIN_S))

@@ -156,6 +156,7 @@ class Provision:
                 self._name,
                 config.commands,
                 lambda: registry.processes,
+                registry.replies,
                 self._folder,
                 self._inherited | self._env,
                 self._known_secrets(),

@@ -13,8 +13,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from headrace_broker.calls import Endpoint
+from headrace_broker.deadlines import Deadlines
 from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.load_balancer import LoadBalancer
+from headrace_broker.memory.budget import MemoryBudget
+from headrace_broker.replies import Replies
 from headrace_broker.signatures import Offer
 from headrace_dscl.elements.common import Labels
 
@@ -30,7 +33,9 @@ Listener = Callable[[str, EndpointState, str], object]
 class Registry:
     """Holds all endpoints, and the resources that they share."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: MemoryBudget | None = None) -> None:
+        self.memory = memory or MemoryBudget()
+        self.replies = Replies(self.memory, lambda: self.deadlines)
         self.balancers: defaultdict[str, LoadBalancer] = defaultdict(LoadBalancer)
         self.version = 0
         """Rises whenever an endpoint comes or goes."""
@@ -42,13 +47,18 @@ class Registry:
         self._probes: dict[EndpointState, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
+    @cached_property
+    def deadlines(self) -> Deadlines:
+        """The timer for all calls. It is created at first use, as it needs a running loop."""
+        return Deadlines()
+
     # These two are slow to import, and many a short run needs neither.
 
     @cached_property
     def http(self) -> HttpClient:
         from headrace_broker.transports.http import HttpClient
 
-        return HttpClient()
+        return HttpClient(self.replies)
 
     @cached_property
     def processes(self) -> Processes:

@@ -17,7 +17,7 @@ from aiohttp import web
 
 from headrace.api import codings, problems, uploads
 from headrace.api.console import add_console
-from headrace.api.declare import Call, Route
+from headrace.api.declare import Call, Route, WaitQuery
 from headrace.api.protocol_log import protocol_logger
 from headrace.api.routes import ROUTES
 from headrace.api.tokens import Tokens
@@ -25,7 +25,7 @@ from headrace.api.uploads import BODY_BYTES_MAX, TRANSFER_TIMEOUT_S
 from headrace.node.errors import RequestError
 from headrace.node.node import Node
 from headrace.schemas.server import Nodes
-from headrace_broker.memory.reservations import Reservation
+from headrace_broker.memory.transfers import Transfer
 from headrace_engine.tasks import HaltedError
 
 _log = structlog.get_logger()
@@ -90,29 +90,29 @@ class _RouteServer:
         if refusal is not None:
             return refusal
         try:
-            with uploads.reservation_for(
-                request, self._node.engine.memory.transfers
-            ) as reservation:
+            memory = self._node.engine.memory
+            with uploads.transfer_for(request, memory, route.scope == "publish") as transfer:
                 call = Call(
                     self._node,
                     self._tokens,
                     self._list_nodes,
                     request.match_info,
                     self._parse_query(request),
-                    await self._read_body(request, reservation),
+                    await self._read_body(request, transfer),
                     request.headers,
                     request.content_type,
                     _token(request),
+                    transfer,
                 )
+                if transfer.held_bytes and isinstance(call.query, WaitQuery) and call.query.wait_s:
+                    transfer.settle(0)  # The run that it waits for may need the pool.
                 outcome = route.handler(call)
                 if isinstance(outcome, AsyncIterator):
-                    reservation.settle(0)  # A reader may take any time.
+                    transfer.settle(0)  # A reader may take any time.
                     return await self._stream(request, outcome)
                 if route.scope == "operate":
                     # A command that has begun is carried out, whether or not its caller stays.
                     outcome = asyncio.shield(outcome)
-                if route.scope == "publish":
-                    outcome = reservation.covering(outcome)
                 result = await outcome
             # Publishing has already waited for its own commit.
             if route.method != "GET" and route.scope != "publish":
@@ -163,12 +163,12 @@ class _RouteServer:
         except ValueError as error:
             raise RequestError(f"the query is wrong: {error}") from None
 
-    async def _read_body(self, request: web.Request, reservation: Reservation) -> Any:
+    async def _read_body(self, request: web.Request, transfer: Transfer) -> Any:
         """Return the body, decompressed, and decoded if the route takes JSON."""
         route = self._route
         if route.body is None:
             return None
-        data = await uploads.read(request, reservation, self._node.engine)
+        data = await uploads.read(request, transfer, self._node.engine)
         if not route.takes_json:
             return data
         try:

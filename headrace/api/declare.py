@@ -18,6 +18,7 @@ from msgspec import Meta
 from headrace.api.tokens import Tokens
 from headrace.node.node import Node
 from headrace.schemas.server import Nodes, Scope
+from headrace_broker.memory.transfers import Transfer
 from headrace_dscl.durations import parse_duration
 from headrace_services.ingest.bodies import JSON
 
@@ -71,6 +72,8 @@ class Call(NamedTuple):
     headers: Mapping[str, str]
     media_type: str
     token: str
+    transfer: Transfer
+    """The reservation of memory that holds the body."""
 
 
 Handler = Callable[[Call], Awaitable[Any] | AsyncIterator[bytes | str]]

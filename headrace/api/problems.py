@@ -21,6 +21,7 @@ from aiohttp import web
 from headrace.api.declare import MediaTypeError
 from headrace.node.errors import NoRoomError, RequestError
 from headrace.schemas.problems import ProblemDetails
+from headrace_broker.memory.transfers import MemoryShortError
 from headrace_dscl.errors import DocumentError, InvalidError, Problem
 from headrace_engine.runtime.change import LossError
 from headrace_engine.runtime.scheduler import UnknownError
@@ -48,6 +49,7 @@ _KINDS: dict[type[Exception], _Kind] = {
     LossError: _Kind(409, "state_would_be_lost"),
     MediaTypeError: _Kind(415, "unsupported_media_type"),
     StoreError: _Kind(503, "store_unavailable"),
+    MemoryShortError: _Kind(503, MemoryShortError.code),
     NoRoomError: _Kind(507, "disk_full"),
 }
 
@@ -84,7 +86,10 @@ def from_error(error: Exception) -> web.Response:
         detail += f"; {error.hint}"
     if isinstance(error, LossError):
         detail += "; to let it start empty, and forget what it has seen, give --reset that id"
-    return response(kind.status, code, detail)
+    refusal = response(kind.status, code, detail)
+    if isinstance(error, MemoryShortError):
+        refusal.headers["Retry-After"] = str(error.retry_after_s)
+    return refusal
 
 
 def unauthorised() -> web.Response:

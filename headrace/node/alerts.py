@@ -171,9 +171,9 @@ class Alerts:
                 )
         return notices
 
-    def discard(self, channel: str) -> int:
+    async def discard(self, channel: str) -> int:
         """Discard a channel's undelivered notices, and return how many there were."""
-        return sum(map(self.alert_manager.discard, self._destinations(channel)))
+        return sum([await self.alert_manager.discard(each) for each in self._destinations(channel)])
 
     def test(self, channel: str) -> str:
         """Queue a test notice for a channel, and return its id."""

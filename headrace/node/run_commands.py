@@ -18,6 +18,7 @@ from headrace.node.receipts import Receipts, SaveResponse
 from headrace.node.run_queries import RunQueries
 from headrace.node.validation import DocumentValidator, conformed
 from headrace.runtime import Runtime
+from headrace_broker.memory.transfers import admit
 from headrace_dscl.errors import suggest
 from headrace_dscl.network import Network
 from headrace_engine.runtime.change import change, refuse_rereading
@@ -90,6 +91,7 @@ class RunCommands:
 
         async def create(save_response: SaveResponse) -> str:
             nonlocal made
+            await admit(self._engine.memory)
             if not force:
                 await self._duplicates.prepare(network)
                 await refuse_ending_connectors(self._engine, self._catalog, update)
@@ -130,6 +132,7 @@ class RunCommands:
 
         The activities in `again` are called in any case. A rerun never writes to the catalog.
         """
+        await admit(self._engine.memory)
         async with self._scheduler.hold(name) as old:
             if old.state not in AT_REST:
                 raise ConflictError(f"cannot rerun a run that is {shown_state(old)}; stop it first")

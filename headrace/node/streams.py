@@ -1,6 +1,7 @@
 """Publishing to streams, and reading them."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 
 from headrace.node.dead_letters import DeadLetters
 from headrace.node.errors import NoRoomError, RequestError, validate_name
@@ -8,6 +9,7 @@ from headrace.node.holds import RetentionHolds
 from headrace.node.receipts import Receipts
 from headrace.runtime import Runtime
 from headrace.schemas.streams import Stream, StreamField, StreamSummary
+from headrace_broker.memory.transfers import FREE_BYTES, Transfer
 from headrace_engine.rows import event_json, tables
 from headrace_engine.stages import BUILT_IN
 from headrace_engine.tasks import Scope
@@ -15,8 +17,9 @@ from headrace_engine.workflow.lifecycle import ConflictError
 from headrace_services.formats.cloudevents import Attributes
 from headrace_services.formats.records import InputError
 from headrace_services.formats.text_encoding import to_utf_8
-from headrace_services.ingest.bodies import CSV, JSON, LINES
-from headrace_services.ingest.stream_writer import Receipt
+from headrace_services.ingest import body_memory
+from headrace_services.ingest.bodies import ARROW_TYPES, CSV, JSON, LINES
+from headrace_services.ingest.stream_writer import Receipt, StreamWriter
 
 _DESCRIBED_EVENTS = 100
 _READ_EVENTS = 2**14
@@ -56,24 +59,49 @@ class Streams:
         key: str | None = None,
         attributes: Attributes | None = None,
         charset: str = "",
+        transfer: Transfer | None = None,
     ) -> Receipt:
         """Store a body's events. With `attributes`, the body is the data of a CloudEvent.
 
         If the stream declares an encoding, text is in that, unless it names its own `charset`.
+        `transfer` is the reservation that the body already has, if any. While memory is short, a
+        large body raises `MemoryShortError`.
         """
         writer = self.stream_writer(_writable(name))
         if self._engine.disk_is_low():
             raise NoRoomError("the disk is down to its reserve; free some space, and publish again")
+        if len(body) <= FREE_BYTES and media_type not in ARROW_TYPES:
+            return await self._store(writer, body, media_type, key, attributes, charset, None)
+
+        bytes_max = body_memory.bytes_max(len(body), media_type)
+        with transfer or Transfer(self._engine.memory, bytes_max, can_be_refused=True) as held:
+            if len(body) > FREE_BYTES:
+                await held.grow_to(body_memory.decoding_bytes(len(body)))
+            storing = self._store(writer, body, media_type, key, attributes, charset, held)
+            return await held.covering(storing)
+
+    async def _store(
+        self,
+        writer: StreamWriter,
+        body: bytes,
+        media_type: str,
+        key: str | None,
+        attributes: Attributes | None,
+        charset: str,
+        transfer: Transfer | None,
+    ) -> Receipt:
+        """Store a body that has been admitted, unless its key has been used."""
         encoding = writer.schema.declared.encoding
         try:
             if encoding and media_type in _TEXT_TYPES:
                 body = await self._engine.work_on(len(body), to_utf_8, body, charset or encoding)
-            receipt: Receipt = await self._receipts.once(
-                f"stream {name}",
-                key,
-                body,
-                lambda keep: writer.publish(body, media_type, attributes or {}, keep),
-            )
+            if transfer and media_type in ARROW_TYPES:
+                # This may wait for the pool, so it must not hold the key's lock.
+                table, size_bytes = await writer.unpack(body, transfer)
+                write = partial(writer.publish_table, table, size_bytes, attributes or {})
+            else:
+                write = partial(writer.publish, body, media_type, attributes or {})
+            receipt: Receipt = await self._receipts.once(f"stream {writer.name}", key, body, write)
         except InputError as error:
             raise RequestError(f"cannot read the body: {error}") from None
         return receipt
@@ -134,6 +162,7 @@ class Streams:
             lines = await engine.work_on(
                 table.get_total_buffer_size(), event_json.json_lines, table
             )
+            del table  # The reader may stall for any time.
             await engine.journal.durable()
             yield lines
 

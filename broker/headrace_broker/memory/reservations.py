@@ -39,9 +39,9 @@ class Reservation:
     """One request's share of a pool. As a context manager, it releases that at the end."""
 
     def __init__(self, pool: Pool, bytes_max: int) -> None:
-        """`bytes_max` is the most that will be taken. One larger than the pool has it alone."""
+        """`bytes_max` is the most that will be held. One larger than the pool has it alone."""
         self._pool = pool
-        self._needed_bytes = bytes_max
+        self.bytes_max = bytes_max
         self.held_bytes = 0
         self._work: asyncio.Future[Any] | None = None
 
@@ -56,19 +56,16 @@ class Reservation:
 
     async def take(self, size_bytes: int) -> None:
         """Wait until the pool has room, and hold so many more bytes."""
-        rest_of_pool = self._pool.size_bytes - self.held_bytes
-        await self._pool.take(size_bytes, min(self._needed_bytes, rest_of_pool))
-        self._needed_bytes -= size_bytes
+        needed_bytes = min(self.bytes_max, self._pool.size_bytes) - self.held_bytes
+        await self._pool.take(size_bytes, needed_bytes)
         self.held_bytes += size_bytes
 
     def settle(self, size_bytes: int) -> None:
-        """Hold only so many bytes. Nothing may be taken afterwards."""
+        """Hold only so many bytes."""
         self._pool.release(self.held_bytes - size_bytes)
         self.held_bytes = size_bytes
 
     def covering[T](self, work: Awaitable[T]) -> Awaitable[T]:
         """Keep the bytes held until `work` ends, as it goes on using them if its caller leaves."""
-        if not self.held_bytes:
-            return work
         self._work = asyncio.ensure_future(work)
         return asyncio.shield(self._work)

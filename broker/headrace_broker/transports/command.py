@@ -8,6 +8,7 @@ import asyncio
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any
@@ -17,12 +18,14 @@ from headrace_broker.config import Command
 from headrace_broker.faults import MESSAGE_CHARS_MAX, applied, failed, too_long, unanswered
 from headrace_broker.kit.encoding import decode_reply
 from headrace_broker.processes import Processes, signal_group
+from headrace_broker.replies import Replies
 from headrace_broker.secrets import Secrets
 from headrace_broker.signatures import Offer, Signature
 from headrace_broker.transports import templates
 from headrace_dscl.errors import InvalidError
 
 _ERRORS_KEPT_BYTES = 2**16
+_PART_BYTES = 2**18
 _STRAGGLERS_S = 0.5
 
 
@@ -38,6 +41,7 @@ class CommandEndpoint(Endpoint):
         service: str,
         commands: Mapping[str, Command],
         processes: Callable[[], Processes],
+        replies: Replies,
         folder: Path,
         env: Mapping[str, str],
         secrets: Secrets,
@@ -51,6 +55,7 @@ class CommandEndpoint(Endpoint):
         self.address = f"command://{service}"
         self._commands = commands
         self._processes = processes
+        self._replies = replies
         self._folder = folder
         self._env = env
         self._secrets = secrets
@@ -76,7 +81,7 @@ class CommandEndpoint(Endpoint):
             async with self._processes().run(
                 words, self._folder, env, stdin=PIPE, stdout=PIPE, stderr=PIPE
             ) as process:
-                output, errors = await _communicate(process, given)
+                output, errors = await _communicate(process, given, self._replies)
                 status = await process.wait()
         except OSError as error:
             hint = "look at its path and permissions, and at the size of its arguments"
@@ -127,7 +132,9 @@ def _arguments(command: list[str], values: Mapping[str, Any]) -> list[str]:
     return words
 
 
-async def _communicate(process: asyncio.subprocess.Process, given: bytes) -> tuple[bytes, bytes]:
+async def _communicate(
+    process: asyncio.subprocess.Process, given: bytes, replies: Replies
+) -> tuple[bytes, bytes]:
     """Write a process's input. Return all of its standard output and the end of its errors."""
     assert process.stdin and process.stdout
 
@@ -152,9 +159,9 @@ async def _communicate(process: asyncio.subprocess.Process, given: bytes) -> tup
     errors = asyncio.create_task(last_errors())
     ending = asyncio.create_task(end_stragglers())
     try:
-        await process.stdout.readexactly(REPLY_BYTES_MAX + 1)
-    except asyncio.IncompleteReadError as ended:
-        return ended.partial, await errors
+        output = await replies.read(partial(process.stdout.read, _PART_BYTES))
+        if output is not None:
+            return output, await errors
     finally:
         errors.cancel()
         ending.cancel()

@@ -31,7 +31,9 @@ from headrace_broker.faults import (
     unanswered,
 )
 from headrace_broker.kit.encoding import decode_reply
+from headrace_broker.memory.transfers import FREE_BYTES
 from headrace_broker.proxies import proxy_for
+from headrace_broker.replies import Replies
 from headrace_broker.secrets import Secrets, names_a_secret
 from headrace_dscl.errors import InvalidError
 
@@ -60,7 +62,8 @@ _HINTS = {
 class HttpClient:
     """The connections that all HTTP endpoints share."""
 
-    def __init__(self) -> None:
+    def __init__(self, replies: Replies) -> None:
+        self.replies = replies
         self._session: aiohttp.ClientSession | None = None
 
     @property
@@ -244,7 +247,7 @@ class Site:
             async with self.client.session.request(
                 method, url, data=body, headers=headers, allow_redirects=False, proxy=proxy
             ) as response:
-                data = await _read(response)
+                data = await _read(response, self.client.replies)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise NeverSentError(why_not_connected(error)) from None
         except aiohttp.ClientHttpProxyError as error:
@@ -342,19 +345,16 @@ class HttpEndpoint(Endpoint):
         self.address = site.address
 
 
-async def _read(response: aiohttp.ClientResponse) -> bytes:
+async def _read(response: aiohttp.ClientResponse, replies: Replies) -> bytes:
     """Read a response's body, up to the limit on replies."""
-    parts = []
-    size = 0
     content = response.content
-    while not content.at_eof():
-        part = await content.readany()
-        parts.append(part)
-        size += len(part)
-        if size > REPLY_BYTES_MAX:
-            error = too_long(REPLY_BYTES_MAX)
-            raise applied(error) if response.status < 300 else error
-    return b"".join(parts)
+    if content.is_eof() and content.total_bytes <= FREE_BYTES:
+        return content.read_nowait()
+    body = await replies.read(content.readany)
+    if body is None:
+        error = too_long(REPLY_BYTES_MAX)
+        raise applied(error) if response.status < 300 else error
+    return body
 
 
 def why_not_connected(error: Exception) -> str:

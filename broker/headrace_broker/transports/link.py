@@ -33,6 +33,8 @@ from headrace_broker.transports.plain import PlainEndpoint
 from headrace_dscl import decimals
 
 _CLOSE_S = 1.0
+_FRAME_COPIES = 2
+"""A frame is in memory as it came, and as an aligned table."""
 
 
 def hosted(client: HttpClient, url: str, kit: Kit, secrets: Secrets | None = None) -> Endpoint:
@@ -172,7 +174,8 @@ class WebSocketEndpoint(HttpEndpoint):
             raise NeverSentError(reply.never_sent)
         try:
             if reply.arrow is not None:
-                return await asyncio.to_thread(_redacted_table, reply.arrow, secrets)
+                async with self.site.client.replies.room(_FRAME_COPIES * len(reply.arrow)):
+                    return await asyncio.to_thread(_redacted_table, reply.arrow, secrets)
             result = decode_result(reply.json)
             return secrets.hide_in(result) if secrets.may_be_in(reply.json) else result
         except (ValueError, OSError, RecursionError) as error:

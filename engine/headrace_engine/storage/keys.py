@@ -58,6 +58,8 @@ class KeyedStateOwner:
     """The owners of keyed state. Those of a stage begin with its run's id, or with `INHERITED`."""
 
     INHERITED: Final = "heir"
+    NOTICES: Final = "notices"
+    """It is followed by a hash that names the outbox."""
     RECEIPTS: Final = "receipts"
     SETTLED_LETTERS: Final = "settled letters"
 
@@ -134,6 +136,8 @@ class AlertKey:
     FIRING: Final = "firing"
     RETIREMENTS: Final = "orders"
     OUTBOXES: Final = "outboxes"
+    BACKLOG: Final = "backlog"
+    """In an outbox: a branch, and in it the summary of the notices that are in keyed state."""
     SILENCES: Final = "silences"
     SILENCES_FROM_NOW: Final = "from now"
     """The silences that were given no start."""

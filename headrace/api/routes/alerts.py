@@ -122,7 +122,7 @@ async def list_notices(call: Call) -> NoticeList:
 @route("DELETE", "/v1/channels/{name}/notices", "operate")
 async def discard_notices(call: Call) -> Discarded:
     """Discard the notices that wait to be delivered to a channel."""
-    return {"discarded": call.node.alerts.discard(call.path["name"])}
+    return {"discarded": await call.node.alerts.discard(call.path["name"])}
 
 
 @route("POST", "/v1/channels/{name}/test", "operate", status=202)

@@ -109,6 +109,7 @@ async def publish_events(call: Call) -> Receipt:
         key,
         attributes,
         _charset(call.headers.get("Content-Type", "")),
+        call.transfer,
     )
 
 

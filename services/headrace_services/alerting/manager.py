@@ -40,7 +40,7 @@ from headrace_services.alerting.config import ChannelConfig
 from headrace_services.alerting.events import SOURCE
 from headrace_services.alerting.history import History
 from headrace_services.alerting.muting import Inhibitions, Silences
-from headrace_services.alerting.outbox import Outbox
+from headrace_services.alerting.outbox import Discarded, Outbox
 from headrace_services.alerting.records import Event, Firing, Notice
 from headrace_services.alerting.rule import Source
 
@@ -307,12 +307,18 @@ class AlertManager:
         if destination in self._last_sent:
             self._last_sent[destination].pop(alert_id, None)
 
-    def discard(self, destination: str) -> int:
+    async def discard(self, destination: str) -> int:
         """Delete a destination's undelivered notices, and return how many there were.
 
         If the destination cannot have heard of an alert, it will get no resolve for that alert.
         """
-        discarded = self.outbox(destination).discard()
+        count = 0
+        async for discarded in self.outbox(destination).discard():
+            self._note_discarded(destination, discarded)
+            count += len(discarded)
+        return count
+
+    def _note_discarded(self, destination: str, discarded: list[Discarded]) -> None:
         channel = channel_name(destination)
         for notice, may_have_arrived in discarded:
             self.history.note("discarded", notice.event, notice.document, channel=channel)
@@ -322,7 +328,6 @@ class AlertManager:
                 alert.source = replace(alert.source, to=tuple(alert.sent_to))
                 self._cancel_reminder(destination, notice.event.id)
                 self.save(alert)
-        return len(discarded)
 
     def hurry(self) -> None:
         """Send now all that can be sent, because no more events will come."""

@@ -15,21 +15,32 @@ notice blocks no other. After many failures in a row, one sender is left to prob
 A notice is sent only once it is durable, and once the delivery of its subject's previous notice is
 too. Otherwise a crash could repeat a firing after its resolve. So a subject gets at most one message
 for each commit, and one that changes more often than that falls behind, unless its channel merges.
+
+Only `MEMORY_BYTES_MAX` of notices are in memory. Newer ones go to the backlog (`backlog.py`), and
+are loaded as room comes free. If those in memory only wait, because they are refused or flapping,
+they change places with the backlog now and then.
 """
 
 import asyncio
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from http import HTTPStatus
 from typing import NamedTuple
 
 from headrace_broker.backoff import Backoff
 from headrace_broker.faults import FailedError, failed
 from headrace_engine.engine import Engine
+from headrace_engine.storage import StoreError
 from headrace_engine.storage.state_tree import StateTree
+from headrace_services.alerting.backlog import Backlog
 from headrace_services.alerting.channels import Channel
 from headrace_services.alerting.records import Notice
+
+MEMORY_BYTES_MAX = 16 * 2**20
+_NOTICE_OVERHEAD_BYTES = 2048
+"""What a notice and its subject take, beside their texts."""
+_ROTATE_EVERY_S = 30.0
 
 _CHANNEL_BACKOFF_MAX_S = 30.0
 _SUBJECT_BACKOFF_MAX_S = 300.0
@@ -111,6 +122,10 @@ class Discarded(NamedTuple):
     may_have_arrived: bool
 
 
+def _size_bytes(notice: Notice) -> int:
+    return _NOTICE_OVERHEAD_BYTES + len(notice.event.row) + len(notice.event.message)
+
+
 class Outbox:
     """Stores the notices for one destination, and sends them through its channel.
 
@@ -162,30 +177,51 @@ class Outbox:
         self._syncs_begun = 0
         self._syncs_done = 0
 
+        self._memory_bytes = 0
+        self._backlog = Backlog(engine, tree)
+        self._backlog_lock = asyncio.Lock()
+        self._has_room = asyncio.Event()
+        self._loader: asyncio.Task[None] | None = None
+
         keys = sorted(tree.values)
-        self._numbers = itertools.count(int(keys[-1], 16) + 1 if keys else 0)
+        next_number = int(keys[-1], 16) + 1 if keys else 0
+        self._numbers = itertools.count(max(next_number, self._backlog.summary.next_number))
         for key in keys:
             notice = tree.get(key, Notice)
             assert notice
             self._enqueue(key, notice)
+        self._start_loader()
 
     def __len__(self) -> int:
-        return len(self._tree.values)
+        return len(self._tree.values) + len(self._backlog)
 
     def __iter__(self) -> Iterator[Notice]:
-        """Iterate over the stored notices, oldest first."""
-        return iter(self._tree.values.values())
+        """Iterate over the notices that are in memory, oldest first."""
+        return (self._tree.values[key] for key in sorted(self._tree.values))
 
     def add(self, notice: Notice) -> None:
-        """Store and queue a notice, unless it is a reminder and its subject has one queued."""
-        if notice.is_reminder and notice.subject in self._subjects:
+        """Store and queue a notice, unless it is a reminder and its subject may have one queued."""
+        if notice.is_reminder and (self._backlog or notice.subject in self._subjects):
             return
         key = f"{next(self._numbers):012x}"
-        self._tree.set(key, notice)
-        self._enqueue(key, notice)
+        if self._backlog or self._memory_bytes >= MEMORY_BYTES_MAX:
+            self._backlog.put(key, notice)
+            self._start_loader()
+        else:
+            self._tree.set(key, notice)
+            self._enqueue(key, notice)
 
-    def discard(self) -> list[Discarded]:
-        """Delete all undelivered notices, and return them."""
+    async def discard(self) -> AsyncIterator[list[Discarded]]:
+        """Delete the undelivered notices. Yield them in parts, each in its own transaction."""
+        async with self._backlog_lock:
+            left = len(self._backlog)
+            yield self._discard_memory()
+            while left > 0 and (taken := await self._backlog.take()):
+                left -= len(taken)
+                yield [Discarded(notice, False) for _, notice in taken]
+        self._has_room.set()
+
+    def _discard_memory(self) -> list[Discarded]:
         self._flush_delivered()
         discarded = []
         for subject in self._subjects.values():
@@ -194,6 +230,7 @@ class Outbox:
             subject.notices.clear()
         for key in list(self._tree.values):
             self._tree.drop(key)
+        self._memory_bytes = 0
         self._subjects.clear()
         self._ready.clear()
         self._retrying.clear()
@@ -218,6 +255,8 @@ class Outbox:
     async def close(self, limit_s: float) -> None:
         """Stop sending. Messages in flight get `limit_s` to finish."""
         self._is_open = False
+        if self._loader:
+            self._loader.cancel()
         if self._senders:
             await asyncio.wait(self._senders, timeout=limit_s)
         for sender in self._senders:
@@ -226,7 +265,53 @@ class Outbox:
         if self.channel:
             await self.channel.close()
 
+    def _start_loader(self) -> None:
+        if self._backlog and self._is_open and not self._loader:
+            self._loader = self._tasks.create_task(self._load_loop())
+
+    async def _load_loop(self) -> None:
+        """Move the backlog into memory as room comes free, until it is empty."""
+        while self._backlog:
+            self._has_room.clear()
+            if self._memory_bytes < MEMORY_BYTES_MAX // 2:
+                await self._load_page()
+                continue
+            try:
+                async with asyncio.timeout(_ROTATE_EVERY_S):
+                    await self._has_room.wait()
+            except TimeoutError:
+                async with self._backlog_lock:
+                    self._unload_delayed()
+        self._loader = None
+
+    async def _load_page(self) -> None:
+        try:
+            async with self._backlog_lock:
+                for key, notice in await self._backlog.take():
+                    self._tree.set(key, notice)
+                    self._enqueue(key, notice)
+        except StoreError as error:  # If this were raised, it would end the server.
+            self.trouble = f"its queued notices cannot be read: {error}"
+            await asyncio.sleep(_CHANNEL_BACKOFF_MAX_S)
+
+    def _unload_delayed(self) -> None:
+        """Move the subjects that are refused or flapping to the backlog, to let others go first."""
+        if self._ready:
+            return
+        delayed = [subject for subject in self._subjects.values() if subject.timer]
+        delayed += itertools.chain.from_iterable(self._retrying.values())
+        self._retrying.clear()
+        for subject in delayed:
+            if subject.timer:
+                subject.timer.cancel()
+            del self._subjects[subject.name]
+            for key, notice in subject.notices:
+                self._memory_bytes -= _size_bytes(notice)
+                self._tree.drop(key)
+                self._backlog.put(key, notice)
+
     def _enqueue(self, key: str, notice: Notice) -> None:
+        self._memory_bytes += _size_bytes(notice)
         name = notice.subject
         is_new = name not in self._subjects
         if is_new:
@@ -239,7 +324,8 @@ class Outbox:
 
     def _schedule(self, subject: _Subject, delay_s: float = 0.0) -> None:
         """Make a subject ready after a delay, or later if it is flapping."""
-        if self._damper:
+        # With a backlog, a message cannot merge all of a subject's notices, and a delay adds to it.
+        if self._damper and not self._backlog:
             delay_s = max(delay_s, self._damper.delay_s(subject.name, self._loop.time()))
         if delay_s > 0:
             subject.timer = self._loop.call_later(delay_s, self._make_ready, subject)
@@ -368,8 +454,11 @@ class Outbox:
             if not self._delivered:
                 delay_s = _FLUSH_DELAY_S if self._ready else 0.0
                 self._loop.call_later(delay_s, self._flush_delivered)
-            for _ in notices:
+            for notice in notices:
                 self._delivered.append(subject.notices.popleft())
+                self._memory_bytes -= _size_bytes(notice)
+            if self._memory_bytes < MEMORY_BYTES_MAX // 2:
+                self._has_room.set()
             self.sent += len(notices)
             subject.syncs_before = self._syncs_begun
             subject.failures = 0

@@ -215,16 +215,21 @@ class ByteSource:
         """Whether it is worth making room for a whole chunk before reading it."""
         return (self.size or 0) > CHUNK_BYTES and not (self.gzipped or self.is_growing)
 
-    def whole(self) -> bytearray:
-        """Return all of the content, for a format that cannot be read in parts."""
-        data = bytearray(self.head)
-        while self._fill(data):
-            if len(data) > WHOLE_BYTES_MAX:
+    def parts(self) -> Iterator[bytearray]:
+        """Yield all of the content, for a format that cannot be used until it has ended."""
+        part = bytearray(self.head)
+        size = 0
+        has_more = True
+        while has_more:
+            has_more = self._fill(part)
+            size += len(part)
+            if size > WHOLE_BYTES_MAX:
                 raise InputError(
                     f"it must be read whole, and is over {WHOLE_BYTES_MAX >> 30} GiB; "
                     "use JSON Lines or plain Parquet"
                 )
-        return data
+            yield part
+            part = bytearray()
 
     def chunks(
         self, offset: int, whole_size: Callable[[bytearray], int], start: int = 0

@@ -154,7 +154,10 @@ class Csv:
 
     def whole(self) -> CsvRecords:
         """Return all the records as one chunk's content."""
-        content = self._source.whole()[self.layout.start :]
+        content = bytearray()
+        for part in self._source.parts():
+            content += part
+        del content[: self.layout.start]
         self._divider.opening = self._opening(self.layout.start)
         return self._divider.divide(content, len(content), Ahead.NOTHING).records(content)
 

@@ -5,10 +5,10 @@ A reader adds what is particular to input: blank and torn lines, declared fields
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -23,7 +23,7 @@ from headrace_engine.rows import (
     tables,
 )
 from headrace_engine.rows.tables import Column
-from headrace_services.formats import declared_fields, json_arrays
+from headrace_services.formats import declared_fields, json_array_lines
 from headrace_services.formats.bare_times import with_zone
 from headrace_services.formats.byte_source import CHUNK_BYTES, ByteSource
 from headrace_services.formats.declared import Declared
@@ -38,7 +38,9 @@ from headrace_services.formats.records import (
     Unit,
     blocks_of_lines,
     event_table,
+    line_breaks,
 )
+from headrace_services.formats.spool import spooled
 
 BOM = b"\xef\xbb\xbf"
 _SHORT_BYTES = 2**11
@@ -153,27 +155,27 @@ class Json(JsonLines):
     unit = "record"
 
     def chunks(self, offset: int) -> Iterator[Chunk]:
-        records = self._records()
-        lines = []
-        size = 0
-        for index in range(offset, len(records)):
-            # A line break is never within a string.
-            line = bytes(records[index]).replace(b"\n", b" ")
-            lines.append(line)
-            size += len(line)
-            if size >= CHUNK_BYTES or index + 1 == len(records):
-                yield Chunk(b"\n".join(lines), index + 1)
-                lines = []
-                size = 0
+        """Check the whole array before the first chunk, so that a torn file gives no records."""
+        parts = self._source.parts()
+        first = bytes(next(parts)).removeprefix(BOM)
+        with spooled(json_as_lines(chain([first], parts))) as file:
+            reached = 0
+            while content := file.read(CHUNK_BYTES) + file.readline():
+                already_read = offset - reached
+                reached += line_breaks(content)
+                if reached > offset:
+                    yield Chunk(content.split(b"\n", max(already_read, 0))[-1], reached)
 
-    def _records(self) -> list[bytes] | list[msgspec.Raw]:
-        try:
-            return json_arrays.records_in(self._source.whole().removeprefix(BOM))
-        except ValueError as error:
-            raise InputError(
-                f"it is not one JSON value: {error}; "
-                "with a record on each line, it is JSON Lines (.jsonl, application/x-ndjson)"
-            ) from None
+
+def json_as_lines(parts: Iterable[bytes | bytearray]) -> Iterator[bytes]:
+    """Yield one array of records, or one record, as JSON Lines. Raises `InputError`."""
+    try:
+        yield from json_array_lines.as_lines(parts)
+    except ValueError as error:
+        raise InputError(
+            f"it is not one JSON value: {error}; "
+            "with a record on each line, it is JSON Lines (.jsonl, application/x-ndjson)"
+        ) from None
 
 
 class _Lines(NamedTuple):

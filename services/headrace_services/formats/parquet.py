@@ -16,6 +16,7 @@ from headrace_services.formats.arrow import Arrow
 from headrace_services.formats.byte_source import RECORD_BYTES_MAX, WHOLE_BYTES_MAX, ByteSource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.records import Chunk, InputError
+from headrace_services.formats.spool import spooled
 
 _UNCUT_BYTES_MAX = 4 * BATCH_BYTES_MAX
 
@@ -35,10 +36,10 @@ class Parquet(Arrow):
             raise InputError(f"it is not sound Parquet: {error}") from None
 
     def _open(self) -> Any:
-        """Open the file. Parquet needs random access, so all but a plain file is read into memory."""
+        """Open the file. Parquet needs random access, so all but a plain file is spooled."""
         source = self._source
         is_plain_file = not source.gzipped and source.size is not None and source.path != "-"
-        return pa.OSFile(source.path) if is_plain_file else pa.BufferReader(source.whole())
+        return pa.OSFile(source.path) if is_plain_file else spooled(source.parts())
 
 
 def _chunks(data: Any, offset: int) -> Iterator[Chunk]:

@@ -5,6 +5,6 @@ it and commits it. Three kinds of producer write there: publishers, whose reques
 turns into JSON Lines; connectors, with messages or chunks of followed files; and `file_source.py`,
 the bounded source behind `--input`. The formats themselves are in `headrace_services.formats`.
 
-`group_decoder.py` decodes in pieces of bounded size. `budget.py` and `arrow_bodies.py` bound the
-memory that bodies take together.
+`group_decoder.py` decodes in pieces of bounded size. `body_memory.py` says how much of the budget
+of memory a body reserves.
 """

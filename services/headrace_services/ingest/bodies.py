@@ -12,9 +12,7 @@ import msgspec
 from headrace_engine.rows import json_nesting
 from headrace_engine.rows.lines import Mask, Octets, positions
 from headrace_services.formats import cloudevents, json_arrays
-from headrace_services.formats.byte_source import MemorySource
-from headrace_services.formats.declared import Declared
-from headrace_services.formats.jsonlines import BOM, Json
+from headrace_services.formats.jsonlines import BOM, json_as_lines
 from headrace_services.formats.records import blocks_of_lines, line_breaks
 
 LINES = "application/x-ndjson"
@@ -36,9 +34,7 @@ def body_as_lines(body: bytes, media_type: str) -> bytes:
     if media_type in _CLOUD_EVENT_TYPES:
         return cloudevents.structured_lines(body)
     if media_type == JSON:
-        source = MemorySource(body, ".json")
-        source.open()
-        return b"".join(chunk.content + b"\n" for chunk in Json(source, Declared()).chunks(0))
+        return b"".join(json_as_lines([body]))
     if body[:1].isspace() or _may_have_blank_line(body):
         body = b"".join(map(_without_blank_lines, blocks_of_lines(body, _BLOCK_BYTES)))
     if body and not body.endswith(b"\n"):

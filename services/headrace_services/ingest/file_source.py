@@ -130,6 +130,7 @@ class FileSource:
                     tasks.create_task(self._free_slots(receipt, slots, slots_to_free))
                     slots_to_free = 1
                     await slots.acquire()
+                    await self._engine.memory.wait_for_room()
         finally:
             scope.halt()
 

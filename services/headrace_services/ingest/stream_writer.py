@@ -22,15 +22,16 @@ import asyncio
 import os
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Protocol, TypedDict
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from headrace_broker.memory.transfers import Transfer
 from headrace_dscl.elements.document import Stream
 from headrace_engine.engine import Engine
 from headrace_engine.fair_queue import Account
+from headrace_engine.rows.tables import Table
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
@@ -40,8 +41,8 @@ from headrace_services.formats import cloudevents
 from headrace_services.formats.byte_source import CHUNK_BYTES
 from headrace_services.formats.cloudevents import Attributes
 from headrace_services.formats.records import Content, Fields, Reader, Reject
-from headrace_services.ingest.arrow_bodies import ArrowBodies
-from headrace_services.ingest.bodies import ARROW_TYPES, CSV, TABLE_TYPES, body_as_lines
+from headrace_services.ingest.bodies import CSV, TABLE_TYPES, body_as_lines
+from headrace_services.ingest.body_memory import unpack_arrow
 from headrace_services.ingest.dead_letters import DeadLetter, dead_letter_for
 from headrace_services.ingest.decoding import DecodeHints
 from headrace_services.ingest.group_decoder import BodyFormat, GroupDecoder, Records, StreamSchema
@@ -108,18 +109,9 @@ class StreamWriter:
     """Decodes and commits everything that is written to one stream, in order, and owns its schema."""
 
     def __init__(
-        self,
-        engine: Engine,
-        name: str,
-        tree: StateTree,
-        tasks: asyncio.TaskGroup,
-        arrow_bodies: ArrowBodies | None = None,
+        self, engine: Engine, name: str, tree: StateTree, tasks: asyncio.TaskGroup
     ) -> None:
-        """The schema is stored in `tree`, under the stream's name. `tasks` must outlive all writes.
-
-        Writers that are given the same `arrow_bodies` share its budget of memory.
-        """
-        self._arrow_bodies = arrow_bodies or ArrowBodies()
+        """The schema is stored in `tree`, under the stream's name. `tasks` must outlive all writes."""
         self._engine = engine
         self.name = name
         self._tree = tree
@@ -155,7 +147,7 @@ class StreamWriter:
         attributes: Attributes,
         on_commit: Callable[[Receipt], None],
     ) -> Receipt:
-        """Store a body's events durably. What `on_commit` stores is in the same transaction.
+        """Store the events of a body of text durably. What `on_commit` stores is in the same transaction.
 
         With `attributes`, the body is the data of a CloudEvent in binary mode. Raises `InputError`
         if the body cannot be read at all, and `ConflictError` if the stream has ended.
@@ -170,13 +162,27 @@ class StreamWriter:
 
         if media_type == CSV:
             return await submit(body, len(body), "csv")
-        if media_type in ARROW_TYPES:
-            return await self._arrow_bodies.store(engine, body, partial(submit, kind="arrow"))
         if attributes and media_type not in TABLE_TYPES:
             line = await engine.work_on(len(body), cloudevents.binary_line, attributes, body)
             return await self._submit(Records(line, len(line), "lines"), origin)
         lines = await engine.work_on(len(body), body_as_lines, body, media_type)
         return await submit(lines, len(lines), "lines")
+
+    async def unpack(self, body: bytes, transfer: Transfer) -> tuple[Table, int]:
+        """Return the table of an Arrow body and its size, with which `transfer` grows."""
+        ACCOUNT.set(self._account)
+        return await unpack_arrow(self._engine, body, transfer)
+
+    async def publish_table(
+        self,
+        table: Table,
+        size_bytes: int,
+        attributes: Attributes,
+        on_commit: Callable[[Receipt], None],
+    ) -> Receipt:
+        """Like `publish`, for what `unpack` has returned."""
+        records = Records(table, size_bytes, "arrow", attributes, can_be_refused=True)
+        return await self._submit(records, _Publisher(self.name, "", on_commit))
 
     async def publish_chunk(
         self,

@@ -36,6 +36,7 @@ _CHECK_IDLE_S = 10.0
 _CHECK_BUSY_S = 1.0
 """Messages are stored only if the topic's identity was checked at most this long ago."""
 _FETCH_MESSAGES = 30_000
+_PREFETCH_BYTES_MAX = 16 * 2**20
 _RESET = "auto.offset.reset"
 _EARLIEST = ("earliest", "smallest", "beginning")
 _LATEST = ("latest", "largest", "end")
@@ -139,6 +140,8 @@ async def source(context: SourceTaskContext) -> None:
         "enable.auto.commit": False,
         # The default of a second would leave it idle whenever its queue has once been full.
         "fetch.queue.backoff.ms": 10,
+        # This also bounds a fetch, and each of the two batches that the source holds.
+        "queued.max.messages.kbytes": _PREFETCH_BYTES_MAX >> 10,
     }
     config = settings(context, defaults) | {_RESET: "error", "enable.partition.eof": False}
     refused: set[int] = set()

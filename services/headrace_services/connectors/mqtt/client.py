@@ -25,6 +25,7 @@ IN_FLIGHT_MAX = 2000
 """
 _BUFFERED_MAX = 100_000
 """The most messages to buffer. The server's flow control covers only messages at QoS 1."""
+_BUFFERED_BYTES_MAX = 16 * 2**20
 
 
 class DisconnectedError(ConnectorError):
@@ -49,6 +50,7 @@ class Connection:
             manual_ack=True,
         )
         self.messages: deque[paho.MQTTMessage] = deque()
+        self._buffered_bytes = 0
         self.acks: dict[int, ReasonCode | None] = {}
         """The server's replies to subscribes, unsubscribes and publishes, by packet id."""
         self.connack: ReasonCode | None = None
@@ -62,7 +64,7 @@ class Connection:
         self._timer: asyncio.TimerHandle | None = None
         self._socket = -1
         self._is_reading = False
-        client.on_message = lambda client, data, message: self.messages.append(message)
+        client.on_message = self._on_message
         client.on_connect = self._on_connack
         client.on_subscribe = lambda client, data, mid, codes, _: self._on_ack(mid, codes[0])
         client.on_unsubscribe = lambda client, data, mid, codes, _: self._on_ack(mid, None)
@@ -72,7 +74,7 @@ class Connection:
     @property
     def is_full(self) -> bool:
         """Whether reading is paused, even of acknowledgements, until `take` makes room."""
-        return len(self.messages) >= _BUFFERED_MAX
+        return len(self.messages) >= _BUFFERED_MAX or self._buffered_bytes >= _BUFFERED_BYTES_MAX
 
     def start(self) -> None:
         """Hand the connected socket over to the event loop."""
@@ -116,7 +118,7 @@ class Connection:
             except Exception as error:  # paho raises at a reason code that it does not expect.
                 self._on_lost(f"an answer could not be read: {error!r}")
                 self._unwatch_socket()
-            if len(self.messages) + len(self.acks) == before:
+            if len(self.messages) + len(self.acks) == before or self.is_full:
                 break
         if self._socket >= 0:
             if self.is_full:
@@ -136,8 +138,13 @@ class Connection:
     def take(self) -> list[paho.MQTTMessage]:
         """Remove and return a batch of buffered messages, and resume reading if it was paused."""
         batch = [self.messages.popleft() for _ in range(min(len(self.messages), BATCH_MESSAGES))]
+        self._buffered_bytes -= sum(len(message.payload) for message in batch)
         self._start_reading()
         return batch
+
+    def _on_message(self, client: paho.Client, data: object, message: paho.MQTTMessage) -> None:
+        self.messages.append(message)
+        self._buffered_bytes += len(message.payload)
 
     def _on_connack(
         self, client: paho.Client, data: object, flags: Any, code: ReasonCode, announced: object

@@ -27,6 +27,8 @@ from headrace_services.connectors.source_context import SourceTaskContext
 _PULL_MESSAGES = 10_000
 _PULL_BYTES = 2**23
 """The server hangs up on a client that has 64 MB waiting."""
+_BUFFERED_BYTES_MAX = 64 * 2**20
+"""A pull asks for a count of messages, which may be far larger than those before them."""
 _IDLE_S = 2.0
 
 
@@ -127,9 +129,16 @@ class _Consumer:
         """Pull and store messages without end, with up to two pulls outstanding."""
         client = self._client
         arrived: list[Msg] = []
+        arrived_bytes = 0
+        has_dropped = False
         has_arrived = asyncio.Event()
 
         async def take(message: Msg) -> None:
+            nonlocal arrived_bytes, has_dropped
+            if has_dropped or arrived_bytes >= _BUFFERED_BYTES_MAX:
+                has_dropped = True
+                return
+            arrived_bytes += len(message.data)
             arrived.append(message)
             has_arrived.set()
 
@@ -153,9 +162,14 @@ class _Consumer:
                 continue
             has_arrived.clear()
             batch = arrived[:]
+            size = arrived_bytes // len(batch)
             arrived.clear()
+            arrived_bytes = 0
             await self._store(batch)
-            size = sum(len(message.data) for message in batch) // len(batch)
+            if has_dropped:
+                raise ConnectorError(
+                    "more has come than fits in memory, and is being fetched again"
+                )
             pull_size = max(min(_PULL_BYTES // (size + 1), _PULL_MESSAGES, 8 * pull_size), 1)
 
     async def _check_idle(self, arrived: list[Msg]) -> None:
