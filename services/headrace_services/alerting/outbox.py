@@ -266,7 +266,7 @@ class Outbox:
             await self.channel.close()
 
     def _start_loader(self) -> None:
-        if self._backlog and self._is_open and not self._loader:
+        if self._backlog and self.channel and self._is_open and not self._loader:
             self._loader = self._tasks.create_task(self._load_loop())
 
     async def _load_loop(self) -> None:
