@@ -44,7 +44,6 @@ from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import task_group
 from headrace_engine.workflow.alerting import Retirement
 from headrace_engine.workflow.ports import AlertSink
-from headrace_engine.workflow.quarantine import CrashGuard
 from headrace_services.connectors.kinds import Connector
 from headrace_services.connectors.status import BindingStatus
 from headrace_services.warehouse.messages import Limits
@@ -72,7 +71,6 @@ class RuntimeOptions(Struct, frozen=True, kw_only=True):
     """If false, a source of files reads them as far as they go, and then ends."""
     sends_notices: bool = True
     """If false, alerts are only appended to their stream, and `<notify>` does nothing."""
-    crash_guard: CrashGuard | None = None
 
 
 class _NoNotices:
@@ -106,7 +104,6 @@ class Runtime:
             tasks,
             self._alert_sink,
             lambda: self.warehouse,
-            options.crash_guard,
         )
         self.connector_changes: Listeners[BindingStatus] = Listeners()
         """Told of each source or sink that has begun or ceased to fail."""

@@ -14,6 +14,7 @@ from headrace_broker.faults import FailedError, NeverSentError
 from headrace_broker.launching import PLACEHOLDERS
 from headrace_broker.pools import Pool
 from headrace_broker.registry import Registry
+from headrace_broker.restarting import restarting
 from headrace_broker.secrets import Secrets, names_a_secret
 from headrace_broker.transports import templates
 from headrace_broker.transports.command import CommandEndpoint
@@ -101,7 +102,7 @@ class Provision:
                 self._known_secrets(),
                 now,
             )
-            registry.spawn(pool.run())
+            registry.spawn(restarting(pool.run))
 
     def _resolved(self, given: Mapping[str, str | Secret]) -> dict[str, str]:
         """Return the values of headers or variables, and remember which of them are secrets."""

@@ -18,6 +18,7 @@ from headrace_broker.endpoint_state import EndpointState
 from headrace_broker.load_balancer import LoadBalancer
 from headrace_broker.memory.budget import MemoryBudget
 from headrace_broker.replies import Replies
+from headrace_broker.restarting import restarting
 from headrace_broker.signatures import Offer
 from headrace_dscl.elements.common import Labels
 
@@ -123,7 +124,7 @@ class Registry:
             self.balancers[service].changed()
             self._notify(service, state, "up" if is_up else "down")
 
-        self._probes[state] = self.spawn(watch(state, health, changed))
+        self._probes[state] = self.spawn(restarting(lambda: watch(state, health, changed)))
 
     def remove(self, service: str, state: EndpointState, why: str) -> None:
         """Stop giving calls to an endpoint, and close it once those in flight have ended.

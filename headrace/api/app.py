@@ -103,6 +103,7 @@ class _RouteServer:
                     request.content_type,
                     _token(request),
                     transfer,
+                    f"{hash(_token(request))} {request.remote}",
                 )
                 if transfer.held_bytes and isinstance(call.query, WaitQuery) and call.query.wait_s:
                     transfer.settle(0)  # The run that it waits for may need the pool.

@@ -74,6 +74,8 @@ class Call(NamedTuple):
     token: str
     transfer: Transfer
     """The reservation of memory that holds the body."""
+    client: str
+    """Tells clients apart, so that they take fair turns: a hash of the token, and the address."""
 
 
 Handler = Callable[[Call], Awaitable[Any] | AsyncIterator[bytes | str]]

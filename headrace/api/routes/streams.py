@@ -181,7 +181,9 @@ class Slice(msgspec.Struct, forbid_unknown_fields=True):
 
 async def _answer(call: Call, question: Question) -> AsyncIterator[bytes | str]:
     yield _MEDIA_TYPES_BY_FORMAT[call.query.format]
-    async with aclosing(call.node.warehouse.answer(question, call.query.format)) as parts:
+    async with aclosing(
+        call.node.warehouse.answer(question, call.query.format, call.client)
+    ) as parts:
         async for part in parts:
             yield part
 

@@ -67,12 +67,10 @@ class Backlog:
         if not page and self._cursor:
             page = await engine.store.scan(self._owner, "", _AFTER_ALL, limit)
 
-        taken = []
-        for stored_key, data in page:
-            subject, _, key = stored_key.partition("/")
-            taken.append((key, _decode(data)))
+        taken = [(stored_key.partition("/")[2], _decode(data)) for stored_key, data in page]
+        for stored_key, _ in page:
             engine.journal.changes.keyed_state[self._owner, stored_key] = None
-            self._cursor = subject + _AFTER_ALL
+            self._cursor = stored_key.partition("/")[0] + _AFTER_ALL
         self.summary.count -= len(page)
         if self.summary.count:
             self._tree.set(AlertKey.BACKLOG, self.summary)

@@ -25,13 +25,13 @@ import asyncio
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
 
 from headrace_broker.backoff import Backoff
 from headrace_broker.faults import FailedError, failed
 from headrace_engine.engine import Engine
-from headrace_engine.storage import StoreError
 from headrace_engine.storage.state_tree import StateTree
 from headrace_services.alerting.backlog import Backlog
 from headrace_services.alerting.channels import Channel
@@ -159,6 +159,7 @@ class Outbox:
         self._subjects: dict[Hashable, _Subject] = {}
         self._ready: _Queues = OrderedDict()
         self._retrying: _Queues = OrderedDict()
+        self._in_flight: set[_Subject] = set()
         self._senders: set[asyncio.Task[None]] = set()
         self._damper = _FlapDamper() if channel and channel.merges else None
 
@@ -267,7 +268,8 @@ class Outbox:
 
     def _start_loader(self) -> None:
         if self._backlog and self.channel and self._is_open and not self._loader:
-            self._loader = self._tasks.create_task(self._load_loop())
+            loading = self._engine.background.supervise("backlog", self._load_loop)
+            self._loader = self._tasks.create_task(loading)
 
     async def _load_loop(self) -> None:
         """Move the backlog into memory as room comes free, until it is empty."""
@@ -285,14 +287,10 @@ class Outbox:
         self._loader = None
 
     async def _load_page(self) -> None:
-        try:
-            async with self._backlog_lock:
-                for key, notice in await self._backlog.take():
-                    self._tree.set(key, notice)
-                    self._enqueue(key, notice)
-        except StoreError as error:  # If this were raised, it would end the server.
-            self.trouble = f"its queued notices cannot be read: {error}"
-            await asyncio.sleep(_CHANNEL_BACKOFF_MAX_S)
+        async with self._backlog_lock:
+            for key, notice in await self._backlog.take():
+                self._tree.set(key, notice)
+                self._enqueue(key, notice)
 
     def _unload_delayed(self) -> None:
         """Move the subjects that are refused or flapping to the backlog, to let others go first."""
@@ -351,7 +349,7 @@ class Outbox:
     def _add_sender(self, channel: Channel) -> None:
         """Start one more sender task, if there is work and room for it."""
         if (self._ready or self._retrying) and len(self._senders) < self._senders_max(channel):
-            self._senders.add(self._tasks.create_task(self._send_loop(channel)))
+            self._senders.add(self._tasks.create_task(self._run_sender(channel)))
 
     def _senders_max(self, channel: Channel) -> int:
         if self._is_disabled:
@@ -361,8 +359,15 @@ class Outbox:
             failures += self._refusals
         return 1 if failures >= _FAILURES_TO_PROBE else channel.concurrency
 
+    async def _run_sender(self, channel: Channel) -> None:
+        try:
+            await self._engine.background.supervise("notices", partial(self._send_loop, channel))
+        finally:
+            self._senders.discard(asyncio.current_task())
+
     async def _send_loop(self, channel: Channel) -> None:
         """Send messages until none is ready, or there are too many senders."""
+        taken: dict[_Subject, list[Notice]] = {}
         try:
             while self._is_open and len(self._senders) <= self._senders_max(channel):
                 if self._ready:
@@ -379,10 +384,23 @@ class Outbox:
                     continue
                 self._next_send_at = now + channel.every_s
                 taken = self._take_message(channel, queues)
+                self._in_flight.update(taken)
                 self._add_sender(channel)
                 await self._deliver(channel, taken)
-        finally:
-            self._senders.discard(asyncio.current_task())
+                self._in_flight.difference_update(taken)
+                taken = {}
+        except Exception:
+            self._in_flight.difference_update(taken)
+            self._requeue()
+            raise
+
+    def _requeue(self) -> None:
+        """Rebuild the queues, as a sender that has failed may have taken subjects out of them."""
+        self._ready.clear()
+        self._retrying.clear()
+        for subject in self._subjects.values():
+            if not subject.timer and subject not in self._in_flight:
+                self._make_ready(subject)
 
     def _take_message(self, channel: Channel, queues: _Queues) -> dict[_Subject, list[Notice]]:
         """Take as many subjects of the next group as fit in a message, each with its notices."""

@@ -27,6 +27,7 @@ from typing import Protocol, TypedDict
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from headrace_broker.computing import as_marked_task
 from headrace_broker.memory.transfers import Transfer
 from headrace_dscl.elements.document import Stream
 from headrace_engine.engine import Engine
@@ -222,7 +223,7 @@ class StreamWriter:
         self._queue.append(write)
         if not self._is_draining:
             self._is_draining = True
-            self._tasks.create_task(self._drain())
+            self._tasks.create_task(as_marked_task(self._drain()))
         return write.receipt
 
     def _decoder(self, group: list[_Write], arrived_us: int) -> GroupDecoder:
