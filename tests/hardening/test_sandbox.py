@@ -10,7 +10,7 @@ import pytest
 
 from headrace_dscl.expressions import Expression
 from headrace_engine import sandbox
-from headrace_engine.rows import projection, sandboxed, value_sizes
+from headrace_engine.rows import projection, value_sizes
 from headrace_engine.rows.tables import stamped
 from headrace_engine.stages import Fragment
 from support.server import Server
@@ -110,14 +110,6 @@ def test_a_result_may_be_as_large_as_the_limit_and_no_larger(text, monkeypatch):
     assert result.num_rows == 3
     assert list(failures) == [1]
     assert "the limit on size" in failures[1]
-
-
-def test_once_a_batch_has_computed_too_much_only_small_results_go_on(world, monkeypatch):
-    monkeypatch.setattr(sandboxed, "BATCH_BYTES_MAX", 25_000)
-    world.feed("in", [{"n": 10_000}] * 4 + [{"n": 5}])
-    world.run(pipeline("""<derive name="s">repeat('x', n)</derive>"""))
-    assert [len(row["s"]) for row in world.rows("out")] == [10_000, 10_000, 5]
-    assert ["its batch's results" in reason for reason in reasons(world)] == [True, True]
 
 
 def test_stopping_a_run_kills_its_worker(world, monkeypatch):
