@@ -13,6 +13,7 @@ from support.queries import exact_answer
 NUMBERS = [7, 7.5, 2.5, 0, 1, -3]
 MIXED = [*NUMBERS, 2**53 + 1, "7", "007", "7.50", "10", "n/a", True, False]
 KNOWN = [("007", 7), (7, "007"), (7.5, "7.50"), (True, 1), (2.5, 7), (7, 2.5), (None, 7)]
+KNOWN += [(False, 0), (0, False), (True, "7"), ("10", "7"), ("7", 7), ("7.50", None), (None, "007")]
 ON_MIXED = [
     "v = w",
     "v = w + 0",
@@ -22,6 +23,19 @@ ON_MIXED = [
     "v < w",
     "v >= 1",
     "v in (1, 7)",
+    "v = w || ''",
+    "v <= w || ''",
+    "coalesce(w, 0)",
+    "coalesce(w, v, -1.5)",
+    "coalesce(w, false)",
+    "coalesce(w, v)",
+    "coalesce(w, 'none')",
+    "case when i % 2 = 0 then v else 1 end",
+    "[v, 1][1]",
+    "greatest(v, w)",
+    "least(v, w)",
+    "greatest(v, 3)",
+    "least(v, '5')",
     "v - w",
     "v // w",
     "try_cast(v as double)",
@@ -38,7 +52,7 @@ def by_expression(text, events):
 
 
 def comparable(value):
-    return value if isinstance(value, int | None) else float(value)
+    return value if isinstance(value, int | str | None) else float(value)
 
 
 @pytest.fixture

@@ -29,8 +29,8 @@ from headrace_dscl.shapes import EXACT_IN_DOUBLE, JSON
 
 _UNKNOWN = "CAST(NULL AS BOOLEAN)"
 _is_numeral = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?").fullmatch
-_NUMERAL_OF_KEY = r"0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d*[1-9]"
-_JSON_NUMBERS = "('BIGINT', 'UBIGINT', 'DOUBLE')"
+NUMERAL_OF_KEY = r"0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d*[1-9]"
+JSON_NUMBERS = "('BIGINT', 'UBIGINT', 'DOUBLE')"
 
 
 def compare(op: str, a: Sql, b: Sql) -> str:
@@ -99,8 +99,8 @@ def _one_key(a: Sql, b: Sql) -> str:
 
 
 def _is_number_in_key(sql: Sql) -> str:
-    test = f"regexp_full_match({unwrapped(sql).text}, '{_NUMERAL_OF_KEY}')"
-    return f"(json_type({sql.text}) IN {_JSON_NUMBERS} OR {test})" if sql.kind == "json" else test
+    test = f"regexp_full_match({unwrapped(sql).text}, '{NUMERAL_OF_KEY}')"
+    return f"(json_type({sql.text}) IN {JSON_NUMBERS} OR {test})" if sql.kind == "json" else test
 
 
 def among(value: Sql, options: Sequence[Sql]) -> str:
@@ -179,10 +179,16 @@ def _json(op: str, a: Sql, b: Sql) -> str:
     """Compare JSON with JSON or text: as numbers if either is one, or as containers, or as text."""
     left, right = Sql("v['a']", a.shape), Sql("v['b']", b.shape)
     has_number = " OR ".join(
-        f"json_type({sql.text}) IN {_JSON_NUMBERS}" for sql in (left, right) if sql.kind == "json"
+        f"json_type({sql.text}) IN {JSON_NUMBERS}" for sql in (left, right) if sql.kind == "json"
     )
     as_numbers = _numbers(op, _beside_number(left), _beside_number(right))
     as_texts = f"{as_text(left).text} {op} {as_text(right).text}"
+    # Text beside a boolean is read as one, as it is in typed columns.
+    has_boolean = " OR ".join(
+        f"json_type({sql.text}) = 'BOOLEAN'" for sql in (left, right) if sql.kind == "json"
+    )
+    as_booleans = f" {op} ".join(f"TRY_CAST({unwrapped(s).text} AS BOOLEAN)" for s in (left, right))
+    as_texts = f"coalesce(if({has_boolean}, {as_booleans}, NULL), {as_texts})"
     if op != "=" and a.kind == b.kind == "json":
         as_texts = f"coalesce({_by_keys(op, left, right)}, {as_texts})"
     return let(f"if({has_number}, {as_numbers}, {as_texts})", a=a.text, b=b.text)

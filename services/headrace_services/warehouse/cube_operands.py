@@ -12,11 +12,11 @@ from headrace_dscl.expressions.ordering import VALUE, booleans_as_numbers
 from headrace_dscl.expressions.sql import COMPARISONS, NOTHING, SQL_TYPES, Sql, Translator
 from headrace_dscl.expressions.tree import Node, column, literal
 from headrace_engine.rows import key_parts
-from headrace_services.stages.aggregates import NUMERAL, takes_only_numbers
+from headrace_services.stages.aggregates import takes_only_numbers
 from headrace_services.warehouse.mixed import numbers
 from headrace_services.warehouse.mixed.decimal_members import IsDecimal, decimal_at
 from headrace_services.warehouse.mixed.editor import as_json
-from headrace_services.warehouse.mixed.numbers import CANONICAL, TOTAL, ExactTranslator
+from headrace_services.warehouse.mixed.numbers import CANONICAL, KEY, TOTAL, ExactTranslator
 from headrace_services.warehouse.mixed.order import order_key, with_order_key
 from headrace_services.warehouse.mixed.times import is_time
 from headrace_services.warehouse.twins import spelling_of
@@ -99,9 +99,7 @@ class CubeOperands:
         value = self.translator.translate(column(path))
         if value.shape != shapes.JSON:
             return value
-        text = f"({value.text} ->> '$')"
-        is_number = f"if(regexp_full_match({text}, '{NUMERAL}'), {CANONICAL}({text})::VARCHAR = {text}, false)"
-        return Sql(f"if({is_number}, {text}::JSON, {CANONICAL}({value.text}))", shapes.JSON)
+        return Sql(f"{KEY}({CANONICAL}({value.text}))", shapes.JSON)
 
     def measure(self, tree: Node) -> Node:
         """Return a measure in which no aggregate orders numbers as text, or rounds an integer."""

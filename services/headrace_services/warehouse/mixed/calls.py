@@ -7,7 +7,7 @@ from headrace_dscl.expressions.ordering import VALUE, booleans_as_numbers
 from headrace_dscl.shapes import DECIMAL, JSON, OTHER, TEXT
 from headrace_services.stages.aggregates import takes_only_numbers
 from headrace_services.warehouse import syntax
-from headrace_services.warehouse.mixed import numbers
+from headrace_services.warehouse.mixed import alternatives, numbers
 from headrace_services.warehouse.mixed.editor import Editor, as_json, translated
 from headrace_services.warehouse.mixed.numbers import KEEP_INTEGERS, TOTAL
 from headrace_services.warehouse.mixed.order import has_order_key, order_key, with_order_key
@@ -81,7 +81,10 @@ def rewrite(editor: Editor, call: Tree, has_exact_doubles: bool) -> None:
     if not any(map(editor.holds_json, args)):
         _on_typed_numbers(editor, call, name, args)
     elif name in _PASSING_ON or "json" in name:
-        editor.unify(_alternatives(name, args))
+        if name in ("lag", "lead"):
+            editor.unify(args[::2])
+        else:
+            alternatives.unify(editor, _alternatives(name, args))
     elif not all(has_order_key(editor.shape(arg)) for arg in args):
         editor.refuse(f"{name}()", args)
     elif not _rewrite_on_json(editor, call, name, args):
@@ -106,8 +109,6 @@ def _has_range_offset(call: Tree) -> bool:
 
 def _alternatives(name: str, args: list[Tree]) -> list[Tree]:
     """Return the arguments that DuckDB casts to one type."""
-    if name in ("lag", "lead"):
-        return args[::2]
     if name == "if":
         return args[1:]
     return args if name in _ALTERNATIVES else []
@@ -145,8 +146,7 @@ def _rewrite_on_json(editor: Editor, call: Tree, name: str, args: list[Tree]) ->
         key = editor.sql.expression(order_key(first, name))
         call.update(_called(call, f"arg_{name}", args[0], key, *args[1:]))
     elif name in ("least", "greatest") and are_scalars:
-        keys = (with_order_key(as_json(value)) for value in values)
-        editor.replace(call, f"({name}({', '.join(keys)})).{VALUE}")
+        editor.replace(call, alternatives.extreme(name, values))
     elif name.startswith(_BY_SECOND_ARGUMENT) and len(args) > 1:
         editor.make_sort_key(args[1], name)
     elif name in _QUANTILES and first.shape.holds_json:

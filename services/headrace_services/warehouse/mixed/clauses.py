@@ -125,7 +125,7 @@ def join_by_names(editor: Editor, select: Tree, join: Tree) -> None:
 
 
 def _are_unlike(a: Shape, b: Shape) -> bool:
-    return JSON not in (a, b) and are_unlike_fields(Sql("", a), Sql("", b))
+    return are_unlike_fields(Sql("", a), Sql("", b))
 
 
 def check_set_operation(editor: Editor, query: Tree) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from headrace_dscl.expressions.arithmetic import ON_INTEGERS
+from headrace_dscl.expressions.comparisons import NUMERAL_OF_KEY
 from headrace_dscl.expressions.operands import Sql, as_double, canonical, let, quote, unwrapped
 from headrace_dscl.expressions.ordering import NOT_FINITE
 from headrace_dscl.expressions.sql import Translator, operation_of
@@ -17,6 +18,8 @@ CANONICAL = '"\x01canonical"'
 """A macro that writes a JSON number in one way, and turns JSON's null into NULL."""
 CANONICAL_VALUE = '"\x01canonical value"'
 """Like `CANONICAL`, but it also gives a list or an object the text that expressions compare."""
+KEY = '"\x01json key"'
+"""A macro that turns text such as "7" into the number or boolean with which it is one key."""
 _TOKEN = r'"(?:[^"\\]|\\.)*"|[-+.\deE]+|[^-"\d]+'
 # DuckDB would round a long decimal to a double, so that passes through it as a marked string.
 _WITH_DECIMALS_MARKED = rf"""array_to_string(list_transform(
@@ -35,7 +38,10 @@ DEFINE_CANONICAL = rf"""
         WHEN regexp_matches(j::VARCHAR, '[\d.]{{17}}') AND '\u0001' NOT IN j::VARCHAR THEN regexp_replace(
             {canonical(Sql(_WITH_DECIMALS_MARKED, JSON))}, '"\\u0001(-?[\d.]+)"', '\1', 'g')::JSON
         ELSE {canonical(Sql("j::JSON", JSON))}::JSON
-    END"""
+    END;
+    CREATE MACRO {KEY}(j) AS CAST(if(
+        regexp_full_match(j::VARCHAR, '"(?:{NUMERAL_OF_KEY}|true|false)"'), trim(j::VARCHAR, '"'), j::VARCHAR
+    ) AS JSON)"""
 TOTAL = "total"
 """The operation that adds the sum of some `integers` to the sum of the `fractions` beside them."""
 KEEP_INTEGERS = "abs", "round", "trunc", "floor", "ceil", "ceiling"

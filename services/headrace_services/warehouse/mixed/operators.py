@@ -17,7 +17,7 @@ from headrace_dscl.expressions.operands import (
 from headrace_dscl.expressions.sql import may_misread
 from headrace_dscl.shapes import TEXT
 from headrace_services.warehouse import syntax
-from headrace_services.warehouse.mixed import times
+from headrace_services.warehouse.mixed import alternatives, times
 from headrace_services.warehouse.mixed.editor import Editor, as_json, key_text, translated
 from headrace_services.warehouse.mixed.operand_types import UNKNOWN
 from headrace_services.warehouse.mixed.order import order_key
@@ -62,14 +62,14 @@ def rewrite(editor: Editor, node: Tree) -> None:
         case "OPERATOR", "COMPARE_IN" | "COMPARE_NOT_IN":
             _compare(editor, node, node["children"])
         case "OPERATOR", "OPERATOR_COALESCE" | "ARRAY_CONSTRUCTOR":
-            editor.unify(node.get("children", []))
+            alternatives.unify(editor, node.get("children", []))
         case "OPERATOR", "ARRAY_SLICE" if editor.shape(node["children"][0]).kind == "list":
             pass
         case "BETWEEN", _:
             _between(editor, node)
         case "CASE", _:
             results = [check["then_expr"] for check in node["case_checks"]]
-            editor.unify([*results, node["else_expr"]])
+            alternatives.unify(editor, [*results, node["else_expr"]])
         case "CAST", _ if editor.is_json(node["child"]) and editor.shape(node).kind in _FROM_TEXT:
             editor.read_as(node["child"], "text")
         case "CAST", _ if editor.is_json(node["child"]) and editor.shape(node).kind in NUMBERS:

@@ -8,7 +8,7 @@ import duckdb
 
 from headrace_dscl.expressions.sql import named
 from headrace_services.warehouse import syntax
-from headrace_services.warehouse.mixed import calls, clauses, operators
+from headrace_services.warehouse.mixed import calls, clauses, grouping, operators
 from headrace_services.warehouse.mixed.decimal_members import IsDecimal, decimal_at
 from headrace_services.warehouse.mixed.editor import Editor
 from headrace_services.warehouse.mixed.numbers import CANONICAL, CANONICAL_VALUE
@@ -32,10 +32,12 @@ class MixedValues:
         self._editor = Editor(db, variables)
         self._types = self._editor.types
         self._tables: set[str] = set()
+        self._uses_json = False
 
     def rewrite(self, query: Tree, uses_json: bool) -> None:
         """Rewrite a query, or raise `InvalidError`."""
         self._tables = {name.lower() for name in syntax.table_names(query)}
+        self._uses_json = uses_json
         self._query(query)
         # If the query cannot be bound as a whole either, running it gives the better message.
         if uses_json and self._editor.doubts and self._types.outputs_of(query).names:
@@ -49,6 +51,8 @@ class MixedValues:
             if query["type"] == "SELECT_NODE":
                 self._table(query["from_table"], query)
                 scope.enter(query)
+                if self._uses_json:
+                    grouping.in_select(self._editor, query)
                 self._select_list(query.get("select_list", []))
                 for clause in "where_clause", "group_expressions", "having", "qualify":
                     self._visit(query.get(clause))
@@ -59,6 +63,7 @@ class MixedValues:
             else:
                 self._visit(query.get("children"))
                 clauses.check_set_operation(self._editor, query)
+                grouping.in_set_operation(self._editor, query)
             for modifier in query.get("modifiers", ()):
                 self._visit(modifier.get("distinct_on_targets"))
             clauses.order_by(self._editor, query, self._visit)
@@ -147,6 +152,7 @@ class MixedValues:
                 macro = CANONICAL_VALUE if makes_json([node]) else CANONICAL
                 editor.replace(node, f"{macro}({editor.operand(node).text})")
         elif is_call:
+            grouping.in_call(editor, node)
             calls.rewrite(editor, node, self._has_exact_doubles)
         else:
             operators.rewrite(editor, node)
