@@ -56,7 +56,7 @@ RIGHT = {
     "select max(i::text::json), max((i * 2)::json) from s": [[6, 12]],
     "select v.max() from s": [[10]],
     "select max(t -> 'x') from s": [[10]],
-    "select count(distinct coalesce(v, 9.0)) from s": [[3]],
+    "select count(distinct coalesce(v, '9')) from s": [[3]],
     "from (select v from s) pivot (count(*) for v in (9, 'n/a'))": [[1, 1]],
     "select w * w, round(l[3], 2), +l[3] from s where i = 1": [[ROOT**2, BIG, BIG]],
     "select l[3] + f from s where i = 1": [[BIG + 9]],

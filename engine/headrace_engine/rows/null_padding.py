@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.rows import null_marks, tables
+from headrace_engine.rows.columns import contiguous
 from headrace_engine.rows.null_marks import WRITTEN_AS_NULL, Entry, Kind, Path
 from headrace_engine.rows.tables import Column, Table
 
@@ -126,7 +127,7 @@ def _entries(path: Path, values: Column, parents: Column | None) -> Iterator[Col
         def entries_in(text: str) -> str:
             return null_marks.text_of(null_marks.explicit_nulls(_decode(text), path))
 
-        texts = json_column(values).cast(pa.string()).combine_chunks()
+        texts = contiguous(json_column(values).cast(pa.string()))
         has_null = pc.match_substring(texts, "null").fill_null(False)
         yield _placed(map(entries_in, texts.filter(has_null).to_pylist()), has_null)
 

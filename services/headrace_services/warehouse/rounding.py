@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl.shapes import EXACT_IN_DOUBLE
 from headrace_engine.rows.tables import Table
+from headrace_services.warehouse.mixed.range_checks import MAY_HAVE_ROUNDED
 
 
 class Trial(NamedTuple):
@@ -21,10 +23,15 @@ class Trial(NamedTuple):
 def tried(parts: Iterator[Table]) -> Trial:
     """Look through an answer, without holding more than one part of it."""
     whole_answer = None
-    for index, rows in enumerate(parts):
-        if _has_long_doubles(rows):
-            return Trial(True, None)
-        whole_answer = None if index else rows
+    try:
+        for index, rows in enumerate(parts):
+            if _has_long_doubles(rows):
+                return Trial(True, None)
+            whole_answer = None if index else rows
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
+        if MAY_HAVE_ROUNDED not in str(error):
+            raise
+        return Trial(True, None)
     return Trial(False, whole_answer)
 
 

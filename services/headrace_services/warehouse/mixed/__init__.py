@@ -11,6 +11,8 @@ Arithmetic on decimals is rewritten too, where DuckDB's own would overflow or gi
 
 - `walk.py` goes through a query's tree from the leaves up, and `operand_types.py` tells the types.
 - `operators.py`, `calls.py` and `clauses.py` hold the rule's cases, and edit the tree by `editor.py`.
+- `grouping.py` makes "7" and 7 one group, and `alternatives.py` converts text in `coalesce` and the like.
+- `range_checks.py` notices where doubles round integers within a query.
 - `using.py` rewrites a join by USING between columns of different kinds.
 - `numbers.py`, `decimal_members.py`, `times.py` and `order.py` write the SQL, for cubes too.
 """

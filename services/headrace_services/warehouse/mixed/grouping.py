@@ -36,7 +36,7 @@ def in_select(editor: Editor, select: Tree) -> None:
     items = select.get("select_list", [])
     keys = [_meant(editor, key, select, before) for key in select.get("group_expressions", ())]
     if is_by_all:
-        keys = [item for item in items if not syntax.has_star(item) and not _aggregates(item)]
+        keys = [item for item in items if not syntax.has_star(item) and not has_aggregate(item)]
     keys = [dict(key) for key in keys if _may_be_numeral(editor, key)]
     clauses = [select.get(clause) for clause in ("group_expressions", *_AFTER_GROUPING)]
     found = list(_occurrences(clauses, lambda node: any(_is(editor, node, k) for k in keys)))
@@ -155,7 +155,7 @@ def _is_aggregate(node: Tree) -> bool:
     return node.get("class") == "FUNCTION" and functions.is_aggregate(node["function_name"].lower())
 
 
-def _aggregates(item: Tree) -> bool:
+def has_aggregate(item: Tree) -> bool:
     return any(_is_aggregate(node) or node.get("class") == "WINDOW" for node in syntax.nodes(item))
 
 

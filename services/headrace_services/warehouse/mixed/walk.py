@@ -13,6 +13,7 @@ from headrace_services.warehouse.mixed.decimal_members import IsDecimal, decimal
 from headrace_services.warehouse.mixed.editor import Editor
 from headrace_services.warehouse.mixed.numbers import CANONICAL, CANONICAL_VALUE
 from headrace_services.warehouse.mixed.operand_types import UNKNOWN, makes_json
+from headrace_services.warehouse.mixed.range_checks import RangeChecks, is_checked
 from headrace_services.warehouse.syntax import Tree
 
 
@@ -25,8 +26,13 @@ class MixedValues:
         variables: Mapping[str, Any],
         is_decimal: IsDecimal,
         has_exact_doubles: bool,
+        checks: RangeChecks | None = None,
     ) -> None:
-        """With `has_exact_doubles`, arithmetic takes the whole numbers among doubles as integers."""
+        """With `has_exact_doubles`, arithmetic takes the whole numbers among doubles as integers.
+
+        With `checks`, it fails where that would make a difference.
+        """
+        self._checks = checks
         self._has_exact_doubles = has_exact_doubles
         self._is_decimal = is_decimal
         self._editor = Editor(db, variables)
@@ -153,7 +159,12 @@ class MixedValues:
                 editor.replace(node, f"{macro}({editor.operand(node).text})")
         elif is_call:
             grouping.in_call(editor, node)
+            args = syntax.arguments_of(node)
+            checks = self._checks if self._checks and is_checked(node) else None
+            may_round = checks and any(map(editor.is_double_from_data, args))
             calls.rewrite(editor, node, self._has_exact_doubles)
+            if checks and may_round and not editor.is_json(node):
+                checks.add(node, args)
         else:
             operators.rewrite(editor, node)
 
