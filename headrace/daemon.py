@@ -25,6 +25,16 @@ _FILES_WANTED = (10_240, 65_536)
 """Limits on open files to ask for, in rising order, as macOS may refuse all but the first."""
 
 
+class _LossyLogger(structlog.PrintLogger):
+    """Drops a line that cannot be written, as the log may be on a full disk."""
+
+    def msg(self, message: str) -> None:
+        with suppress(OSError):
+            super().msg(message)
+
+    log = debug = info = warning = error = critical = exception = msg
+
+
 def set_up() -> None:
     """Configure logging, and tune the interpreter and its limits for a long-running process."""
     rendering = (
@@ -35,7 +45,7 @@ def set_up() -> None:
     stamps = structlog.processors.add_log_level, structlog.processors.TimeStamper("iso")
     structlog.configure(
         [*stamps, structlog.processors.format_exc_info, rendering],
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _LossyLogger(sys.stderr),
     )
     # Each call over plain HTTP holds a socket, and the usual limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -15,7 +15,7 @@ from headrace.node.applied import AppliedDocuments
 from headrace.node.catalog_updates import CatalogUpdates
 from headrace.node.dead_letters import DeadLetters
 from headrace.node.diagnoser import Diagnoser
-from headrace.node.disk import DiskReserve
+from headrace.node.disk import DiskReserve, log_stall
 from headrace.node.documents import Documents
 from headrace.node.duplicates import DuplicateGuard
 from headrace.node.endpoints import AllowList, Endpoints
@@ -47,6 +47,7 @@ from headrace_engine.runtime.parking import Parking
 from headrace_engine.runtime.pipeline_offsets import report_expired
 from headrace_engine.storage import Store
 from headrace_engine.storage.directory import clear_scratch
+from headrace_engine.storage.full_disk import Stall
 from headrace_engine.storage.keys import Owner
 from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.tasks import Scope
@@ -71,6 +72,7 @@ async def embed(
         memory=MemoryBudget(settings.memory_bytes),
     )
     provisions = named.provisions(broker.registry, named.services)
+    stall = Stall(log_stall)
     options = RuntimeOptions(
         connectors=named.opened_connectors(named.connectors),
         channels=named.opened_channels(named.channels),
@@ -79,16 +81,16 @@ async def embed(
             now=now,
             inputs=Inputs(is_live=True),
             tables=named.opened_tables(named.tables, may_come_later=True),
-            disk_is_low=DiskReserve(directory, settings.reserve_bytes).is_reached,
+            disk_is_low=DiskReserve(directory, settings.reserve_bytes, stall).is_reached,
             # A node checks a shared store's segments on joining, so that a takeover need not.
             check_segments=store is None,
         ),
     )
     async with _open_guarded(
-        directory, store or SqliteStore(directory), broker, options
+        directory, store or SqliteStore(directory, stall=stall), broker, options
     ) as runtime:
         clear_scratch(directory)
-        node, loops = await _assemble(runtime, directory, settings, named)
+        node, loops = await _assemble(runtime, directory, settings, named, stall)
         with closing(node.endpoints):
             for name, provider in (services or {}).items():
                 broker.provide(name, provider)
@@ -126,7 +128,7 @@ def _log_failure(failure: TaskFailure) -> None:
 
 
 async def _assemble(
-    runtime: Runtime, directory: Path, settings: Settings, named: config.Config
+    runtime: Runtime, directory: Path, settings: Settings, named: config.Config, stall: Stall
 ) -> tuple[Node, dict[str, Loop]]:
     """Make the node's parts and connect their listeners. Also return the loops, by name."""
     engine = runtime.engine
@@ -160,7 +162,7 @@ async def _assemble(
     health = HealthMonitor(
         scheduler, streams, alerts, diagnoser, await load(Owner.OWN_ALERTS), named
     )
-    run_deletion = RunDeletion(engine, scheduler)
+    run_deletion = RunDeletion(engine, scheduler, stall)
     housekeeping = Housekeeping(
         engine,
         run_deletion,
@@ -185,6 +187,7 @@ async def _assemble(
         directory,
         named,
         draining,
+        stall,
         validator=validator,
         commands=RunCommands(runtime, validator, updates, duplicates, receipts, queries),
         queries=queries,

@@ -29,6 +29,7 @@ from headrace.node.run_queries import RunQueries
 from headrace.node.streams import Streams
 from headrace.node.validation import DocumentValidator
 from headrace.runtime import Runtime
+from headrace_engine.storage.full_disk import Stall
 from headrace_engine.tasks import Scope
 
 
@@ -54,6 +55,7 @@ class Node:
         directory: Path,
         config: Config,
         closing: Scope,
+        stall: Stall,
         *,
         validator: DocumentValidator,
         commands: RunCommands,
@@ -74,6 +76,8 @@ class Node:
         self.config = config
         self.closing = closing
         """Halts when the node begins to drain, which ends whatever follows a stream."""
+        self.stall = stall
+        """Whether commits wait for room on the disk."""
         self.validator = validator
         self.commands = commands
         self.queries = queries
@@ -101,6 +105,7 @@ class Node:
     async def drain(self) -> None:
         """Start nothing new, and return once the calls under way have finished."""
         self.closing.halt()
+        self.stall.give_up()
         if crash_record := self.engine.crash_guard.record:
             crash_record.close()  # Whoever has asked for the end may soon kill the process.
         await self.runs.drain()

@@ -29,7 +29,7 @@ class RunQueries:
         run_id = await self._scheduler.find(name)
         rested = await self._scheduler.until_at_rest(run_id, wait_s) if wait_s else None
         if rested is None:
-            async with self._scheduler.hold(run_id) as run:
+            async with self._scheduler.inspect(run_id) as run:
                 return view(run)
         seen = view(rested)
         if rested.state is not State.FINISHED:  # It may have moved again since.
@@ -59,32 +59,32 @@ class RunQueries:
     ) -> list[AttemptEvent]:
         """Return a run's latest calls, oldest first."""
         run_id = await self._scheduler.find(name)
-        await self._engine.journal.durable()
+        await self._durable(run_id)
         attempts = await self._engine.store.attempts(run_id)
         records = [record for record in attempts if activity in (None, record.activity)]
         return [attempt_event(record) for record in records[-limit:]]
 
     async def attempts(self, name: str, activity: str | None, limit: int) -> AttemptList:
         """Return a run's latest calls, with the latest steps of its handlers."""
-        async with self._scheduler.hold(name) as run:
+        async with self._scheduler.inspect(name) as run:
             steps = run.history.handler_steps()
         steps = [step for step in steps if activity in (None, step["activity"])]
         return {"attempts": await self.history(run.id, activity, limit), "handling": steps[-limit:]}
 
     async def provenance(self, name: str) -> dict[str, VariableSource]:
         """Return, by variable, the call that its value came from."""
-        async with self._scheduler.hold(name) as run:
-            await self._engine.journal.durable()
+        async with self._scheduler.inspect(name) as run:
+            await self._durable(run.id)
             sources = reuse.provenance(run, await self._engine.store.attempts(run.id))
         return cast(dict[str, VariableSource], sources)
 
     async def graph(self, name: str) -> Chart:
-        async with self._scheduler.hold(name) as run:
+        async with self._scheduler.inspect(name) as run:
             return chart(run.network)
 
     async def document(self, name: str, is_physical: bool = False) -> bytes:
         """Return a run's document; if `is_physical`, with the endpoints that would be chosen now."""
-        async with self._scheduler.hold(name) as run:
+        async with self._scheduler.inspect(name) as run:
             network = run.network
         if not is_physical:
             return network.source
@@ -92,11 +92,16 @@ class RunQueries:
 
     async def previous_document(self, name: str) -> bytes:
         """Return a run's document as it was before its last change."""
-        async with self._scheduler.hold(name) as run:
+        async with self._scheduler.inspect(name) as run:
             changed = await last_change(run, self._scheduler.repository)
             if changed is None:
                 raise UnknownError(f"the document of run {run.id} has not changed")
             return changed.source
+
+    async def _durable(self, run_id: str) -> None:
+        """Wait until all that a run has done is stored. A run leaves memory only after that."""
+        if run_id in self._scheduler.live:
+            await self._engine.journal.durable()
 
     def _summary(self, record: RunRecord) -> RunSummary:
         live = self._scheduler.live.get(record.id)

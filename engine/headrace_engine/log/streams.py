@@ -36,6 +36,7 @@ from headrace_engine.log.cache import AppendCache, Batch, ReadCache, gather
 from headrace_engine.log.metadata import LogMetadata
 from headrace_engine.log.segments import Segments
 from headrace_engine.log.shared_scan import SharedScan
+from headrace_engine.log.unsynced import UnsyncedEvents
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
 from headrace_engine.storage import (
@@ -86,6 +87,7 @@ class Log:
         self._streams: WeakValueDictionary[str, Stream] = WeakValueDictionary()
         self.appended = AppendCache()
         self.lately_read = ReadCache()
+        self.unsynced = UnsyncedEvents(journal)
 
     def __getitem__(self, name: str) -> Stream:
         """Return the stream of this name. A stream that was never written to is empty."""
@@ -168,6 +170,7 @@ class Stream:
         start = self.head.end_offset
         batch = BatchRecord(self.name, 0, start, start + count, events.data)
         self._log.journal.changes.batches.append(batch)
+        self._log.unsynced.add(self.name, start)
         growth = self._log.growth.setdefault(self.name, Growth())
         growth.batches += 1
         growth.size_bytes += len(batch.data)
@@ -176,6 +179,10 @@ class Stream:
         self.shared_scan.add(in_memory)
         self.head.end_offset += count
         self._head_changed()
+
+    async def durable(self, stop: int) -> None:
+        """Return once the events before this offset are on disk."""
+        await self._log.unsynced.wait(self.name, stop)
 
     def end(self) -> None:
         """Mark the stream as ended: no more events will be appended."""
@@ -320,7 +327,7 @@ class Stream:
         self.note_wanted(wanted)
         events = self._read_cached(start, stop, wanted)
         if events is None and start >= self._log.segments.end(self.name):
-            await self._log.journal.durable()
+            await self.durable(stop)
             async with self._tail_lock:  # Those who wait here often want the same batch.
                 events = await self._read_tail(start, stop, wanted)
         if events is None:
@@ -348,7 +355,7 @@ class Stream:
 
     async def _stored_batch(self, offset: int) -> BatchRecord | None:
         """Return the batch of the tail that has an event, or None if the event is in a segment."""
-        await self._log.journal.durable()
+        await self.durable(offset + 1)
         stored = await self._log.batches(self.name, offset, offset + 1, 1)
         return stored[0] if stored and stored[0].start <= offset else None
 

@@ -220,6 +220,17 @@ class Scheduler:
         if stored in AT_REST and run.state is stored:
             self._announce_rest(run)
 
+    @asynccontextmanager
+    async def inspect(self, name: str) -> AsyncIterator[Run]:
+        """Like `hold`, to read a run. One that is only on disk needs no commit, nor room for one."""
+        run_id = await self.find(name)
+        async with self._locks.setdefault(run_id, asyncio.Lock()):
+            if run_id not in self.live and run_id not in self._pinned:
+                yield await self._load(run_id)
+                return
+        async with self.hold(run_id) as run:
+            yield run
+
     def pin(self, run: Run) -> None:
         """Keep this object for the run even while it is not live, for a caller who watches it."""
         self._pinned[run.id] = run

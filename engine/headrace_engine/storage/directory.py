@@ -12,13 +12,14 @@ DATABASE = "headrace.db"
 WRITE_AHEAD_LOG = f"{DATABASE}-wal"
 COMMIT_COUNT = f"{DATABASE}-commits"
 CRASH_FILE = "headrace.running"
+SPARE_FILE = "headrace.spare"
 SEGMENTS = "segments"
 TAIL = "tail"
 SET_ASIDE = ".damaged"
 """The suffix of a file that has been set aside."""
 _SCRATCH = ".headrace-scratch"
 DATABASE_FILES = (DATABASE, WRITE_AHEAD_LOG, f"{DATABASE}-shm", COMMIT_COUNT)
-_OWN_NAMES = {*DATABASE_FILES, CRASH_FILE, SEGMENTS, TAIL, _SCRATCH}
+_OWN_NAMES = {*DATABASE_FILES, CRASH_FILE, SPARE_FILE, SEGMENTS, TAIL, _SCRATCH}
 _GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 

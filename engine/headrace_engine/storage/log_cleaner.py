@@ -19,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from headrace_engine.storage import log_files, sqlite_tail
+from headrace_engine.storage import StoreFullError, log_files, sqlite_tail
 from headrace_engine.storage.checksums import DamagedError
 from headrace_engine.storage.sqlite_open import DISK_FULL
 from headrace_engine.storage.sqlite_tail import FileUsage
@@ -34,7 +34,7 @@ _FAILURES_TO_REPORT = 3
 _WASTE_BYTES = 2**20
 _WASTE_RATIO = 3
 _ROOM_FOR_COMMITS_BYTES = 2**23
-"""A copy waits unless it leaves this much of the disk free, as a commit that fails ends the server."""
+"""A copy waits unless it leaves this much of the disk free, as commits need that."""
 
 
 class LogCleaner:
@@ -58,7 +58,7 @@ class LogCleaner:
         """By damaged file: its usage when it last failed to be copied."""
 
     async def run_loop(self, on_damage: Callable[[str, str], None]) -> NoReturn:
-        """Clean whenever there is cause. If a transaction fails, this raises.
+        """Clean whenever there is cause. If a transaction fails other than for room, this raises.
 
         `on_damage` is given a damaged file's path in the data directory, and what is wrong with it.
         """
@@ -120,8 +120,8 @@ class LogCleaner:
             if file.name not in self._damaged:
                 on_damage(path, str(error))
             self._damaged[file.name] = file
-        except OSError as error:  # The file stays as it is.
-            if error.errno not in DISK_FULL:
+        except (OSError, StoreFullError) as error:  # The file stays as it is.
+            if isinstance(error, OSError) and error.errno not in DISK_FULL:
                 self._failures[file.name] += 1
                 if self._failures[file.name] == _FAILURES_TO_REPORT:
                     on_damage(path, str(error))

@@ -181,6 +181,13 @@ class Appender:
             fcntl.fcntl(self._handle, fcntl.F_FULLFSYNC)
         self.size = frame.end
 
+    def cut_back(self, size: int) -> None:
+        """Remove what a commit that has been rolled back may have written after this position."""
+        os.ftruncate(self._handle, size)
+        os.fsync(self._handle)
+        self.size = size
+        self._allocated = size
+
     def _aligned_buffers(self, frame: Frame) -> list[memoryview]:
         in_place_bytes = sum(len(stretch.in_place) for stretch in frame.stretches)
         copied_bytes = frame.end - frame.start - in_place_bytes

@@ -8,6 +8,7 @@ this process set.
 - `sqlite_open.py` has the checks that are made on opening, and `sqlite_threads.py` the threads.
 - `sqlite_write.py` has the statements of a commit, and `schema.sql` the tables.
 - `sqlite_purge.py` deletes runs, and shrinks the database.
+- `full_disk.py` says how a server goes on when a commit finds no room.
 - `log_files.py` has the format of the log files, and `sqlite_tail.sql` the tables that refer to them.
 - `sqlite_tail.py` reads batches, `sqlite_tail_writer.py` writes them, and `log_cleaner.py` frees
   their space.
@@ -35,6 +36,7 @@ from headrace_engine.storage import (
     RunRecord,
     SegmentStoreError,
     StoreError,
+    StoreFullError,
     log_files,
     sqlite_open,
     sqlite_tail,
@@ -51,6 +53,7 @@ from headrace_engine.storage.directory import (
     make_private,
     open_private,
 )
+from headrace_engine.storage.full_disk import SpareFile, Stall
 from headrace_engine.storage.log_cleaner import LogCleaner
 from headrace_engine.storage.log_files import Frame
 from headrace_engine.storage.purging import DELETED
@@ -65,16 +68,19 @@ from headrace_engine.storage.sqlite_write import Writer
 class SqliteStore:
     """The `Store` in a data directory. The methods are described in that protocol."""
 
-    def __init__(self, directory: Path, is_owner: bool = True) -> None:
+    def __init__(self, directory: Path, is_owner: bool = True, stall: Stall | None = None) -> None:
         """Open or create a data directory, and be its only writer until `aclose`.
 
         With `is_owner=False` the store can only be read, and a server may be using it meanwhile.
+        With `stall`, it keeps a spare file, and a commit waits for room on a full disk.
         """
         sqlite_open.refuse_old_sqlite()
         self._directory = directory
         self.segments = SegmentStore(str(directory.resolve()), SEGMENTS)
         self._tail_folder = directory.resolve() / TAIL
         self.epoch = -1
+        self._stall = stall
+        self._spare = SpareFile(directory)
         self._deletion_lock = asyncio.Lock()
         """While this is held, no log file is deleted."""
         with ExitStack() as stack, as_store_errors(directory):
@@ -82,6 +88,9 @@ class SqliteStore:
             if is_owner:
                 make_private(directory)
                 stack.enter_context(sqlite_open.locked(directory))
+                if stall:
+                    self._spare.release()  # Opening the database takes space too.
+                    stack.callback(self._spare.hold)  # Closing it frees space for the next start.
                 # SQLite would create the file readable by other users.
                 os.close(open_private(str(directory / DATABASE), os.O_CREAT | os.O_RDWR))
             elif not (directory / DATABASE).exists():
@@ -96,6 +105,8 @@ class SqliteStore:
                     self._tail_folder, self._tail, self._threads, self._deletion_lock
                 )
                 self._purger = Purger(self._writer, self._threads)
+            if stall:
+                self._restore_spare()
             self._resources = stack.pop_all()
 
     def _take_over(self, stack: ExitStack, commit_count: int) -> None:
@@ -109,6 +120,31 @@ class SqliteStore:
             self._tail.move_inline_batches()
 
     async def commit(self, changes: Changes) -> None:
+        while True:
+            try:
+                await self._try_commit(changes)
+                break
+            except StoreFullError as error:
+                if self._stall is None or changes.format:  # A migration is several transactions.
+                    raise
+                if not await self._threads.on_writer(self._make_room):
+                    await self._stall.wait_to_retry(error)
+        if self._stall:
+            self._stall.end()
+
+    def _make_room(self) -> bool:
+        """Give up the spare file and reuse the write-ahead log. Return whether there was a file."""
+        was_held = self._spare.is_held
+        self._spare.release()
+        self._writer.economise(is_short=True)
+        return was_held
+
+    def _restore_spare(self) -> None:
+        if self._spare.has_room:
+            self._spare.hold()
+        self._writer.economise(is_short=not self._spare.is_held)
+
+    async def _try_commit(self, changes: Changes) -> None:
         async with self._threads.write_lock:
             with as_store_errors(self._directory):
                 # A thread must win the GIL back after each statement, so a small transaction is
@@ -133,15 +169,26 @@ class SqliteStore:
 
     def _begin(self, changes: Changes) -> Frame | None:
         """Write the changes in a new transaction. Return the frame that its pointers refer to."""
-        self._writer.begin(changes)
-        frame = self._tail.add_pointers(changes.batches) if changes.batches else None
-        self._tail.trim(changes.trimmed)
+        try:
+            self._writer.begin(changes)
+            frame = self._tail.add_pointers(changes.batches) if changes.batches else None
+            self._tail.trim(changes.trimmed)
+        except sqlite3.Error:
+            self._writer.db.rollback()
+            raise
         return frame
 
     def _finish(self, frame: Frame | None) -> None:
-        if frame:
-            self._tail.append(frame)
-        self._writer.commit()
+        try:
+            with as_store_errors(self._directory):
+                if frame:
+                    self._tail.append(frame)
+                self._writer.commit()
+        except StoreFullError:  # After any other error, the commit may be stored all the same.
+            self._writer.db.rollback()
+            if frame:
+                self._tail.take_back(frame)
+            raise
 
     async def hide_runs(self, run_ids: list[str]) -> None:
         await self._purger.hide_runs(run_ids)
@@ -156,6 +203,8 @@ class SqliteStore:
     async def shrink(self, is_urgent: bool) -> None:
         wal_bytes = (self._directory / WRITE_AHEAD_LOG).stat().st_size
         await self._purger.shrink(is_urgent, wal_bytes)
+        if self._stall and not self._stall.is_on and not self._spare.is_held:
+            await self._threads.on_writer(self._restore_spare)
 
     async def _read_whole_table(self, sql: str, *values: object) -> list[Any]:
         """Run a long query on a connection of its own, so that other reads do not wait for it."""

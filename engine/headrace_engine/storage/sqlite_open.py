@@ -13,7 +13,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from headrace_engine.storage import FORMAT_VERSION, StoreError, commit_count, log_files
+from headrace_engine.storage import (
+    FORMAT_VERSION,
+    StoreError,
+    StoreFullError,
+    commit_count,
+    log_files,
+)
 from headrace_engine.storage.directory import (
     COMMIT_COUNT,
     DATABASE,
@@ -31,6 +37,8 @@ _SQLITE_MIN = (3, 27)
 _TAIL_SCHEMA = Path(__file__).with_name("sqlite_tail.sql")
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 """The error numbers of a write that has no room."""
+NO_ROOM = "SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE"
+"""SQLite's errors for the same. It reports a quota or a file size limit as an I/O error."""
 _FREE_SPACE = "free some space (or lift the file size limit), and nothing is lost"
 
 
@@ -144,7 +152,12 @@ def take_over(db: sqlite3.Connection, directory: Path) -> int:
             COMMIT;
         """)
     db.execute("PRAGMA journal_mode = WAL")  # A copy from a backup is not in this mode.
-    db.execute("UPDATE owner SET epoch = epoch + 1")
+    try:
+        db.execute("UPDATE owner SET epoch = epoch + 1")
+    except sqlite3.OperationalError as error:
+        # A server must start on a full disk. The directory's lock is then the only guard.
+        if error.sqlite_errorname not in NO_ROOM:
+            raise
     return int(db.execute("SELECT epoch FROM owner").fetchall()[0][0])
 
 
@@ -162,13 +175,14 @@ def as_store_errors(directory: Path) -> Iterator[None]:
         yield
     except OSError as error:
         if error.errno in DISK_FULL:
-            raise StoreError(
+            raise StoreFullError(
                 f"cannot use the store in {directory}: the disk is full ({error.strerror}); "
                 + _FREE_SPACE
             ) from error
         raise StoreError(f"cannot use the data directory {directory}: {error.strerror}") from error
     except sqlite3.Error as error:
-        raise StoreError(_describe(error, directory)) from error
+        is_full = getattr(error, "sqlite_errorname", "") in NO_ROOM
+        raise (StoreFullError if is_full else StoreError)(_describe(error, directory)) from error
 
 
 def _describe(error: sqlite3.Error, directory: Path) -> str:

@@ -19,7 +19,7 @@ import msgspec
 
 from headrace_engine.storage import StoreFullError, purging
 from headrace_engine.storage.purging import DELETED, UnusedDocuments
-from headrace_engine.storage.sqlite_open import pragma
+from headrace_engine.storage.sqlite_open import NO_ROOM, pragma
 from headrace_engine.storage.sqlite_threads import StoreThreads
 from headrace_engine.storage.sqlite_write import LAST_CODE_POINT, SPARE_PAGES, Writer
 
@@ -35,8 +35,6 @@ _SHRINK_S = 0.02
 _SPARE_SHARE = 0.1
 _SHARES = 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32
 """The sizes at which a step is tried."""
-_NO_ROOM = "SQLITE_FULL", "SQLITE_IOERR_WRITE"
-"""SQLite reports an exceeded quota or file size limit as the latter."""
 
 _DELETE_SOME = """DELETE FROM {table} WHERE ({key}) IN (
     SELECT {names} FROM (
@@ -128,9 +126,8 @@ class Purger:
                 with self._writer.transaction() as db:
                     return step(db, share)
             except sqlite3.OperationalError as error:
-                if error.sqlite_errorname not in _NO_ROOM:
+                if error.sqlite_errorname not in NO_ROOM:
                     raise
-                self._writer.db.rollback()
         raise StoreFullError("the disk has no room for even a small step of deleting")
 
     def _checkpoint(self) -> int:

@@ -88,6 +88,11 @@ class TailWriter:
         assert self._active
         self._active.append(frame, expects_more=True)
 
+    def take_back(self, frame: Frame) -> None:
+        """Undo `append`, whether or not that has succeeded."""
+        assert self._active
+        self._active.cut_back(frame.start)
+
     def _insert_pointers(self, file: str, size: int, pointers: list[Pointer]) -> None:
         execute_rows(self._writer.db, "INSERT INTO batch_pointers VALUES {}", pointers)
         self._record_growth(file, size, pointers)

@@ -5,7 +5,7 @@ Rows are written many to a statement: `{}` in a statement stands for a list of r
 
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -17,6 +17,9 @@ from headrace_engine.storage.sqlite_open import create_tail_tables, pragma
 
 SPARE_PAGES = 2048
 """This many free pages are no reason to shrink the file."""
+_LOG_PAGES = 1000
+"""SQLite's default for the size of the write-ahead log at which it makes a checkpoint."""
+_SHORT_LOG_PAGES = 64
 _ROWS_PER_STATEMENT = 512
 _SMALL_ROWS = 1024
 _SMALL_BYTES = 2**16
@@ -28,10 +31,7 @@ LAST_CODE_POINT = "\U0010ffff"
 
 
 class Writer:
-    """The connection that writes. Each of its transactions checks the epoch and counts as a commit.
-
-    After a failed commit the store is only ever closed, which rolls back any open transaction.
-    """
+    """The connection that writes. Each of its transactions checks the epoch and counts as a commit."""
 
     def __init__(
         self, db: sqlite3.Connection, directory: Path, epoch: int, commits: CommitCount
@@ -62,9 +62,21 @@ class Writer:
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        self.begin(Changes())
-        yield self.db
-        self.commit()
+        try:
+            self.begin(Changes())
+            yield self.db
+            self.commit()
+        except BaseException:
+            self.db.rollback()
+            raise
+
+    def economise(self, is_short: bool) -> None:
+        """While disk space is short, keep the write-ahead log from growing, by reusing it early."""
+        pages = _SHORT_LOG_PAGES if is_short else _LOG_PAGES
+        self.db.execute(f"PRAGMA wal_autocheckpoint = {pages}").fetchall()
+        if is_short:
+            with suppress(sqlite3.OperationalError):  # The database may have no room to grow.
+                self.db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def shrink(self, is_thorough: bool = False) -> None:
         """Give free pages back to the file system: all of them, or else only if they are many."""

@@ -27,6 +27,18 @@ async function load() {
   };
 }
 
+/** The runs that keep events past their stream's retention. */
+function Holds({ holds }) {
+  if (!holds.length) return null;
+  return html`<${Card} title="Retention is held back" tools=${html`<span class="faint">Cancel the runs that you will not resume</span>`}>
+    <${Table} folds label="Retention is held back" rows=${holds} columns=${[
+      ["Stream", (hold) => html`<a href=${to(["streams", hold.stream])}>${hold.stream}</a>`],
+      ["Run", (hold) => html`<a href=${to(["runs", hold.run])}>${hold.document}</a>`],
+      ["State", (hold) => html`<${State} is=${hold.state} />`],
+      ["Events", (hold) => count(hold.events), "number"], ["Bytes", (hold) => count(hold.bytes), "number"],
+    ]} /><//>`;
+}
+
 export function Streams() {
   const loaded = useData(load, []);
   const rate = useRates(loaded.data?.counts);
@@ -34,11 +46,12 @@ export function Streams() {
   const gaps = (loaded.data?.ties ?? []).flatMap((binding) =>
     binding.gaps.map((gap) => ({ ...gap, stream: binding.stream })),
   );
-  return html`<${Loaded} from=${loaded}>${({ streams, ties }) => html`
+  return html`<${Loaded} from=${loaded}>${({ streams, ties, holds }) => html`
     <${Card}><${Table} label="Streams" rows=${streams.toSorted((a, b) => a.own - b.own)} columns=${[
       ["Name", (row) => link(row.name)], [" Note", (row) => (row.own ? "Headrace's own" : row.ended && "ended"), "faint"],
       ["Events", (row) => count(row.events), "number"], ["A second", (row) => count(rate(row.name)), "number"],
     ]} empty=${html`No event has come. Send some with <code>headrace publish NAME FILE</code>.`} /><//>
+    <${Holds} holds=${holds} />
     ${ties.length > 0 && html`<${Card} title="Sources and sinks"><${Table} folds label="Sources and sinks" rows=${ties} columns=${[
       ["Stream", (binding) => link(binding.stream)], ["Way", (binding) => binding.way], ["Connector", (binding) => binding.connector],
       ["State", (binding) => html`<${State} is=${binding.state} />`], ["Behind", (binding) => count(binding.behind), "number"], ["Why", (binding) => binding.reason, "text"],
@@ -73,9 +86,10 @@ export function Stream({ id }) {
   return html`<${Title} is=${id}><span class="faint">${count(loaded.data?.events)} events</span>
       <a class="button end" href=${to(["query"], { sql })}>Query</a><//>
     <${Diagnosis} answer=${why} />
-    <${Loaded} from=${loaded}>${({ fields, tail }) => {
+    <${Loaded} from=${loaded}>${({ fields, tail, holds }) => {
       const names = [...new Set(tail.flatMap(Object.keys))]; const rows = tail.toReversed().map((event) => names.map((name) => event[name]));
       return html`
+        <${Holds} holds=${holds} />
         <${Card} title="Latest events" tools=${html`<button onClick=${() => setPaused(!isPaused)}>${isPaused ? "Follow" : "Pause"}</button>`}>
           <${Table} label="Latest events" rows=${rows} columns=${columnsOf(names, rows)} empty="It has none." /><//>
         <${Card} title="Fields"><${Table} label="Fields" rows=${fields} empty="It has none." columns=${[
