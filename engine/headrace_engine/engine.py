@@ -32,6 +32,7 @@ from headrace_engine.storage.inventory import refuse_mismatch
 from headrace_engine.storage.journal import Journal
 from headrace_engine.storage.keys import Owner
 from headrace_engine.storage.migrations import format_1_until_us, migrate
+from headrace_engine.storage.spilling import SpillSpace
 from headrace_engine.storage.state_tree import StateTree, load_tree
 from headrace_engine.system_clock import CautiousClock
 from headrace_engine.tasks import task_group
@@ -40,6 +41,7 @@ from headrace_engine.workers import WorkerPool
 if TYPE_CHECKING:
     from headrace_engine.log.compaction import Compactor
     from headrace_engine.log.streams import Log
+    from headrace_engine.process_pool import ProcessPool
     from headrace_engine.sandbox import Sandbox
 
 _NETWORKS_KEPT = 256
@@ -61,6 +63,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     """The lookup tables that the operator has configured."""
     disk_is_low: Callable[[], bool] = _never
     """While it is true, sources, pipelines and compaction wait."""
+    spill_space: SpillSpace | None = None
+    """Where work that does not fit in memory may put the rest."""
     check_segments: bool = True
     """Whether to refuse a store whose segment files do not match its database."""
     crash_record: CrashRecord | None = None
@@ -96,6 +100,7 @@ class Engine:
         self.inputs = options.inputs
         self.tables = options.tables
         self.disk_is_low = options.disk_is_low
+        self.spill_space = options.spill_space
         self.up_since = self.now()
         self.expiry_clock = CautiousClock(self.now)
         """The clock to delete old data by. It ignores a sudden step forward."""
@@ -152,11 +157,18 @@ class Engine:
         return Log(self.journal, self._log_metadata, self._workers, self.incidents, self.now)
 
     @cached_property
+    def processes(self) -> ProcessPool:
+        """Admits jobs to worker processes. The first use imports multiprocessing."""
+        from headrace_engine.process_pool import ProcessPool
+
+        return ProcessPool(self.memory.workers)
+
+    @cached_property
     def sandbox(self) -> Sandbox:
-        """Computes the expressions that may run away. The first use imports multiprocessing."""
+        """Computes the expressions that may run away."""
         from headrace_engine.sandbox import Sandbox
 
-        return Sandbox()
+        return Sandbox(self.processes)
 
     @cached_property
     def compactor(self) -> Compactor:

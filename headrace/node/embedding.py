@@ -49,6 +49,7 @@ from headrace_engine.storage import Store
 from headrace_engine.storage.directory import clear_scratch
 from headrace_engine.storage.full_disk import Stall
 from headrace_engine.storage.keys import Owner
+from headrace_engine.storage.spilling import SpillSpace
 from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.run import Run
@@ -82,6 +83,7 @@ async def embed(
             inputs=Inputs(is_live=True),
             tables=named.opened_tables(named.tables, may_come_later=True),
             disk_is_low=DiskReserve(directory, settings.reserve_bytes, stall).is_reached,
+            spill_space=SpillSpace(directory, settings.reserve_bytes),
             # A node checks a shared store's segments on joining, so that a takeover need not.
             check_segments=store is None,
         ),

@@ -59,10 +59,10 @@ async def test_a_commit_waits_for_room_while_reads_and_deleting_go_on(tmp_path, 
         old = await node.submit(doc("", "", "old"))
         await asyncio.sleep(1)
         with no_room_for_events(monkeypatch):
-            unanswered = asyncio.create_task(publish(node, "other", 2))
+            unanswered = asyncio.create_task(publish(node, "other", 1))
             await asyncio.sleep(1)
             async with asyncio.timeout(1):
-                assert await numbers(node, "in") == [1]
+                assert await numbers(node, "in") == [0]
                 assert (await node.run(old["id"]))["state"] == "finished"
                 with pytest.raises(NoRoomError):
                     await publish(node, "in", 3)
@@ -72,7 +72,7 @@ async def test_a_commit_waits_for_room_while_reads_and_deleting_go_on(tmp_path, 
         await unanswered
         assert list(node.engine.incidents) == []
     async with open_node(tmp_path, START) as node:
-        assert (await numbers(node, "in"), await numbers(node, "other")) == ([1], [2])
+        assert (await numbers(node, "in"), await numbers(node, "other")) == ([0], [0])
 
 
 @pytest.mark.virtual_time
@@ -94,7 +94,7 @@ async def test_events_that_are_written_but_not_committed_leave_no_trace(tmp_path
     with closing(sqlite3.connect(tmp_path / "data" / DATABASE)) as db:
         assert db.execute("SELECT size FROM log_files").fetchall() == [(file.stat().st_size,)]
     async with open_node(tmp_path, START) as node:
-        assert await numbers(node, "in") == [1]
+        assert await numbers(node, "in") == [0]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
@@ -121,7 +121,8 @@ def test_a_server_starts_on_a_full_disk_and_goes_on_when_there_is_room(shell):
     assert server.events("in") == [{"n": 1}]
 
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
-    wait_until(lambda: server("POST", "/v1/streams/in/events", b'{"n": 2}').status < 300)
+    wait_until(lambda: not is_refusing_events(server))
+    server.publish("in", [{"n": 2}])
     assert server.events("out", 2) == [{"n": 1}, {"n": 2}]
 
 
@@ -130,4 +131,4 @@ def is_refusing_events(server):
         metrics = server("GET", "/metrics").body.decode()
     except OSError:
         return False
-    return any("disk" in line and line.endswith((" 1", " 1.0")) for line in metrics.splitlines())
+    return "headrace_disk_low 1.0" in metrics

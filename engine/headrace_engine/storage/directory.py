@@ -67,6 +67,11 @@ def _restrict_to_owner(path: Path) -> None:
         path.chmod(mode & ~_GROUP_AND_OTHERS)
 
 
+def scratch_root(directory: Path) -> Path:
+    """Return the folder, which may not exist yet, whose contents each start deletes."""
+    return directory / _SCRATCH
+
+
 @contextmanager
 def scratch_folder(directory: Path) -> Iterator[Path]:
     """Lend a private folder in a data directory. It is deleted afterwards, or at the next start."""
