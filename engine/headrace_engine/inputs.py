@@ -34,10 +34,6 @@ class Inputs:
         self._unread.discard(stream)
         self._was_read.notify_all()
 
-    def is_read(self, stream: str) -> bool:
-        """Return False only for a stream whose source is bounded, and has not ended yet."""
-        return stream not in self._unread
-
     async def wait_until_read(self, stream: str, scope: Scope) -> None:
         """Wait for the end of a stream's source, if that is bounded."""
         if stream in self.bounded:

@@ -5,6 +5,7 @@ all has come. So if it needs more memory or time, or has a large answer, it can 
 long job. A worker is reused, with its caches, by later queries. One whose query is abandoned is killed.
 """
 
+import asyncio
 import signal
 import time
 from collections.abc import AsyncGenerator, Hashable, Mapping
@@ -45,18 +46,18 @@ class OutgrownError(InvalidError):
 class Supplier(Protocol):
     """Provides the streams and tables of one query."""
 
-    def is_ready(self, versions: Mapping[str, str]) -> bool:
-        """Return whether these can be supplied without waiting for an input to end."""
-
-    async def wait_until_ready(self) -> None:
-        """Wait for those that were last asked about."""
+    def prepare(self, names: list[str]) -> asyncio.Task[None]:
+        """Do what may take long before these can be supplied. All tries get the same task."""
 
     async def sources(self, versions: Mapping[str, str], allowance_bytes: int) -> dict[str, object]:
         """Return a `Source` for each name of which the worker lacks the present version."""
 
 
 class _NotReadyError(Exception):
-    """A query must wait for an input. It holds no worker meanwhile, as the input may need one."""
+    """A query must wait for its sources. It holds no worker meanwhile, as they may need one."""
+
+    def __init__(self, preparing: asyncio.Task[None]) -> None:
+        self.preparing = preparing
 
 
 class Pool:
@@ -125,8 +126,8 @@ class Pool:
                             yield part
                             part = await query.next_part()
                 return
-            except _NotReadyError:
-                await supplier.wait_until_ready()
+            except _NotReadyError as error:
+                await error.preparing
 
     def close(self) -> None:
         idle_workers.discard(self._kind)
@@ -146,10 +147,13 @@ class _Try:
         memory_bytes = self._lease.allowance_bytes
         needs = await self._exchange([encode(Allowance(memory_bytes, spill_bytes)), request])
         assert isinstance(needs, Needs)
-        if not supplier.is_ready(needs.versions):
-            await self._exchange([encode(None)])
-            raise _NotReadyError
+        preparing = supplier.prepare(list(needs.versions))
         try:
+            if not preparing.done():
+                await asyncio.wait([preparing], timeout=_CHECK_EVERY_S)
+            if not preparing.done():
+                raise _NotReadyError(preparing)
+            preparing.result()
             messages = [encode(await supplier.sources(needs.versions, memory_bytes))]
         except Exception:
             await self._exchange([encode(None)])

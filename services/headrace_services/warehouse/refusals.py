@@ -23,7 +23,9 @@ def explained(error: BaseException) -> Refusal:
     if failure := re.search(rf"'{FAILURE}(.*)' to INT32", str(error)):
         return Refusal(failure[1], "leave such rows out with where")
     text = re.sub(r"^[A-Z][\w ]* Error: ", "", unmarked(str(error)).partition("\n\nLINE ")[0])
-    if re.search("failed to offload data block|No space left on device", str(error)):
+    if re.search(
+        "failed to offload data block|Failed to create directory|No space left", str(error)
+    ):
         return Refusal(text, "", "disk")
     if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or re.search(
         "Out of Memory|bad_alloc|MemoryError|Allocation error|Cannot allocate memory", str(error)

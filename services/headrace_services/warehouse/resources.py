@@ -23,9 +23,11 @@ _CACHE_SHARE = 1 / 16
 _THREAD_BYTES = 128 * 2**20
 """The allowance for each thread. With less, threads leave each other no room to spill."""
 _THREADS_MAX = 8
-_PART_ROWS_MAX = 2**15
+_BATCH_ROWS_MAX = 2**15
 _ROW_BYTES = 2**15
-"""The allowance for each row in a part of the answer, which is copied several times."""
+"""The allowance for each row in a batch that DuckDB gives."""
+_ENCODED_SHARE = 1 / 64
+"""Encoding makes several copies of a part of the answer, and the server holds one too."""
 
 
 class Resources:
@@ -42,8 +44,12 @@ class Resources:
         self._settings: dict[str, str] = {}
 
     @property
-    def part_rows(self) -> int:
-        return min(self._memory_bytes // _ROW_BYTES, _PART_ROWS_MAX)
+    def batch_rows(self) -> int:
+        return min(self._memory_bytes // _ROW_BYTES, _BATCH_ROWS_MAX)
+
+    def rows_to_encode(self, count: int, size_bytes: int) -> int:
+        """Return how many rows of a batch to encode at once. That is all, unless they are wide."""
+        return max(count * int(self._memory_bytes * _ENCODED_SHARE) // max(size_bytes, 1), 1)
 
     @property
     def cache_bytes(self) -> int:

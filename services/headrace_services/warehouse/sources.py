@@ -4,6 +4,7 @@ For each it sends a `Source`: the segment files to scan, and the newest batches,
 the store. The files are kept from deletion until the answer is complete.
 """
 
+import asyncio
 import itertools
 import weakref
 from collections.abc import Callable, Mapping
@@ -65,18 +66,38 @@ class Sources:
         self._declaration = declaration
         self._table_versions = table_versions
         self._held = held
-        self._unread: list[str] = []
+        self._preparing: asyncio.Task[None] | None = None
+        self._tables: dict[str, Table] = {}
+        self._acknowledged: dict[str, int] = {}
+        """By stream: the offset up to which the query must see its events."""
         self._room_bytes = 0
         """What the tails that are still to be read may have."""
 
-    def is_ready(self, versions: Mapping[str, str]) -> bool:
-        self._unread = [name for name in versions if not self._engine.inputs.is_read(name)]
-        return not (self._requester and self._unread)
+    def prepare(self, names: list[str]) -> asyncio.Task[None]:
+        if not self._preparing:
+            self._preparing = asyncio.create_task(self._prepare(names))
+            self._held.callback(self._preparing.cancel)
+        return self._preparing
 
-    async def wait_until_ready(self) -> None:
-        assert self._requester
-        for name in self._unread:
-            await self._engine.inputs.wait_until_read(name, self._requester.scope)
+    async def _prepare(self, names: list[str]) -> None:
+        """Wait for bounded inputs to end, read the tables, and compact the streams."""
+        engine = self._engine
+        for name in names:
+            if self._requester:
+                await engine.inputs.wait_until_read(name, self._requester.scope)
+            if name in engine.tables:
+                self._tables[name] = await self._read_table(name)
+            else:
+                self._acknowledged[name] = engine.log[name].head.end_offset
+                await engine.compactor.compact_if_due(name)
+
+    async def _read_table(self, name: str) -> Table:
+        try:
+            return await read_table(self._engine, name, self._declaration(name), self._requester)
+        except TableError as error:
+            if self._requester:
+                raise  # A run has handlers for it.
+            raise InvalidError(error.fault.message, error.fault.hint) from None
 
     async def sources(self, versions: Mapping[str, str], allowance_bytes: int) -> dict[str, object]:
         self._room_bytes = int(allowance_bytes * TAIL_SHARE)
@@ -92,12 +113,7 @@ class Sources:
 
     async def _table(self, name: str, version: str) -> object:
         """Return a lookup table's `Source`, or None if `version` is the present one."""
-        try:
-            rows = await read_table(self._engine, name, self._declaration(name), self._requester)
-        except TableError as error:
-            if self._requester:
-                raise  # A run has handlers for it.
-            raise InvalidError(error.fault.message, error.fault.hint) from None
+        rows = self._tables[name]
         present = self._table_versions.of(name, rows)
         if present == version:
             return None
@@ -107,15 +123,14 @@ class Sources:
         """Return a stream's `Source`, or None if `version` is the present one."""
         engine = self._engine
         log = engine.log
-        acknowledged = log[name].head.end_offset
-        await engine.compactor.compact_if_due(name)
+        acknowledged = self._acknowledged[name]
         declared = Declared().updated(self._declaration(name))
         shapes = {**built_in.COLUMNS.get(name, {}), **declared.shapes}
         while True:
             files = log.segments.of(name)
             start = log.segments.end(name)
             first = log[name].head.start_offset
-            # What has come during compaction is left out, as there is no bound on it.
+            # What has come since is left out of the tail, as there is no bound on it.
             stop = max(start, acknowledged) if first <= acknowledged else log[name].head.end_offset
             self._held.enter_context(log.segments.holding(files))
             await log.check_before_scan(name, files)

@@ -205,7 +205,7 @@ class Worker:
                 relation = self._relations.get(name)
                 versions[name] = relation.version if relation else ""
         self._pipe.send_bytes(encode(Needs(versions)))
-        # The wait for compaction is not the query's time.
+        # The wait for the sources is not the query's time.
         left_s, _ = signal.setitimer(signal.ITIMER_REAL, 0)
         sources = _decode_sources(self._pipe.recv_bytes())
         signal.setitimer(signal.ITIMER_REAL, left_s)
@@ -283,14 +283,16 @@ class Worker:
                 for n, column in enumerate(columns, 1)
             )
             result = result.project(", ".join(listed))
-        reader = result.to_arrow_reader(self._resources.part_rows)
+        reader = result.to_arrow_reader(self._resources.batch_rows)
         count = 0
         for batch in reader:
             count += len(batch)
             if count > self._limits.rows:
                 hint = "add a LIMIT, or raise rows in [query] of headrace.toml"
                 raise InvalidError(f"the answer has over {self._limits.rows:,} rows", hint)
-            yield _normalised(pa.table(batch), columns)
+            step = self._resources.rows_to_encode(len(batch), batch.nbytes)
+            for start in range(0, len(batch), step):
+                yield _normalised(pa.table(batch.slice(start, step)), columns)
         if not count:
             yield _normalised(pa.Table.from_batches([], reader.schema), columns)
 
