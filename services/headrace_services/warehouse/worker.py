@@ -39,6 +39,7 @@ from headrace_services.warehouse.messages import (
     decode_request,
     encode,
 )
+from headrace_services.warehouse.mixed import range_checks
 from headrace_services.warehouse.mixed.calls import ROUNDING, divides_to_whole
 from headrace_services.warehouse.mixed.decimal_members import IsDecimal
 from headrace_services.warehouse.mixed.numbers import DEFINE_CANONICAL, finite
@@ -181,19 +182,28 @@ class Worker:
     def _define_views(self, context: _Context) -> None:
         for name, text in context.views.items():
             self._relations.forget(name)
-            sql = self._rewritten(text, context, {})
+            sql = self._rewritten(text, context, {}, is_shown=False)
             self._db.execute(f"CREATE OR REPLACE VIEW {named(name)} AS {sql}")
 
-    def _rewritten(self, sql: str, context: _Context, variables: Mapping[str, Any]) -> str:
-        """Return the SQL to run in place of a user's."""
+    def _rewritten(
+        self, sql: str, context: _Context, variables: Mapping[str, Any], *, is_shown: bool
+    ) -> str:
+        """Return the SQL to run in place of a user's. It `is_shown` unless it is that of a view."""
         query = self._sql.query(sql)
         new = deepcopy(query)
         context.twins.mark(new, self._sql)
-        needs_types = context.uses_json or context.uses_decimals or context.has_exact_doubles
+        is_exact = context.has_exact_doubles
+        checks = None
+        if context.may_round and not is_exact and range_checks.are_needed(new, is_shown=is_shown):
+            is_exact = not range_checks.can_be_added(new)
+            checks = None if is_exact else range_checks.RangeChecks(self._sql, new)
+        needs_types = context.uses_json or context.uses_decimals or is_exact
         needs_types = needs_types or divides_to_whole(new)
         if needs_types or may_compare_kinds(new, variables) or may_join_kinds(new, context.kinds):
-            walk = MixedValues(self._db, variables, context.is_decimal, context.has_exact_doubles)
+            walk = MixedValues(self._db, variables, context.is_decimal, is_exact, checks)
             walk.rewrite(new, context.uses_json)
+        elif checks:
+            checks.add_everywhere(new)
         return sql if new == query else self._sql.sql_of_query(new)
 
     def _load(self, names: list[str], request: Request) -> list[Relation]:
@@ -255,7 +265,9 @@ class Worker:
         context = self._prepare(select.reads, request, self._sql.query(written), [])
 
         def run(context: _Context) -> Iterator[Table]:
-            return self._run(self._rewritten(written, context, variables), parameters)
+            return self._run(
+                self._rewritten(written, context, variables, is_shown=True), parameters
+            )
 
         return self._unrounded(run, context)
 
