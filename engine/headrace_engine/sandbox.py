@@ -13,7 +13,6 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from headrace_broker.memory.budget import MemoryBudget
 from headrace_engine.process_pool import ProcessPool, unless_halted
 from headrace_engine.processes import DiedError, WorkerKind
 from headrace_engine.tasks import Scope
@@ -40,8 +39,8 @@ class Done[T](NamedTuple):
 class Sandbox:
     """Runs jobs on the workers of a pool."""
 
-    def __init__(self, pool: ProcessPool | None = None) -> None:
-        self._pool = pool or ProcessPool(MemoryBudget().workers)
+    def __init__(self, pool: ProcessPool) -> None:
+        self._pool = pool
 
     async def run_briefly[T](self, job: Callable[[], T], scope: Scope) -> Done[T]:
         """Give a job a first try. Once that has begun, it ends even if the scope halts."""

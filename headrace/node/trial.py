@@ -55,7 +55,12 @@ async def try_out(
         streams = _streams_to_replay(node, network)
         inputs = Inputs(replayed=streams)
         options = RuntimeOptions(
-            engine=EngineOptions(now=node.engine.now, inputs=inputs, tables=node.engine.tables),
+            engine=EngineOptions(
+                now=node.engine.now,
+                inputs=inputs,
+                tables=node.engine.tables,
+                spill_space=node.engine.spill_space,
+            ),
             query_limits=node.config.query,
             sends_notices=False,
         )

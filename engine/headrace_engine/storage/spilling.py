@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from headrace_engine.storage.directory import _SCRATCH
+from headrace_engine.storage.directory import scratch_root
 
 RESERVE_BYTES = 256 * 2**20
 """The default of `--reserve`."""
@@ -16,7 +16,7 @@ class SpillSpace:
 
     def __init__(self, directory: Path, reserve_bytes: int = RESERVE_BYTES) -> None:
         self._directory = directory.resolve()
-        self.folder = self._directory / _SCRATCH
+        self.folder = scratch_root(self._directory)
         self._reserve_bytes = reserve_bytes
         self._promised_bytes = 0
 

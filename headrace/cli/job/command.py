@@ -31,6 +31,8 @@ from headrace_dscl.elements.handlers import Alternative
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.errors import InvalidError
 from headrace_engine.storage import StoreError
+from headrace_engine.storage.directory import clear_scratch
+from headrace_engine.storage.spilling import SpillSpace
 from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.tasks import task_group
 from headrace_engine.virtual_time import VirtualTimeLoop
@@ -64,11 +66,12 @@ def run(
     directory = data or _scratch_directory()
     resume_command = _command_line([] if data else ["--data", str(directory)])
     store = _open_store(directory)
+    clear_scratch(directory)
     if virtual_time:
         watcher = progress.in_virtual_time
     try:
         with _event_loop(broker, virtual_time) as (runner, now):
-            opening = open_job(store, broker, plan, now, stdout)
+            opening = open_job(store, broker, plan, now, stdout, SpillSpace(directory))
             starts = [partial(each.start, now, not virtual_time) for each in provisions]
             job = runner.run(_carry_out(opening, resume_command, watcher, starts))
     except StoreError as error:

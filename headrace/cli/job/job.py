@@ -35,6 +35,7 @@ from headrace_engine.runtime.stream_ends import end_streams
 from headrace_engine.stages import DEAD_LETTERS
 from headrace_engine.storage import Store
 from headrace_engine.storage.keys import JobKey, Owner
+from headrace_engine.storage.spilling import SpillSpace
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope, task_group
 from headrace_engine.workflow.lifecycle import ENDED, State
@@ -290,10 +291,15 @@ class Job:
 
 @asynccontextmanager
 async def open_job(
-    store: Store, broker: Broker, plan: Plan, now: Callable[[], float], stdout: int = 1
+    store: Store,
+    broker: Broker,
+    plan: Plan,
+    now: Callable[[], float],
+    stdout: int = 1,
+    spill_space: SpillSpace | None = None,
 ) -> AsyncIterator[Job]:
     """Create the plan's run, or load the one in the store. Raises `UsageError` if they do not fit."""
-    wiring = wire(plan, now)
+    wiring = wire(plan, now, spill_space)
     async with open_runtime(store, broker, wiring.options) as runtime:
         tree = await runtime.engine.load_tree(Owner.JOB)
         run, given = await find_or_create_run(runtime, plan, tree)

@@ -10,6 +10,7 @@ from headrace_dscl.errors import DocumentError
 from headrace_engine.engine import EngineOptions
 from headrace_engine.inputs import Inputs
 from headrace_engine.runtime.declarations import ConnectorBinding, bindings_of
+from headrace_engine.storage.spilling import SpillSpace
 from headrace_services.connectors import kinds
 from headrace_services.connectors.validation import binding_problems
 
@@ -22,7 +23,7 @@ class Wiring(Struct, frozen=True):
     """The document's sources and sinks, but for those that `--input` and `--output` replace."""
 
 
-def wire(plan: Plan, now: Callable[[], float]) -> Wiring:
+def wire(plan: Plan, now: Callable[[], float], spill_space: SpillSpace | None) -> Wiring:
     """Open only what the document names, so that an unused part of headrace.toml costs nothing."""
     network = plan.network
     bindings, connectors = _bindings(plan)
@@ -37,7 +38,7 @@ def wire(plan: Plan, now: Callable[[], float]) -> Wiring:
     tables = plan.config.opened_tables(_possible_tables(plan))
     channels = {name for _, name in network.channels_named} - network.channels.keys()
     options = RuntimeOptions(
-        engine=EngineOptions(now=now, inputs=inputs, tables=tables),
+        engine=EngineOptions(now=now, inputs=inputs, tables=tables, spill_space=spill_space),
         connectors=connectors,
         channels=plan.config.opened_channels(channels),
         query_limits=plan.config.query,

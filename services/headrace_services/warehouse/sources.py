@@ -137,7 +137,7 @@ class Sources:
             present = f"{first} {start} {stop} {[segment.file for segment in files]} {shapes}"
             if present == version:
                 return None
-            await engine.journal.durable()
+            await log[name].durable(stop)
             tail = await self._tail(name, start, stop)
             if tail is not None:
                 break

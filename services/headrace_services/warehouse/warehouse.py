@@ -18,7 +18,7 @@ from headrace_dscl.elements.document import Stream
 from headrace_dscl.errors import InvalidError, suggest
 from headrace_dscl.expressions.sql import named
 from headrace_engine.engine import Engine
-from headrace_engine.process_pool import ProcessPool, unless_halted
+from headrace_engine.process_pool import unless_halted
 from headrace_engine.questions import Question
 from headrace_engine.rows import tables
 from headrace_engine.rows.tables import Table
@@ -61,7 +61,7 @@ class Warehouse:
     def __init__(self, engine: Engine, catalog: Catalog, limits: Limits) -> None:
         self._engine = engine
         self._catalog = catalog
-        self._pool = Pool(ProcessPool(engine.memory.workers), engine.store.segments, limits, None)
+        self._pool = Pool(engine.processes, engine.store.segments, limits, engine.spill_space)
         self._table_versions = TableVersions()
         self._views: dict[tuple[str, str], _CachedView] = {}
         """By the name of the view and the digest of the requester's document."""
