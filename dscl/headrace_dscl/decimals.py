@@ -16,9 +16,8 @@ WHOLE_DIGITS = 20
 SQL_TYPE = f"DECIMAL({WHOLE_DIGITS + PLACES}, {PLACES})"
 TAG = "E-00"
 """Ends the digits of a decimal in JSON that stays within Headrace. No double is written so."""
-
-encode = msgspec.json.Encoder(decimal_format="number").encode
-"""Encodes a value as JSON, in which a decimal is a number with all its digits."""
+STRING_OR_TAG = rf'("(?:[^"\\]|\\.)*")|{TAG}\b'
+"""To remove the tags from JSON, replace each match with its group."""
 
 _CONTEXT = Context(prec=WHOLE_DIGITS + PLACES)
 
@@ -31,6 +30,16 @@ def fitted(number: Decimal) -> Decimal | None:
     if shortest != number or int(shortest.as_tuple().exponent) < -PLACES:
         return None
     return Decimal(format(shortest, "f")) if shortest else Decimal(0)
+
+
+def _as_number(number: Decimal) -> msgspec.Raw:
+    """Python would write 0.00000001 as 1E-8, and a zero from Arrow as 0E-18."""
+    shortest = fitted(number)
+    return msgspec.Raw(str(number) if shortest is None else f"{shortest:f}")
+
+
+encode = msgspec.json.Encoder(decimal_format=_as_number).encode
+"""Encodes a value as JSON, in which a decimal is a number with all its digits."""
 
 
 def of(number: Decimal | float) -> Decimal | None:
@@ -64,11 +73,17 @@ def as_double(text: str) -> float:
 
 
 def from_json(text: str) -> Decimal | float:
-    """Read a JSON number with a point or an exponent: as a decimal if it is tagged or a double rounds it."""
-    if text.endswith(TAG):
-        return Decimal(text)
+    """Read a JSON number with a point or an exponent: as a decimal if a double rounds it."""
     number = as_double(text)
     return number.exact if isinstance(number, LongLiteral) else number
+
+
+def from_tagged(text: str) -> Decimal | float:
+    """Like `from_json`, for JSON of our own. There a tagged number is a decimal too."""
+    return Decimal(text) if text.endswith(TAG) else from_json(text)
+
+
+decode_exactly = msgspec.json.Decoder(float_hook=from_tagged).decode
 
 
 def negated(number: Decimal | float) -> Decimal | float:

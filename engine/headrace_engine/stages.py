@@ -256,6 +256,9 @@ class StatefulStage(Stage, kw_only=True):
     marks_absence: ClassVar[bool] = False
     """Whether its machine tells the absent fields of its output from null (see `rows/null_padding.py`)."""
 
+    takes_tags: ClassVar[bool] = False
+    """For built-in stages: whether decimals within JSON keep their tags (see `rows/json_decimals.py`)."""
+
     only_watches: ClassVar[bool] = False
     """Whether it passes its rows on unchanged. One query computes the inputs of adjacent such stages."""
 

@@ -24,15 +24,18 @@ def convert(rows: Any, library: str) -> Any:
     """Convert an Arrow table, or a list of objects, to that library's frame."""
     import pyarrow as pa
 
-    from headrace_broker.kit import objects
+    from headrace_broker.kit import decimal_tags, objects
 
     table = rows if isinstance(rows, pa.Table) else objects.table_of(rows or [])
+    if library == "pandas":
+        return _to_pandas(table)  # It parses JSON, and makes a `Decimal` of what is tagged.
+    table = decimal_tags.untagged_table(table)
     if library == "polars":
         import polars as pl
 
         columns = [as_durations(values) for values in table.columns]
         return pl.from_arrow(pa.table(columns, table.column_names))
-    return _to_pandas(table) if library == "pandas" else table
+    return table
 
 
 def as_durations(values: Any) -> Any:

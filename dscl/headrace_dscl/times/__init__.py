@@ -9,6 +9,7 @@ shows, as if that clock were in UTC.
 """
 
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
 from headrace_dscl.times import evident, numbers, spellings, zones
 from headrace_dscl.times.errors import UnreadableTimeError
@@ -52,6 +53,8 @@ def as_datetime(time_us: int) -> datetime:
 
 
 def _parse(value: object, dates: str) -> int | spellings.Written:
+    if isinstance(value, Decimal):
+        return numbers.parse_exact(value)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise UnreadableTimeError("a time is text or a number")
     if not isinstance(value, str):

@@ -5,6 +5,7 @@ import re
 import time
 from contextlib import suppress
 from datetime import datetime
+from decimal import Decimal
 
 from headrace_dscl.durations import EPOCH_S, EPOCH_UNITS
 from headrace_dscl.times import spellings
@@ -34,11 +35,17 @@ def is_number(text: str) -> bool:
 def parse_text(text: str) -> int | spellings.Written:
     """Like `parse`. As text, the dates 2026 and 2026060 of ISO 8601 are read too."""
     if not text.isdigit():
-        return parse(int(text) if text[1:].isdigit() else float(text))
+        return parse_exact(Decimal(text))
     if len(text) == len("20260301") or (len(text) in (4, 7) and int(text[:4]) in _YEARS):
         with suppress(UnreadableTimeError):
             return spellings.parse(text)
     return parse(int(text))
+
+
+def parse_exact(number: Decimal) -> int | spellings.Written:
+    """Like `parse`. A whole number keeps all its digits, as nanoseconds need."""
+    is_whole = number.is_finite() and number == int(number)
+    return parse(int(number) if is_whole else float(number))
 
 
 def parse(number: float) -> int | spellings.Written:

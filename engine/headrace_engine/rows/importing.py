@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl import shapes
-from headrace_engine.rows import duck, json_nesting
+from headrace_engine.rows import duck, json_decimals, json_nesting
 from headrace_engine.rows.columns import contiguous
 from headrace_engine.rows.decimals import texts_of
 from headrace_engine.rows.jsonrows import json_column
@@ -172,7 +172,7 @@ def _from_json(texts: Column) -> Column:
         raise ValueError(json_nesting.REASON)
     compact = [msgspec.json.format(text, indent=-1) for text in coded.dictionary.to_pylist()]
     distinct = pa.array([None if text == "null" else text for text in compact], pa.string())
-    return as_json(distinct.take(coded.indices))
+    return json_decimals.from_outside(as_json(distinct)).take(coded.indices)
 
 
 def _from_structs(structs: Column) -> Column:

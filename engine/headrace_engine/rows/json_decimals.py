@@ -4,33 +4,22 @@ A column of mixed values is JSON, and so is one that has decimals beside other n
 is *tagged*: its digits end in `decimals.TAG`, an exponent of zero that no double is written with. So
 the kind goes wherever the value goes, and any parser that knows nothing of tags reads the same number.
 
-`jsonrows.py` writes tags on request, and leaves them out of all other JSON.
+No tag leaves Headrace. `jsonrows.py` writes tags only on request, and Arrow columns go out through
+the broker's `kit/decimal_tags.py`. None comes in either: see `from_outside`.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_dscl.decimals import TAG
+from headrace_broker.kit.decimal_tags import has_tags as has_tags
+from headrace_broker.kit.decimal_tags import rewritten
+from headrace_dscl.decimals import STRING_OR_TAG, TAG
 from headrace_engine.rows.decimals import decimals_of
-from headrace_engine.rows.schema import JSON, Column, as_json, list_column, struct_column
+from headrace_engine.rows.schema import JSON, Column, as_json
 
-STRING_OR_TAG = rf'("(?:[^"\\]|\\.)*")|{TAG}\b'
-"""To remove the tags from JSON, replace each match with its group."""
 _TAGGED = rf"-?[\d.]+{TAG}\b"
-
-
-def has_tags(values: Column) -> bool:
-    """Return False if there is no tagged decimal in a column, at any depth."""
-    if not holds_json(values.type):
-        return False
-    if pa.types.is_list(values.type):
-        return has_tags(pc.list_flatten(values))
-    if pa.types.is_struct(values.type):
-        return any(map(has_tags, values.flatten()))
-    return bool(pc.any(pc.match_substring(values.cast(pa.string()), TAG)).as_py())
 
 
 def holds_json(arrow: Any) -> bool:
@@ -51,7 +40,9 @@ def apart(values: Column) -> list[Column]:
     """
     if values.type != JSON:
         return [values]
-    texts = _texts(values)
+    texts = values.cast(pa.string())
+    if isinstance(texts, pa.ChunkedArray):
+        texts = texts.combine_chunks()
     decimals = decimals_of(
         pc.if_else(is_decimal(texts), pc.utf8_slice_codeunits(texts, 0, -len(TAG)), None)
     )
@@ -59,11 +50,6 @@ def apart(values: Column) -> list[Column]:
         return [values]
     others = pc.if_else(decimals.is_valid(), None, texts)
     return [decimals] if others.null_count == len(others) else [as_json(others), decimals]
-
-
-def untagged(values: Column) -> Column:
-    """Return a column without its tags."""
-    return _rewritten(values, lambda texts: as_json(_replaced(texts, STRING_OR_TAG, r"\1")))
 
 
 def as_typed(values: Column) -> Column:
@@ -74,7 +60,18 @@ def as_typed(values: Column) -> Column:
         decimals = decimals_of(plain)
         return decimals if decimals.null_count == texts.null_count else as_json(plain)
 
-    return _rewritten(values, convert)
+    return rewritten(values, convert)
+
+
+def from_outside(values: Column) -> Column:
+    """Respell the numbers in a user's JSON that happen to end like a tag, so that they stay doubles."""
+
+    def convert(texts: Column) -> Column:
+        texts = _replaced(texts, rf'("(?:[^"\\]|\\.)*")|(\d){TAG}\b', "\\1\x01\\2\x02")
+        texts = pc.replace_substring(texts, "\x01\x02", "")
+        return as_json(_replaced(texts, "\x01(.)\x02", r"\1e0"))
+
+    return rewritten(values, convert)
 
 
 def as_strings(values: Column) -> Column:
@@ -86,33 +83,14 @@ def as_strings(values: Column) -> Column:
         texts = pc.replace_substring(texts, "\x01\x02", "")
         return as_json(_replaced(texts, "\x01([^\x02]*)\x02", r'"\\u0001\1"'))
 
-    return _rewritten(values, convert)
+    return rewritten(values, convert)
 
 
 def from_strings(values: Column) -> Column:
     """Undo `as_strings`."""
     pattern = rf'"\\u0001({_TAGGED})"'
-    return _rewritten(values, lambda texts: as_json(_replaced(texts, pattern, r"\1")))
+    return rewritten(values, lambda texts: as_json(_replaced(texts, pattern, r"\1")))
 
 
 def _replaced(texts: Column, pattern: str, replacement: str) -> Column:
     return pc.replace_substring_regex(texts, pattern, replacement)
-
-
-def _texts(values: Column) -> Column:
-    texts = values.cast(pa.string())
-    return texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
-
-
-def _rewritten(values: Column, convert: Callable[[Column], Column]) -> Column:
-    """Convert the texts of each leaf of JSON that has tags."""
-    if not has_tags(values):
-        return values
-    if values.type == JSON:
-        return convert(_texts(values))
-    if isinstance(values, pa.ChunkedArray):
-        values = values.combine_chunks()
-    if pa.types.is_list(values.type):
-        return list_column(pc.list_value_length(values), _rewritten(values.flatten(), convert))
-    members = (_rewritten(member, convert) for member in values.flatten())
-    return struct_column(dict(zip(values.type.names, members, strict=True)), values.is_null())

@@ -13,15 +13,16 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace_broker.kit import decimal_tags
 from headrace_dscl import decimals
 from headrace_dscl.expressions.sql import decimal_text, quote
-from headrace_engine.rows import duck, json_decimals
+from headrace_engine.rows import duck
 from headrace_engine.rows.schema import JSON, Column, Table, as_json, visible
 
 _FEW_VALUES = 500
 """For up to this many values, starting a query takes longer than going through Python."""
 _TAG = decimals.TAG.encode()
-_STRING_OR_TAG = re.compile(json_decimals.STRING_OR_TAG.encode())
+_STRING_OR_TAG = re.compile(decimals.STRING_OR_TAG.encode())
 _PLAIN = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.null(), JSON)
 
 
@@ -79,7 +80,7 @@ def json_text_sql(sql: str, arrow: Any, depth: int = 0, *, tags: bool = False) -
     text = f"CAST({sql} AS VARCHAR)"
     if tags:
         return text
-    untagged = rf"regexp_replace({text}, {quote(json_decimals.STRING_OR_TAG)}, '\1', 'g')"
+    untagged = rf"regexp_replace({text}, {quote(decimals.STRING_OR_TAG)}, '\1', 'g')"
     return f"if(contains({text}, '{decimals.TAG}'), {untagged}, {text})"
 
 
@@ -102,11 +103,11 @@ def object_sql(members: dict[str, str], terminator: str = "") -> str:
 
 
 def json_column(values: Column, *, tags: bool = False) -> Column:
-    """Convert a column of any type to JSON."""
+    """Convert a column of any type to JSON. The result is in chunks, whether the column is or not."""
     if not tags:
-        values = json_decimals.untagged(values)
+        values = decimal_tags.untagged(values)
     if values.type == JSON:
-        return values
+        return values if isinstance(values, pa.ChunkedArray) else pa.chunked_array([values])
     if len(values) <= _FEW_VALUES and _is_plain(values.type):
         texts = (None if v is None else msgspec.json.encode(v) for v in _python_values(values))
         whole = pa.array([None if text == b"null" else text for text in texts], pa.string())
@@ -186,15 +187,12 @@ def padded_array(table: Table, *, tags: bool = False) -> bytes:
     return b"[" + _objects(table, ",", tags)[:-1] + b"]"
 
 
-_decode_exactly = msgspec.json.Decoder(float_hook=decimals.from_json).decode
-
-
 def padded_records(table: Table) -> list[dict[str, Any]]:
     """Return the rows as JSON values, but with a `Decimal` for each decimal, at any depth.
 
     So is a number in a JSON column that has more digits than a double holds.
     """
     is_exact = any(map(_has_exact_text, table.schema.types))
-    decode = _decode_exactly if is_exact else msgspec.json.decode
+    decode = decimals.decode_exactly if is_exact else msgspec.json.decode
     found: list[dict[str, Any]] = decode(padded_array(table, tags=True))
     return found

@@ -22,8 +22,10 @@ from headrace_engine.rows.null_marks import Entry, Kind, Path
 from headrace_engine.rows.null_padding import ALL_IMPLIED, MARK
 from headrace_engine.rows.tables import Column, Table
 
-TAG = "\N{SYMBOL FOR NULL}own nulls"
-"""DuckDB takes no struct with a hidden name, which begins with the character NUL itself."""
+TAG = "\ufdd0own nulls"
+"""Unicode keeps its first character out of text that programs exchange, for just such a use.
+
+A hidden name will not do, because DuckDB takes no struct with a NUL in a name."""
 
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 

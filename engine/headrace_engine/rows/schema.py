@@ -69,8 +69,11 @@ def shape_of(arrow: Any) -> Shape:
 
 def as_json(texts: Column) -> Column:
     """Mark a column of JSON texts as JSON."""
-    # Arrow aborts the process if there is no chunk to wrap.
-    return JSON.wrap_array(texts if len(texts) else pa.array([], texts.type))
+    if isinstance(texts, pa.ChunkedArray) and not len(texts):
+        return pa.chunked_array(
+            [pa.array([], JSON)]
+        )  # Arrow aborts the process if there is no chunk to wrap.
+    return JSON.wrap_array(texts)
 
 
 def storage_type(arrow: Any) -> Any:

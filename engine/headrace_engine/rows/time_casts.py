@@ -33,9 +33,14 @@ _MACRO = """
                 THEN TRY_CAST(x AS {target}) END,
             {lenient}{reader}(x::VARCHAR)::{target})
         WHEN typeof(x) = 'JSON' THEN {lenient}{reader}(x::JSON ->> '$')::{target}
-        WHEN typeof(x) IN ('INTEGER', 'BIGINT', 'DOUBLE') THEN {lenient}{reader}(x)::{target}
+        WHEN typeof(x) IN ('INTEGER', 'BIGINT', 'DOUBLE') OR typeof(x) LIKE 'DECIMAL%)'
+            THEN {lenient}{reader}(x)::{target}
         ELSE {lenient}CAST(x AS {target}) END"""
 """Text in UTC is left to DuckDB, which reads it rightly, and on all its threads."""
+MACROS = frozenset(
+    f"{lenient}{reader}_as_{target}" for reader, target in _READS for lenient in ("", "try_")
+)
+"""The functions that stand for casts in a query that is `rewritten`. They take JSON too."""
 
 
 def define_macros(connection: duckdb.DuckDBPyConnection) -> None:

@@ -139,7 +139,10 @@ def _with_decimals(received: Column, sent: Column) -> Column:
     A number is a decimal if it was sent as one. So is a new number in the place of a decimal.
     """
     values, originals = (
-        [text and decimals.decode_tagged(text) for text in _json_texts(each, tags=True).to_pylist()]
+        [
+            text and decimals.decode_exactly(text)
+            for text in _json_texts(each, tags=True).to_pylist()
+        ]
         for each in (received, sent)
     )
     numbers = list(_numbers(originals))

@@ -34,6 +34,7 @@ from headrace_engine.stages import (
     StatefulStage,
 )
 from headrace_engine.storage.keys import PipelineKey, StateKey
+from headrace_engine.streaming import plug_in_values
 from headrace_engine.streaming.keyed_state import KeyedState
 from headrace_engine.streaming.partitions import Partitions, partition_count
 from headrace_engine.streaming.sql_operator import (
@@ -196,6 +197,16 @@ class StatefulOperator:
     ) -> Outcome:
         if self._aliases:
             batch = await transaction.run_with_state(self.state, self._aliases.apply, batch)
+        if self.stage.takes_tags:
+            return await self._run_step(machine, batch, moment, transaction)
+        work = transaction.context.run.engine.work
+        untagged = await work(plug_in_values.untagged, batch)
+        outcome = await self._run_step(machine, untagged, moment, transaction)
+        return await work(plug_in_values.restored, outcome, batch.rows)
+
+    async def _run_step(
+        self, machine: Machine, batch: Batch, moment: Moment, transaction: BatchTransaction
+    ) -> Outcome:
         try:
             if self.partitions:
                 return await self.partitions.step(batch, moment, transaction)

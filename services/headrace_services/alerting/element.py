@@ -24,6 +24,7 @@ class Alert(StatefulStage, kw_only=True, tag="alert"):
     """For each key, fires when a condition holds or the key falls silent, and resolves when that
     ends. Both are events of the stream `alerts`. Rows pass on unchanged."""
 
+    takes_tags = True
     raises_alerts = True
     only_watches = True
     one_of = ("when", "absent")
@@ -140,6 +141,8 @@ def _parse_key(text: str) -> tuple[Expression, ...]:
 
 class Start(StatefulStage, kw_only=True, tag="start"):
     """Starts a run of a workflow for each new key, and does not wait for it. Rows pass on unchanged."""
+
+    takes_tags = True
 
     workflow: Annotated[str, Attribute(WORKFLOW, "A workflow of this document.")]
     key: Annotated[

@@ -13,6 +13,8 @@ from headrace_services.mining.model import Model
 class Mine(StatefulStage, kw_only=True, tag="mine"):
     """Keeps a model for each key, which answers for each row and then learns from it."""
 
+    takes_tags = True
+
     using: Annotated[
         str, Attribute(NAME, "`anomaly`, `scale`, `forecast`, `cluster`, `classify` or a plug-in.")
     ] = "anomaly"

@@ -24,6 +24,7 @@ class WatermarkPolicy(Struct, frozen=True):
 class EventTimeStage(StatefulStage, kw_only=True):
     """The base of the declarations whose machines hold rows back until the cutoff passes."""
 
+    takes_tags = True
     holds_rows = True
     lateness: Annotated[
         float | None,

@@ -15,6 +15,7 @@ _Every = Annotated[
 class QueryStage(StatefulStage, kw_only=True, tag="query"):
     """After events have arrived, passes on the rows of a SELECT in their place."""
 
+    takes_tags = True
     queries_warehouse = True
     every: _Every = 1.0
     sql: Annotated[str, Text(SQL, "One SELECT. `$name` is a variable.")]
@@ -28,6 +29,7 @@ class QueryStage(StatefulStage, kw_only=True, tag="query"):
 class Analyse(StatefulStage, kw_only=True, tag="analyse"):
     """After events have arrived, passes on the cells of a cube that have changed in their place."""
 
+    takes_tags = True
     queries_warehouse = True
     cube: Annotated[str, Attribute(NAME, "A cube of this document.")]
     by: Annotated[tuple[str, ...], Attribute(NAMES, "The levels.")] = ()

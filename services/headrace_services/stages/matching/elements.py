@@ -51,6 +51,8 @@ _By = Annotated[tuple[str, ...], Attribute(NAMES, "The columns of the key.")]
 class Dedupe(StatefulStage, kw_only=True, tag="dedupe"):
     """Keeps the first row of each key."""
 
+    takes_tags = True
+
     by: _By
     within: Annotated[
         float | None,
@@ -91,6 +93,7 @@ class Dedupe(StatefulStage, kw_only=True, tag="dedupe"):
 class Previous(StatefulStage, kw_only=True, tag="previous"):
     """Adds the key's last earlier value that was not NULL."""
 
+    takes_tags = True
     marks_absence = True
     of: Annotated[str, Attribute(NAME, "The column.")]
     by: _By = ()
@@ -115,6 +118,7 @@ class Previous(StatefulStage, kw_only=True, tag="previous"):
 class Lookup(StatefulStage, kw_only=True, tag="lookup"):
     """Adds the matching row of a table, or the latest of a stream; NULL if there is none."""
 
+    takes_tags = True
     looks_up = True
     marks_absence = True
     source: Annotated[str, Attribute(NAME, "A table of the operator's, or else a stream.", "from")]
@@ -196,6 +200,7 @@ class Join(EventTimeStage, kw_only=True, tag="join"):
 class Unnest(StatefulStage, kw_only=True, tag="unnest"):
     """Gives a row for each element of a list, and none for NULL or an empty list."""
 
+    takes_tags = True
     keeps_state = False
     marks_absence = True
     column: Annotated[str, Attribute(NAME, "The list.")]
