@@ -15,7 +15,7 @@ import msgspec
 import structlog
 from aiohttp import web
 
-from headrace.api import codings, problems, uploads
+from headrace.api import codings, full_disk, problems, uploads
 from headrace.api.console import add_console
 from headrace.api.declare import Call, Route, WaitQuery
 from headrace.api.protocol_log import protocol_logger
@@ -90,6 +90,7 @@ class _RouteServer:
         if refusal is not None:
             return refusal
         try:
+            full_disk.refuse_change(self._node, route)
             memory = self._node.engine.memory
             with uploads.transfer_for(request, memory, route.scope == "publish") as transfer:
                 call = Call(
@@ -114,9 +115,11 @@ class _RouteServer:
                 if route.scope == "operate":
                     # A command that has begun is carried out, whether or not its caller stays.
                     outcome = asyncio.shield(outcome)
+                if self._node.stall.is_on and full_disk.is_read(route):
+                    outcome = full_disk.bounded(outcome)
                 result = await outcome
             # Publishing has already waited for its own commit.
-            if route.method != "GET" and route.scope != "publish":
+            if not full_disk.is_read(route) and route.scope != "publish":
                 await self._node.engine.journal.durable()
         except web.HTTPRequestEntityTooLarge:
             return _too_large()

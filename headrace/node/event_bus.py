@@ -9,12 +9,17 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from headrace_engine.engine import Engine
 from headrace_engine.tasks import Condition, Scope
 
 _EVENTS_KEPT = 10_000
+_KEPT_BYTES_MAX = 16 * 2**20
+_BATCH_BYTES = 2**19
+"""About the most that a follower holds when it stalls."""
+_USUAL_EVENT_BYTES = 256
 _KEEPALIVE_S = 15.0
 
 
@@ -24,6 +29,7 @@ class ServerEvent(NamedTuple):
     id: int
     kind: str
     data: Any
+    size_bytes: int
 
 
 class EventBus:
@@ -32,15 +38,21 @@ class EventBus:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.now = engine.now
-        self._events: deque[ServerEvent] = deque(maxlen=_EVENTS_KEPT)
+        self._events: deque[ServerEvent] = deque()
+        self._size_bytes = 0
         self._condition = Condition()
         # Ids follow the clock, so that they go on rising after a restart.
         self.last_id = round(engine.now() * 1e6)
 
-    def publish(self, kind: str, data: object) -> None:
-        """Publish an event."""
+    def publish(self, kind: str, data: object, extra_bytes: int = 0) -> None:
+        """Publish an event. `extra_bytes` is the size of any parts that may be large."""
         self.last_id = max(self.last_id + 1, round(self._engine.now() * 1e6))
-        self._events.append(ServerEvent(self.last_id, kind, data))
+        event = ServerEvent(self.last_id, kind, data, _USUAL_EVENT_BYTES + extra_bytes)
+        events = self._events
+        while events and (len(events) >= _EVENTS_KEPT or self._size_bytes > _KEPT_BYTES_MAX):
+            self._size_bytes -= events.popleft().size_bytes
+        events.append(event)
+        self._size_bytes += event.size_bytes
         self._condition.notify_all()
 
     async def follow(self, after_id: int, scope: Scope) -> AsyncIterator[list[ServerEvent]]:
@@ -64,10 +76,11 @@ class EventBus:
                 after_id = events[-1].id
 
     def _since(self, after_id: int) -> list[ServerEvent]:
-        events = []
-        for event in reversed(self._events):
-            if event.id <= after_id:
-                break
-            events.append(event)
-        events.reverse()
-        return events
+        """Return one batch of the events that follow an id."""
+        newer = list(takewhile(lambda event: event.id > after_id, reversed(self._events)))
+        batch = []
+        size_bytes = 0
+        while newer and size_bytes < _BATCH_BYTES:
+            batch.append(newer.pop())
+            size_bytes += batch[-1].size_bytes
+        return batch

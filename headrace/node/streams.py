@@ -23,6 +23,9 @@ from headrace_services.ingest.stream_writer import Receipt, StreamWriter
 
 _DESCRIBED_EVENTS = 100
 _READ_EVENTS = 2**14
+_FIRST_READ_EVENTS = 2**10
+_READ_BYTES = 2 * 2**20
+"""About the most that a reader holds when it stalls."""
 
 _TEXT_TYPES = (CSV, JSON, LINES, "application/jsonl")
 """The media types to which a declared encoding applies."""
@@ -151,19 +154,21 @@ class Streams:
         stop = stream.head.end_offset
         if limit is not None:
             stop = min(stop, stream.offset_after(offset, limit))
+        part_events = min(_FIRST_READ_EVENTS, _READ_EVENTS)
         yield b""  # A follower learns at once that it is following.
         while await stream.wait_for_event(offset, follow) if follow else offset < stop:
             if offset < stream.head.start_offset:
                 raise ExpiredError(name, offset, stream.head.start_offset)
-            count = _READ_EVENTS if follow else min(stop - offset, _READ_EVENTS)
+            count = part_events if follow else min(stop - offset, part_events)
             table = await stream.read(offset, count)
             offset = stream.skip_lost(offset + table.num_rows)
             table = tables.with_retracted(table)
             lines = await engine.work_on(
                 table.get_total_buffer_size(), event_json.json_lines, table
             )
+            part_events = min(1 + table.num_rows * _READ_BYTES // (len(lines) + 1), _READ_EVENTS)
             del table  # The reader may stall for any time.
-            await engine.journal.durable()
+            await stream.durable(offset)
             yield lines
 
 

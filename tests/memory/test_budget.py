@@ -101,10 +101,10 @@ async def test_a_shortage_refuses_large_publishes_and_new_runs_and_nothing_else(
 @pytest.mark.virtual_time
 async def test_a_source_waits_out_a_shortage_and_an_alert_tells_of_it(tmp_path, gauge, monkeypatch):
     (tmp_path / "headrace.toml").write_text(
-        '[connectors.far]\nurl = "file:in"\n[alerts]\nafter = "2s"'
+        '[connectors.far]\nurl = "in/*.jsonl"\n[alerts]\nafter = "2s"'
     )
     (tmp_path / "in").mkdir()
-    declared = '<streams><stream name="s" source="far" topic="*.jsonl"/></streams>'
+    declared = '<streams><stream name="s" source="far"/></streams>'
     config = tmp_path / "headrace.toml"
     async with open_node(tmp_path, START, memory_bytes=1024 * MIB, config=config) as node:
         await node.apply("reader", document("", more=declared))
@@ -195,7 +195,7 @@ async def test_the_client_repeats_what_a_shortage_has_refused(tmp_path, gauge, m
 
 async def test_a_request_that_waits_for_its_run_holds_no_reservation(tmp_path, gauge):
     async with serving(tmp_path) as (node, api):
-        text = document('<receive signal="go"/>') + " " * 2 * FREE_BYTES
+        text = WAITING + " " * 2 * FREE_BYTES
         waiting = asyncio.create_task(api.submit(text, name="large", wait="1h"))
         while not [run async for run in api.runs()]:
             assert not waiting.done(), waiting.result()
