@@ -1,13 +1,15 @@
 """A lookup table in SQLite or PostgreSQL, which the operator names under `[tables]` in headrace.toml.
 
 The whole table is cached in memory. The first lookup after the cache has expired reads it again.
+Records are fetched and converted a few megabytes at a time.
 """
 
 import asyncio
 import sqlite3
+import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -20,20 +22,24 @@ from headrace_dscl.elements.document import Stream
 from headrace_dscl.expressions.sql import named
 from headrace_engine.rows import tables
 from headrace_engine.rows.importing import imported_columns
-from headrace_engine.rows.tables import Column, Table
+from headrace_engine.rows.tables import Table
 from headrace_engine.workflow.lookup_tables import TableError
 from headrace_services.connectors.database_types import (
-    Values,
+    Converter,
     postgres_reading,
     prepare_connection,
-    sqlite_column,
+    sqlite_converters,
 )
 from headrace_services.connectors.kinds import Connector
+from headrace_services.connectors.table_parts import TableParts, TableTooLargeError
 from headrace_services.formats.bare_times import with_zone
 from headrace_services.formats.declared import Declared
 
 ROWS_MAX = 5_000_000
 _TIMEOUT_S = 60
+FIRST_FETCH_ROWS = 1024
+_FETCH_ROWS_MAX = 2**14
+_FETCH_BYTES = 2**22
 _SQLITE_TYPES = "SELECT name, type FROM pragma_table_xinfo(?)"
 
 
@@ -48,77 +54,106 @@ class _ReadError(Exception):
 
 
 class _Failure(NamedTuple):
-    """The latest read that failed, and the monotonic time at which it did."""
+    """The latest read that failed."""
 
-    at: float
-    error: _ReadError
+    until: float
+    """Those who ask before this monotonic time share the failure."""
+    error: Callable[[], TableError]
+
+
+class _Cached(NamedTuple):
+    """The rows, and the monotonic time until which they serve."""
+
+    rows: Table
+    fresh_until: float
+
+
+class _Loader:
+    """Converts a driver's records into a table."""
+
+    def __init__(self, parts: TableParts, zone: str) -> None:
+        self._parts = parts
+        self._declared = Declared(timezone=zone)
+        self._names: Sequence[str] = ()
+        self._converters: list[list[Converter]] = []
+        """For each column: the converter in use, and those to fall back on."""
+
+    def start(self, names: Sequence[str], converters: Iterable[Sequence[Converter]]) -> None:
+        self._names = names
+        self._converters = [list(each) for each in converters]
+
+    @property
+    def fetch_rows(self) -> int:
+        """How many records to fetch next."""
+        parts = self._parts
+        if not parts.row_count:
+            return FIRST_FETCH_ROWS
+        return min(_FETCH_BYTES * parts.row_count // parts.size_bytes + 1, _FETCH_ROWS_MAX)
+
+    def add(self, records: Sequence[Sequence[Any]]) -> bool:
+        """Add records, or return False if a column has changed type, so that the read must begin again."""
+        if self._parts.row_count + len(records) > ROWS_MAX:
+            raise TableTooLargeError(f"it has over {ROWS_MAX:,} rows, which is the limit")
+        columns = {}
+        for index, (name, converters) in enumerate(zip(self._names, self._converters, strict=True)):
+            values = [record[index] for record in records]
+            try:
+                while (column := converters[0](values)) is None:
+                    del converters[0]
+                    if self._parts.row_count:
+                        self._parts.clear()
+                        return False
+            except ValueError as error:
+                raise _ReadError(f"the column {name!r}: {error}", "error") from None
+            columns[name] = column
+        imported = imported_columns(with_zone(pa.table(columns), self._declared))
+        self._parts.add(tables.stamped(pa.table(imported), 0))
+        return True
 
 
 class DatabaseTable:
     """A callable that returns a database table's rows. It blocks, and any thread may call it."""
 
-    def __init__(self, name: str, read: Callable[[], Table], fresh_s: float) -> None:
+    def __init__(self, name: str, read: Callable[[_Loader], None], fresh_s: float) -> None:
         """`fresh_s` is how long the result of `read` is cached."""
         self._name = name
         self._read = read
         self._fresh_s = fresh_s
         self._lock = threading.Lock()
-        self._fresh_until = 0.0
-        self._rows: Table | None = None
-        """The rows in the database's own types."""
-        self._by_zone: dict[str, Table] = {}
-        """The rows in the types of streams, by the zone that is declared for bare times."""
+        self._by_zone: dict[str, _Cached] = {}
+        """By the zone that is declared for bare times."""
         self._failure: _Failure | None = None
 
-    def __call__(self, declaration: Stream | None) -> Table:
+    def __call__(self, declaration: Stream | None, memory_bytes: int = sys.maxsize) -> Table:
         """Return the rows, or raise `TableError`. Of a declaration, only the time zone counts."""
         asked_at = time.monotonic()
+        zone = declaration.timezone if declaration else ""
         with self._lock:
-            # A caller that has waited for another's read shares that read's failure.
-            if self._failure and self._failure.at > asked_at:
-                raise self._table_error(self._failure.error)
-            if time.monotonic() >= self._fresh_until:
+            cached = self._by_zone.get(zone)
+            if cached and asked_at < cached.fresh_until:
+                return cached.rows
+            if not (self._failure and asked_at < self._failure.until):
+                parts = TableParts(memory_bytes, cached.rows if cached else None)
                 try:
-                    self._refresh()
-                except _ReadError as error:
-                    self._failure = _Failure(time.monotonic(), error)
-                    raise self._table_error(error) from None
-            zone = declaration.timezone if declaration else ""
-            if zone not in self._by_zone:
-                columns = imported_columns(with_zone(self._rows, Declared(timezone=zone)))
-                self._by_zone[zone] = tables.stamped(pa.table(columns), 0)
-            return self._by_zone[zone]
+                    self._read(_Loader(parts, zone))
+                except (_ReadError, TableTooLargeError) as error:
+                    self._failure = self._failure_of(error)
+                else:
+                    rows = parts.joined(tables.concat_unmarked)
+                    self._by_zone[zone] = _Cached(rows, time.monotonic() + self._fresh_s)
+                    return rows
+            raise self._failure.error()
 
-    def _refresh(self) -> None:
-        """Read the table again. If it is unchanged, callers go on getting the same object."""
-        rows = self._read()
-        if self._rows is None or not self._rows.equals(rows):
-            self._rows = rows
-            self._by_zone = {}
-        self._fresh_until = time.monotonic() + self._fresh_s
-
-    def _table_error(self, error: _ReadError) -> TableError:
+    def _failure_of(self, error: _ReadError | TableTooLargeError) -> _Failure:
+        """A failure is shared by those who have waited for its read. One of size is cached as rows are."""
         message = f"cannot read the table {self._name!r}: {error}"
+        if isinstance(error, TableTooLargeError):
+            refusal = partial(TableError, self._name, "error", message, error.hint)
+            return _Failure(time.monotonic() + self._fresh_s, refusal)
         hint = "see [tables] in headrace.toml"
-        may_be_misnamed = error.is_absent and self._rows is None
-        return TableError(self._name, error.kind, message, hint, may_be_misnamed)
-
-
-def _table_of(
-    names: Sequence[str],
-    converters: Sequence[Callable[[Values], Column]],
-    records: Sequence[Sequence[Any]],
-) -> Table:
-    """Make a table of a driver's records, with a name and a converter for each column."""
-    if len(records) > ROWS_MAX:
-        raise _ReadError(f"it has over {ROWS_MAX:,} rows", is_absent=True)
-    columns = {}
-    for index, (name, convert) in enumerate(zip(names, converters, strict=True)):
-        try:
-            columns[name] = convert([record[index] for record in records])
-        except ValueError as error:
-            raise _ReadError(f"the column {name!r}: {error}", "error") from None
-    return pa.table(columns)
+        may_be_misnamed = error.is_absent and not self._by_zone
+        failure = partial(TableError, self._name, error.kind, message, hint, may_be_misnamed)
+        return _Failure(time.monotonic(), failure)
 
 
 def _select(table: str, columns: str = "*") -> str:
@@ -126,18 +161,23 @@ def _select(table: str, columns: str = "*") -> str:
     return f"SELECT {columns} FROM {name} LIMIT {ROWS_MAX + 1}"
 
 
-def from_sqlite(path: Path, table: str) -> Table:
+def from_sqlite(path: Path, table: str, loader: _Loader) -> None:
     """Read a table or a view from a SQLite file, which is opened read-only."""
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             cursor = db.execute(_select(table))
             names = [column[0] for column in cursor.description]
-            records = cursor.fetchall()
             types = dict(db.execute(_SQLITE_TYPES, [table.split(".", 1)[-1]]))
+            loader.start(names, (sqlite_converters(types.get(name, "")) for name in names))
+            while True:
+                count = loader.fetch_rows
+                records = cursor.fetchmany(count)
+                if not loader.add(records):
+                    cursor.execute(_select(table))
+                elif len(records) < count:
+                    return
     except sqlite3.Error as error:
         raise _ReadError(str(error), is_absent=not _is_locked(error)) from None
-    converters = [partial(sqlite_column, declared_type=types.get(name, "")) for name in names]
-    return _table_of(names, converters, records)
 
 
 def _is_locked(error: sqlite3.Error) -> bool:
@@ -148,11 +188,11 @@ def _is_locked(error: sqlite3.Error) -> bool:
     return primary_code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
 
 
-def from_postgres(connector: Connector, table: str) -> Table:
+def from_postgres(connector: Connector, table: str, loader: _Loader) -> None:
     """Read a table or a view from PostgreSQL. The calling thread must have no event loop."""
     import asyncpg
 
-    async def read() -> Table:
+    async def read() -> None:
         db = await asyncpg.connect(connector.url, timeout=10, command_timeout=_TIMEOUT_S)
         try:
             await prepare_connection(db)
@@ -160,13 +200,22 @@ def from_postgres(connector: Connector, table: str) -> Table:
             names = [column.name for column in attributes]
             readings = [postgres_reading(column.type.name) for column in attributes]
             selected = [r.sql.format(named(n)) for n, r in zip(names, readings, strict=True)]
-            records = await db.fetch(_select(table, ", ".join(selected)))
-            return _table_of(names, [reading.convert for reading in readings], records)
+            loader.start(names, (reading.converters for reading in readings))
+            sql = _select(table, ", ".join(selected))
+            await db.transaction().start()  # A cursor needs one.
+            cursor = await db.cursor(sql)
+            while True:
+                count = loader.fetch_rows
+                records = await cursor.fetch(count)
+                if not loader.add(records):
+                    cursor = await db.cursor(sql)
+                elif len(records) < count:
+                    return
         finally:
             db.terminate()
 
     try:
-        return asyncio.run(read())
+        asyncio.run(read())
     except (
         asyncpg.PostgresError,
         asyncpg.InterfaceError,

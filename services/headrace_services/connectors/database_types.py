@@ -5,7 +5,6 @@ A database's value must equal the same value from JSON or CSV, or a lookup would
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -19,6 +18,8 @@ from headrace_engine.rows.tables import Column
 
 type Values = Sequence[Any]
 """One column, as a database driver returns it."""
+type Converter = Callable[[Values], Column | None]
+"""Converts some of a column's values, or returns None if they do not fit its type."""
 
 
 class Reading(NamedTuple):
@@ -26,7 +27,8 @@ class Reading(NamedTuple):
 
     sql: str
     """The expression to select, in which `{}` stands for the column."""
-    convert: Callable[[Values], Column]
+    converters: Sequence[Converter]
+    """The column has the type of the first that all its values fit."""
 
 
 _AS_THEY_ARE = {
@@ -46,17 +48,17 @@ def postgres_reading(type_name: str) -> Reading:
     element = type_name.removesuffix("[]")
     brackets = type_name.removeprefix(element)
     if type_name == "timestamptz":  # asyncpg gives infinity as the last time, with no zone.
-        return Reading("{}", lambda values: pa.array(values, tables.TIME))
+        return Reading("{}", [lambda values: pa.array(values, tables.TIME)])
     if element in _AS_THEY_ARE:
-        return Reading("{}", objects.column_of)
+        return Reading("{}", [objects.column_of])
     if element in _CASTS:
         casts = "".join(f"::{name}{brackets}" for name in _CASTS[element])
         is_decimal = _CASTS[element] == ["numeric"] and not brackets
-        return Reading("{}" + casts, _numerics if is_decimal else objects.column_of)
+        return Reading("{}" + casts, [_decimals, _doubles] if is_decimal else [objects.column_of])
     if type_name == "time":
-        return Reading("{}::text", _times_of_day)
+        return Reading("{}::text", [_times_of_day, _texts])
     # JSON has a composite as an object, and a UUID, an enum or an address as its usual text.
-    return Reading("to_json({})::text", _json_values)
+    return Reading("to_json({})::text", [_json_values])
 
 
 async def prepare_connection(db: Any) -> None:
@@ -71,23 +73,34 @@ async def prepare_connection(db: Any) -> None:
     )
 
 
-def _numerics(values: Values) -> Column:
-    """Return decimals. Only doubles have infinity, so a column with that must fit doubles."""
-    numbers = [None if value is None or value.is_nan() else value for value in values]
-    if not any(number and number.is_infinite() for number in numbers):
-        return objects.column_of(numbers)
+def _without_nan(values: Values) -> Values:
+    return [None if value is None or value.is_nan() else value for value in values]
+
+
+def _decimals(values: Values) -> Column | None:
+    numbers = _without_nan(values)
+    if any(number and number.is_infinite() for number in numbers):
+        return None
+    return objects.column_of(numbers)
+
+
+def _doubles(values: Values) -> Column:
+    """Only doubles have infinity, so a column of decimals with that must fit doubles."""
+    numbers = _without_nan(values)
     for number in numbers:
         if number is not None and Decimal(repr(float(number))) != number:
             raise ValueError(f"it has infinity beside {number}, which a double would round")
     return pa.array([None if number is None else float(number) for number in numbers])
 
 
-def _times_of_day(values: Values) -> Column:
-    """Return times of day or, if one is 24:00:00, which Arrow lacks, texts that sort the same."""
-    texts = pa.array(values, pa.string())
-    if "24:00:00" in values:
-        return texts
-    return duck.query("SELECT CAST(c AS TIME) AS v FROM t", {"c": texts})["v"]
+def _times_of_day(values: Values) -> Column | None:
+    if "24:00:00" in values:  # Arrow lacks it, and texts sort the same.
+        return None
+    return duck.query("SELECT CAST(c AS TIME) AS v FROM t", {"c": _texts(values)})["v"]
+
+
+def _texts(values: Values) -> Column:
+    return pa.array(values, pa.string())
 
 
 def _json_values(values: Values) -> Column:
@@ -95,20 +108,50 @@ def _json_values(values: Values) -> Column:
     return json_parsing.typed(pc.replace_substring_regex(pa.array(values, pa.string()), r"\n", " "))
 
 
-def sqlite_column(values: Values, declared_type: str) -> Column:
-    """Convert a column of SQLite, which stores a boolean or a decimal as a number, and JSON as text.
+def sqlite_converters(declared_type: str) -> Sequence[Converter]:
+    """Return how to read a column of SQLite, where a boolean or a decimal is a number, and JSON is text.
 
     Each value has a type of its own there, so the declared type counts only if all values fit it.
     """
-    kinds = {type(value) for value in values if value is not None}
-    name = re.split(r"\W", declared_type.upper())[0]
-    if name in ("BOOL", "BOOLEAN") and {*values} <= {0, 1, None}:
-        return pa.array([None if value is None else bool(value) for value in values])
-    if name in ("DECIMAL", "NUMERIC") and kinds <= {int, float}:
-        with suppress(ValueError):
-            return _numerics([None if value is None else Decimal(repr(value)) for value in values])
-    if name == "JSON" and bytes not in kinds:
-        texts = pa.array([None if value is None else str(value) for value in values], pa.string())
-        with suppress(ValueError):
-            return json_parsing.typed(imported(name, tables.as_json(texts)).storage)
-    return objects.column_of(values)
+    match re.split(r"\W", declared_type.upper())[0]:
+        case "BOOL" | "BOOLEAN":
+            return _sqlite_booleans, objects.column_of
+        case "DECIMAL" | "NUMERIC":
+            return _sqlite_decimals, _sqlite_doubles, objects.column_of
+        case "JSON":
+            return _sqlite_json, objects.column_of
+        case _:
+            return (objects.column_of,)
+
+
+def _sqlite_booleans(values: Values) -> Column | None:
+    if not {*values} <= {0, 1, None}:
+        return None
+    return pa.array([None if value is None else bool(value) for value in values])
+
+
+def _sqlite_decimals(values: Values) -> Column | None:
+    return _sqlite_numbers(values, _decimals)
+
+
+def _sqlite_doubles(values: Values) -> Column | None:
+    return _sqlite_numbers(values, _doubles)
+
+
+def _sqlite_numbers(values: Values, convert: Converter) -> Column | None:
+    if any(isinstance(value, str | bytes) for value in values):
+        return None
+    try:
+        return convert([None if value is None else Decimal(repr(value)) for value in values])
+    except ValueError:
+        return None
+
+
+def _sqlite_json(values: Values) -> Column | None:
+    if any(isinstance(value, bytes) for value in values):
+        return None
+    texts = _texts([None if value is None else str(value) for value in values])
+    try:
+        return json_parsing.typed(imported("JSON", tables.as_json(texts)).storage)
+    except ValueError:
+        return None

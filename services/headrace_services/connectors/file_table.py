@@ -6,15 +6,17 @@ file that is missing, empty or cut short makes the table unavailable, and lookup
 """
 
 import os
+import sys
 import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 from headrace_dscl.elements.document import Stream
-from headrace_engine.rows import null_padding, tables
+from headrace_engine.rows import null_padding
 from headrace_engine.rows.tables import Table
 from headrace_engine.workflow.lookup_tables import TableError
+from headrace_services.connectors.table_parts import TableParts, TableTooLargeError
 from headrace_services.formats.byte_source import ByteSource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.jsonlines import BOM
@@ -58,14 +60,18 @@ class FileTable:
         self._lock = threading.Lock()
         self._cache: dict[str, _Cached] = {}
         """By declaration, as documents may give one file's fields different types."""
+        self._too_large: dict[str, tuple[_Version, str]] = {}
+        """By declaration: the version that was last refused for its size, and the reason."""
 
-    def __call__(self, declaration: Stream | None) -> Table:
+    def __call__(self, declaration: Stream | None, memory_bytes: int = sys.maxsize) -> Table:
         """Return the rows, with the types that the declaration gives them, or raise `TableError`."""
         declared = Declared().updated(declaration)
         problem = f"cannot read the table {self._name!r} from {self._path.name}"
         with self._lock:
             try:
-                return self._rows(declared)
+                return self._rows(declared, memory_bytes)
+            except TableTooLargeError as error:
+                raise TableError(self._name, "error", f"{problem}: {error}", error.hint) from None
             except _BadRecordError as error:
                 hint = "mend the file, and resume"
                 raise TableError(self._name, "error", f"{problem}: {error}", hint) from None
@@ -78,16 +84,22 @@ class FileTable:
                     self._name, "unavailable", message, hint, may_be_misnamed
                 ) from None
 
-    def _rows(self, declared: Declared) -> Table:
+    def _rows(self, declared: Declared, memory_bytes: int) -> Table:
         status = self._path.stat()
         version = _Version.of(status)
         unsettled_s = _SETTLE_S - abs(time.time() - status.st_mtime)
         cached = self._cache.get(repr(declared))
         if cached and (cached.version == version or unsettled_s > 0):
             return cached.rows
+        refused, reason = self._too_large.get(repr(declared), (None, ""))
+        if refused == version:
+            raise TableTooLargeError(reason)
         time.sleep(max(unsettled_s, 0))
         try:
-            rows = self._load(declared)
+            rows = self._load(declared, TableParts(memory_bytes, cached.rows if cached else None))
+        except TableTooLargeError as error:
+            self._too_large[repr(declared)] = version, str(error)
+            raise
         finally:
             self._check_not_written_since(version)
         self._cache[repr(declared)] = _Cached(version, rows)
@@ -99,9 +111,8 @@ class FileTable:
         if after.inode == before.inode and after != before:
             raise BlockingIOError("it is being written")
 
-    def _load(self, declared: Declared) -> Table:
+    def _load(self, declared: Declared, parts: TableParts) -> Table:
         source = ByteSource(str(self._path))
-        parts = []
         try:
             reader = reader_for(source, declared)
             fields: Fields = declared.shapes
@@ -116,15 +127,16 @@ class FileTable:
                     raise InputError(reason) if is_cut_short else _BadRecordError(reason)
                 fields = decoded.fields
                 line += decoded.lines
-                parts += decoded.tables
+                for part in decoded.tables:
+                    parts.add(part)
         finally:
             source.close()
-        if not parts and not source.head.removeprefix(BOM).strip():
+        if not parts.row_count and not source.head.removeprefix(BOM).strip():
             # A writer that has failed leaves such a file, so it does not show that there are no rows.
             raise InputError(
                 "it is empty; a table with no rows is a CSV header, or [] in a .json file"
             )
-        return null_padding.concat_events(parts or [tables.table_of([], 0)])
+        return parts.joined(null_padding.concat_events)
 
 
 def _ends_a_line(content: Content) -> bool:
