@@ -8,7 +8,7 @@ is a shortcut for control flow, which computes the common cases in Python withou
 
 from functools import cached_property
 
-from headrace_dscl.expressions.cost import size_of
+from headrace_dscl.expressions.cost import Cost, cost_of
 from headrace_dscl.expressions.evaluate import Evaluator, evaluator
 from headrace_dscl.expressions.parser import parse
 from headrace_dscl.expressions.paths import paths_in, text_of
@@ -31,9 +31,14 @@ class Expression:
         return Expression, (self.source, self.tree)  # `evaluate` cannot be pickled.
 
     @cached_property
+    def cost(self) -> Cost | None:
+        """What it needs for one row, or None unless that is known to be linear in its input."""
+        return cost_of([{"": self.tree}])
+
+    @property
     def is_linear(self) -> bool:
-        """Whether its time and memory are known to be linear in its input. See `cost`."""
-        return size_of(self.tree, {}) is not None
+        """Whether its time and memory are known to be linear in its input, however large that is."""
+        return self.cost is not None and not self.cost.searched
 
     @cached_property
     def evaluate(self) -> Evaluator:

@@ -4,11 +4,13 @@ Only the first may be computed in the server's own process. The rule is closed: 
 as linear only if it is listed here. Some are listed only with small literals as their other
 arguments, as `repeat(s, 3)` is linear and `repeat(s, n)` is not. Linear operations can still
 multiply when they are nested, so the size of each result is estimated, and must stay small.
+What the estimate comes to depends on the rows and the variables, and is for the caller to weigh.
 """
 
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from headrace_dscl.expressions.tree import Node
@@ -16,9 +18,12 @@ from headrace_dscl.expressions.tree import Node
 type Size = Mapping[str, float]
 """An estimate of a value's size: how many copies it may hold of each column or variable."""
 
-_CONSTANT = ""
-"""In a `Size`: the part that is the same for every row, in units of `_UNIT_BYTES`."""
-_UNIT_BYTES = 256
+CONSTANT = ""
+"""In a `Size`: the part that comes from literals, in units of `UNIT_BYTES`."""
+UNIT_BYTES = 256
+STEP = "\0"
+"""In a `Size`: after a variable's name, and before each field or `ANY_MEMBER` that is taken of it."""
+ANY_MEMBER = "\1"
 _COPIES_MAX = 16
 _PATTERN_CHARS_MAX = 256
 _NESTED_CALLS_MAX = 8
@@ -52,7 +57,7 @@ _ZONE_OPERAND = {("timezone", 2): 0, ("time_bucket", 3): 2, ("make_timestamptz",
 _FIND_AN_ITEM = _names(
     "array_contains array_has array_position list_contains list_has list_indexof list_position"
 )
-"""These may convert the value that they look for once for each item, so one operand must be small."""
+"""These may convert the value that they look for once for each item, so their cost is a product."""
 _GIVE_A_PART = _names("""
     case coalesce field greatest index least nullif read
     array_extract array_slice lcase left list_distinct list_element list_extract list_first list_last
@@ -84,15 +89,51 @@ class _NotLinearError(Exception):
     """An operation is not known to be linear."""
 
 
-def size_of(tree: Node, columns: Mapping[str, Size | None]) -> Size | None:
-    """Return the size of an expression's result, or None if it is not known to be linear.
+@dataclass
+class Cost:
+    """What some linear expressions need for one row."""
 
-    `columns` has the sizes of the columns that earlier expressions have computed, in lower case.
+    peak: dict[str, float] = field(default_factory=dict)
+    """The `Size` of their results, or of the largest value on the way to each."""
+    searched: list[Size] = field(default_factory=list)
+    """The operands of searches in lists, which are cheap only while these are small."""
+
+    def add(self, other: Cost) -> None:
+        self.searched += other.searched
+        for key, copies in other.peak.items():
+            self.peak[key] = self.peak.get(key, 0) + copies
+
+
+def cost_of(steps: Iterable[Mapping[str, Node]]) -> Cost | None:
+    """Return the cost of some expressions, or None if they are not known to be linear.
+
+    Each step has expressions by the names of their results, which later steps may use.
     """
+    cost = Cost()
+    columns: dict[str, Size] = {}
     try:
-        return _checked(_size(tree, columns, 0))
+        for step in steps:
+            sizes = {}
+            for name, tree in step.items():
+                own = Cost()
+                size = sizes[name.lower()] = _size(tree, columns, own, 0)
+                if tree.op != "name":  # A column that only gets another name is not copied.
+                    _note_value(size, own)
+                cost.add(own)
+            columns |= sizes
     except _NotLinearError:
         return None
+    return cost
+
+
+def is_column(key: str) -> bool:
+    """Whether a key of a `Size` stands for something that differs from row to row."""
+    return key != CONSTANT and not key.startswith("$")
+
+
+def _note_value(size: Size, cost: Cost) -> None:
+    for key, copies in _checked(size).items():
+        cost.peak[key] = max(cost.peak.get(key, 0), copies)
 
 
 def _require(is_linear: object) -> None:
@@ -106,29 +147,44 @@ def _checked(size: Size) -> Size:
 
 
 def _is_small(size: Size) -> bool:
-    return size.keys() <= {_CONSTANT}
+    return size.keys() <= {CONSTANT}
 
 
-def _size(node: Node, columns: Mapping[str, Size | None], calls_around: int) -> Size:
+def _size(node: Node, columns: Mapping[str, Size], cost: Cost, calls_around: int) -> Size:
+    """Return the size of a node's value, and add to `cost` the values that are built for it."""
     match node.op:
         case "literal":
             return _bytes(len(node.value)) if isinstance(node.value, str) else {}
         case "name":
-            size = columns.get(node.value.lower(), {node.value.lower(): 1})
-            # What is not linear may already be as large as a result can be.
-            return {node.value.lower(): _COPIES_MAX / 2} if size is None else size
+            return columns.get(node.value.lower(), {node.value.lower(): 1})
         case "variable":
             return {"$" + node.value: 1}
     is_call = node.op == "call"
     _require(calls_around + is_call <= _NESTED_CALLS_MAX)
-    name = node.value if is_call else node.op
-    sizes = [_size(arg, columns, calls_around + is_call) for arg in node.args]
+    sizes = [_size(arg, columns, cost, calls_around + is_call) for arg in node.args]
+    if _is_within_variable(node):
+        (key,) = sizes[0]
+        return {key + STEP + (node.value if node.op == "field" else ANY_MEMBER): 1}
+    size = _size_of_result(node, sizes, cost)
+    _note_value(size, cost)
+    return size
+
+
+def _is_within_variable(node: Node) -> bool:
+    if node.op in ("field", "index"):
+        return _is_within_variable(node.args[0])
+    return node.op == "variable"
+
+
+def _size_of_result(node: Node, sizes: Sequence[Size], cost: Cost) -> Size:
+    name = node.value if node.op == "call" else node.op
     if (name, len(sizes)) in _ZONE_OPERAND:
         _require(_is_small(sizes[_ZONE_OPERAND[name, len(sizes)]]))
     if name in ("cast", "try_cast"):
         _require(not node.value.startswith("TIMESTAMPTZ["))  # DuckDB would look up each zone.
     if name in _FIND_AN_ITEM:
-        _require(any(map(_is_small, sizes)))
+        if not any(map(_is_small, sizes)):
+            cost.searched += sizes
         return {}
     if name in _GIVE_LITTLE:
         return {}
@@ -193,7 +249,7 @@ def _integer(node: Node) -> int:
 
 
 def _bytes(count: int) -> Size:
-    return {_CONSTANT: count / _UNIT_BYTES}
+    return {CONSTANT: count / UNIT_BYTES}
 
 
 def _total(sizes: Iterable[Size], copies: float = 1) -> Size:

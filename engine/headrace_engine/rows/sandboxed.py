@@ -10,19 +10,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from headrace_engine.allowance import Allowance, TooLargeError
 from headrace_engine.rows import projection, tables, value_sizes
 from headrace_engine.rows.tables import Table
 from headrace_engine.sandbox import OverrunError, Sandbox
 from headrace_engine.stages import Fragment
 from headrace_engine.tasks import Scope
 
-BATCH_BYTES_MAX = 256 * 2**20
-"""How much a stage may compute for one batch. The server holds it all until the batch commits."""
-SMALL_RESULT_BYTES = 1024
-"""A result of up to this size is taken even beyond that."""
 _SHRINK = 32
 _GROW = 4
-_ROW_INDEX = tables.HIDDEN + "place in the piece"
 
 
 class _Packed(NamedTuple):
@@ -37,27 +33,34 @@ class _Packed(NamedTuple):
 class _Piece(NamedTuple):
     """The result for some rows."""
 
-    rows: Table
+    rows: Table | None
+    """None if it is larger than was allowed."""
     reasons: dict[int, str]
-    computed_bytes: int
+    added_bytes: int
 
 
 async def apply_where_possible(
-    sandbox: Sandbox, scope: Scope, fragment: Fragment, rows: Table, variables: Mapping[str, Any]
+    sandbox: Sandbox,
+    scope: Scope,
+    fragment: Fragment,
+    rows: Table,
+    variables: Mapping[str, Any],
+    allowance: Allowance,
+    size: int,
 ) -> tuple[list[Table], dict[int, str]]:
-    """Return the results of a fragment in pieces, and why each row that has none fails."""
+    """Return the results of a fragment in pieces, and why each row that has none fails.
+
+    The first piece has `size` rows. Raises `TooLargeError` if the results overdraw the allowance.
+    """
     names = {name for each in fragment.expressions for name in each.named("variable")}
     used = {name: variables[name] for name in names if name in variables}
     results = []
     reasons: dict[int, str] = {}
-    room_bytes = BATCH_BYTES_MAX
     start = 0
-    size = rows.num_rows
     suspects_end = 0
     while start < rows.num_rows:
         piece = rows.slice(start, size)
-        can_split = piece.num_rows > 1 and room_bytes > BATCH_BYTES_MAX // _SHRINK
-        job = partial(_apply, fragment, _Packed(piece), used, room_bytes, can_split)
+        job = partial(_apply, fragment, _Packed(piece), used, allowance.left_bytes)
         run = sandbox.run if piece.num_rows == 1 else sandbox.run_briefly
         try:
             done, time_share = await run(job, scope)
@@ -69,9 +72,12 @@ async def apply_where_possible(
             reasons[start] = f"cannot compute {_costly_text(fragment)}: {error}"
             start += 1
             continue
+        if done.rows is None:
+            so_far = allowance.used_bytes + done.added_bytes
+            raise TooLargeError(so_far * rows.num_rows / (start + piece.num_rows))
+        allowance.charge(done.added_bytes)
         results.append(done.rows)
         reasons |= {start + index: reason for index, reason in done.reasons.items()}
-        room_bytes -= done.computed_bytes
         start += piece.num_rows
         if start >= suspects_end and time_share < 1 / (2 * _GROW):
             size *= _GROW
@@ -84,23 +90,9 @@ def _costly_text(fragment: Fragment) -> str:
 
 
 def _apply(
-    fragment: Fragment, rows: Table, variables: Mapping[str, Any], room_bytes: int, can_split: bool
+    fragment: Fragment, rows: Table, variables: Mapping[str, Any], room_bytes: float
 ) -> _Piece:
-    """The job that a worker runs. If its results do not fit in the room, the large ones fail."""
-    indexed = rows.append_column(_ROW_INDEX, tables.indices(rows.num_rows))
-    result, reasons = projection.apply_where_possible(fragment, indexed, variables)
-    computed = [name for name in fragment.columns if name in result.column_names]
-    if result.select(computed).nbytes > room_bytes:
-        large = {
-            index
-            for name in computed
-            for index in value_sizes.larger_than(result[name], SMALL_RESULT_BYTES)
-        }
-        if large and can_split:
-            raise OverrunError  # Smaller pieces fill the room that is left.
-        limit = f"its batch's results have over {BATCH_BYTES_MAX >> 20} MiB, the limit on size"
-        indices = result[_ROW_INDEX].to_pylist()
-        reason = f"cannot compute {_costly_text(fragment)}: {limit}"
-        reasons = dict(sorted((reasons | {indices[index]: reason for index in large}).items()))
-        result = tables.without(result, large)
-    return _Piece(_Packed(result.drop_columns(_ROW_INDEX)), reasons, result.select(computed).nbytes)
+    """The job that a worker runs."""
+    result, reasons = projection.apply_where_possible(fragment, rows, variables)
+    added_bytes = value_sizes.growth(rows, result)
+    return _Piece(_Packed(result) if added_bytes <= room_bytes else None, reasons, added_bytes)

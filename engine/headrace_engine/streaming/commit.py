@@ -29,7 +29,7 @@ from headrace_engine.storage.keys import PipelineKey
 from headrace_engine.streaming.keyed_state import StateChanges
 from headrace_engine.streaming.open_calls import report_unknown_outcome
 from headrace_engine.streaming.planner import Position, batch_key
-from headrace_engine.streaming.transaction import BatchTransaction, UnknownOutcome
+from headrace_engine.streaming.transaction import BatchTransaction, Part, UnknownOutcome
 from headrace_engine.workflow import child_runs
 from headrace_engine.workflow.context import Context
 from headrace_engine.workflow.counters import RowCounts
@@ -55,6 +55,8 @@ class BatchCommit(Struct, frozen=True, kw_only=True):
     """By the id of a stage, or of the pipeline: what to add to its counters."""
     position: Position
     """Where the pipeline stands after the batch."""
+    part: Part | None
+    """Set if this is only a part of the batch, which leaves the pipeline at the batch's start."""
     state_owner: str
     """The name of the pipeline's state. The owner of each stage's keyed state begins with it."""
     is_inherited: bool
@@ -80,6 +82,7 @@ def build_commit(
     keyed_state: dict[str, StateChanges] = {}
     for state, changes in transaction.state_updates:
         keyed_state.setdefault(state.owner, {}).update(changes)
+    stop = plan.offset if transaction.part else plan.stop
     return BatchCommit(
         batch_number=plan.number,
         events=events,
@@ -91,14 +94,15 @@ def build_commit(
             for part in child_runs.encode_parts(stage, children)
         ],
         unknown_outcomes=transaction.unknown_outcomes,
-        counts={**transaction.counts, pipeline.id: RowCounts(entered=plan.stop - plan.offset)},
+        counts={**transaction.counts, pipeline.id: RowCounts(entered=stop - plan.offset)},
         position=Position(
-            offset=plan.stop,
-            number=plan.number + 1,
+            offset=stop,
+            number=plan.number if transaction.part else plan.number + 1,
             now_us=plan.now_us,
             until=transaction.pipeline.until,
             finished=transaction.is_final,
         ),
+        part=transaction.part,
         state_owner=state_owner,
         is_inherited=transaction.pipeline.is_inherited,
     )
@@ -164,7 +168,11 @@ def apply_commit(commit: BatchCommit, context: Context) -> None:
         counters.rows.add(counts)
 
     context.tree.set(PipelineKey.POSITION, commit.position)
-    context.tree.drop(batch_key(commit.batch_number))
+    if part := commit.part:
+        part.tree.set(PipelineKey.PROGRESS, part.progress)
+        part.tree.drop(part.key)
+    else:
+        context.tree.drop(batch_key(commit.batch_number))
     if commit.is_inherited:
         context.environment.inheritance.set(commit.state_owner, commit.position)
     elif commit.position.finished:

@@ -22,6 +22,7 @@ from headrace_dscl.elements.document import Stream
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import Network
 from headrace_dscl.values import Value
+from headrace_engine.allowance import SizeLimits
 from headrace_engine.fair_queue import Account
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.null_decimals import DECLARED_DECIMALS
@@ -29,6 +30,7 @@ from headrace_engine.rows.tables import Table
 from headrace_engine.rows.times import FORMAT_1_UNTIL
 from headrace_engine.stages import StatefulStage
 from headrace_engine.storage.keys import PipelineKey, StateKey, StepKey
+from headrace_engine.streaming.batch_parts import BatchRunner
 from headrace_engine.streaming.batch_size import BatchSizer
 from headrace_engine.streaming.commit import (
     apply_commit,
@@ -47,7 +49,6 @@ from headrace_engine.streaming.planner import (
     batch_key,
     first_position,
 )
-from headrace_engine.streaming.routing import run_operators
 from headrace_engine.streaming.stateful_operator import INLINE_ROWS
 from headrace_engine.streaming.transaction import (
     BatchTransaction,
@@ -87,6 +88,8 @@ class PipelineDriver:
         self._inherited = InheritedState(context.environment, self._owner)
         partitions = _declared_partitions(pipeline, context)
         self._chain = OperatorChain(pipeline, self._context, self._owner, partitions)
+        limits = SizeLimits.within(self._engine.memory.limit_bytes)
+        self._runner = BatchRunner(self._chain, limits, self._await_earlier, self._commit_part)
 
         self._position = self._load_position()
         self._planner = BatchPlanner(pipeline, self._context, self._position)
@@ -230,8 +233,7 @@ class PipelineDriver:
             context = replace(self._context, tree=tree.child(key))
             if was_in_flight:
                 context = context.framed(is_resumed=True)
-            side_inputs = {stage: Changelog.of(events) for stage, events in side_rows.items()}
-            transaction = BatchTransaction(plan, context, self._variables, self._state, side_inputs)
+            transaction = BatchTransaction(plan, context, self._variables, self._state, side_rows)
 
             self._in_flight += 1
             self._uncommitted += 1
@@ -279,7 +281,7 @@ class PipelineDriver:
 
     async def _process(self, rows: Table, transaction: BatchTransaction) -> None:
         try:
-            await run_operators(self._chain.operators, Changelog.of(rows), transaction)
+            await self._runner.run(Changelog.of(rows), transaction)
             await self._build_drafts(transaction)
         except FailedError:
             self._state.is_failing = True
@@ -287,6 +289,21 @@ class PipelineDriver:
             # Raising halts all batches, so let the earlier ones commit first.
             await self._commit_order.enter(transaction.sequence, self._tasks.scope)
             raise
+
+    async def _await_earlier(self, transaction: BatchTransaction) -> int:
+        """Wait until all earlier batches are on disk, and return the committed processing time."""
+        await self._commit_order.enter(transaction.sequence, self._tasks.scope)
+        await self._engine.journal.durable()
+        return self._position.now_us
+
+    async def _commit_part(self, part: BatchTransaction) -> None:
+        await self._build_drafts(part)
+        await self._commit(part)
+        await self._engine.journal.durable()
+        for update in part.state_updates:
+            update.state.release_oldest()
+        while self._engine.disk_is_low():
+            await self._planner.reader.wait_for_disk("the disk is down to its reserve")
 
     async def _build_drafts(self, transaction: BatchTransaction) -> None:
         events = transaction.events

@@ -107,7 +107,9 @@ class InvokeOperator:
         pipeline = transaction.pipeline
         if transaction.plan.stop < pipeline.end_offset:
             await pipeline.progressed.wait_for(
-                lambda: self._last_called > transaction.sequence or pipeline.is_failing,
+                lambda: (
+                    self._last_called > transaction.sequence or pipeline.is_failing or pipeline.cuts
+                ),
                 transaction.context.scope,
             )
         if self._fault and self._last_called == transaction.sequence:

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from headrace_dscl.expressions import Expression
-from headrace_engine.rows import predicates, projection, tables
+from headrace_engine.rows import footprint, predicates, projection, tables
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.predicates import Kernel
 from headrace_engine.rows.tables import Column, Table
@@ -74,7 +74,7 @@ class ObserverOperator:
         if not self._inputs:
             machines = [await observer.machine(transaction) for observer in self._observers]
             self._inputs = _SharedInputs([machine.inputs for machine in machines])
-        if not self._inputs.are_linear:
+        if not transaction.scales.is_cheap(self._inputs.cost, rows, transaction.size_limits):
             return None  # Each stage computes its own, in the sandbox if need be.
         plan = self._inputs.plan_for(rows.schema, transaction.variables)
         engine = transaction.context.run.engine
@@ -111,7 +111,7 @@ class _SharedInputs:
                 self.expressions[aliases[name]] = expression
             self.required.update(aliases[name] for name in fragment.required)
             self.aliases.append(aliases)
-        self.are_linear = all(each.is_linear for each in self.expressions.values())
+        self.cost = footprint.cost_of_one(Fragment(columns=self.expressions))
 
     def plan_for(self, schema: Any, variables: Mapping[str, Any]) -> _Plan:
         if not (self._plan and self._plan.schema == schema):

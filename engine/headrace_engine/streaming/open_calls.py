@@ -116,7 +116,7 @@ def dead_letter_fields(verdict: Verdict) -> dict[str, str]:
 
 def in_flight(pipeline_tree: StateTree) -> Iterator[tuple[str, OpenCall]]:
     """Yield the open calls of all a pipeline's batches, each after the id of its stage."""
-    for batch in pipeline_tree.children.values():
+    for batch in pipeline_tree.walk():  # The parts of a batch have branches of their own.
         for stage, tree in batch.children.items():
             if calls := tree.children.get(PipelineKey.OPEN_CALLS):
                 stored = (calls.get(piece, OpenCall) for piece in list(calls.values))

@@ -44,7 +44,9 @@ class OperatorChain:
         """The groups in which some stage so far may have made new rows."""
         self.stateful: list[StatefulOperator] = []
         """All stateful operators, at any depth."""
-        self.operators = self._build(pipeline.stages, ())
+        self.stages_of: dict[int, list[Stage]] = {}
+        """By the index of an outermost operator: the outermost stages that it executes."""
+        self.operators = self._build(pipeline.stages, (), self.stages_of)
         """The outermost operators, in order."""
         if pipeline.to:
             self.operators.append(EmitOperator(None, pipeline.to, self._state(pipeline)))
@@ -58,13 +60,26 @@ class OperatorChain:
             if operator.partitions
         }
 
-    def _build(self, stages: Sequence[Stage], groups: _Groups) -> list[Operator]:
+    def rebuild(self, index: int) -> None:
+        """Replace an outermost operator with one that knows only what has been committed."""
+        self._reshaped_groups = frozenset()
+        (self.operators[index],) = self._build(self.stages_of[index], ())
+        self.stateful = list({each.stage.id: each for each in self.stateful}.values())
+
+    def _build(
+        self,
+        stages: Sequence[Stage],
+        groups: _Groups,
+        stages_of: dict[int, list[Stage]] | None = None,
+    ) -> list[Operator]:
         operators: list[Operator] = []
         for stage in stages:
             if stage.requirements:
                 operators.append(self._constrained(stage, groups))
             else:
                 self._append(stage, groups, operators)
+            if stages_of is not None:
+                stages_of.setdefault(len(operators) - 1, []).append(stage)
             calls_by_batch = isinstance(stage, InvokeStage) and stage.each != "row"
             if calls_by_batch or isinstance(stage, StatefulStage):
                 self._reshaped_groups |= {group.id for group in groups}

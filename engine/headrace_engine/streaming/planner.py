@@ -292,11 +292,11 @@ class BatchPlanner:
     ) -> tuple[Table, OffsetRange]:
         start = side.offset
         # A stored range is of no use if the stage has been added or reset since.
-        if planned and planned.start == start:
+        if planned and planned.start <= start <= planned.stop:  # Parts of it may have committed.
             rows, side.offset = await self.reader.read(
                 side.stream, start, planned.stop, None, exactly=True
             )
-            return rows, planned
+            return rows, planned._replace(start=start)
         end = start + side.backlog
         stop = min(side.stream.skip_lost(start) + BATCH_ROWS_MAX, end)
         is_loading = self.cursor.is_still_loading(side.stream)

@@ -2,11 +2,13 @@
 
 A query fails as a whole if it fails on any row. So it is first tried on the whole batch, which is
 the usual and the fast case. Only if that fails are the rows at fault found, and handed to the
-stage's handlers. A stage whose expressions may run away is computed by itself, in the sandbox.
+stage's handlers. A stage whose expressions may run away, or make large values, is computed by itself,
+in the sandbox.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
 import pyarrow.compute as pc
@@ -14,13 +16,16 @@ from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault, Kind
 from headrace_dscl.expressions import cost, paths
+from headrace_engine.allowance import Allowance, TooLargeError
 from headrace_engine.rows import (
     computed_objects,
+    footprint,
     null_padding,
     predicates,
     projection,
     sandboxed,
     tables,
+    value_sizes,
 )
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.predicates import Kernel
@@ -77,14 +82,22 @@ def _partial_result(rows: Table, pieces: Sequence[Table], reasons: dict[int, str
 
 
 async def _evaluate(
-    fragment: Fragment, rows: Table, transaction: BatchTransaction, needs_sandbox: bool
+    fragment: Fragment, rows: Table, transaction: BatchTransaction, allowance: Allowance
 ) -> PartialResult:
+    """Apply a fragment, in the sandbox unless it is cheap, and charge for what it adds."""
     engine = transaction.context.run.engine
     variables = transaction.variables
-    if not needs_sandbox and all(each.is_linear for each in fragment.expressions):
-        return await engine.work(apply_where_possible, fragment, rows, variables)
+    limits = transaction.size_limits
+    estimate = footprint.cost_of_one(fragment)
+    if transaction.scales.is_cheap(estimate, rows, limits):
+        outcome = await engine.work(apply_where_possible, fragment, rows, variables)
+        if estimate and estimate.peak:
+            allowance.charge(value_sizes.growth(rows, outcome.result))
+        return outcome
+    peak_bytes = transaction.scales.peak_bytes(estimate, rows) or 1
+    first_rows = max(min(rows.num_rows, rows.num_rows * limits.growth_bytes // peak_bytes), 1)
     pieces, reasons = await sandboxed.apply_where_possible(
-        engine.sandbox, transaction.context.scope, fragment, rows, variables
+        engine.sandbox, transaction.context.scope, fragment, rows, variables, allowance, first_rows
     )
     return await engine.work(_partial_result, rows, pieces, reasons)
 
@@ -94,17 +107,14 @@ async def compute(
     rows: Table,
     handlers: StageHandlers,
     transaction: BatchTransaction,
-    *,
-    needs_sandbox: bool = False,
 ) -> Computed:
-    """Apply one fragment under a stage's handlers. A row that fails is skipped or a dead letter.
-
-    `needs_sandbox` asks for the sandbox even if the fragment's own expressions are linear.
-    """
+    """Apply one fragment under a stage's handlers. A row that fails is skipped or a dead letter."""
     stage = handlers.stage.id
     no_rows = rows.slice(0, 0)
     try:
-        good, result, bad, reasons = await _evaluate(fragment, rows, transaction, needs_sandbox)
+        good, result, bad, reasons = await _evaluate(
+            fragment, rows, transaction, transaction.allowance
+        )
     except SqlError as error:
         raise FailedError(Fault("error", str(error), activity=stage)) from None
     if not reasons:
@@ -121,23 +131,31 @@ async def compute(
 
 
 async def compute_events(
-    fragment: Fragment,
-    rows: Table,
-    handlers: StageHandlers,
-    transaction: BatchTransaction,
-    *,
-    needs_sandbox: bool = False,
+    fragment: Fragment, rows: Table, handlers: StageHandlers, transaction: BatchTransaction
+) -> Computed:
+    """Compute the events that a stateful stage passes on, from the rows that its step has given.
+
+    Less input would not make those rows fewer, and no row of the input is to blame for their size.
+    """
+    limits = transaction.size_limits
+    uncut = replace(transaction, allowance=Allowance(limits.whole_bytes))
+    try:
+        return await _compute_marked(fragment, rows, handlers, uncut)
+    except TooLargeError:
+        raise limits.failure(handlers.stage.id) from None
+
+
+async def _compute_marked(
+    fragment: Fragment, rows: Table, handlers: StageHandlers, transaction: BatchTransaction
 ) -> Computed:
     """Like `compute`, for a result that is passed on: its marks (see `null_padding.py`) are right."""
     engine = transaction.context.run.engine
     marked = _with_marks_after([fragment], rows)
     indexed = tables.with_column(marked, _ROW, tables.indices(rows.num_rows))
-    good, result, skipped = await compute(
-        fragment, indexed, handlers, transaction, needs_sandbox=needs_sandbox
-    )
+    good, result, skipped = await compute(fragment, indexed, handlers, transaction)
     if names := computed_objects.doubtful_columns([fragment], rows, result):
         sources = rows.take(result[_ROW])
-        tagged = await _with_tags(fragment, names, sources, transaction, needs_sandbox)
+        tagged = await _with_tags(fragment, names, sources, transaction)
         if tagged:
             result = await engine.work(computed_objects.with_marks, result, tagged)
     if null_padding.MARK in result.column_names:
@@ -152,7 +170,7 @@ async def with_tagged_objects(
     """Return a fragment's result with tags (see `object_tags.py`) in the objects of some columns."""
     good, result, _ = computed
     names = [name for name in names if result and null_padding.has_null_member(result[name])]
-    tagged = await _with_tags(fragment, names, good, transaction, False) if names else None
+    tagged = await _with_tags(fragment, names, good, transaction) if names else None
     if not tagged:
         return result
     engine = transaction.context.run.engine
@@ -164,13 +182,14 @@ async def _with_tags(
     names: Collection[str],
     rows: Table,
     transaction: BatchTransaction,
-    needs_sandbox: bool,
 ) -> Table | None:
     """Compute some columns again with tags, or return None if the tags make a row fail."""
     engine = transaction.context.run.engine
     tagging, rows = await engine.work(computed_objects.tagging, fragment, names, rows)
+    variables = computed_objects.tagged_variables(tagging, transaction.variables)
     with suppress(SqlError):
-        outcome = await _evaluate(tagging, rows, transaction, needs_sandbox)
+        with_tags = replace(transaction, variables=variables)
+        outcome = await _evaluate(tagging, rows, with_tags, Allowance())
         return None if outcome.reasons else outcome.result
     return None
 
@@ -265,7 +284,7 @@ def _apply_all(
 class SqlOperator:
     """Adjacent SQL stages. They run as one query, and one by one only to find which has failed.
 
-    Simple filters at the start need no query. If any stage needs the sandbox, all run one by one.
+    Simple filters at the start need no query. Unless all together are cheap, they run one by one.
     """
 
     def __init__(self) -> None:
@@ -275,19 +294,13 @@ class SqlOperator:
         self._schema: Any = None
         self._kernels: list[Kernel] = []
         """For rows of that schema: a kernel for each of the simple filters at the start."""
-        self._sizes: dict[str, cost.Size | None] = {}
-        """The estimated size of each column that the stages compute."""
-        self._sandboxed: set[str] = set()
-        """The stages that are not linear in the first one's input."""
 
     def add(self, fragment: Fragment, handlers: StageHandlers) -> None:
         self._stages.append((fragment, handlers))
-        if any(cost.size_of(each.tree, self._sizes) is None for each in fragment.expressions):
-            self._sandboxed.add(handlers.stage.id)
-        self._sizes |= {
-            name.lower(): cost.size_of(each.tree, self._sizes)
-            for name, each in fragment.columns.items()
-        }
+
+    @cached_property
+    def _cost(self) -> cost.Cost | None:
+        return footprint.cost_of(fragment for fragment, _ in self._stages)
 
     async def process(self, changelog: Changelog, transaction: BatchTransaction) -> Changelog:
         await self._sequencer.enter(transaction.sequence, transaction.context.scope)
@@ -305,7 +318,7 @@ class SqlOperator:
         return changelog.with_rows(rows)
 
     async def _run_all(self, rows: Table, transaction: BatchTransaction) -> Table:
-        if not self._sandboxed:
+        if transaction.scales.is_cheap(self._cost, rows, transaction.size_limits):
             with suppress(SqlError, _NotTogetherError):
                 return await self._run_fused(rows, transaction)
         for fragment, handlers in self._stages:
@@ -332,6 +345,8 @@ class SqlOperator:
         rest = [fragment for fragment, _ in self._stages[len(kernels) :]]
         if rest:
             result = await engine.work(_apply_all, kernels, rest, rows, variables)
+            if self._cost and self._cost.peak:
+                transaction.allowance.charge(value_sizes.growth(rows, result.rows))
         else:
             size_bytes = rows.get_total_buffer_size()
             result = await engine.work_on(size_bytes, _apply_filters, kernels, rows)
@@ -356,10 +371,7 @@ class SqlOperator:
         if not rows.num_rows:
             return rows
         indexed = rows.append_column(_INPUT_INDEX, tables.indices(rows.num_rows))
-        needs_sandbox = handlers.stage.id in self._sandboxed
-        good, result, skipped = await compute_events(
-            fragment, indexed, handlers, transaction, needs_sandbox=needs_sandbox
-        )
+        good, result, skipped = await _compute_marked(fragment, indexed, handlers, transaction)
         counts.removed += good.num_rows - result.num_rows
         counts.passed += result.num_rows
         counts.streak = handlers.streak

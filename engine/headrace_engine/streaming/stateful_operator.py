@@ -282,7 +282,7 @@ class StatefulOperator:
             start, stop, _ = transaction.plan.side_ranges[stage.id]
             if start != stop:
                 self.state.put(StateKey.OTHER_OFFSET, b"%d" % stop)
-                side_input = transaction.side_inputs[stage.id]
+                side_input = Changelog.of(transaction.side_inputs[stage.id])
                 batch.other = await self._side_batch(machine, side_input, transaction)
         elif stage.streams_read() and batch.rows.num_rows:
             table = await self._read_handled(partial(self._read_table, transaction), transaction)

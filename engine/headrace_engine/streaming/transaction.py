@@ -5,17 +5,22 @@ Operators hand a `Changelog` from one to the next. All their other effects go in
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 import pyarrow.compute as pc
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from headrace_dscl.network import digest
+from headrace_engine.allowance import Allowance, SizeLimits
 from headrace_engine.rows import null_padding, tables
+from headrace_engine.rows.footprint import Scales
 from headrace_engine.rows.tables import IDENTITY, RETRACTED, REVISED, Table
 from headrace_engine.stages import Child, Moment
 from headrace_engine.storage.manifest import StreamHead
+from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.streaming.keyed_state import KeyedState, StateChanges
 from headrace_engine.streaming.planner import BatchPlan
 from headrace_engine.tasks import Condition, Scope
@@ -77,7 +82,19 @@ class PipelineState(Struct, kw_only=True):
     is_failing: bool = False
     """Whether some batch has failed."""
     progressed: Condition = field(default_factory=Condition)
-    """Notified when a batch has made its calls at some stage, or has failed."""
+    """Notified when a batch has made its calls at some stage, is being cut, or has failed."""
+    cuts: int = 0
+    """How many transactions are being cut into parts. Meanwhile no batch may wait for a later one."""
+    scales: Scales | None = None
+
+    @contextmanager
+    def cutting(self) -> Iterator[None]:
+        self.cuts += 1
+        self.progressed.notify_all()
+        try:
+            yield
+        finally:
+            self.cuts -= 1
 
     @property
     def end_offset(self) -> int:
@@ -124,6 +141,25 @@ class UnknownOutcome(NamedTuple):
     idempotency_key: str
 
 
+class Progress(Struct, frozen=True):
+    """How much of an operator's input has committed in parts (see `batch_parts.py`)."""
+
+    parts: int = 0
+    rows: int = 0
+    replays: int = 0
+
+
+class Part(NamedTuple):
+    """Marks a transaction as one part of a batch."""
+
+    tree: StateTree
+    """The branch of all the parts."""
+    key: str
+    """The name of this part's branch in it."""
+    progress: Progress
+    """What will have been done once this part has committed."""
+
+
 class BatchTransaction(Struct):
     """One batch in flight: its inputs, and the effects that operators have asked for so far."""
 
@@ -132,8 +168,13 @@ class BatchTransaction(Struct):
     """Its tree is the batch's own, and is dropped when the batch commits."""
     variables: Mapping[str, Any]
     pipeline: PipelineState
-    side_inputs: Mapping[str, Changelog]
-    """By stage: the new rows of its second stream."""
+    side_inputs: Mapping[str, Table]
+    """By stage: the new events of its second stream."""
+    part: Part | None = None
+    is_cut: bool = False
+    """Whether parts have taken the place of its rows."""
+    allowance: Allowance = field(default_factory=Allowance)
+    """That of the outermost operator that is at work."""
 
     # What commits with the batch.
     events: list[tuple[str, Table]] = field(default_factory=list)
@@ -163,6 +204,35 @@ class BatchTransaction(Struct):
         """Whether the input has ended, and no stage so far has more rows to give."""
         return self.plan.final and not self.unfinished_stages
 
+    @property
+    def size_limits(self) -> SizeLimits:
+        return SizeLimits.within(self.context.run.engine.memory.limit_bytes)
+
+    @property
+    def scales(self) -> Scales:
+        if not self.pipeline.scales:
+            self.pipeline.scales = Scales(self.variables)
+        return self.pipeline.scales
+
+    def fork(self) -> BatchTransaction:
+        """Return a copy whose effects, apart from counts, are lost unless it is given to `join`."""
+        return replace(
+            self,
+            events=[],
+            dead_rows=[],
+            state_updates=[],
+            child_runs=[],
+            unfinished_stages=list(self.unfinished_stages),
+            skipped=defaultdict(list),
+        )
+
+    def join(self, fork: BatchTransaction) -> None:
+        self.events += fork.events
+        self.dead_rows += fork.dead_rows
+        self.state_updates += fork.state_updates
+        self.child_runs += fork.child_runs
+        self.unfinished_stages = fork.unfinished_stages
+
     def moment(self, stage: str, state_owner: str) -> Moment:
         """Describe this batch to a stateful stage."""
         plan = self.plan
@@ -188,6 +258,8 @@ class BatchTransaction(Struct):
             up_since_us=plan.up_since_us,
             clock_step_us=plan.clock_step_us,
             may_defer=plan.may_defer,
+            part=self.context.tree.path if self.part else "",
+            allowance=self.allowance,
         )
 
     def with_replays(self, stage: str, changelog: Changelog) -> Changelog:

@@ -39,8 +39,9 @@ def new_alert_id(moment: Moment, row_index: int) -> str:
 
     The time is part of it because batch numbers repeat after a reset.
     """
+    batch = f"{moment.number}{moment.part}"
     return xxhash.xxh3_128_hexdigest(
-        f"{moment.run} {moment.name} {moment.number} {moment.now_us} {row_index}".encode()
+        f"{moment.run} {moment.name} {batch} {moment.now_us} {row_index}".encode()
     )
 
 

@@ -21,6 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
+from headrace_engine.allowance import Allowance
 from headrace_engine.rows import columns, null_padding, tables
 from headrace_engine.rows.columns import EARLIEST_US, keys_of
 from headrace_engine.rows.tables import (
@@ -43,6 +44,7 @@ from headrace_services.stages.matching.pairing import (
     as_column,
     has_key,
     near,
+    without_partner,
 )
 from headrace_services.stages.timers import Fired, Frontier, fire
 from headrace_services.stages.timing import WatermarkPolicy
@@ -132,12 +134,12 @@ class JoinMachine(Machine):
             side.rows.expire(progress.expired)
 
         # In this order, a pair of two new rows is found exactly once.
-        new_by_right = self._pairs_for_right(right.added)
+        new_by_right = self._pairs_for_right(right.added, moment.allowance)
         if united := self._united.after(new_by_right, (left.withdrawn, right.withdrawn)):
             new_by_right = _Pairs(*united)
         if right.added:
             self._right.rows.add(right.added)
-        new_by_left = self._pairs_for_left(left.added)
+        new_by_left = self._pairs_for_left(left.added, moment.allowance)
         if left.added:
             self._left.rows.add(_with_key(left.added))
 
@@ -248,14 +250,22 @@ class JoinMachine(Machine):
             | stored
         )
 
-    def _pairs_for_left(self, rows: Table | None) -> _Pairs | None:
+    def _pairs_for_left(
+        self, rows: Table | None, allowance: Allowance | None = None
+    ) -> _Pairs | None:
         """Pair some left rows with their stored partners."""
-        found = near(self._right.rows, self._slots, rows, self._within_us) if rows else None
+        found = (
+            near(self._right.rows, self._slots, rows, self._within_us, allowance) if rows else None
+        )
         return _Pairs(rows.take(found.indices), found.stored) if rows and found else None
 
-    def _pairs_for_right(self, rows: Table | None) -> _Pairs | None:
+    def _pairs_for_right(
+        self, rows: Table | None, allowance: Allowance | None = None
+    ) -> _Pairs | None:
         """Pair some right rows with their stored partners."""
-        found = near(self._left.rows, self._slots, rows, self._within_us) if rows else None
+        found = (
+            near(self._left.rows, self._slots, rows, self._within_us, allowance) if rows else None
+        )
         return _Pairs(found.stored, rows.take(found.indices)) if rows and found else None
 
     def _wait(
@@ -305,8 +315,8 @@ class JoinMachine(Machine):
             return None, closed_us
         # A row stays in the waiting table when a partner comes, so look for partners once more.
         candidates = candidates.filter(columns.is_last(candidates["id"]))
-        matched = self._pairs_for_left(candidates)
-        return _except(candidates, matched.left if matched else None), closed_us
+        alone = without_partner(self._right.rows, self._slots, candidates, self._within_us)
+        return alone, closed_us
 
     def _no_longer_alone(
         self, new_by_right: _Pairs | None, withdrawn: Table | None, moment: Moment

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows import columns, null_padding, tables
+from headrace_engine.rows import columns, null_padding, tables, value_sizes
 from headrace_engine.rows.columns import keys_of
 from headrace_engine.rows.null_marks import Entry, Kind
 from headrace_engine.rows.tables import AS_OF, IDENTITY, Column, Table
@@ -50,6 +50,7 @@ class LookupMachine(Machine):
         if found:
             indices = pc.index_in(keys, columns.contiguous(found[NAME]))
             partners = null_padding.from_state(columns.unwrap(found))
+            moment.allowance.charge(value_sizes.taken_bytes(partners, indices))
             values = as_column(partners).take(indices)
             if null_padding.may_be_padded(partners):
                 marks = null_padding.marks_within(partners, self._name, ())

@@ -1,18 +1,21 @@
 """What the matching stages share: finding stored rows by key, and nesting a row in another."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl import shapes
-from headrace_engine.rows import columns, jsonrows, tables
+from headrace_engine.allowance import Allowance
+from headrace_engine.rows import columns, jsonrows, tables, value_sizes
 from headrace_engine.rows.columns import Slots, key_names
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.streaming.state_backend.state_table import AT, StateTable
 
 ColumnPair = tuple[str, str]
 """The name of a column in a stage's own stream, and of its counterpart in the other."""
+_CANDIDATES_MAX = 2**19
 
 
 class Matches(NamedTuple):
@@ -25,29 +28,68 @@ class Matches(NamedTuple):
 
 
 def near(
-    state_table: StateTable, slots: Slots, rows: Table, distance_us: int | None
+    state_table: StateTable,
+    slots: Slots,
+    rows: Table,
+    distance_us: int | None,
+    allowance: Allowance | None = None,
 ) -> Matches | None:
-    """Find each row's stored rows that have its `key`, and a `t_us` at most `distance_us` from its own."""
-    around = slots.around(rows[AT])
-    stored = state_table.find(*around)
+    """Find each row's stored rows that have its `key`, and a `t_us` at most `distance_us` from its own.
+
+    The allowance is charged for both rows of each pair.
+    """
+    stored = _candidates(state_table, slots, rows)
     if not stored:
         return None
-    stored = stored.sort_by(AT).combine_chunks()
-    candidates = [
-        columns.matches(columns.contiguous(stored[AT]), addresses) for addresses in around
-    ]
-    in_rows = pa.concat_arrays([indices for indices, _ in candidates])
-    in_stored = pa.concat_arrays([indices for _, indices in candidates])
-    fits = pc.equal(rows["key"].take(in_rows), stored["key"].take(in_stored))
-    if distance_us is not None:
-        apart = pc.abs(pc.subtract(rows["t_us"].take(in_rows), stored["t_us"].take(in_stored)))
-        fits = pc.and_(fits, pc.less_equal(apart, distance_us))
-    fits = columns.contiguous(fits)
-    in_rows = in_rows.filter(fits)
-    if not len(in_rows):
+    pieces = []
+    for in_rows, in_stored in _pairs(stored, slots, rows, distance_us):
+        if allowance:
+            size_bytes = value_sizes.taken_bytes(stored, in_stored)
+            allowance.charge(size_bytes + value_sizes.taken_bytes(rows, in_rows))
+        pieces.append((in_rows, in_stored))
+    if not pieces:
         return None
+    in_rows, in_stored = map(pa.concat_arrays, zip(*pieces, strict=True))
     order = pc.sort_indices(in_rows)
-    return Matches(in_rows.take(order), stored.take(in_stored.filter(fits).take(order)))
+    return Matches(in_rows.take(order), stored.take(in_stored.take(order)))
+
+
+def without_partner(
+    state_table: StateTable, slots: Slots, rows: Table, distance_us: int | None
+) -> Table:
+    """Return the rows for which `near` would find nothing."""
+    stored = _candidates(state_table, slots, rows)
+    pairs = _pairs(stored, slots, rows, distance_us) if stored else ()
+    matched = pa.chunked_array([pc.unique(in_rows) for in_rows, _ in pairs], pa.int64())
+    return rows.filter(pc.invert(pc.is_in(tables.indices(rows.num_rows), matched.combine_chunks())))
+
+
+def _candidates(state_table: StateTable, slots: Slots, rows: Table) -> Table | None:
+    stored = state_table.find(*slots.around(rows[AT]))
+    return stored.sort_by(AT).combine_chunks() if stored else None
+
+
+def _pairs(
+    stored: Table, slots: Slots, rows: Table, distance_us: int | None
+) -> Iterator[tuple[Column, Column]]:
+    """Yield the indices of rows and of their partners, a bounded number of candidates at a time."""
+    addresses = columns.contiguous(stored[AT])
+    step = rows.num_rows
+    if step * stored.num_rows > _CANDIDATES_MAX:
+        longest = pc.max(pc.value_counts(addresses).field("counts")).as_py()
+        step = max(_CANDIDATES_MAX // longest, 1)
+    for start in range(0, rows.num_rows, step):
+        piece = rows.slice(start, step)
+        candidates = [columns.matches(addresses, wanted) for wanted in slots.around(piece[AT])]
+        in_rows = pa.concat_arrays([indices for indices, _ in candidates])
+        in_stored = pa.concat_arrays([indices for _, indices in candidates])
+        fits = pc.equal(piece["key"].take(in_rows), stored["key"].take(in_stored))
+        if distance_us is not None:
+            apart = pc.abs(pc.subtract(piece["t_us"].take(in_rows), stored["t_us"].take(in_stored)))
+            fits = pc.and_(fits, pc.less_equal(apart, distance_us))
+        fits = columns.contiguous(fits)
+        if fits.true_count:
+            yield pc.add(in_rows.filter(fits), start), in_stored.filter(fits)
 
 
 def has_key(inputs: Table) -> Column:
