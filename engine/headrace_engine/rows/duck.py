@@ -2,6 +2,9 @@
 
 Each query borrows an in-memory database from a pool, and has it to itself. The database works in
 UTC, can read no files and load no extensions, and has settings that no query can change.
+
+It does not spill. What it is given is bounded, as a batch or one read of keyed state is, and the
+aggregates that hold all their input could not spill anyway. Its memory limit is only a backstop.
 """
 
 import math
@@ -30,6 +33,7 @@ SETTINGS: dict[str, Any] = {
     "error_on_division_by_zero": False,
     "ieee_floating_point_ops": False,
 }
+MEMORY_SHARE = 0.5
 _PREPARED_MAX = 128
 _ALL_BUT_SIGN = 2**63 - 1
 
@@ -54,7 +58,8 @@ class _Session:
     """A database and its bound queries. Reusing a bound query halves the fixed cost of a batch."""
 
     def __init__(self) -> None:
-        self.connection = duckdb.connect(config=SETTINGS)
+        self.limits = _limits.copy()
+        self.connection = duckdb.connect(config=SETTINGS | self.limits)
         self.connection.execute("SET TimeZone = 'UTC'; SET lock_configuration = true")
         time_functions.register(self.connection)
         self.input = _Input()
@@ -99,11 +104,22 @@ _idle: list[_Session] = []
 """Opening a session takes 20 ms, so there are only as many as queries have ever run at once."""
 
 
+_limits = {"temp_directory": ""}
+
+
+def keep_within(memory_bytes: int) -> None:
+    """Limit each later query of this process to a share of that budget. One over it raises `MemoryError`."""
+    _limits["memory_limit"] = f"{int(memory_bytes * MEMORY_SHARE)}B"
+
+
 def _borrow() -> _Session:
-    try:
-        return _idle.pop()
-    except IndexError:
-        return _Session()
+    while True:
+        try:
+            session = _idle.pop()
+        except IndexError:
+            return _Session()
+        if session.limits == _limits:
+            return session
 
 
 def reference(name: str, arrow: Any) -> Sql:

@@ -9,7 +9,8 @@ plans and recorded replies stay in the state tree for when the run is resumed.
 """
 
 import asyncio
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from headrace_dscl.network import Network
 from headrace_dscl.values import Value
 from headrace_engine.allowance import SizeLimits
 from headrace_engine.fair_queue import Account
+from headrace_engine.rows import duck
 from headrace_engine.rows.duck import SqlError
 from headrace_engine.rows.null_decimals import DECLARED_DECIMALS
 from headrace_engine.rows.tables import Table
@@ -148,6 +150,7 @@ class PipelineDriver:
         if self._position.finished:
             return
         self._check_inherited_state()
+        duck.keep_within(self._engine.memory.limit_bytes)
         tracker = self._run.tracker
         weight = max(len(self._chain.stateful), 1)
         scan = self._cursor.sharing_scan(weight) if self._sizer.is_unlimited else nullcontext()
@@ -281,8 +284,9 @@ class PipelineDriver:
 
     async def _process(self, rows: Table, transaction: BatchTransaction) -> None:
         try:
-            await self._runner.run(Changelog.of(rows), transaction)
-            await self._build_drafts(transaction)
+            with _failing_without_memory(self.pipeline):
+                await self._runner.run(Changelog.of(rows), transaction)
+                await self._build_drafts(transaction)
         except FailedError:
             self._state.is_failing = True
             self._state.progressed.notify_all()
@@ -334,6 +338,18 @@ class PipelineDriver:
             self._waiter.wake()
         if commit.child_runs:
             await child_runs.start_due(self._run, self._context.environment.supervisor)
+
+
+@contextmanager
+def _failing_without_memory(pipeline: Pipeline) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        message = (
+            f"a stage has run out of memory, of which a query may use half of --memory: {error}"
+        )
+        fault = Fault("error", message, "resume with more --memory", activity=pipeline.id)
+        raise FailedError(fault) from None
 
 
 def _enter(pipeline: Pipeline, outer: Context, scope: Scope) -> tuple[Context, dict[str, Any]]:

@@ -7,7 +7,8 @@ which it has stood still is kept as an offset, which converts the clock back to 
 
 One table holds the clock at each key's last row, and another holds the keys that are firing. The
 first is scanned only when its oldest entry may have been silent for the whole span. The scan also
-finds gaps that began and ended within one batch, and these fire and resolve at once.
+finds gaps that began and ended within one batch, and these fire and resolve at once. If very many keys
+have fallen silent, they fire over several steps.
 """
 
 import msgspec
@@ -36,6 +37,7 @@ from headrace_services.stages.watermarks import NEVER, unusable
 
 _SAVES_PER_SPAN = 10
 """How often a quiet stream's clock is stored in one span. A crash loses the time since then."""
+FIRINGS_PER_STEP = 2**15
 _SCAN_KEYS_PER_ROW = 4
 """Up to this many firing keys for each row, scanning them all costs less than a lookup a row."""
 
@@ -93,9 +95,9 @@ class AbsenceAlert(Machine):
             events.append(self._resolve_returned_keys(rows, moment))
         else:
             self._run_clock_on(moment)
-        oldest_us = clock.oldest_heard_us
-        if oldest_us is not None and clock.reading_us - oldest_us > self._span_us:
+        if self._may_have_silence:
             events.append(self._fire_for_silences(rows, moment))
+            outcome.more = self._may_have_silence
         elif rows:
             self._record_heard(rows.filter(columns.is_last(rows[NAME])))
         if any(events):
@@ -106,6 +108,11 @@ class AbsenceAlert(Machine):
             outcome.wake_us = min(next_silence_us, self._span_us // _SAVES_PER_SPAN)
         self._state.put(StateKey.WATERMARK, msgspec.json.encode(clock))
         return outcome
+
+    @property
+    def _may_have_silence(self) -> bool:
+        oldest_us = self._clock.oldest_heard_us
+        return oldest_us is not None and self._clock.reading_us - oldest_us > self._span_us
 
     def _run_clock_on(self, moment: Moment) -> None:
         """Advance the clock by the time that the stream has been quiet, leaving out downtime."""
@@ -246,13 +253,11 @@ class AbsenceAlert(Machine):
     def _fire_for_silences(self, rows: Table | None, moment: Moment) -> Table | None:
         """Fire for each gap after a key's row, and resolve at once if a later row has ended it."""
         clock = self._clock
-        parts = []
-        if heard := self._heard.everything():
-            parts.append(heard.drop_columns(AT))
+        parts, oldest_us = self._silent_keys(rows)
         if rows:
             parts.append(rows)
+        clock.oldest_heard_us = oldest_us
         if not parts:
-            clock.oldest_heard_us = None
             return None
         history = tables.concat_unmarked(parts)
         readings = columns.contiguous(history["clock"])
@@ -286,9 +291,39 @@ class AbsenceAlert(Machine):
         is_alive = pc.and_not(is_last, is_silent)
         if rows:
             self._record_heard(rows.filter(is_alive[-rows.num_rows :]))
-        clock.oldest_heard_us = pc.min(readings.filter(is_alive)).as_py()
+        clock.oldest_heard_us = _least(oldest_us, readings.filter(is_alive))
         return self._events(transitions, history, moment)
+
+    def _silent_keys(self, rows: Table | None) -> tuple[list[Table], int | None]:
+        """Return some of the stored keys that were last heard over a span ago, and all that `rows` have.
+
+        Also return when the oldest of the other keys was heard, or an earlier time if some are silent.
+        """
+        silent_before_us = self._clock.reading_us - self._span_us
+        returning = pc.unique(rows[NAME]) if rows else pa.array([], pa.string())
+        parts = []
+        oldest_us = None
+        room = FIRINGS_PER_STEP
+        for heard in self._heard.by_shard():
+            is_returning = columns.among(heard[NAME], returning)
+            is_silent = pc.less(heard["clock"], silent_before_us)
+            is_due = pc.and_not(is_silent, is_returning)
+            has_room = pc.less_equal(pc.cumulative_sum(is_due.cast(pa.int64())), room)
+            room -= pc.sum(is_due).as_py()
+            is_taken = pc.and_(is_silent, pc.or_(is_returning, has_room))
+            if taken := heard.filter(is_taken):
+                parts.append(taken.drop_columns(AT))
+            is_left = pc.invert(pc.or_(is_taken, is_returning))
+            oldest_us = _least(oldest_us, heard["clock"].filter(is_left))
+            if room < 0 and not rows:
+                return parts, self._clock.oldest_heard_us
+        return parts, oldest_us
 
     def _events(self, transitions: list[Transition], rows: Table, moment: Moment) -> Table | None:
         transitions.sort(key=lambda transition: transition.time_us)
         return build_events(self._rule, transitions, columns.unwrap(rows), moment)
+
+
+def _least(known_us: int | None, readings: Column) -> int | None:
+    candidates = known_us, pc.min(readings).as_py()
+    return min((each for each in candidates if each is not None), default=None)

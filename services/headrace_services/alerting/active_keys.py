@@ -89,15 +89,20 @@ class ActiveKeys:
                 for key, (since_us, alert_id) in self._few.items()
             }
             self._save_few()
-        elif states := self._many.everything():
+            return
+        for states in self._many.by_shard():
             self._many.put(tables.with_column(states, "since", pc.add(states["since"], step_us)))
 
     def retract(self, identities: Column) -> Table | None:
         """End the states that rest on these rows. Return each one's `id`, and what it had of its row."""
-        states = self._many.everything()
-        if not states or IDENTITY not in states.column_names:
+        parts = [
+            states.filter(columns.among(states[IDENTITY], identities))
+            for states in self._many.by_shard()
+            if IDENTITY in states.column_names
+        ]
+        if not parts:
             return None
-        ended = states.filter(columns.among(states[IDENTITY], identities))
+        ended = tables.concat_unmarked(parts)
         self._many.delete(ended)
         return ended
 

@@ -64,8 +64,9 @@ class NewestTimes:
         packed = state.get(keys)
         self._log_rows = [tables.unpack(packed[key]) for key in keys]
         # A table of format 1 has no manifest.
-        if self.greatest_us == NEVER and (known := self._table.everything()):
-            self.greatest_us = pc.max(known[AS_OF]).as_py()
+        if self.greatest_us == NEVER:
+            greatest_us = (pc.max(known[AS_OF]).as_py() for known in self._table.by_shard())
+            self.greatest_us = max(greatest_us, default=NEVER)
 
     def lookup(self, rows: Table) -> list[Table]:
         """Return the stored times that may be newer than these rows, oldest record first.

@@ -76,6 +76,8 @@ class WatermarkState(msgspec.Struct):
     """The greatest reading of the system clock since it was last found to have been set back."""
     reopened: int = NEVER
     """The furthest that `closed` has been before it was moved back."""
+    backlog: int = 0
+    """For sliding windows: how many stored parts of late rows have yet to revise their windows."""
 
 
 def load_progress(state: State) -> WatermarkState:

@@ -10,7 +10,8 @@ Whether a row is late depends only on the rows before it, and a window's revisio
 its late rows. So a window's last row, revision and all, does not depend on batch boundaries.
 
 A step closes only as much as fits in memory: some windows, or a range of the hashes of one window's
-keys. For a key that has been emitted, that window counts as closed.
+keys. For a key that has been emitted, that window counts as closed. Late rows that would revise too
+many windows at once wait in a backlog.
 
 A window may have closed before the cutoff passed it: at the end of an earlier run, or under a
 wrong system clock. Its revision is deferred until the cutoff passes, as its first row would
@@ -61,6 +62,7 @@ class FixedWindows(WindowMachine):
 
     def __init__(self, spec: WindowSpec, state: State) -> None:
         super().__init__(spec, state)
+        self._state = state
         self._window = Panes.of(spec, self.aggregator)
         self._grid = self._window.grid
         self._hash_bits = self._grid.slots.bits
@@ -78,7 +80,7 @@ class FixedWindows(WindowMachine):
         progress = tracker.progress
         outcome = Outcome()
         tracker.begin(moment, batch)
-        late = self._add(batch, outcome, moment)
+        late = self._through_backlog(self._add(batch, outcome, moment))
         # Closing has a fixed cost. To defer it is as if this batch were part of the next.
         is_deferred = moment.may_defer and not progress.flushed_hash
         cutoff_us = None if is_deferred else tracker.cutoff_us
@@ -93,7 +95,7 @@ class FixedWindows(WindowMachine):
         last_due = max(self._last_begun, progress.newest if moment.final else passed or NEVER)
         if last_due > progress.closed:
             emitted += self._close(self._next_closing(last_due, moment), moment)
-            outcome.more = progress.closed < last_due
+        outcome.more = progress.closed < last_due or progress.backlog > 0
 
         tracker.end(progress.closed, passed, moment)
         if is_deferred:
@@ -114,8 +116,9 @@ class FixedWindows(WindowMachine):
         Return the closed windows that have new panes, as a `key` and a range from `first` to `last`.
         """
         progress = self.tracker.progress
-        self._panes.expire(progress.expired)
-        self._former_keys.expire(progress.expired)
+        if not progress.backlog:
+            self._panes.expire(progress.expired)
+            self._former_keys.expire(progress.expired)
         first_us = self._grid.end_us(progress.expired) if progress.expired >= 0 else NEVER
         admitted = self.admit(batch, first_us, outcome, moment)
         watermarks = self.tracker.advance(batch, outcome.refused)
@@ -138,6 +141,27 @@ class FixedWindows(WindowMachine):
         last = pc.min_element_wise(late["last"], closed)
         ranges = pa.table({"key": late["key"], "first": late["first"], "last": last})
         return ranges.filter(pc.less_equal(late["first"], last))
+
+    def _through_backlog(self, late: Table | None) -> Table | None:
+        """Return as many late ranges as one step can revise, and store the others for later steps."""
+        progress = self.tracker.progress
+        if late:
+            count = max(_EXPANDED_ROWS_MAX // self._grid.overlap, 1)
+            if late.num_rows > count:
+                late = late.sort_by("key")
+            for start in range(count, late.num_rows, count):
+                self._state.put(
+                    _backlog_key(progress.backlog), tables.pack(late.slice(start, count))
+                )
+                progress.backlog += 1
+            return late.slice(0, count)
+        if not progress.backlog:
+            return None
+        progress.backlog -= 1
+        key = _backlog_key(progress.backlog)
+        stored = self._state.get([key])[key]
+        self._state.delete(key)
+        return tables.unpack(stored)
 
     def _wake_us(self, due_until: int) -> int | None:
         """Return how much more quiet it takes for a deferred revision or the next window to be due."""
@@ -259,6 +283,10 @@ class FixedWindows(WindowMachine):
         return Emitted(
             emitted.rows, tables.concat_unmarked([emitted.retracted, pa.table(replaced)])
         )
+
+
+def _backlog_key(number: int) -> str:
+    return f"{StateTableName.WINDOW_BACKLOG}/{number}"
 
 
 def _by_window(panes: Table, low: int, high: int) -> Iterator[Table]:
