@@ -16,7 +16,8 @@ from typing import NamedTuple
 from headrace_engine.tasks import Scope
 
 BATCH_SHARE = 1 / 16
-"""A batch comes to several times its input, with its output and its changes to keyed state."""
+GROWTH = 4
+"""A batch comes to about so many times its input, with its output and its changes to keyed state."""
 TINY_BYTES = 2**17
 STALLED_S = 1.0
 _OVERTAKEN_MAX = 64
@@ -47,7 +48,8 @@ class BatchAdmission:
     """Decides when each batch of an engine's pipelines may be read."""
 
     def __init__(self, memory_bytes: int) -> None:
-        self._free_bytes = int(memory_bytes * BATCH_SHARE)
+        self.share_bytes = int(memory_bytes * BATCH_SHARE)
+        self._free_bytes = self.share_bytes
         """The batch that was admitted last may take this below zero."""
         self._charges: dict[Ticket, _Charge] = {}
         """Oldest first."""

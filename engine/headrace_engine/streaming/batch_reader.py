@@ -30,6 +30,7 @@ _FULL = 0.75
 """A batch takes no further read once it has this share of the last one that would fit."""
 _READS_MAX = 256
 """Events of different schemas come in separate reads. A batch may join so many."""
+_UNKNOWN_ROW_BYTES = 1024
 
 
 class ColumnChanges(Struct, frozen=True, omit_defaults=True):
@@ -80,6 +81,8 @@ class BatchReader:
         self._use = ColumnUse(pipeline)
         self.wanted = self._use.wanted
         self._seen = context.tree.get(PipelineKey.COLUMNS, dict[str, Shape]) or {}
+        self.row_bytes = _UNKNOWN_ROW_BYTES
+        """The mean size of the events that were read last."""
 
     async def read_own(
         self, start: int, stop: int, stored: ColumnChanges | None, *, exactly: bool
@@ -134,6 +137,7 @@ class BatchReader:
         parts: list[Table] = []
         names: set[str] = set()
         size_bytes = 0
+        row_count = 0
         bytes_max = streams.BATCH_BYTES_MAX * (stream.shared_scan.scale_at(start) - 1 + _FULL)
         while True:
             start = min(stream.skip_lost(start), stop)
@@ -147,6 +151,8 @@ class BatchReader:
             parts.append(part)
             start += part.num_rows
             size_bytes += part.nbytes
+            row_count += part.num_rows
+            self.row_bytes = size_bytes // row_count
         return _joined(parts, wanted), start
 
     async def _when_readable[T](self, read: Callable[[], Awaitable[T]]) -> T:

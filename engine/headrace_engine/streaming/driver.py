@@ -23,6 +23,7 @@ from headrace_dscl.elements.document import Stream
 from headrace_dscl.elements.stages import InvokeStage
 from headrace_dscl.network import Network
 from headrace_dscl.values import Value
+from headrace_engine.admission import GROWTH, TINY_BYTES, Ticket
 from headrace_engine.allowance import SizeLimits
 from headrace_engine.fair_queue import Account
 from headrace_engine.rows import duck
@@ -118,6 +119,10 @@ class PipelineDriver:
         """How many batches have started and are not yet on disk."""
         self._batch_advanced = Condition()
         """Notified when either of those counts falls."""
+        self._state_bytes = 0
+        """The size of the last batch's changes to keyed state. The next one's will be about the same."""
+        self._tickets: dict[int, Ticket | None] = {}
+        """By the number of a batch in flight: its admission."""
 
     def _load_position(self) -> Position:
         """Return the stored position. If the pipeline is only starting, store its first."""
@@ -159,6 +164,7 @@ class PipelineDriver:
             tracker.pipelines.add(self)
             try:
                 await self._engine.journal.durable()
+                await self._engine.state_cleaner.wait_until_cleared(self._owner, self._tasks.scope)
                 await self._add_side_inputs()
                 self._run.progressed.notify_all()
                 await self._tasks.run(self._start_batches)
@@ -166,6 +172,8 @@ class PipelineDriver:
                 tracker.busy -= 1
                 tracker.pipelines.remove(self)
                 self._waiter.cancel_timer()
+                for ticket in self._tickets.values():
+                    self._engine.admission.release(ticket)
 
     def _check_inherited_state(self) -> None:
         if not self._inherited.is_usable_from(
@@ -198,6 +206,8 @@ class PipelineDriver:
         """Whether another batch may start."""
         if self._in_flight >= BATCHES_IN_FLIGHT:
             return False
+        if self._in_flight and self._state_bytes > self._engine.admission.share_bytes // 2:
+            return False
         # Tiny batches would only queue behind each other, unless they wait for services.
         is_trickle = self._cursor.backlog < _TRICKLE_ROWS and not self._makes_calls
         # Many pipelines keep the workers busy as it is, and their batches are large.
@@ -229,7 +239,13 @@ class PipelineDriver:
                 await self._rest(scope)
             scope.check()
 
-            key = batch_key(self._planner.next_number)
+            number = self._planner.next_number
+            size_bytes = self._planner.expected_bytes(self._sizer.rows_max)
+            if size_bytes > TINY_BYTES:
+                size_bytes += self._state_bytes // GROWTH
+            self._tickets[number] = await self._engine.admission.admit(size_bytes, scope)
+
+            key = batch_key(number)
             was_in_flight = key in tree.children
             plan, rows, side_rows = await self._planner.next_batch(self._sizer.rows_max, quiet_s)
             self._waiter.note_batch(plan)
@@ -255,6 +271,11 @@ class PipelineDriver:
             for stage, counts in transaction.counts.items():
                 self._run.tracker.in_flight[stage] -= counts.entered
         self._commit_order.leave(transaction.sequence)
+        self._state_bytes = sum(
+            len(value or b"")
+            for update in transaction.state_updates
+            for value in update.changes.values()
+        )
         self._uncommitted -= 1
         self._batch_advanced.notify_all()
 
@@ -263,6 +284,7 @@ class PipelineDriver:
         self._rest_until = self._loop.time() + min(processed_s, _REST_MAX_S)
         for update in transaction.state_updates:
             update.state.release_oldest()
+        self._engine.admission.release(self._tickets.pop(transaction.plan.number))
         is_newest = transaction.plan.number + 1 == self._planner.next_number
         if is_newest and transaction.timers_us:
             self._waiter.set_timer(min(transaction.timers_us) / 1e6)

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from msgspec import Struct, field
 
 from headrace_dscl.elements.activities import Pipeline
-from headrace_engine.log.streams import BATCH_ROWS_MAX
+from headrace_engine.log.streams import BATCH_BYTES_MAX, BATCH_ROWS_MAX
 from headrace_engine.rows import tables
 from headrace_engine.rows.sharing import shared_if_long
 from headrace_engine.rows.tables import ARRIVED, Column, Table
@@ -191,6 +191,15 @@ class BatchPlanner:
 
     def _pending_replays(self) -> list[Any]:
         return self._replays.get(self._pipeline_id, list) or []
+
+    def expected_bytes(self, rows_max: int) -> int:
+        """Guess the size of the next batch's input. Rows that a stage has yet to give count as a full one."""
+        if self.is_draining:
+            return BATCH_BYTES_MAX
+        cursor = self.cursor
+        row_count = 0 if cursor.is_blocked else min(cursor.backlog, rows_max)
+        row_count += sum(side.backlog for side in cursor.side_inputs.values())
+        return min(row_count * self.reader.row_bytes, BATCH_BYTES_MAX)
 
     async def next_batch(self, rows_max: int, quiet_s: float) -> PlannedBatch:
         """Read the next batch: by its stored plan if it has one, or else by a new plan."""
