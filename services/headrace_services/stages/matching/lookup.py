@@ -20,6 +20,7 @@ from headrace_engine.streaming.state_backend.revisions import Revisions
 from headrace_engine.streaming.state_backend.state_table import AT, NAME, StateTable
 from headrace_services.stages.keys import inputs_of
 from headrace_services.stages.matching.pairing import ColumnPair, as_column, has_key
+from headrace_services.stages.matching.table_index import TableIndex
 
 
 class LookupMachine(Machine):
@@ -29,16 +30,18 @@ class LookupMachine(Machine):
         own_key, other_key = zip(*on, strict=True)
         self.inputs = inputs_of(own_key)
         self.other_inputs = inputs_of(other_key)
+        self._other_key = other_key
         self._name = name
         self._entry = Entry(Kind.IMPLIED, (name,)).text
         self._latest = StateTable(state, StateTableName.LOOKUP_ROWS)
         self._revisions = Revisions(state)
-        self._table: Table | None = None
-        """If the other input is a table: its last row of each key, sorted by address."""
+        self._table: TableIndex | None = None
+        """Set if the other input is a table that has rows."""
 
     def step(self, batch: Batch, moment: Moment) -> Outcome:
         if batch.other and batch.other.is_table:
-            self._replace_table(batch.other)
+            self._table = None  # The old version can go before the new one is indexed.
+            self._table = TableIndex.of(batch.other, self._other_key)
         elif batch.other:
             self._update_latest(batch.other, moment)
         if not batch.rows.num_rows:
@@ -64,14 +67,8 @@ class LookupMachine(Machine):
     def _find(self, addresses: Column) -> Table | None:
         if not self._table:
             return self._latest.find(addresses)
-        _, indices = columns.matches(columns.contiguous(self._table[AT]), addresses)
-        return self._table.take(indices)
-
-    def _replace_table(self, other: Batch) -> None:
-        rows = _as_stored(other)
-        if rows:
-            rows = rows.filter(columns.is_last(rows[NAME])).sort_by(AT).combine_chunks()
-        self._table = rows
+        rows = _as_stored(self._table.find(addresses))
+        return rows.filter(columns.is_last(rows[NAME])) if rows else None
 
     def _update_latest(self, other: Batch, moment: Moment) -> None:
         notes = {"key": keys_of(other.inputs)} if other.rows.num_rows else {}
