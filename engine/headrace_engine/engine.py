@@ -9,7 +9,6 @@ its block lasts. If a commit fails, memory is ahead of the disk, so the block en
 
 import asyncio
 import time
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from functools import cached_property, partial
@@ -20,19 +19,22 @@ from msgspec import Struct, field
 from headrace_broker.broker import Broker
 from headrace_dscl.declare import Vocabulary
 from headrace_dscl.elements.document import Stream
-from headrace_dscl.network import Network, digest
+from headrace_dscl.network import Network
+from headrace_engine.admission import BatchAdmission
 from headrace_engine.crashes.background import Background
 from headrace_engine.crashes.guard import CrashGuard
 from headrace_engine.crashes.record import CrashRecord
 from headrace_engine.incidents import SEGMENT_DAMAGED, Incidents
 from headrace_engine.inputs import Inputs
 from headrace_engine.log.metadata import LogMetadata
+from headrace_engine.network_cache import NetworkCache
 from headrace_engine.storage import Store
 from headrace_engine.storage.inventory import refuse_mismatch
 from headrace_engine.storage.journal import Journal
 from headrace_engine.storage.keys import Owner
 from headrace_engine.storage.migrations import format_1_until_us, migrate
 from headrace_engine.storage.spilling import SpillSpace
+from headrace_engine.storage.state_cleaner import StateCleaner
 from headrace_engine.storage.state_tree import StateTree, load_tree
 from headrace_engine.system_clock import CautiousClock
 from headrace_engine.tasks import task_group
@@ -44,9 +46,9 @@ if TYPE_CHECKING:
     from headrace_engine.process_pool import ProcessPool
     from headrace_engine.sandbox import Sandbox
 
-_NETWORKS_KEPT = 256
-TableReader = Callable[[Stream | None], Any]
-"""Returns the rows of a lookup table. It may block, and returns the same object until they change."""
+TableReader = Callable[[Stream | None, int], Any]
+"""Returns the rows of a lookup table, given its declaration and the memory budget in bytes. It may
+block, and returns the same object until the rows change."""
 
 
 def _never() -> bool:
@@ -89,6 +91,8 @@ class Engine:
         self.store = journal.store
         self.broker = broker
         self.memory = broker.memory
+        self.admission = BatchAdmission(self.memory.limit_bytes)
+        self.state_cleaner = StateCleaner(journal)
         self.incidents = incidents
         self.crash_guard = CrashGuard(options.crash_record, incidents, journal, options.now)
         self.background = Background(incidents, self.crash_guard)
@@ -108,8 +112,7 @@ class Engine:
         self.work_on = workers.run_sized
         self._workers = workers
         self._log_metadata = log_metadata
-        self._vocabulary = vocabulary
-        self._networks: OrderedDict[str, Network] = OrderedDict()
+        self._networks = NetworkCache(vocabulary, self.memory.limit_bytes)
 
     @classmethod
     @asynccontextmanager
@@ -144,6 +147,9 @@ class Engine:
                 clean = partial(store.reclaim_space, partial(_report_damaged_log_file, incidents))
                 supervised = engine.background.supervise("log-cleaner", clean)
                 background.append(tasks.create_task(supervised))
+            await engine.state_cleaner.load()
+            cleaning = engine.background.restart("state-cleaner", engine.state_cleaner.run_loop)
+            background.append(tasks.create_task(cleaning))
             yield engine
             await journal.durable()
             for task in background:
@@ -183,14 +189,7 @@ class Engine:
 
     def compile(self, source: bytes, file: str) -> Network:
         """Return a document's activity network, from a cache, as many runs share one."""
-        key = f"{file} {digest(source)}"
-        if key not in self._networks:
-            self._networks[key] = Network(source, file, self._vocabulary)
-        self._networks.move_to_end(key)
-        network = self._networks[key]
-        if len(self._networks) > _NETWORKS_KEPT:
-            self._networks.popitem(last=False)
-        return network
+        return self._networks.compile(source, file)
 
 
 @asynccontextmanager

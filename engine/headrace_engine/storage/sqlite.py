@@ -37,6 +37,7 @@ from headrace_engine.storage import (
     SegmentStoreError,
     StoreError,
     StoreFullError,
+    ValueSize,
     log_files,
     sqlite_open,
     sqlite_tail,
@@ -62,7 +63,7 @@ from headrace_engine.storage.sqlite_open import as_store_errors
 from headrace_engine.storage.sqlite_purge import Purger
 from headrace_engine.storage.sqlite_tail_writer import TailWriter
 from headrace_engine.storage.sqlite_threads import StoreThreads
-from headrace_engine.storage.sqlite_write import Writer
+from headrace_engine.storage.sqlite_write import LAST_CODE_POINT, Writer
 
 
 class SqliteStore:
@@ -316,6 +317,13 @@ class SqliteStore:
         sql = """SELECT key, value FROM cells
             WHERE owner = ? AND key >= ? AND key < ? ORDER BY key LIMIT ?"""
         return await self._read(list, sql, owner, start, stop, limit)
+
+    async def value_sizes(self, prefixes: list[str], limit: int) -> list[ValueSize]:
+        sql = f"""SELECT owner, cells.key, length(cells.value) FROM json_each(?) AS prefix
+            CROSS JOIN cells ON owner >= prefix.value AND owner < prefix.value || '{LAST_CODE_POINT}'
+            LIMIT ?"""
+        rows = await self._read(list, sql, msgspec.json.encode(prefixes).decode(), limit)
+        return [ValueSize(*row) for row in rows]
 
     async def batches(
         self, stream: str, start: int, stop: int, bytes_max: int

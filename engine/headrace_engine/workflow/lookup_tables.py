@@ -45,7 +45,9 @@ async def _read(
 ) -> Any:
     """The read has a thread of its own, as a database that hangs would block one of the engine's."""
     thread = MarkingExecutor(1, "table")
-    reading = asyncio.get_running_loop().run_in_executor(thread, engine.tables[name], declaration)
+    reading = asyncio.get_running_loop().run_in_executor(
+        thread, engine.tables[name], declaration, engine.memory.limit_bytes
+    )
     thread.shutdown(wait=False)
     if requester is None:
         return await reading
