@@ -14,7 +14,7 @@ TABLE_SHARE = 0.25
 class TableTooLargeError(Exception):
     """A table is over a limit, so reading it again would not help."""
 
-    hint = "resume with more --memory, or send the rows as a stream, which <lookup> keeps on disk"
+    hint = "make it smaller, or send its rows as a stream, which <lookup> keeps on disk"
 
 
 class TableParts:
