@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from headrace.language import vocabulary
+from headrace.language import VOCABULARY
 from headrace_broker.memory.limit import available_bytes
 from headrace_engine import admission
 from headrace_engine.log.streams import Stream
@@ -219,7 +219,7 @@ async def test_neither_a_stalled_batch_nor_a_halted_one_blocks_the_others():
 
 
 def test_a_large_document_is_cached_only_while_there_is_room():
-    cache = NetworkCache(vocabulary(()), 16 * 100_000)
+    cache = NetworkCache(VOCABULARY, 16 * 100_000)
     texts = [document(f'<wait for="{n}s"/><!--{"x" * 2000}-->').encode() for n in (1, 2, 3)]
     in_use = cache.compile(texts[0], "d.xml")
     unused = weakref.ref(cache.compile(texts[1], "d.xml"))
