@@ -33,10 +33,6 @@ CHANGES = {
     "another table": (FIRST + "a,b,c\n3,x,5\n", [*ROWS, {"a": 3, "b": "x", "c": 5}]),
     "the same title": (f"Export\n{FIRST}\nExport\nx,y\n3,4\n", [*ROWS, {"x": 3, "y": 4}]),
     "a byte-order mark": (FIRST + "\ufeffx,y\n3,4\n", [*ROWS, {"x": 3, "y": 4}]),
-    "all renamed, with a time": (
-        "ts,k,v\n2026-03-01,a,1\nwann,wer,wert\n2026-03-02,b,2\n",
-        [{"ts": "2026-03-01", "k": "a", "v": 1}, {"wann": "2026-03-02", "wer": "b", "wert": 2}],
-    ),
     "a byte-order mark among text": (
         "a,b\nx,y\nv,w\n\ufeffc,d\nz,u\n",
         [{"a": "x", "b": "y"}, {"a": "v", "b": "w"}, {"c": "z", "d": "u"}],
@@ -49,17 +45,9 @@ CHANGES = {
         FIRST + "a,b,c\n3,4,5\nx,temp,i\n6,7,8\n",
         [*ROWS, {"a": 3, "b": 4, "c": 5}, {"x": 6, "temp": 7, "i": 8}],
     ),
-    "names like states": (
-        "ts,v\n2026-03-01,1\non,error\n2026-03-02,2\n",
-        [{"ts": "2026-03-01", "v": 1}, {"on": "2026-03-02", "error": 2}],
-    ),
     "renamed and reordered": (
         "k,v\na,1\nwert,wer\n" + "2,b\n" * 3,
         [{"k": "a", "v": 1}] + [{"wert": 2, "wer": "b"}] * 3,
-    ),
-    "time renamed": (
-        "ts,v\n2026-03-01,1\nDate,level\n2026-03-02,2\n",
-        [{"ts": "2026-03-01", "v": 1}, {"Date": "2026-03-02", "level": 2}],
     ),
     "titles": (
         f"Export of May\nRows,2,all\n{FIRST}\n\ufeffExport of June\nRows,1,all\ntemp,i\n22,3\n",
@@ -172,6 +160,9 @@ AMBIGUOUS = [
     "k,v\na,1\nfoo,bar\ntorn\nc,3\n",
     "k,v\na,1\nv,bar\nc,3\n",
     FIRST + "low,high\n3,22\n",
+    "ts,k,v\n2026-03-01,a,1\nwann,wer,wert\n2026-03-02,b,2\n",
+    "ts,k,v\n2026-03-01,a,1\nTBD,cy,pending\n2026-03-02,b,2\n",
+    "ts,v\n2026-03-01,1\nDate,level\n2026-03-02,2\n",
 ]
 
 
@@ -215,6 +206,18 @@ def test_a_torn_record_above_a_header_and_a_footer_are_set_aside():
 def test_a_row_of_totals_is_set_aside():
     found = read(FIRST + "Total,41\n")
     assert (found.rows, found.rejects) == (ROWS, [(4, b"Total,41")])
+
+
+def test_totals_are_set_aside_however_many_they_are_and_after_a_blank():
+    found = read("d,k,v\n2026-03-01,a,1\nSubtotal,,1\nSubtotal,,0\nTotal,,1\n,Total,1\n")
+    assert found.rows == [{"d": "2026-03-01", "k": "a", "v": 1}]
+    assert len(found.rejects) == 4
+    assert read("d,k,v\n2026-03-01,a,1\n,Total,1\n").rejects == [(3, b",Total,1")]
+
+
+def test_a_header_of_years_may_have_a_title():
+    table = "country,2024,2025\nNorway,5.5,5.6\nSweden,10.5,10.6\n"
+    assert read("Population by year\n" + table).rows == read(table).rows != []
 
 
 def test_tables_with_different_separators_are_refused():

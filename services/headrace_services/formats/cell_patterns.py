@@ -22,6 +22,8 @@ MISSING = (
     *MINUS_SIGNS,
 )
 """The texts that mean NULL in any column that is not text, in lower case."""
+TOTAL = r"\s*(?i:(grand |sub)?totals?|sum|summe|gesamt):?\s*"
+"""The label of a row of totals."""
 
 
 def matches(texts: Column, pattern: str) -> Column:

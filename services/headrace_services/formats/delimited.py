@@ -30,7 +30,7 @@ from headrace_engine.rows.json_parsing import FIELDS_MAX
 from headrace_engine.rows.tables import Column, Table
 from headrace_services.formats.bare_times import with_zone
 from headrace_services.formats.byte_source import ByteSource
-from headrace_services.formats.cell_patterns import matches
+from headrace_services.formats.cell_patterns import TOTAL, matches
 from headrace_services.formats.cells import ColumnParser
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import CsvDialect
@@ -55,7 +55,6 @@ from headrace_services.formats.sections import Ahead, CsvRecords, Divider, Divis
 from headrace_services.formats.times import refusal
 
 _ANNOTATIONS = re.compile(f'(?:"?(?:{ANNOTATION}|{TOA5}).*\n)*+'.encode())
-_TOTAL = r"(?i)\s*((grand |sub)?totals?|sum|summe|gesamt):?\s*"
 _DATE_SEARCH_BYTES = 32 * 2**20
 """How far into a file to look for a date that shows the order of day and month."""
 _PIECE_LINES_MAX = 2 * PIECE_RECORDS_MAX
@@ -315,7 +314,7 @@ class Csv:
                     learned[name] = shape
 
         first_name = header.names[0]
-        is_guessed = learned.get(first_name, shapes.TEXT) != shapes.TEXT
+        is_guessed = first_name in learned
         for row in _totals(texts, header, columns[first_name]) if is_guessed else []:
             misfits.setdefault(row, "it is a row of totals")
 
@@ -335,9 +334,10 @@ def _without_idle_quoting(section: Section) -> Section:
 def _totals(texts: Table, header: Header, first_column: Column) -> list[int]:
     """Return the rows that begin with a word such as "Total" where records have a number or a time."""
     has_words = first_column.type in (tables.JSON, pa.string())
-    if not has_words or 0 not in header.typed:
+    if not (has_words or first_column.null_count) or 0 not in header.typed:
         return []
-    rows: list[int] = pc.indices_nonzero(matches(texts.column(0), _TOTAL)).to_pylist()
+    labels = pc.coalesce(*map(_empty_as_null, texts.columns[:2]))
+    rows: list[int] = pc.indices_nonzero(matches(labels, TOTAL)).to_pylist()
     return rows
 
 

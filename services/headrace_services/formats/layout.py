@@ -12,7 +12,7 @@ from itertools import dropwhile, takewhile
 
 from msgspec.structs import replace
 
-from headrace_services.formats.cell_patterns import MISSING
+from headrace_services.formats.cell_patterns import MISSING, TOTAL
 from headrace_services.formats.cells import looks_like_data
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.dialect import YEAR_LAST, CsvDialect
@@ -89,6 +89,7 @@ class CsvLayout:
             head[text_start : self.start].decode(errors="replace"),
         )
         records = [record for record in records if header.has_room_for(record.cells)]
+        records = [record for record in records if not re.fullmatch(TOTAL, record.cells[0])]
         with_data = [record for record in records if record.has_data]
         self.header = replace(
             header,
@@ -257,11 +258,18 @@ def _is_doubtful_header(rows: list[Row], index: int) -> bool:
     if index == 0:
         return data_count == len(rows[index].filled)
     if data_count:
-        return True
+        return not _has_years_for_names(cells)
     # Over nothing but text, the short line above may as well be the header of ragged records.
     above = rows[index - 1].cells
     could_be_names = all(above) and " " not in above[0]
     return could_be_names and not any(row.has_data for row in rows[index + 1 :])
+
+
+def _has_years_for_names(cells: list[str]) -> bool:
+    """Return whether a row's only data are years in order, as in `country,2024,2025`."""
+    data = list(filter(looks_like_data, cells))
+    are_years = all(re.fullmatch("(19|20)[0-9]{2}", cell) for cell in data)
+    return are_years and 1 < len(data) < len(cells) and data == sorted(set(data))
 
 
 def _completed_header(header: list[str], records: list[list[str]], unnamed: str) -> list[str]:

@@ -30,10 +30,9 @@ class AmbiguousRowError(InputError):
         advice = (
             f'for a header, declare <field name="{word}" type="…"/> in its <stream>; '
             f'for a record, give its <stream> missing="{word}", '
-            'or declare those columns, as type="json" to keep the words'
+            'or declare those columns, as type="json" to keep the words; '
+            'if all the lines above it are a title, give its <stream> skip="…"'
         )
-        if not header.has_records:
-            advice += '; if the lines above it are a title, give its <stream> skip="…"'
         super().__init__(
             f"the row {show(','.join(row.cells))} may be a header with new names, "
             f"or a record with words in {columns}; {advice}"
@@ -44,9 +43,7 @@ def has_header_sign(row: Row, above: list[Row], header: Header, declared: Declar
     """Return whether a row, or the title `above` it, shows a header without the rows below."""
     if any(line.has_byte_order_mark or is_known_title(line, header) for line in above):
         return True
-    # Right under a header, a row without a time may as well describe the columns.
-    lacks_time = header.has_records and header.kinds[0] == "time" and len(header.typed) > 1
-    return lacks_time or row.has_byte_order_mark or _has_name(row, header, declared)
+    return row.has_byte_order_mark or _has_name(row, header, declared)
 
 
 def kinds_change_places(record: Row, header: Header) -> bool:

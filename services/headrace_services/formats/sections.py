@@ -323,6 +323,8 @@ class Divider:
             before.defaults,
         ):
             header = replace(header, text=before.text)
+        if set(header.names) != set(before.names):
+            division.remark(f"a further header, with other names: {show(','.join(row.cells))}")
         self.header = header.after(before)
         if above:
             title = " ".join(cell for line in above for cell in line.filled)
