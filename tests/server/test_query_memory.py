@@ -35,9 +35,9 @@ def spill_files(folder):
     return [f for f in folder.glob("**/.headrace-scratch/*/*") if not f.name.endswith("_owner")]
 
 
-def embedded(folder):
+def embedded(folder, config=""):
     """A node with a budget of 1 GiB for its workers. The test process has more than that itself."""
-    (folder / "headrace.toml").write_text(SMALL_LIMITS)
+    (folder / "headrace.toml").write_text(f"{SMALL_LIMITS}\n{config}")
     settings = headrace.Settings(config=folder / "headrace.toml", memory_bytes=1024 * MIB)
     return headrace.embed(folder / "data", None, settings)
 
@@ -53,11 +53,11 @@ async def until(ready):
 
 async def test_a_query_spills_as_far_as_the_disk_has_room(tmp_path, monkeypatch):
     async with embedded(tmp_path) as node:
-        assert (await exact_answer(node, distinct(200_000)))["rows"] == [[200_000]]
+        assert (await exact_answer(node, distinct(130_000)))["rows"] == [[130_000]]
         await until(lambda: not spill_files(tmp_path))
         monkeypatch.setattr(SpillSpace, "free_bytes", lambda _: MIB)
         with pytest.raises(InvalidError, match="the disk has too little room"):
-            await exact_answer(node, distinct(200_000))
+            await exact_answer(node, distinct(130_000))
         await until(lambda: not spill_files(tmp_path))
 
 
@@ -115,16 +115,23 @@ async def test_what_passes_through_the_server_is_limited(tmp_path, monkeypatch):
         return await node.submit(document(f"<query>{sql}</query>"), wait_s=60)
 
     monkeypatch.setattr(warehouse, "ANSWER_UNPACKED_SHARE", 1 / 1024)
-    async with embedded(tmp_path) as node:
+    (tmp_path / "t.jsonl").write_text('{"k": 1, "v": "a"}\n{"k": 2, "v": 2.5}\n')
+    async with embedded(tmp_path, '[tables.t]\nurl = "t.jsonl"') as node:
         texts = "select repeat('x', 1020) as s from range({})"
         assert (await run_query(texts.format(1000)))["state"] == "finished"
         assert "1 MiB unpacked" in (await run_query(texts.format(1050)))["error"]["message"]
 
         for number in range(3):
-            await node.publish("e", [{"n": number}])
+            await node.streams.publish("e", b'{"n": %d}\n' % number)
         monkeypatch.setattr(sources, "TAIL_SHARE", 0)
         with pytest.raises(InvalidError, match="too much of 'e' waits to be compacted"):
             await exact_answer(node, "select count(*) from e")
+        with monkeypatch.context() as full_disk:
+            full_disk.setattr(SpillSpace, "free_bytes", lambda _: 0)
+            with pytest.raises(InvalidError, match="the disk has too little room"):
+                await exact_answer(node, "from t")
+        assert (await exact_answer(node, "from t"))["rows"] == [[1, "a"], [2, 2.5]]
+        assert not spill_files(tmp_path)
         monkeypatch.setattr(sources, "TAIL_SHARE", 1 / 4)
         assert (await exact_answer(node, "select count(*) from e"))["rows"] == [[3]]
 

@@ -2,10 +2,10 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from headrace_engine.storage.directory import scratch_root
+from headrace_engine.storage.directory import scratch_folder, scratch_root
 
 RESERVE_BYTES = 256 * 2**20
 """The default of `--reserve`."""
@@ -26,6 +26,9 @@ class SpillSpace:
 
     def unpromised_bytes(self) -> int:
         return max(self.free_bytes() - self._promised_bytes, 0)
+
+    def lend_folder(self) -> AbstractContextManager[Path]:
+        return scratch_folder(self._directory)
 
     @contextmanager
     def quota(self) -> Iterator[int]:

@@ -35,12 +35,18 @@ class OverdueError(InvalidError):
     """A query has run beyond its timeout."""
 
 
-class DiskFullError(InvalidError):
-    """A query has no more room to spill. It may succeed when the disk has more."""
-
-
 class OutgrownError(InvalidError):
     """A query needs more than its try allows. After a first try, that is no failure yet."""
+
+
+class DiskFullError(OutgrownError):
+    """A query has no more room to spill. It may succeed when the disk has more."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "the query does not fit in memory, and the disk has too little room for the rest",
+            "ask for less, or free some space; a query may use half of what is free beyond the reserve",
+        )
 
 
 class Supplier(Protocol):
@@ -197,11 +203,11 @@ class _Try:
         space = self._pool.space
         is_full = self._is_long and space and space.free_bytes() < 0
         if is_full and has_spilled(self._lease.worker.folder):
-            raise _disk_full()
+            raise DiskFullError
 
     def _shortage(self, refusal: Refusal) -> InvalidError:
-        if refusal.lacks == "disk" and self._is_long and self._pool.space:
-            return _disk_full()
+        if refusal.lacks == "disk" and self._pool.space:
+            return DiskFullError()
         return self._outgrown("the query needs more memory than it may have")
 
     def _death(self, death: DiedError) -> InvalidError:
@@ -227,10 +233,3 @@ def _talk(messages: list[bytes], pipe: Connection) -> bytes | None:
     while messages:
         pipe.send_bytes(messages.pop(0))
     return pipe.recv_bytes() if pipe.poll(_CHECK_EVERY_S) else None
-
-
-def _disk_full() -> DiskFullError:
-    return DiskFullError(
-        "the query does not fit in memory, and the disk has too little room for the rest",
-        "ask for less, or free some space; a query may use half of what is free beyond the reserve",
-    )

@@ -52,6 +52,8 @@ class Source(NamedTuple):
     """The offset after the last event. A table has none, as it does not only grow."""
     declared: bytes = b""
     """A serialized schema with the declared fields, whose names may be paths."""
+    file: str = ""
+    """For a large table: a file with an Arrow stream of its rows, which the worker maps."""
 
 
 class _Part(NamedTuple):
@@ -88,6 +90,8 @@ class Relation:
         self.only_grows = source.stop is not None
         self.parts = parts
         self.size_bytes = sum(part.table.get_total_buffer_size() for part in parts if part.table)
+        self.is_mapped = bool(source.file)
+        """If so its rows count as no memory, as the kernel can drop their pages."""
         names = dict.fromkeys(name for part in parts for name in part.columns)
         self.columns = [name for name in names if not name.startswith(HIDDEN)]
         self.shown: dict[str, str] | None = None
@@ -156,7 +160,7 @@ class Relations:
 
     def size_bytes(self) -> int:
         """Return the size of the rows that are in memory."""
-        return _size_bytes(self._defined.values())
+        return _size_bytes(each for each in self._defined.values() if not each.is_mapped)
 
     def load(self, name: str, source: Source) -> None:
         """Take a new version of a stream or table. It has no view until `define` is called."""
@@ -168,6 +172,8 @@ class Relations:
                 parts.append(_Part(_columns_of(segment.schema), [store.url_of(segment.file)]))
             else:
                 parts.append(_in_memory(segment_files.load(store, segment)))
+        if source.file:
+            parts.append(_in_memory(pa.ipc.open_stream(pa.memory_map(source.file)).read_all()))
         parts += map(_in_memory, segment_files.grouped(source.tail))
         parts += (_Part(_columns_of(schema), []) for schema in source.schemas)
         parts += _declared_parts(source.declared, {name for part in parts for name in part.columns})

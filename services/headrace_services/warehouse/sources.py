@@ -1,7 +1,8 @@
 """Supplies a query's worker with the streams and tables that it lacks.
 
 For each it sends a `Source`: the segment files to scan, and the newest batches, which are still in
-the store. The files are kept from deletion until the answer is complete.
+the store. The files are kept from deletion until the answer is complete. A large table is
+written to a file, so that neither process holds a copy of it in memory.
 """
 
 import asyncio
@@ -23,11 +24,11 @@ from headrace_engine.workflow.lookup_tables import TableError, read_table
 from headrace_engine.workflow.ports import Requester
 from headrace_services.formats.declared import Declared
 from headrace_services.warehouse import built_in
-from headrace_services.warehouse.pool import OutgrownError
+from headrace_services.warehouse.pool import DiskFullError, OutgrownError
 
 TAIL_BYTES_MAX = 256 * 2**20
 TAIL_SHARE = 1 / 4
-"""How much of a query's allowance of memory its tails may have, as they are stored."""
+"""How much of a query's allowance of memory its tails and tables may have, as they are sent."""
 
 
 class TableVersions:
@@ -71,7 +72,7 @@ class Sources:
         self._acknowledged: dict[str, int] = {}
         """By stream: the offset up to which the query must see its events."""
         self._room_bytes = 0
-        """What the tails that are still to be read may have."""
+        """What the tails and tables that are still to be sent may have."""
 
     def prepare(self, names: list[str]) -> asyncio.Task[None]:
         if not self._preparing:
@@ -117,7 +118,20 @@ class Sources:
         present = self._table_versions.of(name, rows)
         if present == version:
             return None
-        return present, [], [(0, await self._engine.work(tables.pack, rows))], [], 0, None
+        space = self._engine.spill_space
+        size_bytes = rows.get_total_buffer_size()
+        if size_bytes <= self._room_bytes or space is None:
+            self._room_bytes -= size_bytes
+            return present, [], [(0, await self._engine.work(tables.pack, rows))], [], 0, None
+        try:
+            with space.quota() as quota_bytes:
+                if size_bytes > quota_bytes:
+                    raise DiskFullError
+                file = self._held.enter_context(space.lend_folder()) / "table.arrows"
+                await self._engine.work(_write, rows, str(file))
+        except OSError:
+            raise DiskFullError from None
+        return present, [], [], [], 0, None, b"", str(file)
 
     async def _stream(self, name: str, version: str) -> object:
         """Return a stream's `Source`, or None if `version` is the present one."""
@@ -171,6 +185,11 @@ class Sources:
             )
         self._room_bytes -= sum(len(batch.data) for batch in batches)
         return [(batch.start, batch.data) for batch in batches]
+
+
+def _write(rows: Table, file: str) -> None:
+    with pa.OSFile(file, "wb") as sink, pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows)
 
 
 class BacklogError(OutgrownError):
