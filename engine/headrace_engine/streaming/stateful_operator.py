@@ -104,7 +104,7 @@ class StatefulOperator:
                 self.partitions = Partitions(engine, stage, machine, state, count)
             if "k0" in machine.inputs.columns:
                 holders = self.partitions.states if self.partitions else [state]
-                self._aliases = await open_aliases(machine, state, holders, transaction)
+                self._aliases = await open_aliases(stage, machine, state, holders, transaction)
                 if self._aliases and len(self._aliases.rivals):  # Its state may have changed.
                     machine = await transaction.run_with_state(state, stage.machine, state)
             self._machine = machine

@@ -51,6 +51,10 @@ class Anomaly(Model):
     last_excess: float = 0.0
     """The excess of the last anomaly."""
 
+    @property
+    def points_learnt(self) -> int:
+        return self.count
+
     def take(self, points: Sequence[Point]) -> list[float]:
         known = np.frombuffer(self.past, "<f8").reshape(-1, 5)
         rows = np.concatenate([known, self._features(points, known)])

@@ -8,7 +8,7 @@ large model. Loading a model replays its log. The models that were used last sta
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import groupby
+from itertools import batched, groupby
 from typing import Any
 
 import msgspec
@@ -106,6 +106,14 @@ class MineMachine(Machine):
             raise failed("error", message, "change the stage, and resume") from None
         rows = tables.with_column(batch.rows, self._name, tables.column_of(answers))
         return Outcome(rows, are_same=True)
+
+    def points_learnt(self, keys: Collection[str]) -> dict[str, int]:
+        """Return how many points the model of each of these keys has learnt."""
+        return {
+            key: loaded.model.points_learnt
+            for some in batched(keys, _KEYS_AT_ONCE, strict=False)
+            for key, loaded in self._load(some).items()
+        }
 
     def _answer(
         self,

@@ -29,6 +29,11 @@ class Model(Struct):
         """Return a model that has learnt nothing. `clusters` is the stage's attribute of that name."""
         return cls()
 
+    @property
+    def points_learnt(self) -> int:
+        """How many points it has learnt from, or 0 if it does not count them."""
+        return 0
+
     def take(self, points: Sequence[Point]) -> list[Any]:
         """Answer for each point in turn with a JSON value, and then learn from that point.
 

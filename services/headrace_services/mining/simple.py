@@ -60,6 +60,10 @@ class Scale(Model):
 
     seen: Spread = field(default_factory=Spread)
 
+    @property
+    def points_learnt(self) -> int:
+        return self.seen.count
+
     def take_one(self, point: Point) -> float | None:
         (value,) = point.values
         seen = self.seen
@@ -132,6 +136,10 @@ class Cluster(Model):
     def new(cls, clusters: int) -> Self:
         return cls(clusters)
 
+    @property
+    def points_learnt(self) -> int:
+        return self.spreads[0].count if self.spreads else 0
+
     def take_one(self, point: Point) -> int:
         _add(self.spreads, point.values)
         centres = self.centres
@@ -182,6 +190,10 @@ class Classify(Model):
     spreads: list[Spread] = []
     """The spread of each column over the rows of all classes."""
     classes: list[KnownClass] = []
+
+    @property
+    def points_learnt(self) -> int:
+        return self.spreads[0].count if self.spreads else 0
 
     def take_one(self, point: Point) -> Any:
         answer = None

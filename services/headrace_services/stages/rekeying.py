@@ -22,7 +22,7 @@ def take_rekeyed(
 ) -> Table | None:
     """Remove the rows whose `key` is among `keys`. Return them with a new `key`, and `FORMER_KEY`."""
     rows = table.extract(lambda stored: columns.among(stored["key"], keys))
-    return rows and with_columns(rows, {FORMER_KEY: rows["key"], "key": rekey(parts_of(rows))})
+    return rows and with_columns(rows, {FORMER_KEY: rows["key"], "key": rekey.of(parts_of(rows))})
 
 
 def with_columns(rows: Table, new: dict[str, Column]) -> Table:

@@ -13,7 +13,7 @@ A stored "1.10" may have been a decimal, which is 1.1 now, or text, which is not
 format 1 had a text field of the key's name.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from headrace_dscl.times import evident
-from headrace_engine.rows import columns, key_parts, tables
+from headrace_engine.rows import columns, jsonrows, key_parts, tables
 from headrace_engine.rows.tables import Column, Table
 from headrace_engine.stages import Batch, Fragment, State
 from headrace_engine.storage.keys import Format1State, StateKey, StateTableName
@@ -67,37 +67,65 @@ class _Alias(NamedTuple):
     """A bit for each part that must not be text: a stored "1.10" is 1.1, but never "1.1"."""
 
 
+type Merits = Mapping[str, tuple[int, ...]]
+"""By stored key. Of the spellings of one value, that with the greatest is chosen."""
+
+
+class Survey(NamedTuple):
+    """What a stage's state of format 1 has for keys that are not canonical."""
+
+    candidates: dict[str, list[_Alias]]
+    text_parts: int
+    """A bit for each part of the key that format 1 has known as text."""
+
+    @classmethod
+    def of(cls, state: KeyedState, partitions: Sequence[State], inputs: Fragment) -> Survey | None:
+        """Read all keys in a stage's partitions, or return None if that has been done before."""
+        if state.get([StateKey.KEY_FORMAT]):
+            return None
+        used = [each for each in partitions if each.scan("", "\U0010ffff", 1)]
+        text_parts = _text_parts(state, inputs) if used else 0
+        return cls(_candidates(used, text_parts), text_parts)
+
+    @property
+    def rivals(self) -> list[set[str]]:
+        """The stored keys of each value that has several."""
+        spellings = ({each.stored.key for each in same} for same in self.candidates.values())
+        return [keys for keys in spellings if len(keys) > 1]
+
+
 class KeyAliases:
     """Gives the rows of a batch the keys under which their state was stored."""
 
-    def __init__(self, table: StateTable, rivals: Iterable[str]) -> None:
+    def __init__(self, table: StateTable, survey: Survey | None) -> None:
         self._table = table
+        self._text_parts = survey.text_parts if survey else 0
+        rivals = {key for keys in survey.rivals for key in keys} if survey else ()
         self.rivals = pa.array(rivals, pa.string())
         """The stored keys that may share their value with another. Only the first opening has any."""
 
     @classmethod
     def open(
-        cls,
-        state: KeyedState,
-        partitions: Sequence[State],
-        inputs: Fragment,
-        is_united: bool,
+        cls, state: KeyedState, survey: Survey | None, is_united: bool, merits: Merits
     ) -> KeyAliases | None:
-        """Return a stage's aliases, or None if it needs none. `partitions` hold its keys.
+        """Return a stage's aliases, or None if it needs none.
 
         `is_united` says that the state of all spellings will move to the one that is chosen.
         """
-        rivals: set[str] = set()
         table = StateTable(state, StateTableName.KEY_ALIASES)
-        if not state.get([StateKey.KEY_FORMAT]):
-            used = [each for each in partitions if each.scan("", "\U0010ffff", 1)]
-            if used:
-                candidates = _candidates(used, _text_parts(state, inputs))
-                table.add(_as_rows(_choose_aliases(candidates, is_united)))
-                spellings = ({each.stored.key for each in same} for same in candidates.values())
-                rivals = {key for keys in spellings if len(keys) > 1 for key in keys}
+        if survey:
+            table.add(_as_rows(_choose_aliases(survey.candidates, is_united, merits)))
             state.put(StateKey.KEY_FORMAT, b"2")
-        return None if table.is_empty and not rivals else cls(table, rivals)
+        aliases = cls(table, survey)
+        return None if table.is_empty and not len(aliases.rivals) else aliases
+
+    def parts_of_stored(self, keys: Column) -> list[Column]:
+        """Return values for the parts of stored keys. A numeral is a number unless it was text."""
+        parts = zip(*map(columns.key_parts_in, keys.to_pylist()), strict=True)
+        return [
+            _as_values(pa.array(part, pa.string()), bool(self._text_parts >> index & 1))
+            for index, part in enumerate(parts)
+        ]
 
     def apply(self, batch: Batch) -> Batch:
         """Return the batch with the column `columns.KEY` in its inputs and in its side input's."""
@@ -125,6 +153,14 @@ class KeyAliases:
             is_for_others = pc.not_equal(pc.bit_wise_and(found["not_text"], 1 << index), 0)
             aliases = pc.if_else(pc.and_(is_for_others, key_parts.is_text(part)), None, aliases)
         return columns.contiguous(aliases)
+
+
+def _as_values(texts: Column, is_text: bool) -> Column:
+    if is_text:
+        return texts
+    is_number = pc.match_substring_regex(texts, r"^-?(0|[1-9]\d*)\.\d+$")
+    quoted = jsonrows.json_column(texts).cast(pa.string())
+    return tables.as_json(columns.contiguous(pc.if_else(is_number, texts, quoted)))
 
 
 def _text_parts(state: KeyedState, inputs: Fragment) -> int:
@@ -157,13 +193,18 @@ def _candidates(partitions: Sequence[State], text_parts: int) -> dict[str, list[
     return candidates
 
 
-def _choose_aliases(candidates: dict[str, list[_Alias]], is_united: bool) -> dict[str, _Alias]:
+def _choose_aliases(
+    candidates: dict[str, list[_Alias]], is_united: bool, merits: Merits
+) -> dict[str, _Alias]:
     """Return the alias for each text that needs one."""
     chosen = {}
     for text, rivals in candidates.items():
         # A spelling that text can have too keeps the text "1.5" with the number.
         for_all = [rival for rival in rivals if is_united and not rival.not_text]
-        alias = max(for_all or rivals, key=lambda rival: rival.stored.rank)
+        alias = max(
+            for_all or rivals,
+            key=lambda rival: (merits.get(rival.stored.key, ()), rival.stored.rank),
+        )
         if alias.stored.key != text or alias.not_text:
             chosen[text] = alias
     return chosen

@@ -7,26 +7,35 @@ this commits with the stage's first batch.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 import pyarrow.compute as pc
 
 from headrace_engine.rows import columns, tables
 from headrace_engine.rows.tables import Column, Table
-from headrace_engine.stages import Machine, State
+from headrace_engine.stages import Machine, State, StatefulStage
 from headrace_engine.streaming.keyed_state import KeyedState
 from headrace_engine.streaming.partitions import partitions_of
-from headrace_engine.streaming.state_backend.key_aliases import KeyAliases
+from headrace_engine.streaming.state_backend.key_aliases import KeyAliases, Merits, Survey
+from headrace_engine.streaming.state_backend.key_merits import merits_of
 from headrace_engine.streaming.transaction import BatchTransaction
 
 FORMER_KEY = "former key"
 """The column of the key under which format 1 has stored a row."""
 
-type Rekey = Callable[[Sequence[Column]], Column]
-"""Gives the key that a new row with these key parts gets."""
 type Released = Mapping[str, Table | None]
 """Rows by the name of their state table. Each has its new key in the column `key`."""
+
+
+class Rekey(Protocol):
+    """Finds the new keys of stored rows."""
+
+    def of(self, parts: Sequence[Column]) -> Column:
+        """Return the key that a new row with these key parts gets."""
+
+    def parts_of_stored(self, keys: Column) -> list[Column]:
+        """Return key parts for rows that have been stored with nothing but their keys."""
 
 
 class KeyMigration(Protocol):
@@ -41,12 +50,13 @@ class KeyMigration(Protocol):
 
 @runtime_checkable
 class _Migrating(Protocol):
-    """A machine whose state can be united. Any other goes on from one spelling."""
+    """A machine whose state can be united. Any other goes on from one spelling (`key_merits.py`)."""
 
     key_migration: KeyMigration
 
 
 async def open_aliases(
+    stage: StatefulStage,
     machine: Machine,
     state: KeyedState,
     partitions: Sequence[KeyedState],
@@ -54,13 +64,17 @@ async def open_aliases(
 ) -> KeyAliases | None:
     """Return a stage's aliases, after uniting its state if that is of format 1."""
     migration = machine.key_migration if isinstance(machine, _Migrating) else None
+    survey = await transaction.run_with_state(state, Survey.of, state, partitions, machine.inputs)
+    merits: Merits = {}
+    if survey and not migration and (rivals := survey.rivals):
+        merits = await merits_of(rivals, stage, machine, partitions, transaction)
     aliases = await transaction.run_with_state(
-        state, KeyAliases.open, state, partitions, machine.inputs, migration is not None
+        state, KeyAliases.open, state, survey, migration is not None, merits
     )
     if not (migration and aliases and len(aliases.rivals)):
         return aliases
     released = [
-        await transaction.run_with_state(each, migration.release, each, aliases.rivals, aliases.of)
+        await transaction.run_with_state(each, migration.release, each, aliases.rivals, aliases)
         for each in partitions
     ]
     shares = await transaction.context.run.engine.work(_shares, released, len(partitions))

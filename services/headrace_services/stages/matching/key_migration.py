@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_engine.rows import columns, tables
@@ -23,14 +22,15 @@ _PAIR_KEYS = [StateKey.UNITED_PAIRS + side for side in _SIDES]
 
 
 class DedupeMigration:
-    """The `KeyMigration` of `<dedupe>`. Its state has no values, so a stored key counts as text."""
+    """The `KeyMigration` of `<dedupe>`. Its state has keys, but not the values that made them."""
 
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
 
     def release(self, state: State, keys: Column, rekey: Rekey) -> Released:
         kept = StateTable(state, Name.DEDUPE_KEYS)
-        return {Name.DEDUPE_KEYS: take_rekeyed(kept, keys, rekey, _parts_as_text)}
+        rows = take_rekeyed(kept, keys, rekey, lambda rows: rekey.parts_of_stored(rows["key"]))
+        return {Name.DEDUPE_KEYS: rows}
 
     def adopt(self, state: State, rows: Released) -> None:
         if kept := rows.get(Name.DEDUPE_KEYS):
@@ -160,8 +160,3 @@ def _revisions(side: str) -> str:
 
 def _address(slots: Slots, keys: Column, times_us: Column) -> Column:
     return slots.address(slots.of(times_us), columns.hashes(keys))
-
-
-def _parts_as_text(rows: Table) -> list[Column]:
-    parts = zip(*map(columns.key_parts_in, rows["key"].to_pylist()), strict=True)
-    return [pa.array(part, pa.string()) for part in parts]

@@ -171,7 +171,7 @@ def _take_revisions(state: State, keys: Column, rekey: Rekey) -> Table | None:
     """Remove and return what is remembered of the input rows of these keys that may be revised."""
     table = StateTable(state, Name.REVISIONS)
     rows = table.extract(lambda stored: columns.among(remembered_keys(stored), keys))
-    return rows and with_columns(rows, dict.fromkeys(("key", KEY), rekey(key_parts_of(rows))))
+    return rows and with_columns(rows, dict.fromkeys(("key", KEY), rekey.of(key_parts_of(rows))))
 
 
 def _add_revisions(state: State, rows: Released) -> None:
