@@ -9,6 +9,7 @@ from headrace_dscl.expressions import Expression
 from headrace_engine.rows import jsonrows, projection, tables
 from headrace_engine.rows.null_decimals import DECLARED_DECIMALS
 from headrace_engine.stages import Fragment
+from support.world import document
 
 LONG = Decimal("12345678901234567.89")
 ROWS = [
@@ -72,3 +73,16 @@ def test_a_decimal_keeps_its_digits_in_the_text_of_a_container(text, expected):
     rows = pa.table({"v": [LONG]})
     found = projection.apply([Fragment(columns={"r": Expression(text)})], rows, {}).rows
     assert found["r"].to_pylist() == [expected]
+
+
+@pytest.mark.parametrize("batch_bytes", [10, 2**20])
+def test_a_pipeline_knows_which_nulls_are_declared(world, set_batch_bytes, batch_bytes):
+    set_batch_bytes(batch_bytes)
+    world.feed("in", [{"price": 2.5}, {"price": None}])
+    streams = '<streams><stream name="in"><field name="price" type="decimal"/></stream></streams>'
+    pipeline = """<pipeline from="in" to="out"><derive name="copy">price</derive>
+        <derive name="own">(coalesce(price, 1) / 3)::text</derive>
+        <derive name="other">(coalesce(copy, 1) / 3)::text</derive></pipeline>"""
+    world.run(document(pipeline, more=streams))
+    last = world.rows("out")[-1]
+    assert (last["own"], last["other"]) == (DECIMAL_THIRD, DOUBLE_THIRD)
