@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from headrace_services.formats import byte_source, json_array_lines, jsonlines, spool
+from headrace_services.formats import byte_source, cloudevents, json_array_lines, jsonlines, spool
 from headrace_services.formats.byte_source import ByteSource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.reading import reader_for
@@ -110,3 +110,14 @@ def test_a_record_has_a_limit(monkeypatch, form):
     monkeypatch.setattr(json_array_lines, "RECORD_BYTES_MAX", 2**17)
     assert outcome(form % b'"%b"' % (b"x" * (2**17 - 2)))
     assert outcome(form % b'"%b"' % (b"x" * (2**17 - 1))) is None
+
+
+def test_a_batch_of_cloudevents_is_decoded_in_blocks_with_the_same_result(monkeypatch):
+    event = b'{"specversion":"1.0","id":"%d","source":"s","type":"t",\n"data":{"a":1.50}}'
+    events = b",".join(event % number for number in range(20))
+    expected = cloudevents.structured_lines(b"[%b]" % events)
+    monkeypatch.setattr(json_array_lines, "SHORT_BYTES", 0)
+    monkeypatch.setattr(json_array_lines, "BLOCK_BYTES", 200)
+    assert cloudevents.structured_lines(b"[%b]" % events) == expected
+    with pytest.raises(InputError, match="event 21 is not a CloudEvent"):
+        cloudevents.structured_lines(b"[%b,1]" % events)

@@ -45,6 +45,8 @@ from headrace_services.alerting.records import Event, Firing, Notice
 from headrace_services.alerting.rule import Source
 
 _EVENTS_AT_ONCE = 1000
+_UNSYNCED_BYTES_MAX = 8 * 2**20
+"""After so many bytes of events it waits for the disk, or their notices would pile up in the journal."""
 _TICK_S = 0.5
 _CLOSE_S = 2.0
 _PendingRetirement = tuple[int, Retirement]
@@ -83,6 +85,7 @@ class AlertManager:
         self._monotonic = asyncio.get_running_loop().time
         self._inhibitions = Inhibitions()
         self._has_inhibitor_ended = False
+        self._unsynced_bytes = 0
         self._held: dict[str, Firing] = {}
         """The firing alerts that have not been sent, because they were muted."""
         self._last_sent: dict[str, OrderedDict[str, float]] = defaultdict(OrderedDict)
@@ -233,6 +236,10 @@ class AlertManager:
                             self._route(alert)
                         self._on_resolve(alert, event)
                 self._tree.set(AlertKey.OFFSET, offset + table.num_rows)
+                self._unsynced_bytes += table.nbytes
+                if self._unsynced_bytes > _UNSYNCED_BYTES_MAX:
+                    self._unsynced_bytes = 0
+                    await self._engine.journal.durable()
         except Exception:
             self._held |= unrouted  # The loop reviews these when it is started again.
             raise

@@ -16,7 +16,7 @@ import pyarrow as pa
 from msgspec import Raw
 
 from headrace_engine.rows import json_nesting, tables
-from headrace_services.formats import json_arrays
+from headrace_services.formats import json_array_lines, json_arrays
 from headrace_services.formats.byte_source import MemorySource
 from headrace_services.formats.declared import Declared
 from headrace_services.formats.jsonlines import JsonLines
@@ -88,13 +88,29 @@ def binary_line(attributes: Attributes, body: bytes) -> bytes:
 
 def structured_lines(body: bytes) -> bytes:
     """Return an event in the JSON format, or an array of them, as JSON Lines."""
+    if len(body) <= json_array_lines.BLOCK_BYTES or not re.match(rb"\s*\[", body):
+        return _structured_lines(body, 1)
+    # Decoded events take many times their size, so a large batch is decoded a block at a time.
+    converted = []
+    first_number = 1
+    try:
+        for lines in filter(None, json_array_lines.as_lines([body])):
+            block = b"[%b]" % lines[:-1].replace(b"\n", b",")
+            converted.append(_structured_lines(block, first_number))
+            first_number += lines.count(b"\n")
+    except ValueError as error:
+        raise InputError(f"it is not a CloudEvent in JSON: {error}") from None
+    return b"".join(converted)
+
+
+def _structured_lines(body: bytes, first_number: int) -> bytes:
     try:
         value = _events(body)
     except _UNREADABLE as error:
         raise InputError(f"it is not a CloudEvent in JSON: {error}") from None
     events = value if isinstance(value, list) else [value]
     rows: list[_Row | Raw] = []
-    for number, event in enumerate(events, 1):
+    for number, event in enumerate(events, first_number):
         try:
             rows.append(event if _is_too_deep(event) else _structured_row(_object(event)))
         except _UNREADABLE as error:
