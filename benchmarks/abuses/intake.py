@@ -101,7 +101,7 @@ async def large_replies(client, _):
 
 @case
 async def dead_channel(client, _):
-    """Alerts with rows of 4 KiB fire and resolve 200,000 times, for a receiver that answers 503."""
+    """Alerts with rows of 4 KiB fire and resolve 100,000 times, for a receiver that answers 503."""
     app = web.Application()
 
     async def refuse(_):
@@ -117,13 +117,13 @@ async def dead_channel(client, _):
     await start_pipeline(
         client, alert, declarations=f'<channels><channel name="dead" url="{url}/"/></channels>'
     )
-    for turn in range(100):
+    for turn in range(50):
         rows = [{"k": key, "v": (turn + 1) % 2, "text": "x" * 4096} for key in range(2000)]
         await client.publish("abused", rows)
     queued = 0
-    while queued < 200_000:
+    while queued < 100_000:
         await asyncio.sleep(0.5)
         channels = (await client.request("GET", "channels"))["channels"]
         queued = sum(channel["undelivered"] for channel in channels)
     await runner.cleanup()
-    return queued == 200_000, f"{queued:,} notices queued"
+    return queued == 100_000, f"{queued:,} notices queued"

@@ -13,6 +13,9 @@ from headrace_broker.deadlines import Deadlines
 from headrace_broker.memory.budget import MemoryBudget
 from headrace_broker.memory.transfers import FREE_BYTES, Transfer
 
+_HOSTED_SHARE_MAX = 1 / 8
+"""A batch is copied about three times on its way into a stream."""
+
 
 class Replies:
     """Reserves memory for replies while they arrive and are unpacked. Use it in a call's task."""
@@ -20,6 +23,8 @@ class Replies:
     def __init__(self, memory: MemoryBudget, deadlines: Callable[[], Deadlines]) -> None:
         self._memory = memory
         self._deadlines = deadlines
+        self.hosted_bytes_max = int(memory.limit_bytes * _HOSTED_SHARE_MAX)
+        """The largest reply that is taken from a host, which has a limit of its own too."""
 
     async def read(self, read_part: Callable[[], Awaitable[bytes]]) -> bytes | None:
         """Join parts until an empty one comes. Return None if they are over `REPLY_BYTES_MAX`."""

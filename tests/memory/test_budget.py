@@ -11,6 +11,7 @@ import headrace
 from headrace import client
 from headrace.api.app import application
 from headrace.api.tokens import Tokens
+from headrace.node import streams
 from headrace_broker.memory import transfers
 from headrace_broker.memory.budget import MemoryBudget
 from headrace_broker.memory.cache import SizedCache
@@ -202,3 +203,20 @@ async def test_a_request_that_waits_for_its_run_holds_no_reservation(tmp_path, g
         assert node.engine.memory.transfers.held_bytes == 0
         await api.command("large", "cancel")
         await waiting
+
+
+@pytest.mark.virtual_time
+async def test_readers_get_parts_of_bounded_size_and_miss_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "_FIRST_READ_EVENTS", 2)
+    monkeypatch.setattr(streams, "_READ_BYTES", 5000)
+    body = b'{"t":"%b"}\n' % (b"x" * 1000) * 40
+    async with open_node(tmp_path, START) as node:
+        await node.streams.publish("s", body)
+        parts = [part async for part in node.streams.read("s")]
+        assert (b"".join(parts), max(map(len, parts)) < 6000) == (body, True)
+
+        for number in range(20):
+            node.events.publish("alert", number, MIB)
+        batches = node.events.follow(0, node.closing)
+        assert [[e.data for e in await anext(batches)] for _ in range(2)] == [[4], [5]]
+        await batches.aclose()

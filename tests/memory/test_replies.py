@@ -7,15 +7,22 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
+from aiohttp import web
 
+import headrace
 from headrace_broker.broker import Broker, Route
 from headrace_broker.calls import Request
 from headrace_broker.config import ServiceConfig
 from headrace_broker.deadlines import Deadlines
+from headrace_broker.faults import FailedError
+from headrace_broker.host_server import Server
 from headrace_broker.memory.budget import MemoryBudget
 from headrace_broker.memory.reservations import Reservation
 from headrace_broker.memory.transfers import FREE_BYTES
 from headrace_broker.provision import Provision
+from headrace_broker.secrets import Secrets
+from headrace_broker.transports.http import Site
+from headrace_broker.transports.link import WebSocketEndpoint
 from support.scripted import ScriptedServer, reply
 
 CALLER = SimpleNamespace(priority_and_id=(0, "run"))
@@ -69,3 +76,30 @@ async def test_a_paused_deadline_is_put_off_by_the_pause():
 
     await asyncio.wait([asyncio.create_task(call())])
     assert deadlines.loop.time() - began == pytest.approx(110)
+
+
+async def test_a_hosts_reply_may_have_an_eighth_of_the_budget():
+    service = headrace.Service("s")
+
+    @service.operation
+    async def text(size):
+        return "x" * (size - len('""'))
+
+    runner = web.AppRunner(Server(service, "http://host", "token", Secrets()).application())
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    registry = Broker(memory=MemoryBudget(8 * 2**20)).registry
+    url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    site = Site(registry.http, url, {"Authorization": "Bearer token"}, is_direct=True)
+    endpoint = WebSocketEndpoint(site)
+
+    def send(size):
+        return endpoint.send(Request("invoke", "text", {"size": size}, "key", "0" * 32), "")
+
+    assert len(await send(2**20)) == 2**20 - 2
+    with pytest.raises(FailedError, match="over 1 MiB") as refused:
+        await send(2**20 + 1)
+    assert "--memory" in refused.value.fault.hint
+    await endpoint.close()
+    await registry.close()
+    await runner.cleanup()

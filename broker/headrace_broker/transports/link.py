@@ -172,9 +172,13 @@ class WebSocketEndpoint(HttpEndpoint):
             raise FailedError(replace(reply.fault, message=secrets.hide_text(reply.fault.message)))
         if reply.never_sent:
             raise NeverSentError(reply.never_sent)
+        replies = self.site.client.replies
+        if wire.size_of(reply) > replies.hosted_bytes_max:
+            message = f"the reply is over {replies.hosted_bytes_max >> 20} MiB"
+            raise applied(failed("error", message, "lower maxRows, or raise --memory"))
         try:
             if reply.arrow is not None:
-                async with self.site.client.replies.room(_FRAME_COPIES * len(reply.arrow)):
+                async with replies.room(_FRAME_COPIES * len(reply.arrow)):
                     return await asyncio.to_thread(_redacted_table, reply.arrow, secrets)
             result = decode_result(reply.json)
             return secrets.hide_in(result) if secrets.may_be_in(reply.json) else result
