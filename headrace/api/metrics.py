@@ -157,5 +157,6 @@ async def exposition(node: Node) -> bytes:
     ProcessCollector(registry=registry)
     runs_by_state = await node.engine.store.count_runs_by_state()
     holds = await node.streams.holds.listing()
-    registry.register(_NodeCollector(node, runs_by_state, await node.consumers.offsets(), holds))
+    offsets = [] if node.stall.is_on else await node.consumers.offsets()  # That needs a commit.
+    registry.register(_NodeCollector(node, runs_by_state, offsets, holds))
     return generate_latest(registry)

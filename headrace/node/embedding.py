@@ -53,6 +53,7 @@ from headrace_engine.storage.spilling import SpillSpace
 from headrace_engine.storage.sqlite import SqliteStore
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.run import Run
+from headrace_services.alerting.records import Event
 from headrace_services.diagnosis.evidence import EvidenceSource
 
 
@@ -155,7 +156,7 @@ async def _assemble(
     duplicates = DuplicateGuard(engine, runtime.pipeline_runs, cancelled_reads, inheritance)
     queries = RunQueries(engine, scheduler)
     retention = Retention(engine, catalog, runtime.consumers, await load(Owner.RETENTION))
-    holds = RetentionHolds(engine, retention, runtime.consumers)
+    holds = RetentionHolds(engine, retention, runtime.consumers, stall)
     streams = Streams(runtime, receipts, DeadLetters(runtime, await load(Owner.COUNTS)), holds)
 
     alerts = Alerts(engine, runtime.alert_manager)
@@ -221,7 +222,10 @@ def _publish_events(runtime: Runtime, events: EventBus) -> None:
     def publish_transition(run: Run) -> None:
         events.publish("run", {"id": run.id, "name": run.network.name, "state": run.state.value})
 
+    def publish_alert(event: Event) -> None:
+        events.publish("alert", event, len(event.row) + len(event.message))
+
     runtime.scheduler.repository.transitions.add(publish_transition)
-    runtime.alert_manager.events.add(partial(events.publish, "alert"))
+    runtime.alert_manager.events.add(publish_alert)
     runtime.connector_changes.add(partial(events.publish, "connector"))
     runtime.engine.compactor.failures.add(partial(events.publish, "compaction"))

@@ -8,6 +8,7 @@ from headrace.node.retention import Retention
 from headrace.schemas.streams import RetentionHold
 from headrace_engine.engine import Engine
 from headrace_engine.log.consumers import ConsumerOffset, ConsumerRegistry
+from headrace_engine.storage.full_disk import Stall
 from headrace_engine.storage.manifest import Segment, Span
 
 HOLDS_PER_STREAM_MAX = 20
@@ -17,7 +18,10 @@ _HOLDS_IN_SUMMARY = 3
 class RetentionHolds:
     """Measures the events that are past their stream's retention, and that an idle run keeps."""
 
-    def __init__(self, engine: Engine, retention: Retention, consumers: ConsumerRegistry) -> None:
+    def __init__(
+        self, engine: Engine, retention: Retention, consumers: ConsumerRegistry, stall: Stall
+    ) -> None:
+        self._stall = stall
         self._engine = engine
         self._retention = retention
         self._consumers = consumers
@@ -27,7 +31,7 @@ class RetentionHolds:
         overdue = self._retention.overdue()
         if stream is not None:
             overdue = {stream: overdue[stream]} if stream in overdue else {}
-        if not overdue:
+        if not overdue or self._stall.is_on:  # Reading the offsets needs a commit.
             return []
         idle = defaultdict(list)
         for consumer in await self._consumers.offsets():

@@ -18,10 +18,14 @@ import pytest
 
 import headrace
 from headrace.cli import maintenance
-from headrace_engine.storage import StoreError
+from headrace_broker.computing import MarkingExecutor
+from headrace_engine.storage import RunFilter, StoreError
+from headrace_engine.storage.purging import DELETED
 from headrace_engine.virtual_time import VirtualTimeLoop
+from support.dying import DyingStore
 from support.faults import FailingStore, compact_early, read_events, run_lives, seeds
 from support.operations.commands import Operator, back_up
+from support.operations.hardships import Hardships, check_no_orphans, settle_dead_letters
 from support.operations.invariants import check_always, check_at_rest, list_runs
 from support.operations.model import Model
 from support.operations.outside import Files, Service, now
@@ -42,9 +46,14 @@ MUST_HAPPEN = {
     "cancel of chore.child",
     "cancel of document",
     "cancel of feed",
+    "deleting cut short",
+    "disk full",
     "dry run: refused",
     "events of in expired",
     "events of labels expired",
+    "isolated: run",
+    "memory short",
+    "overrun",
     "repeated after a crash",
     "rerun of chore",
     "rerun of chore.child",
@@ -79,12 +88,13 @@ class Backup:
 class Simulation:
     """One server's lives: commands, waits, backups and restores, with checks in between."""
 
-    def __init__(self, seed, root, seen):
+    def __init__(self, seed, root, seen, hardships):
         root.mkdir()
         self.rng = random.Random(seed)
         self.folder = root / "data"
         self._root = root
         self._seen = seen
+        self._hardships = hardships
         self._files = Files(root)
         self._service_rng = random.Random(seed)
         self._service = Service(self._draw_delay_s)
@@ -97,12 +107,24 @@ class Simulation:
     async def live(self, is_calm):
         if self._backup and self.rng.random() < 0.15:
             await self._restore()
-        store = FailingStore(self.folder, self.rng)
+        store = DyingStore(self.folder, self.rng)
+        self._hardships.begin_life(store, is_calm)
+        try:
+            await self._serve(store, is_calm)
+        finally:
+            self._hardships.end_life()
+        check_no_orphans(self.folder)
+
+    async def _serve(self, store, is_calm):
+        asyncio.get_running_loop().set_default_executor(MarkingExecutor())  # As a server does.
+        if await store.runs(RunFilter(states=(DELETED,)), 1):
+            self._seen["deleting cut short"] += 1
         if not is_calm:
             store.fail_after(self.rng.randrange(self.rng.choice([4, 30, 300, 600, 600])))
         settings = headrace.Settings(self._files.config, RETAIN_RUNS_S)
         async with headrace.embed(self.folder, settings=settings, now=now, store=store) as node:
             self._service.register(node)
+            self._hardships.attach(node)
             await self._operator.catch_up(node)
             await self._check(node)
             if is_calm:
@@ -122,6 +144,8 @@ class Simulation:
         if self.rng.random() < 0.02:
             await self._operator.cancel_chores(node)
             store.fail_after(0)  # A crash while their instances are being destroyed.
+        self._hardships.draw()
+        await self._operator.resume_isolated(node)
         await self._operator.give_any_command(node)
         await self._check(node)
         await asyncio.sleep(self.rng.choice([0, 0, 0.01, 1, 1, 4, 15]))
@@ -141,6 +165,7 @@ class Simulation:
         await self._operator.put_all_to_work(node)
         await asyncio.sleep(SETTLE_S)
         await self._check(node)
+        self._seen["overrun"] += await settle_dead_letters(node, self._operator.model)
         await check_at_rest(node, self._operator.model, self._files, self._repeatable)
         assert self._service.instances == set()
 
@@ -176,8 +201,9 @@ def test_operating_a_server_neither_loses_nor_doubles_data(tmp_path, monkeypatch
     seen = Counter()
     chosen = seeds(f"1-{DEFAULT_SEEDS}")
     for seed in chosen:
-        with subtests.test(seed=seed):
-            run_lives(Simulation(seed, tmp_path / str(seed), seen), seed, LIVES)
+        with subtests.test(seed=seed), monkeypatch.context() as patch:
+            hardships = Hardships(seed, patch, seen)
+            run_lives(Simulation(seed, tmp_path / str(seed), seen, hardships), seed, LIVES)
     print(*sorted(seen.items()), sep="\n")  # Shown with -s, or on a failure.
     if len(chosen) >= DEFAULT_SEEDS:
         assert MUST_HAPPEN - set(+seen) == set()

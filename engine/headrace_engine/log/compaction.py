@@ -131,6 +131,9 @@ class Compactor:
         stop = self._log[stream].head.end_offset
         if not self._is_due(stream, stop):
             return
+        has_expired = self._log[stream].head.start_offset > self._segments.end(stream)
+        if self._disk_is_low() and not has_expired:
+            return  # A query that has asked must not wait for a commit, which may have no room.
         await self._log.journal.durable()
         subject = {"task": "compaction", "stream": stream}
         position = partial(self._segments.end, stream)

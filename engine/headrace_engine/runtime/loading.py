@@ -1,15 +1,11 @@
 """Loads a run for the scheduler, and sets aside a run that cannot be loaded."""
 
-from functools import partial
-
 import msgspec
 
 from headrace_broker.faults import Fault
 from headrace_dscl.errors import DocumentError
-from headrace_engine.crashes.guard import IsolatedError
-from headrace_engine.crashes.work import NamedWork
 from headrace_engine.engine import Engine
-from headrace_engine.runtime.repository import RunRepository
+from headrace_engine.runtime.repository import RunRepository, UnloadableError
 from headrace_engine.storage import RunRecord
 from headrace_engine.workflow.lifecycle import ACTIVE, EXECUTING, ConflictError, State
 from headrace_engine.workflow.quarantine import ISOLATED_HINT
@@ -18,20 +14,18 @@ from headrace_engine.workflow.run import Run
 
 async def load_run(engine: Engine, repository: RunRepository, record: RunRecord) -> Run:
     """Raises `ConflictError` if its document no longer compiles, or loading it is isolated."""
-    subject = {"document": record.name, "run": record.id}
-    work = NamedWork(subject, f"loading the run {record.id} of {record.name}")
     try:
-        return await engine.crash_guard.watch(work, partial(repository.load, record))
+        return await repository.load(record)
     except DocumentError as error:
         # A stage's package may have been removed. The run can be resumed once that is back.
         await _set_aside(engine, record, State.FAILED, str(error))
         raise ConflictError(
             f"the document of run {record.id} no longer compiles: {error}"
         ) from None
-    except IsolatedError as error:
+    except UnloadableError as error:
         hint = ISOLATED_HINT if record.state in ACTIVE else ""
         await _set_aside(engine, record, State.STOPPED, str(error), hint)
-        raise ConflictError(str(error)) from None
+        raise
 
 
 async def _set_aside(

@@ -18,6 +18,7 @@ from headrace_dscl.errors import DocumentError
 from headrace_dscl.network import Network, digest
 from headrace_engine.engine import Engine
 from headrace_engine.runtime.declarations import reachable_pipelines
+from headrace_engine.runtime.repository import UnloadableError
 from headrace_engine.runtime.scheduler import Scheduler
 from headrace_engine.storage import RunFilter, RunRecord, Store
 from headrace_engine.storage.journal import canonical
@@ -75,7 +76,7 @@ class PipelineRuns:
         self._summaries: dict[str, RunSummary] = {}
         self._versions: dict[tuple[str, str], _Version] = {}
         self.unreadable: dict[str, str] = {}
-        """By id: the names of the runs whose documents no longer compile, and may read anything."""
+        """By id: the names of the runs that cannot be loaded, and so may read anything."""
         self._is_loaded = False
         self._loading = asyncio.Lock()
         self._changed_while_loading: set[str] | None = None
@@ -159,7 +160,7 @@ class PipelineRuns:
                 continue
             try:
                 run = await self._scheduler.repository.load(record)
-            except DocumentError:
+            except DocumentError, UnloadableError:
                 self.unreadable[record.id] = record.name
                 continue
             if not run.network.pipelines:

@@ -2,18 +2,25 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from headrace_dscl.network import Network
+from headrace_engine.crashes.guard import IsolatedError
+from headrace_engine.crashes.work import NamedWork
 from headrace_engine.engine import Engine
 from headrace_engine.listeners import Listeners
 from headrace_engine.storage import RunRecord
 from headrace_engine.storage.keys import Owner, RunKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.workflow.history import AttemptStream
-from headrace_engine.workflow.lifecycle import State
+from headrace_engine.workflow.lifecycle import ConflictError, State
 from headrace_engine.workflow.rulebook import Rulebook
 from headrace_engine.workflow.run import Origin, Run
+
+
+class UnloadableError(ConflictError):
+    """Loading a run has killed the process, and is isolated."""
 
 
 class RunRepository:
@@ -53,7 +60,15 @@ class RunRepository:
         return run
 
     async def load(self, record: RunRecord) -> Run:
-        """Raises `DocumentError` if the run's document no longer compiles."""
+        """Raises `DocumentError` if the run's document no longer compiles, or `UnloadableError`."""
+        subject = {"document": record.name, "run": record.id}
+        work = NamedWork(subject, f"loading the run {record.id} of {record.name}")
+        try:
+            return await self._engine.crash_guard.watch(work, partial(self._load, record))
+        except IsolatedError as error:
+            raise UnloadableError(str(error)) from None
+
+    async def _load(self, record: RunRecord) -> Run:
         tree = await self._engine.load_tree(record.id)
         return self._run(record, await self.network_of(record, tree), tree)
 

@@ -46,7 +46,6 @@ from headrace_engine.workflow.lifecycle import (
     State,
 )
 from headrace_engine.workflow.ports import AlertSink, QueryService
-from headrace_engine.workflow.quarantine import CrashGuard
 from headrace_engine.workflow.risks import Risks
 from headrace_engine.workflow.run import Origin, Run
 
@@ -94,7 +93,6 @@ class Scheduler:
         tasks: asyncio.TaskGroup,
         alerts: Callable[[], AlertSink],
         warehouse: Callable[[], QueryService],
-        crash_guard: CrashGuard | None = None,
     ) -> None:
         self._engine = engine
         self._group = tasks

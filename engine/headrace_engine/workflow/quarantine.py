@@ -10,7 +10,6 @@ import xxhash
 
 from headrace_broker.faults import Fault
 from headrace_engine.crashes import work
-from headrace_engine.crashes.guard import CrashGuard as CrashGuard
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.run import Run
 

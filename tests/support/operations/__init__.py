@@ -6,5 +6,6 @@
 | `outside.py` | What lies outside the server and outlasts a restore: files and a service |
 | `model.py` | What the manual says that the server must hold after the commands so far |
 | `commands.py` | The operator, who draws commands and checks their answers |
+| `hardships.py` | Fatal work, short memory, a full disk and slow deleting, which must harm nothing |
 | `invariants.py` | What must hold between any two commands, and at the end |
 """

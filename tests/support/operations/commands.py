@@ -1,5 +1,6 @@
 """The simulated operator, who gives a server random commands and checks its answers."""
 
+import asyncio
 import json
 from contextlib import suppress
 from functools import partial
@@ -8,6 +9,8 @@ from itertools import count
 from headrace.api.declare import Call
 from headrace.api.routes.backup import backup as backup_route
 from headrace.node.errors import NoRoomError
+from headrace_broker.memory.transfers import MemoryShortError
+from headrace_engine.crashes.guard import CRASH_LOOP
 from headrace_engine.runtime.scheduler import UnknownError
 from headrace_engine.workflow.lifecycle import ConflictError
 from support.faults import set_disk_low
@@ -17,6 +20,7 @@ from support.operations.invariants import ENDED, GOING, configuration, list_runs
 from support.operations.outside import now
 
 _RETENTIONS_S = [2, 10, 40, 86_400]
+HUGE_SIZE = 400_000_000
 _RUN_WEIGHTS = {"feed": 3, "tally": 2, "chore": 2}
 
 
@@ -77,6 +81,7 @@ class Operator:
             self.stop_and_rerun_feed: 1,
             self.move_run: 8,
             self.fill_or_free_disk: 1,
+            self.publish_sizes: 0.3,
         }
         (command,) = self._rng.choices(list(weights), list(weights.values()))
         await command(node)
@@ -89,13 +94,18 @@ class Operator:
 
     async def put_all_to_work(self, node):
         """Leave nothing stopped, and have the endless pipeline and all sources at work."""
+        with suppress(UnknownError):
+            await node.alerts.resolve(CRASH_LOOP)
         for run in await list_runs(node):
             if run["state"] in ("stopping", "stopped", "failed"):
                 with suppress(ConflictError):
                     await node.run(run["id"], 10)
                     await node.command(run["id"], "resume")
-        for run in await list_runs(node, "feed", ("stopped",)):
-            await node.command(run["id"], "cancel")  # Another run has taken its place.
+        for name in "feed", "greedy":
+            for run in await list_runs(node, name, ("stopped",)):
+                await node.command(run["id"], "cancel")  # Another run has taken its place.
+        if self.model.sizes:
+            await self._apply(documents.greedy(next(self._serial)), (), node)
         await self._apply(self._draw_version("feed"), RETAINED, node)
         for side in SIDES:
             runs = {run["id"]: run["state"] for run in await list_runs(node, "document")}
@@ -171,6 +181,20 @@ class Operator:
     async def fill_or_free_disk(self, node):
         set_disk_low(node, self._rng.random() < 0.5)
 
+    async def publish_sizes(self, node):
+        """Publish a row that overruns an expression between two that do not."""
+        await self._insist(node, partial(self._apply, documents.greedy(next(self._serial)), ()))
+        with suppress(NoRoomError):
+            await self._insist(node, partial(self._size, [1, HUGE_SIZE, 2], self._new_key()))
+
+    async def resume_isolated(self, node):
+        """Resume some runs that are stopped for killing the process. The rest go on by themselves."""
+        for incident in node.engine.incidents.named(CRASH_LOOP):
+            self._seen[f"isolated: {incident.key.get('way', 'run')}"] += 1
+            if "run" in incident.key and self._rng.random() < 0.2:
+                resume = partial(node.command, incident.key["run"], "resume")
+                self._seen["resume of isolated"] += bool(await self._send(node, "resume", resume))
+
     # Drawing.
 
     def _draw_version(self, name, shortest_s=0):
@@ -215,13 +239,22 @@ class Operator:
         """Return the answer to a request, or None if it is refused, which must change nothing."""
         before = await configuration(node)
         try:
-            return await request()
+            return await self._until_admitted(request)
         except UnknownError:
             return None  # The run has just been deleted.
         except ConflictError as refusal:
             self._seen[f"{kind} refused: {getattr(refusal, 'code', 'conflict')}"] += 1
             (await configuration(node)).assert_same_as(before)
             return None
+
+    async def _until_admitted(self, request):
+        """Repeat a request for as long as it is refused because memory is short."""
+        while True:
+            try:
+                return await request()
+            except MemoryShortError:
+                self._seen["refused for memory"] += 1
+                await asyncio.sleep(1)
 
     async def _declare(self, node, kind, version, shorten, request):
         """Send a request that brings a document. It may shorten only the streams that it names."""
@@ -278,12 +311,18 @@ class Operator:
         await self._declare(node, "submit", version, shorten, request)
 
     async def _submit_unnamed(self, side, key, node):
-        run = await node.submit(documents.unnamed(side), key=key)
+        run = await self._until_admitted(partial(node.submit, documents.unnamed(side), key=key))
         self.model.side_runs[side] = run["id"]
 
     async def _label(self, numbers, published_at, key, node):
         await self._publish("labels", [{"n": n, "label": -n} for n in numbers], key, node)
         self.model.labels += [(n, published_at) for n in numbers]
+
+    async def _size(self, sizes, key, node):
+        first = len(self.model.sizes)
+        events = [{"n": n, "size": size} for n, size in enumerate(sizes, first)]
+        await self._publish("sizes", events, key, node)
+        self.model.sizes += sizes
 
     async def _publish(self, stream, events, key, node):
         await node.streams.publish(stream, "\n".join(map(json.dumps, events)).encode(), key=key)

@@ -4,8 +4,9 @@
                   `---[tally, each minute]--> tallied
              labels ---' (lookup)
     jobs --[chore]--> children          left.jsonl --> left      right.jsonl --> right
+    sizes --[greedy]--> measured
 
-The three named documents give `in` and `labels` a retention, and so compete for it.
+The first three named documents give `in` and `labels` a retention, and so compete for it.
 """
 
 from dataclasses import dataclass
@@ -64,6 +65,15 @@ def chore(retain_s):
         <wait for="15s"/>"""
     streams = "".join(_stream(name, retain_s) for name in RETAINED)
     return _version("chore", composition, streams, retain_s, more=child)
+
+
+def greedy(edition):
+    """An endless pipeline whose expression takes as much memory as each row asks for."""
+    composition = f"""
+        <pipeline activityID="copy" from="sizes" to="measured" start="last-run">
+          <derive name="edition">{edition}</derive><derive name="length">len(range(size))</derive>
+        </pipeline>"""
+    return _version("greedy", composition, "", {})
 
 
 def unnamed(side):

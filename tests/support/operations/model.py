@@ -25,6 +25,8 @@ class Model:
     """By stream, how many events had expired at the last check."""
     labels: list[tuple[int, float]] = field(default_factory=list)
     """For each event of `labels`, the line that it is for and when it was published."""
+    sizes: list[int] = field(default_factory=list)
+    """The size that each event of `sizes` asks for."""
     side_runs: dict[str, str] = field(default_factory=dict)
     """By stream, the run that was last submitted of the unnamed document with its source."""
     may_skip_lines: bool = False
