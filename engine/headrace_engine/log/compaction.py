@@ -17,6 +17,7 @@ is deleted straight from the tail.
 """
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -42,6 +43,8 @@ TAIL_BATCHES = 128
 TAIL_BYTES = 2**22
 
 _STEP_BYTES = 2**24
+UNPACKED_BYTES_MAX = 2**26
+"""The most that is decoded at once. A stored batch may be a hundredth of the size of its events."""
 _FULL_BYTES = 2**22
 """A segment that is this large in memory is not merged, so a busy stream is encoded only once."""
 FAN_IN = 8
@@ -192,14 +195,21 @@ class Compactor:
             if start >= stop:
                 return
             batches = await self._log.batches(stream, start, stop, _STEP_BYTES)
-            await self.move(stream, batches, batches[-1].stop)
+            await self.move(stream, batches, batches[-1].stop, UNPACKED_BYTES_MAX)
             del batches  # Free their memory before the merge.
             await self._merge(stream)
             await self._delete_garbage()
 
-    async def move(self, stream: str, batches: list[BatchRecord], stop: int) -> None:
-        """Write these batches as segments, and delete all of the stream's batches before `stop`."""
-        encoded = await asyncio.to_thread(_encode, stream, batches)
+    async def move(
+        self, stream: str, batches: list[BatchRecord], stop: int, bytes_max: float = math.inf
+    ) -> None:
+        """Write these batches as segments, and delete all of the stream's batches before `stop`.
+
+        If they decode to over `bytes_max`, the later ones stay in the tail.
+        """
+        encoded, count = await asyncio.to_thread(_encode, stream, batches, bytes_max)
+        if count < len(batches):
+            stop = batches[count - 1].stop
         new = await self._write(encoded)
         self._segments.replace(stream, (), new)
         self._trim(stream, stop)
@@ -250,16 +260,20 @@ class Compactor:
                 await self._segments.delete(garbage)
 
 
-def _encode(stream: str, batches: list[BatchRecord]) -> list[Encoded]:
-    """Encode batches as segments, one for each group of compatible schemas among them."""
-    groups = segment_files.grouped((batch.start, batch.data) for batch in batches)
-    return [segment_files.encode(stream, events) for events in groups]
+def _encode(stream: str, batches: list[BatchRecord], bytes_max: float) -> tuple[list[Encoded], int]:
+    """Encode the first batches, as a segment for each group of compatible schemas. Also count them."""
+    stored = ((batch.start, batch.data) for batch in batches)
+    groups, count = segment_files.first_grouped(stored, bytes_max)
+    return [segment_files.encode(stream, events) for events in groups], count
 
 
 def _schemas(batches: list[BatchRecord]) -> list[Any]:
     """Return the Arrow schemas that the segments of these batches would have."""
-    groups = segment_files.grouped((batch.start, batch.data) for batch in batches)
-    return [events.schema for events in groups]
+    stored = ((batch.start, batch.data) for batch in batches)
+    schemas = []
+    while groups := segment_files.first_grouped(stored, UNPACKED_BYTES_MAX)[0]:
+        schemas += [events.schema for events in groups]
+    return schemas
 
 
 def _choose_merge(small: list[Segment]) -> list[Segment]:

@@ -8,6 +8,7 @@ schema has a type that Parquet cannot hold. In that case it is an Arrow IPC stre
 The functions that take a segment store block, so the engine calls them on a worker thread.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -219,16 +220,29 @@ def grouped(stored: Iterable[tuple[int, bytes | memoryview]]) -> list[Table]:
 
     Each table gets the column `OFFSET`.
     """
+    return first_grouped(stored, math.inf)[0]
+
+
+def first_grouped(
+    stored: Iterable[tuple[int, bytes | memoryview]], bytes_max: float
+) -> tuple[list[Table], int]:
+    """Like `grouped`, but stop once the events take `bytes_max`. Also return the count of batches."""
     decoded = []
+    count = 0
+    size_bytes = 0
     for start, data in stored:
         for events in batches.tables_of(data):
             decoded.append((start, events))
             start += len(events)
+            size_bytes += events.get_total_buffer_size()
+        count += 1
+        if size_bytes >= bytes_max:
+            break
     parts = segment_layout.by_schema(decoded, lambda part: part[1])
     # The narrowest come first, so that a rare wide event finds the others in a group already.
     of_one_schema = sorted(map(_with_offsets, parts.values()), key=lambda part: part.num_columns)
     groups = segment_layout.compatible_groups(of_one_schema, _layout_of_events)
-    return [segment_layout.widened(group) for group in groups]
+    return [segment_layout.widened(group) for group in groups], count
 
 
 def _with_offsets(parts: Sequence[tuple[int, Table]]) -> Table:
