@@ -9,7 +9,6 @@ from abuses.kit import (
     post,
     start_pipeline,
     wait_for_events,
-    with_variable,
 )
 
 
@@ -68,10 +67,11 @@ async def child_runs(client, _):
 async def stopped_turns(client, _):
     """A run with 100,000 waiting iterations is stopped, resumed and cancelled."""
     loop = """<loop over="range(100000)" as="i" concurrency="100000">
-        <condition><when test="i = 99999"><assign variable="v">1</assign></when></condition>
+        <condition><when test="i = 99999"><invoke service="s" operation="one">
+            <parameter name="v" value="1"/></invoke></when></condition>
         <wait for="1h"/></loop>"""
-    run = await client.submit(with_variable("abuser", loop))
-    while not (await client.run(run["id"]))["variables"]["v"]:
+    run = await client.submit(document("abuser", loop))
+    while not any(step["calls"] for step in (await client.run(run["id"]))["activities"]):
         await asyncio.sleep(0.2)
     await client.command(run["id"], "stop")
     await until_state(client, run, "stopped")
