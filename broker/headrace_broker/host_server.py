@@ -14,7 +14,7 @@ from aiohttp import WSMsgType, web
 from msgspec.structs import replace
 
 from headrace_broker.calls import Request, Verb
-from headrace_broker.faults import FailedError, NeverSentError, applied, failed, too_long
+from headrace_broker.faults import FailedError, Fault, NeverSentError, applied, failed, too_long
 from headrace_broker.kit import frames, wire
 from headrace_broker.kit.encoding import encode_result
 from headrace_broker.kit.service import Service
@@ -54,7 +54,7 @@ class Server:
     ) -> None:
         """`credentials` are hidden in the messages of exceptions, which Headrace stores."""
         self.credentials = credentials
-        self.endpoint = LocalEndpoint(f"{url}/instances", service)
+        self.endpoint = LocalEndpoint(f"{url}/instances", service, self._report)
         self.on_error = on_error
         """Called with the operation's name and the failure whenever a call ends in `error`."""
         self.hung_up = asyncio.Event()
@@ -99,12 +99,15 @@ class Server:
         try:
             return await self.endpoint.send(request, handle)
         except FailedError as error:
-            if error.fault.kind == "error":
-                self.on_error(request.operation, error)
-            message = self.credentials.hide_text(error.fault.message)
-            raise FailedError(replace(error.fault, message=message)) from None
+            raise FailedError(self._report(request.operation, error)) from None
         finally:
             self._running -= 1
+
+    def _report(self, operation: str, error: FailedError) -> Fault:
+        """Log a failure, and return its fault without the credentials. Any thread may call this."""
+        if error.fault.kind == "error":
+            self.on_error(operation, error)
+        return replace(error.fault, message=self.credentials.hide_text(error.fault.message))
 
     def _http_handler(self, verb: Verb) -> _Handler:
         async def handler(http: web.Request) -> web.Response:

@@ -9,22 +9,27 @@ import asyncio
 import inspect
 import sysconfig
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from decimal import Decimal
 from functools import partial
 from typing import Any
 
+import msgspec
+from msgspec.structs import asdict, replace
+
 from headrace_broker.calls import Endpoint, Request
-from headrace_broker.faults import FailedError, NeverSentError, applied, failed, rejected
-from headrace_broker.kit import frames
+from headrace_broker.faults import FailedError, Fault, NeverSentError, applied, failed, rejected
+from headrace_broker.kit import frames, row_calls
 from headrace_broker.kit.encoding import decode_arguments, decode_result, encode_result
 from headrace_broker.kit.service import CURRENT, Rejected, Service, Unavailable
 from headrace_broker.signatures import Offer, Signature, no_such
-from headrace_broker.transports.function_threads import FunctionThreads
+from headrace_broker.transports import function_threads
 
 LOCAL = "local://"
 THREADS_MAX = 256
 _LIBRARIES = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")
+_OWN_FILES = __file__, function_threads.__file__
+_FUNCTION_ERRORS = Exception, SystemExit, asyncio.CancelledError
 _PLAIN = (int, bool, type(None))
 
 
@@ -96,8 +101,15 @@ class LocalEndpoint(Endpoint):
     takes_whole_batches = True
     offer: Offer
 
-    def __init__(self, address: str, service: Service) -> None:
+    def __init__(
+        self,
+        address: str,
+        service: Service,
+        report: Callable[[str, FailedError], Fault] = lambda _, error: error.fault,
+    ) -> None:
+        """`report` gets each failure that a reply will list, and returns it as the caller may see it."""
         self.address = address
+        self._report = report
         self._service = service
         self._operations = {
             name: _Function(function) for name, function in service.operations.items()
@@ -111,7 +123,9 @@ class LocalEndpoint(Endpoint):
         if maker or not all(function.is_async for function in self._operations.values()):
             self.capacity = THREADS_MAX
         self._instances: dict[str, _Instance] = {}
-        self._threads = FunctionThreads(interrupts_abandoned=address.startswith(LOCAL))
+        self._threads = function_threads.FunctionThreads(
+            interrupts_abandoned=address.startswith(LOCAL)
+        )
 
     async def send(self, request: Request, handle: str) -> Any:
         CURRENT.set((request.key, request.attempt, request.trace))
@@ -120,21 +134,62 @@ class LocalEndpoint(Endpoint):
                 return await self._on_instance(request, handle)
             if request.verb == "create":
                 return await self._create(request)
+            if request.operation == row_calls.OPERATION:
+                return await self._call_for_each_row(request)
             if request.verb != "invoke" or request.operation not in self._operations:
                 raise rejected(no_such("operation", request.operation, self._operations))
             return await self._call(self._operations[request.operation], request)
         except FailedError, NeverSentError:
             raise
-        except Rejected as error:
-            raise failed("rejected", str(error) or "the service refused the input") from None
-        except Unavailable as error:
-            raise failed("unavailable", str(error) or "the service is not available") from None
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            # A function raises CancelledError of its own when it awaits a task that was cancelled.
-            if (task := asyncio.current_task()) and task.cancelling():
+        except _FUNCTION_ERRORS as error:
+            if _is_cancelling() and not isinstance(error, Rejected | Unavailable):
                 raise
-            hint = f"raised at {_where_raised(error)}"
-            raise failed("error", f"{type(error).__name__}: {error}", hint) from error
+            raise _as_failure(error)  # noqa: B904
+
+    async def _call_for_each_row(self, request: Request) -> Any:
+        """Answer the request that `kit/row_calls.py` describes."""
+        plan = msgspec.convert(request.parameters["plan"], row_calls.Plan)
+        function = self._operations.get(plan.operation)
+        if function is None:
+            raise rejected(no_such("operation", plan.operation, self._operations))
+        parameters = request.parameters["parameters"]
+        if not request.rows:  # A host has them among the parameters.
+            parameters = {"rows": request.parameters["rows"]} | parameters
+        arguments = await function.arguments(replace(request, parameters=parameters))
+        calls = row_calls.RowCalls(plan, arguments, request.trace)
+
+        def fail(error: BaseException) -> None:
+            calls.failed(self._report(plan.operation, _as_failure(error)))
+
+        def call_each() -> None:
+            for each in calls:
+                try:
+                    result = function.run(each)
+                    if inspect.isawaitable(result):
+                        result = asyncio.run_coroutine_threadsafe(_awaited(result), loop).result()
+                    calls.succeeded(_as_json(result))
+                except _FUNCTION_ERRORS as error:
+                    fail(error)
+
+        loop = asyncio.get_running_loop()
+        if function.is_async:
+            for each in calls:
+                await asyncio.sleep(0)  # A function that never waits must not hold the event loop.
+                try:
+                    calls.succeeded(_as_json(await function.run(each)))
+                except _FUNCTION_ERRORS as error:
+                    if _is_cancelling():
+                        raise
+                    fail(error)
+        else:
+            try:
+                await self._threads.run(plan.operation, call_each)
+            finally:
+                calls.stop()
+        return [
+            asdict(result) | {"faults": msgspec.to_builtins(result.faults)}
+            for result in calls.results
+        ]
 
     async def _call(self, function: _Function, request: Request) -> Any:
         """Run a function, and return its result as a JSON value or, for a batch, as a table."""
@@ -189,18 +244,50 @@ class LocalEndpoint(Endpoint):
         raise rejected(no_such(what, name, public))
 
 
+def _is_cancelling() -> bool:
+    """A function raises CancelledError of its own when it awaits a task that was cancelled."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    return await result
+
+
+def _as_failure(error: BaseException) -> FailedError:
+    """Return the failure that a function's exception stands for."""
+    if isinstance(error, FailedError):
+        return error
+    if isinstance(error, Rejected):
+        return failed("rejected", str(error) or "the service refused the input")
+    if isinstance(error, Unavailable):
+        return failed("unavailable", str(error) or "the service is not available")
+    hint = f"raised at {_where_raised(error)}"
+    failure = failed("error", f"{type(error).__name__}: {error}", hint)
+    failure.__cause__ = error
+    return failure
+
+
+def _as_json(result: Any) -> Any:
+    """Return a copy of a function's result as a JSON value, in which a frame is an array of rows."""
+    try:
+        table = frames.as_table(result)
+        return _copy(result if table is None else frames.as_rows(table))
+    except Exception as error:
+        raise applied(failed("error", f"{type(error).__name__}: {error}")) from error
+
+
 def _where_raised(error: BaseException) -> str:
     """Return the file and line of the innermost frame, preferring the service's own code."""
-    stack = traceback.extract_tb(error.__traceback__)
+    frames_and_lines = traceback.walk_tb(error.__traceback__)
+    stack = [(frame.f_code.co_filename, line) for frame, line in frames_and_lines]
     own = [
-        frame
-        for frame in stack
-        if frame.filename != __file__
-        and frame.filename.endswith(".py")
-        and not frame.filename.startswith(_LIBRARIES)
+        (file, line)
+        for file, line in stack
+        if file not in _OWN_FILES and file.endswith(".py") and not file.startswith(_LIBRARIES)
     ]
-    innermost = (own or stack)[-1]
-    return f"{innermost.filename}:{innermost.lineno}"
+    file, line = (own or stack)[-1]
+    return f"{file}:{line}"
 
 
 def _methods(cls: type) -> dict[str, Signature]:

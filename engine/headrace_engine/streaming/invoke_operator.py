@@ -38,6 +38,7 @@ from headrace_engine.streaming.open_calls import (
 from headrace_engine.streaming.poison_rows import Delivery, PoisonRowDetector, RowRetryBudget
 from headrace_engine.streaming.replies import RangeReply
 from headrace_engine.streaming.sending import Piece, PieceRows, Sender
+from headrace_engine.streaming.single_rows import SingleRowSender
 from headrace_engine.streaming.splitting import FailureRate
 from headrace_engine.streaming.stage_handlers import StageHandlers, StageTask, Verdict
 from headrace_engine.streaming.transaction import (
@@ -144,6 +145,15 @@ class _BatchCalls:
         self._sender = Sender(
             self._stage, self._handlers, self._context, self._open_calls, tables.visible(rows)
         )
+        self._single_rows = SingleRowSender(
+            self._stage,
+            self._handlers,
+            self._context,
+            rows,
+            self._sender,
+            self._open_calls,
+            self._piece_name,
+        )
 
         self._records: list[dict[str, Any]] = []
         """With `each="row"`: the rows as JSON objects."""
@@ -221,6 +231,7 @@ class _BatchCalls:
 
     def withdraw_default_verdicts(self) -> None:
         """The stage is at fault and not these rows, so give them another chance on resuming."""
+        self._single_rows.withdraw_default_verdicts(self._queue)
         for piece, result in self._finished.values():
             if isinstance(result, Verdict) and result.how == "dead-letter-or-break":
                 self._tree.drop(PipelineKey.VERDICT + piece.name)
@@ -244,6 +255,9 @@ class _BatchCalls:
     async def _work_through_queue(self) -> None:
         detector = self._operator.detector
         while self._queue and self._workers <= self._workers_max:
+            slots = self._operator.call_slots
+            if not self._orphans and await self._single_rows.work_ahead(self._queue, slots):
+                self._add_workers()
             piece = self._queue.popleft()
             piece.name = self._piece_name(piece.start, piece.stop)
             if self._records:
@@ -302,7 +316,8 @@ class _BatchCalls:
             return result
         if call := self._open_calls.get(piece.name):
             result = replace(result, outcome=call.outcome, key=call.key)
-        result = replace(result, parts=self._failure_rate.parts_for(piece.size))
+        parts = self._failure_rate.parts_for(piece.size, self._single_rows.is_usable)
+        result = replace(result, parts=parts)
         self._tree.set(verdict_key, result)
         return result
 

@@ -119,26 +119,28 @@ class Sender:
         self._engine = context.run.engine
         self._open = open_calls
         self._is_repeatable: dict[str, bool] = {}
-        """A cache for `_may_repeat`, by target."""
+        """A cache for `may_repeat`, by target."""
         self.splits = 0
         """How many pieces have been split. Their parts' keys depend on their stored verdicts."""
         self._durable_splits = 0
+        self.has_json_replies = False
+        """Whether the latest usable reply to rows was an array of objects."""
 
     def reopen_released_call(self, piece: Piece) -> None:
         """Record an open call for a piece that release 0.1.0 left unanswered.
 
         That release stored no open calls. But its handlers stored their faults, which have no key.
         """
-        if self._open.get(piece.name) or self._may_repeat(""):
+        if self._open.get(piece.name) or self.may_repeat(""):
             return
         for name in self._handlers.progress_keys(piece.name):
             handling = self._context.tree.get(name, HandlerProgress)
             faults = (handling.cause, handling.cause.later) if handling else ()
             if any(fault and fault.unanswered and not fault.key for fault in faults):
-                key = self._key(piece, service_calls.route_of(self._stage, self._context))
+                key = self.key(piece, service_calls.route_of(self._stage, self._context))
                 self._open.open(piece.name, piece.start, piece.stop, "", key, "unknown")
 
-    def _may_repeat(self, target: str) -> bool:
+    def may_repeat(self, target: str) -> bool:
         """Whether rows that went to this target may go out under another key."""
         if target not in self._is_repeatable:
             self._is_repeatable[target] = self._stage.repeatable == "true" or (
@@ -149,7 +151,8 @@ class Sender:
             )
         return self._is_repeatable[target]
 
-    def _key(self, piece: Piece, route: Route) -> str:
+    def key(self, piece: Piece, route: Route) -> str:
+        """Return the idempotency key of a piece that has no open call."""
         return self._context.key(piece.name, route.service, route.handle)
 
     def target_for(self, piece: Piece, wanted: str) -> str:
@@ -187,8 +190,8 @@ class Sender:
         elif is_workflow:
             key = ""
         else:
-            key = self._key(piece, service_calls.route_of(self._stage, self._context, target))
-        if call is None and self._may_repeat(target):
+            key = self.key(piece, service_calls.route_of(self._stage, self._context, target))
+        if call is None and self.may_repeat(target):
             try:
                 return await self._send(piece, rows, target, attempt, key, piece.outcome)
             except FailedError as error:
@@ -275,7 +278,7 @@ class Sender:
             return False
         if attempt.number > 1 and self._handlers.levels:
             return False
-        return self._may_repeat(target)
+        return self.may_repeat(target)
 
     async def _sync_splits(self) -> None:
         """Wait until no crash can undo a split, and send a part's rows again under its parent's key."""
@@ -286,5 +289,7 @@ class Sender:
 
     async def _pack(self, reply: Any, rows: PieceRows | None) -> Any:
         if rows:
-            return await rows.pack_reply(reply)
+            packed = await rows.pack_reply(reply)
+            self.has_json_replies = isinstance(reply, list)
+            return packed
         return replies.row_fields(reply)

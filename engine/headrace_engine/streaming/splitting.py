@@ -9,6 +9,9 @@ PARTS_MAX = 64
 _EVIDENCE_ROWS = 16
 """How many rows must have failed before their share is taken to say anything of the rest."""
 _PARTS_PER_BAD_ROW = 2
+_COMMON_SHARE = 0.15
+"""From this share of bad rows on, halving takes about a call for each row."""
+_CHEAP_PARTS_MAX = 256
 _FEW_ROWS = 4
 """Halving this few rows twice takes as many calls as sending each alone."""
 
@@ -27,11 +30,17 @@ class FailureRate:
         self._finished += 1
         self._failed += 1
 
-    def parts_for(self, row_count: int) -> int:
-        """Return into how many parts to split a piece of so many rows, which has failed."""
+    def parts_for(self, row_count: int, are_rows_cheap: bool = False) -> int:
+        """Return into how many parts to split a piece of so many rows, which has failed.
+
+        `are_rows_cheap` says that many single rows can share a request (`single_rows.py`).
+        """
         if self._failed < _EVIDENCE_ROWS:
             return 2
-        if row_count <= _FEW_ROWS:
+        is_common = self._failed >= self._finished * _COMMON_SHARE
+        if row_count <= _FEW_ROWS or (
+            are_rows_cheap and is_common and row_count <= _CHEAP_PARTS_MAX
+        ):
             return max(row_count, 2)
         expected_bad = row_count * self._failed / self._finished
         parts = min(round(expected_bad * _PARTS_PER_BAD_ROW), row_count)

@@ -9,13 +9,14 @@ recorded, so running them again could change nothing.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace_broker.faults import FailedError, Fault, Outcome
-from headrace_dscl.elements.handlers import CallTerm, Effect, Migrate, Notify
+from headrace_dscl.elements.handlers import CallTerm, DeadLetter, Effect, Migrate, Notify, Skip
 from headrace_dscl.elements.stages import Stage
 from headrace_engine.rows.tables import Table
 from headrace_engine.storage.keys import PipelineKey, StepKey
@@ -23,7 +24,13 @@ from headrace_engine.streaming.transaction import BatchTransaction, SkippedRows
 from headrace_engine.workflow import effects, subworkflows
 from headrace_engine.workflow.attempts import Handled, guard
 from headrace_engine.workflow.context import FIRST, Attempt, Context
-from headrace_engine.workflow.handlers import Circumstances, RetryAction, StageDefault
+from headrace_engine.workflow.handlers import (
+    ERROR_RETRIES,
+    Circumstances,
+    RetryAction,
+    StageDefault,
+    select,
+)
 from headrace_engine.workflow.interpreter import execute
 
 BROKEN_AFTER = 100
@@ -46,6 +53,14 @@ class Verdict(Struct, frozen=True):
     """The idempotency key under which the service may have applied them."""
     parts: int = 2
     """If the rows are split, into how many parts. The parts' keys depend on it."""
+
+
+class PlainEnding(NamedTuple):
+    """Handlers that only retry a single row at once, so many times, and then give this verdict."""
+
+    retries: int
+    how: str
+    by: str
 
 
 class StageTask(Struct):
@@ -83,6 +98,24 @@ class StageHandlers:
     async def run(self, task: StageTask, context: Context) -> Any:
         """Return the task's result, or a `Verdict` if the handlers give up on it."""
         return await _Level(self, task, context, depth=0).run(FIRST)
+
+    @cached_property
+    def plain_endings(self) -> dict[str, PlainEnding]:
+        """What follows an `error` and a `rejected`. It is empty if the handlers do more for either."""
+        endings = {}
+        for kind, retries in ("error", ERROR_RETRIES), ("rejected", 0):
+            endings[kind] = PlainEnding(retries, "dead-letter-or-break", self.stage.id)
+            for level in self.levels:
+                match select(level.handlers, kind):
+                    case ():
+                        pass
+                    case (DeadLetter(), *_):
+                        endings[kind] = PlainEnding(0, "dead-letter", level.id)
+                    case (Skip(), *_):
+                        endings[kind] = PlainEnding(0, "skip", level.id)
+                    case _:
+                        return {}
+        return endings
 
     def progress_keys(self, task_key: str) -> list[str]:
         """Return where each level stores its progress with a task: the default, and then `levels`."""

@@ -51,7 +51,7 @@ _BACKOFF_MAX_S = 60.0
 """The backoff of a `<retry>` doubles up to this, or stays as it is if it began higher."""
 _HOLD_BACKOFF = Backoff(0.1, 5.0)
 _ERROR_BACKOFF = Backoff(0.025, _BACKOFF_MAX_S)
-_ERROR_RETRIES = 3
+ERROR_RETRIES = 3
 UNANSWERED_MAX = 3
 """After this many unanswered calls, a stage suspects the rows, and no longer the service."""
 
@@ -234,7 +234,7 @@ def _stage_default(
                 return HandledAction("dead-letter-or-break" if batch.lone else "split"), ()
             rest = replace(term, holds=term.holds + 1, unanswered=unanswered)
             return RetryAction(_HOLD_BACKOFF.delay_s(term.holds), awaits_service=True), (rest,)
-        case "error" if term.errors < _ERROR_RETRIES and not batch.is_applied:
+        case "error" if term.errors < ERROR_RETRIES and not batch.is_applied:
             backoff_s = 0.0 if batch.isolating else _ERROR_BACKOFF.delay_s(term.errors)
             return RetryAction(backoff_s), (replace(term, errors=term.errors + 1),)
         case "denied":
