@@ -194,7 +194,8 @@ async def test_a_host_keeps_the_digits_of_rows_and_hides_its_credentials(tmp_pat
         return rows
 
     async with headrace.embed(tmp_path) as node, hosting(node, service):
-        run = await node.submit(pipeline())
+        declared = '<streams><stream name="in"><field name="x" type="decimal"/></stream></streams><composition>'
+        run = await node.submit(pipeline().replace("<composition>", declared))
         lines = [b'{"i":%d,"x":0.12345678901234567890123}\n' % i for i in range(ROWS)]
         await node.streams.publish("in", b"".join(lines))
         await node.streams.end("in")
