@@ -196,13 +196,13 @@ async def test_a_host_keeps_the_digits_of_rows_and_hides_its_credentials(tmp_pat
     async with headrace.embed(tmp_path) as node, hosting(node, service):
         declared = '<streams><stream name="in"><field name="x" type="decimal"/></stream></streams><composition>'
         run = await node.submit(pipeline().replace("<composition>", declared))
-        lines = [b'{"i":%d,"x":0.12345678901234567890123}\n' % i for i in range(ROWS)]
+        lines = [b'{"i":%d,"x":12345678901234567.891}\n' % i for i in range(ROWS)]
         await node.streams.publish("in", b"".join(lines))
         await node.streams.end("in")
         assert (await node.run(run["id"], 60))["state"] == "finished"
         passed = await read(node, "out")
         letters = await read(node, "dead_letters")
-    assert passed.count(b"0.12345678901234567890123") == ROWS // 2
+    assert passed.count(b"12345678901234567.891") == ROWS // 2
     assert letters.count(b"ValueError") == ROWS // 2
     assert b"hunter2" not in letters
 
