@@ -60,6 +60,7 @@ def agree(tmp_path, set_batch_bytes, monkeypatch):
         monkeypatch.setattr(state_table, "SHARD_BYTES", 150 if cramped else 2**22)
         monkeypatch.setattr(state_table, "RUNS_MAX", 3 if cramped else 8)
         monkeypatch.setattr(state_table, "_COMPACTION_BYTES_MAX", 400 if cramped else 2**25)
+        monkeypatch.setattr(run_cache, "_LOOKUP_BYTES_MAX", 0 if cramped else 2**24)
         for name in "_lookup_cache", "_write_cache":
             monkeypatch.setattr(run_cache, name, run_cache.SizedCache(0 if cramped else 2**24))
         for module in (

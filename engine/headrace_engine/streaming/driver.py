@@ -52,6 +52,7 @@ from headrace_engine.streaming.planner import (
     batch_key,
     first_position,
 )
+from headrace_engine.streaming.state_backend import run_cache
 from headrace_engine.streaming.stateful_operator import INLINE_ROWS
 from headrace_engine.streaming.transaction import (
     BatchTransaction,
@@ -156,6 +157,7 @@ class PipelineDriver:
             return
         self._check_inherited_state()
         duck.keep_within(self._engine.memory.limit_bytes)
+        run_cache.keep_within(self._engine.memory.limit_bytes)
         tracker = self._run.tracker
         weight = max(len(self._chain.stateful), 1)
         scan = self._cursor.sharing_scan(weight) if self._sizer.is_unlimited else nullcontext()

@@ -7,6 +7,9 @@ from headrace_broker.memory.cache import SizedCache
 from headrace_engine.rows.tables import Column, Table
 
 _ENTRY_OVERHEAD_BYTES = 2048
+_LOOKUP_BYTES_MAX = 256 * 2**20
+_LOOKUP_SHARE = 1 / 8
+"""One step may fill the cache, before any commit can make it give way."""
 
 _CacheKey = tuple[int, str, int]
 """The number of a state table, which part of a run it is, and the id of the run."""
@@ -15,9 +18,14 @@ ADDRESSES = "addresses"
 
 
 # There are two caches, as most of what is written is never looked up, and must not evict what is.
-_lookup_cache = SizedCache[_CacheKey, Table | Column](256 * 2**20)
+_lookup_cache = SizedCache[_CacheKey, Table | Column](_LOOKUP_BYTES_MAX)
 _write_cache = SizedCache[_CacheKey, Table | Column](16 * 2**20)
 _table_numbers = itertools.count()
+
+
+def keep_within(memory_bytes: int) -> None:
+    """Size the caches of this process for that budget."""
+    _lookup_cache.bytes_max = min(int(memory_bytes * _LOOKUP_SHARE), _LOOKUP_BYTES_MAX)
 
 
 class RunCache:
