@@ -13,7 +13,7 @@ import headrace
 from headrace_dscl.errors import InvalidError
 from headrace_engine.questions import Question
 from headrace_engine.storage.spilling import SpillSpace
-from headrace_services.warehouse import pool, sources, warehouse
+from headrace_services.warehouse import sources, warehouse
 from headrace_services.warehouse.spool import spooled
 from support.queries import exact_answer
 from support.server import Server
@@ -136,8 +136,7 @@ async def test_what_passes_through_the_server_is_limited(tmp_path, monkeypatch):
         assert (await exact_answer(node, "select count(*) from e"))["rows"] == [[3]]
 
 
-async def test_a_client_that_does_not_read_holds_no_worker(tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "FIRST_TRY_ANSWER_BYTES", MIB)
+async def test_a_client_that_does_not_read_holds_no_worker(tmp_path):
     question = Question("select range, repeat('x', 100) from range(60000)")
     async with embedded(tmp_path) as node, aclosing(node.warehouse.answer(question, "json")) as got:
         parts = [await anext(got)]

@@ -59,6 +59,8 @@ class Allowance(Struct, frozen=True):
 
     memory_bytes: int
     spill_bytes: int
+    answer_bytes: int | None
+    """If the answer is larger, the worker refuses in place of the part that would pass this."""
 
 
 class Request(Struct, frozen=True):
@@ -85,7 +87,7 @@ class Refusal(Struct, frozen=True, tag=True):
 
     message: str
     hint: str
-    lacks: Literal["memory", "disk"] | None = None
+    lacks: Literal["memory", "disk", "answer_bytes"] | None = None
     """What it has run out of, if that is why. The warehouse then words the error."""
 
 

@@ -24,7 +24,8 @@ from headrace_engine.storage.spilling import SpillSpace, has_spilled
 from headrace_services.warehouse.messages import Allowance, Limits, Needs, Refusal, Request, encode
 
 SHORT_TIME_S = 1.0
-FIRST_TRY_ANSWER_BYTES = 4 * 2**20
+FIRST_ANSWER_SHARE = 1 / 32
+"""The size limit of a first try's answer, as a share of its allowance."""
 _OVERHEAD_BYTES = 768 * 2**20
 """Memory for Python, the streams' tails, the encoded answer, and what DuckDB does not count."""
 _CHECK_EVERY_S = 0.1
@@ -106,16 +107,11 @@ class Pool:
         self, request: bytes, supplier: Supplier, client: Hashable
     ) -> list[bytes] | None:
         """Return the whole answer, or None if the query is a long job."""
-        answer = []
         try:
             async with aclosing(self._run(request, supplier, client, is_long=False)) as parts:
-                async for part in parts:
-                    answer.append(part)
-                    if sum(map(len, answer)) > FIRST_TRY_ANSWER_BYTES:
-                        return None
+                return [part async for part in parts]
         except OutgrownError:
             return None
-        return answer
 
     async def _run(
         self, request: bytes, supplier: Supplier, client: Hashable, is_long: bool
@@ -151,7 +147,9 @@ class _Try:
     async def begin(self, request: bytes, supplier: Supplier, spill_bytes: int) -> bytes | None:
         """Send the query and its sources, and return the first part of the answer."""
         memory_bytes = self._lease.allowance_bytes
-        needs = await self._exchange([encode(Allowance(memory_bytes, spill_bytes)), request])
+        answer_bytes = None if self._is_long else int(memory_bytes * FIRST_ANSWER_SHARE)
+        allowance = Allowance(memory_bytes, spill_bytes, answer_bytes)
+        needs = await self._exchange([encode(allowance), request])
         assert isinstance(needs, Needs)
         preparing = supplier.prepare(list(needs.versions))
         try:
@@ -183,15 +181,15 @@ class _Try:
         except DiedError as death:
             raise self._death(death) from None
         reply: Needs | Refusal | bytes | None = _decode(received)
-        if isinstance(reply, Refusal) and reply.lacks:
-            raise self._shortage(reply)
-        if reply is None or isinstance(reply, Refusal):
-            self._lease.is_reusable = not (self._is_long and has_spilled(worker.folder))
-        else:
+        if isinstance(reply, Needs | bytes):
             self._check_disk()
-        if isinstance(reply, Refusal):
-            raise InvalidError(reply.message, reply.hint)
-        return reply
+            return reply
+        # After an allocation has failed, nothing in the worker can be relied on.
+        is_sound = reply is None or reply.lacks != "memory"
+        self._lease.is_reusable = is_sound and not (self._is_long and has_spilled(worker.folder))
+        if reply is None:
+            return None
+        raise self._shortage(reply) if reply.lacks else InvalidError(reply.message, reply.hint)
 
     def _check_time(self) -> None:
         is_late = not self._is_long and time.monotonic() > self._short_until

@@ -121,13 +121,13 @@ class Worker:
 
     def serve(self) -> None:
         while True:
-            self._resources.allow(msgspec.msgpack.decode(self._pipe.recv_bytes(), type=Allowance))
+            allowance = msgspec.msgpack.decode(self._pipe.recv_bytes(), type=Allowance)
+            self._resources.allow(allowance)
             request = decode_request(self._pipe.recv_bytes())
             signal.setitimer(signal.ITIMER_REAL, self._limits.timeout_s)
             refusal = None
             try:
-                for part in encoded(self._answer(request), request.format):
-                    self._pipe.send_bytes(encode(part))
+                refusal = self._send_answer(request, allowance.answer_bytes)
             except _WithdrawnError:
                 pass
             except InvalidError as error:
@@ -144,6 +144,15 @@ class Worker:
                 refusal = explained(error)
             self._pipe.send_bytes(encode(refusal))
             signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _send_answer(self, request: Request, bytes_max: int | None) -> Refusal | None:
+        size_bytes = 0
+        for part in encoded(self._answer(request), request.format):
+            size_bytes += len(part)
+            if bytes_max is not None and size_bytes > bytes_max:
+                return Refusal("the answer is too large for a first try", "", "answer_bytes")
+            self._pipe.send_bytes(encode(part))
+        return None
 
     def _prepare(
         self, wanted: list[str], request: Request, query: Tree | None, columns: list[str]
