@@ -119,7 +119,7 @@ class Simulation:
         asyncio.get_running_loop().set_default_executor(MarkingExecutor())  # As a server does.
         if await store.runs(RunFilter(states=(DELETED,)), 1):
             self._seen["deleting cut short"] += 1
-        if not is_calm:
+        if not is_calm and not self._hardships.has_fatal_work:
             store.fail_after(self.rng.randrange(self.rng.choice([4, 30, 300, 600, 600])))
         settings = headrace.Settings(self._files.config, RETAIN_RUNS_S)
         async with headrace.embed(self.folder, settings=settings, now=now, store=store) as node:

@@ -11,7 +11,11 @@ import headrace
 from headrace.node.retention import Retention
 from headrace_engine.storage import StoreError
 from headrace_engine.storage.sqlite import SqliteStore
-from support.faults import FailingStore
+from headrace_engine.storage.sqlite_tail_writer import TailWriter
+from headrace_services.alerting.outbox import Outbox
+from support.alerting import configured, rule
+from support.catalog import publish
+from support.faults import FailingStore, compact_early
 from support.world import CrashError, document, open_node
 
 pytestmark = pytest.mark.virtual_time
@@ -67,3 +71,45 @@ async def test_a_commit_that_fails_under_a_background_task_ends_the_node(tmp_pat
             store.fail_after(0)
             await asyncio.sleep(120)
             pytest.fail("the node has outlived a failed commit")
+
+
+async def test_the_log_cleaner_is_started_again_and_leaves_no_transaction_open(
+    tmp_path, monkeypatch
+):
+    def fail_in_a_transaction(self, file):
+        with self._writer.transaction():
+            monkeypatch.setattr(TailWriter, "unlist", unlist)
+            raise ValueError("no luck")
+
+    unlist = TailWriter.unlist
+    compact_early(monkeypatch, rows=1)
+    monkeypatch.setattr("headrace_engine.storage.log_cleaner.LINGER_S", 1)
+    monkeypatch.setattr(TailWriter, "unlist", fail_in_a_transaction)
+    async with open_node(tmp_path, "2026-03-01T00:00Z") as node:
+        await publish(node, "in", 1)
+        await asyncio.sleep(10)
+        await publish(node, "in", 1, 2)
+        assert [each.key for each in node.engine.incidents] == [{"task": "log-cleaner"}]
+
+
+async def test_a_notice_is_sent_although_its_sender_has_failed(tmp_path, monkeypatch):
+    sent = []
+
+    async def send(self, subjects):
+        sent.extend(notice.event.key for notices in subjects for notice in notices)
+
+    async def fail_once(self, channel, taken):
+        monkeypatch.setattr(Outbox, "_deliver", deliver)
+        raise ValueError("no luck")
+
+    deliver = Outbox._deliver
+    monkeypatch.setattr(Outbox, "_deliver", fail_once)
+    config = tmp_path / "headrace.toml"
+    config.write_text(configured(ops="http://127.0.0.1/never-called"))
+    async with open_node(tmp_path, "2026-03-01T00:00Z", config=config) as node:
+        monkeypatch.setattr(type(node.alerts.alert_manager.channels["ops"]), "send", send)
+        await node.submit(rule())
+        await node.streams.publish("in", b'{"k": 1, "v": 1}')
+        await asyncio.sleep(5)
+        assert sent.count({"k": 1}) == 1
+        assert [each.key for each in node.engine.incidents] == [{"task": "notices"}]

@@ -7,6 +7,7 @@ import resource
 import sqlite3
 import sys
 from contextlib import closing, contextmanager
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -16,7 +17,7 @@ from headrace_engine.storage.directory import DATABASE, SPARE_FILE
 from headrace_engine.storage.full_disk import SPARE_BYTES
 from headrace_engine.storage.sqlite_write import Writer
 from support.catalog import doc, numbers, publish
-from support.server import Server
+from support.server import TOKEN, Server
 from support.shell import wait_until
 from support.world import open_node
 
@@ -121,14 +122,17 @@ def test_a_server_starts_on_a_full_disk_and_goes_on_when_there_is_room(shell):
     assert server.events("in") == [{"n": 1}]
 
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
-    wait_until(lambda: not is_refusing_events(server))
+    wait_until(lambda: is_refusing_events(server) is False)
     server.publish("in", [{"n": 2}])
     assert server.events("out", 2) == [{"n": 1}, {"n": 2}]
 
 
 def is_refusing_events(server):
+    """A request that has come before the first commit failed waits with it, and is given up."""
+    request = Request(f"{server.url}/metrics", headers={"Authorization": f"Bearer {TOKEN}"})
     try:
-        metrics = server("GET", "/metrics").body.decode()
+        with urlopen(request, timeout=1) as response:
+            metrics = response.read().decode()
     except OSError:
-        return False
+        return None
     return "headrace_disk_low 1.0" in metrics

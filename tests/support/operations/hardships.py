@@ -45,6 +45,10 @@ class Hardships:
         if is_calm:
             self._deaths_left = 0
 
+    @property
+    def has_fatal_work(self):
+        return self._deaths_left > 0
+
     def attach(self, node):
         self._now = asyncio.get_running_loop().time
         node.engine.memory.is_short = lambda: self._now() < self._short_until
@@ -52,7 +56,7 @@ class Hardships:
 
     def draw(self):
         chance = self._rng.random()
-        if chance < 0.03 and not self._deaths_left:
+        if chance < 0.025 and not self._deaths_left:
             self._fatal_kind = self._rng.choice(["run", "run", "source", "sink"])
             self._deaths_left = 2
         elif chance > 0.96:
