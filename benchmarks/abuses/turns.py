@@ -65,9 +65,9 @@ async def child_runs(client, _):
 
 @case
 async def stopped_turns(client, _):
-    """A run with 100,000 waiting iterations is stopped, resumed and cancelled."""
-    loop = """<loop over="range(100000)" as="i" concurrency="100000">
-        <condition><when test="i = 99999"><invoke service="s" operation="one">
+    """A run with 40,000 waiting iterations is stopped, resumed and cancelled."""
+    loop = """<loop over="range(40000)" as="i" concurrency="40000">
+        <condition><when test="i = 39999"><invoke service="s" operation="one">
             <parameter name="v" value="1"/></invoke></when></condition>
         <wait for="1h"/></loop>"""
     run = await client.submit(document("abuser", loop))

@@ -117,7 +117,21 @@ class StateTree:
         branch = self.children.pop(key, None)
         if branch is not None and branch._clear(LARGE_BRANCH_ITEMS) < 0:
             self._journal.delete_prefix(self.owner, branch.path)
-            pacer().defer(self.owner, _free(branch))
+            pacer().defer(self.owner, _let_go(branch._items()))
+            branch.values.clear()
+            branch.children.clear()
+
+    def _items(self) -> list[Any]:
+        return [*self.values.values(), *self.children.values()]
+
+    def free_in_steps(self) -> None:
+        """Keep a large tree from being freed all at once, when its last user lets go of it soon."""
+        item_count = 0
+        for node in self.walk():
+            item_count += len(node.values) + len(node.children)
+            if item_count > LARGE_BRANCH_ITEMS:
+                pacer().defer(self.owner, _let_go([self]))
+                return
 
     def _clear(self, items_left: int) -> int:
         """Delete values and branches one by one, and return how many more may be deleted so.
@@ -145,28 +159,14 @@ class StateTree:
             yield from child.walk()
 
 
-def _free(branch: StateTree) -> Steps:
-    """Empty a dropped branch, and return the steps that free what it held in memory."""
-    held: list[dict[str, Any]] = []
-
-    def take_from(node: StateTree) -> None:
-        held.extend((node.values, node.children))
-        node.values = {}
-        node.children = {}
-
-    def steps() -> Steps:
-        while held:
-            items = held[-1]
-            if len(items) <= _FREED_PER_STEP:
-                held.pop()
-            for _ in range(min(len(items), _FREED_PER_STEP)):
-                _, item = items.popitem()
-                if type(item) is StateTree:
-                    take_from(item)
-            yield None
-
-    take_from(branch)
-    return steps()
+def _let_go(held: list[Any]) -> Steps:
+    """Give up the references to some objects, a few in each step. A node hands on those that it has."""
+    while held:
+        for _ in range(min(len(held), _FREED_PER_STEP)):
+            item = held.pop()
+            if type(item) is StateTree:
+                held += item._items()
+        yield None
 
 
 async def load_tree(journal: Journal, owner: str) -> StateTree:
