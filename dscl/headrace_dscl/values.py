@@ -17,6 +17,8 @@ from headrace_dscl.times.errors import UnreadableTimeError
 NESTING_MAX = 100
 VALUE_BYTES_MAX = 64 * 2**20
 """The size, as JSON, of the value of a variable, a signal or an exception."""
+_PIECE_CHARS = 2**18
+_FEW_ITEMS = 16
 _INTEGER_MAX = shapes.INTEGER_MAX
 _RANGES = {
     # Integers have 64 bits here, whatever XML Schema gives `int`, `short` and `byte`.
@@ -110,22 +112,75 @@ def conform(value: Any, type_name: str) -> Any:
     raise InvalidError(f"{show(value)} is not of type {type_name}", "change the value or the type")
 
 
+def conform_and_measure(value: Any, type_name: str, *, may_repeat: bool) -> tuple[Any, int]:
+    """Like `conform`, but return also the size that `storable_size` gives."""
+    kind = TYPES[type_name].kind
+    if kind == "json" or (kind == "text" and isinstance(value, str)):
+        return value, storable_size(value, may_repeat=may_repeat)
+    return conform(value, type_name), 0
+
+
 def storable(value: Any) -> Any:
     """Return the value, or raise `InvalidError` if it is not JSON, too large or too deep."""
+    storable_size(value)
+    return value
+
+
+def storable_size(value: Any, *, may_repeat: bool = False) -> int:
+    """Like `storable`, but return the value's size as JSON, or 0 for a number or the like.
+
+    Set `may_repeat` if it may hold a large value many times, so that its JSON might fill the memory.
+    """
     if type(value) in (int, float, bool, type(None)):
-        return value
-    if type(value) is str and len(value) > VALUE_BYTES_MAX:
-        raise _too_large()  # Encoding would only make a copy of it.
+        return 0
     try:
-        text = msgspec.json.encode(value)
+        size_bytes = json_size(value, VALUE_BYTES_MAX) if type(value) is str or may_repeat else 0
+        is_settled = type(value) is str or size_bytes > VALUE_BYTES_MAX
+        text = b"" if is_settled else msgspec.json.encode(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidError(
             f"it is not a JSON value ({error})", "pass numbers, text, lists and objects"
         ) from None
-    if len(text) > VALUE_BYTES_MAX:
+    size_bytes = size_bytes or len(text)
+    if size_bytes > VALUE_BYTES_MAX:
         raise _too_large()
-    if type(value) is str or text.count(b"[") + text.count(b"{") <= NESTING_MAX:
-        return value  # It has too few brackets to be nested too deeply.
+    if text.count(b"[") + text.count(b"{") > NESTING_MAX:  # With fewer, it cannot be too deep.
+        _check_nesting(value)
+    return size_bytes
+
+
+def json_size(value: Any, enough_bytes: float = math.inf) -> int:
+    """Return the size of a value as JSON, or any size above `enough_bytes` if it has more.
+
+    It encodes a piece at a time, which is quicker for a long text and needs little memory.
+    """
+    if type(value) is str and len(value) > _PIECE_CHARS:
+        if len(value) > enough_bytes:
+            return len(value)
+        starts = range(0, len(value), _PIECE_CHARS)
+        return 2 + sum(json_size(value[start : start + _PIECE_CHARS]) - 2 for start in starts)
+    if type(value) not in (list, dict) or not value:
+        return len(msgspec.json.encode(value))
+    items = value if type(value) is list else [*value.values(), *value]
+    size_bytes = 1 + len(items)
+    start = 0
+    count = 1
+    while start < len(items) and size_bytes <= enough_bytes:
+        piece = items[start : start + count]
+        # A single item may be large, or hold one large value many times.
+        piece_bytes = json_size(piece[0], enough_bytes) if count == 1 else _items_size(piece)
+        size_bytes += piece_bytes
+        start += count
+        is_short = start >= _FEW_ITEMS and piece_bytes < _PIECE_CHARS
+        count = count * 2 if is_short else max(count // 2, 1)
+    return size_bytes
+
+
+def _items_size(items: list[Any]) -> int:
+    return len(msgspec.json.encode(items)) - len("[]") - (len(items) - 1)
+
+
+def _check_nesting(value: Any) -> None:
     level = {id(value): value}
     for _ in range(NESTING_MAX):
         # A value such as `[a, a]` holds one object many times, and that is visited once.
@@ -136,7 +191,7 @@ def storable(value: Any) -> Any:
             if type(inner) in (list, dict)
         }
         if not level:
-            return value
+            return
     raise InvalidError(f"it is nested more than {NESTING_MAX} deep", "flatten it")
 
 

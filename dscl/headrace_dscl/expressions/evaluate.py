@@ -14,6 +14,7 @@ from typing import Any
 from headrace_dscl import decimals
 from headrace_dscl.expressions.tree import Node
 from headrace_dscl.shapes import INTEGER_MAX, INTEGER_MIN
+from headrace_dscl.values import VALUE_BYTES_MAX
 
 Lookup = Callable[[str], Any]
 Evaluator = Callable[[Lookup], Any]
@@ -23,6 +24,10 @@ _RANGE_MAX = 1_000_000
 
 class NeedsDuckDbError(Exception):
     """The Python evaluator cannot be sure of the result, so DuckDB must compute it."""
+
+
+class ResultTooLargeError(NeedsDuckDbError):
+    """DuckDB would fail too, so it need not be given operands that are so large."""
 
 
 def evaluator(node: Node) -> Evaluator:
@@ -198,6 +203,14 @@ def _ascii(apply: Callable[[str], str]) -> Callable[[Any], str]:
     return applied
 
 
+def _concatenated(a: str | int, b: str | int) -> str:
+    if type(a) is str and type(b) is str and len(a) + len(b) > VALUE_BYTES_MAX:
+        raise ResultTooLargeError(
+            f"its result has over {VALUE_BYTES_MAX >> 20} MiB, the limit on size"
+        )
+    return f"{a}{b}"
+
+
 def _append(items: Any, item: Any) -> list[Any]:
     _require(items is None or type(items) is list)
     return [*(items or ()), item]
@@ -224,7 +237,7 @@ _STRICT: dict[tuple[str, int], Callable[..., Any]] = {
     ("/", 2): _arithmetic(lambda a, b: float(a) / float(b), operator.truediv),
     ("//", 2): _arithmetic(_quotient, lambda a, b: math.modf(a / b)[1]),
     ("%", 2): _arithmetic(lambda a, b: a - b * _quotient(a, b), _remainder),
-    ("||", 2): _for_types((str, int), lambda a, b: f"{a}{b}"),
+    ("||", 2): _for_types((str, int), _concatenated),
     ("index", 2): _index,
     ("not", 1): _for_types((bool,), operator.not_),
     ("negate", 1): _for_types((*_NUMBERS, Decimal), decimals.negated),

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace_dscl import decimals
-from headrace_dscl.shapes import EXACT_IN_DOUBLE
+from headrace_dscl.shapes import EXACT_IN_DOUBLE, NESTING_MAX
 from headrace_engine.rows import json_decimals, json_parsing, tables
 from headrace_engine.rows.tables import Column
 from headrace_engine.rows.uniting import unite
@@ -21,10 +21,11 @@ _INTEGER = r"^-?\d{1,18}$"
 _LONG_INTEGER = r"^-?\d{19,}$"
 
 
-def split(values: Column, *, reads_numbers: bool = False) -> Iterator[Part]:
+def split(values: Column, *, reads_numbers: bool = False, depth: int = 0) -> Iterator[Part]:
     """Yield the rows of each kind, with their values in the narrowest type. NULL is a kind too.
 
     A whole double becomes an integer. With `reads_numbers`, so does text that spells one.
+    `depth` is how many lists are around the values. Past a few, JSON stays as it is.
     """
     indices = tables.indices(len(values))
     if values.null_count:
@@ -33,10 +34,10 @@ def split(values: Column, *, reads_numbers: bool = False) -> Iterator[Part]:
         values = values.take(indices)
     if not len(values):
         return
-    if values.type == tables.JSON:
-        parts = _split_json(values.cast(pa.string()), reads_numbers)
+    if values.type == tables.JSON and depth < NESTING_MAX:
+        parts = _split_json(values.cast(pa.string()), reads_numbers, depth)
     elif pa.types.is_list(values.type):
-        parts = _split_lists(values)
+        parts = _split_lists(values, depth)
     elif pa.types.is_floating(values.type):
         is_small = pc.less_equal(pc.abs(values), float(EXACT_IN_DOUBLE))
         parts = _integers_apart(values, pc.and_(is_small, pc.equal(values, pc.trunc(values))))
@@ -108,7 +109,7 @@ def _is_integer(texts: Column) -> Column:
     return pc.or_(is_short, pc.fill_null(fits, False))
 
 
-def _split_json(texts: Column, reads_numbers: bool) -> Iterator[Part]:
+def _split_json(texts: Column, reads_numbers: bool, depth: int) -> Iterator[Part]:
     """Split JSON texts by their first character, which shows their kind."""
     texts = pc.ascii_trim_whitespace(texts)
     starts = pc.utf8_slice_codeunits(texts, 0, 1)
@@ -125,7 +126,7 @@ def _split_json(texts: Column, reads_numbers: bool) -> Iterator[Part]:
         if typed.type == tables.JSON:
             yield rows, typed
             continue
-        for within, part in split(typed, reads_numbers=reads_numbers):
+        for within, part in split(typed, reads_numbers=reads_numbers, depth=depth):
             yield rows.take(within), part
 
 
@@ -137,10 +138,10 @@ def _with_decimals(texts: Column) -> Column:
     return tables.column_of(list(map(decimals.decode_tagged, texts.to_pylist())))
 
 
-def _split_lists(lists: Column) -> Iterator[Part]:
+def _split_lists(lists: Column, depth: int) -> Iterator[Part]:
     """Split lists by the types of the items that each has."""
     parents = pc.list_parent_indices(lists).cast(pa.int64())
-    items = variants_of(list(split(lists.flatten())), len(parents))
+    items = variants_of(list(split(lists.flatten(), depth=depth + 1)), len(parents))
     everyone = tables.indices(len(lists))
     marks = [
         pc.is_in(everyone, parents.filter(variant.is_valid())).cast(pa.string())

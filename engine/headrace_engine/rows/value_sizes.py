@@ -5,7 +5,9 @@ from functools import reduce
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace_engine.rows.tables import Column, Table
+from headrace_dscl.values import NESTING_MAX
+from headrace_engine.rows import json_nesting
+from headrace_engine.rows.tables import JSON, Column, Table, shape_of
 
 RESULT_BYTES_MAX = 64 * 2**20
 """As much as a whole record may have."""
@@ -14,9 +16,29 @@ _ROUGH_BYTES = 2**12
 
 
 def too_large(values: Column) -> dict[int, str]:
-    """Return the indices of the results that pass the limit, each with the cause to report."""
+    """Return the indices of the results that are too large or too deep, each with its cause."""
     cause = f"its result has over {RESULT_BYTES_MAX >> 20} MiB, the limit on size"
-    return dict.fromkeys(larger_than(values, RESULT_BYTES_MAX), cause)
+    too_deep = dict.fromkeys(
+        _too_deep(values), f"its result is nested more than {NESTING_MAX} deep"
+    )
+    return too_deep | dict.fromkeys(larger_than(values, RESULT_BYTES_MAX), cause)
+
+
+def _too_deep(values: Column) -> list[int]:
+    """Return the indices of the values that hold JSON which is too deep, as a text may be parsed to."""
+    if not shape_of(values.type).holds_json:
+        return []
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    if values.type == JSON:
+        return json_nesting.too_deep(values.cast(pa.string()).fill_null("0")) if len(values) else []
+    if pa.types.is_struct(values.type):
+        return [index for member in values.flatten() for index in _too_deep(member)]
+    if pa.types.is_list(values.type) and (items := _too_deep(values.flatten())):
+        ends = pc.cumulative_sum(pc.list_value_length(values).fill_null(0).cast(pa.int64()))
+        found: list[int] = pc.search_sorted(ends, pa.array(items), side="right").to_pylist()
+        return found
+    return []
 
 
 def larger_than(values: Column, bytes_max: int) -> list[int]:

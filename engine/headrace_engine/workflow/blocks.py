@@ -210,7 +210,7 @@ async def loop_over(loop: Loop, context: Context, execute: Execute) -> None:
             )
             await sequence(loop.body, inner, execute)
             if loop.collect:
-                gathered.set(name, variables.get(loop.collect))
+                variables.collect(loop.collect, gathered, name)
             under_way.drop(name)
             if is_time_to_pause():
                 await outer.scope.flow.pause()

@@ -34,6 +34,7 @@ from headrace_engine.tasks import Condition, Scope
 from headrace_engine.workflow.history import AttemptStream, RunHistory
 from headrace_engine.workflow.lifecycle import (
     ENDED,
+    EXECUTING,
     STARTING_EVENTS,
     ConflictError,
     Event,
@@ -41,6 +42,7 @@ from headrace_engine.workflow.lifecycle import (
     advance,
 )
 from headrace_engine.workflow.tracker import ActivityTracker, Waiting
+from headrace_engine.workflow.variable_sizes import VariableSizes
 from headrace_engine.workflow.variables import Variables
 
 SIGNALS_MAX = 1000
@@ -110,6 +112,7 @@ class Run:
         """The W3C trace id of its calls."""
         self.history = RunHistory(engine, self.id, tree, attempt_stream)
         self.tracker = ActivityTracker(Flow(network.name))
+        self.variable_sizes = VariableSizes(tree, engine.memory)
         self.scope = Scope(self.tracker.flow)
         self.signalled = Condition()
         self.progressed = Condition()
@@ -152,6 +155,8 @@ class Run:
             self.scope = Scope(self.tracker.flow)
             self.fault = None
             self.tracker.has_moved = True
+        elif self.state not in EXECUTING:
+            self.variable_sizes.release()
         if event != "park":
             self.wake = None
         self.is_parking = False

@@ -11,20 +11,22 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from headrace_broker.faults import failed
+from headrace_broker.faults import FailedError, failed
 from headrace_dscl import decimals
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.expressions import Expression
-from headrace_dscl.expressions.evaluate import Lookup, NeedsDuckDbError
-from headrace_dscl.values import Value, conform, format_time, show
+from headrace_dscl.expressions.evaluate import Lookup, NeedsDuckDbError, ResultTooLargeError
+from headrace_dscl.values import Value, conform, conform_and_measure, format_time, json_size, show
 from headrace_engine.engine import Engine
 from headrace_engine.storage.keys import ScopeKey
 from headrace_engine.storage.state_tree import StateTree
 from headrace_engine.tasks import Scope
 from headrace_engine.workflow.tracker import ActivityTracker
+from headrace_engine.workflow.variable_sizes import LARGE_BYTES, VariableSizes
 
 _BRIEF_ITEMS = 20
 _BRIEF_CHARS = 500
+_ROOM_POLL_S = 0.1
 
 
 def brief(value: Any, depth: int = 3) -> Any:
@@ -46,6 +48,10 @@ def _upgraded(value: Any, declared: Value) -> Any:
         return value
     exact = decimals.of(value)
     return value if exact is None else exact
+
+
+def _refusal(name: str, error: InvalidError) -> FailedError:
+    return failed("rejected", f"cannot set {name!r}: {error.message}", error.hint)
 
 
 class Provenance(Struct, frozen=True, array_like=True):
@@ -74,6 +80,7 @@ class _Run(Protocol):
     engine: Engine
     scope: Scope
     tracker: ActivityTracker
+    variable_sizes: VariableSizes
 
 
 class Variables:
@@ -125,14 +132,24 @@ class Variables:
 
     def set(self, name: str, value: Any, provenance: Provenance | None = None) -> None:
         """Convert a value to the variable's type and store it, or raise `FailedError`."""
-        if name not in self.declared:
-            assert self._outer, "checking a document finds unknown variables"
-            self._outer.set(name, value, provenance)
-            return
+        scope = self._declaring(name)
+        value, size_bytes = scope._conformed(name, value)
+        scope._store(name, value, size_bytes, provenance)
+
+    def _conformed(self, name: str, value: Any) -> tuple[Any, int]:
+        may_repeat = self._run.variable_sizes.total_bytes >= LARGE_BYTES
         try:
-            self._tree.set(ScopeKey.VARIABLE + name, conform(value, self.declared[name].type))
+            return conform_and_measure(value, self.declared[name].type, may_repeat=may_repeat)
         except InvalidError as error:
-            raise failed("rejected", f"cannot set {name!r}: {error.message}", error.hint) from None
+            raise _refusal(name, error) from None
+
+    def _store(self, name: str, value: Any, size_bytes: int, provenance: Provenance | None) -> None:
+        key = ScopeKey.VARIABLE + name
+        try:
+            self._run.variable_sizes.record(self._tree, key, size_bytes)
+        except InvalidError as error:
+            raise _refusal(name, error) from None
+        self._tree.set(key, value)
         key = ScopeKey.WRITTEN_BY + name
         if self._tree.values.get(key) == provenance:
             return  # In a loop the provenance is mostly the same, and then costs no write.
@@ -140,6 +157,17 @@ class Variables:
             self._tree.set(key, provenance)
         else:
             self._tree.drop(key)
+
+    def collect(self, name: str, tree: StateTree, key: str) -> None:
+        """Keep an iteration's variable in its loop's branch, where it still counts for the run."""
+        sizes = self._run.variable_sizes
+        value = self.get(name)
+        sizes.record(self._tree, ScopeKey.VARIABLE + name, 0)
+        try:
+            sizes.record(tree, key, json_size(value) if type(value) in (str, list, dict) else 0)
+        except InvalidError as error:
+            raise _refusal(name, error) from None
+        tree.set(key, value)
 
     def provenance(self, name: str) -> Provenance | None:
         if name in self.declared or not self._outer:
@@ -155,8 +183,27 @@ class Variables:
     async def assign(
         self, name: str, expression: Expression, activity: str, lookup: Lookup | None = None
     ) -> None:
-        value = await self.evaluate(expression, lookup)
-        self.set(name, value, Provenance(activity, self.inputs_of(expression)))
+        """Set a variable to an expression's value. A large value waits while other runs have many."""
+        run = self._run
+        scope = self._declaring(name)
+        if run.variable_sizes.has_new_large_value:
+            # Computing a large value and encoding the one before each take a while.
+            run.variable_sizes.has_new_large_value = False
+            await run.engine.journal.durable()
+        while True:
+            value, size_bytes = scope._conformed(name, await self.evaluate(expression, lookup))
+            if size_bytes < LARGE_BYTES or run.variable_sizes.may_grow(size_bytes):
+                break
+            del value  # It is computed again, so that those who wait hold nothing.
+            while not run.variable_sizes.may_grow(size_bytes):
+                await run.scope.sleep(_ROOM_POLL_S)
+        scope._store(name, value, size_bytes, Provenance(activity, self.inputs_of(expression)))
+
+    def _declaring(self, name: str) -> Variables:
+        if name in self.declared:
+            return self
+        assert self._outer, "checking a document finds unknown variables"
+        return self._outer._declaring(name)
 
     def inputs_of(self, expression: Expression) -> dict[str, Any]:
         """Return the abridged values of the variables that an expression uses."""
@@ -190,6 +237,8 @@ class Variables:
         lookup = lookup or self.get
         try:
             return expression.evaluate(lookup)
+        except ResultTooLargeError as error:
+            raise failed("rejected", f"cannot compute {expression.text}: {error}") from None
         except NeedsDuckDbError:
             from headrace_engine.workflow.evaluation import evaluate
 

@@ -1,0 +1,146 @@
+"""Bounds the memory of variables: a fixed limit for each run, and backpressure among runs.
+
+Only large values are counted. They are known by their paths in the run's state tree, so dropping a
+branch costs nothing here. Those that have gone are found when a sum seems too large.
+"""
+
+import time
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import msgspec
+
+from headrace_broker.memory.budget import MemoryBudget
+from headrace_dscl.errors import InvalidError
+from headrace_dscl.values import json_size
+from headrace_engine.storage.keys import PATH_SEPARATOR, ScopeKey
+from headrace_engine.storage.state_tree import StateTree
+
+RUN_SHARE = 1 / 8
+"""The share of the memory budget that the variables of one run may have, as JSON."""
+ALL_RUNS_SHARE = 1 / 8
+"""Beyond this share for all runs in memory, only the run that has most gets another large value."""
+COUNTED_FROM_BYTES = 2**11
+LARGE_BYTES = 2**20
+"""A smaller value never waits, and a run that has less keeps no other waiting."""
+_RECOUNT_EVERY_S = 0.1
+
+_holders: WeakKeyDictionary[MemoryBudget, WeakSet[VariableSizes]] = WeakKeyDictionary()
+"""The executing runs that have `LARGE_BYTES` or more."""
+
+
+def held_bytes(memory: MemoryBudget) -> int:
+    """Return the size of the variables of those executing runs that have large ones."""
+    holders = list(_holders.get(memory, ()))
+    for sizes in holders:
+        sizes.recount_if_due()
+    return sum(sizes.total_bytes for sizes in holders)
+
+
+def has_room(memory: MemoryBudget, size_bytes: int) -> bool:
+    """Whether so many more bytes of variables may come into memory."""
+    held = held_bytes(memory)
+    return not held or held + size_bytes <= memory.limit_bytes * ALL_RUNS_SHARE
+
+
+class VariableSizes:
+    """The sizes of one run's variables in all its scopes, and of what its loops have collected."""
+
+    __slots__ = (
+        "__weakref__",
+        "_by_path",
+        "_memory",
+        "_recount_at",
+        "_root",
+        "has_new_large_value",
+        "total_bytes",
+    )
+
+    def __init__(self, root: StateTree, memory: MemoryBudget) -> None:
+        self._root = root
+        self._memory = memory
+        self._by_path: dict[str, int] | None = None
+        """None until the stored values have been measured, which most runs never need."""
+        self._recount_at = 0.0
+        self.total_bytes = 0
+        self.has_new_large_value = False
+
+    def record(self, tree: StateTree, key: str, size_bytes: int) -> None:
+        """Count a value that is about to be set. Raise `InvalidError` if the run may not have it."""
+        if size_bytes < COUNTED_FROM_BYTES:
+            if self._by_path:
+                self.total_bytes -= self._by_path.pop(tree.path + key, 0)
+            return
+        by_path = self.measure()
+        path = tree.path + key
+        bytes_max = int(self._memory.limit_bytes * RUN_SHARE)
+        if self.total_bytes - by_path.get(path, 0) + size_bytes > bytes_max:
+            self._recount()
+        added_bytes = size_bytes - by_path.get(path, 0)
+        if added_bytes > 0 and self.total_bytes + added_bytes > bytes_max:
+            raise InvalidError(
+                f"the run's variables would have over {bytes_max >> 20:,} MiB together,"
+                " the limit that --memory sets",
+                "keep large data in a stream or a file, or raise --memory",
+            )
+        by_path[path] = size_bytes
+        self.has_new_large_value |= size_bytes >= LARGE_BYTES
+        self._add(added_bytes)
+
+    def may_grow(self, size_bytes: int) -> bool:
+        """Whether the run may have another large value now. One run always may, so none waits for ever."""
+        if has_room(self._memory, size_bytes):
+            return True
+        return self is max(_holders[self._memory], key=lambda each: (each.total_bytes, id(each)))
+
+    def measure(self) -> dict[str, int]:
+        """Count the values that the run had before it began to execute, unless that is done."""
+        if self._by_path is None:
+            self._by_path = {
+                tree.path + key: size_bytes
+                for tree in self._root.walk()
+                for key, value in tree.values.items()
+                if _is_variable(tree, key) and (size_bytes := _size(value)) >= COUNTED_FROM_BYTES
+            }
+            self._add(sum(self._by_path.values()))
+        return self._by_path
+
+    def release(self) -> None:
+        """Stop counting a run that has ceased to execute."""
+        if self._by_path is not None:
+            self._by_path = None
+            self.total_bytes = 0
+            _holders.get(self._memory, WeakSet()).discard(self)
+
+    def recount_if_due(self) -> None:
+        if time.monotonic() >= self._recount_at:
+            self._recount()
+
+    def _add(self, size_bytes: int) -> None:
+        self.total_bytes += size_bytes
+        if self.total_bytes >= LARGE_BYTES:
+            _holders.setdefault(self._memory, WeakSet()).add(self)
+
+    def _recount(self) -> None:
+        by_path = self.measure()
+        for path in [path for path in by_path if not self._exists(path)]:
+            self.total_bytes -= by_path.pop(path)
+        self._recount_at = time.monotonic() + _RECOUNT_EVERY_S
+
+    def _exists(self, path: str) -> bool:
+        *names, key = path.split(PATH_SEPARATOR)
+        tree = self._root
+        for name in names:
+            if name not in tree.children:
+                return False
+            tree = tree.children[name]
+        return key in tree.values
+
+
+def _is_variable(tree: StateTree, key: str) -> bool:
+    is_collected = tree.path.endswith(ScopeKey.GATHERED + PATH_SEPARATOR)
+    return is_collected or key.startswith(ScopeKey.VARIABLE)
+
+
+def _size(value: Any) -> int:
+    return len(value) if type(value) is msgspec.Raw else json_size(value)
