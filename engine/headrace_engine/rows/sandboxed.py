@@ -17,6 +17,8 @@ from headrace_engine.sandbox import OverrunError, Sandbox
 from headrace_engine.stages import Fragment
 from headrace_engine.tasks import Scope
 
+PIECE_BYTES = 4 * 2**20
+"""How much a piece is meant to add. A worker that runs out of memory is slow to replace."""
 _SHRINK = 32
 _GROW = 4
 
@@ -81,6 +83,8 @@ async def apply_where_possible(
         start += piece.num_rows
         if start >= suspects_end and time_share < 1 / (2 * _GROW):
             size *= _GROW
+        if done.added_bytes > 0:
+            size = max(min(size, piece.num_rows * PIECE_BYTES // done.added_bytes), 1)
     return results, reasons
 
 

@@ -94,8 +94,11 @@ async def _evaluate(
         if estimate and estimate.peak:
             allowance.charge(value_sizes.growth(rows, outcome.result))
         return outcome
-    peak_bytes = transaction.scales.peak_bytes(estimate, rows) or 1
-    first_rows = max(min(rows.num_rows, rows.num_rows * limits.growth_bytes // peak_bytes), 1)
+    first_rows = rows.num_rows
+    if peak_bytes := transaction.scales.peak_bytes(estimate, rows):
+        first_rows = max(first_rows * sandboxed.PIECE_BYTES // peak_bytes, 1)
+    elif transaction.part:
+        first_rows = 1  # The results may be what has made the batch too large.
     pieces, reasons = await sandboxed.apply_where_possible(
         engine.sandbox, transaction.context.scope, fragment, rows, variables, allowance, first_rows
     )
