@@ -24,7 +24,7 @@ Expressions:
 
 - `projection.py`: evaluates a stage's expressions on a table. `spellings.py` finds a name's column.
 - `sandboxed.py`: does that in the sandbox, whose processes run `sandbox_worker.py`.
-- `value_sizes.py`: the limit on the size of a result.
+- `footprint.py`: decides between the two. `value_sizes.py` measures values, and limits a result.
 - `json_decimals.py`: keeps a decimal within JSON a decimal.
 - `duck.py`: runs a query in DuckDB, to which `time_functions.py` and `time_casts.py` give our reader
   of times.

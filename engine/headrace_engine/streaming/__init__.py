@@ -11,7 +11,8 @@ A `<pipeline>` reads a stream in batches, as Spark's Structured Streaming does. 
    pipeline's stages. Each operator takes batches in order, so that different batches can be at
    different operators at the same time. An operator changes nothing that others can see. It adds
    its output events, dead letters, changes to keyed state and counts to the `BatchTransaction`
-   (`transaction.py`).
+   (`transaction.py`). If an operator would make the batch too large, `batch_parts.py` takes it on
+   from there in parts, which commit by themselves.
 3. **Commit.** The transaction becomes a `BatchCommit` (`commit.py`): a plain record, which includes
    the pipeline's new position. When all earlier batches have committed, the record is checked and
    then applied with no `await`. So the journal stores all of it in one transaction, or none of it.

@@ -13,6 +13,7 @@ import msgspec
 from headrace_broker.memory.budget import MemoryBudget
 from headrace_dscl.errors import InvalidError
 from headrace_dscl.values import json_size
+from headrace_engine.storage.journal import Journal
 from headrace_engine.storage.keys import PATH_SEPARATOR, ScopeKey
 from headrace_engine.storage.state_tree import StateTree
 
@@ -23,6 +24,7 @@ ALL_RUNS_SHARE = 1 / 8
 COUNTED_FROM_BYTES = 2**11
 LARGE_BYTES = 2**20
 """A smaller value never waits, and a run that has less keeps no other waiting."""
+_UNSTORED_BYTES_MAX = 4 * 2**20
 _RECOUNT_EVERY_S = 0.1
 
 _holders: WeakKeyDictionary[MemoryBudget, WeakSet[VariableSizes]] = WeakKeyDictionary()
@@ -52,7 +54,8 @@ class VariableSizes:
         "_memory",
         "_recount_at",
         "_root",
-        "has_new_large_value",
+        "_set_bytes",
+        "_stored_bytes",
         "total_bytes",
     )
 
@@ -63,7 +66,9 @@ class VariableSizes:
         """None until the stored values have been measured, which most runs never need."""
         self._recount_at = 0.0
         self.total_bytes = 0
-        self.has_new_large_value = False
+        self._set_bytes = 0
+        self._stored_bytes = 0
+        """These two count all that has ever been set, and how much of that is known to be on disk."""
 
     def record(self, tree: StateTree, key: str, size_bytes: int) -> None:
         """Count a value that is about to be set. Raise `InvalidError` if the run may not have it."""
@@ -84,8 +89,19 @@ class VariableSizes:
                 "keep large data in a stream or a file, or raise --memory",
             )
         by_path[path] = size_bytes
-        self.has_new_large_value |= size_bytes >= LARGE_BYTES
+        self._set_bytes += size_bytes
         self._add(added_bytes)
+
+    @property
+    def is_ahead_of_disk(self) -> bool:
+        return self._set_bytes - self._stored_bytes >= _UNSTORED_BYTES_MAX
+
+    async def await_disk(self, journal: Journal, queue: str) -> None:
+        """Wait until little is left to commit. The journal encodes a transaction on the event loop."""
+        while self.is_ahead_of_disk:
+            set_bytes = self._set_bytes
+            await journal.durable(queue)
+            self._stored_bytes = max(self._stored_bytes, set_bytes)
 
     def may_grow(self, size_bytes: int) -> bool:
         """Whether the run may have another large value now. One run always may, so none waits for ever."""

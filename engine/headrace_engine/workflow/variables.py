@@ -186,10 +186,9 @@ class Variables:
         """Set a variable to an expression's value. A large value waits while other runs have many."""
         run = self._run
         scope = self._declaring(name)
-        if run.variable_sizes.has_new_large_value:
-            # Computing a large value and encoding the one before each take a while.
-            run.variable_sizes.has_new_large_value = False
-            await run.engine.journal.durable()
+        if run.variable_sizes.is_ahead_of_disk:
+            await run.variable_sizes.await_disk(run.engine.journal, run.tracker.flow.queue)
+            run.scope.check()
         while True:
             value, size_bytes = scope._conformed(name, await self.evaluate(expression, lookup))
             if size_bytes < LARGE_BYTES or run.variable_sizes.may_grow(size_bytes):
