@@ -13,6 +13,7 @@ import socket
 import ssl
 import sys
 from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -123,7 +124,8 @@ async def serve_node(
                 data=str(data),
                 token="HEADRACE_TOKEN" if given_token else str(token_file(port)),
             )
-            tasks.create_task(node.engine.background.restart("logging", lambda: _log_events(node)))
+            log_events = partial(_log_events, node)
+            logging = tasks.create_task(node.engine.background.restart("logging", log_events))
             companion_task = tasks.create_task(companion(node, link)) if companion else None
             await shutdown.wait()
             if companion_task:
@@ -134,6 +136,7 @@ async def serve_node(
             postponing = tasks.create_task(daemon.postpone_exit_while(calls))
             await node.drain()
             postponing.cancel()
+            logging.cancel()
         finally:
             await runner.cleanup()
 
@@ -153,7 +156,7 @@ async def _log_events(node: Node) -> None:
     """Log the events that an operator acts on. Runs that merely start and finish would drown them."""
     try:
         async for events in node.events.follow(0, node.closing):
-            for _, kind, data in events:
+            for _, kind, data, _ in events:
                 if kind in _LOGGED_KINDS or (kind == "run" and data["state"] in _LOGGED_RUN_STATES):
                     log = _log.warning if data.get("reason") else _log.info
                     log(kind, **data)

@@ -187,6 +187,7 @@ class Scheduler:
     def _retire_task(self, run: Run) -> None:
         del self.live[run.id]
         del self._tasks[run.id]
+        run.tree.free_in_steps()
         self.departures.notify(run)
         self._changed.notify_all()
 
@@ -215,6 +216,8 @@ class Scheduler:
             finally:
                 stored = run.state  # The run may move on while this commits.
                 await asyncio.shield(self._engine.journal.durable())
+        if run.id not in self.live:
+            run.tree.free_in_steps()
         if stored in AT_REST and run.state is stored:
             self._announce_rest(run)
 
@@ -224,7 +227,9 @@ class Scheduler:
         run_id = await self.find(name)
         async with self._locks.setdefault(run_id, asyncio.Lock()):
             if run_id not in self.live and run_id not in self._pinned:
-                yield await self._load(run_id)
+                run = await self._load(run_id)
+                yield run
+                run.tree.free_in_steps()
                 return
         async with self.hold(run_id) as run:
             yield run
